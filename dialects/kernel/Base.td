@@ -1,0 +1,94 @@
+#ifndef TE_KERNEL_BASE_TD
+#define TE_KERNEL_BASE_TD
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+
+def Kernel_Dialect : Dialect {
+  let name = "te_kernel";
+  let cppNamespace = "::mlir::te::kernel";
+  let summary = "Fused tile programs";
+  let description = [{
+    A kernel is one launch, made of sections that run side by side. A section's body says what is
+    computed over a matrix of rows and columns, in FP32; its schedule says how threads share that
+    work. Sizes that vary are affine maps whose symbols are the program's run-time dimensions.
+  }];
+  let useDefaultAttributePrinterParser = 1;
+  let useDefaultTypePrinterParser = 1;
+}
+
+class Kernel_Op<string mnemonic, list<Trait> traits = []> : Op<Kernel_Dialect, mnemonic, traits>;
+
+// Bit 0 is set for what varies from row to row, and bit 1 from column to column.
+def Kernel_Variation : I32Enum<"Variation", "the directions in which a value varies", [
+    I32EnumCase<"Uniform", 0, "uniform">, I32EnumCase<"PerRow", 1, "per_row">,
+    I32EnumCase<"PerColumn", 2, "per_column">, I32EnumCase<"Full", 3, "full">]> {
+  let cppNamespace = "::mlir::te::kernel";
+}
+
+// Each is the function of that name in the device library's math.cuh.
+def Kernel_Function : I32Enum<"Function", "elementwise function", [
+    I32EnumCase<"Add", 0, "add">, I32EnumCase<"Sub", 1, "sub">, I32EnumCase<"Mul", 2, "mul">,
+    I32EnumCase<"Div", 3, "div">, I32EnumCase<"Fma", 4, "fma">, I32EnumCase<"Min", 5, "min">,
+    I32EnumCase<"Max", 6, "max">, I32EnumCase<"Abs", 7, "abs">, I32EnumCase<"Exp", 8, "exp">,
+    I32EnumCase<"Sigmoid", 9, "sigmoid">, I32EnumCase<"Tanh", 10, "tanh">,
+    I32EnumCase<"Erf", 11, "erf">, I32EnumCase<"Rsqrt", 12, "rsqrt">,
+    I32EnumCase<"Sin", 13, "sin">, I32EnumCase<"Cos", 14, "cos">,
+    I32EnumCase<"IfGreater", 15, "if_greater">,
+    I32EnumCase<"FloorToPowerOfTwo", 16, "floor_to_power_of_two">]> {
+  let cppNamespace = "::mlir::te::kernel";
+}
+def Kernel_FunctionAttr : EnumAttr<Kernel_Dialect, Kernel_Function, "function">;
+
+def Kernel_BufferType : TypeDef<Kernel_Dialect, "Buffer"> {
+  let mnemonic = "buffer";
+  let summary = "A pointer to device memory, aligned to 16 bytes";
+  let parameters = (ins "::mlir::Type":$element_type);
+  let builders = [
+    TypeBuilderWithInferredContext<(ins "::mlir::Type":$elementType), [{
+      return $_get(elementType.getContext(), elementType);
+    }]>
+  ];
+  let assemblyFormat = "`<` $element_type `>`";
+}
+
+def Kernel_TileType : TypeDef<Kernel_Dialect, "Tile"> {
+  let mnemonic = "tile";
+  let summary = "An FP32 value at each row and column of a section";
+  let parameters = (ins EnumParameter<Kernel_Variation>:$variation);
+  let assemblyFormat = "`<` $variation `>`";
+  let extraClassDeclaration = [{
+    static TileType getVarying(::mlir::MLIRContext *context, bool byRow, bool byColumn) {
+      return get(context, Variation(unsigned(byRow) | unsigned(byColumn) << 1));
+    }
+    bool variesByRow() const { return unsigned(getVariation()) & 1; }
+    bool variesByColumn() const { return unsigned(getVariation()) & 2; }
+  }];
+}
+
+def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
+  let mnemonic = "schedule";
+  let summary = "How a section's matrix is shared out among blocks and threads";
+  let description = [{
+    A block takes `band` rows, or all of them if that is 0, and `runs` runs of `run` columns.
+    `lanes` threads share a run, each holding vectors of eight columns, and `groups` such teams
+    stand one below the other. A thread holds `rows` rows at a time and steps down the band,
+    loading `prefetch` steps ahead. `occupancy` blocks are to fit on a multiprocessor, which limits
+    their registers. With `reversed`, the last rows are taken first.
+  }];
+  let parameters = (ins "int64_t":$band, "int64_t":$run, "int64_t":$runs, "int64_t":$lanes,
+                        "int64_t":$groups, "int64_t":$rows, "int64_t":$prefetch,
+                        "int64_t":$occupancy, DefaultValuedParameter<"bool", "false">:$reversed);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    static constexpr int64_t kVectorColumns = 8;
+    int64_t getThreads() const { return getLanes() * getRuns() * getGroups(); }
+    int64_t getVectors() const { return llvm::divideCeil(getRun(), getLanes() * kVectorColumns); }
+    /// The columns that a block's threads hold, used or not.
+    int64_t getSlots() const { return getRuns() * getLanes() * getVectors() * kVectorColumns; }
+  }];
+}
+
+#endif // TE_KERNEL_BASE_TD

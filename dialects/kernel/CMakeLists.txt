@@ -1,0 +1,14 @@
+te_tablegen(TeKernelOpsGen Ops.td
+  Dialect.h.inc "-gen-dialect-decls -dialect=te_kernel"
+  Dialect.cpp.inc "-gen-dialect-defs -dialect=te_kernel"
+  Enums.h.inc -gen-enum-decls Enums.cpp.inc -gen-enum-defs
+  Attributes.h.inc "-gen-attrdef-decls -attrdefs-dialect=te_kernel"
+  Attributes.cpp.inc "-gen-attrdef-defs -attrdefs-dialect=te_kernel"
+  Types.h.inc "-gen-typedef-decls -typedefs-dialect=te_kernel"
+  Types.cpp.inc "-gen-typedef-defs -typedefs-dialect=te_kernel"
+  Ops.h.inc -gen-op-decls Ops.cpp.inc -gen-op-defs)
+
+te_library(TeKernelDialect
+  SOURCES Dialect.cpp Resources.cpp Verifiers.cpp
+  LINK TeDialect MLIRInferTypeOpInterface
+  DEPENDS TeKernelOpsGen)

@@ -1,0 +1,37 @@
+// The te_kernel dialect.
+
+#ifndef TE_DIALECTS_KERNEL_OPS_H
+#define TE_DIALECTS_KERNEL_OPS_H
+
+#include "dialects/te/Storage.h"
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/SymbolTable.h"
+#include "mlir/Interfaces/InferTypeOpInterface.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+#include "dialects/kernel/Dialect.h.inc"
+#include "dialects/kernel/Enums.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "dialects/kernel/Attributes.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "dialects/kernel/Types.h.inc"
+
+#define GET_OP_CLASSES
+#include "dialects/kernel/Ops.h.inc"
+
+namespace mlir::te::kernel {
+
+/// The kernel arguments that stand for one input or result of a call.
+SmallVector<Type, 2> getArgumentTypes(Type valueType);
+
+/// The shared memory that one primitive needs under `schedule`, a multiple of 16 bytes. The
+/// primitives of a section take theirs one after another.
+int64_t getSharedBytes(Operation *primitive, ScheduleAttr schedule);
+
+} // namespace mlir::te::kernel
+
+#endif // TE_DIALECTS_KERNEL_OPS_H

@@ -1,0 +1,100 @@
+#ifndef TE_KERNEL_OPS_TD
+#define TE_KERNEL_OPS_TD
+
+include "dialects/kernel/Base.td"
+include "dialects/kernel/Primitives.td"
+include "mlir/IR/SymbolInterfaces.td"
+
+def Kernel_KernelOp : Kernel_Op<"kernel",
+    [Symbol, IsolatedFromAbove, SingleBlock, NoTerminator, HasParent<"::mlir::ModuleOp">]> {
+  let summary = "One GPU kernel";
+  let description = [{
+    The arguments are buffers and `i1` flags. The body holds sections and routines; each has its
+    own range of the grid's blocks, and none reads what another writes.
+
+    (C1) The name is a C identifier.
+    (C2) The body is one or more sections and routines, whose thread counts agree.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = "$sym_name attr-dict-with-keyword $region";
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The following need every section to have a schedule.
+    bool isScheduled();
+    int64_t getThreads();
+    int64_t getSharedBytes();
+    ::mlir::AffineExpr getBlocks();
+    /// What it reads from and writes to device memory at the bounds, each byte counted once.
+    int64_t getBytesMoved(const ::mlir::te::ProgramDims &dims);
+  }];
+}
+
+def Kernel_SectionOp : Kernel_Op<"section",
+    [RecursiveMemoryEffects, SingleBlock, NoTerminator, NoRegionArguments,
+     HasParent<"KernelOp">]> {
+  let summary = "A tile program over a matrix";
+  let description = [{
+    `segment` divides each row into equal runs, within which `row_sum`, `pair` and periodic loads
+    work.
+
+    (C1) `rows` has one result, and `segment` divides `columns`.
+    (C2) A body that works within segments has a `segment`, which is the schedule's `run`.
+    (C3) A transposed store needs a band that is a multiple of 16, and a sum over columns that is
+    not partial needs a band of all rows.
+  }];
+  let arguments = (ins AffineMapAttr:$rows, ConfinedAttr<I64Attr, [IntPositive]>:$columns,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$segment,
+                       OptionalAttr<Kernel_ScheduleAttr>:$schedule);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = [{
+    $rows `by` $columns (`segment` $segment^)? (`schedule` $schedule^)? attr-dict-with-keyword
+    $region
+  }];
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    ::mlir::AffineExpr getRowCount() { return getRows().getResult(0); }
+    ::mlir::AffineExpr getBands();
+    ::mlir::AffineExpr getBlocks();
+    int64_t getSharedBytes();
+  }];
+}
+
+def Kernel_RoutineOp : Kernel_Op<"routine", [HasParent<"KernelOp">]> {
+  let summary = "Calls a function of the device library that is no tile program";
+  let description = [{
+    Each of `blocks` blocks calls `te::callee<parameters...>(block, buffers..., sizes...)` from
+    `callee.cuh`, or from `header` if one is named. A parameter is an integer, a boolean, an FP32
+    number, an element type, or an array of integers or of FP32 numbers, which arrives as a
+    `te::List`. `bytes` is its memory traffic at the bounds, for the report.
+
+    (C1) `callee` and `header` are C identifiers, and `blocks` has one result.
+    (C2) Each parameter is of a kind listed above.
+  }];
+  let arguments = (ins StrAttr:$callee, ArrayAttr:$parameters, Variadic<Kernel_BufferType>:$buffers,
+                       AffineMapAttr:$sizes, AffineMapAttr:$blocks,
+                       ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<1024>]>:$threads,
+                       I64Attr:$bytes, OptionalAttr<StrAttr>:$header);
+  let assemblyFormat = "$callee $parameters `(` $buffers `)` attr-dict `:` type($buffers)";
+  let hasVerifier = 1;
+}
+
+def Kernel_CallOp : Kernel_Op<"call", [Pure, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "Runs a kernel on tensors";
+  let description = [{
+    The kernel's arguments are the buffers of each input in turn, then those of each result that is
+    not tied. `tied[i]` is the input that result `i` updates in place, or -1. The results listed in
+    `zeroed` must hold zeros when the kernel starts. `fused` names the ops that it stands for.
+
+    (C1) `tied` has an entry for each result, naming an input of that type or none.
+    (C2) `zeroed` lists results that are not tied.
+    (C3) The kernel has the arguments described above.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$callee, Variadic<AnyType>:$inputs,
+                       DenseI64ArrayAttr:$tied, DenseI64ArrayAttr:$zeroed, StrArrayAttr:$fused);
+  let results = (outs Variadic<AnyType>:$outputs);
+  let assemblyFormat = "$callee `(` $inputs `)` attr-dict `:` functional-type($inputs, $outputs)";
+  let hasVerifier = 1;
+}
+
+#endif // TE_KERNEL_OPS_TD

@@ -1,0 +1,162 @@
+#ifndef TE_KERNEL_PRIMITIVES_TD
+#define TE_KERNEL_PRIMITIVES_TD
+
+include "dialects/kernel/Base.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+class Kernel_Primitive<string mnemonic, list<Trait> traits = []>
+    : Kernel_Op<mnemonic, !listconcat([HasParent<"::mlir::te::kernel::SectionOp">], traits)>;
+
+// Loads count as pure because no kernel loads from a buffer that it writes.
+class Kernel_Value<string mnemonic>
+    : Kernel_Primitive<mnemonic, [Pure, InferTypeOpAdaptor]> {
+  let results = (outs Kernel_TileType:$result);
+}
+
+defvar Kernel_Count = ConfinedAttr<I64Attr, [IntNonNegative]>;
+defvar Kernel_Written = Arg<Kernel_BufferType, "", [MemWrite]>;
+
+def Kernel_ConstantOp : Kernel_Value<"constant"> {
+  let summary = "The same number everywhere";
+  let arguments = (ins F32Attr:$value);
+  let assemblyFormat = "$value attr-dict";
+}
+
+def Kernel_TableOp : Kernel_Value<"table"> {
+  let summary = "A number for each column of a segment";
+  let description = [{
+    (C1) There are as many values as the segment has columns.
+  }];
+  let arguments = (ins DenseF32ArrayAttr:$values);
+  let assemblyFormat = "$values attr-dict";
+  let hasVerifier = 1;
+}
+
+def Kernel_LoadOp : Kernel_Value<"load"> {
+  let summary = "Reads a matrix and widens it";
+  let description = [{
+    Element `(r, c)` is at `offset + r * row_stride + c * column_stride`; a stride of 0 repeats.
+    A `periodic` load counts `c` from the start of each segment.
+  }];
+  let arguments = (ins Kernel_BufferType:$buffer, Kernel_Count:$offset, Kernel_Count:$row_stride,
+                       Kernel_Count:$column_stride, UnitAttr:$periodic);
+  let assemblyFormat = [{
+    $buffer `at` $offset `strides` $row_stride `,` $column_stride (`periodic` $periodic^)? attr-dict
+    `:` qualified(type($buffer))
+  }];
+}
+
+def Kernel_ComputeOp : Kernel_Value<"compute"> {
+  let summary = "An elementwise function";
+  let description = [{
+    `min` and `max` skip NaNs. `if_greater a, b, x, y` is `x` where `a > b` and `y` elsewhere.
+
+    (C1) There are as many inputs as the function takes.
+  }];
+  let arguments = (ins Kernel_FunctionAttr:$function, Variadic<Kernel_TileType>:$inputs);
+  let assemblyFormat = "$function $inputs attr-dict `:` type($inputs)";
+  let hasVerifier = 1;
+}
+
+def Kernel_RoundOp : Kernel_Primitive<"round", [Pure, SameOperandsAndResultType]> {
+  let summary = "The nearest value of a 16-bit format";
+  let arguments = (ins Kernel_TileType:$input, TypeAttrOf<AnyTypeOf<[BF16, F16]>>:$format);
+  let results = (outs Kernel_TileType:$result);
+  let assemblyFormat = "$input `to` $format attr-dict `:` type($input)";
+}
+
+def Kernel_RowSumOp : Kernel_Primitive<"row_sum", [Pure, InferTypeOpAdaptor]> {
+  let summary = "Sums each segment";
+  let description = [{
+    Sums that are taken together share one exchange between threads. A `per_row` result is one
+    value for each segment of each row.
+  }];
+  let arguments = (ins Variadic<Kernel_TileType>:$inputs);
+  let results = (outs Variadic<Kernel_TileType>:$sums);
+  let assemblyFormat = "$inputs attr-dict `:` type($inputs)";
+}
+
+def Kernel_PairOp : Kernel_Value<"pair"> {
+  let summary = "Swaps columns with their partners";
+  let description = [{
+    The first `span` columns of each segment form groups of `2 * distance`, whose halves change
+    places. The other columns stay.
+
+    (C1) `2 * distance` divides `span`, which is no longer than the segment.
+  }];
+  let arguments = (ins Kernel_TileType:$input, ConfinedAttr<I64Attr, [IntPositive]>:$distance,
+                       Kernel_Count:$span);
+  let assemblyFormat = "$input `distance` $distance `span` $span attr-dict `:` type($input)";
+  let hasVerifier = 1;
+}
+
+def Kernel_RandomOp : Kernel_Value<"random"> {
+  let summary = "Sixteen random bits for each element, as a number from 0 to 65535";
+  let description = [{
+    They are the bits that `te.dropout` defines, for a section that starts at `row` and `column` of
+    the tensor.
+  }];
+  let arguments = (ins Kernel_BufferType:$seed, I64Attr:$stream, Kernel_Count:$row,
+                       Kernel_Count:$column);
+  let assemblyFormat = [{
+    $seed `stream` $stream `from` $row `,` $column attr-dict `:` qualified(type($seed))
+  }];
+}
+
+def Kernel_StoreOp : Kernel_Primitive<"store"> {
+  let summary = "Narrows a matrix and writes it";
+  let description = [{
+    Element `(r, c)` goes to `offset + r * pitch + c`, or when `transposed` to
+    `offset + c * pitch + r`. FP8 formats saturate. With `padded`, zeros follow each stored row up
+    to a multiple of 16 bytes.
+
+    (C1) Only one-byte elements are stored transposed or padded, with a pitch that 16 divides.
+  }];
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
+                       Kernel_Count:$pitch, UnitAttr:$transposed, UnitAttr:$padded);
+  let assemblyFormat = [{
+    $value `,` $buffer `at` $offset `pitch` $pitch oilist(`transposed` $transposed | `padded` $padded)
+    attr-dict `:` type($value) `,` qualified(type($buffer))
+  }];
+  let hasVerifier = 1;
+}
+
+def Kernel_StoreScalarOp : Kernel_Primitive<"store_scalar"> {
+  let summary = "Writes a uniform value once";
+  let description = [{
+    (C1) `value` is uniform.
+  }];
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer);
+  let assemblyFormat = "$value `,` $buffer attr-dict `:` type($value) `,` qualified(type($buffer))";
+  let hasVerifier = 1;
+}
+
+def Kernel_RaiseMaxOp : Kernel_Primitive<"raise_max"> {
+  let summary = "Raises one FP32 element to the largest magnitude in the section";
+  let description = [{
+    NaNs are skipped. Nothing is written if `enable` is given and false.
+  }];
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
+                       Optional<I1>:$enable);
+  let assemblyFormat = [{
+    $value `,` $buffer `at` $offset (`if` $enable^)? attr-dict `:` type($value) `,`
+    qualified(type($buffer))
+  }];
+}
+
+def Kernel_SumColumnsOp : Kernel_Primitive<"sum_columns"> {
+  let summary = "Writes the sum of each column";
+  let description = [{
+    Column `c` is added into element `offset + c % period`. A `partial` sum instead writes a row of
+    sums for each band, which a later kernel adds up in a fixed order.
+  }];
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$period, UnitAttr:$partial);
+  let assemblyFormat = [{
+    $value `,` $buffer `at` $offset `period` $period (`partial` $partial^)? attr-dict `:`
+    type($value) `,` qualified(type($buffer))
+  }];
+}
+
+#endif // TE_KERNEL_PRIMITIVES_TD

@@ -1,0 +1,128 @@
+#ifndef TE_ATTRIBUTES_TD
+#define TE_ATTRIBUTES_TD
+
+include "dialects/te/Dialect.td"
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+
+class TE_Enum<string name, string summary, list<EnumCase> cases> : I32Enum<name, summary, cases> {
+  let cppNamespace = "::mlir::te";
+}
+class TE_Case<string symbol, int value, string keyword> : I32EnumCase<symbol, value, keyword>;
+class TE_EnumAttr<EnumInfo info, string mnemonic> : EnumAttr<TE_Dialect, info, mnemonic> {
+  let assemblyFormat = "`<` $value `>`";
+}
+class TE_Attr<string name, string keyword> : AttrDef<TE_Dialect, name> {
+  let mnemonic = keyword;
+}
+
+// A name that ends in "glu" is gated.
+def TE_Activation : TE_Enum<"Activation", "activation function", [
+  TE_Case<"Gelu", 0, "gelu">, TE_Case<"Geglu", 1, "geglu">,
+  TE_Case<"ErfGelu", 2, "erf_gelu">, TE_Case<"ErfGeglu", 3, "erf_geglu">,
+  TE_Case<"Qgelu", 4, "qgelu">, TE_Case<"Qgeglu", 5, "qgeglu">,
+  TE_Case<"Silu", 6, "silu">, TE_Case<"Swiglu", 7, "swiglu">,
+  TE_Case<"Relu", 8, "relu">, TE_Case<"Reglu", 9, "reglu">,
+  TE_Case<"Srelu", 10, "srelu">, TE_Case<"Sreglu", 11, "sreglu">,
+  TE_Case<"Glu", 12, "glu">, TE_Case<"ClampedSwiglu", 13, "clamped_swiglu">,
+  TE_Case<"SituGlu", 14, "situ_glu">]>;
+
+def TE_NormKind : TE_Enum<"NormKind", "kind of norm", [
+  TE_Case<"Layer", 0, "layer">, TE_Case<"Rms", 1, "rms">]>;
+
+def TE_Direction : TE_Enum<"Direction", "direction in which a GEMM sums over a matrix", [
+  TE_Case<"Rowwise", 0, "rowwise">, TE_Case<"Columnwise", 1, "columnwise">]>;
+
+def TE_GemmRole : TE_Enum<"GemmRole", "place of a GEMM in a dense layer", [
+  TE_Case<"Fprop", 0, "fprop">, TE_Case<"Dgrad", 1, "dgrad">, TE_Case<"Wgrad", 2, "wgrad">]>;
+
+def TE_Role : TE_Enum<"Role", "what an entry point's argument or result is to its caller", [
+  TE_Case<"Input", 0, "input">, TE_Case<"Parameter", 1, "parameter">,
+  TE_Case<"Output", 2, "output">, TE_Case<"OutputGradient", 3, "output_gradient">,
+  TE_Case<"Gradient", 4, "gradient">, TE_Case<"State", 5, "state">,
+  TE_Case<"PreparedWeight", 6, "prepared_weight">, TE_Case<"Saved", 7, "saved">,
+  TE_Case<"Record", 8, "record">]>;
+
+def TE_RecipeKind : TE_Enum<"RecipeKind", "scaling recipe", [
+  TE_Case<"Bf16", 0, "bf16">, TE_Case<"Delayed", 1, "delayed">, TE_Case<"Current", 2, "current">]>;
+
+def TE_Fp8Format : TE_Enum<"Fp8Format", "FP8 formats of a recipe", [
+  TE_Case<"Hybrid", 0, "hybrid">, TE_Case<"E4M3", 1, "e4m3">]>;
+
+def TE_AmaxAlgorithm : TE_Enum<"AmaxAlgorithm", "amax that delayed scaling takes from a history", [
+  TE_Case<"Max", 0, "max">, TE_Case<"MostRecent", 1, "most_recent">]>;
+
+// These are stored as attributes of their own, and print as bare keywords inside ops.
+def TE_ActivationAttr : EnumAttr<TE_Dialect, TE_Activation, "activation">;
+def TE_NormKindAttr : EnumAttr<TE_Dialect, TE_NormKind, "norm">;
+def TE_DirectionAttr : EnumAttr<TE_Dialect, TE_Direction, "direction">;
+def TE_GemmRoleAttr : EnumAttr<TE_Dialect, TE_GemmRole, "gemm_role">;
+def TE_AmaxAlgorithmAttr : EnumAttr<TE_Dialect, TE_AmaxAlgorithm, "amax_algorithm">;
+def TE_RoleAttr : TE_EnumAttr<TE_Role, "role">;
+
+def TE_DimsAttr : TE_Attr<"Dims", "dims"> {
+  let summary = "Names and bounds of sizes that are given at run time";
+  let description = [{
+    As a tensor's encoding it describes each `?` in order. Dimensions of one name have one size.
+
+    ```mlir
+    tensor<?x?x768xbf16, #te.dims<batch: 8, seq: 1024>>
+    ```
+  }];
+  let parameters = (ins ArrayRefParameter<"::mlir::StringAttr">:$names,
+                        ArrayRefParameter<"int64_t">:$bounds);
+  let hasCustomAssemblyFormat = 1;
+}
+
+def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
+  let summary = "How the GEMMs of a dense layer are quantized";
+  let description = [{
+    ```mlir
+    #te.recipe<bf16>
+    #te.recipe<delayed, format = e4m3, margin = 2, history = 16, algorithm = most_recent>
+    #te.recipe<current, epsilon = 1.0e-12, power_of_two = true>
+    ```
+  }];
+  let parameters = (ins
+    EnumParameter<TE_RecipeKind>:$kind,
+    DefaultValuedParameter<"::mlir::te::Fp8Format", "::mlir::te::Fp8Format::Hybrid">:$format,
+    DefaultValuedParameter<"int64_t", "0">:$margin,
+    DefaultValuedParameter<"int64_t", "1024">:$history,
+    DefaultValuedParameter<"::mlir::te::AmaxAlgorithm",
+                           "::mlir::te::AmaxAlgorithm::Max">:$algorithm,
+    OptionalParameter<"::mlir::FloatAttr">:$epsilon,
+    DefaultValuedParameter<"bool", "false">:$power_of_two);
+  let assemblyFormat = [{
+    `<` $kind (`,` struct($format, $margin, $history, $algorithm, $epsilon, $power_of_two)^)? `>`
+  }];
+}
+
+def TE_AttentionAttr : TE_Attr<"AttentionConfig", "attention"> {
+  let summary = "The settings that an attention op shares with its gradient";
+  let description = [{
+    Query head `h` uses key and value head `h / (heads / kv_heads)`. Query `i` sees key `j` when
+    `-window_left <= j - i - shift <= window_right`, where -1 leaves a side open and `causal` stands
+    for `window_right = 0`. `shift` is 0, or with `bottom_right` the sequence's key length less its
+    query length. `scale` defaults to one over the root of the head size.
+  }];
+  let parameters = (ins
+    "int64_t":$heads,
+    "int64_t":$kv_heads,
+    DefaultValuedParameter<"bool", "false">:$causal,
+    DefaultValuedParameter<"bool", "false">:$bottom_right,
+    DefaultValuedParameter<"int64_t", "-1">:$window_left,
+    DefaultValuedParameter<"int64_t", "-1">:$window_right,
+    OptionalParameter<"::mlir::FloatAttr">:$scale,
+    OptionalParameter<"::mlir::FloatAttr">:$dropout);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let extraClassDeclaration = [{
+    /// `window_right`, with `causal` taken into account.
+    int64_t getRightReach() const { return getCausal() ? 0 : getWindowRight(); }
+    float getDropoutRate() const { return getDropout() ? getDropout().getValueAsDouble() : 0; }
+    float getScaleFor(int64_t headDim) const {
+      return getScale() ? getScale().getValueAsDouble() : 1 / std::sqrt(double(headDim));
+    }
+  }];
+}
+
+#endif // TE_ATTRIBUTES_TD

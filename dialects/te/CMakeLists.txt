@@ -1,0 +1,14 @@
+te_tablegen(TeAttributesGen Attributes.td
+  Dialect.h.inc "-gen-dialect-decls -dialect=te" Dialect.cpp.inc "-gen-dialect-defs -dialect=te"
+  Enums.h.inc -gen-enum-decls Enums.cpp.inc -gen-enum-defs
+  Attributes.h.inc "-gen-attrdef-decls -attrdefs-dialect=te"
+  Attributes.cpp.inc "-gen-attrdef-defs -attrdefs-dialect=te")
+te_tablegen(TeTypesGen Types.td
+  Types.h.inc "-gen-typedef-decls -typedefs-dialect=te"
+  Types.cpp.inc "-gen-typedef-defs -typedefs-dialect=te")
+te_tablegen(TeOpsGen Ops.td Ops.h.inc -gen-op-decls Ops.cpp.inc -gen-op-defs)
+
+te_library(TeDialect
+  SOURCES Dialect.cpp Ops.cpp Shape.cpp Signature.cpp Storage.cpp Types.cpp
+  LINK MLIRIR MLIRFuncDialect MLIRSideEffectInterfaces
+  DEPENDS TeAttributesGen TeTypesGen TeOpsGen)

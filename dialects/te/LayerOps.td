@@ -1,0 +1,131 @@
+#ifndef TE_LAYER_OPS_TD
+#define TE_LAYER_OPS_TD
+
+include "dialects/te/OpBase.td"
+
+def TE_NormOp : TE_Op<"norm"> {
+  let summary = "LayerNorm or RMSNorm";
+  let description = [{
+    Normalizes each run of as many columns as `gamma` has: the whole row, or each head.
+  }];
+  let arguments = (ins TE_NormKindAttr:$kind, TE_FloatTensor:$input, TE_FloatTensor:$gamma,
+                       Optional<TE_FloatTensor>:$beta,
+                       DefaultValuedAttr<F32Attr, "1e-5f">:$epsilon, UnitAttr:$zero_centered);
+  let results = (outs TE_FloatTensor:$result);
+  let assemblyFormat = "$kind operands" # types;
+}
+
+def TE_NormGradOp : TE_Op<"norm_grad"> {
+  let summary = "Gradients of a norm's input and gamma";
+  let description = [{
+    Derives the statistics from `input` again, so that the forward pass saves none.
+  }];
+  let arguments = (ins TE_NormKindAttr:$kind, TE_FloatTensor:$grad, TE_FloatTensor:$input,
+                       TE_FloatTensor:$gamma,
+                       DefaultValuedAttr<F32Attr, "1e-5f">:$epsilon, UnitAttr:$zero_centered);
+  let results = (outs TE_FloatTensor:$input_grad, TE_FloatTensor:$gamma_grad);
+  let assemblyFormat = "$kind operands" # types;
+}
+
+def TE_ActivationOp : TE_Op<"activation"> {
+  let summary = "An activation function, plain or gated";
+  let description = [{
+    A gated function halves the columns into `[a | b]` and gives `f(a) * b`.
+  }];
+  let arguments = (ins TE_ActivationAttr:$kind, TE_FloatTensor:$input,
+                       OptionalAttr<DenseF32ArrayAttr>:$parameters);
+  let results = (outs TE_FloatTensor:$result);
+  let assemblyFormat = "$kind operands" # types;
+}
+
+def TE_ActivationGradOp : TE_Op<"activation_grad"> {
+  let summary = "Gradient of an activation's input";
+  let arguments = (ins TE_ActivationAttr:$kind, TE_FloatTensor:$grad, TE_FloatTensor:$input,
+                       OptionalAttr<DenseF32ArrayAttr>:$parameters);
+  let results = (outs TE_FloatTensor:$result);
+  let assemblyFormat = "$kind operands" # types;
+}
+
+def TE_RopeOp : TE_Op<"rope"> {
+  let summary = "Rotary position embedding";
+  let description = [{
+    `positions` has one element for each row. Pair `i` of each head turns by the FP32 product of
+    the position and frequency `i`, or back by it with `inverse`. The frequencies are listed, or
+    are `1 / base^(2i / rotary_dim)`; `base` defaults to 10000 and `rotary_dim` to `head_dim`.
+  }];
+  let arguments = (ins TE_FloatTensor:$input, TE_IndexTensor:$positions, I64Attr:$head_dim,
+                       OptionalAttr<I64Attr>:$rotary_dim, OptionalAttr<F64Attr>:$base,
+                       OptionalAttr<DenseF32ArrayAttr>:$frequencies,
+                       UnitAttr:$interleaved, UnitAttr:$inverse);
+  let results = (outs TE_FloatTensor:$result);
+  let extraClassDeclaration = [{
+    /// One for each rotated pair, however the op spells them.
+    ::llvm::SmallVector<float> computeFrequencies();
+  }];
+}
+
+def TE_AddOp : TE_Op<"add"> {
+  let summary = "Sum of two tensors";
+  let description = [{
+    `rhs` has the shape of `lhs`, or is a vector that is added to each row.
+  }];
+  let arguments = (ins TE_FloatTensor:$lhs, TE_FloatTensor:$rhs);
+  let results = (outs TE_FloatTensor:$result);
+}
+
+def TE_DropoutOp : TE_Op<"dropout"> {
+  let summary = "Zeroes elements at random and scales up the rest";
+  let description = [{
+    `seed` holds a seed and an offset. Element `(r, c)` takes 16 bits from Philox4x32-10 with the
+    counter `(c / 8, r, low word of offset, high word of offset)` and the key (low word first)
+    `seed + stream * 0x9E3779B97F4A7C15`: half `c % 2` of word `c % 8 / 2`, low half first. It
+    becomes zero if they are below `round(rate * 65536)`, and is multiplied by `1 / (1 - rate)`
+    otherwise. Ops that share a seed differ by `stream`.
+  }];
+  let arguments = (ins TE_FloatTensor:$input, TE_Seed:$seed, F32Attr:$rate,
+                       DefaultValuedAttr<I64Attr, "0">:$stream);
+  let results = (outs TE_FloatTensor:$result);
+}
+
+def TE_ColumnSumOp : TE_Op<"column_sum"> {
+  let summary = "Sum over all rows: the gradient of a bias";
+  let description = [{
+    A result shorter than a row also sums the row's runs of its length, as for a per-head bias.
+  }];
+  let arguments = (ins TE_FloatTensor:$input);
+  let results = (outs TE_FloatTensor:$result);
+}
+
+class TE_AttentionBase<string mnemonic, string leading>
+    : TE_Op<mnemonic, [AttrSizedOperandSegments]> {
+  dag shared = (ins TE_FloatTensor:$query, TE_FloatTensor:$key, TE_FloatTensor:$value,
+                    Optional<TE_IndexTensor>:$query_lengths, Optional<TE_IndexTensor>:$key_lengths,
+                    Optional<TE_Seed>:$seed, TE_AttentionAttr:$config);
+  let assemblyFormat = leading # [{
+    $query `,` $key `,` $value (`lengths` $query_lengths^ `,` $key_lengths)? (`seed` $seed^)?
+    $config
+  }] # types;
+}
+
+def TE_AttentionOp : TE_AttentionBase<"attention", ""> {
+  let summary = "Scaled dot-product attention";
+  let description = [{
+    Operands and `output` are `[batch, length, heads * size]`; `log_sum_exp` is FP32
+    `[batch, heads, query length]`. Tokens past a sequence's length are not seen, and a query that
+    is past it or sees no key gives zeros. Dropout acts on the probabilities as `te.dropout` does
+    on a `[batch, heads, query length, key length]` tensor, except that cuDNN draws its own mask.
+  }];
+  let arguments = shared;
+  let results = (outs TE_FloatTensor:$output, TE_FloatTensor:$log_sum_exp);
+}
+
+def TE_AttentionGradOp
+    : TE_AttentionBase<"attention_grad", "$grad `,` $output `,` $log_sum_exp `,`"> {
+  let summary = "Gradients of attention's query, key and value";
+  let arguments = !con((ins TE_FloatTensor:$grad, TE_FloatTensor:$output,
+                            TE_FloatTensor:$log_sum_exp), shared);
+  let results = (outs TE_FloatTensor:$query_grad, TE_FloatTensor:$key_grad,
+                      TE_FloatTensor:$value_grad);
+}
+
+#endif // TE_LAYER_OPS_TD

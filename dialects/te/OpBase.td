@@ -1,0 +1,14 @@
+#ifndef TE_OP_BASE_TD
+#define TE_OP_BASE_TD
+
+include "dialects/te/Types.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+class TE_Op<string mnemonic, list<Trait> traits = []>
+    : Op<TE_Dialect, mnemonic, !listconcat([Pure], traits)> {
+  // Ends every assembly format.
+  string types = " attr-dict `:` functional-type(operands, results)";
+  let assemblyFormat = "operands" # types;
+}
+
+#endif // TE_OP_BASE_TD

@@ -1,0 +1,9 @@
+#ifndef TE_OPS_TD
+#define TE_OPS_TD
+
+include "dialects/te/LayerOps.td"
+include "dialects/te/GemmOps.td"
+include "dialects/te/ScalingOps.td"
+include "dialects/te/DataOps.td"
+
+#endif // TE_OPS_TD

@@ -1,0 +1,58 @@
+// Shapes whose dimensions are fixed, or named and bounded.
+
+#ifndef TE_DIALECTS_TE_SHAPE_H
+#define TE_DIALECTS_TE_SHAPE_H
+
+#include "dialects/te/Types.h"
+#include "mlir/IR/AffineExpr.h"
+
+namespace mlir::te {
+
+struct Dim {
+  /// The size, or its bound when there is a name.
+  int64_t bound;
+  StringAttr name = {};
+
+  bool isFixed() const { return !name; }
+  bool operator==(const Dim &) const = default;
+};
+
+using Shape = SmallVector<Dim, 4>;
+
+/// The shape of a tensor or quantized type.
+Shape getShape(Type type);
+
+/// The element type of a tensor, or the format of a quantized type's codes.
+Type getElementType(Type type);
+
+RankedTensorType getTensorType(ArrayRef<Dim> shape, Type elementType);
+
+/// The number of elements at the bounds.
+int64_t getMaxElements(ArrayRef<Dim> shape);
+
+/// A type seen as a matrix: all dimensions but the last, and the last. A scalar is one by one.
+Shape getRowShape(Type type);
+int64_t getColumns(Type type);
+
+/// The run-time sizes of a whole program, in order of first appearance in its entry points. Sizes
+/// derived from them are affine expressions in which symbol `i` stands for dimension `i`.
+class ProgramDims {
+public:
+  explicit ProgramDims(Operation *module);
+
+  ArrayRef<Dim> getDims() const { return dims; }
+
+  /// The number of elements of `shape` at run time.
+  AffineExpr getElements(ArrayRef<Dim> shape) const;
+
+  /// The value of `size` when every dimension is at its bound.
+  int64_t getBound(AffineExpr size) const;
+
+private:
+  MLIRContext *context;
+  Shape dims;
+};
+
+} // namespace mlir::te
+
+#endif // TE_DIALECTS_TE_SHAPE_H

@@ -1,0 +1,58 @@
+// The calling convention of a program. Its entry points are func.func ops whose arguments and
+// results carry `te.name` and `te.role`; values of one name are one tensor to the caller.
+
+#ifndef TE_DIALECTS_TE_SIGNATURE_H
+#define TE_DIALECTS_TE_SIGNATURE_H
+
+#include "dialects/te/Storage.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/BuiltinOps.h"
+
+namespace mlir::te {
+
+constexpr StringLiteral kForwardEntry = "forward";
+constexpr StringLiteral kBackwardEntry = "backward";
+constexpr StringLiteral kUpdateScalesEntry = "update_scales";
+constexpr StringLiteral kQuantizeWeightsEntry = "quantize_weights";
+
+constexpr StringLiteral kNameAttr = "te.name";
+constexpr StringLiteral kRoleAttr = "te.role";
+/// On an argument: no gradient is wanted for it.
+constexpr StringLiteral kFrozenAttr = "te.frozen";
+/// On a state argument: the FP32 value that all its elements start from, if not zero.
+constexpr StringLiteral kInitialAttr = "te.initial";
+/// On the scales of delayed scaling: the name of each slot.
+constexpr StringLiteral kSlotsAttr = "te.slots";
+
+/// An argument or result of an entry point.
+struct Port {
+  /// `argN` or `resultN` unless the IR names it.
+  StringAttr name;
+  /// Input or Output unless the IR says otherwise.
+  Role role;
+  Type type;
+};
+
+Port getArgumentPort(func::FuncOp entry, unsigned index);
+Port getResultPort(func::FuncOp entry, unsigned index);
+
+/// The attributes that make an argument or result this port.
+DictionaryAttr getPortAttrs(StringAttr name, Role role);
+
+/// A buffer that the caller owns. A quantized port is two: NAME.data and NAME.scale_inv.
+struct ProgramTensor {
+  std::string name;
+  Port port;
+  /// Its index in getStorage(port.type).
+  unsigned part;
+  Storage storage;
+  float initialValue;
+};
+
+/// Every tensor of the program once, in order of first appearance. Saved values and the record
+/// flag are not among them.
+SmallVector<ProgramTensor> getProgramTensors(ModuleOp module);
+
+} // namespace mlir::te
+
+#endif // TE_DIALECTS_TE_SIGNATURE_H

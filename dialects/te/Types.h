@@ -1,0 +1,35 @@
+// The te dialect with its attributes and types.
+
+#ifndef TE_DIALECTS_TE_TYPES_H
+#define TE_DIALECTS_TE_TYPES_H
+
+#include "mlir/IR/BuiltinAttributes.h"
+#include "mlir/IR/BuiltinTypes.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/OpImplementation.h"
+
+#include <cmath>
+
+#include "dialects/te/Dialect.h.inc"
+#include "dialects/te/Enums.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "dialects/te/Attributes.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "dialects/te/Types.h.inc"
+
+namespace mlir::te {
+
+bool isGated(Activation kind);
+
+/// The given parameters of an activation, or else its defaults: limit, alpha and offset for
+/// clamped_swiglu, the two betas for situ_glu, and none for the others.
+SmallVector<float> getActivationParameters(Activation kind, std::optional<ArrayRef<float>> given);
+
+/// The largest finite value of a floating-point type.
+float getLargestValue(Type format);
+
+} // namespace mlir::te
+
+#endif // TE_DIALECTS_TE_TYPES_H

@@ -1,0 +1,46 @@
+#ifndef TE_TYPES_TD
+#define TE_TYPES_TD
+
+include "dialects/te/Attributes.td"
+
+def TE_QuantizedType : TypeDef<TE_Dialect, "Quantized"> {
+  let mnemonic = "quantized";
+  let summary = "Narrow codes together with the scales that decode them";
+  let description = [{
+    `codes` gives the element format and the shape of the tensor that was quantized. `direction`
+    says which way a GEMM sums over it: `rowwise` along each row, `columnwise` down each column.
+    Columnwise codes are stored transposed. One FP32 scale serves the whole tensor, unless a block
+    shape and a scale format follow.
+
+    ```mlir
+    !te.quantized<tensor<256x768xf8E4M3FN>, rowwise>
+    !te.quantized<tensor<256x768xf8E4M3FN>, columnwise, 32x1xf8E8M0FNU>
+    ```
+  }];
+  let parameters = (ins "::mlir::RankedTensorType":$codes,
+                        EnumParameter<TE_Direction>:$direction,
+                        OptionalArrayRefParameter<"int64_t">:$block,
+                        "::mlir::Type":$scale_type);
+  let builders = [
+    TypeBuilderWithInferredContext<(ins "::mlir::RankedTensorType":$codes,
+                                        "::mlir::te::Direction":$direction), [{
+      return $_get(codes.getContext(), codes, direction, ::llvm::ArrayRef<int64_t>(),
+                   ::mlir::Float32Type::get(codes.getContext()));
+    }]>
+  ];
+  let hasCustomAssemblyFormat = 1;
+  let extraClassDeclaration = [{
+    bool isPerTensor() const { return getBlock().empty(); }
+    bool isColumnwise() const { return getDirection() == Direction::Columnwise; }
+  }];
+}
+
+def TE_FloatTensor : RankedTensorOf<[BF16, F16, F32]>;
+def TE_Scalar : 0DTensorOf<[F32]>;
+def TE_IndexTensor : RankedTensorOf<[I32]>;
+def TE_Seed : 1DTensorOf<[I64]>;
+def TE_Scales : 1DTensorOf<[F32]>;
+def TE_History : 2DTensorOf<[F32]>;
+def TE_FloatOrQuantized : AnyTypeOf<[TE_FloatTensor, TE_QuantizedType]>;
+
+#endif // TE_TYPES_TD

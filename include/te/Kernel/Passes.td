@@ -1,0 +1,54 @@
+#ifndef TE_KERNEL_PASSES_TD
+#define TE_KERNEL_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+class KernelPass<string name> : Pass<name, "::mlir::ModuleOp"> {
+  let dependentDialects = ["::mlir::te::kernel::KernelDialect"];
+}
+
+defvar TargetOption = Option<"target", "target", "std::string", [{"sm_90a"}],
+                             "The GPU architecture, which sets the shared memory of a block">;
+
+def FormKernelsPass : KernelPass<"te-form-kernels"> {
+  let summary = "Fuses the ops between library calls into tile programs";
+  let description = [{
+    Expects legalized entry points. Every op but GEMMs, attention and views becomes part of a
+    `te_kernel.call`, placed just before its first use. Ops fuse when they are connected and become
+    ready together. What waits for a tensor-wide amax runs in a second kernel, which computes its
+    input again where that moves no more bytes than storing it. Every rounding is kept, and a
+    declined fusion is a remark.
+
+    ```mlir
+    %n = te.norm rms %x, %gamma : (...) -> tensor<64x768xf32>
+    %row, %column = te.quantize %n, %scale : ...
+    ```
+
+    becomes one kernel that loads `%x`, sums its rows and stores both copies.
+  }];
+  let options = [TargetOption];
+}
+
+def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
+  let summary = "Chooses how threads share each section";
+  let description = [{
+    Gives each section without a schedule one that fits the target. A sum over columns that spans
+    several blocks becomes partial sums and a second kernel that adds them in a fixed order.
+
+    `schedule` overrides the choice for experiments. It is a list of `PATTERN:KEY=VALUE,...`
+    separated by `/`: for kernels whose name contains `PATTERN`, it sets `threads`, `width`, `band`,
+    `rows`, `prefetch`, `occupancy` or `reversed`.
+  }];
+  let options = [TargetOption,
+                 Option<"schedule", "schedule", "std::string", "", "Overrides for experiments">];
+}
+
+def BatchKernelsPass : KernelPass<"te-batch-kernels"> {
+  let summary = "Runs small independent kernels in one launch";
+  let description = [{
+    Expects scheduled kernels. A call moves up into an earlier one of the same kind and block size
+    when its inputs are ready there, as the casts of a block's weights are. Results do not change.
+  }];
+}
+
+#endif // TE_KERNEL_PASSES_TD

@@ -1,0 +1,1 @@
+#include "te/Attention/Passes.h"

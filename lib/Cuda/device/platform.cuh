@@ -1,0 +1,101 @@
+// All that the device library asks of the GPU. The other headers are portable C++ on top of this
+// one, which the tests replace to run kernels on a CPU. It includes nothing, to keep NVRTC quick.
+
+#pragma once
+
+#define TE_DEVICE __device__ __forceinline__
+#define TE_CONSTANT __device__ const
+#define TE_UNROLL _Pragma("unroll")
+#define TE_NO_UNROLL _Pragma("unroll 1")
+#define TE_KERNEL(threads, occupancy)                                                              \
+  extern "C" __global__ void __launch_bounds__(threads, occupancy)
+#define TE_HAS_FP8_CONVERSION (__CUDA_ARCH__ >= 890)
+
+namespace te {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+
+TE_DEVICE int thread_index() { return int(threadIdx.x); }
+TE_DEVICE u32 block_index() { return blockIdx.x; }
+
+TE_DEVICE u8 *shared_memory() {
+  extern __shared__ __align__(16) u8 memory[];
+  return memory;
+}
+
+TE_DEVICE void sync_block() { __syncthreads(); }
+
+// All 32 lanes of a warp take part in a shuffle.
+TE_DEVICE float shuffle(float value, int lane) { return __shfl_sync(~0u, value, lane); }
+TE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+TE_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
+
+TE_DEVICE void atomic_max(u32 *target, u32 value) { atomicMax(target, value); }
+
+TE_DEVICE void prefetch_to_l2(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+TE_DEVICE u32 to_bits(float value) { return __float_as_uint(value); }
+TE_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
+
+// Each nibble of `selector`, lowest first, picks one of the bytes of `low` (0-3) and `high` (4-7).
+TE_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  return __byte_perm(low, high, selector);
+}
+
+// The special function unit: about two units in the last place, with subnormals flushed. Sine and
+// cosine are good to 2^-20 between -pi and pi.
+TE_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TE_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TE_DEVICE float fast_sin(float x) { return __sinf(x); }
+TE_DEVICE float fast_cos(float x) { return __cosf(x); }
+TE_DEVICE float reciprocal_root(float x) { return rsqrtf(x); }
+
+// Conversions round to nearest even, and put `low` in the low bits.
+TE_DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+TE_DEVICE u32 pack_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+TE_DEVICE float unpack_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+#if TE_HAS_FP8_CONVERSION
+TE_DEVICE u16 pack_e4m3(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+TE_DEVICE u16 pack_e5m2(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
+
+} // namespace te

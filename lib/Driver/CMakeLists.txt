@@ -1,0 +1,3 @@
+te_library(TeDriver
+  SOURCES Registration.cpp
+  LINK TeAttentionPasses TeKernelDialect TeKernelPasses TePlanPasses TeTransforms)

@@ -1,0 +1,1 @@
+#include "te/Plan/Passes.h"

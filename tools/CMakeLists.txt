@@ -1,0 +1,5 @@
+add_subdirectory(te-opt)
+add_subdirectory(te-lsp-server)
+add_subdirectory(te-translate)
+add_subdirectory(te-compile)
+add_subdirectory(te-run)

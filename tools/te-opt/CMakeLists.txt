@@ -1,0 +1,1 @@
+te_executable(te-opt SOURCES main.cpp LINK TeDriver MLIROptLib)
