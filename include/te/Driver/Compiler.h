@@ -1,0 +1,50 @@
+// The compiler, from a source to an artifact. Nothing here prints: an error carries one message,
+// which starts with its source location where it has one.
+
+#ifndef TE_DRIVER_COMPILER_H
+#define TE_DRIVER_COMPILER_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/OwningOpRef.h"
+#include "te/Driver/KernelCompiler.h"
+#include "te/Driver/Options.h"
+#include "te/Driver/Report.h"
+#include "llvm/Support/MemoryBufferRef.h"
+
+namespace mlir::te {
+
+/// A single-threaded context with the project's dialects loaded.
+std::unique_ptr<MLIRContext> createContext();
+
+/// Parses MLIR, or imports a Hugging Face config.json: a buffer whose name ends in ".json" or whose
+/// text starts with a brace. It reads the options of OptionGroup::Config.
+llvm::Expected<OwningOpRef<ModuleOp>>
+parseSource(MLIRContext &context, llvm::MemoryBufferRef source, const CompileOptions &options);
+
+/// As parseSource, from a file, or from standard input if `path` is "-".
+llvm::Expected<OwningOpRef<ModuleOp>> loadSource(MLIRContext &context, StringRef path,
+                                                 const CompileOptions &options);
+
+/// Takes `module` to what the interpreter runs: every entry point, with the recipe applied. Steps
+/// that it has been through already are left out. It reads the options of OptionGroup::Training.
+llvm::Error runTrainingPipeline(ModuleOp module, const CompileOptions &options);
+
+struct Compilation {
+  /// The bytes of a .tem file.
+  std::string artifact;
+  Report report;
+};
+
+/// Runs the whole pipeline, the training pipeline included, on a copy of `module`.
+llvm::Expected<Compilation> compile(ModuleOp module, const CompileOptions &options,
+                                    KernelCompiler &kernelCompiler);
+
+/// As above, with NVRTC.
+llvm::Expected<Compilation> compile(ModuleOp module, const CompileOptions &options);
+
+/// Replaces the file at `path` in one step: a failure leaves what was there.
+llvm::Error writeFile(StringRef path, StringRef contents);
+
+} // namespace mlir::te
+
+#endif // TE_DRIVER_COMPILER_H

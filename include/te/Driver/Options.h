@@ -1,0 +1,61 @@
+// What a user can ask of the compiler.
+
+#ifndef TE_DRIVER_OPTIONS_H
+#define TE_DRIVER_OPTIONS_H
+
+#include "dialects/te/Types.h"
+#include "llvm/Support/Error.h"
+
+namespace mlir::te {
+
+/// An unset option takes its default. One that is set and cannot take effect is an error.
+struct CompileOptions {
+  // For a Hugging Face config.json.
+  std::optional<int64_t> batch;
+  std::optional<int64_t> seq;
+  std::optional<double> dropout;
+
+  // For the training pipeline.
+  std::optional<RecipeKind> recipe;
+  std::optional<Fp8Format> fp8Format;
+  std::optional<int64_t> margin;
+  std::optional<int64_t> amaxHistory;
+  std::optional<AmaxAlgorithm> amaxAlgorithm;
+  std::optional<double> amaxEpsilon;
+  bool powerOfTwoScales = false;
+  /// Layers that stay in BF16 whatever the recipe.
+  std::vector<std::string> keepBf16;
+  bool inference = false;
+  bool saveMinimal = false;
+
+  // For code generation.
+  std::string target = "sm_90a";
+  bool deterministic = false;
+  std::string schedule;
+  std::string dumpDir;
+};
+
+enum class OptionGroup : uint8_t { Config, Training, CodeGeneration };
+
+/// One option by the name that flags, pipeline options and the C API share.
+struct OptionInfo {
+  StringLiteral name;
+  /// Stands for the value in help. A switch has none, and takes "", "true" or "false".
+  StringLiteral valueName;
+  StringLiteral help;
+  OptionGroup group;
+  llvm::Error (*parse)(CompileOptions &options, StringRef value);
+  bool hidden = false;
+};
+
+ArrayRef<OptionInfo> getOptionInfos();
+
+/// Sets the option `name`, such as "recipe", from the text of its value.
+llvm::Error setOption(CompileOptions &options, StringRef name, StringRef value);
+
+/// Reads words such as {"--recipe", "delayed", "--batch=2", "--inference"}.
+llvm::Expected<CompileOptions> parseOptions(ArrayRef<StringRef> words);
+
+} // namespace mlir::te
+
+#endif // TE_DRIVER_OPTIONS_H

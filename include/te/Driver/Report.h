@@ -1,0 +1,56 @@
+// What the compiler made of a program.
+
+#ifndef TE_DRIVER_REPORT_H
+#define TE_DRIVER_REPORT_H
+
+#include "mlir/Support/LLVM.h"
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace mlir::te {
+
+/// One command of the artifact. Its figures are counted at the bounds, not measured.
+struct LaunchReport {
+  std::string entry;
+  /// The command's label, which no other command of the entry has.
+  std::string label;
+  /// "kernel", "zero", "gemm" or "attention".
+  std::string kind;
+  std::vector<std::string> fusedOps;
+  std::vector<std::string> inputTypes;
+  std::vector<std::string> outputTypes;
+  int64_t bytes = 0;
+  /// Of matrix products alone.
+  int64_t flops = 0;
+  /// For attention, the most of any kernel that stands in for cuDNN.
+  int64_t registers = 0;
+  int64_t spillBytes = 0;
+};
+
+/// A declined fusion, an emulation or a fallback.
+struct RemarkReport {
+  /// Empty when unknown.
+  std::string location;
+  std::string message;
+};
+
+struct Report {
+  std::string target;
+  /// Every command of every entry, in the artifact's order.
+  std::vector<LaunchReport> launches;
+  std::vector<RemarkReport> remarks;
+  int64_t savedBytes = 0;
+  int64_t workspaceBytes = 0;
+
+  /// The launches of one step, of which quantize_weights is no part.
+  int64_t countStepLaunches() const;
+
+  void printTable(raw_ostream &os) const;
+  void printJson(raw_ostream &os) const;
+};
+
+} // namespace mlir::te
+
+#endif // TE_DRIVER_REPORT_H
