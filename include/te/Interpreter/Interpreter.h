@@ -1,0 +1,35 @@
+// The definition of every op of the te dialect, as code for the CPU.
+
+#ifndef TE_INTERPRETER_INTERPRETER_H
+#define TE_INTERPRETER_INTERPRETER_H
+
+#include "dialects/te/Signature.h"
+#include "te/Interpreter/Tensor.h"
+#include "llvm/Support/Error.h"
+
+namespace mlir::te::interpreter {
+
+/// The size of each named dimension in one run.
+using LiveSizes = DenseMap<StringAttr, int64_t>;
+
+Extents getLiveShape(ArrayRef<Dim> shape, const LiveSizes &sizes);
+
+DataType getDataType(Type elementType);
+
+/// Fails unless `module` consists of entry points that `interpret` can run.
+llvm::Error checkInterpretable(ModuleOp module);
+
+/// What a program keeps between calls of its entry points.
+struct Memory {
+  /// By the names and with the unpadded shapes that getProgramTensors gives.
+  TensorMap tensors;
+  /// What forward keeps for backward.
+  TensorMap saved;
+};
+
+/// Runs one entry point: takes its arguments from `memory`, and puts its results there.
+llvm::Error interpret(func::FuncOp entry, const LiveSizes &sizes, bool record, Memory &memory);
+
+} // namespace mlir::te::interpreter
+
+#endif // TE_INTERPRETER_INTERPRETER_H
