@@ -1,0 +1,68 @@
+"""Fixtures and options that all the Python tests share."""
+
+import os
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import PREFIX, ROOT, Backend  # noqa: E402
+from harness.backends import why_no_gpu  # noqa: E402
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--golden", type=Path, default=ROOT / "test" / "golden", help="folder of recorded outputs"
+    )
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail, and do not skip, without a CUDA device"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and why_no_gpu():
+        raise pytest.UsageError(why_no_gpu())
+
+
+def pytest_report_header():
+    return f"programs: {PREFIX / 'bin'}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(why_no_gpu())
+
+
+@pytest.fixture(autouse=True)
+def _private_kernel_cache(monkeypatch):
+    """Keeps compiled kernels out of the user's cache, without moving downloaded models."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(PREFIX / "test" / "cache"))
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(params=["cpu", "host", CUDA])
+def backend(request, tmp_path):
+    return Backend(request.param, tmp_path)
+
+
+@pytest.fixture(params=["host", CUDA])
+def kernel_backend(request, tmp_path):
+    """The back ends that run generated kernels."""
+    return Backend(request.param, tmp_path)
+
+
+@pytest.fixture
+def cpu(tmp_path):
+    return Backend("cpu", tmp_path)
