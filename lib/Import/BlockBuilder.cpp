@@ -1,0 +1,183 @@
+// Writes a DecoderBlock as IR.
+
+#include "dialects/te/Ops.h"
+#include "dialects/te/Signature.h"
+#include "lib/Import/Block.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+namespace {
+class BlockBuilder {
+public:
+  BlockBuilder(const DecoderBlock &block, const ImportOptions &options, Location origin)
+      : block(block), origin(origin), builder(origin.getContext()),
+        tokens{{options.batch, builder.getStringAttr("batch")},
+               {options.seq, builder.getStringAttr("seq")}} {}
+
+  OwningOpRef<ModuleOp> build();
+
+private:
+  Location locate(const Twine &module) {
+    return NameLoc::get(builder.getStringAttr(module), origin);
+  }
+  FloatAttr getOptionalFloat(std::optional<double> value) {
+    return value ? builder.getF32FloatAttr(float(*value)) : nullptr;
+  }
+  Type getActivationType(int64_t columns) {
+    return getTensorType({tokens[0], tokens[1], Dim{columns}}, builder.getBF16Type());
+  }
+
+  Value addArgument(const Twine &name, Role role, Type type);
+  Value addParameter(const Twine &name, ArrayRef<int64_t> shape);
+  Value addJoinedParameter(const Projection &projection, StringRef suffix,
+                           SmallVector<int64_t> shape, int64_t outputAxis);
+
+  Value buildNorm(StringRef module, Value input, int64_t size);
+  Value buildProjection(const Projection &projection, Value input);
+  Value buildRope(Value input, const Rope &rope);
+  Value buildAttention(Value input);
+  Value buildMlp(Value input);
+  Value buildResidual(StringRef module, Value input, Value branch);
+
+  const DecoderBlock &block;
+  Location origin;
+  OpBuilder builder;
+  Shape tokens;
+  func::FuncOp forward;
+  SmallVector<DictionaryAttr> ports;
+  Value positions, seed;
+  /// Stream 0 of the seed is attention's.
+  int64_t nextDropoutStream = 1;
+};
+} // namespace
+
+Value BlockBuilder::addArgument(const Twine &name, Role role, Type type) {
+  ports.push_back(getPortAttrs(builder.getStringAttr(name), role));
+  return forward.front().addArgument(type, locate(name));
+}
+
+Value BlockBuilder::addParameter(const Twine &name, ArrayRef<int64_t> shape) {
+  return addArgument(name, Role::Parameter, RankedTensorType::get(shape, builder.getBF16Type()));
+}
+
+/// One parameter for each part, joined along `outputAxis`, whose size in `shape` is filled in.
+Value BlockBuilder::addJoinedParameter(const Projection &projection, StringRef suffix,
+                                       SmallVector<int64_t> shape, int64_t outputAxis) {
+  SmallVector<Value> parts;
+  int64_t outputs = 0;
+  for (const Projection::Part &part : projection.parts) {
+    shape[outputAxis] = part.outputs;
+    parts.push_back(addParameter(part.module + suffix, shape));
+    outputs += part.outputs;
+  }
+  if (parts.size() == 1)
+    return parts.front();
+  shape[outputAxis] = outputs;
+  return ConcatOp::create(builder, locate(projection.layer + suffix),
+                          RankedTensorType::get(shape, builder.getBF16Type()), parts, outputAxis);
+}
+
+Value BlockBuilder::buildNorm(StringRef module, Value input, int64_t size) {
+  Value gamma = addParameter(module + ".weight", size);
+  Value beta = block.norm == NormKind::Layer ? addParameter(module + ".bias", size) : Value();
+  return NormOp::create(builder, locate(module), input.getType(), block.norm, input, gamma, beta,
+                        APFloat(float(block.epsilon)));
+}
+
+Value BlockBuilder::buildProjection(const Projection &projection, Value input) {
+  int64_t inputAxis = block.inputsFirst ? 0 : 1, outputAxis = 1 - inputAxis;
+  int64_t inputs = getColumns(input.getType());
+  Value kernel = addJoinedParameter(projection, ".weight", {inputs, inputs}, outputAxis);
+  int64_t outputs = getShape(kernel.getType())[outputAxis].bound;
+  Value bias = projection.hasBias ? addJoinedParameter(projection, ".bias", {outputs}, 0) : Value();
+  return DenseOp::create(builder, locate(projection.layer), getActivationType(outputs), input,
+                         kernel, bias, ArrayRef<int64_t>{2}, ArrayRef<int64_t>{inputAxis},
+                         builder.getStringAttr(projection.layer), /*recipe=*/nullptr);
+}
+
+Value BlockBuilder::buildRope(Value input, const Rope &rope) {
+  bool listed = !rope.frequencies.empty();
+  return RopeOp::create(builder, locate(block.attention + ".rotary_emb"), input.getType(), input,
+                        positions, block.headDim, /*rotary_dim=*/nullptr,
+                        listed ? nullptr : builder.getF64FloatAttr(rope.base),
+                        listed ? builder.getDenseF32ArrayAttr(rope.frequencies) : nullptr);
+}
+
+Value BlockBuilder::buildAttention(Value input) {
+  Location location = locate(block.attention);
+  Value qkv = buildProjection(block.qkv, buildNorm(block.attentionNorm, input, block.width));
+  int64_t offset = 0;
+  auto takeHeads = [&](int64_t heads) -> Value {
+    int64_t columns = heads * block.headDim;
+    return SliceOp::create(builder, location, getActivationType(columns), qkv, /*axis=*/2,
+                           std::exchange(offset, offset + columns));
+  };
+  Value query = takeHeads(block.heads);
+  Value key = takeHeads(block.kvHeads);
+  Value value = takeHeads(block.kvHeads);
+  if (!block.queryNorm.empty()) {
+    query = buildNorm(block.queryNorm, query, block.headDim);
+    key = buildNorm(block.keyNorm, key, block.headDim);
+  }
+  if (block.rope) {
+    query = buildRope(query, *block.rope);
+    key = buildRope(key, *block.rope);
+  }
+
+  // A window that holds the longest sequence hides nothing, and would only slow attention down.
+  Dim seq = tokens[1];
+  int64_t windowLeft = block.window && *block.window < seq.bound ? *block.window - 1 : -1;
+  bool drops = block.attentionDropout > 0;
+  auto config = AttentionConfigAttr::get(
+      builder.getContext(), block.heads, block.kvHeads, /*causal=*/true, /*bottom_right=*/false,
+      windowLeft, /*window_right=*/-1, getOptionalFloat(block.attentionScale),
+      drops ? getOptionalFloat(block.attentionDropout) : nullptr);
+  Type statistics = getTensorType({tokens[0], Dim{block.heads}, seq}, builder.getF32Type());
+  auto attention = AttentionOp::create(builder, location, query.getType(), statistics, query, key,
+                                       value, /*query_lengths=*/Value(), /*key_lengths=*/Value(),
+                                       drops ? seed : Value(), config);
+  return buildProjection(block.attentionOutput, attention.getOutput());
+}
+
+Value BlockBuilder::buildMlp(Value input) {
+  Value wide = buildProjection(block.up, buildNorm(block.mlpNorm, input, block.width));
+  int64_t inner = getColumns(wide.getType()) / (isGated(block.activation) ? 2 : 1);
+  Value active = ActivationOp::create(builder, locate(block.mlp + ".act"), getActivationType(inner),
+                                      block.activation, wide, /*parameters=*/nullptr);
+  return buildProjection(block.down, active);
+}
+
+Value BlockBuilder::buildResidual(StringRef module, Value input, Value branch) {
+  if (block.residualDropout > 0)
+    branch = DropoutOp::create(builder, locate(module + ".dropout"), branch.getType(), branch, seed,
+                               APFloat(float(block.residualDropout)), nextDropoutStream++);
+  return AddOp::create(builder, locate(module + ".residual"), input.getType(), input, branch);
+}
+
+OwningOpRef<ModuleOp> BlockBuilder::build() {
+  OwningOpRef<ModuleOp> module = ModuleOp::create(origin);
+  builder.setInsertionPointToStart(module->getBody());
+  forward = func::FuncOp::create(builder, origin, kForwardEntry, builder.getFunctionType({}, {}));
+  builder.setInsertionPointToStart(forward.addEntryBlock());
+
+  Value x = addArgument("x", Role::Input, getActivationType(block.width));
+  if (block.rope)
+    positions = addArgument("positions", Role::Input, getTensorType(tokens, builder.getI32Type()));
+  if (block.attentionDropout > 0 || block.residualDropout > 0)
+    seed = addArgument("seed", Role::Input, RankedTensorType::get({2}, builder.getI64Type()));
+
+  Value attended = buildResidual(block.attention, x, buildAttention(x));
+  Value y = buildResidual(block.mlp, attended, buildMlp(attended));
+  func::ReturnOp::create(builder, origin, y);
+
+  forward.setFunctionType(builder.getFunctionType(forward.front().getArgumentTypes(), y.getType()));
+  forward.setAllArgAttrs(ports);
+  forward.setResultAttrs(0, getPortAttrs(builder.getStringAttr("y"), Role::Output));
+  return module;
+}
+
+OwningOpRef<ModuleOp> te::buildDecoderBlock(const DecoderBlock &block, const ImportOptions &options,
+                                            Location origin) {
+  return BlockBuilder(block, options, origin).build();
+}

@@ -1,0 +1,169 @@
+#include "lib/Import/Config.h"
+
+#include "mlir/IR/Diagnostics.h"
+#include "llvm/Support/FormatVariadic.h"
+
+#include <limits>
+
+using namespace mlir;
+using namespace mlir::te;
+namespace json = llvm::json;
+
+/// The parser recurses, so a damaged file could exhaust the stack.
+static bool isNestedTooDeeply(StringRef text) {
+  constexpr int kMaxDepth = 200;
+  int depth = 0;
+  bool inString = false;
+  for (size_t index = 0; index < text.size() && depth <= kMaxDepth; ++index) {
+    char character = text[index];
+    if (character == '\\')
+      ++index;
+    else if (character == '"')
+      inString = !inString;
+    else if (!inString && (character == '[' || character == '{'))
+      ++depth;
+    else if (!inString && (character == ']' || character == '}'))
+      --depth;
+  }
+  return depth > kMaxDepth;
+}
+
+ConfigFile::ConfigFile(llvm::MemoryBufferRef buffer, MLIRContext *context)
+    : buffer(buffer), context(context) {
+  StringRef text = buffer.getBuffer();
+  text.consume_front("\xEF\xBB\xBF"); // the byte order mark that some editors add
+  if (isNestedTooDeeply(text)) {
+    fail("", "not a model configuration: it is nested too deeply");
+    return;
+  }
+  llvm::Expected<json::Value> parsed = json::parse(text);
+  if (!parsed)
+    fail("", "not valid JSON: " + toString(parsed.takeError()));
+  else if (json::Object *object = parsed->getAsObject())
+    root = std::move(*object);
+  else
+    fail("", "not a model configuration: expected a JSON object");
+}
+
+Location ConfigFile::locate(StringRef key) const {
+  StringRef text = buffer.getBuffer();
+  size_t offset = key.empty() ? StringRef::npos : text.find(("\"" + key + "\"").str());
+  StringRef before = text.take_front(offset == StringRef::npos ? 0 : offset);
+  size_t lineStart = before.contains('\n') ? before.rfind('\n') + 1 : 0;
+  return FileLineColLoc::get(context, buffer.getBufferIdentifier(), before.count('\n') + 1,
+                             before.size() - lineStart + 1);
+}
+
+void ConfigFile::fail(StringRef key, const Twine &message) {
+  if (!std::exchange(failed, true))
+    emitError(locate(key), message);
+}
+
+const json::Value *Config::find(StringRef key) const {
+  const json::Value *value = object.get(key);
+  return value && value->kind() != json::Value::Null ? value : nullptr;
+}
+
+void Config::fail(StringRef key, const Twine &complaint) const {
+  file.fail(key, "'" + prefix + key + "' " + complaint);
+}
+
+void Config::reject(StringRef key, const Twine &rule) const {
+  constexpr size_t kMaxShown = 60;
+  const json::Value *value = find(key);
+  std::string shown = value ? llvm::formatv("{0}", *value).str() : "left to its default";
+  if (value && value->getAsNumber() && !value->getAsInteger())
+    shown = llvm::formatv("{0}", llvm::format("%g", *value->getAsNumber())).str();
+  if (shown.size() > kMaxShown)
+    shown = shown.substr(0, kMaxShown) + "...";
+  fail(key, "is " + shown + ", but " + rule);
+}
+
+template <typename T, typename Convert>
+T Config::read(StringRef key, std::optional<T> fallback, T placeholder, const Twine &expected,
+               Convert convert) const {
+  const json::Value *value = find(key);
+  if (std::optional<T> result = value ? convert(*value) : fallback)
+    return *result;
+  if (value)
+    reject(key, "must be " + expected);
+  else
+    fail(key, "is missing; it must be " + expected);
+  return placeholder;
+}
+
+template <typename T, typename Predicate>
+static std::optional<T> keepIf(std::optional<T> value, Predicate predicate) {
+  return value && predicate(*value) ? value : std::nullopt;
+}
+
+int64_t Config::getInteger(StringRef key, int64_t least, int64_t most,
+                           std::optional<int64_t> fallback) const {
+  return read(key, fallback, least, "an integer from " + Twine(least) + " to " + Twine(most),
+              [&](const json::Value &value) {
+                return keepIf(value.getAsInteger(),
+                              [&](int64_t number) { return least <= number && number <= most; });
+              });
+}
+
+double Config::getPositive(StringRef key, std::optional<double> fallback) const {
+  using Limits = std::numeric_limits<float>;
+  return read(key, fallback, 1.0, "a positive number in the range of FP32",
+              [](const json::Value &value) {
+                return keepIf(value.getAsNumber(), [](double number) {
+                  return Limits::min() <= number && number <= Limits::max();
+                });
+              });
+}
+
+double Config::getRate(StringRef key, double fallback) const {
+  return read<double>(key, fallback, 0, "at least 0 and below 1", [](const json::Value &value) {
+    return keepIf(value.getAsNumber(), [](double number) { return 0 <= number && number < 1; });
+  });
+}
+
+bool Config::getFlag(StringRef key, bool fallback) const {
+  return read<bool>(key, fallback, fallback, "true or false",
+                    [](const json::Value &value) { return value.getAsBoolean(); });
+}
+
+StringRef Config::getString(StringRef key, std::optional<StringRef> fallback) const {
+  return read(key, fallback, StringRef(), "a string",
+              [](const json::Value &value) { return value.getAsString(); });
+}
+
+SmallVector<StringRef> Config::getStrings(StringRef key) const {
+  using Strings = SmallVector<StringRef>;
+  return read<Strings>(key, std::nullopt, {}, "a list of strings",
+                       [](const json::Value &value) -> std::optional<Strings> {
+                         const json::Array *array = value.getAsArray();
+                         if (!array)
+                           return std::nullopt;
+                         Strings strings;
+                         for (const json::Value &element : *array) {
+                           std::optional<StringRef> string = element.getAsString();
+                           if (!string)
+                             return std::nullopt;
+                           strings.push_back(*string);
+                         }
+                         return strings;
+                       });
+}
+
+std::optional<Config> Config::getObject(StringRef key) const {
+  const json::Object *nested = object.getObject(key);
+  if (!nested && has(key))
+    reject(key, "must be an object");
+  if (!nested || nested->empty())
+    return std::nullopt;
+  return Config(file, *nested, (prefix + key + ".").str());
+}
+
+SmallVector<StringRef> Config::getObjectKeys() const {
+  SmallVector<StringRef> keys;
+  for (const auto &[key, value] : object)
+    if (value.getAsObject())
+      keys.push_back(key);
+  llvm::sort(keys);
+  return keys;
+}
