@@ -1,0 +1,238 @@
+#include "Frame.h"
+#include "te/Interpreter/Matrix.h"
+#include "te/Interpreter/Parallel.h"
+#include "te/Interpreter/Random.h"
+
+#include <numeric>
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::interpreter;
+
+namespace {
+
+struct Interval {
+  int64_t begin;
+  int64_t end;
+
+  int64_t size() const { return end - begin; }
+};
+
+/// A [batch, length, heads * size] tensor.
+struct Heads {
+  Heads(ArrayRef<int64_t> shape, int64_t heads, Floats values)
+      : values(std::move(values)), length(shape[1]), pitch(shape[2]), size(pitch / heads) {}
+  Heads(const Tensor &tensor, int64_t heads) : Heads(tensor.getShape(), heads, tensor.toFloats()) {}
+  Heads(ArrayRef<int64_t> shape, int64_t heads)
+      : Heads(shape, heads, Floats(getElementCount(shape))) {}
+
+  float *at(int64_t sequence, int64_t head, int64_t token) {
+    return values.data() + (sequence * length + token) * pitch + head * size;
+  }
+
+  Floats values;
+  int64_t length;
+  int64_t pitch;
+  int64_t size;
+};
+
+/// Some queries of one head, and all the keys that they see.
+struct Tile {
+  int64_t sequence;
+  int64_t head;
+  int64_t kvHead;
+  Interval queries;
+  Interval keys;
+
+  float *atQueries(Heads &tensor) const { return tensor.at(sequence, head, queries.begin); }
+  float *atKeys(Heads &tensor) const { return tensor.at(sequence, kvHead, keys.begin); }
+
+  /// The [queries, keys] matrix of the dot products of `perQuery` and `perKey`.
+  Floats correlate(Heads &perQuery, Heads &perKey) const {
+    Floats matrix(queries.size() * keys.size());
+    addProduct({queries.size(), keys.size(), perQuery.size}, {atQueries(perQuery), perQuery.pitch},
+               {atKeys(perKey), perKey.pitch}, matrix.data(), keys.size());
+    return matrix;
+  }
+
+  /// perQuery += matrix * perKey.
+  void sumOverKeys(const Floats &matrix, Heads &perKey, Heads &perQuery) const {
+    addProduct({queries.size(), perKey.size, keys.size()}, {matrix.data(), keys.size()},
+               {atKeys(perKey), perKey.pitch, true}, atQueries(perQuery), perQuery.pitch);
+  }
+
+  /// perKey += transpose(matrix) * perQuery.
+  void sumOverQueries(const Floats &matrix, Heads &perQuery, Heads &perKey) const {
+    addProduct({keys.size(), perQuery.size, queries.size()}, {matrix.data(), keys.size(), true},
+               {atQueries(perQuery), perQuery.pitch, true}, atKeys(perKey), perKey.pitch);
+  }
+};
+
+/// One query's row of a tile's matrices.
+struct Row {
+  int64_t token;
+  /// Its index in [batch, heads, query length].
+  int64_t index;
+  /// Where it starts in the matrices.
+  int64_t first;
+  /// The elements of the matrices that belong to keys it sees.
+  Interval visible;
+};
+
+/// What the forward and the backward pass share.
+class Attention {
+public:
+  template <class Op>
+  Attention(Op op, const Frame &frame)
+      : config(op.getConfig()), query(frame.get(op.getQuery()), config.getHeads()),
+        key(frame.get(op.getKey()), config.getKvHeads()),
+        value(frame.get(op.getValue()), config.getKvHeads()), scale(config.getScaleFor(query.size)),
+        batch(frame.getShape(op.getQuery()).front()),
+        queryLengths(readLengths(frame, op.getQueryLengths(), query.length)),
+        keyLengths(readLengths(frame, op.getKeyLengths(), key.length)) {
+    if (config.getDropoutRate() > 0) {
+      std::vector<int64_t> seed = frame.get(op.getSeed()).toIntegers();
+      dropout.emplace(config.getDropoutRate(), seed[0], seed[1], /*stream=*/0);
+    }
+  }
+
+  /// Tiles that share their keys are visited in order, on one thread.
+  void forEachTile(function_ref<void(const Tile &)> visit) const {
+    constexpr int64_t kTileQueries = 128;
+    int64_t kvHeads = config.getKvHeads();
+    int64_t group = config.getHeads() / kvHeads;
+    forEachIndex(batch * kvHeads, group * query.length * key.length, [&](int64_t task) {
+      int64_t sequence = task / kvHeads;
+      int64_t kvHead = task % kvHeads;
+      int64_t length = queryLengths[sequence];
+      for (int64_t head = kvHead * group; head < (kvHead + 1) * group; ++head) {
+        for (int64_t first = 0; first < length; first += kTileQueries) {
+          Interval queries{first, std::min(length, first + kTileQueries)};
+          Interval keys{getVisibleKeys(sequence, first).begin,
+                        getVisibleKeys(sequence, queries.end - 1).end};
+          if (keys.size() > 0)
+            visit({sequence, head, kvHead, queries, keys});
+        }
+      }
+    });
+  }
+
+  SmallVector<Row> getRows(const Tile &tile) const {
+    SmallVector<Row> rows;
+    for (int64_t token = tile.queries.begin; token < tile.queries.end; ++token) {
+      int64_t first = (token - tile.queries.begin) * tile.keys.size();
+      Interval keys = getVisibleKeys(tile.sequence, token);
+      int64_t origin = first - tile.keys.begin;
+      rows.push_back({token,
+                      (tile.sequence * config.getHeads() + tile.head) * query.length + token,
+                      first,
+                      {origin + keys.begin, origin + keys.end}});
+    }
+    return rows;
+  }
+
+  void applyDropout(const Tile &tile, const Row &row, Floats &matrix) const {
+    if (dropout)
+      dropout->apply(row.index, tile.keys.begin, &matrix[row.first], tile.keys.size());
+  }
+
+  AttentionConfigAttr config;
+  Heads query;
+  Heads key;
+  Heads value;
+  float scale;
+
+private:
+  std::vector<int64_t> readLengths(const Frame &frame, Value given, int64_t longest) const {
+    std::vector<int64_t> lengths =
+        given ? frame.get(given).toIntegers() : std::vector<int64_t>(batch, longest);
+    for (int64_t &length : lengths)
+      length = std::clamp<int64_t>(length, 0, longest);
+    return lengths;
+  }
+
+  /// Neither end falls as `token` grows.
+  Interval getVisibleKeys(int64_t sequence, int64_t token) const {
+    int64_t length = keyLengths[sequence];
+    int64_t centre = token + (config.getBottomRight() ? length - queryLengths[sequence] : 0);
+    int64_t left = config.getWindowLeft();
+    int64_t right = config.getRightReach();
+    int64_t begin = left < 0 || left >= centre ? 0 : std::min(centre - left, length);
+    int64_t end = right < 0 || right >= length - centre ? length : centre + right + 1;
+    return {begin, std::max(begin, end)};
+  }
+
+  int64_t batch;
+  std::vector<int64_t> queryLengths;
+  std::vector<int64_t> keyLengths;
+  std::optional<Dropout> dropout;
+};
+
+} // namespace
+
+/// Writes the probabilities of a row that sees a key, and returns its log-sum-exp.
+static float softmax(const Floats &scores, float scale, Interval visible, Floats &probabilities) {
+  float largest = scores[visible.begin] * scale;
+  for (int64_t i = visible.begin; i < visible.end; ++i)
+    largest = std::max(largest, scores[i] * scale);
+  double sum = 0;
+  for (int64_t i = visible.begin; i < visible.end; ++i)
+    sum += probabilities[i] = std::exp(scores[i] * scale - largest);
+  for (int64_t i = visible.begin; i < visible.end; ++i)
+    probabilities[i] /= float(sum);
+  return largest + std::log(float(sum));
+}
+
+void interpreter::evaluate(AttentionOp op, Frame &frame) {
+  Attention attention(op, frame);
+  Heads output(frame.getShape(op.getOutput()), attention.config.getHeads());
+  Floats logSumExp(getElementCount(frame.getShape(op.getLogSumExp())));
+  attention.forEachTile([&](const Tile &tile) {
+    Floats scores = tile.correlate(attention.query, attention.key);
+    Floats probabilities(scores.size());
+    for (const Row &row : attention.getRows(tile)) {
+      if (row.visible.size() > 0)
+        logSumExp[row.index] = softmax(scores, attention.scale, row.visible, probabilities);
+      attention.applyDropout(tile, row, probabilities);
+    }
+    tile.sumOverKeys(probabilities, attention.value, output);
+  });
+  frame.setFloats(op.getOutput(), output.values);
+  frame.setFloats(op.getLogSumExp(), logSumExp);
+}
+
+void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
+  Attention attention(op, frame);
+  int64_t heads = attention.config.getHeads();
+  int64_t kvHeads = attention.config.getKvHeads();
+  Heads grad(frame.get(op.getGrad()), heads);
+  Heads output(frame.get(op.getOutput()), heads);
+  Floats logSumExp = frame.getFloats(op.getLogSumExp());
+  Heads queryGrad(frame.getShape(op.getQueryGrad()), heads);
+  Heads keyGrad(frame.getShape(op.getKeyGrad()), kvHeads);
+  Heads valueGrad(frame.getShape(op.getValueGrad()), kvHeads);
+  attention.forEachTile([&](const Tile &tile) {
+    Floats scores = tile.correlate(attention.query, attention.key);
+    Floats probabilityGrads = tile.correlate(grad, attention.value);
+    Floats probabilities(scores.size());
+    Floats scoreGrads(scores.size());
+    for (const Row &row : attention.getRows(tile)) {
+      // The mean of the row's probability gradients, weighted by its probabilities.
+      const float *gradRow = grad.at(tile.sequence, tile.head, row.token);
+      auto mean = float(std::inner_product(gradRow, gradRow + grad.size,
+                                           output.at(tile.sequence, tile.head, row.token), 0.0));
+      attention.applyDropout(tile, row, probabilityGrads);
+      for (int64_t i = row.visible.begin; i < row.visible.end; ++i) {
+        probabilities[i] = std::exp(scores[i] * attention.scale - logSumExp[row.index]);
+        scoreGrads[i] = probabilities[i] * (probabilityGrads[i] - mean) * attention.scale;
+      }
+      attention.applyDropout(tile, row, probabilities);
+    }
+    tile.sumOverKeys(scoreGrads, attention.key, queryGrad);
+    tile.sumOverQueries(scoreGrads, attention.query, keyGrad);
+    tile.sumOverQueries(probabilities, grad, valueGrad);
+  });
+  frame.setFloats(op.getQueryGrad(), queryGrad.values);
+  frame.setFloats(op.getKeyGrad(), keyGrad.values);
+  frame.setFloats(op.getValueGrad(), valueGrad.values);
+}
