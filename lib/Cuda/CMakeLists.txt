@@ -1,0 +1,11 @@
+file(GLOB headers CONFIGURE_DEPENDS device/*.cuh)
+set(embedded ${TE_GENERATED_DIR}/te/Cuda/DeviceHeaders.inc)
+add_custom_command(
+  OUTPUT ${embedded} DEPENDS ${headers} EmbedHeaders.cmake VERBATIM
+  COMMENT "Embedding the device library"
+  COMMAND ${CMAKE_COMMAND} "-DHEADERS=${headers}" -DOUTPUT=${embedded}
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/EmbedHeaders.cmake)
+
+te_library(TeCuda
+  SOURCES DeviceHeaders.cpp Emitter.cpp SectionPrinter.cpp Spelling.cpp ${embedded}
+  LINK TeKernelDialect)

@@ -1,0 +1,98 @@
+// Prints a kernel's signature, and hands each block to its section or routine.
+
+#include "te/Cuda/Emitter.h"
+
+#include "SectionPrinter.h"
+#include "Spelling.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::cuda;
+using namespace mlir::te::kernel;
+using llvm::formatv;
+
+static bool isOnlyRead(Value buffer) {
+  return llvm::all_of(buffer.getUsers(), llvm::IsaPred<LoadOp, RandomOp>);
+}
+
+static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims &dims) {
+  SmallVector<std::string> parameters;
+  for (Value argument : kernel.getBody()->getArguments()) {
+    auto buffer = dyn_cast<BufferType>(argument.getType());
+    if (!buffer) {
+      parameters.push_back("bool " + spellArgument(argument));
+      continue;
+    }
+    StringRef element = spellType(buffer.getElementType());
+    if (element.empty())
+      return kernel.emitOpError() << "has a buffer of " << buffer.getElementType()
+                                  << ", which generated code cannot hold";
+    parameters.push_back(formatv("{0}{1} *__restrict__ {2}", isOnlyRead(argument) ? "const " : "",
+                                 element, spellArgument(argument)));
+  }
+  for (size_t index : llvm::seq(dims.getDims().size()))
+    parameters.push_back(formatv("te::i64 dim{0}", index));
+  return llvm::join(parameters, ",\n    ");
+}
+
+static void printRoutine(RoutineOp routine, KernelText &text) {
+  text.headers.insert(routine.getHeader().value_or(routine.getCallee()).str());
+  SmallVector<std::string> arguments = {"block"};
+  llvm::append_range(arguments, llvm::map_range(routine.getBuffers(), spellArgument));
+  llvm::append_range(arguments, llvm::map_range(routine.getSizes().getResults(), spellSize));
+  std::string parameters =
+      llvm::join(llvm::map_range(routine.getParameters(), spellParameter), ", ");
+  text.body +=
+      formatv("    te::{0}{1}({2});\n", routine.getCallee(),
+              parameters.empty() ? "" : "<" + parameters + ">", llvm::join(arguments, ", "));
+}
+
+/// The most demanding section decides how many registers a thread may have.
+static int64_t getOccupancy(KernelOp kernel) {
+  std::optional<int64_t> occupancy;
+  for (SectionOp section : kernel.getOps<SectionOp>()) {
+    int64_t wanted = section.getScheduleAttr().getOccupancy();
+    occupancy = std::min(wanted, occupancy.value_or(wanted));
+  }
+  return occupancy.value_or(1);
+}
+
+FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) {
+  if (!kernel.isScheduled())
+    return kernel.emitOpError("has a section without a schedule; run te-schedule-kernels first");
+  FailureOr<std::string> parameters = spellParameters(kernel, dims);
+  if (failed(parameters))
+    return failure();
+
+  KernelText text;
+  for (auto [index, part] : llvm::enumerate(*kernel.getBody())) {
+    auto section = dyn_cast<SectionOp>(part);
+    AffineExpr blocks =
+        section ? section.getBlocks() : cast<RoutineOp>(part).getBlocks().getResult(0);
+    bool isLast = &part == &kernel.getBody()->back();
+    if (!isLast)
+      text.body +=
+          formatv("  const te::u32 blocks{0} = te::u32({1});\n  if (block < blocks{0}) {{\n", index,
+                  spellSize(blocks));
+    else
+      text.body += "  {\n";
+    if (section)
+      printSection(section, index, text);
+    else
+      printRoutine(cast<RoutineOp>(part), text);
+    text.body +=
+        isLast ? "  }\n" : formatv("    return;\n  }\n  block -= blocks{0};\n", index).str();
+  }
+
+  std::string source;
+  for (const std::string &header : text.headers)
+    source += formatv("#include \"{0}.cuh\"\n", header);
+  source += formatv("\nnamespace {{\n\n{0}} // namespace\n\n"
+                    "TE_KERNEL({1}, {2}) {3}(\n    {4}) {{\n"
+                    "  te::u32 block = te::block_index();\n{5}}\n",
+                    text.declarations, kernel.getThreads(), getOccupancy(kernel),
+                    kernel.getSymName(), *parameters, text.body);
+  return source;
+}

@@ -1,0 +1,23 @@
+#ifndef TE_LIB_CUDA_SECTIONPRINTER_H
+#define TE_LIB_CUDA_SECTIONPRINTER_H
+
+#include "dialects/kernel/Ops.h"
+
+#include <set>
+
+namespace mlir::te::cuda {
+
+/// The parts of a kernel's translation unit.
+struct KernelText {
+  std::set<std::string> headers;
+  std::string declarations;
+  std::string body;
+};
+
+/// Appends the statements that run block number `block` of a scheduled section, and what they need.
+/// `index` tells the section from the others of its kernel.
+void printSection(kernel::SectionOp section, unsigned index, KernelText &text);
+
+} // namespace mlir::te::cuda
+
+#endif // TE_LIB_CUDA_SECTIONPRINTER_H

@@ -1,0 +1,43 @@
+// te.update_scale: one warp for each slot.
+
+#pragma once
+
+#include "formats.cuh"
+
+namespace te {
+
+// `Limits` lists the bits of each slot's FP32 limit.
+template <bool MostRecent, i64 Length, class Limits>
+TE_DEVICE void update_scale(u32 slot, float *scales, float *histories) {
+  constexpr int kLanes = 32, kBatch = 32;
+  float *history = histories + slot * Length;
+  const int lane = thread_index();
+  const float latest = history[0];
+  if (latest == 0)
+    return;
+
+  float largest = fmaxf(latest, 0.0f);
+  for (i64 first = 0; first < Length; first += kLanes * kBatch) {
+    float next[kBatch];
+    TE_UNROLL
+    for (int index = 0; index < kBatch; ++index) {
+      i64 source = first + index * kLanes + lane + 1;
+      next[index] = source < Length ? history[source] : latest;
+    }
+    sync_block();
+    TE_UNROLL
+    for (int index = 0; index < kBatch; ++index) {
+      i64 target = first + index * kLanes + lane;
+      largest = fmaxf(largest, next[index]);
+      if (target < Length)
+        history[target] = target == 0 ? 0.0f : next[index];
+    }
+  }
+
+  constexpr float kLargestFloat = 0x1.fffffep127f;
+  float amax = MostRecent ? latest : from_bits(warp_max(to_bits(fabsf(largest))));
+  if (lane == 0 && amax > 0 && amax <= kLargestFloat)
+    scales[slot] = fminf(from_bits(Limits::at(int(slot))) / amax, kLargestFloat);
+}
+
+} // namespace te
