@@ -1,0 +1,1 @@
+"""Times compiled training steps on a GPU, beside PyTorch and Transformer Engine."""

@@ -1,0 +1,129 @@
+"""The measurements. Each runs in the worker process, and returns fields of the results."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile  # type: ignore[attr-defined]
+
+from bench import peer
+from bench.cases import Case, Json
+from bench.launches import Activity, time_commands
+from bench.runtime import LOAD_TUNE_GEMMS, Artifact, Program
+from bench.step import Step
+from bench.workloads import WORKLOADS
+
+DEVICE = "cuda"
+
+
+def start() -> None:
+    # The default stream cannot be captured in a graph.
+    torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+    check_device()
+
+
+def check_device() -> None:
+    """Raises if the CUDA context is lost."""
+    torch.ones(1, device=DEVICE).item()
+
+
+def step_ms(step: Callable[[], object], seconds: float) -> float:
+    """Wall clock over back-to-back steps: the median of three runs that last `seconds` together."""
+
+    def run(count: int) -> float:
+        torch.cuda.synchronize()
+        begin = time.perf_counter()
+        for _ in range(count):
+            step()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - begin) / count
+
+    run(3)
+    # Sizing the runs doubles as a warm-up as long as one of them.
+    estimate = run(math.ceil(seconds / 3 / run(5)))
+    count = max(5, math.ceil(seconds / 3 / estimate))
+    return 1e3 * statistics.median(run(count) for _ in range(3))
+
+
+def describe_card() -> Json:
+    return {"card": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+
+
+def measure_ceilings(seconds: float, size: int = 8192) -> Json:
+    """Sustained rates on random data. A copy counts the bytes read and those written."""
+    source = torch.randn(8 * size * size, device=DEVICE, dtype=torch.bfloat16)
+    target = torch.empty_like(source)
+    a, b = source[: 2 * size * size].view(2, size, size)
+    a8, b8 = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+    one = torch.ones((), device=DEVICE)
+
+    def fp8_product() -> torch.Tensor:
+        return torch._scaled_mm(a8, b8.t(), one, one, out_dtype=a.dtype, use_fast_accum=True)
+
+    return {
+        "copy_tbps": 2 * source.nbytes / step_ms(lambda: target.copy_(source), seconds) / 1e9,
+        "bf16_tflops": 2 * size**3 / step_ms(lambda: a @ b.t(), seconds) / 1e9,
+        "fp8_tflops": 2 * size**3 / step_ms(fp8_product, seconds) / 1e9,
+    }
+
+
+def time_peer(workload: str, mode: str, seconds: float) -> Json:
+    step = peer.build_step(WORKLOADS[workload], DEVICE, compiled=mode == "compile")
+    return {f"{mode}_ms": step_ms(step, seconds)}
+
+
+@functools.cache
+def _load(case: Case) -> Program:
+    flags = LOAD_TUNE_GEMMS if case.variant.tune_gemms else 0
+    return Program(Artifact(case.prefix, case.artifact), flags)
+
+
+def time_direct(case: Case, seconds: float) -> Json:
+    step = Step(_load(case), DEVICE)
+    return {
+        "direct_ms": step_ms(step.run, seconds),
+        "norms": step.result_norms(),
+        "fallbacks": step.program.fallbacks(),
+    }
+
+
+def time_graph(case: Case, seconds: float) -> Json:
+    step = Step(_load(case), DEVICE)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        step.run()
+    milliseconds = step_ms(graph.replay, seconds)
+    step.result_norms()
+    return {"graph_ms": milliseconds}
+
+
+def time_launches(case: Case, commands: list[Json], seconds: float, steps: int = 10) -> Json:
+    """Adds to each of the report's commands its time on the device, within back-to-back steps."""
+    step = Step(_load(case), DEVICE)
+    marker = torch.zeros(1, dtype=torch.int8, device=DEVICE)
+    labels: list[str] = []
+
+    def mark(label: str) -> None:
+        labels.append(label)
+        marker.add_(1)
+
+    # Starting the profiler rests the card, so more steps bring it back to its sustained clocks.
+    lead_in = min(200, math.ceil(1e3 * seconds / 3 / step_ms(step.run, seconds / 10)))
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(lead_in + steps):
+            step.run()
+        step.bind(step.entries, mark)()
+        marker.add_(1)
+        torch.cuda.synchronize()
+
+    commands = [each for entry in step.entries for each in commands if each["entry"] == entry]
+    if labels != [command["label"] for command in commands]:
+        raise RuntimeError(f"the runtime ran other commands than the report lists: {labels}")
+    events = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.start)
+    trace = [Activity(event.name, event.time_range.elapsed_us()) for event in events]
+    times = time_commands(trace, len(commands), steps)
+    return {"launches": [each | timed for each, timed in zip(commands, times, strict=True)]}

@@ -1,0 +1,45 @@
+"""Milliseconds per step of Transformer Engine 2.20.0.dev0 (commit d0067d0), recorded earlier.
+
+They were taken with torch 2.11, CUDA 13.0, cuBLASLt 13.1 and cuDNN 9.19, one run for each card.
+Repeats differed by up to 4% where the GPU is the limit, and by 25% or more where the host is.
+"""
+
+from dataclasses import dataclass
+
+# Cards of one kind differ. Compiled PyTorch on this workload, then and now, says by how much.
+CONTROL_WORKLOAD = "llama8b-block"
+
+
+@dataclass(frozen=True)
+class Recorded:
+    control_ms: float
+    # By recipe and workload, the faster of eager mode and CUDA graphs.
+    best_ms: dict[str, dict[str, float]]
+    # The sum of its kernels' times under delayed scaling, which leaves out the host.
+    delayed_kernels_ms: dict[str, float]
+
+
+def _by_workload(*times: float) -> dict[str, float]:
+    names = ("linear", "gpt2-block", "llama1b-block", "llama8b-block", "llama8b-mlp")
+    return dict(zip(names, times, strict=True))
+
+
+# By the name that the driver gives a card. Its PCIe and NVL relatives are other cards.
+RECORDED = {
+    "NVIDIA H100 80GB HBM3": Recorded(
+        control_ms=19.12,
+        best_ms={
+            "delayed": _by_workload(1.03, 1.28, 2.41, 13.21, 8.32),
+            "current": _by_workload(0.63, 1.28, 2.59, 14.13, 8.88),
+        },
+        delayed_kernels_ms=_by_workload(0.07, 1.06, 2.26, 12.90, 7.90),
+    ),
+    "NVIDIA H200": Recorded(
+        control_ms=19.43,
+        best_ms={
+            "delayed": _by_workload(1.12, 1.42, 2.29, 12.88, 8.16),
+            "current": _by_workload(0.78, 1.16, 2.42, 13.56, 8.55),
+        },
+        delayed_kernels_ms=_by_workload(0.06, 0.98, 2.13, 12.17, 7.92),
+    ),
+}

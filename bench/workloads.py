@@ -1,0 +1,38 @@
+"""The layers that are timed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`source` is what we compile; the sizes are those of the same layer for the peer."""
+
+    source: str
+    kind: Literal["linear", "mlp", "block"]
+    batch: int
+    seq: int
+    width: int
+    inner: int
+    heads: int = 0
+    kv_heads: int = 0
+    # RMSNorm, SwiGLU and RoPE without biases; or else LayerNorm and GELU with biases.
+    llama: bool = True
+
+    def compile_arguments(self) -> list[str]:
+        arguments = [str(ROOT / self.source)]
+        if self.kind == "block":
+            arguments += [f"--batch={self.batch}", f"--seq={self.seq}", "--dropout=0"]
+        return arguments
+
+
+WORKLOADS = {
+    "linear": Workload("examples/linear.mlir", "linear", 1, 2048, 768, 3072, llama=False),
+    "gpt2-block": Workload("test/models/gpt2.json", "block", 8, 1024, 768, 3072, 12, 12, False),
+    "llama1b-block": Workload("test/models/llama-3.2-1b.json", "block", 2, 2048, 2048, 8192, 32, 8),
+    "llama8b-block": Workload("test/models/llama-3-8b.json", "block", 2, 4096, 4096, 14336, 32, 8),
+    "llama8b-mlp": Workload("bench/llama8b-mlp.mlir", "mlp", 2, 4096, 4096, 14336),
+}
