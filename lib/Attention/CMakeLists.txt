@@ -2,6 +2,6 @@ te_tablegen(TeAttentionPassesGen ${PROJECT_SOURCE_DIR}/include/te/Attention/Pass
   Passes.h.inc "-gen-pass-decls -name Attention")
 
 te_library(TeAttentionPasses
-  SOURCES Placeholder.cpp
-  LINK TeDialect MLIRPass MLIRTransforms
+  SOURCES FormAttentionKernels.cpp
+  LINK TeDialect TeKernelDialect MLIRPass
   DEPENDS TeAttentionPassesGen)

@@ -7,6 +7,9 @@
 
 namespace mlir::te {
 
+/// On an attention op: the kernels that compute it without cuDNN.
+constexpr StringLiteral kGenericKernelsAttr = "te.generic";
+
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "te/Attention/Passes.h.inc"

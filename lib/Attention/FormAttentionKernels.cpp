@@ -1,0 +1,135 @@
+// Calls of the routines in the device library's attention.cuh, whose parameter lists this follows.
+
+#include "te/Attention/Passes.h"
+
+#include "dialects/kernel/Ops.h"
+#include "dialects/te/Ops.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_FORMATTENTIONKERNELSPASS
+#include "te/Attention/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+
+namespace {
+
+/// A routine's block is one warp.
+constexpr int64_t kThreads = 32;
+
+/// Builds the kernels of one te.attention or te.attention_grad.
+template <class Op>
+class KernelFormer {
+public:
+  KernelFormer(Op op, SymbolTable &symbols, const ProgramDims &dims)
+      : op(op), symbols(symbols), dims(dims), builder(op.getContext()) {}
+
+  /// A kernel with a block for each of the `heads` heads of each token of `owner`. Its routine
+  /// takes the operands that both ops have, then `others`, in which null means the scratch buffer.
+  Attribute form(StringRef routine, Value owner, int64_t heads, ArrayRef<Value> others) {
+    SmallVector<Value> values(op->getOperands());
+    llvm::append_range(values, op->getResults());
+    values.push_back(nullptr);
+
+    builder.clearInsertionPoint();
+    auto kernel = kernel::KernelOp::create(builder, op.getLoc(), routine);
+    symbols.insert(kernel);
+    Block *body = builder.createBlock(&kernel.getRegion());
+    for (Value value : values) {
+      Type element = value ? getElementType(value.getType()) : builder.getF32Type();
+      body->addArgument(kernel::BufferType::get(element), op.getLoc());
+    }
+
+    // The scratch buffer also stands in for absent operands, which the routine does not read.
+    SmallVector<Value> taken = {op.getQuery(),        op.getKey(),        op.getValue(),
+                                op.getQueryLengths(), op.getKeyLengths(), op.getSeed()};
+    llvm::append_range(taken, others);
+    SmallVector<Value> buffers;
+    int64_t bytes = 0;
+    for (Value value : taken) {
+      buffers.push_back(body->getArgument(llvm::find(values, value) - values.begin()));
+      bytes += value ? getStorage(value.getType()).front().bytes : 0;
+    }
+
+    AffineExpr blocks = dims.getElements(getRowShape(owner.getType())) * heads;
+    kernel::RoutineOp::create(builder, op.getLoc(), routine, getParameters(), buffers,
+                              getMap({getLength(op.getQuery()), getLength(op.getKey())}),
+                              getMap(blocks), kThreads, bytes, builder.getStringAttr("attention"));
+    return FlatSymbolRefAttr::get(kernel);
+  }
+
+private:
+  ArrayAttr getParameters() {
+    AttentionConfigAttr config = op.getConfig();
+    int64_t keySize = getColumns(op.getKey().getType()) / config.getKvHeads();
+    int64_t valueSize = getColumns(op.getValue().getType()) / config.getKvHeads();
+    SmallVector<int64_t> pitches;
+    for (Value value : {op.getQuery(), op.getKey(), op.getValue(), op.getOutput()})
+      pitches.push_back(resolveView(value).pitch);
+    if constexpr (std::is_same_v<Op, AttentionGradOp>)
+      pitches.push_back(resolveView(op.getGrad()).pitch);
+    else
+      pitches.push_back(0);
+
+    float rate = config.getDropoutRate();
+    return builder.getArrayAttr(
+        {builder.getDenseI64ArrayAttr({config.getHeads(), config.getKvHeads(), keySize, valueSize}),
+         builder.getDenseI64ArrayAttr({config.getWindowLeft(), config.getRightReach(),
+                                       config.getBottomRight(), bool(op.getQueryLengths())}),
+         builder.getDenseI64ArrayAttr(pitches),
+         builder.getF32FloatAttr(config.getScaleFor(keySize)),
+         builder.getI64IntegerAttr(std::lround(rate * 65536)),
+         builder.getF32FloatAttr(1 / (1 - rate))});
+  }
+
+  AffineExpr getLength(Value tokens) { return dims.getElements(getShape(tokens.getType())[1]); }
+
+  AffineMap getMap(ArrayRef<AffineExpr> results) {
+    return AffineMap::get(0, dims.getDims().size(), results, op.getContext());
+  }
+
+  Op op;
+  SymbolTable &symbols;
+  const ProgramDims &dims;
+  OpBuilder builder;
+};
+
+SmallVector<Attribute> formKernels(AttentionOp op, SymbolTable &symbols, const ProgramDims &dims) {
+  return {KernelFormer(op, symbols, dims)
+              .form("attention_forward", op.getQuery(), op.getConfig().getHeads(),
+                    {op.getOutput(), op.getLogSumExp()})};
+}
+
+SmallVector<Attribute> formKernels(AttentionGradOp op, SymbolTable &symbols,
+                                   const ProgramDims &dims) {
+  KernelFormer former(op, symbols, dims);
+  Value scratch;
+  return {
+      former.form("attention_query_grad", op.getQuery(), op.getConfig().getHeads(),
+                  {op.getGrad(), op.getOutput(), op.getLogSumExp(), scratch, op.getQueryGrad()}),
+      former.form("attention_key_grads", op.getKey(), op.getConfig().getKvHeads(),
+                  {op.getGrad(), op.getLogSumExp(), scratch, op.getKeyGrad(), op.getValueGrad()})};
+}
+
+struct FormAttentionKernelsPass : te::impl::FormAttentionKernelsPassBase<FormAttentionKernelsPass> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    SymbolTable symbols(module);
+    ProgramDims dims(module);
+    SmallVector<Operation *> pending;
+    module.walk([&](Operation *op) {
+      if (isa<AttentionOp, AttentionGradOp>(op) && !op->hasAttr(kGenericKernelsAttr))
+        pending.push_back(op);
+    });
+    for (Operation *op : pending) {
+      auto forward = dyn_cast<AttentionOp>(op);
+      SmallVector<Attribute> kernels = forward
+                                           ? formKernels(forward, symbols, dims)
+                                           : formKernels(cast<AttentionGradOp>(op), symbols, dims);
+      op->setAttr(kGenericKernelsAttr, ArrayAttr::get(&getContext(), kernels));
+    }
+  }
+};
+
+} // namespace

@@ -1,1 +1,0 @@
-#include "te/Attention/Passes.h"

@@ -1,0 +1,77 @@
+// RUN: te-opt %s -split-input-file -te-form-attention-kernels -mlir-print-local-scope | FileCheck %s
+// A second run finds nothing left to do.
+// RUN: te-opt %s -split-input-file -te-form-attention-kernels -te-form-attention-kernels \
+// RUN:   -mlir-print-local-scope | FileCheck %s
+
+#tokens = #te.dims<batch: 2, seq: 9>
+!packed = tensor<?x?x48xf32, #tokens>
+!query = tensor<?x?x24xf32, #tokens>
+!kv = tensor<?x?x12xf32, #tokens>
+
+// Views keep the pitch of the tensor that they are cut from. The scratch buffer stands in for the
+// lengths and the seed.
+// CHECK-LABEL: func.func @views
+// CHECK: te.attention {{.*}} {te.generic = [@attention_forward]}
+// CHECK: te_kernel.kernel @attention_forward
+// CHECK-NEXT: ^bb0(%[[Q:.*]]: {{.*}}, %[[K:.*]]: {{.*}}, %[[V:.*]]: {{.*}}, %[[OUT:.*]]: {{.*}}, %[[LSE:.*]]: {{.*}}, %[[SCRATCH:.*]]: !te_kernel.buffer<f32>)
+// CHECK-NEXT: te_kernel.routine "attention_forward"
+// CHECK-SAME: [array<i64: 4, 2, 6, 6>, array<i64: -1, 0, 0, 0>, array<i64: 48, 48, 48, 24, 0>, 0.408248{{[0-9]*}} : f32, 0, 1.000000e+00 : f32]
+// CHECK-SAME: (%[[Q]], %[[K]], %[[V]], %[[SCRATCH]], %[[SCRATCH]], %[[SCRATCH]], %[[OUT]], %[[LSE]])
+// CHECK-SAME: blocks = affine_map<()[s0, s1] -> ((s0 * s1) * 4)>
+// CHECK-SAME: sizes = affine_map<()[s0, s1] -> (s1, s1)>
+// CHECK-NOT: te_kernel.kernel
+func.func @views(%qkv: !packed) -> !query {
+  %q = te.slice %qkv axis 2 from 0 : (!packed) -> !query
+  %k = te.slice %qkv axis 2 from 24 : (!packed) -> !kv
+  %v = te.slice %qkv axis 2 from 36 : (!packed) -> !kv
+  %out, %lse = te.attention %q, %k, %v <heads = 4, kv_heads = 2, causal = true>
+      : (!query, !kv, !kv) -> (!query, tensor<?x4x?xf32, #tokens>)
+  return %out : !query
+}
+
+// -----
+
+!query = tensor<3x5x16xf16>
+!key = tensor<3x7x8xf16>
+!value = tensor<3x7x10xf16>
+!output = tensor<3x5x20xf16>
+!lse = tensor<3x2x5xf32>
+!lengths = tensor<3xi32>
+
+// The first kernel has a block for each query of each head, and the second for each key.
+// CHECK-LABEL: func.func @gradient
+// CHECK: te.attention_grad {{.*}} {te.generic = [@attention_query_grad, @attention_key_grads]}
+// CHECK: te_kernel.routine "attention_query_grad"
+// CHECK-SAME: [array<i64: 2, 1, 8, 10>, array<i64: 3, 1, 1, 1>, array<i64: 16, 8, 10, 20, 20>, 2.500000e-01 : f32, 32768, 2.000000e+00 : f32]
+// CHECK-SAME: (%arg3, %arg4, %arg5, %arg6, %arg7, %arg8, %arg0, %arg1, %arg2, %arg12, %arg9)
+// CHECK-SAME: blocks = affine_map<() -> (30)>
+// CHECK-SAME: sizes = affine_map<() -> (5, 7)>
+// CHECK: te_kernel.routine "attention_key_grads"
+// CHECK-SAME: (%arg3, %arg4, %arg5, %arg6, %arg7, %arg8, %arg0, %arg2, %arg12, %arg10, %arg11)
+// CHECK-SAME: blocks = affine_map<() -> (21)>
+func.func @gradient(%grad: !output, %out: !output, %lse: !lse, %q: !query, %k: !key, %v: !value,
+                    %queries: !lengths, %keys: !lengths, %seed: tensor<2xi64>)
+    -> (!query, !key, !value) {
+  %dq, %dk, %dv = te.attention_grad %grad, %out, %lse, %q, %k, %v lengths %queries, %keys seed %seed
+      <heads = 2, kv_heads = 1, bottom_right = true, window_left = 3, window_right = 1,
+       scale = 0.25 : f32, dropout = 0.5 : f32>
+      : (!output, !output, !lse, !query, !key, !value, !lengths, !lengths, tensor<2xi64>)
+      -> (!query, !key, !value)
+  return %dq, %dk, %dv : !query, !key, !value
+}
+
+// -----
+
+!tokens = tensor<1x4x8xbf16>
+
+// CHECK-LABEL: func.func @two_ops
+// CHECK: te.generic = [@attention_forward]
+// CHECK: te.generic = [@[[SECOND:attention_forward_[0-9]+]]]
+// CHECK: te_kernel.kernel @[[SECOND]]
+func.func @two_ops(%x: !tokens) -> !tokens {
+  %y, %lse_y = te.attention %x, %x, %x <heads = 1, kv_heads = 1>
+      : (!tokens, !tokens, !tokens) -> (!tokens, tensor<1x1x4xf32>)
+  %z, %lse_z = te.attention %y, %x, %x <heads = 2, kv_heads = 2>
+      : (!tokens, !tokens, !tokens) -> (!tokens, tensor<1x2x4xf32>)
+  return %z : !tokens
+}
