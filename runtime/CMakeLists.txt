@@ -1,0 +1,31 @@
+# Nothing in this folder uses LLVM.
+
+include(TeCuda)
+find_program(TE_FLATC flatc REQUIRED)
+find_path(TE_FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
+find_path(TE_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+
+set(schema_header ${TE_GENERATED_DIR}/runtime/schema/artifact_generated.h)
+add_custom_command(
+  OUTPUT ${schema_header} DEPENDS schema/artifact.fbs COMMENT "Generating the artifact schema"
+  COMMAND ${TE_FLATC} --cpp --cpp-std c++17 --scoped-enums --gen-object-api
+          -o ${TE_GENERATED_DIR}/runtime/schema ${CMAKE_CURRENT_SOURCE_DIR}/schema/artifact.fbs)
+
+add_library(TeRuntimeHeaders INTERFACE)
+target_include_directories(TeRuntimeHeaders INTERFACE ${PROJECT_SOURCE_DIR} include)
+
+# What the compiler and the runtime share.
+add_library(TeFormat STATIC format/Format.cpp format/Libraries.cpp ${schema_header})
+target_include_directories(TeFormat SYSTEM PUBLIC ${TE_GENERATED_DIR} ${TE_FLATBUFFERS_INCLUDE_DIR}
+                                           PRIVATE ${TE_XXHASH_INCLUDE_DIR})
+target_link_libraries(TeFormat PUBLIC TeRuntimeHeaders)
+
+add_library(TeRuntimeCore STATIC
+            core/Artifact.cpp core/Executor.cpp core/Sizes.cpp core/Validation.cpp)
+target_link_libraries(TeRuntimeCore PUBLIC TeFormat)
+
+add_library(TeCudaDriver STATIC cuda/Driver.cpp cuda/DynamicLibrary.cpp)
+target_link_libraries(TeCudaDriver PUBLIC TeRuntimeHeaders TeCudaHeaders ${CMAKE_DL_LIBS})
+list(JOIN TE_CUDA_LIBRARY_DIRS : library_path)
+set_source_files_properties(cuda/DynamicLibrary.cpp PROPERTIES
+                            COMPILE_DEFINITIONS TE_CUDA_LIBRARY_PATH="${library_path}")

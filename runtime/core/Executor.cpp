@@ -1,0 +1,140 @@
+#include "runtime/core/Executor.h"
+#include "runtime/core/Error.h"
+
+#include <algorithm>
+
+namespace te::runtime {
+namespace {
+
+bool isAligned(const void *pointer, uintptr_t alignment) {
+  return reinterpret_cast<uintptr_t>(pointer) % alignment == 0;
+}
+
+std::span<std::byte> bindTensor(const format::Tensor &tensor, void *data, const Sizes &sizes) {
+  const int64_t bytes = sizes[tensor.bytes()];
+  if (!data && bytes > 0)
+    fail(TE_INVALID_ARGUMENT, "tensor '", tensor.name()->c_str(), "' is NULL");
+  if (!isAligned(data, TE_TENSOR_ALIGNMENT))
+    fail(TE_INVALID_ARGUMENT, "tensor '", tensor.name()->c_str(), "' is not aligned to ",
+         int{TE_TENSOR_ALIGNMENT}, " bytes");
+  return {static_cast<std::byte *>(data), static_cast<size_t>(bytes)};
+}
+
+std::span<std::byte> bindInArena(const format::Buffer &buffer, const char *name, void *arena,
+                                 size_t given, size_t needed) {
+  if (needed == 0)
+    return {};
+  if (!arena)
+    fail(TE_INVALID_ARGUMENT, "the ", name, " arena is NULL");
+  if (given < needed)
+    fail(TE_INVALID_ARGUMENT, "the ", name, " arena has ", given, " bytes, but needs ", needed);
+  if (!isAligned(arena, TE_ARENA_ALIGNMENT))
+    fail(TE_INVALID_ARGUMENT, "the ", name, " arena is not aligned to ", int{TE_ARENA_ALIGNMENT},
+         " bytes");
+  return {static_cast<std::byte *>(arena) + buffer.place(), static_cast<size_t>(buffer.bytes())};
+}
+
+} // namespace
+
+void Backend::execute(const format::Command &command, const Frame &frame) {
+  if (const format::Launch *kernel = command.action_as_Launch()) {
+    if (frame.sizes[kernel->blocks()] > 0)
+      launch(*kernel, frame);
+  } else if (const format::Zero *clear = command.action_as_Zero()) {
+    const flatbuffers::Vector<uint32_t> &buffers = *clear->buffers();
+    const std::span first = frame.buffers[buffers[0]];
+    const std::span last = frame.buffers[buffers[buffers.size() - 1]];
+    if (const int64_t bytes = last.data() + last.size() - first.data(); bytes > 0)
+      zero(first.data(), 1, bytes, bytes, frame);
+  } else if (const format::Gemm *product = command.action_as_Gemm()) {
+    const int64_t m = frame.sizes[product->m()], n = frame.sizes[product->n()];
+    if (frame.sizes[product->k()] == 0)
+      zeroMatrix(*product->result(), m, n, frame);
+    else if (m > 0 && n > 0)
+      gemm(*product, frame);
+  } else {
+    attention(*command.action_as_Attention(), frame);
+  }
+}
+
+void Backend::attention(const format::Attention &attention, const Frame &frame) {
+  for (const format::Launch *kernel : *attention.generic())
+    if (frame.sizes[kernel->blocks()] > 0)
+      launch(*kernel, frame);
+}
+
+void Backend::zeroMatrix(const format::Matrix &matrix, int64_t rows, int64_t columns,
+                         const Frame &frame) {
+  const int64_t elementBytes = format::getElementBytes(matrix.type());
+  if (rows > 0 && columns > 0)
+    zero(frame.resolve(&matrix), rows, columns * elementBytes, matrix.pitch() * elementBytes,
+         frame);
+}
+
+Executor::Executor(std::shared_ptr<const Artifact> source, Backend &backend)
+    : artifact(std::move(source)), backend(backend), sizes(artifact->getProgram()) {
+  for (const format::Entry *entry : *artifact->getProgram().entries())
+    buffers.resize(std::max<size_t>(buffers.size(), entry->buffers()->size()));
+  backend.prepare(sizes);
+  prepared = true;
+}
+
+void Executor::prepare(std::span<const int64_t> dimensions) {
+  if (prepared && std::ranges::equal(dimensions, sizes.getDimensions()))
+    return;
+  sizes.assign(dimensions);
+  prepared = false;
+  backend.prepare(sizes);
+  prepared = true;
+}
+
+void Executor::bindBuffers(const format::Entry &entry, const te_run_args &args) {
+  const format::Program &program = artifact->getProgram();
+  if (args.num_tensors != program.tensors()->size())
+    fail(TE_INVALID_ARGUMENT, "got ", args.num_tensors, " tensors for a program with ",
+         program.tensors()->size());
+  auto bound = buffers.begin();
+  for (const format::Buffer *buffer : *entry.buffers()) {
+    if (buffer->space() == format::Space::Tensor)
+      *bound++ = bindTensor(*program.tensors()->Get(buffer->place()), args.tensors[buffer->place()],
+                            sizes);
+    else if (buffer->space() == format::Space::Saved)
+      *bound++ = bindInArena(*buffer, "saved", args.saved, args.saved_bytes, program.saved_bytes());
+    else
+      *bound++ = bindInArena(*buffer, "workspace", args.workspace, args.workspace_bytes,
+                             program.workspace_bytes());
+  }
+}
+
+void Executor::run(size_t index, const te_run_args &args) {
+  const auto &entries = *artifact->getProgram().entries();
+  if (index >= entries.size())
+    fail(TE_INVALID_ARGUMENT, "there is no entry ", index, " in a program with ", entries.size());
+  const format::Entry &entry = *entries[index];
+
+  auto runCommands = [&] {
+    if ((args.flags & ~uint32_t{TE_RUN_RECORD}) != 0)
+      fail(TE_INVALID_ARGUMENT, "unknown run flags ", args.flags);
+    if (!args.sizes && args.num_sizes > 0)
+      fail(TE_INVALID_ARGUMENT, "sizes is NULL");
+    if (!args.tensors && args.num_tensors > 0)
+      fail(TE_INVALID_ARGUMENT, "tensors is NULL");
+    prepare({args.sizes, args.num_sizes});
+    bindBuffers(entry, args);
+
+    const Frame frame{sizes, std::span(buffers).first(entry.buffers()->size()), args.stream,
+                      (args.flags & TE_RUN_RECORD) != 0};
+    backend.beginEntry(entry, frame);
+    auto endEntry = [](Backend *running) { running->endEntry(); };
+    const std::unique_ptr<Backend, decltype(endEntry)> running(&backend, endEntry);
+    for (const format::Command *command : *entry.commands()) {
+      const char *label = command->label()->c_str();
+      if (args.before_command)
+        args.before_command(args.user_data, label);
+      withContext([&] { backend.execute(*command, frame); }, "command '", label, "'");
+    }
+  };
+  withContext(runCommands, entry.name()->c_str());
+}
+
+} // namespace te::runtime

@@ -1,0 +1,274 @@
+// Checks a program once, at its bounds, so that running it needs no checks of its own.
+
+#include "runtime/core/Artifact.h"
+#include "runtime/core/Error.h"
+#include "runtime/core/Sizes.h"
+#include "runtime/format/Libraries.h"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+namespace te::runtime {
+namespace {
+
+using format::DataType;
+
+constexpr int64_t kLargestGrid = std::numeric_limits<int32_t>::max();
+constexpr uint32_t kLargestBlock = 1024;
+/// Far beyond any device, and small enough that sums and roundings of sizes cannot overflow.
+constexpr int64_t kLargestSize = int64_t{1} << 56;
+
+template <typename... Parts>
+void require(bool condition, const Parts &...problem) {
+  if (!condition)
+    fail(TE_INVALID_ARTIFACT, problem...);
+}
+
+int64_t multiply(int64_t lhs, int64_t rhs) {
+  int64_t product = 0;
+  require(!__builtin_mul_overflow(lhs, rhs, &product) && product <= kLargestSize,
+          "a size overflows");
+  return product;
+}
+
+bool isWideFloat(DataType type) {
+  return type == DataType::F32 || type == DataType::F16 || type == DataType::BF16;
+}
+
+template <typename Table>
+void requireUniqueNames(const flatbuffers::Vector<flatbuffers::Offset<Table>> &tables,
+                        const char *kind) {
+  std::set<std::string_view> names;
+  for (const Table *table : tables)
+    require(names.insert(table->name()->c_str()).second, "two ", kind, " are named '",
+            table->name()->c_str(), "'");
+}
+
+class Validator {
+public:
+  explicit Validator(const format::Program &program) : program(program), bounds(program) {}
+
+  void checkProgram() {
+    require(format::parseComputeCapability(program.target()->c_str()).has_value(),
+            "unknown target '", program.target()->c_str(), "'");
+    for (int64_t bytes : {program.saved_bytes(), program.workspace_bytes()})
+      require(bytes >= 0 && bytes <= kLargestSize, "an arena has ", bytes, " bytes");
+    requireUniqueNames(*program.dimensions(), "dimensions");
+    requireUniqueNames(*program.tensors(), "tensors");
+    requireUniqueNames(*program.entries(), "entries");
+    for (const format::Tensor *tensor : *program.tensors())
+      withContext([&] { checkTensor(*tensor); }, "tensor '", tensor->name()->c_str(), "'");
+    for (const format::Kernel *kernel : *program.kernels())
+      require(kernel->cubin()->size() > 0 && kernel->threads() > 0 &&
+                  kernel->threads() <= kLargestBlock,
+              "kernel '", kernel->name()->c_str(), "' has no code or an impossible thread count");
+    for (const format::Entry *next : *program.entries()) {
+      entry = next;
+      withContext([&] { checkEntry(); }, "entry '", entry->name()->c_str(), "'");
+    }
+  }
+
+private:
+  int64_t getSize(uint32_t index) const {
+    require(index < program.sizes()->size(), "size ", index, " does not exist");
+    require(bounds[index] <= kLargestSize, "size ", index, " overflows");
+    return bounds[index];
+  }
+
+  const format::Buffer &getBuffer(uint32_t index) const {
+    require(index < entry->buffers()->size(), "buffer ", index, " does not exist");
+    return *entry->buffers()->Get(index);
+  }
+
+  void checkTensor(const format::Tensor &tensor) const {
+    require(tensor.role() <= format::Role::MAX, "unknown role");
+    require(tensor.type() <= DataType::MAX, "unknown element type");
+    int64_t rows = 1, columns = 1;
+    for (uint32_t size : *tensor.shape()) {
+      rows = multiply(rows, columns);
+      columns = getSize(size);
+      require(program.sizes()->Get(size)->op() <= format::SizeOp::Dimension,
+              "an axis is neither a constant nor a dimension");
+    }
+    require(tensor.row_pitch() == 0 || tensor.row_pitch() >= columns, "its rows overlap");
+    const int64_t elements = multiply(rows, std::max(columns, tensor.row_pitch()));
+    require(multiply(elements, format::getElementBytes(tensor.type())) <= getSize(tensor.bytes()),
+            "its shape needs more bytes than it has");
+  }
+
+  void checkEntry() const {
+    std::set<int64_t> declared;
+    for (const auto *list : {entry->reads(), entry->writes()})
+      for (uint32_t tensor : *list) {
+        require(tensor < program.tensors()->size(), "tensor ", tensor, " does not exist");
+        declared.insert(tensor);
+      }
+    for (uint32_t index = 0; index < entry->buffers()->size(); ++index)
+      withContext([&] { checkBuffer(getBuffer(index), declared); }, "buffer ", index);
+    for (const format::Command *command : *entry->commands())
+      withContext([&] { checkCommand(*command); }, "command '", command->label()->c_str(), "'");
+  }
+
+  void checkBuffer(const format::Buffer &buffer, const std::set<int64_t> &declared) const {
+    require(buffer.space() <= format::Space::MAX, "unknown memory space");
+    require(buffer.place() >= 0 && buffer.bytes() >= 0, "its place or length is negative");
+    if (buffer.space() == format::Space::Tensor) {
+      require(declared.contains(buffer.place()), "the entry does not declare its tensor");
+      require(buffer.bytes() <= getSize(program.tensors()->Get(buffer.place())->bytes()),
+              "it is longer than its tensor");
+      return;
+    }
+    const int64_t arena =
+        buffer.space() == format::Space::Saved ? program.saved_bytes() : program.workspace_bytes();
+    require(buffer.bytes() <= arena - buffer.place(), "it ends past its arena");
+  }
+
+  void checkAddress(const char *name, const format::Address *address, int64_t bytes,
+                    int64_t alignment) const {
+    require(address != nullptr, name, " is missing");
+    const format::Buffer &buffer = getBuffer(address->buffer());
+    const int64_t offset = address->offset();
+    require(bytes >= 0 && offset >= 0 && bytes <= buffer.bytes() - offset, name,
+            " lies outside its buffer");
+    const bool inTensor = buffer.space() == format::Space::Tensor;
+    require((!inTensor || alignment <= TE_TENSOR_ALIGNMENT) &&
+                (offset + (inTensor ? 0 : buffer.place())) % alignment == 0,
+            name, " is not aligned to ", alignment, " bytes");
+  }
+
+  void checkMatrix(const char *name, const format::Matrix *matrix, int64_t rows, int64_t columns,
+                   int64_t alignment = 1) const {
+    require(matrix != nullptr, name, " is missing");
+    require(isWideFloat(matrix->type()) || format::isFp8(matrix->type()), name,
+            " is not of a floating-point type");
+    require(matrix->pitch() >= columns && matrix->pitch() <= kLargestSize, name,
+            " has an impossible pitch");
+    const int64_t elementBytes = format::getElementBytes(matrix->type());
+    require(rows <= 1 || matrix->pitch() * elementBytes % alignment == 0, name,
+            " has rows that are not aligned to ", alignment, " bytes");
+    const int64_t elements =
+        rows == 0 || columns == 0 ? 0 : multiply(rows - 1, matrix->pitch()) + columns;
+    checkAddress(name, matrix->data(), multiply(elements, elementBytes),
+                 std::max(alignment, elementBytes));
+    if (format::isFp8(matrix->type()))
+      checkAddress("an FP8 scale", matrix->scale_inv(), sizeof(float), sizeof(float));
+    else
+      require(matrix->scale_inv() == nullptr, name, " has a scale but is not FP8");
+  }
+
+  void checkCommand(const format::Command &command) const {
+    if (const format::Launch *launch = command.action_as_Launch())
+      checkLaunch(*launch);
+    else if (const format::Zero *zero = command.action_as_Zero())
+      checkZero(*zero->buffers());
+    else if (const format::Gemm *gemm = command.action_as_Gemm())
+      checkGemm(*gemm);
+    else if (const format::Attention *attention = command.action_as_Attention())
+      checkAttention(*attention);
+    else
+      require(false, "unknown action");
+  }
+
+  void checkLaunch(const format::Launch &launch) const {
+    require(launch.kernel() < program.kernels()->size(), "kernel ", launch.kernel(),
+            " does not exist");
+    require(getSize(launch.blocks()) <= kLargestGrid, "the grid has too many blocks");
+    for (const format::Argument *argument : *launch.arguments()) {
+      require(argument->kind() <= format::ArgumentKind::MAX, "unknown kind of argument");
+      if (argument->kind() == format::ArgumentKind::Pointer)
+        checkAddress("an argument", &argument->address(), 0, 1);
+    }
+  }
+
+  void checkZero(const flatbuffers::Vector<uint32_t> &buffers) const {
+    require(buffers.size() > 0, "it clears no buffer");
+    const format::Buffer *previous = nullptr;
+    for (uint32_t index : buffers) {
+      const format::Buffer &buffer = getBuffer(index);
+      require(!previous ||
+                  (buffer.space() != format::Space::Tensor && buffer.space() == previous->space() &&
+                   buffer.place() >= previous->place() + previous->bytes()),
+              "its buffers do not follow one another in one arena");
+      previous = &buffer;
+    }
+  }
+
+  void checkGemm(const format::Gemm &gemm) const {
+    const int64_t m = getSize(gemm.m()), n = getSize(gemm.n());
+    int64_t k = getSize(gemm.k()), alignment = 1;
+    const bool fp8 = format::isFp8(gemm.a()->type());
+    if (fp8) {
+      require(format::isFp8(gemm.b()->type()), "only one operand is FP8");
+      require(!gemm.a_transposed() && !gemm.b_transposed(), "an FP8 operand is transposed");
+      alignment = format::kMatrixAlignment;
+      k = format::padFp8(k);
+    } else {
+      require(gemm.a()->type() == gemm.b()->type(), "its operands differ in type");
+    }
+    checkMatrix("a", gemm.a(), gemm.a_transposed() ? k : m, gemm.a_transposed() ? m : k, alignment);
+    checkMatrix("b", gemm.b(), gemm.b_transposed() ? k : n, gemm.b_transposed() ? n : k, alignment);
+    require(isWideFloat(gemm.result()->type()), "the result is not FP32, FP16 or BF16");
+    checkMatrix("the result", gemm.result(), m, n, alignment);
+    if (const format::Matrix *bias = gemm.bias()) {
+      require(isWideFloat(bias->type()), "the bias is not FP32, FP16 or BF16");
+      const int64_t elementBytes = format::getElementBytes(bias->type());
+      checkAddress("the bias", bias->data(), n * elementBytes, elementBytes);
+    }
+    checkAddress("the scratch", gemm.scratch(), gemm.scratch_bytes(), format::kScratchAlignment);
+  }
+
+  void checkAttention(const format::Attention &attention) const {
+    const int64_t heads = attention.heads(), kvHeads = attention.kv_heads();
+    const int64_t headDim = attention.head_dim(), valueDim = attention.value_dim();
+    require(heads > 0 && kvHeads > 0 && heads % kvHeads == 0 && headDim > 0 && valueDim > 0,
+            "impossible heads or head sizes");
+    require(attention.window_left() >= -1 && attention.window_right() >= -1, "impossible window");
+    require(attention.dropout() >= 0 && attention.dropout() < 1, "impossible dropout rate");
+    require(isWideFloat(attention.query()->type()), "the query is not FP32, FP16 or BF16");
+
+    const int64_t batch = getSize(attention.batch());
+    const int64_t queries = multiply(batch, getSize(attention.query_length()));
+    const int64_t keys = multiply(batch, getSize(attention.key_length()));
+    auto check = [&](const char *name, const format::Matrix *matrix, int64_t rows, int64_t count,
+                     int64_t size) {
+      checkMatrix(name, matrix, rows, multiply(count, size));
+      require(matrix->type() == attention.query()->type(), name, " differs from the query in type");
+    };
+    check("the query", attention.query(), queries, heads, headDim);
+    check("the key", attention.key(), keys, kvHeads, headDim);
+    check("the value", attention.value(), keys, kvHeads, valueDim);
+    check("the output", attention.output(), queries, heads, valueDim);
+    const bool backward = attention.output_grad() || attention.query_grad() ||
+                          attention.key_grad() || attention.value_grad();
+    if (backward) {
+      check("the output gradient", attention.output_grad(), queries, heads, valueDim);
+      check("the query gradient", attention.query_grad(), queries, heads, headDim);
+      check("the key gradient", attention.key_grad(), keys, kvHeads, headDim);
+      check("the value gradient", attention.value_grad(), keys, kvHeads, valueDim);
+    }
+    if (backward || attention.log_sum_exp())
+      checkAddress("log_sum_exp", attention.log_sum_exp(), multiply(queries, heads) * 4, 4);
+    if (attention.query_lengths() || attention.key_lengths()) {
+      checkAddress("query_lengths", attention.query_lengths(), batch * 4, 4);
+      checkAddress("key_lengths", attention.key_lengths(), batch * 4, 4);
+    }
+    if (attention.dropout() > 0 || attention.seed())
+      checkAddress("the seed", attention.seed(), 2 * sizeof(int64_t), sizeof(int64_t));
+    checkAddress("the scratch", attention.scratch(), attention.scratch_bytes(),
+                 format::kScratchAlignment);
+    require(attention.generic()->size() > 0, "it has no generic kernels");
+    for (const format::Launch *launch : *attention.generic())
+      checkLaunch(*launch);
+  }
+
+  const format::Program &program;
+  const Sizes bounds;
+  const format::Entry *entry = nullptr;
+};
+
+} // namespace
+
+void validateProgram(const format::Program &program) { Validator(program).checkProgram(); }
+
+} // namespace te::runtime

@@ -1,0 +1,109 @@
+#include "runtime/cuda/Driver.h"
+#include "runtime/core/Error.h"
+
+#include <algorithm>
+#include <array>
+
+namespace te::runtime {
+
+Driver::Driver() {
+  constexpr int kOldestVersion = 13000;
+  int version = 0;
+  if (const CUresult result = cuInit(0); result != CUDA_SUCCESS)
+    fail(TE_UNAVAILABLE, "no usable GPU: ", describe(result));
+  TE_CHECKED(*this, cuDriverGetVersion, &version);
+  if (version < kOldestVersion)
+    fail(TE_UNAVAILABLE, "an NVIDIA driver for CUDA 13 is needed, but this one supports CUDA ",
+         version / 1000, ".", version % 1000 / 10);
+
+  TE_CHECKED(*this, cuCtxGetCurrent, &context);
+  if (!context) {
+    // As with the CUDA runtime, the context stays current and lives as long as the process.
+    TE_CHECKED(*this, cuDeviceGet, &device, 0);
+    TE_CHECKED(*this, cuDevicePrimaryCtxRetain, &context, device);
+    TE_CHECKED(*this, cuCtxSetCurrent, context);
+  }
+  TE_CHECKED(*this, cuCtxGetDevice, &device);
+}
+
+int Driver::getComputeCapability() const {
+  int major = 0, minor = 0;
+  TE_CHECKED(*this, cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+             device);
+  TE_CHECKED(*this, cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+             device);
+  return major * 10 + minor;
+}
+
+std::string Driver::getDeviceName() const {
+  std::array<char, 256> name{};
+  TE_CHECKED(*this, cuDeviceGetName, name.data(), name.size() - 1, device);
+  return name.data();
+}
+
+Owned<void *> Driver::allocate(size_t bytes) const {
+  CUdeviceptr address = 0;
+  withContext([&] { TE_CHECKED(*this, cuMemAlloc, &address, std::max<size_t>(bytes, 1)); },
+              "allocating ", bytes, " bytes");
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver spells pointers as integers.
+  return {reinterpret_cast<void *>(address),
+          [this](void *data) { cuMemFree(toDevicePointer(data)); }};
+}
+
+Owned<CUstream> Driver::createStream() const {
+  CUstream stream = nullptr;
+  TE_CHECKED(*this, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  return {stream, cuStreamDestroy};
+}
+
+Owned<CUevent> Driver::createEvent() const {
+  CUevent event = nullptr;
+  TE_CHECKED(*this, cuEventCreate, &event, CU_EVENT_DEFAULT);
+  return {event, cuEventDestroy};
+}
+
+Owned<CUgraphExec> Driver::capture(CUstream stream, const std::function<void()> &enqueue) const {
+  CUgraph graph = nullptr;
+  TE_CHECKED(*this, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+  try {
+    enqueue();
+  } catch (...) {
+    if (cuStreamEndCapture(stream, &graph) == CUDA_SUCCESS)
+      cuGraphDestroy(graph);
+    throw;
+  }
+  TE_CHECKED(*this, cuStreamEndCapture, stream, &graph);
+  const Owned<CUgraph> captured(graph, cuGraphDestroy);
+  CUgraphExec executable = nullptr;
+  TE_CHECKED(*this, cuGraphInstantiateWithFlags, &executable, graph, 0);
+  return {executable, cuGraphExecDestroy};
+}
+
+void Driver::report(CUresult result, const char *call) const {
+  fail(TE_DEVICE_ERROR, call, " failed: ", describe(result));
+}
+
+std::string Driver::describe(CUresult result) const {
+  const char *name = nullptr, *text = nullptr;
+  if (cuGetErrorName(result, &name) != CUDA_SUCCESS ||
+      cuGetErrorString(result, &text) != CUDA_SUCCESS)
+    return join("CUDA error ", static_cast<int>(result));
+  return join(text, " (", name, ")");
+}
+
+ContextScope::ContextScope(const Driver &driver) : driver(driver) {
+  CUcontext current = nullptr;
+  TE_CHECKED(driver, cuCtxGetCurrent, &current);
+  if (current != driver.getContext()) {
+    TE_CHECKED(driver, cuCtxPushCurrent, driver.getContext());
+    pushed = true;
+  }
+}
+
+ContextScope::~ContextScope() {
+  CUcontext popped = nullptr;
+  if (pushed)
+    driver.cuCtxPopCurrent(&popped);
+}
+
+} // namespace te::runtime

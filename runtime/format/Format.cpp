@@ -1,0 +1,37 @@
+#include "runtime/format/Format.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace te::format {
+
+uint64_t computeChecksum(std::span<const uint8_t> program) {
+  return XXH3_64bits(program.data(), program.size());
+}
+
+std::vector<uint8_t> sealArtifact(std::span<const uint8_t> program) {
+  flatbuffers::FlatBufferBuilder builder;
+  builder.ForceVectorAlignment(program.size(), 1, alignof(int64_t));
+  auto bytes = builder.CreateVector(program.data(), program.size());
+  FinishArtifactBuffer(builder, CreateArtifact(builder, kVersion, computeChecksum(program), bytes));
+  return {builder.GetBufferPointer(), builder.GetBufferPointer() + builder.GetSize()};
+}
+
+int64_t getElementBytes(DataType type) {
+  switch (type) {
+  case DataType::F8E4M3:
+  case DataType::F8E5M2:
+    return 1;
+  case DataType::F16:
+  case DataType::BF16:
+    return 2;
+  case DataType::F32:
+  case DataType::I32:
+    return 4;
+  case DataType::I64:
+    return 8;
+  }
+  return 0;
+}
+
+} // namespace te::format

@@ -1,0 +1,27 @@
+// The envelope of a .tem file, for those who write one and those who read one.
+
+#ifndef TE_RUNTIME_FORMAT_FORMAT_H
+#define TE_RUNTIME_FORMAT_FORMAT_H
+
+#include "runtime/schema/artifact_generated.h"
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace te::format {
+
+constexpr uint32_t kVersion = 1;
+
+uint64_t computeChecksum(std::span<const uint8_t> program);
+
+/// The bytes of a .tem file around `program`, a finished FlatBuffer whose root is a Program.
+std::vector<uint8_t> sealArtifact(std::span<const uint8_t> program);
+
+int64_t getElementBytes(DataType type);
+
+inline bool isFp8(DataType type) { return type == DataType::F8E4M3 || type == DataType::F8E5M2; }
+
+} // namespace te::format
+
+#endif // TE_RUNTIME_FORMAT_FORMAT_H

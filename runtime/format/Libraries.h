@@ -1,0 +1,56 @@
+// What the compiler must know of cuBLASLt and cuDNN to plan for them without a GPU.
+
+#ifndef TE_RUNTIME_FORMAT_LIBRARIES_H
+#define TE_RUNTIME_FORMAT_LIBRARIES_H
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace te::format {
+
+/// In bytes: the alignment of a library's scratch memory, and that of a matrix and its rows.
+constexpr int64_t kScratchAlignment = 256;
+constexpr int64_t kMatrixAlignment = 16;
+
+/// The length to which rows of FP8 codes are filled with zeros, and over which a GEMM sums.
+constexpr int64_t padFp8(int64_t length) { return (length + 15) / 16 * 16; }
+
+/// 90 for "sm_90a". Nothing if `target` is not of that form.
+std::optional<int> parseComputeCapability(std::string_view target);
+
+/// What cuBLASLt's documentation recommends.
+int64_t getGemmScratchBytes(int computeCapability);
+
+/// An attention op, with its sizes at the bounds. See the table Attention in the schema.
+struct AttentionProblem {
+  /// FP16 or BF16, not FP32.
+  bool sixteenBit = true;
+  int64_t batch = 0;
+  int64_t queryLength = 0;
+  int64_t keyLength = 0;
+  int64_t heads = 0;
+  int64_t kvHeads = 0;
+  int64_t headDim = 0;
+  int64_t valueDim = 0;
+  int64_t windowLeft = -1;
+  int64_t windowRight = -1;
+  bool bottomRight = false;
+  bool dropout = false;
+  /// Asked of the backward pass. Give the forward pass the same value.
+  bool deterministic = false;
+
+  bool operator==(const AttentionProblem &) const = default;
+};
+
+/// Why cuDNN cannot run `problem` at any size, if so. One answer holds for both passes, which must
+/// agree on the dropout mask. The matrices must also have kMatrixAlignment.
+std::optional<std::string> whyCudnnRefuses(const AttentionProblem &problem, int computeCapability);
+
+/// Enough for cuDNN at these sizes and smaller ones, and never less than log_sum_exp takes.
+int64_t getAttentionScratchBytes(const AttentionProblem &problem, bool backward);
+
+} // namespace te::format
+
+#endif // TE_RUNTIME_FORMAT_LIBRARIES_H

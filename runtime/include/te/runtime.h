@@ -1,0 +1,214 @@
+/* libte_runtime: opens a compiled .tem artifact and runs it on the caller's CUDA stream and memory.
+ *
+ * An artifact is immutable and may be shared by threads. A program is used by one thread at a time.
+ * Structures that the library returns belong to their artifact, and may grow in later versions.
+ */
+
+#ifndef TE_RUNTIME_H
+#define TE_RUNTIME_H
+
+/* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size): this is C. */
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TE_RUNTIME_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Statuses */
+
+/* Why a call failed. Calls return NULL on success; the caller destroys any other status. */
+typedef struct te_status te_status;
+
+typedef enum te_code {
+  TE_OK = 0,
+  TE_INVALID_ARGUMENT = 1,
+  /* The file cannot be read, is damaged, or has a format version that this library does not know.
+   */
+  TE_INVALID_ARTIFACT = 2,
+  /* This machine lacks a GPU of the artifact's target, or a CUDA library that it needs. */
+  TE_UNAVAILABLE = 3,
+  /* The CUDA driver, cuBLASLt or cuDNN reported an error. */
+  TE_DEVICE_ERROR = 4,
+  /* The host ran out of memory, or the library has a bug. */
+  TE_INTERNAL_ERROR = 5
+} te_code;
+
+/* All three accept NULL. The message lives as long as the status. */
+TE_RUNTIME_API te_code te_status_code(const te_status *status);
+TE_RUNTIME_API const char *te_status_message(const te_status *status);
+TE_RUNTIME_API void te_status_destroy(te_status *status);
+
+/* Artifacts. None of these calls needs a GPU or a CUDA library. */
+
+typedef struct te_artifact te_artifact;
+
+typedef enum te_data_type {
+  TE_F32 = 0,
+  TE_F16 = 1,
+  TE_BF16 = 2,
+  TE_F8E4M3 = 3,
+  TE_F8E5M2 = 4,
+  TE_I32 = 5,
+  TE_I64 = 6
+} te_data_type;
+
+typedef enum te_role {
+  TE_ROLE_INPUT = 0,
+  TE_ROLE_PARAMETER = 1,
+  TE_ROLE_OUTPUT = 2,
+  TE_ROLE_OUTPUT_GRADIENT = 3,
+  TE_ROLE_GRADIENT = 4,
+  /* Scaling state, which the caller initializes once and entries update in place. */
+  TE_ROLE_STATE = 5,
+  /* Written by the entry quantize_weights, read by forward. */
+  TE_ROLE_PREPARED_WEIGHT = 6
+} te_role;
+
+typedef struct te_artifact_info {
+  /* Such as "sm_90a". */
+  const char *target;
+  /* The program in the te dialect, with its recipe applied. */
+  const char *ir;
+  size_t num_dimensions;
+  size_t num_tensors;
+  size_t num_entries;
+  /* The arena that carries values from one forward to its backward. */
+  size_t saved_bytes;
+  /* The arena that an entry uses while it runs. Nothing in it outlives the entry. */
+  size_t workspace_bytes;
+} te_artifact_info;
+
+/* A size that each run chooses, from 0 to `bound`. */
+typedef struct te_dimension_info {
+  const char *name;
+  int64_t bound;
+} te_dimension_info;
+
+/* A row-major tensor that the caller owns. It is laid out for the live sizes, not for the bounds.
+ */
+typedef struct te_tensor_info {
+  const char *name;
+  te_role role;
+  te_data_type type;
+  size_t rank;
+  /* For each axis, its length at the bounds. */
+  const int64_t *shape;
+  /* For each axis, the index of the dimension that gives its length, or -1 if that is fixed. */
+  const int64_t *dimensions;
+  /* Elements from one row to the next if rows are padded, else 0. */
+  int64_t row_pitch;
+  /* At the bounds, with padding. */
+  size_t bytes;
+  /* What each element of a state tensor must hold before the first step. */
+  float initial_value;
+} te_tensor_info;
+
+/* forward, backward, update_scales or quantize_weights. */
+typedef struct te_entry_info {
+  const char *name;
+  /* Indices of tensors. State is in both lists. */
+  size_t num_reads;
+  const uint32_t *reads;
+  size_t num_writes;
+  const uint32_t *writes;
+  size_t num_commands;
+} te_entry_info;
+
+/* Both validate the whole artifact and keep their own copy of it. */
+TE_RUNTIME_API te_status *te_artifact_open_file(const char *path, te_artifact **artifact);
+TE_RUNTIME_API te_status *te_artifact_open_bytes(const void *bytes, size_t size,
+                                                 te_artifact **artifact);
+/* Programs loaded from it stay valid. Accepts NULL. */
+TE_RUNTIME_API void te_artifact_destroy(te_artifact *artifact);
+
+/* These return NULL for an index out of range. */
+TE_RUNTIME_API const te_artifact_info *te_artifact_describe(const te_artifact *artifact);
+TE_RUNTIME_API const te_dimension_info *te_artifact_dimension(const te_artifact *artifact,
+                                                              size_t index);
+TE_RUNTIME_API const te_tensor_info *te_artifact_tensor(const te_artifact *artifact, size_t index);
+TE_RUNTIME_API const te_entry_info *te_artifact_entry(const te_artifact *artifact, size_t index);
+
+TE_RUNTIME_API te_status *te_artifact_find_tensor(const te_artifact *artifact, const char *name,
+                                                  size_t *index);
+TE_RUNTIME_API te_status *te_artifact_find_entry(const te_artifact *artifact, const char *name,
+                                                 size_t *index);
+
+/* The bytes that a tensor needs at the live `sizes`, one for each dimension. */
+TE_RUNTIME_API te_status *te_artifact_tensor_bytes(const te_artifact *artifact, size_t index,
+                                                   const int64_t *sizes, size_t num_sizes,
+                                                   size_t *bytes);
+
+/* Programs */
+
+/* An artifact loaded into one CUDA context. */
+typedef struct te_program te_program;
+
+enum {
+  /* Times cuBLASLt's best candidates for each GEMM at the bounds and keeps the fastest. Loading
+   * then takes longer and borrows device memory, and two loads may sum in different orders. */
+  TE_LOAD_TUNE_GEMMS = 1
+};
+
+enum {
+  /* Casts add their amaxes to the delayed scaling state: set it to train, clear it to evaluate. */
+  TE_RUN_RECORD = 1
+};
+
+/* In bytes. cudaMalloc and the frameworks' allocators give both. */
+enum { TE_TENSOR_ALIGNMENT = 16, TE_ARENA_ALIGNMENT = 256 };
+
+typedef struct te_run_args {
+  /* A cudaStream_t or CUstream of the program's context. */
+  void *stream;
+  /* A device pointer for each tensor of the artifact. Those that the entry neither reads nor
+   * writes, and empty ones, may be NULL. */
+  void *const *tensors;
+  size_t num_tensors;
+  /* The live size of each dimension. Backward takes the sizes that its forward took. */
+  const int64_t *sizes;
+  size_t num_sizes;
+  /* Device memory and its length. An arena that the entry does not use may be NULL. */
+  void *saved;
+  size_t saved_bytes;
+  void *workspace;
+  size_t workspace_bytes;
+  /* TE_RUN_* */
+  uint32_t flags;
+  /* If not NULL, called before each command is enqueued, for instance to record an event. */
+  void (*before_command)(void *user_data, const char *label);
+  void *user_data;
+} te_run_args;
+
+/* Loads into the calling thread's CUDA context, or without one into the primary context of device
+ * 0, and prepares for the bounds. `flags` are TE_LOAD_*. */
+TE_RUNTIME_API te_status *te_program_load(const te_artifact *artifact, uint32_t flags,
+                                          te_program **program);
+/* Its runs must have finished, and graphs that captured them may not be launched again. Accepts
+ * NULL. */
+TE_RUNTIME_API void te_program_destroy(te_program *program);
+
+/* Makes the library descriptors for `sizes` now; otherwise the first run with them does. */
+TE_RUNTIME_API te_status *te_program_prepare(te_program *program, const int64_t *sizes,
+                                             size_t num_sizes);
+
+/* Enqueues an entry on the stream. With prepared sizes it allocates nothing, never waits for the
+ * device, and can be captured in a CUDA graph. Bad arguments are refused before any work starts. */
+TE_RUNTIME_API te_status *te_program_run(te_program *program, size_t entry,
+                                         const te_run_args *args);
+
+/* A line for each attention command that runs on the slower generic kernels at the sizes last
+ * loaded, prepared or run, with cuDNN's reason; "" if there is none. Valid until the next of those
+ * calls. */
+TE_RUNTIME_API const char *te_program_fallbacks(const te_program *program);
+
+#ifdef __cplusplus
+}
+#endif
+
+/* NOLINTEND(modernize-*, readability-identifier-naming, performance-enum-size) */
+
+#endif /* TE_RUNTIME_H */
