@@ -65,6 +65,10 @@ def TE_DimsAttr : TE_Attr<"Dims", "dims"> {
   let description = [{
     As a tensor's encoding it describes each `?` in order. Dimensions of one name have one size.
 
+    - (C1) There is at least one dimension, and names are not empty.
+    - (C2) Bounds are positive.
+    - (C3) One name has one bound, here and in the whole program.
+
     ```mlir
     tensor<?x?x768xbf16, #te.dims<batch: 8, seq: 1024>>
     ```
@@ -72,11 +76,18 @@ def TE_DimsAttr : TE_Attr<"Dims", "dims"> {
   let parameters = (ins ArrayRefParameter<"::mlir::StringAttr">:$names,
                         ArrayRefParameter<"int64_t">:$bounds);
   let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
 }
 
 def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
   let summary = "How the GEMMs of a dense layer are quantized";
   let description = [{
+    - (C1) A recipe sets only what it reads: `format` for `delayed` and `current`; `margin`,
+      `history` and `algorithm` for `delayed`; `epsilon` and `power_of_two` for `current`.
+    - (C2) `margin` is from 0 to 64.
+    - (C3) `history` is from 1 to 2^20.
+    - (C4) `epsilon` is finite in FP32 and not negative.
+
     ```mlir
     #te.recipe<bf16>
     #te.recipe<delayed, format = e4m3, margin = 2, history = 16, algorithm = most_recent>
@@ -95,6 +106,7 @@ def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
   let assemblyFormat = [{
     `<` $kind (`,` struct($format, $margin, $history, $algorithm, $epsilon, $power_of_two)^)? `>`
   }];
+  let genVerifyDecl = 1;
 }
 
 def TE_AttentionAttr : TE_Attr<"AttentionConfig", "attention"> {
@@ -104,6 +116,11 @@ def TE_AttentionAttr : TE_Attr<"AttentionConfig", "attention"> {
     `-window_left <= j - i - shift <= window_right`, where -1 leaves a side open and `causal` stands
     for `window_right = 0`. `shift` is 0, or with `bottom_right` the sequence's key length less its
     query length. `scale` defaults to one over the root of the head size.
+
+    - (C1) `heads` is a positive multiple of `kv_heads`.
+    - (C2) Windows are at least -1, and `causal` excludes a positive `window_right`.
+    - (C3) `scale` is finite in FP32.
+    - (C4) `dropout` is at least 0 and below 1.
   }];
   let parameters = (ins
     "int64_t":$heads,
@@ -115,6 +132,7 @@ def TE_AttentionAttr : TE_Attr<"AttentionConfig", "attention"> {
     OptionalParameter<"::mlir::FloatAttr">:$scale,
     OptionalParameter<"::mlir::FloatAttr">:$dropout);
   let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     /// `window_right`, with `causal` taken into account.
     int64_t getRightReach() const { return getCausal() ? 0 : getWindowRight(); }

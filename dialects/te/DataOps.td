@@ -5,18 +5,28 @@ include "dialects/te/OpBase.td"
 
 def TE_ConvertOp : TE_Op<"convert"> {
   let summary = "Rounds to another element type, to nearest even";
+  let description = [{
+    - (C1) `result` has the shape of `input`.
+  }];
   let arguments = (ins TE_FloatTensor:$input);
   let results = (outs TE_FloatTensor:$result);
+  let hasFolder = 1;
 }
 
 def TE_CopyOp : TE_Op<"copy"> {
   let summary = "The same values, in dense memory of their own";
+  let description = [{
+    - (C1) `result` has the type of `input`.
+  }];
   let arguments = (ins TE_FloatTensor:$input);
   let results = (outs TE_FloatTensor:$result);
 }
 
 def TE_ZerosOp : TE_Op<"zeros"> {
   let summary = "A tensor of zeros";
+  let description = [{
+    Its run-time dimensions are among those of the entry points.
+  }];
   let results = (outs TE_FloatTensor:$result);
   let assemblyFormat = "attr-dict `:` type($result)";
 }
@@ -26,36 +36,57 @@ def TE_SliceOp : TE_Op<"slice"> {
   let description = [{
     `axis` is the last dimension, or the first of a tensor whose sizes are all fixed. The result's
     type gives the length. A quantized tensor is sliced only across its direction.
+
+    - (C1) `axis` is one of those two.
+    - (C2) `result` differs from `input` only in the size of `axis`.
+    - (C3) The range lies inside `input`.
+    - (C4) A rowwise tensor keeps its columns, and a columnwise one its rows.
   }];
   let arguments = (ins TE_FloatOrQuantized:$input, I64Attr:$axis, I64Attr:$offset);
   let results = (outs TE_FloatOrQuantized:$result);
   let assemblyFormat = "$input `axis` $axis `from` $offset" # types;
+  let hasFolder = 1;
 }
 
 def TE_ConcatOp : TE_Op<"concat"> {
   let summary = "Joins tensors along one dimension";
   let description = [{
     `axis` is the last dimension, or the first of tensors whose sizes are all fixed.
+
+    - (C1) There is at least one input.
+    - (C2) `axis` is one of those two.
+    - (C3) Each input differs from `result` only in the size of `axis`.
+    - (C4) Their sizes along `axis` add up to that of `result`.
   }];
   let arguments = (ins Variadic<TE_FloatTensor>:$inputs, I64Attr:$axis);
   let results = (outs TE_FloatTensor:$result);
   let assemblyFormat = "$inputs `axis` $axis" # types;
+  let hasFolder = 1;
 }
 
 def TE_ReshapeOp : TE_Op<"reshape"> {
   let summary = "The same elements in the same order, under another shape";
+  let description = [{
+    - (C1) `result` has the element type of `input`.
+    - (C2) It has the same run-time dimensions, and the same product of fixed sizes.
+  }];
   let arguments = (ins TE_FloatTensor:$input);
   let results = (outs TE_FloatTensor:$result);
+  let hasFolder = 1;
 }
 
 def TE_TransposeOp : TE_Op<"transpose"> {
   let summary = "Reorders dimensions";
   let description = [{
     Dimension `i` of the result is dimension `permutation[i]` of the input.
+
+    - (C1) `permutation` lists each dimension of `input` once.
+    - (C2) `result` has the permuted shape and the element type of `input`.
   }];
   let arguments = (ins TE_FloatTensor:$input, DenseI64ArrayAttr:$permutation);
   let results = (outs TE_FloatTensor:$result);
   let assemblyFormat = "$input $permutation" # types;
+  let hasFolder = 1;
 }
 
 #endif // TE_DATA_OPS_TD

@@ -11,7 +11,28 @@ def TE_Dialect : Dialect {
     Most ops see a tensor as a matrix: its last dimension gives the columns, and all the others
     together the rows. Heads lie side by side along the columns. Arithmetic is FP32, rounded once
     to the element type of the result, so every rounding of a program can be read off its types.
+
+    Besides its own constraints, every op has these:
+
+    - (G1) Each `?` has a name and a bound in the tensor's `#te.dims`, its only possible encoding.
+    - (G2) Fixed sizes are positive, and a tensor has fewer than 2^56 elements at its bounds.
+    - (G3) A quantized tensor has one scale. No op takes block scales yet.
+    - (G4) A tensor of floats or codes has a last dimension, of fixed size. Scalars are exempt
+      where an op names them and in `te.convert`, `te.add` and `te.zeros`; so are `log_sum_exp`
+      and the operand of `te.copy`.
+
+    The arguments and results of entry points take these attributes:
+
+    | Attribute | On | Meaning |
+    | --- | --- | --- |
+    | `te.name = "x"` | any | The caller's name for it; `argN` or `resultN` by default. |
+    | `te.role = #te.role<parameter>` | any | What it is to the caller; `input` or `output` by default. |
+    | `te.frozen` | an input or parameter | No gradient is wanted. |
+    | `te.initial = 1.0 : f32` | a state argument | The value it starts from; zero by default. |
+    | `te.slots = ["a", "b"]` | a state argument | A name for each index of its first dimension. |
   }];
+  let hasRegionArgAttrVerify = 1;
+  let hasRegionResultAttrVerify = 1;
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
   let extraClassDeclaration = [{

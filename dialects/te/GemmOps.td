@@ -10,6 +10,13 @@ def TE_DenseOp : TE_Op<"dense"> {
     then those of `kernel`; `bias` has the latter. `layer` names it in reports and scaling state,
     and `recipe` overrides the program's. With `quantized_output`, a cast for a following layer
     may take the product before it is rounded.
+
+    - (C1) The two lists are equally long, and name distinct dimensions of their operands.
+    - (C2) The sizes of `kernel` are fixed, and paired dimensions are equal.
+    - (C3) `result` has the shape given above.
+    - (C4) So has `bias`.
+    - (C5) Operands and result have one element type.
+    - (C6) `layer` is not empty.
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_FloatTensor:$kernel,
                        Optional<TE_FloatTensor>:$bias,
@@ -25,6 +32,11 @@ def TE_GemmOp : TE_Op<"gemm"> {
   let description = [{
     A `rowwise` operand is summed along its rows, a `columnwise` one down its columns. The result
     has what is left of `lhs` as its rows and what is left of `rhs` as its columns.
+
+    - (C1) Both operands are summed over equally many elements.
+    - (C2) `result` has the rows and columns given above.
+    - (C3) `bias` is a vector with one element for each column of `result`.
+    - (C4) `lhs` and `rhs` have one element type, and `result` has that type or is FP32.
   }];
   let arguments = (ins TE_GemmRoleAttr:$role, TE_FloatTensor:$lhs, TE_DirectionAttr:$lhs_direction,
                        TE_FloatTensor:$rhs, TE_DirectionAttr:$rhs_direction,
@@ -39,6 +51,11 @@ def TE_ScaledGemmOp : TE_Op<"scaled_gemm"> {
   let description = [{
     As `te.gemm`, with each operand's direction taken from its type. The result may have its
     columns padded to a multiple of 16; the values there are unspecified.
+
+    - (C1) Both operands are summed over equally many elements.
+    - (C2) `result` has the rows and columns of the product.
+    - (C3) `bias` is a vector with one element for each column of `result`.
+    - (C4) At most one operand is E5M2.
   }];
   let arguments = (ins TE_GemmRoleAttr:$role, TE_QuantizedType:$lhs, TE_QuantizedType:$rhs,
                        Optional<TE_FloatTensor>:$bias, StrAttr:$layer,

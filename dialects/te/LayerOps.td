@@ -7,6 +7,11 @@ def TE_NormOp : TE_Op<"norm"> {
   let summary = "LayerNorm or RMSNorm";
   let description = [{
     Normalizes each run of as many columns as `gamma` has: the whole row, or each head.
+
+    - (C1) `result` has the shape of `input`.
+    - (C2) `gamma` is a vector whose length divides the columns.
+    - (C3) `epsilon` is finite and not negative.
+    - (C4) `beta` has the shape of `gamma`, and only a LayerNorm has one.
   }];
   let arguments = (ins TE_NormKindAttr:$kind, TE_FloatTensor:$input, TE_FloatTensor:$gamma,
                        Optional<TE_FloatTensor>:$beta,
@@ -19,6 +24,11 @@ def TE_NormGradOp : TE_Op<"norm_grad"> {
   let summary = "Gradients of a norm's input and gamma";
   let description = [{
     Derives the statistics from `input` again, so that the forward pass saves none.
+
+    - (C1) `grad` and `input_grad` have the shape of `input`.
+    - (C2) `gamma` is a vector whose length divides the columns.
+    - (C3) `epsilon` is finite and not negative.
+    - (C4) `gamma_grad` has the shape of `gamma`.
   }];
   let arguments = (ins TE_NormKindAttr:$kind, TE_FloatTensor:$grad, TE_FloatTensor:$input,
                        TE_FloatTensor:$gamma,
@@ -31,6 +41,13 @@ def TE_ActivationOp : TE_Op<"activation"> {
   let summary = "An activation function, plain or gated";
   let description = [{
     A gated function halves the columns into `[a | b]` and gives `f(a) * b`.
+
+    `parameters` are the limit, alpha and linear offset of `clamped_swiglu` (7, 1.702 and 1 by
+    default), or the two betas of `situ_glu` (4 and 25).
+
+    - (C1) A gated function has an even number of columns.
+    - (C2) `result` has the shape of `input`, with half the columns if the function is gated.
+    - (C3) `parameters` are as many as the function has, and finite. Limits and betas are positive.
   }];
   let arguments = (ins TE_ActivationAttr:$kind, TE_FloatTensor:$input,
                        OptionalAttr<DenseF32ArrayAttr>:$parameters);
@@ -40,6 +57,12 @@ def TE_ActivationOp : TE_Op<"activation"> {
 
 def TE_ActivationGradOp : TE_Op<"activation_grad"> {
   let summary = "Gradient of an activation's input";
+  let description = [{
+    - (C1) A gated function has an even number of columns.
+    - (C2) `grad` has the shape of the activation's result.
+    - (C3) `parameters` are as for `te.activation`.
+    - (C4) `result` has the shape of `input`.
+  }];
   let arguments = (ins TE_ActivationAttr:$kind, TE_FloatTensor:$grad, TE_FloatTensor:$input,
                        OptionalAttr<DenseF32ArrayAttr>:$parameters);
   let results = (outs TE_FloatTensor:$result);
@@ -52,6 +75,13 @@ def TE_RopeOp : TE_Op<"rope"> {
     `positions` has one element for each row. Pair `i` of each head turns by the FP32 product of
     the position and frequency `i`, or back by it with `inverse`. The frequencies are listed, or
     are `1 / base^(2i / rotary_dim)`; `base` defaults to 10000 and `rotary_dim` to `head_dim`.
+
+    - (C1) `result` has the shape of `input`.
+    - (C2) `positions` has the shape of `input` without its last dimension.
+    - (C3) `head_dim` divides the columns.
+    - (C4) `rotary_dim` is even, and from 2 to `head_dim`.
+    - (C5) `frequencies` has a finite value for each pair, and excludes `base`.
+    - (C6) `base` is finite and positive.
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_IndexTensor:$positions, I64Attr:$head_dim,
                        OptionalAttr<I64Attr>:$rotary_dim, OptionalAttr<F64Attr>:$base,
@@ -68,6 +98,9 @@ def TE_AddOp : TE_Op<"add"> {
   let summary = "Sum of two tensors";
   let description = [{
     `rhs` has the shape of `lhs`, or is a vector that is added to each row.
+
+    - (C1) `result` has the shape of `lhs`.
+    - (C2) `rhs` has one of the two shapes given above.
   }];
   let arguments = (ins TE_FloatTensor:$lhs, TE_FloatTensor:$rhs);
   let results = (outs TE_FloatTensor:$result);
@@ -81,16 +114,23 @@ def TE_DropoutOp : TE_Op<"dropout"> {
     `seed + stream * 0x9E3779B97F4A7C15`: half `c % 2` of word `c % 8 / 2`, low half first. It
     becomes zero if they are below `round(rate * 65536)`, and is multiplied by `1 / (1 - rate)`
     otherwise. Ops that share a seed differ by `stream`.
+
+    - (C1) `result` has the shape of `input`.
+    - (C2) `seed` has two elements.
+    - (C3) `rate` is at least 0 and below 1.
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_Seed:$seed, F32Attr:$rate,
                        DefaultValuedAttr<I64Attr, "0">:$stream);
   let results = (outs TE_FloatTensor:$result);
+  let hasCanonicalizeMethod = 1;
 }
 
 def TE_ColumnSumOp : TE_Op<"column_sum"> {
   let summary = "Sum over all rows: the gradient of a bias";
   let description = [{
     A result shorter than a row also sums the row's runs of its length, as for a per-head bias.
+
+    - (C1) `result` is a vector whose length divides the columns.
   }];
   let arguments = (ins TE_FloatTensor:$input);
   let results = (outs TE_FloatTensor:$result);
@@ -114,6 +154,16 @@ def TE_AttentionOp : TE_AttentionBase<"attention", ""> {
     `[batch, heads, query length]`. Tokens past a sequence's length are not seen, and a query that
     is past it or sees no key gives zeros. Dropout acts on the probabilities as `te.dropout` does
     on a `[batch, heads, query length, key length]` tensor, except that cuDNN draws its own mask.
+
+    - (C1) `query`, `key` and `value` have three dimensions, one batch size and one element type.
+    - (C2) `key` and `value` have one length.
+    - (C3) `heads` divides the columns of `query`, and `kv_heads` those of `key` and `value`. Query
+      and key heads have one size.
+    - (C4) `output` has the rows and element type of `query`, and `heads` heads of the size of those
+      of `value`.
+    - (C5) `log_sum_exp` has the type given above.
+    - (C6) Lengths are given for both queries and keys or for neither, one for each sequence.
+    - (C7) Dropout needs a `seed`, which has two elements.
   }];
   let arguments = shared;
   let results = (outs TE_FloatTensor:$output, TE_FloatTensor:$log_sum_exp);
@@ -122,6 +172,11 @@ def TE_AttentionOp : TE_AttentionBase<"attention", ""> {
 def TE_AttentionGradOp
     : TE_AttentionBase<"attention_grad", "$grad `,` $output `,` $log_sum_exp `,`"> {
   let summary = "Gradients of attention's query, key and value";
+  let description = [{
+    Constraints C1 to C7 are those of `te.attention`.
+
+    - (C8) Each gradient has the type of the tensor that it belongs to.
+  }];
   let arguments = !con((ins TE_FloatTensor:$grad, TE_FloatTensor:$output,
                             TE_FloatTensor:$log_sum_exp), shared);
   let results = (outs TE_FloatTensor:$query_grad, TE_FloatTensor:$key_grad,

@@ -9,6 +9,7 @@ class TE_Op<string mnemonic, list<Trait> traits = []>
   // Ends every assembly format.
   string types = " attr-dict `:` functional-type(operands, results)";
   let assemblyFormat = "operands" # types;
+  let hasVerifier = 1;
 }
 
 #endif // TE_OP_BASE_TD

@@ -53,6 +53,10 @@ struct ProgramTensor {
 /// flag are not among them.
 SmallVector<ProgramTensor> getProgramTensors(ModuleOp module);
 
+/// Checks what no single op can: that the functions are entry points, that their ports agree, and
+/// that each run-time dimension has one bound. The rest of this file assumes as much.
+LogicalResult verifyProgram(ModuleOp module);
+
 } // namespace mlir::te
 
 #endif // TE_DIALECTS_TE_SIGNATURE_H

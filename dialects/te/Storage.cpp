@@ -38,7 +38,8 @@ View te::resolveView(Value value) {
   View view = resolveView(slice.getInput());
   Shape shape = getShape(value.getType());
   bool alongColumns = slice.getAxis() + 1 == shape.size();
-  int64_t rowsPerIndex = alongColumns ? 1 : getMaxElements(ArrayRef(shape).drop_front().drop_back());
+  int64_t rowsPerIndex =
+      alongColumns ? 1 : getMaxElements(ArrayRef(shape).drop_front().drop_back());
   auto quantized = dyn_cast<QuantizedType>(value.getType());
   bool alongStoredRows = alongColumns != (quantized && quantized.isColumnwise());
   view.offset += slice.getOffset() * rowsPerIndex * (alongStoredRows ? 1 : view.pitch);

@@ -12,6 +12,12 @@ def TE_QuantizedType : TypeDef<TE_Dialect, "Quantized"> {
     Columnwise codes are stored transposed. One FP32 scale serves the whole tensor, unless a block
     shape and a scale format follow.
 
+    - (C1) Codes are `f8E4M3FN`, `f8E5M2` or `f4E2M1FN`, and have at least one dimension.
+    - (C2) A block has two positive sizes: its rows and its columns.
+    - (C3) A block is square, or a line along `direction`.
+    - (C4) Block scales are `f32`, `f8E8M0FNU` or `f8E4M3FN`; a tensor's single scale is `f32`.
+    - (C5) 4-bit codes have block scales.
+
     ```mlir
     !te.quantized<tensor<256x768xf8E4M3FN>, rowwise>
     !te.quantized<tensor<256x768xf8E4M3FN>, columnwise, 32x1xf8E8M0FNU>
@@ -29,6 +35,7 @@ def TE_QuantizedType : TypeDef<TE_Dialect, "Quantized"> {
     }]>
   ];
   let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     bool isPerTensor() const { return getBlock().empty(); }
     bool isColumnwise() const { return getDirection() == Direction::Columnwise; }

@@ -1,0 +1,133 @@
+#include "dialects/te/Verify.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+/// Leaves room for element sizes and padding in a 64-bit count of bytes.
+constexpr int64_t kElementLimit = int64_t(1) << 56;
+
+LogicalResult te::verifyBounded(EmitError emitError, Type type) {
+  auto quantized = dyn_cast<QuantizedType>(type);
+  auto tensor = quantized ? quantized.getCodes() : dyn_cast<RankedTensorType>(type);
+  if (!tensor)
+    return success();
+
+  // G1
+  auto dims = dyn_cast_if_present<DimsAttr>(tensor.getEncoding());
+  if (tensor.getEncoding() && !dims)
+    return emitError() << "has type " << type << ", but #te.dims is the only encoding; remove it";
+  size_t named = dims ? dims.getNames().size() : 0;
+  if (named != size_t(tensor.getNumDynamicDims()))
+    return emitError() << "has type " << type << ", with " << tensor.getNumDynamicDims()
+                       << " run-time sizes and " << named
+                       << " names; give each '?' a name and a bound, as in "
+                          "tensor<?x64xbf16, #te.dims<batch: 8>>";
+  // G2
+  int64_t elements = 1;
+  for (Dim dim : getShape(type)) {
+    if (dim.bound == 0)
+      return emitError() << "has type " << type
+                         << ", but fixed sizes must be positive; a run-time size may be zero";
+    if (llvm::MulOverflow(elements, dim.bound, elements) || elements >= kElementLimit)
+      return emitError() << "has type " << type
+                         << ", but a tensor must have fewer than 2^56 elements; lower its sizes";
+  }
+  // G3
+  if (quantized && !quantized.isPerTensor())
+    return emitError() << "has type " << type
+                       << ", but block scales are not supported yet; use one scale per tensor";
+  return success();
+}
+
+static SmallVector<Value> getOperandsAndResults(Operation *op) {
+  SmallVector<Value> values(op->getOperands());
+  llvm::append_range(values, op->getResults());
+  return values;
+}
+
+static InFlightDiagnostic emitValueError(Operation *op, Value value) {
+  if (value.getDefiningOp() == op)
+    return op->emitOpError() << "result #" << cast<OpResult>(value).getResultNumber() << " ";
+  return op->emitOpError() << "operand #"
+                           << llvm::find(op->getOperands(), value) - op->operand_begin() << " ";
+}
+
+LogicalResult te::verifyBounded(Operation *op) {
+  for (Value value : getOperandsAndResults(op))
+    if (failed(verifyBounded([&] { return emitValueError(op, value); }, value.getType())))
+      return failure();
+  return success();
+}
+
+LogicalResult te::verifyShapes(Operation *op, ArrayRef<Value> matrices) {
+  if (failed(verifyBounded(op)))
+    return failure();
+  for (Value value : matrices) {
+    if (!value)
+      continue;
+    // G4
+    Shape shape = getShape(value);
+    if (shape.empty())
+      return emitValueError(op, value) << "is a scalar, but must have at least one dimension";
+    if (!shape.back().isFixed())
+      return emitValueError(op, value)
+             << "has shape " << describe(shape)
+             << ", but its last dimension must have a fixed size; put run-time sizes first";
+  }
+  return success();
+}
+
+LogicalResult te::verifyShapes(Operation *op) {
+  return verifyShapes(op, getOperandsAndResults(op));
+}
+
+LogicalResult te::verifyElementwiseShapes(Operation *op) {
+  SmallVector<Value> values = getOperandsAndResults(op);
+  llvm::erase_if(values,
+                 [](Value value) { return cast<ShapedType>(value.getType()).getRank() == 0; });
+  return verifyShapes(op, values);
+}
+
+LogicalResult te::expectShape(Operation *op, StringRef name, Value value, ArrayRef<Dim> expected,
+                              const Twine &rule) {
+  Shape shape = getShape(value);
+  if (ArrayRef(shape) == expected)
+    return success();
+  return op->emitOpError() << name << " has shape " << describe(shape) << ", but must have " << rule
+                           << ": " << describe(expected);
+}
+
+LogicalResult te::expectType(Operation *op, StringRef name, Value value, Type expected,
+                             const Twine &rule) {
+  if (value.getType() == expected)
+    return success();
+  return op->emitOpError() << name << " has type " << value.getType() << ", but must have " << rule
+                           << ": " << expected;
+}
+
+LogicalResult te::verifyEpsilon(EmitError emitError, float epsilon) {
+  if (std::isfinite(epsilon) && epsilon >= 0)
+    return success();
+  return emitError() << "epsilon is " << epsilon << ", but must be finite and not negative";
+}
+
+std::string te::describe(ArrayRef<Dim> shape) {
+  std::string text;
+  llvm::raw_string_ostream os(text);
+  os << '[';
+  llvm::interleaveComma(shape, os, [&](Dim dim) {
+    if (!dim.isFixed())
+      os << dim.name.getValue() << ": ";
+    os << dim.bound;
+  });
+  os << ']';
+  return text;
+}
+
+bool te::haveSameCount(ArrayRef<Dim> lhs, ArrayRef<Dim> rhs) {
+  auto isBalanced = [&](Dim dim) {
+    return dim.isFixed() || llvm::count(lhs, dim) == llvm::count(rhs, dim);
+  };
+  return getMaxElements(lhs) == getMaxElements(rhs) && llvm::all_of(lhs, isBalanced) &&
+         llvm::all_of(rhs, isBalanced);
+}

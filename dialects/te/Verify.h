@@ -1,0 +1,47 @@
+// Checks that the verifiers of the te dialect share. Labels are those of the .td descriptions.
+
+#ifndef TE_DIALECTS_TE_VERIFY_H
+#define TE_DIALECTS_TE_VERIFY_H
+
+#include "dialects/te/Ops.h"
+
+namespace mlir::te {
+
+using EmitError = function_ref<InFlightDiagnostic()>;
+
+/// G1 to G3, after which getShape is safe. Types other than tensors pass.
+LogicalResult verifyBounded(EmitError emitError, Type type);
+
+/// G1 to G3 for every operand and result.
+LogicalResult verifyBounded(Operation *op);
+
+/// G1 to G3 for every operand and result, and G4 for `matrices`. Null ones are skipped.
+LogicalResult verifyShapes(Operation *op, ArrayRef<Value> matrices);
+
+/// The same with G4 for every operand and result.
+LogicalResult verifyShapes(Operation *op);
+
+/// The same, but scalars pass.
+LogicalResult verifyElementwiseShapes(Operation *op);
+
+/// Fails unless `value` has the shape `expected`, which `rule` puts in words.
+LogicalResult expectShape(Operation *op, StringRef name, Value value, ArrayRef<Dim> expected,
+                          const Twine &rule);
+LogicalResult expectType(Operation *op, StringRef name, Value value, Type expected,
+                         const Twine &rule);
+
+LogicalResult verifyEpsilon(EmitError emitError, float epsilon);
+
+/// As in `[batch, 768]`, with run-time sizes by name and bound.
+std::string describe(ArrayRef<Dim> shape);
+
+/// Whether two shapes have equally many elements at every run-time size.
+bool haveSameCount(ArrayRef<Dim> lhs, ArrayRef<Dim> rhs);
+
+inline Shape getShape(Value value) { return getShape(value.getType()); }
+
+inline bool isFixed(ArrayRef<Dim> shape) { return llvm::all_of(shape, std::mem_fn(&Dim::isFixed)); }
+
+} // namespace mlir::te
+
+#endif // TE_DIALECTS_TE_VERIFY_H

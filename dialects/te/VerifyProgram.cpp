@@ -1,0 +1,211 @@
+// Verifies the attributes of arguments and results, and a program as a whole.
+
+#include "dialects/te/Signature.h"
+#include "dialects/te/Verify.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+static bool canHaveRole(bool isArgument, Role role) {
+  switch (role) {
+  case Role::Input:
+  case Role::Parameter:
+  case Role::OutputGradient:
+  case Role::Record:
+    return isArgument;
+  case Role::Output:
+  case Role::Gradient:
+    return !isArgument;
+  case Role::State:
+  case Role::PreparedWeight:
+  case Role::Saved:
+    return true;
+  }
+  llvm_unreachable("unknown role");
+}
+
+static LogicalResult verifyPortAttribute(EmitError emitError, NamedAttribute attribute,
+                                         const Port &port, bool isArgument) {
+  StringRef key = attribute.getName();
+  Attribute value = attribute.getValue();
+  auto require = [&](bool holds, const Twine &rule) -> LogicalResult {
+    if (holds)
+      return success();
+    return emitError() << "has " << key << " = " << value << ", but " << rule;
+  };
+  bool isState = isArgument && port.role == Role::State;
+
+  if (key == kNameAttr)
+    return require(isa<StringAttr>(value) && !port.name.empty(),
+                   "a name is a string that is not empty");
+  if (key == kRoleAttr) {
+    if (!isa<RoleAttr>(value))
+      return require(false, "a role is written as in #te.role<parameter>");
+    return require(canHaveRole(isArgument, port.role),
+                   isArgument ? "only a result has that role" : "only an argument has that role");
+  }
+  if (key == kFrozenAttr)
+    return require(isa<UnitAttr>(value) &&
+                       llvm::is_contained({Role::Input, Role::Parameter}, port.role),
+                   "it takes no value, and marks only inputs and parameters");
+  if (key == kInitialAttr)
+    return require(isState && isa<FloatAttr>(value), "it is a float, on a state argument");
+  if (key == kSlotsAttr) {
+    auto slots = dyn_cast<ArrayAttr>(value);
+    auto tensor = dyn_cast<RankedTensorType>(port.type);
+    return require(isState && slots && tensor && tensor.getRank() > 0 &&
+                       tensor.getDimSize(0) == std::ssize(slots) &&
+                       llvm::all_of(slots, llvm::IsaPred<StringAttr>),
+                   "it lists a string for each index of a state argument's first dimension");
+  }
+  return emitError() << "has the unknown attribute " << key
+                     << "; use te.name, te.role, te.frozen, te.initial or te.slots";
+}
+
+static LogicalResult verifyPortAttribute(Operation *op, unsigned index, bool isArgument,
+                                         NamedAttribute attribute) {
+  auto entry = dyn_cast<func::FuncOp>(op);
+  // Later levels describe their own ports.
+  if (!entry)
+    return success();
+  auto emitError = [&] {
+    return op->emitError() << (isArgument ? "argument #" : "result #") << index << " ";
+  };
+  Port port = isArgument ? getArgumentPort(entry, index) : getResultPort(entry, index);
+  if (failed(verifyBounded(emitError, port.type)))
+    return failure();
+  return verifyPortAttribute(emitError, attribute, port, isArgument);
+}
+
+LogicalResult TEDialect::verifyRegionArgAttribute(Operation *op, unsigned /*regionIndex*/,
+                                                  unsigned index, NamedAttribute attribute) {
+  return verifyPortAttribute(op, index, /*isArgument=*/true, attribute);
+}
+
+LogicalResult TEDialect::verifyRegionResultAttribute(Operation *op, unsigned /*regionIndex*/,
+                                                     unsigned index, NamedAttribute attribute) {
+  return verifyPortAttribute(op, index, /*isArgument=*/false, attribute);
+}
+
+namespace {
+class ProgramVerifier {
+public:
+  LogicalResult verifySignature(func::FuncOp entry);
+  /// To be called after every signature has been seen.
+  LogicalResult verifyBody(func::FuncOp entry);
+
+private:
+  LogicalResult verifyPortType(EmitError emitError, const Port &port);
+  LogicalResult verifyPort(func::FuncOp entry, const Port &port, bool isArgument);
+
+  DenseMap<StringAttr, Port> ports;
+  DenseMap<StringAttr, int64_t> bounds;
+  /// Of the present entry point.
+  DenseSet<StringAttr> arguments, results;
+  /// The names that some entry point returns.
+  DenseSet<StringAttr> returned;
+};
+} // namespace
+
+LogicalResult ProgramVerifier::verifyPortType(EmitError emitError, const Port &port) {
+  if (port.type.isSignlessInteger(1) != (port.role == Role::Record))
+    return emitError() << "has type " << port.type << " and role " << stringifyRole(port.role)
+                       << ", but the role record and the type i1 go together";
+  if (port.role == Role::Record)
+    return success();
+
+  auto tensor = dyn_cast<RankedTensorType>(port.type);
+  Type element = tensor ? tensor.getElementType() : Type();
+  bool isPlain = element && (isa<BFloat16Type, Float16Type, Float32Type>(element) ||
+                             element.isSignlessInteger(32) || element.isSignlessInteger(64));
+  if (!isPlain && !isa<QuantizedType>(port.type))
+    return emitError()
+           << "has type " << port.type
+           << ", but must be quantized or a ranked tensor of bf16, f16, f32, i32 or i64";
+  if (failed(verifyBounded(emitError, port.type)))
+    return failure();
+  for (Dim dim : getShape(port.type)) {
+    if (dim.isFixed())
+      continue;
+    int64_t known = bounds.try_emplace(dim.name, dim.bound).first->second;
+    if (known != dim.bound)
+      return emitError() << "bounds " << dim.name << " by " << dim.bound << ", but its bound is "
+                         << known << " elsewhere; give it one bound, or use two names";
+  }
+  return success();
+}
+
+LogicalResult ProgramVerifier::verifyPort(func::FuncOp entry, const Port &port, bool isArgument) {
+  auto emitError = [&] {
+    return entry.emitError() << (isArgument ? "argument " : "result ") << port.name << " of @"
+                             << entry.getName() << " ";
+  };
+  if (failed(verifyPortType(emitError, port)))
+    return failure();
+  if (!(isArgument ? arguments : results).insert(port.name).second)
+    return emitError() << "appears twice; give each its own te.name";
+  const Port &first = ports.try_emplace(port.name, port).first->second;
+  if (first.role != port.role || first.type != port.type)
+    return emitError() << "is " << stringifyRole(port.role) << " " << port.type << ", but "
+                       << stringifyRole(first.role) << " " << first.type
+                       << " elsewhere; one name is one tensor, so rename one of them";
+  if (isArgument)
+    return success();
+  returned.insert(port.name);
+  if (arguments.contains(port.name) != (port.role == Role::State))
+    return emitError() << "has role " << stringifyRole(port.role)
+                       << ", but state, and only state, is both an argument and a result";
+  return success();
+}
+
+LogicalResult ProgramVerifier::verifySignature(func::FuncOp entry) {
+  if (!llvm::is_contained(
+          {kForwardEntry, kBackwardEntry, kUpdateScalesEntry, kQuantizeWeightsEntry},
+          entry.getName()))
+    return entry.emitError() << "@" << entry.getName()
+                             << " is not an entry point; a program has @forward, and may have "
+                                "@backward, @update_scales and @quantize_weights";
+  if (!entry.getBody().hasOneBlock() || !isa<func::ReturnOp>(entry.front().back()))
+    return entry.emitError() << "@" << entry.getName()
+                             << " must have a body of one block that ends in a return";
+  arguments.clear();
+  results.clear();
+  for (unsigned index : llvm::seq(entry.getNumArguments()))
+    if (failed(verifyPort(entry, getArgumentPort(entry, index), /*isArgument=*/true)))
+      return failure();
+  for (unsigned index : llvm::seq(entry.getNumResults()))
+    if (failed(verifyPort(entry, getResultPort(entry, index), /*isArgument=*/false)))
+      return failure();
+  return success();
+}
+
+LogicalResult ProgramVerifier::verifyBody(func::FuncOp entry) {
+  for (unsigned index : llvm::seq(entry.getNumArguments())) {
+    Port port = getArgumentPort(entry, index);
+    if (port.role == Role::Saved &&
+        (entry.getName() != kBackwardEntry || !returned.contains(port.name)))
+      return entry.emitError() << "argument " << port.name << " of @" << entry.getName()
+                               << " is saved, but saved values go from the results of @forward to "
+                                  "the arguments of @backward";
+  }
+  // Every other op takes its run-time dimensions from its operands.
+  for (auto zeros : entry.getOps<ZerosOp>())
+    for (Dim dim : getShape(zeros.getType()))
+      if (!dim.isFixed() && bounds.lookup(dim.name) != dim.bound)
+        return zeros.emitOpError() << "has the dimension " << describe(dim)
+                                   << ", which no argument or result of the program has";
+  return success();
+}
+
+LogicalResult te::verifyProgram(ModuleOp module) {
+  if (!module.lookupSymbol<func::FuncOp>(kForwardEntry))
+    return emitError(module.getLoc()) << "the program has no entry point; add a func.func @forward";
+  ProgramVerifier verifier;
+  for (auto entry : module.getOps<func::FuncOp>())
+    if (failed(verifier.verifySignature(entry)))
+      return failure();
+  for (auto entry : module.getOps<func::FuncOp>())
+    if (failed(verifier.verifyBody(entry)))
+      return failure();
+  return success();
+}

@@ -1,0 +1,113 @@
+// Verifiers of the attributes and the quantized type.
+
+#include "dialects/te/Verify.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+LogicalResult DimsAttr::verify(EmitError emitError, ArrayRef<StringAttr> names,
+                               ArrayRef<int64_t> bounds) {
+  // C1
+  if (names.empty() || names.size() != bounds.size() ||
+      llvm::any_of(names, [](StringAttr name) { return name.empty(); }))
+    return emitError() << "#te.dims must list names with their bounds, as in <batch: 8>";
+  for (auto [name, bound] : llvm::zip(names, bounds)) {
+    // C2
+    if (bound < 1)
+      return emitError() << "the bound of " << name << " is " << bound << ", but must be positive";
+    // C3
+    int64_t first = bounds[llvm::find(names, name) - names.begin()];
+    if (bound != first)
+      return emitError() << "dimension " << name << " has the bounds " << first << " and " << bound
+                         << "; give it one bound, or use two names";
+  }
+  return success();
+}
+
+LogicalResult RecipeAttr::verify(EmitError emitError, RecipeKind kind, Fp8Format format,
+                                 int64_t margin, int64_t history, AmaxAlgorithm algorithm,
+                                 FloatAttr epsilon, bool powerOfTwo) {
+  // C1
+  struct Setting {
+    StringRef name;
+    bool isSet;
+    RecipeKind reader;
+  };
+  RecipeKind anyFp8 = kind == RecipeKind::Bf16 ? RecipeKind::Delayed : kind;
+  for (Setting setting :
+       {Setting{"format", format != Fp8Format::Hybrid, anyFp8},
+        Setting{"margin", margin != 0, RecipeKind::Delayed},
+        Setting{"history", history != 1024, RecipeKind::Delayed},
+        Setting{"algorithm", algorithm != AmaxAlgorithm::Max, RecipeKind::Delayed},
+        Setting{"epsilon", bool(epsilon), RecipeKind::Current},
+        Setting{"power_of_two", powerOfTwo, RecipeKind::Current}})
+    if (setting.isSet && setting.reader != kind)
+      return emitError() << "the " << stringifyRecipeKind(kind) << " recipe has no " << setting.name
+                         << "; leave it out, or use the " << stringifyRecipeKind(setting.reader)
+                         << " recipe";
+  // C2
+  if (margin < 0 || margin > 64)
+    return emitError() << "margin is " << margin << ", but must be from 0 to 64";
+  // C3
+  if (history < 1 || history > (1 << 20))
+    return emitError() << "history is " << history << ", but must be from 1 to 1048576";
+  // C4
+  return epsilon ? verifyEpsilon(emitError, float(epsilon.getValueAsDouble())) : success();
+}
+
+LogicalResult AttentionConfigAttr::verify(EmitError emitError, int64_t heads, int64_t kvHeads,
+                                          bool causal, bool /*bottomRight*/, int64_t windowLeft,
+                                          int64_t windowRight, FloatAttr scale, FloatAttr dropout) {
+  // C1
+  if (heads < 1 || kvHeads < 1 || heads % kvHeads != 0)
+    return emitError() << "heads is " << heads << ", but must be a positive multiple of kv_heads, "
+                       << "which is " << kvHeads;
+  // C2
+  if (std::min(windowLeft, windowRight) < -1)
+    return emitError() << "a window reaches " << std::min(windowLeft, windowRight)
+                       << " tokens, but must reach at least 0; -1 leaves it open";
+  if (causal && windowRight > 0)
+    return emitError() << "window_right is " << windowRight
+                       << ", but causal attention sees no later token; drop one of the two";
+  // C3
+  if (scale && !std::isfinite(float(scale.getValueAsDouble())))
+    return emitError() << "scale is " << scale.getValueAsDouble() << ", but must be finite in FP32";
+  // C4
+  float rate = dropout ? float(dropout.getValueAsDouble()) : 0;
+  if (!(rate >= 0 && rate < 1))
+    return emitError() << "dropout is " << rate << ", but must be at least 0 and below 1";
+  return success();
+}
+
+LogicalResult QuantizedType::verify(EmitError emitError, RankedTensorType codes,
+                                    Direction direction, ArrayRef<int64_t> block, Type scaleType) {
+  // C1
+  Type format = codes.getElementType();
+  if (!isa<Float8E4M3FNType, Float8E5M2Type, Float4E2M1FNType>(format) || codes.getRank() == 0)
+    return emitError() << "codes are " << codes
+                       << ", but must be f8E4M3FN, f8E5M2 or f4E2M1FN with at least one dimension";
+  if (block.empty()) {
+    // C4
+    if (!scaleType.isF32())
+      return emitError() << "a tensor's single scale is " << scaleType << ", but must be f32";
+    // C5
+    if (isa<Float4E2M1FNType>(format))
+      return emitError() << "4-bit codes need block scales, such as 1x16xf8E4M3FN";
+    return success();
+  }
+  // C2
+  if (block.size() != 2 || block[0] < 1 || block[1] < 1)
+    return emitError() << "block has the sizes [" << block
+                       << "], but must have two positive ones, as in 1x32";
+  // C3
+  int64_t across = direction == Direction::Rowwise ? block[0] : block[1];
+  if (across != 1 && block[0] != block[1])
+    return emitError() << "block is " << block[0] << "x" << block[1] << ", but a "
+                       << stringifyDirection(direction) << " block must be square or "
+                       << (direction == Direction::Rowwise ? "1xN" : "Nx1");
+  // C4
+  if (!isa<Float32Type, Float8E8M0FNUType, Float8E4M3FNType>(scaleType))
+    return emitError() << "block scales are " << scaleType
+                       << ", but must be f32, f8E8M0FNU or f8E4M3FN";
+  return success();
+}
