@@ -1,6 +1,7 @@
 # Nothing in this folder uses LLVM.
 
 include(TeCuda)
+include(TeSharedLibrary)
 find_program(TE_FLATC flatc REQUIRED)
 find_path(TE_FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
 find_path(TE_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
@@ -29,3 +30,9 @@ target_link_libraries(TeCudaDriver PUBLIC TeRuntimeHeaders TeCudaHeaders ${CMAKE
 list(JOIN TE_CUDA_LIBRARY_DIRS : library_path)
 set_source_files_properties(cuda/DynamicLibrary.cpp PROPERTIES
                             COMPILE_DEFINITIONS TE_CUDA_LIBRARY_PATH="${library_path}")
+
+add_library(te_runtime SHARED
+            api/ArtifactApi.cpp api/ProgramApi.cpp api/Status.cpp
+            cuda/Attention.cpp cuda/CudaBackend.cpp cuda/Gemm.cpp cuda/GemmTuning.cpp)
+target_link_libraries(te_runtime PRIVATE TeCudaDriver TeRuntimeCore)
+te_export_c_api(te_runtime runtime ${CMAKE_CURRENT_SOURCE_DIR}/include)

@@ -1,0 +1,266 @@
+#include "runtime/cuda/CudaBackend.h"
+#include "runtime/core/Error.h"
+#include "runtime/format/Libraries.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+#include <tuple>
+
+namespace te::runtime {
+namespace {
+
+/// How many choices of sizes keep their library plans, pinned ones aside.
+constexpr ptrdiff_t kCachedSizes = 64;
+
+class NvtxRange {
+public:
+  explicit NvtxRange(const char *name) { nvtxRangePushA(name); }
+  NvtxRange(const NvtxRange &) = delete;
+  NvtxRange &operator=(const NvtxRange &) = delete;
+  ~NvtxRange() { nvtxRangePop(); }
+};
+
+/// Lets the libraries load kernels and allocate while the caller is capturing a graph.
+class RelaxedCapture {
+public:
+  explicit RelaxedCapture(const Driver &driver) : driver(driver) {
+    TE_CHECKED(driver, cuThreadExchangeStreamCaptureMode, &mode);
+  }
+  RelaxedCapture(const RelaxedCapture &) = delete;
+  RelaxedCapture &operator=(const RelaxedCapture &) = delete;
+  ~RelaxedCapture() { driver.cuThreadExchangeStreamCaptureMode(&mode); }
+
+private:
+  const Driver &driver;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+template <typename Action, typename Visit>
+void forEachAction(const format::Program &program, const Visit &visit) {
+  for (const format::Entry *entry : *program.entries())
+    for (const format::Command *command : *entry->commands())
+      if (const Action *action = command->action_as<Action>()) {
+        const std::string place =
+            join(entry->name()->c_str(), ": command '", command->label()->c_str(), "'");
+        withContext([&] { visit(*entry, *action, place); }, place);
+      }
+}
+
+/// Equal for a forward pass and its backward pass.
+auto getSettings(const format::Attention &attention, const Sizes &sizes) {
+  return std::tuple(sizes[attention.batch()], sizes[attention.query_length()],
+                    sizes[attention.key_length()], attention.heads(), attention.kv_heads(),
+                    attention.head_dim(), attention.value_dim(), attention.window_left(),
+                    attention.window_right(), attention.bottom_right(), attention.dropout());
+}
+
+} // namespace
+
+CudaBackend::CudaBackend(const format::Program &program, bool tuneGemms)
+    : program(program), tuneGemms(tuneGemms) {
+  checkTarget();
+  for (const format::Kernel *kernel : *program.kernels())
+    withContext([&] { loadKernel(*kernel); }, "kernel '", kernel->name()->c_str(), "'");
+
+  auto reserve = [&](const format::Launch &launch) {
+    pointers.resize(std::max<size_t>(pointers.size(), launch.arguments()->size()));
+  };
+  forEachAction<format::Launch>(program, [&](auto &, auto &launch, auto &) { reserve(launch); });
+  forEachAction<format::Attention>(program, [&](auto &, auto &attention, auto &) {
+    for (const format::Launch *launch : *attention.generic())
+      reserve(*launch);
+  });
+  parameters.resize(pointers.size() + program.dimensions()->size());
+}
+
+CudaBackend::~CudaBackend() {
+  try {
+    context.emplace(driver);
+  } catch (const Error &) { // NOLINT(bugprone-empty-catch)
+    // The context has been destroyed, and with it all that was loaded into it.
+  }
+}
+
+void CudaBackend::checkTarget() const {
+  const std::string_view target = program.target()->c_str();
+  const int wanted = format::parseComputeCapability(target).value_or(0);
+  const int found = driver.getComputeCapability();
+  // A cubin runs on later minor versions too, unless it uses one version's own instructions.
+  if (target.ends_with('a') ? found != wanted : found / 10 != wanted / 10 || found < wanted)
+    fail(TE_UNAVAILABLE, "the artifact was compiled for ", target, ", but the GPU (",
+         driver.getDeviceName(), ") is sm_", found, "; compile it again for that target");
+}
+
+void CudaBackend::loadKernel(const format::Kernel &kernel) {
+  // The driver reads the ELF image in place, and the artifact does not align it.
+  const std::vector<uint8_t> image(kernel.cubin()->data(),
+                                   kernel.cubin()->data() + kernel.cubin()->size());
+  CUmodule module = nullptr;
+  TE_CHECKED(driver, cuModuleLoadData, &module, image.data());
+  modules.emplace_back(module, driver.cuModuleUnload);
+  CUfunction &function = functions.emplace_back();
+  TE_CHECKED(driver, cuModuleGetFunction, &function, module, kernel.name()->c_str());
+  if (kernel.shared_bytes() > 0)
+    TE_CHECKED(driver, cuFuncSetAttribute, function,
+               CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes());
+}
+
+void CudaBackend::prepare(const Sizes &sizes) {
+  const std::span dimensions = sizes.getDimensions();
+  const auto known = std::ranges::find_if(cache, [&](const Specialization &plans) {
+    return std::ranges::equal(plans.dimensions, dimensions);
+  });
+  if (known != cache.end()) {
+    cache.splice(cache.begin(), cache, known);
+    return;
+  }
+
+  const NvtxRange range("prepare");
+  const ContextScope scope(driver);
+  const RelaxedCapture relaxed(driver);
+  const bool atBounds = cache.empty();
+  Specialization plans{.dimensions = {dimensions.begin(), dimensions.end()}, .pinned = atBounds};
+  planGemms(plans, sizes, atBounds && tuneGemms);
+  planAttention(plans, sizes);
+
+  if (std::ranges::count(cache, false, &Specialization::pinned) == kCachedSizes) {
+    const auto oldest =
+        std::ranges::find(cache.rbegin(), cache.rend(), false, &Specialization::pinned);
+    cache.erase(std::next(oldest).base());
+  }
+  cache.push_front(std::move(plans));
+}
+
+void CudaBackend::planGemms(Specialization &plans, const Sizes &sizes, bool tune) {
+  forEachAction<format::Gemm>(
+      program, [&](const format::Entry &entry, const format::Gemm &gemm, const std::string &) {
+        if (sizes[gemm.m()] == 0 || sizes[gemm.n()] == 0 || sizes[gemm.k()] == 0)
+          return;
+        if (!cublas)
+          cublas.emplace();
+        GemmPlan &plan = plans.gemms.try_emplace(&gemm, *cublas, entry, gemm, sizes).first->second;
+        if (tune)
+          tuneGemm(driver, plan);
+      });
+}
+
+void CudaBackend::planAttention(Specialization &plans, const Sizes &sizes) {
+  std::vector<std::pair<const format::Attention *, std::string>> refusals;
+  forEachAction<format::Attention>(
+      program, [&](auto &, const format::Attention &attention, auto &) {
+        if (sizes[attention.batch()] == 0 || sizes[attention.query_length()] == 0 ||
+            sizes[attention.key_length()] == 0)
+          return;
+        if (!cudnn)
+          cudnn.emplace(driver);
+        auto outcome = cudnn->plan(attention, sizes);
+        if (auto *reason = std::get_if<std::string>(&outcome))
+          refusals.emplace_back(&attention, std::move(*reason));
+        else
+          plans.attentions[&attention] = std::move(std::get<0>(outcome));
+      });
+
+  // The two passes fall back together: cuDNN's dropout mask is not that of the generic kernels.
+  forEachAction<format::Attention>(program, [&](auto &, const format::Attention &attention,
+                                                const std::string &place) {
+    const auto refusal =
+        std::ranges::find(refusals, getSettings(attention, sizes),
+                          [&](const auto &refused) { return getSettings(*refused.first, sizes); });
+    if (refusal == refusals.end())
+      return;
+    plans.attentions.erase(&attention);
+    plans.fallbacks += join(place, " runs on generic kernels, because cuDNN refused the ",
+                            refusal->first->output_grad() ? "backward" : "forward",
+                            " pass: ", refusal->second, "\n");
+  });
+}
+
+void CudaBackend::beginEntry(const format::Entry &entry, const Frame &frame) {
+  context.emplace(driver);
+  nvtxRangePushA(entry.name()->c_str());
+}
+
+void CudaBackend::endEntry() noexcept {
+  nvtxRangePop();
+  context.reset();
+}
+
+void CudaBackend::execute(const format::Command &command, const Frame &frame) {
+  const NvtxRange range(command.label()->c_str());
+  Backend::execute(command, frame);
+}
+
+void CudaBackend::launch(const format::Launch &launch, const Frame &frame) {
+  size_t count = 0;
+  for (const format::Argument *argument : *launch.arguments()) {
+    if (argument->kind() == format::ArgumentKind::Record) {
+      parameters[count] = &frame.record;
+    } else {
+      pointers[count] = frame.resolve(argument->address());
+      parameters[count] = static_cast<const void *>(&pointers[count]);
+    }
+    ++count;
+  }
+  for (const int64_t &dimension : frame.sizes.getDimensions())
+    parameters[count++] = &dimension;
+
+  const format::Kernel &kernel = *program.kernels()->Get(launch.kernel());
+  TE_CHECKED(driver, cuLaunchKernel, functions[launch.kernel()], frame.sizes[launch.blocks()], 1, 1,
+             kernel.threads(), 1, 1, kernel.shared_bytes(), static_cast<CUstream>(frame.stream),
+             const_cast<void **>(parameters.data()), nullptr);
+}
+
+void CudaBackend::zero(void *data, int64_t rows, int64_t rowBytes, int64_t pitchBytes,
+                       const Frame &frame) {
+  auto *stream = static_cast<CUstream>(frame.stream);
+  if (rows == 1 || rowBytes == pitchBytes)
+    TE_CHECKED(driver, cuMemsetD8Async, toDevicePointer(data), 0, rows * rowBytes, stream);
+  else
+    TE_CHECKED(driver, cuMemsetD2D8Async, toDevicePointer(data), pitchBytes, 0, rowBytes, rows,
+               stream);
+}
+
+void CudaBackend::gemm(const format::Gemm &gemm, const Frame &frame) {
+  cache.front().gemms.at(&gemm).run({.a = frame.resolve(gemm.a()),
+                                     .b = frame.resolve(gemm.b()),
+                                     .aScale = frame.resolve(gemm.a()->scale_inv()),
+                                     .bScale = frame.resolve(gemm.b()->scale_inv()),
+                                     .bias = frame.resolve(gemm.bias()),
+                                     .result = frame.resolve(gemm.result()),
+                                     .scratch = frame.resolve(gemm.scratch())},
+                                    static_cast<CUstream>(frame.stream));
+}
+
+void CudaBackend::attention(const format::Attention &attention, const Frame &frame) {
+  Specialization &plans = cache.front();
+  const auto plan = plans.attentions.find(&attention);
+  if (plan == plans.attentions.end()) {
+    Backend::attention(attention, frame);
+    return;
+  }
+
+  if (!plans.pinned) {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    TE_CHECKED(driver, cuStreamIsCapturing, static_cast<CUstream>(frame.stream), &status);
+    plans.pinned = status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  // Padding tokens get zeros, which cuDNN does not promise to write.
+  if (attention.query_lengths()) {
+    const int64_t batch = frame.sizes[attention.batch()];
+    const int64_t queries = batch * frame.sizes[attention.query_length()];
+    const int64_t keys = batch * frame.sizes[attention.key_length()];
+    const int64_t heads = attention.heads(), kvHeads = attention.kv_heads();
+    if (attention.output_grad()) {
+      zeroMatrix(*attention.query_grad(), queries, heads * attention.head_dim(), frame);
+      zeroMatrix(*attention.key_grad(), keys, kvHeads * attention.head_dim(), frame);
+      zeroMatrix(*attention.value_grad(), keys, kvHeads * attention.value_dim(), frame);
+    } else {
+      zeroMatrix(*attention.output(), queries, heads * attention.value_dim(), frame);
+    }
+  }
+  plan->second->run(frame);
+}
+
+} // namespace te::runtime

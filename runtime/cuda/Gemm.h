@@ -1,0 +1,91 @@
+// Matrix products by cuBLASLt.
+
+#ifndef TE_RUNTIME_CUDA_GEMM_H
+#define TE_RUNTIME_CUDA_GEMM_H
+
+#include "runtime/core/Sizes.h"
+#include "runtime/cuda/Driver.h"
+
+#include <cublasLt.h>
+
+namespace te::runtime {
+
+class Cublas {
+  DynamicLibrary library{"libcublasLt.so.13", "cuBLASLt 13"};
+
+public:
+  /// For the current context.
+  Cublas();
+
+  void check(cublasStatus_t status, const char *call) const;
+  cublasLtHandle_t getHandle() const { return handle.get(); }
+
+  TE_LIBRARY_FUNCTION(cublasLtCreate);
+  TE_LIBRARY_FUNCTION(cublasLtDestroy);
+  TE_LIBRARY_FUNCTION(cublasLtGetStatusName);
+  TE_LIBRARY_FUNCTION(cublasLtMatmul);
+  TE_LIBRARY_FUNCTION(cublasLtMatmulAlgoGetHeuristic);
+  TE_LIBRARY_FUNCTION(cublasLtMatmulDescCreate);
+  TE_LIBRARY_FUNCTION(cublasLtMatmulDescDestroy);
+  TE_LIBRARY_FUNCTION(cublasLtMatmulDescSetAttribute);
+  TE_LIBRARY_FUNCTION(cublasLtMatmulPreferenceCreate);
+  TE_LIBRARY_FUNCTION(cublasLtMatmulPreferenceDestroy);
+  TE_LIBRARY_FUNCTION(cublasLtMatmulPreferenceSetAttribute);
+  TE_LIBRARY_FUNCTION(cublasLtMatrixLayoutCreate);
+  TE_LIBRARY_FUNCTION(cublasLtMatrixLayoutDestroy);
+
+private:
+  Owned<cublasLtHandle_t> handle;
+};
+
+/// Device memory for the fields of a format::Gemm. What the command lacks is null.
+struct GemmOperands {
+  const void *a;
+  const void *b;
+  const void *aScale;
+  const void *bScale;
+  const void *bias;
+  void *result;
+  void *scratch;
+};
+
+/// The descriptors and the algorithm of one GEMM command at one choice of positive sizes.
+class GemmPlan {
+public:
+  /// Takes the first algorithm of cuBLASLt's heuristic.
+  GemmPlan(const Cublas &cublas, const format::Entry &entry, const format::Gemm &gemm,
+           const Sizes &sizes);
+
+  /// The heuristic's best first, and at least one. All are deterministic and sum in FP32.
+  std::vector<cublasLtMatmulAlgo_t> findAlgorithms(int limit) const;
+  void setAlgorithm(const cublasLtMatmulAlgo_t &chosen) { algorithm = chosen; }
+
+  void run(const GemmOperands &operands, CUstream stream);
+
+  const format::Gemm &getCommand() const { return gemm; }
+
+  const int64_t m, n;
+  /// With the padding of FP8 operands.
+  const int64_t k;
+
+private:
+  template <typename Value>
+  void set(cublasLtMatmulDescAttributes_t attribute, Value value);
+  void setPointers(const GemmOperands &operands);
+  Owned<cublasLtMatrixLayout_t> createLayout(const format::Matrix &matrix, int64_t rows,
+                                             int64_t columns) const;
+
+  const Cublas &cublas;
+  const format::Entry &entry;
+  const format::Gemm &gemm;
+  Owned<cublasLtMatmulDesc_t> operation;
+  Owned<cublasLtMatrixLayout_t> aLayout, bLayout, resultLayout;
+  cublasLtMatmulAlgo_t algorithm{};
+};
+
+/// Times the heuristic's best algorithms on memory of its own, and gives `plan` the fastest.
+void tuneGemm(const Driver &driver, GemmPlan &plan);
+
+} // namespace te::runtime
+
+#endif // TE_RUNTIME_CUDA_GEMM_H
