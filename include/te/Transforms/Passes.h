@@ -1,3 +1,5 @@
+// The passes that take a source program to its entry points, with the recipe applied.
+
 #ifndef TE_TRANSFORMS_PASSES_H
 #define TE_TRANSFORMS_PASSES_H
 
@@ -10,6 +12,27 @@ namespace mlir::te {
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "te/Transforms/Passes.h.inc"
+
+struct TrainingOptions {
+  /// The recipe of layers that state none. Setting a field that it does not read is an error.
+  RecipeKind recipe = RecipeKind::Bf16;
+  Fp8Format format = Fp8Format::Hybrid;
+  int64_t margin = 0;
+  int64_t history = 1024;
+  AmaxAlgorithm algorithm = AmaxAlgorithm::Max;
+  double epsilon = 0;
+  bool powerOfTwo = false;
+
+  /// Layers that stay unquantized.
+  SmallVector<std::string> keepBf16;
+  /// Forward only, on weights that quantize_weights prepares.
+  bool inference = false;
+  /// Backward recomputes casts, norms and activations.
+  bool saveMinimal = false;
+};
+
+/// Adds to a module's pass manager. The result is still te ops, which the interpreter can run.
+void buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options);
 
 } // namespace mlir::te
 

@@ -1,0 +1,175 @@
+#include "lib/Transforms/DelayedState.h"
+#include "lib/Transforms/JoinedStep.h"
+#include "lib/Transforms/RoundingPoints.h"
+#include "te/Transforms/Passes.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_APPLYRECIPEPASS
+#include "te/Transforms/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+
+static RankedTensorType withElementType(Value value, Type element) {
+  return getTensorType(getShape(value.getType()), element);
+}
+
+/// Makes the producer of `value` give FP32, and rounds that for its users.
+static void widen(Value value, bool forBiasGradient) {
+  OpBuilder builder(value.getContext());
+  builder.setInsertionPointAfterValue(value);
+  auto rounded = ConvertOp::create(builder, value.getLoc(), value.getType(), value);
+  value.setType(withElementType(value, builder.getF32Type()));
+  value.replaceUsesWithIf(rounded, [&](OpOperand &use) {
+    return use.getOwner() != rounded && !(forBiasGradient && isa<ColumnSumOp>(use.getOwner()));
+  });
+}
+
+namespace {
+class GemmQuantizer {
+public:
+  GemmQuantizer(const Layers &layers, DelayedState &state) : layers(layers), state(state) {}
+
+  /// `gemms` are in the order of a JoinedStep.
+  void run(SmallVector<GemmOp> gemms);
+
+private:
+  /// The operands of a te.quantize.
+  struct Cast {
+    Value input, scale;
+  };
+
+  const Layer &getLayer(GemmOp gemm) const { return layers.find(gemm.getLayerAttr())->second; }
+  void placeRoundings(ArrayRef<GemmOp> gemms);
+  Cast createCast(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor);
+  Value quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
+                 Direction direction);
+  void replace(GemmOp gemm);
+
+  const Layers &layers;
+  DelayedState &state;
+  DenseMap<OpOperand *, Unrounded> unrounded;
+  /// So that a tensor is scaled and recorded once, however many GEMMs of its layer read it.
+  DenseMap<std::tuple<Value, StringAttr, LayerTensor>, Cast> casts;
+};
+} // namespace
+
+void GemmQuantizer::placeRoundings(ArrayRef<GemmOp> gemms) {
+  auto isQuantizedGemm = [&](Operation *op) {
+    auto gemm = dyn_cast<GemmOp>(op);
+    return gemm && getLayer(gemm).isQuantized();
+  };
+  // Every decision comes before any change, since the rules look at neighbouring ops.
+  llvm::MapVector<Value, bool> widened;
+  for (GemmOp gemm : gemms) {
+    for (OpOperand *operand : {&gemm.getLhsMutable(), &gemm.getRhsMutable()}) {
+      Unrounded readers =
+          getUnroundedReaders(operand->get(), getLayer(gemm).recipe.getKind(), isQuantizedGemm);
+      unrounded[operand] = readers;
+      if (readers.amax || readers.codes)
+        widened[operand->get()] |= readers.biasGradient;
+    }
+  }
+  for (auto [value, forBiasGradient] : widened)
+    widen(value, forBiasGradient);
+}
+
+GemmQuantizer::Cast GemmQuantizer::createCast(ImplicitLocOpBuilder &builder, OpOperand &operand,
+                                              LayerTensor tensor) {
+  auto gemm = cast<GemmOp>(operand.getOwner());
+  const Layer &layer = getLayer(gemm);
+  auto read = [&](bool isUnrounded) -> Value {
+    return isUnrounded ? operand.get().getDefiningOp<ConvertOp>().getInput() : operand.get();
+  };
+  Unrounded readers = unrounded.at(&operand);
+  Type scalar = getTensorType({}, builder.getF32Type());
+  Value amax = AmaxOp::create(builder, scalar, read(readers.amax));
+  if (layer.isDelayed())
+    return {read(readers.codes), state.recordAndRead(builder, gemm.getLayerAttr(), tensor, amax)};
+
+  FloatAttr epsilon = layer.recipe.getEpsilon();
+  return {read(readers.codes),
+          ComputeScaleOp::create(builder, scalar, amax, layer.getFormat(tensor),
+                                 APFloat(epsilon ? float(epsilon.getValueAsDouble()) : 0.0f),
+                                 layer.recipe.getPowerOfTwo())};
+}
+
+Value GemmQuantizer::quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
+                              Direction direction) {
+  auto gemm = cast<GemmOp>(operand.getOwner());
+  Cast &known = casts[{operand.get(), gemm.getLayerAttr(), tensor}];
+  if (!known.scale)
+    known = createCast(builder, operand, tensor);
+  Type type =
+      QuantizedType::get(withElementType(known.input, getLayer(gemm).getFormat(tensor)), direction);
+  return QuantizeOp::create(builder, type, known.input, known.scale).getResult(0);
+}
+
+void GemmQuantizer::replace(GemmOp gemm) {
+  ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+  auto [left, right] = getLayer(gemm).getOperands(gemm.getRole());
+  Value lhs = quantize(builder, gemm.getLhsMutable(), left, gemm.getLhsDirection());
+  Value rhs = quantize(builder, gemm.getRhsMutable(), right, gemm.getRhsDirection());
+  // An FP8 GEMM adds no FP32 bias.
+  Value bias = gemm.getBias();
+  if (bias && getElementType(bias.getType()).isF32())
+    bias = ConvertOp::create(builder, withElementType(bias, builder.getBF16Type()), bias);
+  gemm.replaceAllUsesWith(
+      ScaledGemmOp::create(builder, gemm.getType(), gemm.getRole(), lhs, rhs, bias, gemm.getLayer(),
+                           /*fast_accumulation=*/gemm.getRole() == GemmRole::Fprop)
+          .getResult());
+  gemm.erase();
+}
+
+void GemmQuantizer::run(SmallVector<GemmOp> gemms) {
+  llvm::erase_if(gemms, [&](GemmOp gemm) {
+    if (getLayer(gemm).isQuantized())
+      return false;
+    // Drop an override that keep-bf16 has overruled.
+    if (gemm.getRecipe())
+      gemm.setRecipeAttr(getLayer(gemm).recipe);
+    return true;
+  });
+  placeRoundings(gemms);
+  for (GemmOp gemm : gemms)
+    replace(gemm);
+}
+
+namespace {
+struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    if (failed(apply(getOperation())))
+      signalPassFailure();
+  }
+
+  /// Null, after a diagnostic, if the options do not make a recipe.
+  RecipeAttr getDefaultRecipe() {
+    Builder builder(&getContext());
+    FloatAttr leastAmax = epsilon != 0 ? builder.getF64FloatAttr(epsilon) : FloatAttr();
+    return RecipeAttr::getChecked([&] { return emitError(builder.getUnknownLoc()); }, &getContext(),
+                                  recipe.getValue(), format.getValue(), margin.getValue(),
+                                  history.getValue(), algorithm.getValue(), leastAmax,
+                                  powerOfTwo.getValue());
+  }
+
+  LogicalResult apply(ModuleOp module) {
+    RecipeAttr defaultRecipe = getDefaultRecipe();
+    if (!defaultRecipe || failed(verifyProgram(module)))
+      return failure();
+    FailureOr<Layers> layers = collectLayers(module, defaultRecipe, *keepBf16);
+    if (failed(layers))
+      return failure();
+    FailureOr<DelayedState> state = DelayedState::create(module, *layers);
+    if (failed(state))
+      return failure();
+
+    JoinedStep step(module);
+    GemmQuantizer(*layers, *state).run(step.getOps<GemmOp>());
+    state->finish(module);
+    return success();
+  }
+};
+} // namespace

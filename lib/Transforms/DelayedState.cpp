@@ -1,0 +1,95 @@
+#include "lib/Transforms/DelayedState.h"
+
+#include "lib/Transforms/Ports.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+constexpr StringLiteral kScales = "scale";
+constexpr StringLiteral kHistory = "amax_history";
+constexpr StringLiteral kRecord = "record";
+
+static LogicalResult verifyNamesAreFree(ModuleOp module) {
+  for (auto entry : module.getOps<func::FuncOp>()) {
+    if (entry.getName() == kUpdateScalesEntry)
+      return entry.emitError() << "delayed scaling adds @update_scales, but the program has one; "
+                                  "remove it, or use another recipe";
+    SmallVector<Port> ports;
+    for (unsigned index : llvm::seq(entry.getNumArguments()))
+      ports.push_back(getArgumentPort(entry, index));
+    for (unsigned index : llvm::seq(entry.getNumResults()))
+      ports.push_back(getResultPort(entry, index));
+    for (const Port &port : ports)
+      if (llvm::is_contained({kScales, kHistory, kRecord}, port.name.getValue()))
+        return entry.emitError() << "delayed scaling adds a port named " << port.name
+                                 << ", but the program has one; rename it";
+  }
+  return success();
+}
+
+FailureOr<DelayedState> DelayedState::create(ModuleOp module, const Layers &layers) {
+  DelayedState state;
+  for (const auto &[name, layer] : layers) {
+    if (!layer.isDelayed())
+      continue;
+    if (!state.recipe)
+      state.recipe = layer.recipe;
+    if (layer.recipe.getHistory() != state.recipe.getHistory() ||
+        layer.recipe.getAlgorithm() != state.recipe.getAlgorithm())
+      return emitError(module.getLoc())
+             << "layer " << name << " has " << layer.recipe << " and an earlier one has "
+             << state.recipe << ", but delayed layers must agree on history and algorithm";
+    state.firstSlots[name] = std::ssize(state.limits);
+    for (auto [tensor, suffix] :
+         {std::pair(LayerTensor::Input, ".input"), std::pair(LayerTensor::Weight, ".weight"),
+          std::pair(LayerTensor::GradOutput, ".grad_output")}) {
+      state.slotNames.push_back(StringAttr::get(module.getContext(), name.getValue() + suffix));
+      state.limits.push_back(
+          std::ldexp(getLargestValue(layer.getFormat(tensor)), -int(layer.recipe.getMargin())));
+    }
+  }
+  if (state.recipe && failed(verifyNamesAreFree(module)))
+    return failure();
+  return state;
+}
+
+DelayedState::Values DelayedState::addStateArguments(func::FuncOp entry) const {
+  Builder builder(entry.getContext());
+  Type f32 = builder.getF32Type();
+  Dim slots{std::ssize(limits)};
+  BlockArgument scales = addArgument(entry, getTensorType(slots, f32), kScales, Role::State);
+  entry.setArgAttr(scales.getArgNumber(), kInitialAttr, builder.getF32FloatAttr(1));
+  entry.setArgAttr(scales.getArgNumber(), kSlotsAttr, builder.getArrayAttr(slotNames));
+  Type history = getTensorType({slots, Dim{recipe.getHistory()}}, f32);
+  return {scales, addArgument(entry, history, kHistory, Role::State)};
+}
+
+Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, StringAttr layer,
+                                  LayerTensor tensor, Value amax) {
+  auto entry = cast<func::FuncOp>(builder.getBlock()->getParentOp());
+  Values &values = entries[entry];
+  if (!values.scales) {
+    values = addStateArguments(entry);
+    values.record = addArgument(entry, builder.getI1Type(), kRecord, Role::Record);
+  }
+  int64_t slot = firstSlots.at(layer) + int64_t(tensor);
+  values.history = RecordAmaxOp::create(builder, values.history.getType(), values.history, slot,
+                                        amax, values.record);
+  return ReadScaleOp::create(builder, amax.getType(), values.scales, slot);
+}
+
+void DelayedState::finish(ModuleOp module) {
+  if (!recipe)
+    return;
+  for (auto [entry, values] : entries)
+    addResult(entry, values.history, kHistory, Role::State);
+
+  Location loc = module.lookupSymbol(kForwardEntry)->getLoc();
+  func::FuncOp entry = createEntry(module, kUpdateScalesEntry, loc);
+  Values values = addStateArguments(entry);
+  ImplicitLocOpBuilder builder(loc, entry.front().getTerminator());
+  auto update = UpdateScaleOp::create(builder, values.scales.getType(), values.history.getType(),
+                                      recipe.getAlgorithm(), values.scales, values.history, limits);
+  addResult(entry, update.getNewScales(), kScales, Role::State);
+  addResult(entry, update.getNewHistory(), kHistory, Role::State);
+}

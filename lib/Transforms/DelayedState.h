@@ -1,0 +1,41 @@
+// The state of delayed scaling: one slot for each tensor of each layer that uses it.
+
+#ifndef TE_LIB_TRANSFORMS_DELAYEDSTATE_H
+#define TE_LIB_TRANSFORMS_DELAYEDSTATE_H
+
+#include "dialects/te/Signature.h"
+#include "lib/Transforms/Layers.h"
+
+namespace mlir::te {
+
+class DelayedState {
+public:
+  /// Fails if the layers cannot share one history, or if the program uses the ports' names.
+  static FailureOr<DelayedState> create(ModuleOp module, const Layers &layers);
+
+  /// Records `amax` in a slot and returns the slot's scale. Gives the entry point that `builder`
+  /// is in the state as arguments, the first time. Calls must follow the order of the ops.
+  Value recordAndRead(ImplicitLocOpBuilder &builder, StringAttr layer, LayerTensor tensor,
+                      Value amax);
+
+  /// Returns the history from each entry point that raised it, and adds @update_scales.
+  void finish(ModuleOp module);
+
+private:
+  struct Values {
+    Value scales, history, record;
+  };
+
+  Values addStateArguments(func::FuncOp entry) const;
+
+  /// That of the first layer; the others have its history length and algorithm.
+  RecipeAttr recipe;
+  DenseMap<StringAttr, int64_t> firstSlots;
+  SmallVector<Attribute> slotNames;
+  SmallVector<float> limits;
+  llvm::MapVector<func::FuncOp, Values> entries;
+};
+
+} // namespace mlir::te
+
+#endif // TE_LIB_TRANSFORMS_DELAYEDSTATE_H

@@ -1,0 +1,173 @@
+// te-prepare-inference and te-hoist-weights.
+
+#include "dialects/te/Ops.h"
+#include "lib/Transforms/Ports.h"
+#include "mlir/IR/IRMapping.h"
+#include "te/Transforms/Passes.h"
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/StringSet.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_PREPAREINFERENCEPASS
+#define GEN_PASS_DEF_HOISTWEIGHTSPASS
+#include "te/Transforms/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+
+static bool dropsElements(Operation &op) {
+  if (auto attention = dyn_cast<AttentionOp>(op))
+    return attention.getConfig().getDropoutRate() > 0;
+  auto dropout = dyn_cast<DropoutOp>(op);
+  return dropout && !dropout.getRate().isZero();
+}
+
+/// The right operands of GEMMs that take work to make and depend on no input, with their layers.
+static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward) {
+  DenseSet<Value> invariant;
+  for (BlockArgument argument : forward.getArguments())
+    if (getPort(argument).role == Role::Parameter)
+      invariant.insert(argument);
+
+  llvm::MapVector<Value, StringRef> weights;
+  auto consider = [&](auto gemm) {
+    if (gemm && invariant.contains(gemm.getRhs()) &&
+        !isa<BlockArgument>(resolveView(gemm.getRhs()).source))
+      weights.try_emplace(gemm.getRhs(), gemm.getLayer());
+  };
+  for (Operation &op : forward.front()) {
+    consider(dyn_cast<GemmOp>(op));
+    consider(dyn_cast<ScaledGemmOp>(op));
+    auto read = dyn_cast<ReadScaleOp>(op);
+    auto scales = read ? dyn_cast<BlockArgument>(read.getScales()) : nullptr;
+    if ((scales && getPort(scales).role == Role::State) ||
+        llvm::all_of(op.getOperands(), [&](Value value) { return invariant.contains(value); }))
+      invariant.insert_range(op.getResults());
+  }
+  return weights;
+}
+
+namespace {
+/// Builds @quantize_weights from the ops of @forward.
+class WeightHoister {
+public:
+  WeightHoister(func::FuncOp forward, func::FuncOp target)
+      : forward(forward), target(target), builder(target.front().getTerminator()) {}
+
+  void hoist(Value weight, StringRef layer);
+  /// Moves the recording of each amax whose scale and tensor have both moved.
+  void hoistRecords();
+  void eraseMovedParameters();
+
+private:
+  /// The same value, computed in the target.
+  Value copy(Value value);
+
+  func::FuncOp forward, target;
+  OpBuilder builder;
+  IRMapping copies;
+  llvm::StringSet<> names;
+};
+} // namespace
+
+Value WeightHoister::copy(Value value) {
+  if (copies.contains(value))
+    return copies.lookup(value);
+  if (auto argument = dyn_cast<BlockArgument>(value)) {
+    DictionaryAttr attrs = forward.getArgAttrDict(argument.getArgNumber());
+    copies.map(value, addArgument(target, value.getType(), attrs));
+  } else {
+    for (Value operand : value.getDefiningOp()->getOperands())
+      copy(operand);
+    builder.clone(*value.getDefiningOp(), copies);
+  }
+  return copies.lookup(value);
+}
+
+void WeightHoister::hoist(Value weight, StringRef layer) {
+  std::string stem = layer.str() + ".prepared_weight", name = stem;
+  for (unsigned suffix = 1; !names.insert(name).second; ++suffix)
+    name = stem + "_" + std::to_string(suffix);
+  addResult(target, copy(weight), name, Role::PreparedWeight);
+}
+
+void WeightHoister::hoistRecords() {
+  DenseSet<uint64_t> slots;
+  for (auto read : target.getOps<ReadScaleOp>())
+    slots.insert(read.getSlot());
+
+  // For each history argument of forward, its latest value in the target.
+  llvm::MapVector<BlockArgument, Value> histories;
+  for (auto record : llvm::make_early_inc_range(forward.getOps<RecordAmaxOp>())) {
+    Value origin = record.getHistory();
+    while (auto earlier = origin.getDefiningOp<RecordAmaxOp>())
+      origin = earlier.getHistory();
+    auto state = dyn_cast<BlockArgument>(origin);
+    auto amax = record.getAmax().getDefiningOp<AmaxOp>();
+    if (!state || getPort(state).role != Role::State || !slots.contains(record.getSlot()) ||
+        !amax || !copies.contains(amax.getInput()))
+      continue;
+    Value &history = histories.try_emplace(state, copy(state)).first->second;
+    Value movedAmax = copy(amax), flag = copy(record.getRecord());
+    history = RecordAmaxOp::create(builder, record.getLoc(), history.getType(), history,
+                                   record.getSlot(), movedAmax, flag);
+    record.replaceAllUsesWith(record.getHistory());
+    record.erase();
+  }
+  for (auto [state, history] : histories)
+    addResult(target, history, getPort(state).name.getValue(), Role::State);
+}
+
+void WeightHoister::eraseMovedParameters() {
+  eraseDeadOps(forward);
+  eraseArguments(forward, [&](BlockArgument argument) {
+    return argument.use_empty() && copies.contains(argument) &&
+           getPort(argument).role == Role::Parameter;
+  });
+}
+
+namespace {
+struct PrepareInference : te::impl::PrepareInferencePassBase<PrepareInference> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    if (failed(verifyProgram(module)))
+      return signalPassFailure();
+    if (Operation *backward = module.lookupSymbol(kBackwardEntry))
+      backward->erase();
+    auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
+    pinPortNames(forward);
+    eraseSavedResults(forward);
+    eraseDeadOps(forward);
+    if (auto first = llvm::find_if(forward.front(), dropsElements); first != forward.front().end())
+      first->emitRemark() << "dropout stays active in inference; set its rate to 0 to turn it off";
+  }
+};
+
+struct HoistWeights : te::impl::HoistWeightsPassBase<HoistWeights> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    if (failed(verifyProgram(module)))
+      return signalPassFailure();
+    auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
+    llvm::MapVector<Value, StringRef> weights = findWeights(forward);
+    if (weights.empty() || module.lookupSymbol(kBackwardEntry) ||
+        module.lookupSymbol(kQuantizeWeightsEntry))
+      return;
+
+    pinPortNames(forward);
+    func::FuncOp target = createEntry(module, kQuantizeWeightsEntry, forward.getLoc());
+    WeightHoister hoister(forward, target);
+    for (auto [weight, layer] : weights)
+      hoister.hoist(weight, layer);
+    hoister.hoistRecords();
+    // Only now, since one weight may be computed from another.
+    for (auto [index, entry] : llvm::enumerate(weights)) {
+      Port port = getResultPort(target, index);
+      entry.first.replaceAllUsesWith(
+          addArgument(forward, port.type, port.name.getValue(), port.role));
+    }
+    hoister.eraseMovedParameters();
+  }
+};
+} // namespace

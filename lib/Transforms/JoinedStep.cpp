@@ -1,0 +1,185 @@
+#include "lib/Transforms/JoinedStep.h"
+
+#include "dialects/te/Ops.h"
+#include "lib/Transforms/Ports.h"
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+/// Whether the caller hands backward the tensor that it handed forward.
+static bool isPassedAgain(Role role) {
+  return llvm::is_contained({Role::Input, Role::Parameter, Role::PreparedWeight}, role);
+}
+
+static bool isView(Operation *op) { return isa<SliceOp, ReshapeOp>(op); }
+
+static bool movesData(Operation *op) {
+  return isView(op) || isa<ConcatOp, TransposeOp, ConvertOp, CopyOp, ZerosOp>(op);
+}
+
+namespace {
+/// Chooses the ops of forward that backward repeats. Whatever else it needs is saved.
+class RepeatedOps {
+public:
+  RepeatedOps(func::FuncOp forward, func::FuncOp backward, Saving saving);
+
+  bool contains(Operation *op) const { return repeated.contains(op); }
+
+private:
+  bool isNeededThroughViews(Value value) const;
+
+  DenseSet<Value> needed;
+  DenseSet<Operation *> repeated;
+};
+} // namespace
+
+/// Whether the views of `value` that backward needs hold all of it.
+bool RepeatedOps::isNeededThroughViews(Value value) const {
+  // Slices as (axis, begin, end).
+  SmallVector<std::tuple<uint64_t, int64_t, int64_t>> ranges;
+  for (Operation *user : value.getUsers()) {
+    if (!isView(user) || !needed.contains(user->getResult(0)))
+      continue;
+    auto slice = dyn_cast<SliceOp>(user);
+    if (!slice)
+      return true;
+    int64_t begin = slice.getOffsetAttr().getInt();
+    ranges.emplace_back(slice.getAxis(), begin,
+                        begin + getShape(slice.getType())[slice.getAxis()].bound);
+  }
+  llvm::sort(ranges);
+  DenseMap<uint64_t, int64_t> coveredUpTo;
+  for (auto [axis, begin, end] : ranges) {
+    int64_t &covered = coveredUpTo[axis];
+    if (begin <= covered)
+      covered = std::max(covered, end);
+    if (covered == getShape(value.getType())[axis].bound)
+      return true;
+  }
+  return false;
+}
+
+RepeatedOps::RepeatedOps(func::FuncOp forward, func::FuncOp backward, Saving saving) {
+  for (Operation &op : backward.front())
+    for (Value operand : op.getOperands())
+      if (operand.getParentBlock() == &forward.front())
+        needed.insert(operand);
+  for (Operation &op : llvm::reverse(forward.front()))
+    for (Value result : op.getResults())
+      if (isNeededThroughViews(result))
+        needed.insert(result);
+
+  // `ofPorts` are the ports that backward takes again, and what data movement makes of them.
+  DenseSet<Value> ofPorts;
+  for (BlockArgument argument : forward.getArguments())
+    if (isPassedAgain(getPort(argument).role))
+      ofPorts.insert(argument);
+  auto isOfPorts = [&](Value value) { return ofPorts.contains(value); };
+  // Scales count as at hand: saving one costs next to nothing.
+  auto isAtHand = [&](Value value) {
+    return isOfPorts(value) || needed.contains(value) || contains(value.getDefiningOp()) ||
+           getShape(value.getType()).empty();
+  };
+  for (Operation &op : forward.front()) {
+    if (movesData(&op) && llvm::all_of(op.getOperands(), isOfPorts)) {
+      ofPorts.insert(op.getResult(0));
+      repeated.insert(&op);
+      continue;
+    }
+    bool isCheap = saving == Saving::Minimal
+                       ? movesData(&op) || isa<QuantizeOp, NormOp, ActivationOp>(op)
+                       : isView(&op);
+    if (isCheap && llvm::all_of(op.getOperands(), isAtHand))
+      repeated.insert(&op);
+  }
+}
+
+JoinedStep::JoinedStep(ModuleOp module, Saving saving)
+    : forward(module.lookupSymbol<func::FuncOp>(kForwardEntry)),
+      backward(module.lookupSymbol<func::FuncOp>(kBackwardEntry)), saving(saving) {
+  pinPortNames(forward);
+  if (backward)
+    join();
+}
+
+JoinedStep::~JoinedStep() {
+  if (backward)
+    split();
+  eraseDeadOps(forward);
+}
+
+/// The op of `forward` that computes the same as `op` from the same operands, if there is one.
+static Operation *findTwin(Operation *op, func::FuncOp forward) {
+  for (Operation &candidate : forward.front())
+    if (OperationEquivalence::isEquivalentTo(op, &candidate, OperationEquivalence::exactValueMatch,
+                                             nullptr, OperationEquivalence::IgnoreLocations))
+      return &candidate;
+  return nullptr;
+}
+
+void JoinedStep::join() {
+  pinPortNames(backward);
+  DenseMap<StringAttr, Value> sources;
+  for (BlockArgument argument : forward.getArguments())
+    if (Port port = getPort(argument); isPassedAgain(port.role))
+      sources[port.name] = argument;
+  for (auto [index, value] : llvm::enumerate(forward.front().getTerminator()->getOperands()))
+    if (Port port = getResultPort(forward, index); port.role == Role::Saved)
+      sources[port.name] = value;
+
+  eraseSavedResults(forward);
+  eraseArguments(backward, [&](BlockArgument argument) {
+    Value source = sources.lookup(getPort(argument).name);
+    if (source)
+      argument.replaceAllUsesWith(source);
+    return bool(source);
+  });
+  for (Operation &op : llvm::make_early_inc_range(backward.front())) {
+    if (Operation *twin = movesData(&op) ? findTwin(&op, forward) : nullptr) {
+      op.replaceAllUsesWith(twin);
+      op.erase();
+    }
+  }
+}
+
+/// Points the operands of `user` at copies, made just before it, of the ops that are repeated.
+static void repeatProducers(Operation *user, const RepeatedOps &repeated, IRMapping &copies) {
+  for (OpOperand &operand : user->getOpOperands()) {
+    Operation *producer = operand.get().getDefiningOp();
+    if (!repeated.contains(producer))
+      continue;
+    if (!copies.contains(operand.get()))
+      repeatProducers(OpBuilder(user).clone(*producer, copies), repeated, copies);
+    operand.set(copies.lookup(operand.get()));
+  }
+}
+
+void JoinedStep::split() {
+  eraseDeadOps(backward);
+  RepeatedOps repeated(forward, backward, saving);
+  IRMapping copies;
+  for (Operation &op : backward.front())
+    repeatProducers(&op, repeated, copies);
+
+  auto isInBackward = [&](OpOperand &use) { return use.getOwner()->getParentOp() == backward; };
+  SmallVector<Value> values(forward.getArguments());
+  for (Operation &op : forward.front())
+    llvm::append_range(values, op.getResults());
+  unsigned savedCount = 0;
+  for (Value value : values) {
+    if (llvm::none_of(value.getUses(), isInBackward))
+      continue;
+    auto argument = dyn_cast<BlockArgument>(value);
+    Value replacement;
+    if (argument && isPassedAgain(getPort(argument).role)) {
+      Port port = getPort(argument);
+      replacement = addArgument(backward, port.type, port.name.getValue(), port.role);
+    } else {
+      std::string name = "saved." + std::to_string(savedCount++);
+      addResult(forward, value, name, Role::Saved);
+      replacement = addArgument(backward, value.getType(), name, Role::Saved);
+    }
+    value.replaceUsesWithIf(replacement, isInBackward);
+  }
+}

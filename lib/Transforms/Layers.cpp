@@ -1,0 +1,66 @@
+#include "lib/Transforms/Layers.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+std::pair<LayerTensor, LayerTensor> Layer::getOperands(GemmRole role) const {
+  if (role == GemmRole::Fprop)
+    return {LayerTensor::Input, LayerTensor::Weight};
+  if (role == GemmRole::Dgrad)
+    return {LayerTensor::GradOutput, LayerTensor::Weight};
+  if (hasColumnwiseWeight)
+    return {LayerTensor::Input, LayerTensor::GradOutput};
+  return {LayerTensor::GradOutput, LayerTensor::Input};
+}
+
+FloatType Layer::getFormat(LayerTensor tensor) const {
+  if (tensor == LayerTensor::GradOutput && recipe.getFormat() == Fp8Format::Hybrid)
+    return Float8E5M2Type::get(recipe.getContext());
+  return Float8E4M3FNType::get(recipe.getContext());
+}
+
+static LogicalResult verifyKnown(ModuleOp module, const Layers &layers, StringRef name) {
+  if (layers.contains(StringAttr::get(module.getContext(), name)))
+    return success();
+  InFlightDiagnostic error = emitError(module.getLoc())
+                             << "cannot keep \"" << name << "\" in BF16: the program has ";
+  if (layers.empty())
+    return error << "no unquantized dense layer";
+  error << "no such layer, only ";
+  llvm::interleaveComma(llvm::make_first_range(layers), error);
+  return error;
+}
+
+FailureOr<Layers> te::collectLayers(ModuleOp module, RecipeAttr defaultRecipe,
+                                    ArrayRef<std::string> keepBf16) {
+  MLIRContext *context = module.getContext();
+  auto bf16 = RecipeAttr::get(context, RecipeKind::Bf16, Fp8Format::Hybrid, /*margin=*/0,
+                              /*history=*/1024, AmaxAlgorithm::Max, /*epsilon=*/FloatAttr(),
+                              /*power_of_two=*/false);
+  Layers layers;
+  DenseMap<StringAttr, Direction> weightDirections;
+  WalkResult walk = module.walk([&](GemmOp gemm) -> WalkResult {
+    StringAttr name = gemm.getLayerAttr();
+    RecipeAttr recipe = gemm.getRecipe().value_or(defaultRecipe);
+    if (llvm::is_contained(keepBf16, name.getValue()))
+      recipe = bf16;
+    Layer &layer = layers.try_emplace(name, Layer{recipe}).first->second;
+    if (layer.recipe != recipe)
+      return gemm.emitError() << "layer " << name << " has the recipes " << layer.recipe << " and "
+                              << recipe << "; give it one recipe, or use two names";
+    if (gemm.getRole() != GemmRole::Fprop)
+      return WalkResult::advance();
+    Direction direction = gemm.getRhsDirection();
+    if (weightDirections.try_emplace(name, direction).first->second != direction)
+      return gemm.emitError() << "layer " << name
+                              << " sums over both dimensions of its weight; use two names";
+    layer.hasColumnwiseWeight = direction == Direction::Columnwise;
+    return WalkResult::advance();
+  });
+  if (walk.wasInterrupted())
+    return failure();
+  for (const std::string &name : keepBf16)
+    if (failed(verifyKnown(module, layers, name)))
+      return failure();
+  return layers;
+}

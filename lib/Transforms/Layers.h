@@ -1,0 +1,37 @@
+// The dense layers of a program, with their recipes.
+
+#ifndef TE_LIB_TRANSFORMS_LAYERS_H
+#define TE_LIB_TRANSFORMS_LAYERS_H
+
+#include "dialects/te/Ops.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "llvm/ADT/MapVector.h"
+
+namespace mlir::te {
+
+/// The tensors that a layer quantizes, in the order of their slots.
+enum class LayerTensor { Input, Weight, GradOutput };
+
+/// What the GEMMs with one `layer` name have in common.
+struct Layer {
+  RecipeAttr recipe;
+  /// The weight is `[K, N]`, so that wgrad has the input on its left.
+  bool hasColumnwiseWeight = false;
+
+  bool isQuantized() const { return recipe.getKind() != RecipeKind::Bf16; }
+  bool isDelayed() const { return recipe.getKind() == RecipeKind::Delayed; }
+
+  /// What the left and right operands of a GEMM of this layer are.
+  std::pair<LayerTensor, LayerTensor> getOperands(GemmRole role) const;
+  FloatType getFormat(LayerTensor tensor) const;
+};
+
+using Layers = llvm::MapVector<StringAttr, Layer>;
+
+/// A layer follows `keepBf16`, else the recipe on its GEMMs, else `defaultRecipe`.
+FailureOr<Layers> collectLayers(ModuleOp module, RecipeAttr defaultRecipe,
+                                ArrayRef<std::string> keepBf16);
+
+} // namespace mlir::te
+
+#endif // TE_LIB_TRANSFORMS_LAYERS_H

@@ -1,1 +1,0 @@
-#include "te/Transforms/Passes.h"

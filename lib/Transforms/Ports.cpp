@@ -1,0 +1,66 @@
+#include "lib/Transforms/Ports.h"
+
+#include "mlir/IR/Builders.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+/// Signature edits fail only for function types that cannot hold the result; func.func's can.
+static void expectSuccess([[maybe_unused]] LogicalResult result) { assert(succeeded(result)); }
+
+func::FuncOp te::createEntry(ModuleOp module, StringRef name, Location loc) {
+  auto builder = OpBuilder::atBlockEnd(module.getBody());
+  auto entry = func::FuncOp::create(builder, loc, name, builder.getFunctionType({}, {}));
+  builder.setInsertionPointToStart(entry.addEntryBlock());
+  func::ReturnOp::create(builder, loc);
+  return entry;
+}
+
+void te::pinPortNames(func::FuncOp entry) {
+  for (unsigned index : llvm::seq(entry.getNumArguments()))
+    entry.setArgAttr(index, kNameAttr, getArgumentPort(entry, index).name);
+  for (unsigned index : llvm::seq(entry.getNumResults()))
+    entry.setResultAttr(index, kNameAttr, getResultPort(entry, index).name);
+}
+
+Port te::getPort(BlockArgument argument) {
+  return getArgumentPort(cast<func::FuncOp>(argument.getOwner()->getParentOp()),
+                         argument.getArgNumber());
+}
+
+BlockArgument te::addArgument(func::FuncOp entry, Type type, DictionaryAttr attrs) {
+  expectSuccess(entry.insertArgument(entry.getNumArguments(), type, attrs, entry.getLoc()));
+  return entry.getArguments().back();
+}
+
+BlockArgument te::addArgument(func::FuncOp entry, Type type, const Twine &name, Role role) {
+  return addArgument(entry, type, getPortAttrs(StringAttr::get(entry.getContext(), name), role));
+}
+
+void te::addResult(func::FuncOp entry, Value value, const Twine &name, Role role) {
+  unsigned index = entry.getNumResults();
+  expectSuccess(entry.insertResult(index, value.getType(),
+                                   getPortAttrs(StringAttr::get(entry.getContext(), name), role)));
+  entry.front().getTerminator()->insertOperands(index, value);
+}
+
+void te::eraseArguments(func::FuncOp entry, function_ref<bool(BlockArgument)> shouldErase) {
+  BitVector erased;
+  for (BlockArgument argument : entry.getArguments())
+    erased.push_back(shouldErase(argument));
+  expectSuccess(entry.eraseArguments(erased));
+}
+
+void te::eraseSavedResults(func::FuncOp entry) {
+  BitVector erased;
+  for (unsigned index : llvm::seq(entry.getNumResults()))
+    erased.push_back(getResultPort(entry, index).role == Role::Saved);
+  entry.front().getTerminator()->eraseOperands(erased);
+  expectSuccess(entry.eraseResults(erased));
+}
+
+void te::eraseDeadOps(func::FuncOp entry) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(entry.front())))
+    if (isOpTriviallyDead(&op))
+      op.erase();
+}
