@@ -1,3 +1,4 @@
+add_subdirectory(Target)
 add_subdirectory(Transforms)
 add_subdirectory(Interpreter)
 add_subdirectory(Import)

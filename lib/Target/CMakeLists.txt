@@ -1,0 +1,1 @@
+te_library(TeTarget SOURCES Target.cpp LINK MLIRIR)
