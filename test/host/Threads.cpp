@@ -1,0 +1,165 @@
+// The threads of a block, as fibers.
+
+#include "Simulator.h"
+
+#include <boost/context/fiber.hpp>
+#include <boost/context/protected_fixedsize_stack.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+using namespace te::host;
+
+namespace {
+
+/// Unoptimized and instrumented frames are large, but only the pages that are used cost anything.
+constexpr size_t kStackBytes = size_t{512} * 1024;
+
+enum class Stop : unsigned char { Finished, Barrier, Shuffle };
+
+struct Thread {
+  /// The thread while it is stopped, and the scheduler while it runs.
+  boost::context::fiber other;
+  Stop stop = Stop::Finished;
+  Site site;
+  unsigned offered = 0;
+
+  void suspend(Stop reason, Site where) {
+    stop = reason;
+    site = where;
+    other = std::move(other).resume();
+  }
+
+  bool isStoppedWith(const Thread &thread) const {
+    return stop == thread.stop && site.line == thread.site.line && site.file == thread.site.file;
+  }
+
+  std::string describe() const {
+    if (stop == Stop::Finished)
+      return "has finished";
+    return std::string("waits at the ") + (stop == Stop::Barrier ? "barrier" : "shuffle") + " at " +
+           site.file + ":" + std::to_string(site.line);
+  }
+};
+
+class Scheduler {
+public:
+  void launch(const Kernel &newKernel, Grid grid, const Argument *newArguments) {
+    kernel = &newKernel;
+    arguments = newArguments;
+    if (grid.threads <= 0 || grid.threads % kWarpSize != 0 || grid.threads > int(threads.size()))
+      fail(std::to_string(grid.threads) + " threads are not 1 to 32 whole warps");
+    for (; started < grid.threads; ++started)
+      start(threads[started]);
+
+    // A new allocation, so that AddressSanitizer fences exactly the declared size.
+    shared = std::vector<unsigned char>(grid.sharedBytes);
+    std::vector<unsigned> blocks(grid.blocks);
+    std::iota(blocks.begin(), blocks.end(), 0U);
+    std::ranges::shuffle(blocks, random);
+    for (unsigned next : blocks) {
+      block = next;
+      runBlock(grid.threads);
+    }
+  }
+
+  Thread &getThread() { return threads[current]; }
+
+  int current = 0;
+  unsigned block = 0;
+  std::vector<unsigned char> shared;
+  /// Of the one warp that is running.
+  std::array<unsigned, kWarpSize> exchanged{};
+
+private:
+  /// A fiber serves the same thread of every block of every launch.
+  void start(Thread &thread) {
+    auto serve = [this, &thread](boost::context::fiber &&scheduler) -> boost::context::fiber {
+      thread.other = std::move(scheduler);
+      for (;;) {
+        kernel->run(arguments);
+        thread.suspend(Stop::Finished, {});
+      }
+    };
+    thread.other = {std::allocator_arg, boost::context::protected_fixedsize_stack(kStackBytes),
+                    serve};
+  }
+
+  void runBlock(int count) {
+    std::ranges::fill(shared, 0xFF);
+    std::vector<int> warps(count / kWarpSize);
+    std::iota(warps.begin(), warps.end(), 0);
+    do {
+      std::ranges::shuffle(warps, random);
+      for (int warp : warps)
+        runWarp(warp * kWarpSize);
+      requireTogether(0, count);
+    } while (threads[0].stop == Stop::Barrier);
+  }
+
+  /// Until its lanes finish or reach a barrier.
+  void runWarp(int first) {
+    do {
+      int order = int(random() % kWarpSize);
+      for (int turn = 0; turn < kWarpSize; ++turn) {
+        current = first + (turn ^ order);
+        Thread &thread = getThread();
+        boost::context::fiber fiber = std::move(thread.other);
+        thread.other = std::move(fiber).resume();
+      }
+      requireTogether(first, first + kWarpSize);
+      for (int lane = 0; lane < kWarpSize; ++lane)
+        exchanged[lane] = threads[first + lane].offered;
+    } while (threads[first].stop == Stop::Shuffle);
+  }
+
+  void requireTogether(int begin, int end) const {
+    for (int index = begin + 1; index < end; ++index)
+      if (!threads[index].isStoppedWith(threads[begin]))
+        fail("in block " + std::to_string(block) + ", thread " + std::to_string(begin) + " " +
+             threads[begin].describe() + ", but thread " + std::to_string(index) + " " +
+             threads[index].describe());
+  }
+
+  /// Stopped threads cannot be unwound, so there is no returning to the caller.
+  [[noreturn]] void fail(const std::string &message) const {
+    std::fprintf(stderr, "error: kernel %s: %s\n", kernel->name, message.c_str());
+    std::_Exit(EXIT_FAILURE);
+  }
+
+  const Kernel *kernel = nullptr;
+  const Argument *arguments = nullptr;
+  std::array<Thread, 1024> threads;
+  int started = 0;
+  /// With its default seed, so that a failure repeats.
+  std::minstd_rand random;
+};
+
+/// Never destroyed: that would unwind each fiber with an exception, on a stack that
+/// AddressSanitizer does not know.
+Scheduler &scheduler = *new Scheduler;
+
+} // namespace
+
+void te::host::launch(const Kernel &kernel, Grid grid, const Argument *arguments) {
+  scheduler.launch(kernel, grid, arguments);
+}
+
+int te::host::getThreadIndex() { return scheduler.current; }
+unsigned te::host::getBlockIndex() { return scheduler.block; }
+unsigned char *te::host::getSharedMemory() { return scheduler.shared.data(); }
+
+void te::host::waitForBlock(Site site) { scheduler.getThread().suspend(Stop::Barrier, site); }
+
+const unsigned *te::host::exchangeInWarp(unsigned value, Site site) {
+  Thread &thread = scheduler.getThread();
+  thread.offered = value;
+  thread.suspend(Stop::Shuffle, site);
+  return scheduler.exchanged.data();
+}

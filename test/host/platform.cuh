@@ -1,0 +1,95 @@
+// The device library's platform.cuh, for a CPU. Each function here is the twin of one there.
+
+#pragma once
+
+#include "Simulator.h"
+
+#define TE_DEVICE inline
+#define TE_CONSTANT const
+#define TE_UNROLL
+#define TE_NO_UNROLL
+#define TE_KERNEL(threads, occupancy) static void
+#define TE_HAS_FP8_CONVERSION (TE_HOST_ARCH >= 89)
+
+// Declared by hand, because <cmath> would take longer to compile than most kernels.
+extern "C" {
+float erff(float) noexcept;
+float expf(float) noexcept;
+float fabsf(float) noexcept;
+float fmaf(float, float, float) noexcept;
+float fmaxf(float, float) noexcept;
+float fminf(float, float) noexcept;
+float logf(float) noexcept;
+float rintf(float) noexcept;
+float tanhf(float) noexcept;
+}
+
+namespace te {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+
+inline int thread_index() { return host::getThreadIndex(); }
+inline u32 block_index() { return host::getBlockIndex(); }
+inline u8 *shared_memory() { return host::getSharedMemory(); }
+
+inline void sync_block(host::Site site = {}) { host::waitForBlock(site); }
+
+inline u32 to_bits(float value) { return __builtin_bit_cast(u32, value); }
+inline float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+
+inline float shuffle(float value, int lane, host::Site site = {}) {
+  return from_bits(host::exchangeInWarp(to_bits(value), site)[lane & (host::kWarpSize - 1)]);
+}
+
+inline float shuffle_xor(float value, int mask, host::Site site = {}) {
+  return shuffle(value, thread_index() ^ mask, site);
+}
+
+inline u32 warp_max(u32 value, host::Site site = {}) {
+  const u32 *values = host::exchangeInWarp(value, site);
+  for (int lane = 0; lane < host::kWarpSize; ++lane)
+    value = values[lane] > value ? values[lane] : value;
+  return value;
+}
+
+// One thread runs at a time.
+inline void atomic_max(u32 *target, u32 value) { *target = value > *target ? value : *target; }
+
+inline void prefetch_to_l2(const void *) {}
+
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u64 bytes = u64(high) << 32 | low;
+  u32 result = 0;
+  for (int index = 0; index < 4; ++index)
+    result |= u32(bytes >> 8 * (selector >> 4 * index & 7) & 0xFF) << 8 * index;
+  return result;
+}
+
+inline float fast_exp2(float x) { return host::approximateExp2(x); }
+inline float fast_reciprocal(float x) { return host::approximateReciprocal(x); }
+inline float fast_sin(float x) { return host::approximateSin(x); }
+inline float fast_cos(float x) { return host::approximateCos(x); }
+inline float reciprocal_root(float x) { return host::approximateReciprocalRoot(x); }
+
+inline u32 pack_bf16(float low, float high) {
+  return host::packPair(host::Format::BF16, low, high);
+}
+inline u32 pack_f16(float low, float high) { return host::packPair(host::Format::F16, low, high); }
+inline float unpack_f16(u16 bits) { return host::decodeF16(bits); }
+
+#if TE_HAS_FP8_CONVERSION
+inline u16 pack_e4m3(float low, float high) {
+  return u16(host::packPair(host::Format::E4M3, low, high));
+}
+
+inline u16 pack_e5m2(float low, float high) {
+  return u16(host::packPair(host::Format::E5M2, low, high));
+}
+#endif
+
+} // namespace te
