@@ -2,6 +2,8 @@ te_tablegen(TeKernelPassesGen ${PROJECT_SOURCE_DIR}/include/te/Kernel/Passes.td
   Passes.h.inc "-gen-pass-decls -name Kernel")
 
 te_library(TeKernelPasses
-  SOURCES Placeholder.cpp
-  LINK TeKernelDialect MLIRPass MLIRTransforms
+  SOURCES Activations.cpp BatchKernels.cpp CallBuilder.cpp Evaluator.cpp FormKernels.cpp
+          Formulas.cpp Fusion.cpp Outliner.cpp Overrides.cpp Partition.cpp Pipeline.cpp
+          Schedule.cpp ScheduleKernels.cpp Tile.cpp TileOps.cpp
+  LINK TeKernelDialect TeTarget MLIRPass MLIRTransforms
   DEPENDS TeKernelPassesGen)

@@ -1,0 +1,91 @@
+// Each activation and its derivative. A new one needs nothing else to fuse with every recipe.
+
+#include "Formulas.h"
+
+#include <numbers>
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+static Curve sigmoid(Tile x) {
+  Tile value = compute(Function::Sigmoid, {x});
+  return {value, value * (1.0f - value)};
+}
+
+/// x * sigmoid(u), where `stretch` is x times the derivative of u.
+static Curve timesSigmoid(Tile x, Tile u, Tile stretch) {
+  Curve factor = sigmoid(u);
+  return {x * factor.value, fma(stretch, factor.slope, factor.value)};
+}
+
+/// The tanh form, with 0.5 + 0.5 tanh(u) as sigmoid(2u): cheaper, and accurate in the left tail.
+static Curve gelu(Tile x) {
+  Tile square = x * x;
+  return timesSigmoid(x, x * fma(square, 2 * 0.03567741f, 2 * 0.79788456f),
+                      x * fma(square, 2 * 0.1070322243f, 2 * 0.79788456f));
+}
+
+static Curve erfGelu(Tile x) {
+  constexpr float kInverseRootTwo = std::numbers::sqrt2 / 2;
+  constexpr float kPeakDensity = std::numbers::inv_sqrtpi * std::numbers::sqrt2 / 2;
+  Tile below = fma(compute(Function::Erf, {x * kInverseRootTwo}), 0.5f, 0.5f);
+  Tile density = compute(Function::Exp, {x * x * -0.5f}) * kPeakDensity;
+  return {x * below, fma(x, density, below)};
+}
+
+static Curve swish(Tile x, float alpha) {
+  Tile u = x * alpha;
+  return timesSigmoid(x, u, u);
+}
+
+/// beta * tanh(x / beta).
+static Curve softCap(Tile x, float beta) {
+  Tile tanh = compute(Function::Tanh, {x * (1 / beta)});
+  return {tanh * beta, 1.0f - tanh * tanh};
+}
+
+Curve kernel::activate(Activation kind, ArrayRef<float> parameters, Tile x) {
+  switch (kind) {
+  case Activation::Gelu:
+  case Activation::Geglu:
+    return gelu(x);
+  case Activation::ErfGelu:
+  case Activation::ErfGeglu:
+    return erfGelu(x);
+  case Activation::Qgelu:
+  case Activation::Qgeglu:
+    return swish(x, 1.702f);
+  case Activation::Silu:
+  case Activation::Swiglu:
+    return timesSigmoid(x, x, x);
+  case Activation::Relu:
+  case Activation::Reglu:
+    return {max(x, 0.0f), ifGreater(x, 0.0f, 1.0f, 0.0f)};
+  case Activation::Srelu:
+  case Activation::Sreglu:
+    return {ifGreater(x, 0.0f, x * x, 0.0f), max(x * 2.0f, 0.0f)};
+  case Activation::Glu:
+    return sigmoid(x);
+  case Activation::ClampedSwiglu: {
+    float limit = parameters[0];
+    Curve inside = swish(min(x, limit), parameters[1]);
+    return {inside.value, ifGreater(x, limit, 0.0f, inside.slope)};
+  }
+  case Activation::SituGlu: {
+    Curve cap = softCap(x, parameters[0]), factor = sigmoid(x);
+    return {cap.value * factor.value, fma(cap.slope, factor.value, cap.value * factor.slope)};
+  }
+  }
+  llvm_unreachable("unknown activation");
+}
+
+Curve kernel::gate(Activation kind, ArrayRef<float> parameters, Tile x) {
+  if (kind == Activation::ClampedSwiglu) {
+    float limit = parameters[0];
+    return {max(min(x, limit), -limit) + parameters[2], ifGreater(abs(x), limit, 0.0f, 1.0f)};
+  }
+  if (kind == Activation::SituGlu)
+    return softCap(x, parameters[1]);
+  return {x, Tile()};
+}

@@ -1,0 +1,176 @@
+// te-batch-kernels: merges launches that are too small to be worth one of their own.
+
+#include "CallBuilder.h"
+#include "dialects/te/Signature.h"
+#include "te/Kernel/Passes.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_BATCHKERNELSPASS
+#include "te/Kernel/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+namespace {
+
+/// Kernels of one kind need similar registers and shared memory.
+enum class Kind : uint8_t { Tiles, Folds, Other };
+
+class Batcher {
+public:
+  Batcher(func::FuncOp entry, SymbolTable &symbols) : entry(entry), symbols(symbols) {}
+
+  void run() {
+    SmallVector<CallOp> hosts;
+    for (CallOp call : llvm::to_vector(entry.getOps<CallOp>())) {
+      Kind kind = getKind(call);
+      if (kind == Kind::Other)
+        continue;
+      // Moving anything else up would make activations live longer.
+      bool onWeights = llvm::all_of(call.getInputs(), [&](Value input) { return isWeight(input); });
+      if (onWeights)
+        weights.insert_range(call.getResults());
+      CallOp *host = llvm::find_if(hosts, [&](CallOp host) { return canJoin(call, host); });
+      if ((onWeights || kind == Kind::Folds) && host != hosts.end())
+        *host = join(call, *host);
+      else
+        hosts.push_back(call);
+    }
+  }
+
+private:
+  KernelOp getKernel(CallOp call) { return symbols.lookup<KernelOp>(call.getCallee()); }
+
+  Kind getKind(CallOp call) {
+    KernelOp kernel = getKernel(call);
+    auto sections = kernel.getOps<SectionOp>();
+    if (!kernel.isScheduled() || !kernel.getOps<RoutineOp>().empty() ||
+        !llvm::hasSingleElement(*SymbolTable::getSymbolUses(kernel, symbols.getOp())) ||
+        llvm::any_of(sections, [](SectionOp section) { return section.getSegment().has_value(); }))
+      return Kind::Other;
+    return (*sections.begin()).getScheduleAttr().getBand() == 0 ? Kind::Folds : Kind::Tiles;
+  }
+
+  /// Whether a value depends on no activation.
+  bool isWeight(Value value) {
+    auto argument = dyn_cast<BlockArgument>(getBeforeRaising(value));
+    if (!argument)
+      return weights.contains(value);
+    Port port = getArgumentPort(entry, argument.getArgNumber());
+    auto tensor = dyn_cast<RankedTensorType>(port.type);
+    return llvm::is_contained({Role::Parameter, Role::State, Role::Record}, port.role) ||
+           (tensor && tensor.getRank() == 0);
+  }
+
+  /// Whether all that `call` does with an input is to raise maxima in it, which commutes.
+  bool onlyRaises(CallOp call, unsigned input) {
+    Value buffer = CallArguments(call, getKernel(call)).inputs[input].front();
+    return llvm::is_contained(call.getTied(), input) &&
+           llvm::all_of(buffer.getUsers(), llvm::IsaPred<RaiseMaxOp>);
+  }
+
+  /// Follows a history back through the calls that only raised it, but not past `stop`.
+  Value getBeforeRaising(Value value, CallOp stop = {}) {
+    while (auto call = value.getDefiningOp<CallOp>()) {
+      int64_t input = call.getTied()[cast<OpResult>(value).getResultNumber()];
+      if (input == -1 || !value.hasOneUse() || !onlyRaises(call, input))
+        break;
+      value = call.getOperand(input);
+      if (call == stop)
+        break;
+    }
+    return value;
+  }
+
+  /// The input of `host` that holds the history which `call` goes on raising, if there is one.
+  Value getSharedHistory(CallOp call, unsigned input, CallOp host) {
+    if (!onlyRaises(call, input))
+      return {};
+    Value earlier = getBeforeRaising(call.getOperand(input), host);
+    return earlier != call.getOperand(input) && llvm::is_contained(host.getInputs(), earlier)
+               ? earlier
+               : Value();
+  }
+
+  bool canJoin(CallOp call, CallOp host) {
+    if (getKind(host) != getKind(call) ||
+        getKernel(host).getThreads() != getKernel(call).getThreads())
+      return false;
+    for (auto [index, input] : llvm::enumerate(call.getInputs())) {
+      if (getSharedHistory(call, index, host))
+        continue;
+      Operation *producer = input.getDefiningOp();
+      if (llvm::is_contained(call.getTied(), int64_t(index)) ||
+          (producer && !producer->isBeforeInBlock(host)))
+        return false;
+    }
+    return true;
+  }
+
+  /// Moves the sections of `call` into `merged`. `histories` replaces some of its inputs; their
+  /// results are then left to the host.
+  void absorb(CallBuilder &merged, CallOp call, ArrayRef<Value> histories) {
+    KernelOp kernel = getKernel(call);
+    CallArguments arguments(call, kernel);
+    for (auto [input, history, parts] : llvm::zip(call.getInputs(), histories, arguments.inputs))
+      for (auto [part, argument] : llvm::enumerate(parts))
+        Value(argument).replaceAllUsesWith(merged.read(history ? history : input, part));
+    for (auto [index, result] : llvm::enumerate(call.getResults())) {
+      if (int64_t input = call.getTied()[index]; input != -1) {
+        if (histories[input])
+          result.replaceAllUsesWith(call.getOperand(input));
+        else
+          merged.update(call.getOperand(input), result);
+        continue;
+      }
+      if (llvm::is_contained(call.getZeroed(), int64_t(index)))
+        merged.accumulate(result);
+      for (auto [part, argument] : llvm::enumerate(arguments.results[index]))
+        Value(argument).replaceAllUsesWith(merged.write(result, part));
+    }
+    merged.getBody()->getOperations().splice(merged.getBody()->end(),
+                                             kernel.getBody()->getOperations());
+    symbols.erase(kernel);
+  }
+
+  CallOp join(CallOp call, CallOp host) {
+    SmallVector<Value> histories;
+    for (unsigned input : llvm::seq(call.getNumOperands()))
+      histories.push_back(getSharedHistory(call, input, host));
+    CallBuilder merged(host.getLoc());
+    absorb(merged, host, SmallVector<Value>(host.getNumOperands()));
+    absorb(merged, call, histories);
+
+    OpBuilder builder(host);
+    SmallVector<Attribute> fused(host.getFused().getValue());
+    llvm::append_range(fused, call.getFused());
+    CallOp joined = merged.finish(builder, symbols, host.getCallee(), builder.getArrayAttr(fused));
+    for (auto [original, result] : llvm::zip(merged.getOriginals(), joined.getResults())) {
+      original.replaceAllUsesWith(result);
+      if (weights.erase(original))
+        weights.insert(result);
+    }
+    for (CallOp old : {call, host}) {
+      for (Value result : old.getResults())
+        weights.erase(result);
+      old.erase();
+    }
+    return joined;
+  }
+
+  func::FuncOp entry;
+  SymbolTable &symbols;
+  DenseSet<Value> weights;
+};
+
+struct BatchKernels : te::impl::BatchKernelsPassBase<BatchKernels> {
+  void runOnOperation() override {
+    SymbolTable symbols(getOperation());
+    for (auto entry : llvm::to_vector(getOperation().getOps<func::FuncOp>()))
+      Batcher(entry, symbols).run();
+  }
+};
+
+} // namespace

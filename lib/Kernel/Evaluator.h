@@ -1,0 +1,60 @@
+// Decomposes te ops into tile primitives, on demand, for one rectangle of their results.
+
+#ifndef TE_LIB_KERNEL_EVALUATOR_H
+#define TE_LIB_KERNEL_EVALUATOR_H
+
+#include "CallBuilder.h"
+#include "Formulas.h"
+#include "Fusion.h"
+
+namespace mlir::te::kernel {
+
+/// Where a section's first row and column lie in a matrix.
+struct Corner {
+  int64_t row = 0, column = 0;
+};
+
+class Evaluator {
+public:
+  Evaluator(SectionOp section, CallBuilder &call, IsFused isFused)
+      : builder(OpBuilder::atBlockEnd(section.getBody())), call(call), isFused(isFused) {}
+
+  OpBuilder &getBuilder() { return builder; }
+
+  /// The first result of `op`, before it is rounded to its type.
+  Tile getUnrounded(Operation *op, Corner corner);
+
+  /// Computed and rounded, or loaded.
+  Tile getOperand(OpOperand &operand, Corner corner = {});
+
+  NormGradients getNormGradients(NormGradOp op, Corner corner);
+
+private:
+  Tile load(Value value, int64_t offset, int64_t rowStride, int64_t columnStride,
+            bool periodic = false, unsigned part = 0);
+  Tile loadGamma(Value gamma, bool zeroCentered);
+
+  Tile evaluate(ZerosOp op, Corner corner);
+  Tile evaluate(ReadScaleOp op, Corner corner);
+  Tile evaluate(ComputeScaleOp op, Corner corner);
+  Tile evaluate(ConvertOp op, Corner corner);
+  Tile evaluate(CopyOp op, Corner corner);
+  Tile evaluate(ConcatOp op, Corner corner);
+  Tile evaluate(DequantizeOp op, Corner corner);
+  Tile evaluate(AddOp op, Corner corner);
+  Tile evaluate(DropoutOp op, Corner corner);
+  Tile evaluate(RopeOp op, Corner corner);
+  Tile evaluate(NormOp op, Corner corner);
+  Tile evaluate(NormGradOp op, Corner corner);
+  Tile evaluate(ActivationOp op, Corner corner);
+  Tile evaluate(ActivationGradOp op, Corner corner);
+
+  OpBuilder builder;
+  CallBuilder &call;
+  IsFused isFused;
+  DenseMap<std::tuple<Operation *, int64_t, int64_t>, Tile> known;
+};
+
+} // namespace mlir::te::kernel
+
+#endif // TE_LIB_KERNEL_EVALUATOR_H

@@ -1,0 +1,214 @@
+// te-form-kernels: replaces tile ops by calls, and puts each call where it is first needed.
+
+#include "Outliner.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/Transforms/CSE.h"
+#include "te/Kernel/Passes.h"
+#include "llvm/ADT/StringExtras.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_FORMKERNELSPASS
+#include "te/Kernel/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+static void eraseDeadOps(Block &block) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
+    if (isOpTriviallyDead(&op))
+      op.erase();
+}
+
+namespace {
+
+class KernelFormer {
+public:
+  KernelFormer(func::FuncOp entry, SymbolTable &symbols, const ProgramDims &dims,
+               const Target &target)
+      : entry(entry), block(entry.front()), symbols(symbols), dims(dims), target(target) {}
+
+  void run() {
+    eraseDeadOps(block);
+    Fusion fusion(block, target);
+    for (const Group &group : fusion.getGroups())
+      formTileKernel(fusion, group);
+    for (Operation &op : llvm::make_early_inc_range(block))
+      if (isa<TransposeOp, UpdateScaleOp>(op))
+        formRoutine(&op);
+
+    for (auto [original, result] : replacements)
+      original.replaceAllUsesWith(result);
+    for (Operation &op : block)
+      if (isTileOp(&op) || isa<TransposeOp, UpdateScaleOp>(op))
+        op.dropAllReferences();
+    for (Operation &op : llvm::make_early_inc_range(block))
+      if (isTileOp(&op) || isa<TransposeOp, UpdateScaleOp>(op))
+        op.erase();
+    eraseDeadOps(block);
+  }
+
+private:
+  void formTileKernel(const Fusion &fusion, const Group &group) {
+    SmallVector<Operation *> ops(group.repeated.getArrayRef());
+    llvm::erase_if(ops, [&](Operation *op) { return fusion.isStored(op->getResult(0)); });
+    llvm::append_range(ops, group.members);
+    llvm::sort(ops, [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+
+    CallBuilder call(ops.front()->getLoc());
+    // Kernels hand a history on in the order in which they are formed.
+    auto getHistory = [&](RecordAmaxOp record) {
+      Value last = getLastHistory(record), latest = replacements.lookup(last);
+      return call.update(latest ? latest : getFirstHistory(record), last);
+    };
+    outlineGroup(fusion, group, dims, target, getHistory, call);
+    if (!call.getBody()->empty())
+      finish(call, ops);
+  }
+
+  void formRoutine(Operation *op) {
+    CallBuilder call(op->getLoc());
+    OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
+    if (auto transpose = dyn_cast<TransposeOp>(op))
+      addTranspose(builder, call, transpose);
+    else
+      addUpdate(builder, call, cast<UpdateScaleOp>(op));
+    finish(call, op);
+  }
+
+  AffineMap getMap(ArrayRef<AffineExpr> sizes) {
+    return AffineMap::get(0, dims.getDims().size(), sizes, entry.getContext());
+  }
+
+  void addTranspose(OpBuilder &builder, CallBuilder &call, TransposeOp op) {
+    constexpr int64_t kThreads = 256;
+    Placement input(op.getInput());
+    Shape shape = getShape(op.getInput().getType());
+    auto sizes = llvm::map_to_vector(shape, [&](Dim dim) { return dims.getElements(dim); });
+    ArrayAttr parameters = builder.getArrayAttr(
+        {builder.getI64IntegerAttr(kThreads), builder.getI64IntegerAttr(input.offset),
+         builder.getI64IntegerAttr(input.rowStride), op.getPermutationAttr()});
+    Value source = call.read(input.source);
+    RoutineOp::create(builder, op.getLoc(), "permute", parameters, {source, call.write(op)},
+                      getMap(sizes), getMap(dims.getElements(shape).ceilDiv(kThreads)), kThreads,
+                      2 * getStorage(op.getType()).front().bytes, nullptr);
+  }
+
+  void addUpdate(OpBuilder &builder, CallBuilder &call, UpdateScaleOp op) {
+    Type history = op.getHistory().getType();
+    ArrayAttr parameters =
+        builder.getArrayAttr({builder.getBoolAttr(op.getAlgorithm() == AmaxAlgorithm::MostRecent),
+                              builder.getI64IntegerAttr(getColumns(history)), op.getLimitsAttr()});
+    Value scales = call.update(op.getScales(), op.getNewScales());
+    RoutineOp::create(builder, op.getLoc(), "update_scale", parameters,
+                      {scales, call.update(op.getHistory(), op.getNewHistory())}, getMap({}),
+                      getMap(dims.getElements(getRowShape(history))), /*threads=*/32,
+                      2 * getStorage(history).front().bytes, nullptr);
+  }
+
+  /// Names the kernel after its entry point and the ops that tell it from others.
+  std::string getName(ArrayRef<Operation *> ops) {
+    SetVector<std::string, SmallVector<std::string>, std::set<std::string>> words;
+    for (Operation *op : ops)
+      if (!isRepeatable(op) && !isa<ConvertOp, ConcatOp, RecordAmaxOp>(op))
+        words.insert(getShortName(op));
+    if (words.empty())
+      words.insert(getShortName(ops.back()));
+    std::string name = (entry.getName() + "_" + llvm::join(words, "_")).str();
+    std::ranges::replace_if(name, [](char c) { return !llvm::isAlnum(c); }, '_');
+    return llvm::isDigit(name.front()) ? "_" + name : name;
+  }
+
+  void finish(CallBuilder &call, ArrayRef<Operation *> ops) {
+    OpBuilder builder(ops.back());
+    SmallVector<Attribute> fused;
+    for (Operation *op : ops)
+      fused.push_back(builder.getStringAttr(getShortName(op)));
+    CallOp op = call.finish(builder, symbols, getName(ops), builder.getArrayAttr(fused));
+    for (auto [original, result] : llvm::zip(call.getOriginals(), op.getResults()))
+      replacements[original] = result;
+  }
+
+  func::FuncOp entry;
+  Block &block;
+  SymbolTable &symbols;
+  const ProgramDims &dims;
+  const Target &target;
+  llvm::MapVector<Value, Value> replacements;
+};
+
+/// Sorts a block so that library calls keep their order where they can, and a kernel runs just
+/// before the first op that needs it, when its results are most likely to stay in cache.
+class Sequencer {
+public:
+  LogicalResult run(Block &block) {
+    for (Operation *op : llvm::to_vector(llvm::make_pointer_range(block)))
+      if (!waitsForAUser(op) && failed(place(op)))
+        return failure();
+    return success();
+  }
+
+private:
+  static bool waitsForAUser(Operation *op) {
+    return isView(op) || (isa<CallOp>(op) && llvm::any_of(op->getUsers(), [](Operation *user) {
+                            return !user->hasTrait<OpTrait::IsTerminator>();
+                          }));
+  }
+
+  LogicalResult place(Operation *op) {
+    if (placed.contains(op))
+      return success();
+    if (!started.insert(op).second)
+      return op->emitError("state is read after it has been updated in place; read it first");
+    SmallVector<Operation *> before;
+    for (Value operand : op->getOperands())
+      before.push_back(operand.getDefiningOp());
+    if (auto call = dyn_cast<CallOp>(op))
+      for (int64_t input : call.getTied())
+        if (input != -1)
+          llvm::append_range(before, call.getOperand(input).getUsers());
+    for (Operation *other : before)
+      if (other && other != op && failed(place(other)))
+        return failure();
+    op->moveBefore(op->getBlock(), op->getBlock()->end());
+    placed.insert(op);
+    return success();
+  }
+
+  DenseSet<Operation *> started, placed;
+};
+
+struct FormKernels : te::impl::FormKernelsPassBase<FormKernels> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FailureOr<Target> found = findTarget(target, module);
+    if (failed(found))
+      return signalPassFailure();
+    SymbolTable symbols(module);
+    ProgramDims dims(module);
+    for (auto entry : llvm::to_vector(module.getOps<func::FuncOp>())) {
+      if (!entry.getBody().hasOneBlock()) {
+        entry.emitOpError("needs a body of one block");
+        return signalPassFailure();
+      }
+      KernelFormer(entry, symbols, dims, *found).run();
+      if (failed(Sequencer().run(entry.front())))
+        return signalPassFailure();
+    }
+
+    IRRewriter rewriter(&getContext());
+    DominanceInfo dominance;
+    for (auto kernel : module.getOps<KernelOp>()) {
+      eliminateCommonSubExpressions(rewriter, dominance, kernel);
+      for (SectionOp section : kernel.getOps<SectionOp>())
+        eraseDeadOps(*section.getBody());
+    }
+  }
+};
+
+} // namespace

@@ -1,0 +1,60 @@
+// Decides which tile ops share a kernel, and which values go through memory.
+
+#ifndef TE_LIB_KERNEL_FUSION_H
+#define TE_LIB_KERNEL_FUSION_H
+
+#include "Partition.h"
+#include "te/Target/Target.h"
+#include "llvm/ADT/SetVector.h"
+
+namespace mlir::te::kernel {
+
+/// The ops of one kernel.
+struct Group {
+  /// The kernel gives those of their results that are stored.
+  SetVector<Operation *> members;
+  /// Members of earlier groups that this one computes again.
+  SetVector<Operation *> repeated;
+};
+
+/// Each op gets a stage: the number of times that its inputs have had to wait for a whole tensor,
+/// from a library call or a reduction. Ops of one stage fuse if they touch a common matrix.
+class Fusion {
+public:
+  /// `block` has no dead ops.
+  Fusion(Block &block, const Target &target);
+
+  /// A group depends only on groups before it.
+  ArrayRef<Group> getGroups() const { return groups; }
+
+  bool isStored(Value value) const { return stored.contains(value); }
+
+  /// Whether `group` computes an operand of one of its ops, rather than loading it.
+  bool isFused(const Group &group, OpOperand &operand) const;
+
+private:
+  void assignStage(Operation *op);
+  int64_t getEarliestStage(OpOperand &operand) const;
+  bool staysInRegisters(OpOperand &operand) const;
+  bool fitsSharedMemory(Operation *op, const Partition &partition) const;
+  void formGroups(Block &block);
+  void findStoredValues(Block &block);
+  void repeatOrStore(QuantizeOp quantize);
+  void placeStoredRepeatables(Block &block);
+
+  Target target;
+  Partitioner partitioner;
+  DenseMap<Operation *, int64_t> stages;
+  DenseMap<Operation *, size_t> groupIndices;
+  SmallVector<Group> groups;
+  DenseSet<Value> stored;
+};
+
+/// Recording commutes, so a run of te.record_amax ops whose histories in between nothing else sees
+/// may go in any order. These give the history before such a run, and the one after it.
+Value getFirstHistory(RecordAmaxOp record);
+Value getLastHistory(RecordAmaxOp record);
+
+} // namespace mlir::te::kernel
+
+#endif // TE_LIB_KERNEL_FUSION_H

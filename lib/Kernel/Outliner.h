@@ -1,0 +1,20 @@
+// Writes the sections of one group's kernel.
+
+#ifndef TE_LIB_KERNEL_OUTLINER_H
+#define TE_LIB_KERNEL_OUTLINER_H
+
+#include "CallBuilder.h"
+#include "Fusion.h"
+
+namespace mlir::te::kernel {
+
+/// Gives the buffer that a te.record_amax is to raise.
+using GetHistory = function_ref<Value(RecordAmaxOp)>;
+
+/// Adds to `call` the sections that store the group's stored values and record its amaxes.
+void outlineGroup(const Fusion &fusion, const Group &group, const ProgramDims &dims,
+                  const Target &target, GetHistory getHistory, CallBuilder &call);
+
+} // namespace mlir::te::kernel
+
+#endif // TE_LIB_KERNEL_OUTLINER_H

@@ -1,0 +1,132 @@
+#include "Partition.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+using MaybePartition = std::optional<Partition>;
+
+static Partition whole(int64_t columns, int64_t segment = 0) { return {{{0, columns, segment}}}; }
+
+/// The columns from `begin` to `end`, counted from `begin`.
+static MaybePartition cutOut(const Partition &partition, int64_t begin, int64_t end) {
+  Partition part{{}, partition.rowCuts};
+  for (Partition::Span span : partition.spans) {
+    int64_t first = std::max(span.begin, begin), last = std::min(span.end, end);
+    if (first >= last)
+      continue;
+    if (span.segment && ((first - span.begin) % span.segment || (last - first) % span.segment))
+      return std::nullopt;
+    part.spans.push_back({first - begin, last - begin, span.segment});
+  }
+  return part;
+}
+
+/// The coarsest partition that refines both.
+static MaybePartition overlay(const MaybePartition &a, const MaybePartition &b) {
+  if (!a || !b)
+    return std::nullopt;
+  Partition both{{}, a->rowCuts};
+  both.rowCuts.insert(b->rowCuts.begin(), b->rowCuts.end());
+  for (Partition::Span outer : a->spans) {
+    MaybePartition inside = cutOut(*b, outer.begin, outer.end);
+    if (!inside)
+      return std::nullopt;
+    for (Partition::Span span : inside->spans) {
+      if (outer.segment &&
+          (span.end % outer.segment || (span.segment && span.segment != outer.segment)))
+        return std::nullopt;
+      both.spans.push_back({outer.begin + span.begin, outer.begin + span.end,
+                            std::max(outer.segment, span.segment)});
+    }
+  }
+  return both;
+}
+
+static MaybePartition overlayHalves(const Partition &partition) {
+  int64_t half = partition.spans.back().end / 2;
+  return overlay(cutOut(partition, 0, half), cutOut(partition, half, 2 * half));
+}
+
+static Partition joinColumns(ArrayRef<Partition> parts) {
+  Partition joined;
+  for (const Partition &part : parts) {
+    int64_t offset = joined.spans.empty() ? 0 : joined.spans.back().end;
+    for (Partition::Span span : part.spans)
+      joined.spans.push_back({offset + span.begin, offset + span.end, span.segment});
+    joined.rowCuts.insert(part.rowCuts.begin(), part.rowCuts.end());
+  }
+  return joined;
+}
+
+static MaybePartition joinRows(ConcatOp concat, ArrayRef<Partition> parts) {
+  MaybePartition joined = whole(getColumns(concat.getType()));
+  int64_t row = 0;
+  for (auto [input, part] : llvm::zip(concat.getInputs(), parts)) {
+    Partition shifted{part.spans, {}};
+    if (row > 0)
+      shifted.rowCuts.insert(row);
+    for (int64_t cut : part.rowCuts)
+      shifted.rowCuts.insert(row + cut);
+    joined = overlay(joined, shifted);
+    row += getMaxElements(getRowShape(input.getType()));
+  }
+  return joined;
+}
+
+/// Each element of a sum over rows has to come from one section.
+static MaybePartition requireWholeSums(MaybePartition partition, Value sums) {
+  if (!partition || !partition->rowCuts.empty())
+    return std::nullopt;
+  bool wraps = getColumns(sums.getType()) != partition->spans.back().end;
+  return wraps && partition->spans.size() > 1 ? std::nullopt : partition;
+}
+
+MaybePartition Partitioner::of(Operation *op, IsFused isFused) {
+  if (auto found = known.find(op); found != known.end())
+    return found->second;
+  MaybePartition partition = derive(op, isFused);
+  if (partition)
+    known[op] = *partition;
+  return partition;
+}
+
+MaybePartition Partitioner::derive(Operation *op, IsFused isFused) {
+  SmallVector<Partition> inputs;
+  for (OpOperand &operand : op->getOpOperands()) {
+    if (!isMatrixOperand(operand))
+      continue;
+    MaybePartition input = isFused(operand)
+                               ? of(skipReshapes(operand.get()).getDefiningOp(), isFused)
+                               : whole(Matrix(operand.get().getType()).columns);
+    if (!input)
+      return std::nullopt;
+    inputs.push_back(*input);
+  }
+  if (inputs.empty())
+    return whole(Matrix(op->getResultTypes().front()).columns);
+
+  if (auto concat = dyn_cast<ConcatOp>(op))
+    return int64_t(concat.getAxis()) + 1 == concat.getType().getRank() ? joinColumns(inputs)
+                                                                       : joinRows(concat, inputs);
+  if (auto activation = dyn_cast<ActivationOp>(op); activation && isGated(activation.getKind()))
+    return overlayHalves(inputs[0]);
+  if (auto grad = dyn_cast<ActivationGradOp>(op); grad && isGated(grad.getKind())) {
+    MaybePartition half = overlay(inputs[0], overlayHalves(inputs[1]));
+    return half ? MaybePartition(joinColumns({*half, *half})) : std::nullopt;
+  }
+
+  MaybePartition partition = overlay(inputs.front(), inputs.back());
+  int64_t columns = inputs.front().spans.back().end;
+  if (auto rope = dyn_cast<RopeOp>(op))
+    return overlay(partition, whole(columns, rope.getHeadDim()));
+  if (auto norm = dyn_cast<NormOp>(op))
+    return overlay(partition, whole(columns, getColumns(norm.getGamma().getType())));
+  if (auto grad = dyn_cast<NormGradOp>(op))
+    return requireWholeSums(
+        overlay(partition, whole(columns, getColumns(grad.getGamma().getType()))),
+        grad.getGammaGrad());
+  if (auto sum = dyn_cast<ColumnSumOp>(op))
+    return requireWholeSums(partition, sum);
+  return partition;
+}

@@ -1,0 +1,45 @@
+// Chooses schedules. The figures behind the choices are in docs/performance.md.
+
+#ifndef TE_LIB_KERNEL_SCHEDULE_H
+#define TE_LIB_KERNEL_SCHEDULE_H
+
+#include "dialects/kernel/Ops.h"
+#include "te/Target/Target.h"
+
+namespace mlir::te::kernel {
+
+/// Settings that replace the scheduler's own. They are still rounded to what is legal.
+struct Preferences {
+  std::optional<int64_t> threads, width, band, rows, prefetch, occupancy, reversed;
+};
+
+/// The `schedule` option of te-schedule-kernels.
+class Overrides {
+public:
+  static llvm::Expected<Overrides> parse(StringRef text);
+
+  Preferences getFor(StringRef kernelName) const;
+
+private:
+  struct Setting {
+    std::string pattern;
+    std::optional<int64_t> Preferences::*key;
+    int64_t value;
+  };
+
+  SmallVector<Setting> settings;
+};
+
+int64_t countTransposes(SectionOp section);
+
+/// Whether a block can hold enough rows of a segment to store them transposed that many times.
+bool canStage(int64_t segment, int64_t transposes, const Target &target);
+
+/// Gives a schedule to each section of `kernel` that has none. Sums over columns are left for the
+/// caller to make partial, unless the kernel only `folds` partial sums.
+LogicalResult scheduleKernel(KernelOp kernel, const ProgramDims &dims, const Target &target,
+                             const Preferences &preferences, bool folds);
+
+} // namespace mlir::te::kernel
+
+#endif // TE_LIB_KERNEL_SCHEDULE_H

@@ -1,0 +1,67 @@
+#include "TileOps.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+bool kernel::isTileOp(Operation *op) {
+  return isRepeatable(op) || isa<NormOp, NormGradOp, ActivationOp, ActivationGradOp, RopeOp, AddOp,
+                                 DropoutOp, ConvertOp, CopyOp, ConcatOp, QuantizeOp, DequantizeOp,
+                                 AmaxOp, ColumnSumOp, RecordAmaxOp>(op);
+}
+
+bool kernel::isView(Operation *op) { return isa<SliceOp, ReshapeOp>(op); }
+
+bool kernel::isRepeatable(Operation *op) { return isa<ZerosOp, ReadScaleOp, ComputeScaleOp>(op); }
+
+bool kernel::isMatrixOperand(OpOperand &operand) {
+  Operation *op = operand.getOwner();
+  unsigned index = operand.getOperandNumber();
+  if (!isTileOp(op) || isRepeatable(op) || isa<RecordAmaxOp>(op))
+    return false;
+  if (auto add = dyn_cast<AddOp>(op))
+    return getShape(operand.get().getType()) == getShape(add.getType());
+  if (isa<NormGradOp, ActivationGradOp>(op))
+    return index < 2;
+  return index == 0 || isa<ConcatOp>(op);
+}
+
+bool kernel::isStreamed(Value value) {
+  auto result = dyn_cast<OpResult>(value);
+  return result && result.getResultNumber() == 0 && isTileOp(result.getOwner()) &&
+         !isa<QuantizeOp, AmaxOp, ColumnSumOp, RecordAmaxOp>(result.getOwner());
+}
+
+Value kernel::skipReshapes(Value value) {
+  auto reshape = value.getDefiningOp<ReshapeOp>();
+  if (!reshape || getColumns(reshape.getInput().getType()) != getColumns(value.getType()))
+    return value;
+  return skipReshapes(reshape.getInput());
+}
+
+Matrix::Matrix(Type type) : rows(getShape(type)), columns(1) {
+  if (!rows.empty() && rows.back().isFixed())
+    columns = rows.pop_back_val().bound;
+}
+
+Placement::Placement(Value value) {
+  View view = resolveView(value);
+  source = view.source;
+  offset = view.offset;
+  rowStride = view.pitch;
+  columnStride = 1;
+  Shape shape = getShape(value.getType());
+  auto quantized = dyn_cast<QuantizedType>(value.getType());
+  if (quantized && quantized.isColumnwise())
+    std::swap(rowStride, columnStride);
+  else if (!shape.empty() && !shape.back().isFixed())
+    rowStride = 1;
+}
+
+std::string kernel::getShortName(Operation *op) {
+  if (auto activation = dyn_cast<ActivationOp>(op))
+    return stringifyActivation(activation.getKind()).str();
+  if (auto grad = dyn_cast<ActivationGradOp>(op))
+    return (stringifyActivation(grad.getKind()) + "_grad").str();
+  return op->getName().stripDialect().str();
+}

@@ -1,0 +1,52 @@
+// Which te ops become tile programs, and how their operands reach them.
+
+#ifndef TE_LIB_KERNEL_TILEOPS_H
+#define TE_LIB_KERNEL_TILEOPS_H
+
+#include "dialects/te/Ops.h"
+#include "dialects/te/Storage.h"
+
+namespace mlir::te::kernel {
+
+bool isTileOp(Operation *op);
+
+bool isView(Operation *op);
+
+/// So cheap that each kernel that needs the result computes it.
+bool isRepeatable(Operation *op);
+
+/// Whether the op takes the operand element by element, rather than as a vector, scalar or table.
+bool isMatrixOperand(OpOperand &operand);
+
+/// Whether a value can pass from op to op in registers. Reductions and codes cannot.
+bool isStreamed(Value value);
+
+/// Looks through reshapes that keep the columns, and so the matrix.
+Value skipReshapes(Value value);
+
+/// A value seen as a matrix. One whose last dimension varies is a single column.
+struct Matrix {
+  explicit Matrix(Type type);
+
+  Shape rows;
+  int64_t columns;
+};
+
+/// Where a matrix lies in memory: a View with a stride for each direction.
+struct Placement {
+  explicit Placement(Value value);
+
+  int64_t at(int64_t row, int64_t column) const {
+    return offset + row * rowStride + column * columnStride;
+  }
+
+  Value source;
+  int64_t offset, rowStride, columnStride;
+};
+
+/// What the op is called in kernel names and reports.
+std::string getShortName(Operation *op);
+
+} // namespace mlir::te::kernel
+
+#endif // TE_LIB_KERNEL_TILEOPS_H
