@@ -1,3 +1,5 @@
 te_library(TeDriver
-  SOURCES Registration.cpp
-  LINK TeAttentionPasses TeKernelDialect TeKernelPasses TePlanPasses TeTransforms)
+  SOURCES ArtifactWriter.cpp Compiler.cpp DescribePlan.cpp Diagnostics.cpp Files.cpp Flags.cpp
+          KernelCache.cpp Nvrtc.cpp Options.cpp Phases.cpp Registration.cpp Report.cpp Source.cpp
+  LINK TeAttentionPasses TeCuda TeCudaDriver TeImport TeKernelPasses TePlanPasses TeRuntimeCore
+       TeTransforms MLIRParser)

@@ -1,0 +1,1 @@
+te_executable(te-compile SOURCES main.cpp LINK TeDriver)

@@ -1,0 +1,1 @@
+te_executable(te-lsp-server SOURCES main.cpp LINK TeDriver MLIRLspServerLib)

@@ -1,0 +1,1 @@
+te_executable(te-translate SOURCES main.cpp LINK TeDriver)

@@ -16,8 +16,11 @@ namespace mlir::te {
 /// A single-threaded context with the project's dialects loaded.
 std::unique_ptr<MLIRContext> createContext();
 
-/// Parses MLIR, or imports a Hugging Face config.json: a buffer whose name ends in ".json" or whose
-/// text starts with a brace. It reads the options of OptionGroup::Config.
+/// Whether `source` is taken for a Hugging Face config.json: its name ends in ".json", or its text
+/// starts with a brace.
+bool isConfig(llvm::MemoryBufferRef source);
+
+/// Parses MLIR, or imports a config. It reads the options of OptionGroup::Config.
 llvm::Expected<OwningOpRef<ModuleOp>>
 parseSource(MLIRContext &context, llvm::MemoryBufferRef source, const CompileOptions &options);
 
@@ -41,6 +44,13 @@ llvm::Expected<Compilation> compile(ModuleOp module, const CompileOptions &optio
 
 /// As above, with NVRTC.
 llvm::Expected<Compilation> compile(ModuleOp module, const CompileOptions &options);
+
+/// As compile, without the training pipeline: the entry points are those that `module` has.
+llvm::Expected<Compilation> compileAsIs(ModuleOp module, const CompileOptions &options,
+                                        KernelCompiler &kernelCompiler);
+
+/// The CUDA C++ of each kernel in `module`, which must be scheduled.
+llvm::Expected<std::vector<KernelSource>> emitKernels(ModuleOp module);
 
 /// Replaces the file at `path` in one step: a failure leaves what was there.
 llvm::Error writeFile(StringRef path, StringRef contents);

@@ -14,6 +14,7 @@ struct CompileOptions {
   std::optional<int64_t> batch;
   std::optional<int64_t> seq;
   std::optional<double> dropout;
+  std::optional<int64_t> layer;
 
   // For the training pipeline.
   std::optional<RecipeKind> recipe;

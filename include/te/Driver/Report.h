@@ -18,6 +18,8 @@ struct LaunchReport {
   std::string label;
   /// "kernel", "zero", "gemm" or "attention".
   std::string kind;
+  /// The symbol that a kernel launch runs, as a profiler shows it. Equal kernels share one.
+  std::string symbol;
   std::vector<std::string> fusedOps;
   std::vector<std::string> inputTypes;
   std::vector<std::string> outputTypes;

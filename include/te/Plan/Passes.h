@@ -1,3 +1,5 @@
+// The passes before and after kernel generation: legalization for a target, and the plan.
+
 #ifndef TE_PLAN_PASSES_H
 #define TE_PLAN_PASSES_H
 

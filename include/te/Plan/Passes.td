@@ -3,4 +3,87 @@
 
 include "mlir/Pass/PassBase.td"
 
+defvar TargetOption = Option<"target", "target", "std::string", [{"sm_90a"}],
+                             "The GPU architecture">;
+
+def LegalizePass : Pass<"te-legalize", "::mlir::ModuleOp"> {
+  let summary = "Rewrites GEMMs, attention and results into what a target's libraries accept";
+  let description = [{
+    Expects a program whose recipe is applied. Afterwards:
+
+    - A weight gradient that was only cut into parts is one GEMM for each part.
+    - An FP8 GEMM that the target cannot run is a BF16 GEMM of the dequantized operands, with a
+      remark. This is the only change of rounding: the operands are rounded to BF16.
+    - A GEMM has element types that cuBLASLt takes. A bias that it cannot add is a `te.add`.
+    - The rows of a GEMM's matrices are padded to 16 bytes, and an FP8 GEMM's result to 16 columns.
+    - Every `te.slice` and `te.reshape` is a view, and those that a library reads are aligned.
+    - Each result has memory of its own, and only state that is returned under its own name is
+      updated in place. `te.copy` is inserted where that would not hold.
+
+    ```mlir
+    %y = te.scaled_gemm fprop %x, %w, %bias {layer = "fc"} : (...) -> tensor<8x20xbf16>
+    ```
+
+    becomes
+
+    ```mlir
+    %0 = te.scaled_gemm fprop %x, %w {layer = "fc"} : (...) -> tensor<8x32xf32>
+    %1 = te.slice %0 axis 1 from 0 : (tensor<8x32xf32>) -> tensor<8x20xf32>
+    %y = te.add %1, %bias : (tensor<8x20xf32>, tensor<20xbf16>) -> tensor<8x20xbf16>
+    ```
+  }];
+  let options = [TargetOption];
+  let dependentDialects = ["::mlir::te::TEDialect"];
+}
+
+def LowerToPlanPass : Pass<"te-lower-to-plan", "::mlir::ModuleOp"> {
+  let summary = "Gives each value a buffer and makes each op a command";
+  let description = [{
+    Expects entry points that hold only kernel calls, views, GEMMs and attention with its generic
+    kernels, and names any other op. Each becomes a declaration and a `te_plan.entry`. A returned
+    value is written straight into the caller's tensor or the saved arena. All that must start from
+    zero is cleared first, by one command for each arena. Attention that cuDNN can never run becomes
+    launches of its generic kernels, with a remark.
+
+    ```mlir
+    %y = te_kernel.call @norm(%x, %gamma) {...} : (...) -> tensor<64x768xbf16>
+    ```
+
+    becomes
+
+    ```mlir
+    %y = te_plan.buffer tensor "y" bytes 98304 : <bf16>
+    te_plan.launch "norm" @norm ins(%x, %gamma) outs(%y) : ...
+    ```
+  }];
+  let options = [TargetOption,
+                 Option<"deterministic", "deterministic", "bool", "false",
+                        "Ask cuDNN for an attention gradient that is the same in every run">];
+  let dependentDialects = ["::mlir::te::plan::PlanDialect"];
+}
+
+def MergeKernelsPass : Pass<"te-merge-kernels", "::mlir::ModuleOp"> {
+  let summary = "Keeps one of each set of equal kernels";
+  let description = [{
+    Expects a plan. Launches of kernels with equal bodies all run the first of them, and keep their
+    labels. Kernels that nothing launches are removed, so that none is compiled in vain.
+  }];
+}
+
+def PlanMemoryPass : Pass<"te-plan-memory", "::mlir::ModuleOp"> {
+  let summary = "Places buffers in the saved and workspace arenas";
+  let description = [{
+    Expects a plan. Saved values lie one after another, at the same offset in every entry. Workspace
+    buffers, library scratch among them, are placed largest first, each at the lowest offset that is
+    free for its whole life. Every entry starts from an empty workspace. The verifier of
+    `te_plan.entry` checks the outcome.
+
+    ```mlir
+    %0 = te_plan.buffer workspace bytes 1000 at 0 : <f32>     // commands 0 to 1
+    %1 = te_plan.buffer workspace bytes 600 at 1024 : <f32>   // commands 1 to 2
+    %2 = te_plan.buffer workspace bytes 800 at 0 : <f32>      // commands 2 to 3
+    ```
+  }];
+}
+
 #endif // TE_PLAN_PASSES_TD

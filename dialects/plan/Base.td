@@ -1,0 +1,27 @@
+#ifndef TE_PLAN_BASE_TD
+#define TE_PLAN_BASE_TD
+
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+
+def Plan_Dialect : Dialect {
+  let name = "te_plan";
+  let cppNamespace = "::mlir::te::plan";
+  let summary = "Buffers, launches and library calls";
+  let description = [{
+    The commands that the runtime replays, in order, on one stream. Each entry point stays behind
+    as a declaration that gives its signature. Sizes that vary are affine maps whose symbols are
+    the program's run-time dimensions.
+  }];
+  let dependentDialects = ["::mlir::te::kernel::KernelDialect"];
+}
+
+class Plan_Op<string mnemonic, list<Trait> traits = []> : Op<Plan_Dialect, mnemonic, traits>;
+
+def Plan_Space : I32EnumAttr<"Space", "where a buffer lies", [
+    I32EnumAttrCase<"Tensor", 0, "tensor">, I32EnumAttrCase<"Saved", 1, "saved">,
+    I32EnumAttrCase<"Workspace", 2, "workspace">]> {
+  let cppNamespace = "::mlir::te::plan";
+}
+
+#endif // TE_PLAN_BASE_TD

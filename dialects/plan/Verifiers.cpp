@@ -1,0 +1,176 @@
+#include "dialects/plan/Ops.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::plan;
+
+static bool shareBytes(BufferOp lhs, BufferOp rhs) {
+  if (lhs.getSpace() != rhs.getSpace())
+    return false;
+  if (lhs.getSpace() == Space::Tensor)
+    return lhs.getName() == rhs.getName();
+  std::optional<uint64_t> left = lhs.getOffset(), right = rhs.getOffset();
+  return left && right && *left < *right + rhs.getBytes() && *right < *left + lhs.getBytes();
+}
+
+static LogicalResult reportOverlap(BufferOp buffer, BufferOp other, StringRef reason) {
+  InFlightDiagnostic error = buffer.emitOpError("shares bytes with ") << reason;
+  error.attachNote(other.getLoc()) << "the other buffer";
+  return error;
+}
+
+LogicalResult EntryOp::verifyRegions() {
+  // (C1)
+  for (Operation &op : *getBody())
+    if (op.getDialect() != (*this)->getDialect())
+      return op.emitOpError("cannot be in a te_plan.entry, which holds only te_plan ops");
+
+  auto uses = getBufferUses(*this).takeVector();
+  for (auto [index, entry] : llvm::enumerate(uses)) {
+    auto &[buffer, use] = entry;
+    bool inWorkspace = buffer.getSpace() == Space::Workspace;
+    // (C2)
+    for (auto &[other, otherUse] : ArrayRef(uses).take_front(index))
+      if (shareBytes(buffer, other) && (!inWorkspace || use.overlaps(otherUse)))
+        return reportOverlap(buffer, other,
+                             "a buffer that is live at command " + std::to_string(use.first));
+    // (C3)
+    if (inWorkspace && use.readFirst)
+      return buffer.emitOpError("is read by command ") << use.first << " before any writes it";
+  }
+  return success();
+}
+
+static SmallVector<BufferOp> getSavedBuffers(EntryOp entry) {
+  return llvm::filter_to_vector(entry.getOps<BufferOp>(),
+                                [](BufferOp buffer) { return buffer.getSpace() == Space::Saved; });
+}
+
+/// (C1) of a launch. It is checked from the entry, whose own ops are known to be sound by then.
+static LogicalResult verifyKernel(LaunchOp launch, SymbolTableCollection &symbols) {
+  auto kernel = symbols.lookupNearestSymbolFrom<kernel::KernelOp>(launch, launch.getKernelAttr());
+  if (!kernel || !kernel.isScheduled())
+    return launch.emitOpError("runs ")
+           << launch.getKernelAttr() << ", which is no scheduled kernel";
+  if (!llvm::equal(kernel.getBody()->getArgumentTypes(), launch->getOperandTypes()))
+    return launch.emitOpError("passes (")
+           << launch->getOperandTypes() << ") to a kernel that takes ("
+           << kernel.getBody()->getArgumentTypes() << ")";
+  return success();
+}
+
+LogicalResult EntryOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  // (C1)
+  if (!symbols.lookupNearestSymbolFrom<func::FuncOp>(*this, getFunctionAttr()))
+    return emitOpError("needs a func.func ") << getFunctionAttr() << " to give its signature";
+
+  // (C4)
+  SmallVector<BufferOp> saved = getSavedBuffers(*this);
+  for (EntryOp entry : (*this)->getBlock()->getOps<EntryOp>()) {
+    for (BufferOp other : getSavedBuffers(entry)) {
+      for (BufferOp buffer : saved) {
+        if (buffer.getName() != other.getName() && shareBytes(buffer, other))
+          return reportOverlap(buffer, other, "a saved value of another name");
+        if (buffer.getName() == other.getName() &&
+            (buffer.getBytes() != other.getBytes() || buffer.getOffset() != other.getOffset()))
+          return buffer.emitOpError("differs in size or offset from another saved ")
+                 << buffer.getNameAttr();
+      }
+    }
+  }
+  return failure(walk([&](LaunchOp launch) -> WalkResult {
+                   return verifyKernel(launch, symbols);
+                 }).wasInterrupted());
+}
+
+LogicalResult BufferOp::verify() {
+  // (C1)
+  if (getName().has_value() == (getSpace() == Space::Workspace))
+    return emitOpError("must have a name unless it is in the workspace, where it has none");
+  // (C2)
+  std::optional<uint64_t> offset = getOffset();
+  if (offset && getSpace() == Space::Tensor)
+    return emitOpError("is the caller's tensor, which has no offset");
+  if (offset && *offset % kArenaAlignment != 0)
+    return emitOpError("has offset ") << *offset << ", which is no multiple of " << kArenaAlignment;
+  return success();
+}
+
+LogicalResult MatrixOp::verify() {
+  // (C1)
+  auto buffer = getBuffer().getDefiningOp<BufferOp>();
+  if (!buffer)
+    return emitOpError("must be taken from a te_plan.buffer");
+  uint64_t start = getOffset() * getElementBytes(getBuffer().getType().getElementType());
+  if (start > buffer.getBytes())
+    return emitOpError("starts at byte ") << start << " of a buffer of " << buffer.getBytes();
+  return success();
+}
+
+LogicalResult ZeroOp::verify() {
+  if (getBuffers().empty())
+    return emitOpError("clears nothing");
+  BufferOp previous;
+  for (Value value : getBuffers()) {
+    // (C1)
+    auto buffer = value.getDefiningOp<BufferOp>();
+    if (!buffer || (previous && (buffer.getSpace() != previous.getSpace() ||
+                                 buffer.getSpace() == Space::Tensor)))
+      return emitOpError("must clear one tensor, or whole buffers of one arena");
+    // (C2)
+    if (std::optional<uint64_t> start = previous ? previous.getOffset() : std::nullopt;
+        start && buffer.getOffset() != llvm::alignTo(*start + previous.getBytes(), kArenaAlignment))
+      return emitOpError("must clear buffers that lie one after another");
+    previous = buffer;
+  }
+  return success();
+}
+
+LogicalResult LaunchOp::verify() {
+  // (C2)
+  for (int64_t index : getUpdated().value_or(ArrayRef<int64_t>()))
+    if (uint64_t(index) >= getInputs().size() ||
+        !isa<kernel::BufferType>(getInputs()[index].getType()))
+      return emitOpError("updates input ") << index << ", which is no buffer among its inputs";
+  return success();
+}
+
+/// (C1) and (C2) of each library call. Null `matrices` are operands that were left out.
+static LogicalResult verifyLibraryCall(Operation *op, AffineMap sizes, ArrayRef<Value> matrices) {
+  if (sizes.getNumResults() != 3 || sizes.getNumDims() != 0)
+    return op->emitOpError("needs three sizes, in terms of symbols alone");
+  for (Value matrix : matrices)
+    if (matrix && !matrix.getDefiningOp<MatrixOp>())
+      return op->emitOpError("needs each matrix operand to come from a te_plan.matrix");
+  return success();
+}
+
+LogicalResult GemmOp::verify() {
+  return verifyLibraryCall(*this, getSizes(), {getA(), getB(), getBias(), getProduct()});
+}
+
+/// (C3) of attention.
+static LogicalResult verifyGeneric(Operation *attention) {
+  for (Operation &op : attention->getRegion(0).front())
+    if (!isa<LaunchOp>(op) || !llvm::all_of(op.getOperands(), [&](Value value) {
+          return llvm::is_contained(attention->getOperands(), value);
+        }))
+      return op.emitOpError("must be a launch on the operands of its attention op");
+  return success();
+}
+
+LogicalResult AttentionOp::verify() {
+  if (failed(verifyLibraryCall(*this, getSizes(), {getQuery(), getKey(), getValue(), getOutput()})))
+    return failure();
+  return verifyGeneric(*this);
+}
+
+LogicalResult AttentionGradOp::verify() {
+  if (failed(verifyLibraryCall(*this, getSizes(),
+                               {getQuery(), getKey(), getValue(), getOutput(), getGrad(),
+                                getQueryGrad(), getKeyGrad(), getValueGrad()})))
+    return failure();
+  return verifyGeneric(*this);
+}

@@ -1,0 +1,329 @@
+#include "ArtifactWriter.h"
+
+#include "dialects/plan/Ops.h"
+#include "dialects/te/Signature.h"
+#include "runtime/core/Artifact.h"
+#include "runtime/core/Error.h"
+#include "runtime/format/Format.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::te {
+namespace {
+
+namespace format = ::te::format;
+
+template <class Table>
+Table &append(std::vector<std::unique_ptr<Table>> &tables) {
+  return *tables.emplace_back(std::make_unique<Table>());
+}
+
+std::optional<format::DataType> getDataType(Type element) {
+  using enum format::DataType;
+  if (element.isInteger(32) || element.isInteger(64))
+    return element.isInteger(32) ? I32 : I64;
+  return TypeSwitch<Type, std::optional<format::DataType>>(element)
+      .Case([](Float32Type) { return F32; })
+      .Case([](Float16Type) { return F16; })
+      .Case([](BFloat16Type) { return BF16; })
+      .Case([](Float8E4M3FNType) { return F8E4M3; })
+      .Case([](Float8E5M2Type) { return F8E5M2; })
+      .Default(std::nullopt);
+}
+
+format::Role getRole(Role role) {
+  switch (role) {
+  case Role::Input:
+    return format::Role::Input;
+  case Role::Parameter:
+    return format::Role::Parameter;
+  case Role::Output:
+    return format::Role::Output;
+  case Role::OutputGradient:
+    return format::Role::OutputGradient;
+  case Role::Gradient:
+    return format::Role::Gradient;
+  case Role::State:
+    return format::Role::State;
+  case Role::PreparedWeight:
+    return format::Role::PreparedWeight;
+  case Role::Saved:
+  case Role::Record:
+    break;
+  }
+  llvm_unreachable("saved values and the record flag are not tensors of the program");
+}
+
+/// Fills in a Program. Only a hand-written plan can hold what the format cannot: the writer then
+/// emits an error and goes on with a stand-in, and its work is thrown away.
+class ProgramWriter {
+public:
+  ProgramWriter(ModuleOp module, const llvm::StringMap<KernelBinary> &binaries)
+      : module(module), binaries(binaries), dims(module) {}
+
+  LogicalResult write() {
+    for (Dim dim : dims.getDims()) {
+      format::DimensionT &dimension = append(program.dimensions);
+      dimension.name = dim.name.str();
+      dimension.bound = dim.bound;
+    }
+    for (const ProgramTensor &tensor : getProgramTensors(module))
+      addTensor(tensor);
+    for (auto op : module.getOps<plan::EntryOp>())
+      addEntry(op);
+    program.saved_bytes = plan::getArenaBytes(module, plan::Space::Saved);
+    program.workspace_bytes = plan::getArenaBytes(module, plan::Space::Workspace);
+    return success(sound);
+  }
+
+  format::ProgramT program;
+
+private:
+  InFlightDiagnostic refuse() {
+    sound = false;
+    return emitError(module.getLoc(), "an artifact cannot hold ");
+  }
+
+  format::DataType convert(Type element) {
+    std::optional<format::DataType> type = getDataType(element);
+    if (!type)
+      refuse() << "elements of type " << element;
+    return type.value_or(format::DataType::F32);
+  }
+
+  uint32_t addSize(AffineExpr size) {
+    if (auto found = sizeIndices.find(size); found != sizeIndices.end())
+      return found->second;
+    format::Size node;
+    auto combine = [&](format::SizeOp op) {
+      uint32_t lhs = addSize(cast<AffineBinaryOpExpr>(size).getLHS());
+      node = {op, lhs, addSize(cast<AffineBinaryOpExpr>(size).getRHS())};
+    };
+    if (auto constant = dyn_cast<AffineConstantExpr>(size))
+      node = {format::SizeOp::Constant, constant.getValue(), 0};
+    else if (auto symbol = dyn_cast<AffineSymbolExpr>(size))
+      node = {format::SizeOp::Dimension, symbol.getPosition(), 0};
+    else if (size.getKind() == AffineExprKind::Add)
+      combine(format::SizeOp::Add);
+    else if (size.getKind() == AffineExprKind::Mul)
+      combine(format::SizeOp::Multiply);
+    else if (size.getKind() == AffineExprKind::CeilDiv)
+      combine(format::SizeOp::CeilDivide);
+    else
+      refuse() << "a size that is not made of symbols, +, * and ceildiv";
+    program.sizes.push_back(node);
+    return sizeIndices[size] = program.sizes.size() - 1;
+  }
+
+  void addTensor(const ProgramTensor &source) {
+    const Storage &storage = source.storage;
+    tensorIndices[source.name] = program.tensors.size();
+    format::TensorT &tensor = append(program.tensors);
+    tensor.name = source.name;
+    tensor.role = getRole(source.port.role);
+    tensor.type = convert(storage.elementType);
+    tensor.initial_value = source.initialValue;
+    for (Dim dim : storage.shape)
+      tensor.shape.push_back(addSize(dims.getElements(dim)));
+
+    AffineExpr elements = dims.getElements(storage.shape);
+    if (auto quantized = dyn_cast<QuantizedType>(source.port.type); quantized && source.part == 0) {
+      ArrayRef<Dim> shape = storage.shape;
+      AffineExpr rows =
+          dims.getElements(quantized.isColumnwise() ? shape.take_front() : shape.drop_back());
+      elements = rows.ceilDiv(kQuantizedPadding) * (kQuantizedPadding * storage.pitch);
+      tensor.row_pitch = storage.pitch;
+    }
+    tensor.bytes = addSize(elements * getElementBytes(storage.elementType));
+  }
+
+  void addEntry(plan::EntryOp op) {
+    format::EntryT &entry = append(program.entries);
+    entry.name = op.getFunction().str();
+    for (auto [buffer, use] : plan::getBufferUses(op)) {
+      bufferIndices[buffer] = entry.buffers.size();
+      auto bytes = int64_t(buffer.getBytes());
+      if (buffer.getSpace() != plan::Space::Tensor) {
+        bool saved = buffer.getSpace() == plan::Space::Saved;
+        entry.buffers.emplace_back(saved ? format::Space::Saved : format::Space::Workspace,
+                                   buffer.getOffsetAttr().getInt(), bytes);
+        continue;
+      }
+      StringRef name = buffer.getNameAttr();
+      if (!tensorIndices.contains(name))
+        refuse() << "a buffer in the tensor '" << name << "', which no entry point declares";
+      uint32_t tensor = tensorIndices.lookup(name);
+      entry.buffers.emplace_back(format::Space::Tensor, tensor, bytes);
+      if (use.readFirst)
+        entry.reads.push_back(tensor);
+      if (use.written)
+        entry.writes.push_back(tensor);
+    }
+
+    for (Operation &command : *op.getBody()) {
+      TypeSwitch<Operation *>(&command)
+          .Case<plan::ZeroOp, plan::LaunchOp, plan::GemmOp, plan::AttentionOp,
+                plan::AttentionGradOp>([&](auto typed) {
+            format::CommandT &written = append(entry.commands);
+            written.label = typed.getLabel().str();
+            written.action.Set(convert(typed));
+          });
+    }
+  }
+
+  /// Null for an operand that was left out, as is getMatrix.
+  std::unique_ptr<format::Address> getAddress(Value value) {
+    if (!value)
+      return nullptr;
+    auto matrix = value.getDefiningOp<plan::MatrixOp>();
+    int64_t offset = matrix ? matrix.getOffsetAttr().getInt() : 0;
+    return std::make_unique<format::Address>(bufferIndices.at(plan::getBuffer(value)),
+                                             offset * getElementBytes(getPointee(value)));
+  }
+
+  std::unique_ptr<format::MatrixT> getMatrix(Value value, Value scale = {}) {
+    if (!value)
+      return nullptr;
+    auto matrix = std::make_unique<format::MatrixT>();
+    matrix->data = getAddress(value);
+    matrix->type = convert(getPointee(value));
+    matrix->pitch = value.getDefiningOp<plan::MatrixOp>().getPitchAttr().getInt();
+    matrix->scale_inv = getAddress(scale);
+    return matrix;
+  }
+
+  static Type getPointee(Value buffer) {
+    return cast<kernel::BufferType>(buffer.getType()).getElementType();
+  }
+
+  template <class Call>
+  void setScratch(Call &call, Value scratch) {
+    call.scratch = getAddress(scratch);
+    call.scratch_bytes = plan::getBuffer(scratch).getBytes() - call.scratch->offset();
+  }
+
+  uint32_t addKernel(kernel::KernelOp op) {
+    auto [found, isNew] = kernelIndices.try_emplace(op, program.kernels.size());
+    if (isNew) {
+      const std::string &image = binaries.at(op.getSymName()).image;
+      format::KernelT &kernel = append(program.kernels);
+      kernel.name = op.getSymName().str();
+      kernel.cubin.assign(image.begin(), image.end());
+      kernel.threads = op.getThreads();
+      kernel.shared_bytes = op.getSharedBytes();
+    }
+    return found->second;
+  }
+
+  format::ZeroT convert(plan::ZeroOp op) {
+    format::ZeroT zero;
+    for (Value buffer : op.getBuffers())
+      zero.buffers.push_back(getAddress(buffer)->buffer());
+    return zero;
+  }
+
+  format::LaunchT convert(plan::LaunchOp op) {
+    format::LaunchT launch;
+    kernel::KernelOp kernel = plan::getKernel(op);
+    launch.kernel = addKernel(kernel);
+    launch.blocks = addSize(kernel.getBlocks());
+    for (Value operand : op->getOperands()) {
+      if (isa<kernel::BufferType>(operand.getType()))
+        launch.arguments.emplace_back(format::ArgumentKind::Pointer, *getAddress(operand));
+      else
+        launch.arguments.emplace_back(format::ArgumentKind::Record, format::Address());
+    }
+    return launch;
+  }
+
+  format::GemmT convert(plan::GemmOp op) {
+    format::GemmT gemm;
+    gemm.m = addSize(op.getSizes().getResult(0));
+    gemm.n = addSize(op.getSizes().getResult(1));
+    gemm.k = addSize(op.getSizes().getResult(2));
+    gemm.a = getMatrix(op.getA(), op.getAScale());
+    gemm.b = getMatrix(op.getB(), op.getBScale());
+    gemm.result = getMatrix(op.getProduct());
+    gemm.bias = getMatrix(op.getBias());
+    gemm.a_transposed = op.getATransposed();
+    gemm.b_transposed = op.getBTransposed();
+    gemm.fast_accumulation = op.getFastAccumulation();
+    setScratch(gemm, op.getScratch());
+    return gemm;
+  }
+
+  template <class Op>
+  format::AttentionT convertAttention(Op op) {
+    AttentionConfigAttr config = op.getConfig();
+    format::AttentionT attention;
+    attention.batch = addSize(op.getSizes().getResult(0));
+    attention.query_length = addSize(op.getSizes().getResult(1));
+    attention.key_length = addSize(op.getSizes().getResult(2));
+    attention.heads = config.getHeads();
+    attention.kv_heads = config.getKvHeads();
+    attention.head_dim = op.getHeadDim();
+    attention.value_dim = op.getValueDim();
+    attention.scale = config.getScaleFor(op.getHeadDim());
+    attention.window_left = config.getWindowLeft();
+    attention.window_right = config.getRightReach();
+    attention.bottom_right = config.getBottomRight();
+    attention.dropout = config.getDropoutRate();
+    attention.deterministic = op.getDeterministic();
+    attention.query = getMatrix(op.getQuery());
+    attention.key = getMatrix(op.getKey());
+    attention.value = getMatrix(op.getValue());
+    attention.output = getMatrix(op.getOutput());
+    attention.log_sum_exp = getAddress(op.getLogSumExp());
+    attention.query_lengths = getAddress(op.getQueryLengths());
+    attention.key_lengths = getAddress(op.getKeyLengths());
+    attention.seed = getAddress(op.getSeed());
+    setScratch(attention, op.getScratch());
+    for (auto launch : op.getGeneric().template getOps<plan::LaunchOp>())
+      append(attention.generic) = convert(launch);
+    return attention;
+  }
+
+  format::AttentionT convert(plan::AttentionOp op) { return convertAttention(op); }
+
+  format::AttentionT convert(plan::AttentionGradOp op) {
+    format::AttentionT attention = convertAttention(op);
+    attention.output_grad = getMatrix(op.getGrad());
+    attention.query_grad = getMatrix(op.getQueryGrad());
+    attention.key_grad = getMatrix(op.getKeyGrad());
+    attention.value_grad = getMatrix(op.getValueGrad());
+    return attention;
+  }
+
+  ModuleOp module;
+  const llvm::StringMap<KernelBinary> &binaries;
+  ProgramDims dims;
+  bool sound = true;
+  DenseMap<AffineExpr, uint32_t> sizeIndices;
+  llvm::StringMap<uint32_t> tensorIndices;
+  DenseMap<Operation *, uint32_t> kernelIndices;
+  DenseMap<Operation *, uint32_t> bufferIndices;
+};
+
+} // namespace
+
+FailureOr<std::string> writeArtifact(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries,
+                                     StringRef target, StringRef ir) {
+  ProgramWriter writer(plan, binaries);
+  if (failed(writer.write()))
+    return failure();
+  writer.program.target = target.str();
+  writer.program.ir = ir.str();
+
+  flatbuffers::FlatBufferBuilder builder;
+  builder.Finish(format::Program::Pack(builder, &writer.program));
+  try {
+    ::te::runtime::validateProgram(
+        *flatbuffers::GetRoot<format::Program>(builder.GetBufferPointer()));
+  } catch (const ::te::runtime::Error &error) {
+    return emitError(plan.getLoc(), "the runtime could not load this program: ") << error.what();
+  }
+  std::vector<uint8_t> bytes =
+      format::sealArtifact({builder.GetBufferPointer(), builder.GetSize()});
+  return std::string(bytes.begin(), bytes.end());
+}
+
+} // namespace mlir::te

@@ -1,0 +1,181 @@
+#include "te/Driver/Compiler.h"
+
+#include "ArtifactWriter.h"
+#include "DescribePlan.h"
+#include "Diagnostics.h"
+#include "Phases.h"
+#include "dialects/plan/Ops.h"
+#include "dialects/te/Ops.h"
+#include "dialects/te/Signature.h"
+#include "mlir/IR/Verifier.h"
+#include "te/Cuda/Emitter.h"
+#include "llvm/Support/FileSystem.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using llvm::Error;
+using llvm::Expected;
+
+namespace {
+
+template <class... Ops>
+bool containsOp(ModuleOp module) {
+  return module
+      .walk([](Operation *op) {
+        return isa<Ops...>(op) ? WalkResult::interrupt() : WalkResult::advance();
+      })
+      .wasInterrupted();
+}
+
+/// The first phase that `module` has not been through. Where that cannot be told, running a phase
+/// again changes nothing.
+Phase findLevel(ModuleOp module) {
+  if (containsOp<plan::EntryOp>(module))
+    return Phase::Plan;
+  bool hasRecipe = module.lookupSymbol(kUpdateScalesEntry) ||
+                   module.lookupSymbol(kQuantizeWeightsEntry) ||
+                   (module.lookupSymbol(kBackwardEntry) && containsOp<ScaledGemmOp>(module));
+  return hasRecipe || containsOp<kernel::KernelOp>(module) ? Phase::Legalization : Phase::Training;
+}
+
+std::string print(ModuleOp module) {
+  std::string text;
+  llvm::raw_string_ostream os(text);
+  module.print(os, OpPrintingFlags().assumeVerified());
+  return text;
+}
+
+/// Takes one module through the phases, in place.
+class Session {
+public:
+  Session(ModuleOp module, const CompileOptions &options)
+      : module(module), options(options), diagnostics(module.getContext()) {}
+
+  Error check(Phase first) {
+    if (Error error = checkOptions(options, first))
+      return error;
+    // A plan's entry points are declarations, which its own verifier checks.
+    if (failed(verify(module)) || (first != Phase::Plan && failed(verifyProgram(module))))
+      return diagnostics.getError();
+    return Error::success();
+  }
+
+  Error run(Phase phase) {
+    PassManager passes(module.getContext(), ModuleOp::getOperationName());
+    buildPhase(passes, phase, options);
+    return failed(passes.run(module)) ? diagnostics.getError() : Error::success();
+  }
+
+  Expected<Compilation> compile(Phase first, KernelCompiler &kernelCompiler) {
+    static constexpr StringLiteral kDumpNames[] = {"1-training.mlir", "2-legalized.mlir",
+                                                   "3-kernels.mlir", "4-plan.mlir"};
+    if (Error error = check(first))
+      return error;
+    std::string ir = print(module);
+    if (Error error = dump("0-source.mlir", ir))
+      return error;
+    for (auto [phase, name] :
+         llvm::drop_begin(llvm::zip_equal(kPhases, kDumpNames), size_t(first))) {
+      if (Error error = run(phase))
+        return error;
+      if (phase == Phase::Training)
+        ir = print(module);
+      if (Error error = isDumping() ? dump(name, print(module)) : Error::success())
+        return error;
+    }
+
+    llvm::StringMap<KernelBinary> binaries;
+    if (Error error = compileKernels(kernelCompiler, binaries))
+      return error;
+    FailureOr<std::string> artifact = writeArtifact(module, binaries, options.target, ir);
+    if (failed(artifact))
+      return diagnostics.getError();
+    Report report = describePlan(module, binaries);
+    report.target = options.target;
+    report.remarks = diagnostics.getRemarks();
+    return Compilation{std::move(*artifact), std::move(report)};
+  }
+
+private:
+  Error compileKernels(KernelCompiler &kernelCompiler, llvm::StringMap<KernelBinary> &binaries) {
+    Expected<std::vector<KernelSource>> sources = emitKernels(module);
+    if (!sources)
+      return sources.takeError();
+    // Sources are dumped first, to be there when one does not compile.
+    for (const DeviceHeader &header : getDeviceHeaders())
+      if (Error error = dump(header.name, header.text))
+        return error;
+    for (const KernelSource &source : *sources)
+      if (Error error = dump(source.name + ".cu", source.text))
+        return error;
+
+    Expected<std::vector<KernelBinary>> compiled = kernelCompiler.compile(*sources, options.target);
+    if (!compiled)
+      return compiled.takeError();
+    for (auto [source, binary] : llvm::zip_equal(*sources, *compiled)) {
+      if (Error error = dump(source.name + ".cubin", binary.image))
+        return error;
+      if (!binary.remark.empty())
+        diagnostics.addRemark({"", binary.remark});
+      binaries[source.name] = std::move(binary);
+    }
+    return Error::success();
+  }
+
+  bool isDumping() const { return !options.dumpDir.empty(); }
+
+  Error dump(const Twine &name, StringRef contents) const {
+    if (!isDumping())
+      return Error::success();
+    if (std::error_code error = llvm::sys::fs::create_directories(options.dumpDir))
+      return llvm::createStringError("cannot create " + options.dumpDir + ": " + error.message());
+    return writeFile((options.dumpDir + "/" + name).str(), contents);
+  }
+
+  ModuleOp module;
+  const CompileOptions &options;
+  DiagnosticCollector diagnostics;
+};
+
+Expected<Compilation> compileFrom(Phase first, ModuleOp module, const CompileOptions &options,
+                                  KernelCompiler &kernelCompiler) {
+  OwningOpRef<ModuleOp> copy = module.clone();
+  return Session(*copy, options).compile(std::max(first, findLevel(module)), kernelCompiler);
+}
+
+} // namespace
+
+Error te::runTrainingPipeline(ModuleOp module, const CompileOptions &options) {
+  Session session(module, options);
+  Phase first = findLevel(module);
+  if (Error error = session.check(first))
+    return error;
+  return first == Phase::Training ? session.run(first) : Error::success();
+}
+
+Expected<Compilation> te::compile(ModuleOp module, const CompileOptions &options,
+                                  KernelCompiler &kernelCompiler) {
+  return compileFrom(Phase::Training, module, options, kernelCompiler);
+}
+
+Expected<Compilation> te::compile(ModuleOp module, const CompileOptions &options) {
+  return compile(module, options, *createNvrtcCompiler());
+}
+
+Expected<Compilation> te::compileAsIs(ModuleOp module, const CompileOptions &options,
+                                      KernelCompiler &kernelCompiler) {
+  return compileFrom(Phase::Legalization, module, options, kernelCompiler);
+}
+
+Expected<std::vector<KernelSource>> te::emitKernels(ModuleOp module) {
+  DiagnosticCollector diagnostics(module.getContext());
+  ProgramDims dims(module);
+  std::vector<KernelSource> sources;
+  for (auto kernel : module.getOps<kernel::KernelOp>()) {
+    FailureOr<std::string> text = emitKernel(kernel, dims);
+    if (failed(text))
+      return diagnostics.getError();
+    sources.push_back({kernel.getSymName().str(), std::move(*text)});
+  }
+  return sources;
+}

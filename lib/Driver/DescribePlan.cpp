@@ -1,0 +1,155 @@
+#include "DescribePlan.h"
+
+#include "dialects/plan/Ops.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+namespace {
+
+/// Such as "bf16[2x4096x768]" or "f8E4M3FN[768x768] columnwise", with the sizes at the bounds.
+std::string describe(Type type) {
+  std::string text;
+  llvm::raw_string_ostream os(text);
+  if (!isa<RankedTensorType, QuantizedType>(type)) {
+    os << type;
+    return text;
+  }
+  os << getElementType(type) << "[";
+  llvm::interleave(getShape(type), os, [&](Dim dim) { os << dim.bound; }, "x");
+  os << "]";
+  if (auto quantized = dyn_cast<QuantizedType>(type))
+    os << " " << stringifyDirection(quantized.getDirection());
+  return text;
+}
+
+int64_t getPointeeBytes(Value buffer) {
+  return getElementBytes(cast<kernel::BufferType>(buffer.getType()).getElementType());
+}
+
+/// The pairs of a query and a key that one head of one sequence does not mask.
+int64_t countVisiblePairs(AttentionConfigAttr config, int64_t queries, int64_t keys) {
+  int64_t shift = config.getBottomRight() ? keys - queries : 0;
+  int64_t left = config.getWindowLeft(), right = config.getRightReach();
+  int64_t pairs = 0;
+  for (int64_t diagonal = shift; diagonal < shift + queries; ++diagonal) {
+    int64_t begin = left < 0 || left > diagonal ? 0 : diagonal - left;
+    int64_t end = right < 0 || right >= keys - diagonal ? keys : diagonal + right + 1;
+    pairs += std::max<int64_t>(end - begin, 0);
+  }
+  return pairs;
+}
+
+/// The product, or the largest int64_t if it would be larger.
+int64_t multiply(std::initializer_list<int64_t> factors) {
+  uint64_t product = 1;
+  for (int64_t factor : factors)
+    product = llvm::SaturatingMultiply(product, uint64_t(factor));
+  return int64_t(std::min<uint64_t>(product, std::numeric_limits<int64_t>::max()));
+}
+
+class CommandDescriber {
+public:
+  CommandDescriber(const ProgramDims &dims, const llvm::StringMap<KernelBinary> &binaries,
+                   LaunchReport &launch)
+      : dims(dims), binaries(binaries), launch(launch) {}
+
+  void add(plan::ZeroOp op) {
+    launch.kind = "zero";
+    for (Value buffer : op.getBuffers())
+      launch.bytes += plan::getBuffer(buffer).getBytesAttr().getInt();
+  }
+
+  void add(plan::LaunchOp op) {
+    launch.kind = "kernel";
+    launch.symbol = op.getKernel().str();
+    if (ArrayAttr fused = op.getFusedAttr())
+      for (StringRef name : fused.getAsValueRange<StringAttr>())
+        launch.fusedOps.push_back(name.str());
+    launch.bytes = plan::getKernel(op).getBytesMoved(dims);
+    addSignature(op.getSignature());
+    addResources(op);
+  }
+
+  void add(plan::GemmOp op) {
+    auto [m, n, k] = getBounds(op.getSizes());
+    launch.kind = "gemm";
+    launch.fusedOps = {op.getAScale() ? "scaled_gemm" : "gemm"};
+    launch.flops = multiply({2, m, n, k});
+    launch.bytes = m * k * getPointeeBytes(op.getA()) + n * k * getPointeeBytes(op.getB()) +
+                   m * n * getPointeeBytes(op.getProduct());
+    if (op.getBias()) {
+      launch.fusedOps.emplace_back("bias");
+      launch.bytes += n * getPointeeBytes(op.getBias());
+    }
+    addSignature(op.getSignature());
+  }
+
+  void add(plan::AttentionOp op) { addAttention(op, /*backward=*/false); }
+  void add(plan::AttentionGradOp op) { addAttention(op, /*backward=*/true); }
+
+private:
+  template <class Op>
+  void addAttention(Op op, bool backward) {
+    auto [batch, queries, keys] = getBounds(op.getSizes());
+    AttentionConfigAttr config = op.getConfig();
+    int64_t headDim = op.getHeadDim(), valueDim = op.getValueDim();
+    launch.kind = "attention";
+    launch.fusedOps = {op->getName().stripDialect().str()};
+    // Backward forms the scores again, and has two products for each of forward's.
+    int64_t depth = backward ? 3 * headDim + 2 * valueDim : headDim + valueDim;
+    launch.flops =
+        multiply({2, batch, config.getHeads(), countVisiblePairs(config, queries, keys), depth});
+    // Backward touches a gradient beside each matrix.
+    int64_t heads = batch * (queries * config.getHeads() + keys * config.getKvHeads());
+    launch.bytes =
+        (backward ? 2 : 1) * heads * (headDim + valueDim) * getPointeeBytes(op.getQuery()) +
+        batch * queries * config.getHeads() * getPointeeBytes(op.getLogSumExp());
+    addSignature(op.getSignature());
+    for (auto generic : op.getGeneric().template getOps<plan::LaunchOp>())
+      addResources(generic);
+  }
+
+  std::array<int64_t, 3> getBounds(AffineMap sizes) const {
+    return {dims.getBound(sizes.getResult(0)), dims.getBound(sizes.getResult(1)),
+            dims.getBound(sizes.getResult(2))};
+  }
+
+  void addSignature(std::optional<FunctionType> signature) {
+    if (!signature)
+      return;
+    llvm::append_range(launch.inputTypes, llvm::map_range(signature->getInputs(), describe));
+    llvm::append_range(launch.outputTypes, llvm::map_range(signature->getResults(), describe));
+  }
+
+  void addResources(plan::LaunchOp op) {
+    const KernelBinary &binary = binaries.at(op.getKernel());
+    launch.registers = std::max(launch.registers, binary.registers);
+    launch.spillBytes = std::max(launch.spillBytes, binary.spillBytes);
+  }
+
+  const ProgramDims &dims;
+  const llvm::StringMap<KernelBinary> &binaries;
+  LaunchReport &launch;
+};
+
+} // namespace
+
+Report te::describePlan(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries) {
+  Report report;
+  ProgramDims dims(plan);
+  for (auto entry : plan.getOps<plan::EntryOp>()) {
+    for (Operation &op : *entry.getBody()) {
+      TypeSwitch<Operation *>(&op)
+          .Case<plan::ZeroOp, plan::LaunchOp, plan::GemmOp, plan::AttentionOp,
+                plan::AttentionGradOp>([&](auto command) {
+            report.launches.push_back({entry.getFunction().str(), command.getLabel().str()});
+            CommandDescriber(dims, binaries, report.launches.back()).add(command);
+          });
+    }
+  }
+  report.savedBytes = plan::getArenaBytes(plan, plan::Space::Saved);
+  report.workspaceBytes = plan::getArenaBytes(plan, plan::Space::Workspace);
+  return report;
+}

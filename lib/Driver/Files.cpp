@@ -1,0 +1,48 @@
+#include "te/Driver/Compiler.h"
+
+#include "llvm/Support/FileSystem.h"
+
+using namespace mlir;
+namespace fs = llvm::sys::fs;
+
+static std::error_code writeAndClose(int descriptor, StringRef contents) {
+  llvm::raw_fd_ostream stream(descriptor, /*shouldClose=*/true);
+  stream << contents;
+  stream.close();
+  std::error_code error = stream.error();
+  stream.clear_error();
+  return error;
+}
+
+// llvm::writeToOutput would install signal handlers in the caller's process, and abort on a full
+// disk.
+static std::error_code replaceFile(StringRef path, StringRef contents) {
+  int descriptor = -1;
+  // A device or a pipe cannot be replaced, and a link should lead to the new contents.
+  if (fs::exists(path) && !fs::is_regular_file(path)) {
+    std::error_code error = fs::openFileForWrite(path, descriptor, fs::CD_OpenExisting);
+    return error ? error : writeAndClose(descriptor, contents);
+  }
+  SmallString<128> destination, temporary;
+  if (fs::real_path(path, destination))
+    destination = path;
+
+  // createUniqueFile would also replace each % in the name of the destination.
+  SmallString<16> suffix;
+  fs::createUniquePath(".%%%%%%%%%%%%.tmp", suffix, /*MakeAbsolute=*/false);
+  temporary.assign({destination, suffix});
+  if (std::error_code error = fs::openFileForWrite(temporary, descriptor, fs::CD_CreateNew))
+    return error;
+  std::error_code error = writeAndClose(descriptor, contents);
+  if (!error)
+    error = fs::rename(temporary, destination);
+  if (error)
+    std::ignore = fs::remove(temporary);
+  return error;
+}
+
+llvm::Error te::writeFile(StringRef path, StringRef contents) {
+  if (std::error_code error = replaceFile(path, contents))
+    return llvm::createStringError("cannot write " + path + ": " + error.message());
+  return llvm::Error::success();
+}

@@ -1,0 +1,34 @@
+#include "te/Driver/Flags.h"
+
+using namespace mlir;
+using namespace mlir::te;
+namespace cl = llvm::cl;
+
+CompileFlags::CompileFlags(cl::OptionCategory &category, ArrayRef<OptionGroup> groups) {
+  for (const OptionInfo &info : getOptionInfos()) {
+    if (!llvm::is_contained(groups, info.group))
+      continue;
+    flags.push_back({&info, std::make_unique<cl::list<std::string>>(
+                                StringRef(info.name), cl::desc(info.help), cl::cat(category),
+                                cl::value_desc(info.valueName.empty() ? "true|false"
+                                                                      : StringRef(info.valueName)),
+                                info.valueName.empty() ? cl::ValueOptional : cl::ValueRequired,
+                                info.hidden ? cl::Hidden : cl::NotHidden)});
+  }
+}
+
+llvm::Expected<CompileOptions> CompileFlags::getOptions() const {
+  CompileOptions options;
+  for (const Flag &flag : flags)
+    for (const std::string &value : *flag.values)
+      if (llvm::Error error = setOption(options, flag.info->name, value))
+        return error;
+  return options;
+}
+
+std::optional<StringRef> CompileFlags::findGiven(OptionGroup group) const {
+  for (const Flag &flag : flags)
+    if (flag.info->group == group && !flag.values->empty())
+      return flag.info->name;
+  return std::nullopt;
+}

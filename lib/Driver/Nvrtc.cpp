@@ -1,0 +1,179 @@
+#include "te/Driver/KernelCompiler.h"
+
+#include "KernelCache.h"
+#include "runtime/core/Error.h"
+#include "runtime/cuda/DynamicLibrary.h"
+#include "te/Cuda/Emitter.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Regex.h"
+#include "llvm/Support/ThreadPool.h"
+
+#include <dlfcn.h>
+#include <nvrtc.h>
+
+namespace mlir::te {
+namespace {
+
+struct Nvrtc {
+  ::te::runtime::DynamicLibrary library{"libnvrtc.so.13", "NVRTC 13"};
+  TE_LIBRARY_FUNCTION(nvrtcVersion);
+  TE_LIBRARY_FUNCTION(nvrtcGetErrorString);
+  TE_LIBRARY_FUNCTION(nvrtcCreateProgram);
+  TE_LIBRARY_FUNCTION(nvrtcDestroyProgram);
+  TE_LIBRARY_FUNCTION(nvrtcCompileProgram);
+  TE_LIBRARY_FUNCTION(nvrtcGetProgramLogSize);
+  TE_LIBRARY_FUNCTION(nvrtcGetProgramLog);
+  TE_LIBRARY_FUNCTION(nvrtcGetCUBINSize);
+  TE_LIBRARY_FUNCTION(nvrtcGetCUBIN);
+};
+
+llvm::Expected<Nvrtc> openNvrtc() {
+  try {
+    return Nvrtc();
+  } catch (const ::te::runtime::Error &error) {
+    return llvm::createStringError(Twine(error.what()) + "; run `make setup`, or set CUDA_HOME");
+  }
+}
+
+/// NVRTC does not report its patch level, so the size of its file stands in for that.
+std::string getIdentity(const Nvrtc &nvrtc) {
+  int major = 0, minor = 0;
+  nvrtc.nvrtcVersion(&major, &minor);
+  Dl_info file;
+  uint64_t bytes = 0;
+  if (dladdr(reinterpret_cast<void *>(nvrtc.nvrtcVersion), &file))
+    std::ignore = llvm::sys::fs::file_size(file.dli_fname, bytes);
+  return llvm::formatv("{0}.{1} {2}", major, minor, bytes);
+}
+
+std::vector<std::string> getFlags(StringRef target) {
+  // NVRTC's own cache would start the driver, and leave out the log that has the registers.
+  return {"--gpu-architecture=" + target.str(),
+          "--std=c++20",
+          "--fmad=false",
+          "--minimal",
+          "--no-cache",
+          "--ptxas-options=-v"};
+}
+
+/// The first number in `log` that `pattern` captures.
+std::optional<int64_t> findFigure(StringRef log, StringRef pattern) {
+  SmallVector<StringRef, 2> groups;
+  int64_t figure = 0;
+  if (!llvm::Regex(pattern).match(log, &groups) || groups[1].getAsInteger(10, figure))
+    return std::nullopt;
+  return figure;
+}
+
+llvm::Expected<KernelBinary> compileKernel(const Nvrtc &nvrtc, const KernelSource &source,
+                                           ArrayRef<std::string> flags) {
+  std::string log;
+  auto fail = [&](StringRef reason) {
+    return llvm::createStringError("NVRTC cannot compile kernel " + source.name + ": " + reason +
+                                   "\n" + StringRef(log.c_str()).rtrim());
+  };
+
+  SmallVector<std::string> names;
+  SmallVector<const char *> texts;
+  for (const DeviceHeader &header : getDeviceHeaders()) {
+    names.push_back(header.name.str());
+    texts.push_back(header.text.data()); // NOLINT(bugprone-suspicious-stringview-data-usage)
+  }
+  auto toPointers = [](ArrayRef<std::string> strings) {
+    return llvm::map_to_vector(strings, [](const std::string &text) { return text.c_str(); });
+  };
+  nvrtcProgram program = nullptr;
+  nvrtcResult status =
+      nvrtc.nvrtcCreateProgram(&program, source.text.c_str(), (source.name + ".cu").c_str(),
+                               int(texts.size()), texts.data(), toPointers(names).data());
+  if (status != NVRTC_SUCCESS)
+    return fail(nvrtc.nvrtcGetErrorString(status));
+  llvm::scope_exit destroy([&] { nvrtc.nvrtcDestroyProgram(&program); });
+  auto fetch = [&](auto getSize, auto getBytes, std::string &bytes) {
+    size_t size = 0;
+    nvrtcResult result = getSize(program, &size);
+    bytes.resize(size);
+    return result == NVRTC_SUCCESS ? getBytes(program, bytes.data()) : result;
+  };
+
+  KernelBinary binary;
+  status = nvrtc.nvrtcCompileProgram(program, int(flags.size()), toPointers(flags).data());
+  fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, log);
+  if (status == NVRTC_SUCCESS)
+    status = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, binary.image);
+  if (status != NVRTC_SUCCESS)
+    return fail(nvrtc.nvrtcGetErrorString(status));
+
+  // Functions that are not inlined have figures of their own, around those of the kernel.
+  StringRef figures = StringRef(log).split("Function properties for " + source.name + "\n").second;
+  std::optional<int64_t> registers = findFigure(figures, "Used ([0-9]+) registers");
+  std::optional<int64_t> spills = findFigure(figures, "([0-9]+) bytes spill stores");
+  if (!registers || !spills)
+    return fail("its log does not say how many registers are used");
+  binary.registers = *registers;
+  binary.spillBytes = *spills;
+  return binary;
+}
+
+class NvrtcCompiler : public KernelCompiler {
+public:
+  llvm::Expected<std::vector<KernelBinary>> compile(ArrayRef<KernelSource> sources,
+                                                    StringRef target) override {
+    std::vector<KernelBinary> binaries(sources.size());
+    if (sources.empty())
+      return binaries;
+    llvm::Expected<Nvrtc> nvrtc = openNvrtc();
+    if (!nvrtc)
+      return nvrtc.takeError();
+
+    std::vector<std::string> flags = getFlags(target);
+    std::string identity = getIdentity(*nvrtc);
+    SmallVector<StringRef> shared = {identity};
+    llvm::append_range(shared, flags);
+    for (const DeviceHeader &header : getDeviceHeaders())
+      shared.append({header.name, header.text});
+    std::string sharedKey = KernelCache::computeKey(shared);
+
+    std::vector<std::string> errors(sources.size());
+    auto obtain = [&](size_t index) {
+      const KernelSource &source = sources[index];
+      std::string key = KernelCache::computeKey({sharedKey, source.name, source.text});
+      if (std::optional<KernelBinary> cached = cache.find(key)) {
+        binaries[index] = std::move(*cached);
+      } else if (llvm::Error error =
+                     compileKernel(*nvrtc, source, flags).moveInto(binaries[index])) {
+        errors[index] = llvm::toString(std::move(error));
+      } else if (llvm::Error unstored = cache.store(key, binaries[index])) {
+        binaries[index].remark = "kernels are not cached: " + llvm::toString(std::move(unstored)) +
+                                 "; set TE_MLIR_CACHE_DIR to a writable folder";
+      }
+    };
+
+    // The longest go first, so that the threads finish together.
+    auto order = llvm::to_vector(llvm::seq(sources.size()));
+    llvm::sort(order, [&](size_t lhs, size_t rhs) {
+      return sources[lhs].text.size() > sources[rhs].text.size();
+    });
+    llvm::DefaultThreadPool threads;
+    for (size_t index : order)
+      threads.async(obtain, index);
+    threads.wait();
+
+    for (const std::string &error : errors)
+      if (!error.empty())
+        return llvm::createStringError(error);
+    return binaries;
+  }
+
+private:
+  KernelCache cache;
+};
+
+} // namespace
+
+std::unique_ptr<KernelCompiler> createNvrtcCompiler() { return std::make_unique<NvrtcCompiler>(); }
+
+} // namespace mlir::te

@@ -1,0 +1,170 @@
+#include "te/Driver/Options.h"
+
+#include "te/Target/Target.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using llvm::Error;
+
+namespace {
+
+Error expected(const Twine &what, StringRef text) {
+  return llvm::createStringError("takes " + what + ", not '" + text + "'");
+}
+
+template <auto Field, int64_t Minimum>
+Error parseInteger(CompileOptions &options, StringRef text) {
+  int64_t value = 0;
+  if (text.getAsInteger(10, value) || value < Minimum)
+    return expected("a whole number from " + Twine(Minimum) + " up", text);
+  options.*Field = value;
+  return Error::success();
+}
+
+template <auto Field>
+Error parseNumber(CompileOptions &options, StringRef text) {
+  double value = 0;
+  if (text.getAsDouble(value) || !std::isfinite(value) || value < 0)
+    return expected("a number from 0 up", text);
+  options.*Field = value;
+  return Error::success();
+}
+
+template <auto Field>
+Error parseSwitch(CompileOptions &options, StringRef text) {
+  if (!text.empty() && text != "true" && text != "false")
+    return expected("true or false", text);
+  options.*Field = text != "false";
+  return Error::success();
+}
+
+template <auto Field>
+Error parseText(CompileOptions &options, StringRef text) {
+  if (text.empty())
+    return llvm::createStringError("needs a value");
+  options.*Field = text.str();
+  return Error::success();
+}
+
+/// The cases of `Enum` are numbered from 0 to `last`.
+template <class Enum>
+Error parseKeyword(std::optional<Enum> &field, StringRef text, unsigned last) {
+  field = symbolizeEnum<Enum>(text);
+  if (field)
+    return Error::success();
+  SmallVector<StringRef> keywords;
+  for (unsigned index = 0; index < last; ++index)
+    keywords.push_back(stringifyEnum(Enum(index)));
+  return expected(llvm::join(keywords, ", ") + " or " + stringifyEnum(Enum(last)), text);
+}
+
+Error parseRecipe(CompileOptions &options, StringRef text) {
+  return parseKeyword(options.recipe, text, getMaxEnumValForRecipeKind());
+}
+
+Error parseFormat(CompileOptions &options, StringRef text) {
+  return parseKeyword(options.fp8Format, text, getMaxEnumValForFp8Format());
+}
+
+Error parseAlgorithm(CompileOptions &options, StringRef text) {
+  return parseKeyword(options.amaxAlgorithm, text, getMaxEnumValForAmaxAlgorithm());
+}
+
+Error parseLayers(CompileOptions &options, StringRef text) {
+  for (StringRef layer : llvm::split(text, ',')) {
+    if (layer.empty())
+      return expected("layer names with commas between them", text);
+    options.keepBf16.push_back(layer.str());
+  }
+  return Error::success();
+}
+
+Error parseSave(CompileOptions &options, StringRef text) {
+  if (text != "all" && text != "minimal")
+    return expected("all or minimal", text);
+  options.saveMinimal = text == "minimal";
+  return Error::success();
+}
+
+Error parseTarget(CompileOptions &options, StringRef text) {
+  options.target = text.str();
+  if (Error error = findTarget(text).takeError())
+    return llvm::createStringError("names an " + llvm::toString(std::move(error)));
+  return Error::success();
+}
+
+using enum OptionGroup;
+using Options = CompileOptions;
+
+constexpr OptionInfo kOptions[] = {
+    {"batch", "N", "The largest batch that a config's block runs (default 1)", Config,
+     parseInteger<&Options::batch, 1>},
+    {"seq", "N", "The longest sequence that a config's block runs (default 1024)", Config,
+     parseInteger<&Options::seq, 1>},
+    {"dropout", "P", "Replaces a config's dropout rates", Config, parseNumber<&Options::dropout>},
+    {"layer", "N", "Which of the model's blocks to take", Config, parseInteger<&Options::layer, 0>},
+
+    {"recipe", "bf16|delayed|current", "How GEMM operands are quantized (default bf16)", Training,
+     parseRecipe},
+    {"fp8-format", "hybrid|e4m3", "hybrid (the default) has E5M2 gradients", Training, parseFormat},
+    {"margin", "N", "Delayed scaling: powers of two left above the amax (default 0)", Training,
+     parseInteger<&Options::margin, 0>},
+    {"amax-history", "N", "Delayed scaling: amaxes remembered (default 1024)", Training,
+     parseInteger<&Options::amaxHistory, 1>},
+    {"amax-algorithm", "max|most_recent", "Delayed scaling: the amax to scale for (default max)",
+     Training, parseAlgorithm},
+    {"amax-epsilon", "X", "Current scaling: the smallest amax to scale for (default 0)", Training,
+     parseNumber<&Options::amaxEpsilon>},
+    {"power-of-two-scales", "", "Current scaling: round scales down to powers of two", Training,
+     parseSwitch<&Options::powerOfTwoScales>},
+    {"keep-bf16", "LAYER,...", "Layers that are not quantized", Training, parseLayers},
+    {"inference", "", "Forward only, on weights that are quantized once", Training,
+     parseSwitch<&Options::inference>},
+    {"save", "all|minimal", "minimal recomputes casts, norms and activations in backward", Training,
+     parseSave},
+
+    {"target", "sm_NN", "The GPU architecture (default sm_90a)", CodeGeneration, parseTarget},
+    {"deterministic", "", "Use cuDNN's deterministic attention gradient", CodeGeneration,
+     parseSwitch<&Options::deterministic>},
+    {"dump-dir", "DIR", "Write the IR of each phase, CUDA sources and cubins there", CodeGeneration,
+     parseText<&Options::dumpDir>},
+    {"schedule", "OVERRIDES", "For experiments; see te-schedule-kernels", CodeGeneration,
+     parseText<&Options::schedule>, /*hidden=*/true},
+};
+
+const OptionInfo *findOption(StringRef name) {
+  const auto *info = llvm::find_if(kOptions, [&](auto &option) { return option.name == name; });
+  return info == std::end(kOptions) ? nullptr : info;
+}
+
+} // namespace
+
+ArrayRef<OptionInfo> te::getOptionInfos() { return kOptions; }
+
+Error te::setOption(CompileOptions &options, StringRef name, StringRef value) {
+  const OptionInfo *info = findOption(name);
+  if (!info)
+    return llvm::createStringError("there is no option --" + name);
+  CompileOptions changed = options;
+  if (Error error = info->parse(changed, value))
+    return llvm::createStringError("--" + name + " " + llvm::toString(std::move(error)));
+  options = std::move(changed);
+  return Error::success();
+}
+
+llvm::Expected<CompileOptions> te::parseOptions(ArrayRef<StringRef> words) {
+  CompileOptions options;
+  while (!words.empty()) {
+    StringRef word = words.consume_front();
+    if (!word.consume_front("--"))
+      return llvm::createStringError("expected an option such as --recipe, not '" + word + "'");
+    auto [name, value] = word.split('=');
+    const OptionInfo *info = findOption(name);
+    if (info && !info->valueName.empty() && !word.contains('=') && !words.empty())
+      value = words.consume_front();
+    if (Error error = setOption(options, name, value))
+      return error;
+  }
+  return options;
+}

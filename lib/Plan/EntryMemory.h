@@ -1,0 +1,48 @@
+#ifndef TE_LIB_PLAN_ENTRYMEMORY_H
+#define TE_LIB_PLAN_ENTRYMEMORY_H
+
+#include "dialects/plan/Ops.h"
+#include "dialects/te/Signature.h"
+
+namespace mlir::te {
+
+/// Decides which buffers hold each value of an entry point, and declares them as they are needed.
+/// It is told of reads and writes in program order, and fails with a diagnostic where the caller's
+/// names make two values that are both still wanted share memory.
+class EntryMemory {
+public:
+  EntryMemory(func::FuncOp function, OpBuilder &builder) : function(function), builder(builder) {}
+
+  /// Sends each result to the caller's memory. Comes before everything else.
+  LogicalResult bindResults();
+
+  /// The buffers of what `value` is a view of, one for each element of getStorage.
+  SmallVector<Value, 2> getBuffers(Value value);
+
+  /// Where `value` lies in the first of those.
+  Value getMatrix(Value value);
+
+  Value allocateScratch(Location location, Type elementType, int64_t bytes);
+
+  /// Notes that `op` reads its operands and then writes its results.
+  LogicalResult recordAccesses(Operation *op);
+
+private:
+  Value declare(Location location, plan::Space space, StringAttr name, Type element, int64_t bytes);
+  /// The caller's name for the memory that `value` lies in, if it is the caller's.
+  std::optional<Port> findPort(Value value);
+
+  func::FuncOp function;
+  OpBuilder &builder;
+  /// Keyed by the value that first fills the memory, as is `buffers`.
+  DenseMap<Value, Port> resultPorts;
+  DenseMap<Value, SmallVector<Value, 2>> buffers;
+  /// Keyed by the buffer's space and name, for an argument and a result may have the same.
+  DenseMap<std::pair<unsigned, StringAttr>, Value> namedBuffers;
+  /// For each first buffer that has been written, the value that it now holds.
+  DenseMap<Value, Value> contents;
+};
+
+} // namespace mlir::te
+
+#endif // TE_LIB_PLAN_ENTRYMEMORY_H

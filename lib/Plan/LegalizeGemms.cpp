@@ -1,0 +1,292 @@
+#include "LegalizeGemms.h"
+
+#include "dialects/te/Ops.h"
+#include "dialects/te/Storage.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+namespace {
+
+/// One side of a value seen as a matrix.
+enum class Side : uint8_t { Rows, Columns };
+
+/// An operand of a GEMM of either kind.
+struct Factor {
+  OpOperand &operand;
+  Direction direction;
+
+  Side getContracted() const {
+    return direction == Direction::Rowwise ? Side::Columns : Side::Rows;
+  }
+  Side getFree() const { return direction == Direction::Rowwise ? Side::Rows : Side::Columns; }
+};
+
+std::pair<Factor, Factor> getFactors(GemmOp gemm) {
+  return {{gemm.getLhsMutable(), gemm.getLhsDirection()},
+          {gemm.getRhsMutable(), gemm.getRhsDirection()}};
+}
+
+std::pair<Factor, Factor> getFactors(ScaledGemmOp gemm) {
+  return {{gemm.getLhsMutable(), gemm.getLhs().getType().getDirection()},
+          {gemm.getRhsMutable(), gemm.getRhs().getType().getDirection()}};
+}
+
+int64_t getLength(Type type, Side side) {
+  return side == Side::Columns ? getColumns(type) : getMaxElements(getRowShape(type));
+}
+
+int64_t getAxis(Type type, Side side) {
+  return side == Side::Columns ? int64_t(getShape(type).size()) - 1 : 0;
+}
+
+/// Whether one axis makes up `side`, and te.slice and te.concat work along it.
+bool isResizable(Type type, Side side) {
+  Shape shape = getShape(type);
+  return side == Side::Columns || (shape.size() == 2 && shape.front().isFixed());
+}
+
+Type resize(Type type, Side side, int64_t length) {
+  Shape shape = getShape(type);
+  shape[getAxis(type, side)] = {length};
+  RankedTensorType tensor = getTensorType(shape, getElementType(type));
+  if (auto quantized = dyn_cast<QuantizedType>(type))
+    return QuantizedType::get(tensor, quantized.getDirection());
+  return tensor;
+}
+
+Type withElementType(Type type, Type element) { return getTensorType(getShape(type), element); }
+
+Value slice(ImplicitLocOpBuilder &builder, Value value, Side side, int64_t offset, int64_t length) {
+  Type type = value.getType();
+  return SliceOp::create(builder, resize(type, side, length), value, getAxis(type, side), offset);
+}
+
+Value padWithZeros(ImplicitLocOpBuilder &builder, Value value, Side side, int64_t length) {
+  Type type = value.getType();
+  Value zeros = ZerosOp::create(builder, resize(type, side, length - getLength(type, side)));
+  return ConcatOp::create(builder, resize(type, side, length), ValueRange{value, zeros},
+                          getAxis(type, side));
+}
+
+/// Gives the result of `gemm` a new type. `restore` makes of it what its users had before.
+void changeResult(Operation *gemm, Type type,
+                  function_ref<Value(ImplicitLocOpBuilder &, Value)> restore) {
+  Value result = gemm->getResult(0);
+  auto uses = llvm::to_vector(llvm::make_pointer_range(result.getUses()));
+  result.setType(type);
+  ImplicitLocOpBuilder builder(gemm->getLoc(), gemm->getContext());
+  builder.setInsertionPointAfter(gemm);
+  Value restored = restore(builder, result);
+  for (OpOperand *use : uses)
+    use->set(restored);
+}
+
+void padResult(Operation *gemm, Side side, int64_t length) {
+  Type type = gemm->getResult(0).getType();
+  changeResult(gemm, resize(type, side, length), [&](ImplicitLocOpBuilder &builder, Value padded) {
+    return slice(builder, padded, side, 0, getLength(type, side));
+  });
+}
+
+/// Leaves the product in FP32, for a kernel to add the bias and round the sum once, as before.
+template <class Op>
+void finishInKernel(Op gemm) {
+  Type type = gemm.getType();
+  Value bias = gemm.getBias();
+  gemm.getBiasMutable().clear();
+  changeResult(gemm, withElementType(type, Float32Type::get(gemm.getContext())),
+               [&](ImplicitLocOpBuilder &builder, Value product) -> Value {
+                 if (bias)
+                   return AddOp::create(builder, type, product, bias);
+                 return ConvertOp::create(builder, type, product);
+               });
+}
+
+/// Whether `length` rows of codes from row `offset` of `codes`, rounded up to the padding, are all
+/// inside the buffer. Only a slice can fail this.
+bool hasRoomForPadding(Value codes, int64_t offset, int64_t length) {
+  View view = resolveView(codes);
+  int64_t rows = offset + int64_t(llvm::alignTo(length, kQuantizedPadding));
+  return view.offset + rows * view.pitch <= getStorage(view.source.getType()).front().bytes;
+}
+
+/// Why cuBLASLt cannot multiply the codes themselves, or nothing.
+std::string findEmulationReason(ScaledGemmOp gemm, const Target &target) {
+  if (!target.hasFp8Gemm())
+    return (target.name + " has no FP8 GEMM").str();
+  if (isa<Float8E5M2Type>(getElementType(gemm.getLhs().getType())) &&
+      isa<Float8E5M2Type>(getElementType(gemm.getRhs().getType())))
+    return "cuBLASLt does not multiply E5M2 by E5M2";
+  if (!hasRoomForPadding(gemm.getRhs(), 0, getColumns(gemm.getType())))
+    return "its right operand is a slice that cannot be padded to a multiple of 16";
+  return "";
+}
+
+/// Takes back a padding of the result that the source asked for.
+void trimResult(ScaledGemmOp gemm) {
+  Type type = gemm.getType();
+  int64_t columns = getLength(gemm.getRhs().getType(), getFactors(gemm).second.getFree());
+  if (columns == getColumns(type))
+    return;
+  changeResult(gemm, resize(type, Side::Columns, columns),
+               [&](ImplicitLocOpBuilder &builder, Value trimmed) {
+                 return padWithZeros(builder, trimmed, Side::Columns, getColumns(type));
+               });
+}
+
+void emulateIfNeeded(ScaledGemmOp gemm, const Target &target) {
+  std::string reason = findEmulationReason(gemm, target);
+  if (reason.empty())
+    return;
+  emitRemark(gemm.getLoc()) << "the " << stringifyGemmRole(gemm.getRole()) << " GEMM of '"
+                            << gemm.getLayer() << "' is emulated in BF16: " << reason;
+  trimResult(gemm);
+  ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+  auto decode = [&](Value codes) -> Value {
+    return DequantizeOp::create(builder, withElementType(codes.getType(), builder.getBF16Type()),
+                                codes);
+  };
+  auto [lhs, rhs] = getFactors(gemm);
+  Value left = decode(gemm.getLhs());
+  Value right = decode(gemm.getRhs());
+  gemm.replaceAllUsesWith(GemmOp::create(builder, gemm.getType(), gemm.getRole(), left,
+                                         lhs.direction, right, rhs.direction, gemm.getBias(),
+                                         gemm.getLayer(), /*recipe=*/nullptr)
+                              .getResult());
+  gemm.erase();
+}
+
+/// The side of a GEMM's result that `part` cuts.
+Side getCutSide(SliceOp part) {
+  return int64_t(part.getAxis()) == getAxis(part.getType(), Side::Columns) ? Side::Columns
+                                                                           : Side::Rows;
+}
+
+/// Whether `part` may be what padResult left, which splitting would only undo.
+bool removesPadding(SliceOp part) {
+  Side side = getCutSide(part);
+  int64_t dropped = getLength(part.getInput().getType(), side) - getLength(part.getType(), side);
+  return part.getOffset() == 0 && dropped < kQuantizedPadding;
+}
+
+/// Makes a GEMM for each part of a joint weight's gradient, so that it can be written in place.
+template <class Op>
+void splitWeightGradient(Op gemm) {
+  auto [lhs, rhs] = getFactors(gemm);
+  if (gemm.getRole() != GemmRole::Wgrad || gemm.getBias() ||
+      lhs.direction != Direction::Columnwise || rhs.direction != Direction::Columnwise ||
+      getColumns(gemm.getType()) != getColumns(gemm.getRhs().getType()))
+    return;
+  SmallVector<SliceOp> parts;
+  for (Operation *user : gemm->getUsers()) {
+    auto part = dyn_cast<SliceOp>(user);
+    if (!part)
+      return;
+    if (std::is_same_v<Op, ScaledGemmOp> && getCutSide(part) == Side::Columns &&
+        !hasRoomForPadding(gemm.getRhs(), part.getOffset(), getColumns(part.getType())))
+      return;
+    parts.push_back(part);
+  }
+  if (parts.size() == 1 && removesPadding(parts.front()))
+    return;
+
+  llvm::sort(parts, [](SliceOp a, SliceOp b) { return a->isBeforeInBlock(b); });
+  ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+  for (SliceOp part : parts) {
+    Side side = getCutSide(part);
+    OpOperand &operand = (side == Side::Rows ? lhs : rhs).operand;
+    Value narrowed = slice(builder, operand.get(), Side::Columns, part.getOffset(),
+                           getLength(part.getType(), side));
+    Operation *piece = builder.clone(*gemm);
+    piece->setOperand(operand.getOperandNumber(), narrowed);
+    piece->getResult(0).setType(part.getType());
+    part->replaceAllUsesWith(piece);
+    part.erase();
+  }
+  gemm.erase();
+}
+
+void legalizeScaledGemm(ScaledGemmOp gemm) {
+  if (Value bias = gemm.getBias()) {
+    // Beside an FP32 result, the FP8 kernels take a BF16 bias.
+    Type result = getElementType(gemm.getType());
+    Type expected = result.isF32() ? BFloat16Type::get(gemm.getContext()) : result;
+    if (getElementType(bias.getType()) != expected ||
+        getColumns(bias.getType()) % kQuantizedPadding != 0) {
+      trimResult(gemm);
+      finishInKernel(gemm);
+    }
+  }
+  if (int64_t columns = getColumns(gemm.getType()); columns % kQuantizedPadding != 0)
+    padResult(gemm, Side::Columns, int64_t(llvm::alignTo(columns, kQuantizedPadding)));
+}
+
+/// cuBLASLt multiplies operands of one type into that type or FP32, and adds a bias of the latter.
+void legalizeTypes(GemmOp gemm) {
+  if (getElementType(gemm.getLhs().getType()) != getElementType(gemm.getRhs().getType())) {
+    ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+    for (OpOperand *operand : {&gemm.getLhsMutable(), &gemm.getRhsMutable()})
+      if (Type type = operand->get().getType(); !getElementType(type).isF32())
+        operand->set(ConvertOp::create(builder, withElementType(type, builder.getF32Type()),
+                                       operand->get()));
+  }
+  Type result = getElementType(gemm.getType());
+  Value bias = gemm.getBias();
+  if ((!result.isF32() && result != getElementType(gemm.getLhs().getType())) ||
+      (bias && getElementType(bias.getType()) != result))
+    finishInKernel(gemm);
+}
+
+/// Pads each size that is the length of some matrix's rows. Where that is impossible, cuBLASLt
+/// still has a kernel, but a slow one.
+void padSizes(GemmOp gemm) {
+  ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+  int64_t multiple = kLibraryAlignment / getElementBytes(getElementType(gemm.getLhs().getType()));
+  auto isPaddable = [&](const Factor &factor, Side side) {
+    Type type = factor.operand.get().getType();
+    return isResizable(type, side) && getLength(type, side) % multiple != 0;
+  };
+  auto pad = [&](const Factor &factor, Side side) {
+    Value value = factor.operand.get();
+    auto length = int64_t(llvm::alignTo(getLength(value.getType(), side), multiple));
+    factor.operand.set(padWithZeros(builder, value, side, length));
+    return length;
+  };
+
+  auto [lhs, rhs] = getFactors(gemm);
+  if ((lhs.direction == Direction::Rowwise || rhs.direction == Direction::Rowwise) &&
+      isPaddable(lhs, lhs.getContracted()) && isPaddable(rhs, rhs.getContracted())) {
+    pad(lhs, lhs.getContracted());
+    pad(rhs, rhs.getContracted());
+  }
+  if (isPaddable(rhs, rhs.getFree())) {
+    int64_t columns = pad(rhs, rhs.getFree());
+    if (Value bias = gemm.getBias())
+      gemm.getBiasMutable().assign(padWithZeros(builder, bias, Side::Columns, columns));
+    padResult(gemm, Side::Columns, columns);
+  }
+  if (lhs.direction == Direction::Columnwise && isPaddable(lhs, Side::Columns))
+    padResult(gemm, Side::Rows, pad(lhs, Side::Columns));
+}
+
+template <class Op>
+SmallVector<Op> collect(func::FuncOp entry) {
+  return llvm::to_vector(entry.getOps<Op>());
+}
+
+} // namespace
+
+void te::legalizeGemms(func::FuncOp entry, const Target &target) {
+  for (ScaledGemmOp gemm : collect<ScaledGemmOp>(entry))
+    emulateIfNeeded(gemm, target);
+
+  llvm::for_each(collect<ScaledGemmOp>(entry), splitWeightGradient<ScaledGemmOp>);
+  llvm::for_each(collect<GemmOp>(entry), splitWeightGradient<GemmOp>);
+
+  llvm::for_each(collect<ScaledGemmOp>(entry), legalizeScaledGemm);
+  for (GemmOp gemm : collect<GemmOp>(entry)) {
+    legalizeTypes(gemm);
+    padSizes(gemm);
+  }
+}

@@ -1,0 +1,278 @@
+#include "te/Plan/Passes.h"
+
+#include "EntryMemory.h"
+#include "dialects/te/Ops.h"
+#include "runtime/format/Libraries.h"
+#include "te/Attention/Passes.h"
+#include "te/Target/Target.h"
+#include "llvm/ADT/StringMap.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::te {
+
+#define GEN_PASS_DEF_LOWERTOPLANPASS
+#include "te/Plan/Passes.h.inc"
+
+namespace {
+
+namespace format = ::te::format;
+
+/// Turns the body of one entry point into a te_plan.entry.
+class EntryLowering {
+public:
+  EntryLowering(func::FuncOp function, const ProgramDims &dims, Target target, bool deterministic)
+      : function(function), dims(dims), target(target), deterministic(deterministic),
+        builder(function.getContext()), memory(function, builder) {}
+
+  LogicalResult run() {
+    builder.setInsertionPointAfter(function);
+    auto entry = plan::EntryOp::create(builder, function.getLoc(), function.getSymName());
+    builder.createBlock(&entry.getRegion());
+    if (failed(memory.bindResults()))
+      return failure();
+    clearZeroedResults();
+    for (Operation &op : function.front().without_terminator())
+      if (!isa<SliceOp, ReshapeOp>(op) && failed(lowerCommand(&op)))
+        return failure();
+    function.eraseBody();
+    function.setPrivate();
+    return success();
+  }
+
+private:
+  LogicalResult lowerCommand(Operation *op) {
+    if (!isa<kernel::CallOp, GemmOp, ScaledGemmOp, AttentionOp, AttentionGradOp>(op))
+      return op->emitOpError("is left after kernel generation, which must leave only kernel calls, "
+                             "views, GEMMs and attention");
+    if (failed(memory.recordAccesses(op)))
+      return failure();
+    return TypeSwitch<Operation *, LogicalResult>(op)
+        .Case<kernel::CallOp, GemmOp, ScaledGemmOp>([&](auto typed) { return lower(typed); })
+        .Case<AttentionOp, AttentionGradOp>([&](auto typed) { return lowerAttention(typed); });
+  }
+
+  /// One command for each arena, and one for each of the caller's tensors.
+  void clearZeroedResults() {
+    llvm::MapVector<std::pair<unsigned, StringAttr>, SmallVector<Value>> groups;
+    for (auto call : function.getOps<kernel::CallOp>()) {
+      for (int64_t index : call.getZeroed()) {
+        for (Value value : memory.getBuffers(call.getResult(index))) {
+          plan::BufferOp buffer = plan::getBuffer(value);
+          bool alone = buffer.getSpace() == plan::Space::Tensor;
+          groups[{unsigned(buffer.getSpace()), alone ? buffer.getNameAttr() : nullptr}].push_back(
+              value);
+        }
+      }
+    }
+    for (ArrayRef<Value> buffers : llvm::make_second_range(groups))
+      plan::ZeroOp::create(builder, function.getLoc(), makeLabel("zero"), buffers);
+  }
+
+  LogicalResult lower(kernel::CallOp call) {
+    SmallVector<Value> inputs, outputs;
+    SmallVector<int64_t> updated;
+    for (auto [index, input] : llvm::enumerate(call.getInputs())) {
+      if (input.getDefiningOp<SliceOp>())
+        return call.emitOpError("takes a slice; a kernel must be given the whole tensor");
+      for (Value buffer : memory.getBuffers(input)) {
+        if (llvm::is_contained(call.getTied(), int64_t(index)))
+          updated.push_back(int64_t(inputs.size()));
+        inputs.push_back(buffer);
+      }
+    }
+    for (auto [result, tied] : llvm::zip_equal(call.getResults(), call.getTied()))
+      if (tied < 0)
+        llvm::append_range(outputs, memory.getBuffers(result));
+    plan::LaunchOp::create(builder, call.getLoc(), makeLabel(call.getCallee()), getSignature(call),
+                           call.getCalleeAttr(), inputs, outputs,
+                           updated.empty() ? nullptr : builder.getDenseI64ArrayAttr(updated),
+                           call.getFused());
+    return success();
+  }
+
+  LogicalResult lower(GemmOp gemm) {
+    plan::GemmOp command = createGemm(gemm, gemm.getLhsDirection());
+    command.setATransposed(gemm.getLhsDirection() == Direction::Columnwise);
+    command.setBTransposed(gemm.getRhsDirection() == Direction::Columnwise);
+    return success();
+  }
+
+  LogicalResult lower(ScaledGemmOp gemm) {
+    if (!target.hasFp8Gemm() || getColumns(gemm.getType()) % kQuantizedPadding != 0)
+      return gemm.emitOpError("cannot run on ") << target.name << " as it is; run te-legalize";
+    // Columnwise codes are stored transposed, so both operands have rows along the sum.
+    plan::GemmOp command = createGemm(gemm, gemm.getLhs().getType().getDirection());
+    command.getAScaleMutable().assign(memory.getBuffers(gemm.getLhs()).back());
+    command.getBScaleMutable().assign(memory.getBuffers(gemm.getRhs()).back());
+    command.setFastAccumulation(gemm.getFastAccumulation());
+    return success();
+  }
+
+  template <class Op>
+  plan::GemmOp createGemm(Op gemm, Direction lhsDirection) {
+    Type lhs = gemm.getLhs().getType();
+    AffineExpr m = dims.getElements(getRowShape(lhs));
+    AffineExpr k = dims.getElements(getShape(lhs).back());
+    if (lhsDirection == Direction::Columnwise)
+      std::swap(m, k);
+    AffineExpr n = dims.getElements(getShape(gemm.getType()).back());
+
+    SmallVector<Value> matrices = getMatrices({gemm.getLhs(), gemm.getRhs(), gemm.getResult()});
+    Value bias = gemm.getBias() ? memory.getMatrix(gemm.getBias()) : Value();
+    Value scratch = memory.allocateScratch(gemm.getLoc(), builder.getF32Type(),
+                                           format::getGemmScratchBytes(target.architecture));
+    return plan::GemmOp::create(
+        builder, gemm.getLoc(),
+        makeLabel(gemm.getLayer() + "." + stringifyGemmRole(gemm.getRole())), getSignature(gemm),
+        getSizes({m, n, k}), matrices[0], matrices[1], /*a_scale=*/Value(),
+        /*b_scale=*/Value(), bias, matrices[2], scratch, /*a_transposed=*/UnitAttr());
+  }
+
+  template <class Op>
+  format::AttentionProblem describe(Op op) {
+    AttentionConfigAttr config = op.getConfig();
+    Shape query = getShape(op.getQuery().getType());
+    Type element = getElementType(op.getQuery().getType());
+    return {.sixteenBit = !element.isF32() &&
+                          haveElementType({op.getKey(), op.getValue(), op.getOutput()}, element),
+            .batch = query[0].bound,
+            .queryLength = query[1].bound,
+            .keyLength = getShape(op.getKey().getType())[1].bound,
+            .heads = config.getHeads(),
+            .kvHeads = config.getKvHeads(),
+            .headDim = query[2].bound / config.getHeads(),
+            .valueDim = getColumns(op.getValue().getType()) / config.getKvHeads(),
+            .windowLeft = config.getWindowLeft(),
+            .windowRight = config.getRightReach(),
+            .bottomRight = config.getBottomRight(),
+            .dropout = config.getDropoutRate() > 0,
+            .deterministic = deterministic};
+  }
+
+  template <class Op>
+  LogicalResult lowerAttention(Op op) {
+    constexpr bool isBackward = std::is_same_v<Op, AttentionGradOp>;
+    auto kernels = op->template getAttrOfType<ArrayAttr>(kGenericKernelsAttr);
+    if (!kernels || kernels.empty() || !llvm::all_of(kernels, llvm::IsaPred<FlatSymbolRefAttr>))
+      return op.emitOpError("has no generic kernels; run te-form-attention-kernels");
+
+    format::AttentionProblem problem = describe(op);
+    std::optional<std::string> refusal = format::whyCudnnRefuses(problem, target.architecture);
+    if constexpr (isBackward) {
+      if (!refusal &&
+          !haveElementType({op.getGrad(), op.getQueryGrad(), op.getKeyGrad(), op.getValueGrad()},
+                           getElementType(op.getQuery().getType()))) {
+        refusal = "cuDNN needs gradients of the operands' type";
+        if (problem.dropout)
+          return op.emitOpError("needs the dropout mask that cuDNN drew, but ") << *refusal;
+      }
+    }
+
+    // The generic kernels take these as they are, and the command takes them by name.
+    SmallVector<Value> inputs, outputs;
+    DenseMap<Value, Value> memoryOf;
+    auto locate = [&](Value value) {
+      bool isMatrix = isa<FloatType>(getElementType(value.getType()));
+      Value &found = memoryOf[value];
+      if (!found)
+        found = isMatrix ? memory.getMatrix(value) : memory.getBuffers(value).front();
+      return found;
+    };
+    llvm::append_range(inputs, llvm::map_range(op->getOperands(), locate));
+    llvm::append_range(outputs, llvm::map_range(op->getResults(), locate));
+    Value scratch =
+        memory.allocateScratch(op.getLoc(), builder.getF32Type(),
+                               refusal ? getStorage(op.getLogSumExp().getType()).front().bytes
+                                       : format::getAttentionScratchBytes(problem, isBackward));
+    outputs.push_back(scratch);
+
+    StringRef name = op->getName().stripDialect();
+    OpBuilder::InsertionGuard guard(builder);
+    if (refusal)
+      emitRemark(op.getLoc()) << name << " runs in the unfused generic kernels: " << *refusal;
+    else
+      builder.createBlock(&createAttention(op, problem, memoryOf, scratch)->getRegion(0));
+    for (auto kernel : kernels.template getAsRange<FlatSymbolRefAttr>())
+      plan::LaunchOp::create(builder, op.getLoc(), makeLabel(kernel.getValue()),
+                             refusal ? getSignature(op) : nullptr, kernel, inputs, outputs,
+                             /*updated=*/nullptr, builder.getStrArrayAttr(name));
+    return success();
+  }
+
+  template <class Op>
+  Operation *createAttention(Op op, const format::AttentionProblem &problem,
+                             const DenseMap<Value, Value> &memoryOf, Value scratch) {
+    auto at = [&](Value value) { return value ? memoryOf.lookup(value) : Value(); };
+    Shape query = getShape(op.getQuery().getType());
+    AffineMapAttr sizes = getSizes({dims.getElements(query[0]), dims.getElements(query[1]),
+                                    dims.getElements(getShape(op.getKey().getType())[1])});
+    auto create = [&]<class Command>(auto... own) -> Operation * {
+      return Command::create(builder, op.getLoc(), makeLabel(op->getName().stripDialect()),
+                             getSignature(op), sizes, op.getConfig(),
+                             builder.getI64IntegerAttr(problem.headDim),
+                             builder.getI64IntegerAttr(problem.valueDim),
+                             deterministic ? builder.getUnitAttr() : UnitAttr(), at(op.getQuery()),
+                             at(op.getKey()), at(op.getValue()), at(op.getQueryLengths()),
+                             at(op.getKeyLengths()), at(op.getSeed()), at(own)..., scratch);
+    };
+    if constexpr (std::is_same_v<Op, AttentionOp>)
+      return create.template operator()<plan::AttentionOp>(op.getOutput(), op.getLogSumExp());
+    else
+      return create.template operator()<plan::AttentionGradOp>(op.getGrad(), op.getOutput(),
+                                                               op.getLogSumExp(), op.getQueryGrad(),
+                                                               op.getKeyGrad(), op.getValueGrad());
+  }
+
+  static bool haveElementType(ArrayRef<Value> values, Type element) {
+    return llvm::all_of(values,
+                        [&](Value value) { return getElementType(value.getType()) == element; });
+  }
+
+  SmallVector<Value> getMatrices(ArrayRef<Value> values) {
+    return llvm::map_to_vector(values, [&](Value value) { return memory.getMatrix(value); });
+  }
+
+  AffineMapAttr getSizes(ArrayRef<AffineExpr> sizes) {
+    return AffineMapAttr::get(
+        AffineMap::get(0, dims.getDims().size(), sizes, builder.getContext()));
+  }
+
+  TypeAttr getSignature(Operation *op) {
+    return TypeAttr::get(builder.getFunctionType(op->getOperandTypes(), op->getResultTypes()));
+  }
+
+  /// `name`, with a number after it from its second use on.
+  StringAttr makeLabel(const Twine &name) {
+    StringAttr label = builder.getStringAttr(name);
+    for (unsigned count = 2; !labels.insert(label).second; ++count)
+      label = builder.getStringAttr(name + "." + Twine(count));
+    return label;
+  }
+
+  func::FuncOp function;
+  const ProgramDims &dims;
+  Target target;
+  bool deterministic;
+  OpBuilder builder;
+  EntryMemory memory;
+  DenseSet<StringAttr> labels;
+};
+
+struct LowerToPlanPass : impl::LowerToPlanPassBase<LowerToPlanPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FailureOr<Target> gpu = findTarget(target, module);
+    if (failed(gpu))
+      return signalPassFailure();
+    ProgramDims dims(module);
+    for (auto function : module.getOps<func::FuncOp>())
+      if (!function.isDeclaration() &&
+          failed(EntryLowering(function, dims, *gpu, deterministic).run()))
+        return signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace mlir::te

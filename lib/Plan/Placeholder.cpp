@@ -1,1 +1,0 @@
-#include "te/Plan/Passes.h"
