@@ -17,6 +17,7 @@ from bench.worker import Worker
 from bench.workloads import ROOT, WORKLOADS
 
 RECIPES = ("delayed", "current", "bf16")
+BUILD = ROOT / "build"
 
 
 def _list_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
@@ -74,7 +75,7 @@ def parse_options() -> argparse.Namespace:
     add(
         "--prefix",
         type=Path,
-        default=os.environ.get("TE_PREFIX", ROOT / "build"),
+        default=os.environ.get("TE_PREFIX", BUILD if BUILD.is_dir() else ROOT / "dist" / "bundle"),
         help="the folder with bin/ and lib/",
     )
     options = parser.parse_args()
@@ -94,7 +95,7 @@ def parse_options() -> argparse.Namespace:
 class Benchmark:
     def __init__(self, options: argparse.Namespace, worker: Worker, card: Json) -> None:
         self.options, self.worker, self.began = options, worker, time.monotonic()
-        self.results = card | {"ceilings": {}, "peers": {}, "cases": [], "failures": []}
+        self.results: Json = card | {"ceilings": {}, "peers": {}, "cases": [], "failures": []}
 
     def record(self, subject: object, target: Json, outcome: Json) -> None:
         """Adds an outcome to its place in the results, and keeps what there is so far."""

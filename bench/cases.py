@@ -12,7 +12,7 @@ from bench.workloads import WORKLOADS
 
 STEP_ENTRIES = ("forward", "backward", "update_scales")
 
-type Json = dict[str, Any]
+Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from torch.profiler import DeviceType, ProfilerActivity, profile  # type: ignore[attr-defined]
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from bench import peer
 from bench.cases import Case, Json

@@ -40,7 +40,7 @@ class Worker:
     """Calls the functions of a module, which also has `start` and `check_device`."""
 
     def __init__(self, module_name: str, timeout: float) -> None:
-        self._module_name, self._timeout = module_name, timeout
+        self._module_name, self.timeout = module_name, timeout
         self._child: tuple[BaseProcess, Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -71,13 +71,13 @@ class Worker:
         """The function's result, or {"error": why there is none}."""
         self._child = self._child or self._spawn()
         connection = self._child[1]
-        result: Json = {"error": f"{function}: no answer in {self._timeout:g} s"}
+        result: Json = {"error": f"{function}: no answer in {self.timeout:g} s"}
         usable = False
         try:
             # A child that could not start has left its reason.
             if not connection.poll():
                 connection.send((function, arguments))
-            if connection.poll(self._timeout):
+            if connection.poll(self.timeout):
                 result, usable = connection.recv()
         except (EOFError, OSError):
             result = {"error": f"{function}: the process died"}

@@ -37,7 +37,7 @@ struct DecoderBlock {
   bool inputsFirst = false;
   NormKind norm = NormKind::Rms;
   double epsilon = 0;
-  double residualDropout = 0;
+  float residualDropout = 0;
 
   StringRef attentionNorm, attention;
   Projection qkv, attentionOutput;
@@ -48,7 +48,7 @@ struct DecoderBlock {
   /// How many tokens a query sees, itself included.
   std::optional<int64_t> window;
   std::optional<double> attentionScale;
-  double attentionDropout = 0;
+  float attentionDropout = 0;
 
   StringRef mlpNorm, mlp;
   Projection up, down;

@@ -151,7 +151,7 @@ Value BlockBuilder::buildMlp(Value input) {
 Value BlockBuilder::buildResidual(StringRef module, Value input, Value branch) {
   if (block.residualDropout > 0)
     branch = DropoutOp::create(builder, locate(module + ".dropout"), branch.getType(), branch, seed,
-                               APFloat(float(block.residualDropout)), nextDropoutStream++);
+                               APFloat(block.residualDropout), nextDropoutStream++);
   return AddOp::create(builder, locate(module + ".residual"), input.getType(), input, branch);
 }
 

@@ -118,7 +118,7 @@ double Config::getPositive(StringRef key, std::optional<double> fallback) const 
 
 double Config::getRate(StringRef key, double fallback) const {
   return read<double>(key, fallback, 0, "at least 0 and below 1", [](const json::Value &value) {
-    return keepIf(value.getAsNumber(), [](double number) { return 0 <= number && number < 1; });
+    return keepIf(value.getAsNumber(), [](double number) { return isRate(number); });
   });
 }
 

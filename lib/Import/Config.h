@@ -12,6 +12,9 @@ namespace mlir::te {
 /// No width of a model exceeds this, which keeps products of sizes far from overflow.
 constexpr int64_t kMaxConfigSize = 1 << 24;
 
+/// Whether `rate` is a dropout rate, also once it is rounded to FP32.
+inline bool isRate(double rate) { return 0 <= rate && rate < 1 && float(rate) < 1; }
+
 /// A parsed file. Only its first error is reported, so that readers need not stop at each key.
 class ConfigFile {
 public:

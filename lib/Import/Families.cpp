@@ -50,9 +50,9 @@ static Activation readActivation(const Config &config, StringRef key, StringRef 
   return Activation::Relu;
 }
 
-static double readDropout(const Config &config, StringRef key, double fallback,
-                          const ImportOptions &options) {
-  return options.dropout ? *options.dropout : config.getRate(key, fallback);
+static float readDropout(const Config &config, StringRef key, double fallback,
+                         const ImportOptions &options) {
+  return float(options.dropout ? *options.dropout : config.getRate(key, fallback));
 }
 
 static void requireFlag(const Config &config, StringRef key, bool supported) {

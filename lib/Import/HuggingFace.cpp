@@ -12,7 +12,7 @@ static LogicalResult checkOptions(const ImportOptions &options, Location locatio
     return emitError(location) << "--batch is " << options.batch << " and --seq is " << options.seq
                                << ", but both must be positive and their product at most "
                                << kMaxTokens;
-  if (options.dropout && !(*options.dropout >= 0 && *options.dropout < 1))
+  if (options.dropout && !isRate(*options.dropout))
     return emitError(location) << "--dropout must be at least 0 and below 1";
   if (options.layer && *options.layer < 0)
     return emitError(location) << "--layer is " << *options.layer << ", but blocks count from 0";

@@ -1,0 +1,80 @@
+"""A decoder block as transformers computes it, in FP32. Importing this is slow."""
+
+import copy
+
+import numpy as np
+import torch
+import transformers
+
+from harness.tensors import BF16, relative_error
+
+# The most by which a tensor may differ from the FP32 reference: (the output, a gradient).
+# BF16 rounds each value by about 0.2%. E4M3 rounds by about 2.7% and E5M2, which gradients pass
+# through, by 5.3%; these add in quadrature over the casts upstream of a tensor.
+TOLERANCES = {"bf16": (2e-2, 2e-2), "delayed": (0.12, 0.2), "current": (0.12, 0.2)}
+
+
+def to_numpy(tensor):
+    return tensor.detach().to(torch.bfloat16).view(torch.int16).cpu().numpy().view(BF16)
+
+
+class ReferenceBlock:
+    """Block `layer` of the model that `config` describes, with random BF16 parameters."""
+
+    def __init__(self, config, layer=0, device="cpu"):
+        settings = copy.deepcopy(config) | {"vocab_size": 8, "num_hidden_layers": layer + 1}
+        settings |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+        if settings.get("layer_types"):
+            settings["layer_types"] = settings["layer_types"][: layer + 1]
+        with torch.device(device):
+            parsed = transformers.AutoConfig.for_model(**settings)
+            self.model = transformers.AutoModel.from_config(parsed, dtype=torch.float32).eval()
+        self.block = (self.model.h if config["model_type"] == "gpt2" else self.model.layers)[layer]
+        self.device = device
+
+        # At these sizes attention is far from uniform, and each branch is as large as the input.
+        generator = torch.Generator(device).manual_seed(0)
+        for name, parameter in self.block.named_parameters():
+            mean = float(parameter.ndim == 1 and name.endswith("weight"))
+            deviation = 0.2 if parameter.ndim == 1 else parsed.hidden_size**-0.5
+            parameter.data.normal_(mean, deviation, generator=generator)
+            parameter.data.copy_(parameter.data.bfloat16())
+
+    def _to_torch(self, array):
+        return torch.from_numpy(array.astype(np.float32)).to(self.device)
+
+    def get_parameters(self):
+        return {name: to_numpy(parameter) for name, parameter in self.block.named_parameters()}
+
+    def set_parameters(self, parameters):
+        self.block.load_state_dict({name: self._to_torch(p) for name, p in parameters.items()})
+
+    def step(self, x, grad_y):
+        """`y` and the gradients. The whole model runs, so its masks and positions are its own."""
+        x = self._to_torch(x).requires_grad_()
+        outputs = []
+        with (
+            self.block.register_forward_pre_hook(lambda _, arguments: (x, *arguments[1:])),
+            self.block.register_forward_hook(lambda _, __, y: outputs.append(y)),
+        ):
+            self.model(inputs_embeds=x.detach(), use_cache=False)
+        leaves = {"x": x, **dict(self.block.named_parameters())}
+        grads = torch.autograd.grad(outputs[0], list(leaves.values()), self._to_torch(grad_y))
+        results = {"y": outputs[0]} | {
+            f"grad.{name}": grad for name, grad in zip(leaves, grads, strict=True)
+        }
+        return {name: result.detach().cpu().numpy() for name, result in results.items()}
+
+
+def recipe_flags(recipe):
+    """Delayed scaling needs earlier steps before its scales suit the data."""
+    return ("--recipe", recipe, "--steps", 3 if recipe == "delayed" else 1)
+
+
+def find_disagreements(actual, expected, recipe):
+    """Prints every tensor's error, and returns those that are over the recipe's tolerance."""
+    errors = {name: relative_error(actual[name], tensor) for name, tensor in expected.items()}
+    print(recipe, *(f"{name}={error:.4f}" for name, error in errors.items()))
+    return {
+        name: error for name, error in errors.items() if error > TOLERANCES[recipe][name != "y"]
+    }

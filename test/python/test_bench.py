@@ -1,0 +1,135 @@
+"""The parts of the benchmark that need no GPU, and one short run where there is one."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from bench.cases import Case, Variant, parse_variant
+from bench.launches import Activity, time_commands
+from bench.runtime import Artifact, Role
+from bench.tables import add_comparisons, format_results
+from bench.worker import Worker
+from harness import PREFIX, ROOT
+
+
+def test_variant_separates_its_options_from_the_compilers():
+    variant = parse_variant("lean --save minimal --tune-gemms --only linear,gpt2-block/current")
+    assert (variant.name, variant.compile_flags) == ("lean", ("--save", "minimal"))
+    assert variant.tune_gemms
+    assert variant.applies_to("linear", "delayed")
+    assert variant.applies_to("gpt2-block", "current")
+    assert not variant.applies_to("gpt2-block", "delayed")
+
+
+def test_bindings_describe_an_artifact(tmp_path):
+    case = Case("linear", "delayed", Variant("default"), PREFIX, tmp_path / "linear.tem")
+    report = case.compile()["report"]
+    artifact = Artifact(PREFIX, case.artifact)
+    tensors = {tensor.name: tensor for tensor in artifact.tensors}
+    assert artifact.entries == ["forward", "backward", "update_scales"]
+    assert artifact.bounds == [2048]
+    assert artifact.workspace_bytes == report["workspace_bytes"]
+    grad = tensors["grad.weight"]
+    assert (grad.role, grad.dtype, grad.shape) == (Role.GRADIENT, "bfloat16", (3072, 768))
+    assert grad.bytes == 3072 * 768 * 2
+    assert tensors["scale"].initial_value == 1
+
+
+def test_a_compiler_error_is_a_result(tmp_path):
+    variant = parse_variant("bad --save everything")
+    outcome = Case("linear", "current", variant, PREFIX, tmp_path / "linear.tem").compile()
+    assert "everything" in outcome["error"]
+
+
+def make_trace():
+    """Three commands, of which the second is two activities and the third is none."""
+    steps = [[("cast", us), ("fill", 1), ("gemm", 10 * us)] for us in (99, 2, 3, 7)]
+    marked = [("mark", 1), ("cast", 50), ("mark", 1), ("fill", 1), ("gemm", 50), *[("mark", 1)] * 2]
+    return [Activity(*activity) for step in [*steps, marked] for activity in step]
+
+
+def test_activities_are_attributed_to_commands():
+    times = time_commands(make_trace()[1:], commands=3, steps=3)
+    assert [command["us"] for command in times] == [3, 31, 0]
+
+
+def test_a_trace_with_a_gap_is_refused():
+    trace = make_trace()
+    del trace[7]
+    with pytest.raises(RuntimeError, match="same kernels"):
+        time_commands(trace, commands=3, steps=3)
+
+
+def test_recorded_times_are_scaled_by_the_control():
+    cast = {"entry": "forward", "label": "cast", "kind": "kernel", "bytes": 270e6, "us": 100}
+    gemm = cast | {"label": "fc", "kind": "gemm", "flops": 96e9, "inputs": ["4x4xf8E4M3FN"]}
+    case = {"workload": "llama8b-block", "recipe": "delayed", "variant": "default"}
+    case |= {"direct_ms": 12.0, "graph_ms": 10.0, "launches": [cast, gemm]}
+    results = {
+        "card": "NVIDIA H100 80GB HBM3",
+        "torch": "2",
+        "ceilings": {"copy_tbps": 3.0, "fp8_tflops": 1200, "bf16_tflops": 600},
+        "peers": {"llama8b-block": {"compile_ms": 19.12 * 1.1}},
+        "cases": [case],
+        "failures": [],
+    }
+    add_comparisons(results)
+    assert (cast["share"], gemm["share"]) == pytest.approx((0.9, 0.8))
+    assert (case["speedup"], case["scaled_speedup"]) == pytest.approx((1.321, 1.4531))
+    assert format_results(results).splitlines()[-2].split()[3:] == (
+        ["12.000", "10.000", "21.032", "13.21", "1.321", "14.53", "1.453", "1.29"]
+    )
+
+
+class TestWorker:
+    """This module stands in for the measurements."""
+
+    def test_an_error_keeps_the_process(self):
+        with Worker(__name__, timeout=120) as worker:
+            process = worker.call("behave", "well")
+            assert worker.call("behave", "raise") == {"error": "behave: refused"}
+            assert worker.call("behave", "well") == process
+
+    @pytest.mark.parametrize("fault", ["lose the device", "exit", "hang"])
+    def test_a_fault_replaces_the_process(self, fault):
+        with Worker(__name__, timeout=120) as worker:
+            process = worker.call("behave", "well")
+            worker.timeout = 2
+            assert "error" in worker.call("behave", fault)
+            worker.timeout = 120
+            assert worker.call("behave", "well")["pid"] != process["pid"]
+
+
+def start():
+    os.environ["DEVICE"] = "usable"
+
+
+def check_device():
+    assert os.environ["DEVICE"] == "usable"
+
+
+def behave(how):
+    if how == "well":
+        return {"pid": os.getpid()}
+    if how == "exit":
+        os._exit(1)
+    if how == "hang":
+        time.sleep(600)
+    if how == "lose the device":
+        os.environ["DEVICE"] = "lost"
+    raise RuntimeError("refused")
+
+
+@pytest.mark.gpu
+def test_short_run(tmp_path):
+    path = tmp_path / "results.json"
+    flags = ["--workloads=linear", "--recipes=delayed", "--peers=eager", "--seconds=0.05"]
+    command = [sys.executable, "-m", "bench", *flags, f"--prefix={PREFIX}", f"--json={path}"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    (case,) = json.loads(path.read_text())["cases"]
+    assert len(case["launches"]) == case["report"]["launches"]
+    assert all(launch["us"] > 0 for launch in case["launches"])

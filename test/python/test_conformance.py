@@ -1,0 +1,200 @@
+"""Comparisons with Transformer Engine's recorded outputs. test/golden/README.md gives the limits."""
+
+import functools
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from harness import (
+    BF16,
+    E4M3,
+    E5M2,
+    assert_close,
+    assert_identical,
+    golden_layers,
+    load,
+    relative_error,
+)
+from harness.golden_layers import tensor_type
+from harness.probes import add_probes
+
+LAYERS = {"gelu_mlp": golden_layers.gelu_mlp, "llama_block": golden_layers.llama_block}
+FILES = ("current", "delayed", *LAYERS)
+FORMATS = {"f8E4M3FN": E4M3, "f8E5M2": E5M2}
+STATE = ("scale", "amax_history")
+
+
+@functools.cache
+def read_golden(path):
+    return load(path)
+
+
+def select(tensors, prefix):
+    """The tensors under `prefix`, without it."""
+    start = f"{prefix}."
+    return {key.removeprefix(start): each for key, each in tensors.items() if key.startswith(start)}
+
+
+def list_cases(file, tensors):
+    if file == "current":
+        return sorted(key.removesuffix(".data") for key in tensors if key.endswith(".data"))
+    return sorted({key.partition(".")[0] for key in tensors} - {"inputs"})
+
+
+def pytest_generate_tests(metafunc):
+    """Gives a test a `case` for each one in the files that its `golden` marker names."""
+    folder = metafunc.config.getoption("--golden")
+    paths = {file: folder / f"{file}.safetensors" for file in FILES}
+    if not any(path.is_file() for path in paths.values()):
+        pytest.fail(f"{folder} has none of {', '.join(FILES)} (.safetensors)", pytrace=False)
+
+    def skipped(name, reason):
+        return pytest.param(None, None, None, id=name, marks=pytest.mark.skip(reason=reason))
+
+    marker = metafunc.definition.get_closest_marker("golden")
+    parameters = []
+    for file in marker.args:
+        if not paths[file].is_file():
+            parameters.append(skipped(file, f"there is no {paths[file]}"))
+            continue
+        tensors = read_golden(paths[file])
+        for case in list_cases(file, tensors):
+            if file in LAYERS and case not in ("bf16", "delayed", "current"):
+                parameters.append(skipped(f"{file}-{case}", f"there is no recipe '{case}'"))
+            elif case not in marker.kwargs.get("without", ()):
+                parameters.append(pytest.param(file, tensors, case, id=f"{file}-{case}"))
+    metafunc.parametrize(("file", "golden", "case"), parameters)
+
+
+def largest_value(dtype):
+    return np.float32(ml_dtypes.finfo(dtype).max)
+
+
+@pytest.mark.golden("current")
+def test_current_scaling(backend, file, golden, case):
+    tensor, _, variant = case.rpartition(".")
+    x = golden[f"{tensor}.x"]
+    element = {BF16: "bf16", np.dtype(np.float16): "f16", np.dtype(np.float32): "f32"}[x.dtype]
+    format_ = {"e4m3": "f8E4M3FN", "e5m2": "f8E5M2"}[variant.removesuffix("_pow2")]
+    attributes = "{power_of_two}" if variant.endswith("_pow2") else ""
+    program = f"""
+        !input = {tensor_type(x.shape, element)}
+        !rows = !te.quantized<{tensor_type(x.shape, format_)}, rowwise>
+        !columns = !te.quantized<{tensor_type(x.shape, format_)}, columnwise>
+        func.func @forward(%x: !input {{te.name = "x"}})
+            -> (!rows {{te.name = "rows"}}, !columns {{te.name = "columns"}}) {{
+          %amax = te.amax %x : (!input) -> tensor<f32>
+          %scale = te.compute_scale %amax for {format_} {attributes} : (tensor<f32>) -> tensor<f32>
+          %rows, %columns = te.quantize %x, %scale : (!input, tensor<f32>) -> (!rows, !columns)
+          return %rows, %columns : !rows, !columns
+        }}"""
+    ours, recorded = backend.run(program, {"x": x}, "--as-is"), select(golden, case)
+    codes = {"rows": ours["rows.data"], "columns": np.moveaxis(ours["columns.data"], 0, -1)}
+    for copy, data in codes.items():
+        assert_identical(data.view(np.uint8), recorded["data"], copy)
+        assert_identical(ours[f"{copy}.scale_inv"], recorded["scale_inv"], f"{copy}.scale_inv")
+
+
+def delayed_flags(case):
+    """A case is named after the options in which it departs from the defaults."""
+    flags = []
+    for option in re.findall(r"most_recent|[^_]+", case):
+        if option in ("max", "most_recent"):
+            flags += ["--amax-algorithm", option]
+        elif option in ("e4m3", "hybrid"):
+            flags += ["--fp8-format", option]
+        elif option.startswith("margin"):
+            flags += ["--margin", option.removeprefix("margin")]
+        else:
+            pytest.fail(f"the case '{case}' names no known option of delayed scaling")
+    return flags
+
+
+@pytest.mark.golden("delayed")
+def test_delayed_scaling(backend, file, golden, case):
+    inputs, recorded = select(golden, "inputs"), select(golden, case)
+    steps, history, _ = recorded["amax_history"].shape
+    flags = ("--recipe", "delayed", "--amax-history", history, *delayed_flags(case))
+    state = {}
+    for step in range(steps):
+        given = {"x": inputs["x"][step], "grad.y": inputs["dy"][step], "weight": inputs["weight"]}
+        ours = backend.run(golden_layers.linear(given), given | state, *flags)
+        state = {name: ours[name] for name in STATE}
+        for name in STATE:
+            assert_identical(ours[name].T, recorded[name][step], f"{name} after step {step}")
+        for name, key in (("y", "y"), ("grad.x", "dx"), ("grad.weight", "dweight")):
+            assert_close(ours[name], recorded[key][step], 2e-3, f"{name} of step {step}")
+
+
+def select_ports(golden, prefix):
+    renamed = {"dx": "grad.x", "dy": "grad.y"}
+    return {renamed.get(key, key): tensor for key, tensor in select(golden, prefix).items()}
+
+
+@pytest.mark.golden(*LAYERS)
+def test_layer(backend, file, golden, case):
+    inputs, recorded, exact = (select_ports(golden, key) for key in ("inputs", case, "bf16"))
+    steps = 3 if case == "delayed" else 1
+    ours = backend.run(LAYERS[file](inputs), inputs, "--recipe", case, "--steps", steps)
+    assert ours.keys() - STATE == recorded.keys()
+    for name in recorded:
+        if case == "bf16":
+            assert_close(ours[name], recorded[name], 2e-2, name)
+        else:
+            distance, theirs = (
+                relative_error(each[name], exact[name]) for each in (ours, recorded)
+            )
+            assert 0.5 * theirs - 1e-2 <= distance <= 1.25 * theirs + 1e-2, name
+    if file == "gelu_mlp" and case != "bf16":
+        assert_close(ours["y"], recorded["y"], 1e-2, "y")
+
+
+def check_cast(op, values, state_before):
+    x, scale = (values[operand.name].astype(np.float32) for operand in op.operands)
+    dtype = E5M2 if op.entry == "backward" else E4M3
+    limit, amax = largest_value(dtype), np.abs(x).max()
+    if state_before:
+        assert scale == limit / state_before["amax_history"][op.slot].max(), op
+        assert values["amax_history"][op.slot, -1] == amax, op
+    else:
+        # An activation's amax is taken before the rounding to BF16 that its cast sees.
+        assert scale == pytest.approx(limit / amax, rel=2**-8), op
+    codes = np.clip(x * scale, -limit, limit).astype(dtype)
+    for copy in op.results:
+        assert FORMATS[copy.format] == dtype, op
+        assert_identical(values[copy.name], codes.astype(np.float32) * (1 / scale), str(op))
+
+
+def check_gemm(op, values):
+    def as_matrix(probe):
+        tensor = values[probe.name].astype(np.float64)
+        matrix = tensor.reshape(-1, tensor.shape[-1])
+        return matrix.T if probe.columnwise else matrix
+
+    lhs, rhs, *bias = map(as_matrix, op.operands)
+    result = values[op.results[0].name]
+    expected = (lhs @ rhs.T + sum(bias)).astype(result.dtype).reshape(result.shape)
+    assert_close(result, expected, 2e-3, str(op))
+
+
+@pytest.mark.golden(*LAYERS, without=["bf16"])
+def test_each_cast_and_gemm(backend, tmp_path, file, golden, case):
+    """NumPy repeats each on the values that it got in the layer, so no error is passed on."""
+    inputs = select_ports(golden, "inputs")
+    source = LAYERS[file](inputs)
+    state = {}
+    if case == "delayed":
+        trained = backend.run(source, inputs, "--recipe", case, "--steps", 2)
+        state = {name: trained[name] for name in STATE}
+    program, ops = add_probes(source, tmp_path, "--recipe", case)
+    values = backend.run(program, inputs | state, "--as-is")
+
+    casts = [op for op in ops if op.name == "quantize"]
+    gemms = [op for op in ops if op.name == "scaled_gemm"]
+    assert len(casts) == len(gemms) == 3 * source.count("te.dense")
+    for op in casts:
+        check_cast(op, values, state)
+    for op in gemms:
+        check_gemm(op, values)
