@@ -1,5 +1,6 @@
 // The simulator must run correct kernels correctly, and expose each kind of faulty one.
 
+#include "Arena.h"
 #include "platform.cuh"
 
 #include <gtest/gtest.h>
@@ -94,6 +95,17 @@ TEST(SimulatorDeathTest, BadAccessesAreReported) {
   EXPECT_DEATH(run<storeBeyondTheEnd>(), "heap-buffer-overflow");
   EXPECT_DEATH(run<mirror<true>>(kSharedBytes - sizeof(float)), "heap-buffer-overflow");
   EXPECT_DEATH(run<storeMisaligned>(), "misaligned address");
+}
+
+TEST(SimulatorDeathTest, ArenaIsClosedButForOpenParts) {
+  host::Arena arena(1024);
+  auto *floats = reinterpret_cast<volatile float *>(arena.getBytes().data());
+  arena.open(arena.getBytes().subspan(256, 3 * sizeof(float)));
+  EXPECT_TRUE(std::isnan(floats[66]));
+  EXPECT_DEATH(floats[63] = 0, "use-after-poison");
+  EXPECT_DEATH(floats[67] = 0, "use-after-poison");
+  arena.closeAll();
+  EXPECT_DEATH(floats[64] = 0, "use-after-poison");
 }
 
 TEST(Simulator, ConversionsRoundToEvenAndSaturateOnlyFp8) {
