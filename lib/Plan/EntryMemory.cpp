@@ -11,8 +11,12 @@ static Value getTiedInput(Value value) {
   return index < 0 ? Value() : call.getInputs()[index];
 }
 
+static bool isRecordFlag(Value value) { return value.getType().isInteger(1); }
+
 /// The value that first filled the memory in which `value` lies.
 static Value getOwner(Value value) {
+  if (isRecordFlag(value))
+    return value;
   value = resolveView(value).source;
   Value input = getTiedInput(value);
   return input ? getOwner(input) : value;
@@ -64,9 +68,9 @@ SmallVector<Value, 2> EntryMemory::getBuffers(Value value) {
   if (!parts.empty())
     return parts;
 
-  std::optional<Port> port = findPort(owner);
-  if (owner.getType().isInteger(1))
+  if (isRecordFlag(owner))
     return parts = {plan::RecordOp::create(builder, owner.getLoc())};
+  std::optional<Port> port = findPort(owner);
   Space space = Space::Workspace;
   if (port)
     space = port->role == Role::Saved ? Space::Saved : Space::Tensor;
