@@ -101,8 +101,7 @@ class Benchmark:
         """Adds an outcome to its place in the results, and keeps what there is so far."""
         if "error" in outcome:
             self.results["failures"].append(f"{subject}: {outcome['error']}")
-        else:
-            target |= outcome
+        target |= {key: value for key, value in outcome.items() if key != "error"}
         add_comparisons(self.results)
         if self.options.json:
             self.options.json.write_text(json.dumps(self.results, indent=1))

@@ -92,6 +92,7 @@ def time_direct(case: Case, seconds: float) -> Json:
 
 def time_graph(case: Case, seconds: float) -> Json:
     step = Step(_load(case), DEVICE)
+    step.run()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         step.run()
@@ -125,5 +126,8 @@ def time_launches(case: Case, commands: list[Json], seconds: float, steps: int =
     events = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
     trace = [Activity(event.name, event.time_range.elapsed_us()) for event in events]
-    times = time_commands(trace, len(commands), steps)
+    try:
+        times = time_commands(trace, len(commands), steps)
+    except RuntimeError as error:
+        return {"error": f"{error}; the JSON has its end", "trace": trace[-10 * len(commands) :]}
     return {"launches": [each | timed for each, timed in zip(commands, times, strict=True)]}

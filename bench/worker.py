@@ -33,7 +33,7 @@ def _serve(module_name: str, connection: Connection) -> None:
     except EOFError:
         return
     except Exception as error:
-        connection.send(({"error": f"cannot use the GPU: {error}"}, False))
+        connection.send(({"error": f"cannot use the GPU: {error}".splitlines()[0]}, False))
 
 
 class Worker:
