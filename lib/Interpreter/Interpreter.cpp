@@ -2,7 +2,6 @@
 
 #include "Frame.h"
 #include "llvm/ADT/TypeSwitch.h"
-#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -15,79 +14,25 @@ Extents interpreter::getLiveShape(ArrayRef<Dim> shape, const LiveSizes &sizes) {
   return extents;
 }
 
-static std::optional<DataType> findDataType(Type elementType) {
-  if (elementType.isSignlessInteger(32))
-    return DataType::I32;
-  if (elementType.isSignlessInteger(64))
-    return DataType::I64;
-  return TypeSwitch<Type, std::optional<DataType>>(elementType)
+DataType interpreter::getDataType(Type elementType) {
+  return TypeSwitch<Type, DataType>(elementType)
       .Case([](Float32Type) { return DataType::F32; })
       .Case([](Float16Type) { return DataType::F16; })
       .Case([](BFloat16Type) { return DataType::BF16; })
       .Case([](Float8E4M3FNType) { return DataType::F8E4M3; })
       .Case([](Float8E5M2Type) { return DataType::F8E5M2; })
-      .Default([](Type) { return std::nullopt; });
+      .Case([](IntegerType type) { return type.getWidth() == 32 ? DataType::I32 : DataType::I64; })
+      .DefaultUnreachable("no op accepts this element type");
 }
 
-DataType interpreter::getDataType(Type elementType) {
-  if (std::optional<DataType> type = findDataType(elementType))
-    return *type;
-  llvm_unreachable("checkInterpretable refuses other types");
-}
-
-/// Whether `type` is a tensor or per-tensor quantized type with a bound for every dimension.
-static bool isStorable(Type type) {
-  if (auto quantized = dyn_cast<QuantizedType>(type))
-    return quantized.isPerTensor() && isStorable(quantized.getCodes());
-  auto tensor = dyn_cast<RankedTensorType>(type);
-  if (!tensor || !findDataType(tensor.getElementType()))
-    return false;
-  auto dims = dyn_cast_if_present<DimsAttr>(tensor.getEncoding());
-  return tensor.getNumDynamicDims() == (dims ? dims.getNames().size() : 0);
-}
-
-static llvm::Error checkEntry(func::FuncOp entry, ArrayRef<Dim> dims) {
-  auto fail = [&](const Twine &reason) {
-    return llvm::createStringError("cannot run @" + entry.getName() + ": " + reason);
-  };
-  for (Operation &op : entry.front().without_terminator()) {
-    if (!isa_and_present<TEDialect>(op.getDialect()))
-      return fail("'" + op.getName().getStringRef() + "' is not an op of the te dialect");
-    for (Type type : op.getResultTypes())
-      if (!isStorable(type) || llvm::any_of(getShape(type), [&](Dim dim) {
-            return !dim.isFixed() && !llvm::is_contained(dims, dim);
-          }))
-        return fail(llvm::formatv("no signature gives the sizes of {0}", type));
-  }
-  return llvm::Error::success();
-}
-
-static llvm::Error checkSignature(func::FuncOp entry) {
-  if (!entry.getBody().hasOneBlock())
-    return llvm::createStringError("@" + entry.getName() + " must have a body of one block");
-  SmallVector<Port> ports;
-  for (unsigned index : llvm::seq(entry.getNumArguments()))
-    if (Port port = getArgumentPort(entry, index); port.role != Role::Record)
-      ports.push_back(port);
-  for (unsigned index : llvm::seq(entry.getNumResults()))
-    ports.push_back(getResultPort(entry, index));
-  for (Port port : ports)
-    if (!isStorable(port.type))
-      return llvm::createStringError(
-          llvm::formatv("{0} of @{1} has the type {2}, which no op accepts", port.name,
-                        entry.getName(), port.type));
-  return llvm::Error::success();
-}
-
-llvm::Error interpreter::checkInterpretable(ModuleOp module) {
+LogicalResult interpreter::verifyInterpretable(ModuleOp module) {
+  if (failed(verifyProgram(module)))
+    return failure();
   for (auto entry : module.getOps<func::FuncOp>())
-    if (llvm::Error error = checkSignature(entry))
-      return error;
-  ProgramDims dims(module);
-  for (auto entry : module.getOps<func::FuncOp>())
-    if (llvm::Error error = checkEntry(entry, dims.getDims()))
-      return error;
-  return llvm::Error::success();
+    for (Operation &op : entry.front().without_terminator())
+      if (!isa_and_present<TEDialect>(op.getDialect()))
+        return op.emitOpError("cannot be interpreted: it is not in the te dialect");
+  return success();
 }
 
 /// The permutation that moves the first `count` of `rank` dimensions to the end.

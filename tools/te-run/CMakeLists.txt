@@ -1,0 +1,1 @@
+te_executable(te-run SOURCES main.cpp LINK TeRunner)

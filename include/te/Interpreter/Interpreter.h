@@ -16,8 +16,8 @@ Extents getLiveShape(ArrayRef<Dim> shape, const LiveSizes &sizes);
 
 DataType getDataType(Type elementType);
 
-/// Fails unless `module` consists of entry points that `interpret` can run.
-llvm::Error checkInterpretable(ModuleOp module);
+/// Emits an error unless `module` consists of entry points that `interpret` can run.
+LogicalResult verifyInterpretable(ModuleOp module);
 
 /// What a program keeps between calls of its entry points.
 struct Memory {

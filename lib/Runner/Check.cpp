@@ -1,0 +1,133 @@
+#include "Check.h"
+
+#include "Errors.h"
+#include "dialects/te/Ops.h"
+#include "llvm/Support/Format.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::interpreter;
+using namespace mlir::te::runner;
+
+/// How far two correct computations of a tensor may lie apart once their last bits differ. That
+/// moves a share of the roundings downstream by a whole step, and over the few casts of a block
+/// the distance approaches that of independent roundings.
+static double getFormatTolerance(Type type) {
+  switch (getDataType(getElementType(type))) {
+  case DataType::F8E5M2:
+    return 2e-1;
+  case DataType::F8E4M3:
+    return 1e-1;
+  case DataType::BF16:
+    return 2e-2;
+  case DataType::F16:
+    return 5e-3;
+  default:
+    return 1e-4;
+  }
+}
+
+/// Whether equal operands give equal bits on every device: there is no sum and no library function.
+static bool isExact(Operation *op) {
+  return isa<AddOp, AmaxOp, ComputeScaleOp, ConcatOp, ConvertOp, CopyOp, DequantizeOp, DropoutOp,
+             QuantizeOp, ReadScaleOp, RecordAmaxOp, ReshapeOp, SliceOp, TransposeOp, UpdateScaleOp,
+             ZerosOp>(op);
+}
+
+/// Follows the coarsest rounding upstream of each result of `entry`. Zero stands for exact.
+static void propagateTolerances(func::FuncOp entry, DenseMap<StringAttr, double> &ports) {
+  // Tensor cores round FP32 operands to TF32, and add FP8 products in fewer bits than FP32 has.
+  constexpr double kTensorCoreTolerance = 5e-3;
+  DenseMap<Value, double> values;
+  for (BlockArgument argument : entry.getArguments())
+    values[argument] = ports.lookup(getArgumentPort(entry, argument.getArgNumber()).name);
+  for (Operation &op : entry.front().without_terminator()) {
+    double tolerance = 0;
+    if (isa<AttentionOp, AttentionGradOp, DenseOp, GemmOp, ScaledGemmOp>(op))
+      tolerance = kTensorCoreTolerance;
+    for (Value operand : op.getOperands())
+      tolerance = std::max(tolerance, values.lookup(operand));
+    if (tolerance > 0 || !isExact(&op))
+      for (Value result : op.getResults())
+        values[result] = std::max(tolerance, getFormatTolerance(result.getType()));
+  }
+  for (OpOperand &result : entry.front().getTerminator()->getOpOperands())
+    ports[getResultPort(entry, result.getOperandNumber()).name] = values.lookup(result.get());
+}
+
+/// |actual - expected| / |expected|. Infinities and NaNs must be in the same places.
+static double getRelativeError(const Tensor &actual, const Tensor &expected) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  if (actual.getBytes() == expected.getBytes())
+    return 0;
+  double distance = 0;
+  double size = 0;
+  for (auto [ours, theirs] : llvm::zip_equal(actual.toFloats(), expected.toFloats())) {
+    if (std::isfinite(ours) && std::isfinite(theirs)) {
+      double difference = double(ours) - theirs;
+      distance += difference * difference;
+      size += double(theirs) * theirs;
+    } else if (ours != theirs && !(std::isnan(ours) && std::isnan(theirs))) {
+      return kInfinity;
+    }
+  }
+  if (size == 0)
+    return distance == 0 ? 0 : kInfinity;
+  return std::sqrt(distance / size);
+}
+
+/// The element that is furthest off, as a lead for whoever looks for the fault.
+static std::string describeMismatch(const Tensor &actual, const Tensor &expected) {
+  Floats ours = actual.toFloats();
+  Floats theirs = expected.toFloats();
+  size_t worst = 0;
+  float largest = 0;
+  for (size_t index = 0; index < ours.size(); ++index) {
+    if (ours[index] == theirs[index] || (std::isnan(ours[index]) && std::isnan(theirs[index])))
+      continue;
+    float difference = std::abs(ours[index] - theirs[index]);
+    if (std::isnan(difference))
+      difference = std::numeric_limits<float>::infinity();
+    if (difference > largest)
+      std::tie(worst, largest) = std::pair(index, difference);
+  }
+  return llvm::formatv("FAILED, most in row {0}, column {1}: {2:e4} for {3:e4}",
+                       worst / actual.getColumns(), worst % actual.getColumns(), ours[worst],
+                       theirs[worst]);
+}
+
+static bool hasAttentionDropout(func::FuncOp entry) {
+  return llvm::any_of(entry.getOps<AttentionOp>(),
+                      [](AttentionOp op) { return op.getConfig().getDropoutRate() > 0; });
+}
+
+llvm::Error runner::compareOutputs(const Schedule &schedule, const RunOptions &options,
+                                   const TensorMap &actual, const TensorMap &expected) {
+  DenseMap<StringAttr, double> tolerances;
+  for (func::FuncOp entry : schedule.setup)
+    propagateTolerances(entry, tolerances);
+  for (int64_t step = 0; step < options.steps; ++step)
+    for (func::FuncOp entry : schedule.step)
+      propagateTolerances(entry, tolerances);
+
+  size_t width = 0;
+  for (const ProgramTensor *tensor : schedule.outputs)
+    width = std::max(width, tensor->name.size());
+  int failures = 0;
+  for (const ProgramTensor *tensor : schedule.outputs) {
+    const Tensor &ours = actual.at(tensor->name);
+    const Tensor &theirs = expected.at(tensor->name);
+    double error = getRelativeError(ours, theirs);
+    double tolerance = options.tolerance.value_or(tolerances.lookup(tensor->port.name));
+    failures += error > tolerance;
+    llvm::outs() << llvm::left_justify(tensor->name, width)
+                 << llvm::format("  error %8.2e  tolerance %.1e  ", error, tolerance)
+                 << (error > tolerance ? describeMismatch(ours, theirs) : "ok") << '\n';
+  }
+  if (failures == 0)
+    return llvm::Error::success();
+  bool ownMask = options.device.name == "cuda" && llvm::any_of(schedule.step, hasAttentionDropout);
+  return fail("{0} of {1} tensors differ from the interpreter's{2}", failures,
+              schedule.outputs.size(),
+              ownMask ? "; cuDNN draws its own dropout mask, so compile with --dropout 0" : "");
+}

@@ -1,0 +1,17 @@
+// The comparison of a device's results with the interpreter's.
+
+#ifndef TE_LIB_RUNNER_CHECK_H
+#define TE_LIB_RUNNER_CHECK_H
+
+#include "Schedule.h"
+
+namespace mlir::te::runner {
+
+/// Prints the relative error of each output, and fails if one exceeds its tolerance.
+llvm::Error compareOutputs(const Schedule &schedule, const RunOptions &options,
+                           const interpreter::TensorMap &actual,
+                           const interpreter::TensorMap &expected);
+
+} // namespace mlir::te::runner
+
+#endif // TE_LIB_RUNNER_CHECK_H

@@ -1,0 +1,122 @@
+#include "Defaults.h"
+
+#include "dialects/te/Ops.h"
+#include "te/Interpreter/Parallel.h"
+#include "te/Interpreter/Random.h"
+#include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/xxhash.h"
+
+#include <numbers>
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::interpreter;
+using namespace mlir::te::runner;
+
+static Usage findValueUsage(Value value, const LiveSizes &sizes) {
+  for (Operation *user : value.getUsers()) {
+    auto when = [&](Value operand, Usage::Kind kind) {
+      return Usage{operand == value ? kind : Usage::Data};
+    };
+    Usage usage =
+        TypeSwitch<Operation *, Usage>(user)
+            .Case([&](ConvertOp op) { return findValueUsage(op, sizes); })
+            .Case([&](RopeOp op) { return when(op.getPositions(), Usage::Positions); })
+            .Case([&](DropoutOp op) { return when(op.getSeed(), Usage::Seed); })
+            .Case([&](QuantizeOp op) { return when(op.getScale(), Usage::Scale); })
+            .Case([&](ReadScaleOp op) { return when(op.getScales(), Usage::Scale); })
+            .Case<NormOp, NormGradOp>([&](auto op) {
+              return op.getZeroCentered() ? Usage() : when(op.getGamma(), Usage::Gamma);
+            })
+            .Case<AttentionOp, AttentionGradOp>([&](auto op) {
+              if (value != op.getQueryLengths() && value != op.getKeyLengths())
+                return when(op.getSeed(), Usage::Seed);
+              Value tokens = value == op.getQueryLengths() ? op.getQuery() : op.getKey();
+              return Usage{Usage::Lengths, getLiveShape(getShape(tokens.getType()), sizes)[1]};
+            })
+            .Default([](Operation *) { return Usage(); });
+    if (usage.kind != Usage::Data)
+      return usage;
+  }
+  return {};
+}
+
+Usage runner::findUsage(ModuleOp module, const ProgramTensor &tensor, const LiveSizes &sizes) {
+  if (tensor.part != 0)
+    return {Usage::Scale};
+  for (auto entry : module.getOps<func::FuncOp>())
+    for (BlockArgument argument : entry.getArguments())
+      if (getArgumentPort(entry, argument.getArgNumber()).name == tensor.port.name)
+        if (Usage usage = findValueUsage(argument, sizes); usage.kind != Usage::Data)
+          return usage;
+  return {};
+}
+
+std::optional<Tensor> runner::getDefaultValue(const ProgramTensor &tensor, Usage usage,
+                                              const LiveSizes &sizes, uint64_t seed) {
+  DataType type = getDataType(tensor.storage.elementType);
+  Extents shape = getLiveShape(tensor.storage.shape, sizes);
+  if (tensor.port.role == Role::State && !isInteger(type))
+    return Tensor::fromFloats(type, shape, Floats(getElementCount(shape), tensor.initialValue));
+  if (usage.kind == Usage::Seed)
+    return Tensor::fromIntegers(type, shape, {int64_t(seed), 0});
+  if (usage.kind != Usage::Positions)
+    return std::nullopt;
+  std::vector<int64_t> positions(getElementCount(shape));
+  for (auto [index, position] : llvm::enumerate(positions))
+    position = shape.empty() ? 0 : int64_t(index) % shape.back();
+  return Tensor::fromIntegers(type, shape, positions);
+}
+
+static PhiloxWords drawWords(uint64_t stream, uint64_t seed, uint64_t index) {
+  return philox({uint32_t(index), uint32_t(index >> 32), uint32_t(stream), uint32_t(stream >> 32)},
+                seed);
+}
+
+Floats runner::drawNormal(StringRef name, uint64_t seed, int64_t count, float mean,
+                          float deviation) {
+  constexpr int64_t kWords = std::tuple_size_v<PhiloxWords>;
+  uint64_t stream = llvm::xxh3_64bits(name);
+  Floats values(llvm::alignTo(count, kWords));
+  forEachIndex(int64_t(values.size()) / kWords, 8 * kWords, [&](int64_t index) {
+    PhiloxWords words = drawWords(stream, seed, index);
+    // The Box-Muller transform, from uniform values in (0, 1].
+    auto uniform = [&](int word) { return float((words[word] >> 8) + 1) * 0x1p-24F; };
+    for (int word = 0; word < kWords; word += 2) {
+      float radius = deviation * std::sqrt(-2 * std::log(uniform(word)));
+      float angle = 2 * std::numbers::pi_v<float> * uniform(word + 1);
+      values[index * kWords + word] = mean + radius * std::cos(angle);
+      values[index * kWords + word + 1] = mean + radius * std::sin(angle);
+    }
+  });
+  values.resize(count);
+  return values;
+}
+
+/// Weights get Glorot's deviation, which is the same for either layout of a matrix.
+static float getDeviation(const ProgramTensor &tensor, ArrayRef<int64_t> shape) {
+  if (tensor.port.role != Role::Parameter && tensor.port.role != Role::PreparedWeight)
+    return 1;
+  if (shape.size() < 2)
+    return 0.1F;
+  return std::sqrt(2 / float(shape.front() + getElementCount(shape.drop_front())));
+}
+
+Tensor runner::drawValue(const ProgramTensor &tensor, Usage usage, const LiveSizes &sizes,
+                         uint64_t seed) {
+  DataType type = getDataType(tensor.storage.elementType);
+  Extents shape = getLiveShape(tensor.storage.shape, sizes);
+  int64_t count = getElementCount(shape);
+  if (isInteger(type)) {
+    std::vector<int64_t> values(count);
+    uint64_t stream = llvm::xxh3_64bits(tensor.name);
+    if (usage.longest > 0)
+      for (auto [index, value] : llvm::enumerate(values))
+        value = 1 + drawWords(stream, seed, index).front() % usage.longest;
+    return Tensor::fromIntegers(type, shape, values);
+  }
+  bool isFactor = usage.kind == Usage::Gamma || usage.kind == Usage::Scale;
+  return Tensor::fromFloats(type, shape,
+                            drawNormal(tensor.name, seed, count, isFactor ? 1 : 0,
+                                       isFactor ? 0.1F : getDeviation(tensor, shape)));
+}

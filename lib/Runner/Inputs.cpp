@@ -1,0 +1,210 @@
+#include "Inputs.h"
+
+#include "Defaults.h"
+#include "Errors.h"
+#include "te/Runner/Safetensors.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::interpreter;
+using namespace mlir::te::runner;
+
+static llvm::Error readInputFile(const Program &program, StringRef path, TensorMap &given) {
+  llvm::Expected<SafetensorsFile> file = SafetensorsFile::open(path);
+  if (!file)
+    return file.takeError();
+  auto names = llvm::map_range(program.tensors, std::mem_fn(&ProgramTensor::name));
+  for (const std::string &name : file->getNames()) {
+    if (!llvm::is_contained(names, name))
+      return fail("{0} has a tensor '{1}', but the program has only {2}", path, name,
+                  llvm::join(names, ", "));
+    llvm::Expected<Tensor> tensor = file->read(name);
+    if (!tensor)
+      return tensor.takeError();
+    given.insert_or_assign(name, *tensor);
+  }
+  return llvm::Error::success();
+}
+
+/// Finds a parameter below the prefixes that checkpoints give to block `layer`.
+static llvm::Expected<Tensor> readParameter(ArrayRef<SafetensorsFile> shards, StringRef name,
+                                            std::optional<int64_t> layer) {
+  SmallVector<std::string> candidates;
+  if (layer)
+    for (StringRef prefix : {"model.layers", "layers", "transformer.h", "h"})
+      candidates.push_back(llvm::formatv("{0}.{1}.{2}", prefix, *layer, name));
+  else
+    candidates.emplace_back(name);
+  for (const std::string &candidate : candidates)
+    for (const SafetensorsFile &shard : shards)
+      if (shard.contains(candidate))
+        return shard.read(candidate);
+  if (!layer)
+    return fail("--weights has no tensor '{0}'; choose a block of the checkpoint with --layer",
+                name);
+  return fail("--weights has no '{0}' for layer {1}; looked for {2}", name, *layer,
+              llvm::join(candidates, ", "));
+}
+
+static bool isHighPrecision(DataType type) {
+  return type == DataType::F32 || type == DataType::F16 || type == DataType::BF16;
+}
+
+static llvm::Error readCheckpoint(const Program &program, const RunOptions &options,
+                                  TensorMap &given) {
+  std::vector<SafetensorsFile> shards;
+  for (const std::string &path : options.weights) {
+    llvm::Expected<SafetensorsFile> shard = SafetensorsFile::open(path);
+    if (!shard)
+      return shard.takeError();
+    shards.push_back(std::move(*shard));
+  }
+  auto parameters = llvm::make_filter_range(program.tensors, [](const ProgramTensor &tensor) {
+    return tensor.port.role == Role::Parameter;
+  });
+  if (parameters.empty())
+    return fail("--weights has no effect: the program has no parameters");
+  for (const ProgramTensor &parameter : parameters) {
+    if (given.contains(parameter.name))
+      return fail("both --inputs and --weights give '{0}'", parameter.name);
+    llvm::Expected<Tensor> value = readParameter(shards, parameter.name, options.compile.layer);
+    if (!value)
+      return value.takeError();
+    // FP8 weights mean nothing without their scales, so they are left to fail the check of types.
+    DataType type = getDataType(parameter.storage.elementType);
+    if (isHighPrecision(value->getType()) && isHighPrecision(type))
+      *value = Tensor::fromFloats(type, value->getShape(), value->toFloats());
+    given.emplace(parameter.name, *value);
+  }
+  return llvm::Error::success();
+}
+
+llvm::Expected<TensorMap> runner::readGivenTensors(const Program &program,
+                                                   const RunOptions &options) {
+  TensorMap given;
+  for (const std::string &path : options.inputs)
+    if (llvm::Error error = readInputFile(program, path, given))
+      return error;
+  if (!options.weights.empty())
+    if (llvm::Error error = readCheckpoint(program, options, given))
+      return error;
+  return given;
+}
+
+namespace {
+
+/// Collects live sizes, and remembers who set each.
+class SizeSolver {
+public:
+  explicit SizeSolver(ModuleOp module) : dims(ProgramDims(module).getDims()) {}
+
+  llvm::Error addFlag(StringRef name, int64_t size) {
+    auto *dim = llvm::find_if(dims, [&](Dim each) { return each.name == name; });
+    if (dim != dims.end())
+      return add(*dim, size, "--size");
+    auto names = llvm::map_range(dims, [](Dim each) { return each.name.getValue(); });
+    return fail("--size names '{0}', but the program's run-time sizes are: {1}", name,
+                dims.empty() ? "none" : llvm::join(names, ", "));
+  }
+
+  llvm::Error addTensor(const ProgramTensor &tensor, const Tensor &value) {
+    ArrayRef<Dim> shape = tensor.storage.shape;
+    DataType type = getDataType(tensor.storage.elementType);
+    auto fits = [](Dim dim, int64_t size) { return !dim.isFixed() || dim.bound == size; };
+    if (value.getType() != type || !llvm::all_of_zip(shape, value.getShape(), fits)) {
+      auto sizes = llvm::map_range(shape, [](Dim dim) {
+        return dim.isFixed() ? std::to_string(dim.bound) : dim.name.str();
+      });
+      return fail("'{0}' is {1}, but the program takes {2}[{3}]", tensor.name,
+                  describe(value.getType(), value.getShape()), getName(type),
+                  llvm::join(sizes, ", "));
+    }
+    for (auto [dim, size] : llvm::zip_equal(shape, value.getShape()))
+      if (!dim.isFixed())
+        if (llvm::Error error = add(dim, size, "'" + tensor.name + "'"))
+          return error;
+    return llvm::Error::success();
+  }
+
+  /// A size that nobody set is at its bound.
+  LiveSizes finish() {
+    for (Dim dim : dims)
+      sizes.try_emplace(dim.name, dim.bound);
+    return sizes;
+  }
+
+private:
+  llvm::Error add(Dim dim, int64_t size, const std::string &source) {
+    StringRef name = dim.name.getValue();
+    if (size < 0 || size > dim.bound)
+      return fail("{0} has {1} = {2}, but the program was compiled for 0 to {3}", source, name,
+                  size, dim.bound);
+    int64_t known = sizes.try_emplace(dim.name, size).first->second;
+    const std::string &firstSource = sources.try_emplace(dim.name, source).first->second;
+    if (known != size)
+      return fail("{0} has {1} = {2}, but {3} has {1} = {4}", source, name, size, firstSource,
+                  known);
+    return llvm::Error::success();
+  }
+
+  Shape dims;
+  LiveSizes sizes;
+  DenseMap<StringAttr, std::string> sources;
+};
+
+} // namespace
+
+static llvm::Expected<LiveSizes> solveSizes(const Program &program, const Schedule &schedule,
+                                            const RunOptions &options, const TensorMap &given) {
+  SizeSolver solver(program.module);
+  for (const auto &[name, size] : options.sizes)
+    if (llvm::Error error = solver.addFlag(name, size))
+      return error;
+  for (const ProgramTensor *tensor : schedule.inputs)
+    if (auto found = given.find(tensor->name); found != given.end())
+      if (llvm::Error error = solver.addTensor(*tensor, found->second))
+        return error;
+  return solver.finish();
+}
+
+/// A device cannot refuse lengths that lie in its own memory.
+static llvm::Error checkLengths(StringRef name, const Tensor &lengths, int64_t longest) {
+  for (int64_t length : lengths.toIntegers())
+    if (length < 0 || length > longest)
+      return fail("'{0}' holds the length {1}, but sequences have 0 to {2} tokens", name, length,
+                  longest);
+  return llvm::Error::success();
+}
+
+llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Schedule &schedule,
+                                              const RunOptions &options, TensorMap given) {
+  Inputs inputs;
+  if (llvm::Error error = solveSizes(program, schedule, options, given).moveInto(inputs.sizes))
+    return error;
+  for (const ProgramTensor *tensor : schedule.inputs) {
+    const std::string &name = tensor->name;
+    if (options.learningRate && tensor->port.role == Role::OutputGradient) {
+      if (given.contains(name))
+        return fail("--inputs gives '{0}', which --learning-rate derives from the loss", name);
+      continue;
+    }
+    Usage usage = findUsage(program.module, *tensor, inputs.sizes);
+    if (auto node = given.extract(name)) {
+      if (usage.kind == Usage::Lengths)
+        if (llvm::Error error = checkLengths(name, node.mapped(), usage.longest))
+          return error;
+      inputs.tensors.insert(std::move(node));
+    } else if (auto value = getDefaultValue(*tensor, usage, inputs.sizes, options.seed)) {
+      inputs.tensors.emplace(name, *value);
+    } else if (options.fillMissing) {
+      inputs.tensors.emplace(name, drawValue(*tensor, usage, inputs.sizes, options.seed));
+    } else {
+      return fail("--inputs lacks '{0}', a {1}; add it, or draw it at random with --fill-missing",
+                  name,
+                  describe(getDataType(tensor->storage.elementType),
+                           getLiveShape(tensor->storage.shape, inputs.sizes)));
+    }
+  }
+  return inputs;
+}

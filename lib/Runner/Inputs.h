@@ -1,0 +1,25 @@
+// The tensors and live sizes that a run starts from.
+
+#ifndef TE_LIB_RUNNER_INPUTS_H
+#define TE_LIB_RUNNER_INPUTS_H
+
+#include "Schedule.h"
+
+namespace mlir::te::runner {
+
+struct Inputs {
+  interpreter::TensorMap tensors;
+  LiveSizes sizes;
+};
+
+/// What the files of --inputs and --weights hold for the program.
+llvm::Expected<interpreter::TensorMap> readGivenTensors(const Program &program,
+                                                        const RunOptions &options);
+
+/// Checks `given`, settles the live sizes, and gives a value to every input of `schedule`.
+llvm::Expected<Inputs> completeInputs(const Program &program, const Schedule &schedule,
+                                      const RunOptions &options, interpreter::TensorMap given);
+
+} // namespace mlir::te::runner
+
+#endif // TE_LIB_RUNNER_INPUTS_H

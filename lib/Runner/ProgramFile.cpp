@@ -1,0 +1,81 @@
+#include "ProgramFile.h"
+
+#include "Errors.h"
+#include "te/Driver/Compiler.h"
+#include "te/runtime.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::interpreter;
+using namespace mlir::te::runner;
+
+static bool isArtifact(llvm::MemoryBufferRef file) {
+  return file.getBufferIdentifier().ends_with(".tem") || file.getBuffer().substr(4, 4) == "TEM1";
+}
+
+static llvm::Error refuseIdleFlags(const RunOptions &options, bool artifact) {
+  for (const auto &[group, flag] : options.compileFlags) {
+    if (artifact)
+      return fail("--{0} has no effect on an artifact, which is compiled already{1}", flag,
+                  flag == "batch" || flag == "seq" ? "; --size sets live sizes" : "");
+    if (group == OptionGroup::Training && options.asIs)
+      return fail("--{0} has no effect with --as-is", flag);
+    if (group == OptionGroup::CodeGeneration && options.device.name == getCpuDevice().name)
+      return fail("--{0} has no effect with --device cpu, which generates no code", flag);
+  }
+  return llvm::Error::success();
+}
+
+static llvm::Expected<OwningOpRef<ModuleOp>> parseArtifact(MLIRContext &context,
+                                                           llvm::MemoryBufferRef file) {
+  te_artifact *opened = nullptr;
+  std::unique_ptr<te_status, decltype(&te_status_destroy)> status(
+      te_artifact_open_bytes(file.getBufferStart(), file.getBufferSize(), &opened),
+      te_status_destroy);
+  if (status)
+    return fail("{0}: {1}", file.getBufferIdentifier(), te_status_message(status.get()));
+  std::unique_ptr<te_artifact, decltype(&te_artifact_destroy)> artifact(opened,
+                                                                        te_artifact_destroy);
+  return parseSource(context, {te_artifact_describe(opened)->ir, "<the artifact's IR>"}, {});
+}
+
+static llvm::Expected<OwningOpRef<ModuleOp>>
+prepareSource(MLIRContext &context, llvm::MemoryBufferRef file, const RunOptions &options) {
+  CompileOptions compile = options.compile;
+  if (!isConfig(file) && !options.weights.empty())
+    compile.layer.reset();
+  llvm::Expected<OwningOpRef<ModuleOp>> module = parseSource(context, file, compile);
+  if (module && !options.asIs)
+    if (llvm::Error error = runTrainingPipeline(**module, compile))
+      return error;
+  return module;
+}
+
+static llvm::Error checkInterpretable(ModuleOp module) {
+  std::string message;
+  ScopedDiagnosticHandler handler(module.getContext(), [&](Diagnostic &diagnostic) {
+    if (auto place = diagnostic.getLocation()->findInstanceOf<FileLineColLoc>())
+      message = llvm::formatv("{0}:{1}:{2}: ", place.getFilename().getValue(), place.getLine(),
+                              place.getColumn());
+    message += diagnostic.str();
+  });
+  return failed(verifyInterpretable(module)) ? fail("{0}", message) : llvm::Error::success();
+}
+
+llvm::Expected<ProgramFile> runner::openProgram(MLIRContext &context, const RunOptions &options) {
+  auto buffer = llvm::MemoryBuffer::getFileOrSTDIN(options.file);
+  if (!buffer)
+    return fail("cannot read {0}: {1}", options.file, buffer.getError().message());
+  llvm::MemoryBufferRef file = **buffer;
+  bool artifact = isArtifact(file);
+  if (llvm::Error error = refuseIdleFlags(options, artifact))
+    return error;
+  auto module = artifact ? parseArtifact(context, file) : prepareSource(context, file, options);
+  if (!module)
+    return module.takeError();
+  if (llvm::Error error = checkInterpretable(**module))
+    return error;
+  Program program{**module, getProgramTensors(**module), artifact ? file.getBuffer() : "",
+                  &options.compile, options.benchmark};
+  return ProgramFile{std::move(*buffer), std::move(*module), std::move(program)};
+}

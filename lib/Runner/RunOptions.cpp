@@ -1,0 +1,139 @@
+#include "RunOptions.h"
+
+#include "Errors.h"
+#include "te/Driver/Flags.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::runner;
+namespace cl = llvm::cl;
+
+namespace {
+
+struct Flags {
+  cl::OptionCategory run{"Run options"};
+  cl::OptionCategory compilation{"Compile options, for a FILE that is not a .tem"};
+  CompileFlags compile{compilation};
+
+  cl::opt<std::string> file{cl::Positional, cl::desc("FILE"), cl::cat(run)};
+  cl::opt<std::string> device{"device", cl::value_desc("name"), cl::cat(run)};
+  cl::opt<bool> asIs{"as-is", cl::desc("Run the IR as written, without the training pipeline"),
+                     cl::cat(run)};
+
+  cl::list<std::string> inputs{"inputs", cl::value_desc("file"),
+                               cl::desc("Safetensors file of inputs; a later one wins"),
+                               cl::cat(run)};
+  cl::list<std::string> weights{"weights", cl::value_desc("file"),
+                                cl::desc("Checkpoint that has the parameters of block --layer"),
+                                cl::cat(run)};
+  cl::opt<bool> fillMissing{"fill-missing", cl::desc("Draw at random what --inputs lacks"),
+                            cl::cat(run)};
+  cl::list<std::string> sizes{"size", cl::value_desc("name=N,..."), cl::CommaSeparated,
+                              cl::desc("Live sizes (default: from --inputs, or the bounds)"),
+                              cl::cat(run)};
+  cl::opt<uint64_t> seed{"seed", cl::value_desc("N"),
+                         cl::desc("Seed of random inputs and of dropout (default 0)"),
+                         cl::cat(run)};
+
+  cl::opt<int64_t> steps{"steps", cl::value_desc("N"), cl::init(1),
+                         cl::desc("Steps to run on the same inputs (default 1)"), cl::cat(run)};
+  cl::list<std::string> entries{
+      "entries", cl::value_desc("name,..."), cl::CommaSeparated,
+      cl::desc("Entry points of a step (default: forward,backward,update_scales)"), cl::cat(run)};
+  cl::opt<bool> noRecord{"no-record", cl::desc("Record no amaxes, as in evaluation"), cl::cat(run)};
+  cl::opt<float> learningRate{"learning-rate", cl::value_desc("rate"),
+                              cl::desc("Train by SGD towards a random target, printing the loss"),
+                              cl::cat(run)};
+
+  cl::opt<std::string> outputs{"outputs", cl::value_desc("file"),
+                               cl::desc("Safetensors file for results, gradients and state"),
+                               cl::cat(run)};
+  cl::opt<bool> check{"check", cl::desc("Compare every result with the interpreter's"),
+                      cl::cat(run)};
+  cl::opt<double> tolerance{"tolerance", cl::value_desc("error"),
+                            cl::desc("Largest relative error that --check accepts"), cl::cat(run)};
+  cl::opt<bool> benchmark{"benchmark", cl::desc("Time each entry point and the whole step"),
+                          cl::cat(run)};
+};
+
+} // namespace
+
+static llvm::Error checkValues(const Flags &flags) {
+  if (flags.file.empty())
+    return fail("no FILE was given; see --help");
+  if (flags.steps < 1)
+    return fail("--steps must be at least 1, not {0}", flags.steps.getValue());
+  if (flags.outputs.getNumOccurrences() && flags.outputs.empty())
+    return fail("--outputs needs the name of a file");
+  if (flags.tolerance.getNumOccurrences() && !flags.check)
+    return fail("--tolerance has no effect without --check");
+  if (!std::isfinite(flags.tolerance.getValue()) || flags.tolerance < 0)
+    return fail("--tolerance must be finite and not negative");
+  if (!flags.learningRate.getNumOccurrences())
+    return llvm::Error::success();
+  if (!std::isfinite(flags.learningRate.getValue()) || flags.learningRate <= 0)
+    return fail("--learning-rate must be finite and positive");
+  if (flags.check || !flags.entries.empty())
+    return fail("--learning-rate cannot be combined with --{0}", flags.check ? "check" : "entries");
+  return llvm::Error::success();
+}
+
+static llvm::Error readCompileFlags(CompileFlags &flags, RunOptions &options) {
+  if (llvm::Error error = flags.getOptions().moveInto(options.compile))
+    return error;
+  for (OptionGroup group : {OptionGroup::Training, OptionGroup::CodeGeneration})
+    if (std::optional<StringRef> name = flags.findGiven(group))
+      options.compileFlags[group] = name->str();
+  // With --weights, --layer has an effect on any FILE.
+  const CompileOptions &given = options.compile;
+  if (given.batch || given.seq || given.dropout || (given.layer && options.weights.empty()))
+    options.compileFlags[OptionGroup::Config] = flags.findGiven(OptionGroup::Config).value_or("");
+  return llvm::Error::success();
+}
+
+llvm::Expected<RunOptions> runner::parseCommandLine(int argc, char **argv,
+                                                    ArrayRef<Device> devices) {
+  Flags flags;
+  std::string names = llvm::join(llvm::map_range(devices, std::mem_fn(&Device::name)), " or ");
+  std::string deviceHelp = names + " (default " + devices.front().name.str() + ")";
+  flags.device.setDescription(deviceHelp);
+  flags.device.setInitialValue(devices.front().name.str());
+  cl::HideUnrelatedOptions({&flags.run, &flags.compilation});
+  cl::ParseCommandLineOptions(argc, argv, "Runs a .tem artifact, MLIR or a config.json\n");
+  if (llvm::Error error = checkValues(flags))
+    return error;
+
+  const auto *device =
+      llvm::find_if(devices, [&](const Device &each) { return each.name == flags.device; });
+  if (device == devices.end())
+    return fail("unknown device '{0}'; use {1}", flags.device.getValue(), names);
+
+  RunOptions options{.file = flags.file,
+                     .device = *device,
+                     .asIs = flags.asIs,
+                     .inputs = flags.inputs,
+                     .weights = flags.weights,
+                     .fillMissing = flags.fillMissing || flags.inputs.empty(),
+                     .seed = flags.seed,
+                     .steps = flags.steps,
+                     .entries = flags.entries,
+                     .record = !flags.noRecord,
+                     .outputs = flags.outputs,
+                     .check = flags.check,
+                     .benchmark = flags.benchmark};
+  if (flags.learningRate.getNumOccurrences())
+    options.learningRate = flags.learningRate;
+  if (flags.tolerance.getNumOccurrences())
+    options.tolerance = flags.tolerance;
+  for (StringRef text : flags.sizes) {
+    auto [name, digits] = text.split('=');
+    int64_t size = 0;
+    if (digits.getAsInteger(10, size))
+      return fail("--size takes NAME=N, such as seq=100, not '{0}'", text);
+    options.sizes.emplace_back(name, size);
+  }
+  if (llvm::Error error = readCompileFlags(flags.compile, options))
+    return error;
+  return options;
+}

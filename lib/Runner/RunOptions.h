@@ -1,0 +1,42 @@
+// The command line of te-run.
+
+#ifndef TE_LIB_RUNNER_RUNOPTIONS_H
+#define TE_LIB_RUNNER_RUNOPTIONS_H
+
+#include "te/Driver/Options.h"
+#include "te/Runner/Backend.h"
+
+namespace mlir::te::runner {
+
+struct RunOptions {
+  std::string file;
+  Device device;
+  bool asIs;
+  CompileOptions compile;
+  /// For each OptionGroup, the name of a flag that was given.
+  std::map<OptionGroup, std::string> compileFlags;
+
+  std::vector<std::string> inputs;
+  std::vector<std::string> weights;
+  /// Whether a tensor that no file has is drawn at random.
+  bool fillMissing;
+  std::vector<std::pair<std::string, int64_t>> sizes;
+  uint64_t seed;
+
+  int64_t steps;
+  std::vector<std::string> entries;
+  bool record;
+  std::optional<float> learningRate;
+
+  std::string outputs;
+  bool check;
+  std::optional<double> tolerance;
+  bool benchmark;
+};
+
+/// Exits after --help, and for flags that cannot be parsed.
+llvm::Expected<RunOptions> parseCommandLine(int argc, char **argv, ArrayRef<Device> devices);
+
+} // namespace mlir::te::runner
+
+#endif // TE_LIB_RUNNER_RUNOPTIONS_H

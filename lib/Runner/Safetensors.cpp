@@ -1,0 +1,142 @@
+#include "te/Runner/Safetensors.h"
+
+#include "Errors.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/Endian.h"
+#include "llvm/Support/JSON.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::interpreter;
+using namespace mlir::te::runner;
+namespace json = llvm::json;
+
+/// In the order of DataType.
+constexpr std::array<StringLiteral, 7> kTypeNames = {"F32",     "F16", "BF16", "F8_E4M3",
+                                                     "F8_E5M2", "I32", "I64"};
+
+/// The header follows its length, a little-endian integer of this size.
+constexpr size_t kLengthBytes = 8;
+
+/// Whether `text` nests more deeply than any header does. The JSON parser would recurse as deeply.
+static bool nestsTooDeeply(StringRef text) {
+  constexpr int kDeepest = 16;
+  int depth = 0;
+  bool quoted = false;
+  for (size_t index = 0; index < text.size() && depth <= kDeepest; ++index) {
+    char character = text[index];
+    if (character == '"')
+      quoted = !quoted;
+    else if (quoted)
+      index += character == '\\';
+    else if (character == '[' || character == '{')
+      ++depth;
+    else if (character == ']' || character == '}')
+      --depth;
+  }
+  return depth > kDeepest;
+}
+
+/// Whether the product of the sizes that are not zero leaves room for an element's width.
+static bool isCountable(ArrayRef<int64_t> shape) {
+  int64_t product = sizeof(int64_t);
+  return llvm::all_of(shape, [&](int64_t size) {
+    return size >= 0 && !llvm::MulOverflow(product, std::max<int64_t>(size, 1), product);
+  });
+}
+
+llvm::Expected<SafetensorsFile> SafetensorsFile::open(StringRef path) {
+  auto buffer =
+      llvm::MemoryBuffer::getFile(path, /*IsText=*/false, /*RequiresNullTerminator=*/false);
+  if (!buffer)
+    return fail("cannot read {0}: {1}", path, buffer.getError().message());
+  return parse(std::move(*buffer));
+}
+
+llvm::Expected<SafetensorsFile> SafetensorsFile::parse(std::unique_ptr<llvm::MemoryBuffer> buffer) {
+  SafetensorsFile file;
+  file.buffer = std::move(buffer);
+  auto refuse = [&](const Twine &reason) {
+    return fail("{0} is not a valid safetensors file: {1}", file.getPath(), reason.str());
+  };
+
+  StringRef bytes = file.buffer->getBuffer();
+  if (bytes.size() < kLengthBytes ||
+      llvm::support::endian::read64le(bytes.data()) > bytes.size() - kLengthBytes)
+    return refuse("it ends before its header does");
+  StringRef text = bytes.substr(kLengthBytes, llvm::support::endian::read64le(bytes.data()));
+  StringRef data = bytes.drop_front(kLengthBytes + text.size());
+  if (nestsTooDeeply(text))
+    return refuse("its header nests too deeply");
+  llvm::Expected<json::Value> header = json::parse(text);
+  if (!header)
+    return refuse("its header is not JSON: " + llvm::toString(header.takeError()));
+  if (!header->getAsObject())
+    return refuse("its header is not a JSON object");
+
+  for (const auto &[key, value] : *header->getAsObject()) {
+    std::string name = key.str();
+    if (name == "__metadata__")
+      continue;
+    std::string type;
+    std::vector<int64_t> shape;
+    std::vector<int64_t> range;
+    json::Path::Root root;
+    json::ObjectMapper fields(value, root);
+    if (!fields || !fields.map("dtype", type) || !fields.map("shape", shape) ||
+        !fields.map("data_offsets", range) || range.size() != 2 || !isCountable(shape))
+      return refuse("'" + name + "' lacks a proper dtype, shape or data_offsets");
+    if (range[0] < 0 || range[0] > range[1] || uint64_t(range[1]) > data.size())
+      return refuse("the data of '" + name + "' lies outside the file");
+    file.entries[name] = {type, Extents(shape.begin(), shape.end()),
+                          data.slice(range[0], range[1])};
+  }
+  return file;
+}
+
+llvm::Expected<Tensor> SafetensorsFile::read(StringRef name) const {
+  auto found = entries.find(name);
+  if (found == entries.end())
+    return fail("{0} has no tensor '{1}'", getPath(), name);
+  const Entry &entry = found->second;
+  const auto *typeName = llvm::find(kTypeNames, entry.type);
+  if (typeName == kTypeNames.end())
+    return fail("'{0}' in {1} has the type {2}; the supported types are {3}", name, getPath(),
+                entry.type, llvm::join(kTypeNames, ", "));
+  auto type = DataType(typeName - kTypeNames.begin());
+  size_t expected = getElementCount(entry.shape) * getByteWidth(type);
+  if (entry.data.size() != expected)
+    return fail("'{0}' in {1} has {2} bytes, but {3} takes {4}", name, getPath(), entry.data.size(),
+                describe(type, entry.shape), expected);
+  const auto *first = reinterpret_cast<const std::byte *>(entry.data.data());
+  return Tensor(type, entry.shape, Bytes(first, first + expected));
+}
+
+std::string runner::serializeSafetensors(const TensorMap &tensors) {
+  // The widest types go first, which aligns every tensor.
+  auto ordered = llvm::to_vector(llvm::make_pointer_range(tensors));
+  auto getRank = [](const auto *entry) {
+    return std::pair(-getByteWidth(entry->second.getType()), StringRef(entry->first));
+  };
+  llvm::sort(ordered,
+             [&](const auto *lhs, const auto *rhs) { return getRank(lhs) < getRank(rhs); });
+
+  json::Object header;
+  size_t offset = 0;
+  for (const auto &[name, tensor] : llvm::make_pointee_range(ordered)) {
+    size_t end = offset + tensor.getBytes().size();
+    header[name] = json::Object{{"dtype", kTypeNames[size_t(tensor.getType())]},
+                                {"shape", json::Array(tensor.getShape())},
+                                {"data_offsets", json::Array{offset, end}}};
+    offset = end;
+  }
+
+  std::string file(kLengthBytes, '\0');
+  llvm::raw_string_ostream(file) << json::Value(std::move(header));
+  file.resize(llvm::alignTo(file.size(), sizeof(int64_t)), ' ');
+  llvm::support::endian::write64le(file.data(), file.size() - kLengthBytes);
+  file.reserve(file.size() + offset);
+  for (const auto &[name, tensor] : llvm::make_pointee_range(ordered))
+    file.append(reinterpret_cast<const char *>(tensor.getBytes().data()), tensor.getBytes().size());
+  return file;
+}

@@ -1,0 +1,75 @@
+#include "Schedule.h"
+
+#include "Errors.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::runner;
+
+bool Schedule::calls(StringRef entry) const {
+  return llvm::any_of(step, [&](func::FuncOp each) { return each.getName() == entry; });
+}
+
+static llvm::Error chooseEntries(ModuleOp module, const RunOptions &options, bool withBackward,
+                                 Schedule &schedule) {
+  for (const std::string &name : options.entries) {
+    auto entry = module.lookupSymbol<func::FuncOp>(name);
+    if (!entry) {
+      auto names = llvm::map_range(module.getOps<func::FuncOp>(),
+                                   [](func::FuncOp each) { return each.getName(); });
+      return fail("the program has no entry point '{0}'; it has {1}", name,
+                  llvm::join(names, ", "));
+    }
+    schedule.step.push_back(entry);
+  }
+  if (options.entries.empty())
+    for (StringRef name : {kForwardEntry, kBackwardEntry, kUpdateScalesEntry})
+      if (auto entry = module.lookupSymbol<func::FuncOp>(name))
+        if (withBackward || name != kBackwardEntry)
+          schedule.step.push_back(entry);
+
+  auto preparation = module.lookupSymbol<func::FuncOp>(kQuantizeWeightsEntry);
+  if (preparation && !schedule.calls(kQuantizeWeightsEntry))
+    schedule.setup.push_back(preparation);
+  return llvm::Error::success();
+}
+
+llvm::Expected<Schedule> runner::makeSchedule(const Program &program, const RunOptions &options,
+                                              bool withBackward) {
+  Schedule schedule;
+  if (llvm::Error error = chooseEntries(program.module, options, withBackward, schedule))
+    return error;
+
+  DenseSet<StringAttr> needed;
+  DenseSet<StringAttr> written;
+  for (func::FuncOp entry : llvm::concat<func::FuncOp>(schedule.setup, schedule.step)) {
+    for (unsigned index : llvm::seq(entry.getNumArguments())) {
+      Port port = getArgumentPort(entry, index);
+      if (written.contains(port.name))
+        continue;
+      if (port.role == Role::Saved)
+        return fail("@{0} needs the saved value {1}, which no entry point before it computes",
+                    entry.getName(), port.name);
+      needed.insert(port.name);
+    }
+    for (unsigned index : llvm::seq(entry.getNumResults()))
+      written.insert(getResultPort(entry, index).name);
+  }
+
+  for (const ProgramTensor &tensor : program.tensors) {
+    bool isInput = needed.contains(tensor.port.name);
+    if (isInput)
+      schedule.inputs.push_back(&tensor);
+    if (written.contains(tensor.port.name) || (isInput && tensor.port.role == Role::State))
+      schedule.outputs.push_back(&tensor);
+  }
+  return schedule;
+}
+
+llvm::Error runner::runEntries(Backend &backend, ArrayRef<func::FuncOp> entries, bool record) {
+  for (func::FuncOp entry : entries)
+    if (llvm::Error error = backend.run(entry.getName(), record))
+      return error;
+  return llvm::Error::success();
+}

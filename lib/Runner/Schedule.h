@@ -1,0 +1,31 @@
+// Which entry points a run calls, and the tensors that they take and give.
+
+#ifndef TE_LIB_RUNNER_SCHEDULE_H
+#define TE_LIB_RUNNER_SCHEDULE_H
+
+#include "RunOptions.h"
+
+namespace mlir::te::runner {
+
+struct Schedule {
+  /// Called once, before the steps.
+  SmallVector<func::FuncOp> setup;
+  SmallVector<func::FuncOp> step;
+
+  /// The tensors that must have a value beforehand.
+  SmallVector<const ProgramTensor *> inputs;
+  /// The tensors that it writes, and the state that it reads.
+  SmallVector<const ProgramTensor *> outputs;
+
+  bool calls(StringRef entry) const;
+};
+
+/// Without `withBackward`, the default step leaves out the backward pass.
+llvm::Expected<Schedule> makeSchedule(const Program &program, const RunOptions &options,
+                                      bool withBackward);
+
+llvm::Error runEntries(Backend &backend, ArrayRef<func::FuncOp> entries, bool record);
+
+} // namespace mlir::te::runner
+
+#endif // TE_LIB_RUNNER_SCHEDULE_H
