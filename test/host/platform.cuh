@@ -62,6 +62,8 @@ inline void atomic_max(u32 *target, u32 value) { *target = value > *target ? val
 
 inline void prefetch_to_l2(const void *) {}
 
+inline u32 join_halves(u16 low, u16 high) { return u32(high) << 16 | low; }
+
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u64 bytes = u64(high) << 32 | low;
   u32 result = 0;

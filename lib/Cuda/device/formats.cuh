@@ -142,8 +142,8 @@ struct alignas(sizeof(T) == 1 ? 8 : 16) Vector {
       else if constexpr (kPerWord == 2)
         vector.words[word] = pack_pair<T>(first[0], first[1]);
       else
-        vector.words[word] = permute_bytes(pack_pair<T>(first[0], first[1]),
-                                           pack_pair<T>(first[2], first[3]), 0x5410);
+        vector.words[word] = join_halves(u16(pack_pair<T>(first[0], first[1])),
+                                         u16(pack_pair<T>(first[2], first[3])));
     }
     return vector;
   }

@@ -31,6 +31,7 @@ public:
   static constexpr int kElements = Layout::kColumn ? kVector : 1;
 
   TE_DEVICE void fetch(const Tile &tile, const T *start, int step) {
+    start += tile.row(step, 0) * Layout::kRow;
     TE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       TE_UNROLL
@@ -39,7 +40,7 @@ public:
         target = {};
         if (Layout::kRow && !tile.has_row(step, row))
           continue;
-        const T *source = start + distance(tile, step, row, vector);
+        const T *source = start + Tile::distance(row, vector, Layout::kRow, Layout::kColumn);
         if constexpr (Layout::kColumn == 0) {
           target.insert(0, *source);
         } else if constexpr (Layout::kAligned && Tile::kWholeVectors) {
@@ -56,12 +57,13 @@ public:
   }
 
   static TE_DEVICE void prefetch(const Tile &tile, const T *start, int step) {
+    start += tile.row(step, 0) * Layout::kRow;
     TE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       TE_UNROLL
       for (int vector = 0; vector < kVectors; ++vector)
         if (tile.has_row(step, row) && tile.has_column(vector, 0))
-          prefetch_to_l2(start + distance(tile, step, row, vector));
+          prefetch_to_l2(start + Tile::distance(row, vector, Layout::kRow, Layout::kColumn));
     }
   }
 
@@ -77,10 +79,6 @@ public:
   }
 
 private:
-  static TE_DEVICE i64 distance(const Tile &tile, int step, int row, int vector) {
-    return tile.row(step, row) * Layout::kRow + vector * Tile::kLanes * kVector * Layout::kColumn;
-  }
-
   Vector<T> vectors[kRows][kVectors];
 };
 

@@ -49,6 +49,13 @@ TE_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return __byte_perm(low, high, selector);
 }
 
+// Unlike a shift and an or, this merges into the conversions that give the halves.
+TE_DEVICE u32 join_halves(u16 low, u16 high) {
+  u32 word;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
+  return word;
+}
+
 // The special function unit: about two units in the last place, with subnormals flushed. Sine and
 // cosine are good to 2^-20 between -pi and pi.
 TE_DEVICE float fast_exp2(float x) {

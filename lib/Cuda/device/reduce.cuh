@@ -76,8 +76,7 @@ public:
       for (int column = 0; column < Tile::kVectors * kVector; ++column)
         if (tile.has_column(column / kVector, column % kVector))
           in_row = fmaxf(in_row, fabsf(value.at(row, column)));
-      if (tile.has_row(step, row))
-        largest = fmaxf(largest, in_row);
+      largest = fmaxf(largest, tile.has_row(step, row) ? in_row : 0.0f);
     }
   }
 

@@ -30,15 +30,16 @@ TE_DEVICE void store(const Tile &tile, int step, T *buffer, const Value &value) 
       Tile::kWholeVectors && Layout::kOffset % kVector == 0 && Layout::kPitch % kVector == 0;
   constexpr i64 kEnd = Layout::kOffset + Tile::kColumns;
   i64 first_column = tile.first_column + tile.column(0);
-  T *start = buffer + Layout::kOffset + tile.first_row * Layout::kPitch + first_column;
+  i64 first_row = tile.first_row + tile.row(step, 0);
+  T *start = buffer + Layout::kOffset + first_row * Layout::kPitch + first_column;
   TE_UNROLL
   for (int row = 0; row < Tile::kRows; ++row) {
-    if (!tile.has_row(step, row))
-      continue;
     TE_UNROLL
     for (int vector = 0; vector < Tile::kVectors; ++vector) {
-      T *target = start + tile.row(step, row) * Layout::kPitch + vector * Tile::kLanes * kVector;
+      T *target = start + Tile::distance(row, vector, Layout::kPitch);
       Vector<T> narrowed = value.template narrowed<T>(row, vector);
+      if (!tile.has_row(step, row))
+        continue;
       if constexpr (kAligned) {
         if (tile.has_column(vector, 0))
           *reinterpret_cast<Vector<T> *>(target) = narrowed;
@@ -50,7 +51,7 @@ TE_DEVICE void store(const Tile &tile, int step, T *buffer, const Value &value) 
       }
     }
     if constexpr (Layout::kPadded && kEnd % kPadding != 0)
-      if (first_column == 0)
+      if (first_column == 0 && tile.has_row(step, row))
         pad(buffer, (tile.first_row + tile.row(step, row)) * Layout::kPitch + kEnd);
   }
 }

@@ -65,7 +65,14 @@ public:
   TE_DEVICE int column(int vector) const { return run * kRun + column_in_run(vector); }
   TE_DEVICE int slot(int vector) const { return run * kRunSlots + column_in_run(vector); }
 
-  TE_DEVICE bool has_row(int step, int index) const { return row(step, index) < height; }
+  // Elements from the thread's first vector of a step to another, as a constant.
+  static TE_DEVICE i64 distance(int index, int vector, i64 row_stride, i64 column_stride = 1) {
+    return index * kGroups * row_stride + vector * kLanes * kVector * column_stride;
+  }
+
+  TE_DEVICE bool has_row(int step, int index) const {
+    return index * kGroups < height - row(step, 0);
+  }
 
   TE_DEVICE bool has_column(int vector, int element) const {
     return holds(run, column_in_run(vector) + (kWholeVectors ? 0 : element));
