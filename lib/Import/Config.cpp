@@ -83,7 +83,7 @@ template <typename T, typename Convert>
 T Config::read(StringRef key, std::optional<T> fallback, T placeholder, const Twine &expected,
                Convert convert) const {
   const json::Value *value = find(key);
-  if (std::optional<T> result = value ? convert(*value) : fallback)
+  if (std::optional<T> result = value ? convert(*value) : std::move(fallback))
     return *result;
   if (value)
     reject(key, "must be " + expected);
