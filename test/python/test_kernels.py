@@ -1,0 +1,193 @@
+"""Generated kernels and their plan, on the simulator and on the GPU, against the interpreter."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from kernel_cases import CASES, EXACT, attention
+from program_builder import Program, Type
+
+from harness import BF16, PROGRAMS, Backend, assert_close, normal
+
+
+def compare(actual, expected, tolerance):
+    """Says what is wrong with `actual`, if anything. One NaN is as good as another."""
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return f"is {actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}"
+    with np.errstate(invalid="ignore"):
+        found, wanted = (np.ravel(array).astype(np.float64) for array in (actual, expected))
+        distance = np.abs(found - wanted)
+    if tolerance == EXACT:
+        same = (found == wanted) & (np.signbit(found) == np.signbit(wanted))
+        wrong = ~(same | np.isnan(found) & np.isnan(wanted))
+    else:
+        # A whole tensor may cancel to nothing, as the gradient of a norm of one column does.
+        slack = tolerance.slack * np.abs(wanted).max(initial=0 if wanted.size == 1 else 1)
+        limits = ml_dtypes.finfo(expected.dtype)
+        step = np.maximum(np.abs(wanted) * float(limits.eps), float(limits.smallest_subnormal))
+        wrong = ~(distance <= slack + step)
+        flips = np.count_nonzero(distance > slack)
+        if not wrong.any() and flips > 1 + tolerance.flips * wanted.size:
+            return f"has {flips} of {wanted.size} elements rounded differently"
+    if not wrong.any():
+        return None
+    first = np.argmax(wrong)
+    index = [int(i) for i in np.unravel_index(first, expected.shape)]
+    return (
+        f"has {np.count_nonzero(wrong)} of {wanted.size} elements wrong;"
+        f" {index} is {found[first]}, not {wanted[first]}"
+    )
+
+
+def assert_agree(actual, expected, tolerance):
+    assert expected
+    assert actual.keys() == expected.keys()
+    faults = {name: compare(actual[name], expected[name], tolerance) for name in expected}
+    lines = [f"{name} {fault}" for name, fault in faults.items() if fault]
+    assert not lines, "\n".join(lines)
+
+
+def run_case(backend, cpu, rng, case, sizes, *flags):
+    inputs = case.program.draw(rng, sizes, gradients=case.trains)
+    actual = backend.run(case.program.text, inputs, *case.all_flags, *flags)
+    expected = cpu.run(case.program.text, inputs, *case.all_flags)
+    assert_agree(
+        actual, expected, (backend.name == "cuda" and case.gpu_tolerance) or case.tolerance
+    )
+
+
+def spell(sizes):
+    return ",".join(f"{name}={size}" for name, size in sizes.items())
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes"),
+    [
+        pytest.param(case, sizes, id=f"{name}-{spell(sizes) or 'bounds'}")
+        for name, case in CASES.items()
+        for sizes in ({}, *case.sizes)
+    ],
+)
+def test_ops(kernel_backend, cpu, rng, case, sizes):
+    run_case(kernel_backend, cpu, rng, case, sizes)
+
+
+def test_casts_without_fp8_instructions(cpu, rng, tmp_path):
+    run_case(Backend("host", tmp_path), cpu, rng, CASES["special_casts"], {}, "--target", "sm_80")
+
+
+BLOCKS = [
+    ("llama_block", "--recipe bf16"),
+    ("llama_block", "--recipe delayed --steps 3"),
+    ("llama_block", "--recipe delayed --steps 2 --size batch=1,seq=7"),
+    ("llama_block", "--recipe delayed --size batch=2,seq=0"),
+    ("llama_block", "--recipe current"),
+    ("llama_block", "--recipe current --size batch=1,seq=5"),
+    ("llama_block", "--recipe delayed --steps 2 --save minimal"),
+    ("llama_block", "--recipe current --inference"),
+    ("gpt2_block", "--recipe bf16 --save minimal"),
+    ("gpt2_block", "--recipe delayed --steps 3"),
+    ("gpt2_block", "--recipe delayed --steps 2 --size batch=2,seq=9"),
+    ("gpt2_block", "--recipe current --power-of-two-scales --keep-bf16 mlp.c_proj"),
+    ("gpt2_block", "--recipe delayed --inference"),
+    ("ragged_mlp", "--recipe bf16"),
+    ("ragged_mlp", "--recipe bf16 --size tokens=1"),
+    ("ragged_mlp", "--recipe delayed --fp8-format e4m3 --margin 1 --steps 3"),
+    ("ragged_mlp", "--recipe current --save minimal --size tokens=17"),
+]
+
+
+@pytest.mark.parametrize(("name", "flags"), BLOCKS)
+def test_blocks(kernel_backend, name, flags):
+    table = kernel_backend.check(PROGRAMS / f"{name}.mlir", *flags.split())
+    checked = {line.split()[0] for line in table.splitlines() if line.endswith("ok")}
+    assert checked >= ({"y"} if "--inference" in flags else {"y", "grad.x"})
+
+
+@pytest.mark.parametrize(("name", "recipe"), [("ragged_mlp", "current"), ("linear", "delayed")])
+def test_emulated_fp8(tmp_path, name, recipe):
+    flags = ("--recipe", recipe, "--target", "sm_80", "--steps", 2)
+    assert "grad.x" in Backend("host", tmp_path).check(PROGRAMS / f"{name}.mlir", *flags)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "length"), [("max", 1), ("max", 2), ("max", 1024), ("most_recent", 1500)]
+)
+def test_scale_updates(kernel_backend, cpu, rng, algorithm, length):
+    """Slots that are idle, infinite and tiny, and whose largest amax is the oldest, or a NaN."""
+    history = np.abs(normal(rng, (6, length), np.float32))
+    history[:3, 0] = [0, np.inf, 1e-38]
+    history[2, 1:] = 0
+    history[3, 1 % length], history[4, -1] = 99, np.nan
+    state = {"scale": np.arange(2, 8, dtype=np.float32), "amax_history": history}
+    flags = ["--recipe", "delayed", "--amax-history", length, "--amax-algorithm", algorithm]
+    flags += ["--margin", 2, "--entries", "update_scales"]
+    actual, expected = (
+        backend.run(PROGRAMS / "ragged_mlp.mlir", state, *flags)
+        for backend in (kernel_backend, cpu)
+    )
+    assert not np.array_equal(expected["scale"], state["scale"])
+    assert_agree(actual, expected, EXACT)
+
+
+def test_evaluation_records_nothing(kernel_backend):
+    flags = ("--recipe", "delayed", "--no-record", "--entries", "forward,backward")
+    results = kernel_backend.run(PROGRAMS / "llama_block.mlir", None, *flags)
+    assert results["y"].any()
+    assert not results["amax_history"].any()
+
+
+def test_attention_dropout_mask(kernel_backend):
+    """cuDNN draws its own mask, so this holds it only to its rate and to that of the backward pass."""
+    size, rate = 64, 0.25
+    program = Program(batch=2, queries=size, keys=size)
+    attention(program, "y", "bf16", (1, 1, size, size, f", dropout = {rate} : f32"))
+    # With equal scores, these values and this gradient each bring out the dropped probabilities.
+    identity = np.tile(np.eye(size, dtype=BF16), (2, 1, 1))
+    inputs = {"y.q": identity * 0, "y.k": identity, "y.v": identity, "grad.y": identity}
+    first, second = (
+        kernel_backend.run(program.text, inputs | {"seed": np.array([5, offset])})
+        for offset in (0, 1 << 20)
+    )
+
+    kept = first["y"] != 0
+    assert abs(kept.mean() - (1 - rate)) < 5 * np.sqrt(rate * (1 - rate) / kept.size)
+    assert_close(first["y"], kept / (size * (1 - rate)), 2**-7)
+    np.testing.assert_array_equal(first["grad.y.v"].swapaxes(1, 2) != 0, kept)
+    # Independent masks differ at 2 * rate * (1 - rate) of their places.
+    assert (kept[0] != kept[1]).mean() > rate
+    assert (kept != (second["y"] != 0)).mean() > rate
+
+
+@pytest.mark.parametrize(
+    ("device", "repeats"), [("host", 2), pytest.param("cuda", 30000, marks=pytest.mark.gpu)]
+)
+def test_repeated_rows(cpu, rng, tmp_path, device, repeats):
+    """On the GPU the hidden tensors have more than 2^31 elements.
+
+    The input repeats 37 rows, so the interpreter need run only those, and an offset that wraps at a
+    power of two lands on a different one.
+    """
+    period, hidden = 37, 2048
+    program = Program(rows=period * repeats)
+    x = program.input("x", ["rows", 16], "bf16")
+    up = [x, program.parameter("up", [hidden, 16], "bf16", scale=1 / 4)]
+    wide = program.op("dense @ contract [1] x [1]", up, Type(("rows", hidden), "bf16"))
+    wide = program.op("add @", [wide, program.parameter("bias", [hidden], "bf16")], wide.type)
+    wide = program.op("activation silu $", [wide], wide.type)
+    down = [wide, program.parameter("down", [16, hidden], "bf16", scale=1 / 32)]
+    program.output("y", program.op("dense @ contract [1] x [1]", down, x.type))
+
+    inputs = program.draw(rng, {"rows": period}, gradients=True)
+    repeated = {name: np.tile(inputs[name], (repeats, 1)) for name in ("x", "grad.y")}
+    expected = cpu.run(program.text, inputs, "--recipe", "current")
+    actual = Backend(device, tmp_path).run(program.text, inputs | repeated, "--recipe", "current")
+
+    # Flipped roundings cannot add up to more than rounding every element to FP8 once does.
+    tolerance = 2**-4
+    for name in ("y", "grad.x"):
+        periods = actual[name].astype(np.float32).reshape(repeats, period, -1)
+        assert_close(periods.min(axis=0), expected[name], tolerance, name)
+        assert_close(periods.max(axis=0), expected[name], tolerance, name)
+    # Losing the rows beyond 2^31 elements would take 5.5% off these sums.
+    for name in ("grad.up", "grad.bias", "grad.down"):
+        assert_close(actual[name].astype(np.float32) / repeats, expected[name], 2**-5, name)

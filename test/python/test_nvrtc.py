@@ -1,0 +1,55 @@
+"""Generated kernels compile for every target, and keep their values in registers."""
+
+import pytest
+from kernel_cases import CASES
+
+from harness import MODELS, compile_program
+
+TARGETS = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a")
+
+# Full-size blocks, whose schedules are the ones that users get.
+SIZES = {
+    "gpt2": ("--batch", 8, "--seq", 1024),
+    "llama-3.2-1b": ("--batch", 4, "--seq", 2048),
+    "llama-3-8b": ("--batch", 2, "--seq", 4096),
+}
+ON_EVERY_TARGET = [("llama-3-8b", "--recipe delayed"), ("gpt2", "--recipe current")]
+ON_HOPPER = [
+    ("llama-3-8b", "--recipe current"),
+    ("llama-3-8b", "--recipe delayed --save minimal"),
+    ("llama-3-8b", "--recipe current --inference"),
+    ("llama-3.2-1b", "--recipe bf16"),
+    ("llama-3.2-1b", "--recipe delayed"),
+    ("gpt2", "--recipe bf16"),
+    ("gpt2", "--recipe delayed"),
+]
+
+
+def assert_no_spills(report):
+    commands = [command for command in report["commands"] if command["kind"] == "kernel"]
+    assert commands
+    assert all(command["registers"] > 0 for command in commands)
+    spills = {
+        f"{command['entry']}: {command['label']}": command["spill_bytes"]
+        for command in report["commands"]
+        if command.get("spill_bytes")
+    }
+    assert not spills
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "target"),
+    [(*block, target) for block in ON_EVERY_TARGET for target in TARGETS]
+    + [(*block, "sm_90a") for block in ON_HOPPER],
+)
+def test_blocks(tmp_path, model, flags, target):
+    flags = (*SIZES[model], *flags.split(), "--target", target)
+    _, report = compile_program(MODELS / f"{model}.json", tmp_path, *flags)
+    assert report["target"] == target
+    assert_no_spills(report)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.trains])
+def test_ops(tmp_path, name):
+    case = CASES[name]
+    assert_no_spills(compile_program(case.program.text, tmp_path, *case.flags)[1])
