@@ -1,7 +1,6 @@
 // Folders and canonicalizers. None of them adds, drops or moves a rounding.
 
 #include "dialects/te/Ops.h"
-#include "mlir/IR/PatternMatch.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace mlir;

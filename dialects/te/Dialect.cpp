@@ -1,7 +1,6 @@
 // Holds the generated op definitions, which are slow to compile, and little else.
 
 #include "dialects/te/Ops.h"
-#include "mlir/IR/PatternMatch.h"
 
 using namespace mlir;
 using namespace mlir::te;

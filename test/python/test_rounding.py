@@ -7,6 +7,7 @@ fits the stated rounding and fits no other, and so cannot pass on data that hide
 
 import numpy as np
 import pytest
+
 from harness import BF16, E4M3, E5M2, assert_identical, normal
 
 N = 64
