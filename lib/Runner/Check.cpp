@@ -47,6 +47,9 @@ static void propagateTolerances(func::FuncOp entry, DenseMap<StringAttr, double>
       tolerance = kTensorCoreTolerance;
     for (Value operand : op.getOperands())
       tolerance = std::max(tolerance, values.lookup(operand));
+    // Another scale only rounds differently, which the format of the cast accounts for.
+    if (isa<ReadScaleOp>(op))
+      tolerance = std::min(tolerance, kTensorCoreTolerance);
     if (tolerance > 0 || !isExact(&op))
       for (Value result : op.getResults())
         values[result] = std::max(tolerance, getFormatTolerance(result.getType()));

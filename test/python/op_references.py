@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from program_builder import Program, Type
 from torch.nn import functional
+
+from program_builder import Program, Type
 
 SEED = [-0x0123_4567_89AB_CDEF, 0x3_0000_0009]
 TOKENS = ("batch", "seq")

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from op_references import CASES
 
 from harness import assert_close, assert_identical
+from op_references import CASES
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 

@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pytest
-from program_builder import Program, Type
 
 from harness import (
     BF16,
@@ -22,6 +21,7 @@ from harness import (
     source_file,
 )
 from harness.backends import why_no_gpu
+from program_builder import Program, Type
 
 LINEAR = PROGRAMS / "linear.mlir"
 BLOCK = PROGRAMS / "llama_block.mlir"
