@@ -6,7 +6,6 @@
 #include "runtime/core/Artifact.h"
 #include "runtime/core/Error.h"
 
-// NOLINTNEXTLINE(readability-identifier-naming)
 struct te_artifact {
   explicit te_artifact(std::shared_ptr<const te::runtime::Artifact> source);
 

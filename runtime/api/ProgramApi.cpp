@@ -3,7 +3,6 @@
 
 using namespace te::runtime;
 
-// NOLINTNEXTLINE(readability-identifier-naming)
 struct te_program {
   te_program(std::shared_ptr<const Artifact> source, bool tuneGemms)
       : artifact(std::move(source)), backend(artifact->getProgram(), tuneGemms),

@@ -1,6 +1,5 @@
 #include "runtime/api/Handles.h"
 
-// NOLINTNEXTLINE(readability-identifier-naming)
 struct te_status {
   te_code code;
   const char *message;

@@ -92,7 +92,10 @@ private:
               "an axis is neither a constant nor a dimension");
     }
     require(tensor.row_pitch() == 0 || tensor.row_pitch() >= columns, "its rows overlap");
-    const int64_t elements = multiply(rows, std::max(columns, tensor.row_pitch()));
+    // A row of columnwise codes spans every axis but the first.
+    const int64_t fewestRows = tensor.shape()->size() > 1 ? getSize(tensor.shape()->Get(0)) : 1;
+    const int64_t elements =
+        std::max(multiply(rows, columns), multiply(fewestRows, tensor.row_pitch()));
     require(multiply(elements, format::getElementBytes(tensor.type())) <= getSize(tensor.bytes()),
             "its shape needs more bytes than it has");
   }

@@ -7,7 +7,6 @@
 #include <cudnn_frontend.h>
 
 // The frontend takes its symbols from this variable. It is set once, and is private to the library.
-// NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables)
 void *cudnn_frontend::cudnn_dlhandle = nullptr;
 
 namespace te::runtime {
@@ -18,9 +17,10 @@ using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 
 constexpr size_t kOldestCudnn = 91900;
 
-/// The identifiers of a graph's tensors.
-enum Port : uint8_t {
-  kQuery = 1,
+/// The identifiers of a graph's tensors. The frontend numbers its own from 1, and would take the
+/// identifier of a port that the graph does not use.
+enum Port : int64_t {
+  kQuery = 1 << 20,
   kKey,
   kValue,
   kOutput,

@@ -45,7 +45,6 @@ Owned<void *> Driver::allocate(size_t bytes) const {
   CUdeviceptr address = 0;
   withContext([&] { TE_CHECKED(*this, cuMemAlloc, &address, std::max<size_t>(bytes, 1)); },
               "allocating ", bytes, " bytes");
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver spells pointers as integers.
   return {reinterpret_cast<void *>(address),
           [this](void *data) { cuMemFree(toDevicePointer(data)); }};
 }

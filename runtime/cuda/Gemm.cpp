@@ -41,7 +41,6 @@ uint32_t getRowAlignment(const format::Entry &entry, const format::Matrix &matri
 /// The heuristic looks at the alignment of the bias and scale pointers, and reads none of them.
 const void *makeStandIn(const format::Entry &entry, const format::Address *address) {
   constexpr uintptr_t kBase = uintptr_t{1} << 32;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return address ? reinterpret_cast<const void *>(kBase + getAlignment(entry, *address)) : nullptr;
 }
 
@@ -98,7 +97,7 @@ GemmPlan::GemmPlan(const Cublas &cublas, const format::Entry &entry, const forma
 Owned<cublasLtMatrixLayout_t> GemmPlan::createLayout(const format::Matrix &matrix, int64_t rows,
                                                      int64_t columns) const {
   cublasLtMatrixLayout_t layout = nullptr;
-  // NOLINTNEXTLINE(readability-suspicious-call-argument): our columns are cuBLASLt's rows.
+  // Our columns are cuBLASLt's rows.
   TE_CHECKED(cublas, cublasLtMatrixLayoutCreate, &layout, toCudaType(matrix.type()), columns, rows,
              matrix.pitch());
   return {layout, cublas.cublasLtMatrixLayoutDestroy};

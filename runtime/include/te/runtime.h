@@ -7,8 +7,6 @@
 #ifndef TE_RUNTIME_H
 #define TE_RUNTIME_H
 
-/* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size): this is C. */
-
 #include <stddef.h>
 #include <stdint.h>
 
@@ -99,7 +97,8 @@ typedef struct te_tensor_info {
   const int64_t *shape;
   /* For each axis, the index of the dimension that gives its length, or -1 if that is fixed. */
   const int64_t *dimensions;
-  /* Elements from one row to the next if rows are padded, else 0. */
+  /* 0, but for quantized data: there, the elements from one padded row to the next. A row of
+   * columnwise data spans all axes but the first. */
   int64_t row_pitch;
   /* At the bounds, with padding. */
   size_t bytes;
@@ -195,8 +194,9 @@ TE_RUNTIME_API void te_program_destroy(te_program *program);
 TE_RUNTIME_API te_status *te_program_prepare(te_program *program, const int64_t *sizes,
                                              size_t num_sizes);
 
-/* Enqueues an entry on the stream. With prepared sizes it allocates nothing, never waits for the
- * device, and can be captured in a CUDA graph. Bad arguments are refused before any work starts. */
+/* Enqueues an entry on the stream. With prepared sizes it allocates no device memory and never
+ * waits for the device. It can be captured in a CUDA graph. Bad arguments are refused before any
+ * work starts. */
 TE_RUNTIME_API te_status *te_program_run(te_program *program, size_t entry,
                                          const te_run_args *args);
 
@@ -208,7 +208,5 @@ TE_RUNTIME_API const char *te_program_fallbacks(const te_program *program);
 #ifdef __cplusplus
 }
 #endif
-
-/* NOLINTEND(modernize-*, readability-identifier-naming, performance-enum-size) */
 
 #endif /* TE_RUNTIME_H */

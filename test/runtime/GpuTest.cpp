@@ -1,0 +1,180 @@
+// What the runtime promises beyond correct values, which the Python tests check.
+
+#include "runtime/core/Error.h"
+#include "test/runtime/Session.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <future>
+#include <numeric>
+
+namespace te::test {
+namespace {
+
+const std::vector<const char *> kBlockOptions = {"--batch=2", "--seq=64", "--recipe=delayed",
+                                                 "--deterministic"};
+
+constexpr const char *kDropoutAttention = R"(
+!heads = tensor<2x100x128xbf16>
+func.func @forward(%q: !heads {te.name = "q"}, %k: !heads {te.name = "k"},
+                   %v: !heads {te.name = "v"}, %seed: tensor<2xi64> {te.name = "seed"})
+    -> (!heads {te.name = "y"}) {
+  %y, %lse = te.attention %q, %k, %v seed %seed <heads = 2, kv_heads = 2, dropout = 0.5>
+      : (!heads, !heads, !heads, tensor<2xi64>) -> (!heads, tensor<2x2x100xf32>)
+  return %y : !heads
+})";
+
+class Gpu : public testing::Test {
+protected:
+  void SetUp() override {
+    try {
+      driver.emplace();
+    } catch (const runtime::Error &error) {
+      if (error.getCode() != TE_UNAVAILABLE)
+        throw;
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  std::optional<runtime::Driver> driver;
+};
+
+void expectIdentical(Session &actual, Session &expected) {
+  const auto wanted = expected.readAll();
+  for (const auto &[name, bytes] : actual.readAll())
+    EXPECT_TRUE(bytes == wanted.at(name)) << name << " differs";
+  EXPECT_TRUE(std::ranges::all_of(actual.read("grad.x"), [](float x) { return std::isfinite(x); }));
+}
+
+double dot(const std::vector<float> &lhs, const std::vector<float> &rhs) {
+  return std::inner_product(lhs.begin(), lhs.end(), rhs.begin(), 0.0);
+}
+
+// A capture fails if a step allocates device memory or waits for the device.
+TEST_F(Gpu, AGraphOfAStepReplaysLikeTheStepItself) {
+  for (const std::vector<int64_t> &sizes : {std::vector<int64_t>{2, 64}, {1, 37}}) {
+    Session direct(*driver, kLlama, kBlockOptions), replayed(*driver, kLlama, kBlockOptions);
+    direct.sizes = replayed.sizes = sizes;
+    const auto graph = driver->capture(replayed.stream.get(), [&] { replayed.step(); });
+    for (uint32_t step = 0; step < 3; ++step) {
+      direct.randomize("mlp.up_proj.weight", step);
+      replayed.randomize("mlp.up_proj.weight", step);
+      direct.step();
+      TE_CHECKED(*driver, cuGraphLaunch, graph.get(), replayed.stream.get());
+      expectIdentical(replayed, direct);
+    }
+  }
+}
+
+TEST_F(Gpu, BackwardSeesItsOwnForwardWhateverRanBetween) {
+  Session alone(*driver, kLlama, kBlockOptions), interleaved(*driver, kLlama, kBlockOptions);
+  for (Session *session : {&alone, &interleaved}) {
+    session->randomize("x", 1);
+    session->run("forward");
+  }
+
+  const te_run_args first = interleaved.args;
+  const auto otherArena = driver->allocate(first.saved_bytes);
+  interleaved.args.saved = otherArena.get();
+  interleaved.args.flags = 0;
+  interleaved.sizes = {1, 20};
+  interleaved.randomize("x", 2);
+  interleaved.run("forward");
+
+  interleaved.args = first;
+  interleaved.sizes = alone.sizes;
+  interleaved.randomize("x", 1);
+  for (Session *session : {&alone, &interleaved}) {
+    session->run("backward");
+    session->randomize("y", 3);
+  }
+  expectIdentical(interleaved, alone);
+}
+
+TEST_F(Gpu, RunsMoreSizesThanItCaches) {
+  Session busy(*driver, kLinear, {"--recipe=current"}),
+      fresh(*driver, kLinear, {"--recipe=current"});
+  for (int64_t tokens = 3; tokens < 100; ++tokens) {
+    busy.sizes = {tokens};
+    busy.step();
+  }
+  busy.sizes = fresh.sizes = {3};
+  busy.step();
+  fresh.step();
+  expectIdentical(busy, fresh);
+}
+
+TEST_F(Gpu, NoTokensGiveZeroGradients) {
+  for (const std::vector<int64_t> &sizes : {std::vector<int64_t>{0, 64}, {2, 0}}) {
+    Session session(*driver, kLlama, kBlockOptions);
+    session.sizes = sizes;
+    session.step();
+    for (const char *name : {"grad.self_attn.k_proj.weight", "grad.input_layernorm.weight"})
+      EXPECT_THAT(session.read(name), testing::Each(0.0F)) << name;
+  }
+}
+
+TEST_F(Gpu, TuningKeepsExactProducts) {
+  for (const char *recipe : {"--recipe=bf16", "--recipe=delayed"}) {
+    Session tuned(*driver, kLinear, {recipe}, TE_LOAD_TUNE_GEMMS),
+        plain(*driver, kLinear, {recipe});
+    tuned.step();
+    plain.step();
+    for (const char *name : {"y", "grad.x", "grad.weight"})
+      EXPECT_EQ(tuned.read(name), plain.read(name)) << recipe << " " << name;
+  }
+}
+
+TEST_F(Gpu, RunsOnAThreadWithoutAContext) {
+  Session here(*driver, kLlama, kBlockOptions), there(*driver, kLlama, kBlockOptions);
+  here.sizes = there.sizes = {2, 33};
+  here.step();
+  std::async(std::launch::async, [&] { there.step(); }).get();
+  expectIdentical(there, here);
+}
+
+TEST_F(Gpu, SaysWhenCudnnRefusesALiveSize) {
+  Session session(*driver, kLlama, kBlockOptions);
+  EXPECT_STREQ(te_program_fallbacks(session.program.get()), "");
+  session.sizes = {2, 1};
+  session.step();
+  EXPECT_THAT(te_program_fallbacks(session.program.get()),
+              testing::ContainsRegex("forward: .* generic kernels.*\nbackward: "));
+  session.sizes = {2, 2};
+  session.step();
+  EXPECT_STREQ(te_program_fallbacks(session.program.get()), "");
+}
+
+TEST_F(Gpu, EachOffsetDrawsOneDropoutMaskForBothPasses) {
+  Session session(*driver, kDropoutAttention, {});
+  ASSERT_STREQ(te_program_fallbacks(session.program.get()), "");
+  auto attend = [&](int64_t offset) {
+    session.write("seed", std::vector<int64_t>{7, offset});
+    session.run("forward");
+    return session.read("y");
+  };
+  EXPECT_TRUE(attend(0) == attend(0));
+  EXPECT_TRUE(attend(0) != attend(1));
+
+  // y is linear in v, so y·y equals grad.v·v when grad.y is y. Another mask would halve it.
+  const std::vector<float> y = attend(1);
+  std::vector<uint16_t> bits;
+  for (float value : y)
+    bits.push_back(std::bit_cast<uint32_t>(value) >> 16);
+  session.write("grad.y", bits);
+  session.run("backward");
+  EXPECT_NEAR(dot(session.read("grad.v"), session.read("v")) / dot(y, y), 1, 0.02);
+}
+
+TEST_F(Gpu, RefusesAnotherTarget) {
+  const char *target = driver->getComputeCapability() == 120 ? "sm_90a" : "sm_120a";
+  const ArtifactHandle artifact = compileAndOpen(kLinear, {"--target", target});
+  te_program *program = nullptr;
+  expectFailure(te_program_load(artifact.get(), 0, &program), TE_UNAVAILABLE,
+                std::string("compiled for ") + target + ", but the GPU");
+  EXPECT_EQ(program, nullptr);
+}
+
+} // namespace
+} // namespace te::test
