@@ -1,4 +1,4 @@
-"""Comparisons with Transformer Engine's recorded outputs. test/golden/README.md gives the limits."""
+"""Checks against Transformer Engine's recorded outputs; test/golden/README.md has the limits."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""The public checkpoints that tests use. Run as a module, it saves one layer of each in the bundle."""
+"""The public checkpoints that tests use. As a program, it saves one layer of each for a bundle."""
 
 import shutil
 from pathlib import Path
