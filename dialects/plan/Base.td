@@ -13,7 +13,7 @@ def Plan_Dialect : Dialect {
     as a declaration that gives its signature. Sizes that vary are affine maps whose symbols are
     the program's run-time dimensions.
   }];
-  let dependentDialects = ["::mlir::te::kernel::KernelDialect"];
+  let dependentDialects = ["::mlir::te::TEDialect", "::mlir::te::kernel::KernelDialect"];
 }
 
 class Plan_Op<string mnemonic, list<Trait> traits = []> : Op<Plan_Dialect, mnemonic, traits>;

@@ -103,9 +103,10 @@ LogicalResult MatrixOp::verify() {
   auto buffer = getBuffer().getDefiningOp<BufferOp>();
   if (!buffer)
     return emitOpError("must be taken from a te_plan.buffer");
-  uint64_t start = getOffset() * getElementBytes(getBuffer().getType().getElementType());
-  if (start > buffer.getBytes())
-    return emitOpError("starts at byte ") << start << " of a buffer of " << buffer.getBytes();
+  int64_t elementBytes = getElementBytes(getBuffer().getType().getElementType());
+  if (llvm::SaturatingMultiply(getOffset(), uint64_t(elementBytes)) > buffer.getBytes())
+    return emitOpError("starts at element ")
+           << getOffset() << " of a buffer of " << buffer.getBytes() << " bytes";
   return success();
 }
 

@@ -31,11 +31,25 @@ bool containsOp(ModuleOp module) {
 /// again changes nothing.
 Phase findLevel(ModuleOp module) {
   if (containsOp<plan::EntryOp>(module))
-    return Phase::Plan;
+    return Phase::Memory;
   bool hasRecipe = module.lookupSymbol(kUpdateScalesEntry) ||
                    module.lookupSymbol(kQuantizeWeightsEntry) ||
                    (module.lookupSymbol(kBackwardEntry) && containsOp<ScaledGemmOp>(module));
   return hasRecipe || containsOp<kernel::KernelOp>(module) ? Phase::Legalization : Phase::Training;
+}
+
+/// What verifyProgram checks, of a plan, whose entry points are declarations.
+LogicalResult verifySignatures(ModuleOp plan) {
+  OwningOpRef<ModuleOp> program = ModuleOp::create(plan.getLoc());
+  for (auto declaration : plan.getOps<func::FuncOp>()) {
+    if (!declaration.isDeclaration())
+      return declaration.emitOpError("has a body, in a program whose entries are planned");
+    func::FuncOp entry = declaration.clone();
+    program->push_back(entry);
+    OpBuilder builder = OpBuilder::atBlockEnd(entry.addEntryBlock());
+    func::ReturnOp::create(builder, entry.getLoc());
+  }
+  return verifyProgram(*program);
 }
 
 std::string print(ModuleOp module) {
@@ -54,8 +68,8 @@ public:
   Error check(Phase first) {
     if (Error error = checkOptions(options, first))
       return error;
-    // A plan's entry points are declarations, which its own verifier checks.
-    if (failed(verify(module)) || (first != Phase::Plan && failed(verifyProgram(module))))
+    if (failed(verify(module)) ||
+        failed(first > Phase::Plan ? verifySignatures(module) : verifyProgram(module)))
       return diagnostics.getError();
     return Error::success();
   }
@@ -67,8 +81,8 @@ public:
   }
 
   Expected<Compilation> compile(Phase first, KernelCompiler &kernelCompiler) {
-    static constexpr StringLiteral kDumpNames[] = {"1-training.mlir", "2-legalized.mlir",
-                                                   "3-kernels.mlir", "4-plan.mlir"};
+    static constexpr StringLiteral kDumpNames[] = {
+        "1-training.mlir", "2-legalized.mlir", "3-kernels.mlir", "4-plan.mlir", "5-memory.mlir"};
     if (Error error = check(first))
       return error;
     std::string ir = print(module);
@@ -164,7 +178,12 @@ Expected<Compilation> te::compile(ModuleOp module, const CompileOptions &options
 
 Expected<Compilation> te::compileAsIs(ModuleOp module, const CompileOptions &options,
                                       KernelCompiler &kernelCompiler) {
-  return compileFrom(Phase::Legalization, module, options, kernelCompiler);
+  // The other options were for the steps that brought `module` this far.
+  CompileOptions codeGeneration{.target = options.target,
+                                .deterministic = options.deterministic,
+                                .schedule = options.schedule,
+                                .dumpDir = options.dumpDir};
+  return compileFrom(Phase::Legalization, module, codeGeneration, kernelCompiler);
 }
 
 Expected<std::vector<KernelSource>> te::emitKernels(ModuleOp module) {

@@ -38,6 +38,8 @@ void te::buildPhase(OpPassManager &passes, Phase phase, const CompileOptions &op
   case Phase::Plan:
     passes.addPass(createLowerToPlanPass({options.target, options.deterministic}));
     passes.addPass(createMergeKernelsPass());
+    break;
+  case Phase::Memory:
     passes.addPass(createPlanMemoryPass());
     break;
   }
@@ -68,6 +70,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"inference", options.inference},
            Use{"save minimal", options.saveMinimal,
                unless(!options.inference, "cannot go with --inference, which saves nothing")},
+           Use{"deterministic", options.deterministic, "", Phase::Plan},
            Use{"schedule", !options.schedule.empty(), "", Phase::Kernels},
        }) {
     if (use.reader < first)

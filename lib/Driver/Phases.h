@@ -9,9 +9,10 @@
 namespace mlir::te {
 
 /// In the order in which they run. A program's level is the first phase that it has yet to pass.
-enum class Phase : uint8_t { Training, Legalization, Kernels, Plan };
+enum class Phase : uint8_t { Training, Legalization, Kernels, Plan, Memory };
 
-constexpr Phase kPhases[] = {Phase::Training, Phase::Legalization, Phase::Kernels, Phase::Plan};
+constexpr Phase kPhases[] = {Phase::Training, Phase::Legalization, Phase::Kernels, Phase::Plan,
+                             Phase::Memory};
 
 void buildPhase(OpPassManager &passes, Phase phase, const CompileOptions &options);
 

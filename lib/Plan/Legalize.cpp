@@ -135,11 +135,9 @@ struct LegalizePass : te::impl::LegalizePassBase<LegalizePass> {
 
   void runOnOperation() override {
     FailureOr<Target> gpu = findTarget(target, getOperation());
-    if (failed(gpu))
+    if (failed(gpu) || failed(verifyProgram(getOperation())))
       return signalPassFailure();
     for (auto entry : getOperation().getOps<func::FuncOp>()) {
-      if (entry.isDeclaration())
-        continue;
       legalizeGemms(entry, *gpu);
       materializeSlices(entry);
       // GEMMs share their padded and decoded operands. The copies that follow must stay apart.

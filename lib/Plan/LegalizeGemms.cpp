@@ -115,9 +115,6 @@ bool hasRoomForPadding(Value codes, int64_t offset, int64_t length) {
 std::string findEmulationReason(ScaledGemmOp gemm, const Target &target) {
   if (!target.hasFp8Gemm())
     return (target.name + " has no FP8 GEMM").str();
-  if (isa<Float8E5M2Type>(getElementType(gemm.getLhs().getType())) &&
-      isa<Float8E5M2Type>(getElementType(gemm.getRhs().getType())))
-    return "cuBLASLt does not multiply E5M2 by E5M2";
   if (!hasRoomForPadding(gemm.getRhs(), 0, getColumns(gemm.getType())))
     return "its right operand is a slice that cannot be padded to a multiple of 16";
   return "";
@@ -129,6 +126,10 @@ void trimResult(ScaledGemmOp gemm) {
   int64_t columns = getLength(gemm.getRhs().getType(), getFactors(gemm).second.getFree());
   if (columns == getColumns(type))
     return;
+  if (Value bias = gemm.getBias()) {
+    ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+    gemm.getBiasMutable().assign(slice(builder, bias, Side::Columns, 0, columns));
+  }
   changeResult(gemm, resize(type, Side::Columns, columns),
                [&](ImplicitLocOpBuilder &builder, Value trimmed) {
                  return padWithZeros(builder, trimmed, Side::Columns, getColumns(type));
@@ -175,7 +176,8 @@ template <class Op>
 void splitWeightGradient(Op gemm) {
   auto [lhs, rhs] = getFactors(gemm);
   if (gemm.getRole() != GemmRole::Wgrad || gemm.getBias() ||
-      lhs.direction != Direction::Columnwise || rhs.direction != Direction::Columnwise ||
+      !isResizable(gemm.getType(), Side::Rows) || lhs.direction != Direction::Columnwise ||
+      rhs.direction != Direction::Columnwise ||
       getColumns(gemm.getType()) != getColumns(gemm.getRhs().getType()))
     return;
   SmallVector<SliceOp> parts;
@@ -213,24 +215,16 @@ void legalizeScaledGemm(ScaledGemmOp gemm) {
     Type result = getElementType(gemm.getType());
     Type expected = result.isF32() ? BFloat16Type::get(gemm.getContext()) : result;
     if (getElementType(bias.getType()) != expected ||
-        getColumns(bias.getType()) % kQuantizedPadding != 0) {
-      trimResult(gemm);
+        getColumns(bias.getType()) % kQuantizedPadding != 0)
       finishInKernel(gemm);
-    }
   }
   if (int64_t columns = getColumns(gemm.getType()); columns % kQuantizedPadding != 0)
     padResult(gemm, Side::Columns, int64_t(llvm::alignTo(columns, kQuantizedPadding)));
 }
 
-/// cuBLASLt multiplies operands of one type into that type or FP32, and adds a bias of the latter.
+/// cuBLASLt gives the operands' type or FP32, and adds a bias of the type that it gives. Only
+/// emulation leaves another type of result.
 void legalizeTypes(GemmOp gemm) {
-  if (getElementType(gemm.getLhs().getType()) != getElementType(gemm.getRhs().getType())) {
-    ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
-    for (OpOperand *operand : {&gemm.getLhsMutable(), &gemm.getRhsMutable()})
-      if (Type type = operand->get().getType(); !getElementType(type).isF32())
-        operand->set(ConvertOp::create(builder, withElementType(type, builder.getF32Type()),
-                                       operand->get()));
-  }
   Type result = getElementType(gemm.getType());
   Value bias = gemm.getBias();
   if ((!result.isF32() && result != getElementType(gemm.getLhs().getType())) ||
@@ -266,7 +260,8 @@ void padSizes(GemmOp gemm) {
       gemm.getBiasMutable().assign(padWithZeros(builder, bias, Side::Columns, columns));
     padResult(gemm, Side::Columns, columns);
   }
-  if (lhs.direction == Direction::Columnwise && isPaddable(lhs, Side::Columns))
+  if (lhs.direction == Direction::Columnwise && isPaddable(lhs, Side::Columns) &&
+      isResizable(gemm.getType(), Side::Rows))
     padResult(gemm, Side::Rows, pad(lhs, Side::Columns));
 }
 

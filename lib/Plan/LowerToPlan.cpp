@@ -264,12 +264,11 @@ struct LowerToPlanPass : impl::LowerToPlanPassBase<LowerToPlanPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
     FailureOr<Target> gpu = findTarget(target, module);
-    if (failed(gpu))
+    if (failed(gpu) || failed(verifyProgram(module)))
       return signalPassFailure();
     ProgramDims dims(module);
     for (auto function : module.getOps<func::FuncOp>())
-      if (!function.isDeclaration() &&
-          failed(EntryLowering(function, dims, *gpu, deterministic).run()))
+      if (failed(EntryLowering(function, dims, *gpu, deterministic).run()))
         return signalPassFailure();
   }
 };

@@ -45,7 +45,8 @@ llvm::Expected<Compilation> compile(ModuleOp module, const CompileOptions &optio
 /// As above, with NVRTC.
 llvm::Expected<Compilation> compile(ModuleOp module, const CompileOptions &options);
 
-/// As compile, without the training pipeline: the entry points are those that `module` has.
+/// As compile, without the training pipeline: the entry points are those that `module` has. It
+/// reads only the options of OptionGroup::CodeGeneration.
 llvm::Expected<Compilation> compileAsIs(ModuleOp module, const CompileOptions &options,
                                         KernelCompiler &kernelCompiler);
 
