@@ -1,0 +1,267 @@
+"""te-compile: its budgets, its report, its cache and its answers to bad input."""
+
+import json
+import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import MODELS, PROGRAMS, compile_program, error_of, run
+
+MIB = 2**20
+LINEAR = PROGRAMS / "linear.mlir"
+LLAMA = MODELS / "llama-3-8b.json"
+LLAMA_FLAGS = ("--batch", 2, "--seq", 4096, "--recipe", "delayed")
+LINEAR_FLAGS = ("--recipe", "delayed")
+
+
+def compile_with_cache(cache, artifact, *flags, source=LINEAR):
+    """Returns the table."""
+    return run(
+        "te-compile", source, "-o", artifact, *flags, env={"TE_MLIR_CACHE_DIR": cache}
+    ).stdout
+
+
+def entries_of(cache):
+    """The inode of each file, which changes when the file is written again."""
+    return {path.name: path.stat().st_ino for path in cache.iterdir()}
+
+
+def commands_of(report):
+    return {(command["entry"], command["label"]): command for command in report["commands"]}
+
+
+def test_llama_block_compiles_in_time(tmp_path):
+    """Other tests share the cores, so the limit holds for the wall clock or for one core's work."""
+
+    def seconds():
+        def clocks():
+            usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+            return time.monotonic(), usage.ru_utime + usage.ru_stime
+
+        before = clocks()
+        compile_with_cache(tmp_path / "cache", tmp_path / "block.tem", *LLAMA_FLAGS, source=LLAMA)
+        return min(end - start for start, end in zip(before, clocks(), strict=True))
+
+    assert seconds() < 10
+    assert seconds() < 1
+
+
+def test_llama_block_meets_its_budgets(tmp_path):
+    _, report = compile_program(LLAMA, tmp_path, *LLAMA_FLAGS)
+    assert report["launches"] == len(report["commands"]) <= 34
+    assert report["saved_bytes"] <= 1100 * MIB
+    _, minimal = compile_program(LLAMA, tmp_path, *LLAMA_FLAGS, "--save", "minimal")
+    assert minimal["saved_bytes"] <= 700 * MIB
+
+
+def test_report_counts_the_work_of_a_llama_block(tmp_path):
+    _, report = compile_program(LLAMA, tmp_path, *LLAMA_FLAGS)
+    commands = commands_of(report)
+    assert len(commands) == len(report["commands"])
+    tokens, weights = 2 * 4096, 4096 * (6144 + 4096 + 3 * 14336)
+    gemms = [command for command in commands.values() if command["kind"] == "gemm"]
+    assert sum(gemm["flops"] for gemm in gemms) == 3 * 2 * tokens * weights
+    assert sum("wgrad" in gemm["label"] for gemm in gemms) == 7
+    pairs = 4096 * 4097 // 2
+    assert commands["forward", "attention"]["flops"] == 2 * 32 * pairs * 4 * 128
+
+    qkv = commands["forward", "self_attn.qkv_proj.fprop"]
+    assert qkv["inputs"] == ["f8E4M3FN[2x4096x4096] rowwise", "f8E4M3FN[6144x4096] rowwise"]
+    assert qkv["outputs"] == ["bf16[2x4096x6144]"]
+    assert qkv["bytes"] == tokens * 4096 + 6144 * 4096 + 2 * tokens * 6144
+    for kernel in (command for command in commands.values() if command["kind"] == "kernel"):
+        assert kernel["symbol"]
+        assert kernel["fused_ops"]
+        assert kernel["bytes"] > 0
+        assert 0 < kernel["registers"] <= 255
+
+
+def test_one_command_clears_all_amaxes_of_an_entry(tmp_path):
+    _, report = compile_program(PROGRAMS / "llama_block.mlir", tmp_path, "--recipe", "current")
+    zeros = [command["entry"] for command in report["commands"] if command["kind"] == "zero"]
+    assert zeros == ["forward", "backward"]
+
+
+def test_quantizing_weights_is_no_part_of_a_step(tmp_path):
+    _, report = compile_program(LINEAR, tmp_path, "--recipe", "current", "--inference")
+    entries = [command["entry"] for command in report["commands"]]
+    assert set(entries) == {"forward", "quantize_weights"}
+    assert report["launches"] == entries.count("forward")
+    assert report["saved_bytes"] == 0
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"])
+def test_only_a_target_without_fp8_is_emulated(tmp_path, target):
+    _, report = compile_program(LINEAR, tmp_path, *LINEAR_FLAGS, "--target", target)
+    assert report["target"] == target
+    emulated = [remark for remark in report["remarks"] if "emulated" in remark["message"]]
+    assert len(emulated) == (3 if target == "sm_80" else 0)
+
+
+def test_a_layer_can_stay_in_bf16(tmp_path):
+    flags = ("--recipe", "current", "--keep-bf16", "down")
+    commands = commands_of(compile_program(PROGRAMS / "ragged_mlp.mlir", tmp_path, *flags)[1])
+    assert commands["forward", "up.fprop"]["inputs"][0].startswith("f8E4M3FN")
+    assert commands["forward", "down.fprop"]["inputs"][0].startswith("bf16")
+
+
+@pytest.mark.parametrize("source", ["linear", "ragged_mlp", "llama_block"])
+def test_every_dump_compiles_to_the_same_commands(tmp_path, source):
+    def summary(report):
+        keys = ("entry", "label", "kind", "bytes", "flops")
+        commands = [[command[key] for key in keys] for command in report["commands"]]
+        return commands, report["saved_bytes"], report["workspace_bytes"]
+
+    dump = tmp_path / "new" / "dump"
+    flags = (*LINEAR_FLAGS, "--dump-dir", dump)
+    _, report = compile_program(PROGRAMS / f"{source}.mlir", tmp_path, *flags)
+    for symbol in (command["symbol"] for command in report["commands"] if "symbol" in command):
+        assert symbol in (dump / f"{symbol}.cu").read_text()
+        assert (dump / f"{symbol}.cubin").read_bytes().startswith(b"\x7fELF")
+
+    original, *later = sorted(dump.glob("*.mlir"))
+    assert len(later) == 5
+    assert summary(compile_program(original, tmp_path, *LINEAR_FLAGS)[1]) == summary(report)
+    for phase in later:
+        assert summary(compile_program(phase, tmp_path)[1]) == summary(report), phase.name
+        message = error_of("te-compile", phase, "-o", tmp_path / "no.tem", *LINEAR_FLAGS)
+        assert "--recipe has no effect" in message
+
+
+def test_processes_share_an_empty_cache(tmp_path):
+    cache, artifacts = tmp_path / "cache", [tmp_path / f"{index}.tem" for index in range(8)]
+    with ThreadPoolExecutor(len(artifacts)) as pool:
+        tables = set(
+            pool.map(lambda path: compile_with_cache(cache, path, *LINEAR_FLAGS), artifacts)
+        )
+    assert len(tables) == 1
+    assert len({artifact.read_bytes() for artifact in artifacts}) == 1
+    assert {path.suffix for path in cache.iterdir()} == {".kernel"}
+
+
+def test_cache_is_used_and_keyed_by_target(tmp_path):
+    cache, cold, warm = tmp_path / "cache", tmp_path / "cold.tem", tmp_path / "warm.tem"
+    table = compile_with_cache(cache, cold, *LINEAR_FLAGS)
+    entries = entries_of(cache)
+    assert compile_with_cache(cache, warm, *LINEAR_FLAGS) == table
+    assert warm.read_bytes() == cold.read_bytes()
+    assert entries_of(cache) == entries
+    compile_with_cache(cache, warm, *LINEAR_FLAGS, "--target", "sm_89")
+    assert len(entries_of(cache)) == 2 * len(entries)
+
+
+def test_damaged_cache_entries_are_compiled_again(tmp_path):
+    cache, before, after = tmp_path / "cache", tmp_path / "before.tem", tmp_path / "after.tem"
+    compile_with_cache(cache, before, *LINEAR_FLAGS)
+    intact = {path: path.read_bytes() for path in sorted(cache.iterdir())}
+    emptied, cut, flipped, *_ = intact
+    emptied.write_bytes(b"")
+    cut.write_bytes(intact[cut][:-100])
+    flipped.write_bytes(intact[flipped][:-1] + bytes([intact[flipped][-1] ^ 1]))
+    compile_with_cache(cache, after, *LINEAR_FLAGS)
+    assert after.read_bytes() == before.read_bytes()
+    assert {path: path.read_bytes() for path in cache.iterdir()} == intact
+
+
+def test_cache_defaults_to_the_users_cache_folder(tmp_path):
+    env = {"TE_MLIR_CACHE_DIR": "", "XDG_CACHE_HOME": tmp_path}
+    run("te-compile", LINEAR, "-o", tmp_path / "linear.tem", env=env)
+    assert entries_of(tmp_path / "te-mlir")
+
+
+def test_an_unusable_cache_is_reported_and_not_needed(tmp_path):
+    (tmp_path / "file").touch()
+    table = compile_with_cache(tmp_path / "file" / "cache", tmp_path / "linear.tem", *LINEAR_FLAGS)
+    assert table.count("remark: kernels are not cached") == 1
+    assert (tmp_path / "linear.tem").is_file()
+
+
+def assert_refused(folder, expected, source, *flags):
+    """One line of error, and the old artifact is all that the output folder holds."""
+    outputs = folder / "outputs"
+    outputs.mkdir()
+    artifact = outputs / "old.tem"
+    artifact.write_text("old")
+    message = error_of(
+        "te-compile", source, "-o", artifact, "--report", outputs / "new.json", *flags
+    )
+    assert message.startswith("te-compile: error: ")
+    assert message.count("\n") == 1
+    assert expected in message
+    assert {path.name: path.read_text() for path in outputs.iterdir()} == {"old.tem": "old"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--recipe mxfp8", "--recipe takes bf16, delayed or current, not 'mxfp8'"),
+        ("--target sm_90", "unknown target 'sm_90'"),
+        ("--save none", "--save takes all or minimal"),
+        ("--batch 0", "--batch takes a whole number from 1 up, not '0'"),
+        ("--seq 1e3", "--seq takes a whole number"),
+        ("--dropout nan", "--dropout takes a number"),
+        ("--inference=maybe", "--inference takes true or false"),
+        ("--batch 2", "--batch applies to a Hugging Face config"),
+        ("--fp8-format hybrid", "--fp8-format needs --recipe delayed or current"),
+        ("--recipe current --margin 0", "--margin needs --recipe delayed"),
+        ("--recipe delayed --power-of-two-scales", "needs --recipe current"),
+        ("--inference --save minimal", "cannot go with --inference"),
+        ("--recipe current --keep-bf16 nowhere", "nowhere"),
+        ("--recipe current --keep-bf16 linear,", "--keep-bf16 takes layer names"),
+        ("--dump-dir /dev/null/dump", "cannot create /dev/null/dump"),
+    ],
+)
+def test_bad_options(tmp_path, flags, expected):
+    assert_refused(tmp_path, expected, LINEAR, *flags.split())
+
+
+def test_unknown_flags_are_refused(tmp_path):
+    assert "--tp" in error_of("te-compile", LINEAR, "-o", tmp_path / "linear.tem", "--tp", 2)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("missing.mlir", None, "cannot read"),
+        ("empty.mlir", "", "no entry point"),
+        ("cut.mlir", LINEAR.read_text()[:-30], "cut.mlir:"),
+        ("shapes.mlir", LINEAR.read_text().replace("96x64", "96x65"), "'te.dense' op"),
+        ("binary.mlir", "\x00\x01\x02", "binary.mlir:"),
+        ("old.tem", "TEM1", "compiled already"),
+        ("cut.json", '{"model_type": "llama"', "cut.json"),
+        ("config.json", json.dumps({"model_type": "bert"}), "bert"),
+    ],
+    ids=["missing", "empty", "cut", "shapes", "binary", "artifact", "cut-config", "model"],
+)
+def test_bad_sources(tmp_path, name, text, expected):
+    if text is not None:
+        (tmp_path / name).write_text(text)
+    assert_refused(tmp_path, expected, tmp_path / name)
+
+
+def test_sizes_that_no_gpu_could_run_are_refused(tmp_path):
+    assert_refused(tmp_path, "at most", MODELS / "gpt2.json", "--batch", 2**40, "--seq", 2**40)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "expected"),
+    [
+        ("-o linear.mlir", "must be different files"),
+        ("-o a --report ./a", "must be different files"),
+        ("-o missing/a --report b", "there is no folder missing"),
+        ("-o .", "expected the name of a file"),
+    ],
+)
+def test_bad_outputs(tmp_path, outputs, expected):
+    source = tmp_path / "linear.mlir"
+    source.write_text(LINEAR.read_text())
+    assert expected in error_of("te-compile", source, *outputs.split(), cwd=tmp_path)
+    assert list(tmp_path.iterdir()) == [source]
+    assert source.read_text() == LINEAR.read_text()
+
+
+def test_a_full_disk_is_an_error():
+    assert "No space left" in error_of("te-compile", LINEAR, "-o", "/dev/full")
