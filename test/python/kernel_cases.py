@@ -7,9 +7,9 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
-from program_builder import DTYPES, SCALAR, Program, Type
 
 from harness import normal
+from program_builder import DTYPES, SCALAR, Program, Type
 
 FLOATS = ("bf16", "f16", "f32")
 FP8 = ("f8E4M3FN", "f8E5M2")
@@ -192,9 +192,9 @@ def special_casts():
     return program
 
 
-def fused_casts(columns):
+def fused_casts(rows, columns, head):
     """Each kind of producer before a cast, with and without a rounding between the two."""
-    program = Program(rows=83)
+    program = Program(rows=rows)
     given = program.constant("scale", np.float32(37.5), "f32")
     positions, seed = _positions(program, ["rows"], 4096), _seed(program)
     gamma = program.input("gamma", [columns], "bf16")
@@ -213,9 +213,7 @@ def fused_casts(columns):
             "norm_grad": norm_grad,
             "swiglu": _activation(program, "swiglu", fresh("gate", 2 * columns), dtype=dtype),
             "swiglu_grad": program.op("activation_grad swiglu @", gate_inputs, double),
-            "rope": program.op(
-                f"rope @ {{head_dim = {columns // 3}}}", [fresh("heads"), positions], same
-            ),
+            "rope": program.op(f"rope @ {{head_dim = {head}}}", [fresh("heads"), positions], same),
             "dropout": program.op("dropout @ {rate = 0.1 : f32}", [fresh("kept"), seed], same),
         }
         for name, value in producers.items():
@@ -370,14 +368,16 @@ CASES = {
         FP32,
         _rows(0, 1, 67),
     ),
-    "wide_norms": Case(norms(9, [(4096, 1), (5120, 1), (16384, 1), (1023, 1)]), FP32, _rows(2)),
+    "wide_norms": Case(norms(9, [(4096, 1), (5120, 1), (1023, 1), (320, 3)]), FP32, _rows(2)),
+    "widest_norms": Case(norms(3, [(16384, 1)]), FP32),
     "ropes": Case(ropes(), FP32, _tokens((1, 1))),
     "exact_ops": Case(exact_ops(), EXACT, _tokens((0, 5), (1, 1), (2, 9))),
     "bias_adds": Case(bias_adds(), FP32, _rows(0, 257)),
     "casts": Case(casts(), EXACT, _rows(0, 1, 129), trains=False),
     "special_casts": Case(special_casts(), EXACT, trains=False),
-    "fused_casts": Case(fused_casts(192), FP32, _rows(16), trains=False),
-    "ragged_fused_casts": Case(fused_casts(78), FP32, _rows(1), trains=False),
+    "fused_casts": Case(fused_casts(150, 192, 64), FP32, _rows(16), trains=False),
+    "ragged_fused_casts": Case(fused_casts(83, 78, 26), FP32, _rows(1), trains=False),
+    "wide_fused_casts": Case(fused_casts(35, 4096, 128), FP32, trains=False),
     "dense_bf16": _dense("bf16", "bf16"),
     "dense_f32": _dense("f32", "bf16"),
     "dense_delayed": _dense("bf16", "delayed"),

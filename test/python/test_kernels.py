@@ -3,10 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from kernel_cases import CASES, EXACT, attention
-from program_builder import Program, Type
 
-from harness import BF16, PROGRAMS, Backend, assert_close, normal
+from harness import BF16, PROGRAMS, Backend, assert_close, normal, save
+from kernel_cases import CASES, EXACT, FLOATS, attention
+from program_builder import Program, Type
+from random_programs import random_program
 
 
 def compare(actual, expected, tolerance):
@@ -71,6 +72,18 @@ def test_ops(kernel_backend, cpu, rng, case, sizes):
     run_case(kernel_backend, cpu, rng, case, sizes)
 
 
+@pytest.mark.parametrize(
+    ("name", "schedule"),
+    [
+        ("fused_casts", "threads=64,width=64,band=48,rows=2,prefetch=0,reversed=1"),
+        ("ragged_fused_casts", "threads=128,band=64,rows=1,prefetch=3"),
+        ("narrow_norms", "threads=96,width=256,band=5,prefetch=2,reversed=1"),
+    ],
+)
+def test_other_schedules(kernel_backend, cpu, rng, name, schedule):
+    run_case(kernel_backend, cpu, rng, CASES[name], {}, "--schedule", f":{schedule}")
+
+
 def test_casts_without_fp8_instructions(cpu, rng, tmp_path):
     run_case(Backend("host", tmp_path), cpu, rng, CASES["special_casts"], {}, "--target", "sm_80")
 
@@ -101,6 +114,15 @@ def test_blocks(kernel_backend, name, flags):
     table = kernel_backend.check(PROGRAMS / f"{name}.mlir", *flags.split())
     checked = {line.split()[0] for line in table.splitlines() if line.endswith("ok")}
     assert checked >= ({"y"} if "--inference" in flags else {"y", "grad.x"})
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs(rng, tmp_path, seed):
+    program = random_program(seed, FLOATS[seed // 4])
+    flags = ["--recipe", ("delayed", "current", "bf16")[seed % 3]]
+    flags += ["--save", ("all", "minimal")[seed % 2]]
+    inputs = save(tmp_path / "inputs.safetensors", program.draw(rng, {}, gradients=True))
+    assert "grad.x" in Backend("host", tmp_path).check(program.text, "--inputs", inputs, *flags)
 
 
 @pytest.mark.parametrize(("name", "recipe"), [("ragged_mlp", "current"), ("linear", "delayed")])
@@ -137,7 +159,7 @@ def test_evaluation_records_nothing(kernel_backend):
 
 
 def test_attention_dropout_mask(kernel_backend):
-    """cuDNN draws its own mask, so this holds it only to its rate and to that of the backward pass."""
+    """cuDNN draws its own mask, so this checks its rate, and that backward uses the same one."""
     size, rate = 64, 0.25
     program = Program(batch=2, queries=size, keys=size)
     attention(program, "y", "bf16", (1, 1, size, size, f", dropout = {rate} : f32"))
@@ -179,8 +201,10 @@ def test_repeated_rows(cpu, rng, tmp_path, device, repeats):
 
     inputs = program.draw(rng, {"rows": period}, gradients=True)
     repeated = {name: np.tile(inputs[name], (repeats, 1)) for name in ("x", "grad.y")}
-    expected = cpu.run(program.text, inputs, "--recipe", "current")
-    actual = Backend(device, tmp_path).run(program.text, inputs | repeated, "--recipe", "current")
+    # With such scales, an amax that rounds the other way does not move every code.
+    flags = ("--recipe", "current", "--power-of-two-scales")
+    expected = cpu.run(program.text, inputs, *flags)
+    actual = Backend(device, tmp_path).run(program.text, inputs | repeated, *flags)
 
     # Flipped roundings cannot add up to more than rounding every element to FP8 once does.
     tolerance = 2**-4

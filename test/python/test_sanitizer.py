@@ -4,10 +4,10 @@ import shutil
 import subprocess
 
 import pytest
-from kernel_cases import CASES
 
 from harness import PROGRAMS, compile_program, program, save
 from harness.programs import TIMEOUT_SECONDS
+from kernel_cases import CASES
 
 SANITIZER = shutil.which("compute-sanitizer") or shutil.which(
     "/usr/local/cuda/bin/compute-sanitizer"
