@@ -8,6 +8,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Path.h"
 #include "llvm/Support/Regex.h"
 #include "llvm/Support/ThreadPool.h"
 
@@ -38,15 +39,30 @@ llvm::Expected<Nvrtc> openNvrtc() {
   }
 }
 
-/// NVRTC does not report its patch level, so the size of its file stands in for that.
-std::string getIdentity(const Nvrtc &nvrtc) {
+std::string getVersion(const Nvrtc &nvrtc) {
   int major = 0, minor = 0;
   nvrtc.nvrtcVersion(&major, &minor);
+  return llvm::formatv("{0}.{1}", major, minor);
+}
+
+StringRef getPath(const Nvrtc &nvrtc) {
   Dl_info file;
+  return dladdr(reinterpret_cast<void *>(nvrtc.nvrtcVersion), &file) ? file.dli_fname : "";
+}
+
+/// NVRTC does not report its patch level, so the size of its file stands in for that.
+std::string getIdentity(const Nvrtc &nvrtc) {
   uint64_t bytes = 0;
-  if (dladdr(reinterpret_cast<void *>(nvrtc.nvrtcVersion), &file))
-    std::ignore = llvm::sys::fs::file_size(file.dli_fname, bytes);
-  return llvm::formatv("{0}.{1} {2}", major, minor, bytes);
+  std::ignore = llvm::sys::fs::file_size(getPath(nvrtc), bytes);
+  return getVersion(nvrtc) + " " + std::to_string(bytes);
+}
+
+/// NVRTC seeks its second library on the loader's path alone, where a wheel's is not, unless it is
+/// open already. If this finds none, NVRTC may still, and reports it otherwise.
+void openBuiltins(const Nvrtc &nvrtc) {
+  SmallString<128> path = llvm::sys::path::parent_path(getPath(nvrtc));
+  llvm::sys::path::append(path, "libnvrtc-builtins.so." + getVersion(nvrtc));
+  dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
 std::vector<std::string> getFlags(StringRef target) {
@@ -73,7 +89,7 @@ llvm::Expected<KernelBinary> compileKernel(const Nvrtc &nvrtc, const KernelSourc
   std::string log;
   auto fail = [&](StringRef reason) {
     return llvm::createStringError("NVRTC cannot compile kernel " + source.name + ": " + reason +
-                                   "\n" + StringRef(log.c_str()).rtrim());
+                                   "\n" + StringRef(log).rtrim('\0').rtrim());
   };
 
   SmallVector<std::string> names;
@@ -128,6 +144,7 @@ public:
     llvm::Expected<Nvrtc> nvrtc = openNvrtc();
     if (!nvrtc)
       return nvrtc.takeError();
+    openBuiltins(*nvrtc);
 
     std::vector<std::string> flags = getFlags(target);
     std::string identity = getIdentity(*nvrtc);

@@ -26,12 +26,12 @@ def operand(length, direction, element):
 
 def quantize(name, length, direction, element):
     """The type and the ops of %NAME_codes, which is the BF16 argument `name` quantized."""
-    source = operand(length, direction, "bf16")
+    source, scalar = operand(length, direction, "bf16"), "tensor<f32>"
     codes = f"!te.quantized<{operand(length, direction, element)}, {direction}>"
     return codes, [
-        f"%{name}_amax = te.amax %{name} : ({source}) -> tensor<f32>",
-        f"%{name}_scale = te.compute_scale %{name}_amax for {element} : (tensor<f32>) -> tensor<f32>",
-        f"%{name}_codes = te.quantize %{name}, %{name}_scale : ({source}, tensor<f32>) -> {codes}",
+        f"%{name}_amax = te.amax %{name} : ({source}) -> {scalar}",
+        f"%{name}_scale = te.compute_scale %{name}_amax for {element} : ({scalar}) -> {scalar}",
+        f"%{name}_codes = te.quantize %{name}, %{name}_scale : ({source}, {scalar}) -> {codes}",
     ]
 
 
