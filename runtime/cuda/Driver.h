@@ -67,7 +67,6 @@ public:
   TE_LIBRARY_FUNCTION(cuLaunchKernel);
   TE_LIBRARY_FUNCTION(cuMemAlloc);
   TE_LIBRARY_FUNCTION(cuMemFree);
-  TE_LIBRARY_FUNCTION(cuMemGetInfo);
   TE_LIBRARY_FUNCTION(cuMemcpyDtoDAsync);
   TE_LIBRARY_FUNCTION(cuMemcpyDtoHAsync);
   TE_LIBRARY_FUNCTION(cuMemcpyHtoDAsync);
