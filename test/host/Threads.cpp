@@ -48,6 +48,7 @@ struct Thread {
   }
 };
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): with a fixed seed, a failure repeats.
 class Scheduler {
 public:
   void launch(const Kernel &newKernel, Grid grid, const Argument *newArguments) {
@@ -137,7 +138,6 @@ private:
   const Argument *arguments = nullptr;
   std::array<Thread, 1024> threads;
   int started = 0;
-  /// With its default seed, so that a failure repeats.
   std::minstd_rand random;
 };
 

@@ -95,7 +95,7 @@ private:
                          .saved_bytes = device.getSaved().size(),
                          .workspace = device.getWorkspace().data(),
                          .workspace_bytes = device.getWorkspace().size(),
-                         .flags = record ? TE_RUN_RECORD : 0U});
+                         .flags = record ? uint32_t{TE_RUN_RECORD} : 0});
     for (const auto &[tensor, before] : readOnly)
       if (tensors[tensor] != before)
         runtime::fail(TE_DEVICE_ERROR, entry.name()->c_str(), " changed '",
