@@ -3,3 +3,4 @@ te_library(TeDriver
           KernelCache.cpp Nvrtc.cpp Options.cpp Phases.cpp Registration.cpp Report.cpp Source.cpp
   LINK TeAttentionPasses TeCuda TeCudaDriver TeImport TeKernelPasses TePlanPasses TeRuntimeCore
        TeTransforms MLIRParser)
+set_property(SOURCE Flags.cpp PROPERTY COMPILE_DEFINITIONS TE_VERSION="${PROJECT_VERSION}")

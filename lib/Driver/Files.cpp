@@ -1,6 +1,7 @@
 #include "te/Driver/Compiler.h"
 
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/Path.h"
 
 using namespace mlir;
 namespace fs = llvm::sys::fs;
@@ -33,12 +34,41 @@ static std::error_code replaceFile(StringRef path, StringRef contents) {
   temporary.assign({destination, suffix});
   if (std::error_code error = fs::openFileForWrite(temporary, descriptor, fs::CD_CreateNew))
     return error;
+  // A private file stays private. Not every file system has permissions to set.
+  if (llvm::ErrorOr<fs::perms> permissions = fs::getPermissions(destination))
+    std::ignore = fs::setPermissions(descriptor, *permissions);
   std::error_code error = writeAndClose(descriptor, contents);
   if (!error)
     error = fs::rename(temporary, destination);
   if (error)
     std::ignore = fs::remove(temporary);
   return error;
+}
+
+static bool isSameFile(StringRef lhs, StringRef rhs) {
+  auto normalize = [](SmallString<128> path) {
+    std::ignore = fs::make_absolute(path);
+    llvm::sys::path::remove_dots(path);
+    return path;
+  };
+  if (fs::exists(lhs))
+    return fs::is_regular_file(lhs) && fs::equivalent(lhs, rhs);
+  return normalize(lhs) == normalize(rhs);
+}
+
+llvm::Error te::checkOutputFile(StringRef path, ArrayRef<StringRef> others) {
+  auto refuse = [&](const Twine &reason) {
+    return llvm::createStringError("cannot write '" + path + "': " + reason);
+  };
+  if (path.empty() || path == "-" || fs::is_directory(path))
+    return refuse("expected the name of a file");
+  if (StringRef folder = llvm::sys::path::parent_path(path);
+      !folder.empty() && !fs::is_directory(folder))
+    return refuse("there is no folder " + folder);
+  for (StringRef other : others)
+    if (isSameFile(other, path))
+      return refuse("it and '" + other + "' must be different files");
+  return llvm::Error::success();
 }
 
 llvm::Error te::writeFile(StringRef path, StringRef contents) {

@@ -32,3 +32,5 @@ std::optional<StringRef> CompileFlags::findGiven(OptionGroup group) const {
       return flag.info->name;
   return std::nullopt;
 }
+
+void te::printVersion(raw_ostream &os) { os << "TE-MLIR " TE_VERSION "\n"; }

@@ -65,6 +65,8 @@ Rope te::readRope(const Config &config, int64_t headDim) {
     double factor = settings->getPositive("factor");
     return {base, scaleFrequencies(base, headDim, [&](double) { return factor; })};
   }
+  if (!settings->has(typeKey) && settings->has("factor"))
+    settings->fail("factor", "has no effect without 'rope_type'");
   if (type != "default")
     settings->reject(typeKey, "the supported kinds of RoPE are default, linear, llama3");
   return {base};

@@ -14,6 +14,8 @@ static bool isArtifact(llvm::MemoryBufferRef file) {
 }
 
 static llvm::Error refuseIdleFlags(const RunOptions &options, bool artifact) {
+  if (artifact && options.asIs)
+    return fail("--as-is has no effect on an artifact, which is compiled already");
   for (const auto &[group, flag] : options.compileFlags) {
     if (artifact)
       return fail("--{0} has no effect on an artifact, which is compiled already{1}", flag,

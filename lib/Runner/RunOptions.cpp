@@ -1,6 +1,7 @@
 #include "RunOptions.h"
 
 #include "Errors.h"
+#include "te/Driver/Compiler.h"
 #include "te/Driver/Flags.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -64,8 +65,13 @@ static llvm::Error checkValues(const Flags &flags) {
     return fail("no FILE was given; see --help");
   if (flags.steps < 1)
     return fail("--steps must be at least 1, not {0}", flags.steps.getValue());
-  if (flags.outputs.getNumOccurrences() && flags.outputs.empty())
-    return fail("--outputs needs the name of a file");
+  if (flags.outputs.getNumOccurrences()) {
+    // It may be among --inputs: that is how a run resumes.
+    SmallVector<StringRef> sources = {flags.file};
+    llvm::append_range(sources, flags.weights);
+    if (llvm::Error error = checkOutputFile(flags.outputs, sources))
+      return error;
+  }
   if (flags.tolerance.getNumOccurrences() && !flags.check)
     return fail("--tolerance has no effect without --check");
   if (!std::isfinite(flags.tolerance.getValue()) || flags.tolerance < 0)
@@ -99,6 +105,7 @@ llvm::Expected<RunOptions> runner::parseCommandLine(int argc, char **argv,
   std::string deviceHelp = names + " (default " + devices.front().name.str() + ")";
   flags.device.setDescription(deviceHelp);
   flags.device.setInitialValue(devices.front().name.str());
+  cl::SetVersionPrinter(printVersion);
   cl::HideUnrelatedOptions({&flags.run, &flags.compilation});
   cl::ParseCommandLineOptions(argc, argv, "Runs a .tem artifact, MLIR or a config.json\n");
   if (llvm::Error error = checkValues(flags))

@@ -1,6 +1,8 @@
 """te-compile: its budgets, its report, its cache and its answers to bad input."""
 
 import json
+import os
+import re
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,8 +34,17 @@ def commands_of(report):
     return {(command["entry"], command["label"]): command for command in report["commands"]}
 
 
+@pytest.fixture
+def _two_cores():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.usefixtures("_two_cores")
 def test_llama_block_compiles_in_time(tmp_path):
-    """Other tests share the cores, so the limit holds for the wall clock or for one core's work."""
+    """Other tests share the two cores, so it also passes if one core alone would be in time."""
 
     def seconds():
         def clocks():
@@ -263,5 +274,28 @@ def test_bad_outputs(tmp_path, outputs, expected):
     assert source.read_text() == LINEAR.read_text()
 
 
-def test_a_full_disk_is_an_error():
-    assert "No space left" in error_of("te-compile", LINEAR, "-o", "/dev/full")
+def test_a_full_disk_is_an_error_and_leaves_no_report(tmp_path):
+    flags = ("-o", "/dev/full", "--report", tmp_path / "report.json")
+    assert "No space left" in error_of("te-compile", LINEAR, *flags)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_replaced_artifact_keeps_its_permissions(tmp_path):
+    artifact = tmp_path / "linear.tem"
+    artifact.touch(mode=0o600)
+    run("te-compile", LINEAR, "-o", artifact)
+    assert artifact.stat().st_size > 0
+    assert artifact.stat().st_mode & 0o777 == 0o600
+
+
+def test_translation_does_not_replace_its_input(tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(LLAMA.read_text())
+    message = error_of("te-translate", "--import-hf-config", config, "-o", config)
+    assert "must be different files" in message
+    assert config.read_text() == LLAMA.read_text()
+
+
+@pytest.mark.parametrize("name", ["te-compile", "te-run", "te-translate"])
+def test_version_is_the_projects(name):
+    assert re.fullmatch(r"TE-MLIR \d+\.\d+\.\d+\n", run(name, "--version").stdout)

@@ -1,8 +1,6 @@
 #include "te/Driver/Compiler.h"
 #include "te/Driver/Flags.h"
-#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
-#include "llvm/Support/Path.h"
 #include "llvm/Support/WithColor.h"
 
 using namespace mlir;
@@ -22,36 +20,13 @@ struct Arguments {
   CompileFlags flags{category};
 };
 
-bool isSameFile(StringRef lhs, StringRef rhs) {
-  auto normalize = [](SmallString<128> path) {
-    std::ignore = llvm::sys::fs::make_absolute(path);
-    llvm::sys::path::remove_dots(path);
-    return path;
-  };
-  if (llvm::sys::fs::exists(lhs))
-    return llvm::sys::fs::is_regular_file(lhs) && llvm::sys::fs::equivalent(lhs, rhs);
-  return normalize(lhs) == normalize(rhs);
-}
-
 /// Finds what is wrong with the outputs before either is written.
 llvm::Error checkOutputs(const Arguments &arguments) {
-  SmallVector<StringRef> earlier = {arguments.input};
-  for (const cl::opt<std::string> *flag : {&arguments.output, &arguments.report}) {
-    if (flag->getNumOccurrences() == 0)
-      continue;
-    StringRef path = *flag, folder = llvm::sys::path::parent_path(path);
-    auto refuse = [&](const Twine &reason) {
-      return llvm::createStringError("cannot write '" + path + "': " + reason);
-    };
-    if (path.empty() || path == "-" || llvm::sys::fs::is_directory(path))
-      return refuse("expected the name of a file");
-    if (!folder.empty() && !llvm::sys::fs::is_directory(folder))
-      return refuse("there is no folder " + folder);
-    if (llvm::any_of(earlier, [&](StringRef other) { return isSameFile(other, path); }))
-      return refuse("the input, the artifact and the report must be different files");
-    earlier.push_back(path);
-  }
-  return llvm::Error::success();
+  StringRef input = arguments.input, output = arguments.output;
+  if (llvm::Error error = checkOutputFile(output, input))
+    return error;
+  return arguments.report.getNumOccurrences() ? checkOutputFile(arguments.report, {input, output})
+                                              : llvm::Error::success();
 }
 
 llvm::Error run(const Arguments &arguments) {
@@ -68,6 +43,9 @@ llvm::Error run(const Arguments &arguments) {
   if (!compilation)
     return compilation.takeError();
 
+  // The artifact goes first, so that no report describes one that was not written.
+  if (llvm::Error error = writeFile(arguments.output, compilation->artifact))
+    return error;
   if (!arguments.report.empty()) {
     std::string json;
     llvm::raw_string_ostream stream(json);
@@ -75,8 +53,6 @@ llvm::Error run(const Arguments &arguments) {
     if (llvm::Error error = writeFile(arguments.report, json))
       return error;
   }
-  if (llvm::Error error = writeFile(arguments.output, compilation->artifact))
-    return error;
   compilation->report.printTable(llvm::outs());
   return llvm::Error::success();
 }
@@ -86,6 +62,7 @@ llvm::Error run(const Arguments &arguments) {
 int main(int argc, char **argv) {
   llvm::InitLLVM init(argc, argv);
   Arguments arguments;
+  cl::SetVersionPrinter(printVersion);
   cl::HideUnrelatedOptions(arguments.category);
   cl::ParseCommandLineOptions(argc, argv, "Compiles a transformer block ahead of time\n");
   if (llvm::Error error = run(arguments)) {

@@ -41,6 +41,9 @@ llvm::Error run(const Arguments &arguments) {
   llvm::Expected<CompileOptions> options = arguments.flags.getOptions();
   if (!options)
     return options.takeError();
+  if (arguments.output != "-")
+    if (llvm::Error error = checkOutputFile(arguments.output, StringRef(arguments.input)))
+      return error;
   auto file = llvm::MemoryBuffer::getFileOrSTDIN(arguments.input);
   if (!file)
     return llvm::createStringError("cannot read " + arguments.input + ": " +
@@ -71,6 +74,7 @@ llvm::Error run(const Arguments &arguments) {
 int main(int argc, char **argv) {
   llvm::InitLLVM init(argc, argv);
   Arguments arguments;
+  cl::SetVersionPrinter(printVersion);
   cl::HideUnrelatedOptions(arguments.category);
   cl::ParseCommandLineOptions(argc, argv, "Translates into and out of TE-MLIR's dialects\n");
   if (llvm::Error error = run(arguments)) {

@@ -29,6 +29,9 @@ private:
   std::vector<Flag> flags;
 };
 
+/// For llvm::cl::SetVersionPrinter.
+void printVersion(raw_ostream &os);
+
 } // namespace mlir::te
 
 #endif // TE_DRIVER_FLAGS_H
