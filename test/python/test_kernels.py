@@ -121,8 +121,9 @@ def test_random_graphs(rng, tmp_path, seed):
     program = random_program(seed, FLOATS[seed // 4])
     flags = ["--recipe", ("delayed", "current", "bf16")[seed % 3]]
     flags += ["--save", ("all", "minimal")[seed % 2]]
-    inputs = save(tmp_path / "inputs.safetensors", program.draw(rng, {}, gradients=True))
-    assert "grad.x" in Backend("host", tmp_path).check(program.text, "--inputs", inputs, *flags)
+    for sizes in ({}, {"batch": 1, "seq": 5}):
+        inputs = save(tmp_path / "inputs.safetensors", program.draw(rng, sizes, gradients=True))
+        assert "grad.x" in Backend("host", tmp_path).check(program.text, "--inputs", inputs, *flags)
 
 
 @pytest.mark.parametrize(("name", "recipe"), [("ragged_mlp", "current"), ("linear", "delayed")])
