@@ -41,10 +41,11 @@ def TE_Role : TE_Enum<"Role", "what an entry point's argument or result is to it
   TE_Case<"Output", 2, "output">, TE_Case<"OutputGradient", 3, "output_gradient">,
   TE_Case<"Gradient", 4, "gradient">, TE_Case<"State", 5, "state">,
   TE_Case<"PreparedWeight", 6, "prepared_weight">, TE_Case<"Saved", 7, "saved">,
-  TE_Case<"Record", 8, "record">]>;
+  TE_Case<"Record", 8, "record">, TE_Case<"Statistic", 9, "statistic">]>;
 
 def TE_RecipeKind : TE_Enum<"RecipeKind", "scaling recipe", [
-  TE_Case<"Bf16", 0, "bf16">, TE_Case<"Delayed", 1, "delayed">, TE_Case<"Current", 2, "current">]>;
+  TE_Case<"Bf16", 0, "bf16">, TE_Case<"Delayed", 1, "delayed">, TE_Case<"Current", 2, "current">,
+  TE_Case<"Block", 3, "block">, TE_Case<"Mxfp8", 4, "mxfp8">, TE_Case<"Nvfp4", 5, "nvfp4">]>;
 
 def TE_Fp8Format : TE_Enum<"Fp8Format", "FP8 formats of a recipe", [
   TE_Case<"Hybrid", 0, "hybrid">, TE_Case<"E4M3", 1, "e4m3">]>;
@@ -79,11 +80,24 @@ def TE_DimsAttr : TE_Attr<"Dims", "dims"> {
   let genVerifyDecl = 1;
 }
 
+// A setting whose default depends on the recipe.
+class TE_Setting<string type> : OptionalParameter<"std::optional<" # type # ">"> {
+  let printer = "$_printer << *$_self";
+}
+
 def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
   let summary = "How the GEMMs of a dense layer are quantized";
   let description = [{
-    - (C1) A recipe sets only what it reads: `format` for `delayed` and `current`; `margin`,
-      `history` and `algorithm` for `delayed`; `epsilon` and `power_of_two` for `current`.
+    | Setting | Read by | Default |
+    | --- | --- | --- |
+    | `format` | `delayed`, `current`, `block`, `mxfp8` | `hybrid` for the first two, else `e4m3` |
+    | `margin`, `history`, `algorithm` | `delayed` | 0, 1024, `max` |
+    | `epsilon` | `current`, `block` | 0 |
+    | `power_of_two` | `current`, `block` | set for `block` only |
+    | `square_weights` | `block`, `nvfp4` | set |
+    | `hadamard`, `stochastic_rounding` | `nvfp4` | set |
+
+    - (C1) A recipe sets only what it reads.
     - (C2) `margin` is from 0 to 64.
     - (C3) `history` is from 1 to 2^20.
     - (C4) `epsilon` is finite in FP32 and not negative.
@@ -92,21 +106,46 @@ def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
     #te.recipe<bf16>
     #te.recipe<delayed, format = e4m3, margin = 2, history = 16, algorithm = most_recent>
     #te.recipe<current, epsilon = 1.0e-12, power_of_two = true>
+    #te.recipe<nvfp4, hadamard = false>
     ```
   }];
   let parameters = (ins
     EnumParameter<TE_RecipeKind>:$kind,
-    DefaultValuedParameter<"::mlir::te::Fp8Format", "::mlir::te::Fp8Format::Hybrid">:$format,
+    TE_Setting<"::mlir::te::Fp8Format">:$format,
     DefaultValuedParameter<"int64_t", "0">:$margin,
     DefaultValuedParameter<"int64_t", "1024">:$history,
     DefaultValuedParameter<"::mlir::te::AmaxAlgorithm",
                            "::mlir::te::AmaxAlgorithm::Max">:$algorithm,
     OptionalParameter<"::mlir::FloatAttr">:$epsilon,
-    DefaultValuedParameter<"bool", "false">:$power_of_two);
+    TE_Setting<"bool">:$power_of_two,
+    DefaultValuedParameter<"bool", "true">:$square_weights,
+    DefaultValuedParameter<"bool", "true">:$hadamard,
+    DefaultValuedParameter<"bool", "true">:$stochastic_rounding);
+  let builders = [
+    AttrBuilder<(ins "::mlir::te::RecipeKind":$kind), [{
+      return $_get($_ctxt, kind, std::nullopt, 0, 1024, AmaxAlgorithm::Max, FloatAttr(),
+                   std::nullopt, true, true, true);
+    }]>
+  ];
   let assemblyFormat = [{
-    `<` $kind (`,` struct($format, $margin, $history, $algorithm, $epsilon, $power_of_two)^)? `>`
+    `<` $kind (`,` struct($format, $margin, $history, $algorithm, $epsilon, $power_of_two,
+                          $square_weights, $hadamard, $stochastic_rounding)^)? `>`
   }];
   let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    static Fp8Format getDefaultFormat(RecipeKind kind) {
+      bool hasBlocks = kind == RecipeKind::Block || kind == RecipeKind::Mxfp8;
+      return hasBlocks ? Fp8Format::E4M3 : Fp8Format::Hybrid;
+    }
+    static bool getDefaultPowerOfTwo(RecipeKind kind) { return kind == RecipeKind::Block; }
+
+    Fp8Format getFormatOrDefault() const {
+      return getFormat().value_or(getDefaultFormat(getKind()));
+    }
+    bool getPowerOfTwoOrDefault() const {
+      return getPowerOfTwo().value_or(getDefaultPowerOfTwo(getKind()));
+    }
+  }];
 }
 
 def TE_AttentionAttr : TE_Attr<"AttentionConfig", "attention"> {

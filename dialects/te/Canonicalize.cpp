@@ -91,9 +91,13 @@ LogicalResult QuantizeOp::canonicalize(QuantizeOp op, PatternRewriter &rewriter)
   if (op.getCopies().size() != 2 || op.getResult(0).use_empty() == op.getResult(1).use_empty())
     return failure();
   Value used = op.getResult(op.getResult(0).use_empty() ? 1 : 0);
-  auto single =
-      QuantizeOp::create(rewriter, op.getLoc(), used.getType(), op.getInput(), op.getScale());
+  SmallVector<Type, 2> types = {used.getType()};
+  if (op.getCounts())
+    types.push_back(op.getCounts().getType());
+  auto single = QuantizeOp::create(rewriter, op.getLoc(), types, op.getInput(), op.getScale());
   rewriter.replaceAllUsesWith(used, single.getResult(0));
+  if (op.getCounts())
+    rewriter.replaceAllUsesWith(op.getCounts(), single.getCounts());
   rewriter.eraseOp(op);
   return success();
 }

@@ -41,6 +41,7 @@ def TE_SliceOp : TE_Op<"slice"> {
     - (C2) `result` differs from `input` only in the size of `axis`.
     - (C3) The range lies inside `input`.
     - (C4) A rowwise tensor keeps its columns, and a columnwise one its rows.
+    - (C5) The range starts where a block of scales does.
   }];
   let arguments = (ins TE_FloatOrQuantized:$input, I64Attr:$axis, I64Attr:$offset);
   let results = (outs TE_FloatOrQuantized:$result);

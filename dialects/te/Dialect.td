@@ -16,8 +16,7 @@ def TE_Dialect : Dialect {
 
     - (G1) Each `?` has a name and a bound in the tensor's `#te.dims`, its only possible encoding.
     - (G2) Fixed sizes are positive, and a tensor has fewer than 2^56 elements at its bounds.
-    - (G3) A quantized tensor has one scale. No op takes block scales yet.
-    - (G4) A tensor of floats or codes has a last dimension, of fixed size. Scalars are exempt
+    - (G3) A tensor of floats or codes has a last dimension, of fixed size. Scalars are exempt
       where an op names them and in `te.convert`, `te.add` and `te.zeros`; so are `log_sum_exp`
       and the operand of `te.copy`.
 

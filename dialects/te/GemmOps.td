@@ -27,11 +27,12 @@ def TE_DenseOp : TE_Op<"dense"> {
   let assemblyFormat = "operands `contract` $input_contracting `x` $kernel_contracting" # types;
 }
 
-def TE_GemmOp : TE_Op<"gemm"> {
+def TE_GemmOp : TE_Op<"gemm", [AttrSizedOperandSegments]> {
   let summary = "One of the three matrix products of a dense layer";
   let description = [{
     A `rowwise` operand is summed along its rows, a `columnwise` one down its columns. The result
-    has what is left of `lhs` as its rows and what is left of `rhs` as its columns.
+    has what is left of `lhs` as its rows and what is left of `rhs` as its columns. `alpha` multiplies
+    the product before `bias` is added.
 
     - (C1) Both operands are summed over equally many elements.
     - (C2) `result` has the rows and columns given above.
@@ -40,28 +41,49 @@ def TE_GemmOp : TE_Op<"gemm"> {
   }];
   let arguments = (ins TE_GemmRoleAttr:$role, TE_FloatTensor:$lhs, TE_DirectionAttr:$lhs_direction,
                        TE_FloatTensor:$rhs, TE_DirectionAttr:$rhs_direction,
-                       Optional<TE_FloatTensor>:$bias, StrAttr:$layer,
+                       Optional<TE_FloatTensor>:$bias, Optional<TE_Scalar>:$alpha, StrAttr:$layer,
                        OptionalAttr<TE_RecipeAttr>:$recipe, UnitAttr:$quantized_output);
   let results = (outs TE_FloatTensor:$result);
-  let assemblyFormat = "$role $lhs $lhs_direction `,` $rhs $rhs_direction (`,` $bias^)?" # types;
+  let assemblyFormat = "$role $lhs $lhs_direction `,` $rhs $rhs_direction (`,` $bias^)? "
+                       "(`alpha` $alpha^)?" # types;
+  let builders = [
+    OpBuilder<(ins "Type":$result, "GemmRole":$role, "Value":$lhs, "Direction":$lhsDirection,
+                   "Value":$rhs, "Direction":$rhsDirection, "Value":$bias, "StringRef":$layer,
+                   "RecipeAttr":$recipe, CArg<"bool", "false">:$quantizedOutput), [{
+      build($_builder, $_state, result, role, lhs, lhsDirection, rhs, rhsDirection, bias,
+            /*alpha=*/Value(), layer, recipe, quantizedOutput);
+    }]>
+  ];
 }
 
-def TE_ScaledGemmOp : TE_Op<"scaled_gemm"> {
+def TE_ScaledGemmOp : TE_Op<"scaled_gemm", [AttrSizedOperandSegments]> {
   let summary = "A matrix product of quantized operands";
   let description = [{
     As `te.gemm`, with each operand's direction taken from its type. The result may have its
     columns padded to a multiple of 16; the values there are unspecified.
 
+    4-bit operands are decoded by their block scales alone, and the product is multiplied by
+    `alpha`, which defaults to their `te.global_scale`.
+
     - (C1) Both operands are summed over equally many elements.
     - (C2) `result` has the rows and columns of the product.
     - (C3) `bias` is a vector with one element for each column of `result`.
     - (C4) At most one operand is E5M2.
+    - (C5) Both operands have one scale, or both have block scales of one format.
+    - (C6) `alpha` needs 4-bit operands.
   }];
   let arguments = (ins TE_GemmRoleAttr:$role, TE_QuantizedType:$lhs, TE_QuantizedType:$rhs,
-                       Optional<TE_FloatTensor>:$bias, StrAttr:$layer,
+                       Optional<TE_FloatTensor>:$bias, Optional<TE_Scalar>:$alpha, StrAttr:$layer,
                        UnitAttr:$fast_accumulation);
   let results = (outs TE_FloatTensor:$result);
-  let assemblyFormat = "$role operands" # types;
+  let assemblyFormat = "$role $lhs `,` $rhs (`,` $bias^)? (`alpha` $alpha^)?" # types;
+  let builders = [
+    OpBuilder<(ins "Type":$result, "GemmRole":$role, "Value":$lhs, "Value":$rhs, "Value":$bias,
+                   "StringRef":$layer, CArg<"bool", "false">:$fastAccumulation), [{
+      build($_builder, $_state, result, role, lhs, rhs, bias, /*alpha=*/Value(), layer,
+            fastAccumulation);
+    }]>
+  ];
 }
 
 #endif // TE_GEMM_OPS_TD

@@ -14,3 +14,15 @@ SmallVector<float> RopeOp::computeFrequencies() {
     frequencies.push_back(1.0f / float(std::pow(base, float(channel) / float(rotated))));
   return frequencies;
 }
+
+void RequantizeOp::expand(RewriterBase &rewriter) {
+  OpBuilder::InsertionGuard guard(rewriter);
+  rewriter.setInsertionPoint(*this);
+  Type between = getTensorType(getShape(getInput().getType()), getVia());
+  Value decoded = DequantizeOp::create(rewriter, getLoc(), between, getInput());
+  auto encode = BlockQuantizeOp::create(rewriter, getLoc(), getCopy().getType(), /*counts=*/Type(),
+                                        decoded, /*amax=*/Value(), /*seed=*/Value(), /*stream=*/0,
+                                        getEpsilon(), getPowerOfTwo());
+  Value results[] = {encode.getCopy(), decoded};
+  rewriter.replaceOp(*this, ArrayRef(results).take_front(getNumResults()));
+}

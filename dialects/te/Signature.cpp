@@ -26,19 +26,20 @@ DictionaryAttr te::getPortAttrs(StringAttr name, Role role) {
                                        NamedAttribute(kRoleAttr, RoleAttr::get(context, role))});
 }
 
+std::string te::getPartName(const Port &port, unsigned part) {
+  constexpr const char *kSuffixes[] = {".data", ".scale_inv", ".amax"};
+  return port.name.str() + (isa<QuantizedType>(port.type) ? kSuffixes[part] : "");
+}
+
 SmallVector<ProgramTensor> te::getProgramTensors(ModuleOp module) {
   SmallVector<ProgramTensor> tensors;
   DenseSet<StringAttr> seen;
   auto add = [&](Port port, FloatAttr initial) {
     if (port.role == Role::Saved || port.role == Role::Record || !seen.insert(port.name).second)
       return;
-    for (auto [part, storage] : llvm::enumerate(getStorage(port.type))) {
-      std::string name = port.name.str();
-      if (isa<QuantizedType>(port.type))
-        name += part == 0 ? ".data" : ".scale_inv";
-      tensors.push_back(
-          {name, port, unsigned(part), storage, initial ? float(initial.getValueAsDouble()) : 0});
-    }
+    for (auto [part, storage] : llvm::enumerate(getStorage(port.type)))
+      tensors.push_back({getPartName(port, part), port, unsigned(part), storage,
+                         initial ? float(initial.getValueAsDouble()) : 0});
   };
   for (auto entry : module.getOps<func::FuncOp>()) {
     for (unsigned index : llvm::seq(entry.getNumArguments()))

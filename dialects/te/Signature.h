@@ -39,7 +39,11 @@ Port getResultPort(func::FuncOp entry, unsigned index);
 /// The attributes that make an argument or result this port.
 DictionaryAttr getPortAttrs(StringAttr name, Role role);
 
-/// A buffer that the caller owns. A quantized port is two: NAME.data and NAME.scale_inv.
+/// The name of buffer `part` of getStorage(port.type): the port's own, or for a quantized port
+/// NAME.data, NAME.scale_inv and NAME.amax.
+std::string getPartName(const Port &port, unsigned part);
+
+/// A buffer that the caller owns.
 struct ProgramTensor {
   std::string name;
   Port port;

@@ -7,22 +7,98 @@ using namespace mlir::te;
 
 int64_t te::getElementBytes(Type elementType) { return elementType.getIntOrFloatBitWidth() / 8; }
 
+int64_t te::getPackedBytes(Type elementType, int64_t count) {
+  int64_t bits = elementType.getIntOrFloatBitWidth();
+  return bits < 8 ? llvm::divideCeilSigned(count * bits, 8) : count * (bits / 8);
+}
+
+int64_t te::getRowPadding(QuantizedType type) { return kQuantizedPadding * (type.isFp4() ? 2 : 1); }
+
+static int64_t getValue(AffineExpr constant) {
+  return cast<AffineConstantExpr>(constant).getValue();
+}
+
+static AffineExpr roundUp(AffineExpr size, int64_t multiple) {
+  return size.ceilDiv(multiple) * multiple;
+}
+
+static ScaleLayout arrangeScales(QuantizedType type, AffineExpr rows) {
+  // In terms of the stored matrix: `lines` of codes, with `blocks` along each.
+  bool columnwise = type.isColumnwise(), isF32 = type.getScaleType().isF32();
+  AffineExpr one = getAffineConstantExpr(1, type.getContext()), columns = one * getColumns(type);
+  int64_t length = type.getBlockLength(), across = isF32 && type.hasSquareBlocks() ? length : 1;
+  AffineExpr lines = (columnwise ? columns : rows).ceilDiv(across);
+  AffineExpr blocks = (columnwise ? rows : columns).ceilDiv(length);
+  AffineExpr tiles = (columnwise ? rows : columns).ceilDiv(length * kSwizzleBlocks);
+
+  bool linesAreAdjacent = isF32 ? across == 1 : columnwise && !type.isFp4();
+  if (!isF32) {
+    lines = roundUp(lines, kSwizzleLines);
+    blocks = tiles * kSwizzleBlocks;
+  } else if (linesAreAdjacent) {
+    lines = roundUp(lines, 4);
+  } else {
+    blocks = roundUp(blocks, 4);
+  }
+
+  ScaleLayout layout{.rows = across,
+                     .columns = length,
+                     .swizzled = type.getSwizzled(),
+                     .columnwise = columnwise,
+                     .rowStride = linesAreAdjacent ? one : blocks,
+                     .columnStride = linesAreAdjacent ? lines : one,
+                     .tiles = tiles,
+                     .size = lines * blocks};
+  if (columnwise) {
+    std::swap(layout.rows, layout.columns);
+    std::swap(layout.rowStride, layout.columnStride);
+  }
+  return layout;
+}
+
+ScaleLayout te::getScaleLayout(QuantizedType type, const ProgramDims &dims) {
+  return arrangeScales(type, dims.getElements(getRowShape(type)));
+}
+
+ScaleLayout te::getScaleLayout(QuantizedType type, int64_t liveRows) {
+  return arrangeScales(type, getAffineConstantExpr(liveRows, type.getContext()));
+}
+
+int64_t ScaleLayout::locate(int64_t row, int64_t column) const {
+  int64_t line = row / rows, block = column / columns;
+  if (!swizzled)
+    return line * getValue(rowStride) + block * getValue(columnStride);
+  if (columnwise)
+    std::swap(line, block);
+  int64_t tile = line / kSwizzleLines * getValue(tiles) + block / kSwizzleBlocks;
+  // Inside a tile, lines that are 32 apart lie side by side.
+  int64_t place = line % 32 * (kSwizzleLines / 32) + line % kSwizzleLines / 32;
+  return (tile * kSwizzleLines + place) * kSwizzleBlocks + block % kSwizzleBlocks;
+}
+
 SmallVector<Storage, 2> te::getStorage(Type type) {
+  auto getVector = [](Type element, int64_t length) {
+    return Storage{element, {{length}}, length, getPackedBytes(element, length)};
+  };
   Type element = getElementType(type);
   Shape shape = getShape(type);
   auto quantized = dyn_cast<QuantizedType>(type);
   if (!quantized)
-    return {{element, shape, getColumns(type), getMaxElements(shape) * getElementBytes(element)}};
+    return {{element, shape, getColumns(type), getPackedBytes(element, getMaxElements(shape))}};
 
-  assert(quantized.isPerTensor() && "no op accepts block scales");
-  int64_t rows = llvm::alignTo(getMaxElements(getRowShape(type)), kQuantizedPadding);
-  int64_t columns = llvm::alignTo(getColumns(type), kQuantizedPadding);
-  if (quantized.isColumnwise())
+  int64_t rows = getMaxElements(getRowShape(type)), lines = rows, length = getColumns(type);
+  if (quantized.isColumnwise()) {
     std::rotate(shape.begin(), shape.end() - 1, shape.end());
-  Type scale = quantized.getScaleType();
-  return {{element, shape, quantized.isColumnwise() ? rows : columns,
-           rows * columns * getElementBytes(element)},
-          {scale, {{1}}, 1, getElementBytes(scale)}};
+    std::swap(lines, length);
+  }
+  lines = int64_t(llvm::alignTo(lines, kQuantizedPadding));
+  auto pitch = int64_t(llvm::alignTo(length, getRowPadding(quantized)));
+  int64_t scales = quantized.isPerTensor() ? 1 : getValue(getScaleLayout(quantized, rows).size);
+  SmallVector<Storage, 2> parts = {{element, shape, pitch, getPackedBytes(element, lines * pitch)},
+                                   getVector(quantized.getScaleType(), scales)};
+  if (quantized.isFp4())
+    parts.push_back(getVector(Float32Type::get(type.getContext()), 1));
+  return parts;
 }
 
 View te::resolveView(Value value) {

@@ -22,10 +22,42 @@ struct Storage {
   int64_t bytes;
 };
 
-/// A tensor is one dense buffer. A quantized value is two: its codes, then what decodes them.
-/// Each row of codes is followed by zeros up to the next multiple of kQuantizedPadding of its live
-/// length, and there is room, with unspecified contents, for as round a number of rows.
+/// The buffers of a quantized value, by their index in getStorage.
+enum QuantizedPart : uint8_t { kCodesPart, kScalesPart, kAmaxPart };
+
+/// A tensor is one dense buffer. A quantized value is its codes, its scales and, for 4-bit codes,
+/// its FP32 amax. Each row of codes is followed by zeros up to the next multiple of getRowPadding
+/// of its live length, and there is room, with unspecified contents, for a multiple of
+/// kQuantizedPadding rows. 4-bit codes lie two to a byte, the first in the low half. Block scales
+/// are a vector, long enough for the bounds, that getScaleLayout arranges.
 SmallVector<Storage, 2> getStorage(Type type);
+
+/// The number of codes in 16 bytes.
+int64_t getRowPadding(QuantizedType type);
+
+/// Swizzled scales come in tiles of this many lines by this many blocks along each line.
+constexpr int64_t kSwizzleLines = 128, kSwizzleBlocks = 4;
+
+/// Where the block scales of a value lie. Unlike a pitch it follows the live sizes, since cuBLASLt
+/// derives it from them. Padding is zero when swizzled, and otherwise unspecified.
+struct ScaleLayout {
+  /// The elements of the tensor that one entry serves. A 16x16 block has one for each line.
+  int64_t rows, columns;
+  bool swizzled;
+  bool columnwise;
+  /// Unless swizzled, the entry of (r, c) is at r / rows * rowStride + c / columns * columnStride.
+  AffineExpr rowStride, columnStride;
+  /// If swizzled, the number of tiles along the direction.
+  AffineExpr tiles;
+  /// The number of entries, with padding.
+  AffineExpr size;
+
+  /// The index of the entry of an element, in a layout for a known number of rows.
+  int64_t locate(int64_t row, int64_t column) const;
+};
+
+ScaleLayout getScaleLayout(QuantizedType type, const ProgramDims &dims);
+ScaleLayout getScaleLayout(QuantizedType type, int64_t liveRows);
 
 /// Where a value lies inside the first buffer of `source`.
 struct View {
@@ -39,7 +71,11 @@ struct View {
 /// data: a reshape's input is dense.
 View resolveView(Value value);
 
+/// For types of at least a byte.
 int64_t getElementBytes(Type elementType);
+
+/// The bytes that `count` consecutive elements of any type take.
+int64_t getPackedBytes(Type elementType, int64_t count);
 
 } // namespace mlir::te
 

@@ -62,13 +62,16 @@ Type QuantizedType::parse(AsmParser &parser) {
     return {};
   SmallVector<int64_t> block;
   Type scaleType = parser.getBuilder().getF32Type();
-  if (succeeded(parser.parseOptionalComma()) &&
-      (parser.parseDimensionList(block, /*allowDynamic=*/false) || parser.parseType(scaleType)))
-    return {};
-  if (parser.parseGreater())
+  bool swizzled = false;
+  if (succeeded(parser.parseOptionalComma())) {
+    if (parser.parseDimensionList(block, /*allowDynamic=*/false) || parser.parseType(scaleType))
+      return {};
+    swizzled = succeeded(parser.parseOptionalComma());
+  }
+  if ((swizzled && parser.parseKeyword("swizzled")) || parser.parseGreater())
     return {};
   return parser.getChecked<QuantizedType>(loc, parser.getContext(), codes, *direction, block,
-                                          scaleType);
+                                          scaleType, swizzled);
 }
 
 void QuantizedType::print(AsmPrinter &printer) const {
@@ -78,7 +81,7 @@ void QuantizedType::print(AsmPrinter &printer) const {
     printer.printDimensionList(getBlock());
     printer << 'x' << getScaleType();
   }
-  printer << '>';
+  printer << (getSwizzled() ? ", swizzled>" : ">");
 }
 
 bool te::isGated(Activation kind) { return stringifyActivation(kind).ends_with("glu"); }

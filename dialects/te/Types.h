@@ -21,6 +21,15 @@
 
 namespace mlir::te {
 
+/// The Hadamard transform mixes runs of this many rows, after negating row `i` of each run if bit
+/// `i` of the signs is set.
+constexpr int64_t kHadamardRows = 16;
+constexpr uint32_t kHadamardSigns = 0xD7E8;
+
+/// What the `counts` of a cast hold, in order.
+enum class Count : uint8_t { Clipped, Flushed, NonFinite };
+constexpr int64_t kNumCounts = 3;
+
 bool isGated(Activation kind);
 
 /// The given parameters of an activation, or else its defaults: limit, alpha and offset for

@@ -32,10 +32,6 @@ LogicalResult te::verifyBounded(EmitError emitError, Type type) {
       return emitError() << "has type " << type
                          << ", but a tensor must have fewer than 2^56 elements; lower its sizes";
   }
-  // G3
-  if (quantized && !quantized.isPerTensor())
-    return emitError() << "has type " << type
-                       << ", but block scales are not supported yet; use one scale per tensor";
   return success();
 }
 
@@ -65,7 +61,7 @@ LogicalResult te::verifyShapes(Operation *op, ArrayRef<Value> matrices) {
   for (Value value : matrices) {
     if (!value)
       continue;
-    // G4
+    // G3
     Shape shape = getShape(value);
     if (shape.empty())
       return emitValueError(op, value) << "is a scalar, but must have at least one dimension";

@@ -9,16 +9,16 @@ namespace mlir::te {
 
 using EmitError = function_ref<InFlightDiagnostic()>;
 
-/// G1 to G3, after which getShape is safe. Types other than tensors pass.
+/// G1 and G2, after which getShape is safe. Types other than tensors pass.
 LogicalResult verifyBounded(EmitError emitError, Type type);
 
-/// G1 to G3 for every operand and result.
+/// G1 and G2 for every operand and result.
 LogicalResult verifyBounded(Operation *op);
 
-/// G1 to G3 for every operand and result, and G4 for `matrices`. Null ones are skipped.
+/// G1 and G2 for every operand and result, and G3 for `matrices`. Null ones are skipped.
 LogicalResult verifyShapes(Operation *op, ArrayRef<Value> matrices);
 
-/// The same with G4 for every operand and result.
+/// The same with G3 for every operand and result.
 LogicalResult verifyShapes(Operation *op);
 
 /// The same, but scalars pass.

@@ -37,12 +37,10 @@ static LogicalResult verifyPart(Operation *op, Value part, Value whole, int64_t 
   bool sameRank = shape.size() == wholeShape.size();
   if (sameRank)
     wholeShape[axis].bound = shape[axis].bound;
-  auto getDirection = [](Value value) -> std::optional<Direction> {
-    auto quantized = dyn_cast<QuantizedType>(value.getType());
-    return quantized ? std::optional(quantized.getDirection()) : std::nullopt;
-  };
-  if (shape == wholeShape && getDirection(part) == getDirection(whole) &&
-      getElementType(part.getType()) == getElementType(whole.getType()))
+  Type expected = getTensorType(wholeShape, getElementType(whole.getType()));
+  if (auto quantized = dyn_cast<QuantizedType>(whole.getType()))
+    expected = quantized.withCodes(cast<RankedTensorType>(expected));
+  if (part.getType() == expected)
     return success();
   return op->emitOpError() << "part " << part.getType() << " may differ from the whole "
                            << whole.getType() << " only in the size of axis " << axis;
@@ -65,6 +63,16 @@ LogicalResult SliceOp::verify() {
   if (quantized && quantized.isColumnwise() != (axis == std::ssize(shape) - 1))
     return emitOpError() << "cuts a " << stringifyDirection(quantized.getDirection())
                          << " tensor along its direction; slice before quantizing";
+  // C5
+  if (quantized && !quantized.isPerTensor() && quantized.hasSquareBlocks()) {
+    int64_t start = offset;
+    if (!quantized.isColumnwise())
+      start *= getMaxElements(ArrayRef(shape).drop_front().drop_back());
+    if (start % quantized.getBlockLength() != 0)
+      return emitOpError() << "starts " << start % quantized.getBlockLength()
+                           << " lines into a block of " << quantized.getBlockLength()
+                           << "; slice before quantizing";
+  }
   return success();
 }
 

@@ -99,7 +99,7 @@ static LogicalResult verifyProduct(Operation *op, const Factor &lhs, const Facto
 }
 
 LogicalResult GemmOp::verify() {
-  if (failed(verifyShapes(*this)) ||
+  if (failed(verifyShapes(*this, {getLhs(), getRhs(), getBias(), getResult()})) ||
       failed(verifyProduct(*this, {getLhs(), getLhsDirection()}, {getRhs(), getRhsDirection()},
                            getBias(), /*padding=*/1)))
     return failure();
@@ -115,12 +115,19 @@ LogicalResult GemmOp::verify() {
 
 LogicalResult ScaledGemmOp::verify() {
   QuantizedType lhs = getLhs().getType(), rhs = getRhs().getType();
-  if (failed(verifyShapes(*this)) ||
+  if (failed(verifyShapes(*this, {getLhs(), getRhs(), getBias(), getResult()})) ||
       failed(verifyProduct(*this, {getLhs(), lhs.getDirection()}, {getRhs(), rhs.getDirection()},
                            getBias(), kQuantizedPadding)))
     return failure();
   // C4
   if (isa<Float8E5M2Type>(getElementType(lhs)) && isa<Float8E5M2Type>(getElementType(rhs)))
     return emitOpError() << "has two f8E5M2 operands, but at most one may be; use f8E4M3FN";
+  // C5
+  if (lhs.isPerTensor() != rhs.isPerTensor() || lhs.getScaleType() != rhs.getScaleType())
+    return emitOpError() << "multiplies " << lhs << " by " << rhs
+                         << ", but both must be scaled in one way; use one recipe for both";
+  // C6
+  if (getAlpha() && !lhs.isFp4())
+    return emitOpError() << "has an alpha, which only 4-bit operands take; remove it";
   return success();
 }

@@ -15,6 +15,7 @@ static bool canHaveRole(bool isArgument, Role role) {
     return isArgument;
   case Role::Output:
   case Role::Gradient:
+  case Role::Statistic:
     return !isArgument;
   case Role::State:
   case Role::PreparedWeight:

@@ -5,12 +5,19 @@
 using namespace mlir;
 using namespace mlir::te;
 
+static LogicalResult verifyCounts(Operation *op, Value counts) {
+  return counts ? expectShape(op, "counts", counts, Dim{kNumCounts}, "three elements") : success();
+}
+
 LogicalResult QuantizeOp::verify() {
-  if (failed(verifyShapes(*this, {getInput()})))
+  // C5
+  if (failed(verifyShapes(*this, {getInput()})) || failed(verifyCounts(*this, getCounts())))
     return failure();
+  if (!llvm::all_of(getCopies().getTypes(), llvm::IsaPred<QuantizedType>))
+    return emitOpError() << "gives counts before its last result; put them after the copies";
   // C1
   auto countCopies = [&](Direction direction) {
-    return llvm::count_if(getResultTypes(), [&](Type copy) {
+    return llvm::count_if(getCopies().getTypes(), [&](Type copy) {
       return cast<QuantizedType>(copy).getDirection() == direction;
     });
   };
@@ -29,14 +36,102 @@ LogicalResult QuantizeOp::verify() {
   if (first != last)
     return emitOpError() << "gives " << first << " and " << last
                          << ", but copies must have one format; use two ops";
+  // C4
+  for (Type copy : getCopies().getTypes())
+    if (!cast<QuantizedType>(copy).isPerTensor())
+      return emitOpError() << "gives " << copy << ", but has one scale; use te.block_quantize";
   return success();
 }
 
+/// C1 and C4 of the two ops that derive block scales.
+template <class Op>
+static LogicalResult verifyBlockCast(Op op) {
+  // C1
+  QuantizedType copy = op.getCopy().getType();
+  if (failed(expectShape(op, "copy", op.getCopy(), getShape(op.getInput()), "that of input")))
+    return failure();
+  if (copy.isPerTensor())
+    return op.emitOpError() << "gives " << copy << ", which has no blocks; use te.quantize";
+  // C4
+  float epsilon = op.getEpsilon().convertToFloat();
+  if ((epsilon != 0 || op.getPowerOfTwo()) && !copy.getScaleType().isF32())
+    return op.emitOpError() << "has " << copy.getScaleType()
+                            << " scales, but epsilon and power_of_two need f32; leave them out";
+  return verifyEpsilon([&] { return op.emitOpError(); }, epsilon);
+}
+
+LogicalResult BlockQuantizeOp::verify() {
+  if (failed(verifyShapes(*this, {getInput()})) || failed(verifyBlockCast(*this)))
+    return failure();
+  // C2
+  QuantizedType copy = getCopy().getType();
+  if (copy.isFp4() != bool(getAmax()))
+    return emitOpError() << (copy.isFp4() ? "gives 4-bit codes, which need an amax; add a te.amax"
+                                          : "has an amax, which only 4-bit codes use; remove it");
+  // C3
+  if (getSeed() && !copy.isFp4())
+    return emitOpError() << "has a seed, but only 4-bit codes are rounded stochastically";
+  if (getSeed() && failed(expectShape(*this, "seed", getSeed(), Dim{2}, "a seed and an offset")))
+    return failure();
+  if (!getSeed() && getStream() != 0)
+    return emitOpError() << "has a stream but no seed; add a seed, or leave the stream out";
+  // C5
+  if (getHadamard() && (copy.getBlockRows() != kHadamardRows || copy.hasSquareBlocks()))
+    return emitOpError() << "has " << copy.getBlockRows() << "x" << copy.getBlockColumns()
+                         << " blocks, but the Hadamard transform needs 16x1";
+  // C6
+  return verifyCounts(*this, getCounts());
+}
+
 LogicalResult DequantizeOp::verify() {
+  // C1
+  if (failed(verifyShapes(*this)) ||
+      failed(expectShape(*this, "result", getResult(), getShape(getInput()), "that of input")))
+    return failure();
+  // C2
+  if (getBlocksOnly() && !getInput().getType().isFp4())
+    return emitOpError() << "has blocks_only, but only 4-bit codes have another factor; remove it";
+  return success();
+}
+
+LogicalResult RequantizeOp::verify() {
+  if (failed(verifyShapes(*this)) || failed(verifyBlockCast(*this)))
+    return failure();
+  // C1
+  if (getCopy().getType().isFp4())
+    return emitOpError() << "gives 4-bit codes, which need an amax; use te.dequantize, te.amax "
+                            "and te.block_quantize";
+  // C2
+  if (!isa<BFloat16Type, Float16Type, Float32Type>(getVia()))
+    return emitOpError() << "goes via " << getVia() << ", but must go via bf16, f16 or f32";
+  // C3
+  if (!getDequantized())
+    return success();
+  return expectType(*this, "dequantized", getDequantized(),
+                    getTensorType(getShape(getInput()), getVia()),
+                    "the shape of input and the element type via");
+}
+
+LogicalResult SwizzleOp::verify() {
   if (failed(verifyShapes(*this)))
     return failure();
   // C1
-  return expectShape(*this, "result", getResult(), getShape(getInput()), "that of input");
+  QuantizedType input = getInput().getType();
+  if (input.getScaleType().isF32() || input.getSwizzled())
+    return emitOpError() << "takes " << input << ", but needs 8-bit scales that are not swizzled";
+  // C2
+  return expectType(*this, "result", getResult(), input.withSwizzled(true),
+                    "that of input, swizzled");
+}
+
+LogicalResult GlobalScaleOp::verify() {
+  if (failed(verifyShapes(*this, {getLhs(), getRhs()})))
+    return failure();
+  // C1
+  for (Type operand : getOperandTypes())
+    if (!cast<QuantizedType>(operand).isFp4())
+      return emitOpError() << "takes " << operand << ", but only 4-bit codes carry an amax";
+  return success();
 }
 
 LogicalResult AmaxOp::verify() { return verifyShapes(*this, {getInput()}); }

@@ -24,27 +24,31 @@ LogicalResult DimsAttr::verify(EmitError emitError, ArrayRef<StringAttr> names,
   return success();
 }
 
-LogicalResult RecipeAttr::verify(EmitError emitError, RecipeKind kind, Fp8Format format,
-                                 int64_t margin, int64_t history, AmaxAlgorithm algorithm,
-                                 FloatAttr epsilon, bool powerOfTwo) {
+LogicalResult RecipeAttr::verify(EmitError emitError, RecipeKind kind,
+                                 std::optional<Fp8Format> format, int64_t margin, int64_t history,
+                                 AmaxAlgorithm algorithm, FloatAttr epsilon,
+                                 std::optional<bool> powerOfTwo, bool squareWeights, bool hadamard,
+                                 bool stochasticRounding) {
   // C1
+  using enum RecipeKind;
   struct Setting {
     StringRef name;
     bool isSet;
-    RecipeKind reader;
+    SmallVector<RecipeKind, 4> readers;
   };
-  RecipeKind anyFp8 = kind == RecipeKind::Bf16 ? RecipeKind::Delayed : kind;
-  for (Setting setting :
-       {Setting{"format", format != Fp8Format::Hybrid, anyFp8},
-        Setting{"margin", margin != 0, RecipeKind::Delayed},
-        Setting{"history", history != 1024, RecipeKind::Delayed},
-        Setting{"algorithm", algorithm != AmaxAlgorithm::Max, RecipeKind::Delayed},
-        Setting{"epsilon", bool(epsilon), RecipeKind::Current},
-        Setting{"power_of_two", powerOfTwo, RecipeKind::Current}})
-    if (setting.isSet && setting.reader != kind)
+  for (const Setting &setting :
+       {Setting{"format", format.has_value(), {Delayed, Current, Block, Mxfp8}},
+        Setting{"margin", margin != 0, {Delayed}}, Setting{"history", history != 1024, {Delayed}},
+        Setting{"algorithm", algorithm != AmaxAlgorithm::Max, {Delayed}},
+        Setting{"epsilon", bool(epsilon), {Current, Block}},
+        Setting{"power_of_two", powerOfTwo.has_value(), {Current, Block}},
+        Setting{"square_weights", !squareWeights, {Block, Nvfp4}},
+        Setting{"hadamard", !hadamard, {Nvfp4}},
+        Setting{"stochastic_rounding", !stochasticRounding, {Nvfp4}}})
+    if (setting.isSet && !llvm::is_contained(setting.readers, kind))
       return emitError() << "the " << stringifyRecipeKind(kind) << " recipe has no " << setting.name
-                         << "; leave it out, or use the " << stringifyRecipeKind(setting.reader)
-                         << " recipe";
+                         << "; leave it out, or use the "
+                         << stringifyRecipeKind(setting.readers.front()) << " recipe";
   // C2
   if (margin < 0 || margin > 64)
     return emitError() << "margin is " << margin << ", but must be from 0 to 64";
@@ -80,12 +84,16 @@ LogicalResult AttentionConfigAttr::verify(EmitError emitError, int64_t heads, in
 }
 
 LogicalResult QuantizedType::verify(EmitError emitError, RankedTensorType codes,
-                                    Direction direction, ArrayRef<int64_t> block, Type scaleType) {
+                                    Direction direction, ArrayRef<int64_t> block, Type scaleType,
+                                    bool swizzled) {
   // C1
   Type format = codes.getElementType();
   if (!isa<Float8E4M3FNType, Float8E5M2Type, Float4E2M1FNType>(format) || codes.getRank() == 0)
     return emitError() << "codes are " << codes
                        << ", but must be f8E4M3FN, f8E5M2 or f4E2M1FN with at least one dimension";
+  // C7
+  if (swizzled && scaleType.isF32())
+    return emitError() << "f32 scales are swizzled, but only 8-bit scales can be";
   if (block.empty()) {
     // C4
     if (!scaleType.isF32())
@@ -109,5 +117,16 @@ LogicalResult QuantizedType::verify(EmitError emitError, RankedTensorType codes,
   if (!isa<Float32Type, Float8E8M0FNUType, Float8E4M3FNType>(scaleType))
     return emitError() << "block scales are " << scaleType
                        << ", but must be f32, f8E8M0FNU or f8E4M3FN";
+  // C5
+  if (isa<Float4E2M1FNType>(format) != isa<Float8E4M3FNType>(scaleType))
+    return emitError() << format << " codes have " << scaleType
+                       << " scales, but f4E2M1FN codes and f8E4M3FN scales go together";
+  // C6
+  bool isMicroscaled = isa<Float8E8M0FNUType>(scaleType);
+  int64_t length = scaleType.isF32() ? 128 : (isMicroscaled ? 32 : 16);
+  if (std::max(block[0], block[1]) != length || (isMicroscaled && across != 1))
+    return emitError() << "block is " << block[0] << "x" << block[1] << ", but " << scaleType
+                       << " scales take " << (isMicroscaled ? "lines" : "lines or squares")
+                       << " of " << length;
   return success();
 }

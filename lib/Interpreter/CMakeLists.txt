@@ -6,6 +6,6 @@ target_compile_options(TeArithmetic PRIVATE -O3)
 target_link_libraries(TeArithmetic PUBLIC TeHeaders LLVMSupport PRIVATE Eigen3::Eigen)
 
 te_library(TeInterpreter
-  SOURCES ActivationOps.cpp AttentionOps.cpp DataOps.cpp GemmOps.cpp Interpreter.cpp LayerOps.cpp
-          ScalingOps.cpp Tensor.cpp
+  SOURCES ActivationOps.cpp AttentionOps.cpp BlockScalingOps.cpp DataOps.cpp GemmOps.cpp
+          Interpreter.cpp LayerOps.cpp Ports.cpp ScalingOps.cpp Tensor.cpp
   LINK TeArithmetic TeDialect)

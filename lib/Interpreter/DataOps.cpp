@@ -15,9 +15,20 @@ void interpreter::evaluate(ZerosOp op, Frame &frame) {
 }
 
 void interpreter::evaluate(SliceOp op, Frame &frame) {
-  int64_t length = frame.getShape(op)[op.getAxis()];
-  frame.set(op, frame.get(op.getInput()).slice(op.getAxis(), int64_t(op.getOffset()), length),
-            frame.getScaleInv(op.getInput()));
+  Extents shape = frame.getShape(op);
+  auto offset = int64_t(op.getOffset());
+  Tensor part = frame.get(op.getInput()).slice(op.getAxis(), offset, shape[op.getAxis()]);
+  Scales scales = frame.getScales(op.getInput());
+  if (scales.blocks) {
+    ScaleLayout layout = getScaleLayout(cast<QuantizedType>(op.getType()), part.getRows());
+    if (layout.columnwise)
+      scales.blocks = scales.blocks->slice(1, offset / layout.columns,
+                                           llvm::divideCeilSigned(shape.back(), layout.columns));
+    else
+      scales.blocks = scales.blocks->slice(0, offset * (part.getRows() / shape[0]) / layout.rows,
+                                           llvm::divideCeilSigned(part.getRows(), layout.rows));
+  }
+  frame.set(op, part, scales);
 }
 
 void interpreter::evaluate(ConcatOp op, Frame &frame) {

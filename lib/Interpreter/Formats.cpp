@@ -21,9 +21,9 @@ constexpr int kF32Bias = 127;
 
 /// A format whose exponent is narrower than FP32's.
 template <class Code, int MantissaBits, int Bias, uint32_t LargestCode, bool HasInfinity,
-          bool Saturates>
+          bool Saturates, int Bits = 8 * sizeof(Code)>
 struct Minifloat {
-  static constexpr uint32_t kSignBit = 1U << (8 * sizeof(Code) - 1);
+  static constexpr uint32_t kSignBit = 1U << (Bits - 1);
 
   static Code encode(float value) {
     uint32_t magnitude = std::bit_cast<uint32_t>(value) & kMagnitudeMask;
@@ -67,6 +67,21 @@ struct Minifloat {
 using F16 = Minifloat<uint16_t, 10, 15, 0x7BFF, /*HasInfinity=*/true, /*Saturates=*/false>;
 using E4M3 = Minifloat<uint8_t, 3, 7, 0x7E, /*HasInfinity=*/false, /*Saturates=*/true>;
 using E5M2 = Minifloat<uint8_t, 2, 15, 0x7B, /*HasInfinity=*/true, /*Saturates=*/true>;
+using E2M1 = Minifloat<uint8_t, 1, 1, 0x7, /*HasInfinity=*/false, /*Saturates=*/true, /*Bits=*/4>;
+
+uint8_t encodeE8m0(float value) {
+  uint32_t magnitude = std::bit_cast<uint32_t>(value) & kMagnitudeMask;
+  if (magnitude > kInfinityBits)
+    return 0xFF;
+  // The code 0 stands for 2^-127, which is subnormal in FP32.
+  if (magnitude <= 0x400000)
+    return 0;
+  return std::min((magnitude + 0x7FFFFF) >> kF32MantissaBits, 0xFEU);
+}
+
+float decodeE8m0(uint8_t code) {
+  return code == 0xFF ? std::numeric_limits<float>::quiet_NaN() : std::ldexp(1.0F, code - kF32Bias);
+}
 
 uint16_t encodeBf16(float value) {
   auto bits = std::bit_cast<uint32_t>(value);
@@ -103,8 +118,16 @@ struct FormatInfo {
   int64_t bytes;
 };
 
-constexpr std::array<FormatInfo, 7> kFormats = {
-    {{"f32", 4}, {"f16", 2}, {"bf16", 2}, {"f8E4M3FN", 1}, {"f8E5M2", 1}, {"i32", 4}, {"i64", 8}}};
+constexpr std::array<FormatInfo, 10> kFormats = {{{"f32", 4},
+                                                  {"f16", 2},
+                                                  {"bf16", 2},
+                                                  {"f8E4M3FN", 1},
+                                                  {"f8E5M2", 1},
+                                                  {"i32", 4},
+                                                  {"i64", 8},
+                                                  {"ui8", 1},
+                                                  {"f8E8M0FNU", 1},
+                                                  {"f4E2M1FN", 1}}};
 
 } // namespace
 
@@ -128,6 +151,12 @@ void interpreter::widen(DataType type, const std::byte *source, float *result, i
     return decodeAll<int32_t>(source, result, count, keep<int32_t>);
   case DataType::I64:
     return decodeAll<int64_t>(source, result, count, keep<int64_t>);
+  case DataType::U8:
+    return decodeAll<uint8_t>(source, result, count, keep<uint8_t>);
+  case DataType::F8E8M0:
+    return decodeAll<uint8_t>(source, result, count, decodeE8m0);
+  case DataType::F4E2M1:
+    return decodeAll<uint8_t>(source, result, count, E2M1::getDecoder());
   }
 }
 
@@ -143,8 +172,13 @@ void interpreter::narrow(DataType type, const float *source, std::byte *result, 
     return encodeAll<E4M3::encode>(source, result, count);
   case DataType::F8E5M2:
     return encodeAll<E5M2::encode>(source, result, count);
+  case DataType::F8E8M0:
+    return encodeAll<encodeE8m0>(source, result, count);
+  case DataType::F4E2M1:
+    return encodeAll<E2M1::encode>(source, result, count);
   case DataType::I32:
   case DataType::I64:
+  case DataType::U8:
     llvm_unreachable("no op rounds to an integer");
   }
 }

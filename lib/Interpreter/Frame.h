@@ -8,13 +8,21 @@
 
 namespace mlir::te::interpreter {
 
+/// What decodes the codes of a quantized value.
+struct Scales {
+  /// The tensor's one scale, or the amax of 4-bit codes.
+  float whole = 1;
+  /// A matrix that lies like the tensor, with the entries that ScaleLayout describes.
+  std::optional<Tensor> blocks;
+};
+
 class Frame {
 public:
   Frame(const LiveSizes &sizes, bool record) : sizes(sizes), record(record) {}
 
   /// A quantized value gives its codes, never transposed.
   Tensor get(Value value) const { return slots.at(value).tensor; }
-  float getScaleInv(Value value) const { return slots.at(value).scaleInv; }
+  Scales getScales(Value value) const { return slots.at(value).scales; }
   Floats getFloats(Value value) const { return get(value).toFloats(); }
   float getScalar(Value value) const { return getFloats(value).front(); }
 
@@ -24,15 +32,15 @@ public:
   /// The value of the entry's flag, the only one of type i1.
   bool isRecording() const { return record; }
 
-  void set(Value value, Tensor tensor, float scaleInv = 1) {
+  void set(Value value, Tensor tensor, Scales scales = {}) {
     assert(tensor.getShape() == ArrayRef<int64_t>(getShape(value)));
-    slots.try_emplace(value, Slot{std::move(tensor), scaleInv});
+    slots.try_emplace(value, Slot{std::move(tensor), std::move(scales)});
   }
 
   /// Rounds `values` to the element type of `value`: the one rounding of an op.
-  void setFloats(Value value, ArrayRef<float> values, float scaleInv = 1) {
+  void setFloats(Value value, ArrayRef<float> values, Scales scales = {}) {
     DataType type = getDataType(getElementType(value.getType()));
-    set(value, Tensor::fromFloats(type, getShape(value), values), scaleInv);
+    set(value, Tensor::fromFloats(type, getShape(value), values), std::move(scales));
   }
 
   void release(Value value) { slots.erase(value); }
@@ -40,13 +48,31 @@ public:
 private:
   struct Slot {
     Tensor tensor;
-    float scaleInv;
+    Scales scales;
   };
 
   const LiveSizes &sizes;
   bool record;
   DenseMap<Value, Slot> slots;
 };
+
+/// Give an entry point its argument from `memory`, and put its result there.
+llvm::Error readArgument(const Port &port, Value argument, const LiveSizes &sizes, Memory &memory,
+                         Frame &frame);
+void writeResult(const Port &port, Value result, const Frame &frame, Memory &memory);
+
+/// The elements of a quantized value, without the factor of 4-bit codes' amax if `blocksOnly`.
+Floats decode(const Frame &frame, Value quantized, bool blocksOnly = false);
+
+/// The te.global_scale of two 4-bit values.
+float getGlobalScale(const Frame &frame, Value lhs, Value rhs);
+
+/// The elements of `value` after the Hadamard transform of te.block_quantize.
+Floats transformHadamard(const Frame &frame, Value value);
+
+/// Sets the `counts` of a cast that made `scaled` of `values`, and then `codes` of those.
+void setCounts(Frame &frame, Value counts, ArrayRef<float> values, ArrayRef<float> scaled,
+               Value codes);
 
 void evaluate(ActivationOp op, Frame &frame);
 void evaluate(ActivationGradOp op, Frame &frame);
@@ -75,11 +101,16 @@ void evaluate(RopeOp op, Frame &frame);
 
 void evaluate(AmaxOp op, Frame &frame);
 void evaluate(ComputeScaleOp op, Frame &frame);
-void evaluate(DequantizeOp op, Frame &frame);
 void evaluate(QuantizeOp op, Frame &frame);
 void evaluate(ReadScaleOp op, Frame &frame);
 void evaluate(RecordAmaxOp op, Frame &frame);
 void evaluate(UpdateScaleOp op, Frame &frame);
+
+void evaluate(BlockQuantizeOp op, Frame &frame);
+void evaluate(DequantizeOp op, Frame &frame);
+void evaluate(GlobalScaleOp op, Frame &frame);
+void evaluate(RequantizeOp op, Frame &frame);
+void evaluate(SwizzleOp op, Frame &frame);
 
 } // namespace mlir::te::interpreter
 

@@ -65,13 +65,28 @@ void interpreter::evaluate(DenseOp op, Frame &frame) {
 
 void interpreter::evaluate(GemmOp op, Frame &frame) {
   multiply({frame.get(op.getLhs()), op.getLhsDirection() == Direction::Columnwise},
-           {frame.get(op.getRhs()), op.getRhsDirection() == Direction::Columnwise}, 1, op.getBias(),
-           op, frame);
+           {frame.get(op.getRhs()), op.getRhsDirection() == Direction::Columnwise},
+           op.getAlpha() ? frame.getScalar(op.getAlpha()) : 1, op.getBias(), op, frame);
+}
+
+/// Block scales go into the operand; a factor for the whole tensor is left to the product.
+static Factor getFactor(TypedValue<QuantizedType> operand, const Frame &frame) {
+  QuantizedType type = operand.getType();
+  if (type.isPerTensor())
+    return {frame.get(operand), type.isColumnwise()};
+  return {Tensor::fromFloats(DataType::F32, frame.getShape(operand),
+                             decode(frame, operand, /*blocksOnly=*/true)),
+          type.isColumnwise()};
 }
 
 void interpreter::evaluate(ScaledGemmOp op, Frame &frame) {
-  multiply({frame.get(op.getLhs()), op.getLhs().getType().isColumnwise()},
-           {frame.get(op.getRhs()), op.getRhs().getType().isColumnwise()},
-           frame.getScaleInv(op.getLhs()) * frame.getScaleInv(op.getRhs()), op.getBias(), op,
+  float alpha = 1;
+  if (op.getAlpha())
+    alpha = frame.getScalar(op.getAlpha());
+  else if (op.getLhs().getType().isFp4())
+    alpha = getGlobalScale(frame, op.getLhs(), op.getRhs());
+  else if (op.getLhs().getType().isPerTensor())
+    alpha = frame.getScales(op.getLhs()).whole * frame.getScales(op.getRhs()).whole;
+  multiply(getFactor(op.getLhs(), frame), getFactor(op.getRhs(), frame), alpha, op.getBias(), op,
            frame);
 }

@@ -21,7 +21,13 @@ DataType interpreter::getDataType(Type elementType) {
       .Case([](BFloat16Type) { return DataType::BF16; })
       .Case([](Float8E4M3FNType) { return DataType::F8E4M3; })
       .Case([](Float8E5M2Type) { return DataType::F8E5M2; })
-      .Case([](IntegerType type) { return type.getWidth() == 32 ? DataType::I32 : DataType::I64; })
+      .Case([](Float8E8M0FNUType) { return DataType::F8E8M0; })
+      .Case([](Float4E2M1FNType) { return DataType::F4E2M1; })
+      .Case([](IntegerType type) {
+        if (type.getWidth() == 8)
+          return DataType::U8;
+        return type.getWidth() == 32 ? DataType::I32 : DataType::I64;
+      })
       .DefaultUnreachable("no op accepts this element type");
 }
 
@@ -33,57 +39,6 @@ LogicalResult interpreter::verifyInterpretable(ModuleOp module) {
       if (!isa_and_present<TEDialect>(op.getDialect()))
         return op.emitOpError("cannot be interpreted: it is not in the te dialect");
   return success();
-}
-
-/// The permutation that moves the first `count` of `rank` dimensions to the end.
-static Extents getRotation(size_t rank, size_t count) {
-  Extents permutation;
-  for (size_t axis = 0; axis < rank; ++axis)
-    permutation.push_back(int64_t((axis + count) % rank));
-  return permutation;
-}
-
-static TensorMap &getHome(const Port &port, Memory &memory) {
-  return port.role == Role::Saved ? memory.saved : memory.tensors;
-}
-
-static llvm::Error readArgument(const Port &port, Value argument, const LiveSizes &sizes,
-                                Memory &memory, Frame &frame) {
-  auto quantized = dyn_cast<QuantizedType>(port.type);
-  SmallVector<Tensor, 2> parts;
-  for (auto [part, storage] : llvm::enumerate(getStorage(port.type))) {
-    std::string name = port.name.str();
-    if (quantized)
-      name += part == 0 ? ".data" : ".scale_inv";
-    const TensorMap &home = getHome(port, memory);
-    auto found = home.find(name);
-    DataType type = getDataType(storage.elementType);
-    Extents shape = getLiveShape(storage.shape, sizes);
-    if (found == home.end() || found->second.getType() != type ||
-        found->second.getShape() != ArrayRef<int64_t>(shape))
-      return llvm::createStringError("'" + name + "' has no value of type " +
-                                     describe(type, shape));
-    parts.push_back(found->second);
-  }
-  if (quantized && quantized.isColumnwise())
-    parts[0] = parts[0].transpose(getRotation(parts[0].getShape().size(), 1));
-  frame.set(argument, parts[0], quantized ? parts[1].toFloats().front() : 1);
-  return llvm::Error::success();
-}
-
-static void writeResult(const Port &port, Value result, const Frame &frame, Memory &memory) {
-  TensorMap &home = getHome(port, memory);
-  Tensor tensor = frame.get(result);
-  std::string name = port.name.str();
-  if (auto quantized = dyn_cast<QuantizedType>(port.type)) {
-    size_t rank = tensor.getShape().size();
-    if (quantized.isColumnwise())
-      tensor = tensor.transpose(getRotation(rank, rank - 1));
-    home.insert_or_assign(name + ".scale_inv",
-                          Tensor::fromFloats(DataType::F32, {1}, frame.getScaleInv(result)));
-    name += ".data";
-  }
-  home.insert_or_assign(name, std::move(tensor));
 }
 
 llvm::Error interpreter::interpret(func::FuncOp entry, const LiveSizes &sizes, bool record,

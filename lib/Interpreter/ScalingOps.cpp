@@ -8,8 +8,10 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::interpreter;
 
-static float divideSaturating(float dividend, float divisor) {
-  return std::min(dividend / divisor, std::numeric_limits<float>::max());
+static float divideSaturating(float dividend, float divisor,
+                              float cap = std::numeric_limits<float>::max()) {
+  float quotient = dividend / divisor;
+  return std::isinf(quotient) ? cap : quotient;
 }
 
 float interpreter::computeAmax(ArrayRef<float> values) {
@@ -20,11 +22,12 @@ float interpreter::computeAmax(ArrayRef<float> values) {
   return amax;
 }
 
-float interpreter::computeScale(float amax, float largest, float epsilon, bool powerOfTwo) {
+float interpreter::computeScale(float amax, float largest, float epsilon, bool powerOfTwo,
+                                float cap) {
   amax = std::max(amax, epsilon);
   if (amax == 0 || !std::isfinite(amax))
     return 1;
-  float scale = divideSaturating(largest, amax);
+  float scale = divideSaturating(largest, amax, cap);
   return powerOfTwo ? std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & 0xFF800000) : scale;
 }
 
@@ -40,26 +43,33 @@ void interpreter::updateSlot(AmaxAlgorithm algorithm, float limit, float &scale,
     scale = divideSaturating(limit, amax);
 }
 
-static Floats getScaled(const Frame &frame, Value value, float factor) {
-  Floats values = frame.getFloats(value);
-  for (float &element : values)
-    element *= factor;
-  return values;
+void interpreter::setCounts(Frame &frame, Value counts, ArrayRef<float> values,
+                            ArrayRef<float> scaled, Value codes) {
+  float largest = getLargestValue(getElementType(codes.getType()));
+  std::array<int64_t, kNumCounts> totals{};
+  for (auto [value, product, code] : llvm::zip_equal(values, scaled, frame.getFloats(codes))) {
+    bool finite = std::isfinite(value);
+    totals[size_t(Count::Clipped)] += finite && std::abs(product) > largest;
+    totals[size_t(Count::Flushed)] += finite && value != 0 && code == 0;
+    totals[size_t(Count::NonFinite)] += !finite;
+  }
+  frame.set(counts, Tensor::fromIntegers(DataType::I64, {kNumCounts}, totals));
 }
 
 void interpreter::evaluate(QuantizeOp op, Frame &frame) {
   float scale = frame.getScalar(op.getScale());
-  Floats scaled = getScaled(frame, op.getInput(), scale);
+  Floats scaled = frame.getFloats(op.getInput());
+  for (float &element : scaled)
+    element *= scale;
   for (Value copy : op.getCopies())
-    frame.setFloats(copy, scaled, 1 / scale);
-}
-
-void interpreter::evaluate(DequantizeOp op, Frame &frame) {
-  frame.setFloats(op, getScaled(frame, op.getInput(), frame.getScaleInv(op.getInput())));
+    frame.setFloats(copy, scaled, {1 / scale});
+  if (op.getCounts())
+    setCounts(frame, op.getCounts(), frame.getFloats(op.getInput()), scaled, op.getCopies()[0]);
 }
 
 void interpreter::evaluate(AmaxOp op, Frame &frame) {
-  frame.setFloats(op, computeAmax(frame.getFloats(op.getInput())));
+  frame.setFloats(op, computeAmax(op.getHadamard() ? transformHadamard(frame, op.getInput())
+                                                   : frame.getFloats(op.getInput())));
 }
 
 void interpreter::evaluate(ComputeScaleOp op, Frame &frame) {

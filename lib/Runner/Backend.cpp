@@ -16,53 +16,100 @@ llvm::Expected<double> Backend::measure(function_ref<llvm::Error()> work) {
 
 namespace {
 
-/// The matrix of one-byte codes that a quantized tensor stores.
+/// The bytes of a quantized tensor's codes.
 struct Codes {
   int64_t rows;
-  int64_t columns;
+  /// Of one row: those that hold codes, and from one row to the next.
+  int64_t bytes, pitch;
+};
+
+/// Where the entries of a matrix of block scales lie, which has the rows of the stored codes.
+struct BlockScales {
+  ScaleLayout layout;
+  TensorSpec spec;
+
+  /// Calls `copy` with the offsets, in bytes, of each entry in the matrix and on the device.
+  void forEachEntry(function_ref<void(int64_t, int64_t)> copy) const {
+    int64_t width = getByteWidth(spec.type);
+    for (int64_t line : llvm::seq(spec.shape[0])) {
+      for (int64_t block : llvm::seq(spec.shape[1])) {
+        auto [row, column] = layout.columnwise ? std::pair(block, line) : std::pair(line, block);
+        copy((line * spec.shape[1] + block) * width,
+             layout.locate(row * layout.rows, column * layout.columns) * width);
+      }
+    }
+  }
 };
 
 } // namespace
 
-/// Nothing but codes is padded.
+static int64_t getLiveRows(Type type, const LiveSizes &sizes) {
+  return getElementCount(getLiveShape(getRowShape(type), sizes));
+}
+
 static std::optional<Codes> getCodes(const ProgramTensor &tensor, const LiveSizes &sizes) {
   auto type = dyn_cast<QuantizedType>(tensor.port.type);
-  if (!type || tensor.part != 0)
+  if (!type || tensor.part != kCodesPart)
     return std::nullopt;
-  Extents shape = getLiveShape(getShape(type), sizes);
-  int64_t rows = getElementCount(ArrayRef(shape).drop_back());
-  return type.isColumnwise() ? Codes{shape.back(), rows} : Codes{rows, shape.back()};
+  int64_t rows = getLiveRows(type, sizes), length = getColumns(type);
+  if (type.isColumnwise())
+    std::swap(rows, length);
+  Type format = tensor.storage.elementType;
+  return Codes{rows, getPackedBytes(format, length), getPackedBytes(format, tensor.storage.pitch)};
+}
+
+static std::optional<BlockScales> getScales(const ProgramTensor &tensor, const LiveSizes &sizes) {
+  auto type = dyn_cast<QuantizedType>(tensor.port.type);
+  if (!type || type.isPerTensor() || tensor.part != kScalesPart)
+    return std::nullopt;
+  return BlockScales{getScaleLayout(type, getLiveRows(type, sizes)), getSpec(tensor, sizes)};
+}
+
+TensorSpec runner::getSpec(const ProgramTensor &tensor, const LiveSizes &sizes) {
+  return getPartSpec(tensor.port.type, tensor.part, sizes);
 }
 
 int64_t runner::getStoredBytes(const ProgramTensor &tensor, const LiveSizes &sizes) {
   if (std::optional<Codes> codes = getCodes(tensor, sizes))
-    return int64_t(llvm::alignTo(codes->rows, kQuantizedPadding)) * tensor.storage.pitch;
-  return getElementCount(getLiveShape(tensor.storage.shape, sizes)) *
-         getElementBytes(tensor.storage.elementType);
+    return int64_t(llvm::alignTo(codes->rows, kQuantizedPadding)) * codes->pitch;
+  return getPackedBytes(tensor.storage.elementType,
+                        getElementCount(getLiveShape(tensor.storage.shape, sizes)));
 }
 
 Bytes runner::store(const ProgramTensor &tensor, const LiveSizes &sizes, const Tensor &value) {
+  ArrayRef<std::byte> dense = value.getBytes();
+  if (std::optional<BlockScales> scales = getScales(tensor, sizes)) {
+    Bytes stored(getStoredBytes(tensor, sizes));
+    scales->forEachEntry([&](int64_t source, int64_t target) {
+      llvm::copy(dense.slice(source, getByteWidth(value.getType())), &stored[target]);
+    });
+    return stored;
+  }
   std::optional<Codes> codes = getCodes(tensor, sizes);
   if (!codes)
-    return value.getBytes().vec();
+    return dense.vec();
   Bytes stored(getStoredBytes(tensor, sizes), kPoison);
   for (int64_t row = 0; row < codes->rows; ++row) {
-    std::byte *target = stored.data() + row * tensor.storage.pitch;
-    std::fill_n(target, llvm::alignTo(codes->columns, kQuantizedPadding), std::byte{0});
-    llvm::copy(value.getBytes().slice(row * codes->columns, codes->columns), target);
+    std::byte *target = stored.data() + row * codes->pitch;
+    std::fill_n(target, llvm::alignTo(codes->bytes, kQuantizedPadding), std::byte{0});
+    llvm::copy(dense.slice(row * codes->bytes, codes->bytes), target);
   }
   return stored;
 }
 
 Tensor runner::load(const ProgramTensor &tensor, const LiveSizes &sizes,
                     ArrayRef<std::byte> stored) {
-  DataType type = getDataType(tensor.storage.elementType);
-  Extents shape = getLiveShape(tensor.storage.shape, sizes);
-  std::optional<Codes> codes = getCodes(tensor, sizes);
-  if (!codes)
-    return {type, shape, stored.take_front(getStoredBytes(tensor, sizes)).vec()};
-  Bytes dense;
-  for (int64_t row = 0; row < codes->rows && codes->columns > 0; ++row)
-    llvm::append_range(dense, stored.slice(row * tensor.storage.pitch, codes->columns));
+  auto [type, shape] = getSpec(tensor, sizes);
+  int64_t width = getByteWidth(type);
+  Bytes dense(getElementCount(shape) * width);
+  if (std::optional<BlockScales> scales = getScales(tensor, sizes))
+    scales->forEachEntry([&](int64_t target, int64_t source) {
+      llvm::copy(stored.slice(source, width), &dense[target]);
+    });
+  else if (std::optional<Codes> codes = getCodes(tensor, sizes))
+    for (int64_t row = 0; row < codes->rows && codes->bytes > 0; ++row)
+      llvm::copy(stored.slice(row * codes->pitch, codes->bytes), &dense[row * codes->bytes]);
+  else
+    llvm::copy(stored.take_front(dense.size()), dense.begin());
   return {type, shape, std::move(dense)};
 }

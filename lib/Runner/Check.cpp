@@ -14,6 +14,8 @@ using namespace mlir::te::runner;
 /// the distance approaches that of independent roundings.
 static double getFormatTolerance(Type type) {
   switch (getDataType(getElementType(type))) {
+  case DataType::F4E2M1:
+    return 4e-1;
   case DataType::F8E5M2:
     return 2e-1;
   case DataType::F8E4M3:
@@ -29,9 +31,9 @@ static double getFormatTolerance(Type type) {
 
 /// Whether equal operands give equal bits on every device: there is no sum and no library function.
 static bool isExact(Operation *op) {
-  return isa<AddOp, AmaxOp, ComputeScaleOp, ConcatOp, ConvertOp, CopyOp, DequantizeOp, DropoutOp,
-             QuantizeOp, ReadScaleOp, RecordAmaxOp, ReshapeOp, SliceOp, TransposeOp, UpdateScaleOp,
-             ZerosOp>(op);
+  return isa<AddOp, AmaxOp, BlockQuantizeOp, ComputeScaleOp, ConcatOp, ConvertOp, CopyOp,
+             DequantizeOp, DropoutOp, GlobalScaleOp, QuantizeOp, ReadScaleOp, RecordAmaxOp,
+             RequantizeOp, ReshapeOp, SliceOp, SwizzleOp, TransposeOp, UpdateScaleOp, ZerosOp>(op);
 }
 
 /// Follows the coarsest rounding upstream of each result of `entry`. Zero stands for exact.

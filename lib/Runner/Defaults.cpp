@@ -23,6 +23,10 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
             .Case([&](ConvertOp op) { return findValueUsage(op, sizes); })
             .Case([&](RopeOp op) { return when(op.getPositions(), Usage::Positions); })
             .Case([&](DropoutOp op) { return when(op.getSeed(), Usage::Seed); })
+            .Case([&](BlockQuantizeOp op) {
+              return op.getAmax() == value ? Usage{Usage::Scale}
+                                           : when(op.getSeed(), Usage::RoundingSeed);
+            })
             .Case([&](QuantizeOp op) { return when(op.getScale(), Usage::Scale); })
             .Case([&](ReadScaleOp op) { return when(op.getScales(), Usage::Scale); })
             .Case<NormOp, NormGradOp>([&](auto op) {
@@ -54,11 +58,10 @@ Usage runner::findUsage(ModuleOp module, const ProgramTensor &tensor, const Live
 
 std::optional<Tensor> runner::getDefaultValue(const ProgramTensor &tensor, Usage usage,
                                               const LiveSizes &sizes, uint64_t seed) {
-  DataType type = getDataType(tensor.storage.elementType);
-  Extents shape = getLiveShape(tensor.storage.shape, sizes);
+  auto [type, shape] = getSpec(tensor, sizes);
   if (tensor.port.role == Role::State && !isInteger(type))
     return Tensor::fromFloats(type, shape, Floats(getElementCount(shape), tensor.initialValue));
-  if (usage.kind == Usage::Seed)
+  if (usage.kind == Usage::Seed || usage.kind == Usage::RoundingSeed)
     return Tensor::fromIntegers(type, shape, {int64_t(seed), 0});
   if (usage.kind != Usage::Positions)
     return std::nullopt;
@@ -104,8 +107,7 @@ static float getDeviation(const ProgramTensor &tensor, ArrayRef<int64_t> shape) 
 
 Tensor runner::drawValue(const ProgramTensor &tensor, Usage usage, const LiveSizes &sizes,
                          uint64_t seed) {
-  DataType type = getDataType(tensor.storage.elementType);
-  Extents shape = getLiveShape(tensor.storage.shape, sizes);
+  auto [type, shape] = getSpec(tensor, sizes);
   int64_t count = getElementCount(shape);
   if (isInteger(type)) {
     std::vector<int64_t> values(count);
@@ -114,6 +116,11 @@ Tensor runner::drawValue(const ProgramTensor &tensor, Usage usage, const LiveSiz
       for (auto [index, value] : llvm::enumerate(values))
         value = 1 + drawWords(stream, seed, index).front() % usage.longest;
     return Tensor::fromIntegers(type, shape, values);
+  }
+  if (isa<Float4E2M1FNType>(tensor.storage.elementType)) {
+    shape.back() *= 2;
+    return packNibbles(
+        Tensor::fromFloats(DataType::F4E2M1, shape, drawNormal(tensor.name, seed, 2 * count)));
   }
   bool isFactor = usage.kind == Usage::Gamma || usage.kind == Usage::Scale;
   return Tensor::fromFloats(type, shape,

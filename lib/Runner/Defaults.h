@@ -9,7 +9,7 @@ namespace mlir::te::runner {
 
 /// What the ops of a program take a tensor for.
 struct Usage {
-  enum Kind : uint8_t { Data, Gamma, Scale, Positions, Seed, Lengths };
+  enum Kind : uint8_t { Data, Gamma, Scale, Positions, Seed, RoundingSeed, Lengths };
   Kind kind = Data;
   /// For lengths: the tokens that each sequence has room for.
   int64_t longest = 0;
@@ -17,7 +17,7 @@ struct Usage {
 
 Usage findUsage(ModuleOp module, const ProgramTensor &tensor, const LiveSizes &sizes);
 
-/// The initial state, the positions from 0 on, or the seed of dropout. Nothing else has a default.
+/// The initial state, the positions from 0 on, or a seed. Nothing else has a default.
 std::optional<Tensor> getDefaultValue(const ProgramTensor &tensor, Usage usage,
                                       const LiveSizes &sizes, uint64_t seed);
 

@@ -27,15 +27,21 @@ static llvm::Error readInputFile(const Program &program, StringRef path, TensorM
   return llvm::Error::success();
 }
 
-/// Finds a parameter below the prefixes that checkpoints give to block `layer`.
+/// The prefixes that checkpoints give to block `layer`.
+static SmallVector<std::string> getPrefixes(std::optional<int64_t> layer) {
+  if (!layer)
+    return {""};
+  SmallVector<std::string> prefixes;
+  for (StringRef blocks : {"model.layers", "layers", "transformer.h", "h"})
+    prefixes.push_back(llvm::formatv("{0}.{1}.", blocks, *layer));
+  return prefixes;
+}
+
 static llvm::Expected<Tensor> readParameter(ArrayRef<SafetensorsFile> shards, StringRef name,
                                             std::optional<int64_t> layer) {
-  SmallVector<std::string> candidates;
-  if (layer)
-    for (StringRef prefix : {"model.layers", "layers", "transformer.h", "h"})
-      candidates.push_back(llvm::formatv("{0}.{1}.{2}", prefix, *layer, name));
-  else
-    candidates.emplace_back(name);
+  SmallVector<std::string> candidates = getPrefixes(layer);
+  for (std::string &candidate : candidates)
+    candidate += name;
   for (const std::string &candidate : candidates)
     for (const SafetensorsFile &shard : shards)
       if (shard.contains(candidate))
@@ -45,6 +51,26 @@ static llvm::Expected<Tensor> readParameter(ArrayRef<SafetensorsFile> shards, St
                 name);
   return fail("--weights has no '{0}' for layer {1}; looked for {2}", name, *layer,
               llvm::join(candidates, ", "));
+}
+
+/// A config of another model may fit every shape, and yet leave out the block's biases or norms.
+static void noteUnusedParameters(ArrayRef<SafetensorsFile> shards, int64_t layer,
+                                 const TensorMap &given) {
+  SmallVector<StringRef> names, unused;
+  for (const std::string &prefix : getPrefixes(layer))
+    for (const SafetensorsFile &shard : shards)
+      for (StringRef name : shard.getNames())
+        if (name.consume_front(prefix))
+          names.push_back(name);
+  for (StringRef name : names) {
+    // What has no weight beside it is a buffer, such as the causal mask `attn.bias` of GPT-2.
+    std::string weight = name.take_front(name.rfind('.') + 1).str() + "weight";
+    if (!given.contains(name.str()) && llvm::is_contained(names, weight))
+      unused.push_back(name);
+  }
+  if (!unused.empty())
+    note("the program does not use these parameters of layer " + Twine(layer) + ": " +
+         llvm::join(unused, ", "));
 }
 
 static bool isHighPrecision(DataType type) {
@@ -77,6 +103,8 @@ static llvm::Error readCheckpoint(const Program &program, const RunOptions &opti
       *value = Tensor::fromFloats(type, value->getShape(), value->toFloats());
     given.emplace(parameter.name, *value);
   }
+  if (std::optional<int64_t> layer = options.compile.layer)
+    noteUnusedParameters(shards, *layer, given);
   return llvm::Error::success();
 }
 
@@ -155,6 +183,12 @@ private:
 
 } // namespace
 
+/// Block scales and packed codes have sizes that are rounded up, so no live size follows from them.
+static bool showsSizes(const ProgramTensor &tensor) {
+  auto type = dyn_cast<QuantizedType>(tensor.port.type);
+  return !type || (tensor.part == kCodesPart && !type.isFp4());
+}
+
 static llvm::Expected<LiveSizes> solveSizes(const Program &program, const Schedule &schedule,
                                             const RunOptions &options, const TensorMap &given) {
   SizeSolver solver(program.module);
@@ -162,10 +196,17 @@ static llvm::Expected<LiveSizes> solveSizes(const Program &program, const Schedu
     if (llvm::Error error = solver.addFlag(name, size))
       return error;
   for (const ProgramTensor *tensor : schedule.inputs)
-    if (auto found = given.find(tensor->name); found != given.end())
+    if (auto found = given.find(tensor->name); found != given.end() && showsSizes(*tensor))
       if (llvm::Error error = solver.addTensor(*tensor, found->second))
         return error;
   return solver.finish();
+}
+
+static llvm::Error checkSpec(StringRef name, const Tensor &value, const TensorSpec &spec) {
+  if (value.getType() == spec.type && value.getShape() == ArrayRef(spec.shape))
+    return llvm::Error::success();
+  return fail("'{0}' is {1}, but at these live sizes the program takes {2}", name,
+              describe(value.getType(), value.getShape()), describe(spec.type, spec.shape));
 }
 
 /// A device cannot refuse lengths that lie in its own memory.
@@ -190,7 +231,10 @@ llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Sche
       continue;
     }
     Usage usage = findUsage(program.module, *tensor, inputs.sizes);
+    TensorSpec spec = getSpec(*tensor, inputs.sizes);
     if (auto node = given.extract(name)) {
+      if (llvm::Error error = checkSpec(name, node.mapped(), spec))
+        return error;
       if (usage.kind == Usage::Lengths)
         if (llvm::Error error = checkLengths(name, node.mapped(), usage.longest))
           return error;
@@ -201,10 +245,20 @@ llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Sche
       inputs.tensors.emplace(name, drawValue(*tensor, usage, inputs.sizes, options.seed));
     } else {
       return fail("--inputs lacks '{0}', a {1}; add it, or draw it at random with --fill-missing",
-                  name,
-                  describe(getDataType(tensor->storage.elementType),
-                           getLiveShape(tensor->storage.shape, inputs.sizes)));
+                  name, describe(spec.type, spec.shape));
     }
+    if (usage.kind == Usage::RoundingSeed)
+      inputs.roundingSeeds.push_back(tensor);
   }
   return inputs;
+}
+
+llvm::Error runner::advanceSeeds(const Inputs &inputs, int64_t step, Backend &backend) {
+  for (const ProgramTensor *tensor : inputs.roundingSeeds) {
+    std::vector<int64_t> seed = inputs.tensors.at(tensor->name).toIntegers();
+    seed.back() = int64_t(uint64_t(seed.back()) + step);
+    if (llvm::Error error = backend.write(*tensor, Tensor::fromIntegers(DataType::I64, {2}, seed)))
+      return error;
+  }
+  return llvm::Error::success();
 }

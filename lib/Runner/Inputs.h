@@ -10,6 +10,8 @@ namespace mlir::te::runner {
 struct Inputs {
   interpreter::TensorMap tensors;
   LiveSizes sizes;
+  /// The tensors that seed stochastic rounding.
+  SmallVector<const ProgramTensor *> roundingSeeds;
 };
 
 /// What the files of --inputs and --weights hold for the program.
@@ -19,6 +21,9 @@ llvm::Expected<interpreter::TensorMap> readGivenTensors(const Program &program,
 /// Checks `given`, settles the live sizes, and gives a value to every input of `schedule`.
 llvm::Expected<Inputs> completeInputs(const Program &program, const Schedule &schedule,
                                       const RunOptions &options, interpreter::TensorMap given);
+
+/// Adds `step`, counted from 0, to the offsets of the rounding seeds, so that steps round apart.
+llvm::Error advanceSeeds(const Inputs &inputs, int64_t step, Backend &backend);
 
 } // namespace mlir::te::runner
 

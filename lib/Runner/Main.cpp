@@ -56,9 +56,12 @@ static llvm::Expected<Execution> execute(const Device &device, const Program &pr
             train(program, schedule, inputs, options, backend).moveInto(execution.outputs))
       return error;
   } else {
-    for (int64_t step = 0; step < options.steps; ++step)
+    for (int64_t step = 0; step < options.steps; ++step) {
+      if (llvm::Error error = advanceSeeds(inputs, step, backend))
+        return error;
       if (llvm::Error error = runEntries(backend, schedule.step, options.record))
         return error;
+    }
   }
 
   for (const ProgramTensor *tensor : schedule.outputs) {

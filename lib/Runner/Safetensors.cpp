@@ -11,9 +11,9 @@ using namespace mlir::te::interpreter;
 using namespace mlir::te::runner;
 namespace json = llvm::json;
 
-/// In the order of DataType.
-constexpr std::array<StringLiteral, 7> kTypeNames = {"F32",     "F16", "BF16", "F8_E4M3",
-                                                     "F8_E5M2", "I32", "I64"};
+/// In the order of DataType. Files hold 4-bit codes as U8.
+constexpr std::array<StringLiteral, 9> kTypeNames = {"F32", "F16", "BF16", "F8_E4M3", "F8_E5M2",
+                                                     "I32", "I64", "U8",   "F8_E8M0"};
 
 /// The header follows its length, a little-endian integer of this size.
 constexpr size_t kLengthBytes = 8;

@@ -101,6 +101,8 @@ llvm::Expected<TensorMap> runner::train(const Program &program, const Schedule &
     return fail("--learning-rate needs a program that computes the gradient of a parameter");
   ArrayRef<func::FuncOp> entries = schedule.step;
   for (int64_t step = 1; step <= options.steps; ++step) {
+    if (llvm::Error error = advanceSeeds(inputs, step - 1, backend))
+      return error;
     if (llvm::Error error = runEntries(backend, entries.front(), options.record))
       return error;
     llvm::Expected<double> loss = trainer.differentiateLoss();

@@ -92,7 +92,7 @@ GemmQuantizer::Cast GemmQuantizer::createCast(ImplicitLocOpBuilder &builder, OpO
   return {read(readers.codes),
           ComputeScaleOp::create(builder, scalar, amax, layer.getFormat(tensor),
                                  APFloat(epsilon ? float(epsilon.getValueAsDouble()) : 0.0f),
-                                 layer.recipe.getPowerOfTwo())};
+                                 layer.recipe.getPowerOfTwoOrDefault())};
 }
 
 Value GemmQuantizer::quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
@@ -149,10 +149,16 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
   RecipeAttr getDefaultRecipe() {
     Builder builder(&getContext());
     FloatAttr leastAmax = epsilon != 0 ? builder.getF64FloatAttr(epsilon) : FloatAttr();
-    return RecipeAttr::getChecked([&] { return emitError(builder.getUnknownLoc()); }, &getContext(),
-                                  recipe.getValue(), format.getValue(), margin.getValue(),
-                                  history.getValue(), algorithm.getValue(), leastAmax,
-                                  powerOfTwo.getValue());
+    // A setting that has its default value is left out.
+    auto setting = [](const auto &option, auto standard) {
+      return option.hasValue() && option != standard ? std::optional(option.getValue())
+                                                     : std::nullopt;
+    };
+    return RecipeAttr::getChecked(
+        [&] { return emitError(builder.getUnknownLoc()); }, &getContext(), recipe.getValue(),
+        setting(format, RecipeAttr::getDefaultFormat(recipe)), margin.getValue(),
+        history.getValue(), algorithm.getValue(), leastAmax,
+        setting(powerOfTwo, RecipeAttr::getDefaultPowerOfTwo(recipe)), true, true, true);
   }
 
   LogicalResult apply(ModuleOp module) {

@@ -14,7 +14,7 @@ std::pair<LayerTensor, LayerTensor> Layer::getOperands(GemmRole role) const {
 }
 
 FloatType Layer::getFormat(LayerTensor tensor) const {
-  if (tensor == LayerTensor::GradOutput && recipe.getFormat() == Fp8Format::Hybrid)
+  if (tensor == LayerTensor::GradOutput && recipe.getFormatOrDefault() == Fp8Format::Hybrid)
     return Float8E5M2Type::get(recipe.getContext());
   return Float8E4M3FNType::get(recipe.getContext());
 }
@@ -34,9 +34,7 @@ static LogicalResult verifyKnown(ModuleOp module, const Layers &layers, StringRe
 FailureOr<Layers> te::collectLayers(ModuleOp module, RecipeAttr defaultRecipe,
                                     ArrayRef<std::string> keepBf16) {
   MLIRContext *context = module.getContext();
-  auto bf16 = RecipeAttr::get(context, RecipeKind::Bf16, Fp8Format::Hybrid, /*margin=*/0,
-                              /*history=*/1024, AmaxAlgorithm::Max, /*epsilon=*/FloatAttr(),
-                              /*power_of_two=*/false);
+  auto bf16 = RecipeAttr::get(context, RecipeKind::Bf16);
   Layers layers;
   DenseMap<StringAttr, Direction> weightDirections;
   WalkResult walk = module.walk([&](GemmOp gemm) -> WalkResult {

@@ -8,7 +8,8 @@
 
 namespace mlir::te::interpreter {
 
-enum class DataType : uint8_t { F32, F16, BF16, F8E4M3, F8E5M2, I32, I64 };
+/// An element of F4E2M1 takes a byte of its own. Files and devices hold them in pairs, as U8.
+enum class DataType : uint8_t { F32, F16, BF16, F8E4M3, F8E5M2, I32, I64, U8, F8E8M0, F4E2M1 };
 
 int64_t getByteWidth(DataType type);
 
@@ -21,7 +22,8 @@ inline bool isInteger(DataType type) { return type == DataType::I32 || type == D
 void widen(DataType type, const std::byte *source, float *result, int64_t count);
 
 /// Rounds `count` values to a floating-point format, to nearest even. The FP8 formats saturate,
-/// infinities included, and encode every NaN as 0x7F; the wider ones overflow to infinity.
+/// infinities included, and encode every NaN as 0x7F; the wider ones overflow to infinity. E2M1
+/// saturates too, and encodes a NaN as 6. E8M0 rounds magnitudes up, as far as its largest value.
 void narrow(DataType type, const float *source, std::byte *result, int64_t count);
 
 } // namespace mlir::te::interpreter

@@ -16,12 +16,25 @@ Extents getLiveShape(ArrayRef<Dim> shape, const LiveSizes &sizes);
 
 DataType getDataType(Type elementType);
 
+struct TensorSpec {
+  DataType type;
+  Extents shape;
+};
+
+/// How buffer `part` of a port appears in Memory and in files: without padding or swizzle. Block
+/// scales are a matrix with a row for each line, or square, of the stored codes and a column for
+/// each block along it. 4-bit codes are the stored matrix as U8, two to a byte.
+TensorSpec getPartSpec(Type type, unsigned part, const LiveSizes &sizes);
+
+/// Two F4E2M1 elements to a byte, with rows that are padded to whole bytes.
+Tensor packNibbles(const Tensor &matrix);
+
 /// Emits an error unless `module` consists of entry points that `interpret` can run.
 LogicalResult verifyInterpretable(ModuleOp module);
 
 /// What a program keeps between calls of its entry points.
 struct Memory {
-  /// By the names and with the unpadded shapes that getProgramTensors gives.
+  /// By the names that getProgramTensors gives, each as getPartSpec describes it.
   TensorMap tensors;
   /// What forward keeps for backward.
   TensorMap saved;

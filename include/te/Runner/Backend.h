@@ -31,7 +31,7 @@ class Backend {
 public:
   virtual ~Backend() = default;
 
-  /// `value` is unpadded, and has the tensor's type and live shape.
+  /// `value` is as getSpec describes.
   virtual llvm::Error write(const ProgramTensor &tensor, const Tensor &value) = 0;
   virtual llvm::Expected<Tensor> read(const ProgramTensor &tensor) = 0;
 
@@ -56,6 +56,9 @@ int runMain(int argc, char **argv, ArrayRef<Device> devices);
 
 /// A NaN in every floating-point format. Memory that nothing has written yet is filled with it.
 constexpr std::byte kPoison{0xFF};
+
+/// The type and live shape that a tensor has in files and in the interpreter.
+interpreter::TensorSpec getSpec(const ProgramTensor &tensor, const LiveSizes &sizes);
 
 /// The bytes of a tensor that a program may touch at these sizes, padding included.
 int64_t getStoredBytes(const ProgramTensor &tensor, const LiveSizes &sizes);
