@@ -158,6 +158,25 @@ def test_weights_come_from_a_layer_of_a_checkpoint(cpu, rng, tmp_path, prefix):
     assert_all_identical(outputs, cpu.run(LINEAR, inputs))
 
 
+def test_unused_parameters_of_a_layer_are_named(rng, tmp_path):
+    layer = without(linear_inputs(rng), "x", "grad.y")
+    layer |= dict.fromkeys(("norm.bias", "norm.weight", "mask.bias"), layer["bias"])
+    checkpoint = {f"h.1.{name}": tensor for name, tensor in layer.items()}
+    path = save(tmp_path / "model.safetensors", checkpoint | {"h.11.other.weight": layer["bias"]})
+    result = run("te-run", LINEAR, "--device", "cpu", "--weights", path, "--layer", 1)
+    assert result.stderr.endswith("these parameters of layer 1: norm.bias, norm.weight\n")
+
+
+def test_outputs_replace_neither_the_program_nor_its_weights(rng, tmp_path):
+    source = source_file(LINEAR.read_text(), tmp_path)
+    weights = save(tmp_path / "model.safetensors", linear_inputs(rng))
+    for path in (source, weights):
+        contents = path.read_bytes()
+        flags = ("--device", "cpu", "--weights", weights, "--outputs", path.name)
+        assert "must be different files" in error_of("te-run", source, *flags, cwd=tmp_path)
+        assert path.read_bytes() == contents
+
+
 def test_an_artifact_runs_as_its_source_does(cpu, tmp_path, refusal):
     artifact, _ = compile_program(LINEAR, tmp_path, *DELAYED)
     assert_all_identical(
@@ -165,6 +184,7 @@ def test_an_artifact_runs_as_its_source_does(cpu, tmp_path, refusal):
     )
 
     assert "--recipe has no effect on an artifact" in refusal(artifact, None, "--recipe", "bf16")
+    assert "--as-is has no effect on an artifact" in refusal(artifact, None, "--as-is")
     assert "--size sets live sizes" in refusal(artifact, None, "--seq", 4)
     contents = artifact.read_bytes()
     for damaged in (b"", contents[:100], contents.replace(b"te.quantize", b"te.quantise")):
@@ -294,4 +314,8 @@ def test_bad_files_are_refused(refusal, tmp_path):
     assert "no entry point" in refusal("module {}", None, "--as-is")
     assert "unknown device 'tpu'; use cuda or cpu" in error_of("te-run", LINEAR, "--device", "tpu")
     absent = tmp_path / "absent" / "outputs.safetensors"
-    assert str(absent) in error_of("te-run", LINEAR, "--device", "cpu", "--outputs", absent)
+    result = run(
+        "te-run", LINEAR, "--device", "cpu", "--learning-rate", 1, "--outputs", absent, check=False
+    )
+    assert f"there is no folder {absent.parent}" in result.stderr
+    assert (result.returncode, result.stdout) == (1, ""), "no step may run first"
