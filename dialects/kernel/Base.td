@@ -36,10 +36,40 @@ def Kernel_Function : I32Enum<"Function", "elementwise function", [
     I32EnumCase<"Erf", 11, "erf">, I32EnumCase<"Rsqrt", 12, "rsqrt">,
     I32EnumCase<"Sin", 13, "sin">, I32EnumCase<"Cos", 14, "cos">,
     I32EnumCase<"IfGreater", 15, "if_greater">,
-    I32EnumCase<"FloorToPowerOfTwo", 16, "floor_to_power_of_two">]> {
+    I32EnumCase<"FloorToPowerOfTwo", 16, "floor_to_power_of_two">,
+    I32EnumCase<"CeilToPowerOfTwo", 17, "ceil_to_power_of_two">,
+    I32EnumCase<"RoundAtRandom", 18, "round_at_random">]> {
   let cppNamespace = "::mlir::te::kernel";
 }
 def Kernel_FunctionAttr : EnumAttr<Kernel_Dialect, Kernel_Function, "function">;
+
+// Each is the enumerator of that name in the device library's window.cuh.
+def Kernel_Order : I32Enum<"Order", "order of an array with one entry for each window", [
+    I32EnumCase<"Compact", 0, "compact">, I32EnumCase<"Swizzled", 1, "swizzled">,
+    I32EnumCase<"SwizzledTransposed", 2, "swizzled_transposed">]> {
+  let cppNamespace = "::mlir::te::kernel";
+}
+
+def Kernel_WindowsAttr : AttrDef<Kernel_Dialect, "Windows"> {
+  let mnemonic = "windows";
+  let summary = "An array with one entry for each window of a tensor";
+  let description = [{
+    Windows have `rows` by `columns` elements, and the section starts at `row` and `column` of the
+    tensor. With `strides` `(a, b)`, the entry of window `(i, j)` is at `offset + i * a + j * b` in
+    `compact` order. In `swizzled` order it is in the tile at `offset + i / 128 * a + j / 4 * b`,
+    where `swizzled_transposed` exchanges `i` and `j`.
+  }];
+  let parameters = (ins EnumParameter<Kernel_Order>:$order, "int64_t":$rows, "int64_t":$columns,
+                        "::mlir::AffineMapAttr":$strides, DefaultValuedParameter<"int64_t", "0">:$row,
+                        DefaultValuedParameter<"int64_t", "0">:$column,
+                        DefaultValuedParameter<"int64_t", "0">:$offset);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    /// The same array, as seen from the transposed tensor.
+    WindowsAttr transpose() const;
+  }];
+}
 
 def Kernel_BufferType : TypeDef<Kernel_Dialect, "Buffer"> {
   let mnemonic = "buffer";
@@ -74,18 +104,22 @@ def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
     A block takes `band` rows, or all of them if that is 0, and `runs` runs of `run` columns.
     `lanes` threads share a run, each holding vectors of eight columns, and `groups` such teams
     stand one below the other. A thread holds `rows` rows at a time and steps down the band,
-    loading `prefetch` steps ahead. `occupancy` blocks are to fit on a multiprocessor, which limits
-    their registers. With `reversed`, the last rows are taken first.
+    loading `prefetch` steps ahead: one into registers, more into shared memory. `occupancy` blocks
+    are to fit on a multiprocessor, which limits their registers. A transposed store gathers
+    `staged` rows at a time, or the band if that is 0. With `reversed`, the last rows go first.
   }];
   let parameters = (ins "int64_t":$band, "int64_t":$run, "int64_t":$runs, "int64_t":$lanes,
                         "int64_t":$groups, "int64_t":$rows, "int64_t":$prefetch,
-                        "int64_t":$occupancy, DefaultValuedParameter<"bool", "false">:$reversed);
+                        "int64_t":$occupancy, DefaultValuedParameter<"int64_t", "0">:$staged,
+                        DefaultValuedParameter<"bool", "false">:$reversed);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     static constexpr int64_t kVectorColumns = 8;
     int64_t getThreads() const { return getLanes() * getRuns() * getGroups(); }
     int64_t getVectors() const { return llvm::divideCeil(getRun(), getLanes() * kVectorColumns); }
+    int64_t getStepRows() const { return getGroups() * getRows(); }
+    int64_t getStagedRows() const { return getStaged() ? getStaged() : getBand(); }
     /// The columns that a block's threads hold, used or not.
     int64_t getSlots() const { return getRuns() * getLanes() * getVectors() * kVectorColumns; }
   }];

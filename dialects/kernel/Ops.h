@@ -28,9 +28,17 @@ namespace mlir::te::kernel {
 /// The kernel arguments that stand for one input or result of a call.
 SmallVector<Type, 2> getArgumentTypes(Type valueType);
 
-/// The shared memory that one primitive needs under `schedule`, a multiple of 16 bytes. The
-/// primitives of a section take theirs one after another.
-int64_t getSharedBytes(Operation *primitive, ScheduleAttr schedule);
+/// The schedule that a primitive runs under: its section's, or in a transposed body one that
+/// follows from that.
+ScheduleAttr getSchedule(Operation *primitive);
+
+/// How a load reaches registers; each is a function or reader of the device library.
+enum class LoadMethod : uint8_t { Once, Direct, Async, Transposed };
+LoadMethod getLoadMethod(LoadOp load);
+
+/// The shared memory that one scheduled primitive needs, apart from any in its body: a multiple of
+/// 16 bytes. The primitives of a section take theirs one after another.
+int64_t getSharedBytes(Operation *primitive);
 
 } // namespace mlir::te::kernel
 

@@ -25,6 +25,9 @@ def Kernel_KernelOp : Kernel_Op<"kernel",
     int64_t getThreads();
     int64_t getSharedBytes();
     ::mlir::AffineExpr getBlocks();
+    /// The least that a section asks for.
+    int64_t getOccupancy();
+    void setOccupancy(int64_t occupancy);
     /// What it reads from and writes to device memory at the bounds, each byte counted once.
     int64_t getBytesMoved(const ::mlir::te::ProgramDims &dims);
   }];
@@ -39,9 +42,12 @@ def Kernel_SectionOp : Kernel_Op<"section",
     work.
 
     (C1) `rows` has one result, and `segment` divides `columns`.
-    (C2) A body that works within segments has a `segment`, which is the schedule's `run`.
-    (C3) A transposed store needs a band that is a multiple of 16, and a sum over columns that is
-    not partial needs a band of all rows.
+    (C2) A body that works within segments has a `segment`. The schedule's `run` is one segment, or
+    if nothing sums them and 8 divides them, several.
+    (C3) A transposed store gathers a multiple of 16 rows, and a sum over columns that is not
+    partial needs a band of all rows.
+    (C4) Runs and steps hold whole windows. A `transposed` body needs a band that is a multiple of
+    128, and runs that start at multiples of 8.
   }];
   let arguments = (ins AffineMapAttr:$rows, ConfinedAttr<I64Attr, [IntPositive]>:$columns,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$segment,
@@ -54,6 +60,8 @@ def Kernel_SectionOp : Kernel_Op<"section",
   let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
     ::mlir::AffineExpr getRowCount() { return getRows().getResult(0); }
+    /// Whether each vector starts at a multiple of eight columns.
+    bool hasAlignedVectors();
     ::mlir::AffineExpr getBands();
     ::mlir::AffineExpr getBlocks();
     int64_t getSharedBytes();
@@ -84,7 +92,8 @@ def Kernel_CallOp : Kernel_Op<"call", [Pure, DeclareOpInterfaceMethods<SymbolUse
   let description = [{
     The kernel's arguments are the buffers of each input in turn, then those of each result that is
     not tied. `tied[i]` is the input that result `i` updates in place, or -1. The results listed in
-    `zeroed` must hold zeros when the kernel starts. `fused` names the ops that it stands for.
+    `zeroed` must hold zeros when the kernel starts; of a quantized result, only the scales must.
+    `fused` names the ops that it stands for.
 
     (C1) `tied` has an entry for each result, naming an input of that type or none.
     (C2) `zeroed` lists results that are not tied.

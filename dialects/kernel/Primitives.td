@@ -6,7 +6,7 @@ include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
 class Kernel_Primitive<string mnemonic, list<Trait> traits = []>
-    : Kernel_Op<mnemonic, !listconcat([HasParent<"::mlir::te::kernel::SectionOp">], traits)>;
+    : Kernel_Op<mnemonic, !listconcat([ParentOneOf<["SectionOp", "TransposedOp"]>], traits)>;
 
 // Loads count as pure because no kernel loads from a buffer that it writes.
 class Kernel_Value<string mnemonic>
@@ -26,7 +26,9 @@ def Kernel_ConstantOp : Kernel_Value<"constant"> {
 def Kernel_TableOp : Kernel_Value<"table"> {
   let summary = "A number for each column of a segment";
   let description = [{
-    (C1) There are as many values as the segment has columns.
+    Fewer values repeat.
+
+    (C1) Their number is that of the segment's columns, or a multiple of 8 that divides it.
   }];
   let arguments = (ins DenseF32ArrayAttr:$values);
   let assemblyFormat = "$values attr-dict";
@@ -51,6 +53,8 @@ def Kernel_ComputeOp : Kernel_Value<"compute"> {
   let summary = "An elementwise function";
   let description = [{
     `min` and `max` skip NaNs. `if_greater a, b, x, y` is `x` where `a > b` and `y` elsewhere.
+    `ceil_to_power_of_two` gives an E8M0 value. `round_at_random x, bits` gives an E2M1 value, as
+    `te.block_quantize` defines it.
 
     (C1) There are as many inputs as the function takes.
   }];
@@ -60,8 +64,9 @@ def Kernel_ComputeOp : Kernel_Value<"compute"> {
 }
 
 def Kernel_RoundOp : Kernel_Primitive<"round", [Pure, SameOperandsAndResultType]> {
-  let summary = "The nearest value of a 16-bit format";
-  let arguments = (ins Kernel_TileType:$input, TypeAttrOf<AnyTypeOf<[BF16, F16]>>:$format);
+  let summary = "The nearest value of a narrower format, as a store would give it";
+  let arguments = (ins Kernel_TileType:$input,
+                       TypeAttrOf<AnyTypeOf<[BF16, F16, F8E4M3FN, F8E5M2, F4E2M1FN]>>:$format);
   let results = (outs Kernel_TileType:$result);
   let assemblyFormat = "$input `to` $format attr-dict `:` type($input)";
 }
@@ -78,10 +83,10 @@ def Kernel_RowSumOp : Kernel_Primitive<"row_sum", [Pure, InferTypeOpAdaptor]> {
 }
 
 def Kernel_PairOp : Kernel_Value<"pair"> {
-  let summary = "Swaps columns with their partners";
+  let summary = "Turns pairs of columns by a right angle";
   let description = [{
-    The first `span` columns of each segment form groups of `2 * distance`, whose halves change
-    places. The other columns stay.
+    The first `span` columns of each segment form groups of `2 * distance`, whose halves `[u | v]`
+    become `[-v | u]`. The other columns stay.
 
     (C1) `2 * distance` divides `span`, which is no longer than the segment.
   }];
@@ -89,6 +94,57 @@ def Kernel_PairOp : Kernel_Value<"pair"> {
                        Kernel_Count:$span);
   let assemblyFormat = "$input `distance` $distance `span` $span attr-dict `:` type($input)";
   let hasVerifier = 1;
+}
+
+def Kernel_WindowMaxOp : Kernel_Value<"window_max"> {
+  let summary = "The largest magnitude in each window, at each of its elements";
+  let description = [{
+    Windows start at the section's corner. NaNs are skipped, unless `keeps_nan`.
+
+    (C1) `rows` and `columns` are powers of two, `columns` from 8 to 256.
+  }];
+  let arguments = (ins Kernel_TileType:$input, Kernel_Count:$rows, Kernel_Count:$columns,
+                       UnitAttr:$keeps_nan);
+  let assemblyFormat = "$input `over` $rows `by` $columns attr-dict `:` type($input)";
+  let hasVerifier = 1;
+}
+
+def Kernel_TransposedOp : Kernel_Op<"transposed",
+    [HasParent<"SectionOp">, RecursiveMemoryEffects, SingleBlock, NoTerminator]> {
+  let summary = "Runs a second tile program over the transpose of a value";
+  let description = [{
+    The argument of the body is `input`, rounded to `format` and transposed, with zeros after its
+    last column up to a multiple of 8.
+
+    (C1) The body has one full tile as its argument, and uses no other tile from outside.
+    (C2) It loads only uniform values, and does nothing that needs segments, sums or a transpose.
+  }];
+  let arguments = (ins Kernel_TileType:$input, TypeAttrOf<AnyTypeOf<[BF16, F16, F32]>>:$format);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = "$input `as` $format attr-dict `:` type($input) $region";
+  let hasRegionVerifier = 1;
+}
+
+def Kernel_HadamardOp
+    : Kernel_Op<"hadamard", [HasParent<"TransposedOp">, Pure, InferTypeOpAdaptor]> {
+  let summary = "The transform of `te.block_quantize`, on each whole run of 16 columns";
+  let arguments = (ins Kernel_TileType:$input);
+  let results = (outs Kernel_TileType:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input)";
+}
+
+def Kernel_LoadWindowsOp : Kernel_Value<"load_windows"> {
+  let summary = "Gives each element the entry of its window";
+  let arguments = (ins Kernel_BufferType:$buffer, Kernel_WindowsAttr:$windows);
+  let assemblyFormat = "$buffer $windows attr-dict `:` qualified(type($buffer))";
+}
+
+def Kernel_StoreWindowsOp : Kernel_Primitive<"store_windows"> {
+  let summary = "Writes the value at each window's first row and column as its entry";
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_WindowsAttr:$windows);
+  let assemblyFormat = [{
+    $value `,` $buffer $windows attr-dict `:` type($value) `,` qualified(type($buffer))
+  }];
 }
 
 def Kernel_RandomOp : Kernel_Value<"random"> {
@@ -108,10 +164,10 @@ def Kernel_StoreOp : Kernel_Primitive<"store"> {
   let summary = "Narrows a matrix and writes it";
   let description = [{
     Element `(r, c)` goes to `offset + r * pitch + c`, or when `transposed` to
-    `offset + c * pitch + r`. FP8 formats saturate. With `padded`, zeros follow each stored row up
+    `offset + c * pitch + r`. FP8 and FP4 saturate. With `padded`, zeros follow each stored row up
     to a multiple of 16 bytes.
 
-    (C1) Only one-byte elements are stored transposed or padded, with a pitch that 16 divides.
+    (C1) Only FP8 is stored transposed, and only FP8 and FP4 padded, with a pitch that 16 divides.
   }];
   let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
                        Kernel_Count:$pitch, UnitAttr:$transposed, UnitAttr:$padded);
@@ -142,6 +198,14 @@ def Kernel_RaiseMaxOp : Kernel_Primitive<"raise_max"> {
   let assemblyFormat = [{
     $value `,` $buffer `at` $offset (`if` $enable^)? attr-dict `:` type($value) `,`
     qualified(type($buffer))
+  }];
+}
+
+def Kernel_CountOp : Kernel_Primitive<"count"> {
+  let summary = "Adds the number of elements that are not zero to one 64-bit integer";
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset);
+  let assemblyFormat = [{
+    $value `,` $buffer `at` $offset attr-dict `:` type($value) `,` qualified(type($buffer))
   }];
 }
 

@@ -11,35 +11,99 @@ using namespace mlir::te::kernel;
 
 static constexpr int64_t kWarpSize = 32;
 static constexpr int64_t kFloatBytes = 4;
+static constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
 
-int64_t kernel::getSharedBytes(Operation *primitive, ScheduleAttr schedule) {
-  int64_t warps = schedule.getThreads() / kWarpSize;
+ScheduleAttr kernel::getSchedule(Operation *primitive) {
+  ScheduleAttr outer = primitive->getParentOfType<SectionOp>().getScheduleAttr();
+  if (!isa<TransposedOp>(primitive->getParentOp()))
+    return outer;
+  // A thread takes one word of 16-bit elements from each staged row, and a warp all 32 banks.
+  constexpr int64_t kLanes = 8, kRows = 2;
+  return ScheduleAttr::get(outer.getContext(), /*band=*/0, /*run=*/outer.getBand(), /*runs=*/1,
+                           kLanes, outer.getThreads() / kLanes, kRows, /*prefetch=*/0,
+                           outer.getOccupancy(),
+                           /*staged=*/0, /*reversed=*/false);
+}
+
+bool SectionOp::hasAlignedVectors() {
+  int64_t run = getScheduleAttr().getRun();
+  return run % kVector == 0 || run >= int64_t(getColumns());
+}
+
+static Type getElement(TypedValue<BufferType> buffer) { return buffer.getType().getElementType(); }
+
+LoadMethod kernel::getLoadMethod(LoadOp load) {
+  if (load.getRowStride() == 0)
+    return LoadMethod::Once;
+  if (load.getPeriodic())
+    return LoadMethod::Direct;
+  auto section = load->getParentOfType<SectionOp>();
+  ScheduleAttr schedule = section.getScheduleAttr();
+  bool isNarrow = getElement(load.getBuffer()).getIntOrFloatBitWidth() <= 8;
+  constexpr int64_t kLargestBand = 32 << 10;
+  if (isNarrow && load.getRowStride() == 1 && load.getColumnStride() > 1 && schedule.getBand() &&
+      (load.getOffset() | load.getColumnStride() | schedule.getBand()) % kVector == 0 &&
+      schedule.getBand() * schedule.getSlots() <= kLargestBand)
+    return LoadMethod::Transposed;
+  bool isAligned = load.getColumnStride() == 1 && section.hasAlignedVectors() &&
+                   (load.getOffset() | load.getRowStride() | section.getColumns()) % kVector == 0;
+  return schedule.getPrefetch() > 1 && isAligned && !isNarrow ? LoadMethod::Async
+                                                              : LoadMethod::Direct;
+}
+
+static int64_t getSharedBytes(LoadOp load, ScheduleAttr schedule) {
+  Type element = getElement(load.getBuffer());
+  switch (getLoadMethod(load)) {
+  case LoadMethod::Async:
+    return getPackedBytes(element,
+                          schedule.getPrefetch() * schedule.getStepRows() * schedule.getSlots());
+  case LoadMethod::Transposed:
+    return getPackedBytes(element, schedule.getBand() * schedule.getSlots()) +
+           schedule.getSlots() / 2;
+  default:
+    return 0;
+  }
+}
+
+static int64_t getSharedBytes(PairOp pair, ScheduleAttr schedule) {
+  auto segment = int64_t(*cast<SectionOp>(pair->getParentOp()).getSegment());
+  auto distance = int64_t(pair.getDistance());
+  int64_t turn = schedule.getLanes() * kVector;
+  bool inThread = kVector % (2 * distance) == 0 || (distance % turn == 0 && segment % turn == 0);
+  bool inWarp = distance % kVector == 0 && schedule.getLanes() <= kWarpSize &&
+                (turn % segment == 0 || (turn >= segment && schedule.getRun() == segment));
+  return inThread || inWarp ? 0 : schedule.getGroups() * schedule.getSlots() * kFloatBytes;
+}
+
+int64_t kernel::getSharedBytes(Operation *primitive) {
+  ScheduleAttr schedule = getSchedule(primitive);
+  int64_t warps = schedule.getThreads() / kWarpSize, slots = schedule.getSlots();
+  // Exchanges have two sets, used in turn, so that one barrier a step is enough.
   int64_t bytes =
       TypeSwitch<Operation *, int64_t>(primitive)
-          .Case([&](RowSumOp sum) -> int64_t {
-            // Two sets, used in turn, so that one barrier a step is enough.
+          .Case<LoadOp, PairOp>([&](auto op) { return ::getSharedBytes(op, schedule); })
+          .Case([&](RowSumOp sum) {
             int64_t sums = sum.getNumOperands() * schedule.getRows();
             return schedule.getLanes() > kWarpSize ? 2 * warps * sums * kFloatBytes : 0;
           })
-          .Case([&](PairOp pair) -> int64_t {
-            int64_t vector = ScheduleAttr::kVectorColumns;
-            int64_t distance = pair.getDistance();
-            bool inThread = vector % (2 * distance) == 0;
-            bool inWarp = distance % vector == 0 && schedule.getLanes() <= kWarpSize &&
-                          schedule.getVectors() == 1;
-            return inThread || inWarp ? 0 : schedule.getGroups() * schedule.getSlots() * kFloatBytes;
+          .Case([&](WindowMaxOp max) {
+            int64_t windows = llvm::divideCeilSigned(slots, int64_t(max.getColumns()));
+            return max.getRows() > 1 ? 2 * windows * schedule.getStepRows() * kFloatBytes : 0;
           })
-          .Case([&](StoreOp store) -> int64_t {
-            int64_t skew = 128;
-            return store.getTransposed() ? schedule.getBand() * schedule.getSlots() + skew : 0;
+          .Case([&](StoreOp store) {
+            constexpr int64_t kSkew = 128;
+            return store.getTransposed() ? schedule.getStagedRows() * slots + kSkew : 0;
+          })
+          .Case([&](TransposedOp transposed) {
+            int64_t skew = schedule.getBand() / kVector * 16;
+            return getPackedBytes(transposed.getFormat(), schedule.getBand() * slots) + skew;
           })
           .Case([&](RaiseMaxOp) { return warps * kFloatBytes; })
-          .Case([&](SumColumnsOp) -> int64_t {
-            int64_t groups = schedule.getGroups();
-            return groups > 1 ? groups * schedule.getSlots() * kFloatBytes : 0;
+          .Case([&](SumColumnsOp) {
+            return schedule.getGroups() > 1 ? schedule.getGroups() * slots * kFloatBytes : 0;
           })
           .Default([](Operation *) { return 0; });
-  return llvm::alignTo(bytes, 16);
+  return int64_t(llvm::alignTo(bytes, 16));
 }
 
 AffineExpr SectionOp::getBands() {
@@ -54,8 +118,7 @@ AffineExpr SectionOp::getBlocks() {
 
 int64_t SectionOp::getSharedBytes() {
   int64_t bytes = 0;
-  for (Operation &primitive : *getBody())
-    bytes += kernel::getSharedBytes(&primitive, getScheduleAttr());
+  getBody()->walk([&](Operation *primitive) { bytes += kernel::getSharedBytes(primitive); });
   return bytes;
 }
 
@@ -78,6 +141,24 @@ int64_t KernelOp::getSharedBytes() {
   return bytes;
 }
 
+int64_t KernelOp::getOccupancy() {
+  std::optional<int64_t> occupancy;
+  for (SectionOp section : getOps<SectionOp>()) {
+    int64_t wanted = section.getScheduleAttr().getOccupancy();
+    occupancy = std::min(wanted, occupancy.value_or(wanted));
+  }
+  return occupancy.value_or(1);
+}
+
+void KernelOp::setOccupancy(int64_t occupancy) {
+  for (SectionOp section : getOps<SectionOp>()) {
+    ScheduleAttr old = section.getScheduleAttr();
+    section.setScheduleAttr(ScheduleAttr::get(
+        getContext(), old.getBand(), old.getRun(), old.getRuns(), old.getLanes(), old.getGroups(),
+        old.getRows(), old.getPrefetch(), occupancy, old.getStaged(), old.getReversed()));
+  }
+}
+
 AffineExpr KernelOp::getBlocks() {
   AffineExpr blocks = getAffineConstantExpr(0, getContext());
   for (SectionOp section : getOps<SectionOp>())
@@ -95,16 +176,24 @@ int64_t KernelOp::getBytesMoved(const ProgramDims &dims) {
     int64_t rows = dims.getBound(section.getRowCount());
     int64_t columns = section.getColumns();
     auto count = [&](TypedValue<BufferType> buffer, int64_t elements) {
-      bytes += elements * getElementBytes(buffer.getType().getElementType());
+      bytes += getPackedBytes(getElement(buffer), elements);
     };
-    for (LoadOp load : section.getOps<LoadOp>()) {
-      int64_t width = load.getPeriodic() ? *section.getSegment() : columns;
-      count(load.getBuffer(), (load.getRowStride() ? rows : 1) * (load.getColumnStride() ? width : 1));
-    }
-    for (StoreOp store : section.getOps<StoreOp>())
-      count(store.getBuffer(), rows * columns);
-    for (SumColumnsOp sum : section.getOps<SumColumnsOp>())
-      count(sum.getBuffer(), dims.getBound(section.getBands()) * columns);
+    section.walk([&](Operation *primitive) {
+      TypeSwitch<Operation *>(primitive)
+          .Case([&](LoadOp load) {
+            int64_t width = load.getPeriodic() ? int64_t(*section.getSegment()) : columns;
+            count(load.getBuffer(),
+                  (load.getRowStride() ? rows : 1) * (load.getColumnStride() ? width : 1));
+          })
+          .Case([&](StoreOp store) { count(store.getBuffer(), rows * columns); })
+          .Case<LoadWindowsOp, StoreWindowsOp>([&](auto op) {
+            count(op.getBuffer(),
+                  rows * columns / (op.getWindows().getRows() * op.getWindows().getColumns()));
+          })
+          .Case([&](SumColumnsOp sum) {
+            count(sum.getBuffer(), dims.getBound(section.getBands()) * columns);
+          });
+    });
   }
   return bytes;
 }

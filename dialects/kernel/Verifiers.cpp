@@ -1,4 +1,4 @@
-// Verifiers and result types of the te_kernel dialect.
+// Verifiers of the te_kernel dialect.
 
 #include "dialects/kernel/Ops.h"
 
@@ -14,14 +14,15 @@ static bool isIdentifier(StringRef name) {
 }
 
 static std::optional<uint64_t> getSegment(Operation *primitive) {
-  return cast<SectionOp>(primitive->getParentOp()).getSegment();
+  return primitive->getParentOfType<SectionOp>().getSegment();
 }
 
 LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t band,
                                    int64_t run, int64_t runs, int64_t lanes, int64_t groups,
-                                   int64_t rows, int64_t prefetch, int64_t occupancy, bool) {
+                                   int64_t rows, int64_t prefetch, int64_t occupancy,
+                                   int64_t staged, bool) {
   if (band < 0 || prefetch < 0 || std::min({run, runs, lanes, groups, rows, occupancy}) < 1 ||
-      std::max({band, run, runs, lanes, groups, rows}) > (1 << 20))
+      std::max({band, run, runs, lanes, groups, rows, prefetch}) > (1 << 20))
     return emitError() << "a schedule's sizes are from 1 to 2^20; band and prefetch may be 0";
   if (lanes < 32 ? !llvm::isPowerOf2_64(lanes) : lanes % 32 != 0)
     return emitError() << lanes << " lanes are neither a power of two nor whole warps";
@@ -29,7 +30,30 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
     return emitError() << "a block is whole warps of at most 1024 threads, not " << threads;
   if (band % (groups * rows) != 0)
     return emitError() << "a band of " << band << " rows is not whole steps of " << groups * rows;
+  if (staged < 0 || (staged != 0 && (band % staged != 0 || staged % (groups * rows) != 0)))
+    return emitError() << staged << " staged rows are not whole steps that divide the band";
   return success();
+}
+
+LogicalResult WindowsAttr::verify(function_ref<InFlightDiagnostic()> emitError, Order, int64_t rows,
+                                  int64_t columns, AffineMapAttr strides, int64_t row,
+                                  int64_t column, int64_t offset) {
+  if (std::min(rows, columns) < 1 || std::min({row, column, offset}) < 0)
+    return emitError() << "windows have positive sizes, and no negative position";
+  if (strides.getValue().getNumResults() != 2 || strides.getValue().getNumDims() != 0)
+    return emitError() << "windows need two expressions of symbols for their strides";
+  return success();
+}
+
+WindowsAttr WindowsAttr::transpose() const {
+  Order order = getOrder();
+  AffineMap strides = getStrides().getValue();
+  if (order == Order::Compact)
+    strides = strides.getSubMap({1, 0});
+  else
+    order = order == Order::Swizzled ? Order::SwizzledTransposed : Order::Swizzled;
+  return get(getContext(), order, getColumns(), getRows(), AffineMapAttr::get(strides), getColumn(),
+             getRow(), getOffset());
 }
 
 LogicalResult KernelOp::verifyRegions() {
@@ -56,30 +80,77 @@ LogicalResult KernelOp::verifyRegions() {
   return success();
 }
 
+static bool needsSegments(Operation *op) {
+  auto load = dyn_cast<LoadOp>(op);
+  return isa<RowSumOp, PairOp, TableOp>(op) || (load && load.getPeriodic());
+}
+
+static bool holdsWholeWindows(SectionOp section, WindowMaxOp max) {
+  ScheduleAttr schedule = getSchedule(max);
+  if (max.getRows() > 1 && (schedule.getStepRows() % max.getRows() != 0 || schedule.getRuns() > 1))
+    return false;
+  bool isTransposed = max->getParentOp() != section;
+  if (isTransposed && schedule.getRun() % max.getColumns() != 0)
+    return false;
+  uint64_t run = section.getScheduleAttr().getRun();
+  return run % (isTransposed ? max.getRows() : max.getColumns()) == 0 ||
+         run >= section.getColumns();
+}
+
+static LogicalResult verifyScheduled(SectionOp section, Operation *op) {
+  ScheduleAttr schedule = section.getScheduleAttr();
+  auto store = dyn_cast<StoreOp>(op); // C3
+  if (store && store.getTransposed() && (!schedule.getBand() || schedule.getStagedRows() % 16 != 0))
+    return op->emitOpError("is transposed, which needs a band that is a multiple of 16");
+  auto sum = dyn_cast<SumColumnsOp>(op);
+  if (sum && !sum.getPartial() && (schedule.getBand() || sum.getPeriod() != section.getColumns()))
+    return op->emitOpError("spans several blocks, so it must be partial");
+  if (isa<TransposedOp>(op) && // C4
+      (!schedule.getBand() || schedule.getBand() % 128 != 0 || !section.hasAlignedVectors()))
+    return op->emitOpError("needs a band that is a multiple of 128, and runs of whole vectors");
+  if (auto max = dyn_cast<WindowMaxOp>(op); max && !holdsWholeWindows(section, max))
+    return op->emitOpError("has windows that the schedule cuts");
+  return success();
+}
+
 LogicalResult SectionOp::verifyRegions() {
   if (getRows().getNumResults() != 1 || getRows().getNumDims() != 0) // C1
     return emitOpError("needs one expression of symbols for its rows");
   if (getSegment() && getColumns() % *getSegment() != 0)
     return emitOpError() << "cannot cut " << getColumns() << " columns into segments of "
                          << *getSegment();
-  ScheduleAttr schedule = getScheduleAttr();
-  if (schedule && getSegment() && schedule.getRun() != int64_t(*getSegment())) // C2
-    return emitOpError() << "has segments of " << *getSegment() << " but runs of "
-                         << schedule.getRun();
   for (Operation &op : *getBody()) {
     if (op.getDialect() != (*this)->getDialect())
       return op.emitOpError("is no tile primitive");
-    auto load = dyn_cast<LoadOp>(op);
-    if (!getSegment() && (isa<RowSumOp, PairOp, TableOp>(op) || (load && load.getPeriodic())))
-      return op.emitOpError("needs a section with segments"); // C2
-    if (!schedule)
-      continue;
-    auto store = dyn_cast<StoreOp>(op); // C3
-    if (store && store.getTransposed() && (!schedule.getBand() || schedule.getBand() % 16 != 0))
-      return op.emitOpError("is transposed, which needs a band that is a multiple of 16");
-    auto sum = dyn_cast<SumColumnsOp>(op);
-    if (sum && !sum.getPartial() && (schedule.getBand() || sum.getPeriod() != getColumns()))
-      return op.emitOpError("spans several blocks, so it must be partial");
+    if (!getSegment() && needsSegments(&op)) // C2
+      return op.emitOpError("needs a section with segments");
+  }
+  ScheduleAttr schedule = getScheduleAttr();
+  if (!schedule)
+    return success();
+  if (auto segment = int64_t(getSegment().value_or(schedule.getRun()));
+      segment != schedule.getRun())
+    if (schedule.getRun() % segment != 0 || segment % 8 != 0 || !getOps<RowSumOp>().empty()) // C2
+      return emitOpError() << "has segments of " << segment << " but runs of " << schedule.getRun();
+  WalkResult result = getBody()->walk<WalkOrder::PreOrder>(
+      [&](Operation *op) { return WalkResult(verifyScheduled(*this, op)); });
+  return failure(result.wasInterrupted());
+}
+
+LogicalResult TransposedOp::verifyRegions() {
+  Type full = TileType::get(getContext(), Variation::Full);
+  if (!llvm::equal(getBody()->getArgumentTypes(), ArrayRef(full))) // C1
+    return emitOpError("needs a body whose argument is one full tile");
+  for (Operation &op : *getBody()) {
+    for (Value operand : op.getOperands())
+      if (isa<TileType>(operand.getType()) && operand.getParentBlock() != getBody())
+        return op.emitOpError("uses a tile from outside the transposed body");
+    auto load = dyn_cast<LoadOp>(op); // C2
+    auto store = dyn_cast<StoreOp>(op);
+    if (op.getDialect() != (*this)->getDialect() || needsSegments(&op) ||
+        isa<SumColumnsOp, StoreScalarOp>(op) || (store && store.getTransposed()) ||
+        (load && load.getType().getVariation() != Variation::Uniform))
+      return op.emitOpError("cannot be in a transposed body");
   }
   return success();
 }
@@ -134,9 +205,9 @@ LogicalResult CallOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult TableOp::verify() {
-  if (getSegment(*this) && getValues().size() != *getSegment(*this)) // C1
-    return emitOpError() << "has " << getValues().size() << " values for a segment of "
-                         << *getSegment(*this);
+  uint64_t count = getValues().size(), segment = getSegment(*this).value_or(count);
+  if (count != segment && (count == 0 || count % 8 != 0 || segment % count != 0)) // C1
+    return emitOpError() << "has " << count << " values for a segment of " << segment;
   return success();
 }
 
@@ -152,6 +223,7 @@ static size_t getArity(Function function) {
   case Function::Div:
   case Function::Min:
   case Function::Max:
+  case Function::RoundAtRandom:
     return 2;
   default:
     return 1;
@@ -160,8 +232,8 @@ static size_t getArity(Function function) {
 
 LogicalResult ComputeOp::verify() {
   if (getInputs().size() != getArity(getFunction())) // C1
-    return emitOpError() << stringifyFunction(getFunction()) << " takes "
-                         << getArity(getFunction()) << " inputs, not " << getInputs().size();
+    return emitOpError() << stringifyFunction(getFunction()) << " takes " << getArity(getFunction())
+                         << " inputs, not " << getInputs().size();
   return success();
 }
 
@@ -171,10 +243,19 @@ LogicalResult PairOp::verify() {
   return success();
 }
 
+LogicalResult WindowMaxOp::verify() {
+  if (!llvm::isPowerOf2_64(getRows()) || !llvm::isPowerOf2_64(getColumns()) || getColumns() < 8 ||
+      getColumns() > 256) // C1
+    return emitOpError("needs windows whose sizes are powers of two, with 8 to 256 columns");
+  return success();
+}
+
 LogicalResult StoreOp::verify() {
-  bool bytes = getElementBytes(getBuffer().getType().getElementType()) == 1;
-  if ((getTransposed() || getPadded()) && (!bytes || getPitch() % 16 != 0)) // C1
-    return emitOpError("transposes or pads only one-byte elements with a pitch that 16 divides");
+  Type element = getBuffer().getType().getElementType();
+  unsigned bits = element.isIntOrFloat() ? element.getIntOrFloatBitWidth() : 64;
+  if ((getTransposed() && bits != 8) || (getPadded() && bits > 8) ||
+      ((getTransposed() || getPadded()) && getPitch() % 16 != 0)) // C1
+    return emitOpError("transposes only FP8, and pads only codes, with a pitch that 16 divides");
   return success();
 }
 
@@ -182,50 +263,4 @@ LogicalResult StoreScalarOp::verify() {
   if (getValue().getType().getVariation() != Variation::Uniform) // C1
     return emitOpError("needs a uniform value");
   return success();
-}
-
-static LogicalResult inferAs(SmallVectorImpl<Type> &types, MLIRContext *context, bool byRow,
-                             bool byColumn) {
-  types.push_back(TileType::getVarying(context, byRow, byColumn));
-  return success();
-}
-
-static bool variesByRow(Value tile) { return cast<TileType>(tile.getType()).variesByRow(); }
-static bool variesByColumn(Value tile) { return cast<TileType>(tile.getType()).variesByColumn(); }
-
-LogicalResult ConstantOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
-                                           SmallVectorImpl<Type> &types) {
-  return inferAs(types, context, false, false);
-}
-
-LogicalResult TableOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
-                                        SmallVectorImpl<Type> &types) {
-  return inferAs(types, context, false, true);
-}
-
-LogicalResult LoadOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor op,
-                                       SmallVectorImpl<Type> &types) {
-  return inferAs(types, context, op.getRowStride() != 0, op.getColumnStride() != 0);
-}
-
-LogicalResult ComputeOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor op,
-                                          SmallVectorImpl<Type> &types) {
-  return inferAs(types, context, llvm::any_of(op.getInputs(), variesByRow),
-                 llvm::any_of(op.getInputs(), variesByColumn));
-}
-
-LogicalResult RowSumOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor op,
-                                         SmallVectorImpl<Type> &types) {
-  types.append(op.getInputs().size(), TileType::get(context, Variation::PerRow));
-  return success();
-}
-
-LogicalResult PairOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
-                                       SmallVectorImpl<Type> &types) {
-  return inferAs(types, context, true, true);
-}
-
-LogicalResult RandomOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
-                                         SmallVectorImpl<Type> &types) {
-  return inferAs(types, context, true, true);
 }

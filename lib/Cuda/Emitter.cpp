@@ -14,7 +14,7 @@ using namespace mlir::te::kernel;
 using llvm::formatv;
 
 static bool isOnlyRead(Value buffer) {
-  return llvm::all_of(buffer.getUsers(), llvm::IsaPred<LoadOp, RandomOp>);
+  return llvm::all_of(buffer.getUsers(), llvm::IsaPred<LoadOp, LoadWindowsOp, RandomOp>);
 }
 
 static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims &dims) {
@@ -47,16 +47,6 @@ static void printRoutine(RoutineOp routine, KernelText &text) {
   text.body +=
       formatv("    te::{0}{1}({2});\n", routine.getCallee(),
               parameters.empty() ? "" : "<" + parameters + ">", llvm::join(arguments, ", "));
-}
-
-/// The most demanding section decides how many registers a thread may have.
-static int64_t getOccupancy(KernelOp kernel) {
-  std::optional<int64_t> occupancy;
-  for (SectionOp section : kernel.getOps<SectionOp>()) {
-    int64_t wanted = section.getScheduleAttr().getOccupancy();
-    occupancy = std::min(wanted, occupancy.value_or(wanted));
-  }
-  return occupancy.value_or(1);
 }
 
 FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) {
@@ -92,7 +82,7 @@ FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) 
   source += formatv("\nnamespace {{\n\n{0}} // namespace\n\n"
                     "TE_KERNEL({1}, {2}) {3}(\n    {4}) {{\n"
                     "  te::u32 block = te::block_index();\n{5}}\n",
-                    text.declarations, kernel.getThreads(), getOccupancy(kernel),
+                    text.declarations, kernel.getThreads(), kernel.getOccupancy(),
                     kernel.getSymName(), *parameters, text.body);
   return source;
 }

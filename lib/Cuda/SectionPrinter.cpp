@@ -14,53 +14,76 @@ using namespace mlir::te::cuda;
 using namespace mlir::te::kernel;
 using llvm::formatv;
 
+static std::string indent(StringRef lines) {
+  std::string indented;
+  for (StringRef line : llvm::split(lines, '\n'))
+    if (!line.empty())
+      indented += ("  " + line + "\n").str();
+  return indented;
+}
+
 namespace {
+
+/// Statements, sorted by where they go relative to the loop over a band's steps.
+struct Phase {
+  // Loads come first, before and in the loop, so that nothing delays them.
+  std::string readers, prologue, reads, loop, epilogue;
+  SmallVector<std::string> asyncReaders;
+
+  std::string join() const {
+    std::string start, wait, next;
+    if (!asyncReaders.empty()) {
+      std::string names = llvm::join(asyncReaders, ", ");
+      start = formatv("te::request_first_steps<Tile>({0});\n", names);
+      wait = "te::await_step<Tile>();\n";
+      next = formatv("te::request(step + Tile::kPrefetch, {0});\n", names);
+    }
+    std::string text = readers + start + prologue;
+    if (!reads.empty() || !loop.empty())
+      text += "TE_NO_UNROLL\nfor (int step = 0; step < tile.steps(); ++step) {\n" +
+              indent(wait + reads + next + loop) + "}\n";
+    return text + epilogue;
+  }
+};
 
 class SectionPrinter {
 public:
   SectionPrinter(SectionOp section, unsigned index, KernelText &text)
-      : section(section), schedule(section.getScheduleAttr()), index(index), text(text) {}
+      : section(section), index(index), text(text) {}
 
-  void print() {
-    declareSchedule();
-    for (Operation &primitive : *section.getBody())
-      TypeSwitch<Operation *>(&primitive)
-          .Case<ConstantOp, TableOp, LoadOp, ComputeOp, RoundOp, RowSumOp, PairOp, RandomOp,
-                StoreOp, StoreScalarOp, RaiseMaxOp, SumColumnsOp>([&](auto op) { print(op); });
-
-    write({formatv("using Tile = te::Tile<Schedule{0}>", index),
-           formatv("const Tile tile(block, {0})", spellSize(section.getRowCount()))});
-    write(readers);
-    write(prologue);
-    if (!reads.empty() || !loop.empty()) {
-      text.body += "    TE_NO_UNROLL\n    for (int step = 0; step < tile.steps(); ++step) {\n";
-      write(reads, "      ");
-      write(loop, "      ");
-      text.body += "    }\n";
-    }
-    write(epilogue);
+  std::string print() {
+    std::string head =
+        formatv("using Tile = te::Tile<{0}>;\nconst Tile tile(block, {1});\n",
+                declareSchedule(section.getScheduleAttr()), spellSize(section.getRowCount()));
+    printPrimitives(*section.getBody());
+    return head + phase.join();
   }
 
 private:
-  using Statements = SmallVector<std::string>;
-
-  void write(ArrayRef<std::string> statements, StringRef indent = "    ") {
-    for (const std::string &statement : statements)
-      text.body += (indent + statement + ";\n").str();
+  void printPrimitives(Block &body) {
+    for (Operation &primitive : body)
+      TypeSwitch<Operation *>(&primitive)
+          .Case<ConstantOp, TableOp, LoadOp, LoadWindowsOp, ComputeOp, RoundOp, RowSumOp,
+                WindowMaxOp, PairOp, HadamardOp, RandomOp, TransposedOp, StoreOp, StoreWindowsOp,
+                StoreScalarOp, RaiseMaxOp, CountOp, SumColumnsOp>([&](auto op) { print(op); });
   }
 
-  void declareSchedule() {
+  static void add(std::string &place, const std::string &statement) { place += statement + ";\n"; }
+
+  std::string declareSchedule(ScheduleAttr schedule) {
     text.headers.insert("tile");
-    text.declarations +=
-        formatv("struct Schedule{0} {{\n"
-                "  static constexpr te::i64 kColumns = {1};\n"
-                "  static constexpr int kBand = {2}, kRun = {3}, kRuns = {4}, kLanes = {5};\n"
-                "  static constexpr int kGroups = {6}, kRows = {7}, kPrefetch = {8};\n"
-                "  static constexpr bool kReversed = {9};\n"
-                "};\n\n",
-                index, section.getColumns(), schedule.getBand(), schedule.getRun(),
-                schedule.getRuns(), schedule.getLanes(), schedule.getGroups(), schedule.getRows(),
-                schedule.getPrefetch(), schedule.getReversed());
+    std::string name = newName(formatv("Schedule{0}_", index).str());
+    text.declarations += formatv(
+        "struct {0} {{\n"
+        "  static constexpr te::i64 kColumns = {1};\n"
+        "  static constexpr int kBand = {2}, kRun = {3}, kRuns = {4}, kLanes = {5};\n"
+        "  static constexpr int kGroups = {6}, kRows = {7}, kPrefetch = {8}, kStaged = {9};\n"
+        "  static constexpr bool kReversed = {10};\n"
+        "};\n\n",
+        name, section.getColumns(), schedule.getBand(), schedule.getRun(), schedule.getRuns(),
+        schedule.getLanes(), schedule.getGroups(), schedule.getRows(), schedule.getPrefetch(),
+        schedule.getStagedRows(), schedule.getReversed());
+    return name;
   }
 
   std::string newName(StringRef stem) { return formatv("{0}{1}", stem, nextName++); }
@@ -69,24 +92,24 @@ private:
     return llvm::join(llvm::map_range(values, [&](Value value) { return names.at(value); }), ", ");
   }
 
-  void define(Value result, const std::string &expression, Statements *place = nullptr) {
+  void define(Value result, const std::string &expression, std::string *place = nullptr) {
     if (!place)
-      place = cast<TileType>(result.getType()).variesByRow() ? &loop : &prologue;
+      place = cast<TileType>(result.getType()).variesByRow() ? &phase.loop : &phase.prologue;
     names[result] = newName("v");
-    place->push_back(formatv("const auto {0} = {1}", names[result], expression));
+    add(*place, formatv("const auto {0} = {1}", names[result], expression));
   }
 
   std::string takeSharedMemory(Operation *primitive) {
-    int64_t bytes = getSharedBytes(primitive, schedule);
+    int64_t bytes = getSharedBytes(primitive);
     return formatv("te::Shared<{0}, {1}>", std::exchange(sharedEnd, sharedEnd + bytes), bytes);
   }
 
   /// An object that is fed `value` at each step and finished after the last.
   void feed(StringRef stem, const std::string &type, const std::string &arguments, Value value) {
     std::string name = newName(stem);
-    prologue.push_back(formatv("{0} {1}(tile, {2})", type, name, arguments));
-    loop.push_back(formatv("{0}.add(step, {1})", name, names.at(value)));
-    epilogue.push_back(name + ".finish()");
+    add(phase.prologue, formatv("{0} {1}(tile, {2})", type, name, arguments));
+    add(phase.loop, formatv("{0}.add(step, {1})", name, names.at(value)));
+    add(phase.epilogue, name + ".finish()");
   }
 
   static StringRef spellElement(TypedValue<BufferType> buffer) {
@@ -102,21 +125,92 @@ private:
     std::string name = newName(formatv("table{0}_", index).str());
     text.declarations += formatv("alignas(16) TE_CONSTANT float {0}[] = {{{1}};\n\n", name,
                                  llvm::join(llvm::map_range(op.getValues(), spellFloat), ", "));
-    define(op, formatv("te::load<te::Strides<0, 0, 1, true>>(tile, {0})", name));
+    define(op,
+           formatv("te::load<te::Strides<0, 0, 1, {0}>>(tile, {1})", op.getValues().size(), name));
   }
 
   void print(LoadOp op) {
-    text.headers.insert("load");
-    std::string strides =
-        formatv("te::Strides<{0}, {1}, {2}{3}>", op.getOffset(), op.getRowStride(),
-                op.getColumnStride(), op.getPeriodic() ? ", true" : "");
+    LoadMethod method = getLoadMethod(op);
+    text.headers.insert(method == LoadMethod::Transposed ? "transposed_codes" : "load");
+    std::string strides = formatv(
+        "te::Strides<{0}, {1}, {2}{3}>", op.getOffset(), op.getRowStride(), op.getColumnStride(),
+        op.getPeriodic() ? ", " + std::to_string(*section.getSegment()) : "");
     std::string buffer = spellArgument(op.getBuffer());
-    if (op.getRowStride() == 0)
+    if (method == LoadMethod::Once)
       return define(op, formatv("te::load<{0}>(tile, {1})", strides, buffer));
+
     std::string reader = newName("reader");
-    readers.push_back(formatv("te::Reader<Tile, {0}, {1}> {2}(tile, {3})", strides,
-                              spellElement(op.getBuffer()), reader, buffer));
-    define(op, reader + ".read(step)", &reads);
+    StringRef kind = method == LoadMethod::Async        ? "Async"
+                     : method == LoadMethod::Transposed ? "Transposed"
+                                                        : "";
+    if (method != LoadMethod::Direct)
+      strides += ", " + takeSharedMemory(op);
+    if (method == LoadMethod::Async)
+      phase.asyncReaders.push_back(reader);
+    add(phase.readers, formatv("te::{0}Reader<Tile, {1}, {2}> {3}(tile, {4})", kind, strides,
+                               spellElement(op.getBuffer()), reader, buffer));
+    define(op, reader + ".read(step)", &phase.reads);
+  }
+
+  std::string declareWindows(WindowsAttr windows) {
+    text.headers.insert("window");
+    std::string name = newName("windows");
+    AffineMap strides = windows.getStrides().getValue();
+    add(phase.prologue,
+        formatv("const te::Windows<{0}, {1}, {2}, {3}, te::Order::{4}> {5}{{{6}, {7}, {8}}",
+                windows.getRows(), windows.getColumns(), windows.getRow(), windows.getColumn(),
+                stringifyOrder(windows.getOrder()), name, windows.getOffset(),
+                spellSize(strides.getResult(0)), spellSize(strides.getResult(1))));
+    return name;
+  }
+
+  void print(LoadWindowsOp op) {
+    define(op,
+           formatv("te::load_windows(tile, step, {0}, {1})", spellArgument(op.getBuffer()),
+                   declareWindows(op.getWindows())),
+           &phase.reads);
+  }
+
+  void print(StoreWindowsOp op) {
+    add(phase.loop,
+        formatv("te::store_windows(tile, step, {0}, {1}, {2})", spellArgument(op.getBuffer()),
+                declareWindows(op.getWindows()), names.at(op.getValue())));
+  }
+
+  void print(WindowMaxOp op) {
+    text.headers.insert("window");
+    define(op, formatv("te::window_max<{0}, {1}, {2}, {3}>(tile, step, {4})", op.getRows(),
+                       op.getColumns(), op.getKeepsNan(), takeSharedMemory(op),
+                       names.at(op.getInput())));
+  }
+
+  void print(HadamardOp op) {
+    define(op, formatv("te::hadamard(tile, {0})", names.at(op.getInput())));
+  }
+
+  void print(TransposedOp op) {
+    if (op.getBody()->empty())
+      return;
+    text.headers.insert("transposed");
+    std::string name = newName("transposer");
+    add(phase.prologue, formatv("te::Transposer<Tile, {0}, {1}, {2}> {3}(tile)",
+                                declareSchedule(getSchedule(&op.getBody()->front())),
+                                takeSharedMemory(op), spellType(op.getFormat()), name));
+    add(phase.loop, formatv("{0}.add(step, {1})", name, names.at(op.getInput())));
+
+    Phase outer = std::exchange(phase, {});
+    add(phase.readers, formatv("using Tile = decltype({0})::Tile", name));
+    add(phase.readers, formatv("const Tile tile = {0}.finish()", name));
+    define(op.getBody()->getArgument(0), name + ".read(tile, step)", &phase.reads);
+    printPrimitives(*op.getBody());
+    outer.epilogue += "{\n" + indent(phase.join()) + "}\n";
+    phase = std::move(outer);
+  }
+
+  void print(CountOp op) {
+    text.headers.insert("reduce");
+    feed("counter", "te::Counter<Tile>",
+         formatv("{0} + {1}", spellArgument(op.getBuffer()), op.getOffset()), op.getValue());
   }
 
   void print(ComputeOp op) {
@@ -133,28 +227,28 @@ private:
   void print(RowSumOp op) {
     text.headers.insert("reduce");
     std::string sums = newName("sums");
-    loop.push_back(formatv("const auto {0} = te::row_sums<{1}>(tile, step, {2})", sums,
-                           takeSharedMemory(op), listNames(op.getInputs())));
+    add(phase.loop, formatv("const auto {0} = te::row_sums<{1}>(tile, step, {2})", sums,
+                            takeSharedMemory(op), listNames(op.getInputs())));
     for (auto [position, sum] : llvm::enumerate(op.getSums()))
       names[sum] = formatv("{0}.of[{1}]", sums, position);
   }
 
   void print(PairOp op) {
     text.headers.insert("pair");
-    define(op, formatv("te::pair<{0}, {1}, {2}>(tile, {3})", op.getDistance(), op.getSpan(),
-                       takeSharedMemory(op), names.at(op.getInput())));
+    define(op, formatv("te::pair<{0}, {1}, {2}, {3}>(tile, {4})", op.getDistance(), op.getSpan(),
+                       *section.getSegment(), takeSharedMemory(op), names.at(op.getInput())));
   }
 
   void print(RandomOp op) {
     text.headers.insert("draw");
     std::string bits = newName("bits");
-    prologue.push_back(formatv("const te::RandomBits {0}({1}, {2}ull)", bits,
-                               spellArgument(op.getSeed()), op.getStream()));
+    add(phase.prologue, formatv("const te::RandomBits {0}({1}, {2}ull)", bits,
+                                spellArgument(op.getSeed()), op.getStream()));
     define(op, formatv("te::draw<{0}, {1}>(tile, step, {2})", op.getRow(), op.getColumn(), bits));
   }
 
   void print(StoreOp op) {
-    text.headers.insert("store");
+    text.headers.insert(op.getTransposed() ? "transposed_codes" : "store");
     std::string destination = formatv("te::Destination<{0}, {1}{2}>", op.getOffset(), op.getPitch(),
                                       op.getPadded() ? ", true" : "");
     std::string buffer = spellArgument(op.getBuffer());
@@ -163,14 +257,14 @@ private:
                   formatv("te::TransposedWriter<Tile, {0}, {1}, {2}>", destination,
                           takeSharedMemory(op), spellElement(op.getBuffer())),
                   buffer, op.getValue());
-    loop.push_back(formatv("te::store<{0}>(tile, step, {1}, {2})", destination, buffer,
-                           names.at(op.getValue())));
+    add(phase.loop, formatv("te::store<{0}>(tile, step, {1}, {2})", destination, buffer,
+                            names.at(op.getValue())));
   }
 
   void print(StoreScalarOp op) {
     text.headers.insert("store");
-    prologue.push_back(formatv("te::store_scalar(tile, {0}, {1})", spellArgument(op.getBuffer()),
-                               names.at(op.getValue())));
+    add(phase.prologue, formatv("te::store_scalar(tile, {0}, {1})", spellArgument(op.getBuffer()),
+                                names.at(op.getValue())));
   }
 
   void print(RaiseMaxOp op) {
@@ -191,18 +285,16 @@ private:
   }
 
   SectionOp section;
-  ScheduleAttr schedule;
   unsigned index;
   KernelText &text;
   DenseMap<Value, std::string> names;
   unsigned nextName = 0;
   int64_t sharedEnd = 0;
-  // Loads come first, before and in the loop, so that nothing delays them.
-  Statements readers, prologue, reads, loop, epilogue;
+  Phase phase;
 };
 
 } // namespace
 
 void cuda::printSection(SectionOp section, unsigned index, KernelText &text) {
-  SectionPrinter(section, index, text).print();
+  text.body += indent(indent(SectionPrinter(section, index, text).print()));
 }

@@ -14,6 +14,8 @@ StringRef cuda::spellType(Type elementType) {
       .Case([](Float16Type) { return "te::f16"; })
       .Case([](Float8E4M3FNType) { return "te::e4m3"; })
       .Case([](Float8E5M2Type) { return "te::e5m2"; })
+      .Case([](Float4E2M1FNType) { return "te::e2m1"; })
+      .Case([](Float8E8M0FNUType) { return "te::e8m0"; })
       .Default([](Type type) {
         return type.isInteger(32) ? "te::i32" : type.isInteger(64) ? "te::i64" : "";
       });

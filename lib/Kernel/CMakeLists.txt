@@ -2,8 +2,9 @@ te_tablegen(TeKernelPassesGen ${PROJECT_SOURCE_DIR}/include/te/Kernel/Passes.td
   Passes.h.inc "-gen-pass-decls -name Kernel")
 
 te_library(TeKernelPasses
-  SOURCES Activations.cpp BatchKernels.cpp CallBuilder.cpp Evaluator.cpp FormKernels.cpp
-          Formulas.cpp Fusion.cpp Outliner.cpp Overrides.cpp Partition.cpp Pipeline.cpp
-          Schedule.cpp ScheduleKernels.cpp Tile.cpp TileOps.cpp
+  SOURCES Activations.cpp BatchKernels.cpp CallBuilder.cpp Demands.cpp Evaluator.cpp
+          FormKernels.cpp Formulas.cpp Fusion.cpp MergeSections.cpp Outliner.cpp Overrides.cpp
+          Partition.cpp Pipeline.cpp Scales.cpp Schedule.cpp ScheduleKernels.cpp Tile.cpp
+          TileOps.cpp
   LINK TeKernelDialect TeTarget MLIRPass MLIRTransforms
   DEPENDS TeKernelPassesGen)

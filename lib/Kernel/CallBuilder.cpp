@@ -26,9 +26,9 @@ Value CallBuilder::write(Value original, unsigned part) {
   return arguments[part];
 }
 
-Value CallBuilder::accumulate(Value original) {
+Value CallBuilder::accumulate(Value original, unsigned part) {
   results[original].zeroed = true;
-  return write(original);
+  return write(original, part);
 }
 
 Value CallBuilder::update(Value input, Value original) {

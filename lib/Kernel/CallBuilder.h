@@ -22,7 +22,7 @@ public:
   Value write(Value original, unsigned part = 0);
 
   /// As write, for a result that must start from zeros.
-  Value accumulate(Value original);
+  Value accumulate(Value original, unsigned part = 0);
 
   /// The argument for a result that stands for `original` and overwrites `input`.
   Value update(Value input, Value original);

@@ -12,9 +12,9 @@ Tile Evaluator::getUnrounded(Operation *op, Corner corner) {
     return found->second;
   Tile tile =
       TypeSwitch<Operation *, Tile>(op)
-          .Case<ZerosOp, ReadScaleOp, ComputeScaleOp, ConvertOp, CopyOp, ConcatOp, DequantizeOp,
-                AddOp, DropoutOp, RopeOp, NormOp, NormGradOp, ActivationOp, ActivationGradOp>(
-              [&](auto typed) { return evaluate(typed, corner); });
+          .Case<ZerosOp, ReadScaleOp, ComputeScaleOp, GlobalScaleOp, ConvertOp, CopyOp, ConcatOp,
+                DequantizeOp, AddOp, DropoutOp, RopeOp, NormOp, NormGradOp, ActivationOp,
+                ActivationGradOp>([&](auto typed) { return evaluate(typed, corner); });
   known.try_emplace(key, tile);
   return tile;
 }
@@ -29,8 +29,10 @@ static bool isExactIn(Type format, Tile tile) {
 
 Tile Evaluator::getOperand(OpOperand &operand, Corner corner) {
   Value value = operand.get();
-  if (isFused(operand)) {
-    Tile tile = getUnrounded(skipReshapes(value).getDefiningOp(), corner);
+  if (scope.isFused(operand)) {
+    Origin origin(value);
+    Tile tile =
+        getUnrounded(origin.source.getDefiningOp(), {corner.row, origin.column + corner.column});
     Type format = getElementType(value.getType());
     return isExactIn(format, tile) ? tile : roundTo(format, tile);
   }
@@ -49,9 +51,30 @@ Tile Evaluator::load(Value value, int64_t offset, int64_t rowStride, int64_t col
                              columnStride, periodic));
 }
 
-Tile Evaluator::loadGamma(Value gamma, bool zeroCentered) {
-  Tile loaded = load(gamma, 0, 0, 1, /*periodic=*/true);
+/// A norm's gamma or beta. Without a column, it repeats in each segment.
+Tile Evaluator::loadAffine(Value vector, bool zeroCentered, std::optional<int64_t> column) {
+  Tile loaded = load(vector, column.value_or(0), 0, 1, /*periodic=*/!column);
   return zeroCentered ? loaded + 1.0f : loaded;
+}
+
+WindowsAttr Evaluator::getWindows(QuantizedType type, Corner corner) {
+  ScaleLayout layout = getScaleLayout(type, dims);
+  Order order = Order::Compact;
+  SmallVector<AffineExpr> strides = {layout.rowStride, layout.columnStride};
+  if (layout.swizzled) {
+    order = layout.columnwise ? Order::SwizzledTransposed : Order::Swizzled;
+    AffineExpr tile = builder.getAffineConstantExpr(kSwizzleLines * kSwizzleBlocks);
+    strides = {layout.tiles * tile, tile};
+  }
+  auto map = AffineMap::get(0, dims.getDims().size(), strides, builder.getContext());
+  return WindowsAttr::get(builder.getContext(), order, layout.rows, layout.columns,
+                          AffineMapAttr::get(map), corner.row, corner.column, /*offset=*/0);
+}
+
+Tile Evaluator::loadBlockScales(Value quantized, Corner corner) {
+  assert(resolveView(quantized).source == quantized && "legalization leaves no such slice");
+  return Tile(LoadWindowsOp::create(builder, quantized.getLoc(), call.read(quantized, kScalesPart),
+                                    getWindows(cast<QuantizedType>(quantized.getType()), corner)));
 }
 
 Tile Evaluator::evaluate(ZerosOp op, Corner) {
@@ -64,6 +87,11 @@ Tile Evaluator::evaluate(ReadScaleOp op, Corner) {
 
 Tile Evaluator::evaluate(ComputeScaleOp op, Corner) {
   return computeScale(op, getOperand(op.getAmaxMutable()));
+}
+
+Tile Evaluator::evaluate(GlobalScaleOp op, Corner) {
+  Tile lhs = loadScalar(op.getLhs(), kAmaxPart);
+  return getGlobalScale(lhs, loadScalar(op.getRhs(), kAmaxPart));
 }
 
 Tile Evaluator::evaluate(ConvertOp op, Corner corner) {
@@ -89,7 +117,13 @@ Tile Evaluator::evaluate(ConcatOp op, Corner corner) {
 
 Tile Evaluator::evaluate(DequantizeOp op, Corner corner) {
   Tile codes = getOperand(op.getInputMutable(), corner);
-  return codes * load(op.getInput(), 0, 0, 0, /*periodic=*/false, /*part=*/1);
+  QuantizedType type = op.getInput().getType();
+  if (type.isPerTensor())
+    return codes * loadScalar(op.getInput(), kScalesPart);
+  Tile scale = loadBlockScales(op.getInput(), corner);
+  if (type.isFp4() && !op.getBlocksOnly())
+    scale = decodeFp4Scale(scale, loadScalar(op.getInput(), kAmaxPart));
+  return codes * scale;
 }
 
 Tile Evaluator::evaluate(AddOp op, Corner corner) {
@@ -116,19 +150,31 @@ static NormSettings getNormSettings(Op op) {
   return {op.getKind(), getColumns(op.getGamma().getType()), op.getEpsilon().convertToFloat()};
 }
 
+RowStatistics Evaluator::getStatistics(NormOp op, Corner corner) {
+  Value stored = scope.getStatistics(op);
+  if (!stored)
+    return measureRows(getNormSettings(op), getOperand(op.getInputMutable(), corner));
+  int64_t count = getColumns(stored.getType());
+  Tile inverseDeviation = load(stored, corner.row * count, count, 0);
+  return {inverseDeviation, count == 1 ? Tile() : load(stored, corner.row * count + 1, count, 0)};
+}
+
 Tile Evaluator::evaluate(NormOp op, Corner corner) {
-  Tile normalized = normalize(getNormSettings(op), getOperand(op.getInputMutable(), corner));
-  Tile gamma = loadGamma(op.getGamma(), op.getZeroCentered());
+  Tile x = getOperand(op.getInputMutable(), corner);
+  Tile normalized = normalize(x, getStatistics(op, corner));
+  std::optional<int64_t> column =
+      scope.getStatistics(op) ? std::optional(corner.column) : std::nullopt;
+  Tile gamma = loadAffine(op.getGamma(), op.getZeroCentered(), column);
   if (!op.getBeta())
     return gamma * normalized;
-  return fma(gamma, normalized, load(op.getBeta(), 0, 0, 1, /*periodic=*/true));
+  return fma(gamma, normalized, loadAffine(op.getBeta(), /*zeroCentered=*/false, column));
 }
 
 NormGradients Evaluator::getNormGradients(NormGradOp op, Corner corner) {
   Tile grad = getOperand(op.getGradMutable(), corner);
   Tile x = getOperand(op.getInputMutable(), corner);
   return differentiateNorm(getNormSettings(op), grad, x,
-                           loadGamma(op.getGamma(), op.getZeroCentered()));
+                           loadAffine(op.getGamma(), op.getZeroCentered()));
 }
 
 Tile Evaluator::evaluate(NormGradOp op, Corner corner) {

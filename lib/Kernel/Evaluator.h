@@ -16,8 +16,9 @@ struct Corner {
 
 class Evaluator {
 public:
-  Evaluator(SectionOp section, CallBuilder &call, IsFused isFused)
-      : builder(OpBuilder::atBlockEnd(section.getBody())), call(call), isFused(isFused) {}
+  /// Appends to the body of a section, or to a transposed one for scalars.
+  Evaluator(Block *body, CallBuilder &call, const Scope &scope, const ProgramDims &dims)
+      : builder(OpBuilder::atBlockEnd(body)), call(call), scope(scope), dims(dims) {}
 
   OpBuilder &getBuilder() { return builder; }
 
@@ -28,15 +29,26 @@ public:
   Tile getOperand(OpOperand &operand, Corner corner = {});
 
   NormGradients getNormGradients(NormGradOp op, Corner corner);
+  RowStatistics getStatistics(NormOp op, Corner corner);
+
+  /// One of the FP32 numbers that follow a quantized value's codes.
+  Tile loadScalar(Value quantized, QuantizedPart part) {
+    return load(quantized, 0, 0, 0, false, part);
+  }
+  Tile loadBlockScales(Value quantized, Corner corner);
+
+  /// The scale array of a type, for a section that starts at `corner`.
+  WindowsAttr getWindows(QuantizedType type, Corner corner);
 
 private:
   Tile load(Value value, int64_t offset, int64_t rowStride, int64_t columnStride,
             bool periodic = false, unsigned part = 0);
-  Tile loadGamma(Value gamma, bool zeroCentered);
+  Tile loadAffine(Value vector, bool zeroCentered, std::optional<int64_t> column = {});
 
   Tile evaluate(ZerosOp op, Corner corner);
   Tile evaluate(ReadScaleOp op, Corner corner);
   Tile evaluate(ComputeScaleOp op, Corner corner);
+  Tile evaluate(GlobalScaleOp op, Corner corner);
   Tile evaluate(ConvertOp op, Corner corner);
   Tile evaluate(CopyOp op, Corner corner);
   Tile evaluate(ConcatOp op, Corner corner);
@@ -51,7 +63,8 @@ private:
 
   OpBuilder builder;
   CallBuilder &call;
-  IsFused isFused;
+  const Scope &scope;
+  const ProgramDims &dims;
   DenseMap<std::tuple<Operation *, int64_t, int64_t>, Tile> known;
 };
 

@@ -21,6 +21,8 @@ static void eraseDeadOps(Block &block) {
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
     if (isOpTriviallyDead(&op))
       op.erase();
+    else if (op.getNumRegions() == 1 && op.getRegion(0).hasOneBlock())
+      eraseDeadOps(op.getRegion(0).front());
 }
 
 namespace {
@@ -32,6 +34,9 @@ public:
       : entry(entry), block(entry.front()), symbols(symbols), dims(dims), target(target) {}
 
   void run() {
+    IRRewriter rewriter(entry.getContext());
+    for (RequantizeOp requantize : llvm::make_early_inc_range(block.getOps<RequantizeOp>()))
+      requantize.expand(rewriter);
     eraseDeadOps(block);
     Fusion fusion(block, target);
     for (const Group &group : fusion.getGroups())
@@ -205,8 +210,7 @@ struct FormKernels : te::impl::FormKernelsPassBase<FormKernels> {
     DominanceInfo dominance;
     for (auto kernel : module.getOps<KernelOp>()) {
       eliminateCommonSubExpressions(rewriter, dominance, kernel);
-      for (SectionOp section : kernel.getOps<SectionOp>())
-        eraseDeadOps(*section.getBody());
+      eraseDeadOps(*kernel.getBody());
     }
   }
 };

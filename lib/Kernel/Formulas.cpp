@@ -1,4 +1,4 @@
-// Norms, RoPE, dropout and scales.
+// Norms, RoPE and dropout.
 
 #include "Formulas.h"
 
@@ -12,10 +12,17 @@ static Tile getInverseDeviation(NormSettings norm, Tile sumOfSquares) {
   return compute(Function::Rsqrt, {getMean(norm, sumOfSquares) + norm.epsilon});
 }
 
-Tile kernel::normalize(NormSettings norm, Tile x) {
-  if (norm.kind == NormKind::Layer)
-    x = x - getMean(norm, rowSums({x})[0]);
-  return x * getInverseDeviation(norm, rowSums({x * x})[0]);
+RowStatistics kernel::measureRows(NormSettings norm, Tile x) {
+  Tile mean;
+  if (norm.kind == NormKind::Layer) {
+    mean = getMean(norm, rowSums({x})[0]);
+    x = x - mean;
+  }
+  return {getInverseDeviation(norm, rowSums({x * x})[0]), mean};
+}
+
+Tile kernel::normalize(Tile x, RowStatistics statistics) {
+  return (statistics.mean.getValue() ? x - statistics.mean : x) * statistics.inverseDeviation;
 }
 
 NormGradients kernel::differentiateNorm(NormSettings norm, Tile grad, Tile x, Tile gamma) {
@@ -36,33 +43,25 @@ NormGradients kernel::differentiateNorm(NormSettings norm, Tile grad, Tile x, Ti
 Tile kernel::rotate(RopeOp rope, Tile x, Tile position) {
   SmallVector<float> frequencies = rope.computeFrequencies();
   int64_t pairs = int64_t(frequencies.size()), distance = rope.getInterleaved() ? 1 : pairs;
-  // With the first of a pair turning the other way, both take x cos + partner sin.
-  SmallVector<float> signedFrequencies(rope.getHeadDim()), rotates(rope.getHeadDim());
-  for (int64_t column = 0; column < 2 * pairs; ++column) {
+  // A table that repeats shows the CUDA compiler that partners share a sine and a cosine.
+  bool repeats =
+      distance % ScheduleAttr::kVectorColumns == 0 && 2 * pairs == int64_t(rope.getHeadDim());
+  SmallVector<float> table(repeats ? pairs : rope.getHeadDim());
+  for (int64_t column = 0; column < std::min<int64_t>(2 * pairs, table.size()); ++column) {
     float frequency = frequencies[rope.getInterleaved() ? column / 2 : column % pairs];
-    bool isFirst = column % (2 * distance) < distance;
-    signedFrequencies[column] = isFirst != rope.getInverse() ? -frequency : frequency;
-    rotates[column] = 1;
+    table[column] = rope.getInverse() ? -frequency : frequency;
   }
   OpBuilder builder = x.getBuilder();
-  Tile angle = position * Tile(TableOp::create(builder, rope.getLoc(), signedFrequencies));
+  Tile angle = position * Tile(TableOp::create(builder, rope.getLoc(), table));
   Tile partner(PairOp::create(builder, rope.getLoc(), x.getValue(), distance, 2 * pairs));
   Tile turned = fma(partner, compute(Function::Sin, {angle}), x * compute(Function::Cos, {angle}));
   if (2 * pairs == int64_t(rope.getHeadDim()))
     return turned;
+  SmallVector<float> rotates(rope.getHeadDim());
+  std::fill_n(rotates.begin(), 2 * pairs, 1.0f);
   return ifGreater(Tile(TableOp::create(builder, rope.getLoc(), rotates)), 0.0f, turned, x);
 }
 
 Tile kernel::drop(float rate, Tile x, Tile bits) {
   return ifGreater(std::round(rate * 65536), bits, 0.0f, x * (1 / (1 - rate)));
-}
-
-Tile kernel::computeScale(ComputeScaleOp op, Tile amax) {
-  constexpr float kLargest = std::numeric_limits<float>::max();
-  float epsilon = op.getEpsilon().convertToFloat();
-  amax = ifGreater(epsilon, amax, epsilon, amax);
-  Tile scale = min(getLargestValue(op.getFormat()) / amax, kLargest);
-  if (op.getPowerOfTwo())
-    scale = compute(Function::FloorToPowerOfTwo, {scale});
-  return ifGreater(amax, 0.0f, ifGreater(amax, kLargest, 1.0f, scale), 1.0f);
 }

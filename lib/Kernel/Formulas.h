@@ -27,8 +27,15 @@ struct NormSettings {
   float epsilon;
 };
 
-/// `x` at zero mean, if the kind centres it, and unit variance.
-Tile normalize(NormSettings norm, Tile x);
+struct RowStatistics {
+  Tile inverseDeviation;
+  /// Null if the kind does not centre.
+  Tile mean;
+};
+
+RowStatistics measureRows(NormSettings norm, Tile x);
+
+Tile normalize(Tile x, RowStatistics statistics);
 
 struct NormGradients {
   Tile input;
@@ -44,6 +51,24 @@ Tile rotate(RopeOp rope, Tile x, Tile position);
 Tile drop(float rate, Tile x, Tile bits);
 
 Tile computeScale(ComputeScaleOp op, Tile amax);
+
+struct BlockScaling {
+  /// Multiplies each element before it is narrowed.
+  Tile factor;
+  /// What the scale array holds.
+  Tile stored;
+};
+
+/// `tensorAmax` is the op's `amax` operand, if it has one.
+BlockScaling scaleBlocks(BlockQuantizeOp op, Tile blockAmax, Tile tensorAmax);
+
+/// The factor that decodes a 4-bit code.
+Tile decodeFp4Scale(Tile scale, Tile tensorAmax);
+
+Tile getGlobalScale(Tile lhsAmax, Tile rhsAmax);
+
+/// Not zero where an element falls under `count`. `code` is `scaled` after rounding.
+Tile markLosses(Count count, Type format, Tile x, Tile scaled, Tile code);
 
 } // namespace mlir::te::kernel
 

@@ -1,6 +1,5 @@
 #include "Fusion.h"
 
-#include "Schedule.h"
 #include "llvm/ADT/EquivalenceClasses.h"
 
 using namespace mlir;
@@ -31,7 +30,7 @@ static bool isHistoryOperand(OpOperand &operand) {
 
 /// The op that could hand an operand to its user within a kernel, if there is one.
 static Operation *getFusableProducer(OpOperand &operand) {
-  Value value = skipReshapes(operand.get());
+  Value value = Origin(operand.get()).source;
   Operation *producer = value.getDefiningOp(), *user = operand.getOwner();
   if (!producer || !isTileOp(user))
     return nullptr;
@@ -44,7 +43,9 @@ static Operation *getFusableProducer(OpOperand &operand) {
 
 static int64_t getBytes(Value value) { return getStorage(value.getType()).front().bytes; }
 
-Fusion::Fusion(Block &block, const Target &target) : target(target) {
+Fusion::Fusion(Block &block, const Target &target)
+    : target(target),
+      partitioner({[this](OpOperand &operand) { return staysInRegisters(operand); }}) {
   for (Operation &op : block)
     assignStage(&op);
   formGroups(block);
@@ -80,13 +81,49 @@ bool Fusion::staysInRegisters(OpOperand &operand) const {
          (isRepeatable(producer) || stages.at(producer) == stages.at(operand.getOwner()));
 }
 
-bool Fusion::fitsSharedMemory(Operation *op, const Partition &partition) const {
-  bool transposes = isa<QuantizeOp>(op) && llvm::any_of(op->getResultTypes(), [](Type type) {
-                      return cast<QuantizedType>(type).isColumnwise();
-                    });
-  return llvm::all_of(partition.spans, [&](Partition::Span span) {
-    return canStage(span.segment, transposes, target);
-  });
+bool kernel::needsTransposedBody(Operation *op) {
+  if (auto amax = dyn_cast<AmaxOp>(op))
+    return amax.getHadamard();
+  auto quantize = dyn_cast<BlockQuantizeOp>(op);
+  if (!quantize)
+    return false;
+  QuantizedType type = quantize.getCopy().getType();
+  return type.isColumnwise() && (type.isFp4() || !type.hasSquareBlocks());
+}
+
+/// What a cast adds to the demands of the section that computes its input.
+static Demands getCastDemands(Operation *op) {
+  Demands demands;
+  demands.transposedBodies = needsTransposedBody(op);
+  if (!isa<QuantizeOp, BlockQuantizeOp>(op))
+    return demands;
+  for (Type result : op->getResultTypes()) {
+    auto type = dyn_cast<QuantizedType>(result);
+    if (type && !demands.transposedBodies) {
+      demands.transposedStores += type.isColumnwise();
+      demands.windowRows = type.isPerTensor() ? 1 : type.getBlockRows();
+    }
+    if (type && !type.isPerTensor())
+      demands.windowColumns = type.getBlockColumns();
+  }
+  return demands;
+}
+
+StringRef Fusion::findObstacle(Operation *op, const std::optional<Partition> &partition) const {
+  if (!partition)
+    return "they divide the matrix in different ways";
+  Demands demands = getCastDemands(op);
+  // A rowwise copy goes where its columnwise twin must, so that one read serves both.
+  if (auto quantize = dyn_cast<BlockQuantizeOp>(op))
+    demands.transposedBodies |= llvm::any_of(quantize.getInput().getUsers(), needsTransposedBody);
+  for (Partition::Span span : partition->spans) {
+    demands.columns = span.end - span.begin;
+    demands.segment = span.segment;
+    demands.sumsSegments = span.sumsSegments;
+    if (StringRef obstacle = demands.findObstacle(target); !obstacle.empty() && span.segment)
+      return obstacle;
+  }
+  return {};
 }
 
 void Fusion::assignStage(Operation *op) {
@@ -97,14 +134,14 @@ void Fusion::assignStage(Operation *op) {
   if (!isTileOp(op))
     return;
 
-  auto isFused = [&](OpOperand &operand) { return staysInRegisters(operand); };
-  std::optional<Partition> partition = partitioner.of(op, isFused);
-  if (partition && fitsSharedMemory(op, *partition))
+  StringRef obstacle = findObstacle(op, partitioner.of(op));
+  if (obstacle.empty() || llvm::none_of(op->getOpOperands(), [&](OpOperand &operand) {
+        return staysInRegisters(operand);
+      }))
     return;
   ++stages[op];
-  op->emitRemark() << "declined to fuse " << getShortName(op) << " with what computes its input: "
-                   << (partition ? "16 whole rows do not fit in shared memory to be transposed"
-                                 : "they divide the matrix in different ways");
+  op->emitRemark() << "declined to fuse " << getShortName(op)
+                   << " with what computes its input: " << obstacle;
 }
 
 void Fusion::formGroups(Block &block) {
@@ -136,7 +173,7 @@ void Fusion::formGroups(Block &block) {
 }
 
 void Fusion::findStoredValues(Block &block) {
-  SmallVector<QuantizeOp> waiting;
+  SmallVector<Operation *> waiting;
   for (Operation &op : block) {
     if (isView(&op))
       continue;
@@ -144,24 +181,30 @@ void Fusion::findStoredValues(Block &block) {
       if (!isa<RankedTensorType, QuantizedType>(operand.get().getType()) ||
           staysInRegisters(operand))
         continue;
-      if (isa<QuantizeOp>(op) && getFusableProducer(operand))
-        waiting.push_back(cast<QuantizeOp>(op));
+      if (isa<QuantizeOp, BlockQuantizeOp, AmaxOp>(op) && getFusableProducer(operand))
+        waiting.push_back(&op);
       else
         stored.insert(resolveView(operand.get()).source);
     }
   }
-  for (QuantizeOp quantize : waiting)
-    repeatOrStore(quantize);
+  for (Operation *cast : waiting)
+    repeatOrStore(cast);
 }
 
-/// A quantizer that waits for its scale either reads its input, which the first pass then has to
-/// write, or reads whatever the first pass computed that from.
-void Fusion::repeatOrStore(QuantizeOp quantize) {
-  Value input = skipReshapes(quantize.getInput());
+static bool hasLongRows(NormOp norm) {
+  int64_t width = getColumns(norm.getGamma().getType());
+  return width > kLongestShortSegment && width == getColumns(norm.getType());
+}
+
+/// A cast that has to wait either reads its input, which the first pass then has to write, or reads
+/// whatever the first pass computed that from. Norms then reuse the first pass's statistics.
+void Fusion::repeatOrStore(Operation *cast) {
+  Value input = Origin(cast->getOperand(0)).source;
   if (isStored(input))
     return;
   auto isFused = [&](OpOperand &operand) {
-    return staysInRegisters(operand) && !isStored(skipReshapes(operand.get()));
+    return operand.getOwner() == cast ||
+           (staysInRegisters(operand) && !isStored(Origin(operand.get()).source));
   };
   SetVector<Operation *> cone;
   DenseSet<Value> leaves;
@@ -175,11 +218,24 @@ void Fusion::repeatOrStore(QuantizeOp quantize) {
         leaves.insert(operand.get());
     }
   }
+  Partitioner trial(
+      {isFused, [](NormOp norm) { return hasLongRows(norm) ? norm.getResult() : Value(); }});
   bool isCheaper = llvm::sum_of(llvm::map_range(leaves, getBytes)) <= 2 * getBytes(input);
-  if (isCheaper && fitsSharedMemory(quantize, *partitioner.of(cone.front(), isFused)))
-    groups[groupIndices.at(quantize)].repeated.insert_range(cone);
-  else
+  if (!isCheaper || !findObstacle(cast, trial.of(cast)).empty()) {
     stored.insert(input);
+    return;
+  }
+  groups[groupIndices.at(cast)].repeated.insert_range(cone);
+  for (Operation *op : cone) {
+    auto norm = dyn_cast<NormOp>(op);
+    if (!norm || !hasLongRows(norm) || statistics.contains(norm))
+      continue;
+    OpBuilder builder(norm.getContext());
+    Shape shape = getRowShape(norm.getType());
+    shape.push_back({norm.getKind() == NormKind::Layer ? 2 : 1});
+    statistics[norm] = UnrealizedConversionCastOp::create(
+        builder, norm.getLoc(), getTensorType(shape, builder.getF32Type()), ValueRange());
+  }
 }
 
 /// A scale that is saved for backward is stored by a kernel that uses it anyway.
@@ -200,11 +256,21 @@ void Fusion::placeStoredRepeatables(Block &block) {
   }
 }
 
-bool Fusion::isFused(const Group &group, OpOperand &operand) const {
-  Operation *producer = getFusableProducer(operand);
-  if (!producer)
-    return false;
-  return isRepeatable(producer) || group.members.contains(producer) ||
-         (group.repeated.contains(producer) && !isStored(producer->getResult(0)) &&
-          (isa<QuantizeOp>(operand.getOwner()) || staysInRegisters(operand)));
+Value Fusion::getStatistics(NormOp norm) const {
+  auto found = statistics.find(norm);
+  return found == statistics.end() ? Value() : found->second.get().getResult(0);
+}
+
+Scope Fusion::getScope(const Group &group) const {
+  auto isFused = [this, &group](OpOperand &operand) {
+    Operation *producer = getFusableProducer(operand);
+    if (!producer)
+      return false;
+    return isRepeatable(producer) || group.members.contains(producer) ||
+           (group.repeated.contains(producer) && !isStored(producer->getResult(0)) &&
+            (group.members.contains(operand.getOwner()) || staysInRegisters(operand)));
+  };
+  return {isFused, [this, &group](NormOp norm) {
+            return group.members.contains(norm) ? Value() : getStatistics(norm);
+          }};
 }

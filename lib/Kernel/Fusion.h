@@ -3,8 +3,8 @@
 #ifndef TE_LIB_KERNEL_FUSION_H
 #define TE_LIB_KERNEL_FUSION_H
 
+#include "Demands.h"
 #include "Partition.h"
-#include "te/Target/Target.h"
 #include "llvm/ADT/SetVector.h"
 
 namespace mlir::te::kernel {
@@ -29,17 +29,20 @@ public:
 
   bool isStored(Value value) const { return stored.contains(value); }
 
-  /// Whether `group` computes an operand of one of its ops, rather than loading it.
-  bool isFused(const Group &group, OpOperand &operand) const;
+  Scope getScope(const Group &group) const;
+
+  /// Stands for the row statistics of a norm that a later group repeats: the inverse deviation,
+  /// then any mean. It is null for other norms.
+  Value getStatistics(NormOp norm) const;
 
 private:
   void assignStage(Operation *op);
   int64_t getEarliestStage(OpOperand &operand) const;
   bool staysInRegisters(OpOperand &operand) const;
-  bool fitsSharedMemory(Operation *op, const Partition &partition) const;
+  StringRef findObstacle(Operation *op, const std::optional<Partition> &partition) const;
   void formGroups(Block &block);
   void findStoredValues(Block &block);
-  void repeatOrStore(QuantizeOp quantize);
+  void repeatOrStore(Operation *cast);
   void placeStoredRepeatables(Block &block);
 
   Target target;
@@ -48,7 +51,12 @@ private:
   DenseMap<Operation *, size_t> groupIndices;
   SmallVector<Group> groups;
   DenseSet<Value> stored;
+  DenseMap<Operation *, OwningOpRef<UnrealizedConversionCastOp>> statistics;
 };
+
+/// Whether a cast works on the transposed matrix. Square blocks of FP8 need not, since their
+/// columnwise codes are the rowwise ones.
+bool needsTransposedBody(Operation *op);
 
 /// Recording commutes, so a run of te.record_amax ops whose histories in between nothing else sees
 /// may go in any order. These give the history before such a run, and the one after it.

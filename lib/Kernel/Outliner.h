@@ -15,6 +15,9 @@ using GetHistory = function_ref<Value(RecordAmaxOp)>;
 void outlineGroup(const Fusion &fusion, const Group &group, const ProgramDims &dims,
                   const Target &target, GetHistory getHistory, CallBuilder &call);
 
+/// Merges the sections of a kernel's body that load the same data, where a schedule allows.
+void mergeSections(Block *body, const Target &target);
+
 } // namespace mlir::te::kernel
 
 #endif // TE_LIB_KERNEL_OUTLINER_H

@@ -17,6 +17,8 @@ llvm::Expected<Overrides> Overrides::parse(StringRef text) {
       auto key = llvm::StringSwitch<std::optional<int64_t> Preferences::*>(name)
                      .Case("threads", &Preferences::threads)
                      .Case("width", &Preferences::width)
+                     .Case("lanes", &Preferences::lanes)
+                     .Case("staged", &Preferences::staged)
                      .Case("band", &Preferences::band)
                      .Case("rows", &Preferences::rows)
                      .Case("prefetch", &Preferences::prefetch)

@@ -6,7 +6,9 @@ using namespace mlir::te::kernel;
 
 using MaybePartition = std::optional<Partition>;
 
-static Partition whole(int64_t columns, int64_t segment = 0) { return {{{0, columns, segment}}}; }
+static Partition whole(int64_t columns, int64_t segment = 0, bool sumsSegments = false) {
+  return {{{0, columns, segment, sumsSegments}}};
+}
 
 /// The columns from `begin` to `end`, counted from `begin`.
 static MaybePartition cutOut(const Partition &partition, int64_t begin, int64_t end) {
@@ -17,7 +19,7 @@ static MaybePartition cutOut(const Partition &partition, int64_t begin, int64_t 
       continue;
     if (span.segment && ((first - span.begin) % span.segment || (last - first) % span.segment))
       return std::nullopt;
-    part.spans.push_back({first - begin, last - begin, span.segment});
+    part.spans.push_back({first - begin, last - begin, span.segment, span.sumsSegments});
   }
   return part;
 }
@@ -37,7 +39,8 @@ static MaybePartition overlay(const MaybePartition &a, const MaybePartition &b) 
           (span.end % outer.segment || (span.segment && span.segment != outer.segment)))
         return std::nullopt;
       both.spans.push_back({outer.begin + span.begin, outer.begin + span.end,
-                            std::max(outer.segment, span.segment)});
+                            std::max(outer.segment, span.segment),
+                            outer.sumsSegments || span.sumsSegments});
     }
   }
   return both;
@@ -53,7 +56,8 @@ static Partition joinColumns(ArrayRef<Partition> parts) {
   for (const Partition &part : parts) {
     int64_t offset = joined.spans.empty() ? 0 : joined.spans.back().end;
     for (Partition::Span span : part.spans)
-      joined.spans.push_back({offset + span.begin, offset + span.end, span.segment});
+      joined.spans.push_back(
+          {offset + span.begin, offset + span.end, span.segment, span.sumsSegments});
     joined.rowCuts.insert(part.rowCuts.begin(), part.rowCuts.end());
   }
   return joined;
@@ -82,30 +86,41 @@ static MaybePartition requireWholeSums(MaybePartition partition, Value sums) {
   return wraps && partition->spans.size() > 1 ? std::nullopt : partition;
 }
 
-MaybePartition Partitioner::of(Operation *op, IsFused isFused) {
+static MaybePartition requireWholeBlocks(MaybePartition partition, int64_t rows, int64_t columns) {
+  bool isWhole = llvm::all_of(partition->rowCuts, [&](int64_t cut) { return cut % rows == 0; }) &&
+                 llvm::all_of(partition->spans,
+                              [&](Partition::Span span) { return span.begin % columns == 0; });
+  return isWhole ? partition : std::nullopt;
+}
+
+MaybePartition Partitioner::of(Operation *op) {
   if (auto found = known.find(op); found != known.end())
     return found->second;
-  MaybePartition partition = derive(op, isFused);
+  SmallVector<Partition> inputs;
+  for (OpOperand &operand : llvm::make_filter_range(op->getOpOperands(), isMatrixOperand)) {
+    MaybePartition input = ofOperand(operand);
+    if (!input)
+      return std::nullopt;
+    inputs.push_back(*input);
+  }
+  MaybePartition partition = derive(op, inputs);
   if (partition)
     known[op] = *partition;
   return partition;
 }
 
-MaybePartition Partitioner::derive(Operation *op, IsFused isFused) {
-  SmallVector<Partition> inputs;
-  for (OpOperand &operand : op->getOpOperands()) {
-    if (!isMatrixOperand(operand))
-      continue;
-    MaybePartition input = isFused(operand)
-                               ? of(skipReshapes(operand.get()).getDefiningOp(), isFused)
-                               : whole(Matrix(operand.get().getType()).columns);
-    if (!input)
-      return std::nullopt;
-    inputs.push_back(*input);
-  }
+MaybePartition Partitioner::ofOperand(OpOperand &operand) {
+  int64_t columns = Matrix(operand.get().getType()).columns;
+  if (!scope.isFused(operand))
+    return whole(columns);
+  Origin origin(operand.get());
+  MaybePartition source = of(origin.source.getDefiningOp());
+  return source ? cutOut(*source, origin.column, origin.column + columns) : std::nullopt;
+}
+
+MaybePartition Partitioner::derive(Operation *op, ArrayRef<Partition> inputs) {
   if (inputs.empty())
     return whole(Matrix(op->getResultTypes().front()).columns);
-
   if (auto concat = dyn_cast<ConcatOp>(op))
     return int64_t(concat.getAxis()) + 1 == concat.getType().getRank() ? joinColumns(inputs)
                                                                        : joinRows(concat, inputs);
@@ -120,13 +135,19 @@ MaybePartition Partitioner::derive(Operation *op, IsFused isFused) {
   int64_t columns = inputs.front().spans.back().end;
   if (auto rope = dyn_cast<RopeOp>(op))
     return overlay(partition, whole(columns, rope.getHeadDim()));
-  if (auto norm = dyn_cast<NormOp>(op))
-    return overlay(partition, whole(columns, getColumns(norm.getGamma().getType())));
+  if (auto norm = dyn_cast<NormOp>(op); norm && !scope.getStatistics(norm))
+    return overlay(partition, whole(columns, getColumns(norm.getGamma().getType()), true));
   if (auto grad = dyn_cast<NormGradOp>(op))
     return requireWholeSums(
-        overlay(partition, whole(columns, getColumns(grad.getGamma().getType()))),
+        overlay(partition, whole(columns, getColumns(grad.getGamma().getType()), true)),
         grad.getGammaGrad());
   if (auto sum = dyn_cast<ColumnSumOp>(op))
     return requireWholeSums(partition, sum);
+  if (auto amax = dyn_cast<AmaxOp>(op); amax && amax.getHadamard())
+    return requireWholeBlocks(partition, kHadamardRows, 1);
+  if (auto quantize = dyn_cast<BlockQuantizeOp>(op)) {
+    QuantizedType type = quantize.getCopy().getType();
+    return requireWholeBlocks(partition, type.getBlockRows(), type.getBlockColumns());
+  }
   return partition;
 }

@@ -14,6 +14,7 @@ struct Partition {
     int64_t begin, end;
     /// The columns that are worked on together, or 0 if each stands alone.
     int64_t segment = 0;
+    bool sumsSegments = false;
   };
 
   /// In order, covering all columns.
@@ -22,18 +23,26 @@ struct Partition {
   std::set<int64_t> rowCuts;
 };
 
-/// Says whether an operand is computed in the same kernel, rather than loaded.
-using IsFused = function_ref<bool(OpOperand &)>;
+/// What one kernel computes, and what it loads.
+struct Scope {
+  std::function<bool(OpOperand &)> isFused;
+  /// The stored row statistics that let it treat a norm as elementwise, if there are any.
+  std::function<Value(NormOp)> getStatistics = [](NormOp) { return Value(); };
+};
 
 /// Finds the partition of an op's result, or of the input that it reduces or quantizes.
 class Partitioner {
 public:
-  /// There is none if fusing would cut a segment, or split a sum between sections.
-  std::optional<Partition> of(Operation *op, IsFused isFused);
+  explicit Partitioner(Scope scope) : scope(std::move(scope)) {}
+
+  /// There is none if fusing would cut a segment or a block, or split a sum between sections.
+  std::optional<Partition> of(Operation *op);
 
 private:
-  std::optional<Partition> derive(Operation *op, IsFused isFused);
+  std::optional<Partition> ofOperand(OpOperand &operand);
+  std::optional<Partition> derive(Operation *op, ArrayRef<Partition> inputs);
 
+  Scope scope;
   DenseMap<Operation *, Partition> known;
 };
 

@@ -1,141 +1,200 @@
 #include "Schedule.h"
 
+#include "Demands.h"
+
 #include <numeric>
 
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
+using llvm::divideCeilSigned;
 
 static constexpr int64_t kWarp = 32;
 static constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
 /// A transposed store writes this many rows of a column at once.
 static constexpr int64_t kPatchRows = 16;
+/// The band that a transposed body takes, which holds whole blocks of every recipe.
+static constexpr int64_t kBodyRows = 128;
 
-int64_t kernel::countTransposes(SectionOp section) {
-  return llvm::count_if(section.getOps<StoreOp>(), [](StoreOp op) { return op.getTransposed(); });
+static int64_t roundUp(int64_t number, int64_t multiple) {
+  return divideCeilSigned(number, multiple) * multiple;
+}
+static int64_t floorPowerOfTwo(int64_t number) {
+  return int64_t(llvm::bit_floor(uint64_t(std::max<int64_t>(number, 1))));
+}
+static int64_t ceilPowerOfTwo(int64_t number) { return int64_t(llvm::PowerOf2Ceil(number)); }
+
+/// The lanes that share a long segment: the fewest whole warps that take as few vectors each as
+/// `limit` lanes would.
+static int64_t getTeamSize(int64_t segment, int64_t limit) {
+  int64_t vectors = divideCeilSigned(segment, kVector);
+  return roundUp(divideCeilSigned(vectors, divideCeilSigned(vectors, roundUp(limit, kWarp))),
+                 kWarp);
 }
 
-bool kernel::canStage(int64_t segment, int64_t transposes, const Target &target) {
-  // Room for slots that the segment does not fill, and for reductions.
-  constexpr int64_t kReserve = 24 << 10;
-  return transposes * kPatchRows * segment + kReserve <= target.sharedBytes;
-}
-
-/// The vectors of a segment that is too long for one warp to hold one each, or else 0.
-static int64_t getLongSegmentVectors(SectionOp section) {
-  int64_t vectors = llvm::divideCeil(section.getSegment().value_or(0), kVector);
-  return vectors > kWarp ? vectors : 0;
-}
-
-/// The bytes that a section loads for each element.
-static int64_t getLoadedBytes(SectionOp section) {
-  int64_t bytes = 0;
-  for (LoadOp load : section.getOps<LoadOp>())
-    if (load.getType().getVariation() == Variation::Full)
-      bytes += getElementBytes(load.getBuffer().getType().getElementType());
-  return bytes;
-}
-
-/// The fewest whole warps that hold `vectors` in as few turns as `limit` lanes would.
-static int64_t getLanesFor(int64_t vectors, int64_t limit) {
-  return llvm::alignTo(llvm::divideCeil(vectors, llvm::divideCeil(vectors, limit)), kWarp);
+/// Two vectors for each lane halve the cost of a row's sums, and still leave room in the registers.
+static int64_t chooseTeamSize(int64_t segment, const Preferences &preferences) {
+  int64_t limit =
+      preferences.lanes.value_or(std::min<int64_t>(divideCeilSigned(segment, 2 * kVector), 512));
+  return getTeamSize(segment, std::min<int64_t>(limit, 1024));
 }
 
 static int64_t chooseThreads(KernelOp kernel, const Preferences &preferences) {
-  int64_t longest = 0;
+  int64_t team = 0;
+  bool needsPowerOfTwo = false, stagesRows = false;
   for (Operation &part : *kernel.getBody()) {
     auto section = dyn_cast<SectionOp>(part);
     if (!section)
       return cast<RoutineOp>(part).getThreads();
     if (section.getSchedule())
       return section.getScheduleAttr().getThreads();
-    longest = std::max(longest, getLongSegmentVectors(section));
+    Demands demands = Demands::of(section);
+    needsPowerOfTwo |= demands.transposedBodies || demands.windowRows > 1;
+    if (demands.hasLongSegment()) {
+      team = std::max(team, chooseTeamSize(demands.segment, preferences));
+      stagesRows |= demands.transposedStores && demands.segment > 2048;
+    }
   }
-  int64_t wanted = preferences.threads.value_or(longest ? 512 : 256);
-  wanted = std::clamp<int64_t>(llvm::alignDown(wanted, kWarp), kWarp, 1024);
-  if (!longest)
-    return wanted;
-  int64_t limit =
-      llvm::alignTo(llvm::divideCeil(preferences.width.value_or(1 << 20), kVector), kWarp);
-  int64_t lanes = getLanesFor(longest, std::min(wanted, limit));
-  return lanes * llvm::bit_floor(uint64_t(wanted / lanes));
+  // Staging long rows takes the whole of a multiprocessor's shared memory, and so all its threads.
+  int64_t threads =
+      std::clamp<int64_t>(preferences.threads.value_or(stagesRows ? 512 : 256), 2 * kWarp, 1024);
+  if (!team || needsPowerOfTwo)
+    return floorPowerOfTwo(std::max(threads, team));
+  return team * floorPowerOfTwo(threads / team);
 }
 
 namespace {
 
-/// A schedule while it is being chosen.
-struct Draft {
-  int64_t band, run, runs = 1, lanes, groups, rows, prefetch, occupancy;
-  bool reversed;
+/// Chooses the fields of one section's schedule, each from those before it.
+class SectionScheduler {
+public:
+  SectionScheduler(SectionOp section, int64_t threads, const Preferences &preferences)
+      : section(section), demands(Demands::of(section)), threads(threads),
+        preferences(preferences) {}
 
-  ScheduleAttr get(MLIRContext *context) const {
-    return ScheduleAttr::get(context, band, run, runs, lanes, groups, rows, prefetch, occupancy,
-                             reversed);
+  void chooseForFold() {
+    spreadColumns(/*width=*/32);
+    rows = 4;
+    section.setScheduleAttr(getSchedule());
   }
+
+  /// Fails if even the smallest tile takes more shared memory than there is.
+  LogicalResult choose(int64_t rowBound, const Target &target) {
+    bool isLong = demands.hasLongSegment();
+    bool isTall = demands.transposedStores || demands.transposedBodies || demands.windowRows > 1 ||
+                  !section.getOps<SumColumnsOp>().empty() || loadsTransposed();
+    int64_t width = preferences.width.value_or(isTall ? 128 : 256);
+    int64_t height = std::min(preferences.band.value_or(isLong ? 32 : isTall ? 128 : 64), rowBound);
+    prefetch = preferences.prefetch.value_or(isLong ? 3 : 1);
+    reversed = preferences.reversed.value_or(1);
+    for (;;) {
+      spreadColumns(width);
+      spreadRows(height);
+      section.setScheduleAttr(getSchedule());
+      if (section.getSharedBytes() <= target.sharedBytes)
+        break;
+      if (prefetch > 1)
+        --prefetch;
+      else if (height > kPatchRows)
+        height /= 2;
+      else if (width > kVector)
+        width /= 2;
+      else
+        return failure();
+    }
+    occupancy = preferences.occupancy.value_or(chooseOccupancy(target));
+    section.setScheduleAttr(getSchedule());
+    return success();
+  }
+
+private:
+  ScheduleAttr getSchedule() {
+    return ScheduleAttr::get(section.getContext(), band, run, runs, lanes, groups, rows, prefetch,
+                             occupancy, staged, reversed);
+  }
+
+  bool loadsTransposed() {
+    return llvm::any_of(section.getOps<LoadOp>(),
+                        [](LoadOp load) { return load.getColumnStride() > 1; });
+  }
+
+  void spreadColumns(int64_t width) {
+    int64_t segment = demands.segment;
+    width = std::max(ceilPowerOfTwo(std::min(width, demands.columns)), kVector);
+    width = std::max(width, std::min(demands.windowColumns, ceilPowerOfTwo(demands.columns)));
+    runs = 1;
+    if (demands.hasLongSegment()) {
+      run = segment;
+      for (lanes = std::min(chooseTeamSize(segment, preferences), threads); threads % lanes != 0;)
+        lanes += kWarp;
+    } else if (!segment ||
+               (!demands.sumsSegments && segment >= kVector && llvm::isPowerOf2_64(segment))) {
+      run = std::max(width, segment);
+      lanes = floorPowerOfTwo(preferences.lanes.value_or(chooseLanes()));
+      lanes = std::gcd(std::min(lanes, run / kVector), threads);
+    } else {
+      run = segment;
+      lanes = ceilPowerOfTwo(divideCeilSigned(segment, kVector));
+      runs = std::gcd(std::max<int64_t>(width / kVector / lanes, 1), threads / lanes);
+    }
+    groups = threads / (lanes * runs);
+  }
+
+  /// With few lanes, a thread holds both of a pair, and more of each window.
+  int64_t chooseLanes() {
+    int64_t vectors = demands.windowColumns == 128 && demands.windowRows == 1 ? 2 : 1;
+    for (PairOp pair : section.getOps<PairOp>())
+      if (pair.getDistance() >= kVector)
+        vectors = std::clamp<int64_t>(run / int64_t(pair.getDistance()), vectors, 4);
+    return run / kVector / vectors;
+  }
+
+  /// The bytes that a thread loads for each of its rows.
+  int64_t getRowBytes() {
+    int64_t bytes = 0;
+    for (LoadOp load : section.getOps<LoadOp>())
+      if (load.getType().getVariation() == Variation::Full)
+        bytes += getPackedBytes(load.getBuffer().getType().getElementType(), kVector);
+    return bytes * divideCeilSigned(run, lanes * kVector);
+  }
+
+  void spreadRows(int64_t height) {
+    int64_t vectors = divideCeilSigned(run, lanes * kVector);
+    rows = preferences.rows.value_or(vectors == 1 && getRowBytes() <= 32 ? 2 : 1);
+    rows = floorPowerOfTwo(std::min(rows, ceilPowerOfTwo(height) / groups));
+    rows = std::max(rows, demands.windowRows / groups);
+    int64_t unit = std::lcm(groups * rows, demands.transposedBodies   ? kBodyRows
+                                           : demands.transposedStores ? kPatchRows
+                                                                      : 1);
+    if (loadsTransposed())
+      unit = std::lcm(unit, kVector);
+    band = roundUp(height, unit);
+    staged = roundUp(preferences.staged.value_or(0), unit);
+    if (staged >= band || (staged && band % staged != 0))
+      staged = 0;
+  }
+
+  /// As many blocks as shared memory allows, while each thread keeps the registers that it needs.
+  int64_t chooseOccupancy(const Target &target) {
+    constexpr int64_t kRegisterFile = 64 << 10;
+    int64_t held = rows * divideCeilSigned(run, lanes * kVector);
+    int64_t registers = demands.hasLongSegment() || held > 4 ? 128
+                        : held > 2 || demands.segment        ? 80
+                                                             : 64;
+    int64_t bySharedMemory = target.sharedBytes / std::max<int64_t>(section.getSharedBytes(), 1);
+    return std::max<int64_t>(std::min(kRegisterFile / (registers * threads), bySharedMemory), 1);
+  }
+
+  SectionOp section;
+  Demands demands;
+  int64_t threads;
+  const Preferences &preferences;
+  int64_t band = 0, run = 0, runs = 1, lanes = 0, groups = 0, rows = 1, prefetch = 0, occupancy = 1,
+          staged = 0;
+  bool reversed = false;
 };
 
 } // namespace
-
-/// Sets the fields that share out the columns.
-static void spreadColumns(Draft &draft, SectionOp section, int64_t threads, int64_t width) {
-  int64_t columns = int64_t(section.getColumns());
-  if (int64_t vectors = getLongSegmentVectors(section)) {
-    draft.run = int64_t(*section.getSegment());
-    draft.lanes = getLanesFor(
-        vectors,
-        std::min<int64_t>(threads, llvm::alignTo(llvm::divideCeil(width, kVector), kWarp)));
-    while (threads % draft.lanes != 0)
-      draft.lanes += kWarp;
-  } else {
-    int64_t across = llvm::PowerOf2Ceil(llvm::divideCeil(std::min(width, columns), kVector));
-    across = std::gcd(across, threads);
-    draft.lanes = across;
-    draft.run = across * kVector;
-    if (auto segment = section.getSegment()) {
-      draft.run = int64_t(*segment);
-      draft.lanes = llvm::PowerOf2Ceil(llvm::divideCeil(draft.run, kVector));
-      draft.runs = std::max<int64_t>(across / draft.lanes, 1);
-    }
-  }
-  draft.groups = threads / (draft.lanes * draft.runs);
-}
-
-static Draft draftFold(SectionOp section, int64_t threads) {
-  Draft draft{.band = 0, .rows = 4, .prefetch = 0, .occupancy = 1, .reversed = false};
-  spreadColumns(draft, section, threads, /*width=*/32);
-  return draft;
-}
-
-static Draft draftSection(SectionOp section, int64_t threads, const ProgramDims &dims,
-                          const Preferences &preferences) {
-  bool isLong = getLongSegmentVectors(section) != 0, transposes = countTransposes(section) != 0;
-  bool sums = !section.getOps<SumColumnsOp>().empty();
-  Draft draft{};
-  spreadColumns(draft, section, threads,
-                preferences.width.value_or(isLong               ? 1 << 20
-                                           : transposes || sums ? 128
-                                                                : 256));
-
-  // Enough bytes on their way to each thread to hide the latency of memory.
-  int64_t vectors = llvm::divideCeil(draft.run, draft.lanes * kVector);
-  int64_t rowBytes = std::max<int64_t>(getLoadedBytes(section), 2) * vectors * kVector;
-  draft.rows = preferences.rows.value_or(llvm::bit_floor(std::max<uint64_t>(64 / rowBytes, 1)));
-  draft.prefetch = preferences.prefetch.value_or(1);
-  draft.occupancy = preferences.occupancy.value_or(isLong ? 1 : 2);
-  draft.reversed = preferences.reversed.value_or(0);
-
-  int64_t band = isLong ? (transposes || sums ? 32 : 8) : (transposes || sums ? 128 : 64);
-  band = std::min(preferences.band.value_or(band), dims.getBound(section.getRowCount()));
-  draft.rows = std::clamp<int64_t>(llvm::PowerOf2Ceil(band) / draft.groups, 1, draft.rows);
-  draft.band =
-      llvm::alignTo(band, std::lcm(draft.groups * draft.rows, transposes ? kPatchRows : 1));
-  return draft;
-}
-
-static bool trySchedule(SectionOp section, const Draft &draft, const Target &target) {
-  section.setScheduleAttr(draft.get(section.getContext()));
-  return section.getSharedBytes() <= target.sharedBytes;
-}
 
 LogicalResult kernel::scheduleKernel(KernelOp kernel, const ProgramDims &dims, const Target &target,
                                      const Preferences &preferences, bool folds) {
@@ -143,16 +202,13 @@ LogicalResult kernel::scheduleKernel(KernelOp kernel, const ProgramDims &dims, c
   for (SectionOp section : kernel.getOps<SectionOp>()) {
     if (section.getSchedule())
       continue;
-    Draft draft =
-        folds ? draftFold(section, threads) : draftSection(section, threads, dims, preferences);
-    int64_t unit = std::lcm(draft.groups * draft.rows, kPatchRows);
-    while (!trySchedule(section, draft, target)) {
-      if (draft.band <= unit)
-        return section.emitError()
-               << "a kernel needs " << section.getSharedBytes() << " bytes of shared memory, and "
-               << target.name << " has " << target.sharedBytes << "; use narrower norms or heads";
-      draft.band = llvm::alignTo(draft.band / 2, unit);
-    }
+    SectionScheduler scheduler(section, threads, preferences);
+    if (folds)
+      scheduler.chooseForFold();
+    else if (failed(scheduler.choose(dims.getBound(section.getRowCount()), target)))
+      return section.emitError() << "a kernel needs " << section.getSharedBytes()
+                                 << " bytes of shared memory, and " << target.name << " has "
+                                 << target.sharedBytes << "; use narrower norms or heads";
   }
   return success();
 }

@@ -10,7 +10,7 @@ namespace mlir::te::kernel {
 
 /// Settings that replace the scheduler's own. They are still rounded to what is legal.
 struct Preferences {
-  std::optional<int64_t> threads, width, band, rows, prefetch, occupancy, reversed;
+  std::optional<int64_t> threads, lanes, width, band, staged, rows, prefetch, occupancy, reversed;
 };
 
 /// The `schedule` option of te-schedule-kernels.
@@ -29,11 +29,6 @@ private:
 
   SmallVector<Setting> settings;
 };
-
-int64_t countTransposes(SectionOp section);
-
-/// Whether a block can hold enough rows of a segment to store them transposed that many times.
-bool canStage(int64_t segment, int64_t transposes, const Target &target);
 
 /// Gives a schedule to each section of `kernel` that has none. Sums over columns are left for the
 /// caller to make partial, unless the kernel only `folds` partial sums.

@@ -32,7 +32,7 @@ struct Operand {
 /// At least one of the operands is a tile.
 Tile compute(Function function, ArrayRef<Operand> operands);
 
-/// Rounds to a 16-bit format, and leaves FP32 alone.
+/// Rounds to a narrower format, and leaves FP32 alone.
 Tile roundTo(Type format, Tile value);
 
 SmallVector<Tile> rowSums(ArrayRef<Tile> values);

@@ -4,15 +4,22 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-bool kernel::isTileOp(Operation *op) {
+/// Ops whose result is a matrix that the next op can take from registers.
+static bool isProducer(Operation *op) {
   return isRepeatable(op) || isa<NormOp, NormGradOp, ActivationOp, ActivationGradOp, RopeOp, AddOp,
-                                 DropoutOp, ConvertOp, CopyOp, ConcatOp, QuantizeOp, DequantizeOp,
-                                 AmaxOp, ColumnSumOp, RecordAmaxOp>(op);
+                                 DropoutOp, ConvertOp, CopyOp, ConcatOp, DequantizeOp>(op);
+}
+
+bool kernel::isTileOp(Operation *op) {
+  return isProducer(op) ||
+         isa<QuantizeOp, BlockQuantizeOp, SwizzleOp, AmaxOp, ColumnSumOp, RecordAmaxOp>(op);
 }
 
 bool kernel::isView(Operation *op) { return isa<SliceOp, ReshapeOp>(op); }
 
-bool kernel::isRepeatable(Operation *op) { return isa<ZerosOp, ReadScaleOp, ComputeScaleOp>(op); }
+bool kernel::isRepeatable(Operation *op) {
+  return isa<ZerosOp, ReadScaleOp, ComputeScaleOp, GlobalScaleOp>(op);
+}
 
 bool kernel::isMatrixOperand(OpOperand &operand) {
   Operation *op = operand.getOwner();
@@ -28,15 +35,20 @@ bool kernel::isMatrixOperand(OpOperand &operand) {
 
 bool kernel::isStreamed(Value value) {
   auto result = dyn_cast<OpResult>(value);
-  return result && result.getResultNumber() == 0 && isTileOp(result.getOwner()) &&
-         !isa<QuantizeOp, AmaxOp, ColumnSumOp, RecordAmaxOp>(result.getOwner());
+  return result && result.getResultNumber() == 0 && isProducer(result.getOwner());
 }
 
-Value kernel::skipReshapes(Value value) {
-  auto reshape = value.getDefiningOp<ReshapeOp>();
-  if (!reshape || getColumns(reshape.getInput().getType()) != getColumns(value.getType()))
-    return value;
-  return skipReshapes(reshape.getInput());
+Origin::Origin(Value value) : source(value) {
+  while (Operation *view = source.getDefiningOp()) {
+    auto slice = dyn_cast<SliceOp>(view);
+    if (slice && isa<TensorType>(slice.getType()) &&
+        slice.getAxis() + 1 == getShape(slice.getType()).size())
+      column += int64_t(slice.getOffset());
+    else if (!isa<ReshapeOp>(view) ||
+             getColumns(view->getOperand(0).getType()) != getColumns(source.getType()))
+      return;
+    source = view->getOperand(0);
+  }
 }
 
 Matrix::Matrix(Type type) : rows(getShape(type)), columns(1) {

@@ -21,8 +21,13 @@ bool isMatrixOperand(OpOperand &operand);
 /// Whether a value can pass from op to op in registers. Reductions and codes cannot.
 bool isStreamed(Value value);
 
-/// Looks through reshapes that keep the columns, and so the matrix.
-Value skipReshapes(Value value);
+/// Looks through slices of columns, and reshapes that keep the columns.
+struct Origin {
+  explicit Origin(Value value);
+
+  Value source;
+  int64_t column = 0;
+};
 
 /// A value seen as a matrix. One whose last dimension varies is a single column.
 struct Matrix {

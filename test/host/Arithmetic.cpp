@@ -19,7 +19,7 @@ struct Layout {
 };
 
 constexpr Layout kLayouts[] = {
-    {16, 7, 127, 0x7F80}, {16, 10, 15, 0x7C00}, {8, 3, 7, 0x7E}, {8, 2, 15, 0x7B}};
+    {16, 7, 127, 0x7F80}, {16, 10, 15, 0x7C00}, {8, 3, 7, 0x7E}, {8, 2, 15, 0x7B}, {4, 1, 1, 0x7}};
 
 unsigned encode(const Layout &layout, float value) {
   unsigned signBit = 1U << (layout.bits - 1);
@@ -49,6 +49,12 @@ double roundAngle(float x) {
 unsigned te::host::packPair(Format format, float low, float high) {
   const Layout &layout = kLayouts[unsigned(format)];
   return encode(layout, low) | encode(layout, high) << layout.bits;
+}
+
+unsigned te::host::ceilToE8M0(float value) {
+  if (std::isnan(value))
+    return 0xFF;
+  return unsigned(std::clamp(std::ceil(std::log2(std::fabs(double(value)))) + 127, 0.0, 254.0));
 }
 
 float te::host::decodeF16(unsigned short bits) {

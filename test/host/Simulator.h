@@ -45,10 +45,21 @@ void waitForBlock(Site site);
 /// The `value` of each lane. It lasts until the caller's next exchange.
 const unsigned *exchangeInWarp(unsigned value, Site site);
 
-enum class Format : unsigned char { BF16, F16, E4M3, E5M2 };
+struct alignas(16) Piece {
+  unsigned char bytes[16];
+};
 
-/// PTX's cvt.rn to a pair, with .satfinite for the FP8 formats.
+/// An asynchronous copy lands as late as it may: when its thread waits for its batch.
+void copyLater(Piece *target, Piece value);
+void closeBatch();
+void completeBatches(int stillPending);
+
+enum class Format : unsigned char { BF16, F16, E4M3, E5M2, E2M1 };
+
+/// PTX's cvt.rn to a pair, with .satfinite for FP8 and FP4.
 unsigned packPair(Format format, float low, float high);
+/// PTX's cvt.rp.satfinite.
+unsigned ceilToE8M0(float value);
 float decodeF16(unsigned short bits);
 
 // The special function unit. These are more accurate than it is, but they flush subnormals, and

@@ -29,6 +29,8 @@ struct Thread {
   Stop stop = Stop::Finished;
   Site site;
   unsigned offered = 0;
+  /// Of asynchronous copies. The last is still open.
+  std::vector<std::vector<std::pair<Piece *, Piece>>> batches;
 
   void suspend(Stop reason, Site where) {
     stop = reason;
@@ -84,6 +86,7 @@ private:
     auto serve = [this, &thread](boost::context::fiber &&scheduler) -> boost::context::fiber {
       thread.other = std::move(scheduler);
       for (;;) {
+        thread.batches.assign(1, {});
         kernel->run(arguments);
         thread.suspend(Stop::Finished, {});
       }
@@ -156,6 +159,19 @@ unsigned te::host::getBlockIndex() { return scheduler.block; }
 unsigned char *te::host::getSharedMemory() { return scheduler.shared.data(); }
 
 void te::host::waitForBlock(Site site) { scheduler.getThread().suspend(Stop::Barrier, site); }
+
+void te::host::copyLater(Piece *target, Piece value) {
+  scheduler.getThread().batches.back().emplace_back(target, value);
+}
+
+void te::host::closeBatch() { scheduler.getThread().batches.emplace_back(); }
+
+void te::host::completeBatches(int stillPending) {
+  auto &batches = scheduler.getThread().batches;
+  for (; std::ssize(batches) > stillPending + 1; batches.erase(batches.begin()))
+    for (auto [target, value] : batches.front())
+      *target = value;
+}
 
 const unsigned *te::host::exchangeInWarp(unsigned value, Site site) {
   Thread &thread = scheduler.getThread();

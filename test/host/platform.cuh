@@ -10,12 +10,14 @@
 #define TE_NO_UNROLL
 #define TE_KERNEL(threads, occupancy) static void
 #define TE_HAS_FP8_CONVERSION (TE_HOST_ARCH >= 89)
+#define TE_HAS_FP4_CONVERSION (TE_HOST_ARCH >= 100)
 
 // Declared by hand, because <cmath> would take longer to compile than most kernels.
 extern "C" {
 float erff(float) noexcept;
 float expf(float) noexcept;
 float fabsf(float) noexcept;
+float floorf(float) noexcept;
 float fmaf(float, float, float) noexcept;
 float fmaxf(float, float) noexcept;
 float fminf(float, float) noexcept;
@@ -39,6 +41,9 @@ inline u8 *shared_memory() { return host::getSharedMemory(); }
 
 inline void sync_block(host::Site site = {}) { host::waitForBlock(site); }
 
+// Teams take the same steps, so here they wait for each other too.
+inline void sync_team(int, int, host::Site site = {}) { host::waitForBlock(site); }
+
 inline u32 to_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 
@@ -59,8 +64,19 @@ inline u32 warp_max(u32 value, host::Site site = {}) {
 
 // One thread runs at a time.
 inline void atomic_max(u32 *target, u32 value) { *target = value > *target ? value : *target; }
+inline void atomic_add(u64 *target, u64 value) { *target += value; }
 
-inline void prefetch_to_l2(const void *) {}
+inline void copy_async(void *shared, const void *global) {
+  auto *source = static_cast<const host::Piece *>(global);
+  host::copyLater(static_cast<host::Piece *>(shared), *source);
+}
+
+inline void close_batch() { host::closeBatch(); }
+
+template <int StillPending>
+void await_batches() {
+  host::completeBatches(StillPending);
+}
 
 inline u32 join_halves(u16 low, u16 high) { return u32(high) << 16 | low; }
 
@@ -92,6 +108,13 @@ inline u16 pack_e4m3(float low, float high) {
 inline u16 pack_e5m2(float low, float high) {
   return u16(host::packPair(host::Format::E5M2, low, high));
 }
+#endif
+
+#if TE_HAS_FP4_CONVERSION
+inline u32 pack_e2m1(float low, float high) {
+  return host::packPair(host::Format::E2M1, low, high);
+}
+inline u32 ceil_e8m0(float value) { return host::ceilToE8M0(value); }
 #endif
 
 } // namespace te

@@ -36,8 +36,8 @@ def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
     several blocks becomes partial sums and a second kernel that adds them in a fixed order.
 
     `schedule` overrides the choice for experiments. It is a list of `PATTERN:KEY=VALUE,...`
-    separated by `/`: for kernels whose name contains `PATTERN`, it sets `threads`, `width`, `band`,
-    `rows`, `prefetch`, `occupancy` or `reversed`.
+    separated by `/`: for kernels whose name contains `PATTERN`, it sets `threads`, `lanes`,
+    `width`, `band`, `staged`, `rows`, `prefetch`, `occupancy` or `reversed`.
   }];
   let options = [TargetOption,
                  Option<"schedule", "schedule", "std::string", "", "Overrides for experiments">];

@@ -18,7 +18,7 @@ TE_DEVICE typename Tile::Full draw(const Tile &tile, int step, const RandomBits 
       u32 tensor_row = u32(Row + tile.first_row + tile.row(step, row));
       u32 first = u32(Column + tile.first_column + tile.column(vector));
       float *target = result.values[row] + vector * kVector;
-      if constexpr (Column % kVector == 0 && Tile::kRun % kVector == 0) {
+      if constexpr (Column % kVector == 0 && Tile::kAlignedVectors) {
         auto eight = bits.eight(tensor_row, first / kVector);
         TE_UNROLL
         for (int element = 0; element < kVector; ++element)

@@ -13,15 +13,28 @@ struct f16 {
   u16 bits;
 };
 
-template <int MantissaBits, int Bias, u32 LargestCode>
-struct Fp8 {
+template <int Bits, int MantissaBits, int Bias, u32 LargestCode>
+struct Minifloat {
   u8 bits;
   static constexpr int kMantissaBits = MantissaBits;
   static constexpr int kBias = Bias;
   static constexpr u32 kLargestCode = LargestCode;
+  static constexpr u32 kSign = 1u << (Bits - 1);
 };
-using e4m3 = Fp8<3, 7, 0x7E>;
-using e5m2 = Fp8<2, 15, 0x7B>;
+using e4m3 = Minifloat<8, 3, 7, 0x7E>;
+using e5m2 = Minifloat<8, 2, 15, 0x7B>;
+// In memory each byte holds two, the first in its low half.
+using e2m1 = Minifloat<4, 1, 1, 0x7>;
+
+// A power of two.
+struct e8m0 {
+  u8 bits;
+};
+
+template <class T>
+constexpr int kBitsOf = 8 * int(sizeof(T));
+template <>
+constexpr int kBitsOf<e2m1> = 4;
 
 template <class A, class B>
 constexpr bool is_same = false;
@@ -54,9 +67,18 @@ TE_DEVICE float widen(e4m3 value) {
   return unpack_f16(u16((value.bits & 0x80u) << 8 | magnitude << 7)) * 256.0f;
 }
 
+TE_DEVICE float widen(e2m1 value) {
+  return unpack_f16(u16((value.bits & 0x8u) << 12 | (value.bits & 0x7u) << 9)) * 16384.0f;
+}
+
+// The smallest is an FP32 subnormal.
+TE_DEVICE float widen(e8m0 value) {
+  return from_bits(u32(value.bits) << 23 | (value.bits == 0 || value.bits == 0xFF ? 1u << 22 : 0));
+}
+
 // One step to nearest even that saturates, for targets without the instruction.
 template <class T>
-TE_DEVICE u32 encode_fp8(float value) {
+TE_DEVICE u32 encode(float value) {
   constexpr int kDropped = 23 - T::kMantissaBits;
   constexpr u32 kSmallestNormal = u32(128 - T::kBias) << 23;
   u32 magnitude = to_bits(value) & 0x7FFFFFFFu;
@@ -67,10 +89,10 @@ TE_DEVICE u32 encode_fp8(float value) {
   u32 normal = (magnitude - kSmallestNormal + (1u << 23) + half) >> kDropped;
   u32 code = magnitude < kSmallestNormal ? subnormal : normal;
   code = code < T::kLargestCode ? code : T::kLargestCode;
-  return magnitude > 0x7F800000u ? 0x7Fu : code | (to_bits(value) >> 24 & 0x80u);
+  return magnitude > 0x7F800000u ? T::kSign - 1 : code | (to_bits(value) >> 31) * T::kSign;
 }
 
-// Two elements of a format of one or two bytes, with `low` in the low bits.
+// Two elements of a format of at most 16 bits, with `low` in the low bits.
 template <class T>
 TE_DEVICE u32 pack_pair(float low, float high) {
   if constexpr (is_same<T, bf16>)
@@ -80,18 +102,24 @@ TE_DEVICE u32 pack_pair(float low, float high) {
 #if TE_HAS_FP8_CONVERSION
   else if constexpr (is_same<T, e4m3>)
     return pack_e4m3(low, high);
-  else
+  else if constexpr (is_same<T, e5m2>)
     return pack_e5m2(low, high);
-#else
-  else
-    return encode_fp8<T>(low) | encode_fp8<T>(high) << 8;
 #endif
+#if TE_HAS_FP4_CONVERSION
+  else if constexpr (is_same<T, e2m1>)
+    return pack_e2m1(low, high);
+#endif
+  else
+    return encode<T>(low) | encode<T>(high) << kBitsOf<T>;
 }
 
+// An E8M0 value must be exact.
 template <class T>
 TE_DEVICE T narrow(float value) {
   if constexpr (is_same<T, float>)
     return value;
+  else if constexpr (is_same<T, e8m0>)
+    return T{u8(to_bits(value) >> 23)};
   else
     return T{decltype(T::bits)(pack_pair<T>(value, 0.0f))};
 }
@@ -100,9 +128,9 @@ constexpr int kVector = 8;
 
 // Eight consecutive elements, as they lie in memory.
 template <class T>
-struct alignas(sizeof(T) == 1 ? 8 : 16) Vector {
-  static constexpr int kPerWord = 4 / int(sizeof(T));
-  static constexpr int kBits = 8 * int(sizeof(T));
+struct alignas(kBitsOf<T> < 16 ? kBitsOf<T> : 16) Vector {
+  static constexpr int kBits = kBitsOf<T>;
+  static constexpr int kPerWord = 32 / kBits;
   u32 words[kVector / kPerWord];
 
   TE_DEVICE T element(int index) const {
@@ -112,7 +140,7 @@ struct alignas(sizeof(T) == 1 ? 8 : 16) Vector {
     else if constexpr (is_same<T, i32>)
       return i32(bits);
     else
-      return T{decltype(T::bits)(bits)};
+      return T{decltype(T::bits)(bits & ((1u << kBits) - 1))};
   }
 
   // The element's bits must be zero beforehand.
@@ -141,6 +169,10 @@ struct alignas(sizeof(T) == 1 ? 8 : 16) Vector {
         vector.words[word] = to_bits(first[0]);
       else if constexpr (kPerWord == 2)
         vector.words[word] = pack_pair<T>(first[0], first[1]);
+      else if constexpr (kPerWord == 8)
+        vector.words[word] =
+            pack_pair<T>(first[0], first[1]) | pack_pair<T>(first[2], first[3]) << 8 |
+            pack_pair<T>(first[4], first[5]) << 16 | pack_pair<T>(first[6], first[7]) << 24;
       else
         vector.words[word] = join_halves(u16(pack_pair<T>(first[0], first[1])),
                                          u16(pack_pair<T>(first[2], first[3])));
@@ -148,5 +180,19 @@ struct alignas(sizeof(T) == 1 ? 8 : 16) Vector {
     return vector;
   }
 };
+
+// The byte or element of `buffer` that holds element `index`.
+template <class T>
+TE_DEVICE T *locate(T *buffer, i64 index) {
+  return buffer + (is_same<const T, const e2m1> ? index >> 1 : index);
+}
+
+template <class T>
+TE_DEVICE T element_at(const T *buffer, i64 index) {
+  if constexpr (is_same<T, e2m1>)
+    return T{u8(locate(buffer, index)->bits >> (index & 1) * 4 & 0xF)};
+  else
+    return buffer[index];
+}
 
 } // namespace te

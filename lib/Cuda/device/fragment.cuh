@@ -6,15 +6,17 @@
 
 namespace te {
 
-// A size of one stands for a value that is the same in that direction.
-template <int Rows, int Columns>
+// A size of one stands for a value that is the same in that direction. Each value serves `Repeat`
+// of the thread's columns, as a block's scale does.
+template <int Rows, int Columns, int Repeat = 1>
 struct Fragment {
   static constexpr int kRows = Rows;
   static constexpr int kColumns = Columns;
+  static constexpr int kRepeat = Columns == 1 ? 1 << 20 : Repeat;
   float values[Rows][Columns];
 
   TE_DEVICE float at(int row, int column) const {
-    return values[Rows == 1 ? 0 : row][Columns == 1 ? 0 : column];
+    return values[Rows == 1 ? 0 : row][column / kRepeat];
   }
 
   // The columns from `8 * vector` on, in format T.
@@ -28,39 +30,48 @@ struct Fragment {
   }
 };
 
-using Uniform = Fragment<1, 1>;
+TE_DEVICE Fragment<1, 1> constant(float value) { return {{{value}}}; }
 
-TE_DEVICE Uniform constant(float value) { return {{{value}}}; }
-
-// The size of a result whose operands have these sizes, each of which is that size or one.
-template <int... Sizes>
-constexpr int kBroadcast = ((Sizes - 1) | ...) + 1;
+template <int First, int... Others>
+constexpr int kLeast = First;
+template <int First, int Second, int... Others>
+constexpr int kLeast<First, Second, Others...> =
+    kLeast<(First < Second ? First : Second), Others...>;
+template <int... Numbers>
+constexpr int kMost = -kLeast<-Numbers...>;
 
 template <auto Function, class... Inputs>
 TE_DEVICE auto map(const Inputs &...inputs) {
-  using Result = Fragment<kBroadcast<Inputs::kRows...>, kBroadcast<Inputs::kColumns...>>;
+  using Result =
+      Fragment<kMost<Inputs::kRows...>, kMost<Inputs::kColumns...>, kLeast<Inputs::kRepeat...>>;
   Result result;
   TE_UNROLL
   for (int row = 0; row < Result::kRows; ++row) {
     TE_UNROLL
     for (int column = 0; column < Result::kColumns; ++column)
-      result.values[row][column] = Function(inputs.at(row, column)...);
+      result.values[row][column] = Function(inputs.at(row, column * Result::kRepeat)...);
   }
   return result;
 }
 
-// Rounds in pairs, as a store does, so that a value that is also stored is converted once.
-template <class T, int Rows, int Columns>
-TE_DEVICE Fragment<Rows, Columns> round_to(const Fragment<Rows, Columns> &input) {
-  Fragment<Rows, Columns> result;
+// Rounds whole vectors as a store does, so that a value that is also stored is converted once.
+template <class T, class Value>
+TE_DEVICE Value round_to(const Value &input) {
+  Value result;
   TE_UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    TE_UNROLL
-    for (int first = 0; first < Columns; first += kVector) {
-      Vector<T> rounded = input.template narrowed<T>(row, first / kVector);
+  for (int row = 0; row < Value::kRows; ++row) {
+    if constexpr (Value::kRepeat == 1) {
       TE_UNROLL
-      for (int element = 0; element < (Columns == 1 ? 1 : kVector); ++element)
-        result.values[row][first + element] = rounded.widened(element);
+      for (int vector = 0; vector < Value::kColumns / kVector; ++vector) {
+        Vector<T> rounded = input.template narrowed<T>(row, vector);
+        TE_UNROLL
+        for (int element = 0; element < kVector; ++element)
+          result.values[row][vector * kVector + element] = rounded.widened(element);
+      }
+    } else {
+      TE_UNROLL
+      for (int column = 0; column < Value::kColumns; ++column)
+        result.values[row][column] = widen(narrow<T>(input.values[row][column]));
     }
   }
   return result;

@@ -1,4 +1,4 @@
-// Reads from device memory into fragments. What lies outside the matrix reads as zero.
+// Reads from device memory into fragments. What lies outside the matrix is unspecified.
 
 #pragma once
 
@@ -6,32 +6,35 @@
 
 namespace te {
 
-// The addressing of te_kernel.load.
-template <i64 Offset, i64 RowStride, i64 ColumnStride, bool Periodic = false>
+// The addressing of te_kernel.load. With a period, columns are counted from the start of each run
+// and wrap around.
+template <i64 Offset, i64 RowStride, i64 ColumnStride, int Period = 0>
 struct Strides {
-  static constexpr i64 kRow = RowStride;
-  static constexpr i64 kColumn = ColumnStride;
+  static constexpr i64 kOffset = Offset, kRow = RowStride, kColumn = ColumnStride, kPeriod = Period;
   static constexpr bool kAligned =
-      ColumnStride == 1 && Offset % kVector == 0 && RowStride % kVector == 0;
+      ColumnStride == 1 && (Offset | RowStride | Period) % kVector == 0;
 
-  // The first element that this thread holds in the block's first row.
   template <class Tile>
-  static TE_DEVICE i64 start(const Tile &tile) {
-    i64 column = Periodic ? tile.column_in_run(0) : tile.first_column + tile.column(0);
-    return Offset + tile.first_row * RowStride + column * ColumnStride;
+  static TE_DEVICE i64 index(const Tile &tile, int step, int row, int vector) {
+    i64 first = Offset + (tile.first_row + tile.row(step, 0)) * RowStride;
+    if constexpr (Period != 0)
+      return first + distance<Tile>(row, 0, RowStride) +
+             u32(tile.column_in_run(vector)) % Period * ColumnStride;
+    else
+      return first + (tile.first_column + tile.column(0)) * ColumnStride +
+             distance<Tile>(row, vector, RowStride, ColumnStride);
   }
 };
 
 // A fragment as it lies in memory, which takes fewer registers while it waits to be used.
 template <class Tile, class Layout, class T>
-class Packed {
-public:
+struct Packed {
   static constexpr int kRows = Layout::kRow ? Tile::kRows : 1;
   static constexpr int kVectors = Layout::kColumn ? Tile::kVectors : 1;
   static constexpr int kElements = Layout::kColumn ? kVector : 1;
+  Vector<T> vectors[kRows][kVectors];
 
-  TE_DEVICE void fetch(const Tile &tile, const T *start, int step) {
-    start += tile.row(step, 0) * Layout::kRow;
+  TE_DEVICE void fetch(const Tile &tile, const T *buffer, int step) {
     TE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       TE_UNROLL
@@ -40,30 +43,20 @@ public:
         target = {};
         if (Layout::kRow && !tile.has_row(step, row))
           continue;
-        const T *source = start + Tile::distance(row, vector, Layout::kRow, Layout::kColumn);
+        i64 index = Layout::index(tile, step, row, vector);
         if constexpr (Layout::kColumn == 0) {
-          target.insert(0, *source);
+          target.insert(0, element_at(buffer, index));
         } else if constexpr (Layout::kAligned && Tile::kWholeVectors) {
-          if (tile.has_column(vector, 0))
-            target = *reinterpret_cast<const Vector<T> *>(source);
+          // Periodic loads are always safe. Unmasked, equal ones are merged, with all that follows.
+          if (Layout::kPeriod != 0 || tile.has_column(vector, 0))
+            target = *reinterpret_cast<const Vector<T> *>(locate(buffer, index));
         } else {
           TE_UNROLL
           for (int element = 0; element < kVector; ++element)
             if (tile.has_column(vector, element))
-              target.insert(element, source[element * Layout::kColumn]);
+              target.insert(element, element_at(buffer, index + element * Layout::kColumn));
         }
       }
-    }
-  }
-
-  static TE_DEVICE void prefetch(const Tile &tile, const T *start, int step) {
-    start += tile.row(step, 0) * Layout::kRow;
-    TE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      TE_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector)
-        if (tile.has_row(step, row) && tile.has_column(vector, 0))
-          prefetch_to_l2(start + Tile::distance(row, vector, Layout::kRow, Layout::kColumn));
     }
   }
 
@@ -77,51 +70,105 @@ public:
     }
     return result;
   }
-
-private:
-  Vector<T> vectors[kRows][kVectors];
 };
 
 // Loads what is the same in every row.
 template <class Layout, class Tile, class T>
 TE_DEVICE auto load(const Tile &tile, const T *buffer) {
   Packed<Tile, Layout, T> packed;
-  packed.fetch(tile, buffer + Layout::start(tile), 0);
+  packed.fetch(tile, buffer, 0);
   return packed.widened();
 }
 
-// Loads a matrix step by step. The first step is on its way once the reader exists. With a
-// prefetch distance, the next one waits in registers, and those beyond it in L2.
+// Loads a matrix step by step. The first step is on its way once the reader exists; if the schedule
+// prefetches, so is each next one.
 template <class Tile, class Layout, class T>
 class Reader {
 public:
-  TE_DEVICE Reader(const Tile &tile, const T *buffer)
-      : tile(tile), start(buffer + Layout::start(tile)) {
-    next.fetch(tile, start, 0);
-    if constexpr (kUsesL2) {
-      TE_UNROLL
-      for (int step = 1; step < Tile::kPrefetch; ++step)
-        next.prefetch(tile, start, step);
-    }
+  TE_DEVICE Reader(const Tile &tile, const T *buffer) : tile(tile), buffer(buffer) {
+    next.fetch(tile, buffer, 0);
   }
 
   TE_DEVICE auto read(int step) {
     if (Tile::kPrefetch == 0 && step > 0)
-      next.fetch(tile, start, step);
+      next.fetch(tile, buffer, step);
     Packed<Tile, Layout, T> present = next;
     if constexpr (Tile::kPrefetch > 0 && Tile::kBand != Tile::kStepRows)
-      next.fetch(tile, start, step + 1);
-    if constexpr (kUsesL2)
-      next.prefetch(tile, start, step + Tile::kPrefetch);
+      next.fetch(tile, buffer, step + 1);
     return present.widened();
   }
 
 private:
-  static constexpr bool kUsesL2 = Tile::kPrefetch > 1 && Layout::kColumn == 1;
-
   const Tile &tile;
-  const T *start;
+  const T *buffer;
   Packed<Tile, Layout, T> next;
 };
+
+// Keeps several steps on their way to shared memory, at no cost in registers. Each thread reads
+// only what it copied itself, so no barrier is needed.
+template <class Tile, class Layout, class Memory, class T>
+class AsyncReader {
+  static_assert(Layout::kAligned && Tile::kWholeVectors && sizeof(Vector<T>) % 16 == 0);
+
+public:
+  TE_DEVICE AsyncReader(const Tile &tile, const T *buffer) : tile(tile), buffer(buffer) {}
+
+  TE_DEVICE void request(int step) const {
+    TE_UNROLL
+    for (int piece = 0; piece < kPieces; ++piece) {
+      int row = piece / kPerVector / Tile::kVectors, vector = piece / kPerVector % Tile::kVectors;
+      auto *source =
+          reinterpret_cast<const Piece *>(buffer + Layout::index(tile, step, row, vector));
+      if (tile.has_row(step, row) && tile.has_column(vector, 0))
+        copy_async(place(step, piece), source + piece % kPerVector);
+    }
+  }
+
+  TE_DEVICE auto read(int step) const {
+    Packed<Tile, Layout, T> present;
+    TE_UNROLL
+    for (int piece = 0; piece < kPieces; ++piece) {
+      Piece arrived = *place(step, piece);
+      auto &vector =
+          present.vectors[piece / kPerVector / Tile::kVectors][piece / kPerVector % Tile::kVectors];
+      TE_UNROLL
+      for (int word = 0; word < 4; ++word)
+        vector.words[piece % kPerVector * 4 + word] = arrived.words[word];
+    }
+    return present.widened();
+  }
+
+private:
+  using Piece = Vector<bf16>;
+  static constexpr int kPerVector = int(sizeof(Vector<T>) / sizeof(Piece));
+  static constexpr int kPieces = Tile::kRows * Tile::kVectors * kPerVector;
+
+  static TE_DEVICE Piece *place(u32 step, int piece) {
+    Piece *ring = Memory::template array<Piece, Tile::kPrefetch * kPieces * Tile::kThreads>();
+    return ring + (step % Tile::kPrefetch * kPieces + piece) * Tile::kThreads + thread_index();
+  }
+
+  const Tile &tile;
+  const T *buffer;
+};
+
+// The asynchronous readers of a section move together, one batch of copies to a step.
+template <class... Readers>
+TE_DEVICE void request(int step, const Readers &...readers) {
+  (readers.request(step), ...);
+  close_batch();
+}
+
+template <class Tile, class... Readers>
+TE_DEVICE void request_first_steps(const Readers &...readers) {
+  TE_UNROLL
+  for (int step = 0; step < Tile::kPrefetch; ++step)
+    request(step, readers...);
+}
+
+template <class Tile>
+TE_DEVICE void await_step() {
+  await_batches<Tile::kPrefetch - 1>();
+}
 
 } // namespace te

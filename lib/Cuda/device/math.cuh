@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "platform.cuh"
+#include "formats.cuh"
 
 namespace te::math {
 
@@ -21,6 +21,29 @@ TE_DEVICE float exp(float x) { return fast_exp2(x * 1.44269504f); }
 TE_DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + exp(-x)); }
 TE_DEVICE float if_greater(float a, float b, float x, float y) { return a > b ? x : y; }
 TE_DEVICE float floor_to_power_of_two(float x) { return from_bits(to_bits(x) & 0xFF800000u); }
+
+// The next E8M0 value at or above a magnitude, saturating.
+TE_DEVICE float ceil_to_power_of_two(float x) {
+#if TE_HAS_FP4_CONVERSION
+  u32 code = ceil_e8m0(x);
+#else
+  u32 bits = to_bits(x), above = (bits + 0x7FFFFFu) >> 23;
+  u32 code = bits <= 0x400000u ? 0 : bits > 0x7F800000u ? 0xFF : above < 0xFE ? above : 0xFE;
+#endif
+  return widen(e8m0{u8(code)});
+}
+
+TE_DEVICE float e2m1_spacing(float magnitude) {
+  return magnitude < 2 ? 0.5f : magnitude < 4 ? 1.0f : 2.0f;
+}
+
+// One of the two E2M1 values around `x`, chosen by the high byte of sixteen random bits.
+TE_DEVICE float round_at_random(float x, float bits) {
+  float lifted = fmaf(floorf(bits * 0x1p-8f) * 0x1p-8f, e2m1_spacing(fabsf(x)), fabsf(x));
+  // From 1 on, E2M1 is FP32 with one bit of mantissa.
+  float below = lifted < 0.5f ? 0.0f : lifted < 1 ? 0.5f : from_bits(to_bits(lifted) & 0xFFC00000u);
+  return x != x ? 6.0f : from_bits(to_bits(fminf(below, 6.0f)) | (to_bits(x) & 0x80000000u));
+}
 
 // Takes whole turns off an angle. With 2 pi in two parts, a million radians lose only 2^-22.
 TE_DEVICE float wrap_angle(float angle) {

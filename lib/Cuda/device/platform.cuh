@@ -10,6 +10,7 @@
 #define TE_KERNEL(threads, occupancy)                                                              \
   extern "C" __global__ void __launch_bounds__(threads, occupancy)
 #define TE_HAS_FP8_CONVERSION (__CUDA_ARCH__ >= 890)
+#define TE_HAS_FP4_CONVERSION (__CUDA_ARCH__ >= 1000)
 
 namespace te {
 
@@ -30,15 +31,32 @@ TE_DEVICE u8 *shared_memory() {
 
 TE_DEVICE void sync_block() { __syncthreads(); }
 
+// A barrier for one of up to 15 teams, each of `threads` threads in whole warps.
+TE_DEVICE void sync_team(int team, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "r"(threads) : "memory");
+}
+
 // All 32 lanes of a warp take part in a shuffle.
 TE_DEVICE float shuffle(float value, int lane) { return __shfl_sync(~0u, value, lane); }
 TE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 TE_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
 
 TE_DEVICE void atomic_max(u32 *target, u32 value) { atomicMax(target, value); }
+TE_DEVICE void atomic_add(u64 *target, u64 value) { atomicAdd(target, value); }
 
-TE_DEVICE void prefetch_to_l2(const void *address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// Starts to copy 16 bytes to shared memory. A thread's copies complete in batches, in order.
+TE_DEVICE void copy_async(void *shared, const void *global) {
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(shared))),
+      "l"(global)
+      : "memory");
+}
+
+TE_DEVICE void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int StillPending>
+TE_DEVICE void await_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(StillPending) : "memory");
 }
 
 TE_DEVICE u32 to_bits(float value) { return __float_as_uint(value); }
@@ -102,6 +120,23 @@ TE_DEVICE u16 pack_e5m2(float low, float high) {
   u16 pair;
   asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
+}
+#endif
+
+#if TE_HAS_FP4_CONVERSION
+TE_DEVICE u32 pack_e2m1(float low, float high) {
+  u32 pair;
+  asm("{ .reg .b8 codes; cvt.rn.satfinite.e2m1x2.f32 codes, %1, %2; cvt.u32.u8 %0, codes; }"
+      : "=r"(pair)
+      : "f"(high), "f"(low));
+  return pair;
+}
+
+// The code of the next power of two at or above `value`, saturating.
+TE_DEVICE u32 ceil_e8m0(float value) {
+  u16 pair;
+  asm("cvt.rp.satfinite.ue8m0x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+  return pair & 0xFFu;
 }
 #endif
 

@@ -1,4 +1,4 @@
-// Sums along rows and down columns, and the largest magnitude. Every sum has a fixed order.
+// Sums along rows and down columns, counts, and the largest magnitude. Every sum has a fixed order.
 
 #pragma once
 
@@ -17,7 +17,8 @@ TE_DEVICE typename Tile::PerRow sum_in_warp(const Tile &tile, const Value &value
   typename Tile::PerRow sums;
   TE_UNROLL
   for (int row = 0; row < Tile::kRows; ++row) {
-    float halves[2] = {};
+    // Adding to -0 changes nothing, so the compiler drops it.
+    float halves[2] = {-0.0f, -0.0f};
     TE_UNROLL
     for (int column = 0; column < Tile::kVectors * kVector; ++column)
       if (tile.has_column(column / kVector, column % kVector))
@@ -29,6 +30,14 @@ TE_DEVICE typename Tile::PerRow sum_in_warp(const Tile &tile, const Value &value
     sums.values[row][0] = sum;
   }
   return sums;
+}
+
+template <int Count>
+TE_DEVICE float sum_as_tree(const float *terms) {
+  if constexpr (Count == 1)
+    return *terms;
+  else
+    return sum_as_tree<Count / 2>(terms) + sum_as_tree<Count - Count / 2>(terms + Count / 2);
 }
 
 template <class Memory, class Tile, class... Values>
@@ -46,15 +55,15 @@ TE_DEVICE auto row_sums(const Tile &tile, int step, const Values &...values) {
       for (int index = 0; index < kSums; ++index)
         parts[index * kWarps + warp] = sums.of[index / Tile::kRows].values[index % Tile::kRows][0];
     }
-    sync_block();
+    // With barriers of their own, one team works while another waits.
+    if constexpr (kTeam == kWarps || kWarps / kTeam > 15)
+      sync_block();
+    else
+      sync_team(int(warp / kTeam), Tile::kLanes);
     TE_UNROLL
     for (int index = 0; index < kSums; ++index) {
       const float *team = parts + index * kWarps + (kTeam == kWarps ? 0 : warp / kTeam * kTeam);
-      float sum = team[0];
-      TE_UNROLL
-      for (int member = 1; member < kTeam; ++member)
-        sum += team[member];
-      sums.of[index / Tile::kRows].values[index % Tile::kRows][0] = sum;
+      sums.of[index / Tile::kRows].values[index % Tile::kRows][0] = sum_as_tree<kTeam>(team);
     }
   }
   return sums;
@@ -102,6 +111,37 @@ private:
   float *target;
   bool enabled;
   float largest = 0;
+};
+
+// Adds the number of elements that are not zero to `*target`. Integer sums have no order.
+template <class Tile>
+class Counter {
+public:
+  TE_DEVICE Counter(const Tile &tile, i64 *target) : tile(tile), target(target) {}
+
+  template <class Value>
+  TE_DEVICE void add(int step, const Value &value) {
+    TE_UNROLL
+    for (int row = 0; row < Tile::kRows; ++row) {
+      TE_UNROLL
+      for (int column = 0; column < Tile::kVectors * kVector; ++column)
+        count += tile.has_row(step, row) && tile.has_column(column / kVector, column % kVector) &&
+                 value.at(row, column) != 0;
+    }
+  }
+
+  TE_DEVICE void finish() {
+    TE_UNROLL
+    for (int mask = kWarp / 2; mask > 0; mask /= 2)
+      count += to_bits(shuffle_xor(from_bits(count), mask));
+    if (thread_index() % kWarp == 0 && count != 0)
+      atomic_add(reinterpret_cast<u64 *>(target), count);
+  }
+
+private:
+  const Tile &tile;
+  i64 *target;
+  u32 count = 0;
 };
 
 // Writes one row of sums for each band.

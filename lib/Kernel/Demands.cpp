@@ -1,0 +1,55 @@
+#include "Demands.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+Demands Demands::of(SectionOp section) {
+  Demands demands{int64_t(section.getColumns()), int64_t(section.getSegment().value_or(0))};
+  section.walk([&](Operation *op) {
+    auto store = dyn_cast<StoreOp>(op);
+    demands.sumsSegments |= isa<RowSumOp>(op);
+    demands.transposedStores += store && store.getTransposed();
+    demands.transposedBodies += isa<TransposedOp>(op);
+    auto max = dyn_cast<WindowMaxOp>(op);
+    if (!max)
+      return;
+    bool isTransposed = max->getParentOp() != section;
+    demands.windowRows = std::max<int64_t>(demands.windowRows, isTransposed ? 1 : max.getRows());
+    demands.windowColumns =
+        std::max<int64_t>(demands.windowColumns, isTransposed ? max.getRows() : max.getColumns());
+  });
+  return demands;
+}
+
+std::optional<Demands> Demands::combine(const Demands &a, const Demands &b) {
+  if (a.segment && b.segment && a.segment != b.segment)
+    return std::nullopt;
+  return Demands{a.columns,
+                 std::max(a.segment, b.segment),
+                 a.sumsSegments || b.sumsSegments,
+                 std::max(a.windowRows, b.windowRows),
+                 std::max(a.windowColumns, b.windowColumns),
+                 a.transposedStores + b.transposedStores,
+                 a.transposedBodies + b.transposedBodies};
+}
+
+StringRef Demands::findObstacle(const Target &target) const {
+  // For slots that a segment does not fill, and for reductions.
+  constexpr int64_t kReserve = 24 << 10;
+  // The least that is staged: 16 rows of codes, and 128 by 32 FP32 values.
+  int64_t staged = transposedStores * 16 * std::max<int64_t>(segment, 128) +
+                   transposedBodies * 128 * std::max<int64_t>({segment, windowColumns, 32}) * 4;
+  if ((transposedBodies || windowRows > 1) && hasLongSegment())
+    return "blocks down the columns need more whole rows than shared memory holds";
+  if (staged + kReserve > target.sharedBytes)
+    return "the rows to be transposed do not fit in shared memory";
+  if (!segment)
+    return {};
+  bool isWholeRow = segment == columns, holdsVectors = segment % ScheduleAttr::kVectorColumns == 0;
+  bool holdsWindows = segment % windowColumns == 0 || isWholeRow ||
+                      (!sumsSegments && holdsVectors && windowColumns % segment == 0);
+  if (!holdsWindows || windowRows > 1 || (transposedBodies && !holdsVectors && !isWholeRow))
+    return "its blocks do not line up with the heads";
+  return {};
+}
