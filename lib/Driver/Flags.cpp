@@ -8,6 +8,9 @@ CompileFlags::CompileFlags(cl::OptionCategory &category, ArrayRef<OptionGroup> g
   for (const OptionInfo &info : getOptionInfos()) {
     if (!llvm::is_contained(groups, info.group))
       continue;
+    // LLVM has a --stats of its own.
+    if (cl::Option *other = cl::getRegisteredOptions().lookup(info.name))
+      other->removeArgument();
     flags.push_back({&info, std::make_unique<cl::list<std::string>>(
                                 StringRef(info.name), cl::desc(info.help), cl::cat(category),
                                 cl::value_desc(info.valueName.empty() ? "true|false"

@@ -11,19 +11,23 @@ using namespace mlir::te;
 static TrainingOptions getTrainingOptions(const CompileOptions &options) {
   TrainingOptions training;
   training.recipe = options.recipe.value_or(training.recipe);
-  training.format = options.fp8Format.value_or(training.format);
+  training.format = options.fp8Format;
   training.margin = options.margin.value_or(training.margin);
   training.history = options.amaxHistory.value_or(training.history);
   training.algorithm = options.amaxAlgorithm.value_or(training.algorithm);
   training.epsilon = options.amaxEpsilon.value_or(training.epsilon);
   training.powerOfTwo = options.powerOfTwoScales;
+  training.squareWeights = options.squareWeights.value_or(training.squareWeights);
+  training.hadamard = options.hadamard.value_or(training.hadamard);
+  training.stochasticRounding = options.stochasticRounding.value_or(training.stochasticRounding);
   llvm::append_range(training.keepBf16, options.keepBf16);
   training.inference = options.inference;
   training.saveMinimal = options.saveMinimal;
+  training.statistics = options.statistics;
   return training;
 }
 
-void te::buildPhase(OpPassManager &passes, Phase phase, const CompileOptions &options) {
+static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &options) {
   switch (phase) {
   case Phase::Training:
     buildTrainingPipeline(passes, getTrainingOptions(options));
@@ -45,12 +49,59 @@ void te::buildPhase(OpPassManager &passes, Phase phase, const CompileOptions &op
   }
 }
 
+namespace {
+/// Runs passes whose every remark tells of an emulation, a fallback or a declined fusion, and makes
+/// an error of the first.
+struct RequireNativePass : PassWrapper<RequireNativePass, OperationPass<ModuleOp>> {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(RequireNativePass)
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    passes.getDependentDialects(registry);
+  }
+
+  void runOnOperation() override {
+    std::optional<std::pair<Location, std::string>> first;
+    {
+      ScopedDiagnosticHandler handler(&getContext(), [&](Diagnostic &diagnostic) {
+        bool isRemark = diagnostic.getSeverity() == DiagnosticSeverity::Remark;
+        if (isRemark && !first)
+          first.emplace(diagnostic.getLocation(), diagnostic.str());
+        return success(isRemark);
+      });
+      if (failed(runPipeline(passes, getOperation())))
+        return signalPassFailure();
+    }
+    if (!first)
+      return;
+    emitError(first->first, "--require-native is set, but ") << first->second;
+    signalPassFailure();
+  }
+
+  OpPassManager passes{ModuleOp::getOperationName()};
+};
+} // namespace
+
+void te::buildPhase(OpPassManager &passes, Phase phase, const CompileOptions &options) {
+  if (!options.requireNative || phase == Phase::Training)
+    return addPasses(passes, phase, options);
+  auto strict = std::make_unique<RequireNativePass>();
+  addPasses(strict->passes, phase, options);
+  passes.addPass(std::move(strict));
+}
+
 llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
   RecipeKind recipe = options.recipe.value_or(TrainingOptions().recipe);
   auto unless = [](bool holds, StringRef need) { return holds ? "" : need; };
-  StringRef fp8 = unless(recipe != RecipeKind::Bf16, "needs --recipe delayed or current");
-  StringRef delayed = unless(recipe == RecipeKind::Delayed, "needs --recipe delayed");
-  StringRef current = unless(recipe == RecipeKind::Current, "needs --recipe current");
+  auto needs = [&](ArrayRef<RecipeKind> readers, StringRef need) {
+    return unless(llvm::is_contained(readers, recipe), need);
+  };
+  using enum RecipeKind;
+  StringRef fp8 =
+      needs({Delayed, Current, Block, Mxfp8}, "needs --recipe delayed, current, block or mxfp8");
+  StringRef delayed = needs(Delayed, "needs --recipe delayed");
+  StringRef current = needs({Current, Block}, "needs --recipe current or block");
+  StringRef square = needs({Block, Nvfp4}, "needs --recipe block or nvfp4");
+  StringRef nvfp4 = needs(Nvfp4, "needs --recipe nvfp4");
 
   struct Use {
     StringRef flag;
@@ -65,12 +116,17 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"amax-history", options.amaxHistory.has_value(), delayed},
            Use{"amax-algorithm", options.amaxAlgorithm.has_value(), delayed},
            Use{"amax-epsilon", options.amaxEpsilon.has_value(), current},
-           Use{"power-of-two-scales", options.powerOfTwoScales, current},
+           Use{"power-of-two-scales", options.powerOfTwoScales.has_value(), current},
+           Use{"square-weights", options.squareWeights.has_value(), square},
+           Use{"hadamard", options.hadamard.has_value(), nvfp4},
+           Use{"stochastic-rounding", options.stochasticRounding.has_value(), nvfp4},
+           Use{"stats", options.statistics},
            Use{"keep-bf16", !options.keepBf16.empty()},
            Use{"inference", options.inference},
            Use{"save minimal", options.saveMinimal,
                unless(!options.inference, "cannot go with --inference, which saves nothing")},
            Use{"deterministic", options.deterministic, "", Phase::Plan},
+           Use{"require-native", options.requireNative, "", Phase::Plan},
            Use{"schedule", !options.schedule.empty(), "", Phase::Kernels},
        }) {
     if (use.reader < first)

@@ -38,7 +38,7 @@ Tensor interpreter::packNibbles(const Tensor &matrix) {
   return {DataType::U8, {rows, pitch}, std::move(packed)};
 }
 
-static Tensor unpackNibbles(const Tensor &packed, int64_t columns) {
+Tensor interpreter::unpackNibbles(const Tensor &packed, int64_t columns) {
   int64_t rows = packed.getRows(), pitch = packed.getColumns();
   Bytes codes(rows * columns);
   for (int64_t row : llvm::seq(rows))

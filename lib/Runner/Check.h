@@ -7,6 +7,9 @@
 
 namespace mlir::te::runner {
 
+/// |actual - expected| / |expected|. Infinities and NaNs must be in the same places.
+double getRelativeError(const Tensor &actual, const Tensor &expected);
+
 /// Prints the relative error of each output, and fails if one exceeds its tolerance.
 llvm::Error compareOutputs(const Schedule &schedule, const RunOptions &options,
                            const interpreter::TensorMap &actual,

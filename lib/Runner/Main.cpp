@@ -2,10 +2,10 @@
 #include "Check.h"
 #include "Errors.h"
 #include "ProgramFile.h"
+#include "Tables.h"
 #include "Training.h"
 #include "te/Driver/Compiler.h"
 #include "te/Runner/Safetensors.h"
-#include "llvm/Support/Format.h"
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/Path.h"
 
@@ -20,6 +20,13 @@ namespace {
 struct Execution {
   std::unique_ptr<Backend> backend;
   TensorMap outputs;
+};
+
+struct Run {
+  bool withBackward = true;
+  Schedule schedule;
+  Inputs inputs;
+  Execution execution;
 };
 
 } // namespace
@@ -83,50 +90,93 @@ static llvm::Error check(const Program &program, const Schedule &schedule, const
   return compareOutputs(schedule, options, outputs, reference->outputs);
 }
 
-/// What a run shows when nothing else was asked of it.
-static void summarize(const TensorMap &outputs) {
-  size_t width = 0;
-  for (const auto &[name, tensor] : outputs)
-    width = std::max(width, name.size());
-  for (const auto &[name, tensor] : outputs) {
-    double squares = 0;
-    for (float value : tensor.toFloats())
-      squares += double(value) * value;
-    double rms = std::sqrt(squares / double(std::max<int64_t>(tensor.getElements(), 1)));
-    llvm::outs() << llvm::left_justify(name, width)
-                 << llvm::formatv("  {0,-22} rms {1:e3}\n",
-                                  describe(tensor.getType(), tensor.getShape()), rms);
-  }
+/// The bytes that a quantized tensor has in the memory of the device. The interpreter has no such
+/// memory, so they are made for it.
+static llvm::Expected<Tensor> readRaw(const ProgramTensor &tensor, const Run &run,
+                                      const RunOptions &options) {
+  int64_t bytes = getStoredBytes(tensor, run.inputs.sizes);
+  if (options.device.name == getCpuDevice().name || bytes == 0)
+    return Tensor(DataType::U8, {bytes},
+                  store(tensor, run.inputs.sizes, run.execution.outputs.at(tensor.name)));
+  ProgramTensor raw = tensor;
+  raw.port.type = getTensorType(Dim{bytes}, IntegerType::get(tensor.port.type.getContext(), 8));
+  raw.part = 0;
+  raw.storage = getStorage(raw.port.type).front();
+  return run.execution.backend->read(raw);
 }
 
-static llvm::Error runProgram(const Program &program, const RunOptions &options) {
+static llvm::Error writeOutputs(const Run &run, const RunOptions &options) {
+  TensorMap outputs = run.execution.outputs;
+  for (const ProgramTensor *tensor : run.schedule.outputs)
+    if (options.rawOutputs && isa<QuantizedType>(tensor->port.type))
+      if (llvm::Error error = readRaw(*tensor, run, options).moveInto(outputs.at(tensor->name)))
+        return error;
+  return writeFile(options.outputs, serializeSafetensors(outputs));
+}
+
+static llvm::Expected<Run> runOnce(const Program &program, const RunOptions &options) {
   llvm::Expected<TensorMap> given = readGivenTensors(program, options);
   if (!given)
     return given.takeError();
-  bool withBackward = !lacksOutputGradients(program, options, *given);
-  llvm::Expected<Schedule> schedule = makeSchedule(program, options, withBackward);
-  if (!schedule)
-    return schedule.takeError();
-  llvm::Expected<Inputs> inputs = completeInputs(program, *schedule, options, std::move(*given));
-  if (!inputs)
-    return inputs.takeError();
+  Run run;
+  run.withBackward = !lacksOutputGradients(program, options, *given);
+  if (llvm::Error error =
+          makeSchedule(program, options, *given, run.withBackward).moveInto(run.schedule))
+    return error;
+  if (llvm::Error error =
+          completeInputs(program, run.schedule, options, std::move(*given)).moveInto(run.inputs))
+    return error;
+  if (llvm::Error error = execute(options.device, program, run.schedule, run.inputs, options)
+                              .moveInto(run.execution))
+    return error;
+  return run;
+}
 
-  llvm::Expected<Execution> execution =
-      execute(options.device, program, *schedule, *inputs, options);
-  if (!execution)
-    return execution.takeError();
+static llvm::Error runProgram(const Program &program, const RunOptions &options) {
+  llvm::Expected<Run> run = runOnce(program, options);
+  if (!run)
+    return run.takeError();
+  const TensorMap &outputs = run->execution.outputs;
   if (!options.outputs.empty())
-    if (llvm::Error error = writeFile(options.outputs, serializeSafetensors(execution->outputs)))
+    if (llvm::Error error = writeOutputs(*run, options))
       return error;
-  if (!withBackward)
+  if (!run->withBackward)
     note("--inputs has no output gradient, so backward was not run");
+  if (options.outputs.empty() && !options.check && !options.learningRate && !options.benchmark)
+    printSummary(run->schedule, outputs);
+  printStatistics(run->schedule, outputs);
   if (options.check)
-    if (llvm::Error error = check(program, *schedule, *inputs, options, execution->outputs))
+    if (llvm::Error error = check(program, run->schedule, run->inputs, options, outputs))
       return error;
   if (options.benchmark)
-    return benchmark(*execution->backend, *schedule, options.record);
-  if (options.outputs.empty() && !options.check && !options.learningRate)
-    summarize(execution->outputs);
+    return benchmark(*run->execution.backend, run->schedule, options.record);
+  return llvm::Error::success();
+}
+
+/// Every run has the same inputs, since a random one depends only on its name and the seed.
+static llvm::Error compareRecipes(MLIRContext &context, RunOptions options) {
+  if (options.compile.recipe || options.compile.statistics)
+    return fail("--compare-recipes cannot be combined with --{0}",
+                options.compile.recipe ? "recipe" : "stats");
+  if (options.file == "-")
+    return fail("--compare-recipes reads FILE once for each recipe, so it cannot be '-'");
+  SmallVector<std::pair<RecipeKind, TensorMap>> runs;
+  for (unsigned kind = 0; kind <= getMaxEnumValForRecipeKind(); ++kind) {
+    options.compile.recipe = RecipeKind(kind);
+    llvm::Expected<ProgramFile> file = openProgram(context, options);
+    if (!file)
+      return file.takeError();
+    llvm::Expected<Run> run = runOnce(file->program, options);
+    if (!run)
+      return run.takeError();
+    TensorMap &results = runs.emplace_back(RecipeKind(kind), TensorMap()).second;
+    for (const ProgramTensor *tensor : run->schedule.outputs)
+      if (tensor->port.role == Role::Output || tensor->port.role == Role::Gradient)
+        results.insert(run->execution.outputs.extract(tensor->name));
+  }
+  if (options.steps == 1)
+    note("in its first step delayed scaling has the scale 1; --steps 2 lets it settle");
+  printComparison(runs);
   return llvm::Error::success();
 }
 
@@ -135,6 +185,8 @@ static llvm::Error runCommandLine(int argc, char **argv, ArrayRef<Device> device
   if (!options)
     return options.takeError();
   std::unique_ptr<MLIRContext> context = createContext();
+  if (options->compareRecipes)
+    return compareRecipes(*context, *options);
   llvm::Expected<ProgramFile> file = openProgram(*context, *options);
   if (!file)
     return file.takeError();

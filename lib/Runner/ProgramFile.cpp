@@ -14,6 +14,8 @@ static bool isArtifact(llvm::MemoryBufferRef file) {
 }
 
 static llvm::Error refuseIdleFlags(const RunOptions &options, bool artifact) {
+  if (artifact && options.compareRecipes)
+    return fail("--compare-recipes needs MLIR or a config.json; an artifact has its recipe");
   if (artifact && options.asIs)
     return fail("--as-is has no effect on an artifact, which is compiled already");
   for (const auto &[group, flag] : options.compileFlags) {

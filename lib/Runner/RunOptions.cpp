@@ -34,7 +34,7 @@ struct Flags {
                               cl::desc("Live sizes (default: from --inputs, or the bounds)"),
                               cl::cat(run)};
   cl::opt<uint64_t> seed{"seed", cl::value_desc("N"),
-                         cl::desc("Seed of random inputs and of dropout (default 0)"),
+                         cl::desc("Seed of random inputs, dropout and rounding (default 0)"),
                          cl::cat(run)};
 
   cl::opt<int64_t> steps{"steps", cl::value_desc("N"), cl::init(1),
@@ -50,12 +50,18 @@ struct Flags {
   cl::opt<std::string> outputs{"outputs", cl::value_desc("file"),
                                cl::desc("Safetensors file for results, gradients and state"),
                                cl::cat(run)};
+  cl::opt<bool> rawOutputs{"raw-outputs",
+                           cl::desc("Write quantized --outputs as the bytes of device memory"),
+                           cl::cat(run)};
   cl::opt<bool> check{"check", cl::desc("Compare every result with the interpreter's"),
                       cl::cat(run)};
   cl::opt<double> tolerance{"tolerance", cl::value_desc("error"),
                             cl::desc("Largest relative error that --check accepts"), cl::cat(run)};
   cl::opt<bool> benchmark{"benchmark", cl::desc("Time each entry point and the whole step"),
                           cl::cat(run)};
+  cl::opt<bool> compareRecipes{
+      "compare-recipes", cl::desc("Print each result's error against bf16 under every recipe"),
+      cl::cat(run)};
 };
 
 } // namespace
@@ -72,6 +78,12 @@ static llvm::Error checkValues(const Flags &flags) {
     if (llvm::Error error = checkOutputFile(flags.outputs, sources))
       return error;
   }
+  if (flags.rawOutputs && flags.outputs.empty())
+    return fail("--raw-outputs has no effect without --outputs");
+  for (const cl::Option *other : std::initializer_list<const cl::Option *>{
+           &flags.asIs, &flags.learningRate, &flags.outputs, &flags.check, &flags.benchmark})
+    if (flags.compareRecipes && other->getNumOccurrences())
+      return fail("--compare-recipes cannot be combined with --{0}", other->ArgStr);
   if (flags.tolerance.getNumOccurrences() && !flags.check)
     return fail("--tolerance has no effect without --check");
   if (!std::isfinite(flags.tolerance.getValue()) || flags.tolerance < 0)
@@ -127,8 +139,10 @@ llvm::Expected<RunOptions> runner::parseCommandLine(int argc, char **argv,
                      .entries = flags.entries,
                      .record = !flags.noRecord,
                      .outputs = flags.outputs,
+                     .rawOutputs = flags.rawOutputs,
                      .check = flags.check,
-                     .benchmark = flags.benchmark};
+                     .benchmark = flags.benchmark,
+                     .compareRecipes = flags.compareRecipes};
   if (flags.learningRate.getNumOccurrences())
     options.learningRate = flags.learningRate;
   if (flags.tolerance.getNumOccurrences())

@@ -29,9 +29,12 @@ struct RunOptions {
   std::optional<float> learningRate;
 
   std::string outputs;
+  /// Quantized outputs are written as they lie in device memory.
+  bool rawOutputs;
   bool check;
   std::optional<double> tolerance;
   bool benchmark;
+  bool compareRecipes;
 };
 
 /// Exits after --help, and for flags that cannot be parsed.

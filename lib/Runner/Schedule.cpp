@@ -28,18 +28,30 @@ static llvm::Error chooseEntries(ModuleOp module, const RunOptions &options, boo
       if (auto entry = module.lookupSymbol<func::FuncOp>(name))
         if (withBackward || name != kBackwardEntry)
           schedule.step.push_back(entry);
-
-  auto preparation = module.lookupSymbol<func::FuncOp>(kQuantizeWeightsEntry);
-  if (preparation && !schedule.calls(kQuantizeWeightsEntry))
-    schedule.setup.push_back(preparation);
   return llvm::Error::success();
 }
 
+static bool hasPreparedWeights(const Program &program, func::FuncOp preparation,
+                               const interpreter::TensorMap &given) {
+  for (unsigned index : llvm::seq(preparation.getNumArguments()))
+    if (Port port = getArgumentPort(preparation, index);
+        port.role == Role::Parameter && given.contains(getPartName(port, 0)))
+      return false;
+  return llvm::any_of(program.tensors, [&](const ProgramTensor &tensor) {
+    return tensor.port.role == Role::PreparedWeight && given.contains(tensor.name);
+  });
+}
+
 llvm::Expected<Schedule> runner::makeSchedule(const Program &program, const RunOptions &options,
+                                              const interpreter::TensorMap &given,
                                               bool withBackward) {
   Schedule schedule;
   if (llvm::Error error = chooseEntries(program.module, options, withBackward, schedule))
     return error;
+  auto preparation = ModuleOp(program.module).lookupSymbol<func::FuncOp>(kQuantizeWeightsEntry);
+  if (preparation && !schedule.calls(kQuantizeWeightsEntry) &&
+      !hasPreparedWeights(program, preparation, given))
+    schedule.setup.push_back(preparation);
 
   DenseSet<StringAttr> needed;
   DenseSet<StringAttr> written;

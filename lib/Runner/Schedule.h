@@ -20,9 +20,10 @@ struct Schedule {
   bool calls(StringRef entry) const;
 };
 
-/// Without `withBackward`, the default step leaves out the backward pass.
+/// Without `withBackward`, the default step leaves out the backward pass. Weights are
+/// prepared first, unless `given` has prepared ones in the place of their parameters.
 llvm::Expected<Schedule> makeSchedule(const Program &program, const RunOptions &options,
-                                      bool withBackward);
+                                      const interpreter::TensorMap &given, bool withBackward);
 
 llvm::Error runEntries(Backend &backend, ArrayRef<func::FuncOp> entries, bool record);
 

@@ -1,5 +1,6 @@
 #include "lib/Transforms/DelayedState.h"
 #include "lib/Transforms/JoinedStep.h"
+#include "lib/Transforms/Ports.h"
 #include "lib/Transforms/RoundingPoints.h"
 #include "te/Transforms/Passes.h"
 
@@ -10,6 +11,15 @@ namespace mlir::te {
 
 using namespace mlir;
 using namespace mlir::te;
+
+constexpr StringLiteral kRoundingSeed = "rounding_seed";
+/// Far from the streams of dropout, in case a caller gives both the same seed.
+constexpr uint64_t kFirstRoundingStream = 1 << 16;
+
+static bool roundsStochastically(const Layer &layer, LayerTensor tensor) {
+  return layer.isNvfp4() && layer.recipe.getStochasticRounding() &&
+         tensor == LayerTensor::GradOutput;
+}
 
 static RankedTensorType withElementType(Value value, Type element) {
   return getTensorType(getShape(value.getType()), element);
@@ -43,6 +53,9 @@ private:
   const Layer &getLayer(GemmOp gemm) const { return layers.find(gemm.getLayerAttr())->second; }
   void placeRoundings(ArrayRef<GemmOp> gemms);
   Cast createCast(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor);
+  Value getSeed(ImplicitLocOpBuilder &builder);
+  Value quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
+                       QuantizedType type);
   Value quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
                  Direction direction);
   void replace(GemmOp gemm);
@@ -52,6 +65,10 @@ private:
   DenseMap<OpOperand *, Unrounded> unrounded;
   /// So that a tensor is scaled and recorded once, however many GEMMs of its layer read it.
   DenseMap<std::tuple<Value, StringAttr, LayerTensor>, Cast> casts;
+  /// By input, and whether it is transformed first.
+  DenseMap<std::pair<Value, unsigned>, Value> amaxes;
+  DenseMap<Block *, Value> seeds;
+  uint64_t nextStream = kFirstRoundingStream;
 };
 } // namespace
 
@@ -65,9 +82,9 @@ void GemmQuantizer::placeRoundings(ArrayRef<GemmOp> gemms) {
   for (GemmOp gemm : gemms) {
     for (OpOperand *operand : {&gemm.getLhsMutable(), &gemm.getRhsMutable()}) {
       Unrounded readers =
-          getUnroundedReaders(operand->get(), getLayer(gemm).recipe.getKind(), isQuantizedGemm);
+          getUnroundedReaders(operand->get(), getLayer(gemm).recipe, isQuantizedGemm);
       unrounded[operand] = readers;
-      if (readers.amax || readers.codes)
+      if (readers.amax || readers.codes || readers.biasGradient)
         widened[operand->get()] |= readers.biasGradient;
     }
   }
@@ -75,34 +92,65 @@ void GemmQuantizer::placeRoundings(ArrayRef<GemmOp> gemms) {
     widen(value, forBiasGradient);
 }
 
+static Value read(OpOperand &operand, bool isUnrounded) {
+  return isUnrounded ? operand.get().getDefiningOp<ConvertOp>().getInput() : operand.get();
+}
+
 GemmQuantizer::Cast GemmQuantizer::createCast(ImplicitLocOpBuilder &builder, OpOperand &operand,
                                               LayerTensor tensor) {
   auto gemm = cast<GemmOp>(operand.getOwner());
   const Layer &layer = getLayer(gemm);
-  auto read = [&](bool isUnrounded) -> Value {
-    return isUnrounded ? operand.get().getDefiningOp<ConvertOp>().getInput() : operand.get();
-  };
   Unrounded readers = unrounded.at(&operand);
   Type scalar = getTensorType({}, builder.getF32Type());
-  Value amax = AmaxOp::create(builder, scalar, read(readers.amax));
+  Value amax = AmaxOp::create(builder, scalar, read(operand, readers.amax));
+  Value input = read(operand, readers.codes);
   if (layer.isDelayed())
-    return {read(readers.codes), state.recordAndRead(builder, gemm.getLayerAttr(), tensor, amax)};
+    return {input, state.recordAndRead(builder, gemm.getLayerAttr(), tensor, amax)};
+  return {input, ComputeScaleOp::create(builder, scalar, amax, layer.getFormat(tensor),
+                                        layer.getEpsilon(), layer.recipe.getPowerOfTwoOrDefault())};
+}
 
-  FloatAttr epsilon = layer.recipe.getEpsilon();
-  return {read(readers.codes),
-          ComputeScaleOp::create(builder, scalar, amax, layer.getFormat(tensor),
-                                 APFloat(epsilon ? float(epsilon.getValueAsDouble()) : 0.0f),
-                                 layer.recipe.getPowerOfTwoOrDefault())};
+Value GemmQuantizer::getSeed(ImplicitLocOpBuilder &builder) {
+  Value &seed = seeds[builder.getBlock()];
+  if (!seed)
+    seed = addArgument(cast<func::FuncOp>(builder.getBlock()->getParentOp()),
+                       getTensorType(Dim{2}, builder.getI64Type()), kRoundingSeed, Role::Input);
+  return seed;
+}
+
+Value GemmQuantizer::quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &operand,
+                                    LayerTensor tensor, QuantizedType type) {
+  auto gemm = cast<GemmOp>(operand.getOwner());
+  const Layer &layer = getLayer(gemm);
+  // The transform cancels only in a product that sums over the rows of both operands.
+  bool hadamard = layer.isNvfp4() && layer.recipe.getHadamard() &&
+                  gemm.getRole() == GemmRole::Wgrad &&
+                  gemm.getLhsDirection() == Direction::Columnwise &&
+                  gemm.getRhsDirection() == Direction::Columnwise;
+  Value amax;
+  if (type.isFp4()) {
+    Value source = read(operand, unrounded.at(&operand).amax);
+    Value &known = amaxes[{source, hadamard}];
+    if (!known)
+      known = AmaxOp::create(builder, getTensorType({}, builder.getF32Type()), source, hadamard);
+    amax = known;
+  }
+  Value seed = roundsStochastically(layer, tensor) ? getSeed(builder) : Value();
+  return BlockQuantizeOp::create(builder, type, /*counts=*/Type(), operand.get(), amax, seed,
+                                 seed ? nextStream++ : 0, layer.getEpsilon(),
+                                 layer.recipe.getPowerOfTwoOrDefault(), hadamard)
+      .getCopy();
 }
 
 Value GemmQuantizer::quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
                               Direction direction) {
   auto gemm = cast<GemmOp>(operand.getOwner());
+  QuantizedType type = getLayer(gemm).getCopyType(tensor, operand.get().getType(), direction);
+  if (!type.isPerTensor())
+    return quantizeBlocks(builder, operand, tensor, type);
   Cast &known = casts[{operand.get(), gemm.getLayerAttr(), tensor}];
   if (!known.scale)
     known = createCast(builder, operand, tensor);
-  Type type =
-      QuantizedType::get(withElementType(known.input, getLayer(gemm).getFormat(tensor)), direction);
   return QuantizeOp::create(builder, type, known.input, known.scale).getResult(0);
 }
 
@@ -115,10 +163,10 @@ void GemmQuantizer::replace(GemmOp gemm) {
   Value bias = gemm.getBias();
   if (bias && getElementType(bias.getType()).isF32())
     bias = ConvertOp::create(builder, withElementType(bias, builder.getBF16Type()), bias);
-  gemm.replaceAllUsesWith(
-      ScaledGemmOp::create(builder, gemm.getType(), gemm.getRole(), lhs, rhs, bias, gemm.getLayer(),
-                           /*fast_accumulation=*/gemm.getRole() == GemmRole::Fprop)
-          .getResult());
+  gemm.replaceAllUsesWith(ScaledGemmOp::create(builder, gemm.getType(), gemm.getRole(), lhs, rhs,
+                                               bias, gemm.getLayer(),
+                                               getLayer(gemm).hasFastAccumulation(gemm.getRole()))
+                              .getResult());
   gemm.erase();
 }
 
@@ -134,6 +182,22 @@ void GemmQuantizer::run(SmallVector<GemmOp> gemms) {
   placeRoundings(gemms);
   for (GemmOp gemm : gemms)
     replace(gemm);
+}
+
+static LogicalResult verifyApplicable(ModuleOp module, const Layers &layers) {
+  bool needsSeed = llvm::any_of(llvm::make_second_range(layers), [](const Layer &layer) {
+    return roundsStochastically(layer, LayerTensor::GradOutput);
+  });
+  for (auto entry : module.getOps<func::FuncOp>()) {
+    if (needsSeed && hasPort(entry, kRoundingSeed))
+      return entry.emitError() << "stochastic rounding adds a port named \"" << kRoundingSeed
+                               << "\", but the program has one; rename it";
+    for (auto gemm : entry.getOps<GemmOp>())
+      if (gemm.getAlpha() && layers.lookup(gemm.getLayerAttr()).isQuantized())
+        return gemm.emitOpError() << "has an alpha, so it cannot be quantized; keep "
+                                  << gemm.getLayerAttr() << " in BF16";
+  }
+  return success();
 }
 
 namespace {
@@ -158,7 +222,8 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
         [&] { return emitError(builder.getUnknownLoc()); }, &getContext(), recipe.getValue(),
         setting(format, RecipeAttr::getDefaultFormat(recipe)), margin.getValue(),
         history.getValue(), algorithm.getValue(), leastAmax,
-        setting(powerOfTwo, RecipeAttr::getDefaultPowerOfTwo(recipe)), true, true, true);
+        setting(powerOfTwo, RecipeAttr::getDefaultPowerOfTwo(recipe)), squareWeights.getValue(),
+        hadamard.getValue(), stochasticRounding.getValue());
   }
 
   LogicalResult apply(ModuleOp module) {
@@ -166,7 +231,7 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
     if (!defaultRecipe || failed(verifyProgram(module)))
       return failure();
     FailureOr<Layers> layers = collectLayers(module, defaultRecipe, *keepBf16);
-    if (failed(layers))
+    if (failed(layers) || failed(verifyApplicable(module, *layers)))
       return failure();
     FailureOr<DelayedState> state = DelayedState::create(module, *layers);
     if (failed(state))

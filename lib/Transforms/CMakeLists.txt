@@ -4,6 +4,6 @@ te_tablegen(TeTransformsGen ${PROJECT_SOURCE_DIR}/include/te/Transforms/Passes.t
 te_library(TeTransforms
   SOURCES ApplyRecipe.cpp Autodiff.cpp DelayedState.cpp FuseCasts.cpp GradientRules.cpp
           Gradients.cpp Inference.cpp JoinedStep.cpp Layers.cpp LowerDense.cpp Pipeline.cpp
-          Ports.cpp Recompute.cpp RoundingPoints.cpp
+          Ports.cpp Recompute.cpp RoundingPoints.cpp Statistics.cpp
   LINK TeDialect MLIRPass MLIRTransforms
   DEPENDS TeTransformsGen)

@@ -14,15 +14,10 @@ static LogicalResult verifyNamesAreFree(ModuleOp module) {
     if (entry.getName() == kUpdateScalesEntry)
       return entry.emitError() << "delayed scaling adds @update_scales, but the program has one; "
                                   "remove it, or use another recipe";
-    SmallVector<Port> ports;
-    for (unsigned index : llvm::seq(entry.getNumArguments()))
-      ports.push_back(getArgumentPort(entry, index));
-    for (unsigned index : llvm::seq(entry.getNumResults()))
-      ports.push_back(getResultPort(entry, index));
-    for (const Port &port : ports)
-      if (llvm::is_contained({kScales, kHistory, kRecord}, port.name.getValue()))
-        return entry.emitError() << "delayed scaling adds a port named " << port.name
-                                 << ", but the program has one; rename it";
+    for (StringRef name : {kScales, kHistory, kRecord})
+      if (hasPort(entry, name))
+        return entry.emitError() << "delayed scaling adds a port named \"" << name
+                                 << "\", but the program has one; rename it";
   }
   return success();
 }
@@ -40,10 +35,9 @@ FailureOr<DelayedState> DelayedState::create(ModuleOp module, const Layers &laye
              << "layer " << name << " has " << layer.recipe << " and an earlier one has "
              << state.recipe << ", but delayed layers must agree on history and algorithm";
     state.firstSlots[name] = std::ssize(state.limits);
-    for (auto [tensor, suffix] :
-         {std::pair(LayerTensor::Input, ".input"), std::pair(LayerTensor::Weight, ".weight"),
-          std::pair(LayerTensor::GradOutput, ".grad_output")}) {
-      state.slotNames.push_back(StringAttr::get(module.getContext(), name.getValue() + suffix));
+    for (LayerTensor tensor : {LayerTensor::Input, LayerTensor::Weight, LayerTensor::GradOutput}) {
+      state.slotNames.push_back(
+          StringAttr::get(module.getContext(), name.getValue() + getSuffix(tensor)));
       state.limits.push_back(
           std::ldexp(getLargestValue(layer.getFormat(tensor)), -int(layer.recipe.getMargin())));
     }

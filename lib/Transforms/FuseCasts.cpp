@@ -32,19 +32,99 @@ static void merge(ArrayRef<QuantizeOp> casts) {
   }
 }
 
+static void mergePerTensorCasts(JoinedStep &step) {
+  llvm::MapVector<std::tuple<Value, Value, Type>, SmallVector<QuantizeOp>> groups;
+  for (QuantizeOp op : step.getOps<QuantizeOp>())
+    if (!op.getCounts())
+      groups[{op.getInput(), op.getScale(), getElementType(op.getResult(0).getType())}].push_back(
+          op);
+  for (ArrayRef<QuantizeOp> casts : llvm::make_second_range(groups))
+    if (casts.size() > 1)
+      merge(casts);
+}
+
+/// Whether `user` could read `value`, in a JoinedStep.
+static bool isAvailable(Value value, Operation *user) {
+  if (value.getParentBlock() != user->getBlock())
+    return cast<func::FuncOp>(user->getParentOp()).getName() == kBackwardEntry;
+  return !value.getDefiningOp() || value.getDefiningOp()->isBeforeInBlock(user);
+}
+
+/// Moves `op` next to `first`, an earlier cast of its input, if its other operands allow that.
+static bool moveNextTo(BlockQuantizeOp op, BlockQuantizeOp first) {
+  if (op.getSeed() && !isAvailable(op.getSeed(), first))
+    return false;
+  // Counts that @backward returns stay there.
+  if (op.getCounts() && op->getBlock() != first->getBlock())
+    return false;
+  if (op.getAmax() && !isAvailable(op.getAmax(), first)) {
+    auto amax = op.getAmax().getDefiningOp<AmaxOp>();
+    if (!amax || !isAvailable(amax.getInput(), first))
+      return false;
+    amax->moveBefore(first);
+  }
+  op->moveAfter(first);
+  return true;
+}
+
+static void gatherBlockCasts(JoinedStep &step) {
+  DenseMap<Value, SmallVector<BlockQuantizeOp>> gathered;
+  for (BlockQuantizeOp op : step.getOps<BlockQuantizeOp>()) {
+    SmallVector<BlockQuantizeOp> &earlier = gathered[op.getInput()];
+    auto *twin = llvm::find_if(earlier, [&](BlockQuantizeOp other) {
+      return OperationEquivalence::isEquivalentTo(op, other, OperationEquivalence::exactValueMatch,
+                                                  nullptr, OperationEquivalence::IgnoreLocations);
+    });
+    if (twin != earlier.end()) {
+      op->replaceAllUsesWith(*twin);
+      op.erase();
+    } else if (earlier.empty() || moveNextTo(op, earlier.front())) {
+      earlier.push_back(op);
+    }
+  }
+}
+
+static void foldSwizzle(SwizzleOp swizzle) {
+  Value copy = swizzle.getInput();
+  if (!copy.hasOneUse() || !isa_and_present<BlockQuantizeOp, RequantizeOp>(copy.getDefiningOp()))
+    return;
+  copy.setType(swizzle.getType());
+  swizzle.replaceAllUsesWith(copy);
+  swizzle.erase();
+}
+
+static void formRequantize(BlockQuantizeOp encode) {
+  auto decode = encode.getInput().getDefiningOp<DequantizeOp>();
+  if (!decode || decode.getBlocksOnly() || decode->getBlock() != encode->getBlock() ||
+      encode.getCopy().getType().isFp4() || encode.getCounts())
+    return;
+  Type dequantized = decode->hasOneUse() ? Type() : decode.getType();
+  OpBuilder builder(decode);
+  auto joined =
+      RequantizeOp::create(builder, encode.getLoc(), encode.getCopy().getType(), dequantized,
+                           decode.getInput(), cast<FloatType>(decode.getType().getElementType()),
+                           encode.getEpsilon(), encode.getPowerOfTwo());
+  encode.getCopy().replaceAllUsesWith(joined.getCopy());
+  encode.erase();
+  if (dequantized)
+    decode.getResult().replaceAllUsesWith(joined.getDequantized());
+  decode.erase();
+}
+
 namespace {
 struct FuseCasts : te::impl::FuseCastsPassBase<FuseCasts> {
+  using Base::Base;
+
   void runOnOperation() override {
     if (failed(verifyProgram(getOperation())))
       return signalPassFailure();
     JoinedStep step(getOperation());
-    llvm::MapVector<std::tuple<Value, Value, Type>, SmallVector<QuantizeOp>> groups;
-    for (QuantizeOp op : step.getOps<QuantizeOp>())
-      groups[{op.getInput(), op.getScale(), getElementType(op.getResult(0).getType())}].push_back(
-          op);
-    for (ArrayRef<QuantizeOp> casts : llvm::make_second_range(groups))
-      if (casts.size() > 1)
-        merge(casts);
+    mergePerTensorCasts(step);
+    gatherBlockCasts(step);
+    if (!requantize)
+      return;
+    llvm::for_each(step.getOps<SwizzleOp>(), foldSwizzle);
+    llvm::for_each(step.getOps<BlockQuantizeOp>(), formRequantize);
   }
 };
 } // namespace

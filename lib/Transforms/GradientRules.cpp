@@ -156,6 +156,8 @@ LogicalResult te::checkDifferentiable(Operation *op) {
   if (auto gemm = dyn_cast<GemmOp>(op);
       gemm && (gemm.getRole() != GemmRole::Fprop || gemm.getLhsDirection() != Direction::Rowwise))
     return op->emitOpError() << "has a gradient only with the role fprop and a rowwise lhs";
+  if (auto gemm = dyn_cast<GemmOp>(op); gemm && gemm.getAlpha())
+    return op->emitOpError() << "has no gradient with an alpha; compile with --inference";
   if (auto attention = dyn_cast<AttentionOp>(op);
       attention && !attention.getLogSumExp().use_empty())
     return op->emitOpError() << "has no gradient through log_sum_exp; leave that result unused, "

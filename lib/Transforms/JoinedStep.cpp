@@ -87,9 +87,10 @@ RepeatedOps::RepeatedOps(func::FuncOp forward, func::FuncOp backward, Saving sav
       repeated.insert(&op);
       continue;
     }
-    bool isCheap = saving == Saving::Minimal
-                       ? movesData(&op) || isa<QuantizeOp, NormOp, ActivationOp>(op)
-                       : isView(&op);
+    bool isCheap =
+        saving == Saving::Minimal
+            ? movesData(&op) || isa<QuantizeOp, BlockQuantizeOp, NormOp, ActivationOp>(op)
+            : isView(&op);
     if (isCheap && llvm::all_of(op.getOperands(), isAtHand))
       repeated.insert(&op);
   }

@@ -3,6 +3,11 @@
 using namespace mlir;
 using namespace mlir::te;
 
+StringRef te::getSuffix(LayerTensor tensor) {
+  constexpr StringLiteral kSuffixes[] = {".input", ".weight", ".grad_output"};
+  return kSuffixes[size_t(tensor)];
+}
+
 std::pair<LayerTensor, LayerTensor> Layer::getOperands(GemmRole role) const {
   if (role == GemmRole::Fprop)
     return {LayerTensor::Input, LayerTensor::Weight};
@@ -14,9 +19,41 @@ std::pair<LayerTensor, LayerTensor> Layer::getOperands(GemmRole role) const {
 }
 
 FloatType Layer::getFormat(LayerTensor tensor) const {
+  if (isNvfp4())
+    return Float4E2M1FNType::get(recipe.getContext());
   if (tensor == LayerTensor::GradOutput && recipe.getFormatOrDefault() == Fp8Format::Hybrid)
     return Float8E5M2Type::get(recipe.getContext());
   return Float8E4M3FNType::get(recipe.getContext());
+}
+
+QuantizedType Layer::getCopyType(LayerTensor tensor, Type source, Direction direction) const {
+  RankedTensorType codes = getTensorType(getShape(source), getFormat(tensor));
+  auto withBlocks = [&](int64_t length, bool square, Type scaleType) {
+    std::array<int64_t, 2> block = {square ? length : 1, length};
+    if (direction == Direction::Columnwise)
+      std::swap(block[0], block[1]);
+    return QuantizedType::get(codes, direction, block, scaleType);
+  };
+  MLIRContext *context = recipe.getContext();
+  bool square = tensor == LayerTensor::Weight && recipe.getSquareWeights();
+  switch (recipe.getKind()) {
+  case RecipeKind::Block:
+    return withBlocks(128, square, Float32Type::get(context));
+  case RecipeKind::Mxfp8:
+    return withBlocks(32, /*square=*/false, Float8E8M0FNUType::get(context));
+  case RecipeKind::Nvfp4:
+    return withBlocks(16, square, Float8E4M3FNType::get(context));
+  default:
+    return QuantizedType::get(codes, direction);
+  }
+}
+
+APFloat Layer::getEpsilon() const {
+  return APFloat(recipe.getEpsilon() ? float(recipe.getEpsilon().getValueAsDouble()) : 0.0f);
+}
+
+bool Layer::hasFastAccumulation(GemmRole role) const {
+  return role == GemmRole::Fprop && recipe.getKind() != RecipeKind::Block && !isNvfp4();
 }
 
 static LogicalResult verifyKnown(ModuleOp module, const Layers &layers, StringRef name) {

@@ -12,6 +12,9 @@ namespace mlir::te {
 /// The tensors that a layer quantizes, in the order of their slots.
 enum class LayerTensor { Input, Weight, GradOutput };
 
+/// What follows the layer's name in the names of slots and statistics.
+StringRef getSuffix(LayerTensor tensor);
+
 /// What the GEMMs with one `layer` name have in common.
 struct Layer {
   RecipeAttr recipe;
@@ -20,10 +23,15 @@ struct Layer {
 
   bool isQuantized() const { return recipe.getKind() != RecipeKind::Bf16; }
   bool isDelayed() const { return recipe.getKind() == RecipeKind::Delayed; }
+  bool isNvfp4() const { return recipe.getKind() == RecipeKind::Nvfp4; }
 
   /// What the left and right operands of a GEMM of this layer are.
   std::pair<LayerTensor, LayerTensor> getOperands(GemmRole role) const;
   FloatType getFormat(LayerTensor tensor) const;
+  /// The type of a copy of `tensor`, which has the shape of `source`.
+  QuantizedType getCopyType(LayerTensor tensor, Type source, Direction direction) const;
+  APFloat getEpsilon() const;
+  bool hasFastAccumulation(GemmRole role) const;
 };
 
 using Layers = llvm::MapVector<StringAttr, Layer>;

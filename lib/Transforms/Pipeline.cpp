@@ -57,18 +57,24 @@ void te::buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options
   };
   addAndSimplify(createLowerDensePass());
   addAndSimplify(options.inference ? createPrepareInferencePass() : createAutodiffPass());
-  addAndSimplify(createApplyRecipePass({.recipe = options.recipe,
-                                        .format = options.format,
-                                        .margin = options.margin,
-                                        .history = options.history,
-                                        .algorithm = options.algorithm,
-                                        .epsilon = options.epsilon,
-                                        .powerOfTwo = options.powerOfTwo,
-                                        .keepBf16 = options.keepBf16}));
+  addAndSimplify(createApplyRecipePass(
+      {.recipe = options.recipe,
+       .format = options.format.value_or(RecipeAttr::getDefaultFormat(options.recipe)),
+       .margin = options.margin,
+       .history = options.history,
+       .algorithm = options.algorithm,
+       .epsilon = options.epsilon,
+       .powerOfTwo = options.powerOfTwo.value_or(RecipeAttr::getDefaultPowerOfTwo(options.recipe)),
+       .squareWeights = options.squareWeights,
+       .hadamard = options.hadamard,
+       .stochasticRounding = options.stochasticRounding,
+       .keepBf16 = options.keepBf16}));
   addAndSimplify(createFuseCastsPass());
   if (options.saveMinimal)
     addAndSimplify(createRecomputePass());
   if (options.inference)
     addAndSimplify(createHoistWeightsPass());
+  if (options.statistics)
+    pm.addPass(createAddStatisticsPass());
   pm.addPass(createCheckLoweredPass());
 }

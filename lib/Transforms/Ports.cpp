@@ -28,6 +28,13 @@ Port te::getPort(BlockArgument argument) {
                          argument.getArgNumber());
 }
 
+bool te::hasPort(func::FuncOp entry, StringRef name) {
+  return llvm::any_of(llvm::seq(entry.getNumArguments()),
+                      [&](unsigned index) { return getArgumentPort(entry, index).name == name; }) ||
+         llvm::any_of(llvm::seq(entry.getNumResults()),
+                      [&](unsigned index) { return getResultPort(entry, index).name == name; });
+}
+
 BlockArgument te::addArgument(func::FuncOp entry, Type type, DictionaryAttr attrs) {
   expectSuccess(entry.insertArgument(entry.getNumArguments(), type, attrs, entry.getLoc()));
   return entry.getArguments().back();

@@ -15,6 +15,8 @@ void pinPortNames(func::FuncOp entry);
 
 Port getPort(BlockArgument argument);
 
+bool hasPort(func::FuncOp entry, StringRef name);
+
 BlockArgument addArgument(func::FuncOp entry, Type type, DictionaryAttr attrs);
 BlockArgument addArgument(func::FuncOp entry, Type type, const Twine &name, Role role);
 void addResult(func::FuncOp entry, Value value, const Twine &name, Role role);

@@ -11,12 +11,16 @@ static bool isInsideMlp(ActivationGradOp op) {
          second.getRole() == GemmRole::Dgrad;
 }
 
-Unrounded te::getUnroundedReaders(Value value, RecipeKind recipe,
+Unrounded te::getUnroundedReaders(Value value, RecipeAttr recipe,
                                   function_ref<bool(Operation *)> isQuantizedGemm) {
   Operation *producer = value.getDefiningOp();
   if (!producer || getElementType(value.getType()).isF32())
     return {};
-  bool isDelayed = recipe == RecipeKind::Delayed;
+  RecipeKind kind = recipe.getKind();
+  bool isDelayed = kind == RecipeKind::Delayed;
+  // Only an amax of the whole tensor, untransformed, can be taken as the activation goes.
+  bool fusesAmax = isDelayed || kind == RecipeKind::Current ||
+                   (kind == RecipeKind::Nvfp4 && !recipe.getHadamard());
   // A producer can encode as it goes only if the scale is known beforehand.
   auto fusedIf = [&](bool holds) {
     return Unrounded{.amax = isDelayed && holds, .codes = isDelayed && holds};
@@ -27,12 +31,15 @@ Unrounded te::getUnroundedReaders(Value value, RecipeKind recipe,
   if (auto gemm = dyn_cast<GemmOp>(producer))
     return fusedIf(gemm.getQuantizedOutput() && isQuantizedGemm(gemm));
   if (isa<ActivationOp>(producer))
-    return {.amax = true, .codes = isDelayed};
+    return {.amax = fusesAmax, .codes = isDelayed};
   if (auto grad = dyn_cast<ActivationGradOp>(producer)) {
-    bool isPlainAndDelayed = isDelayed && !isGated(grad.getKind());
-    if (isInsideMlp(grad) && !isPlainAndDelayed)
+    bool isPlain = !isGated(grad.getKind());
+    if (kind == RecipeKind::Mxfp8)
+      return {.biasGradient =
+                  isPlain && llvm::any_of(value.getUsers(), llvm::IsaPred<ColumnSumOp>)};
+    if (isInsideMlp(grad) && !(isPlain && isDelayed))
       return {};
-    return {.amax = true, .codes = isDelayed, .biasGradient = isPlainAndDelayed};
+    return {.amax = fusesAmax, .codes = isDelayed, .biasGradient = isPlain && isDelayed};
   }
   return {};
 }

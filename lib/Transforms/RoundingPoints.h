@@ -16,7 +16,7 @@ struct Unrounded {
 };
 
 /// For a cast of `value` under `recipe`, in a JoinedStep whose GEMMs are not yet replaced.
-Unrounded getUnroundedReaders(Value value, RecipeKind recipe,
+Unrounded getUnroundedReaders(Value value, RecipeAttr recipe,
                               function_ref<bool(Operation *)> isQuantizedGemm);
 
 } // namespace mlir::te

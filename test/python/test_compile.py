@@ -103,12 +103,52 @@ def test_quantizing_weights_is_no_part_of_a_step(tmp_path):
     assert report["saved_bytes"] == 0
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"])
-def test_only_a_target_without_fp8_is_emulated(tmp_path, target):
-    _, report = compile_program(LINEAR, tmp_path, *LINEAR_FLAGS, "--target", target)
+BLACKWELL = ("sm_100a", "sm_120a")
+NATIVE = {
+    "delayed": ("sm_89", "sm_90a", *BLACKWELL),
+    "block": ("sm_90a", *BLACKWELL),
+    "block --power-of-two-scales=false": ("sm_90a",),
+    "mxfp8": BLACKWELL,
+    "nvfp4": BLACKWELL,
+}
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90a", *BLACKWELL])
+@pytest.mark.parametrize("recipe", NATIVE)
+def test_emulation_is_reported_or_refused(tmp_path, recipe, target):
+    flags = ("--recipe", *recipe.split(), "--target", target)
+    is_native = target in NATIVE[recipe]
+    _, report = compile_program(LINEAR, tmp_path, *flags, *["--require-native"] * is_native)
     assert report["target"] == target
     emulated = [remark for remark in report["remarks"] if "emulated" in remark["message"]]
-    assert len(emulated) == (3 if target == "sm_80" else 0)
+    assert len(emulated) == (0 if is_native else 3)
+    gemms = [command for command in report["commands"] if command["kind"] == "gemm"]
+    assert [gemm["inputs"][0].startswith("bf16") for gemm in gemms] == 3 * [not is_native]
+    if not is_native:
+        artifact = tmp_path / "strict.tem"
+        message = error_of("te-compile", LINEAR, "-o", artifact, *flags, "--require-native")
+        assert f"--require-native is set, but {emulated[0]['message']}" in message
+        assert not artifact.exists()
+
+
+def test_require_native_refuses_generic_attention(tmp_path):
+    source = tmp_path / "wide.mlir"
+    source.write_text((PROGRAMS / "gpt2_block.mlir").read_text().replace("bf16", "f32"))
+    message = error_of("te-compile", source, "-o", tmp_path / "block.tem", "--require-native")
+    assert "--require-native is set, but attention runs in the unfused generic kernels" in message
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("recipe", ["block", "mxfp8", "nvfp4"])
+def test_weight_gradients_are_written_in_place(recipe, target):
+    source = run("te-translate", "--import-hf-config", LLAMA, "--batch", 2, "--seq", 4096).stdout
+    plan = run("te-opt", f"--te-pipeline=recipe={recipe} target={target}", stdin=source).stdout
+    backward = plan[plan.index("te_plan.entry @backward") :]
+    buffers = re.findall(r'(%\d+) = te_plan.buffer tensor "grad\.\S+_proj.weight"', backward)
+    assert len(buffers) == 7
+    for buffer in buffers:
+        (matrix,) = re.findall(rf"(%\d+) = te_plan.matrix {buffer} ", backward)
+        assert re.search(rf"te_plan.gemm .* into {matrix} ", backward)
 
 
 def test_a_layer_can_stay_in_bf16(tmp_path):
@@ -207,7 +247,10 @@ def assert_refused(folder, expected, source, *flags):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--recipe mxfp8", "--recipe takes bf16, delayed or current, not 'mxfp8'"),
+        ("--recipe fp6", "--recipe takes bf16, delayed, current, block, mxfp8 or nvfp4, not 'fp6'"),
+        ("--recipe mxfp8 --square-weights=false", "needs --recipe block or nvfp4"),
+        ("--recipe block --hadamard", "--hadamard needs --recipe nvfp4"),
+        ("--stats", "the program quantizes nothing"),
         ("--target sm_90", "unknown target 'sm_90'"),
         ("--save none", "--save takes all or minimal"),
         ("--batch 0", "--batch takes a whole number from 1 up, not '0'"),
@@ -215,7 +258,7 @@ def assert_refused(folder, expected, source, *flags):
         ("--dropout nan", "--dropout takes a number"),
         ("--inference=maybe", "--inference takes true or false"),
         ("--batch 2", "--batch applies to a Hugging Face config"),
-        ("--fp8-format hybrid", "--fp8-format needs --recipe delayed or current"),
+        ("--fp8-format hybrid", "--fp8-format needs --recipe delayed, current, block or mxfp8"),
         ("--recipe current --margin 0", "--margin needs --recipe delayed"),
         ("--recipe delayed --power-of-two-scales", "needs --recipe current"),
         ("--inference --save minimal", "cannot go with --inference"),

@@ -23,15 +23,20 @@ struct CompileOptions {
   std::optional<int64_t> amaxHistory;
   std::optional<AmaxAlgorithm> amaxAlgorithm;
   std::optional<double> amaxEpsilon;
-  bool powerOfTwoScales = false;
+  std::optional<bool> powerOfTwoScales;
+  std::optional<bool> squareWeights;
+  std::optional<bool> hadamard;
+  std::optional<bool> stochasticRounding;
   /// Layers that stay in BF16 whatever the recipe.
   std::vector<std::string> keepBf16;
   bool inference = false;
   bool saveMinimal = false;
+  bool statistics = false;
 
   // For code generation.
   std::string target = "sm_90a";
   bool deterministic = false;
+  bool requireNative = false;
   std::string schedule;
   std::string dumpDir;
 };

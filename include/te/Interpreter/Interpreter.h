@@ -28,6 +28,7 @@ TensorSpec getPartSpec(Type type, unsigned part, const LiveSizes &sizes);
 
 /// Two F4E2M1 elements to a byte, with rows that are padded to whole bytes.
 Tensor packNibbles(const Tensor &matrix);
+Tensor unpackNibbles(const Tensor &packed, int64_t columns);
 
 /// Emits an error unless `module` consists of entry points that `interpret` can run.
 LogicalResult verifyInterpretable(ModuleOp module);

@@ -16,12 +16,15 @@ namespace mlir::te {
 struct TrainingOptions {
   /// The recipe of layers that state none. Setting a field that it does not read is an error.
   RecipeKind recipe = RecipeKind::Bf16;
-  Fp8Format format = Fp8Format::Hybrid;
+  std::optional<Fp8Format> format;
   int64_t margin = 0;
   int64_t history = 1024;
   AmaxAlgorithm algorithm = AmaxAlgorithm::Max;
   double epsilon = 0;
-  bool powerOfTwo = false;
+  std::optional<bool> powerOfTwo;
+  bool squareWeights = true;
+  bool hadamard = true;
+  bool stochasticRounding = true;
 
   /// Layers that stay unquantized.
   SmallVector<std::string> keepBf16;
@@ -29,6 +32,8 @@ struct TrainingOptions {
   bool inference = false;
   /// Backward recomputes casts, norms and activations.
   bool saveMinimal = false;
+  /// Entry points also return the amax and the counts of each cast.
+  bool statistics = false;
 };
 
 /// Adds to a module's pass manager. The result is still te ops, which the interpreter can run.

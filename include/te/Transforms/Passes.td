@@ -52,6 +52,9 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
     the recipe reads a producer's result before it is rounded, the producer gets an FP32 result,
     and a `te.convert` serves its other users.
 
+    The block-scaled recipes use `te.block_quantize`, once for each direction. Stochastic rounding
+    adds the input `rounding_seed`, and gives each cast a stream of its own.
+
     Delayed scaling adds the ports `scale`, `amax_history` and `record`, and `@update_scales`.
 
     ```mlir
@@ -71,9 +74,12 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
            "The recipe of layers that state none", [{::llvm::cl::values(
              clEnumValN(::mlir::te::RecipeKind::Bf16, "bf16", "No quantization"),
              clEnumValN(::mlir::te::RecipeKind::Delayed, "delayed", "Scales from earlier steps"),
-             clEnumValN(::mlir::te::RecipeKind::Current, "current", "Scales from the tensor"))}]>,
+             clEnumValN(::mlir::te::RecipeKind::Current, "current", "Scales from the tensor"),
+             clEnumValN(::mlir::te::RecipeKind::Block, "block", "FP32 scales for blocks of 128"),
+             clEnumValN(::mlir::te::RecipeKind::Mxfp8, "mxfp8", "E8M0 scales for blocks of 32"),
+             clEnumValN(::mlir::te::RecipeKind::Nvfp4, "nvfp4", "4-bit codes in blocks of 16"))}]>,
     Option<"format", "format", "::mlir::te::Fp8Format", "::mlir::te::Fp8Format::Hybrid",
-           "The FP8 formats", [{::llvm::cl::values(
+           "The FP8 formats; the default is the recipe's", [{::llvm::cl::values(
              clEnumValN(::mlir::te::Fp8Format::Hybrid, "hybrid", "E5M2 for gradients, else E4M3"),
              clEnumValN(::mlir::te::Fp8Format::E4M3, "e4m3", "E4M3 throughout"))}]>,
     Option<"margin", "margin", "int64_t", "0", "Delayed: powers of two of headroom">,
@@ -82,9 +88,14 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
            "Delayed: the amax that sets the scale", [{::llvm::cl::values(
              clEnumValN(::mlir::te::AmaxAlgorithm::Max, "max", "The largest in the history"),
              clEnumValN(::mlir::te::AmaxAlgorithm::MostRecent, "most_recent", "The latest"))}]>,
-    Option<"epsilon", "epsilon", "double", "0", "Current: the least amax">,
+    Option<"epsilon", "epsilon", "double", "0", "Current, block: the least amax">,
     Option<"powerOfTwo", "power-of-two", "bool", "false",
-           "Current: round scales down to powers of two">,
+           "Current, block: round scales down to powers of two; the default for block">,
+    Option<"squareWeights", "square-weights", "bool", "true",
+           "Block, nvfp4: weights have square blocks">,
+    Option<"hadamard", "hadamard", "bool", "true", "Nvfp4: transform the operands of wgrad">,
+    Option<"stochasticRounding", "stochastic-rounding", "bool", "true",
+           "Nvfp4: round gradients stochastically">,
     ListOption<"keepBf16", "keep-bf16", "std::string", "Layers that stay unquantized">
   ];
 }
@@ -94,7 +105,11 @@ def FuseCastsPass : TE_ProgramPass<"te-fuse-casts"> {
   let description = [{
     Merges such `te.quantize` ops into the first of them, which gives both directions if both are
     used. A cast in `@backward` of what `@forward` also casts moves there, so that the quantized
-    copy is saved and the high-precision tensor is not. No result changes.
+    copy is saved and the high-precision tensor is not. The `te.block_quantize` ops of one input
+    are brought together in the same way, with their amaxes, and equal ones are merged.
+
+    A `te.swizzle` that is a cast's only user is folded into it, and a `te.block_quantize` of a
+    `te.dequantize` becomes a `te.requantize`, unless its codes have 4 bits. No result changes.
 
     ```mlir
     %rows = te.quantize %x, %s     // in @forward
@@ -103,6 +118,10 @@ def FuseCastsPass : TE_ProgramPass<"te-fuse-casts"> {
     %q:2 = te.quantize %x, %s      // in @forward, with %q#1 saved
     ```
   }];
+  let options = [
+    Option<"requantize", "requantize", "bool", "true",
+           "Form te.requantize and fold te.swizzle; if false, such chains stay as they are">
+  ];
 }
 
 def RecomputePass : TE_ProgramPass<"te-recompute"> {
@@ -121,6 +140,17 @@ def HoistWeightsPass : TE_ProgramPass<"te-hoist-weights"> {
     or transposes, `@quantize_weights` computes it and records its amax. `@forward` takes it as
     `LAYER.prepared_weight`, and drops the parameters that it no longer reads. A program that has
     a `@backward` or a `@quantize_weights`, or has nothing to move, is left alone.
+  }];
+}
+
+def AddStatisticsPass : TE_ProgramPass<"te-add-statistics"> {
+  let summary = "Returns the amax and the counts of every cast";
+  let description = [{
+    The entry point of each cast gains the results `stats.NAME.amax` and `stats.NAME.counts`, of
+    role `statistic`. The operand of a GEMM is named `LAYER.input`, `LAYER.weight` or
+    `LAYER.grad_output`, and any other cast after the port that it writes or reads. A block-scaled
+    copy adds its direction. A cast that already has counts is left alone, and so is one that
+    `@backward` only repeats. No other result changes.
   }];
 }
 

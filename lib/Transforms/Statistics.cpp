@@ -1,0 +1,152 @@
+#include "lib/Transforms/Layers.h"
+#include "lib/Transforms/Ports.h"
+#include "te/Transforms/Passes.h"
+#include "llvm/ADT/StringSet.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_ADDSTATISTICSPASS
+#include "te/Transforms/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+
+namespace {
+class StatisticsBuilder {
+public:
+  explicit StatisticsBuilder(ModuleOp module);
+
+  /// Calls must follow the order of the entry points.
+  void add(Operation *cast, bool hadamard);
+
+private:
+  /// The name of the GEMM operand that `copy` becomes, in whichever entry point, or nothing.
+  std::string findOperandName(Value copy) const;
+  std::string chooseName(Operation *cast) const;
+  bool isTaken(const std::string &stem) const;
+
+  SmallVector<func::FuncOp> entries;
+  /// Without their recipes.
+  DenseMap<StringAttr, Layer> layers;
+  /// The arguments that another entry point computes.
+  DenseMap<StringAttr, Value> handedOver;
+  llvm::StringSet<> ofForward;
+};
+} // namespace
+
+StatisticsBuilder::StatisticsBuilder(ModuleOp module) : entries(module.getOps<func::FuncOp>()) {
+  for (func::FuncOp entry : entries) {
+    pinPortNames(entry);
+    for (BlockArgument argument : entry.getArguments())
+      if (Port port = getPort(argument);
+          port.role == Role::Saved || port.role == Role::PreparedWeight)
+        handedOver.try_emplace(port.name, argument);
+    for (auto gemm : entry.getOps<ScaledGemmOp>())
+      if (gemm.getRole() == GemmRole::Fprop)
+        layers[gemm.getLayerAttr()].hasColumnwiseWeight = gemm.getRhs().getType().isColumnwise();
+  }
+}
+
+static Port getReturnedPort(OpOperand &use) {
+  return getResultPort(cast<func::FuncOp>(use.getOwner()->getParentOp()), use.getOperandNumber());
+}
+
+std::string StatisticsBuilder::findOperandName(Value copy) const {
+  for (OpOperand &use : copy.getUses()) {
+    Operation *user = use.getOwner();
+    if (auto gemm = dyn_cast<ScaledGemmOp>(user)) {
+      auto [left, right] = layers.lookup(gemm.getLayerAttr()).getOperands(gemm.getRole());
+      return (gemm.getLayer() + getSuffix(use == gemm.getLhsMutable() ? left : right)).str();
+    }
+    Value next;
+    if (isa<SliceOp, SwizzleOp>(user))
+      next = user->getResult(0);
+    else if (isa<func::ReturnOp>(user))
+      next = handedOver.lookup(getReturnedPort(use).name);
+    if (std::string name = next ? findOperandName(next) : ""; !name.empty())
+      return name;
+  }
+  return "";
+}
+
+std::string StatisticsBuilder::chooseName(Operation *cast) const {
+  for (Value copy : cast->getResults())
+    if (std::string name = findOperandName(copy); !name.empty())
+      return name;
+  for (OpOperand &use : cast->getUses())
+    if (isa<func::ReturnOp>(use.getOwner()) && getReturnedPort(use).role != Role::Saved)
+      return getReturnedPort(use).name.str();
+  auto argument = dyn_cast<BlockArgument>(cast->getOperand(0));
+  return argument ? getPort(argument).name.str() : "cast";
+}
+
+bool StatisticsBuilder::isTaken(const std::string &stem) const {
+  return llvm::any_of(entries, [&](func::FuncOp entry) {
+    return hasPort(entry, stem + ".amax") || hasPort(entry, stem + ".counts");
+  });
+}
+
+/// Replaces `cast` by the same op with counts, and returns those.
+static Value addCounts(Operation *cast) {
+  OpBuilder builder(cast);
+  SmallVector<Type> types(cast->getResultTypes());
+  types.push_back(getTensorType(Dim{kNumCounts}, builder.getI64Type()));
+  Operation *counting =
+      builder.create(cast->getLoc(), cast->getName().getIdentifier(), cast->getOperands(), types,
+                     cast->getAttrDictionary().getValue());
+  cast->replaceAllUsesWith(counting->getResults().drop_back());
+  cast->erase();
+  return counting->getResults().back();
+}
+
+void StatisticsBuilder::add(Operation *cast, bool hadamard) {
+  auto entry = cast->getParentOfType<func::FuncOp>();
+  std::string name = chooseName(cast);
+  if (auto type = llvm::cast<QuantizedType>(cast->getResult(0).getType()); !type.isPerTensor())
+    name += "." + stringifyDirection(type.getDirection()).str();
+  if (entry.getName() == kForwardEntry)
+    ofForward.insert(name);
+  else if (entry.getName() == kBackwardEntry && ofForward.contains(name))
+    return;
+
+  std::string stem = "stats." + name;
+  for (unsigned suffix = 1; isTaken(stem); ++suffix)
+    stem = "stats." + name + "_" + std::to_string(suffix);
+  OpBuilder builder(cast);
+  Value amax = AmaxOp::create(builder, cast->getLoc(), getTensorType({}, builder.getF32Type()),
+                              cast->getOperand(0), hadamard);
+  addResult(entry, amax, stem + ".amax", Role::Statistic);
+  addResult(entry, addCounts(cast), stem + ".counts", Role::Statistic);
+}
+
+namespace {
+struct AddStatistics : te::impl::AddStatisticsPassBase<AddStatistics> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    if (failed(verifyProgram(module)))
+      return signalPassFailure();
+    IRRewriter rewriter(&getContext());
+    module.walk([&](RequantizeOp op) { op.expand(rewriter); });
+
+    StatisticsBuilder builder(module);
+    bool hasCasts = false;
+    for (StringRef name : {kQuantizeWeightsEntry, kForwardEntry, kBackwardEntry}) {
+      auto entry = module.lookupSymbol<func::FuncOp>(name);
+      if (!entry)
+        continue;
+      for (Operation &op : llvm::make_early_inc_range(entry.front())) {
+        hasCasts |= isa<QuantizeOp, BlockQuantizeOp>(op);
+        if (auto whole = dyn_cast<QuantizeOp>(op); whole && !whole.getCounts())
+          builder.add(whole, /*hadamard=*/false);
+        else if (auto blocks = dyn_cast<BlockQuantizeOp>(op); blocks && !blocks.getCounts())
+          builder.add(blocks, blocks.getHadamard());
+      }
+    }
+    if (!hasCasts) {
+      emitError(module.getLoc()) << "there are no statistics to add: the program quantizes "
+                                    "nothing; choose a recipe other than bf16";
+      signalPassFailure();
+    }
+  }
+};
+} // namespace
