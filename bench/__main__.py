@@ -16,7 +16,7 @@ from bench.tables import add_comparisons, format_results
 from bench.worker import Worker
 from bench.workloads import ROOT, WORKLOADS
 
-RECIPES = ("delayed", "current", "bf16")
+RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
 BUILD = ROOT / "build"
 
 
@@ -46,7 +46,12 @@ def parse_options() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--workloads", type=_list_of(WORKLOADS), default=",".join(WORKLOADS), help="what to time")
-    add("--recipes", type=_list_of(RECIPES), default="delayed,current", help="bf16 is the third")
+    add(
+        "--recipes",
+        type=_list_of(RECIPES),
+        default="delayed,current,block",
+        help=", ".join(RECIPES),
+    )
     add(
         "--peers",
         type=_list_of(("eager", "compile")),

@@ -31,6 +31,7 @@ RECORDED = {
         best_ms={
             "delayed": _by_workload(1.03, 1.28, 2.41, 13.21, 8.32),
             "current": _by_workload(0.63, 1.28, 2.59, 14.13, 8.88),
+            "block": _by_workload(0.59, 1.34, 2.71, 15.60, 10.07),
         },
         delayed_kernels_ms=_by_workload(0.07, 1.06, 2.26, 12.90, 7.90),
     ),
@@ -39,6 +40,7 @@ RECORDED = {
         best_ms={
             "delayed": _by_workload(1.12, 1.42, 2.29, 12.88, 8.16),
             "current": _by_workload(0.78, 1.16, 2.42, 13.56, 8.55),
+            "block": _by_workload(0.74, 1.31, 2.61, 15.15, 10.07),
         },
         delayed_kernels_ms=_by_workload(0.06, 0.98, 2.13, 12.17, 7.92),
     ),

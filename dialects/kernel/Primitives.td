@@ -116,7 +116,7 @@ def Kernel_TransposedOp : Kernel_Op<"transposed",
     The argument of the body is `input`, rounded to `format` and transposed, with zeros after its
     last column up to a multiple of 8.
 
-    (C1) The body has one full tile as its argument, and uses no other tile from outside.
+    (C1) The body has one full tile as its argument, and uses only uniform tiles from outside.
     (C2) It loads only uniform values, and does nothing that needs segments, sums or a transpose.
   }];
   let arguments = (ins Kernel_TileType:$input, TypeAttrOf<AnyTypeOf<[BF16, F16, F32]>>:$format);

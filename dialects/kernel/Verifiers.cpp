@@ -142,9 +142,12 @@ LogicalResult TransposedOp::verifyRegions() {
   if (!llvm::equal(getBody()->getArgumentTypes(), ArrayRef(full))) // C1
     return emitOpError("needs a body whose argument is one full tile");
   for (Operation &op : *getBody()) {
-    for (Value operand : op.getOperands())
-      if (isa<TileType>(operand.getType()) && operand.getParentBlock() != getBody())
-        return op.emitOpError("uses a tile from outside the transposed body");
+    for (Value operand : op.getOperands()) {
+      auto tile = dyn_cast<TileType>(operand.getType());
+      if (tile && tile.getVariation() != Variation::Uniform &&
+          operand.getParentBlock() != getBody())
+        return op.emitOpError("uses a tile from outside the transposed body that is not uniform");
+    }
     auto load = dyn_cast<LoadOp>(op); // C2
     auto store = dyn_cast<StoreOp>(op);
     if (op.getDialect() != (*this)->getDialect() || needsSegments(&op) ||

@@ -96,7 +96,8 @@ private:
 
   bool canJoin(CallOp call, CallOp host) {
     if (getKind(host) != getKind(call) ||
-        getKernel(host).getThreads() != getKernel(call).getThreads())
+        getKernel(host).getThreads() != getKernel(call).getThreads() ||
+        getKernel(host).getOccupancy() != getKernel(call).getOccupancy())
       return false;
     for (auto [index, input] : llvm::enumerate(call.getInputs())) {
       if (getSharedHistory(call, index, host))

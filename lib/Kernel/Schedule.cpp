@@ -176,7 +176,9 @@ private:
 
   /// As many blocks as shared memory allows, while each thread keeps the registers that it needs.
   int64_t chooseOccupancy(const Target &target) {
-    constexpr int64_t kRegisterFile = 64 << 10;
+    constexpr int64_t kRegisterFile = 64 << 10, kMostThreads = 1024;
+    if (section.getColumns() == 1)
+      return kMostThreads / threads;
     int64_t held = rows * divideCeilSigned(run, lanes * kVector);
     int64_t registers = demands.hasLongSegment() || held > 4 ? 128
                         : held > 2 || demands.segment        ? 80
