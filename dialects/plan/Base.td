@@ -24,4 +24,11 @@ def Plan_Space : I32EnumAttr<"Space", "where a buffer lies", [
   let cppNamespace = "::mlir::te::plan";
 }
 
+// The cases have the numbers of the artifact's ScaleMode.
+def Plan_ScaleMode : I32EnumAttr<"ScaleMode", "which codes share a scale", [
+    I32EnumAttrCase<"Vector128", 1, "vector128">, I32EnumAttrCase<"Square128", 2, "square128">,
+    I32EnumAttrCase<"Vector32", 3, "vector32">, I32EnumAttrCase<"Vector16", 4, "vector16">]> {
+  let cppNamespace = "::mlir::te::plan";
+}
+
 #endif // TE_PLAN_BASE_TD

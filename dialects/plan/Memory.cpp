@@ -11,8 +11,8 @@ bool plan::isCommand(Operation *op) {
 }
 
 BufferOp plan::getBuffer(Value value) {
-  if (auto matrix = value.getDefiningOp<MatrixOp>())
-    value = matrix.getBuffer();
+  if (isa_and_present<MatrixOp, ScalesOp>(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
   return value.getDefiningOp<BufferOp>();
 }
 

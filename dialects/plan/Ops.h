@@ -25,7 +25,7 @@ constexpr int64_t kArenaAlignment = 256;
 /// Whether `op` does something when the entry runs, as opposed to naming memory.
 bool isCommand(Operation *op);
 
-/// The buffer that `value` is, or is a matrix in. The record flag has none.
+/// The buffer that `value` is, or is a matrix or scales in. The record flag has none.
 BufferOp getBuffer(Value value);
 
 /// The kernel that a verified launch runs.

@@ -62,6 +62,22 @@ def Plan_MatrixOp : Plan_Op<"matrix", [Pure, SameOperandsAndResultType, HasParen
   let hasVerifier = 1;
 }
 
+def Plan_ScalesOp : Plan_Op<"scales", [Pure, SameOperandsAndResultType, HasParent<"EntryOp">]> {
+  let summary = "The block scales of a matrix of codes";
+  let description = [{
+    They have cuBLASLt's layout for `mode`: FP32 scales for 128 codes of a row or for 128x128 codes,
+    or swizzled 8-bit scales for 32 or 16 codes of a row. `place` gives the number of entries that
+    come before the first and, for `vector128`, those from one block of a row to its next.
+
+    (C1) `buffer` comes from a `te_plan.buffer`.
+    (C2) `place` gives those sizes, in terms of symbols alone.
+  }];
+  let arguments = (ins Plan_ScaleMode:$mode, Kernel_BufferType:$buffer, AffineMapAttr:$place);
+  let results = (outs Kernel_BufferType:$result);
+  let assemblyFormat = "$mode $buffer `at` $place attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
 def Plan_RecordOp : Plan_Op<"record", [Pure, HasParent<"EntryOp">]> {
   let summary = "Whether this run records amaxes";
   let results = (outs I1:$result);
@@ -109,20 +125,24 @@ def Plan_LaunchOp : Plan_Op<"launch",
 def Plan_GemmOp : Plan_Op<"gemm", [AttrSizedOperandSegments, HasParent<"EntryOp">]> {
   let summary = "A matrix product by cuBLASLt";
   let description = [{
-    `product[m, n]` is the sum over `k` of `a[m, k] * b[n, k]`, plus `bias[n]`. A transposed operand
-    is stored as `[k, m]` or `[k, n]`. The scales decode FP8 operands.
+    `product[m, n]` is `alpha` times the sum over `k` of `a[m, k] * b[n, k]`, plus `bias[n]`. A
+    transposed operand is stored as `[k, m]` or `[k, n]`. Each of the scales that decode FP8 or FP4
+    operands is one FP32 value or a `te_plan.scales`. Under FP32 block scales, the sizes that cuBLASLt
+    cannot take as they lie go through `staging`.
 
     (C1) `sizes` gives `m`, `n` and `k`.
     (C2) `a`, `b`, `bias` and `product` come from `te_plan.matrix`.
   }];
   let arguments = !con(Plan_Described,
                        (ins AffineMapAttr:$sizes, Plan_Read:$a, Plan_Read:$b,
-                            Plan_MaybeRead:$a_scale, Plan_MaybeRead:$b_scale, Plan_MaybeRead:$bias,
-                            Plan_Written:$product, Plan_Written:$scratch, UnitAttr:$a_transposed,
-                            UnitAttr:$b_transposed, UnitAttr:$fast_accumulation));
+                            Plan_MaybeRead:$a_scale, Plan_MaybeRead:$b_scale, Plan_MaybeRead:$alpha,
+                            Plan_MaybeRead:$bias, Plan_Written:$product, Plan_Written:$scratch,
+                            Arg<Optional<Kernel_BufferType>, "", [MemWrite]>:$staging,
+                            UnitAttr:$a_transposed, UnitAttr:$b_transposed,
+                            UnitAttr:$fast_accumulation));
   let assemblyFormat = [{
-    $label $sizes $a `,` $b (`scales` $a_scale^ `,` $b_scale)? (`bias` $bias^)? `into` $product
-    `scratch` $scratch attr-dict `:` type(operands)
+    $label $sizes $a `,` $b (`scales` $a_scale^ `,` $b_scale)? (`alpha` $alpha^)? (`bias` $bias^)?
+    `into` $product `scratch` $scratch (`staging` $staging^)? attr-dict `:` type(operands)
   }];
   let hasVerifier = 1;
 }

@@ -110,6 +110,18 @@ LogicalResult MatrixOp::verify() {
   return success();
 }
 
+LogicalResult ScalesOp::verify() {
+  // (C1)
+  if (!getBuffer().getDefiningOp<BufferOp>())
+    return emitOpError("must be taken from a te_plan.buffer");
+  // (C2)
+  bool hasPitch = getMode() == ScaleMode::Vector128;
+  if (getPlace().getNumDims() != 0 || getPlace().getNumResults() != (hasPitch ? 2 : 1))
+    return emitOpError("needs an offset")
+           << (hasPitch ? " and a pitch" : "") << ", in terms of symbols alone";
+  return success();
+}
+
 LogicalResult ZeroOp::verify() {
   if (getBuffers().empty())
     return emitOpError("clears nothing");

@@ -27,6 +27,8 @@ std::optional<format::DataType> getDataType(Type element) {
       .Case([](BFloat16Type) { return BF16; })
       .Case([](Float8E4M3FNType) { return F8E4M3; })
       .Case([](Float8E5M2Type) { return F8E5M2; })
+      .Case([](Float8E8M0FNUType) { return F8E8M0; })
+      .Case([](Float4E2M1FNType) { return F4E2M1; })
       .Default(std::nullopt);
 }
 
@@ -46,6 +48,8 @@ format::Role getRole(Role role) {
     return format::Role::State;
   case Role::PreparedWeight:
     return format::Role::PreparedWeight;
+  case Role::Statistic:
+    return format::Role::Statistic;
   case Role::Saved:
   case Role::Record:
     break;
@@ -125,15 +129,17 @@ private:
     for (Dim dim : storage.shape)
       tensor.shape.push_back(addSize(dims.getElements(dim)));
 
-    AffineExpr elements = dims.getElements(storage.shape);
-    if (auto quantized = dyn_cast<QuantizedType>(source.port.type); quantized && source.part == 0) {
+    AffineExpr bytes = dims.getElements(storage.shape) * getElementBytes(storage.elementType);
+    if (auto quantized = dyn_cast<QuantizedType>(source.port.type);
+        quantized && source.part == kCodesPart) {
       ArrayRef<Dim> shape = storage.shape;
       AffineExpr rows =
           dims.getElements(quantized.isColumnwise() ? shape.take_front() : shape.drop_back());
-      elements = rows.ceilDiv(kQuantizedPadding) * (kQuantizedPadding * storage.pitch);
+      bytes = rows.ceilDiv(kQuantizedPadding) *
+              getPackedBytes(storage.elementType, kQuantizedPadding * storage.pitch);
       tensor.row_pitch = storage.pitch;
     }
-    tensor.bytes = addSize(elements * getElementBytes(storage.elementType));
+    tensor.bytes = addSize(bytes);
   }
 
   void addEntry(plan::EntryOp op) {
@@ -177,7 +183,7 @@ private:
     auto matrix = value.getDefiningOp<plan::MatrixOp>();
     int64_t offset = matrix ? matrix.getOffsetAttr().getInt() : 0;
     return std::make_unique<format::Address>(bufferIndices.at(plan::getBuffer(value)),
-                                             offset * getElementBytes(getPointee(value)));
+                                             getPackedBytes(getPointee(value), offset));
   }
 
   std::unique_ptr<format::MatrixT> getMatrix(Value value, Value scale = {}) {
@@ -188,6 +194,12 @@ private:
     matrix->type = convert(getPointee(value));
     matrix->pitch = value.getDefiningOp<plan::MatrixOp>().getPitchAttr().getInt();
     matrix->scale_inv = getAddress(scale);
+    if (auto blocks = scale ? scale.getDefiningOp<plan::ScalesOp>() : nullptr) {
+      matrix->scale_mode = format::ScaleMode(blocks.getMode());
+      matrix->scale_offset = addSize(blocks.getPlace().getResult(0));
+      if (blocks.getMode() == plan::ScaleMode::Vector128)
+        matrix->scale_pitch = addSize(blocks.getPlace().getResult(1));
+    }
     return matrix;
   }
 
@@ -247,6 +259,8 @@ private:
     gemm.a_transposed = op.getATransposed();
     gemm.b_transposed = op.getBTransposed();
     gemm.fast_accumulation = op.getFastAccumulation();
+    gemm.alpha = getAddress(op.getAlpha());
+    gemm.staging = getAddress(op.getStaging());
     setScratch(gemm, op.getScratch());
     return gemm;
   }
@@ -306,11 +320,12 @@ private:
 } // namespace
 
 FailureOr<std::string> writeArtifact(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries,
-                                     StringRef target, StringRef ir) {
+                                     const CompileOptions &options, StringRef ir) {
   ProgramWriter writer(plan, binaries);
   if (failed(writer.write()))
     return failure();
-  writer.program.target = target.str();
+  writer.program.target = options.target;
+  writer.program.require_native = options.requireNative;
   writer.program.ir = ir.str();
 
   flatbuffers::FlatBufferBuilder builder;

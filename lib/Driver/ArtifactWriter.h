@@ -3,6 +3,7 @@
 
 #include "mlir/IR/BuiltinOps.h"
 #include "te/Driver/KernelCompiler.h"
+#include "te/Driver/Options.h"
 #include "llvm/ADT/StringMap.h"
 
 namespace mlir::te {
@@ -10,7 +11,7 @@ namespace mlir::te {
 /// The bytes of the .tem file for a plan whose memory is placed. `binaries` has each kernel by
 /// name. What the runtime would refuse to load is an error here.
 FailureOr<std::string> writeArtifact(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries,
-                                     StringRef target, StringRef ir);
+                                     const CompileOptions &options, StringRef ir);
 
 } // namespace mlir::te
 

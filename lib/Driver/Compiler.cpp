@@ -99,9 +99,11 @@ public:
     }
 
     llvm::StringMap<KernelBinary> binaries;
-    if (Error error = compileKernels(kernelCompiler, binaries))
-      return error;
-    FailureOr<std::string> artifact = writeArtifact(module, binaries, options.target, ir);
+    do {
+      if (Error error = compileKernels(kernelCompiler, binaries))
+        return error;
+    } while (grantRegisters(binaries));
+    FailureOr<std::string> artifact = writeArtifact(module, binaries, options, ir);
     if (failed(artifact))
       return diagnostics.getError();
     Report report = describePlan(module, binaries);
@@ -134,6 +136,19 @@ private:
       binaries[source.name] = std::move(binary);
     }
     return Error::success();
+  }
+
+  /// A schedule's occupancy is a guess at the registers that its kernel needs. Where that was too
+  /// few, this lowers it, and says that the kernels are to be compiled again.
+  bool grantRegisters(const llvm::StringMap<KernelBinary> &binaries) {
+    bool changed = false;
+    for (auto kernel : module.getOps<kernel::KernelOp>()) {
+      if (binaries.at(kernel.getSymName()).spillBytes == 0 || kernel.getOccupancy() == 1)
+        continue;
+      kernel.setOccupancy(kernel.getOccupancy() - 1);
+      changed = true;
+    }
+    return changed;
   }
 
   bool isDumping() const { return !options.dumpDir.empty(); }
@@ -181,6 +196,7 @@ Expected<Compilation> te::compileAsIs(ModuleOp module, const CompileOptions &opt
   // The other options were for the steps that brought `module` this far.
   CompileOptions codeGeneration{.target = options.target,
                                 .deterministic = options.deterministic,
+                                .requireNative = options.requireNative,
                                 .schedule = options.schedule,
                                 .dumpDir = options.dumpDir};
   return compileFrom(Phase::Legalization, module, codeGeneration, kernelCompiler);

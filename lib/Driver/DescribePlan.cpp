@@ -1,11 +1,10 @@
 #include "DescribePlan.h"
 
 #include "dialects/plan/Ops.h"
+#include "runtime/format/Libraries.h"
 #include "llvm/ADT/TypeSwitch.h"
 
-using namespace mlir;
-using namespace mlir::te;
-
+namespace mlir::te {
 namespace {
 
 /// Such as "bf16[2x4096x768]" or "f8E4M3FN[768x768] columnwise", with the sizes at the bounds.
@@ -19,13 +18,26 @@ std::string describe(Type type) {
   os << getElementType(type) << "[";
   llvm::interleave(getShape(type), os, [&](Dim dim) { os << dim.bound; }, "x");
   os << "]";
-  if (auto quantized = dyn_cast<QuantizedType>(type))
+  auto quantized = dyn_cast<QuantizedType>(type);
+  if (quantized)
     os << " " << stringifyDirection(quantized.getDirection());
+  if (quantized && !quantized.isPerTensor())
+    os << " " << quantized.getBlockRows() << "x" << quantized.getBlockColumns() << "x"
+       << quantized.getScaleType() << (quantized.getSwizzled() ? " swizzled" : "");
   return text;
 }
 
-int64_t getPointeeBytes(Value buffer) {
-  return getElementBytes(cast<kernel::BufferType>(buffer.getType()).getElementType());
+int64_t getPointeeBytes(Value buffer, int64_t elements = 1) {
+  return getPackedBytes(cast<kernel::BufferType>(buffer.getType()).getElementType(), elements);
+}
+
+/// Of the block scales of a matrix. A tensor's one scale is not counted.
+int64_t getScaleBytes(Value scales, int64_t rows, int64_t columns) {
+  auto blocks = scales ? scales.getDefiningOp<plan::ScalesOp>() : nullptr;
+  if (!blocks)
+    return 0;
+  auto mode = ::te::format::ScaleMode(blocks.getMode());
+  return getPointeeBytes(scales, ::te::format::countScales(mode, rows, columns));
 }
 
 /// The pairs of a query and a key that one head of one sequence does not mask.
@@ -77,7 +89,8 @@ public:
     launch.kind = "gemm";
     launch.fusedOps = {op.getAScale() ? "scaled_gemm" : "gemm"};
     launch.flops = multiply({2, m, n, k});
-    launch.bytes = m * k * getPointeeBytes(op.getA()) + n * k * getPointeeBytes(op.getB()) +
+    launch.bytes = getPointeeBytes(op.getA(), m * k) + getScaleBytes(op.getAScale(), m, k) +
+                   getPointeeBytes(op.getB(), n * k) + getScaleBytes(op.getBScale(), n, k) +
                    m * n * getPointeeBytes(op.getProduct());
     if (op.getBias()) {
       launch.fusedOps.emplace_back("bias");
@@ -136,7 +149,7 @@ private:
 
 } // namespace
 
-Report te::describePlan(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries) {
+Report describePlan(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries) {
   Report report;
   ProgramDims dims(plan);
   for (auto entry : plan.getOps<plan::EntryOp>()) {
@@ -153,3 +166,5 @@ Report te::describePlan(ModuleOp plan, const llvm::StringMap<KernelBinary> &bina
   report.workspaceBytes = plan::getArenaBytes(plan, plan::Space::Workspace);
   return report;
 }
+
+} // namespace mlir::te

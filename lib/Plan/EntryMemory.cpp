@@ -75,9 +75,7 @@ SmallVector<Value, 2> EntryMemory::getBuffers(Value value) {
   if (port)
     space = port->role == Role::Saved ? Space::Saved : Space::Tensor;
   for (auto [part, storage] : llvm::enumerate(getStorage(owner.getType()))) {
-    StringAttr name = port ? port->name : nullptr;
-    if (port && isa<QuantizedType>(owner.getType()))
-      name = builder.getStringAttr(name.getValue() + (part == 0 ? ".data" : ".scale_inv"));
+    StringAttr name = port ? builder.getStringAttr(getPartName(*port, part)) : nullptr;
     parts.push_back(declare(owner.getLoc(), space, name, storage.elementType, storage.bytes));
   }
   return parts;

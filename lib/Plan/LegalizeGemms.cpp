@@ -1,11 +1,9 @@
 #include "LegalizeGemms.h"
 
-#include "dialects/te/Ops.h"
+#include "BlockScales.h"
 #include "dialects/te/Storage.h"
 
-using namespace mlir;
-using namespace mlir::te;
-
+namespace mlir::te {
 namespace {
 
 /// One side of a value seen as a matrix.
@@ -51,7 +49,7 @@ Type resize(Type type, Side side, int64_t length) {
   shape[getAxis(type, side)] = {length};
   RankedTensorType tensor = getTensorType(shape, getElementType(type));
   if (auto quantized = dyn_cast<QuantizedType>(type))
-    return QuantizedType::get(tensor, quantized.getDirection());
+    return quantized.withCodes(tensor);
   return tensor;
 }
 
@@ -103,21 +101,14 @@ void finishInKernel(Op gemm) {
                });
 }
 
-/// Whether `length` rows of codes from row `offset` of `codes`, rounded up to the padding, are all
-/// inside the buffer. Only a slice can fail this.
-bool hasRoomForPadding(Value codes, int64_t offset, int64_t length) {
-  View view = resolveView(codes);
-  int64_t rows = offset + int64_t(llvm::alignTo(length, kQuantizedPadding));
-  return view.offset + rows * view.pitch <= getStorage(view.source.getType()).front().bytes;
-}
-
-/// Why cuBLASLt cannot multiply the codes themselves, or nothing.
-std::string findEmulationReason(ScaledGemmOp gemm, const Target &target) {
-  if (!target.hasFp8Gemm())
-    return (target.name + " has no FP8 GEMM").str();
-  if (!hasRoomForPadding(gemm.getRhs(), 0, getColumns(gemm.getType())))
-    return "its right operand is a slice that cannot be padded to a multiple of 16";
-  return "";
+/// cuBLASLt applies only the block scales of 4-bit codes.
+void addAlpha(ScaledGemmOp gemm) {
+  if (!gemm.getLhs().getType().isFp4() || gemm.getAlpha())
+    return;
+  ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+  Value alpha = GlobalScaleOp::create(builder, getTensorType({}, builder.getF32Type()),
+                                      gemm.getLhs(), gemm.getRhs());
+  gemm.getAlphaMutable().assign(alpha);
 }
 
 /// Takes back a padding of the result that the source asked for.
@@ -146,14 +137,14 @@ void emulateIfNeeded(ScaledGemmOp gemm, const Target &target) {
   ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
   auto decode = [&](Value codes) -> Value {
     return DequantizeOp::create(builder, withElementType(codes.getType(), builder.getBF16Type()),
-                                codes);
+                                codes, /*blocks_only=*/gemm.getLhs().getType().isFp4());
   };
   auto [lhs, rhs] = getFactors(gemm);
   Value left = decode(gemm.getLhs());
   Value right = decode(gemm.getRhs());
   gemm.replaceAllUsesWith(GemmOp::create(builder, gemm.getType(), gemm.getRole(), left,
                                          lhs.direction, right, rhs.direction, gemm.getBias(),
-                                         gemm.getLayer(), /*recipe=*/nullptr)
+                                         gemm.getAlpha(), gemm.getLayer(), /*recipe=*/nullptr)
                               .getResult());
   gemm.erase();
 }
@@ -171,6 +162,38 @@ bool removesPadding(SliceOp part) {
   return part.getOffset() == 0 && dropped < kQuantizedPadding;
 }
 
+/// The cast of `codes`, if casting some of its columns alone would give the same for those.
+BlockQuantizeOp findSeparableCast(Value codes) {
+  auto cast = codes.getDefiningOp<BlockQuantizeOp>();
+  // Random bits follow an element's position, and counts are of the whole.
+  if (!cast || cast.getCopy().getType().hasSquareBlocks() || cast.getSeed() || cast.getCounts())
+    return nullptr;
+  return cast;
+}
+
+/// Whether a GEMM can take `length` columns of its columnwise `operand`, from `offset` on.
+bool canNarrow(OpOperand &operand, int64_t offset, int64_t length) {
+  Value value = operand.get();
+  return !isa<QuantizedType>(value.getType()) || findSeparableCast(value) ||
+         canReadInPlace(value, offset, length, operand.getOperandNumber() == 1);
+}
+
+Value narrow(ImplicitLocOpBuilder &builder, OpOperand &operand, int64_t offset, int64_t length) {
+  Value value = operand.get();
+  BlockQuantizeOp whole = findSeparableCast(value);
+  // A slice's FP32 scales have the pitch of the whole, so the runtime would have to copy them.
+  if (!whole || (!whole.getCopy().getType().getScaleType().isF32() &&
+                 canReadInPlace(value, offset, length, operand.getOperandNumber() == 1)))
+    return slice(builder, value, Side::Columns, offset, length);
+
+  ImplicitLocOpBuilder atCast(whole.getLoc(), whole);
+  Value input = slice(atCast, whole.getInput(), Side::Columns, offset, length);
+  auto part = cast<BlockQuantizeOp>(atCast.clone(*whole));
+  part.getInputMutable().assign(input);
+  part.getCopy().setType(cast<QuantizedType>(resize(value.getType(), Side::Columns, length)));
+  return part.getCopy();
+}
+
 /// Makes a GEMM for each part of a joint weight's gradient, so that it can be written in place.
 template <class Op>
 void splitWeightGradient(Op gemm) {
@@ -185,8 +208,9 @@ void splitWeightGradient(Op gemm) {
     auto part = dyn_cast<SliceOp>(user);
     if (!part)
       return;
-    if (std::is_same_v<Op, ScaledGemmOp> && getCutSide(part) == Side::Columns &&
-        !hasRoomForPadding(gemm.getRhs(), part.getOffset(), getColumns(part.getType())))
+    Side side = getCutSide(part);
+    if (!canNarrow((side == Side::Rows ? lhs : rhs).operand, part.getOffset(),
+                   getLength(part.getType(), side)))
       return;
     parts.push_back(part);
   }
@@ -198,18 +222,27 @@ void splitWeightGradient(Op gemm) {
   for (SliceOp part : parts) {
     Side side = getCutSide(part);
     OpOperand &operand = (side == Side::Rows ? lhs : rhs).operand;
-    Value narrowed = slice(builder, operand.get(), Side::Columns, part.getOffset(),
-                           getLength(part.getType(), side));
+    Value narrowed = narrow(builder, operand, part.getOffset(), getLength(part.getType(), side));
     Operation *piece = builder.clone(*gemm);
     piece->setOperand(operand.getOperandNumber(), narrowed);
     piece->getResult(0).setType(part.getType());
     part->replaceAllUsesWith(piece);
     part.erase();
   }
+  SetVector<Operation *> casts;
+  for (Value operand : gemm->getOperands())
+    if (BlockQuantizeOp whole = findSeparableCast(operand))
+      casts.insert(whole);
   gemm.erase();
+  for (Operation *whole : casts)
+    if (whole->use_empty())
+      whole->erase();
 }
 
 void legalizeScaledGemm(ScaledGemmOp gemm) {
+  // The FP4 kernels give no FP16.
+  if (gemm.getLhs().getType().isFp4() && getElementType(gemm.getType()).isF16())
+    finishInKernel(gemm);
   if (Value bias = gemm.getBias()) {
     // Beside an FP32 result, the FP8 kernels take a BF16 bias.
     Type result = getElementType(gemm.getType());
@@ -272,16 +305,25 @@ SmallVector<Op> collect(func::FuncOp entry) {
 
 } // namespace
 
-void te::legalizeGemms(func::FuncOp entry, const Target &target) {
-  for (ScaledGemmOp gemm : collect<ScaledGemmOp>(entry))
+void legalizeGemms(func::FuncOp entry, const Target &target) {
+  sinkBlockSlices(entry);
+  for (ScaledGemmOp gemm : collect<ScaledGemmOp>(entry)) {
+    addAlpha(gemm);
+    recodeAsMxfp8(gemm, target);
     emulateIfNeeded(gemm, target);
+  }
+  // What emulation decodes and what alpha reads may be slices.
+  sinkBlockSlices(entry);
 
   llvm::for_each(collect<ScaledGemmOp>(entry), splitWeightGradient<ScaledGemmOp>);
   llvm::for_each(collect<GemmOp>(entry), splitWeightGradient<GemmOp>);
 
   llvm::for_each(collect<ScaledGemmOp>(entry), legalizeScaledGemm);
+  swizzleGemmOperands(entry);
   for (GemmOp gemm : collect<GemmOp>(entry)) {
     legalizeTypes(gemm);
     padSizes(gemm);
   }
 }
+
+} // namespace mlir::te

@@ -9,8 +9,8 @@ namespace mlir::te {
 /// In bytes: what the libraries' tensor-core kernels ask of pointers and pitches.
 constexpr int64_t kLibraryAlignment = 16;
 
-/// Gives each GEMM element types and sizes that cuBLASLt takes. Operands may be left as views that
-/// are not aligned.
+/// Gives each GEMM element types, sizes and scale layouts that cuBLASLt takes. Operands may be left
+/// as views that are not aligned.
 void legalizeGemms(func::FuncOp entry, const Target &target);
 
 } // namespace mlir::te

@@ -1,5 +1,6 @@
 #include "te/Plan/Passes.h"
 
+#include "BlockScales.h"
 #include "EntryMemory.h"
 #include "dialects/te/Ops.h"
 #include "runtime/format/Libraries.h"
@@ -56,12 +57,14 @@ private:
     llvm::MapVector<std::pair<unsigned, StringAttr>, SmallVector<Value>> groups;
     for (auto call : function.getOps<kernel::CallOp>()) {
       for (int64_t index : call.getZeroed()) {
-        for (Value value : memory.getBuffers(call.getResult(index))) {
-          plan::BufferOp buffer = plan::getBuffer(value);
-          bool alone = buffer.getSpace() == plan::Space::Tensor;
-          groups[{unsigned(buffer.getSpace()), alone ? buffer.getNameAttr() : nullptr}].push_back(
-              value);
-        }
+        // Of a quantized value, only the padding of the scales is left unwritten.
+        Value result = call.getResult(index);
+        bool isQuantized = isa<QuantizedType>(result.getType());
+        Value value = memory.getBuffers(result)[isQuantized ? kScalesPart : 0];
+        plan::BufferOp buffer = plan::getBuffer(value);
+        bool alone = buffer.getSpace() == plan::Space::Tensor;
+        groups[{unsigned(buffer.getSpace()), alone ? buffer.getNameAttr() : nullptr}].push_back(
+            value);
       }
     }
     for (ArrayRef<Value> buffers : llvm::make_second_range(groups))
@@ -98,14 +101,47 @@ private:
   }
 
   LogicalResult lower(ScaledGemmOp gemm) {
-    if (!target.hasFp8Gemm() || getColumns(gemm.getType()) % kQuantizedPadding != 0)
+    QuantizedType lhs = gemm.getLhs().getType();
+    if (!findEmulationReason(gemm, target).empty() || needsSwizzle(lhs) ||
+        needsSwizzle(gemm.getRhs().getType()) || (lhs.isFp4() && !gemm.getAlpha()) ||
+        getColumns(gemm.getType()) % kQuantizedPadding != 0)
       return gemm.emitOpError("cannot run on ") << target.name << " as it is; run te-legalize";
     // Columnwise codes are stored transposed, so both operands have rows along the sum.
-    plan::GemmOp command = createGemm(gemm, gemm.getLhs().getType().getDirection());
-    command.getAScaleMutable().assign(memory.getBuffers(gemm.getLhs()).back());
-    command.getBScaleMutable().assign(memory.getBuffers(gemm.getRhs()).back());
+    plan::GemmOp command = createGemm(gemm, lhs.getDirection());
+    OpBuilder::InsertionGuard guard(builder);
+    builder.setInsertionPoint(command);
+    command.getAScaleMutable().assign(getScales(gemm.getLhs()));
+    command.getBScaleMutable().assign(getScales(gemm.getRhs()));
     command.setFastAccumulation(gemm.getFastAccumulation());
+    if (format::hasFp32Blocks(getScaleMode(lhs))) {
+      auto bound = [&](unsigned size) { return dims.getBound(command.getSizes().getResult(size)); };
+      int64_t pitchBytes =
+          resolveView(gemm.getResult()).pitch * getElementBytes(getElementType(gemm.getType()));
+      format::GemmStaging staging(bound(0), bound(1), bound(2), pitchBytes);
+      command.getStagingMutable().assign(
+          memory.allocateScratch(gemm.getLoc(), builder.getF32Type(), staging.end));
+    }
     return success();
+  }
+
+  Value getScales(TypedValue<QuantizedType> codes) {
+    Value buffer = memory.getBuffers(codes)[kScalesPart];
+    if (codes.getType().isPerTensor())
+      return buffer;
+    View view = resolveView(codes);
+    ScaleLayout layout = getScaleLayout(cast<QuantizedType>(view.source.getType()), dims);
+    int64_t line = view.offset / view.pitch / (layout.columnwise ? layout.columns : layout.rows);
+    AffineExpr lineStride = layout.columnwise ? layout.columnStride : layout.rowStride;
+    AffineExpr blockStride = layout.columnwise ? layout.rowStride : layout.columnStride;
+    // Swizzled scales are cut only between tiles.
+    AffineExpr offset =
+        layout.swizzled ? layout.tiles * (line * kSwizzleBlocks) : lineStride * line;
+    format::ScaleMode mode = getScaleMode(codes.getType());
+    SmallVector<AffineExpr, 2> place = {offset};
+    if (mode == format::ScaleMode::Vector128)
+      place.push_back(blockStride);
+    return plan::ScalesOp::create(builder, codes.getLoc(), plan::ScaleMode(mode), buffer,
+                                  getSizes(place).getValue());
   }
 
   template <class Op>
@@ -119,13 +155,15 @@ private:
 
     SmallVector<Value> matrices = getMatrices({gemm.getLhs(), gemm.getRhs(), gemm.getResult()});
     Value bias = gemm.getBias() ? memory.getMatrix(gemm.getBias()) : Value();
+    Value alpha = gemm.getAlpha() ? memory.getBuffers(gemm.getAlpha()).front() : Value();
     Value scratch = memory.allocateScratch(gemm.getLoc(), builder.getF32Type(),
                                            format::getGemmScratchBytes(target.architecture));
     return plan::GemmOp::create(
         builder, gemm.getLoc(),
         makeLabel(gemm.getLayer() + "." + stringifyGemmRole(gemm.getRole())), getSignature(gemm),
         getSizes({m, n, k}), matrices[0], matrices[1], /*a_scale=*/Value(),
-        /*b_scale=*/Value(), bias, matrices[2], scratch, /*a_transposed=*/UnitAttr());
+        /*b_scale=*/Value(), alpha, bias, matrices[2], scratch, /*staging=*/Value(),
+        /*a_transposed=*/UnitAttr());
   }
 
   template <class Op>

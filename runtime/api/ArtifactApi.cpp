@@ -4,8 +4,8 @@
 using namespace te;
 using namespace te::runtime;
 
-static_assert(int{TE_I64} == static_cast<int>(format::DataType::MAX) &&
-                  int{TE_ROLE_PREPARED_WEIGHT} == static_cast<int>(format::Role::MAX),
+static_assert(int{TE_F4E2M1} == static_cast<int>(format::DataType::MAX) &&
+                  int{TE_ROLE_STATISTIC} == static_cast<int>(format::Role::MAX),
               "the C enumerations mirror those of the schema");
 
 namespace {

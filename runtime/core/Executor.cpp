@@ -47,13 +47,23 @@ void Backend::execute(const format::Command &command, const Frame &frame) {
     if (const int64_t bytes = last.data() + last.size() - first.data(); bytes > 0)
       zero(first.data(), 1, bytes, bytes, frame);
   } else if (const format::Gemm *product = command.action_as_Gemm()) {
-    const int64_t m = frame.sizes[product->m()], n = frame.sizes[product->n()];
-    if (frame.sizes[product->k()] == 0)
-      zeroMatrix(*product->result(), m, n, frame);
-    else if (m > 0 && n > 0)
-      gemm(*product, frame);
+    multiply(*product, frame);
   } else {
     attention(*command.action_as_Attention(), frame);
+  }
+}
+
+void Backend::multiply(const format::Gemm &command, const Frame &frame) {
+  const int64_t m = frame.sizes[command.m()], n = frame.sizes[command.n()];
+  if (m == 0 || n == 0 || frame.sizes[command.k()] == 0) {
+    zeroMatrix(*command.result(), m, n, frame);
+    return;
+  }
+  for (const GemmSteps::Step &step : GemmSteps(command, frame.sizes)) {
+    if (const auto *call = std::get_if<GemmCall>(&step))
+      gemm(*call, frame);
+    else
+      copy(std::get<RowCopy>(step), frame);
   }
 }
 
@@ -65,7 +75,7 @@ void Backend::attention(const format::Attention &attention, const Frame &frame) 
 
 void Backend::zeroMatrix(const format::Matrix &matrix, int64_t rows, int64_t columns,
                          const Frame &frame) {
-  const int64_t elementBytes = format::getElementBytes(matrix.type());
+  const int64_t elementBytes = format::getBytes(matrix.type(), 1);
   if (rows > 0 && columns > 0)
     zero(frame.resolve(&matrix), rows, columns * elementBytes, matrix.pitch() * elementBytes,
          frame);

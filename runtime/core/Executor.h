@@ -5,7 +5,7 @@
 #define TE_RUNTIME_CORE_EXECUTOR_H
 
 #include "runtime/core/Artifact.h"
-#include "runtime/core/Sizes.h"
+#include "runtime/core/GemmSteps.h"
 #include "te/runtime.h"
 
 #include <cstddef>
@@ -26,6 +26,9 @@ struct Frame {
   }
   /// An absent address gives null.
   void *resolve(const format::Address *address) const {
+    return address ? resolve(*address) : nullptr;
+  }
+  void *resolve(const std::optional<format::Address> &address) const {
     return address ? resolve(*address) : nullptr;
   }
   void *resolve(const format::Matrix *matrix) const {
@@ -51,13 +54,17 @@ public:
   /// Clears `rowBytes` at the start of each of `rows` rows that are `pitchBytes` apart.
   virtual void zero(void *data, int64_t rows, int64_t rowBytes, int64_t pitchBytes,
                     const Frame &frame) = 0;
+  virtual void copy(const RowCopy &copy, const Frame &frame) = 0;
   /// Has positive m, n and k.
-  virtual void gemm(const format::Gemm &gemm, const Frame &frame) = 0;
+  virtual void gemm(const GemmCall &call, const Frame &frame) = 0;
   /// Runs the generic kernels, unless the back end has something better.
   virtual void attention(const format::Attention &attention, const Frame &frame);
 
 protected:
   void zeroMatrix(const format::Matrix &matrix, int64_t rows, int64_t columns, const Frame &frame);
+
+private:
+  void multiply(const format::Gemm &command, const Frame &frame);
 };
 
 class Executor {

@@ -13,6 +13,7 @@ namespace te::runtime {
 namespace {
 
 using format::DataType;
+using format::ScaleMode;
 
 constexpr int64_t kLargestGrid = std::numeric_limits<int32_t>::max();
 constexpr uint32_t kLargestBlock = 1024;
@@ -96,7 +97,7 @@ private:
     const int64_t fewestRows = tensor.shape()->size() > 1 ? getSize(tensor.shape()->Get(0)) : 1;
     const int64_t elements =
         std::max(multiply(rows, columns), multiply(fewestRows, tensor.row_pitch()));
-    require(multiply(elements, format::getElementBytes(tensor.type())) <= getSize(tensor.bytes()),
+    require(format::getBytes(tensor.type(), elements) <= getSize(tensor.bytes()),
             "its shape needs more bytes than it has");
   }
 
@@ -143,21 +144,46 @@ private:
   void checkMatrix(const char *name, const format::Matrix *matrix, int64_t rows, int64_t columns,
                    int64_t alignment = 1) const {
     require(matrix != nullptr, name, " is missing");
-    require(isWideFloat(matrix->type()) || format::isFp8(matrix->type()), name,
-            " is not of a floating-point type");
-    require(matrix->pitch() >= columns && matrix->pitch() <= kLargestSize, name,
-            " has an impossible pitch");
-    const int64_t elementBytes = format::getElementBytes(matrix->type());
-    require(rows <= 1 || matrix->pitch() * elementBytes % alignment == 0, name,
+    const DataType type = matrix->type();
+    require(isWideFloat(type) || format::isCode(type), name, " is not of a floating-point type");
+    require(matrix->pitch() >= columns && matrix->pitch() <= kLargestSize &&
+                (type != DataType::F4E2M1 || matrix->pitch() % 2 == 0),
+            name, " has an impossible pitch");
+    require(rows <= 1 || format::getBytes(type, matrix->pitch()) % alignment == 0, name,
             " has rows that are not aligned to ", alignment, " bytes");
     const int64_t elements =
         rows == 0 || columns == 0 ? 0 : multiply(rows - 1, matrix->pitch()) + columns;
-    checkAddress(name, matrix->data(), multiply(elements, elementBytes),
-                 std::max(alignment, elementBytes));
-    if (format::isFp8(matrix->type()))
-      checkAddress("an FP8 scale", matrix->scale_inv(), sizeof(float), sizeof(float));
-    else
-      require(matrix->scale_inv() == nullptr, name, " has a scale but is not FP8");
+    checkAddress(name, matrix->data(), format::getBytes(type, elements),
+                 std::max(alignment, format::getBytes(type, 1)));
+    require(format::isCode(type) ||
+                (!matrix->scale_inv() && matrix->scale_mode() == ScaleMode::Tensor),
+            name, " has a scale but is not FP8 or FP4");
+  }
+
+  /// The codes themselves have passed checkMatrix, so no product of their sizes overflows.
+  void checkScales(const format::Matrix &codes, int64_t rows, int64_t columns) const {
+    const ScaleMode mode = codes.scale_mode();
+    require(mode <= ScaleMode::MAX, "unknown scale mode");
+    require((mode == ScaleMode::Vector16) == (codes.type() == DataType::F4E2M1),
+            "FP4 codes, and no others, have a scale for every 16");
+    if (mode == ScaleMode::Tensor) {
+      checkAddress("an FP8 scale", codes.scale_inv(), sizeof(float), sizeof(float));
+      return;
+    }
+    const int64_t offset = getSize(codes.scale_offset());
+    const int64_t entryBytes = format::getScaleEntryBytes(mode);
+    int64_t entries = offset + format::countScales(mode, rows, columns);
+    if (mode == ScaleMode::Vector128) {
+      const int64_t pitch = getSize(codes.scale_pitch());
+      // Only the last rows can be padding, and lack scales.
+      require(offset + rows < pitch + format::kMatrixAlignment && offset <= pitch,
+              "block scales have an impossible pitch");
+      entries = multiply(pitch, format::countScales(mode, 1, columns));
+    } else {
+      require(offset * entryBytes % format::kMatrixAlignment == 0, "block scales are not aligned");
+    }
+    checkAddress("an array of block scales", codes.scale_inv(), multiply(entries, entryBytes),
+                 format::kMatrixAlignment);
   }
 
   void checkCommand(const format::Command &command) const {
@@ -199,13 +225,12 @@ private:
 
   void checkGemm(const format::Gemm &gemm) const {
     const int64_t m = getSize(gemm.m()), n = getSize(gemm.n());
-    int64_t k = getSize(gemm.k()), alignment = 1;
-    const bool fp8 = format::isFp8(gemm.a()->type());
-    if (fp8) {
-      require(format::isFp8(gemm.b()->type()), "only one operand is FP8");
+    const int64_t k = format::padCodes(gemm.a()->type(), getSize(gemm.k()));
+    const bool scaled = format::isCode(gemm.a()->type());
+    const int64_t alignment = scaled ? format::kMatrixAlignment : 1;
+    if (scaled) {
+      require(format::isCode(gemm.b()->type()), "only one operand is FP8 or FP4");
       require(!gemm.a_transposed() && !gemm.b_transposed(), "an FP8 operand is transposed");
-      alignment = format::kMatrixAlignment;
-      k = format::padFp8(k);
     } else {
       require(gemm.a()->type() == gemm.b()->type(), "its operands differ in type");
     }
@@ -213,12 +238,37 @@ private:
     checkMatrix("b", gemm.b(), gemm.b_transposed() ? k : n, gemm.b_transposed() ? n : k, alignment);
     require(isWideFloat(gemm.result()->type()), "the result is not FP32, FP16 or BF16");
     checkMatrix("the result", gemm.result(), m, n, alignment);
+    if (scaled)
+      checkScaling(gemm, m, n, k);
     if (const format::Matrix *bias = gemm.bias()) {
       require(isWideFloat(bias->type()), "the bias is not FP32, FP16 or BF16");
-      const int64_t elementBytes = format::getElementBytes(bias->type());
-      checkAddress("the bias", bias->data(), n * elementBytes, elementBytes);
+      checkAddress("the bias", bias->data(), format::getBytes(bias->type(), n),
+                   format::getBytes(bias->type(), 1));
     }
+    if (gemm.alpha())
+      checkAddress("alpha", gemm.alpha(), sizeof(float), sizeof(float));
     checkAddress("the scratch", gemm.scratch(), gemm.scratch_bytes(), format::kScratchAlignment);
+  }
+
+  void checkScaling(const format::Gemm &gemm, int64_t m, int64_t n, int64_t k) const {
+    checkScales(*gemm.a(), m, k);
+    checkScales(*gemm.b(), n, k);
+    const char *target = program.target()->c_str();
+    const std::optional<std::string> refusal =
+        format::whyCublasRefuses(gemm.a()->scale_mode(), gemm.b()->scale_mode(),
+                                 format::parseComputeCapability(target).value_or(0));
+    require(!refusal, target, " ", refusal.value_or(""));
+    if (!format::hasFp32Blocks(gemm.a()->scale_mode()))
+      return;
+
+    constexpr int64_t kRows = format::kBlockGemmRows;
+    require(n % kRows == 0, "under FP32 block scales, n is no multiple of ", kRows);
+    checkMatrix("a, with its padding,", gemm.a(), (m + kRows - 1) / kRows * kRows, k,
+                format::kMatrixAlignment);
+    const int64_t resultPitch = format::getBytes(gemm.result()->type(), gemm.result()->pitch());
+    require(resultPitch % format::kMatrixAlignment == 0, "the result has an impossible pitch");
+    checkAddress("the staging memory", gemm.staging(),
+                 format::GemmStaging(m, n, k, resultPitch).end, format::kScratchAlignment);
   }
 
   void checkAttention(const format::Attention &attention) const {

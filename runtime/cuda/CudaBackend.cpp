@@ -84,12 +84,13 @@ CudaBackend::~CudaBackend() {
 
 void CudaBackend::checkTarget() const {
   const std::string_view target = program.target()->c_str();
-  const int wanted = format::parseComputeCapability(target).value_or(0);
   const int found = driver.getComputeCapability();
-  // A cubin runs on later minor versions too, unless it uses one version's own instructions.
-  if (target.ends_with('a') ? found != wanted : found / 10 != wanted / 10 || found < wanted)
-    fail(TE_UNAVAILABLE, "the artifact was compiled for ", target, ", but the GPU (",
-         driver.getDeviceName(), ") is sm_", found, "; compile it again for that target");
+  if (format::runsOn(target, found))
+    return;
+  const std::optional<std::string_view> right = format::chooseTarget(found);
+  fail(TE_UNAVAILABLE, "the artifact was compiled for ", target, ", but the GPU (",
+       driver.getDeviceName(), ") is sm_", found,
+       right ? join("; compile it with --target ", *right) : ", on which no target runs");
 }
 
 void CudaBackend::loadKernel(const format::Kernel &kernel) {
@@ -138,10 +139,16 @@ void CudaBackend::planGemms(Specialization &plans, const Sizes &sizes, bool tune
         if (sizes[gemm.m()] == 0 || sizes[gemm.n()] == 0 || sizes[gemm.k()] == 0)
           return;
         if (!cublas)
-          cublas.emplace();
-        GemmPlan &plan = plans.gemms.try_emplace(&gemm, *cublas, entry, gemm, sizes).first->second;
-        if (tune)
-          tuneGemm(driver, plan);
+          cublas.emplace(driver);
+        for (const GemmSteps::Step &step : GemmSteps(gemm, sizes)) {
+          const auto *call = std::get_if<GemmCall>(&step);
+          if (!call)
+            continue;
+          GemmPlan &plan =
+              plans.gemms.try_emplace({&gemm, call->firstRow}, *cublas, entry, *call).first->second;
+          if (tune)
+            tuneGemm(driver, plan);
+        }
       });
 }
 
@@ -155,7 +162,11 @@ void CudaBackend::planAttention(Specialization &plans, const Sizes &sizes) {
         if (!cudnn)
           cudnn.emplace(driver);
         auto outcome = cudnn->plan(attention, sizes);
-        if (auto *reason = std::get_if<std::string>(&outcome))
+        auto *reason = std::get_if<std::string>(&outcome);
+        if (reason && program.require_native())
+          fail(TE_DEVICE_ERROR,
+               "--require-native rules out the generic kernels, but cuDNN refused: ", *reason);
+        if (reason)
           refusals.emplace_back(&attention, std::move(*reason));
         else
           plans.attentions[&attention] = std::move(std::get<0>(outcome));
@@ -221,15 +232,30 @@ void CudaBackend::zero(void *data, int64_t rows, int64_t rowBytes, int64_t pitch
                stream);
 }
 
-void CudaBackend::gemm(const format::Gemm &gemm, const Frame &frame) {
-  cache.front().gemms.at(&gemm).run({.a = frame.resolve(gemm.a()),
-                                     .b = frame.resolve(gemm.b()),
-                                     .aScale = frame.resolve(gemm.a()->scale_inv()),
-                                     .bScale = frame.resolve(gemm.b()->scale_inv()),
-                                     .bias = frame.resolve(gemm.bias()),
-                                     .result = frame.resolve(gemm.result()),
-                                     .scratch = frame.resolve(gemm.scratch())},
-                                    static_cast<CUstream>(frame.stream));
+void CudaBackend::copy(const RowCopy &copy, const Frame &frame) {
+  const CUDA_MEMCPY2D ranges{.srcMemoryType = CU_MEMORYTYPE_DEVICE,
+                             .srcDevice = toDevicePointer(frame.resolve(copy.from)),
+                             .srcPitch = static_cast<size_t>(copy.fromPitch),
+                             .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                             .dstDevice = toDevicePointer(frame.resolve(copy.to)),
+                             .dstPitch = static_cast<size_t>(copy.toPitch),
+                             .WidthInBytes = static_cast<size_t>(copy.rowBytes),
+                             .Height = static_cast<size_t>(copy.rows)};
+  TE_CHECKED(driver, cuMemcpy2DAsync, &ranges, static_cast<CUstream>(frame.stream));
+}
+
+void CudaBackend::gemm(const GemmCall &call, const Frame &frame) {
+  const format::Gemm &gemm = *call.command;
+  GemmPlan &plan = cache.front().gemms.at({&gemm, call.firstRow});
+  plan.run({.a = frame.resolve(call.a),
+            .b = frame.resolve(call.b),
+            .aScale = frame.resolve(call.aScale),
+            .bScale = frame.resolve(call.bScale),
+            .alpha = frame.resolve(gemm.alpha()),
+            .bias = frame.resolve(gemm.bias()),
+            .result = frame.resolve(call.result),
+            .scratch = frame.resolve(gemm.scratch())},
+           static_cast<CUstream>(frame.stream));
 }
 
 void CudaBackend::attention(const format::Attention &attention, const Frame &frame) {

@@ -7,6 +7,7 @@
 #include "runtime/cuda/Gemm.h"
 
 #include <list>
+#include <map>
 #include <optional>
 #include <unordered_map>
 
@@ -25,7 +26,8 @@ public:
   void launch(const format::Launch &launch, const Frame &frame) override;
   void zero(void *data, int64_t rows, int64_t rowBytes, int64_t pitchBytes,
             const Frame &frame) override;
-  void gemm(const format::Gemm &gemm, const Frame &frame) override;
+  void copy(const RowCopy &copy, const Frame &frame) override;
+  void gemm(const GemmCall &call, const Frame &frame) override;
   void attention(const format::Attention &attention, const Frame &frame) override;
 
   /// See te_program_fallbacks.
@@ -36,7 +38,8 @@ private:
   /// attention that cuDNN refused.
   struct Specialization {
     std::vector<int64_t> dimensions;
-    std::unordered_map<const format::Gemm *, GemmPlan> gemms;
+    /// By the command and the first row of each call.
+    std::map<std::pair<const format::Gemm *, int64_t>, GemmPlan> gemms;
     std::unordered_map<const format::Attention *, std::unique_ptr<AttentionPlan>> attentions;
     std::string fallbacks;
     /// Never evicted: the bounds, and sizes whose cuDNN kernels a CUDA graph may refer to.

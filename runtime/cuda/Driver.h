@@ -67,6 +67,7 @@ public:
   TE_LIBRARY_FUNCTION(cuLaunchKernel);
   TE_LIBRARY_FUNCTION(cuMemAlloc);
   TE_LIBRARY_FUNCTION(cuMemFree);
+  TE_LIBRARY_FUNCTION(cuMemcpy2DAsync);
   TE_LIBRARY_FUNCTION(cuMemcpyDtoDAsync);
   TE_LIBRARY_FUNCTION(cuMemcpyDtoHAsync);
   TE_LIBRARY_FUNCTION(cuMemcpyHtoDAsync);

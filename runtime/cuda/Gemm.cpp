@@ -20,9 +20,27 @@ cudaDataType toCudaType(format::DataType type) {
     return CUDA_R_8F_E4M3;
   case format::DataType::F8E5M2:
     return CUDA_R_8F_E5M2;
+  case format::DataType::F4E2M1:
+    return CUDA_R_4F_E2M1;
   default:
     return CUDA_R_32F;
   }
+}
+
+cublasLtMatmulMatrixScale_t toCublasMode(format::ScaleMode mode) {
+  switch (mode) {
+  case format::ScaleMode::Tensor:
+    break;
+  case format::ScaleMode::Vector128:
+    return CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+  case format::ScaleMode::Square128:
+    return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+  case format::ScaleMode::Vector32:
+    return CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
+  case format::ScaleMode::Vector16:
+    return CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3;
+  }
+  return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
 }
 
 /// What holds for `address` whichever memory the caller gives.
@@ -33,28 +51,35 @@ int64_t getAlignment(const format::Entry &entry, const format::Address &address)
   return std::gcd(int64_t{TE_ARENA_ALIGNMENT}, buffer.place() + address.offset());
 }
 
-uint32_t getRowAlignment(const format::Entry &entry, const format::Matrix &matrix) {
-  return std::gcd(getAlignment(entry, *matrix.data()),
-                  matrix.pitch() * format::getElementBytes(matrix.type()));
+uint32_t getRowAlignment(const format::Entry &entry, const format::Address &start,
+                         const format::Matrix &matrix) {
+  return std::gcd(getAlignment(entry, start), format::getBytes(matrix.type(), matrix.pitch()));
 }
 
 /// The heuristic looks at the alignment of the bias and scale pointers, and reads none of them.
-const void *makeStandIn(const format::Entry &entry, const format::Address *address) {
+const void *makeStandIn(const format::Entry &entry, const std::optional<format::Address> &address) {
   constexpr uintptr_t kBase = uintptr_t{1} << 32;
   return address ? reinterpret_cast<const void *>(kBase + getAlignment(entry, *address)) : nullptr;
 }
 
 std::string describe(const char *name, const format::Matrix &matrix, bool transposed = false) {
-  return join(name, ": ", format::EnumNameDataType(matrix.type()), transposed ? " transposed" : "",
-              " with pitch ", matrix.pitch());
+  std::string text = join(name, ": ", format::EnumNameDataType(matrix.type()),
+                          transposed ? " transposed" : "", " with pitch ", matrix.pitch());
+  if (matrix.scale_inv())
+    text += join(" and ", format::EnumNameScaleMode(matrix.scale_mode()), " scales");
+  return text;
 }
 
 } // namespace
 
-Cublas::Cublas() {
+Cublas::Cublas(const Driver &driver) : zero(driver.allocate(format::kMatrixAlignment)) {
   cublasLtHandle_t created = nullptr;
   TE_CHECKED(*this, cublasLtCreate, &created);
   handle = {created, cublasLtDestroy};
+  const Owned<CUstream> stream = driver.createStream();
+  TE_CHECKED(driver, cuMemsetD8Async, toDevicePointer(zero.get()), 0, format::kMatrixAlignment,
+             stream.get());
+  TE_CHECKED(driver, cuStreamSynchronize, stream.get());
 }
 
 void Cublas::check(cublasStatus_t status, const char *call) const {
@@ -68,26 +93,32 @@ void GemmPlan::set(cublasLtMatmulDescAttributes_t attribute, Value value) {
              static_cast<const void *>(&value), sizeof(Value));
 }
 
-GemmPlan::GemmPlan(const Cublas &cublas, const format::Entry &entry, const format::Gemm &gemm,
-                   const Sizes &sizes)
-    : m(sizes[gemm.m()]), n(sizes[gemm.n()]),
-      k(format::isFp8(gemm.a()->type()) ? format::padFp8(sizes[gemm.k()]) : sizes[gemm.k()]),
-      cublas(cublas), entry(entry), gemm(gemm) {
+GemmPlan::GemmPlan(const Cublas &cublas, const format::Entry &entry, const GemmCall &call)
+    : cublas(cublas), entry(entry), call(call), gemm(*call.command) {
   cublasLtMatmulDesc_t created = nullptr;
   TE_CHECKED(cublas, cublasLtMatmulDescCreate, &created, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   operation = {created, cublas.cublasLtMatmulDescDestroy};
   set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSA, gemm.b_transposed() ? CUBLAS_OP_N : CUBLAS_OP_T);
   set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB, gemm.a_transposed() ? CUBLAS_OP_T : CUBLAS_OP_N);
-  if (format::isFp8(gemm.a()->type()))
+  const format::ScaleMode mode = gemm.a()->scale_mode();
+  // Only these kernels can leave out the periodic promotion to FP32.
+  if (format::isFp8(gemm.a()->type()) && !format::hasFp32Blocks(mode))
     set<int8_t>(CUBLASLT_MATMUL_DESC_FAST_ACCUM, gemm.fast_accumulation() ? 1 : 0);
+  if (mode != format::ScaleMode::Tensor) {
+    set<int32_t>(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, toCublasMode(gemm.b()->scale_mode()));
+    set<int32_t>(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, toCublasMode(mode));
+  }
+  if (gemm.alpha())
+    set<int32_t>(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
   if (gemm.bias()) {
     set<uint32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     set<int32_t>(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, toCudaType(gemm.bias()->type()));
   }
-  setPointers({.aScale = makeStandIn(entry, gemm.a()->scale_inv()),
-               .bScale = makeStandIn(entry, gemm.b()->scale_inv()),
-               .bias = makeStandIn(entry, gemm.bias() ? gemm.bias()->data() : nullptr)});
+  setPointers({.aScale = makeStandIn(entry, call.aScale),
+               .bScale = makeStandIn(entry, call.bScale),
+               .bias = gemm.bias() ? makeStandIn(entry, *gemm.bias()->data()) : nullptr});
 
+  const int64_t m = call.m, n = call.n, k = call.k;
   aLayout = gemm.a_transposed() ? createLayout(*gemm.a(), k, m) : createLayout(*gemm.a(), m, k);
   bLayout = gemm.b_transposed() ? createLayout(*gemm.b(), k, n) : createLayout(*gemm.b(), n, k);
   resultLayout = createLayout(*gemm.result(), m, n);
@@ -125,10 +156,11 @@ std::vector<cublasLtMatmulAlgo_t> GemmPlan::findAlgorithms(int limit) const {
   // The other ways to split k round each partial sum to the result's type.
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
          uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, getRowAlignment(entry, *gemm.b()));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, getRowAlignment(entry, *gemm.a()));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, getRowAlignment(entry, *gemm.result()));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, getRowAlignment(entry, *gemm.result()));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, getRowAlignment(entry, call.b, *gemm.b()));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, getRowAlignment(entry, call.a, *gemm.a()));
+  const uint32_t resultAlignment = getRowAlignment(entry, call.result, *gemm.result());
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, resultAlignment);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, resultAlignment);
 
   std::vector<cublasLtMatmulHeuristicResult_t> results(limit);
   int count = 0;
@@ -141,18 +173,21 @@ std::vector<cublasLtMatmulAlgo_t> GemmPlan::findAlgorithms(int limit) const {
       algorithms.push_back(results[index].algo);
   if (algorithms.empty())
     fail(TE_DEVICE_ERROR, "cuBLASLt has no algorithm (", cublas.cublasLtGetStatusName(status),
-         ") for m = ", m, ", n = ", n, ", k = ", k, ", ",
+         ") for m = ", call.m, ", n = ", call.n, ", k = ", call.k, ", ",
          describe("a", *gemm.a(), gemm.a_transposed()), ", ",
          describe("b", *gemm.b(), gemm.b_transposed()), ", ", describe("result", *gemm.result()),
-         ", bias: ", gemm.bias() ? format::EnumNameDataType(gemm.bias()->type()) : "none");
+         ", bias: ", gemm.bias() ? format::EnumNameDataType(gemm.bias()->type()) : "none",
+         gemm.alpha() ? ", alpha on the device" : "");
   return algorithms;
 }
 
 void GemmPlan::run(const GemmOperands &operands, CUstream stream) {
-  const float alpha = 1, beta = 0;
+  const float one = 1, zero = 0;
+  const void *alpha = operands.alpha ? operands.alpha : &one;
+  const void *beta = operands.alpha ? cublas.getZero() : &zero;
   setPointers(operands);
-  TE_CHECKED(cublas, cublasLtMatmul, cublas.getHandle(), operation.get(), &alpha, operands.b,
-             bLayout.get(), operands.a, aLayout.get(), &beta, operands.result, resultLayout.get(),
+  TE_CHECKED(cublas, cublasLtMatmul, cublas.getHandle(), operation.get(), alpha, operands.b,
+             bLayout.get(), operands.a, aLayout.get(), beta, operands.result, resultLayout.get(),
              operands.result, resultLayout.get(), &algorithm, operands.scratch,
              gemm.scratch_bytes(), stream);
 }

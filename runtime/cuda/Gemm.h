@@ -3,7 +3,7 @@
 #ifndef TE_RUNTIME_CUDA_GEMM_H
 #define TE_RUNTIME_CUDA_GEMM_H
 
-#include "runtime/core/Sizes.h"
+#include "runtime/core/GemmSteps.h"
 #include "runtime/cuda/Driver.h"
 
 #include <cublasLt.h>
@@ -14,11 +14,13 @@ class Cublas {
   DynamicLibrary library{"libcublasLt.so.13", "cuBLASLt 13"};
 
 public:
-  /// For the current context.
-  Cublas();
+  /// For the driver's context, which must be current.
+  explicit Cublas(const Driver &driver);
 
   void check(cublasStatus_t status, const char *call) const;
   cublasLtHandle_t getHandle() const { return handle.get(); }
+  /// An FP32 zero in device memory: beside an alpha that is there, beta must be too.
+  const void *getZero() const { return zero.get(); }
 
   TE_LIBRARY_FUNCTION(cublasLtCreate);
   TE_LIBRARY_FUNCTION(cublasLtDestroy);
@@ -36,25 +38,26 @@ public:
 
 private:
   Owned<cublasLtHandle_t> handle;
+  Owned<void *> zero;
 };
 
-/// Device memory for the fields of a format::Gemm. What the command lacks is null.
+/// Device memory for a GemmCall. What it lacks is null.
 struct GemmOperands {
   const void *a;
   const void *b;
   const void *aScale;
   const void *bScale;
+  const void *alpha;
   const void *bias;
   void *result;
   void *scratch;
 };
 
-/// The descriptors and the algorithm of one GEMM command at one choice of positive sizes.
+/// The descriptors and the algorithm of one call.
 class GemmPlan {
 public:
   /// Takes the first algorithm of cuBLASLt's heuristic.
-  GemmPlan(const Cublas &cublas, const format::Entry &entry, const format::Gemm &gemm,
-           const Sizes &sizes);
+  GemmPlan(const Cublas &cublas, const format::Entry &entry, const GemmCall &call);
 
   /// The heuristic's best first, and at least one. All are deterministic and sum in FP32.
   std::vector<cublasLtMatmulAlgo_t> findAlgorithms(int limit) const;
@@ -62,11 +65,7 @@ public:
 
   void run(const GemmOperands &operands, CUstream stream);
 
-  const format::Gemm &getCommand() const { return gemm; }
-
-  const int64_t m, n;
-  /// With the padding of FP8 operands.
-  const int64_t k;
+  const GemmCall &getCall() const { return call; }
 
 private:
   template <typename Value>
@@ -77,6 +76,7 @@ private:
 
   const Cublas &cublas;
   const format::Entry &entry;
+  const GemmCall call;
   const format::Gemm &gemm;
   Owned<cublasLtMatmulDesc_t> operation;
   Owned<cublasLtMatrixLayout_t> aLayout, bLayout, resultLayout;

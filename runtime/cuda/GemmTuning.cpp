@@ -2,6 +2,7 @@
 
 #include "runtime/core/Error.h"
 #include "runtime/cuda/Gemm.h"
+#include "runtime/format/Libraries.h"
 
 #include <algorithm>
 #include <array>
@@ -21,7 +22,7 @@ constexpr float kRequiredRatio = 0.99F;
 
 /// A value between 1/8 and 2 in magnitude, with a random sign and mantissa.
 uint32_t drawElement(format::DataType type, std::mt19937 &random) {
-  const int bits = 8 * static_cast<int>(format::getElementBytes(type));
+  const int bits = static_cast<int>(format::getBytes(type, 8));
   int exponentBits = 8;
   if (type == format::DataType::F8E4M3)
     exponentBits = 4;
@@ -37,7 +38,12 @@ uint32_t drawElement(format::DataType type, std::mt19937 &random) {
 Owned<void *> allocateRandom(const Driver &driver, format::DataType type, int64_t elements,
                              CUstream stream) {
   constexpr int64_t kPatternElements = 65521; // A prime, so that rows do not repeat.
-  const int64_t elementBytes = format::getElementBytes(type), bytes = elements * elementBytes;
+  if (type == format::DataType::F4E2M1) {
+    // Any byte is a pair of finite codes.
+    elements = format::getBytes(type, elements);
+    type = format::DataType::F8E4M3;
+  }
+  const int64_t elementBytes = format::getBytes(type, 1), bytes = elements * elementBytes;
   std::vector<std::byte> pattern(std::min(elements, kPatternElements) * elementBytes);
   std::mt19937 random(elements);
   for (size_t offset = 0; offset < pattern.size(); offset += elementBytes) {
@@ -53,6 +59,18 @@ Owned<void *> allocateRandom(const Driver &driver, format::DataType type, int64_
     TE_CHECKED(driver, cuMemcpyDtoDAsync, start + filled, start, std::min(filled, bytes - filled),
                stream);
   TE_CHECKED(driver, cuStreamSynchronize, stream);
+  return memory;
+}
+
+Owned<void *> allocateScales(const Driver &driver, format::ScaleMode mode, int64_t rows,
+                             int64_t columns, CUstream stream) {
+  const int64_t entries = format::countScales(mode, rows, columns);
+  if (format::getScaleEntryBytes(mode) == sizeof(float))
+    return allocateRandom(driver, format::DataType::F32, entries, stream);
+  constexpr uint8_t kOneInE8M0 = 0x7F, kOneInE4M3 = 0x38;
+  Owned<void *> memory = driver.allocate(entries);
+  TE_CHECKED(driver, cuMemsetD8Async, toDevicePointer(memory.get()),
+             mode == format::ScaleMode::Vector32 ? kOneInE8M0 : kOneInE4M3, entries, stream);
   return memory;
 }
 
@@ -92,23 +110,30 @@ void tuneGemm(const Driver &driver, GemmPlan &plan) {
   if (algorithms.size() == 1)
     return;
 
-  const format::Gemm &gemm = plan.getCommand();
+  const GemmCall &call = plan.getCall();
+  const format::Gemm &gemm = *call.command;
   const Owned<CUstream> stream = driver.createStream();
   std::vector<Owned<void *>> memory;
   auto allocate = [&](format::DataType type, int64_t elements) {
     return memory.emplace_back(allocateRandom(driver, type, elements, stream.get())).get();
   };
-  const void *scale = gemm.a()->scale_inv() ? allocate(format::DataType::F32, 1) : nullptr;
+  auto allocateScalesOf = [&](const format::Matrix &codes, int64_t rows) -> const void * {
+    if (!codes.scale_inv())
+      return nullptr;
+    memory.push_back(allocateScales(driver, codes.scale_mode(), rows, call.k, stream.get()));
+    return memory.back().get();
+  };
   const GemmOperands operands{
-      .a = allocate(gemm.a()->type(), (gemm.a_transposed() ? plan.k : plan.m) * gemm.a()->pitch()),
-      .b = allocate(gemm.b()->type(), (gemm.b_transposed() ? plan.k : plan.n) * gemm.b()->pitch()),
-      .aScale = scale,
-      .bScale = scale,
-      .bias = gemm.bias() ? allocate(gemm.bias()->type(), plan.n) : nullptr,
-      .result = allocate(gemm.result()->type(), plan.m * gemm.result()->pitch()),
+      .a = allocate(gemm.a()->type(), (gemm.a_transposed() ? call.k : call.m) * gemm.a()->pitch()),
+      .b = allocate(gemm.b()->type(), (gemm.b_transposed() ? call.k : call.n) * gemm.b()->pitch()),
+      .aScale = allocateScalesOf(*gemm.a(), call.m),
+      .bScale = allocateScalesOf(*gemm.b(), call.n),
+      .alpha = gemm.alpha() ? allocate(format::DataType::F32, 1) : nullptr,
+      .bias = gemm.bias() ? allocate(gemm.bias()->type(), call.n) : nullptr,
+      .result = allocate(gemm.result()->type(), call.m * gemm.result()->pitch()),
       .scratch = memory.emplace_back(driver.allocate(gemm.scratch_bytes())).get()};
 
-  const double operations = 2.0 * double(plan.m) * double(plan.n) * double(plan.k);
+  const double operations = 2.0 * double(call.m) * double(call.n) * double(call.k);
   const int repeats = static_cast<int>(std::clamp(kSampleOperations / operations, 1.0, 20.0));
   std::vector<Candidate> candidates;
   for (const cublasLtMatmulAlgo_t &algorithm : algorithms) {

@@ -17,19 +17,22 @@ std::vector<uint8_t> sealArtifact(std::span<const uint8_t> program) {
   return {builder.GetBufferPointer(), builder.GetBufferPointer() + builder.GetSize()};
 }
 
-int64_t getElementBytes(DataType type) {
+int64_t getBytes(DataType type, int64_t elements) {
   switch (type) {
+  case DataType::F4E2M1:
+    return (elements + 1) / 2;
   case DataType::F8E4M3:
   case DataType::F8E5M2:
-    return 1;
+  case DataType::F8E8M0:
+    return elements;
   case DataType::F16:
   case DataType::BF16:
-    return 2;
+    return 2 * elements;
   case DataType::F32:
   case DataType::I32:
-    return 4;
+    return 4 * elements;
   case DataType::I64:
-    return 8;
+    return 8 * elements;
   }
   return 0;
 }

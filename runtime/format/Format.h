@@ -18,9 +18,13 @@ uint64_t computeChecksum(std::span<const uint8_t> program);
 /// The bytes of a .tem file around `program`, a finished FlatBuffer whose root is a Program.
 std::vector<uint8_t> sealArtifact(std::span<const uint8_t> program);
 
-int64_t getElementBytes(DataType type);
+/// Of `elements` elements that start on a byte.
+int64_t getBytes(DataType type, int64_t elements);
 
 inline bool isFp8(DataType type) { return type == DataType::F8E4M3 || type == DataType::F8E5M2; }
+
+/// Whether a GEMM takes it with scales.
+inline bool isCode(DataType type) { return isFp8(type) || type == DataType::F4E2M1; }
 
 } // namespace te::format
 

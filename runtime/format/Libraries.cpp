@@ -8,9 +8,61 @@ namespace {
 
 constexpr int64_t kMebibyte = int64_t{1} << 20;
 
-int64_t roundUp(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+int64_t divideUp(int64_t value, int64_t step) { return (value + step - 1) / step; }
+int64_t roundUp(int64_t value, int64_t step) { return divideUp(value, step) * step; }
 
 } // namespace
+
+int64_t padCodes(DataType type, int64_t length) {
+  if (!isCode(type))
+    return length;
+  return roundUp(length, isFp8(type) ? kMatrixAlignment : 2 * kMatrixAlignment);
+}
+
+int64_t getScaleEntryBytes(ScaleMode mode) {
+  return mode == ScaleMode::Vector32 || mode == ScaleMode::Vector16 ? 1 : 4;
+}
+
+int64_t countScales(ScaleMode mode, int64_t rows, int64_t columns) {
+  switch (mode) {
+  case ScaleMode::Tensor:
+    break;
+  case ScaleMode::Vector128:
+    return rows * divideUp(columns, 128);
+  case ScaleMode::Square128:
+    return divideUp(rows, kScaleTileRows) * roundUp(divideUp(columns, 128), 4);
+  case ScaleMode::Vector32:
+    return roundUp(rows, kScaleTileRows) * roundUp(divideUp(columns, 32), 4);
+  case ScaleMode::Vector16:
+    return roundUp(rows, kScaleTileRows) * roundUp(divideUp(columns, 16), 4);
+  }
+  return 1;
+}
+
+std::optional<std::string> whyCublasRefuses(ScaleMode a, ScaleMode b, int computeCapability) {
+  if (hasFp32Blocks(a) != hasFp32Blocks(b) || (!hasFp32Blocks(a) && a != b))
+    return "has no GEMM for operands with different kinds of scales";
+  if (a == ScaleMode::Tensor && computeCapability < 89)
+    return "has no FP8 GEMM";
+  if (hasFp32Blocks(a) && computeCapability != 90)
+    return "has no GEMM for FP8 with FP32 block scales";
+  if (a == ScaleMode::Square128 && b == ScaleMode::Square128)
+    return "has no GEMM for 128x128 blocks on both sides";
+  if (a == ScaleMode::Vector32 && computeCapability < 100)
+    return "has no MXFP8 GEMM";
+  if (a == ScaleMode::Vector16 && computeCapability < 100)
+    return "has no NVFP4 GEMM";
+  return std::nullopt;
+}
+
+static int64_t getStagedScaleBytes(int64_t rows, int64_t k) {
+  const int64_t entries = countScales(ScaleMode::Vector128, roundUp(rows, kBlockGemmRows), k);
+  return roundUp(entries * getScaleEntryBytes(ScaleMode::Vector128), kScratchAlignment);
+}
+
+GemmStaging::GemmStaging(int64_t m, int64_t n, int64_t k, int64_t resultPitchBytes)
+    : bScales(getStagedScaleBytes(m, k)), lastRows(bScales + getStagedScaleBytes(n, k)),
+      end(lastRows + kBlockGemmRows * resultPitchBytes) {}
 
 std::optional<int> parseComputeCapability(std::string_view target) {
   if (!target.starts_with("sm_"))
@@ -24,6 +76,21 @@ std::optional<int> parseComputeCapability(std::string_view target) {
   if (error != std::errc() || stop != end || capability < 10)
     return std::nullopt;
   return capability;
+}
+
+bool runsOn(std::string_view target, int computeCapability) {
+  const int wanted = parseComputeCapability(target).value_or(0);
+  // A cubin runs on later minor versions too, unless it uses one version's own instructions.
+  if (target.ends_with('a'))
+    return computeCapability == wanted;
+  return computeCapability / 10 == wanted / 10 && computeCapability >= wanted;
+}
+
+std::optional<std::string_view> chooseTarget(int computeCapability) {
+  for (std::string_view target : {"sm_120a", "sm_100a", "sm_90a", "sm_89", "sm_80"})
+    if (runsOn(target, computeCapability))
+      return target;
+  return std::nullopt;
 }
 
 int64_t getGemmScratchBytes(int computeCapability) {
@@ -62,9 +129,12 @@ int64_t getAttentionScratchBytes(const AttentionProblem &problem, bool backward)
   // Key and value gradients are formed for each query head, then summed over the group.
   if (problem.heads != problem.kvHeads)
     bytes += heads * keys * (headDim + valueDim) * 4;
-  // The deterministic algorithm stores the gradient of every score.
+  // The deterministic algorithm stores the gradient of every score. Past the limit, which no
+  // arena may reach, the product could overflow.
+  constexpr double kLimit = 0x1p57;
   if (problem.deterministic)
-    bytes += heads * queries * keys * 2;
+    bytes +=
+        static_cast<int64_t>(std::min(2 * double(heads) * double(queries) * double(keys), kLimit));
   return bytes;
 }
 

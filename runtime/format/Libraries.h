@@ -3,6 +3,8 @@
 #ifndef TE_RUNTIME_FORMAT_LIBRARIES_H
 #define TE_RUNTIME_FORMAT_LIBRARIES_H
 
+#include "runtime/format/Format.h"
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -14,11 +16,46 @@ namespace te::format {
 constexpr int64_t kScratchAlignment = 256;
 constexpr int64_t kMatrixAlignment = 16;
 
-/// The length to which rows of FP8 codes are filled with zeros, and over which a GEMM sums.
-constexpr int64_t padFp8(int64_t length) { return (length + 15) / 16 * 16; }
+/// The length to which rows of codes are filled with zeros, and over which a GEMM sums. Other types
+/// keep their length.
+int64_t padCodes(DataType type, int64_t length);
+
+/// The rows of codes under one row of square blocks, or of tiles of swizzled scales.
+constexpr int64_t kScaleTileRows = 128;
+/// Under FP32 block scales, cuBLASLt takes rows in multiples of this.
+constexpr int64_t kBlockGemmRows = 8;
+
+inline bool hasFp32Blocks(ScaleMode mode) {
+  return mode == ScaleMode::Vector128 || mode == ScaleMode::Square128;
+}
+
+int64_t getScaleEntryBytes(ScaleMode mode);
+
+/// The entries, padding included, that cuBLASLt reads for a matrix of codes.
+int64_t countScales(ScaleMode mode, int64_t rows, int64_t columns);
+
+/// Why cuBLASLt cannot multiply codes that are scaled in these ways, if so. The reason reads on
+/// from the name of the target.
+std::optional<std::string> whyCublasRefuses(ScaleMode a, ScaleMode b, int computeCapability);
+
+/// The parts of Gemm.staging, as offsets in bytes. None shrinks as a size grows.
+struct GemmStaging {
+  GemmStaging(int64_t m, int64_t n, int64_t k, int64_t resultPitchBytes);
+
+  int64_t aScales = 0;
+  int64_t bScales;
+  int64_t lastRows;
+  int64_t end;
+};
 
 /// 90 for "sm_90a". Nothing if `target` is not of that form.
 std::optional<int> parseComputeCapability(std::string_view target);
+
+/// Whether cubins for `target` run on a GPU.
+bool runsOn(std::string_view target, int computeCapability);
+
+/// The best of the compiler's targets for a GPU, if any runs on it.
+std::optional<std::string_view> chooseTarget(int computeCapability);
 
 /// What cuBLASLt's documentation recommends.
 int64_t getGemmScratchBytes(int computeCapability);

@@ -1,4 +1,4 @@
-// What cuBLASLt does with a Gemm command, on the CPU.
+// What cuBLASLt does with a call, on the CPU.
 
 #ifndef TE_TEST_HOST_GEMM_H
 #define TE_TEST_HOST_GEMM_H
@@ -7,8 +7,13 @@
 
 namespace te::host {
 
-/// Like the library, it refuses FP8 operands that are not padded and aligned.
-void runGemm(const format::Gemm &gemm, const runtime::Frame &frame);
+/// The `bytes` that lie `offset` beyond `start`. The simulator is not instrumented, so this fails
+/// if they leave their buffer.
+std::byte *locate(const format::Address &start, int64_t offset, int64_t bytes,
+                  const runtime::Frame &frame);
+
+/// Like the library, it refuses codes and scales that are not padded and aligned.
+void runGemm(const runtime::GemmCall &call, const runtime::Frame &frame);
 
 } // namespace te::host
 

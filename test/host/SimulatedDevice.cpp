@@ -74,16 +74,27 @@ void SimulatedDevice::spoilScratch(const format::Address &address, int64_t bytes
   closeAll();
 }
 
-void SimulatedDevice::gemm(const format::Gemm &gemm, const Frame &frame) {
+void SimulatedDevice::copy(const runtime::RowCopy &copy, const Frame &frame) {
+  if (copy.rowBytes <= 0 || copy.rowBytes > std::min(copy.fromPitch, copy.toPitch))
+    fail(TE_DEVICE_ERROR, "a copy has rows of ", copy.rowBytes, " bytes");
+  open(frame.buffers[copy.from.buffer()]);
+  open(frame.buffers[copy.to.buffer()]);
+  for (int64_t row = 0; row < copy.rows; ++row)
+    std::memcpy(locate(copy.to, row * copy.toPitch, copy.rowBytes, frame),
+                locate(copy.from, row * copy.fromPitch, copy.rowBytes, frame), copy.rowBytes);
+  closeAll();
+}
+
+void SimulatedDevice::gemm(const runtime::GemmCall &call, const Frame &frame) {
+  const format::Gemm &gemm = *call.command;
   spoilScratch(*gemm.scratch(), gemm.scratch_bytes(), frame);
-  for (const format::Matrix *matrix : {gemm.a(), gemm.b(), gemm.bias(), gemm.result()}) {
-    if (!matrix)
-      continue;
-    open(frame.buffers[matrix->data()->buffer()]);
-    if (matrix->scale_inv())
-      open(frame.buffers[matrix->scale_inv()->buffer()]);
-  }
-  runGemm(gemm, frame);
+  for (const format::Address *address :
+       {&call.a, &call.b, &call.result, call.aScale ? &*call.aScale : nullptr,
+        call.bScale ? &*call.bScale : nullptr, gemm.alpha(),
+        gemm.bias() ? gemm.bias()->data() : nullptr})
+    if (address)
+      open(frame.buffers[address->buffer()]);
+  runGemm(call, frame);
   closeAll();
 }
 

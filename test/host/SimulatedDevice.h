@@ -23,7 +23,8 @@ public:
   void launch(const format::Launch &command, const runtime::Frame &frame) override;
   void zero(void *data, int64_t rows, int64_t rowBytes, int64_t pitchBytes,
             const runtime::Frame &frame) override;
-  void gemm(const format::Gemm &gemm, const runtime::Frame &frame) override;
+  void copy(const runtime::RowCopy &copy, const runtime::Frame &frame) override;
+  void gemm(const runtime::GemmCall &call, const runtime::Frame &frame) override;
   void attention(const format::Attention &attention, const runtime::Frame &frame) override;
 
 private:

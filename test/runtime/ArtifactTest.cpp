@@ -222,8 +222,49 @@ TEST(Validation, ChecksGemms) {
   expectInvalid("overflows", [](Sample &s) { s.gemm.b->pitch = int64_t{1} << 56; });
   expectInvalid("an FP8 scale is missing", [](Sample &s) { s.gemm.b->scale_inv.reset(); });
   expectInvalid("an FP8 operand is transposed", [](Sample &s) { s.gemm.a_transposed = true; });
+  expectInvalid("sm_80 has no FP8 GEMM", [](Sample &s) { s.program.target = "sm_80"; });
   expectInvalid("only one operand", [](Sample &s) { s.gemm.b->type = DataType::BF16; });
   expectInvalid("the scratch lies outside", [](Sample &s) { s.gemm.scratch_bytes = 257; });
+}
+
+/// Gives the sample's GEMM 16 scales of its own for `a`, and 128x128 blocks for `b`.
+void useBlockScales(Sample &sample) {
+  const auto zero = static_cast<uint32_t>(sample.program.sizes.size());
+  sample.program.sizes.emplace_back(SizeOp::Constant, 0, 0);
+  for (MatrixT *codes : {sample.gemm.a.get(), sample.gemm.b.get()}) {
+    codes->scale_inv = std::make_unique<Address>(kScratch, 0);
+    codes->scale_offset = zero;
+  }
+  sample.gemm.a->scale_mode = ScaleMode::Vector128;
+  sample.gemm.a->scale_pitch = sample.gemm.m;
+  sample.gemm.b->scale_mode = ScaleMode::Square128;
+  sample.gemm.staging = std::make_unique<Address>(sample.entry.buffers.size(), 0);
+  sample.entry.buffers.emplace_back(Space::Workspace, 0, 768);
+}
+
+TEST(Validation, ChecksBlockScales) {
+  Sample sound;
+  useBlockScales(sound);
+  check(tryToOpen(serializeArtifact(sound.program)));
+
+  auto expectRefusal = [](const char *fragment, void (*damage)(Sample &)) {
+    Sample sample;
+    useBlockScales(sample);
+    damage(sample);
+    expectFailure(tryToOpen(serializeArtifact(sample.program)), TE_INVALID_ARTIFACT, fragment);
+  };
+  expectRefusal("sm_89 has no GEMM for FP8 with", [](Sample &s) { s.program.target = "sm_89"; });
+  expectRefusal("on both sides", [](Sample &s) { s.gemm.a->scale_mode = ScaleMode::Square128; });
+  expectRefusal("different kinds", [](Sample &s) { s.gemm.b->scale_mode = ScaleMode::Tensor; });
+  expectRefusal("FP4 codes", [](Sample &s) { s.gemm.b->scale_mode = ScaleMode::Vector16; });
+  expectRefusal("impossible pitch", [](Sample &s) { s.gemm.a->scale_offset = s.gemm.m; });
+  expectRefusal("are not aligned", [](Sample &s) { s.gemm.b->scale_offset = 0; });
+  expectRefusal("block scales lies outside", [](Sample &s) { s.gemm.a->scale_pitch = 4; });
+  expectRefusal("staging memory is missing", [](Sample &s) { s.gemm.staging.reset(); });
+  expectRefusal("staging memory lies outside",
+                [](Sample &s) { s.entry.buffers.back() = Buffer(Space::Workspace, 0, 767); });
+  expectRefusal("alpha lies outside",
+                [](Sample &s) { s.gemm.alpha = std::make_unique<Address>(kScale, 4); });
 }
 
 TEST(Validation, ChecksAttention) {

@@ -38,10 +38,11 @@ public:
   void zero(void *data, int64_t rows, int64_t rowBytes, int64_t, const Frame &) override {
     notes.push_back(join("zero ", rows, "x", rowBytes, " at ", getOffset(data)));
   }
-  void gemm(const format::Gemm &gemm, const Frame &frame) override {
+  void copy(const RowCopy &, const Frame &) override { notes.emplace_back("copy"); }
+  void gemm(const GemmCall &call, const Frame &frame) override {
     if (gemmFails)
       fail(TE_DEVICE_ERROR, "cublasLtMatmul failed");
-    notes.push_back(join("gemm over ", frame.sizes[gemm.k()]));
+    notes.push_back(join("gemm over ", frame.sizes[call.command->k()]));
   }
 
   std::vector<std::string> notes;

@@ -173,6 +173,9 @@ TEST_F(Gpu, RefusesAnotherTarget) {
   te_program *program = nullptr;
   expectFailure(te_program_load(artifact.get(), 0, &program), TE_UNAVAILABLE,
                 std::string("compiled for ") + target + ", but the GPU");
+  expectFailure(te_program_load(artifact.get(), 0, &program), TE_UNAVAILABLE,
+                "compile it with --target sm_" +
+                    std::to_string(driver->getComputeCapability() / 10));
   EXPECT_EQ(program, nullptr);
 }
 

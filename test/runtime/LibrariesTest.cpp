@@ -28,6 +28,16 @@ TEST(Libraries, ParsesTargets) {
     EXPECT_EQ(parseComputeCapability(target), std::nullopt) << target;
 }
 
+TEST(Libraries, ChoosesTheTargetOfACard) {
+  EXPECT_EQ(chooseTarget(86), "sm_80");
+  EXPECT_EQ(chooseTarget(89), "sm_89");
+  EXPECT_EQ(chooseTarget(90), "sm_90a");
+  EXPECT_EQ(chooseTarget(100), "sm_100a");
+  EXPECT_EQ(chooseTarget(120), "sm_120a");
+  EXPECT_EQ(chooseTarget(75), std::nullopt);
+  EXPECT_EQ(chooseTarget(103), std::nullopt);
+}
+
 TEST(Libraries, KnowsWhatCudnnRefuses) {
   auto whyRefused = [](int capability, void (*change)(AttentionProblem &)) {
     AttentionProblem problem = kLlama8b;

@@ -12,10 +12,15 @@ def LegalizePass : Pass<"te-legalize", "::mlir::ModuleOp"> {
     Expects a program whose recipe is applied. Afterwards:
 
     - A weight gradient that was only cut into parts is one GEMM for each part.
-    - An FP8 GEMM that the target cannot run is a BF16 GEMM of the dequantized operands, with a
-      remark. This is the only change of rounding: the operands are rounded to BF16.
+    - A scaled GEMM that the target cannot run is a BF16 GEMM of the dequantized operands, with a
+      remark. This is the only change of rounding: the operands are rounded to BF16, which is exact
+      for block scales of 8 bits and for powers of two.
+    - On Blackwell, operands whose FP32 block scales are powers of two are requantized to MXFP8.
+    - A GEMM of 4-bit codes has their `te.global_scale` as its `alpha`.
+    - The 8-bit scales that a GEMM reads are swizzled: by their cast or, if the caller sees them, by
+      a `te.swizzle`. Only GEMMs read slices of block-scaled values.
     - A GEMM has element types that cuBLASLt takes. A bias that it cannot add is a `te.add`.
-    - The rows of a GEMM's matrices are padded to 16 bytes, and an FP8 GEMM's result to 16 columns.
+    - The rows of a GEMM's matrices are padded to 16 bytes, and a scaled GEMM's result to 16 columns.
     - Every `te.slice` and `te.reshape` is a view, and those that a library reads are aligned.
     - Each result has memory of its own, and only state that is returned under its own name is
       updated in place. `te.copy` is inserted where that would not hold.

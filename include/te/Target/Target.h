@@ -14,8 +14,6 @@ struct Target {
   int architecture;
   /// The most shared memory that one block can have.
   int64_t sharedBytes;
-
-  bool hasFp8Gemm() const { return architecture >= 89; }
 };
 
 /// The error for an unknown name lists the known ones.

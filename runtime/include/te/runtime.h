@@ -51,7 +51,10 @@ typedef enum te_data_type {
   TE_F8E4M3 = 3,
   TE_F8E5M2 = 4,
   TE_I32 = 5,
-  TE_I64 = 6
+  TE_I64 = 6,
+  TE_F8E8M0 = 7,
+  /* Two elements to a byte, the first in the low bits. Shapes and pitches count elements. */
+  TE_F4E2M1 = 8
 } te_data_type;
 
 typedef enum te_role {
@@ -63,7 +66,9 @@ typedef enum te_role {
   /* Scaling state, which the caller initializes once and entries update in place. */
   TE_ROLE_STATE = 5,
   /* Written by the entry quantize_weights, read by forward. */
-  TE_ROLE_PREPARED_WEIGHT = 6
+  TE_ROLE_PREPARED_WEIGHT = 6,
+  /* An amax or the counts of a cast, in a program compiled with --stats. */
+  TE_ROLE_STATISTIC = 7
 } te_role;
 
 typedef struct te_artifact_info {
@@ -202,7 +207,7 @@ TE_RUNTIME_API te_status *te_program_run(te_program *program, size_t entry,
 
 /* A line for each attention command that runs on the slower generic kernels at the sizes last
  * loaded, prepared or run, with cuDNN's reason; "" if there is none. Valid until the next of those
- * calls. */
+ * calls. If the artifact was compiled with --require-native, they fail instead. */
 TE_RUNTIME_API const char *te_program_fallbacks(const te_program *program);
 
 #ifdef __cplusplus

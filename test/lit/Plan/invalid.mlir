@@ -152,6 +152,25 @@ te_plan.entry @matrix_c1_offset {
 
 // -----
 
+func.func private @scales_c1()
+te_plan.entry @scales_c1 {
+  %x = te_plan.buffer tensor "x" bytes 4 : <f32>
+  %m = te_plan.matrix %x at 0 pitch 1 : <f32>
+  // expected-error @+1 {{must be taken from a te_plan.buffer}}
+  %s = te_plan.scales square128 %m at affine_map<() -> (0)> : <f32>
+}
+
+// -----
+
+func.func private @scales_c2()
+te_plan.entry @scales_c2 {
+  %x = te_plan.buffer tensor "x" bytes 4 : <f32>
+  // expected-error @+1 {{needs an offset and a pitch}}
+  %s = te_plan.scales vector128 %x at affine_map<() -> (0)> : <f32>
+}
+
+// -----
+
 !f32 = !te_kernel.buffer<f32>
 
 func.func private @zero_c1()
