@@ -10,7 +10,7 @@ import pytest
 from harness import Backend, assert_identical, normal
 from harness.checkpoints import LAYER, MODEL_NAMES, find_checkpoint, read_layer
 
-RECIPES = ("bf16", "delayed", "current")
+RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
 BATCH, SEQ = 2, 48
 BOUNDS = ("--batch", BATCH, "--seq", SEQ)
 

@@ -3,12 +3,10 @@
 import functools
 import re
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from harness import (
-    BF16,
     E4M3,
     E5M2,
     assert_close,
@@ -17,11 +15,21 @@ from harness import (
     load,
     relative_error,
 )
+from harness.casts import BLOCK, ELEMENTS, MXFP8, NVFP4, cast_program, largest_value, round_trip
 from harness.golden_layers import tensor_type
 from harness.probes import add_probes
 
 LAYERS = {"gelu_mlp": golden_layers.gelu_mlp, "llama_block": golden_layers.llama_block}
-FILES = ("current", "delayed", *LAYERS)
+BLOCK_CASTS = {
+    "blockwise": {
+        "1x128": BLOCK,
+        "1x128_f32scale": BLOCK.but(power_of_two=False),
+        "128x128": BLOCK.but(square=True),
+    },
+    "mxfp8": {"e4m3": MXFP8, "e5m2": MXFP8.but(codes=E5M2)},
+    "nvfp4": {"1x16": NVFP4, "16x16": NVFP4.but(square=True), "1x16_rht": NVFP4.but(hadamard=True)},
+}
+FILES = ("current", "delayed", *BLOCK_CASTS, *LAYERS)
 FORMATS = {"f8E4M3FN": E4M3, "f8E5M2": E5M2}
 STATE = ("scale", "amax_history")
 
@@ -61,26 +69,19 @@ def pytest_generate_tests(metafunc):
             continue
         tensors = read_golden(paths[file])
         for case in list_cases(file, tensors):
-            if file in LAYERS and case not in ("bf16", "delayed", "current"):
-                parameters.append(skipped(f"{file}-{case}", f"there is no recipe '{case}'"))
-            elif case not in marker.kwargs.get("without", ()):
+            if case not in marker.kwargs.get("without", ()):
                 parameters.append(pytest.param(file, tensors, case, id=f"{file}-{case}"))
     metafunc.parametrize(("file", "golden", "case"), parameters)
-
-
-def largest_value(dtype):
-    return np.float32(ml_dtypes.finfo(dtype).max)
 
 
 @pytest.mark.golden("current")
 def test_current_scaling(backend, file, golden, case):
     tensor, _, variant = case.rpartition(".")
     x = golden[f"{tensor}.x"]
-    element = {BF16: "bf16", np.dtype(np.float16): "f16", np.dtype(np.float32): "f32"}[x.dtype]
     format_ = {"e4m3": "f8E4M3FN", "e5m2": "f8E5M2"}[variant.removesuffix("_pow2")]
     attributes = "{power_of_two}" if variant.endswith("_pow2") else ""
     program = f"""
-        !input = {tensor_type(x.shape, element)}
+        !input = {tensor_type(x.shape, ELEMENTS[x.dtype])}
         !rows = !te.quantized<{tensor_type(x.shape, format_)}, rowwise>
         !columns = !te.quantized<{tensor_type(x.shape, format_)}, columnwise>
         func.func @forward(%x: !input {{te.name = "x"}})
@@ -95,6 +96,25 @@ def test_current_scaling(backend, file, golden, case):
     for copy, data in codes.items():
         assert_identical(data.view(np.uint8), recorded["data"], copy)
         assert_identical(ours[f"{copy}.scale_inv"], recorded["scale_inv"], f"{copy}.scale_inv")
+
+
+@pytest.mark.golden(*BLOCK_CASTS)
+def test_block_scaling(backend, file, golden, case):
+    """One program makes all the copies of a tensor."""
+    recorded = select(golden, case)
+    x = recorded.pop("x")
+    casts = {}
+    for key in recorded:
+        copy = re.match(r"(\w+)\.(row|col)_", key)
+        cast, columnwise = BLOCK_CASTS[file][copy[1]], copy[2] == "col"
+        casts[f"{copy[1]}.{copy[2]}"] = cast.but(
+            columnwise=columnwise, hadamard=cast.hadamard and columnwise
+        )
+    ours = backend.run(cast_program(x, casts), {"x": x}, "--as-is")
+    ours = {"_".join(name.rsplit(".", 1)): tensor for name, tensor in ours.items()}
+    assert ours.keys() == recorded.keys()
+    for name, expected in recorded.items():
+        assert_identical(ours[name].view(expected.dtype), expected, name)
 
 
 def delayed_flags(case):
@@ -167,6 +187,14 @@ def check_cast(op, values, state_before):
         assert_identical(values[copy.name], codes.astype(np.float32) * (1 / scale), str(op))
 
 
+def check_block_cast(op, values):
+    (copy,) = op.results
+    x = values[op.operands[0].name]
+    cast = BLOCK.but(square="128x128" in copy.block, columnwise=copy.columnwise)
+    expected = round_trip(x.reshape(-1, x.shape[-1]), cast).reshape(x.shape)
+    assert_identical(values[copy.name], expected, str(op))
+
+
 def check_gemm(op, values):
     def as_matrix(probe):
         tensor = values[probe.name].astype(np.float64)
@@ -191,10 +219,13 @@ def test_each_cast_and_gemm(backend, tmp_path, file, golden, case):
     program, ops = add_probes(source, tmp_path, "--recipe", case)
     values = backend.run(program, inputs | state, "--as-is")
 
-    casts = [op for op in ops if op.name == "quantize"]
+    casts = [op for op in ops if op.name.endswith("quantize")]
     gemms = [op for op in ops if op.name == "scaled_gemm"]
-    assert len(casts) == len(gemms) == 3 * source.count("te.dense")
+    assert sum(len(op.results) for op in casts) == 2 * len(gemms) == 6 * source.count("te.dense")
     for op in casts:
-        check_cast(op, values, state)
+        if case == "block":
+            check_block_cast(op, values)
+        else:
+            check_cast(op, values, state)
     for op in gemms:
         check_gemm(op, values)

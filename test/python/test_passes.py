@@ -10,7 +10,7 @@ SOURCES = {
     "llama_block": "batch=2,seq=13",
     "gpt2_block": "batch=1,seq=24",
 }
-RECIPES = ("bf16", "delayed", "current")
+RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
 SIMPLIFY = ("--canonicalize", "--cse")
 
 # A product whose operands are laid out anew may add in another order. That is 1e-7 in FP32, which
@@ -46,7 +46,8 @@ class Stage:
         if recipe == "bf16":
             return self.unchanged_by(apply)
         # A cast to E5M2 is off by 5% on average, and a gradient passes through several.
-        later = self.close_after(0.25, apply)
+        # One to E2M1 is off by 10%, and by more when it rounds at random.
+        later = self.close_after(0.6 if recipe == "nvfp4" else 0.25, apply)
         assert later.outputs["y"].tobytes() != self.outputs["y"].tobytes()
         return later
 
@@ -65,6 +66,8 @@ def test_training_passes(lowered, recipe):
     fused = quantized.unchanged_by("--te-fuse-casts").unchanged_by(*SIMPLIFY)
     recomputing = fused.unchanged_by("--te-recompute").unchanged_by(*SIMPLIFY)
     assert recomputing.outputs.keys() == quantized.outputs.keys()
+    if recipe != "bf16":
+        recomputing.unchanged_by("--te-add-statistics")
     for stage in (fused, recomputing):
         stage.close_after(REORDERED, "--te-legalize")
 

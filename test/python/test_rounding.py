@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 
 from harness import BF16, E4M3, E5M2, assert_identical, normal
+from harness.casts import BLOCK, MXFP8, NVFP4, round_trip
 
 N = 64
 LARGEST = {E4M3: 448, E5M2: 57344}
 # 448 / 128: every recipe casts a tensor with this amax exactly, if E4M3 holds its values.
 UNIT = np.float32(3.5)
 IDENTITY = (UNIT * np.eye(N)).astype(BF16)
+# E2M1 holds these under one scale.
+FP4_WEIGHTS = (np.array([-6, -3, -1, 0.5, 2, 4, 6]) / 16).astype(BF16)
 # A last-bit difference in v, from another exp or rsqrt, flips about one code in 2^20.
 STRAY = 2
 
@@ -48,7 +51,7 @@ def forward(inputs, body, outputs=("y",)):
 def run_step(backend, recipe, inputs, body, outputs=("y",)):
     """Leaves the amaxes pending, in the first column of the history."""
     source = forward(inputs, body, outputs)
-    return backend.run(source, inputs, "--recipe", recipe, "--entries", "forward,backward")
+    return backend.run(source, inputs, "--recipe", *recipe.split(), "--entries", "forward,backward")
 
 
 def rounded(values):
@@ -102,6 +105,16 @@ def assert_cast(shown, v, fp8, recipe, expected, recorded_amax):
         assert fits == [amax_point], (recorded_amax(), amaxes)
 
 
+def assert_block_cast(shown, v, cast, expected):
+    """Only NVFP4 has an amax that could be taken from other values than those that it encodes."""
+
+    def predict(amax_point, codes_point):
+        return UNIT * round_trip(pick(codes_point, v), cast, amax=np.abs(pick(amax_point, v)).max())
+
+    points = ("v/v", "v/r", "r/r") if cast.scales == E4M3 else ("v/v", "r/r")
+    assert_fits_only(shown, {point: predict(*point.split("/")) for point in points}, expected)
+
+
 def norm(rng):
     x, gamma = normal(rng, (N, N)), normal(rng, (N,))
     wide = x.astype(np.float32)
@@ -135,6 +148,30 @@ def gemm_with_quantized_output(rng):
     return gemm(rng, "{quantized_output}")
 
 
+def run_forward_cast(backend, rng, recipe, producer, outputs=("y",)):
+    inputs, body, v = producer(rng)
+    inputs |= {"identity": IDENTITY} | {f"grad.{name}": IDENTITY for name in outputs}
+    body += f"\n%y = te.dense %p, %identity contract [1] x [1] : ({SQUARE}, {SQUARE}) -> {SQUARE}"
+    return run_step(backend, recipe, inputs, body, outputs), v
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cast", "producer", "expected"),
+    [
+        ("block", BLOCK, norm, "r/r"),
+        ("block", BLOCK, gated_activation, "r/r"),
+        ("mxfp8", MXFP8, norm, "r/r"),
+        ("mxfp8", MXFP8, plain_activation, "r/r"),
+        ("nvfp4", NVFP4, gated_activation, "r/r"),
+        ("nvfp4 --hadamard=false", NVFP4, norm, "r/r"),
+        ("nvfp4 --hadamard=false", NVFP4, gated_activation, "v/r"),
+    ],
+)
+def test_forward_block_cast(backend, rng, recipe, cast, producer, expected):
+    results, v = run_forward_cast(backend, rng, recipe, producer)
+    assert_block_cast(results["y"], v, cast, expected)
+
+
 @pytest.mark.parametrize("recipe", ["delayed", "current"])
 @pytest.mark.parametrize(
     ("producer", "outputs", "delayed", "current"),
@@ -148,11 +185,7 @@ def gemm_with_quantized_output(rng):
     ],
 )
 def test_forward_cast(backend, rng, recipe, producer, outputs, delayed, current):
-    inputs, body, v = producer(rng)
-    inputs |= {"identity": IDENTITY} | {f"grad.{name}": IDENTITY for name in outputs}
-    body += f"\n%y = te.dense %p, %identity contract [1] x [1] : ({SQUARE}, {SQUARE}) -> {SQUARE}"
-    results = run_step(backend, recipe, inputs, body, outputs)
-
+    results, v = run_forward_cast(backend, rng, recipe, producer, outputs)
     expected = delayed if recipe == "delayed" else current
     # The last layer's slots are its input, weight and output gradient.
     assert_cast(results["y"], v, E4M3, recipe, expected, lambda: results["amax_history"][-3, 0])
@@ -160,25 +193,13 @@ def test_forward_cast(backend, rng, recipe, producer, outputs, delayed, current)
     assert count_differences(results["grad.identity"], results["y"]) == 0
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "current"])
-@pytest.mark.parametrize(
-    ("has_norm", "kind", "delayed", "current", "delayed_bias"),
-    [
-        pytest.param(True, "silu", "v/v", "r/r", "v", id="mlp_plain"),
-        pytest.param(True, "swiglu", "r/r", "r/r", "r", id="mlp_gated"),
-        pytest.param(False, "silu", "v/v", "v/r", "v", id="alone_plain"),
-        pytest.param(False, "swiglu", "v/v", "v/r", "r", id="alone_gated"),
-    ],
-)
-def test_backward_cast_and_bias_gradient(
-    backend, rng, recipe, has_norm, kind, delayed, current, delayed_bias
-):
+def run_backward_cast(backend, rng, recipe, has_norm, kind, exact_in_fp4=False):
     width = 2 * N if kind == "swiglu" else N
     inputs = {
         "x": IDENTITY,
         # The norm of a row of the identity is the root of N; this gamma gives `x` back.
         "gamma": np.full(N, UNIT / np.sqrt(N), BF16),
-        "w": exact_weight(rng, width),
+        "w": rng.choice(FP4_WEIGHTS, (width, N)) if exact_in_fp4 else exact_weight(rng, width),
         "bias": np.zeros(width, BF16),
         "one": np.eye(N, dtype=BF16),
         "grad.y": normal(rng, (N, N)),
@@ -199,6 +220,42 @@ def test_backward_cast_and_bias_gradient(
         v = np.hstack([silu_slope(a) * dz * b, dz * (a * sigmoid(a))])
     else:
         v = silu_slope(h) * dz
+    return results, v
+
+
+PLAIN_NVFP4 = "nvfp4 --hadamard=false --stochastic-rounding=false"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cast", "has_norm", "kind", "expected", "bias"),
+    [
+        ("block", BLOCK, True, "silu", "r/r", "r"),
+        ("mxfp8", MXFP8, True, "silu", "r/r", "v"),
+        ("mxfp8", MXFP8, False, "swiglu", "r/r", "r"),
+        (PLAIN_NVFP4, NVFP4, True, "silu", "r/r", "r"),
+        (PLAIN_NVFP4, NVFP4, False, "silu", "v/r", "r"),
+    ],
+)
+def test_backward_block_cast(backend, rng, recipe, cast, has_norm, kind, expected, bias):
+    results, v = run_backward_cast(backend, rng, recipe, has_norm, kind, exact_in_fp4=True)
+    assert_block_cast(results["grad.w"].T, v, cast.but(columnwise=True), expected)
+    assert_fits_only(results["grad.bias"], {p: pick(p, v).sum(axis=0) for p in "vr"}, bias)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "current"])
+@pytest.mark.parametrize(
+    ("has_norm", "kind", "delayed", "current", "delayed_bias"),
+    [
+        pytest.param(True, "silu", "v/v", "r/r", "v", id="mlp_plain"),
+        pytest.param(True, "swiglu", "r/r", "r/r", "r", id="mlp_gated"),
+        pytest.param(False, "silu", "v/v", "v/r", "v", id="alone_plain"),
+        pytest.param(False, "swiglu", "v/v", "v/r", "r", id="alone_gated"),
+    ],
+)
+def test_backward_cast_and_bias_gradient(
+    backend, rng, recipe, has_norm, kind, delayed, current, delayed_bias
+):
+    results, v = run_backward_cast(backend, rng, recipe, has_norm, kind)
     expected = delayed if recipe == "delayed" else current
     shown = results["grad.w"].T
     assert_cast(shown, v, E5M2, recipe, expected, lambda: results["amax_history"][2, 0])

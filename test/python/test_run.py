@@ -319,3 +319,31 @@ def test_bad_files_are_refused(refusal, tmp_path):
     )
     assert f"there is no folder {absent.parent}" in result.stderr
     assert (result.returncode, result.stdout) == (1, ""), "no step may run first"
+
+
+@pytest.mark.parametrize("recipe", ["current", "nvfp4"])
+def test_prepared_weights_serve_without_their_parameters(cpu, rng, recipe):
+    inputs, flags = without(linear_inputs(rng), "grad.y"), ("--recipe", recipe, "--inference")
+    first = cpu.run(LINEAR, inputs, *flags)
+    served = cpu.run(LINEAR, without(inputs, "weight") | first, *flags)
+    assert_identical(served["y"], first["y"])
+
+
+def test_block_scales_must_suit_the_live_sizes(cpu, rng, refusal):
+    inputs, flags = without(linear_inputs(rng), "grad.y"), ("--recipe", "mxfp8", "--inference")
+    inputs = without(inputs | cpu.run(LINEAR, inputs, *flags), "weight")
+    name = "linear.prepared_weight.scale_inv"
+    message = refusal(LINEAR, inputs | {name: inputs[name].T}, *flags)
+    assert (
+        "is f8E8M0FNU[2, 96], but at these live sizes the program takes f8E8M0FNU[96, 2]" in message
+    )
+
+
+def test_stochastic_rounding_differs_by_step_and_repeats(cpu):
+    first, again, second = (
+        cpu.run(LINEAR, None, "--recipe", "nvfp4", "--steps", steps) for steps in (1, 1, 2)
+    )
+    assert_all_identical(again, first)
+    assert_identical(second["y"], first["y"])
+    for name in ("grad.x", "grad.weight"):
+        assert second[name].tobytes() != first[name].tobytes()

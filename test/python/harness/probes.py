@@ -8,8 +8,8 @@ from harness.programs import run
 
 _OP = re.compile(r"\s*(%\w+)(?::\d+)? = te\.(\w+) (.*) : \((.*)\) -> (.*)")
 _VALUE = re.compile(r"%\w+(?:#\d+)?")
-_TYPE = re.compile(r"!te\.quantized<tensor<\w+>, \w+>|tensor<\w+>")
-_QUANTIZED = re.compile(r"!te\.quantized<tensor<((?:\d+x)+)(\w+)>, (\w+)>")
+_TYPE = re.compile(r"!te\.quantized<tensor<\w+>[\w, ]+>|tensor<\w+>")
+_QUANTIZED = re.compile(r"!te\.quantized<tensor<((?:\d+x)+)(\w+)>, (\w+)(.*)>")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Probe:
     name: str
     format: str | None = None
     columnwise: bool = False
+    block: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,9 @@ class _Entry:
         if value not in self.probes:
             name = f"{self.name}.probe{len(self.probes)}"
             if quantized := _QUANTIZED.fullmatch(type_):
-                sizes, format_, direction = quantized.groups()
+                sizes, format_, direction, block = quantized.groups()
                 op, output_type = "dequantize", f"tensor<{sizes}f32>"
-                self.probes[value] = Probe(name, format_, direction == "columnwise")
+                self.probes[value] = Probe(name, format_, direction == "columnwise", block)
             else:
                 op, output_type = "copy", type_
                 self.probes[value] = Probe(name)
@@ -60,7 +61,7 @@ class _Entry:
         result, name, text, operand_types, result_types = match.groups()
         if name == "read_scale":
             self.slots[result] = int(re.search(r"\[(\d+)\]", text)[1])
-        if name not in ("quantize", "scaled_gemm"):
+        if name not in ("quantize", "block_quantize", "scaled_gemm"):
             return None
         operands, types = _VALUE.findall(text), _TYPE.findall(result_types)
         results = [f"{result}#{index}" for index in range(len(types))] if types[1:] else [result]
@@ -73,7 +74,7 @@ class _Entry:
                 for pair in zip(operands, _TYPE.findall(operand_types), strict=True)
             ],
             [self.probe(*pair) for pair in zip(results, types, strict=True)],
-            self.slots.get(operands[1]),
+            self.slots.get(operands[-1]),
         )
 
     def finish(self, return_line):

@@ -10,8 +10,13 @@ from harness.tensors import BF16, relative_error
 
 # The most by which a tensor may differ from the FP32 reference: (the output, a gradient).
 # BF16 rounds each value by about 0.2%. E4M3 rounds by about 2.7% and E5M2, which gradients pass
-# through, by 5.3%; these add in quadrature over the casts upstream of a tensor.
-TOLERANCES = {"bf16": (2e-2, 2e-2), "delayed": (0.12, 0.2), "current": (0.12, 0.2)}
+# through, by 5.3%; these add in quadrature over the casts upstream of a tensor. E2M1 rounds by
+# 10%, which is 3.7 times as much as E4M3, and by 14% when it rounds stochastically.
+TOLERANCES = {
+    "bf16": (2e-2, 2e-2),
+    **dict.fromkeys(("delayed", "current", "block", "mxfp8"), (0.12, 0.2)),
+    "nvfp4": (0.4, 0.7),
+}
 
 
 def to_numpy(tensor):

@@ -10,11 +10,15 @@ import safetensors.numpy
 BF16 = np.dtype(ml_dtypes.bfloat16)
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 E5M2 = np.dtype(ml_dtypes.float8_e5m2)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+E2M1 = np.dtype(ml_dtypes.float4_e2m1fn)
 
 _DTYPES = {
     "BF16": BF16,
     "F8_E4M3": E4M3,
     "F8_E5M2": E5M2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "F8_E8M0": E8M0,
     "F16": np.float16,
     "F32": np.float32,
     "F64": np.float64,

@@ -1,0 +1,202 @@
+"""What a user can see of the numerics: statistics, comparisons of recipes, and the report."""
+
+import re
+
+import numpy as np
+import pytest
+
+from harness import (
+    BF16,
+    E4M3,
+    E5M2,
+    PROGRAMS,
+    Backend,
+    assert_close,
+    assert_identical,
+    compile_program,
+    error_of,
+    normal,
+    relative_error,
+    run,
+    save,
+    source_file,
+)
+from harness.casts import BLOCK, ELEMENTS, F32, MXFP8, NVFP4, both_ways, cast_program, transform
+
+LINEAR = PROGRAMS / "linear.mlir"
+QUANTIZED = ("delayed", "current", "block", "mxfp8", "nvfp4")
+
+ROUND_TRIP = """
+!x = tensor<16x16xf32>
+!q = !te.quantized<tensor<16x16xf8E4M3FN>, rowwise>
+func.func @forward(%x: !x {te.name = "x"}) -> (!q {te.name = "q"}, !x {te.name = "y"}) {
+  %amax = te.amax %x : (!x) -> tensor<f32>
+  %scale = te.compute_scale %amax for f8E4M3FN : (tensor<f32>) -> tensor<f32>
+  %q = te.quantize %x, %scale : (!x, tensor<f32>) -> !q
+  %y = te.dequantize %q : (!q) -> !x
+  return %q, %y : !q, !x
+}"""
+
+
+def layers_side_by_side(recipes):
+    """One layer for each recipe, all of one input."""
+    ports = ", ".join(f'!t {{te.name = "y.{recipe}"}}' for recipe in recipes)
+    weights = ", ".join(f'%w.{recipe}: !t {{te.name = "w.{recipe}"}}' for recipe in recipes)
+    body = "\n".join(
+        f"%y.{name} = te.dense %x, %w.{name} contract [1] x [1]"
+        f' {{layer = "{name}", recipe = #te.recipe<{name}>}} : (!t, !t) -> !t'
+        for name in recipes
+    )
+    return f"""!t = tensor<32x32xbf16>
+    func.func @forward(%x: !t {{te.name = "x"}}, {weights}) -> ({ports}) {{
+      {body}
+      return {", ".join(f"%y.{name}" for name in recipes)} : {", ".join(["!t"] * len(recipes))}
+    }}"""
+
+
+def with_statistics(program):
+    return run("te-opt", "--te-add-statistics", stdin=program).stdout
+
+
+def test_a_scale_that_overflows_is_the_largest(backend):
+    results = backend.run(ROUND_TRIP, {"x": np.full((16, 16), 1e-37, F32)}, "--as-is")
+    assert results["q.scale_inv"] == 1 / np.finfo(F32).max
+    assert np.isfinite(results["q.data"].astype(F32)).all()
+    np.testing.assert_allclose(results["y"], 1e-37, rtol=2**-4)
+
+
+def test_a_zero_input_gives_zeros_under_every_recipe(backend):
+    inputs = {"x": np.zeros((32, 32), BF16)}
+    results = backend.run(layers_side_by_side(QUANTIZED), inputs, "--fill-missing")
+    for recipe in QUANTIZED:
+        for name in (f"y.{recipe}", f"grad.w.{recipe}"):
+            assert not results[name].astype(F32).any(), name
+
+
+def test_an_outlier_shows_in_the_statistics(backend, tmp_path):
+    x = np.full((16, 16), 1e-3, F32)
+    x[3, 4] = 1e6
+    inputs = save(tmp_path / "inputs.safetensors", {"x": x})
+    source = source_file(ROUND_TRIP, tmp_path)
+    printed = run(*backend.command, source, "--inference", "--stats", "--inputs", inputs).stdout
+    assert re.search(r"^cast +amax +clipped +flushed +non-finite$", printed, re.M)
+    assert re.search(r"^q +1\.000e\+06 +\d +255 +0$", printed, re.M), printed
+
+
+def test_counts_of_a_stale_scale(backend):
+    """Delayed scaling starts from the scale 1."""
+    x = np.ones((48, 64), BF16)
+    x[0, :7] = [449.9, 448, -1e4, 1e-4, 0, np.inf, np.nan]
+    results = backend.run(LINEAR, {"x": x}, "--recipe", "delayed", "--stats", "--fill-missing")
+    assert results["stats.linear.input.counts"].tolist() == [2, 1, 2]
+    assert results["stats.linear.input.amax"] == np.inf
+
+
+def test_counts_of_block_casts(backend, rng):
+    casts = both_ways(block=BLOCK, mxfp8=MXFP8, nvfp4=NVFP4)
+    casts["mixed"] = NVFP4.but(columnwise=True, hadamard=True)
+    x = normal(rng, (41, 150))
+    x[::3, ::5] *= BF16.type(1e-7)
+    program = with_statistics(cast_program(x, casts, decode=True, bound=64))
+    results = backend.run(program, {"x": x}, "--as-is")
+    for name, cast in casts.items():
+        encoded = (transform(x) if cast.hadamard else x).astype(F32)
+        stem = f"stats.{name}.{'columnwise' if cast.columnwise else 'rowwise'}"
+        assert results[f"{stem}.amax"] == np.abs(encoded).max(), name
+        clipped, flushed, non_finite = results[f"{stem}.counts"]
+        assert 0 < flushed == np.count_nonzero(encoded[results[f"{name}.decoded"] == 0]), name
+        # Only NVFP4 rounds a block's scale to nearest, so that its largest element may be clipped.
+        assert (clipped > 0, non_finite) == (cast.scales == E4M3, 0), name
+
+
+@pytest.mark.parametrize("flags", ["", "--save minimal", "--inference"])
+@pytest.mark.parametrize("recipe", ["delayed", "nvfp4"])
+def test_statistics_name_each_cast_once_and_change_nothing(cpu, recipe, flags):
+    """GPT-2's weights are [K, N], and one of its layers is left in BF16."""
+    flags = ("--recipe", recipe, "--keep-bf16", "mlp.c_fc", *flags.split())
+    plain = cpu.run(PROGRAMS / "gpt2_block.mlir", None, *flags)
+    results = cpu.run(PROGRAMS / "gpt2_block.mlir", None, *flags, "--stats")
+    for name, expected in plain.items():
+        assert_identical(results.pop(name), expected, name)
+
+    tensors = ["input.rowwise", "weight.columnwise"]
+    if "--inference" not in flags:
+        tensors += ["input.columnwise", "weight.rowwise"]
+        tensors += ["grad_output.rowwise", "grad_output.columnwise"]
+    if recipe == "delayed":
+        tensors = [tensor.partition(".")[0] for tensor in tensors]
+    assert results.keys() == {
+        f"stats.{layer}.{tensor}.{part}"
+        for layer in ("attn.c_attn", "attn.c_proj", "mlp.c_proj")
+        for tensor in tensors
+        for part in ("amax", "counts")
+    }
+
+
+def test_comparing_recipes(cpu):
+    header, *lines = run(*cpu.command, LINEAR, "--compare-recipes").stdout.splitlines()
+    assert header.split() == ["error", "against", "bf16", *QUANTIZED]
+    table = {name: list(map(float, errors)) for name, *errors in map(str.split, lines)}
+    exact = cpu.run(LINEAR)
+    assert table.keys() == exact.keys()
+    for column, recipe in enumerate(QUANTIZED):
+        results = cpu.run(LINEAR, None, "--recipe", recipe)
+        for name, errors in table.items():
+            assert errors[column] == pytest.approx(relative_error(results[name], exact[name]), 1e-2)
+
+
+@pytest.mark.parametrize("flag", ["--recipe=block", "--stats", "--check", "--as-is"])
+def test_comparing_recipes_stands_alone(cpu, flag):
+    message = error_of(*cpu.command, LINEAR, "--compare-recipes", flag)
+    assert f"cannot be combined with {flag.partition('=')[0]}" in message
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
+def test_hopper_emulates_the_formats_that_it_lacks(kernel_backend, cpu, tmp_path, recipe):
+    """Decoding is exact, so only the order of the sums differs."""
+    _, report = compile_program(LINEAR, tmp_path, "--recipe", recipe)
+    assert sum("emulated" in remark["message"] for remark in report["remarks"]) == 3
+    results = kernel_backend.run(LINEAR, None, "--recipe", recipe)
+    for name, expected in cpu.run(LINEAR, None, "--recipe", recipe).items():
+        assert_close(results[name], expected, 2e-3, name)
+
+
+def test_a_gpu_without_fp8_gets_the_same_codes(cpu, tmp_path):
+    flags = ("--recipe", "current", "--inference")
+    results = Backend("host", tmp_path).run(LINEAR, None, *flags, "--target", "sm_80")
+    expected = cpu.run(LINEAR, None, *flags)
+    for part in ("data", "scale_inv"):
+        name = f"linear.prepared_weight.{part}"
+        assert_identical(results[name], expected[name], name)
+    # The decoded operands are rounded to BF16.
+    assert_close(results["y"], expected["y"], 5e-3)
+    _, report = compile_program(LINEAR, tmp_path, *flags, "--target", "sm_80")
+    assert any("emulated" in remark["message"] for remark in report["remarks"])
+
+
+DECODE = f"""
+!y = tensor<4x256xf32>
+!a = !te.quantized<tensor<4x256x{ELEMENTS[E4M3]}>, rowwise>
+!b = !te.quantized<tensor<4x256x{ELEMENTS[E5M2]}>, rowwise>
+func.func @forward(%a: !a {{te.name = "a"}}, %b: !b {{te.name = "b"}})
+    -> (!y {{te.name = "a.wide"}}, !y {{te.name = "b.wide"}}) {{
+  %ya = te.dequantize %a : (!a) -> !y
+  %yb = te.dequantize %b : (!b) -> !y
+  return %ya, %yb : !y, !y
+}}"""
+
+
+def test_every_fp8_code_decodes(backend):
+    codes = np.tile(np.arange(256, dtype=np.uint8), (4, 1))
+    inputs = {"a.data": codes.view(E4M3), "b.data": codes.view(E5M2)}
+    results = backend.run(
+        DECODE, inputs | {f"{name}.scale_inv": np.ones(1, F32) for name in "ab"}, "--as-is"
+    )
+    for name in "ab":
+        np.testing.assert_array_equal(results[f"{name}.wide"], inputs[f"{name}.data"].astype(F32))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"])
+def test_decoding_compiles_for(tmp_path, target):
+    _, report = compile_program(DECODE, tmp_path, "--inference", "--target", target)
+    assert report["launches"] in (1, 2)
