@@ -40,16 +40,7 @@ func.func @g2_overflow() {
 
 // -----
 
-func.func @g3(%a: !te.quantized<tensor<4x32xf8E4M3FN>, rowwise, 1x32xf32>) {
-  // expected-error @+1 {{block scales are not supported yet}}
-  %r = te.dequantize %a
-      : (!te.quantized<tensor<4x32xf8E4M3FN>, rowwise, 1x32xf32>) -> tensor<4x32xf32>
-  return
-}
-
-// -----
-
-func.func @g4_run_time_columns(%a: tensor<4x?xf32, #te.dims<n: 8>>) {
+func.func @g3_run_time_columns(%a: tensor<4x?xf32, #te.dims<n: 8>>) {
   // expected-error @+1 {{has shape [4, n: 8], but its last dimension must have a fixed size}}
   %r = te.convert %a : (tensor<4x?xf32, #te.dims<n: 8>>) -> tensor<4x?xf32, #te.dims<n: 8>>
   return
@@ -57,7 +48,7 @@ func.func @g4_run_time_columns(%a: tensor<4x?xf32, #te.dims<n: 8>>) {
 
 // -----
 
-func.func @g4_scalar(%a: tensor<1xf32>) {
+func.func @g3_scalar(%a: tensor<1xf32>) {
   // expected-error @+1 {{result #0 is a scalar}}
   %r = te.reshape %a : (tensor<1xf32>) -> tensor<f32>
   return

@@ -25,6 +25,11 @@ func.func private @recipe_c1_format() attributes {a = #te.recipe<bf16, format = 
 
 // -----
 
+// expected-error @+1 {{the mxfp8 recipe has no hadamard; leave it out, or use the nvfp4 recipe}}
+func.func private @recipe_c1_hadamard() attributes {a = #te.recipe<mxfp8, hadamard = false>}
+
+// -----
+
 // expected-error @+1 {{margin is 65}}
 func.func private @recipe_c2() attributes {a = #te.recipe<delayed, margin = 65>}
 
@@ -87,3 +92,23 @@ func.func private @quantized_c4(!te.quantized<tensor<32x32xf8E5M2>, rowwise, 1x3
 
 // expected-error @+1 {{4-bit codes need block scales}}
 func.func private @quantized_c5(!te.quantized<tensor<32x32xf4E2M1FN>, rowwise>)
+
+// -----
+
+// expected-error @+1 {{f4E2M1FN codes and f8E4M3FN scales go together}}
+func.func private @quantized_c5_scales(!te.quantized<tensor<32x32xf4E2M1FN>, rowwise, 1x32xf8E8M0FNU>)
+
+// -----
+
+// expected-error @+1 {{block is 1x32, but 'f32' scales take lines or squares of 128}}
+func.func private @quantized_c6(!te.quantized<tensor<32x32xf8E5M2>, rowwise, 1x32xf32>)
+
+// -----
+
+// expected-error @+1 {{scales take lines of 32}}
+func.func private @quantized_c6_square(!te.quantized<tensor<32x32xf8E5M2>, rowwise, 32x32xf8E8M0FNU>)
+
+// -----
+
+// expected-error @+1 {{only 8-bit scales can be}}
+func.func private @quantized_c7(!te.quantized<tensor<32x32xf8E5M2>, rowwise, 1x128xf32, swizzled>)
