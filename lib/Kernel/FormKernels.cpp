@@ -47,12 +47,6 @@ public:
 
     for (auto [original, result] : replacements)
       original.replaceAllUsesWith(result);
-    for (Operation &op : block)
-      if (isTileOp(&op) || isa<TransposeOp, UpdateScaleOp>(op))
-        op.dropAllReferences();
-    for (Operation &op : llvm::make_early_inc_range(block))
-      if (isTileOp(&op) || isa<TransposeOp, UpdateScaleOp>(op))
-        op.erase();
     eraseDeadOps(block);
   }
 
