@@ -112,6 +112,14 @@ LogicalResult isolateResults(func::FuncOp entry) {
         continue;
     }
 
+    // Codes and counts have no copy, but the cast that makes them can be repeated.
+    if (Operation *producer = value.getDefiningOp();
+        !isFloatTensor(value.getType()) &&
+        isa_and_present<QuantizeOp, BlockQuantizeOp, RequantizeOp, SwizzleOp>(producer)) {
+      Operation *again = OpBuilder(producer).clone(*producer);
+      result.set(again->getResult(cast<OpResult>(value).getResultNumber()));
+      continue;
+    }
     if (!isFloatTensor(value.getType()))
       return emitError(result.getOwner()->getLoc())
              << "result " << getResultPort(entry, result.getOperandNumber()).name

@@ -9,6 +9,7 @@ from harness.casts import BLOCK, F16, F32, MXFP8, NVFP4, both_ways, cast_program
 LINES = both_ways(block=BLOCK, mxfp8=MXFP8, nvfp4=NVFP4)
 SQUARES = both_ways(block2d=BLOCK.but(square=True), nvfp4_2d=NVFP4.but(square=True))
 SWIZZLED = both_ways(mxfp8_z=MXFP8.but(swizzled=True), nvfp4_z=NVFP4.but(swizzled=True))
+STOCHASTIC = {"row": NVFP4.but(stream=3), "col": NVFP4.but(columnwise=True, stream=4)}
 
 
 def ceil(size, block):
@@ -103,8 +104,7 @@ def test_quantized_inputs(backend, cpu, rng):
 
 def test_random_bits_and_transform_follow_positions(backend, rng):
     """Rows 32 to 40 are a run too short to transform. Each step takes the next offset."""
-    casts = both_ways(plain=NVFP4.but(stream=3))
-    casts["mixed"] = NVFP4.but(columnwise=True, hadamard=True, stream=4)
+    casts = STOCHASTIC | {"mixed": NVFP4.but(columnwise=True, hadamard=True, stream=5)}
     x, seed, offset = normal(rng, (41, 72)), 2**40 + 5, 2**32 - 1
     inputs = {"x": x, "seed": np.array([seed, offset])}
     program = cast_program(x, casts, decode=True, bound=64)
@@ -118,9 +118,8 @@ def test_random_bits_and_transform_follow_positions(backend, rng):
 def test_stochastic_rounding_is_unbiased(backend):
     """Along rows and along columns, every block is one 6 and fifteen 0.75s."""
     x = np.tile(np.where(np.eye(16), 6, 0.75), (18, 16)).astype(BF16)
-    casts = both_ways(q=NVFP4.but(stream=0))
-    results = backend.run(cast_program(x, casts, decode=True), {"x": x}, "--as-is")
-    for name in casts:
+    results = backend.run(cast_program(x, STOCHASTIC, decode=True), {"x": x}, "--as-is")
+    for name in STOCHASTIC:
         rounded = results[f"{name}.decoded"][x == 0.75].astype(BF16).astype(F32)
         assert rounded.size >= 65536
         assert set(np.unique(rounded)) == {0.5, 1}

@@ -83,6 +83,14 @@ def test_an_outlier_shows_in_the_statistics(backend, tmp_path):
     assert re.search(r"^q +1\.000e\+06 +\d +255 +0$", printed, re.M), printed
 
 
+@pytest.mark.parametrize("recipe", ["current", "nvfp4"])
+def test_statistics_of_a_block_pass_the_check(kernel_backend, recipe):
+    flags = ("--recipe", recipe, "--stats", "--size", "tokens=37")
+    table = kernel_backend.check(PROGRAMS / "ragged_mlp.mlir", *flags)
+    assert re.search(r"weight.*counts +error 0.00e.00 +tolerance 0.0e.00 +ok", table)
+    assert re.search(r"input.*counts +not compared", table)
+
+
 def test_counts_of_a_stale_scale(backend):
     """Delayed scaling starts from the scale 1."""
     x = np.ones((48, 64), BF16)
@@ -200,3 +208,32 @@ def test_every_fp8_code_decodes(backend):
 def test_decoding_compiles_for(tmp_path, target):
     _, report = compile_program(DECODE, tmp_path, "--inference", "--target", target)
     assert report["launches"] in (1, 2)
+
+
+PRODUCT = """
+!q = !te.quantized<tensor<128x128xf8E4M3FN>, rowwise>
+!y = tensor<128x128xf32>
+func.func @forward(%a: !q, %b: !q, %scale: tensor<f32>) -> (!q, tensor<f32>) {
+  %y = te.scaled_gemm fprop %a, %b {layer = "product"} : (!q, !q) -> !y
+  %amax = te.amax %y : (!y) -> tensor<f32>
+  %d = te.quantize %y, %scale : (!y, tensor<f32>) -> !q
+  return %d, %amax : !q, tensor<f32>
+}"""
+
+
+@pytest.mark.parametrize(("target", "operands"), [("sm_90a", "f8E4M3FN"), ("sm_80", "bf16")])
+def test_the_report_shows_what_multiplies(tmp_path, target, operands):
+    flags = ("--inference", "--target", target)
+    _, report = compile_program(PRODUCT, tmp_path, *flags)
+    (product,) = (command for command in report["commands"] if command["flops"])
+    assert [type_.partition("[")[0] for type_ in product["inputs"][:2]] == 2 * [operands]
+    (cast,) = (command for command in report["commands"] if "quantize" in command["fused_ops"])
+    assert "amax" in cast["fused_ops"]
+    assert "f8E4M3FN[128x128] rowwise" in cast["outputs"]
+
+    reasons = [each["message"] for each in report["remarks"] if "emulated" in each["message"]]
+    assert len(reasons) == (operands == "bf16")
+    for reason in reasons:
+        assert "sm_80 has no FP8 GEMM" in reason
+        strict = (source_file(PRODUCT, tmp_path), "-o", tmp_path / "strict.tem", "--require-native")
+        assert reason in error_of("te-compile", *strict, *flags)

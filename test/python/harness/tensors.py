@@ -17,7 +17,6 @@ _DTYPES = {
     "BF16": BF16,
     "F8_E4M3": E4M3,
     "F8_E5M2": E5M2,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "F8_E8M0": E8M0,
     "F16": np.float16,
     "F32": np.float32,
