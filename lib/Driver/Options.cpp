@@ -71,11 +71,12 @@ Error parseAlgorithm(CompileOptions &options, StringRef text) {
   return parseKeyword(options.amaxAlgorithm, text, getMaxEnumValForAmaxAlgorithm());
 }
 
-Error parseLayers(CompileOptions &options, StringRef text) {
-  for (StringRef layer : llvm::split(text, ',')) {
-    if (layer.empty())
-      return expected("layer names with commas between them", text);
-    options.keepBf16.push_back(layer.str());
+template <auto Field>
+Error parseNames(CompileOptions &options, StringRef text) {
+  for (StringRef name : llvm::split(text, ',')) {
+    if (name.empty())
+      return expected("names with commas between them", text);
+    (options.*Field).push_back(name.str());
   }
   return Error::success();
 }
@@ -126,11 +127,16 @@ constexpr OptionInfo kOptions[] = {
      parseSwitch<&Options::hadamard>},
     {"stochastic-rounding", "", "nvfp4: round gradients stochastically (default true)", Training,
      parseSwitch<&Options::stochasticRounding>},
-    {"keep-bf16", "LAYER,...", "Layers that are not quantized", Training, parseLayers},
+    {"keep-bf16", "LAYER,...", "Layers that are not quantized", Training,
+     parseNames<&Options::keepBf16>},
     {"inference", "", "Forward only, on weights that are quantized once", Training,
      parseSwitch<&Options::inference>},
     {"save", "all|minimal", "minimal recomputes casts, norms and activations in backward", Training,
      parseSave},
+    {"reuse-weights", "", "Train on weights that quantize_weights casts for several steps",
+     Training, parseSwitch<&Options::reuseWeights>},
+    {"fp32-gradients", "TENSOR,...", "Inputs and parameters whose gradients are FP32", Training,
+     parseNames<&Options::fp32Gradients>},
     {"stats", "", "Also return each cast's amax, and counts of the values that it loses", Training,
      parseSwitch<&Options::statistics>},
 

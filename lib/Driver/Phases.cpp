@@ -23,6 +23,8 @@ static TrainingOptions getTrainingOptions(const CompileOptions &options) {
   llvm::append_range(training.keepBf16, options.keepBf16);
   training.inference = options.inference;
   training.saveMinimal = options.saveMinimal;
+  training.reuseWeights = options.reuseWeights;
+  llvm::append_range(training.fp32Gradients, options.fp32Gradients);
   training.statistics = options.statistics;
   return training;
 }
@@ -102,6 +104,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
   StringRef current = needs({Current, Block}, "needs --recipe current or block");
   StringRef square = needs({Block, Nvfp4}, "needs --recipe block or nvfp4");
   StringRef nvfp4 = needs(Nvfp4, "needs --recipe nvfp4");
+  StringRef backward = unless(!options.inference, "cannot go with --inference");
 
   struct Use {
     StringRef flag;
@@ -125,6 +128,8 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"inference", options.inference},
            Use{"save minimal", options.saveMinimal,
                unless(!options.inference, "cannot go with --inference, which saves nothing")},
+           Use{"reuse-weights", options.reuseWeights, backward},
+           Use{"fp32-gradients", !options.fp32Gradients.empty(), backward},
            Use{"deterministic", options.deterministic, "", Phase::Plan},
            Use{"require-native", options.requireNative, "", Phase::Plan},
            Use{"schedule", !options.schedule.empty(), "", Phase::Kernels},

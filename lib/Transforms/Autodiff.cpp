@@ -44,8 +44,21 @@ static SmallVector<Operation *> getDependentOps(func::FuncOp forward,
   return ops;
 }
 
+/// The same gradient in FP32: without its last rounding, where its producer can give that.
+static Value widen(ImplicitLocOpBuilder &builder, Value gradient) {
+  Type wide = getTensorType(getShape(gradient.getType()), builder.getF32Type());
+  if (auto convert = gradient.getDefiningOp<ConvertOp>())
+    return widen(builder, convert.getInput());
+  if (!isa_and_present<GemmOp, ColumnSumOp>(gradient.getDefiningOp()))
+    return builder.createOrFold<ConvertOp>(wide, gradient);
+  Value copy = OpBuilder(gradient.getDefiningOp()).clone(*gradient.getDefiningOp())->getResult(0);
+  copy.setType(wide);
+  return copy;
+}
+
 static void buildBackward(func::FuncOp forward, func::FuncOp backward,
-                          ArrayRef<BlockArgument> targets, ArrayRef<Operation *> ops) {
+                          ArrayRef<BlockArgument> targets, ArrayRef<Operation *> ops,
+                          ArrayRef<std::string> fp32Gradients) {
   Gradients gradients;
   for (auto [index, value] : llvm::enumerate(forward.front().getTerminator()->getOperands()))
     if (Port port = getResultPort(forward, index);
@@ -62,22 +75,32 @@ static void buildBackward(func::FuncOp forward, func::FuncOp backward,
   for (BlockArgument target : targets) {
     builder.setLoc(target.getLoc());
     Value gradient = gradients.sum(builder, target);
-    addResult(backward, gradient ? gradient : ZerosOp::create(builder, target.getType()),
-              getGradientName(getPort(target)), Role::Gradient);
+    if (!gradient)
+      gradient = ZerosOp::create(builder, target.getType());
+    if (llvm::is_contained(fp32Gradients, getPort(target).name.getValue()))
+      gradient = widen(builder, gradient);
+    addResult(backward, gradient, getGradientName(getPort(target)), Role::Gradient);
   }
 }
 
-static LogicalResult differentiate(ModuleOp module) {
+static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gradients) {
   if (failed(verifyProgram(module)))
     return failure();
-  if (module.lookupSymbol(kBackwardEntry))
-    return success();
+  if (Operation *backward = module.lookupSymbol(kBackwardEntry)) {
+    if (fp32Gradients.empty())
+      return success();
+    return backward->emitError("fp32-gradients has no effect on a program that has a @backward");
+  }
 
   auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
   SmallVector<BlockArgument> targets = getTargets(forward);
   if (targets.empty())
     return forward.emitError() << "no input or parameter of @forward wants a gradient; compile "
                                   "with --inference, or remove a te.frozen";
+  for (StringRef name : fp32Gradients)
+    if (llvm::none_of(targets, [&](BlockArgument target) { return getPort(target).name == name; }))
+      return forward.emitError() << "fp32-gradients names '" << name
+                                 << "', which is no argument of @forward that wants a gradient";
   eraseDeadOps(forward);
   SmallVector<Operation *> ops = getDependentOps(forward, targets);
   for (Operation *op : ops)
@@ -87,7 +110,7 @@ static LogicalResult differentiate(ModuleOp module) {
   func::FuncOp backward = createEntry(module, kBackwardEntry, forward.getLoc());
   {
     JoinedStep step(module);
-    buildBackward(forward, backward, targets, ops);
+    buildBackward(forward, backward, targets, ops, fp32Gradients);
   }
   // The new ports may have taken a name that was in use.
   return verifyProgram(module);
@@ -95,8 +118,10 @@ static LogicalResult differentiate(ModuleOp module) {
 
 namespace {
 struct Autodiff : te::impl::AutodiffPassBase<Autodiff> {
+  using Base::Base;
+
   void runOnOperation() override {
-    if (failed(differentiate(getOperation())))
+    if (failed(differentiate(getOperation(), *fp32Gradients)))
       signalPassFailure();
   }
 };

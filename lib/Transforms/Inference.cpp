@@ -1,6 +1,7 @@
 // te-prepare-inference and te-hoist-weights.
 
 #include "dialects/te/Ops.h"
+#include "lib/Transforms/JoinedStep.h"
 #include "lib/Transforms/Ports.h"
 #include "mlir/IR/IRMapping.h"
 #include "te/Transforms/Passes.h"
@@ -24,7 +25,7 @@ static bool dropsElements(Operation &op) {
 }
 
 /// The right operands of GEMMs that take work to make and depend on no input, with their layers.
-static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward) {
+static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func::FuncOp backward) {
   DenseSet<Value> invariant;
   for (BlockArgument argument : forward.getArguments())
     if (getPort(argument).role == Role::Parameter)
@@ -36,15 +37,18 @@ static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward) {
         !isa<BlockArgument>(resolveView(gemm.getRhs()).source))
       weights.try_emplace(gemm.getRhs(), gemm.getLayer());
   };
-  for (Operation &op : forward.front()) {
+  auto visit = [&](Operation &op) {
     consider(dyn_cast<GemmOp>(op));
     consider(dyn_cast<ScaledGemmOp>(op));
     auto read = dyn_cast<ReadScaleOp>(op);
     auto scales = read ? dyn_cast<BlockArgument>(read.getScales()) : nullptr;
-    if ((scales && getPort(scales).role == Role::State) ||
+    if ((scales && scales.getOwner() == &forward.front() && getPort(scales).role == Role::State) ||
         llvm::all_of(op.getOperands(), [&](Value value) { return invariant.contains(value); }))
       invariant.insert_range(op.getResults());
-  }
+  };
+  llvm::for_each(forward.front(), visit);
+  if (backward)
+    llvm::for_each(backward.front(), visit);
   return weights;
 }
 
@@ -120,10 +124,10 @@ void WeightHoister::hoistRecords() {
 }
 
 void WeightHoister::eraseMovedParameters() {
-  eraseDeadOps(forward);
   eraseArguments(forward, [&](BlockArgument argument) {
-    return argument.use_empty() && copies.contains(argument) &&
-           getPort(argument).role == Role::Parameter;
+    Role role = getPort(argument).role;
+    return argument.use_empty() &&
+           (role == Role::PreparedWeight || (role == Role::Parameter && copies.contains(argument)));
   });
 }
 
@@ -150,12 +154,14 @@ struct HoistWeights : te::impl::HoistWeightsPassBase<HoistWeights> {
     if (failed(verifyProgram(module)))
       return signalPassFailure();
     auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
-    llvm::MapVector<Value, StringRef> weights = findWeights(forward);
-    if (weights.empty() || module.lookupSymbol(kBackwardEntry) ||
-        module.lookupSymbol(kQuantizeWeightsEntry))
+    if (module.lookupSymbol(kQuantizeWeightsEntry))
+      return;
+    std::optional<JoinedStep> step(module);
+    llvm::MapVector<Value, StringRef> weights =
+        findWeights(forward, module.lookupSymbol<func::FuncOp>(kBackwardEntry));
+    if (weights.empty())
       return;
 
-    pinPortNames(forward);
     func::FuncOp target = createEntry(module, kQuantizeWeightsEntry, forward.getLoc());
     WeightHoister hoister(forward, target);
     for (auto [weight, layer] : weights)
@@ -167,6 +173,7 @@ struct HoistWeights : te::impl::HoistWeightsPassBase<HoistWeights> {
       entry.first.replaceAllUsesWith(
           addArgument(forward, port.type, port.name.getValue(), port.role));
     }
+    step.reset();
     hoister.eraseMovedParameters();
   }
 };

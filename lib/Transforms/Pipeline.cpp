@@ -56,7 +56,8 @@ void te::buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options
     pm.addPass(createCSEPass());
   };
   addAndSimplify(createLowerDensePass());
-  addAndSimplify(options.inference ? createPrepareInferencePass() : createAutodiffPass());
+  addAndSimplify(options.inference ? createPrepareInferencePass()
+                                   : createAutodiffPass({options.fp32Gradients}));
   addAndSimplify(createApplyRecipePass(
       {.recipe = options.recipe,
        .format = options.format.value_or(RecipeAttr::getDefaultFormat(options.recipe)),
@@ -70,10 +71,10 @@ void te::buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options
        .stochasticRounding = options.stochasticRounding,
        .keepBf16 = options.keepBf16}));
   addAndSimplify(createFuseCastsPass());
+  if (options.inference || options.reuseWeights)
+    addAndSimplify(createHoistWeightsPass());
   if (options.saveMinimal)
     addAndSimplify(createRecomputePass());
-  if (options.inference)
-    addAndSimplify(createHoistWeightsPass());
   if (options.statistics)
     pm.addPass(createAddStatisticsPass());
   pm.addPass(createCheckLoweredPass());

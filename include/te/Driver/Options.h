@@ -31,6 +31,9 @@ struct CompileOptions {
   std::vector<std::string> keepBf16;
   bool inference = false;
   bool saveMinimal = false;
+  bool reuseWeights = false;
+  /// Inputs and parameters whose gradients are not rounded to their own type.
+  std::vector<std::string> fp32Gradients;
   bool statistics = false;
 
   // For code generation.

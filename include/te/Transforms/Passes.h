@@ -32,6 +32,10 @@ struct TrainingOptions {
   bool inference = false;
   /// Backward recomputes casts, norms and activations.
   bool saveMinimal = false;
+  /// Forward and backward both take the weights that quantize_weights prepares.
+  bool reuseWeights = false;
+  /// Arguments of forward whose gradients are FP32.
+  SmallVector<std::string> fp32Gradients;
   /// Entry points also return the amax and the counts of each cast.
   bool statistics = false;
 };

@@ -34,6 +34,10 @@ def AutodiffPass : TE_ProgramPass<"te-autodiff"> {
     on them. `@forward` returns all else that it needs under the role `saved`: a slice by itself,
     or its source if the saved slices cover that. A program that has a `@backward` is left alone.
   }];
+  let options = [
+    ListOption<"fp32Gradients", "fp32-gradients", "std::string",
+               "Arguments whose gradients are FP32, unrounded if a GEMM or a sum gives them">
+  ];
 }
 
 def PrepareInferencePass : TE_ProgramPass<"te-prepare-inference"> {
@@ -137,9 +141,10 @@ def HoistWeightsPass : TE_ProgramPass<"te-hoist-weights"> {
   let summary = "Moves the work on weights into @quantize_weights";
   let description = [{
     Where the right operand of a GEMM is computed from parameters and scales alone, by casts, joins
-    or transposes, `@quantize_weights` computes it and records its amax. `@forward` takes it as
-    `LAYER.prepared_weight`, and drops the parameters that it no longer reads. A program that has
-    a `@backward` or a `@quantize_weights`, or has nothing to move, is left alone.
+    or transposes, `@quantize_weights` computes it and records its amax. The entry that reads it
+    takes it as `LAYER.prepared_weight`, with `_1` for a layer's second copy, and drops the
+    parameters that it no longer reads. A program that has a `@quantize_weights`, or has nothing to
+    move, is left alone.
   }];
 }
 
