@@ -2,7 +2,8 @@
 
 find_package(MLIR CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
 if(NOT MLIR_FOUND OR NOT LLVM_VERSION_MAJOR EQUAL 22)
-  message(FATAL_ERROR "MLIR 22 was not found. Run `make setup`, or set MLIR_DIR.")
+  message(FATAL_ERROR "MLIR 22 was not found. Run `make setup` in a checkout, or set MLIR_DIR, or:\n"
+                      "  apt-get install libmlir-22-dev llvm-22-dev mlir-22-tools")
 endif()
 
 # Debian's archives name the 150 MB libLLVM.so as a dependency; LLVMSupport is all they need.

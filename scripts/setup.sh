@@ -59,7 +59,7 @@ find_python() {
     fi
   done
   say "there is no Python 3.12; using the system's Python"
-  install_system_packages python3-venv >&2
+  install_system_packages python3-dev python3-venv >&2
   echo /usr/bin/python3
 }
 

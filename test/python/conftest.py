@@ -1,6 +1,7 @@
 """Fixtures and options that all the Python tests share."""
 
 import os
+import sys
 import zlib
 from pathlib import Path
 
@@ -11,6 +12,10 @@ pytest.register_assert_rewrite("harness")
 
 from harness import PREFIX, ROOT, Backend  # noqa: E402
 from harness.backends import why_no_gpu  # noqa: E402
+
+# The package that was built with the programs, also for the processes that tests start.
+sys.path.insert(0, str(PREFIX / "python"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.getenv("PYTHONPATH")]))
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -61,6 +66,12 @@ def backend(request, tmp_path):
 def kernel_backend(request, tmp_path):
     """The back ends that run generated kernels."""
     return Backend(request.param, tmp_path)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    """For the Python package."""
+    return request.param
 
 
 @pytest.fixture

@@ -1,0 +1,108 @@
+"""Times the PyTorch modules in plain eager mode, beside PyTorch's own BF16 layers.
+
+PYTHONPATH=build/python python -m bench.modules [WORKLOAD...]
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import te_mlir.pytorch as te
+from bench import peer
+from bench.workloads import WORKLOADS, Workload
+from te_mlir.common import recipe
+
+RECIPES = {"bf16": None, "delayed": recipe.DelayedScaling()}
+ROUNDS = 5
+
+
+def build_layer(workload: Workload) -> tuple[torch.nn.Module, dict[str, Any]]:
+    """The module, and the options of its call."""
+    options: dict[str, Any] = {"params_dtype": torch.bfloat16, "bias": not workload.llama}
+    if workload.kind == "linear":
+        return te.Linear(workload.width, workload.inner, **options), {}
+    if workload.llama:
+        options |= {"normalization": "RMSNorm", "activation": "swiglu"}
+    if workload.kind == "mlp":
+        return te.LayerNormMLP(workload.width, workload.inner, **options), {}
+    layer = te.TransformerLayer(
+        workload.width,
+        workload.inner,
+        workload.heads,
+        num_gqa_groups=workload.kv_heads,
+        attn_input_format="bshd",
+        hidden_dropout=0,
+        attention_dropout=0,
+        **options,
+    )
+    rope = te.RotaryPositionEmbedding(workload.width // workload.heads)
+    return layer, {"rotary_pos_emb": rope(workload.seq)} if workload.llama else {}
+
+
+def build_step(workload: Workload, name: str) -> Callable[[], None]:
+    """Does what the peer's step does."""
+    torch.manual_seed(0)
+    layer, options = build_layer(workload)
+    shape = (workload.batch, workload.seq, workload.width)
+    x = torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    width = workload.inner if workload.kind == "linear" else workload.width
+    grad_y = torch.randn((*shape[:2], width), device="cuda", dtype=torch.bfloat16)
+    leaves = [x, *layer.parameters()]
+
+    def step() -> None:
+        for leaf in leaves:
+            leaf.grad = None
+        with te.autocast(enabled=name != "bf16", recipe=RECIPES[name]):
+            y = layer(x, **options)
+        y.backward(grad_y)
+
+    return step
+
+
+def measure(step: Callable[[], None], repeats: int) -> tuple[float, float]:
+    """The milliseconds of one step: until the host has enqueued it, and until it has run."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    enqueued = time.perf_counter()
+    torch.cuda.synchronize()
+    return (enqueued - start) * 1e3 / repeats, (time.perf_counter() - start) * 1e3 / repeats
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["linear", "gpt2-block", "llama8b-block"])
+    parser.add_argument("--tune-gemms", action="store_true")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - WORKLOADS.keys():
+        parser.error(f"there is no workload {min(unknown)}; there are {', '.join(WORKLOADS)}")
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA device")
+    torch.backends.cudnn.benchmark = options.tune_gemms
+
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {ROUNDS} rounds")
+    print("| workload | layer | host ms | total ms | against PyTorch |\n" + "| --- " * 5 + "|")
+    for name in options.workloads:
+        steps = {"PyTorch bf16": peer.build_step(WORKLOADS[name], "cuda", compiled=False)}
+        steps |= {f"TE-MLIR {each}": build_step(WORKLOADS[name], each) for each in RECIPES}
+        for step in steps.values():
+            measure(step, 3)
+        # About a tenth of a second each, in turns, so that all meet the same clocks.
+        repeats = max(3, int(100 / measure(steps["PyTorch bf16"], 3)[1]))
+        rounds = [[measure(step, repeats) for step in steps.values()] for _ in range(ROUNDS)]
+        medians = [
+            [statistics.median(times) for times in zip(*each, strict=True)]
+            for each in zip(*rounds, strict=True)
+        ]
+        for label, (host, total) in zip(steps, medians, strict=True):
+            ratio = total / medians[0][1]
+            print(f"| {name} | {label} | {host:.3f} | {total:.3f} | {ratio:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

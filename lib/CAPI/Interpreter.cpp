@@ -1,0 +1,216 @@
+#include "lib/CAPI/Interpreter.h"
+
+#include "te/Driver/Compiler.h"
+#include "te/Runner/Backend.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::interpreter;
+using llvm::Error;
+namespace json = llvm::json;
+
+namespace {
+
+/// A buffer that an entry reads or writes: one of the caller's tensors, or a part of its arena.
+struct Access {
+  ProgramTensor tensor;
+  /// The index of the caller's tensor, or the offset in the saved arena.
+  size_t place;
+
+  bool isSaved() const { return tensor.port.role == Role::Saved; }
+  TensorMap &getHome(Memory &memory) const { return isSaved() ? memory.saved : memory.tensors; }
+  std::byte *locate(const te_run_args &args) const {
+    return isSaved() ? static_cast<std::byte *>(args.saved) + place
+                     : static_cast<std::byte *>(args.tensors[place]);
+  }
+};
+
+struct Entry {
+  func::FuncOp function;
+  SmallVector<Access, 0> reads, writes;
+};
+
+class HostProgram {
+public:
+  Error open(llvm::MemoryBufferRef source, ArrayRef<StringRef> words, bool asIs);
+  json::Value describe();
+  Error run(size_t index, const te_run_args &args);
+
+private:
+  void addAccesses(const Port &port, SmallVectorImpl<Access> &accesses);
+  json::Value describe(const ProgramTensor &tensor) const;
+  Error check(const Entry &entry, const te_run_args &args, LiveSizes &sizes) const;
+
+  std::unique_ptr<MLIRContext> context = createContext();
+  OwningOpRef<ModuleOp> module;
+  Shape dims;
+  SmallVector<ProgramTensor> tensors;
+  SmallVector<Entry> entries;
+  llvm::StringMap<size_t> places;
+  size_t savedBytes = 0;
+};
+
+Error HostProgram::open(llvm::MemoryBufferRef source, ArrayRef<StringRef> words, bool asIs) {
+  llvm::Expected<CompileOptions> options = parseOptions(words);
+  if (!options)
+    return options.takeError();
+  for (const OptionInfo &option : getOptionInfos())
+    for (StringRef word : words)
+      if (option.group == OptionGroup::CodeGeneration &&
+          word.split('=').first.drop_front(2) == option.name)
+        return llvm::createStringError("--" + option.name +
+                                       " has no effect on the CPU, which generates no code");
+  if (Error error = parseSource(*context, source, *options).moveInto(module))
+    return error;
+  if (Error error = asIs ? Error::success() : runTrainingPipeline(*module, *options))
+    return error;
+  std::string refusal;
+  const ScopedDiagnosticHandler handler(
+      context.get(), [&](Diagnostic &diagnostic) { refusal = diagnostic.str(); });
+  if (failed(verifyInterpretable(*module)))
+    return llvm::createStringError(refusal);
+
+  dims = Shape(ProgramDims(*module).getDims());
+  tensors = getProgramTensors(*module);
+  for (auto [index, tensor] : llvm::enumerate(tensors))
+    places[tensor.name] = index;
+  for (auto function : module->getOps<func::FuncOp>()) {
+    Entry &entry = entries.emplace_back(Entry{function});
+    for (unsigned index : llvm::seq(function.getNumArguments()))
+      addAccesses(getArgumentPort(function, index), entry.reads);
+    for (unsigned index : llvm::seq(function.getNumResults()))
+      addAccesses(getResultPort(function, index), entry.writes);
+  }
+  return Error::success();
+}
+
+void HostProgram::addAccesses(const Port &port, SmallVectorImpl<Access> &accesses) {
+  if (port.role == Role::Record)
+    return;
+  for (auto [part, storage] : llvm::enumerate(getStorage(port.type))) {
+    std::string name = getPartName(port, part);
+    // Only saved values have no place yet.
+    auto [place, isNew] = places.try_emplace(name, savedBytes);
+    if (isNew)
+      savedBytes += storage.bytes;
+    accesses.push_back({{std::move(name), port, unsigned(part), storage, 0}, place->second});
+  }
+}
+
+json::Value HostProgram::describe(const ProgramTensor &tensor) const {
+  json::Array shape, dimensions;
+  for (Dim dim : tensor.storage.shape) {
+    shape.push_back(dim.bound);
+    dimensions.push_back(dim.isFixed() ? -1 : llvm::find(dims, dim) - dims.begin());
+  }
+  return json::Object{{"name", tensor.name},
+                      {"role", stringifyRole(tensor.port.role)},
+                      {"type", getName(getDataType(tensor.storage.elementType))},
+                      {"shape", std::move(shape)},
+                      {"dimensions", std::move(dimensions)},
+                      {"bytes", tensor.storage.bytes},
+                      {"initial_value", tensor.initialValue}};
+}
+
+json::Value HostProgram::describe() {
+  json::Array dimensions, described, functions;
+  for (Dim dim : dims)
+    dimensions.push_back(json::Array{dim.name.getValue(), dim.bound});
+  for (const ProgramTensor &tensor : tensors)
+    described.push_back(describe(tensor));
+  auto listTensors = [](ArrayRef<Access> accesses) {
+    json::Array indices;
+    for (const Access &access : accesses)
+      if (!access.isSaved())
+        indices.push_back(access.place);
+    return indices;
+  };
+  for (Entry &entry : entries)
+    functions.push_back(json::Object{{"name", entry.function.getName()},
+                                     {"reads", listTensors(entry.reads)},
+                                     {"writes", listTensors(entry.writes)}});
+  std::string ir;
+  llvm::raw_string_ostream(ir) << *module;
+  return json::Object{{"ir", std::move(ir)},
+                      {"saved_bytes", savedBytes},
+                      {"workspace_bytes", 0},
+                      {"dimensions", std::move(dimensions)},
+                      {"tensors", std::move(described)},
+                      {"entries", std::move(functions)}};
+}
+
+Error HostProgram::check(const Entry &entry, const te_run_args &args, LiveSizes &sizes) const {
+  if (args.num_tensors != tensors.size() || args.num_sizes != dims.size())
+    return llvm::createStringError("the program has " + Twine(tensors.size()) + " tensors and " +
+                                   Twine(dims.size()) + " dimensions");
+  for (auto [dim, size] : llvm::zip_equal(dims, ArrayRef(args.sizes, args.num_sizes))) {
+    if (size < 0 || size > dim.bound)
+      return llvm::createStringError("dimension '" + dim.name.getValue() + "' is " + Twine(size) +
+                                     ", but the program was compiled for 0 to " + Twine(dim.bound));
+    sizes[dim.name] = size;
+  }
+  for (const Access &access : llvm::concat<const Access>(entry.reads, entry.writes)) {
+    if (access.isSaved() && (!args.saved || args.saved_bytes < savedBytes))
+      return llvm::createStringError("the saved arena needs " + Twine(savedBytes) + " bytes");
+    if (!access.locate(args) && runner::getStoredBytes(access.tensor, sizes) > 0)
+      return llvm::createStringError("tensor '" + access.tensor.name + "' is NULL");
+  }
+  return Error::success();
+}
+
+Error HostProgram::run(size_t index, const te_run_args &args) {
+  if (index >= entries.size())
+    return llvm::createStringError("there is no entry " + Twine(index));
+  const Entry &entry = entries[index];
+  LiveSizes sizes;
+  if (Error error = check(entry, args, sizes))
+    return error;
+
+  Memory memory;
+  for (const Access &read : entry.reads) {
+    const ArrayRef<std::byte> stored(read.locate(args), runner::getStoredBytes(read.tensor, sizes));
+    read.getHome(memory).try_emplace(read.tensor.name, runner::load(read.tensor, sizes, stored));
+  }
+  if (Error error = interpret(entry.function, sizes, (args.flags & TE_RUN_RECORD) != 0, memory))
+    return error;
+  for (const Access &write : entry.writes)
+    llvm::copy(runner::store(write.tensor, sizes, write.getHome(memory).at(write.tensor.name)),
+               write.locate(args));
+  return Error::success();
+}
+
+} // namespace
+
+struct te_interpreter {
+  bool succeeded(Error outcome) {
+    error = outcome ? std::optional(llvm::toString(std::move(outcome))) : std::nullopt;
+    return !error;
+  }
+
+  HostProgram program;
+  std::string description;
+  std::optional<std::string> error;
+};
+
+te_interpreter *te_interpreter_open(const char *source, const char *name,
+                                    const char *const *options, size_t num_options, bool as_is) {
+  auto opened = std::make_unique<te_interpreter>();
+  const SmallVector<StringRef> words(options, options + num_options);
+  if (opened->succeeded(opened->program.open({source, name}, words, as_is)))
+    llvm::raw_string_ostream(opened->description) << opened->program.describe();
+  return opened.release();
+}
+
+void te_interpreter_destroy(te_interpreter *interpreter) { delete interpreter; }
+
+const char *te_interpreter_error(const te_interpreter *interpreter) {
+  return interpreter->error ? interpreter->error->c_str() : nullptr;
+}
+
+const char *te_interpreter_describe(const te_interpreter *interpreter) {
+  return interpreter->description.c_str();
+}
+
+bool te_interpreter_run(te_interpreter *interpreter, size_t entry, const te_run_args *args) {
+  return interpreter->succeeded(interpreter->program.run(entry, *args));
+}

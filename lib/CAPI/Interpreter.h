@@ -1,0 +1,38 @@
+/* The interpreter behind the calling convention of libte_runtime, on host memory. The Python
+ * bindings are built on it; it is not installed.
+ */
+
+#ifndef TE_LIB_CAPI_INTERPRETER_H
+#define TE_LIB_CAPI_INTERPRETER_H
+
+#include "te/runtime.h"
+
+#include <stdbool.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* One thread at a time uses it. It owns all that the functions below return. */
+typedef struct te_interpreter te_interpreter;
+
+/* Takes what te_compile takes, and runs the training pipeline unless `as_is`. Never returns NULL: a
+ * failure is in te_interpreter_error. */
+te_interpreter *te_interpreter_open(const char *source, const char *name,
+                                    const char *const *options, size_t num_options, bool as_is);
+void te_interpreter_destroy(te_interpreter *interpreter);
+
+/* Why the last call failed, or NULL. */
+const char *te_interpreter_error(const te_interpreter *interpreter);
+
+/* JSON with the `ir`, `saved_bytes`, `dimensions`, `tensors` and `entries` of te_artifact_info. */
+const char *te_interpreter_describe(const te_interpreter *interpreter);
+
+/* As te_program_run. It reads neither the stream nor the workspace, and demands no alignment. */
+bool te_interpreter_run(te_interpreter *interpreter, size_t entry, const te_run_args *args);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* TE_LIB_CAPI_INTERPRETER_H */

@@ -1,0 +1,63 @@
+# The package te_mlir. In the build tree it is build/python/te_mlir, whose sources are links to
+# those here. A wheel holds the whole installation inside the package, under _prefix/.
+
+if(NOT SKBUILD AND NOT Python_EXECUTABLE AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
+  set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python)
+endif()
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(Python_FOUND)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_package(nanobind 2.9 CONFIG)
+endif()
+if(NOT nanobind_FOUND)
+  message(FATAL_ERROR "The Python package needs Python 3.11 or later with its headers, and "
+                      "nanobind. Run `make setup`, or set TE_BUILD_PYTHON=OFF.")
+endif()
+
+set(package ${PROJECT_BINARY_DIR}/python/te_mlir)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/native/Exports.map)
+
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+                    native/Ir.cpp native/Programs.cpp)
+target_link_libraries(_native PRIVATE TeBindingsAPI te_runtime)
+target_link_options(_native PRIVATE LINKER:--version-script=${exports})
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package}
+                                         LINK_DEPENDS ${exports})
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/te_mlir
+     te_mlir/*.py te_mlir/*.pyi te_mlir/py.typed)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/${folder})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/te_mlir/${source} ${package}/${source} SYMBOLIC)
+endforeach()
+
+list(TRANSFORM MLIR_INCLUDE_DIRS PREPEND -I OUTPUT_VARIABLE includes)
+set(generated)
+function(te_python_bindings name source)
+  set(output ${package}/dialects/${name})
+  set(depfile ${CMAKE_CURRENT_BINARY_DIR}/${name}.d)
+  add_custom_command(
+    OUTPUT ${output} DEPENDS ${source} DEPFILE ${depfile} COMMENT "Generating ${name}"
+    COMMAND ${LLVM_TOOLS_BINARY_DIR}/mlir-tblgen ${ARGN} ${includes} -I${PROJECT_SOURCE_DIR}
+            ${source} -o ${output} -d ${depfile})
+  set(generated ${generated} ${output} PARENT_SCOPE)
+endfunction()
+set(te_ops ${PROJECT_SOURCE_DIR}/dialects/te/Ops.td)
+te_python_bindings(_te_ops_gen.py ${te_ops} -gen-python-op-bindings -bind-dialect=te)
+te_python_bindings(_te_enum_gen.py ${te_ops} -gen-python-enum-bindings)
+te_python_bindings(_func_ops_gen.py ${MLIR_INSTALL_PREFIX}/include/mlir/Dialect/Func/IR/FuncOps.td
+                   -gen-python-op-bindings -bind-dialect=func)
+add_custom_target(te-python ALL DEPENDS _native ${generated})
+
+if(SKBUILD)
+  set(destination ${SKBUILD_PLATLIB_DIR}/te_mlir)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/_prefix/${CMAKE_INSTALL_LIBDIR})
+else()
+  set(destination python/te_mlir)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/../../${CMAKE_INSTALL_LIBDIR})
+endif()
+install(TARGETS _native DESTINATION ${destination})
+install(DIRECTORY te_mlir/ DESTINATION ${destination} PATTERN __pycache__ EXCLUDE)
+install(FILES ${generated} DESTINATION ${destination}/dialects)

@@ -1,0 +1,18 @@
+// The two halves of the extension module te_mlir._native.
+
+#ifndef TE_PYTHON_NATIVE_MODULE_H
+#define TE_PYTHON_NATIVE_MODULE_H
+
+#include <nanobind/nanobind.h>
+
+namespace te::python {
+
+/// MLIR's C API and that of our dialects, under their own names.
+void bindIr(nanobind::module_ &module);
+
+/// The compiler, the runtime and the interpreter.
+void bindPrograms(nanobind::module_ &module);
+
+} // namespace te::python
+
+#endif // TE_PYTHON_NATIVE_MODULE_H

@@ -1,0 +1,259 @@
+// Compiling, and running on raw addresses. te_mlir.runtime and the frontends check the tensors.
+
+#include "lib/CAPI/Interpreter.h"
+#include "python/native/Module.h"
+#include "te-c/compiler.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <mutex>
+#include <span>
+
+namespace nb = nanobind;
+
+namespace {
+
+struct CompileError : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+template <class Handle>
+using Owned = std::unique_ptr<Handle, void (*)(Handle *)>;
+
+void check(te_status *outcome) {
+  if (!outcome)
+    return;
+  const Owned<te_status> status(outcome, te_status_destroy);
+  const te_code code = te_status_code(outcome);
+  if (code == TE_INVALID_ARGUMENT || code == TE_INVALID_ARTIFACT)
+    throw std::invalid_argument(te_status_message(outcome));
+  throw std::runtime_error(te_status_message(outcome));
+}
+
+std::vector<const char *> getWords(const std::vector<std::string> &options) {
+  std::vector<const char *> words;
+  words.reserve(options.size());
+  for (const std::string &option : options)
+    words.push_back(option.c_str());
+  return words;
+}
+
+template <class Element>
+nb::list toList(const Element *elements, size_t count) {
+  nb::list list;
+  for (const Element &element : std::span(elements, count))
+    list.append(element);
+  return list;
+}
+
+/// The artifact's bytes and the report's JSON.
+nb::tuple compile(const std::string &source, const std::string &name,
+                  const std::vector<std::string> &options) {
+  Owned<te_compilation> outcome(nullptr, te_compilation_destroy);
+  {
+    const nb::gil_scoped_release unlocked;
+    outcome.reset(
+        te_compile(source.c_str(), name.c_str(), getWords(options).data(), options.size()));
+  }
+  if (const char *error = te_compilation_error(outcome.get()))
+    throw CompileError(error);
+  return nb::make_tuple(nb::bytes(te_compilation_artifact(outcome.get()),
+                                  te_compilation_artifact_size(outcome.get())),
+                        te_compilation_report(outcome.get()));
+}
+
+/// Lets any thread run a program that takes one thread at a time.
+class Runnable {
+public:
+  virtual ~Runnable() = default;
+
+  /// `slots` has the index in the program of each of `addresses`, or -1 to leave it out.
+  void run(size_t entry, const std::vector<int64_t> &slots, const std::vector<uintptr_t> &addresses,
+           const std::vector<int64_t> &sizes, uintptr_t saved, uintptr_t workspace,
+           uintptr_t stream, bool record) {
+    if (slots.size() != addresses.size())
+      throw std::invalid_argument("there must be one slot for each address");
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(mutex);
+    std::ranges::fill(table, nullptr);
+    for (size_t index = 0; index < slots.size(); ++index)
+      if (slots[index] >= 0)
+        table.at(slots[index]) = reinterpret_cast<void *>(addresses[index]);
+    enqueue(entry, {.stream = reinterpret_cast<void *>(stream),
+                    .tensors = table.data(),
+                    .num_tensors = table.size(),
+                    .sizes = sizes.data(),
+                    .num_sizes = sizes.size(),
+                    .saved = reinterpret_cast<void *>(saved),
+                    .saved_bytes = savedBytes,
+                    .workspace = reinterpret_cast<void *>(workspace),
+                    .workspace_bytes = workspaceBytes,
+                    .flags = record ? uint32_t{TE_RUN_RECORD} : 0});
+  }
+
+  /// With the keys of te_interpreter_describe.
+  const nb::dict &describe() const { return description; }
+
+protected:
+  void setDescription(nb::dict described) {
+    description = std::move(described);
+    table.resize(nb::cast<nb::list>(description["tensors"]).size());
+    savedBytes = nb::cast<size_t>(description["saved_bytes"]);
+    workspaceBytes = nb::cast<size_t>(description["workspace_bytes"]);
+  }
+
+  std::mutex mutex;
+
+private:
+  virtual void enqueue(size_t entry, const te_run_args &args) = 0;
+
+  nb::dict description;
+  std::vector<void *> table;
+  size_t savedBytes = 0, workspaceBytes = 0;
+};
+
+class Interpreter : public Runnable {
+public:
+  Interpreter(const std::string &source, const std::string &name,
+              const std::vector<std::string> &options, bool asIs)
+      : interpreter(te_interpreter_open(source.c_str(), name.c_str(), getWords(options).data(),
+                                        options.size(), asIs),
+                    te_interpreter_destroy) {
+    if (const char *error = te_interpreter_error(interpreter.get()))
+      throw CompileError(error);
+    setDescription(nb::cast<nb::dict>(
+        nb::module_::import_("json").attr("loads")(te_interpreter_describe(interpreter.get()))));
+  }
+
+private:
+  void enqueue(size_t entry, const te_run_args &args) override {
+    if (!te_interpreter_run(interpreter.get(), entry, &args))
+      throw std::invalid_argument(te_interpreter_error(interpreter.get()));
+  }
+
+  Owned<te_interpreter> interpreter;
+};
+
+/// Roles and types are given by the values of their enumerators.
+nb::dict describeTensor(const te_tensor_info &tensor) {
+  nb::dict described;
+  described["name"] = tensor.name;
+  described["role"] = int(tensor.role);
+  described["type"] = int(tensor.type);
+  described["shape"] = toList(tensor.shape, tensor.rank);
+  described["dimensions"] = toList(tensor.dimensions, tensor.rank);
+  described["bytes"] = tensor.bytes;
+  described["initial_value"] = tensor.initial_value;
+  return described;
+}
+
+nb::dict describeArtifact(const te_artifact *artifact) {
+  const te_artifact_info &info = *te_artifact_describe(artifact);
+  nb::list dimensions, tensors, entries;
+  for (size_t index = 0; index < info.num_dimensions; ++index) {
+    const te_dimension_info &dimension = *te_artifact_dimension(artifact, index);
+    dimensions.append(nb::make_tuple(dimension.name, dimension.bound));
+  }
+  for (size_t index = 0; index < info.num_tensors; ++index)
+    tensors.append(describeTensor(*te_artifact_tensor(artifact, index)));
+  for (size_t index = 0; index < info.num_entries; ++index) {
+    const te_entry_info &entry = *te_artifact_entry(artifact, index);
+    nb::dict described;
+    described["name"] = entry.name;
+    described["reads"] = toList(entry.reads, entry.num_reads);
+    described["writes"] = toList(entry.writes, entry.num_writes);
+    entries.append(described);
+  }
+  nb::dict described;
+  described["target"] = info.target;
+  described["ir"] = info.ir;
+  described["saved_bytes"] = info.saved_bytes;
+  described["workspace_bytes"] = info.workspace_bytes;
+  described["dimensions"] = dimensions;
+  described["tensors"] = tensors;
+  described["entries"] = entries;
+  return described;
+}
+
+class Artifact : public Runnable {
+public:
+  explicit Artifact(const nb::bytes &bytes) {
+    te_artifact *opened = nullptr;
+    check(te_artifact_open_bytes(bytes.data(), bytes.size(), &opened));
+    artifact.reset(opened);
+    setDescription(describeArtifact(opened));
+  }
+
+  /// Into the calling thread's CUDA context, unless it is loaded.
+  void load(bool tuneGemms) {
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(mutex);
+    if (program)
+      return;
+    te_program *loaded = nullptr;
+    check(te_program_load(artifact.get(), tuneGemms ? TE_LOAD_TUNE_GEMMS : 0, &loaded));
+    program.reset(loaded);
+  }
+
+  std::string getFallbacks() {
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(mutex);
+    return program ? te_program_fallbacks(program.get()) : "";
+  }
+
+private:
+  void enqueue(size_t entry, const te_run_args &args) override {
+    check(te_program_run(program.get(), entry, &args));
+  }
+
+  Owned<te_artifact> artifact{nullptr, te_artifact_destroy};
+  Owned<te_program> program{nullptr, te_program_destroy};
+};
+
+/// What DLPack says of a tensor. The second value keeps the memory alive.
+nb::tuple describeArray(nb::handle tensor) {
+  nb::ndarray<nb::ro> array;
+  if (!nb::try_cast(tensor, array, /*convert=*/false))
+    throw nb::type_error("cannot be exported through DLPack");
+  nb::ndarray<> writable;
+  nb::dict described;
+  described["address"] = reinterpret_cast<uintptr_t>(array.data());
+  described["device"] = array.device_type();
+  described["type"] = nb::make_tuple(array.dtype().code, array.dtype().bits);
+  described["shape"] = toList(array.shape_ptr(), array.ndim());
+  described["strides"] = toList(array.stride_ptr(), array.ndim());
+  described["writable"] = nb::try_cast(tensor, writable, /*convert=*/false);
+  const nb::capsule owner(new nb::ndarray<nb::ro>(array), [](void *held) noexcept {
+    delete static_cast<nb::ndarray<nb::ro> *>(held);
+  });
+  return nb::make_tuple(described, owner);
+}
+
+} // namespace
+
+void te::python::bindPrograms(nb::module_ &module) {
+  const nb::exception<CompileError> error(module, "CompileError", PyExc_ValueError);
+  module.def("compile", &compile);
+  module.def("describe_array", &describeArray);
+  nb::class_<Runnable>(module, "Runnable")
+      .def("run", &Runnable::run)
+      .def("describe", &Runnable::describe);
+  nb::class_<Interpreter, Runnable>(module, "Interpreter")
+      .def(nb::init<const std::string &, const std::string &, const std::vector<std::string> &,
+                    bool>());
+  nb::class_<Artifact, Runnable>(module, "Artifact")
+      .def(nb::init<const nb::bytes &>())
+      .def("load", &Artifact::load)
+      .def("fallbacks", &Artifact::getFallbacks);
+}
+
+NB_MODULE(_native, module) {
+  // Cached plans live until the process ends.
+  nb::set_leak_warnings(false);
+  nb::module_ capi = module.def_submodule("capi");
+  te::python::bindIr(capi);
+  te::python::bindPrograms(module);
+}

@@ -1,0 +1,33 @@
+from collections.abc import Sequence
+from typing import Any
+
+# The functions of MLIR's C API and of lib/CAPI/Dialects.h.
+capi: Any
+
+class CompileError(ValueError): ...
+
+def compile(source: str, name: str, options: Sequence[str], /) -> tuple[bytes, str]: ...
+def describe_array(tensor: object, /) -> tuple[dict[str, Any], object]: ...
+
+class Runnable:
+    def describe(self) -> dict[str, Any]: ...
+    def run(
+        self,
+        entry: int,
+        slots: Sequence[int],
+        addresses: Sequence[int],
+        sizes: Sequence[int],
+        saved: int,
+        workspace: int,
+        stream: int,
+        record: bool,
+        /,
+    ) -> None: ...
+
+class Interpreter(Runnable):
+    def __init__(self, source: str, name: str, options: Sequence[str], as_is: bool, /) -> None: ...
+
+class Artifact(Runnable):
+    def __init__(self, artifact: bytes, /) -> None: ...
+    def load(self, tune_gemms: bool, /) -> None: ...
+    def fallbacks(self) -> str: ...

@@ -1,0 +1,286 @@
+"""What the frontends compile. A block is a hashable description that can write its own IR.
+
+It names its operands and knows none of their sizes. `x` is the input, and `y` the first output.
+"""
+
+from typing import NamedTuple, Protocol
+
+from te_mlir import ir
+from te_mlir.common._graph import Graph, Value
+from te_mlir.dialects import te
+
+# All axes but the last, as one run-time size.
+TOKENS = ("tokens",)
+
+
+class Block(Protocol):
+    def __hash__(self) -> int: ...
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        """The run-time sizes that lead the shape of an operand. A parameter has none."""
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        """Returns the outputs."""
+
+
+def is_gated(activation: str) -> bool:
+    return activation.endswith("glu")
+
+
+class Norm(NamedTuple):
+    kind: str
+    weight: str
+    bias: str | None
+    epsilon: float
+    zero_centered: bool = False
+
+    def apply(self, graph: Graph, x: Value) -> Value:
+        return te.norm(
+            graph.get_type(x),
+            self.kind,
+            x,
+            graph.get(self.weight),
+            beta=graph.get(self.bias) if self.bias else None,
+            epsilon=self.epsilon,
+            zero_centered=self.zero_centered,
+            loc=ir.Location.name(self.weight),
+        )
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        return TOKENS if operand == "x" else ()
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        return {"y": self.apply(graph, graph.get("x"))}
+
+
+class Projection(NamedTuple):
+    """One GEMM, whose weights and biases are joined along its outputs."""
+
+    layer: str
+    weights: tuple[str, ...]
+    biases: tuple[str, ...] = ()
+    # 1 for [out, in] weights, 0 for [in, out].
+    input_axis: int = 1
+    # The bias is added after the product has been rounded.
+    late_bias: bool = False
+
+    def apply(self, graph: Graph, x: Value) -> Value:
+        kernel = graph.concat([graph.get(name) for name in self.weights], 1 - self.input_axis)
+        bias = graph.concat([graph.get(name) for name in self.biases], 0) if self.biases else None
+        y = graph.dense(self.layer, x, kernel, None if self.late_bias else bias, self.input_axis)
+        return graph.add(y, bias) if bias and self.late_bias else y
+
+
+class Dense(NamedTuple):
+    projection: Projection
+    norm: Norm | None = None
+    return_norm: bool = False
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        return TOKENS if operand == "x" else ()
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        normed = self.norm.apply(graph, graph.get("x")) if self.norm else graph.get("x")
+        y = self.projection.apply(graph, normed)
+        return {"y": y, "normed": normed} if self.return_norm else {"y": y}
+
+
+class Mlp(NamedTuple):
+    up: Projection
+    activation: str
+    down: Projection
+    norm: Norm | None = None
+    activation_parameters: tuple[float, ...] | None = None
+    return_norm: bool = False
+
+    def apply(self, graph: Graph, x: Value) -> tuple[Value, Value]:
+        """The output, and that of the norm."""
+        normed = self.norm.apply(graph, x) if self.norm else x
+        wide = self.up.apply(graph, normed)
+        active = te.activation(
+            graph.get_type(wide, wide.type.shape[-1] // (2 if is_gated(self.activation) else 1)),
+            self.activation,
+            wide,
+            parameters=self.activation_parameters,
+        )
+        return self.down.apply(graph, active), normed
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        return TOKENS if operand == "x" else ()
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        y, normed = self.apply(graph, graph.get("x"))
+        return {"y": y, "normed": normed} if self.return_norm else {"y": y}
+
+
+class Attention(NamedTuple):
+    """Alone it takes `x`, `key` and `value`, and may take `query_lengths` and `key_lengths`."""
+
+    heads: int
+    kv_heads: int
+    batch_first: bool
+    causal: bool
+    bottom_right: bool = False
+    window: tuple[int, int] = (-1, -1)
+    scale: float | None = None
+    dropout: float = 0.0
+
+    def reorder(self, graph: Graph, x: Value) -> Value:
+        """Between the caller's layout and [batch, length, width], either way."""
+        return x if self.batch_first else graph.swap_leading_axes(x)
+
+    def apply(self, graph: Graph, query: Value, key: Value, value: Value) -> Value:
+        batch, length, _ = te.get_shape(query.type)
+        config = te.AttentionAttr.get(
+            self.heads,
+            self.kv_heads,
+            causal=self.causal,
+            bottom_right=self.bottom_right,
+            window_left=self.window[0],
+            window_right=self.window[1],
+            scale=self.scale,
+            dropout=self.dropout or None,
+        )
+        is_padded = graph.has("query_lengths")
+        output: Value = te.attention(
+            graph.get_type(query, value.type.shape[-1] // self.kv_heads * self.heads),
+            te.tensor_type([batch, self.heads, length], ir.F32Type.get()),
+            query,
+            key,
+            value,
+            config,
+            query_lengths=graph.get_raw("query_lengths") if is_padded else None,
+            key_lengths=graph.get_raw("key_lengths") if is_padded else None,
+            seed=graph.get_raw("seed") if self.dropout else None,
+            loc=ir.Location.name("attention"),
+        )[0]
+        return output
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        if operand in ("query_lengths", "key_lengths"):
+            return ("batch",)
+        if operand not in ("x", "key", "value"):
+            return ()
+        length = "seq" if operand == "x" else "keys"
+        return ("batch", length) if self.batch_first else (length, "batch")
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        operands = (self.reorder(graph, graph.get(name)) for name in ("x", "key", "value"))
+        return {"y": self.reorder(graph, self.apply(graph, *operands))}
+
+
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]
+    interleaved: bool
+
+
+class Heads(NamedTuple):
+    """From an input to queries, keys and values, which alone are `y`, `key` and `value`."""
+
+    norm: Norm | None
+    projection: Projection
+    heads: int
+    kv_heads: int
+    head_dim: int
+    # Each group's queries, key and value lie together.
+    interleaved: bool = False
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+    def split(self, graph: Graph, qkv: Value) -> list[Value]:
+        widths = [count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads)]
+        if not self.interleaved or self.kv_heads == 1:
+            return graph.split(qkv, widths)
+        *rows, _ = te.get_shape(qkv.type)
+        groups = graph.reshape(qkv, [*rows, self.kv_heads, sum(widths) // self.kv_heads])
+        parts = graph.split(groups, [width // self.kv_heads for width in widths])
+        return [graph.reshape(part, [*rows, n]) for part, n in zip(parts, widths, strict=True)]
+
+    def normalize(self, graph: Graph, query: Value, key: Value) -> tuple[Value, Value]:
+        if not self.query_norm or not self.key_norm:
+            return query, key
+        return self.query_norm.apply(graph, query), self.key_norm.apply(graph, key)
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        return TOKENS if operand == "x" else ()
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        normed = self.norm.apply(graph, graph.get_raw("x")) if self.norm else graph.get("x")
+        query, key, value = self.split(graph, self.projection.apply(graph, normed))
+        query, key = self.normalize(graph, query, key)
+        return {"y": query, "key": key, "value": value}
+
+
+class AfterAttention(NamedTuple):
+    """The rest of a pre-norm layer, from its input `x` and attention's result `mixed`."""
+
+    projection: Projection
+    mlp: Mlp
+    dropout: float = 0.0
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        return TOKENS if operand in ("x", "mixed") else ()
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        # Under mixed precision the residual keeps its wider type.
+        branch = self.projection.apply(graph, graph.get("mixed"))
+        hidden = graph.add(graph.get_raw("x"), graph.dropout(branch, self.dropout))
+        branch, _ = self.mlp.apply(graph, hidden)
+        return {"y": graph.add(hidden, graph.dropout(branch, self.dropout))}
+
+
+class Layer(NamedTuple):
+    """Transformer Engine's TransformerLayer. With `rope` it takes `positions`."""
+
+    heads: Heads
+    attention: Attention
+    projection: Projection
+    mlp: Mlp
+    rope: Rope | None = None
+    dropout: float = 0.0
+    norm_before_rope: bool = False
+    residual_after_norm: bool = False
+    parallel_mlp: bool = False
+    output_norm: Norm | None = None
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        return ("batch", "seq") if operand == "positions" else self.attention.get_dims(operand)
+
+    def _rotate(self, graph: Graph, x: Value) -> Value:
+        if not self.rope:
+            return x
+        return te.rope(
+            x.type,
+            x,
+            graph.get_raw("positions"),
+            self.heads.head_dim,
+            rotary_dim=2 * len(self.rope.frequencies),
+            frequencies=self.rope.frequencies,
+            interleaved=self.rope.interleaved,
+            loc=ir.Location.name("rotary_pos_emb"),
+        )
+
+    def _attend(self, graph: Graph, normed: Value) -> Value:
+        qkv = self.attention.reorder(graph, self.heads.projection.apply(graph, normed))
+        query, key, value = self.heads.split(graph, qkv)
+        if self.norm_before_rope:
+            query, key = self.heads.normalize(graph, query, key)
+        query, key = self._rotate(graph, query), self._rotate(graph, key)
+        if not self.norm_before_rope:
+            query, key = self.heads.normalize(graph, query, key)
+        mixed = self.attention.reorder(graph, self.attention.apply(graph, query, key, value))
+        return self.projection.apply(graph, mixed)
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        x = graph.get("x")
+        normed = self.heads.norm.apply(graph, x) if self.heads.norm else x
+        attended = self._attend(graph, normed)
+        if self.parallel_mlp:
+            residual, branch = x, graph.add(attended, self.mlp.apply(graph, x)[0])
+        else:
+            residual = normed if self.residual_after_norm else x
+            hidden = graph.add(residual, graph.dropout(attended, self.dropout))
+            branch, normed = self.mlp.apply(graph, hidden)
+            residual = normed if self.residual_after_norm else hidden
+        y = graph.add(residual, graph.dropout(branch, self.dropout))
+        return {"y": self.output_norm.apply(graph, y) if self.output_norm else y}

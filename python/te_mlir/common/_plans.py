@@ -1,0 +1,121 @@
+"""From a block and the tensors of one call to a compiled plan."""
+
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from te_mlir import compile, ir
+from te_mlir.common._blocks import TOKENS, Block
+from te_mlir.common._graph import Graph, Operand
+from te_mlir.dialects import te
+from te_mlir.runtime import Program
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Plan = TypeVar("_Plan")
+
+_SMALLEST_BOUNDS = {"batch": 1, "seq": 128, "keys": 128, "tokens": 256}
+
+
+def choose_bound(dim: str, size: int) -> int:
+    """The smallest bound times 1, 2, 3, 4, 6, 8, 12 and so on.
+
+    It depends on the size alone, so that a recomputed forward gets the plan of the original.
+    """
+    unit, steps = _SMALLEST_BOUNDS[dim], 1
+    while size > unit * steps:
+        steps += 1 << max(steps.bit_length() - 2, 0)
+    return unit * steps
+
+
+class Sizes:
+    """The run-time sizes that the tensors of one call show."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self._token_axes: tuple[int, ...] = ()
+        self.live: dict[str, int] = {}
+
+    def describe(self, name: str, shape: Sequence[int]) -> tuple[te.Dim, ...]:
+        """The shape that the program gives an operand."""
+        dims = self._block.get_dims(name)
+        if not dims:
+            return tuple(int(size) for size in shape)
+        if len(shape) < len(dims):
+            raise ValueError(f"'{name}' has the shape {list(shape)}, without {', '.join(dims)}")
+        if dims == TOKENS:
+            self._token_axes = tuple(shape[:-1])
+            shape = (math.prod(shape[:-1]), shape[-1])
+        described: list[te.Dim] = []
+        for dim, size in zip(dims, shape, strict=False):
+            if self.live.setdefault(dim, size) != size:
+                raise ValueError(f"'{name}' has {size} for {dim}, and another {self.live[dim]}")
+            described.append((dim, choose_bound(dim, size)))
+        if len(shape) > len(dims):
+            described.append(int(math.prod(shape[len(dims) :])))
+        return tuple(described)
+
+    def expand(self, shape: Sequence[int | str]) -> tuple[int, ...]:
+        """The shape that the caller gives a program's result."""
+        sizes: list[int] = []
+        for dim in shape:
+            if dim in TOKENS:
+                sizes += self._token_axes
+            else:
+                sizes.append(self.live[dim] if isinstance(dim, str) else dim)
+        return tuple(sizes)
+
+
+class Request(NamedTuple):
+    """All that a plan depends on."""
+
+    # Named tuples of different classes can be equal.
+    kind: type
+    block: Block
+    operands: tuple[Operand, ...]
+    dtype: str
+    recipe: str | None
+    target: str
+    options: tuple[tuple[str, object], ...]
+
+    def compile(self) -> Program:
+        with ir.Context(), ir.Location.name(self.kind.__name__):
+            graph = Graph(self.operands, self.dtype, self.recipe)
+            with ir.InsertionPoint(graph.body):
+                module = graph.finish(self.block.build(graph))
+        return compile(module, target=self.target, **dict(self.options))
+
+
+class CacheInfo(NamedTuple):
+    compiled: int
+    size: int
+    capacity: int
+
+
+class PlanCache(Generic[_Key, _Plan]):
+    """Keeps the plans that were asked for last. `on_evict` lets go of other references to them."""
+
+    def __init__(
+        self, create: Callable[[_Key], _Plan], capacity: int, on_evict: Callable[[], None]
+    ) -> None:
+        self.capacity = capacity
+        self._create, self._on_evict = create, on_evict
+        self._plans: OrderedDict[_Key, _Plan] = OrderedDict()
+        self._compiled = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: _Key) -> _Plan:
+        with self._lock:
+            if key not in self._plans:
+                self._plans[key] = self._create(key)
+                self._compiled += 1
+            self._plans.move_to_end(key)
+            plan = self._plans[key]
+            while len(self._plans) > self.capacity:
+                self._plans.popitem(last=False)
+                self._on_evict()
+            return plan
+
+    def get_info(self) -> CacheInfo:
+        return CacheInfo(self._compiled, len(self._plans), self.capacity)

@@ -1,0 +1,245 @@
+"""The scaling recipes, with Transformer Engine's names. The compiler holds what they mean."""
+
+import enum
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any, ClassVar, NamedTuple
+
+__all__ = [
+    "CustomRecipe",
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "MMParams",
+    "MXFP8BlockScaling",
+    "NVFP4BlockScaling",
+    "QParams",
+    "Recipe",
+]
+
+
+class _Limits(NamedTuple):
+    max_fwd: float
+    max_bwd: float
+
+
+class Format(enum.Enum):
+    """HYBRID is E4M3 in the forward pass and E5M2 for gradients."""
+
+    E2M1 = _Limits(6, 6)
+    E4M3 = _Limits(448, 448)
+    E5M2 = _Limits(57344, 57344)
+    HYBRID = _Limits(448, 57344)
+
+
+@dataclass(frozen=True)
+class MMParams:
+    use_split_accumulator: bool = True
+
+
+@dataclass(frozen=True)
+class QParams:
+    power_2_scale: bool = False
+    amax_epsilon: float = 0.0
+
+
+def _only(default: object) -> Any:
+    """An option of Transformer Engine's of which only the default is supported."""
+    return field(default=default, metadata={"fixed": True})
+
+
+def _spell_format(fp8_format: Format) -> str:
+    if fp8_format not in (Format.E4M3, Format.HYBRID):
+        raise ValueError(f"fp8_format is Format.E4M3 or Format.HYBRID, not {fp8_format}")
+    return fp8_format.name.lower()
+
+
+def _spell_switch(value: bool) -> str:
+    return "true" if value else "false"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # The recipe's name in the compiler.
+    kind: ClassVar[str]
+    # It as a #te.recipe.
+    attribute: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            if "fixed" in option.metadata and getattr(self, option.name) != option.default:
+                raise NotImplementedError(
+                    f"{type(self).__name__} does not support {option.name}="
+                    f"{getattr(self, option.name)!r}; leave it at {option.default!r}"
+                )
+        settings = "".join(f", {name} = {value}" for name, value in self._get_settings().items())
+        object.__setattr__(self, "attribute", f"#te.recipe<{self.kind}{settings}>")
+
+    def _get_settings(self) -> dict[str, object]:
+        raise NotImplementedError("Recipe is only the base of the recipes")
+
+    def delayed(self) -> bool:
+        return self.kind == "delayed"
+
+    def float8_current_scaling(self) -> bool:
+        return self.kind == "current"
+
+    def float8_per_tensor_scaling(self) -> bool:
+        return self.kind in ("delayed", "current")
+
+    def float8_block_scaling(self) -> bool:
+        return self.kind == "block"
+
+    def mxfp8(self) -> bool:
+        return self.kind == "mxfp8"
+
+    def nvfp4(self) -> bool:
+        return self.kind == "nvfp4"
+
+    def custom(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class DelayedScaling(Recipe):
+    """One scale for each tensor, from the amaxes of earlier steps."""
+
+    kind = "delayed"
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: str = "max"
+    scaling_factor_compute_algo: None = _only(None)
+    reduce_amax: bool = True
+    fp8_dpa: bool = _only(False)
+    fp8_mha: bool = _only(False)
+    backward_override: None = _only(None)
+
+    def _get_settings(self) -> dict[str, object]:
+        if callable(self.amax_compute_algo):
+            raise NotImplementedError("a callable amax_compute_algo is not supported")
+        if self.amax_compute_algo not in ("max", "most_recent"):
+            raise ValueError(
+                f"amax_compute_algo is 'max' or 'most_recent', not {self.amax_compute_algo!r}"
+            )
+        return {
+            "format": _spell_format(self.fp8_format),
+            "margin": self.margin,
+            "history": self.amax_history_len,
+            "algorithm": self.amax_compute_algo,
+        }
+
+
+@dataclass(frozen=True)
+class _ScaledByAmax(Recipe):
+    """The three QParams must agree. Each defaults to what the recipe's first argument asks for."""
+
+    _: KW_ONLY
+    fp8_quant_fwd_inp: QParams | None = None
+    fp8_quant_fwd_weight: QParams | None = None
+    fp8_quant_bwd_grad: QParams | None = None
+
+    def _resolve_quantization(self, default: QParams) -> dict[str, object]:
+        names = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
+        chosen = self.fp8_quant_fwd_inp or default
+        for name in names:
+            if (getattr(self, name) or default) != chosen:
+                raise NotImplementedError(f"{', '.join(names)} must be equal")
+            object.__setattr__(self, name, chosen)
+        settings: dict[str, object] = {"power_of_two": _spell_switch(chosen.power_2_scale)}
+        if chosen.amax_epsilon:
+            settings["epsilon"] = f"{chosen.amax_epsilon:.17e}"
+        return settings
+
+
+@dataclass(frozen=True)
+class Float8CurrentScaling(_ScaledByAmax):
+    """One scale for each tensor, from its own amax."""
+
+    kind = "current"
+    use_power_2_scales: bool = False
+    fp8_format: Format = Format.HYBRID
+    fp8_gemm_fprop: MMParams = _only(MMParams(use_split_accumulator=False))
+    fp8_gemm_dgrad: MMParams = _only(MMParams())
+    fp8_gemm_wgrad: MMParams = _only(MMParams())
+    fp8_dpa: bool = _only(False)
+    fp8_mha: bool = _only(False)
+    backward_override: None = _only(None)
+
+    def _get_settings(self) -> dict[str, object]:
+        settings = self._resolve_quantization(QParams(self.use_power_2_scales))
+        return {"format": _spell_format(self.fp8_format), **settings}
+
+
+@dataclass(frozen=True)
+class Float8BlockScaling(_ScaledByAmax):
+    """An FP32 scale for each 128 elements, or for each 128 by 128 of a weight."""
+
+    kind = "block"
+    use_f32_scales: bool = False
+    fp8_format: Format = Format.E4M3
+    x_block_scaling_dim: int = _only(1)
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = _only(1)
+    fp8_gemm_fprop: MMParams = _only(MMParams())
+    fp8_gemm_dgrad: MMParams = _only(MMParams())
+    fp8_gemm_wgrad: MMParams = _only(MMParams())
+    fp8_dpa: bool = _only(False)
+    fp8_mha: bool = _only(False)
+    backward_override: None = _only(None)
+
+    def _get_settings(self) -> dict[str, object]:
+        if self.w_block_scaling_dim not in (1, 2):
+            raise ValueError(f"w_block_scaling_dim is 1 or 2, not {self.w_block_scaling_dim!r}")
+        return {
+            "format": _spell_format(self.fp8_format),
+            "square_weights": _spell_switch(self.w_block_scaling_dim == 2),
+            **self._resolve_quantization(QParams(not self.use_f32_scales)),
+        }
+
+
+@dataclass(frozen=True)
+class MXFP8BlockScaling(Recipe):
+    """A power of two for each 32 elements."""
+
+    kind = "mxfp8"
+    margin: int = _only(0)
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = _only(False)
+    fp8_mha: bool = _only(False)
+    backward_override: None = _only(None)
+    enable_2d_quantization: bool = _only(False)
+
+    def _get_settings(self) -> dict[str, object]:
+        return {"format": _spell_format(self.fp8_format)}
+
+
+@dataclass(frozen=True)
+class NVFP4BlockScaling(Recipe):
+    """Four-bit codes, an E4M3 scale for each 16 elements, and an FP32 one for the tensor."""
+
+    kind = "nvfp4"
+    disable_rht: bool = False
+    disable_stochastic_rounding: bool = False
+    disable_2d_quantization: bool = False
+    row_scaled_activation: bool = _only(False)
+    nvfp4_4over6: str = _only("none")
+    nvfp4_4over6_e4m3_use_256: str = _only("all")
+    nvfp4_4over6_err_mode: str = _only("MAE")
+    fp4_format: Format = _only(Format.E2M1)
+    fp8_format: Format = _only(Format.E4M3)
+    fp8_dpa: bool = _only(False)
+    fp8_mha: bool = _only(False)
+    backward_override: None = _only(None)
+
+    def _get_settings(self) -> dict[str, object]:
+        return {
+            "square_weights": _spell_switch(not self.disable_2d_quantization),
+            "hadamard": _spell_switch(not self.disable_rht),
+            "stochastic_rounding": _spell_switch(not self.disable_stochastic_rounding),
+        }
+
+
+class CustomRecipe:
+    def __init__(self, *arguments: object, **options: object) -> None:
+        raise NotImplementedError("CustomRecipe is not supported; recipes are the compiler's")

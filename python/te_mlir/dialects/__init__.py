@@ -1,0 +1,1 @@
+"""Op classes and builders, generated from ODS."""

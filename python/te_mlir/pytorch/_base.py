@@ -1,0 +1,325 @@
+"""What the modules share: their options, their parameters and their saved state."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from te_mlir.common._blocks import Mlp, Norm, Projection, is_gated
+from te_mlir.pytorch._context import ambient, require_one_rank
+from te_mlir.pytorch._runner import Runner
+from te_mlir.pytorch._scaling import ScalingState
+
+Initializer = Callable[[Tensor], object]
+
+NORM_KINDS = {"LayerNorm": "layer", "RMSNorm": "rms"}
+_ACTIVATIONS = (
+    *("gelu", "geglu", "glu", "qgelu", "qgeglu", "relu", "reglu"),
+    *("srelu", "sreglu", "silu", "swiglu", "clamped_swiglu"),
+)
+_CLAMP_DEFAULTS = {"limit": 7.0, "alpha": 1.702, "glu_linear_offset": 1.0}
+_STATE_KEYS = ("fp8_scale", "fp8_amax_history", "fp8_history_length")
+_STORED_PREFIX = "quantized_"
+
+
+def refuse(**options: object) -> None:
+    """Raises for the first of the options that is set."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"{name} is not supported")
+
+
+def require_one_of(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def require_no_parallelism(tp_group: Any, tp_size: int) -> None:
+    require_one_rank("tp_group", tp_group)
+    if tp_size > 1:
+        raise NotImplementedError(
+            "tp_size above 1 is not supported, and so neither are tp_group and sequence_parallel: "
+            "the compiler has no collectives"
+        )
+
+
+class Options(TypedDict, total=False):
+    """The keyword options that the modules with GEMMs share."""
+
+    bias: bool
+    params_dtype: torch.dtype | None
+    device: torch.device | str | None
+    init_method: Initializer | None
+    name: str | None
+    get_rng_state_tracker: Callable[[], Any] | None
+    rng_tracker_name: str | None
+    tp_group: Any
+    tp_size: int
+    sequence_parallel: bool
+    fuse_wgrad_accumulation: bool
+    delay_wgrad_compute: bool
+    symmetric_ar_type: str | None
+
+
+def fork_random_state(
+    get_tracker: Callable[[], Any] | None, name: str | None = None
+) -> contextlib.AbstractContextManager[Any]:
+    if get_tracker is None:
+        return contextlib.nullcontext()
+    return get_tracker().fork(*([name] if name else []))  # type: ignore[no-any-return]
+
+
+def draw_weight(weight: Tensor) -> None:
+    nn.init.normal_(weight, std=0.023)
+
+
+class BlockModule(nn.Module):
+    """A module that is one block. The block names each parameter by its path in the module."""
+
+    _runner: Runner
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__()
+        # The ub_* options ask for overlap of communication, of which one rank has none.
+        known = Options.__annotations__
+        if unknown := [key for key in options if key not in known and not key.startswith("ub_")]:
+            raise TypeError(f"{type(self).__name__} has no option '{unknown[0]}'")
+        refuse(delay_wgrad_compute=options.get("delay_wgrad_compute"))
+        require_no_parallelism(options.get("tp_group"), options.get("tp_size", 1))
+        device = options.get("device")
+        if device is None:
+            device = torch.get_default_device()
+            device = "cuda" if device.type == "cpu" and torch.cuda.is_available() else device
+        self.name = options.get("name")
+        self.use_bias = options.get("bias", True)
+        self.fuse_wgrad_accumulation = options.get("fuse_wgrad_accumulation", False)
+        self._placement: dict[str, Any] = {"device": device, "dtype": options.get("params_dtype")}
+        self._init_method = options.get("init_method")
+        self._tracker = options.get("get_rng_state_tracker"), options.get("rng_tracker_name")
+        self._initializers: dict[str, Initializer] = {}
+        self._projections: list[Projection] = []
+        # Of the parameters that the block reads, each with the attributes that lead to it.
+        self._paths: dict[str, tuple[str, ...]] = {}
+
+    def _locate(self, path: str) -> tuple[nn.Module, str]:
+        """The module that holds a parameter, made if need be, and its name there."""
+        *parents, name = path.split(".")
+        holder: nn.Module = self
+        for parent in parents:
+            if not hasattr(holder, parent):
+                holder.add_module(parent, nn.Module())
+            holder = getattr(holder, parent)
+        return holder, name
+
+    def _add_parameter(self, path: str, shape: Sequence[int], initialize: Initializer) -> str:
+        if any(size < 1 for size in shape):
+            raise ValueError(f"{path} would have the shape {list(shape)}")
+        holder, name = self._locate(path)
+        holder.register_parameter(name, nn.Parameter(torch.empty(shape, **self._placement)))
+        self._initializers[path] = initialize
+        self._paths[path] = tuple(path.split("."))
+        return path
+
+    def _add_norm(
+        self, prefix: str, kind: str, shape: Sequence[int], eps: float, zero_centered: bool
+    ) -> Norm:
+        require_one_of("normalization", kind, list(NORM_KINDS))
+        gamma = nn.init.zeros_ if zero_centered else nn.init.ones_
+        weight, bias = self._add_parameter(f"{prefix}weight", shape, gamma), None
+        if kind == "LayerNorm":
+            bias = self._add_parameter(f"{prefix}bias", shape, nn.init.zeros_)
+        return Norm(NORM_KINDS[kind], weight, bias, float(eps), zero_centered)
+
+    def _add_projection(
+        self, layer: str, inputs: int, parts: Mapping[str, int], init: Initializer | None = None
+    ) -> Projection:
+        """`parts` has the outputs of each pair of parameters, by their prefix."""
+        init = init or self._init_method or draw_weight
+        weights = [self._add_parameter(f"{at}weight", (n, inputs), init) for at, n in parts.items()]
+        biases = []
+        for prefix, outputs in parts.items():
+            if self.use_bias:
+                biases.append(self._add_parameter(f"{prefix}bias", (outputs,), nn.init.zeros_))
+            else:
+                holder, name = self._locate(f"{prefix}bias")
+                holder.register_parameter(name, None)
+        self._projections.append(Projection(layer, tuple(weights), tuple(biases)))
+        return self._projections[-1]
+
+    def _add_mlp(
+        self,
+        prefix: str,
+        norm: Norm,
+        sizes: tuple[int, int],
+        activation: str,
+        activation_params: Mapping[str, float] | None,
+        output_init: Initializer | None,
+    ) -> Mlp:
+        require_one_of("activation", activation, _ACTIVATIONS)
+        parameters = None
+        if activation_params:
+            if activation != "clamped_swiglu" or activation_params.keys() - _CLAMP_DEFAULTS.keys():
+                raise ValueError(f"activation_params are clamped_swiglu's {list(_CLAMP_DEFAULTS)}")
+            parameters = tuple(map(float, {**_CLAMP_DEFAULTS, **activation_params}.values()))
+        hidden, inner = sizes
+        wide = 2 * inner if is_gated(activation) else inner
+        up = self._add_projection("fc1", hidden, {f"{prefix}fc1_": wide})
+        down = self._add_projection(
+            "fc2", inner, {f"{prefix}fc2_": hidden}, output_init or draw_weight
+        )
+        return Mlp(up, activation, down, norm, parameters)
+
+    def _finish(self, save_minimal: bool = False) -> None:
+        """Ends a constructor."""
+        weights = tuple(name for projection in self._projections for name in projection.weights)
+        stores = bool(weights) and ambient.storage is not None
+        if stores and self.fuse_wgrad_accumulation:
+            raise ValueError("fuse_wgrad_accumulation has no use with frozen, quantized weights")
+        self._runner = Runner(
+            len(self._projections),
+            save_minimal=save_minimal,
+            fused=weights if self.fuse_wgrad_accumulation else (),
+        )
+        self.reset_parameters()
+        if stores:
+            self._runner.storage = ambient.storage
+            for projection in self._projections:
+                taken = {path: self._take_parameter(path) for path in projection.weights}
+                self._runner.store(projection, taken)
+
+    def _take_parameter(self, path: str) -> Tensor:
+        holder, name = self._locate(path)
+        parameter: Tensor = getattr(holder, name)
+        delattr(holder, name)
+        del self._paths[path], self._initializers[path]
+        return parameter.detach()
+
+    def reset_parameters(self) -> None:
+        with torch.no_grad(), fork_random_state(*self._tracker):
+            for path, initialize in self._initializers.items():
+                initialize(getattr(*self._locate(path)))
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        require_one_rank("tp_group", tp_group)
+
+    def _get_operands(self, x: Tensor) -> dict[str, Tensor]:
+        operands = {"x": x}
+        for path, attributes in self._paths.items():
+            found: Any = self
+            for attribute in attributes:
+                found = getattr(found, attribute)
+            operands[path] = found
+        return operands
+
+    def _get_state(self) -> ScalingState:
+        if self._runner.state is None:
+            raise AttributeError("a module without a GEMM has no scaling state")
+        return self._runner.state
+
+    @property
+    def fp8_scale(self) -> Tensor:
+        """For each GEMM, the delayed scales of its input, weight and output gradient."""
+        return self._get_state().scale
+
+    @property
+    def fp8_amax_history(self) -> Tensor:
+        """A row for each of `fp8_scale`, which starts with the pending amax."""
+        return self._get_state().history
+
+    @property
+    def fp8_history_length(self) -> Tensor:
+        return torch.tensor(self._get_state().length, device="cpu")
+
+    def _get_stored(self) -> dict[str, str]:
+        names = self._runner.stored_tensors
+        return {_STORED_PREFIX + name.replace(".", "_"): name for name in names}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        stored = self._runner.stored_tensors
+        for name, tensor in stored.items():
+            stored[name] = fn(tensor)
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if state := self._runner.state:
+            values = state.scale, state.storage, self.fp8_history_length
+            destination.update(zip((prefix + key for key in _STATE_KEYS), values, strict=True))
+        for key, name in self._get_stored().items():
+            destination[prefix + key] = self._runner.stored_tensors[name]
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        foreign = [k for k in state_dict if k.startswith(prefix) and k.endswith("_extra_state")]
+        for key in foreign:
+            del state_dict[key]
+        if foreign:
+            warnings.warn(
+                "Transformer Engine's _extra_state is not read; delayed scales start afresh",
+                stacklevel=1,
+            )
+        try:
+            self._load_scaling_state(state_dict, prefix)
+            self._load_stored_weights(state_dict, prefix, missing_keys)
+        except ValueError as error:
+            error_msgs.append(str(error))
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _load_scaling_state(self, state_dict: dict[str, Any], prefix: str) -> None:
+        if not (state := self._runner.state):
+            return
+        scale, storage, length = (state_dict.pop(prefix + key, None) for key in _STATE_KEYS)
+        if scale is None and storage is None and length is None:
+            # Scales that were learnt for other weights are of no use to these.
+            if any(prefix + path in state_dict for path in self._paths):
+                state.scale.fill_(1)
+                state.storage.zero_()
+            return
+        if any(each is None for each in (scale, storage, length)):
+            raise ValueError(f"{prefix}{', '.join(_STATE_KEYS)} go together, and one is missing")
+        if scale.shape != state.scale.shape or not 0 <= len(scale) * length <= storage.numel():
+            raise ValueError(f"{prefix}fp8_scale and fp8_amax_history are not this module's")
+        # They may be this module's own tensors, which a loader has filled.
+        history = storage.flatten()[: len(scale) * int(length)].clone()
+        state.scale.copy_(scale)
+        state.prepare(state.scale.device, int(length))
+        state.history.copy_(history.view_as(state.history))
+
+    def _load_stored_weights(
+        self, state_dict: dict[str, Any], prefix: str, missing_keys: list[str]
+    ) -> None:
+        """Takes them in quantized form, or quantizes them."""
+        runner = self._runner
+        shapes = {operand.name: operand.shape for operand in runner.stored}
+        pending = self._get_stored()
+        for projection in self._projections if shapes else ():
+            if all(prefix + path in state_dict for path in projection.weights):
+                device = next(iter(runner.stored_tensors.values())).device
+                given = {at: state_dict.pop(prefix + at).to(device) for at in projection.weights}
+                for path, weight in given.items():
+                    if weight.shape != shapes[path]:
+                        raise ValueError(f"{prefix}{path} is {weight.shape}, not {shapes[path]}")
+                runner.store(projection, given)
+                layer = f"{projection.layer}."
+                pending = {key: at for key, at in pending.items() if not at.startswith(layer)}
+        for key, name in pending.items():
+            codes, own = state_dict.pop(prefix + key, None), runner.stored_tensors[name]
+            if codes is None:
+                missing_keys.append(prefix + key)
+            elif (codes.dtype, codes.shape) != (own.dtype, own.shape):
+                raise ValueError(f"{prefix}{key} was stored for another shape or recipe")
+            else:
+                own.copy_(codes)

@@ -1,0 +1,225 @@
+"""Binds a plan to tensors of given shapes. All that can be worked out once is worked out here."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from te_mlir.common._blocks import Block
+from te_mlir.common._graph import Operand
+from te_mlir.common._plans import CacheInfo, PlanCache, Request, Sizes
+from te_mlir.pytorch._context import Setting
+from te_mlir.pytorch._scaling import ScalingState
+
+_TYPE_NAMES = {
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+_TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
+_ROUNDING_SEED = "rounding_seed"
+_STATE = ("scale", "amax_history")
+
+
+class Invocation(NamedTuple):
+    """One call of a block, but for its shapes."""
+
+    kind: type
+    block: Block
+    names: tuple[str, ...]
+    dtypes: tuple[torch.dtype, ...]
+    # None with gradients off.
+    wanted: tuple[bool, ...] | None
+    dtype: torch.dtype
+    setting: Setting | None
+    # Amaxes are recorded.
+    training: bool
+    first_microbatch: bool | None
+    deterministic: bool
+    save_minimal: bool
+    # Weights whose gradients go to their main_grad.
+    fused: tuple[str, ...]
+    # Weights that exist only in quantized form.
+    stored: tuple[Operand, ...]
+
+
+def get_type_name(dtype: torch.dtype) -> str:
+    if dtype not in _TYPE_NAMES:
+        raise TypeError(f"{dtype} is not supported; use bfloat16, float16 or float32")
+    return _TYPE_NAMES[dtype]
+
+
+def _get_target(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    if device.type != "cuda":
+        raise ValueError(f"tensors must be on a CUDA device or the CPU, not on {device}")
+    major, minor = torch.cuda.get_device_capability(device)
+    # A cubin for sm_80 runs on every later Ampere.
+    return f"sm_{major}{minor}a" if major >= 9 else "sm_89" if (major, minor) == (8, 9) else "sm_80"
+
+
+class _Plan:
+    def __init__(self, key: tuple[Request, torch.device]) -> None:
+        self.is_loaded = False
+        request, self.device = key
+        self.program = request.compile()
+        for remark in self.program.report["remarks"] if self.program.report else ():
+            if "emulat" in remark["message"] or "cuDNN" in remark["message"]:
+                warnings.warn(f"te_mlir: {remark['message']}", stacklevel=1)
+
+    def load(self) -> None:
+        if self.device.type == "cuda" and not self.is_loaded:
+            with torch.cuda.device(self.device):
+                self.program.load(tune_gemms=torch.backends.cudnn.benchmark)
+            self.is_loaded = True
+
+    def __del__(self, is_finalizing=sys.is_finalizing) -> None:  # type: ignore[no-untyped-def]
+        # Its kernels may not be unloaded while they run.
+        if self.is_loaded and not is_finalizing():
+            torch.cuda.synchronize(self.device)
+
+
+# A CUDA graph can be launched at any time, so the plans that one has captured are never let go.
+_captured: set[_Plan] = set()
+
+
+class Entry(NamedTuple):
+    index: int  # type: ignore[assignment]
+    # The program's index for each address that a run gives, or -1.
+    slots: list[int]
+
+
+class Call:
+    """`shapes` may be symbolic, for torch.compile; such a call is only read, never run."""
+
+    def __init__(
+        self, invocation: Invocation, shapes: Sequence[Sequence[int]], device: torch.device
+    ) -> None:
+        self.invocation, self.device, self.shapes = invocation, device, shapes
+        names, setting = invocation.names, invocation.setting
+        wanted = invocation.wanted or (False,) * len(names)
+        self.has_backward = any(wanted)
+        self.history_length = setting.history_length if setting else 0
+        self.reuses_weights = bool(invocation.stored) or (
+            setting is not None and invocation.first_microbatch is not None
+        )
+        # Indices into the call's tensors.
+        self.targets = [index for index, wants in enumerate(wanted) if wants]
+        self.fused = [index for index in self.targets if names[index] in invocation.fused]
+
+        sizes = Sizes(invocation.block)
+        operands = tuple(
+            Operand(name, sizes.describe(name, shape), get_type_name(dtype), wants)
+            for name, shape, dtype, wants in zip(
+                names, shapes, invocation.dtypes, wanted, strict=True
+            )
+        )
+        self.plan = _plans.get((self._get_request(operands), device))
+        program = self.plan.program
+        self.saved_bytes, self._workspace_bytes = program.saved_bytes, program.workspace_bytes
+        self._sizes = [sizes.live[dim] for dim in program.bounds]
+        self._run = program._runnable.run
+        self._index = device.index if device.type == "cuda" else None
+
+        outputs = [name for name, info in program.tensors.items() if info.role == "output"]
+        self.outputs = [
+            (sizes.expand(info.shape), _TYPES[info.dtype])
+            for info in map(program.tensors.__getitem__, outputs)
+        ]
+        self.gradients = [
+            (shapes[index], _TYPES[program.tensors[f"grad.{names[index]}"].dtype])
+            for index in self.targets
+        ]
+        self.prepared = {
+            name: info.nbytes
+            for name, info in program.tensors.items()
+            if info.role == "prepared_weight"
+        }
+        again = program.entries["backward"].reads if self.has_backward else ()
+        self.rounds_at_random = _ROUNDING_SEED in again
+        self.kept = [index for index, name in enumerate(names) if name in again]
+
+        state = _STATE if self.history_length else ()
+        self.forward = self._bind("forward", *names, *self.prepared, *state, *outputs)
+        self.quantize_weights = self._bind("quantize_weights", *names, *self.prepared, *state)
+        self._update = self._bind("update_scales", *state)
+        self.backward = self._bind(
+            "backward",
+            *(names[index] for index in self.kept),
+            *(f"grad.{name}" for name in outputs),
+            *([_ROUNDING_SEED] if self.rounds_at_random else []),
+            *(f"grad.{names[index]}" for index in self.targets),
+            *self.prepared,
+            *state,
+        )
+
+    def _get_request(self, operands: tuple[Operand, ...]) -> Request:
+        invocation, target = self.invocation, _get_target(self.device)
+        options: dict[str, object] = {"inference": True}
+        if self.has_backward:
+            options = {
+                "save": "minimal" if invocation.save_minimal else None,
+                "reuse_weights": self.reuses_weights or None,
+                "fp32_gradients": tuple(invocation.names[index] for index in self.fused) or None,
+                "deterministic": (invocation.deterministic and target != "cpu") or None,
+            }
+        return Request(
+            invocation.kind,
+            invocation.block,
+            operands + invocation.stored,
+            get_type_name(invocation.dtype),
+            invocation.setting.attribute if invocation.setting else None,
+            target,
+            tuple(options.items()),
+        )
+
+    def _bind(self, entry: str, *names: str) -> Entry:
+        """An entry that the program lacks gets the index -1, and is not run."""
+        program = self.plan.program
+        index = program.entries[entry].index if entry in program.entries else -1
+        tensors = map(program.tensors.get, names)
+        return Entry(index, [info.index if info else -1 for info in tensors])
+
+    def allocate(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def run(self, entry: Entry, addresses: list[int], saved: int, record: bool) -> None:
+        stream = scratch = 0
+        if self._index is not None:
+            stream = torch._C._cuda_getCurrentRawStream(self._index)
+            if torch._C._cuda_isCurrentStreamCapturing():
+                _captured.add(self.plan)
+            if self._workspace_bytes and entry is not self._update:
+                # The allocator hands it on only to later work of this stream.
+                workspace = self.allocate(self._workspace_bytes)
+                scratch = workspace.data_ptr()
+        self._run(entry.index, entry.slots, addresses, self._sizes, saved, scratch, stream, record)
+
+    def update_scales(self, state: ScalingState) -> None:
+        self.run(self._update, [state.scale.data_ptr(), state.storage.data_ptr()], 0, False)
+
+
+@functools.lru_cache(maxsize=4096)
+def get_call(
+    invocation: Invocation, shapes: tuple[Sequence[int], ...], devices: tuple[torch.device, ...]
+) -> Call:
+    for name, device in zip(invocation.names, devices, strict=False):
+        if device != devices[0]:
+            raise ValueError(f"'{name}' is on {device}, but the input is on {devices[0]}")
+    call = Call(invocation, shapes, devices[0])
+    call.plan.load()
+    return call
+
+
+_plans = PlanCache(_Plan, capacity=256, on_evict=get_call.cache_clear)
+
+
+def plan_cache_info() -> CacheInfo:
+    """How many plans this process has compiled, how many it holds, and how many it may hold."""
+    return _plans.get_info()

@@ -1,0 +1,213 @@
+"""The contexts that choose a recipe, and activation checkpointing under them."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+
+from te_mlir.common import recipe as recipes
+from te_mlir.pytorch._scaling import update_scales
+
+
+class Setting(NamedTuple):
+    """What a call needs to know of its recipe."""
+
+    attribute: str
+    # Not zero under delayed scaling alone.
+    history_length: int = 0
+    # The name of the process group over which amaxes are reduced; "" is the world.
+    group: str | None = None
+    calibrating: bool = False
+
+
+class Tape:
+    """The scales that each delayed call of a checkpointed forward used, in order."""
+
+    def __init__(self) -> None:
+        self.scales: list[torch.Tensor] = []
+        # Set while the forward is being repeated.
+        self.replay: Iterator[torch.Tensor] | None = None
+
+
+class _Ambient(threading.local):
+    def __init__(self) -> None:
+        self.setting: Setting | None = None
+        self.depth = 0
+        # Of quantized_model_init.
+        self.storage: Setting | None = None
+        # Of the checkpoints that are open, outermost first.
+        self.tapes: tuple[Tape, ...] = ()
+        # Reentrant checkpointing runs a training forward with gradients off.
+        self.training = False
+
+
+ambient = _Ambient()
+
+
+def _get_default_recipe() -> recipes.Recipe:
+    major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0
+    if major in (10, 11):
+        return recipes.MXFP8BlockScaling()
+    return recipes.Float8CurrentScaling() if major == 12 else recipes.DelayedScaling()
+
+
+def _get_setting(
+    recipe: recipes.Recipe | None, group: Any = None, calibrating: bool = False
+) -> Setting:
+    recipe = _get_default_recipe() if recipe is None else recipe
+    if not isinstance(recipe, recipes.Recipe):
+        raise TypeError(f"recipe must come from te_mlir.common.recipe, but is {recipe!r}")
+    if isinstance(recipe, recipes.DelayedScaling):
+        name = "" if group is None else group.group_name
+        length = recipe.amax_history_len
+        return Setting(recipe.attribute, length, name if recipe.reduce_amax else None, calibrating)
+    if calibrating:
+        raise ValueError("calibrating needs DelayedScaling, the only recipe with state")
+    return Setting(recipe.attribute)
+
+
+class autocast(contextlib.ContextDecorator):
+    """Quantizes the GEMMs of the forward passes inside it. Backward follows its forward.
+
+    With `enabled=False, calibrating=True` results stay unquantized, and scales are still learnt.
+    """
+
+    def __init__(
+        self,
+        enabled: bool = True,
+        calibrating: bool = False,
+        recipe: recipes.Recipe | None = None,
+        amax_reduction_group: Any = None,
+    ) -> None:
+        self._setting = None
+        if enabled or calibrating:
+            self._setting = _get_setting(recipe, amax_reduction_group, not enabled)
+        self._outer: list[Setting | None] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(ambient.setting)
+        ambient.setting = self._setting
+        ambient.depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        ambient.setting = self._outer.pop()
+        ambient.depth -= 1
+        # Otherwise the update waits for the end of the backward pass.
+        if not (ambient.depth or exception[0] or torch.compiler.is_compiling() or is_in_backward()):
+            update_scales()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def fp8_autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    fp8_recipe: recipes.Recipe | None = None,
+    fp8_group: Any = None,
+) -> autocast:
+    """`autocast` under its former names."""
+    return autocast(enabled, calibrating, fp8_recipe, fp8_group)
+
+
+@contextlib.contextmanager
+def quantized_model_init(
+    enabled: bool = True,
+    recipe: recipes.Recipe | None = None,
+    preserve_high_precision_init_val: bool = False,
+) -> Iterator[None]:
+    """Modules built inside it keep only quantized weights, which are frozen."""
+    if preserve_high_precision_init_val:
+        raise NotImplementedError(
+            "preserve_high_precision_init_val is not supported: quantized weights are not trained"
+        )
+    if enabled and torch.is_grad_enabled():
+        warnings.warn(
+            "the weights of modules built under quantized_model_init are frozen; "
+            "build them under torch.no_grad() to say that this is meant",
+            stacklevel=3,
+        )
+    outer, ambient.storage = ambient.storage, _get_setting(recipe) if enabled else None
+    try:
+        yield
+    finally:
+        ambient.storage = outer
+
+
+class _Pass:
+    """The original or the repeated forward of one checkpoint. It can be entered many times."""
+
+    def __init__(self, tape: Tape, repeats: bool) -> None:
+        self._tape, self._repeats = tape, repeats
+        self._setting = ambient.setting
+        self._training = ambient.training or torch.is_grad_enabled()
+
+    def __enter__(self) -> None:
+        self._outer = ambient.setting, ambient.tapes, ambient.training
+        self._tape.replay = iter(self._tape.scales) if self._repeats else None
+        ambient.tapes = (self._tape,) if self._repeats else (*ambient.tapes, self._tape)
+        ambient.setting = self._setting
+        # Without reentrance gradients stay on, and a no_grad block inside is meant.
+        ambient.training = self._training and not torch.is_grad_enabled()
+
+    def __exit__(self, *exception: object) -> None:
+        ambient.setting, ambient.tapes, ambient.training = self._outer
+
+
+def checkpoint_contexts() -> tuple[_Pass, _Pass]:
+    """The `context_fn` under which `torch.utils.checkpoint` repeats the recipe and its scales."""
+    tape = Tape()
+    return _Pass(tape, repeats=False), _Pass(tape, repeats=True)
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool = True,
+    distribute_saved_activations: bool = False,
+    get_rng_state_tracker: Callable[[], Any] | None = None,
+    tp_group: Any = None,
+    context_fn: Callable[[], tuple[Any, Any]] = torch.utils.checkpoint.noop_context_fn,
+    determinism_check: str = "default",
+    debug: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Runs `function` again in backward, with the recipe, scales and random state that it had."""
+    require_one_rank("tp_group", tp_group)
+    passes = list(zip(checkpoint_contexts(), context_fn(), strict=True))
+    tracker = get_rng_state_tracker and get_rng_state_tracker()
+    first_states = tracker and tracker.get_states()
+    has_run = False
+
+    def run(_: torch.Tensor, *inputs: Any) -> Any:
+        nonlocal has_run
+        (ours, theirs), repeats, has_run = passes[has_run], has_run, True
+        with ours, theirs, contextlib.ExitStack() as restore:
+            if tracker and repeats:
+                restore.callback(tracker.set_states, tracker.get_states())
+                tracker.set_states(first_states)
+            return function(*inputs, **kwargs)
+
+    # Parameters get gradients from a reentrant checkpoint only if one of its inputs wants one.
+    anchor = torch.empty(0, requires_grad=use_reentrant, device="cpu")
+    return torch.utils.checkpoint.checkpoint(
+        run,
+        anchor,
+        *args,
+        use_reentrant=use_reentrant,
+        determinism_check=determinism_check,
+        debug=debug,
+    )
+
+
+def require_one_rank(name: str, group: Any) -> None:
+    if group is not None and torch.distributed.get_world_size(group) > 1:
+        raise NotImplementedError(
+            f"{name} of more than one rank is not supported, and so neither is sequence_parallel: "
+            "the compiler has no collectives"
+        )

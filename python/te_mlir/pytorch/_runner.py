@@ -1,0 +1,321 @@
+"""Runs a block for a module: one plan forward, and one backward."""
+
+import itertools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_mlir.common._blocks import Block, Dense, Projection
+from te_mlir.common._graph import Operand
+from te_mlir.pytorch._call import Call, Invocation, get_call, get_type_name
+from te_mlir.pytorch._context import Setting, ambient, is_in_backward
+from te_mlir.pytorch._scaling import ScalingState, mark_recorded, update_scales
+
+_ALIGNMENT = 16
+# Set on a weight by a first microbatch, and cleared by the first gradient that arrives after it.
+_OVERWRITE = "_te_overwrite_main_grad"
+
+# For compiled graphs, which can pass a tensor but not an object.
+RUNNERS: weakref.WeakValueDictionary[int, "Runner"] = weakref.WeakValueDictionary()
+_handles = itertools.count()
+
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def _make_dense(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT:
+        return tensor
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _draw_seed(device: torch.device) -> Tensor:
+    """From PyTorch's generator, which checkpoints and CUDA graphs know how to replay."""
+    return torch.randint(1 << 62, (2,), device=device)
+
+
+class _WeightCache:
+    """Its tensors are overwritten and never replaced, so a CUDA graph may hold their addresses."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.fresh: set[str] = set()
+
+
+class Runner:
+    """What a module keeps between calls."""
+
+    def __init__(
+        self, gemms: int, *, save_minimal: bool = False, fused: tuple[str, ...] = ()
+    ) -> None:
+        self.state = ScalingState(gemms) if gemms else None
+        self.save_minimal, self.fused = save_minimal, fused
+        # The recipe, the shapes and the bytes of weights that exist only in quantized form.
+        self.storage: Setting | None = None
+        self.stored: tuple[Operand, ...] = ()
+        self.stored_tensors: dict[str, Tensor] = {}
+        self._start()
+
+    def _start(self) -> None:
+        self._caches: dict[tuple[object, ...], _WeightCache] = {}
+        self._trained_quantized = False
+        number = next(_handles)
+        RUNNERS[number] = self
+        self.handle = torch.tensor(number, device="cpu")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_caches": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._start()
+
+    def __call__(
+        self,
+        block: Block,
+        operands: dict[str, Tensor],
+        first_microbatch: bool | None = None,
+        drops: bool = False,
+    ) -> Sequence[Tensor]:
+        """The first operand is the input. A block that `drops` elements gets a seed."""
+        x = operands["x"]
+        setting = None if self.state is None else ambient.setting
+        if self.storage is not None:
+            if setting is not None and setting.attribute != self.storage.attribute:
+                raise ValueError(
+                    f"the weights are stored for {self.storage.attribute}, "
+                    f"and cannot run under {setting.attribute}"
+                )
+            setting = setting or self.storage
+        has_gradients = torch.is_grad_enabled()
+        if drops:
+            operands["seed"] = _draw_seed(x.device)
+        tensors = tuple(operands.values())
+        kind = "cuda" if x.is_cuda else "cpu"
+        invocation = Invocation(
+            type(block),
+            block,
+            tuple(operands),
+            tuple([tensor.dtype for tensor in tensors]),
+            tuple([tensor.requires_grad for tensor in tensors]) if has_gradients else None,
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype,
+            setting,
+            has_gradients or ambient.training,
+            first_microbatch,
+            torch.are_deterministic_algorithms_enabled(),
+            self.save_minimal,
+            self.fused,
+            self.stored,
+        )
+        if torch.compiler.is_compiling():
+            from te_mlir.pytorch._compiled import trace  # It imports this module.
+
+            return trace(invocation, self.handle, tensors)
+        if setting is not None and setting.calibrating:
+            with torch.no_grad():
+                self._run(invocation._replace(wanted=None, training=True), tensors)
+            invocation = invocation._replace(setting=self.storage)
+        return self._run(invocation, tensors)
+
+    def _run(self, invocation: Invocation, tensors: tuple[Tensor, ...]) -> Sequence[Tensor]:
+        call = find_call(invocation, tensors)
+        if call.has_backward:
+            return _Step.apply(self, call, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+        return self.forward(call, tensors)[0]
+
+    def _get_scale(self, call: Call, state: ScalingState) -> Tensor:
+        state.prepare(call.device, call.history_length)
+        scale = state.scale
+        for tape in ambient.tapes:
+            if tape.replay is None:
+                tape.scales.append(scale.clone())
+            else:
+                scale = next(tape.replay)
+        return scale
+
+    def _get_cache(self, call: Call) -> _WeightCache:
+        invocation = call.invocation
+        key = invocation.setting and invocation.setting.attribute, invocation.dtype, call.device
+        return self._caches.get(key) or self._caches.setdefault(key, _WeightCache())
+
+    def _get_prepared(self, call: Call, repeats: bool) -> tuple[list[Tensor], bool]:
+        """The call's prepared weights, and whether they have yet to be written."""
+        if self.stored:
+            stored = self.stored_tensors
+            for name in call.prepared:
+                stored[name] = stored[name].to(call.device)
+            return [stored[name] for name in call.prepared], False
+        if not call.reuses_weights:
+            return [call.allocate(size) for size in call.prepared.values()], True
+        cache = self._get_cache(call)
+        if call.invocation.first_microbatch and not repeats:
+            for each in self._caches.values():
+                each.fresh.clear()
+        for name in call.prepared.keys() - cache.tensors.keys():
+            cache.tensors[name] = call.allocate(call.prepared[name])
+        is_stale = not cache.fresh.issuperset(call.prepared)
+        cache.fresh.update(call.prepared)
+        return [cache.tensors[name] for name in call.prepared], is_stale
+
+    def _note_forward(
+        self, invocation: Invocation, tensors: Sequence[Tensor], repeats: bool
+    ) -> None:
+        if repeats:
+            if self._trained_quantized and invocation.setting is None and not ambient.tapes:
+                raise RuntimeError(
+                    "a forward pass that ran under autocast is being recomputed outside it; use "
+                    "te_mlir.pytorch.checkpoint, or context_fn=te_mlir.pytorch.checkpoint_contexts"
+                )
+            return
+        # The first pass of a reentrant checkpoint looks like evaluation.
+        self._trained_quantized = invocation.setting is not None
+        if self.fused and invocation.training and invocation.first_microbatch:
+            for name in self.fused:
+                setattr(tensors[invocation.names.index(name)], _OVERWRITE, True)
+
+    def forward(
+        self, call: Call, tensors: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Tensor | None, list[Tensor]]:
+        """The outputs, the saved arena, and the operands as they were passed."""
+        invocation, device = call.invocation, call.device
+        repeats = is_in_backward()
+        self._note_forward(invocation, tensors, repeats)
+        record = invocation.training and not repeats
+        dense = [_make_dense(tensor) for tensor in tensors]
+        prepared, is_stale = self._get_prepared(call, repeats) if call.prepared else ([], False)
+        addresses = [tensor.data_ptr() for tensor in dense + prepared]
+        if call.history_length and self.state and invocation.setting:
+            addresses += self._get_scale(call, self.state).data_ptr(), self.state.storage.data_ptr()
+            if record:
+                mark_recorded(self.state, invocation.setting.group, call.update_scales)
+        if is_stale:
+            call.run(call.quantize_weights, addresses, 0, record)
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in call.outputs]
+        addresses += [output.data_ptr() for output in outputs]
+        saved = call.allocate(call.saved_bytes) if call.saved_bytes else None
+        call.run(call.forward, addresses, 0 if saved is None else saved.data_ptr(), record)
+        return outputs, saved, dense
+
+    def backward(
+        self, call: Call, saved: Tensor | None, operands: Sequence[Tensor], gradients: list[Tensor]
+    ) -> None:
+        """Writes `gradients`. `operands` are the kept tensors, then the outputs' gradients."""
+        dense = [_make_dense(tensor) for tensor in operands]
+        if call.rounds_at_random:
+            dense.append(_draw_seed(call.device))
+        addresses = [tensor.data_ptr() for tensor in dense + gradients]
+        if call.prepared:
+            prepared = self.stored_tensors or self._get_cache(call).tensors
+            addresses += [prepared[name].data_ptr() for name in call.prepared]
+        if call.history_length and self.state and call.invocation.setting:
+            self.state.prepare(call.device, call.history_length)
+            addresses += self.state.scale.data_ptr(), self.state.storage.data_ptr()
+            mark_recorded(self.state, call.invocation.setting.group, call.update_scales)
+            _queue_callback(update_scales)
+        call.run(call.backward, addresses, 0 if saved is None else saved.data_ptr(), True)
+
+    def store(self, projection: Projection, weights: Mapping[str, Tensor]) -> None:
+        """Quantizes a projection's weights for good."""
+        assert self.storage
+        first = weights[projection.weights[0]]
+        # The plan of a call without tokens, which wants both copies of the weight.
+        names = ("x", *projection.weights)
+        tensors = (
+            first.new_empty(0, first.shape[projection.input_axis]),
+            *(weights[name] for name in projection.weights),
+        )
+        invocation = Invocation(
+            Dense,
+            Dense(projection._replace(biases=())),
+            names,
+            tuple(tensor.dtype for tensor in tensors),
+            tuple(name == "x" for name in names),
+            first.dtype,
+            self.storage,
+            training=True,
+            first_microbatch=True,
+            deterministic=False,
+            save_minimal=False,
+            fused=(),
+            stored=(),
+        )
+        call = find_call(invocation, tensors)
+        prepared = {name: call.allocate(size).zero_() for name, size in call.prepared.items()}
+        operands = [*map(_make_dense, tensors), *prepared.values()]
+        if call.history_length:
+            # A first cast finds the amax, and so the scale of the second.
+            state = ScalingState(gemms=1)
+            state.prepare(call.device, call.history_length)
+            operands += state.scale, state.storage
+            call.run(call.quantize_weights, [each.data_ptr() for each in operands], 0, True)
+            call.update_scales(state)
+        call.run(call.quantize_weights, [each.data_ptr() for each in operands], 0, False)
+        self.stored_tensors |= prepared
+        self.stored = tuple(each for each in self.stored if each.name not in weights) + tuple(
+            Operand(name, tuple(weight.shape), get_type_name(weight.dtype))
+            for name, weight in weights.items()
+        )
+
+
+def find_call(invocation: Invocation, tensors: Sequence[Tensor]) -> Call:
+    shapes = tuple([tensor.shape for tensor in tensors])
+    return get_call(invocation, shapes, tuple([tensor.device for tensor in tensors]))
+
+
+class _MainGrad:
+    """Where the FP32 gradient of one weight goes under fuse_wgrad_accumulation."""
+
+    def __init__(self, weight: Any) -> None:
+        self._weight, self._buffer = weight, getattr(weight, "main_grad", None)
+        if self._buffer is None or self._buffer.shape != weight.shape:
+            raise RuntimeError("fuse_wgrad_accumulation needs a weight.main_grad of the same shape")
+        self._overwrites = vars(weight).pop(_OVERWRITE, False)
+        self._overwrites |= getattr(weight, "overwrite_main_grad", False)
+        is_usable = self._buffer.dtype == torch.float32 and self._buffer.device == weight.device
+        if self._overwrites and is_usable and _make_dense(self._buffer) is self._buffer:
+            self.gradient: Tensor = self._buffer
+        else:
+            self.gradient = weight.new_empty(weight.shape, dtype=torch.float32)
+
+    def finish(self) -> Tensor | None:
+        """Returns what autograd gets in place of the gradient."""
+        assert self._buffer is not None
+        if not self._overwrites:
+            self._buffer.add_(self.gradient)
+        elif self.gradient is not self._buffer:
+            self._buffer.copy_(self.gradient)
+        if not hasattr(self._weight, "grad_added_to_main_grad"):
+            return None
+        # Megatron's hooks wait for a gradient, and do not read it.
+        self._weight.grad_added_to_main_grad = True
+        return torch.zeros_like(self._weight)
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, runner: Runner, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved, dense = runner.forward(call, tensors)
+        ctx.step = runner, call, [tensors[index] for index in call.fused]
+        ctx.save_for_backward(saved, *[dense[index] for index in call.kept])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("these modules have no second derivative; drop create_graph=True")
+        runner, call, weights = ctx.step
+        saved, *kept = ctx.saved_tensors
+        fused = dict(zip(call.fused, map(_MainGrad, weights), strict=True)) if weights else {}
+        gradients = [
+            fused[index].gradient
+            if index in fused
+            else torch.empty(shape, dtype=dtype, device=call.device)
+            for index, (shape, dtype) in zip(call.targets, call.gradients, strict=True)
+        ]
+        runner.backward(call, saved, [*kept, *output_gradients], gradients)
+        results: list[Tensor | None] = [None] * (2 + len(call.shapes))
+        for index, gradient in zip(call.targets, gradients, strict=True):
+            results[2 + index] = fused[index].finish() if index in fused else gradient
+        return tuple(results)

@@ -1,0 +1,71 @@
+"""The state of delayed scaling, and the moments at which the plans update it."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+SLOTS_PER_GEMM = 3
+_HISTORY_CAPACITY = 1024
+
+
+class ScalingState:
+    """Plain tensors, not buffers: neither `module.half()` nor DDP's broadcast may touch them."""
+
+    def __init__(self, gemms: int) -> None:
+        slots = SLOTS_PER_GEMM * gemms
+        self.scale = torch.ones(slots, dtype=torch.float32, device="cpu")
+        # Its start is [slots, length].
+        self.storage = torch.zeros(slots * _HISTORY_CAPACITY, dtype=torch.float32, device="cpu")
+        self.length = 0
+
+    @property
+    def history(self) -> torch.Tensor:
+        slots = len(self.scale)
+        return self.storage[: slots * self.length].view(slots, self.length)
+
+    def prepare(self, device: torch.device, length: int) -> None:
+        if length == self.length and self.scale.device == device:
+            return
+        with torch.inference_mode(False):
+            self.scale, self.storage = self.scale.to(device), self.storage.to(device)
+            if length != self.length:
+                size = max(len(self.storage), len(self.scale) * length)
+                self.storage, self.length = self.storage.new_zeros(size), length
+
+
+# The states that have recorded amaxes, each with its group and what runs its update_scales.
+_pending: dict[ScalingState, tuple[str | None, Callable[[ScalingState], None]]] = {}
+
+
+def mark_recorded(
+    state: ScalingState, group: str | None, update: Callable[[ScalingState], None]
+) -> None:
+    _pending[state] = group, update
+
+
+def _reduce_amaxes(states: list[ScalingState], name: str) -> None:
+    group = dist.distributed_c10d._resolve_process_group(name) if name else None  # type: ignore[arg-type, attr-defined]
+    if dist.get_world_size(group) == 1:
+        return
+    amaxes = [state.history[:, 0] for state in states]
+    joined = torch.cat(amaxes)
+    dist.all_reduce(joined, dist.ReduceOp.MAX, group)
+    torch._foreach_copy_(amaxes, torch.split(joined, [len(each) for each in amaxes]))
+
+
+def update_scales() -> None:
+    """Rolls the slots that have a pending amax, with one all-reduce for each group."""
+    if not _pending:
+        return
+    pending = _pending.copy()
+    _pending.clear()
+    if dist.is_available() and dist.is_initialized():
+        groups: dict[str, list[ScalingState]] = {}
+        for state, (group, _) in pending.items():
+            if group is not None:
+                groups.setdefault(group, []).append(state)
+        for name, states in groups.items():
+            _reduce_amaxes(states, name)
+    for state, (_, update) in pending.items():
+        update(state)

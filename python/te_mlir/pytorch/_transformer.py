@@ -1,0 +1,180 @@
+"""A whole layer as one plan."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from te_mlir.common._blocks import Attention, Heads, Layer
+from te_mlir.pytorch._base import (
+    NORM_KINDS,
+    BlockModule,
+    Initializer,
+    Options,
+    draw_weight,
+    fork_random_state,
+    refuse,
+    require_one_of,
+)
+from te_mlir.pytorch.attention import (
+    CallOptions,
+    Mask,
+    _describe_attention,
+    _get_lengths,
+    _get_rope,
+)
+
+
+class TransformerLayer(BlockModule):
+    """Self-attention and an MLP. Its submodules only hold parameters, and are never called."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_attention_heads: int,
+        *,
+        num_gqa_groups: int | None = None,
+        kv_channels: int | None = None,
+        self_attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        attn_input_format: str = "sbhd",
+        rotary_pos_interleaved: bool = False,
+        softmax_type: str = "vanilla",
+        qk_norm_type: str | None = None,
+        qk_norm_eps: float = 1e-6,
+        qk_norm_before_rope: bool = False,
+        normalization: str = "LayerNorm",
+        layernorm_epsilon: float = 1e-5,
+        zero_centered_gamma: bool = False,
+        activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
+        hidden_dropout: float = 0.1,
+        attention_dropout: float = 0.1,
+        drop_path_rate: float = 0.0,
+        layer_type: str = "encoder",
+        apply_residual_connection_post_layernorm: bool = False,
+        output_layernorm: bool = False,
+        parallel_attention_mlp: bool = False,
+        layer_number: int | None = None,
+        fuse_qkv_params: bool = False,
+        qkv_weight_interleaved: bool = True,
+        set_parallel_mode: bool = False,
+        output_layer_init_method: Initializer | None = None,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        require_one_of("layer_type", layer_type, ("encoder", "decoder"))
+        refuse(
+            softmax_type=softmax_type != "vanilla",
+            drop_path_rate=drop_path_rate != 0,
+            **{
+                "layer_type='decoder', which adds cross-attention,": layer_type == "decoder",
+                f"qk_norm_type={qk_norm_type!r}": qk_norm_type not in (None, *NORM_KINDS),
+            },
+        )
+        if self.fuse_wgrad_accumulation and not fuse_qkv_params:
+            raise ValueError("fuse_wgrad_accumulation needs fuse_qkv_params")
+        if parallel_attention_mlp and (
+            apply_residual_connection_post_layernorm or output_layernorm
+        ):
+            raise ValueError(
+                "parallel_attention_mlp excludes apply_residual_connection_post_layernorm "
+                "and output_layernorm"
+            )
+        heads, groups = num_attention_heads, num_gqa_groups or num_attention_heads
+        if heads % groups:
+            raise ValueError(f"num_gqa_groups is {groups}, which does not divide {heads} heads")
+        size = kv_channels or hidden_size // heads
+        self.hidden_size, self.layer_number = hidden_size, layer_number
+        self.self_attn_mask_type, self.window_size = self_attn_mask_type, window_size
+        self.attn_input_format = attn_input_format
+        self.rotary_pos_interleaved = rotary_pos_interleaved
+        self.hidden_dropout, self.attention_dropout = hidden_dropout, attention_dropout
+        norm_options = normalization, [hidden_size], layernorm_epsilon, zero_centered_gamma
+
+        at = "self_attention.qkv." if output_layernorm else "self_attention.layernorm_qkv."
+        norm = None if output_layernorm else self._add_norm(f"{at}layer_norm_", *norm_options)
+        parts = {
+            f"{at}query_": heads * size,
+            f"{at}key_": groups * size,
+            f"{at}value_": groups * size,
+        }
+        qkv = self._add_projection(
+            "qkv", hidden_size, {at: sum(parts.values())} if fuse_qkv_params else parts
+        )
+        head_norms = [
+            self._add_norm(f"self_attention.{name}.", qk_norm_type, [size], qk_norm_eps, False)
+            for name in ("q_norm", "k_norm")
+            if qk_norm_type
+        ]
+        output_init = output_layer_init_method or draw_weight
+        projection = self._add_projection(
+            "proj", heads * size, {"self_attention.proj.": hidden_size}, output_init
+        )
+        mlp = self._add_mlp(
+            "layernorm_mlp.",
+            self._add_norm("layernorm_mlp.layer_norm_", *norm_options),
+            (hidden_size, ffn_hidden_size),
+            activation,
+            activation_params,
+            output_init,
+        )
+        interleaved = fuse_qkv_params and qkv_weight_interleaved
+        self._heads = Heads(norm, qkv, heads, groups, size, interleaved, *head_norms)
+        self._block = Layer(
+            self._heads,
+            self._describe_attention(self_attn_mask_type, window_size),
+            projection._replace(late_bias=not parallel_attention_mlp),
+            mlp._replace(down=mlp.down._replace(late_bias=not parallel_attention_mlp)),
+            norm_before_rope=qk_norm_before_rope,
+            residual_after_norm=apply_residual_connection_post_layernorm,
+            parallel_mlp=parallel_attention_mlp,
+            output_norm=self._add_norm("layernorm.", *norm_options) if output_layernorm else None,
+        )
+        self._finish()
+
+    def _describe_attention(self, mask_type: str, window: tuple[int, int] | None) -> Attention:
+        dropout = self.attention_dropout if self.training else 0.0
+        heads, groups = self._heads.heads, self._heads.kv_heads
+        return _describe_attention(
+            heads, groups, self.attn_input_format, mask_type, window, dropout
+        )
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Mask = None,
+        *,
+        self_attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        rotary_pos_emb: Tensor | tuple[Tensor, Tensor] | None = None,
+        is_first_microbatch: bool | None = None,
+        encoder_output: Any = None,
+        **options: Unpack[CallOptions],
+    ) -> Tensor:
+        refuse(encoder_output=encoder_output)
+        if hidden_states.shape[2:] != (self.hidden_size,):
+            raise ValueError(
+                f"hidden_states is {list(hidden_states.shape)}; it must have three dimensions, "
+                f"and end in {self.hidden_size}"
+            )
+        mask_type = self_attn_mask_type or self.self_attn_mask_type
+        attention = self._describe_attention(mask_type, window_size or self.window_size)
+        first, second, _ = hidden_states.shape
+        batch, length = (first, second) if attention.batch_first else (second, first)
+        operands = self._get_operands(hidden_states)
+        operands |= _get_lengths(mask_type, attention_mask, length, length, options)
+        rope = None
+        if rotary_pos_emb is not None:
+            rope = _get_rope(rotary_pos_emb, length, self.rotary_pos_interleaved)
+            positions = torch.arange(length, dtype=torch.int32, device=hidden_states.device)
+            operands["positions"] = positions.expand(batch, length)
+        dropout = float(self.hidden_dropout) if self.training else 0.0
+        block = self._block._replace(attention=attention, rope=rope, dropout=dropout)
+        with fork_random_state(*self._tracker):
+            drops = dropout > 0 or attention.dropout > 0
+            return self._runner(block, operands, is_first_microbatch, drops)[0]

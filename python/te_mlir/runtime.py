@@ -1,0 +1,228 @@
+"""Runs compiled programs on tensors of any library that speaks DLPack."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from te_mlir import _native
+from te_mlir._libraries import open_cuda_libraries
+
+__all__ = ["EntryInfo", "Program", "TensorInfo", "load"]
+
+# In the order of te_role and te_data_type.
+_ROLES = (
+    *("input", "parameter", "output", "output_gradient", "gradient"),
+    *("state", "prepared_weight", "statistic"),
+)
+_TYPES = ("f32", "f16", "bf16", "f8E4M3FN", "f8E5M2", "i32", "i64", "f8E8M0FNU", "f4E2M1FN")
+
+_DLPACK_TYPES = {(2, 32): "f32", (2, 16): "f16", (4, 16): "bf16", (0, 32): "i32", (0, 64): "i64"}
+_DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor that the caller owns."""
+
+    index: int
+    role: str
+    dtype: str
+    # A run-time size is given by its name.
+    shape: tuple[int | str, ...]
+    # At the bounds, with padding.
+    nbytes: int
+    # What state holds before the first step.
+    initial_value: float
+    # A part of a quantized value, which is passed as `nbytes` bytes of any type and shape.
+    packed: bool
+
+
+@dataclass(frozen=True)
+class EntryInfo:
+    index: int
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+
+class _Array:
+    """A dense tensor of the caller's."""
+
+    def __init__(self, name: str, tensor: object, device: str, written: bool) -> None:
+        try:
+            info, self._owner = _native.describe_array(tensor)
+        except TypeError as error:
+            raise TypeError(f"'{name}', a {type(tensor).__name__}, {error}") from None
+        self.address: int = info["address"]
+        self.shape: list[int] = info["shape"]
+        self.dtype = _DLPACK_TYPES.get(info["type"], "another type")
+        self.nbytes: int = math.prod(self.shape) * info["type"][1] // 8
+        if _DLPACK_DEVICES.get(info["device"]) != device:
+            raise ValueError(f"'{name}' is not on the program's device, which is {device}")
+        if written and not info["writable"]:
+            raise ValueError(f"'{name}' is written, but is read-only")
+        if self.nbytes and any(
+            size > 1 and stride != math.prod(self.shape[axis + 1 :])
+            for axis, (size, stride) in enumerate(zip(self.shape, info["strides"], strict=True))
+        ):
+            raise ValueError(f"'{name}' has strides {info['strides']}; pass a dense row-major copy")
+
+    def require_bytes(self, name: str, needed: int) -> None:
+        if self.nbytes < needed:
+            raise ValueError(f"'{name}' has {self.nbytes} bytes, but needs {needed}")
+
+
+class Program:
+    """What `te_mlir.compile` and `load` give. It runs on one kind of `device`: cpu or cuda."""
+
+    def __init__(
+        self,
+        runnable: _native.Runnable,
+        artifact: bytes | None = None,
+        report: dict[str, Any] | None = None,
+    ) -> None:
+        self._runnable = runnable
+        self._artifact = artifact
+        described = runnable.describe()
+        # The JSON of te-compile's --report, if this was compiled for a GPU.
+        self.report = report
+        self.target: str = described.get("target", "cpu")
+        self.device = "cpu" if self.target == "cpu" else "cuda"
+        self.ir: str = described["ir"]
+        self.saved_bytes: int = described["saved_bytes"]
+        self.workspace_bytes: int = described["workspace_bytes"]
+        self.bounds: dict[str, int] = dict(described["dimensions"])
+        names = [tensor["name"] for tensor in described["tensors"]]
+        self.tensors = {
+            tensor["name"]: self._describe(index, tensor, names)
+            for index, tensor in enumerate(described["tensors"])
+        }
+        self.entries = {
+            entry["name"]: EntryInfo(
+                index, *(tuple(names[each] for each in entry[key]) for key in ("reads", "writes"))
+            )
+            for index, entry in enumerate(described["entries"])
+        }
+
+    def _describe(self, index: int, tensor: dict[str, Any], names: list[str]) -> TensorInfo:
+        role, dtype = tensor["role"], tensor["type"]
+        stem, _, part = tensor["name"].rpartition(".")
+        dimensions = list(self.bounds)
+        return TensorInfo(
+            index,
+            role if isinstance(role, str) else _ROLES[role],
+            dtype if isinstance(dtype, str) else _TYPES[dtype],
+            tuple(
+                size if dimension < 0 else dimensions[dimension]
+                for size, dimension in zip(tensor["shape"], tensor["dimensions"], strict=True)
+            ),
+            tensor["bytes"],
+            float(tensor["initial_value"]),
+            packed=part in ("data", "scale_inv", "amax") and f"{stem}.scale_inv" in names,
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .tem file."""
+        if self._artifact is None:
+            raise ValueError("a program for the CPU has no artifact; compile for a GPU target")
+        Path(path).write_bytes(self._artifact)
+
+    def load(self, *, tune_gemms: bool = False) -> None:
+        """Loads into the calling thread's CUDA context. The first run does so otherwise."""
+        if isinstance(self._runnable, _native.Artifact):
+            open_cuda_libraries("runtime")
+            self._runnable.load(tune_gemms)
+        elif tune_gemms:
+            raise ValueError("tune_gemms has no effect on the CPU")
+
+    @property
+    def fallbacks(self) -> str:
+        """Why cuDNN refused an attention at the sizes last run, if it did."""
+        return self._runnable.fallbacks() if isinstance(self._runnable, _native.Artifact) else ""
+
+    def run(
+        self,
+        entry: str,
+        tensors: Mapping[str, object],
+        *,
+        saved: object = None,
+        workspace: object = None,
+        sizes: Mapping[str, int] | None = None,
+        stream: int = 0,
+        record: bool = True,
+    ) -> None:
+        """Runs an entry point on `tensors`, which has what it reads and what it writes.
+
+        `saved` and `workspace` are tensors of `saved_bytes` and `workspace_bytes`, where those are
+        not zero. Live sizes are read from the shapes, or else from `sizes`. On a GPU the work is
+        only enqueued, on `stream`. `record` lets delayed scaling record amaxes.
+        """
+        if entry not in self.entries:
+            raise ValueError(f"there is no entry '{entry}'; there are {', '.join(self.entries)}")
+        for kind, given, known in (
+            ("tensor", tensors, self.tensors),
+            ("dimension", sizes or {}, self.bounds),
+        ):
+            if unknown := given.keys() - known.keys():
+                raise ValueError(f"there is no {kind} '{min(unknown)}'; there are {list(known)}")
+        info, live = self.entries[entry], dict(sizes or {})
+        arrays = {}
+        for name in (*info.reads, *info.writes):
+            if name not in tensors:
+                raise ValueError(f"{entry} needs the tensor '{name}'")
+            arrays[name] = _Array(name, tensors[name], self.device, name in info.writes)
+            self._check(name, arrays[name], live)
+        if entry in ("forward", "backward") and (missing := self.bounds.keys() - live.keys()):
+            raise ValueError(f"no tensor of {entry} shows the size '{min(missing)}'; pass sizes=")
+        arenas = [
+            self._get_arena("saved", saved, self.saved_bytes),
+            self._get_arena("workspace", workspace, self.workspace_bytes),
+        ]
+        saved_at, workspace_at = (arena.address if arena else 0 for arena in arenas)
+        self.load()
+        self._runnable.run(
+            info.index,
+            [self.tensors[name].index for name in arrays],
+            [array.address for array in arrays.values()],
+            [live.get(name, bound) for name, bound in self.bounds.items()],
+            saved_at,
+            workspace_at,
+            stream,
+            record,
+        )
+
+    def _get_arena(self, name: str, tensor: object, needed: int) -> _Array | None:
+        if tensor is None:
+            return None
+        arena = _Array(name, tensor, self.device, written=True)
+        arena.require_bytes(name, needed)
+        return arena
+
+    def _check(self, name: str, array: _Array, live: dict[str, int]) -> None:
+        """Adds the sizes that `array` is the first to show to `live`."""
+        info = self.tensors[name]
+        if info.packed:
+            array.require_bytes(name, info.nbytes)
+            return
+        if len(array.shape) == len(info.shape):
+            for dim, size in zip(info.shape, array.shape, strict=True):
+                if isinstance(dim, str):
+                    live.setdefault(dim, size)
+        shape = [live.get(dim, dim) if isinstance(dim, str) else dim for dim in info.shape]
+        if (array.dtype, array.shape) != (info.dtype, shape):
+            raise ValueError(
+                f"'{name}' is {array.dtype} {array.shape}, but must be {info.dtype} {shape}"
+            )
+
+
+def load(artifact: bytes | str | os.PathLike[str], *, device: str = "cuda") -> Program:
+    """Opens a .tem file or its bytes. With `device="cpu"` the interpreter runs its IR."""
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f"device is 'cpu' or 'cuda', not {device!r}")
+    contents = artifact if isinstance(artifact, bytes) else Path(artifact).read_bytes()
+    program = Program(_native.Artifact(contents), contents)
+    if device == "cuda":
+        return program
+    return Program(_native.Interpreter(program.ir, "<the artifact's IR>", [], True), contents)

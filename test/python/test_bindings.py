@@ -1,0 +1,202 @@
+"""te_mlir.ir, its dialects and passes, te_mlir.compile and te_mlir.runtime."""
+
+import gc
+import inspect
+import io
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import te_mlir
+from harness import EXAMPLES
+from te_mlir import ir
+from te_mlir.dialects import func, te
+from te_mlir.passmanager import PassManager
+
+
+def python(code, *arguments, **options):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+
+
+def build_linear(outputs=5):
+    """Returns the module, and the line of its dense op."""
+    with ir.Context(), ir.Location.unknown():
+        f32 = ir.F32Type.get()
+        x, y = (te.tensor_type([("tokens", 8), width], f32) for width in (3, outputs))
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            forward = func.FuncOp("forward", ([x, ir.RankedTensorType.get([5, 3], f32)], [y]))
+        forward.arg_attrs = [te.port("x"), te.port("w", te.Role.Parameter)]
+        forward.result_attrs = [te.port("y")]
+        with ir.InsertionPoint(forward.add_entry_block()):
+            line = inspect.currentframe().f_lineno + 1
+            func.return_([te.dense(y, *forward.arguments, [1], [1], layer="fc")])
+    return module, line
+
+
+def test_import_loads_no_framework_and_no_cuda():
+    code = """
+import sys, te_mlir, te_mlir.common.recipe, te_mlir.dialects.te, te_mlir.passmanager
+print(sorted({"jax", "numpy", "torch"} & set(sys.modules)))
+print([line for line in open("/proc/self/maps") if "libcu" in line or "libnv" in line])"""
+    assert python(code).communicate()[0] == "[]\n[]\n"
+
+
+def test_built_ops_read_back_as_their_classes():
+    module, _ = build_linear()
+    gc.collect()
+    (forward,) = module.body.operations
+    dense, terminator = forward.entry_block
+    assert isinstance(forward, func.FuncOp)
+    assert isinstance(dense, te.DenseOp)
+    assert (dense.layer.value, list(dense.input_contracting), dense.bias) == ("fc", [1], None)
+    assert dense.input == forward.arguments[0]
+    assert terminator.operands[0].owner == dense
+    assert te.get_shape(dense.result.type) == [("tokens", 8), 5]
+    assert str(ir.Module.parse(str(module), ir.Context())) == str(module)
+
+
+def test_types_and_attributes():
+    with ir.Context():
+        codes = ir.RankedTensorType.get([64, 32], ir.Float8E4M3FNType.get())
+        made = te.QuantizedType.get(
+            codes, te.Direction.Rowwise, (1, 32), ir.Float8E8M0FNUType.get()
+        )
+        parsed = ir.Type.parse(str(made))
+        assert (parsed, parsed.codes, parsed.block) == (made, codes, (1, 32))
+        assert isinstance(parsed.scale_type, ir.Float8E8M0FNUType)
+        assert te.RecipeAttr.get("current", epsilon=1e-12, power_of_two=True).kind == "current"
+        assert ir.IntegerAttr.get(ir.IntegerType.get_signless(64), -3).value == -3
+        assert ir.DictAttr.get({"a": ir.BoolAttr.get(True)})["a"].value is True
+        with pytest.raises(ValueError, match="cannot cast"):
+            te.QuantizedType(codes)
+        with pytest.raises(ir.MLIRError, match="margin"):
+            te.RecipeAttr.get("current", margin=2)
+
+
+def test_errors_name_the_python_line():
+    module, line = build_linear(outputs=6)
+    with pytest.raises(ir.MLIRError, match=f'test_bindings.py":{line}:') as raised:
+        module.operation.verify()
+    assert "te.dense" in raised.value.error_diagnostics[0].message
+    with pytest.raises(te_mlir.CompileError, match=f'test_bindings.py":{line}:'):
+        te_mlir.compile(module, target="cpu")
+
+
+def test_misuse_raises():
+    (first, _), (second, _) = build_linear(), build_linear()
+    foreign = first.body.operations[0].arguments[0]
+    own = second.body.operations[0].arguments[0]
+    with second.context, ir.InsertionPoint.at_block_terminator(own.owner):
+        with pytest.raises(ValueError, match="another Context"):
+            te.copy(foreign.type, own)
+        with pytest.raises(ValueError, match="module that defines it"):
+            te.copy(own.type, foreign)
+        with pytest.raises(TypeError, match="expected a Value"):
+            te.copy(own.type, 3)
+    with pytest.raises(RuntimeError, match="needs a Context"):
+        ir.F32Type.get()
+
+
+def test_passes():
+    module, _ = build_linear()
+    before = module.body.operations[0]
+    with module.context:
+        with pytest.raises(ValueError, match="no-such-pass"):
+            PassManager.parse("builtin.module(no-such-pass)")
+        with pytest.raises(ir.MLIRError, match="run te-lower-dense"):
+            PassManager.parse("builtin.module(te-autodiff)").run(module.operation)
+        manager = PassManager("builtin.module")
+        manager.add("te-lower-dense,te-autodiff")
+        manager.run(module.operation)
+    assert [entry.sym_name.value for entry in module.body] == ["forward", "backward"]
+    with pytest.raises(RuntimeError, match="a pass has run"):
+        str(before)
+
+
+def test_compile_takes_every_form_of_source(tmp_path):
+    module, _ = build_linear()
+    bytecode = io.BytesIO()
+    module.operation.write_bytecode(bytecode)
+    (tmp_path / "linear.mlirbc").write_bytes(bytecode.getvalue())
+    # All that is asked of another MLIR's module.
+    writer = SimpleNamespace(write_bytecode=module.operation.write_bytecode)
+    sources = str(module), bytecode.getvalue(), SimpleNamespace(operation=writer)
+    expected = te_mlir.compile(module, target="cpu").ir
+    for source in (*sources, tmp_path / "linear.mlirbc"):
+        assert te_mlir.compile(source, target="cpu").ir == expected
+    config = json.loads((EXAMPLES / "small-llama.json").read_text())
+    assert te_mlir.compile(config, target="cpu", batch=2, seq=8).bounds == {"batch": 2, "seq": 8}
+    with pytest.raises(te_mlir.CompileError, match="--margin needs --recipe delayed"):
+        te_mlir.compile(module, target="cpu", margin=1)
+    with pytest.raises(te_mlir.CompileError, match="--deterministic has no effect"):
+        te_mlir.compile(module, target="cpu", deterministic=True)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
+def test_artifact_and_interpreter_describe_the_same_tensors(tmp_path, recipe):
+    compiled = te_mlir.compile(build_linear()[0], recipe=recipe, reuse_weights=True, stats=True)
+    compiled.save(tmp_path / "linear.tem")
+    interpreted = te_mlir.runtime.load(tmp_path / "linear.tem", device="cpu")
+    assert compiled.report["launches"] > 0
+    assert (compiled.tensors, compiled.bounds) == (interpreted.tensors, interpreted.bounds)
+    with pytest.raises(ValueError, match="damaged"):
+        te_mlir.runtime.load((tmp_path / "linear.tem").read_bytes()[:-8])
+
+
+def test_run_on_dlpack_tensors(device, rng):
+    torch = pytest.importorskip("torch")
+
+    def place(array):
+        return array if device == "cpu" else torch.from_numpy(array).cuda()
+
+    target = "cpu" if device == "cpu" else "sm_90a"
+    program = te_mlir.compile(build_linear()[0], target=target)
+    x, w, dy = (rng.standard_normal(shape, np.float32) for shape in ((7, 3), (5, 3), (7, 5)))
+    expected = {"y": x @ w.T, "grad.x": dy @ w, "grad.w": dy.T @ x}
+    arrays = {"x": x, "w": w, "grad.y": dy} | {k: np.zeros_like(v) for k, v in expected.items()}
+    tensors = {name: place(array) for name, array in arrays.items()}
+    sizes = {"saved": program.saved_bytes, "workspace": program.workspace_bytes}
+    arenas = {name: place(np.empty(size, np.uint8)) for name, size in sizes.items()}
+    for entry in ("forward", "backward"):
+        program.run(entry, tensors, **arenas)
+    for name, array in expected.items():
+        np.testing.assert_allclose(torch.as_tensor(tensors[name]).cpu(), array, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": np.ones((3, 4), np.float32).T}, "pass a dense row-major copy"),
+        ({"x": np.ones((4, 3), np.float64)}, r"must be f32 \[4, 3\]"),
+        ({"y": np.ones((3, 5), np.float32)}, r"must be f32 \[4, 5\]"),
+        ({"y": np.frombuffer(bytes(80), np.float32).reshape(4, 5)}, "read-only"),
+        ({"x": np.ones((9, 3), np.float32), "y": np.ones((9, 5), np.float32)}, "for 0 to 8"),
+        ({"x": [1.0]}, "DLPack"),
+        ({"z": np.ones(1)}, "no tensor 'z'"),
+    ],
+)
+def test_run_refuses(change, message):
+    program = te_mlir.compile(build_linear()[0], target="cpu", inference=True)
+    shapes = {"x": (4, 3), "w": (5, 3), "y": (4, 5)}
+    tensors = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    with pytest.raises((TypeError, ValueError), match=message):
+        program.run("forward", tensors | change)
+    assert (tensors["y"] == 1).all()
+
+
+def test_processes_share_an_empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TE_MLIR_CACHE_DIR", str(tmp_path / "cache"))
+    code = """
+import pathlib, sys, te_mlir
+te_mlir.compile(pathlib.Path(sys.argv[1]), recipe="delayed", inference=True).save(sys.argv[2])"""
+    outputs = [tmp_path / f"{index}.tem" for index in range(8)]
+    processes = [python(code, EXAMPLES / "linear.mlir", output) for output in outputs]
+    assert [process.communicate()[0] or process.returncode for process in processes] == [0] * 8
+    assert len({output.read_bytes() for output in outputs}) == 1
+    assert any((tmp_path / "cache").iterdir())

@@ -1,0 +1,25 @@
+"""The Python examples run, and do what they say."""
+
+import re
+import subprocess
+import sys
+
+from harness import EXAMPLES
+
+
+def run_example(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_build_ir():
+    errors = re.findall(r"([\d.]+)% from FP32", run_example("build_ir.py"))
+    assert [1 < float(each) < 8 for each in errors] == [True, True]
+
+
+def test_finetune():
+    sizes = "--width=64", "--layers=1", "--batch=4", "--seq=32", "--steps=30", "--rate=5e-3"
+    output = run_example("finetune.py", "--device", "cpu", *sizes)
+    (first, exact), (_, quantized) = re.findall(r"loss ([\d.]+) to ([\d.]+)", output)
+    assert float(exact) < 0.7 * float(first)
+    assert 0 < abs(float(quantized) / float(exact) - 1) < 0.02

@@ -1,0 +1,128 @@
+"""te_mlir.pytorch.convert on small Hugging Face models, against the same models unconverted."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import te_mlir.pytorch as te
+from torch_support import assert_identical, autocast, error
+
+SIZES = {"vocab_size": 96, "num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4}
+LLAMA = {"num_key_value_heads": 2, "intermediate_size": 96}
+CONFIGS = {
+    "llama": LLAMA | {"mlp_bias": True},
+    "mistral": LLAMA | {"sliding_window": 4},
+    "qwen2": LLAMA,
+    "qwen3": LLAMA | {"head_dim": 32},
+    "gpt2": {},
+}
+
+
+def build_pair(family, device, dtype=torch.float32, **options):
+    torch.manual_seed(0)
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES, **CONFIGS[family], **tokens, initializer_range=0.1
+    )
+    original = transformers.AutoModelForCausalLM.from_config(config).to(device, dtype).eval()
+    return te.convert(copy.deepcopy(original), **options), original
+
+
+def left_padded(device):
+    ids = torch.randint(1, 96, (2, 9), generator=torch.Generator().manual_seed(1))
+    ids[1, :3] = 0
+    return {"input_ids": ids.to(device), "attention_mask": (ids != 0).to(device)}
+
+
+def get_gradients(model, inputs, name="bf16"):
+    model.zero_grad()
+    labels = inputs["input_ids"].masked_fill(~inputs["attention_mask"].roll(1), -100)
+    with autocast(name):
+        loss = model(**inputs, labels=labels, use_cache=False).loss
+    loss.backward()
+    return {key: parameter.grad.clone() for key, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_padded_batch_trains_alike(device, family):
+    models, inputs = build_pair(family, device), left_padded(device)
+    assert_identical(*(model.state_dict() for model in models))
+    ours, expected = (get_gradients(model, inputs) for model in models)
+    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-5)
+    # Had nothing been converted, a recipe would change nothing.
+    quantized = get_gradients(models[0], inputs, "current")
+    assert all(1e-3 < error(quantized[key], ours[key]) < 0.5 for key in ours if "mlp" in key)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+def test_cached_generation(device, family, dtype, tolerance):
+    converted, original = build_pair(family, device, dtype)
+    options = left_padded(device) | {
+        "max_new_tokens": 6,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    expected = original.generate(**options)
+    # The same tokens, so that a near tie cannot send the two down different paths.
+    ours = converted.generate(
+        **options,
+        prefix_allowed_tokens_fn=lambda row, ids: [expected.sequences[row, len(ids)].item()],
+    )
+    assert ours.past_key_values.get_seq_length() == 14
+    assert error(torch.stack(ours.logits), torch.stack(expected.logits)) < tolerance
+
+
+def test_mixed_precision_and_checkpointing(device):
+    converted, original = build_pair("llama", device)
+    recomputed, inputs = copy.deepcopy(converted).train(), left_padded(device)
+    recomputed.gradient_checkpointing_enable(
+        {"use_reentrant": False, "context_fn": te.checkpoint_contexts}
+    )
+    exact = get_gradients(original, inputs)
+    with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+        mixed = get_gradients(converted, inputs)
+        for _ in range(2):
+            results = [get_gradients(model, inputs, "delayed") for model in (recomputed, converted)]
+            torch.testing.assert_close(*results)
+    assert all(error(mixed[key], exact[key]) < 5e-2 for key in exact)
+
+
+def test_filter_and_printing(capsys):
+    kept = ("lm_head", "model.layers.1.self_attn.o_proj")
+    converted, _ = build_pair("llama", "cpu", filter=lambda name, _: name not in kept, verbose=True)
+    assert capsys.readouterr().out.splitlines() == [
+        "model.layers.0: converted: a decoder layer, in two plans",
+        "model.layers.1: left: model.layers.1.self_attn.o_proj is left",
+        *(f"model.layers.1.self_attn.{each}_proj: converted: a linear layer" for each in "qkv"),
+        "model.layers.1.self_attn.o_proj: left: the filter refused it",
+        "model.layers.1.mlp: converted: an MLP, in one plan",
+        "lm_head: left: the filter refused it",
+    ]
+    x = torch.randn(3, 64)
+    with autocast("current"):
+        assert_identical(converted.lm_head(x), x @ converted.lm_head.weight.T)
+
+
+@pytest.mark.parametrize("change", ["hook", "adapter"])
+def test_later_changes_take_effect(change):
+    models, inputs = build_pair("llama", "cpu"), left_padded("cpu")
+    for model in models:
+        mlp = model.model.layers[0].mlp
+        if change == "hook":
+            mlp.up_proj.register_forward_hook(lambda module, arguments, y: y.tanh())
+        else:
+            mlp.up_proj = torch.nn.Sequential(mlp.up_proj, torch.nn.Tanh())
+    with pytest.warns(UserWarning, match="'up_proj' has a hook or was replaced"):
+        assert error(*(model(**inputs).logits for model in models)) < 1e-5
+
+
+def test_torch_compile():
+    torch.compiler.reset()
+    converted, _ = build_pair("llama", "cpu")
+    compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
+    ids = left_padded("cpu")["input_ids"]
+    with autocast("current"):
+        assert_identical(*(model(ids, use_cache=False).logits for model in (compiled, converted)))

@@ -1,0 +1,59 @@
+"""The programs that the modules build, as generated kernels on the simulator.
+
+CPU tensors run on the interpreter, so this is what takes those programs through the whole compiler.
+"""
+
+import pytest
+import torch
+
+import te_mlir.pytorch as te
+from te_mlir.pytorch import _call
+from test_torch_convert import build_pair
+from torch_support import autocast, build, draw
+
+
+def run_layer():
+    """With the sequence first, interleaved heads, padding, dropout and mixed precision."""
+    options = {"self_attn_mask_type": "padding_causal", "fuse_qkv_params": True, "device": "cpu"}
+    layer = te.TransformerLayer(32, 32, 4, num_gqa_groups=2, **options)
+    mask, angles = torch.zeros(2, 1, 1, 5, dtype=torch.bool), te.RotaryPositionEmbedding(8)(5)
+    with torch.autocast("cpu", torch.bfloat16):
+        layer(torch.ones(5, 2, 32, requires_grad=True), mask, rotary_pos_emb=angles)
+
+
+def run_microbatch(name):
+    model = build("Linear", "cpu", fuse_wgrad_accumulation=True)
+    with autocast(name):
+        model(draw(4, 64, device="cpu").requires_grad_(), is_first_microbatch=True)
+
+
+def run_converted():
+    model, _ = build_pair("qwen3", "cpu")
+    with torch.autocast("cpu", torch.bfloat16), autocast("delayed"):
+        model.model(torch.ones(1, 4, dtype=torch.int64))
+
+
+CASES = {
+    "layer": run_layer,
+    "microbatch-delayed": lambda: run_microbatch("delayed"),
+    "microbatch-block": lambda: run_microbatch("block"),
+    "converted": run_converted,
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_match_the_interpreter(case, kernel_backend, monkeypatch):
+    programs, create = [], _call._Plan
+
+    def record(key):
+        plan = create(key)
+        programs.append(plan.program)
+        return plan
+
+    _call.get_call.cache_clear()
+    monkeypatch.setattr(_call, "_plans", _call.PlanCache(record, 8, lambda: None))
+    CASES[case]()
+    assert programs
+    for program in programs:
+        sizes = [f"--size={name}={min(bound, 19)}" for name, bound in program.bounds.items()]
+        kernel_backend.check(program.ir, "--as-is", *sizes)

@@ -1,0 +1,329 @@
+"""The PyTorch modules over several steps: state, microbatches, recomputation and graphs."""
+
+import copy
+import functools
+import io
+
+import pytest
+import torch
+import torch.utils.checkpoint
+
+import te_mlir.pytorch as te
+from te_mlir.pytorch import _call
+from torch_support import (
+    RECIPES,
+    TOLERANCES,
+    assert_identical,
+    autocast,
+    build,
+    descend,
+    draw,
+    error,
+    every_module,
+    every_recipe,
+    step,
+)
+
+CHECKPOINTS = {
+    "reentrant": te.checkpoint,
+    "hooks": functools.partial(te.checkpoint, use_reentrant=False),
+    "torch": functools.partial(
+        torch.utils.checkpoint.checkpoint, use_reentrant=False, context_fn=te.checkpoint_contexts
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _deterministic():
+    """For cuDNN's attention gradient. It also fills new tensors with NaN."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def batch(device, index):
+    """Each has another amax, so that delayed scales keep moving."""
+    return draw(2, 16, 64, device=device, seed=index) * (index + 1)
+
+
+def train(model, device, name, steps, forward=None, **options):
+    history = []
+    for index in steps:
+        torch.manual_seed(index)
+        history.append(step(model, batch(device, index), name, forward, **options))
+        descend(model)
+    return history
+
+
+@pytest.mark.parametrize("mode", CHECKPOINTS)
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("Linear", "delayed"), ("TransformerLayer", "delayed"), ("LayerNormMLP", "nvfp4")],
+)
+def test_recomputation_changes_nothing(device, mode, kind, name):
+    expected = train(build(kind, device), device, name, range(3))
+    model = build(kind, device)
+    forward = functools.partial(CHECKPOINTS[mode], model)
+    assert_identical(train(model, device, name, range(3), forward), expected)
+
+
+@pytest.mark.parametrize("mode", CHECKPOINTS)
+def test_recomputation_with_forwards_in_flight(mode):
+    def run(wrap):
+        model, outputs = build("LayerNormMLP", "cpu"), []
+        for index in range(3):
+            with autocast("delayed"):
+                outputs.append(wrap(model, batch("cpu", index)))
+        for y in outputs:
+            y.sum().backward()
+        return [parameter.grad for parameter in model.parameters()], model.state_dict()
+
+    assert_identical(run(CHECKPOINTS[mode]), run(lambda model, x: model(x)))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_recomputation_outside_the_recipe_is_an_error(use_reentrant):
+    model = build("Linear", "cpu")
+    plain = functools.partial(torch.utils.checkpoint.checkpoint, model, use_reentrant=use_reentrant)
+    with pytest.raises(RuntimeError, match="checkpoint_contexts"):
+        step(model, batch("cpu", 0), "current", plain)
+
+
+@pytest.fixture
+def weight_casts(monkeypatch):
+    """Grows with each run of quantize_weights."""
+    runs, run = [], _call.Call.run
+
+    def count(call, entry, *arguments):
+        runs.extend([call] if entry is call.quantize_weights else [])
+        run(call, entry, *arguments)
+
+    monkeypatch.setattr(_call.Call, "run", count)
+    return runs
+
+
+@pytest.mark.parametrize("name", ["current", "block", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("kind", ["Linear", "TransformerLayer"])
+def test_weight_reuse(device, kind, name, weight_casts):
+    def run(reuse):
+        model, history = build(kind, device), []
+        for index in range(12):
+            first = index % 4 == 0 if reuse else None
+            history.append(step(model, batch(device, index), name, is_first_microbatch=first))
+            if index % 4 == 3:
+                descend(model)
+        return history
+
+    assert_identical(run(reuse=True), run(reuse=False))
+    assert len(weight_casts) == 3
+
+
+def test_a_reused_weight_records_no_amax(device):
+    model = build("Linear", device)
+    for index in range(3):
+        step(model, batch(device, index), "delayed", is_first_microbatch=index == 0)
+    assert model.fp8_amax_history.count_nonzero(1).tolist() == [3, 1, 3]
+
+
+@pytest.mark.parametrize("name", ["bf16", "delayed", "block"])
+def test_main_grad_sums_shared_uses_and_microbatches(device, name):
+    fused, plain = build("Linear", device, fuse_wgrad_accumulation=True), build("Linear", device)
+    fused.weight.main_grad = torch.full((64, 64), torch.nan, device=device)
+    for index, first in enumerate([True, False, True]):
+        if first:
+            plain.zero_grad()
+        for model in (fused, plain):
+            once = functools.partial(model, is_first_microbatch=first)
+            step(model, batch(device, index), name, lambda x, once=once: once(once(x)))
+        assert fused.weight.grad is None
+        assert error(fused.weight.main_grad, plain.weight.grad) < 1e-2
+
+
+def test_main_grad_is_not_rounded(device):
+    model, x = build("Linear", device, fuse_wgrad_accumulation=True), draw(32, 64, device=device)
+    with pytest.raises(RuntimeError, match="main_grad"):
+        step(model, x, "bf16")
+    model.weight.main_grad = torch.ones(64, 64, device=device)
+    model.weight.grad_added_to_main_grad = False
+    step(model, x, "bf16")
+    expected = 1 + draw(32, 64, device=device, seed=2).double().T @ x.double()
+    assert error(model.weight.main_grad, expected) < 1e-6
+    assert model.weight.grad_added_to_main_grad
+
+
+def test_loads_other_checkpoints():
+    ordinary, model = torch.nn.Linear(10, 5), te.Linear(10, 5, device="cpu")
+    step(model, torch.ones(3, 10), "delayed")
+    model.load_state_dict(ordinary.state_dict())
+    assert_identical(model.weight, ordinary.weight)
+    assert model.fp8_scale.tolist() == [1, 1, 1]
+    assert not model.fp8_amax_history.any()
+
+    layer = build("TransformerLayer", "cpu")
+    foreign = dict(layer.named_parameters()) | {"layernorm_mlp._extra_state": b"not a pickle"}
+    with pytest.warns(UserWarning, match="_extra_state"):
+        layer.load_state_dict(foreign)
+    with pytest.raises(RuntimeError, match="not this module's"):
+        layer.load_state_dict(layer.state_dict() | {"fp8_scale": model.fp8_scale})
+
+
+@every_module
+@pytest.mark.parametrize("in_place", [False, True])
+def test_resuming_changes_nothing(device, kind, in_place):
+    model, resumed = build(kind, device), build(kind, device)
+    train(model, device, "delayed", range(3))
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    own = resumed.state_dict()
+    assert {key: each.shape for key, each in own.items()} == {k: v.shape for k, v in saved.items()}
+    resumed.load_state_dict({k: own[k].copy_(saved[k]) for k in own} if in_place else saved)
+    assert_identical(*(train(each, device, "delayed", range(3, 5)) for each in (resumed, model)))
+
+
+@pytest.mark.parametrize("name", ["delayed", "mxfp8"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_validation_changes_nothing(device, name, mode):
+    expected = train(build("Linear", device), device, name, range(2), is_first_microbatch=True)
+    model, history = build("Linear", device), []
+    for index in range(2):
+        with mode(), autocast(name):
+            outputs = [model(batch(device, index), first) for first in (True, False, False)]
+            model(batch(device, 9), False)
+        history += train(model, device, name, [index], is_first_microbatch=True)
+        assert_identical(outputs, [history[-1]["y"]] * 3)
+    assert_identical(history, expected)
+
+
+def test_calibration(device):
+    model, x = build("Linear", device), batch(device, 0)
+    with torch.no_grad(), te.autocast(enabled=False, calibrating=True, recipe=RECIPES["delayed"]):
+        y = model(x)
+    assert_identical(y, model(x))
+    assert model.fp8_scale[0].item() == pytest.approx(448 / x.abs().max().item())
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "bf16"])
+def test_frozen_quantized_weight(device, name):
+    options = {"device": device, "params_dtype": torch.bfloat16}
+    with torch.no_grad(), te.quantized_model_init(recipe=RECIPES[name]):
+        frozen, reloaded = (te.Linear(256, 256, **options) for _ in range(2))
+    ordinary, x = torch.nn.Linear(256, 256, device=device).bfloat16(), draw(32, 256, device=device)
+    frozen.load_state_dict(ordinary.state_dict())
+    reloaded.load_state_dict(frozen.state_dict())
+    ours, expected = step(frozen, x, name), step(ordinary, x, "bf16")
+    assert error(ours["y"], expected["y"]) < TOLERANCES[name]
+    assert error(ours["grad.x"], expected["grad.x"]) < TOLERANCES[name]
+    with torch.no_grad():
+        assert_identical(reloaded(x), ours["y"])
+    assert list(dict(frozen.named_parameters())) == ["bias"]
+    # Two orientations of a byte or less for each element, and their scales.
+    stored = sum(each.nbytes for key, each in ours.items() if key.startswith("quantized_"))
+    assert 256 * 256 <= stored <= 2.1 * 256 * 256
+
+
+def test_many_lengths_need_few_plans(monkeypatch):
+    model, before = te.Linear(8, 3, device="cpu"), te.plan_cache_info().compiled
+    for length in range(5, 1005, 5):
+        model(torch.ones(2, length, 8))
+    assert te.plan_cache_info().compiled - before == 6
+
+    monkeypatch.setattr(_call._plans, "capacity", 2)
+    y = model(torch.ones(1, 8))
+    for width in range(1, 5):
+        te.Linear(7, width, device="cpu")(torch.ones(1, 7))
+    assert te.plan_cache_info().size == 2
+    y.sum().backward()
+    assert model.bias.grad.tolist() == [1, 1, 1]
+
+
+@every_recipe
+def test_a_warm_call_builds_nothing(device, name):
+    model, x = build("Linear", device), batch(device, 0)
+    step(model, x, name)
+    before = _call.get_call.cache_info().misses
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with autocast(name):
+            y = model(x.requires_grad_())
+        y.sum().backward()
+    finally:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+    assert _call.get_call.cache_info().misses == before
+
+
+def build_stack(device):
+    torch.manual_seed(0)
+    options = {"device": device, "params_dtype": torch.bfloat16}
+    parts = te.RMSNorm(256, **options), te.Linear(256, 256, **options)
+    return torch.nn.Sequential(*parts, te.LayerNormMLP(256, 256, **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [("delayed", "inductor"), ("bf16", "aot_eager"), ("mxfp8", "aot_eager")]
+)
+def test_torch_compile(device, name, backend):
+    torch.compiler.reset()
+    eager, model = build_stack(device), build_stack(device)
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    # The second size makes the graph dynamic, and the third needs another plan.
+    for rows in (8, 24, 300):
+        x = draw(rows, 256, device=device, seed=rows)
+        assert_identical(step(model, x, name, compiled), step(eager, x, name))
+
+
+def test_torch_compile_of_a_layer_with_its_autocast(device):
+    torch.compiler.reset()
+    eager = build("TransformerLayer", device)
+    model, angles = copy.deepcopy(eager), te.RotaryPositionEmbedding(32)(16)
+
+    def run(layer, x, first):
+        with autocast("delayed"):
+            return layer(x, rotary_pos_emb=angles, is_first_microbatch=first)
+
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    for index in range(2):
+        results = []
+        for layer, function in ((model, compiled), (eager, run)):
+            torch.manual_seed(index)
+            forward = functools.partial(function, layer, first=index == 0)
+            results.append(step(layer, batch(device, index), "bf16", forward))
+        assert_identical(*results)
+
+
+@pytest.mark.gpu
+@every_module
+def test_cuda_graph(kind):
+    def run(captures):
+        model = build(kind, "cuda").eval()
+        inputs = [batch("cuda", index) for index in range(2)]
+
+        def two_microbatches():
+            outputs = []
+            for index, x in enumerate(inputs):
+                with autocast("delayed"):
+                    outputs.append(model(x, is_first_microbatch=index == 0))
+                outputs[-1].float().square().mean().backward()
+            gradients = [parameter.grad for parameter in model.parameters()]
+            descend(model)
+            return [y.detach() for y in outputs], gradients, model.state_dict()
+
+        stream, history = torch.cuda.Stream(), []
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            two_microbatches()
+            if captures:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, stream=stream):
+                    results = two_microbatches()
+            for _ in range(3):
+                for x in inputs:
+                    x.mul_(1.5)
+                results = (graph.replay() or results) if captures else two_microbatches()
+                history.append(copy.deepcopy(results))
+        stream.synchronize()
+        return history
+
+    assert_identical(run(captures=True), run(captures=False))

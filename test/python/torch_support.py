@@ -1,0 +1,76 @@
+"""What the tests of the PyTorch modules share."""
+
+import pytest
+import torch
+
+import te_mlir.pytorch as te
+from te_mlir.common import recipe
+
+RECIPES = {
+    "bf16": None,
+    "delayed": recipe.DelayedScaling(amax_history_len=4),
+    "current": recipe.Float8CurrentScaling(),
+    "block": recipe.Float8BlockScaling(),
+    "mxfp8": recipe.MXFP8BlockScaling(),
+    "nvfp4": recipe.NVFP4BlockScaling(),
+}
+# Of one GEMM against unquantized FP32. Rounding an operand to m mantissa bits errs by about
+# 0.2 * 2^-m of its norm: 5% for E5M2, and at most twice 10% for FP4 when it is stochastic.
+TOLERANCES = {"bf16": 1e-2, "nvfp4": 0.25} | dict.fromkeys(
+    ("delayed", "current", "block", "mxfp8"), 8e-2
+)
+
+every_recipe = pytest.mark.parametrize("name", RECIPES)
+
+MODULES = {
+    "Linear": lambda **options: te.Linear(64, 64, **options),
+    "LayerNormLinear": lambda **options: te.LayerNormLinear(64, 64, **options),
+    "LayerNormMLP": lambda **options: te.LayerNormMLP(64, 64, activation="swiglu", **options),
+    "TransformerLayer": lambda **options: te.TransformerLayer(
+        64, 64, 2, fuse_qkv_params=True, attn_input_format="bshd", **options
+    ),
+}
+every_module = pytest.mark.parametrize("kind", MODULES)
+
+
+def autocast(name):
+    return te.autocast(enabled=name != "bf16", recipe=RECIPES[name])
+
+
+def build(kind, device, **options):
+    """The same weights every time."""
+    torch.manual_seed(0)
+    return MODULES[kind](device=device, params_dtype=torch.bfloat16, **options)
+
+
+def draw(*shape, device, seed=1, dtype=torch.bfloat16):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.to(device, dtype)
+
+
+def error(ours, expected):
+    ours, expected = ours.detach().double().cpu(), expected.detach().double().cpu()
+    assert ours.shape == expected.shape
+    return ((ours - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+
+
+def step(model, x, name, forward=None, **options):
+    """One forward and backward. Returns the output, the gradients so far, and the state."""
+    x = x.detach().requires_grad_()
+    with autocast(name):
+        y = (forward or model)(x, **options)
+    y.backward(draw(*y.shape, device=y.device, seed=2, dtype=y.dtype))
+    gradients = {f"grad.{key}": p.grad for key, p in model.named_parameters() if p.grad is not None}
+    results = {"y": y, "grad.x": x.grad} | gradients | model.state_dict()
+    return {key: tensor.detach().clone() for key, tensor in results.items()}
+
+
+def descend(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= 1e-3 * parameter.grad
+            parameter.grad = None
+
+
+def assert_identical(ours, expected):
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
