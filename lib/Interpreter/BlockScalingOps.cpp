@@ -82,8 +82,7 @@ struct BlockRule {
 } // namespace
 
 /// Multiplies each block of `values` by its factor, and returns what undoes that.
-static Scales scaleBlocks(MutableArrayRef<float> values, QuantizedType type,
-                          const BlockRule &rule) {
+static Scales scaleBlocks(Floats &values, QuantizedType type, const BlockRule &rule) {
   int64_t columns = getColumns(type), rows = std::ssize(values) / columns;
   int64_t height = type.getBlockRows(), width = type.getBlockColumns();
   ScaleLayout layout = getScaleLayout(type, rows);
@@ -97,13 +96,13 @@ static Scales scaleBlocks(MutableArrayRef<float> values, QuantizedType type,
       float amax = 0;
       bool hasNan = false;
       for (int64_t row : bandRows) {
-        ArrayRef<float> line = values.slice(row * columns + first, length);
+        ArrayRef<float> line = ArrayRef(values).slice(row * columns + first, length);
         amax = std::max(amax, computeAmax(line));
         hasNan |= llvm::any_of(line, [](float value) { return std::isnan(value); });
       }
       BlockRule::Choice choice = rule.choose(amax, hasNan);
       for (int64_t row : bandRows)
-        for (float &value : values.slice(row * columns + first, length))
+        for (float &value : MutableArrayRef(values).slice(row * columns + first, length))
           value *= choice.factor;
       for (int64_t row = *bandRows.begin(); row < *bandRows.end(); row += layout.rows)
         for (int64_t column = first; column < first + length; column += layout.columns)
@@ -115,7 +114,7 @@ static Scales scaleBlocks(MutableArrayRef<float> values, QuantizedType type,
       Tensor::fromFloats(rule.scaleType, {divideCeilSigned(rows, layout.rows), entries}, stored)};
 }
 
-static void roundAtRandom(MutableArrayRef<float> values, BlockQuantizeOp op, const Frame &frame) {
+static void roundAtRandom(Floats &values, BlockQuantizeOp op, const Frame &frame) {
   std::vector<int64_t> seed = frame.get(op.getSeed()).toIntegers();
   QuantizedType type = op.getCopy().getType();
   int64_t columns = getColumns(type);

@@ -112,10 +112,10 @@ LogicalResult isolateResults(func::FuncOp entry) {
         continue;
     }
 
-    // Codes and counts have no copy, but the cast that makes them can be repeated.
+    // Codes and counts have no copy, and that of an amax would be a launch; repeating them fuses.
     if (Operation *producer = value.getDefiningOp();
-        !isFloatTensor(value.getType()) &&
-        isa_and_present<QuantizeOp, BlockQuantizeOp, RequantizeOp, SwizzleOp>(producer)) {
+        isa_and_present<AmaxOp, QuantizeOp, BlockQuantizeOp, SwizzleOp>(producer) ||
+        (isa_and_present<RequantizeOp>(producer) && !isFloatTensor(value.getType()))) {
       Operation *again = OpBuilder(producer).clone(*producer);
       result.set(again->getResult(cast<OpResult>(value).getResultNumber()));
       continue;

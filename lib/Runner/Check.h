@@ -7,6 +7,9 @@
 
 namespace mlir::te::runner {
 
+/// `value`, with an element for each code if `tensor` packs them in pairs.
+Tensor unpack(const ProgramTensor &tensor, const Tensor &value);
+
 /// |actual - expected| / |expected|. Infinities and NaNs must be in the same places.
 double getRelativeError(const Tensor &actual, const Tensor &expected);
 

@@ -27,9 +27,7 @@ void runner::printSummary(const Schedule &schedule, const TensorMap &outputs) {
   for (const ProgramTensor *output : schedule.outputs) {
     if (output->port.role == Role::Statistic)
       continue;
-    Tensor tensor = outputs.at(output->name);
-    if (isa<Float4E2M1FNType>(output->storage.elementType))
-      tensor = unpackNibbles(tensor, 2 * tensor.getColumns());
+    Tensor tensor = unpack(*output, outputs.at(output->name));
     double squares = 0;
     for (float value : tensor.toFloats())
       squares += double(value) * value;
