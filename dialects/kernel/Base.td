@@ -36,9 +36,10 @@ def Kernel_Function : I32Enum<"Function", "elementwise function", [
     I32EnumCase<"Erf", 11, "erf">, I32EnumCase<"Rsqrt", 12, "rsqrt">,
     I32EnumCase<"Sin", 13, "sin">, I32EnumCase<"Cos", 14, "cos">,
     I32EnumCase<"IfGreater", 15, "if_greater">,
-    I32EnumCase<"FloorToPowerOfTwo", 16, "floor_to_power_of_two">,
+    I32EnumCase<"PowerOfTwoQuotient", 16, "power_of_two_quotient">,
     I32EnumCase<"CeilToPowerOfTwo", 17, "ceil_to_power_of_two">,
-    I32EnumCase<"RoundAtRandom", 18, "round_at_random">]> {
+    I32EnumCase<"RoundAtRandom", 18, "round_at_random">,
+    I32EnumCase<"InvertPowerOfTwo", 19, "invert_power_of_two">]> {
   let cppNamespace = "::mlir::te::kernel";
 }
 def Kernel_FunctionAttr : EnumAttr<Kernel_Dialect, Kernel_Function, "function">;
@@ -105,12 +106,13 @@ def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
     `lanes` threads share a run, each holding vectors of eight columns, and `groups` such teams
     stand one below the other. A thread holds `rows` rows at a time and steps down the band,
     loading `prefetch` steps ahead: one into registers, more into shared memory. `occupancy` blocks
-    are to fit on a multiprocessor, which limits their registers. A transposed store gathers
-    `staged` rows at a time, or the band if that is 0. With `reversed`, the last rows go first.
+    are to fit on a multiprocessor, which limits their registers. Before it ends, a block asks L2
+    for the first `handover` rows of the one that will take its place. With `reversed`, the last
+    rows go first.
   }];
   let parameters = (ins "int64_t":$band, "int64_t":$run, "int64_t":$runs, "int64_t":$lanes,
                         "int64_t":$groups, "int64_t":$rows, "int64_t":$prefetch,
-                        "int64_t":$occupancy, DefaultValuedParameter<"int64_t", "0">:$staged,
+                        "int64_t":$occupancy, DefaultValuedParameter<"int64_t", "0">:$handover,
                         DefaultValuedParameter<"bool", "false">:$reversed);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
@@ -119,7 +121,6 @@ def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
     int64_t getThreads() const { return getLanes() * getRuns() * getGroups(); }
     int64_t getVectors() const { return llvm::divideCeil(getRun(), getLanes() * kVectorColumns); }
     int64_t getStepRows() const { return getGroups() * getRows(); }
-    int64_t getStagedRows() const { return getStaged() ? getStaged() : getBand(); }
     /// The columns that a block's threads hold, used or not.
     int64_t getSlots() const { return getRuns() * getLanes() * getVectors() * kVectorColumns; }
   }];

@@ -32,6 +32,9 @@ SmallVector<Type, 2> getArgumentTypes(Type valueType);
 /// follows from that.
 ScheduleAttr getSchedule(Operation *primitive);
 
+/// Where each range of the product's columns that a section reads starts, in increasing order.
+SmallVector<int64_t, 2> getProductColumns(SectionOp section);
+
 /// How a load reaches registers; each is a function or reader of the device library.
 enum class LoadMethod : uint8_t { Once, Direct, Async, Transposed };
 LoadMethod getLoadMethod(LoadOp load);

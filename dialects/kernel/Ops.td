@@ -2,6 +2,7 @@
 #define TE_KERNEL_OPS_TD
 
 include "dialects/kernel/Base.td"
+include "dialects/kernel/Mainloop.td"
 include "dialects/kernel/Primitives.td"
 include "mlir/IR/SymbolInterfaces.td"
 
@@ -13,13 +14,16 @@ def Kernel_KernelOp : Kernel_Op<"kernel",
     own range of the grid's blocks, and none reads what another writes.
 
     (C1) The name is a C identifier.
-    (C2) The body is one or more sections and routines, whose thread counts agree.
+    (C2) The body is one or more sections and routines, whose thread counts agree, or a
+    `te_kernel.mainloop` and its sections.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "$sym_name attr-dict-with-keyword $region";
   let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
+    /// Null unless the kernel is a generated GEMM.
+    MainloopOp getMainloop();
     /// The following need every section to have a schedule.
     bool isScheduled();
     int64_t getThreads();
@@ -44,7 +48,7 @@ def Kernel_SectionOp : Kernel_Op<"section",
     (C1) `rows` has one result, and `segment` divides `columns`.
     (C2) A body that works within segments has a `segment`. The schedule's `run` is one segment, or
     if nothing sums them and 8 divides them, several.
-    (C3) A transposed store gathers a multiple of 16 rows, and a sum over columns that is not
+    (C3) A transposed store needs a band that is a multiple of 16, and a sum over columns that is not
     partial needs a band of all rows.
     (C4) Runs and steps hold whole windows. A `transposed` body needs a band that is a multiple of
     128, and runs that start at multiples of 8.

@@ -53,7 +53,8 @@ def Kernel_ComputeOp : Kernel_Value<"compute"> {
   let summary = "An elementwise function";
   let description = [{
     `min` and `max` skip NaNs. `if_greater a, b, x, y` is `x` where `a > b` and `y` elsewhere.
-    `ceil_to_power_of_two` gives an E8M0 value. `round_at_random x, bits` gives an E2M1 value, as
+    `power_of_two_quotient` and `ceil_to_power_of_two` round down and up to an E8M0 value, which is
+    what `invert_power_of_two` takes. `round_at_random x, bits` gives an E2M1 value, as
     `te.block_quantize` defines it.
 
     (C1) There are as many inputs as the function takes.

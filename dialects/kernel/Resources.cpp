@@ -22,7 +22,7 @@ ScheduleAttr kernel::getSchedule(Operation *primitive) {
   return ScheduleAttr::get(outer.getContext(), /*band=*/0, /*run=*/outer.getBand(), /*runs=*/1,
                            kLanes, outer.getThreads() / kLanes, kRows, /*prefetch=*/0,
                            outer.getOccupancy(),
-                           /*staged=*/0, /*reversed=*/false);
+                           /*handover=*/0, /*reversed=*/false);
 }
 
 bool SectionOp::hasAlignedVectors() {
@@ -92,7 +92,7 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
           })
           .Case([&](StoreOp store) {
             constexpr int64_t kSkew = 128;
-            return store.getTransposed() ? schedule.getStagedRows() * slots + kSkew : 0;
+            return store.getTransposed() ? schedule.getBand() * slots + kSkew : 0;
           })
           .Case([&](TransposedOp transposed) {
             int64_t skew = schedule.getBand() / kVector * 16;
@@ -128,6 +128,8 @@ bool KernelOp::isScheduled() {
 }
 
 int64_t KernelOp::getThreads() {
+  if (MainloopOp gemm = getMainloop())
+    return gemm.getTiling().getBlockThreads();
   Operation &first = getBody()->front();
   if (auto section = dyn_cast<SectionOp>(first))
     return section.getScheduleAttr().getThreads();
@@ -135,6 +137,8 @@ int64_t KernelOp::getThreads() {
 }
 
 int64_t KernelOp::getSharedBytes() {
+  if (MainloopOp gemm = getMainloop())
+    return gemm.getSharedBytes();
   int64_t bytes = 0;
   for (SectionOp section : getOps<SectionOp>())
     bytes = std::max(bytes, section.getSharedBytes());
@@ -155,11 +159,13 @@ void KernelOp::setOccupancy(int64_t occupancy) {
     ScheduleAttr old = section.getScheduleAttr();
     section.setScheduleAttr(ScheduleAttr::get(
         getContext(), old.getBand(), old.getRun(), old.getRuns(), old.getLanes(), old.getGroups(),
-        old.getRows(), old.getPrefetch(), occupancy, old.getStaged(), old.getReversed()));
+        old.getRows(), old.getPrefetch(), occupancy, old.getHandover(), old.getReversed()));
   }
 }
 
 AffineExpr KernelOp::getBlocks() {
+  if (MainloopOp gemm = getMainloop())
+    return gemm.getBlocks();
   AffineExpr blocks = getAffineConstantExpr(0, getContext());
   for (SectionOp section : getOps<SectionOp>())
     blocks = blocks + section.getBlocks();
@@ -169,7 +175,7 @@ AffineExpr KernelOp::getBlocks() {
 }
 
 int64_t KernelOp::getBytesMoved(const ProgramDims &dims) {
-  int64_t bytes = 0;
+  int64_t bytes = getMainloop() ? getMainloop().getBytesRead(dims) : 0;
   for (RoutineOp routine : getOps<RoutineOp>())
     bytes += routine.getBytes();
   for (SectionOp section : getOps<SectionOp>()) {
@@ -191,7 +197,8 @@ int64_t KernelOp::getBytesMoved(const ProgramDims &dims) {
                   rows * columns / (op.getWindows().getRows() * op.getWindows().getColumns()));
           })
           .Case([&](SumColumnsOp sum) {
-            count(sum.getBuffer(), dims.getBound(section.getBands()) * columns);
+            count(sum.getBuffer(),
+                  (sum.getPartial() ? dims.getBound(section.getBands()) : 1) * columns);
           });
     });
   }

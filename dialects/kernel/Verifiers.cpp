@@ -20,7 +20,7 @@ static std::optional<uint64_t> getSegment(Operation *primitive) {
 LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t band,
                                    int64_t run, int64_t runs, int64_t lanes, int64_t groups,
                                    int64_t rows, int64_t prefetch, int64_t occupancy,
-                                   int64_t staged, bool) {
+                                   int64_t handover, bool) {
   if (band < 0 || prefetch < 0 || std::min({run, runs, lanes, groups, rows, occupancy}) < 1 ||
       std::max({band, run, runs, lanes, groups, rows, prefetch}) > (1 << 20))
     return emitError() << "a schedule's sizes are from 1 to 2^20; band and prefetch may be 0";
@@ -30,8 +30,9 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
     return emitError() << "a block is whole warps of at most 1024 threads, not " << threads;
   if (band % (groups * rows) != 0)
     return emitError() << "a band of " << band << " rows is not whole steps of " << groups * rows;
-  if (staged < 0 || (staged != 0 && (band % staged != 0 || staged % (groups * rows) != 0)))
-    return emitError() << staged << " staged rows are not whole steps that divide the band";
+  if (handover < 0 || handover > std::min(band, lanes * runs * groups))
+    return emitError() << "cannot hand over " << handover
+                       << " rows, more than a band or its threads";
   return success();
 }
 
@@ -64,6 +65,8 @@ LogicalResult KernelOp::verifyRegions() {
       return emitOpError("takes buffers and i1 flags, not ") << type;
   if (getBody()->empty()) // C2
     return emitOpError("has no section");
+  if (MainloopOp gemm = getMainloop())
+    return gemm.verifySections();
   int64_t shared = 0;
   for (Operation &part : *getBody()) {
     int64_t threads = shared;
@@ -100,7 +103,7 @@ static bool holdsWholeWindows(SectionOp section, WindowMaxOp max) {
 static LogicalResult verifyScheduled(SectionOp section, Operation *op) {
   ScheduleAttr schedule = section.getScheduleAttr();
   auto store = dyn_cast<StoreOp>(op); // C3
-  if (store && store.getTransposed() && (!schedule.getBand() || schedule.getStagedRows() % 16 != 0))
+  if (store && store.getTransposed() && (!schedule.getBand() || schedule.getBand() % 16 != 0))
     return op->emitOpError("is transposed, which needs a band that is a multiple of 16");
   auto sum = dyn_cast<SumColumnsOp>(op);
   if (sum && !sum.getPartial() && (schedule.getBand() || sum.getPeriod() != section.getColumns()))
@@ -226,6 +229,7 @@ static size_t getArity(Function function) {
   case Function::Div:
   case Function::Min:
   case Function::Max:
+  case Function::PowerOfTwoQuotient:
   case Function::RoundAtRandom:
     return 2;
   default:

@@ -2,6 +2,7 @@
 
 #include "te/Cuda/Emitter.h"
 
+#include "GemmPrinter.h"
 #include "SectionPrinter.h"
 #include "Spelling.h"
 #include "llvm/ADT/StringExtras.h"
@@ -14,7 +15,8 @@ using namespace mlir::te::kernel;
 using llvm::formatv;
 
 static bool isOnlyRead(Value buffer) {
-  return llvm::all_of(buffer.getUsers(), llvm::IsaPred<LoadOp, LoadWindowsOp, RandomOp>);
+  return llvm::all_of(buffer.getUsers(),
+                      llvm::IsaPred<LoadOp, LoadWindowsOp, MainloopOp, RandomOp>);
 }
 
 static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims &dims) {
@@ -55,6 +57,8 @@ FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) 
   FailureOr<std::string> parameters = spellParameters(kernel, dims);
   if (failed(parameters))
     return failure();
+  if (MainloopOp gemm = kernel.getMainloop())
+    return printGemmKernel(gemm, *parameters);
 
   KernelText text;
   for (auto [index, part] : llvm::enumerate(*kernel.getBody())) {

@@ -51,24 +51,12 @@ public:
   SectionPrinter(SectionOp section, unsigned index, KernelText &text)
       : section(section), index(index), text(text) {}
 
-  std::string print() {
-    std::string head =
-        formatv("using Tile = te::Tile<{0}>;\nconst Tile tile(block, {1});\n",
-                declareSchedule(section.getScheduleAttr()), spellSize(section.getRowCount()));
+  std::string print(const std::string &schedule) {
+    std::string head = formatv("using Tile = te::Tile<{0}>;\nconst Tile tile(block, {1});\n",
+                               schedule, spellSize(section.getRowCount()));
     printPrimitives(*section.getBody());
     return head + phase.join();
   }
-
-private:
-  void printPrimitives(Block &body) {
-    for (Operation &primitive : body)
-      TypeSwitch<Operation *>(&primitive)
-          .Case<ConstantOp, TableOp, LoadOp, LoadWindowsOp, ComputeOp, RoundOp, RowSumOp,
-                WindowMaxOp, PairOp, HadamardOp, RandomOp, TransposedOp, StoreOp, StoreWindowsOp,
-                StoreScalarOp, RaiseMaxOp, CountOp, SumColumnsOp>([&](auto op) { print(op); });
-  }
-
-  static void add(std::string &place, const std::string &statement) { place += statement + ";\n"; }
 
   std::string declareSchedule(ScheduleAttr schedule) {
     text.headers.insert("tile");
@@ -77,14 +65,25 @@ private:
         "struct {0} {{\n"
         "  static constexpr te::i64 kColumns = {1};\n"
         "  static constexpr int kBand = {2}, kRun = {3}, kRuns = {4}, kLanes = {5};\n"
-        "  static constexpr int kGroups = {6}, kRows = {7}, kPrefetch = {8}, kStaged = {9};\n"
+        "  static constexpr int kGroups = {6}, kRows = {7}, kPrefetch = {8}, kHandover = {9};\n"
         "  static constexpr bool kReversed = {10};\n"
         "};\n\n",
         name, section.getColumns(), schedule.getBand(), schedule.getRun(), schedule.getRuns(),
         schedule.getLanes(), schedule.getGroups(), schedule.getRows(), schedule.getPrefetch(),
-        schedule.getStagedRows(), schedule.getReversed());
+        schedule.getHandover(), schedule.getReversed());
     return name;
   }
+
+private:
+  void printPrimitives(Block &body) {
+    for (Operation &primitive : body)
+      TypeSwitch<Operation *>(&primitive)
+          .Case<ConstantOp, TableOp, LoadOp, LoadWindowsOp, ProductOp, ComputeOp, RoundOp, RowSumOp,
+                WindowMaxOp, PairOp, HadamardOp, RandomOp, TransposedOp, StoreOp, StoreWindowsOp,
+                StoreScalarOp, RaiseMaxOp, CountOp, SumColumnsOp>([&](auto op) { print(op); });
+  }
+
+  static void add(std::string &place, const std::string &statement) { place += statement + ";\n"; }
 
   std::string newName(StringRef stem) { return formatv("{0}{1}", stem, nextName++); }
 
@@ -213,6 +212,11 @@ private:
          formatv("{0} + {1}", spellArgument(op.getBuffer()), op.getOffset()), op.getValue());
   }
 
+  void print(ProductOp op) {
+    bool isSecond = int64_t(op.getColumn()) != getProductColumns(section).front();
+    define(op, formatv("te::read_product<{0}>(product, tile, step)", int(isSecond)), &phase.reads);
+  }
+
   void print(ComputeOp op) {
     text.headers.insert("math");
     define(op, formatv("te::map<te::math::{0}>({1})", stringifyFunction(op.getFunction()),
@@ -295,6 +299,9 @@ private:
 
 } // namespace
 
-void cuda::printSection(SectionOp section, unsigned index, KernelText &text) {
-  text.body += indent(indent(SectionPrinter(section, index, text).print()));
+std::string cuda::printSection(SectionOp section, unsigned index, KernelText &text) {
+  SectionPrinter printer(section, index, text);
+  std::string schedule = printer.declareSchedule(section.getScheduleAttr());
+  text.body += indent(indent(printer.print(schedule)));
+  return schedule;
 }

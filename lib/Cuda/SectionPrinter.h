@@ -15,8 +15,8 @@ struct KernelText {
 };
 
 /// Appends the statements that run block number `block` of a scheduled section, and what they need.
-/// `index` tells the section from the others of its kernel.
-void printSection(kernel::SectionOp section, unsigned index, KernelText &text);
+/// `index` tells the section from the others of its kernel. Returns the name of its schedule.
+std::string printSection(kernel::SectionOp section, unsigned index, KernelText &text);
 
 } // namespace mlir::te::cuda
 

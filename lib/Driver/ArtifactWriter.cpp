@@ -222,6 +222,8 @@ private:
       kernel.cubin.assign(image.begin(), image.end());
       kernel.threads = op.getThreads();
       kernel.shared_bytes = op.getSharedBytes();
+      if (kernel::MainloopOp gemm = op.getMainloop())
+        kernel.persistent_cluster = gemm.getTiling().getCluster();
     }
     return found->second;
   }
@@ -244,7 +246,25 @@ private:
       else
         launch.arguments.emplace_back(format::ArgumentKind::Record, format::Address());
     }
+    if (kernel::MainloopOp gemm = kernel.getMainloop())
+      for (unsigned operand : {0, 1})
+        append(launch.tensor_maps) = getTensorMap(op, gemm, operand);
     return launch;
+  }
+
+  /// A box is the operand's part of a stage: all rows of a tile of `a`, and half of those of `b`.
+  format::TensorMapT getTensorMap(plan::LaunchOp launch, kernel::MainloopOp gemm,
+                                  unsigned operand) {
+    auto argument = cast<BlockArgument>(gemm->getOperand(operand));
+    int64_t bytes = getElementBytes(getPointee(argument));
+    format::TensorMapT map;
+    map.data = getAddress(launch->getOperand(argument.getArgNumber()));
+    *map.data = {map.data->buffer(), map.data->offset() + gemm.getOffsets()[operand] * bytes};
+    map.rows = addSize(gemm.getSizes().getResult(operand));
+    map.row_bytes = addSize(gemm.getSizes().getResult(2) * bytes);
+    map.pitch_bytes = dims.getBound(gemm.getPitches().getResult(operand)) * bytes;
+    map.box_rows = operand == 0 ? kernel::TilingAttr::kRows : gemm.getTiling().getColumns() / 2;
+    return map;
   }
 
   format::GemmT convert(plan::GemmOp op) {

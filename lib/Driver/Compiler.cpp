@@ -197,6 +197,8 @@ Expected<Compilation> te::compileAsIs(ModuleOp module, const CompileOptions &opt
   CompileOptions codeGeneration{.target = options.target,
                                 .deterministic = options.deterministic,
                                 .requireNative = options.requireNative,
+                                .requireFusion = options.requireFusion,
+                                .gemms = options.gemms,
                                 .schedule = options.schedule,
                                 .dumpDir = options.dumpDir};
   return compileFrom(Phase::Legalization, module, codeGeneration, kernelCompiler);

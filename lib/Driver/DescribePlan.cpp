@@ -80,6 +80,10 @@ public:
       for (StringRef name : fused.getAsValueRange<StringAttr>())
         launch.fusedOps.push_back(name.str());
     launch.bytes = plan::getKernel(op).getBytesMoved(dims);
+    if (kernel::MainloopOp gemm = plan::getKernel(op).getMainloop()) {
+      auto [m, n, k] = getBounds(gemm.getSizes());
+      launch.flops = multiply({2, m, n, k});
+    }
     addSignature(op.getSignature());
     addResources(op);
   }

@@ -38,7 +38,7 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
     passes.addPass(createLegalizePass({options.target}));
     break;
   case Phase::Kernels:
-    buildKernelPipeline(passes, {options.target, options.schedule});
+    buildKernelPipeline(passes, {options.target, options.schedule, options.gemms});
     passes.addPass(createFormAttentionKernelsPass());
     break;
   case Phase::Plan:
@@ -52,10 +52,11 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
 }
 
 namespace {
-/// Runs passes whose every remark tells of an emulation, a fallback or a declined fusion, and makes
-/// an error of the first.
-struct RequireNativePass : PassWrapper<RequireNativePass, OperationPass<ModuleOp>> {
-  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(RequireNativePass)
+/// Runs passes, and on behalf of `flag` makes an error of their first remark.
+struct RefuseRemarksPass : PassWrapper<RefuseRemarksPass, OperationPass<ModuleOp>> {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(RefuseRemarksPass)
+
+  explicit RefuseRemarksPass(StringRef flag) : flag(flag) {}
 
   void getDependentDialects(DialectRegistry &registry) const override {
     passes.getDependentDialects(registry);
@@ -75,18 +76,23 @@ struct RequireNativePass : PassWrapper<RequireNativePass, OperationPass<ModuleOp
     }
     if (!first)
       return;
-    emitError(first->first, "--require-native is set, but ") << first->second;
+    emitError(first->first) << flag << " is set, but " << first->second;
     signalPassFailure();
   }
 
+  StringRef flag;
   OpPassManager passes{ModuleOp::getOperationName()};
 };
 } // namespace
 
 void te::buildPhase(OpPassManager &passes, Phase phase, const CompileOptions &options) {
-  if (!options.requireNative || phase == Phase::Training)
+  // Forming kernels remarks on declined fusions; legalizing and planning on emulation and
+  // fallbacks.
+  bool formsKernels = phase == Phase::Kernels;
+  if (phase == Phase::Training || !(formsKernels ? options.requireFusion : options.requireNative))
     return addPasses(passes, phase, options);
-  auto strict = std::make_unique<RequireNativePass>();
+  auto strict =
+      std::make_unique<RefuseRemarksPass>(formsKernels ? "--require-fusion" : "--require-native");
   addPasses(strict->passes, phase, options);
   passes.addPass(std::move(strict));
 }
@@ -131,7 +137,9 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"reuse-weights", options.reuseWeights, backward},
            Use{"fp32-gradients", !options.fp32Gradients.empty(), backward},
            Use{"deterministic", options.deterministic, "", Phase::Plan},
+           Use{"require-fusion", options.requireFusion, "", Phase::Kernels},
            Use{"require-native", options.requireNative, "", Phase::Plan},
+           Use{"gemms", !options.gemms.empty(), "", Phase::Kernels},
            Use{"schedule", !options.schedule.empty(), "", Phase::Kernels},
        }) {
     if (use.reader < first)

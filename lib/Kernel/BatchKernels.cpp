@@ -46,7 +46,7 @@ private:
   Kind getKind(CallOp call) {
     KernelOp kernel = getKernel(call);
     auto sections = kernel.getOps<SectionOp>();
-    if (!kernel.isScheduled() || !kernel.getOps<RoutineOp>().empty() ||
+    if (!kernel.isScheduled() || kernel.getMainloop() || !kernel.getOps<RoutineOp>().empty() ||
         !llvm::hasSingleElement(*SymbolTable::getSymbolUses(kernel, symbols.getOp())) ||
         llvm::any_of(sections, [](SectionOp section) { return section.getSegment().has_value(); }))
       return Kind::Other;

@@ -3,7 +3,8 @@ te_tablegen(TeKernelPassesGen ${PROJECT_SOURCE_DIR}/include/te/Kernel/Passes.td
 
 te_library(TeKernelPasses
   SOURCES Activations.cpp BatchKernels.cpp CallBuilder.cpp Demands.cpp Evaluator.cpp
-          FormKernels.cpp Formulas.cpp Fusion.cpp MergeSections.cpp Outliner.cpp Overrides.cpp
+          FormKernels.cpp Formulas.cpp Fusion.cpp GemmCost.cpp GemmKernel.cpp GemmRules.cpp GemmTiling.cpp
+          GenerateGemms.cpp MergeSections.cpp Outliner.cpp Overrides.cpp
           Partition.cpp Pipeline.cpp Scales.cpp Schedule.cpp ScheduleKernels.cpp Tile.cpp
           TileOps.cpp
   LINK TeKernelDialect TeTarget MLIRPass MLIRTransforms

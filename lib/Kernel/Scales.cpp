@@ -18,9 +18,11 @@ static Tile getScale(Tile amax, Type format, APFloat epsilon, bool powerOfTwo, f
   // Replacing the amax rather than the scale keeps zero blocks off the division's slow path.
   float largest = getLargestValue(format);
   amax = ifGreater(amax, 0.0f, ifGreater(amax, kLargestFloat, largest, amax), largest);
+  // Inputs whose cap is below 2^127 are never small enough to overflow.
+  if (powerOfTwo)
+    return compute(Function::PowerOfTwoQuotient, {largest, amax});
   Tile scale = largest / amax;
-  scale = ifGreater(scale, kLargestFloat, cap, scale);
-  return powerOfTwo ? compute(Function::FloorToPowerOfTwo, {scale}) : scale;
+  return ifGreater(scale, kLargestFloat, cap, scale);
 }
 
 Tile kernel::computeScale(ComputeScaleOp op, Tile amax) {
@@ -42,10 +44,11 @@ BlockScaling kernel::scaleBlocks(BlockQuantizeOp op, Tile blockAmax, Tile tensor
   if (type.getScaleType().isF32()) {
     Tile scale = getScale(blockAmax, format, op.getEpsilon(), op.getPowerOfTwo(),
                           getLargestValue(getElementType(op.getInput().getType())));
-    return {scale, 1.0f / scale};
+    return {scale,
+            op.getPowerOfTwo() ? compute(Function::InvertPowerOfTwo, {scale}) : 1.0f / scale};
   }
   Tile stored = compute(Function::CeilToPowerOfTwo, {blockAmax * (1 / getLargestValue(format))});
-  return {1.0f / stored, stored};
+  return {compute(Function::InvertPowerOfTwo, {stored}), stored};
 }
 
 Tile kernel::decodeFp4Scale(Tile scale, Tile tensorAmax) {

@@ -16,6 +16,11 @@ static constexpr int64_t kPatchRows = 16;
 /// The band that a transposed body takes, which holds whole blocks of every recipe.
 static constexpr int64_t kBodyRows = 128;
 
+/// Blocks that gather longer rows than this for a transposed store each need a multiprocessor.
+static constexpr int64_t kSharedRow = 2048;
+/// Up to this length, a row is quickest with one vector for each lane.
+static constexpr int64_t kNarrowRow = 1024;
+
 static int64_t roundUp(int64_t number, int64_t multiple) {
   return divideCeilSigned(number, multiple) * multiple;
 }
@@ -34,8 +39,9 @@ static int64_t getTeamSize(int64_t segment, int64_t limit) {
 
 /// Two vectors for each lane halve the cost of a row's sums, and still leave room in the registers.
 static int64_t chooseTeamSize(int64_t segment, const Preferences &preferences) {
-  int64_t limit =
-      preferences.lanes.value_or(std::min<int64_t>(divideCeilSigned(segment, 2 * kVector), 512));
+  int64_t vectors = segment <= kNarrowRow ? 1 : 2;
+  int64_t limit = preferences.lanes.value_or(
+      std::min<int64_t>(divideCeilSigned(segment, vectors * kVector), 512));
   return getTeamSize(segment, std::min<int64_t>(limit, 1024));
 }
 
@@ -43,6 +49,8 @@ static int64_t chooseThreads(KernelOp kernel, const Preferences &preferences) {
   int64_t team = 0;
   bool needsPowerOfTwo = false, stagesRows = false;
   for (Operation &part : *kernel.getBody()) {
+    if (isa<MainloopOp>(part))
+      continue;
     auto section = dyn_cast<SectionOp>(part);
     if (!section)
       return cast<RoutineOp>(part).getThreads();
@@ -52,7 +60,7 @@ static int64_t chooseThreads(KernelOp kernel, const Preferences &preferences) {
     needsPowerOfTwo |= demands.transposedBodies || demands.windowRows > 1;
     if (demands.hasLongSegment()) {
       team = std::max(team, chooseTeamSize(demands.segment, preferences));
-      stagesRows |= demands.transposedStores && demands.segment > 2048;
+      stagesRows |= demands.transposedStores && demands.segment > kSharedRow;
     }
   }
   // Staging long rows takes the whole of a multiprocessor's shared memory, and so all its threads.
@@ -84,8 +92,12 @@ public:
     bool isTall = demands.transposedStores || demands.transposedBodies || demands.windowRows > 1 ||
                   !section.getOps<SumColumnsOp>().empty() || loadsTransposed();
     int64_t width = preferences.width.value_or(isTall ? 128 : 256);
-    int64_t height = std::min(preferences.band.value_or(isLong ? 32 : isTall ? 128 : 64), rowBound);
-    prefetch = preferences.prefetch.value_or(isLong ? 3 : 1);
+    int64_t height =
+        std::min(preferences.band.value_or((isLong ? 16 : 64) * (isTall ? 2 : 1)), rowBound);
+    prefetch =
+        preferences.prefetch.value_or(isLong                                               ? 3
+                                      : demands.transposedBodies || demands.windowRows > 1 ? 1
+                                                                                           : 2);
     reversed = preferences.reversed.value_or(1);
     for (;;) {
       spreadColumns(width);
@@ -110,7 +122,7 @@ public:
 private:
   ScheduleAttr getSchedule() {
     return ScheduleAttr::get(section.getContext(), band, run, runs, lanes, groups, rows, prefetch,
-                             occupancy, staged, reversed);
+                             occupancy, handover, reversed);
   }
 
   bool loadsTransposed() {
@@ -160,7 +172,8 @@ private:
 
   void spreadRows(int64_t height) {
     int64_t vectors = divideCeilSigned(run, lanes * kVector);
-    rows = preferences.rows.value_or(vectors == 1 && getRowBytes() <= 32 ? 2 : 1);
+    rows = preferences.rows.value_or(
+        vectors == 1 && (getRowBytes() <= 32 || demands.hasLongSegment()) ? 2 : 1);
     rows = floorPowerOfTwo(std::min(rows, ceilPowerOfTwo(height) / groups));
     rows = std::max(rows, demands.windowRows / groups);
     int64_t unit = std::lcm(groups * rows, demands.transposedBodies   ? kBodyRows
@@ -169,9 +182,9 @@ private:
     if (loadsTransposed())
       unit = std::lcm(unit, kVector);
     band = roundUp(height, unit);
-    staged = roundUp(preferences.staged.value_or(0), unit);
-    if (staged >= band || (staged && band % staged != 0))
-      staged = 0;
+    bool takesAWave = demands.segment == demands.columns && demands.segment > kSharedRow &&
+                      demands.transposedStores;
+    handover = takesAWave ? std::min({preferences.handover.value_or(8), band, threads}) : 0;
   }
 
   /// As many blocks as shared memory allows, while each thread keeps the registers that it needs.
@@ -192,7 +205,7 @@ private:
   int64_t threads;
   const Preferences &preferences;
   int64_t band = 0, run = 0, runs = 1, lanes = 0, groups = 0, rows = 1, prefetch = 0, occupancy = 1,
-          staged = 0;
+          handover = 0;
   bool reversed = false;
 };
 

@@ -10,7 +10,7 @@ namespace mlir::te::kernel {
 
 /// Settings that replace the scheduler's own. They are still rounded to what is legal.
 struct Preferences {
-  std::optional<int64_t> threads, lanes, width, band, staged, rows, prefetch, occupancy, reversed;
+  std::optional<int64_t> threads, lanes, width, band, handover, rows, prefetch, occupancy, reversed;
 };
 
 /// The `schedule` option of te-schedule-kernels.
@@ -34,6 +34,10 @@ private:
 /// caller to make partial, unless the kernel only `folds` partial sums.
 LogicalResult scheduleKernel(KernelOp kernel, const ProgramDims &dims, const Target &target,
                              const Preferences &preferences, bool folds);
+
+/// Makes the sums of a scheduled call that span blocks partial, and adds a kernel that folds them.
+LogicalResult foldSums(CallOp call, SymbolTable &symbols, const ProgramDims &dims,
+                       const Target &target);
 
 } // namespace mlir::te::kernel
 

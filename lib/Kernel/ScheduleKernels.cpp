@@ -118,6 +118,16 @@ static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &sy
   return second;
 }
 
+LogicalResult kernel::foldSums(CallOp call, SymbolTable &symbols, const ProgramDims &dims,
+                               const Target &target) {
+  FailureOr<CallOp> fold =
+      splitSums(call, symbols.lookup<KernelOp>(call.getCallee()), symbols, dims);
+  if (failed(fold) || !*fold)
+    return fold;
+  return scheduleKernel(symbols.lookup<KernelOp>(fold->getCallee()), dims, target, {},
+                        /*folds=*/true);
+}
+
 namespace {
 
 struct ScheduleKernels : te::impl::ScheduleKernelsPassBase<ScheduleKernels> {
@@ -143,14 +153,9 @@ struct ScheduleKernels : te::impl::ScheduleKernelsPassBase<ScheduleKernels> {
     SymbolTable symbols(module);
     SmallVector<CallOp> calls;
     module.walk([&](CallOp call) { calls.push_back(call); });
-    for (CallOp call : calls) {
-      FailureOr<CallOp> fold =
-          splitSums(call, symbols.lookup<KernelOp>(call.getCallee()), symbols, dims);
-      if (failed(fold) ||
-          (*fold && failed(scheduleKernel(symbols.lookup<KernelOp>(fold->getCallee()), dims, *found,
-                                          {}, /*folds=*/true))))
+    for (CallOp call : calls)
+      if (failed(foldSums(call, symbols, dims, *found)))
         return failure();
-    }
     return success();
   }
 };

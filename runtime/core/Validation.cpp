@@ -17,6 +17,8 @@ using format::ScaleMode;
 
 constexpr int64_t kLargestGrid = std::numeric_limits<int32_t>::max();
 constexpr uint32_t kLargestBlock = 1024;
+constexpr uint32_t kLargestCluster = 8;
+constexpr uint32_t kLargestBox = 256;
 /// Far beyond any device, and small enough that sums and roundings of sizes cannot overflow.
 constexpr int64_t kLargestSize = int64_t{1} << 56;
 
@@ -208,6 +210,21 @@ private:
       if (argument->kind() == format::ArgumentKind::Pointer)
         checkAddress("an argument", &argument->address(), 0, 1);
     }
+    const uint32_t cluster = program.kernels()->Get(launch.kernel())->persistent_cluster();
+    require(cluster <= kLargestCluster, "its clusters are too large");
+    if (launch.tensor_maps())
+      for (const format::TensorMap *map : *launch.tensor_maps())
+        checkTensorMap(*map);
+  }
+
+  void checkTensorMap(const format::TensorMap &map) const {
+    const int64_t rows = getSize(map.rows()), rowBytes = getSize(map.row_bytes());
+    const int64_t pitch = map.pitch_bytes();
+    require(pitch >= rowBytes && pitch <= kLargestSize && pitch % format::kMatrixAlignment == 0 &&
+                map.box_rows() > 0 && map.box_rows() <= kLargestBox,
+            "a tensor map has an impossible pitch or box");
+    checkAddress("a tensor map", map.data(), rows == 0 ? 0 : multiply(rows - 1, pitch) + rowBytes,
+                 format::kMatrixAlignment);
   }
 
   void checkZero(const flatbuffers::Vector<uint32_t> &buffers) const {

@@ -5,6 +5,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 
 namespace te::runtime {
@@ -55,6 +56,21 @@ auto getSettings(const format::Attention &attention, const Sizes &sizes) {
                     attention.window_right(), attention.bottom_right(), attention.dropout());
 }
 
+/// A matrix without elements has no tensor map, and its kernel asks nothing of `encoded`.
+void encode(const Driver &driver, const format::TensorMap &map, const Frame &frame,
+            CUtensorMap &encoded) {
+  constexpr cuuint32_t kSwizzleBytes = 128;
+  const std::array sizes = {static_cast<cuuint64_t>(frame.sizes[map.row_bytes()]),
+                            static_cast<cuuint64_t>(frame.sizes[map.rows()])};
+  const auto pitch = static_cast<cuuint64_t>(map.pitch_bytes());
+  const std::array<cuuint32_t, 2> box = {kSwizzleBytes, map.box_rows()}, steps = {1, 1};
+  if (sizes[0] > 0 && sizes[1] > 0)
+    TE_CHECKED(driver, cuTensorMapEncodeTiled, &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2,
+               frame.resolve(map.data()), sizes.data(), &pitch, box.data(), steps.data(),
+               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
 } // namespace
 
 CudaBackend::CudaBackend(const format::Program &program, bool tuneGemms)
@@ -65,13 +81,16 @@ CudaBackend::CudaBackend(const format::Program &program, bool tuneGemms)
 
   auto reserve = [&](const format::Launch &launch) {
     pointers.resize(std::max<size_t>(pointers.size(), launch.arguments()->size()));
+    if (launch.tensor_maps())
+      tensorMaps.resize(std::max<size_t>(tensorMaps.size(), launch.tensor_maps()->size()));
   };
   forEachAction<format::Launch>(program, [&](auto &, auto &launch, auto &) { reserve(launch); });
   forEachAction<format::Attention>(program, [&](auto &, auto &attention, auto &) {
     for (const format::Launch *launch : *attention.generic())
       reserve(*launch);
   });
-  parameters.resize(pointers.size() + program.dimensions()->size());
+  parameters.resize(pointers.size() + program.dimensions()->size() + tensorMaps.size());
+  multiprocessors = driver.getMultiprocessors();
 }
 
 CudaBackend::~CudaBackend() {
@@ -215,10 +234,17 @@ void CudaBackend::launch(const format::Launch &launch, const Frame &frame) {
   }
   for (const int64_t &dimension : frame.sizes.getDimensions())
     parameters[count++] = &dimension;
+  for (size_t index = 0; launch.tensor_maps() && index < launch.tensor_maps()->size(); ++index) {
+    encode(driver, *launch.tensor_maps()->Get(index), frame, tensorMaps[index]);
+    parameters[count++] = &tensorMaps[index];
+  }
 
   const format::Kernel &kernel = *program.kernels()->Get(launch.kernel());
-  TE_CHECKED(driver, cuLaunchKernel, functions[launch.kernel()], frame.sizes[launch.blocks()], 1, 1,
-             kernel.threads(), 1, 1, kernel.shared_bytes(), static_cast<CUstream>(frame.stream),
+  int64_t blocks = frame.sizes[launch.blocks()];
+  if (const int64_t cluster = kernel.persistent_cluster())
+    blocks = std::min(blocks, std::max<int64_t>(multiprocessors / cluster, 1) * cluster);
+  TE_CHECKED(driver, cuLaunchKernel, functions[launch.kernel()], blocks, 1, 1, kernel.threads(), 1,
+             1, kernel.shared_bytes(), static_cast<CUstream>(frame.stream),
              const_cast<void **>(parameters.data()), nullptr);
 }
 

@@ -65,6 +65,8 @@ private:
   /// Room for the launch with the most parameters.
   std::vector<void *> pointers;
   std::vector<const void *> parameters;
+  std::vector<CUtensorMap> tensorMaps;
+  int multiprocessors = 0;
 };
 
 } // namespace te::runtime

@@ -35,6 +35,12 @@ int Driver::getComputeCapability() const {
   return major * 10 + minor;
 }
 
+int Driver::getMultiprocessors() const {
+  int count = 0;
+  TE_CHECKED(*this, cuDeviceGetAttribute, &count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
+  return count;
+}
+
 std::string Driver::getDeviceName() const {
   std::array<char, 256> name{};
   TE_CHECKED(*this, cuDeviceGetName, name.data(), name.size() - 1, device);

@@ -34,6 +34,7 @@ public:
   CUcontext getContext() const { return context; }
   /// Such as 90.
   int getComputeCapability() const;
+  int getMultiprocessors() const;
   std::string getDeviceName() const;
 
   /// What these return must be destroyed before the driver.
@@ -83,6 +84,7 @@ public:
   TE_LIBRARY_FUNCTION(cuStreamEndCapture);
   TE_LIBRARY_FUNCTION(cuStreamIsCapturing);
   TE_LIBRARY_FUNCTION(cuStreamSynchronize);
+  TE_LIBRARY_FUNCTION(cuTensorMapEncodeTiled);
   TE_LIBRARY_FUNCTION(cuThreadExchangeStreamCaptureMode);
 
   /// Records what `enqueue` puts on `stream`, without running it.

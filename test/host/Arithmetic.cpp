@@ -70,3 +70,10 @@ float te::host::approximateReciprocal(float x) { return flush(1 / flush(x)); }
 float te::host::approximateReciprocalRoot(float x) { return float(1 / std::sqrt(double(x))); }
 float te::host::approximateSin(float x) { return float(std::sin(roundAngle(x))); }
 float te::host::approximateCos(float x) { return float(std::cos(roundAngle(x))); }
+
+float te::host::dot(const float *left, const float *right, int count) {
+  double sum = 0;
+  for (int index = 0; index < count; ++index)
+    sum += double(left[index]) * right[index];
+  return float(sum);
+}

@@ -27,10 +27,12 @@ static Expected<Files> gatherFiles(ArrayRef<KernelSource> sources) {
   std::string main;
   // The headers come first, so that a kernel's own includes do nothing inside its namespace.
   for (const mlir::te::DeviceHeader &header : mlir::te::getDeviceHeaders()) {
+    if (header.name == "hopper.cuh" || header.name == "wgmma.cuh")
+      continue;
     files[header.name.str()] = header.text;
     main += formatv("#include \"{0}\"\n", header.name);
   }
-  for (const char *name : {"platform.cuh", "Simulator.h"}) {
+  for (const char *name : {"platform.cuh", "gemm.cuh", "Simulator.h"}) {
     std::string path = formatv("{0}/{1}", kSourceFolder, name);
     auto text = MemoryBuffer::getFile(path);
     if (!text)

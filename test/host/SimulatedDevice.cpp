@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <dlfcn.h>
+#include <list>
 
 using namespace te::host;
 using te::runtime::fail;
@@ -47,12 +48,24 @@ void SimulatedDevice::launch(const format::Launch &command, const Frame &frame) 
   }
   for (int64_t size : frame.sizes.getDimensions())
     arguments.push_back(size);
+  std::list<TensorMap> maps;
+  for (size_t index = 0; command.tensor_maps() && index < command.tensor_maps()->size(); ++index) {
+    const format::TensorMap &map = *command.tensor_maps()->Get(index);
+    maps.push_back({static_cast<const unsigned char *>(frame.resolve(map.data())),
+                    frame.sizes[map.rows()], frame.sizes[map.row_bytes()], map.pitch_bytes()});
+    arguments.push_back(reinterpret_cast<Argument>(&maps.back()));
+  }
 
   const Kernel &kernel = *kernels[command.kernel()];
   if (kernel.parameters != std::ssize(arguments))
     fail(TE_DEVICE_ERROR, arguments.size(), " arguments for ", kernel.parameters, " parameters");
   const format::Kernel &needs = *program.kernels()->Get(command.kernel());
   Grid grid = {unsigned(frame.sizes[command.blocks()]), int(needs.threads()), needs.shared_bytes()};
+  if (needs.persistent_cluster()) {
+    // So few that each takes several tiles, and only the threads of a GEMM's epilogue.
+    grid.blocks = std::min(grid.blocks, 2 * needs.persistent_cluster());
+    grid.threads = std::max(grid.threads - 384, 64);
+  }
   host::launch(kernel, grid, arguments.data());
   closeAll();
 }

@@ -19,6 +19,12 @@ struct Kernel {
   void (*run)(const Argument *arguments);
 };
 
+/// What stands for a CUtensorMap. A kernel is given a pointer to it.
+struct TensorMap {
+  const unsigned char *data;
+  long long rows, rowBytes, pitch;
+};
+
 struct Grid {
   unsigned blocks;
   int threads;
@@ -40,6 +46,7 @@ struct Site {
 // For a running kernel.
 int getThreadIndex();
 unsigned getBlockIndex();
+unsigned getBlockCount();
 unsigned char *getSharedMemory();
 void waitForBlock(Site site);
 /// The `value` of each lane. It lasts until the caller's next exchange.
@@ -61,6 +68,9 @@ unsigned packPair(Format format, float low, float high);
 /// PTX's cvt.rp.satfinite.
 unsigned ceilToE8M0(float value);
 float decodeF16(unsigned short bits);
+
+/// Stands for the tensor cores, and is here so that it is compiled with optimization.
+float dot(const float *left, const float *right, int count);
 
 // The special function unit. These are more accurate than it is, but they flush subnormals, and
 // lose the digits of a large angle, as it does.

@@ -55,6 +55,7 @@ class Scheduler {
 public:
   void launch(const Kernel &newKernel, Grid grid, const Argument *newArguments) {
     kernel = &newKernel;
+    blockCount = grid.blocks;
     arguments = newArguments;
     if (grid.threads <= 0 || grid.threads % kWarpSize != 0 || grid.threads > int(threads.size()))
       fail(std::to_string(grid.threads) + " threads are not 1 to 32 whole warps");
@@ -75,7 +76,7 @@ public:
   Thread &getThread() { return threads[current]; }
 
   int current = 0;
-  unsigned block = 0;
+  unsigned block = 0, blockCount = 0;
   std::vector<unsigned char> shared;
   /// Of the one warp that is running.
   std::array<unsigned, kWarpSize> exchanged{};
@@ -156,6 +157,7 @@ void te::host::launch(const Kernel &kernel, Grid grid, const Argument *arguments
 
 int te::host::getThreadIndex() { return scheduler.current; }
 unsigned te::host::getBlockIndex() { return scheduler.block; }
+unsigned te::host::getBlockCount() { return scheduler.blockCount; }
 unsigned char *te::host::getSharedMemory() { return scheduler.shared.data(); }
 
 void te::host::waitForBlock(Site site) { scheduler.getThread().suspend(Stop::Barrier, site); }

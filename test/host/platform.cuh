@@ -37,6 +37,7 @@ using i64 = long long;
 
 inline int thread_index() { return host::getThreadIndex(); }
 inline u32 block_index() { return host::getBlockIndex(); }
+inline u32 block_count() { return host::getBlockCount(); }
 inline u8 *shared_memory() { return host::getSharedMemory(); }
 
 inline void sync_block(host::Site site = {}) { host::waitForBlock(site); }
@@ -65,6 +66,22 @@ inline u32 warp_max(u32 value, host::Site site = {}) {
 // One thread runs at a time.
 inline void atomic_max(u32 *target, u32 value) { *target = value > *target ? value : *target; }
 inline void atomic_add(u64 *target, u64 value) { *target += value; }
+
+template <int Words>
+void store_if(bool condition, void *global, const u32 *words) {
+  struct alignas(4 * Words) Aligned {
+    u32 words[Words];
+  };
+  for (int word = 0; condition && word < Words; ++word)
+    static_cast<Aligned *>(global)->words[word] = words[word];
+}
+
+// Few, so that small tensors take several waves.
+inline u32 multiprocessor_count() { return 2; }
+
+inline void prefetch_to_l2(const void *global, u32 bytes) {
+  static_cast<void>(static_cast<const volatile u8 *>(global)[bytes - 1]);
+}
 
 inline void copy_async(void *shared, const void *global) {
   auto *source = static_cast<const host::Piece *>(global);

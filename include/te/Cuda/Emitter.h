@@ -8,7 +8,8 @@
 namespace mlir::te {
 
 /// A translation unit that defines `kernel` as an extern "C" function of the same name. Its
-/// parameters are the kernel's arguments, then each of the program's dimensions as an int64_t.
+/// parameters are the kernel's arguments, then each of the program's dimensions as an int64_t,
+/// then for a te_kernel.mainloop the tensor maps of its two operands.
 /// It must be compiled as C++17 or later and without contracting products and sums (--fmad=false).
 FailureOr<std::string> emitKernel(kernel::KernelOp kernel, const ProgramDims &dims);
 

@@ -40,6 +40,8 @@ struct CompileOptions {
   std::string target = "sm_90a";
   bool deterministic = false;
   bool requireNative = false;
+  bool requireFusion = false;
+  std::string gemms;
   std::string schedule;
   std::string dumpDir;
 };

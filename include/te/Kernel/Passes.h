@@ -18,6 +18,8 @@ struct KernelOptions {
   std::string target = "sm_90a";
   /// The `schedule` option of te-schedule-kernels.
   std::string schedule;
+  /// The `gemms` option of te-generate-gemms.
+  std::string gemms;
 };
 
 void buildKernelPipeline(OpPassManager &passes, const KernelOptions &options);

@@ -29,6 +29,25 @@ def FormKernelsPass : KernelPass<"te-form-kernels"> {
   let options = [TargetOption];
 }
 
+def GenerateGemmsPass : KernelPass<"te-generate-gemms"> {
+  let summary = "Replaces library GEMMs by generated ones with fused epilogues";
+  let description = [{
+    Expects kernels without schedules. On sm_90a a GEMM can become a `te_kernel.mainloop`, in the
+    kernel that first reads its product or in one that only stores it. The product is rounded as
+    before, and stored only if something else needs it. By default that happens where a cost model
+    finds it faster than cuBLASLt and a separate kernel.
+
+    `gemms` overrides the model. It is a list of `[PATTERN:]SETTING,...` separated by `/`, for the
+    GEMMs whose label contains `PATTERN`; later settings win. A setting is `auto`, `library`, `alone`
+    (generated, without an epilogue) or `fused` (with one where it fits), or one of `columns`,
+    `threads`, `cluster` and `stripe` of `#te_kernel.tiling` as `KEY=VALUE`. A GEMM that is asked
+    for and cannot be generated is a remark.
+  }];
+  let options = [TargetOption,
+                 Option<"gemms", "gemms", "std::string", "", "Which GEMMs are generated">,
+                 Option<"schedule", "schedule", "std::string", "", "As in te-schedule-kernels">];
+}
+
 def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
   let summary = "Chooses how threads share each section";
   let description = [{
@@ -37,7 +56,7 @@ def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
 
     `schedule` overrides the choice for experiments. It is a list of `PATTERN:KEY=VALUE,...`
     separated by `/`: for kernels whose name contains `PATTERN`, it sets `threads`, `lanes`,
-    `width`, `band`, `staged`, `rows`, `prefetch`, `occupancy` or `reversed`.
+    `width`, `band`, `handover`, `rows`, `prefetch`, `occupancy` or `reversed`.
   }];
   let options = [TargetOption,
                  Option<"schedule", "schedule", "std::string", "", "Overrides for experiments">];

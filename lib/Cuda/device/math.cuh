@@ -20,7 +20,19 @@ TE_DEVICE float rsqrt(float x) { return reciprocal_root(x); }
 TE_DEVICE float exp(float x) { return fast_exp2(x * 1.44269504f); }
 TE_DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + exp(-x)); }
 TE_DEVICE float if_greater(float a, float b, float x, float y) { return a > b ? x : y; }
-TE_DEVICE float floor_to_power_of_two(float x) { return from_bits(to_bits(x) & 0xFF800000u); }
+
+// a / b, rounded down to a power of two and to at most 2^127, for a >= 4 and a finite b > 0. The
+// mantissas' difference borrows from the exponents' exactly when the quotient's is below one.
+TE_DEVICE float power_of_two_quotient(float a, float b) {
+  u32 bits = (to_bits(a) + 0x3F800000u - to_bits(b)) & 0xFF800000u;
+  return from_bits(bits < 0x7F000000u ? bits : 0x7F000000u);
+}
+
+// For the finite E8M0 values, whose smallest is subnormal.
+TE_DEVICE float invert_power_of_two(float x) {
+  u32 bits = 0x7F000000u - (to_bits(x) & 0x7F800000u);
+  return from_bits(bits > 0x400000u ? bits : 0x400000u);
+}
 
 // The next E8M0 value at or above a magnitude, saturating.
 TE_DEVICE float ceil_to_power_of_two(float x) {

@@ -23,13 +23,21 @@ using i64 = long long;
 
 TE_DEVICE int thread_index() { return int(threadIdx.x); }
 TE_DEVICE u32 block_index() { return blockIdx.x; }
+TE_DEVICE u32 block_count() { return gridDim.x; }
 
 TE_DEVICE u8 *shared_memory() {
-  extern __shared__ __align__(16) u8 memory[];
+  extern __shared__ __align__(1024) u8 memory[];
   return memory;
 }
 
-TE_DEVICE void sync_block() { __syncthreads(); }
+// In a GEMM only the first threads run sections, and for those they are the block.
+TE_DEVICE void sync_block() {
+#ifdef TE_EPILOGUE_THREADS
+  asm volatile("bar.sync 0, %0;" ::"n"(TE_EPILOGUE_THREADS) : "memory");
+#else
+  __syncthreads();
+#endif
+}
 
 // A barrier for one of up to 15 teams, each of `threads` threads in whole warps.
 TE_DEVICE void sync_team(int team, int threads) {
@@ -43,6 +51,36 @@ TE_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
 
 TE_DEVICE void atomic_max(u32 *target, u32 value) { atomicMax(target, value); }
 TE_DEVICE void atomic_add(u64 *target, u64 value) { atomicAdd(target, value); }
+
+// Stores one, two or four words. As an `if`, this would be a branch with its own address
+// arithmetic.
+template <int Words>
+TE_DEVICE void store_if(bool condition, void *global, const u32 *words) {
+#define TE_IF "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p "
+  if constexpr (Words == 1)
+    asm volatile(TE_IF "st.global.b32 [%1], %2; }" ::"r"(u32(condition)), "l"(global),
+                 "r"(words[0]));
+  else if constexpr (Words == 2)
+    asm volatile(TE_IF "st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(u32(condition)), "l"(global),
+                 "r"(words[0]), "r"(words[1]));
+  else
+    asm volatile(TE_IF "st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(condition)),
+                 "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#undef TE_IF
+}
+
+TE_DEVICE u32 multiprocessor_count() {
+  u32 count;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
+  return count;
+}
+
+// A hint, for a multiple of 16 bytes. GPUs before Hopper do without.
+TE_DEVICE void prefetch_to_l2(const void *global, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
 
 // Starts to copy 16 bytes to shared memory. A thread's copies complete in batches, in order.
 TE_DEVICE void copy_async(void *shared, const void *global) {

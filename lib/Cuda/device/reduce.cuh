@@ -69,6 +69,30 @@ TE_DEVICE auto row_sums(const Tile &tile, int step, const Values &...values) {
   return sums;
 }
 
+template <bool KeepsNaN>
+TE_DEVICE float larger_magnitude(float largest, float value) {
+  if constexpr (KeepsNaN) {
+    u32 bits = to_bits(value) & 0x7FFFFFFFu;
+    return from_bits(bits > to_bits(largest) ? bits : to_bits(largest));
+  } else {
+    return fmaxf(largest, fabsf(value));
+  }
+}
+
+// Of one vector of a row. Selecting rather than skipping keeps this free of branches.
+template <bool KeepsNaN, class Tile, class Value>
+TE_DEVICE float largest_in_vector(const Tile &tile, const Value &value, int row, int vector,
+                                  float before) {
+  float largest = before;
+  TE_UNROLL
+  for (int element = 0; element < kVector; ++element) {
+    bool is_inside = Tile::kWholeVectors || tile.has_column(vector, element);
+    largest = larger_magnitude<KeepsNaN>(
+        largest, is_inside ? value.at(row, vector * kVector + element) : 0.0f);
+  }
+  return tile.has_column(vector, 0) ? largest : before;
+}
+
 // Raises `*target` with one atomic operation for each block.
 template <class Tile, class Memory>
 class MaxRaiser {
@@ -82,9 +106,8 @@ public:
     for (int row = 0; row < Tile::kRows; ++row) {
       float in_row = 0;
       TE_UNROLL
-      for (int column = 0; column < Tile::kVectors * kVector; ++column)
-        if (tile.has_column(column / kVector, column % kVector))
-          in_row = fmaxf(in_row, fabsf(value.at(row, column)));
+      for (int vector = 0; vector < Tile::kVectors; ++vector)
+        in_row = largest_in_vector<false>(tile, value, row, vector, in_row);
       largest = fmaxf(largest, tile.has_row(step, row) ? in_row : 0.0f);
     }
   }

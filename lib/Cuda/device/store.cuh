@@ -52,8 +52,11 @@ TE_DEVICE void store(const Tile &tile, int step, T *buffer, const Value &value) 
       T *target = locate(start, distance<Tile>(row, vector, Layout::kPitch));
       Vector<T> narrowed = narrow_inside<T>(tile, value, row, vector);
       if constexpr (kByVector) {
-        if (tile.has_row(step, row) && tile.has_column(vector, 0))
-          *reinterpret_cast<Vector<T> *>(target) = narrowed;
+        constexpr int kWords = sizeof(narrowed) / 4, kAtOnce = kLeast<kWords, 4>;
+        TE_UNROLL
+        for (int word = 0; word < kWords; word += kAtOnce)
+          store_if<kAtOnce>(tile.has_row(step, row) && tile.has_column(vector, 0),
+                            reinterpret_cast<u32 *>(target) + word, narrowed.words + word);
       } else {
         TE_UNROLL
         for (int element = 0; element < kVector; ++element)
@@ -63,9 +66,9 @@ TE_DEVICE void store(const Tile &tile, int step, T *buffer, const Value &value) 
     }
   }
 
-  if constexpr (Layout::kPadded) {
+  if (Layout::kPadded && tile.end_of_row() != 0) {
     i64 end = kByVector ? (tile.end_of_row() + kVector - 1) & -kVector : tile.end_of_row();
-    if (end == 0 || (Layout::kOffset + end) % (kPadding * 8 / kBitsOf<T>) == 0)
+    if ((Layout::kOffset + end) % (kPadding * 8 / kBitsOf<T>) == 0)
       return;
     TE_NO_UNROLL
     for (int row = 0; row < Tile::kRows && tile.has_row(step, row); ++row)

@@ -19,7 +19,8 @@ public:
   static constexpr bool kAlignedVectors = true, kWholeVectors = true;
 
   TE_DEVICE explicit TransposedTile(const Outer &outer)
-      : first_row(outer.first_column), first_column(outer.first_row), outer(outer) {}
+      : first_row(outer.first_column), first_column(outer.first_row), outer(outer),
+        end(outer.is_last_band && this->lane == 0 ? outer.first_row + outer.height : 0) {}
 
   static TE_DEVICE int steps() { return (Outer::kSlots + Base::kStepRows - 1) / Base::kStepRows; }
 
@@ -39,14 +40,13 @@ public:
   TE_DEVICE bool has_column(int vector, int) const { return this->column(vector) < width(); }
   TE_DEVICE int width() const { return outer.height; }
 
-  TE_DEVICE i64 end_of_row() const {
-    return outer.is_last_band && this->lane == 0 ? first_column + width() : 0;
-  }
+  TE_DEVICE i64 end_of_row() const { return end; }
 
   i64 first_row, first_column;
 
 private:
   const Outer &outer;
+  i64 end;
 };
 
 template <class Outer, class Schedule, class Memory, class T>

@@ -7,7 +7,7 @@
 
 namespace te {
 
-// Gathers `Tile::kStaged` rows of one-byte elements at a time. Each thread then turns patches of 16
+// Gathers a band of one-byte elements, row by row. Each thread then turns patches of 16
 // rows by 4 columns in registers, and writes 16 bytes to each column.
 template <class Tile, class Layout, class Memory, class T>
 class TransposedWriter {
@@ -16,56 +16,44 @@ public:
 
   template <class Value>
   TE_DEVICE void add(int step, const Value &value) {
-    constexpr int kSteps = Tile::kStaged / Tile::kStepRows;
-    int turn = Tile::kStaged == Tile::kBand ? step : int(u32(step) % kSteps);
-    // Other threads may still be writing out the rows before.
-    if (Tile::kStaged != Tile::kBand && turn == 0 && step > 0)
-      sync_block();
     TE_UNROLL
     for (int row = 0; row < Tile::kRows; ++row) {
       TE_UNROLL
       for (int vector = 0; vector < Tile::kVectors; ++vector)
-        *reinterpret_cast<Vector<T> *>(staged(tile.row(turn, row)) + tile.slot(vector)) =
+        *reinterpret_cast<Vector<T> *>(staged(tile.row(step, row)) + tile.slot(vector)) =
             value.template narrowed<T>(row, vector);
     }
-    if (Tile::kStaged != Tile::kBand && (turn == kSteps - 1 || step == tile.steps() - 1))
-      write_out((step - turn) * Tile::kStepRows);
-  }
-
-  TE_DEVICE void finish() {
-    if constexpr (Tile::kStaged == Tile::kBand)
-      write_out(0);
-  }
-
-private:
-  static constexpr int kPatchRows = 16;
-  static constexpr int kPatchesDown = Tile::kStaged / kPatchRows;
-  // Shifts each row of patches to banks of its own.
-  static constexpr int kSkew = 128 / kPatchesDown / kVector * kVector;
-
-  static TE_DEVICE u8 *staged(u32 row) {
-    u8 *rows = Memory::template array<u8, Tile::kStaged * Tile::kSlots + kPatchesDown * kSkew>();
-    return rows + row * Tile::kSlots + row / kPatchRows * kSkew;
-  }
-
-  TE_DEVICE i64 position(int row, int slot) const {
-    i64 column = tile.first_column + Tile::column_of_slot(slot);
-    return Layout::kOffset + column * Layout::kPitch + tile.first_row + row;
   }
 
   // Neighbouring threads go down a column, so that their stores are contiguous.
-  TE_DEVICE void write_out(int first_row) const {
+  TE_DEVICE void finish() const {
     sync_block();
     TE_NO_UNROLL
     for (u32 patch = thread_index(); patch < kPatchesDown * Tile::kSlots / 4;
          patch += Tile::kThreads) {
       int row = int(patch % kPatchesDown) * kPatchRows, slot = int(patch / kPatchesDown) * 4;
       const u8 *source = staged(row) + slot;
-      if (first_row + row + kPatchRows <= tile.height && Layout::kOffset % kPatchRows == 0)
-        write_whole(source, first_row + row, slot);
-      else if (first_row + row < tile.height)
-        write_ragged(source, first_row + row, slot);
+      if (row + kPatchRows <= tile.height && Layout::kOffset % kPatchRows == 0)
+        write_whole(source, row, slot);
+      else if (row < tile.height)
+        write_ragged(source, row, slot);
     }
+  }
+
+private:
+  static constexpr int kPatchRows = 16;
+  static constexpr int kPatchesDown = Tile::kBand / kPatchRows;
+  // Shifts each row of patches to banks of its own.
+  static constexpr int kSkew = 128 / kPatchesDown / kVector * kVector;
+
+  static TE_DEVICE u8 *staged(u32 row) {
+    u8 *rows = Memory::template array<u8, Tile::kBand * Tile::kSlots + kPatchesDown * kSkew>();
+    return rows + row * Tile::kSlots + row / kPatchRows * kSkew;
+  }
+
+  TE_DEVICE i64 position(int row, int slot) const {
+    i64 column = tile.first_column + Tile::column_of_slot(slot);
+    return Layout::kOffset + column * Layout::kPitch + tile.first_row + row;
   }
 
   TE_DEVICE void write_whole(const u8 *source, int row, int slot) const {

@@ -2,19 +2,9 @@
 
 #pragma once
 
-#include "tile.cuh"
+#include "reduce.cuh"
 
 namespace te {
-
-template <bool KeepsNaN>
-TE_DEVICE float larger_magnitude(float largest, float value) {
-  if constexpr (KeepsNaN) {
-    u32 bits = to_bits(value) & 0x7FFFFFFFu;
-    return from_bits(bits > to_bits(largest) ? bits : to_bits(largest));
-  } else {
-    return fmaxf(largest, fabsf(value));
-  }
-}
 
 template <int Lanes, bool KeepsNaN>
 TE_DEVICE float largest_among_lanes(float largest) {
@@ -40,10 +30,9 @@ TE_DEVICE auto window_max(const Tile &tile, int step, const Value &value) {
   TE_UNROLL
   for (int row = 0; row < Tile::kRows; ++row) {
     TE_UNROLL
-    for (int column = 0; column < Tile::kVectors * kVector; ++column) {
-      float &largest = in_row.values[row][column / Shape::kColumns];
-      if (tile.has_column(column / kVector, column % kVector))
-        largest = larger_magnitude<KeepsNaN>(largest, value.at(row, column));
+    for (int vector = 0; vector < Tile::kVectors; ++vector) {
+      float &largest = in_row.values[row][vector * kVector / Shape::kColumns];
+      largest = largest_in_vector<KeepsNaN>(tile, value, row, vector, largest);
     }
     TE_UNROLL
     for (float &largest : in_row.values[row])

@@ -1,0 +1,145 @@
+// The rules and resources of te_kernel.mainloop, which mirror the device library's gemm.cuh.
+
+#include "dialects/kernel/Ops.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+static constexpr int64_t kScaleBlock = 128;
+
+LogicalResult TilingAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t columns,
+                                 int64_t stages, int64_t cluster, int64_t stripe, int64_t threads,
+                                 int64_t registers) {
+  if (!llvm::is_contained({128, 256}, columns) || !llvm::is_contained({1, 2}, cluster) ||
+      !llvm::is_contained({64, 128, 256}, threads))
+    return emitError() << "a tiling has 128 or 256 columns, a cluster of 1 or 2, and 64, 128 or "
+                          "256 threads";
+  if (stages < 2 || stages > 8 || registers < 96 || registers > 232 || registers % 8 != 0)
+    return emitError() << "a tiling has 2 to 8 stages, and 96 to 232 registers in steps of 8";
+  if (stripe <= 0 || stripe > (1 << 16) || stripe % (cluster * kRows) != 0)
+    return emitError() << "a stripe is at most 65536 rows in steps of " << cluster * kRows
+                       << ", not " << stripe;
+  return success();
+}
+
+MainloopOp KernelOp::getMainloop() {
+  return getBody()->empty() ? nullptr : dyn_cast<MainloopOp>(getBody()->front());
+}
+
+KernelOp MainloopOp::getKernel() { return cast<KernelOp>((*this)->getParentOp()); }
+
+SmallVector<int64_t, 2> kernel::getProductColumns(SectionOp section) {
+  SmallVector<int64_t, 2> columns;
+  for (ProductOp product : section.getOps<ProductOp>())
+    columns.push_back(int64_t(product.getColumn()));
+  llvm::sort(columns);
+  columns.erase(llvm::unique(columns), columns.end());
+  return columns;
+}
+
+static Type getElement(Value buffer) { return cast<BufferType>(buffer.getType()).getElementType(); }
+
+StringRef MainloopOp::findObstacle(SectionOp section) {
+  SmallVector<int64_t, 2> columns = getProductColumns(section);
+  if (columns.size() > 2 || section.getRowCount() != getSizes().getResult(0))
+    return "needs the product's rows, and one range of its columns or two";
+  int64_t unit = getScaling() == Scaling::RowsByBlocks ? kScaleBlock : hasBlockScales() ? 4 : 1;
+  if (llvm::any_of(columns, [&](int64_t column) { return column % unit != 0; }))
+    return "cuts a block of scales";
+  ScheduleAttr schedule = section.getScheduleAttr();
+  int64_t width = getTiling().getColumns() / int64_t(columns.size());
+  if (schedule.getBand() == 0 || TilingAttr::kRows % schedule.getBand() != 0 ||
+      schedule.getSlots() != schedule.getRun() * schedule.getRuns() ||
+      width % schedule.getSlots() != 0 || schedule.getReversed())
+    return "needs blocks that divide a tile of the product, and are not reversed";
+  return {};
+}
+
+static bool hasSoundOperands(MainloopOp gemm) {
+  Type a = getElement(gemm.getA()), b = getElement(gemm.getB());
+  auto isFp8 = llvm::IsaPred<Float8E4M3FNType, Float8E5M2Type>;
+  bool typesFit = gemm.getScaling() == Scaling::None
+                      ? a == b && isa<BFloat16Type, Float16Type>(a)
+                      : isFp8(a) && isFp8(b) && (a != b || isa<Float8E4M3FNType>(a));
+  if (!typesFit || (gemm.getBias() && getElement(gemm.getBias()) != gemm.getFormat()) ||
+      !llvm::all_of(gemm.getScales(), [](Value scales) { return getElement(scales).isF32(); }))
+    return false;
+  return llvm::all_of(llvm::seq(2u), [&](unsigned operand) {
+    auto pitch = dyn_cast<AffineConstantExpr>(gemm.getPitches().getResult(operand));
+    return pitch && (pitch.getValue() | gemm.getOffsets()[operand]) * getElementBytes(a) % 16 == 0;
+  });
+}
+
+LogicalResult MainloopOp::verify() {
+  if (getSizes().getNumResults() != 3 || getOffsets().size() != getNumOperands() || // C2
+      getPitches().getNumResults() != (hasBlockScales() ? 4 : 2) ||
+      getSizes().getNumDims() + getPitches().getNumDims() != 0 ||
+      getScales().size() != (getScaling() == Scaling::None ? 0 : 2))
+    return emitOpError("needs three sizes, an offset for each operand, two scales unless its "
+                       "scaling is none, and a pitch for each matrix");
+  if (!hasSoundOperands(*this) || (hasBlockScales() && !getSplit())) // C3
+    return emitOpError("needs aligned FP8 operands with FP32 scales or 16-bit ones without, a bias "
+                       "of its format, and `split` with block scales");
+  if (getKernel().getMainloop() != *this) // C1
+    return emitOpError("must be the first op of its kernel");
+  return success();
+}
+
+LogicalResult MainloopOp::verifySections() {
+  bool isRead = false; // C1
+  for (Operation &part : llvm::drop_begin(*getKernel().getBody())) {
+    auto section = dyn_cast<SectionOp>(part);
+    if (!section || !section.getSchedule() ||
+        section.getScheduleAttr().getThreads() != getTiling().getThreads())
+      return part.emitOpError() << "must be a scheduled section of " << getTiling().getThreads()
+                                << " threads to follow a GEMM";
+    if (section.getOps<ProductOp>().empty())
+      continue;
+    isRead = true;
+    if (StringRef obstacle = findObstacle(section); !obstacle.empty()) // C4
+      return section.emitOpError(obstacle);
+  }
+  return isRead ? success() : emitOpError("has no section that reads its product");
+}
+
+LogicalResult ProductOp::verify() {
+  if (!(*this)->getParentOfType<KernelOp>().getMainloop() || // C1
+      getType().getVariation() != Variation::Full)
+    return emitOpError("is a full tile, in a kernel that starts with a te_kernel.mainloop");
+  return success();
+}
+
+int64_t MainloopOp::getEpilogueBytes() {
+  int64_t bytes = 0;
+  for (SectionOp section : getKernel().getOps<SectionOp>())
+    bytes = std::max(bytes, section.getSharedBytes());
+  return bytes;
+}
+
+int64_t MainloopOp::getSharedBytes() {
+  constexpr int64_t kRows = TilingAttr::kRows, kScaleBytes = 4, kBarrierPairBytes = 16;
+  int64_t columns = getTiling().getColumns(), stages = getTiling().getStages();
+  int64_t scales = getScaling() == Scaling::RowsByRows ? kRows + columns
+                   : hasBlockScales()                  ? kRows + 8
+                                                       : 0;
+  uint64_t front = llvm::alignTo(getEpilogueBytes(), 128) +
+                   kRows * columns * getElementBytes(getFormat()) + stages * scales * kScaleBytes +
+                   (stages + 1) * kBarrierPairBytes;
+  return int64_t(llvm::alignTo(front, 1024)) +
+         stages * (kRows + columns) * TilingAttr::kStageDepthBytes;
+}
+
+AffineExpr MainloopOp::getBlocks() {
+  int64_t across = 0, cluster = getTiling().getCluster();
+  for (SectionOp section : getKernel().getOps<SectionOp>())
+    across += int64_t(llvm::divideCeil(section.getColumns() * getProductColumns(section).size(),
+                                       uint64_t(getTiling().getColumns())));
+  // One more cluster runs the other sections even when the product has no rows.
+  return (getSizes().getResult(0).ceilDiv(cluster * TilingAttr::kRows) * across + 1) * cluster;
+}
+
+int64_t MainloopOp::getBytesRead(const ProgramDims &dims) {
+  auto bound = [&](unsigned size) { return dims.getBound(getSizes().getResult(size)); };
+  return (bound(0) + bound(1)) * bound(2) * getElementBytes(getElement(getA()));
+}

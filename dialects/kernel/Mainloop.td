@@ -1,0 +1,93 @@
+#ifndef TE_KERNEL_MAINLOOP_TD
+#define TE_KERNEL_MAINLOOP_TD
+
+include "dialects/kernel/Primitives.td"
+
+// Each is the enumerator of that name in the device library's product.cuh.
+def Kernel_Scaling : I32Enum<"Scaling", "the scales of a product's operands", [
+    I32EnumCase<"None", 0, "none">, I32EnumCase<"Tensor", 1, "tensor">,
+    I32EnumCase<"RowsByBlocks", 2, "rows_by_blocks">,
+    I32EnumCase<"RowsByRows", 3, "rows_by_rows">]> {
+  let cppNamespace = "::mlir::te::kernel";
+}
+def Kernel_ScalingAttr : EnumAttr<Kernel_Dialect, Kernel_Scaling, "scaling">;
+
+def Kernel_TilingAttr : AttrDef<Kernel_Dialect, "Tiling"> {
+  let mnemonic = "tiling";
+  let summary = "How a generated GEMM is shared out";
+  let description = [{
+    A block takes tiles of 128 rows by `columns`, and loads their operands through a ring of
+    `stages`. The `cluster` blocks that lie one below the other share their loads of `b`. Tiles are
+    taken down a `stripe` of rows, then across. `threads` threads run the sections, and the threads
+    that multiply have `registers` each.
+  }];
+  let parameters = (ins "int64_t":$columns, "int64_t":$stages, "int64_t":$cluster,
+                        "int64_t":$stripe, "int64_t":$threads, "int64_t":$registers);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    static constexpr int64_t kRows = 128;
+    /// A stage holds this much of each row of both operands.
+    static constexpr int64_t kStageDepthBytes = 128;
+    /// With the warps that load and multiply.
+    int64_t getBlockThreads() const { return getThreads() / 128 * 128 + 384; }
+  }];
+}
+
+def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedOperandSegments]> {
+  let summary = "A matrix product on sm_90a, which the kernel's sections take as their input";
+  let description = [{
+    Element `(m, n)` is the sum over `k` of `a[m, k] * b[n, k]`, decoded by `scales`, plus
+    `bias[n]`, rounded to `format`. It never reaches device memory unless a section stores it.
+    With `split`, every 128 terms are added to the sum in full FP32.
+
+    `sizes` gives `m`, `n` and `k`. `offsets` has the first element of each operand, and `pitches`
+    those of `a`, `b` and block scales. Under `rows_by_blocks`, `a` has a scale for each 1x128
+    codes and `b` for each 128x128; under `rows_by_rows` both have the former.
+
+    (C1) It is the first op of its kernel, and the others are scheduled sections of the tiling's
+    threads, of which at least one reads the product.
+    (C2) `sizes`, `offsets`, `pitches` and `scales` have the entries described above.
+    (C3) `a` and `b` are FP8 with FP32 scales, at most one of them E5M2, or both of one 16-bit
+    format without. Their rows are aligned to 16 bytes. Block scales need `split`.
+    (C4) A section that reads the product has its rows, and reads one range of its columns or two,
+    which cut no block of scales. Its blocks divide a tile, and are not reversed.
+  }];
+  let arguments = (ins Kernel_BufferType:$a, Kernel_BufferType:$b,
+                       Variadic<Kernel_BufferType>:$scales, Optional<Kernel_BufferType>:$bias,
+                       AffineMapAttr:$sizes, DenseI64ArrayAttr:$offsets, AffineMapAttr:$pitches,
+                       Kernel_ScalingAttr:$scaling, UnitAttr:$split,
+                       TypeAttrOf<AnyTypeOf<[BF16, F16]>>:$format, Kernel_TilingAttr:$tiling);
+  let assemblyFormat = [{
+    $sizes $a `,` $b `scaling` $scaling (`(` $scales^ `)`)? (`bias` $bias^)? (`split` $split^)?
+    `to` $format `tiling` $tiling attr-dict `:` type(operands)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    KernelOp getKernel();
+    /// The part of its verifier that waits for the sections' own.
+    ::llvm::LogicalResult verifySections();
+    bool hasBlockScales() { return getScaling() >= Scaling::RowsByBlocks; }
+    /// Why the epilogue cannot run a scheduled section that reads the product, or nothing.
+    ::llvm::StringRef findObstacle(SectionOp section);
+    /// Of the whole kernel, and of its sections alone.
+    int64_t getSharedBytes();
+    int64_t getEpilogueBytes();
+    /// Enough for a tile each. Fewer will do, since each block goes on to further tiles.
+    ::mlir::AffineExpr getBlocks();
+    int64_t getBytesRead(const ::mlir::te::ProgramDims &dims);
+  }];
+}
+
+def Kernel_ProductOp : Kernel_Op<"product", [HasParent<"SectionOp">, Pure]> {
+  let summary = "The result of the kernel's `te_kernel.mainloop`, from `column` on";
+  let description = [{
+    (C1) The kernel has a `te_kernel.mainloop`, and the result is a full tile.
+  }];
+  let arguments = (ins Kernel_Count:$column);
+  let results = (outs Kernel_TileType:$result);
+  let assemblyFormat = "`from` $column attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+#endif // TE_KERNEL_MAINLOOP_TD

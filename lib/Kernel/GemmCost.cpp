@@ -1,0 +1,139 @@
+#include "GemmCost.h"
+
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+using llvm::divideCeilSigned;
+
+static constexpr int64_t kTileRows = TilingAttr::kRows;
+static constexpr int64_t kMultiprocessors = 132;
+
+static int64_t getBound(MainloopOp gemm, unsigned size, const ProgramDims &dims) {
+  return dims.getBound(gemm.getSizes().getResult(size));
+}
+
+/// The cycles that a multiprocessor's tensor cores take for each element of the product.
+static double getCyclesPerElement(MainloopOp gemm, const ProgramDims &dims) {
+  constexpr double kBytesPerCycle = 4096;
+  int64_t bytes = getBound(gemm, 2, dims) * getElementBytes(gemm.getA().getType().getElementType());
+  return double(llvm::alignTo(bytes, TilingAttr::kStageDepthBytes)) / kBytesPerCycle;
+}
+
+double kernel::countInstructions(SectionOp section) {
+  double count = 0;
+  section.walk([&](Operation *op) {
+    if (op->getNumResults() == 1 &&
+        cast<TileType>(op->getResultTypes().front()).getVariation() != Variation::Full)
+      return;
+    count +=
+        TypeSwitch<Operation *, double>(op)
+            .Case([](ComputeOp compute) {
+              Function function = compute.getFunction();
+              if (llvm::is_contained({Function::Tanh, Function::Erf, Function::Div}, function))
+                return 14;
+              return llvm::is_contained(
+                         {Function::Exp, Function::Sigmoid, Function::Sin, Function::Cos}, function)
+                         ? 5
+                         : 1;
+            })
+            .Case([](StoreOp store) { return store.getTransposed() ? 2 : 1; })
+            .Case([](RandomOp) { return 12; })
+            .Case<SectionOp>([](auto) { return 0; })
+            .Default([](Operation *) { return 1.5; });
+  });
+  return count;
+}
+
+static bool loadsMatrix(SectionOp section) {
+  return llvm::any_of(section.getOps<LoadOp>(),
+                      [](LoadOp load) { return load.getType().getVariation() == Variation::Full; });
+}
+
+/// In a tile that serves `width` of the section's columns.
+static double countSteps(SectionOp section, int64_t width) {
+  ScheduleAttr schedule = section.getScheduleAttr();
+  return double(kTileRows * width) / double(schedule.getStepRows() * schedule.getSlots());
+}
+
+namespace {
+
+/// How near to the tensor cores' rate a loop over the sum runs.
+struct Efficiency {
+  double generated, library;
+};
+
+} // namespace
+
+static Efficiency getEfficiency(MainloopOp gemm) {
+  if (gemm.getScaling() == Scaling::RowsByRows)
+    return {0.63, 0.59};
+  if (gemm.getScaling() == Scaling::RowsByBlocks)
+    return {0.87, 0.83};
+  return gemm.getSplit() ? Efficiency{0.92, 0.93} : Efficiency{0.99, 0.99};
+}
+
+static double getProductCycles(MainloopOp gemm, const ProgramDims &dims) {
+  constexpr double kHandOverPerColumn = 4;
+  TilingAttr tiling = gemm.getTiling();
+  // Narrow tiles load more for each product, and narrow instructions read shared memory more.
+  double efficiency = getEfficiency(gemm).generated;
+  if (tiling.getColumns() == 128)
+    efficiency *= 0.92;
+  else if (!gemm.getSplit() && tiling.getThreads() > 64)
+    efficiency *= 0.96;
+  return double(tiling.getColumns()) *
+         (kTileRows * getCyclesPerElement(gemm, dims) / efficiency + kHandOverPerColumn);
+}
+
+double kernel::estimateCycles(KernelOp tiled, const ProgramDims &dims) {
+  // Beside the products a warp issues an instruction about every fourth cycle, and a second warp
+  // for each scheduler adds little.
+  constexpr double kCyclesPerInstruction = 3.6, kMemoryLatency = 1100, kLaunch = 4000;
+  constexpr int64_t kUsefulThreads = 160;
+  MainloopOp gemm = tiled.getMainloop();
+  TilingAttr tiling = gemm.getTiling();
+  // Each instruction also delays the math warps, most where they add up sums themselves.
+  double delay = (gemm.getSplit() ? 1.0 : 0.4) / 128;
+
+  int64_t down = tiling.getCluster() *
+                 divideCeilSigned(getBound(gemm, 0, dims), tiling.getCluster() * kTileRows);
+  int64_t tiles = 0;
+  double total = 0, last = 0;
+  for (SectionOp section : tiled.getOps<SectionOp>()) {
+    auto parts = int64_t(getProductColumns(section).size());
+    if (parts == 0)
+      continue;
+    int64_t width = tiling.getColumns() / parts;
+    int64_t count = down * divideCeilSigned(int64_t(section.getColumns()), width);
+    double instructions = countInstructions(section) * double(kTileRows * width);
+    double epilogue = instructions * kCyclesPerInstruction /
+                      double(std::min(tiling.getThreads(), kUsefulThreads));
+    if (loadsMatrix(section))
+      epilogue = std::max(
+          epilogue, countSteps(section, width) * kMemoryLatency /
+                        double(std::max<int64_t>(section.getScheduleAttr().getPrefetch(), 1)));
+    total +=
+        double(count) * std::max(getProductCycles(gemm, dims) + delay * instructions, epilogue);
+    tiles += count;
+    last = std::max(last, epilogue);
+  }
+  return total / double(tiles) * double(divideCeilSigned(tiles, kMultiprocessors)) + last + kLaunch;
+}
+
+bool kernel::beatsLibrary(KernelOp tiled, KernelOp epilogue, const ProgramDims &dims) {
+  // Nothing smaller than kSmallest has been measured.
+  constexpr double kSmallest = 8000, kMargin = 0.99;
+  constexpr double kLibraryLaunch = 6000, kKernelLaunch = 1500, kBytesPerCycle = 2500;
+  MainloopOp gemm = tiled.getMainloop();
+  double elements =
+      double(getBound(gemm, 0, dims)) * double(getBound(gemm, 1, dims)) / kMultiprocessors;
+  double ideal = elements * getCyclesPerElement(gemm, dims);
+  // cuBLASLt has enough tile sizes to fill its last wave. Its FP8 kernels do not hide their stores.
+  double storing = gemm.getScaling() == Scaling::None ? 0 : 0.085 * elements;
+  double library = ideal / getEfficiency(gemm).library + storing + kLibraryLaunch;
+  if (epilogue)
+    library += double(epilogue.getBytesMoved(dims)) / kBytesPerCycle + kKernelLaunch;
+  return ideal >= kSmallest && estimateCycles(tiled, dims) < kMargin * library;
+}

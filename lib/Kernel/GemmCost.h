@@ -1,0 +1,21 @@
+// The cost model of generated GEMMs, in cycles of an H100 or H200 at the bounds. The measurements
+// that it is fitted to are in docs/gemms.md.
+
+#ifndef TE_LIB_KERNEL_GEMMCOST_H
+#define TE_LIB_KERNEL_GEMMCOST_H
+
+#include "dialects/kernel/Ops.h"
+
+namespace mlir::te::kernel {
+
+/// Roughly the instructions that a section takes for each of its elements.
+double countInstructions(SectionOp section);
+
+double estimateCycles(KernelOp tiled, const ProgramDims &dims);
+
+/// Whether a tiled kernel is faster than cuBLASLt followed by `epilogue`, which may be null.
+bool beatsLibrary(KernelOp tiled, KernelOp epilogue, const ProgramDims &dims);
+
+} // namespace mlir::te::kernel
+
+#endif // TE_LIB_KERNEL_GEMMCOST_H

@@ -1,0 +1,63 @@
+#include "GemmRules.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
+
+using namespace mlir;
+using namespace mlir::te::kernel;
+
+/// False if `setting` is none that the option has.
+static bool applySetting(StringRef setting, GemmChoice &choice) {
+  auto use = llvm::StringSwitch<std::optional<GemmUse>>(setting)
+                 .Case("auto", GemmUse::Auto)
+                 .Case("library", GemmUse::Library)
+                 .Case("alone", GemmUse::Alone)
+                 .Case("fused", GemmUse::Fused)
+                 .Default(std::nullopt);
+  if (use) {
+    choice.use = *use;
+    return true;
+  }
+  auto [key, number] = setting.split('=');
+  auto take = [&](std::optional<int64_t> &field, ArrayRef<int64_t> allowed) {
+    return !number.getAsInteger(10, field.emplace()) && llvm::is_contained(allowed, *field);
+  };
+  return (key == "columns" && take(choice.columns, {128, 256})) ||
+         (key == "threads" && take(choice.threads, {64, 128, 256})) ||
+         (key == "cluster" && take(choice.cluster, {1, 2})) ||
+         (key == "stripe" && take(choice.stripe, {256, 512, 1024, 2048, 4096, 8192}));
+}
+
+llvm::Expected<GemmRules> GemmRules::parse(StringRef text) {
+  GemmRules rules;
+  for (StringRef rule : llvm::split(text, '/')) {
+    if (rule.empty())
+      continue;
+    auto [pattern, settings] = rule.contains(':') ? rule.rsplit(':') : std::pair(StringRef(), rule);
+    for (StringRef setting : llvm::split(settings, ',')) {
+      if (GemmChoice tried; !applySetting(setting, tried))
+        return llvm::createStringError(
+            "bad setting '" + setting + "' in the GEMM rule '" + rule +
+            "'; expected auto, library, alone, fused, columns=128|256, threads=64|128|256, "
+            "cluster=1|2 or stripe=256|512|...|8192");
+      rules.settings.push_back({pattern.str(), setting.str()});
+    }
+  }
+  return rules;
+}
+
+GemmChoice GemmRules::getFor(StringRef label) const {
+  GemmChoice choice;
+  for (const Setting &setting : settings)
+    if (label.contains(setting.pattern))
+      applySetting(setting.text, choice);
+  return choice;
+}
+
+std::optional<StringRef> GemmRules::findUnmatched(ArrayRef<std::string> labels) const {
+  for (const Setting &setting : settings)
+    if (!setting.pattern.empty() &&
+        llvm::none_of(labels, [&](StringRef label) { return label.contains(setting.pattern); }))
+      return setting.pattern;
+  return std::nullopt;
+}

@@ -1,0 +1,174 @@
+// te-generate-gemms: replaces library GEMMs by generated ones, with their readers as epilogues.
+
+#include "GemmCost.h"
+#include "GemmKernel.h"
+#include "GemmTiling.h"
+#include "TileOps.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "te/Kernel/Passes.h"
+#include "llvm/ADT/StringExtras.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_GENERATEGEMMSPASS
+#include "te/Kernel/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+static std::string getLabel(Operation *gemm) {
+  auto join = [](auto op) { return (op.getLayer() + "." + stringifyGemmRole(op.getRole())).str(); };
+  auto scaled = dyn_cast<ScaledGemmOp>(gemm);
+  return scaled ? join(scaled) : join(cast<GemmOp>(gemm));
+}
+
+/// The ops that use `value`, itself or through views, in the order of their block.
+static SmallVector<Operation *> getUsersThroughViews(Value value) {
+  SetVector<Operation *> users(value.user_begin(), value.user_end());
+  for (size_t next = 0; next < users.size(); ++next)
+    if (isView(users[next]))
+      users.insert_range(users[next]->getUsers());
+  SmallVector<Operation *> sorted(users.getArrayRef());
+  llvm::sort(sorted, [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+  return sorted;
+}
+
+namespace {
+
+class GemmGenerator {
+public:
+  GemmGenerator(ModuleOp module, const Target &target, const Overrides &overrides)
+      : symbols(module), dims(module), target(target), overrides(overrides) {}
+
+  void run(Operation *gemm, const GemmChoice &choice) {
+    if (choice.use == GemmUse::Library)
+      return;
+    bool isDone = false;
+    if (target.name == "sm_90a" && canGenerate(gemm, dims)) {
+      CallOp reader = choice.use == GemmUse::Alone ? nullptr : findReader(gemm);
+      isDone = (reader && replace(gemm, reader, choice)) || replace(gemm, nullptr, choice);
+    }
+    if (!isDone && choice.use != GemmUse::Auto)
+      emitRemark(gemm->getLoc()) << getLabel(gemm) << " is left to cuBLASLt: no generated GEMM on "
+                                 << target.name << " has its types, layouts and tiling";
+  }
+
+  LogicalResult finish() {
+    return success(llvm::all_of(
+        calls, [&](CallOp call) { return succeeded(foldSums(call, symbols, dims, target)); }));
+  }
+
+private:
+  KernelOp getCallee(CallOp call) {
+    return call ? symbols.lookup<KernelOp>(call.getCallee()) : nullptr;
+  }
+
+  /// The kernel that needs the product before anything else does.
+  CallOp findReader(Operation *gemm) {
+    SmallVector<Operation *> users = getUsersThroughViews(gemm->getResult(0));
+    auto *first = llvm::find_if_not(users, isView);
+    auto call = first == users.end() ? nullptr : dyn_cast<CallOp>(*first);
+    auto isViewOfProduct = [&](Value input) {
+      return input != gemm->getResult(0) && llvm::is_contained(users, input.getDefiningOp());
+    };
+    if (!call || llvm::any_of(call.getInputs(), isViewOfProduct) ||
+        !llvm::hasSingleElement(*SymbolTable::getSymbolUses(getCallee(call), symbols.getOp())))
+      return nullptr;
+    return call;
+  }
+
+  /// Such as "mlp_gate_up_proj_fprop_swiglu_amax_quantize".
+  static std::string getName(Operation *gemm, CallOp reader) {
+    std::string name = getLabel(gemm);
+    StringRef words = reader ? reader.getCallee() : "";
+    words.consume_front(gemm->getParentOfType<func::FuncOp>().getName());
+    name += words;
+    std::ranges::replace_if(name, [](char c) { return !llvm::isAlnum(c); }, '_');
+    return llvm::isDigit(name.front()) ? "_" + name : name;
+  }
+
+  bool replace(Operation *gemm, CallOp reader, const GemmChoice &choice) {
+    KernelOp callee = getCallee(reader);
+    std::optional<GemmKernel> built = GemmKernel::build(gemm, reader, callee, dims);
+    if (!built)
+      return false;
+    std::string name = getName(gemm, reader);
+    OwningOpRef<KernelOp> tiled =
+        tileGemm(*built->kernel, dims, target, choice, overrides.getFor(name));
+    if (!tiled || (choice.use == GemmUse::Auto && !beatsLibrary(*tiled, callee, dims)))
+      return false;
+
+    OpBuilder builder(reader ? reader.getOperation() : gemm);
+    SmallVector<Attribute> fused = {builder.getStringAttr(getShortName(gemm))};
+    if (tiled->getMainloop().getBias())
+      fused.push_back(builder.getStringAttr("bias"));
+    if (reader)
+      llvm::append_range(fused, reader.getFused());
+    tiled->setSymName(name);
+    auto call = CallOp::create(builder, gemm->getLoc(), ValueRange(built->originals).getTypes(),
+                               symbols.insert(tiled.release()).getValue(), built->inputs,
+                               built->tied, built->zeroed, builder.getArrayAttr(fused));
+
+    for (Operation *user : llvm::reverse(getUsersThroughViews(gemm->getResult(0))))
+      if (isView(user) && user->isBeforeInBlock(call))
+        user->moveAfter(call);
+    for (auto [original, result] : llvm::zip_equal(built->originals, call.getResults()))
+      original.replaceAllUsesWith(result);
+    if (reader) {
+      reader.erase();
+      symbols.erase(callee);
+    }
+    gemm->erase();
+    calls.push_back(call);
+    return true;
+  }
+
+  SymbolTable symbols;
+  ProgramDims dims;
+  const Target &target;
+  const Overrides &overrides;
+  SmallVector<CallOp> calls;
+};
+
+struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    if (failed(generate(getOperation())))
+      signalPassFailure();
+  }
+
+  LogicalResult generate(ModuleOp module) {
+    FailureOr<Target> found = findTarget(target, module);
+    if (failed(found))
+      return failure();
+    llvm::Expected<GemmRules> rules = GemmRules::parse(gemms);
+    if (!rules)
+      return emitError(module.getLoc(), llvm::toString(rules.takeError()));
+    llvm::Expected<Overrides> overrides = Overrides::parse(schedule);
+    if (!overrides)
+      return emitError(module.getLoc(), llvm::toString(overrides.takeError()));
+
+    SmallVector<Operation *> ops;
+    module.walk([&](Operation *op) {
+      if (isa<GemmOp, ScaledGemmOp>(op))
+        ops.push_back(op);
+    });
+    SmallVector<std::string> labels = llvm::map_to_vector(ops, getLabel);
+    if (std::optional<StringRef> pattern = rules->findUnmatched(labels))
+      return emitError(module.getLoc()) << "the GEMM rule for '" << *pattern
+                                        << "' matches no GEMM; the report lists their labels";
+    GemmGenerator generator(module, *found, *overrides);
+    for (auto [op, label] : llvm::zip_equal(ops, labels))
+      generator.run(op, rules->getFor(label));
+
+    for (auto entry : module.getOps<func::FuncOp>())
+      for (Operation &op : llvm::make_early_inc_range(llvm::reverse(entry.front())))
+        if (isView(&op) && op.use_empty())
+          op.erase();
+    return generator.finish();
+  }
+};
+
+} // namespace

@@ -1,0 +1,218 @@
+"""Generated GEMMs and their epilogues, on the simulator and on the GPU, against the interpreter."""
+
+import numpy as np
+import pytest
+
+from harness import MODELS, PREFIX, PROGRAMS, Backend, compile_program
+from harness.programs import error_of
+from kernel_cases import EXACT, FP32
+from program_builder import Program
+from test_kernels import assert_agree
+from test_nvrtc import SIZES, assert_no_spills
+
+# Under each of these, the small integers below are encoded without error.
+RECIPES = {
+    "bf16": "--recipe bf16",
+    "tensor": "--recipe current --power-of-two-scales",
+    "e4m3": "--recipe current --power-of-two-scales --fp8-format e4m3",
+    "block": "--recipe block",
+    "lines": "--recipe block --square-weights=false",
+}
+
+
+def integers(rng, shape):
+    """Their products add up exactly in any order, and neighbouring blocks differ in scale."""
+    rows, columns = shape
+    row_factors = 2 ** (np.arange(rows) // 128 % 2 * rng.integers(0, 2, rows))
+    column_factors = 2 ** (np.arange(columns) // 128 % 2 * rng.integers(0, 2, columns))
+    return rng.integers(-2, 3, shape) * np.outer(row_factors, column_factors)
+
+
+def dense(program, x, name, columns, *, bias=False, unit=1):
+    def parameter(suffix, shape, draw):
+        return program.input(f"{name}.{suffix}", shape, x.type.dtype, draw, role="parameter")
+
+    shape = [columns, x.type.shape[-1]]
+    operands = [x, parameter("weight", shape, lambda rng, live: integers(rng, live) * unit)]
+    if bias:
+        operands.append(parameter("bias", [columns], lambda rng, live: rng.integers(-3, 4, live)))
+    syntax = f'dense @ contract [1] x [1] {{layer = "{name}"}}'
+    return program.op(syntax, operands, x.type.with_columns(columns))
+
+
+def linear(rows, depth, columns, dtype="bf16", *, bias=True):
+    program = Program(rows=rows)
+    x = program.input("x", ["rows", depth], dtype, integers)
+    program.output("y", dense(program, x, "layer", columns, bias=bias))
+    return program
+
+
+def generated(report):
+    """The ops of each generated GEMM."""
+    kernels = [command for command in report["commands"] if command["kind"] == "kernel"]
+    return [command["fused_ops"] for command in kernels if command.get("flops")]
+
+
+def assert_exact(backend, cpu, rng, program, sizes, *flags):
+    inputs = program.draw(rng, sizes, gradients=True)
+    inputs["grad.y"] = integers(rng, inputs["grad.y"].shape).astype(inputs["grad.y"].dtype)
+    expected = cpu.run(program.text, inputs, *flags[0].split())
+    actual = backend.run(program.text, inputs, *flags[0].split(), "--gemms", flags[1])
+    assert_agree(actual, expected, EXACT)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rules", "dtype"),
+    [
+        ("bf16", "alone", "bf16"),
+        ("tensor", "alone,columns=256,stripe=256", "bf16"),
+        ("e4m3", "alone,columns=128,cluster=1", "f16"),
+        ("block", "alone,columns=256", "bf16"),
+        ("lines", "alone,columns=128", "bf16"),
+    ],
+)
+def test_products_are_exact(kernel_backend, cpu, rng, tmp_path, recipe, rules, dtype):
+    program = linear(270, 144, 272, dtype)
+    _, report = compile_program(program.text, tmp_path, *RECIPES[recipe].split(), "--gemms", rules)
+    assert len(generated(report)) == (1 if recipe == "bf16" else 3)
+    for sizes in ({}, {"rows": 5}, {"rows": 0}):
+        assert_exact(kernel_backend, cpu, rng, program, sizes, RECIPES[recipe], rules)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(20))
+def test_random_shapes(cpu, rng, tmp_path, seed):
+    rows, depth, columns = (int(size) for size in rng.integers(1, [4000, 700, 3000]))
+    recipe = list(RECIPES)[seed % 5]
+    depth = -(-depth // 8) * 8 if recipe == "bf16" else depth
+    tiling = ("columns=256", "columns=128", "threads=64,cluster=1", "threads=256,stripe=512")
+    program = linear(rows, depth, columns, ("bf16", "f16")[seed // 10], bias=seed % 3 == 0)
+    rules = f"{('alone', 'fused')[seed % 2]},{tiling[seed // 5]}"
+    for sizes in ({}, {"rows": int(rng.integers(1, rows + 1))}):
+        assert_exact(Backend("cuda", tmp_path), cpu, rng, program, sizes, RECIPES[recipe], rules)
+
+
+def epilogues():
+    """The products are exact, so that only an epilogue can make a result differ."""
+    program = Program(rows=135)
+    x = program.input("x", ["rows", 48], "bf16", integers)
+
+    def layer(name, columns, **options):
+        return dense(program, x, name, columns, unit=1 / 16, **options)
+
+    plain = layer("plain", 75)
+    program.output("gelu", program.op("activation gelu $", [plain], plain.type))
+    gated = layer("gated", 2 * 136, bias=True)
+    program.output("swiglu", program.op("activation swiglu $", [gated], x.type.with_columns(136)))
+    program.output("gated", gated)
+    residual = program.input("residual", ["rows", 272], "bf16")
+    program.output("sum", program.op("add @", [residual, layer("added", 272)], residual.type))
+    heads = layer("heads", 208)
+    query = program.op("slice $ axis 1 from 16", [heads], x.type.with_columns(128))
+    positions = program.input("positions", ["rows"], "i32", lambda rng, n: rng.integers(0, 99, n))
+    program.output("rope", program.op("rope @ {head_dim = 64}", [query, positions], query.type))
+    program.output("heads", heads)
+    return program
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rules"), [("tensor", "fused"), ("bf16", "fused,columns=128,threads=256")]
+)
+def test_epilogues(kernel_backend, cpu, rng, tmp_path, recipe, rules):
+    program, flags = epilogues(), (*RECIPES[recipe].split(), "--inference")
+    _, report = compile_program(program.text, tmp_path, *flags, "--gemms", rules)
+    fused = {op for ops in generated(report) for op in ops}
+    assert fused >= {"bias", "gelu", "swiglu", "add", "rope"}
+    for sizes in ({}, {"rows": 3}):
+        inputs = program.draw(rng, sizes, gradients=False)
+        actual = kernel_backend.run(program.text, inputs, *flags, "--gemms", rules)
+        assert_agree(actual, cpu.run(program.text, inputs, *flags), FP32)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "ops"),
+    [
+        ("llama_block", "--recipe delayed", "rope swiglu swiglu_grad amax quantize add"),
+        ("gpt2_block", "--recipe current", "bias gelu gelu_grad column_sum amax"),
+    ],
+)
+def test_blocks(kernel_backend, tmp_path, name, flags, ops):
+    source, flags = PROGRAMS / f"{name}.mlir", (*flags.split(), "--gemms", "fused")
+    _, report = compile_program(source, tmp_path, *flags)
+    assert {op for each in generated(report) for op in each} >= set(ops.split())
+    table = kernel_backend.check(source, *flags, "--steps", 2)
+    assert {line.split()[0] for line in table.splitlines() if line.endswith("ok")} >= {
+        "y",
+        "grad.x",
+    }
+
+
+# Several tiles for each multiprocessor, and none of its sizes a whole number of them.
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 384,
+    "intermediate_size": 2400,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 1,
+}
+LLAMA_SIZES = ("--batch", 3, "--seq", 700)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["bf16", "delayed", "current", "block"])
+def test_many_tiles(tmp_path, recipe):
+    flags = (*LLAMA_SIZES, "--recipe", recipe, "--gemms", "fused", "--steps", 2)
+    assert "grad.x" in Backend("cuda", tmp_path).check(LLAMA, *flags)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["bf16", "delayed", "block"])
+def test_repeats_are_identical(tmp_path, recipe):
+    torch = pytest.importorskip("torch")
+    from bench.runtime import Artifact, Program
+    from bench.step import Step
+
+    flags = (*LLAMA_SIZES, "--recipe", recipe, "--gemms", "fused", "--deterministic")
+    artifact, _ = compile_program(LLAMA, tmp_path, *flags)
+    step = Step(Program(Artifact(PREFIX, artifact), 0), "cuda")
+    step.run()
+    repeat = step.bind(["forward", "backward"])
+    repeat()
+    step.result_norms()
+    first = {name: tensor.clone() for name, tensor in step.tensors.items()}
+    for _ in range(200):
+        repeat()
+        assert [name for name in first if not torch.equal(first[name], step.tensors[name])] == []
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe"),
+    [("llama-3-8b", "delayed"), ("llama-3.2-1b", "block"), ("gpt2", "current")],
+)
+def test_no_spills(tmp_path, model, recipe):
+    flags = (*SIZES[model], "--recipe", recipe, "--gemms", "fused")
+    _, report = compile_program(MODELS / f"{model}.json", tmp_path, *flags)
+    assert generated(report)
+    assert_no_spills(report)
+
+
+def test_other_targets_say_what_they_cannot_do(tmp_path):
+    flags = ("--recipe", "current", "--target", "sm_89", "--gemms", "fused")
+    _, report = compile_program(PROGRAMS / "linear.mlir", tmp_path, *flags)
+    assert not generated(report)
+    assert sum("is left to cuBLASLt" in str(remark) for remark in report["remarks"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--gemms", "fast"), "bad setting 'fast'"),
+        (("--gemms", "fused,columns=64"), "bad setting 'columns=64'"),
+        (("--gemms", "nowhere:fused"), "'nowhere' matches no GEMM"),
+    ],
+)
+def test_bad_rules(tmp_path, flags, message):
+    output = tmp_path / "program.tem"
+    assert message in error_of("te-compile", PROGRAMS / "linear.mlir", "-o", output, *flags)
+    assert not output.exists()
