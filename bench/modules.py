@@ -35,6 +35,8 @@ def build_layer(workload: Workload) -> tuple[torch.nn.Module, dict[str, Any]]:
         workload.heads,
         num_gqa_groups=workload.kv_heads,
         attn_input_format="bshd",
+        fuse_qkv_params=True,
+        qkv_weight_interleaved=False,
         hidden_dropout=0,
         attention_dropout=0,
         **options,

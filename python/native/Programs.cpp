@@ -94,6 +94,9 @@ public:
                     .flags = record ? uint32_t{TE_RUN_RECORD} : 0});
   }
 
+  /// Does now what the first run at `sizes` would. Returns what te_program_fallbacks then says.
+  virtual std::string prepare(const std::vector<int64_t> &sizes) { return ""; }
+
   /// With the keys of te_interpreter_describe.
   const nb::dict &describe() const { return description; }
 
@@ -198,6 +201,13 @@ public:
     program.reset(loaded);
   }
 
+  std::string prepare(const std::vector<int64_t> &sizes) override {
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(mutex);
+    check(te_program_prepare(program.get(), sizes.data(), sizes.size()));
+    return te_program_fallbacks(program.get());
+  }
+
   std::string getFallbacks() {
     const nb::gil_scoped_release unlocked;
     const std::scoped_lock lock(mutex);
@@ -240,6 +250,7 @@ void te::python::bindPrograms(nb::module_ &module) {
   module.def("describe_array", &describeArray);
   nb::class_<Runnable>(module, "Runnable")
       .def("run", &Runnable::run)
+      .def("prepare", &Runnable::prepare)
       .def("describe", &Runnable::describe);
   nb::class_<Interpreter, Runnable>(module, "Interpreter")
       .def(nb::init<const std::string &, const std::string &, const std::vector<std::string> &,

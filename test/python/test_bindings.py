@@ -13,6 +13,7 @@ import pytest
 
 import te_mlir
 from harness import EXAMPLES
+from harness.backends import why_no_gpu
 from te_mlir import ir
 from te_mlir.dialects import func, te
 from te_mlir.passmanager import PassManager
@@ -153,7 +154,7 @@ def test_run_on_dlpack_tensors(device, rng):
     torch = pytest.importorskip("torch")
 
     def place(array):
-        return array if device == "cpu" else torch.from_numpy(array).cuda()
+        return torch.from_numpy(array).to(device)
 
     target = "cpu" if device == "cpu" else "sm_90a"
     program = te_mlir.compile(build_linear()[0], target=target)
@@ -166,7 +167,7 @@ def test_run_on_dlpack_tensors(device, rng):
     for entry in ("forward", "backward"):
         program.run(entry, tensors, **arenas)
     for name, array in expected.items():
-        np.testing.assert_allclose(torch.as_tensor(tensors[name]).cpu(), array, atol=1e-5)
+        np.testing.assert_allclose(tensors[name].cpu(), array, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +189,14 @@ def test_run_refuses(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         program.run("forward", tensors | change)
     assert (tensors["y"] == 1).all()
+
+
+def test_a_missing_driver_is_named():
+    if why_no_gpu() != "no CUDA driver on this machine":
+        pytest.skip("this machine has a CUDA driver")
+    program = te_mlir.compile(build_linear()[0], inference=True)
+    with pytest.raises(RuntimeError, match=r"driver for CUDA 13.*libcuda\.so"):
+        program.load()
 
 
 def test_processes_share_an_empty_cache(tmp_path, monkeypatch):

@@ -84,6 +84,20 @@ def test_awkward_shapes(device, name, rows, inputs, outputs):
     compare(model, [draw(rows, inputs, device=device)], linear, TOLERANCES[name], name)
 
 
+@pytest.mark.gpu
+def test_beyond_32_bits():
+    model = te.Linear(128, 16, bias=False, params_dtype=torch.bfloat16)
+    torch.nn.init.ones_(model.weight)
+    x = torch.zeros(19345706, 128, dtype=torch.bfloat16, device="cuda")
+    x[-1, -1] = 3
+    with autocast("delayed"):
+        y = model(x)
+    y.backward(torch.ones_like(y))
+    assert model.fp8_amax_history[0, -1] == 3
+    assert (y.count_nonzero(), y[-1].tolist()) == (16, [3] * 16)
+    assert model.weight.grad.sum(0).tolist() == [0] * 127 + [48]
+
+
 @every_recipe
 def test_no_tokens(device, name):
     results = step(build("LayerNormMLP", device), draw(0, 64, device=device), name)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import io
 
 import pytest
@@ -220,6 +221,20 @@ def test_frozen_quantized_weight(device, name):
     # Two orientations of a byte or less for each element, and their scales.
     stored = sum(each.nbytes for key, each in ours.items() if key.startswith("quantized_"))
     assert 256 * 256 <= stored <= 2.1 * 256 * 256
+
+
+@pytest.mark.gpu
+def test_frozen_quantized_weight_is_all_that_stays():
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    with torch.no_grad(), te.quantized_model_init(recipe=RECIPES["current"]):
+        frozen = te.Linear(4096, 4096, bias=False, params_dtype=torch.bfloat16)
+    sizes = (4096, 16), (16, 4096)
+    adapter = torch.nn.Sequential(*(te.Linear(*n, params_dtype=torch.bfloat16) for n in sizes))
+    x = draw(16, 4096, device="cuda").requires_grad_()
+    (frozen(x) + adapter(x)).sum().backward()
+    assert all(leaf.grad.any() for leaf in (x, *adapter.parameters()))
+    assert 32 < (torch.cuda.memory_allocated() - before) / 2**20 < 34
 
 
 def test_many_lengths_need_few_plans(monkeypatch):

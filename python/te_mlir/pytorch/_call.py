@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -70,7 +70,7 @@ class _Plan:
         request, self.device = key
         self.program = request.compile()
         for remark in self.program.report["remarks"] if self.program.report else ():
-            if "emulat" in remark["message"] or "cuDNN" in remark["message"]:
+            if any(words in remark["message"] for words in ("is emulated", "generic kernels")):
                 warnings.warn(f"te_mlir: {remark['message']}", stacklevel=1)
 
     def load(self) -> None:
@@ -79,7 +79,7 @@ class _Plan:
                 self.program.load(tune_gemms=torch.backends.cudnn.benchmark)
             self.is_loaded = True
 
-    def __del__(self, is_finalizing=sys.is_finalizing) -> None:  # type: ignore[no-untyped-def]
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Its kernels may not be unloaded while they run.
         if self.is_loaded and not is_finalizing():
             torch.cuda.synchronize(self.device)
@@ -123,7 +123,7 @@ class Call:
         self.plan = _plans.get((self._get_request(operands), device))
         program = self.plan.program
         self.saved_bytes, self._workspace_bytes = program.saved_bytes, program.workspace_bytes
-        self._sizes = [sizes.live[dim] for dim in program.bounds]
+        self.sizes = [sizes.live[dim] for dim in program.bounds]
         self._run = program._runnable.run
         self._index = device.index if device.type == "cuda" else None
 
@@ -199,7 +199,7 @@ class Call:
                 # The allocator hands it on only to later work of this stream.
                 workspace = self.allocate(self._workspace_bytes)
                 scratch = workspace.data_ptr()
-        self._run(entry.index, entry.slots, addresses, self._sizes, saved, scratch, stream, record)
+        self._run(entry.index, entry.slots, addresses, self.sizes, saved, scratch, stream, record)
 
     def update_scales(self, state: ScalingState) -> None:
         self.run(self._update, [state.scale.data_ptr(), state.storage.data_ptr()], 0, False)
@@ -214,6 +214,8 @@ def get_call(
             raise ValueError(f"'{name}' is on {device}, but the input is on {devices[0]}")
     call = Call(invocation, shapes, devices[0])
     call.plan.load()
+    if fallbacks := call.plan.program._runnable.prepare(call.sizes):
+        warnings.warn(f"te_mlir: {fallbacks.strip()}", stacklevel=1)
     return call
 
 
