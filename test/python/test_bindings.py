@@ -139,9 +139,15 @@ def test_compile_takes_every_form_of_source(tmp_path):
         te_mlir.compile(module, target="cpu", deterministic=True)
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
-def test_artifact_and_interpreter_describe_the_same_tensors(tmp_path, recipe):
-    compiled = te_mlir.compile(build_linear()[0], recipe=recipe, reuse_weights=True, stats=True)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"recipe": "delayed", "reuse_weights": True, "stats": True},
+        {"recipe": "nvfp4", "inference": True},
+    ],
+)
+def test_artifact_and_interpreter_describe_the_same_tensors(tmp_path, options):
+    compiled = te_mlir.compile(build_linear()[0], **options)
     compiled.save(tmp_path / "linear.tem")
     interpreted = te_mlir.runtime.load(tmp_path / "linear.tem", device="cpu")
     assert compiled.report["launches"] > 0

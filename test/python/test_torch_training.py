@@ -74,12 +74,28 @@ def test_recomputation_with_forwards_in_flight(mode):
         model, outputs = build("LayerNormMLP", "cpu"), []
         for index in range(3):
             with autocast("delayed"):
-                outputs.append(wrap(model, batch("cpu", index)))
+                outputs.append(wrap(model, batch("cpu", index).requires_grad_()))
         for y in outputs:
             y.sum().backward()
         return [parameter.grad for parameter in model.parameters()], model.state_dict()
 
     assert_identical(run(CHECKPOINTS[mode]), run(lambda model, x: model(x)))
+
+
+@pytest.mark.parametrize("mode", CHECKPOINTS)
+def test_recomputation_with_reused_weights_and_main_grad(device, mode):
+    def run(wrap):
+        model, history = build("LayerNormMLP", device, fuse_wgrad_accumulation=True), []
+        weights = model.fc1_weight, model.fc2_weight
+        for weight in weights:
+            weight.main_grad = torch.full(weight.shape, torch.nan, device=device)
+        for index in range(4):
+            forward = functools.partial(wrap, lambda x, first=index % 2 == 0: model(x, first))
+            history.append(step(model, batch(device, index), "delayed", forward))
+            history.append([weight.main_grad.clone() for weight in weights])
+        return history
+
+    assert_identical(run(CHECKPOINTS[mode]), run(lambda function, x: function(x)))
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

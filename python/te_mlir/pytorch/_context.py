@@ -184,7 +184,7 @@ def checkpoint(
     first_states = tracker and tracker.get_states()
     has_run = False
 
-    def run(_: torch.Tensor, *inputs: Any) -> Any:
+    def run(*inputs: Any) -> Any:
         nonlocal has_run
         (ours, theirs), repeats, has_run = passes[has_run], has_run, True
         with ours, theirs, contextlib.ExitStack() as restore:
@@ -193,11 +193,8 @@ def checkpoint(
                 tracker.set_states(first_states)
             return function(*inputs, **kwargs)
 
-    # Parameters get gradients from a reentrant checkpoint only if one of its inputs wants one.
-    anchor = torch.empty(0, requires_grad=use_reentrant, device="cpu")
     return torch.utils.checkpoint.checkpoint(
         run,
-        anchor,
         *args,
         use_reentrant=use_reentrant,
         determinism_check=determinism_check,
