@@ -20,13 +20,13 @@ GATED = ("geglu", "erf_geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu")
 GATED += ("clamped_swiglu", "situ_glu")
 
 
-def _seed(program):
+def seed_of(program):
     """Both words have bits set in both halves."""
     return program.constant("seed", [-0x1234_5678_9ABC_DEF0, 0x7_0000_0005], "i64")
 
 
-def _positions(program, rows, limit):
-    return program.input("positions", rows, "i32", lambda rng, live: rng.integers(0, limit, live))
+def _positions(program, rows, limit, name="positions"):
+    return program.input(name, rows, "i32", lambda rng, live: rng.integers(0, limit, live))
 
 
 def _activation(program, kind, x, attributes="", dtype=None):
@@ -95,7 +95,7 @@ def ropes():
 def exact_ops():
     """No value here is a sum of more than two terms, nor is any gradient."""
     program = Program(batch=3, seq=23)
-    seed = _seed(program)
+    seed = seed_of(program)
     for stream, (dtype, columns) in enumerate([("bf16", 264), ("f16", 37), ("f32", 1)]):
 
         def fresh(name, dtype=dtype, columns=columns):
@@ -192,35 +192,41 @@ def special_casts():
     return program
 
 
+def producers(program, prefix, dtype, columns, head, seed):
+    """A value of each kind that a cast can follow in one kernel, by name."""
+
+    def fresh(name, width=columns):
+        return program.input(f"{prefix}.{name}", ["rows", width], "bf16")
+
+    positions = _positions(program, ["rows"], 4096, f"{prefix}.positions")
+    gamma = program.input(f"{prefix}.gamma", [columns], "bf16")
+    same, double = Type(("rows", columns), dtype), Type(("rows", 2 * columns), dtype)
+    norm_inputs = [fresh("norm.grad"), fresh("norm.x"), gamma]
+    gate_inputs = [fresh("gate.grad"), fresh("gate.x", 2 * columns)]
+    norm_grad, gamma_grad = program.op("norm_grad rms @", norm_inputs, same, gamma.type)
+    program.output(f"{prefix}.gamma_grad", gamma_grad)
+    values = {
+        "norm": program.op("norm layer @", [fresh("x"), gamma, gamma], same),
+        "norm_grad": norm_grad,
+        "swiglu": _activation(program, "swiglu", fresh("gate", 2 * columns), dtype=dtype),
+        "swiglu_grad": program.op("activation_grad swiglu @", gate_inputs, double),
+        "rope": program.op(f"rope @ {{head_dim = {head}}}", [fresh("heads"), positions], same),
+        "dropout": program.op("dropout @ {rate = 0.1 : f32}", [fresh("kept"), seed], same),
+    }
+    # One rounded term that falls the other way would move a sum too far, so those terms are exact.
+    terms = values["swiglu_grad" if dtype == "f32" else "dropout"]
+    sums = program.op("column_sum $", [terms], Type(terms.type.shape[-1:], "f32"))
+    program.output(f"{prefix}.bias_grad", sums)
+    return values
+
+
 def fused_casts(rows, columns, head):
     """Each kind of producer before a cast, with and without a rounding between the two."""
     program = Program(rows=rows)
-    given = program.constant("scale", np.float32(37.5), "f32")
-    positions, seed = _positions(program, ["rows"], 4096), _seed(program)
-    gamma = program.input("gamma", [columns], "bf16")
+    given, seed = program.constant("scale", np.float32(37.5), "f32"), seed_of(program)
     for recipe, dtype, scale in [("delayed", "f32", given), ("current", "bf16", None)]:
-
-        def fresh(name, width=columns, recipe=recipe):
-            return program.input(f"{recipe}.{name}", ["rows", width], "bf16")
-
-        same, double = Type(("rows", columns), dtype), Type(("rows", 2 * columns), dtype)
-        norm_inputs = [fresh("norm.grad"), fresh("norm.x"), gamma]
-        gate_inputs = [fresh("gate.grad"), fresh("gate.x", 2 * columns)]
-        norm_grad, gamma_grad = program.op("norm_grad rms @", norm_inputs, same, gamma.type)
-        program.output(f"{recipe}.gamma_grad", gamma_grad)
-        producers = {
-            "norm": program.op("norm layer @", [fresh("x"), gamma, gamma], same),
-            "norm_grad": norm_grad,
-            "swiglu": _activation(program, "swiglu", fresh("gate", 2 * columns), dtype=dtype),
-            "swiglu_grad": program.op("activation_grad swiglu @", gate_inputs, double),
-            "rope": program.op(f"rope @ {{head_dim = {head}}}", [fresh("heads"), positions], same),
-            "dropout": program.op("dropout @ {rate = 0.1 : f32}", [fresh("kept"), seed], same),
-        }
-        for name, value in producers.items():
+        for name, value in producers(program, recipe, dtype, columns, head, seed).items():
             _cast(program, f"{recipe}.{name}", value, FP8[name.endswith("grad")], scale)
-        gate_grad = producers["swiglu_grad"]
-        sums = program.op("column_sum $", [gate_grad], Type((2 * columns,), "f32"))
-        program.output(f"{recipe}.bias_grad", sums)
     return program
 
 
@@ -287,7 +293,7 @@ def attention(program, name, dtype, variant):
         ]
     if "dropout" in options:
         syntax += " seed $"
-        operands.append(_seed(program))
+        operands.append(seed_of(program))
     syntax += f" <heads = {heads}, kv_heads = {kv_heads}{options}>"
     result = operands[0].type.with_columns(heads * value_size)
     statistics = Type(("batch", heads, "queries"), "f32")
@@ -340,7 +346,7 @@ class Case:
         return self.flags if self.trains else ("--as-is", *self.flags)
 
 
-def _rows(*counts):
+def live_rows(*counts):
     return tuple({"rows": count} for count in counts)
 
 
@@ -360,23 +366,23 @@ def _attention(dtype, variants, *lengths):
 
 
 CASES = {
-    "activations_bf16": Case(activations("bf16", 64), FP32, _rows(1)),
+    "activations_bf16": Case(activations("bf16", 64), FP32, live_rows(1)),
     "activations_f16": Case(activations("f16", 25), FP32),
     "activations_f32": Case(activations("f32", 136), FP32),
     "narrow_norms": Case(
         norms(300, [(1, 1), (50, 1), (768, 1), (6, 5), (64, 3), (80, 2), (128, 5)]),
         FP32,
-        _rows(0, 1, 67),
+        live_rows(0, 1, 67),
     ),
-    "wide_norms": Case(norms(9, [(4096, 1), (5120, 1), (1023, 1), (320, 3)]), FP32, _rows(2)),
+    "wide_norms": Case(norms(9, [(4096, 1), (5120, 1), (1023, 1), (320, 3)]), FP32, live_rows(2)),
     "widest_norms": Case(norms(3, [(16384, 1)]), FP32),
     "ropes": Case(ropes(), FP32, _tokens((1, 1))),
     "exact_ops": Case(exact_ops(), EXACT, _tokens((0, 5), (1, 1), (2, 9))),
-    "bias_adds": Case(bias_adds(), FP32, _rows(0, 257)),
-    "casts": Case(casts(), EXACT, _rows(0, 1, 129), trains=False),
+    "bias_adds": Case(bias_adds(), FP32, live_rows(0, 257)),
+    "casts": Case(casts(), EXACT, live_rows(0, 1, 129), trains=False),
     "special_casts": Case(special_casts(), EXACT, trains=False),
-    "fused_casts": Case(fused_casts(150, 192, 64), FP32, _rows(16), trains=False),
-    "ragged_fused_casts": Case(fused_casts(83, 78, 26), FP32, _rows(1), trains=False),
+    "fused_casts": Case(fused_casts(150, 192, 64), FP32, live_rows(16), trains=False),
+    "ragged_fused_casts": Case(fused_casts(83, 78, 26), FP32, live_rows(1), trains=False),
     "wide_fused_casts": Case(fused_casts(35, 4096, 128), FP32, trains=False),
     "dense_bf16": _dense("bf16", "bf16"),
     "dense_f32": _dense("f32", "bf16"),

@@ -19,7 +19,10 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class Type:
-    """A string in `shape` is a named dimension. A quantized type has a `direction`."""
+    """A string in `shape` is a named dimension.
+
+    A quantized type has a `direction`, with its blocks after it, as the IR spells them.
+    """
 
     shape: tuple
     dtype: str
@@ -56,6 +59,12 @@ class Program:
         self._arguments.append(f"{value.name}: {self._spell(value.type)} {{{ports}}}")
         draw = draw or (lambda rng, live: normal(rng, live, np.float32, scale))
         self._drawers[name] = (value.type, draw)
+        return value
+
+    def quantized_input(self, name, type_):
+        """An input that `draw` leaves to the caller."""
+        value = Value(f"%arg{len(self._arguments)}", type_)
+        self._arguments.append(f'{value.name}: {self._spell(type_)} {{te.name = "{name}"}}')
         return value
 
     def parameter(self, name, shape, dtype, scale=1.0):

@@ -131,6 +131,16 @@ def test_emulation_is_reported_or_refused(tmp_path, recipe, target):
         assert not artifact.exists()
 
 
+def test_a_declined_fusion_is_refused_only_on_request(tmp_path):
+    """A norm's gradient holds whole rows, and 128 such rows do not fit in shared memory."""
+    flags = ("--batch", 2, "--seq", 4096, "--recipe", "block")
+    (remark, *_) = compile_program(LLAMA, tmp_path, *flags, "--require-native")[1]["remarks"]
+    assert remark["message"].startswith("declined to fuse")
+    message = error_of("te-compile", LLAMA, "-o", tmp_path / "a.tem", *flags, "--require-fusion")
+    assert f"--require-fusion is set, but {remark['message']}" in message
+    compile_program(LINEAR, tmp_path, "--recipe", "block", "--require-fusion")
+
+
 def test_require_native_refuses_generic_attention(tmp_path):
     source = tmp_path / "wide.mlir"
     source.write_text((PROGRAMS / "gpt2_block.mlir").read_text().replace("bf16", "f32"))

@@ -4,8 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from block_cases import BLOCK_CASES, conversions, fused_block_casts, layers_case
 from harness import BF16, PROGRAMS, Backend, assert_close, normal, save
-from kernel_cases import CASES, EXACT, FLOATS, attention
+from kernel_cases import CASES, EXACT, FLOATS, FP32, attention
 from program_builder import Program, Type
 from random_programs import random_program
 
@@ -64,7 +65,7 @@ def spell(sizes):
     ("case", "sizes"),
     [
         pytest.param(case, sizes, id=f"{name}-{spell(sizes) or 'bounds'}")
-        for name, case in CASES.items()
+        for name, case in (CASES | BLOCK_CASES).items()
         for sizes in ({}, *case.sizes)
     ],
 )
@@ -88,6 +89,54 @@ def test_casts_without_fp8_instructions(cpu, rng, tmp_path):
     run_case(Backend("host", tmp_path), cpu, rng, CASES["special_casts"], {}, "--target", "sm_80")
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_100a"])
+def test_block_casts_with_other_instructions(cpu, rng, tmp_path, target):
+    for kind in ("ordered", "mixed", "moderate"):
+        case = BLOCK_CASES[f"{kind}_values_in_blocks"]
+        run_case(Backend("host", tmp_path), cpu, rng, case, {}, "--target", target)
+
+
+@pytest.mark.parametrize("recipe", ["block", "mxfp8", "nvfp4"])
+def test_blackwell_gemms(cpu, rng, tmp_path, recipe):
+    """The simulator's GEMM reads swizzled scales by the library's formulas."""
+    case = layers_case(recipe)
+    for sizes in ({}, {"rows": 3}):
+        run_case(Backend("host", tmp_path), cpu, rng, case, sizes, "--target", "sm_100a")
+
+
+@pytest.mark.parametrize(
+    ("shape", "schemes"),
+    [
+        ((150, 256, 64), "lines lines lines lines squares lines lines"),
+        ((70, 192, 64), "mxfp8 swizzled_mxfp8 mxfp8 swizzled_mxfp8 mxfp8 mxfp8 mxfp8"),
+        ((70, 192, 64), "nvfp4_gradient " * 4 + "nvfp4 nvfp4 nvfp4_squares"),
+        ((133, 78, 26), "squares lines nvfp4_gradient mxfp8 lines nvfp4_gradient mxfp8"),
+    ],
+    ids=["block", "mxfp8", "nvfp4", "ragged"],
+)
+def test_fused_block_casts(kernel_backend, cpu, rng, shape, schemes):
+    """A producer may round the other way, but the codes must be those of what it did give."""
+    fused, alone = fused_block_casts(*shape, schemes.split())
+    for sizes in ({}, {"rows": 17}):
+        inputs = fused.draw(rng, sizes, gradients=False)
+        actual, expected = (b.run(fused.text, inputs, "--as-is") for b in (kernel_backend, cpu))
+        given = {name: (inputs | actual)[name] for name in alone.draw(rng, sizes, gradients=False)}
+        casts = cpu.run(alone.text, given, "--as-is")
+        assert_agree({name: actual.pop(name) for name in casts}, casts, EXACT)
+        assert_agree(actual, {name: expected[name] for name in actual}, FP32)
+
+
+@pytest.mark.parametrize("columns", [256, 137])
+def test_block_conversions(kernel_backend, cpu, rng, columns):
+    """te.dequantize, te.requantize and te.swizzle, of codes in memory."""
+    casts, program = conversions(columns)
+    for sizes in ({}, {"rows": 1}, {"rows": 129}):
+        codes = cpu.run(casts.text, casts.draw(rng, sizes, gradients=False), "--as-is")
+        flags = ("--as-is", "--size", spell(casts.bounds | sizes))
+        actual, expected = (b.run(program.text, codes, *flags) for b in (kernel_backend, cpu))
+        assert_agree(actual, expected, EXACT)
+
+
 BLOCKS = [
     ("llama_block", "--recipe bf16"),
     ("llama_block", "--recipe delayed --steps 3"),
@@ -97,6 +146,16 @@ BLOCKS = [
     ("llama_block", "--recipe current --size batch=1,seq=5"),
     ("llama_block", "--recipe delayed --steps 2 --save minimal"),
     ("llama_block", "--recipe current --inference"),
+    ("llama_block", "--recipe block"),
+    ("llama_block", "--recipe block --size batch=1,seq=13"),
+    ("llama_block", "--recipe block --size batch=2,seq=0"),
+    ("llama_block", "--recipe mxfp8"),
+    ("llama_block", "--recipe mxfp8 --size batch=1,seq=13"),
+    ("llama_block", "--recipe nvfp4"),
+    ("llama_block", "--recipe nvfp4 --size batch=1,seq=21"),
+    ("gpt2_block", "--recipe block --stats --size batch=2,seq=9"),
+    ("gpt2_block", "--recipe mxfp8 --save minimal"),
+    ("gpt2_block", "--recipe nvfp4 --size batch=2,seq=9"),
     ("gpt2_block", "--recipe bf16 --save minimal"),
     ("gpt2_block", "--recipe delayed --steps 3"),
     ("gpt2_block", "--recipe delayed --steps 2 --size batch=2,seq=9"),
@@ -106,6 +165,9 @@ BLOCKS = [
     ("ragged_mlp", "--recipe bf16 --size tokens=1"),
     ("ragged_mlp", "--recipe delayed --fp8-format e4m3 --margin 1 --steps 3"),
     ("ragged_mlp", "--recipe current --save minimal --size tokens=17"),
+    ("ragged_mlp", "--recipe block --square-weights=false --power-of-two-scales=false"),
+    ("ragged_mlp", "--recipe nvfp4 --inference"),
+    ("ragged_mlp", "--recipe current --stats"),
 ]
 
 
@@ -114,6 +176,15 @@ def test_blocks(kernel_backend, name, flags):
     table = kernel_backend.check(PROGRAMS / f"{name}.mlir", *flags.split())
     checked = {line.split()[0] for line in table.splitlines() if line.endswith("ok")}
     assert checked >= ({"y"} if "--inference" in flags else {"y", "grad.x"})
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("llama_block", "--recipe nvfp4"), ("ragged_mlp", "--recipe mxfp8 --inference")],
+)
+def test_blocks_for_blackwell(tmp_path, name, flags):
+    flags = (*flags.split(), "--target", "sm_100a")
+    assert "ok" in Backend("host", tmp_path).check(PROGRAMS / f"{name}.mlir", *flags)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -4,7 +4,9 @@ import itertools
 
 import pytest
 
-from harness import PROGRAMS, Backend, assert_close
+from block_cases import SCHEMES, varied
+from harness import PROGRAMS, Backend, assert_close, save
+from program_builder import Program, Type
 
 DIRECTIONS = list(itertools.product(["rowwise", "columnwise"], repeat=2))
 M, N, K = 7, 21, 50
@@ -62,6 +64,28 @@ def test_parts_of_an_fp8_weight_gradient(kernel_backend, cuts):
         results.append((f"p{offset}", part))
     arguments = {"a": operand(M, "columnwise", "bf16"), "b": operand(N, "columnwise", "bf16")}
     kernel_backend.check(entry(arguments, lines, results), "--as-is")
+
+
+@pytest.mark.parametrize("live", [5, 139])
+def test_fp32_block_scales(kernel_backend, rng, tmp_path, live):
+    """Each pair of block shapes, whole and sliced, with a ragged number of rows."""
+    program = Program(rows=139)
+    x = program.input("x", ["rows", 200], "bf16", varied)
+    w = program.input("w", [170, 200], "bf16", varied)
+    for left, right in itertools.product(["lines", "squares"], repeat=2):
+        a, b = SCHEMES[left].cast(program, x, "rowwise"), SCHEMES[right].cast(program, w, "rowwise")
+        start = 128 if right == "squares" else 37
+        part_type = SCHEMES[right].type_of(Type((21, 200), "bf16"), "rowwise")
+        part = program.op(f"slice $ axis 0 from {start}", [b], part_type)
+        for name, operands, shape in [
+            ("whole", [a, b], ("rows", 170)),
+            ("part", [a, part], ("rows", 21)),
+            ("parts", [part, b], (21, 170)),
+        ]:
+            gemm = f'scaled_gemm fprop @ {{layer = "{name}"}}'
+            program.output(f"{left}.{right}.{name}", program.op(gemm, operands, Type(shape, "f32")))
+    inputs = program.draw(rng, {"rows": live}, gradients=False)
+    kernel_backend.check(program.text, "--as-is", "--inputs", save(tmp_path / "in", inputs))
 
 
 def test_results_that_need_copies(kernel_backend):

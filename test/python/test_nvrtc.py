@@ -13,15 +13,17 @@ SIZES = {
     "llama-3.2-1b": ("--batch", 4, "--seq", 2048),
     "llama-3-8b": ("--batch", 2, "--seq", 4096),
 }
-ON_EVERY_TARGET = [("llama-3-8b", "--recipe delayed"), ("gpt2", "--recipe current")]
+RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
+ON_EVERY_TARGET = [
+    (model, f"--recipe {recipe}") for model in ("llama-3-8b", "gpt2") for recipe in RECIPES
+]
 ON_HOPPER = [
-    ("llama-3-8b", "--recipe current"),
     ("llama-3-8b", "--recipe delayed --save minimal"),
     ("llama-3-8b", "--recipe current --inference"),
+    ("llama-3-8b", "--recipe block --stats"),
     ("llama-3.2-1b", "--recipe bf16"),
     ("llama-3.2-1b", "--recipe delayed"),
-    ("gpt2", "--recipe bf16"),
-    ("gpt2", "--recipe delayed"),
+    ("llama-3.2-1b", "--recipe block"),
 ]
 
 

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from block_cases import BLOCK_CASES
 from harness import PROGRAMS, compile_program, program, save
 from harness.programs import TIMEOUT_SECONDS
 from kernel_cases import CASES
@@ -16,23 +17,14 @@ SANITIZER = shutil.which("compute-sanitizer") or shutil.which(
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not SANITIZER, reason="compute-sanitizer is not installed"),
-    pytest.mark.parametrize("tool", ["memcheck", "racecheck"]),
+    pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"]),
 ]
-
-CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "SUMMARY: 0 hazards"}
 
 
 def assert_clean(tool, source, compile_flags, run_flags, folder):
     artifact, report = compile_program(source, folder, *compile_flags)
     # The libraries probe the driver with calls that may fail, and the runtime checks its own.
-    options = ["--tool", tool, "--error-exitcode", 99, "--report-api-errors", "no"]
-    if tool == "racecheck":
-        # Their kernels' races are not ours, unlike their accesses, which follow our descriptors.
-        for symbol in sorted(
-            {command.get("symbol") for command in report["commands"]} - {None, ""}
-        ):
-            options += ["--kernel-name", f"kne={symbol}"]
-        assert "--kernel-name" in options
+    options = ["--tool", tool, "--report-api-errors", "no", "--print-limit", 0]
     result = subprocess.run(
         [SANITIZER, *map(str, [*options, program("te-run"), artifact, *run_flags])],
         capture_output=True,
@@ -44,7 +36,17 @@ def assert_clean(tool, source, compile_flags, run_flags, folder):
     if "Device not supported" in output:
         pytest.skip("compute-sanitizer does not support this device or its sandbox")
     assert result.returncode == 0, output[:8000]
-    assert CLEAN[tool] in output
+    if tool == "memcheck":
+        assert "ERROR SUMMARY: 0 errors" in output, output[:8000]
+        return
+    # The libraries' races are not ours, unlike their accesses, which follow our descriptors. They
+    # cannot be left out with --kernel-name: cuBLASLt's FP8 kernels then fault under the tool.
+    assert "RACECHECK SUMMARY" in output
+    assert "Internal Sanitizer Error" not in output, output[:8000]
+    ours = {command.get("symbol") for command in report["commands"]} - {None, ""}
+    assert ours
+    reports = [line for line in output.splitlines() if line.startswith("=========")]
+    assert not [line for line in reports if "te::" in line or any(name in line for name in ours)]
 
 
 @pytest.mark.parametrize(
@@ -53,15 +55,27 @@ def assert_clean(tool, source, compile_flags, run_flags, folder):
         ("llama_block", "delayed", "batch=2,seq=19"),
         ("gpt2_block", "current", "batch=2,seq=24"),
         ("ragged_mlp", "delayed", "tokens=17"),
+        ("llama_block", "block", "batch=1,seq=19"),
+        ("gpt2_block", "mxfp8", "batch=2,seq=9"),
+        ("ragged_mlp", "nvfp4", "tokens=21"),
     ],
 )
 def test_blocks(tmp_path, tool, name, recipe, sizes):
     assert_clean(tool, PROGRAMS / f"{name}.mlir", ["--recipe", recipe], ["--size", sizes], tmp_path)
 
 
-@pytest.mark.parametrize("name", ["wide_norms", "ropes", "attention_f32"])
+@pytest.mark.parametrize("name", ["wide_norms", "ropes", "attention_f32", "dense_block"])
 def test_ops(tmp_path, rng, tool, name):
-    case = CASES[name]
+    case = (CASES | BLOCK_CASES)[name]
     inputs = case.program.draw(rng, {}, gradients=True)
     run_flags = ["--inputs", save(tmp_path / "inputs.safetensors", inputs)]
     assert_clean(tool, case.program.text, case.flags, run_flags, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "sizes"),
+    [("gpt2_block", "delayed", "batch=2,seq=19"), ("llama_block", "block", "batch=1,seq=19")],
+)
+def test_generated_gemms(tmp_path, tool, name, recipe, sizes):
+    flags = ["--recipe", recipe, "--gemms", "fused"]
+    assert_clean(tool, PROGRAMS / f"{name}.mlir", flags, ["--size", sizes], tmp_path)

@@ -67,6 +67,17 @@ TEST_F(Gpu, AGraphOfAStepReplaysLikeTheStepItself) {
   }
 }
 
+// On Hopper, 37 rows take GEMMs through their staging memory.
+TEST_F(Gpu, AGraphReplaysRaggedBlockScaledGemms) {
+  Session direct(*driver, kLinear, {"--recipe=block"}),
+      replayed(*driver, kLinear, {"--recipe=block"});
+  direct.sizes = replayed.sizes = {37};
+  const auto graph = driver->capture(replayed.stream.get(), [&] { replayed.step(); });
+  direct.step();
+  TE_CHECKED(*driver, cuGraphLaunch, graph.get(), replayed.stream.get());
+  expectIdentical(replayed, direct);
+}
+
 TEST_F(Gpu, BackwardSeesItsOwnForwardWhateverRanBetween) {
   Session alone(*driver, kLlama, kBlockOptions), interleaved(*driver, kLlama, kBlockOptions);
   for (Session *session : {&alone, &interleaved}) {
@@ -116,7 +127,8 @@ TEST_F(Gpu, NoTokensGiveZeroGradients) {
 }
 
 TEST_F(Gpu, TuningKeepsExactProducts) {
-  for (const char *recipe : {"--recipe=bf16", "--recipe=delayed"}) {
+  for (const char *recipe :
+       {"--recipe=bf16", "--recipe=delayed", "--recipe=block", "--recipe=mxfp8"}) {
     Session tuned(*driver, kLinear, {recipe}, TE_LOAD_TUNE_GEMMS),
         plain(*driver, kLinear, {recipe});
     tuned.step();
@@ -144,6 +156,16 @@ TEST_F(Gpu, SaysWhenCudnnRefusesALiveSize) {
   session.sizes = {2, 2};
   session.step();
   EXPECT_STREQ(te_program_fallbacks(session.program.get()), "");
+}
+
+TEST_F(Gpu, RequireNativeRefusesSuchASize) {
+  std::vector<const char *> options = kBlockOptions;
+  options.push_back("--require-native");
+  Session session(*driver, kLlama, options);
+  const std::vector<int64_t> sizes = {2, 1};
+  expectFailure(te_program_prepare(session.program.get(), sizes.data(), sizes.size()),
+                TE_DEVICE_ERROR, "--require-native rules out the generic kernels");
+  session.step();
 }
 
 TEST_F(Gpu, EachOffsetDrawsOneDropoutMaskForBothPasses) {
