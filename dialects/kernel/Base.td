@@ -106,14 +106,12 @@ def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
     `lanes` threads share a run, each holding vectors of eight columns, and `groups` such teams
     stand one below the other. A thread holds `rows` rows at a time and steps down the band,
     loading `prefetch` steps ahead: one into registers, more into shared memory. `occupancy` blocks
-    are to fit on a multiprocessor, which limits their registers. Before it ends, a block asks L2
-    for the first `handover` rows of the one that will take its place. With `reversed`, the last
-    rows go first.
+    are to fit on a multiprocessor, which limits their registers. With `reversed`, the last rows
+    go first.
   }];
   let parameters = (ins "int64_t":$band, "int64_t":$run, "int64_t":$runs, "int64_t":$lanes,
                         "int64_t":$groups, "int64_t":$rows, "int64_t":$prefetch,
-                        "int64_t":$occupancy, DefaultValuedParameter<"int64_t", "0">:$handover,
-                        DefaultValuedParameter<"bool", "false">:$reversed);
+                        "int64_t":$occupancy, DefaultValuedParameter<"bool", "false">:$reversed);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{

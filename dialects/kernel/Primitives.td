@@ -153,9 +153,13 @@ def Kernel_RandomOp : Kernel_Value<"random"> {
   let description = [{
     They are the bits that `te.dropout` defines, for a section that starts at `row` and `column` of
     the tensor.
+
+    (C1) It is marked `transposed` when it is in a transposed body, which keeps it apart from its
+    like outside.
   }];
   let arguments = (ins Kernel_BufferType:$seed, I64Attr:$stream, Kernel_Count:$row,
-                       Kernel_Count:$column);
+                       Kernel_Count:$column, UnitAttr:$transposed);
+  let hasVerifier = 1;
   let assemblyFormat = [{
     $seed `stream` $stream `from` $row `,` $column attr-dict `:` qualified(type($seed))
   }];

@@ -22,7 +22,7 @@ ScheduleAttr kernel::getSchedule(Operation *primitive) {
   return ScheduleAttr::get(outer.getContext(), /*band=*/0, /*run=*/outer.getBand(), /*runs=*/1,
                            kLanes, outer.getThreads() / kLanes, kRows, /*prefetch=*/0,
                            outer.getOccupancy(),
-                           /*handover=*/0, /*reversed=*/false);
+                           /*reversed=*/false);
 }
 
 bool SectionOp::hasAlignedVectors() {
@@ -159,7 +159,7 @@ void KernelOp::setOccupancy(int64_t occupancy) {
     ScheduleAttr old = section.getScheduleAttr();
     section.setScheduleAttr(ScheduleAttr::get(
         getContext(), old.getBand(), old.getRun(), old.getRuns(), old.getLanes(), old.getGroups(),
-        old.getRows(), old.getPrefetch(), occupancy, old.getHandover(), old.getReversed()));
+        old.getRows(), old.getPrefetch(), occupancy, old.getReversed()));
   }
 }
 

@@ -19,8 +19,7 @@ static std::optional<uint64_t> getSegment(Operation *primitive) {
 
 LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t band,
                                    int64_t run, int64_t runs, int64_t lanes, int64_t groups,
-                                   int64_t rows, int64_t prefetch, int64_t occupancy,
-                                   int64_t handover, bool) {
+                                   int64_t rows, int64_t prefetch, int64_t occupancy, bool) {
   if (band < 0 || prefetch < 0 || std::min({run, runs, lanes, groups, rows, occupancy}) < 1 ||
       std::max({band, run, runs, lanes, groups, rows, prefetch}) > (1 << 20))
     return emitError() << "a schedule's sizes are from 1 to 2^20; band and prefetch may be 0";
@@ -30,9 +29,6 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
     return emitError() << "a block is whole warps of at most 1024 threads, not " << threads;
   if (band % (groups * rows) != 0)
     return emitError() << "a band of " << band << " rows is not whole steps of " << groups * rows;
-  if (handover < 0 || handover > std::min(band, lanes * runs * groups))
-    return emitError() << "cannot hand over " << handover
-                       << " rows, more than a band or its threads";
   return success();
 }
 
@@ -247,6 +243,12 @@ LogicalResult ComputeOp::verify() {
 LogicalResult PairOp::verify() {
   if (getSpan() % (2 * getDistance()) != 0 || getSpan() > getSegment(*this).value_or(getSpan()))
     return emitOpError("needs a span of whole pairs that fits in the segment"); // C1
+  return success();
+}
+
+LogicalResult RandomOp::verify() {
+  if (getTransposed() != isa<TransposedOp>((*this)->getParentOp())) // C1
+    return emitOpError("must be marked `transposed` in a transposed body, and only there");
   return success();
 }
 

@@ -61,16 +61,16 @@ public:
   std::string declareSchedule(ScheduleAttr schedule) {
     text.headers.insert("tile");
     std::string name = newName(formatv("Schedule{0}_", index).str());
-    text.declarations += formatv(
-        "struct {0} {{\n"
-        "  static constexpr te::i64 kColumns = {1};\n"
-        "  static constexpr int kBand = {2}, kRun = {3}, kRuns = {4}, kLanes = {5};\n"
-        "  static constexpr int kGroups = {6}, kRows = {7}, kPrefetch = {8}, kHandover = {9};\n"
-        "  static constexpr bool kReversed = {10};\n"
-        "};\n\n",
-        name, section.getColumns(), schedule.getBand(), schedule.getRun(), schedule.getRuns(),
-        schedule.getLanes(), schedule.getGroups(), schedule.getRows(), schedule.getPrefetch(),
-        schedule.getHandover(), schedule.getReversed());
+    text.declarations +=
+        formatv("struct {0} {{\n"
+                "  static constexpr te::i64 kColumns = {1};\n"
+                "  static constexpr int kBand = {2}, kRun = {3}, kRuns = {4}, kLanes = {5};\n"
+                "  static constexpr int kGroups = {6}, kRows = {7}, kPrefetch = {8};\n"
+                "  static constexpr bool kReversed = {9};\n"
+                "};\n\n",
+                name, section.getColumns(), schedule.getBand(), schedule.getRun(),
+                schedule.getRuns(), schedule.getLanes(), schedule.getGroups(), schedule.getRows(),
+                schedule.getPrefetch(), schedule.getReversed());
     return name;
   }
 

@@ -6,6 +6,6 @@ te_library(TeKernelPasses
           FormKernels.cpp Formulas.cpp Fusion.cpp GemmCost.cpp GemmKernel.cpp GemmRules.cpp GemmTiling.cpp
           GenerateGemms.cpp MergeSections.cpp Outliner.cpp Overrides.cpp
           Partition.cpp Pipeline.cpp Scales.cpp Schedule.cpp ScheduleKernels.cpp Tile.cpp
-          TileOps.cpp
+          TileOps.cpp Tuning.cpp
   LINK TeKernelDialect TeTarget MLIRPass MLIRTransforms
   DEPENDS TeKernelPassesGen)

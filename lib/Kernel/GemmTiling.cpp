@@ -38,7 +38,7 @@ static void roundBandUp(SectionOp section) {
   section.setScheduleAttr(
       ScheduleAttr::get(section.getContext(), int64_t(llvm::PowerOf2Ceil(old.getBand())),
                         old.getRun(), old.getRuns(), old.getLanes(), old.getGroups(), old.getRows(),
-                        old.getPrefetch(), /*occupancy=*/1, old.getHandover(), /*reversed=*/false));
+                        old.getPrefetch(), /*occupancy=*/1, /*reversed=*/false));
 }
 
 /// Schedules the sections with the tallest band that leaves room for the ring of stages.

@@ -174,7 +174,8 @@ private:
       Tile scaled = x * scaling.factor, codes = scaled;
       if (op.getSeed()) {
         Tile bits(RandomOp::create(inner.getBuilder(), op.getLoc(), call.read(op.getSeed()),
-                                   op.getStream(), windows.getRow(), windows.getColumn()));
+                                   op.getStream(), windows.getRow(), windows.getColumn(),
+                                   isTransposed));
         codes = compute(Function::RoundAtRandom, {scaled, bits});
       }
       if (isStored(copy)) {

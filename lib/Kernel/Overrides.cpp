@@ -18,15 +18,13 @@ llvm::Expected<Overrides> Overrides::parse(StringRef text) {
                      .Case("threads", &Preferences::threads)
                      .Case("width", &Preferences::width)
                      .Case("lanes", &Preferences::lanes)
-                     .Case("handover", &Preferences::handover)
                      .Case("band", &Preferences::band)
                      .Case("rows", &Preferences::rows)
                      .Case("prefetch", &Preferences::prefetch)
                      .Case("occupancy", &Preferences::occupancy)
                      .Case("reversed", &Preferences::reversed)
                      .Default(nullptr);
-      int64_t value = 0,
-              least = name == "prefetch" || name == "handover" || name == "reversed" ? 0 : 1;
+      int64_t value = 0, least = name == "prefetch" || name == "reversed" ? 0 : 1;
       if (!key || number.getAsInteger(10, value) || value < least || value > (1 << 16))
         return llvm::createStringError("bad setting '" + setting + "' in the schedule '" + rule +
                                        "'; expected PATTERN:KEY=VALUE, as in norm:band=16");

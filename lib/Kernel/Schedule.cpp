@@ -1,6 +1,9 @@
+// Rounds the preferred schedule of each section to one that is legal and fits the target.
+
 #include "Schedule.h"
 
 #include "Demands.h"
+#include "Tuning.h"
 
 #include <numeric>
 
@@ -9,17 +12,12 @@ using namespace mlir::te;
 using namespace mlir::te::kernel;
 using llvm::divideCeilSigned;
 
-static constexpr int64_t kWarp = 32;
+static constexpr int64_t kWarp = 32, kMostThreads = 1024;
 static constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
 /// A transposed store writes this many rows of a column at once.
 static constexpr int64_t kPatchRows = 16;
 /// The band that a transposed body takes, which holds whole blocks of every recipe.
 static constexpr int64_t kBodyRows = 128;
-
-/// Blocks that gather longer rows than this for a transposed store each need a multiprocessor.
-static constexpr int64_t kSharedRow = 2048;
-/// Up to this length, a row is quickest with one vector for each lane.
-static constexpr int64_t kNarrowRow = 1024;
 
 static int64_t roundUp(int64_t number, int64_t multiple) {
   return divideCeilSigned(number, multiple) * multiple;
@@ -33,39 +31,31 @@ static int64_t ceilPowerOfTwo(int64_t number) { return int64_t(llvm::PowerOf2Cei
 /// `limit` lanes would.
 static int64_t getTeamSize(int64_t segment, int64_t limit) {
   int64_t vectors = divideCeilSigned(segment, kVector);
+  limit = std::min(limit, kMostThreads);
   return roundUp(divideCeilSigned(vectors, divideCeilSigned(vectors, roundUp(limit, kWarp))),
                  kWarp);
 }
 
-/// Two vectors for each lane halve the cost of a row's sums, and still leave room in the registers.
-static int64_t chooseTeamSize(int64_t segment, const Preferences &preferences) {
-  int64_t vectors = segment <= kNarrowRow ? 1 : 2;
-  int64_t limit = preferences.lanes.value_or(
-      std::min<int64_t>(divideCeilSigned(segment, vectors * kVector), 512));
-  return getTeamSize(segment, std::min<int64_t>(limit, 1024));
-}
-
-static int64_t chooseThreads(KernelOp kernel, const Preferences &preferences) {
-  int64_t team = 0;
-  bool needsPowerOfTwo = false, stagesRows = false;
+/// The section that has the most columns decides, unless a long segment needs more.
+static int64_t chooseThreads(KernelOp kernel, const Preferences &given) {
+  int64_t threads = 0, team = 0, mostColumns = 0;
+  bool needsPowerOfTwo = false;
   for (Operation &part : *kernel.getBody()) {
-    if (isa<MainloopOp>(part))
-      continue;
+    if (auto routine = dyn_cast<RoutineOp>(part))
+      return int64_t(routine.getThreads());
     auto section = dyn_cast<SectionOp>(part);
     if (!section)
-      return cast<RoutineOp>(part).getThreads();
+      continue;
     if (section.getSchedule())
       return section.getScheduleAttr().getThreads();
     Demands demands = Demands::of(section);
+    Preferences preferences = completePreferences(section, given);
     needsPowerOfTwo |= demands.transposedBodies || demands.windowRows > 1;
-    if (demands.hasLongSegment()) {
-      team = std::max(team, chooseTeamSize(demands.segment, preferences));
-      stagesRows |= demands.transposedStores && demands.segment > kSharedRow;
-    }
+    if (demands.hasLongSegment())
+      team = std::max(team, getTeamSize(demands.segment, *preferences.lanes));
+    if (std::exchange(mostColumns, std::max(mostColumns, demands.columns)) < demands.columns)
+      threads = std::clamp<int64_t>(*preferences.threads, 2 * kWarp, kMostThreads);
   }
-  // Staging long rows takes the whole of a multiprocessor's shared memory, and so all its threads.
-  int64_t threads =
-      std::clamp<int64_t>(preferences.threads.value_or(stagesRows ? 512 : 256), 2 * kWarp, 1024);
   if (!team || needsPowerOfTwo)
     return floorPowerOfTwo(std::max(threads, team));
   return team * floorPowerOfTwo(threads / team);
@@ -76,10 +66,12 @@ namespace {
 /// Chooses the fields of one section's schedule, each from those before it.
 class SectionScheduler {
 public:
-  SectionScheduler(SectionOp section, int64_t threads, const Preferences &preferences)
-      : section(section), demands(Demands::of(section)), threads(threads),
-        preferences(preferences) {}
+  /// `given` has the kernel's threads.
+  SectionScheduler(SectionOp section, const Preferences &given)
+      : section(section), demands(Demands::of(section)), threads(*given.threads),
+        preferences(completePreferences(section, given)) {}
 
+  /// Few columns to a block, since each block has all the rows to add up.
   void chooseForFold() {
     spreadColumns(/*width=*/32);
     rows = 4;
@@ -88,16 +80,9 @@ public:
 
   /// Fails if even the smallest tile takes more shared memory than there is.
   LogicalResult choose(int64_t rowBound, const Target &target) {
-    bool isLong = demands.hasLongSegment();
-    bool isTall = demands.transposedStores || demands.transposedBodies || demands.windowRows > 1 ||
-                  !section.getOps<SumColumnsOp>().empty() || loadsTransposed();
-    int64_t width = preferences.width.value_or(isTall ? 128 : 256);
-    int64_t height =
-        std::min(preferences.band.value_or((isLong ? 16 : 64) * (isTall ? 2 : 1)), rowBound);
-    prefetch =
-        preferences.prefetch.value_or(isLong                                               ? 3
-                                      : demands.transposedBodies || demands.windowRows > 1 ? 1
-                                                                                           : 2);
+    int64_t width = *preferences.width, height = std::min(*preferences.band, rowBound);
+    prefetch = *preferences.prefetch;
+    // The rows that were written or read last are the ones still in L2.
     reversed = preferences.reversed.value_or(1);
     for (;;) {
       spreadColumns(width);
@@ -114,7 +99,9 @@ public:
       else
         return failure();
     }
-    occupancy = preferences.occupancy.value_or(chooseOccupancy(target));
+    // Blocks that shared memory has no room for would only cost the others registers.
+    int64_t fitting = target.sharedBytes / std::max<int64_t>(section.getSharedBytes(), 1);
+    occupancy = std::min({*preferences.occupancy, fitting, kMostThreads / threads});
     section.setScheduleAttr(getSchedule());
     return success();
   }
@@ -122,7 +109,7 @@ public:
 private:
   ScheduleAttr getSchedule() {
     return ScheduleAttr::get(section.getContext(), band, run, runs, lanes, groups, rows, prefetch,
-                             occupancy, handover, reversed);
+                             occupancy, reversed);
   }
 
   bool loadsTransposed() {
@@ -137,12 +124,13 @@ private:
     runs = 1;
     if (demands.hasLongSegment()) {
       run = segment;
-      for (lanes = std::min(chooseTeamSize(segment, preferences), threads); threads % lanes != 0;)
+      for (lanes = std::min(getTeamSize(segment, *preferences.lanes), threads);
+           threads % lanes != 0;)
         lanes += kWarp;
     } else if (!segment ||
                (!demands.sumsSegments && segment >= kVector && llvm::isPowerOf2_64(segment))) {
       run = std::max(width, segment);
-      lanes = floorPowerOfTwo(preferences.lanes.value_or(chooseLanes()));
+      lanes = floorPowerOfTwo(*preferences.lanes);
       lanes = std::gcd(std::min(lanes, run / kVector), threads);
     } else {
       run = segment;
@@ -152,29 +140,8 @@ private:
     groups = threads / (lanes * runs);
   }
 
-  /// With few lanes, a thread holds both of a pair, and more of each window.
-  int64_t chooseLanes() {
-    int64_t vectors = demands.windowColumns == 128 && demands.windowRows == 1 ? 2 : 1;
-    for (PairOp pair : section.getOps<PairOp>())
-      if (pair.getDistance() >= kVector)
-        vectors = std::clamp<int64_t>(run / int64_t(pair.getDistance()), vectors, 4);
-    return run / kVector / vectors;
-  }
-
-  /// The bytes that a thread loads for each of its rows.
-  int64_t getRowBytes() {
-    int64_t bytes = 0;
-    for (LoadOp load : section.getOps<LoadOp>())
-      if (load.getType().getVariation() == Variation::Full)
-        bytes += getPackedBytes(load.getBuffer().getType().getElementType(), kVector);
-    return bytes * divideCeilSigned(run, lanes * kVector);
-  }
-
   void spreadRows(int64_t height) {
-    int64_t vectors = divideCeilSigned(run, lanes * kVector);
-    rows = preferences.rows.value_or(
-        vectors == 1 && (getRowBytes() <= 32 || demands.hasLongSegment()) ? 2 : 1);
-    rows = floorPowerOfTwo(std::min(rows, ceilPowerOfTwo(height) / groups));
+    rows = floorPowerOfTwo(std::min(*preferences.rows, ceilPowerOfTwo(height) / groups));
     rows = std::max(rows, demands.windowRows / groups);
     int64_t unit = std::lcm(groups * rows, demands.transposedBodies   ? kBodyRows
                                            : demands.transposedStores ? kPatchRows
@@ -182,30 +149,13 @@ private:
     if (loadsTransposed())
       unit = std::lcm(unit, kVector);
     band = roundUp(height, unit);
-    bool takesAWave = demands.segment == demands.columns && demands.segment > kSharedRow &&
-                      demands.transposedStores;
-    handover = takesAWave ? std::min({preferences.handover.value_or(8), band, threads}) : 0;
-  }
-
-  /// As many blocks as shared memory allows, while each thread keeps the registers that it needs.
-  int64_t chooseOccupancy(const Target &target) {
-    constexpr int64_t kRegisterFile = 64 << 10, kMostThreads = 1024;
-    if (section.getColumns() == 1)
-      return kMostThreads / threads;
-    int64_t held = rows * divideCeilSigned(run, lanes * kVector);
-    int64_t registers = demands.hasLongSegment() || held > 4 ? 128
-                        : held > 2 || demands.segment        ? 80
-                                                             : 64;
-    int64_t bySharedMemory = target.sharedBytes / std::max<int64_t>(section.getSharedBytes(), 1);
-    return std::max<int64_t>(std::min(kRegisterFile / (registers * threads), bySharedMemory), 1);
   }
 
   SectionOp section;
   Demands demands;
   int64_t threads;
-  const Preferences &preferences;
-  int64_t band = 0, run = 0, runs = 1, lanes = 0, groups = 0, rows = 1, prefetch = 0, occupancy = 1,
-          handover = 0;
+  Preferences preferences;
+  int64_t band = 0, run = 0, runs = 1, lanes = 0, groups = 0, rows = 1, prefetch = 0, occupancy = 1;
   bool reversed = false;
 };
 
@@ -213,11 +163,12 @@ private:
 
 LogicalResult kernel::scheduleKernel(KernelOp kernel, const ProgramDims &dims, const Target &target,
                                      const Preferences &preferences, bool folds) {
-  int64_t threads = chooseThreads(kernel, preferences);
+  Preferences given = preferences;
+  given.threads = chooseThreads(kernel, preferences);
   for (SectionOp section : kernel.getOps<SectionOp>()) {
     if (section.getSchedule())
       continue;
-    SectionScheduler scheduler(section, threads, preferences);
+    SectionScheduler scheduler(section, given);
     if (folds)
       scheduler.chooseForFold();
     else if (failed(scheduler.choose(dims.getBound(section.getRowCount()), target)))

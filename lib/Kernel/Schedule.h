@@ -1,4 +1,4 @@
-// Chooses schedules. The figures behind the choices are in docs/performance.md.
+// Chooses schedules.
 
 #ifndef TE_LIB_KERNEL_SCHEDULE_H
 #define TE_LIB_KERNEL_SCHEDULE_H
@@ -10,7 +10,7 @@ namespace mlir::te::kernel {
 
 /// Settings that replace the scheduler's own. They are still rounded to what is legal.
 struct Preferences {
-  std::optional<int64_t> threads, lanes, width, band, handover, rows, prefetch, occupancy, reversed;
+  std::optional<int64_t> threads, lanes, width, band, rows, prefetch, occupancy, reversed;
 };
 
 /// The `schedule` option of te-schedule-kernels.

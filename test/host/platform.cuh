@@ -38,6 +38,7 @@ using i64 = long long;
 inline int thread_index() { return host::getThreadIndex(); }
 inline u32 block_index() { return host::getBlockIndex(); }
 inline u32 block_count() { return host::getBlockCount(); }
+inline bool await_previous_kernel() { return true; }
 inline u8 *shared_memory() { return host::getSharedMemory(); }
 
 inline void sync_block(host::Site site = {}) { host::waitForBlock(site); }
@@ -74,13 +75,6 @@ void store_if(bool condition, void *global, const u32 *words) {
   };
   for (int word = 0; condition && word < Words; ++word)
     static_cast<Aligned *>(global)->words[word] = words[word];
-}
-
-// Few, so that small tensors take several waves.
-inline u32 multiprocessor_count() { return 2; }
-
-inline void prefetch_to_l2(const void *global, u32 bytes) {
-  static_cast<void>(static_cast<const volatile u8 *>(global)[bytes - 1]);
 }
 
 inline void copy_async(void *shared, const void *global) {

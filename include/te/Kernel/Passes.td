@@ -56,7 +56,7 @@ def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
 
     `schedule` overrides the choice for experiments. It is a list of `PATTERN:KEY=VALUE,...`
     separated by `/`: for kernels whose name contains `PATTERN`, it sets `threads`, `lanes`,
-    `width`, `band`, `handover`, `rows`, `prefetch`, `occupancy` or `reversed`.
+    `width`, `band`, `rows`, `prefetch`, `occupancy` or `reversed`.
   }];
   let options = [TargetOption,
                  Option<"schedule", "schedule", "std::string", "", "Overrides for experiments">];

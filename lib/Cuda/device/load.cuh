@@ -125,10 +125,6 @@ public:
   }
 
   TE_DEVICE auto read(int step) const {
-    // Keeps memory busy while this block writes out what it gathered, and the next one starts.
-    if (Tile::kHandover != 0 && step == tile.steps() - 1 && tile.next_row >= 0)
-      prefetch_to_l2(buffer + Layout::kOffset + tile.next_row * Layout::kRow,
-                     Tile::kColumns * sizeof(T));
     Packed<Tile, Layout, T> present;
     TE_UNROLL
     for (int piece = 0; piece < kPieces; ++piece) {

@@ -25,6 +25,19 @@ TE_DEVICE int thread_index() { return int(threadIdx.x); }
 TE_DEVICE u32 block_index() { return blockIdx.x; }
 TE_DEVICE u32 block_count() { return gridDim.x; }
 
+// From Hopper on a kernel is launched while the one before it still runs, and must call this before
+// it touches device memory. The result is always true, which the compiler cannot know: it would
+// move loads of read-only data across the wait, but does not move them out of a branch.
+TE_DEVICE bool await_previous_kernel() {
+  u32 shared_bytes = 0;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;"
+               "mov.u32 %0, %%dynamic_smem_size;"
+               : "=r"(shared_bytes)::"memory");
+#endif
+  return shared_bytes != 1;
+}
+
 TE_DEVICE u8 *shared_memory() {
   extern __shared__ __align__(1024) u8 memory[];
   return memory;
@@ -67,19 +80,6 @@ TE_DEVICE void store_if(bool condition, void *global, const u32 *words) {
     asm volatile(TE_IF "st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(condition)),
                  "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 #undef TE_IF
-}
-
-TE_DEVICE u32 multiprocessor_count() {
-  u32 count;
-  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
-  return count;
-}
-
-// A hint, for a multiple of 16 bytes. GPUs before Hopper do without.
-TE_DEVICE void prefetch_to_l2(const void *global, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
 }
 
 // Starts to copy 16 bytes to shared memory. A thread's copies complete in batches, in order.

@@ -78,12 +78,6 @@ public:
     first_column = i64(block % kTilesAcross) * kWidth;
     is_last_band = kBand == 0 || rows - first_row <= kBand;
     height = is_last_band ? int(rows - first_row) : kBand;
-    if constexpr (Schedule::kHandover != 0) {
-      i64 wave = i64(multiprocessor_count() / kTilesAcross) * kBand;
-      next_row = first_row + (Schedule::kReversed ? -wave : wave) + thread_index();
-      if (thread_index() >= Schedule::kHandover || next_row >= rows)
-        next_row = -1;
-    }
   }
 
   TE_DEVICE int steps() const {
@@ -111,8 +105,6 @@ public:
   i64 first_row, first_column;
   bool is_last_band;
   int height;
-  // A row that this thread hands over to the next wave of blocks, unless it is negative.
-  i64 next_row = -1;
 
 private:
   TE_DEVICE bool holds(int run_index, int position) const {

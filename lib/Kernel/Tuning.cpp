@@ -1,0 +1,111 @@
+#include "Tuning.h"
+
+#include "Demands.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+static constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
+
+namespace {
+
+struct Choice {
+  int64_t threads, width, band;
+  /// Each thread holds `rows` by `vectors` vectors.
+  int64_t rows, vectors;
+  int64_t prefetch, registers;
+};
+
+/// What the choices go by.
+struct Traits : Demands {
+  explicit Traits(SectionOp section) : Demands(Demands::of(section)) {
+    for (LoadOp load : section.getOps<LoadOp>()) {
+      if (load.getType().getVariation() == Variation::Full)
+        loadedBits += load.getBuffer().getType().getElementType().getIntOrFloatBitWidth();
+      isTall |= load.getColumnStride() > 1;
+    }
+    for (PairOp pair : section.getOps<PairOp>())
+      pairDistance = int64_t(pair.getDistance());
+    sumsColumns = !section.getOps<SumColumnsOp>().empty();
+    stores = !section.getOps<StoreOp>().empty();
+    isTall |= transposedStores || transposedBodies || sumsColumns;
+  }
+
+  int64_t loadedBits = 0, pairDistance = 0;
+  bool sumsColumns = false, stores = false;
+  /// Whether it gains from a taller band: longer runs down a column, or fewer partial sums.
+  bool isTall = false;
+};
+
+} // namespace
+
+/// More vectors for each lane make a row's sums cheaper, as long as the registers hold them.
+static Choice chooseForLongRows(const Traits &traits) {
+  Choice choice{256, traits.segment, traits.isTall ? 32 : 16, 1, 2, 3, 128};
+  if (traits.segment <= 1024)
+    choice.vectors = 1;
+  // The band then takes a multiprocessor's whole shared memory, so one block needs all its threads.
+  if (traits.transposedStores && traits.segment > 2048) {
+    choice.threads = 512;
+    choice.vectors = traits.loadedBits <= 16 && !traits.sumsColumns ? 4 : 2;
+  }
+  if (choice.vectors == 1 || (choice.vectors == 2 && !traits.sumsColumns && traits.segment <= 4096))
+    choice.rows = 2;
+  return choice;
+}
+
+/// A thread holds both of each pair, in as many heads as it can: they share sines and cosines.
+static Choice chooseForPairs(const Traits &traits, std::optional<int64_t> width) {
+  int64_t vectors = traits.stores ? 4 : 8;
+  Choice choice{
+      256, std::clamp<int64_t>(vectors * traits.pairDistance, 128, 512), 64, 1, vectors, 2, 80};
+  if (traits.transposedBodies)
+    choice = {256, 128, 128, 1, vectors, 1, 64};
+  else if (!traits.stores)
+    choice = {256, choice.width, 32, 1, vectors, 0, 128};
+  else if (traits.transposedStores)
+    choice.threads = 128;
+  choice.vectors =
+      std::clamp<int64_t>(width.value_or(choice.width) / traits.pairDistance, 1, vectors);
+  return choice;
+}
+
+static Choice choose(const Traits &traits, std::optional<int64_t> width) {
+  if (traits.hasLongSegment())
+    return chooseForLongRows(traits);
+  if (traits.pairDistance >= kVector && !traits.sumsSegments)
+    return chooseForPairs(traits, width);
+  if (traits.windowRows > 16)
+    return {256, 128, 128, 8, 1, 0, 128};
+  // A block's scale costs the same however many of its elements a thread holds.
+  if (traits.windowColumns == 128 && traits.loadedBits <= 16)
+    return {256, 128, 128, 2, 2, 1, 80};
+  if (traits.windowColumns == 128)
+    return {256, 128, 128, 1, 2, 2, 80};
+  int64_t rows = traits.loadedBits <= 32 ? 2 : 1, registers = traits.segment ? 80 : 64;
+  if (traits.isTall)
+    return {256, 128, 128, rows, 1, traits.transposedBodies ? 1 : 2, registers};
+  return {256, 256, 64, rows, 1, 2, registers};
+}
+
+Preferences kernel::completePreferences(SectionOp section, Preferences given) {
+  constexpr int64_t kRegisterFile = 64 << 10, kMostLanes = 512;
+  Traits traits(section);
+  Choice choice = choose(traits, given.width);
+  auto fill = [](std::optional<int64_t> &setting, int64_t value) {
+    setting = setting.value_or(value);
+  };
+  fill(given.threads, choice.threads);
+  fill(given.width, choice.width);
+  fill(given.band, choice.band);
+  fill(given.rows, choice.rows);
+  fill(given.prefetch, choice.prefetch);
+  int64_t run = traits.hasLongSegment()
+                    ? traits.segment
+                    : std::max(std::min(*given.width, int64_t(llvm::PowerOf2Ceil(traits.columns))),
+                               traits.segment);
+  fill(given.lanes, std::min(llvm::divideCeilSigned(run, choice.vectors * kVector), kMostLanes));
+  fill(given.occupancy, std::max<int64_t>(kRegisterFile / (choice.registers * *given.threads), 1));
+  return given;
+}

@@ -1,0 +1,27 @@
+// RUN: te-opt %s --te-form-kernels --te-schedule-kernels --te-batch-kernels | FileCheck %s
+
+!w = tensor<256x256xbf16>
+!q = !te.quantized<tensor<256x256xf8E4M3FN>, rowwise>
+!history = tensor<2x4xf32>
+#parameter = #te.role<parameter>
+
+// The weights share a launch and its history. The last cast, of an activation, stays where it is.
+// CHECK-LABEL: func @forward
+// CHECK: %[[BOTH:.*]]:3 = te_kernel.call
+// CHECK-SAME: fused = ["amax", "record_amax", "quantize", "amax", "record_amax", "quantize"]
+// CHECK: te.scaled_gemm fprop %[[BOTH]]#1, %[[BOTH]]#2
+// CHECK: te_kernel.call {{.*}}fused = ["quantize"]
+// CHECK-NEXT: return %[[BOTH]]#0
+func.func @forward(%a: !w {te.role = #parameter}, %b: !w {te.role = #parameter}, %x: !w,
+                   %scale: tensor<f32>, %history: !history {te.role = #te.role<state>},
+                   %record: i1 {te.role = #te.role<record>}) -> (!history, !w, !q) {
+  %amax_a = te.amax %a : (!w) -> tensor<f32>
+  %first = te.record_amax %history[0], %amax_a if %record : (!history, tensor<f32>, i1) -> !history
+  %qa = te.quantize %a, %scale : (!w, tensor<f32>) -> !q
+  %amax_b = te.amax %b : (!w) -> tensor<f32>
+  %second = te.record_amax %first[1], %amax_b if %record : (!history, tensor<f32>, i1) -> !history
+  %qb = te.quantize %b, %scale : (!w, tensor<f32>) -> !q
+  %product = te.scaled_gemm fprop %qa, %qb {layer = "both"} : (!q, !q) -> !w
+  %qx = te.quantize %x, %scale : (!w, tensor<f32>) -> !q
+  return %second, %product, %qx : !history, !w, !q
+}

@@ -1,0 +1,35 @@
+// RUN: te-opt %s --te-form-kernels --te-schedule-kernels | FileCheck %s
+// RUN: te-opt %s --te-form-kernels --te-schedule-kernels=target=sm_89 | FileCheck %s --check-prefix=ADA
+// RUN: te-opt %s --te-form-kernels --te-schedule-kernels=schedule=column_sum:band=24,rows=1 \
+// RUN:   | FileCheck %s --check-prefix=OVERRIDE
+// RUN: not te-opt %s --te-form-kernels --te-schedule-kernels=schedule=norm:depth=2 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=BAD
+
+!x = tensor<?x4096xbf16, #te.dims<tokens: 1000>>
+!column = !te.quantized<tensor<?x4096xf8E4M3FN, #te.dims<tokens: 1000>>, columnwise>
+
+// CHECK-LABEL: func @forward
+// CHECK: %[[PARTIAL:.*]] = te_kernel.call @forward_column_sum{{.*}} -> tensor<8x4096xf32>
+// CHECK: %[[SUMS:.*]] = te_kernel.call @fold_sums(%[[PARTIAL]])
+// CHECK: return {{.*}}, %[[SUMS]]
+func.func @forward(%x: !x, %dy: !x, %gamma: tensor<4096xbf16>, %scale: tensor<f32>)
+    -> (!column, tensor<4096xbf16>) {
+  %n = te.norm rms %x, %gamma : (!x, tensor<4096xbf16>) -> !x
+  %q = te.quantize %n, %scale : (!x, tensor<f32>) -> !column
+  %sums = te.column_sum %dy : (!x) -> tensor<4096xbf16>
+  return %q, %sums : !column, tensor<4096xbf16>
+}
+
+// A band of whole rows is as tall as shared memory allows.
+// CHECK: segment 4096 schedule <band = 32, run = 4096,
+// ADA: segment 4096 schedule <band = 16, run = 4096,
+
+// CHECK: te_kernel.sum_columns {{.*}} partial
+// CHECK: te_kernel.kernel @fold_sums
+// CHECK: schedule <band = 0,
+
+// An override is rounded up to whole steps.
+// OVERRIDE: te_kernel.kernel @forward_column_sum
+// OVERRIDE: schedule <band = 32, {{.*}} groups = 16, rows = 1,
+
+// BAD: bad setting 'depth=2' in the schedule 'norm:depth=2'

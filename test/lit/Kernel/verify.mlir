@@ -1,0 +1,113 @@
+// RUN: te-opt %s --split-input-file --verify-diagnostics
+
+// expected-error @+1 {{needs a name that is a C identifier}}
+te_kernel.kernel @"kernel.c1" {
+  te_kernel.section affine_map<() -> (8)> by 8 {}
+}
+
+// -----
+
+te_kernel.kernel @section_c1 {
+  // expected-error @+1 {{cannot cut 100 columns into segments of 64}}
+  te_kernel.section affine_map<() -> (8)> by 100 segment 64 {}
+}
+
+// -----
+
+te_kernel.kernel @section_c2 {
+  te_kernel.section affine_map<() -> (8)> by 8 {
+    %one = te_kernel.constant 1.0
+    // expected-error @+1 {{needs a section with segments}}
+    %sum = te_kernel.row_sum %one : !te_kernel.tile<uniform>
+  }
+}
+
+// -----
+
+te_kernel.kernel @section_c3 {
+^bb0(%out: !te_kernel.buffer<f32>):
+  te_kernel.section affine_map<() -> (64)> by 8
+      schedule <band = 32, run = 8, runs = 1, lanes = 1, groups = 32, rows = 1, prefetch = 0, occupancy = 1> {
+    %one = te_kernel.constant 1.0
+    // expected-error @+1 {{spans several blocks, so it must be partial}}
+    te_kernel.sum_columns %one, %out at 0 period 8 : !te_kernel.tile<uniform>, !te_kernel.buffer<f32>
+  }
+}
+
+// -----
+
+te_kernel.kernel @section_c4 {
+  te_kernel.section affine_map<() -> (64)> by 256
+      schedule <band = 32, run = 64, runs = 1, lanes = 8, groups = 4, rows = 1, prefetch = 0, occupancy = 1> {
+    %one = te_kernel.constant 1.0
+    // expected-error @+1 {{has windows that the schedule cuts}}
+    %max = te_kernel.window_max %one over 1 by 128 : !te_kernel.tile<uniform>
+  }
+}
+
+// -----
+
+te_kernel.kernel @compute_c1 {
+  te_kernel.section affine_map<() -> (8)> by 8 {
+    %one = te_kernel.constant 1.0
+    // expected-error @+1 {{add takes 2 inputs, not 1}}
+    %sum = te_kernel.compute add %one : !te_kernel.tile<uniform>
+  }
+}
+
+// -----
+
+te_kernel.kernel @table_c1 {
+  te_kernel.section affine_map<() -> (8)> by 8 segment 8 {
+    // expected-error @+1 {{has 2 values for a segment of 8}}
+    %table = te_kernel.table [1.0, 2.0]
+  }
+}
+
+// -----
+
+te_kernel.kernel @pair_c1 {
+  te_kernel.section affine_map<() -> (8)> by 8 segment 8 {
+    %one = te_kernel.constant 1.0
+    // expected-error @+1 {{needs a span of whole pairs that fits in the segment}}
+    %turned = te_kernel.pair %one distance 3 span 8 : !te_kernel.tile<uniform>
+  }
+}
+
+// -----
+
+te_kernel.kernel @store_c1 {
+^bb0(%out: !te_kernel.buffer<bf16>):
+  te_kernel.section affine_map<() -> (8)> by 8 {
+    %one = te_kernel.constant 1.0
+    // expected-error @+1 {{transposes only FP8}}
+    te_kernel.store %one, %out at 0 pitch 16 transposed : !te_kernel.tile<uniform>, !te_kernel.buffer<bf16>
+  }
+}
+
+// -----
+
+te_kernel.kernel @transposed_c1 {
+^bb0(%in: !te_kernel.buffer<f32>):
+  te_kernel.section affine_map<() -> (8)> by 8 {
+    %x = te_kernel.load %in at 0 strides 8, 1 : !te_kernel.buffer<f32>
+    te_kernel.transposed %x as f32 : !te_kernel.tile<full> {
+    ^bb0(%t: !te_kernel.tile<full>):
+      // expected-error @+1 {{uses a tile from outside the transposed body that is not uniform}}
+      %sum = te_kernel.compute add %t, %x : !te_kernel.tile<full>, !te_kernel.tile<full>
+    }
+  }
+}
+
+// -----
+
+te_kernel.kernel @callee {
+^bb0(%in: !te_kernel.buffer<f32>):
+  te_kernel.section affine_map<() -> (8)> by 8 {}
+}
+
+func.func @call_c3(%x: tensor<8x8xbf16>) {
+  // expected-error @+1 {{which @callee does not take}}
+  te_kernel.call @callee(%x) {tied = array<i64>, zeroed = array<i64>, fused = []} : (tensor<8x8xbf16>) -> ()
+  return
+}
