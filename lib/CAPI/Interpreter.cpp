@@ -2,6 +2,7 @@
 
 #include "te/Driver/Compiler.h"
 #include "te/Runner/Backend.h"
+#include "llvm/Support/JSON.h"
 
 using namespace mlir;
 using namespace mlir::te;
