@@ -85,6 +85,7 @@ FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) 
     source += formatv("#include \"{0}.cuh\"\n", header);
   source += formatv("\nnamespace {{\n\n{0}} // namespace\n\n"
                     "TE_KERNEL({1}, {2}) {3}(\n    {4}) {{\n"
+                    "  if (!te::await_previous_kernel())\n    return;\n"
                     "  te::u32 block = te::block_index();\n{5}}\n",
                     text.declarations, kernel.getThreads(), kernel.getOccupancy(),
                     kernel.getSymName(), *parameters, text.body);

@@ -91,6 +91,7 @@ CudaBackend::CudaBackend(const format::Program &program, bool tuneGemms)
   });
   parameters.resize(pointers.size() + program.dimensions()->size() + tensorMaps.size());
   multiprocessors = driver.getMultiprocessors();
+  launchesEarly = driver.getComputeCapability() >= 90;
 }
 
 CudaBackend::~CudaBackend() {
@@ -243,8 +244,19 @@ void CudaBackend::launch(const format::Launch &launch, const Frame &frame) {
   int64_t blocks = frame.sizes[launch.blocks()];
   if (const int64_t cluster = kernel.persistent_cluster())
     blocks = std::min(blocks, std::max<int64_t>(multiprocessors / cluster, 1) * cluster);
-  TE_CHECKED(driver, cuLaunchKernel, functions[launch.kernel()], blocks, 1, 1, kernel.threads(), 1,
-             1, kernel.shared_bytes(), static_cast<CUstream>(frame.stream),
+  CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                          .value = {.programmaticStreamSerializationAllowed = 1}};
+  const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
+                              .gridDimY = 1,
+                              .gridDimZ = 1,
+                              .blockDimX = kernel.threads(),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = kernel.shared_bytes(),
+                              .hStream = static_cast<CUstream>(frame.stream),
+                              .attrs = &early,
+                              .numAttrs = launchesEarly ? 1U : 0U};
+  TE_CHECKED(driver, cuLaunchKernelEx, &config, functions[launch.kernel()],
              const_cast<void **>(parameters.data()), nullptr);
 }
 

@@ -67,6 +67,8 @@ private:
   std::vector<const void *> parameters;
   std::vector<CUtensorMap> tensorMaps;
   int multiprocessors = 0;
+  /// Before the previous kernel has ended, which from Hopper on each kernel waits for by itself.
+  bool launchesEarly = false;
 };
 
 } // namespace te::runtime

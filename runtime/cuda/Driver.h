@@ -65,7 +65,7 @@ public:
   TE_LIBRARY_FUNCTION(cuGraphInstantiateWithFlags);
   TE_LIBRARY_FUNCTION(cuGraphLaunch);
   TE_LIBRARY_FUNCTION(cuInit);
-  TE_LIBRARY_FUNCTION(cuLaunchKernel);
+  TE_LIBRARY_FUNCTION(cuLaunchKernelEx);
   TE_LIBRARY_FUNCTION(cuMemAlloc);
   TE_LIBRARY_FUNCTION(cuMemFree);
   TE_LIBRARY_FUNCTION(cuMemcpy2DAsync);

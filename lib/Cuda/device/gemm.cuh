@@ -365,6 +365,8 @@ TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> 
   if (thread_index() == 0)
     Pipeline<Gemm>().initialize();
   sync_cluster();
+  if (!await_previous_kernel())
+    return;
 
   const int warp = warp_index();
   if (warp >= Roles::kFirstMathWarp) {
