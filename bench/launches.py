@@ -41,11 +41,16 @@ def time_commands(trace: list[Activity], commands: int, steps: int) -> list[Json
     return timed
 
 
+def kind_of(launch: Json) -> str:
+    """As in the report, but a generated GEMM counts as a GEMM, with its epilogue."""
+    return "gemm" if launch["kind"] == "kernel" and launch.get("flops") else str(launch["kind"])
+
+
 def share_of_ceiling(launch: Json, ceilings: Json) -> Json:
     """A launch's rate, and that rate over the card's: a GEMM's for products, else a copy's."""
-    if launch["kind"] == "gemm" and any("f8E" in operand for operand in launch["inputs"]):
+    if kind_of(launch) == "gemm" and any("f8E" in operand for operand in launch["inputs"]):
         ceiling, work = "fp8_tflops", launch["flops"]
-    elif launch["kind"] in ("gemm", "attention"):
+    elif kind_of(launch) in ("gemm", "attention"):
         ceiling, work = "bf16_tflops", launch["flops"]
     else:
         ceiling, work = "copy_tbps", launch["bytes"]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bench.cases import Json
-from bench.launches import share_of_ceiling
+from bench.launches import kind_of, share_of_ceiling
 from bench.recorded import CONTROL_WORKLOAD, RECORDED
 
 # Smaller kernels are bound by latency, or work out of the L2 cache.
@@ -66,12 +66,12 @@ def format_launches(case: Json) -> str:
 
 def _device_time(launches: list[Json]) -> list[str]:
     def total_ms(*kinds: str) -> str:
-        return f"{sum(each['us'] for each in launches if each['kind'] in kinds) / 1e3:.3f}"
+        return f"{sum(each['us'] for each in launches if kind_of(each) in kinds) / 1e3:.3f}"
 
     large = [
         each["share"]
         for each in launches
-        if each["kind"] == "kernel" and each["bytes"] > LARGE_KERNEL_BYTES and each["share"]
+        if kind_of(each) == "kernel" and each["bytes"] > LARGE_KERNEL_BYTES and each["share"]
     ]
     least = _number(min(large, default=None), ".0%")
     return [total_ms("gemm"), total_ms("attention"), total_ms("kernel", "zero"), least]

@@ -123,7 +123,9 @@ double kernel::estimateCycles(KernelOp tiled, const ProgramDims &dims) {
 }
 
 bool kernel::beatsLibrary(KernelOp tiled, KernelOp epilogue, const ProgramDims &dims) {
-  // Nothing smaller than kSmallest has been measured.
+  // No epilogue with a block-scaled cast has been seen to gain, and nothing smaller than kSmallest.
+  if (tiled.walk([](WindowMaxOp) { return WalkResult::interrupt(); }).wasInterrupted())
+    return false;
   constexpr double kSmallest = 8000, kMargin = 0.99;
   constexpr double kLibraryLaunch = 6000, kKernelLaunch = 1500, kBytesPerCycle = 2500;
   MainloopOp gemm = tiled.getMainloop();

@@ -44,12 +44,19 @@ public:
   void run(Operation *gemm, const GemmChoice &choice) {
     if (choice.use == GemmUse::Library)
       return;
-    bool isDone = false;
     if (target.name == "sm_90a" && canGenerate(gemm, dims)) {
       CallOp reader = choice.use == GemmUse::Alone ? nullptr : findReader(gemm);
-      isDone = (reader && replace(gemm, reader, choice)) || replace(gemm, nullptr, choice);
+      if (reader && replace(gemm, reader, choice))
+        return;
+      if (reader && choice.use == GemmUse::Fused)
+        emitRemark(gemm->getLoc())
+            << "declined to fuse " << reader.getCallee() << " with " << getLabel(gemm)
+            << ": it needs more of the product than a tile, or more registers or shared memory "
+               "than an epilogue has";
+      if (replace(gemm, nullptr, choice))
+        return;
     }
-    if (!isDone && choice.use != GemmUse::Auto)
+    if (choice.use != GemmUse::Auto)
       emitRemark(gemm->getLoc()) << getLabel(gemm) << " is left to cuBLASLt: no generated GEMM on "
                                  << target.name << " has its types, layouts and tiling";
   }

@@ -1,0 +1,71 @@
+// RUN: te-opt %s --te-form-kernels --te-generate-gemms=gemms=fused --verify-diagnostics | FileCheck %s
+// RUN: te-opt %s --te-form-kernels --te-generate-gemms | FileCheck %s --check-prefix=AUTO
+// RUN: te-opt %s --te-form-kernels --te-generate-gemms=gemms=library/small.:alone,columns=128 \
+// RUN:   | FileCheck %s --check-prefix=RULES
+
+!x = !te.quantized<tensor<8192x4096xf8E4M3FN>, rowwise>
+!w = !te.quantized<tensor<8192x4096xf8E4M3FN>, rowwise>
+!wide = tensor<8192x8192xbf16>
+!half = tensor<8192x4096xbf16>
+!q = !te.quantized<tensor<64x64xf8E4M3FN>, rowwise>
+!y = tensor<64x64xbf16>
+
+// CHECK-LABEL: func @gated
+// CHECK-NEXT: te_kernel.call @gated_fprop_swiglu({{.*}} -> (tensor<8192x4096xbf16>, tensor<8192x8192xbf16>)
+// CHECK-NEXT: return
+// AUTO-LABEL: func @gated
+// AUTO-NEXT: te_kernel.call @gated_fprop_swiglu
+// RULES-LABEL: func @gated
+// RULES-NEXT: te.scaled_gemm
+func.func @gated(%x: !x, %w: !w) -> (!half, !wide) {
+  %p = te.scaled_gemm fprop %x, %w {layer = "gated", fast_accumulation} : (!x, !w) -> !wide
+  %y = te.activation swiglu %p : (!wide) -> !half
+  return %y, %p : !half, !wide
+}
+
+// CHECK-LABEL: func @small
+// CHECK-NEXT: te_kernel.call @small_dgrad_add({{.*}} -> tensor<64x64xbf16>
+// AUTO-LABEL: func @small
+// AUTO-NEXT: te.scaled_gemm
+// RULES-LABEL: func @small
+// RULES-NEXT: te_kernel.call @small_dgrad(
+// RULES-NEXT: te_kernel.call @small_add(
+// RULES: te_kernel.mainloop {{.*}}columns = 128
+func.func @small(%x: !q, %w: !q, %residual: !y) -> !y {
+  %p = te.scaled_gemm dgrad %x, %w {layer = "small"} : (!q, !q) -> !y
+  %y = te.add %p, %residual : (!y, !y) -> !y
+  return %y : !y
+}
+
+// CHECK-LABEL: func @normed
+// CHECK-NEXT: te_kernel.call @normed_fprop(
+// CHECK-NEXT: te_kernel.call @normed_norm(
+func.func @normed(%x: !x, %w: !w, %gamma: tensor<8192xbf16>) -> !wide {
+  // expected-remark @+1 {{declined to fuse normed_norm with normed.fprop}}
+  %p = te.scaled_gemm fprop %x, %w {layer = "normed"} : (!x, !w) -> !wide
+  %y = te.norm rms %p, %gamma : (!wide, tensor<8192xbf16>) -> !wide
+  return %y : !wide
+}
+
+// CHECK-LABEL: func @unrounded
+// CHECK-NEXT: te.scaled_gemm
+func.func @unrounded(%x: !q, %w: !q) -> tensor<64x64xf32> {
+  // expected-remark @+1 {{unrounded.wgrad is left to cuBLASLt}}
+  %p = te.scaled_gemm wgrad %x, %w {layer = "unrounded"} : (!q, !q) -> tensor<64x64xf32>
+  return %p : tensor<64x64xf32>
+}
+
+// Both halves of the product come from one tile, and are stored because the caller wants them.
+// CHECK-LABEL: te_kernel.kernel @gated_fprop_swiglu
+// CHECK: te_kernel.mainloop {{.*}} tensor({{.*}}) to bf16
+// CHECK-NEXT: te_kernel.section {{.*}} by 4096
+// CHECK: %[[GATE:.*]] = te_kernel.product from 0
+// CHECK-NEXT: te_kernel.store %[[GATE]], {{.*}} at 0 pitch 8192
+// CHECK: %[[UP:.*]] = te_kernel.product from 4096
+// CHECK-NEXT: te_kernel.store %[[UP]], {{.*}} at 4096 pitch 8192
+
+// CHECK-LABEL: te_kernel.kernel @small_dgrad_add
+// CHECK: te_kernel.mainloop {{.*}} split to bf16
+// CHECK: te_kernel.compute add
+// CHECK-NEXT: te_kernel.store
+// CHECK-NEXT: }

@@ -1,0 +1,73 @@
+// RUN: te-opt %s --split-input-file --verify-diagnostics
+
+!matrix = !te_kernel.buffer<bf16>
+te_kernel.kernel @mainloop_c1 {
+^bb0(%a: !matrix, %b: !matrix):
+  // expected-error @+1 {{has no section that reads its product}}
+  te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
+      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
+  te_kernel.section affine_map<() -> (128)> by 128
+      schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
+    %one = te_kernel.constant 1.0
+  }
+}
+
+// -----
+
+!matrix = !te_kernel.buffer<bf16>
+te_kernel.kernel @mainloop_c2 {
+^bb0(%a: !matrix, %b: !matrix):
+  // expected-error @+1 {{an offset for each operand}}
+  te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
+      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      {offsets = array<i64: 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
+  te_kernel.section affine_map<() -> (128)> by 128
+      schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
+    %p = te_kernel.product from 0 : <full>
+  }
+}
+
+// -----
+
+!matrix = !te_kernel.buffer<bf16>
+te_kernel.kernel @mainloop_c3 {
+^bb0(%a: !matrix, %b: !matrix):
+  // expected-error @+1 {{needs aligned}}
+  te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
+      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (68, 64)>} : !matrix, !matrix
+  te_kernel.section affine_map<() -> (128)> by 128
+      schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
+    %p = te_kernel.product from 0 : <full>
+  }
+}
+
+// -----
+
+!matrix = !te_kernel.buffer<bf16>
+te_kernel.kernel @mainloop_c4 {
+^bb0(%a: !matrix, %b: !matrix):
+  te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
+      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
+  // expected-error @+1 {{needs blocks that divide a tile}}
+  te_kernel.section affine_map<() -> (128)> by 128
+      schedule <band = 48, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
+    %p = te_kernel.product from 0 : <full>
+  }
+}
+
+// -----
+
+te_kernel.kernel @product_c1 {
+  te_kernel.section affine_map<() -> (8)> by 8 {
+    // expected-error @+1 {{in a kernel that starts with a te_kernel.mainloop}}
+    %p = te_kernel.product from 0 : <full>
+  }
+}
+
+// -----
+
+// expected-error @+1 {{a tiling has 128 or 256 columns}}
+#tiling = #te_kernel.tiling<columns = 64, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
