@@ -89,9 +89,10 @@ private:
     if (!onlyRaises(call, input))
       return {};
     Value earlier = getBeforeRaising(call.getOperand(input), host);
-    return earlier != call.getOperand(input) && llvm::is_contained(host.getInputs(), earlier)
-               ? earlier
-               : Value();
+    for (OpOperand &held : host->getOpOperands())
+      if (held.get() == earlier && onlyRaises(host, held.getOperandNumber()))
+        return earlier;
+    return {};
   }
 
   bool canJoin(CallOp call, CallOp host) {

@@ -28,6 +28,14 @@ static bool isHistoryOperand(OpOperand &operand) {
   return record && &operand == &record.getHistoryMutable();
 }
 
+/// Whether `op` records into a history that no tile op reads: in one kernel, the two would race.
+static bool recordsUnseen(Operation *op) {
+  auto record = dyn_cast<RecordAmaxOp>(op);
+  return record && llvm::none_of(getFirstHistory(record).getUsers(), [](Operation *user) {
+           return isView(user) || (isTileOp(user) && !isa<RecordAmaxOp>(user));
+         });
+}
+
 /// The op that could hand an operand to its user within a kernel, if there is one.
 static Operation *getFusableProducer(OpOperand &operand) {
   Value value = Origin(operand.get()).source;
@@ -37,7 +45,7 @@ static Operation *getFusableProducer(OpOperand &operand) {
   if (isMatrixOperand(operand))
     return isStreamed(value) ? producer : nullptr;
   bool isScalar = isa<RankedTensorType>(value.getType()) && getShape(value.getType()).empty();
-  bool fuses = isa<AmaxOp>(producer) ? isa<RecordAmaxOp>(user) : isScalar && isRepeatable(producer);
+  bool fuses = isa<AmaxOp>(producer) ? recordsUnseen(user) : isScalar && isRepeatable(producer);
   return fuses ? producer : nullptr;
 }
 

@@ -25,3 +25,16 @@ func.func @forward(%a: !w {te.role = #parameter}, %b: !w {te.role = #parameter},
   %qx = te.quantize %x, %scale : (!w, tensor<f32>) -> !q
   return %second, %product, %qx : !history, !w, !q
 }
+
+// A launch that reads the history is no place to raise it.
+// CHECK-LABEL: func @reads_history
+// CHECK-NEXT: te_kernel.call {{.*}}fused = ["add"]
+// CHECK-NEXT: te_kernel.call {{.*}}fused = ["record_amax", "record_amax"]
+func.func @reads_history(%a: tensor<f32>, %b: tensor<f32>,
+                         %history: !history {te.role = #te.role<state>},
+                         %record: i1 {te.role = #te.role<record>}) -> (!history, !history) {
+  %twice = te.add %history, %history : (!history, !history) -> !history
+  %first = te.record_amax %history[0], %a if %record : (!history, tensor<f32>, i1) -> !history
+  %second = te.record_amax %first[1], %b if %record : (!history, tensor<f32>, i1) -> !history
+  return %second, %twice : !history, !history
+}

@@ -156,3 +156,18 @@ func.func @read_before_update(%scales: !scales, %history: !history) -> (!scales,
   %old = te.read_scale %scales[0] : (!scales) -> tensor<f32>
   return %new#0, %new#1, %old : !scales, !history, tensor<f32>
 }
+
+// -----
+
+!history = tensor<2x4xf32>
+
+// No kernel raises a history that it reads.
+// CHECK-LABEL: func @read_before_record
+// CHECK-NEXT: te_kernel.call {{.*}}fused = ["add", "amax"]
+// CHECK-NEXT: te_kernel.call {{.*}}fused = ["record_amax"]
+func.func @read_before_record(%history: !history, %record: i1) -> (!history, !history) {
+  %twice = te.add %history, %history : (!history, !history) -> !history
+  %amax = te.amax %twice : (!history) -> tensor<f32>
+  %new = te.record_amax %history[1], %amax if %record : (!history, tensor<f32>, i1) -> !history
+  return %new, %twice : !history, !history
+}
