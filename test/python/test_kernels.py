@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from block_cases import BLOCK_CASES, conversions, fused_block_casts, layers_case
+from block_cases import BLOCK_CASES, SCHEMES, conversions, fused_block_casts, layers_case, varied
 from harness import BF16, PROGRAMS, Backend, assert_close, normal, save
-from kernel_cases import CASES, EXACT, FLOATS, FP32, attention
+from kernel_cases import CASES, EXACT, FLOATS, FP32, Case, attention
 from program_builder import Program, Type
 from random_programs import random_program
 
@@ -124,6 +124,20 @@ def test_fused_block_casts(kernel_backend, cpu, rng, shape, schemes):
         casts = cpu.run(alone.text, given, "--as-is")
         assert_agree({name: actual.pop(name) for name in casts}, casts, EXACT)
         assert_agree(actual, {name: expected[name] for name in actual}, FP32)
+
+
+def test_square_blocks_across_heads(kernel_backend, cpu, rng):
+    """One step of the transposed body takes two heads, which fill only 48 of 64 slots each."""
+    program = Program(rows=600)
+    x = program.input("x", ["rows", 192], "bf16", varied)
+    # At position 0 nothing turns, so the codes are exact.
+    positions = program.input("positions", ["rows"], "i32", lambda rng, live: np.zeros(live))
+    heads = program.op("rope @ {head_dim = 48}", [x, positions], x.type)
+    amax = program.constant("amax", np.float32(1000), "f32")
+    codes = SCHEMES["nvfp4_squares"].type_of(x.type, "columnwise")
+    program.output("q", program.op("block_quantize $ amax $", [heads, amax], codes))
+    case = Case(program, EXACT, trains=False)
+    run_case(kernel_backend, cpu, rng, case, {}, "--schedule", ":threads=512")
 
 
 @pytest.mark.parametrize("columns", [256, 137])

@@ -88,6 +88,8 @@ public:
     return (step * Base::kRows + index) * kGroups + this->group;
   }
 
+  TE_DEVICE int row_in_step(int index) const { return row(0, index); }
+
   TE_DEVICE bool has_row(int step, int index) const {
     return index * kGroups < height - row(step, 0);
   }

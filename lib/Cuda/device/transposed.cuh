@@ -32,6 +32,9 @@ public:
     return Outer::column_of_slot(outer_slot(step, 0)) + index;
   }
 
+  // Unlike `row`, this counts unused slots too, so that no two threads get the same number.
+  TE_DEVICE int row_in_step(int index) const { return outer_slot(0, index); }
+
   TE_DEVICE bool has_row(int step, int index) const {
     int slot = outer_slot(step, index);
     return (Outer::kSlots % Base::kStepRows == 0 || slot < Outer::kSlots) && outer.has_slot(slot);

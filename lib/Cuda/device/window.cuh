@@ -54,7 +54,7 @@ TE_DEVICE auto window_max(const Tile &tile, int step, const Value &value) {
     for (int index = 0; index < Tile::kRows * Shape::kPerThread; ++index) {
       int row = index / Shape::kPerThread, window = index % Shape::kPerThread;
       if (member == 0)
-        parts(window)[tile.row(0, row)] =
+        parts(window)[tile.row_in_step(row)] =
             tile.has_row(step, row) ? in_row.values[row][window] : 0.0f;
     }
     sync_block();
@@ -63,7 +63,7 @@ TE_DEVICE auto window_max(const Tile &tile, int step, const Value &value) {
     TE_UNROLL
     for (int index = 0; index < result.kRows * Shape::kPerThread; ++index) {
       int row = index / Shape::kPerThread, window = index % Shape::kPerThread;
-      const float *first = parts(window) + u32(tile.row(0, row)) / Rows * Rows;
+      const float *first = parts(window) + u32(tile.row_in_step(row)) / Rows * Rows;
       float largest = 0;
       TE_UNROLL
       for (int part = 0; part < Rows; part += Shape::kLanes)
