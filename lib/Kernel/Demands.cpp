@@ -35,11 +35,13 @@ std::optional<Demands> Demands::combine(const Demands &a, const Demands &b) {
 }
 
 StringRef Demands::findObstacle(const Target &target) const {
-  // For slots that a segment does not fill, and for reductions.
+  // For slots that a long segment does not fill, and for reductions.
   constexpr int64_t kReserve = 24 << 10;
+  // A short segment takes a power of two of lanes.
+  auto slots = int64_t(llvm::PowerOf2Ceil(segment));
   // The least that is staged: 16 rows of codes, and 128 by 32 FP32 values.
   int64_t staged = transposedStores * 16 * std::max<int64_t>(segment, 128) +
-                   transposedBodies * 128 * std::max<int64_t>({segment, windowColumns, 32}) * 4;
+                   transposedBodies * 128 * std::max<int64_t>({slots, windowColumns, 32}) * 4;
   if ((transposedBodies || windowRows > 1) && hasLongSegment())
     return "blocks down the columns need more whole rows than shared memory holds";
   if (staged + kReserve > target.sharedBytes)
