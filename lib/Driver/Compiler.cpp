@@ -59,10 +59,23 @@ std::string print(ModuleOp module) {
   return text;
 }
 
+/// Returns whether any section did prefetch.
+bool stopPrefetching(kernel::KernelOp kernel) {
+  bool changed = false;
+  for (auto section : kernel.getOps<kernel::SectionOp>()) {
+    kernel::ScheduleAttr old = section.getScheduleAttr();
+    changed |= old.getPrefetch() > 0;
+    section.setScheduleAttr(kernel::ScheduleAttr::get(
+        old.getContext(), old.getBand(), old.getRun(), old.getRuns(), old.getLanes(),
+        old.getGroups(), old.getRows(), /*prefetch=*/0, old.getOccupancy(), old.getReversed()));
+  }
+  return changed;
+}
+
 /// Takes one module through the phases, in place.
-class Session {
+class Lowering {
 public:
-  Session(ModuleOp module, const CompileOptions &options)
+  Lowering(ModuleOp module, const CompileOptions &options)
       : module(module), options(options), diagnostics(module.getContext()) {}
 
   Error check(Phase first) {
@@ -139,12 +152,17 @@ private:
   }
 
   /// A schedule's occupancy is a guess at the registers that its kernel needs. Where that was too
-  /// few, this lowers it, and says that the kernels are to be compiled again.
+  /// few, this lowers it or else stops prefetching, and says that the kernels are to be compiled
+  /// again.
   bool grantRegisters(const llvm::StringMap<KernelBinary> &binaries) {
     bool changed = false;
     for (auto kernel : module.getOps<kernel::KernelOp>()) {
-      if (binaries.at(kernel.getSymName()).spillBytes == 0 || kernel.getOccupancy() == 1)
+      if (binaries.at(kernel.getSymName()).spillBytes == 0)
         continue;
+      if (kernel.getOccupancy() == 1) {
+        changed |= stopPrefetching(kernel);
+        continue;
+      }
       kernel.setOccupancy(kernel.getOccupancy() - 1);
       changed = true;
     }
@@ -169,17 +187,17 @@ private:
 Expected<Compilation> compileFrom(Phase first, ModuleOp module, const CompileOptions &options,
                                   KernelCompiler &kernelCompiler) {
   OwningOpRef<ModuleOp> copy = module.clone();
-  return Session(*copy, options).compile(std::max(first, findLevel(module)), kernelCompiler);
+  return Lowering(*copy, options).compile(std::max(first, findLevel(module)), kernelCompiler);
 }
 
 } // namespace
 
 Error te::runTrainingPipeline(ModuleOp module, const CompileOptions &options) {
-  Session session(module, options);
+  Lowering lowering(module, options);
   Phase first = findLevel(module);
-  if (Error error = session.check(first))
+  if (Error error = lowering.check(first))
     return error;
-  return first == Phase::Training ? session.run(first) : Error::success();
+  return first == Phase::Training ? lowering.run(first) : Error::success();
 }
 
 Expected<Compilation> te::compile(ModuleOp module, const CompileOptions &options,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <memory>
 
 namespace te::format {
 namespace {
@@ -71,8 +72,8 @@ std::optional<int> parseComputeCapability(std::string_view target) {
   if (target.ends_with('a'))
     target.remove_suffix(1);
   int capability = 0;
-  const char *end = target.data() + target.size();
-  auto [stop, error] = std::from_chars(target.data(), end, capability);
+  const char *end = std::to_address(target.end());
+  auto [stop, error] = std::from_chars(std::to_address(target.begin()), end, capability);
   if (error != std::errc() || stop != end || capability < 10)
     return std::nullopt;
   return capability;

@@ -152,7 +152,8 @@ def test_require_native_refuses_generic_attention(tmp_path):
 @pytest.mark.parametrize("recipe", ["block", "mxfp8", "nvfp4"])
 def test_weight_gradients_are_written_in_place(recipe, target):
     source = run("te-translate", "--import-hf-config", LLAMA, "--batch", 2, "--seq", 4096).stdout
-    plan = run("te-opt", f"--te-pipeline=recipe={recipe} target={target}", stdin=source).stdout
+    pipeline = f"--te-pipeline=recipe={recipe} target={target} gemms=library"
+    plan = run("te-opt", pipeline, stdin=source).stdout
     backward = plan[plan.index("te_plan.entry @backward") :]
     buffers = re.findall(r'(%\d+) = te_plan.buffer tensor "grad\.\S+_proj.weight"', backward)
     assert len(buffers) == 7
