@@ -274,7 +274,7 @@ def assert_refused(folder, expected, source, *flags):
         ("--recipe delayed --power-of-two-scales", "needs --recipe current"),
         ("--inference --save minimal", "cannot go with --inference"),
         ("--recipe current --keep-bf16 nowhere", "nowhere"),
-        ("--recipe current --keep-bf16 linear,", "--keep-bf16 takes layer names"),
+        ("--recipe current --keep-bf16 linear,", "--keep-bf16 takes names with commas"),
         ("--dump-dir /dev/null/dump", "cannot create /dev/null/dump"),
     ],
 )
