@@ -1,7 +1,7 @@
 // What the runtime promises beyond correct values, which the Python tests check.
 
 #include "runtime/core/Error.h"
-#include "test/runtime/Session.h"
+#include "test/runtime/LoadedProgram.h"
 
 #include <algorithm>
 #include <bit>
@@ -40,7 +40,7 @@ protected:
   std::optional<runtime::Driver> driver;
 };
 
-void expectIdentical(Session &actual, Session &expected) {
+void expectIdentical(LoadedProgram &actual, LoadedProgram &expected) {
   const auto wanted = expected.readAll();
   for (const auto &[name, bytes] : actual.readAll())
     EXPECT_TRUE(bytes == wanted.at(name)) << name << " differs";
@@ -54,7 +54,7 @@ double dot(const std::vector<float> &lhs, const std::vector<float> &rhs) {
 // A capture fails if a step allocates device memory or waits for the device.
 TEST_F(Gpu, AGraphOfAStepReplaysLikeTheStepItself) {
   for (const std::vector<int64_t> &sizes : {std::vector<int64_t>{2, 64}, {1, 37}}) {
-    Session direct(*driver, kLlama, kBlockOptions), replayed(*driver, kLlama, kBlockOptions);
+    LoadedProgram direct(*driver, kLlama, kBlockOptions), replayed(*driver, kLlama, kBlockOptions);
     direct.sizes = replayed.sizes = sizes;
     const auto graph = driver->capture(replayed.stream.get(), [&] { replayed.step(); });
     for (uint32_t step = 0; step < 3; ++step) {
@@ -69,7 +69,7 @@ TEST_F(Gpu, AGraphOfAStepReplaysLikeTheStepItself) {
 
 // On Hopper, 37 rows take GEMMs through their staging memory.
 TEST_F(Gpu, AGraphReplaysRaggedBlockScaledGemms) {
-  Session direct(*driver, kLinear, {"--recipe=block"}),
+  LoadedProgram direct(*driver, kLinear, {"--recipe=block"}),
       replayed(*driver, kLinear, {"--recipe=block"});
   direct.sizes = replayed.sizes = {37};
   const auto graph = driver->capture(replayed.stream.get(), [&] { replayed.step(); });
@@ -79,10 +79,10 @@ TEST_F(Gpu, AGraphReplaysRaggedBlockScaledGemms) {
 }
 
 TEST_F(Gpu, BackwardSeesItsOwnForwardWhateverRanBetween) {
-  Session alone(*driver, kLlama, kBlockOptions), interleaved(*driver, kLlama, kBlockOptions);
-  for (Session *session : {&alone, &interleaved}) {
-    session->randomize("x", 1);
-    session->run("forward");
+  LoadedProgram alone(*driver, kLlama, kBlockOptions), interleaved(*driver, kLlama, kBlockOptions);
+  for (LoadedProgram *loaded : {&alone, &interleaved}) {
+    loaded->randomize("x", 1);
+    loaded->run("forward");
   }
 
   const te_run_args first = interleaved.args;
@@ -96,15 +96,15 @@ TEST_F(Gpu, BackwardSeesItsOwnForwardWhateverRanBetween) {
   interleaved.args = first;
   interleaved.sizes = alone.sizes;
   interleaved.randomize("x", 1);
-  for (Session *session : {&alone, &interleaved}) {
-    session->run("backward");
-    session->randomize("y", 3);
+  for (LoadedProgram *loaded : {&alone, &interleaved}) {
+    loaded->run("backward");
+    loaded->randomize("y", 3);
   }
   expectIdentical(interleaved, alone);
 }
 
 TEST_F(Gpu, RunsMoreSizesThanItCaches) {
-  Session busy(*driver, kLinear, {"--recipe=current"}),
+  LoadedProgram busy(*driver, kLinear, {"--recipe=current"}),
       fresh(*driver, kLinear, {"--recipe=current"});
   for (int64_t tokens = 3; tokens < 100; ++tokens) {
     busy.sizes = {tokens};
@@ -118,18 +118,18 @@ TEST_F(Gpu, RunsMoreSizesThanItCaches) {
 
 TEST_F(Gpu, NoTokensGiveZeroGradients) {
   for (const std::vector<int64_t> &sizes : {std::vector<int64_t>{0, 64}, {2, 0}}) {
-    Session session(*driver, kLlama, kBlockOptions);
-    session.sizes = sizes;
-    session.step();
+    LoadedProgram loaded(*driver, kLlama, kBlockOptions);
+    loaded.sizes = sizes;
+    loaded.step();
     for (const char *name : {"grad.self_attn.k_proj.weight", "grad.input_layernorm.weight"})
-      EXPECT_THAT(session.read(name), testing::Each(0.0F)) << name;
+      EXPECT_THAT(loaded.read(name), testing::Each(0.0F)) << name;
   }
 }
 
 TEST_F(Gpu, TuningKeepsExactProducts) {
   for (const char *recipe :
        {"--recipe=bf16", "--recipe=delayed", "--recipe=block", "--recipe=mxfp8"}) {
-    Session tuned(*driver, kLinear, {recipe}, TE_LOAD_TUNE_GEMMS),
+    LoadedProgram tuned(*driver, kLinear, {recipe}, TE_LOAD_TUNE_GEMMS),
         plain(*driver, kLinear, {recipe});
     tuned.step();
     plain.step();
@@ -139,7 +139,7 @@ TEST_F(Gpu, TuningKeepsExactProducts) {
 }
 
 TEST_F(Gpu, RunsOnAThreadWithoutAContext) {
-  Session here(*driver, kLlama, kBlockOptions), there(*driver, kLlama, kBlockOptions);
+  LoadedProgram here(*driver, kLlama, kBlockOptions), there(*driver, kLlama, kBlockOptions);
   here.sizes = there.sizes = {2, 33};
   here.step();
   std::async(std::launch::async, [&] { there.step(); }).get();
@@ -147,34 +147,34 @@ TEST_F(Gpu, RunsOnAThreadWithoutAContext) {
 }
 
 TEST_F(Gpu, SaysWhenCudnnRefusesALiveSize) {
-  Session session(*driver, kLlama, kBlockOptions);
-  EXPECT_STREQ(te_program_fallbacks(session.program.get()), "");
-  session.sizes = {2, 1};
-  session.step();
-  EXPECT_THAT(te_program_fallbacks(session.program.get()),
+  LoadedProgram loaded(*driver, kLlama, kBlockOptions);
+  EXPECT_STREQ(te_program_fallbacks(loaded.program.get()), "");
+  loaded.sizes = {2, 1};
+  loaded.step();
+  EXPECT_THAT(te_program_fallbacks(loaded.program.get()),
               testing::ContainsRegex("forward: .* generic kernels.*\nbackward: "));
-  session.sizes = {2, 2};
-  session.step();
-  EXPECT_STREQ(te_program_fallbacks(session.program.get()), "");
+  loaded.sizes = {2, 2};
+  loaded.step();
+  EXPECT_STREQ(te_program_fallbacks(loaded.program.get()), "");
 }
 
 TEST_F(Gpu, RequireNativeRefusesSuchASize) {
   std::vector<const char *> options = kBlockOptions;
   options.push_back("--require-native");
-  Session session(*driver, kLlama, options);
+  LoadedProgram loaded(*driver, kLlama, options);
   const std::vector<int64_t> sizes = {2, 1};
-  expectFailure(te_program_prepare(session.program.get(), sizes.data(), sizes.size()),
+  expectFailure(te_program_prepare(loaded.program.get(), sizes.data(), sizes.size()),
                 TE_DEVICE_ERROR, "--require-native rules out the generic kernels");
-  session.step();
+  loaded.step();
 }
 
 TEST_F(Gpu, EachOffsetDrawsOneDropoutMaskForBothPasses) {
-  Session session(*driver, kDropoutAttention, {});
-  ASSERT_STREQ(te_program_fallbacks(session.program.get()), "");
+  LoadedProgram loaded(*driver, kDropoutAttention, {});
+  ASSERT_STREQ(te_program_fallbacks(loaded.program.get()), "");
   auto attend = [&](int64_t offset) {
-    session.write("seed", std::vector<int64_t>{7, offset});
-    session.run("forward");
-    return session.read("y");
+    loaded.write("seed", std::vector<int64_t>{7, offset});
+    loaded.run("forward");
+    return loaded.read("y");
   };
   EXPECT_TRUE(attend(0) == attend(0));
   EXPECT_TRUE(attend(0) != attend(1));
@@ -184,9 +184,9 @@ TEST_F(Gpu, EachOffsetDrawsOneDropoutMaskForBothPasses) {
   std::vector<uint16_t> bits;
   for (float value : y)
     bits.push_back(std::bit_cast<uint32_t>(value) >> 16);
-  session.write("grad.y", bits);
-  session.run("backward");
-  EXPECT_NEAR(dot(session.read("grad.v"), session.read("v")) / dot(y, y), 1, 0.02);
+  loaded.write("grad.y", bits);
+  loaded.run("backward");
+  EXPECT_NEAR(dot(loaded.read("grad.v"), loaded.read("v")) / dot(y, y), 1, 0.02);
 }
 
 TEST_F(Gpu, RefusesAnotherTarget) {

@@ -1,7 +1,7 @@
 // A program on the GPU with memory for all its tensors.
 
-#ifndef TE_TEST_RUNTIME_SESSION_H
-#define TE_TEST_RUNTIME_SESSION_H
+#ifndef TE_TEST_RUNTIME_LOADEDPROGRAM_H
+#define TE_TEST_RUNTIME_LOADEDPROGRAM_H
 
 #include "runtime/cuda/Driver.h"
 #include "test/runtime/Support.h"
@@ -10,12 +10,12 @@
 
 namespace te::test {
 
-class Session {
+class LoadedProgram {
 public:
   /// Compiles for the GPU at hand. What the program reads is filled as by `randomize`, integers
   /// with zeros, and what it writes with NaNs. Sizes start at the bounds.
-  Session(const runtime::Driver &driver, const char *source, std::vector<const char *> options,
-          uint32_t loadFlags = 0);
+  LoadedProgram(const runtime::Driver &driver, const char *source,
+                std::vector<const char *> options, uint32_t loadFlags = 0);
 
   /// Fills a BF16 tensor with -1/4, 0 and 1/4, whose short sums of products are exact.
   void randomize(const std::string &name, uint32_t seed);
@@ -51,4 +51,4 @@ private:
 
 } // namespace te::test
 
-#endif // TE_TEST_RUNTIME_SESSION_H
+#endif // TE_TEST_RUNTIME_LOADEDPROGRAM_H

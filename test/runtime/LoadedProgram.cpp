@@ -1,4 +1,4 @@
-#include "test/runtime/Session.h"
+#include "test/runtime/LoadedProgram.h"
 
 #include <bit>
 #include <random>
@@ -7,8 +7,8 @@ namespace te::test {
 
 using runtime::toDevicePointer;
 
-Session::Session(const runtime::Driver &driver, const char *source,
-                 std::vector<const char *> options, uint32_t loadFlags)
+LoadedProgram::LoadedProgram(const runtime::Driver &driver, const char *source,
+                             std::vector<const char *> options, uint32_t loadFlags)
     : driver(driver), stream(driver.createStream()) {
   const int capability = driver.getComputeCapability();
   const std::string target =
@@ -40,25 +40,25 @@ Session::Session(const runtime::Driver &driver, const char *source,
           .flags = TE_RUN_RECORD};
 }
 
-void *Session::allocateNans(size_t bytes) {
+void *LoadedProgram::allocateNans(size_t bytes) {
   void *data = memory.emplace_back(driver.allocate(bytes)).get();
   TE_CHECKED(driver, cuMemsetD8Async, toDevicePointer(data), 0xFF, bytes, stream.get());
   return data;
 }
 
-size_t Session::findTensor(const std::string &name) const {
+size_t LoadedProgram::findTensor(const std::string &name) const {
   size_t index = 0;
   check(te_artifact_find_tensor(artifact.get(), name.c_str(), &index));
   return index;
 }
 
-void Session::writeBytes(size_t tensor, std::span<const std::byte> bytes) {
+void LoadedProgram::writeBytes(size_t tensor, std::span<const std::byte> bytes) {
   TE_CHECKED(driver, cuMemcpyHtoDAsync, toDevicePointer(tensors[tensor]), bytes.data(),
              bytes.size(), stream.get());
   TE_CHECKED(driver, cuStreamSynchronize, stream.get());
 }
 
-std::vector<uint8_t> Session::readBytes(size_t tensor) {
+std::vector<uint8_t> LoadedProgram::readBytes(size_t tensor) {
   size_t size = 0;
   check(te_artifact_tensor_bytes(artifact.get(), tensor, sizes.data(), sizes.size(), &size));
   std::vector<uint8_t> bytes(size);
@@ -69,7 +69,7 @@ std::vector<uint8_t> Session::readBytes(size_t tensor) {
   return bytes;
 }
 
-void Session::randomize(const std::string &name, uint32_t seed) {
+void LoadedProgram::randomize(const std::string &name, uint32_t seed) {
   std::mt19937 random(seed);
   std::vector<uint16_t> values(te_artifact_tensor(artifact.get(), findTensor(name))->bytes / 2);
   for (uint16_t &value : values)
@@ -77,7 +77,7 @@ void Session::randomize(const std::string &name, uint32_t seed) {
   write(name, values);
 }
 
-std::vector<float> Session::read(const std::string &name) {
+std::vector<float> LoadedProgram::read(const std::string &name) {
   const std::vector<uint8_t> bytes = readBytes(findTensor(name));
   std::vector<float> values;
   for (size_t offset = 0; offset < bytes.size(); offset += 2)
@@ -86,14 +86,14 @@ std::vector<float> Session::read(const std::string &name) {
   return values;
 }
 
-std::map<std::string, std::vector<uint8_t>> Session::readAll() {
+std::map<std::string, std::vector<uint8_t>> LoadedProgram::readAll() {
   std::map<std::string, std::vector<uint8_t>> contents;
   for (size_t index = 0; index < tensors.size(); ++index)
     contents[te_artifact_tensor(artifact.get(), index)->name] = readBytes(index);
   return contents;
 }
 
-void Session::run(const char *entry) {
+void LoadedProgram::run(const char *entry) {
   size_t index = 0;
   check(te_artifact_find_entry(artifact.get(), entry, &index));
   args.sizes = sizes.data();
@@ -101,7 +101,7 @@ void Session::run(const char *entry) {
   check(te_program_run(program.get(), index, &args));
 }
 
-void Session::step() {
+void LoadedProgram::step() {
   for (size_t index = 0; index < te_artifact_describe(artifact.get())->num_entries; ++index)
     run(te_artifact_entry(artifact.get(), index)->name);
 }
