@@ -59,6 +59,7 @@ Fusion::Fusion(Block &block, const Target &target)
   formGroups(block);
   findStoredValues(block);
   placeStoredRepeatables(block);
+  reportDeclined();
   llvm::sort(groups, [&](const Group &a, const Group &b) {
     Operation *first = a.members.front(), *second = b.members.front();
     int64_t lead = stages.at(second) - stages.at(first);
@@ -148,8 +149,20 @@ void Fusion::assignStage(Operation *op) {
       }))
     return;
   ++stages[op];
-  op->emitRemark() << "declined to fuse " << getShortName(op)
-                   << " with what computes its input: " << obstacle;
+  obstacles.emplace_back(op, obstacle);
+}
+
+/// An op that waits but computes its input again has lost no fusion.
+void Fusion::reportDeclined() const {
+  for (auto [op, obstacle] : obstacles) {
+    Scope scope = getScope(groups[groupIndices.at(op)]);
+    if (llvm::none_of(op->getOpOperands(), [&](OpOperand &operand) {
+          return isMatrixOperand(operand) && scope.isFused(operand) &&
+                 !isRepeatable(getFusableProducer(operand));
+        }))
+      op->emitRemark() << "declined to fuse " << getShortName(op)
+                       << " with what computes its input: " << obstacle;
+  }
 }
 
 void Fusion::formGroups(Block &block) {

@@ -40,6 +40,7 @@ private:
   int64_t getEarliestStage(OpOperand &operand) const;
   bool staysInRegisters(OpOperand &operand) const;
   StringRef findObstacle(Operation *op, const std::optional<Partition> &partition) const;
+  void reportDeclined() const;
   void formGroups(Block &block);
   void findStoredValues(Block &block);
   void repeatOrStore(Operation *cast);
@@ -51,6 +52,8 @@ private:
   DenseMap<Operation *, size_t> groupIndices;
   SmallVector<Group> groups;
   DenseSet<Value> stored;
+  /// The ops that were put off by a stage, and why.
+  SmallVector<std::pair<Operation *, StringRef>> obstacles;
   DenseMap<Operation *, OwningOpRef<UnrealizedConversionCastOp>> statistics;
 };
 

@@ -119,9 +119,19 @@ func.func @segments(%x: !x, %gamma: tensor<768xbf16>, %positions: tensor<64xi32>
 
 // CHECK-LABEL: func @wide
 // CHECK-COUNT-2: te_kernel.call
-func.func @wide(%x: !x, %gamma: tensor<16384xbf16>, %scale: tensor<f32>) -> !column {
+func.func @wide(%x: !x, %gamma: tensor<16384xbf16>, %scale: tensor<f32>) -> (!x, !column) {
   %n = te.norm rms %x, %gamma : (!x, tensor<16384xbf16>) -> !x
   // expected-remark @+1 {{the rows to be transposed do not fit in shared memory}}
+  %q = te.quantize %n, %scale : (!x, tensor<f32>) -> !column
+  return %n, %q : !x, !column
+}
+
+// Here the cast computes the norm again after a pass for its statistics, which is no remark.
+// CHECK-LABEL: func @wide_again
+// CHECK: te_kernel.call @wide_again_norm(
+// CHECK: te_kernel.call @wide_again_norm_quantize(
+func.func @wide_again(%x: !x, %gamma: tensor<16384xbf16>, %scale: tensor<f32>) -> !column {
+  %n = te.norm rms %x, %gamma : (!x, tensor<16384xbf16>) -> !x
   %q = te.quantize %n, %scale : (!x, tensor<f32>) -> !column
   return %q : !column
 }
