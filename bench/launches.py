@@ -6,7 +6,9 @@ step shows how to cut the ordinary steps before it.
 """
 
 import itertools
+import math
 import statistics
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from bench.cases import Json
@@ -15,6 +17,18 @@ from bench.cases import Json
 class Activity(NamedTuple):
     name: str
     microseconds: float
+
+
+def list_activities(spans: Iterable[tuple[float, float, str]]) -> list[Activity]:
+    """From each activity's start, end and name.
+
+    A kernel that is launched early waits for the one before it, and that wait is not its time.
+    """
+    activities, busy_until = [], -math.inf
+    for start, end, name in sorted(spans):
+        activities.append(Activity(name, max(end - max(start, busy_until), 0)))
+        busy_until = max(busy_until, end)
+    return activities
 
 
 def time_commands(trace: list[Activity], commands: int, steps: int) -> list[Json]:

@@ -11,7 +11,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from bench import peer
 from bench.cases import Case, Json
-from bench.launches import Activity, time_commands
+from bench.launches import list_activities, time_commands
 from bench.runtime import LOAD_TUNE_GEMMS, Artifact, Program
 from bench.step import Step
 from bench.workloads import WORKLOADS
@@ -124,8 +124,9 @@ def time_launches(case: Case, commands: list[Json], seconds: float, steps: int =
     if labels != [command["label"] for command in commands]:
         raise RuntimeError(f"the runtime ran other commands than the report lists: {labels}")
     events = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.start)
-    trace = [Activity(event.name, event.time_range.elapsed_us()) for event in events]
+    trace = list_activities(
+        (each.time_range.start, each.time_range.end, each.name) for each in events
+    )
     try:
         times = time_commands(trace, len(commands), steps)
     except RuntimeError as error:

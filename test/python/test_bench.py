@@ -9,7 +9,7 @@ import time
 import pytest
 
 from bench.cases import Case, Variant, parse_variant
-from bench.launches import Activity, time_commands
+from bench.launches import Activity, list_activities, time_commands
 from bench.runtime import Artifact, Role
 from bench.tables import add_comparisons, format_results
 from bench.worker import Worker
@@ -50,6 +50,11 @@ def make_trace():
     steps = [[("cast", us), ("fill", 1), ("gemm", 10 * us)] for us in (99, 2, 3, 7)]
     marked = [("mark", 1), ("cast", 50), ("mark", 1), ("fill", 1), ("gemm", 50), *[("mark", 1)] * 2]
     return [Activity(*activity) for step in [*steps, marked] for activity in step]
+
+
+def test_an_early_launch_is_not_charged_for_its_wait():
+    spans = [(2, 14, "early"), (0, 10, "first"), (20, 23, "late")]
+    assert list_activities(spans) == [("first", 10), ("early", 4), ("late", 3)]
 
 
 def test_activities_are_attributed_to_commands():
