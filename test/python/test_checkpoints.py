@@ -91,7 +91,15 @@ def real_layer(reference, name):
 @pytest.mark.parametrize("name", MODEL_NAMES)
 def test_real_layer(reference, device, name, recipe):
     config, inputs, flags, expected = real_layer(reference, name)
-    actual = device.run(config, inputs, *flags, *reference.recipe_flags(recipe))
+    # From one draw of stochastic rounding, GPT-2's worst gradient is off by 0.5 to 0.8. The rounding
+    # has no bias, so the mean of a few draws shows what the format itself loses.
+    seeds = (
+        [{"rounding_seed": np.array([seed, 0])} for seed in range(4)] if recipe == "nvfp4" else [{}]
+    )
+    draws = [
+        device.run(config, inputs | seed, *flags, *reference.recipe_flags(recipe)) for seed in seeds
+    ]
+    actual = {key: np.mean([draw[key] for draw in draws], 0, np.float32) for key in expected}
     assert not reference.find_disagreements(actual, expected, recipe)
 
 

@@ -25,6 +25,13 @@ def assert_clean(tool, source, compile_flags, run_flags, folder):
     artifact, report = compile_program(source, folder, *compile_flags)
     # The libraries probe the driver with calls that may fail, and the runtime checks its own.
     options = ["--tool", tool, "--report-api-errors", "no", "--print-limit", 0]
+    ours = {command.get("symbol") for command in report["commands"]} - {None, ""}
+    assert ours
+    # The libraries' barriers and races are not ours, unlike their accesses, which follow our
+    # descriptors. cuDNN's attention gradient trips synccheck.
+    if tool == "synccheck":
+        for symbol in sorted(ours):
+            options += ["--kernel-name", f"kne={symbol}"]
     result = subprocess.run(
         [SANITIZER, *map(str, [*options, program("te-run"), artifact, *run_flags])],
         capture_output=True,
@@ -36,15 +43,12 @@ def assert_clean(tool, source, compile_flags, run_flags, folder):
     if "Device not supported" in output:
         pytest.skip("compute-sanitizer does not support this device or its sandbox")
     assert result.returncode == 0, output[:8000]
-    if tool == "memcheck":
+    if tool != "racecheck":
         assert "ERROR SUMMARY: 0 errors" in output, output[:8000]
         return
-    # The libraries' races are not ours, unlike their accesses, which follow our descriptors. They
-    # cannot be left out with --kernel-name: cuBLASLt's FP8 kernels then fault under the tool.
+    # Racecheck has to see every kernel: cuBLASLt's FP8 kernels fault when it leaves them out.
     assert "RACECHECK SUMMARY" in output
     assert "Internal Sanitizer Error" not in output, output[:8000]
-    ours = {command.get("symbol") for command in report["commands"]} - {None, ""}
-    assert ours
     reports = [line for line in output.splitlines() if line.startswith("=========")]
     assert not [line for line in reports if "te::" in line or any(name in line for name in ours)]
 

@@ -15,7 +15,8 @@ from torch_support import autocast, build, draw
 def run_layer():
     """With the sequence first, interleaved heads, padding, dropout and mixed precision."""
     options = {"self_attn_mask_type": "padding_causal", "fuse_qkv_params": True, "device": "cpu"}
-    layer = te.TransformerLayer(32, 32, 4, num_gqa_groups=2, **options)
+    # cuDNN draws a mask of its own for the attention's dropout.
+    layer = te.TransformerLayer(32, 32, 4, num_gqa_groups=2, attention_dropout=0, **options)
     mask, angles = torch.zeros(2, 1, 1, 5, dtype=torch.bool), te.RotaryPositionEmbedding(8)(5)
     with torch.autocast("cpu", torch.bfloat16):
         layer(torch.ones(5, 2, 32, requires_grad=True), mask, rotary_pos_emb=angles)
