@@ -30,6 +30,9 @@ def TE_Activation : TE_Enum<"Activation", "activation function", [
 def TE_NormKind : TE_Enum<"NormKind", "kind of norm", [
   TE_Case<"Layer", 0, "layer">, TE_Case<"Rms", 1, "rms">]>;
 
+def TE_Score : TE_Enum<"Score", "function that turns a router's logits into scores", [
+  TE_Case<"Softmax", 0, "softmax">, TE_Case<"Sigmoid", 1, "sigmoid">]>;
+
 def TE_Direction : TE_Enum<"Direction", "direction in which a GEMM sums over a matrix", [
   TE_Case<"Rowwise", 0, "rowwise">, TE_Case<"Columnwise", 1, "columnwise">]>;
 
@@ -56,6 +59,7 @@ def TE_AmaxAlgorithm : TE_Enum<"AmaxAlgorithm", "amax that delayed scaling takes
 // These are stored as attributes of their own, and print as bare keywords inside ops.
 def TE_ActivationAttr : EnumAttr<TE_Dialect, TE_Activation, "activation">;
 def TE_NormKindAttr : EnumAttr<TE_Dialect, TE_NormKind, "norm">;
+def TE_ScoreAttr : EnumAttr<TE_Dialect, TE_Score, "score">;
 def TE_DirectionAttr : EnumAttr<TE_Dialect, TE_Direction, "direction">;
 def TE_GemmRoleAttr : EnumAttr<TE_Dialect, TE_GemmRole, "gemm_role">;
 def TE_AmaxAlgorithmAttr : EnumAttr<TE_Dialect, TE_AmaxAlgorithm, "amax_algorithm">;

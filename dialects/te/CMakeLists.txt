@@ -10,7 +10,7 @@ te_tablegen(TeOpsGen Ops.td Ops.h.inc -gen-op-decls Ops.cpp.inc -gen-op-defs)
 
 te_library(TeDialect
   SOURCES Canonicalize.cpp Dialect.cpp Ops.cpp Shape.cpp Signature.cpp Storage.cpp Types.cpp
-          Verify.cpp VerifyDataOps.cpp VerifyGemmOps.cpp VerifyLayerOps.cpp VerifyProgram.cpp
-          VerifyScalingOps.cpp VerifyTypes.cpp
+          Verify.cpp VerifyDataOps.cpp VerifyExpertOps.cpp VerifyGemmOps.cpp VerifyLayerOps.cpp
+          VerifyProgram.cpp VerifyScalingOps.cpp VerifyTypes.cpp
   LINK MLIRIR MLIRFuncDialect MLIRSideEffectInterfaces
   DEPENDS TeAttributesGen TeTypesGen TeOpsGen)

@@ -5,5 +5,6 @@ include "dialects/te/LayerOps.td"
 include "dialects/te/GemmOps.td"
 include "dialects/te/ScalingOps.td"
 include "dialects/te/DataOps.td"
+include "dialects/te/ExpertOps.td"
 
 #endif // TE_OPS_TD

@@ -30,6 +30,14 @@ struct Rope {
   SmallVector<float> frequencies;
 };
 
+/// A router and gated MLPs, whose modules lie below that of the block's MLP.
+struct Experts {
+  int64_t count = 0, perToken = 0, inner = 0;
+  bool renormalize = false;
+  /// The linear layers of each expert.
+  StringRef gate, up, down;
+};
+
 /// Every StringRef is the name of a module of the checkpoint, below the block's prefix.
 struct DecoderBlock {
   int64_t width = 0;
@@ -52,13 +60,15 @@ struct DecoderBlock {
 
   StringRef mlpNorm, mlp;
   Projection up, down;
+  /// These take the place of `up` and `down`.
+  std::optional<Experts> experts;
   Activation activation = Activation::Swiglu;
 };
 
 /// The result has no meaning if the file has failed.
 DecoderBlock readDecoderBlock(const Config &config, const ImportOptions &options);
 
-Rope readRope(const Config &config, int64_t headDim);
+Rope readRope(const Config &config, int64_t headDim, double defaultBase);
 
 OwningOpRef<ModuleOp> buildDecoderBlock(const DecoderBlock &block, const ImportOptions &options,
                                         Location origin);

@@ -38,6 +38,9 @@ private:
   Value buildRope(Value input, const Rope &rope);
   Value buildAttention(Value input);
   Value buildMlp(Value input);
+  Value buildGroupedProjection(StringRef layer, ArrayRef<StringRef> parts, int64_t outputs,
+                               Value input, Value groupSizes);
+  Value buildExperts(const Experts &experts, Value input);
   Value buildResidual(StringRef module, Value input, Value branch);
 
   const DecoderBlock &block;
@@ -46,7 +49,7 @@ private:
   Shape tokens;
   func::FuncOp forward;
   SmallVector<DictionaryAttr> ports;
-  Value positions, seed;
+  Value positions, seed, routerLogits;
   /// Stream 0 of the seed is attention's.
   int64_t nextDropoutStream = 1;
 };
@@ -148,6 +151,68 @@ Value BlockBuilder::buildMlp(Value input) {
   return buildProjection(block.down, active);
 }
 
+static Type withColumns(Value value, int64_t columns, Type element) {
+  Shape shape = getRowShape(value.getType());
+  shape.push_back({columns});
+  return getTensorType(shape, element);
+}
+
+/// One grouped GEMM for the linear layers `parts` of all experts. Each part has `outputs` features.
+Value BlockBuilder::buildGroupedProjection(StringRef layer, ArrayRef<StringRef> parts,
+                                           int64_t outputs, Value input, Value groupSizes) {
+  std::string prefix = (block.mlp + ".experts.").str();
+  int64_t groups = getColumns(groupSizes.getType()), inputs = getColumns(input.getType());
+  SmallVector<Value> weights;
+  for (int64_t expert : llvm::seq(groups))
+    for (StringRef part : parts)
+      weights.push_back(
+          addParameter(prefix + Twine(expert) + "." + part + ".weight", {outputs, inputs}));
+
+  Location location = locate(prefix + layer);
+  Type bf16 = builder.getBF16Type();
+  int64_t width = outputs * std::ssize(parts);
+  Value joined = ConcatOp::create(
+      builder, location, RankedTensorType::get({groups * width, inputs}, bf16), weights, 0);
+  Value kernel = ReshapeOp::create(builder, location,
+                                   RankedTensorType::get({groups, width, inputs}, bf16), joined);
+  return GroupedDenseOp::create(builder, location, withColumns(input, width, bf16), input, kernel,
+                                /*bias=*/Value(), groupSizes, /*group_offsets=*/Value(),
+                                /*transposed=*/true, builder.getStringAttr(prefix + layer),
+                                /*recipe=*/nullptr);
+}
+
+Value BlockBuilder::buildExperts(const Experts &experts, Value input) {
+  Location location = locate(block.mlp);
+  Type bf16 = builder.getBF16Type(), i32 = builder.getI32Type();
+  Value normed = buildNorm(block.mlpNorm, input, block.width);
+  std::string router = (block.mlp + ".gate").str();
+  routerLogits = buildProjection({router, {{router, experts.count}}}, normed);
+  // A quantized router would send tokens to other experts.
+  routerLogits.getDefiningOp<DenseOp>().setRecipeAttr(
+      RecipeAttr::get(builder.getContext(), RecipeKind::Bf16));
+
+  Type choices = withColumns(normed, experts.perToken, i32);
+  auto route = RouteOp::create(builder, locate(router),
+                               withColumns(normed, experts.perToken, builder.getF32Type()), choices,
+                               Score::Softmax, routerLogits, experts.renormalize);
+  auto sort = SortByExpertOp::create(
+      builder, location, choices, RankedTensorType::get({experts.count}, i32), route.getExperts());
+  Shape shape = getShape(choices);
+  shape.push_back({block.width});
+  Value permuted = PermuteOp::create(builder, location, getTensorType(shape, bf16), normed,
+                                     sort.getRows(), /*weights=*/Value());
+
+  Value wide = buildGroupedProjection("gate_up_proj", {experts.gate, experts.up}, experts.inner,
+                                      permuted, sort.getGroupSizes());
+  Value active = ActivationOp::create(builder, locate(block.mlp + ".experts.act"),
+                                      withColumns(wide, experts.inner, bf16), block.activation,
+                                      wide, /*parameters=*/nullptr);
+  Value narrow =
+      buildGroupedProjection("down_proj", experts.down, block.width, active, sort.getGroupSizes());
+  return UnpermuteOp::create(builder, location, input.getType(), narrow, sort.getRows(),
+                             route.getWeights());
+}
+
 Value BlockBuilder::buildResidual(StringRef module, Value input, Value branch) {
   if (block.residualDropout > 0)
     branch = DropoutOp::create(builder, locate(module + ".dropout"), branch.getType(), branch, seed,
@@ -168,12 +233,18 @@ OwningOpRef<ModuleOp> BlockBuilder::build() {
     seed = addArgument("seed", Role::Input, RankedTensorType::get({2}, builder.getI64Type()));
 
   Value attended = buildResidual(block.attention, x, buildAttention(x));
-  Value y = buildResidual(block.mlp, attended, buildMlp(attended));
-  func::ReturnOp::create(builder, origin, y);
+  Value branch = block.experts ? buildExperts(*block.experts, attended) : buildMlp(attended);
+  SmallVector<Value> results = {buildResidual(block.mlp, attended, branch)};
+  if (routerLogits)
+    results.push_back(routerLogits);
+  func::ReturnOp::create(builder, origin, results);
 
-  forward.setFunctionType(builder.getFunctionType(forward.front().getArgumentTypes(), y.getType()));
+  forward.setFunctionType(
+      builder.getFunctionType(forward.front().getArgumentTypes(), ValueRange(results).getTypes()));
   forward.setAllArgAttrs(ports);
   forward.setResultAttrs(0, getPortAttrs(builder.getStringAttr("y"), Role::Output));
+  if (routerLogits)
+    forward.setResultAttrs(1, getPortAttrs(builder.getStringAttr("router_logits"), Role::Output));
   return module;
 }
 

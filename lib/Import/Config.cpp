@@ -132,22 +132,33 @@ StringRef Config::getString(StringRef key, std::optional<StringRef> fallback) co
               [](const json::Value &value) { return value.getAsString(); });
 }
 
+/// The elements of an array, if `convert` takes them all.
+template <typename T>
+static std::optional<SmallVector<T>> getList(const json::Value &value,
+                                             std::optional<T> (json::Value::*convert)() const) {
+  const json::Array *array = value.getAsArray();
+  if (!array)
+    return std::nullopt;
+  SmallVector<T> list;
+  for (const json::Value &element : *array) {
+    std::optional<T> converted = (element.*convert)();
+    if (!converted)
+      return std::nullopt;
+    list.push_back(*converted);
+  }
+  return list;
+}
+
 SmallVector<StringRef> Config::getStrings(StringRef key) const {
-  using Strings = SmallVector<StringRef>;
-  return read<Strings>(key, std::nullopt, {}, "a list of strings",
-                       [](const json::Value &value) -> std::optional<Strings> {
-                         const json::Array *array = value.getAsArray();
-                         if (!array)
-                           return std::nullopt;
-                         Strings strings;
-                         for (const json::Value &element : *array) {
-                           std::optional<StringRef> string = element.getAsString();
-                           if (!string)
-                             return std::nullopt;
-                           strings.push_back(*string);
-                         }
-                         return strings;
-                       });
+  return read<SmallVector<StringRef>>(
+      key, std::nullopt, {}, "a list of strings",
+      [](const json::Value &value) { return getList(value, &json::Value::getAsString); });
+}
+
+SmallVector<int64_t> Config::getIntegers(StringRef key) const {
+  return read<SmallVector<int64_t>>(
+      key, SmallVector<int64_t>(), {}, "a list of integers",
+      [](const json::Value &value) { return getList(value, &json::Value::getAsInteger); });
 }
 
 std::optional<Config> Config::getObject(StringRef key) const {

@@ -55,6 +55,8 @@ public:
   bool getFlag(StringRef key, bool fallback) const;
   StringRef getString(StringRef key, std::optional<StringRef> fallback = {}) const;
   SmallVector<StringRef> getStrings(StringRef key) const;
+  /// Empty if the key is absent or null.
+  SmallVector<int64_t> getIntegers(StringRef key) const;
   /// Nothing if the key is absent, null or empty.
   std::optional<Config> getObject(StringRef key) const;
   /// The keys whose values are objects.

@@ -14,6 +14,13 @@ struct ActivationName {
   Activation gated;
 };
 
+/// Where the relatives of Llama differ in what an absent key means.
+struct Defaults {
+  std::optional<int64_t> kvHeads, headDim;
+  int64_t layers = 32;
+  double epsilon = 1e-6, ropeBase = 10000;
+};
+
 struct Family {
   StringLiteral modelType;
   DecoderBlock (*read)(const Config &, const ImportOptions &);
@@ -87,29 +94,29 @@ static int64_t divideAmongHeads(const Config &config, StringRef headsKey, int64_
 //===----------------------------------------------------------------------===//
 
 static DecoderBlock readLlamaLike(const Config &config, const ImportOptions &options,
-                                  std::optional<int64_t> defaultKvHeads = {},
-                                  std::optional<int64_t> defaultHeadDim = {}) {
+                                  const Defaults &defaults = {}) {
   DecoderBlock block;
   block.width = config.getSize("hidden_size");
   int64_t inner = config.getSize("intermediate_size");
   block.heads = config.getSize("num_attention_heads");
-  block.kvHeads = config.isNull("num_key_value_heads")
-                      ? block.heads
-                      : config.getSize("num_key_value_heads", defaultKvHeads.value_or(block.heads));
+  block.kvHeads =
+      config.isNull("num_key_value_heads")
+          ? block.heads
+          : config.getSize("num_key_value_heads", defaults.kvHeads.value_or(block.heads));
   if (block.heads % block.kvHeads != 0)
     config.reject("num_key_value_heads",
                   "must divide 'num_attention_heads', " + Twine(block.heads));
-  block.headDim = config.has("head_dim") || defaultHeadDim
-                      ? config.getSize("head_dim", defaultHeadDim)
+  block.headDim = config.has("head_dim") || defaults.headDim
+                      ? config.getSize("head_dim", defaults.headDim)
                       : divideAmongHeads(config, "num_attention_heads", block.heads, block.width);
   if (block.headDim % 2 != 0)
     config.fail("head_dim", "comes to " + Twine(block.headDim) + ", but RoPE needs an even size");
   if (block.heads * block.headDim > kMaxConfigSize)
     config.reject("head_dim", "all heads together may have " + Twine(kMaxConfigSize) + " channels");
-  readLayerCount(config, "num_hidden_layers", 32, options);
+  readLayerCount(config, "num_hidden_layers", defaults.layers, options);
 
-  block.epsilon = config.getPositive("rms_norm_eps", 1e-6);
-  block.rope = readRope(config, block.headDim);
+  block.epsilon = config.getPositive("rms_norm_eps", defaults.epsilon);
+  block.rope = readRope(config, block.headDim, defaults.ropeBase);
   requireFlag(config, "rope_interleaved", false);
   block.attentionDropout = readDropout(config, "attention_dropout", 0, options);
   block.activation = readActivation(config, "hidden_act", "silu", /*gated=*/true);
@@ -177,25 +184,90 @@ static DecoderBlock readLlama(const Config &config, const ImportOptions &options
 }
 
 static DecoderBlock readMistral(const Config &config, const ImportOptions &options) {
-  DecoderBlock block = readLlamaLike(config, options, /*defaultKvHeads=*/8);
+  DecoderBlock block = readLlamaLike(config, options, {.kvHeads = 8});
   block.window = readWindow(config, options, /*enabled=*/true, /*firstSliding=*/0);
   return block;
 }
 
 static DecoderBlock readQwen2(const Config &config, const ImportOptions &options) {
-  DecoderBlock block = readLlamaLike(config, options, /*defaultKvHeads=*/32);
+  DecoderBlock block = readLlamaLike(config, options, {.kvHeads = 32});
   block.qkv.hasBias = true;
   block.window = readQwenWindow(config, options);
   return block;
 }
 
-static DecoderBlock readQwen3(const Config &config, const ImportOptions &options) {
-  DecoderBlock block =
-      readLlamaLike(config, options, /*defaultKvHeads=*/32, /*defaultHeadDim=*/128);
+static DecoderBlock readQwen3Like(const Config &config, const ImportOptions &options,
+                                  const Defaults &defaults) {
+  DecoderBlock block = readLlamaLike(config, options, defaults);
   block.qkv.hasBias = block.attentionOutput.hasBias = config.getFlag("attention_bias", false);
   block.queryNorm = "self_attn.q_norm";
   block.keyNorm = "self_attn.k_norm";
+  return block;
+}
+
+static DecoderBlock readQwen3(const Config &config, const ImportOptions &options) {
+  DecoderBlock block = readQwen3Like(config, options, {.kvHeads = 32, .headDim = 128});
   block.window = readQwenWindow(config, options);
+  return block;
+}
+
+//===----------------------------------------------------------------------===//
+// Mixtures of experts
+//===----------------------------------------------------------------------===//
+
+static Experts readExperts(const Config &config, int64_t defaultCount, int64_t defaultPerToken) {
+  // Each expert has ports of its own.
+  constexpr int64_t kMaxExperts = 4096;
+  StringRef key = config.has("num_experts") ? "num_experts" : "num_local_experts";
+  Experts experts{.count = config.getInteger(key, 1, kMaxExperts, defaultCount),
+                  .perToken = config.getSize("num_experts_per_tok", defaultPerToken)};
+  if (experts.perToken > experts.count)
+    config.fail("num_experts_per_tok", "comes to " + Twine(experts.perToken) +
+                                           ", but there are only " + Twine(experts.count) +
+                                           " experts");
+  return experts;
+}
+
+static DecoderBlock readMixtral(const Config &config, const ImportOptions &options) {
+  DecoderBlock block =
+      readLlamaLike(config, options, {.kvHeads = 8, .epsilon = 1e-5, .ropeBase = 1e6});
+  if (config.has("sliding_window"))
+    block.window = config.getInteger("sliding_window", 1, kMaxTokens);
+  if (config.getRate("router_jitter_noise", 0) != 0)
+    config.reject("router_jitter_noise", "only 0 is supported");
+  block.mlp = "block_sparse_moe";
+  Experts &experts = block.experts.emplace(readExperts(config, 8, 2));
+  experts.inner = config.getSize("intermediate_size");
+  experts.renormalize = true;
+  experts.gate = "w1";
+  experts.up = "w3";
+  experts.down = "w2";
+  return block;
+}
+
+/// Whether the chosen block has experts, and not a plain MLP.
+static bool isSparse(const Config &config, const ImportOptions &options) {
+  int64_t step = config.getSize("decoder_sparse_step", 1);
+  SmallVector<int64_t> plain = config.getIntegers("mlp_only_layers");
+  if (step == 1 && plain.empty())
+    return true;
+  int64_t layer =
+      requireLayer(config, step == 1 ? "mlp_only_layers" : "decoder_sparse_step", options);
+  return layer % step == step - 1 && !llvm::is_contained(plain, layer);
+}
+
+static DecoderBlock readQwen3Moe(const Config &config, const ImportOptions &options) {
+  DecoderBlock block = readQwen3Like(config, options, {.kvHeads = 4, .layers = 24});
+  if (config.getFlag("use_sliding_window", false) && !config.isNull("sliding_window"))
+    block.window = config.getInteger("sliding_window", 1, kMaxTokens, 4096);
+  if (!isSparse(config, options))
+    return block;
+  Experts &experts = block.experts.emplace(readExperts(config, 128, 8));
+  experts.inner = config.getSize("moe_intermediate_size");
+  experts.renormalize = config.getFlag("norm_topk_prob", false);
+  experts.gate = "gate_proj";
+  experts.up = "up_proj";
+  experts.down = "down_proj";
   return block;
 }
 
@@ -242,11 +314,10 @@ static DecoderBlock readGpt2(const Config &config, const ImportOptions &options)
   return block;
 }
 
-constexpr Family kFamilies[] = {{"gpt2", readGpt2},
-                                {"llama", readLlama},
-                                {"mistral", readMistral},
-                                {"qwen2", readQwen2},
-                                {"qwen3", readQwen3}};
+constexpr Family kFamilies[] = {{"gpt2", readGpt2},         {"llama", readLlama},
+                                {"mistral", readMistral},   {"mixtral", readMixtral},
+                                {"qwen2", readQwen2},       {"qwen3", readQwen3},
+                                {"qwen3_moe", readQwen3Moe}};
 
 DecoderBlock te::readDecoderBlock(const Config &config, const ImportOptions &options) {
   StringRef modelType = config.getString("model_type");

@@ -45,9 +45,9 @@ static void requireWholeHeads(const Config &config) {
     config.reject("partial_rotary_factor", "this model type rotates whole heads");
 }
 
-Rope te::readRope(const Config &config, int64_t headDim) {
+Rope te::readRope(const Config &config, int64_t headDim, double defaultBase) {
   requireWholeHeads(config);
-  double base = config.getPositive("rope_theta", 10000);
+  double base = config.getPositive("rope_theta", defaultBase);
   std::optional<Config> settings =
       config.getObject(config.getObject("rope_scaling") ? "rope_scaling" : "rope_parameters");
   if (!settings)

@@ -7,5 +7,6 @@ target_link_libraries(TeArithmetic PUBLIC TeHeaders LLVMSupport PRIVATE Eigen3::
 
 te_library(TeInterpreter
   SOURCES ActivationOps.cpp AttentionOps.cpp BlockScalingOps.cpp DataOps.cpp GemmOps.cpp
-          Interpreter.cpp LayerOps.cpp Ports.cpp ScalingOps.cpp Tensor.cpp
+          GroupedOps.cpp Interpreter.cpp LayerOps.cpp Ports.cpp RoutingOps.cpp ScalingOps.cpp
+          Tensor.cpp
   LINK TeArithmetic TeDialect)

@@ -5,6 +5,7 @@
 
 #include "dialects/te/Ops.h"
 #include "te/Interpreter/Interpreter.h"
+#include "llvm/Support/FormatVariadic.h"
 
 namespace mlir::te::interpreter {
 
@@ -74,6 +75,15 @@ Floats transformHadamard(const Frame &frame, Value value);
 void setCounts(Frame &frame, Value counts, ArrayRef<float> values, ArrayRef<float> scaled,
                Value codes);
 
+/// The error of an op whose operands hold values that it does not take.
+template <class... Args>
+llvm::Error refuse(Operation *op, const char *format, const Args &...args) {
+  std::string subject = op->getName().getStringRef().str();
+  if (auto layer = op->getAttrOfType<StringAttr>("layer"))
+    subject += " of layer \"" + layer.str() + "\"";
+  return llvm::createStringError(subject + ": " + llvm::formatv(format, args...).str());
+}
+
 void evaluate(ActivationOp op, Frame &frame);
 void evaluate(ActivationGradOp op, Frame &frame);
 
@@ -91,6 +101,17 @@ void evaluate(ZerosOp op, Frame &frame);
 void evaluate(DenseOp op, Frame &frame);
 void evaluate(GemmOp op, Frame &frame);
 void evaluate(ScaledGemmOp op, Frame &frame);
+
+llvm::Error evaluate(GroupedColumnSumOp op, Frame &frame);
+llvm::Error evaluate(GroupedDenseOp op, Frame &frame);
+llvm::Error evaluate(GroupedGemmOp op, Frame &frame);
+
+llvm::Error evaluate(PermuteOp op, Frame &frame);
+llvm::Error evaluate(PermutedDotOp op, Frame &frame);
+void evaluate(RouteOp op, Frame &frame);
+llvm::Error evaluate(RouteGradOp op, Frame &frame);
+llvm::Error evaluate(SortByExpertOp op, Frame &frame);
+llvm::Error evaluate(UnpermuteOp op, Frame &frame);
 
 void evaluate(AddOp op, Frame &frame);
 void evaluate(ColumnSumOp op, Frame &frame);

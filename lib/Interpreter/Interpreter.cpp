@@ -41,6 +41,22 @@ LogicalResult interpreter::verifyInterpretable(ModuleOp module) {
   return success();
 }
 
+/// This fails to compile for an op that has no definition.
+static llvm::Error evaluateAny(Operation &op, Frame &frame) {
+  return TypeSwitch<Operation *, llvm::Error>(&op)
+      .Case<
+#define GET_OP_LIST
+#include "dialects/te/Ops.cpp.inc"
+          >([&](auto known) -> llvm::Error {
+        if constexpr (std::is_void_v<decltype(evaluate(known, frame))>) {
+          evaluate(known, frame);
+          return llvm::Error::success();
+        } else {
+          return evaluate(known, frame);
+        }
+      });
+}
+
 llvm::Error interpreter::interpret(func::FuncOp entry, const LiveSizes &sizes, bool record,
                                    Memory &memory) {
   Frame frame(sizes, record);
@@ -54,12 +70,8 @@ llvm::Error interpreter::interpret(func::FuncOp entry, const LiveSizes &sizes, b
 
   Block &body = entry.front();
   for (Operation &op : body.without_terminator()) {
-    // This fails to compile for an op that has no definition.
-    TypeSwitch<Operation *>(&op)
-        .Case<
-#define GET_OP_LIST
-#include "dialects/te/Ops.cpp.inc"
-            >([&](auto known) { evaluate(known, frame); });
+    if (llvm::Error error = evaluateAny(op, frame))
+      return error;
     for (Value operand : op.getOperands())
       if (llvm::none_of(operand.getUsers(),
                         [&](Operation *user) { return op.isBeforeInBlock(user); }))

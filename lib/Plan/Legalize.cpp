@@ -138,12 +138,24 @@ LogicalResult isolateResults(func::FuncOp entry) {
   return success();
 }
 
+/// Fails at the first op that only the interpreter can run.
+LogicalResult verifyHasKernels(ModuleOp module) {
+  for (auto entry : module.getOps<func::FuncOp>())
+    for (Operation &op : entry.front())
+      if (isa<GroupedDenseOp, GroupedGemmOp, GroupedColumnSumOp, RouteOp, RouteGradOp,
+              SortByExpertOp, PermuteOp, UnpermuteOp, PermutedDotOp>(op))
+        return emitError(op.getLoc())
+               << op.getName().getStringRef() << " has no GPU kernels yet; use te-run --device cpu";
+  return success();
+}
+
 struct LegalizePass : te::impl::LegalizePassBase<LegalizePass> {
   using Base::Base;
 
   void runOnOperation() override {
     FailureOr<Target> gpu = findTarget(target, getOperation());
-    if (failed(gpu) || failed(verifyProgram(getOperation())))
+    if (failed(gpu) || failed(verifyProgram(getOperation())) ||
+        failed(verifyHasKernels(getOperation())))
       return signalPassFailure();
     for (auto entry : getOperation().getOps<func::FuncOp>()) {
       legalizeGemms(entry, *gpu);

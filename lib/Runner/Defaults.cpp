@@ -38,6 +38,13 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
               Value tokens = value == op.getQueryLengths() ? op.getQuery() : op.getKey();
               return Usage{Usage::Lengths, getLiveShape(getShape(tokens.getType()), sizes)[1]};
             })
+            .Case<GroupedDenseOp, GroupedGemmOp, GroupedColumnSumOp>([&](auto op) {
+              if (value != op.getGroupSizes() && value != op.getGroupOffsets())
+                return Usage();
+              Extents rows = getLiveShape(getRowShape(op->getOperand(0).getType()), sizes);
+              return Usage{value == op.getGroupSizes() ? Usage::GroupSizes : Usage::GroupOffsets,
+                           getElementCount(rows) / getColumns(value.getType())};
+            })
             .Default([](Operation *) { return Usage(); });
     if (usage.kind != Usage::Data)
       return usage;
@@ -114,7 +121,9 @@ Tensor runner::drawValue(const ProgramTensor &tensor, Usage usage, const LiveSiz
     uint64_t stream = llvm::xxh3_64bits(tensor.name);
     if (usage.longest > 0)
       for (auto [index, value] : llvm::enumerate(values))
-        value = 1 + drawWords(stream, seed, index).front() % usage.longest;
+        value = usage.kind == Usage::GroupOffsets
+                    ? int64_t(index) * usage.longest
+                    : 1 + drawWords(stream, seed, index).front() % usage.longest;
     return Tensor::fromIntegers(type, shape, values);
   }
   if (isa<Float4E2M1FNType>(tensor.storage.elementType)) {

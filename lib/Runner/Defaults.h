@@ -9,9 +9,20 @@ namespace mlir::te::runner {
 
 /// What the ops of a program take a tensor for.
 struct Usage {
-  enum Kind : uint8_t { Data, Gamma, Scale, Positions, Seed, RoundingSeed, Lengths };
+  enum Kind : uint8_t {
+    Data,
+    Gamma,
+    Scale,
+    Positions,
+    Seed,
+    RoundingSeed,
+    Lengths,
+    GroupSizes,
+    GroupOffsets
+  };
   Kind kind = Data;
-  /// For lengths: the tokens that each sequence has room for.
+  /// For lengths: the tokens that each sequence has room for. For groups: an equal share of the
+  /// rows.
   int64_t longest = 0;
 };
 

@@ -3,6 +3,7 @@
 #include "lib/Transforms/Ports.h"
 #include "lib/Transforms/RoundingPoints.h"
 #include "te/Transforms/Passes.h"
+#include "llvm/ADT/StringExtras.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_APPLYRECIPEPASS
@@ -184,6 +185,23 @@ void GemmQuantizer::run(SmallVector<GemmOp> gemms) {
     replace(gemm);
 }
 
+/// Fails unless every grouped layer stays in BF16.
+static LogicalResult keepGroupedLayers(ModuleOp module, const Layers &layers) {
+  llvm::MapVector<StringRef, GroupedGemmOp> refused;
+  module.walk([&](GroupedGemmOp gemm) {
+    Layer layer = layers.lookup(gemm.getLayerAttr());
+    if (layer.isQuantized())
+      refused.try_emplace(gemm.getLayer(), gemm);
+    else if (gemm.getRecipe())
+      gemm.setRecipeAttr(layer.recipe);
+  });
+  if (refused.empty())
+    return success();
+  return emitError(refused.front().second.getLoc())
+         << "grouped layers cannot be quantized yet; use --recipe bf16, or --keep-bf16 "
+         << llvm::join(llvm::make_first_range(refused), ",");
+}
+
 static LogicalResult verifyApplicable(ModuleOp module, const Layers &layers) {
   bool needsSeed = llvm::any_of(llvm::make_second_range(layers), [](const Layer &layer) {
     return roundsStochastically(layer, LayerTensor::GradOutput);
@@ -231,7 +249,8 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
     if (!defaultRecipe || failed(verifyProgram(module)))
       return failure();
     FailureOr<Layers> layers = collectLayers(module, defaultRecipe, *keepBf16);
-    if (failed(layers) || failed(verifyApplicable(module, *layers)))
+    if (failed(layers) || failed(keepGroupedLayers(module, *layers)) ||
+        failed(verifyApplicable(module, *layers)))
       return failure();
     FailureOr<DelayedState> state = DelayedState::create(module, *layers);
     if (failed(state))

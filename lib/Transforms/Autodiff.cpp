@@ -39,7 +39,11 @@ static SmallVector<Operation *> getDependentOps(func::FuncOp forward,
     if (llvm::none_of(op.getOperands(), [&](Value value) { return dependent.contains(value); }))
       continue;
     ops.push_back(&op);
-    dependent.insert_range(op.getResults());
+    // Integers, such as a router's choices, pass no gradient on.
+    for (Value result : op.getResults())
+      if (auto tensor = dyn_cast<RankedTensorType>(result.getType());
+          !tensor || !tensor.getElementType().isInteger())
+        dependent.insert(result);
   }
   return ops;
 }
@@ -49,7 +53,8 @@ static Value widen(ImplicitLocOpBuilder &builder, Value gradient) {
   Type wide = getTensorType(getShape(gradient.getType()), builder.getF32Type());
   if (auto convert = gradient.getDefiningOp<ConvertOp>())
     return widen(builder, convert.getInput());
-  if (!isa_and_present<GemmOp, ColumnSumOp>(gradient.getDefiningOp()))
+  if (!isa_and_present<GemmOp, ColumnSumOp, GroupedGemmOp, GroupedColumnSumOp>(
+          gradient.getDefiningOp()))
     return builder.createOrFold<ConvertOp>(wide, gradient);
   Value copy = OpBuilder(gradient.getDefiningOp()).clone(*gradient.getDefiningOp())->getResult(0);
   copy.setType(wide);

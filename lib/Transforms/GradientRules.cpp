@@ -14,23 +14,32 @@ public:
       : builder(builder), grad(grad), gradients(gradients) {}
 
   void apply(GemmOp op) {
-    Value input = op.getLhs(), weight = op.getRhs();
     if (op.getBias())
       derive<ColumnSumOp>(op.getBias(), grad);
-    Value narrow = convert(grad, getElementType(input.getType()));
-    auto multiply = [&](Value target, GemmRole role, Value lhs, Direction lhsDirection, Value rhs,
-                        Direction rhsDirection) {
-      derive<GemmOp>(target, role, lhs, lhsDirection, rhs, rhsDirection, /*bias=*/Value(),
-                     op.getLayer(), op.getRecipeAttr());
-    };
-    constexpr Direction rowwise = Direction::Rowwise, columnwise = Direction::Columnwise;
-    if (op.getRhsDirection() == rowwise) {
-      multiply(input, GemmRole::Dgrad, narrow, rowwise, weight, columnwise);
-      multiply(weight, GemmRole::Wgrad, narrow, columnwise, input, columnwise);
-    } else {
-      multiply(input, GemmRole::Dgrad, narrow, rowwise, weight, rowwise);
-      multiply(weight, GemmRole::Wgrad, input, columnwise, narrow, columnwise);
-    }
+    deriveFactors(op);
+  }
+
+  void apply(GroupedGemmOp op) {
+    if (op.getBias())
+      derive<GroupedColumnSumOp>(op.getBias(), grad, op.getGroupSizes(), op.getGroupOffsets());
+    deriveFactors(op, op.getGroupSizes(), op.getGroupOffsets());
+  }
+
+  void apply(RouteOp op) {
+    derive<RouteGradOp>(op.getLogits(), op.getScore(), grad, op.getLogits(), op.getExperts(),
+                        op.getRenormalize());
+  }
+
+  void apply(PermuteOp op) {
+    derive<UnpermuteOp>(op.getInput(), grad, op.getRows(), op.getWeights());
+    if (op.getWeights())
+      derive<PermutedDotOp>(op.getWeights(), op.getInput(), grad, op.getRows());
+  }
+
+  void apply(UnpermuteOp op) {
+    derive<PermuteOp>(op.getInput(), grad, op.getRows(), op.getWeights());
+    if (op.getWeights())
+      derive<PermutedDotOp>(op.getWeights(), grad, op.getInput(), op.getRows());
   }
 
   void apply(NormOp op) {
@@ -109,6 +118,26 @@ private:
     gradients.add(target, Op::create(builder, target.getType(), std::forward<Args>(args)...));
   }
 
+  /// The dgrad and wgrad of a GEMM, which share its `groups` if it has any.
+  template <typename Op, typename... Groups>
+  void deriveFactors(Op op, Groups... groups) {
+    Value input = op.getLhs(), weight = op.getRhs();
+    Value narrow = convert(grad, getElementType(input.getType()));
+    auto multiply = [&](Value target, GemmRole role, Value lhs, Direction lhsDirection, Value rhs,
+                        Direction rhsDirection) {
+      derive<Op>(target, role, lhs, lhsDirection, rhs, rhsDirection, /*bias=*/Value(), groups...,
+                 op.getLayer(), op.getRecipeAttr());
+    };
+    constexpr Direction rowwise = Direction::Rowwise, columnwise = Direction::Columnwise;
+    if (op.getRhsDirection() == rowwise) {
+      multiply(input, GemmRole::Dgrad, narrow, rowwise, weight, columnwise);
+      multiply(weight, GemmRole::Wgrad, narrow, columnwise, input, columnwise);
+    } else {
+      multiply(input, GemmRole::Dgrad, narrow, rowwise, weight, rowwise);
+      multiply(weight, GemmRole::Wgrad, input, columnwise, narrow, columnwise);
+    }
+  }
+
   Value convert(Value value, Type element) {
     if (getElementType(value.getType()) == element)
       return value;
@@ -140,7 +169,8 @@ template <typename Callback>
 static bool dispatch(Operation *op, Callback callback) {
   return TypeSwitch<Operation *, bool>(op)
       .Case<GemmOp, NormOp, ActivationOp, RopeOp, DropoutOp, AttentionOp, AddOp, ColumnSumOp,
-            ConvertOp, CopyOp, SliceOp, ConcatOp, ReshapeOp, TransposeOp>([&](auto known) {
+            ConvertOp, CopyOp, SliceOp, ConcatOp, ReshapeOp, TransposeOp, GroupedGemmOp, RouteOp,
+            PermuteOp, UnpermuteOp>([&](auto known) {
         callback(known);
         return true;
       })
@@ -148,7 +178,7 @@ static bool dispatch(Operation *op, Callback callback) {
 }
 
 LogicalResult te::checkDifferentiable(Operation *op) {
-  if (isa<DenseOp>(op))
+  if (isa<DenseOp, GroupedDenseOp>(op))
     return op->emitOpError() << "must be lowered before it is differentiated; run te-lower-dense";
   if (!dispatch(op, [](auto) {}))
     return op->emitOpError() << "has no gradient; compile with --inference, or mark the arguments "
@@ -158,6 +188,8 @@ LogicalResult te::checkDifferentiable(Operation *op) {
     return op->emitOpError() << "has a gradient only with the role fprop and a rowwise lhs";
   if (auto gemm = dyn_cast<GemmOp>(op); gemm && gemm.getAlpha())
     return op->emitOpError() << "has no gradient with an alpha; compile with --inference";
+  if (auto gemm = dyn_cast<GroupedGemmOp>(op); gemm && gemm.getRole() != GemmRole::Fprop)
+    return op->emitOpError() << "has a gradient only with the role fprop";
   if (auto attention = dyn_cast<AttentionOp>(op);
       attention && !attention.getLogSumExp().use_empty())
     return op->emitOpError() << "has no gradient through log_sum_exp; leave that result unused, "

@@ -1,5 +1,7 @@
 #include "lib/Transforms/Layers.h"
 
+#include "llvm/ADT/TypeSwitch.h"
+
 using namespace mlir;
 using namespace mlir::te;
 
@@ -74,7 +76,7 @@ FailureOr<Layers> te::collectLayers(ModuleOp module, RecipeAttr defaultRecipe,
   auto bf16 = RecipeAttr::get(context, RecipeKind::Bf16);
   Layers layers;
   DenseMap<StringAttr, Direction> weightDirections;
-  WalkResult walk = module.walk([&](GemmOp gemm) -> WalkResult {
+  auto collect = [&](auto gemm) -> WalkResult {
     StringAttr name = gemm.getLayerAttr();
     RecipeAttr recipe = gemm.getRecipe().value_or(defaultRecipe);
     if (llvm::is_contained(keepBf16, name.getValue()))
@@ -91,6 +93,10 @@ FailureOr<Layers> te::collectLayers(ModuleOp module, RecipeAttr defaultRecipe,
                               << " sums over both dimensions of its weight; use two names";
     layer.hasColumnwiseWeight = direction == Direction::Columnwise;
     return WalkResult::advance();
+  };
+  WalkResult walk = module.walk([&](Operation *op) {
+    return TypeSwitch<Operation *, WalkResult>(op).Case<GemmOp, GroupedGemmOp>(collect).Default(
+        WalkResult::advance());
   });
   if (walk.wasInterrupted())
     return failure();

@@ -4,6 +4,7 @@
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_LOWERDENSEPASS
@@ -81,6 +82,16 @@ static void lower(DenseOp op, StringRef layer) {
   op.erase();
 }
 
+static void lower(GroupedDenseOp op, StringRef layer) {
+  ImplicitLocOpBuilder builder(op.getLoc(), op);
+  Value product = GroupedGemmOp::create(
+      builder, op.getType(), GemmRole::Fprop, op.getInput(), Direction::Rowwise, op.getKernel(),
+      op.getTransposed() ? Direction::Rowwise : Direction::Columnwise, op.getBias(),
+      op.getGroupSizes(), op.getGroupOffsets(), layer, op.getRecipeAttr());
+  op.replaceAllUsesWith(product);
+  op.erase();
+}
+
 /// The name of the port that `kernel` comes from, or those of the ports that it joins.
 static std::string suggestName(Value kernel) {
   Operation *producer = kernel.getDefiningOp();
@@ -110,8 +121,10 @@ struct LowerDense : te::impl::LowerDensePassBase<LowerDense> {
         name = stem + "_" + std::to_string(suffix);
       return name;
     };
-    getOperation().walk([&](DenseOp op) {
-      lower(op, op.getLayer() ? op.getLayer()->str() : invent(suggestName(op.getKernel())));
+    getOperation().walk([&](Operation *any) {
+      TypeSwitch<Operation *>(any).Case<DenseOp, GroupedDenseOp>([&](auto op) {
+        lower(op, op.getLayer() ? op.getLayer()->str() : invent(suggestName(op.getKernel())));
+      });
     });
   }
 };

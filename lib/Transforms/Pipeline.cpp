@@ -17,10 +17,10 @@ using namespace mlir::te;
 static LogicalResult checkLowered(Operation &op) {
   if (!isa_and_present<TEDialect>(op.getDialect()))
     return op.emitOpError() << "is not supported; an entry point holds only te ops";
-  if (isa<DenseOp>(op))
+  if (isa<DenseOp, GroupedDenseOp>(op))
     return op.emitOpError() << "was left behind; run te-lower-dense";
-  if (auto gemm = dyn_cast<GemmOp>(op);
-      gemm && gemm.getRecipe() && gemm.getRecipe()->getKind() != RecipeKind::Bf16)
+  if (auto recipe = op.getAttrOfType<RecipeAttr>("recipe");
+      recipe && recipe.getKind() != RecipeKind::Bf16)
     return op.emitOpError() << "was left behind with its recipe; run te-apply-recipe";
   return success();
 }

@@ -91,8 +91,8 @@ def real_layer(reference, name):
 @pytest.mark.parametrize("name", MODEL_NAMES)
 def test_real_layer(reference, device, name, recipe):
     config, inputs, flags, expected = real_layer(reference, name)
-    # From one draw of stochastic rounding, GPT-2's worst gradient is off by 0.5 to 0.8. The rounding
-    # has no bias, so the mean of a few draws shows what the format itself loses.
+    # From one draw of stochastic rounding, GPT-2's worst gradient is off by 0.5 to 0.8. The
+    # rounding has no bias, so the mean of a few draws shows what the format itself loses.
     seeds = (
         [{"rounding_seed": np.array([seed, 0])} for seed in range(4)] if recipe == "nvfp4" else [{}]
     )

@@ -36,6 +36,8 @@ def LegalizePass : Pass<"te-legalize", "::mlir::ModuleOp"> {
     %1 = te.slice %0 axis 1 from 0 : (tensor<8x32xf32>) -> tensor<8x20xf32>
     %y = te.add %1, %bias : (tensor<8x20xf32>, tensor<20xbf16>) -> tensor<8x20xbf16>
     ```
+
+    Grouped and routing ops have no kernels yet, and are errors.
   }];
   let options = [TargetOption];
   let dependentDialects = ["::mlir::te::TEDialect"];

@@ -14,6 +14,7 @@ def LowerDensePass : TE_ProgramPass<"te-lower-dense"> {
     contracting dimensions need. A kernel that is summed over its leading dimensions becomes a
     columnwise operand and is not transposed. A layer without a name takes that of its kernel's
     port, less a final `.weight`, or else `dense`; a suffix keeps such names distinct.
+    `te.grouped_dense` becomes a `te.grouped_gemm` in the same way.
 
     ```mlir
     %y = te.dense %x, %w contract [1] x [0]
@@ -60,6 +61,8 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
     adds the input `rounding_seed`, and gives each cast a stream of its own.
 
     Delayed scaling adds the ports `scale`, `amax_history` and `record`, and `@update_scales`.
+
+    A grouped layer cannot be quantized yet: it is an error unless it is kept in BF16.
 
     ```mlir
     %n = te.norm rms %x, %gamma : (...) -> tensor<8x64xbf16>

@@ -1,5 +1,6 @@
 """A decoder block as transformers computes it, in FP32. Importing this is slow."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -57,20 +58,27 @@ class ReferenceBlock:
     def set_parameters(self, parameters):
         self.block.load_state_dict({name: self._to_torch(p) for name, p in parameters.items()})
 
-    def step(self, x, grad_y):
+    def _hook(self, x, outputs):
+        """Hooks that give the block `x`, and keep its results in `outputs`."""
+        yield self.block.register_forward_pre_hook(lambda _, arguments: (x, *arguments[1:]))
+        yield self.block.register_forward_hook(lambda _, __, y: outputs.update(y=y))
+        if hasattr(self.block.mlp, "experts"):
+            yield self.block.mlp.gate.register_forward_hook(
+                lambda _, __, out: outputs.update(router_logits=out[0].unflatten(0, x.shape[:2]))
+            )
+
+    def step(self, x, grad_y, grad_router_logits=None):
         """`y` and the gradients. The whole model runs, so its masks and positions are its own."""
         x = self._to_torch(x).requires_grad_()
-        outputs = []
-        with (
-            self.block.register_forward_pre_hook(lambda _, arguments: (x, *arguments[1:])),
-            self.block.register_forward_hook(lambda _, __, y: outputs.append(y)),
-        ):
+        outputs, given = {}, {"y": grad_y, "router_logits": grad_router_logits}
+        with contextlib.ExitStack() as hooks:
+            for hook in self._hook(x, outputs):
+                hooks.enter_context(hook)
             self.model(inputs_embeds=x.detach(), use_cache=False)
         leaves = {"x": x, **dict(self.block.named_parameters())}
-        grads = torch.autograd.grad(outputs[0], list(leaves.values()), self._to_torch(grad_y))
-        results = {"y": outputs[0]} | {
-            f"grad.{name}": grad for name, grad in zip(leaves, grads, strict=True)
-        }
+        seeds = [self._to_torch(given[name]) for name in outputs]
+        grads = torch.autograd.grad(list(outputs.values()), list(leaves.values()), seeds)
+        results = outputs | {f"grad.{name}": grad for name, grad in zip(leaves, grads, strict=True)}
         return {name: result.detach().cpu().numpy() for name, result in results.items()}
 
 

@@ -1,0 +1,169 @@
+#ifndef TE_EXPERT_OPS_TD
+#define TE_EXPERT_OPS_TD
+
+include "dialects/te/OpBase.td"
+
+// An op on a matrix whose rows are cut into groups at run time.
+class TE_GroupedOp<string mnemonic, list<Trait> traits = []> : TE_Op<mnemonic, traits> {
+  dag groups = (ins TE_IndexTensor:$group_sizes, Optional<TE_IndexTensor>:$group_offsets);
+  string groupsFormat = " `groups` $group_sizes (`at` $group_offsets^)?";
+}
+
+def TE_GroupedDenseOp : TE_GroupedOp<"grouped_dense", [AttrSizedOperandSegments]> {
+  let summary = "A linear layer with a kernel for each group of rows";
+  let description = [{
+    Group `g` has `group_sizes[g]` rows of `input`, perhaps none. They start at row
+    `group_offsets[g]`, or else where the group before ends. They are multiplied by `kernel[g]`,
+    and `bias[g]` is added. Rows of no group are not read, and are zero in `result`. `layer` and
+    `recipe` are as for `te.dense`.
+
+    It is an error at run time if a size is negative, or if a group starts before the one before
+    it ends, or ends after the live rows do.
+
+    - (C1) `group_sizes` is a vector of a fixed length `G`, and `group_offsets` has its shape.
+    - (C2) `kernel` is `[G, K, N]`, or `[G, N, K]` if `transposed`, for the `K` columns of `input`.
+    - (C3) `result` has the shape of `input`, with `N` columns.
+    - (C4) `bias` is `[G, N]`.
+    - (C5) `input`, `kernel`, `bias` and `result` have one element type.
+    - (C6) `layer` is not empty.
+  }];
+  let arguments = !con((ins TE_FloatTensor:$input, TE_FloatTensor:$kernel,
+                            Optional<TE_FloatTensor>:$bias), groups,
+                       (ins UnitAttr:$transposed, OptionalAttr<StrAttr>:$layer,
+                            OptionalAttr<TE_RecipeAttr>:$recipe));
+  let results = (outs TE_FloatTensor:$result);
+  let assemblyFormat = "$input `,` $kernel (`,` $bias^)?" # groupsFormat # types;
+}
+
+def TE_GroupedGemmOp : TE_GroupedOp<"grouped_gemm", [AttrSizedOperandSegments]> {
+  let summary = "One of the three matrix products of a grouped dense layer";
+  let description = [{
+    A `te.gemm` for each group of the rows of `lhs`; groups are as for `te.grouped_dense`. An
+    `fprop` or `dgrad` multiplies them by `rhs[g]`, and gives zeros for rows of no group. A `wgrad`
+    sums over the group's rows of both operands into `result[g]`, which is zero for an empty group.
+
+    - (C1) `group_sizes` is a vector of a fixed length `G`, and `group_offsets` has its shape.
+    - (C2) A `wgrad` has two columnwise operands and no `bias`. The others have a rowwise `lhs`.
+    - (C3) In a `wgrad`, `rhs` has the rows of `lhs`. Otherwise it is `[G, K, N]` if columnwise and
+      `[G, N, K]` if rowwise, for the `K` columns of `lhs`.
+    - (C4) The `result` of a `wgrad` is `[G, columns of lhs, columns of rhs]`. Otherwise it has the
+      shape of `lhs`, with `N` columns.
+    - (C5) `bias` is `[G, N]`.
+    - (C6) `lhs` and `rhs` have one element type, and `result` has that type or is FP32.
+  }];
+  let arguments = !con((ins TE_GemmRoleAttr:$role,
+                            TE_FloatTensor:$lhs, TE_DirectionAttr:$lhs_direction,
+                            TE_FloatTensor:$rhs, TE_DirectionAttr:$rhs_direction,
+                            Optional<TE_FloatTensor>:$bias), groups,
+                       (ins StrAttr:$layer, OptionalAttr<TE_RecipeAttr>:$recipe));
+  let results = (outs TE_FloatTensor:$result);
+  let assemblyFormat = "$role $lhs $lhs_direction `,` $rhs $rhs_direction (`,` $bias^)?"
+                       # groupsFormat # types;
+}
+
+def TE_GroupedColumnSumOp : TE_GroupedOp<"grouped_column_sum"> {
+  let summary = "Sum over the rows of each group: the gradient of a grouped bias";
+  let description = [{
+    Groups are as for `te.grouped_dense`.
+
+    - (C1) `group_sizes` is a vector of a fixed length `G`, and `group_offsets` has its shape.
+    - (C2) `result` is `[G, columns of input]`.
+  }];
+  let arguments = !con((ins TE_FloatTensor:$input), groups);
+  let results = (outs TE_FloatTensor:$result);
+  let assemblyFormat = "$input" # groupsFormat # types;
+}
+
+def TE_RouteOp : TE_Op<"route"> {
+  let summary = "Chooses the best experts for each token";
+  let description = [{
+    `logits` has a row for each token and a column for each expert. `experts` lists the `k` columns
+    with the largest logits, largest first. Of equal logits the first wins, and a NaN beats every
+    number. `weights` are their scores: the softmax of the whole row, or the sigmoid of each logit.
+    `renormalize` divides a token's weights by their sum. The choice has no gradient.
+
+    - (C1) `experts` has the shape of `logits`, with `k` columns: no more than `logits` has.
+    - (C2) `weights` has the shape of `experts`.
+  }];
+  let arguments = (ins TE_ScoreAttr:$score, TE_FloatTensor:$logits, UnitAttr:$renormalize);
+  let results = (outs TE_FloatTensor:$weights, TE_IndexTensor:$experts);
+  let assemblyFormat = "$score operands" # types;
+}
+
+def TE_RouteGradOp : TE_Op<"route_grad"> {
+  let summary = "Gradient of a router's logits";
+  let description = [{
+    `grad` is that of the weights. It is an error at run time if an element of `experts` is no
+    column of `logits`.
+
+    - (C1) `experts` has the shape of `logits`, with `k` columns: no more than `logits` has.
+    - (C2) `grad` has the shape of `experts`.
+    - (C3) `result` has the shape of `logits`.
+  }];
+  let arguments = (ins TE_ScoreAttr:$score, TE_FloatTensor:$grad, TE_FloatTensor:$logits,
+                       TE_IndexTensor:$experts, UnitAttr:$renormalize);
+  let results = (outs TE_FloatTensor:$result);
+  let assemblyFormat = "$score operands" # types;
+}
+
+def TE_SortByExpertOp : TE_Op<"sort_by_expert"> {
+  let summary = "Gives each choice of an expert a row, with the rows of an expert together";
+  let description = [{
+    `rows` says where each element of `experts` lands in a stable sort of them all, and
+    `group_sizes` counts the elements that name each expert. It is an error at run time if an
+    element of `experts` is no index of `group_sizes`.
+
+    - (C1) `rows` has the shape of `experts`.
+    - (C2) `group_sizes` is a vector of a fixed length.
+    - (C3) `experts` has fewer than 2^31 elements.
+  }];
+  let arguments = (ins TE_IndexTensor:$experts);
+  let results = (outs TE_IndexTensor:$rows, TE_IndexTensor:$group_sizes);
+}
+
+def TE_PermuteOp : TE_Op<"permute"> {
+  let summary = "Copies each token to its rows";
+  let description = [{
+    Row `rows[t, j]` of `result` is row `t` of `input`, times `weights[t, j]` if there are weights.
+    `result` is `[tokens..., k, columns]` so that its type tells how many rows it has; they lie in
+    the order of the experts. It is an error at run time unless `rows` names each of them once.
+
+    - (C1) `rows` has the shape of `input`, with any number `k` of columns.
+    - (C2) `result` has the shape of `rows`, followed by the columns of `input`.
+    - (C3) `weights` has the shape of `rows`.
+  }];
+  let arguments = (ins TE_FloatTensor:$input, TE_IndexTensor:$rows,
+                       Optional<TE_FloatTensor>:$weights);
+  let results = (outs TE_FloatTensor:$result);
+}
+
+def TE_UnpermuteOp : TE_Op<"unpermute"> {
+  let summary = "Sums the rows of each token";
+  let description = [{
+    Row `t` of `result` is the sum over `j` of row `rows[t, j]` of `input`, times `weights[t, j]` if
+    there are weights. This and `te.permute` are each other's gradient, and ask the same of `rows`.
+
+    - (C1) `rows` has the shape of `result`, with any number `k` of columns.
+    - (C2) `input` has the shape of `rows`, followed by the columns of `result`.
+    - (C3) `weights` has the shape of `rows`.
+  }];
+  let arguments = (ins TE_FloatTensor:$input, TE_IndexTensor:$rows,
+                       Optional<TE_FloatTensor>:$weights);
+  let results = (outs TE_FloatTensor:$result);
+}
+
+def TE_PermutedDotOp : TE_Op<"permuted_dot"> {
+  let summary = "Dot products of each token with its rows: the gradient of routing weights";
+  let description = [{
+    `result[t, j]` is the dot product of row `t` of `tokens` and row `rows[t, j]` of `permuted`.
+    `rows` is as for `te.permute`.
+
+    - (C1) `rows` has the shape of `tokens`, with any number `k` of columns.
+    - (C2) `permuted` has the shape of `rows`, followed by the columns of `tokens`.
+    - (C3) `result` has the shape of `rows`.
+  }];
+  let arguments = (ins TE_FloatTensor:$tokens, TE_FloatTensor:$permuted, TE_IndexTensor:$rows);
+  let results = (outs TE_FloatTensor:$result);
+}
+
+#endif // TE_EXPERT_OPS_TD

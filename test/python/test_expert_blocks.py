@@ -1,0 +1,117 @@
+"""Imported blocks with experts: against transformers, and what they cannot do yet."""
+
+import numpy as np
+import pytest
+
+from harness import Backend, assert_identical, error_of, normal, source_file
+
+BATCH, SEQ, WIDTH, EXPERTS = 2, 24, 64, 6
+BOUNDS = ("--batch", BATCH, "--seq", SEQ)
+SMALL = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 80,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+QWEN = SMALL | {
+    "model_type": "qwen3_moe",
+    "moe_intermediate_size": 40,
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": 3,
+}
+MIXTRAL = SMALL | {"model_type": "mixtral", "num_local_experts": EXPERTS}
+CONFIGS = {
+    "qwen3_moe": QWEN,
+    "qwen3_moe-renormalized": QWEN
+    | {"norm_topk_prob": True, "head_dim": 32, "use_sliding_window": True, "sliding_window": 5},
+    "mixtral": MIXTRAL,
+    "mixtral-window": MIXTRAL | {"sliding_window": 5},
+}
+GROUPED_LAYERS = "mlp.experts.gate_up_proj,mlp.experts.down_proj"
+
+
+def as_in_checkpoint(tensors, model_type):
+    """transformers stacks the weights that a checkpoint has for each expert."""
+    is_mixtral = model_type == "mixtral"
+    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+    stacks = {"gate_up_proj": (gate, up), "down_proj": (down,)}
+    named = {}
+    for name, tensor in tensors.items():
+        path = name.replace("mlp.", "block_sparse_moe.") if is_mixtral else name
+        module, _, last = path.rpartition(".")
+        if last not in stacks:
+            named[path] = tensor
+            continue
+        for expert, stack in enumerate(tensor):
+            for part, weight in zip(stacks[last], np.split(stack, len(stacks[last])), strict=True):
+                named[f"{module}.{expert}.{part}.weight"] = weight
+    return named
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_against_transformers(cpu, rng, monkeypatch, name):
+    reference = pytest.importorskip("harness.reference")
+    torch, config = reference.torch, CONFIGS[name]
+    block = reference.ReferenceBlock(config)
+    widths = {"x": WIDTH, "grad.y": WIDTH, "grad.router_logits": EXPERTS}
+    inputs = {key: normal(rng, (BATCH, SEQ, width)) for key, width in widths.items()}
+    parameters = as_in_checkpoint(block.get_parameters(), config["model_type"])
+    actual = cpu.run(config, inputs | parameters, *BOUNDS)
+
+    # Rounding decides between experts that nearly tie, so the reference takes our choice there.
+    def choose_as_we_did(scores, count, dim):
+        logits = actual["router_logits"].astype(np.float32).reshape(-1, EXPERTS)
+        experts = torch.from_numpy(np.argsort(-logits, kind="stable")[:, :count])
+        ours = scores.gather(dim, experts)
+        assert torch.allclose(ours, scores.topk(count).values, rtol=0.05)
+        return ours, experts
+
+    monkeypatch.setattr(torch, "topk", choose_as_we_did)
+    expected = as_in_checkpoint(block.step(*inputs.values()), config["model_type"])
+    assert actual.keys() == expected.keys()
+    assert not reference.find_disagreements(actual, expected, "bf16")
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral"])
+def test_checkpoint_as_transformers_writes_it(cpu, tmp_path, name):
+    block = pytest.importorskip("harness.reference").ReferenceBlock(CONFIGS[name])
+    block.model.save_pretrained(tmp_path)
+    flags = (*BOUNDS, "--fill-missing")
+    expected = cpu.run(CONFIGS[name], as_in_checkpoint(block.get_parameters(), name), *flags)
+    weights = ("--weights", tmp_path / "model.safetensors", "--layer", 0)
+    assert_identical(cpu.run(tmp_path / "config.json", None, *flags, *weights)["y"], expected["y"])
+
+
+@pytest.mark.parametrize("flags", [("--inference",), ("--save", "minimal"), ("--reuse-weights",)])
+def test_options_change_no_result(cpu, flags):
+    expected, actual = cpu.run(QWEN, None, *BOUNDS), cpu.run(QWEN, None, *BOUNDS, *flags)
+    names = ["y", "router_logits"] if "--inference" in flags else expected
+    for name in names:
+        assert_identical(actual[name], expected[name])
+
+
+def test_no_tokens(cpu):
+    actual = cpu.run(QWEN, None, *BOUNDS, "--size", "seq=0")
+    assert actual["y"].shape == (BATCH, 0, WIDTH)
+    assert actual["grad.mlp.experts.0.up_proj.weight"].shape == (40, WIDTH)
+    assert not any(tensor.any() for tensor in actual.values())
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "current", "block", "mxfp8", "nvfp4"])
+def test_experts_are_not_quantized(cpu, tmp_path, recipe):
+    flags = (*BOUNDS, "--recipe", recipe)
+    error = error_of(*cpu.command, source_file(QWEN, tmp_path), *flags)
+    assert f"cannot be quantized yet; use --recipe bf16, or --keep-bf16 {GROUPED_LAYERS}" in error
+    actual = cpu.run(QWEN, None, *flags, "--keep-bf16", GROUPED_LAYERS, "--stats")
+    quantized = [name for name in actual if name.startswith("stats.")]
+    assert quantized
+    assert all(name.startswith("stats.self_attn.") for name in quantized)
+
+
+def test_no_kernels(tmp_path):
+    source, artifact = source_file(QWEN, tmp_path), tmp_path / "block.tem"
+    for command in (("te-compile", "-o", artifact), Backend("host", tmp_path).command):
+        assert "te.route has no GPU kernels yet; use te-run --device cpu" in error_of(
+            *command, source, *BOUNDS
+        )
+    assert not artifact.exists()
