@@ -72,16 +72,17 @@ def test_report_counts_the_work_of_a_llama_block(tmp_path):
     commands = commands_of(report)
     assert len(commands) == len(report["commands"])
     tokens, weights = 2 * 4096, 4096 * (6144 + 4096 + 3 * 14336)
-    gemms = [command for command in commands.values() if command["kind"] == "gemm"]
+    # A generated GEMM is a kernel, and the only kind that counts FLOPs.
+    gemms = [c for c in commands.values() if c["kind"] in ("gemm", "kernel") and c["flops"]]
     assert sum(gemm["flops"] for gemm in gemms) == 3 * 2 * tokens * weights
     assert sum("wgrad" in gemm["label"] for gemm in gemms) == 7
     pairs = 4096 * 4097 // 2
     assert commands["forward", "attention"]["flops"] == 2 * 32 * pairs * 4 * 128
 
-    qkv = commands["forward", "self_attn.qkv_proj.fprop"]
-    assert qkv["inputs"] == ["f8E4M3FN[2x4096x4096] rowwise", "f8E4M3FN[6144x4096] rowwise"]
-    assert qkv["outputs"] == ["bf16[2x4096x6144]"]
-    assert qkv["bytes"] == tokens * 4096 + 6144 * 4096 + 2 * tokens * 6144
+    out = commands["forward", "self_attn.o_proj.fprop"]
+    assert out["inputs"] == ["f8E4M3FN[2x4096x4096] rowwise", "f8E4M3FN[4096x4096] rowwise"]
+    assert out["outputs"] == ["bf16[2x4096x4096]"]
+    assert out["bytes"] == tokens * 4096 + 4096 * 4096 + 2 * tokens * 4096
     for kernel in (command for command in commands.values() if command["kind"] == "kernel"):
         assert kernel["symbol"]
         assert kernel["fused_ops"]
