@@ -14,9 +14,11 @@ lint() {
   ruff) .venv/bin/ruff check && .venv/bin/ruff format --check ;;
   mypy) .venv/bin/mypy ;;
   clang-tidy)
-    # The examples are no part of the build, so its commands lack their include paths.
-    sources '*.c' '*.cpp' | xargs -0 -n 1 -P "$(nproc)" clang-tidy-22 -p build --quiet \
-      --extra-arg="-I$PWD/include" --extra-arg="-I$PWD/runtime/include"
+    sources '*.c' '*.cpp' ':!examples' | xargs -0 -n 1 -P "$(nproc)" clang-tidy-22 -p build --quiet
+    local status=$?
+    # The examples are no part of the build, which so has no commands for them.
+    sources 'examples/*.c' | xargs -0 -I {} clang-tidy-22 --quiet {} -- -std=c11 -Iinclude \
+      -Iruntime/include && return $status
     ;;
   *) echo "lint: there is no linter '$1'" >&2 && false ;;
   esac

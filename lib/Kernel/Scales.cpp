@@ -12,7 +12,7 @@ static constexpr float kLargestFp4 = 6;
 static constexpr float kFp4Range = kLargestFp4 * 448;
 
 /// `cap` replaces a quotient that overflows.
-static Tile getScale(Tile amax, Type format, APFloat epsilon, bool powerOfTwo, float cap) {
+static Tile getScale(Tile amax, Type format, const APFloat &epsilon, bool powerOfTwo, float cap) {
   if (!epsilon.isZero())
     amax = ifGreater(epsilon.convertToFloat(), amax, epsilon.convertToFloat(), amax);
   // Replacing the amax rather than the scale keeps zero blocks off the division's slow path.

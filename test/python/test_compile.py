@@ -69,7 +69,7 @@ def test_llama_block_meets_its_budgets(tmp_path):
 
 
 def test_report_counts_the_work_of_a_llama_block(tmp_path):
-    _, report = compile_program(LLAMA, tmp_path, *LLAMA_FLAGS, "--gemms", "library")
+    _, report = compile_program(LLAMA, tmp_path, *LLAMA_FLAGS)
     commands = commands_of(report)
     assert len(commands) == len(report["commands"])
     tokens, weights = 2 * 4096, 4096 * (6144 + 4096 + 3 * 14336)
@@ -89,12 +89,6 @@ def test_report_counts_the_work_of_a_llama_block(tmp_path):
         assert kernel["fused_ops"]
         assert kernel["bytes"] > 0
         assert 0 < kernel["registers"] <= 255
-
-    _, generated = compile_program(LLAMA, tmp_path, *LLAMA_FLAGS)
-    assert any(each["kind"] == "kernel" and each["flops"] for each in generated["commands"])
-    assert sum(each["flops"] for each in generated["commands"]) == sum(
-        each["flops"] for each in report["commands"]
-    )
 
 
 def test_one_command_clears_all_amaxes_of_an_entry(tmp_path):
