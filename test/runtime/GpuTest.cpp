@@ -182,6 +182,7 @@ TEST_F(Gpu, EachOffsetDrawsOneDropoutMaskForBothPasses) {
   // y is linear in v, so y·y equals grad.v·v when grad.y is y. Another mask would halve it.
   const std::vector<float> y = attend(1);
   std::vector<uint16_t> bits;
+  bits.reserve(y.size());
   for (float value : y)
     bits.push_back(std::bit_cast<uint32_t>(value) >> 16);
   loaded.write("grad.y", bits);

@@ -44,7 +44,7 @@ TEST(CurrentScale, StaysFinite) {
 using History = std::vector<float>;
 using Slot = std::pair<float, History>;
 
-Slot update(AmaxAlgorithm algorithm, History history) {
+Slot update(AmaxAlgorithm algorithm, const History &history) {
   float scale = 5;
   updateSlot(algorithm, 448, scale, history);
   return {scale, history};
