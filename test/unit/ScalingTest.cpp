@@ -44,9 +44,9 @@ TEST(CurrentScale, StaysFinite) {
 using History = std::vector<float>;
 using Slot = std::pair<float, History>;
 
-Slot update(AmaxAlgorithm algorithm, const History &history) {
+Slot update(AmaxAlgorithm algorithm, History history) {
   float scale = 5;
-  updateSlot(algorithm, 448, scale, history);
+  updateSlot(algorithm, 448, scale, {history.data(), history.size()});
   return {scale, history};
 }
 
