@@ -120,6 +120,16 @@ std::string te::describe(ArrayRef<Dim> shape) {
   return text;
 }
 
+LogicalResult te::verifyProductTypes(Operation *op, Value lhs, Value rhs, Value result) {
+  Type first = getElementType(lhs.getType()), second = getElementType(rhs.getType());
+  Type product = getElementType(result.getType());
+  if (first != second || (product != first && !product.isF32()))
+    return op->emitOpError() << "multiplies " << first << " by " << second << " into " << product
+                             << ", but must have operands of one type and a result of that type or "
+                                "f32; add a te.convert";
+  return success();
+}
+
 bool te::haveSameCount(ArrayRef<Dim> lhs, ArrayRef<Dim> rhs) {
   auto isBalanced = [&](Dim dim) {
     return dim.isFixed() || llvm::count(lhs, dim) == llvm::count(rhs, dim);

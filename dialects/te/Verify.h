@@ -30,6 +30,9 @@ LogicalResult expectShape(Operation *op, StringRef name, Value value, ArrayRef<D
 LogicalResult expectType(Operation *op, StringRef name, Value value, Type expected,
                          const Twine &rule);
 
+/// Fails unless the operands have one element type, and the result has that or FP32.
+LogicalResult verifyProductTypes(Operation *op, Value lhs, Value rhs, Value result);
+
 LogicalResult verifyEpsilon(EmitError emitError, float epsilon);
 
 /// As in `[batch, 768]`, with run-time sizes by name and bound.

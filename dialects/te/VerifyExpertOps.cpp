@@ -96,14 +96,7 @@ LogicalResult GroupedGemmOp::verify() {
                      : verifyRowProduct(*this, getLhs(), "rhs", getRhs(),
                                         getRhsDirection() == Direction::Rowwise)))
     return failure();
-  // C6
-  Type lhs = getLhs().getType().getElementType(), rhs = getRhs().getType().getElementType();
-  Type result = getType().getElementType();
-  if (lhs != rhs || (result != lhs && !result.isF32()))
-    return emitOpError() << "multiplies " << lhs << " by " << rhs << " into " << result
-                         << ", but must have operands of one type and a result of that type or "
-                            "f32; add a te.convert";
-  return success();
+  return verifyProductTypes(*this, getLhs(), getRhs(), getResult()); // C6
 }
 
 LogicalResult GroupedColumnSumOp::verify() {

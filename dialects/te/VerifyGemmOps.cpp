@@ -103,14 +103,7 @@ LogicalResult GemmOp::verify() {
       failed(verifyProduct(*this, {getLhs(), getLhsDirection()}, {getRhs(), getRhsDirection()},
                            getBias(), /*padding=*/1)))
     return failure();
-  // C4
-  Type lhs = getLhs().getType().getElementType(), rhs = getRhs().getType().getElementType();
-  Type result = getType().getElementType();
-  if (lhs != rhs || (result != lhs && !result.isF32()))
-    return emitOpError() << "multiplies " << lhs << " by " << rhs << " into " << result
-                         << ", but must have operands of one type and a result of that type or "
-                            "f32; add a te.convert";
-  return success();
+  return verifyProductTypes(*this, getLhs(), getRhs(), getResult()); // C4
 }
 
 LogicalResult ScaledGemmOp::verify() {
