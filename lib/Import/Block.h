@@ -34,8 +34,6 @@ struct Rope {
 struct Experts {
   int64_t count = 0, perToken = 0, inner = 0;
   bool renormalize = false;
-  /// The linear layers of each expert.
-  StringRef gate, up, down;
 };
 
 /// Every StringRef is the name of a module of the checkpoint, below the block's prefix.

@@ -38,8 +38,7 @@ private:
   Value buildRope(Value input, const Rope &rope);
   Value buildAttention(Value input);
   Value buildMlp(Value input);
-  Value buildGroupedProjection(StringRef layer, ArrayRef<StringRef> parts, int64_t outputs,
-                               Value input, Value groupSizes);
+  Value buildGroupedProjection(StringRef layer, int64_t outputs, Value input, Value groupSizes);
   Value buildExperts(const Experts &experts, Value input);
   Value buildResidual(StringRef module, Value input, Value branch);
 
@@ -157,27 +156,16 @@ static Type withColumns(Value value, int64_t columns, Type element) {
   return getTensorType(shape, element);
 }
 
-/// One grouped GEMM for the linear layers `parts` of all experts. Each part has `outputs` features.
-Value BlockBuilder::buildGroupedProjection(StringRef layer, ArrayRef<StringRef> parts,
-                                           int64_t outputs, Value input, Value groupSizes) {
-  std::string prefix = (block.mlp + ".experts.").str();
-  int64_t groups = getColumns(groupSizes.getType()), inputs = getColumns(input.getType());
-  SmallVector<Value> weights;
-  for (int64_t expert : llvm::seq(groups))
-    for (StringRef part : parts)
-      weights.push_back(
-          addParameter(prefix + Twine(expert) + "." + part + ".weight", {outputs, inputs}));
-
-  Location location = locate(prefix + layer);
-  Type bf16 = builder.getBF16Type();
-  int64_t width = outputs * std::ssize(parts);
-  Value joined = ConcatOp::create(
-      builder, location, RankedTensorType::get({groups * width, inputs}, bf16), weights, 0);
-  Value kernel = ReshapeOp::create(builder, location,
-                                   RankedTensorType::get({groups, width, inputs}, bf16), joined);
-  return GroupedDenseOp::create(builder, location, withColumns(input, width, bf16), input, kernel,
+/// One linear layer of all experts, whose weights are stacked as transformers holds them.
+Value BlockBuilder::buildGroupedProjection(StringRef layer, int64_t outputs, Value input,
+                                           Value groupSizes) {
+  std::string name = (block.mlp + ".experts." + layer).str();
+  Value kernel =
+      addParameter(name, {getColumns(groupSizes.getType()), outputs, getColumns(input.getType())});
+  return GroupedDenseOp::create(builder, locate(name),
+                                withColumns(input, outputs, builder.getBF16Type()), input, kernel,
                                 /*bias=*/Value(), groupSizes, /*group_offsets=*/Value(),
-                                /*transposed=*/true, builder.getStringAttr(prefix + layer),
+                                /*transposed=*/true, builder.getStringAttr(name),
                                 /*recipe=*/nullptr);
 }
 
@@ -202,13 +190,12 @@ Value BlockBuilder::buildExperts(const Experts &experts, Value input) {
   Value permuted = PermuteOp::create(builder, location, getTensorType(shape, bf16), normed,
                                      sort.getRows(), /*weights=*/Value());
 
-  Value wide = buildGroupedProjection("gate_up_proj", {experts.gate, experts.up}, experts.inner,
-                                      permuted, sort.getGroupSizes());
+  Value wide =
+      buildGroupedProjection("gate_up_proj", 2 * experts.inner, permuted, sort.getGroupSizes());
   Value active = ActivationOp::create(builder, locate(block.mlp + ".experts.act"),
                                       withColumns(wide, experts.inner, bf16), block.activation,
                                       wide, /*parameters=*/nullptr);
-  Value narrow =
-      buildGroupedProjection("down_proj", experts.down, block.width, active, sort.getGroupSizes());
+  Value narrow = buildGroupedProjection("down_proj", block.width, active, sort.getGroupSizes());
   return UnpermuteOp::create(builder, location, input.getType(), narrow, sort.getRows(),
                              route.getWeights());
 }

@@ -216,7 +216,6 @@ static DecoderBlock readQwen3(const Config &config, const ImportOptions &options
 //===----------------------------------------------------------------------===//
 
 static Experts readExperts(const Config &config, int64_t defaultCount, int64_t defaultPerToken) {
-  // Each expert has ports of its own.
   constexpr int64_t kMaxExperts = 4096;
   StringRef key = config.has("num_experts") ? "num_experts" : "num_local_experts";
   Experts experts{.count = config.getInteger(key, 1, kMaxExperts, defaultCount),
@@ -239,9 +238,6 @@ static DecoderBlock readMixtral(const Config &config, const ImportOptions &optio
   Experts &experts = block.experts.emplace(readExperts(config, 8, 2));
   experts.inner = config.getSize("intermediate_size");
   experts.renormalize = true;
-  experts.gate = "w1";
-  experts.up = "w3";
-  experts.down = "w2";
   return block;
 }
 
@@ -265,9 +261,6 @@ static DecoderBlock readQwen3Moe(const Config &config, const ImportOptions &opti
   Experts &experts = block.experts.emplace(readExperts(config, 128, 8));
   experts.inner = config.getSize("moe_intermediate_size");
   experts.renormalize = config.getFlag("norm_topk_prob", false);
-  experts.gate = "gate_proj";
-  experts.up = "up_proj";
-  experts.down = "down_proj";
   return block;
 }
 

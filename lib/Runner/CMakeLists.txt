@@ -1,7 +1,7 @@
 te_library(TeSafetensors SOURCES Safetensors.cpp LINK TeInterpreter)
 
 te_library(TeRunner
-  SOURCES Backend.cpp Benchmark.cpp Check.cpp CpuBackend.cpp CudaBackend.cpp Defaults.cpp
-          Inputs.cpp Main.cpp ProgramFile.cpp RunOptions.cpp Schedule.cpp Tables.cpp
+  SOURCES Backend.cpp Benchmark.cpp Check.cpp Checkpoint.cpp CpuBackend.cpp CudaBackend.cpp
+          Defaults.cpp Inputs.cpp Main.cpp ProgramFile.cpp RunOptions.cpp Schedule.cpp Tables.cpp
           Training.cpp
   LINK TeCudaDriver TeDriver TeInterpreter TeSafetensors te_runtime)

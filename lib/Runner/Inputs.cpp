@@ -1,5 +1,6 @@
 #include "Inputs.h"
 
+#include "Checkpoint.h"
 #include "Defaults.h"
 #include "Errors.h"
 #include "te/Runner/Safetensors.h"
@@ -24,87 +25,6 @@ static llvm::Error readInputFile(const Program &program, StringRef path, TensorM
       return tensor.takeError();
     given.insert_or_assign(name, *tensor);
   }
-  return llvm::Error::success();
-}
-
-/// The prefixes that checkpoints give to block `layer`.
-static SmallVector<std::string> getPrefixes(std::optional<int64_t> layer) {
-  if (!layer)
-    return {""};
-  SmallVector<std::string> prefixes;
-  for (StringRef blocks : {"model.layers", "layers", "transformer.h", "h"})
-    prefixes.push_back(llvm::formatv("{0}.{1}.", blocks, *layer));
-  return prefixes;
-}
-
-static llvm::Expected<Tensor> readParameter(ArrayRef<SafetensorsFile> shards, StringRef name,
-                                            std::optional<int64_t> layer) {
-  SmallVector<std::string> candidates = getPrefixes(layer);
-  for (std::string &candidate : candidates)
-    candidate += name;
-  for (const std::string &candidate : candidates)
-    for (const SafetensorsFile &shard : shards)
-      if (shard.contains(candidate))
-        return shard.read(candidate);
-  if (!layer)
-    return fail("--weights has no tensor '{0}'; choose a block of the checkpoint with --layer",
-                name);
-  return fail("--weights has no '{0}' for layer {1}; looked for {2}", name, *layer,
-              llvm::join(candidates, ", "));
-}
-
-/// A config of another model may fit every shape, and yet leave out the block's biases or norms.
-static void noteUnusedParameters(ArrayRef<SafetensorsFile> shards, int64_t layer,
-                                 const TensorMap &given) {
-  SmallVector<StringRef> names, unused;
-  for (const std::string &prefix : getPrefixes(layer))
-    for (const SafetensorsFile &shard : shards)
-      for (StringRef name : shard.getNames())
-        if (name.consume_front(prefix))
-          names.push_back(name);
-  for (StringRef name : names) {
-    // What has no weight beside it is a buffer, such as the causal mask `attn.bias` of GPT-2.
-    std::string weight = name.take_front(name.rfind('.') + 1).str() + "weight";
-    if (!given.contains(name.str()) && llvm::is_contained(names, weight))
-      unused.push_back(name);
-  }
-  if (!unused.empty())
-    note("the program does not use these parameters of layer " + Twine(layer) + ": " +
-         llvm::join(unused, ", "));
-}
-
-static bool isHighPrecision(DataType type) {
-  return type == DataType::F32 || type == DataType::F16 || type == DataType::BF16;
-}
-
-static llvm::Error readCheckpoint(const Program &program, const RunOptions &options,
-                                  TensorMap &given) {
-  std::vector<SafetensorsFile> shards;
-  for (const std::string &path : options.weights) {
-    llvm::Expected<SafetensorsFile> shard = SafetensorsFile::open(path);
-    if (!shard)
-      return shard.takeError();
-    shards.push_back(std::move(*shard));
-  }
-  auto parameters = llvm::make_filter_range(program.tensors, [](const ProgramTensor &tensor) {
-    return tensor.port.role == Role::Parameter;
-  });
-  if (parameters.empty())
-    return fail("--weights has no effect: the program has no parameters");
-  for (const ProgramTensor &parameter : parameters) {
-    if (given.contains(parameter.name))
-      return fail("both --inputs and --weights give '{0}'", parameter.name);
-    llvm::Expected<Tensor> value = readParameter(shards, parameter.name, options.compile.layer);
-    if (!value)
-      return value.takeError();
-    // FP8 weights mean nothing without their scales, so they are left to fail the check of types.
-    DataType type = getDataType(parameter.storage.elementType);
-    if (isHighPrecision(value->getType()) && isHighPrecision(type))
-      *value = Tensor::fromFloats(type, value->getShape(), value->toFloats());
-    given.emplace(parameter.name, *value);
-  }
-  if (std::optional<int64_t> layer = options.compile.layer)
-    noteUnusedParameters(shards, *layer, given);
   return llvm::Error::success();
 }
 

@@ -31,21 +31,8 @@ GROUPED_LAYERS = "mlp.experts.gate_up_proj,mlp.experts.down_proj"
 
 
 def as_in_checkpoint(tensors, model_type):
-    """transformers stacks the weights that a checkpoint has for each expert."""
-    is_mixtral = model_type == "mixtral"
-    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
-    stacks = {"gate_up_proj": (gate, up), "down_proj": (down,)}
-    named = {}
-    for name, tensor in tensors.items():
-        path = name.replace("mlp.", "block_sparse_moe.") if is_mixtral else name
-        module, _, last = path.rpartition(".")
-        if last not in stacks:
-            named[path] = tensor
-            continue
-        for expert, stack in enumerate(tensor):
-            for part, weight in zip(stacks[last], np.split(stack, len(stacks[last])), strict=True):
-                named[f"{module}.{expert}.{part}.weight"] = weight
-    return named
+    module = "block_sparse_moe." if model_type == "mixtral" else "mlp."
+    return {name.replace("mlp.", module): tensor for name, tensor in tensors.items()}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -93,7 +80,7 @@ def test_options_change_no_result(cpu, flags):
 def test_no_tokens(cpu):
     actual = cpu.run(QWEN, None, *BOUNDS, "--size", "seq=0")
     assert actual["y"].shape == (BATCH, 0, WIDTH)
-    assert actual["grad.mlp.experts.0.up_proj.weight"].shape == (40, WIDTH)
+    assert actual["grad.mlp.experts.gate_up_proj"].shape == (EXPERTS, 80, WIDTH)
     assert not any(tensor.any() for tensor in actual.values())
 
 
