@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.workloads import Workload
+from bench.workloads import Workload, uneven_groups
 
 
 def _norm(workload: Workload) -> nn.Module:
@@ -33,14 +33,57 @@ class Mlp(nn.Module):
         return cast(Tensor, self.fc2(active))
 
 
+class GroupedLinear(nn.Module):
+    def __init__(self, groups: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(0.02 * torch.randn(groups, outputs, inputs))
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        return torch._grouped_mm(rows, self.weight.transpose(1, 2), offs=ends)
+
+
+class Grouped(nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.linear = GroupedLinear(workload.experts, workload.width, workload.inner)
+        self.ends = torch.tensor(uneven_groups(workload.seq, workload.experts)).cumsum(0).int()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return cast(Tensor, self.linear(x[0], self.ends))
+
+
+class Experts(nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.count, self.chosen = workload.experts, workload.experts_per_token
+        self.norm = _norm(workload)
+        self.router = nn.Linear(workload.width, self.count, bias=False)
+        self.fc1 = GroupedLinear(self.count, workload.width, 2 * workload.inner)
+        self.fc2 = GroupedLinear(self.count, workload.inner, workload.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.norm(x).flatten(0, 1)
+        logits, experts = self.router(tokens).topk(self.chosen)
+        experts, order = experts.flatten().sort(stable=True)
+        each = torch.arange(self.count, device=x.device)
+        ends = torch.searchsorted(experts, each, right=True, out_int32=True)
+        gate, up = self.fc1(tokens[order // self.chosen], ends).chunk(2, -1)
+        rows = self.fc2(functional.silu(gate) * up, ends)[order.argsort()]
+        weighted = rows.unflatten(0, (-1, self.chosen)) * logits.softmax(-1)[..., None]
+        return cast(Tensor, weighted.sum(1).view_as(x))
+
+
 class Block(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        self.llama, self.head_dim = workload.llama, workload.width // workload.heads
+        self.llama = workload.llama
+        self.head_dim = workload.head_dim or workload.width // workload.heads
         self.heads = [workload.heads, workload.kv_heads, workload.kv_heads]
-        self.norm, self.mlp = _norm(workload), Mlp(workload)
+        self.norm, self.mlp = _norm(workload), (Experts if workload.experts else Mlp)(workload)
+        head_norm = nn.RMSNorm if workload.experts else nn.Identity
+        self.q_norm, self.k_norm = head_norm(self.head_dim), head_norm(self.head_dim)
         self.qkv = nn.Linear(workload.width, sum(self.heads) * self.head_dim, bias=not self.llama)
-        self.proj = nn.Linear(workload.width, workload.width, bias=not self.llama)
+        self.proj = nn.Linear(workload.heads * self.head_dim, workload.width, bias=not self.llama)
         # Not buffers, so that they stay in FP32 when the module is converted.
         frequencies = 10000.0 ** (-torch.arange(0, self.head_dim, 2) / self.head_dim)
         angles = torch.outer(torch.arange(workload.seq).float(), frequencies).repeat(1, 2)
@@ -53,7 +96,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (-1, self.head_dim)).split(self.heads, 2)
         if self.llama:
-            q, k = self.rope(q), self.rope(k)
+            q, k = self.rope(self.q_norm(q)), self.rope(self.k_norm(k))
         q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if x.is_cuda else SDPBackend.MATH):
             mixed = functional.scaled_dot_product_attention(
@@ -69,7 +112,7 @@ def build_layer(workload: Workload, device: str) -> nn.Module:
         if workload.kind == "linear":
             layer = nn.Linear(workload.width, workload.inner)
         else:
-            layer = Mlp(workload) if workload.kind == "mlp" else Block(workload)
+            layer = {"mlp": Mlp, "block": Block, "grouped": Grouped}[workload.kind](workload)
     return nn.Sequential(layer).to(torch.bfloat16)
 
 

@@ -15,13 +15,14 @@ class Recorded:
     control_ms: float
     # By recipe and workload, the faster of eager mode and CUDA graphs.
     best_ms: dict[str, dict[str, float]]
-    # The sum of its kernels' times under delayed scaling, which leaves out the host.
+    # The sum of its kernels' times under delayed scaling, which leaves out the host. Those of
+    # the grouped workloads overlap on four streams, so the sum overstates them.
     delayed_kernels_ms: dict[str, float]
 
 
 def _by_workload(*times: float) -> dict[str, float]:
     names = ("linear", "gpt2-block", "llama1b-block", "llama8b-block", "llama8b-mlp")
-    return dict(zip(names, times, strict=True))
+    return dict(zip((*names, "moe-fine", "moe-coarse"), times, strict=True))
 
 
 # By the name that the driver gives a card. Its PCIe and NVL relatives are other cards.
@@ -29,19 +30,19 @@ RECORDED = {
     "NVIDIA H100 80GB HBM3": Recorded(
         control_ms=19.12,
         best_ms={
-            "delayed": _by_workload(1.03, 1.28, 2.41, 13.21, 8.32),
-            "current": _by_workload(0.63, 1.28, 2.59, 14.13, 8.88),
-            "block": _by_workload(0.59, 1.34, 2.71, 15.60, 10.07),
+            "delayed": _by_workload(1.03, 1.28, 2.41, 13.21, 8.32, 14.67, 5.77),
+            "current": _by_workload(0.63, 1.28, 2.59, 14.13, 8.88, 18.52, 6.03),
+            "block": _by_workload(0.59, 1.34, 2.71, 15.60, 10.07, 15.41, 6.74),
         },
-        delayed_kernels_ms=_by_workload(0.07, 1.06, 2.26, 12.90, 7.90),
+        delayed_kernels_ms=_by_workload(0.07, 1.06, 2.26, 12.90, 7.90, 2.79, 6.38),
     ),
     "NVIDIA H200": Recorded(
         control_ms=19.43,
         best_ms={
-            "delayed": _by_workload(1.12, 1.42, 2.29, 12.88, 8.16),
-            "current": _by_workload(0.78, 1.16, 2.42, 13.56, 8.55),
-            "block": _by_workload(0.74, 1.31, 2.61, 15.15, 10.07),
+            "delayed": _by_workload(1.12, 1.42, 2.29, 12.88, 8.16, 17.01, 5.75),
+            "current": _by_workload(0.78, 1.16, 2.42, 13.56, 8.55, 23.01, 5.87),
+            "block": _by_workload(0.74, 1.31, 2.61, 15.15, 10.07, 17.06, 6.69),
         },
-        delayed_kernels_ms=_by_workload(0.06, 0.98, 2.13, 12.17, 7.92),
+        delayed_kernels_ms=_by_workload(0.06, 0.98, 2.13, 12.17, 7.92, 2.69, 5.87),
     ),
 }

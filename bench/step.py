@@ -8,19 +8,24 @@ import torch
 
 from bench.cases import STEP_ENTRIES
 from bench.runtime import Program, Role, TensorInfo
+from bench.workloads import uneven_groups
 
 WEIGHT_DEVIATION = 0.023  # as Transformer Engine initializes
 
 
-def allocate(info: TensorInfo, device: str) -> torch.Tensor:
+def allocate(info: TensorInfo, rows: int, device: str) -> torch.Tensor:
     """Values depend on the name alone, so every variant of a workload gets the same ones."""
     memory = torch.empty(info.bytes, dtype=torch.uint8, device=device)
     tensor = memory.view(getattr(torch, info.dtype))[: math.prod(info.shape)].view(info.shape)
     generator = torch.Generator(device).manual_seed(zlib.crc32(info.name.encode()))
     if info.role == Role.STATE:
         tensor.fill_(info.initial_value)
-    elif not tensor.is_floating_point():
+    elif info.name == "group_sizes":
+        tensor.copy_(torch.tensor(uneven_groups(rows, len(tensor))))
+    elif info.name == "positions":
         tensor.copy_(torch.arange(info.shape[-1]))
+    elif not tensor.is_floating_point():
+        tensor.zero_()
     elif info.role in (Role.INPUT, Role.OUTPUT_GRADIENT):
         tensor.normal_(generator=generator)
     elif info.role == Role.PARAMETER:
@@ -37,7 +42,8 @@ class Step:
     def __init__(self, program: Program, device: str) -> None:
         artifact = program.artifact
         self.program = program
-        self.tensors = {info.name: allocate(info, device) for info in artifact.tensors}
+        rows = math.prod(artifact.bounds)
+        self.tensors = {info.name: allocate(info, rows, device) for info in artifact.tensors}
         self._saved = torch.empty(artifact.saved_bytes, dtype=torch.uint8, device=device)
         self._workspace = torch.empty(artifact.workspace_bytes, dtype=torch.uint8, device=device)
         self.entries = [entry for entry in STEP_ENTRIES if entry in artifact.entries]

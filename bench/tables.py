@@ -19,7 +19,9 @@ def add_comparisons(results: Json) -> None:
         for launch in case.get("launches", []):
             launch |= share_of_ceiling(launch, results["ceilings"])
         times = [case[key] for key in ("direct_ms", "graph_ms") if key in case]
-        if not (times and recorded and case["recipe"] in recorded.best_ms):
+        if not (
+            times and recorded and case["workload"] in recorded.best_ms.get(case["recipe"], {})
+        ):
             continue
         case["te_recorded_ms"] = recorded.best_ms[case["recipe"]][case["workload"]]
         case["speedup"] = case["te_recorded_ms"] / min(times)
