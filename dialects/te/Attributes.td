@@ -56,6 +56,10 @@ def TE_Fp8Format : TE_Enum<"Fp8Format", "FP8 formats of a recipe", [
 def TE_AmaxAlgorithm : TE_Enum<"AmaxAlgorithm", "amax that delayed scaling takes from a history", [
   TE_Case<"Max", 0, "max">, TE_Case<"MostRecent", 1, "most_recent">]>;
 
+def TE_BackwardOperands : TE_Enum<"BackwardOperands", "what the GEMMs of a backward pass multiply", [
+  TE_Case<"Quantized", 0, "quantized">, TE_Case<"HighPrecision", 1, "high_precision">,
+  TE_Case<"Dequantized", 2, "dequantized">]>;
+
 // These are stored as attributes of their own, and print as bare keywords inside ops.
 def TE_ActivationAttr : EnumAttr<TE_Dialect, TE_Activation, "activation">;
 def TE_NormKindAttr : EnumAttr<TE_Dialect, TE_NormKind, "norm">;
@@ -89,6 +93,13 @@ class TE_Setting<string type> : OptionalParameter<"std::optional<" # type # ">">
   let printer = "$_printer << *$_self";
 }
 
+def TE_ScalingAttr : TE_Attr<"Scaling", "scaling"> {
+  let summary = "How one tensor of a layer departs from its recipe's `epsilon` and `power_of_two`";
+  let parameters = (ins OptionalParameter<"::mlir::FloatAttr">:$epsilon,
+                        TE_Setting<"bool">:$power_of_two);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
 def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
   let summary = "How the GEMMs of a dense layer are quantized";
   let description = [{
@@ -98,18 +109,28 @@ def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
     | `margin`, `history`, `algorithm` | `delayed` | 0, 1024, `max` |
     | `epsilon` | `current`, `block` | 0 |
     | `power_of_two` | `current`, `block` | set for `block` only |
-    | `square_weights` | `block`, `nvfp4` | set |
+    | `input`, `weight`, `gradient` | `current`, `block` | the two above, for that tensor |
+    | `square_weights` | `block`, `mxfp8`, `nvfp4` | set, but for `mxfp8` |
+    | `square_inputs`, `square_gradients` | `block` | not set |
+    | `fast_fprop`, `fast_dgrad`, `fast_wgrad` | `delayed`, `current` | only the first is set |
+    | `backward` | `current`, `block`, `mxfp8`, `nvfp4` | `quantized` |
     | `hadamard`, `stochastic_rounding` | `nvfp4` | set |
+
+    `fast_*` let a product skip its periodic promotion to FP32. With `backward = high_precision` the
+    two backward products take the layer's operands as they were, and with `dequantized` as the
+    forward product saw them; either way the gradient is not quantized.
 
     - (C1) A recipe sets only what it reads.
     - (C2) `margin` is from 0 to 64.
     - (C3) `history` is from 1 to 2^20.
-    - (C4) `epsilon` is finite in FP32 and not negative.
+    - (C4) Each `epsilon` is finite in FP32 and not negative.
+    - (C5) At most one of the three tensors has square blocks.
 
     ```mlir
     #te.recipe<bf16>
     #te.recipe<delayed, format = e4m3, margin = 2, history = 16, algorithm = most_recent>
     #te.recipe<current, epsilon = 1.0e-12, power_of_two = true>
+    #te.recipe<block, gradient = <epsilon = 1.0e-12>, backward = dequantized>
     #te.recipe<nvfp4, hadamard = false>
     ```
   }];
@@ -122,18 +143,31 @@ def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
                            "::mlir::te::AmaxAlgorithm::Max">:$algorithm,
     OptionalParameter<"::mlir::FloatAttr">:$epsilon,
     TE_Setting<"bool">:$power_of_two,
-    DefaultValuedParameter<"bool", "true">:$square_weights,
+    TE_Setting<"bool">:$square_weights,
     DefaultValuedParameter<"bool", "true">:$hadamard,
-    DefaultValuedParameter<"bool", "true">:$stochastic_rounding);
+    DefaultValuedParameter<"bool", "true">:$stochastic_rounding,
+    OptionalParameter<"::mlir::te::ScalingAttr">:$input,
+    OptionalParameter<"::mlir::te::ScalingAttr">:$weight,
+    OptionalParameter<"::mlir::te::ScalingAttr">:$gradient,
+    DefaultValuedParameter<"bool", "false">:$square_inputs,
+    DefaultValuedParameter<"bool", "false">:$square_gradients,
+    DefaultValuedParameter<"bool", "true">:$fast_fprop,
+    DefaultValuedParameter<"bool", "false">:$fast_dgrad,
+    DefaultValuedParameter<"bool", "false">:$fast_wgrad,
+    DefaultValuedParameter<"::mlir::te::BackwardOperands",
+                           "::mlir::te::BackwardOperands::Quantized">:$backward);
   let builders = [
     AttrBuilder<(ins "::mlir::te::RecipeKind":$kind), [{
       return $_get($_ctxt, kind, std::nullopt, 0, 1024, AmaxAlgorithm::Max, FloatAttr(),
-                   std::nullopt, true, true, true);
+                   std::nullopt, std::nullopt, true, true, ScalingAttr(), ScalingAttr(),
+                   ScalingAttr(), false, false, true, false, false, BackwardOperands::Quantized);
     }]>
   ];
   let assemblyFormat = [{
     `<` $kind (`,` struct($format, $margin, $history, $algorithm, $epsilon, $power_of_two,
-                          $square_weights, $hadamard, $stochastic_rounding)^)? `>`
+                          $square_weights, $hadamard, $stochastic_rounding, $input, $weight,
+                          $gradient, $square_inputs, $square_gradients, $fast_fprop, $fast_dgrad,
+                          $fast_wgrad, $backward)^)? `>`
   }];
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
@@ -142,7 +176,11 @@ def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
       return hasBlocks ? Fp8Format::E4M3 : Fp8Format::Hybrid;
     }
     static bool getDefaultPowerOfTwo(RecipeKind kind) { return kind == RecipeKind::Block; }
+    static bool getDefaultSquareWeights(RecipeKind kind) { return kind != RecipeKind::Mxfp8; }
 
+    bool getSquareWeightsOrDefault() const {
+      return getSquareWeights().value_or(getDefaultSquareWeights(getKind()));
+    }
     Fp8Format getFormatOrDefault() const {
       return getFormat().value_or(getDefaultFormat(getKind()));
     }

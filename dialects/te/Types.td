@@ -19,8 +19,7 @@ def TE_QuantizedType : TypeDef<TE_Dialect, "Quantized"> {
     - (C3) A block is square, or a line along `direction`.
     - (C4) Block scales are `f32`, `f8E8M0FNU` or `f8E4M3FN`; a tensor's single scale is `f32`.
     - (C5) 4-bit codes, and no others, have `f8E4M3FN` block scales.
-    - (C6) Blocks are 128 long under `f32` scales, 16 under `f8E4M3FN`, and lines of 32 under
-      `f8E8M0FNU`.
+    - (C6) Blocks are 128 long under `f32` scales, 16 under `f8E4M3FN`, and 32 under `f8E8M0FNU`.
     - (C7) Only 8-bit scales are swizzled.
 
     ```mlir

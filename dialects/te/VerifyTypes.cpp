@@ -27,8 +27,11 @@ LogicalResult DimsAttr::verify(EmitError emitError, ArrayRef<StringAttr> names,
 LogicalResult RecipeAttr::verify(EmitError emitError, RecipeKind kind,
                                  std::optional<Fp8Format> format, int64_t margin, int64_t history,
                                  AmaxAlgorithm algorithm, FloatAttr epsilon,
-                                 std::optional<bool> powerOfTwo, bool squareWeights, bool hadamard,
-                                 bool stochasticRounding) {
+                                 std::optional<bool> powerOfTwo, std::optional<bool> squareWeights,
+                                 bool hadamard, bool stochasticRounding, ScalingAttr input,
+                                 ScalingAttr weight, ScalingAttr gradient, bool squareInputs,
+                                 bool squareGradients, bool fastFprop, bool fastDgrad,
+                                 bool fastWgrad, BackwardOperands backward) {
   // C1
   using enum RecipeKind;
   struct Setting {
@@ -42,7 +45,17 @@ LogicalResult RecipeAttr::verify(EmitError emitError, RecipeKind kind,
         Setting{"algorithm", algorithm != AmaxAlgorithm::Max, {Delayed}},
         Setting{"epsilon", bool(epsilon), {Current, Block}},
         Setting{"power_of_two", powerOfTwo.has_value(), {Current, Block}},
-        Setting{"square_weights", !squareWeights, {Block, Nvfp4}},
+        Setting{"input", bool(input), {Current, Block}},
+        Setting{"weight", bool(weight), {Current, Block}},
+        Setting{"gradient", bool(gradient), {Current, Block}},
+        Setting{"square_weights", squareWeights.has_value(), {Block, Mxfp8, Nvfp4}},
+        Setting{"square_inputs", squareInputs, {Block}},
+        Setting{"square_gradients", squareGradients, {Block}},
+        Setting{"fast_fprop", !fastFprop, {Delayed, Current}},
+        Setting{"fast_dgrad", fastDgrad, {Delayed, Current}},
+        Setting{"fast_wgrad", fastWgrad, {Delayed, Current}},
+        Setting{
+            "backward", backward != BackwardOperands::Quantized, {Current, Block, Mxfp8, Nvfp4}},
         Setting{"hadamard", !hadamard, {Nvfp4}},
         Setting{"stochastic_rounding", !stochasticRounding, {Nvfp4}}})
     if (setting.isSet && !llvm::is_contained(setting.readers, kind))
@@ -56,7 +69,15 @@ LogicalResult RecipeAttr::verify(EmitError emitError, RecipeKind kind,
   if (history < 1 || history > (1 << 20))
     return emitError() << "history is " << history << ", but must be from 1 to 1048576";
   // C4
-  return epsilon ? verifyEpsilon(emitError, float(epsilon.getValueAsDouble())) : success();
+  auto getOwn = [](ScalingAttr scaling) { return scaling ? scaling.getEpsilon() : FloatAttr(); };
+  for (FloatAttr least : {epsilon, getOwn(input), getOwn(weight), getOwn(gradient)})
+    if (least && failed(verifyEpsilon(emitError, float(least.getValueAsDouble()))))
+      return failure();
+  // C5
+  if (int(squareInputs) + int(squareWeights.value_or(true)) + int(squareGradients) > 1)
+    return emitError() << "only one of square_inputs, square_weights and square_gradients can be "
+                          "set, and square_weights is by default";
+  return success();
 }
 
 LogicalResult AttentionConfigAttr::verify(EmitError emitError, int64_t heads, int64_t kvHeads,
@@ -124,9 +145,8 @@ LogicalResult QuantizedType::verify(EmitError emitError, RankedTensorType codes,
   // C6
   bool isMicroscaled = isa<Float8E8M0FNUType>(scaleType);
   int64_t length = scaleType.isF32() ? 128 : (isMicroscaled ? 32 : 16);
-  if (std::max(block[0], block[1]) != length || (isMicroscaled && across != 1))
+  if (std::max(block[0], block[1]) != length)
     return emitError() << "block is " << block[0] << "x" << block[1] << ", but " << scaleType
-                       << " scales take " << (isMicroscaled ? "lines" : "lines or squares")
-                       << " of " << length;
+                       << " scales take lines or squares of " << length;
   return success();
 }

@@ -17,7 +17,7 @@ static TrainingOptions getTrainingOptions(const CompileOptions &options) {
   training.algorithm = options.amaxAlgorithm.value_or(training.algorithm);
   training.epsilon = options.amaxEpsilon.value_or(training.epsilon);
   training.powerOfTwo = options.powerOfTwoScales;
-  training.squareWeights = options.squareWeights.value_or(training.squareWeights);
+  training.squareWeights = options.squareWeights;
   training.hadamard = options.hadamard.value_or(training.hadamard);
   training.stochasticRounding = options.stochasticRounding.value_or(training.stochasticRounding);
   llvm::append_range(training.keepBf16, options.keepBf16);
@@ -108,7 +108,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
       needs({Delayed, Current, Block, Mxfp8}, "needs --recipe delayed, current, block or mxfp8");
   StringRef delayed = needs(Delayed, "needs --recipe delayed");
   StringRef current = needs({Current, Block}, "needs --recipe current or block");
-  StringRef square = needs({Block, Nvfp4}, "needs --recipe block or nvfp4");
+  StringRef square = needs({Block, Mxfp8, Nvfp4}, "needs --recipe block, mxfp8 or nvfp4");
   StringRef nvfp4 = needs(Nvfp4, "needs --recipe nvfp4");
   StringRef backward = unless(!options.inference, "cannot go with --inference");
 

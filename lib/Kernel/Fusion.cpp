@@ -97,7 +97,7 @@ bool kernel::needsTransposedBody(Operation *op) {
   if (!quantize)
     return false;
   QuantizedType type = quantize.getCopy().getType();
-  return type.isColumnwise() && (type.isFp4() || !type.hasSquareBlocks());
+  return type.isColumnwise() && (!type.getScaleType().isF32() || !type.hasSquareBlocks());
 }
 
 /// What a cast adds to the demands of the section that computes its input.

@@ -57,8 +57,8 @@ private:
   DenseMap<Operation *, OwningOpRef<UnrealizedConversionCastOp>> statistics;
 };
 
-/// Whether a cast works on the transposed matrix. Square blocks of FP8 need not, since their
-/// columnwise codes are the rowwise ones.
+/// Whether a cast works on the transposed matrix. Square blocks with FP32 scales need not, since
+/// their columnwise codes and scales are the rowwise ones.
 bool needsTransposedBody(Operation *op);
 
 /// Recording commutes, so a run of te.record_amax ops whose histories in between nothing else sees

@@ -19,7 +19,7 @@ constexpr uint64_t kFirstRoundingStream = 1 << 16;
 
 static bool roundsStochastically(const Layer &layer, LayerTensor tensor) {
   return layer.isNvfp4() && layer.recipe.getStochasticRounding() &&
-         tensor == LayerTensor::GradOutput;
+         layer.isQuantized(GemmRole::Dgrad) && tensor == LayerTensor::GradOutput;
 }
 
 static RankedTensorType withElementType(Value value, Type element) {
@@ -43,7 +43,7 @@ public:
   GemmQuantizer(const Layers &layers, DelayedState &state) : layers(layers), state(state) {}
 
   /// `gemms` are in the order of a JoinedStep.
-  void run(SmallVector<GemmOp> gemms);
+  void run(ArrayRef<GemmOp> gemms);
 
 private:
   /// The operands of a te.quantize.
@@ -60,12 +60,15 @@ private:
   Value quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
                  Direction direction);
   void replace(GemmOp gemm);
+  void keepUnquantized(GemmOp gemm);
 
   const Layers &layers;
   DelayedState &state;
   DenseMap<OpOperand *, Unrounded> unrounded;
   /// So that a tensor is scaled and recorded once, however many GEMMs of its layer read it.
   DenseMap<std::tuple<Value, StringAttr, LayerTensor>, Cast> casts;
+  /// The copy of each operand that a forward product read.
+  DenseMap<std::tuple<Value, StringAttr, LayerTensor>, Value> forwardCopies;
   /// By input, and whether it is transformed first.
   DenseMap<std::pair<Value, unsigned>, Value> amaxes;
   DenseMap<Block *, Value> seeds;
@@ -76,11 +79,11 @@ private:
 void GemmQuantizer::placeRoundings(ArrayRef<GemmOp> gemms) {
   auto isQuantizedGemm = [&](Operation *op) {
     auto gemm = dyn_cast<GemmOp>(op);
-    return gemm && getLayer(gemm).isQuantized();
+    return gemm && getLayer(gemm).isQuantized(gemm.getRole());
   };
   // Every decision comes before any change, since the rules look at neighbouring ops.
   llvm::MapVector<Value, bool> widened;
-  for (GemmOp gemm : gemms) {
+  for (GemmOp gemm : llvm::make_filter_range(gemms, isQuantizedGemm)) {
     for (OpOperand *operand : {&gemm.getLhsMutable(), &gemm.getRhsMutable()}) {
       Unrounded readers =
           getUnroundedReaders(operand->get(), getLayer(gemm).recipe, isQuantizedGemm);
@@ -108,7 +111,7 @@ GemmQuantizer::Cast GemmQuantizer::createCast(ImplicitLocOpBuilder &builder, OpO
   if (layer.isDelayed())
     return {input, state.recordAndRead(builder, gemm.getLayerAttr(), tensor, amax)};
   return {input, ComputeScaleOp::create(builder, scalar, amax, layer.getFormat(tensor),
-                                        layer.getEpsilon(), layer.recipe.getPowerOfTwoOrDefault())};
+                                        layer.getEpsilon(tensor), layer.getPowerOfTwo(tensor))};
 }
 
 Value GemmQuantizer::getSeed(ImplicitLocOpBuilder &builder) {
@@ -138,8 +141,8 @@ Value GemmQuantizer::quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &op
   }
   Value seed = roundsStochastically(layer, tensor) ? getSeed(builder) : Value();
   return BlockQuantizeOp::create(builder, type, /*counts=*/Type(), operand.get(), amax, seed,
-                                 seed ? nextStream++ : 0, layer.getEpsilon(),
-                                 layer.recipe.getPowerOfTwoOrDefault(), hadamard)
+                                 seed ? nextStream++ : 0, layer.getEpsilon(tensor),
+                                 layer.getPowerOfTwo(tensor), hadamard)
       .getCopy();
 }
 
@@ -160,6 +163,10 @@ void GemmQuantizer::replace(GemmOp gemm) {
   auto [left, right] = getLayer(gemm).getOperands(gemm.getRole());
   Value lhs = quantize(builder, gemm.getLhsMutable(), left, gemm.getLhsDirection());
   Value rhs = quantize(builder, gemm.getRhsMutable(), right, gemm.getRhsDirection());
+  if (gemm.getRole() == GemmRole::Fprop) {
+    forwardCopies[{gemm.getLhs(), gemm.getLayerAttr(), left}] = lhs;
+    forwardCopies[{gemm.getRhs(), gemm.getLayerAttr(), right}] = rhs;
+  }
   // An FP8 GEMM adds no FP32 bias.
   Value bias = gemm.getBias();
   if (bias && getElementType(bias.getType()).isF32())
@@ -171,18 +178,32 @@ void GemmQuantizer::replace(GemmOp gemm) {
   gemm.erase();
 }
 
-void GemmQuantizer::run(SmallVector<GemmOp> gemms) {
-  llvm::erase_if(gemms, [&](GemmOp gemm) {
-    if (getLayer(gemm).isQuantized())
-      return false;
-    // Drop an override that keep-bf16 has overruled.
-    if (gemm.getRecipe())
-      gemm.setRecipeAttr(getLayer(gemm).recipe);
-    return true;
-  });
+void GemmQuantizer::keepUnquantized(GemmOp gemm) {
+  const Layer &layer = getLayer(gemm);
+  // Keep-bf16 has overruled the op's own recipe, or that has been applied to the forward product.
+  if (gemm.getRecipe())
+    gemm.setRecipeAttr(RecipeAttr::get(gemm.getContext(), RecipeKind::Bf16));
+  if (layer.recipe.getBackward() != BackwardOperands::Dequantized)
+    return;
+  ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+  auto decode = [&](OpOperand &operand, LayerTensor tensor) {
+    if (Value copy = forwardCopies.lookup({operand.get(), gemm.getLayerAttr(), tensor}))
+      operand.set(
+          DequantizeOp::create(builder, operand.get().getType(), copy, /*blocks_only=*/false));
+  };
+  auto [left, right] = layer.getOperands(gemm.getRole());
+  decode(gemm.getLhsMutable(), left);
+  decode(gemm.getRhsMutable(), right);
+}
+
+void GemmQuantizer::run(ArrayRef<GemmOp> gemms) {
   placeRoundings(gemms);
-  for (GemmOp gemm : gemms)
-    replace(gemm);
+  for (GemmOp gemm : gemms) {
+    if (getLayer(gemm).isQuantized(gemm.getRole()))
+      replace(gemm);
+    else
+      keepUnquantized(gemm);
+  }
 }
 
 /// Fails unless every grouped layer stays in BF16.
@@ -240,8 +261,12 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
         [&] { return emitError(builder.getUnknownLoc()); }, &getContext(), recipe.getValue(),
         setting(format, RecipeAttr::getDefaultFormat(recipe)), margin.getValue(),
         history.getValue(), algorithm.getValue(), leastAmax,
-        setting(powerOfTwo, RecipeAttr::getDefaultPowerOfTwo(recipe)), squareWeights.getValue(),
-        hadamard.getValue(), stochasticRounding.getValue());
+        setting(powerOfTwo, RecipeAttr::getDefaultPowerOfTwo(recipe)),
+        setting(squareWeights, RecipeAttr::getDefaultSquareWeights(recipe)), hadamard.getValue(),
+        stochasticRounding.getValue(), /*input=*/ScalingAttr(), /*weight=*/ScalingAttr(),
+        /*gradient=*/ScalingAttr(),
+        /*square_inputs=*/false, /*square_gradients=*/false, /*fast_fprop=*/true,
+        /*fast_dgrad=*/false, /*fast_wgrad=*/false, BackwardOperands::Quantized);
   }
 
   LogicalResult apply(ModuleOp module) {

@@ -5,6 +5,15 @@
 using namespace mlir;
 using namespace mlir::te;
 
+template <typename Setting>
+static Setting choose(LayerTensor tensor, Setting input, Setting weight, Setting gradient) {
+  return std::array{input, weight, gradient}[size_t(tensor)];
+}
+
+static ScalingAttr getOwnScaling(RecipeAttr recipe, LayerTensor tensor) {
+  return choose(tensor, recipe.getInput(), recipe.getWeight(), recipe.getGradient());
+}
+
 StringRef te::getSuffix(LayerTensor tensor) {
   constexpr StringLiteral kSuffixes[] = {".input", ".weight", ".grad_output"};
   return kSuffixes[size_t(tensor)];
@@ -37,12 +46,13 @@ QuantizedType Layer::getCopyType(LayerTensor tensor, Type source, Direction dire
     return QuantizedType::get(codes, direction, block, scaleType);
   };
   MLIRContext *context = recipe.getContext();
-  bool square = tensor == LayerTensor::Weight && recipe.getSquareWeights();
+  bool square = choose(tensor, recipe.getSquareInputs(), recipe.getSquareWeightsOrDefault(),
+                       recipe.getSquareGradients());
   switch (recipe.getKind()) {
   case RecipeKind::Block:
     return withBlocks(128, square, Float32Type::get(context));
   case RecipeKind::Mxfp8:
-    return withBlocks(32, /*square=*/false, Float8E8M0FNUType::get(context));
+    return withBlocks(32, square, Float8E8M0FNUType::get(context));
   case RecipeKind::Nvfp4:
     return withBlocks(16, square, Float8E4M3FNType::get(context));
   default:
@@ -50,12 +60,22 @@ QuantizedType Layer::getCopyType(LayerTensor tensor, Type source, Direction dire
   }
 }
 
-APFloat Layer::getEpsilon() const {
-  return APFloat(recipe.getEpsilon() ? float(recipe.getEpsilon().getValueAsDouble()) : 0.0f);
+APFloat Layer::getEpsilon(LayerTensor tensor) const {
+  ScalingAttr own = getOwnScaling(recipe, tensor);
+  FloatAttr epsilon = own && own.getEpsilon() ? own.getEpsilon() : recipe.getEpsilon();
+  return APFloat(epsilon ? float(epsilon.getValueAsDouble()) : 0.0f);
+}
+
+bool Layer::getPowerOfTwo(LayerTensor tensor) const {
+  ScalingAttr own = getOwnScaling(recipe, tensor);
+  bool shared = recipe.getPowerOfTwoOrDefault();
+  return own ? own.getPowerOfTwo().value_or(shared) : shared;
 }
 
 bool Layer::hasFastAccumulation(GemmRole role) const {
-  return role == GemmRole::Fprop && recipe.getKind() != RecipeKind::Block && !isNvfp4();
+  if (role == GemmRole::Fprop)
+    return recipe.getFastFprop() && recipe.getKind() != RecipeKind::Block && !isNvfp4();
+  return role == GemmRole::Dgrad ? recipe.getFastDgrad() : recipe.getFastWgrad();
 }
 
 static LogicalResult verifyKnown(ModuleOp module, const Layers &layers, StringRef name) {

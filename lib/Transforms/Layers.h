@@ -22,6 +22,11 @@ struct Layer {
   bool hasColumnwiseWeight = false;
 
   bool isQuantized() const { return recipe.getKind() != RecipeKind::Bf16; }
+  /// Whether the GEMM with that role multiplies codes.
+  bool isQuantized(GemmRole role) const {
+    return isQuantized() &&
+           (role == GemmRole::Fprop || recipe.getBackward() == BackwardOperands::Quantized);
+  }
   bool isDelayed() const { return recipe.getKind() == RecipeKind::Delayed; }
   bool isNvfp4() const { return recipe.getKind() == RecipeKind::Nvfp4; }
 
@@ -30,7 +35,8 @@ struct Layer {
   FloatType getFormat(LayerTensor tensor) const;
   /// The type of a copy of `tensor`, which has the shape of `source`.
   QuantizedType getCopyType(LayerTensor tensor, Type source, Direction direction) const;
-  APFloat getEpsilon() const;
+  APFloat getEpsilon(LayerTensor tensor) const;
+  bool getPowerOfTwo(LayerTensor tensor) const;
   bool hasFastAccumulation(GemmRole role) const;
 };
 

@@ -66,7 +66,8 @@ void te::buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options
        .algorithm = options.algorithm,
        .epsilon = options.epsilon,
        .powerOfTwo = options.powerOfTwo.value_or(RecipeAttr::getDefaultPowerOfTwo(options.recipe)),
-       .squareWeights = options.squareWeights,
+       .squareWeights =
+           options.squareWeights.value_or(RecipeAttr::getDefaultSquareWeights(options.recipe)),
        .hadamard = options.hadamard,
        .stochasticRounding = options.stochasticRounding,
        .keepBf16 = options.keepBf16}));

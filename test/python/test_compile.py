@@ -261,7 +261,7 @@ def assert_refused(folder, expected, source, *flags):
     ("flags", "expected"),
     [
         ("--recipe fp6", "--recipe takes bf16, delayed, current, block, mxfp8 or nvfp4, not 'fp6'"),
-        ("--recipe mxfp8 --square-weights=false", "needs --recipe block or nvfp4"),
+        ("--recipe current --square-weights=false", "needs --recipe block, mxfp8 or nvfp4"),
         ("--recipe block --hadamard", "--hadamard needs --recipe nvfp4"),
         ("--stats", "the program quantizes nothing"),
         ("--target sm_90", "unknown target 'sm_90'"),

@@ -22,7 +22,7 @@ struct TrainingOptions {
   AmaxAlgorithm algorithm = AmaxAlgorithm::Max;
   double epsilon = 0;
   std::optional<bool> powerOfTwo;
-  bool squareWeights = true;
+  std::optional<bool> squareWeights;
   bool hadamard = true;
   bool stochasticRounding = true;
 

@@ -99,7 +99,7 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
     Option<"powerOfTwo", "power-of-two", "bool", "false",
            "Current, block: round scales down to powers of two; the default for block">,
     Option<"squareWeights", "square-weights", "bool", "true",
-           "Block, nvfp4: weights have square blocks">,
+           "Block, mxfp8, nvfp4: weights have square blocks; the default but for mxfp8">,
     Option<"hadamard", "hadamard", "bool", "true", "Nvfp4: transform the operands of wgrad">,
     Option<"stochasticRounding", "stochastic-rounding", "bool", "true",
            "Nvfp4: round gradients stochastically">,

@@ -105,8 +105,8 @@ func.func private @quantized_c6(!te.quantized<tensor<32x32xf8E5M2>, rowwise, 1x3
 
 // -----
 
-// expected-error @+1 {{scales take lines of 32}}
-func.func private @quantized_c6_square(!te.quantized<tensor<32x32xf8E5M2>, rowwise, 32x32xf8E8M0FNU>)
+// expected-error @+1 {{scales take lines or squares of 32}}
+func.func private @quantized_c6_square(!te.quantized<tensor<32x32xf8E5M2>, rowwise, 16x16xf8E8M0FNU>)
 
 // -----
 
