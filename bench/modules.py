@@ -79,13 +79,11 @@ def measure(step: Callable[[], None], repeats: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["linear", "gpt2-block", "llama8b-block"])
-    parser.add_argument("--tune-gemms", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.workloads) - WORKLOADS.keys():
         parser.error(f"there is no workload {min(unknown)}; there are {', '.join(WORKLOADS)}")
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA device")
-    torch.backends.cudnn.benchmark = options.tune_gemms
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {ROUNDS} rounds")
     print("| workload | layer | host ms | total ms | against PyTorch |\n" + "| --- " * 5 + "|")

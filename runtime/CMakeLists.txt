@@ -32,8 +32,12 @@ list(JOIN TE_CUDA_LIBRARY_DIRS : library_path)
 set_source_files_properties(cuda/DynamicLibrary.cpp PROPERTIES
                             COMPILE_DEFINITIONS TE_CUDA_LIBRARY_PATH="${library_path}")
 
+# The tuner asks it for algorithms too.
+add_library(TeCublas STATIC cuda/Gemm.cpp)
+target_link_libraries(TeCublas PUBLIC TeCudaDriver TeRuntimeCore)
+
 add_library(te_runtime SHARED
             api/ArtifactApi.cpp api/ProgramApi.cpp api/Status.cpp
-            cuda/Attention.cpp cuda/CudaBackend.cpp cuda/Gemm.cpp cuda/GemmTuning.cpp)
-target_link_libraries(te_runtime PRIVATE TeCudaDriver TeRuntimeCore)
+            cuda/Attention.cpp cuda/CudaBackend.cpp)
+target_link_libraries(te_runtime PRIVATE TeCublas TeCudaDriver TeRuntimeCore)
 te_export_c_api(te_runtime runtime ${CMAKE_CURRENT_SOURCE_DIR}/include)

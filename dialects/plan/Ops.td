@@ -128,7 +128,7 @@ def Plan_GemmOp : Plan_Op<"gemm", [AttrSizedOperandSegments, HasParent<"EntryOp"
     `product[m, n]` is `alpha` times the sum over `k` of `a[m, k] * b[n, k]`, plus `bias[n]`. A
     transposed operand is stored as `[k, m]` or `[k, n]`. Each of the scales that decode FP8 or FP4
     operands is one FP32 value or a `te_plan.scales`. Under FP32 block scales, the sizes that cuBLASLt
-    cannot take as they lie go through `staging`.
+    cannot take as they lie go through `staging`. `algorithm` names the one that a tuning chose.
 
     (C1) `sizes` gives `m`, `n` and `k`.
     (C2) `a`, `b`, `bias` and `product` come from `te_plan.matrix`.
@@ -139,7 +139,8 @@ def Plan_GemmOp : Plan_Op<"gemm", [AttrSizedOperandSegments, HasParent<"EntryOp"
                             Plan_MaybeRead:$bias, Plan_Written:$product, Plan_Written:$scratch,
                             Arg<Optional<Kernel_BufferType>, "", [MemWrite]>:$staging,
                             UnitAttr:$a_transposed, UnitAttr:$b_transposed,
-                            UnitAttr:$fast_accumulation));
+                            UnitAttr:$fast_accumulation,
+                            DefaultValuedOptionalAttr<StrAttr, "\"\"">:$algorithm));
   let assemblyFormat = [{
     $label $sizes $a `,` $b (`scales` $a_scale^ `,` $b_scale)? (`alpha` $alpha^)? (`bias` $bias^)?
     `into` $product `scratch` $scratch (`staging` $staging^)? attr-dict `:` type(operands)

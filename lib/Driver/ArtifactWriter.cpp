@@ -281,6 +281,7 @@ private:
     gemm.fast_accumulation = op.getFastAccumulation();
     gemm.alpha = getAddress(op.getAlpha());
     gemm.staging = getAddress(op.getStaging());
+    gemm.algorithm = op.getAlgorithm().str();
     setScratch(gemm, op.getScratch());
     return gemm;
   }

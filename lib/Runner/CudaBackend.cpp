@@ -47,7 +47,7 @@ public:
     }
 
     te_program *loaded = nullptr;
-    require(te_program_load(artifact.get(), source.benchmark ? TE_LOAD_TUNE_GEMMS : 0, &loaded));
+    require(te_program_load(artifact.get(), /*flags=*/0, &loaded));
     program = {loaded, te_program_destroy};
     require(te_program_prepare(program.get(), dimensions.data(), dimensions.size()));
     for (StringRef line : llvm::split(te_program_fallbacks(program.get()), '\n'))

@@ -80,6 +80,6 @@ llvm::Expected<ProgramFile> runner::openProgram(MLIRContext &context, const RunO
   if (llvm::Error error = checkInterpretable(**module))
     return error;
   Program program{**module, getProgramTensors(**module), artifact ? file.getBuffer() : "",
-                  &options.compile, options.benchmark};
+                  &options.compile};
   return ProgramFile{std::move(*buffer), std::move(*module), std::move(program)};
 }

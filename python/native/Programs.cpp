@@ -191,13 +191,13 @@ public:
   }
 
   /// Into the calling thread's CUDA context, unless it is loaded.
-  void load(bool tuneGemms) {
+  void load() {
     const nb::gil_scoped_release unlocked;
     const std::scoped_lock lock(mutex);
     if (program)
       return;
     te_program *loaded = nullptr;
-    check(te_program_load(artifact.get(), tuneGemms ? TE_LOAD_TUNE_GEMMS : 0, &loaded));
+    check(te_program_load(artifact.get(), /*flags=*/0, &loaded));
     program.reset(loaded);
   }
 

@@ -129,13 +129,11 @@ class Program:
             raise ValueError("a program for the CPU has no artifact; compile for a GPU target")
         Path(path).write_bytes(self._artifact)
 
-    def load(self, *, tune_gemms: bool = False) -> None:
+    def load(self) -> None:
         """Loads into the calling thread's CUDA context. The first run does so otherwise."""
         if isinstance(self._runnable, _native.Artifact):
             open_cuda_libraries("runtime")
-            self._runnable.load(tune_gemms)
-        elif tune_gemms:
-            raise ValueError("tune_gemms has no effect on the CPU")
+            self._runnable.load()
 
     @property
     def fallbacks(self) -> str:

@@ -4,9 +4,8 @@
 using namespace te::runtime;
 
 struct te_program {
-  te_program(std::shared_ptr<const Artifact> source, bool tuneGemms)
-      : artifact(std::move(source)), backend(artifact->getProgram(), tuneGemms),
-        executor(artifact, backend) {}
+  explicit te_program(std::shared_ptr<const Artifact> source)
+      : artifact(std::move(source)), backend(artifact->getProgram()), executor(artifact, backend) {}
 
   std::shared_ptr<const Artifact> artifact;
   CudaBackend backend;
@@ -16,10 +15,9 @@ struct te_program {
 te_status *te_program_load(const te_artifact *artifact, uint32_t flags, te_program **program) {
   return toStatus([&] {
     require(program, "program") = nullptr;
-    if ((flags & ~uint32_t{TE_LOAD_TUNE_GEMMS}) != 0)
+    if (flags != 0)
       fail(TE_INVALID_ARGUMENT, "unknown load flags ", flags);
-    *program =
-        new te_program(require(artifact, "artifact").artifact, (flags & TE_LOAD_TUNE_GEMMS) != 0);
+    *program = new te_program(require(artifact, "artifact").artifact);
   });
 }
 

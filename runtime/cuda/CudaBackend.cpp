@@ -73,8 +73,7 @@ void encode(const Driver &driver, const format::TensorMap &map, const Frame &fra
 
 } // namespace
 
-CudaBackend::CudaBackend(const format::Program &program, bool tuneGemms)
-    : program(program), tuneGemms(tuneGemms) {
+CudaBackend::CudaBackend(const format::Program &program) : program(program) {
   checkTarget();
   for (const format::Kernel *kernel : *program.kernels())
     withContext([&] { loadKernel(*kernel); }, "kernel '", kernel->name()->c_str(), "'");
@@ -142,7 +141,7 @@ void CudaBackend::prepare(const Sizes &sizes) {
   const RelaxedCapture relaxed(driver);
   const bool atBounds = cache.empty();
   Specialization plans{.dimensions = {dimensions.begin(), dimensions.end()}, .pinned = atBounds};
-  planGemms(plans, sizes, atBounds && tuneGemms);
+  planGemms(plans, sizes, atBounds);
   planAttention(plans, sizes);
 
   if (std::ranges::count(cache, false, &Specialization::pinned) == kCachedSizes) {
@@ -153,9 +152,9 @@ void CudaBackend::prepare(const Sizes &sizes) {
   cache.push_front(std::move(plans));
 }
 
-void CudaBackend::planGemms(Specialization &plans, const Sizes &sizes, bool tune) {
+void CudaBackend::planGemms(Specialization &plans, const Sizes &sizes, bool atBounds) {
   forEachAction<format::Gemm>(
-      program, [&](const format::Entry &entry, const format::Gemm &gemm, const std::string &) {
+      program, [&](const format::Entry &entry, const format::Gemm &gemm, const std::string &place) {
         if (sizes[gemm.m()] == 0 || sizes[gemm.n()] == 0 || sizes[gemm.k()] == 0)
           return;
         if (!cublas)
@@ -166,8 +165,10 @@ void CudaBackend::planGemms(Specialization &plans, const Sizes &sizes, bool tune
             continue;
           GemmPlan &plan =
               plans.gemms.try_emplace({&gemm, call->firstRow}, *cublas, entry, *call).first->second;
-          if (tune)
-            tuneGemm(driver, plan);
+          if (atBounds && gemm.algorithm() && call->firstRow == 0 &&
+              !plan.selectAlgorithm(gemm.algorithm()->string_view()))
+            plans.fallbacks += join(place, " runs cuBLASLt's first choice, because the tuned one, ",
+                                    gemm.algorithm()->c_str(), ", is not offered here\n");
         }
       });
 }

@@ -16,7 +16,7 @@ namespace te::runtime {
 class CudaBackend final : public Backend {
 public:
   /// Loads the kernels, and the libraries that `program` needs. `program` must outlive it.
-  CudaBackend(const format::Program &program, bool tuneGemms);
+  explicit CudaBackend(const format::Program &program);
   ~CudaBackend() override;
 
   void prepare(const Sizes &sizes) override;
@@ -48,11 +48,10 @@ private:
 
   void checkTarget() const;
   void loadKernel(const format::Kernel &kernel);
-  void planGemms(Specialization &plans, const Sizes &sizes, bool tune);
+  void planGemms(Specialization &plans, const Sizes &sizes, bool atBounds);
   void planAttention(Specialization &plans, const Sizes &sizes);
 
   const format::Program &program;
-  const bool tuneGemms;
   const Driver driver;
   /// Set during a run, and while the members below are destroyed.
   std::optional<ContextScope> context;

@@ -10,6 +10,8 @@
 namespace te::runtime {
 namespace {
 
+constexpr int kOfferedAlgorithms = 16;
+
 cudaDataType toCudaType(format::DataType type) {
   switch (type) {
   case format::DataType::F16:
@@ -179,6 +181,41 @@ std::vector<cublasLtMatmulAlgo_t> GemmPlan::findAlgorithms(int limit) const {
          ", bias: ", gemm.bias() ? format::EnumNameDataType(gemm.bias()->type()) : "none",
          gemm.alpha() ? ", alpha on the device" : "");
   return algorithms;
+}
+
+std::string GemmPlan::getName(const cublasLtMatmulAlgo_t &offered) const {
+  std::string name;
+  auto append = [&](cublasLtMatmulAlgoConfigAttributes_t attribute, auto value) {
+    size_t written = 0;
+    TE_CHECKED(cublas, cublasLtMatmulAlgoConfigGetAttribute, &offered, attribute, &value,
+               sizeof(value), &written);
+    name += join(name.empty() ? "" : ".", value);
+  };
+  for (auto attribute :
+       {CUBLASLT_ALGO_CONFIG_ID, CUBLASLT_ALGO_CONFIG_TILE_ID, CUBLASLT_ALGO_CONFIG_STAGES_ID,
+        CUBLASLT_ALGO_CONFIG_SPLITK_NUM, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
+        CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING, CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION})
+    append(attribute, uint32_t{0});
+  for (auto attribute :
+       {CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID})
+    append(attribute, uint16_t{0});
+  return name;
+}
+
+std::vector<std::string> GemmPlan::listAlgorithms() const {
+  std::vector<std::string> names;
+  for (const cublasLtMatmulAlgo_t &offered : findAlgorithms(kOfferedAlgorithms))
+    names.push_back(getName(offered));
+  return names;
+}
+
+bool GemmPlan::selectAlgorithm(std::string_view name) {
+  for (const cublasLtMatmulAlgo_t &offered : findAlgorithms(kOfferedAlgorithms))
+    if (getName(offered) == name) {
+      algorithm = offered;
+      return true;
+    }
+  return false;
 }
 
 void GemmPlan::run(const GemmOperands &operands, CUstream stream) {

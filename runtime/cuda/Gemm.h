@@ -26,6 +26,7 @@ public:
   TE_LIBRARY_FUNCTION(cublasLtDestroy);
   TE_LIBRARY_FUNCTION(cublasLtGetStatusName);
   TE_LIBRARY_FUNCTION(cublasLtMatmul);
+  TE_LIBRARY_FUNCTION(cublasLtMatmulAlgoConfigGetAttribute);
   TE_LIBRARY_FUNCTION(cublasLtMatmulAlgoGetHeuristic);
   TE_LIBRARY_FUNCTION(cublasLtMatmulDescCreate);
   TE_LIBRARY_FUNCTION(cublasLtMatmulDescDestroy);
@@ -59,15 +60,18 @@ public:
   /// Takes the first algorithm of cuBLASLt's heuristic.
   GemmPlan(const Cublas &cublas, const format::Entry &entry, const GemmCall &call);
 
-  /// The heuristic's best first, and at least one. All are deterministic and sum in FP32.
-  std::vector<cublasLtMatmulAlgo_t> findAlgorithms(int limit) const;
-  void setAlgorithm(const cublasLtMatmulAlgo_t &chosen) { algorithm = chosen; }
+  /// The names of the algorithms that the heuristic offers, its best first.
+  std::vector<std::string> listAlgorithms() const;
+  /// Changes nothing and returns false unless `name` is among them. A name never becomes an
+  /// algorithm in any other way, so one from another card or library version can do no harm.
+  bool selectAlgorithm(std::string_view name);
 
   void run(const GemmOperands &operands, CUstream stream);
 
-  const GemmCall &getCall() const { return call; }
-
 private:
+  /// At least one. All are deterministic and sum in FP32.
+  std::vector<cublasLtMatmulAlgo_t> findAlgorithms(int limit) const;
+  std::string getName(const cublasLtMatmulAlgo_t &offered) const;
   template <typename Value>
   void set(cublasLtMatmulDescAttributes_t attribute, Value value);
   void setPointers(const GemmOperands &operands);
@@ -82,9 +86,6 @@ private:
   Owned<cublasLtMatrixLayout_t> aLayout, bLayout, resultLayout;
   cublasLtMatmulAlgo_t algorithm{};
 };
-
-/// Times the heuristic's best algorithms on memory of its own, and gives `plan` the fastest.
-void tuneGemm(const Driver &driver, GemmPlan &plan);
 
 } // namespace te::runtime
 

@@ -126,18 +126,6 @@ TEST_F(Gpu, NoTokensGiveZeroGradients) {
   }
 }
 
-TEST_F(Gpu, TuningKeepsExactProducts) {
-  for (const char *recipe :
-       {"--recipe=bf16", "--recipe=delayed", "--recipe=block", "--recipe=mxfp8"}) {
-    LoadedProgram tuned(*driver, kLinear, {recipe}, TE_LOAD_TUNE_GEMMS),
-        plain(*driver, kLinear, {recipe});
-    tuned.step();
-    plain.step();
-    for (const char *name : {"y", "grad.x", "grad.weight"})
-      EXPECT_EQ(tuned.read(name), plain.read(name)) << recipe << " " << name;
-  }
-}
-
 TEST_F(Gpu, RunsOnAThreadWithoutAContext) {
   LoadedProgram here(*driver, kLlama, kBlockOptions), there(*driver, kLlama, kBlockOptions);
   here.sizes = there.sizes = {2, 33};

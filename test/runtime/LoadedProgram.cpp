@@ -8,7 +8,7 @@ namespace te::test {
 using runtime::toDevicePointer;
 
 LoadedProgram::LoadedProgram(const runtime::Driver &driver, const char *source,
-                             std::vector<const char *> options, uint32_t loadFlags)
+                             std::vector<const char *> options)
     : driver(driver), stream(driver.createStream()) {
   const int capability = driver.getComputeCapability();
   const std::string target =
@@ -16,7 +16,7 @@ LoadedProgram::LoadedProgram(const runtime::Driver &driver, const char *source,
   options.push_back(target.c_str());
   artifact = compileAndOpen(source, options);
   te_program *loaded = nullptr;
-  check(te_program_load(artifact.get(), loadFlags, &loaded));
+  check(te_program_load(artifact.get(), /*flags=*/0, &loaded));
   program.reset(loaded);
 
   const te_artifact_info &info = *te_artifact_describe(artifact.get());

@@ -15,7 +15,7 @@ public:
   /// Compiles for the GPU at hand. What the program reads is filled as by `randomize`, integers
   /// with zeros, and what it writes with NaNs. Sizes start at the bounds.
   LoadedProgram(const runtime::Driver &driver, const char *source,
-                std::vector<const char *> options, uint32_t loadFlags = 0);
+                std::vector<const char *> options);
 
   /// Fills a BF16 tensor with -1/4, 0 and 1/4, whose short sums of products are exact.
   void randomize(const std::string &name, uint32_t seed);

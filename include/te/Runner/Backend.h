@@ -22,8 +22,6 @@ struct Program {
   /// The bytes of the .tem file that it came from, if any.
   StringRef artifact;
   const CompileOptions *options;
-  /// It is going to be timed, so tuning it is worth a slower start.
-  bool benchmark;
 };
 
 /// One program on one device, at fixed live sizes. It owns the memory of every tensor.

@@ -13,6 +13,7 @@ from te_mlir.common._graph import Operand
 from te_mlir.common._plans import CacheInfo, PlanCache, Request, Sizes
 from te_mlir.pytorch._context import Setting
 from te_mlir.pytorch._scaling import ScalingState
+from te_mlir.pytorch._tensors import Allocator, get_byte_layout, get_layout
 
 _TYPE_NAMES = {
     torch.float32: "f32",
@@ -76,7 +77,7 @@ class _Plan:
     def load(self) -> None:
         if self.device.type == "cuda" and not self.is_loaded:
             with torch.cuda.device(self.device):
-                self.program.load(tune_gemms=torch.backends.cudnn.benchmark)
+                self.program.load()
             self.is_loaded = True
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -122,22 +123,24 @@ class Call:
         )
         self.plan = _plans.get((self._get_request(operands), device))
         program = self.plan.program
-        self.saved_bytes, self._workspace_bytes = program.saved_bytes, program.workspace_bytes
+        self.allocate = Allocator(device, fills=invocation.deterministic)
+        self._workspace = [get_byte_layout(program.workspace_bytes)]
         self.sizes = [sizes.live[dim] for dim in program.bounds]
         self._run = program._runnable.run
         self._index = device.index if device.type == "cuda" else None
 
         outputs = [name for name, info in program.tensors.items() if info.role == "output"]
-        self.outputs = [
-            (sizes.expand(info.shape), _TYPES[info.dtype])
+        # What forward writes: the outputs, then the saved arena.
+        self.results = [
+            get_layout(sizes.expand(info.shape), _TYPES[info.dtype])
             for info in map(program.tensors.__getitem__, outputs)
-        ]
+        ] + [get_byte_layout(program.saved_bytes)]
         self.gradients = [
-            (shapes[index], _TYPES[program.tensors[f"grad.{names[index]}"].dtype])
+            get_layout(shapes[index], _TYPES[program.tensors[f"grad.{names[index]}"].dtype])
             for index in self.targets
         ]
         self.prepared = {
-            name: info.nbytes
+            name: get_byte_layout(info.nbytes)
             for name, info in program.tensors.items()
             if info.role == "prepared_weight"
         }
@@ -186,18 +189,15 @@ class Call:
         tensors = map(program.tensors.get, names)
         return Entry(index, [info.index if info else -1 for info in tensors])
 
-    def allocate(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.device)
-
     def run(self, entry: Entry, addresses: list[int], saved: int, record: bool) -> None:
         stream = scratch = 0
         if self._index is not None:
             stream = torch._C._cuda_getCurrentRawStream(self._index)
             if torch._C._cuda_isCurrentStreamCapturing():
                 _captured.add(self.plan)
-            if self._workspace_bytes and entry is not self._update:
+            if entry is not self._update:
                 # The allocator hands it on only to later work of this stream.
-                workspace = self.allocate(self._workspace_bytes)
+                (workspace,) = self.allocate(self._workspace)
                 scratch = workspace.data_ptr()
         self._run(entry.index, entry.slots, addresses, self.sizes, saved, scratch, stream, record)
 

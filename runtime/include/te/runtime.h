@@ -152,12 +152,6 @@ TE_RUNTIME_API te_status *te_artifact_tensor_bytes(const te_artifact *artifact, 
 typedef struct te_program te_program;
 
 enum {
-  /* Times cuBLASLt's best candidates for each GEMM at the bounds and keeps the fastest. Loading
-   * then takes longer and borrows device memory, and two loads may sum in different orders. */
-  TE_LOAD_TUNE_GEMMS = 1
-};
-
-enum {
   /* Casts add their amaxes to the delayed scaling state: set it to train, clear it to evaluate. */
   TE_RUN_RECORD = 1
 };
@@ -188,7 +182,7 @@ typedef struct te_run_args {
 } te_run_args;
 
 /* Loads into the calling thread's CUDA context, or without one into the primary context of device
- * 0, and prepares for the bounds. `flags` are TE_LOAD_*. */
+ * 0, and prepares for the bounds. `flags` is reserved, and must be 0. */
 TE_RUNTIME_API te_status *te_program_load(const te_artifact *artifact, uint32_t flags,
                                           te_program **program);
 /* Its runs must have finished, and graphs that captured them may not be launched again. Accepts
@@ -205,9 +199,10 @@ TE_RUNTIME_API te_status *te_program_prepare(te_program *program, const int64_t 
 TE_RUNTIME_API te_status *te_program_run(te_program *program, size_t entry,
                                          const te_run_args *args);
 
-/* A line for each attention command that runs on the slower generic kernels at the sizes last
- * loaded, prepared or run, with cuDNN's reason; "" if there is none. Valid until the next of those
- * calls. If the artifact was compiled with --require-native, they fail instead. */
+/* A line for each command that runs in a slower way than was compiled, at the sizes last loaded,
+ * prepared or run; "" if there is none. Valid until the next of those calls. That is a GEMM whose
+ * tuned algorithm this cuBLASLt does not offer, or an attention that runs on the generic kernels.
+ * If the artifact was compiled with --require-native, the latter makes those calls fail instead. */
 TE_RUNTIME_API const char *te_program_fallbacks(const te_program *program);
 
 #ifdef __cplusplus
