@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench.cases import Case, Json, Variant, parse_variant
+from bench.cases import Case, Json, Variant, add_prefix_option, parse_variant
 from bench.recorded import CONTROL_WORKLOAD
 from bench.tables import add_comparisons, format_results
 from bench.worker import Worker
-from bench.workloads import ROOT, WORKLOADS
+from bench.workloads import WORKLOADS
 
 RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
-BUILD = ROOT / "build"
 
 
 def _list_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
@@ -71,18 +70,13 @@ def parse_options() -> argparse.Namespace:
         type=parse_variant,
         action="append",
         default=[],
-        help="'NAME [--tune-gemms] [--only WORKLOAD,RECIPE,WORKLOAD/RECIPE] [te-compile flags]'; "
+        help="'NAME [--only WORKLOAD,RECIPE,WORKLOAD/RECIPE] [te-compile flags]'; "
         "variants take the place of the default one",
     )
     add("--variants", type=_read_variants, default=[], metavar="FILE", help="a variant a line")
     add("--timeout", type=float, default=180, help="seconds after which a measurement has failed")
     add("--json", type=Path, metavar="FILE", help="rewritten after each measurement")
-    add(
-        "--prefix",
-        type=Path,
-        default=os.environ.get("TE_PREFIX", BUILD if BUILD.is_dir() else ROOT / "dist" / "bundle"),
-        help="the folder with bin/ and lib/",
-    )
+    add_prefix_option(parser)
     options = parser.parse_args()
     options.variants = options.variant + options.variants or [Variant("default")]
     for variant in options.variants:
@@ -90,8 +84,6 @@ def parse_options() -> argparse.Namespace:
             parser.error(f"variant {variant.name} applies to none of these workloads and recipes")
     if not options.seconds > 0:
         parser.error("--seconds must be positive")
-    if not (options.prefix / "bin" / "te-compile").is_file():
-        parser.error(f"{options.prefix} has no bin/te-compile; run `make build` or give --prefix")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"{options.json.parent} is not a folder")
     return options
@@ -154,7 +146,7 @@ class Benchmark:
 
 
 def list_cases(options: argparse.Namespace, folder: Path) -> list[Case]:
-    prefix = options.prefix.resolve()
+    prefix = options.prefix
     return [
         Case(workload, recipe, variant, prefix, folder / f"{workload}-{recipe}-{index}.tem")
         for workload in options.workloads

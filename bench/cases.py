@@ -2,24 +2,35 @@
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.workloads import WORKLOADS
+from bench.workloads import ROOT, WORKLOADS
 
 STEP_ENTRIES = ("forward", "backward", "update_scales")
 
 Json = dict[str, Any]
 
 
+def add_prefix_option(parser: argparse.ArgumentParser) -> None:
+    def parse(text: str) -> Path:
+        if not Path(text, "bin", "te-compile").is_file():
+            raise argparse.ArgumentTypeError(f"{text} has no bin/te-compile; run `make build`")
+        return Path(text).resolve()
+
+    built = ROOT / "build" if (ROOT / "build").is_dir() else ROOT / "dist" / "bundle"
+    default = os.environ.get("TE_PREFIX", str(built))
+    parser.add_argument("--prefix", type=parse, default=default, help="has bin/ and lib/")
+
+
 @dataclass(frozen=True)
 class Variant:
     name: str
     compile_flags: tuple[str, ...] = ()
-    tune_gemms: bool = False
     # Workloads, recipes or WORKLOAD/RECIPE pairs. Empty stands for all.
     only: tuple[str, ...] = ()
 
@@ -28,15 +39,14 @@ class Variant:
 
 
 def parse_variant(text: str) -> Variant:
-    """Reads 'NAME [--tune-gemms] [--only A,B] [flags of te-compile]'."""
+    """Reads 'NAME [--only A,B] [flags of te-compile]'."""
     name, *words = shlex.split(text) or [""]
     if not name or name.startswith("-"):
         raise argparse.ArgumentTypeError(f"a variant starts with its name: '{text}'")
     parser = argparse.ArgumentParser(f"variant {name}", add_help=False, allow_abbrev=False)
-    parser.add_argument("--tune-gemms", action="store_true")
     parser.add_argument("--only", type=lambda names: tuple(names.split(",")), default=())
     options, compile_flags = parser.parse_known_args(words)
-    return Variant(name, tuple(compile_flags), options.tune_gemms, options.only)
+    return Variant(name, tuple(compile_flags), options.only)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """The measurements. Each runs in the worker process, and returns fields of the results."""
 
 import functools
+import itertools
 import math
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
@@ -12,7 +14,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from bench import peer
 from bench.cases import Case, Json
 from bench.launches import list_activities, time_commands
-from bench.runtime import LOAD_TUNE_GEMMS, Artifact, Program
+from bench.runtime import Artifact, Program
 from bench.step import Step
 from bench.workloads import WORKLOADS
 
@@ -77,8 +79,7 @@ def time_peer(workload: str, mode: str, seconds: float) -> Json:
 
 @functools.cache
 def _load(case: Case) -> Program:
-    flags = LOAD_TUNE_GEMMS if case.variant.tune_gemms else 0
-    return Program(Artifact(case.prefix, case.artifact), flags)
+    return Program(Artifact(case.prefix, case.artifact))
 
 
 def time_direct(case: Case, seconds: float) -> Json:
@@ -90,15 +91,53 @@ def time_direct(case: Case, seconds: float) -> Json:
     }
 
 
-def time_graph(case: Case, seconds: float) -> Json:
-    step = Step(_load(case), DEVICE)
+def _capture(step: Step, calls: int) -> torch.cuda.CUDAGraph:
     step.run()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        step.run()
-    milliseconds = step_ms(graph.replay, seconds)
+    # torch.cuda.graph would also collect garbage and empty the allocator, which takes long.
+    graph.capture_begin()
+    try:
+        for _ in range(calls):
+            step.run()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def time_graph(case: Case, seconds: float) -> Json:
+    step = Step(_load(case), DEVICE)
+    milliseconds = step_ms(_capture(step, 1).replay, seconds)
     step.result_norms()
     return {"graph_ms": milliseconds}
+
+
+def time_in_turns(
+    prefix: Path, artifacts: dict[str, Path], seconds: float, rounds: int = 6
+) -> Json:
+    """For each artifact, the milliseconds of its step in each round. All must compute the same.
+
+    The card lowers its clock to stay within its power limit, so it gets no rest between turns.
+    """
+    steps = {
+        name: Step(Program(Artifact(prefix, path)), DEVICE) for name, path in artifacts.items()
+    }
+    first = next(iter(steps.values()))
+    # As a graph, a turn does not wait for the host.
+    calls = min(200, math.ceil(1e3 * seconds / (rounds + 1) / step_ms(first.run, 0.003)))
+    turns = [_capture(step, calls) for step in steps.values()]
+    events = []
+    for turn in turns * (rounds + 1):
+        turn.replay()
+        events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(True)))  # type: ignore[no-untyped-call]
+    torch.cuda.synchronize()
+    times = [a.elapsed_time(b) / calls for a, b in itertools.pairwise(events[len(turns) - 1 :])]
+
+    expected = first.result_norms()
+    for name, step in steps.items():
+        norms = step.result_norms()
+        if not all(math.isclose(norms[key], expected[key], rel_tol=1e-2) for key in expected):
+            raise RuntimeError(f"the results of {name} have the norms {norms}, not {expected}")
+    return {"ms": {name: times[index :: len(turns)] for index, name in enumerate(steps)}}
 
 
 def time_launches(case: Case, commands: list[Json], seconds: float, steps: int = 10) -> Json:

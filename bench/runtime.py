@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
-LOAD_TUNE_GEMMS = 1
 RUN_RECORD = 1
 
 # PyTorch's names for the values of te_data_type.
@@ -151,11 +150,9 @@ class Artifact:
 class Program:
     """An artifact loaded into the current CUDA context."""
 
-    def __init__(self, artifact: Artifact, flags: int) -> None:
+    def __init__(self, artifact: Artifact) -> None:
         self.artifact, self._handle = artifact, c_void_p()
-        artifact.check(
-            artifact.library.te_program_load(artifact.handle, flags, byref(self._handle))
-        )
+        artifact.check(artifact.library.te_program_load(artifact.handle, 0, byref(self._handle)))
 
     def fallbacks(self) -> str:
         return str(self.artifact.library.te_program_fallbacks(self._handle).decode())

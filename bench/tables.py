@@ -38,7 +38,7 @@ def _number(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
-def _table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
+def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
@@ -63,7 +63,7 @@ def format_launches(case: Json) -> str:
             rate = f"{_number(launch['rate'], '.0f')} TFLOP/s"
         cells = [f"{launch['us']:.1f}", work, rate, _number(launch["share"], ".0%")]
         rows.append([launch["entry"], launch["label"], launch["kind"], *cells])
-    return f"{' '.join(_name(case))}\n{_table(rows, 3)}"
+    return f"{' '.join(_name(case))}\n{format_table(rows, 3)}"
 
 
 def _device_time(launches: list[Json]) -> list[str]:
@@ -84,7 +84,7 @@ def _format_device_times(cases: list[Json]) -> str:
     rows += [_name(case) + _device_time(case["launches"]) for case in cases]
     return (
         "Milliseconds on the device, and the least share of the copy ceiling that a generated "
-        f"kernel of over {LARGE_KERNEL_BYTES / 1e6:.0f} MB reaches.\n{_table(rows, 3)}"
+        f"kernel of over {LARGE_KERNEL_BYTES / 1e6:.0f} MB reaches.\n{format_table(rows, 3)}"
     )
 
 
@@ -117,7 +117,7 @@ def _format_steps(results: Json) -> str:
         note = "The control did not run, so TE's recorded times are not scaled to this card."
     return (
         "Milliseconds per step. PyTorch ran here, in BF16; Transformer Engine (TE) did not. "
-        f"Speed-ups take our faster time.\n{_table(rows, 3)}\n{note}"
+        f"Speed-ups take our faster time.\n{format_table(rows, 3)}\n{note}"
     )
 
 
@@ -135,7 +135,7 @@ def format_results(results: Json) -> str:
         parts.append(_format_device_times(profiled))
     parts.append(_format_steps(results))
     parts += [
-        f"{' '.join(_name(case))} ran without cuDNN: {case['fallbacks'].strip()}"
+        f"{' '.join(_name(case))} fell back: {case['fallbacks'].strip()}"
         for case in results["cases"]
         if case.get("fallbacks")
     ]

@@ -17,9 +17,8 @@ from harness import PREFIX, ROOT
 
 
 def test_variant_separates_its_options_from_the_compilers():
-    variant = parse_variant("lean --save minimal --tune-gemms --only linear,gpt2-block/current")
+    variant = parse_variant("lean --save minimal --only linear,gpt2-block/current")
     assert (variant.name, variant.compile_flags) == ("lean", ("--save", "minimal"))
-    assert variant.tune_gemms
     assert variant.applies_to("linear", "delayed")
     assert variant.applies_to("gpt2-block", "current")
     assert not variant.applies_to("gpt2-block", "delayed")
