@@ -142,6 +142,8 @@ int64_t KernelOp::getSharedBytes() {
   int64_t bytes = 0;
   for (SectionOp section : getOps<SectionOp>())
     bytes = std::max(bytes, section.getSharedBytes());
+  for (RoutineOp routine : getOps<RoutineOp>())
+    bytes = std::max(bytes, int64_t(routine.getSharedBytes()));
   return bytes;
 }
 

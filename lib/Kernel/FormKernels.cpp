@@ -1,6 +1,7 @@
 // te-form-kernels: replaces tile ops by calls, and puts each call where it is first needed.
 
 #include "Outliner.h"
+#include "Routines.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/PatternMatch.h"
@@ -42,8 +43,7 @@ public:
     for (const Group &group : fusion.getGroups())
       formTileKernel(fusion, group);
     for (Operation &op : llvm::make_early_inc_range(block))
-      if (isa<TransposeOp, UpdateScaleOp>(op))
-        formRoutine(&op);
+      formRoutine(&op);
 
     for (auto [original, result] : replacements)
       original.replaceAllUsesWith(result);
@@ -70,42 +70,8 @@ private:
 
   void formRoutine(Operation *op) {
     CallBuilder call(op->getLoc());
-    OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
-    if (auto transpose = dyn_cast<TransposeOp>(op))
-      addTranspose(builder, call, transpose);
-    else
-      addUpdate(builder, call, cast<UpdateScaleOp>(op));
-    finish(call, op);
-  }
-
-  AffineMap getMap(ArrayRef<AffineExpr> sizes) {
-    return AffineMap::get(0, dims.getDims().size(), sizes, entry.getContext());
-  }
-
-  void addTranspose(OpBuilder &builder, CallBuilder &call, TransposeOp op) {
-    constexpr int64_t kThreads = 256;
-    Placement input(op.getInput());
-    Shape shape = getShape(op.getInput().getType());
-    auto sizes = llvm::map_to_vector(shape, [&](Dim dim) { return dims.getElements(dim); });
-    ArrayAttr parameters = builder.getArrayAttr(
-        {builder.getI64IntegerAttr(kThreads), builder.getI64IntegerAttr(input.offset),
-         builder.getI64IntegerAttr(input.rowStride), op.getPermutationAttr()});
-    Value source = call.read(input.source);
-    RoutineOp::create(builder, op.getLoc(), "permute", parameters, {source, call.write(op)},
-                      getMap(sizes), getMap(dims.getElements(shape).ceilDiv(kThreads)), kThreads,
-                      2 * getStorage(op.getType()).front().bytes, nullptr);
-  }
-
-  void addUpdate(OpBuilder &builder, CallBuilder &call, UpdateScaleOp op) {
-    Type history = op.getHistory().getType();
-    ArrayAttr parameters =
-        builder.getArrayAttr({builder.getBoolAttr(op.getAlgorithm() == AmaxAlgorithm::MostRecent),
-                              builder.getI64IntegerAttr(getColumns(history)), op.getLimitsAttr()});
-    Value scales = call.update(op.getScales(), op.getNewScales());
-    RoutineOp::create(builder, op.getLoc(), "update_scale", parameters,
-                      {scales, call.update(op.getHistory(), op.getNewHistory())}, getMap({}),
-                      getMap(dims.getElements(getRowShape(history))), /*threads=*/32,
-                      2 * getStorage(history).front().bytes, nullptr);
+    if (addRoutine(op, dims, call))
+      finish(call, op);
   }
 
   /// Names the kernel after its entry point and the ops that tell it from others.

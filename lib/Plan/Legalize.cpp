@@ -142,8 +142,7 @@ LogicalResult isolateResults(func::FuncOp entry) {
 LogicalResult verifyHasKernels(ModuleOp module) {
   for (auto entry : module.getOps<func::FuncOp>())
     for (Operation &op : entry.front())
-      if (isa<GroupedDenseOp, GroupedGemmOp, GroupedColumnSumOp, RouteOp, RouteGradOp,
-              SortByExpertOp, PermuteOp, UnpermuteOp, PermutedDotOp>(op))
+      if (isa<GroupedDenseOp, GroupedGemmOp, GroupedColumnSumOp, PermuteOp>(op))
         return emitError(op.getLoc())
                << op.getName().getStringRef() << " has no GPU kernels yet; use te-run --device cpu";
   return success();

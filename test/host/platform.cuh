@@ -21,6 +21,7 @@ float floorf(float) noexcept;
 float fmaf(float, float, float) noexcept;
 float fmaxf(float, float) noexcept;
 float fminf(float, float) noexcept;
+float log1pf(float) noexcept;
 float logf(float) noexcept;
 float rintf(float) noexcept;
 float tanhf(float) noexcept;
@@ -63,6 +64,20 @@ inline u32 warp_max(u32 value, host::Site site = {}) {
     value = values[lane] > value ? values[lane] : value;
   return value;
 }
+
+inline u32 warp_sum(u32 value, host::Site site = {}) {
+  const u32 *values = host::exchangeInWarp(value, site);
+  u32 sum = 0;
+  for (int lane = 0; lane < host::kWarpSize; ++lane)
+    sum += values[lane];
+  return sum;
+}
+
+inline u32 ballot(bool condition, host::Site site = {}) {
+  return warp_sum(u32(condition) << thread_index() % host::kWarpSize, site);
+}
+
+inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
 
 // One thread runs at a time.
 inline void atomic_max(u32 *target, u32 value) { *target = value > *target ? value : *target; }

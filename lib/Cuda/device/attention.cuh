@@ -7,11 +7,12 @@
 #pragma once
 
 #include "random.cuh"
+#include "warp.cuh"
 
 namespace te {
 namespace attention {
 
-constexpr int kLanes = 32;
+constexpr int kLanes = kWarp;
 // The channels that a warp sums at once. A wider head takes several sweeps over its partners.
 constexpr int kSweep = 8 * kLanes;
 
@@ -37,21 +38,6 @@ struct Rows {
 template <i64 Pitch, class T>
 TE_DEVICE Rows<T, Pitch> head_of(T *tensor, i64 first_token, i64 head, i64 size) {
   return {tensor + first_token * Pitch + head * size};
-}
-
-template <int Lanes>
-TE_DEVICE float sum_lanes(float value) {
-  TE_UNROLL
-  for (int mask = 1; mask < Lanes; mask *= 2)
-    value += shuffle_xor(value, mask);
-  return value;
-}
-
-TE_DEVICE float max_lanes(float value) {
-  TE_UNROLL
-  for (int mask = 1; mask < kLanes; mask *= 2)
-    value = fmaxf(value, shuffle_xor(value, mask));
-  return value;
 }
 
 // This lane's share of a dot product that `Lanes` neighbours take together.

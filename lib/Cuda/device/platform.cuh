@@ -61,6 +61,10 @@ TE_DEVICE void sync_team(int team, int threads) {
 TE_DEVICE float shuffle(float value, int lane) { return __shfl_sync(~0u, value, lane); }
 TE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 TE_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
+TE_DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
+// A bit for each lane whose `condition` holds.
+TE_DEVICE u32 ballot(bool condition) { return __ballot_sync(~0u, condition); }
+TE_DEVICE u32 count_bits(u32 bits) { return __popc(bits); }
 
 TE_DEVICE void atomic_max(u32 *target, u32 value) { atomicMax(target, value); }
 TE_DEVICE void atomic_add(u64 *target, u64 value) { atomicAdd(target, value); }

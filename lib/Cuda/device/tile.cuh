@@ -3,10 +3,9 @@
 #pragma once
 
 #include "fragment.cuh"
+#include "warp.cuh"
 
 namespace te {
-
-constexpr int kWarp = 32;
 
 // The shared memory that the compiler has set aside for one primitive.
 template <int Offset, int Bytes>

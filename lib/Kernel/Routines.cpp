@@ -1,0 +1,165 @@
+// Each function here follows the parameter list of its routine in lib/Cuda/device.
+
+#include "Routines.h"
+
+#include "TileOps.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+namespace {
+
+constexpr int64_t kWarp = 32, kWarps = 8, kThreads = kWarps * kWarp;
+
+/// The fields of a te_kernel.routine.
+struct Routine {
+  StringRef callee, header;
+  SmallVector<Attribute> parameters;
+  SmallVector<Value> buffers;
+  SmallVector<AffineExpr> sizes;
+  AffineExpr blocks;
+  int64_t threads = kThreads, sharedBytes = 0;
+};
+
+class RoutineBuilder {
+public:
+  RoutineBuilder(const ProgramDims &dims, CallBuilder &call)
+      : dims(dims), call(call), builder(OpBuilder::atBlockEnd(call.getBody())) {}
+
+  Routine describe(TransposeOp op) {
+    Placement input(op.getInput());
+    Shape shape = getShape(op.getInput().getType());
+    return {.callee = "permute",
+            .parameters = {number(kThreads), number(input.offset), number(input.rowStride),
+                           op.getPermutationAttr()},
+            .buffers = {read(op.getInput()), call.write(op)},
+            .sizes = llvm::map_to_vector(shape, [&](Dim dim) { return dims.getElements(dim); }),
+            .blocks = dims.getElements(shape).ceilDiv(kThreads)};
+  }
+
+  Routine describe(UpdateScaleOp op) {
+    return {.callee = "update_scale",
+            .parameters = {builder.getBoolAttr(op.getAlgorithm() == AmaxAlgorithm::MostRecent),
+                           columnsOf(op.getHistory()), op.getLimitsAttr()},
+            .buffers = {call.update(op.getScales(), op.getNewScales()),
+                        call.update(op.getHistory(), op.getNewHistory())},
+            .blocks = rowsOf(op.getHistory()),
+            .threads = kWarp};
+  }
+
+  Routine describe(RouteOp op) {
+    Routine routine = describeScores("route", op);
+    routine.parameters.push_back(placeOf(op.getLogits()));
+    routine.buffers = {read(op.getLogits()), call.write(op.getWeights()),
+                       call.write(op.getExperts())};
+    return routine;
+  }
+
+  Routine describe(RouteGradOp op) {
+    Routine routine = describeScores("route_grad", op);
+    routine.parameters.append({placeOf(op.getGrad()), placeOf(op.getLogits())});
+    routine.buffers = {read(op.getGrad()), read(op.getLogits()), read(op.getExperts()),
+                       call.write(op)};
+    return routine;
+  }
+
+  Routine describe(SortByExpertOp op) {
+    return {.callee = "sort_by_expert",
+            .header = "routing",
+            .parameters = {columnsOf(op.getGroupSizes())},
+            .buffers = {read(op.getExperts()), call.write(op.getRows()),
+                        call.write(op.getGroupSizes())},
+            .sizes = {elementsOf(op.getExperts())},
+            .blocks = elementsOf(op.getGroupSizes()),
+            .threads = kWarp * kWarp,
+            .sharedBytes = 2 * kWarp * sizeof(int32_t)};
+  }
+
+  Routine describe(UnpermuteOp op) {
+    int64_t width = getAccessWidth(op.getInput());
+    Value weights = op.getWeights() ? op.getWeights() : op.getInput();
+    return {.callee = "unpermute",
+            .header = "routing",
+            .parameters = {number(width), columnsOf(op), columnsOf(op.getRows()),
+                           builder.getBoolAttr(bool(op.getWeights())), placeOf(op.getInput()),
+                           placeOf(weights)},
+            .buffers = {read(op.getInput()), read(op.getRows()), read(weights), call.write(op)},
+            .sizes = {rowsOf(op)},
+            .blocks = elementsOf(op).ceilDiv(kThreads * width)};
+  }
+
+  Routine describe(PermutedDotOp op) {
+    int64_t width = std::min(getAccessWidth(op.getTokens()), getAccessWidth(op.getPermuted()));
+    return {.callee = "permuted_dot",
+            .header = "routing",
+            .parameters = {number(width), columnsOf(op.getTokens()), columnsOf(op),
+                           placeOf(op.getTokens()), placeOf(op.getPermuted())},
+            .buffers = {read(op.getTokens()), read(op.getPermuted()), read(op.getRows()),
+                        call.write(op)},
+            .sizes = {elementsOf(op)},
+            .blocks = elementsOf(op).ceilDiv(kWarps)};
+  }
+
+  void create(Operation *op, const Routine &routine) {
+    int64_t bytes = 0;
+    for (Type type : llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()))
+      bytes += getStorage(type).front().bytes;
+    auto getMap = [&](ArrayRef<AffineExpr> sizes) {
+      return AffineMap::get(0, dims.getDims().size(), sizes, op->getContext());
+    };
+    RoutineOp::create(builder, op->getLoc(), routine.callee,
+                      builder.getArrayAttr(routine.parameters), routine.buffers,
+                      getMap(routine.sizes), getMap(routine.blocks), routine.threads, bytes,
+                      routine.header.empty() ? nullptr : builder.getStringAttr(routine.header),
+                      routine.sharedBytes);
+  }
+
+private:
+  template <class Op>
+  Routine describeScores(StringRef callee, Op op) {
+    return {.callee = callee,
+            .header = "routing",
+            .parameters = {builder.getBoolAttr(op.getScore() == Score::Sigmoid),
+                           builder.getBoolAttr(op.getRenormalize()), columnsOf(op.getLogits()),
+                           columnsOf(op.getExperts())},
+            .sizes = {rowsOf(op.getLogits())},
+            .blocks = rowsOf(op.getLogits()).ceilDiv(kWarps)};
+  }
+
+  /// A whole vector where each row of a matrix is made of aligned ones, or else one element.
+  static int64_t getAccessWidth(Value matrix) {
+    constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
+    View view = resolveView(matrix);
+    return (view.offset | view.pitch | getColumns(matrix.getType())) % kVector == 0 ? kVector : 1;
+  }
+
+  Value read(Value value) { return call.read(resolveView(value).source); }
+  Attribute number(int64_t value) { return builder.getI64IntegerAttr(value); }
+  Attribute columnsOf(Value value) { return number(getColumns(value.getType())); }
+  AffineExpr rowsOf(Value value) { return dims.getElements(getRowShape(value.getType())); }
+  AffineExpr elementsOf(Value value) { return dims.getElements(getShape(value.getType())); }
+
+  Attribute placeOf(Value value) {
+    View view = resolveView(value);
+    return builder.getDenseI64ArrayAttr({view.offset, view.pitch});
+  }
+
+  const ProgramDims &dims;
+  CallBuilder &call;
+  OpBuilder builder;
+};
+
+} // namespace
+
+bool kernel::addRoutine(Operation *op, const ProgramDims &dims, CallBuilder &call) {
+  return llvm::TypeSwitch<Operation *, bool>(op)
+      .Case<TransposeOp, UpdateScaleOp, RouteOp, RouteGradOp, SortByExpertOp, UnpermuteOp,
+            PermutedDotOp>([&](auto known) {
+        RoutineBuilder builder(dims, call);
+        builder.create(op, builder.describe(known));
+        return true;
+      })
+      .Default(false);
+}
