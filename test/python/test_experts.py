@@ -1,39 +1,22 @@
-"""Grouped layers and routing in the interpreter, against PyTorch."""
+"""Grouped dense layers."""
 
 import numpy as np
 import pytest
 
-from harness import assert_close, assert_identical, error_of, relative_error, save, source_file
-
-# FP32 sums of a few hundred terms, against FP64.
-FP32_ERROR = 1e-5
+from expert_programs import (
+    assert_agrees,
+    assert_all_identical,
+    draw,
+    refusal,
+    rows_of,
+    write_program,
+)
+from harness import assert_identical, relative_error
 
 
 @pytest.fixture(scope="module")
 def torch():
     return pytest.importorskip("torch")
-
-
-def rows_of(columns, element="f32"):
-    return f"tensor<?x{columns}x{element}, #te.dims<rows: 4096>>"
-
-
-def write_program(arguments, body, results):
-    """`arguments` and `results` map names to types. `body` lists (results, op, operands)."""
-    types, lines = dict(arguments), []
-    for defined, op, operands in body:
-        types |= defined
-        signature = (
-            f"({', '.join(types[name] for name in operands)}) -> ({', '.join(defined.values())})"
-        )
-        names = ", ".join(f"%{name}" for name in defined)
-        lines.append(f"{names} = te.{op.format(*(f'%{name}' for name in operands))} : {signature}")
-    ports = ", ".join(f'%{name}: {type} {{te.name = "{name}"}}' for name, type in arguments.items())
-    outputs = ", ".join(f'{types[name]} {{te.name = "{name}"}}' for name in results)
-    returned = f"{', '.join(f'%{n}' for n in results)} : {', '.join(types[n] for n in results)}"
-    return "\n".join(
-        [f"func.func @forward({ports}) -> ({outputs}) {{", *lines, f"return {returned}", "}"]
-    )
 
 
 def grouped_layer(groups, depth, width, transposed=False, offsets=False):
@@ -48,33 +31,10 @@ def grouped_layer(groups, depth, width, transposed=False, offsets=False):
     return write_program(arguments, [({"y": rows_of(width)}, op, list(arguments))], ["y"])
 
 
-def draw(rng, **shapes):
-    return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-
-
 def draw_layer(rng, sizes, rows, depth, width, transposed=False):
     matrix = (width, depth) if transposed else (depth, width)
     inputs = draw(rng, x=(rows, depth), w=(len(sizes), *matrix), b=(len(sizes), width))
     return inputs | draw(rng, **{"grad.y": (rows, width)}) | {"sizes": np.int32(sizes)}
-
-
-def assert_agrees(torch, actual, inputs, names, function):
-    """`function` makes `y` of the inputs `names`, and PyTorch differentiates it."""
-    leaves = [torch.tensor(inputs[name], dtype=torch.float64, requires_grad=True) for name in names]
-    y = function(*leaves)
-    grads = torch.autograd.grad(y, leaves, torch.tensor(inputs["grad.y"], dtype=torch.float64))
-    for name, expected in zip(["y", *(f"grad.{n}" for n in names)], [y, *grads], strict=True):
-        assert_close(actual[name], expected.detach().numpy(), FP32_ERROR, name)
-
-
-def assert_all_identical(actual, expected):
-    for name in actual | expected:
-        assert_identical(actual[name], expected[name], name)
-
-
-def refusal(tmp_path, source, inputs):
-    path = save(tmp_path / "inputs.safetensors", inputs)
-    return error_of("te-run", source_file(source, tmp_path), "--device", "cpu", "--inputs", path)
 
 
 @pytest.mark.parametrize("flags", [(), ("--save", "minimal")])
@@ -95,7 +55,7 @@ def test_grouped_dense(torch, cpu, rng, transposed, offsets, flags):
 
     source = grouped_layer(4, 24, 7, transposed, bool(offsets))
     actual = cpu.run(source, inputs, *flags)
-    assert_agrees(torch, actual, inputs, ["x", "w", "b"], layer)
+    assert_agrees(actual, inputs, ["x", "w", "b"], layer)
     del inputs["grad.y"]
     assert_identical(cpu.run(source, inputs, "--as-is")["y"], actual["y"])
 
@@ -176,74 +136,3 @@ def test_bad_groups(tmp_path, rng, sizes, offsets, message):
     inputs = draw_layer(rng, sizes, 8, 4, 4) | {"offsets": np.int32(offsets)}
     error = refusal(tmp_path, grouped_layer(2, 4, 4, offsets=True), inputs)
     assert f'te.grouped_gemm of layer "w": {message}' in error
-
-
-def router(score, renormalize, experts, chosen):
-    choice = {"y": rows_of(chosen), "experts": rows_of(chosen, "i32")}
-    order = {"rows": choice["experts"], "sizes": f"tensor<{experts}xi32>"}
-    body = [
-        (choice, f"route {score} {{}}" + " {{renormalize}}" * renormalize, ["logits"]),
-        (order, "sort_by_expert {}", ["experts"]),
-    ]
-    return write_program({"logits": rows_of(experts)}, body, [*choice, *order])
-
-
-@pytest.mark.parametrize("renormalize", [False, True])
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
-def test_route(torch, cpu, rng, score, renormalize):
-    inputs = draw(rng, logits=(50, 7), **{"grad.y": (50, 3)})
-
-    def route(logits):
-        weights = (logits.softmax(-1) if score == "softmax" else logits.sigmoid()).topk(3).values
-        return weights / weights.sum(-1, keepdim=True) if renormalize else weights
-
-    actual = cpu.run(router(score, renormalize, 7, 3), inputs)
-    assert_agrees(torch, actual, inputs, ["logits"], route)
-    experts = np.argsort(-inputs["logits"])[:, :3]
-    np.testing.assert_array_equal(actual["experts"], experts)
-    np.testing.assert_array_equal(actual["sizes"], np.bincount(experts.flat))
-    np.testing.assert_array_equal(
-        actual["rows"].flat, np.argsort(experts, axis=None, kind="stable").argsort()
-    )
-
-
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
-def test_ties_and_extreme_logits(cpu, score):
-    logits = np.float32([[1, 2, 2, 2], [-1e30] * 4, [-np.inf, 0, -np.inf, 0], [9, 0, np.nan, 1]])
-    actual = cpu.run(router(score, True, 4, 2), {"logits": logits}, "--inference")
-    assert actual["experts"].tolist() == [[1, 2], [0, 1], [1, 3], [2, 0]]
-    np.testing.assert_array_equal(actual["y"], [[0.5, 0.5]] * 3 + [[np.nan, np.nan]])
-
-
-def mover(op, weighted):
-    x, y = (rows_of(5), rows_of("3x5"))[:: 1 if op == "permute" else -1]
-    arguments = {"x": x, "rows": rows_of(3, "i32")} | ({"w": rows_of(3)} if weighted else {})
-    return write_program(
-        arguments, [({"y": y}, op + " {}, {}" + ", {}" * weighted, list(arguments))], ["y"]
-    )
-
-
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("op", ["permute", "unpermute"])
-def test_permutation(torch, cpu, rng, op, weighted):
-    rows = rng.permutation(33).reshape(11, 3)
-    x, y = ((11, 5), (11, 3, 5))[:: 1 if op == "permute" else -1]
-    leaves = draw(rng, x=x, **({"w": (11, 3)} if weighted else {}))
-    inputs = leaves | draw(rng, **{"grad.y": y}) | {"rows": np.int32(rows)}
-
-    def move(x, w=None):
-        factors = w[..., None] if weighted else torch.ones(11, 3, 1)
-        if op == "unpermute":
-            return (x.flatten(0, 1)[torch.tensor(rows)] * factors).sum(1)
-        return (x[:, None] * factors).flatten(0, 1)[torch.tensor(rows.argsort(None))].reshape(y)
-
-    assert_agrees(torch, cpu.run(mover(op, weighted), inputs), inputs, list(leaves), move)
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [([0, 1, 3], "rows holds 3, but must hold numbers from 0 to 2"), ([1, 0, 1], "holds 1 twice")],
-)
-def test_bad_rows(tmp_path, rng, rows, message):
-    inputs = draw(rng, x=(1, 5), **{"grad.y": (1, 3, 5)}) | {"rows": np.int32([rows])}
-    assert message in refusal(tmp_path, mover("permute", weighted=False), inputs)
