@@ -25,6 +25,19 @@ target_link_options(_native PRIVATE LINKER:--version-script=${exports})
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package}
                                          LINK_DEPENDS ${exports})
 
+# JAX needs Python 3.12. Its handlers take only headers from jaxlib.
+if(Python_VERSION VERSION_GREATER_EQUAL 3.12)
+  find_path(TE_FOLDER_OF_XLA_FFI xla/ffi/api/collectives_api.h
+            HINTS ${Python_SITELIB} ${TE_SITE_PACKAGES} PATH_SUFFIXES jaxlib/include)
+  if(NOT TE_FOLDER_OF_XLA_FFI)
+    message(FATAL_ERROR "The headers of jaxlib 0.11 were not found. "
+                        "Run `make setup`, or set TE_FOLDER_OF_XLA_FFI.")
+  endif()
+  target_sources(_native PRIVATE native/Xla.cpp native/XlaPrograms.cpp)
+  target_include_directories(_native SYSTEM PRIVATE ${TE_FOLDER_OF_XLA_FFI})
+  target_compile_definitions(_native PRIVATE TE_WITH_XLA)
+endif()
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/te_mlir
      te_mlir/*.py te_mlir/*.pyi te_mlir/py.typed)
 foreach(source IN LISTS sources)

@@ -1,4 +1,4 @@
-// The two halves of the extension module te_mlir._native.
+// The parts of the extension module te_mlir._native.
 
 #ifndef TE_PYTHON_NATIVE_MODULE_H
 #define TE_PYTHON_NATIVE_MODULE_H
@@ -12,6 +12,9 @@ void bindIr(nanobind::module_ &module);
 
 /// The compiler, the runtime and the interpreter.
 void bindPrograms(nanobind::module_ &module);
+
+/// The handlers of XLA's foreign function interface.
+void bindXla(nanobind::module_ &module);
 
 } // namespace te::python
 

@@ -267,4 +267,8 @@ NB_MODULE(_native, module) {
   nb::module_ capi = module.def_submodule("capi");
   te::python::bindIr(capi);
   te::python::bindPrograms(module);
+#ifdef TE_WITH_XLA
+  nb::module_ xla = module.def_submodule("xla");
+  te::python::bindXla(xla);
+#endif
 }

@@ -3,6 +3,8 @@ from typing import Any
 
 # The functions of MLIR's C API and of lib/CAPI/Dialects.h.
 capi: Any
+# What native/Xla.cpp binds. A build for Python 3.11 lacks it.
+xla: Any
 
 class CompileError(ValueError): ...
 
