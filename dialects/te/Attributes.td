@@ -60,6 +60,9 @@ def TE_BackwardOperands : TE_Enum<"BackwardOperands", "what the GEMMs of a backw
   TE_Case<"Quantized", 0, "quantized">, TE_Case<"HighPrecision", 1, "high_precision">,
   TE_Case<"Dequantized", 2, "dequantized">]>;
 
+def TE_Reduction : TE_Enum<"Reduction", "how the values of ranks are combined", [
+  TE_Case<"Sum", 0, "sum">, TE_Case<"Max", 1, "max">]>;
+
 // These are stored as attributes of their own, and print as bare keywords inside ops.
 def TE_ActivationAttr : EnumAttr<TE_Dialect, TE_Activation, "activation">;
 def TE_NormKindAttr : EnumAttr<TE_Dialect, TE_NormKind, "norm">;
@@ -67,6 +70,7 @@ def TE_ScoreAttr : EnumAttr<TE_Dialect, TE_Score, "score">;
 def TE_DirectionAttr : EnumAttr<TE_Dialect, TE_Direction, "direction">;
 def TE_GemmRoleAttr : EnumAttr<TE_Dialect, TE_GemmRole, "gemm_role">;
 def TE_AmaxAlgorithmAttr : EnumAttr<TE_Dialect, TE_AmaxAlgorithm, "amax_algorithm">;
+def TE_ReductionAttr : EnumAttr<TE_Dialect, TE_Reduction, "reduction">;
 def TE_RoleAttr : TE_EnumAttr<TE_Role, "role">;
 
 def TE_DimsAttr : TE_Attr<"Dims", "dims"> {
@@ -222,6 +226,53 @@ def TE_AttentionAttr : TE_Attr<"AttentionConfig", "attention"> {
       return getScale() ? getScale().getValueAsDouble() : 1 / std::sqrt(double(headDim));
     }
   }];
+}
+
+def TE_RankGroupAttr : TE_Attr<"RankGroup", "ranks"> {
+  let summary = "A named group of ranks, and how many it has";
+  let description = [{
+    All ranks run one program, and learn their place in each group at run time.
+
+    - (C1) The name is not empty.
+    - (C2) The size is from 1 to 4096.
+    - (C3) One name has one size in the whole program.
+
+    A *chunk* of a tensor is one of as many equal ranges of its first dimension as the group has
+    ranks. Ops that name a group have these constraints besides their own:
+
+    - (R1) All sizes are fixed.
+    - (R2) With `start`, the op only begins the transfer, and its results go only to `te.wait`.
+    - (R3) The size of the group divides the first dimension of a tensor that has chunks.
+    - (R4) A quantized one has rows, not in groups, and but for `te.chunk` no swizzled scales.
+    - (R5) Its chunks hold whole blocks.
+
+    ```mlir
+    #te.ranks<"tp", 8>
+    ```
+  }];
+  let parameters = (ins StringRefParameter<>:$name, "int64_t":$size);
+  let assemblyFormat = "`<` $name `,` $size `>`";
+  let genVerifyDecl = 1;
+}
+
+def TE_SplitAttr : TE_Attr<"Split", "split"> {
+  let summary = "How a port's tensor is cut from a larger one";
+  let description = [{
+    Rank `i` holds the `i`th of equal ranges of `axis`. With `parts`, it holds runs of those lengths
+    side by side, each cut from a run of the whole in that way: its heads of a joint query, key and
+    value weight, for example.
+
+    - (C1) `axis` is a fixed dimension of the port.
+    - (C2) `parts` are positive, and add up to what a rank holds of `axis`.
+    - (C3) A port is split over each group at most once.
+
+    ```mlir
+    #te.split<axis 0 over <"tp", 8> parts [1024, 128, 128]>
+    ```
+  }];
+  let parameters = (ins "int64_t":$axis, TE_RankGroupAttr:$ranks,
+                        OptionalArrayRefParameter<"int64_t">:$parts);
+  let assemblyFormat = "`<` `axis` $axis `over` $ranks (`parts` ` ` `[` $parts^ `]`)? `>`";
 }
 
 #endif // TE_ATTRIBUTES_TD

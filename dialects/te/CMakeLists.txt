@@ -12,5 +12,6 @@ te_library(TeDialect
   SOURCES Canonicalize.cpp Dialect.cpp Ops.cpp Shape.cpp Signature.cpp Storage.cpp Types.cpp
           Verify.cpp VerifyDataOps.cpp VerifyExpertOps.cpp VerifyGemmOps.cpp VerifyLayerOps.cpp
           VerifyProgram.cpp VerifyScalingOps.cpp VerifyTypes.cpp
+          Ranks.cpp VerifyCollectiveOps.cpp
   LINK MLIRIR MLIRFuncDialect MLIRSideEffectInterfaces
   DEPENDS TeAttributesGen TeTypesGen TeOpsGen)

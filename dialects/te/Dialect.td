@@ -29,6 +29,7 @@ def TE_Dialect : Dialect {
     | `te.frozen` | an input or parameter | No gradient is wanted. |
     | `te.initial = 1.0 : f32` | a state argument | The value it starts from; zero by default. |
     | `te.slots = ["a", "b"]` | a state argument | A name for each index of its first dimension. |
+    | `te.sharding = [#te.split<...>]` | a tensor | How a rank's part is cut from the whole, outermost first. |
   }];
   let hasRegionArgAttrVerify = 1;
   let hasRegionResultAttrVerify = 1;

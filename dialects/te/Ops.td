@@ -6,5 +6,6 @@ include "dialects/te/GemmOps.td"
 include "dialects/te/ScalingOps.td"
 include "dialects/te/DataOps.td"
 include "dialects/te/ExpertOps.td"
+include "dialects/te/CollectiveOps.td"
 
 #endif // TE_OPS_TD

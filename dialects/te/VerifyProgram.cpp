@@ -1,5 +1,6 @@
 // Verifies the attributes of arguments and results, and a program as a whole.
 
+#include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
 #include "dialects/te/Verify.h"
 
@@ -51,6 +52,8 @@ static LogicalResult verifyPortAttribute(EmitError emitError, NamedAttribute att
                    "it takes no value, and marks only inputs and parameters");
   if (key == kInitialAttr)
     return require(isState && isa<FloatAttr>(value), "it is a float, on a state argument");
+  if (key == kShardingAttr)
+    return verifySharding(emitError, value, port.type);
   if (key == kSlotsAttr) {
     auto slots = dyn_cast<ArrayAttr>(value);
     auto tensor = dyn_cast<RankedTensorType>(port.type);
@@ -60,7 +63,7 @@ static LogicalResult verifyPortAttribute(EmitError emitError, NamedAttribute att
                    "it lists a string for each index of a state argument's first dimension");
   }
   return emitError() << "has the unknown attribute " << key
-                     << "; use te.name, te.role, te.frozen, te.initial or te.slots";
+                     << "; use te.name, te.role, te.frozen, te.initial, te.slots or te.sharding";
 }
 
 static LogicalResult verifyPortAttribute(Operation *op, unsigned index, bool isArgument,
@@ -208,5 +211,5 @@ LogicalResult te::verifyProgram(ModuleOp module) {
   for (auto entry : module.getOps<func::FuncOp>())
     if (failed(verifier.verifyBody(entry)))
       return failure();
-  return success();
+  return verifyRankGroups(module);
 }

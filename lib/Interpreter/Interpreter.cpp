@@ -1,6 +1,7 @@
 #include "te/Interpreter/Interpreter.h"
 
-#include "Frame.h"
+#include "CollectiveOps.h"
+#include "te/Interpreter/Ranks.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -42,13 +43,15 @@ LogicalResult interpreter::verifyInterpretable(ModuleOp module) {
 }
 
 /// This fails to compile for an op that has no definition.
-static llvm::Error evaluateAny(Operation &op, Frame &frame) {
+static llvm::Error evaluateAny(Operation &op, Frame &frame, const Peers &peers) {
   return TypeSwitch<Operation *, llvm::Error>(&op)
       .Case<
 #define GET_OP_LIST
 #include "dialects/te/Ops.cpp.inc"
           >([&](auto known) -> llvm::Error {
-        if constexpr (std::is_void_v<decltype(evaluate(known, frame))>) {
+        if constexpr (requires { evaluate(known, frame, peers); }) {
+          return evaluate(known, frame, peers);
+        } else if constexpr (std::is_void_v<decltype(evaluate(known, frame))>) {
           evaluate(known, frame);
           return llvm::Error::success();
         } else {
@@ -57,9 +60,11 @@ static llvm::Error evaluateAny(Operation &op, Frame &frame) {
       });
 }
 
-llvm::Error interpreter::interpret(func::FuncOp entry, const LiveSizes &sizes, bool record,
-                                   Memory &memory) {
-  Frame frame(sizes, record);
+/// Gives what an op that names a group knows of it, on one of the ranks that run here.
+using FindPeers = function_ref<llvm::Expected<Peers>(Operation &, ArrayRef<Frame>, int64_t)>;
+
+static llvm::Error readArguments(func::FuncOp entry, const LiveSizes &sizes, Memory &memory,
+                                 Frame &frame) {
   for (BlockArgument argument : entry.getArguments()) {
     Port port = getArgumentPort(entry, argument.getArgNumber());
     if (port.role == Role::Record)
@@ -67,18 +72,62 @@ llvm::Error interpreter::interpret(func::FuncOp entry, const LiveSizes &sizes, b
     if (llvm::Error error = readArgument(port, argument, sizes, memory, frame))
       return error;
   }
+  return llvm::Error::success();
+}
+
+static llvm::Error step(Operation &op, MutableArrayRef<Frame> frames, FindPeers findPeers) {
+  for (int64_t index : llvm::seq<int64_t>(std::ssize(frames))) {
+    llvm::Expected<Peers> peers = getRanks(&op) ? findPeers(op, frames, index) : Peers();
+    if (!peers)
+      return peers.takeError();
+    if (llvm::Error error = evaluateAny(op, frames[index], *peers))
+      return error;
+  }
+  for (Value operand : op.getOperands())
+    if (llvm::none_of(operand.getUsers(),
+                      [&](Operation *user) { return op.isBeforeInBlock(user); }))
+      for (Frame &frame : frames)
+        frame.release(operand);
+  return llvm::Error::success();
+}
+
+static llvm::Error run(func::FuncOp entry, const LiveSizes &sizes, bool record,
+                       MutableArrayRef<Memory> ranks, FindPeers findPeers) {
+  std::vector<Frame> frames;
+  for (Memory &memory : ranks)
+    if (llvm::Error error = readArguments(entry, sizes, memory, frames.emplace_back(sizes, record)))
+      return error;
 
   Block &body = entry.front();
-  for (Operation &op : body.without_terminator()) {
-    if (llvm::Error error = evaluateAny(op, frame))
+  for (Operation &op : body.without_terminator())
+    if (llvm::Error error = step(op, frames, findPeers))
       return error;
-    for (Value operand : op.getOperands())
-      if (llvm::none_of(operand.getUsers(),
-                        [&](Operation *user) { return op.isBeforeInBlock(user); }))
-        frame.release(operand);
-  }
 
-  for (OpOperand &result : body.getTerminator()->getOpOperands())
-    writeResult(getResultPort(entry, result.getOperandNumber()), result.get(), frame, memory);
+  for (auto [frame, memory] : llvm::zip_equal(frames, ranks))
+    for (OpOperand &result : body.getTerminator()->getOpOperands())
+      writeResult(getResultPort(entry, result.getOperandNumber()), result.get(), frame, memory);
   return llvm::Error::success();
+}
+
+llvm::Error interpreter::interpretRanks(func::FuncOp entry, const LiveSizes &sizes, bool record,
+                                        MutableArrayRef<Memory> ranks) {
+  RankGrid grid(entry->getParentOfType<ModuleOp>());
+  if (grid.getSize() != std::ssize(ranks))
+    return llvm::createStringError("the program runs on " + Twine(grid.getSize()) + " ranks, not " +
+                                   Twine(ranks.size()));
+  return run(entry, sizes, record, ranks, [&](Operation &op, ArrayRef<Frame> frames, int64_t rank) {
+    return findLocalPeers(op, frames, grid, rank);
+  });
+}
+
+llvm::Error interpreter::interpret(func::FuncOp entry, const LiveSizes &sizes, bool record,
+                                   Memory &memory) {
+  return interpretRanks(entry, sizes, record, memory);
+}
+
+llvm::Error interpreter::interpret(func::FuncOp entry, const LiveSizes &sizes, bool record,
+                                   Memory &memory, Communicator &communicator) {
+  return run(entry, sizes, record, memory, [&](Operation &op, ArrayRef<Frame> frames, int64_t) {
+    return findRemotePeers(op, frames.front(), communicator);
+  });
 }
