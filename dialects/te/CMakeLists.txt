@@ -9,7 +9,8 @@ te_tablegen(TeTypesGen Types.td
 te_tablegen(TeOpsGen Ops.td Ops.h.inc -gen-op-decls Ops.cpp.inc -gen-op-defs)
 
 te_library(TeDialect
-  SOURCES Canonicalize.cpp Dialect.cpp Ops.cpp Shape.cpp Signature.cpp Storage.cpp Types.cpp
+  SOURCES Canonicalize.cpp Dialect.cpp Groups.cpp Ops.cpp Shape.cpp Signature.cpp Storage.cpp
+          Types.cpp
           Verify.cpp VerifyDataOps.cpp VerifyExpertOps.cpp VerifyGemmOps.cpp VerifyLayerOps.cpp
           VerifyProgram.cpp VerifyScalingOps.cpp VerifyTypes.cpp
           Ranks.cpp VerifyCollectiveOps.cpp

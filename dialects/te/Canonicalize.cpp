@@ -94,7 +94,7 @@ LogicalResult QuantizeOp::canonicalize(QuantizeOp op, PatternRewriter &rewriter)
   SmallVector<Type, 2> types = {used.getType()};
   if (op.getCounts())
     types.push_back(op.getCounts().getType());
-  auto single = QuantizeOp::create(rewriter, op.getLoc(), types, op.getInput(), op.getScale());
+  auto single = QuantizeOp::create(rewriter, op.getLoc(), types, op->getOperands());
   rewriter.replaceAllUsesWith(used, single.getResult(0));
   if (op.getCounts())
     rewriter.replaceAllUsesWith(op.getCounts(), single.getCounts());

@@ -40,7 +40,7 @@ def TE_SliceOp : TE_Op<"slice"> {
     - (C1) `axis` is one of those two.
     - (C2) `result` differs from `input` only in the size of `axis`.
     - (C3) The range lies inside `input`.
-    - (C4) A rowwise tensor keeps its columns, and a columnwise one its rows.
+    - (C4) A rowwise tensor keeps its columns, and a columnwise one its rows. Neither is grouped.
     - (C5) The range starts where a block of scales does.
   }];
   let arguments = (ins TE_FloatOrQuantized:$input, I64Attr:$axis, I64Attr:$offset);

@@ -19,6 +19,9 @@ def TE_Dialect : Dialect {
     - (G3) A tensor of floats or codes has a last dimension, of fixed size. Scalars are exempt
       where an op names them and in `te.convert`, `te.add` and `te.zeros`; so are `log_sum_exp`
       and the operand of `te.copy`.
+    - (G4) An op that makes or takes a quantized value with `groups G` has a `groups` operand, and a
+      `groups` operand fits the rows and the number of groups of what it cuts.
+    - (G5) An amax or a scale is a scalar, or for a grouped tensor has an element for each group.
 
     The arguments and results of entry points take these attributes:
 

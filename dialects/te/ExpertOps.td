@@ -3,13 +3,7 @@
 
 include "dialects/te/OpBase.td"
 
-// An op on a matrix whose rows are cut into groups at run time.
-class TE_GroupedOp<string mnemonic, list<Trait> traits = []> : TE_Op<mnemonic, traits> {
-  dag groups = (ins TE_IndexTensor:$group_sizes, Optional<TE_IndexTensor>:$group_offsets);
-  string groupsFormat = " `groups` $group_sizes (`at` $group_offsets^)?";
-}
-
-def TE_GroupedDenseOp : TE_GroupedOp<"grouped_dense", [AttrSizedOperandSegments]> {
+def TE_GroupedDenseOp : TE_Op<"grouped_dense", [AttrSizedOperandSegments]> {
   let summary = "A linear layer with a kernel for each group of rows";
   let description = [{
     Group `g` has `group_sizes[g]` rows of `input`, perhaps none. They start at row
@@ -27,51 +21,99 @@ def TE_GroupedDenseOp : TE_GroupedOp<"grouped_dense", [AttrSizedOperandSegments]
     - (C5) `input`, `kernel`, `bias` and `result` have one element type.
     - (C6) `layer` is not empty.
   }];
-  let arguments = !con((ins TE_FloatTensor:$input, TE_FloatTensor:$kernel,
-                            Optional<TE_FloatTensor>:$bias), groups,
-                       (ins UnitAttr:$transposed, OptionalAttr<StrAttr>:$layer,
-                            OptionalAttr<TE_RecipeAttr>:$recipe));
+  let arguments = (ins TE_FloatTensor:$input, TE_FloatTensor:$kernel,
+                       Optional<TE_FloatTensor>:$bias,
+                       TE_IndexTensor:$group_sizes, Optional<TE_IndexTensor>:$group_offsets,
+                       UnitAttr:$transposed, OptionalAttr<StrAttr>:$layer,
+                       OptionalAttr<TE_RecipeAttr>:$recipe);
   let results = (outs TE_FloatTensor:$result);
-  let assemblyFormat = "$input `,` $kernel (`,` $bias^)?" # groupsFormat # types;
+  let assemblyFormat = "$input `,` $kernel (`,` $bias^)? `groups` $group_sizes "
+                       "(`at` $group_offsets^)?" # types;
 }
 
-def TE_GroupedGemmOp : TE_GroupedOp<"grouped_gemm", [AttrSizedOperandSegments]> {
+def TE_GroupTableOp : TE_Op<"group_table", [AttrSizedOperandSegments]> {
+  let summary = "Checks the sizes of groups, and lists where each lies";
+  let description = [{
+    Groups are as for `te.grouped_dense`. If they are in error, the interpreter stops. A kernel
+    makes every group empty instead, and sets bit 0 of `errors`; `new_errors` is otherwise `errors`.
+
+    - (C1) `group_sizes` is a vector with an element for each group, and `group_offsets` has its shape.
+    - (C2) `errors` and `new_errors` go together, and have one element.
+  }];
+  let arguments = (ins TE_IndexTensor:$group_sizes, Optional<TE_IndexTensor>:$group_offsets,
+                       Optional<TE_ErrorFlags>:$errors);
+  let results = (outs TE_GroupsType:$groups, Optional<TE_ErrorFlags>:$new_errors);
+  let assemblyFormat = "$group_sizes (`at` $group_offsets^)? (`errors` $errors^)?" # types;
+}
+
+def TE_CheckIndicesOp : TE_Op<"check_indices"> {
+  let summary = "Reports indices that are out of range";
+  let description = [{
+    An index must be at least zero and below `limit`, which defaults to the live number of indices.
+    If one is not, the interpreter stops, and a kernel sets bit 1 of `errors`.
+
+    - (C1) `errors` and `new_errors` have one element.
+  }];
+  let arguments = (ins TE_IndexTensor:$indices, TE_ErrorFlags:$errors,
+                       OptionalAttr<I64Attr>:$limit);
+  let results = (outs TE_ErrorFlags:$new_errors);
+  let assemblyFormat = "$indices (`below` $limit^)? `errors` $errors" # types;
+}
+
+def TE_GroupedGemmOp : TE_Op<"grouped_gemm", [AttrSizedOperandSegments]> {
   let summary = "One of the three matrix products of a grouped dense layer";
   let description = [{
-    A `te.gemm` for each group of the rows of `lhs`; groups are as for `te.grouped_dense`. An
-    `fprop` or `dgrad` multiplies them by `rhs[g]`, and gives zeros for rows of no group. A `wgrad`
-    sums over the group's rows of both operands into `result[g]`, which is zero for an empty group.
+    A `te.gemm` for each group of the rows of `lhs`. An `fprop` or `dgrad` multiplies them by
+    `rhs[g]`, and gives zeros for rows of no group. A `wgrad` sums over the group's rows of both
+    operands into `result[g]`, which is zero for an empty group. `alpha[g]` multiplies a group's
+    product before `bias[g]` is added.
 
-    - (C1) `group_sizes` is a vector of a fixed length `G`, and `group_offsets` has its shape.
-    - (C2) A `wgrad` has two columnwise operands and no `bias`. The others have a rowwise `lhs`.
-    - (C3) In a `wgrad`, `rhs` has the rows of `lhs`. Otherwise it is `[G, K, N]` if columnwise and
+    - (C1) A `wgrad` has two columnwise operands and no `bias`. The others have a rowwise `lhs`.
+    - (C2) In a `wgrad`, `rhs` has the rows of `lhs`. Otherwise it is `[G, K, N]` if columnwise and
       `[G, N, K]` if rowwise, for the `K` columns of `lhs`.
-    - (C4) The `result` of a `wgrad` is `[G, columns of lhs, columns of rhs]`. Otherwise it has the
+    - (C3) The `result` of a `wgrad` is `[G, columns of lhs, columns of rhs]`. Otherwise it has the
       shape of `lhs`, with `N` columns.
-    - (C5) `bias` is `[G, N]`.
-    - (C6) `lhs` and `rhs` have one element type, and `result` has that type or is FP32.
+    - (C4) `bias` is `[G, N]`.
+    - (C5) `lhs` and `rhs` have one element type, and `result` has that type or is FP32.
   }];
-  let arguments = !con((ins TE_GemmRoleAttr:$role,
-                            TE_FloatTensor:$lhs, TE_DirectionAttr:$lhs_direction,
-                            TE_FloatTensor:$rhs, TE_DirectionAttr:$rhs_direction,
-                            Optional<TE_FloatTensor>:$bias), groups,
-                       (ins StrAttr:$layer, OptionalAttr<TE_RecipeAttr>:$recipe));
+  let arguments = (ins TE_GemmRoleAttr:$role, TE_FloatTensor:$lhs, TE_DirectionAttr:$lhs_direction,
+                       TE_FloatTensor:$rhs, TE_DirectionAttr:$rhs_direction,
+                       Optional<TE_FloatTensor>:$bias, Optional<TE_PerGroup>:$alpha,
+                       TE_GroupsType:$groups, StrAttr:$layer, OptionalAttr<TE_RecipeAttr>:$recipe);
   let results = (outs TE_FloatTensor:$result);
-  let assemblyFormat = "$role $lhs $lhs_direction `,` $rhs $rhs_direction (`,` $bias^)?"
-                       # groupsFormat # types;
+  let assemblyFormat = "$role $lhs $lhs_direction `,` $rhs $rhs_direction (`,` $bias^)? "
+                       "(`alpha` $alpha^)? `groups` $groups" # types;
 }
 
-def TE_GroupedColumnSumOp : TE_GroupedOp<"grouped_column_sum"> {
+def TE_ScaledGroupedGemmOp : TE_Op<"scaled_grouped_gemm"> {
+  let summary = "A grouped matrix product of quantized operands";
+  let description = [{
+    As `te.grouped_gemm`, with each operand's direction taken from its type, and each group's
+    product formed as by `te.scaled_gemm`.
+
+    - (C1) to (C4) are those of `te.grouped_gemm`.
+    - (C5) The operands are as `te.scaled_gemm` needs them, but grouped. `rhs` is `stacked`, except
+      in a `wgrad`. A rowwise MXFP8 `lhs` need not be grouped.
+  }];
+  let arguments = (ins TE_GemmRoleAttr:$role, TE_QuantizedType:$lhs, TE_QuantizedType:$rhs,
+                       Optional<TE_FloatTensor>:$bias, TE_GroupsType:$groups, StrAttr:$layer,
+                       UnitAttr:$fast_accumulation);
+  let results = (outs TE_FloatTensor:$result);
+  let assemblyFormat = "$role $lhs `,` $rhs (`,` $bias^)? `groups` $groups" # types;
+  let extraClassDeclaration = [{
+    Direction getLhsDirection() { return getLhs().getType().getDirection(); }
+    Direction getRhsDirection() { return getRhs().getType().getDirection(); }
+  }];
+}
+
+def TE_GroupedColumnSumOp : TE_Op<"grouped_column_sum"> {
   let summary = "Sum over the rows of each group: the gradient of a grouped bias";
   let description = [{
-    Groups are as for `te.grouped_dense`.
-
-    - (C1) `group_sizes` is a vector of a fixed length `G`, and `group_offsets` has its shape.
-    - (C2) `result` is `[G, columns of input]`.
+    - (C1) `result` is `[G, columns of input]`.
   }];
-  let arguments = !con((ins TE_FloatTensor:$input), groups);
+  let arguments = (ins TE_FloatTensor:$input, TE_GroupsType:$groups);
   let results = (outs TE_FloatTensor:$result);
-  let assemblyFormat = "$input" # groupsFormat # types;
+  let assemblyFormat = "$input `groups` $groups" # types;
 }
 
 def TE_RouteOp : TE_Op<"route"> {

@@ -69,7 +69,7 @@ def TE_ScaledGemmOp : TE_Op<"scaled_gemm", [AttrSizedOperandSegments]> {
     - (C2) `result` has the rows and columns of the product.
     - (C3) `bias` is a vector with one element for each column of `result`.
     - (C4) At most one operand is E5M2.
-    - (C5) Both operands have one scale, or both have block scales of one format.
+    - (C5) Both operands have one scale, or both have block scales of one format. Neither is grouped.
     - (C6) `alpha` needs 4-bit operands.
   }];
   let arguments = (ins TE_GemmRoleAttr:$role, TE_QuantizedType:$lhs, TE_QuantizedType:$rhs,

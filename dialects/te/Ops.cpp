@@ -15,14 +15,31 @@ SmallVector<float> RopeOp::computeFrequencies() {
   return frequencies;
 }
 
+static bool holdsScales(Value value) {
+  return isa<Float8E8M0FNUType>(getElementType(value.getType()));
+}
+
+Value RequantizeOp::getDequantized() {
+  return getExtras().empty() || holdsScales(getExtras().front()) ? Value() : getExtras().front();
+}
+
+Value RequantizeOp::getInputScales() {
+  return !getExtras().empty() && holdsScales(getExtras().back()) ? getExtras().back() : Value();
+}
+
 void RequantizeOp::expand(RewriterBase &rewriter) {
   OpBuilder::InsertionGuard guard(rewriter);
   rewriter.setInsertionPoint(*this);
   Type between = getTensorType(getShape(getInput().getType()), getVia());
-  Value decoded = DequantizeOp::create(rewriter, getLoc(), between, getInput());
+  Value decoded = DequantizeOp::create(rewriter, getLoc(), between, getInput(), getGroups());
   auto encode = BlockQuantizeOp::create(rewriter, getLoc(), getCopy().getType(), /*counts=*/Type(),
-                                        decoded, /*amax=*/Value(), /*seed=*/Value(), /*stream=*/0,
-                                        getEpsilon(), getPowerOfTwo());
-  Value results[] = {encode.getCopy(), decoded};
-  rewriter.replaceOp(*this, ArrayRef(results).take_front(getNumResults()));
+                                        decoded, /*amax=*/Value(), /*seed=*/Value(), getGroups(),
+                                        /*stream=*/0, getEpsilon(), getPowerOfTwo());
+  SmallVector<Value, 3> results = {encode.getCopy()};
+  if (Value dequantized = getDequantized())
+    results.push_back(rewriter.createOrFold<ConvertOp>(getLoc(), dequantized.getType(), decoded));
+  if (Value scales = getInputScales())
+    results.push_back(
+        SwizzledScalesOp::create(rewriter, getLoc(), scales.getType(), getInput(), getGroups()));
+  rewriter.replaceOp(*this, results);
 }

@@ -3,23 +3,30 @@
 
 include "dialects/te/OpBase.td"
 
-def TE_QuantizeOp : TE_Op<"quantize"> {
+// An op that treats each group of a grouped tensor as a tensor of its own.
+class TE_CastOp<string mnemonic, list<Trait> traits = []> : TE_Op<mnemonic, traits> {
+  string groupsAndTypes = " (`groups` $groups^)?" # types;
+  let assemblyFormat = "$input" # groupsAndTypes;
+}
+
+def TE_QuantizeOp : TE_CastOp<"quantize"> {
   let summary = "Multiplies by a scale and narrows, saturating";
   let description = [{
     Gives a rowwise copy, a columnwise copy or both. Each carries `1 / scale` with it.
 
     A last result `counts`, if present, has three numbers: the finite elements that were clipped,
     since `|x * scale|` exceeds the format's largest value; the finite ones other than zero whose
-    code is zero; and those that are not finite.
+    code is zero; and those that are not finite. They are totals over all groups.
 
     - (C1) There are one or two copies, of different directions.
     - (C2) They have the shape of `input`.
-    - (C3) They have one format.
+    - (C3) They have one format, and are grouped alike.
     - (C4) They have no block scales.
     - (C5) `counts` comes last and has three elements.
   }];
-  let arguments = (ins TE_FloatTensor:$input, TE_Scalar:$scale);
+  let arguments = (ins TE_FloatTensor:$input, TE_PerGroup:$scale, Optional<TE_GroupsType>:$groups);
   let results = (outs Variadic<AnyTypeOf<[TE_QuantizedType, TE_Counts]>>:$outputs);
+  let assemblyFormat = "$input `,` $scale" # groupsAndTypes;
   let hasCanonicalizeMethod = 1;
   let extraClassDeclaration = [{
     ResultRange getCopies() { return getOutputs().drop_back(getCounts() ? 1 : 0); }
@@ -31,7 +38,7 @@ def TE_QuantizeOp : TE_Op<"quantize"> {
   }];
 }
 
-def TE_BlockQuantizeOp : TE_Op<"block_quantize", [AttrSizedOperandSegments]> {
+def TE_BlockQuantizeOp : TE_CastOp<"block_quantize", [AttrSizedOperandSegments]> {
   let summary = "Narrows a tensor, deriving one scale for each block";
   let description = [{
     With `a` the amax of a block and `M` the largest value of the codes' format, each element `x`
@@ -52,7 +59,8 @@ def TE_BlockQuantizeOp : TE_Op<"block_quantize", [AttrSizedOperandSegments]> {
 
     With a `seed`, rounding is stochastic: an element takes as `p` the high 8 of the 16 bits that
     `te.dropout` gives its position in the stored matrix, so `(c, r)` if columnwise. `p / 256` of
-    the codes' spacing is added to its magnitude, which is then rounded down.
+    the codes' spacing is added to its magnitude, which is then rounded down. Rows of a grouped copy
+    are counted as stored.
 
     `counts` are those of `te.quantize`, of the elements after the transform.
 
@@ -63,56 +71,83 @@ def TE_BlockQuantizeOp : TE_Op<"block_quantize", [AttrSizedOperandSegments]> {
     - (C5) `hadamard` needs 16x1 blocks.
     - (C6) `counts` has three elements.
   }];
-  let arguments = (ins TE_FloatTensor:$input, Optional<TE_Scalar>:$amax, Optional<TE_Seed>:$seed,
+  let arguments = (ins TE_FloatTensor:$input, Optional<TE_PerGroup>:$amax, Optional<TE_Seed>:$seed,
+                       Optional<TE_GroupsType>:$groups,
                        DefaultValuedAttr<I64Attr, "0">:$stream,
                        DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two,
                        UnitAttr:$hadamard);
   let results = (outs TE_QuantizedType:$copy, Optional<TE_Counts>:$counts);
-  let assemblyFormat = "$input (`amax` $amax^)? (`seed` $seed^)?" # types;
+  let assemblyFormat = "$input (`amax` $amax^)? (`seed` $seed^)?" # groupsAndTypes;
 }
 
-def TE_DequantizeOp : TE_Op<"dequantize"> {
+def TE_DequantizeOp : TE_CastOp<"dequantize"> {
   let summary = "Decodes a quantized tensor";
   let description = [{
     Multiplies each code by its stored scale. For 4-bit codes the factor is
     `(scale * amax) * (1 / 2688)`, or with `blocks_only` just the scale, which is exact in BF16.
 
+    With `groups`, rows of no group are not read, and are unspecified in `result`: kernels leave
+    that memory as it is. `input` need not be grouped itself if no block of it spans two rows.
+
     - (C1) `result` has the shape of `input`.
     - (C2) `blocks_only` needs 4-bit codes.
+    - (C3) Under `groups`, an `input` that is not grouped is rowwise, in lines of 8-bit codes.
   }];
-  let arguments = (ins TE_QuantizedType:$input, UnitAttr:$blocks_only);
+  let arguments = (ins TE_QuantizedType:$input, Optional<TE_GroupsType>:$groups, UnitAttr:$blocks_only);
   let results = (outs TE_FloatTensor:$result);
 }
 
-def TE_RequantizeOp : TE_Op<"requantize"> {
+def TE_RequantizeOp : TE_CastOp<"requantize"> {
   let summary = "Decodes a quantized tensor and narrows it again, in other blocks";
   let description = [{
-    Stands for `te.dequantize` to the element type `via`, then `te.block_quantize`. `dequantized`
-    is the value between the two.
+    Stands for `te.dequantize` to the element type `via`, then `te.block_quantize`. Two more results
+    may follow `copy`, in this order: `dequantized`, the value between the two, rounded to its own
+    element type; and `input_scales`, the `te.swizzled_scales` of `input`.
 
     - (C1) `copy` has the shape of `input`, 8-bit codes and block scales.
     - (C2) `via` is `bf16`, `f16` or `f32`.
-    - (C3) `dequantized` has the shape of `input` and the element type `via`.
+    - (C3) `dequantized` has the shape of `input`.
     - (C4) `epsilon` and `power_of_two` need `f32` scales; `epsilon` is finite and not negative.
+    - (C5) `input`, `groups` and `input_scales` are as the ops that this stands for need them.
   }];
-  let arguments = (ins TE_QuantizedType:$input, TypeAttrOf<AnyFloat>:$via,
+  let arguments = (ins TE_QuantizedType:$input, Optional<TE_GroupsType>:$groups,
+                       TypeAttrOf<AnyFloat>:$via,
                        DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two);
-  let results = (outs TE_QuantizedType:$copy, Optional<TE_FloatTensor>:$dequantized);
-  let assemblyFormat = "$input `via` $via" # types;
+  let results = (outs TE_QuantizedType:$copy,
+                      Variadic<AnyTypeOf<[TE_FloatTensor, TE_SwizzledScales]>>:$extras);
+  let assemblyFormat = "$input `via` $via" # groupsAndTypes;
   let extraClassDeclaration = [{
-    /// Replaces this op by the two that it stands for.
+    /// Null if absent.
+    Value getDequantized();
+    Value getInputScales();
+    /// Replaces this op by those that it stands for.
     void expand(RewriterBase &rewriter);
   }];
 }
 
-def TE_SwizzleOp : TE_Op<"swizzle"> {
+def TE_SwizzleOp : TE_CastOp<"swizzle"> {
   let summary = "The same quantized tensor, with its scales swizzled";
   let description = [{
     - (C1) `input` has 8-bit scales that are not swizzled.
     - (C2) `result` has the type of `input`, swizzled.
   }];
-  let arguments = (ins TE_QuantizedType:$input);
+  let arguments = (ins TE_QuantizedType:$input, Optional<TE_GroupsType>:$groups);
   let results = (outs TE_QuantizedType:$result);
+}
+
+def TE_SwizzledScalesOp : TE_Op<"swizzled_scales"> {
+  let summary = "The swizzled scales of row-quantized tokens, without a copy of their codes";
+  let description = [{
+    `result` holds the bytes that the scales of `input` would be if it were grouped and swizzled.
+    Entries for rows of no group are unspecified: kernels leave that memory as it is.
+
+    - (C1) `input` is rowwise MXFP8, neither grouped nor swizzled.
+    - (C2) `result` has the rows that a grouped value is stored in, and a column for each block of
+      a row, rounded up to a multiple of 4.
+  }];
+  let arguments = (ins TE_QuantizedType:$input, TE_GroupsType:$groups);
+  let results = (outs TE_SwizzledScales:$result);
+  let assemblyFormat = "$input `groups` $groups" # types;
 }
 
 def TE_GlobalScaleOp : TE_Op<"global_scale"> {
@@ -123,17 +158,22 @@ def TE_GlobalScaleOp : TE_Op<"global_scale"> {
     - (C1) Both operands have 4-bit codes.
   }];
   let arguments = (ins TE_QuantizedType:$lhs, TE_QuantizedType:$rhs);
-  let results = (outs TE_Scalar:$result);
+  let results = (outs TE_PerGroup:$result);
 }
 
-def TE_AmaxOp : TE_Op<"amax"> {
+def TE_AmaxOp : TE_CastOp<"amax"> {
   let summary = "The largest magnitude in a tensor, skipping NaNs";
   let description = [{
     It is zero for an empty tensor. Infinities count. With `hadamard`, it is taken after the
     transform that `te.block_quantize` defines.
+
+    A vector `result` has the amax of each of `groups`, or without those, of each index of the first
+    dimension.
+
+    - (C1) A vector `result` without `groups` needs three dimensions of fixed sizes.
   }];
-  let arguments = (ins TE_FloatTensor:$input, UnitAttr:$hadamard);
-  let results = (outs TE_Scalar:$result);
+  let arguments = (ins TE_FloatTensor:$input, Optional<TE_GroupsType>:$groups, UnitAttr:$hadamard);
+  let results = (outs TE_PerGroup:$result);
 }
 
 def TE_ComputeScaleOp : TE_Op<"compute_scale"> {
@@ -144,20 +184,23 @@ def TE_ComputeScaleOp : TE_Op<"compute_scale"> {
 
     - (C1) `format` is `f8E4M3FN` or `f8E5M2`.
     - (C2) `epsilon` is finite and not negative.
+    - (C3) `result` has the shape of `amax`.
   }];
-  let arguments = (ins TE_Scalar:$amax, TypeAttrOf<AnyFloat>:$format,
+  let arguments = (ins TE_PerGroup:$amax, TypeAttrOf<AnyFloat>:$format,
                        DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two);
-  let results = (outs TE_Scalar:$result);
+  let results = (outs TE_PerGroup:$result);
   let assemblyFormat = "$amax `for` $format" # types;
 }
 
 def TE_ReadScaleOp : TE_Op<"read_scale"> {
   let summary = "The present scale of one slot of delayed scaling";
   let description = [{
-    - (C1) `slot` is an index into `scales`.
+    A vector `result` has the scales of consecutive slots, from `slot` on.
+
+    - (C1) Each of them is an index into `scales`.
   }];
   let arguments = (ins TE_Scales:$scales, I64Attr:$slot);
-  let results = (outs TE_Scalar:$result);
+  let results = (outs TE_PerGroup:$result);
   let assemblyFormat = "$scales `[` $slot `]`" # types;
 }
 
@@ -165,12 +208,12 @@ def TE_RecordAmaxOp : TE_Op<"record_amax"> {
   let summary = "Raises a slot's pending amax";
   let description = [{
     `history` is `[slots, length]`. When `record` is set, `history[slot, 0]` becomes the larger of
-    itself and `amax`.
+    itself and `amax`. A vector `amax` goes to consecutive slots, from `slot` on.
 
-    - (C1) `slot` is an index into the first dimension of `history`.
+    - (C1) Each slot is an index into the first dimension of `history`.
     - (C2) `result` has the type of `history`.
   }];
-  let arguments = (ins TE_History:$history, I64Attr:$slot, TE_Scalar:$amax, I1:$record);
+  let arguments = (ins TE_History:$history, I64Attr:$slot, TE_PerGroup:$amax, I1:$record);
   let results = (outs TE_History:$result);
   let assemblyFormat = "$history `[` $slot `]` `,` $amax `if` $record" # types;
 }

@@ -8,6 +8,8 @@ using namespace mlir::te;
 static RankedTensorType getUnderlyingTensor(Type type) {
   if (auto quantized = dyn_cast<QuantizedType>(type))
     return quantized.getCodes();
+  if (auto groups = dyn_cast<GroupsType>(type))
+    return groups.getBufferType();
   return cast<RankedTensorType>(type);
 }
 

@@ -19,7 +19,7 @@ struct Dim {
 
 using Shape = SmallVector<Dim, 4>;
 
-/// The shape of a tensor or quantized type.
+/// The shape of a tensor or quantized type. A table of groups counts as the tensor that holds it.
 Shape getShape(Type type);
 
 /// The element type of a tensor, or the format of a quantized type's codes.

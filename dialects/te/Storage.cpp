@@ -45,6 +45,7 @@ static ScaleLayout arrangeScales(QuantizedType type, AffineExpr rows) {
                      .columns = length,
                      .swizzled = type.getSwizzled(),
                      .columnwise = columnwise,
+                     .perGroup = columnwise && type.getSwizzled() && type.isGrouped(),
                      .rowStride = linesAreAdjacent ? one : blocks,
                      .columnStride = linesAreAdjacent ? lines : one,
                      .tiles = tiles,
@@ -57,11 +58,12 @@ static ScaleLayout arrangeScales(QuantizedType type, AffineExpr rows) {
 }
 
 ScaleLayout te::getScaleLayout(QuantizedType type, const ProgramDims &dims) {
-  return arrangeScales(type, dims.getElements(getRowShape(type)));
+  return arrangeScales(type, dims.getElements(getStoredRowShape(type)));
 }
 
 ScaleLayout te::getScaleLayout(QuantizedType type, int64_t liveRows) {
-  return arrangeScales(type, getAffineConstantExpr(liveRows, type.getContext()));
+  int64_t rows = type.isGrouped() ? getPaddedRows(type) : liveRows;
+  return arrangeScales(type, getAffineConstantExpr(rows, type.getContext()));
 }
 
 int64_t ScaleLayout::locate(int64_t row, int64_t column) const {
@@ -86,18 +88,22 @@ SmallVector<Storage, 2> te::getStorage(Type type) {
   if (!quantized)
     return {{element, shape, getColumns(type), getPackedBytes(element, getMaxElements(shape))}};
 
-  int64_t rows = getMaxElements(getRowShape(type)), lines = rows, length = getColumns(type);
-  if (quantized.isColumnwise()) {
+  shape = getStoredRowShape(type);
+  int64_t rows = getMaxElements(shape), lines = rows, length = getColumns(type);
+  shape.push_back({length});
+  if (quantized.isTransposed()) {
     std::rotate(shape.begin(), shape.end() - 1, shape.end());
     std::swap(lines, length);
   }
   lines = int64_t(llvm::alignTo(lines, kQuantizedPadding));
   auto pitch = int64_t(llvm::alignTo(length, getRowPadding(quantized)));
-  int64_t scales = quantized.isPerTensor() ? 1 : getValue(getScaleLayout(quantized, rows).size);
+  int64_t wholes = std::max<int64_t>(quantized.getGroups(), 1);
+  int64_t scales =
+      quantized.isPerTensor() ? wholes : getValue(getScaleLayout(quantized, rows).size);
   SmallVector<Storage, 2> parts = {{element, shape, pitch, getPackedBytes(element, lines * pitch)},
                                    getVector(quantized.getScaleType(), scales)};
   if (quantized.isFp4())
-    parts.push_back(getVector(Float32Type::get(type.getContext()), 1));
+    parts.push_back(getVector(Float32Type::get(type.getContext()), wholes));
   return parts;
 }
 

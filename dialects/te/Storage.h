@@ -3,7 +3,7 @@
 #ifndef TE_DIALECTS_TE_STORAGE_H
 #define TE_DIALECTS_TE_STORAGE_H
 
-#include "dialects/te/Shape.h"
+#include "dialects/te/Groups.h"
 #include "mlir/IR/Value.h"
 
 namespace mlir::te {
@@ -30,6 +30,10 @@ enum QuantizedPart : uint8_t { kCodesPart, kScalesPart, kAmaxPart };
 /// of its live length, and there is room, with unspecified contents, for a multiple of
 /// kQuantizedPadding rows. 4-bit codes lie two to a byte, the first in the low half. Block scales
 /// are a vector, long enough for the bounds, that getScaleLayout arranges.
+///
+/// A grouped value is stored as a matrix of getPaddedRows rows, with a single scale or amax for
+/// each group. If it is columnwise, zeros follow each group to the end of its last tile. Its other
+/// padding is unspecified.
 SmallVector<Storage, 2> getStorage(Type type);
 
 /// The number of codes in 16 bytes.
@@ -45,6 +49,9 @@ struct ScaleLayout {
   int64_t rows, columns;
   bool swizzled;
   bool columnwise;
+  /// Each group's scales are swizzled as those of a tensor of its own, and start where its first
+  /// padded row would have them unswizzled. `tiles` and `locate` then do not apply.
+  bool perGroup;
   /// Unless swizzled, the entry of (r, c) is at r / rows * rowStride + c / columns * columnStride.
   AffineExpr rowStride, columnStride;
   /// If swizzled, the number of tiles along the direction.
@@ -56,6 +63,7 @@ struct ScaleLayout {
   int64_t locate(int64_t row, int64_t column) const;
 };
 
+/// For a grouped value, in terms of its padded rows, whatever the live ones.
 ScaleLayout getScaleLayout(QuantizedType type, const ProgramDims &dims);
 ScaleLayout getScaleLayout(QuantizedType type, int64_t liveRows);
 

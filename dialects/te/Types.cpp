@@ -62,16 +62,34 @@ Type QuantizedType::parse(AsmParser &parser) {
     return {};
   SmallVector<int64_t> block;
   Type scaleType = parser.getBuilder().getF32Type();
-  bool swizzled = false;
-  if (succeeded(parser.parseOptionalComma())) {
+  auto advance = [&] { return succeeded(parser.parseOptionalComma()); };
+  bool hasMore = advance();
+  auto accept = [&](StringRef word) {
+    return hasMore && succeeded(parser.parseOptionalKeyword(word));
+  };
+  bool swizzled = false, stacked = accept("stacked"), ragged = !stacked && accept("groups");
+  if (hasMore && !stacked && !ragged) {
     if (parser.parseDimensionList(block, /*allowDynamic=*/false) || parser.parseType(scaleType))
       return {};
-    swizzled = succeeded(parser.parseOptionalComma());
+    hasMore = advance();
+    swizzled = accept("swizzled");
+    hasMore = swizzled ? advance() : hasMore;
+    stacked = accept("stacked");
+    ragged = !stacked && accept("groups");
+    if (hasMore && !stacked && !ragged) {
+      parser.emitError(parser.getCurrentLocation(), "expected 'swizzled', 'groups' or 'stacked'");
+      return {};
+    }
   }
-  if ((swizzled && parser.parseKeyword("swizzled")) || parser.parseGreater())
+  int64_t groups = stacked && codes.getRank() > 0 ? codes.getDimSize(0) : 0;
+  if ((ragged && parser.parseInteger(groups)) || parser.parseGreater())
     return {};
+  if (ragged && groups == 0) {
+    parser.emitError(loc, "there are 0 groups, but there must be at least one");
+    return {};
+  }
   return parser.getChecked<QuantizedType>(loc, parser.getContext(), codes, *direction, block,
-                                          scaleType, swizzled);
+                                          scaleType, swizzled, groups, stacked);
 }
 
 void QuantizedType::print(AsmPrinter &printer) const {
@@ -81,7 +99,34 @@ void QuantizedType::print(AsmPrinter &printer) const {
     printer.printDimensionList(getBlock());
     printer << 'x' << getScaleType();
   }
-  printer << (getSwizzled() ? ", swizzled>" : ">");
+  if (getSwizzled())
+    printer << ", swizzled";
+  if (isRagged())
+    printer << ", groups " << getGroups();
+  printer << (isStacked() ? ", stacked>" : ">");
+}
+
+Type GroupsType::parse(AsmParser &parser) {
+  SMLoc loc = parser.getCurrentLocation();
+  int64_t count = 0;
+  SmallVector<int64_t> sizes;
+  Attribute dims;
+  if (parser.parseLess() || parser.parseInteger(count) || parser.parseKeyword("of") ||
+      parser.parseDimensionList(sizes, /*allowDynamic=*/true, /*withTrailingX=*/false) ||
+      (succeeded(parser.parseOptionalComma()) && parser.parseAttribute(dims)) ||
+      parser.parseGreater())
+    return {};
+  return parser.getChecked<GroupsType>(
+      loc, parser.getContext(), count,
+      RankedTensorType::get(sizes, parser.getBuilder().getI1Type(), dims));
+}
+
+void GroupsType::print(AsmPrinter &printer) const {
+  printer << '<' << getCount() << " of ";
+  printer.printDimensionList(getRows().getShape());
+  if (Attribute dims = getRows().getEncoding())
+    printer << ", " << dims;
+  printer << '>';
 }
 
 bool te::isGated(Activation kind) { return stringifyActivation(kind).ends_with("glu"); }

@@ -101,6 +101,34 @@ LogicalResult te::expectType(Operation *op, StringRef name, Value value, Type ex
                            << ": " << expected;
 }
 
+LogicalResult te::verifyGroups(Operation *op, Value table, Value matrix, bool mayBePlain) {
+  auto quantized = dyn_cast<QuantizedType>(matrix.getType());
+  bool isRagged = quantized && quantized.isRagged();
+  if (!table) {
+    if (isRagged)
+      return op->emitOpError() << "has no groups, but " << quantized
+                               << " needs them; add its table";
+    return success();
+  }
+  auto groups = cast<GroupsType>(table.getType());
+  if (quantized && (isRagged ? quantized.getGroups() != groups.getCount()
+                             : quantized.isStacked() || !mayBePlain))
+    return op->emitOpError() << "has " << groups.getCount() << " groups, but " << quantized
+                             << " does not; give it `groups " << groups.getCount() << "`";
+  if (!haveSameCount(getShape(groups.getRows()), getRowShape(matrix.getType())))
+    return op->emitOpError() << "has groups of " << describe(getShape(groups.getRows()))
+                             << " rows, but must have groups of the rows of "
+                             << describe(getShape(matrix));
+  return success();
+}
+
+LogicalResult te::verifyPerGroup(Operation *op, StringRef name, Value value, int64_t groups) {
+  if (!value)
+    return success();
+  return expectShape(op, name, value, getShape(getPerGroupType(op->getContext(), groups)),
+                     groups == 0 ? "that of a scalar" : "one element for each group");
+}
+
 LogicalResult te::verifyEpsilon(EmitError emitError, float epsilon) {
   if (std::isfinite(epsilon) && epsilon >= 0)
     return success();
@@ -127,6 +155,15 @@ LogicalResult te::verifyProductTypes(Operation *op, Value lhs, Value rhs, Value 
     return op->emitOpError() << "multiplies " << first << " by " << second << " into " << product
                              << ", but must have operands of one type and a result of that type or "
                                 "f32; add a te.convert";
+  return success();
+}
+
+LogicalResult te::verifyScaledFactors(Operation *op, QuantizedType lhs, QuantizedType rhs) {
+  if (isa<Float8E5M2Type>(getElementType(lhs)) && isa<Float8E5M2Type>(getElementType(rhs)))
+    return op->emitOpError() << "has two f8E5M2 operands, but at most one may be; use f8E4M3FN";
+  if (lhs.isPerTensor() != rhs.isPerTensor() || lhs.getScaleType() != rhs.getScaleType())
+    return op->emitOpError() << "multiplies " << lhs << " by " << rhs
+                             << ", but both must be scaled in one way; use one recipe for both";
   return success();
 }
 

@@ -3,6 +3,7 @@
 #ifndef TE_DIALECTS_TE_VERIFY_H
 #define TE_DIALECTS_TE_VERIFY_H
 
+#include "dialects/te/Groups.h"
 #include "dialects/te/Ops.h"
 
 namespace mlir::te {
@@ -32,6 +33,16 @@ LogicalResult expectType(Operation *op, StringRef name, Value value, Type expect
 
 /// Fails unless the operands have one element type, and the result has that or FP32.
 LogicalResult verifyProductTypes(Operation *op, Value lhs, Value rhs, Value result);
+
+/// Fails unless tensor cores can multiply codes of these two types.
+LogicalResult verifyScaledFactors(Operation *op, QuantizedType lhs, QuantizedType rhs);
+
+/// G4: fails unless `table`, which may be null, is what `matrix` needs. A matrix that is not
+/// grouped takes any table of its rows if `mayBePlain`, and otherwise none.
+LogicalResult verifyGroups(Operation *op, Value table, Value matrix, bool mayBePlain = false);
+
+/// G5. Null passes.
+LogicalResult verifyPerGroup(Operation *op, StringRef name, Value value, int64_t groups);
 
 LogicalResult verifyEpsilon(EmitError emitError, float epsilon);
 

@@ -60,6 +60,8 @@ LogicalResult SliceOp::verify() {
                          << axis << " has only 0 to " << shape[axis].bound - 1;
   // C4
   auto quantized = dyn_cast<QuantizedType>(getInput().getType());
+  if (quantized && quantized.isGrouped())
+    return emitOpError() << "cuts a grouped tensor; slice before quantizing";
   if (quantized && quantized.isColumnwise() != (axis == std::ssize(shape) - 1))
     return emitOpError() << "cuts a " << stringifyDirection(quantized.getDirection())
                          << " tensor along its direction; slice before quantizing";

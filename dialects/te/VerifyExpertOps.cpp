@@ -21,9 +21,9 @@ static LogicalResult verifyGroupSizes(Operation *op, Value sizes) {
                            << ", but must be a vector with one element for each group";
 }
 
-/// The shapes and C1 of a grouped op.
+/// The shapes and C1 of an op that takes the sizes of groups.
 template <typename Op>
-static LogicalResult verifyGroups(Op op) {
+static LogicalResult verifySizesAndOffsets(Op op) {
   if (failed(verifyShapes(op)) || failed(verifyGroupSizes(op, op.getGroupSizes())))
     return failure();
   if (!op.getGroupOffsets())
@@ -32,11 +32,34 @@ static LogicalResult verifyGroups(Op op) {
                      "that of group_sizes");
 }
 
+static LogicalResult verifyErrorFlags(Operation *op, Value errors, Value newErrors) {
+  if (bool(errors) != bool(newErrors))
+    return op->emitOpError() << "must take and give errors, or do neither";
+  for (Value flags : {errors, newErrors})
+    if (flags && failed(expectShape(op, "errors", flags, Dim{1}, "one element")))
+      return failure();
+  return success();
+}
+
+LogicalResult GroupTableOp::verify() {
+  // C1
+  if (failed(verifySizesAndOffsets(*this)) ||
+      failed(expectShape(*this, "group_sizes", getGroupSizes(),
+                         Dim{getGroups().getType().getCount()}, "one element for each group")))
+    return failure();
+  return verifyErrorFlags(*this, getErrors(), getNewErrors()); // C2
+}
+
+LogicalResult CheckIndicesOp::verify() {
+  return success(succeeded(verifyBounded(*this)) &&
+                 succeeded(verifyErrorFlags(*this, getErrors(), getNewErrors()))); // C1
+}
+
 /// The weights, result and bias of a product whose groups lie along the rows of `input`.
 template <typename Op>
-static LogicalResult verifyRowProduct(Op op, Value input, StringRef name, Value weights,
+static LogicalResult verifyRowProduct(Op op, Dim groups, Value input, StringRef name, Value weights,
                                       bool transposed) {
-  Dim groups = getLastDim(op.getGroupSizes()), depth = getLastDim(input);
+  Dim depth = getLastDim(input);
   Shape shape = getShape(weights);
   if (shape.size() != 3 || !isFixed(shape) || shape[0] != groups ||
       shape[transposed ? 2 : 1] != depth)
@@ -55,8 +78,12 @@ static LogicalResult verifyRowProduct(Op op, Value input, StringRef name, Value 
 
 LogicalResult GroupedDenseOp::verify() {
   // C1 to C4
-  if (failed(verifyGroups(*this)) ||
-      failed(verifyRowProduct(*this, getInput(), "kernel", getKernel(), getTransposed())))
+  if (failed(verifySizesAndOffsets(*this)) ||
+      failed(verifyRowProduct(*this, getLastDim(getGroupSizes()), getInput(), "kernel", getKernel(),
+                              getTransposed())) ||
+      failed(GroupsType::verify(
+          [&] { return emitOpError(); }, getLastDim(getGroupSizes()).bound,
+          getTensorType(getRowShape(getInput().getType()), getType().getElementType()))))
     return failure();
   // C5
   for (Value operand : {getInput(), getKernel(), getBias()})
@@ -70,42 +97,56 @@ LogicalResult GroupedDenseOp::verify() {
   return success();
 }
 
-/// C2 to C4 of a wgrad.
-static LogicalResult verifyWeightGradient(GroupedGemmOp op) {
+/// G4, and C1 to C4 of both grouped GEMM ops.
+template <typename Op>
+static LogicalResult verifyGroupedProduct(Op op) {
+  Dim groups{op.getGroups().getType().getCount()};
+  if (failed(verifyShapes(op)) ||
+      failed(verifyGroups(op, op.getGroups(), op.getLhs(), /*mayBePlain=*/true)))
+    return failure();
+  if (op.getRole() != GemmRole::Wgrad) {
+    if (op.getLhsDirection() != Direction::Rowwise)
+      return op.emitOpError() << "has a columnwise lhs, which only a wgrad may have";
+    return verifyRowProduct(op, groups, op.getLhs(), "rhs", op.getRhs(),
+                            op.getRhsDirection() == Direction::Rowwise);
+  }
   if (op.getLhsDirection() != Direction::Columnwise ||
       op.getRhsDirection() != Direction::Columnwise || op.getBias())
     return op.emitOpError() << "is a wgrad, so it must have two columnwise operands and no bias";
   Dim width = getLastDim(op.getRhs());
-  if (failed(
-          expectShape(op, "rhs", op.getRhs(), withColumns(op.getLhs(), width), "the rows of lhs")))
+  if (failed(expectShape(op, "rhs", op.getRhs(), withColumns(op.getLhs(), width),
+                         "the rows of lhs")) ||
+      failed(verifyGroups(op, op.getGroups(), op.getRhs())))
     return failure();
-  return expectShape(op, "result", op.getResult(),
-                     {getLastDim(op.getGroupSizes()), getLastDim(op.getLhs()), width},
+  return expectShape(op, "result", op.getResult(), {groups, getLastDim(op.getLhs()), width},
                      "the columns of lhs by those of rhs for each group");
 }
 
 LogicalResult GroupedGemmOp::verify() {
-  // C1
-  if (failed(verifyGroups(*this)))
+  if (failed(verifyPerGroup(*this, "alpha", getAlpha(), getGroups().getType().getCount())) ||
+      failed(verifyGroupedProduct(*this)))
     return failure();
-  // C2 to C5
-  bool isWgrad = getRole() == GemmRole::Wgrad;
-  if (!isWgrad && getLhsDirection() != Direction::Rowwise)
-    return emitOpError() << "has a columnwise lhs, which only a wgrad may have";
-  if (failed(isWgrad ? verifyWeightGradient(*this)
-                     : verifyRowProduct(*this, getLhs(), "rhs", getRhs(),
-                                        getRhsDirection() == Direction::Rowwise)))
+  return verifyProductTypes(*this, getLhs(), getRhs(), getResult()); // C5
+}
+
+LogicalResult ScaledGroupedGemmOp::verify() {
+  QuantizedType lhs = getLhs().getType(), rhs = getRhs().getType();
+  if (failed(verifyGroupedProduct(*this)))
     return failure();
-  return verifyProductTypes(*this, getLhs(), getRhs(), getResult()); // C6
+  // C5
+  if (!lhs.isRagged() && (lhs.isColumnwise() || !isa<Float8E8M0FNUType>(lhs.getScaleType())))
+    return emitOpError() << "has the lhs " << lhs << ", but only rowwise MXFP8 needs no groups";
+  if (getRole() != GemmRole::Wgrad && !rhs.isStacked())
+    return emitOpError() << "has the rhs " << rhs << ", but weights must be stacked";
+  return verifyScaledFactors(*this, lhs, rhs);
 }
 
 LogicalResult GroupedColumnSumOp::verify() {
-  // C1
-  if (failed(verifyGroups(*this)))
+  if (failed(verifyShapes(*this)) || failed(verifyGroups(*this, getGroups(), getInput())))
     return failure();
-  // C2
+  // C1
   return expectShape(*this, "result", getResult(),
-                     {getLastDim(getGroupSizes()), getLastDim(getInput())},
+                     {Dim{getGroups().getType().getCount()}, getLastDim(getInput())},
                      "the columns of input for each group");
 }
 

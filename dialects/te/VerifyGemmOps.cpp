@@ -112,13 +112,11 @@ LogicalResult ScaledGemmOp::verify() {
       failed(verifyProduct(*this, {getLhs(), lhs.getDirection()}, {getRhs(), rhs.getDirection()},
                            getBias(), kQuantizedPadding)))
     return failure();
-  // C4
-  if (isa<Float8E5M2Type>(getElementType(lhs)) && isa<Float8E5M2Type>(getElementType(rhs)))
-    return emitOpError() << "has two f8E5M2 operands, but at most one may be; use f8E4M3FN";
-  // C5
-  if (lhs.isPerTensor() != rhs.isPerTensor() || lhs.getScaleType() != rhs.getScaleType())
-    return emitOpError() << "multiplies " << lhs << " by " << rhs
-                         << ", but both must be scaled in one way; use one recipe for both";
+  // C4, C5
+  if (failed(verifyScaledFactors(*this, lhs, rhs)))
+    return failure();
+  if (lhs.isGrouped() || rhs.isGrouped())
+    return emitOpError() << "has a grouped operand; use te.scaled_grouped_gemm";
   // C6
   if (getAlpha() && !lhs.isFp4())
     return emitOpError() << "has an alpha, which only 4-bit operands take; remove it";

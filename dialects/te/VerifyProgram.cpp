@@ -118,14 +118,21 @@ LogicalResult ProgramVerifier::verifyPortType(EmitError emitError, const Port &p
   if (port.role == Role::Record)
     return success();
 
+  if (isa<GroupsType>(port.type)) {
+    if (port.role == Role::Saved)
+      return success();
+    return emitError() << "is a table of groups, which can only be saved; pass the groups' sizes";
+  }
+
   auto tensor = dyn_cast<RankedTensorType>(port.type);
   Type element = tensor ? tensor.getElementType() : Type();
-  bool isPlain = element && (isa<BFloat16Type, Float16Type, Float32Type>(element) ||
-                             element.isSignlessInteger(32) || element.isSignlessInteger(64));
+  bool isPlain =
+      element && (isa<BFloat16Type, Float16Type, Float32Type, Float8E8M0FNUType>(element) ||
+                  element.isSignlessInteger(32) || element.isSignlessInteger(64));
   if (!isPlain && !isa<QuantizedType>(port.type))
     return emitError()
            << "has type " << port.type
-           << ", but must be quantized or a ranked tensor of bf16, f16, f32, i32 or i64";
+           << ", but must be quantized or a ranked tensor of bf16, f16, f32, f8E8M0FNU, i32 or i64";
   if (failed(verifyBounded(emitError, port.type)))
     return failure();
   for (Dim dim : getShape(port.type)) {
@@ -193,11 +200,15 @@ LogicalResult ProgramVerifier::verifyBody(func::FuncOp entry) {
                                   "the arguments of @backward";
   }
   // Every other op takes its run-time dimensions from its operands.
-  for (auto zeros : entry.getOps<ZerosOp>())
-    for (Dim dim : getShape(zeros.getType()))
+  for (Operation &op : entry.front()) {
+    if (!isa<ZerosOp, GroupTableOp>(op))
+      continue;
+    auto table = dyn_cast<GroupTableOp>(op);
+    for (Dim dim : getShape(table ? table.getGroups().getType().getRows() : op.getResultTypes()[0]))
       if (!dim.isFixed() && bounds.lookup(dim.name) != dim.bound)
-        return zeros.emitOpError() << "has the dimension " << describe(dim)
-                                   << ", which no argument or result of the program has";
+        return op.emitOpError() << "has the dimension " << describe(dim)
+                                << ", which no argument or result of the program has";
+  }
   return success();
 }
 

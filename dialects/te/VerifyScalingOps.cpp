@@ -36,6 +36,11 @@ LogicalResult QuantizeOp::verify() {
   if (first != last)
     return emitOpError() << "gives " << first << " and " << last
                          << ", but copies must have one format; use two ops";
+  for (Value copy : getCopies())
+    if (failed(verifyGroups(*this, getGroups(), copy)) ||
+        failed(verifyPerGroup(*this, "scale", getScale(),
+                              cast<QuantizedType>(copy.getType()).getGroups())))
+      return failure();
   // C4
   for (Type copy : getCopies().getTypes())
     if (!cast<QuantizedType>(copy).isPerTensor())
@@ -52,6 +57,8 @@ static LogicalResult verifyBlockCast(Op op) {
     return failure();
   if (copy.isPerTensor())
     return op.emitOpError() << "gives " << copy << ", which has no blocks; use te.quantize";
+  if (failed(verifyGroups(op, op.getGroups(), op.getCopy())))
+    return failure();
   // C4
   float epsilon = op.getEpsilon().convertToFloat();
   if ((epsilon != 0 || op.getPowerOfTwo()) && !copy.getScaleType().isF32())
@@ -68,6 +75,8 @@ LogicalResult BlockQuantizeOp::verify() {
   if (copy.isFp4() != bool(getAmax()))
     return emitOpError() << (copy.isFp4() ? "gives 4-bit codes, which need an amax; add a te.amax"
                                           : "has an amax, which only 4-bit codes use; remove it");
+  if (failed(verifyPerGroup(*this, "amax", getAmax(), copy.getGroups())))
+    return failure();
   // C3
   if (getSeed() && !copy.isFp4())
     return emitOpError() << "has a seed, but only 4-bit codes are rounded stochastically";
@@ -83,6 +92,39 @@ LogicalResult BlockQuantizeOp::verify() {
   return verifyCounts(*this, getCounts());
 }
 
+/// G4 and C3 of te.dequantize.
+static LogicalResult verifyDecodable(Operation *op, Value table, TypedValue<QuantizedType> input) {
+  QuantizedType type = input.getType();
+  bool hasLines = !type.isPerTensor() && type.getBlockRows() == 1 && !type.isFp4();
+  if (table && !type.isGrouped() && !hasLines)
+    return op->emitOpError() << "has groups, but " << type
+                             << " shares scales between rows; quantize it in groups";
+  return verifyGroups(op, table, input, /*mayBePlain=*/true);
+}
+
+/// The constraints of te.swizzled_scales.
+static LogicalResult verifySwizzledScales(Operation *op, Value table,
+                                          TypedValue<QuantizedType> input, Value scales) {
+  // C1
+  QuantizedType type = input.getType();
+  if (!table || !isa<Float8E8M0FNUType>(type.getScaleType()) || type.isColumnwise() ||
+      type.isGrouped() || type.getSwizzled())
+    return op->emitOpError() << "swizzles the scales of " << type
+                             << ", but needs groups and rowwise MXFP8 that is neither grouped nor "
+                                "swizzled";
+  if (failed(verifyGroups(op, table, input, /*mayBePlain=*/true)))
+    return failure();
+  // C2
+  return expectType(op, "the result", scales,
+                    getSwizzledScalesType(type, cast<GroupsType>(table.getType())),
+                    "an entry for each block of the padded rows");
+}
+
+LogicalResult SwizzledScalesOp::verify() {
+  return success(succeeded(verifyShapes(*this)) &&
+                 succeeded(verifySwizzledScales(*this, getGroups(), getInput(), getResult())));
+}
+
 LogicalResult DequantizeOp::verify() {
   // C1
   if (failed(verifyShapes(*this)) ||
@@ -91,7 +133,7 @@ LogicalResult DequantizeOp::verify() {
   // C2
   if (getBlocksOnly() && !getInput().getType().isFp4())
     return emitOpError() << "has blocks_only, but only 4-bit codes have another factor; remove it";
-  return success();
+  return verifyDecodable(*this, getGroups(), getInput());
 }
 
 LogicalResult RequantizeOp::verify() {
@@ -105,20 +147,27 @@ LogicalResult RequantizeOp::verify() {
   if (!isa<BFloat16Type, Float16Type, Float32Type>(getVia()))
     return emitOpError() << "goes via " << getVia() << ", but must go via bf16, f16 or f32";
   // C3
-  if (!getDequantized())
-    return success();
-  return expectType(*this, "dequantized", getDequantized(),
-                    getTensorType(getShape(getInput()), getVia()),
-                    "the shape of input and the element type via");
+  if (getExtras().size() != size_t(bool(getDequantized())) + size_t(bool(getInputScales())))
+    return emitOpError() << "may give only dequantized and then input_scales after its copy";
+  if (getDequantized() && failed(expectShape(*this, "dequantized", getDequantized(),
+                                             getShape(getInput()), "that of input")))
+    return failure();
+  // C5
+  if (getInputScales() &&
+      failed(verifySwizzledScales(*this, getGroups(), getInput(), getInputScales())))
+    return failure();
+  return verifyDecodable(*this, getGroups(), getInput());
 }
 
 LogicalResult SwizzleOp::verify() {
-  if (failed(verifyShapes(*this)))
+  if (failed(verifyShapes(*this)) || failed(verifyGroups(*this, getGroups(), getInput())))
     return failure();
   // C1
   QuantizedType input = getInput().getType();
   if (input.getScaleType().isF32() || input.getSwizzled())
     return emitOpError() << "takes " << input << ", but needs 8-bit scales that are not swizzled";
+  if (input.isFp4() && input.isGrouped())
+    return emitOpError() << "takes " << input << ", but grouped 4-bit codes cannot be swizzled";
   // C2
   return expectType(*this, "result", getResult(), input.withSwizzled(true),
                     "that of input, swizzled");
@@ -128,13 +177,30 @@ LogicalResult GlobalScaleOp::verify() {
   if (failed(verifyShapes(*this, {getLhs(), getRhs()})))
     return failure();
   // C1
-  for (Type operand : getOperandTypes())
-    if (!cast<QuantizedType>(operand).isFp4())
+  for (QuantizedType operand : {getLhs().getType(), getRhs().getType()}) {
+    if (!operand.isFp4())
       return emitOpError() << "takes " << operand << ", but only 4-bit codes carry an amax";
+    if (failed(verifyPerGroup(*this, "result", getResult(), operand.getGroups())))
+      return failure();
+  }
   return success();
 }
 
-LogicalResult AmaxOp::verify() { return verifyShapes(*this, {getInput()}); }
+LogicalResult AmaxOp::verify() {
+  if (failed(verifyShapes(*this, {getInput()})) ||
+      failed(verifyGroups(*this, getGroups(), getInput())))
+    return failure();
+  if (getGroups())
+    return verifyPerGroup(*this, "result", getResult(), getGroups().getType().getCount());
+  if (getType().getRank() == 0)
+    return success();
+  // C1
+  Shape shape = getShape(getInput());
+  if (shape.size() != 3 || !isFixed(shape))
+    return emitOpError() << "gives a vector for " << describe(shape)
+                         << ", but needs groups or three fixed sizes for that";
+  return verifyPerGroup(*this, "result", getResult(), shape.front().bound);
+}
 
 LogicalResult ComputeScaleOp::verify() {
   if (failed(verifyBounded(*this)))
@@ -143,28 +209,36 @@ LogicalResult ComputeScaleOp::verify() {
   if (!isa<Float8E4M3FNType, Float8E5M2Type>(getFormat()))
     return emitOpError() << "format is " << getFormat() << ", but must be f8E4M3FN or f8E5M2";
   // C2
-  return verifyEpsilon([&] { return emitOpError(); }, getEpsilon().convertToFloat());
+  if (failed(verifyEpsilon([&] { return emitOpError(); }, getEpsilon().convertToFloat())))
+    return failure();
+  // C3
+  return expectShape(*this, "result", getResult(), getShape(getAmax()), "that of amax");
 }
 
-static LogicalResult verifySlot(Operation *op, Value state, int64_t slot) {
+/// `values` has an element for each slot from `slot` on.
+static LogicalResult verifySlot(Operation *op, Value state, int64_t slot, Value values) {
   Shape shape = getShape(state);
-  if (isFixed(shape) && slot >= 0 && slot < shape.front().bound)
+  int64_t count = getColumns(values.getType());
+  if (isFixed(shape) && isFixed(getShape(values)) && slot >= 0 &&
+      slot <= shape.front().bound - count)
     return success();
-  return op->emitOpError() << "slot is " << slot << ", but must index the fixed first dimension of "
-                           << describe(shape);
+  InFlightDiagnostic error = op->emitOpError() << "slot is " << slot;
+  if (!getShape(values).empty())
+    error << " and on, for " << describe(getShape(values)) << " groups";
+  return error << ", but must index the fixed first dimension of " << describe(shape);
 }
 
 LogicalResult ReadScaleOp::verify() {
   if (failed(verifyBounded(*this)))
     return failure();
   // C1
-  return verifySlot(*this, getScales(), getSlotAttr().getInt());
+  return verifySlot(*this, getScales(), getSlotAttr().getInt(), getResult());
 }
 
 LogicalResult RecordAmaxOp::verify() {
   // C1
   if (failed(verifyBounded(*this)) ||
-      failed(verifySlot(*this, getHistory(), getSlotAttr().getInt())))
+      failed(verifySlot(*this, getHistory(), getSlotAttr().getInt(), getAmax())))
     return failure();
   // C2
   return expectType(*this, "result", getResult(), getHistory().getType(), "that of history");

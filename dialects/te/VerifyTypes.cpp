@@ -104,9 +104,27 @@ LogicalResult AttentionConfigAttr::verify(EmitError emitError, int64_t heads, in
   return success();
 }
 
+/// C1 and C2 of !te.groups. `rows` is a tensor type whose shape ends in `columns` other dimensions.
+static LogicalResult verifyGroupCount(EmitError emitError, int64_t count, RankedTensorType rows,
+                                      size_t columns) {
+  if (count < 1)
+    return emitError() << "there are " << count << " groups, but there must be at least one";
+  if (failed(verifyBounded(emitError, rows)))
+    return failure();
+  int64_t bound = getMaxElements(ArrayRef<Dim>(getShape(rows)).drop_back(columns));
+  if (count >= (INT32_MAX - bound) / kGroupTileRows)
+    return emitError() << count << " groups lie in up to " << bound
+                       << " rows, but rows are counted in 32 bits; lower the bounds";
+  return success();
+}
+
+LogicalResult GroupsType::verify(EmitError emitError, int64_t count, RankedTensorType rows) {
+  return verifyGroupCount(emitError, count, rows, /*columns=*/0);
+}
+
 LogicalResult QuantizedType::verify(EmitError emitError, RankedTensorType codes,
                                     Direction direction, ArrayRef<int64_t> block, Type scaleType,
-                                    bool swizzled) {
+                                    bool swizzled, int64_t groups, bool stacked) {
   // C1
   Type format = codes.getElementType();
   if (!isa<Float8E4M3FNType, Float8E5M2Type, Float4E2M1FNType>(format) || codes.getRank() == 0)
@@ -115,6 +133,15 @@ LogicalResult QuantizedType::verify(EmitError emitError, RankedTensorType codes,
   // C7
   if (swizzled && scaleType.isF32())
     return emitError() << "f32 scales are swizzled, but only 8-bit scales can be";
+  // C8
+  if (stacked && (codes.getRank() != 3 || !codes.hasStaticShape() || groups != codes.getDimSize(0)))
+    return emitError() << "codes are " << codes
+                       << ", but stacked ones must be [groups, rows, columns], all fixed";
+  if (groups != 0 && failed(verifyGroupCount(emitError, groups, codes, /*columns=*/1)))
+    return failure();
+  // C9
+  if (groups != 0 && swizzled && isa<Float4E2M1FNType>(format))
+    return emitError() << "grouped 4-bit codes have swizzled scales, but only MXFP8 can";
   if (block.empty()) {
     // C4
     if (!scaleType.isF32())

@@ -1,4 +1,4 @@
-#include "Frame.h"
+#include "Groups.h"
 #include "te/Interpreter/Parallel.h"
 #include "te/Interpreter/Random.h"
 #include "te/Interpreter/Scaling.h"
@@ -19,8 +19,7 @@ static float roundTo(DataType type, float value) {
   return value;
 }
 
-Floats interpreter::transformHadamard(const Frame &frame, Value value) {
-  Tensor input = frame.get(value);
+Floats interpreter::transformHadamard(const Tensor &input) {
   Floats values = input.toFloats();
   int64_t columns = input.getColumns(), runElements = kHadamardRows * columns;
   forEachIndex(input.getRows() / kHadamardRows, runElements, [&](int64_t index) {
@@ -82,10 +81,10 @@ struct BlockRule {
 } // namespace
 
 /// Multiplies each block of `values` by its factor, and returns what undoes that.
-static Scales scaleBlocks(Floats &values, QuantizedType type, const BlockRule &rule) {
+static Tensor scaleBlocks(Floats &values, QuantizedType type, const BlockRule &rule) {
   int64_t columns = getColumns(type), rows = std::ssize(values) / columns;
   int64_t height = type.getBlockRows(), width = type.getBlockColumns();
-  ScaleLayout layout = getScaleLayout(type, rows);
+  ScaleLayout layout = getScaleLayout(getUngrouped(type), rows);
   int64_t entries = divideCeilSigned(columns, layout.columns);
   Floats stored(divideCeilSigned(rows, layout.rows) * entries);
 
@@ -109,12 +108,17 @@ static Scales scaleBlocks(Floats &values, QuantizedType type, const BlockRule &r
           stored[row / layout.rows * entries + column / layout.columns] = choice.stored;
     }
   });
-  return {
-      rule.tensorAmax,
-      Tensor::fromFloats(rule.scaleType, {divideCeilSigned(rows, layout.rows), entries}, stored)};
+  return Tensor::fromFloats(rule.scaleType, {divideCeilSigned(rows, layout.rows), entries}, stored);
 }
 
-static void roundAtRandom(Floats &values, BlockQuantizeOp op, const Frame &frame) {
+static Tensor narrowCodes(ArrayRef<float> values, QuantizedType type) {
+  int64_t columns = getColumns(type);
+  return Tensor::fromFloats(getDataType(getElementType(type)),
+                            {std::ssize(values) / columns, columns}, values);
+}
+
+static void roundAtRandom(Floats &values, int64_t firstRow, BlockQuantizeOp op,
+                          const Frame &frame) {
   std::vector<int64_t> seed = frame.get(op.getSeed()).toIntegers();
   QuantizedType type = op.getCopy().getType();
   int64_t columns = getColumns(type);
@@ -123,45 +127,51 @@ static void roundAtRandom(Floats &values, BlockQuantizeOp op, const Frame &frame
     ElementBits bits(seed[0], seed[1], op.getStream());
     for (int64_t column : llvm::seq(columns)) {
       float &value = values[row * columns + column];
-      // NOLINTNEXTLINE(readability-suspicious-call-argument): columnwise codes are transposed.
-      uint32_t drawn = columnwise ? bits.get(column, row) : bits.get(row, column);
+      // Columnwise codes are stored transposed.
+      uint32_t drawn =
+          columnwise ? bits.get(column, firstRow + row) : bits.get(firstRow + row, column);
       value = roundStochastically(value, drawn >> 8);
     }
   });
 }
 
 void interpreter::evaluate(BlockQuantizeOp op, Frame &frame) {
+  QuantizedType type = op.getCopy().getType();
+  Groups groups = getGroups(frame, op.getGroups(), op.getCopy());
   BlockRule rule(op, getElementType(op.getInput().getType()));
-  if (op.getAmax())
-    rule.tensorAmax = frame.getScalar(op.getAmax());
-  Floats values =
-      op.getHadamard() ? transformHadamard(frame, op.getInput()) : frame.getFloats(op.getInput());
-  Floats scaled = values;
-  Scales scales = scaleBlocks(scaled, op.getCopy().getType(), rule);
-  Floats rounded = scaled;
-  if (op.getSeed())
-    roundAtRandom(rounded, op, frame);
-  frame.setFloats(op.getCopy(), rounded, scales);
-  if (op.getCounts())
-    setCounts(frame, op.getCounts(), values, scaled, op.getCopy());
+  Counts counts(op.getCounts());
+  std::vector<Quantized> parts;
+  for (const Group &group : groups) {
+    if (op.getAmax())
+      rule.tensorAmax = frame.getFloats(op.getAmax())[group.index];
+    Tensor input = getRows(frame.get(op.getInput()), group);
+    Floats values = op.getHadamard() ? transformHadamard(input) : input.toFloats();
+    Floats scaled = values;
+    Tensor blocks = scaleBlocks(scaled, type, rule);
+    Floats rounded = scaled;
+    if (op.getSeed())
+      roundAtRandom(rounded, group.firstPadded, op, frame);
+    parts.push_back({narrowCodes(rounded, type), rule.tensorAmax, blocks});
+    counts.add(values, scaled, parts.back().codes, type);
+  }
+  setQuantized(frame, op.getCopy(), groups, parts);
+  counts.set(frame);
 }
 
-Floats interpreter::decode(const Frame &frame, Value quantized, bool blocksOnly) {
-  auto type = cast<QuantizedType>(quantized.getType());
-  Floats values = frame.getFloats(quantized);
-  Scales scales = frame.getScales(quantized);
-  if (!scales.blocks) {
+Floats interpreter::decode(const Quantized &part, QuantizedType type, bool blocksOnly) {
+  Floats values = part.codes.toFloats();
+  if (!part.blocks) {
     for (float &value : values)
-      value *= scales.whole;
+      value *= part.whole;
     return values;
   }
 
-  Floats factors = scales.blocks->toFloats();
+  Floats factors = part.blocks->toFloats();
   if (type.isFp4() && !blocksOnly)
     for (float &factor : factors)
-      factor = (factor * scales.whole) * (1 / kFp4Range);
+      factor = (factor * part.whole) * (1 / kFp4Range);
   int64_t columns = getColumns(type), rows = std::ssize(values) / columns;
-  int64_t entries = scales.blocks->getColumns();
+  int64_t entries = part.blocks->getColumns();
   ScaleLayout layout = getScaleLayout(type, rows);
   forEachIndex(rows, columns, [&](int64_t row) {
     for (int64_t column : llvm::seq(columns))
@@ -171,28 +181,80 @@ Floats interpreter::decode(const Frame &frame, Value quantized, bool blocksOnly)
   return values;
 }
 
+/// Each group of `input`, decoded and rounded to `element`.
+static std::vector<Tensor> decodeGroups(const Frame &frame, TypedValue<QuantizedType> input,
+                                        const Groups &groups, Type element, bool blocksOnly) {
+  std::vector<Tensor> parts;
+  for (const Group &group : groups) {
+    Quantized part = getQuantized(frame, input, group);
+    parts.push_back(Tensor::fromFloats(getDataType(element), part.codes.getShape(),
+                                       decode(part, input.getType(), blocksOnly)));
+  }
+  return parts;
+}
+
 void interpreter::evaluate(DequantizeOp op, Frame &frame) {
-  frame.setFloats(op, decode(frame, op.getInput(), op.getBlocksOnly()));
+  Groups groups = getGroups(frame, op.getGroups(), op.getInput());
+  std::vector<Tensor> parts =
+      decodeGroups(frame, op.getInput(), groups, op.getType().getElementType(), op.getBlocksOnly());
+  frame.set(op, joinRows(frame.getShape(op), groups, parts));
+}
+
+static void setSwizzledScales(Frame &frame, Value result, TypedValue<QuantizedType> input,
+                              const Groups &groups) {
+  ScaleLayout layout = getScaleLayout(input.getType().withSwizzled(true), 0);
+  Extents shape = frame.getShape(result);
+  Bytes bytes(getElementCount(shape));
+  for (const Group &group : groups) {
+    Tensor own = *getQuantized(frame, input, group).blocks;
+    for (int64_t row : llvm::seq(group.rows))
+      for (int64_t block : llvm::seq(own.getColumns()))
+        bytes[layout.locate(group.firstPadded + row, block * layout.columns)] =
+            own.getBytes()[row * own.getColumns() + block];
+  }
+  frame.set(result, Tensor(DataType::F8E8M0, shape, std::move(bytes)));
+}
+
+void interpreter::evaluate(SwizzledScalesOp op, Frame &frame) {
+  setSwizzledScales(frame, op, op.getInput(), getGroups(frame, op.getGroups(), op.getInput()));
 }
 
 void interpreter::evaluate(RequantizeOp op, Frame &frame) {
-  Tensor between = Tensor::fromFloats(getDataType(op.getVia()), frame.getShape(op.getInput()),
-                                      decode(frame, op.getInput()));
+  Groups ofInput = getGroups(frame, op.getGroups(), op.getInput());
+  std::vector<Tensor> decoded =
+      decodeGroups(frame, op.getInput(), ofInput, op.getVia(), /*blocksOnly=*/false);
+  Tensor between = joinRows(frame.getLive(getShape(op.getInput().getType())), ofInput, decoded);
   if (op.getDequantized())
-    frame.set(op.getDequantized(), between);
-  Floats values = between.toFloats();
-  Scales scales = scaleBlocks(values, op.getCopy().getType(), BlockRule(op, op.getVia()));
-  frame.setFloats(op.getCopy(), values, scales);
+    frame.setFloats(op.getDequantized(), between.toFloats());
+  if (op.getInputScales())
+    setSwizzledScales(frame, op.getInputScales(), op.getInput(), ofInput);
+
+  QuantizedType type = op.getCopy().getType();
+  Groups groups = getGroups(frame, op.getGroups(), op.getCopy());
+  std::vector<Quantized> parts;
+  for (const Group &group : groups) {
+    Floats values = getRows(between, group).toFloats();
+    Tensor blocks = scaleBlocks(values, type, BlockRule(op, op.getVia()));
+    parts.push_back({narrowCodes(values, type), 1, blocks});
+  }
+  setQuantized(frame, op.getCopy(), groups, parts);
 }
 
 void interpreter::evaluate(SwizzleOp op, Frame &frame) {
-  frame.set(op, frame.get(op.getInput()), frame.getScales(op.getInput()));
+  Groups groups = getGroups(frame, op.getGroups(), op.getInput());
+  std::vector<Quantized> parts;
+  for (const Group &group : groups)
+    parts.push_back(getQuantized(frame, op.getInput(), group));
+  setQuantized(frame, op, groups, parts);
 }
 
-float interpreter::getGlobalScale(const Frame &frame, Value lhs, Value rhs) {
-  return (frame.getScales(lhs).whole * frame.getScales(rhs).whole) * (1 / (kFp4Range * kFp4Range));
+float interpreter::getGlobalScale(float lhs, float rhs) {
+  return (lhs * rhs) * (1 / (kFp4Range * kFp4Range));
 }
 
 void interpreter::evaluate(GlobalScaleOp op, Frame &frame) {
-  frame.setFloats(op, getGlobalScale(frame, op.getLhs(), op.getRhs()));
+  Floats factors = frame.getScales(op.getLhs()).whole;
+  for (auto [factor, other] : llvm::zip_equal(factors, frame.getScales(op.getRhs()).whole))
+    factor = getGlobalScale(factor, other);
+  frame.setFloats(op, factors);
 }

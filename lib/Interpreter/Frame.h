@@ -11,9 +11,10 @@ namespace mlir::te::interpreter {
 
 /// What decodes the codes of a quantized value.
 struct Scales {
-  /// The tensor's one scale, or the amax of 4-bit codes.
-  float whole = 1;
-  /// A matrix that lies like the tensor, with the entries that ScaleLayout describes.
+  /// The one scale, or the amax of 4-bit codes: of the tensor, or of each of its groups.
+  Floats whole = {1};
+  /// A matrix that lies like the tensor, with the entries that ScaleLayout describes. Scales that
+  /// are swizzled group by group are a vector, as on a device.
   std::optional<Tensor> blocks;
 };
 
@@ -27,8 +28,14 @@ public:
   Floats getFloats(Value value) const { return get(value).toFloats(); }
   float getScalar(Value value) const { return getFloats(value).front(); }
 
-  /// The live shape of a value, computed or not.
-  Extents getShape(Value value) const { return getLiveShape(te::getShape(value.getType()), sizes); }
+  /// The live shape of a value, computed or not. Grouped codes have their padded rows.
+  Extents getShape(Value value) const {
+    auto type = dyn_cast<QuantizedType>(value.getType());
+    if (type && type.isGrouped())
+      return {getPaddedRows(type), getColumns(type)};
+    return getLive(te::getShape(value.getType()));
+  }
+  Extents getLive(ArrayRef<Dim> shape) const { return getLiveShape(shape, sizes); }
 
   /// The value of the entry's flag, the only one of type i1.
   bool isRecording() const { return record; }
@@ -62,19 +69,6 @@ llvm::Error readArgument(const Port &port, Value argument, const LiveSizes &size
                          Frame &frame);
 void writeResult(const Port &port, Value result, const Frame &frame, Memory &memory);
 
-/// The elements of a quantized value, without the factor of 4-bit codes' amax if `blocksOnly`.
-Floats decode(const Frame &frame, Value quantized, bool blocksOnly = false);
-
-/// The te.global_scale of two 4-bit values.
-float getGlobalScale(const Frame &frame, Value lhs, Value rhs);
-
-/// The elements of `value` after the Hadamard transform of te.block_quantize.
-Floats transformHadamard(const Frame &frame, Value value);
-
-/// Sets the `counts` of a cast that made `scaled` of `values`, and then `codes` of those.
-void setCounts(Frame &frame, Value counts, ArrayRef<float> values, ArrayRef<float> scaled,
-               Value codes);
-
 /// The error of an op whose operands hold values that it does not take.
 template <class... Args>
 llvm::Error refuse(Operation *op, const char *format, const Args &...args) {
@@ -102,9 +96,12 @@ void evaluate(DenseOp op, Frame &frame);
 void evaluate(GemmOp op, Frame &frame);
 void evaluate(ScaledGemmOp op, Frame &frame);
 
-llvm::Error evaluate(GroupedColumnSumOp op, Frame &frame);
+llvm::Error evaluate(CheckIndicesOp op, Frame &frame);
+llvm::Error evaluate(GroupTableOp op, Frame &frame);
+void evaluate(GroupedColumnSumOp op, Frame &frame);
 llvm::Error evaluate(GroupedDenseOp op, Frame &frame);
-llvm::Error evaluate(GroupedGemmOp op, Frame &frame);
+void evaluate(GroupedGemmOp op, Frame &frame);
+void evaluate(ScaledGroupedGemmOp op, Frame &frame);
 
 llvm::Error evaluate(PermuteOp op, Frame &frame);
 llvm::Error evaluate(PermutedDotOp op, Frame &frame);
@@ -132,6 +129,7 @@ void evaluate(DequantizeOp op, Frame &frame);
 void evaluate(GlobalScaleOp op, Frame &frame);
 void evaluate(RequantizeOp op, Frame &frame);
 void evaluate(SwizzleOp op, Frame &frame);
+void evaluate(SwizzledScalesOp op, Frame &frame);
 
 } // namespace mlir::te::interpreter
 

@@ -1,4 +1,4 @@
-#include "Frame.h"
+#include "Groups.h"
 #include "te/Interpreter/Matrix.h"
 #include "te/Interpreter/Parallel.h"
 
@@ -74,19 +74,21 @@ static Factor getFactor(TypedValue<QuantizedType> operand, const Frame &frame) {
   QuantizedType type = operand.getType();
   if (type.isPerTensor())
     return {frame.get(operand), type.isColumnwise()};
+  Quantized whole = getQuantized(frame, operand, getGroups(frame, nullptr, operand).front());
   return {Tensor::fromFloats(DataType::F32, frame.getShape(operand),
-                             decode(frame, operand, /*blocksOnly=*/true)),
+                             decode(whole, type, /*blocksOnly=*/true)),
           type.isColumnwise()};
 }
 
 void interpreter::evaluate(ScaledGemmOp op, Frame &frame) {
-  float alpha = 1;
+  float alpha = 1, lhs = frame.getScales(op.getLhs()).whole.front(),
+        rhs = frame.getScales(op.getRhs()).whole.front();
   if (op.getAlpha())
     alpha = frame.getScalar(op.getAlpha());
   else if (op.getLhs().getType().isFp4())
-    alpha = getGlobalScale(frame, op.getLhs(), op.getRhs());
+    alpha = getGlobalScale(lhs, rhs);
   else if (op.getLhs().getType().isPerTensor())
-    alpha = frame.getScales(op.getLhs()).whole * frame.getScales(op.getRhs()).whole;
+    alpha = lhs * rhs;
   multiply(getFactor(op.getLhs(), frame), getFactor(op.getRhs(), frame), alpha, op.getBias(), op,
            frame);
 }

@@ -11,17 +11,17 @@ TensorSpec interpreter::getPartSpec(Type type, unsigned part, const LiveSizes &s
   TensorSpec spec{getDataType(storage.elementType), getLiveShape(storage.shape, sizes)};
   auto quantized = dyn_cast<QuantizedType>(type);
   if (!quantized || quantized.isPerTensor() || part == kAmaxPart ||
-      (part == kCodesPart && !quantized.isFp4()))
+      (part == kCodesPart ? !quantized.isFp4() : getScaleLayout(quantized, 0).perGroup))
     return spec;
 
-  int64_t rows = getElementCount(getLiveShape(getRowShape(type), sizes));
+  int64_t rows = getElementCount(getLiveShape(getStoredRowShape(type), sizes));
   spec.shape = {rows, getColumns(type)};
   if (part == kScalesPart) {
     ScaleLayout layout = getScaleLayout(quantized, rows);
     spec.shape = {llvm::divideCeilSigned(rows, layout.rows),
                   llvm::divideCeilSigned(getColumns(type), layout.columns)};
   }
-  if (quantized.isColumnwise())
+  if (quantized.isTransposed())
     std::swap(spec.shape[0], spec.shape[1]);
   if (part == kCodesPart)
     return {DataType::U8, {spec.shape[0], getPackedBytes(storage.elementType, spec.shape[1])}};
@@ -50,7 +50,7 @@ Tensor interpreter::unpackNibbles(const Tensor &packed, int64_t columns) {
 
 /// Turns a matrix that lies like the tensor into one that lies like the stored codes, and back.
 static Tensor turn(const Tensor &matrix, QuantizedType type) {
-  return type.isColumnwise() ? matrix.transpose({1, 0}) : matrix;
+  return type.isTransposed() ? matrix.transpose({1, 0}) : matrix;
 }
 
 static TensorMap &getHome(const Port &port, Memory &memory) {
@@ -79,13 +79,13 @@ llvm::Error interpreter::readArgument(const Port &port, Value argument, const Li
 
   Extents shape = frame.getShape(argument);
   int64_t lines = getElementCount(ArrayRef(shape).drop_back()), length = shape.back();
-  if (type.isColumnwise())
+  if (type.isTransposed())
     std::swap(lines, length);
   Tensor codes = type.isFp4() ? unpackNibbles(parts[kCodesPart], length)
                               : parts[kCodesPart].reshape({lines, length});
   Scales scales;
   if (type.isPerTensor() || type.isFp4())
-    scales.whole = parts.back().toFloats().front();
+    scales.whole = parts.back().toFloats();
   if (!type.isPerTensor())
     scales.blocks = turn(parts[kScalesPart], type);
   frame.set(argument, turn(codes, type).reshape(shape), scales);
@@ -102,12 +102,12 @@ void interpreter::writeResult(const Port &port, Value result, const Frame &frame
     return write(0, tensor);
 
   Extents stored(tensor.getShape());
-  if (type.isColumnwise())
+  if (type.isTransposed())
     std::rotate(stored.begin(), stored.end() - 1, stored.end());
   Tensor codes = turn(tensor.reshape({tensor.getRows(), tensor.getColumns()}), type);
   write(kCodesPart, type.isFp4() ? packNibbles(codes) : codes.reshape(stored));
   Scales scales = frame.getScales(result);
-  Tensor whole = Tensor::fromFloats(DataType::F32, {1}, scales.whole);
+  Tensor whole = Tensor::fromFloats(DataType::F32, {std::ssize(scales.whole)}, scales.whole);
   write(kScalesPart, scales.blocks ? turn(*scales.blocks, type) : whole);
   if (type.isFp4())
     write(kAmaxPart, whole);

@@ -1,4 +1,4 @@
-#include "Frame.h"
+#include "Groups.h"
 #include "te/Interpreter/Scaling.h"
 
 #include <bit>
@@ -43,50 +43,76 @@ void interpreter::updateSlot(AmaxAlgorithm algorithm, float limit, float &scale,
     scale = divideSaturating(limit, amax);
 }
 
-void interpreter::setCounts(Frame &frame, Value counts, ArrayRef<float> values,
-                            ArrayRef<float> scaled, Value codes) {
-  float largest = getLargestValue(getElementType(codes.getType()));
-  std::array<int64_t, kNumCounts> totals{};
-  for (auto [value, product, code] : llvm::zip_equal(values, scaled, frame.getFloats(codes))) {
+void Counts::add(ArrayRef<float> values, ArrayRef<float> scaled, const Tensor &codes, Type type) {
+  if (!result)
+    return;
+  float largest = getLargestValue(getElementType(type));
+  for (auto [value, product, code] : llvm::zip_equal(values, scaled, codes.toFloats())) {
     bool finite = std::isfinite(value);
     totals[size_t(Count::Clipped)] += finite && std::abs(product) > largest;
     totals[size_t(Count::Flushed)] += finite && value != 0 && code == 0;
     totals[size_t(Count::NonFinite)] += !finite;
   }
-  frame.set(counts, Tensor::fromIntegers(DataType::I64, {kNumCounts}, totals));
+}
+
+void Counts::set(Frame &frame) const {
+  if (result)
+    frame.set(result, Tensor::fromIntegers(DataType::I64, {kNumCounts}, totals));
 }
 
 void interpreter::evaluate(QuantizeOp op, Frame &frame) {
-  float scale = frame.getScalar(op.getScale());
-  Floats scaled = frame.getFloats(op.getInput());
-  for (float &element : scaled)
-    element *= scale;
+  auto first = cast<TypedValue<QuantizedType>>(op.getCopies().front());
+  Groups groups = getGroups(frame, op.getGroups(), first);
+  Floats scales = frame.getFloats(op.getScale());
+  Counts counts(op.getCounts());
+  std::vector<Quantized> parts;
+  for (const Group &group : groups) {
+    Tensor input = getRows(frame.get(op.getInput()), group);
+    Floats scaled = input.toFloats();
+    for (float &element : scaled)
+      element *= scales[group.index];
+    Tensor codes =
+        Tensor::fromFloats(getDataType(getElementType(first.getType())), input.getShape(), scaled);
+    if (op.getCounts())
+      counts.add(input.toFloats(), scaled, codes, first.getType());
+    parts.push_back({codes, 1 / scales[group.index], std::nullopt});
+  }
   for (Value copy : op.getCopies())
-    frame.setFloats(copy, scaled, {1 / scale});
-  if (op.getCounts())
-    setCounts(frame, op.getCounts(), frame.getFloats(op.getInput()), scaled, op.getCopies()[0]);
+    setQuantized(frame, copy, groups, parts);
+  counts.set(frame);
 }
 
 void interpreter::evaluate(AmaxOp op, Frame &frame) {
-  frame.setFloats(op, computeAmax(op.getHadamard() ? transformHadamard(frame, op.getInput())
-                                                   : frame.getFloats(op.getInput())));
+  Floats amaxes;
+  for (const Group &group :
+       getGroups(frame, op.getGroups(), op.getInput(), getColumns(op.getType()))) {
+    Tensor input = getRows(frame.get(op.getInput()), group);
+    amaxes.push_back(computeAmax(op.getHadamard() ? transformHadamard(input) : input.toFloats()));
+  }
+  frame.setFloats(op, amaxes);
 }
 
 void interpreter::evaluate(ComputeScaleOp op, Frame &frame) {
-  frame.setFloats(op, computeScale(frame.getScalar(op.getAmax()), getLargestValue(op.getFormat()),
-                                   op.getEpsilon().convertToFloat(), op.getPowerOfTwo()));
+  Floats values = frame.getFloats(op.getAmax());
+  for (float &value : values)
+    value = computeScale(value, getLargestValue(op.getFormat()), op.getEpsilon().convertToFloat(),
+                         op.getPowerOfTwo());
+  frame.setFloats(op, values);
 }
 
 void interpreter::evaluate(ReadScaleOp op, Frame &frame) {
-  frame.setFloats(op, frame.getFloats(op.getScales())[op.getSlot()]);
+  Floats scales = frame.getFloats(op.getScales());
+  frame.setFloats(op, ArrayRef(scales).slice(op.getSlot(), getColumns(op.getType())));
 }
 
 void interpreter::evaluate(RecordAmaxOp op, Frame &frame) {
   Tensor history = frame.get(op.getHistory());
   Floats values = history.toFloats();
   if (frame.isRecording()) {
-    float &pending = values[op.getSlot() * history.getColumns()];
-    pending = std::fmax(pending, frame.getScalar(op.getAmax()));
+    for (auto [index, amax] : llvm::enumerate(frame.getFloats(op.getAmax()))) {
+      float &pending = values[(op.getSlot() + index) * history.getColumns()];
+      pending = std::fmax(pending, amax);
+    }
   }
   frame.setFloats(op, values);
 }

@@ -182,7 +182,7 @@ void recodeAsMxfp8(ScaledGemmOp gemm, const Target &target) {
     block[type.isColumnwise() ? 0 : 1] = kBlockLength;
     Type recoded = QuantizedType::get(type.getCodes(), type.getDirection(), block,
                                       builder.getType<Float8E8M0FNUType>());
-    return RequantizeOp::create(builder, recoded, /*dequantized=*/Type(), whole,
+    return RequantizeOp::create(builder, recoded, /*extras=*/TypeRange(), whole, /*groups=*/Value(),
                                 builder.getF32Type(), /*epsilon=*/APFloat(0.0F))
         .getCopy();
   };
@@ -195,7 +195,7 @@ void swizzleGemmOperands(func::FuncOp entry) {
     ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
     auto swizzle = [&](Value whole) -> Value {
       Type type = cast<QuantizedType>(whole.getType()).withSwizzled(true);
-      return SwizzleOp::create(builder, type, whole);
+      return SwizzleOp::create(builder, type, whole, /*groups=*/Value());
     };
     for (OpOperand *operand : {&gemm.getLhsMutable(), &gemm.getRhsMutable()}) {
       Value codes = operand->get();

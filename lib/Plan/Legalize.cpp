@@ -45,7 +45,8 @@ void materializeSlices(func::FuncOp entry) {
       Value value = operand.get();
       if (!value.getDefiningOp<SliceOp>() || !isFloatTensor(value.getType()))
         continue;
-      bool mustBeDense = isa<ReshapeOp>(op) || (attention && value == attention.getLogSumExp());
+      bool mustBeDense = isa<ReshapeOp, GroupedGemmOp, ScaledGroupedGemmOp>(op) ||
+                         (attention && value == attention.getLogSumExp());
       if (mustBeDense || (isLibraryCall && isMisaligned(value)))
         copyOperand(operand);
     }
@@ -61,9 +62,22 @@ SmallVector<OpOperand *, 2> getUpdatedOperands(Operation *op) {
   return {};
 }
 
+/// The error flags that `op` updates in place, as its last result.
+OpOperand *getUpdatedFlags(Operation *op) {
+  if (auto check = dyn_cast_if_present<CheckIndicesOp>(op))
+    return &check.getErrorsMutable();
+  auto table = dyn_cast_if_present<GroupTableOp>(op);
+  return table && table.getErrors() ? &table.getErrorsMutable()[0] : nullptr;
+}
+
 /// The value in whose memory `value` lies after all updates in place.
 Value getOriginal(Value value) {
   while (auto result = dyn_cast<OpResult>(value)) {
+    if (OpOperand *flags = getUpdatedFlags(result.getOwner());
+        flags && !isa<GroupsType>(value.getType())) {
+      value = flags->get();
+      continue;
+    }
     auto updated = getUpdatedOperands(result.getOwner());
     if (updated.empty())
       break;
@@ -81,13 +95,16 @@ bool isReturnedInPlace(func::FuncOp entry, unsigned index) {
 }
 
 /// Copies state that an update would otherwise overwrite while it is still wanted.
-void isolateUpdates(func::FuncOp entry) {
+LogicalResult isolateUpdates(func::FuncOp entry) {
   DenseSet<Value> callerExpectsUpdate;
   for (OpOperand &result : entry.front().getTerminator()->getOpOperands())
     if (isReturnedInPlace(entry, result.getOperandNumber()))
       callerExpectsUpdate.insert(getOriginal(result.get()));
 
   for (Operation &op : entry.front()) {
+    if (OpOperand *flags = getUpdatedFlags(&op);
+        flags && !callerExpectsUpdate.contains(getOriginal(flags->get())))
+      return op.emitOpError("updates errors in place; make them state, and return the last value");
     for (OpOperand *operand : getUpdatedOperands(&op)) {
       Value state = operand->get();
       if (callerExpectsUpdate.contains(getOriginal(state)))
@@ -96,6 +113,7 @@ void isolateUpdates(func::FuncOp entry) {
         copyOperand(*operand);
     }
   }
+  return success();
 }
 
 /// Makes each result something that a command can write straight into the caller's memory.
@@ -114,7 +132,8 @@ LogicalResult isolateResults(func::FuncOp entry) {
 
     // Codes and counts have no copy, and that of an amax would be a launch; repeating them fuses.
     if (Operation *producer = value.getDefiningOp();
-        isa_and_present<AmaxOp, QuantizeOp, BlockQuantizeOp, SwizzleOp>(producer) ||
+        isa_and_present<AmaxOp, QuantizeOp, BlockQuantizeOp, SwizzleOp, SwizzledScalesOp>(
+            producer) ||
         (isa_and_present<RequantizeOp>(producer) && !isFloatTensor(value.getType()))) {
       Operation *again = OpBuilder(producer).clone(*producer);
       result.set(again->getResult(cast<OpResult>(value).getResultNumber()));
@@ -138,23 +157,12 @@ LogicalResult isolateResults(func::FuncOp entry) {
   return success();
 }
 
-/// Fails at the first op that only the interpreter can run.
-LogicalResult verifyHasKernels(ModuleOp module) {
-  for (auto entry : module.getOps<func::FuncOp>())
-    for (Operation &op : entry.front())
-      if (isa<GroupedDenseOp, GroupedGemmOp, GroupedColumnSumOp, PermuteOp>(op))
-        return emitError(op.getLoc())
-               << op.getName().getStringRef() << " has no GPU kernels yet; use te-run --device cpu";
-  return success();
-}
-
 struct LegalizePass : te::impl::LegalizePassBase<LegalizePass> {
   using Base::Base;
 
   void runOnOperation() override {
     FailureOr<Target> gpu = findTarget(target, getOperation());
-    if (failed(gpu) || failed(verifyProgram(getOperation())) ||
-        failed(verifyHasKernels(getOperation())))
+    if (failed(gpu) || failed(verifyProgram(getOperation())))
       return signalPassFailure();
     for (auto entry : getOperation().getOps<func::FuncOp>()) {
       legalizeGemms(entry, *gpu);
@@ -163,8 +171,7 @@ struct LegalizePass : te::impl::LegalizePassBase<LegalizePass> {
       IRRewriter rewriter(&getContext());
       DominanceInfo dominance(entry);
       eliminateCommonSubExpressions(rewriter, dominance, entry);
-      isolateUpdates(entry);
-      if (failed(isolateResults(entry)))
+      if (failed(isolateUpdates(entry)) || failed(isolateResults(entry)))
         return signalPassFailure();
     }
   }

@@ -137,7 +137,8 @@ void emulateIfNeeded(ScaledGemmOp gemm, const Target &target) {
   ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
   auto decode = [&](Value codes) -> Value {
     return DequantizeOp::create(builder, withElementType(codes.getType(), builder.getBF16Type()),
-                                codes, /*blocks_only=*/gemm.getLhs().getType().isFp4());
+                                codes, /*groups=*/Value(),
+                                /*blocks_only=*/gemm.getLhs().getType().isFp4());
   };
   auto [lhs, rhs] = getFactors(gemm);
   Value left = decode(gemm.getLhs());
@@ -146,6 +147,37 @@ void emulateIfNeeded(ScaledGemmOp gemm, const Target &target) {
                                          lhs.direction, right, rhs.direction, gemm.getBias(),
                                          gemm.getAlpha(), gemm.getLayer(), /*recipe=*/nullptr)
                               .getResult());
+  gemm.erase();
+}
+
+/// No grouped GEMM multiplies codes under 8-bit scales, on any target.
+void emulateIfNeeded(ScaledGroupedGemmOp gemm) {
+  QuantizedType type = gemm.getLhs().getType();
+  if (type.getScaleType().isF32())
+    return;
+  emitRemark(gemm.getLoc()) << "the " << stringifyGemmRole(gemm.getRole()) << " GEMM of '"
+                            << gemm.getLayer() << "' is emulated in BF16: there is no grouped "
+                            << (type.isFp4() ? "NVFP4" : "MXFP8") << " GEMM";
+  ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+  auto decode = [&](TypedValue<QuantizedType> codes) -> Value {
+    return DequantizeOp::create(builder, withElementType(codes.getType(), builder.getBF16Type()),
+                                codes, codes.getType().isStacked() ? Value() : gemm.getGroups(),
+                                /*blocks_only=*/type.isFp4());
+  };
+  Value left = decode(gemm.getLhs());
+  Value right = decode(gemm.getRhs());
+  Value alpha;
+  if (type.isFp4())
+    alpha = GlobalScaleOp::create(builder, getPerGroupType(gemm.getContext(), type.getGroups()),
+                                  gemm.getLhs(), gemm.getRhs());
+  Type product = gemm.getType();
+  if (getElementType(product).isF16())
+    product = withElementType(product, builder.getF32Type());
+  Value result = GroupedGemmOp::create(builder, product, gemm.getRole(), left,
+                                       gemm.getLhsDirection(), right, gemm.getRhsDirection(),
+                                       gemm.getBias(), alpha, gemm.getGroups(), gemm.getLayer(),
+                                       /*recipe=*/nullptr);
+  gemm.replaceAllUsesWith(builder.createOrFold<ConvertOp>(gemm.getType(), result));
   gemm.erase();
 }
 
@@ -312,6 +344,8 @@ void legalizeGemms(func::FuncOp entry, const Target &target) {
     recodeAsMxfp8(gemm, target);
     emulateIfNeeded(gemm, target);
   }
+  for (ScaledGroupedGemmOp gemm : collect<ScaledGroupedGemmOp>(entry))
+    emulateIfNeeded(gemm);
   // What emulation decodes and what alpha reads may be slices.
   sinkBlockSlices(entry);
 

@@ -27,13 +27,14 @@ struct Codes {
 struct BlockScales {
   ScaleLayout layout;
   TensorSpec spec;
+  bool transposed;
 
   /// Calls `copy` with the offsets, in bytes, of each entry in the matrix and on the device.
   void forEachEntry(function_ref<void(int64_t, int64_t)> copy) const {
     int64_t width = getByteWidth(spec.type);
     for (int64_t line : llvm::seq(spec.shape[0])) {
       for (int64_t block : llvm::seq(spec.shape[1])) {
-        auto [row, column] = layout.columnwise ? std::pair(block, line) : std::pair(line, block);
+        auto [row, column] = transposed ? std::pair(block, line) : std::pair(line, block);
         copy((line * spec.shape[1] + block) * width,
              layout.locate(row * layout.rows, column * layout.columns) * width);
       }
@@ -44,7 +45,7 @@ struct BlockScales {
 } // namespace
 
 static int64_t getLiveRows(Type type, const LiveSizes &sizes) {
-  return getElementCount(getLiveShape(getRowShape(type), sizes));
+  return getElementCount(getLiveShape(getStoredRowShape(type), sizes));
 }
 
 static std::optional<Codes> getCodes(const ProgramTensor &tensor, const LiveSizes &sizes) {
@@ -52,7 +53,7 @@ static std::optional<Codes> getCodes(const ProgramTensor &tensor, const LiveSize
   if (!type || tensor.part != kCodesPart)
     return std::nullopt;
   int64_t rows = getLiveRows(type, sizes), length = getColumns(type);
-  if (type.isColumnwise())
+  if (type.isTransposed())
     std::swap(rows, length);
   Type format = tensor.storage.elementType;
   return Codes{rows, getPackedBytes(format, length), getPackedBytes(format, tensor.storage.pitch)};
@@ -62,7 +63,10 @@ static std::optional<BlockScales> getScales(const ProgramTensor &tensor, const L
   auto type = dyn_cast<QuantizedType>(tensor.port.type);
   if (!type || type.isPerTensor() || tensor.part != kScalesPart)
     return std::nullopt;
-  return BlockScales{getScaleLayout(type, getLiveRows(type, sizes)), getSpec(tensor, sizes)};
+  ScaleLayout layout = getScaleLayout(type, getLiveRows(type, sizes));
+  if (layout.perGroup)
+    return std::nullopt;
+  return BlockScales{layout, getSpec(tensor, sizes), type.isTransposed()};
 }
 
 TensorSpec runner::getSpec(const ProgramTensor &tensor, const LiveSizes &sizes) {

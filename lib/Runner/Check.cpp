@@ -33,7 +33,8 @@ static double getFormatTolerance(Type type) {
 static bool isExact(Operation *op) {
   return isa<AddOp, AmaxOp, BlockQuantizeOp, ComputeScaleOp, ConcatOp, ConvertOp, CopyOp,
              DequantizeOp, DropoutOp, GlobalScaleOp, QuantizeOp, ReadScaleOp, RecordAmaxOp,
-             RequantizeOp, ReshapeOp, SliceOp, SwizzleOp, TransposeOp, UpdateScaleOp, ZerosOp>(op);
+             RequantizeOp, ReshapeOp, SliceOp, SwizzleOp, SwizzledScalesOp, GroupTableOp,
+             CheckIndicesOp, TransposeOp, UpdateScaleOp, ZerosOp>(op);
 }
 
 /// Follows the coarsest rounding upstream of each result of `entry`. Zero stands for exact.
@@ -45,7 +46,8 @@ static void propagateTolerances(func::FuncOp entry, DenseMap<StringAttr, double>
     values[argument] = ports.lookup(getArgumentPort(entry, argument.getArgNumber()).name);
   for (Operation &op : entry.front().without_terminator()) {
     double tolerance = 0;
-    if (isa<AttentionOp, AttentionGradOp, DenseOp, GemmOp, ScaledGemmOp>(op))
+    if (isa<AttentionOp, AttentionGradOp, DenseOp, GemmOp, ScaledGemmOp, GroupedDenseOp,
+            GroupedGemmOp, ScaledGroupedGemmOp>(op))
       tolerance = kTensorCoreTolerance;
     for (Value operand : op.getOperands())
       tolerance = std::max(tolerance, values.lookup(operand));

@@ -18,6 +18,12 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
     auto when = [&](Value operand, Usage::Kind kind) {
       return Usage{operand == value ? kind : Usage::Data};
     };
+    auto inGroups = [&](auto op, ArrayRef<Dim> rows) {
+      if (value != op.getGroupSizes() && value != op.getGroupOffsets())
+        return Usage();
+      return Usage{value == op.getGroupSizes() ? Usage::GroupSizes : Usage::GroupOffsets,
+                   getElementCount(getLiveShape(rows, sizes)) / getColumns(value.getType())};
+    };
     Usage usage =
         TypeSwitch<Operation *, Usage>(user)
             .Case([&](ConvertOp op) { return findValueUsage(op, sizes); })
@@ -38,12 +44,9 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
               Value tokens = value == op.getQueryLengths() ? op.getQuery() : op.getKey();
               return Usage{Usage::Lengths, getLiveShape(getShape(tokens.getType()), sizes)[1]};
             })
-            .Case<GroupedDenseOp, GroupedGemmOp, GroupedColumnSumOp>([&](auto op) {
-              if (value != op.getGroupSizes() && value != op.getGroupOffsets())
-                return Usage();
-              Extents rows = getLiveShape(getRowShape(op->getOperand(0).getType()), sizes);
-              return Usage{value == op.getGroupSizes() ? Usage::GroupSizes : Usage::GroupOffsets,
-                           getElementCount(rows) / getColumns(value.getType())};
+            .Case([&](GroupedDenseOp op) { return inGroups(op, getRowShape(op.getType())); })
+            .Case([&](GroupTableOp op) {
+              return inGroups(op, getShape(op.getGroups().getType().getRows()));
             })
             .Default([](Operation *) { return Usage(); });
     if (usage.kind != Usage::Data)
@@ -68,6 +71,8 @@ std::optional<Tensor> runner::getDefaultValue(const ProgramTensor &tensor, Usage
   auto [type, shape] = getSpec(tensor, sizes);
   if (tensor.port.role == Role::State && !isInteger(type))
     return Tensor::fromFloats(type, shape, Floats(getElementCount(shape), tensor.initialValue));
+  if (tensor.name == kErrorFlags && tensor.port.role == Role::State)
+    return Tensor::fromIntegers(type, shape, std::vector<int64_t>(getElementCount(shape)));
   if (usage.kind == Usage::Seed || usage.kind == Usage::RoundingSeed)
     return Tensor::fromIntegers(type, shape, {int64_t(seed), 0});
   if (usage.kind != Usage::Positions)

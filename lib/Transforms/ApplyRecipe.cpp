@@ -2,8 +2,8 @@
 #include "lib/Transforms/JoinedStep.h"
 #include "lib/Transforms/Ports.h"
 #include "lib/Transforms/RoundingPoints.h"
+#include "lib/Transforms/RowCodes.h"
 #include "te/Transforms/Passes.h"
-#include "llvm/ADT/StringExtras.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_APPLYRECIPEPASS
@@ -33,8 +33,22 @@ static void widen(Value value, bool forBiasGradient) {
   auto rounded = ConvertOp::create(builder, value.getLoc(), value.getType(), value);
   value.setType(withElementType(value, builder.getF32Type()));
   value.replaceUsesWithIf(rounded, [&](OpOperand &use) {
-    return use.getOwner() != rounded && !(forBiasGradient && isa<ColumnSumOp>(use.getOwner()));
+    return use.getOwner() != rounded &&
+           !(forBiasGradient && isa<ColumnSumOp, GroupedColumnSumOp>(use.getOwner()));
   });
+}
+
+template <typename Ops>
+static SmallVector<LayerGemm> getGemms(const Ops &ops) {
+  SmallVector<LayerGemm> gemms;
+  for (Operation *op : llvm::make_filter_range(ops, LayerGemm::isOne))
+    gemms.emplace_back(op);
+  return gemms;
+}
+
+/// The table that cuts `tensor` of a GEMM. Stacked weights need none.
+static Value getTable(LayerGemm gemm, LayerTensor tensor) {
+  return tensor == LayerTensor::Weight ? Value() : gemm.getGroups();
 }
 
 namespace {
@@ -43,7 +57,7 @@ public:
   GemmQuantizer(const Layers &layers, DelayedState &state) : layers(layers), state(state) {}
 
   /// `gemms` are in the order of a JoinedStep.
-  void run(ArrayRef<GemmOp> gemms);
+  void run(ArrayRef<LayerGemm> gemms);
 
 private:
   /// The operands of a te.quantize.
@@ -51,39 +65,48 @@ private:
     Value input, scale;
   };
 
-  const Layer &getLayer(GemmOp gemm) const { return layers.find(gemm.getLayerAttr())->second; }
-  void placeRoundings(ArrayRef<GemmOp> gemms);
+  /// An operand as the tensor of a layer, with its table.
+  using Use = std::tuple<Value, StringAttr, LayerTensor, Value>;
+  static Use getUse(OpOperand &operand, LayerTensor tensor) {
+    LayerGemm gemm(operand.getOwner());
+    return {operand.get(), gemm.getLayerAttr(), tensor, getTable(gemm, tensor)};
+  }
+
+  const Layer &getLayer(LayerGemm gemm) const { return layers.find(gemm.getLayerAttr())->second; }
+  bool isQuantized(LayerGemm gemm) const { return getLayer(gemm).isQuantized(gemm.getRole()); }
+  void placeRoundings(ArrayRef<LayerGemm> gemms);
   Cast createCast(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor);
   Value getSeed(ImplicitLocOpBuilder &builder);
   Value quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
                        QuantizedType type);
   Value quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
                  Direction direction);
-  void replace(GemmOp gemm);
-  void keepUnquantized(GemmOp gemm);
+  void replace(LayerGemm gemm);
+  void keepUnquantized(LayerGemm gemm);
 
   const Layers &layers;
   DelayedState &state;
   DenseMap<OpOperand *, Unrounded> unrounded;
   /// So that a tensor is scaled and recorded once, however many GEMMs of its layer read it.
-  DenseMap<std::tuple<Value, StringAttr, LayerTensor>, Cast> casts;
+  DenseMap<Use, Cast> casts;
   /// The copy of each operand that a forward product read.
-  DenseMap<std::tuple<Value, StringAttr, LayerTensor>, Value> forwardCopies;
-  /// By input, and whether it is transformed first.
-  DenseMap<std::pair<Value, unsigned>, Value> amaxes;
+  DenseMap<Use, Value> forwardCopies;
+  /// By input, table, type, and whether the input is transformed first.
+  DenseMap<std::tuple<Value, Value, Type, unsigned>, Value> amaxes;
   DenseMap<Block *, Value> seeds;
   uint64_t nextStream = kFirstRoundingStream;
 };
 } // namespace
 
-void GemmQuantizer::placeRoundings(ArrayRef<GemmOp> gemms) {
+void GemmQuantizer::placeRoundings(ArrayRef<LayerGemm> gemms) {
   auto isQuantizedGemm = [&](Operation *op) {
-    auto gemm = dyn_cast<GemmOp>(op);
-    return gemm && getLayer(gemm).isQuantized(gemm.getRole());
+    return LayerGemm::isOne(op) && isQuantized(LayerGemm(op));
   };
   // Every decision comes before any change, since the rules look at neighbouring ops.
   llvm::MapVector<Value, bool> widened;
-  for (GemmOp gemm : llvm::make_filter_range(gemms, isQuantizedGemm)) {
+  for (LayerGemm gemm : gemms) {
+    if (!isQuantized(gemm))
+      continue;
     for (OpOperand *operand : {&gemm.getLhsMutable(), &gemm.getRhsMutable()}) {
       Unrounded readers =
           getUnroundedReaders(operand->get(), getLayer(gemm).recipe, isQuantizedGemm);
@@ -102,15 +125,15 @@ static Value read(OpOperand &operand, bool isUnrounded) {
 
 GemmQuantizer::Cast GemmQuantizer::createCast(ImplicitLocOpBuilder &builder, OpOperand &operand,
                                               LayerTensor tensor) {
-  auto gemm = cast<GemmOp>(operand.getOwner());
+  LayerGemm gemm(operand.getOwner());
   const Layer &layer = getLayer(gemm);
   Unrounded readers = unrounded.at(&operand);
-  Type scalar = getTensorType({}, builder.getF32Type());
-  Value amax = AmaxOp::create(builder, scalar, read(operand, readers.amax));
+  Type type = getPerGroupType(builder.getContext(), layer.groups);
+  Value amax = AmaxOp::create(builder, type, read(operand, readers.amax), getTable(gemm, tensor));
   Value input = read(operand, readers.codes);
   if (layer.isDelayed())
     return {input, state.recordAndRead(builder, gemm.getLayerAttr(), tensor, amax)};
-  return {input, ComputeScaleOp::create(builder, scalar, amax, layer.getFormat(tensor),
+  return {input, ComputeScaleOp::create(builder, type, amax, layer.getFormat(tensor),
                                         layer.getEpsilon(tensor), layer.getPowerOfTwo(tensor))};
 }
 
@@ -124,23 +147,24 @@ Value GemmQuantizer::getSeed(ImplicitLocOpBuilder &builder) {
 
 Value GemmQuantizer::quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &operand,
                                     LayerTensor tensor, QuantizedType type) {
-  auto gemm = cast<GemmOp>(operand.getOwner());
+  LayerGemm gemm(operand.getOwner());
   const Layer &layer = getLayer(gemm);
   // The transform cancels only in a product that sums over the rows of both operands.
   bool hadamard = layer.isNvfp4() && layer.recipe.getHadamard() &&
                   gemm.getRole() == GemmRole::Wgrad &&
                   gemm.getLhsDirection() == Direction::Columnwise &&
                   gemm.getRhsDirection() == Direction::Columnwise;
-  Value amax;
+  Value amax, table = getTable(gemm, tensor);
   if (type.isFp4()) {
     Value source = read(operand, unrounded.at(&operand).amax);
-    Value &known = amaxes[{source, hadamard}];
+    Type perGroup = getPerGroupType(builder.getContext(), layer.groups);
+    Value &known = amaxes[{source, table, perGroup, hadamard}];
     if (!known)
-      known = AmaxOp::create(builder, getTensorType({}, builder.getF32Type()), source, hadamard);
+      known = AmaxOp::create(builder, perGroup, source, table, hadamard);
     amax = known;
   }
   Value seed = roundsStochastically(layer, tensor) ? getSeed(builder) : Value();
-  return BlockQuantizeOp::create(builder, type, /*counts=*/Type(), operand.get(), amax, seed,
+  return BlockQuantizeOp::create(builder, type, /*counts=*/Type(), operand.get(), amax, seed, table,
                                  seed ? nextStream++ : 0, layer.getEpsilon(tensor),
                                  layer.getPowerOfTwo(tensor), hadamard)
       .getCopy();
@@ -148,79 +172,75 @@ Value GemmQuantizer::quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &op
 
 Value GemmQuantizer::quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
                               Direction direction) {
-  auto gemm = cast<GemmOp>(operand.getOwner());
+  LayerGemm gemm(operand.getOwner());
   QuantizedType type = getLayer(gemm).getCopyType(tensor, operand.get().getType(), direction);
+  if (Value codes = findRowCodes(operand, layers)) {
+    if (direction == Direction::Rowwise)
+      return codes;
+    // Requantized codes are E4M3, whatever arrived.
+    type = type.withCodes(withElementType(codes, builder.getType<Float8E4M3FNType>()));
+  }
   if (!type.isPerTensor())
     return quantizeBlocks(builder, operand, tensor, type);
-  Cast &known = casts[{operand.get(), gemm.getLayerAttr(), tensor}];
+  Cast &known = casts[getUse(operand, tensor)];
   if (!known.scale)
     known = createCast(builder, operand, tensor);
-  return QuantizeOp::create(builder, type, known.input, known.scale).getResult(0);
+  return QuantizeOp::create(builder, type, known.input, known.scale, getTable(gemm, tensor))
+      .getResult(0);
 }
 
-void GemmQuantizer::replace(GemmOp gemm) {
-  ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+void GemmQuantizer::replace(LayerGemm gemm) {
+  ImplicitLocOpBuilder builder(gemm->getLoc(), gemm.getOperation());
   auto [left, right] = getLayer(gemm).getOperands(gemm.getRole());
   Value lhs = quantize(builder, gemm.getLhsMutable(), left, gemm.getLhsDirection());
   Value rhs = quantize(builder, gemm.getRhsMutable(), right, gemm.getRhsDirection());
   if (gemm.getRole() == GemmRole::Fprop) {
-    forwardCopies[{gemm.getLhs(), gemm.getLayerAttr(), left}] = lhs;
-    forwardCopies[{gemm.getRhs(), gemm.getLayerAttr(), right}] = rhs;
+    forwardCopies[getUse(gemm.getLhsMutable(), left)] = lhs;
+    forwardCopies[getUse(gemm.getRhsMutable(), right)] = rhs;
   }
   // An FP8 GEMM adds no FP32 bias.
   Value bias = gemm.getBias();
   if (bias && getElementType(bias.getType()).isF32())
     bias = ConvertOp::create(builder, withElementType(bias, builder.getBF16Type()), bias);
-  gemm.replaceAllUsesWith(ScaledGemmOp::create(builder, gemm.getType(), gemm.getRole(), lhs, rhs,
-                                               bias, gemm.getLayer(),
-                                               getLayer(gemm).hasFastAccumulation(gemm.getRole()))
-                              .getResult());
-  gemm.erase();
+  Type type = gemm->getResult(0).getType();
+  bool fast = getLayer(gemm).hasFastAccumulation(gemm.getRole());
+  StringRef name = gemm.getLayerAttr();
+  if (Value table = gemm.getGroups())
+    gemm->replaceAllUsesWith(ScaledGroupedGemmOp::create(builder, type, gemm.getRole(), lhs, rhs,
+                                                         bias, table, name, fast));
+  else
+    gemm->replaceAllUsesWith(
+        ScaledGemmOp::create(builder, type, gemm.getRole(), lhs, rhs, bias, name, fast));
+  gemm->erase();
 }
 
-void GemmQuantizer::keepUnquantized(GemmOp gemm) {
+void GemmQuantizer::keepUnquantized(LayerGemm gemm) {
   const Layer &layer = getLayer(gemm);
   // Keep-bf16 has overruled the op's own recipe, or that has been applied to the forward product.
-  if (gemm.getRecipe())
-    gemm.setRecipeAttr(RecipeAttr::get(gemm.getContext(), RecipeKind::Bf16));
+  if (gemm.getRecipeAttr())
+    gemm.visit(
+        [](auto op) { op.setRecipeAttr(RecipeAttr::get(op.getContext(), RecipeKind::Bf16)); });
   if (layer.recipe.getBackward() != BackwardOperands::Dequantized)
     return;
-  ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
+  ImplicitLocOpBuilder builder(gemm->getLoc(), gemm.getOperation());
   auto decode = [&](OpOperand &operand, LayerTensor tensor) {
-    if (Value copy = forwardCopies.lookup({operand.get(), gemm.getLayerAttr(), tensor}))
+    if (Value copy = forwardCopies.lookup(getUse(operand, tensor)))
       operand.set(
-          DequantizeOp::create(builder, operand.get().getType(), copy, /*blocks_only=*/false));
+          DequantizeOp::create(builder, operand.get().getType(), copy, getTable(gemm, tensor)));
   };
   auto [left, right] = layer.getOperands(gemm.getRole());
   decode(gemm.getLhsMutable(), left);
   decode(gemm.getRhsMutable(), right);
 }
 
-void GemmQuantizer::run(ArrayRef<GemmOp> gemms) {
+void GemmQuantizer::run(ArrayRef<LayerGemm> gemms) {
   placeRoundings(gemms);
-  for (GemmOp gemm : gemms) {
-    if (getLayer(gemm).isQuantized(gemm.getRole()))
+  for (LayerGemm gemm : gemms) {
+    if (isQuantized(gemm))
       replace(gemm);
     else
       keepUnquantized(gemm);
   }
-}
-
-/// Fails unless every grouped layer stays in BF16.
-static LogicalResult keepGroupedLayers(ModuleOp module, const Layers &layers) {
-  llvm::MapVector<StringRef, GroupedGemmOp> refused;
-  module.walk([&](GroupedGemmOp gemm) {
-    Layer layer = layers.lookup(gemm.getLayerAttr());
-    if (layer.isQuantized())
-      refused.try_emplace(gemm.getLayer(), gemm);
-    else if (gemm.getRecipe())
-      gemm.setRecipeAttr(layer.recipe);
-  });
-  if (refused.empty())
-    return success();
-  return emitError(refused.front().second.getLoc())
-         << "grouped layers cannot be quantized yet; use --recipe bf16, or --keep-bf16 "
-         << llvm::join(llvm::make_first_range(refused), ",");
 }
 
 static LogicalResult verifyApplicable(ModuleOp module, const Layers &layers) {
@@ -231,10 +251,10 @@ static LogicalResult verifyApplicable(ModuleOp module, const Layers &layers) {
     if (needsSeed && hasPort(entry, kRoundingSeed))
       return entry.emitError() << "stochastic rounding adds a port named \"" << kRoundingSeed
                                << "\", but the program has one; rename it";
-    for (auto gemm : entry.getOps<GemmOp>())
+    for (LayerGemm gemm : getGemms(llvm::make_pointer_range(entry.front())))
       if (gemm.getAlpha() && layers.lookup(gemm.getLayerAttr()).isQuantized())
-        return gemm.emitOpError() << "has an alpha, so it cannot be quantized; keep "
-                                  << gemm.getLayerAttr() << " in BF16";
+        return gemm->emitOpError() << "has an alpha, so it cannot be quantized; keep "
+                                   << gemm.getLayerAttr() << " in BF16";
   }
   return success();
 }
@@ -274,15 +294,16 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
     if (!defaultRecipe || failed(verifyProgram(module)))
       return failure();
     FailureOr<Layers> layers = collectLayers(module, defaultRecipe, *keepBf16);
-    if (failed(layers) || failed(keepGroupedLayers(module, *layers)) ||
-        failed(verifyApplicable(module, *layers)))
+    if (failed(layers) || failed(verifyApplicable(module, *layers)))
       return failure();
     FailureOr<DelayedState> state = DelayedState::create(module, *layers);
     if (failed(state))
       return failure();
 
     JoinedStep step(module);
-    GemmQuantizer(*layers, *state).run(step.getOps<GemmOp>());
+    if (failed(acceptRowCodes(step, *layers, *rowQuantized)))
+      return failure();
+    GemmQuantizer(*layers, *state).run(getGemms(step.getAllOps()));
     state->finish(module);
     return success();
   }

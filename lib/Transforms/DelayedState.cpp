@@ -36,10 +36,12 @@ FailureOr<DelayedState> DelayedState::create(ModuleOp module, const Layers &laye
              << state.recipe << ", but delayed layers must agree on history and algorithm";
     state.firstSlots[name] = std::ssize(state.limits);
     for (LayerTensor tensor : {LayerTensor::Input, LayerTensor::Weight, LayerTensor::GradOutput}) {
-      state.slotNames.push_back(
-          StringAttr::get(module.getContext(), name.getValue() + getSuffix(tensor)));
-      state.limits.push_back(
-          std::ldexp(getLargestValue(layer.getFormat(tensor)), -int(layer.recipe.getMargin())));
+      for (int64_t group : llvm::seq(std::max<int64_t>(layer.groups, 1))) {
+        std::string stem = name.str() + (layer.groups ? "." + std::to_string(group) : "");
+        state.slotNames.push_back(StringAttr::get(module.getContext(), stem + getSuffix(tensor)));
+        state.limits.push_back(
+            std::ldexp(getLargestValue(layer.getFormat(tensor)), -int(layer.recipe.getMargin())));
+      }
     }
   }
   if (state.recipe && failed(verifyNamesAreFree(module)))
@@ -66,7 +68,7 @@ Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, StringAttr laye
     values = addStateArguments(entry);
     values.record = addArgument(entry, builder.getI1Type(), kRecord, Role::Record);
   }
-  int64_t slot = firstSlots.at(layer) + int64_t(tensor);
+  int64_t slot = firstSlots.at(layer) + int64_t(tensor) * getColumns(amax.getType());
   values.history = RecordAmaxOp::create(builder, values.history.getType(), values.history, slot,
                                         amax, values.record);
   return ReadScaleOp::create(builder, amax.getType(), values.scales, slot);

@@ -1,4 +1,4 @@
-// The state of delayed scaling: one slot for each tensor of each layer that uses it.
+// The state of delayed scaling: one slot for each tensor, or group of one, of each layer.
 
 #ifndef TE_LIB_TRANSFORMS_DELAYEDSTATE_H
 #define TE_LIB_TRANSFORMS_DELAYEDSTATE_H
@@ -13,7 +13,7 @@ public:
   /// Fails if the layers cannot share one history, or if the program uses the ports' names.
   static FailureOr<DelayedState> create(ModuleOp module, const Layers &layers);
 
-  /// Records `amax` in a slot and returns the slot's scale. Gives the entry point that `builder`
+  /// Records `amax` in its slots and returns their scales. Gives the entry point that `builder`
   /// is in the state as arguments, the first time. Calls must follow the order of the ops.
   Value recordAndRead(ImplicitLocOpBuilder &builder, StringAttr layer, LayerTensor tensor,
                       Value amax);

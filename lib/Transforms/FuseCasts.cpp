@@ -23,8 +23,7 @@ static void merge(ArrayRef<QuantizeOp> casts) {
 
   QuantizeOp first = casts.front();
   OpBuilder builder(first);
-  auto merged =
-      QuantizeOp::create(builder, first.getLoc(), types, first.getInput(), first.getScale());
+  auto merged = QuantizeOp::create(builder, first.getLoc(), types, first->getOperands());
   for (QuantizeOp op : casts) {
     for (Value copy : op.getCopies())
       copy.replaceAllUsesWith(merged.getResult(copy.getType() == types.front() ? 0 : 1));
@@ -33,11 +32,12 @@ static void merge(ArrayRef<QuantizeOp> casts) {
 }
 
 static void mergePerTensorCasts(JoinedStep &step) {
-  llvm::MapVector<std::tuple<Value, Value, Type>, SmallVector<QuantizeOp>> groups;
+  llvm::MapVector<std::tuple<Value, Value, Value, Type>, SmallVector<QuantizeOp>> groups;
   for (QuantizeOp op : step.getOps<QuantizeOp>())
     if (!op.getCounts())
-      groups[{op.getInput(), op.getScale(), getElementType(op.getResult(0).getType())}].push_back(
-          op);
+      groups[{op.getInput(), op.getScale(), op.getGroups(),
+              getElementType(op.getResult(0).getType())}]
+          .push_back(op);
   for (ArrayRef<QuantizeOp> casts : llvm::make_second_range(groups))
     if (casts.size() > 1)
       merge(casts);
@@ -52,14 +52,15 @@ static bool isAvailable(Value value, Operation *user) {
 
 /// Moves `op` next to `first`, an earlier cast of its input, if its other operands allow that.
 static bool moveNextTo(BlockQuantizeOp op, BlockQuantizeOp first) {
-  if (op.getSeed() && !isAvailable(op.getSeed(), first))
+  auto isMissing = [&](Value operand) { return operand && !isAvailable(operand, first); };
+  if (isMissing(op.getSeed()) || isMissing(op.getGroups()))
     return false;
   // Counts that @backward returns stay there.
   if (op.getCounts() && op->getBlock() != first->getBlock())
     return false;
-  if (op.getAmax() && !isAvailable(op.getAmax(), first)) {
+  if (isMissing(op.getAmax())) {
     auto amax = op.getAmax().getDefiningOp<AmaxOp>();
-    if (!amax || !isAvailable(amax.getInput(), first))
+    if (!amax || llvm::any_of(amax->getOperands(), isMissing))
       return false;
     amax->moveBefore(first);
   }
@@ -86,28 +87,57 @@ static void gatherBlockCasts(JoinedStep &step) {
 
 static void foldSwizzle(SwizzleOp swizzle) {
   Value copy = swizzle.getInput();
-  if (!copy.hasOneUse() || !isa_and_present<BlockQuantizeOp, RequantizeOp>(copy.getDefiningOp()))
+  Operation *producer = copy.getDefiningOp();
+  if (!copy.hasOneUse() || !isa_and_present<BlockQuantizeOp, RequantizeOp>(producer) ||
+      (swizzle.getGroups() && !llvm::is_contained(producer->getOperands(), swizzle.getGroups())))
     return;
   copy.setType(swizzle.getType());
   swizzle.replaceAllUsesWith(copy);
   swizzle.erase();
 }
 
+/// The te.swizzled_scales of what `decode` reads, if its users could have it from there.
+static SwizzledScalesOp findSwizzledScales(DequantizeOp decode) {
+  for (Operation *user : decode.getInput().getUsers())
+    if (auto scales = dyn_cast<SwizzledScalesOp>(user);
+        scales && scales.getGroups() == decode.getGroups() &&
+        scales->getBlock() == decode->getBlock() &&
+        llvm::all_of(scales->getUsers(),
+                     [&](Operation *reader) { return isAvailable(decode, reader); }))
+      return scales;
+  return nullptr;
+}
+
 static void formRequantize(BlockQuantizeOp encode) {
   auto decode = encode.getInput().getDefiningOp<DequantizeOp>();
-  if (!decode || decode.getBlocksOnly() || decode->getBlock() != encode->getBlock() ||
+  if (!decode || decode.getBlocksOnly() || decode.getGroups() != encode.getGroups() ||
       encode.getCopy().getType().isFp4() || encode.getCounts())
     return;
-  Type dequantized = decode->hasOneUse() ? Type() : decode.getType();
+  // A grouped cast moves to @forward, which then saves codes and not the decoded values.
+  if (decode->getBlock() != encode->getBlock() && !encode.getGroups())
+    return;
+  SmallVector<Operation *> others(decode->getUsers());
+  llvm::erase(others, encode);
+  // The ops whose results the new one takes over, after its copy.
+  SmallVector<Operation *, 2> extras;
+  if (!others.empty())
+    extras.push_back(others.size() == 1 && isa<ConvertOp>(others[0]) ? others[0] : decode);
+  if (SwizzledScalesOp scales = findSwizzledScales(decode))
+    extras.push_back(scales);
+
   OpBuilder builder(decode);
-  auto joined =
-      RequantizeOp::create(builder, encode.getLoc(), encode.getCopy().getType(), dequantized,
-                           decode.getInput(), cast<FloatType>(decode.getType().getElementType()),
-                           encode.getEpsilon(), encode.getPowerOfTwo());
+  auto joined = RequantizeOp::create(
+      builder, encode.getLoc(), encode.getCopy().getType(),
+      llvm::map_to_vector(extras, [](Operation *op) { return op->getResult(0).getType(); }),
+      decode.getInput(), decode.getGroups(), cast<FloatType>(decode.getType().getElementType()),
+      encode.getEpsilon(), encode.getPowerOfTwo());
   encode.getCopy().replaceAllUsesWith(joined.getCopy());
   encode.erase();
-  if (dequantized)
-    decode.getResult().replaceAllUsesWith(joined.getDequantized());
+  for (auto [op, result] : llvm::zip_equal(extras, joined.getExtras())) {
+    op->getResult(0).replaceAllUsesWith(result);
+    if (op != decode)
+      op->erase();
+  }
   decode.erase();
 }
 

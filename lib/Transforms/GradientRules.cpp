@@ -21,8 +21,8 @@ public:
 
   void apply(GroupedGemmOp op) {
     if (op.getBias())
-      derive<GroupedColumnSumOp>(op.getBias(), grad, op.getGroupSizes(), op.getGroupOffsets());
-    deriveFactors(op, op.getGroupSizes(), op.getGroupOffsets());
+      derive<GroupedColumnSumOp>(op.getBias(), grad, op.getGroups());
+    deriveFactors(op, /*alpha=*/Value(), op.getGroups());
   }
 
   void apply(RouteOp op) {
@@ -190,6 +190,8 @@ LogicalResult te::checkDifferentiable(Operation *op) {
     return op->emitOpError() << "has no gradient with an alpha; compile with --inference";
   if (auto gemm = dyn_cast<GroupedGemmOp>(op); gemm && gemm.getRole() != GemmRole::Fprop)
     return op->emitOpError() << "has a gradient only with the role fprop";
+  if (auto gemm = dyn_cast<GroupedGemmOp>(op); gemm && gemm.getAlpha())
+    return op->emitOpError() << "has no gradient with an alpha; compile with --inference";
   if (auto attention = dyn_cast<AttentionOp>(op);
       attention && !attention.getLogSumExp().use_empty())
     return op->emitOpError() << "has no gradient through log_sum_exp; leave that result unused, "

@@ -41,6 +41,7 @@ static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func:
     consider(dyn_cast<GemmOp>(op));
     consider(dyn_cast<ScaledGemmOp>(op));
     consider(dyn_cast<GroupedGemmOp>(op));
+    consider(dyn_cast<ScaledGroupedGemmOp>(op));
     auto read = dyn_cast<ReadScaleOp>(op);
     auto scales = read ? dyn_cast<BlockArgument>(read.getScales()) : nullptr;
     if ((scales && scales.getOwner() == &forward.front() && getPort(scales).role == Role::State) ||

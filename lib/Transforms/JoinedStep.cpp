@@ -79,7 +79,8 @@ RepeatedOps::RepeatedOps(func::FuncOp forward, func::FuncOp backward, Saving sav
   // Scales count as at hand: saving one costs next to nothing.
   auto isAtHand = [&](Value value) {
     return isOfPorts(value) || needed.contains(value) || contains(value.getDefiningOp()) ||
-           getShape(value.getType()).empty();
+           getShape(value.getType()).empty() ||
+           isa_and_present<AmaxOp, ComputeScaleOp, ReadScaleOp>(value.getDefiningOp());
   };
   for (Operation &op : forward.front()) {
     if (movesData(&op) && llvm::all_of(op.getOperands(), isOfPorts)) {
@@ -89,7 +90,9 @@ RepeatedOps::RepeatedOps(func::FuncOp forward, func::FuncOp backward, Saving sav
     }
     bool isCheap =
         saving == Saving::Minimal
-            ? movesData(&op) || isa<QuantizeOp, BlockQuantizeOp, NormOp, ActivationOp>(op)
+            ? movesData(&op) ||
+                  isa<QuantizeOp, BlockQuantizeOp, RequantizeOp, NormOp, ActivationOp, PermuteOp>(
+                      op)
             : isView(&op);
     if (isCheap && llvm::all_of(op.getOperands(), isAtHand))
       repeated.insert(&op);
@@ -108,6 +111,13 @@ JoinedStep::~JoinedStep() {
   if (backward)
     split();
   eraseDeadOps(forward);
+}
+
+SmallVector<Operation *> JoinedStep::getAllOps() {
+  SmallVector<Operation *> ops(llvm::make_pointer_range(forward.front()));
+  if (backward)
+    llvm::append_range(ops, llvm::make_pointer_range(backward.front()));
+  return ops;
 }
 
 /// The op of `forward` that computes the same as `op` from the same operands, if there is one.

@@ -33,6 +33,7 @@ public:
       llvm::append_range(ops, backward.getOps<Op>());
     return ops;
   }
+  SmallVector<Operation *> getAllOps();
 
 private:
   void join();

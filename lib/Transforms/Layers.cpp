@@ -1,7 +1,5 @@
 #include "lib/Transforms/Layers.h"
 
-#include "llvm/ADT/TypeSwitch.h"
-
 using namespace mlir;
 using namespace mlir::te;
 
@@ -12,6 +10,39 @@ static Setting choose(LayerTensor tensor, Setting input, Setting weight, Setting
 
 static ScalingAttr getOwnScaling(RecipeAttr recipe, LayerTensor tensor) {
   return choose(tensor, recipe.getInput(), recipe.getWeight(), recipe.getGradient());
+}
+
+Direction LayerGemm::getLhsDirection() const {
+  return visit([](auto gemm) { return gemm.getLhsDirection(); });
+}
+
+Direction LayerGemm::getRhsDirection() const {
+  return visit([](auto gemm) { return gemm.getRhsDirection(); });
+}
+
+GemmRole LayerGemm::getRole() const {
+  return visit([](auto gemm) { return gemm.getRole(); });
+}
+
+StringAttr LayerGemm::getLayerAttr() const {
+  return visit([](auto gemm) { return gemm.getLayerAttr(); });
+}
+
+Value LayerGemm::getBias() const {
+  return visit([](auto gemm) -> Value { return gemm.getBias(); });
+}
+
+Value LayerGemm::getAlpha() const {
+  return visit([](auto gemm) -> Value { return gemm.getAlpha(); });
+}
+
+Value LayerGemm::getGroups() const {
+  auto grouped = dyn_cast<GroupedGemmOp>(op);
+  return grouped ? grouped.getGroups() : Value();
+}
+
+RecipeAttr LayerGemm::getRecipeAttr() const {
+  return visit([](auto gemm) { return gemm.getRecipeAttr(); });
 }
 
 StringRef te::getSuffix(LayerTensor tensor) {
@@ -39,11 +70,12 @@ FloatType Layer::getFormat(LayerTensor tensor) const {
 
 QuantizedType Layer::getCopyType(LayerTensor tensor, Type source, Direction direction) const {
   RankedTensorType codes = getTensorType(getShape(source), getFormat(tensor));
+  bool isStacked = groups != 0 && tensor == LayerTensor::Weight;
   auto withBlocks = [&](int64_t length, bool square, Type scaleType) {
     std::array<int64_t, 2> block = {square ? length : 1, length};
     if (direction == Direction::Columnwise)
       std::swap(block[0], block[1]);
-    return QuantizedType::get(codes, direction, block, scaleType);
+    return QuantizedType::get(codes, direction, block, scaleType).withGroups(groups, isStacked);
   };
   MLIRContext *context = recipe.getContext();
   bool square = choose(tensor, recipe.getSquareInputs(), recipe.getSquareWeightsOrDefault(),
@@ -56,7 +88,7 @@ QuantizedType Layer::getCopyType(LayerTensor tensor, Type source, Direction dire
   case RecipeKind::Nvfp4:
     return withBlocks(16, square, Float8E4M3FNType::get(context));
   default:
-    return QuantizedType::get(codes, direction);
+    return QuantizedType::get(codes, direction).withGroups(groups, isStacked);
   }
 }
 
@@ -96,27 +128,31 @@ FailureOr<Layers> te::collectLayers(ModuleOp module, RecipeAttr defaultRecipe,
   auto bf16 = RecipeAttr::get(context, RecipeKind::Bf16);
   Layers layers;
   DenseMap<StringAttr, Direction> weightDirections;
-  auto collect = [&](auto gemm) -> WalkResult {
+  WalkResult walk = module.walk([&](Operation *op) -> WalkResult {
+    if (!LayerGemm::isOne(op))
+      return WalkResult::advance();
+    LayerGemm gemm(op);
     StringAttr name = gemm.getLayerAttr();
-    RecipeAttr recipe = gemm.getRecipe().value_or(defaultRecipe);
+    RecipeAttr recipe = gemm.getRecipeAttr() ? gemm.getRecipeAttr() : defaultRecipe;
     if (llvm::is_contained(keepBf16, name.getValue()))
       recipe = bf16;
-    Layer &layer = layers.try_emplace(name, Layer{recipe}).first->second;
+    int64_t groups = gemm.getGroups() ? cast<GroupsType>(gemm.getGroups().getType()).getCount() : 0;
+    Layer &layer =
+        layers.try_emplace(name, Layer{.recipe = recipe, .groups = groups}).first->second;
     if (layer.recipe != recipe)
-      return gemm.emitError() << "layer " << name << " has the recipes " << layer.recipe << " and "
-                              << recipe << "; give it one recipe, or use two names";
+      return gemm->emitError() << "layer " << name << " has the recipes " << layer.recipe << " and "
+                               << recipe << "; give it one recipe, or use two names";
+    if (layer.groups != groups)
+      return gemm->emitError() << "layer " << name << " has " << layer.groups << " groups and "
+                               << groups << "; use two names";
     if (gemm.getRole() != GemmRole::Fprop)
       return WalkResult::advance();
     Direction direction = gemm.getRhsDirection();
     if (weightDirections.try_emplace(name, direction).first->second != direction)
-      return gemm.emitError() << "layer " << name
-                              << " sums over both dimensions of its weight; use two names";
+      return gemm->emitError() << "layer " << name
+                               << " sums over both dimensions of its weight; use two names";
     layer.hasColumnwiseWeight = direction == Direction::Columnwise;
     return WalkResult::advance();
-  };
-  WalkResult walk = module.walk([&](Operation *op) {
-    return TypeSwitch<Operation *, WalkResult>(op).Case<GemmOp, GroupedGemmOp>(collect).Default(
-        WalkResult::advance());
   });
   if (walk.wasInterrupted())
     return failure();

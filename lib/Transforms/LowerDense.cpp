@@ -84,10 +84,14 @@ static void lower(DenseOp op, StringRef layer) {
 
 static void lower(GroupedDenseOp op, StringRef layer) {
   ImplicitLocOpBuilder builder(op.getLoc(), op);
+  auto type =
+      GroupsType::forRowsOf(op.getInput().getType(), op.getKernel().getType().getDimSize(0));
+  auto table = GroupTableOp::create(builder, type, /*new_errors=*/Type(), op.getGroupSizes(),
+                                    op.getGroupOffsets(), /*errors=*/Value());
   Value product = GroupedGemmOp::create(
       builder, op.getType(), GemmRole::Fprop, op.getInput(), Direction::Rowwise, op.getKernel(),
       op.getTransposed() ? Direction::Rowwise : Direction::Columnwise, op.getBias(),
-      op.getGroupSizes(), op.getGroupOffsets(), layer, op.getRecipeAttr());
+      /*alpha=*/Value(), table.getGroups(), layer, op.getRecipeAttr());
   op.replaceAllUsesWith(product);
   op.erase();
 }

@@ -70,7 +70,8 @@ void te::buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options
            options.squareWeights.value_or(RecipeAttr::getDefaultSquareWeights(options.recipe)),
        .hadamard = options.hadamard,
        .stochasticRounding = options.stochasticRounding,
-       .keepBf16 = options.keepBf16}));
+       .keepBf16 = options.keepBf16,
+       .rowQuantized = options.rowQuantized}));
   addAndSimplify(createFuseCastsPass());
   if (options.inference || options.reuseWeights)
     addAndSimplify(createHoistWeightsPass());
@@ -78,5 +79,6 @@ void te::buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options
     addAndSimplify(createRecomputePass());
   if (options.statistics)
     pm.addPass(createAddStatisticsPass());
+  pm.addPass(createAddErrorFlagsPass());
   pm.addPass(createCheckLoweredPass());
 }

@@ -36,7 +36,8 @@ Unrounded te::getUnroundedReaders(Value value, RecipeAttr recipe,
     bool isPlain = !isGated(grad.getKind());
     if (kind == RecipeKind::Mxfp8)
       return {.biasGradient =
-                  isPlain && llvm::any_of(value.getUsers(), llvm::IsaPred<ColumnSumOp>)};
+                  isPlain &&
+                  llvm::any_of(value.getUsers(), llvm::IsaPred<ColumnSumOp, GroupedColumnSumOp>)};
     if (isInsideMlp(grad) && !(isPlain && isDelayed))
       return {};
     return {.amax = fusesAmax, .codes = isDelayed, .biasGradient = isPlain && isDelayed};

@@ -17,7 +17,7 @@ public:
   explicit StatisticsBuilder(ModuleOp module);
 
   /// Calls must follow the order of the entry points.
-  void add(Operation *cast, bool hadamard);
+  void add(Operation *cast, Value groups, bool hadamard);
 
 private:
   /// The name of the GEMM operand that `copy` becomes, in whichever entry point, or nothing.
@@ -41,9 +41,12 @@ StatisticsBuilder::StatisticsBuilder(ModuleOp module) : entries(module.getOps<fu
       if (Port port = getPort(argument);
           port.role == Role::Saved || port.role == Role::PreparedWeight)
         handedOver.try_emplace(port.name, argument);
-    for (auto gemm : entry.getOps<ScaledGemmOp>())
+    auto noteWeight = [&](auto gemm) {
       if (gemm.getRole() == GemmRole::Fprop)
         layers[gemm.getLayerAttr()].hasColumnwiseWeight = gemm.getRhs().getType().isColumnwise();
+    };
+    llvm::for_each(entry.getOps<ScaledGemmOp>(), noteWeight);
+    llvm::for_each(entry.getOps<ScaledGroupedGemmOp>(), noteWeight);
   }
 }
 
@@ -54,10 +57,14 @@ static Port getReturnedPort(OpOperand &use) {
 std::string StatisticsBuilder::findOperandName(Value copy) const {
   for (OpOperand &use : copy.getUses()) {
     Operation *user = use.getOwner();
-    if (auto gemm = dyn_cast<ScaledGemmOp>(user)) {
+    auto nameOperand = [&](auto gemm) {
       auto [left, right] = layers.lookup(gemm.getLayerAttr()).getOperands(gemm.getRole());
       return (gemm.getLayer() + getSuffix(use == gemm.getLhsMutable() ? left : right)).str();
-    }
+    };
+    if (auto gemm = dyn_cast<ScaledGemmOp>(user))
+      return nameOperand(gemm);
+    if (auto gemm = dyn_cast<ScaledGroupedGemmOp>(user))
+      return nameOperand(gemm);
     Value next;
     if (isa<SliceOp, SwizzleOp>(user))
       next = user->getResult(0);
@@ -99,10 +106,11 @@ static Value addCounts(Operation *cast) {
   return counting->getResults().back();
 }
 
-void StatisticsBuilder::add(Operation *cast, bool hadamard) {
+void StatisticsBuilder::add(Operation *cast, Value groups, bool hadamard) {
   auto entry = cast->getParentOfType<func::FuncOp>();
   std::string name = chooseName(cast);
-  if (auto type = llvm::cast<QuantizedType>(cast->getResult(0).getType()); !type.isPerTensor())
+  auto type = llvm::cast<QuantizedType>(cast->getResult(0).getType());
+  if (!type.isPerTensor())
     name += "." + stringifyDirection(type.getDirection()).str();
   if (entry.getName() == kForwardEntry)
     ofForward.insert(name);
@@ -113,8 +121,9 @@ void StatisticsBuilder::add(Operation *cast, bool hadamard) {
   for (unsigned suffix = 1; isTaken(stem); ++suffix)
     stem = "stats." + name + "_" + std::to_string(suffix);
   OpBuilder builder(cast);
-  Value amax = AmaxOp::create(builder, cast->getLoc(), getTensorType({}, builder.getF32Type()),
-                              cast->getOperand(0), hadamard);
+  Value amax =
+      AmaxOp::create(builder, cast->getLoc(), getPerGroupType(cast->getContext(), type.getGroups()),
+                     cast->getOperand(0), groups, hadamard);
   addResult(entry, amax, stem + ".amax", Role::Statistic);
   addResult(entry, addCounts(cast), stem + ".counts", Role::Statistic);
 }
@@ -137,9 +146,9 @@ struct AddStatistics : te::impl::AddStatisticsPassBase<AddStatistics> {
       for (Operation &op : llvm::make_early_inc_range(entry.front())) {
         hasCasts |= isa<QuantizeOp, BlockQuantizeOp>(op);
         if (auto whole = dyn_cast<QuantizeOp>(op); whole && !whole.getCounts())
-          builder.add(whole, /*hadamard=*/false);
+          builder.add(whole, whole.getGroups(), /*hadamard=*/false);
         else if (auto blocks = dyn_cast<BlockQuantizeOp>(op); blocks && !blocks.getCounts())
-          builder.add(blocks, blocks.getHadamard());
+          builder.add(blocks, blocks.getGroups(), blocks.getHadamard());
       }
     }
     if (!hasCasts) {

@@ -28,6 +28,8 @@ struct TrainingOptions {
 
   /// Layers that stay unquantized.
   SmallVector<std::string> keepBf16;
+  /// Tokens and output gradients of grouped layers that arrive as rowwise MXFP8.
+  SmallVector<std::string> rowQuantized;
   /// Forward only, on weights that quantize_weights prepares.
   bool inference = false;
   /// Backward recomputes casts, norms and activations.

@@ -14,7 +14,7 @@ def LowerDensePass : TE_ProgramPass<"te-lower-dense"> {
     contracting dimensions need. A kernel that is summed over its leading dimensions becomes a
     columnwise operand and is not transposed. A layer without a name takes that of its kernel's
     port, less a final `.weight`, or else `dense`; a suffix keeps such names distinct.
-    `te.grouped_dense` becomes a `te.grouped_gemm` in the same way.
+    `te.grouped_dense` becomes a `te.group_table` and a `te.grouped_gemm` in the same way.
 
     ```mlir
     %y = te.dense %x, %w contract [1] x [0]
@@ -62,7 +62,9 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
 
     Delayed scaling adds the ports `scale`, `amax_history` and `record`, and `@update_scales`.
 
-    A grouped layer cannot be quantized yet: it is an error unless it is kept in BF16.
+    A `te.grouped_gemm` becomes a `te.scaled_grouped_gemm`, and each group has its own scales and
+    slots. Under MXFP8, tokens or gradients that are decoded from rowwise MXFP8 are multiplied as
+    those codes, and their columnwise copy is E4M3. `row-quantized` gives arguments that type.
 
     ```mlir
     %n = te.norm rms %x, %gamma : (...) -> tensor<8x64xbf16>
@@ -103,7 +105,9 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
     Option<"hadamard", "hadamard", "bool", "true", "Nvfp4: transform the operands of wgrad">,
     Option<"stochasticRounding", "stochastic-rounding", "bool", "true",
            "Nvfp4: round gradients stochastically">,
-    ListOption<"keepBf16", "keep-bf16", "std::string", "Layers that stay unquantized">
+    ListOption<"keepBf16", "keep-bf16", "std::string", "Layers that stay unquantized">,
+    ListOption<"rowQuantized", "row-quantized", "std::string",
+               "Mxfp8: tokens and output gradients of grouped layers that arrive quantized">
   ];
 }
 
@@ -116,7 +120,8 @@ def FuseCastsPass : TE_ProgramPass<"te-fuse-casts"> {
     are brought together in the same way, with their amaxes, and equal ones are merged.
 
     A `te.swizzle` that is a cast's only user is folded into it, and a `te.block_quantize` of a
-    `te.dequantize` becomes a `te.requantize`, unless its codes have 4 bits. No result changes.
+    `te.dequantize` becomes a `te.requantize`, unless its codes have 4 bits. That also takes over
+    the rounding of the decoded values and the `te.swizzled_scales` of its input. No result changes.
 
     ```mlir
     %rows = te.quantize %x, %s     // in @forward
@@ -134,7 +139,7 @@ def FuseCastsPass : TE_ProgramPass<"te-fuse-casts"> {
 def RecomputePass : TE_ProgramPass<"te-recompute"> {
   let summary = "Recomputes casts, norms and activations in @backward";
   let description = [{
-    A cast, norm or activation is repeated in `@backward` when its operands are there anyway, as
+    A cast, norm, activation or permutation is repeated in `@backward` when its operands are there anyway, as
     inputs, parameters or saved values. A repeated cast uses the scale that `@forward` saved, and
     records no amax. No result changes. Run it after `te-fuse-casts`.
   }];
@@ -157,8 +162,18 @@ def AddStatisticsPass : TE_ProgramPass<"te-add-statistics"> {
     The entry point of each cast gains the results `stats.NAME.amax` and `stats.NAME.counts`, of
     role `statistic`. The operand of a GEMM is named `LAYER.input`, `LAYER.weight` or
     `LAYER.grad_output`, and any other cast after the port that it writes or reads. A block-scaled
-    copy adds its direction. A cast that already has counts is left alone, and so is one that
+    copy adds its direction. A grouped tensor has an amax for each group.
+    A cast that already has counts is left alone, and so is one that
     `@backward` only repeats. No other result changes.
+  }];
+}
+
+def AddErrorFlagsPass : TE_ProgramPass<"te-add-error-flags"> {
+  let summary = "Gives kernels a place to report bad sizes and indices";
+  let description = [{
+    Adds the state `error_flags` to each entry point that has a `te.group_table` whose groups may be
+    in error, and hands it to those ops. Experts and rows that a routing op takes from an argument
+    get a `te.check_indices`. An entry point that already reports errors is left alone.
   }];
 }
 

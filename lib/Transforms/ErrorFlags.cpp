@@ -1,0 +1,100 @@
+#include "dialects/te/Groups.h"
+#include "dialects/te/Verify.h"
+#include "lib/Transforms/Ports.h"
+#include "te/Transforms/Passes.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_ADDERRORFLAGSPASS
+#include "te/Transforms/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+
+/// The sizes that a sort of as many elements as there are rows counts are always sound.
+static bool mayBeUnsound(GroupTableOp table) {
+  auto sort = table.getGroupSizes().getDefiningOp<SortByExpertOp>();
+  return !sort || table.getGroupOffsets() ||
+         !haveSameCount(getShape(sort.getExperts()),
+                        getShape(table.getGroups().getType().getRows()));
+}
+
+namespace {
+/// Hands the flags from one op that may set them to the next.
+class FlagThreader {
+public:
+  explicit FlagThreader(func::FuncOp entry) : entry(entry), builder(entry.getContext()) {}
+
+  void run() {
+    for (Operation &op : llvm::make_early_inc_range(entry.front())) {
+      builder.setInsertionPointAfter(&op);
+      TypeSwitch<Operation *>(&op)
+          .Case([&](GroupTableOp table) { report(table); })
+          .Case([&](SortByExpertOp sort) { checkExperts(sort.getExperts(), sort.getGroupSizes()); })
+          .Case([&](RouteGradOp grad) { checkExperts(grad.getExperts(), grad.getLogits()); })
+          .Case<PermuteOp, UnpermuteOp, PermutedDotOp>(
+              [&](auto user) { check(user.getRows(), /*limit=*/nullptr); });
+    }
+    if (flags)
+      addResult(entry, flags, kErrorFlags, Role::State);
+  }
+
+private:
+  Value getFlags() {
+    if (!flags)
+      flags =
+          addArgument(entry, getTensorType(Dim{1}, builder.getI32Type()), kErrorFlags, Role::State);
+    return flags;
+  }
+
+  void report(GroupTableOp table) {
+    if (!mayBeUnsound(table))
+      return;
+    Value before = getFlags();
+    auto reporting =
+        GroupTableOp::create(builder, table.getLoc(), table.getGroups().getType(), before.getType(),
+                             table.getGroupSizes(), table.getGroupOffsets(), before);
+    flags = reporting.getNewErrors();
+    table.getGroups().replaceAllUsesWith(reporting.getGroups());
+    table.erase();
+  }
+
+  void checkExperts(Value experts, Value perExpert) {
+    check(experts, builder.getI64IntegerAttr(getColumns(perExpert.getType())));
+  }
+
+  void check(Value indices, IntegerAttr limit) {
+    auto argument = dyn_cast<BlockArgument>(indices);
+    if (!argument || getPort(argument).role == Role::Saved ||
+        !checked.insert({indices, limit}).second)
+      return;
+    Value before = getFlags();
+    flags =
+        CheckIndicesOp::create(builder, indices.getLoc(), before.getType(), indices, before, limit);
+  }
+
+  func::FuncOp entry;
+  OpBuilder builder;
+  Value flags;
+  DenseSet<std::pair<Value, Attribute>> checked;
+};
+
+struct AddErrorFlags : te::impl::AddErrorFlagsPassBase<AddErrorFlags> {
+  void runOnOperation() override {
+    if (failed(verifyProgram(getOperation())))
+      return signalPassFailure();
+    for (auto entry : getOperation().getOps<func::FuncOp>()) {
+      if (llvm::any_of(entry.front(), [](Operation &op) {
+            auto table = dyn_cast<GroupTableOp>(op);
+            return isa<CheckIndicesOp>(op) || (table && table.getErrors());
+          }))
+        continue;
+      FlagThreader(entry).run();
+    }
+    // The new port may have taken a name that was in use.
+    if (failed(verifyProgram(getOperation())))
+      signalPassFailure();
+  }
+};
+} // namespace
