@@ -43,7 +43,7 @@ static llvm::Expected<std::vector<Held>> gather(const Held &own, RankGroupAttr g
   std::vector<Held> all;
   while (!unread.empty()) {
     Held &held = all.emplace_back(Held{read(own.tensor)});
-    held.scales.whole = read(whole).toFloats().front();
+    held.scales.whole = read(whole).toFloats();
     if (own.scales.blocks)
       held.scales.blocks = read(*own.scales.blocks);
   }
