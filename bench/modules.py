@@ -18,6 +18,11 @@ from te_mlir.common import recipe
 
 RECIPES = {"bf16": None, "delayed": recipe.DelayedScaling()}
 ROUNDS = 5
+# As many tokens as inputs and outputs, from where FP8 loses to where it wins.
+SQUARES = {
+    f"linear-{n}": Workload("", "linear", 1, n, n, n, llama=False) for n in (1024, 4096, 8192)
+}
+LAYERS = {name: each for name, each in WORKLOADS.items() if not each.experts} | SQUARES
 
 
 def build_layer(workload: Workload) -> tuple[torch.nn.Module, dict[str, Any]]:
@@ -78,18 +83,19 @@ def measure(step: Callable[[], None], repeats: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["linear", "gpt2-block", "llama8b-block"])
+    usual = ["linear", "gpt2-block", "llama8b-block", *SQUARES]
+    parser.add_argument("workloads", nargs="*", default=usual)
     options = parser.parse_args()
-    if unknown := set(options.workloads) - WORKLOADS.keys():
-        parser.error(f"there is no workload {min(unknown)}; there are {', '.join(WORKLOADS)}")
+    if unknown := set(options.workloads) - LAYERS.keys():
+        parser.error(f"there is no workload {min(unknown)}; there are {', '.join(LAYERS)}")
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA device")
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {ROUNDS} rounds")
     print("| workload | layer | host ms | total ms | against PyTorch |\n" + "| --- " * 5 + "|")
     for name in options.workloads:
-        steps = {"PyTorch bf16": peer.build_step(WORKLOADS[name], "cuda", compiled=False)}
-        steps |= {f"TE-MLIR {each}": build_step(WORKLOADS[name], each) for each in RECIPES}
+        steps = {"PyTorch bf16": peer.build_step(LAYERS[name], "cuda", compiled=False)}
+        steps |= {f"TE-MLIR {each}": build_step(LAYERS[name], each) for each in RECIPES}
         for step in steps.values():
             measure(step, 3)
         # About a tenth of a second each, in turns, so that all meet the same clocks.

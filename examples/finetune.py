@@ -2,6 +2,7 @@
 
 With --model it fine-tunes that checkpoint. Otherwise it trains a new Llama on bytes, with
 25 million parameters by default. Each recipe starts from the same weights and sees the same text.
+The final loss is the mean over the last tenth of the steps.
 """
 
 import argparse
@@ -20,6 +21,8 @@ import te_mlir.pytorch as te
 from te_mlir.common import recipe
 
 RECIPES = {
+    # Unconverted. Its distance from "bf16" shows how far two runs drift by rounding alone.
+    "pytorch": None,
     "bf16": None,
     "delayed": recipe.DelayedScaling(),
     "current": recipe.Float8CurrentScaling(),
@@ -53,8 +56,10 @@ def load(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:
 
 
 def train(model: Any, tokens: torch.Tensor, name: str, options: argparse.Namespace) -> list[float]:
-    # The output layer is the most sensitive, and is usually left unquantized.
-    model = te.convert(model, lambda path, _: path != "lm_head").to(tokens.device).train()
+    if name != "pytorch":
+        # The output layer is the most sensitive, and is usually left unquantized.
+        te.convert(model, lambda path, _: path != "lm_head")
+    model.to(tokens.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), options.rate, (0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(10 * (step + 1), options.steps - step) / options.steps
@@ -67,7 +72,7 @@ def train(model: Any, tokens: torch.Tensor, name: str, options: argparse.Namespa
         batch = windows[rows]
         with (
             torch.autocast(tokens.device.type, torch.bfloat16),
-            te.autocast(enabled=name != "bf16", recipe=RECIPES[name]),
+            te.autocast(enabled=RECIPES[name] is not None, recipe=RECIPES[name]),
         ):
             loss = model(batch, labels=batch, use_cache=False).loss
         loss.backward()

@@ -1,4 +1,7 @@
-"""DDP and FSDP2 on two processes against one, with gloo on the loopback interface."""
+"""DDP and FSDP2 on two processes against one, with gloo on the loopback interface.
+
+Unlike NCCL, gloo lets both share one GPU.
+"""
 
 import subprocess
 import sys
@@ -7,44 +10,52 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import te_mlir.pytorch as te
 from torch_support import assert_identical, autocast, descend, draw, error
 
 
-def build():
+def build(device):
     torch.manual_seed(0)
     options = {"hidden_dropout": 0, "attention_dropout": 0, "attn_input_format": "bshd"}
-    layer = te.TransformerLayer(32, 64, 2, device="cpu", **options)
-    return torch.nn.Sequential(layer, te.Linear(32, 16, device="cpu"))
+    layer = te.TransformerLayer(32, 64, 2, device=device, **options)
+    return torch.nn.Sequential(layer, te.Linear(32, 16, device=device))
+
+
+def gather(gradient):
+    if not hasattr(gradient, "to_local"):
+        return gradient.cpu()
+    shards = [None, None]
+    dist.all_gather_object(shards, gradient.to_local().cpu())
+    return torch.cat(shards)
 
 
 def train(model, forward, share, ranks):
     """The ranks' gradients are averaged, so each weighs its own by their number."""
-    results = []
+    results, device = [], model[1].weight.device
     for index in range(3):
-        x, dy = (draw(4, 8, n, device="cpu", seed=index, dtype=torch.float32) for n in (32, 16))
+        x, dy = (draw(4, 8, n, device=device, seed=index, dtype=torch.float32) for n in (32, 16))
         with autocast("delayed"):
             y = forward(x[share])
         y.backward(dy[share])
         gradients = [parameter.grad for parameter in model.parameters()]
         for gradient in gradients:
             gradient *= ranks
-        whole = [g.full_tensor() if hasattr(g, "full_tensor") else g for g in gradients]
-        scales = [layer.fp8_scale for layer in model]
+        whole = [gather(g) for g in gradients]
+        scales = [layer.fp8_scale.cpu() for layer in model]
         results.append([torch.cat([each.flatten() for each in part]) for part in (whole, scales)])
         descend(model)
     return results
 
 
-def work(rank, folder):
+def work(rank, folder, device):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     share, results = slice(2 * rank, 2 * rank + 2), {}
-    model = build()
+    model = build(device)
     results["ddp"] = train(model, torch.nn.parallel.DistributedDataParallel(model), share, 2)
-    model, mesh = build(), init_device_mesh("cpu", (2,))
+    model, mesh = build(device), DeviceMesh.from_group(dist.group.WORLD, device)
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     results["fsdp2"] = train(model, model, share, 2)
@@ -54,17 +65,20 @@ def work(rank, folder):
     dist.destroy_process_group()
 
 
-def test_two_ranks_match_one(tmp_path, monkeypatch):
+def test_two_ranks_match_one(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    workers = [subprocess.Popen([sys.executable, __file__, rank, tmp_path]) for rank in "01"]
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    workers = [
+        subprocess.Popen([sys.executable, __file__, rank, tmp_path, device]) for rank in "01"
+    ]
     try:
+        model = build(device)
+        expected = train(model, model, slice(None), 1)
         assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
-    model = build()
-    expected = train(model, model, slice(None), 1)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_identical(first, second)
     for wrapper in ("ddp", "fsdp2"):
@@ -76,4 +90,4 @@ def test_two_ranks_match_one(tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
-    work(int(sys.argv[1]), Path(sys.argv[2]))
+    work(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

@@ -209,6 +209,7 @@ LAYERS = [
     {"output_layernorm": True, "qk_norm_type": "RMSNorm", "bias": False},
     {"apply_residual_connection_post_layernorm": True, "normalization": "RMSNorm"},
     {"qk_norm_type": "LayerNorm", "qk_norm_before_rope": True},
+    {"qk_norm_type": "L2Normalization", "qk_norm_eps": 0.5},
 ]
 
 
@@ -233,7 +234,9 @@ def test_transformer_layer(device, options):
 
     def position(p, x, name):
         steps = [lambda x: rotate(x, angles, interleaved)]
-        if has("qk_norm_type"):
+        if has("qk_norm_type") == "L2Normalization":
+            steps.append(lambda x: x * (x.square().sum(-1, keepdim=True) + 0.5).rsqrt())
+        elif has("qk_norm_type"):
             steps.append(lambda x: norm(p, x, f"self_attention.{name}.", eps=1e-6))
         for apply in steps[:: -1 if has("qk_norm_before_rope") else 1]:
             x = apply(x)
@@ -324,6 +327,11 @@ REFUSALS = {
     "callable amax_compute_algo": lambda: recipe.DelayedScaling(amax_compute_algo=max),
     "fp8_dpa": lambda: recipe.DelayedScaling(fp8_dpa=True),
     "nvfp4_4over6": lambda: recipe.NVFP4BlockScaling(nvfp4_4over6="all"),
+    "takes no backward_override": lambda: recipe.DelayedScaling(backward_override="dequantized"),
+    "one of them 2": lambda: recipe.Float8BlockScaling(x_block_scaling_dim=2),
+    "use_split_accumulator": lambda: recipe.Float8BlockScaling(
+        fp8_gemm_dgrad=recipe.MMParams(False)
+    ),
     "E5M2": lambda: recipe.MXFP8BlockScaling(fp8_format=recipe.Format.E5M2),
     "sequence_parallel": lambda: te.Linear(8, 8, tp_size=2, parallel_mode="column"),
     "delay_wgrad_compute": lambda: te.Linear(8, 8, delay_wgrad_compute=True),

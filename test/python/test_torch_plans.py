@@ -9,6 +9,7 @@ import torch
 import te_mlir.pytorch as te
 from te_mlir.pytorch import _call
 from test_torch_convert import build_pair
+from test_torch_recipes import CASES as RARE_RECIPES
 from torch_support import autocast, build, draw
 
 
@@ -34,10 +35,18 @@ def run_converted():
         model.model(torch.ones(1, 4, dtype=torch.int64))
 
 
+def run_rare_recipe(case):
+    with te.autocast(recipe=RARE_RECIPES[case][0]):
+        build("LayerNormMLP", "cpu")(draw(4, 64, device="cpu").requires_grad_())
+
+
 CASES = {
     "layer": run_layer,
     "microbatch-delayed": lambda: run_microbatch("delayed"),
     "microbatch-block": lambda: run_microbatch("block"),
+    "square-inputs": lambda: run_rare_recipe("square inputs"),
+    "mxfp8-squares": lambda: run_rare_recipe("mxfp8 squares"),
+    "dequantized": lambda: run_rare_recipe("dequantized"),
     "converted": run_converted,
 }
 

@@ -212,10 +212,16 @@ def test_validation_changes_nothing(device, name, mode):
     assert_identical(history, expected)
 
 
-def test_calibration(device):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_calibration(device, compiled):
     model, x = build("Linear", device), batch(device, 0)
-    with torch.no_grad(), te.autocast(enabled=False, calibrating=True, recipe=RECIPES["delayed"]):
-        y = model(x)
+
+    def calibrate(x):
+        with te.autocast(enabled=False, calibrating=True, recipe=RECIPES["delayed"]):
+            return model(x)
+
+    with torch.no_grad():
+        y = torch.compile(calibrate, fullgraph=True, backend="aot_eager", disable=not compiled)(x)
     assert_identical(y, model(x))
     assert model.fp8_scale[0].item() == pytest.approx(448 / x.abs().max().item())
 
@@ -322,6 +328,29 @@ def test_torch_compile_of_a_layer_with_its_autocast(device):
             forward = functools.partial(function, layer, first=index == 0)
             results.append(step(layer, batch(device, index), "bf16", forward))
         assert_identical(*results)
+
+
+@pytest.mark.parametrize("case", ["plain", "megatron", "only weights"])
+def test_torch_compile_with_main_grad(device, case):
+    def run(compiled):
+        torch.compiler.reset()
+        model = build("Linear", device, fuse_wgrad_accumulation=True, bias=case != "only weights")
+        weight, history = model.weight, []
+        weight.main_grad = torch.full(weight.shape, torch.nan, device=device)
+        if case == "megatron":
+            weight.grad_added_to_main_grad = False
+        forward = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+        for index, first in enumerate([True, False, True]):
+            with autocast("delayed"):
+                forward(batch(device, index), first).sum().backward()
+            history.append(weight.main_grad.clone())
+        assert (
+            weight.grad is None if case == "plain" else weight.grad is None or not weight.grad.any()
+        )
+        assert case != "megatron" or (weight.grad_added_to_main_grad and weight.grad is not None)
+        return history
+
+    assert_identical(run(compiled=True), run(compiled=False))
 
 
 @pytest.mark.gpu

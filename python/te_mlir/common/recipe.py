@@ -58,6 +58,14 @@ def _spell_switch(value: bool) -> str:
     return "true" if value else "false"
 
 
+def _spell_backward(override: str | None) -> str:
+    if override not in (None, "high_precision", "dequantized"):
+        raise ValueError(
+            f"backward_override is None, 'high_precision' or 'dequantized', not {override!r}"
+        )
+    return override or "quantized"
+
+
 @dataclass(frozen=True)
 class Recipe:
     # The recipe's name in the compiler.
@@ -113,9 +121,11 @@ class DelayedScaling(Recipe):
     reduce_amax: bool = True
     fp8_dpa: bool = _only(False)
     fp8_mha: bool = _only(False)
-    backward_override: None = _only(None)
+    backward_override: str | None = None
 
     def _get_settings(self) -> dict[str, object]:
+        if self.backward_override is not None:
+            raise ValueError("DelayedScaling takes no backward_override")
         if callable(self.amax_compute_algo):
             raise NotImplementedError("a callable amax_compute_algo is not supported")
         if self.amax_compute_algo not in ("max", "most_recent"):
@@ -132,23 +142,26 @@ class DelayedScaling(Recipe):
 
 @dataclass(frozen=True)
 class _ScaledByAmax(Recipe):
-    """The three QParams must agree. Each defaults to what the recipe's first argument asks for."""
+    """Each of the three QParams defaults to what the recipe's first argument asks for."""
 
     _: KW_ONLY
     fp8_quant_fwd_inp: QParams | None = None
     fp8_quant_fwd_weight: QParams | None = None
     fp8_quant_bwd_grad: QParams | None = None
 
-    def _resolve_quantization(self, default: QParams) -> dict[str, object]:
-        names = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
-        chosen = self.fp8_quant_fwd_inp or default
-        for name in names:
-            if (getattr(self, name) or default) != chosen:
-                raise NotImplementedError(f"{', '.join(names)} must be equal")
-            object.__setattr__(self, name, chosen)
-        settings: dict[str, object] = {"power_of_two": _spell_switch(chosen.power_2_scale)}
-        if chosen.amax_epsilon:
-            settings["epsilon"] = f"{chosen.amax_epsilon:.17e}"
+    def _resolve_quantization(self, power_of_two: bool) -> dict[str, object]:
+        default = QParams(power_of_two)
+        settings: dict[str, object] = {"power_of_two": _spell_switch(power_of_two)}
+        for tensor, name in (
+            ("input", "fp8_quant_fwd_inp"),
+            ("weight", "fp8_quant_fwd_weight"),
+            ("gradient", "fp8_quant_bwd_grad"),
+        ):
+            own = getattr(self, name) or default
+            object.__setattr__(self, name, own)
+            if own != default:
+                rounds = _spell_switch(own.power_2_scale)
+                settings[tensor] = f"<epsilon = {own.amax_epsilon:.17e}, power_of_two = {rounds}>"
         return settings
 
 
@@ -159,16 +172,22 @@ class Float8CurrentScaling(_ScaledByAmax):
     kind = "current"
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
-    fp8_gemm_fprop: MMParams = _only(MMParams(use_split_accumulator=False))
-    fp8_gemm_dgrad: MMParams = _only(MMParams())
-    fp8_gemm_wgrad: MMParams = _only(MMParams())
+    fp8_gemm_fprop: MMParams = MMParams(use_split_accumulator=False)
+    fp8_gemm_dgrad: MMParams = MMParams()
+    fp8_gemm_wgrad: MMParams = MMParams()
     fp8_dpa: bool = _only(False)
     fp8_mha: bool = _only(False)
-    backward_override: None = _only(None)
+    backward_override: str | None = None
 
     def _get_settings(self) -> dict[str, object]:
-        settings = self._resolve_quantization(QParams(self.use_power_2_scales))
-        return {"format": _spell_format(self.fp8_format), **settings}
+        return {
+            "format": _spell_format(self.fp8_format),
+            "fast_fprop": _spell_switch(not self.fp8_gemm_fprop.use_split_accumulator),
+            "fast_dgrad": _spell_switch(not self.fp8_gemm_dgrad.use_split_accumulator),
+            "fast_wgrad": _spell_switch(not self.fp8_gemm_wgrad.use_split_accumulator),
+            "backward": _spell_backward(self.backward_override),
+            **self._resolve_quantization(self.use_power_2_scales),
+        }
 
 
 @dataclass(frozen=True)
@@ -178,40 +197,51 @@ class Float8BlockScaling(_ScaledByAmax):
     kind = "block"
     use_f32_scales: bool = False
     fp8_format: Format = Format.E4M3
-    x_block_scaling_dim: int = _only(1)
+    x_block_scaling_dim: int = 1
     w_block_scaling_dim: int = 2
-    grad_block_scaling_dim: int = _only(1)
-    fp8_gemm_fprop: MMParams = _only(MMParams())
-    fp8_gemm_dgrad: MMParams = _only(MMParams())
-    fp8_gemm_wgrad: MMParams = _only(MMParams())
+    grad_block_scaling_dim: int = 1
+    fp8_gemm_fprop: MMParams = MMParams()
+    fp8_gemm_dgrad: MMParams = MMParams()
+    fp8_gemm_wgrad: MMParams = MMParams()
     fp8_dpa: bool = _only(False)
     fp8_mha: bool = _only(False)
-    backward_override: None = _only(None)
+    backward_override: str | None = None
 
     def _get_settings(self) -> dict[str, object]:
-        if self.w_block_scaling_dim not in (1, 2):
-            raise ValueError(f"w_block_scaling_dim is 1 or 2, not {self.w_block_scaling_dim!r}")
+        dims = self.x_block_scaling_dim, self.w_block_scaling_dim, self.grad_block_scaling_dim
+        if sorted(dims) not in ([1, 1, 1], [1, 1, 2]):
+            raise ValueError(f"each *_block_scaling_dim is 1, or one of them 2; they are {dims}")
+        gemms = self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad
+        if not all(gemm.use_split_accumulator for gemm in gemms):
+            raise ValueError("Float8BlockScaling needs use_split_accumulator in every GEMM")
         return {
             "format": _spell_format(self.fp8_format),
             "square_weights": _spell_switch(self.w_block_scaling_dim == 2),
-            **self._resolve_quantization(QParams(not self.use_f32_scales)),
+            "square_inputs": _spell_switch(self.x_block_scaling_dim == 2),
+            "square_gradients": _spell_switch(self.grad_block_scaling_dim == 2),
+            "backward": _spell_backward(self.backward_override),
+            **self._resolve_quantization(not self.use_f32_scales),
         }
 
 
 @dataclass(frozen=True)
 class MXFP8BlockScaling(Recipe):
-    """A power of two for each 32 elements."""
+    """A power of two for each 32 elements. As in Transformer Engine, `margin` plays no part."""
 
     kind = "mxfp8"
-    margin: int = _only(0)
+    margin: int = 0
     fp8_format: Format = Format.E4M3
     fp8_dpa: bool = _only(False)
     fp8_mha: bool = _only(False)
-    backward_override: None = _only(None)
-    enable_2d_quantization: bool = _only(False)
+    backward_override: str | None = None
+    enable_2d_quantization: bool = False
 
     def _get_settings(self) -> dict[str, object]:
-        return {"format": _spell_format(self.fp8_format)}
+        return {
+            "format": _spell_format(self.fp8_format),
+            "square_weights": _spell_switch(self.enable_2d_quantization),
+            "backward": _spell_backward(self.backward_override),
+        }
 
 
 @dataclass(frozen=True)
@@ -230,13 +260,14 @@ class NVFP4BlockScaling(Recipe):
     fp8_format: Format = _only(Format.E4M3)
     fp8_dpa: bool = _only(False)
     fp8_mha: bool = _only(False)
-    backward_override: None = _only(None)
+    backward_override: str | None = None
 
     def _get_settings(self) -> dict[str, object]:
         return {
             "square_weights": _spell_switch(not self.disable_2d_quantization),
             "hadamard": _spell_switch(not self.disable_rht),
             "stochastic_rounding": _spell_switch(not self.disable_stochastic_rounding),
+            "backward": _spell_backward(self.backward_override),
         }
 
 

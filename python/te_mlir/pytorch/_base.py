@@ -12,6 +12,7 @@ from te_mlir.common._blocks import Mlp, Norm, Projection, is_gated
 from te_mlir.pytorch._context import ambient, require_one_rank
 from te_mlir.pytorch._runner import Runner
 from te_mlir.pytorch._scaling import ScalingState
+from te_mlir.pytorch._tensors import Paths
 
 Initializer = Callable[[Tensor], object]
 
@@ -101,8 +102,8 @@ class BlockModule(nn.Module):
         self._tracker = options.get("get_rng_state_tracker"), options.get("rng_tracker_name")
         self._initializers: dict[str, Initializer] = {}
         self._projections: list[Projection] = []
-        # Of the parameters that the block reads, each with the attributes that lead to it.
-        self._paths: dict[str, tuple[str, ...]] = {}
+        # Of the parameters that the block reads.
+        self._paths: list[str] = []
 
     def _locate(self, path: str) -> tuple[nn.Module, str]:
         """The module that holds a parameter, made if need be, and its name there."""
@@ -120,8 +121,15 @@ class BlockModule(nn.Module):
         holder, name = self._locate(path)
         holder.register_parameter(name, nn.Parameter(torch.empty(shape, **self._placement)))
         self._initializers[path] = initialize
-        self._paths[path] = tuple(path.split("."))
+        self._paths.append(path)
         return path
+
+    def _add_ones(self, name: str, size: int) -> str:
+        """An operand that is neither trained nor saved."""
+        self.register_buffer(name, torch.empty(size, **self._placement), persistent=False)
+        self._initializers[name] = nn.init.ones_
+        self._paths.append(name)
+        return name
 
     def _add_norm(
         self, prefix: str, kind: str, shape: Sequence[int], eps: float, zero_centered: bool
@@ -178,23 +186,23 @@ class BlockModule(nn.Module):
         stores = bool(weights) and ambient.storage is not None
         if stores and self.fuse_wgrad_accumulation:
             raise ValueError("fuse_wgrad_accumulation has no use with frozen, quantized weights")
-        self._runner = Runner(
-            len(self._projections),
-            save_minimal=save_minimal,
-            fused=weights if self.fuse_wgrad_accumulation else (),
-        )
+        self._runner = Runner(len(self._projections), save_minimal=save_minimal)
+        for path in weights if self.fuse_wgrad_accumulation else ():
+            self._runner.fuse(path, *self._locate(path))
         self.reset_parameters()
         if stores:
             self._runner.storage = ambient.storage
             for projection in self._projections:
                 taken = {path: self._take_parameter(path) for path in projection.weights}
                 self._runner.store(projection, taken)
+        self._operands = Paths(self._paths)
 
     def _take_parameter(self, path: str) -> Tensor:
         holder, name = self._locate(path)
         parameter: Tensor = getattr(holder, name)
         delattr(holder, name)
-        del self._paths[path], self._initializers[path]
+        del self._initializers[path]
+        self._paths.remove(path)
         return parameter.detach()
 
     def reset_parameters(self) -> None:
@@ -206,13 +214,7 @@ class BlockModule(nn.Module):
         require_one_rank("tp_group", tp_group)
 
     def _get_operands(self, x: Tensor) -> dict[str, Tensor]:
-        operands = {"x": x}
-        for path, attributes in self._paths.items():
-            found: Any = self
-            for attribute in attributes:
-                found = getattr(found, attribute)
-            operands[path] = found
-        return operands
+        return self._operands.collect(self, {"x": x})
 
     def _get_state(self) -> ScalingState:
         if self._runner.state is None:

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 
 from te_mlir.pytorch._call import Call, Invocation, get_call
+from te_mlir.pytorch._context import ambient
 from te_mlir.pytorch._runner import RUNNERS, find_call
+from te_mlir.pytorch._scaling import update_scales
+from te_mlir.pytorch._tensors import get_layout
 
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _invocations: dict[str, Invocation] = {}
@@ -38,17 +41,21 @@ def _intern(unpacked: tuple[Any, ...]) -> str:
     return key
 
 
-def trace(invocation: Invocation, handle: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if invocation.fused or (invocation.setting is not None and invocation.setting.calibrating):
-        raise NotImplementedError(
-            "fuse_wgrad_accumulation and calibrating are not supported under torch.compile"
-        )
-    results: list[Tensor] = _forward(_intern(_unpack(invocation)), handle, list(tensors))
+def trace(
+    invocation: Invocation,
+    calibration: Invocation | None,
+    handle: Tensor,
+    tensors: Sequence[Tensor],
+) -> Sequence[Tensor]:
+    operands = dict(zip(invocation.names, tensors, strict=True))
+    results: list[Tensor] = _forward(
+        _intern(_unpack(invocation)),
+        "" if calibration is None else _intern(_unpack(calibration)),
+        any(hasattr(operands[name], "grad_added_to_main_grad") for name in invocation.fused),
+        handle,
+        list(tensors),
+    )
     return results[:-1]
-
-
-def _allocate(call: Call, tensors: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[Tensor]:
-    return [torch.empty(shape, dtype=dtype, device=call.device) for shape, dtype in tensors]
 
 
 def _describe(key: str, tensors: Sequence[Tensor]) -> Call:
@@ -61,38 +68,53 @@ def _unflatten(ranks: Sequence[int], sizes: Sequence[int]) -> tuple[tuple[int, .
 
 
 @torch.library.custom_op("te_mlir::forward", mutates_args=(), tags=_TAGS)
-def _forward(key: str, handle: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    """The outputs, then the saved arena."""
-    call = find_call(_invocations[key], tensors)
-    outputs, saved, _ = RUNNERS[int(handle)].forward(call, tensors)
-    return [*outputs, call.allocate(0) if saved is None else saved]
+def _forward(
+    key: str, calibration: str, dummies: bool, handle: Tensor, tensors: list[Tensor]
+) -> list[Tensor]:
+    """The outputs, then the saved arena. With `dummies` fused weights get zero gradients."""
+    runner = RUNNERS[int(handle)]
+    if calibration:
+        runner.forward(find_call(_invocations[calibration], tensors), tensors)
+        # Its autocast has been traced away, and no backward pass will update these scales.
+        if not ambient.depth:
+            update_scales()
+    outputs, saved, _ = runner.forward(find_call(_invocations[key], tensors), tensors)
+    return [*outputs, saved]
 
 
 @_forward.register_fake
-def _(key: str, handle: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+def _(
+    key: str, calibration: str, dummies: bool, handle: Tensor, tensors: list[Tensor]
+) -> list[Tensor]:
     call = _describe(key, tensors)
-    return [*_allocate(call, call.outputs), call.allocate(call.saved_bytes)]
+    return call.allocate.dispatch(call.results)
 
 
 @torch.library.custom_op("te_mlir::backward", mutates_args=(), tags=_TAGS)
 def _backward(
     key: str,
+    returned: list[int],
     handle: Tensor,
     ranks: list[int],
     sizes: list[int],
     saved: Tensor,
     operands: list[Tensor],
 ) -> list[Tensor]:
-    """`ranks` and `sizes` are the shapes of forward's tensors."""
+    """The gradients of the `returned` of forward's tensors, whose shapes are `ranks` and `sizes`."""
     call = get_call(_invocations[key], _unflatten(ranks, sizes), (saved.device,))
-    gradients = _allocate(call, call.gradients)
-    RUNNERS[int(handle)].backward(call, saved, operands, gradients)
-    return gradients
+    gradients = RUNNERS[int(handle)].differentiate(call, saved, operands)
+    return [
+        saved.new_zeros(call.shapes[index], dtype=call.invocation.dtypes[index])
+        if (gradient := gradients[index]) is None
+        else gradient
+        for index in returned
+    ]
 
 
 @_backward.register_fake
 def _(
     key: str,
+    returned: list[int],
     handle: Tensor,
     ranks: list[int],
     sizes: list[int],
@@ -100,12 +122,16 @@ def _(
     operands: list[Tensor],
 ) -> list[Tensor]:
     call = Call(_invocations[key], _unflatten(ranks, sizes), saved.device)
-    return _allocate(call, call.gradients)
+    dtypes = call.invocation.dtypes
+    return call.allocate.dispatch(get_layout(call.shapes[i], dtypes[i]) for i in returned)
 
 
-def _keep(ctx: Any, inputs: tuple[str, Tensor, list[Tensor]], output: list[Tensor]) -> None:
-    ctx.key, handle, tensors = inputs
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.key, _, dummies, handle, tensors = inputs
     ctx.call = _describe(ctx.key, tensors)
+    # An operator that returns nothing would be dropped from the graph.
+    plain = [index for index in ctx.call.targets if index not in ctx.call.fused]
+    ctx.returned = plain if plain and not dummies else ctx.call.targets
     ctx.save_for_backward(handle, output[-1], *(tensors[index] for index in ctx.call.kept))
 
 
@@ -113,9 +139,10 @@ def _differentiate(ctx: Any, output_gradients: list[Tensor]) -> tuple[Any, ...]:
     handle, saved, *kept = ctx.saved_tensors
     shapes = ctx.call.shapes
     ranks, sizes = [len(shape) for shape in shapes], [size for shape in shapes for size in shape]
-    gradients = _backward(ctx.key, handle, ranks, sizes, saved, [*kept, *output_gradients[:-1]])
-    by_index = dict(zip(ctx.call.targets, gradients, strict=True))
-    return None, None, [by_index.get(index) for index in range(len(shapes))]
+    operands = [*kept, *output_gradients[:-1]]
+    gradients = _backward(ctx.key, ctx.returned, handle, ranks, sizes, saved, operands)
+    by_index = dict(zip(ctx.returned, gradients, strict=True))
+    return None, None, None, None, [by_index.get(index) for index in range(len(shapes))]
 
 
 _forward.register_autograd(_differentiate, setup_context=_keep)

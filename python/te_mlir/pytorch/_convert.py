@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from te_mlir.common._blocks import AfterAttention, Block, Dense, Heads, Mlp, Norm, Projection
 from te_mlir.pytorch._runner import Runner
+from te_mlir.pytorch._tensors import Paths
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -42,27 +43,20 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 class _Stage:
-    """One plan, on parameters that are looked up at each call, since wrappers swap them."""
+    """One plan, and the parameters that it reads."""
 
     def __init__(self, block: Block, *parts: Projection | Norm | None) -> None:
         self.block = block
         self.runner = Runner(sum(isinstance(part, Projection) for part in parts))
-        self.paths: dict[str, list[str]] = {}
+        paths: list[str] = []
         for part in filter(None, parts):
             is_norm = isinstance(part, Norm)
             names = (part.weight, part.bias) if is_norm else part.weights + part.biases  # type: ignore[union-attr]
-            self.paths |= {name: name.split(".") for name in names if name}
-
-    def get_operands(self, module: nn.Module, operands: dict[str, Tensor]) -> dict[str, Tensor]:
-        for name, attributes in self.paths.items():
-            found: Any = module
-            for attribute in attributes:
-                found = getattr(found, attribute)
-            operands[name] = found
-        return operands
+            paths += filter(None, names)
+        self.parameters = Paths(paths)
 
     def __call__(self, module: nn.Module, x: Tensor) -> Sequence[Tensor]:
-        return self.runner(self.block, self.get_operands(module, {"x": x}))
+        return self.runner(self.block, self.parameters.collect(module, {"x": x}))
 
 
 def _describe_projection(root: nn.Module, layer: str, *prefixes: str) -> Projection:
@@ -189,7 +183,7 @@ class _DecoderForward(_Forward):
         self._after = _Stage(self._rest, output, mlp.norm, mlp.up, mlp.down)
 
     def _finish(self, x: Tensor, mixed: Tensor, dropout: float) -> Tensor:
-        operands = self._after.get_operands(self.module, {"x": x, "mixed": mixed})
+        operands = self._after.parameters.collect(self.module, {"x": x, "mixed": mixed})
         block = AfterAttention(self._rest.projection, self._rest.mlp, dropout)
         return self._after.runner(block, operands, drops=dropout > 0)[0]
 

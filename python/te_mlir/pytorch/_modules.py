@@ -1,5 +1,6 @@
 """The linear layers and the norms."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
@@ -34,7 +35,7 @@ class _GemmModule(BlockModule):
             return projection
         self._returned_biases = projection.biases
         for name in projection.biases:
-            del self._paths[name]
+            self._paths.remove(name)
         return projection._replace(biases=())
 
     def _run(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
@@ -175,7 +176,12 @@ class _NormModule(BlockModule):
         sequence_parallel: bool = False,
     ) -> None:
         super().__init__(params_dtype=dtype or params_dtype, device=device)
-        refuse(sm_margin=sm_margin or None)
+        if sm_margin:
+            warnings.warn(
+                "sm_margin reserves nothing: a norm's blocks are not persistent, so the kernels "
+                "of other streams get multiprocessors as they finish",
+                stacklevel=2,
+            )
         shape = hidden_size if normalized_shape is None else normalized_shape
         if shape is None or None not in (hidden_size, normalized_shape) or (dtype and params_dtype):
             raise TypeError("give one of normalized_shape and hidden_size, and at most one dtype")

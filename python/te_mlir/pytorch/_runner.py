@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from te_mlir.common._blocks import Block, Dense, Projection
 from te_mlir.common._graph import Operand
 from te_mlir.pytorch._call import Call, Invocation, get_call, get_type_name
 from te_mlir.pytorch._context import Setting, ambient, is_in_backward
 from te_mlir.pytorch._scaling import ScalingState, mark_recorded, update_scales
+from te_mlir.pytorch._tensors import get_addresses, is_dense, make_dense
 
-_ALIGNMENT = 16
 # Set on a weight by a first microbatch, and cleared by the first gradient that arrives after it.
 _OVERWRITE = "_te_overwrite_main_grad"
 
@@ -23,12 +23,6 @@ RUNNERS: weakref.WeakValueDictionary[int, "Runner"] = weakref.WeakValueDictionar
 _handles = itertools.count()
 
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
-
-
-def _make_dense(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT:
-        return tensor
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _draw_seed(device: torch.device) -> Tensor:
@@ -47,11 +41,11 @@ class _WeightCache:
 class Runner:
     """What a module keeps between calls."""
 
-    def __init__(
-        self, gemms: int, *, save_minimal: bool = False, fused: tuple[str, ...] = ()
-    ) -> None:
+    def __init__(self, gemms: int, *, save_minimal: bool = False) -> None:
         self.state = ScalingState(gemms) if gemms else None
-        self.save_minimal, self.fused = save_minimal, fused
+        self.save_minimal = save_minimal
+        self.fused: tuple[str, ...] = ()
+        self._homes: dict[str, tuple[Mapping[str, Any], str]] = {}
         # The recipe, the shapes and the bytes of weights that exist only in quantized form.
         self.storage: Setting | None = None
         self.stored: tuple[Operand, ...] = ()
@@ -71,6 +65,16 @@ class Runner:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._start()
+
+    def fuse(self, operand: str, holder: nn.Module, name: str) -> None:
+        """Sends the gradient of that parameter to its main_grad."""
+        self.fused += (operand,)
+        self._homes[operand] = holder._parameters, name
+
+    def get_fused(self, operand: str) -> Any:
+        """The parameter itself. A compiled graph passes an alias, which lacks its attributes."""
+        parameters, name = self._homes[operand]
+        return parameters[name]
 
     def __call__(
         self,
@@ -109,20 +113,20 @@ class Runner:
             self.fused,
             self.stored,
         )
+        calibration = None
+        if setting is not None and setting.calibrating:
+            calibration = invocation._replace(wanted=None, training=True)
+            invocation = invocation._replace(setting=self.storage)
         if torch.compiler.is_compiling():
             from te_mlir.pytorch._compiled import trace  # It imports this module.
 
-            return trace(invocation, self.handle, tensors)
-        if setting is not None and setting.calibrating:
-            with torch.no_grad():
-                self._run(invocation._replace(wanted=None, training=True), tensors)
-            invocation = invocation._replace(setting=self.storage)
-        return self._run(invocation, tensors)
-
-    def _run(self, invocation: Invocation, tensors: tuple[Tensor, ...]) -> Sequence[Tensor]:
+            return trace(invocation, calibration, self.handle, tensors)
+        if calibration:
+            self.forward(find_call(calibration, tensors), tensors)
         call = find_call(invocation, tensors)
         if call.has_backward:
-            return _Step.apply(self, call, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+            apply = _Step.apply if torch._C._are_functorch_transforms_active() else _apply_step
+            return apply(self, call, *tensors)  # type: ignore[no-any-return]
         return self.forward(call, tensors)[0]
 
     def _get_scale(self, call: Call, state: ScalingState) -> Tensor:
@@ -148,20 +152,18 @@ class Runner:
                 stored[name] = stored[name].to(call.device)
             return [stored[name] for name in call.prepared], False
         if not call.reuses_weights:
-            return [call.allocate(size) for size in call.prepared.values()], True
+            return call.allocate(call.prepared.values()), True
         cache = self._get_cache(call)
         if call.invocation.first_microbatch and not repeats:
             for each in self._caches.values():
                 each.fresh.clear()
         for name in call.prepared.keys() - cache.tensors.keys():
-            cache.tensors[name] = call.allocate(call.prepared[name])
+            (cache.tensors[name],) = call.allocate([call.prepared[name]])
         is_stale = not cache.fresh.issuperset(call.prepared)
         cache.fresh.update(call.prepared)
         return [cache.tensors[name] for name in call.prepared], is_stale
 
-    def _note_forward(
-        self, invocation: Invocation, tensors: Sequence[Tensor], repeats: bool
-    ) -> None:
+    def _note_forward(self, invocation: Invocation, repeats: bool) -> None:
         if repeats:
             if self._trained_quantized and invocation.setting is None and not ambient.tapes:
                 raise RuntimeError(
@@ -173,39 +175,37 @@ class Runner:
         self._trained_quantized = invocation.setting is not None
         if self.fused and invocation.training and invocation.first_microbatch:
             for name in self.fused:
-                setattr(tensors[invocation.names.index(name)], _OVERWRITE, True)
+                setattr(self.get_fused(name), _OVERWRITE, True)
 
     def forward(
         self, call: Call, tensors: Sequence[Tensor]
-    ) -> tuple[list[Tensor], Tensor | None, list[Tensor]]:
+    ) -> tuple[list[Tensor], Tensor, Sequence[Tensor]]:
         """The outputs, the saved arena, and the operands as they were passed."""
-        invocation, device = call.invocation, call.device
+        invocation = call.invocation
         repeats = is_in_backward()
-        self._note_forward(invocation, tensors, repeats)
+        self._note_forward(invocation, repeats)
         record = invocation.training and not repeats
-        dense = [_make_dense(tensor) for tensor in tensors]
+        dense, addresses = make_dense(tensors)
         prepared, is_stale = self._get_prepared(call, repeats) if call.prepared else ([], False)
-        addresses = [tensor.data_ptr() for tensor in dense + prepared]
+        addresses += get_addresses(prepared)
         if call.history_length and self.state and invocation.setting:
             addresses += self._get_scale(call, self.state).data_ptr(), self.state.storage.data_ptr()
             if record:
                 mark_recorded(self.state, invocation.setting.group, call.update_scales)
         if is_stale:
             call.run(call.quantize_weights, addresses, 0, record)
-        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in call.outputs]
-        addresses += [output.data_ptr() for output in outputs]
-        saved = call.allocate(call.saved_bytes) if call.saved_bytes else None
-        call.run(call.forward, addresses, 0 if saved is None else saved.data_ptr(), record)
+        *outputs, saved = call.allocate(call.results)
+        call.run(call.forward, addresses + get_addresses(outputs), saved.data_ptr(), record)
         return outputs, saved, dense
 
-    def backward(
-        self, call: Call, saved: Tensor | None, operands: Sequence[Tensor], gradients: list[Tensor]
+    def _run_backward(
+        self, call: Call, saved: Tensor, operands: Sequence[Tensor], gradients: list[Tensor]
     ) -> None:
         """Writes `gradients`. `operands` are the kept tensors, then the outputs' gradients."""
-        dense = [_make_dense(tensor) for tensor in operands]
         if call.rounds_at_random:
-            dense.append(_draw_seed(call.device))
-        addresses = [tensor.data_ptr() for tensor in dense + gradients]
+            operands = [*operands, _draw_seed(call.device)]
+        operands, addresses = make_dense(operands)
+        addresses += get_addresses(gradients)
         if call.prepared:
             prepared = self.stored_tensors or self._get_cache(call).tensors
             addresses += [prepared[name].data_ptr() for name in call.prepared]
@@ -214,7 +214,24 @@ class Runner:
             addresses += self.state.scale.data_ptr(), self.state.storage.data_ptr()
             mark_recorded(self.state, call.invocation.setting.group, call.update_scales)
             _queue_callback(update_scales)
-        call.run(call.backward, addresses, 0 if saved is None else saved.data_ptr(), True)
+        call.run(call.backward, addresses, saved.data_ptr(), True)
+
+    def differentiate(
+        self, call: Call, saved: Tensor, operands: Sequence[Tensor]
+    ) -> Mapping[int, Tensor | None]:
+        """The gradients, by operand. Those of fused weights go to their main_grad."""
+        if not call.fused:
+            gradients = call.allocate(call.gradients)
+            self._run_backward(call, saved, operands, gradients)
+            return dict(zip(call.targets, gradients, strict=True))
+        names = call.invocation.names
+        fused = {index: _MainGrad(self.get_fused(names[index])) for index in call.fused}
+        written = {
+            index: fused[index].gradient if index in fused else call.allocate([layout])[0]
+            for index, layout in zip(call.targets, call.gradients, strict=True)
+        }
+        self._run_backward(call, saved, operands, list(written.values()))
+        return written | {index: each.finish() for index, each in fused.items()}
 
     def store(self, projection: Projection, weights: Mapping[str, Tensor]) -> None:
         """Quantizes a projection's weights for good."""
@@ -242,16 +259,16 @@ class Runner:
             stored=(),
         )
         call = find_call(invocation, tensors)
-        prepared = {name: call.allocate(size).zero_() for name, size in call.prepared.items()}
-        operands = [*map(_make_dense, tensors), *prepared.values()]
+        prepared = {name: call.allocate([at])[0].zero_() for name, at in call.prepared.items()}
+        operands = [*make_dense(tensors)[0], *prepared.values()]
         if call.history_length:
             # A first cast finds the amax, and so the scale of the second.
             state = ScalingState(gemms=1)
             state.prepare(call.device, call.history_length)
             operands += state.scale, state.storage
-            call.run(call.quantize_weights, [each.data_ptr() for each in operands], 0, True)
+            call.run(call.quantize_weights, get_addresses(operands), 0, True)
             call.update_scales(state)
-        call.run(call.quantize_weights, [each.data_ptr() for each in operands], 0, False)
+        call.run(call.quantize_weights, get_addresses(operands), 0, False)
         self.stored_tensors |= prepared
         self.stored = tuple(each for each in self.stored if each.name not in weights) + tuple(
             Operand(name, tuple(weight.shape), get_type_name(weight.dtype))
@@ -274,7 +291,7 @@ class _MainGrad:
         self._overwrites = vars(weight).pop(_OVERWRITE, False)
         self._overwrites |= getattr(weight, "overwrite_main_grad", False)
         is_usable = self._buffer.dtype == torch.float32 and self._buffer.device == weight.device
-        if self._overwrites and is_usable and _make_dense(self._buffer) is self._buffer:
+        if self._overwrites and is_usable and is_dense(self._buffer):
             self.gradient: Tensor = self._buffer
         else:
             self.gradient = weight.new_empty(weight.shape, dtype=torch.float32)
@@ -297,7 +314,7 @@ class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, runner: Runner, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs, saved, dense = runner.forward(call, tensors)
-        ctx.step = runner, call, [tensors[index] for index in call.fused]
+        ctx.step = runner, call
         ctx.save_for_backward(saved, *[dense[index] for index in call.kept])
         return tuple(outputs)
 
@@ -305,17 +322,11 @@ class _Step(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("these modules have no second derivative; drop create_graph=True")
-        runner, call, weights = ctx.step
+        runner, call = ctx.step
         saved, *kept = ctx.saved_tensors
-        fused = dict(zip(call.fused, map(_MainGrad, weights), strict=True)) if weights else {}
-        gradients = [
-            fused[index].gradient
-            if index in fused
-            else torch.empty(shape, dtype=dtype, device=call.device)
-            for index, (shape, dtype) in zip(call.targets, call.gradients, strict=True)
-        ]
-        runner.backward(call, saved, [*kept, *output_gradients], gradients)
-        results: list[Tensor | None] = [None] * (2 + len(call.shapes))
-        for index, gradient in zip(call.targets, gradients, strict=True):
-            results[2 + index] = fused[index].finish() if index in fused else gradient
-        return tuple(results)
+        gradients = runner.differentiate(call, saved, [*kept, *output_gradients])
+        return None, None, *map(gradients.get, range(len(call.shapes)))
+
+
+# Function.apply first searches the arguments for functorch's wrappers, in Python.
+_apply_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]

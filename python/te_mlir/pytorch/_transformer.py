@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from te_mlir.common._blocks import Attention, Heads, Layer
+from te_mlir.common._blocks import Attention, Heads, Layer, Norm
 from te_mlir.pytorch._base import (
     NORM_KINDS,
     BlockModule,
@@ -68,13 +68,11 @@ class TransformerLayer(BlockModule):
     ) -> None:
         super().__init__(**options)
         require_one_of("layer_type", layer_type, ("encoder", "decoder"))
+        require_one_of("qk_norm_type", qk_norm_type, (None, *NORM_KINDS, "L2Normalization"))
         refuse(
             softmax_type=softmax_type != "vanilla",
             drop_path_rate=drop_path_rate != 0,
-            **{
-                "layer_type='decoder', which adds cross-attention,": layer_type == "decoder",
-                f"qk_norm_type={qk_norm_type!r}": qk_norm_type not in (None, *NORM_KINDS),
-            },
+            **{"layer_type='decoder', which adds cross-attention,": layer_type == "decoder"},
         )
         if self.fuse_wgrad_accumulation and not fuse_qkv_params:
             raise ValueError("fuse_wgrad_accumulation needs fuse_qkv_params")
@@ -106,11 +104,8 @@ class TransformerLayer(BlockModule):
         qkv = self._add_projection(
             "qkv", hidden_size, {at: sum(parts.values())} if fuse_qkv_params else parts
         )
-        head_norms = [
-            self._add_norm(f"self_attention.{name}.", qk_norm_type, [size], qk_norm_eps, False)
-            for name in ("q_norm", "k_norm")
-            if qk_norm_type
-        ]
+        self._softmax_scale: float | None = None
+        head_norms = self._add_head_norms(qk_norm_type, size, qk_norm_eps) if qk_norm_type else []
         output_init = output_layer_init_method or draw_weight
         projection = self._add_projection(
             "proj", heads * size, {"self_attention.proj.": hidden_size}, output_init
@@ -137,11 +132,19 @@ class TransformerLayer(BlockModule):
         )
         self._finish()
 
+    def _add_head_norms(self, kind: str, size: int, eps: float) -> list[Norm]:
+        if kind in NORM_KINDS:
+            prefixes = "self_attention.q_norm.", "self_attention.k_norm."
+            return [self._add_norm(prefix, kind, [size], eps, False) for prefix in prefixes]
+        # An L2 norm is an RMS norm over the root of the size. The softmax takes both those factors.
+        self._softmax_scale = size**-1.5
+        return [Norm("rms", self._add_ones("qk_norm_ones", size), None, eps / size)] * 2
+
     def _describe_attention(self, mask_type: str, window: tuple[int, int] | None) -> Attention:
         dropout = self.attention_dropout if self.training else 0.0
         heads, groups = self._heads.heads, self._heads.kv_heads
         return _describe_attention(
-            heads, groups, self.attn_input_format, mask_type, window, dropout
+            heads, groups, self.attn_input_format, mask_type, window, dropout, self._softmax_scale
         )
 
     def forward(

@@ -1,0 +1,85 @@
+"""Finds, checks and allocates the tensors of a call. A small layer's time goes mostly to this."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ALIGNMENT = 16
+
+# A shape, its strides and a type, in the plain tuples that the allocators below insist on.
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+# What the code that Inductor generates allocates with. They skip the dispatcher.
+_guards: Any = torch._C._dynamo.guards
+_ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
+
+
+def get_layout(shape: Sequence[int], dtype: torch.dtype) -> Layout:
+    strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(shape), tuple(strides), dtype
+
+
+def get_byte_layout(size: int) -> Layout:
+    return (size,), (1,), torch.uint8
+
+
+class Allocator:
+    """With `fills`, new tensors are PyTorch's own, which it fills in deterministic mode."""
+
+    def __init__(self, device: torch.device, fills: bool) -> None:
+        self._device, self._index = device, device.index if device.type == "cuda" else None
+        self._direct = None if fills else _ALLOCATORS[device.type]
+
+    def __call__(self, layouts: Iterable[Layout]) -> list[Tensor]:
+        if self._direct and (self._index is None or self._index == torch._C._cuda_getDevice()):
+            return list(itertools.starmap(self._direct, layouts))
+        return self.dispatch(layouts)
+
+    def dispatch(self, layouts: Iterable[Layout]) -> list[Tensor]:
+        """Through the dispatcher, which a tracer needs."""
+        return [torch.empty(shape, dtype=dtype, device=self._device) for shape, _, dtype in layouts]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT
+
+
+def get_addresses(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
+def make_dense(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[int]]:
+    """The tensors, or copies of those that a plan cannot read, and their addresses."""
+    addresses = get_addresses(tensors)
+    if math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT and all(map(Tensor.is_contiguous, tensors)):
+        return tensors, addresses
+    dense = [
+        each if is_dense(each) else each.detach().clone(memory_format=torch.contiguous_format)
+        for each in tensors
+    ]
+    return dense, get_addresses(dense)
+
+
+class Paths:
+    """Parameters by their path in a module. Each call looks them up, since wrappers swap them."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._holders: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+        for path in paths:
+            *parents, name = path.split(".")
+            self._holders.setdefault(tuple(parents), []).append((path, name))
+
+    def collect(self, module: nn.Module, operands: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Adds them to `operands`. Module.__getattr__ is slow, so it is the last resort."""
+        for parents, members in self._holders.items():
+            holder: Any = module
+            for parent in parents:
+                holder = holder._modules[parent]
+            own = holder._parameters
+            for path, name in members:
+                operands[path] = own[name] if name in own else getattr(holder, name)
+        return operands
