@@ -1,6 +1,8 @@
 te_library(TeDriver
   SOURCES ArtifactWriter.cpp Compiler.cpp DescribePlan.cpp Diagnostics.cpp Files.cpp Flags.cpp
           KernelCache.cpp Nvrtc.cpp Options.cpp Phases.cpp Registration.cpp Report.cpp Source.cpp
+          Tuning.cpp
   LINK TeAttentionPasses TeCuda TeCudaDriver TeImport TeKernelPasses TePlanPasses TeRuntimeCore
        TeTransforms MLIRParser)
-set_property(SOURCE Flags.cpp PROPERTY COMPILE_DEFINITIONS TE_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE Flags.cpp Tuning.cpp
+             PROPERTY COMPILE_DEFINITIONS TE_VERSION="${PROJECT_VERSION}")

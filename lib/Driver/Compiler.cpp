@@ -9,6 +9,8 @@
 #include "dialects/te/Signature.h"
 #include "mlir/IR/Verifier.h"
 #include "te/Cuda/Emitter.h"
+#include "te/Driver/Tuning.h"
+#include "te/Kernel/ChoiceAttrs.h"
 #include "llvm/Support/FileSystem.h"
 
 using namespace mlir;
@@ -103,8 +105,14 @@ public:
       return error;
     for (auto [phase, name] :
          llvm::drop_begin(llvm::zip_equal(kPhases, kDumpNames), size_t(first))) {
+      if (Error error = phase == Phase::Legalization ? readTuning() : Error::success())
+        return error;
+      if (tuning && phase == Phase::Kernels)
+        setChoices(module, tuning->choices);
       if (Error error = run(phase))
         return error;
+      if (phase == Phase::Kernels)
+        module->removeAttr(kChoicesAttr);
       if (phase == Phase::Training)
         ir = print(module);
       if (Error error = isDumping() ? dump(name, print(module)) : Error::success())
@@ -120,12 +128,26 @@ public:
     if (failed(artifact))
       return diagnostics.getError();
     Report report = describePlan(module, binaries);
+    if (Error error = tuning ? tuning->checkAllUsed(report, options.tuning) : Error::success())
+      return error;
     report.target = options.target;
     report.remarks = diagnostics.getRemarks();
     return Compilation{std::move(*artifact), std::move(report)};
   }
 
 private:
+  Error readTuning() {
+    if (options.tuning.empty())
+      return Error::success();
+    if (Error error = Tuning::read(options.tuning).moveInto(tuning))
+      return error;
+    Tuning wanted = Tuning::startFor(module, options.target);
+    if (tuning->compiler != wanted.compiler)
+      diagnostics.addRemark({options.tuning, "this was tuned with TE-MLIR " + tuning->compiler +
+                                                 ", so its choices may no longer be the fastest"});
+    return tuning->checkMatches(wanted, options.tuning);
+  }
+
   Error compileKernels(KernelCompiler &kernelCompiler, llvm::StringMap<KernelBinary> &binaries) {
     Expected<std::vector<KernelSource>> sources = emitKernels(module);
     if (!sources)
@@ -182,6 +204,7 @@ private:
   ModuleOp module;
   const CompileOptions &options;
   DiagnosticCollector diagnostics;
+  std::optional<Tuning> tuning;
 };
 
 Expected<Compilation> compileFrom(Phase first, ModuleOp module, const CompileOptions &options,
@@ -218,6 +241,7 @@ Expected<Compilation> te::compileAsIs(ModuleOp module, const CompileOptions &opt
                                 .requireFusion = options.requireFusion,
                                 .gemms = options.gemms,
                                 .schedule = options.schedule,
+                                .tuning = options.tuning,
                                 .dumpDir = options.dumpDir};
   return compileFrom(Phase::Legalization, module, codeGeneration, kernelCompiler);
 }

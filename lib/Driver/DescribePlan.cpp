@@ -2,6 +2,7 @@
 
 #include "dialects/plan/Ops.h"
 #include "runtime/format/Libraries.h"
+#include "te/Kernel/ChoiceAttrs.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::te {
@@ -59,6 +60,15 @@ int64_t multiply(std::initializer_list<int64_t> factors) {
   for (int64_t factor : factors)
     product = llvm::SaturatingMultiply(product, uint64_t(factor));
   return int64_t(std::min<uint64_t>(product, std::numeric_limits<int64_t>::max()));
+}
+
+std::vector<std::string> getParts(Operation *command) {
+  std::vector<std::string> names;
+  if (auto parts = command->getAttrOfType<ArrayAttr>(kPartsAttr))
+    for (Attribute part : parts)
+      if (auto name = dyn_cast<StringAttr>(part))
+        names.push_back(name.str());
+  return names;
 }
 
 class CommandDescriber {
@@ -163,6 +173,7 @@ Report describePlan(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries
                 plan::AttentionGradOp>([&](auto command) {
             report.launches.push_back({entry.getFunction().str(), command.getLabel().str()});
             CommandDescriber(dims, binaries, report.launches.back()).add(command);
+            report.launches.back().parts = getParts(command);
           });
     }
   }

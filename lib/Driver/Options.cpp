@@ -152,6 +152,8 @@ constexpr OptionInfo kOptions[] = {
      parseText<&Options::dumpDir>},
     {"gemms", "RULES", "Which GEMMs are generated: auto (the default), library, alone or fused",
      CodeGeneration, parseText<&Options::gemms>},
+    {"tuning", "FILE", "Take the choices that te-compile --tune wrote there", CodeGeneration,
+     parseText<&Options::tuning>},
     {"schedule", "OVERRIDES", "For experiments; see te-schedule-kernels", CodeGeneration,
      parseText<&Options::schedule>, /*hidden=*/true},
 };

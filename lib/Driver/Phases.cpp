@@ -141,6 +141,10 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"require-native", options.requireNative, "", Phase::Plan},
            Use{"gemms", !options.gemms.empty(), "", Phase::Kernels},
            Use{"schedule", !options.schedule.empty(), "", Phase::Kernels},
+           Use{"tuning", !options.tuning.empty(),
+               unless(options.gemms.empty() && options.schedule.empty(),
+                      "cannot go with --gemms or --schedule; edit the file's choices instead"),
+               Phase::Kernels},
        }) {
     if (use.reader < first)
       use.objection = "has no effect: the program is past the step that reads it";

@@ -2,6 +2,7 @@
 
 #include "CallBuilder.h"
 #include "dialects/te/Signature.h"
+#include "te/Kernel/ChoiceAttrs.h"
 #include "te/Kernel/Passes.h"
 
 namespace mlir::te {
@@ -141,6 +142,10 @@ private:
     SmallVector<Value> histories;
     for (unsigned input : llvm::seq(call.getNumOperands()))
       histories.push_back(getSharedHistory(call, input, host));
+    SmallVector<Attribute> parts;
+    for (CallOp old : {host, call})
+      if (auto own = getKernel(old)->getAttrOfType<ArrayAttr>(kPartsAttr))
+        llvm::append_range(parts, own);
     CallBuilder merged(host.getLoc());
     absorb(merged, host, SmallVector<Value>(host.getNumOperands()));
     absorb(merged, call, histories);
@@ -149,6 +154,8 @@ private:
     SmallVector<Attribute> fused(host.getFused().getValue());
     llvm::append_range(fused, call.getFused());
     CallOp joined = merged.finish(builder, symbols, host.getCallee(), builder.getArrayAttr(fused));
+    if (!parts.empty())
+      getKernel(joined)->setAttr(kPartsAttr, builder.getArrayAttr(parts));
     for (auto [original, result] : llvm::zip(merged.getOriginals(), joined.getResults())) {
       original.replaceAllUsesWith(result);
       if (weights.erase(original))

@@ -19,12 +19,17 @@ static bool applySetting(StringRef setting, GemmChoice &choice) {
     return true;
   }
   auto [key, number] = setting.split('=');
+  if (key == "algorithm") {
+    choice.algorithm = number.str();
+    return !number.empty() && number.find_first_not_of("0123456789.") == StringRef::npos;
+  }
   auto take = [&](std::optional<int64_t> &field, ArrayRef<int64_t> allowed) {
     return !number.getAsInteger(10, field.emplace()) && llvm::is_contained(allowed, *field);
   };
   return (key == "columns" && take(choice.columns, {128, 256})) ||
          (key == "threads" && take(choice.threads, {64, 128, 256})) ||
          (key == "cluster" && take(choice.cluster, {1, 2})) ||
+         (key == "stages" && take(choice.stages, {2, 3, 4, 5, 6})) ||
          (key == "stripe" && take(choice.stripe, {256, 512, 1024, 2048, 4096, 8192}));
 }
 
@@ -39,7 +44,7 @@ llvm::Expected<GemmRules> GemmRules::parse(StringRef text) {
         return llvm::createStringError(
             "bad setting '" + setting + "' in the GEMM rule '" + rule +
             "'; expected auto, library, alone, fused, columns=128|256, threads=64|128|256, "
-            "cluster=1|2 or stripe=256|512|...|8192");
+            "cluster=1|2, stages=2|...|6, stripe=256|512|...|8192 or algorithm=NAME");
       rules.settings.push_back({pattern.str(), setting.str()});
     }
   }

@@ -14,7 +14,9 @@ enum class GemmUse : uint8_t { Auto, Library, Alone, Fused };
 /// What the rules say of one GEMM. The cost model chooses the rest.
 struct GemmChoice {
   GemmUse use = GemmUse::Auto;
-  std::optional<int64_t> columns, threads, cluster, stripe;
+  std::optional<int64_t> columns, threads, cluster, stripe, stages;
+  /// For cuBLASLt, as the runtime names it.
+  std::string algorithm;
 };
 
 class GemmRules {

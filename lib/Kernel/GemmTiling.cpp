@@ -66,7 +66,8 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
     if (failed(scheduleKernel(kernel, dims, target, banded, /*folds=*/false)))
       return false;
     llvm::for_each(sections, roundBandUp);
-    for (int64_t stages = 6; stages >= (columns == 128 ? 4 : 3); --stages) {
+    for (int64_t stages = choice.stages.value_or(6);
+         stages >= choice.stages.value_or(columns == 128 ? 4 : 3); --stages) {
       gemm.setTilingAttr(TilingAttr::get(kernel.getContext(), columns, stages,
                                          choice.cluster.value_or(2), choice.stripe.value_or(2048),
                                          threads, math));

@@ -1,5 +1,6 @@
 // te-generate-gemms: replaces library GEMMs by generated ones, with their readers as epilogues.
 
+#include "Choices.h"
 #include "GemmCost.h"
 #include "GemmKernel.h"
 #include "GemmTiling.h"
@@ -23,6 +24,16 @@ static std::string getLabel(Operation *gemm) {
   return scaled ? join(scaled) : join(cast<GemmOp>(gemm));
 }
 
+/// As the report numbers them, where several GEMMs have one label.
+static SmallVector<std::string> getUniqueLabels(ArrayRef<Operation *> gemms) {
+  llvm::StringMap<int> counts;
+  return llvm::map_to_vector(gemms, [&](Operation *gemm) {
+    std::string label = getLabel(gemm);
+    int count = ++counts[label];
+    return count == 1 ? label : label + "." + std::to_string(count);
+  });
+}
+
 /// The ops that use `value`, itself or through views, in the order of their block.
 static SmallVector<Operation *> getUsersThroughViews(Value value) {
   SetVector<Operation *> users(value.user_begin(), value.user_end());
@@ -38,22 +49,26 @@ namespace {
 
 class GemmGenerator {
 public:
-  GemmGenerator(ModuleOp module, const Target &target, const Overrides &overrides)
-      : symbols(module), dims(module), target(target), overrides(overrides) {}
+  GemmGenerator(ModuleOp module, const Target &target, const Overrides &overrides,
+                const Choices &choices)
+      : symbols(module), dims(module), target(target), overrides(overrides), choices(choices) {}
 
-  void run(Operation *gemm, const GemmChoice &choice) {
+  void run(Operation *gemm, StringRef part, const GemmChoice &choice) {
+    choices.markParts(gemm, part);
+    if (!choice.algorithm.empty())
+      gemm->setAttr(kAlgorithmAttr, StringAttr::get(gemm->getContext(), choice.algorithm));
     if (choice.use == GemmUse::Library)
       return;
     if (target.name == "sm_90a" && canGenerate(gemm, dims)) {
       CallOp reader = choice.use == GemmUse::Alone ? nullptr : findReader(gemm);
-      if (reader && replace(gemm, reader, choice))
+      if (reader && replace(gemm, part, reader, choice))
         return;
       if (reader && choice.use == GemmUse::Fused)
         emitRemark(gemm->getLoc())
             << "declined to fuse " << reader.getCallee() << " with " << getLabel(gemm)
             << ": it needs more of the product than a tile, or more registers or shared memory "
                "than an epilogue has";
-      if (replace(gemm, nullptr, choice))
+      if (replace(gemm, part, nullptr, choice))
         return;
     }
     if (choice.use != GemmUse::Auto)
@@ -95,14 +110,19 @@ private:
     return llvm::isDigit(name.front()) ? "_" + name : name;
   }
 
-  bool replace(Operation *gemm, CallOp reader, const GemmChoice &choice) {
+  bool replace(Operation *gemm, StringRef part, CallOp reader, const GemmChoice &choice) {
     KernelOp callee = getCallee(reader);
     std::optional<GemmKernel> built = GemmKernel::build(gemm, reader, callee, dims);
     if (!built)
       return false;
     std::string name = getName(gemm, reader);
-    OwningOpRef<KernelOp> tiled =
-        tileGemm(*built->kernel, dims, target, choice, overrides.getFor(name));
+    Preferences preferences = overrides.getFor(name);
+    SmallVector<StringRef, 2> parts = {part};
+    if (reader) {
+      preferences = choices.getSchedule(reader.getCallee(), preferences);
+      parts.push_back(reader.getCallee());
+    }
+    OwningOpRef<KernelOp> tiled = tileGemm(*built->kernel, dims, target, choice, preferences);
     if (!tiled || (choice.use == GemmUse::Auto && !beatsLibrary(*tiled, callee, dims)))
       return false;
 
@@ -113,6 +133,7 @@ private:
     if (reader)
       llvm::append_range(fused, reader.getFused());
     tiled->setSymName(name);
+    choices.markParts(*tiled, parts);
     auto call = CallOp::create(builder, gemm->getLoc(), ValueRange(built->originals).getTypes(),
                                symbols.insert(tiled.release()).getValue(), built->inputs,
                                built->tied, built->zeroed, builder.getArrayAttr(fused));
@@ -135,6 +156,7 @@ private:
   ProgramDims dims;
   const Target &target;
   const Overrides &overrides;
+  const Choices &choices;
   SmallVector<CallOp> calls;
 };
 
@@ -156,19 +178,27 @@ struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
     llvm::Expected<Overrides> overrides = Overrides::parse(schedule);
     if (!overrides)
       return emitError(module.getLoc(), llvm::toString(overrides.takeError()));
+    FailureOr<Choices> choices = Choices::read(module);
+    if (failed(choices))
+      return failure();
 
     SmallVector<Operation *> ops;
     module.walk([&](Operation *op) {
       if (isa<GemmOp, ScaledGemmOp>(op))
         ops.push_back(op);
     });
-    SmallVector<std::string> labels = llvm::map_to_vector(ops, getLabel);
+    SmallVector<std::string> labels = getUniqueLabels(ops);
     if (std::optional<StringRef> pattern = rules->findUnmatched(labels))
       return emitError(module.getLoc()) << "the GEMM rule for '" << *pattern
                                         << "' matches no GEMM; the report lists their labels";
-    GemmGenerator generator(module, *found, *overrides);
-    for (auto [op, label] : llvm::zip_equal(ops, labels))
-      generator.run(op, rules->getFor(label));
+    GemmGenerator generator(module, *found, *overrides, *choices);
+    for (auto [op, label] : llvm::zip_equal(ops, labels)) {
+      GemmChoice choice = choices->getGemm(label, rules->getFor(label));
+      if (!choice.algorithm.empty() && choice.use != GemmUse::Library)
+        return emitError(op->getLoc())
+               << "an algorithm for " << label << " needs the setting library";
+      generator.run(op, label, choice);
+    }
 
     for (auto entry : module.getOps<func::FuncOp>())
       for (Operation &op : llvm::make_early_inc_range(llvm::reverse(entry.front())))

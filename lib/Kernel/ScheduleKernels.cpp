@@ -1,7 +1,7 @@
 // te-schedule-kernels: schedules each kernel, and splits the sums that then span several blocks.
 
 #include "CallBuilder.h"
-#include "Schedule.h"
+#include "Choices.h"
 #include "te/Kernel/Passes.h"
 
 namespace mlir::te {
@@ -145,10 +145,18 @@ struct ScheduleKernels : te::impl::ScheduleKernelsPassBase<ScheduleKernels> {
     llvm::Expected<Overrides> overrides = Overrides::parse(schedule);
     if (!overrides)
       return emitError(module.getLoc(), llvm::toString(overrides.takeError()));
+    FailureOr<Choices> choices = Choices::read(module);
+    if (failed(choices))
+      return failure();
     ProgramDims dims(module);
-    for (auto kernel : module.getOps<KernelOp>())
-      if (failed(scheduleKernel(kernel, dims, *found, overrides->getFor(kernel.getName()), false)))
+    for (auto kernel : module.getOps<KernelOp>()) {
+      StringRef name = kernel.getName();
+      if (!kernel.isScheduled())
+        choices->markParts(kernel, name);
+      if (failed(scheduleKernel(kernel, dims, *found,
+                                choices->getSchedule(name, overrides->getFor(name)), false)))
         return failure();
+    }
 
     SymbolTable symbols(module);
     SmallVector<CallOp> calls;

@@ -5,6 +5,7 @@
 #include "dialects/te/Ops.h"
 #include "runtime/format/Libraries.h"
 #include "te/Attention/Passes.h"
+#include "te/Kernel/ChoiceAttrs.h"
 #include "te/Target/Target.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -17,6 +18,11 @@ namespace mlir::te {
 namespace {
 
 namespace format = ::te::format;
+
+void copyParts(Operation *source, Operation *command) {
+  if (Attribute parts = source->getAttr(kPartsAttr))
+    command->setAttr(kPartsAttr, parts);
+}
 
 /// Turns the body of one entry point into a te_plan.entry.
 class EntryLowering {
@@ -86,10 +92,11 @@ private:
     for (auto [result, tied] : llvm::zip_equal(call.getResults(), call.getTied()))
       if (tied < 0)
         llvm::append_range(outputs, memory.getBuffers(result));
-    plan::LaunchOp::create(builder, call.getLoc(), makeLabel(call.getCallee()), getSignature(call),
-                           call.getCalleeAttr(), inputs, outputs,
-                           updated.empty() ? nullptr : builder.getDenseI64ArrayAttr(updated),
-                           call.getFused());
+    auto launch = plan::LaunchOp::create(
+        builder, call.getLoc(), makeLabel(call.getCallee()), getSignature(call),
+        call.getCalleeAttr(), inputs, outputs,
+        updated.empty() ? nullptr : builder.getDenseI64ArrayAttr(updated), call.getFused());
+    copyParts(plan::getKernel(launch), launch);
     return success();
   }
 
@@ -158,12 +165,16 @@ private:
     Value alpha = gemm.getAlpha() ? memory.getBuffers(gemm.getAlpha()).front() : Value();
     Value scratch = memory.allocateScratch(gemm.getLoc(), builder.getF32Type(),
                                            format::getGemmScratchBytes(target.architecture));
-    return plan::GemmOp::create(
+    auto command = plan::GemmOp::create(
         builder, gemm.getLoc(),
         makeLabel(gemm.getLayer() + "." + stringifyGemmRole(gemm.getRole())), getSignature(gemm),
         getSizes({m, n, k}), matrices[0], matrices[1], /*a_scale=*/Value(),
         /*b_scale=*/Value(), alpha, bias, matrices[2], scratch, /*staging=*/Value(),
         /*a_transposed=*/UnitAttr());
+    if (auto algorithm = gemm->template getAttrOfType<StringAttr>(kAlgorithmAttr))
+      command.setAlgorithmAttr(algorithm);
+    copyParts(gemm, command);
+    return command;
   }
 
   template <class Op>

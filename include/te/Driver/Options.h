@@ -43,6 +43,8 @@ struct CompileOptions {
   bool requireFusion = false;
   std::string gemms;
   std::string schedule;
+  /// The path of a tuning file.
+  std::string tuning;
   std::string dumpDir;
 };
 

@@ -29,6 +29,8 @@ struct LaunchReport {
   /// For attention, the most of any kernel that stands in for cuDNN.
   int64_t registers = 0;
   int64_t spillBytes = 0;
+  /// Under a tuning, what it runs; see kPartsAttr.
+  std::vector<std::string> parts;
 };
 
 /// A declined fusion, an emulation or a fallback.

@@ -1,0 +1,24 @@
+// The attributes through which a tuning reaches the passes, and its commands are told apart.
+
+#ifndef TE_KERNEL_CHOICEATTRS_H
+#define TE_KERNEL_CHOICEATTRS_H
+
+#include "llvm/ADT/StringRef.h"
+
+namespace mlir::te {
+
+/// On a module: settings, as `--gemms` and `--schedule` spell them, by the name of a *part*. That
+/// is a GEMM's label, or the name of a kernel before any is fused with a GEMM or batched.
+constexpr llvm::StringLiteral kChoicesAttr = "te.choices";
+/// On the kernels, library GEMMs and commands of a module that has choices: the parts that each
+/// runs.
+constexpr llvm::StringLiteral kPartsAttr = "te.parts";
+/// On a GEMM that is left to cuBLASLt: the name of its algorithm.
+constexpr llvm::StringLiteral kAlgorithmAttr = "te.algorithm";
+
+/// A GEMM's label has a dot before its role, and a kernel's name is a C identifier.
+inline bool isGemmPart(llvm::StringRef part) { return part.contains('.'); }
+
+} // namespace mlir::te
+
+#endif // TE_KERNEL_CHOICEATTRS_H

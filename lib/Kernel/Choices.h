@@ -1,0 +1,31 @@
+// What a tuning says of the GEMMs and kernels of a module.
+
+#ifndef TE_LIB_KERNEL_CHOICES_H
+#define TE_LIB_KERNEL_CHOICES_H
+
+#include "GemmRules.h"
+#include "Schedule.h"
+#include "te/Kernel/ChoiceAttrs.h"
+
+namespace mlir::te::kernel {
+
+class Choices {
+public:
+  /// There are none unless the module has kChoicesAttr.
+  static FailureOr<Choices> read(ModuleOp module);
+
+  GemmChoice getGemm(StringRef part, const GemmChoice &otherwise) const;
+  Preferences getSchedule(StringRef part, const Preferences &otherwise) const;
+
+  /// Gives `op` its kPartsAttr, if the module has choices.
+  void markParts(Operation *op, ArrayRef<StringRef> parts) const;
+
+private:
+  bool given = false;
+  llvm::StringMap<GemmChoice> gemms;
+  llvm::StringMap<Preferences> schedules;
+};
+
+} // namespace mlir::te::kernel
+
+#endif // TE_LIB_KERNEL_CHOICES_H
