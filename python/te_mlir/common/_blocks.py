@@ -6,7 +6,7 @@ It names its operands and knows none of their sizes. `x` is the input, and `y` t
 from typing import NamedTuple, Protocol
 
 from te_mlir import ir
-from te_mlir.common._graph import Graph, Value
+from te_mlir.common._graph import Graph, Ranks, Value
 from te_mlir.dialects import te
 
 # All axes but the last, as one run-time size.
@@ -63,12 +63,19 @@ class Projection(NamedTuple):
     input_axis: int = 1
     # The bias is added after the product has been rounded.
     late_bias: bool = False
+    # The input's rows are first gathered from these ranks, or the product's are summed and
+    # scattered over them.
+    gather: Ranks | None = None
+    scatter: Ranks | None = None
 
     def apply(self, graph: Graph, x: Value) -> Value:
         kernel = graph.concat([graph.get(name) for name in self.weights], 1 - self.input_axis)
         bias = graph.concat([graph.get(name) for name in self.biases], 0) if self.biases else None
-        y = graph.dense(self.layer, x, kernel, None if self.late_bias else bias, self.input_axis)
-        return graph.add(y, bias) if bias and self.late_bias else y
+        is_late = self.late_bias or self.scatter is not None
+        x = graph.all_gather(x, self.gather) if self.gather else x
+        y = graph.dense(self.layer, x, kernel, None if is_late else bias, self.input_axis)
+        y = graph.reduce_scatter(y, self.scatter) if self.scatter else y
+        return graph.add(y, bias) if bias and is_late else y
 
 
 class Dense(NamedTuple):
@@ -85,6 +92,33 @@ class Dense(NamedTuple):
         return {"y": y, "normed": normed} if self.return_norm else {"y": y}
 
 
+class GroupedDense(NamedTuple):
+    """Takes `x`, a stacked `kernel` and `group_sizes`, and may take `bias` and `group_offsets`."""
+
+    layer: str
+    # The kernel is [groups, out, in], and not [groups, in, out].
+    transposed: bool
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        return TOKENS if operand == "x" else ()
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        x, kernel = graph.get("x"), graph.get("kernel")
+        y = te.grouped_dense(
+            graph.get_type(x, kernel.type.shape[1 if self.transposed else 2]),
+            x,
+            kernel,
+            graph.get_raw("group_sizes"),
+            bias=graph.get("bias") if graph.has("bias") else None,
+            group_offsets=graph.get_raw("group_offsets") if graph.has("group_offsets") else None,
+            transposed=self.transposed,
+            layer=self.layer,
+            recipe=graph.recipe,
+            loc=ir.Location.name(self.layer),
+        )
+        return {"y": y}
+
+
 class Mlp(NamedTuple):
     up: Projection
     activation: str
@@ -92,6 +126,8 @@ class Mlp(NamedTuple):
     norm: Norm | None = None
     activation_parameters: tuple[float, ...] | None = None
     return_norm: bool = False
+    # Of the activation's result.
+    dropout: float = 0.0
 
     def apply(self, graph: Graph, x: Value) -> tuple[Value, Value]:
         """The output, and that of the norm."""
@@ -103,7 +139,7 @@ class Mlp(NamedTuple):
             wide,
             parameters=self.activation_parameters,
         )
-        return self.down.apply(graph, active), normed
+        return self.down.apply(graph, graph.dropout(active, self.dropout)), normed
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
         return TOKENS if operand == "x" else ()

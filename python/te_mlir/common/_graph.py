@@ -22,6 +22,16 @@ class Operand(NamedTuple):
         return self.dtype not in ("i32", "i64") and all(isinstance(n, int) for n in self.shape)
 
 
+class Ranks(NamedTuple):
+    """A group of devices that take part in a collective."""
+
+    name: str
+    size: int
+
+    def get_attribute(self) -> ir.Attribute:
+        return ir.Attribute.parse(f'#te.ranks<"{self.name}", {self.size}>')
+
+
 class Graph:
     """Use it inside an entered context. An operand becomes an argument when it is first asked for.
 
@@ -32,7 +42,7 @@ class Graph:
         self.element = ir.Type.parse(dtype)
         self.module = ir.Module.create()
         self._operands = {operand.name: operand for operand in operands}
-        self._recipe = recipe and te.RecipeAttr.parse(recipe)
+        self.recipe = recipe and te.RecipeAttr.parse(recipe)
         self._forward = func.FuncOp("forward", ([], []), ip=ir.InsertionPoint(self.module.body))
         self._arguments: dict[str, Value] = {}
         # Attention has stream 0 of the seed.
@@ -108,9 +118,19 @@ class Graph:
             [input_axis],
             bias=bias,
             layer=layer,
-            recipe=self._recipe,
+            recipe=self.recipe,
             loc=ir.Location.name(layer),
         )
+
+    def all_gather(self, x: Value, ranks: Ranks) -> Value:
+        rows, *rest = x.type.shape
+        whole = te.tensor_type([rows * ranks.size, *rest], self.element)
+        return te.all_gather(whole, x, ranks.get_attribute())
+
+    def reduce_scatter(self, x: Value, ranks: Ranks) -> Value:
+        rows, *rest = x.type.shape
+        share = te.tensor_type([rows // ranks.size, *rest], self.element)
+        return te.reduce_scatter(share, x, ranks.get_attribute())
 
     def add(self, lhs: Value, rhs: Value) -> Value:
         """The sum has the type of `lhs`."""

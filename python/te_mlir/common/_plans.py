@@ -2,6 +2,7 @@
 
 import math
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -27,6 +28,17 @@ def choose_bound(dim: str, size: int) -> int:
     while size > unit * steps:
         steps += 1 << max(steps.bit_length() - 2, 0)
     return unit * steps
+
+
+def name_target(major: int, minor: int) -> str:
+    """The target for a GPU's compute capability. A cubin for sm_80 runs on every later Ampere."""
+    return f"sm_{major}{minor}a" if major >= 9 else "sm_89" if (major, minor) == (8, 9) else "sm_80"
+
+
+def warn_of_fallbacks(program: Program) -> None:
+    for remark in program.report["remarks"] if program.report else ():
+        if any(words in remark["message"] for words in ("is emulated", "generic kernels")):
+            warnings.warn(f"te_mlir: {remark['message']}", stacklevel=1)
 
 
 class Sizes:
