@@ -245,6 +245,56 @@ def test_frozen_quantized_weight(device, name):
     assert 256 * 256 <= stored <= 2.1 * 256 * 256
 
 
+def train_once(model, device, name, index):
+    """The output and the gradients."""
+    torch.manual_seed(index)
+    model.zero_grad()
+    results = step(model, batch(device, index), name)
+    return {key: each for key, each in results.items() if key == "y" or key.startswith("grad.")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("TransformerLayer", "current"), ("Linear", "delayed"), ("Linear", "nvfp4")]
+)
+def test_quantized_weights_follow_their_master_weights(device, kind, name):
+    with te.quantized_model_init(recipe=RECIPES[name], preserve_high_precision_init_val=True):
+        model = build(kind, device)
+    masters = build(kind, device)
+    for parameter, master in zip(model.parameters(), masters.parameters(), strict=True):
+        if parameter.dim() == 2:
+            assert_identical(parameter.get_high_precision_init_val(), master.detach().cpu())
+            assert 0 < error(parameter.dequantize(), master) < TOLERANCES[name]
+    for index in range(2):
+        ours, expected = (train_once(each, device, name, index) for each in (model, masters))
+        assert ours.keys() == expected.keys()
+        # A stored weight is scaled by its own amax, so delayed scaling gives other codes.
+        for key in expected:
+            assert error(ours[key], expected[key]) <= (0.1 if name == "delayed" else 0), key
+        with torch.no_grad():
+            for parameter, master in zip(model.parameters(), masters.parameters(), strict=True):
+                parameter.copy_(master.neg_())
+
+
+def test_quantized_parameters_act_as_tensors(device):
+    with te.quantized_model_init(recipe=RECIPES["delayed"]):
+        model, other = (te.Linear(32, 32, parameters_split="ab", device="cpu") for _ in range(2))
+    model, x = model.to(device), draw(8, 32, device=device, dtype=torch.float32)
+    before = model.b_weight.dequantize()
+    model(x).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert error(model.b_weight.dequantize(), before - 0.1 * x.sum(0)) < 0.1
+    model.b_weight.data[3].zero_()
+    assert_identical(model(x)[:, 19], model.b_bias[3].bfloat16().float().expand(8))
+    other.to(device).load_state_dict(model.state_dict())
+    for twin in (other, copy.deepcopy(model)):
+        assert_identical(twin(x), model(x))
+        twin.a_weight.data.zero_()
+        assert model.a_weight.any()
+    model.a_weight = torch.nn.Parameter(before.detach())
+    with pytest.raises(NotImplementedError, match="a_weight"):
+        model(x)
+
+
 @pytest.mark.gpu
 def test_frozen_quantized_weight_is_all_that_stays():
     gc.collect()

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from te_mlir.common._blocks import Mlp, Norm, Projection, is_gated
 from te_mlir.pytorch._context import ambient, require_one_rank
+from te_mlir.pytorch._quantized import QuantizedWeight, create_parameters
 from te_mlir.pytorch._runner import Runner
 from te_mlir.pytorch._scaling import ScalingState
+from te_mlir.pytorch._stored import StoredWeights
 from te_mlir.pytorch._tensors import Paths
 
 Initializer = Callable[[Tensor], object]
@@ -75,6 +77,14 @@ def fork_random_state(
 
 def draw_weight(weight: Tensor) -> None:
     nn.init.normal_(weight, std=0.023)
+
+
+def _drop_quantized_parameters(
+    module: "BlockModule", state_dict: dict[str, Any], prefix: str, metadata: object
+) -> None:
+    """Their codes have been saved instead."""
+    for path in module._get_quantized_parameters():
+        del state_dict[prefix + path]
 
 
 class BlockModule(nn.Module):
@@ -183,27 +193,39 @@ class BlockModule(nn.Module):
     def _finish(self, save_minimal: bool = False) -> None:
         """Ends a constructor."""
         weights = tuple(name for projection in self._projections for name in projection.weights)
-        stores = bool(weights) and ambient.storage is not None
-        if stores and self.fuse_wgrad_accumulation:
-            raise ValueError("fuse_wgrad_accumulation has no use with frozen, quantized weights")
         self._runner = Runner(len(self._projections), save_minimal=save_minimal)
         for path in weights if self.fuse_wgrad_accumulation else ():
             self._runner.fuse(path, *self._locate(path))
         self.reset_parameters()
-        if stores:
-            self._runner.storage = ambient.storage
-            for projection in self._projections:
-                taken = {path: self._take_parameter(path) for path in projection.weights}
-                self._runner.store(projection, taken)
+        if weights and ambient.storage:
+            self._quantize_weights(StoredWeights(ambient.storage))
         self._operands = Paths(self._paths)
 
-    def _take_parameter(self, path: str) -> Tensor:
-        holder, name = self._locate(path)
-        parameter: Tensor = getattr(holder, name)
-        delattr(holder, name)
-        del self._initializers[path]
-        self._paths.remove(path)
-        return parameter.detach()
+    def _quantize_weights(self, storage: StoredWeights) -> None:
+        is_frozen, keeps_initial = not torch.is_grad_enabled(), ambient.keeps_initial_values
+        if is_frozen and (self.fuse_wgrad_accumulation or keeps_initial):
+            raise ValueError(
+                "quantized weights that are built under no_grad are frozen, and have no use for "
+                "fuse_wgrad_accumulation or preserve_high_precision_init_val"
+            )
+        self._runner.storage = storage
+        self.register_state_dict_post_hook(_drop_quantized_parameters)  # type: ignore[no-untyped-call]
+        for projection in self._projections:
+            values = {path: self.get_parameter(path).detach() for path in projection.weights}
+            storage.encode(projection, values)
+            dtype = values[projection.weights[0]].dtype
+            for path, parameter in create_parameters(storage, projection, dtype).items():
+                if is_frozen:
+                    delattr(*self._locate(path))
+                    del self._initializers[path]
+                    self._paths.remove(path)
+                else:
+                    parameter._initial = values[path].cpu() if keeps_initial else None
+                    setattr(*self._locate(path), parameter)
+
+    def _get_quantized_parameters(self) -> dict[str, QuantizedWeight]:
+        parameters = self.named_parameters() if self._runner.storage else ()
+        return {path: each for path, each in parameters if isinstance(each, QuantizedWeight)}
 
     def reset_parameters(self) -> None:
         with torch.no_grad(), fork_random_state(*self._tracker):
@@ -236,22 +258,38 @@ class BlockModule(nn.Module):
         return torch.tensor(self._get_state().length, device="cpu")
 
     def _get_stored(self) -> dict[str, str]:
-        names = self._runner.stored_tensors
+        names = self._runner.storage.tensors if self._runner.storage else ()
         return {_STORED_PREFIX + name.replace(".", "_"): name for name in names}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        stored = self._runner.stored_tensors
-        for name, tensor in stored.items():
-            stored[name] = fn(tensor)
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+        """Moves the codes of quantized parameters, since `fn` would decode them."""
+        storage, parameters = self._runner.storage, self._get_quantized_parameters()
+        for path in parameters:
+            setattr(*self._locate(path), None)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if not storage:
+            return self
+        storage.tensors = {name: fn(tensor) for name, tensor in storage.tensors.items()}
+        for projection in self._projections if parameters else ():
+            first = parameters[projection.weights[0]]
+            probe = fn(torch.empty(0, dtype=first.dtype, device=first.device))
+            if (probe.dtype, probe.device) != (first.dtype, first.device):
+                for path, moved in create_parameters(storage, projection, probe.dtype).items():
+                    moved._initial = parameters[path]._initial
+                    moved.requires_grad_(parameters[path].requires_grad)
+                    parameters[path] = moved
+        for path, parameter in parameters.items():
+            setattr(*self._locate(path), parameter)
+        return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if state := self._runner.state:
             values = state.scale, state.storage, self.fp8_history_length
             destination.update(zip((prefix + key for key in _STATE_KEYS), values, strict=True))
-        for key, name in self._get_stored().items():
-            destination[prefix + key] = self._runner.stored_tensors[name]
+        if storage := self._runner.storage:
+            for key, name in self._get_stored().items():
+                destination[prefix + key] = storage.tensors[name]
 
     def _load_from_state_dict(
         self,
@@ -304,24 +342,28 @@ class BlockModule(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, missing_keys: list[str]
     ) -> None:
         """Takes them in quantized form, or quantizes them."""
-        runner = self._runner
-        shapes = {operand.name: operand.shape for operand in runner.stored}
+        if not (storage := self._runner.storage):
+            return
+        shapes = {operand.name: operand.shape for operand in storage.operands}
         pending = self._get_stored()
-        for projection in self._projections if shapes else ():
+        for projection in self._projections:
             if all(prefix + path in state_dict for path in projection.weights):
-                device = next(iter(runner.stored_tensors.values())).device
+                device = storage.device
                 given = {at: state_dict.pop(prefix + at).to(device) for at in projection.weights}
                 for path, weight in given.items():
                     if weight.shape != shapes[path]:
                         raise ValueError(f"{prefix}{path} is {weight.shape}, not {shapes[path]}")
-                runner.store(projection, given)
+                storage.encode(projection, given)
                 layer = f"{projection.layer}."
                 pending = {key: at for key, at in pending.items() if not at.startswith(layer)}
         for key, name in pending.items():
-            codes, own = state_dict.pop(prefix + key, None), runner.stored_tensors[name]
+            codes, own = state_dict.pop(prefix + key, None), storage.tensors[name]
             if codes is None:
                 missing_keys.append(prefix + key)
             elif (codes.dtype, codes.shape) != (own.dtype, own.shape):
                 raise ValueError(f"{prefix}{key} was stored for another shape or recipe")
             else:
                 own.copy_(codes)
+        # Module's own loading wants an entry for each parameter.
+        for path, parameter in self._get_quantized_parameters().items():
+            state_dict.setdefault(prefix + path, parameter)

@@ -45,7 +45,7 @@ class Invocation(NamedTuple):
     save_minimal: bool
     # Weights whose gradients go to their main_grad.
     fused: tuple[str, ...]
-    # Weights that exist only in quantized form.
+    # Weights that exist only in quantized form. Those that are trained are among `names` too.
     stored: tuple[Operand, ...]
 
 
@@ -55,7 +55,7 @@ def get_type_name(dtype: torch.dtype) -> str:
     return _TYPE_NAMES[dtype]
 
 
-def _get_target(device: torch.device) -> str:
+def get_target(device: torch.device) -> str:
     if device.type == "cpu":
         return "cpu"
     if device.type != "cuda":
@@ -163,7 +163,7 @@ class Call:
         )
 
     def _get_request(self, operands: tuple[Operand, ...]) -> Request:
-        invocation, target = self.invocation, _get_target(self.device)
+        invocation, target = self.invocation, get_target(self.device)
         options: dict[str, object] = {"inference": True}
         if self.has_backward:
             options = {
@@ -175,7 +175,8 @@ class Call:
         return Request(
             invocation.kind,
             invocation.block,
-            operands + invocation.stored,
+            operands
+            + tuple(each for each in invocation.stored if each.name not in invocation.names),
             get_type_name(invocation.dtype),
             invocation.setting.attribute if invocation.setting else None,
             target,
@@ -217,6 +218,11 @@ def get_call(
     if fallbacks := call.plan.program._runnable.prepare(call.sizes):
         warnings.warn(f"te_mlir: {fallbacks.strip()}", stacklevel=1)
     return call
+
+
+def find_call(invocation: Invocation, tensors: Sequence[torch.Tensor]) -> Call:
+    shapes = tuple([tensor.shape for tensor in tensors])
+    return get_call(invocation, shapes, tuple([tensor.device for tensor in tensors]))
 
 
 _plans = PlanCache(_Plan, capacity=256, on_evict=get_call.cache_clear)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_mlir.pytorch._call import Call, Invocation, get_call
+from te_mlir.pytorch._call import Call, Invocation, find_call, get_call
 from te_mlir.pytorch._context import ambient
-from te_mlir.pytorch._runner import RUNNERS, find_call
+from te_mlir.pytorch._runner import RUNNERS
 from te_mlir.pytorch._scaling import update_scales
 from te_mlir.pytorch._tensors import get_layout
 
@@ -100,7 +100,7 @@ def _backward(
     saved: Tensor,
     operands: list[Tensor],
 ) -> list[Tensor]:
-    """The gradients of the `returned` of forward's tensors, whose shapes are `ranks` and `sizes`."""
+    """The `returned` gradients of forward's tensors, whose shapes are `ranks` and `sizes`."""
     call = get_call(_invocations[key], _unflatten(ranks, sizes), (saved.device,))
     gradients = RUNNERS[int(handle)].differentiate(call, saved, operands)
     return [

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -39,6 +38,7 @@ class _Ambient(threading.local):
         self.depth = 0
         # Of quantized_model_init.
         self.storage: Setting | None = None
+        self.keeps_initial_values = False
         # Of the checkpoints that are open, outermost first.
         self.tapes: tuple[Tape, ...] = ()
         # Reentrant checkpointing runs a training forward with gradients off.
@@ -121,22 +121,18 @@ def quantized_model_init(
     recipe: recipes.Recipe | None = None,
     preserve_high_precision_init_val: bool = False,
 ) -> Iterator[None]:
-    """Modules built inside it keep only quantized weights, which are frozen."""
-    if preserve_high_precision_init_val:
-        raise NotImplementedError(
-            "preserve_high_precision_init_val is not supported: quantized weights are not trained"
+    """Modules built inside it keep only quantized weights. Under `no_grad` those are frozen."""
+    if enabled and getattr(recipe, "backward_override", None) == "high_precision":
+        raise ValueError(
+            "backward_override='high_precision' needs the weights that quantized_model_init drops"
         )
-    if enabled and torch.is_grad_enabled():
-        warnings.warn(
-            "the weights of modules built under quantized_model_init are frozen; "
-            "build them under torch.no_grad() to say that this is meant",
-            stacklevel=3,
-        )
-    outer, ambient.storage = ambient.storage, _get_setting(recipe) if enabled else None
+    outer = ambient.storage, ambient.keeps_initial_values
+    ambient.storage = _get_setting(recipe) if enabled else None
+    ambient.keeps_initial_values = preserve_high_precision_init_val
     try:
         yield
     finally:
-        ambient.storage = outer
+        ambient.storage, ambient.keeps_initial_values = outer
 
 
 class _Pass:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from te_mlir.common._blocks import Block, Dense, Projection
-from te_mlir.common._graph import Operand
-from te_mlir.pytorch._call import Call, Invocation, get_call, get_type_name
+from te_mlir.common._blocks import Block
+from te_mlir.pytorch._call import Call, Invocation, find_call
 from te_mlir.pytorch._context import Setting, ambient, is_in_backward
+from te_mlir.pytorch._quantized import QuantizedWeight
 from te_mlir.pytorch._scaling import ScalingState, mark_recorded, update_scales
+from te_mlir.pytorch._stored import StoredWeights
 from te_mlir.pytorch._tensors import get_addresses, is_dense, make_dense
 
 # Set on a weight by a first microbatch, and cleared by the first gradient that arrives after it.
@@ -28,6 +29,20 @@ _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 def _draw_seed(device: torch.device) -> Tensor:
     """From PyTorch's generator, which checkpoints and CUDA graphs know how to replay."""
     return torch.randint(1 << 62, (2,), device=device)
+
+
+def _check_stored(storage: StoredWeights, setting: Setting, operands: Mapping[str, Tensor]) -> None:
+    if setting.attribute != storage.setting.attribute:
+        raise ValueError(
+            f"the weights are stored for {storage.setting.attribute}, "
+            f"and cannot run under {setting.attribute}"
+        )
+    for name in [operand.name for operand in storage.operands if operand.name in operands]:
+        if torch.compiler.is_compiling() or not isinstance(operands[name], QuantizedWeight):
+            raise NotImplementedError(
+                f"the quantized parameter '{name}' cannot be traced by torch.compile or replaced, "
+                "as FSDP does; build the module under torch.no_grad() to freeze it"
+            )
 
 
 class _WeightCache:
@@ -46,10 +61,7 @@ class Runner:
         self.save_minimal = save_minimal
         self.fused: tuple[str, ...] = ()
         self._homes: dict[str, tuple[Mapping[str, Any], str]] = {}
-        # The recipe, the shapes and the bytes of weights that exist only in quantized form.
-        self.storage: Setting | None = None
-        self.stored: tuple[Operand, ...] = ()
-        self.stored_tensors: dict[str, Tensor] = {}
+        self.storage: StoredWeights | None = None
         self._start()
 
     def _start(self) -> None:
@@ -86,13 +98,10 @@ class Runner:
         """The first operand is the input. A block that `drops` elements gets a seed."""
         x = operands["x"]
         setting = None if self.state is None else ambient.setting
-        if self.storage is not None:
-            if setting is not None and setting.attribute != self.storage.attribute:
-                raise ValueError(
-                    f"the weights are stored for {self.storage.attribute}, "
-                    f"and cannot run under {setting.attribute}"
-                )
-            setting = setting or self.storage
+        storage = self.storage
+        if storage is not None:
+            setting = setting or storage.setting
+            _check_stored(storage, setting, operands)
         has_gradients = torch.is_grad_enabled()
         if drops:
             operands["seed"] = _draw_seed(x.device)
@@ -111,12 +120,12 @@ class Runner:
             torch.are_deterministic_algorithms_enabled(),
             self.save_minimal,
             self.fused,
-            self.stored,
+            () if storage is None else storage.operands,
         )
         calibration = None
         if setting is not None and setting.calibrating:
             calibration = invocation._replace(wanted=None, training=True)
-            invocation = invocation._replace(setting=self.storage)
+            invocation = invocation._replace(setting=None if storage is None else storage.setting)
         if torch.compiler.is_compiling():
             from te_mlir.pytorch._compiled import trace  # It imports this module.
 
@@ -126,7 +135,7 @@ class Runner:
         call = find_call(invocation, tensors)
         if call.has_backward:
             apply = _Step.apply if torch._C._are_functorch_transforms_active() else _apply_step
-            return apply(self, call, *tensors)  # type: ignore[no-any-return]
+            return apply(self, call, *tensors)  # type: ignore[no-any-return, no-untyped-call]
         return self.forward(call, tensors)[0]
 
     def _get_scale(self, call: Call, state: ScalingState) -> Tensor:
@@ -146,8 +155,8 @@ class Runner:
 
     def _get_prepared(self, call: Call, repeats: bool) -> tuple[list[Tensor], bool]:
         """The call's prepared weights, and whether they have yet to be written."""
-        if self.stored:
-            stored = self.stored_tensors
+        if self.storage:
+            stored = self.storage.tensors
             for name in call.prepared:
                 stored[name] = stored[name].to(call.device)
             return [stored[name] for name in call.prepared], False
@@ -207,7 +216,7 @@ class Runner:
         operands, addresses = make_dense(operands)
         addresses += get_addresses(gradients)
         if call.prepared:
-            prepared = self.stored_tensors or self._get_cache(call).tensors
+            prepared = (self.storage or self._get_cache(call)).tensors
             addresses += [prepared[name].data_ptr() for name in call.prepared]
         if call.history_length and self.state and call.invocation.setting:
             self.state.prepare(call.device, call.history_length)
@@ -233,53 +242,6 @@ class Runner:
         self._run_backward(call, saved, operands, list(written.values()))
         return written | {index: each.finish() for index, each in fused.items()}
 
-    def store(self, projection: Projection, weights: Mapping[str, Tensor]) -> None:
-        """Quantizes a projection's weights for good."""
-        assert self.storage
-        first = weights[projection.weights[0]]
-        # The plan of a call without tokens, which wants both copies of the weight.
-        names = ("x", *projection.weights)
-        tensors = (
-            first.new_empty(0, first.shape[projection.input_axis]),
-            *(weights[name] for name in projection.weights),
-        )
-        invocation = Invocation(
-            Dense,
-            Dense(projection._replace(biases=())),
-            names,
-            tuple(tensor.dtype for tensor in tensors),
-            tuple(name == "x" for name in names),
-            first.dtype,
-            self.storage,
-            training=True,
-            first_microbatch=True,
-            deterministic=False,
-            save_minimal=False,
-            fused=(),
-            stored=(),
-        )
-        call = find_call(invocation, tensors)
-        prepared = {name: call.allocate([at])[0].zero_() for name, at in call.prepared.items()}
-        operands = [*make_dense(tensors)[0], *prepared.values()]
-        if call.history_length:
-            # A first cast finds the amax, and so the scale of the second.
-            state = ScalingState(gemms=1)
-            state.prepare(call.device, call.history_length)
-            operands += state.scale, state.storage
-            call.run(call.quantize_weights, get_addresses(operands), 0, True)
-            call.update_scales(state)
-        call.run(call.quantize_weights, get_addresses(operands), 0, False)
-        self.stored_tensors |= prepared
-        self.stored = tuple(each for each in self.stored if each.name not in weights) + tuple(
-            Operand(name, tuple(weight.shape), get_type_name(weight.dtype))
-            for name, weight in weights.items()
-        )
-
-
-def find_call(invocation: Invocation, tensors: Sequence[Tensor]) -> Call:
-    shapes = tuple([tensor.shape for tensor in tensors])
-    return get_call(invocation, shapes, tuple([tensor.device for tensor in tensors]))
-
 
 class _MainGrad:
     """Where the FP32 gradient of one weight goes under fuse_wgrad_accumulation."""
@@ -294,7 +256,7 @@ class _MainGrad:
         if self._overwrites and is_usable and is_dense(self._buffer):
             self.gradient: Tensor = self._buffer
         else:
-            self.gradient = weight.new_empty(weight.shape, dtype=torch.float32)
+            self.gradient = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
 
     def finish(self) -> Tensor | None:
         """Returns what autograd gets in place of the gradient."""
@@ -329,4 +291,4 @@ class _Step(torch.autograd.Function):
 
 
 # Function.apply first searches the arguments for functorch's wrappers, in Python.
-_apply_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]
+_apply_step = super(torch.autograd.Function, _Step).apply
