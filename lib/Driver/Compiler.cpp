@@ -11,6 +11,7 @@
 #include "te/Cuda/Emitter.h"
 #include "te/Driver/Tuning.h"
 #include "te/Kernel/ChoiceAttrs.h"
+#include "te/Transforms/Passes.h"
 #include "llvm/Support/FileSystem.h"
 
 using namespace mlir;
@@ -34,7 +35,7 @@ bool containsOp(ModuleOp module) {
 Phase findLevel(ModuleOp module) {
   if (containsOp<plan::EntryOp>(module))
     return Phase::Memory;
-  bool hasRecipe = module.lookupSymbol(kUpdateScalesEntry) ||
+  bool hasRecipe = module->hasAttr(kSegmentAttr) || module.lookupSymbol(kUpdateScalesEntry) ||
                    module.lookupSymbol(kQuantizeWeightsEntry) ||
                    (module.lookupSymbol(kBackwardEntry) && containsOp<ScaledGemmOp>(module));
   return hasRecipe || containsOp<kernel::KernelOp>(module) ? Phase::Legalization : Phase::Training;

@@ -11,6 +11,9 @@ using namespace te::python;
 
 namespace {
 
+/// How long a collective waits for its peers.
+constexpr double kTimeoutSeconds = 600;
+
 template <class Handle>
 using Owned = std::unique_ptr<Handle, void (*)(Handle *)>;
 
@@ -100,7 +103,12 @@ private:
     te_program *loaded = nullptr;
     check(te_program_load(artifact.get(), 0, &loaded));
     Owned<te_program> program(loaded, te_program_destroy);
-    // CONNECT
+    if (device.communicator) {
+      te_communicator *wrapped = nullptr;
+      check(te_communicator_wrap(device.communicator, kTimeoutSeconds, &wrapped));
+      const Owned<te_communicator> communicator(wrapped, te_communicator_destroy);
+      check(te_program_connect(program.get(), &wrapped, 1));
+    }
     instance.program = std::move(program);
   }
 

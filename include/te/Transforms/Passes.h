@@ -13,6 +13,9 @@ namespace mlir::te {
 #define GEN_PASS_REGISTRATION
 #include "te/Transforms/Passes.h.inc"
 
+/// On a module that te-cut-at-amaxes made: the entry point that it is a part of.
+constexpr StringLiteral kSegmentAttr = "te.segment_of";
+
 struct TrainingOptions {
   /// The recipe of layers that state none. Setting a field that it does not read is an error.
   RecipeKind recipe = RecipeKind::Bf16;

@@ -177,6 +177,19 @@ def AddErrorFlagsPass : TE_ProgramPass<"te-add-error-flags"> {
   }];
 }
 
+def CutAtAmaxesPass : TE_ProgramPass<"te-cut-at-amaxes"> {
+  let summary = "Cuts each entry point into programs that end where a cast waits for an amax";
+  let description = [{
+    For a caller that runs collectives itself, and reduces each tensor's amax over the ranks that
+    share the tensor. Run it after the training pipeline, under any recipe but `delayed`.
+
+    Each entry point becomes a run of nested modules whose `te.segment_of` names it. Each is a
+    program with only a `@forward`, which the compiler takes as it is. Saved values, and values that
+    pass from one segment to another, become inputs and outputs. The name of an amax starts with
+    `amax.`, and ends with `.of.PORT` if it is that of an argument.
+  }];
+}
+
 def CheckLoweredPass : TE_ProgramPass<"te-check-lowered"> {
   let summary = "Names any op that the training pipeline left behind";
   let description = [{

@@ -1,0 +1,120 @@
+#include "dialects/te/Ops.h"
+#include "lib/Transforms/Ports.h"
+#include "mlir/IR/IRMapping.h"
+#include "te/Transforms/Passes.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_CUTATAMAXESPASS
+#include "te/Transforms/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+
+static bool isAmax(Value value) { return isa_and_present<AmaxOp>(value.getDefiningOp()); }
+
+namespace {
+/// Copies the ops of one entry point into segments, each into the first that can hold it.
+class Cutter {
+public:
+  explicit Cutter(func::FuncOp entry) : entry(entry) {}
+
+  void cut() {
+    for (BlockArgument argument : entry.getArguments())
+      names[argument] = getPort(argument).name;
+    for (Operation &op : entry.front().without_terminator())
+      place(op);
+    for (OpOperand &result : entry.front().getTerminator()->getOpOperands()) {
+      Port port = getResultPort(entry, result.getOperandNumber());
+      Segment &segment = getSegment(getFirstReader(result.get()));
+      addResult(segment.function, take(segment, result.get()), port.name.getValue(),
+                port.role == Role::State ? Role::State : Role::Output);
+    }
+  }
+
+private:
+  struct Segment {
+    func::FuncOp function;
+    IRMapping values;
+  };
+
+  /// The first segment that may read `value`.
+  unsigned getFirstReader(Value value) const {
+    return homes.lookup(value) + (isAmax(value) ? 1 : 0);
+  }
+
+  void place(Operation &op) {
+    unsigned index = 0;
+    for (Value operand : op.getOperands())
+      index = std::max(index, getFirstReader(operand));
+    Segment &segment = getSegment(index);
+    for (Value operand : op.getOperands())
+      take(segment, operand);
+    OpBuilder(segment.function.front().getTerminator()).clone(op, segment.values);
+    for (Value result : op.getResults())
+      homes[result] = index;
+  }
+
+  Segment &getSegment(unsigned index) {
+    while (segments.size() <= index) {
+      OpBuilder builder(entry);
+      auto program = ModuleOp::create(builder, entry.getLoc());
+      program->setAttr(kSegmentAttr, entry.getSymNameAttr());
+      segments.push_back({createEntry(program, kForwardEntry, entry.getLoc())});
+    }
+    return segments[index];
+  }
+
+  /// What stands for `value` in `segment`, which takes it as an argument unless it computes it.
+  Value take(Segment &segment, Value value) {
+    if (Value known = segment.values.lookupOrNull(value))
+      return known;
+    if (!names.contains(value)) {
+      names[value] = inventName(value);
+      Segment &home = segments[homes.at(value)];
+      addResult(home.function, home.values.lookup(value), names[value].getValue(), Role::Output);
+    }
+    auto argument = dyn_cast<BlockArgument>(value);
+    Role role = argument && getPort(argument).role == Role::State ? Role::State : Role::Input;
+    Value taken = addArgument(segment.function, value.getType(), names[value].getValue(), role);
+    segment.values.map(value, taken);
+    return taken;
+  }
+
+  StringAttr inventName(Value value) {
+    std::string name = (entry.getName() + "." + Twine(invented++)).str();
+    if (auto amax = value.getDefiningOp<AmaxOp>()) {
+      name = "amax." + name;
+      Value input = amax.getInput();
+      if (auto convert = input.getDefiningOp<ConvertOp>())
+        input = convert.getInput();
+      if (auto argument = dyn_cast<BlockArgument>(input))
+        name += ".of." + getPort(argument).name.str();
+    }
+    return StringAttr::get(entry.getContext(), name);
+  }
+
+  func::FuncOp entry;
+  SmallVector<Segment, 0> segments;
+  /// The segment that computes a value; the first for an argument.
+  DenseMap<Value, unsigned> homes;
+  /// The port that carries a value between segments.
+  DenseMap<Value, StringAttr> names;
+  unsigned invented = 0;
+};
+
+struct CutAtAmaxes : te::impl::CutAtAmaxesPassBase<CutAtAmaxes> {
+  void runOnOperation() override {
+    if (failed(verifyProgram(getOperation())))
+      return signalPassFailure();
+    for (auto entry : llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
+      if (auto records = entry.getOps<RecordAmaxOp>(); !records.empty()) {
+        (*records.begin()).emitOpError("cannot be cut; delayed scaling waits for no amax");
+        return signalPassFailure();
+      }
+      Cutter(entry).cut();
+      entry.erase();
+    }
+  }
+};
+} // namespace
