@@ -11,7 +11,16 @@ from pathlib import Path
 RUN_RECORD = 1
 
 # PyTorch's names for the values of te_data_type.
-DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int32", "int64")
+DTYPES = (
+    "float32",
+    "float16",
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "int32",
+    "int64",
+    "float8_e8m0fnu",
+)
 
 
 class Role(IntEnum):

@@ -72,6 +72,19 @@ def Kernel_WindowsAttr : AttrDef<Kernel_Dialect, "Windows"> {
   }];
 }
 
+def Kernel_GatherAttr : AttrDef<Kernel_Dialect, "Gather"> {
+  let mnemonic = "gather";
+  let summary = "How a list of sources picks the rows of a matrix";
+  let description = [{
+    Row `r` of the section is row `sources[row + r] / copies` of the matrix, which has `rows` rows.
+    A source that names none of them gives the last.
+  }];
+  let parameters = (ins "::mlir::AffineMapAttr":$rows, "int64_t":$copies,
+                        DefaultValuedParameter<"int64_t", "0">:$row);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
 def Kernel_BufferType : TypeDef<Kernel_Dialect, "Buffer"> {
   let mnemonic = "buffer";
   let summary = "A pointer to device memory, aligned to 16 bytes";
@@ -83,6 +96,12 @@ def Kernel_BufferType : TypeDef<Kernel_Dialect, "Buffer"> {
   ];
   let assemblyFormat = "`<` $element_type `>`";
 }
+
+def Kernel_IndexBuffer
+    : Type<And<[Kernel_BufferType.predicate,
+                CPred<"::llvm::cast<BufferType>($_self).getElementType().isInteger(32)">]>,
+           "a buffer of 32-bit integers", "::mlir::te::kernel::BufferType">,
+      BuildableType<"BufferType::get($_builder.getI32Type())">;
 
 def Kernel_TileType : TypeDef<Kernel_Dialect, "Tile"> {
   let mnemonic = "tile";

@@ -9,6 +9,6 @@ te_tablegen(TeKernelOpsGen Ops.td
   Ops.h.inc -gen-op-decls Ops.cpp.inc -gen-op-defs)
 
 te_library(TeKernelDialect
-  SOURCES Dialect.cpp Mainloop.cpp Resources.cpp ResultTypes.cpp Verifiers.cpp
+  SOURCES Dialect.cpp Groups.cpp Mainloop.cpp Resources.cpp ResultTypes.cpp Verifiers.cpp
   LINK TeDialect MLIRInferTypeOpInterface
   DEPENDS TeKernelOpsGen)

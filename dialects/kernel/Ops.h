@@ -35,6 +35,21 @@ ScheduleAttr getSchedule(Operation *primitive);
 /// Where each range of the product's columns that a section reads starts, in increasing order.
 SmallVector<int64_t, 2> getProductColumns(SectionOp section);
 
+/// The most tiles that a table lists: those of its groups, and with `gaps` those between them too.
+AffineExpr getMostTiles(AffineExpr rows, int64_t groups, bool gaps);
+
+/// Whether a primitive counts rows as grouped codes are stored.
+bool isGrouped(Operation *primitive);
+
+/// 0 unless the primitive's offset depends on the group.
+int64_t getGroupStride(Operation *primitive);
+
+/// Whether a section without groups would do the same with any groups and `gaps`.
+bool canRunInGroups(SectionOp section);
+
+/// C5 and C6 of te_kernel.section.
+LogicalResult verifyGroups(SectionOp section);
+
 /// How a load reaches registers; each is a function or reader of the device library.
 enum class LoadMethod : uint8_t { Once, Direct, Async, Transposed };
 LoadMethod getLoadMethod(LoadOp load);

@@ -45,6 +45,13 @@ def Kernel_SectionOp : Kernel_Op<"section",
     `segment` divides each row into equal runs, within which `row_sum`, `pair` and periodic loads
     work.
 
+    With `groups`, the rows are cut into that many groups: equal ones, or those of a `table`. Each
+    group is cut into tiles of 128 rows, and no block takes rows of two tiles. A `grouped` primitive
+    counts rows as grouped codes are stored, where tile `t` starts at row `128 * t`. So do all
+    transposed bodies, whose input has zeros to the end of each tile. A `group_stride` moves a
+    primitive's offset on by so much for each group. Rows of no group are left out, unless the
+    section has `gaps`: there, such primitives write nothing, and what they read is unspecified.
+
     (C1) `rows` has one result, and `segment` divides `columns`.
     (C2) A body that works within segments has a `segment`. The schedule's `run` is one segment, or
     if nothing sums them and 8 divides them, several.
@@ -52,20 +59,34 @@ def Kernel_SectionOp : Kernel_Op<"section",
     partial needs a band of all rows.
     (C4) Runs and steps hold whole windows. A `transposed` body needs a band that is a multiple of
     128, and runs that start at multiples of 8.
+    (C5) A `table` needs `groups`, and `gaps` a `table`. With `groups`, the band divides 128.
+    (C6) Only a section with `groups` has primitives that are `grouped` or have a `group_stride`.
+    There, whatever works on several rows of memory at once must be such, and sums need a `table`.
   }];
   let arguments = (ins AffineMapAttr:$rows, ConfinedAttr<I64Attr, [IntPositive]>:$columns,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$segment,
-                       OptionalAttr<Kernel_ScheduleAttr>:$schedule);
+                       OptionalAttr<Kernel_ScheduleAttr>:$schedule,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$groups,
+                       Optional<Kernel_IndexBuffer>:$table, UnitAttr:$gaps);
+  let builders = [
+    OpBuilder<(ins "AffineMap":$rows, "uint64_t":$columns, "IntegerAttr":$segment,
+                   "ScheduleAttr":$schedule), [{
+      build($_builder, $_state, rows, columns, segment, schedule, nullptr, Value(), false);
+    }]>
+  ];
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
-    $rows `by` $columns (`segment` $segment^)? (`schedule` $schedule^)? attr-dict-with-keyword
-    $region
+    $rows `by` $columns (`segment` $segment^)? (`groups` $groups^)? (`table` $table^)?
+    (`gaps` $gaps^)? (`schedule` $schedule^)? attr-dict-with-keyword $region
   }];
   let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
     ::mlir::AffineExpr getRowCount() { return getRows().getResult(0); }
     /// Whether each vector starts at a multiple of eight columns.
     bool hasAlignedVectors();
+    void setGrouping(int64_t groups, ::mlir::Value table, bool gaps);
+    /// The rows that its blocks are numbered by: with groups, 128 for each tile that there may be.
+    ::mlir::AffineExpr getGridRows();
     ::mlir::AffineExpr getBands();
     ::mlir::AffineExpr getBlocks();
     int64_t getSharedBytes();

@@ -15,6 +15,7 @@ class Kernel_Value<string mnemonic>
 }
 
 defvar Kernel_Count = ConfinedAttr<I64Attr, [IntNonNegative]>;
+defvar Kernel_GroupStride = DefaultValuedAttr<Kernel_Count, "0">;
 defvar Kernel_Written = Arg<Kernel_BufferType, "", [MemWrite]>;
 
 def Kernel_ConstantOp : Kernel_Value<"constant"> {
@@ -39,14 +40,28 @@ def Kernel_LoadOp : Kernel_Value<"load"> {
   let summary = "Reads a matrix and widens it";
   let description = [{
     Element `(r, c)` is at `offset + r * row_stride + c * column_stride`; a stride of 0 repeats.
-    A `periodic` load counts `c` from the start of each segment.
+    A `periodic` load counts `c` from the start of each segment. With `sources`, `r` is the row that
+    `gather` picks.
+
+    (C1) `sources` are 32-bit integers, and come with `gather` and a `row_stride`. Such a load is
+    neither `periodic` nor `grouped`.
+    (C2) Only what is the same in every row has a `group_stride`.
   }];
   let arguments = (ins Kernel_BufferType:$buffer, Kernel_Count:$offset, Kernel_Count:$row_stride,
-                       Kernel_Count:$column_stride, UnitAttr:$periodic);
+                       Kernel_Count:$column_stride, UnitAttr:$periodic, UnitAttr:$grouped,
+                       Kernel_GroupStride:$group_stride, Optional<Kernel_IndexBuffer>:$sources,
+                       OptionalAttr<Kernel_GatherAttr>:$gather);
+  let builders = [
+    OpBuilder<(ins "Value":$buffer, "uint64_t":$offset, "uint64_t":$rowStride,
+                   "uint64_t":$columnStride, CArg<"bool", "false">:$periodic), [{
+      build($_builder, $_state, buffer, offset, rowStride, columnStride, periodic, false, 0, {}, {});
+    }]>
+  ];
   let assemblyFormat = [{
-    $buffer `at` $offset `strides` $row_stride `,` $column_stride (`periodic` $periodic^)? attr-dict
-    `:` qualified(type($buffer))
+    $buffer `at` $offset `strides` $row_stride `,` $column_stride (`periodic` $periodic^)?
+    (`gather` $sources^ $gather)? attr-dict `:` qualified(type($buffer))
   }];
+  let hasVerifier = 1;
 }
 
 def Kernel_ComputeOp : Kernel_Value<"compute"> {
@@ -102,7 +117,7 @@ def Kernel_WindowMaxOp : Kernel_Value<"window_max"> {
   let description = [{
     Windows start at the section's corner. NaNs are skipped, unless `keeps_nan`.
 
-    (C1) `rows` and `columns` are powers of two, `columns` from 8 to 256.
+    (C1) `rows` and `columns` are powers of two, `columns` from 8 to 256, or 1 if `rows` is more.
   }];
   let arguments = (ins Kernel_TileType:$input, Kernel_Count:$rows, Kernel_Count:$columns,
                        UnitAttr:$keeps_nan);
@@ -136,13 +151,22 @@ def Kernel_HadamardOp
 
 def Kernel_LoadWindowsOp : Kernel_Value<"load_windows"> {
   let summary = "Gives each element the entry of its window";
-  let arguments = (ins Kernel_BufferType:$buffer, Kernel_WindowsAttr:$windows);
+  let description = [{
+    With `restarts`, each group has a swizzled array of its own, as for `te_kernel.store_windows`.
+  }];
+  let arguments = (ins Kernel_BufferType:$buffer, Kernel_WindowsAttr:$windows, UnitAttr:$grouped,
+                       UnitAttr:$restarts);
   let assemblyFormat = "$buffer $windows attr-dict `:` qualified(type($buffer))";
 }
 
 def Kernel_StoreWindowsOp : Kernel_Primitive<"store_windows"> {
   let summary = "Writes the value at each window's first row and column as its entry";
-  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_WindowsAttr:$windows);
+  let description = [{
+    With `restarts`, the windows lie down the columns and each group has a swizzled array of its own,
+    one after the other. The first stride is then the number of entries for each tile of 128 rows.
+  }];
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_WindowsAttr:$windows,
+                       UnitAttr:$grouped, UnitAttr:$restarts);
   let assemblyFormat = [{
     $value `,` $buffer $windows attr-dict `:` type($value) `,` qualified(type($buffer))
   }];
@@ -158,7 +182,7 @@ def Kernel_RandomOp : Kernel_Value<"random"> {
     like outside.
   }];
   let arguments = (ins Kernel_BufferType:$seed, I64Attr:$stream, Kernel_Count:$row,
-                       Kernel_Count:$column, UnitAttr:$transposed);
+                       Kernel_Count:$column, UnitAttr:$transposed, UnitAttr:$grouped);
   let hasVerifier = 1;
   let assemblyFormat = [{
     $seed `stream` $stream `from` $row `,` $column attr-dict `:` qualified(type($seed))
@@ -170,12 +194,15 @@ def Kernel_StoreOp : Kernel_Primitive<"store"> {
   let description = [{
     Element `(r, c)` goes to `offset + r * pitch + c`, or when `transposed` to
     `offset + c * pitch + r`. FP8 and FP4 saturate. With `padded`, zeros follow each stored row up
-    to a multiple of 16 bytes.
+    to a multiple of 16 bytes. Zeros also follow a group's last row to the end of its tile, in a
+    `grouped` store that is `transposed` or `filled`.
 
     (C1) Only FP8 is stored transposed, and only FP8 and FP4 padded, with a pitch that 16 divides.
+    (C2) A `filled` store is `grouped` FP8 that is not transposed, and takes whole vectors.
   }];
   let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
-                       Kernel_Count:$pitch, UnitAttr:$transposed, UnitAttr:$padded);
+                       Kernel_Count:$pitch, UnitAttr:$transposed, UnitAttr:$padded,
+                       UnitAttr:$grouped, UnitAttr:$filled);
   let assemblyFormat = [{
     $value `,` $buffer `at` $offset `pitch` $pitch oilist(`transposed` $transposed | `padded` $padded)
     attr-dict `:` type($value) `,` qualified(type($buffer))
@@ -184,11 +211,12 @@ def Kernel_StoreOp : Kernel_Primitive<"store"> {
 }
 
 def Kernel_StoreScalarOp : Kernel_Primitive<"store_scalar"> {
-  let summary = "Writes a uniform value once";
+  let summary = "Writes a uniform value once, or once for each group";
   let description = [{
     (C1) `value` is uniform.
   }];
-  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer);
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer,
+                       Kernel_GroupStride:$group_stride);
   let assemblyFormat = "$value `,` $buffer attr-dict `:` type($value) `,` qualified(type($buffer))";
   let hasVerifier = 1;
 }
@@ -199,7 +227,7 @@ def Kernel_RaiseMaxOp : Kernel_Primitive<"raise_max"> {
     NaNs are skipped. Nothing is written if `enable` is given and false.
   }];
   let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
-                       Optional<I1>:$enable);
+                       Optional<I1>:$enable, Kernel_GroupStride:$group_stride);
   let assemblyFormat = [{
     $value `,` $buffer `at` $offset (`if` $enable^)? attr-dict `:` type($value) `,`
     qualified(type($buffer))
@@ -221,7 +249,8 @@ def Kernel_SumColumnsOp : Kernel_Primitive<"sum_columns"> {
     sums for each band, which a later kernel adds up in a fixed order.
   }];
   let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
-                       ConfinedAttr<I64Attr, [IntPositive]>:$period, UnitAttr:$partial);
+                       ConfinedAttr<I64Attr, [IntPositive]>:$period, UnitAttr:$partial,
+                       Kernel_GroupStride:$group_stride);
   let assemblyFormat = [{
     $value `,` $buffer `at` $offset `period` $period (`partial` $partial^)? attr-dict `:`
     type($value) `,` qualified(type($buffer))

@@ -87,6 +87,11 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
             return schedule.getLanes() > kWarpSize ? 2 * warps * sums * kFloatBytes : 0;
           })
           .Case([&](WindowMaxOp max) {
+            if (max.getColumns() == 1) {
+              // A thread first takes the largest of its own rows in each window.
+              int64_t own = std::max<int64_t>(int64_t(max.getRows()) / schedule.getGroups(), 1);
+              return 2 * schedule.getStepRows() / own * slots * kFloatBytes;
+            }
             int64_t windows = llvm::divideCeilSigned(slots, int64_t(max.getColumns()));
             return max.getRows() > 1 ? 2 * windows * schedule.getStepRows() * kFloatBytes : 0;
           })
@@ -108,7 +113,7 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
 
 AffineExpr SectionOp::getBands() {
   int64_t band = getScheduleAttr().getBand();
-  return band ? getRowCount().ceilDiv(band) : getAffineConstantExpr(1, getContext());
+  return band ? getGridRows().ceilDiv(band) : getAffineConstantExpr(1, getContext());
 }
 
 AffineExpr SectionOp::getBlocks() {
@@ -190,8 +195,10 @@ int64_t KernelOp::getBytesMoved(const ProgramDims &dims) {
       TypeSwitch<Operation *>(primitive)
           .Case([&](LoadOp load) {
             int64_t width = load.getPeriodic() ? int64_t(*section.getSegment()) : columns;
-            count(load.getBuffer(),
-                  (load.getRowStride() ? rows : 1) * (load.getColumnStride() ? width : 1));
+            int64_t height = load.getRowStride() ? rows : 1;
+            if (GatherAttr gather = load.getGatherAttr())
+              height /= gather.getCopies();
+            count(load.getBuffer(), height * (load.getColumnStride() ? width : 1));
           })
           .Case([&](StoreOp store) { count(store.getBuffer(), rows * columns); })
           .Case<LoadWindowsOp, StoreWindowsOp>([&](auto op) {

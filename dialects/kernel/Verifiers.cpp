@@ -42,6 +42,15 @@ LogicalResult WindowsAttr::verify(function_ref<InFlightDiagnostic()> emitError, 
   return success();
 }
 
+LogicalResult GatherAttr::verify(function_ref<InFlightDiagnostic()> emitError, AffineMapAttr rows,
+                                 int64_t copies, int64_t row) {
+  if (rows.getValue().getNumResults() != 1 || rows.getValue().getNumDims() != 0 || copies < 1 ||
+      row < 0)
+    return emitError() << "a gather needs one expression of symbols for its rows, at least one "
+                          "copy, and no negative position";
+  return success();
+}
+
 WindowsAttr WindowsAttr::transpose() const {
   Order order = getOrder();
   AffineMap strides = getStrides().getValue();
@@ -124,6 +133,8 @@ LogicalResult SectionOp::verifyRegions() {
     if (!getSegment() && needsSegments(&op)) // C2
       return op.emitOpError("needs a section with segments");
   }
+  if (failed(verifyGroups(*this)))
+    return failure();
   ScheduleAttr schedule = getScheduleAttr();
   if (!schedule)
     return success();
@@ -169,7 +180,7 @@ LogicalResult RoutineOp::verify() {
 }
 
 SmallVector<Type, 2> kernel::getArgumentTypes(Type valueType) {
-  if (!isa<RankedTensorType, QuantizedType>(valueType))
+  if (!isa<RankedTensorType, QuantizedType, GroupsType>(valueType))
     return {valueType};
   return llvm::map_to_vector<2>(getStorage(valueType), [](const Storage &storage) -> Type {
     return BufferType::get(storage.elementType);
@@ -213,6 +224,15 @@ LogicalResult TableOp::verify() {
   return success();
 }
 
+LogicalResult LoadOp::verify() {
+  if (bool(getSources()) != bool(getGather()) || // C1
+      (getSources() && (getRowStride() == 0 || getPeriodic() || getGrouped())))
+    return emitOpError("gathers only with both sources and a row stride, and no other addressing");
+  if (getGroupStride() != 0 && getRowStride() != 0) // C2
+    return emitOpError("cannot have both a row stride and a group stride");
+  return success();
+}
+
 static size_t getArity(Function function) {
   switch (function) {
   case Function::IfGreater:
@@ -253,9 +273,13 @@ LogicalResult RandomOp::verify() {
 }
 
 LogicalResult WindowMaxOp::verify() {
-  if (!llvm::isPowerOf2_64(getRows()) || !llvm::isPowerOf2_64(getColumns()) || getColumns() < 8 ||
-      getColumns() > 256) // C1
-    return emitOpError("needs windows whose sizes are powers of two, with 8 to 256 columns");
+  bool isColumn = getColumns() == 1 && getRows() > 1; // C1
+  if (!llvm::isPowerOf2_64(getRows()) || !llvm::isPowerOf2_64(getColumns()) ||
+      (getColumns() < 8 && !isColumn) || getColumns() > 256)
+    return emitOpError("needs windows whose sizes are powers of two, with 8 to 256 columns or "
+                       "down a single one");
+  if (isColumn && isa<TransposedOp>((*this)->getParentOp()))
+    return emitOpError("cannot lie down a column of a transposed body");
   return success();
 }
 
@@ -265,6 +289,9 @@ LogicalResult StoreOp::verify() {
   if ((getTransposed() && bits != 8) || (getPadded() && bits > 8) ||
       ((getTransposed() || getPadded()) && getPitch() % 16 != 0)) // C1
     return emitOpError("transposes only FP8, and pads only codes, with a pitch that 16 divides");
+  if (getFilled() && (!getGrouped() || getTransposed() || bits != 8 || // C2
+                      (getOffset() | getPitch()) % ScheduleAttr::kVectorColumns != 0))
+    return emitOpError("fills only grouped FP8 that is not transposed, in whole vectors");
   return success();
 }
 

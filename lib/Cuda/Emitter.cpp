@@ -16,7 +16,7 @@ using llvm::formatv;
 
 static bool isOnlyRead(Value buffer) {
   return llvm::all_of(buffer.getUsers(),
-                      llvm::IsaPred<LoadOp, LoadWindowsOp, MainloopOp, RandomOp>);
+                      llvm::IsaPred<LoadOp, LoadWindowsOp, MainloopOp, RandomOp, SectionOp>);
 }
 
 static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims &dims) {

@@ -52,8 +52,7 @@ public:
       : section(section), index(index), text(text) {}
 
   std::string print(const std::string &schedule) {
-    std::string head = formatv("using Tile = te::Tile<{0}>;\nconst Tile tile(block, {1});\n",
-                               schedule, spellSize(section.getRowCount()));
+    std::string head = declareTile(schedule);
     printPrimitives(*section.getBody());
     return head + phase.join();
   }
@@ -75,6 +74,33 @@ public:
   }
 
 private:
+  std::string declareTile(const std::string &schedule) {
+    if (!section.getGroups())
+      return formatv("using Tile = te::Tile<{0}>;\nconst Tile tile(block, {1});\n", schedule,
+                     spellSize(section.getRowCount()));
+    text.headers.insert("groups");
+    return formatv(
+        "using Tile = te::GroupedTile<{0}, {1}>;\nconst auto groups = {2};\n"
+        "const Tile tile(block, groups);\nif (tile.is_idle)\n  return;\n"
+        "const Tile padded = tile.in_padded_rows();\n",
+        schedule, section.getGaps(),
+        spellGroups(int64_t(*section.getGroups()), section.getTable(), section.getRowCount()));
+  }
+
+  /// A transposed body has one tile, which is made from the padded one if there are groups.
+  static StringRef spellTile(Operation *op) {
+    return isGrouped(op) && !isa<TransposedOp>(op->getParentOp()) ? "padded" : "tile";
+  }
+
+  /// The buffer of an op that may have a group stride.
+  template <class Op>
+  static std::string spellGroupsPart(Op op) {
+    std::string buffer = spellArgument(op.getBuffer());
+    if (op.getGroupStride() == 0)
+      return buffer;
+    return formatv("{0} + padded.group_offset({1})", buffer, op.getGroupStride());
+  }
+
   void printPrimitives(Block &body) {
     for (Operation &primitive : body)
       TypeSwitch<Operation *>(&primitive)
@@ -104,9 +130,10 @@ private:
   }
 
   /// An object that is fed `value` at each step and finished after the last.
-  void feed(StringRef stem, const std::string &type, const std::string &arguments, Value value) {
+  void feed(StringRef stem, const std::string &type, const std::string &arguments, Value value,
+            StringRef tile = "tile") {
     std::string name = newName(stem);
-    add(phase.prologue, formatv("{0} {1}(tile, {2})", type, name, arguments));
+    add(phase.prologue, formatv("{0} {1}({2}, {3})", type, name, tile, arguments));
     add(phase.loop, formatv("{0}.add(step, {1})", name, names.at(value)));
     add(phase.epilogue, name + ".finish()");
   }
@@ -134,9 +161,14 @@ private:
     std::string strides = formatv(
         "te::Strides<{0}, {1}, {2}{3}>", op.getOffset(), op.getRowStride(), op.getColumnStride(),
         op.getPeriodic() ? ", " + std::to_string(*section.getSegment()) : "");
-    std::string buffer = spellArgument(op.getBuffer());
+    std::string buffer = spellGroupsPart(op);
     if (method == LoadMethod::Once)
       return define(op, formatv("te::load<{0}>(tile, {1})", strides, buffer));
+    if (GatherAttr gather = op.getGatherAttr()) {
+      strides = formatv("te::Gather<{0}, {1}>", strides, gather.getCopies());
+      buffer += formatv(", {{{0} + {1}, {2}}", spellArgument(op.getSources()), gather.getRow(),
+                        spellSize(gather.getRows().getValue().getResult(0)));
+    }
 
     std::string reader = newName("reader");
     StringRef kind = method == LoadMethod::Async        ? "Async"
@@ -146,38 +178,48 @@ private:
       strides += ", " + takeSharedMemory(op);
     if (method == LoadMethod::Async)
       phase.asyncReaders.push_back(reader);
-    add(phase.readers, formatv("te::{0}Reader<Tile, {1}, {2}> {3}(tile, {4})", kind, strides,
-                               spellElement(op.getBuffer()), reader, buffer));
+    add(phase.readers, formatv("te::{0}Reader<Tile, {1}, {2}> {3}({4}, {5})", kind, strides,
+                               spellElement(op.getBuffer()), reader, spellTile(op), buffer));
     define(op, reader + ".read(step)", &phase.reads);
   }
 
-  std::string declareWindows(WindowsAttr windows) {
+  template <class Op>
+  std::string declareWindows(Op op) {
+    WindowsAttr windows = op.getWindows();
     text.headers.insert("window");
     std::string name = newName("windows");
     AffineMap strides = windows.getStrides().getValue();
-    add(phase.prologue,
+    add(phase.readers,
         formatv("const te::Windows<{0}, {1}, {2}, {3}, te::Order::{4}> {5}{{{6}, {7}, {8}}",
                 windows.getRows(), windows.getColumns(), windows.getRow(), windows.getColumn(),
                 stringifyOrder(windows.getOrder()), name, windows.getOffset(),
                 spellSize(strides.getResult(0)), spellSize(strides.getResult(1))));
-    return name;
+    if (!op.getRestarts())
+      return name;
+    add(phase.readers,
+        formatv("const auto {0}_of_group = {0}.restarted(groups.group(padded.group_offset(1)))",
+                name));
+    return name + "_of_group";
   }
 
   void print(LoadWindowsOp op) {
-    define(op,
-           formatv("te::load_windows(tile, step, {0}, {1})", spellArgument(op.getBuffer()),
-                   declareWindows(op.getWindows())),
-           &phase.reads);
+    std::string windows = declareWindows(op), reader = newName("reader");
+    add(phase.readers, formatv("te::WindowReader {0}({1}, {2}, {3})", reader, spellTile(op),
+                               spellArgument(op.getBuffer()), windows));
+    define(op, reader + ".read(step)", &phase.reads);
   }
 
   void print(StoreWindowsOp op) {
     add(phase.loop,
-        formatv("te::store_windows(tile, step, {0}, {1}, {2})", spellArgument(op.getBuffer()),
-                declareWindows(op.getWindows()), names.at(op.getValue())));
+        formatv("te::store_windows({0}, step, {1}, {2}, {3})", spellTile(op),
+                spellArgument(op.getBuffer()), declareWindows(op), names.at(op.getValue())));
   }
 
   void print(WindowMaxOp op) {
     text.headers.insert("window");
+    if (op.getColumns() == 1)
+      return define(op, formatv("te::column_max<{0}, {1}, {2}>(tile, step, {3})", op.getRows(),
+                                op.getKeepsNan(), takeSharedMemory(op), names.at(op.getInput())));
     define(op, formatv("te::window_max<{0}, {1}, {2}, {3}>(tile, step, {4})", op.getRows(),
                        op.getColumns(), op.getKeepsNan(), takeSharedMemory(op),
                        names.at(op.getInput())));
@@ -192,9 +234,10 @@ private:
       return;
     text.headers.insert("transposed");
     std::string name = newName("transposer");
-    add(phase.prologue, formatv("te::Transposer<Tile, {0}, {1}, {2}> {3}(tile)",
-                                declareSchedule(getSchedule(&op.getBody()->front())),
-                                takeSharedMemory(op), spellType(op.getFormat()), name));
+    add(phase.prologue,
+        formatv("te::Transposer<Tile, {0}, {1}, {2}> {3}({4})",
+                declareSchedule(getSchedule(&op.getBody()->front())), takeSharedMemory(op),
+                spellType(op.getFormat()), name, section.getGroups() ? "padded" : "tile"));
     add(phase.loop, formatv("{0}.add(step, {1})", name, names.at(op.getInput())));
 
     Phase outer = std::exchange(phase, {});
@@ -248,7 +291,8 @@ private:
     std::string bits = newName("bits");
     add(phase.prologue, formatv("const te::RandomBits {0}({1}, {2}ull)", bits,
                                 spellArgument(op.getSeed()), op.getStream()));
-    define(op, formatv("te::draw<{0}, {1}>(tile, step, {2})", op.getRow(), op.getColumn(), bits));
+    define(op, formatv("te::draw<{0}, {1}>({2}, step, {3})", op.getRow(), op.getColumn(),
+                       spellTile(op), bits));
   }
 
   void print(StoreOp op) {
@@ -260,22 +304,25 @@ private:
       return feed("writer",
                   formatv("te::TransposedWriter<Tile, {0}, {1}, {2}>", destination,
                           takeSharedMemory(op), spellElement(op.getBuffer())),
-                  buffer, op.getValue());
-    add(phase.loop, formatv("te::store<{0}>(tile, step, {1}, {2})", destination, buffer,
-                            names.at(op.getValue())));
+                  buffer, op.getValue(), spellTile(op));
+    add(phase.loop, formatv("te::store<{0}>({1}, step, {2}, {3})", destination, spellTile(op),
+                            buffer, names.at(op.getValue())));
+    if (op.getFilled())
+      add(phase.epilogue, formatv("te::fill_band<{0}>(padded, {1})", destination, buffer));
   }
 
   void print(StoreScalarOp op) {
     text.headers.insert("store");
-    add(phase.prologue, formatv("te::store_scalar(tile, {0}, {1})", spellArgument(op.getBuffer()),
-                                names.at(op.getValue())));
+    add(phase.prologue,
+        formatv("te::store_scalar(tile, {0}, {1})", spellGroupsPart(op), names.at(op.getValue())));
   }
 
   void print(RaiseMaxOp op) {
     text.headers.insert("reduce");
-    std::string arguments = formatv("{0} + {1}", spellArgument(op.getBuffer()), op.getOffset());
-    if (op.getEnable())
-      arguments += ", " + spellArgument(op.getEnable());
+    std::string arguments = formatv("{0} + {1}, {2}", spellGroupsPart(op), op.getOffset(),
+                                    op.getEnable() ? spellArgument(op.getEnable()) : "true");
+    if (op.getGroupStride() != 0)
+      arguments += " && padded.has_group()";
     feed("amax", formatv("te::MaxRaiser<Tile, {0}>", takeSharedMemory(op)), arguments,
          op.getValue());
   }

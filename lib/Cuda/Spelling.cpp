@@ -57,6 +57,13 @@ std::string cuda::spellSize(AffineExpr size) {
   }
 }
 
+std::string cuda::spellGroups(int64_t groups, Value table, AffineExpr rows) {
+  if (table)
+    return formatv("te::TableGroups<{0}>{{{1}, {2}}", groups, spellArgument(table),
+                   spellSize(rows));
+  return formatv("te::EqualGroups<{0}>{{{1}}", groups, spellSize(rows));
+}
+
 std::string cuda::spellParameter(Attribute parameter) {
   return TypeSwitch<Attribute, std::string>(parameter)
       .Case([](BoolAttr flag) { return flag.getValue() ? "true" : "false"; })

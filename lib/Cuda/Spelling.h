@@ -16,6 +16,9 @@ std::string spellFloat(float value);
 /// An expression of type te::i64 over the kernel's dimension parameters.
 std::string spellSize(AffineExpr size);
 
+/// A te::TableGroups, or without a table a te::EqualGroups, over `rows` rows in all.
+std::string spellGroups(int64_t groups, Value table, AffineExpr rows);
+
 /// A template argument for a parameter of te_kernel.routine.
 std::string spellParameter(Attribute parameter);
 

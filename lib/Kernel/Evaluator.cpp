@@ -13,7 +13,7 @@ Tile Evaluator::getUnrounded(Operation *op, Corner corner) {
   Tile tile =
       TypeSwitch<Operation *, Tile>(op)
           .Case<ZerosOp, ReadScaleOp, ComputeScaleOp, GlobalScaleOp, ConvertOp, CopyOp, ConcatOp,
-                DequantizeOp, AddOp, DropoutOp, RopeOp, NormOp, NormGradOp, ActivationOp,
+                DequantizeOp, PermuteOp, AddOp, DropoutOp, RopeOp, NormOp, NormGradOp, ActivationOp,
                 ActivationGradOp>([&](auto typed) { return evaluate(typed, corner); });
   known.try_emplace(key, tile);
   return tile;
@@ -44,11 +44,29 @@ Tile Evaluator::getOperand(OpOperand &operand, Corner corner) {
 }
 
 Tile Evaluator::load(Value value, int64_t offset, int64_t rowStride, int64_t columnStride,
-                     bool periodic, unsigned part) {
+                     bool periodic) {
   Placement placement(value);
-  return Tile(LoadOp::create(builder, value.getLoc(), call.read(placement.source, part),
-                             part == 0 ? placement.offset + offset : offset, rowStride,
-                             columnStride, periodic));
+  auto load = LoadOp::create(builder, value.getLoc(), call.read(placement.source),
+                             placement.offset + offset, rowStride, columnStride, periodic);
+  load.setGrouped(hasPaddedRows(value));
+  return Tile(load);
+}
+
+Tile Evaluator::loadUniform(Value buffer, int64_t offset, bool byGroup) {
+  auto load = LoadOp::create(builder, buffer.getLoc(), buffer, offset, 0, 0);
+  load.setGroupStride(byGroup ? 1 : 0);
+  return Tile(load);
+}
+
+Tile Evaluator::getScale(OpOperand &operand) {
+  if (scope.isFused(operand))
+    return getOperand(operand);
+  View view = resolveView(operand.get());
+  return loadUniform(call.read(view.source), view.offset, countGroups(operand.get()) != 0);
+}
+
+Tile Evaluator::loadScalar(Value quantized, QuantizedPart part) {
+  return loadUniform(call.read(resolveView(quantized).source, part), 0, hasPaddedRows(quantized));
 }
 
 /// A norm's gamma or beta. Without a column, it repeats in each segment.
@@ -65,6 +83,8 @@ WindowsAttr Evaluator::getWindows(QuantizedType type, Corner corner) {
     order = layout.columnwise ? Order::SwizzledTransposed : Order::Swizzled;
     AffineExpr tile = builder.getAffineConstantExpr(kSwizzleLines * kSwizzleBlocks);
     strides = {layout.tiles * tile, tile};
+    if (layout.perGroup)
+      strides[0] = layout.size.floorDiv(getPaddedRows(type) / kGroupTileRows);
   }
   auto map = AffineMap::get(0, dims.getDims().size(), strides, builder.getContext());
   return WindowsAttr::get(builder.getContext(), order, layout.rows, layout.columns,
@@ -73,8 +93,10 @@ WindowsAttr Evaluator::getWindows(QuantizedType type, Corner corner) {
 
 Tile Evaluator::loadBlockScales(Value quantized, Corner corner) {
   assert(resolveView(quantized).source == quantized && "legalization leaves no such slice");
+  auto type = cast<QuantizedType>(quantized.getType());
   return Tile(LoadWindowsOp::create(builder, quantized.getLoc(), call.read(quantized, kScalesPart),
-                                    getWindows(cast<QuantizedType>(quantized.getType()), corner)));
+                                    getWindows(type, corner), type.isGrouped(),
+                                    getScaleLayout(type, dims).perGroup));
 }
 
 Tile Evaluator::evaluate(ZerosOp op, Corner) {
@@ -82,11 +104,13 @@ Tile Evaluator::evaluate(ZerosOp op, Corner) {
 }
 
 Tile Evaluator::evaluate(ReadScaleOp op, Corner) {
-  return load(op.getScales(), int64_t(op.getSlot()), 0, 0);
+  View view = resolveView(op.getScales());
+  return loadUniform(call.read(view.source), view.offset + int64_t(op.getSlot()),
+                     countGroups(op) != 0);
 }
 
 Tile Evaluator::evaluate(ComputeScaleOp op, Corner) {
-  return computeScale(op, getOperand(op.getAmaxMutable()));
+  return computeScale(op, getScale(op.getAmaxMutable()));
 }
 
 Tile Evaluator::evaluate(GlobalScaleOp op, Corner) {
@@ -124,6 +148,22 @@ Tile Evaluator::evaluate(DequantizeOp op, Corner corner) {
   if (type.isFp4() && !op.getBlocksOnly())
     scale = decodeFp4Scale(scale, loadScalar(op.getInput(), kAmaxPart));
   return codes * scale;
+}
+
+/// te-form-kernels has replaced `rows` by its inverse, and made the weights dense.
+Tile Evaluator::evaluate(PermuteOp op, Corner corner) {
+  auto gather = [&](Tile loaded, ArrayRef<Dim> rows, int64_t copies) {
+    auto load = loaded.getValue().getDefiningOp<LoadOp>();
+    AffineMap count = AffineMap::get(0, dims.getDims().size(), dims.getElements(rows));
+    load.getSourcesMutable().assign(call.read(op.getRows()));
+    load.setGatherAttr(
+        GatherAttr::get(op.getContext(), AffineMapAttr::get(count), copies, corner.row));
+    return loaded;
+  };
+  Type choices = op.getRows().getType();
+  Tile x = gather(load(op.getInput(), corner.column, Placement(op.getInput()).rowStride, 1),
+                  getRowShape(choices), getColumns(choices));
+  return op.getWeights() ? x * gather(load(op.getWeights(), 0, 1, 0), getShape(choices), 1) : x;
 }
 
 Tile Evaluator::evaluate(AddOp op, Corner corner) {

@@ -28,13 +28,14 @@ public:
   /// Computed and rounded, or loaded.
   Tile getOperand(OpOperand &operand, Corner corner = {});
 
+  /// The one scale or amax of the whole matrix, or that of the section's group.
+  Tile getScale(OpOperand &operand);
+
   NormGradients getNormGradients(NormGradOp op, Corner corner);
   RowStatistics getStatistics(NormOp op, Corner corner);
 
   /// One of the FP32 numbers that follow a quantized value's codes.
-  Tile loadScalar(Value quantized, QuantizedPart part) {
-    return load(quantized, 0, 0, 0, false, part);
-  }
+  Tile loadScalar(Value quantized, QuantizedPart part);
   Tile loadBlockScales(Value quantized, Corner corner);
 
   /// The scale array of a type, for a section that starts at `corner`.
@@ -42,7 +43,8 @@ public:
 
 private:
   Tile load(Value value, int64_t offset, int64_t rowStride, int64_t columnStride,
-            bool periodic = false, unsigned part = 0);
+            bool periodic = false);
+  Tile loadUniform(Value buffer, int64_t offset, bool byGroup);
   Tile loadAffine(Value vector, bool zeroCentered, std::optional<int64_t> column = {});
 
   Tile evaluate(ZerosOp op, Corner corner);
@@ -53,6 +55,7 @@ private:
   Tile evaluate(CopyOp op, Corner corner);
   Tile evaluate(ConcatOp op, Corner corner);
   Tile evaluate(DequantizeOp op, Corner corner);
+  Tile evaluate(PermuteOp op, Corner corner);
   Tile evaluate(AddOp op, Corner corner);
   Tile evaluate(DropoutOp op, Corner corner);
   Tile evaluate(RopeOp op, Corner corner);

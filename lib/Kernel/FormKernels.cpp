@@ -39,6 +39,7 @@ public:
     for (RequantizeOp requantize : llvm::make_early_inc_range(block.getOps<RequantizeOp>()))
       requantize.expand(rewriter);
     eraseDeadOps(block);
+    prepareGathers();
     Fusion fusion(block, target);
     for (const Group &group : fusion.getGroups())
       formTileKernel(fusion, group);
@@ -51,6 +52,28 @@ public:
   }
 
 private:
+  /// A section goes over the result of a te.permute, so it needs the token of each row. From here
+  /// until they are erased, these ops hold the inverse of their `rows`.
+  void prepareGathers() {
+    DenseMap<Value, Value> inverses;
+    for (PermuteOp permute : block.getOps<PermuteOp>()) {
+      OpBuilder builder(permute);
+      Value &inverse = inverses[permute.getRows()];
+      if (!inverse) {
+        CallBuilder call(permute.getLoc());
+        addInversion(permute.getRows(), dims, call);
+        inverse =
+            call.finish(builder, symbols, "invert_rows", builder.getStrArrayAttr({"invert_rows"}))
+                .getResult(0);
+      }
+      permute.getRowsMutable().assign(inverse);
+      if (Value weights = permute.getWeights();
+          weights && resolveView(weights).pitch != getColumns(weights.getType()))
+        permute.getWeightsMutable().assign(
+            CopyOp::create(builder, weights.getLoc(), weights.getType(), weights));
+    }
+  }
+
   void formTileKernel(const Fusion &fusion, const Group &group) {
     SmallVector<Operation *> ops(group.repeated.getArrayRef());
     llvm::erase_if(ops, [&](Operation *op) { return fusion.isStored(op->getResult(0)); });

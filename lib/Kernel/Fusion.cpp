@@ -44,9 +44,10 @@ static Operation *getFusableProducer(OpOperand &operand) {
     return nullptr;
   if (isMatrixOperand(operand))
     return isStreamed(value) ? producer : nullptr;
-  bool isScalar = isa<RankedTensorType>(value.getType()) && getShape(value.getType()).empty();
-  bool fuses = isa<AmaxOp>(producer) ? recordsUnseen(user) : isScalar && isRepeatable(producer);
-  return fuses ? producer : nullptr;
+  if (!isScaleOperand(operand) || (countGroups(operand.get()) != 0 && value != operand.get()))
+    return nullptr;
+  return (isa<AmaxOp>(producer) ? recordsUnseen(user) : isRepeatable(producer)) ? producer
+                                                                                : nullptr;
 }
 
 static int64_t getBytes(Value value) { return getStorage(value.getType()).front().bytes; }
@@ -79,6 +80,9 @@ int64_t Fusion::getEarliestStage(OpOperand &operand) const {
   if (!producer)
     return 0;
   int64_t stage = stages.at(producer);
+  // A table is too small to be worth a stage: that would part a cast from what computes its input.
+  if (isa<GroupsType>(value.getType()))
+    return stage;
   for (auto record = dyn_cast<RecordAmaxOp>(producer); record; record = getPreviousRecord(record))
     stage = std::max(stage, stages.at(record));
   return stage + 1;
@@ -97,7 +101,7 @@ bool kernel::needsTransposedBody(Operation *op) {
   if (!quantize)
     return false;
   QuantizedType type = quantize.getCopy().getType();
-  return type.isColumnwise() && (!type.getScaleType().isF32() || !type.hasSquareBlocks());
+  return type.isTransposed() && (!type.getScaleType().isF32() || !type.hasSquareBlocks());
 }
 
 /// What a cast adds to the demands of the section that computes its input.
@@ -109,7 +113,7 @@ static Demands getCastDemands(Operation *op) {
   for (Type result : op->getResultTypes()) {
     auto type = dyn_cast<QuantizedType>(result);
     if (type && !demands.transposedBodies) {
-      demands.transposedStores += type.isColumnwise();
+      demands.transposedStores += type.isTransposed();
       demands.windowRows = type.isPerTensor() ? 1 : type.getBlockRows();
     }
     if (type && !type.isPerTensor())
@@ -199,7 +203,7 @@ void Fusion::findStoredValues(Block &block) {
     if (isView(&op))
       continue;
     for (OpOperand &operand : op.getOpOperands()) {
-      if (!isa<RankedTensorType, QuantizedType>(operand.get().getType()) ||
+      if (!isa<RankedTensorType, QuantizedType, GroupsType>(operand.get().getType()) ||
           staysInRegisters(operand))
         continue;
       if (isa<QuantizeOp, BlockQuantizeOp, AmaxOp>(op) && getFusableProducer(operand))

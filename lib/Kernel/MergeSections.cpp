@@ -4,18 +4,54 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-static bool shareALoad(SectionOp a, SectionOp b) {
-  for (LoadOp first : a.getOps<LoadOp>())
-    for (LoadOp second : b.getOps<LoadOp>())
+template <class Load>
+static bool share(SectionOp a, SectionOp b) {
+  for (Load first : a.getOps<Load>())
+    for (Load second : b.getOps<Load>())
       if (first.getType().getVariation() == Variation::Full &&
-          first.getBuffer() == second.getBuffer() &&
+          llvm::equal(first->getOperands(), second->getOperands()) &&
           first.getProperties() == second.getProperties())
         return true;
   return false;
 }
 
+/// Whether a section with groups would write the same if it also ran over the rows of no group.
+static bool canRunInGaps(SectionOp section) {
+  return !section.getTable() || section.getGaps() ||
+         llvm::all_of(*section.getBody(), [](Operation &op) {
+           return isa<TransposedOp>(op) || isMemoryEffectFree(&op) || isGrouped(&op) ||
+                  getGroupStride(&op) != 0;
+         });
+}
+
+static bool haveCommonRows(SectionOp a, SectionOp b) {
+  if (a.getRows() != b.getRows())
+    return false;
+  if (!a.getGroups() || (b.getGroups() && b.getGaps()))
+    std::swap(a, b);
+  if (!a.getGroups())
+    return true;
+  if (!b.getGroups())
+    return canRunInGroups(b) && canRunInGaps(a);
+  return a.getGroups() == b.getGroups() && a.getTable() == b.getTable() &&
+         (!a.getGaps() || canRunInGaps(b));
+}
+
+static void mergeInto(SectionOp earlier, SectionOp later) {
+  if (later.getSegment())
+    earlier.setSegment(later.getSegment());
+  auto takesAllRows = [](SectionOp section) { return !section.getGroups() || section.getGaps(); };
+  if (SectionOp grouped = later.getGroups() ? later : earlier; grouped.getGroups())
+    earlier.setGrouping(int64_t(*grouped.getGroups()), grouped.getTable(),
+                        takesAllRows(earlier) || takesAllRows(later));
+  earlier.getBody()->getOperations().splice(earlier.getBody()->end(),
+                                            later.getBody()->getOperations());
+  later.erase();
+}
+
 static bool canMerge(SectionOp a, SectionOp b, const Target &target) {
-  if (a.getRows() != b.getRows() || a.getColumns() != b.getColumns() || !shareALoad(a, b))
+  if (a.getColumns() != b.getColumns() || !haveCommonRows(a, b) ||
+      !(share<LoadOp>(a, b) || share<LoadWindowsOp>(a, b)))
     return false;
   std::optional<Demands> both = Demands::combine(Demands::of(a), Demands::of(b));
   return both && both->findObstacle(target).empty();
@@ -27,11 +63,7 @@ static bool mergeTwoSections(Block *body, const Target &target) {
     for (SectionOp earlier : ArrayRef(sections).take_front(index)) {
       if (!canMerge(earlier, later, target))
         continue;
-      if (later.getSegment())
-        earlier.setSegment(later.getSegment());
-      earlier.getBody()->getOperations().splice(earlier.getBody()->end(),
-                                                later.getBody()->getOperations());
-      later.erase();
+      mergeInto(earlier, later);
       return true;
     }
   }

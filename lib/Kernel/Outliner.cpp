@@ -35,9 +35,10 @@ public:
 
   void outline(Operation *op) {
     TypeSwitch<Operation *>(op)
-        .Case<QuantizeOp, BlockQuantizeOp, SwizzleOp, AmaxOp, RecordAmaxOp, ColumnSumOp, NormOp,
-              NormGradOp>([&](auto typed) { outlineOutputs(typed); });
-    if (isStreamed(op->getResult(0)) && isStored(op->getResult(0)))
+        .Case<QuantizeOp, BlockQuantizeOp, SwizzleOp, SwizzledScalesOp, AmaxOp, RecordAmaxOp,
+              ColumnSumOp, GroupedColumnSumOp, NormOp, NormGradOp>(
+            [&](auto typed) { outlineOutputs(typed); });
+    if ((isStreamed(op->getResult(0)) || isRepeatable(op)) && isStored(op->getResult(0)))
       outlineStore(op);
   }
 
@@ -48,19 +49,30 @@ private:
     return AffineMap::get(0, dims.getDims().size(), sizes, sizes.front().getContext());
   }
 
-  Block *addSection(Location loc, AffineExpr rows, int64_t columns, int64_t segment) {
+  Block *addSection(Location loc, AffineExpr rows, int64_t columns, int64_t segment,
+                    RowGroups groups) {
     OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
     auto section =
         SectionOp::create(builder, loc, getMap(rows), columns,
                           segment ? builder.getI64IntegerAttr(segment) : nullptr, ScheduleAttr());
+    if (groups)
+      section.setGrouping(groups.count, groups.table ? call.read(groups.table) : Value(),
+                          /*gaps=*/false);
     return &section.getRegion().emplaceBlock();
   }
 
-  /// Scalars have a section of one element, which runs even when the tensors are empty.
-  Evaluator getScalars(Location loc) {
-    if (!scalars)
-      scalars = addSection(loc, dims.getElements({}), 1, 0);
-    return {scalars, call, scope, dims};
+  /// Scalars have a section of one element for each group, which runs even when that is empty.
+  Evaluator getScalars(Location loc, int64_t groups) {
+    Block *&body = scalars[groups];
+    if (!body)
+      body = addSection(loc, dims.getElements(Dim{std::max<int64_t>(groups, 1)}), 1, 0, {groups});
+    return {body, call, scope, dims};
+  }
+
+  /// Writes a number, or with `groups` one for each of them.
+  void storeScalars(Value buffer, int64_t groups, function_ref<Tile(Evaluator &)> compute) {
+    Evaluator evaluator = getScalars(buffer.getLoc(), groups);
+    append<StoreScalarOp>(compute(evaluator), buffer, /*group_stride=*/groups ? 1 : 0);
   }
 
   /// Goes over the op's result, or the input that it reduces or quantizes.
@@ -76,8 +88,9 @@ private:
       for (Partition::Span span : partition.spans) {
         Rectangle area{
             {row, span.begin}, span.end - span.begin, isLast, span.end == matrix.columns};
-        Evaluator evaluator(addSection(op->getLoc(), end - row, area.columns, span.segment), call,
-                            scope, dims);
+        Evaluator evaluator(
+            addSection(op->getLoc(), end - row, area.columns, span.segment, partition.groups), call,
+            scope, dims);
         build(evaluator, area);
       }
     }
@@ -85,8 +98,9 @@ private:
 
   void outlineStore(Operation *op) {
     Value result = op->getResult(0), buffer = call.write(result);
-    if (isRepeatable(op) && getShape(result.getType()).empty()) {
-      append<StoreScalarOp>(getScalars(op->getLoc()).getUnrounded(op, {}), buffer);
+    if (isRepeatable(op) && (!isa<ZerosOp>(op) || getShape(result.getType()).empty())) {
+      storeScalars(buffer, countGroups(result),
+                   [&](Evaluator &each) { return each.getUnrounded(op, {}); });
       return;
     }
     Placement placement(result);
@@ -98,19 +112,22 @@ private:
 
   /// `isTransposed` says that `codes` is in a transposed body.
   void storeCodes(Tile codes, Value copy, Rectangle area, bool isTransposed = false) {
-    bool isColumnwise = cast<QuantizedType>(copy.getType()).isColumnwise();
+    auto type = cast<QuantizedType>(copy.getType());
+    bool byColumns = type.isTransposed();
     Placement placement(copy);
     append<StoreOp>(codes, call.write(copy), placement.at(area.corner.row, area.corner.column),
-                    isColumnwise ? placement.columnStride : placement.rowStride,
-                    isColumnwise && !isTransposed,
-                    /*padded=*/isColumnwise ? area.hasLastRow : area.hasLastColumn);
+                    byColumns ? placement.columnStride : placement.rowStride,
+                    byColumns && !isTransposed,
+                    /*padded=*/byColumns ? area.hasLastRow : area.hasLastColumn, type.isGrouped(),
+                    /*filled=*/type.isColumnwise() && !byColumns);
   }
 
   void storeBlockScales(Tile scales, Value copy, WindowsAttr windows) {
-    bool hasZeroPadding = cast<QuantizedType>(copy.getType()).getSwizzled();
+    auto type = cast<QuantizedType>(copy.getType());
+    bool hasZeroPadding = type.getSwizzled() && !type.isGrouped();
     append<StoreWindowsOp>(
         scales, hasZeroPadding ? call.accumulate(copy, kScalesPart) : call.write(copy, kScalesPart),
-        windows);
+        windows, type.isGrouped(), getScaleLayout(type, dims).perGroup);
   }
 
   void countLosses(Value counts, Type format, Tile x, Tile scaled, Tile rounded) {
@@ -123,11 +140,11 @@ private:
     auto copies = llvm::filter_to_vector(ValueRange(op.getCopies()),
                                          [&](Value copy) { return isStored(copy); });
     for (Value copy : copies)
-      append<StoreScalarOp>(1.0f / getScalars(op.getLoc()).getOperand(op.getScaleMutable()),
-                            call.write(copy, kScalesPart));
+      storeScalars(call.write(copy, kScalesPart), RowGroups::of(op).count,
+                   [&](Evaluator &each) { return 1.0f / each.getScale(op.getScaleMutable()); });
     forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
       Tile x = evaluator.getOperand(op.getInputMutable(), area.corner);
-      Tile scaled = x * evaluator.getOperand(op.getScaleMutable());
+      Tile scaled = x * evaluator.getScale(op.getScaleMutable());
       for (Value copy : copies)
         storeCodes(scaled, copy, area);
       Type format = getElementType(op.getCopies().front().getType());
@@ -155,8 +172,8 @@ private:
     Value copy = op.getCopy();
     QuantizedType type = op.getCopy().getType();
     if (op.getAmax() && isStored(copy))
-      append<StoreScalarOp>(getScalars(op.getLoc()).getOperand(op.getAmaxMutable()[0]),
-                            call.write(copy, kAmaxPart));
+      storeScalars(call.write(copy, kAmaxPart), type.getGroups(),
+                   [&](Evaluator &each) { return each.getScale(op.getAmaxMutable()[0]); });
     forEachRectangle(op, [&](Evaluator &outer, Rectangle area) {
       Tile x = getCastInput(op, outer, area.corner);
       bool isTransposed = needsTransposedBody(op);
@@ -170,12 +187,12 @@ private:
       Evaluator inner(x.getValue().getParentBlock(), call, scope, dims);
       Tile blockAmax(append<WindowMaxOp>(x, rows, columns, /*keeps_nan=*/type.isFp4()));
       BlockScaling scaling = scaleBlocks(
-          op, blockAmax, op.getAmax() ? inner.getOperand(op.getAmaxMutable()[0]) : Tile());
+          op, blockAmax, op.getAmax() ? inner.getScale(op.getAmaxMutable()[0]) : Tile());
       Tile scaled = x * scaling.factor, codes = scaled;
       if (op.getSeed()) {
         Tile bits(RandomOp::create(inner.getBuilder(), op.getLoc(), call.read(op.getSeed()),
                                    op.getStream(), windows.getRow(), windows.getColumn(),
-                                   isTransposed));
+                                   isTransposed, type.isGrouped()));
         codes = compute(Function::RoundAtRandom, {scaled, bits});
       }
       if (isStored(copy)) {
@@ -192,7 +209,7 @@ private:
     constexpr int64_t kThreads = 256, kThreadBytes = 16;
     Storage codes = getStorage(op.getType()).front();
     Shape lines =
-        op.getType().isColumnwise() ? Shape{codes.shape.front()} : getRowShape(op.getType());
+        op.getType().isTransposed() ? Shape{codes.shape.front()} : getStoredRowShape(op.getType());
     AffineExpr bytes = dims.getElements(lines) * getPackedBytes(codes.elementType, codes.pitch);
     OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
     Value source = call.read(op.getInput());
@@ -201,46 +218,62 @@ private:
                       getMap(bytes.ceilDiv(kThreads * kThreadBytes)), kThreads, 2 * codes.bytes,
                       nullptr);
     if (op.getType().isFp4())
-      append<StoreScalarOp>(getScalars(op.getLoc()).loadScalar(op.getInput(), kAmaxPart),
-                            call.write(op, kAmaxPart));
+      storeScalars(call.write(op, kAmaxPart), op.getType().getGroups(),
+                   [&](Evaluator &each) { return each.loadScalar(op.getInput(), kAmaxPart); });
     forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
       storeBlockScales(evaluator.loadBlockScales(op.getInput(), area.corner), op,
                        evaluator.getWindows(op.getType(), area.corner));
     });
   }
 
-  void outlineAmax(AmaxOp op, Value buffer, int64_t offset, Value enable) {
+  void outlineOutputs(SwizzledScalesOp op) {
+    QuantizedType type = op.getInput().getType().withSwizzled(true).withGroups(
+        RowGroups::of(op).count, /*stacked=*/false);
     forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
-      append<RaiseMaxOp>(getCastInput(op, evaluator, area.corner), buffer, offset, enable);
+      append<StoreWindowsOp>(evaluator.loadBlockScales(op.getInput(), area.corner), call.write(op),
+                             evaluator.getWindows(type, area.corner), /*grouped=*/true);
+    });
+  }
+
+  /// The amaxes of groups go `stride` apart.
+  void outlineAmax(AmaxOp op, Value buffer, int64_t offset, int64_t stride, Value enable) {
+    forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
+      append<RaiseMaxOp>(getCastInput(op, evaluator, area.corner), buffer, offset, enable,
+                         countGroups(op) ? stride : 0);
     });
   }
 
   void outlineOutputs(AmaxOp op) {
     if (isStored(op))
-      outlineAmax(op, call.accumulate(op), 0, {});
+      outlineAmax(op, call.accumulate(op), 0, 1, {});
   }
 
   void outlineOutputs(RecordAmaxOp op) {
     Value history = getHistory(op), enable = call.read(op.getRecord());
-    int64_t offset = int64_t(op.getSlot()) * getColumns(op.getType());
+    int64_t length = getColumns(op.getType()), offset = int64_t(op.getSlot()) * length;
+    int64_t groups = countGroups(op.getAmax());
     auto amax = op.getAmax().getDefiningOp<AmaxOp>();
     if (amax && scope.isFused(op.getAmaxMutable()))
-      outlineAmax(amax, history, offset, enable);
+      outlineAmax(amax, history, offset, length, enable);
     else
-      append<RaiseMaxOp>(max(getScalars(op.getLoc()).getOperand(op.getAmaxMutable()), 0.0f),
-                         history, offset, enable);
+      append<RaiseMaxOp>(max(getScalars(op.getLoc(), groups).getScale(op.getAmaxMutable()), 0.0f),
+                         history, offset, enable, groups ? length : 0);
   }
 
   void outlineSum(Operation *op, Value sums, function_ref<Tile(Evaluator &, Corner)> getTerms) {
     if (!isStored(sums))
       return;
     forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
+      int64_t columns = getColumns(sums.getType());
       append<SumColumnsOp>(getTerms(evaluator, area.corner), call.write(sums), area.corner.column,
-                           std::min(area.columns, getColumns(sums.getType())));
+                           std::min(area.columns, columns), /*partial=*/false,
+                           /*group_stride=*/RowGroups::of(op) ? columns : 0);
     });
   }
 
-  void outlineOutputs(ColumnSumOp op) {
+  template <class Op>
+    requires llvm::is_one_of<Op, ColumnSumOp, GroupedColumnSumOp>::value
+  void outlineOutputs(Op op) {
     outlineSum(op, op, [&](Evaluator &evaluator, Corner corner) {
       return evaluator.getOperand(op.getInputMutable(), corner);
     });
@@ -275,7 +308,7 @@ private:
   CallBuilder &call;
   Scope scope;
   Partitioner partitioner;
-  Block *scalars = nullptr;
+  DenseMap<int64_t, Block *> scalars;
 };
 
 } // namespace

@@ -12,7 +12,8 @@ static Partition whole(int64_t columns, int64_t segment = 0, bool sumsSegments =
 
 /// The columns from `begin` to `end`, counted from `begin`.
 static MaybePartition cutOut(const Partition &partition, int64_t begin, int64_t end) {
-  Partition part{{}, partition.rowCuts};
+  Partition part = partition;
+  part.spans.clear();
   for (Partition::Span span : partition.spans) {
     int64_t first = std::max(span.begin, begin), last = std::min(span.end, end);
     if (first >= last)
@@ -28,8 +29,12 @@ static MaybePartition cutOut(const Partition &partition, int64_t begin, int64_t 
 static MaybePartition overlay(const MaybePartition &a, const MaybePartition &b) {
   if (!a || !b)
     return std::nullopt;
-  Partition both{{}, a->rowCuts};
+  Partition both{
+      {}, a->rowCuts, a->groups ? a->groups : b->groups, a->refusesGroups || b->refusesGroups};
   both.rowCuts.insert(b->rowCuts.begin(), b->rowCuts.end());
+  if (both.groups &&
+      (both.refusesGroups || !both.rowCuts.empty() || (b->groups && b->groups != both.groups)))
+    return std::nullopt;
   for (Partition::Span outer : a->spans) {
     MaybePartition inside = cutOut(*b, outer.begin, outer.end);
     if (!inside)
@@ -59,6 +64,8 @@ static Partition joinColumns(ArrayRef<Partition> parts) {
       joined.spans.push_back(
           {offset + span.begin, offset + span.end, span.segment, span.sumsSegments});
     joined.rowCuts.insert(part.rowCuts.begin(), part.rowCuts.end());
+    joined.groups = part.groups;
+    joined.refusesGroups |= part.refusesGroups;
   }
   return joined;
 }
@@ -93,6 +100,28 @@ static MaybePartition requireWholeBlocks(MaybePartition partition, int64_t rows,
   return isWhole ? partition : std::nullopt;
 }
 
+/// Whether an op that has no groups of its own works on several rows at once.
+static bool spansRows(Operation *op) {
+  if (auto amax = dyn_cast<AmaxOp>(op))
+    return amax.getHadamard();
+  return isa<ColumnSumOp, NormGradOp>(op) ||
+         llvm::any_of(
+             llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()), [](Type type) {
+               auto codes = dyn_cast<QuantizedType>(type);
+               return codes &&
+                      (codes.isColumnwise() || (!codes.isPerTensor() && codes.getBlockRows() > 1));
+             });
+}
+
+static MaybePartition addGroups(const MaybePartition &partition, Operation *op) {
+  if (!partition)
+    return std::nullopt;
+  Partition own = whole(partition->spans.back().end);
+  own.groups = RowGroups::of(op);
+  own.refusesGroups = !own.groups && spansRows(op);
+  return overlay(partition, own);
+}
+
 MaybePartition Partitioner::of(Operation *op) {
   if (auto found = known.find(op); found != known.end())
     return found->second;
@@ -103,7 +132,7 @@ MaybePartition Partitioner::of(Operation *op) {
       return std::nullopt;
     inputs.push_back(*input);
   }
-  MaybePartition partition = derive(op, inputs);
+  MaybePartition partition = addGroups(derive(op, inputs), op);
   if (partition)
     known[op] = *partition;
   return partition;
@@ -121,6 +150,10 @@ MaybePartition Partitioner::ofOperand(OpOperand &operand) {
 MaybePartition Partitioner::derive(Operation *op, ArrayRef<Partition> inputs) {
   if (inputs.empty())
     return whole(Matrix(op->getResultTypes().front()).columns);
+  // A part with groups would keep the rows of no group from the other parts too.
+  if (isa<ConcatOp>(op) &&
+      llvm::any_of(inputs, [](const Partition &part) { return bool(part.groups); }))
+    return std::nullopt;
   if (auto concat = dyn_cast<ConcatOp>(op))
     return int64_t(concat.getAxis()) + 1 == concat.getType().getRank() ? joinColumns(inputs)
                                                                        : joinRows(concat, inputs);
@@ -141,8 +174,8 @@ MaybePartition Partitioner::derive(Operation *op, ArrayRef<Partition> inputs) {
     return requireWholeSums(
         overlay(partition, whole(columns, getColumns(grad.getGamma().getType()), true)),
         grad.getGammaGrad());
-  if (auto sum = dyn_cast<ColumnSumOp>(op))
-    return requireWholeSums(partition, sum);
+  if (isa<ColumnSumOp, GroupedColumnSumOp>(op))
+    return requireWholeSums(partition, op->getResult(0));
   if (auto amax = dyn_cast<AmaxOp>(op); amax && amax.getHadamard())
     return requireWholeBlocks(partition, kHadamardRows, 1);
   if (auto quantize = dyn_cast<BlockQuantizeOp>(op)) {

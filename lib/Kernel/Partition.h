@@ -21,6 +21,9 @@ struct Partition {
   SmallVector<Span> spans;
   /// The rows, other than the first, at which a new rectangle starts.
   std::set<int64_t> rowCuts;
+  RowGroups groups;
+  /// Whether it works on blocks of rows, or sums of them, that groups would cut.
+  bool refusesGroups = false;
 };
 
 /// What one kernel computes, and what it loads.
@@ -35,7 +38,8 @@ class Partitioner {
 public:
   explicit Partitioner(Scope scope) : scope(std::move(scope)) {}
 
-  /// There is none if fusing would cut a segment or a block, or split a sum between sections.
+  /// There is none if fusing would cut a segment or a block, split a sum between sections, or mix
+  /// different groups of rows.
   std::optional<Partition> of(Operation *op);
 
 private:

@@ -102,16 +102,63 @@ public:
             .blocks = elementsOf(op).ceilDiv(kWarps)};
   }
 
+  Routine describe(GroupTableOp op) {
+    GroupsType type = op.getGroups().getType();
+    Value sizes = op.getGroupSizes(), offsets = op.getGroupOffsets() ? op.getGroupOffsets() : sizes;
+    Value table = call.write(op.getGroups());
+    return {
+        .callee = "group_table",
+        .parameters = {number(type.getCount()), number(type.getMaxTiles()),
+                       builder.getBoolAttr(bool(op.getGroupOffsets())),
+                       number(op.getErrors() ? kBadGroups : 0), placeOf(sizes), placeOf(offsets)},
+        .buffers = {read(sizes), read(offsets),
+                    op.getErrors() ? call.update(op.getErrors(), op.getNewErrors()) : table, table},
+        .sizes = {dims.getElements(getShape(type.getRows()))},
+        .blocks = builder.getAffineConstantExpr(type.getCount() + 1),
+        .threads = kWarp};
+  }
+
+  Routine describe(CheckIndicesOp op) {
+    Routine routine = describeIndices("check_indices", op.getIndices());
+    routine.parameters.push_back(number(kBadIndices));
+    routine.buffers.push_back(call.update(op.getErrors(), op));
+    routine.sizes.push_back(op.getLimit() ? builder.getAffineConstantExpr(int64_t(*op.getLimit()))
+                                          : elementsOf(op.getIndices()));
+    return routine;
+  }
+
+  Routine describeInversion(Value rows) {
+    Routine routine = describeIndices("invert_rows", rows);
+    routine.buffers.push_back(call.write(rows));
+    return routine;
+  }
+
+  Routine describe(const GroupSums &sums) {
+    int64_t groups = cast<GroupsType>(sums.table.getType()).getCount();
+    return {.callee = "fold_groups",
+            .parameters = {number(kThreads), number(groups), number(sums.bandsPerTile),
+                           number(sums.columns), number(sums.offset), number(sums.groupStride)},
+            .buffers = {read(sums.partials), read(sums.table), call.write(sums.result)},
+            .blocks = builder.getAffineConstantExpr(groups * sums.columns).ceilDiv(kThreads)};
+  }
+
   void create(Operation *op, const Routine &routine) {
+    create(op->getLoc(),
+           llvm::to_vector(llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes())),
+           routine);
+  }
+
+  /// `moved` are the types of what it reads and writes.
+  void create(Location loc, ArrayRef<Type> moved, const Routine &routine) {
     int64_t bytes = 0;
-    for (Type type : llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()))
+    for (Type type : moved)
       bytes += getStorage(type).front().bytes;
     auto getMap = [&](ArrayRef<AffineExpr> sizes) {
-      return AffineMap::get(0, dims.getDims().size(), sizes, op->getContext());
+      return AffineMap::get(0, dims.getDims().size(), sizes, loc.getContext());
     };
-    RoutineOp::create(builder, op->getLoc(), routine.callee,
-                      builder.getArrayAttr(routine.parameters), routine.buffers,
-                      getMap(routine.sizes), getMap(routine.blocks), routine.threads, bytes,
+    RoutineOp::create(builder, loc, routine.callee, builder.getArrayAttr(routine.parameters),
+                      routine.buffers, getMap(routine.sizes), getMap(routine.blocks),
+                      routine.threads, bytes,
                       routine.header.empty() ? nullptr : builder.getStringAttr(routine.header),
                       routine.sharedBytes);
   }
@@ -126,6 +173,15 @@ private:
                            columnsOf(op.getExperts())},
             .sizes = {rowsOf(op.getLogits())},
             .blocks = rowsOf(op.getLogits()).ceilDiv(kWarps)};
+  }
+
+  Routine describeIndices(StringRef callee, Value indices) {
+    return {.callee = callee,
+            .header = "indices",
+            .parameters = {number(kThreads), columnsOf(indices), placeOf(indices)},
+            .buffers = {read(indices)},
+            .sizes = {elementsOf(indices)},
+            .blocks = elementsOf(indices).ceilDiv(kThreads)};
   }
 
   /// A whole vector where each row of a matrix is made of aligned ones, or else one element.
@@ -153,10 +209,20 @@ private:
 
 } // namespace
 
+void kernel::addInversion(Value rows, const ProgramDims &dims, CallBuilder &call) {
+  RoutineBuilder builder(dims, call);
+  builder.create(rows.getLoc(), {rows.getType(), rows.getType()}, builder.describeInversion(rows));
+}
+
+void kernel::addGroupFold(const GroupSums &sums, const ProgramDims &dims, CallBuilder &call) {
+  RoutineBuilder builder(dims, call);
+  builder.create(sums.result.getLoc(), sums.partials.getType(), builder.describe(sums));
+}
+
 bool kernel::addRoutine(Operation *op, const ProgramDims &dims, CallBuilder &call) {
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case<TransposeOp, UpdateScaleOp, RouteOp, RouteGradOp, SortByExpertOp, UnpermuteOp,
-            PermutedDotOp>([&](auto known) {
+            PermutedDotOp, GroupTableOp, CheckIndicesOp>([&](auto known) {
         RoutineBuilder builder(dims, call);
         builder.create(op, builder.describe(known));
         return true;

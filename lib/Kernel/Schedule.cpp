@@ -50,7 +50,7 @@ static int64_t chooseThreads(KernelOp kernel, const Preferences &given) {
       return section.getScheduleAttr().getThreads();
     Demands demands = Demands::of(section);
     Preferences preferences = completePreferences(section, given);
-    needsPowerOfTwo |= demands.transposedBodies || demands.windowRows > 1;
+    needsPowerOfTwo |= demands.transposedBodies || demands.windowRows > 1 || section.getGroups();
     if (demands.hasLongSegment())
       team = std::max(team, getTeamSize(demands.segment, *preferences.lanes));
     if (std::exchange(mostColumns, std::max(mostColumns, demands.columns)) < demands.columns)
@@ -121,6 +121,9 @@ private:
     int64_t segment = demands.segment;
     width = std::max(ceilPowerOfTwo(std::min(width, demands.columns)), kVector);
     width = std::max(width, std::min(demands.windowColumns, ceilPowerOfTwo(demands.columns)));
+    // A step must not be taller than the tile of a group.
+    int64_t leastAcross = section.getGroups() ? std::max<int64_t>(threads / kGroupTileRows, 1) : 1;
+    width = std::max(width, leastAcross * kVector);
     runs = 1;
     if (demands.hasLongSegment()) {
       run = segment;
@@ -130,7 +133,7 @@ private:
     } else if (!segment ||
                (!demands.sumsSegments && segment >= kVector && llvm::isPowerOf2_64(segment))) {
       run = std::max(width, segment);
-      lanes = floorPowerOfTwo(*preferences.lanes);
+      lanes = std::max(floorPowerOfTwo(*preferences.lanes), leastAcross);
       lanes = std::gcd(std::min(lanes, run / kVector), threads);
     } else {
       run = segment;
@@ -143,6 +146,10 @@ private:
   void spreadRows(int64_t height) {
     rows = floorPowerOfTwo(std::min(*preferences.rows, ceilPowerOfTwo(height) / groups));
     rows = std::max(rows, demands.windowRows / groups);
+    if (section.getGroups()) {
+      height = std::min(ceilPowerOfTwo(height), kGroupTileRows);
+      rows = std::min(rows, kGroupTileRows / groups);
+    }
     int64_t unit = std::lcm(groups * rows, demands.transposedBodies   ? kBodyRows
                                            : demands.transposedStores ? kPatchRows
                                                                       : 1);

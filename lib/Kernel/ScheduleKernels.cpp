@@ -2,6 +2,7 @@
 
 #include "CallBuilder.h"
 #include "Choices.h"
+#include "Routines.h"
 #include "te/Kernel/Passes.h"
 
 namespace mlir::te {
@@ -38,11 +39,20 @@ struct Fold {
   Value result;
   int64_t offset, period;
   AffineMap rows;
+  /// For sums by group, the call's input that is their table.
+  Value table;
+  int64_t band, groupStride;
 };
 
 } // namespace
 
-static void addFoldSection(CallBuilder &call, const Fold &fold, Value partials) {
+static void addFold(CallBuilder &call, const Fold &fold, Value partials, const ProgramDims &dims) {
+  if (fold.table) {
+    addGroupFold({partials, fold.table, fold.result, kGroupTileRows / fold.band, fold.period,
+                  fold.offset, fold.groupStride},
+                 dims, call);
+    return;
+  }
   Location loc = partials.getLoc();
   OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
   auto section = SectionOp::create(builder, loc, fold.rows, fold.period, nullptr, ScheduleAttr());
@@ -92,8 +102,16 @@ static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &sy
   for (auto [sum, result] : sums) {
     auto section = cast<SectionOp>(sum->getParentOp());
     AffineExpr rows = section.getBands() * int64_t(section.getColumns() / sum.getPeriod());
+    Value table;
+    for (auto [input, parts] : llvm::zip(call.getInputs(), arguments.inputs))
+      if (parts.front() == section.getTable())
+        table = input;
     folds.push_back({result, int64_t(sum.getOffset()), int64_t(sum.getPeriod()),
-                     AffineMap::get(0, section.getRows().getNumSymbols(), rows)});
+                     AffineMap::get(0, section.getRows().getNumSymbols(), rows), table,
+                     section.getScheduleAttr().getBand(), int64_t(sum.getGroupStride())});
+  }
+  // New arguments move the old ones, so this comes after all use of `arguments`.
+  for (SumColumnsOp sum : llvm::make_first_range(sums)) {
     types.push_back(makePartial(sum, dims));
     tied.push_back(-1);
   }
@@ -105,7 +123,7 @@ static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &sy
                               tied, zeroed, call.getFused());
   CallBuilder folder(call.getLoc());
   for (auto [fold, partials] : llvm::zip(folds, first.getResults().drop_front(kept.size())))
-    addFoldSection(folder, fold, partials);
+    addFold(folder, fold, partials, dims);
   builder.setInsertionPoint(getFirstUser(folder.getOriginals(), call->getBlock()));
   CallOp second =
       folder.finish(builder, symbols, "fold_sums", builder.getStrArrayAttr({"fold_sums"}));

@@ -6,13 +6,21 @@ using namespace mlir::te::kernel;
 
 /// Ops whose result is a matrix that the next op can take from registers.
 static bool isProducer(Operation *op) {
-  return isRepeatable(op) || isa<NormOp, NormGradOp, ActivationOp, ActivationGradOp, RopeOp, AddOp,
-                                 DropoutOp, ConvertOp, CopyOp, ConcatOp, DequantizeOp>(op);
+  if (isRepeatable(op))
+    return isa<ZerosOp>(op) || countGroups(op->getResult(0)) == 0;
+  return isa<NormOp, NormGradOp, ActivationOp, ActivationGradOp, RopeOp, AddOp, DropoutOp,
+             ConvertOp, CopyOp, ConcatOp, DequantizeOp, PermuteOp>(op);
 }
 
 bool kernel::isTileOp(Operation *op) {
-  return isProducer(op) ||
-         isa<QuantizeOp, BlockQuantizeOp, SwizzleOp, AmaxOp, ColumnSumOp, RecordAmaxOp>(op);
+  return isProducer(op) || isRepeatable(op) ||
+         isa<QuantizeOp, BlockQuantizeOp, SwizzleOp, SwizzledScalesOp, AmaxOp, ColumnSumOp,
+             GroupedColumnSumOp, RecordAmaxOp>(op);
+}
+
+bool kernel::hasPaddedRows(Value value) {
+  auto quantized = dyn_cast<QuantizedType>(value.getType());
+  return quantized && quantized.isGrouped();
 }
 
 bool kernel::isView(Operation *op) { return isa<SliceOp, ReshapeOp>(op); }
@@ -21,10 +29,35 @@ bool kernel::isRepeatable(Operation *op) {
   return isa<ZerosOp, ReadScaleOp, ComputeScaleOp, GlobalScaleOp>(op);
 }
 
+bool kernel::isScaleOperand(OpOperand &operand) {
+  auto tensor = dyn_cast<RankedTensorType>(operand.get().getType());
+  if (!tensor || tensor.getRank() != 1)
+    return tensor && tensor.getRank() == 0;
+  return tensor.getElementType().isF32() && !isMatrixOperand(operand) &&
+         isa<QuantizeOp, BlockQuantizeOp, ComputeScaleOp, RecordAmaxOp>(operand.getOwner());
+}
+
+int64_t kernel::countGroups(Value scale) {
+  Shape shape = getShape(scale.getType());
+  return shape.empty() ? 0 : shape.front().bound;
+}
+
+RowGroups RowGroups::of(Operation *op) {
+  for (Value operand : op->getOperands())
+    if (auto table = dyn_cast<GroupsType>(operand.getType()))
+      return {table.getCount(), operand};
+  if (auto amax = dyn_cast<AmaxOp>(op))
+    return {countGroups(amax)};
+  for (Type type : llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()))
+    if (auto quantized = dyn_cast<QuantizedType>(type); quantized && quantized.isStacked())
+      return {quantized.getGroups()};
+  return {};
+}
+
 bool kernel::isMatrixOperand(OpOperand &operand) {
   Operation *op = operand.getOwner();
   unsigned index = operand.getOperandNumber();
-  if (!isTileOp(op) || isRepeatable(op) || isa<RecordAmaxOp>(op))
+  if (!isTileOp(op) || isRepeatable(op) || isa<RecordAmaxOp, PermuteOp>(op))
     return false;
   if (auto add = dyn_cast<AddOp>(op))
     return getShape(operand.get().getType()) == getShape(add.getType());
@@ -64,7 +97,7 @@ Placement::Placement(Value value) {
   columnStride = 1;
   Shape shape = getShape(value.getType());
   auto quantized = dyn_cast<QuantizedType>(value.getType());
-  if (quantized && quantized.isColumnwise())
+  if (quantized && quantized.isTransposed())
     std::swap(rowStride, columnStride);
   else if (!shape.empty() && !shape.back().isFixed())
     rowStride = 1;

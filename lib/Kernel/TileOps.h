@@ -10,10 +10,30 @@ namespace mlir::te::kernel {
 
 bool isTileOp(Operation *op);
 
+/// Whether a value is stored in padded rows.
+bool hasPaddedRows(Value value);
+
 bool isView(Operation *op);
 
 /// So cheap that each kernel that needs the result computes it.
 bool isRepeatable(Operation *op);
+
+/// Whether the op takes the operand as one number for the whole matrix, or for each group.
+bool isScaleOperand(OpOperand &operand);
+
+/// The length of a vector of scales or amaxes, or 0 for a scalar.
+int64_t countGroups(Value scale);
+
+/// How an op cuts the rows of its matrix. Without a table the groups are equal.
+struct RowGroups {
+  int64_t count = 0;
+  Value table;
+
+  static RowGroups of(Operation *op);
+
+  explicit operator bool() const { return count != 0; }
+  bool operator==(const RowGroups &) const = default;
+};
 
 /// Whether the op takes the operand element by element, rather than as a vector, scalar or table.
 bool isMatrixOperand(OpOperand &operand);

@@ -27,13 +27,15 @@ struct Traits : Demands {
     }
     for (PairOp pair : section.getOps<PairOp>())
       pairDistance = int64_t(pair.getDistance());
+    for (WindowMaxOp max : section.getOps<WindowMaxOp>())
+      windowsDownColumns |= max.getColumns() == 1;
     sumsColumns = !section.getOps<SumColumnsOp>().empty();
     stores = !section.getOps<StoreOp>().empty();
     isTall |= transposedStores || transposedBodies || sumsColumns;
   }
 
   int64_t loadedBits = 0, pairDistance = 0;
-  bool sumsColumns = false, stores = false;
+  bool sumsColumns = false, stores = false, windowsDownColumns = false;
   /// Whether it gains from a taller band: longer runs down a column, or fewer partial sums.
   bool isTall = false;
 };
@@ -76,6 +78,9 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
     return chooseForLongRows(traits);
   if (traits.pairDistance >= kVector && !traits.sumsSegments)
     return chooseForPairs(traits, width);
+  // The more rows of a window a thread holds, the fewer threads work out its scale.
+  if (traits.windowsDownColumns)
+    return {128, 256, 128, 8, 1, traits.loadedBits > 8 ? 2 : 1, 168};
   if (traits.windowRows > 16)
     return {256, 128, 128, 8, 1, 0, 128};
   // A block's scale costs the same however many of its elements a thread holds.

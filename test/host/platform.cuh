@@ -131,6 +131,15 @@ inline u16 pack_e4m3(float low, float high) {
   return u16(host::packPair(host::Format::E4M3, low, high));
 }
 
+inline u32 unpack_e4m3(u16 pair) {
+  auto decode = [](int code) {
+    const int exponent = code >> 3 & 0xF, steps = (code & 7) + (exponent ? 8 : 0);
+    const float magnitude = float(steps << (exponent ? exponent - 1 : 0)) / 512;
+    return (code & 0x7F) == 0x7F ? from_bits(0x7FFFFFFFu) : code & 0x80 ? -magnitude : magnitude;
+  };
+  return pack_f16(decode(pair & 0xFF), decode(pair >> 8));
+}
+
 inline u16 pack_e5m2(float low, float high) {
   return u16(host::packPair(host::Format::E5M2, low, high));
 }

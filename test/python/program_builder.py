@@ -36,9 +36,17 @@ class Type:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """The type of a table that cuts rows of this `shape` into groups."""
+
+    count: int
+    shape: tuple
+
+
+@dataclass(frozen=True)
 class Value:
     name: str
-    type: Type
+    type: Type | Groups
 
 
 SCALAR = Type((), "f32")
@@ -125,7 +133,10 @@ class Program:
     def _spell(self, type_):
         sizes = "".join("?x" if isinstance(dim, str) else f"{dim}x" for dim in type_.shape)
         named = ", ".join(f"{d}: {self.bounds[d]}" for d in type_.shape if isinstance(d, str))
-        tensor = f"tensor<{sizes}{type_.dtype}{f', #te.dims<{named}>' if named else ''}>"
+        dims = f", #te.dims<{named}>" if named else ""
+        if isinstance(type_, Groups):
+            return f"!te.groups<{type_.count} of {sizes[:-1]}{dims}>"
+        tensor = f"tensor<{sizes}{type_.dtype}{dims}>"
         return f"!te.quantized<{tensor}, {type_.direction}>" if type_.direction else tensor
 
     def _spell_all(self, values):

@@ -156,8 +156,19 @@ struct alignas(kBitsOf<T> < 16 ? kBitsOf<T> : 16) Vector {
   TE_DEVICE float widened(int index) const {
     if constexpr (is_same<T, bf16>)
       return from_bits(index % 2 ? words[index / 2] & 0xFFFF0000u : words[index / 2] << 16);
+    // Codes become FP16 two at a time.
+    else if constexpr (is_same<T, e5m2>)
+      return widened_half(permute_bytes(words[index / 4], 0, index & 2 ? 0x3424 : 0x1404), index);
+#if TE_HAS_FP8_CONVERSION
+    else if constexpr (is_same<T, e4m3>)
+      return widened_half(unpack_e4m3(u16(words[index / 4] >> (index & 2) * 8)), index);
+#endif
     else
       return widen(element(index));
+  }
+
+  static TE_DEVICE float widened_half(u32 halves, int index) {
+    return unpack_f16(u16(halves >> index % 2 * 16));
   }
 
   static TE_DEVICE Vector narrowed(const float (&values)[kVector]) {

@@ -26,6 +26,24 @@ struct Strides {
   }
 };
 
+// #te_kernel.gather, over a matrix of `rows` rows.
+template <class Plain, u32 Copies>
+struct Gather {
+  static constexpr i64 kRow = Plain::kRow, kColumn = Plain::kColumn, kPeriod = 0;
+  static constexpr bool kAligned = Plain::kAligned;
+  const i32 *sources;
+  i64 rows;
+
+  template <class Tile>
+  TE_DEVICE i64 index(const Tile &tile, int step, int row, int vector) const {
+    u32 source = 0, last = u32(rows - 1);
+    if (tile.has_row(step, row))
+      source = u32(sources[tile.first_row + tile.row(step, row)]) / Copies;
+    return Plain::kOffset + (source < last ? source : last) * kRow +
+           (tile.first_column + tile.column(vector)) * kColumn;
+  }
+};
+
 // A fragment as it lies in memory, which takes fewer registers while it waits to be used.
 template <class Tile, class Layout, class T>
 struct Packed {
@@ -34,7 +52,7 @@ struct Packed {
   static constexpr int kElements = Layout::kColumn ? kVector : 1;
   Vector<T> vectors[kRows][kVectors];
 
-  TE_DEVICE void fetch(const Tile &tile, const T *buffer, int step) {
+  TE_DEVICE void fetch(const Tile &tile, const T *buffer, int step, const Layout &layout) {
     TE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       TE_UNROLL
@@ -43,7 +61,7 @@ struct Packed {
         target = {};
         if (Layout::kRow && !tile.has_row(step, row))
           continue;
-        i64 index = Layout::index(tile, step, row, vector);
+        i64 index = layout.index(tile, step, row, vector);
         if constexpr (Layout::kColumn == 0) {
           target.insert(0, element_at(buffer, index));
         } else if constexpr (Layout::kAligned && Tile::kWholeVectors) {
@@ -76,7 +94,7 @@ struct Packed {
 template <class Layout, class Tile, class T>
 TE_DEVICE auto load(const Tile &tile, const T *buffer) {
   Packed<Tile, Layout, T> packed;
-  packed.fetch(tile, buffer, 0);
+  packed.fetch(tile, buffer, 0, {});
   return packed.widened();
 }
 
@@ -85,22 +103,24 @@ TE_DEVICE auto load(const Tile &tile, const T *buffer) {
 template <class Tile, class Layout, class T>
 class Reader {
 public:
-  TE_DEVICE Reader(const Tile &tile, const T *buffer) : tile(tile), buffer(buffer) {
-    next.fetch(tile, buffer, 0);
+  TE_DEVICE Reader(const Tile &tile, const T *buffer, Layout layout = {})
+      : tile(tile), buffer(buffer), layout(layout) {
+    next.fetch(tile, buffer, 0, layout);
   }
 
   TE_DEVICE auto read(int step) {
     if (Tile::kPrefetch == 0 && step > 0)
-      next.fetch(tile, buffer, step);
+      next.fetch(tile, buffer, step, layout);
     Packed<Tile, Layout, T> present = next;
     if constexpr (Tile::kPrefetch > 0 && Tile::kBand != Tile::kStepRows)
-      next.fetch(tile, buffer, step + 1);
+      next.fetch(tile, buffer, step + 1, layout);
     return present.widened();
   }
 
 private:
   const Tile &tile;
   const T *buffer;
+  Layout layout;
   Packed<Tile, Layout, T> next;
 };
 
@@ -111,14 +131,15 @@ class AsyncReader {
   static_assert(Layout::kAligned && Tile::kWholeVectors && sizeof(Vector<T>) % 16 == 0);
 
 public:
-  TE_DEVICE AsyncReader(const Tile &tile, const T *buffer) : tile(tile), buffer(buffer) {}
+  TE_DEVICE AsyncReader(const Tile &tile, const T *buffer, Layout layout = {})
+      : tile(tile), buffer(buffer), layout(layout) {}
 
   TE_DEVICE void request(int step) const {
     TE_UNROLL
     for (int piece = 0; piece < kPieces; ++piece) {
       int row = piece / kPerVector / Tile::kVectors, vector = piece / kPerVector % Tile::kVectors;
       auto *source =
-          reinterpret_cast<const Piece *>(buffer + Layout::index(tile, step, row, vector));
+          reinterpret_cast<const Piece *>(buffer + layout.index(tile, step, row, vector));
       if (tile.has_row(step, row) && tile.has_column(vector, 0))
         copy_async(place(step, piece), source + piece % kPerVector);
     }
@@ -150,6 +171,7 @@ private:
 
   const Tile &tile;
   const T *buffer;
+  Layout layout;
 };
 
 // The asynchronous readers of a section move together, one batch of copies to a step.

@@ -158,6 +158,13 @@ TE_DEVICE u16 pack_e4m3(float low, float high) {
   return pair;
 }
 
+// Gives a pair of FP16.
+TE_DEVICE u32 unpack_e4m3(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
 TE_DEVICE u16 pack_e5m2(float low, float high) {
   u16 pair;
   asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));

@@ -97,7 +97,7 @@ TE_DEVICE float largest_in_vector(const Tile &tile, const Value &value, int row,
 template <class Tile, class Memory>
 class MaxRaiser {
 public:
-  TE_DEVICE MaxRaiser(const Tile &tile, float *target, bool enabled = true)
+  TE_DEVICE MaxRaiser(const Tile &tile, float *target, bool enabled)
       : tile(tile), target(target), enabled(enabled) {}
 
   template <class Value>

@@ -76,9 +76,28 @@ TE_DEVICE void store(const Tile &tile, int step, T *buffer, const Value &value) 
   }
 }
 
+// Writes zeros from the last row to the end of the band, in whole vectors.
+template <class Layout, class Tile, class T>
+TE_DEVICE void fill_band(const Tile &tile, T *buffer) {
+  static_assert(Tile::kAlignedVectors);
+  if (!tile.has_group())
+    return;
+  TE_NO_UNROLL
+  for (int row = tile.height + tile.group; row < Tile::kBand; row += Tile::kGroups) {
+    i64 first = Layout::kOffset + (tile.first_row + row) * Layout::kPitch;
+    TE_UNROLL
+    for (int vector = 0; vector < Tile::kVectors; ++vector)
+      if (tile.has_column(vector, 0))
+        *reinterpret_cast<Vector<T> *>(buffer + first + tile.first_column +
+                                       tile.column(vector)) = {};
+    if (Layout::kPadded && tile.end_of_row() != 0)
+      pad(buffer, first + tile.end_of_row());
+  }
+}
+
 template <class Tile, class T, class Value>
 TE_DEVICE void store_scalar(const Tile &tile, T *buffer, const Value &value) {
-  if (tile.first_row == 0 && tile.first_column == 0 && thread_index() == 0)
+  if (tile.is_first_band() && tile.first_column == 0 && thread_index() == 0)
     *buffer = narrow<T>(value.at(0, 0));
 }
 

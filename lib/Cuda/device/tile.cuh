@@ -68,6 +68,8 @@ public:
   // Each vector starts at a multiple of eight columns, and lies wholly inside or outside.
   static constexpr bool kAlignedVectors = kRun % kVector == 0 || kRun >= kColumns;
   static constexpr bool kWholeVectors = kAlignedVectors && kColumns % kVector == 0;
+  // Whether what is stored transposed gets zeros from the last row to the end of the band.
+  static constexpr bool kFillsBand = false;
 
   TE_DEVICE Tile(u32 block, i64 rows) {
     if constexpr (Schedule::kReversed && kBand != 0)
@@ -78,6 +80,9 @@ public:
     is_last_band = kBand == 0 || rows - first_row <= kBand;
     height = is_last_band ? int(rows - first_row) : kBand;
   }
+
+  static TE_DEVICE bool has_group() { return true; }
+  TE_DEVICE bool is_first_band() const { return first_row == 0; }
 
   TE_DEVICE int steps() const {
     return kBand == kStepRows ? 1 : int(u32(height + kStepRows - 1) / kStepRows);

@@ -17,6 +17,8 @@ public:
   static constexpr int kRowSpacing = 1;
   // A last vector is filled up with zeros.
   static constexpr bool kAlignedVectors = true, kWholeVectors = true;
+  // What fills the outer band are columns here.
+  static constexpr bool kFillsBand = false;
 
   TE_DEVICE explicit TransposedTile(const Outer &outer)
       : first_row(outer.first_column), first_column(outer.first_row), outer(outer),
@@ -40,7 +42,11 @@ public:
     return (Outer::kSlots % Base::kStepRows == 0 || slot < Outer::kSlots) && outer.has_slot(slot);
   }
 
-  TE_DEVICE bool has_column(int vector, int) const { return this->column(vector) < width(); }
+  TE_DEVICE bool has_column(int vector, int) const {
+    return Outer::kFillsBand ? outer.has_group() : this->column(vector) < width();
+  }
+
+  TE_DEVICE bool has_group() const { return outer.has_group(); }
   TE_DEVICE int width() const { return outer.height; }
 
   TE_DEVICE i64 end_of_row() const { return end; }
@@ -75,7 +81,7 @@ public:
 
   TE_DEVICE Tile finish() const {
     TE_NO_UNROLL
-    for (int row = outer.height; row % kVector != 0; ++row)
+    for (int row = outer.height; Outer::kFillsBand ? row < Outer::kBand : row % kVector != 0; ++row)
       for (int slot = thread_index(); slot < Outer::kSlots; slot += Outer::kThreads)
         staged(row)[slot] = T{};
     sync_block();

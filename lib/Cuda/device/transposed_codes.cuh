@@ -27,13 +27,18 @@ public:
 
   // Neighbouring threads go down a column, so that their stores are contiguous.
   TE_DEVICE void finish() const {
+    if (!tile.has_group())
+      return;
     sync_block();
+    if (Tile::kFillsBand && tile.height < Tile::kBand)
+      fill_band();
     TE_NO_UNROLL
     for (u32 patch = thread_index(); patch < kPatchesDown * Tile::kSlots / 4;
          patch += Tile::kThreads) {
       int row = int(patch % kPatchesDown) * kPatchRows, slot = int(patch / kPatchesDown) * 4;
       const u8 *source = staged(row) + slot;
-      if (row + kPatchRows <= tile.height && Layout::kOffset % kPatchRows == 0)
+      if (Tile::kFillsBand ||
+          (row + kPatchRows <= tile.height && Layout::kOffset % kPatchRows == 0))
         write_whole(source, row, slot);
       else if (row < tile.height)
         write_ragged(source, row, slot);
@@ -49,6 +54,16 @@ private:
   static TE_DEVICE u8 *staged(u32 row) {
     u8 *rows = Memory::template array<u8, Tile::kBand * Tile::kSlots + kPatchesDown * kSkew>();
     return rows + row * Tile::kSlots + row / kPatchRows * kSkew;
+  }
+
+  TE_DEVICE void fill_band() const {
+    static_assert(!Tile::kFillsBand || Layout::kOffset % kPatchRows == 0);
+    constexpr u32 kAcross = Tile::kSlots / kVector;
+    TE_NO_UNROLL
+    for (u32 index = tile.height * kAcross + thread_index(); index < Tile::kBand * kAcross;
+         index += Tile::kThreads)
+      reinterpret_cast<Vector<T> *>(staged(index / kAcross))[index % kAcross] = {};
+    sync_block();
   }
 
   TE_DEVICE i64 position(int row, int slot) const {

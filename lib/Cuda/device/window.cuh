@@ -74,6 +74,58 @@ TE_DEVICE auto window_max(const Tile &tile, int step, const Value &value) {
   }
 }
 
+// Windows of `Rows` rows in a single column. Each thread takes the largest of its own rows in a
+// window, and then that of the parts that all teams have left in shared memory.
+template <int Rows, bool KeepsNaN, class Memory, class Tile, class Value>
+TE_DEVICE auto column_max(const Tile &tile, int step, const Value &value) {
+  static_assert(Tile::kStepRows % Rows == 0);
+  constexpr int kParts = kLeast<Tile::kGroups, Rows>, kOwn = Rows / kParts;
+  constexpr int kWindows = Tile::kRows / kOwn, kQuads = Tile::kVectors * kVector / 4;
+  constexpr int kAcross = Tile::kSlots / 4, kTeam = kAcross / kQuads;
+  struct alignas(16) Quad {
+    float of[4];
+  };
+  // Steps use two sets in turn, so that no barrier has to follow the reads.
+  constexpr int kSet = kWindows * Tile::kGroups * kAcross;
+  Quad *set =
+      Memory::template array<Quad, 2 * kSet>() + (step & 1) * kSet + u32(thread_index()) % kTeam;
+  TE_UNROLL
+  for (int index = 0; index < kWindows * kQuads; ++index) {
+    int window = index / kQuads, quad = index % kQuads;
+    Quad largest = {};
+    TE_UNROLL
+    for (int row = window * kOwn; row < (window + 1) * kOwn; ++row) {
+      TE_UNROLL
+      for (int column = 0; column < 4; ++column)
+        if (tile.has_row(step, row))
+          largest.of[column] =
+              larger_magnitude<KeepsNaN>(largest.of[column], value.at(row, 4 * quad + column));
+    }
+    set[(window * Tile::kGroups + tile.group) * kAcross + quad * kTeam] = largest;
+  }
+  sync_block();
+
+  Fragment<kWindows == 1 ? 1 : Tile::kRows, 4 * kQuads> result;
+  const Quad *first = set + u32(tile.group) / kParts * kParts * kAcross;
+  TE_UNROLL
+  for (int index = 0; index < result.kRows * kQuads; ++index) {
+    int row = index / kQuads, quad = index % kQuads;
+    const Quad *parts = first + row / kOwn * Tile::kGroups * kAcross + quad * kTeam;
+    Quad largest = parts[0];
+    TE_UNROLL
+    for (int part = 1; part < kParts; ++part) {
+      const Quad other = parts[part * kAcross];
+      TE_UNROLL
+      for (int column = 0; column < 4; ++column)
+        largest.of[column] = larger_magnitude<KeepsNaN>(largest.of[column], other.of[column]);
+    }
+    TE_UNROLL
+    for (int column = 0; column < 4; ++column)
+      result.values[row][4 * quad + column] = largest.of[column];
+  }
+  return result;
+}
+
 enum class Order { compact, swizzled, swizzled_transposed };
 
 // #te_kernel.windows, for a section that starts at `Row` and `Column` of the tensor.
@@ -92,6 +144,19 @@ struct Windows {
            u32(i % 32 * 16 + i % 128 / 32 * 4 + j % 4);
   }
 
+  // The array of one group, if each has its own and `first_stride` is the size of a tile's part.
+  template <class Group>
+  TE_DEVICE Windows restarted(const Group &group) const {
+    const i64 step = 128 / (Kind == Order::swizzled ? Columns : Rows) / 4 * second_stride;
+    return {offset + group.first_tile * (first_stride - step), group.tiles * step, second_stride};
+  }
+
+  // The windows that fill a group's last tile have entries too.
+  template <class Tile>
+  static TE_DEVICE bool has_row(const Tile &tile, int step, int row) {
+    return Tile::kFillsBand && Rows > 1 ? tile.has_group() : tile.has_row(step, row);
+  }
+
   // The columns of a thread that surely share a window.
   template <class Tile>
   static constexpr int kRepeat =
@@ -105,37 +170,63 @@ TE_DEVICE void store_windows(const Tile &tile, int step, T *buffer, const Layout
   TE_UNROLL
   for (int row = 0; row < Tile::kRows; ++row) {
     u64 down = Layout::kRow + tile.first_row + tile.row(step, row);
+    bool exists = Layout::has_row(tile, step, row);
     TE_UNROLL
     for (int column = 0; column < Tile::kVectors * kVector;
          column += Layout::template kRepeat<Tile>) {
       int vector = column / kVector, element = column % kVector;
       u64 across = Layout::kColumn + tile.first_column + tile.column(vector) + element;
-      if (down % Layout::kRows == 0 && across % Layout::kColumns == 0 && tile.has_row(step, row) &&
+      if (down % Layout::kRows == 0 && across % Layout::kColumns == 0 && exists &&
           tile.has_column(vector, element))
         buffer[layout.index(down, across)] = narrow<T>(value.at(row, column));
     }
   }
 }
 
-template <class Tile, class T, class Layout>
-TE_DEVICE auto load_windows(const Tile &tile, int step, const T *buffer, const Layout &layout) {
-  constexpr int kRepeat = Layout::template kRepeat<Tile>;
-  constexpr bool kOneWindowDown =
-      Layout::kRows % Tile::kStepRows == 0 && Layout::kRow % Tile::kStepRows == 0;
-  Fragment<kOneWindowDown ? 1 : Tile::kRows, Tile::kVectors * kVector / kRepeat, kRepeat> result;
-  TE_UNROLL
-  for (int row = 0; row < result.kRows; ++row) {
-    u64 down = Layout::kRow + tile.first_row + tile.row(step, row);
+// te_kernel.load_windows. Like a Reader, it is a step ahead if the schedule prefetches.
+template <class Tile, class Layout, class T>
+class WindowReader {
+public:
+  TE_DEVICE WindowReader(const Tile &tile, const T *buffer, const Layout &layout)
+      : tile(tile), buffer(buffer), layout(layout) {
+    fetch(0);
+  }
+
+  TE_DEVICE auto read(int step) {
+    if (Tile::kPrefetch == 0 && step > 0)
+      fetch(step);
+    Fragment<kRows, kEntries, kRepeat> result;
     TE_UNROLL
-    for (int column = 0; column < Tile::kVectors * kVector; column += kRepeat) {
+    for (int index = 0; index < kRows * kEntries; ++index)
+      result.values[index / kEntries][index % kEntries] = widen(next[index]);
+    if (Tile::kPrefetch > 0 && step + 1 < tile.steps())
+      fetch(step + 1);
+    return result;
+  }
+
+private:
+  static constexpr int kRepeat = Layout::template kRepeat<Tile>;
+  static constexpr bool kOneWindowDown =
+      Layout::kRows % Tile::kStepRows == 0 && Layout::kRow % Tile::kStepRows == 0;
+  static constexpr int kRows = kOneWindowDown ? 1 : Tile::kRows;
+  static constexpr int kEntries = Tile::kVectors * kVector / kRepeat;
+
+  TE_DEVICE void fetch(int step) {
+    TE_UNROLL
+    for (int index = 0; index < kRows * kEntries; ++index) {
+      int row = index / kEntries, column = index % kEntries * kRepeat;
       int vector = column / kVector, element = column % kVector;
+      u64 down = Layout::kRow + tile.first_row + tile.row(step, row);
       u64 across = Layout::kColumn + tile.first_column + tile.column(vector) + element;
-      bool exists = tile.has_row(step, row) && tile.has_column(vector, element);
-      result.values[row][column / kRepeat] =
-          widen(exists ? buffer[layout.index(down, across)] : T{});
+      bool exists = Layout::has_row(tile, step, row) && tile.has_column(vector, element);
+      next[index] = exists ? buffer[layout.index(down, across)] : T{};
     }
   }
-  return result;
-}
+
+  const Tile &tile;
+  const T *buffer;
+  const Layout &layout;
+  T next[kRows * kEntries];
+};
 
 } // namespace te
