@@ -10,7 +10,14 @@ import torch
 
 from te_mlir.common._blocks import Block
 from te_mlir.common._graph import Operand
-from te_mlir.common._plans import CacheInfo, PlanCache, Request, Sizes
+from te_mlir.common._plans import (
+    CacheInfo,
+    PlanCache,
+    Request,
+    Sizes,
+    name_target,
+    warn_of_fallbacks,
+)
 from te_mlir.pytorch._context import Setting
 from te_mlir.pytorch._scaling import ScalingState
 from te_mlir.pytorch._tensors import Allocator, get_byte_layout, get_layout
@@ -60,9 +67,7 @@ def get_target(device: torch.device) -> str:
         return "cpu"
     if device.type != "cuda":
         raise ValueError(f"tensors must be on a CUDA device or the CPU, not on {device}")
-    major, minor = torch.cuda.get_device_capability(device)
-    # A cubin for sm_80 runs on every later Ampere.
-    return f"sm_{major}{minor}a" if major >= 9 else "sm_89" if (major, minor) == (8, 9) else "sm_80"
+    return name_target(*torch.cuda.get_device_capability(device))
 
 
 class _Plan:
@@ -70,9 +75,7 @@ class _Plan:
         self.is_loaded = False
         request, self.device = key
         self.program = request.compile()
-        for remark in self.program.report["remarks"] if self.program.report else ():
-            if any(words in remark["message"] for words in ("is emulated", "generic kernels")):
-                warnings.warn(f"te_mlir: {remark['message']}", stacklevel=1)
+        warn_of_fallbacks(self.program)
 
     def load(self) -> None:
         if self.device.type == "cuda" and not self.is_loaded:

@@ -20,6 +20,21 @@ func.func private @recipe_c1() attributes {a = #te.recipe<current, margin = 1>}
 
 // -----
 
+// expected-error @+1 {{the delayed recipe has no backward}}
+func.func private @recipe_c1_backward() attributes {a = #te.recipe<delayed, backward = dequantized>}
+
+// -----
+
+// expected-error @+1 {{epsilon}}
+func.func private @recipe_c4_own() attributes {a = #te.recipe<block, weight = <epsilon = -1.0>>}
+
+// -----
+
+// expected-error @+1 {{only one of square_inputs, square_weights and square_gradients can be set}}
+func.func private @recipe_c5() attributes {a = #te.recipe<block, square_inputs = true>}
+
+// -----
+
 // expected-error @+1 {{the bf16 recipe has no format}}
 func.func private @recipe_c1_format() attributes {a = #te.recipe<bf16, format = e4m3>}
 
