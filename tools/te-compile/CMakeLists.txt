@@ -1,1 +1,1 @@
-te_executable(te-compile SOURCES main.cpp LINK TeDriver)
+te_executable(te-compile SOURCES main.cpp LINK TeDriver TeRunner)

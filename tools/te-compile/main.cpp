@@ -1,6 +1,9 @@
 #include "te/Driver/Compiler.h"
 #include "te/Driver/Flags.h"
+#include "te/Runner/CudaTimer.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/Path.h"
 #include "llvm/Support/WithColor.h"
 
 using namespace mlir;
@@ -17,28 +20,73 @@ struct Arguments {
                               cl::desc("The artifact to write")};
   cl::opt<std::string> report{"report", cl::cat(category), cl::value_desc("FILE.json"),
                               cl::desc("Also write the report as JSON")};
+  cl::opt<bool> tune{"tune", cl::cat(category),
+                     cl::desc("Time the candidates on this GPU, and write the fastest to the file "
+                              "of --tuning (default OUT.tuning.json)")};
   CompileFlags flags{category};
 };
 
-/// Finds what is wrong with the outputs before either is written.
-llvm::Error checkOutputs(const Arguments &arguments) {
+/// Finds what is wrong with the outputs before any is written.
+llvm::Error checkOutputs(const Arguments &arguments, StringRef tuning) {
   StringRef input = arguments.input, output = arguments.output;
-  if (llvm::Error error = checkOutputFile(output, input))
+  if (llvm::Error error = checkOutputFile(output, {input, tuning}))
     return error;
-  return arguments.report.getNumOccurrences() ? checkOutputFile(arguments.report, {input, output})
-                                              : llvm::Error::success();
+  if (llvm::Error error = arguments.tune ? checkOutputFile(tuning, input) : llvm::Error::success())
+    return error;
+  return arguments.report.getNumOccurrences()
+             ? checkOutputFile(arguments.report, {input, output, tuning})
+             : llvm::Error::success();
+}
+
+llvm::Error dumpMeasurements(const tuner::Outcome &outcome, const std::string &folder) {
+  if (std::error_code error = llvm::sys::fs::create_directories(folder))
+    return llvm::createStringError("cannot create " + folder + ": " + error.message());
+  std::string json;
+  llvm::raw_string_ostream stream(json);
+  outcome.printMeasurementsJson(stream);
+  return writeFile(folder + "/candidates.json", json);
+}
+
+/// Writes the tuning file of `options`.
+llvm::Error tune(ModuleOp source, const CompileOptions &options) {
+  OwningOpRef<ModuleOp> module = source.clone();
+  if (llvm::Error error = runTrainingPipeline(*module, options))
+    return error;
+  auto timer = runner::createCudaTimer(*module, options.target);
+  if (!timer)
+    return timer.takeError();
+  llvm::Expected<tuner::Outcome> outcome = tuner::tune(
+      *module, options, **timer, *createNvrtcCompiler(), tuner::showProgress(llvm::errs()));
+  if (!outcome)
+    return outcome.takeError();
+  if (llvm::Error error = writeFile(options.tuning, outcome->tuning.toJson()))
+    return error;
+  outcome->printSummary(llvm::outs());
+  llvm::outs() << "wrote " << options.tuning << ", for --tuning\n\n";
+  return options.dumpDir.empty() ? llvm::Error::success()
+                                 : dumpMeasurements(*outcome, options.dumpDir);
 }
 
 llvm::Error run(const Arguments &arguments) {
   llvm::Expected<CompileOptions> options = arguments.flags.getOptions();
   if (!options)
     return options.takeError();
-  if (llvm::Error error = checkOutputs(arguments))
+  if (arguments.tune && (!options->gemms.empty() || !options->schedule.empty()))
+    return llvm::createStringError(
+        "--tune cannot go with --gemms or --schedule, whose choices it makes");
+  if (arguments.tune && options->tuning.empty()) {
+    SmallString<128> path(arguments.output);
+    llvm::sys::path::replace_extension(path, "tuning.json");
+    options->tuning = path.str();
+  }
+  if (llvm::Error error = checkOutputs(arguments, options->tuning))
     return error;
   std::unique_ptr<MLIRContext> context = createContext();
   auto module = loadSource(*context, arguments.input, *options);
   if (!module)
     return module.takeError();
+  if (llvm::Error error = arguments.tune ? tune(**module, *options) : llvm::Error::success())
+    return error;
   llvm::Expected<Compilation> compilation = compile(**module, *options);
   if (!compilation)
     return compilation.takeError();

@@ -1,0 +1,1 @@
+te_library(TeTuner SOURCES Candidates.cpp Display.cpp Search.cpp TrialCompiler.cpp LINK TeDriver)

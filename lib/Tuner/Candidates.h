@@ -1,0 +1,27 @@
+// The settings that are worth a trial.
+
+#ifndef TE_LIB_TUNER_CANDIDATES_H
+#define TE_LIB_TUNER_CANDIDATES_H
+
+#include "te/Driver/Tuning.h"
+
+namespace mlir::te::tuner {
+
+/// How a command runs its GEMM: "library", "alone" or "fused".
+StringRef getGemmUse(const LaunchReport &launch);
+
+/// For each part, settings that each replace all that it has. Trial `i` takes the `i`th of every
+/// part that has as many; an empty one leaves the part as it is.
+using Candidates = std::map<std::string, std::vector<std::string>>;
+
+/// Who runs each GEMM of `report`, in what tiles, and with or without its epilogue.
+Candidates proposeGemms(const Report &report);
+
+/// Changes of one setting each to `choices`, from which `report` came. `algorithms` is as
+/// StepTimer::listAlgorithms gives it.
+Candidates proposeRefinements(const Report &report, const ChoiceMap &choices,
+                              ArrayRef<std::vector<std::string>> algorithms);
+
+} // namespace mlir::te::tuner
+
+#endif // TE_LIB_TUNER_CANDIDATES_H

@@ -1,0 +1,213 @@
+#include "te/Tuner/Tuner.h"
+
+#include "Candidates.h"
+#include "TrialCompiler.h"
+#include "te/Kernel/ChoiceAttrs.h"
+#include "llvm/ADT/EquivalenceClasses.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::tuner;
+using llvm::Error;
+using llvm::Expected;
+
+/// A candidate must gain both of these, which is more than the noise of its timing.
+static constexpr double kLeastShare = 0.015, kLeastSeconds = 0.5e-6;
+
+/// Parts that are chosen together.
+using Site = std::vector<std::string>;
+
+static const Report &getReport(const Trial &trial) { return trial.compilation->report; }
+
+static std::string getSettings(const ChoiceMap &choices, const std::string &part) {
+  return choices.contains(part) ? choices.at(part) : "";
+}
+
+/// Parts are of one site if any trial runs them in one command.
+static std::vector<Site> findSites(ArrayRef<Trial> trials) {
+  llvm::EquivalenceClasses<StringRef> classes;
+  for (const Trial &trial : trials)
+    for (const LaunchReport &launch : getReport(trial).launches)
+      for (const std::string &part : launch.parts)
+        classes.unionSets(launch.parts.front(), part);
+  std::vector<Site> sites;
+  for (const auto *entry : classes)
+    if (entry->isLeader())
+      sites.emplace_back(classes.member_begin(*entry), classes.member_end());
+  return sites;
+}
+
+static bool runsPartOf(const LaunchReport &launch, const Site &site) {
+  return !launch.parts.empty() && llvm::is_contained(site, launch.parts.front());
+}
+
+/// Whether `trial` tries something new for `site`, and the compiler did as it was asked.
+static bool isCandidate(const Trial &trial, const Site &site, const ChoiceMap &best) {
+  for (const LaunchReport &launch : getReport(trial).launches)
+    if (runsPartOf(launch, site) && isGemmPart(launch.parts.front()) &&
+        !getSettings(trial.choices, launch.parts.front()).starts_with(getGemmUse(launch)))
+      return false;
+  return llvm::any_of(site, [&](const std::string &part) {
+    return getSettings(trial.choices, part) != getSettings(best, part);
+  });
+}
+
+/// What timing a launch alone adds to it. Left in, it would favour every fusion.
+static double estimateOverhead(ArrayRef<Timing> timings) {
+  std::vector<double> overheads;
+  for (const Timing &timing : timings) {
+    auto count = llvm::count_if(timing.launches, [](double seconds) { return seconds > 0; });
+    overheads.push_back((llvm::sum_of(timing.launches) - timing.step) /
+                        double(std::max<int64_t>(count, 1)));
+  }
+  llvm::sort(overheads);
+  return std::max(overheads[overheads.size() / 2], 0.0);
+}
+
+static double getSeconds(const Trial &trial, const Timing &timing, const Site &site,
+                         double overhead) {
+  double total = 0;
+  for (auto [launch, seconds] : llvm::zip_equal(getReport(trial).launches, timing.launches))
+    if (runsPartOf(launch, site))
+      total += std::max(seconds - overhead, 0.0);
+  return total;
+}
+
+namespace {
+
+class Search {
+public:
+  Search(TrialCompiler &compiler, StepTimer &timer, const Progress &progress, Outcome &outcome)
+      : compiler(compiler), timer(timer), progress(progress), outcome(outcome) {}
+
+  Error run() {
+    if (Error error = compileBest("defaults"))
+      return error;
+    const Trial defaults = best;
+    // Saying what the defaults came to lets the trials build on them.
+    for (const LaunchReport &launch : getReport(best).launches)
+      if (!launch.parts.empty() && isGemmPart(launch.parts.front()))
+        best.choices[launch.parts.front()] = getGemmUse(launch).str();
+
+    if (Error error = improve("GEMMs", proposeGemms(getReport(best))))
+      return error;
+    Expected<std::vector<std::vector<std::string>>> algorithms =
+        timer.listAlgorithms(*best.compilation);
+    if (!algorithms)
+      return algorithms.takeError();
+    if (Error error =
+            improve("details", proposeRefinements(getReport(best), best.choices, *algorithms)))
+      return error;
+    return confirm(defaults);
+  }
+
+private:
+  void compile(StringRef stage, MutableArrayRef<Trial> trials) {
+    std::string activity = ("compiling " + stage).str();
+    progress(activity, 0, trials.size());
+    compiler.compile(trials, [&](size_t done) { progress(activity, done, trials.size()); });
+  }
+
+  Error compileBest(StringRef stage) {
+    best = {best.choices};
+    compile(stage, best);
+    return best.compilation ? Error::success() : llvm::createStringError(best.error);
+  }
+
+  Expected<std::vector<Timing>> time(StringRef stage, ArrayRef<Trial> trials) {
+    std::string activity = ("timing " + stage).str();
+    auto programs =
+        llvm::map_to_vector(trials, [](const Trial &trial) { return &*trial.compilation; });
+    return timer.time(programs,
+                      [&](size_t done, size_t total) { progress(activity, done, total); });
+  }
+
+  /// The best so far, and then those trials that compile and try something.
+  std::vector<Trial> makeTrials(StringRef stage, const Candidates &candidates) {
+    std::vector<Trial> proposed;
+    for (const auto &[part, list] : candidates) {
+      proposed.resize(std::max(proposed.size(), list.size()), {best.choices});
+      for (auto [trial, settings] : llvm::zip(proposed, list))
+        if (!settings.empty())
+          trial.choices[part] = settings;
+    }
+    compile(stage, proposed);
+
+    std::vector<Trial> trials = {best};
+    for (Trial &trial : proposed) {
+      if (!trial.compilation)
+        outcome.failures.push_back(trial.error);
+      else if (llvm::any_of(findSites(trial), [&](const Site &site) {
+                 return isCandidate(trial, site, best.choices);
+               }))
+        trials.push_back(std::move(trial));
+    }
+    return trials;
+  }
+
+  Error improve(StringRef stage, const Candidates &candidates) {
+    std::vector<Trial> trials = makeTrials(stage, candidates);
+    if (trials.size() == 1)
+      return Error::success();
+    Expected<std::vector<Timing>> timings = time(stage, trials);
+    if (!timings)
+      return timings.takeError();
+    for (const Site &site : findSites(trials))
+      choose(stage, site, trials, *timings);
+    return compileBest(("the best " + stage).str());
+  }
+
+  void choose(StringRef stage, const Site &site, ArrayRef<Trial> trials, ArrayRef<Timing> timings) {
+    double overhead = estimateOverhead(timings);
+    double before = getSeconds(trials.front(), timings.front(), site, overhead);
+    size_t first = outcome.measurements.size();
+    for (auto [trial, timing] : llvm::zip_equal(trials, timings)) {
+      if (!isCandidate(trial, site, trials.front().choices))
+        continue;
+      Measurement &measured = outcome.measurements.emplace_back(
+          Measurement{stage.str(), {}, getSeconds(trial, timing, site, overhead), before, false});
+      for (const std::string &part : site)
+        measured.choices[part] = getSettings(trial.choices, part);
+    }
+
+    auto tried = MutableArrayRef(outcome.measurements).drop_front(first);
+    Measurement *fastest = std::ranges::min_element(tried, {}, &Measurement::seconds);
+    if (tried.empty() || before - fastest->seconds < std::max(kLeastShare * before, kLeastSeconds))
+      return;
+    fastest->chosen = true;
+    for (const auto &[part, settings] : fastest->choices)
+      if (!settings.empty())
+        best.choices[part] = settings;
+  }
+
+  /// Parts that are faster alone may still be slower together, as when they draw more power.
+  Error confirm(const Trial &defaults) {
+    Expected<std::vector<Timing>> timings = time("whole steps", {defaults, best});
+    if (!timings)
+      return timings.takeError();
+    outcome.defaultSeconds = timings->front().step;
+    outcome.tunedSeconds = timings->back().step;
+    if (outcome.tunedSeconds < outcome.defaultSeconds &&
+        llvm::any_of(outcome.measurements, std::mem_fn(&Measurement::chosen)))
+      outcome.tuning.choices = best.choices;
+    return Error::success();
+  }
+
+  TrialCompiler &compiler;
+  StepTimer &timer;
+  const Progress &progress;
+  Outcome &outcome;
+  Trial best;
+};
+
+} // namespace
+
+Expected<Outcome> tuner::tune(ModuleOp module, const CompileOptions &options, StepTimer &timer,
+                              KernelCompiler &kernelCompiler, const Progress &progress) {
+  Outcome outcome{.tuning = Tuning::startFor(module, options.target)};
+  outcome.tuning.device = timer.getDeviceName();
+  TrialCompiler compiler(module, options, kernelCompiler);
+  if (Error error = Search(compiler, timer, progress, outcome).run())
+    return error;
+  return outcome;
+}
