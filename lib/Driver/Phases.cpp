@@ -1,8 +1,10 @@
 #include "Phases.h"
 
+#include "mlir/Transforms/Passes.h"
 #include "te/Attention/Passes.h"
 #include "te/Kernel/Passes.h"
 #include "te/Plan/Passes.h"
+#include "te/Shard/Passes.h"
 #include "te/Transforms/Passes.h"
 
 using namespace mlir;
@@ -21,6 +23,7 @@ static TrainingOptions getTrainingOptions(const CompileOptions &options) {
   training.hadamard = options.hadamard.value_or(training.hadamard);
   training.stochasticRounding = options.stochasticRounding.value_or(training.stochasticRounding);
   llvm::append_range(training.keepBf16, options.keepBf16);
+  llvm::append_range(training.rowQuantized, options.rowQuantized);
   training.inference = options.inference;
   training.saveMinimal = options.saveMinimal;
   training.reuseWeights = options.reuseWeights;
@@ -29,9 +32,24 @@ static TrainingOptions getTrainingOptions(const CompileOptions &options) {
   return training;
 }
 
+static void addSharding(OpPassManager &passes, const CompileOptions &options) {
+  ShardPassOptions shard;
+  shard.tp = options.tp.value_or(shard.tp);
+  shard.sequenceParallel = options.sequenceParallel;
+  shard.cp = options.cp.value_or(shard.cp);
+  shard.ep = options.ep.value_or(shard.ep);
+  shard.expertCapacity = options.expertCapacity.value_or(shard.expertCapacity);
+  if (shard.tp == 1 && shard.cp == 1 && shard.ep == 1)
+    return;
+  passes.addPass(createLowerDensePass());
+  passes.addPass(createCanonicalizerPass());
+  passes.addPass(createShardPass(shard));
+}
+
 static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &options) {
   switch (phase) {
   case Phase::Training:
+    addSharding(passes, options);
     buildTrainingPipeline(passes, getTrainingOptions(options));
     break;
   case Phase::Legalization:
@@ -42,6 +60,7 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
     passes.addPass(createFormAttentionKernelsPass());
     break;
   case Phase::Plan:
+    passes.addPass(createFormPlainGroupedGemmsPass());
     passes.addPass(createLowerToPlanPass({options.target, options.deterministic}));
     passes.addPass(createMergeKernelsPass());
     break;
@@ -130,7 +149,15 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"hadamard", options.hadamard.has_value(), nvfp4},
            Use{"stochastic-rounding", options.stochasticRounding.has_value(), nvfp4},
            Use{"stats", options.statistics},
+           Use{"tp", options.tp.has_value()},
+           Use{"sequence-parallel", options.sequenceParallel,
+               unless(options.tp > 1, "needs --tp 2 or more")},
+           Use{"cp", options.cp.has_value()},
+           Use{"ep", options.ep.has_value()},
+           Use{"expert-capacity", options.expertCapacity.has_value(),
+               unless(options.ep > 1, "needs --ep 2 or more")},
            Use{"keep-bf16", !options.keepBf16.empty()},
+           Use{"row-quantized", !options.rowQuantized.empty()},
            Use{"inference", options.inference},
            Use{"save minimal", options.saveMinimal,
                unless(!options.inference, "cannot go with --inference, which saves nothing")},

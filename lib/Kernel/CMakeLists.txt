@@ -5,7 +5,7 @@ te_library(TeKernelPasses
   SOURCES Activations.cpp BatchKernels.cpp CallBuilder.cpp Choices.cpp Demands.cpp Evaluator.cpp
           FormKernels.cpp Formulas.cpp Fusion.cpp GemmCost.cpp GemmKernel.cpp GemmRules.cpp GemmTiling.cpp
           GenerateGemms.cpp MergeSections.cpp Outliner.cpp Overrides.cpp
-          Partition.cpp Pipeline.cpp Routines.cpp Scales.cpp Schedule.cpp ScheduleKernels.cpp
+          Partition.cpp Pipeline.cpp PlainGroupedGemms.cpp Routines.cpp Scales.cpp Schedule.cpp ScheduleKernels.cpp
           Tile.cpp TileOps.cpp Tuning.cpp
   LINK TeKernelDialect TeTarget MLIRPass MLIRTransforms
   DEPENDS TeKernelPassesGen)

@@ -1,6 +1,7 @@
 #include "Tables.h"
 
 #include "Check.h"
+#include "te/Interpreter/Scaling.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -49,9 +50,10 @@ void runner::printStatistics(const Schedule &schedule, const TensorMap &outputs)
     // IR that was written by hand may give the role to other tensors.
     const Tensor &amax = outputs.at(output->name);
     auto counts = outputs.find((stem + ".counts").str());
-    if (amax.getElements() != 1 || counts == outputs.end() || !isInteger(counts->second.getType()))
+    if (amax.getShape().size() > 1 || counts == outputs.end() ||
+        !isInteger(counts->second.getType()))
       continue;
-    std::string text = llvm::formatv("{0,12:e3}", amax.toFloats().front());
+    std::string text = llvm::formatv("{0,12:e3}", computeAmax(amax.toFloats()));
     for (int64_t count : counts->second.toIntegers())
       text += llvm::formatv("{0,12}", count);
     stem.consume_front("stats.");

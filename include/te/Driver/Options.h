@@ -29,12 +29,21 @@ struct CompileOptions {
   std::optional<bool> stochasticRounding;
   /// Layers that stay in BF16 whatever the recipe.
   std::vector<std::string> keepBf16;
+  /// Tokens and output gradients of grouped layers that arrive as rowwise MXFP8.
+  std::vector<std::string> rowQuantized;
   bool inference = false;
   bool saveMinimal = false;
   bool reuseWeights = false;
   /// Inputs and parameters whose gradients are not rounded to their own type.
   std::vector<std::string> fp32Gradients;
   bool statistics = false;
+
+  // For te-shard, which the training pipeline starts with.
+  std::optional<int64_t> tp;
+  bool sequenceParallel = false;
+  std::optional<int64_t> cp;
+  std::optional<int64_t> ep;
+  std::optional<double> expertCapacity;
 
   // For code generation.
   std::string target = "sm_90a";

@@ -48,6 +48,14 @@ def GenerateGemmsPass : KernelPass<"te-generate-gemms"> {
                  Option<"schedule", "schedule", "std::string", "", "As in te-schedule-kernels">];
 }
 
+def FormPlainGroupedGemmsPass : KernelPass<"te-form-plain-grouped-gemms"> {
+  let summary = "Gives each grouped GEMM that was not generated a plain kernel";
+  let description = [{
+    Expects legalized IR. The kernel runs on any target, for any sizes, with floats or with FP8 codes
+    under FP32 scales. It uses no tensor cores, so each use is a remark.
+  }];
+}
+
 def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
   let summary = "Chooses how threads share each section";
   let description = [{
