@@ -37,7 +37,8 @@ add_library(TeCublas STATIC cuda/Gemm.cpp)
 target_link_libraries(TeCublas PUBLIC TeCudaDriver TeRuntimeCore)
 
 add_library(te_runtime SHARED
-            api/ArtifactApi.cpp api/ProgramApi.cpp api/Status.cpp
-            cuda/Attention.cpp cuda/CudaBackend.cpp)
+            api/ArtifactApi.cpp api/CommunicatorApi.cpp api/ProgramApi.cpp api/Status.cpp
+            cuda/Attention.cpp cuda/Communicator.cpp cuda/CudaBackend.cpp cuda/Nccl.cpp
+            cuda/Peers.cpp cuda/Streams.cpp)
 target_link_libraries(te_runtime PRIVATE TeCublas TeCudaDriver TeRuntimeCore)
 te_export_c_api(te_runtime runtime ${CMAKE_CURRENT_SOURCE_DIR}/include)

@@ -84,6 +84,7 @@ has_cuda_toolkit() {
   local include=${CUDA_HOME:-${CUDA_PATH:-/usr/local/cuda}}/include
   grep -qsE '^#define CUDA_VERSION 13[0-9]{3}' "$include/cuda.h" &&
     grep -qs '^#define CUDNN_MAJOR 9' "$include/cudnn_version.h" &&
+    grep -qs ncclCommRevoke "$include/nccl.h" &&
     [[ -f $include/nvrtc.h && -f $include/cublasLt.h && -d $include/nvtx3 ]]
 }
 

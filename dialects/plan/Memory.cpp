@@ -1,19 +1,55 @@
 // Which commands touch which buffers.
 
-#include "dialects/plan/Ops.h"
+#include "dialects/plan/Streams.h"
 
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::plan;
 
 bool plan::isCommand(Operation *op) {
-  return isa<ZeroOp, LaunchOp, GemmOp, AttentionOp, AttentionGradOp>(op);
+  return isa<ZeroOp, LaunchOp, GemmOp, AttentionOp, AttentionGradOp, CollectiveOp>(op);
+}
+
+Value plan::getMemory(Value value) {
+  Operation *view = value.getDefiningOp();
+  return isa_and_present<MatrixOp, ScalesOp>(view) ? view->getOperand(0) : value;
+}
+
+int64_t plan::getMemoryBytes(Value value) {
+  value = getMemory(value);
+  if (auto piece = value.getDefiningOp<PieceOp>())
+    return int64_t(piece.getBytes());
+  auto buffer = value.getDefiningOp<BufferOp>();
+  return buffer ? int64_t(buffer.getBytes()) : 0;
 }
 
 BufferOp plan::getBuffer(Value value) {
-  if (isa_and_present<MatrixOp, ScalesOp>(value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
+  value = getMemory(value);
+  while (auto piece = value.getDefiningOp<PieceOp>())
+    value = piece.getBuffer();
   return value.getDefiningOp<BufferOp>();
+}
+
+SmallVector<Access> plan::getAccesses(Operation *command) {
+  SmallVector<MemoryEffects::EffectInstance> effects;
+  cast<MemoryEffectOpInterface>(command).getEffects(effects);
+  SmallVector<Access> accesses;
+  for (const MemoryEffects::EffectInstance &effect : effects)
+    accesses.push_back({effect.getValue(), isa<MemoryEffects::Write>(effect.getEffect())});
+  return accesses;
+}
+
+int64_t CollectiveOp::getSentBytes() {
+  int64_t ranks = getRanks().getSize(), sent = 0;
+  for (auto [index, bytes] : llvm::enumerate(getBytes())) {
+    if (getPattern() == Pattern::Exchange)
+      sent += getShiftsAttr()[index] == 0 ? 0 : bytes;
+    else if (getPattern() == Pattern::AllReduceSum || getPattern() == Pattern::AllReduceMax)
+      sent += 2 * bytes * (ranks - 1) / ranks;
+    else
+      sent += bytes * (ranks - 1);
+  }
+  return sent;
 }
 
 kernel::KernelOp plan::getKernel(LaunchOp launch) {
@@ -32,20 +68,16 @@ void LaunchOp::getEffects(SmallVectorImpl<MemoryEffects::EffectInstance> &effect
 
 llvm::MapVector<BufferOp, BufferUse> plan::getBufferUses(EntryOp entry) {
   llvm::MapVector<BufferOp, BufferUse> uses;
-  int64_t step = 0;
-  for (Operation &op : *entry.getBody()) {
-    if (!isCommand(&op))
-      continue;
-    SmallVector<MemoryEffects::EffectInstance> effects;
-    cast<MemoryEffectOpInterface>(op).getEffects(effects);
-    for (const MemoryEffects::EffectInstance &effect : effects) {
-      BufferUse &use = uses.insert({getBuffer(effect.getValue()), {step, step}}).first->second;
-      bool writes = isa<MemoryEffects::Write>(effect.getEffect());
-      use.last = step;
+  StreamOrder order(entry);
+  for (auto [index, command] : llvm::enumerate(order.getCommands())) {
+    auto step = int64_t(index);
+    int64_t end = order.getLastOverlap(step);
+    for (auto [memory, writes] : getAccesses(command)) {
+      BufferUse &use = uses.insert({getBuffer(memory), {step, end}}).first->second;
+      use.last = std::max(use.last, end);
       use.readFirst |= !writes && use.first == step;
       use.written |= writes;
     }
-    ++step;
   }
   return uses;
 }

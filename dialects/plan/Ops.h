@@ -9,6 +9,9 @@
 #include "dialects/plan/Dialect.h.inc"
 #include "dialects/plan/Enums.h.inc"
 
+#define GET_TYPEDEF_CLASSES
+#include "dialects/plan/Types.h.inc"
+
 namespace mlir::te::plan {
 class AttentionOp;
 class AttentionGradOp;
@@ -25,8 +28,21 @@ constexpr int64_t kArenaAlignment = 256;
 /// Whether `op` does something when the entry runs, as opposed to naming memory.
 bool isCommand(Operation *op);
 
-/// The buffer that `value` is, or is a matrix or scales in. The record flag has none.
+/// The buffer or piece that `value` is, or is a matrix or scales in.
+Value getMemory(Value value);
+
+/// The length of that, or 0 if it is neither.
+int64_t getMemoryBytes(Value value);
+
+/// The buffer in which `value` lies. The record flag has none.
 BufferOp getBuffer(Value value);
+
+struct Access {
+  Value memory;
+  bool writes;
+};
+
+SmallVector<Access> getAccesses(Operation *command);
 
 /// The kernel that a verified launch runs.
 kernel::KernelOp getKernel(LaunchOp launch);
@@ -34,6 +50,7 @@ kernel::KernelOp getKernel(LaunchOp launch);
 /// How the commands of an entry, counted from 0, use one buffer.
 struct BufferUse {
   int64_t first;
+  /// The last that touches it, or may run beside one that does.
   int64_t last;
   /// Whether the first command needs what the buffer held before.
   bool readFirst = false;

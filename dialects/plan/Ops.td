@@ -18,14 +18,17 @@ def Plan_EntryOp : Plan_Op<"entry",
      HasParent<"::mlir::ModuleOp">, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
   let summary = "The commands of one entry point";
   let description = [{
-    A workspace buffer is live from the first command that touches it to the last, and a saved
-    buffer always.
+    A workspace buffer is live from the first command that touches it until the last that may run
+    beside one that does, and a saved buffer always.
 
     (C1) `function` is a `func.func`, and the body holds only ops of this dialect.
     (C2) Buffers that are live at the same command share no bytes.
     (C3) A workspace buffer is written before it is read.
     (C4) Throughout the program, a saved name has one size and one offset, and its bytes no other
     name.
+    (C5) Streams are numbered from 0 to 7.
+    (C6) Of two commands that may run at the same time, neither writes bytes that the other touches.
+    (C7) Each command starts after the entry does on stream 0, and ends before it does.
   }];
   let arguments = (ins FlatSymbolRefAttr:$function);
   let regions = (region SizedRegion<1>:$region);
@@ -54,7 +57,7 @@ def Plan_BufferOp : Plan_Op<"buffer", [HasParent<"EntryOp">]> {
 def Plan_MatrixOp : Plan_Op<"matrix", [Pure, SameOperandsAndResultType, HasParent<"EntryOp">]> {
   let summary = "Rows that lie `pitch` elements apart, from element `offset` of a buffer";
   let description = [{
-    (C1) `buffer` comes from a `te_plan.buffer`, and `offset` is inside it.
+    (C1) `buffer` is a `te_plan.buffer` or a piece, and `offset` is inside it.
   }];
   let arguments = (ins Kernel_BufferType:$buffer, Plan_Count:$offset, Plan_Count:$pitch);
   let results = (outs Kernel_BufferType:$result);
@@ -69,7 +72,7 @@ def Plan_ScalesOp : Plan_Op<"scales", [Pure, SameOperandsAndResultType, HasParen
     or swizzled 8-bit scales for 32 or 16 codes of a row. `place` gives the number of entries that
     come before the first and, for `vector128`, those from one block of a row to its next.
 
-    (C1) `buffer` comes from a `te_plan.buffer`.
+    (C1) `buffer` is a `te_plan.buffer` or a piece.
     (C2) `place` gives those sizes, in terms of symbols alone.
   }];
   let arguments = (ins Plan_ScaleMode:$mode, Kernel_BufferType:$buffer, AffineMapAttr:$place);
@@ -183,5 +186,7 @@ def Plan_AttentionGradOp : Plan_AttentionBase<"attention_grad",
     "`from` $grad `,` $output `,` $log_sum_exp `into` $query_grad `,` $key_grad `,` $value_grad"> {
   let summary = "`te.attention_grad` by cuDNN";
 }
+
+include "dialects/plan/StreamOps.td"
 
 #endif // TE_PLAN_OPS_TD

@@ -1,4 +1,4 @@
-#include "dialects/plan/Ops.h"
+#include "dialects/plan/Streams.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
@@ -26,6 +26,9 @@ LogicalResult EntryOp::verifyRegions() {
   for (Operation &op : *getBody())
     if (op.getDialect() != (*this)->getDialect())
       return op.emitOpError("cannot be in a te_plan.entry, which holds only te_plan ops");
+
+  if (failed(verifyStreams(*this)))
+    return failure();
 
   auto uses = getBufferUses(*this).takeVector();
   for (auto [index, entry] : llvm::enumerate(uses)) {
@@ -98,21 +101,54 @@ LogicalResult BufferOp::verify() {
   return success();
 }
 
+static bool isMemory(Value value) {
+  return isa_and_present<BufferOp, PieceOp>(value.getDefiningOp());
+}
+
+LogicalResult PieceOp::verify() {
+  // (C1)
+  if (!isMemory(getBuffer()))
+    return emitOpError("must be taken from a te_plan.buffer");
+  uint64_t ranks = getRanks().getSize();
+  uint64_t end = llvm::SaturatingMultiplyAdd(ranks - 1, getStep(), getBytes());
+  if (end > uint64_t(getMemoryBytes(getBuffer())))
+    return emitOpError("ends on some rank at byte ")
+           << end << " of a buffer of " << getMemoryBytes(getBuffer());
+  // (C2)
+  if (getShift() >= ranks)
+    return emitOpError("has shift ") << getShift() << " in a group of " << ranks;
+  return success();
+}
+
+LogicalResult CollectiveOp::verify() {
+  // (C1)
+  ArrayRef<int64_t> shifts = getShifts().value_or(ArrayRef<int64_t>());
+  size_t count = getSources().size();
+  if (getBytes().size() != count ||
+      shifts.size() != (getPattern() == Pattern::Exchange ? count : 0))
+    return emitOpError("needs a length for each source, and in an exchange alone a shift");
+  // (C2)
+  for (auto [source, target] : llvm::zip_equal(getSources(), getTargets()))
+    if (!isMemory(source) || !isMemory(target) || source.getType() != target.getType())
+      return emitOpError("needs each source and its target to be buffers of one type");
+  return success();
+}
+
 LogicalResult MatrixOp::verify() {
   // (C1)
-  auto buffer = getBuffer().getDefiningOp<BufferOp>();
-  if (!buffer)
+  if (!isMemory(getBuffer()))
     return emitOpError("must be taken from a te_plan.buffer");
   int64_t elementBytes = getElementBytes(getBuffer().getType().getElementType());
-  if (llvm::SaturatingMultiply(getOffset(), uint64_t(elementBytes)) > buffer.getBytes())
+  if (llvm::SaturatingMultiply(getOffset(), uint64_t(elementBytes)) >
+      uint64_t(getMemoryBytes(getBuffer())))
     return emitOpError("starts at element ")
-           << getOffset() << " of a buffer of " << buffer.getBytes() << " bytes";
+           << getOffset() << " of a buffer of " << getMemoryBytes(getBuffer()) << " bytes";
   return success();
 }
 
 LogicalResult ScalesOp::verify() {
   // (C1)
-  if (!getBuffer().getDefiningOp<BufferOp>())
+  if (!isMemory(getBuffer()))
     return emitOpError("must be taken from a te_plan.buffer");
   // (C2)
   bool hasPitch = getMode() == ScaleMode::Vector128;

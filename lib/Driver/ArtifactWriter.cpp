@@ -1,6 +1,7 @@
 #include "ArtifactWriter.h"
 
-#include "dialects/plan/Ops.h"
+#include "dialects/plan/Streams.h"
+#include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
 #include "runtime/core/Artifact.h"
 #include "runtime/core/Error.h"
@@ -11,6 +12,9 @@ namespace mlir::te {
 namespace {
 
 namespace format = ::te::format;
+
+static_assert(plan::kStreams == format::kStreams &&
+              plan::kCommunicationStream == format::kCommunicationStream);
 
 template <class Table>
 Table &append(std::vector<std::unique_ptr<Table>> &tables) {
@@ -70,6 +74,8 @@ public:
       dimension.name = dim.name.str();
       dimension.bound = dim.bound;
     }
+    for (RankGroupAttr ranks : getRankGroups(module))
+      addGroup(ranks);
     for (const ProgramTensor &tensor : getProgramTensors(module))
       addTensor(tensor);
     for (auto op : module.getOps<plan::EntryOp>())
@@ -118,6 +124,18 @@ private:
     return sizeIndices[size] = program.sizes.size() - 1;
   }
 
+  void addGroup(RankGroupAttr ranks) {
+    groupIndices[ranks] = program.groups.size();
+    format::GroupT &group = append(program.groups);
+    group.name = StringRef(ranks.getName()).str();
+    group.ranks = ranks.getSize();
+    for (auto entry : module.getOps<plan::EntryOp>())
+      for (auto collective : entry.getOps<plan::CollectiveOp>())
+        if (collective.getRanks() == ranks && collective.getOverlapped())
+          for (Operation &op : *entry.getBody())
+            group.spare_sms = std::max<uint32_t>(group.spare_sms, plan::getSpareSms(&op));
+  }
+
   void addTensor(const ProgramTensor &source) {
     const Storage &storage = source.storage;
     tensorIndices[source.name] = program.tensors.size();
@@ -134,7 +152,7 @@ private:
         quantized && source.part == kCodesPart) {
       ArrayRef<Dim> shape = storage.shape;
       AffineExpr rows =
-          dims.getElements(quantized.isColumnwise() ? shape.take_front() : shape.drop_back());
+          dims.getElements(quantized.isTransposed() ? shape.take_front() : shape.drop_back());
       bytes = rows.ceilDiv(kQuantizedPadding) *
               getPackedBytes(storage.elementType, kQuantizedPadding * storage.pitch);
       tensor.row_pitch = storage.pitch;
@@ -165,13 +183,41 @@ private:
         entry.writes.push_back(tensor);
     }
 
+    for (auto piece : op.getOps<plan::PieceOp>()) {
+      auto whole = bufferIndices.find(piece.getBuffer().getDefiningOp());
+      if (whole == bufferIndices.end())
+        continue;
+      entry.pieces.emplace_back(whole->second, groupIndices.at(piece.getRanks()), piece.getShift(),
+                                piece.getStep());
+      bufferIndices[piece] = entry.buffers.size();
+      entry.buffers.emplace_back(format::Space::Piece, entry.pieces.size() - 1, piece.getBytes());
+    }
+    addCommands(op, entry);
+  }
+
+  void addCommands(plan::EntryOp op, format::EntryT &entry) {
+    auto add = [&](StringRef label, int64_t stream, auto action) {
+      format::CommandT &written = append(entry.commands);
+      written.label = label.str();
+      written.stream = stream;
+      written.action.Set(std::move(action));
+    };
+    DenseMap<Value, uint32_t> events;
     for (Operation &command : *op.getBody()) {
       TypeSwitch<Operation *>(&command)
           .Case<plan::ZeroOp, plan::LaunchOp, plan::GemmOp, plan::AttentionOp,
-                plan::AttentionGradOp>([&](auto typed) {
-            format::CommandT &written = append(entry.commands);
-            written.label = typed.getLabel().str();
-            written.action.Set(convert(typed));
+                plan::AttentionGradOp, plan::CollectiveOp>(
+              [&](auto typed) { add(typed.getLabel(), plan::getStream(typed), convert(typed)); })
+          .Case([&](plan::SignalOp signal) {
+            format::SignalT action;
+            action.event = events.size();
+            events[signal.getEvent()] = action.event;
+            add("signal", signal.getStream(), action);
+          })
+          .Case([&](plan::WaitOp wait) {
+            format::WaitT action;
+            action.event = events.at(wait.getEvent());
+            add("wait", wait.getStream(), action);
           });
     }
   }
@@ -182,8 +228,9 @@ private:
       return nullptr;
     auto matrix = value.getDefiningOp<plan::MatrixOp>();
     int64_t offset = matrix ? matrix.getOffsetAttr().getInt() : 0;
-    return std::make_unique<format::Address>(bufferIndices.at(plan::getBuffer(value)),
-                                             getPackedBytes(getPointee(value), offset));
+    return std::make_unique<format::Address>(
+        bufferIndices.at(plan::getMemory(value).getDefiningOp()),
+        getPackedBytes(getPointee(value), offset));
   }
 
   std::unique_ptr<format::MatrixT> getMatrix(Value value, Value scale = {}) {
@@ -210,7 +257,7 @@ private:
   template <class Call>
   void setScratch(Call &call, Value scratch) {
     call.scratch = getAddress(scratch);
-    call.scratch_bytes = plan::getBuffer(scratch).getBytes() - call.scratch->offset();
+    call.scratch_bytes = plan::getMemoryBytes(scratch) - call.scratch->offset();
   }
 
   uint32_t addKernel(kernel::KernelOp op) {
@@ -235,10 +282,26 @@ private:
     return zero;
   }
 
+  format::CollectiveT convert(plan::CollectiveOp op) {
+    format::CollectiveT collective;
+    collective.pattern = format::Pattern(op.getPattern());
+    collective.group = groupIndices.at(op.getRanks());
+    for (auto [index, source, target] : llvm::enumerate(op.getSources(), op.getTargets())) {
+      format::TransferT &transfer = append(collective.transfers);
+      transfer.source = getAddress(source);
+      transfer.target = getAddress(target);
+      transfer.type = convert(getPointee(source));
+      transfer.bytes = op.getBytes()[index];
+      transfer.shift = op.getShiftsAttr() ? op.getShiftsAttr()[index] : 0;
+    }
+    return collective;
+  }
+
   format::LaunchT convert(plan::LaunchOp op) {
     format::LaunchT launch;
     kernel::KernelOp kernel = plan::getKernel(op);
     launch.kernel = addKernel(kernel);
+    launch.spare_sms = plan::getSpareSms(op);
     launch.blocks = addSize(kernel.getBlocks());
     for (Value operand : op->getOperands()) {
       if (isa<kernel::BufferType>(operand.getType()))
@@ -282,6 +345,7 @@ private:
     gemm.alpha = getAddress(op.getAlpha());
     gemm.staging = getAddress(op.getStaging());
     gemm.algorithm = op.getAlgorithm().str();
+    gemm.spare_sms = plan::getSpareSms(op);
     setScratch(gemm, op.getScratch());
     return gemm;
   }
@@ -334,6 +398,7 @@ private:
   bool sound = true;
   DenseMap<AffineExpr, uint32_t> sizeIndices;
   llvm::StringMap<uint32_t> tensorIndices;
+  DenseMap<Attribute, uint32_t> groupIndices;
   DenseMap<Operation *, uint32_t> kernelIndices;
   DenseMap<Operation *, uint32_t> bufferIndices;
 };

@@ -1,6 +1,6 @@
 #include "DescribePlan.h"
 
-#include "dialects/plan/Ops.h"
+#include "dialects/plan/Streams.h"
 #include "runtime/format/Libraries.h"
 #include "te/Kernel/ChoiceAttrs.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -113,6 +113,15 @@ public:
     addSignature(op.getSignature());
   }
 
+  void add(plan::CollectiveOp op) {
+    launch.kind = "collective";
+    launch.fusedOps = {stringifyPattern(op.getPattern()).str()};
+    launch.group = op.getRanks().getName().str();
+    launch.ranks = op.getRanks().getSize();
+    launch.bytes = op.getSentBytes();
+    addSignature(op.getSignature());
+  }
+
   void add(plan::AttentionOp op) { addAttention(op, /*backward=*/false); }
   void add(plan::AttentionGradOp op) { addAttention(op, /*backward=*/true); }
 
@@ -167,14 +176,20 @@ Report describePlan(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries
   Report report;
   ProgramDims dims(plan);
   for (auto entry : plan.getOps<plan::EntryOp>()) {
-    for (Operation &op : *entry.getBody()) {
-      TypeSwitch<Operation *>(&op)
+    plan::StreamOrder order(entry);
+    for (auto [index, op] : llvm::enumerate(order.getCommands())) {
+      TypeSwitch<Operation *>(op)
           .Case<plan::ZeroOp, plan::LaunchOp, plan::GemmOp, plan::AttentionOp,
-                plan::AttentionGradOp>([&](auto command) {
+                plan::AttentionGradOp, plan::CollectiveOp>([&](auto command) {
             report.launches.push_back({entry.getFunction().str(), command.getLabel().str()});
             CommandDescriber(dims, binaries, report.launches.back()).add(command);
             report.launches.back().parts = getParts(command);
           });
+      LaunchReport &launch = report.launches.back();
+      launch.stream = plan::getStream(op);
+      launch.spareSms = plan::getSpareSms(op);
+      for (Operation *awaited : order.getAwaited(int64_t(index)))
+        launch.waitsFor.push_back(awaited->getAttrOfType<StringAttr>("label").str());
     }
   }
   report.savedBytes = plan::getArenaBytes(plan, plan::Space::Saved);

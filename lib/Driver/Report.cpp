@@ -60,7 +60,7 @@ Row getRow(const LaunchReport &launch) {
     types = summarizeTypes(launch.inputTypes) + " -> " + summarizeTypes(launch.outputTypes);
   bool isKernel = launch.kind == "kernel";
   return {"  " + launch.label,
-          launch.kind,
+          launch.kind + (launch.stream ? " @" + std::to_string(launch.stream) : ""),
           types,
           formatBytes(launch.bytes),
           formatFlops(launch.flops),
@@ -104,6 +104,13 @@ void printLaunch(json::OStream &out, const LaunchReport &launch) {
   out.attribute("flops", launch.flops);
   out.attribute("registers", launch.registers);
   out.attribute("spill_bytes", launch.spillBytes);
+  out.attribute("stream", launch.stream);
+  out.attribute("waits_for", list(launch.waitsFor));
+  out.attribute("spare_sms", launch.spareSms);
+  if (launch.ranks > 0) {
+    out.attribute("group", toText(launch.group));
+    out.attribute("ranks", launch.ranks);
+  }
 }
 
 } // namespace

@@ -2,7 +2,8 @@ te_tablegen(TePlanPassesGen ${PROJECT_SOURCE_DIR}/include/te/Plan/Passes.td
   Passes.h.inc "-gen-pass-decls -name Plan")
 
 te_library(TePlanPasses
-  SOURCES BlockScales.cpp EntryMemory.cpp Legalize.cpp LegalizeGemms.cpp LowerToPlan.cpp
+  SOURCES AssignStreams.cpp ChunkLayout.cpp CopyKernel.cpp LowerCollectives.cpp
+          BlockScales.cpp EntryMemory.cpp Legalize.cpp LegalizeGemms.cpp LowerToPlan.cpp
           MergeKernels.cpp PlanMemory.cpp
   LINK TeTarget TeAttentionPasses TeFormat TePlanDialect MLIRPass MLIRTransforms
   DEPENDS TePlanPassesGen)

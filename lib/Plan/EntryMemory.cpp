@@ -1,5 +1,7 @@
 #include "EntryMemory.h"
 
+#include "dialects/te/Ops.h"
+
 using namespace mlir;
 using namespace mlir::te;
 using plan::Space;
@@ -62,23 +64,66 @@ Value EntryMemory::declare(Location location, Space space, StringAttr name, Type
   return buffer;
 }
 
-SmallVector<Value, 2> EntryMemory::getBuffers(Value value) {
+Value EntryMemory::getBuffer(Value value, unsigned part) {
   Value owner = getOwner(value);
-  SmallVector<Value, 2> &parts = buffers[owner];
-  if (!parts.empty())
-    return parts;
+  if (Value known = buffers.lookup({owner, part}))
+    return known;
 
-  if (isRecordFlag(owner))
-    return parts = {plan::RecordOp::create(builder, owner.getLoc())};
-  std::optional<Port> port = findPort(owner);
-  Space space = Space::Workspace;
-  if (port)
-    space = port->role == Role::Saved ? Space::Saved : Space::Tensor;
-  for (auto [part, storage] : llvm::enumerate(getStorage(owner.getType()))) {
+  Value buffer;
+  if (isRecordFlag(owner)) {
+    buffer = plan::RecordOp::create(builder, owner.getLoc());
+  } else if (auto found = places.find({owner, part}); found != places.end()) {
+    auto [whole, ranks, shift, bytes] = found->second;
+    buffer = plan::PieceOp::create(builder, owner.getLoc(), getBuffer(whole, part), ranks, shift,
+                                   bytes, bytes);
+  } else {
+    std::optional<Port> port = findPort(owner);
+    Space space = Space::Workspace;
+    if (port)
+      space = port->role == Role::Saved ? Space::Saved : Space::Tensor;
     StringAttr name = port ? builder.getStringAttr(getPartName(*port, part)) : nullptr;
-    parts.push_back(declare(owner.getLoc(), space, name, storage.elementType, storage.bytes));
+    Storage storage = getStorage(owner.getType())[part];
+    buffer = declare(owner.getLoc(), space, name, storage.elementType, storage.bytes);
   }
-  return parts;
+  return buffers[{owner, part}] = buffer;
+}
+
+SmallVector<Value, 2> EntryMemory::getBuffers(Value value) {
+  size_t parts = isRecordFlag(value) ? 1 : getStorage(getOwner(value).getType()).size();
+  return llvm::map_to_vector<2>(llvm::seq<unsigned>(parts),
+                                [&](unsigned part) { return getBuffer(value, part); });
+}
+
+/// Whether a kernel updates `value` in place, or a view of it.
+static bool isOverwritten(Value value) {
+  return llvm::any_of(value.getUses(), [](OpOperand &use) {
+    if (isa<SliceOp, ReshapeOp>(use.getOwner()))
+      return isOverwritten(use.getOwner()->getResult(0));
+    auto call = dyn_cast<kernel::CallOp>(use.getOwner());
+    return call && llvm::is_contained(call.getTied(), use.getOperandNumber());
+  });
+}
+
+void EntryMemory::placeInWhole(Value value, unsigned part, Place place) {
+  auto owner = dyn_cast<OpResult>(getOwner(value));
+  if (!owner || findPort(owner) || isa<ChunkOp>(owner.getOwner()) || isOverwritten(owner) ||
+      isOverwritten(place.whole) || getStorage(owner.getType())[part].bytes != place.bytes)
+    return;
+  // What is cleared first must be a buffer of its own.
+  auto call = dyn_cast<kernel::CallOp>(owner.getOwner());
+  if (!call || !llvm::is_contained(call.getZeroed(), owner.getResultNumber()))
+    places.try_emplace({owner, part}, place);
+}
+
+bool EntryMemory::canAlias(Value value, unsigned part, Value source) {
+  if (findPort(value) || places.contains({value, part}) || buffers.contains({value, part}) ||
+      isOverwritten(value) || isOverwritten(resolveView(source).source))
+    return false;
+  // A result of the same name takes the place of an argument.
+  auto argument = dyn_cast<BlockArgument>(getOwner(source));
+  return !argument || llvm::none_of(resultPorts, [&](const auto &result) {
+    return result.first != argument && result.second.name == findPort(argument)->name;
+  });
 }
 
 Value EntryMemory::getMatrix(Value value) {
@@ -111,7 +156,7 @@ LogicalResult EntryMemory::recordAccesses(Operation *op) {
   }
   for (Value result : op->getResults()) {
     Value buffer = getBuffers(result).front();
-    if (read.contains(buffer) && !getTiedInput(result))
+    if (read.contains(buffer) && !getTiedInput(result) && !isa<AllReduceOp>(op))
       return refuse(result);
     contents[buffer] = result;
   }

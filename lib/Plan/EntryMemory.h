@@ -19,6 +19,22 @@ public:
   /// The buffers of what `value` is a view of, one for each element of getStorage.
   SmallVector<Value, 2> getBuffers(Value value);
 
+  Value getBuffer(Value value, unsigned part);
+
+  /// Chunk `(rank + shift) mod size` of `whole`, whose chunks are `bytes` long.
+  struct Place {
+    Value whole;
+    RankGroupAttr ranks;
+    int64_t shift, bytes;
+  };
+  /// Has a buffer of `value` computed straight into `place`, unless it is needed elsewhere.
+  void placeInWhole(Value value, unsigned part, Place place);
+
+  /// Whether a buffer of `value` may be memory of `source`, which it may if neither changes and it
+  /// has no other place.
+  bool canAlias(Value value, unsigned part, Value source);
+  void alias(Value value, unsigned part, Value memory) { buffers[{value, part}] = memory; }
+
   /// Where `value` lies in the first of those.
   Value getMatrix(Value value);
 
@@ -34,9 +50,10 @@ private:
 
   func::FuncOp function;
   OpBuilder &builder;
-  /// Keyed by the value that first fills the memory, as is `buffers`.
+  /// Keyed by the value that first fills the memory, as are the parts in the next two.
   DenseMap<Value, Port> resultPorts;
-  DenseMap<Value, SmallVector<Value, 2>> buffers;
+  DenseMap<std::pair<Value, unsigned>, Value> buffers;
+  DenseMap<std::pair<Value, unsigned>, Place> places;
   /// Keyed by the buffer's space and name, for an argument and a result may have the same.
   DenseMap<std::pair<unsigned, StringAttr>, Value> namedBuffers;
   /// For each first buffer that has been written, the value that it now holds.

@@ -2,6 +2,7 @@
 
 #include "LegalizeGemms.h"
 #include "dialects/te/Ops.h"
+#include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/PatternMatch.h"
@@ -45,7 +46,7 @@ void materializeSlices(func::FuncOp entry) {
       Value value = operand.get();
       if (!value.getDefiningOp<SliceOp>() || !isFloatTensor(value.getType()))
         continue;
-      bool mustBeDense = isa<ReshapeOp, GroupedGemmOp, ScaledGroupedGemmOp>(op) ||
+      bool mustBeDense = getRanks(&op) || isa<ReshapeOp, GroupedGemmOp, ScaledGroupedGemmOp>(op) ||
                          (attention && value == attention.getLogSumExp());
       if (mustBeDense || (isLibraryCall && isMisaligned(value)))
         copyOperand(operand);

@@ -1,7 +1,7 @@
 #include "te/Plan/Passes.h"
 
 #include "BlockScales.h"
-#include "EntryMemory.h"
+#include "LowerCollectives.h"
 #include "dialects/te/Ops.h"
 #include "runtime/format/Libraries.h"
 #include "te/Attention/Passes.h"
@@ -29,14 +29,17 @@ class EntryLowering {
 public:
   EntryLowering(func::FuncOp function, const ProgramDims &dims, Target target, bool deterministic)
       : function(function), dims(dims), target(target), deterministic(deterministic),
-        builder(function.getContext()), memory(function, builder) {}
+        builder(function.getContext()), memory(function, builder),
+        collectives(builder, memory, dims, [this](const Twine &name) { return makeLabel(name); }) {}
 
   LogicalResult run() {
     builder.setInsertionPointAfter(function);
     auto entry = plan::EntryOp::create(builder, function.getLoc(), function.getSymName());
     builder.createBlock(&entry.getRegion());
+    CollectiveLowering::bypassWaits(function);
     if (failed(memory.bindResults()))
       return failure();
+    collectives.assembleInPlace(function);
     clearZeroedResults();
     for (Operation &op : function.front().without_terminator())
       if (!isa<SliceOp, ReshapeOp>(op) && failed(lowerCommand(&op)))
@@ -48,6 +51,8 @@ public:
 
 private:
   LogicalResult lowerCommand(Operation *op) {
+    if (CollectiveLowering::handles(op))
+      return collectives.lower(op);
     if (!isa<kernel::CallOp, GemmOp, ScaledGemmOp, AttentionOp, AttentionGradOp>(op))
       return op->emitOpError("is left after kernel generation, which must leave only kernel calls, "
                              "views, GEMMs and attention");
@@ -304,6 +309,7 @@ private:
   bool deterministic;
   OpBuilder builder;
   EntryMemory memory;
+  CollectiveLowering collectives;
   DenseSet<StringAttr> labels;
 };
 

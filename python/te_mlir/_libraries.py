@@ -11,6 +11,7 @@ from pathlib import Path
 _SONAMES = {
     "nvrtc": ("libnvrtc.so.13",),
     "runtime": ("libcudart.so.13", "libnvrtc.so.13", "libcublasLt.so.13", "libcudnn.so.9"),
+    "nccl": ("libnccl.so.2",),
 }
 
 

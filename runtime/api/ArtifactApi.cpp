@@ -27,6 +27,13 @@ size_t findByName(const std::vector<Info> &list, std::string_view name, const ch
   fail(TE_INVALID_ARGUMENT, "there is no ", kind, " '", name, "'; the artifact has: ", known);
 }
 
+size_t countWork(const format::Entry &entry) {
+  size_t count = 0;
+  for (const format::Command *command : *entry.commands())
+    count += format::isEvent(*command) ? 0 : 1;
+  return count;
+}
+
 } // namespace
 
 te_artifact::te_artifact(std::shared_ptr<const Artifact> source) : artifact(std::move(source)) {
@@ -57,14 +64,20 @@ te_artifact::te_artifact(std::shared_ptr<const Artifact> source) : artifact(std:
                        .reads = entry->reads()->data(),
                        .num_writes = entry->writes()->size(),
                        .writes = entry->writes()->data(),
-                       .num_commands = entry->commands()->size()});
+                       .num_commands = countWork(*entry)});
+  for (uint32_t index = 0; index < format::getSize(program.groups()); ++index) {
+    const format::Group &group = *program.groups()->Get(index);
+    groups.push_back({group.name()->c_str(), static_cast<int32_t>(group.ranks()),
+                      static_cast<int32_t>(group.spare_sms())});
+  }
   info = {.target = program.target()->c_str(),
           .ir = program.ir()->c_str(),
           .num_dimensions = dimensions.size(),
           .num_tensors = tensors.size(),
           .num_entries = entries.size(),
           .saved_bytes = static_cast<size_t>(program.saved_bytes()),
-          .workspace_bytes = static_cast<size_t>(program.workspace_bytes())};
+          .workspace_bytes = static_cast<size_t>(program.workspace_bytes()),
+          .num_groups = groups.size()};
 }
 
 te_status *te_artifact_open_file(const char *path, te_artifact **artifact) {
@@ -98,6 +111,10 @@ const te_tensor_info *te_artifact_tensor(const te_artifact *artifact, size_t ind
 
 const te_entry_info *te_artifact_entry(const te_artifact *artifact, size_t index) {
   return getOrNull(artifact, &te_artifact::entries, index);
+}
+
+const te_group_info *te_artifact_group(const te_artifact *artifact, size_t index) {
+  return getOrNull(artifact, &te_artifact::groups, index);
 }
 
 te_status *te_artifact_find_tensor(const te_artifact *artifact, const char *name, size_t *index) {

@@ -14,8 +14,17 @@ struct te_artifact {
   std::vector<te_dimension_info> dimensions;
   std::vector<te_tensor_info> tensors;
   std::vector<te_entry_info> entries;
+  std::vector<te_group_info> groups;
   /// The lists that `tensors` points to.
   std::vector<std::vector<int64_t>> axes;
+};
+
+namespace te::runtime {
+class Communicator;
+} // namespace te::runtime
+
+struct te_communicator {
+  std::shared_ptr<te::runtime::Communicator> shared;
 };
 
 namespace te::runtime {

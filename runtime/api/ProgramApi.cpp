@@ -4,8 +4,9 @@
 using namespace te::runtime;
 
 struct te_program {
-  explicit te_program(std::shared_ptr<const Artifact> source)
-      : artifact(std::move(source)), backend(artifact->getProgram()), executor(artifact, backend) {}
+  te_program(std::shared_ptr<const Artifact> source, bool alone)
+      : artifact(std::move(source)), backend(artifact->getProgram(), alone),
+        executor(artifact, backend) {}
 
   std::shared_ptr<const Artifact> artifact;
   CudaBackend backend;
@@ -15,13 +16,23 @@ struct te_program {
 te_status *te_program_load(const te_artifact *artifact, uint32_t flags, te_program **program) {
   return toStatus([&] {
     require(program, "program") = nullptr;
-    if (flags != 0)
+    if ((flags & ~uint32_t{TE_LOAD_ALONE}) != 0)
       fail(TE_INVALID_ARGUMENT, "unknown load flags ", flags);
-    *program = new te_program(require(artifact, "artifact").artifact);
+    *program = new te_program(require(artifact, "artifact").artifact, (flags & TE_LOAD_ALONE) != 0);
   });
 }
 
 void te_program_destroy(te_program *program) { delete program; }
+
+te_status *te_program_connect(te_program *program, te_communicator *const *communicators,
+                              size_t num_communicators) {
+  return toStatus([&] {
+    std::vector<std::shared_ptr<Communicator>> given;
+    for (te_communicator *one : requireList(communicators, num_communicators, "communicators"))
+      given.push_back(require(one, "a communicator").shared);
+    require(program, "program").backend.connect(std::move(given));
+  });
+}
 
 te_status *te_program_prepare(te_program *program, const int64_t *sizes, size_t num_sizes) {
   return toStatus([&] {

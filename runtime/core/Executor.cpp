@@ -34,7 +34,22 @@ std::span<std::byte> bindInArena(const format::Buffer &buffer, const char *name,
   return {static_cast<std::byte *>(arena) + buffer.place(), static_cast<size_t>(buffer.bytes())};
 }
 
+void runCommand(Backend &backend, const format::Command &command, const Frame &frame,
+                const te_run_args &args) {
+  if (!args.before_command) {
+    backend.schedule(command, frame);
+  } else if (!format::isEvent(command)) {
+    args.before_command(args.user_data, command.label()->c_str());
+    backend.execute(command, frame);
+  }
+}
+
 } // namespace
+
+void Backend::schedule(const format::Command &command, const Frame &frame) {
+  if (!format::isEvent(command))
+    execute(command, frame);
+}
 
 void Backend::execute(const format::Command &command, const Frame &frame) {
   if (const format::Launch *kernel = command.action_as_Launch()) {
@@ -48,6 +63,8 @@ void Backend::execute(const format::Command &command, const Frame &frame) {
       zero(first.data(), 1, bytes, bytes, frame);
   } else if (const format::Gemm *product = command.action_as_Gemm()) {
     multiply(*product, frame);
+  } else if (const format::Collective *collective = command.action_as_Collective()) {
+    communicate(*collective, frame);
   } else {
     attention(*command.action_as_Attention(), frame);
   }
@@ -72,6 +89,12 @@ void Backend::attention(const format::Attention &attention, const Frame &frame) 
     if (frame.sizes[kernel->blocks()] > 0)
       launch(*kernel, frame);
 }
+
+void Backend::communicate(const format::Collective &, const Frame &) {
+  fail(TE_UNAVAILABLE, "this device has no peers");
+}
+
+int64_t Backend::getRank(uint32_t) const { fail(TE_UNAVAILABLE, "this device has no peers"); }
 
 void Backend::zeroMatrix(const format::Matrix &matrix, int64_t rows, int64_t columns,
                          const Frame &frame) {
@@ -98,6 +121,15 @@ void Executor::prepare(std::span<const int64_t> dimensions) {
   prepared = true;
 }
 
+std::span<std::byte> Executor::bindPiece(const format::Piece &piece, int64_t bytes) const {
+  const int64_t ranks = artifact->getProgram().groups()->Get(piece.group())->ranks();
+  const int64_t start = (backend.getRank(piece.group()) + piece.shift()) % ranks * piece.step();
+  const std::span whole = buffers[piece.buffer()];
+  if (start + bytes > std::ssize(whole))
+    fail(TE_INVALID_ARGUMENT, "a tensor that ranks share out must have its full size");
+  return whole.subspan(start, bytes);
+}
+
 void Executor::bindBuffers(const format::Entry &entry, const te_run_args &args) {
   const format::Program &program = artifact->getProgram();
   if (args.num_tensors != program.tensors()->size())
@@ -108,6 +140,8 @@ void Executor::bindBuffers(const format::Entry &entry, const te_run_args &args) 
     if (buffer->space() == format::Space::Tensor)
       *bound++ = bindTensor(*program.tensors()->Get(buffer->place()), args.tensors[buffer->place()],
                             sizes);
+    else if (buffer->space() == format::Space::Piece)
+      *bound++ = bindPiece(*entry.pieces()->Get(buffer->place()), buffer->bytes());
     else if (buffer->space() == format::Space::Saved)
       *bound++ = bindInArena(*buffer, "saved", args.saved, args.saved_bytes, program.saved_bytes());
     else
@@ -123,7 +157,7 @@ void Executor::run(size_t index, const te_run_args &args) {
   const format::Entry &entry = *entries[index];
 
   auto runCommands = [&] {
-    if ((args.flags & ~uint32_t{TE_RUN_RECORD}) != 0)
+    if ((args.flags & ~uint32_t{TE_RUN_RECORD | TE_RUN_SKIP_TRANSFERS}) != 0)
       fail(TE_INVALID_ARGUMENT, "unknown run flags ", args.flags);
     if (!args.sizes && args.num_sizes > 0)
       fail(TE_INVALID_ARGUMENT, "sizes is NULL");
@@ -133,15 +167,17 @@ void Executor::run(size_t index, const te_run_args &args) {
     bindBuffers(entry, args);
 
     const Frame frame{sizes, std::span(buffers).first(entry.buffers()->size()), args.stream,
-                      (args.flags & TE_RUN_RECORD) != 0};
+                      (args.flags & TE_RUN_RECORD) != 0, (args.flags & TE_RUN_SKIP_TRANSFERS) != 0};
     backend.beginEntry(entry, frame);
     auto endEntry = [](Backend *running) { running->endEntry(); };
     const std::unique_ptr<Backend, decltype(endEntry)> running(&backend, endEntry);
-    for (const format::Command *command : *entry.commands()) {
-      const char *label = command->label()->c_str();
-      if (args.before_command)
-        args.before_command(args.user_data, label);
-      withContext([&] { backend.execute(*command, frame); }, "command '", label, "'");
+    try {
+      for (const format::Command *command : *entry.commands())
+        withContext([&] { runCommand(backend, *command, frame, args); }, "command '",
+                    command->label()->c_str(), "'");
+    } catch (...) {
+      backend.abandonEntry();
+      throw;
     }
   };
   withContext(runCommands, entry.name()->c_str());

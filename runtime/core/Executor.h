@@ -19,6 +19,7 @@ struct Frame {
   std::span<const std::span<std::byte>> buffers;
   void *stream;
   bool record;
+  bool skipTransfers = false;
 
   void *resolve(const format::Address &address) const {
     std::byte *base = buffers[address.buffer()].data();
@@ -46,6 +47,10 @@ public:
   /// Called around the commands of each run. The second is called even if a command fails.
   virtual void beginEntry(const format::Entry &entry, const Frame &frame) {}
   virtual void endEntry() noexcept {}
+  /// Called before endEntry if a command has failed.
+  virtual void abandonEntry() noexcept {}
+  /// Runs a command on its own stream, or an event. A back end with one stream need not tell apart.
+  virtual void schedule(const format::Command &command, const Frame &frame);
   /// Calls the method below that fits the command, unless there is nothing to compute.
   virtual void execute(const format::Command &command, const Frame &frame);
 
@@ -59,6 +64,9 @@ public:
   virtual void gemm(const GemmCall &call, const Frame &frame) = 0;
   /// Runs the generic kernels, unless the back end has something better.
   virtual void attention(const format::Attention &attention, const Frame &frame);
+  /// Both fail unless the back end has peers.
+  virtual void communicate(const format::Collective &collective, const Frame &frame);
+  virtual int64_t getRank(uint32_t group) const;
 
 protected:
   void zeroMatrix(const format::Matrix &matrix, int64_t rows, int64_t columns, const Frame &frame);
@@ -76,6 +84,7 @@ public:
   void run(size_t entry, const te_run_args &args);
 
 private:
+  std::span<std::byte> bindPiece(const format::Piece &piece, int64_t bytes) const;
   void bindBuffers(const format::Entry &entry, const te_run_args &args);
 
   std::shared_ptr<const Artifact> artifact;

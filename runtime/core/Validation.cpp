@@ -19,6 +19,8 @@ constexpr int64_t kLargestGrid = std::numeric_limits<int32_t>::max();
 constexpr uint32_t kLargestBlock = 1024;
 constexpr uint32_t kLargestCluster = 8;
 constexpr uint32_t kLargestBox = 256;
+constexpr uint32_t kLargestGroup = 1 << 20;
+constexpr uint32_t kMostSpareSms = 1024;
 /// Far beyond any device, and small enough that sums and roundings of sizes cannot overflow.
 constexpr int64_t kLargestSize = int64_t{1} << 56;
 
@@ -60,6 +62,13 @@ public:
     requireUniqueNames(*program.dimensions(), "dimensions");
     requireUniqueNames(*program.tensors(), "tensors");
     requireUniqueNames(*program.entries(), "entries");
+    if (program.groups()) {
+      requireUniqueNames(*program.groups(), "groups");
+      for (const format::Group *group : *program.groups())
+        require(group->ranks() > 0 && group->ranks() <= kLargestGroup &&
+                    group->spare_sms() <= kMostSpareSms,
+                "group '", group->name()->c_str(), "' has an impossible size");
+    }
     for (const format::Tensor *tensor : *program.tensors())
       withContext([&] { checkTensor(*tensor); }, "tensor '", tensor->name()->c_str(), "'");
     for (const format::Kernel *kernel : *program.kernels())
@@ -111,14 +120,50 @@ private:
         declared.insert(tensor);
       }
     for (uint32_t index = 0; index < entry->buffers()->size(); ++index)
-      withContext([&] { checkBuffer(getBuffer(index), declared); }, "buffer ", index);
+      withContext([&] { checkBuffer(index, declared); }, "buffer ", index);
+    checkStreams();
     for (const format::Command *command : *entry->commands())
       withContext([&] { checkCommand(*command); }, "command '", command->label()->c_str(), "'");
   }
 
-  void checkBuffer(const format::Buffer &buffer, const std::set<int64_t> &declared) const {
+  /// That commands on different streams are independent is the compiler's to prove.
+  void checkStreams() const {
+    uint32_t events = 0;
+    for (const format::Command *command : *entry->commands()) {
+      require(command->stream() < format::kStreams, "stream ", command->stream(),
+              " does not exist");
+      if (const format::Signal *signal = command->action_as_Signal())
+        require(signal->event() == events++, "its events are not numbered in order");
+      if (const format::Wait *wait = command->action_as_Wait())
+        require(wait->event() < events, "it waits for event ", wait->event(), " before its signal");
+    }
+  }
+
+  int64_t getRanks(uint32_t group) const {
+    require(group < format::getSize(program.groups()), "group ", group, " does not exist");
+    return program.groups()->Get(group)->ranks();
+  }
+
+  void checkPiece(uint32_t index) const {
+    const format::Buffer &buffer = getBuffer(index);
+    require(buffer.place() < format::getSize(entry->pieces()), "its piece does not exist");
+    const format::Piece &piece = *entry->pieces()->Get(buffer.place());
+    const int64_t ranks = getRanks(piece.group());
+    require(piece.buffer() < index, "it is a piece of no earlier buffer");
+    require(piece.shift() < ranks && piece.step() >= 0 &&
+                buffer.bytes() <=
+                    getBuffer(piece.buffer()).bytes() - multiply(ranks - 1, piece.step()),
+            "on some rank it lies outside the buffer that it is a piece of");
+  }
+
+  void checkBuffer(uint32_t index, const std::set<int64_t> &declared) const {
+    const format::Buffer &buffer = getBuffer(index);
     require(buffer.space() <= format::Space::MAX, "unknown memory space");
     require(buffer.place() >= 0 && buffer.bytes() >= 0, "its place or length is negative");
+    if (buffer.space() == format::Space::Piece) {
+      checkPiece(index);
+      return;
+    }
     if (buffer.space() == format::Space::Tensor) {
       require(declared.contains(buffer.place()), "the entry does not declare its tensor");
       require(buffer.bytes() <= getSize(program.tensors()->Get(buffer.place())->bytes()),
@@ -137,10 +182,8 @@ private:
     const int64_t offset = address->offset();
     require(bytes >= 0 && offset >= 0 && bytes <= buffer.bytes() - offset, name,
             " lies outside its buffer");
-    const bool inTensor = buffer.space() == format::Space::Tensor;
-    require((!inTensor || alignment <= TE_TENSOR_ALIGNMENT) &&
-                (offset + (inTensor ? 0 : buffer.place())) % alignment == 0,
-            name, " is not aligned to ", alignment, " bytes");
+    require(format::getAlignment(*entry, *address) % alignment == 0, name, " is not aligned to ",
+            alignment, " bytes");
   }
 
   void checkMatrix(const char *name, const format::Matrix *matrix, int64_t rows, int64_t columns,
@@ -197,8 +240,29 @@ private:
       checkGemm(*gemm);
     else if (const format::Attention *attention = command.action_as_Attention())
       checkAttention(*attention);
+    else if (const format::Collective *collective = command.action_as_Collective())
+      checkCollective(*collective);
     else
-      require(false, "unknown action");
+      require(format::isEvent(command), "unknown action");
+  }
+
+  void checkCollective(const format::Collective &collective) const {
+    using enum format::Pattern;
+    const format::Pattern pattern = collective.pattern();
+    require(pattern <= MAX, "unknown pattern");
+    const int64_t ranks = getRanks(collective.group());
+    const format::Chunks chunks = format::countChunks(pattern, ranks);
+    const bool reduces =
+        pattern == ReduceScatter || pattern == AllReduceSum || pattern == AllReduceMax;
+    for (const format::Transfer *transfer : *collective.transfers()) {
+      require(transfer->type() <= DataType::MAX && (!reduces || isWideFloat(transfer->type())),
+              "it cannot transfer this element type");
+      const int64_t bytes = transfer->bytes(), width = format::getBytes(transfer->type(), 1);
+      require(bytes >= 0 && bytes % width == 0 && transfer->shift() < ranks,
+              "a transfer has an impossible length or shift");
+      checkAddress("a source", transfer->source(), multiply(bytes, chunks.source), width);
+      checkAddress("a target", transfer->target(), multiply(bytes, chunks.target), width);
+    }
   }
 
   void checkLaunch(const format::Launch &launch) const {
@@ -212,6 +276,7 @@ private:
     }
     const uint32_t cluster = program.kernels()->Get(launch.kernel())->persistent_cluster();
     require(cluster <= kLargestCluster, "its clusters are too large");
+    require(launch.spare_sms() <= kMostSpareSms, "it spares too many multiprocessors");
     if (launch.tensor_maps())
       for (const format::TensorMap *map : *launch.tensor_maps())
         checkTensorMap(*map);
@@ -233,7 +298,8 @@ private:
     for (uint32_t index : buffers) {
       const format::Buffer &buffer = getBuffer(index);
       require(!previous ||
-                  (buffer.space() != format::Space::Tensor && buffer.space() == previous->space() &&
+                  (buffer.space() != format::Space::Tensor &&
+                   buffer.space() != format::Space::Piece && buffer.space() == previous->space() &&
                    buffer.place() >= previous->place() + previous->bytes()),
               "its buffers do not follow one another in one arena");
       previous = &buffer;
@@ -264,6 +330,7 @@ private:
     }
     if (gemm.alpha())
       checkAddress("alpha", gemm.alpha(), sizeof(float), sizeof(float));
+    require(gemm.spare_sms() <= kMostSpareSms, "it spares too many multiprocessors");
     checkAddress("the scratch", gemm.scratch(), gemm.scratch_bytes(), format::kScratchAlignment);
   }
 

@@ -71,9 +71,16 @@ void encode(const Driver &driver, const format::TensorMap &map, const Frame &fra
                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
+bool sparesMultiprocessors(const format::Command &command) {
+  const format::Launch *launch = command.action_as_Launch();
+  const format::Gemm *gemm = command.action_as_Gemm();
+  return (launch && launch->spare_sms() > 0) || (gemm && gemm->spare_sms() > 0);
+}
+
 } // namespace
 
-CudaBackend::CudaBackend(const format::Program &program) : program(program) {
+CudaBackend::CudaBackend(const format::Program &program, bool alone)
+    : program(program), peers(driver, program, alone), streams(driver, program) {
   checkTarget();
   for (const format::Kernel *kernel : *program.kernels())
     withContext([&] { loadKernel(*kernel); }, "kernel '", kernel->name()->c_str(), "'");
@@ -208,14 +215,46 @@ void CudaBackend::planAttention(Specialization &plans, const Sizes &sizes) {
   });
 }
 
+void CudaBackend::connect(std::vector<std::shared_ptr<Communicator>> communicators) {
+  const ContextScope scope(driver);
+  peers.connect(std::move(communicators));
+}
+
 void CudaBackend::beginEntry(const format::Entry &entry, const Frame &frame) {
   context.emplace(driver);
   nvtxRangePushA(entry.name()->c_str());
+  streams.begin(frame.stream);
+  mayStartEarly = true;
+  try {
+    peers.beginEntry(entry, frame);
+  } catch (...) {
+    endEntry();
+    throw;
+  }
 }
 
 void CudaBackend::endEntry() noexcept {
+  peers.endEntry(streams.get(0));
   nvtxRangePop();
   context.reset();
+}
+
+void CudaBackend::schedule(const format::Command &command, const Frame &frame) {
+  const uint32_t stream = command.stream();
+  if (const format::Signal *signal = command.action_as_Signal()) {
+    streams.signal(stream, signal->event());
+  } else if (const format::Wait *wait = command.action_as_Wait()) {
+    streams.wait(stream, wait->event());
+  } else {
+    Frame own = frame;
+    own.stream = streams.get(stream);
+    mayStartEarly = streams.admitEarly(stream, sparesMultiprocessors(command));
+    execute(command, own);
+  }
+}
+
+void CudaBackend::communicate(const format::Collective &collective, const Frame &frame) {
+  peers.communicate(collective, frame);
 }
 
 void CudaBackend::execute(const format::Command &command, const Frame &frame) {
@@ -243,8 +282,9 @@ void CudaBackend::launch(const format::Launch &launch, const Frame &frame) {
 
   const format::Kernel &kernel = *program.kernels()->Get(launch.kernel());
   int64_t blocks = frame.sizes[launch.blocks()];
+  const int64_t room = multiprocessors - int64_t{launch.spare_sms()};
   if (const int64_t cluster = kernel.persistent_cluster())
-    blocks = std::min(blocks, std::max<int64_t>(multiprocessors / cluster, 1) * cluster);
+    blocks = std::min(blocks, std::max<int64_t>(room / cluster, 1) * cluster);
   CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                           .value = {.programmaticStreamSerializationAllowed = 1}};
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
@@ -256,7 +296,7 @@ void CudaBackend::launch(const format::Launch &launch, const Frame &frame) {
                               .sharedMemBytes = kernel.shared_bytes(),
                               .hStream = static_cast<CUstream>(frame.stream),
                               .attrs = &early,
-                              .numAttrs = launchesEarly ? 1U : 0U};
+                              .numAttrs = launchesEarly && mayStartEarly ? 1U : 0U};
   TE_CHECKED(driver, cuLaunchKernelEx, &config, functions[launch.kernel()],
              const_cast<void **>(parameters.data()), nullptr);
 }

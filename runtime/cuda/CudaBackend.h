@@ -5,6 +5,8 @@
 
 #include "runtime/cuda/Attention.h"
 #include "runtime/cuda/Gemm.h"
+#include "runtime/cuda/Peers.h"
+#include "runtime/cuda/Streams.h"
 
 #include <list>
 #include <map>
@@ -16,12 +18,14 @@ namespace te::runtime {
 class CudaBackend final : public Backend {
 public:
   /// Loads the kernels, and the libraries that `program` needs. `program` must outlive it.
-  explicit CudaBackend(const format::Program &program);
+  CudaBackend(const format::Program &program, bool alone);
   ~CudaBackend() override;
 
   void prepare(const Sizes &sizes) override;
   void beginEntry(const format::Entry &entry, const Frame &frame) override;
   void endEntry() noexcept override;
+  void abandonEntry() noexcept override { streams.join(); }
+  void schedule(const format::Command &command, const Frame &frame) override;
   void execute(const format::Command &command, const Frame &frame) override;
   void launch(const format::Launch &launch, const Frame &frame) override;
   void zero(void *data, int64_t rows, int64_t rowBytes, int64_t pitchBytes,
@@ -29,6 +33,11 @@ public:
   void copy(const RowCopy &copy, const Frame &frame) override;
   void gemm(const GemmCall &call, const Frame &frame) override;
   void attention(const format::Attention &attention, const Frame &frame) override;
+  void communicate(const format::Collective &collective, const Frame &frame) override;
+  int64_t getRank(uint32_t group) const override { return peers.getRank(group); }
+
+  /// See te_program_connect.
+  void connect(std::vector<std::shared_ptr<Communicator>> communicators);
 
   /// See te_program_fallbacks.
   const std::string &getFallbacks() const { return cache.front().fallbacks; }
@@ -55,6 +64,8 @@ private:
   const Driver driver;
   /// Set during a run, and while the members below are destroyed.
   std::optional<ContextScope> context;
+  Peers peers;
+  Streams streams;
   std::vector<Owned<CUmodule>> modules;
   std::vector<CUfunction> functions;
   std::optional<Cublas> cublas;
@@ -68,6 +79,8 @@ private:
   int multiprocessors = 0;
   /// Before the previous kernel has ended, which from Hopper on each kernel waits for by itself.
   bool launchesEarly = false;
+  /// Whether its stream lets the running command do so.
+  bool mayStartEarly = true;
 };
 
 } // namespace te::runtime

@@ -6,7 +6,7 @@
 
 namespace te::runtime {
 
-Driver::Driver() {
+Driver::Driver(int choice) {
   constexpr int kOldestVersion = 13000;
   int version = 0;
   if (const CUresult result = cuInit(0); result != CUDA_SUCCESS)
@@ -19,7 +19,9 @@ Driver::Driver() {
   TE_CHECKED(*this, cuCtxGetCurrent, &context);
   if (!context) {
     // As with the CUDA runtime, the context stays current and lives as long as the process.
-    TE_CHECKED(*this, cuDeviceGet, &device, 0);
+    int devices = 0;
+    TE_CHECKED(*this, cuDeviceGetCount, &devices);
+    TE_CHECKED(*this, cuDeviceGet, &device, choice % std::max(devices, 1));
     TE_CHECKED(*this, cuDevicePrimaryCtxRetain, &context, device);
     TE_CHECKED(*this, cuCtxSetCurrent, context);
   }
@@ -55,15 +57,24 @@ Owned<void *> Driver::allocate(size_t bytes) const {
           [this](void *data) { cuMemFree(toDevicePointer(data)); }};
 }
 
-Owned<CUstream> Driver::createStream() const {
+Owned<void *> Driver::allocatePinned(size_t bytes) const {
+  void *data = nullptr;
+  TE_CHECKED(*this, cuMemHostAlloc, &data, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+  return {data, cuMemFreeHost};
+}
+
+Owned<CUstream> Driver::createStream(bool urgent) const {
+  int priority = 0;
+  if (urgent)
+    TE_CHECKED(*this, cuCtxGetStreamPriorityRange, nullptr, &priority);
   CUstream stream = nullptr;
-  TE_CHECKED(*this, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  TE_CHECKED(*this, cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, priority);
   return {stream, cuStreamDestroy};
 }
 
-Owned<CUevent> Driver::createEvent() const {
+Owned<CUevent> Driver::createEvent(CUevent_flags flags) const {
   CUevent event = nullptr;
-  TE_CHECKED(*this, cuEventCreate, &event, CU_EVENT_DEFAULT);
+  TE_CHECKED(*this, cuEventCreate, &event, flags);
   return {event, cuEventDestroy};
 }
 

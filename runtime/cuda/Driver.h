@@ -21,8 +21,9 @@ class Driver {
   DynamicLibrary library{"libcuda.so.1", "an NVIDIA driver for CUDA 13"};
 
 public:
-  /// Adopts the thread's context, or without one makes that of device 0 current.
-  Driver();
+  /// Adopts the thread's context, or without one makes that of a device current: number `choice`,
+  /// counted round the devices that there are.
+  explicit Driver(int choice = 0);
   Driver(const Driver &) = delete;
   Driver &operator=(const Driver &) = delete;
 
@@ -32,6 +33,7 @@ public:
   }
 
   CUcontext getContext() const { return context; }
+  CUdevice getDevice() const { return device; }
   /// Such as 90.
   int getComputeCapability() const;
   int getMultiprocessors() const;
@@ -39,16 +41,21 @@ public:
 
   /// What these return must be destroyed before the driver.
   Owned<void *> allocate(size_t bytes) const;
-  Owned<CUstream> createStream() const;
-  Owned<CUevent> createEvent() const;
+  /// Host memory that the device can write under the same address.
+  Owned<void *> allocatePinned(size_t bytes) const;
+  /// The waiting blocks of an `urgent` stream start before those of others.
+  Owned<CUstream> createStream(bool urgent = false) const;
+  Owned<CUevent> createEvent(CUevent_flags flags = CU_EVENT_DEFAULT) const;
 
   TE_LIBRARY_FUNCTION(cuCtxGetCurrent);
   TE_LIBRARY_FUNCTION(cuCtxGetDevice);
+  TE_LIBRARY_FUNCTION(cuCtxGetStreamPriorityRange);
   TE_LIBRARY_FUNCTION(cuCtxPopCurrent);
   TE_LIBRARY_FUNCTION(cuCtxPushCurrent);
   TE_LIBRARY_FUNCTION(cuCtxSetCurrent);
   TE_LIBRARY_FUNCTION(cuDeviceGet);
   TE_LIBRARY_FUNCTION(cuDeviceGetAttribute);
+  TE_LIBRARY_FUNCTION(cuDeviceGetCount);
   TE_LIBRARY_FUNCTION(cuDeviceGetName);
   TE_LIBRARY_FUNCTION(cuDevicePrimaryCtxRetain);
   TE_LIBRARY_FUNCTION(cuDriverGetVersion);
@@ -68,6 +75,8 @@ public:
   TE_LIBRARY_FUNCTION(cuLaunchKernelEx);
   TE_LIBRARY_FUNCTION(cuMemAlloc);
   TE_LIBRARY_FUNCTION(cuMemFree);
+  TE_LIBRARY_FUNCTION(cuMemFreeHost);
+  TE_LIBRARY_FUNCTION(cuMemHostAlloc);
   TE_LIBRARY_FUNCTION(cuMemcpy2DAsync);
   TE_LIBRARY_FUNCTION(cuMemcpyDtoDAsync);
   TE_LIBRARY_FUNCTION(cuMemcpyDtoHAsync);
@@ -79,11 +88,12 @@ public:
   TE_LIBRARY_FUNCTION(cuModuleLoadData);
   TE_LIBRARY_FUNCTION(cuModuleUnload);
   TE_LIBRARY_FUNCTION(cuStreamBeginCapture);
-  TE_LIBRARY_FUNCTION(cuStreamCreate);
+  TE_LIBRARY_FUNCTION(cuStreamCreateWithPriority);
   TE_LIBRARY_FUNCTION(cuStreamDestroy);
   TE_LIBRARY_FUNCTION(cuStreamEndCapture);
   TE_LIBRARY_FUNCTION(cuStreamIsCapturing);
   TE_LIBRARY_FUNCTION(cuStreamSynchronize);
+  TE_LIBRARY_FUNCTION(cuStreamWaitEvent);
   TE_LIBRARY_FUNCTION(cuTensorMapEncodeTiled);
   TE_LIBRARY_FUNCTION(cuThreadExchangeStreamCaptureMode);
 

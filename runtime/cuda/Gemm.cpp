@@ -5,6 +5,7 @@
 #include "runtime/core/Error.h"
 #include "runtime/format/Libraries.h"
 
+#include <algorithm>
 #include <numeric>
 
 namespace te::runtime {
@@ -45,14 +46,6 @@ cublasLtMatmulMatrixScale_t toCublasMode(format::ScaleMode mode) {
   return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
 }
 
-/// What holds for `address` whichever memory the caller gives.
-int64_t getAlignment(const format::Entry &entry, const format::Address &address) {
-  const format::Buffer &buffer = *entry.buffers()->Get(address.buffer());
-  if (buffer.space() == format::Space::Tensor)
-    return std::gcd(int64_t{TE_TENSOR_ALIGNMENT}, address.offset());
-  return std::gcd(int64_t{TE_ARENA_ALIGNMENT}, buffer.place() + address.offset());
-}
-
 uint32_t getRowAlignment(const format::Entry &entry, const format::Address &start,
                          const format::Matrix &matrix) {
   return std::gcd(getAlignment(entry, start), format::getBytes(matrix.type(), matrix.pitch()));
@@ -74,7 +67,9 @@ std::string describe(const char *name, const format::Matrix &matrix, bool transp
 
 } // namespace
 
-Cublas::Cublas(const Driver &driver) : zero(driver.allocate(format::kMatrixAlignment)) {
+Cublas::Cublas(const Driver &driver)
+    : zero(driver.allocate(format::kMatrixAlignment)),
+      multiprocessors(driver.getMultiprocessors()) {
   cublasLtHandle_t created = nullptr;
   TE_CHECKED(*this, cublasLtCreate, &created);
   handle = {created, cublasLtDestroy};
@@ -110,6 +105,9 @@ GemmPlan::GemmPlan(const Cublas &cublas, const format::Entry &entry, const GemmC
     set<int32_t>(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, toCublasMode(gemm.b()->scale_mode()));
     set<int32_t>(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, toCublasMode(mode));
   }
+  if (gemm.spare_sms() > 0)
+    set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET,
+        std::max(cublas.getMultiprocessors() - static_cast<int32_t>(gemm.spare_sms()), 1));
   if (gemm.alpha())
     set<int32_t>(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
   if (gemm.bias()) {

@@ -21,6 +21,7 @@ public:
   cublasLtHandle_t getHandle() const { return handle.get(); }
   /// An FP32 zero in device memory: beside an alpha that is there, beta must be too.
   const void *getZero() const { return zero.get(); }
+  int32_t getMultiprocessors() const { return multiprocessors; }
 
   TE_LIBRARY_FUNCTION(cublasLtCreate);
   TE_LIBRARY_FUNCTION(cublasLtDestroy);
@@ -40,6 +41,7 @@ public:
 private:
   Owned<cublasLtHandle_t> handle;
   Owned<void *> zero;
+  int32_t multiprocessors;
 };
 
 /// Device memory for a GemmCall. What it lacks is null.

@@ -1,5 +1,9 @@
 #include "runtime/format/Format.h"
 
+#include "te/runtime.h"
+
+#include <numeric>
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -35,6 +39,17 @@ int64_t getBytes(DataType type, int64_t elements) {
     return 8 * elements;
   }
   return 0;
+}
+
+int64_t getAlignment(const Entry &entry, const Address &address) {
+  const Buffer &buffer = *entry.buffers()->Get(address.buffer());
+  if (buffer.space() == Space::Piece) {
+    const Piece &piece = *entry.pieces()->Get(buffer.place());
+    return std::gcd(getAlignment(entry, {piece.buffer(), address.offset()}), piece.step());
+  }
+  if (buffer.space() == Space::Tensor)
+    return std::gcd(int64_t{TE_TENSOR_ALIGNMENT}, address.offset());
+  return std::gcd(int64_t{TE_ARENA_ALIGNMENT}, buffer.place() + address.offset());
 }
 
 } // namespace te::format

@@ -13,6 +13,10 @@ namespace te::format {
 
 constexpr uint32_t kVersion = 1;
 
+constexpr uint32_t kStreams = 8;
+/// The stream whose kernels take precedence over those of the others.
+constexpr uint32_t kCommunicationStream = 1;
+
 uint64_t computeChecksum(std::span<const uint8_t> program);
 
 /// The bytes of a .tem file around `program`, a finished FlatBuffer whose root is a Program.
@@ -25,6 +29,31 @@ inline bool isFp8(DataType type) { return type == DataType::F8E4M3 || type == Da
 
 /// Whether a GEMM takes it with scales.
 inline bool isCode(DataType type) { return isFp8(type) || type == DataType::F4E2M1; }
+
+/// Of a list that may be absent.
+template <typename Element>
+uint32_t getSize(const flatbuffers::Vector<Element> *list) {
+  return list ? list->size() : 0;
+}
+
+/// Whether a command only orders others.
+inline bool isEvent(const Command &command) {
+  return command.action_type() == Action::Signal || command.action_type() == Action::Wait;
+}
+
+/// How many chunks each side of a Transfer holds.
+struct Chunks {
+  int64_t source, target;
+};
+
+inline Chunks countChunks(Pattern pattern, int64_t ranks) {
+  const bool both = pattern == Pattern::AllToAll;
+  return {both || pattern == Pattern::ReduceScatter ? ranks : 1,
+          both || pattern == Pattern::AllGather ? ranks : 1};
+}
+
+/// The alignment that `address` has whichever memory the caller gives, on every rank.
+int64_t getAlignment(const Entry &entry, const Address &address);
 
 } // namespace te::format
 

@@ -16,7 +16,7 @@ struct LaunchReport {
   std::string entry;
   /// The command's label, which no other command of the entry has.
   std::string label;
-  /// "kernel", "zero", "gemm" or "attention".
+  /// "kernel", "zero", "gemm", "attention" or "collective".
   std::string kind;
   /// The symbol that a kernel launch runs, as a profiler shows it. Equal kernels share one.
   std::string symbol;
@@ -29,6 +29,14 @@ struct LaunchReport {
   /// For attention, the most of any kernel that stands in for cuDNN.
   int64_t registers = 0;
   int64_t spillBytes = 0;
+  /// 0 is the caller's.
+  int64_t stream = 0;
+  /// The labels of the commands on other streams that it starts after.
+  std::vector<std::string> waitsFor;
+  int64_t spareSms = 0;
+  /// Of a collective, whose `bytes` are those that each rank sends.
+  std::string group;
+  int64_t ranks = 0;
   /// Under a tuning, what it runs; see kPartsAttr.
   std::vector<std::string> parts;
 };

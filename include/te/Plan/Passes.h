@@ -9,6 +9,9 @@
 
 namespace mlir::te {
 
+/// The multiprocessors that NCCL gets while GEMMs run, unless the user says otherwise.
+constexpr int64_t kDefaultNcclSms = 16;
+
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "te/Plan/Passes.h.inc"

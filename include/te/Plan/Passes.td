@@ -46,11 +46,16 @@ def LegalizePass : Pass<"te-legalize", "::mlir::ModuleOp"> {
 def LowerToPlanPass : Pass<"te-lower-to-plan", "::mlir::ModuleOp"> {
   let summary = "Gives each value a buffer and makes each op a command";
   let description = [{
-    Expects entry points that hold only kernel calls, views, GEMMs and attention with its generic
-    kernels, and names any other op. Each becomes a declaration and a `te_plan.entry`. A returned
+    Expects entry points that hold only kernel calls, views, GEMMs, ops that span ranks, and
+    attention with its generic kernels, and names any other op.
+    Each becomes a declaration and a `te_plan.entry`. A returned
     value is written straight into the caller's tensor or the saved arena. All that must start from
     zero is cleared first, by one command for each arena. Attention that cuDNN can never run becomes
     launches of its generic kernels, with a remark.
+
+    A collective is one command for all buffers of its values. `te.chunk` and `te.assemble` cost
+    nothing where a chunk lies in the whole as it would alone. Transposed codes and some scales do
+    not, and a kernel rearranges them.
 
     ```mlir
     %y = te_kernel.call @norm(%x, %gamma) {...} : (...) -> tensor<64x768xbf16>
@@ -77,12 +82,38 @@ def MergeKernelsPass : Pass<"te-merge-kernels", "::mlir::ModuleOp"> {
   }];
 }
 
+def AssignStreamsPass : Pass<"te-assign-streams", "::mlir::ModuleOp"> {
+  let summary = "Moves commands to other streams, and orders the streams with events";
+  let description = [{
+    Expects a plan whose memory is not yet planned. If an entry has an overlapped collective, all
+    its collectives go to the communication stream. A command on a side stream starts after those
+    before it on stream 0. Any stream waits for another only at the first command that touches what
+    that one writes, or writes what it touches, and stream 0 also at the end. GEMMs that may run
+    beside a collective leave `nccl-sms` multiprocessors free.
+
+    ```mlir
+    %0 = te_plan.signal on 0
+    te_plan.wait %0 on 1
+    te_plan.collective "all_gather" ... outs(%whole) {overlapped, te_plan.stream = 1}
+    %1 = te_plan.signal on 1
+    te_plan.gemm "fc.dgrad" ... {te_plan.spare_sms = 16}
+    te_plan.wait %1 on 0
+    te_plan.gemm "fc.wgrad" ... %whole ...
+    ```
+  }];
+  let options = [Option<"ncclSms", "nccl-sms", "int64_t", "kDefaultNcclSms",
+                        "The multiprocessors that GEMMs leave free during a transfer">,
+                 Option<"ncclSmsAlways", "nccl-sms-always", "bool", "false",
+                        "Leave them free in every GEMM, as a baseline for measurements">];
+}
+
 def PlanMemoryPass : Pass<"te-plan-memory", "::mlir::ModuleOp"> {
   let summary = "Places buffers in the saved and workspace arenas";
   let description = [{
     Expects a plan. Saved values lie one after another, at the same offset in every entry. Workspace
     buffers, library scratch among them, are placed largest first, each at the lowest offset that is
-    free for its whole life. Every entry starts from an empty workspace. The verifier of
+    free for its whole life, which lasts until an event has ended its last use.
+    Every entry starts from an empty workspace. The verifier of
     `te_plan.entry` checks the outcome.
 
     ```mlir

@@ -29,10 +29,12 @@ typedef enum te_code {
   TE_INVALID_ARTIFACT = 2,
   /* This machine lacks a GPU of the artifact's target, or a CUDA library that it needs. */
   TE_UNAVAILABLE = 3,
-  /* The CUDA driver, cuBLASLt or cuDNN reported an error. */
+  /* The CUDA driver, cuBLASLt, cuDNN or NCCL reported an error. */
   TE_DEVICE_ERROR = 4,
   /* The host ran out of memory, or the library has a bug. */
-  TE_INTERNAL_ERROR = 5
+  TE_INTERNAL_ERROR = 5,
+  /* Another rank has gone, does not answer, or holds a different program. */
+  TE_PEER_ERROR = 6
 } te_code;
 
 /* All three accept NULL. The message lives as long as the status. */
@@ -83,7 +85,17 @@ typedef struct te_artifact_info {
   size_t saved_bytes;
   /* The arena that an entry uses while it runs. Nothing in it outlives the entry. */
   size_t workspace_bytes;
+  size_t num_groups;
 } te_artifact_info;
+
+/* Ranks that run collectives together, such as "tp". Each group needs a communicator. */
+typedef struct te_group_info {
+  const char *name;
+  int32_t ranks;
+  /* The multiprocessors that GEMMs leave to NCCL, for te_communicator_create. 0 if no GEMM runs
+   * beside a transfer. */
+  int32_t max_blocks;
+} te_group_info;
 
 /* A size that each run chooses, from 0 to `bound`. */
 typedef struct te_dimension_info {
@@ -135,6 +147,7 @@ TE_RUNTIME_API const te_dimension_info *te_artifact_dimension(const te_artifact 
                                                               size_t index);
 TE_RUNTIME_API const te_tensor_info *te_artifact_tensor(const te_artifact *artifact, size_t index);
 TE_RUNTIME_API const te_entry_info *te_artifact_entry(const te_artifact *artifact, size_t index);
+TE_RUNTIME_API const te_group_info *te_artifact_group(const te_artifact *artifact, size_t index);
 
 TE_RUNTIME_API te_status *te_artifact_find_tensor(const te_artifact *artifact, const char *name,
                                                   size_t *index);
@@ -146,14 +159,47 @@ TE_RUNTIME_API te_status *te_artifact_tensor_bytes(const te_artifact *artifact, 
                                                    const int64_t *sizes, size_t num_sizes,
                                                    size_t *bytes);
 
+/* Communicators. They belong to the calling thread's CUDA context, and need NCCL. */
+
+/* This rank's place in a group. Any number of programs may share it, on one stream at a time.
+ *
+ * A thread watches it. If a peer dies, or an entry that uses it has not ended after
+ * `timeout_seconds`, the NCCL communicator is revoked: the stream drains, what it computed is
+ * undefined, and later calls give TE_PEER_ERROR. */
+typedef struct te_communicator te_communicator;
+
+enum { TE_UNIQUE_ID_BYTES = 128 };
+
+/* One rank makes an id, and hands it to the others in any way. */
+TE_RUNTIME_API te_status *te_communicator_unique_id(void *id);
+/* Waits for all the ranks. NCCL takes at most `max_blocks` multiprocessors, unless that is 0. */
+TE_RUNTIME_API te_status *te_communicator_create(const void *id, int32_t rank, int32_t ranks,
+                                                 int32_t max_blocks, double timeout_seconds,
+                                                 te_communicator **communicator);
+/* Takes the caller's ncclComm_t, which the caller destroys after this and its programs. */
+TE_RUNTIME_API te_status *te_communicator_wrap(void *nccl_comm, double timeout_seconds,
+                                               te_communicator **communicator);
+/* Fails if a peer has been lost. Call it after waiting for a stream, before trusting results. */
+TE_RUNTIME_API te_status *te_communicator_check(const te_communicator *communicator);
+/* Programs that are connected to it keep it alive. Accepts NULL. */
+TE_RUNTIME_API void te_communicator_destroy(te_communicator *communicator);
+
 /* Programs */
 
 /* An artifact loaded into one CUDA context. */
 typedef struct te_program te_program;
 
 enum {
+  /* For timing a sharded program on one GPU: it runs as rank 0 without communicators, and its
+   * collectives copy its own data. The results mean nothing. */
+  TE_LOAD_ALONE = 1
+};
+
+enum {
   /* Casts add their amaxes to the delayed scaling state: set it to train, clear it to evaluate. */
-  TE_RUN_RECORD = 1
+  TE_RUN_RECORD = 1,
+  /* Under TE_LOAD_ALONE, leaves out even those copies. */
+  TE_RUN_SKIP_TRANSFERS = 2
 };
 
 /* In bytes. cudaMalloc and the frameworks' allocators give both. */
@@ -176,18 +222,25 @@ typedef struct te_run_args {
   size_t workspace_bytes;
   /* TE_RUN_* */
   uint32_t flags;
-  /* If not NULL, called before each command is enqueued, for instance to record an event. */
+  /* If not NULL, called before each command is enqueued, for instance to record an event. All
+   * commands then run on `stream`, one after another. */
   void (*before_command)(void *user_data, const char *label);
   void *user_data;
 } te_run_args;
 
 /* Loads into the calling thread's CUDA context, or without one into the primary context of device
- * 0, and prepares for the bounds. `flags` is reserved, and must be 0. */
+ * 0, and prepares for the bounds. `flags` are TE_LOAD_*. */
 TE_RUNTIME_API te_status *te_program_load(const te_artifact *artifact, uint32_t flags,
                                           te_program **program);
 /* Its runs must have finished, and graphs that captured them may not be launched again. Accepts
  * NULL. */
 TE_RUNTIME_API void te_program_destroy(te_program *program);
+
+/* Gives the program a communicator for each of its groups, before its first run. Every rank calls
+ * it, and waits for the others to check that they hold the same program. */
+TE_RUNTIME_API te_status *te_program_connect(te_program *program,
+                                             te_communicator *const *communicators,
+                                             size_t num_communicators);
 
 /* Makes the library descriptors for `sizes` now; otherwise the first run with them does. */
 TE_RUNTIME_API te_status *te_program_prepare(te_program *program, const int64_t *sizes,

@@ -1,0 +1,137 @@
+#include "dialects/plan/Streams.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::plan;
+
+static int64_t getCount(Operation *op, StringRef name) {
+  auto count = op->getAttrOfType<IntegerAttr>(name);
+  return count ? count.getValue().getSExtValue() : 0;
+}
+
+int64_t plan::getStream(Operation *command) { return getCount(command, kStreamAttr); }
+
+int64_t plan::getSpareSms(Operation *command) { return getCount(command, kSpareSmsAttr); }
+
+void plan::setStream(Operation *command, int64_t stream) {
+  if (stream == 0)
+    command->removeAttr(kStreamAttr);
+  else
+    command->setAttr(kStreamAttr, Builder(command).getI64IntegerAttr(stream));
+}
+
+/// The pieces through which `value` lies in its buffer, from the outermost in.
+static SmallVector<PieceOp, 2> getPieces(Value value) {
+  SmallVector<PieceOp, 2> pieces;
+  for (value = getMemory(value); auto piece = value.getDefiningOp<PieceOp>();
+       value = piece.getBuffer())
+    pieces.insert(pieces.begin(), piece);
+  return pieces;
+}
+
+/// Whether the two have a byte in common on any rank.
+static bool intersect(Value lhs, Value rhs) {
+  if (getBuffer(lhs) != getBuffer(rhs))
+    return false;
+  for (auto [left, right] : llvm::zip(getPieces(lhs), getPieces(rhs))) {
+    if (left.getRanks() != right.getRanks() || left.getStep() != right.getStep() ||
+        std::max(left.getBytes(), right.getBytes()) > left.getStep())
+      break;
+    if (left.getShift() != right.getShift())
+      return false;
+  }
+  return true;
+}
+
+bool plan::dependOnEachOther(Operation *lhs, Operation *rhs) {
+  SmallVector<Access> others = getAccesses(rhs);
+  for (Access access : getAccesses(lhs))
+    for (Access other : others)
+      if ((access.writes || other.writes) && intersect(access.memory, other.memory))
+        return true;
+  return false;
+}
+
+StreamOrder::StreamOrder(EntryOp entry) {
+  std::array<Knowledge, kStreams> streams;
+  streams[0].followsCaller = true;
+  DenseMap<Value, Knowledge> events;
+  for (Operation &op : *entry.getBody()) {
+    if (auto signal = dyn_cast<SignalOp>(op)) {
+      events[signal.getEvent()] = streams[signal.getStream()];
+    } else if (auto wait = dyn_cast<WaitOp>(op)) {
+      Knowledge &known = streams[wait.getStream()];
+      const Knowledge &learnt = events[wait.getEvent()];
+      known.followsCaller |= learnt.followsCaller;
+      for (auto [own, theirs] : llvm::zip_equal(known.finished, learnt.finished))
+        own = std::max(own, theirs);
+    } else if (isCommand(&op)) {
+      int64_t stream = getStream(&op);
+      starts.push_back(streams[stream]);
+      streams[stream].finished[stream] = std::ssize(commands);
+      commands.push_back(&op);
+    }
+  }
+  starts.push_back(streams[0]);
+}
+
+int64_t StreamOrder::getLastOverlap(int64_t command) const {
+  int64_t last = std::ssize(commands) - 1;
+  while (last > command && precedes(command, last))
+    --last;
+  return last;
+}
+
+SmallVector<Operation *> StreamOrder::getAwaited(int64_t command) const {
+  int64_t stream = getStream(commands[command]), previous = starts[command].finished[stream];
+  SmallVector<Operation *> awaited;
+  for (int64_t other : starts[command].finished)
+    if (other >= 0 && other != previous && (previous < 0 || !precedes(other, previous)))
+      awaited.push_back(commands[other]);
+  return awaited;
+}
+
+static LogicalResult verifyCounts(Operation *command) {
+  constexpr int64_t kMostSpareSms = 1024;
+  for (auto [name, most] : {std::pair(kStreamAttr, kStreams - 1), {kSpareSmsAttr, kMostSpareSms}}) {
+    Attribute attribute = command->getAttr(name);
+    auto count = dyn_cast_if_present<IntegerAttr>(attribute);
+    if (attribute && (!count || !count.getType().isInteger(64) || count.getValue().ugt(most)))
+      return command->emitOpError("has ") << name << " = " << attribute << "; use 0 to " << most;
+  }
+  return success();
+}
+
+LogicalResult plan::verifyStreams(EntryOp entry) {
+  // (C5)
+  for (Operation &op : *entry.getBody())
+    if (failed(verifyCounts(&op)))
+      return failure();
+
+  StreamOrder order(entry);
+  ArrayRef<Operation *> commands = order.getCommands();
+  int64_t end = std::ssize(commands);
+  for (int64_t index : llvm::seq(end)) {
+    Operation *command = commands[index];
+    // (C6)
+    for (int64_t earlier : llvm::seq(index)) {
+      if (order.precedes(earlier, index) || !dependOnEachOther(commands[earlier], command))
+        continue;
+      InFlightDiagnostic error = command->emitOpError("may run beside ")
+                                 << commands[earlier]->getAttr("label")
+                                 << ", and one writes bytes that the other touches; stream "
+                                 << getStream(command) << " must wait for stream "
+                                 << getStream(commands[earlier]);
+      error.attachNote(commands[earlier]->getLoc()) << "the other command";
+      return error;
+    }
+    // (C7)
+    if (!order.followsCaller(index))
+      return command->emitOpError("may start before the entry does; stream ")
+             << getStream(command) << " must wait for stream 0";
+    if (!order.precedes(index, end))
+      return command->emitOpError("may outlast the entry; stream 0 must wait for stream ")
+             << getStream(command);
+  }
+  return success();
+}

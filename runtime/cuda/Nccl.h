@@ -1,0 +1,43 @@
+// NCCL's functions.
+
+#ifndef TE_RUNTIME_CUDA_NCCL_H
+#define TE_RUNTIME_CUDA_NCCL_H
+
+#include "runtime/cuda/DynamicLibrary.h"
+
+#include <nccl.h>
+
+namespace te::runtime {
+
+/// A table of pointers into a library that stays open, so a copy may outlive the original.
+class Nccl {
+  static DynamicLibrary open();
+  DynamicLibrary library = open();
+
+public:
+  void check(ncclResult_t result, const char *call) const;
+  std::string describe(ncclResult_t result) const;
+
+  TE_LIBRARY_FUNCTION(ncclAllGather);
+  TE_LIBRARY_FUNCTION(ncclAllReduce);
+  TE_LIBRARY_FUNCTION(ncclAlltoAll);
+  TE_LIBRARY_FUNCTION(ncclCommAbort);
+  TE_LIBRARY_FUNCTION(ncclCommCount);
+  TE_LIBRARY_FUNCTION(ncclCommCuDevice);
+  TE_LIBRARY_FUNCTION(ncclCommGetAsyncError);
+  TE_LIBRARY_FUNCTION(ncclCommInitRankConfig);
+  TE_LIBRARY_FUNCTION(ncclCommRevoke);
+  TE_LIBRARY_FUNCTION(ncclCommUserRank);
+  TE_LIBRARY_FUNCTION(ncclGetErrorString);
+  TE_LIBRARY_FUNCTION(ncclGetLastError);
+  TE_LIBRARY_FUNCTION(ncclGetUniqueId);
+  TE_LIBRARY_FUNCTION(ncclGroupEnd);
+  TE_LIBRARY_FUNCTION(ncclGroupStart);
+  TE_LIBRARY_FUNCTION(ncclRecv);
+  TE_LIBRARY_FUNCTION(ncclReduceScatter);
+  TE_LIBRARY_FUNCTION(ncclSend);
+};
+
+} // namespace te::runtime
+
+#endif // TE_RUNTIME_CUDA_NCCL_H
