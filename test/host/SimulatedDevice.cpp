@@ -52,7 +52,8 @@ void SimulatedDevice::launch(const format::Launch &command, const Frame &frame) 
   for (size_t index = 0; command.tensor_maps() && index < command.tensor_maps()->size(); ++index) {
     const format::TensorMap &map = *command.tensor_maps()->Get(index);
     maps.push_back({static_cast<const unsigned char *>(frame.resolve(map.data())),
-                    frame.sizes[map.rows()], frame.sizes[map.row_bytes()], map.pitch_bytes()});
+                    frame.sizes[map.rows()], frame.sizes[map.row_bytes()], map.pitch_bytes(),
+                    map.layer_pitch_bytes(), map.sliding()});
     arguments.push_back(reinterpret_cast<Argument>(&maps.back()));
   }
 

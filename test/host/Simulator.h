@@ -22,7 +22,8 @@ struct Kernel {
 /// What stands for a CUtensorMap. A kernel is given a pointer to it.
 struct TensorMap {
   const unsigned char *data;
-  long long rows, rowBytes, pitch;
+  long long rows, rowBytes, pitch, layerPitch;
+  bool sliding;
 };
 
 struct Grid {
