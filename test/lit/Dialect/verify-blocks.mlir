@@ -174,7 +174,7 @@ func.func @requantize_c2(%mx: !mx) {
 !fp8 = !te.quantized<tensor<4x32xf8E4M3FN>, rowwise, 1x128xf32>
 !x = tensor<4x32xf32>
 func.func @requantize_c3(%mx: !mx) {
-  // expected-error @+1 {{dequantized has type}}
+  // expected-error @+1 {{dequantized has shape}}
   %r:2 = te.requantize %mx via bf16 : (!mx) -> (!fp8, !x)
   return
 }

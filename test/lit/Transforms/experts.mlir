@@ -1,21 +1,20 @@
 // RUN: te-opt %s --te-lower-dense --te-autodiff | te-opt | FileCheck %s
 // RUN: not te-opt %s --te-autodiff 2>&1 | FileCheck %s --check-prefix=UNLOWERED
-// RUN: not te-opt %s --te-lower-dense --te-apply-recipe=recipe=mxfp8 2>&1 \
-// RUN:   | FileCheck %s --check-prefix=QUANTIZED
-// RUN: not te-opt %s --te-legalize 2>&1 | FileCheck %s --check-prefix=GPU
+// RUN: te-opt %s --te-lower-dense --te-autodiff --te-add-error-flags | FileCheck %s --check-prefix=ROUTED
 
 // UNLOWERED: 'te.grouped_dense' op must be lowered before it is differentiated
-// QUANTIZED: error: grouped layers cannot be quantized yet; use --recipe bf16, or --keep-bf16 fc
-// GPU: error: te.route has no GPU kernels yet; use te-run --device cpu
+// What a router chooses cannot be out of range.
+// ROUTED-NOT: error_flags
 
 // CHECK-LABEL: @forward
-// CHECK: te.grouped_gemm fprop %{{.+}} rowwise, %arg2 rowwise, %arg3 groups %{{.+}} {layer = "fc"}
+// CHECK: %[[TABLE:.+]] = te.group_table {{.+}} -> !te.groups<3 of 9x2>
+// CHECK: te.grouped_gemm fprop %{{.+}} rowwise, %arg2 rowwise, %arg3 groups %[[TABLE]] {layer = "fc"}
 // CHECK-LABEL: @backward
 // CHECK: %[[DY:.+]] = te.permute
 // CHECK: %[[DW:.+]] = te.permuted_dot
-// CHECK: te.grouped_column_sum %[[DY]] groups %[[SIZES:[a-z0-9]+]]
-// CHECK: %[[DX:.+]] = te.grouped_gemm dgrad %[[DY]] rowwise, %{{.+}} columnwise groups %[[SIZES]]
-// CHECK: te.grouped_gemm wgrad %[[DY]] columnwise, %{{.+}} columnwise groups %[[SIZES]]
+// CHECK: te.grouped_column_sum %[[DY]] groups %[[SAVED:[a-z0-9]+]]
+// CHECK: %[[DX:.+]] = te.grouped_gemm dgrad %[[DY]] rowwise, %{{.+}} columnwise groups %[[SAVED]]
+// CHECK: te.grouped_gemm wgrad %[[DY]] columnwise, %{{.+}} columnwise groups %[[SAVED]]
 // CHECK: te.unpermute %[[DX]]
 // CHECK: te.route_grad sigmoid %[[DW]], {{.+}} {renormalize}
 func.func @forward(%x: tensor<9x8xf32>, %logits: tensor<9x3xf32>,
