@@ -1,5 +1,6 @@
 add_subdirectory(Target)
 add_subdirectory(Transforms)
+add_subdirectory(Shard)
 add_subdirectory(Interpreter)
 add_subdirectory(Import)
 add_subdirectory(Kernel)

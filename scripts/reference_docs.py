@@ -15,6 +15,7 @@ BOILERPLATE = re.compile(
 )
 DIALECTS = {"te": "te", "te_kernel": "kernel", "te_plan": "plan"}
 PASS_GROUPS = {
+    "Shard": "Sharding",
     "Transforms": "Training",
     "Kernel": "Kernels",
     "Attention": "Attention kernels",

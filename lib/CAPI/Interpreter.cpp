@@ -1,6 +1,7 @@
 #include "lib/CAPI/Interpreter.h"
 
 #include "te/Driver/Compiler.h"
+#include "te/Interpreter/Ranks.h"
 #include "te/Runner/Backend.h"
 #include "llvm/Support/JSON.h"
 
@@ -31,10 +32,37 @@ struct Entry {
   SmallVector<Access, 0> reads, writes;
 };
 
+/// Hands each gather to the caller.
+class CallerGroups : public Communicator {
+public:
+  struct Link {
+    int64_t rank;
+    te_gather_callback gather;
+    void *userData;
+  };
+
+  llvm::Expected<int64_t> getRank(RankGroupAttr group) override {
+    if (!links.contains(group))
+      return llvm::createStringError("the group '" + group.getName() + "' is not connected");
+    return links.at(group).rank;
+  }
+
+  Error allGather(RankGroupAttr group, ArrayRef<std::byte> own,
+                  MutableArrayRef<std::byte> all) override {
+    const Link &link = links.at(group);
+    if (link.gather(link.userData, own.data(), own.size(), all.data(), all.size()))
+      return Error::success();
+    return llvm::createStringError("a gather over the group '" + group.getName() + "' failed");
+  }
+
+  DenseMap<RankGroupAttr, Link> links;
+};
+
 class HostProgram {
 public:
   Error open(llvm::MemoryBufferRef source, ArrayRef<StringRef> words, bool asIs);
   json::Value describe();
+  Error connect(StringRef name, const CallerGroups::Link &link);
   Error run(size_t index, const te_run_args &args);
 
 private:
@@ -49,6 +77,7 @@ private:
   SmallVector<Entry> entries;
   llvm::StringMap<size_t> places;
   size_t savedBytes = 0;
+  CallerGroups groups;
 };
 
 Error HostProgram::open(llvm::MemoryBufferRef source, ArrayRef<StringRef> words, bool asIs) {
@@ -114,7 +143,9 @@ json::Value HostProgram::describe(const ProgramTensor &tensor) const {
 }
 
 json::Value HostProgram::describe() {
-  json::Array dimensions, described, functions;
+  json::Array dimensions, described, functions, ranks;
+  for (RankGroupAttr group : getRankGroups(*module))
+    ranks.push_back(json::Object{{"name", group.getName()}, {"ranks", group.getSize()}});
   for (Dim dim : dims)
     dimensions.push_back(json::Array{dim.name.getValue(), dim.bound});
   for (const ProgramTensor &tensor : tensors)
@@ -137,7 +168,21 @@ json::Value HostProgram::describe() {
                       {"workspace_bytes", 0},
                       {"dimensions", std::move(dimensions)},
                       {"tensors", std::move(described)},
-                      {"entries", std::move(functions)}};
+                      {"entries", std::move(functions)},
+                      {"groups", std::move(ranks)}};
+}
+
+Error HostProgram::connect(StringRef name, const CallerGroups::Link &link) {
+  for (RankGroupAttr group : getRankGroups(*module)) {
+    if (group.getName() != name)
+      continue;
+    if (link.rank < 0 || link.rank >= group.getSize())
+      return llvm::createStringError("the group '" + name + "' has " + Twine(group.getSize()) +
+                                     " ranks, so there is no rank " + Twine(link.rank));
+    groups.links[group] = link;
+    return Error::success();
+  }
+  return llvm::createStringError("the program has no group '" + name + "'");
 }
 
 Error HostProgram::check(const Entry &entry, const te_run_args &args, LiveSizes &sizes) const {
@@ -172,7 +217,8 @@ Error HostProgram::run(size_t index, const te_run_args &args) {
     const ArrayRef<std::byte> stored(read.locate(args), runner::getStoredBytes(read.tensor, sizes));
     read.getHome(memory).try_emplace(read.tensor.name, runner::load(read.tensor, sizes, stored));
   }
-  if (Error error = interpret(entry.function, sizes, (args.flags & TE_RUN_RECORD) != 0, memory))
+  if (Error error =
+          interpret(entry.function, sizes, (args.flags & TE_RUN_RECORD) != 0, memory, groups))
     return error;
   for (const Access &write : entry.writes)
     llvm::copy(runner::store(write.tensor, sizes, write.getHome(memory).at(write.tensor.name)),
@@ -210,6 +256,11 @@ const char *te_interpreter_error(const te_interpreter *interpreter) {
 
 const char *te_interpreter_describe(const te_interpreter *interpreter) {
   return interpreter->description.c_str();
+}
+
+bool te_interpreter_connect(te_interpreter *interpreter, const char *group, int64_t rank,
+                            te_gather_callback gather, void *user_data) {
+  return interpreter->succeeded(interpreter->program.connect(group, {rank, gather, user_data}));
 }
 
 bool te_interpreter_run(te_interpreter *interpreter, size_t entry, const te_run_args *args) {

@@ -25,8 +25,18 @@ void te_interpreter_destroy(te_interpreter *interpreter);
 /* Why the last call failed, or NULL. */
 const char *te_interpreter_error(const te_interpreter *interpreter);
 
-/* JSON with the `ir`, `saved_bytes`, `dimensions`, `tensors` and `entries` of te_artifact_info. */
+/* JSON with the `ir`, `saved_bytes`, `dimensions`, `tensors`, `entries` and `groups` of
+ * te_artifact_info. */
 const char *te_interpreter_describe(const te_interpreter *interpreter);
+
+/* Fills `all` with the `own` bytes of each rank of a group, in order. False is a failure. */
+typedef bool (*te_gather_callback)(void *user_data, const void *own, size_t own_bytes, void *all,
+                                   size_t all_bytes);
+
+/* Makes this interpreter the rank `rank` of one of the program's `groups`. A program runs only once
+ * each of them is connected. */
+bool te_interpreter_connect(te_interpreter *interpreter, const char *group, int64_t rank,
+                            te_gather_callback gather, void *user_data);
 
 /* As te_program_run. It reads neither the stream nor the workspace, and demands no alignment. */
 bool te_interpreter_run(te_interpreter *interpreter, size_t entry, const te_run_args *args);

@@ -3,6 +3,6 @@ te_library(TeDriver
           KernelCache.cpp Nvrtc.cpp Options.cpp Phases.cpp Registration.cpp Report.cpp Source.cpp
           Tuning.cpp
   LINK TeAttentionPasses TeCuda TeCudaDriver TeImport TeKernelPasses TePlanPasses TeRuntimeCore
-       TeTransforms MLIRParser)
+       TeShardPasses TeTransforms MLIRParser)
 set_property(SOURCE Flags.cpp Tuning.cpp
              PROPERTY COMPILE_DEFINITIONS TE_VERSION="${PROJECT_VERSION}")

@@ -63,6 +63,8 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
     passes.addPass(createFormPlainGroupedGemmsPass());
     passes.addPass(createLowerToPlanPass({options.target, options.deterministic}));
     passes.addPass(createMergeKernelsPass());
+    passes.addPass(createAssignStreamsPass({.ncclSms = options.ncclSms.value_or(kDefaultNcclSms),
+                                            .ncclSmsAlways = options.ncclSmsAlways}));
     break;
   case Phase::Memory:
     passes.addPass(createPlanMemoryPass());
@@ -164,6 +166,8 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"reuse-weights", options.reuseWeights, backward},
            Use{"fp32-gradients", !options.fp32Gradients.empty(), backward},
            Use{"deterministic", options.deterministic, "", Phase::Plan},
+           Use{"nccl-sms", options.ncclSms.has_value(), "", Phase::Plan},
+           Use{"nccl-sms-always", options.ncclSmsAlways, "", Phase::Plan},
            Use{"require-fusion", options.requireFusion, "", Phase::Kernels},
            Use{"require-native", options.requireNative, "", Phase::Plan},
            Use{"gemms", !options.gemms.empty(), "", Phase::Kernels},

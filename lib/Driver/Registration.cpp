@@ -7,6 +7,7 @@
 #include "te/Attention/Passes.h"
 #include "te/Kernel/Passes.h"
 #include "te/Plan/Passes.h"
+#include "te/Shard/Passes.h"
 #include "te/Transforms/Passes.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -54,6 +55,7 @@ void te::registerAllPasses() {
   registerCSEPass();
   registerSymbolDCEPass();
   registerTransformsPasses();
+  registerShardPasses();
   registerKernelPasses();
   registerAttentionPasses();
   registerPlanPasses();

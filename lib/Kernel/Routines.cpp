@@ -142,6 +142,37 @@ public:
             .blocks = builder.getAffineConstantExpr(groups * sums.columns).ceilDiv(kThreads)};
   }
 
+  Routine describe(PlanSendingOp op) {
+    Shape buffer = getShape(op.getSources().getType());
+    int64_t rows = getMaxElements(getShape(op.getPlaces().getType()));
+    return describePlan(
+        "plan_sending", op,
+        {number(buffer[0].bound), columnsOf(op.getKept()), number(buffer[1].bound), number(rows)});
+  }
+
+  Routine describe(PlanReceivingOp op) {
+    Shape buffer = getShape(op.getSources().getType());
+    Routine routine = describePlan(
+        "plan_receiving", op,
+        {number(buffer[0].bound), columnsOf(op.getGroupSizes()), number(buffer[1].bound)});
+    routine.sharedBytes = getStorage(op.getCounts().getType()).front().bytes;
+    return routine;
+  }
+
+  Routine describe(SplitSeedOp op) {
+    return describePlan("split_seed", op, {number(getColumns(op.getType()) / 2)});
+  }
+
+  Routine describe(SelectRowsOp op) {
+    int64_t width = getAccessWidth(op.getInput());
+    return {.callee = "select_rows",
+            .header = "dispatch",
+            .parameters = {number(width), columnsOf(op), placeOf(op.getInput())},
+            .buffers = {read(op.getInput()), read(op.getSources()), call.write(op)},
+            .sizes = {rowsOf(op.getInput()), rowsOf(op)},
+            .blocks = elementsOf(op).ceilDiv(kThreads * width)};
+  }
+
   void create(Operation *op, const Routine &routine) {
     create(op->getLoc(),
            llvm::to_vector(llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes())),
@@ -184,6 +215,21 @@ private:
             .blocks = elementsOf(indices).ceilDiv(kThreads)};
   }
 
+  /// An op of one operand and fixed sizes, with a thread for each element of its longest result.
+  Routine describePlan(StringRef callee, Operation *op, ArrayRef<Attribute> parameters) {
+    Routine routine{.callee = callee,
+                    .header = "dispatch",
+                    .parameters = llvm::to_vector(parameters),
+                    .buffers = {read(op->getOperand(0))}};
+    int64_t threads = 0;
+    for (Value result : op->getResults()) {
+      routine.buffers.push_back(call.write(result));
+      threads = std::max(threads, getMaxElements(getShape(result.getType())));
+    }
+    routine.blocks = builder.getAffineConstantExpr(llvm::divideCeilSigned(threads, kThreads));
+    return routine;
+  }
+
   /// A whole vector where each row of a matrix is made of aligned ones, or else one element.
   static int64_t getAccessWidth(Value matrix) {
     constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
@@ -221,8 +267,9 @@ void kernel::addGroupFold(const GroupSums &sums, const ProgramDims &dims, CallBu
 
 bool kernel::addRoutine(Operation *op, const ProgramDims &dims, CallBuilder &call) {
   return llvm::TypeSwitch<Operation *, bool>(op)
-      .Case<TransposeOp, UpdateScaleOp, RouteOp, RouteGradOp, SortByExpertOp, UnpermuteOp,
-            PermutedDotOp, GroupTableOp, CheckIndicesOp>([&](auto known) {
+      .Case<PlanSendingOp, PlanReceivingOp, SplitSeedOp, SelectRowsOp, TransposeOp, UpdateScaleOp,
+            RouteOp, RouteGradOp, SortByExpertOp, UnpermuteOp, PermutedDotOp, GroupTableOp,
+            CheckIndicesOp>([&](auto known) {
         RoutineBuilder builder(dims, call);
         builder.create(op, builder.describe(known));
         return true;

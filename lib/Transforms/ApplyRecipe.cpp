@@ -3,6 +3,7 @@
 #include "lib/Transforms/Ports.h"
 #include "lib/Transforms/RoundingPoints.h"
 #include "lib/Transforms/RowCodes.h"
+#include "lib/Transforms/Transfers.h"
 #include "te/Transforms/Passes.h"
 
 namespace mlir::te {
@@ -54,7 +55,8 @@ static Value getTable(LayerGemm gemm, LayerTensor tensor) {
 namespace {
 class GemmQuantizer {
 public:
-  GemmQuantizer(const Layers &layers, DelayedState &state) : layers(layers), state(state) {}
+  GemmQuantizer(const Layers &layers, DelayedState &state, const GatheredOperands &gathered)
+      : layers(layers), state(state), gathered(gathered) {}
 
   /// `gemms` are in the order of a JoinedStep.
   void run(ArrayRef<LayerGemm> gemms);
@@ -86,6 +88,7 @@ private:
 
   const Layers &layers;
   DelayedState &state;
+  const GatheredOperands &gathered;
   DenseMap<OpOperand *, Unrounded> unrounded;
   /// So that a tensor is scaled and recorded once, however many GEMMs of its layer read it.
   DenseMap<Use, Cast> casts;
@@ -133,8 +136,9 @@ GemmQuantizer::Cast GemmQuantizer::createCast(ImplicitLocOpBuilder &builder, OpO
   Value input = read(operand, readers.codes);
   if (layer.isDelayed())
     return {input, state.recordAndRead(builder, gemm.getLayerAttr(), tensor, amax)};
-  return {input, ComputeScaleOp::create(builder, type, amax, layer.getFormat(tensor),
-                                        layer.getEpsilon(tensor), layer.getPowerOfTwo(tensor))};
+  return {input, ComputeScaleOp::create(builder, type, gathered.reduceAmax(builder, operand, amax),
+                                        layer.getFormat(tensor), layer.getEpsilon(tensor),
+                                        layer.getPowerOfTwo(tensor))};
 }
 
 Value GemmQuantizer::getSeed(ImplicitLocOpBuilder &builder) {
@@ -161,9 +165,11 @@ Value GemmQuantizer::quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &op
     Value &known = amaxes[{source, table, perGroup, hadamard}];
     if (!known)
       known = AmaxOp::create(builder, perGroup, source, table, hadamard);
-    amax = known;
+    amax = gathered.reduceAmax(builder, operand, known);
   }
-  Value seed = roundsStochastically(layer, tensor) ? getSeed(builder) : Value();
+  Value seed = roundsStochastically(layer, tensor)
+                   ? gathered.getOwnSeed(builder, operand, getSeed(builder))
+                   : Value();
   return BlockQuantizeOp::create(builder, type, /*counts=*/Type(), operand.get(), amax, seed, table,
                                  seed ? nextStream++ : 0, layer.getEpsilon(tensor),
                                  layer.getPowerOfTwo(tensor), hadamard)
@@ -181,12 +187,19 @@ Value GemmQuantizer::quantize(ImplicitLocOpBuilder &builder, OpOperand &operand,
     type = type.withCodes(withElementType(codes, builder.getType<Float8E4M3FNType>()));
   }
   if (!type.isPerTensor())
-    return quantizeBlocks(builder, operand, tensor, type);
+    return gathered.gather(builder, operand, quantizeBlocks(builder, operand, tensor, type));
   Cast &known = casts[getUse(operand, tensor)];
   if (!known.scale)
     known = createCast(builder, operand, tensor);
-  return QuantizeOp::create(builder, type, known.input, known.scale, getTable(gemm, tensor))
-      .getResult(0);
+  auto encode = [&](QuantizedType copy) {
+    auto cast = QuantizeOp::create(builder, copy, known.input, known.scale, getTable(gemm, tensor));
+    return gathered.gather(builder, operand, cast.getResult(0));
+  };
+  if (!gathered.getRanks(operand) || direction == Direction::Rowwise)
+    return encode(type);
+  // Under one scale both copies have the same codes, so only one has to travel.
+  return turnCodes(builder, encode(QuantizedType::get(type.getCodes(), Direction::Rowwise)),
+                   known.scale, type);
 }
 
 void GemmQuantizer::replace(LayerGemm gemm) {
@@ -224,7 +237,11 @@ void GemmQuantizer::keepUnquantized(LayerGemm gemm) {
     return;
   ImplicitLocOpBuilder builder(gemm->getLoc(), gemm.getOperation());
   auto decode = [&](OpOperand &operand, LayerTensor tensor) {
-    if (Value copy = forwardCopies.lookup(getUse(operand, tensor)))
+    Use use = getUse(operand, tensor);
+    if (auto gather = operand.get().getDefiningOp<AllGatherOp>();
+        gather && !forwardCopies.contains(use))
+      std::get<0>(use) = gather.getInput();
+    if (Value copy = forwardCopies.lookup(use))
       operand.set(
           DequantizeOp::create(builder, operand.get().getType(), copy, getTable(gemm, tensor)));
   };
@@ -301,9 +318,11 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
       return failure();
 
     JoinedStep step(module);
+    quantizeDispatches(step, *layers);
     if (failed(acceptRowCodes(step, *layers, *rowQuantized)))
       return failure();
-    GemmQuantizer(*layers, *state).run(getGemms(step.getAllOps()));
+    GatheredOperands gathered(step, *layers);
+    GemmQuantizer(*layers, *state, gathered).run(getGemms(step.getAllOps()));
     state->finish(module);
     return success();
   }

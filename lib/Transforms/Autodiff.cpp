@@ -1,6 +1,8 @@
+#include "dialects/te/Ranks.h"
 #include "lib/Transforms/Gradients.h"
 #include "lib/Transforms/JoinedStep.h"
 #include "lib/Transforms/Ports.h"
+#include "lib/Transforms/Transfers.h"
 #include "te/Transforms/Passes.h"
 
 namespace mlir::te {
@@ -53,6 +55,9 @@ static Value widen(ImplicitLocOpBuilder &builder, Value gradient) {
   Type wide = getTensorType(getShape(gradient.getType()), builder.getF32Type());
   if (auto convert = gradient.getDefiningOp<ConvertOp>())
     return widen(builder, convert.getInput());
+  if (auto sum = gradient.getDefiningOp<AllReduceOp>())
+    return AllReduceOp::create(builder, wide, sum.getKind(), widen(builder, sum.getInput()),
+                               sum.getRanks());
   if (!isa_and_present<GemmOp, ColumnSumOp, GroupedGemmOp, GroupedColumnSumOp>(
           gradient.getDefiningOp()))
     return builder.createOrFold<ConvertOp>(wide, gradient);
@@ -67,15 +72,20 @@ static void buildBackward(func::FuncOp forward, func::FuncOp backward,
   Gradients gradients;
   for (auto [index, value] : llvm::enumerate(forward.front().getTerminator()->getOperands()))
     if (Port port = getResultPort(forward, index);
-        port.role == Role::Output && isFloatTensor(port.type))
-      gradients.add(value,
-                    addArgument(backward, port.type, getGradientName(port), Role::OutputGradient));
+        port.role == Role::Output && isFloatTensor(port.type)) {
+      BlockArgument gradient =
+          addArgument(backward, port.type, getGradientName(port), Role::OutputGradient);
+      if (Attribute sharding = forward.getResultAttr(index, kShardingAttr))
+        backward.setArgAttr(gradient.getArgNumber(), kShardingAttr, sharding);
+      gradients.add(value, gradient);
+    }
 
   ImplicitLocOpBuilder builder(forward.getLoc(), backward.front().getTerminator());
   for (Operation *op : llvm::reverse(ops)) {
     builder.setLoc(op->getLoc());
-    if (Value gradient = gradients.sum(builder, op->getResult(0)))
-      backpropagate(builder, op, gradient, gradients);
+    for (OpResult result : op->getResults())
+      if (Value gradient = gradients.sum(builder, result))
+        backpropagate(builder, result, gradient, gradients);
   }
   for (BlockArgument target : targets) {
     builder.setLoc(target.getLoc());
@@ -85,6 +95,8 @@ static void buildBackward(func::FuncOp forward, func::FuncOp backward,
     if (llvm::is_contained(fp32Gradients, getPort(target).name.getValue()))
       gradient = widen(builder, gradient);
     addResult(backward, gradient, getGradientName(getPort(target)), Role::Gradient);
+    if (Attribute sharding = forward.getArgAttr(target.getArgNumber(), kShardingAttr))
+      backward.setResultAttr(backward.getNumResults() - 1, kShardingAttr, sharding);
   }
 }
 
@@ -92,6 +104,7 @@ static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gr
   if (failed(verifyProgram(module)))
     return failure();
   if (Operation *backward = module.lookupSymbol(kBackwardEntry)) {
+    eraseFanOuts(module);
     if (fp32Gradients.empty())
       return success();
     return backward->emitError("fp32-gradients has no effect on a program that has a @backward");
@@ -116,6 +129,7 @@ static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gr
   {
     JoinedStep step(module);
     buildBackward(forward, backward, targets, ops, fp32Gradients);
+    eraseFanOuts(module);
   }
   // The new ports may have taken a name that was in use.
   return verifyProgram(module);

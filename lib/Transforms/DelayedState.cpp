@@ -1,5 +1,6 @@
 #include "lib/Transforms/DelayedState.h"
 
+#include "dialects/te/Ranks.h"
 #include "lib/Transforms/Ports.h"
 
 using namespace mlir;
@@ -84,6 +85,10 @@ void DelayedState::finish(ModuleOp module) {
   func::FuncOp entry = createEntry(module, kUpdateScalesEntry, loc);
   Values values = addStateArguments(entry);
   ImplicitLocOpBuilder builder(loc, entry.front().getTerminator());
+  // All but the pending amaxes are equal on all ranks already, and one buffer is one transfer.
+  for (RankGroupAttr ranks : getRankGroups(module))
+    values.history = AllReduceOp::create(builder, values.history.getType(), Reduction::Max,
+                                         values.history, ranks);
   auto update = UpdateScaleOp::create(builder, values.scales.getType(), values.history.getType(),
                                       recipe.getAlgorithm(), values.scales, values.history, limits);
   addResult(entry, update.getNewScales(), kScales, Role::State);

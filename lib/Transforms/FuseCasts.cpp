@@ -50,6 +50,18 @@ static bool isAvailable(Value value, Operation *user) {
   return !value.getDefiningOp() || value.getDefiningOp()->isBeforeInBlock(user);
 }
 
+/// Moves an amax, with any reduction of it over ranks, if its operands allow that.
+static bool moveAmaxBefore(Operation *amax, Operation *user) {
+  auto isReady = [&](Value operand) {
+    return isAvailable(operand, user) ||
+           (isa<AllReduceOp>(amax) && moveAmaxBefore(operand.getDefiningOp(), user));
+  };
+  if (!isa_and_present<AmaxOp, AllReduceOp>(amax) || !llvm::all_of(amax->getOperands(), isReady))
+    return false;
+  amax->moveBefore(user);
+  return true;
+}
+
 /// Moves `op` next to `first`, an earlier cast of its input, if its other operands allow that.
 static bool moveNextTo(BlockQuantizeOp op, BlockQuantizeOp first) {
   auto isMissing = [&](Value operand) { return operand && !isAvailable(operand, first); };
@@ -58,12 +70,8 @@ static bool moveNextTo(BlockQuantizeOp op, BlockQuantizeOp first) {
   // Counts that @backward returns stay there.
   if (op.getCounts() && op->getBlock() != first->getBlock())
     return false;
-  if (isMissing(op.getAmax())) {
-    auto amax = op.getAmax().getDefiningOp<AmaxOp>();
-    if (!amax || llvm::any_of(amax->getOperands(), isMissing))
-      return false;
-    amax->moveBefore(first);
-  }
+  if (isMissing(op.getAmax()) && !moveAmaxBefore(op.getAmax().getDefiningOp(), first))
+    return false;
   op->moveAfter(first);
   return true;
 }

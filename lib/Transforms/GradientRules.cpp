@@ -10,8 +10,8 @@ namespace {
 /// Rules may build gradients that nobody wants: those end up unused, and are erased.
 class Rules {
 public:
-  Rules(ImplicitLocOpBuilder &builder, Value grad, Gradients &gradients)
-      : builder(builder), grad(grad), gradients(gradients) {}
+  Rules(ImplicitLocOpBuilder &builder, OpResult result, Value grad, Gradients &gradients)
+      : builder(builder), result(result), grad(grad), gradients(gradients) {}
 
   void apply(GemmOp op) {
     if (op.getBias())
@@ -111,6 +111,33 @@ public:
     derive<TransposeOp>(op.getInput(), grad, inverse);
   }
 
+  void apply(AllGatherOp op) { derive<ReduceScatterOp>(op.getInput(), grad, op.getRanks()); }
+
+  void apply(ReduceScatterOp op) { derive<AllGatherOp>(op.getInput(), grad, op.getRanks()); }
+
+  void apply(AllReduceOp op) { passOn(op.getInput()); }
+
+  void apply(FanOutOp op) {
+    derive<AllReduceOp>(op.getInput(), Reduction::Sum, grad, op.getRanks());
+  }
+
+  void apply(AllToAllOp op) { derive<AllToAllOp>(op.getInput(), grad, op.getRanks()); }
+
+  void apply(RingExchangeOp op) {
+    unsigned index = result.getResultNumber();
+    int64_t back = -(op.getShifts()[index] % op.getRanks().getSize());
+    auto exchange = RingExchangeOp::create(builder, grad.getType(), grad, back, op.getRanks());
+    gradients.add(op.getInputs()[index], exchange.getResult(0));
+  }
+
+  void apply(WaitOp op) { passOn(op.getInput()); }
+
+  void apply(ChunkOp op) { derive<AllGatherOp>(op.getInput(), grad, op.getRanks()); }
+
+  void apply(SelectRowsOp op) {
+    derive<SelectRowsOp>(op.getInput(), grad, op.getPlaces(), op.getSources());
+  }
+
 private:
   /// Adds the result of a new op to the gradient of `target`.
   template <typename Op, typename... Args>
@@ -159,6 +186,8 @@ private:
   }
 
   ImplicitLocOpBuilder &builder;
+  /// The result whose gradient `grad` is.
+  OpResult result;
   Value grad;
   Gradients &gradients;
 };
@@ -170,7 +199,8 @@ static bool dispatch(Operation *op, Callback callback) {
   return TypeSwitch<Operation *, bool>(op)
       .Case<GemmOp, NormOp, ActivationOp, RopeOp, DropoutOp, AttentionOp, AddOp, ColumnSumOp,
             ConvertOp, CopyOp, SliceOp, ConcatOp, ReshapeOp, TransposeOp, GroupedGemmOp, RouteOp,
-            PermuteOp, UnpermuteOp>([&](auto known) {
+            PermuteOp, UnpermuteOp, AllGatherOp, ReduceScatterOp, AllReduceOp, FanOutOp, AllToAllOp,
+            RingExchangeOp, WaitOp, ChunkOp, SelectRowsOp>([&](auto known) {
         callback(known);
         return true;
       })
@@ -192,6 +222,10 @@ LogicalResult te::checkDifferentiable(Operation *op) {
     return op->emitOpError() << "has a gradient only with the role fprop";
   if (auto gemm = dyn_cast<GroupedGemmOp>(op); gemm && gemm.getAlpha())
     return op->emitOpError() << "has no gradient with an alpha; compile with --inference";
+  if (auto reduce = dyn_cast<AllReduceOp>(op); reduce && reduce.getKind() != Reduction::Sum)
+    return op->emitOpError() << "has a gradient only as a sum; compile with --inference";
+  if (auto chunk = dyn_cast<ChunkOp>(op); chunk && chunk.getShift() != 0)
+    return op->emitOpError() << "has no gradient with a shift; compile with --inference";
   if (auto attention = dyn_cast<AttentionOp>(op);
       attention && !attention.getLogSumExp().use_empty())
     return op->emitOpError() << "has no gradient through log_sum_exp; leave that result unused, "
@@ -199,8 +233,8 @@ LogicalResult te::checkDifferentiable(Operation *op) {
   return success();
 }
 
-void te::backpropagate(ImplicitLocOpBuilder &builder, Operation *op, Value gradient,
+void te::backpropagate(ImplicitLocOpBuilder &builder, OpResult result, Value gradient,
                        Gradients &gradients) {
-  Rules rules(builder, gradient, gradients);
-  dispatch(op, [&](auto known) { rules.apply(known); });
+  Rules rules(builder, result, gradient, gradients);
+  dispatch(result.getOwner(), [&](auto known) { rules.apply(known); });
 }

@@ -33,9 +33,9 @@ private:
 /// Fails, with a diagnostic, unless backpropagate knows `op`.
 LogicalResult checkDifferentiable(Operation *op);
 
-/// Given the gradient of the first result of `op`, adds to those of its operands. The new
-/// ops use the operands and results of `op` directly.
-void backpropagate(ImplicitLocOpBuilder &builder, Operation *op, Value gradient,
+/// Given the gradient of `result`, adds to those of the operands of its op. The new
+/// ops use the operands and results of that op directly.
+void backpropagate(ImplicitLocOpBuilder &builder, OpResult result, Value gradient,
                    Gradients &gradients);
 
 } // namespace mlir::te

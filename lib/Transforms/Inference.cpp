@@ -3,6 +3,7 @@
 #include "dialects/te/Ops.h"
 #include "lib/Transforms/JoinedStep.h"
 #include "lib/Transforms/Ports.h"
+#include "lib/Transforms/Transfers.h"
 #include "mlir/IR/IRMapping.h"
 #include "te/Transforms/Passes.h"
 #include "llvm/ADT/MapVector.h"
@@ -144,6 +145,7 @@ struct PrepareInference : te::impl::PrepareInferencePassBase<PrepareInference> {
     auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
     pinPortNames(forward);
     eraseSavedResults(forward);
+    eraseFanOuts(module);
     eraseDeadOps(forward);
     if (auto first = llvm::find_if(forward.front(), dropsElements); first != forward.front().end())
       first->emitRemark() << "dropout stays active in inference; set its rate to 0 to turn it off";

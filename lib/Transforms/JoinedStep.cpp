@@ -14,6 +14,12 @@ static bool isPassedAgain(Role role) {
 
 static bool isView(Operation *op) { return isa<SliceOp, ReshapeOp>(op); }
 
+/// Backward gathers again, so that a rank saves only its own chunk.
+static bool isGather(Operation *op) {
+  auto gather = dyn_cast<AllGatherOp>(op);
+  return gather && !gather.getStart();
+}
+
 static bool movesData(Operation *op) {
   return isView(op) || isa<ConcatOp, TransposeOp, ConvertOp, CopyOp, ZerosOp>(op);
 }
@@ -65,10 +71,15 @@ RepeatedOps::RepeatedOps(func::FuncOp forward, func::FuncOp backward, Saving sav
     for (Value operand : op.getOperands())
       if (operand.getParentBlock() == &forward.front())
         needed.insert(operand);
-  for (Operation &op : llvm::reverse(forward.front()))
+  for (Operation &op : llvm::reverse(forward.front())) {
     for (Value result : op.getResults())
       if (isNeededThroughViews(result))
         needed.insert(result);
+    if (isGather(&op) && needed.contains(op.getResult(0))) {
+      needed.insert(op.getOperand(0));
+      repeated.insert(&op);
+    }
+  }
 
   // `ofPorts` are the ports that backward takes again, and what data movement makes of them.
   DenseSet<Value> ofPorts;
@@ -147,7 +158,7 @@ void JoinedStep::join() {
     return bool(source);
   });
   for (Operation &op : llvm::make_early_inc_range(backward.front())) {
-    if (Operation *twin = movesData(&op) ? findTwin(&op, forward) : nullptr) {
+    if (Operation *twin = movesData(&op) || isGather(&op) ? findTwin(&op, forward) : nullptr) {
       op.replaceAllUsesWith(twin);
       op.erase();
     }

@@ -99,7 +99,7 @@ static void lower(GroupedDenseOp op, StringRef layer) {
 /// The name of the port that `kernel` comes from, or those of the ports that it joins.
 static std::string suggestName(Value kernel) {
   Operation *producer = kernel.getDefiningOp();
-  if (isa_and_present<ConvertOp, ReshapeOp, TransposeOp, ConcatOp>(producer))
+  if (isa_and_present<ConvertOp, ReshapeOp, TransposeOp, ConcatOp, FanOutOp>(producer))
     return llvm::join(llvm::map_to_vector(producer->getOperands(), suggestName), "+");
   auto entry = dyn_cast<func::FuncOp>(kernel.getParentBlock()->getParentOp());
   if (producer || !entry || !kernel.getParentBlock()->isEntryBlock())

@@ -1,5 +1,6 @@
 #include "lib/Transforms/Layers.h"
 #include "lib/Transforms/Ports.h"
+#include "lib/Transforms/Transfers.h"
 #include "te/Transforms/Passes.h"
 #include "llvm/ADT/StringSet.h"
 
@@ -66,8 +67,10 @@ std::string StatisticsBuilder::findOperandName(Value copy) const {
     if (auto gemm = dyn_cast<ScaledGroupedGemmOp>(user))
       return nameOperand(gemm);
     Value next;
-    if (isa<SliceOp, SwizzleOp>(user))
+    if (isa<AllGatherOp, SliceOp, SwizzleOp>(user))
       next = user->getResult(0);
+    else if (user->hasOneUse() && isTurn(*user->user_begin()))
+      next = user->user_begin()->getResult(0);
     else if (isa<func::ReturnOp>(user))
       next = handedOver.lookup(getReturnedPort(use).name);
     if (std::string name = next ? findOperandName(next) : ""; !name.empty())
@@ -145,7 +148,7 @@ struct AddStatistics : te::impl::AddStatisticsPassBase<AddStatistics> {
         continue;
       for (Operation &op : llvm::make_early_inc_range(entry.front())) {
         hasCasts |= isa<QuantizeOp, BlockQuantizeOp>(op);
-        if (auto whole = dyn_cast<QuantizeOp>(op); whole && !whole.getCounts())
+        if (auto whole = dyn_cast<QuantizeOp>(op); whole && !whole.getCounts() && !isTurn(whole))
           builder.add(whole, whole.getGroups(), /*hadamard=*/false);
         else if (auto blocks = dyn_cast<BlockQuantizeOp>(op); blocks && !blocks.getCounts())
           builder.add(blocks, blocks.getGroups(), blocks.getHadamard());

@@ -8,6 +8,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -131,13 +133,50 @@ public:
         nb::module_::import_("json").attr("loads")(te_interpreter_describe(interpreter.get()))));
   }
 
-private:
-  void enqueue(size_t entry, const te_run_args &args) override {
-    if (!te_interpreter_run(interpreter.get(), entry, &args))
+  /// `gather` takes this rank's bytes, and returns those of all ranks of the group in order.
+  void connect(const std::string &group, int64_t rank, const nb::callable &gather) {
+    Link &link = links.emplace_back(Link{gather, &failure});
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(mutex);
+    if (!te_interpreter_connect(interpreter.get(), group.c_str(), rank, callGather, &link))
       throw std::invalid_argument(te_interpreter_error(interpreter.get()));
   }
 
+private:
+  struct Link {
+    nb::callable gather;
+    std::exception_ptr *failure;
+  };
+
+  static bool callGather(void *userData, const void *own, size_t ownBytes, void *all,
+                         size_t allBytes) {
+    const Link &link = *static_cast<Link *>(userData);
+    const nb::gil_scoped_acquire locked;
+    try {
+      const auto gathered = nb::cast<nb::bytes>(link.gather(nb::bytes(own, ownBytes)));
+      if (gathered.size() != allBytes)
+        throw std::invalid_argument("a gather must return the bytes of every rank of its group");
+      std::memcpy(all, gathered.data(), gathered.size());
+      return true;
+    } catch (...) {
+      *link.failure = std::current_exception();
+      return false;
+    }
+  }
+
+  void enqueue(size_t entry, const te_run_args &args) override {
+    if (te_interpreter_run(interpreter.get(), entry, &args))
+      return;
+    if (failure)
+      std::rethrow_exception(std::exchange(failure, nullptr));
+    throw std::invalid_argument(te_interpreter_error(interpreter.get()));
+  }
+
   Owned<te_interpreter> interpreter;
+  /// A list, since the interpreter holds their addresses.
+  std::list<Link> links;
+  /// What a gather raised, on its way through the C API.
+  std::exception_ptr failure;
 };
 
 /// Roles and types are given by the values of their enumerators.
@@ -254,7 +293,8 @@ void te::python::bindPrograms(nb::module_ &module) {
       .def("describe", &Runnable::describe);
   nb::class_<Interpreter, Runnable>(module, "Interpreter")
       .def(nb::init<const std::string &, const std::string &, const std::vector<std::string> &,
-                    bool>());
+                    bool>())
+      .def("connect", &Interpreter::connect);
   nb::class_<Artifact, Runnable>(module, "Artifact")
       .def(nb::init<const nb::bytes &>())
       .def("load", &Artifact::load)

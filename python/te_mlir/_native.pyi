@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # The functions of MLIR's C API and of lib/CAPI/Dialects.h.
@@ -29,6 +29,7 @@ class Runnable:
 
 class Interpreter(Runnable):
     def __init__(self, source: str, name: str, options: Sequence[str], as_is: bool, /) -> None: ...
+    def connect(self, group: str, rank: int, gather: Callable[[bytes], bytes], /) -> None: ...
 
 class Artifact(Runnable):
     def __init__(self, artifact: bytes, /) -> None: ...

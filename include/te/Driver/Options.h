@@ -55,6 +55,8 @@ struct CompileOptions {
   /// The path of a tuning file.
   std::string tuning;
   std::string dumpDir;
+  std::optional<int64_t> ncclSms;
+  bool ncclSmsAlways = false;
 };
 
 enum class OptionGroup : uint8_t { Config, Training, CodeGeneration };

@@ -1,0 +1,16 @@
+#ifndef TE_SHARD_PASSES_H
+#define TE_SHARD_PASSES_H
+
+#include "dialects/te/Types.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace mlir::te {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "te/Shard/Passes.h.inc"
+
+} // namespace mlir::te
+
+#endif // TE_SHARD_PASSES_H

@@ -1,0 +1,112 @@
+// Attention needs whole sequences. Ranks share out its batch or its heads, and where they hold
+// parts of each sequence they trade those for heads first.
+
+#include "Sharder.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::shard;
+
+enum Axis : uint8_t { kBatch, kSequence, kHeads };
+
+namespace {
+/// Moves a [batch, length, heads * size] tensor between a split of its sequence into `runs` equal
+/// parts, and a split of its heads.
+class Trade {
+public:
+  Trade(Sharder &sharder, ArrayRef<Dim> whole, int64_t runs)
+      : sharder(sharder), ranks(sharder.getSize()), pieces(whole[kBatch].bound * runs),
+        rows{whole[kBatch].bound * whole[kSequence].bound / ranks},
+        columns{whole[kHeads].bound / ranks},
+        ofTokens{whole[kBatch], Dim{whole[kSequence].bound / ranks}, whole[kHeads]},
+        ofHeads{whole[kBatch], whole[kSequence], columns} {}
+
+  Value toHeads(Value value) {
+    Value chunks = swapLeading(sharder.reshape(value, {rows, Dim{ranks}, columns}));
+    return sharder.swapRows(exchange(chunks), ranks, pieces, ofHeads);
+  }
+
+  Value toTokens(Value value) {
+    Value chunks = sharder.swapRows(value, pieces, ranks, {Dim{ranks}, rows, columns});
+    return sharder.reshape(swapLeading(exchange(chunks)), ofTokens);
+  }
+
+private:
+  Value swapLeading(Value value) {
+    Shape shape = getShape(value.getType());
+    std::swap(shape[0], shape[1]);
+    return TransposeOp::create(sharder.getBuilder(),
+                               getTensorType(shape, getElementType(value.getType())), value,
+                               ArrayRef<int64_t>{1, 0, 2});
+  }
+
+  Value exchange(Value chunks) {
+    return AllToAllOp::create(sharder.getBuilder(), chunks.getType(), chunks, sharder.getRanks());
+  }
+
+  Sharder &sharder;
+  int64_t ranks, pieces;
+  Dim rows, columns;
+  Shape ofTokens, ofHeads;
+};
+} // namespace
+
+static LogicalResult splitHeads(AttentionOp op, Sharder &sharder) {
+  AttentionConfigAttr old = op.getConfig();
+  int64_t ranks = sharder.getSize();
+  for (auto [name, heads] :
+       {std::pair("query", old.getHeads()), std::pair("key", old.getKvHeads())})
+    if (heads % ranks != 0)
+      return sharder.emitError(op)
+             << "dimension 2 of its " << name << " has " << heads
+             << " heads; use a number of ranks that divides it, not " << ranks;
+  op.setConfigAttr(
+      AttentionConfigAttr::get(op.getContext(), old.getHeads() / ranks, old.getKvHeads() / ranks,
+                               old.getCausal(), old.getBottomRight(), old.getWindowLeft(),
+                               old.getWindowRight(), old.getScale(), old.getDropout()));
+  return sharder.define(op.getLogSumExp(), Layout::split(1, old.getHeads()));
+}
+
+/// The layout of the query, for a tensor that may have another length or other heads.
+static Layout fit(const Layout &layout, ArrayRef<Dim> shape) {
+  if (!layout.isSplit() || layout.axis == kBatch)
+    return layout;
+  int64_t runs = layout.axis == kSequence ? std::ssize(layout.parts) : 1;
+  return Layout::split(layout.axis, repeatParts(shape[layout.axis].bound / runs, runs));
+}
+
+LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
+  bool choosesHeads = sharder.getStrategy().features && sharder.isFree(op.getQuery());
+  FailureOr<Layout> layout =
+      choosesHeads ? Layout::split(kHeads, {}) : sharder.settle(op.getQuery());
+  if (failed(layout))
+    return failure();
+  bool ofBatch = layout->isSplit() && layout->axis == kBatch;
+  bool trades = layout->isSplit() && layout->axis == kSequence;
+  if (failed(layout->isWhole() || ofBatch ? sharder.define(op.getLogSumExp(), *layout)
+                                          : splitHeads(op, sharder)))
+    return failure();
+
+  int64_t runs = std::ssize(layout->parts);
+  for (OpOperand &operand : op->getOpOperands().take_front(3)) {
+    Shape whole = sharder.getWholeShape(operand.get());
+    if (failed(sharder.require(operand, fit(*layout, whole))))
+      return failure();
+    if (trades)
+      operand.set(Trade(sharder, whole, runs).toHeads(operand.get()));
+  }
+  for (OpOperand &operand : op->getOpOperands().drop_front(3))
+    if (failed(operand.get() == op.getSeed()
+                   ? sharder.shareSeed(operand, *layout)
+                   : sharder.require(operand, ofBatch ? *layout : Layout())))
+      return failure();
+
+  Value output = op.getOutput();
+  Shape whole = getShape(output.getType());
+  if (!trades)
+    return sharder.define(output, fit(*layout, whole));
+  if (failed(sharder.define(output, Layout::split(kHeads, whole[kHeads].bound))))
+    return failure();
+  return sharder.defineAfter(
+      output, *layout, [&](Value heads) { return Trade(sharder, whole, runs).toTokens(heads); });
+}

@@ -1,0 +1,8 @@
+te_tablegen(TeShardPassesGen ${PROJECT_SOURCE_DIR}/include/te/Shard/Passes.td
+  Passes.h.inc "-gen-pass-decls -name Shard")
+
+te_library(TeShardPasses
+  SOURCES AttentionRule.cpp ExpertRules.cpp GemmRule.cpp Layout.cpp Lookahead.cpp Rules.cpp Shard.cpp
+          Sharder.cpp
+  LINK TeTransforms
+  DEPENDS TeShardPassesGen)

@@ -1,0 +1,210 @@
+// The rules of the ops that work on each row alone, or only move data.
+
+#include "Sharder.h"
+
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::shard;
+
+namespace {
+/// `layout` is that of the op's leading operand.
+class Rules {
+public:
+  Rules(Sharder &sharder, Value input, Layout layout)
+      : sharder(sharder), input(input), whole(sharder.getWholeShape(input)),
+        layout(std::move(layout)) {}
+
+  LogicalResult apply(ConvertOp op) { return sharder.define(op, layout); }
+  LogicalResult apply(CopyOp op) { return sharder.define(op, layout); }
+  LogicalResult apply(FanOutOp op) { return sharder.define(op, layout); }
+  LogicalResult apply(AllReduceOp op) { return sharder.define(op, layout); }
+
+  LogicalResult apply(ActivationOp op) {
+    if (!isGated(op.getKind()) || !layout.cutsColumnsOf(whole))
+      return sharder.define(op, layout);
+    return defineInParts(op, findRepeated(layout.parts, 2));
+  }
+
+  LogicalResult apply(NormOp op) {
+    if (failed(checkHeads(getColumns(op.getGamma().getType()))))
+      return failure();
+    for (OpOperand &parameter : op->getOpOperands().drop_front())
+      if (failed(sharder.share(parameter, layout)))
+        return failure();
+    return sharder.define(op, layout);
+  }
+
+  LogicalResult apply(RopeOp op) {
+    if (layout.isDispatched())
+      return refuse(op);
+    Layout positions = layout.cutsColumnsOf(whole) ? Layout() : layout;
+    return success(succeeded(checkHeads(int64_t(op.getHeadDim()))) &&
+                   succeeded(sharder.require(op.getInputMutable(), layout.inOrder())) &&
+                   succeeded(sharder.require(op.getPositionsMutable(), positions)) &&
+                   succeeded(sharder.define(op, layout.inOrder())));
+  }
+
+  LogicalResult apply(DropoutOp op) {
+    return success(succeeded(sharder.shareSeed(op.getSeedMutable(), layout)) &&
+                   succeeded(sharder.define(op, layout)));
+  }
+
+  LogicalResult apply(AddOp op) {
+    if (failed(sharder.require(op.getLhsMutable(), layout)))
+      return failure();
+    OpOperand &rhs = op.getRhsMutable();
+    LogicalResult matched = success();
+    if (sharder.getWholeShape(rhs.get()).size() == whole.size())
+      matched = sharder.require(rhs, layout);
+    else if (layout.cutsColumnsOf(whole))
+      matched = sharder.require(rhs, layout.withAxis(0));
+    else
+      matched = sharder.share(rhs, layout);
+    return failed(matched) ? matched : sharder.define(op, layout);
+  }
+
+  LogicalResult apply(SliceOp op) {
+    auto axis = int64_t(op.getAxis()), offset = int64_t(op.getOffset());
+    if (failed(prepareAxis(op, axis)))
+      return failure();
+    if (!layout.isSplit() || layout.axis != axis)
+      return sharder.define(op, layout);
+    op.setOffset(offset / sharder.getSize());
+    return defineInParts(op, takeParts(layout.parts, offset, getShape(op.getType())[axis].bound));
+  }
+
+  LogicalResult apply(ConcatOp op) {
+    auto axis = int64_t(op.getAxis());
+    if (failed(prepareAxis(op, axis)))
+      return failure();
+    bool alongSplit = layout.isSplit() && layout.axis == axis;
+    SmallVector<int64_t> parts;
+    for (OpOperand &operand : op->getOpOperands()) {
+      Layout wanted = layout;
+      if (alongSplit) {
+        wanted = layout.withParts(sharder.getWholeShape(operand.get())[axis].bound);
+        FailureOr<Layout> own =
+            sharder.isFree(operand.get()) ? wanted : sharder.settle(operand.get());
+        if (failed(own))
+          return failure();
+        if (own->isSplit() && own->axis == axis)
+          wanted.parts = own->parts;
+        llvm::append_range(parts, wanted.parts);
+      }
+      if (failed(sharder.require(operand, wanted)))
+        return failure();
+    }
+    return sharder.define(op, alongSplit ? layout.withParts(parts) : layout);
+  }
+
+  LogicalResult apply(ReshapeOp op) {
+    if (layout.isWhole())
+      return sharder.define(op, layout);
+    if (!layout.isSplit() || failed(sharder.require(op.getInputMutable(), layout.inOrder())))
+      return refuse(op);
+    auto reshaped = reshapeSplit(layout, whole, getShape(op.getType()), sharder.getSize());
+    return reshaped ? sharder.define(op, *reshaped) : refuse(op);
+  }
+
+  LogicalResult apply(TransposeOp op) {
+    if (layout.isWhole())
+      return sharder.define(op, layout);
+    if (!layout.isSplit() || failed(sharder.require(op.getInputMutable(), layout.inOrder())))
+      return refuse(op);
+    ArrayRef<int64_t> permutation = op.getPermutation();
+    return sharder.define(
+        op, layout.withAxis(llvm::find(permutation, layout.axis) - permutation.begin()));
+  }
+
+  // These three span another group, which was spread over earlier.
+
+  LogicalResult apply(AllGatherOp op) {
+    if (!cutsChunks())
+      return sharder.define(op, layout);
+    return defineInParts(op, repeatParts(layout.parts, op.getRanks().getSize()));
+  }
+
+  LogicalResult apply(ReduceScatterOp op) {
+    if (!cutsChunks())
+      return sharder.define(op, layout);
+    return defineInParts(op, findRepeated(layout.parts, op.getRanks().getSize()));
+  }
+
+  LogicalResult apply(AllToAllOp op) {
+    if (cutsChunks() && !findRepeated(layout.parts, op.getRanks().getSize()))
+      return refuse(op);
+    return sharder.define(op, layout);
+  }
+
+private:
+  bool cutsChunks() const { return layout.isSplit() && layout.axis == 0; }
+
+  LogicalResult refuse(Operation *op) const {
+    return sharder.emitError(op) << describeValue(input) << " is " << layout.describe()
+                                 << ", which its result cannot follow";
+  }
+
+  LogicalResult defineInParts(Operation *op, const std::optional<SmallVector<int64_t>> &parts) {
+    return parts ? sharder.define(op->getResult(0), layout.withParts(*parts)) : refuse(op);
+  }
+
+  LogicalResult checkHeads(int64_t size) const {
+    return success(!layout.cutsColumnsOf(whole) || llvm::all_of(layout.parts, [&](int64_t part) {
+      return succeeded(sharder.checkDivides(input, layout.axis, part, size));
+    }));
+  }
+
+  /// Rows can be cut or joined only in their own order. Renumbers `axis` for dispatched rows.
+  template <class Op>
+  LogicalResult prepareAxis(Op op, int64_t axis) {
+    if (axis == std::ssize(whole) - 1) {
+      op.setAxis(layout.getLocalShape(whole, sharder.getSize()).size() - 1);
+      return success();
+    }
+    layout = layout.inOrder();
+    return layout.isDispatched() ? refuse(op) : sharder.require(op->getOpOperand(0), layout);
+  }
+
+  Sharder &sharder;
+  Value input;
+  Shape whole;
+  Layout layout;
+};
+} // namespace
+
+/// The operand whose layout the others follow: the first that has one, among equals.
+static Value getLeadingOperand(Operation *op, const Sharder &sharder) {
+  Value first = op->getOperand(0);
+  if (isa<AddOp, ConcatOp>(op))
+    for (Value operand : op->getOperands())
+      if (!sharder.isFree(operand) &&
+          sharder.getWholeShape(operand).size() == sharder.getWholeShape(first).size())
+        return operand;
+  return first;
+}
+
+LogicalResult shard::replicate(Operation *op, Sharder &sharder) {
+  for (OpOperand &operand : op->getOpOperands())
+    if (failed(sharder.require(operand, Layout())))
+      return failure();
+  for (Value result : op->getResults())
+    if (failed(sharder.define(result, Layout())))
+      return failure();
+  return success();
+}
+
+LogicalResult shard::applyRule(Operation *op, Sharder &sharder) {
+  return TypeSwitch<Operation *, LogicalResult>(op)
+      .Case<GemmOp, AttentionOp, RouteOp, SortByExpertOp, PermuteOp, UnpermuteOp, GroupTableOp,
+            GroupedGemmOp>([&](auto known) { return applyRule(known, sharder); })
+      .Case<ConvertOp, CopyOp, FanOutOp, AllReduceOp, ActivationOp, NormOp, RopeOp, DropoutOp,
+            AddOp, SliceOp, ConcatOp, ReshapeOp, TransposeOp, AllGatherOp, ReduceScatterOp,
+            AllToAllOp>([&](auto known) {
+        Value input = getLeadingOperand(op, sharder);
+        FailureOr<Layout> layout = sharder.settle(input);
+        return failed(layout) ? failure() : Rules(sharder, input, *layout).apply(known);
+      })
+      .Default([&](Operation *) { return replicate(op, sharder); });
+}

@@ -1,0 +1,272 @@
+#include "Sharder.h"
+
+#include "dialects/te/Ranks.h"
+#include "lib/Transforms/Ports.h"
+#include "llvm/ADT/SmallVectorExtras.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::shard;
+
+/// The ops through which a user's demand can reach the ports.
+static bool passesDemands(Operation *op) {
+  return isa<ConvertOp, CopyOp, FanOutOp, ReshapeOp, TransposeOp, ConcatOp, ZerosOp>(op);
+}
+
+std::string shard::describeValue(Value value) {
+  if (auto argument = dyn_cast<BlockArgument>(value))
+    return "\"" + getPort(argument).name.str() + "\"";
+  Operation *producer = value.getDefiningOp();
+  if (isa<FanOutOp>(producer))
+    return describeValue(producer->getOperand(0));
+  std::string text = "the result of " + producer->getName().getStringRef().str();
+  if (auto layer = producer->getAttrOfType<StringAttr>("layer"))
+    text += " of layer \"" + layer.str() + "\"";
+  return text;
+}
+
+InFlightDiagnostic Sharder::emitError(Operation *op) const {
+  return mlir::emitError(op->getLoc()) << "cannot spread " << op->getName().getStringRef()
+                                       << " over \"" << getRanks().getName() << "\": ";
+}
+
+Shape Sharder::getWholeShape(Value value) const {
+  auto found = decided.find(value);
+  return found == decided.end() ? getShape(value.getType()) : found->second.whole;
+}
+
+int64_t Sharder::getTokenAxis(Value value) const {
+  int64_t usual = std::ssize(getWholeShape(value)) > 2 ? strategy.usualAxis : 0;
+  return strategy.tokens->lookup_or(value, usual);
+}
+
+bool Sharder::isFree(Value value) const {
+  Operation *producer = value.getDefiningOp();
+  return !decided.contains(value) &&
+         (!producer || (passesDemands(producer) &&
+                        llvm::all_of(producer->getOperands(), [&](Value v) { return isFree(v); })));
+}
+
+LogicalResult Sharder::checkDivides(Value value, int64_t axis, int64_t length, int64_t unit) {
+  if (length % (unit * getSize()) == 0)
+    return success();
+  int64_t size = getWholeShape(value)[axis].bound;
+  InFlightDiagnostic error = mlir::emitError(value.getLoc())
+                             << "cannot split " << describeValue(value) << " over the " << getSize()
+                             << " ranks of \"" << getRanks().getName() << "\": its dimension "
+                             << axis << " has ";
+  if (length != size)
+    error << "a part of ";
+  if (unit > 1 && length % unit == 0)
+    error << length / unit << " heads of " << unit;
+  else
+    error << length << " elements";
+  return error << "; use a number of ranks that divides it";
+}
+
+void Sharder::record(Value value, const Layout &layout) {
+  decided[value] = {getWholeShape(value), layout};
+}
+
+LogicalResult Sharder::define(Value value, const Layout &layout) {
+  for (int64_t part : layout.parts)
+    if (failed(checkDivides(value, layout.axis, part)))
+      return failure();
+  Shape whole = getWholeShape(value);
+  record(value, layout);
+  if (!layout.isWhole())
+    value.setType(
+        getTensorType(layout.getLocalShape(whole, getSize()), getElementType(value.getType())));
+  return success();
+}
+
+LogicalResult Sharder::defineAfter(Value result, const Layout &layout,
+                                   function_ref<Value(Value)> finish) {
+  Shape whole = getWholeShape(result);
+  auto uses = llvm::to_vector(llvm::make_pointer_range(result.getUses()));
+  OpBuilder::InsertionGuard guard(builder);
+  builder.setInsertionPointAfterValue(result);
+  Value finished = finish(result);
+  assert(getShape(finished.getType()) == layout.getLocalShape(whole, getSize()));
+  decided[finished] = {whole, layout};
+  for (OpOperand *use : uses)
+    use->set(finished);
+  return success();
+}
+
+FailureOr<Layout> Sharder::settle(Value value) {
+  if (decided.contains(value))
+    return decided.at(value).layout;
+  Layout layout;
+  if (auto argument = dyn_cast<BlockArgument>(value)) {
+    Shape shape = getWholeShape(value);
+    if (strategy.tokens && getPort(argument).role == Role::Input && shape.size() > 1)
+      layout = Layout::split(getTokenAxis(value), shape[getTokenAxis(value)].bound);
+    if (failed(define(value, layout)))
+      return failure();
+  } else if (failed(apply(value.getDefiningOp()))) {
+    return failure();
+  }
+  return decided.at(value).layout;
+}
+
+/// Works back from a free value to its ports.
+LogicalResult Sharder::impose(Value value, const Layout &layout) {
+  Operation *op = value.getDefiningOp();
+  if (!op)
+    return define(value, layout);
+  int64_t offset = 0;
+  for (OpOperand &operand : op->getOpOperands()) {
+    std::optional<Layout> wanted = layout;
+    Shape shape = getWholeShape(operand.get());
+    if (auto transpose = dyn_cast<TransposeOp>(op); transpose && layout.isSplit()) {
+      wanted = layout.withAxis(transpose.getPermutation()[layout.axis]);
+    } else if (isa<ReshapeOp>(op) && layout.isSplit()) {
+      for (int64_t part : layout.parts)
+        if (failed(checkDivides(value, layout.axis, part)))
+          return failure();
+      wanted = reshapeSplit(layout, getWholeShape(value), shape, getSize());
+    } else if (auto concat = dyn_cast<ConcatOp>(op);
+               concat && layout.isSplit() && int64_t(concat.getAxis()) == layout.axis) {
+      int64_t length = shape[layout.axis].bound;
+      auto parts = takeParts(layout.parts, std::exchange(offset, offset + length), length);
+      wanted = parts ? std::optional(layout.withParts(*parts)) : std::nullopt;
+    }
+    if (!wanted)
+      return emitError(op) << "its result must be " << layout.describe()
+                           << ", which is no split of " << describeValue(operand.get());
+    if (failed(require(operand, *wanted)))
+      return failure();
+  }
+  return define(value, layout);
+}
+
+LogicalResult Sharder::require(OpOperand &operand, const Layout &layout) {
+  Value value = operand.get();
+  bool canImpose = layout.isWhole() || (layout.isSplit() && !layout.sorted);
+  if (canImpose && isFree(value) && failed(impose(value, layout.inOrder())))
+    return failure();
+  FailureOr<Layout> present = settle(value);
+  if (failed(present))
+    return failure();
+  if (present->inOrder() != layout.inOrder())
+    return emitError(operand.getOwner())
+           << "it needs " << describeValue(value) << " " << layout.describe() << ", but that is "
+           << present->describe();
+  if (*present != layout) {
+    Shape whole = getWholeShape(value);
+    Value ordered = reorder(value, whole, *present, layout.inOrder());
+    operand.set(reorder(ordered, whole, layout.inOrder(), layout));
+    decided[operand.get()] = {whole, layout};
+  }
+  return success();
+}
+
+LogicalResult Sharder::share(OpOperand &operand, const Layout &layout) {
+  if (failed(require(operand, Layout())))
+    return failure();
+  if (layout.isWhole())
+    return success();
+  Value value = operand.get(), &known = shared[value];
+  if (!known) {
+    // Right after the value, where every later user can see it.
+    OpBuilder after(value.getContext());
+    after.setInsertionPointAfterValue(value);
+    known = FanOutOp::create(after, value.getLoc(), value.getType(), value, getRanks());
+  }
+  operand.set(known);
+  return success();
+}
+
+LogicalResult Sharder::shareSeed(OpOperand &operand, const Layout &layout) {
+  if (failed(require(operand, Layout())))
+    return failure();
+  if (layout.isWhole())
+    return success();
+  Type type = operand.get().getType();
+  Value seeds = SplitSeedOp::create(builder, getWholeType(type, getSize()), operand.get());
+  operand.set(ChunkOp::create(builder, type, seeds, getRanks()));
+  return success();
+}
+
+Value Sharder::reshape(Value value, ArrayRef<Dim> shape) {
+  Type type = getTensorType(shape, getElementType(value.getType()));
+  return type == value.getType() ? value : ReshapeOp::create(builder, type, value);
+}
+
+Value Sharder::swapRows(Value value, int64_t outer, int64_t inner, ArrayRef<Dim> shape) {
+  if (outer > 1 && inner > 1) {
+    Dim columns{getColumns(value.getType())};
+    Dim rest{getMaxElements(getRowShape(value.getType())) / (outer * inner)};
+    Type swapped =
+        getTensorType({Dim{inner}, Dim{outer}, rest, columns}, getElementType(value.getType()));
+    value = TransposeOp::create(builder, swapped,
+                                reshape(value, {Dim{outer}, Dim{inner}, rest, columns}),
+                                ArrayRef<int64_t>{1, 0, 2, 3});
+  }
+  return reshape(value, shape);
+}
+
+Value Sharder::reorder(Value value, ArrayRef<Dim> whole, const Layout &from, const Layout &to) {
+  Shape shape = to.getLocalShape(whole, getSize());
+  if (from.gatheredAxis)
+    return swapRows(value, getSize(), getMaxElements(whole.take_front(*from.gatheredAxis)), shape);
+  if (to.gatheredAxis)
+    return swapRows(value, getMaxElements(whole.take_front(*to.gatheredAxis)), getSize(), shape);
+  return value;
+}
+
+LogicalResult Sharder::apply(Operation *op) {
+  OpBuilder::InsertionGuard guard(builder);
+  Location outer = builder.getLoc();
+  builder.setInsertionPoint(op);
+  builder.setLoc(op->getLoc());
+  LogicalResult result = applyRule(op, *this);
+  builder.setLoc(outer);
+  return result;
+}
+
+ArrayAttr Sharder::addSplit(Attribute earlier, const Layout &layout) const {
+  SmallVector<Attribute> splits;
+  if (earlier)
+    llvm::append_range(splits, cast<ArrayAttr>(earlier));
+  SmallVector<int64_t> parts;
+  if (layout.parts.size() > 1)
+    parts = llvm::map_to_vector(layout.parts, [&](int64_t part) { return part / getSize(); });
+  splits.push_back(SplitAttr::get(builder.getContext(), layout.axis, getRanks(), parts));
+  return ArrayAttr::get(builder.getContext(), splits);
+}
+
+LogicalResult Sharder::finishPorts() {
+  Operation *terminator = forward.front().getTerminator();
+  builder.setInsertionPoint(terminator);
+  for (OpOperand &result : terminator->getOpOperands()) {
+    unsigned index = result.getOperandNumber();
+    FailureOr<Layout> layout = settle(result.get());
+    if (failed(layout) || failed(require(result, layout->inOrder())))
+      return failure();
+    if (layout->isSplit() && !layout->sorted)
+      forward.setResultAttr(index, kShardingAttr,
+                            addSplit(forward.getResultAttr(index, kShardingAttr), *layout));
+    else if (!layout->isWhole())
+      return emitError(terminator) << "the result " << getResultPort(forward, index).name << " is "
+                                   << layout->describe() << ", and no part of one tensor";
+  }
+  for (BlockArgument argument : forward.getArguments()) {
+    unsigned index = argument.getArgNumber();
+    if (Layout layout = decided.lookup(argument).layout; layout.isSplit())
+      forward.setArgAttr(index, kShardingAttr,
+                         addSplit(forward.getArgAttr(index, kShardingAttr), layout));
+  }
+  forward.setType(
+      builder.getFunctionType(forward.front().getArgumentTypes(), terminator->getOperandTypes()));
+  return success();
+}
+
+LogicalResult Sharder::run() {
+  for (Operation *op :
+       llvm::to_vector(llvm::make_pointer_range(forward.front().without_terminator())))
+    if (!isFree(op->getResult(0)) && failed(apply(op)))
+      return failure();
+  return finishPorts();
+}

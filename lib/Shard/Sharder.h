@@ -1,0 +1,126 @@
+// Spreads @forward over one group of ranks, in place.
+
+#ifndef TE_LIB_SHARD_SHARDER_H
+#define TE_LIB_SHARD_SHARDER_H
+
+#include "Layout.h"
+#include "dialects/te/Ops.h"
+#include "dialects/te/Signature.h"
+
+namespace mlir::te::shard {
+
+/// For values whose dimensions had names, which of them holds some kind of tokens.
+using NamedAxes = DenseMap<Value, int64_t>;
+
+/// What a group shares out.
+struct Strategy {
+  RankGroupAttr ranks;
+  /// The columns of GEMMs.
+  bool features = false;
+  /// The inputs' tokens, along these axes.
+  const NamedAxes *tokens = nullptr;
+  /// The token axis of other values, if that leaves them columns.
+  int64_t usualAxis = 0;
+  /// The experts, with room for this multiple of an even share of rows.
+  std::optional<double> expertCapacity;
+};
+
+/// Ops are visited in order. A port, and whatever only moves the data of ports, is *free* until a
+/// user says how it is to lie. Every other value gets its layout from the rule of its op.
+class Sharder {
+public:
+  Sharder(func::FuncOp forward, const Strategy &strategy)
+      : forward(forward), strategy(strategy), builder(forward.getLoc(), forward.getContext()) {}
+
+  LogicalResult run();
+
+  const Strategy &getStrategy() const { return strategy; }
+  RankGroupAttr getRanks() const { return strategy.ranks; }
+  int64_t getSize() const { return strategy.ranks.getSize(); }
+
+  Shape getWholeShape(Value value) const;
+  int64_t getTokenAxis(Value value) const;
+  bool isFree(Value value) const;
+
+  /// The layout of `value`. If it is free, it gets the one that needs no collective.
+  FailureOr<Layout> settle(Value value);
+
+  /// Gives an operand this layout, or fails.
+  LogicalResult require(OpOperand &operand, const Layout &layout);
+
+  /// For an operand that every rank needs whole, in an op that works on values of `layout`.
+  LogicalResult share(OpOperand &operand, const Layout &layout);
+
+  /// The same for a seed: ranks that work on different elements draw different bits.
+  LogicalResult shareSeed(OpOperand &operand, const Layout &layout);
+
+  /// Notes the layout of a result or port, and in `define` also gives it the type of a rank's part.
+  void record(Value value, const Layout &layout);
+  LogicalResult define(Value value, const Layout &layout);
+
+  /// As define, for the value that `finish` makes of `result` and that takes its place.
+  LogicalResult defineAfter(Value result, const Layout &layout, function_ref<Value(Value)> finish);
+
+  /// Fails unless the ranks can share the `length` elements of a dimension in whole `unit`s.
+  LogicalResult checkDivides(Value value, int64_t axis, int64_t length, int64_t unit = 1);
+
+  InFlightDiagnostic emitError(Operation *op) const;
+
+  /// Positioned before the op whose rule runs, or in defineAfter after it.
+  ImplicitLocOpBuilder &getBuilder() { return builder; }
+
+  Value reshape(Value value, ArrayRef<Dim> shape);
+
+  /// Sees the rows of `value` as [outer, inner, ...], and gives [inner, outer, ...] the `shape`.
+  Value swapRows(Value value, int64_t outer, int64_t inner, ArrayRef<Dim> shape);
+
+  /// Puts the rows of `value`, whose whole has the shape `whole`, in the order of `to`. Only one
+  /// of the two layouts is gathered.
+  Value reorder(Value value, ArrayRef<Dim> whole, const Layout &from, const Layout &to);
+
+  /// The indices with which the rows of a te.sort_by_expert reach their experts, and come back.
+  struct Dispatch {
+    PlanSendingOp sending;
+    PlanReceivingOp receiving;
+  };
+  /// By the `rows` of the sort.
+  llvm::MapVector<Value, Dispatch> dispatches;
+
+private:
+  struct Decided {
+    Shape whole;
+    Layout layout;
+  };
+
+  LogicalResult apply(Operation *op);
+  LogicalResult impose(Value value, const Layout &layout);
+  LogicalResult finishPorts();
+  ArrayAttr addSplit(Attribute earlier, const Layout &layout) const;
+
+  func::FuncOp forward;
+  const Strategy &strategy;
+  ImplicitLocOpBuilder builder;
+  DenseMap<Value, Decided> decided;
+  DenseMap<Value, Value> shared;
+};
+
+/// The rule of any op, and those that have files of their own.
+LogicalResult applyRule(Operation *op, Sharder &sharder);
+LogicalResult applyRule(GemmOp op, Sharder &sharder);
+LogicalResult applyRule(AttentionOp op, Sharder &sharder);
+LogicalResult applyRule(RouteOp op, Sharder &sharder);
+LogicalResult applyRule(SortByExpertOp op, Sharder &sharder);
+LogicalResult applyRule(PermuteOp op, Sharder &sharder);
+LogicalResult applyRule(UnpermuteOp op, Sharder &sharder);
+LogicalResult applyRule(GroupTableOp op, Sharder &sharder);
+LogicalResult applyRule(GroupedGemmOp op, Sharder &sharder);
+
+/// Leaves an op whole on every rank.
+LogicalResult replicate(Operation *op, Sharder &sharder);
+
+/// As in `"fc.weight"`, or `the result of te.gemm of layer "fc"`.
+std::string describeValue(Value value);
+
+} // namespace mlir::te::shard
+
+#endif // TE_LIB_SHARD_SHARDER_H

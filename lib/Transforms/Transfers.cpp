@@ -1,0 +1,131 @@
+#include "lib/Transforms/Transfers.h"
+
+#include "dialects/te/Ranks.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+/// The type of the copy that a GEMM makes of `operand`. Null if it is no such operand.
+static QuantizedType getCopyType(OpOperand &operand, const Layers &layers) {
+  if (!LayerGemm::isOne(operand.getOwner()) || operand.getOperandNumber() > 1)
+    return nullptr;
+  LayerGemm gemm(operand.getOwner());
+  Layer layer = layers.lookup(gemm.getLayerAttr());
+  if (!layer.isQuantized(gemm.getRole()))
+    return nullptr;
+  auto [left, right] = layer.getOperands(gemm.getRole());
+  Type type = operand.get().getType();
+  return operand.getOperandNumber() == 0 ? layer.getCopyType(left, type, gemm.getLhsDirection())
+                                         : layer.getCopyType(right, type, gemm.getRhsDirection());
+}
+
+/// The uses of `gather` that can take codes.
+static SmallVector<OpOperand *> findQuantizedUses(AllGatherOp gather, const Layers &layers) {
+  int64_t rows = getMaxElements(getRowShape(gather.getInput().getType()));
+  SmallVector<OpOperand *> uses;
+  for (OpOperand &use : gather->getUses()) {
+    QuantizedType type = getCopyType(use, layers);
+    if (!type || type.isGrouped() || type.getCodes().getRank() < 2)
+      continue;
+    if (!type.isPerTensor() && rows % type.getBlockRows() != 0) {
+      emitRemark(gather.getLoc()) << "an operand of " << LayerGemm(use.getOwner()).getLayerAttr()
+                                  << " is gathered before it is quantized: each rank has " << rows
+                                  << " rows, and its blocks have " << type.getBlockRows();
+      return {};
+    }
+    uses.push_back(&use);
+  }
+  return uses;
+}
+
+GatheredOperands::GatheredOperands(JoinedStep &step, const Layers &layers) {
+  for (AllGatherOp gather : step.getOps<AllGatherOp>()) {
+    for (OpOperand *use : findQuantizedUses(gather, layers)) {
+      groups[use] = gather.getRanks();
+      use->set(gather.getInput());
+    }
+    // Where a tensor is rounded depends on its users.
+    if (gather->use_empty())
+      gather.erase();
+  }
+}
+
+Value GatheredOperands::reduceAmax(ImplicitLocOpBuilder &builder, OpOperand &operand,
+                                   Value amax) const {
+  RankGroupAttr ranks = getRanks(operand);
+  return ranks ? AllReduceOp::create(builder, amax.getType(), Reduction::Max, amax, ranks) : amax;
+}
+
+Value GatheredOperands::getOwnSeed(ImplicitLocOpBuilder &builder, OpOperand &operand,
+                                   Value seed) const {
+  RankGroupAttr ranks = getRanks(operand);
+  if (!ranks)
+    return seed;
+  Value seeds = SplitSeedOp::create(builder, getWholeType(seed.getType(), ranks.getSize()), seed);
+  return ChunkOp::create(builder, seed.getType(), seeds, ranks);
+}
+
+Value GatheredOperands::gather(ImplicitLocOpBuilder &builder, OpOperand &operand,
+                               Value copy) const {
+  RankGroupAttr ranks = getRanks(operand);
+  if (!ranks)
+    return copy;
+  return AllGatherOp::create(builder, getWholeType(copy.getType(), ranks.getSize()), copy, ranks);
+}
+
+void te::eraseFanOuts(ModuleOp module) {
+  module.walk([](FanOutOp op) {
+    op.replaceAllUsesWith(op.getInput());
+    op.erase();
+  });
+}
+
+bool te::isTurn(Operation *op) {
+  auto decode = isa<QuantizeOp>(op) ? op->getOperand(0).getDefiningOp<DequantizeOp>() : nullptr;
+  return decode && decode.getInput().getDefiningOp<AllGatherOp>();
+}
+
+Value te::turnCodes(ImplicitLocOpBuilder &builder, Value rowwise, Value scale, QuantizedType type) {
+  // A code times 1 / scale times scale is off by two FP32 roundings, and so narrows to itself.
+  Shape shape = getShape(rowwise.getType());
+  Value decoded = DequantizeOp::create(builder, getTensorType(shape, builder.getF32Type()), rowwise,
+                                       /*groups=*/Value());
+  return QuantizeOp::create(builder, type.withCodes(getTensorType(shape, getElementType(type))),
+                            decoded, scale, /*groups=*/Value())
+      .getResult(0);
+}
+
+/// The rowwise MXFP8 type of the rows that `exchange` moves, if only such layers read them.
+static QuantizedType getDispatchedType(AllToAllOp exchange, const Layers &layers) {
+  auto select = exchange->hasOneUse() ? dyn_cast<SelectRowsOp>(*exchange->user_begin()) : nullptr;
+  // FP16 cannot hold all decoded values.
+  if (!select || select.getType().getElementType().isF16())
+    return nullptr;
+  QuantizedType lines;
+  for (OpOperand &use : select->getUses()) {
+    QuantizedType type = getCopyType(use, layers);
+    if (!type || !isa<Float8E8M0FNUType>(type.getScaleType()))
+      return nullptr;
+    if (!type.isColumnwise())
+      lines = QuantizedType::get(getTensorType(getShape(exchange.getType()), getElementType(type)),
+                                 Direction::Rowwise, type.getBlock(), type.getScaleType());
+  }
+  return lines;
+}
+
+void te::quantizeDispatches(JoinedStep &step, const Layers &layers) {
+  for (AllToAllOp exchange : step.getOps<AllToAllOp>()) {
+    QuantizedType type = getDispatchedType(exchange, layers);
+    if (!type)
+      continue;
+    ImplicitLocOpBuilder builder(exchange.getLoc(), exchange);
+    Value codes = BlockQuantizeOp::create(builder, type, /*counts=*/Type(), exchange.getInput(),
+                                          /*amax=*/Value(), /*seed=*/Value(), /*groups=*/Value(),
+                                          /*stream=*/0, /*epsilon=*/APFloat(0.0F))
+                      .getCopy();
+    Value arrived = AllToAllOp::create(builder, type, codes, exchange.getRanks());
+    exchange->replaceAllUsesWith(
+        DequantizeOp::create(builder, exchange.getType(), arrived, /*groups=*/Value()));
+    exchange.erase();
+  }
+}
