@@ -175,7 +175,7 @@ func.func @requantize_c2(%mx: !mx) {
 !x = tensor<4x32xf32>
 func.func @requantize_c3(%mx: !mx) {
   // expected-error @+1 {{dequantized has shape}}
-  %r:2 = te.requantize %mx via bf16 : (!mx) -> (!fp8, !x)
+  %r:2 = te.requantize %mx via bf16 : (!mx) -> (!fp8, tensor<8x32xf32>)
   return
 }
 
