@@ -131,11 +131,12 @@ LogicalResult isolateResults(func::FuncOp entry) {
         continue;
     }
 
-    // Codes and counts have no copy, and that of an amax would be a launch; repeating them fuses.
+    // Codes and integers have no copy, and that of an amax would be a launch, so they are repeated.
     if (Operation *producer = value.getDefiningOp();
         isa_and_present<AmaxOp, QuantizeOp, BlockQuantizeOp, SwizzleOp, SwizzledScalesOp>(
             producer) ||
-        (isa_and_present<RequantizeOp>(producer) && !isFloatTensor(value.getType()))) {
+        (isa_and_present<RequantizeOp, RouteOp, SortByExpertOp>(producer) &&
+         !isFloatTensor(value.getType()))) {
       Operation *again = OpBuilder(producer).clone(*producer);
       result.set(again->getResult(cast<OpResult>(value).getResultNumber()));
       continue;
