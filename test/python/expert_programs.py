@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from harness import assert_close, assert_identical, error_of, save, source_file
+from harness import BF16, assert_close, assert_identical, error_of, normal, save, source_file
 
 FP32_ERROR = 1e-5
+RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
 
 
 def rows_of(columns, element="f32"):
@@ -32,6 +33,55 @@ def write_program(arguments, body, results):
 
 def draw(rng, **shapes):
     return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def grouped_layer(groups, depth, width, transposed=False, offsets=False, element="bf16"):
+    matrix = f"{width}x{depth}" if transposed else f"{depth}x{width}"
+    arguments = {
+        "x": rows_of(depth, element),
+        "w": f"tensor<{groups}x{matrix}x{element}>",
+        "b": f"tensor<{groups}x{width}x{element}>",
+        **dict.fromkeys(["sizes", "offsets"][: 1 + offsets], f"tensor<{groups}xi32>"),
+    }
+    op = "grouped_dense {}, {}, {} groups {}" + " at {}" * offsets + " {{transposed}}" * transposed
+    return write_program(arguments, [({"y": rows_of(width, element)}, op, list(arguments))], ["y"])
+
+
+def grouped_mlp(groups, width):
+    rows, weights = rows_of(width, "bf16"), f"tensor<{groups}x{width}x{width}xbf16>"
+    shared = {"b": f"tensor<{groups}x{width}xbf16>", "sizes": f"tensor<{groups}xi32>"}
+    dense = "grouped_dense {}, {}, {} groups {}"
+    body = [
+        ({"h": rows}, dense, ["x", "w", *shared]),
+        ({"a": rows}, "activation gelu {}", ["h"]),
+        ({"y": rows}, dense, ["a", "v", *shared]),
+    ]
+    return write_program({"x": rows, "w": weights, "v": weights} | shared, body, ["y"])
+
+
+def draw_layer(rng, sizes, rows, depth, width, transposed=False, dtype=BF16):
+    shapes = {
+        "x": (rows, depth),
+        "w": (len(sizes), *((width, depth) if transposed else (depth, width))),
+        "b": (len(sizes), width),
+        "grad.y": (rows, width),
+    }
+    inputs = {name: normal(rng, shape, dtype) for name, shape in shapes.items()}
+    return inputs | {"sizes": np.int32(sizes)}
+
+
+def get_rows(inputs):
+    """A slice of the rows for each group."""
+    sizes = inputs["sizes"].tolist()
+    firsts = inputs.get("offsets", np.cumsum([0, *sizes[:-1]])).tolist()
+    return [slice(first, first + size) for first, size in zip(firsts, sizes, strict=True)]
+
+
+def with_spare_rows(tensors, names, count, value):
+    def extend(tensor):
+        return np.concatenate([tensor, np.full((count, tensor.shape[1]), value, tensor.dtype)])
+
+    return tensors | {name: extend(tensors[name]) for name in names}
 
 
 def assert_agrees(actual, inputs, names, function):

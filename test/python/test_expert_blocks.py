@@ -1,9 +1,9 @@
-"""Imported blocks with experts: against transformers, and what they cannot do yet."""
+"""Imported blocks with experts, against transformers."""
 
 import numpy as np
 import pytest
 
-from harness import Backend, assert_identical, error_of, normal, source_file
+from harness import Backend, assert_identical, normal
 
 BATCH, SEQ, WIDTH, EXPERTS = 2, 24, 64, 6
 BOUNDS = ("--batch", BATCH, "--seq", SEQ)
@@ -27,7 +27,6 @@ CONFIGS = {
     "mixtral": MIXTRAL,
     "mixtral-window": MIXTRAL | {"sliding_window": 5},
 }
-GROUPED_LAYERS = "mlp.experts.gate_up_proj,mlp.experts.down_proj"
 
 
 def as_in_checkpoint(tensors, model_type):
@@ -35,28 +34,46 @@ def as_in_checkpoint(tensors, model_type):
     return {name.replace("mlp.", module): tensor for name, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_against_transformers(cpu, rng, monkeypatch, name):
+def compare_with_transformers(backend, rng, monkeypatch, name, recipe):
     reference = pytest.importorskip("harness.reference")
     torch, config = reference.torch, CONFIGS[name]
     block = reference.ReferenceBlock(config)
     widths = {"x": WIDTH, "grad.y": WIDTH, "grad.router_logits": EXPERTS}
     inputs = {key: normal(rng, (BATCH, SEQ, width)) for key, width in widths.items()}
     parameters = as_in_checkpoint(block.get_parameters(), config["model_type"])
-    actual = cpu.run(config, inputs | parameters, *BOUNDS)
+    actual = backend.run(config, inputs | parameters, *BOUNDS, *reference.recipe_flags(recipe))
 
     # Rounding decides between experts that nearly tie, so the reference takes our choice there.
     def choose_as_we_did(scores, count, dim):
         logits = actual["router_logits"].astype(np.float32).reshape(-1, EXPERTS)
         experts = torch.from_numpy(np.argsort(-logits, kind="stable")[:, :count])
         ours = scores.gather(dim, experts)
-        assert torch.allclose(ours, scores.topk(count).values, rtol=0.05)
+        best = scores.topk(count).values
+        assert (
+            torch.allclose(ours, best, rtol=0.05)
+            if recipe == "bf16"
+            else ours.sum() > 0.9 * best.sum()
+        )
         return ours, experts
 
     monkeypatch.setattr(torch, "topk", choose_as_we_did)
     expected = as_in_checkpoint(block.step(*inputs.values()), config["model_type"])
-    assert actual.keys() == expected.keys()
-    assert not reference.find_disagreements(actual, expected, "bf16")
+    assert actual.keys() - {"scale", "amax_history"} == expected.keys()
+    assert not reference.find_disagreements(actual, expected, recipe)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_families(cpu, rng, monkeypatch, name):
+    compare_with_transformers(cpu, rng, monkeypatch, name, "bf16")
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "current", "block", "mxfp8", "nvfp4"])
+def test_recipes(device, tmp_path, rng, monkeypatch, recipe):
+    compare_with_transformers(Backend(device, tmp_path), rng, monkeypatch, "qwen3_moe", recipe)
+
+
+def test_kernels(kernel_backend, rng, monkeypatch):
+    compare_with_transformers(kernel_backend, rng, monkeypatch, "qwen3_moe-renormalized", "bf16")
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral"])
@@ -82,23 +99,3 @@ def test_no_tokens(cpu):
     assert actual["y"].shape == (BATCH, 0, WIDTH)
     assert actual["grad.mlp.experts.gate_up_proj"].shape == (EXPERTS, 80, WIDTH)
     assert not any(tensor.any() for tensor in actual.values())
-
-
-@pytest.mark.parametrize("recipe", ["delayed", "current", "block", "mxfp8", "nvfp4"])
-def test_experts_are_not_quantized(cpu, tmp_path, recipe):
-    flags = (*BOUNDS, "--recipe", recipe)
-    error = error_of(*cpu.command, source_file(QWEN, tmp_path), *flags)
-    assert f"cannot be quantized yet; use --recipe bf16, or --keep-bf16 {GROUPED_LAYERS}" in error
-    actual = cpu.run(QWEN, None, *flags, "--keep-bf16", GROUPED_LAYERS, "--stats")
-    quantized = [name for name in actual if name.startswith("stats.")]
-    assert quantized
-    assert all(name.startswith("stats.self_attn.") for name in quantized)
-
-
-def test_no_kernels(tmp_path):
-    source, artifact = source_file(QWEN, tmp_path), tmp_path / "block.tem"
-    for command in (("te-compile", "-o", artifact), Backend("host", tmp_path).command):
-        assert "te.route has no GPU kernels yet; use te-run --device cpu" in error_of(
-            *command, source, *BOUNDS
-        )
-    assert not artifact.exists()

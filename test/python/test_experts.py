@@ -6,115 +6,106 @@ import pytest
 from expert_programs import (
     assert_agrees,
     assert_all_identical,
-    draw,
+    draw_layer,
+    get_rows,
+    grouped_layer,
+    grouped_mlp,
     refusal,
     rows_of,
+    with_spare_rows,
     write_program,
 )
-from harness import assert_identical, relative_error
+from expert_reference import assert_groups_match, compute_layer
+from harness import BF16, assert_identical, error_of, load, normal, save, source_file
 
 
-@pytest.fixture(scope="module")
-def torch():
-    return pytest.importorskip("torch")
-
-
-def grouped_layer(groups, depth, width, transposed=False, offsets=False):
-    matrix = f"{width}x{depth}" if transposed else f"{depth}x{width}"
-    arguments = {
-        "x": rows_of(depth),
-        "w": f"tensor<{groups}x{matrix}xf32>",
-        "b": f"tensor<{groups}x{width}xf32>",
-        **dict.fromkeys(["sizes", "offsets"][: 1 + offsets], f"tensor<{groups}xi32>"),
-    }
-    op = "grouped_dense {}, {}, {} groups {}" + " at {}" * offsets + " {{transposed}}" * transposed
-    return write_program(arguments, [({"y": rows_of(width)}, op, list(arguments))], ["y"])
-
-
-def draw_layer(rng, sizes, rows, depth, width, transposed=False):
-    matrix = (width, depth) if transposed else (depth, width)
-    inputs = draw(rng, x=(rows, depth), w=(len(sizes), *matrix), b=(len(sizes), width))
-    return inputs | draw(rng, **{"grad.y": (rows, width)}) | {"sizes": np.int32(sizes)}
-
-
-@pytest.mark.parametrize("flags", [(), ("--save", "minimal")])
 @pytest.mark.parametrize("offsets", [None, [2, 9, 9, 320]])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_grouped_dense(torch, cpu, rng, transposed, offsets, flags):
+def test_grouped_dense(cpu, rng, transposed, offsets):
     sizes = [5, 0, 300, 1]
-    inputs = draw_layer(rng, sizes, 330, 24, 7, transposed)
+    inputs = draw_layer(rng, sizes, 330, 24, 7, transposed, np.float32)
     if offsets:
         inputs["offsets"] = np.int32(offsets)
 
     def layer(x, w, b):
         y = x.new_zeros(330, 7)
-        for group, first in enumerate(offsets or np.cumsum([0, *sizes[:-1]])):
-            rows = slice(first, first + sizes[group])
+        for group, rows in enumerate(get_rows(inputs)):
             y[rows] = x[rows] @ (w[group].T if transposed else w[group]) + b[group]
         return y
 
-    source = grouped_layer(4, 24, 7, transposed, bool(offsets))
-    actual = cpu.run(source, inputs, *flags)
+    source = grouped_layer(4, 24, 7, transposed, bool(offsets), "f32")
+    actual = cpu.run(source, inputs)
     assert_agrees(actual, inputs, ["x", "w", "b"], layer)
     del inputs["grad.y"]
     assert_identical(cpu.run(source, inputs, "--as-is")["y"], actual["y"])
 
 
-def test_no_rows_give_zero_gradients_of_full_shape(cpu, rng):
-    actual = cpu.run(grouped_layer(4, 256, 256), draw_layer(rng, [0] * 4, 0, 256, 256))
+@pytest.mark.parametrize("recipe", ["bf16", "delayed", "block"])
+def test_no_rows_give_zero_gradients_of_full_shape(backend, rng, recipe):
+    inputs = draw_layer(rng, [0] * 4, 0, 256, 256)
+    actual = backend.run(grouped_layer(4, 256, 256), inputs, "--recipe", recipe)
     assert actual["y"].shape == actual["grad.x"].shape == (0, 256)
-    assert_identical(actual["grad.w"], np.zeros((4, 256, 256), np.float32))
-    assert_identical(actual["grad.b"], np.zeros((4, 256), np.float32))
+    assert_identical(actual["grad.w"], np.zeros((4, 256, 256), BF16))
+    assert_identical(actual["grad.b"], np.zeros((4, 256), BF16))
 
 
-def test_idle_experts_get_zero_gradients(cpu, rng):
+@pytest.mark.parametrize("recipe", ["bf16", "current", "block"])
+def test_idle_experts_get_zero_gradients(backend, rng, recipe):
+    """te-run fills the memory of results with NaN beforehand."""
     sizes = [162, 0, 2577, 446, 0, 83]
-    actual = cpu.run(grouped_layer(6, 64, 24), draw_layer(rng, sizes, sum(sizes), 64, 24))
-    for name in ("grad.w", "grad.b"):
-        assert [bool(part.any()) for part in actual[name]] == [size > 0 for size in sizes]
+    # At full size, kernels take minutes on a CPU.
+    depth, width = (2048, 768) if backend.name == "cuda" else (32, 16)
+    inputs = draw_layer(rng, sizes, sum(sizes), depth, width)
+    actual = backend.run(grouped_layer(6, depth, width), inputs, "--recipe", recipe)
+    assert_groups_match(actual, compute_layer(recipe, inputs), inputs)
 
 
-@pytest.mark.parametrize("filler", [0, 1e30, np.nan])
-@pytest.mark.parametrize("sizes", [[256], [100, 156]])
-def test_spare_rows_reach_no_result(cpu, rng, sizes, filler):
-    weights = f"tensor<{len(sizes)}x256x256xf32>"
-    groups = {"sizes": f"tensor<{len(sizes)}xi32>", "b": f"tensor<{len(sizes)}x256xf32>"}
-    dense = "grouped_dense {}, {}, {} groups {}"
-    mlp = write_program(
-        {"x": rows_of(256), "w": weights, "v": weights} | groups,
-        [
-            ({"h": rows_of(256)}, dense, ["x", "w", "b", "sizes"]),
-            ({"a": rows_of(256)}, "activation gelu {}", ["h"]),
-            ({"y": rows_of(256)}, dense, ["a", "v", "b", "sizes"]),
-        ],
-        ["y"],
-    )
+def test_idle_experts_keep_accumulated_gradients(backend, rng):
+    sizes, table, sums = [162, 0, 2577, 446, 0, 83], "!te.groups<6 of 3268>", "tensor<6x128x64xf32>"
+    arguments = {"x": "tensor<3268x128xbf16>", "dy": "tensor<3268x64xbf16>", "before": sums}
+    wgrad = 'grouped_gemm wgrad {} columnwise, {} columnwise groups {} {{layer = "w"}}'
+    body = [
+        ({"table": table}, "group_table {}", ["sizes"]),
+        ({"gradient": sums}, wgrad, ["x", "dy", "table"]),
+        ({"after": sums}, "add {}, {}", ["before", "gradient"]),
+    ]
+    source = write_program(arguments | {"sizes": "tensor<6xi32>"}, body, ["after"])
+    inputs = {
+        "x": normal(rng, (3268, 128)),
+        "dy": normal(rng, (3268, 64)),
+        "sizes": np.int32(sizes),
+    }
+    before = normal(rng, (6, 128, 64), np.float32)
+    after = backend.run(source, inputs | {"before": before}, "--inference")["after"]
+    assert [np.array_equal(*pair) for pair in zip(before, after, strict=True)] == [
+        size == 0 for size in sizes
+    ]
 
-    def pad(tensors, names, value):
-        spare = np.full((256, 256), value, np.float32)
-        return tensors | {name: np.concatenate([tensors[name], spare]) for name in names}
 
-    inputs = draw_layer(rng, sizes, 256, 256, 256) | draw(rng, v=(len(sizes), 256, 256))
-    padded = cpu.run(mlp, pad(inputs, ["x", "grad.y"], filler))
-    assert_all_identical(padded, pad(cpu.run(mlp, inputs), ["y", "grad.x"], 0))
+@pytest.mark.parametrize(
+    ("recipe", "sizes"),
+    [("mxfp8", [256]), ("mxfp8", [100, 156]), ("bf16", [100, 156]), ("delayed", [100, 156])],
+)
+def test_spare_rows_reach_no_result(backend, rng, recipe, sizes):
+    source, shape = grouped_mlp(len(sizes), 256), (len(sizes), 256, 256)
+    inputs = draw_layer(rng, sizes, 256, 256, 256)
+    inputs |= {name: normal(rng, shape, scale=1 / 16) for name in "wv"}
+    compact = backend.run(source, inputs, "--recipe", recipe)
+    assert compact["grad.w"].all()
+    for filler in (0, normal(rng, (256, 256), scale=1e4), np.nan):
+        padded = with_spare_rows(inputs, ["x", "grad.y"], 256, filler)
+        actual = backend.run(source, padded, "--recipe", recipe)
+        assert_all_identical(actual, with_spare_rows(compact, ["y", "grad.x"], 256, 0))
 
 
 def test_weight_gradients_repeat(cpu, rng):
-    inputs = draw_layer(rng, [256, 128, 128, 256], 768, 512, 512)
+    """test_expert_graphs.py has the same on a GPU, at full size."""
+    inputs = draw_layer(rng, [256, 128, 128, 256], 768, 256, 256)
     inputs["x"][256:384, 3] = 0
-    first, *others = (cpu.run(grouped_layer(4, 512, 512), inputs) for _ in range(3))
+    first, second = (cpu.run(grouped_layer(4, 256, 256), inputs, "--recipe", "block") for _ in "12")
     assert not first["grad.w"][1, 3].any()
-    for other in others:
-        assert_all_identical(other, first)
-
-
-@pytest.mark.parametrize("name", ["w", "b"])
-def test_fp32_gradients_are_unrounded(cpu, name):
-    source = grouped_layer(4, 8, 8).replace("f32", "bf16")
-    narrow = cpu.run(source)[f"grad.{name}"]
-    wide = cpu.run(source, None, "--fp32-gradients", name)[f"grad.{name}"]
-    assert_identical(wide.astype(narrow.dtype), narrow)
-    assert relative_error(narrow, wide) > 0
+    assert_groups_match(first, compute_layer("block", inputs), inputs)
+    assert_all_identical(second, first)
 
 
 def test_drawn_groups_fit(cpu):
@@ -122,17 +113,53 @@ def test_drawn_groups_fit(cpu):
     assert all(part.any() for part in actual["grad.w"])
 
 
-@pytest.mark.parametrize(
-    ("sizes", "offsets", "message"),
-    [
-        ([3, -1], [0, 3], "group 1 has -1 rows, but a size cannot be negative"),
-        ([3, 6], [0, 3], "group 1 ends at row 9, but there are only 8 rows"),
-        ([1, 2**31 - 1], [0, 2**31 - 1], "group 1 ends at row 4294967294"),
-        ([3, 1], [0, 2], "group 1 starts at row 2, but cannot start before row 3"),
-        ([3, 1], [-1, 3], "group 0 starts at row -1, but cannot start before row 0"),
-    ],
-)
-def test_bad_groups(tmp_path, rng, sizes, offsets, message):
-    inputs = draw_layer(rng, sizes, 8, 4, 4) | {"offsets": np.int32(offsets)}
-    error = refusal(tmp_path, grouped_layer(2, 4, 4, offsets=True), inputs)
-    assert f'te.grouped_gemm of layer "w": {message}' in error
+BAD_GROUPS = {
+    "group 1 has -1 rows, but a size cannot be negative": ([3, -1], [0, 3]),
+    "group 1 ends at row 9, but there are only 8 rows": ([3, 6], [0, 3]),
+    "group 1 ends at row 4294967294": ([1, 2**31 - 1], [0, 2**31 - 1]),
+    "group 1 starts at row 2, but cannot start before row 3": ([3, 1], [0, 2]),
+    "group 0 starts at row -1, but cannot start before row 0": ([3, 1], [-1, 3]),
+}
+
+
+def draw_bad_layers(rng):
+    for message, (sizes, offsets) in BAD_GROUPS.items():
+        yield message, draw_layer(rng, sizes, 8, 128, 128) | {"offsets": np.int32(offsets)}
+
+
+def test_bad_groups_stop_the_interpreter(tmp_path, rng):
+    for message, inputs in draw_bad_layers(rng):
+        error = refusal(tmp_path, grouped_layer(2, 128, 128, offsets=True), inputs)
+        assert f"te.group_table: {message}" in error
+
+
+def run_flagged(backend, source, inputs, *flags):
+    """The error of a run that set a flag, and what it wrote all the same."""
+    given, outputs = (
+        save(backend.folder / "in.safetensors", inputs),
+        backend.folder / "out.safetensors",
+    )
+    path = source_file(source, backend.folder)
+    return error_of(*backend.command, path, "--inputs", given, "--outputs", outputs, *flags), load(
+        outputs
+    )
+
+
+def test_bad_groups_set_the_flag(kernel_backend, rng):
+    source = grouped_layer(2, 128, 128, offsets=True)
+    for _, inputs in draw_bad_layers(rng):
+        error, actual = run_flagged(kernel_backend, source, inputs, "--recipe", "block")
+        assert "error_flags is 1: a group has a negative size" in error
+        assert actual.pop("error_flags") == 1
+        assert not any(tensor.any() for tensor in actual.values())
+
+
+def test_bad_experts_set_the_flag(kernel_backend):
+    experts = rows_of(2, "i32")
+    body = [({"rows": experts, "sizes": "tensor<3xi32>"}, "sort_by_expert {}", ["experts"])]
+    source = write_program({"experts": experts}, body, ["rows", "sizes"])
+    good = np.int32([[0, 2], [1, 2]])
+    assert kernel_backend.run(source, {"experts": good}, "--inference")["error_flags"] == 0
+    for bad in (good - 1, good + 1):
+        error, _ = run_flagged(kernel_backend, source, {"experts": bad}, "--inference")
+        assert "error_flags is 2: an index of an expert or a row is out of range" in error

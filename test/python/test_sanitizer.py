@@ -3,9 +3,11 @@
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 from block_cases import BLOCK_CASES
+from expert_programs import draw_layer, grouped_layer, grouped_mlp, with_spare_rows
 from harness import PROGRAMS, compile_program, program, save
 from harness.programs import TIMEOUT_SECONDS
 from kernel_cases import CASES
@@ -21,7 +23,7 @@ pytestmark = [
 ]
 
 
-def assert_clean(tool, source, compile_flags, run_flags, folder):
+def assert_clean(tool, source, compile_flags, run_flags, folder, error=None):
     artifact, report = compile_program(source, folder, *compile_flags)
     # The libraries probe the driver with calls that may fail, and the runtime checks its own.
     options = ["--tool", tool, "--report-api-errors", "no", "--print-limit", 0]
@@ -42,7 +44,7 @@ def assert_clean(tool, source, compile_flags, run_flags, folder):
     output = result.stdout + result.stderr
     if "Device not supported" in output:
         pytest.skip("compute-sanitizer does not support this device or its sandbox")
-    assert result.returncode == 0, output[:8000]
+    assert error in output if error else result.returncode == 0, output[:8000]
     if tool != "racecheck":
         assert "ERROR SUMMARY: 0 errors" in output, output[:8000]
         return
@@ -83,3 +85,30 @@ def test_ops(tmp_path, rng, tool, name):
 def test_generated_gemms(tmp_path, tool, name, recipe, sizes):
     flags = ["--recipe", recipe, "--gemms", "fused"]
     assert_clean(tool, PROGRAMS / f"{name}.mlir", flags, ["--size", sizes], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sizes", "rows", "depth", "width"),
+    [
+        ("delayed", [0, 0, 0, 0], 0, 256, 256),
+        ("current", [162, 0, 2577, 446, 0, 83], 3268, 2048, 768),
+        ("block", [256, 128, 128, 256], 768, 2048, 2048),
+        ("nvfp4", [37, 0, 130], 200, 133, 7),
+        ("block", [200, -1, 2**31 - 1], 200, 256, 256),
+    ],
+    ids=["no_rows", "idle_experts", "wide", "awkward", "bad_sizes"],
+)
+def test_grouped_layers(tmp_path, rng, tool, recipe, sizes, rows, depth, width):
+    if tool != "memcheck" and depth > 256:
+        depth = width = 256
+    inputs = save(tmp_path / "inputs.safetensors", draw_layer(rng, sizes, rows, depth, width))
+    source = grouped_layer(len(sizes), depth, width)
+    error = "error_flags is 1" if min(sizes) < 0 else None
+    assert_clean(tool, source, ["--recipe", recipe], ["--inputs", inputs], tmp_path, error)
+
+
+def test_spare_rows(tmp_path, rng, tool):
+    inputs = draw_layer(rng, [100, 156], 256, 256, 256)
+    inputs = with_spare_rows(inputs | {"v": inputs["w"]}, ["x", "grad.y"], 256, np.nan)
+    run_flags = ["--inputs", save(tmp_path / "inputs.safetensors", inputs)]
+    assert_clean(tool, grouped_mlp(2, 256), ["--recipe", "mxfp8"], run_flags, tmp_path)
