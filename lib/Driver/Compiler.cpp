@@ -243,7 +243,9 @@ Expected<Compilation> te::compileAsIs(ModuleOp module, const CompileOptions &opt
                                 .gemms = options.gemms,
                                 .schedule = options.schedule,
                                 .tuning = options.tuning,
-                                .dumpDir = options.dumpDir};
+                                .dumpDir = options.dumpDir,
+                                .ncclSms = options.ncclSms,
+                                .ncclSmsAlways = options.ncclSmsAlways};
   return compileFrom(Phase::Legalization, module, codeGeneration, kernelCompiler);
 }
 

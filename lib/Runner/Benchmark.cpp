@@ -35,9 +35,10 @@ static llvm::Error printTime(StringRef label, Backend &backend, ArrayRef<func::F
     if (llvm::Error error = sample(backend, entries, record, repeats).moveInto(seconds))
       return error;
   llvm::sort(samples);
-  llvm::outs() << llvm::formatv("{0,-16} {1,10:f4} ms  ({2:f4} to {3:f4})\n", label,
-                                samples[samples.size() / 2] * 1e3, samples.front() * 1e3,
-                                samples.back() * 1e3);
+  if (backend.reports())
+    llvm::outs() << llvm::formatv("{0,-16} {1,10:f4} ms  ({2:f4} to {3:f4})\n", label,
+                                  samples[samples.size() / 2] * 1e3, samples.front() * 1e3,
+                                  samples.back() * 1e3);
   return llvm::Error::success();
 }
 

@@ -31,6 +31,10 @@ static double getFormatTolerance(Type type) {
 
 /// Whether equal operands give equal bits on every device: there is no sum and no library function.
 static bool isExact(Operation *op) {
+  if (auto reduce = dyn_cast<AllReduceOp>(op))
+    return reduce.getKind() == Reduction::Max;
+  if (isa<AllGatherOp, AllToAllOp, AssembleOp, ChunkOp, RingExchangeOp, SplitSeedOp, WaitOp>(op))
+    return true;
   return isa<AddOp, AmaxOp, BlockQuantizeOp, ComputeScaleOp, ConcatOp, ConvertOp, CopyOp,
              DequantizeOp, DropoutOp, GlobalScaleOp, QuantizeOp, ReadScaleOp, RecordAmaxOp,
              RequantizeOp, ReshapeOp, SliceOp, SwizzleOp, SwizzledScalesOp, GroupTableOp,

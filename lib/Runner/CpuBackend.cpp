@@ -10,28 +10,36 @@ namespace {
 
 class CpuBackend : public Backend {
 public:
-  CpuBackend(ModuleOp module, LiveSizes sizes) : module(module), sizes(std::move(sizes)) {}
+  CpuBackend(const Program &program, LiveSizes sizes)
+      : module(program.module), shards(program.shards), sizes(std::move(sizes)),
+        memories(shards.getRanks()) {}
 
   llvm::Error write(const ProgramTensor &tensor, const Tensor &value) override {
-    memory.tensors.insert_or_assign(tensor.name, value);
+    for (auto [rank, memory] : llvm::enumerate(memories))
+      memory.tensors.insert_or_assign(tensor.name, shards.take(tensor, value, int64_t(rank)));
     return llvm::Error::success();
   }
 
   llvm::Expected<Tensor> read(const ProgramTensor &tensor) override {
-    auto found = memory.tensors.find(tensor.name);
-    if (found == memory.tensors.end())
-      return fail("nothing has written '{0}'", tensor.name);
-    return found->second;
+    std::vector<Tensor> values;
+    for (const Memory &memory : memories) {
+      auto found = memory.tensors.find(tensor.name);
+      if (found == memory.tensors.end())
+        return fail("nothing has written '{0}'", tensor.name);
+      values.push_back(found->second);
+    }
+    return shards.join(tensor, values);
   }
 
   llvm::Error run(StringRef entry, bool record) override {
-    return interpret(module.lookupSymbol<func::FuncOp>(entry), sizes, record, memory);
+    return interpretRanks(module.lookupSymbol<func::FuncOp>(entry), sizes, record, memories);
   }
 
 private:
   ModuleOp module;
+  const Shards &shards;
   LiveSizes sizes;
-  Memory memory;
+  std::vector<Memory> memories;
 };
 
 } // namespace
@@ -40,6 +48,6 @@ Device runner::getCpuDevice() {
   return {"cpu",
           [](const Program &program,
              const LiveSizes &sizes) -> llvm::Expected<std::unique_ptr<Backend>> {
-            return std::make_unique<CpuBackend>(program.module, sizes);
+            return std::make_unique<CpuBackend>(program, sizes);
           }};
 }

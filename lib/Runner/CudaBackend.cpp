@@ -1,4 +1,5 @@
 #include "Errors.h"
+#include "Launcher.h"
 #include "runtime/core/Error.h"
 #include "runtime/cuda/Driver.h"
 #include "te/Driver/Compiler.h"
@@ -30,14 +31,29 @@ static void require(te_status *status) {
     throw runtime::Error(te_status_code(status), te_status_message(status));
 }
 
+template <class Value>
+static Value require(llvm::Expected<Value> value) {
+  if (!value)
+    throw runtime::Error(TE_PEER_ERROR, llvm::toString(value.takeError()));
+  return std::move(*value);
+}
+
+static std::optional<Launcher> findPeers(const Program &program) {
+  if (program.shards.getRanks() == 1 || program.peers.alone)
+    return std::nullopt;
+  return require(Launcher::join(program.shards.getRanks(), program.peers));
+}
+
 namespace {
 
 /// Each tensor is an allocation of exactly its size, so that compute-sanitizer sees overruns. What
 /// an entry has to write is poisoned before it runs, so that a missing store or a read of stale
 /// memory shows as a NaN.
-class CudaBackend : public Backend {
+class CudaBackend final : public Backend {
 public:
-  CudaBackend(const Program &source, LiveSizes liveSizes) : sizes(std::move(liveSizes)) {
+  CudaBackend(const Program &source, LiveSizes liveSizes)
+      : shards(source.shards), peers(source.peers), sizes(std::move(liveSizes)),
+        launcher(findPeers(source)), driver(launcher ? int(launcher->getLocalRank()) : 0) {
     openArtifact(source);
     const te_artifact_info &info = *te_artifact_describe(artifact.get());
     MLIRContext *context = source.module->getContext();
@@ -47,11 +63,13 @@ public:
     }
 
     te_program *loaded = nullptr;
-    require(te_program_load(artifact.get(), /*flags=*/0, &loaded));
+    require(te_program_load(artifact.get(), peers.alone ? TE_LOAD_ALONE : 0, &loaded));
     program = {loaded, te_program_destroy};
+    if (info.num_groups > 0 && !peers.alone)
+      connect();
     require(te_program_prepare(program.get(), dimensions.data(), dimensions.size()));
     for (StringRef line : llvm::split(te_program_fallbacks(program.get()), '\n'))
-      if (!line.empty())
+      if (!line.empty() && reports())
         note(line);
 
     for (size_t index : llvm::seq(info.num_tensors)) {
@@ -67,7 +85,7 @@ public:
   llvm::Error write(const ProgramTensor &tensor, const Tensor &value) override {
     return catchFailure([&]() -> llvm::Error {
       const Allocation &target = find(tensor);
-      Bytes stored = store(tensor, sizes, value);
+      Bytes stored = store(shards.getLocal(tensor), sizes, shards.take(tensor, value, getRank()));
       if (size_t bytes = std::min(stored.size(), target.bytes))
         TE_CHECKED(driver, cuMemcpyHtoDAsync, target.getAddress(), stored.data(), bytes,
                    stream.get());
@@ -79,12 +97,17 @@ public:
   llvm::Expected<Tensor> read(const ProgramTensor &tensor) override {
     return catchFailure([&]() -> llvm::Expected<Tensor> {
       const Allocation &source = find(tensor);
-      Bytes stored(getStoredBytes(tensor, sizes), kPoison);
+      const ProgramTensor &local = shards.getLocal(tensor);
+      Bytes stored(getStoredBytes(local, sizes), kPoison);
       if (size_t bytes = std::min(stored.size(), source.bytes))
         TE_CHECKED(driver, cuMemcpyDtoHAsync, stored.data(), source.getAddress(), bytes,
                    stream.get());
       synchronize();
-      return load(tensor, sizes, stored);
+      std::vector<Tensor> values;
+      for (const std::string &bytes : gather(ArrayRef(stored)))
+        values.push_back(
+            load(local, sizes, {reinterpret_cast<const std::byte *>(bytes.data()), bytes.size()}));
+      return shards.join(tensor, values);
     });
   }
 
@@ -103,7 +126,8 @@ public:
                             .saved_bytes = saved.bytes,
                             .workspace = workspace.data.get(),
                             .workspace_bytes = workspace.bytes,
-                            .flags = record ? uint32_t(TE_RUN_RECORD) : 0};
+                            .flags = (record ? uint32_t(TE_RUN_RECORD) : 0) |
+                                     (peers.skipTransfers ? uint32_t(TE_RUN_SKIP_TRANSFERS) : 0)};
       require(te_program_run(program.get(), entry, &arguments));
       if (!measuring)
         runtime::withContext([&] { synchronize(); }, "running ", name);
@@ -123,9 +147,17 @@ public:
       synchronize();
       float milliseconds = 0;
       TE_CHECKED(driver, cuEventElapsedTime, &milliseconds, start.get(), end.get());
+      // All ranks take the slowest one's time, and so repeat their work equally often.
+      for (const std::string &bytes : gather(ArrayRef(milliseconds))) {
+        float theirs = 0;
+        std::memcpy(&theirs, bytes.data(), sizeof(theirs));
+        milliseconds = std::max(milliseconds, theirs);
+      }
       return milliseconds / 1e3;
     });
   }
+
+  bool reports() const override { return getRank() == 0; }
 
 private:
   struct Allocation {
@@ -148,6 +180,43 @@ private:
     te_artifact *opened = nullptr;
     require(te_artifact_open_bytes(bytes.data(), bytes.size(), &opened));
     artifact = {opened, te_artifact_destroy};
+  }
+
+  int64_t getRank() const { return launcher ? launcher->getRank() : 0; }
+
+  /// The bytes of every rank, each as many as here. Alone, the others are taken to hold the same.
+  template <class Element>
+  std::vector<std::string> gather(ArrayRef<Element> own) {
+    StringRef bytes(reinterpret_cast<const char *>(own.data()), own.size() * sizeof(Element));
+    if (!launcher)
+      return std::vector(shards.getRanks(), bytes.str());
+    std::vector<std::string> all = require(launcher->gather(bytes));
+    if (llvm::any_of(all, [&](const std::string &other) { return other.size() != bytes.size(); }))
+      runtime::fail(TE_PEER_ERROR,
+                    "the ranks hold different programs, or were given different options");
+    return all;
+  }
+
+  /// The first rank of each group makes its id.
+  void connect() {
+    using Id = std::array<char, TE_UNIQUE_ID_BYTES>;
+    const RankGrid &grid = shards.getGrid();
+    std::vector<Id> ids(grid.getGroups().size());
+    for (auto [group, id] : llvm::zip_equal(grid.getGroups(), ids))
+      if (grid.getRank(getRank(), group) == 0)
+        require(te_communicator_unique_id(id.data()));
+    std::vector<std::string> all = gather(ArrayRef(ids));
+
+    std::vector<te_communicator *> handles;
+    for (auto [index, group] : llvm::enumerate(grid.getGroups())) {
+      const char *id = &all[grid.getMembers(getRank(), group).front()][index * sizeof(Id)];
+      const te_group_info *info = te_artifact_group(artifact.get(), index);
+      require(te_communicator_create(id, int32_t(grid.getRank(getRank(), group)),
+                                     int32_t(group.getSize()), info ? info->max_blocks : 0,
+                                     peers.timeout, &handles.emplace_back()));
+      communicators.emplace_back(handles.back(), te_communicator_destroy);
+    }
+    require(te_program_connect(program.get(), handles.data(), handles.size()));
   }
 
   Allocation allocate(size_t bytes) {
@@ -178,13 +247,21 @@ private:
     return tensors[index];
   }
 
-  void synchronize() { TE_CHECKED(driver, cuStreamSynchronize, stream.get()); }
+  void synchronize() {
+    TE_CHECKED(driver, cuStreamSynchronize, stream.get());
+    for (const auto &communicator : communicators)
+      require(te_communicator_check(communicator.get()));
+  }
 
+  const Shards &shards;
+  const PeerOptions &peers;
   LiveSizes sizes;
   std::vector<int64_t> dimensions;
+  std::optional<Launcher> launcher;
   runtime::Driver driver;
   runtime::Owned<CUstream> stream = driver.createStream();
   runtime::Owned<te_artifact *> artifact;
+  std::vector<runtime::Owned<te_communicator *>> communicators;
   runtime::Owned<te_program *> program;
   std::vector<Allocation> tensors;
   std::vector<void *> pointers;

@@ -55,7 +55,7 @@ struct Loaded {
     require(te_artifact_open_bytes(bytes.data(), bytes.size(), &opened));
     artifact = {opened, te_artifact_destroy};
     te_program *loaded = nullptr;
-    require(te_program_load(opened, /*flags=*/0, &loaded));
+    require(te_program_load(opened, TE_LOAD_ALONE, &loaded));
     program = {loaded, te_program_destroy};
   }
 };
@@ -68,7 +68,8 @@ public:
       return fail("cannot tune for {0} on this GPU, an {1}; give --target {2}", target,
                   driver.getDeviceName(),
                   format::chooseTarget(driver.getComputeCapability()).value_or("for it"));
-    Program program{module, getProgramTensors(module)};
+    Program program{
+        .module = module, .tensors = getProgramTensors(module), .shards = Shards(module)};
     RunOptions options{.fillMissing = true};
     llvm::Expected<Schedule> schedule = makeSchedule(program, options, {}, /*withBackward=*/true);
     if (!schedule)

@@ -26,7 +26,8 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
     };
     Usage usage =
         TypeSwitch<Operation *, Usage>(user)
-            .Case([&](ConvertOp op) { return findValueUsage(op, sizes); })
+            .Case<ConvertOp, SplitSeedOp, ChunkOp, AllGatherOp>(
+                [&](auto op) { return findValueUsage(op.getResult(), sizes); })
             .Case([&](RopeOp op) { return when(op.getPositions(), Usage::Positions); })
             .Case([&](DropoutOp op) { return when(op.getSeed(), Usage::Seed); })
             .Case([&](BlockQuantizeOp op) {

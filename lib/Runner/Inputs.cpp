@@ -152,6 +152,8 @@ llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Sche
     }
     Usage usage = findUsage(program.module, *tensor, inputs.sizes);
     TensorSpec spec = getSpec(*tensor, inputs.sizes);
+    if (tensor->port.role == Role::PreparedWeight && program.shards.getRanks() > 1)
+      return fail("each rank has its own '{0}'; give the weight that it is cast from", name);
     if (auto node = given.extract(name)) {
       if (llvm::Error error = checkSpec(name, node.mapped(), spec))
         return error;

@@ -132,21 +132,44 @@ static llvm::Expected<Run> runOnce(const Program &program, const RunOptions &opt
   return run;
 }
 
+/// The interpreter stops at a bad value. Kernels go on, and leave word of it.
+static llvm::Error checkErrorFlags(const TensorMap &outputs) {
+  auto found = outputs.find(kErrorFlags);
+  if (found == outputs.end() || found->second.getType() != DataType::I32 ||
+      found->second.getElements() != 1)
+    return llvm::Error::success();
+  int64_t flags = found->second.toIntegers().front();
+  if (flags == 0)
+    return llvm::Error::success();
+  return fail("{0} is {1}: {2}; --device cpu says which", kErrorFlags, flags,
+              flags & kBadGroups ? "a group has a negative size, or does not lie in its rows"
+                                 : "an index of an expert or a row is out of range");
+}
+
+static llvm::Error report(const Program &program, const Run &run, const RunOptions &options) {
+  const TensorMap &outputs = run.execution.outputs;
+  if (!options.outputs.empty())
+    if (llvm::Error error = writeOutputs(run, options))
+      return error;
+  if (llvm::Error error = checkErrorFlags(outputs))
+    return error;
+  if (!run.withBackward)
+    note("--inputs has no output gradient, so backward was not run");
+  if (options.outputs.empty() && !options.check && !options.learningRate && !options.benchmark)
+    printSummary(run.schedule, outputs);
+  printStatistics(run.schedule, outputs);
+  if (options.check)
+    if (llvm::Error error = check(program, run.schedule, run.inputs, options, outputs))
+      return error;
+  return llvm::Error::success();
+}
+
 static llvm::Error runProgram(const Program &program, const RunOptions &options) {
   llvm::Expected<Run> run = runOnce(program, options);
   if (!run)
     return run.takeError();
-  const TensorMap &outputs = run->execution.outputs;
-  if (!options.outputs.empty())
-    if (llvm::Error error = writeOutputs(*run, options))
-      return error;
-  if (!run->withBackward)
-    note("--inputs has no output gradient, so backward was not run");
-  if (options.outputs.empty() && !options.check && !options.learningRate && !options.benchmark)
-    printSummary(run->schedule, outputs);
-  printStatistics(run->schedule, outputs);
-  if (options.check)
-    if (llvm::Error error = check(program, run->schedule, run->inputs, options, outputs))
+  if (run->execution.backend->reports() && !options.peers.alone)
+    if (llvm::Error error = report(program, *run, options))
       return error;
   if (options.benchmark)
     return benchmark(*run->execution.backend, run->schedule, options.record);

@@ -30,6 +30,17 @@ static llvm::Error refuseIdleFlags(const RunOptions &options, bool artifact) {
   return llvm::Error::success();
 }
 
+static llvm::Error checkRankFlags(const RunOptions &options, bool isSharded) {
+  if (!options.peerFlag.empty() && (!isSharded || options.device.name != getCudaDevice().name))
+    return fail("--{0} has an effect only on a sharded program with --device cuda",
+                options.peerFlag);
+  if (isSharded && options.rawOutputs)
+    return fail("--raw-outputs cannot show the memory of several ranks");
+  if (isSharded && options.compareRecipes && options.device.name == getCudaDevice().name)
+    return fail("--compare-recipes runs a sharded program only with --device cpu");
+  return llvm::Error::success();
+}
+
 static llvm::Expected<OwningOpRef<ModuleOp>> parseArtifact(MLIRContext &context,
                                                            llvm::MemoryBufferRef file) {
   te_artifact *opened = nullptr;
@@ -79,7 +90,14 @@ llvm::Expected<ProgramFile> runner::openProgram(MLIRContext &context, const RunO
     return module.takeError();
   if (llvm::Error error = checkInterpretable(**module))
     return error;
-  Program program{**module, getProgramTensors(**module), artifact ? file.getBuffer() : "",
-                  &options.compile};
+  Program program{.module = **module,
+                  .artifact = artifact ? file.getBuffer() : "",
+                  .options = &options.compile,
+                  .shards = Shards(**module),
+                  .peers = options.peers};
+  if (llvm::Error error = checkRankFlags(options, program.shards.getRanks() > 1))
+    return error;
+  if (llvm::Error error = program.shards.getWholes(**module).moveInto(program.tensors))
+    return error;
   return ProgramFile{std::move(*buffer), std::move(*module), std::move(program)};
 }

@@ -62,6 +62,18 @@ struct Flags {
   cl::opt<bool> compareRecipes{
       "compare-recipes", cl::desc("Print each result's error against bf16 under every recipe"),
       cl::cat(run)};
+
+  cl::opt<std::string> rendezvous{
+      "rendezvous", cl::value_desc("folder"),
+      cl::desc("Where ranks leave each other messages; needed on several machines"), cl::cat(run)};
+  cl::opt<double> timeout{"timeout", cl::value_desc("seconds"), cl::init(PeerOptions().timeout),
+                          cl::desc("How long a rank waits for the others (default 300)"),
+                          cl::cat(run)};
+  cl::opt<bool> alone{"alone",
+                      cl::desc("For --benchmark: run one rank, with copies in place of transfers"),
+                      cl::cat(run)};
+  cl::opt<bool> skipTransfers{"skip-transfers", cl::desc("With --alone, leave out those copies"),
+                              cl::cat(run)};
 };
 
 } // namespace
@@ -94,6 +106,25 @@ static llvm::Error checkValues(const Flags &flags) {
     return fail("--learning-rate must be finite and positive");
   if (flags.check || !flags.entries.empty())
     return fail("--learning-rate cannot be combined with --{0}", flags.check ? "check" : "entries");
+  return llvm::Error::success();
+}
+
+static llvm::Error readPeerFlags(const Flags &flags, RunOptions &options) {
+  using Options = std::initializer_list<const cl::Option *>;
+  if (!std::isfinite(flags.timeout.getValue()) || flags.timeout <= 0)
+    return fail("--timeout must be finite and positive");
+  if (flags.skipTransfers && !flags.alone)
+    return fail("--skip-transfers needs --alone");
+  if (flags.alone && !flags.benchmark)
+    return fail("--alone computes nothing meaningful, and is only for --benchmark");
+  for (const cl::Option *other : Options{&flags.check, &flags.outputs, &flags.learningRate,
+                                         &flags.rendezvous, &flags.timeout})
+    if (flags.alone && other->getNumOccurrences())
+      return fail("--alone cannot be combined with --{0}", other->ArgStr);
+  for (const cl::Option *flag : Options{&flags.rendezvous, &flags.timeout, &flags.alone})
+    if (flag->getNumOccurrences())
+      options.peerFlag = flag->ArgStr.str();
+  options.peers = {flags.rendezvous, flags.timeout, flags.alone, flags.skipTransfers};
   return llvm::Error::success();
 }
 
@@ -154,6 +185,8 @@ llvm::Expected<RunOptions> runner::parseCommandLine(int argc, char **argv,
       return fail("--size takes NAME=N, such as seq=100, not '{0}'", text);
     options.sizes.emplace_back(name, size);
   }
+  if (llvm::Error error = readPeerFlags(flags, options))
+    return error;
   if (llvm::Error error = readCompileFlags(flags.compile, options))
     return error;
   return options;

@@ -35,6 +35,10 @@ struct RunOptions {
   std::optional<double> tolerance;
   bool benchmark;
   bool compareRecipes;
+
+  PeerOptions peers;
+  /// The name of a flag that was given for them, if any.
+  std::string peerFlag;
 };
 
 /// Exits after --help, and for flags that cannot be parsed.

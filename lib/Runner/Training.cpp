@@ -110,7 +110,8 @@ llvm::Expected<TensorMap> runner::train(const Program &program, const Schedule &
       return loss.takeError();
     if (!std::isfinite(*loss))
       return fail("the loss of step {0} is not finite; try a lower --learning-rate", step);
-    llvm::outs() << llvm::formatv("step {0}: loss {1:f4}\n", step, *loss);
+    if (backend.reports())
+      llvm::outs() << llvm::formatv("step {0}: loss {1:f4}\n", step, *loss);
     llvm::outs().flush();
     if (llvm::Error error = runEntries(backend, entries.drop_front(), options.record))
       return error;

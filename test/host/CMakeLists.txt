@@ -33,5 +33,5 @@ constexpr const char *kCacheFolder = "@CMAKE_CURRENT_BINARY_DIR@/cache";
 ]] @ONLY)
 
 te_executable(te-host-run
-  SOURCES Gemm.cpp HostCompiler.cpp SimulatedDevice.cpp main.cpp
+  SOURCES Gemm.cpp HostCompiler.cpp Queues.cpp SimulatedDevice.cpp main.cpp
   LINK TeCuda TeDriver TeInterpreter TeRunner TeRuntimeCore TeSanitizers TeSimulator ${CMAKE_DL_LIBS})

@@ -3,6 +3,7 @@
 #include "Gemm.h"
 #include "runtime/core/Error.h"
 
+#include <algorithm>
 #include <cstring>
 #include <dlfcn.h>
 #include <list>
@@ -20,10 +21,37 @@ static const Kernel *load(const te::format::Kernel &kernel) {
   return static_cast<const Kernel *>(symbol);
 }
 
-SimulatedDevice::SimulatedDevice(const format::Program &program)
-    : program(program), saved(program.saved_bytes()), workspace(program.workspace_bytes()) {
+SimulatedDevice::SimulatedDevice(const format::Program &program, std::vector<int64_t> ranks)
+    : program(program), ranks(std::move(ranks)), saved(program.saved_bytes()),
+      workspace(program.workspace_bytes()) {
   for (const format::Kernel *kernel : *program.kernels())
     kernels.push_back(load(*kernel));
+}
+
+void SimulatedDevice::schedule(const format::Command &command, const Frame &frame) {
+  if (queue.empty())
+    queuedFrame = std::make_unique<Frame>(frame);
+  queue.push_back(&command);
+}
+
+void SimulatedDevice::finishEntry() {
+  queue.clear();
+  workspace.spoil();
+}
+
+std::vector<std::byte> SimulatedDevice::read(const format::Address &source, int64_t offset,
+                                             int64_t bytes) {
+  open(getFrame().buffers[source.buffer()]);
+  const std::byte *first = locate(source, offset, bytes, getFrame());
+  std::vector<std::byte> copied(first, first + bytes);
+  closeAll();
+  return copied;
+}
+
+void SimulatedDevice::write(const format::Address &target, std::span<const std::byte> bytes) {
+  open(getFrame().buffers[target.buffer()]);
+  std::ranges::copy(bytes, locate(target, 0, std::ssize(bytes), getFrame()));
+  closeAll();
 }
 
 void SimulatedDevice::open(Span part) {

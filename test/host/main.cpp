@@ -1,11 +1,13 @@
 // te-host-run: te-run for the generated kernels and the real plan, on the CPU.
 
 #include "HostCompiler.h"
-#include "SimulatedDevice.h"
+#include "Queues.h"
 #include "runtime/core/Error.h"
 #include "te/Driver/Compiler.h"
 #include "te/Runner/Backend.h"
 #include "llvm/ADT/StringExtras.h"
+
+#include <deque>
 
 using namespace te;
 using namespace mlir::te::runner;
@@ -35,12 +37,13 @@ size_t findByName(const flatbuffers::Vector<flatbuffers::Offset<Table>> &tables,
   runtime::fail(TE_INVALID_ARTIFACT, "the plan has no '", name.str(), "'");
 }
 
-class HostBackend final : public Backend {
+/// One simulated GPU with its tensors.
+class Rank {
 public:
-  HostBackend(StringRef file, const LiveSizes &live)
-      : artifact(runtime::Artifact::fromBytes(llvm::arrayRefFromStringRef(file))),
-        program(artifact->getProgram()), device(program), executor(artifact, device), live(live),
-        dimensions(program.dimensions()->size()) {
+  Rank(const std::shared_ptr<const runtime::Artifact> &artifact, std::vector<int64_t> places,
+       const LiveSizes &live)
+      : program(artifact->getProgram()), device(program, std::move(places)),
+        executor(artifact, device), live(live), dimensions(program.dimensions()->size()) {
     for (auto [name, size] : live)
       dimensions[findByName(*program.dimensions(), name)] = size;
     runtime::Sizes sizes(program);
@@ -50,35 +53,19 @@ public:
       tensors.emplace_back(sizes[tensor->bytes()], kPoison);
   }
 
-  Error write(const ProgramTensor &tensor, const Tensor &value) override {
-    return catchErrors([&] { llvm::copy(store(tensor, live, value), find(tensor).begin()); });
+  host::SimulatedDevice &getDevice() { return device; }
+
+  void write(const ProgramTensor &tensor, const Tensor &value) {
+    llvm::copy(store(tensor, live, value), find(tensor).begin());
   }
 
-  Expected<Tensor> read(const ProgramTensor &tensor) override {
-    llvm::ArrayRef<std::byte> stored;
-    if (Error error = catchErrors([&] { stored = find(tensor); }))
-      return error;
-    return load(tensor, live, stored);
-  }
-
-  Error run(StringRef entry, bool record) override {
-    return catchErrors([&] { run(findByName(*program.entries(), entry), record); });
-  }
-
-private:
-  Bytes &find(const ProgramTensor &tensor) {
-    Bytes &bytes = tensors[findByName(*program.tensors(), tensor.name)];
-    if (int64_t needed = getStoredBytes(tensor, live); needed != std::ssize(bytes))
-      runtime::fail(TE_INVALID_ARTIFACT, "the plan gives '", tensor.name, "' ", bytes.size(),
-                    " bytes, not ", needed);
-    return bytes;
-  }
+  Tensor read(const ProgramTensor &tensor) { return load(tensor, live, find(tensor)); }
 
   /// Holds the entry to its lists: it gets no other tensors, and may not change what it only reads.
-  void run(size_t index, bool record) {
+  void enqueue(size_t index, bool record) {
     const format::Entry &entry = *program.entries()->Get(index);
     std::vector<void *> pointers(tensors.size());
-    std::map<unsigned, Bytes> readOnly;
+    readOnly.clear();
     for (unsigned tensor : *entry.reads()) {
       pointers[tensor] = tensors[tensor].data();
       readOnly[tensor] = tensors[tensor];
@@ -96,19 +83,78 @@ private:
                          .workspace = device.getWorkspace().data(),
                          .workspace_bytes = device.getWorkspace().size(),
                          .flags = record ? uint32_t{TE_RUN_RECORD} : 0});
+  }
+
+  void checkReadOnly(StringRef entry) const {
     for (const auto &[tensor, before] : readOnly)
       if (tensors[tensor] != before)
-        runtime::fail(TE_DEVICE_ERROR, entry.name()->c_str(), " changed '",
+        runtime::fail(TE_DEVICE_ERROR, entry.str(), " changed '",
                       program.tensors()->Get(tensor)->name()->c_str(), "', which it only reads");
   }
 
-  std::shared_ptr<const runtime::Artifact> artifact;
+private:
+  Bytes &find(const ProgramTensor &tensor) {
+    Bytes &bytes = tensors[findByName(*program.tensors(), tensor.name)];
+    if (int64_t needed = getStoredBytes(tensor, live); needed != std::ssize(bytes))
+      runtime::fail(TE_INVALID_ARTIFACT, "the plan gives '", tensor.name, "' ", bytes.size(),
+                    " bytes, not ", needed);
+    return bytes;
+  }
+
   const format::Program &program;
   host::SimulatedDevice device;
   runtime::Executor executor;
   LiveSizes live;
   std::vector<int64_t> dimensions;
   std::vector<Bytes> tensors;
+  std::map<unsigned, Bytes> readOnly;
+};
+
+class HostBackend final : public Backend {
+public:
+  HostBackend(StringRef file, const Shards &shards, const LiveSizes &live)
+      : artifact(runtime::Artifact::fromBytes(llvm::arrayRefFromStringRef(file))), shards(shards) {
+    for (int64_t rank : llvm::seq(shards.getRanks())) {
+      std::vector<int64_t> places;
+      for (mlir::te::RankGroupAttr group : shards.getGrid().getGroups())
+        places.push_back(shards.getGrid().getRank(rank, group));
+      devices.push_back(&ranks.emplace_back(artifact, places, live).getDevice());
+    }
+  }
+
+  Error write(const ProgramTensor &tensor, const Tensor &value) override {
+    return catchErrors([&] {
+      for (auto [index, rank] : llvm::enumerate(ranks))
+        rank.write(shards.getLocal(tensor), shards.take(tensor, value, int64_t(index)));
+    });
+  }
+
+  Expected<Tensor> read(const ProgramTensor &tensor) override {
+    std::vector<Tensor> values;
+    if (Error error = catchErrors([&] {
+          for (Rank &rank : ranks)
+            values.push_back(rank.read(shards.getLocal(tensor)));
+        }))
+      return error;
+    return shards.join(tensor, values);
+  }
+
+  Error run(StringRef entry, bool record) override {
+    const format::Program &program = artifact->getProgram();
+    return catchErrors([&] {
+      for (Rank &rank : ranks)
+        rank.enqueue(findByName(*program.entries(), entry), record);
+      runtime::withContext([&] { host::drainQueues(program, devices); }, entry.str());
+      for (const Rank &rank : ranks)
+        rank.checkReadOnly(entry);
+    });
+  }
+
+private:
+  std::shared_ptr<const runtime::Artifact> artifact;
+  const Shards &shards;
+  std::deque<Rank> ranks;
+  std::vector<host::SimulatedDevice *> devices;
 };
 
 Expected<std::unique_ptr<Backend>> openHost(const Program &program, const LiveSizes &sizes) {
@@ -119,8 +165,9 @@ Expected<std::unique_ptr<Backend>> openHost(const Program &program, const LiveSi
   if (!compiled)
     return compiled.takeError();
   std::unique_ptr<Backend> backend;
-  if (Error error =
-          catchErrors([&] { backend = std::make_unique<HostBackend>(compiled->artifact, sizes); }))
+  if (Error error = catchErrors([&] {
+        backend = std::make_unique<HostBackend>(compiled->artifact, program.shards, sizes);
+      }))
     return error;
   return backend;
 }

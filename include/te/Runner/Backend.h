@@ -3,7 +3,7 @@
 #ifndef TE_RUNNER_BACKEND_H
 #define TE_RUNNER_BACKEND_H
 
-#include "te/Interpreter/Interpreter.h"
+#include "te/Runner/Shards.h"
 
 namespace mlir::te {
 struct CompileOptions;
@@ -14,17 +14,31 @@ namespace mlir::te::runner {
 using interpreter::LiveSizes;
 using interpreter::Tensor;
 
+/// How the processes of a sharded program find each other on GPUs.
+struct PeerOptions {
+  /// A folder for their messages, or empty for one of this machine.
+  std::string rendezvous;
+  /// In seconds.
+  double timeout = 300;
+  /// See TE_LOAD_ALONE and TE_RUN_SKIP_TRANSFERS.
+  bool alone = false, skipTransfers = false;
+};
+
 /// A program that is ready for the interpreter. It outlives the back ends that are made for it.
 struct Program {
   /// In the te dialect, with its recipe applied. A back end that lowers it does so on a clone.
   ModuleOp module;
+  /// As wholes, if it is sharded.
   SmallVector<ProgramTensor> tensors;
   /// The bytes of the .tem file that it came from, if any.
   StringRef artifact;
   const CompileOptions *options;
+  Shards shards;
+  PeerOptions peers;
 };
 
-/// One program on one device, at fixed live sizes. It owns the memory of every tensor.
+/// One program at fixed live sizes. It owns the memory of every tensor. The ranks of a sharded one
+/// are all in it, or each in a process that makes the same calls.
 class Backend {
 public:
   virtual ~Backend() = default;
@@ -38,6 +52,9 @@ public:
 
   /// The seconds that the device takes for all that `work` gives it. The default is wall time.
   virtual llvm::Expected<double> measure(function_ref<llvm::Error()> work);
+
+  /// Whether this is the one process that prints and writes results.
+  virtual bool reports() const { return true; }
 };
 
 /// A value of --device.
