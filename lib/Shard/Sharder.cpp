@@ -74,7 +74,7 @@ LogicalResult Sharder::define(Value value, const Layout &layout) {
       return failure();
   Shape whole = getWholeShape(value);
   record(value, layout);
-  if (!layout.isWhole())
+  if (layout != Layout())
     value.setType(
         getTensorType(layout.getLocalShape(whole, getSize()), getElementType(value.getType())));
   return success();
