@@ -1,8 +1,9 @@
 """Runs a block for a module: one plan forward, and one backward."""
 
 import itertools
+import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +24,10 @@ _OVERWRITE = "_te_overwrite_main_grad"
 RUNNERS: weakref.WeakValueDictionary[int, "Runner"] = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
+# The fields of an Invocation from `dtype` to `deterministic`.
+_Conditions = tuple[torch.dtype, Setting | None, bool, bool | None, bool]
+
+_get_traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
@@ -66,13 +71,14 @@ class Runner:
 
     def _start(self) -> None:
         self._caches: dict[tuple[object, ...], _WeightCache] = {}
+        self._last: tuple[object, Callable[[], Call | None]] = None, lambda: None
         self._trained_quantized = False
         number = next(_handles)
         RUNNERS[number] = self
         self.handle = torch.tensor(number, device="cpu")
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_caches": {}}
+        return self.__dict__ | {"_caches": {}, "_last": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -107,36 +113,55 @@ class Runner:
             operands["seed"] = _draw_seed(x.device)
         tensors = tuple(operands.values())
         kind = "cuda" if x.is_cuda else "cpu"
-        invocation = Invocation(
-            type(block),
-            block,
-            tuple(operands),
-            tuple([tensor.dtype for tensor in tensors]),
-            tuple([tensor.requires_grad for tensor in tensors]) if has_gradients else None,
+        conditions = (
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype,
             setting,
             has_gradients or ambient.training,
             first_microbatch,
             torch.are_deterministic_algorithms_enabled(),
-            self.save_minimal,
-            self.fused,
-            () if storage is None else storage.operands,
         )
-        calibration = None
-        if setting is not None and setting.calibrating:
-            calibration = invocation._replace(wanted=None, training=True)
-            invocation = invocation._replace(setting=None if storage is None else storage.setting)
         if torch.compiler.is_compiling():
             from te_mlir.pytorch._compiled import trace  # It imports this module.
 
-            return trace(invocation, calibration, self.handle, tensors)
-        if calibration:
-            self.forward(find_call(calibration, tensors), tensors)
-        call = find_call(invocation, tensors)
+            return trace(*self._describe(block, operands, conditions), self.handle, tensors)
+
+        # Most calls are like the last one, and comparing is cheaper than looking up.
+        key = block, conditions, has_gradients, [*operands], [*map(_get_traits, tensors)]
+        last_key, last_call = self._last
+        if key != last_key or (call := last_call()) is None:
+            invocation, calibration = self._describe(block, operands, conditions)
+            call = find_call(invocation, tensors)
+            if calibration:
+                self.forward(find_call(calibration, tensors), tensors)
+            else:
+                self._last = key, weakref.ref(call)
         if call.has_backward:
             apply = _Step.apply if torch._C._are_functorch_transforms_active() else _apply_step
             return apply(self, call, *tensors)  # type: ignore[no-any-return, no-untyped-call]
         return self.forward(call, tensors)[0]
+
+    def _describe(
+        self, block: Block, operands: Mapping[str, Tensor], conditions: _Conditions
+    ) -> tuple[Invocation, Invocation | None]:
+        """The call that gives the results, and the one that calibrates before it."""
+        storage, tensors = self.storage, operands.values()
+        invocation = Invocation(
+            type(block),
+            block,
+            tuple(operands),
+            tuple([tensor.dtype for tensor in tensors]),
+            tuple([each.requires_grad for each in tensors]) if torch.is_grad_enabled() else None,
+            *conditions,
+            self.save_minimal,
+            self.fused,
+            () if storage is None else storage.operands,
+        )
+        if invocation.setting is None or not invocation.setting.calibrating:
+            return invocation, None
+        return (
+            invocation._replace(setting=None if storage is None else storage.setting),
+            invocation._replace(wanted=None, training=True),
+        )
 
     def _get_scale(self, call: Call, state: ScalingState) -> Tensor:
         state.prepare(call.device, call.history_length)

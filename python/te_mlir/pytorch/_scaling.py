@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 SLOTS_PER_GEMM = 3
 _HISTORY_CAPACITY = 1024
+_IS_DISTRIBUTED_AVAILABLE = dist.is_available()
 
 
 class ScalingState:
@@ -60,7 +61,7 @@ def update_scales() -> None:
         return
     pending = _pending.copy()
     _pending.clear()
-    if dist.is_available() and dist.is_initialized():
+    if _IS_DISTRIBUTED_AVAILABLE and dist.is_initialized():
         groups: dict[str, list[ScalingState]] = {}
         for state, (group, _) in pending.items():
             if group is not None:

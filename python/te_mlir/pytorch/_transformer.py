@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from te_mlir.common._blocks import Attention, Heads, Layer, Norm
+from te_mlir.common._blocks import Attention, Heads, Layer, Norm, Rope
 from te_mlir.pytorch._base import (
     NORM_KINDS,
     BlockModule,
@@ -130,6 +130,7 @@ class TransformerLayer(BlockModule):
             parallel_mlp=parallel_attention_mlp,
             output_norm=self._add_norm("layernorm.", *norm_options) if output_layernorm else None,
         )
+        self._last_block: tuple[object, Layer] = None, self._block
         self._finish()
 
     def _add_head_norms(self, kind: str, size: int, eps: float) -> list[Norm]:
@@ -147,6 +148,20 @@ class TransformerLayer(BlockModule):
             heads, groups, self.attn_input_format, mask_type, window, dropout, self._softmax_scale
         )
 
+    def _get_block(
+        self, mask_type: str, window: tuple[int, int] | None, rope: Rope | None
+    ) -> Layer:
+        rates = (self.hidden_dropout, self.attention_dropout) if self.training else (0.0, 0.0)
+        key = mask_type, window, rope, rates, self.attn_input_format
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and key == self._last_block[0]:
+            return self._last_block[1]
+        attention = self._describe_attention(mask_type, window)
+        block = self._block._replace(attention=attention, rope=rope, dropout=float(rates[0]))
+        if is_eager:
+            self._last_block = key, block
+        return block
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -159,25 +174,26 @@ class TransformerLayer(BlockModule):
         encoder_output: Any = None,
         **options: Unpack[CallOptions],
     ) -> Tensor:
-        refuse(encoder_output=encoder_output)
+        if encoder_output is not None:
+            refuse(encoder_output=encoder_output)
         if hidden_states.shape[2:] != (self.hidden_size,):
             raise ValueError(
                 f"hidden_states is {list(hidden_states.shape)}; it must have three dimensions, "
                 f"and end in {self.hidden_size}"
             )
         mask_type = self_attn_mask_type or self.self_attn_mask_type
-        attention = self._describe_attention(mask_type, window_size or self.window_size)
         first, second, _ = hidden_states.shape
-        batch, length = (first, second) if attention.batch_first else (second, first)
+        batch, length = (first, second) if self.attn_input_format == "bshd" else (second, first)
         operands = self._get_operands(hidden_states)
-        operands |= _get_lengths(mask_type, attention_mask, length, length, options)
         rope = None
         if rotary_pos_emb is not None:
             rope = _get_rope(rotary_pos_emb, length, self.rotary_pos_interleaved)
             positions = torch.arange(length, dtype=torch.int32, device=hidden_states.device)
             operands["positions"] = positions.expand(batch, length)
-        dropout = float(self.hidden_dropout) if self.training else 0.0
-        block = self._block._replace(attention=attention, rope=rope, dropout=dropout)
+        block = self._get_block(mask_type, window_size or self.window_size, rope)
+        if options or attention_mask is not None or "padding" in mask_type:
+            operands |= _get_lengths(mask_type, attention_mask, length, length, options)
+        if not (block.dropout or block.attention.dropout):
+            return self._runner(block, operands, is_first_microbatch)[0]
         with fork_random_state(*self._tracker):
-            drops = dropout > 0 or attention.dropout > 0
-            return self._runner(block, operands, is_first_microbatch, drops)[0]
+            return self._runner(block, operands, is_first_microbatch, drops=True)[0]
