@@ -34,7 +34,9 @@ static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func:
 
   llvm::MapVector<Value, StringRef> weights;
   auto consider = [&](auto gemm) {
+    // Decoded weights are not kept: their codes are, and are smaller.
     if (gemm && invariant.contains(gemm.getRhs()) &&
+        !isa_and_present<DequantizeOp>(gemm.getRhs().getDefiningOp()) &&
         !isa<BlockArgument>(resolveView(gemm.getRhs()).source))
       weights.try_emplace(gemm.getRhs(), gemm.getLayer());
   };

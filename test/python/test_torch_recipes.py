@@ -92,6 +92,18 @@ def test_matches_casts_by_hand(device, case, first):
         assert error(actual.cpu() / norms, expected / norms) < 4e-3
 
 
+def test_a_dequantized_backward_stores_one_copy_of_the_codes():
+    scaling, (x, weight, dy) = CASES["dequantized"][0], draw_operands("cpu")
+    with torch.no_grad(), te.quantized_model_init(recipe=scaling):
+        model = te.Linear(SIZE, SIZE, bias=False, params_dtype=x.dtype, device="cpu")
+    model.load_state_dict({"weight": weight})
+    stored = [each.nbytes for key, each in model.state_dict().items() if "quantized" in key]
+    assert SIZE * SIZE <= sum(stored) < 1.01 * SIZE * SIZE
+    expected = run_linear(scaling, x, weight, dy)[1]
+    model(x.requires_grad_()).backward(dy)
+    assert torch.equal(x.grad, expected)
+
+
 def test_accumulation_follows_mmparams():
     fast, split = recipe.MMParams(use_split_accumulator=False), recipe.MMParams()
     scaling = recipe.Float8CurrentScaling(fp8_gemm_fprop=split, fp8_gemm_wgrad=fast)
