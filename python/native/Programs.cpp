@@ -8,6 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <cstring>
 #include <list>
 #include <memory>
@@ -194,7 +195,12 @@ nb::dict describeTensor(const te_tensor_info &tensor) {
 
 nb::dict describeArtifact(const te_artifact *artifact) {
   const te_artifact_info &info = *te_artifact_describe(artifact);
-  nb::list dimensions, tensors, entries;
+  nb::list dimensions, tensors, entries, groups, maxBlocks;
+  for (size_t index = 0; index < info.num_groups; ++index) {
+    const te_group_info &group = *te_artifact_group(artifact, index);
+    groups.append(nb::make_tuple(group.name, group.ranks));
+    maxBlocks.append(nb::make_tuple(group.name, group.max_blocks));
+  }
   for (size_t index = 0; index < info.num_dimensions; ++index) {
     const te_dimension_info &dimension = *te_artifact_dimension(artifact, index);
     dimensions.append(nb::make_tuple(dimension.name, dimension.bound));
@@ -217,8 +223,41 @@ nb::dict describeArtifact(const te_artifact *artifact) {
   described["dimensions"] = dimensions;
   described["tensors"] = tensors;
   described["entries"] = entries;
+  described["groups"] = groups;
+  described["max_blocks"] = maxBlocks;
   return described;
 }
+
+class Communicator {
+public:
+  Communicator(const nb::bytes &id, int32_t rank, int32_t ranks, int32_t maxBlocks,
+               double timeout) {
+    if (id.size() != TE_UNIQUE_ID_BYTES)
+      throw std::invalid_argument("the id must be the bytes that unique_id() gave");
+    const void *bytes = id.data();
+    const nb::gil_scoped_release unlocked;
+    te_communicator *made = nullptr;
+    check(te_communicator_create(bytes, rank, ranks, maxBlocks, timeout, &made));
+    handle.reset(made);
+  }
+
+  Communicator(uintptr_t borrowed, double timeout) {
+    te_communicator *made = nullptr;
+    check(te_communicator_wrap(reinterpret_cast<void *>(borrowed), timeout, &made));
+    handle.reset(made);
+  }
+
+  static nb::bytes makeUniqueId() {
+    std::array<char, TE_UNIQUE_ID_BYTES> id{};
+    check(te_communicator_unique_id(id.data()));
+    return nb::bytes(id.data(), id.size());
+  }
+
+  te_communicator *get() const { return handle.get(); }
+
+private:
+  Owned<te_communicator> handle{nullptr, te_communicator_destroy};
+};
 
 class Artifact : public Runnable {
 public:
@@ -245,6 +284,16 @@ public:
     const std::scoped_lock lock(mutex);
     check(te_program_prepare(program.get(), sizes.data(), sizes.size()));
     return te_program_fallbacks(program.get());
+  }
+
+  void connect(const std::vector<const Communicator *> &communicators) {
+    std::vector<te_communicator *> handles;
+    handles.reserve(communicators.size());
+    for (const Communicator *communicator : communicators)
+      handles.push_back(communicator ? communicator->get() : nullptr);
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(mutex);
+    check(te_program_connect(program.get(), handles.data(), handles.size()));
   }
 
   std::string getFallbacks() {
@@ -295,9 +344,15 @@ void te::python::bindPrograms(nb::module_ &module) {
       .def(nb::init<const std::string &, const std::string &, const std::vector<std::string> &,
                     bool>())
       .def("connect", &Interpreter::connect);
+  nb::class_<Communicator>(module, "Communicator")
+      .def(nb::init<const nb::bytes &, int32_t, int32_t, int32_t, double>())
+      .def(nb::init<uintptr_t, double>())
+      .def_static("unique_id", &Communicator::makeUniqueId)
+      .def("check", [](const Communicator &self) { check(te_communicator_check(self.get())); });
   nb::class_<Artifact, Runnable>(module, "Artifact")
       .def(nb::init<const nb::bytes &>())
       .def("load", &Artifact::load)
+      .def("connect", &Artifact::connect)
       .def("fallbacks", &Artifact::getFallbacks);
 }
 

@@ -10,7 +10,7 @@ from typing import Any
 from te_mlir import _native
 from te_mlir._libraries import open_cuda_libraries
 
-__all__ = ["EntryInfo", "Program", "TensorInfo", "load"]
+__all__ = ["Communicator", "EntryInfo", "Program", "TensorInfo", "load"]
 
 # In the order of te_role and te_data_type.
 _ROLES = (
@@ -74,6 +74,39 @@ class _Array:
             raise ValueError(f"'{name}' has {self.nbytes} bytes, but needs {needed}")
 
 
+class Communicator:
+    """This rank's place in a group, over NCCL, in the calling thread's CUDA context.
+
+    If a peer dies, or an entry takes more than `timeout` seconds, the stream is let go with
+    undefined results, and `check` and later runs raise RuntimeError.
+    """
+
+    def __init__(
+        self, unique_id: bytes, rank: int, ranks: int, *, max_blocks: int = 0, timeout: float = 600
+    ) -> None:
+        """Waits for all the ranks. `Program.max_blocks` has the limit that a program expects."""
+        open_cuda_libraries("nccl")
+        self._native = _native.Communicator(unique_id, rank, ranks, max_blocks, timeout)
+
+    @staticmethod
+    def unique_id() -> bytes:
+        """One rank makes it, and hands it to the others in any way."""
+        open_cuda_libraries("nccl")
+        return _native.Communicator.unique_id()
+
+    @classmethod
+    def wrap(cls, nccl_comm: int, *, timeout: float = 600) -> "Communicator":
+        """Takes the address of an ncclComm_t, which must outlive this and its programs."""
+        open_cuda_libraries("nccl")
+        wrapped = cls.__new__(cls)
+        wrapped._native = _native.Communicator(nccl_comm, timeout)
+        return wrapped
+
+    def check(self) -> None:
+        """Raises if a peer has been lost. Call it after waiting for the stream."""
+        self._native.check()
+
+
 class Program:
     """What `te_mlir.compile` and `load` give. It runs on one kind of `device`: cpu or cuda."""
 
@@ -94,6 +127,9 @@ class Program:
         self.saved_bytes: int = described["saved_bytes"]
         self.workspace_bytes: int = described["workspace_bytes"]
         self.bounds: dict[str, int] = dict(described["dimensions"])
+        # For each group of ranks, its size, and the multiprocessors that GEMMs leave to NCCL.
+        self.groups: dict[str, int] = dict(described.get("groups", ()))
+        self.max_blocks: dict[str, int] = dict(described.get("max_blocks", ()))
         names = [tensor["name"] for tensor in described["tensors"]]
         self.tensors = {
             tensor["name"]: self._describe(index, tensor, names)
@@ -134,6 +170,17 @@ class Program:
         if isinstance(self._runnable, _native.Artifact):
             open_cuda_libraries("runtime")
             self._runnable.load()
+
+    def connect(self, communicators: Mapping[str, Communicator]) -> None:
+        """Gives each of `groups` its communicator. All ranks call it, before the first run."""
+        if not isinstance(self._runnable, _native.Artifact):
+            raise ValueError("NCCL cannot connect a program for the CPU")
+        if communicators.keys() != self.groups.keys():
+            raise ValueError(
+                f"got communicators for {list(communicators)}, but the groups are {list(self.groups)}"
+            )
+        self.load()
+        self._runnable.connect([communicators[name]._native for name in self.groups])
 
     @property
     def fallbacks(self) -> str:
