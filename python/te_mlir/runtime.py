@@ -176,9 +176,7 @@ class Program:
         if not isinstance(self._runnable, _native.Artifact):
             raise ValueError("NCCL cannot connect a program for the CPU")
         if communicators.keys() != self.groups.keys():
-            raise ValueError(
-                f"got communicators for {list(communicators)}, but the groups are {list(self.groups)}"
-            )
+            raise ValueError(f"the groups are {list(self.groups)}, not {list(communicators)}")
         self.load()
         self._runnable.connect([communicators[name]._native for name in self.groups])
 
