@@ -33,8 +33,12 @@ public:
       bool onWeights = llvm::all_of(call.getInputs(), [&](Value input) { return isWeight(input); });
       if (onWeights)
         weights.insert_range(call.getResults());
-      CallOp *host = llvm::find_if(hosts, [&](CallOp host) { return canJoin(call, host); });
-      if ((onWeights || kind == Kind::Folds) && host != hosts.end())
+      CallOp *host = llvm::find_if(hosts, [&](CallOp host) {
+        bool mayMove = onWeights || kind == Kind::Folds ||
+                       (host == call->getPrevNode() && isGrouped(call) && isGrouped(host));
+        return mayMove && canJoin(call, host);
+      });
+      if (host != hosts.end())
         *host = join(call, *host);
       else
         hosts.push_back(call);
@@ -52,6 +56,11 @@ private:
         llvm::any_of(sections, [](SectionOp section) { return section.getSegment().has_value(); }))
       return Kind::Other;
     return (*sections.begin()).getScheduleAttr().getBand() == 0 ? Kind::Folds : Kind::Tiles;
+  }
+
+  bool isGrouped(CallOp call) {
+    return llvm::all_of(getKernel(call).getOps<SectionOp>(),
+                        [](SectionOp section) { return section.getGroups().has_value(); });
   }
 
   /// Whether a value depends on no activation.

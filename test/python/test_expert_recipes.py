@@ -68,6 +68,14 @@ def test_awkward_sizes(backend, rng, recipe):
     assert_groups_match(actual, compute_layer(recipe, inputs), inputs)
 
 
+@pytest.mark.parametrize("recipe", ["current", "block", "nvfp4"])
+def test_plain_kernel(kernel_backend, rng, recipe):
+    inputs = draw_uneven_layer(rng)
+    source = grouped_layer(4, DEPTH, WIDTH, transposed=True, offsets=True)
+    actual = kernel_backend.run(source, inputs, "--recipe", recipe, "--gemms", "library")
+    assert_groups_match(actual, compute_layer(recipe, inputs, transposed=True), inputs)
+
+
 def quantize_rows(x, codes):
     """The parts of rowwise MXFP8, and what they decode to."""
     cast = MXFP8.but(codes=codes)

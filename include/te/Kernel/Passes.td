@@ -74,7 +74,8 @@ def BatchKernelsPass : KernelPass<"te-batch-kernels"> {
   let summary = "Runs small independent kernels in one launch";
   let description = [{
     Expects scheduled kernels. A call moves up into an earlier one of the same kind and block size
-    when its inputs are ready there, as the casts of a block's weights are. Results do not change.
+    when its inputs are ready there, as the casts of a block's weights are. So do grouped kernels
+    that follow one another, such as the decoding of a GEMM's operands. Results do not change.
   }];
 }
 
