@@ -40,13 +40,50 @@ SmallVector<int64_t, 2> kernel::getProductColumns(SectionOp section) {
 
 static Type getElement(Value buffer) { return cast<BufferType>(buffer.getType()).getElementType(); }
 
+AffineExpr MainloopOp::getProductRows() {
+  return getSizes().getResult(0) * (getGrouping() == Grouping::Depth ? int64_t(getGroups()) : 1);
+}
+
+std::pair<AffineExpr, AffineExpr> MainloopOp::getStoredShape(unsigned operand,
+                                                             const ProgramDims &dims) {
+  AffineExpr rows = getSizes().getResult(operand), depth = getSizes().getResult(2);
+  auto pad = [&](AffineExpr &size) {
+    AffineExpr bound = getAffineConstantExpr(dims.getBound(size), getContext());
+    size = getMostTiles(bound, int64_t(getGroups()), /*gaps=*/false) * kGroupTileRows;
+  };
+  if (getScaling() != Scaling::None && getGrouping() == Grouping::Depth)
+    pad(depth);
+  if (getScaling() != Scaling::None && getGrouping() == Grouping::Rows && operand == 0)
+    pad(rows);
+  return isTransposed(operand) ? std::pair(depth, rows) : std::pair(rows, depth);
+}
+
+bool MainloopOp::holdsA() {
+  return getSplit() && getTiling().getColumns() == 256 && getTiling().getRegisters() >= 232;
+}
+
+/// Whether a section cuts its rows into tiles where the product does.
+static bool hasSameTiles(MainloopOp gemm, SectionOp section) {
+  if (section.getGroups())
+    return gemm.getGrouping() != Grouping::None && *section.getGroups() == gemm.getGroups() &&
+           section.getTable() == (gemm.getGrouping() == Grouping::Rows ? gemm.getTable() : nullptr);
+  return gemm.getGrouping() == Grouping::None ||
+         (gemm.getGrouping() == Grouping::Depth &&
+          gemm.getSizes().getResult(0).isMultipleOf(TilingAttr::kRows));
+}
+
 StringRef MainloopOp::findObstacle(SectionOp section) {
   SmallVector<int64_t, 2> columns = getProductColumns(section);
-  if (columns.size() > 2 || section.getRowCount() != getSizes().getResult(0))
+  if (columns.size() > 2 || section.getRowCount() != getProductRows())
     return "needs the product's rows, and one range of its columns or two";
-  int64_t unit = getScaling() == Scaling::RowsByBlocks ? kScaleBlock : hasBlockScales() ? 4 : 1;
+  if (!hasSameTiles(*this, section))
+    return "needs the product's groups";
+  int64_t unit = getScaling() == Scaling::RowsByBlocks ? kScaleBlock
+                 : hasBlockScales()                    ? 4
+                 : getBTransposed()                    ? 8
+                                                       : 1;
   if (llvm::any_of(columns, [&](int64_t column) { return column % unit != 0; }))
-    return "cuts a block of scales";
+    return "cuts a block of scales, or 16 bytes of a transposed operand";
   ScheduleAttr schedule = section.getScheduleAttr();
   int64_t width = getTiling().getColumns() / int64_t(columns.size());
   if (schedule.getBand() == 0 || TilingAttr::kRows % schedule.getBand() != 0 ||
@@ -62,13 +99,27 @@ static bool hasSoundOperands(MainloopOp gemm) {
   bool typesFit = gemm.getScaling() == Scaling::None
                       ? a == b && isa<BFloat16Type, Float16Type>(a)
                       : isFp8(a) && isFp8(b) && (a != b || isa<Float8E4M3FNType>(a));
-  if (!typesFit || (gemm.getBias() && getElement(gemm.getBias()) != gemm.getFormat()) ||
+  bool needs16Bits = gemm.getATransposed() || gemm.getBTransposed() || gemm.getAlpha();
+  bool biasFits =
+      !gemm.getBias() || gemm.getFormat().isF32() || getElement(gemm.getBias()) == gemm.getFormat();
+  if (!typesFit || !biasFits || (needs16Bits && gemm.getScaling() != Scaling::None) ||
       !llvm::all_of(gemm.getScales(), [](Value scales) { return getElement(scales).isF32(); }))
     return false;
   return llvm::all_of(llvm::seq(2u), [&](unsigned operand) {
     auto pitch = dyn_cast<AffineConstantExpr>(gemm.getPitches().getResult(operand));
     return pitch && (pitch.getValue() | gemm.getOffsets()[operand]) * getElementBytes(a) % 16 == 0;
   });
+}
+
+static bool hasSoundGroups(MainloopOp gemm) {
+  Grouping grouping = gemm.getGrouping();
+  size_t strides = gemm.getGroupStrides().value_or(ArrayRef<int64_t>()).size();
+  if (bool(gemm.getTable()) != (grouping != Grouping::None) ||
+      strides != (grouping == Grouping::Rows ? 2 : 0))
+    return false;
+  if (grouping == Grouping::Depth && gemm.getScaling() == Scaling::None)
+    return gemm.getATransposed() && gemm.getBTransposed();
+  return grouping == Grouping::None ? gemm.getGroups() == 1 : !gemm.getATransposed();
 }
 
 LogicalResult MainloopOp::verify() {
@@ -78,9 +129,13 @@ LogicalResult MainloopOp::verify() {
       getScales().size() != (getScaling() == Scaling::None ? 0 : 2))
     return emitOpError("needs three sizes, an offset for each operand, two scales unless its "
                        "scaling is none, and a pitch for each matrix");
+  if (!hasSoundGroups(*this)) // C2
+    return emitOpError("needs a table if and only if it has a grouping, two strides for groups of "
+                       "rows, and the groups of 16-bit operands along their rows in memory");
   if (!hasSoundOperands(*this) || (hasBlockScales() && !getSplit())) // C3
     return emitOpError("needs aligned FP8 operands with FP32 scales or 16-bit ones without, a bias "
-                       "of its format, and `split` with block scales");
+                       "of its format, and `split` with block scales; only 16-bit operands are "
+                       "transposed or have an alpha");
   if (getKernel().getMainloop() != *this) // C1
     return emitOpError("must be the first op of its kernel");
   return success();
@@ -119,13 +174,14 @@ int64_t MainloopOp::getEpilogueBytes() {
 
 int64_t MainloopOp::getSharedBytes() {
   constexpr int64_t kRows = TilingAttr::kRows, kScaleBytes = 4, kBarrierPairBytes = 16;
+  constexpr int64_t kSpareColumns = ScheduleAttr::kVectorColumns;
   int64_t columns = getTiling().getColumns(), stages = getTiling().getStages();
   int64_t scales = getScaling() == Scaling::RowsByRows ? kRows + columns
                    : hasBlockScales()                  ? kRows + 8
                                                        : 0;
   uint64_t front = llvm::alignTo(getEpilogueBytes(), 128) +
-                   kRows * columns * getElementBytes(getFormat()) + stages * scales * kScaleBytes +
-                   (stages + 1) * kBarrierPairBytes;
+                   kRows * (columns + kSpareColumns) * getElementBytes(getFormat()) +
+                   stages * scales * kScaleBytes + (stages + 1) * kBarrierPairBytes;
   return int64_t(llvm::alignTo(front, 1024)) +
          stages * (kRows + columns) * TilingAttr::kStageDepthBytes;
 }
@@ -135,11 +191,15 @@ AffineExpr MainloopOp::getBlocks() {
   for (SectionOp section : getKernel().getOps<SectionOp>())
     across += int64_t(llvm::divideCeil(section.getColumns() * getProductColumns(section).size(),
                                        uint64_t(getTiling().getColumns())));
+  AffineExpr down = getSizes().getResult(0).ceilDiv(cluster * TilingAttr::kRows);
+  auto groups = int64_t(getGroups());
+  down = getGrouping() == Grouping::Rows ? down + groups : down * groups;
   // One more cluster runs the other sections even when the product has no rows.
-  return (getSizes().getResult(0).ceilDiv(cluster * TilingAttr::kRows) * across + 1) * cluster;
+  return (down * across + 1) * cluster;
 }
 
 int64_t MainloopOp::getBytesRead(const ProgramDims &dims) {
   auto bound = [&](unsigned size) { return dims.getBound(getSizes().getResult(size)); };
-  return (bound(0) + bound(1)) * bound(2) * getElementBytes(getElement(getA()));
+  int64_t layers = getGrouping() == Grouping::Rows ? int64_t(getGroups()) : 1;
+  return (bound(0) + layers * bound(1)) * bound(2) * getElementBytes(getElement(getA()));
 }

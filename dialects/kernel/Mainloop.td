@@ -12,6 +12,13 @@ def Kernel_Scaling : I32Enum<"Scaling", "the scales of a product's operands", [
 }
 def Kernel_ScalingAttr : EnumAttr<Kernel_Dialect, Kernel_Scaling, "scaling">;
 
+def Kernel_Grouping : I32Enum<"Grouping", "the dimension of a product that groups divide", [
+    I32EnumCase<"None", 0, "none">, I32EnumCase<"Rows", 1, "rows">,
+    I32EnumCase<"Depth", 2, "depth">]> {
+  let cppNamespace = "::mlir::te::kernel";
+}
+def Kernel_GroupingAttr : EnumAttr<Kernel_Dialect, Kernel_Grouping, "grouping">;
+
 def Kernel_TilingAttr : AttrDef<Kernel_Dialect, "Tiling"> {
   let mnemonic = "tiling";
   let summary = "How a generated GEMM is shared out";
@@ -37,29 +44,45 @@ def Kernel_TilingAttr : AttrDef<Kernel_Dialect, "Tiling"> {
 def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedOperandSegments]> {
   let summary = "A matrix product on sm_90a, which the kernel's sections take as their input";
   let description = [{
-    Element `(m, n)` is the sum over `k` of `a[m, k] * b[n, k]`, decoded by `scales`, plus
-    `bias[n]`, rounded to `format`. It never reaches device memory unless a section stores it.
-    With `split`, every 128 terms are added to the sum in full FP32.
+    Element `(m, n)` is the sum over `k` of `a[m, k] * b[n, k]`, decoded by `scales`, times
+    `alpha`, plus `bias[n]`, rounded to `format`. It never reaches device memory unless a section
+    stores it. With `split`, every 128 terms are added to the sum in full FP32. A transposed operand
+    lies in memory with a row for each `k`.
 
     `sizes` gives `m`, `n` and `k`. `offsets` has the first element of each operand, and `pitches`
     those of `a`, `b` and block scales. Under `rows_by_blocks`, `a` has a scale for each 1x128
     codes and `b` for each 128x128; under `rows_by_rows` both have the former.
 
+    With a `grouping`, `table` cuts one dimension into `groups` groups, along which FP8 operands are
+    padded as grouped values are. Each group has its own per-tensor scales, `alpha` and `bias`.
+    Groups of `rows` have a `b` each; `group_strides` leads from one to the next, and from its block
+    scales to the next. Rows of no group are zero. Groups along the `depth` have `m` rows of the
+    product each, one group below the other.
+
     (C1) It is the first op of its kernel, and the others are scheduled sections of the tiling's
     threads, of which at least one reads the product.
-    (C2) `sizes`, `offsets`, `pitches` and `scales` have the entries described above.
+    (C2) `sizes`, `offsets`, `pitches`, `scales` and `group_strides` have the entries described
+    above, and a `table` and `groups` come with a `grouping`.
     (C3) `a` and `b` are FP8 with FP32 scales, at most one of them E5M2, or both of one 16-bit
-    format without. Their rows are aligned to 16 bytes. Block scales need `split`.
-    (C4) A section that reads the product has its rows, and reads one range of its columns or two,
-    which cut no block of scales. Its blocks divide a tile, and are not reversed.
+    format without. Their rows are aligned to 16 bytes. Block scales need `split`. Only 16-bit
+    operands are transposed or have an `alpha`. A bias has the product's format, of 16 bits.
+    (C4) A section that reads the product has its rows and groups, and reads one range of its
+    columns or two, which cut no block of scales. Its blocks divide a tile, and are not reversed.
   }];
   let arguments = (ins Kernel_BufferType:$a, Kernel_BufferType:$b,
                        Variadic<Kernel_BufferType>:$scales, Optional<Kernel_BufferType>:$bias,
+                       Optional<Kernel_BufferType>:$alpha, Optional<Kernel_BufferType>:$table,
                        AffineMapAttr:$sizes, DenseI64ArrayAttr:$offsets, AffineMapAttr:$pitches,
                        Kernel_ScalingAttr:$scaling, UnitAttr:$split,
-                       TypeAttrOf<AnyTypeOf<[BF16, F16]>>:$format, Kernel_TilingAttr:$tiling);
+                       TypeAttrOf<AnyTypeOf<[BF16, F16, F32]>>:$format, Kernel_TilingAttr:$tiling,
+                       UnitAttr:$a_transposed, UnitAttr:$b_transposed,
+                       DefaultValuedAttr<Kernel_GroupingAttr,
+                                         "::mlir::te::kernel::Grouping::None">:$grouping,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$groups,
+                       OptionalAttr<DenseI64ArrayAttr>:$group_strides);
   let assemblyFormat = [{
-    $sizes $a `,` $b `scaling` $scaling (`(` $scales^ `)`)? (`bias` $bias^)? (`split` $split^)?
+    $sizes $a `,` $b `scaling` $scaling (`(` $scales^ `)`)? (`bias` $bias^)? (`alpha` $alpha^)?
+    (`table` $table^)? (`split` $split^)?
     `to` $format `tiling` $tiling attr-dict `:` type(operands)
   }];
   let hasVerifier = 1;
@@ -68,6 +91,14 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     /// The part of its verifier that waits for the sections' own.
     ::llvm::LogicalResult verifySections();
     bool hasBlockScales() { return getScaling() >= Scaling::RowsByBlocks; }
+    bool isTransposed(unsigned operand) { return operand ? getBTransposed() : getATransposed(); }
+    /// Of all groups together.
+    ::mlir::AffineExpr getProductRows();
+    /// The rows that `a` or `b` has in memory, for one group if each has its own, and their length.
+    std::pair<::mlir::AffineExpr, ::mlir::AffineExpr> getStoredShape(unsigned operand,
+                                                                     const ::mlir::te::ProgramDims &dims);
+    /// Whether the math warps keep their part of `a` in registers.
+    bool holdsA();
     /// Why the epilogue cannot run a scheduled section that reads the product, or nothing.
     ::llvm::StringRef findObstacle(SectionOp section);
     /// Of the whole kernel, and of its sections alone.

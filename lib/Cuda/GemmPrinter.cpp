@@ -14,41 +14,61 @@ using namespace mlir::te::kernel;
 using llvm::formatv;
 
 static std::string declareGemm(MainloopOp gemm, ArrayRef<std::string> panels) {
+  std::string members;
+  auto addType = [&](StringRef name, Type type) {
+    members += formatv("  using {0} = {1};\n", name, spellType(type));
+  };
+  auto add = [&](StringRef name, auto value) {
+    members += formatv("  static constexpr auto {0} = {1};\n", name, value);
+  };
+  addType("A", gemm.getA().getType().getElementType());
+  addType("B", gemm.getB().getType().getElementType());
+  addType("Bias", gemm.getBias() ? gemm.getBias().getType().getElementType() : gemm.getFormat());
+  addType("Result", gemm.getFormat());
+  add("kScaling", "te::Scaling::" + stringifyScaling(gemm.getScaling()).str());
+  add("kGrouping", "te::Grouping::" + stringifyGrouping(gemm.getGrouping()).str());
+  add("kGroups", gemm.getGroups());
+  add("kATransposed", gemm.getATransposed());
+  add("kBTransposed", gemm.getBTransposed());
+  add("kSplit", gemm.getSplit());
+  add("kHoldsA", gemm.holdsA());
+  add("kHasBias", bool(gemm.getBias()));
+  add("kHasAlpha", bool(gemm.getAlpha()));
   TilingAttr tiling = gemm.getTiling();
-  return formatv("struct Gemm {{\n"
-                 "  using A = {0};\n  using B = {1};\n  using Result = {2};\n"
-                 "  static constexpr te::Scaling kScaling = te::Scaling::{3};\n"
-                 "  static constexpr bool kSplit = {4}, kHasBias = {5};\n"
-                 "  static constexpr int kTileColumns = {6}, kStages = {7}, kCluster = {8}, "
-                 "kStripe = {9};\n"
-                 "  static constexpr int kEpilogueThreads = {10}, kMathRegisters = {11};\n"
-                 "  static constexpr int kEpilogueBytes = {12}, kSharedBytes = {13};\n"
-                 "  using Panels = te::Panels<kTileColumns, {14}>;\n"
-                 "};\n\n",
-                 spellType(gemm.getA().getType().getElementType()),
-                 spellType(gemm.getB().getType().getElementType()), spellType(gemm.getFormat()),
-                 stringifyScaling(gemm.getScaling()), gemm.getSplit(), bool(gemm.getBias()),
-                 tiling.getColumns(), tiling.getStages(), tiling.getCluster(), tiling.getStripe(),
-                 tiling.getThreads(), tiling.getRegisters(), gemm.getEpilogueBytes(),
-                 gemm.getSharedBytes(), llvm::join(panels, ", "));
+  add("kTileColumns", tiling.getColumns());
+  add("kStages", tiling.getStages());
+  add("kCluster", tiling.getCluster());
+  add("kStripe", tiling.getStripe());
+  add("kEpilogueThreads", tiling.getThreads());
+  add("kMathRegisters", tiling.getRegisters());
+  add("kEpilogueBytes", gemm.getEpilogueBytes());
+  add("kSharedBytes", gemm.getSharedBytes());
+  return formatv("struct Gemm {{\n{0}  using Panels = te::Panels<kTileColumns, {1}>;\n};\n\n",
+                 members, llvm::join(panels, ", "));
 }
 
 /// The fields of te::Problem.
 static std::string spellProblem(MainloopOp gemm) {
   auto spellInt = [](AffineExpr size) { return "int(" + spellSize(size) + ")"; };
-  auto spellStart = [&](unsigned operand) {
+  // The operands after `a` and `b` are taken in their order.
+  unsigned next = 2;
+  auto spellNext = [&](bool exists) -> std::string {
+    if (!exists)
+      return "nullptr";
+    unsigned operand = next++;
     return formatv("{0} + {1}", spellArgument(gemm->getOperand(operand)),
-                   gemm.getOffsets()[operand])
-        .str();
+                   gemm.getOffsets()[operand]);
   };
   auto fields = llvm::map_to_vector(gemm.getSizes().getResults(), spellInt);
   for (unsigned operand : {2, 3}) {
     std::string pitch =
         gemm.hasBlockScales() ? spellInt(gemm.getPitches().getResult(operand)) : "0";
-    fields.push_back(gemm.getScales().empty() ? "{}"
-                                              : "{" + spellStart(operand) + ", " + pitch + "}");
+    int64_t stride = operand == 3 && gemm.getGroupStrides() ? gemm.getGroupStrides()->back() : 0;
+    fields.push_back(
+        formatv("{{{0}, {1}, {2}}", spellNext(!gemm.getScales().empty()), pitch, stride));
   }
-  fields.push_back(gemm.getBias() ? spellStart(gemm.getNumOperands() - 1) : "nullptr");
+  for (Value operand : ArrayRef<Value>{gemm.getBias(), gemm.getAlpha(), gemm.getTable()})
+    fields.push_back(spellNext(bool(operand)));
   return llvm::join(fields, ", ");
 }
 
@@ -64,8 +84,8 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
       prologue += formatv("  te::for_each_block({0}, {1}", spellSize(section.getBlocks()), body);
       continue;
     }
-    epilogue += formatv("  product.for_each_block<{0}, te::Tile<{1}>>({2}, {3}", panels.size(),
-                        schedule, spellSize(section.getRowCount()), body);
+    epilogue += formatv("  product.for_each_block<{0}, te::Tile<{1}>, {2}>({3}", panels.size(),
+                        schedule, section.getGroups().has_value(), body);
     panels.push_back(formatv("te::Panel<{0}, {1:$[, ]}>", section.getColumns(),
                              llvm::make_range(columns.begin(), columns.end())));
   }

@@ -22,6 +22,18 @@ static std::string indent(StringRef lines) {
   return indented;
 }
 
+/// The product that `store` writes as it is, if in rows that can be copied whole.
+static ProductOp findCopiedProduct(StoreOp store) {
+  auto product = store.getValue().getDefiningOp<ProductOp>();
+  auto section = dyn_cast<SectionOp>(store->getParentOp());
+  if (!product || !section || store.getTransposed() || store.getPadded() || store.getGrouped())
+    return nullptr;
+  Type format = section->getParentOfType<KernelOp>().getMainloop().getFormat();
+  auto elements = int64_t(store.getOffset() | store.getPitch() | section.getColumns());
+  bool isAligned = elements * getElementBytes(format) % 16 == 0;
+  return isAligned && store.getBuffer().getType().getElementType() == format ? product : nullptr;
+}
+
 namespace {
 
 /// Statements, sorted by where they go relative to the loop over a band's steps.
@@ -255,9 +267,12 @@ private:
          formatv("{0} + {1}", spellArgument(op.getBuffer()), op.getOffset()), op.getValue());
   }
 
+  int getPart(ProductOp op) {
+    return int64_t(op.getColumn()) != getProductColumns(section).front();
+  }
+
   void print(ProductOp op) {
-    bool isSecond = int64_t(op.getColumn()) != getProductColumns(section).front();
-    define(op, formatv("te::read_product<{0}>(product, tile, step)", int(isSecond)), &phase.reads);
+    define(op, formatv("te::read_product<{0}>(product, tile, step)", getPart(op)), &phase.reads);
   }
 
   void print(ComputeOp op) {
@@ -300,6 +315,9 @@ private:
     std::string destination = formatv("te::Destination<{0}, {1}{2}>", op.getOffset(), op.getPitch(),
                                       op.getPadded() ? ", true" : "");
     std::string buffer = spellArgument(op.getBuffer());
+    if (ProductOp product = findCopiedProduct(op))
+      return add(phase.readers, formatv("te::store_product<{0}, {1}>(product, tile, {2})",
+                                        getPart(product), destination, buffer));
     if (op.getTransposed())
       return feed("writer",
                   formatv("te::TransposedWriter<Tile, {0}, {1}, {2}>", destination,

@@ -316,6 +316,7 @@ private:
   }
 
   /// A box is the operand's part of a stage: all rows of a tile of `a`, and half of those of `b`.
+  /// A transposed operand comes in squares.
   format::TensorMapT getTensorMap(plan::LaunchOp launch, kernel::MainloopOp gemm,
                                   unsigned operand) {
     auto argument = cast<BlockArgument>(gemm->getOperand(operand));
@@ -323,10 +324,19 @@ private:
     format::TensorMapT map;
     map.data = getAddress(launch->getOperand(argument.getArgNumber()));
     *map.data = {map.data->buffer(), map.data->offset() + gemm.getOffsets()[operand] * bytes};
-    map.rows = addSize(gemm.getSizes().getResult(operand));
-    map.row_bytes = addSize(gemm.getSizes().getResult(2) * bytes);
+    auto [rows, length] = gemm.getStoredShape(operand, dims);
+    map.rows = addSize(rows);
+    map.row_bytes = addSize(length * bytes);
     map.pitch_bytes = dims.getBound(gemm.getPitches().getResult(operand)) * bytes;
     map.box_rows = operand == 0 ? kernel::TilingAttr::kRows : gemm.getTiling().getColumns() / 2;
+    if (gemm.isTransposed(operand)) {
+      map.box_rows = kernel::TilingAttr::kStageDepthBytes / bytes;
+      map.sliding = gemm.getGrouping() == kernel::Grouping::Depth;
+    }
+    if (operand == 1 && gemm.getGroupStrides()) {
+      map.layers = gemm.getGroups();
+      map.layer_pitch_bytes = gemm.getGroupStrides()->front() * bytes;
+    }
     return map;
   }
 

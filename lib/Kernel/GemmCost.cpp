@@ -10,8 +10,13 @@ using llvm::divideCeilSigned;
 static constexpr int64_t kTileRows = TilingAttr::kRows;
 static constexpr int64_t kMultiprocessors = 132;
 
+/// Of an ungrouped GEMM with as much work, if each group leaves half a tile empty.
 static int64_t getBound(MainloopOp gemm, unsigned size, const ProgramDims &dims) {
-  return dims.getBound(gemm.getSizes().getResult(size));
+  int64_t bound = dims.getBound(size ? gemm.getSizes().getResult(size) : gemm.getProductRows());
+  auto groups = int64_t(gemm.getGroups());
+  if (size == 0 && gemm.getGrouping() == Grouping::Rows)
+    return bound + groups * kTileRows / 2;
+  return size == 2 && gemm.getGrouping() == Grouping::Depth ? bound / groups + 1 : bound;
 }
 
 /// The cycles that a multiprocessor's tensor cores take for each element of the product.

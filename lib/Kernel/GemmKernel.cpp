@@ -3,6 +3,7 @@
 #include "CallBuilder.h"
 #include "Demands.h"
 #include "TileOps.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 #include <map>
 
@@ -12,108 +13,175 @@ using namespace mlir::te::kernel;
 
 namespace {
 
-/// A GEMM's operand, with its rows along the sum.
+/// A GEMM's operand, with its rows along the sum. Of stacked weights, it is the first group's.
 struct Factor {
-  Factor(Value value, const ProgramDims &dims) : view(resolveView(value)) {
+  Factor(Value value, Direction direction, int64_t stacked, const ProgramDims &dims)
+      : view(resolveView(value)) {
     Type type = value.getType();
     auto quantized = dyn_cast<QuantizedType>(type);
-    rows = dims.getElements(getRowShape(type));
+    bool isColumnwise = direction == Direction::Columnwise;
+    rows = dims.getElements(getRowShape(type)).floorDiv(std::max<int64_t>(stacked, 1));
+    int64_t groupRows = stacked ? dims.getBound(rows) : 0;
     depth = dims.getElements(getShape(type).back());
-    if (quantized && quantized.isColumnwise())
+    if (isColumnwise)
       std::swap(rows, depth);
     isAligned = getPackedBytes(getElementType(type), view.offset | view.pitch) % 16 == 0;
-    if (!quantized || quantized.isPerTensor())
-      return;
-    hasBlockScales = true;
-    hasSquareBlocks = quantized.hasSquareBlocks();
-    if (!quantized.getScaleType().isF32() || quantized.isFp4()) {
-      isAligned = false;
+    if (!quantized) {
+      isTransposed = isColumnwise;
+      groupStride = groupRows * view.pitch;
       return;
     }
-    ScaleLayout layout = getScaleLayout(cast<QuantizedType>(view.source.getType()), dims);
-    // One row of scales is for a block of the sum, or with square blocks for 128 rows of codes.
-    scalePitch = layout.columnwise == hasSquareBlocks ? layout.columnStride : layout.rowStride;
-    scaleOffset = view.offset / view.pitch;
-    isAligned &= view.offset % view.pitch == 0 &&
-                 (hasSquareBlocks ? scaleOffset == 0 : scaleOffset % 4 == 0);
+    groupRows = int64_t(llvm::alignTo(groupRows, kGroupTileRows));
+    groupStride = groupRows * (isColumnwise ? 1 : view.pitch);
+    if (!quantized.isPerTensor() && quantized.getScaleType().isF32())
+      locateBlockScales(groupRows, dims);
   }
 
   View view;
   AffineExpr rows, depth, scalePitch;
-  int64_t scaleOffset = 0;
-  bool isAligned, hasBlockScales = false, hasSquareBlocks = false;
+  int64_t groupStride, scaleOffset = 0, scaleGroupStride = 0;
+  bool isAligned, isTransposed = false, hasBlockScales = false, hasSquareBlocks = false;
+
+private:
+  void locateBlockScales(int64_t groupRows, const ProgramDims &dims) {
+    auto type = cast<QuantizedType>(view.source.getType());
+    hasBlockScales = true;
+    hasSquareBlocks = type.hasSquareBlocks();
+    ScaleLayout layout = getScaleLayout(type, dims);
+    // One row of scales is for a block of the sum, or with square blocks for 128 rows of codes.
+    scalePitch = layout.columnwise == hasSquareBlocks ? layout.columnStride : layout.rowStride;
+    scaleOffset = view.offset / view.pitch;
+    scaleGroupStride = groupRows ? layout.locate(groupRows, 0) : 0;
+    isAligned &= view.offset % view.pitch == 0 &&
+                 (hasSquareBlocks ? scaleOffset == 0 : scaleOffset % 4 == 0);
+  }
+};
+
+/// Any of the four GEMM ops.
+struct Gemm {
+  static Gemm of(Operation *op, const ProgramDims &dims) {
+    return TypeSwitch<Operation *, Gemm>(op)
+        .Case<GemmOp, ScaledGemmOp, GroupedGemmOp, ScaledGroupedGemmOp>(
+            [&](auto gemm) { return describe(gemm, dims); });
+  }
+
+  Factor a, b;
+  Value bias, alpha, table;
+  Grouping grouping;
+  int64_t groups;
+  Scaling scaling;
+  bool split;
+
+private:
+  template <class Op>
+  static Gemm describe(Op op, const ProgramDims &dims) {
+    Value alpha, table;
+    if constexpr (requires { op.getAlpha(); })
+      alpha = op.getAlpha();
+    if constexpr (requires { op.getGroups(); })
+      table = op.getGroups();
+    Grouping grouping = !table                            ? Grouping::None
+                        : op.getRole() == GemmRole::Wgrad ? Grouping::Depth
+                                                          : Grouping::Rows;
+    int64_t groups = table ? cast<GroupsType>(table.getType()).getCount() : 1;
+    int64_t stacked = grouping == Grouping::Rows ? groups : 0;
+    if constexpr (requires { op.getFastAccumulation(); }) {
+      Factor a(op.getLhs(), op.getLhs().getType().getDirection(), 0, dims);
+      Factor b(op.getRhs(), op.getRhs().getType().getDirection(), stacked, dims);
+      Scaling scaling = !a.hasBlockScales   ? Scaling::Tensor
+                        : b.hasSquareBlocks ? Scaling::RowsByBlocks
+                                            : Scaling::RowsByRows;
+      bool split = !op.getFastAccumulation() || a.hasBlockScales;
+      return {a, b, op.getBias(), alpha, table, grouping, groups, scaling, split};
+    } else {
+      Factor a(op.getLhs(), op.getLhsDirection(), 0, dims);
+      Factor b(op.getRhs(), op.getRhsDirection(), stacked, dims);
+      return {a, b, op.getBias(), alpha, table, grouping, groups, Scaling::None, false};
+    }
+  }
 };
 
 } // namespace
 
-static Value getBias(Operation *gemm) {
-  auto scaled = dyn_cast<ScaledGemmOp>(gemm);
-  return scaled ? scaled.getBias() : cast<GemmOp>(gemm).getBias();
-}
+StringRef kernel::findObstacle(Operation *op, const ProgramDims &dims) {
+  Type operand = op->getOperand(0).getType(), result = op->getResultTypes().front();
+  auto quantized = dyn_cast<QuantizedType>(operand);
+  if (quantized ? !quantized.getScaleType().isF32() : getElementType(operand).isF32())
+    return "its operands are FP32, or have 8-bit scales";
+  Gemm gemm = Gemm::of(op, dims);
+  Type format = getElementType(result);
+  if (gemm.bias && !format.isF32() && getElementType(gemm.bias.getType()) != format)
+    return "its bias and its result differ in type";
+  if (!gemm.a.isAligned || !gemm.b.isAligned)
+    return "the rows of its operands are not aligned to 16 bytes";
+  if (gemm.a.hasSquareBlocks)
+    return "its first operand has square blocks";
+  if (!getShape(result).back().isFixed())
+    return "its result has no fixed width";
 
-bool kernel::canGenerate(Operation *gemm, const ProgramDims &dims) {
-  Type result = gemm->getResultTypes().front(), format = getElementType(result);
-  Value bias = getBias(gemm);
-  if (format.isF32() || (bias && getElementType(bias.getType()) != format) ||
-      gemm->getNumOperands() != (bias ? 3 : 2) || !getShape(result).back().isFixed())
-    return false;
-  if (auto plain = dyn_cast<GemmOp>(gemm))
-    if (plain.getLhsDirection() != Direction::Rowwise ||
-        plain.getRhsDirection() != Direction::Rowwise)
-      return false;
-  Factor a(gemm->getOperand(0), dims), b(gemm->getOperand(1), dims);
   // The device library counts rows, bytes of a row, tiles and scales in 32 bits.
   constexpr int64_t kLargest = 1 << 24;
-  int64_t m = dims.getBound(a.rows), n = getColumns(result), k = dims.getBound(a.depth);
-  return a.isAligned && b.isAligned && !a.hasSquareBlocks && std::min({m, n, k}) > 0 &&
-         std::max({m, n, k}) <= kLargest && std::max({m * n, m * k, n * k}) / 128 <= 64 * kLargest;
+  int64_t m = dims.getBound(gemm.a.rows), n = getColumns(result), k = dims.getBound(gemm.a.depth);
+  if (std::min({m, n, k}) == 0 || std::max({m, n, k, gemm.groups * kGroupTileRows}) > kLargest)
+    return "it is empty or too large";
+  int64_t eachGroup = n * (gemm.grouping == Grouping::Depth ? m : k);
+  int64_t most = 64 * kLargest * 128;
+  return std::max({m * n, m * k, n * k}) > most || eachGroup > most / gemm.groups
+             ? "it is too large"
+             : "";
 }
 
-/// Adds the mainloop, and as the kernel's last inputs those that it needs.
-static void addMainloop(GemmKernel &built, Operation *gemm, const ProgramDims &dims) {
+/// The arguments for `source`, which becomes the kernel's last input unless it is one already.
+static SmallVector<Value> read(GemmKernel &built, Value source) {
   Block *body = built.kernel->getBody();
-  auto read = [&](Value source) {
-    unsigned position = 0;
-    for (Value input : built.inputs)
-      position += getArgumentTypes(input.getType()).size();
-    built.inputs.push_back(source);
-    return llvm::map_to_vector(getArgumentTypes(source.getType()), [&](Type type) -> Value {
-      return body->insertArgument(position++, type, source.getLoc());
-    });
-  };
+  unsigned position = 0;
+  for (Value input : built.inputs) {
+    // Sections and the mainloop must be seen to have one table.
+    if (input == source && isa<GroupsType>(source.getType()))
+      return {body->getArgument(position)};
+    position += getArgumentTypes(input.getType()).size();
+  }
+  built.inputs.push_back(source);
+  return llvm::map_to_vector(getArgumentTypes(source.getType()), [&](Type type) -> Value {
+    return body->insertArgument(position++, type, source.getLoc());
+  });
+}
 
-  Factor a(gemm->getOperand(0), dims), b(gemm->getOperand(1), dims);
-  SmallVector<Value> aParts = read(a.view.source), bParts = read(b.view.source), scales;
-  OpBuilder builder = OpBuilder::atBlockBegin(body);
+static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dims) {
+  Gemm gemm = Gemm::of(op, dims);
+  const Factor &a = gemm.a, &b = gemm.b;
+  SmallVector<Value> aParts = read(built, a.view.source), bParts = read(built, b.view.source);
+  OpBuilder builder = OpBuilder::atBlockBegin(built.kernel->getBody());
+  SmallVector<Value> scales;
   SmallVector<int64_t> offsets = {a.view.offset, b.view.offset};
   SmallVector<AffineExpr> pitches = {builder.getAffineConstantExpr(a.view.pitch),
                                      builder.getAffineConstantExpr(b.view.pitch)};
-  Scaling scaling = Scaling::None;
-  auto scaled = dyn_cast<ScaledGemmOp>(gemm);
-  if (scaled) {
-    scaling = !a.hasBlockScales   ? Scaling::Tensor
-              : b.hasSquareBlocks ? Scaling::RowsByBlocks
-                                  : Scaling::RowsByRows;
+  if (gemm.scaling != Scaling::None) {
     scales = {aParts[kScalesPart], bParts[kScalesPart]};
     offsets.append({a.scaleOffset, b.scaleOffset});
   }
   if (a.hasBlockScales)
     pitches.append({a.scalePitch, b.scalePitch});
-  Value bias = getBias(gemm);
-  if (bias) {
-    View view = resolveView(bias);
+  for (Value *operand : {&gemm.bias, &gemm.alpha, &gemm.table}) {
+    if (!*operand)
+      continue;
+    View view = resolveView(*operand);
     offsets.push_back(view.offset);
-    bias = read(view.source).front();
+    *operand = read(built, view.source).front();
   }
 
   auto getMap = [&](ArrayRef<AffineExpr> sizes) {
     return AffineMap::get(0, dims.getDims().size(), sizes, builder.getContext());
   };
-  bool split = scaled && (!scaled.getFastAccumulation() || a.hasBlockScales);
   auto anyTiling = TilingAttr::get(builder.getContext(), 128, 2, 1, 128, 64, 168);
-  MainloopOp::create(builder, gemm->getLoc(), aParts.front(), bParts.front(), scales, bias,
-                     getMap({a.rows, b.rows, a.depth}), offsets, getMap(pitches), scaling, split,
-                     getElementType(gemm->getResultTypes().front()), anyTiling);
+  DenseI64ArrayAttr groupStrides;
+  if (gemm.grouping == Grouping::Rows)
+    groupStrides = builder.getDenseI64ArrayAttr({b.groupStride, b.scaleGroupStride});
+  MainloopOp::create(builder, op->getLoc(), aParts.front(), bParts.front(), scales, gemm.bias,
+                     gemm.alpha, gemm.table, getMap({a.rows, b.rows, a.depth}), offsets,
+                     getMap(pitches), gemm.scaling, gemm.split,
+                     getElementType(op->getResultTypes().front()), anyTiling, a.isTransposed,
+                     b.isTransposed, gemm.grouping, gemm.groups, groupStrides);
 }
 
 static Value addProduct(OpBuilder &builder, Location loc, int64_t column) {
@@ -143,7 +211,8 @@ static bool canFollowMainloop(Operation &part) {
     return false;
   // Any other section runs on the epilogue's few threads, which is only right for scalars.
   return !section.getOps<ProductOp>().empty() ||
-         (section.getColumns() == 1 && section.getRowCount() == 1);
+         (section.getColumns() == 1 &&
+          section.getRowCount() == int64_t(section.getGroups().value_or(1)));
 }
 
 /// The product's ranges of columns that sections read, by their first column. There are none if
@@ -175,9 +244,9 @@ static void storeProduct(GemmKernel &built, Value product,
     if (column == end)
       return;
     builder.setInsertionPointToEnd(body);
-    auto section =
-        SectionOp::create(builder, loc, built.kernel->getMainloop().getSizes().getSubMap({0}),
-                          column - end, nullptr, ScheduleAttr());
+    MainloopOp gemm = built.kernel->getMainloop();
+    auto rows = AffineMap::get(0, gemm.getSizes().getNumSymbols(), gemm.getProductRows());
+    auto section = SectionOp::create(builder, loc, rows, column - end, nullptr, ScheduleAttr());
     builder.createBlock(&section.getRegion());
     StoreOp::create(builder, loc, addProduct(builder, loc, end), buffer, end, columns);
   };
@@ -208,6 +277,25 @@ static LogicalResult adopt(GemmKernel &built, Value product, CallOp reader, Kern
   return success(llvm::all_of(*built.kernel->getBody(), canFollowMainloop));
 }
 
+/// Gives a section that reads the product the product's groups, if it needs them.
+static LogicalResult followGroups(SectionOp section, MainloopOp gemm, bool storesProduct) {
+  bool alongRows = gemm.getGrouping() == Grouping::Rows;
+  if (section.getGroups()) {
+    if (!alongRows || !storesProduct)
+      return success();
+    // The product has zeros in the rows of no group, which nothing else here must count.
+    section.setGaps(true);
+    return success(section.getTable() && section.getOps<CountOp>().empty());
+  }
+  if (!alongRows && gemm.getSizes().getResult(0).isMultipleOf(TilingAttr::kRows))
+    return success();
+  if (!canRunInGroups(section))
+    return failure();
+  section.setGrouping(int64_t(gemm.getGroups()), alongRows ? gemm.getTable() : nullptr,
+                      /*gaps=*/true);
+  return success();
+}
+
 std::optional<GemmKernel> GemmKernel::build(Operation *gemm, CallOp reader, KernelOp callee,
                                             const ProgramDims &dims) {
   Value product = gemm->getResult(0);
@@ -223,7 +311,13 @@ std::optional<GemmKernel> GemmKernel::build(Operation *gemm, CallOp reader, Kern
   if (!ranges)
     return std::nullopt;
   addMainloop(built, gemm, dims);
-  if (!reader || !product.hasOneUse())
+  bool storesProduct = !reader || !product.hasOneUse();
+  if (storesProduct)
     storeProduct(built, product, *ranges);
+  MainloopOp mainloop = built.kernel->getMainloop();
+  for (SectionOp section : built.kernel->getOps<SectionOp>())
+    if (mainloop.getTable() && !section.getOps<ProductOp>().empty() &&
+        failed(followGroups(section, mainloop, storesProduct)))
+      return std::nullopt;
   return built;
 }

@@ -7,8 +7,8 @@
 
 namespace mlir::te::kernel {
 
-/// Whether the mainloop can compute a legalized te.gemm or te.scaled_gemm.
-bool canGenerate(Operation *gemm, const ProgramDims &dims);
+/// Why the mainloop cannot compute a legalized GEMM, which may be scaled or grouped, or nothing.
+StringRef findObstacle(Operation *gemm, const ProgramDims &dims);
 
 /// A kernel that is in no module yet and has no schedules, and the call that it would have.
 struct GemmKernel {

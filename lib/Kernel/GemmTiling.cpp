@@ -17,13 +17,18 @@ static std::pair<int64_t, int64_t> shareRegisters(MainloopOp gemm, int64_t colum
   else if (gemm.hasBlockScales() || (gemm.getSplit() && gemm.getBias()))
     math += 8;
   math = std::max(math, atLaunch);
-  int64_t left = atLaunch * (teams + 3) - 2 * math, loader = gemm.hasBlockScales() ? 32 : 24;
+  int64_t left = atLaunch * (teams + 3) - 2 * math, loader = 24;
+  loader += (gemm.hasBlockScales() ? 8 : 0) + (gemm.getTable() ? 8 : 0);
   return {math, teams == 0 ? left : (left - loader) / teams / 8 * 8};
+}
+
+static bool isCopy(SectionOp section) {
+  return llvm::all_of(*section.getBody(), llvm::IsaPred<ProductOp, StoreOp>);
 }
 
 /// The registers with which a section does not spill, with one row at a time.
 static int64_t estimateRegisters(SectionOp section) {
-  if (llvm::all_of(*section.getBody(), llvm::IsaPred<ProductOp, StoreOp>))
+  if (isCopy(section))
     return 48;
   Demands demands = Demands::of(section);
   if (demands.transposedBodies)
@@ -52,7 +57,10 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
   preferences.threads = threads;
   bool hasPairs = llvm::any_of(
       sections, [](SectionOp section) { return getProductColumns(section).size() > 1; });
-  preferences.width = preferences.width.value_or(hasPairs ? columns / 2 : 128);
+  bool onlyStores = llvm::all_of(sections, isCopy);
+  preferences.width = preferences.width.value_or(hasPairs     ? columns / 2
+                                                 : onlyStores ? columns
+                                                              : 128);
   bool hasSegments =
       llvm::any_of(sections, [](SectionOp section) { return section.getSegment().has_value(); });
   preferences.rows = preferences.rows.value_or(spare >= 120 && !hasSegments ? 2 : 1);

@@ -8,6 +8,7 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "te/Kernel/Passes.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_GENERATEGEMMSPASS
@@ -19,10 +20,12 @@ using namespace mlir::te;
 using namespace mlir::te::kernel;
 
 static std::string getLabel(Operation *gemm) {
-  auto join = [](auto op) { return (op.getLayer() + "." + stringifyGemmRole(op.getRole())).str(); };
-  auto scaled = dyn_cast<ScaledGemmOp>(gemm);
-  return scaled ? join(scaled) : join(cast<GemmOp>(gemm));
+  return TypeSwitch<Operation *, std::string>(gemm)
+      .Case<GemmOp, ScaledGemmOp, GroupedGemmOp, ScaledGroupedGemmOp>(
+          [](auto op) { return (op.getLayer() + "." + stringifyGemmRole(op.getRole())).str(); });
 }
+
+static bool hasGroups(Operation *gemm) { return isa<GroupedGemmOp, ScaledGroupedGemmOp>(gemm); }
 
 /// As the report numbers them, where several GEMMs have one label.
 static SmallVector<std::string> getUniqueLabels(ArrayRef<Operation *> gemms) {
@@ -57,23 +60,13 @@ public:
     choices.markParts(gemm, part);
     if (!choice.algorithm.empty())
       gemm->setAttr(kAlgorithmAttr, StringAttr::get(gemm->getContext(), choice.algorithm));
-    if (choice.use == GemmUse::Library)
+    StringRef obstacle = generate(gemm, part, choice);
+    if (obstacle.empty())
       return;
-    if (target.name == "sm_90a" && canGenerate(gemm, dims)) {
-      CallOp reader = choice.use == GemmUse::Alone ? nullptr : findReader(gemm);
-      if (reader && replace(gemm, part, reader, choice))
-        return;
-      if (reader && choice.use == GemmUse::Fused)
-        emitRemark(gemm->getLoc())
-            << "declined to fuse " << reader.getCallee() << " with " << getLabel(gemm)
-            << ": it needs more of the product than a tile, or more registers or shared memory "
-               "than an epilogue has";
-      if (replace(gemm, part, nullptr, choice))
-        return;
-    }
-    if (choice.use != GemmUse::Auto)
-      emitRemark(gemm->getLoc()) << getLabel(gemm) << " is left to cuBLASLt: no generated GEMM on "
-                                 << target.name << " has its types, layouts and tiling";
+    if (hasGroups(gemm))
+      gemm->setAttr("te.not_generated", StringAttr::get(gemm->getContext(), obstacle));
+    else if (choice.use == GemmUse::Alone || choice.use == GemmUse::Fused)
+      emitRemark(gemm->getLoc()) << getLabel(gemm) << " is left to cuBLASLt: " << obstacle;
   }
 
   LogicalResult finish() {
@@ -82,6 +75,25 @@ public:
   }
 
 private:
+  /// Replaces `gemm`, or says why not.
+  StringRef generate(Operation *gemm, StringRef part, const GemmChoice &choice) {
+    if (choice.use == GemmUse::Library)
+      return "a GEMM rule says so";
+    if (target.name != "sm_90a")
+      return "only sm_90a has generated GEMMs";
+    if (StringRef obstacle = findObstacle(gemm, dims); !obstacle.empty())
+      return obstacle;
+    CallOp reader = choice.use == GemmUse::Alone ? nullptr : findReader(gemm);
+    if (reader && replace(gemm, part, reader, choice))
+      return {};
+    if (reader && choice.use == GemmUse::Fused)
+      emitRemark(gemm->getLoc())
+          << "declined to fuse " << reader.getCallee() << " with " << getLabel(gemm)
+          << ": it needs more of the product than a tile, or more registers or shared memory "
+             "than an epilogue has";
+    return replace(gemm, part, nullptr, choice) ? "" : "no tiling that its rules allow fits";
+  }
+
   KernelOp getCallee(CallOp call) {
     return call ? symbols.lookup<KernelOp>(call.getCallee()) : nullptr;
   }
@@ -123,7 +135,9 @@ private:
       parts.push_back(reader.getCallee());
     }
     OwningOpRef<KernelOp> tiled = tileGemm(*built->kernel, dims, target, choice, preferences);
-    if (!tiled || (choice.use == GemmUse::Auto && !beatsLibrary(*tiled, callee, dims)))
+    // No library has grouped GEMMs, so only their epilogues must be worth while.
+    bool hasRival = choice.use == GemmUse::Auto && (reader || !hasGroups(gemm));
+    if (!tiled || (hasRival && !beatsLibrary(*tiled, callee, dims)))
       return false;
 
     OpBuilder builder(reader ? reader.getOperation() : gemm);
@@ -184,7 +198,7 @@ struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
 
     SmallVector<Operation *> ops;
     module.walk([&](Operation *op) {
-      if (isa<GemmOp, ScaledGemmOp>(op))
+      if (isa<GemmOp, ScaledGemmOp>(op) || hasGroups(op))
         ops.push_back(op);
     });
     SmallVector<std::string> labels = getUniqueLabels(ops);

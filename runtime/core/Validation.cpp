@@ -288,7 +288,13 @@ private:
     require(pitch >= rowBytes && pitch <= kLargestSize && pitch % format::kMatrixAlignment == 0 &&
                 map.box_rows() > 0 && map.box_rows() <= kLargestBox,
             "a tensor map has an impossible pitch or box");
-    checkAddress("a tensor map", map.data(), rows == 0 ? 0 : multiply(rows - 1, pitch) + rowBytes,
+    const int64_t layers = map.layers(), layerPitch = map.layer_pitch_bytes();
+    require(layers > 0 && (layers == 1 || !map.sliding()) && layerPitch >= 0 &&
+                layerPitch <= kLargestSize && layerPitch % format::kMatrixAlignment == 0,
+            "a tensor map has impossible layers");
+    const int64_t lastRow =
+        multiply(layers - 1, layerPitch) + multiply(std::max<int64_t>(rows - 1, 0), pitch);
+    checkAddress("a tensor map", map.data(), rows == 0 ? 0 : lastRow + rowBytes,
                  format::kMatrixAlignment);
   }
 

@@ -60,13 +60,18 @@ auto getSettings(const format::Attention &attention, const Sizes &sizes) {
 void encode(const Driver &driver, const format::TensorMap &map, const Frame &frame,
             CUtensorMap &encoded) {
   constexpr cuuint32_t kSwizzleBytes = 128;
-  const std::array sizes = {static_cast<cuuint64_t>(frame.sizes[map.row_bytes()]),
-                            static_cast<cuuint64_t>(frame.sizes[map.rows()])};
+  const auto rowBytes = static_cast<cuuint64_t>(frame.sizes[map.row_bytes()]);
+  const auto rows = static_cast<cuuint64_t>(frame.sizes[map.rows()]);
   const auto pitch = static_cast<cuuint64_t>(map.pitch_bytes());
-  const std::array<cuuint32_t, 2> box = {kSwizzleBytes, map.box_rows()}, steps = {1, 1};
-  if (sizes[0] > 0 && sizes[1] > 0)
-    TE_CHECKED(driver, cuTensorMapEncodeTiled, &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2,
-               frame.resolve(map.data()), sizes.data(), &pitch, box.data(), steps.data(),
+  std::array<cuuint64_t, 3> sizes = {rowBytes, rows, map.layers()};
+  if (map.sliding())
+    sizes = {rowBytes, map.box_rows(), rows};
+  const std::array pitches = {
+      pitch, map.layers() > 1 ? static_cast<cuuint64_t>(map.layer_pitch_bytes()) : pitch};
+  const std::array<cuuint32_t, 3> box = {kSwizzleBytes, map.box_rows(), 1}, steps = {1, 1, 1};
+  if (rowBytes > 0 && rows > 0)
+    TE_CHECKED(driver, cuTensorMapEncodeTiled, &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
+               frame.resolve(map.data()), sizes.data(), pitches.data(), box.data(), steps.data(),
                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }

@@ -27,7 +27,7 @@ static Expected<Files> gatherFiles(ArrayRef<KernelSource> sources) {
   std::string main;
   // The headers come first, so that a kernel's own includes do nothing inside its namespace.
   for (const mlir::te::DeviceHeader &header : mlir::te::getDeviceHeaders()) {
-    if (header.name == "hopper.cuh" || header.name == "wgmma.cuh")
+    if (header.text.contains("namespace te::hopper"))
       continue;
     files[header.name.str()] = header.text;
     main += formatv("#include \"{0}\"\n", header.name);

@@ -11,72 +11,87 @@
 
 namespace te {
 
-// As TMA reads it, with zeros outside the matrix.
-template <class T>
-void read_row(const host::TensorMap &map, int row, int first, float *values) {
-  constexpr int kCount = kStageDepthBytes / int(sizeof(T));
-  for (int index = 0; index < kCount; ++index) {
-    i64 byte = (first + index) * i64(sizeof(T));
-    values[index] = row < map.rows && byte < map.rowBytes
-                        ? widen(*reinterpret_cast<const T *>(map.data + row * map.pitch + byte))
-                        : 0.0f;
+// The terms of one stage in one row of an operand, as TMA reads them: with zeros outside the map,
+// and through a sliding map also past the group.
+template <class Gemm, class T, bool Transposed>
+void read_row(const host::TensorMap &map, const Place &place, int layer, int row, int first,
+              float *values) {
+  for (int index = 0; index < kStageDepthBytes / int(sizeof(T)); ++index) {
+    i64 term = place.first_term + first + index;
+    i64 stored_row = Transposed ? term : row, byte = (Transposed ? row : term) * i64(sizeof(T));
+    bool exists = stored_row < map.rows && byte < map.rowBytes &&
+                  !(map.sliding && first + index >= place.depth);
+    const u8 *element = map.data + layer * map.layerPitch + stored_row * map.pitch + byte;
+    values[index] = exists ? widen(*reinterpret_cast<const T *>(element)) : 0.0f;
   }
 }
 
 template <class Gemm>
-float get_scale(const Problem<Gemm> &problem, int row, int column, int block) {
+float get_scale(const Problem<Gemm> &problem, const Place &place, int row, int column, int block) {
   const Scales &a = problem.a_scales, &b = problem.b_scales;
   if (Gemm::kScaling == Scaling::none || Gemm::kScaling == Scaling::tensor)
     return 1;
+  block += place.first_term / kStageDepthBytes;
   int entry = Gemm::kScaling == Scaling::rows_by_rows ? block * b.pitch + column
                                                       : column / 128 * b.pitch + block;
-  return a.data[block * a.pitch + row] * b.data[entry];
+  return a.data[block * a.pitch + row] * b.data[place.group * b.group_stride + entry];
 }
 
 // What lies outside the product is NaN, since on the GPU it is anything.
 template <class Gemm>
 void multiply_tile(const host::TensorMap &a, const host::TensorMap &b, const Problem<Gemm> &problem,
                    const Place &place) {
+  using Result = typename Gemm::Result;
   constexpr int kDepth = kStageDepthBytes / int(sizeof(typename Gemm::A));
   constexpr int kHalf = Gemm::kTileColumns / 2;
   static float left[kTileRows][kDepth], right[kDepth], sums[kTileRows][Gemm::kTileColumns];
-  const int height = problem.rows - place.row < kTileRows ? problem.rows - place.row : kTileRows;
+  const int height = place.height < kTileRows ? place.height : kTileRows;
+  const int layer = Gemm::kGrouping == Grouping::rows ? place.group : 0;
   auto column_at = [&](int index) { return place.halves[index / kHalf] + index % kHalf; };
 
   __builtin_memset(sums, 0, sizeof(sums));
-  for (int block = 0; block * kDepth < problem.depth; ++block) {
+  for (int block = 0; block * kDepth < place.depth && height > 0; ++block) {
     for (int row = 0; row < height; ++row)
-      read_row<typename Gemm::A>(a, place.row + row, block * kDepth, left[row]);
+      read_row<Gemm, typename Gemm::A, Gemm::kATransposed>(a, place, 0, place.a_row + row,
+                                                           block * kDepth, left[row]);
     for (int index = 0; index < Gemm::kTileColumns; ++index) {
       if (column_at(index) >= problem.columns)
         continue;
-      read_row<typename Gemm::B>(b, column_at(index), block * kDepth, right);
+      read_row<Gemm, typename Gemm::B, Gemm::kBTransposed>(b, place, layer, column_at(index),
+                                                           block * kDepth, right);
       for (int row = 0; row < height; ++row)
         sums[row][index] += host::dot(left[row], right, kDepth) *
-                            get_scale(problem, place.row + row, column_at(index), block);
+                            get_scale(problem, place, place.a_row + row, column_at(index), block);
     }
   }
 
-  const float factor =
-      Gemm::kScaling == Scaling::tensor ? *problem.a_scales.data * *problem.b_scales.data : 1;
+  const float factor = place.depth > 0 ? problem.factor(place.group) : 0;
   for (int row = 0; row < kTileRows; ++row) {
     for (int index = 0; index < Gemm::kTileColumns; ++index) {
       float value = from_bits(0x7FFFFFFFu);
       if (row < height && column_at(index) < problem.columns)
-        value = fmaf(sums[row][index], factor,
-                     Gemm::kHasBias ? widen(problem.bias[column_at(index)]) : 0.0f);
-      u8 *vector = shared_memory() + Product<Gemm>::position(row, index / kVector);
-      reinterpret_cast<typename Gemm::Result *>(vector)[index % kVector] =
-          narrow<typename Gemm::Result>(value);
+        value =
+            fmaf(sums[row][index], factor, widen(problem.bias_at(place.group, column_at(index))));
+      *reinterpret_cast<Result *>(shared_memory() + Product<Gemm>::position(row, index)) =
+          narrow<Result>(value);
     }
   }
+}
+
+TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 source_pitch, int rows,
+                             u32 bytes) {
+  if ((reinterpret_cast<u64>(target) | target_pitch | source | source_pitch | bytes) % 16 != 0)
+    __builtin_trap();
+  for (int row = 0; row < rows && thread_index() == 0; ++row)
+    __builtin_memcpy(target + row * target_pitch, shared_memory() + source + row * source_pitch,
+                     bytes);
 }
 
 template <class Gemm, class Prologue, class Epilogue>
 void gemm(const host::TensorMap *a, const host::TensorMap *b, const Problem<Gemm> &problem,
           Prologue prologue, Epilogue epilogue) {
   prologue();
-  for_each_tile<Gemm>(problem.rows, [&](const Place &place) {
+  for_each_tile(problem, [&](const Place &place) {
     if (thread_index() == 0)
       multiply_tile(*a, *b, problem, place);
     sync_block();

@@ -22,7 +22,7 @@ RECIPES = {
 
 def integers(rng, shape):
     """Their products add up exactly in any order, and neighbouring blocks differ in scale."""
-    rows, columns = shape
+    *_, rows, columns = shape
     row_factors = 2 ** (np.arange(rows) // 128 % 2 * rng.integers(0, 2, rows))
     column_factors = 2 ** (np.arange(columns) // 128 % 2 * rng.integers(0, 2, columns))
     return rng.integers(-2, 3, shape) * np.outer(row_factors, column_factors)
@@ -74,7 +74,7 @@ def assert_exact(backend, cpu, rng, program, sizes, *flags):
 def test_products_are_exact(kernel_backend, cpu, rng, tmp_path, recipe, rules, dtype):
     program = linear(270, 144, 272, dtype)
     _, report = compile_program(program.text, tmp_path, *RECIPES[recipe].split(), "--gemms", rules)
-    assert len(generated(report)) == (1 if recipe == "bf16" else 3)
+    assert len(generated(report)) == 3
     for sizes in ({}, {"rows": 5}, {"rows": 0}):
         assert_exact(kernel_backend, cpu, rng, program, sizes, RECIPES[recipe], rules)
 
@@ -84,12 +84,105 @@ def test_products_are_exact(kernel_backend, cpu, rng, tmp_path, recipe, rules, d
 def test_random_shapes(cpu, rng, tmp_path, seed):
     rows, depth, columns = (int(size) for size in rng.integers(1, [4000, 700, 3000]))
     recipe = list(RECIPES)[seed % 5]
-    depth = -(-depth // 8) * 8 if recipe == "bf16" else depth
+    if recipe == "bf16":
+        depth, columns = -(-depth // 8) * 8, -(-columns // 8) * 8
     tiling = ("columns=256", "columns=128", "threads=64,cluster=1", "threads=256,stripe=512")
     program = linear(rows, depth, columns, ("bf16", "f16")[seed // 10], bias=seed % 3 == 0)
     rules = f"{('alone', 'fused')[seed % 2]},{tiling[seed // 5]}"
     for sizes in ({}, {"rows": int(rng.integers(1, rows + 1))}):
         assert_exact(Backend("cuda", tmp_path), cpu, rng, program, sizes, RECIPES[recipe], rules)
+
+
+def experts(rows, depth, columns, sizes, offsets=None, *, transposed=True, bias=True):
+    """Rows of no group hold NaN, and the experts' weights differ in scale."""
+    program, count = Program(rows=rows), len(sizes)
+    starts = np.cumsum([0, *sizes[:-1]]) if offsets is None else offsets
+
+    def tokens(rng, live):
+        values = np.full(live, np.nan)
+        for start, size in zip(starts, sizes, strict=True):
+            values[start : start + size] = integers(rng, (size, live[1]))
+        return values
+
+    def weights(rng, live):
+        return integers(rng, live) * 2 ** (np.arange(count) % 2).reshape(-1, 1, 1)
+
+    x = program.input("x", ["rows", depth], "bf16", tokens)
+    shape = [count, columns, depth] if transposed else [count, depth, columns]
+    operands = [x, program.input("weight", shape, "bf16", weights, role="parameter")]
+    if bias:
+        operands.append(program.input("bias", [count, columns], "bf16", integers, role="parameter"))
+    syntax = f"grouped_dense {', '.join('$' * len(operands))} groups $"
+    operands.append(program.constant("sizes", sizes, "i32"))
+    if offsets is not None:
+        syntax += " at $"
+        operands.append(program.constant("offsets", offsets, "i32"))
+    syntax += ' {layer = "experts"' + ", transposed" * transposed + "}"
+    return program, program.op(syntax, operands, x.type.with_columns(columns))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rules", "depth", "columns", "transposed"),
+    [
+        ("bf16", "alone,columns=256", 72, 136, True),
+        ("tensor", "alone,columns=256,stripe=256", 128, 150, False),
+        ("block", "alone,columns=256", 140, 128, True),
+        ("lines", "alone,columns=128,cluster=1", 40, 140, False),
+    ],
+)
+def test_grouped_products_are_exact(
+    kernel_backend, cpu, rng, tmp_path, recipe, rules, depth, columns, transposed
+):
+    sizes, offsets = [3, 0, 259, 128], [2, 5, 5, 270]
+    program, y = experts(410, depth, columns, sizes, offsets, transposed=transposed)
+    program.output("y", y)
+    _, report = compile_program(program.text, tmp_path, *RECIPES[recipe].split(), "--gemms", rules)
+    assert len(generated(report)) == 3
+    assert_no_spills(report)
+    assert_exact(kernel_backend, cpu, rng, program, {}, RECIPES[recipe], rules)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(15))
+def test_random_groups(cpu, rng, tmp_path, seed):
+    count, depth, columns = (int(size) for size in rng.integers(1, [24, 80, 120]))
+    sizes = rng.integers(0, 600, count) * (rng.random(count) < 0.8)
+    rows = int(sizes.sum() + rng.integers(1, 400))
+    program, y = experts(
+        rows, 8 * depth, 8 * columns, sizes, transposed=seed % 2 == 0, bias=seed % 3 == 0
+    )
+    program.output("y", y)
+    recipe = RECIPES[list(RECIPES)[seed % 5]]
+    rules = ("auto", "alone,columns=128", "alone,threads=128,cluster=1")[seed // 5]
+    for live in (rows, int(sizes.sum())):
+        assert_exact(Backend("cuda", tmp_path), cpu, rng, program, {"rows": live}, recipe, rules)
+
+
+def expert_mlp():
+    program = Program(rows=300)
+    x = program.input("x", ["rows", 64], "bf16")
+    sizes = program.constant("sizes", [130, 0, 20, 140], "i32")
+
+    def layer(name, value, columns):
+        weight = program.parameter(name, [4, columns, value.type.shape[-1]], "bf16", scale=0.1)
+        syntax = f'grouped_dense $, $ groups $ {{layer = "{name}", transposed}}'
+        return program.op(syntax, [value, weight, sizes], value.type.with_columns(columns))
+
+    hidden = program.op("activation swiglu $", [layer("up", x, 2 * 80)], x.type.with_columns(80))
+    program.output("y", layer("down", hidden, 64))
+    return program
+
+
+@pytest.mark.parametrize(
+    ("recipe", "ops"), [("bf16", "swiglu swiglu_grad"), ("delayed", "swiglu swiglu_grad quantize")]
+)
+def test_grouped_epilogues(kernel_backend, rng, tmp_path, recipe, ops):
+    program, flags = expert_mlp(), ("--recipe", recipe, "--gemms")
+    _, report = compile_program(program.text, tmp_path, *flags, "fused")
+    assert {op for each in generated(report) for op in each} >= set(ops.split())
+    inputs = program.draw(rng, {}, gradients=True)
+    fused, alone = (kernel_backend.run(program.text, inputs, *flags, x) for x in ("fused", "alone"))
+    assert_agree(fused, alone, EXACT)
 
 
 def epilogues():

@@ -96,20 +96,25 @@ struct Barrier {
   }
 };
 
-// Copies the map's box at `row` and byte `column`, with zeros for what lies outside the matrix.
-TE_DEVICE void copy_box(u32 target, const TensorMap &map, int row, int column, Barrier done) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3}], [%4];" ::"r"(target),
-               "l"(&map), "r"(column), "r"(row), "r"(done.address)
+// The corner of a tensor map's box.
+struct Corner {
+  int byte, row, layer;
+};
+
+// Copies a box, with zeros for what lies outside the map.
+TE_DEVICE void copy_box(u32 target, const TensorMap &map, Corner at, Barrier done) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
+               "l"(&map), "r"(at.byte), "r"(at.row), "r"(at.layer), "r"(done.address)
                : "memory");
 }
 
 // As copy_box, to the same place in both blocks of a cluster, and to the barrier of each.
-TE_DEVICE void copy_box_to_both(u32 target, const TensorMap &map, int row, int column,
-                                Barrier done) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-               "l"(&map), "r"(column), "r"(row), "r"(done.address), "h"(u16(0b11))
+TE_DEVICE void copy_box_to_both(u32 target, const TensorMap &map, Corner at, Barrier done) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
+               "l"(&map), "r"(at.byte), "r"(at.row), "r"(at.layer), "r"(done.address),
+               "h"(u16(0b11))
                : "memory");
 }
 
@@ -121,6 +126,21 @@ TE_DEVICE void copy_bytes(u32 target, const void *source, u32 bytes, Barrier don
                : "memory");
 }
 
+// The same from shared memory, which must stay as it is until await_copies_out.
+TE_DEVICE void copy_out(void *target, u32 source, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+// Returns when this thread's copies have read their sources.
+TE_DEVICE void await_copies_out() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Orders this thread's stores to shared memory before later copies out of it.
+TE_DEVICE void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 TE_DEVICE float load_shared(u32 address) {
   float value;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address));
@@ -131,11 +151,23 @@ TE_DEVICE void load_shared(u32 address, float (&pair)[2]) {
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair[0]), "=f"(pair[1]) : "r"(address));
 }
 
+TE_DEVICE void store_shared(u32 address, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)
+               : "memory");
+}
+
 // A warp stores four 8 x 8 matrices of 16-bit elements. Lane l holds a pair from row l / 4 of each,
 // and gives the address of row l % 8 of matrix l / 8.
 TE_DEVICE void store_matrices(u32 address, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+TE_DEVICE void load_matrices(u32 address, u32 (&pairs)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
                : "memory");
 }
 

@@ -10,6 +10,9 @@ namespace te::hopper {
 // `bytes / 16` to a descriptor moves it.
 TE_DEVICE u32 describe_rows(u32 shared_address) { return (shared_address & 0x3FFFF) >> 4; }
 
+// Adding this turns it into rows across the sum: boxes of 64 by 64 elements, side by side.
+constexpr u32 kBoxBytes = 64 * 128, kTransposedBoxes = kBoxBytes / 16 << 16;
+
 // A descriptor's upper word: that swizzle, and the distance between groups of eight rows.
 constexpr u64 kRowLayout = 1ull << 62 | u64(8 * 128 / 16) << 32;
 
@@ -45,38 +48,60 @@ TE_DEVICE void wait_for_products() {
 #define TE_SUMS_16(i) TE_SUMS_4(i), TE_SUMS_4(i + 4), TE_SUMS_4(i + 8), TE_SUMS_4(i + 12)
 #define TE_SUMS_64(i) TE_SUMS_16(i), TE_SUMS_16(i + 16), TE_SUMS_16(i + 32), TE_SUMS_16(i + 48)
 
-#define TE_WGMMA(types, modifiers) \
+#define TE_WGMMA(types, narrow_modifiers, wide_modifiers) \
   if constexpr (Columns == 128) \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;" \
                  "wgmma.mma_async.sync.aligned.m64n128" types " {" TE_FIRST_64 "}, " \
-                 "%64, %65, adds, " modifiers "; }" \
-                 : TE_SUMS_64(0) : "l"(kRowLayout | a), "l"(kRowLayout | b), "r"(u32(adds))); \
+                 "%64, %65, adds, 1, 1" narrow_modifiers "; }" \
+                 : TE_SUMS_64(0) : "l"(kRowLayout | a), "l"(kRowLayout | b), "r"(u32(adds)), \
+                   "n"(int(Gemm::kATransposed)), "n"(int(Gemm::kBTransposed))); \
   else \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %130, 0;" \
                  "wgmma.mma_async.sync.aligned.m64n256" types " {" TE_FIRST_64 ", " TE_SECOND_64 "}, " \
-                 "%128, %129, adds, " modifiers "; }" \
-                 : TE_SUMS_64(0), TE_SUMS_64(64) : "l"(kRowLayout | a), "l"(kRowLayout | b), "r"(u32(adds)))
+                 "%128, %129, adds, 1, 1" wide_modifiers "; }" \
+                 : TE_SUMS_64(0), TE_SUMS_64(64) : "l"(kRowLayout | a), "l"(kRowLayout | b), "r"(u32(adds)), \
+                   "n"(int(Gemm::kATransposed)), "n"(int(Gemm::kBTransposed)))
+
+#define TE_HELD_WGMMA(types) \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %69, 0;" \
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32." types " {" TE_FIRST_64 "}, " \
+               "{%64, %65, %66, %67}, %68, adds, 1, 1; }" \
+               : TE_SUMS_64(0) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(kRowLayout | b), "r"(u32(adds)))
 // clang-format on
 
 // Starts the product of 64 rows of `a` and `Columns` rows of `b` over 32 bytes of each, which
 // `adds` to `sums` or replaces them. Lane l of warp w holds, in sums[4 * j + 2 * i + e], row
 // 16 * w + 8 * i + l / 4 and column 8 * j + 2 * (l % 4) + e.
-template <class A, class B, int Columns>
+template <class Gemm, int Columns>
 TE_DEVICE void multiply(float *sums, u32 a, u32 b, bool adds) {
   static_assert(Columns == 128 || Columns == 256);
-  if constexpr (is_same<A, bf16>) {
-    TE_WGMMA("k16.f32.bf16.bf16", "1, 1, 0, 0");
-  } else if constexpr (is_same<A, f16>) {
-    TE_WGMMA("k16.f32.f16.f16", "1, 1, 0, 0");
-  } else if constexpr (is_same<A, e5m2>) {
-    TE_WGMMA("k32.f32.e5m2.e4m3", "1, 1");
-  } else if constexpr (is_same<B, e5m2>) {
-    TE_WGMMA("k32.f32.e4m3.e5m2", "1, 1");
+  if constexpr (is_same<typename Gemm::A, bf16>) {
+    TE_WGMMA("k16.f32.bf16.bf16", ", %67, %68", ", %131, %132");
+  } else if constexpr (is_same<typename Gemm::A, f16>) {
+    TE_WGMMA("k16.f32.f16.f16", ", %67, %68", ", %131, %132");
+  } else if constexpr (is_same<typename Gemm::A, e5m2>) {
+    TE_WGMMA("k32.f32.e5m2.e4m3", "", "");
+  } else if constexpr (is_same<typename Gemm::B, e5m2>) {
+    TE_WGMMA("k32.f32.e4m3.e5m2", "", "");
   } else {
-    TE_WGMMA("k32.f32.e4m3.e4m3", "1, 1");
+    TE_WGMMA("k32.f32.e4m3.e4m3", "", "");
   }
 }
 
+// The same for 128 columns, and FP8 codes of `a` that load_matrices has brought into registers.
+template <class Gemm>
+TE_DEVICE void multiply_held(float *sums, const u32 (&a)[4], u32 b, bool adds) {
+  if constexpr (is_same<typename Gemm::A, e5m2>) {
+    TE_HELD_WGMMA("e5m2.e4m3");
+  } else if constexpr (is_same<typename Gemm::B, e5m2>) {
+    TE_HELD_WGMMA("e4m3.e5m2");
+  } else {
+    TE_HELD_WGMMA("e4m3.e4m3");
+  }
+}
+
+#undef TE_HELD_WGMMA
 #undef TE_WGMMA
 #undef TE_SUMS_64
 #undef TE_SUMS_16
