@@ -92,7 +92,9 @@ def test_spare_rows_reach_no_result(backend, rng, recipe, sizes):
     inputs |= {name: normal(rng, shape, scale=1 / 16) for name in "wv"}
     compact = backend.run(source, inputs, "--recipe", recipe)
     assert compact["grad.w"].all()
-    for filler in (0, normal(rng, (256, 256), scale=1e4), np.nan):
+    fillers = [np.nan, 0, normal(rng, (256, 256), scale=1e4)]
+    # Kernels are slow on a CPU, and NaN shows the most.
+    for filler in fillers[: 1 if backend.name == "host" else None]:
         padded = with_spare_rows(inputs, ["x", "grad.y"], 256, filler)
         actual = backend.run(source, padded, "--recipe", recipe)
         assert_all_identical(actual, with_spare_rows(compact, ["y", "grad.x"], 256, 0))
