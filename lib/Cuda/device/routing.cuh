@@ -80,6 +80,28 @@ TE_DEVICE void read(const T *source, float (&values)[Width]) {
   }
 }
 
+// Calls `visit` with the index and the expert of each choice in this warp's run, one of 32, in
+// order and with all lanes. Past the run's end the expert is `Experts`.
+template <int Experts, class Visit>
+TE_DEVICE void for_each_choice(const i32 *experts, i64 choices, Visit visit) {
+  constexpr int kBatch = 8;
+  const int warp = thread_index() / kWarp;
+  const i64 run = (choices + kWarp * kWarp - 1) / (kWarp * kWarp) * kWarp;
+  const i64 end = (warp + 1) * run < choices ? (warp + 1) * run : choices;
+  TE_NO_UNROLL
+  for (i64 first = warp * run; first < end; first += kBatch * kWarp) {
+    u32 batch[kBatch];
+    TE_UNROLL
+    for (int step = 0; step < kBatch; ++step) {
+      const i64 index = first + step * kWarp + lane();
+      batch[step] = index < end ? confine(experts[index], Experts) : Experts;
+    }
+    TE_UNROLL
+    for (int step = 0; step < kBatch; ++step)
+      visit(first + step * kWarp + lane(), batch[step]);
+  }
+}
+
 } // namespace routing
 
 // te.route. Each round finds the best expert that comes after the last one chosen.
@@ -149,27 +171,9 @@ TE_DEVICE void route_grad(u32 block, const G *grad, const T *logits, const i32 *
 template <int Experts>
 TE_DEVICE void sort_by_expert(u32 own, const i32 *experts, i32 *rows, i32 *sizes, i64 choices) {
   using namespace routing;
-  constexpr int kBatch = 8;
   const int warp = thread_index() / kWarp;
-  const i64 run = (choices + kWarp * kWarp - 1) / (kWarp * kWarp) * kWarp;
-  const i64 end = (warp + 1) * run < choices ? (warp + 1) * run : choices;
-  auto for_each_choice = [&](auto visit) {
-    TE_NO_UNROLL
-    for (i64 first = warp * run; first < end; first += kBatch * kWarp) {
-      u32 batch[kBatch];
-      TE_UNROLL
-      for (int step = 0; step < kBatch; ++step) {
-        const i64 index = first + step * kWarp + lane();
-        batch[step] = index < end ? confine(experts[index], Experts) : Experts;
-      }
-      TE_UNROLL
-      for (int step = 0; step < kBatch; ++step)
-        visit(first + step * kWarp + lane(), batch[step]);
-    }
-  };
-
   u32 earlier = 0, equal = 0;
-  for_each_choice([&](i64, u32 expert) {
+  for_each_choice<Experts>(experts, choices, [&](i64, u32 expert) {
     earlier += expert < own;
     equal += expert == own;
   });
@@ -187,7 +191,7 @@ TE_DEVICE void sort_by_expert(u32 own, const i32 *experts, i32 *rows, i32 *sizes
   if (thread_index() == 0)
     sizes[own] = i32(equal);
 
-  for_each_choice([&](i64 index, u32 expert) {
+  for_each_choice<Experts>(experts, choices, [&](i64 index, u32 expert) {
     const u32 matches = ballot(expert == own);
     if (expert == own)
       rows[index] = i32(next + count_bits(matches & ((1u << lane()) - 1)));
