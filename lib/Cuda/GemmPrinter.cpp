@@ -67,7 +67,7 @@ static std::string spellProblem(MainloopOp gemm) {
     fields.push_back(
         formatv("{{{0}, {1}, {2}}", spellNext(!gemm.getScales().empty()), pitch, stride));
   }
-  for (Value operand : ArrayRef<Value>{gemm.getBias(), gemm.getAlpha(), gemm.getTable()})
+  for (Value operand : std::array<Value, 3>{gemm.getBias(), gemm.getAlpha(), gemm.getTable()})
     fields.push_back(spellNext(bool(operand)));
   return llvm::join(fields, ", ");
 }
