@@ -31,12 +31,14 @@ public:
   Routine describe(TransposeOp op) {
     Placement input(op.getInput());
     Shape shape = getShape(op.getInput().getType());
+    bool keepsColumns = op.getPermutation().back() == std::ssize(shape) - 1;
+    int64_t width = keepsColumns ? getAccessWidth(op.getInput()) : 1;
     return {.callee = "permute",
-            .parameters = {number(kThreads), number(input.offset), number(input.rowStride),
-                           op.getPermutationAttr()},
+            .parameters = {number(kThreads), number(width), number(input.offset),
+                           number(input.rowStride), op.getPermutationAttr()},
             .buffers = {read(op.getInput()), call.write(op)},
             .sizes = llvm::map_to_vector(shape, [&](Dim dim) { return dims.getElements(dim); }),
-            .blocks = dims.getElements(shape).ceilDiv(kThreads)};
+            .blocks = dims.getElements(shape).ceilDiv(kThreads * width)};
   }
 
   Routine describe(UpdateScaleOp op) {

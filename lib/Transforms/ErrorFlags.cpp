@@ -12,11 +12,13 @@ namespace mlir::te {
 using namespace mlir;
 using namespace mlir::te;
 
-/// The sizes that a sort of as many elements as there are rows counts are always sound.
+/// The sizes that a sort of as many elements as there are rows counts are always sound, and so are
+/// those of the rows that arrive in a buffer of that size.
 static bool mayBeUnsound(GroupTableOp table) {
-  auto sort = table.getGroupSizes().getDefiningOp<SortByExpertOp>();
-  return !sort || table.getGroupOffsets() ||
-         !haveSameCount(getShape(sort.getExperts()),
+  Operation *sort = table.getGroupSizes().getDefiningOp();
+  return !isa_and_present<SortByExpertOp, PlanReceivingOp>(sort) ||
+         table.getGroupSizes() != sort->getResults().back() || table.getGroupOffsets() ||
+         !haveSameCount(getShape(sort->getResult(0)),
                         getShape(table.getGroups().getType().getRows()));
 }
 

@@ -97,18 +97,17 @@ TE_DEVICE void plan_receiving(u32 block, const i32 *counts, i32 *sources, i32 *p
 template <int Width, i64 Columns, class Place, class T>
 TE_DEVICE void select_rows(u32 block, const T *input, const i32 *sources, T *result, i64 input_rows,
                            i64 rows) {
-  struct alignas(Width * sizeof(T) < 16 ? Width * sizeof(T) : 16) Run {
-    T elements[Width];
-  };
   const i64 target = dispatch::index_of_thread(block) * Width;
   if (target >= rows * Columns)
     return;
   const i64 source = sources[target / Columns];
-  Run run = {};
-  if (source >= 0 && source < input_rows)
-    run = *reinterpret_cast<const Run *>(input + Place::at(0) + source * Place::at(1) +
-                                         target % Columns);
-  *reinterpret_cast<Run *>(result + target) = run;
+  const bool exists = source >= 0 && source < input_rows;
+  const i64 offset = Place::at(0) + source * Place::at(1) + target % Columns;
+  if constexpr (Width == 1)
+    result[target] = exists ? input[offset] : T{};
+  else
+    *reinterpret_cast<Vector<T> *>(result + target) =
+        exists ? *reinterpret_cast<const Vector<T> *>(input + offset) : Vector<T>{};
 }
 
 // te.split_seed.

@@ -1,4 +1,4 @@
-// te.transpose: each thread fetches one element of the result.
+// te.transpose: each thread fetches one element of the result, or a vector where rows move whole.
 
 #pragma once
 
@@ -7,11 +7,11 @@
 namespace te {
 
 // The input has the given sizes, and its rows are `Pitch` elements apart, or dense if that is 0.
-template <int Threads, i64 Offset, i64 Pitch, class Permutation, class T, class... Sizes>
+template <int Threads, int Width, i64 Offset, i64 Pitch, class Permutation, class T, class... Sizes>
 TE_DEVICE void permute(u32 block, const T *input, T *output, Sizes... input_sizes) {
   constexpr int kRank = sizeof...(Sizes);
   const i64 sizes[kRank] = {input_sizes...};
-  const i64 target = i64(block) * Threads + thread_index();
+  const i64 target = (i64(block) * Threads + thread_index()) * Width;
   if (target >= (input_sizes * ...))
     return;
 
@@ -30,7 +30,11 @@ TE_DEVICE void permute(u32 block, const T *input, T *output, Sizes... input_size
     source += rest % size * stride;
     rest /= size;
   }
-  output[target] = input[source];
+  if constexpr (Width == 1)
+    output[target] = input[source];
+  else
+    *reinterpret_cast<Vector<T> *>(output + target) =
+        *reinterpret_cast<const Vector<T> *>(input + source);
 }
 
 } // namespace te
