@@ -1,13 +1,14 @@
 """Times training steps: forward, backward and the update of the scales, on random BF16 data."""
 
 import argparse
+import contextlib
 import json
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from bench.cases import Case, Json, Variant, add_prefix_option, parse_variant
@@ -17,6 +18,9 @@ from bench.worker import Worker
 from bench.workloads import WORKLOADS
 
 RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
+
+# A workload and a mode of PyTorch.
+Peer = tuple[str, str]
 
 
 def _list_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
@@ -103,19 +107,20 @@ class Benchmark:
         if self.options.json:
             self.options.json.write_text(json.dumps(self.results, indent=1))
 
-    def measure(self, subject: object, target: Json, function: str, *arguments: object) -> bool:
-        outcome = self.worker.call(function, *arguments, self.options.seconds)
+    def measure(
+        self,
+        subject: object,
+        target: Json,
+        function: str,
+        *arguments: object,
+        worker: Worker | None = None,
+    ) -> bool:
+        outcome = (worker or self.worker).call(function, *arguments, self.options.seconds)
         self.record(subject, target, outcome)
         figures = [f"{key}={value:.4g}" for key, value in outcome.items() if type(value) is float]
         progress = outcome.get("error") or " ".join(figures) or function
         print(f"[{time.monotonic() - self.began:4.0f} s] {subject}: {progress}", flush=True)
         return "error" not in outcome
-
-    def time_peers(self, workload: str, modes: Iterable[str]) -> None:
-        times = self.results["peers"].setdefault(workload, {})
-        for mode in modes:
-            if f"{mode}_ms" not in times:
-                self.measure(f"{workload} PyTorch", times, "time_peer", workload, mode)
 
     def time_steps(self, case: Case, compiled: Json) -> Json | None:
         """The case's place in the results, unless it cannot run."""
@@ -130,15 +135,14 @@ class Benchmark:
             self.measure(case, entry, "time_graph", case)
         return entry
 
-    def run(self, compiled: dict[Case, Json]) -> None:
+    def run(self, compiled: dict[Case, Json], peers: dict[Peer, Worker]) -> None:
         options = self.options
         if "launches" in options.measure:
             self.measure("ceilings", self.results["ceilings"], "measure_ceilings")
         entries = {case: self.time_steps(case, outcome) for case, outcome in compiled.items()}
-        for workload in options.workloads:
-            self.time_peers(workload, options.peers)
-        if options.control:
-            self.time_peers(CONTROL_WORKLOAD, ["compile"])
+        for (workload, mode), worker in peers.items():
+            times = self.results["peers"].setdefault(workload, {})
+            self.measure(f"{workload} PyTorch", times, "time_peer", workload, mode, worker=worker)
         # Last, because launches stay slower once the profiler has been attached.
         for case, entry in entries.items():
             if entry and "launches" in options.measure:
@@ -156,22 +160,37 @@ def list_cases(options: argparse.Namespace, folder: Path) -> list[Case]:
     ]
 
 
+def list_peers(options: argparse.Namespace) -> list[Peer]:
+    peers = [(workload, mode) for workload in options.workloads for mode in options.peers]
+    control = (CONTROL_WORKLOAD, "compile")
+    return [*peers, control] if options.control and control not in peers else peers
+
+
 def main() -> int:
     options = parse_options()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Worker("bench.measure", options.timeout) as worker,
-        ThreadPoolExecutor(os.cpu_count()) as pool,
-    ):
-        cases = list_cases(options, Path(folder))
+    with contextlib.ExitStack() as stack:
+
+        def start_worker() -> Worker:
+            return stack.enter_context(Worker("bench.measure", options.timeout))
+
+        cases = list_cases(options, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        worker = start_worker()
+        # Each peer has a process of its own, so that all compile while the cases do.
+        peers = {peer: start_worker() for peer in list_peers(options)}
+        pool = stack.enter_context(ThreadPoolExecutor((os.cpu_count() or 1) + len(peers)))
+        prepared = [pool.submit(each.call, "prepare_peer", *peer) for peer, each in peers.items()]
         outcomes = pool.map(Case.compile, cases)
         card = worker.call("describe_card")
         if "error" in card:
             pool.shutdown(cancel_futures=True)
             print(f"bench: {card['error']}", file=sys.stderr)
             return 1
+        compiled = dict(zip(cases, outcomes, strict=True))
+        worker.call("load_cases", [case for case in cases if "error" not in compiled[case]])
+        wait(prepared)
         benchmark = Benchmark(options, worker, card)
-        benchmark.run(dict(zip(cases, outcomes, strict=True)))
+        benchmark.run(compiled, peers)
+        wait([pool.submit(each.close) for each in (worker, *peers.values())])
     print(f"\n{format_results(benchmark.results)}")
     return 1 if benchmark.results["failures"] else 0
 

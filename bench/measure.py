@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -72,14 +73,33 @@ def measure_ceilings(seconds: float, size: int = 8192) -> Json:
     }
 
 
+@functools.cache
+def _build_peer(workload: str, mode: str) -> Callable[[], None]:
+    return peer.build_step(WORKLOADS[workload], DEVICE, compiled=mode == "compile")
+
+
+def prepare_peer(workload: str, mode: str) -> Json:
+    """The first step compiles the backward pass."""
+    _build_peer(workload, mode)()
+    torch.cuda.synchronize()
+    return {}
+
+
 def time_peer(workload: str, mode: str, seconds: float) -> Json:
-    step = peer.build_step(WORKLOADS[workload], DEVICE, compiled=mode == "compile")
-    return {f"{mode}_ms": step_ms(step, seconds)}
+    return {f"{mode}_ms": step_ms(_build_peer(workload, mode), seconds)}
 
 
 @functools.cache
 def _load(case: Case) -> Program:
     return Program(Artifact(case.prefix, case.artifact))
+
+
+def load_cases(cases: list[Case]) -> Json:
+    """At once, since cuDNN compiles kernels for each. One that fails does so again when timed."""
+    with ThreadPoolExecutor() as pool:
+        for case in cases:
+            pool.submit(_load, case)
+    return {}
 
 
 def time_direct(case: Case, seconds: float) -> Json:

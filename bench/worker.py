@@ -48,6 +48,9 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._stop(grace=5)
 
     def _spawn(self) -> tuple[BaseProcess, Connection]:
