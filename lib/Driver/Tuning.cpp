@@ -94,9 +94,8 @@ llvm::Error Tuning::checkMatches(const Tuning &wanted, StringRef path) const {
   if (target != wanted.target)
     return refuse(path, "is for " + target + ", not " + wanted.target);
   if (program != wanted.program)
-    return refuse(path, Twine("is for another program, other bounds or another recipe") +
-                            (compiler == wanted.compiler ? "" : ", or for TE-MLIR " + compiler) +
-                            "; tune again with these flags");
+    return refuse(path, "is for another program (" + program + ", not " + wanted.program +
+                            "); tune again after a change of source, bounds, recipe or compiler");
   return llvm::Error::success();
 }
 

@@ -44,8 +44,12 @@ StringRef tuner::getGemmUse(const LaunchReport &launch) {
 Candidates tuner::proposeGemms(const Report &report) {
   Candidates candidates;
   for (const LaunchReport &launch : report.launches)
-    for (const std::string &part : llvm::make_filter_range(launch.parts, isGemmPart))
+    for (const std::string &part : llvm::make_filter_range(launch.parts, isGemmPart)) {
       candidates[part] = {std::begin(kGemmUses), std::end(kGemmUses)};
+      // No library has grouped GEMMs.
+      if (StringRef(launch.fusedOps.front()).contains("grouped"))
+        candidates[part].front().clear();
+    }
   return candidates;
 }
 

@@ -43,9 +43,11 @@ static bool runsPartOf(const LaunchReport &launch, const Site &site) {
 
 /// Whether `trial` tries something new for `site`, and the compiler did as it was asked.
 static bool isCandidate(const Trial &trial, const Site &site, const ChoiceMap &best) {
-  for (const LaunchReport &launch : getReport(trial).launches)
-    if (runsPartOf(launch, site) && isGemmPart(launch.parts.front()) &&
-        !getSettings(trial.choices, launch.parts.front()).starts_with(getGemmUse(launch)))
+  for (const std::string &part : llvm::make_filter_range(site, isGemmPart))
+    if (llvm::none_of(getReport(trial).launches, [&](const LaunchReport &launch) {
+          return llvm::is_contained(launch.parts, part) &&
+                 getSettings(trial.choices, part).starts_with(getGemmUse(launch));
+        }))
       return false;
   return llvm::any_of(site, [&](const std::string &part) {
     return getSettings(trial.choices, part) != getSettings(best, part);
