@@ -92,6 +92,22 @@ void store_if(bool condition, void *global, const u32 *words) {
     static_cast<Aligned *>(global)->words[word] = words[word];
 }
 
+template <int Bytes>
+void store_entry_if(bool condition, void *global, u32 bits) {
+  if (condition && Bytes == 1)
+    *static_cast<u8 *>(global) = u8(bits);
+  else
+    store_if<1>(condition, global, &bits);
+}
+
+template <int Bytes>
+u32 load_entry_if(bool condition, const void *global) {
+  if (!condition)
+    return 0;
+  return Bytes == 1 ? *static_cast<const u8 *>(global)
+                    : to_bits(*static_cast<const float *>(global));
+}
+
 inline void copy_async(void *shared, const void *global) {
   auto *source = static_cast<const host::Piece *>(global);
   host::copyLater(static_cast<host::Piece *>(shared), *source);
@@ -122,6 +138,14 @@ inline float reciprocal_root(float x) { return host::approximateReciprocalRoot(x
 
 inline u32 pack_bf16(float low, float high) {
   return host::packPair(host::Format::BF16, low, high);
+}
+inline u32 raise_bf16_pair(u32 largest, u32 pair) {
+  u32 result = 0;
+  for (u32 shift = 0; shift < 32; shift += 16) {
+    const u32 a = largest >> shift & 0x7FFF, b = pair >> shift & 0x7FFF;
+    result |= (b > a && b <= 0x7F80 ? b : a) << shift;
+  }
+  return TE_HOST_ARCH >= 86 ? result | ((largest ^ pair) & 0x80008000u) : result;
 }
 inline u32 pack_f16(float low, float high) { return host::packPair(host::Format::F16, low, high); }
 inline float unpack_f16(u16 bits) { return host::decodeF16(bits); }

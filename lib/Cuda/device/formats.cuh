@@ -56,6 +56,9 @@ struct List {
 TE_DEVICE float widen(float value) { return value; }
 TE_DEVICE float widen(i32 value) { return float(value); }
 TE_DEVICE float widen(bf16 value) { return from_bits(u32(value.bits) << 16); }
+TE_DEVICE float widen_bf16_half(u32 pair, int half) {
+  return from_bits(half ? pair & 0xFFFF0000u : pair << 16);
+}
 TE_DEVICE float widen(f16 value) { return unpack_f16(value.bits); }
 TE_DEVICE float widen(e5m2 value) { return unpack_f16(u16(value.bits << 8)); }
 
@@ -71,9 +74,10 @@ TE_DEVICE float widen(e2m1 value) {
   return unpack_f16(u16((value.bits & 0x8u) << 12 | (value.bits & 0x7u) << 9)) * 16384.0f;
 }
 
-// The smallest is an FP32 subnormal.
+// The smallest is an FP32 subnormal. The largest code is first infinity, and times zero a NaN.
 TE_DEVICE float widen(e8m0 value) {
-  return from_bits(u32(value.bits) << 23 | (value.bits == 0 || value.bits == 0xFF ? 1u << 22 : 0));
+  const float power = from_bits(u32(value.bits) << 23);
+  return fmaf(power, 0.0f, fmaxf(power, 0x1p-127f));
 }
 
 // One step to nearest even that saturates, for targets without the instruction.
@@ -155,7 +159,7 @@ struct alignas(kBitsOf<T> < 16 ? kBitsOf<T> : 16) Vector {
 
   TE_DEVICE float widened(int index) const {
     if constexpr (is_same<T, bf16>)
-      return from_bits(index % 2 ? words[index / 2] & 0xFFFF0000u : words[index / 2] << 16);
+      return widen_bf16_half(words[index / 2], index % 2);
     // Codes become FP16 two at a time.
     else if constexpr (is_same<T, e5m2>)
       return widened_half(permute_bytes(words[index / 4], 0, index & 2 ? 0x3424 : 0x1404), index);

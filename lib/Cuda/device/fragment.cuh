@@ -6,6 +6,15 @@
 
 namespace te {
 
+template <class T, class Value>
+TE_DEVICE Vector<T> narrow_vector(const Value &value, int row, int vector) {
+  float elements[kVector];
+  TE_UNROLL
+  for (int element = 0; element < kVector; ++element)
+    elements[element] = value.at(row, vector * kVector + element);
+  return Vector<T>::narrowed(elements);
+}
+
 // A size of one stands for a value that is the same in that direction. Each value serves `Repeat`
 // of the thread's columns, as a block's scale does.
 template <int Rows, int Columns, int Repeat = 1>
@@ -22,11 +31,41 @@ struct Fragment {
   // The columns from `8 * vector` on, in format T.
   template <class T>
   TE_DEVICE Vector<T> narrowed(int row, int vector) const {
-    float elements[kVector];
-    TE_UNROLL
-    for (int element = 0; element < kVector; ++element)
-      elements[element] = at(row, vector * kVector + element);
-    return Vector<T>::narrowed(elements);
+    return narrow_vector<T>(*this, row, vector);
+  }
+};
+
+// A fragment of BF16 values, kept as they lie in memory. It takes half the registers until it is
+// used, is stored without a conversion, and has its maxima taken two at a time.
+template <int Rows, int Vectors>
+struct Bf16Fragment {
+  static constexpr int kRows = Rows, kColumns = Vectors * kVector, kRepeat = 1;
+  Vector<bf16> vectors[Rows][Vectors];
+
+  TE_DEVICE float at(int row, int column) const {
+    return vectors[Rows == 1 ? 0 : row][column / kVector].widened(column % kVector);
+  }
+
+  template <class T>
+  TE_DEVICE Vector<T> narrowed(int row, int vector) const {
+    if constexpr (is_same<T, bf16>)
+      return vectors[Rows == 1 ? 0 : row][vector];
+    else
+      return narrow_vector<T>(*this, row, vector);
+  }
+};
+
+// The same for two rows, which share each word.
+template <int Columns>
+struct Bf16RowPair {
+  static constexpr int kRows = 2, kColumns = Columns, kRepeat = 1;
+  u32 words[Columns];
+
+  TE_DEVICE float at(int row, int column) const { return widen_bf16_half(words[column], row); }
+
+  template <class T>
+  TE_DEVICE Vector<T> narrowed(int row, int vector) const {
+    return narrow_vector<T>(*this, row, vector);
   }
 };
 
@@ -56,8 +95,8 @@ TE_DEVICE auto map(const Inputs &...inputs) {
 
 // Rounds whole vectors as a store does, so that a value that is also stored is converted once.
 template <class T, class Value>
-TE_DEVICE Value round_to(const Value &input) {
-  Value result;
+TE_DEVICE auto round_to(const Value &input) {
+  Fragment<Value::kRows, Value::kColumns, Value::kRepeat> result;
   TE_UNROLL
   for (int row = 0; row < Value::kRows; ++row) {
     if constexpr (Value::kRepeat == 1) {
@@ -71,8 +110,21 @@ TE_DEVICE Value round_to(const Value &input) {
     } else {
       TE_UNROLL
       for (int column = 0; column < Value::kColumns; ++column)
-        result.values[row][column] = widen(narrow<T>(input.values[row][column]));
+        result.values[row][column] = widen(narrow<T>(input.at(row, column * Value::kRepeat)));
     }
+  }
+  return result;
+}
+
+template <class T, class Value>
+  requires(is_same<T, bf16> && Value::kRepeat == 1)
+TE_DEVICE auto round_to(const Value &input) {
+  Bf16Fragment<Value::kRows, Value::kColumns / kVector> result;
+  TE_UNROLL
+  for (int row = 0; row < Value::kRows; ++row) {
+    TE_UNROLL
+    for (int vector = 0; vector < Value::kColumns / kVector; ++vector)
+      result.vectors[row][vector] = input.template narrowed<bf16>(row, vector);
   }
   return result;
 }

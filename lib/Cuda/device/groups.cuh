@@ -80,6 +80,11 @@ private:
   TE_DEVICE u32 tiles_each() const { return count_tiles(rows / Count); }
 };
 
+template <class Tile>
+struct Padded : Tile {
+  static constexpr bool kAlignedRows = true;
+};
+
 // A band of one tile. Blocks and bands are numbered as in a matrix of the padded rows. A band past
 // the end of its tile has no height, but still runs, to fill the tile with zeros.
 template <class Schedule, bool Gaps>
@@ -88,7 +93,7 @@ class GroupedTile : public Tile<Schedule> {
   static constexpr int kBandsPerTile = kGroupTileRows / Base::kBand;
 
 public:
-  static constexpr bool kFillsBand = true;
+  static constexpr bool kFillsBand = true, kAlignedRows = false;
 
   template <class Groups>
   TE_DEVICE GroupedTile(u32 block, const Groups &groups)
@@ -109,8 +114,8 @@ public:
   TE_DEVICE i64 group_offset(i64 stride) const { return has_group() ? expert * stride : 0; }
 
   // The same band, as grouped codes hold it: rows of no group are not there.
-  TE_DEVICE GroupedTile in_padded_rows() const {
-    GroupedTile padded = *this;
+  TE_DEVICE auto in_padded_rows() const {
+    Padded<GroupedTile> padded{*this};
     padded.first_row = i64(this->band) * Base::kBand;
     padded.height = has_group() ? this->height : 0;
     return padded;

@@ -78,6 +78,17 @@ struct Packed {
     }
   }
 
+  TE_DEVICE auto widened() const
+    requires(is_same<T, bf16> && Layout::kRow != 0 && Layout::kColumn != 0)
+  {
+    Bf16Fragment<kRows, kVectors> result;
+    TE_UNROLL
+    for (int index = 0; index < kRows * kVectors; ++index)
+      result.vectors[index / kVectors][index % kVectors] =
+          vectors[index / kVectors][index % kVectors];
+    return result;
+  }
+
   TE_DEVICE auto widened() const {
     Fragment<kRows, kVectors * kElements> result;
     TE_UNROLL

@@ -37,12 +37,14 @@ TE_DEVICE float invert_power_of_two(float x) {
 // The next E8M0 value at or above a magnitude, saturating.
 TE_DEVICE float ceil_to_power_of_two(float x) {
 #if TE_HAS_FP4_CONVERSION
-  u32 code = ceil_e8m0(x);
+  return widen(e8m0{u8(ceil_e8m0(x))});
 #else
-  u32 bits = to_bits(x), above = (bits + 0x7FFFFFu) >> 23;
-  u32 code = bits <= 0x400000u ? 0 : bits > 0x7F800000u ? 0xFF : above < 0xFE ? above : 0xFE;
+  constexpr u32 kSmallest = 0x400000u, kLargest = 0x7F000000u;
+  const u32 bits = to_bits(x), above = (bits + 0x7FFFFFu) & 0xFF800000u;
+  // A NaN fails the comparison, and stays.
+  return from_bits(x > from_bits(kSmallest) ? (above < kLargest ? above : kLargest)
+                                            : (bits > kSmallest ? bits : kSmallest));
 #endif
-  return widen(e8m0{u8(code)});
 }
 
 TE_DEVICE float e2m1_spacing(float magnitude) {

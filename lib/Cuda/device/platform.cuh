@@ -83,8 +83,32 @@ TE_DEVICE void store_if(bool condition, void *global, const u32 *words) {
   else
     asm volatile(TE_IF "st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(condition)),
                  "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
-#undef TE_IF
 }
+
+// The same for one byte or one word, given by its bits.
+template <int Bytes>
+TE_DEVICE void store_entry_if(bool condition, void *global, u32 bits) {
+  if constexpr (Bytes == 1)
+    asm volatile(TE_IF "st.global.u8 [%1], %2; }" ::"r"(u32(condition)), "l"(global), "r"(bits));
+  else
+    store_if<1>(condition, global, &bits);
+}
+
+// Gives zero unless `condition` holds. The kernel must not write to this memory.
+template <int Bytes>
+TE_DEVICE u32 load_entry_if(bool condition, const void *global) {
+  u32 bits = 0;
+  if constexpr (Bytes == 1)
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.u8 %0, [%2]; }"
+                 : "+r"(bits)
+                 : "r"(u32(condition)), "l"(global));
+  else
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.b32 %0, [%2]; }"
+                 : "+r"(bits)
+                 : "r"(u32(condition)), "l"(global));
+  return bits;
+}
+#undef TE_IF
 
 // Starts to copy 16 bytes to shared memory. A thread's copies complete in batches, in order.
 TE_DEVICE void copy_async(void *shared, const void *global) {
@@ -137,6 +161,17 @@ TE_DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// For each half, the larger magnitude, with any sign. NaNs in `pair` are skipped. Before sm_86,
+// `largest` must be zero or an earlier result.
+TE_DEVICE u32 raise_bf16_pair(u32 largest, u32 pair) {
+#if __CUDA_ARCH__ >= 860
+  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair));
+#else
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair & 0x7FFF7FFFu));
+#endif
+  return largest;
 }
 
 TE_DEVICE u32 pack_f16(float low, float high) {

@@ -79,19 +79,49 @@ TE_DEVICE float larger_magnitude(float largest, float value) {
   }
 }
 
-// Of one vector of a row. Selecting rather than skipping keeps this free of branches.
+// The largest magnitude in some of a thread's vectors. Selecting rather than skipping keeps this
+// free of branches.
 template <bool KeepsNaN, class Tile, class Value>
-TE_DEVICE float largest_in_vector(const Tile &tile, const Value &value, int row, int vector,
-                                  float before) {
-  float largest = before;
-  TE_UNROLL
-  for (int element = 0; element < kVector; ++element) {
-    bool is_inside = Tile::kWholeVectors || tile.has_column(vector, element);
-    largest = larger_magnitude<KeepsNaN>(
-        largest, is_inside ? value.at(row, vector * kVector + element) : 0.0f);
+class Largest {
+public:
+  TE_DEVICE void add(const Tile &tile, const Value &value, int row, int vector,
+                     bool is_wanted = true) {
+    float raised = largest;
+    TE_UNROLL
+    for (int element = 0; element < kVector; ++element) {
+      bool is_inside = Tile::kWholeVectors || tile.has_column(vector, element);
+      raised = larger_magnitude<KeepsNaN>(
+          raised, is_inside ? value.at(row, vector * kVector + element) : 0.0f);
+    }
+    largest = is_wanted && tile.has_column(vector, 0) ? raised : largest;
   }
-  return tile.has_column(vector, 0) ? largest : before;
-}
+
+  TE_DEVICE float get() const { return largest; }
+
+private:
+  float largest = 0;
+};
+
+template <class Tile, int Rows, int Vectors>
+  requires(Tile::kWholeVectors)
+class Largest<false, Tile, Bf16Fragment<Rows, Vectors>> {
+public:
+  TE_DEVICE void add(const Tile &tile, const Bf16Fragment<Rows, Vectors> &value, int row,
+                     int vector, bool is_wanted = true) {
+    u32 raised = pair;
+    TE_UNROLL
+    for (u32 word : value.vectors[Rows == 1 ? 0 : row][vector].words)
+      raised = raise_bf16_pair(raised, word);
+    pair = is_wanted && tile.has_column(vector, 0) ? raised : pair;
+  }
+
+  TE_DEVICE float get() const {
+    return fmaxf(fabsf(widen_bf16_half(pair, 0)), fabsf(widen_bf16_half(pair, 1)));
+  }
+
+private:
+  u32 pair = 0;
+};
 
 // Raises `*target` with one atomic operation for each block.
 template <class Tile, class Memory>
@@ -104,11 +134,11 @@ public:
   TE_DEVICE void add(int step, const Value &value) {
     TE_UNROLL
     for (int row = 0; row < Tile::kRows; ++row) {
-      float in_row = 0;
+      Largest<false, Tile, Value> in_row;
       TE_UNROLL
       for (int vector = 0; vector < Tile::kVectors; ++vector)
-        in_row = largest_in_vector<false>(tile, value, row, vector, in_row);
-      largest = fmaxf(largest, tile.has_row(step, row) ? in_row : 0.0f);
+        in_row.add(tile, value, row, vector);
+      largest = fmaxf(largest, tile.has_row(step, row) ? in_row.get() : 0.0f);
     }
   }
 

@@ -70,6 +70,8 @@ public:
   static constexpr bool kWholeVectors = kAlignedVectors && kColumns % kVector == 0;
   // Whether what is stored transposed gets zeros from the last row to the end of the band.
   static constexpr bool kFillsBand = false;
+  // Whether `first_row` is a multiple of the band.
+  static constexpr bool kAlignedRows = true;
 
   TE_DEVICE Tile(u32 block, i64 rows) {
     if constexpr (Schedule::kReversed && kBand != 0)

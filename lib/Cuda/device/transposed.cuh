@@ -16,7 +16,7 @@ class TransposedTile : public Threads<Schedule> {
 public:
   static constexpr int kRowSpacing = 1;
   // A last vector is filled up with zeros.
-  static constexpr bool kAlignedVectors = true, kWholeVectors = true;
+  static constexpr bool kAlignedVectors = true, kWholeVectors = true, kAlignedRows = true;
   // What fills the outer band are columns here.
   static constexpr bool kFillsBand = false;
 
@@ -80,20 +80,24 @@ public:
   }
 
   TE_DEVICE Tile finish() const {
+    constexpr u32 kAcross = Outer::kSlots / kVector;
+    const u32 end = Outer::kFillsBand ? Outer::kBand : (outer.height + kVector - 1) & -kVector;
     TE_NO_UNROLL
-    for (int row = outer.height; Outer::kFillsBand ? row < Outer::kBand : row % kVector != 0; ++row)
-      for (int slot = thread_index(); slot < Outer::kSlots; slot += Outer::kThreads)
-        staged(row)[slot] = T{};
+    for (u32 index = outer.height * kAcross + thread_index(); index < end * kAcross;
+         index += Outer::kThreads)
+      reinterpret_cast<Vector<T> *>(staged(index / kAcross))[index % kAcross] = {};
     sync_block();
     return Tile(outer);
   }
 
   // A thread's rows are neighbours in shared memory, so widening them transposes for free.
-  TE_DEVICE typename Tile::Full read(const Tile &tile, int step) const {
+  TE_DEVICE auto read(const Tile &tile, int step) const {
     constexpr int kWords = Tile::kRows * int(sizeof(T)) / 4;
     struct alignas(4 * kWords) Neighbours {
       u32 words[kWords];
     };
+    constexpr bool kStaysPacked = is_same<T, bf16> && Tile::kRows == 2;
+    Bf16RowPair<Tile::kVectors * kVector> packed;
     typename Tile::Full result;
     int slot = tile.outer_slot(step, 0);
     if (Outer::kSlots % Tile::kStepRows != 0 && slot >= Outer::kSlots)
@@ -103,6 +107,7 @@ public:
       const T *source =
           staged(tile.column(column / kVector)) + column % kVector * Outer::kSlots + slot;
       Neighbours neighbours = *reinterpret_cast<const Neighbours *>(source);
+      packed.words[column] = neighbours.words[0];
       Vector<T> vector = {};
       TE_UNROLL
       for (int word = 0; word < kWords; ++word)
@@ -111,7 +116,10 @@ public:
       for (int row = 0; row < Tile::kRows; ++row)
         result.values[row][column] = vector.widened(row);
     }
-    return result;
+    if constexpr (kStaysPacked)
+      return packed;
+    else
+      return result;
   }
 
 private:
