@@ -1,0 +1,140 @@
+"""Sharded programs on real NCCL, a process for each rank, against the interpreter."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import rank_programs
+
+from harness import compile_program, program, run
+from harness.ranks import LOCAL_NCCL, TIMEOUT_SECONDS, finish, sharing_cards, started
+
+pytestmark = pytest.mark.gpu
+
+REDUCED_AMAX = """
+!x = tensor<768x32xbf16>
+!codes = !te.quantized<tensor<768x32xf8E4M3FN>, rowwise>
+func.func @forward(%x: !x {te.name = "x"})
+    -> (!x {te.name = "y"}, tensor<f32> {te.name = "scale"}) {
+  %own = te.amax %x : (!x) -> tensor<f32>
+  %amax = te.all_reduce max %own over <"stage", 2> : (tensor<f32>) -> tensor<f32>
+  %scale = te.compute_scale %amax for f8E4M3FN : (tensor<f32>) -> tensor<f32>
+  %codes = te.quantize %x, %scale : (!x, tensor<f32>) -> !codes
+  %y = te.dequantize %codes : (!codes) -> !x
+  return %y, %scale : !x, tensor<f32>
+}
+"""
+
+
+def build(folder, name, source, *flags):
+    (folder / name).mkdir()
+    return compile_program(source, folder / name, *flags)[0].rename(folder / f"{name}.tem")
+
+
+def te_run(artifact, *flags):
+    return [
+        program("te-run"),
+        artifact,
+        "--device",
+        "cuda",
+        "--rendezvous",
+        artifact.parent,
+        *flags,
+    ]
+
+
+def check(artifact, ranks, *flags):
+    with started([te_run(artifact, "--check", *flags)] * ranks) as processes:
+        table, *others = finish(processes)
+    print(table)
+    assert " ok\n" in table
+    assert not any("tolerance" in printed for printed in others)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("recipe", ["delayed", "current", "mxfp8"])
+def test_dense_and_mlp(tmp_path, recipe, ranks):
+    flags = ("--recipe", recipe, "--tp", ranks, "--sequence-parallel")
+    check(build(tmp_path, "mlp", rank_programs.dense_and_mlp(), *flags), ranks, "--steps", 2)
+
+
+@pytest.mark.parametrize(
+    ("config", "split", "ranks"),
+    [
+        (rank_programs.BLOCK, ("--cp", 2, "--tp", 2), 4),
+        (rank_programs.EXPERTS, ("--ep", 2, "--expert-capacity", 2), 2),
+    ],
+    ids=["context", "experts"],
+)
+def test_block(tmp_path, config, split, ranks):
+    check(build(tmp_path, "block", config, "--batch", 2, "--seq", 64, *split), ranks)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+def test_codes_arrive_intact_under(tmp_path, launcher):
+    if not shutil.which(launcher):
+        pytest.skip(f"{launcher} is not installed")
+    flags = {
+        "torchrun": ["--no-python", "--nproc-per-node=2", "--master-addr=127.0.0.1"],
+        "mpirun": ["-n", "2", "--oversubscribe", "--allow-run-as-root"],
+    }[launcher]
+    if launcher == "torchrun":
+        flags += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    source = tmp_path / "moves.mlir"
+    source.write_text(rank_programs.moves_of_codes(2, ["columns", "vector_rows", "fp4_columns"]))
+    command = [program("te-run"), source, "--as-is", "--device", "cuda", "--check"]
+    result = subprocess.run(
+        [launcher, *flags, *sharing_cards(command, 2)],
+        env=os.environ | LOCAL_NCCL | {"TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_SECONDS,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("error 0.00e+00") == 7
+    assert not list(tmp_path.glob("te-run-*/*"))
+
+
+def test_a_stage_of_a_pipeline_and_a_captured_ring_on_the_callers_communicator(tmp_path):
+    pytest.importorskip("torch")
+    build(tmp_path, "amax", REDUCED_AMAX, "--inference")
+    build(tmp_path, "ring", rank_programs.ring_of_gemms(4), "--inference")
+    worker = Path(__file__).with_name("nccl_worker.py")
+    with started([[sys.executable, worker, tmp_path]] * 4) as processes:
+        finish(processes)
+
+
+def test_ranks_with_different_programs_are_refused(tmp_path):
+    ring = rank_programs.ring_of_gemms
+    artifacts = [build(tmp_path, f"ring{rows}", ring(2, rows), "--inference") for rows in (32, 64)]
+    with started([te_run(artifact) for artifact in artifacts]) as processes:
+        for printed in finish(processes, status=1):
+            assert "of group 'tp' hold different programs" in printed
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stuck"])
+def test_a_lost_rank_ends_the_others(tmp_path, fate):
+    artifact = build(tmp_path, "ring", rank_programs.ring_of_gemms(3), "--inference")
+    command = te_run(artifact, "--steps", 10**9, "--timeout", 12)
+    with started([command] * 3, NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="COLL") as processes:
+        # NCCL logs each call, so the second of these comes after a whole step.
+        scatters = (line for line in processes[1].stdout if "ReduceScatter: opCount" in line)
+        assert next(scatters) and next(scatters)
+        processes[1].send_signal(fate)
+        start = time.monotonic()
+        printed = finish([processes[0], processes[2]], status=1)
+    for text in printed:
+        print(text.splitlines()[-1], f"after {time.monotonic() - start:.1f} s")
+        assert "has lost a peer" in text or "remote process exited" in text
+
+
+def test_one_rank_is_timed_alone(tmp_path):
+    artifact = build(tmp_path, "ring", rank_programs.ring_of_gemms(8), "--inference")
+    command = ("te-run", artifact, "--device", "cuda")
+    for flags in ([], ["--skip-transfers"]):
+        assert "step" in run(*command, "--alone", "--benchmark", *flags).stdout

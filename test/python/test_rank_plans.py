@@ -1,0 +1,84 @@
+"""The plans of sharded programs on simulated ranks, and how te-run finds its peers."""
+
+import concurrent.futures
+
+import pytest
+import rank_programs
+
+from harness import Backend, compile_program, error_of, source_file
+
+
+@pytest.fixture
+def host(tmp_path):
+    return Backend("host", tmp_path)
+
+
+def test_codes_and_scales_of_every_layout_arrive_intact(host):
+    table = host.check(rank_programs.moves_of_codes(3, rank_programs.LAYOUTS), "--as-is")
+    assert table.count("error 0.00e+00") == len(table.splitlines()) == 25
+
+
+def test_floats_are_moved_and_summed(host):
+    assert host.check(rank_programs.moves_of_floats(3), "--as-is").count(" ok\n") == 7
+
+
+def test_a_ring_needs_no_copy_and_spares_multiprocessors_only_in_flight(host, tmp_path):
+    ring = rank_programs.ring_of_gemms(3)
+    host.check(ring, "--as-is", "--tolerance", 1e-6)
+    _, report = compile_program(ring, tmp_path, "--inference", "--nccl-sms", 8)
+    keys = ("label", "stream", "waits_for", "spare_sms")
+    assert [tuple(command[key] for key in keys) for command in report["commands"]] == [
+        ("ring_exchange", 1, [], 0),
+        ("ring_exchange.2", 1, [], 0),
+        ("fc.fprop", 0, [], 8),
+        ("fc.fprop.2", 0, ["ring_exchange"], 8),
+        ("fc.fprop.3", 0, ["ring_exchange.2"], 0),
+        ("reduce_scatter", 1, ["fc.fprop.3"], 0),
+    ]
+    scatter = report["commands"][-1]
+    assert (scatter["group"], scatter["ranks"], scatter["bytes"]) == ("tp", 3, 2 * 64 * 128 * 4)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target"), [("delayed", "sm_90a"), ("block", "sm_90a"), ("nvfp4", "sm_100a")]
+)
+def test_sequence_parallel_layers(host, recipe, target):
+    source = rank_programs.dense_and_mlp(tokens=256 if recipe == "block" else 32)
+    flags = ("--recipe", recipe, "--target", target, "--tp", 2, "--sequence-parallel")
+    assert "grad.up.weight" in host.check(source, *flags)
+
+
+def test_a_block_on_a_grid_of_ranks(host):
+    flags = ("--batch", 2, "--seq", 8, "--cp", 2, "--ep", 2)
+    assert "grad.x" in host.check(rank_programs.EXPERTS, *flags)
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    """Starts one rank of two with no GPU in sight, and returns its error."""
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    source = source_file(rank_programs.ring_of_gemms(2), tmp_path)
+    command = ("te-run", source, "--as-is", "--rendezvous", tmp_path / "messages")
+
+    def start(*flags, rank=None, size=2):
+        place = {} if rank is None else {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size}
+        return error_of(*command, *flags, env=place | {"CUDA_VISIBLE_DEVICES": ""})
+
+    return start
+
+
+def test_a_wrong_launch_is_explained(launch):
+    assert "has 2 ranks: start a process for each with `torchrun" in launch()
+    assert "has 2 ranks, but WORLD_SIZE is 4" in launch(rank=0, size=4)
+    assert "RANK is '2', but must be a number from 0 to 1" in launch(rank=2)
+    assert "only on a sharded program with --device cuda" in launch("--device", "cpu")
+    assert "only for --benchmark" in launch("--alone")
+    for rank in (0, 1):
+        assert f"no word from rank {1 - rank}" in launch("--timeout", 0.1, rank=rank)
+
+
+def test_ranks_meet_and_leave_no_files(launch, tmp_path):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        errors = list(pool.map(lambda rank: launch(rank=rank), range(2)))
+    assert all("--device cpu runs the interpreter" in error for error in errors)
+    assert not list((tmp_path / "messages").iterdir())
