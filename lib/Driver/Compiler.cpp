@@ -6,6 +6,7 @@
 #include "Phases.h"
 #include "dialects/plan/Ops.h"
 #include "dialects/te/Ops.h"
+#include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
 #include "mlir/IR/Verifier.h"
 #include "te/Cuda/Emitter.h"
@@ -91,6 +92,9 @@ public:
   }
 
   Error run(Phase phase) {
+    if (phase == Phase::Plan && (options.ncclSms || options.ncclSmsAlways) &&
+        getRankGroups(module).empty())
+      return llvm::createStringError("--nccl-sms has no effect on a program that is not sharded");
     PassManager passes(module.getContext(), ModuleOp::getOperationName());
     buildPhase(passes, phase, options);
     return failed(passes.run(module)) ? diagnostics.getError() : Error::success();
