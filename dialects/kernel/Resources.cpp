@@ -58,8 +58,7 @@ static int64_t getSharedBytes(LoadOp load, ScheduleAttr schedule) {
     return getPackedBytes(element,
                           schedule.getPrefetch() * schedule.getStepRows() * schedule.getSlots());
   case LoadMethod::Transposed:
-    return getPackedBytes(element, schedule.getBand() * schedule.getSlots()) +
-           schedule.getSlots() / 2;
+    return getPackedBytes(element, schedule.getBand() * (schedule.getSlots() + 1));
   default:
     return 0;
   }

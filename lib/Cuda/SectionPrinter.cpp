@@ -94,7 +94,7 @@ private:
     return formatv(
         "using Tile = te::GroupedTile<{0}, {1}>;\nconst auto groups = {2};\n"
         "const Tile tile(block, groups);\nif (tile.is_idle)\n  return;\n"
-        "const Tile padded = tile.in_padded_rows();\n",
+        "const auto padded = tile.in_padded_rows();\n",
         schedule, section.getGaps(),
         spellGroups(int64_t(*section.getGroups()), section.getTable(), section.getRowCount()));
   }

@@ -7,6 +7,19 @@
 
 namespace te {
 
+// Four lines of four bytes.
+struct Square {
+  u32 lines[4];
+};
+
+TE_DEVICE Square transpose(const Square &square) {
+  const auto [a, b, c, d] = square.lines;
+  u32 left_ab = permute_bytes(a, b, 0x5140), right_ab = permute_bytes(a, b, 0x7362);
+  u32 left_cd = permute_bytes(c, d, 0x5140), right_cd = permute_bytes(c, d, 0x7362);
+  return {permute_bytes(left_ab, left_cd, 0x5410), permute_bytes(left_ab, left_cd, 0x7632),
+          permute_bytes(right_ab, right_cd, 0x5410), permute_bytes(right_ab, right_cd, 0x7632)};
+}
+
 // Gathers a band of one-byte elements, row by row. Each thread then turns patches of 16
 // rows by 4 columns in registers, and writes 16 bytes to each column.
 template <class Tile, class Layout, class Memory, class T>
@@ -79,13 +92,10 @@ private:
     for (int word = 0; word < 4; ++word) {
       constexpr int kPitch = Tile::kSlots / 4;
       const u32 *quad = reinterpret_cast<const u32 *>(source) + 4 * word * kPitch;
-      u32 a = quad[0], b = quad[kPitch], c = quad[2 * kPitch], d = quad[3 * kPitch];
-      u32 left_ab = permute_bytes(a, b, 0x5140), right_ab = permute_bytes(a, b, 0x7362);
-      u32 left_cd = permute_bytes(c, d, 0x5140), right_cd = permute_bytes(c, d, 0x7362);
-      columns[0].words[word] = permute_bytes(left_ab, left_cd, 0x5410);
-      columns[1].words[word] = permute_bytes(left_ab, left_cd, 0x7632);
-      columns[2].words[word] = permute_bytes(right_ab, right_cd, 0x5410);
-      columns[3].words[word] = permute_bytes(right_ab, right_cd, 0x7632);
+      const Square turned = transpose({quad[0], quad[kPitch], quad[2 * kPitch], quad[3 * kPitch]});
+      TE_UNROLL
+      for (int column = 0; column < 4; ++column)
+        columns[column].words[word] = turned.lines[column];
     }
     T *target = buffer + position(row, slot);
     TE_UNROLL
@@ -111,53 +121,84 @@ private:
   T *buffer;
 };
 
-// Fetches a whole band along the stored rows, whose padding lets it take whole vectors, and hands
-// it out element by element.
+// Fetches a whole band along the stored rows, whose padding lets it take whole vectors. Each thread
+// turns patches of 8 by 8 codes in registers, so that shared memory holds the band row by row.
 template <class Tile, class Layout, class Memory, class T>
 class TransposedReader {
   static_assert(Layout::kRow == 1 &&
                 (Layout::kOffset | Layout::kColumn | Tile::kBand) % kVector == 0);
+  using Patch = Vector<T>[kVector];
 
 public:
   TE_DEVICE TransposedReader(const Tile &tile, const T *buffer) : tile(tile) {
-    constexpr int kDown = Tile::kBand / kVector;
-    constexpr int kTurns = (kDown * Tile::kSlots + Tile::kThreads - 1) / Tile::kThreads;
-    TE_UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) {
-      u32 piece = turn * Tile::kThreads + thread_index();
-      int row = int(piece % kDown) * kVector, slot = int(piece / kDown);
-      if (slot >= Tile::kSlots || row >= tile.height || !tile.has_slot(slot))
-        continue;
-      i64 column = tile.first_column + Tile::column_of_slot(slot);
-      i64 index = Layout::kOffset + column * Layout::kColumn + tile.first_row + row;
-      auto vector = *reinterpret_cast<const Vector<T> *>(locate(buffer, index));
+    TE_NO_UNROLL
+    for (u32 index = thread_index(); index < kDown * kAcross; index += Tile::kThreads) {
+      const int row = int(index % kDown) * kVector, slot = int(index / kDown) * kVector;
+      const i64 column = tile.first_column + Tile::column_of_slot(slot);
+      const T *first =
+          locate(buffer, Layout::kOffset + column * Layout::kColumn + tile.first_row + row);
+      Patch patch = {};
       TE_UNROLL
-      for (int word = 0; word < int(sizeof(vector) / 4); ++word)
-        reinterpret_cast<u32 *>(locate(staged(slot), row))[word] = vector.words[word];
+      for (int line = 0; line < kVector; ++line)
+        if (row < tile.height && tile.has_slot(slot + (Tile::kWholeVectors ? 0 : line)))
+          patch[line] = *reinterpret_cast<const Vector<T> *>(locate(first, line * Layout::kColumn));
+      turn(patch);
+      TE_UNROLL
+      for (int line = 0; line < kVector; ++line)
+        staged(row)[line * kAcross + slot / kVector] = patch[line];
     }
     sync_block();
   }
 
-  TE_DEVICE typename Tile::Full read(int step) const {
-    typename Tile::Full result;
+  TE_DEVICE auto read(int step) const {
+    Packed<Tile, Layout, T> present;
     TE_UNROLL
     for (int row = 0; row < Tile::kRows; ++row) {
       TE_UNROLL
-      for (int column = 0; column < Tile::kVectors * kVector; ++column) {
-        const T *first = staged(tile.slot(column / kVector)) + column % kVector * kPitch;
-        result.values[row][column] = widen(element_at(first, tile.row(step, row)));
-      }
+      for (int vector = 0; vector < Tile::kVectors; ++vector)
+        present.vectors[row][vector] = staged(tile.row(step, row))[tile.slot(vector) / kVector];
     }
-    return result;
+    return present.widened();
   }
 
 private:
-  static constexpr int kPitch = Tile::kBand * kBitsOf<T> / 8;
+  static constexpr int kDown = Tile::kBand / kVector, kAcross = Tile::kSlots / kVector;
 
-  // A word of skew for each vector of slots gives each lane a bank of its own.
-  static TE_DEVICE T *staged(u32 slot) {
-    T *columns = Memory::template array<T, Tile::kSlots * kPitch + Tile::kSlots / kVector * 4>();
-    return columns + slot * kPitch + slot / kVector * 4;
+  // A vector of skew for each row of patches gives each lane banks of its own.
+  static TE_DEVICE Vector<T> *staged(u32 row) {
+    return Memory::template array<Vector<T>, Tile::kBand * kAcross + kDown>() + row * kAcross +
+           row / kVector;
+  }
+
+  static TE_DEVICE void turn(Patch &patch) {
+    if constexpr (kBitsOf<T> == 8) {
+      Square squares[2][2];
+      TE_UNROLL
+      for (int index = 0; index < 4; ++index) {
+        const Vector<T> *lines = patch + index % 2 * 4;
+        const int word = index / 2;
+        squares[word][index % 2] = transpose({lines[0].words[word], lines[1].words[word],
+                                              lines[2].words[word], lines[3].words[word]});
+      }
+      TE_UNROLL
+      for (int line = 0; line < kVector; ++line)
+        patch[line] = {
+            {squares[line / 4][0].lines[line % 4], squares[line / 4][1].lines[line % 4]}};
+    } else {
+      // Two lines make a byte for each of their even codes, and one for each of their odd ones.
+      Square even, odd;
+      TE_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const u32 low = patch[2 * pair].words[0], high = patch[2 * pair + 1].words[0];
+        even.lines[pair] = (low & 0x0F0F0F0Fu) | (high << 4 & 0xF0F0F0F0u);
+        odd.lines[pair] = (low >> 4 & 0x0F0F0F0Fu) | (high & 0xF0F0F0F0u);
+      }
+      even = transpose(even);
+      odd = transpose(odd);
+      TE_UNROLL
+      for (int line = 0; line < kVector; ++line)
+        patch[line] = {{(line % 2 ? odd : even).lines[line / 2]}};
+    }
   }
 
   const Tile &tile;
