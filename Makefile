@@ -58,6 +58,7 @@ gpu-test: $(PROGRAMS)
 
 bench: $(PROGRAMS)
 	$(PYTHON) -m bench $(BENCH_ARGS)
+	$(if $(BENCH_ARGS),,$(PYTHON) -m bench.jax_mlp)
 
 bundle: build
 	@scripts/bundle.sh

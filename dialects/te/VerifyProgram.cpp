@@ -1,6 +1,7 @@
 // Verifies the attributes of arguments and results, and a program as a whole.
 
 #include "dialects/te/Ranks.h"
+#include "dialects/te/Segments.h"
 #include "dialects/te/Signature.h"
 #include "dialects/te/Verify.h"
 
@@ -94,6 +95,8 @@ LogicalResult TEDialect::verifyRegionResultAttribute(Operation *op, unsigned /*r
 namespace {
 class ProgramVerifier {
 public:
+  explicit ProgramVerifier(bool isSegment) : isSegment(isSegment) {}
+
   LogicalResult verifySignature(func::FuncOp entry);
   /// To be called after every signature has been seen.
   LogicalResult verifyBody(func::FuncOp entry);
@@ -102,6 +105,7 @@ private:
   LogicalResult verifyPortType(EmitError emitError, const Port &port);
   LogicalResult verifyPort(func::FuncOp entry, const Port &port, bool isArgument);
 
+  bool isSegment;
   DenseMap<StringAttr, Port> ports;
   DenseMap<StringAttr, int64_t> bounds;
   /// Of the present entry point.
@@ -119,7 +123,7 @@ LogicalResult ProgramVerifier::verifyPortType(EmitError emitError, const Port &p
     return success();
 
   if (isa<GroupsType>(port.type)) {
-    if (port.role == Role::Saved)
+    if (port.role == Role::Saved || isSegment)
       return success();
     return emitError() << "is a table of groups, which can only be saved; pass the groups' sizes";
   }
@@ -215,7 +219,7 @@ LogicalResult ProgramVerifier::verifyBody(func::FuncOp entry) {
 LogicalResult te::verifyProgram(ModuleOp module) {
   if (!module.lookupSymbol<func::FuncOp>(kForwardEntry))
     return emitError(module.getLoc()) << "the program has no entry point; add a func.func @forward";
-  ProgramVerifier verifier;
+  ProgramVerifier verifier(module->hasAttr(kSegmentAttr));
   for (auto entry : module.getOps<func::FuncOp>())
     if (failed(verifier.verifySignature(entry)))
       return failure();

@@ -13,6 +13,16 @@ using namespace mlir::te;
 
 static bool isAmax(Value value) { return isa_and_present<AmaxOp>(value.getDefiningOp()); }
 
+/// The caller reduces each amax over all ranks.
+static void eraseAmaxReductions(func::FuncOp entry) {
+  for (AllReduceOp reduce : llvm::make_early_inc_range(entry.getOps<AllReduceOp>())) {
+    if (reduce.getKind() != Reduction::Max || reduce.getStart() || !isAmax(reduce.getInput()))
+      continue;
+    reduce.replaceAllUsesWith(reduce.getInput());
+    reduce.erase();
+  }
+}
+
 namespace {
 /// Copies the ops of one entry point into segments, each into the first that can hold it.
 class Cutter {
@@ -112,6 +122,7 @@ struct CutAtAmaxes : te::impl::CutAtAmaxesPassBase<CutAtAmaxes> {
         (*records.begin()).emitOpError("cannot be cut; delayed scaling waits for no amax");
         return signalPassFailure();
       }
+      eraseAmaxReductions(entry);
       Cutter(entry).cut();
       entry.erase();
     }

@@ -2,6 +2,7 @@
 
 #include "lib/CAPI/Interpreter.h"
 
+#include <cfenv>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -32,6 +33,19 @@ void requireDevice(const XlaDevice &device, bool wantsGpu) {
       "; trace it under jax.default_device or jax.set_mesh");
 }
 
+/// XLA's threads flush subnormal numbers to zero, which would change casts and scales.
+class DefaultFloatEnvironment {
+public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&outer);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatEnvironment() { std::fesetenv(&outer); }
+
+private:
+  std::fenv_t outer;
+};
+
 class InterpretedProgram : public XlaProgram {
 public:
   explicit InterpretedProgram(const std::string &ir)
@@ -46,6 +60,7 @@ public:
   void run(const XlaDevice &device, size_t entry, const te_run_args &args) override {
     load(device);
     const std::scoped_lock lock(mutex);
+    const DefaultFloatEnvironment environment;
     if (!te_interpreter_run(interpreter.get(), entry, &args))
       throw std::runtime_error(te_interpreter_error(interpreter.get()));
   }

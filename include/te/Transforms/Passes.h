@@ -3,6 +3,7 @@
 #ifndef TE_TRANSFORMS_PASSES_H
 #define TE_TRANSFORMS_PASSES_H
 
+#include "dialects/te/Segments.h"
 #include "dialects/te/Types.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
@@ -12,9 +13,6 @@ namespace mlir::te {
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "te/Transforms/Passes.h.inc"
-
-/// On a module that te-cut-at-amaxes made: the entry point that it is a part of.
-constexpr StringLiteral kSegmentAttr = "te.segment_of";
 
 struct TrainingOptions {
   /// The recipe of layers that state none. Setting a field that it does not read is an error.

@@ -1,0 +1,25 @@
+"""Transformer Engine's interface for JAX. The functions are in the modules of their names."""
+
+from te_mlir.jax import flax, quantize
+from te_mlir.jax._context import autocast, fp8_autocast
+from te_mlir.jax._ffi import plan_cache_info
+from te_mlir.jax.cpp_extensions.gemm import (
+    CollectiveOp,
+    CollectiveOpSet,
+    collective_gemm_bootstrap,
+    noop_collective_op_set,
+)
+from te_mlir.jax.sharding import MeshResource
+
+__all__ = [
+    "CollectiveOp",
+    "CollectiveOpSet",
+    "MeshResource",
+    "autocast",
+    "collective_gemm_bootstrap",
+    "flax",
+    "fp8_autocast",
+    "noop_collective_op_set",
+    "plan_cache_info",
+    "quantize",
+]

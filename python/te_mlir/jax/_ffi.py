@@ -1,0 +1,192 @@
+"""Compiled plans as calls of XLA's foreign function interface."""
+
+import atexit
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from te_mlir import _native, compile, ir
+from te_mlir._libraries import open_cuda_libraries
+from te_mlir.common._plans import CacheInfo, PlanCache, Request, name_target, warn_of_fallbacks
+from te_mlir.passmanager import PassManager
+from te_mlir.runtime import Program
+
+_TARGET_NAME = "te_mlir_run"
+_TYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "i32": jnp.int32}
+# The arenas go by names that no tensor of our programs has.
+SAVED, _WORKSPACE = "<saved>", "<workspace>"
+
+jax.ffi.register_ffi_target(_TARGET_NAME, _native.xla.CPU_HANDLER, platform="cpu")
+jax.ffi.register_ffi_target(_TARGET_NAME, _native.xla.GPU_HANDLERS, platform="CUDA")
+atexit.register(_native.xla.disconnect)
+
+
+def get_type_name(dtype: Any) -> str:
+    for name, known in _TYPES.items():
+        if dtype == known:
+            return name
+    raise TypeError(f"{dtype} is not supported; use bfloat16, float16 or float32")
+
+
+def _find_platform(arrays: Sequence[Array]) -> str:
+    for mesh in jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays):
+        if mesh.abstract_device:
+            return str(mesh.abstract_device.platform)
+    for array in arrays:
+        if not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False):
+            return str(next(iter(array.devices())).platform)
+    default = jax.config.jax_default_device or jax.default_backend()
+    return default if isinstance(default, str) else str(default.platform)
+
+
+def find_target(arrays: Sequence[Array]) -> str:
+    """What to compile for. It is settled while tracing, since the saved arena's size follows."""
+    platform = _find_platform(arrays)
+    if platform == "cpu":
+        return "cpu"
+    if platform not in ("gpu", "cuda"):
+        raise ValueError(f"layers run on a CUDA device or the CPU, not on {platform}")
+    capability = jax.local_devices(backend="cuda")[0].compute_capability
+    return name_target(*map(int, capability.split(".")))
+
+
+def get_varying_axes(*arrays: Array) -> frozenset[str]:
+    """The axes of an enclosing shard_map along which any of the arrays may differ."""
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+
+
+def vary(array: Array, axes: frozenset[str]) -> Array:
+    varied: Array = lax.pcast(array, tuple(sorted(axes - get_varying_axes(array))), to="varying")
+    return varied
+
+
+class Site(NamedTuple):
+    """What a call tells its plan, beyond the arrays."""
+
+    tokens: int = 0
+    # The mesh axes over which a tensor's amax is reduced.
+    amax_axes: tuple[str, ...] = ()
+    # The groups of devices that run the plan's collectives, by their places in the mesh.
+    groups: tuple[tuple[int, ...], ...] = ()
+
+
+class _Entry:
+    """One call of the handler."""
+
+    def __init__(self, program: Program, key: str, name: str) -> None:
+        self._program, self._key, self._info = program, key, program.entries[name]
+        self.reads, self.writes = list(self._info.reads), list(self._info.writes)
+        if program.saved_bytes and name in ("forward", "backward"):
+            (self.writes if name == "forward" else self.reads).append(SAVED)
+        self._scratch = [_WORKSPACE] if program.workspace_bytes and name != "update_scales" else []
+
+    def _get_slot(self, name: str) -> int:
+        arenas = {SAVED: _native.xla.SAVED_SLOT, _WORKSPACE: _native.xla.WORKSPACE_SLOT}
+        return int(arenas[name]) if name in arenas else self._program.tensors[name].index
+
+    def _describe(self, name: str, tokens: int) -> tuple[tuple[int, ...], Any]:
+        program = self._program
+        if name in (SAVED, _WORKSPACE):
+            return (program.saved_bytes if name == SAVED else program.workspace_bytes,), jnp.uint8
+        info = program.tensors[name]
+        if info.packed:
+            return (info.nbytes,), jnp.uint8
+        shape = tuple(tokens if isinstance(size, str) else size for size in info.shape)
+        if info.dtype == "i64":
+            return (*shape, 2), jnp.uint32
+        return shape, _TYPES[info.dtype]
+
+    def run(self, values: Mapping[str, Array], site: Site) -> dict[str, Array]:
+        program, results = self._program, self.writes + self._scratch
+        axes = get_varying_axes(*values.values())
+        operands = [vary(values[name], axes) for name in self.reads]
+        like = jax.typeof(vary(jnp.zeros((), jnp.uint8), axes))
+        attributes: dict[str, Any] = {
+            "program": self._key,
+            "entry": np.int64(self._info.index),
+            "tensors": np.int64(len(program.tensors)),
+            "slots": np.array([*map(self._get_slot, self.reads + results)], np.int64),
+            "sizes": np.full(len(program.bounds), site.tokens, np.int64),
+        }
+        if program.groups:
+            attributes["devices"] = np.array(site.groups, np.int64).ravel()
+            attributes["ranks"] = np.int64(len(site.groups[0]))
+        types = [
+            like.update(shape=shape, dtype=np.dtype(dtype))
+            for shape, dtype in (self._describe(name, site.tokens) for name in results)
+        ]
+        state = {at: results.index(name) for at, name in enumerate(self.reads) if name in results}
+        call = jax.ffi.ffi_call(
+            _TARGET_NAME, types, vmap_method="sequential", input_output_aliases=state
+        )
+        return dict(zip(self.writes, call(*operands, **attributes), strict=False))
+
+
+def _hand_over(program: Program) -> str:
+    """Returns the program's key, which is the same in every process."""
+    key = hashlib.sha256(f"{program.target}\n{program.ir}".encode()).hexdigest()[:32]
+    if program.device == "cpu":
+        _native.xla.add_interpreted(key, program.ir)
+    else:
+        warn_of_fallbacks(program)
+        open_cuda_libraries("runtime")
+        _native.xla.add_compiled(key, program._artifact)
+    return key
+
+
+def _compile_segments(request: Request) -> list[tuple[str, Program]]:
+    """Each with the name of the entry that it is a part of."""
+    with ir.Context():
+        module = ir.Module.parse(request._replace(target="cpu").compile().ir)
+        PassManager.parse("builtin.module(te-cut-at-amaxes)").run(module.operation)
+        segments = [
+            (ir.StringAttr(segment.attributes["te.segment_of"]).value, str(segment))
+            for segment in module.body
+        ]
+    return [(entry, compile(text, target=request.target)) for entry, text in segments]
+
+
+class Plan:
+    """A program's entries. One that is cut at its amaxes makes several calls for each."""
+
+    def __init__(self, key: tuple[Request, bool]) -> None:
+        request, is_cut = key
+        self._calls: dict[str, list[_Entry]] = {}
+        if is_cut:
+            for name, segment in _compile_segments(request):
+                call = _Entry(segment, _hand_over(segment), "forward")
+                self._calls.setdefault(name, []).append(call)
+        else:
+            program = request.compile()
+            program_key = _hand_over(program)
+            self._calls = {name: [_Entry(program, program_key, name)] for name in program.entries}
+
+    def list_reads(self, entry: str) -> list[str]:
+        return [name for call in self._calls.get(entry, ()) for name in call.reads]
+
+    def run(self, entry: str, given: Mapping[str, Array], site: Site) -> dict[str, Array]:
+        """Returns `given` and what the entry wrote. An entry that the plan lacks does nothing.
+
+        A given `amax.of.NAME` takes the place of that operand's amax.
+        """
+        values = dict(given)
+        for call in self._calls.get(entry, ()):
+            written = call.run(values, site)
+            amaxes = {name: value for name, value in written.items() if name.startswith("amax.")}
+            values |= written | (lax.pmax(amaxes, site.amax_axes) if site.amax_axes else {})
+            for name in amaxes:
+                values[name] = given.get(f"amax.of.{name.partition('.of.')[2]}", values[name])
+        return values
+
+
+plans = PlanCache(Plan, capacity=256, on_evict=lambda: None)
+
+
+def plan_cache_info() -> CacheInfo:
+    """How many plans this process has compiled, how many it holds, and how many it may hold."""
+    return plans.get_info()

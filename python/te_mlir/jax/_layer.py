@@ -1,0 +1,135 @@
+"""A block on one device's arrays, as a jax.custom_vjp around its plan."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+
+from te_mlir.common._blocks import Block
+from te_mlir.common._graph import Operand
+from te_mlir.common._plans import Request
+from te_mlir.common.recipe import DelayedScaling, Recipe
+from te_mlir.jax._ffi import Plan, Site, get_type_name, plans
+
+# A seed is four 32-bit words to JAX, which has no 64-bit integers by default.
+SEED, ROUNDING_SEED = "seed", "rounding_seed"
+_ERROR_FLAGS = "error_flags"
+
+
+@dataclass(frozen=True)
+class Layer:
+    block: Block
+    dtype: Any
+    recipe: Recipe | None
+    # The names of the GEMMs that the recipe leaves alone.
+    unquantized: tuple[str, ...]
+    target: str
+    site: Site
+    # What forward keeps has this name to the policies of jax.checkpoint.
+    checkpoint_name: str | None = None
+
+    def _describe(self, name: str, array: Array, is_wanted: bool) -> Operand:
+        if name == SEED:
+            return Operand(name, (2,), "i64")
+        shape: tuple[Any, ...] = array.shape
+        # Collectives need fixed sizes, and nothing else takes a size of zero.
+        if name == "x" and not self.site.groups:
+            shape = (("tokens", max(shape[0], 1)), shape[1])
+        return Operand(name, shape, get_type_name(array.dtype), is_wanted)
+
+    def get_plan(self, operands: Mapping[str, Array], wanted: tuple[str, ...]) -> Plan:
+        recipe = self.recipe
+        if isinstance(recipe, DelayedScaling):
+            # The plan only gathers the amaxes of one use.
+            recipe = dataclasses.replace(recipe, amax_history_len=1)
+        options = {"inference": not wanted or None, "keep_bf16": self.unquantized or None}
+        request = Request(
+            type(self.block),
+            self.block,
+            tuple(
+                self._describe(name, array, name in wanted)
+                for name, array in sorted(operands.items())
+                if name != ROUNDING_SEED and not name.startswith("amax.")
+            ),
+            get_type_name(self.dtype),
+            recipe.attribute if recipe else None,
+            self.target,
+            tuple(options.items()),
+        )
+        waits = recipe is not None and (recipe.float8_current_scaling() or recipe.nvfp4())
+        is_given = any(name.startswith("amax.") for name in operands)
+        return plans.get((request, waits and (is_given or bool(self.site.amax_axes))))
+
+    def run_forward(
+        self, plan: Plan, operands: Mapping[str, Array], state: Array | None
+    ) -> dict[str, Array]:
+        values = {**operands, _ERROR_FLAGS: jnp.zeros(1, jnp.int32)}
+        if state is not None and isinstance(self.recipe, DelayedScaling):
+            values |= {"scale": state, "amax_history": jnp.zeros((len(state), 1), jnp.float32)}
+        for entry in "quantize_weights", "forward":
+            values = plan.run(entry, values, self.site)
+        if _ERROR_FLAGS in plan.list_reads("forward"):
+            # The host does not wait for the flag, so the result has to show it.
+            marked = jnp.where(values[_ERROR_FLAGS] == 0, values["y"][:1], jnp.nan)
+            values["y"] = lax.dynamic_update_slice_in_dim(values["y"], marked, 0, axis=0)
+        return values
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Backward:
+    plan: Plan
+    operands: tuple[str, ...]
+    wanted: tuple[str, ...]
+    wants_state: bool
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def run_layer(layer: Layer, operands: dict[str, Array], state: Array | None) -> Array:
+    """`x` and the result are matrices. The cotangent of `state` is the amaxes of its slots."""
+    return layer.run_forward(layer.get_plan(operands, ()), operands, state)["y"]
+
+
+def _run_forward(layer: Layer, primals: dict[str, Any], state: Any) -> tuple[Array, Any]:
+    operands = {name: primal.value for name, primal in primals.items()}
+    wanted = tuple(
+        name
+        for name, primal in primals.items()
+        if primal.perturbed and jnp.issubdtype(primal.value.dtype, jnp.floating)
+    )
+    # The state alone still needs the amaxes of the gradients.
+    wanted = wanted or ("x",)
+    plan = layer.get_plan(operands, wanted)
+    values = layer.run_forward(plan, operands, state and state.value)
+    kept = {name: values[name] for name in plan.list_reads("backward") if name in values}
+    if layer.checkpoint_name:
+        made = {name: value for name, value in kept.items() if name not in operands}
+        kept |= checkpoint_name(made, layer.checkpoint_name)
+    backward = _Backward(plan, tuple(operands), wanted, bool(state and state.perturbed))
+    return values["y"], (backward, kept, state and state.value)
+
+
+def _run_backward(
+    layer: Layer, residuals: tuple[_Backward, dict[str, Array], Array | None], gradient: Any
+) -> tuple[dict[str, Array | None], Array | None]:
+    backward, kept, state = residuals
+    if isinstance(gradient, SymbolicZero):
+        gradient = jax.interpreters.ad.zeros_like_aval(gradient.aval)
+    values = backward.plan.run("backward", kept | {"grad.y": gradient}, layer.site)
+    gradients = dict.fromkeys(backward.operands) | {
+        name: values[f"grad.{name}"] for name in backward.wanted
+    }
+    if state is None or not backward.wants_state:
+        return gradients, None
+    is_delayed = isinstance(layer.recipe, DelayedScaling)
+    return gradients, values["amax_history"][:, 0] if is_delayed else jnp.zeros_like(state)
+
+
+run_layer.defvjp(_run_forward, _run_backward, symbolic_zeros=True)

@@ -1,0 +1,219 @@
+"""Runs a block on each device's share of its operands, with the collectives around it.
+
+They are JAX's own, which JAX differentiates. But on GPUs, the ones that a collective op asks for
+are part of the plan.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from te_mlir.common._blocks import Block
+from te_mlir.common._graph import Ranks
+from te_mlir.common.recipe import Recipe
+from te_mlir.jax._ffi import Site, find_target, get_varying_axes, vary
+from te_mlir.jax._layer import ROUNDING_SEED, SEED, Layer, run_layer
+from te_mlir.jax._layout import (
+    Dimensions,
+    Layout,
+    Tensor,
+    constrain,
+    find_mesh,
+    list_free_axes,
+    make_spec,
+    reshard,
+)
+from te_mlir.jax._state import spread, use
+from te_mlir.jax.quantize import QuantizerSet, _rounds_at_random
+from te_mlir.jax.sharding import global_mesh_resource
+
+
+@dataclass(frozen=True)
+class Description:
+    """A layer, apart from how it is split."""
+
+    # From the names of the operands that a device passes, and the ranks of its gather and scatter.
+    make_block: Callable[[Sequence[str], Ranks | None, Ranks | None], Block]
+    # The input is `x`. Kernels have names that end in `kernel`, and the last bias is `bias`.
+    tensors: Mapping[str, Tensor]
+    dims: Dimensions
+    # By the name of each GEMM, in their order.
+    quantizers: Mapping[str, QuantizerSet]
+    # From a device's operands to those of its block. It also gets the axes that split the rows.
+    flatten: Callable[[dict[str, Array], tuple[str, ...]], dict[str, Array]]
+    dtype: Any
+    groups: int = 1
+    checkpoint_name: str | None = None
+
+    def find_recipe(self) -> Recipe | None:
+        for each in self.quantizers.values():
+            if not isinstance(each, QuantizerSet):
+                raise TypeError(f"a QuantizerSet is needed, not {each!r}")
+        recipes = {each.recipe for each in self.quantizers.values()} - {None}
+        if len(recipes) > 1:
+            raise NotImplementedError("the quantizer sets of one layer must have the same recipe")
+        return recipes.pop() if recipes else None
+
+
+def _is_checking_axes(mesh: Any) -> bool:
+    """False inside a shard_map with check_vma=False, where no type says what varies."""
+    return not mesh.manual_axes or bool(get_varying_axes(lax.axis_index(mesh.manual_axes[0])))
+
+
+def _list_groups(mesh: Any, axis: str) -> tuple[tuple[int, ...], ...]:
+    places = np.arange(mesh.size).reshape(mesh.axis_sizes)
+    rows = np.moveaxis(places, mesh.axis_names.index(axis), -1).reshape(-1, mesh.shape[axis])
+    return tuple(map(tuple, rows.tolist()))
+
+
+def _make_own_seed(words: Array, axes: Sequence[str]) -> Array:
+    """Each device draws other bits."""
+    if not axes:
+        return words
+    return words + jnp.array([0, 0, 1, 0], jnp.uint32) * lax.axis_index(axes).astype(jnp.uint32)
+
+
+class _Device:
+    """The work of one device."""
+
+    def __init__(self, description: Description, layout: Layout, target: str) -> None:
+        self._description, self._layout, self._target = description, layout, target
+        self._dims, self._recipe = description.dims, description.find_recipe()
+        self._sequence = self._dims.rows.index(self._dims.sequence)
+        ring = layout.ring
+        ranks = Ranks("tp", layout.mesh.shape[ring]) if ring and target != "cpu" else None
+        # Those of the plan's own collectives.
+        self._gather = ranks if self._dims.gathers else None
+        self._scatter = ranks if self._dims.scatters else None
+        self._groups = _list_groups(layout.mesh, ring) if ring and ranks else ()
+        self._axes = tuple(dict.fromkeys([*layout.used, *filter(None, [ring])]))
+
+    def __call__(self, operands: dict[str, Array], state: Array | None) -> Array:
+        operands = {name: self._gather_operand(name, array) for name, array in operands.items()}
+        summed = self._layout.get_summed_axes()
+        late_bias = operands.pop("bias", None) if summed else None
+        y = self._multiply(operands, state)
+        if self._dims.scatters and (ring := self._layout.ring):
+            summed = tuple(axis for axis in summed if axis != ring)
+            if not self._scatter:
+                y = lax.psum_scatter(y, ring, scatter_dimension=self._sequence, tiled=True)
+        if summed:
+            y = lax.psum(y, summed)
+        if late_bias is not None:
+            # In FP32, so that its gradient is summed in FP32.
+            y = (y.astype(jnp.float32) + late_bias.astype(jnp.float32)).astype(y.dtype)
+        return y
+
+    def _gather_operand(self, name: str, array: Array) -> Array:
+        gathers = list(self._layout.get_gathers(name))
+        if name == "x" and self._dims.gathers and self._layout.ring and not self._gather:
+            gathers[self._sequence] = (self._layout.ring,)
+        for dimension, axes in enumerate(gathers):
+            if axes:
+                array = lax.all_gather(array, axes, axis=dimension, tiled=True)
+        return array
+
+    def _multiply(self, operands: dict[str, Array], state: Array | None) -> Array:
+        """The plan's collectives order rows by rank first, and the caller by batch first."""
+        sizes = {
+            label: size
+            for name, array in operands.items()
+            for label, size in zip(self._description.tensors[name].labels, array.shape, strict=True)
+        }
+        rows = [sizes[label] for label in self._dims.rows]
+        columns = [sizes[label] for label in self._dims.columns]
+        leading = math.prod(rows[: self._sequence])
+        row_axes = self._layout.get_operand_splits("x")[0]
+        operands = self._description.flatten(operands, row_axes)
+        if self._scatter and not self._gather:
+            operands["x"] = _swap_rows(operands["x"], leading, self._scatter.size)
+            rows[self._sequence] //= self._scatter.size
+        y = self._run(operands, state)
+        if self._gather and not self._scatter:
+            y = _swap_rows(y, self._gather.size, leading)
+            rows[self._sequence] *= self._gather.size
+        return y.reshape(*rows, *columns)
+
+    def _run(self, operands: dict[str, Array], state: Array | None) -> Array:
+        description, mesh = self._description, jax.sharding.get_abstract_mesh()
+        block = description.make_block(list(operands), self._gather, self._scatter)
+        varying = get_varying_axes(*operands.values(), *([] if state is None else [state]))
+        if _is_checking_axes(mesh):
+            varying = varying.union(self._axes)
+            differing = tuple(sorted(varying))
+        else:
+            resource = global_mesh_resource()
+            apart = resource.pp_resource, resource.ep_resource
+            differing = tuple(axis for axis in mesh.manual_axes if axis not in apart)
+        if SEED in operands:
+            operands[SEED] = _make_own_seed(operands[SEED], differing)
+        if state is not None and _rounds_at_random(self._recipe):
+            words = lax.stop_gradient(state).astype(jnp.uint32).reshape(-1, 4).sum(axis=0)
+            operands[ROUNDING_SEED] = _make_own_seed(words, differing)
+        if state is not None and differing:
+            reduced = tuple(axis for axis in differing if axis not in get_varying_axes(state))
+            state = spread(state, varying, reduced)
+        layer = Layer(
+            block,
+            description.dtype,
+            self._recipe,
+            tuple(
+                name
+                for name, each in description.quantizers.items()
+                if self._recipe and not each.recipe
+            ),
+            self._target,
+            Site(len(operands["x"]), self._axes, self._groups),
+            description.checkpoint_name,
+        )
+        y: Array = run_layer(layer, {name: vary(x, varying) for name, x in operands.items()}, state)
+        return y
+
+
+def _swap_rows(matrix: Array, first: int, second: int) -> Array:
+    """From rows in the order [first, second, rest] to [second, first, rest]."""
+    return matrix.reshape(first, second, -1).swapaxes(0, 1).reshape(matrix.shape)
+
+
+def _join_states(description: Description, operands: Sequence[Array]) -> Array | None:
+    recipe, states = description.find_recipe(), []
+    for quantizers in description.quantizers.values():
+        if (state := use(quantizers, operands)) is None:
+            if quantizers.recipe and (quantizers.recipe.delayed() or _rounds_at_random(recipe)):
+                raise ValueError("this recipe has state; make its sets with QuantizerFactory")
+            continue
+        if recipe and recipe.delayed() and len(state) != 3 * description.groups:
+            raise ValueError(
+                f"the layer has {description.groups} groups, but its quantizer set was made for "
+                f"n_groups={len(state) // 3}"
+            )
+        states.append(state)
+    return jnp.concatenate(states) if states else None
+
+
+def run_partitioned(description: Description) -> Array:
+    tensors = description.tensors
+    operands = {name: constrain(each.array, each.axes) for name, each in tensors.items()}
+    arrays = list(operands.values())
+    mesh = find_mesh(arrays)
+    layout = Layout(mesh, tensors, description.dims)
+    device = _Device(description, layout, find_target(arrays))
+    state = _join_states(description, arrays)
+    axes = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
+    if not list_free_axes(mesh) and not mesh.explicit_axes:
+        return device(operands, state)
+    splits = {name: layout.get_operand_splits(name) for name in operands}
+    y: Array = jax.shard_map(
+        device,
+        mesh=mesh,
+        axis_names=set(axes),
+        in_specs=({name: make_spec(each, axes) for name, each in splits.items()}, jax.P()),
+        out_specs=make_spec(layout.get_result_splits(), axes),
+    )({name: reshard(x, splits[name], mesh) for name, x in operands.items()}, state)
+    return y

@@ -1,0 +1,306 @@
+"""Transformer Engine's Flax modules. They quantize under the recipe of `autocast`."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from te_mlir.common.recipe import DelayedScaling
+from te_mlir.jax._context import get_recipe
+from te_mlir.jax._describe import NormArguments, describe_dense, describe_mlp, describe_norm
+from te_mlir.jax._layout import constrain
+from te_mlir.jax._partition import run_partitioned
+from te_mlir.jax.cpp_extensions.gemm import CollectiveOp, noop_collective_op_set
+from te_mlir.jax.quantize import (
+    Quantizer,
+    QuantizerSet,
+    _create_set,
+    _rounds_at_random,
+    merge_quantizer_sets,
+)
+from te_mlir.jax.sharding import LogicalAxes, global_mesh_resource
+
+__all__ = [
+    "DenseGeneral",
+    "LayerNormDenseGeneral",
+    "LayerNormMLP",
+    "extend_logical_axis_rules",
+    "merge_fp8_metas",
+]
+
+_STATE_COLLECTION = "fp8_metas"
+_ROUNDING_STREAM = "sr_rng"
+# The variables of a quantizer set are named TENSOR + suffix + _PART.
+_TENSORS, _PARTS = ("x", "kernel", "grad"), ("scale", "amax_history")
+
+_Initializer = Callable[..., Array]
+
+
+def extend_logical_axis_rules(rules: Sequence[tuple[str, Any]]) -> tuple[tuple[str, Any], ...]:
+    """Adds rules for the names of te_mlir.jax.sharding, from the present MeshResource."""
+    taken = {name for name, _ in rules}
+    ours = global_mesh_resource()._rules
+    return (*rules, *((name, axes or None) for name, axes in ours.items() if name not in taken))
+
+
+def merge_fp8_metas(collections: Sequence[Any] | Mapping[str, Any], recipe: DelayedScaling) -> Any:
+    """As `merge_quantizer_sets`, for values of the collection `fp8_metas`."""
+    if not isinstance(collections, Mapping):
+        return merge_fp8_metas(
+            jax.tree.map(lambda *leaves: jnp.stack(leaves), *collections), recipe
+        )
+    merged = {}
+    for name, value in collections.items():
+        if isinstance(value, Mapping):
+            merged[name] = merge_fp8_metas(value, recipe)
+        elif name.startswith("x") and name.endswith("_scale"):
+            suffix = name.removeprefix("x").removesuffix("_scale")
+            names = [f"{tensor}{suffix}_{part}" for tensor in _TENSORS for part in _PARTS]
+            structure = jax.tree.structure(_create_set(recipe, None, None))
+            stacked = jax.tree.unflatten(structure, [collections[each] for each in names])
+            merged |= zip(names, jax.tree.leaves(merge_quantizer_sets(stacked)), strict=True)
+    return merged
+
+
+def _as_tuple(value: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(value) if isinstance(value, Sequence) else (value,)
+
+
+class _Base(nn.Module, kw_only=True):
+    axis: int | Sequence[int] = -1
+    # That of the parameters. A module computes in the type of its input.
+    dtype: Any = jnp.float32
+    kernel_init: _Initializer | None = None
+    bias_init: _Initializer = nn.initializers.zeros
+    transpose_batch_sequence: bool = False
+    enable_low_rank_adaptation: bool = False
+    low_rank_adaptation_dim: int = 32
+    low_rank_adaptation_alpha: float | None = None
+
+    def _count_contracted(self, inputs: Array, most: int | None = None) -> int:
+        if self.enable_low_rank_adaptation:
+            raise NotImplementedError("enable_low_rank_adaptation is not supported")
+        axes = [axis + inputs.ndim if axis < 0 else axis for axis in _as_tuple(self.axis)]
+        if axes != list(range(inputs.ndim - (most or len(axes)), inputs.ndim)):
+            raise ValueError(f"axis is {self.axis}, but only the input's last can be contracted")
+        return len(axes)
+
+    def _make_parameter(
+        self, name: str, init: _Initializer, shape: Sequence[int], axes: LogicalAxes
+    ) -> Array:
+        annotated: Any = nn.with_logical_partitioning(init, tuple(axes)) if axes else init
+        parameter: Array = self.param(name, annotated, tuple(shape), self.dtype)
+        return parameter
+
+    def _make_kernel(
+        self, name: str, inputs: Sequence[int], outputs: Sequence[int], axes: LogicalAxes
+    ) -> Array:
+        default = nn.initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
+
+        def init(key: Array, shape: Sequence[int], dtype: Any) -> Array:
+            # As a matrix, whose fans are the layer's.
+            matrix = math.prod(inputs), math.prod(outputs)
+            return default(key, matrix, dtype).reshape(shape)
+
+        return self._make_parameter(name, self.kernel_init or init, (*inputs, *outputs), axes)
+
+    def _make_bias(self, name: str, shape: Sequence[int], axes: LogicalAxes) -> Array:
+        # Fewer names than axes stand for the last ones.
+        padded = (None,) * (len(shape) - len(axes)) + tuple(axes) if axes else None
+        return self._make_parameter(name, self.bias_init, shape, padded)
+
+    def _make_quantizers(self, suffix: str = "") -> QuantizerSet:
+        recipe, key = get_recipe(), None
+        if _rounds_at_random(recipe):
+            if self.has_rng(_ROUNDING_STREAM):
+                key = self.make_rng(_ROUNDING_STREAM)
+            elif not self.is_initializing():
+                warnings.warn(
+                    f"without the RNG stream '{_ROUNDING_STREAM}', every step rounds its gradients "
+                    "with the same random bits",
+                    stacklevel=2,
+                )
+        if not isinstance(recipe, DelayedScaling):
+            return _create_set(recipe, None, key)
+
+        def make(tensor: str) -> Quantizer:
+            def get(part: str) -> Array:
+                def init() -> Any:
+                    return getattr(_create_set(recipe, None, None).x, part)
+
+                value: Array = self.variable(
+                    _STATE_COLLECTION, f"{tensor}{suffix}_{part}", init
+                ).value
+                return value
+
+            return Quantizer(recipe, *map(get, _PARTS))
+
+        return QuantizerSet(*map(make, _TENSORS))
+
+    def _project(
+        self,
+        inputs: tuple[Array, LogicalAxes],
+        features: int | Sequence[int],
+        *,
+        contracted: int,
+        kernel_axes: LogicalAxes,
+        bias_axes: LogicalAxes,
+        use_bias: bool,
+        norm: NormArguments | None = None,
+    ) -> Array:
+        outputs = _as_tuple(features)
+        kernel = self._make_kernel("kernel", inputs[0].shape[-contracted:], outputs, kernel_axes)
+        description = describe_dense(
+            inputs,
+            (kernel, kernel_axes),
+            self._make_bias("bias", outputs, bias_axes) if use_bias else None,
+            contracted=contracted,
+            norm=norm,
+            sequence_first=self.transpose_batch_sequence,
+            collective=CollectiveOp.NONE,
+            quantizers=self._make_quantizers(),
+        )
+        return run_partitioned(description)
+
+
+class DenseGeneral(_Base):
+    """A linear layer over the input's last axes."""
+
+    features: int | Sequence[int]
+    use_bias: bool = True
+    input_axes: LogicalAxes = None
+    kernel_axes: LogicalAxes = None
+    bias_axes: LogicalAxes = None
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        return self._project(
+            (inputs, self.input_axes),
+            self.features,
+            contracted=self._count_contracted(inputs),
+            kernel_axes=self.kernel_axes,
+            bias_axes=self.bias_axes,
+            use_bias=self.use_bias,
+        )
+
+
+class _NormBase(_Base, kw_only=True):
+    enable_layernorm: bool = True
+    layernorm_type: str = "layernorm"
+    epsilon: float = 1e-6
+    zero_centered_gamma: bool = False
+    scale_init: _Initializer | None = None
+    scale_axes: LogicalAxes = None
+    ln_bias_init: _Initializer = nn.initializers.zeros
+    ln_bias_axes: LogicalAxes = None
+    use_bias: bool = False
+    return_layernorm_output: bool = False
+    layernorm_input_axes: LogicalAxes = None
+
+    def _make_norm(self, inputs: Array) -> NormArguments | None:
+        self._count_contracted(inputs, most=1)
+        if not self.enable_layernorm:
+            return None
+        neutral = nn.initializers.zeros if self.zero_centered_gamma else nn.initializers.ones
+        shape = inputs.shape[-1:]
+        gamma = self._make_parameter("scale", self.scale_init or neutral, shape, self.scale_axes)
+        beta = None
+        if not self.layernorm_type.lower().startswith("rms"):
+            beta = self._make_parameter("ln_bias", self.ln_bias_init, shape, self.ln_bias_axes)
+        return NormArguments(
+            self.layernorm_type, gamma, beta, self.zero_centered_gamma, self.epsilon
+        )
+
+    def _get_norm_output(self, inputs: Array, norm: NormArguments | None) -> Array | None:
+        if not self.return_layernorm_output:
+            return None
+        if norm is None:
+            return inputs
+        x = inputs, self.layernorm_input_axes
+        return run_partitioned(describe_norm(x, norm, self.transpose_batch_sequence))
+
+
+class LayerNormDenseGeneral(_NormBase):
+    """A norm and a linear layer. Returns the output, and the norm's or None."""
+
+    features: int | Sequence[int]
+    dot_input_axes: LogicalAxes = None
+    kernel_axes: LogicalAxes = None
+    bias_axes: LogicalAxes = None
+    # Divides the output.
+    depth_scaling: float | None = None
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> tuple[Array, Array | None]:
+        inputs, norm = constrain(inputs, self.layernorm_input_axes), self._make_norm(inputs)
+        y = self._project(
+            (inputs, self.dot_input_axes or self.layernorm_input_axes),
+            self.features,
+            contracted=1,
+            kernel_axes=self.kernel_axes,
+            bias_axes=self.bias_axes,
+            use_bias=self.use_bias,
+            norm=norm,
+        )
+        if self.depth_scaling is not None:
+            y = y / self.depth_scaling
+        return y, self._get_norm_output(inputs, norm)
+
+
+class LayerNormMLP(_NormBase):
+    """A norm and an MLP. Returns the output, and the norm's or None."""
+
+    intermediate_dim: int = 2048
+    activations: Sequence[str] = ("gelu",)
+    activation_params: Mapping[str, float] | None = None
+    intermediate_dropout_rate: float = 0.0
+    intermediate_dropout_rng_name: str = "dropout"
+    intermediate_hidden_dropout_dims: Sequence[int] = ()
+    dot_1_input_axes: LogicalAxes = None
+    dot_2_input_axes: LogicalAxes = None
+    kernel_axes_1: LogicalAxes = None
+    kernel_axes_2: LogicalAxes = None
+    bias_axes_1: LogicalAxes = None
+    bias_axes_2: LogicalAxes = None
+    ffn1_ckpt_name: str = "ffn1"
+    ffn2_ckpt_name: str = "ffn2"
+
+    def _draw_dropout(self, deterministic: bool) -> tuple[float, Array] | None:
+        if deterministic or not self.intermediate_dropout_rate:
+            return None
+        if self.intermediate_hidden_dropout_dims:
+            raise NotImplementedError("intermediate_hidden_dropout_dims is not supported")
+        key = self.make_rng(self.intermediate_dropout_rng_name)
+        return self.intermediate_dropout_rate, jax.random.bits(key, (4,), jnp.uint32)
+
+    @nn.compact
+    def __call__(self, inputs: Array, deterministic: bool = False) -> tuple[Array, Array | None]:
+        inputs, norm = constrain(inputs, self.layernorm_input_axes), self._make_norm(inputs)
+        outer, inner = inputs.shape[-1:], (len(self.activations), self.intermediate_dim)
+        up = self._make_kernel("wi_kernel", outer, inner, self.kernel_axes_1)
+        down = self._make_kernel("wo_kernel", inner[1:], outer, self.kernel_axes_2)
+        biases: list[Array | None] = [None, None]
+        if self.use_bias:
+            biases[0] = self._make_bias("wi_bias", inner, self.bias_axes_1)
+            biases[1] = self._make_bias("wo_bias", outer, self.bias_axes_2)
+        description = describe_mlp(
+            (inputs, self.dot_1_input_axes or self.layernorm_input_axes),
+            [(up, self.kernel_axes_1), (down, self.kernel_axes_2)],
+            biases,
+            norm=norm,
+            activation=(self.activations, self.activation_params),
+            sequence_first=self.transpose_batch_sequence,
+            collectives=(noop_collective_op_set,) * 2,
+            quantizers=[self._make_quantizers("_0"), self._make_quantizers("_1")],
+            checkpoint_name=self.ffn1_ckpt_name,
+            hidden_axes=self.dot_2_input_axes,
+            dropout=self._draw_dropout(deterministic),
+        )
+        y = checkpoint_name(run_partitioned(description), self.ffn2_ckpt_name)
+        return y, self._get_norm_output(inputs, norm)

@@ -1,0 +1,155 @@
+"""The Flax modules."""
+
+from jax_support import RECIPES, assert_trees, create_set, draw, on_device, step  # isort: skip  # noqa: F401
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+
+import te_mlir.jax as te
+from harness import ROOT
+from te_mlir.jax.flax import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
+from te_mlir.jax.layernorm_mlp import layernorm_mlp
+from test_python_examples import run_example
+
+KEY, X = jax.random.key(0), draw("x", 2, 16, 32)
+
+
+def autocast(name):
+    return te.autocast(enabled=name != "bf16", recipe=RECIPES[name])
+
+
+def get_shapes(module):
+    return jax.tree.map(lambda leaf: leaf.shape, jax.eval_shape(module.init, KEY, X))
+
+
+def test_names_and_shapes():
+    def state(*suffixes):
+        return {
+            f"{tensor}{suffix}_{part}": shape
+            for tensor in ("x", "kernel", "grad")
+            for suffix in suffixes
+            for part, shape in (("scale", (1,)), ("amax_history", (4,)))
+        }
+
+    norm = {"scale": (32,), "ln_bias": (32,)}
+    mlp = {"wi_kernel": (32, 2, 48), "wi_bias": (2, 48), "wo_kernel": (48, 32), "wo_bias": (32,)}
+    with autocast("delayed"):
+        assert get_shapes(DenseGeneral((4, 8), axis=(-2, -1))) == {
+            "params": {"kernel": (16, 32, 4, 8), "bias": (4, 8)},
+            "fp8_metas": state(""),
+        }
+        assert get_shapes(LayerNormMLP(48, activations=("silu", "linear"), use_bias=True)) == {
+            "params": norm | mlp,
+            "fp8_metas": state("_0", "_1"),
+        }
+    assert get_shapes(LayerNormDenseGeneral(8)) == {"params": norm | {"kernel": (32, 8)}}
+
+
+@pytest.mark.usefixtures("on_device")
+def test_a_module_is_its_function():
+    module = LayerNormMLP(64, layernorm_type="rmsnorm", activations=("silu", "linear"))
+    with autocast("delayed"):
+        variables = jax.jit(module.init)(KEY, X)
+        y, ours = step(lambda each: module.apply(each, X)[0], variables)
+    assert 0.9 < variables["params"]["wi_kernel"].std() * 32**0.5 < 1.1
+
+    def function(p, sets):
+        kernels = [p["wi_kernel"], p["wo_kernel"]]
+        options = {"activation_type": ("silu", "linear"), "quantizer_sets": sets}
+        return layernorm_mlp(X, p["scale"], None, kernels, None, "rmsnorm", **options)
+
+    *expected, sets = step(function, variables["params"], create_set("delayed", 2))
+    assert_trees([y, ours["params"]], expected)
+    assert_trees(ours["fp8_metas"]["grad_1_scale"], sets[1].dgrad.scale)
+    assert_trees(ours["fp8_metas"]["x_0_amax_history"], sets[0].x.amax_history)
+
+
+def test_a_module_that_is_applied_twice_records_the_larger_amax():
+    class Twice(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            layer = DenseGeneral(32)
+            return layer(x) + layer(2 * x)
+
+    with autocast("delayed"):
+        _, new = step(lambda each: Twice().apply(each, X), Twice().init(KEY, X))
+    history = new["fp8_metas"]["DenseGeneral_0"]["x_amax_history"]
+    assert history.tolist() == [0, 0, 0, 2 * np.abs(X).max()]
+
+
+def test_the_states_of_microbatches_merge():
+    model = nn.Sequential([DenseGeneral(32), LayerNormMLP(64)])
+    with autocast("delayed"):
+        variables = jax.jit(model.init)(KEY, X)
+        run = jax.jit(jax.grad(lambda each, x: model.apply(each, x)[0].sum()))
+        states = [run(variables, x)["fp8_metas"] for x in (X[:1], X[1:], X)]
+    assert_trees(te.flax.merge_fp8_metas(states[:2], RECIPES["delayed"]), states[2], 1e-6)
+
+
+def test_jit_traces_again_under_another_recipe():
+    module = DenseGeneral(32)
+    variables, run = module.init(KEY, X), jax.jit(module.apply)
+    exact = run(variables, X)
+    with autocast("current"):
+        assert 0.01 < jnp.abs(run(variables, X) - exact).mean() < 0.1
+    with te.fp8_autocast(fp8_recipe=RECIPES["current"]):
+        assert_trees(run(variables, X), exact)
+
+
+def test_options():
+    module = LayerNormDenseGeneral(8, return_layernorm_output=True, zero_centered_gamma=True)
+    (y, normed), variables = module.init_with_output(KEY, X)
+    assert_trees(normed, jax.nn.standardize(np.float32(X)), 1e-2)
+    assert_trees(module.clone(depth_scaling=4.0).apply(variables, X)[0], y / 4)
+    assert_trees(module.clone(enable_layernorm=False).apply(variables, normed)[0], y)
+    with pytest.raises(NotImplementedError, match="enable_low_rank_adaptation"):
+        module.clone(enable_low_rank_adaptation=True).init(KEY, X)
+
+
+@pytest.mark.usefixtures("on_device")
+def test_dropout():
+    module = LayerNormMLP(32, intermediate_dropout_rate=0.5)
+    variables = module.init(KEY, X, deterministic=True)
+    variables["params"]["wo_kernel"] = jnp.eye(32)
+    whole = module.apply(variables, X, deterministic=True)[0]
+    first, second = (
+        module.apply(variables, X, rngs={"dropout": jax.random.key(seed)})[0] for seed in (1, 2)
+    )
+    assert 0.4 < (first == 0).mean() < 0.6
+    assert 0.4 < ((first == 0) == (second == 0)).mean() < 0.6
+    assert_trees(first, jnp.where(first == 0, 0, 2 * whole), 1e-2)
+
+
+def test_nvfp4_draws_from_its_stream():
+    module = DenseGeneral(32)
+    with autocast("nvfp4"):
+        variables = module.init(KEY, X)
+        run = jax.jit(jax.grad(lambda v, rngs: (module.apply(v, X, rngs=rngs) * X).sum()))
+        first, again, second = (
+            run(variables, {"sr_rng": jax.random.key(seed)})["params"]["kernel"]
+            for seed in (1, 1, 2)
+        )
+        with pytest.warns(UserWarning, match="sr_rng"):
+            run(variables, {})
+    assert (first == again).all()
+    assert (first != second).any()
+
+
+def test_the_example_trains(device):
+    output = run_example("train_flax.py", "--device", device, "--steps=40")
+    (first, exact), (_, quantized) = re.findall(r"loss ([\d.]+) to ([\d.]+)", output)
+    assert float(exact) < 0.7 * float(first)
+    assert 0 < abs(float(quantized) / float(exact) - 1) < 0.03
+
+
+def test_the_manual_runs():
+    if not (ROOT / "docs").exists():
+        pytest.skip("a bundle has no docs")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "jax.md").read_text(), re.DOTALL)
+    assert blocks
+    exec("".join(blocks), {})

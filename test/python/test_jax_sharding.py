@@ -1,0 +1,274 @@
+"""The JAX functions on meshes of CPU devices, and on two processes."""
+
+from jax_support import assert_trees, create_set, draw, step  # isort: skip
+
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jax_meshes
+import te_mlir.jax as te
+from jax_meshes import (
+    GATHER,
+    HIDDEN,
+    INNER,
+    NONE,
+    SCATTER,
+    compare,
+    dense_case,
+    get_resource,
+    make_mesh,
+    mlp_case,
+    place,
+)
+from te_mlir.jax import sharding
+from te_mlir.jax.dense import dense, grouped_dense
+from te_mlir.jax.layernorm_dense import layernorm_dense
+
+MESHES = {
+    "delayed": {"dp": 2, "fsdp": 2, "tpsp": 2},
+    "current": {"fsdp": 2, "tpsp": 2},
+    "mxfp8": {"dp": 2, "tpsp": 4},
+}
+every_recipe = pytest.mark.parametrize("name", MESHES)
+
+
+def list_gathered(text):
+    """The shapes that come out of the program's all-gathers."""
+    lines = re.findall(r"= (.*?) all-gather(?:-start)?\(", text)
+    shapes = [shape for line in lines for shape in re.findall(r"\w+\[([\d,]+)\]", line)]
+    return [tuple(map(int, shape.split(","))) for shape in shapes]
+
+
+def assert_partitioned(text, mesh, *weights):
+    """No device holds, let alone gathers, an array of a whole weight's shape."""
+    assert "te_mlir_run" in text
+    for shape in weights:
+        assert f"[{','.join(map(str, shape))}]" not in text
+        assert shape not in list_gathered(text)
+
+
+@every_recipe
+@pytest.mark.parametrize("op", te.CollectiveOp)
+def test_dense(name, op):
+    mesh = make_mesh(MESHES[name])
+    text = compare(mesh, *dense_case(mesh, name, op, batch=8, seq=48 * 2))
+    assert_partitioned(text, mesh, (HIDDEN, INNER))
+    assert ("reduce-scatter" in text) == (op != NONE)
+
+
+@every_recipe
+@pytest.mark.parametrize("ops", [(NONE, NONE), (GATHER, SCATTER), (GATHER, NONE), (NONE, SCATTER)])
+def test_layernorm_mlp(name, ops):
+    mesh = make_mesh(MESHES[name])
+    text = compare(mesh, *mlp_case(mesh, name, *ops, seq=96))
+    assert_partitioned(text, mesh, (HIDDEN, 2, INNER), (INNER, HIDDEN))
+
+
+@pytest.mark.parametrize("name", ["bf16", "block", "nvfp4_nearest"])
+def test_the_other_recipes_on_explicit_axes(name):
+    mesh = make_mesh({"fsdp": 2, "tpsp": 2}, kind=AxisType.Explicit)
+    compare(mesh, *mlp_case(mesh, name, GATHER, SCATTER))
+
+
+def test_a_whole_weight_is_gathered_only_if_asked_for():
+    mesh = make_mesh({"fsdp": 4})
+    layer, arguments, specs = dense_case(mesh, "current", NONE)
+    assert (HIDDEN, INNER) in list_gathered(compare(mesh, layer, arguments, specs))
+    # Nothing tells the layer that this kernel is split by rows.
+    mesh = make_mesh({"tpsp": 4})
+    text = compare(mesh, layer, arguments, (P(), P("tpsp"), P(), P()))
+    assert_partitioned(text, mesh, (HIDDEN, INNER))
+
+
+def test_logical_axes():
+    """A row-parallel layer, with the sequence first."""
+    mesh = make_mesh({"fsdp": 2, "tpsp": 2})
+
+    def layer(x, kernel, quantizers):
+        return dense(
+            x,
+            kernel,
+            contracting_dims=((2,), (0,)),
+            transpose_batch_sequence=True,
+            input_axes=(sharding.SEQLEN_AXES, sharding.BATCH_AXES, sharding.HIDDEN_TP_AXES),
+            kernel_axes=(sharding.W_TP_AXES, sharding.W_FSDP_AXES),
+            output_axes=("tpsp", "batch", None),
+            quantizer_set=quantizers,
+        )
+
+    arguments = draw("x", 24, 4, HIDDEN), draw("w", HIDDEN, INNER), create_set("current")
+    specs = P(None, "fsdp", "tpsp"), P("tpsp", "fsdp"), P()
+    with nn.logical_axis_rules([("batch", "fsdp")]):
+        assert (
+            list_gathered(compare(mesh, layer, arguments, specs)).count((HIDDEN // 2, INNER)) == 1
+        )
+        with te.autocast(mesh_resource=get_resource(mesh)):
+            # The arguments alone bring the mesh.
+            y = jax.jit(layer)(*place(mesh, arguments, specs))
+            assert y.addressable_data(0).shape == (12, 2, INNER)
+            with pytest.warns(DeprecationWarning, match="with mesh"), mesh:
+                assert_trees(jax.jit(layer)(*arguments), y)
+
+
+def test_a_norm_on_a_split_sequence():
+    mesh = make_mesh({"dp": 2, "tpsp": 2})
+
+    def layer(x, kernel, gamma, quantizers):
+        rows = sharding.BATCH_AXES, sharding.SEQLEN_TP_AXES, None
+        axes = {"layernorm_input_axes": rows, "kernel_axes": (None, None, sharding.W_TP_AXES)}
+        return layernorm_dense(
+            x, kernel, gamma, None, norm_type="rmsnorm", quantizer_set=quantizers, **axes
+        )
+
+    arguments = draw("x", 2, 16, 64), draw("w", 64, 3, 32), draw("g", 64), create_set("delayed")
+    text = compare(mesh, layer, arguments, (P("dp", "tpsp"), P(None, None, "tpsp"), P(), P()))
+    assert_partitioned(text, mesh, (64, 3, 32))
+
+
+@pytest.mark.parametrize("name", ["delayed", "current"])
+def test_grouped_dense(name):
+    mesh, sizes = make_mesh({"dp": 2, "tpsp": 2}), np.int32([20, 0, 50, 17])
+
+    def layer(x, kernel, bias, quantizers):
+        return grouped_dense(x, kernel, sizes, bias=bias, quantizer_set=quantizers)
+
+    arguments = draw("x", 96, 32), draw("w", 4, 32, 64), draw("b", 4, 64)
+    specs = P("dp"), P(None, None, "tpsp"), P(None, "tpsp"), P()
+    text = compare(mesh, layer, (*arguments, create_set(name, n_groups=4)), specs)
+    assert_partitioned(text, mesh, (4, 32, 64))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_shard_map(check_vma):
+    mesh = make_mesh({"dp": 2, "tpsp": 2})
+    layer, arguments, specs = dense_case(mesh, "delayed", GATHER)
+    result = P("dp", None, "tpsp")
+
+    def local_step(x, kernel, bias, quantizers, dy):
+        y, pull = jax.vjp(lambda x, q: layer(x, kernel, bias, q), x, quantizers)
+        return y, *pull(dy)
+
+    run = jax.shard_map(
+        local_step,
+        in_specs=(*specs, result),
+        out_specs=(result, specs[0], P()),
+        check_vma=check_vma,
+    )
+    with jax.default_device(mesh.devices.flat[0]):
+        y, dx, *_, state = jax.device_get(step(layer, *arguments))
+    with jax.set_mesh(mesh), te.autocast(mesh_resource=get_resource(mesh)):
+        ours = jax.jit(run)(*jax.device_get(arguments), draw("dy", *y.shape))
+    assert_trees(ours[:2], (y, dx), 1e-2)
+    assert_trees(ours[2], state)
+
+
+def test_a_flax_model_scanned_over_microbatches():
+    mesh = make_mesh({"fsdp": 2, "tpsp": 2})
+    module = te.flax.LayerNormMLP(
+        INNER,
+        return_layernorm_output=True,
+        kernel_axes_1=("embed", "act", "mlp"),
+        kernel_axes_2=("mlp", "embed"),
+    )
+    rules = [("embed", "fsdp"), ("mlp", "tpsp")]
+
+    def layer(xs, parameters, state):
+        def apply(x):
+            return sum(module.apply({"params": parameters, "fp8_metas": state}, x))
+
+        return jax.lax.map(jax.checkpoint(apply), xs)
+
+    xs = draw("x", 3, 2, 24, HIDDEN)
+    with te.autocast(enabled=True), nn.logical_axis_rules(rules):
+        variables = module.init(jax.random.key(0), xs[0])
+        specs = nn.logical_to_mesh(nn.get_partition_spec(variables["params"]))
+        assert specs["wo_kernel"] == P("tpsp", "fsdp")
+        arguments = xs, nn.unbox(variables["params"]), variables["fp8_metas"]
+
+    def quantized(*arguments):
+        with te.autocast(enabled=True), nn.logical_axis_rules(rules):
+            return layer(*arguments)
+
+    text = compare(mesh, quantized, arguments, (P(None, "fsdp"), specs, P()))
+    assert_partitioned(text, mesh, (HIDDEN, 1, INNER), (INNER, HIDDEN))
+
+
+def test_devices_round_with_their_own_bits():
+    mesh = make_mesh({"dp": 2})
+    x, dy = (jnp.tile(draw(name, 32, 32), (2, 1)) for name in ("x", "dy"))
+    layer = jax.grad(lambda x, w, q: (dense(x, w, quantizer_set=q) * dy).sum())
+    with jax.set_mesh(mesh), te.autocast(mesh_resource=get_resource(mesh)):
+        first, second = np.split(np.float32(layer(x, draw("w", 32, 32), create_set("nvfp4"))), 2)
+    assert 0.05 < np.linalg.norm(first - second) / np.linalg.norm(first) < 0.3
+
+
+def test_what_cannot_be_split_is_refused():
+    mesh = make_mesh({"dp": 2, "tpsp": 2})
+    x, w, resource = draw("x", 2, 3, 8), draw("w", 8, 8), get_resource(mesh)
+    gather = {"collective_op_set": te.CollectiveOpSet.create(GATHER)}
+    for message, given, kernel, options in (
+        ("nothing says how", te.MeshResource(), w, {}),
+        ("tpsp_resource", te.MeshResource(dp_resource="dp"), w, gather),
+        ("a sequence of 3", resource, w, gather),
+        (r"the kernel's \[7\]", resource, w[:, :7], gather),
+        ("'embed' means nothing", resource, w, {"kernel_axes": ("embed", None)}),
+        ("do not suit", resource, w, {"input_axes": ("dp",)}),
+        ("which the mesh lacks", te.MeshResource("data"), w, {}),
+    ):
+        with (
+            jax.set_mesh(mesh),
+            te.autocast(mesh_resource=given),
+            pytest.raises(ValueError, match=message),
+        ):
+            dense(x, kernel, None, ((2,), (0,)), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "cases",
+    [
+        "delayed:ALL_GATHER delayed:REDUCE_SCATTER delayed:mlp",
+        "current:mlp block:mlp",
+        "mxfp8:mlp nvfp4_nearest:mlp",
+    ],
+)
+def test_collective_gemms_on_two_processes(cases):
+    """Both share one card, and NCCL takes them for two machines."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    nccl = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+    processes = [
+        subprocess.Popen(
+            [
+                sys.executable,
+                jax_meshes.__file__,
+                coordinator,
+                str(rank),
+                "2",
+                "cuda",
+                *cases.split(),
+            ],
+            env=os.environ | nccl | {"NCCL_HOSTID": f"rank{rank}"},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        outputs = [process.communicate(timeout=180)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.wait() for process in processes] == [0, 0]
+    assert [output.count("agrees") for output in outputs] == [len(cases.split())] * 2

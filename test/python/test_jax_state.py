@@ -1,0 +1,142 @@
+"""Quantizer state under JAX's transformations. It is never a sum."""
+
+from jax_support import assert_trees, create_set, draw, on_device, step  # isort: skip  # noqa: F401
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from te_mlir.jax.dense import dense
+from te_mlir.jax.layernorm_mlp import layernorm_mlp
+from te_mlir.jax.quantize import QuantizerSet, merge_quantizer_sets
+
+both_devices = pytest.mark.usefixtures("on_device")
+
+XS, DYS, W = draw("x", 3, 16, 32), draw("dy", 3, 16, 32), draw("w", 32, 32)
+
+
+def loss(w, quantizers, x, dy):
+    return (dense(x, w, quantizer_set=quantizers) * dy).astype(jnp.float32).sum()
+
+
+def get_second_state():
+    return jax.grad(loss, 1)(W, create_set("delayed"), XS[0] / 2, DYS[0] / 2)
+
+
+def unrolled(w, q):
+    return sum(loss(w, q, x, dy) for x, dy in zip(XS, DYS, strict=True))
+
+
+def scanned(body):
+    return lax.scan(lambda total, each: (total + body(*each), None), 0.0, (XS, DYS))[0]
+
+
+def mapped(body, w, q):
+    return jax.vmap(body, (None, None, 0, 0))(w, q, jnp.asarray(XS), jnp.asarray(DYS)).sum()
+
+
+USES = {
+    "unrolled": unrolled,
+    "rebuilt": lambda w, q: sum(
+        loss(w, jax.tree.map(lambda leaf: leaf, q), x, dy) for x, dy in zip(XS, DYS, strict=True)
+    ),
+    "checkpoints": lambda w, q: sum(
+        jax.checkpoint(lambda x, dy: loss(w, q, x, dy))(*each) for each in zip(XS, DYS, strict=True)
+    ),
+    "scan": lambda w, q: scanned(lambda x, dy: loss(w, q, x, dy)),
+    "scan_of_checkpoint": lambda w, q: scanned(jax.checkpoint(lambda x, dy: loss(w, q, x, dy))),
+    "cond": lambda w, q: lax.cond(w[0, 0] < 99, lambda: unrolled(w, q), lambda: 2 * unrolled(w, q)),
+    "vmap": lambda w, q: mapped(loss, w, q),
+    "vmap_of_jit": lambda w, q: mapped(jax.jit(loss), w, q),
+}
+
+
+@both_devices
+@pytest.mark.parametrize(
+    ("device", "use"),
+    [*(("cpu", use) for use in USES), pytest.param("cuda", "scan", marks=pytest.mark.gpu)],
+)
+def test_several_uses_give_the_state_of_one_use_on_all_rows(use):
+    before = get_second_state()
+    dw, state = jax.grad(loss, (0, 1))(W, before, XS.reshape(-1, 32), DYS.reshape(-1, 32))
+    assert state.x.amax_history[-1] == np.abs(XS).max()
+    function = USES[use]
+    runs = [jax.jit(jax.grad(function, (0, 1))), jax.grad(jax.jit(function), (0, 1))]
+    if use in ("unrolled", "scan", "vmap"):
+        runs.append(jax.grad(function, (0, 1)))
+    for run in runs:
+        ours = run(W, before)
+        assert_trees(ours[1], state)
+        assert_trees(ours[0], dw, 1e-2)
+
+
+def test_no_tracer_leaks():
+    for run in jax.grad(unrolled, 1), jax.grad(jax.jit(unrolled), 1):
+        with jax.checking_leaks():
+            assert jax.eval_shape(run, W, create_set("delayed")).x.scale.shape == (1,)
+
+
+@both_devices
+def test_microbatches_merge():
+    before = get_second_state()
+    expected = jax.grad(loss, 1)(W, before, XS.reshape(-1, 32), DYS.reshape(-1, 32))
+    each = [jax.grad(loss, 1)(W, before, x, dy) for x, dy in zip(XS, DYS, strict=True)]
+    assert len({float(state.x.scale[0]) for state in each}) == 3
+    assert_trees(merge_quantizer_sets(each), expected)
+    stacked = jax.jit(jax.vmap(jax.grad(loss, 1), (None, None, 0, 0)))(W, before, XS, DYS)
+    assert_trees(jax.jit(merge_quantizer_sets)(stacked), expected)
+
+
+@both_devices
+@pytest.mark.parametrize("name", ["delayed", "nvfp4"])
+def test_scanned_layers_have_their_own_states_and_recomputing_changes_nothing(name):
+    sets, kernels = create_set(name, 3), draw("kernels", 3, 32, 32, scale=0.2)
+
+    def layer(x, each):
+        return dense(x, each[0], quantizer_set=each[1]), None
+
+    def stack(trees):
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+    def chain(x, kernels, sets):
+        for each in zip(kernels, sets, strict=True):
+            x, _ = layer(x, each)
+        return x
+
+    *expected, states = step(chain, XS[0], kernels, sets)
+    for body in layer, jax.checkpoint(layer):
+        ours = step(lambda x, *each, f=body: lax.scan(f, x, each)[0], XS[0], kernels, stack(sets))
+        assert_trees(ours, (*expected, stack(states)))
+
+
+@both_devices
+def test_each_step_rounds_with_other_bits():
+    run = jax.jit(jax.grad(loss, (0, 1)))
+    first = create_set("nvfp4")
+    dw, second = run(W, first, XS[0], DYS[0])
+    assert_trees(run(W, first, XS[0], DYS[0]), (dw, second))
+    assert (run(W, second, XS[0], DYS[0])[0] != dw).any()
+    words = [each.dgrad.stochastic_rounding_rng_state for each in (first, second)]
+    assert (words[1] - words[0]).tolist() == [0, 0, 0, 1]
+
+
+def test_a_policy_can_keep_what_an_mlp_saves():
+    def count_calls(*names):
+        def layer(x):
+            return layernorm_mlp(x, W[0], None, [W[:, None], W], None, "rmsnorm")
+
+        policy = jax.checkpoint_policies.save_only_these_names(*names)
+        run = jax.value_and_grad(lambda x: jax.checkpoint(layer, policy=policy)(x).sum())
+        return jax.jit(run).lower(XS[0]).as_text().count("@te_mlir_run")
+
+    assert (count_calls(), count_calls("ffn1")) == (3, 2)
+
+
+def test_a_quantizer_in_two_sets_is_refused():
+    def mixed(a, b):
+        return loss(W, a, XS[0], DYS[0]) + loss(W, QuantizerSet(a.x, b.kernel, b.dgrad), XS[1], 1)
+
+    with pytest.raises(ValueError, match="only one set"):
+        jax.grad(mixed, (0, 1))(*create_set("delayed", 2))
