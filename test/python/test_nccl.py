@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 import pytest
-import rank_programs
 
+import rank_programs
 from harness import compile_program, program, run
 from harness.ranks import LOCAL_NCCL, TIMEOUT_SECONDS, finish, sharing_cards, started
 
@@ -124,7 +124,8 @@ def test_a_lost_rank_ends_the_others(tmp_path, fate):
     with started([command] * 3, NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="COLL") as processes:
         # NCCL logs each call, so the second of these comes after a whole step.
         scatters = (line for line in processes[1].stdout if "ReduceScatter: opCount" in line)
-        assert next(scatters) and next(scatters)
+        next(scatters)
+        next(scatters)
         processes[1].send_signal(fate)
         start = time.monotonic()
         printed = finish([processes[0], processes[2]], status=1)

@@ -3,8 +3,8 @@
 import concurrent.futures
 
 import pytest
-import rank_programs
 
+import rank_programs
 from harness import Backend, compile_program, error_of, source_file
 
 

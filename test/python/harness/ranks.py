@@ -12,7 +12,8 @@ TIMEOUT_SECONDS = 240
 
 def count_gpus():
     driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    assert driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0
+    assert driver.cuInit(0) == 0
+    assert driver.cuDeviceGetCount(ctypes.byref(count)) == 0
     return count.value
 
 
