@@ -16,14 +16,11 @@ static constexpr StringLiteral kGemmUses[] = {"library",
                                               "fused,columns=256,threads=256",
                                               "fused,columns=128,threads=128",
                                               "fused,columns=128,threads=256"};
-static constexpr StringLiteral kTilings[] = {"cluster=1", "stripe=512", "stripe=1024",
-                                             "stripe=4096", "stages=4"};
-static constexpr StringLiteral kEpilogueSchedules[] = {
-    "rows=1", "rows=2", "rows=4", "prefetch=1", "prefetch=2", "band=64", "width=64"};
+static constexpr StringLiteral kTilings[] = {"cluster=1", "stripe=1024", "stripe=4096", "stages=4"};
+static constexpr StringLiteral kEpilogueSchedules[] = {"rows=1", "rows=2", "prefetch=2", "band=64"};
 static constexpr StringLiteral kSchedules[] = {
-    "threads=128", "threads=256", "threads=512", "band=16",    "band=32",   "band=64",
-    "band=128",    "width=128",   "width=256",   "rows=1",     "rows=2",    "rows=4",
-    "prefetch=0",  "prefetch=1",  "prefetch=2",  "prefetch=3", "reversed=0"};
+    "threads=128", "threads=256", "threads=512", "band=16",    "band=32",    "band=64",
+    "width=256",   "rows=1",      "rows=2",      "prefetch=1", "prefetch=3", "reversed=0"};
 
 /// `settings`, with `setting` in the place of any other value of its key.
 static std::string change(StringRef settings, StringRef setting) {

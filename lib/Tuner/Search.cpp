@@ -13,6 +13,8 @@ using llvm::Expected;
 
 /// A candidate must gain both of these, which is more than the noise of its timing.
 static constexpr double kLeastShare = 0.015, kLeastSeconds = 0.5e-6;
+/// Commands with a smaller share of the step are not worth the compiling of their refinements.
+static constexpr double kSmallestShare = 0.01;
 
 /// Parts that are chosen together.
 using Site = std::vector<std::string>;
@@ -91,14 +93,19 @@ public:
       if (!launch.parts.empty() && isGemmPart(launch.parts.front()))
         best.choices[launch.parts.front()] = getGemmUse(launch).str();
 
-    if (Error error = improve("GEMMs", proposeGemms(getReport(best))))
-      return error;
+    Expected<Timing> before = improve("GEMMs", proposeGemms(getReport(best)));
+    if (!before)
+      return before.takeError();
     Expected<std::vector<std::vector<std::string>>> algorithms =
         timer.listAlgorithms(*best.compilation);
     if (!algorithms)
       return algorithms.takeError();
-    if (Error error =
-            improve("details", proposeRefinements(getReport(best), best.choices, *algorithms)))
+    Candidates refinements = proposeRefinements(getReport(best), best.choices, *algorithms);
+    for (auto [launch, seconds] : llvm::zip_equal(getReport(defaults).launches, before->launches))
+      if (seconds - estimateOverhead(*before) < kSmallestShare * before->step)
+        for (const std::string &part : launch.parts)
+          refinements.erase(part);
+    if (Error error = improve("details", refinements).takeError())
       return error;
     return confirm(defaults);
   }
@@ -147,16 +154,17 @@ private:
     return trials;
   }
 
-  Error improve(StringRef stage, const Candidates &candidates) {
+  /// Returns the timing of what was best before.
+  Expected<Timing> improve(StringRef stage, const Candidates &candidates) {
     std::vector<Trial> trials = makeTrials(stage, candidates);
-    if (trials.size() == 1)
-      return Error::success();
     Expected<std::vector<Timing>> timings = time(stage, trials);
     if (!timings)
       return timings.takeError();
     for (const Site &site : findSites(trials))
       choose(stage, site, trials, *timings);
-    return compileBest(("the best " + stage).str());
+    if (Error error = compileBest(("the best " + stage).str()))
+      return error;
+    return timings->front();
   }
 
   void choose(StringRef stage, const Site &site, ArrayRef<Trial> trials, ArrayRef<Timing> timings) {

@@ -173,6 +173,14 @@ TEST_F(Tuner, IsNotMisledByNoiseOrTheCostOfTiming) {
   EXPECT_THAT(outcome.tuning.choices, testing::IsEmpty());
 }
 
+TEST_F(Tuner, SpendsNoTrialsOnWhatTakesNoTime) {
+  timer.gains = {{"forward_silu:", 99}};
+  Outcome outcome = cantFail(run());
+  ASSERT_FALSE(outcome.measurements.empty());
+  for (const Measurement &measured : outcome.measurements)
+    EXPECT_FALSE(measured.choices.contains("forward_silu"));
+}
+
 TEST_F(Tuner, KeepsNoChoiceThatTheCompilerDeclined) {
   // Nothing reads this product, so nothing can be fused with it.
   timer.gains = {{"mlp/down.fprop:fused", 50}, {"mlp/down.fprop:alone", 10}};
