@@ -2,6 +2,7 @@
 
 #include "te/Target/Target.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -88,6 +89,15 @@ Error parseSave(CompileOptions &options, StringRef text) {
   return Error::success();
 }
 
+Error parseOverlap(CompileOptions &options, StringRef text) {
+  options.overlap = llvm::StringSwitch<std::optional<Overlap>>(text)
+                        .Case("auto", Overlap::Auto)
+                        .Case("always", Overlap::Always)
+                        .Case("never", Overlap::Never)
+                        .Default(std::nullopt);
+  return options.overlap ? Error::success() : expected("auto, always or never", text);
+}
+
 Error parseTarget(CompileOptions &options, StringRef text) {
   options.target = text.str();
   if (Error error = findTarget(text).takeError())
@@ -154,6 +164,12 @@ constexpr OptionInfo kOptions[] = {
     {"expert-capacity", "X",
      "The rows that a rank may send to each rank, as a multiple of an even share (default 2)",
      Training, parseNumber<&Options::expertCapacity>},
+    {"overlap", "auto|always|never", "Run transfers beside GEMMs; auto does so where it should pay",
+     Training, parseOverlap},
+    {"link-bandwidth", "GB/S", "What a rank can send, for estimates (default 370)", Training,
+     parseNumber<&Options::linkBandwidth>},
+    {"link-latency", "US", "The microseconds of each hop, for estimates (default 10)", Training,
+     parseNumber<&Options::linkLatency>},
 
     {"target", "sm_NN", "The GPU architecture (default sm_90a)", CodeGeneration, parseTarget},
     {"deterministic", "", "Use cuDNN's deterministic attention gradient", CodeGeneration,

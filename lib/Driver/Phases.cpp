@@ -46,11 +46,23 @@ static void addSharding(OpPassManager &passes, const CompileOptions &options) {
   passes.addPass(createShardPass(shard));
 }
 
+static void addOverlap(OpPassManager &passes, const CompileOptions &options) {
+  if (options.overlap == Overlap::Never)
+    return;
+  OverlapCollectivesPassOptions overlap;
+  overlap.always = options.overlap == Overlap::Always;
+  overlap.linkBandwidth = options.linkBandwidth.value_or(overlap.linkBandwidth);
+  overlap.linkLatency = options.linkLatency.value_or(overlap.linkLatency);
+  overlap.ncclSms = options.ncclSms.value_or(overlap.ncclSms);
+  passes.addPass(createOverlapCollectivesPass(overlap));
+}
+
 static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &options) {
   switch (phase) {
   case Phase::Training:
     addSharding(passes, options);
     buildTrainingPipeline(passes, getTrainingOptions(options));
+    addOverlap(passes, options);
     break;
   case Phase::Legalization:
     passes.addPass(createLegalizePass({options.target}));
@@ -154,6 +166,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"tp", options.tp.has_value()},
            Use{"sequence-parallel", options.sequenceParallel,
                unless(options.tp > 1, "needs --tp 2 or more")},
+           Use{"overlap", options.overlap.has_value()},
            Use{"cp", options.cp.has_value()},
            Use{"ep", options.ep.has_value()},
            Use{"expert-capacity", options.expertCapacity.has_value(),

@@ -109,7 +109,9 @@ private:
     if (!call || llvm::any_of(call.getInputs(), isViewOfProduct) ||
         !llvm::hasSingleElement(*SymbolTable::getSymbolUses(getCallee(call), symbols.getOp())))
       return nullptr;
-    return call;
+    // Fused, it would run after a transfer that it is meant to hide.
+    auto between = llvm::make_range(gemm->getIterator(), call->getIterator());
+    return llvm::any_of(between, llvm::IsaPred<WaitOp>) ? nullptr : call;
   }
 
   /// Such as "mlp_gate_up_proj_fprop_swiglu_amax_quantize".

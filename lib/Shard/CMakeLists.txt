@@ -3,6 +3,6 @@ te_tablegen(TeShardPassesGen ${PROJECT_SOURCE_DIR}/include/te/Shard/Passes.td
 
 te_library(TeShardPasses
   SOURCES AttentionRule.cpp ExpertRules.cpp GemmRule.cpp Layout.cpp Lookahead.cpp Rules.cpp Shard.cpp
-          Sharder.cpp
+          Sharder.cpp Interleaving.cpp OverlapCollectives.cpp Rings.cpp Timing.cpp
   LINK TeTransforms
   DEPENDS TeShardPassesGen)

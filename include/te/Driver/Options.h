@@ -8,6 +8,8 @@
 
 namespace mlir::te {
 
+enum class Overlap : uint8_t { Auto, Always, Never };
+
 /// An unset option takes its default. One that is set and cannot take effect is an error.
 struct CompileOptions {
   // For a Hugging Face config.json.
@@ -44,6 +46,10 @@ struct CompileOptions {
   std::optional<int64_t> cp;
   std::optional<int64_t> ep;
   std::optional<double> expertCapacity;
+  std::optional<Overlap> overlap;
+  /// In GB/s, and microseconds for each hop.
+  std::optional<double> linkBandwidth;
+  std::optional<double> linkLatency;
 
   // For code generation.
   std::string target = "sm_90a";

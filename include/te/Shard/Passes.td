@@ -39,4 +39,36 @@ def ShardPass : Pass<"te-shard", "::mlir::ModuleOp"> {
   ];
 }
 
+def OverlapCollectivesPass : Pass<"te-overlap-collectives", "::mlir::ModuleOp"> {
+  let summary = "Lets transfers run beside GEMMs";
+  let description = [{
+    Expects the recipe to be applied. Weight gradients are held back until a collective would leave
+    the GPU idle, and the gathers that they need start beside an earlier product. Where a rough
+    model of times says that this leaves too much exposed, an all-gather and the GEMM that reads it,
+    or a GEMM and its reduce-scatter, become a ring: a GEMM for each rank's chunk, and an exchange
+    for each but the rank's own. A collective beside which nothing runs stays plain, and a remark
+    says why. An entry point that starts a collective itself is left alone.
+
+    Only the order of a reduce-scatter's FP32 sum changes.
+
+    ```mlir
+    %all = te.all_gather %x over <"tp", 2>
+    %y = te.scaled_gemm fprop %all, %w
+    // becomes
+    %pending = te.ring_exchange start %x shifts [1] over <"tp", 2>
+    %y0 = te.scaled_gemm fprop %x, %w
+    %next = te.wait %pending
+    %y1 = te.scaled_gemm fprop %next, %w
+    %y = te.assemble %y0, %y1 over <"tp", 2>
+    ```
+  }];
+  let dependentDialects = ["::mlir::te::TEDialect"];
+  let options = [
+    Option<"always", "always", "bool", "false", "Overlap wherever possible, whatever the model says">,
+    Option<"linkBandwidth", "link-bandwidth", "double", "370", "GB/s that a rank can send">,
+    Option<"linkLatency", "link-latency", "double", "10", "Microseconds for each hop">,
+    Option<"ncclSms", "nccl-sms", "int64_t", "16", "Multiprocessors that a transfer takes">
+  ];
+}
+
 #endif // TE_SHARD_PASSES_TD
