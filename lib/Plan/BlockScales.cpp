@@ -56,6 +56,10 @@ Operation *findProducer(Value value) {
 
 bool hasPowerOfTwoScales(Value codes) {
   Operation *producer = findProducer(codes);
+  // Other ranks make their codes in the same way.
+  if (isa_and_present<AllGatherOp, AllToAllOp, RingExchangeOp, WaitOp, ChunkOp, AssembleOp>(
+          producer))
+    return llvm::all_of(producer->getOperands(), hasPowerOfTwoScales);
   return producer && TypeSwitch<Operation *, bool>(producer)
                          .Case<BlockQuantizeOp, RequantizeOp>(
                              [](auto quantize) { return quantize.getPowerOfTwo(); })

@@ -214,4 +214,8 @@ void Interleaving::apply() {
       appendReadyOthers();
     }
   }
+  // A chunk's block scales may need a copy, which should not delay the first GEMM of a ring.
+  for (ChunkOp chunk : llvm::to_vector(entry.getOps<ChunkOp>()))
+    if (chunk->hasOneUse() && isProduct(*chunk->user_begin()))
+      chunk->moveBefore(*chunk->user_begin());
 }

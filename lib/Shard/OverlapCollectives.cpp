@@ -83,7 +83,7 @@ private:
     if (ring < kMargin * plain)
       return "";
     return llvm::formatv(
-        "a ring with the GEMM of \"{0}\" would take about {1:f0} us against {2:f0}",
+        "a ring with the GEMM of \"{0}\" would gain too little, at about {1:f0} us against {2:f0}",
         gemm->getAttrOfType<StringAttr>("layer").getValue(), ring, plain);
   }
 
