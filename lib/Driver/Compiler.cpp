@@ -88,6 +88,11 @@ public:
     if (failed(verify(module)) ||
         failed(first > Phase::Plan ? verifySignatures(module) : verifyProgram(module)))
       return diagnostics.getError();
+    bool willBeSharded = options.tp > 1 || options.cp > 1 || options.ep > 1;
+    if ((options.linkBandwidth || options.linkLatency) && !willBeSharded &&
+        getRankGroups(module).empty())
+      return llvm::createStringError(
+          "--link-bandwidth and --link-latency have no effect on a program that is not sharded");
     return Error::success();
   }
 

@@ -36,8 +36,8 @@ static double timeWeightCasts(func::FuncOp entry) {
 static double timeWithTurns(Operation *product, const Timing &timing) {
   double time = timing.compute(product);
   for (Value operand : product->getOperands())
-    if (Operation *cast = operand.getDefiningOp();
-        cast && isa<QuantizeOp>(cast) && cast->getOperand(0).getDefiningOp<DequantizeOp>())
+    if (auto cast = operand.getDefiningOp<QuantizeOp>();
+        cast && cast.getInput().getDefiningOp<DequantizeOp>())
       time += 2 * Timing::stream(operand.getType());
   return time;
 }

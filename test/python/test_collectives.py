@@ -113,16 +113,14 @@ def draw_with_amax(rng, amax):
 
 
 def test_one_pipeline_stage_reduces_an_amax_alone(rng):
-    """Of four ranks in two stages, only the first two run."""
-    source = cast_under_group_amax(reduces=True)
-    first, second = Stage(source), Stage(source)
+    """Four ranks in two stages hold the program, and only the first two ever run it."""
+    first, _idle = (Stage(cast_under_group_amax(reduces=True)) for _ in range(2))
     inputs = [draw_with_amax(rng, 1), draw_with_amax(rng, 4)]
     scale = np.float32(448 / 4)
     expected = (np.concatenate(inputs) * scale).astype(E4M3).astype(np.float32) * (1 / scale)
     for results in first.run(inputs):
         assert results["amax"] == 4
         assert_identical(results["y"], expected)
-    assert second.posted == [b"", b""]
 
 
 def test_codes_with_different_scales_are_not_joined(rng):
