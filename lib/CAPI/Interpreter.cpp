@@ -145,7 +145,7 @@ json::Value HostProgram::describe(const ProgramTensor &tensor) const {
 json::Value HostProgram::describe() {
   json::Array dimensions, described, functions, ranks;
   for (RankGroupAttr group : getRankGroups(*module))
-    ranks.push_back(json::Object{{"name", group.getName()}, {"ranks", group.getSize()}});
+    ranks.push_back(json::Array{group.getName(), group.getSize()});
   for (Dim dim : dims)
     dimensions.push_back(json::Array{dim.name.getValue(), dim.bound});
   for (const ProgramTensor &tensor : tensors)

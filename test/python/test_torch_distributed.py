@@ -1,19 +1,21 @@
-"""DDP and FSDP2 on two processes against one, with gloo on the loopback interface.
+"""Each kind of parallelism on two processes against one, over the loopback interface.
 
-Unlike NCCL, gloo lets both share one GPU.
+PyTorch's own collectives use gloo. On a GPU those of the plans use NCCL.
 """
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import te_mlir.pytorch as te
+import torch_parallel_cases
+from harness.ranks import LOCAL_NCCL
 from torch_support import assert_identical, autocast, descend, draw, error
 
 
@@ -51,6 +53,8 @@ def train(model, forward, share, ranks):
 
 
 def work(rank, folder, device):
+    # Both use the first card, which NCCL allows only to ranks that it takes to be on two machines.
+    os.environ.update(LOCAL_NCCL, NCCL_HOSTID=f"rank-{rank}")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     share, results = slice(2 * rank, 2 * rank + 2), {}
     model = build(device)
@@ -59,8 +63,7 @@ def work(rank, folder, device):
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     results["fsdp2"] = train(model, model, share, 2)
-    with pytest.raises(NotImplementedError, match="tp_group"):
-        te.Linear(8, 8, tp_group=dist.group.WORLD)
+    torch_parallel_cases.check_all(device)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 

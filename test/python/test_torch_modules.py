@@ -333,7 +333,11 @@ REFUSALS = {
         fp8_gemm_dgrad=recipe.MMParams(False)
     ),
     "E5M2": lambda: recipe.MXFP8BlockScaling(fp8_format=recipe.Format.E5M2),
-    "sequence_parallel": lambda: te.Linear(8, 8, tp_size=2, parallel_mode="column"),
+    "needs a tp_group": lambda: te.Linear(8, 8, tp_size=2, parallel_mode="row", device="cpu")(
+        torch.zeros(1, 4)
+    ),
+    "3 ranks cannot share": lambda: te.Linear(8, 8, tp_size=3, parallel_mode="column"),
+    "needs set_parallel_mode": lambda: te.TransformerLayer(8, 8, 2, tp_size=2),
     "delay_wgrad_compute": lambda: te.Linear(8, 8, delay_wgrad_compute=True),
     "no option 'biass'": lambda: te.Linear(8, 8, biass=True),
     "fp8_output": lambda: te.Linear(8, 8)(torch.zeros(1, 8), fp8_output=True),

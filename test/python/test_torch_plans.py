@@ -35,6 +35,12 @@ def run_converted():
         model.model(torch.ones(1, 4, dtype=torch.int64))
 
 
+def run_experts():
+    model = te.GroupedLinear(3, 64, 48, params_dtype=torch.bfloat16, device="cpu")
+    with autocast("delayed"):
+        model(draw(4, 64, device="cpu").requires_grad_(), [1, 0, 3], is_first_microbatch=True)
+
+
 def run_rare_recipe(case):
     with te.autocast(recipe=RARE_RECIPES[case][0]):
         build("LayerNormMLP", "cpu")(draw(4, 64, device="cpu").requires_grad_())
@@ -47,6 +53,7 @@ CASES = {
     "square-inputs": lambda: run_rare_recipe("square inputs"),
     "mxfp8-squares": lambda: run_rare_recipe("mxfp8 squares"),
     "dequantized": lambda: run_rare_recipe("dequantized"),
+    "experts": run_experts,
     "converted": run_converted,
 }
 

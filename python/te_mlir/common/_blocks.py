@@ -33,14 +33,16 @@ class Norm(NamedTuple):
     bias: str | None
     epsilon: float
     zero_centered: bool = False
+    # Each of these ranks has other heads, and so a part of the parameters' gradients.
+    shared_by: Ranks | None = None
 
     def apply(self, graph: Graph, x: Value) -> Value:
         return te.norm(
             graph.get_type(x),
             self.kind,
             x,
-            graph.get(self.weight),
-            beta=graph.get(self.bias) if self.bias else None,
+            graph.fan_out(graph.get(self.weight), self.shared_by),
+            beta=graph.fan_out(graph.get(self.bias), self.shared_by) if self.bias else None,
             epsilon=self.epsilon,
             zero_centered=self.zero_centered,
             loc=ir.Location.name(self.weight),
@@ -67,14 +69,18 @@ class Projection(NamedTuple):
     # scattered over them.
     gather: Ranks | None = None
     scatter: Ranks | None = None
+    # The same for rows that all these ranks hold.
+    fan_out: Ranks | None = None
+    reduce: Ranks | None = None
 
     def apply(self, graph: Graph, x: Value) -> Value:
         kernel = graph.concat([graph.get(name) for name in self.weights], 1 - self.input_axis)
         bias = graph.concat([graph.get(name) for name in self.biases], 0) if self.biases else None
-        is_late = self.late_bias or self.scatter is not None
-        x = graph.all_gather(x, self.gather) if self.gather else x
+        is_late = self.late_bias or bool(self.scatter or self.reduce)
+        x = graph.all_gather(x, self.gather) if self.gather else graph.fan_out(x, self.fan_out)
         y = graph.dense(self.layer, x, kernel, None if is_late else bias, self.input_axis)
         y = graph.reduce_scatter(y, self.scatter) if self.scatter else y
+        y = graph.all_reduce(y, self.reduce) if self.reduce else y
         return graph.add(y, bias) if bias and is_late else y
 
 
@@ -82,6 +88,8 @@ class Dense(NamedTuple):
     projection: Projection
     norm: Norm | None = None
     return_norm: bool = False
+    # The norm's result is returned with the rows of all these ranks.
+    gather_norm: Ranks | None = None
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
         return TOKENS if operand == "x" else ()
@@ -89,6 +97,7 @@ class Dense(NamedTuple):
     def build(self, graph: Graph) -> dict[str, Value]:
         normed = self.norm.apply(graph, graph.get("x")) if self.norm else graph.get("x")
         y = self.projection.apply(graph, normed)
+        normed = graph.all_gather(normed, self.gather_norm) if self.gather_norm else normed
         return {"y": y, "normed": normed} if self.return_norm else {"y": y}
 
 
@@ -128,6 +137,8 @@ class Mlp(NamedTuple):
     return_norm: bool = False
     # Of the activation's result.
     dropout: float = 0.0
+    # As for Dense.
+    gather_norm: Ranks | None = None
 
     def apply(self, graph: Graph, x: Value) -> tuple[Value, Value]:
         """The output, and that of the norm."""
@@ -146,11 +157,48 @@ class Mlp(NamedTuple):
 
     def build(self, graph: Graph) -> dict[str, Value]:
         y, normed = self.apply(graph, graph.get("x"))
+        normed = graph.all_gather(normed, self.gather_norm) if self.gather_norm else normed
         return {"y": y, "normed": normed} if self.return_norm else {"y": y}
 
 
+class _HeadExchange(NamedTuple):
+    """Trades a rank's part of the sequence for its share of the heads, on [batch, length, width].
+
+    Of a sequence's 2P runs, rank k of P holds the runs k and 2P-1-k.
+    """
+
+    graph: Graph
+    ranks: Ranks
+
+    def _list_runs(self) -> list[int]:
+        return [run for k in range(self.ranks.size) for run in (k, 2 * self.ranks.size - 1 - k)]
+
+    def _exchange(self, x: Value) -> Value:
+        return te.all_to_all(x.type, x, self.ranks.get_attribute())
+
+    def to_heads(self, x: Value) -> Value:
+        graph, ranks, runs = self.graph, self.ranks.size, self._list_runs()
+        batch, length, width = x.type.shape
+        shares = graph.reshape(graph.swap_leading_axes(x), [length * batch, ranks, width // ranks])
+        received = self._exchange(graph.swap_leading_axes(shares))
+        by_rank = graph.reshape(received, [ranks * length, batch, width // ranks])
+        in_order = graph.reorder_rows(by_rank, [runs.index(run) for run in range(len(runs))])
+        return graph.swap_leading_axes(in_order)
+
+    def to_tokens(self, x: Value) -> Value:
+        graph, ranks = self.graph, self.ranks.size
+        batch, length, width = x.type.shape
+        by_rank = graph.reorder_rows(graph.swap_leading_axes(x), self._list_runs())
+        received = self._exchange(graph.reshape(by_rank, [ranks, length // ranks * batch, width]))
+        shape = [length // ranks, batch, ranks * width]
+        return graph.swap_leading_axes(graph.reshape(graph.swap_leading_axes(received), shape))
+
+
 class Attention(NamedTuple):
-    """Alone it takes `x`, `key` and `value`, and may take `query_lengths` and `key_lengths`."""
+    """Alone it takes `x`, `key` and `value`, and may take `query_lengths` and `key_lengths`.
+
+    Its dropout draws from `attention_seed`, if there is one, or else from `seed`.
+    """
 
     heads: int
     kv_heads: int
@@ -160,12 +208,22 @@ class Attention(NamedTuple):
     window: tuple[int, int] = (-1, -1)
     scale: float | None = None
     dropout: float = 0.0
+    # The ranks that share the sequence.
+    context: Ranks | None = None
 
     def reorder(self, graph: Graph, x: Value) -> Value:
         """Between the caller's layout and [batch, length, width], either way."""
         return x if self.batch_first else graph.swap_leading_axes(x)
 
     def apply(self, graph: Graph, query: Value, key: Value, value: Value) -> Value:
+        if self.context:
+            exchange, ranks = _HeadExchange(graph, self.context), self.context.size
+            share = self._replace(
+                heads=self.heads // ranks, kv_heads=self.kv_heads // ranks, context=None
+            )
+            operands = map(exchange.to_heads, (query, key, value))
+            return exchange.to_tokens(share.apply(graph, *operands))
+        seed = "attention_seed" if graph.has("attention_seed") else "seed"
         batch, length, _ = te.get_shape(query.type)
         config = te.AttentionAttr.get(
             self.heads,
@@ -187,7 +245,7 @@ class Attention(NamedTuple):
             config,
             query_lengths=graph.get_raw("query_lengths") if is_padded else None,
             key_lengths=graph.get_raw("key_lengths") if is_padded else None,
-            seed=graph.get_raw("seed") if self.dropout else None,
+            seed=graph.get_raw(seed) if self.dropout else None,
             loc=ir.Location.name("attention"),
         )[0]
         return output

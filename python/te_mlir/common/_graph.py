@@ -16,10 +16,16 @@ class Operand(NamedTuple):
     shape: tuple[te.Dim, ...]
     dtype: str
     wants_gradient: bool = False
+    # Says so of an input whose sizes are all fixed, which would pass for a parameter.
+    is_input: bool = False
 
     @property
     def is_parameter(self) -> bool:
-        return self.dtype not in ("i32", "i64") and all(isinstance(n, int) for n in self.shape)
+        return (
+            not self.is_input
+            and self.dtype not in ("i32", "i64")
+            and all(isinstance(n, int) for n in self.shape)
+        )
 
 
 class Ranks(NamedTuple):
@@ -131,6 +137,20 @@ class Graph:
         rows, *rest = x.type.shape
         share = te.tensor_type([rows // ranks.size, *rest], self.element)
         return te.reduce_scatter(share, x, ranks.get_attribute())
+
+    def all_reduce(self, x: Value, ranks: Ranks) -> Value:
+        return te.all_reduce(x.type, "sum", x, ranks.get_attribute())
+
+    def fan_out(self, x: Value, ranks: Ranks | None) -> Value:
+        """`x` itself, with a gradient that is summed over the ranks."""
+        return te.fan_out(x.type, x, ranks.get_attribute()) if ranks else x
+
+    def reorder_rows(self, x: Value, order: Sequence[int]) -> Value:
+        """Cuts the first dimension into equal runs, and joins them in that order."""
+        rows, *rest = x.type.shape
+        run = rows // len(order)
+        part = te.tensor_type([run, *rest], self.element)
+        return self.concat([te.slice(part, x, 0, index * run) for index in order], 0)
 
     def add(self, lhs: Value, rhs: Value) -> Value:
         """The sum has the type of `lhs`."""

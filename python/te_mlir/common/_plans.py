@@ -42,10 +42,10 @@ def warn_of_fallbacks(program: Program) -> None:
 
 
 class Sizes:
-    """The run-time sizes that the tensors of one call show."""
+    """The run-time sizes that the tensors of one call show. With `fixed` a program has none."""
 
-    def __init__(self, block: Block) -> None:
-        self._block = block
+    def __init__(self, block: Block, fixed: bool = False) -> None:
+        self._block, self._fixed = block, fixed
         self._token_axes: tuple[int, ...] = ()
         self.live: dict[str, int] = {}
 
@@ -61,6 +61,9 @@ class Sizes:
             shape = (math.prod(shape[:-1]), shape[-1])
         described: list[te.Dim] = []
         for dim, size in zip(dims, shape, strict=False):
+            if self._fixed:
+                described.append(int(size))
+                continue
             if self.live.setdefault(dim, size) != size:
                 raise ValueError(f"'{name}' has {size} for {dim}, and another {self.live[dim]}")
             described.append((dim, choose_bound(dim, size)))
@@ -70,6 +73,12 @@ class Sizes:
 
     def expand(self, shape: Sequence[int | str]) -> tuple[int, ...]:
         """The shape that the caller gives a program's result."""
+        if self._fixed and self._token_axes:
+            # Rows are gathered and scattered along the first axis.
+            (rows, columns), inner = map(int, shape), self._token_axes[1:]
+            if rows % math.prod(inner):
+                raise ValueError(f"the ranks cannot share the first of {list(self._token_axes)}")
+            return rows // math.prod(inner), *inner, columns
         sizes: list[int] = []
         for dim in shape:
             if dim in TOKENS:

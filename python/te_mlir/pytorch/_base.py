@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from te_mlir.common._blocks import Mlp, Norm, Projection, is_gated
-from te_mlir.pytorch._context import ambient, require_one_rank
+from te_mlir.common._graph import Ranks
+from te_mlir.pytorch._context import ambient
+from te_mlir.pytorch._parallel import Parallelism, count_ranks, divide
 from te_mlir.pytorch._quantized import QuantizedWeight, create_parameters
 from te_mlir.pytorch._runner import Runner
 from te_mlir.pytorch._scaling import ScalingState
-from te_mlir.pytorch._stored import StoredWeights
+from te_mlir.pytorch._stored import Experts, Gemm, StoredWeights
 from te_mlir.pytorch._tensors import Paths
 
 Initializer = Callable[[Tensor], object]
@@ -38,15 +40,6 @@ def refuse(**options: object) -> None:
 def require_one_of(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def require_no_parallelism(tp_group: Any, tp_size: int) -> None:
-    require_one_rank("tp_group", tp_group)
-    if tp_size > 1:
-        raise NotImplementedError(
-            "tp_size above 1 is not supported, and so neither are tp_group and sequence_parallel: "
-            "the compiler has no collectives"
-        )
 
 
 class Options(TypedDict, total=False):
@@ -94,12 +87,12 @@ class BlockModule(nn.Module):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__()
-        # The ub_* options ask for overlap of communication, of which one rank has none.
+        # The ub_* options ask for overlap, which the compiler seeks in any case.
         known = Options.__annotations__
         if unknown := [key for key in options if key not in known and not key.startswith("ub_")]:
             raise TypeError(f"{type(self).__name__} has no option '{unknown[0]}'")
         refuse(delay_wgrad_compute=options.get("delay_wgrad_compute"))
-        require_no_parallelism(options.get("tp_group"), options.get("tp_size", 1))
+        self._read_parallelism(options)
         device = options.get("device")
         if device is None:
             device = torch.get_default_device()
@@ -111,9 +104,18 @@ class BlockModule(nn.Module):
         self._init_method = options.get("init_method")
         self._tracker = options.get("get_rng_state_tracker"), options.get("rng_tracker_name")
         self._initializers: dict[str, Initializer] = {}
-        self._projections: list[Projection] = []
+        self._gemms: list[Gemm] = []
         # Of the parameters that the block reads.
         self._paths: list[str] = []
+
+    def _read_parallelism(self, options: Mapping[str, Any]) -> None:
+        self._first_group = options.get("tp_group")
+        self.tp_size = count_ranks(self._first_group, options.get("tp_size", 1))
+        self._ranks = Ranks("tp", self.tp_size) if self.tp_size > 1 else None
+        self.sequence_parallel = bool(self._ranks and options.get("sequence_parallel"))
+        self._communicates = False
+        if self._ranks and options.get("symmetric_ar_type"):
+            warnings.warn("symmetric_ar_type is not used; NCCL does every all-reduce", stacklevel=1)
 
     def _locate(self, path: str) -> tuple[nn.Module, str]:
         """The module that holds a parameter, made if need be, and its name there."""
@@ -149,13 +151,35 @@ class BlockModule(nn.Module):
         weight, bias = self._add_parameter(f"{prefix}weight", shape, gamma), None
         if kind == "LayerNorm":
             bias = self._add_parameter(f"{prefix}bias", shape, nn.init.zeros_)
+        self._mark_partial(weight, bias)
         return Norm(NORM_KINDS[kind], weight, bias, float(eps), zero_centered)
 
+    def _mark_shard(self, path: str, axis: int) -> None:
+        """For Megatron's optimizer and checkpoints."""
+        marks = {"tensor_model_parallel": True, "partition_dim": axis, "partition_stride": 1}
+        vars(self.get_parameter(path)).update(marks)
+
+    def _mark_partial(self, *paths: str | None) -> None:
+        """Of parameters that see a rank's own rows. Their gradients are the caller's to sum."""
+        for path in filter(None, paths):
+            vars(self.get_parameter(path)).update(sequence_parallel=self.sequence_parallel)
+
     def _add_projection(
-        self, layer: str, inputs: int, parts: Mapping[str, int], init: Initializer | None = None
+        self,
+        layer: str,
+        inputs: int,
+        parts: Mapping[str, int],
+        init: Initializer | None = None,
+        mode: str | None = None,
     ) -> Projection:
-        """`parts` has the outputs of each pair of parameters, by their prefix."""
+        """`parts` has the outputs of each pair of parameters, by their prefix, over all ranks."""
         init = init or self._init_method or draw_weight
+        if mode == "row":
+            inputs = divide(f"the number of inputs of {layer}", inputs, self.tp_size)
+        elif mode == "column":
+            parts = {
+                at: divide(f"the size of {at}weight", n, self.tp_size) for at, n in parts.items()
+            }
         weights = [self._add_parameter(f"{at}weight", (n, inputs), init) for at, n in parts.items()]
         biases = []
         for prefix, outputs in parts.items():
@@ -164,8 +188,25 @@ class BlockModule(nn.Module):
             else:
                 holder, name = self._locate(f"{prefix}bias")
                 holder.register_parameter(name, None)
-        self._projections.append(Projection(layer, tuple(weights), tuple(biases)))
-        return self._projections[-1]
+        projection = Projection(layer, tuple(weights), tuple(biases))
+        self._gemms.append(projection)
+        return self._distribute(projection, mode) if mode else projection
+
+    def _distribute(self, projection: Projection, mode: str) -> Projection:
+        if mode == "column":
+            for path in projection.weights + projection.biases:
+                self._mark_shard(path, 0)
+        else:
+            for path in projection.weights:
+                self._mark_shard(path, 1)
+            self._mark_partial(*projection.biases)
+        if not self._ranks:
+            return projection
+        self._communicates = True
+        by_rows, whole = (self._ranks, None) if self.sequence_parallel else (None, self._ranks)
+        if mode == "column":
+            return projection._replace(gather=by_rows, fan_out=whole)
+        return projection._replace(scatter=by_rows, reduce=whole)
 
     def _add_mlp(
         self,
@@ -175,6 +216,7 @@ class BlockModule(nn.Module):
         activation: str,
         activation_params: Mapping[str, float] | None,
         output_init: Initializer | None,
+        is_parallel: bool,
     ) -> Mlp:
         require_one_of("activation", activation, _ACTIVATIONS)
         parameters = None
@@ -184,20 +226,31 @@ class BlockModule(nn.Module):
             parameters = tuple(map(float, {**_CLAMP_DEFAULTS, **activation_params}.values()))
         hidden, inner = sizes
         wide = 2 * inner if is_gated(activation) else inner
-        up = self._add_projection("fc1", hidden, {f"{prefix}fc1_": wide})
+        first, second = ("column", "row") if is_parallel else (None, None)
+        up = self._add_projection("fc1", hidden, {f"{prefix}fc1_": wide}, mode=first)
         down = self._add_projection(
-            "fc2", inner, {f"{prefix}fc2_": hidden}, output_init or draw_weight
+            "fc2", inner, {f"{prefix}fc2_": hidden}, output_init or draw_weight, second
         )
         return Mlp(up, activation, down, norm, parameters)
 
     def _finish(self, save_minimal: bool = False) -> None:
         """Ends a constructor."""
-        weights = tuple(name for projection in self._projections for name in projection.weights)
-        self._runner = Runner(len(self._projections), save_minimal=save_minimal)
-        for path in weights if self.fuse_wgrad_accumulation else ():
-            self._runner.fuse(path, *self._locate(path))
+        products = sum(gemm.groups if isinstance(gemm, Experts) else 1 for gemm in self._gemms)
+        self._runner = runner = Runner(products, save_minimal=save_minimal)
+        if self._communicates:
+            runner.parallelism = Parallelism(lacks_group=True)
+        if self._first_group is not None:
+            self.set_tensor_parallel_group(self._first_group)
+        # A process group cannot be copied or pickled.
+        del self._first_group
+        for gemm in self._gemms if self.fuse_wgrad_accumulation else ():
+            if isinstance(gemm, Experts):
+                runner.fuse("kernel", [self._locate(path) for path in gemm.weights])
+            else:
+                for path in gemm.weights:
+                    runner.fuse(path, [self._locate(path)])
         self.reset_parameters()
-        if weights and ambient.storage:
+        if self._gemms and ambient.storage:
             self._quantize_weights(StoredWeights(ambient.storage))
         self._operands = Paths(self._paths)
 
@@ -210,7 +263,7 @@ class BlockModule(nn.Module):
             )
         self._runner.storage = storage
         self.register_state_dict_post_hook(_drop_quantized_parameters)  # type: ignore[no-untyped-call]
-        for projection in self._projections:
+        for projection in self._gemms:
             values = {path: self.get_parameter(path).detach() for path in projection.weights}
             storage.encode(projection, values)
             dtype = values[projection.weights[0]].dtype
@@ -220,6 +273,7 @@ class BlockModule(nn.Module):
                     del self._initializers[path]
                     self._paths.remove(path)
                 else:
+                    vars(parameter).update(vars(self.get_parameter(path)))
                     parameter._initial = values[path].cpu() if keeps_initial else None
                     setattr(*self._locate(path), parameter)
 
@@ -233,7 +287,10 @@ class BlockModule(nn.Module):
                 initialize(getattr(*self._locate(path)))
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        require_one_rank("tp_group", tp_group)
+        if (ranks := count_ranks(tp_group)) != self.tp_size:
+            raise ValueError(f"tp_group has {ranks} ranks, but tp_size was {self.tp_size}")
+        if self._communicates:
+            self._runner.parallelism = self._runner.parallelism.join("tp", tp_group)
 
     def _get_operands(self, x: Tensor) -> dict[str, Tensor]:
         return self._operands.collect(self, {"x": x})
@@ -270,12 +327,12 @@ class BlockModule(nn.Module):
         if not storage:
             return self
         storage.tensors = {name: fn(tensor) for name, tensor in storage.tensors.items()}
-        for projection in self._projections if parameters else ():
+        for projection in self._gemms if parameters else ():
             first = parameters[projection.weights[0]]
             probe = fn(torch.empty(0, dtype=first.dtype, device=first.device))
             if (probe.dtype, probe.device) != (first.dtype, first.device):
                 for path, moved in create_parameters(storage, projection, probe.dtype).items():
-                    moved._initial = parameters[path]._initial
+                    vars(moved).update(vars(parameters[path]), _matrix=moved._matrix)
                     moved.requires_grad_(parameters[path].requires_grad)
                     parameters[path] = moved
         for path, parameter in parameters.items():
@@ -344,9 +401,9 @@ class BlockModule(nn.Module):
         """Takes them in quantized form, or quantizes them."""
         if not (storage := self._runner.storage):
             return
-        shapes = {operand.name: operand.shape for operand in storage.operands}
+        shapes = storage.shapes
         pending = self._get_stored()
-        for projection in self._projections:
+        for projection in self._gemms:
             if all(prefix + path in state_dict for path in projection.weights):
                 device = storage.device
                 given = {at: state_dict.pop(prefix + at).to(device) for at in projection.weights}

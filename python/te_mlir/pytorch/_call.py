@@ -19,6 +19,7 @@ from te_mlir.common._plans import (
     warn_of_fallbacks,
 )
 from te_mlir.pytorch._context import Setting
+from te_mlir.pytorch._parallel import Link, Parallelism, connect
 from te_mlir.pytorch._scaling import ScalingState
 from te_mlir.pytorch._tensors import Allocator, get_byte_layout, get_layout
 
@@ -54,6 +55,7 @@ class Invocation(NamedTuple):
     fused: tuple[str, ...]
     # Weights that exist only in quantized form. Those that are trained are among `names` too.
     stored: tuple[Operand, ...]
+    parallelism: Parallelism
 
 
 def get_type_name(dtype: torch.dtype) -> str:
@@ -71,21 +73,23 @@ def get_target(device: torch.device) -> str:
 
 
 class _Plan:
-    def __init__(self, key: tuple[Request, torch.device]) -> None:
+    def __init__(self, key: tuple[Request, torch.device, tuple[Link, ...]]) -> None:
         self.is_loaded = False
-        request, self.device = key
+        request, self.device, self._links = key
         self.program = request.compile()
         warn_of_fallbacks(self.program)
 
     def load(self) -> None:
-        if self.device.type == "cuda" and not self.is_loaded:
-            with torch.cuda.device(self.device):
-                self.program.load()
-            self.is_loaded = True
+        if self.is_loaded:
+            return
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            self.program.load()
+            connect(self.program, self._links, self.device)
+        self.is_loaded = True
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Its kernels may not be unloaded while they run.
-        if self.is_loaded and not is_finalizing():
+        if self.is_loaded and self.device.type == "cuda" and not is_finalizing():
             torch.cuda.synchronize(self.device)
 
 
@@ -117,14 +121,25 @@ class Call:
         self.targets = [index for index, wants in enumerate(wanted) if wants]
         self.fused = [index for index in self.targets if names[index] in invocation.fused]
 
-        sizes = Sizes(invocation.block)
+        block, parallelism = invocation.block, invocation.parallelism
+        if parallelism.lacks_group:
+            raise RuntimeError(
+                "tp_size needs a tp_group; pass one, or call set_tensor_parallel_group"
+            )
+        sizes = Sizes(block, fixed=bool(parallelism.links))
         operands = tuple(
-            Operand(name, sizes.describe(name, shape), get_type_name(dtype), wants)
+            Operand(
+                name,
+                sizes.describe(name, shape),
+                get_type_name(dtype),
+                wants,
+                is_input=bool(block.get_dims(name)),
+            )
             for name, shape, dtype, wants in zip(
                 names, shapes, invocation.dtypes, wanted, strict=True
             )
         )
-        self.plan = _plans.get((self._get_request(operands), device))
+        self.plan = _plans.get((self._get_request(operands), device, parallelism.links))
         program = self.plan.program
         self.allocate = Allocator(device, fills=invocation.deterministic)
         self._workspace = [get_byte_layout(program.workspace_bytes)]
@@ -199,7 +214,7 @@ class Call:
             stream = torch._C._cuda_getCurrentRawStream(self._index)
             if torch._C._cuda_isCurrentStreamCapturing():
                 _captured.add(self.plan)
-            if entry is not self._update:
+            if entry is not self._update or self.plan.program.groups:
                 # The allocator hands it on only to later work of this stream.
                 (workspace,) = self.allocate(self._workspace)
                 scratch = workspace.data_ptr()

@@ -44,14 +44,14 @@ def _intern(unpacked: tuple[Any, ...]) -> str:
 def trace(
     invocation: Invocation,
     calibration: Invocation | None,
+    dummies: bool,
     handle: Tensor,
     tensors: Sequence[Tensor],
 ) -> Sequence[Tensor]:
-    operands = dict(zip(invocation.names, tensors, strict=True))
     results: list[Tensor] = _forward(
         _intern(_unpack(invocation)),
         "" if calibration is None else _intern(_unpack(calibration)),
-        any(hasattr(operands[name], "grad_added_to_main_grad") for name in invocation.fused),
+        dummies,
         handle,
         list(tensors),
     )

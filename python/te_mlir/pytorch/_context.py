@@ -9,6 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 from te_mlir.common import recipe as recipes
+from te_mlir.pytorch._parallel import distribute_when_saved
 from te_mlir.pytorch._scaling import update_scales
 
 
@@ -174,7 +175,10 @@ def checkpoint(
     **kwargs: Any,
 ) -> Any:
     """Runs `function` again in backward, with the recipe, scales and random state that it had."""
-    require_one_rank("tp_group", tp_group)
+    saving: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if distribute_saved_activations and torch.distributed.is_initialized():
+        group = tp_group or torch.distributed.group.WORLD
+        saving = distribute_when_saved(args[0], group)
     passes = list(zip(checkpoint_contexts(), context_fn(), strict=True))
     tracker = get_rng_state_tracker and get_rng_state_tracker()
     first_states = tracker and tracker.get_states()
@@ -189,18 +193,11 @@ def checkpoint(
                 tracker.set_states(first_states)
             return function(*inputs, **kwargs)
 
-    return torch.utils.checkpoint.checkpoint(
-        run,
-        *args,
-        use_reentrant=use_reentrant,
-        determinism_check=determinism_check,
-        debug=debug,
-    )
-
-
-def require_one_rank(name: str, group: Any) -> None:
-    if group is not None and torch.distributed.get_world_size(group) > 1:
-        raise NotImplementedError(
-            f"{name} of more than one rank is not supported, and so neither is sequence_parallel: "
-            "the compiler has no collectives"
+    with saving:
+        return torch.utils.checkpoint.checkpoint(
+            run,
+            *args,
+            use_reentrant=use_reentrant,
+            determinism_check=determinism_check,
+            debug=debug,
         )

@@ -51,8 +51,10 @@ class _DenseModule(_GemmModule):
         self, inputs: int, outputs: int, mode: str | None, split: Split, return_bias: bool
     ) -> Projection:
         require_one_of("parallel_mode", mode, (None, "column", "row"))
-        self.in_features, self.out_features = inputs, outputs
-        projection = self._add_projection("linear", inputs, _get_parts(split, outputs))
+        projection = self._add_projection("linear", inputs, _get_parts(split, outputs), mode=mode)
+        self.parallel_mode = mode
+        self.in_features = inputs // self.tp_size if mode == "row" else inputs
+        self.out_features = outputs // self.tp_size if mode == "column" else outputs
         return self._withhold_bias(projection, return_bias)
 
     def forward(
@@ -114,7 +116,10 @@ class LayerNormLinear(_DenseModule):
         projection = self._add_dense(
             in_features, out_features, parallel_mode, parameters_split, return_bias
         )
-        self._block = Dense(projection, norm, return_layernorm_output)
+        gathers = return_layernorm_output and return_layernorm_output_gathered
+        self._block = Dense(
+            projection, norm, return_layernorm_output, projection.gather if gathers else None
+        )
         self._finish()
 
 
@@ -145,10 +150,19 @@ class LayerNormMLP(_GemmModule):
         self.hidden_size, self.ffn_hidden_size = sizes = hidden_size, ffn_hidden_size
         norm = self._add_norm("layer_norm_", normalization, [hidden_size], eps, zero_centered_gamma)
         mlp = self._add_mlp(
-            "", norm, sizes, activation, activation_params, output_layer_init_method
+            "",
+            norm,
+            sizes,
+            activation,
+            activation_params,
+            output_layer_init_method,
+            set_parallel_mode,
         )
+        gathers = return_layernorm_output and return_layernorm_output_gathered
         self._block = mlp._replace(
-            down=self._withhold_bias(mlp.down, return_bias), return_norm=return_layernorm_output
+            gather_norm=mlp.up.gather if gathers else None,
+            down=self._withhold_bias(mlp.down, return_bias),
+            return_norm=return_layernorm_output,
         )
         self._finish(save_minimal=checkpoint)
 

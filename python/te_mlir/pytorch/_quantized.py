@@ -1,5 +1,6 @@
 """The parameter that stands for a quantized weight before autograd and optimizers."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -8,27 +9,35 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from te_mlir.common._blocks import Projection
-from te_mlir.pytorch._stored import StoredWeights
+from te_mlir.pytorch._stored import Gemm, StoredWeights
+from te_mlir.pytorch._tensors import get_layout
 
 # A shape, its strides and its offset.
 _Geometry = tuple[Sequence[int], Sequence[int], int]
 
 
 class _Matrix(NamedTuple):
-    """A projection's weights, joined along their rows."""
+    """A GEMM's weights, one after the other."""
 
     storage: StoredWeights
-    projection: Projection
-    rows: tuple[int, ...]
+    gemm: Gemm
     dtype: torch.dtype
 
+    def locate(self) -> dict[str, _Geometry]:
+        places: dict[str, _Geometry] = {}
+        offset = 0
+        for name in self.gemm.weights:
+            shape, strides, _ = get_layout(self.storage.shapes[name], self.dtype)
+            places[name] = shape, strides, offset
+            offset += math.prod(shape)
+        return places
+
     def decode(self) -> Tensor:
-        return self.storage.decode(self.projection, self.dtype)
+        return self.storage.decode(self.gemm.layer, self.dtype)
 
     def encode(self, values: Tensor) -> None:
-        parts = zip(self.projection.weights, torch.split(values, list(self.rows)), strict=True)
-        self.storage.encode(self.projection, dict(parts))
+        parts = {name: values.as_strided(*place) for name, place in self.locate().items()}
+        self.storage.encode(self.gemm, parts)
 
 
 def _get_geometry(tensor: Tensor) -> _Geometry:
@@ -125,13 +134,19 @@ def _run_decoded(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def create_parameters(
-    storage: StoredWeights, projection: Projection, dtype: torch.dtype
+    storage: StoredWeights, gemm: Gemm, dtype: torch.dtype
 ) -> dict[str, QuantizedWeight]:
-    shapes: dict[str, Any] = {operand.name: operand.shape for operand in storage.operands}
-    rows = tuple(shapes[name][0] for name in projection.weights)
-    matrix, parameters = _Matrix(storage, projection, rows, dtype), {}
-    for index, name in enumerate(projection.weights):
-        columns = shapes[name][1]
-        view = _view(matrix, (shapes[name], (columns, 1), sum(rows[:index]) * columns))
-        parameters[name] = cast(QuantizedWeight, nn.Parameter(view))
-    return parameters
+    matrix = _Matrix(storage, gemm, dtype)
+    return {
+        name: cast(QuantizedWeight, nn.Parameter(_view(matrix, place)))
+        for name, place in matrix.locate().items()
+    }
+
+
+def view_whole(experts: Sequence[Any]) -> QuantizedWeight | None:
+    """Their stack, unless one of them has been replaced."""
+    first = experts[0]
+    if not all(getattr(each, "_matrix", None) == first._matrix for each in experts):
+        return None
+    shape, strides, _ = get_layout((len(experts), *first.shape), first.dtype)
+    return _view(first._matrix, (shape, strides, 0))

@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from te_mlir.common._blocks import Block
 from te_mlir.pytorch._call import Call, Invocation, find_call
 from te_mlir.pytorch._context import Setting, ambient, is_in_backward
+from te_mlir.pytorch._main_grad import MainGrad, start_step, wants_dummy
+from te_mlir.pytorch._parallel import Parallelism
 from te_mlir.pytorch._quantized import QuantizedWeight
 from te_mlir.pytorch._scaling import ScalingState, mark_recorded, update_scales
 from te_mlir.pytorch._stored import StoredWeights
-from te_mlir.pytorch._tensors import get_addresses, is_dense, make_dense
-
-# Set on a weight by a first microbatch, and cleared by the first gradient that arrives after it.
-_OVERWRITE = "_te_overwrite_main_grad"
+from te_mlir.pytorch._tensors import get_addresses, make_dense
 
 # For compiled graphs, which can pass a tensor but not an object.
 RUNNERS: weakref.WeakValueDictionary[int, "Runner"] = weakref.WeakValueDictionary()
@@ -31,7 +30,7 @@ _get_traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
-def _draw_seed(device: torch.device) -> Tensor:
+def draw_seed(device: torch.device) -> Tensor:
     """From PyTorch's generator, which checkpoints and CUDA graphs know how to replay."""
     return torch.randint(1 << 62, (2,), device=device)
 
@@ -65,7 +64,8 @@ class Runner:
         self.state = ScalingState(gemms) if gemms else None
         self.save_minimal = save_minimal
         self.fused: tuple[str, ...] = ()
-        self._homes: dict[str, tuple[Mapping[str, Any], str]] = {}
+        self._homes: dict[str, list[tuple[Mapping[str, Any], str]]] = {}
+        self.parallelism = Parallelism()
         self.storage: StoredWeights | None = None
         self._start()
 
@@ -84,15 +84,14 @@ class Runner:
         self.__dict__.update(state)
         self._start()
 
-    def fuse(self, operand: str, holder: nn.Module, name: str) -> None:
-        """Sends the gradient of that parameter to its main_grad."""
+    def fuse(self, operand: str, homes: Sequence[tuple[nn.Module, str]]) -> None:
+        """Sends its gradient to the main_grad of those parameters, which are it or its stack."""
         self.fused += (operand,)
-        self._homes[operand] = holder._parameters, name
+        self._homes[operand] = [(holder._parameters, name) for holder, name in homes]
 
-    def get_fused(self, operand: str) -> Any:
-        """The parameter itself. A compiled graph passes an alias, which lacks its attributes."""
-        parameters, name = self._homes[operand]
-        return parameters[name]
+    def _get_fused(self, operand: str) -> list[Tensor]:
+        """The parameters themselves. A compiled graph passes aliases, without their attributes."""
+        return [parameters[name] for parameters, name in self._homes[operand]]
 
     def __call__(
         self,
@@ -110,7 +109,7 @@ class Runner:
             _check_stored(storage, setting, operands)
         has_gradients = torch.is_grad_enabled()
         if drops:
-            operands["seed"] = _draw_seed(x.device)
+            operands["seed"] = draw_seed(x.device)
         tensors = tuple(operands.values())
         kind = "cuda" if x.is_cuda else "cpu"
         conditions = (
@@ -123,10 +122,14 @@ class Runner:
         if torch.compiler.is_compiling():
             from te_mlir.pytorch._compiled import trace  # It imports this module.
 
-            return trace(*self._describe(block, operands, conditions), self.handle, tensors)
+            dummies = any(wants_dummy(each) for at in self.fused for each in self._get_fused(at))
+            return trace(
+                *self._describe(block, operands, conditions), dummies, self.handle, tensors
+            )
 
         # Most calls are like the last one, and comparing is cheaper than looking up.
-        key = block, conditions, has_gradients, [*operands], [*map(_get_traits, tensors)]
+        traits = [*map(_get_traits, tensors)]
+        key = block, conditions, has_gradients, self.parallelism, [*operands], traits
         last_key, last_call = self._last
         if key != last_key or (call := last_call()) is None:
             invocation, calibration = self._describe(block, operands, conditions)
@@ -155,6 +158,7 @@ class Runner:
             self.save_minimal,
             self.fused,
             () if storage is None else storage.operands,
+            self.parallelism,
         )
         if invocation.setting is None or not invocation.setting.calibrating:
             return invocation, None
@@ -209,7 +213,8 @@ class Runner:
         self._trained_quantized = invocation.setting is not None
         if self.fused and invocation.training and invocation.first_microbatch:
             for name in self.fused:
-                setattr(self.get_fused(name), _OVERWRITE, True)
+                for weight in self._get_fused(name):
+                    start_step(weight)
 
     def forward(
         self, call: Call, tensors: Sequence[Tensor]
@@ -237,7 +242,7 @@ class Runner:
     ) -> None:
         """Writes `gradients`. `operands` are the kept tensors, then the outputs' gradients."""
         if call.rounds_at_random:
-            operands = [*operands, _draw_seed(call.device)]
+            operands = [*operands, draw_seed(call.device)]
         operands, addresses = make_dense(operands)
         addresses += get_addresses(gradients)
         if call.prepared:
@@ -259,42 +264,16 @@ class Runner:
             self._run_backward(call, saved, operands, gradients)
             return dict(zip(call.targets, gradients, strict=True))
         names = call.invocation.names
-        fused = {index: _MainGrad(self.get_fused(names[index])) for index in call.fused}
+        fused = {
+            index: MainGrad(self._get_fused(names[index]), call.shapes[index])
+            for index in call.fused
+        }
         written = {
             index: fused[index].gradient if index in fused else call.allocate([layout])[0]
             for index, layout in zip(call.targets, call.gradients, strict=True)
         }
         self._run_backward(call, saved, operands, list(written.values()))
         return written | {index: each.finish() for index, each in fused.items()}
-
-
-class _MainGrad:
-    """Where the FP32 gradient of one weight goes under fuse_wgrad_accumulation."""
-
-    def __init__(self, weight: Any) -> None:
-        self._weight, self._buffer = weight, getattr(weight, "main_grad", None)
-        if self._buffer is None or self._buffer.shape != weight.shape:
-            raise RuntimeError("fuse_wgrad_accumulation needs a weight.main_grad of the same shape")
-        self._overwrites = vars(weight).pop(_OVERWRITE, False)
-        self._overwrites |= getattr(weight, "overwrite_main_grad", False)
-        is_usable = self._buffer.dtype == torch.float32 and self._buffer.device == weight.device
-        if self._overwrites and is_usable and is_dense(self._buffer):
-            self.gradient: Tensor = self._buffer
-        else:
-            self.gradient = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
-
-    def finish(self) -> Tensor | None:
-        """Returns what autograd gets in place of the gradient."""
-        assert self._buffer is not None
-        if not self._overwrites:
-            self._buffer.add_(self.gradient)
-        elif self.gradient is not self._buffer:
-            self._buffer.copy_(self.gradient)
-        if not hasattr(self._weight, "grad_added_to_main_grad"):
-            return None
-        # Megatron's hooks wait for a gradient, and do not read it.
-        self._weight.grad_added_to_main_grad = True
-        return torch.zeros_like(self._weight)
 
 
 class _Step(torch.autograd.Function):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from te_mlir.pytorch._parallel import find_group
+
 SLOTS_PER_GEMM = 3
 _HISTORY_CAPACITY = 1024
 _IS_DISTRIBUTED_AVAILABLE = dist.is_available()
@@ -46,7 +48,7 @@ def mark_recorded(
 
 
 def _reduce_amaxes(states: list[ScalingState], name: str) -> None:
-    group = dist.distributed_c10d._resolve_process_group(name) if name else None  # type: ignore[arg-type, attr-defined]
+    group = find_group(name) if name else None
     if dist.get_world_size(group) == 1:
         return
     amaxes = [state.history[:, 0] for state in states]

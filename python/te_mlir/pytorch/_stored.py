@@ -1,21 +1,33 @@
 """Weights that exist only in quantized form, for quantized_model_init."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from te_mlir import compile, ir
-from te_mlir.common._blocks import Dense, Projection
+from te_mlir.common._blocks import Block, Dense, GroupedDense, Projection
 from te_mlir.common._graph import Operand
 from te_mlir.dialects import func, te
 from te_mlir.pytorch._call import Call, Invocation, find_call, get_target, get_type_name
 from te_mlir.pytorch._context import Setting
+from te_mlir.pytorch._parallel import Parallelism
 from te_mlir.pytorch._scaling import ScalingState
 from te_mlir.pytorch._tensors import get_addresses, make_dense
 from te_mlir.runtime import Program
+
+
+class Experts(NamedTuple):
+    """A grouped GEMM. Its weights are one stack, or the matrices of one."""
+
+    layer: str
+    weights: tuple[str, ...]
+    groups: int
+
+
+Gemm = Projection | Experts
 
 
 @functools.cache
@@ -46,6 +58,8 @@ class StoredWeights:
         self.setting = setting
         self.operands: tuple[Operand, ...] = ()
         self.tensors: dict[str, Tensor] = {}
+        # Of the weights, by their paths.
+        self.shapes: dict[str, tuple[int, ...]] = {}
         # For each layer, the IR that shows the type of its codes.
         self._sources: dict[str, str] = {}
 
@@ -53,16 +67,15 @@ class StoredWeights:
     def device(self) -> torch.device:
         return next(iter(self.tensors.values())).device
 
-    def _find_call(self, projection: Projection, tensors: Sequence[Tensor]) -> Call:
+    def _find_call(self, block: Block, operands: Mapping[str, Tensor]) -> Call:
         """Of a layer whose input wants a gradient, and so both copies of the weight."""
-        names = ("x", *projection.weights)
         invocation = Invocation(
-            Dense,
-            Dense(projection._replace(biases=())),
-            names,
-            tuple(tensor.dtype for tensor in tensors),
-            tuple(name == "x" for name in names),
-            tensors[0].dtype,
+            type(block),
+            block,
+            tuple(operands),
+            tuple(tensor.dtype for tensor in operands.values()),
+            tuple(name == "x" for name in operands),
+            operands["x"].dtype,
             self.setting,
             training=True,
             first_microbatch=True,
@@ -70,35 +83,44 @@ class StoredWeights:
             save_minimal=False,
             fused=(),
             stored=(),
+            parallelism=Parallelism(),
         )
-        return find_call(invocation, tensors)
+        return find_call(invocation, list(operands.values()))
 
-    def encode(self, projection: Projection, weights: Mapping[str, Tensor]) -> None:
-        parts = [weights[name] for name in projection.weights]
-        tensors = parts[0].new_empty(0, parts[0].shape[projection.input_axis]), *parts
-        call = self._find_call(projection, tensors)
+    def encode(self, gemm: Gemm, weights: Mapping[str, Tensor]) -> None:
+        kernels = {name: weights[name] for name in gemm.weights}
+        first, groups = kernels[gemm.weights[0]], gemm.groups if isinstance(gemm, Experts) else 1
+        self.shapes |= {name: tuple(kernel.shape) for name, kernel in kernels.items()}
+        inputs = {"x": first.new_empty(0, first.shape[-1])}
+        block: Block = Dense(Projection(gemm.layer, gemm.weights))
+        if isinstance(gemm, Experts):
+            block = GroupedDense(gemm.layer, transposed=True)
+            kernels = {"kernel": torch.stack([*kernels.values()]).view(groups, *first.shape[-2:])}
+            inputs["group_sizes"] = first.new_zeros(groups, dtype=torch.int32)
+        call = self._find_call(block, inputs | kernels)
+        tensors = [*(inputs | kernels).values()]
         for name, layout in call.prepared.items():
             if name not in self.tensors:
                 self.tensors[name] = call.allocate([layout])[0].zero_()
         operands = [*make_dense(tensors)[0], *map(self.tensors.__getitem__, call.prepared)]
         if call.history_length:
             # A first cast finds the amax, and so the scale of the second.
-            state = ScalingState(gemms=1)
+            state = ScalingState(gemms=groups)
             state.prepare(call.device, call.history_length)
             operands += state.scale, state.storage
             call.run(call.quantize_weights, get_addresses(operands), 0, True)
             call.update_scales(state)
         call.run(call.quantize_weights, get_addresses(operands), 0, False)
-        if projection.layer not in self._sources:
-            self._sources[projection.layer] = call.plan.program.ir
+        if gemm.layer not in self._sources:
+            self._sources[gemm.layer] = call.plan.program.ir
             self.operands += tuple(
-                Operand(name, tuple(part.shape), get_type_name(part.dtype))
-                for name, part in zip(projection.weights, parts, strict=True)
+                Operand(name, tuple(kernel.shape), get_type_name(kernel.dtype))
+                for name, kernel in kernels.items()
             )
 
-    def decode(self, projection: Projection, dtype: torch.dtype) -> Tensor:
+    def decode(self, layer: str, dtype: torch.dtype) -> Tensor:
         """The joined weights, as the forward product sees them."""
-        layer, device = projection.layer, self.device
+        device = self.device
         program = _compile_decoder(self._sources[layer], f"{layer}.prepared_weight", dtype, device)
         y = torch.empty([int(n) for n in program.tensors["y"].shape], dtype=dtype, device=device)
         program.run(

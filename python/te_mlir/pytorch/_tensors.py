@@ -64,6 +64,22 @@ def make_dense(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[int]]:
     return dense, get_addresses(dense)
 
 
+def view_as_stack(parts: Sequence[Tensor]) -> Tensor | None:
+    """Their stack, if they follow one another in one storage."""
+    first = parts[0]
+    start, size = first.data_ptr(), first.nbytes
+    end = first.storage_offset() * first.element_size() + len(parts) * size
+    if (
+        get_addresses(parts) != list(range(start, start + len(parts) * size, size))
+        or end > first.untyped_storage().nbytes()
+        or not all(map(Tensor.is_contiguous, parts))
+        or any(each.shape != first.shape or each.dtype != first.dtype for each in parts)
+    ):
+        return None
+    shape, strides, _ = get_layout((len(parts), *first.shape), first.dtype)
+    return first.detach().as_strided(shape, strides)
+
+
 class Paths:
     """Parameters by their path in a module. Each call looks them up, since wrappers swap them."""
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from te_mlir.common._blocks import Attention, Heads, Layer, Norm, Rope
+from te_mlir.common._graph import Ranks
 from te_mlir.pytorch._base import (
     NORM_KINDS,
     BlockModule,
@@ -17,12 +18,16 @@ from te_mlir.pytorch._base import (
     refuse,
     require_one_of,
 )
+from te_mlir.pytorch._parallel import divide
+from te_mlir.pytorch._runner import draw_seed
 from te_mlir.pytorch.attention import (
     CallOptions,
     Mask,
     _describe_attention,
+    _get_context,
     _get_lengths,
     _get_rope,
+    _get_whole_length,
 )
 
 
@@ -87,6 +92,11 @@ class TransformerLayer(BlockModule):
         if heads % groups:
             raise ValueError(f"num_gqa_groups is {groups}, which does not divide {heads} heads")
         size = kv_channels or hidden_size // heads
+        if self._ranks and not set_parallel_mode:
+            raise ValueError("a TransformerLayer on several ranks needs set_parallel_mode=True")
+        first, second = ("column", "row") if set_parallel_mode else (None, None)
+        own_groups = divide("num_gqa_groups", groups, self.tp_size)
+        self._context: Ranks | None = None
         self.hidden_size, self.layer_number = hidden_size, layer_number
         self.self_attn_mask_type, self.window_size = self_attn_mask_type, window_size
         self.attn_input_format = attn_input_format
@@ -102,13 +112,13 @@ class TransformerLayer(BlockModule):
             f"{at}value_": groups * size,
         }
         qkv = self._add_projection(
-            "qkv", hidden_size, {at: sum(parts.values())} if fuse_qkv_params else parts
+            "qkv", hidden_size, {at: sum(parts.values())} if fuse_qkv_params else parts, mode=first
         )
         self._softmax_scale: float | None = None
         head_norms = self._add_head_norms(qk_norm_type, size, qk_norm_eps) if qk_norm_type else []
         output_init = output_layer_init_method or draw_weight
         projection = self._add_projection(
-            "proj", heads * size, {"self_attention.proj.": hidden_size}, output_init
+            "proj", heads * size, {"self_attention.proj.": hidden_size}, output_init, second
         )
         mlp = self._add_mlp(
             "layernorm_mlp.",
@@ -117,9 +127,12 @@ class TransformerLayer(BlockModule):
             activation,
             activation_params,
             output_init,
+            set_parallel_mode,
         )
         interleaved = fuse_qkv_params and qkv_weight_interleaved
-        self._heads = Heads(norm, qkv, heads, groups, size, interleaved, *head_norms)
+        self._heads = Heads(
+            norm, qkv, heads // self.tp_size, own_groups, size, interleaved, *head_norms
+        )
         self._block = Layer(
             self._heads,
             self._describe_attention(self_attn_mask_type, window_size),
@@ -136,7 +149,11 @@ class TransformerLayer(BlockModule):
     def _add_head_norms(self, kind: str, size: int, eps: float) -> list[Norm]:
         if kind in NORM_KINDS:
             prefixes = "self_attention.q_norm.", "self_attention.k_norm."
-            return [self._add_norm(prefix, kind, [size], eps, False) for prefix in prefixes]
+            norms = [self._add_norm(prefix, kind, [size], eps, False) for prefix in prefixes]
+            # They see all rows, and the plan sums their gradients over the ranks' heads.
+            for path in filter(None, (at for norm in norms for at in (norm.weight, norm.bias))):
+                vars(self.get_parameter(path)).update(sequence_parallel=False)
+            return [norm._replace(shared_by=self._ranks) for norm in norms]
         # An L2 norm is an RMS norm over the root of the size. The softmax takes both those factors.
         self._softmax_scale = size**-1.5
         return [Norm("rms", self._add_ones("qk_norm_ones", size), None, eps / size)] * 2
@@ -145,14 +162,21 @@ class TransformerLayer(BlockModule):
         dropout = self.attention_dropout if self.training else 0.0
         heads, groups = self._heads.heads, self._heads.kv_heads
         return _describe_attention(
-            heads, groups, self.attn_input_format, mask_type, window, dropout, self._softmax_scale
+            heads,
+            groups,
+            self.attn_input_format,
+            mask_type,
+            window,
+            dropout,
+            self._softmax_scale,
+            self._context,
         )
 
     def _get_block(
         self, mask_type: str, window: tuple[int, int] | None, rope: Rope | None
     ) -> Layer:
         rates = (self.hidden_dropout, self.attention_dropout) if self.training else (0.0, 0.0)
-        key = mask_type, window, rope, rates, self.attn_input_format
+        key = mask_type, window, rope, rates, self.attn_input_format, self._context
         is_eager = not torch.compiler.is_compiling()
         if is_eager and key == self._last_block[0]:
             return self._last_block[1]
@@ -161,6 +185,26 @@ class TransformerLayer(BlockModule):
         if is_eager:
             self._last_block = key, block
         return block
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+    ) -> None:
+        """As for DotProductAttention."""
+        self._context = _get_context(cp_group, cp_comm_type, self._heads.kv_heads)
+        self._runner.parallelism = self._runner.parallelism.join("cp", cp_group)
+
+    def _get_positions(self, length: int, device: torch.device) -> Tensor:
+        """Of this rank's tokens, in a sequence of that length."""
+        positions = torch.arange(length, dtype=torch.int32, device=device)
+        for link in self._runner.parallelism.links:
+            if link.role == "cp":
+                runs = positions.chunk(2 * len(link.members))
+                return torch.cat([runs[link.rank], runs[-1 - link.rank]])
+        return positions
 
     def forward(
         self,
@@ -183,17 +227,21 @@ class TransformerLayer(BlockModule):
             )
         mask_type = self_attn_mask_type or self.self_attn_mask_type
         first, second, _ = hidden_states.shape
+        if self.sequence_parallel:
+            first *= self.tp_size
         batch, length = (first, second) if self.attn_input_format == "bshd" else (second, first)
+        length = _get_whole_length(length, self._context)
         operands = self._get_operands(hidden_states)
         rope = None
         if rotary_pos_emb is not None:
             rope = _get_rope(rotary_pos_emb, length, self.rotary_pos_interleaved)
-            positions = torch.arange(length, dtype=torch.int32, device=hidden_states.device)
-            operands["positions"] = positions.expand(batch, length)
+            positions = self._get_positions(length, hidden_states.device)
+            operands["positions"] = positions.expand(batch, -1)
         block = self._get_block(mask_type, window_size or self.window_size, rope)
         if options or attention_mask is not None or "padding" in mask_type:
             operands |= _get_lengths(mask_type, attention_mask, length, length, options)
-        if not (block.dropout or block.attention.dropout):
-            return self._runner(block, operands, is_first_microbatch)[0]
-        with fork_random_state(*self._tracker):
-            return self._runner(block, operands, is_first_microbatch, drops=True)[0]
+        if block.attention.dropout:
+            # A tracker gives each rank other masks, which the hidden states must not have.
+            with fork_random_state(*self._tracker):
+                operands["attention_seed"] = draw_seed(hidden_states.device)
+        return self._runner(block, operands, is_first_microbatch, drops=block.dropout > 0)[0]

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from te_mlir.common._blocks import Attention, Rope
-from te_mlir.pytorch._base import fork_random_state, refuse, require_no_parallelism, require_one_of
-from te_mlir.pytorch._context import require_one_rank
+from te_mlir.common._graph import Ranks
+from te_mlir.pytorch._base import fork_random_state, refuse, require_one_of
+from te_mlir.pytorch._parallel import count_ranks, divide
 from te_mlir.pytorch._runner import Runner
 
 __all__ = ["DotProductAttention", "RotaryPositionEmbedding"]
@@ -45,7 +46,8 @@ def _describe_attention(
     mask_type: str,
     window: tuple[int, int] | None,
     dropout: float,
-    scale: float | None = None,
+    scale: float | None,
+    context: Ranks | None,
 ) -> Attention:
     if layout == "thd" or mask_type == "arbitrary":
         raise NotImplementedError(f"'{layout if layout == 'thd' else mask_type}' is not supported")
@@ -63,7 +65,22 @@ def _describe_attention(
         (left, -1 if causal and right == 0 else right),
         None if scale is None else float(scale),
         float(dropout),
+        context,
     )
+
+
+def _get_context(group: Any, comm_type: str, kv_heads: int) -> Ranks | None:
+    if (ranks := count_ranks(group[0] if isinstance(group, list) else group)) == 1:
+        return None
+    refuse(**{f"cp_comm_type={comm_type!r}, or any but 'a2a',": comm_type != "a2a"})
+    divide("the number of key and value heads", kv_heads, ranks)
+    return Ranks("cp", ranks)
+
+
+def _get_whole_length(length: int, context: Ranks | None) -> int:
+    if context and length % 2:
+        raise ValueError(f"a rank holds two equal runs of a sequence, and so not {length} tokens")
+    return length * context.size if context else length
 
 
 def _count_tokens(mask: Tensor | None, offsets: Tensor | None, length: int) -> Tensor:
@@ -138,8 +155,7 @@ class DotProductAttention(nn.Module):
     ) -> None:
         super().__init__()
         refuse(softmax_type=softmax_type != "vanilla", attention_type=attention_type != "self")
-        require_no_parallelism(tp_group, tp_size)
-        require_one_rank("cp_group", cp_group)
+        self.tp_size = count_ranks(tp_group, tp_size)
         self.num_attention_heads = num_attention_heads
         self.num_gqa_groups = num_gqa_groups or num_attention_heads
         self.head_sizes = (kv_channels,) * 2 if isinstance(kv_channels, int) else kv_channels
@@ -148,13 +164,28 @@ class DotProductAttention(nn.Module):
         self.window_size, self.layer_number = window_size, layer_number
         self._get_tracker = get_rng_state_tracker
         self._runner = Runner(gemms=0)
+        self._heads = (
+            divide("num_attention_heads", num_attention_heads, self.tp_size),
+            divide("num_gqa_groups", self.num_gqa_groups, self.tp_size),
+        )
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         self._describe(qkv_format, attn_mask_type, window_size)
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+    ) -> None:
+        """The group knows its ranks, and a plan has its own streams."""
+        self._context = _get_context(cp_group, cp_comm_type, self._heads[1])
+        self._runner.parallelism = self._runner.parallelism.join("cp", cp_group)
 
     def _describe(self, layout: str, mask_type: str, window: tuple[int, int] | None) -> Attention:
         dropout = self.attention_dropout if self.training else 0.0
-        heads, groups = self.num_attention_heads, self.num_gqa_groups
         return _describe_attention(
-            heads, groups, layout, mask_type, window, dropout, self.softmax_scale
+            *self._heads, layout, mask_type, window, dropout, self.softmax_scale, self._context
         )
 
     def forward(
@@ -182,9 +213,9 @@ class DotProductAttention(nn.Module):
                 raise ValueError(f"{name} is {list(tensor.shape)}; it must end in {ending}")
         axis = 1 if block.batch_first else 0
         operands = {"x": query_layer, "key": key_layer, "value": value_layer}
-        operands |= _get_lengths(
-            mask_type, attention_mask, query_layer.shape[axis], key_layer.shape[axis], options
-        )
+        queries = _get_whole_length(query_layer.shape[axis], self._context)
+        keys = _get_whole_length(key_layer.shape[axis], self._context)
+        operands |= _get_lengths(mask_type, attention_mask, queries, keys, options)
         with fork_random_state(self._get_tracker):
             return self._runner(block, operands, drops=block.dropout > 0)[0]
 

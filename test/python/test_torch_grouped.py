@@ -1,0 +1,172 @@
+"""GroupedLinear against a Linear for each expert."""
+
+import copy
+
+import pytest
+import torch
+
+import te_mlir.pytorch as te
+from torch_support import (
+    RECIPES,
+    TOLERANCES,
+    assert_identical,
+    autocast,
+    descend,
+    draw,
+    error,
+    every_recipe,
+    step,
+)
+
+SPLITS = [37, 0, 130, 1]
+ROWS = sum(SPLITS)
+
+
+def build(device, **options):
+    torch.manual_seed(0)
+    model = te.GroupedLinear(4, 64, 48, params_dtype=torch.bfloat16, device="cpu", **options)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.startswith("bias"):
+                for part in parameter.view(-1, 48):
+                    part.normal_()
+    return model.to(device)
+
+
+def get_gradients(results):
+    return {key: each for key, each in results.items() if key == "y" or key.startswith("grad.")}
+
+
+@every_recipe
+def test_each_expert_is_a_linear(device, name):
+    model, x = build(device), draw(ROWS, 64, device=device)
+    experts = [te.Linear(64, 48, params_dtype=x.dtype, device=device) for _ in SPLITS]
+    for index, expert in enumerate(experts):
+        expert.load_state_dict({key: getattr(model, f"{key}{index}") for key in ("weight", "bias")})
+    together = torch.nn.ModuleList(experts)
+
+    def one_by_one(x):
+        return torch.cat([f(rows) for f, rows in zip(experts, x.split(SPLITS), strict=True)])
+
+    # The second step has the scales that the first one learnt.
+    for _ in range(2):
+        ours = step(model, x, name, m_splits=SPLITS)
+        expected = step(together, x, name, one_by_one)
+    # Stochastic rounding draws other bits.
+    tolerance = TOLERANCES[name] if name == "nvfp4" else 6e-3
+    assert error(ours["y"], expected["y"]) < 6e-3
+    assert error(ours["grad.x"], expected["grad.x"]) < tolerance
+    for index in range(4):
+        for key in ("weight", "bias"):
+            assert error(ours[f"grad.{key}{index}"], expected[f"grad.{index}.{key}"]) < tolerance
+
+
+@pytest.mark.parametrize("name", ["bf16", "delayed", "mxfp8"])
+def test_no_tokens(device, name):
+    results = step(build(device), draw(0, 64, device=device), name, m_splits=[0] * 4)
+    assert results["y"].shape == (0, 48)
+    assert_identical(results["grad.weight3"], results["y"].new_zeros(48, 64))
+    assert not any(each.any() for each in get_gradients(results).values())
+
+
+def test_layouts_and_arguments_change_nothing(device):
+    x = draw(ROWS, 64, device=device)
+    model = build(device)
+    expected = step(model, x, "block", m_splits=SPLITS)
+    for each in (model, copy.deepcopy(model)):
+        assert each.weight1.data_ptr() == each.weight0.data_ptr() + each.weight0.nbytes
+
+    apart = build(device)
+    apart.weight2 = torch.nn.Parameter(apart.weight2.detach().clone())
+    out, dx = x.new_empty(ROWS, 48), torch.empty_like(x)
+    sizes = torch.tensor(SPLITS, device=device)
+    assert_identical(step(apart, x, "block", m_splits=sizes, out=out, dgrad_out=dx), expected)
+    assert_identical([out, dx], [expected["y"], expected["grad.x"]])
+
+    single = build(device, single_grouped_weight=True, single_grouped_bias=True)
+    ours = step(single, x, "block", m_splits=SPLITS)
+    assert_identical(ours["y"], expected["y"])
+    assert_identical(ours["grad.weight"][2], expected["grad.weight2"])
+
+    y, biases = build(device, return_bias=True)(x, SPLITS)
+    assert error(y[-1] + biases[3], model(x, SPLITS)[-1]) < 6e-3
+    spare = torch.cat([x, torch.full_like(x[:9], torch.nan)])
+    assert_identical(model(spare, SPLITS), torch.cat([model(x, SPLITS), y.new_zeros(9, 48)]))
+
+
+@pytest.mark.parametrize("layout", ["apart", "stacked", "compiled"])
+def test_main_grad_of_idle_experts(device, layout):
+    model, x = build(device, fuse_wgrad_accumulation=True), draw(ROWS, 64, device=device)
+    buffers = torch.full((4, 48, 64), torch.nan, device=device)
+    weights = [getattr(model, f"weight{index}") for index in range(4)]
+    for weight, buffer in zip(weights, buffers, strict=True):
+        weight.main_grad = buffer.clone() if layout == "apart" else buffer
+    options = {"fullgraph": True, "backend": "aot_eager", "disable": layout != "compiled"}
+    forward = torch.compile(lambda x, *rest: model(x, *rest), **options)
+    expected = step(build(device), x, "current", m_splits=SPLITS)["grad.weight2"]
+    step(model, x, "current", lambda x: forward(x, SPLITS, True))
+    assert not weights[1].main_grad.any()
+    weights[1].main_grad.fill_(5)
+    step(model, x, "current", lambda x: forward(x, SPLITS, False))
+    assert weights[1].main_grad.unique().tolist() == [5]
+    assert error(weights[2].main_grad, 2 * expected) < 4e-3
+    assert all(weight.grad is None for weight in weights)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_quantized_weights(device, trains):
+    ordinary, x = build(device), draw(ROWS, 64, device=device)
+    with torch.set_grad_enabled(trains), te.quantized_model_init(recipe=RECIPES["current"]):
+        model = build(device)
+    with torch.no_grad():
+        ordinary.weight2.neg_()
+    model.load_state_dict(ordinary.state_dict())
+    ours, expected = (step(each, x, "current", m_splits=SPLITS) for each in (model, ordinary))
+    ours = get_gradients(ours)
+    assert ("grad.weight0" in ours) == trains
+    assert_identical(ours, {key: expected[key] for key in ours})
+    assert not trains or error(model.weight2.dequantize(), ordinary.weight2) < 0.05
+
+
+@pytest.mark.parametrize(
+    "splits", [[1, 2], [5, -1, 0, 0], [9, 0, 0, 0], torch.tensor([9, 0, 0, 0])]
+)
+def test_bad_splits(splits):
+    with pytest.raises((ValueError, RuntimeError), match="m_splits"):
+        build("cpu")(draw(8, 64, device="cpu"), splits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_device", [False, True])
+def test_cuda_graph(on_device):
+    def run(captures):
+        model, x = build("cuda"), draw(ROWS, 64, device="cuda")
+        splits = torch.tensor(SPLITS, device="cuda") if on_device else SPLITS
+
+        def two_microbatches():
+            outputs = []
+            for first in (True, False):
+                with autocast("delayed"):
+                    outputs.append(model(x, splits, first))
+                outputs[-1].float().square().sum().backward()
+            gradients = [parameter.grad for parameter in model.parameters()]
+            descend(model)
+            return [y.detach() for y in outputs], gradients, model.state_dict()
+
+        stream, history = torch.cuda.Stream(), []
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            two_microbatches()
+            if captures:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, stream=stream):
+                    results = two_microbatches()
+            for _ in range(3):
+                if on_device:
+                    splits.copy_(splits.roll(1))
+                results = (graph.replay() or results) if captures else two_microbatches()
+                history.append(copy.deepcopy(results))
+        stream.synchronize()
+        return history
+
+    assert_identical(run(captures=True), run(captures=False))

@@ -1,0 +1,147 @@
+"""What each rank of test_torch_distributed.py checks: its share against the whole module's."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import te_mlir.pytorch as te
+from torch_support import autocast, draw, error
+
+# Sums in another order, in BF16. Under current scaling a shard also has an amax of its own.
+TOLERANCES = {"bf16": 1.5e-2, "delayed": 3e-2, "mxfp8": 3e-2, "current": 0.12}
+
+
+def share(tensor, axis=0):
+    return tensor.chunk(dist.get_world_size(), axis)[dist.get_rank()]
+
+
+def two_runs(tensor, axis=0):
+    runs = tensor.chunk(2 * dist.get_world_size(), axis)
+    return torch.cat([runs[dist.get_rank()], runs[-1 - dist.get_rank()]], axis)
+
+
+def whole(tensor):
+    return tensor
+
+
+def summed(tensor):
+    total = tensor.to("cpu", torch.float32, copy=True)
+    dist.all_reduce(total)
+    return total
+
+
+def shard_like(parameter, tensor):
+    is_split = getattr(parameter, "tensor_model_parallel", False)
+    return share(tensor, parameter.partition_dim) if is_split else tensor
+
+
+def run(forward, inputs, dy, name):
+    """Twice, so that delayed scales have been reduced."""
+    for _ in range(2):
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        with autocast(name):
+            y = forward(*leaves)
+        y.backward(dy)
+    return y, [leaf.grad for leaf in leaves]
+
+
+def compare(single, parallel, inputs, name, cut_x, cut_y, wrap=whole, sums=False, **options):
+    """With `sums` every gradient is partial, and otherwise those marked sequence_parallel."""
+    pairs = list(zip(single.named_parameters(), parallel.parameters(), strict=True))
+    with torch.no_grad():
+        for seed, ((_, theirs), ours) in enumerate(pairs):
+            theirs.add_(0.05 * draw(*theirs.shape, device=theirs.device, seed=seed))
+            ours.copy_(shard_like(ours, theirs))
+        shape = single(*inputs, **options).shape
+    dy = draw(*shape, device=inputs[0].device, seed=7)
+    y, dxs = run(functools.partial(single, **options), inputs, dy, name)
+    forward = wrap(functools.partial(parallel, **options))
+    own_y, own_dxs = run(forward, [cut_x(x) for x in inputs], cut_y(dy), name)
+    errors = {"y": error(own_y, cut_y(y))}
+    errors["dx"] = max(error(own, cut_x(dx)) for own, dx in zip(own_dxs, dxs, strict=True))
+    for (key, theirs), ours in pairs:
+        is_partial = sums or getattr(ours, "sequence_parallel", False)
+        # Softmax ignores a key's bias, whose gradient is only rounding.
+        if not key.endswith("key_bias"):
+            gradient = summed(ours.grad) if is_partial else ours.grad
+            errors[key] = error(gradient, shard_like(ours, theirs.grad))
+    assert max(errors.values()) < TOLERANCES[name], (parallel, name, errors)
+
+
+def build_pair(kind, device, *sizes, parallel, **options):
+    torch.manual_seed(0)
+    options |= {"device": device, "params_dtype": torch.bfloat16}
+    return kind(*sizes, **options), kind(*sizes, **options, **parallel)
+
+
+def check_linear_layers(device, group):
+    x, columns = draw(64, 2, 64, device=device), functools.partial(share, axis=-1)
+    for kind, mode, by_rows, name, cut_x, cut_y in (
+        (te.Linear, "column", False, "delayed", whole, columns),
+        (te.Linear, "row", False, "bf16", columns, whole),
+        (te.LayerNormLinear, "column", True, "current", share, columns),
+        (te.Linear, "row", True, "mxfp8", columns, share),
+    ):
+        options = {"tp_size": dist.get_world_size(), "parallel_mode": mode, "ub_overlap_ag": True}
+        options["sequence_parallel"] = by_rows
+        single, parallel = build_pair(kind, device, 64, 128, parallel=options)
+        parallel.set_tensor_parallel_group(group)
+        compare(single, parallel, [x], name, cut_x, cut_y)
+
+    options = {"tp_group": group, "set_parallel_mode": True}
+    for use_reentrant in (True, False):
+        saving = {"distribute_saved_activations": True, "use_reentrant": use_reentrant}
+
+        def checkpointed(forward, saving=saving):
+            return functools.partial(te.checkpoint, forward, tp_group=group, **saving)
+
+        pair = build_pair(te.LayerNormMLP, device, 64, 128, parallel=options)
+        compare(*pair, [x], "delayed", whole, whole, checkpointed)
+
+    options |= {"sequence_parallel": True, "return_layernorm_output_gathered": True}
+    pair = build_pair(
+        te.LayerNormMLP, device, 64, 128, parallel=options, return_layernorm_output=True
+    )
+    assert error(pair[1](share(x))[1], pair[0](x)[1]) == 0
+
+
+def check_transformer_layers(device, group):
+    x, angles = draw(32, 2, 64, device=device), te.RotaryPositionEmbedding(16)(32)
+    shared = {"hidden_dropout": 0, "attention_dropout": 0, "kv_channels": 16}
+    for by_rows, name, options in (
+        (False, "bf16", {"qk_norm_type": "RMSNorm"}),
+        (True, "delayed", {"fuse_qkv_params": True, "num_gqa_groups": 4}),
+    ):
+        parallel = {"tp_group": group, "set_parallel_mode": True, "sequence_parallel": by_rows}
+        pair = build_pair(
+            te.TransformerLayer, device, 64, 128, 8, parallel=parallel, **shared | options
+        )
+        cut = share if by_rows else whole
+        compare(*pair, [x], name, cut, cut, rotary_pos_emb=angles)
+
+    dropping = te.TransformerLayer(64, 64, 4, tp_group=group, set_parallel_mode=True, device=device)
+    with torch.no_grad():
+        y = dropping(x)
+    assert error(summed(y), 2 * y) == 0
+
+    single, parallel = build_pair(te.TransformerLayer, device, 64, 128, 8, parallel={}, **shared)
+    with pytest.raises(NotImplementedError, match="p2p"):
+        parallel.set_context_parallel_group(group)
+    parallel.set_context_parallel_group(group, cp_comm_type="a2a")
+    compare(single, parallel, [x], "bf16", two_runs, two_runs, sums=True, rotary_pos_emb=angles)
+
+
+def check_attention(device, group):
+    options = {"num_gqa_groups": 4, "qkv_format": "bshd", "attn_mask_type": "padding_causal"}
+    single = te.DotProductAttention(8, 16, **options)
+    parallel = te.DotProductAttention(8, 16, **options, cp_group=group, cp_comm_type="a2a")
+    inputs = [draw(2, 32, n, 16, device=device, seed=seed) for seed, n in enumerate((8, 4, 4))]
+    cut, offsets = functools.partial(two_runs, axis=1), torch.tensor([0, 32, 53], device=device)
+    compare(single, parallel, inputs, "bf16", cut, cut, cu_seqlens_q=offsets)
+
+
+def check_all(device):
+    for check in (check_linear_layers, check_transformer_layers, check_attention):
+        check(device, dist.group.WORLD)
