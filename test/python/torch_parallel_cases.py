@@ -68,6 +68,7 @@ def compare(single, parallel, inputs, name, cut_x, cut_y, wrap=whole, sums=False
             gradient = summed(ours.grad) if is_partial else ours.grad
             errors[key] = error(gradient, shard_like(ours, theirs.grad))
     assert max(errors.values()) < TOLERANCES[name], (parallel, name, errors)
+    return own_y
 
 
 def build_pair(kind, device, *sizes, parallel, **options):
@@ -88,7 +89,8 @@ def check_linear_layers(device, group):
         options["sequence_parallel"] = by_rows
         single, parallel = build_pair(kind, device, 64, 128, parallel=options)
         parallel.set_tensor_parallel_group(group)
-        compare(single, parallel, [x], name, cut_x, cut_y)
+        y = compare(single, parallel, [x], name, cut_x, cut_y)
+        assert ("te.ring_exchange" in y.grad_fn.step[1].plan.program.ir) == by_rows
 
     options = {"tp_group": group, "set_parallel_mode": True}
     for use_reentrant in (True, False):

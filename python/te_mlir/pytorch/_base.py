@@ -87,7 +87,6 @@ class BlockModule(nn.Module):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__()
-        # The ub_* options ask for overlap, which the compiler seeks in any case.
         known = Options.__annotations__
         if unknown := [key for key in options if key not in known and not key.startswith("ub_")]:
             raise TypeError(f"{type(self).__name__} has no option '{unknown[0]}'")
@@ -114,6 +113,8 @@ class BlockModule(nn.Module):
         self._ranks = Ranks("tp", self.tp_size) if self.tp_size > 1 else None
         self.sequence_parallel = bool(self._ranks and options.get("sequence_parallel"))
         self._communicates = False
+        switches = (value is True for key, value in options.items() if key.startswith("ub_"))
+        self._overlaps = options.get("ub_tp_comm_overlap", any(switches))
         if self._ranks and options.get("symmetric_ar_type"):
             warnings.warn("symmetric_ar_type is not used; NCCL does every all-reduce", stacklevel=1)
 
@@ -238,7 +239,7 @@ class BlockModule(nn.Module):
         products = sum(gemm.groups if isinstance(gemm, Experts) else 1 for gemm in self._gemms)
         self._runner = runner = Runner(products, save_minimal=save_minimal)
         if self._communicates:
-            runner.parallelism = Parallelism(lacks_group=True)
+            runner.parallelism = Parallelism(lacks_group=True, overlaps=self._overlaps)
         if self._first_group is not None:
             self.set_tensor_parallel_group(self._first_group)
         # A process group cannot be copied or pickled.

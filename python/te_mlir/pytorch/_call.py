@@ -190,6 +190,8 @@ class Call:
                 "fp32_gradients": tuple(invocation.names[index] for index in self.fused) or None,
                 "deterministic": (invocation.deterministic and target != "cpu") or None,
             }
+        if invocation.parallelism.overlaps:
+            options["overlap"] = "always"
         return Request(
             invocation.kind,
             invocation.block,

@@ -41,6 +41,8 @@ class Parallelism(NamedTuple):
     links: tuple[Link, ...] = ()
     # The module was given a tp_size, and not yet its group.
     lacks_group: bool = False
+    # Overlap was asked for. Otherwise the compiler decides where it pays.
+    overlaps: bool = False
 
     def join(self, role: str, group: Any) -> "Parallelism":
         """With `group`, which may be None, in that role."""
@@ -48,7 +50,7 @@ class Parallelism(NamedTuple):
         if count_ranks(group) > 1:
             members = tuple(dist.get_process_group_ranks(group))
             links += (Link(role, group.group_name, members, dist.get_rank(group)),)
-        return Parallelism(links, self.lacks_group and role != "tp")
+        return self._replace(links=links, lacks_group=self.lacks_group and role != "tp")
 
 
 def _gather_bytes(link: Link, own: bytes) -> bytes:
