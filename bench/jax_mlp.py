@@ -11,8 +11,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import flax
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
@@ -20,7 +21,7 @@ from flax.linen.fp8_ops import Fp8DirectDotGeneralOp
 from jax import Array
 
 from bench.cases import STEP_ENTRIES, Case, Variant, add_prefix_option
-from bench.runtime import Artifact, Program, Role
+from bench.runtime import Artifact, Program
 from bench.workloads import WORKLOADS
 
 NAME = "llama8b-mlp"
@@ -31,94 +32,122 @@ RECIPES = {
     "block": "Float8BlockScaling",
 }
 ROUNDS = 5
-# As Transformer Engine's PyTorch modules, and the other benchmarks, draw their weights.
-KERNEL_INIT = nn.initializers.normal(0.023)
+EPSILON = 1e-5
+WEIGHT_DEVIATION = 0.023  # as Transformer Engine's PyTorch modules initialize
 
 # Runs that many steps, and waits for them.
 Steps = Callable[[int], None]
 
 
-class PlainMlp(nn.Module):
-    dot_general_cls: Any = None
+class Operands(NamedTuple):
+    x: Array
+    gamma: Array
+    up: Array
+    down: Array
 
-    @nn.compact
-    def __call__(self, x: Array) -> tuple[Array, None]:
-        types: dict[str, Any] = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
-        dense = functools.partial(
-            nn.Dense,
-            use_bias=False,
-            kernel_init=KERNEL_INIT,
-            dot_general_cls=self.dot_general_cls,
-            **types,
+
+# From its scaling state and its operands to its result.
+Layer = Callable[[Any, Operands], Any]
+
+
+@jax.jit
+def draw() -> tuple[Operands, Array]:
+    """Also the result's gradient."""
+    width, inner = WORKLOAD.width, WORKLOAD.inner
+    hidden = WORKLOAD.batch, WORKLOAD.seq, width
+    x, dy, up, down = (
+        jax.random.normal(jax.random.key(seed, impl="rbg"), shape)
+        for seed, shape in enumerate((hidden, hidden, (width, 2 * inner), (inner, width)))
+    )
+    drawn = Operands(x, jnp.ones(width), WEIGHT_DEVIATION * up, WEIGHT_DEVIATION * down), dy
+    rounded: tuple[Operands, Array] = jax.tree.map(lambda each: each.astype(jnp.bfloat16), drawn)
+    return rounded
+
+
+def make_plain_layer(fp8: bool) -> tuple[Layer, Any]:
+    """The layer and its first state."""
+    product = Fp8DirectDotGeneralOp if fp8 else None
+
+    def make_dense(features: int) -> nn.Dense:
+        return nn.Dense(features, use_bias=False, dtype=jnp.bfloat16, dot_general_cls=product)
+
+    def project(state: Any, x: Array, kernel: Array) -> Any:
+        return make_dense(kernel.shape[1]).apply(state | {"params": {"kernel": kernel}}, x)
+
+    def layer(state: Any, operands: Operands) -> Any:
+        norm = nn.RMSNorm(EPSILON, jnp.bfloat16)
+        normed: Any = norm.apply({"params": {"scale": operands.gamma}}, operands.x)
+        gate, linear = jnp.split(project(state[0], normed, operands.up), 2, axis=-1)
+        return project(state[1], jax.nn.silu(gate) * linear, operands.down)
+
+    @jax.jit
+    def make_state() -> Any:
+        return flax.core.pop(make_dense(1).init(jax.random.key(0), jnp.ones((1, 1))), "params")[0]
+
+    return layer, [make_state(), make_state()]
+
+
+def make_our_layer(name: str) -> tuple[Layer, Any]:
+    # From the prefix, which is known only now.
+    from te_mlir.common import recipe
+    from te_mlir.jax.layernorm_mlp import layernorm_mlp
+    from te_mlir.jax.quantize import QuantizerFactory
+
+    def layer(state: Any, operands: Operands) -> Array:
+        return layernorm_mlp(
+            operands.x,
+            operands.gamma,
+            None,
+            [operands.up.reshape(WORKLOAD.width, 2, -1), operands.down],
+            None,
+            "rmsnorm",
+            epsilon=EPSILON,
+            activation_type=("silu", "linear"),
+            quantizer_sets=state,
         )
-        gate, up = jnp.split(
-            dense(features=2 * WORKLOAD.inner)(nn.RMSNorm(1e-5, **types)(x)), 2, axis=-1
-        )
-        return dense(features=WORKLOAD.width)(jax.nn.silu(gate) * up), None
+
+    return layer, QuantizerFactory.create_set(2, fp8_recipe=getattr(recipe, RECIPES[name])())
 
 
-def draw(seed: int, shape: tuple[int, ...]) -> Array:
-    return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(jnp.bfloat16)
+@jax.jit
+def measure_norms(results: Any) -> Array:
+    return jnp.stack([jnp.linalg.norm(x.astype(jnp.float32)) for x in jax.tree.leaves(results)])
 
 
-def build_jax_steps(module: nn.Module) -> Steps:
-    """Forward and backward, with the new scaling state going into the next step."""
-    x, dy = (draw(seed, (WORKLOAD.batch, WORKLOAD.seq, WORKLOAD.width)) for seed in (0, 1))
-    state = dict(jax.jit(module.init)(jax.random.key(2), x))
-    parameters = state.pop("params")
+def build_jax_steps(
+    layer: Layer, state: Any, operands: Operands, dy: Array
+) -> tuple[Steps, list[float]]:
+    """Forward and backward, whose new state goes into the next step. Also the results' norms."""
 
-    def step(state: Any, parameters: Any, x: Array, dy: Array) -> tuple[Any, Any]:
-        def forward(state: Any, parameters: Any, x: Array) -> Any:
-            return module.apply(state | {"params": parameters}, x)[0]
-
-        y, pull = jax.vjp(forward, state, parameters, x)
-        state, *gradients = pull(dy)
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state: Any, operands: Operands, dy: Array) -> tuple[Any, Any]:
+        y, pull = jax.vjp(layer, state, operands)
+        state, gradients = pull(dy)
         return state, (y, gradients)
 
-    compiled = jax.jit(step, donate_argnums=0).lower(state, parameters, x, dy).compile()
-
-    def run(count: int) -> None:
+    def run(count: int) -> Any:
         nonlocal state
         for _ in range(count):
-            state, results = compiled(state, parameters, x, dy)
-        jax.block_until_ready(results)
+            state, results = step(state, operands, dy)
+        return jax.block_until_ready(results)
 
-    for _ in range(2):
-        state, results = compiled(state, parameters, x, dy)
-    if not all(0 < abs(leaf).max() < math.inf for leaf in jax.tree.leaves(results)):
-        raise RuntimeError("results are zero or not finite")
-    return run
+    return run, measure_norms(run(3)).tolist()
 
 
-def build_our_steps(name: str) -> Steps:
-    import te_mlir.jax as te  # From the prefix, which is known only now.
-    from te_mlir.common import recipe
-
-    module = te.flax.LayerNormMLP(
-        WORKLOAD.inner,
-        activations=("silu", "linear"),
-        layernorm_type="rmsnorm",
-        epsilon=1e-5,
-        dtype=jnp.bfloat16,
-        kernel_init=KERNEL_INIT,
-    )
-    with te.autocast(enabled=True, recipe=getattr(recipe, RECIPES[name])()):
-        return build_jax_steps(module)
-
-
-def build_runtime_steps(case: Case) -> Steps:
+def build_runtime_steps(case: Case, operands: Operands, dy: Array) -> Steps:
     """What te-run does: te-compile's artifact through libte_runtime, here on JAX's memory."""
     if error := case.compile().get("error"):
         raise RuntimeError(error)
     artifact = Artifact(case.prefix, case.artifact)
-    arrays = []
-    for seed, info in enumerate(artifact.tensors):
-        if info.role == Role.STATE:
-            arrays.append(jnp.full(info.shape, info.initial_value, info.dtype))
-        elif info.role == Role.PARAMETER:
-            arrays.append(0.023 * draw(seed, info.shape) + (len(info.shape) == 1))
-        else:
-            arrays.append(draw(seed, info.shape))
+    # The kernels are random, so they serve as their own transposes.
+    names = "x", "norm.weight", "fc1.weight", "fc2.weight", "grad.y"
+    given = dict(zip(names, (*operands, dy), strict=True))
+    arrays = [
+        given[info.name]
+        if info.name in given
+        else jnp.full(info.shape, info.initial_value, info.dtype)
+        for info in artifact.tensors
+    ]
     arrays += [jnp.zeros(n, jnp.uint8) for n in (artifact.saved_bytes, artifact.workspace_bytes)]
     *tensors, saved, workspace = (x.block_until_ready().unsafe_buffer_pointer() for x in arrays)
     # XLA and the runtime both use the device's primary context.
@@ -131,10 +160,29 @@ def build_runtime_steps(case: Case) -> Steps:
     def run(count: int, _memory: object = arrays) -> None:
         for _ in range(count):
             step()
-        if status := driver.cuCtxSynchronize_v2(context):
+        if status := driver.cuCtxSetCurrent(context) or driver.cuCtxSynchronize():
             raise RuntimeError(f"the device reports the error {status}")
 
     return run
+
+
+def build_rows(recipes: list[str], prefix: Path) -> dict[str, Steps]:
+    operands, dy = draw()
+    rows: dict[str, Steps] = {}
+    rows["JAX, BF16"], expected = build_jax_steps(*make_plain_layer(fp8=False), operands, dy)
+
+    def add(label: str, layer: Layer, state: Any) -> None:
+        rows[label], norms = build_jax_steps(layer, state, operands, dy)
+        if not all(math.isclose(*pair, rel_tol=0.05) for pair in zip(norms, expected, strict=True)):
+            raise RuntimeError(f"{label}: the results have the norms {norms}, and not {expected}")
+
+    add("Flax's FP8 dense", *make_plain_layer(fp8=True))
+    with tempfile.TemporaryDirectory() as folder:
+        for name in recipes:
+            add(f"TE-MLIR in jax.jit, {name}", *make_our_layer(name))
+            case = Case(NAME, name, Variant("default"), prefix, Path(folder, f"{name}.tem"))
+            rows[f"TE-MLIR's C runtime, {name}"] = build_runtime_steps(case, operands, dy)
+    return rows
 
 
 def measure(steps: Steps, count: int) -> float:
@@ -155,15 +203,7 @@ def main() -> None:
         parser.error("this needs a CUDA device, and JAX's CUDA plugin")
     sys.path.insert(0, os.fspath(options.prefix / "python"))
 
-    rows = {
-        "JAX, BF16": build_jax_steps(PlainMlp()),
-        "Flax's FP8 dense": build_jax_steps(PlainMlp(Fp8DirectDotGeneralOp)),
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        for name in options.recipes:
-            rows[f"TE-MLIR in jax.jit, {name}"] = build_our_steps(name)
-            case = Case(NAME, name, Variant("default"), options.prefix, Path(folder, f"{name}.tem"))
-            rows[f"TE-MLIR's C runtime, {name}"] = build_runtime_steps(case)
+    rows = build_rows(options.recipes, options.prefix)
     # In turns and without rest, so that all meet the same clocks. The first round warms up.
     rounds = [[measure(each, options.steps) for each in rows.values()] for _ in range(ROUNDS + 1)]
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, median of {ROUNDS} rounds")

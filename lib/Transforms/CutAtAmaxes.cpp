@@ -24,7 +24,7 @@ static void eraseAmaxReductions(func::FuncOp entry) {
 }
 
 namespace {
-/// Copies the ops of one entry point into segments, each into the first that can hold it.
+/// Copies the ops of one entry point into segments.
 class Cutter {
 public:
   explicit Cutter(func::FuncOp entry) : entry(entry) {}
@@ -32,6 +32,7 @@ public:
   void cut() {
     for (BlockArgument argument : entry.getArguments())
       names[argument] = getPort(argument).name;
+    chooseHomes();
     for (Operation &op : entry.front().without_terminator())
       place(op);
     for (OpOperand &result : entry.front().getTerminator()->getOpOperands()) {
@@ -48,21 +49,37 @@ private:
     IRMapping values;
   };
 
+  unsigned getHome(Value value) const { return homes.lookup(value.getDefiningOp()); }
+
   /// The first segment that may read `value`.
-  unsigned getFirstReader(Value value) const {
-    return homes.lookup(value) + (isAmax(value) ? 1 : 0);
+  unsigned getFirstReader(Value value) const { return getHome(value) + (isAmax(value) ? 1 : 0); }
+
+  /// Each op goes as early as it can, so that it fuses with its producer. One that waits for no
+  /// amax goes to its first user instead: a gather for backward then has a GEMM to run beside.
+  void chooseHomes() {
+    auto ops = entry.front().without_terminator();
+    for (Operation &op : ops) {
+      unsigned home = 0;
+      for (Value operand : op.getOperands())
+        home = std::max(home, getFirstReader(operand));
+      homes[&op] = home;
+    }
+    for (Operation &op : llvm::reverse(ops)) {
+      if (homes.at(&op) != 0 || isa<AmaxOp>(op) || op.use_empty())
+        continue;
+      // The return counts as a user in the first segment.
+      unsigned home = std::numeric_limits<unsigned>::max();
+      for (Operation *user : op.getUsers())
+        home = std::min(home, homes.lookup(user));
+      homes[&op] = home;
+    }
   }
 
   void place(Operation &op) {
-    unsigned index = 0;
-    for (Value operand : op.getOperands())
-      index = std::max(index, getFirstReader(operand));
-    Segment &segment = getSegment(index);
+    Segment &segment = getSegment(homes.at(&op));
     for (Value operand : op.getOperands())
       take(segment, operand);
     OpBuilder(segment.function.front().getTerminator()).clone(op, segment.values);
-    for (Value result : op.getResults())
-      homes[result] = index;
   }
 
   Segment &getSegment(unsigned index) {
@@ -81,7 +98,7 @@ private:
       return known;
     if (!names.contains(value)) {
       names[value] = inventName(value);
-      Segment &home = segments[homes.at(value)];
+      Segment &home = segments[getHome(value)];
       addResult(home.function, home.values.lookup(value), names[value].getValue(), Role::Output);
     }
     auto argument = dyn_cast<BlockArgument>(value);
@@ -106,8 +123,8 @@ private:
 
   func::FuncOp entry;
   SmallVector<Segment, 0> segments;
-  /// The segment that computes a value; the first for an argument.
-  DenseMap<Value, unsigned> homes;
+  /// The segment of each op.
+  DenseMap<Operation *, unsigned> homes;
   /// The port that carries a value between segments.
   DenseMap<Value, StringAttr> names;
   unsigned invented = 0;

@@ -40,9 +40,16 @@ TOLERANCES = {"bf16": 1e-2, "nvfp4": 0.25} | dict.fromkeys(
 every_recipe = pytest.mark.parametrize("name", TOLERANCES)
 
 
+def find_device(platform):
+    try:
+        return jax.devices(platform)[0]
+    except RuntimeError:
+        pytest.skip("JAX has no CUDA device; install jax[cuda13]")
+
+
 @pytest.fixture
 def on_device(device):
-    with jax.default_device(jax.devices(device)[0]):
+    with jax.default_device(find_device(device)):
         yield
 
 

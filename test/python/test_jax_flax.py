@@ -140,6 +140,7 @@ def test_nvfp4_draws_from_its_stream():
     assert (first != second).any()
 
 
+@pytest.mark.usefixtures("on_device")
 def test_the_example_trains(device):
     output = run_example("train_flax.py", "--device", device, "--steps=40")
     (first, exact), (_, quantized) = re.findall(r"loss ([\d.]+) to ([\d.]+)", output)

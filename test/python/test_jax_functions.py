@@ -7,6 +7,7 @@ from jax_support import (  # isort: skip
     draw,
     draw_mlp,
     every_recipe,
+    find_device,
     make_step,
     on_device,  # noqa: F401
     step,
@@ -194,6 +195,7 @@ def test_grouped_options(device):
 @pytest.mark.gpu
 def test_grouped_dense_does_not_wait_for_its_sizes():
     """The sizes come at the end of a long queue, and the host is done long before that."""
+    find_device("cuda")
     x, kernel, quantizers = draw("x", 200, 64), draw("kernel", 4, 64, 32), create_set("current")
     x, kernel, big = jax.device_put((x, kernel, jnp.ones((8192, 8192), jnp.bfloat16)))
     square = jax.jit(lambda a: jnp.minimum(a @ a @ a @ a @ a, 1))

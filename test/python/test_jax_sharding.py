@@ -1,6 +1,6 @@
 """The JAX functions on meshes of CPU devices, and on two processes."""
 
-from jax_support import assert_trees, create_set, draw, step  # isort: skip
+from jax_support import assert_trees, create_set, draw, find_device, make_step, step  # isort: skip
 
 import os
 import re
@@ -234,6 +234,29 @@ def test_what_cannot_be_split_is_refused():
             dense(x, kernel, None, ((2,), (0,)), **options)
 
 
+@pytest.mark.parametrize("name", ["delayed", "current"])
+def test_a_gpu_plan_overlaps_its_own_collectives(name, monkeypatch):
+    """It is only traced and compiled."""
+    programs = []
+    monkeypatch.setattr("te_mlir.jax._partition.find_target", lambda arrays: "sm_90a")
+    monkeypatch.setattr("te_mlir.jax._ffi.warn_of_fallbacks", programs.append)
+    mesh = make_mesh({"dp": 2, "tpsp": 2})
+    layer, arguments, _ = dense_case(mesh, name, GATHER)
+    with jax.set_mesh(mesh), te.autocast(mesh_resource=get_resource(mesh)):
+        text = jax.jit(make_step(layer)).lower(*arguments).as_text()
+    assert text.count("devices = dense<[0, 1, 2, 3]>") == 2
+    assert "all_gather" not in text
+    assert "reduce_scatter" not in text
+    commands = [command for program in programs for command in program.report["commands"]]
+    streams = [
+        command["stream"]
+        for command in commands
+        if command["kind"] == "collective" and command["entry"] != "update_scales"
+    ]
+    assert len(streams) == 3
+    assert all(streams)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "cases",
@@ -245,6 +268,7 @@ def test_what_cannot_be_split_is_refused():
 )
 def test_collective_gemms_on_two_processes(cases):
     """Both share one card, and NCCL takes them for two machines."""
+    find_device("cuda")
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
     nccl = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}

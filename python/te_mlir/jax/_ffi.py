@@ -2,7 +2,7 @@
 
 import atexit
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,8 @@ from jax import Array, lax
 
 from te_mlir import _native, compile, ir
 from te_mlir._libraries import open_cuda_libraries
-from te_mlir.common._plans import CacheInfo, PlanCache, Request, name_target, warn_of_fallbacks
+from te_mlir.common._plans import CacheInfo, PlanCache, Request, warn_of_fallbacks
+from te_mlir.jax._devices import get_varying_axes, vary
 from te_mlir.passmanager import PassManager
 from te_mlir.runtime import Program
 
@@ -31,38 +32,6 @@ def get_type_name(dtype: Any) -> str:
         if dtype == known:
             return name
     raise TypeError(f"{dtype} is not supported; use bfloat16, float16 or float32")
-
-
-def _find_platform(arrays: Sequence[Array]) -> str:
-    for mesh in jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays):
-        if mesh.abstract_device:
-            return str(mesh.abstract_device.platform)
-    for array in arrays:
-        if not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False):
-            return str(next(iter(array.devices())).platform)
-    default = jax.config.jax_default_device or jax.default_backend()
-    return default if isinstance(default, str) else str(default.platform)
-
-
-def find_target(arrays: Sequence[Array]) -> str:
-    """What to compile for. It is settled while tracing, since the saved arena's size follows."""
-    platform = _find_platform(arrays)
-    if platform == "cpu":
-        return "cpu"
-    if platform not in ("gpu", "cuda"):
-        raise ValueError(f"layers run on a CUDA device or the CPU, not on {platform}")
-    capability = jax.local_devices(backend="cuda")[0].compute_capability
-    return name_target(*map(int, capability.split(".")))
-
-
-def get_varying_axes(*arrays: Array) -> frozenset[str]:
-    """The axes of an enclosing shard_map along which any of the arrays may differ."""
-    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
-
-
-def vary(array: Array, axes: frozenset[str]) -> Array:
-    varied: Array = lax.pcast(array, tuple(sorted(axes - get_varying_axes(array))), to="varying")
-    return varied
 
 
 class Site(NamedTuple):
@@ -139,16 +108,26 @@ def _hand_over(program: Program) -> str:
     return key
 
 
-def _compile_segments(request: Request) -> list[tuple[str, Program]]:
+def _run_passes(text: str, passes: str) -> ir.Module:
+    module = ir.Module.parse(text)
+    PassManager.parse(f"builtin.module({passes})").run(module.operation)
+    return module
+
+
+def _compile_segments(request: Request) -> Iterator[tuple[str, Program]]:
     """Each with the name of the entry that it is a part of."""
+    options = dict(request.options)
+    # Only what is in one segment can overlap, so that comes after the cut.
+    options["overlap"] = "never" if options.get("overlap") else None
+    whole = request._replace(target="cpu", options=tuple(options.items())).compile()
     with ir.Context():
-        module = ir.Module.parse(request._replace(target="cpu").compile().ir)
-        PassManager.parse("builtin.module(te-cut-at-amaxes)").run(module.operation)
-        segments = [
-            (ir.StringAttr(segment.attributes["te.segment_of"]).value, str(segment))
-            for segment in module.body
-        ]
-    return [(entry, compile(text, target=request.target)) for entry, text in segments]
+        segments = []
+        for segment in _run_passes(whole.ir, "te-cut-at-amaxes").body:
+            text, forward = str(segment), segment.regions[0].blocks[0].operations[0]
+            if any("ranks" in op.attributes for op in forward.regions[0].blocks[0]):
+                text = str(_run_passes(text, "te-overlap-collectives{always}"))
+            segments.append((ir.StringAttr(segment.attributes["te.segment_of"]).value, text))
+    return ((entry, compile(text, target=request.target)) for entry, text in segments)
 
 
 class Plan:

@@ -49,7 +49,11 @@ class Layer:
         if isinstance(recipe, DelayedScaling):
             # The plan only gathers the amaxes of one use.
             recipe = dataclasses.replace(recipe, amax_history_len=1)
-        options = {"inference": not wanted or None, "keep_bf16": self.unquantized or None}
+        options = {
+            "inference": not wanted or None,
+            "keep_bf16": self.unquantized or None,
+            "overlap": "always" if self.site.groups else None,
+        }
         request = Request(
             type(self.block),
             self.block,

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
-from jax._src.mesh import thread_resources
 from jax.sharding import NamedSharding, PartitionSpec
 
+from te_mlir.jax._devices import find_mesh
 from te_mlir.jax.sharding import (
     LogicalAxes,
     MeshResource,
@@ -53,12 +53,6 @@ class Dimensions:
     @property
     def sequence(self) -> str:
         return self.rows[min(int(not self.sequence_first), len(self.rows) - 1)]
-
-
-def find_mesh(arrays: Iterable[Array]) -> Any:
-    """That of jax.set_mesh, of an array, or of `with mesh`. It may be empty."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    return next((mesh for mesh in meshes if not mesh.empty), thread_resources.env.physical_mesh)
 
 
 def list_free_axes(mesh: Any) -> list[str]:

@@ -17,14 +17,14 @@ from jax import Array, lax
 from te_mlir.common._blocks import Block
 from te_mlir.common._graph import Ranks
 from te_mlir.common.recipe import Recipe
-from te_mlir.jax._ffi import Site, find_target, get_varying_axes, vary
+from te_mlir.jax._devices import find_mesh, find_target, get_varying_axes, vary
+from te_mlir.jax._ffi import Site
 from te_mlir.jax._layer import ROUNDING_SEED, SEED, Layer, run_layer
 from te_mlir.jax._layout import (
     Dimensions,
     Layout,
     Tensor,
     constrain,
-    find_mesh,
     list_free_axes,
     make_spec,
     reshard,

@@ -22,7 +22,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from te_mlir.common.recipe import DelayedScaling
-from te_mlir.jax._ffi import vary
+from te_mlir.jax._devices import vary
 from te_mlir.jax.quantize import QuantizerSet, _advance, _join_state
 
 # JAX has the rule for combining two links, but finds it only under jit.

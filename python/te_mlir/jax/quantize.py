@@ -13,7 +13,8 @@ from te_mlir.common._graph import Operand
 from te_mlir.common._plans import Request
 from te_mlir.common.recipe import DelayedScaling, NVFP4BlockScaling, Recipe
 from te_mlir.jax._context import autocast, check_recipe, fp8_autocast, get_recipe
-from te_mlir.jax._ffi import Site, find_target, plans
+from te_mlir.jax._devices import find_target
+from te_mlir.jax._ffi import Site, plans
 
 __all__ = [
     "Quantizer",

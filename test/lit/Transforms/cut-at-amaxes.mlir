@@ -51,6 +51,12 @@ func.func @forward(%x: !t {te.name = "x"}, %up: !t {te.name = "up"}, %down: !t {
 // CHECK-NOT: te.all_reduce
 // CHECK: te.all_gather
 // CHECK-NOT: te.all_reduce
+
+// The gather for the weight's gradient stays with that GEMM.
+// CHECK: te.segment_of = "backward"
+// CHECK-NOT: te.all_gather
+// CHECK: te.segment_of = "backward"
+// CHECK: te.all_gather
 func.func @forward(%x: !half, %w: !t) -> !t {
   %g = te.all_gather %x over <"tp", 2> : (!half) -> !t
   %y = te.dense %g, %w contract [1] x [1] : (!t, !t) -> !t

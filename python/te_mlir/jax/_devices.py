@@ -1,0 +1,48 @@
+"""What can be known, while tracing, of the devices that a layer will run on."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax._src.mesh import thread_resources
+
+from te_mlir.common._plans import name_target
+
+
+def find_mesh(arrays: Iterable[Array]) -> Any:
+    """That of jax.set_mesh, of an array, or of `with mesh`. It may be empty."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return next((mesh for mesh in meshes if not mesh.empty), thread_resources.env.physical_mesh)
+
+
+def _find_platform(arrays: Sequence[Array]) -> str:
+    mesh = find_mesh(arrays)
+    if not mesh.empty and (device := mesh.abstract_mesh.abstract_device):
+        return str(device.platform)
+    for array in arrays:
+        if not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False):
+            return str(next(iter(array.devices())).platform)
+    default = jax.config.jax_default_device or jax.default_backend()
+    return default if isinstance(default, str) else str(default.platform)
+
+
+def find_target(arrays: Sequence[Array]) -> str:
+    """What to compile for. It is settled while tracing, since the saved arena's size follows."""
+    platform = _find_platform(arrays)
+    if platform == "cpu":
+        return "cpu"
+    if platform not in ("gpu", "cuda"):
+        raise ValueError(f"layers run on a CUDA device or the CPU, not on {platform}")
+    capability = jax.local_devices(backend="cuda")[0].compute_capability
+    return name_target(*map(int, capability.split(".")))
+
+
+def get_varying_axes(*arrays: Array) -> frozenset[str]:
+    """The axes of an enclosing shard_map along which any of the arrays may differ."""
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+
+
+def vary(array: Array, axes: frozenset[str]) -> Array:
+    varied: Array = lax.pcast(array, tuple(sorted(axes - get_varying_axes(array))), to="varying")
+    return varied
