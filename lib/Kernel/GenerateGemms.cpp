@@ -64,7 +64,7 @@ public:
     if (obstacle.empty())
       return;
     if (hasGroups(gemm))
-      gemm->setAttr("te.not_generated", StringAttr::get(gemm->getContext(), obstacle));
+      gemm->setAttr(kNotGeneratedAttr, StringAttr::get(gemm->getContext(), obstacle));
     else if (choice.use == GemmUse::Alone || choice.use == GemmUse::Fused)
       emitRemark(gemm->getLoc()) << getLabel(gemm) << " is left to cuBLASLt: " << obstacle;
   }

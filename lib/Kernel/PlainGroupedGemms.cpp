@@ -2,6 +2,7 @@
 // lists this follows.
 
 #include "CallBuilder.h"
+#include "GemmKernel.h"
 #include "TileOps.h"
 #include "dialects/te/Storage.h"
 #include "te/Kernel/Passes.h"
@@ -18,9 +19,6 @@ using namespace mlir::te::kernel;
 
 constexpr int64_t kThreads = 256, kTileColumns = 64, kTileDepth = 16;
 constexpr int64_t kSharedBytes = kTileDepth * (kGroupTileRows + kTileColumns + 2) * sizeof(float);
-
-/// Why te-generate-gemms has left a grouped GEMM.
-constexpr StringLiteral kNotGeneratedAttr = "te.not_generated";
 
 static SmallVector<int64_t> describeFactor(Type type, Direction direction, bool isStacked) {
   auto quantized = dyn_cast<QuantizedType>(type);
