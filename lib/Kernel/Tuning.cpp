@@ -79,8 +79,11 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
   if (traits.pairDistance >= kVector && !traits.sumsSegments)
     return chooseForPairs(traits, width);
   // The more rows of a window a thread holds, the fewer threads work out its scale.
-  if (traits.windowsDownColumns)
+  if (traits.windowsDownColumns && traits.loadedBits <= 16)
     return {128, 256, 128, 8, 1, traits.loadedBits > 8 ? 2 : 1, 168};
+  if (traits.windowsDownColumns)
+    return traits.loadedBits <= 32 ? Choice{128, 128, 128, 4, 1, 2, 128}
+                                   : Choice{128, 64, 128, 2, 1, 2, 128};
   if (traits.windowRows > 16)
     return {256, 128, 128, 8, 1, 0, 128};
   // A block's scale costs the same however many of its elements a thread holds.

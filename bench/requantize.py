@@ -1,0 +1,100 @@
+"""Times grouped MXFP8 requantization against a copy, by the bytes that each reads and writes."""
+
+import argparse
+import itertools
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from bench import measure
+from bench.cases import add_prefix_option
+from bench.runtime import Artifact, Program
+from bench.workloads import uneven_groups
+
+GROUPS = 8
+
+
+def write_program(rows: int, columns: int, codes: str, via: str, *, values: bool) -> str:
+    tokens = f"!te.quantized<tensor<{rows}x{columns}x{codes}>, rowwise, 1x32xf8E8M0FNU>"
+    sizes, table = f"tensor<{GROUPS}xi32>", f"!te.groups<{GROUPS} of {rows}>"
+    results = {
+        "copy": f"!te.quantized<tensor<{rows}x{columns}xf8E4M3FN>, columnwise, 32x1xf8E8M0FNU,"
+        f" swizzled, groups {GROUPS}>",
+        "values": f"tensor<{rows}x{columns}xbf16>",
+        "scales": f"tensor<{rows + 128 * GROUPS}x{columns // 32}xf8E8M0FNU>",
+    }
+    if not values:
+        del results["values"]
+    names, types = ", ".join(f"%{name}" for name in results), ", ".join(results.values())
+    ports = ", ".join(f'{type_} {{te.name = "{name}"}}' for name, type_ in results.items())
+    return f"""
+func.func @forward(%q: {tokens} {{te.name = "q"}}, %sizes: {sizes} {{te.name = "sizes"}})
+    -> ({ports}) {{
+  %table = te.group_table %sizes : ({sizes}) -> {table}
+  {names} = te.requantize %q via {via} groups %table : ({tokens}, {table}) -> ({types})
+  return {names} : {types}
+}}
+"""
+
+
+def time_ms(artifact: Artifact, rows: int, seconds: float) -> float:
+    """Of the table's kernel and the requantization, on normal values under scales near one."""
+    tensors = {}
+    for info in artifact.tensors:
+        tensor = torch.empty(info.bytes, dtype=torch.uint8, device=measure.DEVICE)
+        if info.name == "q.data":
+            normal = torch.randn(info.bytes, dtype=torch.bfloat16, device=measure.DEVICE)
+            tensor = normal.mul_(64).to(getattr(torch, info.dtype))
+        elif info.name == "q.scale_inv":
+            tensor.random_(120, 128)
+        elif info.name == "sizes":
+            tensor = torch.tensor(uneven_groups(rows, GROUPS)).to(measure.DEVICE, torch.int32)
+        tensors[info.name] = tensor
+    workspace = torch.empty(artifact.workspace_bytes, dtype=torch.uint8, device=measure.DEVICE)
+    pointers = [tensor.data_ptr() for tensor in tensors.values()]
+    stream = torch.cuda.current_stream().cuda_stream
+    run = Program(artifact).bind(["forward"], stream, pointers, 0, workspace.data_ptr())
+    return measure.step_ms(run, seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m bench.requantize",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    parser.add_argument("--rows", type=int, default=32768, help="a multiple of 4096")
+    parser.add_argument("--columns", type=int, default=8192, help="a multiple of 128")
+    parser.add_argument("--seconds", type=float, default=0.3, help="length of each measurement")
+    add_prefix_option(parser)
+    options = parser.parse_args()
+    rows, columns = options.rows, options.columns
+    if min(rows, columns, options.seconds) <= 0 or rows % 4096 or columns % 128:
+        parser.error("sizes must be positive: rows in steps of 4096, columns in steps of 128")
+    if not torch.cuda.is_available():
+        parser.exit(1, "bench: there is no CUDA device\n")
+
+    measure.start()
+    copy = measure.measure_ceilings(options.seconds)["copy_tbps"]
+    print(f"{measure.describe_card()['card']}, {rows} x {columns}; a copy moves {copy:.2f} TB/s")
+    print("input     via   BF16 values      ms    TB/s  of a copy")
+    variants = itertools.product(("f8E4M3FN", "f8E5M2"), ("bf16", "f32"), (False, True))
+    with tempfile.TemporaryDirectory() as folder:
+        for index, (codes, via, values) in enumerate(variants):
+            source, path = Path(folder, "requantize.mlir"), Path(folder, f"{index}.tem")
+            source.write_text(write_program(rows, columns, codes, via, values=values))
+            command = [options.prefix / "bin" / "te-compile", source, "--inference", "-o", path]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            ms = time_ms(Artifact(options.prefix, path), rows, options.seconds)
+            # Codes in and out, three arrays of scales, and perhaps the values.
+            rate = rows * columns * (2 + 3 / 32 + 2 * values) / ms / 1e9
+            print(
+                f"{codes:9} {via:5} {'yes' if values else 'no':11} {ms:7.3f} {rate:7.2f} {rate / copy:10.0%}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
