@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
-RUN_RECORD = 1
+LOAD_ALONE = 1
+RUN_RECORD, RUN_SKIP_TRANSFERS = 1, 2
 
 # PyTorch's names for the values of te_data_type.
 DTYPES = (
@@ -157,11 +158,12 @@ class Artifact:
 
 
 class Program:
-    """An artifact loaded into the current CUDA context."""
+    """An artifact loaded into the current CUDA context. A sharded one runs as rank 0, alone."""
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact, self._handle = artifact, c_void_p()
-        artifact.check(artifact.library.te_program_load(artifact.handle, 0, byref(self._handle)))
+        load = artifact.library.te_program_load
+        artifact.check(load(artifact.handle, LOAD_ALONE, byref(self._handle)))
 
     def fallbacks(self) -> str:
         return str(self.artifact.library.te_program_fallbacks(self._handle).decode())
@@ -174,6 +176,7 @@ class Program:
         saved: int,
         workspace: int,
         before_command: Callable[[str], None] | None = None,
+        flags: int = RUN_RECORD,
     ) -> Callable[[], None]:
         """A function that enqueues `entries` at the bounds, on memory that the caller keeps."""
         artifact = self.artifact
@@ -187,7 +190,7 @@ class Program:
             saved_bytes=artifact.saved_bytes,
             workspace=workspace,
             workspace_bytes=artifact.workspace_bytes,
-            flags=RUN_RECORD,
+            flags=flags,
         )
         if before_command:
             arguments.before_command = _BeforeCommand(lambda _, text: before_command(text.decode()))

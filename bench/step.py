@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from bench.cases import STEP_ENTRIES
-from bench.runtime import Program, Role, TensorInfo
+from bench.runtime import RUN_RECORD, Program, Role, TensorInfo
 from bench.workloads import uneven_groups
 
 WEIGHT_DEVIATION = 0.023  # as Transformer Engine initializes
@@ -52,7 +52,10 @@ class Step:
             self.bind(["quantize_weights"])()
 
     def bind(
-        self, entries: Sequence[str], before_command: Callable[[str], None] | None = None
+        self,
+        entries: Sequence[str],
+        before_command: Callable[[str], None] | None = None,
+        flags: int = RUN_RECORD,
     ) -> Callable[[], None]:
         return self.program.bind(
             entries,
@@ -61,6 +64,7 @@ class Step:
             self._saved.data_ptr(),
             self._workspace.data_ptr(),
             before_command,
+            flags,
         )
 
     def result_norms(self) -> dict[str, float]:

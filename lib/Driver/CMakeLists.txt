@@ -1,7 +1,7 @@
 te_library(TeDriver
   SOURCES ArtifactWriter.cpp Compiler.cpp DescribePlan.cpp Diagnostics.cpp Files.cpp Flags.cpp
           KernelCache.cpp Nvrtc.cpp Options.cpp Phases.cpp Registration.cpp Report.cpp Source.cpp
-          Tuning.cpp
+          Timeline.cpp Tuning.cpp
   LINK TeAttentionPasses TeCuda TeCudaDriver TeImport TeKernelPasses TePlanPasses TeRuntimeCore
        TeShardPasses TeTransforms MLIRParser)
 set_property(SOURCE Flags.cpp Tuning.cpp

@@ -12,6 +12,7 @@
 #include "te/Cuda/Emitter.h"
 #include "te/Driver/Tuning.h"
 #include "te/Kernel/ChoiceAttrs.h"
+#include "te/Target/Speeds.h"
 #include "te/Transforms/Passes.h"
 #include "llvm/Support/FileSystem.h"
 
@@ -141,6 +142,8 @@ public:
     if (Error error = tuning ? tuning->checkAllUsed(report, options.tuning) : Error::success())
       return error;
     report.target = options.target;
+    report.linkBandwidth = options.linkBandwidth.value_or(speeds::kLinkBandwidth);
+    report.linkLatency = options.linkLatency.value_or(speeds::kLinkLatency);
     report.remarks = diagnostics.getRemarks();
     return Compilation{std::move(*artifact), std::move(report)};
   }

@@ -119,6 +119,9 @@ public:
     launch.group = op.getRanks().getName().str();
     launch.ranks = op.getRanks().getSize();
     launch.bytes = op.getSentBytes();
+    using enum plan::Pattern;
+    int64_t rounds = op.getPattern() == AllReduceSum || op.getPattern() == AllReduceMax ? 2 : 1;
+    launch.hops = op.getPattern() == Exchange ? 1 : rounds * (launch.ranks - 1);
     addSignature(op.getSignature());
   }
 

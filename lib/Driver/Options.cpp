@@ -60,6 +60,14 @@ Error parseKeyword(std::optional<Enum> &field, StringRef text, unsigned last) {
   return expected(llvm::join(keywords, ", ") + " or " + stringifyEnum(Enum(last)), text);
 }
 
+Error parseBandwidth(CompileOptions &options, StringRef text) {
+  double value = 0;
+  if (text.getAsDouble(value) || !std::isnormal(value) || value < 0)
+    return expected("a positive number", text);
+  options.linkBandwidth = value;
+  return Error::success();
+}
+
 Error parseRecipe(CompileOptions &options, StringRef text) {
   return parseKeyword(options.recipe, text, getMaxEnumValForRecipeKind());
 }
@@ -167,7 +175,7 @@ constexpr OptionInfo kOptions[] = {
     {"overlap", "auto|always|never", "Run transfers beside GEMMs; auto does so where it should pay",
      Training, parseOverlap},
     {"link-bandwidth", "GB/S", "What a rank can send, for estimates (default 370)", Training,
-     parseNumber<&Options::linkBandwidth>},
+     parseBandwidth},
     {"link-latency", "US", "The microseconds of each hop, for estimates (default 10)", Training,
      parseNumber<&Options::linkLatency>},
 

@@ -1,6 +1,7 @@
 #include "te/Driver/Report.h"
 
 #include "dialects/te/Signature.h"
+#include "te/Driver/Timeline.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
@@ -113,11 +114,39 @@ void printLaunch(json::OStream &out, const LaunchReport &launch) {
   }
 }
 
+StringRef describeKernelTimes(const Report &report) {
+  auto isMeasured = [](const LaunchReport &launch) { return launch.measured.has_value(); };
+  return llvm::any_of(report.launches, isMeasured) ? "given" : "estimated";
+}
+
+void printTimeline(raw_ostream &os, const Report &report) {
+  Timeline timeline(report);
+  double all = timeline.getCommunication();
+  os << llvm::formatv("modelled at {0:f0} GB/s and {1:f1} us a hop, with {2} kernel times: a step "
+                      "takes {3:f0} us; {4:f0} of {5:f0} us of communication are exposed, {6:p0} "
+                      "hidden\n",
+                      report.linkBandwidth, report.linkLatency, describeKernelTimes(report),
+                      timeline.getStep(), timeline.getExposed(), all,
+                      all > 0 ? std::max(1 - timeline.getExposed() / all, 0.0) : 0);
+}
+
+json::Object describeTimeline(const Report &report) {
+  Timeline timeline(report);
+  return json::Object{
+      {"link_bandwidth_gbps", report.linkBandwidth},     {"link_latency_us", report.linkLatency},
+      {"kernel_times", describeKernelTimes(report)},     {"step_us", timeline.getStep()},
+      {"communication_us", timeline.getCommunication()}, {"exposed_us", timeline.getExposed()}};
+}
+
 } // namespace
 
 int64_t Report::countStepLaunches() const {
   return llvm::count_if(
       launches, [](const LaunchReport &launch) { return launch.entry != kQuantizeWeightsEntry; });
+}
+
+bool Report::hasCollectives() const {
+  return llvm::any_of(launches, [](const LaunchReport &launch) { return launch.ranks > 0; });
 }
 
 void Report::printTable(raw_ostream &os) const {
@@ -134,6 +163,8 @@ void Report::printTable(raw_ostream &os) const {
   for (const RemarkReport &remark : remarks)
     os << "remark: " << remark.location << (remark.location.empty() ? "" : ": ") << remark.message
        << "\n";
+  if (hasCollectives())
+    printTimeline(os, *this);
   os << llvm::formatv("{0}: {1} launches a step, {2} saved, {3} of workspace\n", target,
                       countStepLaunches(), formatBytes(savedBytes), formatBytes(workspaceBytes));
 }
@@ -145,6 +176,8 @@ void Report::printJson(raw_ostream &os) const {
     out.attribute("launches", countStepLaunches());
     out.attribute("saved_bytes", savedBytes);
     out.attribute("workspace_bytes", workspaceBytes);
+    if (hasCollectives())
+      out.attribute("timeline", describeTimeline(*this));
     out.attributeArray("commands", [&] {
       for (const LaunchReport &launch : launches)
         out.object([&] { printLaunch(out, launch); });

@@ -2,16 +2,15 @@
 
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Storage.h"
+#include "te/Target/Speeds.h"
 
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::shard;
+using namespace mlir::te::speeds;
 using llvm::divideCeilSigned;
 
-constexpr int64_t kMultiprocessors = 132, kTile = 128;
-/// A microsecond's worth: the BF16 FLOPs of one multiprocessor, and the bytes of device memory.
-constexpr double kFlops = 5.2e6, kBytes = 2.8e6;
-constexpr double kLaunch = 4;
+constexpr int64_t kTile = 128;
 
 bool shard::isProduct(Operation *op) {
   return isa<GemmOp, ScaledGemmOp, GroupedGemmOp, ScaledGroupedGemmOp, AttentionOp,

@@ -59,7 +59,7 @@ def check(artifact, ranks, *flags):
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("recipe", ["delayed", "current", "mxfp8"])
 def test_dense_and_mlp(tmp_path, recipe, ranks):
-    flags = ("--recipe", recipe, "--tp", ranks, "--sequence-parallel")
+    flags = ("--recipe", recipe, "--tp", ranks, "--sequence-parallel", "--overlap", "always")
     check(build(tmp_path, "mlp", rank_programs.dense_and_mlp(), *flags), ranks, "--steps", 2)
 
 

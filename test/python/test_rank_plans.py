@@ -1,6 +1,7 @@
 """The plans of sharded programs on simulated ranks, and how te-run finds its peers."""
 
 import concurrent.futures
+import json
 
 import pytest
 
@@ -39,12 +40,40 @@ def test_a_ring_needs_no_copy_and_spares_multiprocessors_only_in_flight(host, tm
     assert (scatter["group"], scatter["ranks"], scatter["bytes"]) == ("tp", 3, 2 * 64 * 128 * 4)
 
 
+def test_the_timeline_follows_streams_and_events(tmp_path):
+    """At this link, an exchange takes 5 + 4 us and the scatter 2 * 5 + 16."""
+    ring, times, trace = rank_programs.ring_of_gemms(3), tmp_path / "times", tmp_path / "trace"
+    flags = ("--inference", "--link-bandwidth", 4.096, "--link-latency", 5, "--kernel-times", times)
+    kernels = {"fc.fprop": 12, "fc.fprop.2": 2, "fc.fprop.3": 3}
+    times.write_text(json.dumps({"forward": kernels}))
+    timeline = compile_program(ring, tmp_path, *flags, "--trace", trace)[1]["timeline"]
+    assert timeline["kernel_times"] == "given"
+    totals = [timeline[key] for key in ("step_us", "communication_us", "exposed_us")]
+    assert totals == pytest.approx([47, 44, 4 + 26])
+    spans = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
+    assert [(span["tid"], span["ts"], span["dur"]) for span in spans] == [
+        *[(2, 0, 9), (2, 9, 9)],
+        *[(1, 0, 12), (1, 12, 2), (1, 18, 3)],
+        (2, 21, 26),
+    ]
+
+    command = ("te-compile", source_file(ring, tmp_path), "-o", tmp_path / "out.tem", *flags)
+    for wrong, message in [
+        ({"fc.fprop": 1}, "no time for 'fc.fprop.2' of forward"),
+        (kernels | {"other": 1}, "of no kernel of this program"),
+    ]:
+        times.write_text(json.dumps({"forward": wrong}))
+        assert message in error_of(*command)
+    assert not (tmp_path / "out.tem").exists()
+
+
 @pytest.mark.parametrize(
     ("recipe", "target"), [("delayed", "sm_90a"), ("block", "sm_90a"), ("nvfp4", "sm_100a")]
 )
 def test_sequence_parallel_layers(host, recipe, target):
     source = rank_programs.dense_and_mlp(tokens=256 if recipe == "block" else 32)
     flags = ("--recipe", recipe, "--target", target, "--tp", 2, "--sequence-parallel")
+    flags += ("--overlap", "always")
     assert "grad.up.weight" in host.check(source, *flags)
 
 

@@ -6,6 +6,7 @@
 #include "mlir/Support/LLVM.h"
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,9 @@ struct LaunchReport {
   /// Of a collective, whose `bytes` are those that each rank sends.
   std::string group;
   int64_t ranks = 0;
+  int64_t hops = 0;
+  /// Its time in microseconds, if the user has given that.
+  std::optional<double> measured;
   /// Under a tuning, what it runs; see kPartsAttr.
   std::vector<std::string> parts;
 };
@@ -55,9 +59,12 @@ struct Report {
   std::vector<RemarkReport> remarks;
   int64_t savedBytes = 0;
   int64_t workspaceBytes = 0;
+  /// For the timeline: in GB/s, and microseconds for each hop.
+  double linkBandwidth = 0, linkLatency = 0;
 
   /// The launches of one step, of which quantize_weights is no part.
   int64_t countStepLaunches() const;
+  bool hasCollectives() const;
 
   void printTable(raw_ostream &os) const;
   void printJson(raw_ostream &os) const;
