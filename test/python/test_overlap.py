@@ -128,7 +128,7 @@ def test_a_large_block_forms_rings_only_where_nothing_else_hides(tmp_path):
         (("--overlap", "always"), "there is nothing to overlap"),
         (("--link-latency", 5), "no effect on a program that is not sharded"),
         (("--tp", 2, "--overlap", "on"), "takes auto, always or never"),
-        (("--tp", 2, "--link-bandwidth", 0), "link-bandwidth must be positive"),
+        (("--tp", 2, "--link-bandwidth", 0), "--link-bandwidth takes a positive number"),
     ],
 )
 def test_refusals(cpu, tmp_path, flags, message):
