@@ -19,11 +19,12 @@ import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from bench import measure
-from bench.cases import ROOT, Json, add_prefix_option
+from bench.cases import Json, add_prefix_option
 from bench.launches import list_activities, time_commands
 from bench.runtime import RUN_RECORD, RUN_SKIP_TRANSFERS, Artifact, Program
 from bench.step import Step
 from bench.tables import format_table
+from bench.workloads import ROOT
 
 BLOCK = (
     f"{shlex.quote(str(ROOT / 'test/models/llama-3-70b.json'))} --seq 8192 --recipe delayed "
@@ -45,7 +46,12 @@ class Variant:
     folder: Path
 
     def compile(self, *flags: str | Path) -> Json:
-        outputs = ["-o", self.folder / "block.tem", "--report", self.folder / "report.json"]
+        outputs: list[str | Path] = [
+            "-o",
+            self.folder / "block.tem",
+            "--report",
+            self.folder / "report.json",
+        ]
         self.folder.mkdir(exist_ok=True)
         subprocess.run([*self.command, *outputs, *flags], check=True, stdout=subprocess.DEVNULL)
         report: Json = json.loads((self.folder / "report.json").read_text())
@@ -122,7 +128,13 @@ def format_results(results: dict[str, Json]) -> str:
             result["timeline"][key] / 1e3 for key in ("communication_us", "exposed_us", "step_us")
         )
         rows.append(
-            [*row, f"{total:.3f}", f"{exposed:.3f}", f"{1 - exposed / total:.1%}", f"{step:.3f}"]
+            [
+                *row,
+                f"{total:.3f}",
+                f"{exposed:.3f}",
+                f"{max(1 - exposed / total, 0):.1%}",
+                f"{step:.3f}",
+            ]
         )
     return format_table(rows, 1)
 

@@ -23,19 +23,18 @@ def share_id(name):
     return path.read_bytes()
 
 
-def run(program, tensors, workspace):
+def run(program, tensors, workspace, entry="forward", saved=None):
     stream = torch.cuda.current_stream().cuda_stream
-    program.run("forward", tensors, workspace=workspace, stream=stream)
+    program.run(entry, tensors, saved=saved, workspace=workspace, stream=stream)
 
 
 def make_workspace(program):
     return torch.empty(program.workspace_bytes, dtype=torch.uint8, device="cuda")
 
 
-def reduce_amax_in_the_first_stage():
+def reduce_amax_in_the_first_stage(communicator):
     """The other stage of the pipeline makes no call."""
     program = load(FOLDER / "amax.tem")
-    communicator = Communicator(share_id("stage"), RANK, 2)
     program.connect({"stage": communicator})
     x = torch.full((768, 32), [1.0, 4.0][RANK], dtype=torch.bfloat16, device="cuda")
     scale, y = torch.empty((), device="cuda"), torch.empty_like(x)
@@ -44,6 +43,28 @@ def reduce_amax_in_the_first_stage():
     communicator.check()
     assert scale.item() == 448 / 4
     assert torch.equal(y, x)
+
+
+def step_linear_layer(name, communicator):
+    """On small whole numbers, whose sums are exact in any order."""
+    program = load(FOLDER / name)
+    program.connect({"tp": communicator})
+    tensors = {}
+    for key, info in sorted(program.tensors.items()):
+        torch.manual_seed(len(tensors) * RANKS + RANK)
+        tensors[key] = torch.randint(-2, 3, info.shape).bfloat16().cuda()
+    saved = torch.empty(program.saved_bytes, dtype=torch.uint8, device="cuda")
+    for entry in ("forward", "backward"):
+        run(program, tensors, make_workspace(program), entry, saved)
+    return {key: tensor.cpu() for key, tensor in tensors.items()}
+
+
+def overlap_with_nothing_but_the_communicator(communicator):
+    plain = step_linear_layer("never.tem", communicator)
+    overlapped = step_linear_layer("always.tem", communicator)
+    communicator.check()
+    assert plain["y"].abs().max() > 2
+    torch.testing.assert_close(overlapped, plain, rtol=0, atol=0)
 
 
 def make_nccl_comm():
@@ -85,5 +106,7 @@ def replay_a_ring_from_a_graph():
 torch.cuda.set_device(RANK % torch.cuda.device_count())
 torch.zeros(1, device="cuda")
 if RANK < 2:
-    reduce_amax_in_the_first_stage()
+    stage = Communicator(share_id("stage"), RANK, 2)
+    reduce_amax_in_the_first_stage(stage)
+    overlap_with_nothing_but_the_communicator(stage)
 replay_a_ring_from_a_graph()

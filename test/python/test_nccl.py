@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import rank_programs
-from harness import compile_program, program, run
+from harness import PROGRAMS, compile_program, program, run
 from harness.ranks import LOCAL_NCCL, TIMEOUT_SECONDS, finish, sharing_cards, started
 
 pytestmark = pytest.mark.gpu
@@ -100,10 +100,15 @@ def test_codes_arrive_intact_under(tmp_path, launcher):
     assert not list(tmp_path.glob("te-run-*/*"))
 
 
-def test_a_stage_of_a_pipeline_and_a_captured_ring_on_the_callers_communicator(tmp_path):
+def test_communicators_from_python(tmp_path):
+    """A stage of a pipeline, overlap against none, and a graph on the caller's communicator."""
     pytest.importorskip("torch")
     build(tmp_path, "amax", REDUCED_AMAX, "--inference")
     build(tmp_path, "ring", rank_programs.ring_of_gemms(4), "--inference")
+    for overlap in ("never", "always"):
+        flags = ("--tp", 2, "--sequence-parallel", "--overlap", overlap)
+        build(tmp_path, overlap, PROGRAMS / "linear.mlir", *flags)
+    assert "ring_exchange" in (tmp_path / "always" / "report.json").read_text()
     worker = Path(__file__).with_name("nccl_worker.py")
     with started([[sys.executable, worker, tmp_path]] * 4) as processes:
         finish(processes)
@@ -130,8 +135,9 @@ def test_a_lost_rank_ends_the_others(tmp_path, fate):
         start = time.monotonic()
         printed = finish([processes[0], processes[2]], status=1)
     for text in printed:
-        print(text.splitlines()[-1], f"after {time.monotonic() - start:.1f} s")
-        assert "has lost a peer" in text or "remote process exited" in text
+        message = text.partition("te-run: error: ")[2].partition("\n")[0]
+        print(message, f"after {time.monotonic() - start:.1f} s")
+        assert "has lost a peer" in message or "remote process exited" in message
 
 
 def test_one_rank_is_timed_alone(tmp_path):
