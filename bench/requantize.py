@@ -90,10 +90,8 @@ def main() -> None:
             ms = time_ms(Artifact(options.prefix, path), rows, options.seconds)
             # Codes in and out, three arrays of scales, and perhaps the values.
             rate = rows * columns * (2 + 3 / 32 + 2 * values) / ms / 1e9
-            print(
-                f"{codes:9} {via:5} {'yes' if values else 'no':11} {ms:7.3f} {rate:7.2f} {rate / copy:10.0%}",
-                flush=True,
-            )
+            variant = f"{codes:9} {via:5} {'yes' if values else 'no':11}"
+            print(f"{variant} {ms:7.3f} {rate:7.2f} {rate / copy:10.0%}", flush=True)
 
 
 if __name__ == "__main__":

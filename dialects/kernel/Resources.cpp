@@ -39,15 +39,15 @@ LoadMethod kernel::getLoadMethod(LoadOp load) {
     return LoadMethod::Direct;
   auto section = load->getParentOfType<SectionOp>();
   ScheduleAttr schedule = section.getScheduleAttr();
-  bool isNarrow = getElement(load.getBuffer()).getIntOrFloatBitWidth() <= 8;
+  unsigned bits = getElement(load.getBuffer()).getIntOrFloatBitWidth();
   constexpr int64_t kLargestBand = 32 << 10;
-  if (isNarrow && load.getRowStride() == 1 && load.getColumnStride() > 1 && schedule.getBand() &&
+  if (bits <= 8 && load.getRowStride() == 1 && load.getColumnStride() > 1 && schedule.getBand() &&
       (load.getOffset() | load.getColumnStride() | schedule.getBand()) % kVector == 0 &&
       schedule.getBand() * schedule.getSlots() <= kLargestBand)
     return LoadMethod::Transposed;
   bool isAligned = load.getColumnStride() == 1 && section.hasAlignedVectors() &&
                    (load.getOffset() | load.getRowStride() | section.getColumns()) % kVector == 0;
-  return schedule.getPrefetch() > 1 && isAligned && !isNarrow ? LoadMethod::Async
+  return schedule.getPrefetch() > 1 && isAligned && bits >= 8 ? LoadMethod::Async
                                                               : LoadMethod::Direct;
 }
 

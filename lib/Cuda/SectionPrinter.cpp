@@ -86,17 +86,27 @@ public:
   }
 
 private:
+  /// In an epilogue, the GEMM sets the order of the blocks.
+  std::string spellBlock() {
+    bool gathers =
+        llvm::any_of(section.getOps<LoadOp>(), [](LoadOp load) { return bool(load.getSources()); });
+    if (!gathers || !getProductColumns(section).empty())
+      return "block";
+    return formatv("te::order_by_stripes<Tile>(block, {0})", spellSize(section.getBands()));
+  }
+
   std::string declareTile(const std::string &schedule) {
     if (!section.getGroups())
-      return formatv("using Tile = te::Tile<{0}>;\nconst Tile tile(block, {1});\n", schedule,
-                     spellSize(section.getRowCount()));
+      return formatv("using Tile = te::Tile<{0}>;\nconst Tile tile({1}, {2});\n", schedule,
+                     spellBlock(), spellSize(section.getRowCount()));
     text.headers.insert("groups");
     return formatv(
         "using Tile = te::GroupedTile<{0}, {1}>;\nconst auto groups = {2};\n"
-        "const Tile tile(block, groups);\nif (tile.is_idle)\n  return;\n"
+        "const Tile tile({3}, groups);\nif (tile.is_idle)\n  return;\n"
         "const auto padded = tile.in_padded_rows();\n",
         schedule, section.getGaps(),
-        spellGroups(int64_t(*section.getGroups()), section.getTable(), section.getRowCount()));
+        spellGroups(int64_t(*section.getGroups()), section.getTable(), section.getRowCount()),
+        spellBlock());
   }
 
   /// A transposed body has one tile, which is made from the padded one if there are groups.

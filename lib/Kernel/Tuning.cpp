@@ -80,7 +80,7 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
     return chooseForPairs(traits, width);
   // The more rows of a window a thread holds, the fewer threads work out its scale.
   if (traits.windowsDownColumns && traits.loadedBits <= 16)
-    return {128, 256, 128, 8, 1, traits.loadedBits > 8 ? 2 : 1, 168};
+    return {128, 256, 128, 8, 1, 2, 128};
   if (traits.windowsDownColumns)
     return traits.loadedBits <= 32 ? Choice{128, 128, 128, 4, 1, 2, 128}
                                    : Choice{128, 64, 128, 2, 1, 2, 128};

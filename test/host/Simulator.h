@@ -53,8 +53,8 @@ void waitForBlock(Site site);
 /// The `value` of each lane. It lasts until the caller's next exchange.
 const unsigned *exchangeInWarp(unsigned value, Site site);
 
-struct alignas(16) Piece {
-  unsigned char bytes[16];
+struct alignas(8) Piece {
+  unsigned char bytes[8];
 };
 
 /// An asynchronous copy lands as late as it may: when its thread waits for its batch.

@@ -108,9 +108,15 @@ u32 load_entry_if(bool condition, const void *global) {
                     : to_bits(*static_cast<const float *>(global));
 }
 
-inline void copy_async(void *shared, const void *global) {
-  auto *source = static_cast<const host::Piece *>(global);
-  host::copyLater(static_cast<host::Piece *>(shared), *source);
+template <int Bytes>
+void copy_async_if(bool condition, void *shared, const void *global) {
+  constexpr int kPieces = Bytes / int(sizeof(host::Piece));
+  struct alignas(Bytes) Aligned {
+    host::Piece pieces[kPieces];
+  };
+  for (int piece = 0; condition && piece < kPieces; ++piece)
+    host::copyLater(&static_cast<Aligned *>(shared)->pieces[piece],
+                    static_cast<const Aligned *>(global)->pieces[piece]);
 }
 
 inline void close_batch() { host::closeBatch(); }

@@ -44,6 +44,18 @@ struct Gather {
   }
 };
 
+// Renumbers the blocks of a section that gathers, so that they finish a stripe of columns before
+// they start the next. The matrix is read several times over, and only a stripe stays in L2.
+template <class Tile>
+TE_DEVICE u32 order_by_stripes(u32 block, u32 bands) {
+  constexpr u32 kStripeColumns = 256, kAcross = Tile::kTilesAcross;
+  constexpr u32 kStripe = (kStripeColumns + Tile::kWidth - 1) / Tile::kWidth;
+  const u32 first = block / (bands * kStripe) * kStripe, inside = block - first * bands;
+  const u32 width =
+      kAcross % kStripe == 0 || first + kStripe <= kAcross ? kStripe : kAcross - first;
+  return inside / width * kAcross + first + inside % width;
+}
+
 // A fragment as it lies in memory, which takes fewer registers while it waits to be used.
 template <class Tile, class Layout, class T>
 struct Packed {
@@ -139,7 +151,7 @@ private:
 // only what it copied itself, so no barrier is needed.
 template <class Tile, class Layout, class Memory, class T>
 class AsyncReader {
-  static_assert(Layout::kAligned && Tile::kWholeVectors && sizeof(Vector<T>) % 16 == 0);
+  static_assert(Layout::kAligned && Tile::kWholeVectors && kBitsOf<T> >= 8);
 
 public:
   TE_DEVICE AsyncReader(const Tile &tile, const T *buffer, Layout layout = {})
@@ -151,8 +163,8 @@ public:
       int row = piece / kPerVector / Tile::kVectors, vector = piece / kPerVector % Tile::kVectors;
       auto *source =
           reinterpret_cast<const Piece *>(buffer + layout.index(tile, step, row, vector));
-      if (tile.has_row(step, row) && tile.has_column(vector, 0))
-        copy_async(place(step, piece), source + piece % kPerVector);
+      copy_async_if<sizeof(Piece)>(tile.has_row(step, row) && tile.has_column(vector, 0),
+                                   place(step, piece), source + piece % kPerVector);
     }
   }
 
@@ -164,14 +176,17 @@ public:
       auto &vector =
           present.vectors[piece / kPerVector / Tile::kVectors][piece / kPerVector % Tile::kVectors];
       TE_UNROLL
-      for (int word = 0; word < 4; ++word)
-        vector.words[piece % kPerVector * 4 + word] = arrived.words[word];
+      for (int word = 0; word < kWords; ++word)
+        vector.words[piece % kPerVector * kWords + word] = arrived.words[word];
     }
     return present.widened();
   }
 
 private:
-  using Piece = Vector<bf16>;
+  static constexpr int kWords = kLeast<sizeof(Vector<T>) / 4, 4>;
+  struct alignas(4 * kWords) Piece {
+    u32 words[kWords];
+  };
   static constexpr int kPerVector = int(sizeof(Vector<T>) / sizeof(Piece));
   static constexpr int kPieces = Tile::kRows * Tile::kVectors * kPerVector;
 

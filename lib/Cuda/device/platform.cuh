@@ -108,15 +108,21 @@ TE_DEVICE u32 load_entry_if(bool condition, const void *global) {
                  : "r"(u32(condition)), "l"(global));
   return bits;
 }
-#undef TE_IF
 
-// Starts to copy 16 bytes to shared memory. A thread's copies complete in batches, in order.
-TE_DEVICE void copy_async(void *shared, const void *global) {
-  asm volatile(
-      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(shared))),
-      "l"(global)
-      : "memory");
+// Starts to copy 8 or 16 bytes to shared memory. A thread's copies complete in batches, in order.
+template <int Bytes>
+TE_DEVICE void copy_async_if(bool condition, void *shared, const void *global) {
+  const u32 target = u32(__cvta_generic_to_shared(shared));
+  if constexpr (Bytes == 8)
+    asm volatile(TE_IF "cp.async.ca.shared.global [%1], [%2], 8; }" ::"r"(u32(condition)),
+                 "r"(target), "l"(global)
+                 : "memory");
+  else
+    asm volatile(TE_IF "cp.async.cg.shared.global [%1], [%2], 16; }" ::"r"(u32(condition)),
+                 "r"(target), "l"(global)
+                 : "memory");
 }
+#undef TE_IF
 
 TE_DEVICE void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
