@@ -1,14 +1,15 @@
 #include "GemmCost.h"
 
+#include "te/Target/Speeds.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 using llvm::divideCeilSigned;
+using speeds::kMultiprocessors;
 
 static constexpr int64_t kTileRows = TilingAttr::kRows;
-static constexpr int64_t kMultiprocessors = 132;
 
 /// Of an ungrouped GEMM with as much work, if each group leaves half a tile empty.
 static int64_t getBound(MainloopOp gemm, unsigned size, const ProgramDims &dims) {
@@ -24,6 +25,10 @@ static double getCyclesPerElement(MainloopOp gemm, const ProgramDims &dims) {
   constexpr double kBytesPerCycle = 4096;
   int64_t bytes = getBound(gemm, 2, dims) * getElementBytes(gemm.getA().getType().getElementType());
   return double(llvm::alignTo(bytes, TilingAttr::kStageDepthBytes)) / kBytesPerCycle;
+}
+
+bool kernel::isCopy(SectionOp section) {
+  return llvm::all_of(*section.getBody(), llvm::IsaPred<ProductOp, StoreOp>);
 }
 
 double kernel::countInstructions(SectionOp section) {
@@ -75,8 +80,8 @@ static Efficiency getEfficiency(MainloopOp gemm) {
   if (gemm.getScaling() == Scaling::RowsByRows)
     return {0.63, 0.59};
   if (gemm.getScaling() == Scaling::RowsByBlocks)
-    return {0.87, 0.83};
-  return gemm.getSplit() ? Efficiency{0.92, 0.93} : Efficiency{0.99, 0.99};
+    return {0.89, 0.83};
+  return gemm.getSplit() ? Efficiency{0.98, 0.93} : Efficiency{0.99, 0.99};
 }
 
 static double getProductCycles(MainloopOp gemm, const ProgramDims &dims) {
@@ -85,9 +90,9 @@ static double getProductCycles(MainloopOp gemm, const ProgramDims &dims) {
   // Narrow tiles load more for each product, and narrow instructions read shared memory more.
   double efficiency = getEfficiency(gemm).generated;
   if (tiling.getColumns() == 128)
-    efficiency *= 0.92;
-  else if (!gemm.getSplit() && tiling.getThreads() > 64)
-    efficiency *= 0.96;
+    efficiency *= gemm.hasBlockScales() ? 0.92 : 0.96;
+  else if (tiling.getThreads() > 64)
+    efficiency *= 0.995;
   return double(tiling.getColumns()) *
          (kTileRows * getCyclesPerElement(gemm, dims) / efficiency + kHandOverPerColumn);
 }
@@ -96,11 +101,14 @@ double kernel::estimateCycles(KernelOp tiled, const ProgramDims &dims) {
   // Beside the products a warp issues an instruction about every fourth cycle, and a second warp
   // for each scheduler adds little.
   constexpr double kCyclesPerInstruction = 3.6, kMemoryLatency = 1100, kLaunch = 4000;
-  constexpr int64_t kUsefulThreads = 160;
+  constexpr double kStoredPerCycle = 16;
   MainloopOp gemm = tiled.getMainloop();
   TilingAttr tiling = gemm.getTiling();
+  // Two warps share their schedulers with the loader, and hide no latency.
+  int64_t threads = tiling.getThreads();
+  double usefulThreads = threads == 64 ? 44 : threads == 128 ? 128 : 160;
   // Each instruction also delays the math warps, most where they add up sums themselves.
-  double delay = (gemm.getSplit() ? 1.0 : 0.4) / 128;
+  double delay = (gemm.getSplit() ? 0.85 : 0.4) / 128;
 
   int64_t down = tiling.getCluster() *
                  divideCeilSigned(getBound(gemm, 0, dims), tiling.getCluster() * kTileRows);
@@ -112,9 +120,11 @@ double kernel::estimateCycles(KernelOp tiled, const ProgramDims &dims) {
       continue;
     int64_t width = tiling.getColumns() / parts;
     int64_t count = down * divideCeilSigned(int64_t(section.getColumns()), width);
-    double instructions = countInstructions(section) * double(kTileRows * width);
-    double epilogue = instructions * kCyclesPerInstruction /
-                      double(std::min(tiling.getThreads(), kUsefulThreads));
+    // A product that is only stored leaves by bulk copies.
+    auto elements = double(kTileRows * width);
+    double instructions = isCopy(section) ? 0 : countInstructions(section) * elements;
+    double epilogue =
+        std::max(instructions * kCyclesPerInstruction / usefulThreads, elements / kStoredPerCycle);
     if (loadsMatrix(section))
       epilogue = std::max(
           epilogue, countSteps(section, width) * kMemoryLatency /

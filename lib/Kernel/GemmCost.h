@@ -8,6 +8,9 @@
 
 namespace mlir::te::kernel {
 
+/// Whether a section only stores the product.
+bool isCopy(SectionOp section);
+
 /// Roughly the instructions that a section takes for each of its elements.
 double countInstructions(SectionOp section);
 

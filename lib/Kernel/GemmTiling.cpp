@@ -22,10 +22,6 @@ static std::pair<int64_t, int64_t> shareRegisters(MainloopOp gemm, int64_t colum
   return {math, teams == 0 ? left : (left - loader) / teams / 8 * 8};
 }
 
-static bool isCopy(SectionOp section) {
-  return llvm::all_of(*section.getBody(), llvm::IsaPred<ProductOp, StoreOp>);
-}
-
 /// The registers with which a section does not spill, with one row at a time.
 static int64_t estimateRegisters(SectionOp section) {
   if (isCopy(section))

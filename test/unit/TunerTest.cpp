@@ -52,8 +52,8 @@ struct KeptSources : KernelCompiler {
   std::mutex mutex;
 };
 
-/// A part takes 100 us, less what `gains` lists for words of its settings. Timing a launch alone
-/// adds 30 us.
+/// A part takes 100 us, less what `gains` lists for it and for words of its settings. Timing a
+/// launch alone adds 30 us.
 struct MadeUpTimer : StepTimer {
   std::string getDeviceName() const override { return "Made-up card"; }
 
@@ -95,7 +95,7 @@ struct MadeUpTimer : StepTimer {
   }
 
   double getGain(const std::string &part, StringRef settings) const {
-    double gain = 0;
+    double gain = gains.lookup(part);
     for (StringRef word : llvm::split(settings, ','))
       gain += gains.lookup((part + ":" + word).str());
     return gain;
@@ -174,7 +174,7 @@ TEST_F(Tuner, IsNotMisledByNoiseOrTheCostOfTiming) {
 }
 
 TEST_F(Tuner, SpendsNoTrialsOnWhatTakesNoTime) {
-  timer.gains = {{"forward_silu:", 99}};
+  timer.gains = {{"forward_silu", 99}};
   Outcome outcome = cantFail(run());
   ASSERT_FALSE(outcome.measurements.empty());
   for (const Measurement &measured : outcome.measurements)
