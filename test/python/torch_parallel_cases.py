@@ -91,6 +91,8 @@ def check_linear_layers(device, group):
         parallel.set_tensor_parallel_group(group)
         y = compare(single, parallel, [x], name, cut_x, cut_y)
         assert ("te.ring_exchange" in y.grad_fn.step[1].plan.program.ir) == by_rows
+        with torch.no_grad():
+            assert error(parallel(cut_x(x)), cut_y(single(x))) < TOLERANCES["bf16"]
 
     options = {"tp_group": group, "set_parallel_mode": True}
     for use_reentrant in (True, False):

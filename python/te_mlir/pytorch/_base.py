@@ -114,7 +114,8 @@ class BlockModule(nn.Module):
         self.sequence_parallel = bool(self._ranks and options.get("sequence_parallel"))
         self._communicates = False
         switches = (value is True for key, value in options.items() if key.startswith("ub_"))
-        self._overlaps = options.get("ub_tp_comm_overlap", any(switches))
+        # Only gathers and scatters can be cut into rings.
+        self._overlaps = self.sequence_parallel and options.get("ub_tp_comm_overlap", any(switches))
         if self._ranks and options.get("symmetric_ar_type"):
             warnings.warn("symmetric_ar_type is not used; NCCL does every all-reduce", stacklevel=1)
 
