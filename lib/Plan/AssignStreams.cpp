@@ -1,5 +1,6 @@
 #include "te/Plan/Passes.h"
 
+#include "SideGemms.h"
 #include "dialects/plan/Streams.h"
 
 namespace mlir::te {
@@ -87,6 +88,7 @@ struct AssignStreamsPass : te::impl::AssignStreamsPassBase<AssignStreamsPass> {
 
   void assignStreams(plan::EntryOp entry) {
     separateCommunication(entry);
+    moveGemmsAside(entry, ProgramDims(getOperation()));
     insertEvents(entry);
     if (ncclSms > 0)
       spareMultiprocessors(entry, ncclSms, ncclSmsAlways);

@@ -86,7 +86,10 @@ def AssignStreamsPass : Pass<"te-assign-streams", "::mlir::ModuleOp"> {
   let summary = "Moves commands to other streams, and orders the streams with events";
   let description = [{
     Expects a plan whose memory is not yet planned. If an entry has an overlapped collective, all
-    its collectives go to the communication stream. A command on a side stream starts after those
+    its collectives go to the communication stream. In an entry without collectives, a large GEMM
+    goes to a side stream if its tiles leave many multiprocessors idle and nothing waits for it.
+
+    A command on a side stream starts after those
     before it on stream 0. Any stream waits for another only at the first command that touches what
     that one writes, or writes what it touches, and stream 0 also at the end. GEMMs that may run
     beside a collective leave `nccl-sms` multiprocessors free.

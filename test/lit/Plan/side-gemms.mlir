@@ -1,0 +1,23 @@
+// RUN: te-opt %s --te-legalize --te-lower-to-plan --te-assign-streams | FileCheck %s
+
+!deep = tensor<768x8192xbf16>
+!narrow = tensor<768x768xbf16>
+!wide = tensor<4096x8192xbf16>
+!full = tensor<4096x4096xbf16>
+
+// Only the first has few tiles, much work, no reader, and something to run beside.
+// CHECK-LABEL: te_plan.entry @forward
+// CHECK:       te_plan.wait %{{.*}} on 2
+// CHECK:       te_plan.gemm "aside.wgrad" {{.*}}te_plan.stream = 2
+// CHECK-NOT:   te_plan.stream
+// CHECK:       te_plan.gemm "last.wgrad"
+// CHECK-NOT:   te_plan.stream
+// CHECK:       te_plan.wait %{{.*}} on 0
+func.func @forward(%a: !deep, %b: !wide) -> (!narrow, !full, !narrow, !narrow) {
+  %0 = te.gemm wgrad %a rowwise, %a rowwise {layer = "aside"} : (!deep, !deep) -> !narrow
+  %1 = te.gemm wgrad %b rowwise, %b rowwise {layer = "full"} : (!wide, !wide) -> !full
+  %2 = te.gemm wgrad %a rowwise, %a rowwise {layer = "read"} : (!deep, !deep) -> !narrow
+  %3 = te.gemm wgrad %2 rowwise, %2 rowwise {layer = "small"} : (!narrow, !narrow) -> !narrow
+  %4 = te.gemm wgrad %a rowwise, %a rowwise {layer = "last"} : (!deep, !deep) -> !narrow
+  return %0, %1, %3, %4 : !narrow, !full, !narrow, !narrow
+}
