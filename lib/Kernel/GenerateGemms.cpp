@@ -58,6 +58,8 @@ public:
 
   void run(Operation *gemm, StringRef part, const GemmChoice &choice) {
     choices.markParts(gemm, part);
+    if (part != getLabel(gemm))
+      gemm->setAttr(kLabelAttr, StringAttr::get(gemm->getContext(), part));
     if (!choice.algorithm.empty())
       gemm->setAttr(kAlgorithmAttr, StringAttr::get(gemm->getContext(), choice.algorithm));
     StringRef obstacle = generate(gemm, part, choice);

@@ -170,10 +170,12 @@ private:
     Value alpha = gemm.getAlpha() ? memory.getBuffers(gemm.getAlpha()).front() : Value();
     Value scratch = memory.allocateScratch(gemm.getLoc(), builder.getF32Type(),
                                            format::getGemmScratchBytes(target.architecture));
+    auto label = gemm->template getAttrOfType<StringAttr>(kLabelAttr);
     auto command = plan::GemmOp::create(
         builder, gemm.getLoc(),
-        makeLabel(gemm.getLayer() + "." + stringifyGemmRole(gemm.getRole())), getSignature(gemm),
-        getSizes({m, n, k}), matrices[0], matrices[1], /*a_scale=*/Value(),
+        label ? makeLabel(label.getValue())
+              : makeLabel(gemm.getLayer() + "." + stringifyGemmRole(gemm.getRole())),
+        getSignature(gemm), getSizes({m, n, k}), matrices[0], matrices[1], /*a_scale=*/Value(),
         /*b_scale=*/Value(), alpha, bias, matrices[2], scratch, /*staging=*/Value(),
         /*a_transposed=*/UnitAttr());
     if (auto algorithm = gemm->template getAttrOfType<StringAttr>(kAlgorithmAttr))

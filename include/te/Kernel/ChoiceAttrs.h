@@ -13,6 +13,8 @@ constexpr llvm::StringLiteral kChoicesAttr = "te.choices";
 /// On the kernels, library GEMMs and commands of a module that has choices: the parts that each
 /// runs.
 constexpr llvm::StringLiteral kPartsAttr = "te.parts";
+/// On a GEMM that is left to cuBLASLt: its label, if that has a number.
+constexpr llvm::StringLiteral kLabelAttr = "te.label";
 /// On a GEMM that is left to cuBLASLt: the name of its algorithm.
 constexpr llvm::StringLiteral kAlgorithmAttr = "te.algorithm";
 
