@@ -58,10 +58,6 @@ std::pair<AffineExpr, AffineExpr> MainloopOp::getStoredShape(unsigned operand,
   return isTransposed(operand) ? std::pair(depth, rows) : std::pair(rows, depth);
 }
 
-bool MainloopOp::holdsA() {
-  return getSplit() && getTiling().getColumns() == 256 && getTiling().getRegisters() >= 232;
-}
-
 /// Whether a section cuts its rows into tiles where the product does.
 static bool hasSameTiles(MainloopOp gemm, SectionOp section) {
   if (section.getGroups())

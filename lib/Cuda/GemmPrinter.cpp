@@ -31,7 +31,6 @@ static std::string declareGemm(MainloopOp gemm, ArrayRef<std::string> panels) {
   add("kATransposed", gemm.getATransposed());
   add("kBTransposed", gemm.getBTransposed());
   add("kSplit", gemm.getSplit());
-  add("kHoldsA", gemm.holdsA());
   add("kHasBias", bool(gemm.getBias()));
   add("kHasAlpha", bool(gemm.getAlpha()));
   TilingAttr tiling = gemm.getTiling();

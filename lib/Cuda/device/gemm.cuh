@@ -16,16 +16,31 @@
 
 namespace te {
 
-// The epilogue's warps take a row each in turn.
+// The epilogue's warps take runs of rows in turn. Rolled up, the loop would spend some 70 cycles on
+// each row, which is more than a short sum leaves.
 TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 source_pitch, int rows,
                              u32 bytes) {
   using namespace hopper;
+  constexpr int kRun = 16;
   const int warp = warp_index();
-  source += shared_address(shared_memory());
   if (elect_one_lane()) {
+    publish_to_copies();
     TE_NO_UNROLL
-    for (int row = warp; row < rows; row += TE_EPILOGUE_THREADS / kWarp)
-      copy_out(target + row * target_pitch, source + row * source_pitch, bytes);
+    for (int first = warp * kRun; first < rows; first += TE_EPILOGUE_THREADS / kWarp * kRun) {
+      auto copy = [&](int row) {
+        copy_out(target + first * target_pitch + row * target_pitch,
+                 shared_address(shared_memory()) + source + (first + row) * source_pitch, bytes);
+      };
+      if (first + kRun <= rows) {
+        TE_UNROLL
+        for (int row = 0; row < kRun; ++row)
+          copy(row);
+      } else {
+        TE_NO_UNROLL
+        for (int row = 0; first + row < rows; ++row)
+          copy(row);
+      }
+    }
   }
   __syncwarp();
 }
@@ -36,8 +51,11 @@ TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> 
                     Prologue prologue, Epilogue epilogue) {
   using namespace hopper;
   using Roles = hopper::Roles<Gemm>;
-  if (thread_index() == 0)
+  if (thread_index() == 0) {
+    prefetch(a);
+    prefetch(b);
     Pipeline<Gemm>().initialize();
+  }
   sync_cluster();
   if (!await_previous_kernel())
     return;

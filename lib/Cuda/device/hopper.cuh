@@ -40,8 +40,9 @@ TE_DEVICE void set_registers() {
 
 // Also makes the barriers that have been initialized visible to the cluster.
 TE_DEVICE void sync_cluster() {
+  __syncthreads();
   asm volatile("fence.mbarrier_init.release.cluster;"
-               "barrier.cluster.arrive.aligned;"
+               "barrier.cluster.arrive.relaxed.aligned;"
                "barrier.cluster.wait.aligned;" ::
                    : "memory");
 }
@@ -96,6 +97,10 @@ struct Barrier {
   }
 };
 
+TE_DEVICE void prefetch(const TensorMap &map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // The corner of a tensor map's box.
 struct Corner {
   int byte, row, layer;
@@ -138,7 +143,7 @@ TE_DEVICE void await_copies_out() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Orders this thread's stores to shared memory before later copies out of it.
+// Orders the stores to shared memory that this thread has seen before its later copies out of it.
 TE_DEVICE void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 TE_DEVICE float load_shared(u32 address) {
@@ -161,13 +166,6 @@ TE_DEVICE void store_shared(u32 address, float first, float second) {
 TE_DEVICE void store_matrices(u32 address, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
-}
-
-TE_DEVICE void load_matrices(u32 address, u32 (&pairs)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "r"(address)
                : "memory");
 }
 

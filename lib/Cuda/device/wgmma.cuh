@@ -18,7 +18,7 @@ constexpr u64 kRowLayout = 1ull << 62 | u64(8 * 128 / 16) << 32;
 
 // Keeps the compiler from moving work on `sums` across this point.
 template <int Count>
-TE_DEVICE void pin(float (&sums)[Count]) {
+TE_DEVICE void pin(float *sums) {
   TE_UNROLL
   for (int index = 0; index < Count; ++index)
     asm volatile("" : "+f"(sums[index])::"memory");
@@ -61,13 +61,6 @@ TE_DEVICE void wait_for_products() {
                  "%128, %129, adds, 1, 1" wide_modifiers "; }" \
                  : TE_SUMS_64(0), TE_SUMS_64(64) : "l"(kRowLayout | a), "l"(kRowLayout | b), "r"(u32(adds)), \
                    "n"(int(Gemm::kATransposed)), "n"(int(Gemm::kBTransposed)))
-
-#define TE_HELD_WGMMA(types) \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %69, 0;" \
-               "wgmma.mma_async.sync.aligned.m64n128k32.f32." types " {" TE_FIRST_64 "}, " \
-               "{%64, %65, %66, %67}, %68, adds, 1, 1; }" \
-               : TE_SUMS_64(0) \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(kRowLayout | b), "r"(u32(adds)))
 // clang-format on
 
 // Starts the product of 64 rows of `a` and `Columns` rows of `b` over 32 bytes of each, which
@@ -89,19 +82,6 @@ TE_DEVICE void multiply(float *sums, u32 a, u32 b, bool adds) {
   }
 }
 
-// The same for 128 columns, and FP8 codes of `a` that load_matrices has brought into registers.
-template <class Gemm>
-TE_DEVICE void multiply_held(float *sums, const u32 (&a)[4], u32 b, bool adds) {
-  if constexpr (is_same<typename Gemm::A, e5m2>) {
-    TE_HELD_WGMMA("e5m2.e4m3");
-  } else if constexpr (is_same<typename Gemm::B, e5m2>) {
-    TE_HELD_WGMMA("e4m3.e5m2");
-  } else {
-    TE_HELD_WGMMA("e4m3.e4m3");
-  }
-}
-
-#undef TE_HELD_WGMMA
 #undef TE_WGMMA
 #undef TE_SUMS_64
 #undef TE_SUMS_16
