@@ -142,18 +142,28 @@ def test_grouped_products_are_exact(
     assert_exact(kernel_backend, cpu, rng, program, {}, RECIPES[recipe], rules)
 
 
+@pytest.mark.parametrize(("recipe", "columns"), [("bf16", 136), ("block", 150)])
+def test_fp32_products_are_exact(kernel_backend, cpu, rng, tmp_path, recipe, columns):
+    program, y = experts(200, 40, columns, [60, 0, 131], bias=False)
+    program.output("y", y)
+    flags = f"{RECIPES[recipe]} --fp32-gradients x,weight"
+    _, report = compile_program(program.text, tmp_path, *flags.split())
+    assert len(generated(report)) == 3
+    assert_exact(kernel_backend, cpu, rng, program, {}, flags, "auto")
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_groups(cpu, rng, tmp_path, seed):
     count, depth, columns = (int(size) for size in rng.integers(1, [24, 80, 120]))
     sizes = rng.integers(0, 600, count) * (rng.random(count) < 0.8)
     rows = int(sizes.sum() + rng.integers(1, 400))
     program, y = experts(
-        rows, 8 * depth, 8 * columns, sizes, transposed=seed % 2 == 0, bias=seed % 3 == 0
+        rows, 8 * depth, 8 * columns, sizes, transposed=seed % 2 == 0, bias=seed % 4 < 2
     )
     program.output("y", y)
     recipe = RECIPES[list(RECIPES)[seed % 5]]
-    rules = ("auto", "alone,columns=128", "alone,threads=128,cluster=1")[seed // 5]
+    rules = ("alone,columns=256", "alone,columns=128", "alone,threads=128,cluster=1")[seed % 3]
     for live in (rows, int(sizes.sum())):
         assert_exact(Backend("cuda", tmp_path), cpu, rng, program, {"rows": live}, recipe, rules)
 

@@ -9,6 +9,8 @@
 !half = tensor<8192x4096xbf16>
 !q = !te.quantized<tensor<64x64xf8E4M3FN>, rowwise>
 !y = tensor<64x64xbf16>
+!stack = tensor<4x64x64xbf16>
+!table = !te.groups<4 of 64>
 
 // CHECK-LABEL: func @gated
 // CHECK-NEXT: te_kernel.call @gated_fprop_swiglu({{.*}} -> (tensor<8192x4096xbf16>, tensor<8192x8192xbf16>)
@@ -47,12 +49,25 @@ func.func @normed(%x: !x, %w: !w, %gamma: tensor<8192xbf16>) -> !wide {
   return %y : !wide
 }
 
-// CHECK-LABEL: func @unrounded
-// CHECK-NEXT: te.scaled_gemm
-func.func @unrounded(%x: !q, %w: !q) -> tensor<64x64xf32> {
-  // expected-remark @+1 {{unrounded.wgrad is left to cuBLASLt}}
-  %p = te.scaled_gemm wgrad %x, %w {layer = "unrounded"} : (!q, !q) -> tensor<64x64xf32>
-  return %p : tensor<64x64xf32>
+// CHECK-LABEL: func @unaligned
+// CHECK-NEXT: te.gemm
+func.func @unaligned(%x: tensor<64x36xbf16>) -> !y {
+  // expected-remark @+1 {{unaligned.fprop is left to cuBLASLt: the rows of its operands are not aligned}}
+  %p = te.gemm fprop %x rowwise, %x rowwise {layer = "unaligned"}
+      : (tensor<64x36xbf16>, tensor<64x36xbf16>) -> !y
+  return %p : !y
+}
+
+// No library has a grouped GEMM, so even a small one is generated.
+// AUTO-LABEL: func @experts
+// AUTO-NEXT: te_kernel.call @experts_dgrad(
+// AUTO-NEXT: te_kernel.call @experts_wgrad(
+func.func @experts(%x: !y, %w: !stack, %table: !table) -> (!y, tensor<4x64x64xf32>) {
+  %dx = te.grouped_gemm dgrad %x rowwise, %w columnwise groups %table {layer = "experts"}
+      : (!y, !stack, !table) -> !y
+  %dw = te.grouped_gemm wgrad %x columnwise, %x columnwise groups %table {layer = "experts"}
+      : (!y, !y, !table) -> tensor<4x64x64xf32>
+  return %dx, %dw : !y, tensor<4x64x64xf32>
 }
 
 // Both halves of the product come from one tile, and are stored because the caller wants them.
@@ -69,3 +84,12 @@ func.func @unrounded(%x: !q, %w: !q) -> tensor<64x64xf32> {
 // CHECK: te_kernel.compute add
 // CHECK-NEXT: te_kernel.store
 // CHECK-NEXT: }
+
+// CHECK-LABEL: te_kernel.kernel @experts_dgrad
+// CHECK: te_kernel.mainloop {{.*}} table %[[TABLE:[a-z0-9]*]] to bf16 {{.*}}b_transposed, group_strides = array<i64: 4096, 0>
+// CHECK-NEXT: te_kernel.section {{.*}} groups 4 table %[[TABLE]] gaps
+
+// Each group's 64 rows fill half a tile, so the section has groups too.
+// CHECK-LABEL: te_kernel.kernel @experts_wgrad
+// CHECK: te_kernel.mainloop {{.*}} to f32 {{.*}}a_transposed, b_transposed
+// CHECK-NEXT: te_kernel.section {{.*}} groups 4 schedule

@@ -31,6 +31,32 @@ te_kernel.kernel @mainloop_c2 {
 // -----
 
 !matrix = !te_kernel.buffer<bf16>
+te_kernel.kernel @mainloop_c2_groups {
+^bb0(%a: !matrix, %b: !matrix):
+  // expected-error @+1 {{needs a table if and only if it has a grouping}}
+  te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
+      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      {groups = 2, offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
+}
+
+// -----
+
+!matrix = !te_kernel.buffer<bf16>
+te_kernel.kernel @mainloop_c4_groups {
+^bb0(%a: !matrix, %b: !matrix):
+  te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
+      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
+  // expected-error @+1 {{needs the product's groups}}
+  te_kernel.section affine_map<() -> (128)> by 128 groups 2
+      schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
+    %p = te_kernel.product from 0 : <full>
+  }
+}
+
+// -----
+
+!matrix = !te_kernel.buffer<bf16>
 te_kernel.kernel @mainloop_c3 {
 ^bb0(%a: !matrix, %b: !matrix):
   // expected-error @+1 {{needs aligned}}
