@@ -24,6 +24,7 @@ struct Traits : Demands {
       if (load.getType().getVariation() == Variation::Full)
         loadedBits += load.getBuffer().getType().getElementType().getIntOrFloatBitWidth();
       isTall |= load.getColumnStride() > 1;
+      gathers |= bool(load.getSources());
     }
     for (PairOp pair : section.getOps<PairOp>())
       pairDistance = int64_t(pair.getDistance());
@@ -35,7 +36,7 @@ struct Traits : Demands {
   }
 
   int64_t loadedBits = 0, pairDistance = 0;
-  bool sumsColumns = false, stores = false, windowsDownColumns = false;
+  bool sumsColumns = false, stores = false, gathers = false, windowsDownColumns = false;
   /// Whether it gains from a taller band: longer runs down a column, or fewer partial sums.
   bool isTall = false;
 };
@@ -80,12 +81,15 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
     return chooseForPairs(traits, width);
   // The more rows of a window a thread holds, the fewer threads work out its scale.
   if (traits.windowsDownColumns && traits.loadedBits <= 16)
-    return {128, 256, 128, 8, 1, 2, 128};
+    return {128, 256, 128, 8, 1, 2, traits.loadedBits > 8 ? 128 : 96};
   if (traits.windowsDownColumns)
     return traits.loadedBits <= 32 ? Choice{128, 128, 128, 4, 1, 2, 128}
                                    : Choice{128, 64, 128, 2, 1, 2, 128};
   if (traits.windowRows > 16)
     return {256, 128, 128, 8, 1, 0, 128};
+  // A gather waits for its sources before each load, so it asks for the whole band at once.
+  if (traits.windowColumns == 128 && traits.loadedBits <= 16 && traits.gathers)
+    return {256, 128, 128, 4, 2, 0, 64};
   // A block's scale costs the same however many of its elements a thread holds.
   if (traits.windowColumns == 128 && traits.loadedBits <= 16)
     return {256, 128, 128, 2, 2, 1, 80};
