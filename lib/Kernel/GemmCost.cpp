@@ -10,6 +10,8 @@ using llvm::divideCeilSigned;
 using speeds::kMultiprocessors;
 
 static constexpr int64_t kTileRows = TilingAttr::kRows;
+/// The plainer choice stays unless the other takes less than this share of its time.
+static constexpr double kMargin = 0.99;
 
 /// Of an ungrouped GEMM with as much work, if each group leaves half a tile empty.
 static int64_t getBound(MainloopOp gemm, unsigned size, const ProgramDims &dims) {
@@ -87,28 +89,33 @@ static Efficiency getEfficiency(MainloopOp gemm) {
 static double getProductCycles(MainloopOp gemm, const ProgramDims &dims) {
   constexpr double kHandOverPerColumn = 4;
   TilingAttr tiling = gemm.getTiling();
-  // Narrow tiles load more for each product, and narrow instructions read shared memory more.
   double efficiency = getEfficiency(gemm).generated;
+  // Narrow tiles load more for each product, and narrow instructions read shared memory more.
   if (tiling.getColumns() == 128)
     efficiency *= gemm.hasBlockScales() ? 0.92 : 0.96;
-  else if (tiling.getThreads() > 64)
-    efficiency *= 0.995;
+  // These were measured. Wide tiles gain from few warps beside theirs, and narrow split ones do
+  // not.
+  if (tiling.getColumns() == 256)
+    efficiency *= tiling.getThreads() == 64 ? 1 : tiling.getThreads() == 128 ? 0.995 : 0.97;
+  else if (gemm.getSplit() && tiling.getThreads() == 64)
+    efficiency *= 0.8;
   return double(tiling.getColumns()) *
          (kTileRows * getCyclesPerElement(gemm, dims) / efficiency + kHandOverPerColumn);
 }
 
 double kernel::estimateCycles(KernelOp tiled, const ProgramDims &dims) {
   // Beside the products a warp issues an instruction about every fourth cycle, and a second warp
-  // for each scheduler adds little.
+  // for each scheduler adds less.
   constexpr double kCyclesPerInstruction = 3.6, kMemoryLatency = 1100, kLaunch = 4000;
   constexpr double kStoredPerCycle = 16;
   MainloopOp gemm = tiled.getMainloop();
   TilingAttr tiling = gemm.getTiling();
   // Two warps share their schedulers with the loader, and hide no latency.
   int64_t threads = tiling.getThreads();
-  double usefulThreads = threads == 64 ? 44 : threads == 128 ? 128 : 160;
+  double usefulThreads = threads == 64 ? 44 : threads == 128 ? 128 : 210;
   // Each instruction also delays the math warps, most where they add up sums themselves.
-  double delay = (gemm.getSplit() ? 0.85 : 0.4) / 128;
+  constexpr double kMostDelay = 0.32;
+  double delay = (gemm.getSplit() ? 1.8 : 0.4) / 128, product = getProductCycles(gemm, dims);
 
   int64_t down = tiling.getCluster() *
                  divideCeilSigned(getBound(gemm, 0, dims), tiling.getCluster() * kTileRows);
@@ -129,28 +136,52 @@ double kernel::estimateCycles(KernelOp tiled, const ProgramDims &dims) {
       epilogue = std::max(
           epilogue, countSteps(section, width) * kMemoryLatency /
                         double(std::max<int64_t>(section.getScheduleAttr().getPrefetch(), 1)));
-    total +=
-        double(count) * std::max(getProductCycles(gemm, dims) + delay * instructions, epilogue);
+    total += double(count) *
+             std::max(product + std::min(delay * instructions, kMostDelay * product), epilogue);
     tiles += count;
     last = std::max(last, epilogue);
   }
   return total / double(tiles) * double(divideCeilSigned(tiles, kMultiprocessors)) + last + kLaunch;
 }
 
-bool kernel::beatsLibrary(KernelOp tiled, KernelOp epilogue, const ProgramDims &dims) {
-  // No epilogue with a block-scaled cast has been seen to gain, and nothing smaller than kSmallest.
-  if (tiled.walk([](WindowMaxOp) { return WalkResult::interrupt(); }).wasInterrupted())
+static double estimateLibraryCycles(MainloopOp gemm, const ProgramDims &dims) {
+  constexpr double kLaunch = 6000, kStoring = 0.085;
+  int64_t m = getBound(gemm, 0, dims), n = getBound(gemm, 1, dims);
+  // cuBLASLt has enough tile sizes to fill its last wave, but only one for block scales.
+  double elements = double(m) * double(n) / kMultiprocessors;
+  if (gemm.hasBlockScales()) {
+    int64_t tiles = divideCeilSigned(m, kTileRows) * divideCeilSigned(n, kTileRows);
+    elements = double(divideCeilSigned(tiles, kMultiprocessors) * kTileRows * kTileRows);
+  }
+  // Its FP8 kernels do not hide their stores.
+  return kLaunch + elements * (getCyclesPerElement(gemm, dims) / getEfficiency(gemm).library +
+                               (gemm.getScaling() == Scaling::None ? 0 : kStoring));
+}
+
+/// Nothing smaller has been seen to gain from being generated or fused.
+static bool isLargeEnough(MainloopOp gemm, const ProgramDims &dims) {
+  constexpr double kLeastCycles = 8000;
+  double elements = double(getBound(gemm, 0, dims)) * double(getBound(gemm, 1, dims));
+  return elements / kMultiprocessors * getCyclesPerElement(gemm, dims) >= kLeastCycles;
+}
+
+bool kernel::beatsLibrary(KernelOp alone, const ProgramDims &dims) {
+  MainloopOp gemm = alone.getMainloop();
+  return isLargeEnough(gemm, dims) &&
+         estimateCycles(alone, dims) < kMargin * estimateLibraryCycles(gemm, dims);
+}
+
+bool kernel::isWorthFusing(KernelOp fused, KernelOp alone, KernelOp epilogue,
+                           const ProgramDims &dims) {
+  constexpr double kKernelLaunch = 1500, kBytesPerCycle = 2600;
+  MainloopOp gemm = fused.getMainloop();
+  // No epilogue with a block-scaled cast has been seen to gain.
+  if (!isLargeEnough(gemm, dims) ||
+      fused.walk([](WindowMaxOp) { return WalkResult::interrupt(); }).wasInterrupted())
     return false;
-  constexpr double kSmallest = 8000, kMargin = 0.99;
-  constexpr double kLibraryLaunch = 6000, kKernelLaunch = 1500, kBytesPerCycle = 2500;
-  MainloopOp gemm = tiled.getMainloop();
-  double elements =
-      double(getBound(gemm, 0, dims)) * double(getBound(gemm, 1, dims)) / kMultiprocessors;
-  double ideal = elements * getCyclesPerElement(gemm, dims);
-  // cuBLASLt has enough tile sizes to fill its last wave. Its FP8 kernels do not hide their stores.
-  double storing = gemm.getScaling() == Scaling::None ? 0 : 0.085 * elements;
-  double library = ideal / getEfficiency(gemm).library + storing + kLibraryLaunch;
-  if (epilogue)
-    library += double(epilogue.getBytesMoved(dims)) / kBytesPerCycle + kKernelLaunch;
-  return ideal >= kSmallest && estimateCycles(tiled, dims) < kMargin * library;
+  double apart = estimateCycles(alone, dims);
+  if (gemm.getGrouping() == Grouping::None)
+    apart = std::min(apart, estimateLibraryCycles(gemm, dims));
+  apart += double(epilogue.getBytesMoved(dims)) / kBytesPerCycle + kKernelLaunch;
+  return estimateCycles(fused, dims) < kMargin * apart;
 }

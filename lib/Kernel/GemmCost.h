@@ -16,8 +16,11 @@ double countInstructions(SectionOp section);
 
 double estimateCycles(KernelOp tiled, const ProgramDims &dims);
 
-/// Whether a tiled kernel is faster than cuBLASLt followed by `epilogue`, which may be null.
-bool beatsLibrary(KernelOp tiled, KernelOp epilogue, const ProgramDims &dims);
+/// Whether a tiled kernel without an epilogue is faster than cuBLASLt.
+bool beatsLibrary(KernelOp alone, const ProgramDims &dims);
+
+/// Whether a tiled kernel is faster than its `epilogue` after the better of `alone` and cuBLASLt.
+bool isWorthFusing(KernelOp fused, KernelOp alone, KernelOp epilogue, const ProgramDims &dims);
 
 } // namespace mlir::te::kernel
 

@@ -59,7 +59,9 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
                                                               : 128);
   bool hasSegments =
       llvm::any_of(sections, [](SectionOp section) { return section.getSegment().has_value(); });
-  preferences.rows = preferences.rows.value_or(spare >= 120 && !hasSegments ? 2 : 1);
+  // Beside narrow tiles an epilogue waits for its own results, unless it has two rows in flight.
+  bool takesTwoRows = spare >= 120 || (spare >= 80 && columns == 128 && !gemm.getTable());
+  preferences.rows = preferences.rows.value_or(takesTwoRows && !hasSegments ? 2 : 1);
 
   for (auto [band, prefetch] : {std::pair{128, 4}, {128, 1}, {64, 1}, {32, 1}}) {
     Preferences banded = preferences;

@@ -126,6 +126,17 @@ private:
     return llvm::isDigit(name.front()) ? "_" + name : name;
   }
 
+  /// By the cost model. `epilogue` is the kernel that `tiled` has absorbed, if any.
+  bool isFastest(Operation *gemm, KernelOp tiled, KernelOp epilogue, const GemmChoice &choice) {
+    // No library has grouped GEMMs.
+    if (!epilogue)
+      return hasGroups(gemm) || beatsLibrary(tiled, dims);
+    std::optional<GemmKernel> built = GemmKernel::build(gemm, nullptr, nullptr, dims);
+    OwningOpRef<KernelOp> alone =
+        built ? tileGemm(*built->kernel, dims, target, choice, {}) : nullptr;
+    return alone && isWorthFusing(tiled, *alone, epilogue, dims);
+  }
+
   bool replace(Operation *gemm, StringRef part, CallOp reader, const GemmChoice &choice) {
     KernelOp callee = getCallee(reader);
     std::optional<GemmKernel> built = GemmKernel::build(gemm, reader, callee, dims);
@@ -139,9 +150,7 @@ private:
       parts.push_back(reader.getCallee());
     }
     OwningOpRef<KernelOp> tiled = tileGemm(*built->kernel, dims, target, choice, preferences);
-    // No library has grouped GEMMs, so only their epilogues must be worth while.
-    bool hasRival = choice.use == GemmUse::Auto && (reader || !hasGroups(gemm));
-    if (!tiled || (hasRival && !beatsLibrary(*tiled, callee, dims)))
+    if (!tiled || (choice.use == GemmUse::Auto && !isFastest(gemm, *tiled, callee, choice)))
       return false;
 
     OpBuilder builder(reader ? reader.getOperation() : gemm);
