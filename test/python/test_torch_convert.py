@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import te_mlir.pytorch as te
-from torch_support import assert_identical, autocast, error
+from torch_support import assert_identical, autocast, error, few_on_gpu
 
 SIZES = {"vocab_size": 96, "num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4}
 LLAMA = {"num_key_value_heads": 2, "intermediate_size": 96}
@@ -45,7 +45,7 @@ def get_gradients(model, inputs, name="bf16"):
     return {key: parameter.grad.clone() for key, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@few_on_gpu("family", list(CONFIGS), ["llama"])
 def test_padded_batch_trains_alike(device, family):
     models, inputs = build_pair(family, device), left_padded(device)
     assert_identical(*(model.state_dict() for model in models))
@@ -56,8 +56,8 @@ def test_padded_batch_trains_alike(device, family):
     assert all(1e-3 < error(quantized[key], ours[key]) < 0.5 for key in ours if "mlp" in key)
 
 
-@pytest.mark.parametrize("family", CONFIGS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+@few_on_gpu("family", list(CONFIGS), ["qwen3"])
 def test_cached_generation(device, family, dtype, tolerance):
     converted, original = build_pair(family, device, dtype)
     options = left_padded(device) | {

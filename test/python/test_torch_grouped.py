@@ -15,6 +15,7 @@ from torch_support import (
     draw,
     error,
     every_recipe,
+    few_on_gpu,
     step,
 )
 
@@ -61,7 +62,7 @@ def test_each_expert_is_a_linear(device, name):
             assert error(ours[f"grad.{key}{index}"], expected[f"grad.{index}.{key}"]) < tolerance
 
 
-@pytest.mark.parametrize("name", ["bf16", "delayed", "mxfp8"])
+@few_on_gpu("name", ["bf16", "delayed", "mxfp8"], ["delayed"])
 def test_no_tokens(device, name):
     results = step(build(device), draw(0, 64, device=device), name, m_splits=[0] * 4)
     assert results["y"].shape == (0, 48)
@@ -94,7 +95,7 @@ def test_layouts_and_arguments_change_nothing(device):
     assert_identical(model(spare, SPLITS), torch.cat([model(x, SPLITS), y.new_zeros(9, 48)]))
 
 
-@pytest.mark.parametrize("layout", ["apart", "stacked", "compiled"])
+@few_on_gpu("layout", ["apart", "stacked", "compiled"], ["apart", "stacked"])
 def test_main_grad_of_idle_experts(device, layout):
     model, x = build(device, fuse_wgrad_accumulation=True), draw(ROWS, 64, device=device)
     buffers = torch.full((4, 48, 64), torch.nan, device=device)
@@ -113,7 +114,7 @@ def test_main_grad_of_idle_experts(device, layout):
     assert all(weight.grad is None for weight in weights)
 
 
-@pytest.mark.parametrize("trains", [False, True])
+@few_on_gpu("trains", [False, True], [True])
 def test_quantized_weights(device, trains):
     ordinary, x = build(device), draw(ROWS, 64, device=device)
     with torch.set_grad_enabled(trains), te.quantized_model_init(recipe=RECIPES["current"]):

@@ -10,14 +10,15 @@ import torch.nn.functional as F
 import te_mlir.pytorch as te
 from te_mlir.common import recipe
 from torch_support import (
+    MODULES,
     TOLERANCES,
     assert_identical,
     autocast,
     build,
     draw,
     error,
-    every_module,
     every_recipe,
+    few_on_gpu,
     step,
 )
 
@@ -213,7 +214,12 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize("options", LAYERS, ids=lambda options: "-".join(options))
+@few_on_gpu(
+    "options",
+    LAYERS,
+    LAYERS[:2],
+    ids=lambda each: "-".join(each) if isinstance(each, dict) else None,
+)
 def test_transformer_layer(device, options):
     has = options.get
     interleaved = has("rotary_pos_interleaved", False)
@@ -270,7 +276,7 @@ def test_dropout_follows_the_generator(device):
     assert not torch.equal(first, second)
 
 
-@every_module
+@few_on_gpu("kind", list(MODULES), ["LayerNormMLP"])
 def test_under_torch_autocast(device, kind):
     narrow, x = build(kind, device).eval(), draw(2, 8, 64, device=device)
     wide = copy.deepcopy(narrow).float()

@@ -58,6 +58,8 @@ CASES = {
 }
 
 
+# The other files run the modules on the GPU.
+@pytest.mark.parametrize("kernel_backend", ["host"], indirect=True)
 @pytest.mark.parametrize("case", CASES)
 def test_kernels_match_the_interpreter(case, kernel_backend, monkeypatch):
     programs, create = [], _call._Plan

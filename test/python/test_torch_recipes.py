@@ -5,7 +5,7 @@ import torch
 
 import te_mlir.pytorch as te
 from te_mlir.common import recipe
-from torch_support import draw, error
+from torch_support import draw, error, few_on_gpu
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 SIZE = 256
@@ -74,7 +74,7 @@ def draw_operands(device):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("first", [None, True])
+@few_on_gpu("first", [None, True], [None])
 def test_matches_casts_by_hand(device, case, first):
     scaling, (cast_x, cast_w, cast_dy) = CASES[case]
     x, w, dy = draw_operands("cpu")

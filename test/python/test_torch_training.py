@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import io
+import itertools
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.utils.checkpoint
 import te_mlir.pytorch as te
 from te_mlir.pytorch import _call
 from torch_support import (
+    MODULES,
     RECIPES,
     TOLERANCES,
     assert_identical,
@@ -22,6 +24,7 @@ from torch_support import (
     error,
     every_module,
     every_recipe,
+    few_on_gpu,
     step,
 )
 
@@ -119,8 +122,11 @@ def weight_casts(monkeypatch):
     return runs
 
 
-@pytest.mark.parametrize("name", ["current", "block", "mxfp8", "nvfp4"])
-@pytest.mark.parametrize("kind", ["Linear", "TransformerLayer"])
+@few_on_gpu(
+    ("kind", "name"),
+    [*itertools.product(["Linear", "TransformerLayer"], ["current", "block", "mxfp8", "nvfp4"])],
+    [("Linear", "block"), ("Linear", "nvfp4"), ("TransformerLayer", "current")],
+)
 def test_weight_reuse(device, kind, name, weight_casts):
     def run(reuse):
         model, history = build(kind, device), []
@@ -184,7 +190,7 @@ def test_loads_other_checkpoints():
         layer.load_state_dict(layer.state_dict() | {"fp8_scale": model.fp8_scale})
 
 
-@every_module
+@few_on_gpu("kind", list(MODULES), ["Linear", "TransformerLayer"])
 @pytest.mark.parametrize("in_place", [False, True])
 def test_resuming_changes_nothing(device, kind, in_place):
     model, resumed = build(kind, device), build(kind, device)
@@ -348,8 +354,10 @@ def build_stack(device):
     return torch.nn.Sequential(*parts, te.LayerNormMLP(256, 256, **options))
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"), [("delayed", "inductor"), ("bf16", "aot_eager"), ("mxfp8", "aot_eager")]
+@few_on_gpu(
+    ("name", "backend"),
+    [("delayed", "inductor"), ("bf16", "aot_eager"), ("mxfp8", "aot_eager")],
+    [("delayed", "inductor")],
 )
 def test_torch_compile(device, name, backend):
     torch.compiler.reset()
@@ -361,7 +369,8 @@ def test_torch_compile(device, name, backend):
         assert_identical(step(model, x, name, compiled), step(eager, x, name))
 
 
-def test_torch_compile_of_a_layer_with_its_autocast(device):
+def test_torch_compile_of_a_layer_with_its_autocast():
+    device = "cpu"
     torch.compiler.reset()
     eager = build("TransformerLayer", device)
     model, angles = copy.deepcopy(eager), te.RotaryPositionEmbedding(32)(16)
@@ -380,7 +389,7 @@ def test_torch_compile_of_a_layer_with_its_autocast(device):
         assert_identical(*results)
 
 
-@pytest.mark.parametrize("case", ["plain", "megatron", "only weights"])
+@few_on_gpu("case", ["plain", "megatron", "only weights"], ["plain"])
 def test_torch_compile_with_main_grad(device, case):
     def run(compiled):
         torch.compiler.reset()

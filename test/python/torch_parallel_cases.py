@@ -11,6 +11,8 @@ from torch_support import autocast, draw, error
 
 # Sums in another order, in BF16. Under current scaling a shard also has an amax of its own.
 TOLERANCES = {"bf16": 1.5e-2, "delayed": 3e-2, "mxfp8": 3e-2, "current": 0.12}
+# Through a whole layer's casts to E5M2, one BF16 rounding of dy alone moves gradients by 3.6%.
+LAYER_TOLERANCES = TOLERANCES | {"delayed": 5e-2}
 
 
 def share(tensor, axis=0):
@@ -67,7 +69,8 @@ def compare(single, parallel, inputs, name, cut_x, cut_y, wrap=whole, sums=False
         if not key.endswith("key_bias"):
             gradient = summed(ours.grad) if is_partial else ours.grad
             errors[key] = error(gradient, shard_like(ours, theirs.grad))
-    assert max(errors.values()) < TOLERANCES[name], (parallel, name, errors)
+    tolerances = LAYER_TOLERANCES if isinstance(single, te.TransformerLayer) else TOLERANCES
+    assert max(errors.values()) < tolerances[name], (parallel, name, errors)
     return own_y
 
 

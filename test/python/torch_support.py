@@ -22,6 +22,20 @@ TOLERANCES = {"bf16": 1e-2, "nvfp4": 0.25} | dict.fromkeys(
 
 every_recipe = pytest.mark.parametrize("name", RECIPES)
 
+
+def few_on_gpu(names, cases, on_gpu, ids=None):
+    """Parametrizes `device` too. Each new plan costs a GPU test seconds, so it takes few cases."""
+    assert all(case in cases for case in on_gpu)
+    names = (names,) if isinstance(names, str) else names
+
+    def place(device, case, marks=()):
+        return pytest.param(device, *(case if len(names) > 1 else [case]), marks=marks)
+
+    placed = [place("cpu", case) for case in cases]
+    placed += [place("cuda", case, pytest.mark.gpu) for case in on_gpu]
+    return pytest.mark.parametrize(("device", *names), placed, ids=ids)
+
+
 MODULES = {
     "Linear": lambda **options: te.Linear(64, 64, **options),
     "LayerNormLinear": lambda **options: te.LayerNormLinear(64, 64, **options),
