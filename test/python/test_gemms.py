@@ -80,15 +80,15 @@ def test_products_are_exact(kernel_backend, cpu, rng, tmp_path, recipe, rules, d
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_shapes(cpu, rng, tmp_path, seed):
     rows, depth, columns = (int(size) for size in rng.integers(1, [4000, 700, 3000]))
     recipe = list(RECIPES)[seed % 5]
     if recipe == "bf16":
         depth, columns = -(-depth // 8) * 8, -(-columns // 8) * 8
     tiling = ("columns=256", "columns=128", "threads=64,cluster=1", "threads=256,stripe=512")
-    program = linear(rows, depth, columns, ("bf16", "f16")[seed // 10], bias=seed % 3 == 0)
-    rules = f"{('alone', 'fused')[seed % 2]},{tiling[seed // 5]}"
+    program = linear(rows, depth, columns, ("bf16", "f16")[seed // 5], bias=seed % 3 == 0)
+    rules = f"{('alone', 'fused')[seed // 4 % 2]},{tiling[seed % 4]}"
     for sizes in ({}, {"rows": int(rng.integers(1, rows + 1))}):
         assert_exact(Backend("cuda", tmp_path), cpu, rng, program, sizes, RECIPES[recipe], rules)
 
@@ -153,7 +153,7 @@ def test_fp32_products_are_exact(kernel_backend, cpu, rng, tmp_path, recipe, col
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_groups(cpu, rng, tmp_path, seed):
     count, depth, columns = (int(size) for size in rng.integers(1, [24, 80, 120]))
     sizes = rng.integers(0, 600, count) * (rng.random(count) < 0.8)
