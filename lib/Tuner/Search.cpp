@@ -43,17 +43,37 @@ static bool runsPartOf(const LaunchReport &launch, const Site &site) {
   return !launch.parts.empty() && llvm::is_contained(site, launch.parts.front());
 }
 
-/// Whether `trial` tries something new for `site`, and the compiler did as it was asked.
-static bool isCandidate(const Trial &trial, const Site &site, const ChoiceMap &best) {
-  for (const std::string &part : llvm::make_filter_range(site, isGemmPart))
-    if (llvm::none_of(getReport(trial).launches, [&](const LaunchReport &launch) {
-          return llvm::is_contained(launch.parts, part) &&
-                 getSettings(trial.choices, part).starts_with(getGemmUse(launch));
-        }))
-      return false;
-  return llvm::any_of(site, [&](const std::string &part) {
-    return getSettings(trial.choices, part) != getSettings(best, part);
+/// Whether each GEMM of `site` runs as the trial asked.
+static bool isObeyed(const Trial &trial, const Site &site) {
+  return llvm::all_of(llvm::make_filter_range(site, isGemmPart), [&](const std::string &part) {
+    return llvm::any_of(getReport(trial).launches, [&](const LaunchReport &launch) {
+      return llvm::is_contained(launch.parts, part) &&
+             getSettings(trial.choices, part).starts_with(getGemmUse(launch));
+    });
   });
+}
+
+static bool isCandidate(const Trial &trial, const Site &site, const ChoiceMap &best) {
+  return isObeyed(trial, site) && llvm::any_of(site, [&](const std::string &part) {
+           return getSettings(trial.choices, part) != getSettings(best, part);
+         });
+}
+
+/// Gives the sites whose choices the compiler declined those of `best`, since what it does instead
+/// may be very slow. Returns whether there were any.
+static bool withdrawDeclined(Trial &trial, const Trial &best) {
+  bool changed = false;
+  for (const Site &site : findSites({best, trial})) {
+    if (isObeyed(trial, site))
+      continue;
+    changed = true;
+    for (const std::string &part : site) {
+      trial.choices.erase(part);
+      if (best.choices.contains(part))
+        trial.choices[part] = best.choices.at(part);
+    }
+  }
+  return changed;
 }
 
 /// What timing a launch alone adds to it. Left in, it would favour every fusion.
@@ -142,15 +162,22 @@ private:
     }
     compile(stage, proposed);
 
-    std::vector<Trial> trials = {best};
-    for (Trial &trial : proposed) {
+    std::vector<Trial> trials = {best}, amended;
+    auto admit = [&](Trial &trial) {
       if (!trial.compilation)
         outcome.failures.push_back(trial.error);
-      else if (llvm::any_of(findSites(trial), [&](const Site &site) {
-                 return isCandidate(trial, site, best.choices);
-               }))
+      else if (trial.choices != best.choices)
         trials.push_back(std::move(trial));
+    };
+    for (Trial &trial : proposed) {
+      if (trial.compilation && withdrawDeclined(trial, best))
+        amended.push_back({trial.choices});
+      else
+        admit(trial);
     }
+    // Their kernels are all compiled by now.
+    compiler.compile(amended, [](size_t) {});
+    llvm::for_each(amended, admit);
     return trials;
   }
 
