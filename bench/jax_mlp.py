@@ -199,8 +199,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be positive")
+    # XLA's GEMMs go to cuBLAS. Trying its Triton kernels too takes longer than the benchmark.
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false")
     if jax.default_backend() != "gpu":
-        parser.error("this needs a CUDA device, and JAX's CUDA plugin")
+        print(f"{NAME} is not timed through JAX, which has no CUDA device; install jax[cuda13]")
+        return
     sys.path.insert(0, os.fspath(options.prefix / "python"))
 
     rows = build_rows(options.recipes, options.prefix)

@@ -5,7 +5,7 @@ As a program, with `COORDINATOR RANK RANKS DEVICE RECIPE:LAYER...`, it is one pr
 
 import sys
 
-from jax_support import RECIPES, assert_trees, create_set, draw, draw_mlp, make_step  # isort: skip
+from jax_support import TOLERANCES, assert_trees, create_set, draw, draw_mlp, make_step  # isort: skip
 
 import jax
 import numpy as np
@@ -86,10 +86,10 @@ def place(mesh, arguments, specs):
     )
 
 
-def compare(mesh, layer, arguments, specs, tolerance=1e-2, reference=None):
+def compare(mesh, layer, arguments, specs, tolerance=1e-2):
     """Checks the result, the gradients and the state. Returns the compiled program's text."""
     with jax.default_device(mesh.local_devices[0]):
-        expected = jax.jit(make_step(reference or layer))(*jax.device_get(arguments))
+        expected = jax.jit(make_step(layer))(*jax.device_get(arguments))
     placed = place(mesh, arguments, specs)
     with jax.set_mesh(mesh), te.autocast(mesh_resource=get_resource(mesh)):
         compiled = jax.jit(make_step(layer)).lower(*placed).compile()
@@ -115,7 +115,8 @@ def main(coordinator, rank, ranks, device, *cases):
             layer = mlp_case(mesh, name, GATHER, SCATTER, **sizes)
         else:
             layer = dense_case(mesh, name, te.CollectiveOp[kind], **sizes)
-        text = compare(mesh, *layer, 2e-2 if RECIPES[name] else 1e-2)
+        # Ranks round at random with other bits than one device does.
+        text = compare(mesh, *layer, TOLERANCES[name] if name == "nvfp4" else 2e-2)
         if device == "cuda":
             assert f"ranks = {ranks}" in text, "no call has a communicator"
             assert "all-gather" not in text

@@ -262,8 +262,8 @@ def test_a_gpu_plan_overlaps_its_own_collectives(name, monkeypatch):
     "cases",
     [
         "delayed:ALL_GATHER delayed:REDUCE_SCATTER delayed:mlp",
-        "current:mlp block:mlp",
-        "mxfp8:mlp nvfp4_nearest:mlp",
+        "current:mlp block:mlp mxfp8:mlp",
+        "nvfp4_nearest:mlp nvfp4:REDUCE_SCATTER",
     ],
 )
 def test_collective_gemms_on_two_processes(cases):
