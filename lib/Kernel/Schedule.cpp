@@ -2,8 +2,8 @@
 
 #include "Schedule.h"
 
+#include "DefaultSchedules.h"
 #include "Demands.h"
-#include "Tuning.h"
 
 #include <numeric>
 

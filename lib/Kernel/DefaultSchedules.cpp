@@ -1,4 +1,4 @@
-#include "Tuning.h"
+#include "DefaultSchedules.h"
 
 #include "Demands.h"
 

@@ -1,7 +1,7 @@
 // The schedules that measured fastest, on an H200 and within whole training steps.
 
-#ifndef TE_LIB_KERNEL_TUNING_H
-#define TE_LIB_KERNEL_TUNING_H
+#ifndef TE_LIB_KERNEL_DEFAULTSCHEDULES_H
+#define TE_LIB_KERNEL_DEFAULTSCHEDULES_H
 
 #include "Schedule.h"
 
@@ -12,4 +12,4 @@ Preferences completePreferences(SectionOp section, Preferences given);
 
 } // namespace mlir::te::kernel
 
-#endif // TE_LIB_KERNEL_TUNING_H
+#endif // TE_LIB_KERNEL_DEFAULTSCHEDULES_H
