@@ -1,7 +1,9 @@
 #include "Tables.h"
 
 #include "Check.h"
+#include "Errors.h"
 #include "te/Interpreter/Scaling.h"
+#include "te/Shard/Passes.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -41,7 +43,19 @@ void runner::printSummary(const Schedule &schedule, const TensorMap &outputs) {
   print(rows);
 }
 
+static void noteDroppedRows(const Schedule &schedule, const TensorMap &outputs) {
+  int64_t dropped = 0;
+  for (const ProgramTensor *output : schedule.outputs)
+    if (output->port.role == Role::Statistic && StringRef(output->name).starts_with(kDroppedRows) &&
+        isInteger(outputs.at(output->name).getType()))
+      dropped += llvm::sum_of(outputs.at(output->name).toIntegers());
+  if (dropped > 0)
+    note(Twine(dropped) + " rows found no room with their experts in the last step, and were "
+                          "dropped; raise --expert-capacity");
+}
+
 void runner::printStatistics(const Schedule &schedule, const TensorMap &outputs) {
+  noteDroppedRows(schedule, outputs);
   SmallVector<Row> rows = {{"cast", "        amax     clipped     flushed  non-finite"}};
   for (const ProgramTensor *output : schedule.outputs) {
     StringRef stem = output->name;

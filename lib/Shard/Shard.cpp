@@ -13,8 +13,6 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::shard;
 
-constexpr StringLiteral kDroppedRows = "dropped_rows";
-
 static SmallVector<Value> getValues(func::FuncOp forward) {
   SmallVector<Value> values(forward.getArguments());
   for (Operation &op : forward.front())

@@ -7,6 +7,10 @@
 
 namespace mlir::te {
 
+/// The statistic that counts the rows for which experts had no room. Those of later dispatches have
+/// a suffix.
+constexpr llvm::StringLiteral kDroppedRows = "dropped_rows";
+
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "te/Shard/Passes.h.inc"
