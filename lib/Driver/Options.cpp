@@ -14,11 +14,17 @@ Error expected(const Twine &what, StringRef text) {
   return llvm::createStringError("takes " + what + ", not '" + text + "'");
 }
 
-template <auto Field, int64_t Minimum>
+constexpr int64_t kUnbounded = std::numeric_limits<int64_t>::max();
+/// NCCL has no more channels than this, and runs a block for each.
+constexpr int64_t kMostNcclSms = 64;
+
+template <auto Field, int64_t Minimum, int64_t Maximum = kUnbounded>
 Error parseInteger(CompileOptions &options, StringRef text) {
   int64_t value = 0;
-  if (text.getAsInteger(10, value) || value < Minimum)
-    return expected("a whole number from " + Twine(Minimum) + " up", text);
+  if (text.getAsInteger(10, value) || value < Minimum || value > Maximum)
+    return expected("a whole number from " + Twine(Minimum) +
+                        (Maximum == kUnbounded ? " up" : " to " + std::to_string(Maximum)),
+                    text);
   options.*Field = value;
   return Error::success();
 }
@@ -187,7 +193,7 @@ constexpr OptionInfo kOptions[] = {
     {"require-fusion", "", "Make each declined fusion an error", CodeGeneration,
      parseSwitch<&Options::requireFusion>},
     {"nccl-sms", "N", "Multiprocessors that GEMMs leave free during a transfer (default 16)",
-     CodeGeneration, parseInteger<&Options::ncclSms, 0>},
+     CodeGeneration, parseInteger<&Options::ncclSms, 0, kMostNcclSms>},
     {"nccl-sms-always", "", "For measurements: leave them free in every GEMM", CodeGeneration,
      parseSwitch<&Options::ncclSmsAlways>, /*hidden=*/true},
     {"dump-dir", "DIR", "Write the IR of each phase, CUDA sources and cubins there", CodeGeneration,

@@ -143,6 +143,11 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
   StringRef current = needs({Current, Block}, "needs --recipe current or block");
   StringRef square = needs({Block, Mxfp8, Nvfp4}, "needs --recipe block, mxfp8 or nvfp4");
   StringRef nvfp4 = needs(Nvfp4, "needs --recipe nvfp4");
+  // Only a program that was sharded by hand can start transfers of its own.
+  bool isAllPlain =
+      options.overlap == Overlap::Never && (options.tp > 1 || options.cp > 1 || options.ep > 1);
+  StringRef sparing =
+      unless(!isAllPlain || options.ncclSmsAlways, "has no effect with --overlap never");
   StringRef backward = unless(!options.inference, "cannot go with --inference");
 
   struct Use {
@@ -179,7 +184,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"reuse-weights", options.reuseWeights, backward},
            Use{"fp32-gradients", !options.fp32Gradients.empty(), backward},
            Use{"deterministic", options.deterministic, "", Phase::Plan},
-           Use{"nccl-sms", options.ncclSms.has_value(), "", Phase::Plan},
+           Use{"nccl-sms", options.ncclSms.has_value(), sparing, Phase::Plan},
            Use{"nccl-sms-always", options.ncclSmsAlways, "", Phase::Plan},
            Use{"require-fusion", options.requireFusion, "", Phase::Kernels},
            Use{"require-native", options.requireNative, "", Phase::Plan},
