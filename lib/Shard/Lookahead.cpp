@@ -69,7 +69,14 @@ private:
         .Case([&](GemmOp op) {
           return isFirst && op.getLhsDirection() == Direction::Rowwise ? Cuts() : Needed();
         })
-        .Case<ConvertOp, CopyOp, DropoutOp, RopeOp, AttentionOp>([&](auto) { return passIf(true); })
+        .Case<ConvertOp, CopyOp, DropoutOp, RopeOp>([&](auto) { return passIf(true); })
+        .Case([&](AttentionOp op) {
+          // A rank has one run of heads, so they cannot follow a cut.
+          Cuts cuts = visit(op.getOutput());
+          cuts.erase(0);
+          cuts.erase(getColumns(op.getOutput().getType()));
+          return cuts.empty() ? cuts : Needed();
+        })
         .Case([&](NormOp op) {
           return passIf(isFirst && getColumns(op.getGamma().getType()) < columns);
         })
