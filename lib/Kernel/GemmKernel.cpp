@@ -194,7 +194,8 @@ static LogicalResult replaceLoads(Value buffer, int64_t columns) {
   for (Operation *user : llvm::make_early_inc_range(buffer.getUsers())) {
     auto load = dyn_cast<LoadOp>(user);
     auto section = dyn_cast<SectionOp>(user->getParentOp());
-    if (!load || !section || load.getPeriodic() || load.getColumnStride() != 1 ||
+    if (!load || !section || load.getPeriodic() || load.getSources() || load.getGrouped() ||
+        load.getGroupStride() != 0 || load.getColumnStride() != 1 ||
         int64_t(load.getRowStride()) != columns ||
         int64_t(load.getOffset() + section.getColumns()) > columns)
       return failure();
