@@ -1,6 +1,7 @@
 #include "te/Plan/Passes.h"
 
 #include "BlockScales.h"
+#include "FoldClears.h"
 #include "LowerCollectives.h"
 #include "dialects/te/Ops.h"
 #include "runtime/format/Libraries.h"
@@ -46,6 +47,7 @@ public:
         return failure();
     function.eraseBody();
     function.setPrivate();
+    foldClears(entry);
     return success();
   }
 

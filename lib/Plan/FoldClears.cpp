@@ -1,0 +1,55 @@
+#include "FoldClears.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+constexpr int64_t kWordBytes = 4, kMostBytes = 16 << 10;
+
+static bool canClear(plan::LaunchOp launch, Value memory) {
+  auto buffer = memory.getDefiningOp<plan::BufferOp>();
+  // A caller's tensor may be shorter than its bounds.
+  return buffer && buffer.getSpace() != plan::Space::Tensor && buffer.getBytes() <= kMostBytes &&
+         buffer.getBytes() % kWordBytes == 0 &&
+         llvm::none_of(launch->getOperands(),
+                       [&](Value operand) { return plan::getBuffer(operand) == buffer; });
+}
+
+static void addClear(plan::LaunchOp launch, Value buffer) {
+  kernel::KernelOp kernel = plan::getKernel(launch);
+  auto builder = OpBuilder::atBlockEnd(kernel.getBody());
+  unsigned symbols = cast<kernel::RoutineOp>(kernel.getBody()->front()).getBlocks().getNumSymbols();
+  int64_t threads = kernel.getThreads(), bytes = plan::getMemoryBytes(buffer);
+  kernel::RoutineOp::create(builder, launch.getLoc(), "clear",
+                            builder.getI64ArrayAttr({threads, bytes / kWordBytes}),
+                            kernel.getBody()->addArgument(buffer.getType(), launch.getLoc()),
+                            AffineMap::get(0, symbols, builder.getContext()),
+                            AffineMap::get(0, symbols, builder.getAffineConstantExpr(1)), threads,
+                            bytes, /*header=*/nullptr);
+  launch.getOutputsMutable().append(buffer);
+}
+
+void te::foldClears(plan::EntryOp entry) {
+  SmallVector<plan::ZeroOp> clears;
+  plan::LaunchOp launch;
+  for (Operation &op : entry.getOps()) {
+    if (auto zero = dyn_cast<plan::ZeroOp>(op)) {
+      clears.push_back(zero);
+    } else if (plan::isCommand(&op)) {
+      launch = dyn_cast<plan::LaunchOp>(op);
+      break;
+    }
+  }
+  if (!launch || clears.empty())
+    return;
+  kernel::KernelOp kernel = plan::getKernel(launch);
+  if (!llvm::all_of(*kernel.getBody(), llvm::IsaPred<kernel::RoutineOp>) ||
+      !llvm::hasSingleElement(*SymbolTable::getSymbolUses(kernel, entry->getParentOp())))
+    return;
+  for (plan::ZeroOp zero : clears) {
+    if (!llvm::all_of(zero.getBuffers(), [&](Value buffer) { return canClear(launch, buffer); }))
+      continue;
+    for (Value buffer : zero.getBuffers())
+      addClear(launch, buffer);
+    zero.erase();
+  }
+}
