@@ -75,6 +75,11 @@ llvm::Error interpreter::evaluate(CheckIndicesOp op, Frame &frame) {
     if (index < 0 || index >= limit)
       return refuse(op, "element {0} is {1}, but must be from 0 to {2}", position, index,
                     limit - 1);
+  if (!op.getLimit()) {
+    llvm::sort(indices);
+    if (auto twice = std::ranges::adjacent_find(indices); twice != indices.end())
+      return refuse(op, "indices holds {0} twice, but must name each row once", *twice);
+  }
   frame.set(op, frame.get(op.getErrors()));
   return llvm::Error::success();
 }

@@ -108,24 +108,32 @@ public:
     GroupsType type = op.getGroups().getType();
     Value sizes = op.getGroupSizes(), offsets = op.getGroupOffsets() ? op.getGroupOffsets() : sizes;
     Value table = call.write(op.getGroups());
-    return {
-        .callee = "group_table",
-        .parameters = {number(type.getCount()), number(type.getMaxTiles()),
-                       builder.getBoolAttr(bool(op.getGroupOffsets())),
-                       number(op.getErrors() ? kBadGroups : 0), placeOf(sizes), placeOf(offsets)},
-        .buffers = {read(sizes), read(offsets),
-                    op.getErrors() ? call.update(op.getErrors(), op.getNewErrors()) : table, table},
-        .sizes = {dims.getElements(getShape(type.getRows()))},
-        .blocks = builder.getAffineConstantExpr(type.getCount() + 1),
-        .threads = kWarp};
+    return {.callee = "group_table",
+            .parameters = {number(type.getCount()), number(type.getMaxTiles()),
+                           builder.getBoolAttr(bool(op.getGroupOffsets())),
+                           number(op.getErrors() ? kBadGroups : 0)},
+            .buffers = {read(sizes), read(offsets),
+                        op.getErrors() ? call.update(op.getErrors(), op.getNewErrors()) : table,
+                        table},
+            .sizes = {dims.getElements(getShape(type.getRows()))},
+            .blocks = builder.getAffineConstantExpr(type.getCount() + 1),
+            .threads = kWarp};
   }
 
   Routine describe(CheckIndicesOp op) {
-    Routine routine = describeIndices("check_indices", op.getIndices());
+    Value indices = op.getIndices();
+    Routine routine =
+        describeIndices(op.getLimit() ? "check_indices" : "check_permutation", indices);
     routine.parameters.push_back(number(kBadIndices));
     routine.buffers.push_back(call.update(op.getErrors(), op));
-    routine.sizes.push_back(op.getLimit() ? builder.getAffineConstantExpr(int64_t(*op.getLimit()))
-                                          : elementsOf(op.getIndices()));
+    if (op.getLimit()) {
+      routine.sizes.push_back(builder.getAffineConstantExpr(op.getLimitAttr().getInt()));
+      return routine;
+    }
+    constexpr int64_t kSpan = 8192;
+    routine.parameters.push_back(number(kSpan));
+    routine.blocks = elementsOf(indices).ceilDiv(kSpan);
+    routine.sharedBytes = kSpan;
     return routine;
   }
 
@@ -211,7 +219,7 @@ private:
   Routine describeIndices(StringRef callee, Value indices) {
     return {.callee = callee,
             .header = "indices",
-            .parameters = {number(kThreads), columnsOf(indices), placeOf(indices)},
+            .parameters = {number(kThreads)},
             .buffers = {read(indices)},
             .sizes = {elementsOf(indices)},
             .blocks = elementsOf(indices).ceilDiv(kThreads)};

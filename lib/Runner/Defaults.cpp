@@ -13,6 +13,17 @@ using namespace mlir::te;
 using namespace mlir::te::interpreter;
 using namespace mlir::te::runner;
 
+static bool isStackedWeights(Value value, Operation *user) {
+  return TypeSwitch<Operation *, bool>(user)
+      .Case([&](GroupedDenseOp op) { return value == op.getKernel(); })
+      .Case(
+          [&](GroupedGemmOp op) { return op.getRole() != GemmRole::Wgrad && value == op.getRhs(); })
+      .Case<QuantizeOp, BlockQuantizeOp>([&](auto op) {
+        return value == op.getInput() && cast<QuantizedType>(op->getResultTypes()[0]).isStacked();
+      })
+      .Default(false);
+}
+
 static Usage findValueUsage(Value value, const LiveSizes &sizes) {
   for (Operation *user : value.getUsers()) {
     auto when = [&](Value operand, Usage::Kind kind) {
@@ -24,6 +35,11 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
       return Usage{value == op.getGroupSizes() ? Usage::GroupSizes : Usage::GroupOffsets,
                    getElementCount(getLiveShape(rows, sizes)) / getColumns(value.getType())};
     };
+    auto asExperts = [&](Value experts, Value perExpert) {
+      return experts == value ? Usage{Usage::Experts, getColumns(perExpert.getType())} : Usage();
+    };
+    if (isStackedWeights(value, user))
+      return {Usage::StackedWeights};
     Usage usage =
         TypeSwitch<Operation *, Usage>(user)
             .Case<ConvertOp, SplitSeedOp, ChunkOp, AllGatherOp>(
@@ -49,6 +65,10 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
             .Case([&](GroupTableOp op) {
               return inGroups(op, getShape(op.getGroups().getType().getRows()));
             })
+            .Case([&](SortByExpertOp op) { return asExperts(op.getExperts(), op.getGroupSizes()); })
+            .Case([&](RouteGradOp op) { return asExperts(op.getExperts(), op.getLogits()); })
+            .Case<PermuteOp, UnpermuteOp, PermutedDotOp>(
+                [&](auto op) { return when(op.getRows(), Usage::Rows); })
             .Default([](Operation *) { return Usage(); });
     if (usage.kind != Usage::Data)
       return usage;
@@ -110,28 +130,40 @@ Floats runner::drawNormal(StringRef name, uint64_t seed, int64_t count, float me
 }
 
 /// Weights get Glorot's deviation, which is the same for either layout of a matrix.
-static float getDeviation(const ProgramTensor &tensor, ArrayRef<int64_t> shape) {
+static float getDeviation(const ProgramTensor &tensor, Usage usage, ArrayRef<int64_t> shape) {
   if (tensor.port.role != Role::Parameter && tensor.port.role != Role::PreparedWeight)
     return 1;
   if (shape.size() < 2)
     return 0.1F;
+  if (usage.kind == Usage::StackedWeights)
+    shape = shape.drop_front();
   return std::sqrt(2 / float(shape.front() + getElementCount(shape.drop_front())));
+}
+
+static std::vector<int64_t> drawIntegers(StringRef name, Usage usage, uint64_t seed,
+                                         int64_t count) {
+  std::vector<int64_t> values(count);
+  uint64_t stream = llvm::xxh3_64bits(name);
+  for (int64_t index : llvm::seq(count)) {
+    auto below = [&](int64_t limit) { return drawWords(stream, seed, index).front() % limit; };
+    if (usage.kind == Usage::Rows) {
+      values[index] = index;
+      std::swap(values[index], values[below(index + 1)]);
+    } else if (usage.kind == Usage::GroupOffsets) {
+      values[index] = index * usage.longest;
+    } else if (usage.longest > 0) {
+      values[index] = below(usage.longest) + (usage.kind == Usage::Experts ? 0 : 1);
+    }
+  }
+  return values;
 }
 
 Tensor runner::drawValue(const ProgramTensor &tensor, Usage usage, const LiveSizes &sizes,
                          uint64_t seed) {
   auto [type, shape] = getSpec(tensor, sizes);
   int64_t count = getElementCount(shape);
-  if (isInteger(type)) {
-    std::vector<int64_t> values(count);
-    uint64_t stream = llvm::xxh3_64bits(tensor.name);
-    if (usage.longest > 0)
-      for (auto [index, value] : llvm::enumerate(values))
-        value = usage.kind == Usage::GroupOffsets
-                    ? int64_t(index) * usage.longest
-                    : 1 + drawWords(stream, seed, index).front() % usage.longest;
-    return Tensor::fromIntegers(type, shape, values);
-  }
+  if (isInteger(type))
+    return Tensor::fromIntegers(type, shape, drawIntegers(tensor.name, usage, seed, count));
   if (isa<Float4E2M1FNType>(tensor.storage.elementType)) {
     shape.back() *= 2;
     return packNibbles(
@@ -140,5 +172,5 @@ Tensor runner::drawValue(const ProgramTensor &tensor, Usage usage, const LiveSiz
   bool isFactor = usage.kind == Usage::Gamma || usage.kind == Usage::Scale;
   return Tensor::fromFloats(type, shape,
                             drawNormal(tensor.name, seed, count, isFactor ? 1 : 0,
-                                       isFactor ? 0.1F : getDeviation(tensor, shape)));
+                                       isFactor ? 0.1F : getDeviation(tensor, usage, shape)));
 }

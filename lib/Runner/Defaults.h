@@ -18,11 +18,14 @@ struct Usage {
     RoundingSeed,
     Lengths,
     GroupSizes,
-    GroupOffsets
+    GroupOffsets,
+    Experts,
+    Rows,
+    StackedWeights
   };
   Kind kind = Data;
   /// For lengths: the tokens that each sequence has room for. For groups: an equal share of the
-  /// rows.
+  /// rows. For experts: how many there are.
   int64_t longest = 0;
 };
 

@@ -143,7 +143,7 @@ static llvm::Error checkErrorFlags(const TensorMap &outputs) {
     return llvm::Error::success();
   return fail("{0} is {1}: {2}; --device cpu says which", kErrorFlags, flags,
               flags & kBadGroups ? "a group has a negative size, or does not lie in its rows"
-                                 : "an index of an expert or a row is out of range");
+                                 : "an expert or a row is out of range, or a row is named twice");
 }
 
 static llvm::Error report(const Program &program, const Run &run, const RunOptions &options) {

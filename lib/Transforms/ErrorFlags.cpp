@@ -22,6 +22,16 @@ static bool mayBeUnsound(GroupTableOp table) {
                         getShape(table.getGroups().getType().getRows()));
 }
 
+/// Whether `indices` may fail a te.check_indices. What was saved has been through its check.
+static bool mayBeBad(Value indices, IntegerAttr limit) {
+  if (auto argument = dyn_cast<BlockArgument>(indices))
+    return getPort(argument).role != Role::Saved;
+  if (auto route = indices.getDefiningOp<RouteOp>())
+    return !limit || getColumns(route.getLogits().getType()) > limit.getInt();
+  auto sort = indices.getDefiningOp<SortByExpertOp>();
+  return !sort || limit || indices != sort.getRows();
+}
+
 namespace {
 /// Hands the flags from one op that may set them to the next.
 class FlagThreader {
@@ -67,9 +77,7 @@ private:
   }
 
   void check(Value indices, IntegerAttr limit) {
-    auto argument = dyn_cast<BlockArgument>(indices);
-    if (!argument || getPort(argument).role == Role::Saved ||
-        !checked.insert({indices, limit}).second)
+    if (!mayBeBad(indices, limit) || !checked.insert({indices, limit}).second)
       return;
     Value before = getFlags();
     flags =

@@ -115,6 +115,15 @@ def test_drawn_groups_fit(cpu):
     assert all(part.any() for part in actual["grad.w"])
 
 
+@pytest.mark.parametrize("recipe", ["bf16", "block"])
+def test_drawn_experts_keep_the_size_of_their_input(cpu, recipe):
+    """Weights that are too small would hide the experts behind a block's residual."""
+    source = grouped_layer(4, 64, 64).replace('"w"', '"w", te.role = #te.role<parameter>')
+    zeros = {"b": np.zeros((4, 64), BF16), "sizes": np.int32([16] * 4)}
+    y = cpu.run(source, zeros, "--recipe", recipe, "--size", "rows=64", "--fill-missing")["y"]
+    assert 0.9 < y.astype(np.float32).std() < 1.1
+
+
 BAD_GROUPS = {
     "group 1 has -1 rows, but a size cannot be negative": ([3, -1], [0, 3]),
     "group 1 ends at row 9, but there are only 8 rows": ([3, 6], [0, 3]),
@@ -164,4 +173,31 @@ def test_bad_experts_set_the_flag(kernel_backend):
     assert kernel_backend.run(source, {"experts": good}, "--inference")["error_flags"] == 0
     for bad in (good - 1, good + 1):
         error, _ = run_flagged(kernel_backend, source, {"experts": bad}, "--inference")
-        assert "error_flags is 2: an index of an expert or a row is out of range" in error
+        assert "error_flags is 2: an expert or a row is out of range" in error
+
+
+def test_a_router_with_too_many_experts_sets_the_flag(kernel_backend):
+    experts = rows_of(1, "i32")
+    body = [
+        ({"weights": rows_of(1), "experts": experts}, "route softmax {}", ["logits"]),
+        ({"rows": experts, "sizes": "tensor<2xi32>"}, "sort_by_expert {}", ["experts"]),
+    ]
+    source = write_program({"logits": rows_of(3)}, body, ["sizes"])
+    error, _ = run_flagged(
+        kernel_backend, source, {"logits": np.float32([[0, 0, 1]])}, "--inference"
+    )
+    assert "error_flags is 2" in error
+
+
+def test_bad_rows_set_the_flag(kernel_backend, rng):
+    """There are more rows than one block checks."""
+    arguments = {"x": rows_of("3x1"), "rows": rows_of(3, "i32")}
+    body = [({"y": rows_of(1)}, "unpermute {}, {}", list(arguments))]
+    source = write_program(arguments, body, ["y"])
+    good = np.int32(rng.permutation(9000).reshape(-1, 3))
+    inputs = {"x": normal(rng, (3000, 3, 1), np.float32), "rows": good}
+    assert kernel_backend.run(source, inputs, "--inference")["error_flags"] == 0
+    for row, instead in [(8999, 0), (0, 8999), (5, -1), (8192, 9000)]:
+        bad = inputs | {"rows": np.where(good == row, np.int32(instead), good)}
+        error, _ = run_flagged(kernel_backend, source, bad, "--inference")
+        assert "error_flags is 2: an expert or a row is out of range, or a row is named" in error

@@ -77,6 +77,26 @@ def test_permutation(backend, rng, op, weighted, width):
     assert_agrees(backend.run(mover(op, weighted, width), inputs), inputs, list(leaves), move)
 
 
+def test_a_gather_is_no_epilogue(kernel_backend):
+    """With one expert for each token, it has the shape of the product, but needs other rows."""
+    tokens = rows_of(64, "bf16")
+    arguments = {"x": tokens, "w": "tensor<64x64xbf16>", "rows": rows_of(1, "i32")}
+    body = [
+        ({"h": tokens}, "dense {}, {} contract [1] x [0]", ["x", "w"]),
+        ({"y": rows_of("1x64", "bf16")}, "permute {}, {}", ["h", "rows"]),
+    ]
+    source = write_program(arguments, body, ["y"])
+    kernel_backend.check(source, "--size", "rows=140", "--inference", "--gemms", "fused")
+
+
+def test_drawn_indices_are_sound(cpu):
+    assert cpu.run(mover("permute", weighted=False), None, "--size", "rows=9")["y"].all()
+    experts = rows_of(2, "i32")
+    body = [({"rows": experts, "sizes": "tensor<3xi32>"}, "sort_by_expert {}", ["experts"])]
+    source = write_program({"experts": experts}, body, ["sizes"])
+    assert cpu.run(source, None, "--inference")["sizes"].all()
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [([0, 1, 3], "rows holds 3, but must hold numbers from 0 to 2"), ([1, 0, 1], "holds 1 twice")],
