@@ -4,6 +4,25 @@ from dataclasses import replace
 
 from program_builder import Program, Type
 
+RECIPES = ["bf16", "delayed", "current", "block", "mxfp8", "nvfp4"]
+SP = "--sequence-parallel"
+
+# Small blocks that eight ranks can share.
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 256,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 16,
+}
+QWEN = LLAMA | {
+    "model_type": "qwen3_moe",
+    "moe_intermediate_size": 32,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+}
+
 BLOCK = {
     "model_type": "llama",
     "hidden_size": 128,

@@ -6,17 +6,8 @@ import pytest
 
 from harness import assert_close, assert_identical, compile_program, error_of, run, source_file
 from program_builder import Program
+from rank_programs import LLAMA, QWEN, RECIPES, SP
 
-RECIPES = ["bf16", "delayed", "current", "block", "mxfp8", "nvfp4"]
-SP = "--sequence-parallel"
-LLAMA = {
-    "model_type": "llama",
-    "hidden_size": 64,
-    "intermediate_size": 256,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 16,
-}
 LLAMA_70B = LLAMA | {
     "hidden_size": 8192,
     "intermediate_size": 28672,
@@ -77,6 +68,20 @@ def test_block(cpu, tmp_path, ranks, recipe):
     assert count("exchange", plan) == 6 * (ranks - 1)
     assert count("reduce_scatter", plan) == 2
     assert "is not overlapped" not in remarks
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+@pytest.mark.parametrize("group", ["tp", "cp", "ep"])
+def test_blocks_without_rings(cpu, tmp_path, group, ranks, recipe):
+    """Their all-reduces and all-to-alls only move, to run beside other GEMMs."""
+    model, bounds = QWEN if group == "ep" else LLAMA, ("--batch", ranks, "--seq", 8)
+    flags = (*bounds, "--recipe", recipe, f"--{group}", ranks, "--overlap")
+    plain, moved = (cpu.run(model, None, *flags, mode) for mode in ("never", "always"))
+    for name in plain:
+        assert_identical(moved[name], plain[name], name)
+    options = {"bounds": bounds, "recipe": recipe, group: ranks, "overlap": "always"}
+    assert "{overlapped" in make_plan(model, tmp_path, options)[0]
 
 
 @pytest.mark.parametrize("tokens", [("batch", "seq"), ("seq", "batch")], ids="-".join)

@@ -78,7 +78,9 @@ def test_sequence_parallel_layers(host, recipe, target):
 
 
 def test_a_block_on_a_grid_of_ranks(host):
-    flags = ("--batch", 2, "--seq", 8, "--cp", 2, "--ep", 2)
+    """Tokens travel as codes, and some find no room."""
+    flags = ("--batch", 2, "--seq", 8, "--cp", 2, "--ep", 2, "--expert-capacity", 0.75)
+    flags += ("--recipe", "mxfp8", "--overlap", "always")
     assert "grad.x" in host.check(rank_programs.EXPERTS, *flags)
 
 

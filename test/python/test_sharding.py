@@ -13,31 +13,17 @@ from harness import (
     error_of,
     normal,
     relative_error,
+    run,
     source_file,
 )
 from program_builder import Program, Type
+from rank_programs import LLAMA, QWEN, RECIPES, SP
 
-RECIPES = ["bf16", "delayed", "current", "block", "mxfp8", "nvfp4"]
-SP = "--sequence-parallel"
-LLAMA = {
-    "model_type": "llama",
-    "hidden_size": 64,
-    "intermediate_size": 256,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 16,
-}
 MODELS = {
     "llama": (LLAMA, "--batch", 2, "--seq", 128),
     "gpt2": ({"model_type": "gpt2", "n_embd": 64, "n_head": 8}, "--seq", 128, "--dropout", 0),
-    "qwen": (
-        LLAMA
-        | {"model_type": "qwen3_moe", "moe_intermediate_size": 32}
-        | {"num_experts": 8, "num_experts_per_tok": 2},
-        *("--batch", 8, "--seq", 16),
-    ),
+    "qwen": (QWEN, "--batch", 8, "--seq", 16),
 }
-STATE = ("scale", "amax_history")
 # Each rank's term of a sum is rounded to BF16, by up to 2^-9, in each of a block's four sums.
 BF16_SUMS = 4 * 2**-9
 
@@ -48,12 +34,12 @@ def step(tmp_path_factory):
     cpu = Backend("cpu", tmp_path_factory.mktemp("sharding"))
 
     @functools.cache
-    def run(model, recipe, *flags):
+    def run_step(model, recipe, *flags):
         config, *bounds = MODELS[model]
         steps = ("--steps", 2) if recipe == "delayed" else ()
         return cpu.run(config, None, *bounds, "--recipe", recipe, *steps, *flags)
 
-    return run
+    return run_step
 
 
 def assert_agrees(step, model, recipe, *flags):
@@ -181,6 +167,26 @@ def test_padded_cross_attention(cpu, rng, flags):
         assert_close(sharded[name], whole[name], 1e-6, name)
 
 
+@pytest.mark.parametrize(("offset", "columns"), [(0, 16), (8, 24)])
+def test_heads_stay_whole_if_their_result_is_cut(cpu, rng, offset, columns):
+    p = Program()
+    x = p.input("x", [1, 4, 8], "f32")
+
+    def dense(value, name, width):
+        weight = p.parameter(name, [width, value.type.shape[-1]], "f32", 0.3)
+        return p.op("dense $, $ contract [2] x [1]", [value, weight], x.type.with_columns(width))
+
+    operands = [dense(x, name, width) for name, width in [("q", 32), ("k", 16), ("v", 16)]]
+    syntax = "attention @ <heads = 8, kv_heads = 4>"
+    heads = p.op(syntax, operands, operands[0].type, Type((1, 8, 4), "f32"))[0]
+    cut = p.op(f"slice $ axis 2 from {offset}", [heads], x.type.with_columns(columns))
+    p.output("y", dense(cut, "out", 8))
+    inputs = p.draw(rng, {}, gradients=True)
+    whole, sharded = cpu.run(p.text, inputs), cpu.run(p.text, inputs, "--tp", 2)
+    for name in whole:
+        assert_close(sharded[name], whole[name], 1e-6, name)
+
+
 def test_each_rank_drops_other_elements(cpu):
     p = Program()
     x, seed = p.input("x", [4 * 64, 64], "f32"), p.input("seed", [2], "i64")
@@ -218,6 +224,15 @@ def test_rows_past_the_capacity_are_dropped_and_counted(cpu, rng):
         np.testing.assert_array_equal(actual[result], expected.astype(BF16))
 
 
+def test_te_run_tells_of_dropped_rows(cpu, tmp_path):
+    flags = ("--batch", 2, "--seq", 8, "--ep", 2, "--expert-capacity")
+    command = (*cpu.command, source_file(QWEN, tmp_path), *flags)
+    dropped = cpu.run(QWEN, None, *flags, 0.5)["dropped_rows"].item()
+    assert dropped >= 16
+    assert f"note: {dropped} rows found no room" in run(*command, 0.5).stderr
+    assert "no room" not in run(*command, 2).stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -228,6 +243,8 @@ def test_rows_past_the_capacity_are_dropped_and_counted(cpu, rng):
         (("--cp", 16), "dimension 2 of its key has 8 heads"),
         ((SP,), "--sequence-parallel needs --tp 2 or more"),
         (("--expert-capacity", 2), "--expert-capacity needs --ep 2 or more"),
+        (("--tp", 2, "--nccl-sms", 132), "--nccl-sms takes a whole number from 0 to 64"),
+        (("--tp", 2, "--nccl-sms", 8, "--overlap", "never"), "no effect with --overlap never"),
         (("--tp", 5000), "must have from 1 to 4096"),
     ],
 )
