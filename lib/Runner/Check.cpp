@@ -91,8 +91,27 @@ double runner::getRelativeError(const Tensor &actual, const Tensor &expected) {
   return std::sqrt(distance / size);
 }
 
-/// Grouped codes and scales have padding wherever the groups leave it, which is zero in `expected`
-/// and unspecified on a device.
+/// Whether kernels leave a part of `value` unwritten: what lies between and after groups.
+static bool hasPadding(Value value) {
+  if (auto type = dyn_cast<QuantizedType>(value.getType()))
+    return type.isGrouped();
+  Operation *op = value.getDefiningOp();
+  if (auto convert = dyn_cast_if_present<ConvertOp>(op))
+    return hasPadding(convert.getInput());
+  return isa_and_present<DequantizeOp, RequantizeOp, SwizzledScalesOp>(op) &&
+         llvm::any_of(op->getOperandTypes(), llvm::IsaPred<GroupsType>);
+}
+
+static DenseSet<StringAttr> findPaddedResults(const Schedule &schedule) {
+  DenseSet<StringAttr> names;
+  for (func::FuncOp entry : llvm::concat<const func::FuncOp>(schedule.setup, schedule.step))
+    for (OpOperand &result : entry.front().getTerminator()->getOpOperands())
+      if (hasPadding(result.get()))
+        names.insert(getResultPort(entry, result.getOperandNumber()).name);
+  return names;
+}
+
+/// Padding is zero in `expected`, and unspecified on a device.
 static Tensor clearPadding(const Tensor &actual, const Tensor &expected) {
   Bytes bytes = actual.getBytes().vec();
   int64_t width = getByteWidth(actual.getType());
@@ -136,6 +155,7 @@ llvm::Error runner::compareOutputs(const Schedule &schedule, const RunOptions &o
     for (func::FuncOp entry : schedule.step)
       propagateTolerances(entry, tolerances);
 
+  DenseSet<StringAttr> padded = findPaddedResults(schedule);
   size_t width = 0;
   for (const ProgramTensor *tensor : schedule.outputs)
     width = std::max(width, tensor->name.size());
@@ -144,7 +164,7 @@ llvm::Error runner::compareOutputs(const Schedule &schedule, const RunOptions &o
     double tolerance = options.tolerance.value_or(tolerances.lookup(tensor->port.name));
     Tensor ours = unpack(*tensor, actual.at(tensor->name));
     Tensor theirs = unpack(*tensor, expected.at(tensor->name));
-    if (auto type = dyn_cast<QuantizedType>(tensor->port.type); type && type.isGrouped())
+    if (padded.contains(tensor->port.name))
       ours = clearPadding(ours, theirs);
     // A sum that cancels is zero in one order and tiny in another, which moves a count without
     // limit.

@@ -172,6 +172,12 @@ def test_wide_layouts(kernel_backend, rng, columns, sizes, capacity, format_, vi
     check_variants(kernel_backend, rng, columns, sizes, capacity, variants)
 
 
+def test_uneven_groups_pass_the_check(kernel_backend):
+    """te-run draws groups that end inside blocks, and must not compare the rows after them."""
+    program = build(128, 3, 300, [("f8E5M2", "f32", True)])
+    kernel_backend.check(program, "--as-is", "--size", "rows=300")
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_it_is_one_kernel_without_spills(tmp_path, target):
     program = build(8192, 4, 32768, [("f8E4M3FN", "f32", True)], with_chain=False)
