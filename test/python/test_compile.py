@@ -285,7 +285,7 @@ def test_bad_options(tmp_path, flags, expected):
 
 
 def test_unknown_flags_are_refused(tmp_path):
-    assert "--tp" in error_of("te-compile", LINEAR, "-o", tmp_path / "linear.tem", "--tp", 2)
+    assert "--pp" in error_of("te-compile", LINEAR, "-o", tmp_path / "linear.tem", "--pp", 2)
     assert not any(tmp_path.iterdir())
 
 
