@@ -61,6 +61,19 @@ def test_recipes(backend, rng, recipe):
         assert_identical(actual["scale"], np.float32(scales))
 
 
+def test_an_idle_expert_keeps_its_scales(backend, rng):
+    """Its history would otherwise fill with zeros while it waits for tokens."""
+    source, flags = grouped_layer(2, 16, 16), ("--recipe", "delayed", "--amax-history", 3)
+    inputs = draw_layer(rng, [5, 4], 9, 16, 16)
+    busy = backend.run(source, inputs, *flags)
+    state = {name: busy[name] for name in ("scale", "amax_history")}
+    idle = backend.run(source, inputs | state | {"sizes": np.int32([9, 0])}, *flags, "--steps", 4)
+    # The slots are those of the inputs, the weights and the gradients, each for both experts.
+    aged = (idle["amax_history"] != state["amax_history"]).any(1)
+    assert aged.tolist() == [True, False, True, True, True, False]
+    assert_identical(idle["scale"][~aged], state["scale"][~aged])
+
+
 @pytest.mark.parametrize("recipe", ["bf16", "current", "block"])
 def test_awkward_sizes(backend, rng, recipe):
     inputs = draw_uneven_layer(rng, 133, 7, transposed=False)
