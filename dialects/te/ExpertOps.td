@@ -49,8 +49,9 @@ def TE_GroupTableOp : TE_Op<"group_table", [AttrSizedOperandSegments]> {
 def TE_CheckIndicesOp : TE_Op<"check_indices"> {
   let summary = "Reports indices that are out of range";
   let description = [{
-    An index must be at least zero and below `limit`, which defaults to the live number of indices.
-    If one is not, the interpreter stops, and a kernel sets bit 1 of `errors`.
+    An index must be at least zero and below `limit`. Without a limit, the indices must name each
+    number below their live count once. Otherwise the interpreter stops, and a kernel sets bit 1 of
+    `errors`.
 
     - (C1) `errors` and `new_errors` have one element.
   }];

@@ -172,8 +172,9 @@ def AddErrorFlagsPass : TE_ProgramPass<"te-add-error-flags"> {
   let summary = "Gives kernels a place to report bad sizes and indices";
   let description = [{
     Adds the state `error_flags` to each entry point that has a `te.group_table` whose groups may be
-    in error, and hands it to those ops. Experts and rows that a routing op takes from an argument
-    get a `te.check_indices`. An entry point that already reports errors is left alone.
+    in error, and hands it to those ops. Experts and rows that do not come from a fitting `te.route`
+    or `te.sort_by_expert` get a `te.check_indices`. An entry point that already reports errors is
+    left alone.
   }];
 }
 
