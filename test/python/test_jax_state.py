@@ -89,6 +89,36 @@ def test_microbatches_merge():
     assert_trees(jax.jit(merge_quantizer_sets)(stacked), expected)
 
 
+def test_merging_allows_for_the_amax_that_leaves_the_history():
+    run, state = jax.jit(jax.grad(loss, 1)), create_set("delayed")
+    for x in 8 * XS[0], XS[0], XS[0]:
+        state = run(W, state, x, DYS[0])
+    each = [run(W, state, x, dy) for x, dy in zip(XS, DYS, strict=True)]
+    unused = jax.tree.map(jnp.zeros_like, state)
+    expected = run(W, state, XS.reshape(-1, 32), DYS.reshape(-1, 32))
+    assert_trees(merge_quantizer_sets([*each, unused]), expected)
+    assert_trees(merge_quantizer_sets([unused] * 2), create_set("delayed"))
+
+
+def test_the_sets_of_different_layers_are_not_merged():
+    pair = create_set("delayed", 2)
+    stacked = jax.tree.map(lambda leaf: jnp.stack([leaf] * 2), pair)
+    for message, sets in {
+        "one QuantizerSet for each": [pair, pair],
+        "stacked already": stacked,
+        "nothing to merge": create_set("delayed", n_groups=2),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            merge_quantizer_sets(sets)
+
+
+def test_the_zeros_of_a_frozen_layer_are_the_first_state():
+    first = create_set("delayed")
+    zeros = jax.grad(lambda q: lax.stop_gradient(loss(W, q, XS[0], DYS[0])))(first)
+    run = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    assert_trees(run(W, zeros, XS[0], DYS[0]), run(W, first, XS[0], DYS[0]))
+
+
 @both_devices
 @pytest.mark.parametrize("name", ["delayed", "nvfp4"])
 def test_scanned_layers_have_their_own_states_and_recomputing_changes_nothing(name):
@@ -118,6 +148,9 @@ def test_each_step_rounds_with_other_bits():
     dw, second = run(W, first, XS[0], DYS[0])
     assert_trees(run(W, first, XS[0], DYS[0]), (dw, second))
     assert (run(W, second, XS[0], DYS[0])[0] != dw).any()
+    expected = run(W, second, XS[0], DYS[0])
+    with jax.enable_x64():
+        assert_trees(run(W, second, XS[0], DYS[0]), expected)
     words = [each.dgrad.stochastic_rounding_rng_state for each in (first, second)]
     assert (words[1] - words[0]).tolist() == [0, 0, 0, 1]
 

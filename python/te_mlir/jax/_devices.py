@@ -27,6 +27,10 @@ def _find_platform(arrays: Sequence[Array]) -> str:
     return default if isinstance(default, str) else str(default.platform)
 
 
+def count_devices(arrays: Sequence[Array]) -> int:
+    return int(jax.device_count(_find_platform(arrays)))
+
+
 def find_target(arrays: Sequence[Array]) -> str:
     """What to compile for. It is settled while tracing, since the saved arena's size follows."""
     platform = _find_platform(arrays)

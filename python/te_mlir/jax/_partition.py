@@ -5,6 +5,7 @@ are part of the plan.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from jax import Array, lax
 from te_mlir.common._blocks import Block
 from te_mlir.common._graph import Ranks
 from te_mlir.common.recipe import Recipe
-from te_mlir.jax._devices import find_mesh, find_target, get_varying_axes, vary
+from te_mlir.jax._devices import count_devices, find_mesh, find_target, get_varying_axes, vary
 from te_mlir.jax._ffi import Site
 from te_mlir.jax._layer import ROUNDING_SEED, SEED, Layer, run_layer
 from te_mlir.jax._layout import (
@@ -31,7 +32,7 @@ from te_mlir.jax._layout import (
 )
 from te_mlir.jax._state import spread, use
 from te_mlir.jax.quantize import QuantizerSet, _rounds_at_random
-from te_mlir.jax.sharding import global_mesh_resource
+from te_mlir.jax.sharding import MeshResource, global_mesh_resource
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,13 @@ class Description:
 def _is_checking_axes(mesh: Any) -> bool:
     """False inside a shard_map with check_vma=False, where no type says what varies."""
     return not mesh.manual_axes or bool(get_varying_axes(lax.axis_index(mesh.manual_axes[0])))
+
+
+def _list_sharing_axes(mesh: Any) -> tuple[str, ...]:
+    """The axes of a shard_map along which devices are taken to run the same layer."""
+    resource = global_mesh_resource()
+    apart = resource.pp_resource, resource.ep_resource
+    return tuple(axis for axis in mesh.manual_axes if axis not in apart)
 
 
 def _list_groups(mesh: Any, axis: str) -> tuple[tuple[int, ...], ...]:
@@ -148,14 +156,12 @@ class _Device:
             varying = varying.union(self._axes)
             differing = tuple(sorted(varying))
         else:
-            resource = global_mesh_resource()
-            apart = resource.pp_resource, resource.ep_resource
-            differing = tuple(axis for axis in mesh.manual_axes if axis not in apart)
+            differing = _list_sharing_axes(mesh)
         if SEED in operands:
             operands[SEED] = _make_own_seed(operands[SEED], differing)
         if state is not None and _rounds_at_random(self._recipe):
-            words = lax.stop_gradient(state).astype(jnp.uint32).reshape(-1, 4).sum(axis=0)
-            operands[ROUNDING_SEED] = _make_own_seed(words, differing)
+            words = lax.stop_gradient(state).astype(jnp.uint32).reshape(-1, 4)
+            operands[ROUNDING_SEED] = _make_own_seed(words.sum(0, jnp.uint32), differing)
         if state is not None and differing:
             reduced = tuple(axis for axis in differing if axis not in get_varying_axes(state))
             state = spread(state, varying, reduced)
@@ -202,15 +208,25 @@ def run_partitioned(description: Description) -> Array:
     operands = {name: constrain(each.array, each.axes) for name, each in tensors.items()}
     arrays = list(operands.values())
     mesh = find_mesh(arrays)
+    if mesh.empty and global_mesh_resource() != MeshResource() and count_devices(arrays) > 1:
+        warnings.warn(
+            "te_mlir: there is a MeshResource but no mesh, so each device would run the whole "
+            "layer; trace it under jax.set_mesh",
+            stacklevel=1,
+        )
     layout = Layout(mesh, tensors, description.dims)
     device = _Device(description, layout, find_target(arrays))
     state = _join_states(description, arrays)
     axes = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
     if not list_free_axes(mesh) and not mesh.explicit_axes:
         return device(operands, state)
+    if state is not None and not _is_checking_axes(mesh):
+        # The types in our own shard_map will say nothing of the caller's axes.
+        state = spread(state, frozenset(), _list_sharing_axes(mesh))
     splits = {name: layout.get_operand_splits(name) for name in operands}
     y: Array = jax.shard_map(
-        device,
+        # Of a nested shard_map, JAX can keep only the operands for backward.
+        jax.checkpoint(device) if mesh.manual_axes else device,
         mesh=mesh,
         axis_names=set(axes),
         in_specs=({name: make_spec(each, axes) for name, each in splits.items()}, jax.P()),

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -146,7 +147,9 @@ def _join_state(quantizers: QuantizerSet) -> tuple[Array, Array]:
             f"but the set holds {[jax.typeof(leaf) for leaf in leaves]}"
         )
     histories = [history.reshape(groups, length) for history in leaves[1::2]]
-    return jnp.concatenate([scale.ravel() for scale in leaves[::2]]), jnp.concatenate(histories)
+    scales = jnp.concatenate([scale.ravel() for scale in leaves[::2]])
+    # The cotangent of a set that did not reach the loss is zeros. It stands for the first state.
+    return jnp.where(scales == 0, 1, scales), jnp.concatenate(histories)
 
 
 def _split_state(like: QuantizerSet, scales: Array, histories: Array) -> QuantizerSet:
@@ -169,20 +172,44 @@ def _advance(quantizers: QuantizerSet, amaxes: Array) -> QuantizerSet:
     return _split_state(quantizers, *_update_scales(recipe, scales, histories))
 
 
+def _merge_stacked(sets: QuantizerSet) -> QuantizerSet:
+    merged: QuantizerSet = jax.tree.map(functools.partial(jnp.max, axis=0), sets)
+    if not isinstance(merged.recipe, DelayedScaling):
+        return merged
+
+    def pick(quantizer: Any) -> Array:
+        """The scale of the microbatch with the largest amax. An unused set has only zeros."""
+        newest = quantizer.amax_history[..., -1].reshape(quantizer.scale.shape)
+        newest = jnp.nan_to_num(newest, nan=jnp.inf)
+        counts = (newest == newest.max(axis=0)) & (quantizer.scale > 0)
+        scale = jnp.where(counts, quantizer.scale, jnp.inf).min(axis=0)
+        return jnp.where(counts.any(axis=0), scale, 1).ravel()
+
+    histories = _join_state(merged)[1]
+    picked = jnp.concatenate([pick(each) for each in (sets.x, sets.kernel, sets.dgrad)])
+    # The update is run again, from histories in which the newest amax is still pending. They have
+    # lost their oldest amax, which `picked` still allows for.
+    derived, _ = _update_scales(merged.recipe, picked, jnp.roll(histories, 1, axis=1))
+    return _split_state(merged, jnp.minimum(picked, derived), histories)
+
+
 def merge_quantizer_sets(sets: Sequence[QuantizerSet] | QuantizerSet) -> QuantizerSet:
     """One state from those that several microbatches made of the same state.
 
     They come as a sequence, or stacked along a first axis, as `scan` and `vmap` give them.
     Histories are merged by their maximum, and the scales are derived from the result.
     """
-    if not isinstance(sets, QuantizerSet):
-        return merge_quantizer_sets(jax.tree.map(lambda *leaves: jnp.stack(leaves), *sets))
-    merged: QuantizerSet = jax.tree.map(functools.partial(jnp.max, axis=0), sets)
-    if not isinstance(merged.recipe, DelayedScaling):
-        return merged
-    # Where the history gives no scale, the smallest stays. An unused set has a cotangent of zeros.
-    smallest = jax.tree.map(lambda leaf: jnp.where(leaf > 0, leaf, jnp.inf).min(axis=0), sets)
-    scales, histories = _join_state(smallest)[0], _join_state(merged)[1]
-    # The update is run again, from histories in which the newest amax is still pending.
-    scales, _ = _update_scales(merged.recipe, scales, jnp.roll(histories, 1, axis=1))
-    return _split_state(merged, scales, histories)
+
+    def is_stacked(each: QuantizerSet) -> bool:
+        return all(leaf.ndim > 1 for leaf in jax.tree.leaves(each))
+
+    if isinstance(sets, QuantizerSet):
+        if not is_stacked(sets):
+            raise ValueError("one set has nothing to merge; give a list, or a stacked set")
+        return _merge_stacked(sets)
+    # Either mistake would merge the sets of different layers.
+    if not sets or not all(isinstance(each, QuantizerSet) for each in sets):
+        raise TypeError("give one QuantizerSet for each microbatch, and merge each layer's apart")
+    if jax.tree.leaves(sets) and is_stacked(sets[0]):
+        raise ValueError("these sets are stacked already; merge each of them by itself")
+    return _merge_stacked(jax.tree.map(lambda *leaves: jnp.stack(leaves), *sets))
