@@ -89,6 +89,8 @@ def test_the_states_of_microbatches_merge():
         run = jax.jit(jax.grad(lambda each, x: model.apply(each, x)[0].sum()))
         states = [run(variables, x)["fp8_metas"] for x in (X[:1], X[1:], X)]
     assert_trees(te.flax.merge_fp8_metas(states[:2], RECIPES["delayed"]), states[2], 1e-6)
+    with pytest.raises(ValueError, match="is not a variable of fp8_metas"):
+        te.flax.merge_fp8_metas([variables] * 2, RECIPES["delayed"])
 
 
 def test_jit_traces_again_under_another_recipe():
@@ -107,8 +109,90 @@ def test_options():
     assert_trees(normed, jax.nn.standardize(np.float32(X)), 1e-2)
     assert_trees(module.clone(depth_scaling=4.0).apply(variables, X)[0], y / 4)
     assert_trees(module.clone(enable_layernorm=False).apply(variables, normed)[0], y)
-    with pytest.raises(NotImplementedError, match="enable_low_rank_adaptation"):
-        module.clone(enable_low_rank_adaptation=True).init(KEY, X)
+
+
+def test_each_part_of_an_mlp_has_the_fans_of_a_matrix():
+    init = nn.initializers.lecun_normal()
+    module = LayerNormMLP(256, activations=("silu", "linear"), kernel_init=init)
+    kernel = jax.jit(module.init)(KEY, X)["params"]["wi_kernel"]
+    assert 0.95 < kernel.std() * 32**0.5 < 1.05
+    assert (kernel[:, 0] != kernel[:, 1]).all()
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        DenseGeneral((3, 8), axis=(-2, -1)),
+        LayerNormDenseGeneral(8),
+        LayerNormMLP(16, activations=("silu", "linear"), use_bias=True),
+    ],
+    ids=lambda module: type(module).__name__,
+)
+def test_low_rank_adaptation_is_a_term_of_each_kernel(module):
+    x, rank, alpha = np.float32(X), 4, 2.0
+    adapted = module.clone(
+        enable_low_rank_adaptation=True,
+        low_rank_adaptation_dim=rank,
+        low_rank_adaptation_alpha=alpha,
+    )
+    first = jax.eval_shape(adapted.init, KEY, x)["params"]
+    parameters = {n: draw(n, *p.shape, dtype=np.float32, scale=0.3) for n, p in first.items()}
+
+    def apply(layer, parameters):
+        return jax.tree.leaves(layer.apply({"params": parameters}, x))[0]
+
+    def fold(parameters):
+        folded = {name: each for name, each in parameters.items() if "lora" not in name}
+        for name in [name for name in folded if name.endswith("kernel")]:
+            a, b = (parameters[name.replace("kernel", f"lora_{each}_kernel")] for each in "ab")
+            folded[name] += jnp.einsum("...r,...rn->...n", a, b) * (alpha / rank)
+        return apply(module, folded)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_trees(step(lambda p: apply(adapted, p), parameters), step(fold, parameters), 1e-5)
+
+
+def test_a_new_adapter_changes_nothing():
+    module = LayerNormMLP(16, activations=("silu", "linear"))
+    adapted = module.clone(enable_low_rank_adaptation=True)
+    with autocast("delayed"):
+        variables = jax.jit(adapted.init)(KEY, X)
+        ours, expected = (
+            step(lambda v, m=each: m.apply(v, X)[0], variables) for each in (adapted, module)
+        )
+    assert variables["params"]["wi_lora_a_kernel"].shape == (32, 2, 32)
+    assert_trees([ours[0], ours[1]["fp8_metas"]], [expected[0], expected[1]["fp8_metas"]], 1e-2)
+
+
+def test_an_adapted_mlp_has_every_activation():
+    x, eye = 4 * np.float32(X[0, :4, :8]), np.eye(8, dtype=np.float32)
+    plain = "gelu", "relu", "quick_gelu", "squared_relu"
+
+    def apply(names, is_adapted):
+        module = LayerNormMLP(
+            8,
+            activations=names,
+            activation_params={"limit": 0.5} if "clamped_silu" in names else None,
+            enable_layernorm=False,
+            enable_low_rank_adaptation=is_adapted,
+        )
+        shapes = jax.eval_shape(module.init, KEY, x)["params"]
+        parameters = {name: np.zeros(each.shape, np.float32) for name, each in shapes.items()}
+        parameters["wi_kernel"] = draw("up", 8, len(names), 8, dtype=np.float32, scale=0.2)
+        return module.apply({"params": parameters | {"wo_kernel": eye}}, x)[0]
+
+    cases = [*zip(plain), ("sigmoid", "linear"), ("clamped_silu", "clamped_linear")]
+    with jax.default_device(jax.devices("cpu")[0]):
+        ours, expected = jax.jit(lambda: [[apply(n, each) for n in cases] for each in (1, 0)])()
+    assert_trees(ours, expected, 1e-5)
+
+
+def test_a_dropout_mask_can_be_shared():
+    module = LayerNormMLP(32, intermediate_dropout_rate=0.5, intermediate_hidden_dropout_dims=(1,))
+    module = module.clone(kernel_init=lambda key, shape, dtype: jnp.eye(32))
+    dropped = jax.jit(module.init_with_output)({"params": KEY, "dropout": KEY}, X)[0][0] == 0
+    assert 0.3 < dropped.mean() < 0.7
+    assert (dropped == dropped[:, :1]).all()
 
 
 @pytest.mark.usefixtures("on_device")

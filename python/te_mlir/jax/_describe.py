@@ -162,7 +162,7 @@ def describe_dense(
     )
 
 
-def _find_activation(
+def find_activation(
     names: Sequence[str], given: Mapping[str, float] | None
 ) -> tuple[str, tuple[float, ...] | None]:
     key = (names,) if isinstance(names, str) else tuple(names)
@@ -194,7 +194,7 @@ def describe_mlp(
     first, second = (each.forward for each in collectives)
     if first == CollectiveOp.REDUCE_SCATTER or second == CollectiveOp.ALL_GATHER:
         raise ValueError("an MLP's first GEMM can only gather, and its second only scatter")
-    kind, parameters = _find_activation(*activation)
+    kind, parameters = find_activation(*activation)
     rows = _label_rows(x[0], 1)
     norm_block, norm_parameters = norm.describe("in") if norm else (None, {})
     tensors = norm_parameters | label_tensors(

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,13 @@ from jax.ad_checkpoint import checkpoint_name
 
 from te_mlir.common.recipe import DelayedScaling
 from te_mlir.jax._context import get_recipe
-from te_mlir.jax._describe import NormArguments, describe_dense, describe_mlp, describe_norm
+from te_mlir.jax._describe import (
+    NormArguments,
+    describe_dense,
+    describe_mlp,
+    describe_norm,
+    find_activation,
+)
 from te_mlir.jax._layout import constrain
 from te_mlir.jax._partition import run_partitioned
 from te_mlir.jax.cpp_extensions.gemm import CollectiveOp, noop_collective_op_set
@@ -21,8 +27,8 @@ from te_mlir.jax.quantize import (
     Quantizer,
     QuantizerSet,
     _create_set,
+    _merge_stacked,
     _rounds_at_random,
-    merge_quantizer_sets,
 )
 from te_mlir.jax.sharding import LogicalAxes, global_mesh_resource
 
@@ -40,6 +46,20 @@ _ROUNDING_STREAM = "sr_rng"
 _TENSORS, _PARTS = ("x", "kernel", "grad"), ("scale", "amax_history")
 
 _Initializer = Callable[..., Array]
+_FAN_IN = nn.initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
+
+# For an MLP that is not one plan. The clamped ones take their limit, alpha and offset.
+_ACTIVATIONS: dict[str, Callable[..., Array]] = {
+    "gelu": nn.gelu,
+    "silu": nn.silu,
+    "relu": nn.relu,
+    "sigmoid": nn.sigmoid,
+    "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
+    "squared_relu": lambda x: nn.relu(x) ** 2,
+    "linear": lambda x: x,
+    "clamped_silu": lambda x, limit, alpha, _: (low := x.clip(max=limit)) * nn.sigmoid(alpha * low),
+    "clamped_linear": lambda x, limit, _, offset: x.clip(-limit, limit) + offset,
+}
 
 
 def extend_logical_axis_rules(rules: Sequence[tuple[str, Any]]) -> tuple[tuple[str, Any], ...]:
@@ -64,12 +84,14 @@ def merge_fp8_metas(collections: Sequence[Any] | Mapping[str, Any], recipe: Dela
             names = [f"{tensor}{suffix}_{part}" for tensor in _TENSORS for part in _PARTS]
             structure = jax.tree.structure(_create_set(recipe, None, None))
             stacked = jax.tree.unflatten(structure, [collections[each] for each in names])
-            merged |= zip(names, jax.tree.leaves(merge_quantizer_sets(stacked)), strict=True)
+            merged |= zip(names, jax.tree.leaves(_merge_stacked(stacked)), strict=True)
+    if unknown := set(collections) - set(merged):
+        raise ValueError(f"'{min(unknown)}' is not a variable of {_STATE_COLLECTION}")
     return merged
 
 
-def _as_tuple(value: int | Sequence[int]) -> tuple[int, ...]:
-    return tuple(value) if isinstance(value, Sequence) else (value,)
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
 class _Base(nn.Module, kw_only=True):
@@ -84,10 +106,8 @@ class _Base(nn.Module, kw_only=True):
     low_rank_adaptation_alpha: float | None = None
 
     def _count_contracted(self, inputs: Array, most: int | None = None) -> int:
-        if self.enable_low_rank_adaptation:
-            raise NotImplementedError("enable_low_rank_adaptation is not supported")
         axes = [axis + inputs.ndim if axis < 0 else axis for axis in _as_tuple(self.axis)]
-        if axes != list(range(inputs.ndim - (most or len(axes)), inputs.ndim)):
+        if not axes or axes != list(range(inputs.ndim - (most or len(axes)), inputs.ndim)):
             raise ValueError(f"axis is {self.axis}, but only the input's last can be contracted")
         return len(axes)
 
@@ -98,17 +118,34 @@ class _Base(nn.Module, kw_only=True):
         parameter: Array = self.param(name, annotated, tuple(shape), self.dtype)
         return parameter
 
-    def _make_kernel(
-        self, name: str, inputs: Sequence[int], outputs: Sequence[int], axes: LogicalAxes
-    ) -> Array:
-        default = nn.initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
+    def _get_kernel_init(self) -> _Initializer | None:
+        return self.kernel_init
 
+    def _make_kernel(
+        self, name: str, inputs: Sequence[int], outputs: Sequence[int], axes: LogicalAxes = None
+    ) -> Array:
         def init(key: Array, shape: Sequence[int], dtype: Any) -> Array:
             # As a matrix, whose fans are the layer's.
             matrix = math.prod(inputs), math.prod(outputs)
-            return default(key, matrix, dtype).reshape(shape)
+            return _FAN_IN(key, matrix, dtype).reshape(shape)
 
-        return self._make_parameter(name, self.kernel_init or init, (*inputs, *outputs), axes)
+        return self._make_parameter(
+            name, self._get_kernel_init() or init, (*inputs, *outputs), axes
+        )
+
+    def _adapt(self, y: Array, x: Array, contracted: int, prefix: str = "") -> Array:
+        """Adds the low-rank term, which is never quantized, to the product `y` of `x`."""
+        rank, alpha = self.low_rank_adaptation_dim, self.low_rank_adaptation_alpha
+        if rank < 1:
+            raise ValueError(f"low_rank_adaptation_dim is {rank}, but must be positive")
+        *parts, width = y.shape[x.ndim - contracted :]
+        down = self._make_kernel(f"{prefix}lora_a_kernel", x.shape[-contracted:], (*parts, rank))
+        up = self._make_parameter(
+            f"{prefix}lora_b_kernel", nn.initializers.zeros, (*parts, rank, width), None
+        )
+        narrow = jnp.tensordot(x, down.astype(x.dtype), contracted)
+        term = jnp.einsum("...r,...rn->...n", narrow, up.astype(x.dtype))
+        return y + (term if alpha is None else term * (alpha / rank))
 
     def _make_bias(self, name: str, shape: Sequence[int], axes: LogicalAxes) -> Array:
         # Fewer names than axes stand for the last ones.
@@ -143,6 +180,37 @@ class _Base(nn.Module, kw_only=True):
 
         return QuantizerSet(*map(make, _TENSORS))
 
+    def _multiply(
+        self,
+        inputs: tuple[Array, LogicalAxes],
+        kernel: tuple[Array, LogicalAxes],
+        bias: Array | None,
+        quantizers: QuantizerSet,
+        *,
+        contracted: int = 1,
+        norm: NormArguments | None = None,
+        prefix: str = "",
+    ) -> Array:
+        description = describe_dense(
+            inputs,
+            kernel,
+            bias,
+            contracted=contracted,
+            norm=norm,
+            sequence_first=self.transpose_batch_sequence,
+            collective=CollectiveOp.NONE,
+            quantizers=quantizers,
+        )
+        y = run_partitioned(description)
+        if not self.enable_low_rank_adaptation:
+            return y
+        return self._adapt(y, self._normalize(inputs, norm), contracted, prefix)
+
+    def _normalize(self, inputs: tuple[Array, LogicalAxes], norm: NormArguments | None) -> Array:
+        if norm is None:
+            return inputs[0]
+        return run_partitioned(describe_norm(inputs, norm, self.transpose_batch_sequence))
+
     def _project(
         self,
         inputs: tuple[Array, LogicalAxes],
@@ -156,17 +224,11 @@ class _Base(nn.Module, kw_only=True):
     ) -> Array:
         outputs = _as_tuple(features)
         kernel = self._make_kernel("kernel", inputs[0].shape[-contracted:], outputs, kernel_axes)
-        description = describe_dense(
-            inputs,
-            (kernel, kernel_axes),
-            self._make_bias("bias", outputs, bias_axes) if use_bias else None,
-            contracted=contracted,
-            norm=norm,
-            sequence_first=self.transpose_batch_sequence,
-            collective=CollectiveOp.NONE,
-            quantizers=self._make_quantizers(),
+        bias = self._make_bias("bias", outputs, bias_axes) if use_bias else None
+        quantizers = self._make_quantizers()
+        return self._multiply(
+            inputs, (kernel, kernel_axes), bias, quantizers, contracted=contracted, norm=norm
         )
-        return run_partitioned(description)
 
 
 class DenseGeneral(_Base):
@@ -220,10 +282,7 @@ class _NormBase(_Base, kw_only=True):
     def _get_norm_output(self, inputs: Array, norm: NormArguments | None) -> Array | None:
         if not self.return_layernorm_output:
             return None
-        if norm is None:
-            return inputs
-        x = inputs, self.layernorm_input_axes
-        return run_partitioned(describe_norm(x, norm, self.transpose_batch_sequence))
+        return self._normalize((inputs, self.layernorm_input_axes), norm)
 
 
 class LayerNormDenseGeneral(_NormBase):
@@ -271,36 +330,73 @@ class LayerNormMLP(_NormBase):
     ffn1_ckpt_name: str = "ffn1"
     ffn2_ckpt_name: str = "ffn2"
 
+    def _get_kernel_init(self) -> _Initializer | None:
+        if (given := self.kernel_init) is None:
+            return None
+
+        def init(key: Array, shape: Sequence[int], dtype: Any) -> Array:
+            if len(shape) == 2:
+                return given(key, shape, dtype)
+            # Each part is a matrix, with the fans of one.
+            keys = jax.random.split(key, shape[1])
+            return jnp.stack([given(each, shape[::2], dtype) for each in keys], axis=1)
+
+        return init
+
+    def _activate(self, wide: Array, deterministic: bool) -> Array:
+        """From [..., parts, width]."""
+        parameters = find_activation(self.activations, self.activation_params)[1] or ()
+        parts = zip(
+            _as_tuple(self.activations), jnp.unstack(wide.astype(jnp.float32), axis=-2), strict=True
+        )
+        first, *gates = (_ACTIVATIONS[name](part, *parameters) for name, part in parts)
+        dropout = nn.Dropout(
+            self.intermediate_dropout_rate,
+            self.intermediate_hidden_dropout_dims,
+            deterministic,
+            self.intermediate_dropout_rng_name,
+        )
+        dropped: Array = dropout((first * gates[0] if gates else first).astype(wide.dtype))
+        return dropped
+
     def _draw_dropout(self, deterministic: bool) -> tuple[float, Array] | None:
         if deterministic or not self.intermediate_dropout_rate:
             return None
-        if self.intermediate_hidden_dropout_dims:
-            raise NotImplementedError("intermediate_hidden_dropout_dims is not supported")
         key = self.make_rng(self.intermediate_dropout_rng_name)
         return self.intermediate_dropout_rate, jax.random.bits(key, (4,), jnp.uint32)
 
     @nn.compact
     def __call__(self, inputs: Array, deterministic: bool = False) -> tuple[Array, Array | None]:
         inputs, norm = constrain(inputs, self.layernorm_input_axes), self._make_norm(inputs)
-        outer, inner = inputs.shape[-1:], (len(self.activations), self.intermediate_dim)
+        outer, inner = inputs.shape[-1:], (len(_as_tuple(self.activations)), self.intermediate_dim)
         up = self._make_kernel("wi_kernel", outer, inner, self.kernel_axes_1)
         down = self._make_kernel("wo_kernel", inner[1:], outer, self.kernel_axes_2)
         biases: list[Array | None] = [None, None]
         if self.use_bias:
             biases[0] = self._make_bias("wi_bias", inner, self.bias_axes_1)
             biases[1] = self._make_bias("wo_bias", outer, self.bias_axes_2)
-        description = describe_mlp(
-            (inputs, self.dot_1_input_axes or self.layernorm_input_axes),
-            [(up, self.kernel_axes_1), (down, self.kernel_axes_2)],
-            biases,
-            norm=norm,
-            activation=(self.activations, self.activation_params),
-            sequence_first=self.transpose_batch_sequence,
-            collectives=(noop_collective_op_set,) * 2,
-            quantizers=[self._make_quantizers("_0"), self._make_quantizers("_1")],
-            checkpoint_name=self.ffn1_ckpt_name,
-            hidden_axes=self.dot_2_input_axes,
-            dropout=self._draw_dropout(deterministic),
-        )
-        y = checkpoint_name(run_partitioned(description), self.ffn2_ckpt_name)
-        return y, self._get_norm_output(inputs, norm)
+        x = inputs, self.dot_1_input_axes or self.layernorm_input_axes
+        kernels = (up, self.kernel_axes_1), (down, self.kernel_axes_2)
+        sets = self._make_quantizers("_0"), self._make_quantizers("_1")
+        drops = self.intermediate_dropout_rate and not deterministic
+        if self.enable_low_rank_adaptation or (drops and self.intermediate_hidden_dropout_dims):
+            wide = self._multiply(x, kernels[0], biases[0], sets[0], norm=norm, prefix="wi_")
+            wide = checkpoint_name(wide, self.ffn1_ckpt_name)
+            x = self._activate(wide, deterministic), self.dot_2_input_axes
+            y = self._multiply(x, kernels[1], biases[1], sets[1], prefix="wo_")
+        else:
+            description = describe_mlp(
+                x,
+                kernels,
+                biases,
+                norm=norm,
+                activation=(self.activations, self.activation_params),
+                sequence_first=self.transpose_batch_sequence,
+                collectives=(noop_collective_op_set,) * 2,
+                quantizers=sets,
+                checkpoint_name=self.ffn1_ckpt_name,
+                hidden_axes=self.dot_2_input_axes,
+                dropout=self._draw_dropout(deterministic),
+            )
+            y = run_partitioned(description)
+        return checkpoint_name(y, self.ffn2_ckpt_name), self._get_norm_output(inputs, norm)
