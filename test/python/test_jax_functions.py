@@ -263,6 +263,7 @@ def test_bad_arguments():
         "kernel_fsdp_info": lambda: grouped_dense(x, stacked, sizes, kernel_fsdp_info=("fsdp", 1)),
         "kernel_amax needs": lambda: grouped_dense(x, stacked, sizes, kernel_amax=v[:1]),
         "must hold integers": lambda: grouped_dense(x, stacked, v[:1]),
+        "must be a float": lambda: grouped_dense(x, stacked, sizes, preferred_element_type=int),
         "reduce_amax": lambda: te.autocast(
             True, recipe.DelayedScaling(reduce_amax=False)
         ).__enter__(),

@@ -150,6 +150,84 @@ def test_grouped_dense(name):
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_a_shard_map_of_some_axes(check_vma):
+    mesh = make_mesh({"dp": 2, "tpsp": 2})
+    x, kernel, dy = (draw(name, 32, 32, dtype=np.float32) for name in ("x", "w", "dy"))
+    arguments = x, kernel, create_set("delayed"), dy
+
+    def layer(x, kernel, quantizers):
+        return dense(x, kernel, quantizer_set=quantizers)
+
+    def local_step(x, kernel, quantizers, dy, layer=layer):
+        y, pull = jax.vjp(lambda x, q: layer(x, kernel, q), x, quantizers)
+        return y, *pull(dy)
+
+    rows = P("dp")
+    specs = {"in_specs": (rows, P(), P(), rows), "out_specs": (rows, rows, P())}
+    runs = [jax.shard_map(local_step, axis_names={"dp"}, check_vma=check_vma, **specs)]
+    if check_vma:
+        # Now the gradient is taken outside.
+        split = jax.shard_map(layer, axis_names={"dp"}, in_specs=(rows, P(), P()), out_specs=rows)
+        runs.append(lambda *each: local_step(*each, split))
+    with jax.default_device(mesh.devices.flat[0]):
+        *expected, state = jax.device_get(jax.jit(local_step)(*arguments))
+    with jax.set_mesh(mesh), te.autocast(mesh_resource=get_resource(mesh)):
+        results = [jax.jit(each)(*jax.device_get(arguments)) for each in runs]
+    for *ours, our_state in results:
+        assert_trees(ours, expected, 1e-5)
+        assert_trees(our_state, state)
+
+
+def test_context_and_tensor_axes_with_the_sequence_first():
+    mesh = make_mesh({"dp": 2, "cp": 2, "tp": 2})
+
+    def layer(x, kernel, quantizers):
+        return dense(x, kernel, None, ((2,), (0,)), True, quantizer_set=quantizers)
+
+    arguments = draw("x", 6, 10, HIDDEN), draw("w", HIDDEN, INNER), create_set("current")
+    text = compare(mesh, layer, arguments, (P("cp", "dp"), P(None, "tp"), P()))
+    assert_partitioned(text, mesh, (HIDDEN, INNER))
+    assert not list_gathered(text)
+
+
+def test_vmap_over_a_split_axis():
+    def layer(xs, kernel, quantizers):
+        return jax.vmap(lambda x: dense(x, kernel, quantizer_set=quantizers))(xs)
+
+    arguments = draw("x", 4, 16, 32), draw("w", 32, 32), create_set("delayed")
+    mesh = make_mesh({"dp": 2, "tpsp": 2})
+    compare(mesh, layer, arguments, (P("dp"), P(None, "tpsp"), P()))
+
+
+def test_an_adapted_mlp():
+    mesh = make_mesh({"fsdp": 2, "tpsp": 2})
+    axes = {"kernel_axes_1": ("fsdp", None, "tpsp"), "kernel_axes_2": ("tpsp", "fsdp")}
+    module = te.flax.LayerNormMLP(INNER, enable_low_rank_adaptation=True, **axes)
+    x = draw("x", 2, 8, HIDDEN)
+    shapes = jax.eval_shape(module.init, jax.random.key(0), x)["params"]
+    parameters = {n: draw(n, *each.shape, scale=0.1) for n, each in nn.unbox(shapes).items()}
+
+    def layer(x, parameters, _):
+        return module.apply({"params": parameters}, x)[0]
+
+    text = compare(mesh, layer, (x, parameters, ()), (P("fsdp"), nn.get_partition_spec(shapes), ()))
+    assert_partitioned(text, mesh, (HIDDEN, 1, INNER), (INNER, HIDDEN))
+
+
+def test_what_has_no_effect_gives_a_warning():
+    with sharding.global_shard_guard(te.MeshResource("dp", tp_resource="tp")):
+        rules = dict(te.flax.extend_logical_axis_rules([(sharding.HEAD_AXES, None)]))
+        with jax.default_device(jax.devices("cpu")[0]), pytest.warns(UserWarning, match="no mesh"):
+            dense(draw("x", 8, 8), draw("w", 8, 8))
+    assert (rules[sharding.HEAD_AXES], rules[sharding.W_TP_AXES]) == (None, ("tp",))
+    devices = jax.device_count()
+    with pytest.warns(UserWarning, match="without num_sm_for_communication, use_ce"):
+        te.collective_gemm_bootstrap(
+            devices, devices, 0, 1, num_sm_for_communication=2, use_ce=True
+        )
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
 def test_inside_shard_map(check_vma):
     mesh = make_mesh({"dp": 2, "tpsp": 2})
     layer, arguments, specs = dense_case(mesh, "delayed", GATHER)
@@ -258,31 +336,17 @@ def test_a_gpu_plan_overlaps_its_own_collectives(name, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "cases",
-    [
-        "delayed:ALL_GATHER delayed:REDUCE_SCATTER delayed:mlp",
-        "current:mlp block:mlp mxfp8:mlp",
-        "nvfp4_nearest:mlp nvfp4:REDUCE_SCATTER",
-    ],
-)
-def test_collective_gemms_on_two_processes(cases):
-    """Both share one card, and NCCL takes them for two machines."""
+def test_collective_gemms_on_two_processes():
+    """Both share one card, and NCCL takes them for two machines. Most of the time is start-up."""
+    cases = ["delayed:ALL_GATHER", "delayed:REDUCE_SCATTER", "nvfp4:REDUCE_SCATTER"]
+    cases += [f"{name}:mlp" for name in ("delayed", "current", "block", "mxfp8", "nvfp4_nearest")]
     find_device("cuda")
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
     nccl = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
     processes = [
         subprocess.Popen(
-            [
-                sys.executable,
-                jax_meshes.__file__,
-                coordinator,
-                str(rank),
-                "2",
-                "cuda",
-                *cases.split(),
-            ],
+            [sys.executable, jax_meshes.__file__, coordinator, str(rank), "2", "cuda", *cases],
             env=os.environ | nccl | {"NCCL_HOSTID": f"rank{rank}"},
             stdout=subprocess.PIPE,
             text=True,
@@ -290,9 +354,9 @@ def test_collective_gemms_on_two_processes(cases):
         for rank in range(2)
     ]
     try:
-        outputs = [process.communicate(timeout=180)[0] for process in processes]
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
     assert [process.wait() for process in processes] == [0, 0]
-    assert [output.count("agrees") for output in outputs] == [len(cases.split())] * 2
+    assert [output.count("agrees") for output in outputs] == [len(cases)] * 2

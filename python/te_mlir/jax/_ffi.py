@@ -22,6 +22,8 @@ _TYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "i32": j
 # The arenas go by names that no tensor of our programs has.
 SAVED, _WORKSPACE = "<saved>", "<workspace>"
 
+if not hasattr(_native, "xla"):
+    raise ImportError("te_mlir was built without its XLA handlers, which need Python 3.12")
 jax.ffi.register_ffi_target(_TARGET_NAME, _native.xla.CPU_HANDLER, platform="cpu")
 jax.ffi.register_ffi_target(_TARGET_NAME, _native.xla.GPU_HANDLERS, platform="CUDA")
 atexit.register(_native.xla.disconnect)

@@ -125,6 +125,8 @@ def grouped_dense(
     check_tensors(tensors)
     own = tensors["x"].array.dtype
     wanted = own if preferred_element_type is None else preferred_element_type
+    if not jnp.issubdtype(wanted, jnp.floating):
+        raise TypeError(f"preferred_element_type is {jnp.dtype(wanted)}, but must be a float type")
     description = Description(
         lambda *_: GroupedDense("grouped_dense", transposed),
         tensors,

@@ -1,11 +1,12 @@
 """What the axes of a mesh are for, and the logical axes that map to them."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
+from flax.linen import get_logical_axis_rules, spmd
 
 __all__ = [
     "BATCH_AXES",
@@ -100,10 +101,9 @@ def global_shard_guard(resource: MeshResource) -> Iterator[None]:
 
 def _resolve_axes(names: Sequence[str | None], mesh_axes: Sequence[str]) -> Splits:
     """A name is one of Flax's present rules, or one of those above, or a mesh axis."""
-    linen = sys.modules.get("flax.linen")
-    rules = linen.get_logical_axis_rules() if linen else ()
+    rules = get_logical_axis_rules()
     ruled = {name for name, _ in rules}
-    by_flax = linen.logical_to_mesh_axes(tuple(names)) if linen and rules else names
+    by_flax: Any = spmd.logical_to_mesh_axes(tuple(names)) if rules else names
     known = {axis: (axis,) for axis in mesh_axes} | global_mesh_resource()._rules
     splits = []
     for name, flax_axes in zip(names, by_flax, strict=True):

@@ -1,6 +1,7 @@
 """The collectives that a GEMM can overlap."""
 
 import enum
+import warnings
 from dataclasses import dataclass
 
 import jax
@@ -51,8 +52,27 @@ def collective_gemm_bootstrap(
     num_devices_per_process: int,
     process_id: int,
     tensor_parallel_size: int,
+    num_max_streams: int | None = None,
+    compute_stream_priority: int | None = None,
+    communication_stream_priority: int | None = None,
+    num_sm_for_communication: int | None = None,
+    use_ce: bool | None = None,
+    aggregate_all_gather: bool | None = None,
 ) -> None:
     """Only checks its arguments, and may be left out: the plans take XLA's communicators."""
+    tuning = {
+        "num_max_streams": num_max_streams,
+        "compute_stream_priority": compute_stream_priority,
+        "communication_stream_priority": communication_stream_priority,
+        "num_sm_for_communication": num_sm_for_communication,
+        "use_ce": use_ce,
+        "aggregate_all_gather": aggregate_all_gather,
+    }
+    if unused := [name for name, value in tuning.items() if value is not None]:
+        warnings.warn(
+            f"te_mlir: the compiler schedules the overlap, without {', '.join(unused)}",
+            stacklevel=2,
+        )
     given = num_total_devices, num_devices_per_process, process_id
     found = jax.device_count(), jax.local_device_count(), jax.process_index()
     if given != found:
