@@ -7,6 +7,8 @@ import zlib
 import numpy as np
 import pytest
 
+import frontend_recipes
+from frontend_recipes import TOLERANCES  # noqa: F401
 from harness import BF16, assert_close, assert_identical, normal
 
 if sys.version_info < (3, 12):
@@ -23,21 +25,11 @@ from te_mlir.jax.quantize import QuantizerFactory
 
 jax.config.update("jax_num_cpu_devices", 8)
 
-RECIPES = {
-    "bf16": None,
-    "delayed": recipe.DelayedScaling(amax_history_len=4),
-    "current": recipe.Float8CurrentScaling(),
-    "block": recipe.Float8BlockScaling(),
-    "mxfp8": recipe.MXFP8BlockScaling(),
-    "nvfp4": recipe.NVFP4BlockScaling(),
+RECIPES = frontend_recipes.RECIPES | {
     "nvfp4_nearest": recipe.NVFP4BlockScaling(disable_stochastic_rounding=True),
 }
 WITHOUT_DRAWS = [name for name in RECIPES if name != "nvfp4"]
-# Of one GEMM against unquantized FP32, as in torch_support.py.
-TOLERANCES = {"bf16": 1e-2, "nvfp4": 0.25} | dict.fromkeys(
-    ("delayed", "current", "block", "mxfp8"), 8e-2
-)
-every_recipe = pytest.mark.parametrize("name", TOLERANCES)
+every_recipe = pytest.mark.parametrize("name", frontend_recipes.RECIPES)
 
 
 def find_device(platform):

@@ -15,12 +15,12 @@ import pytest
 import torch
 
 import te_mlir.pytorch as te_torch
+from frontend_recipes import recorded_recipe
 from harness import BF16, assert_close, assert_identical, relative_error
-from te_mlir.common import recipe
 from te_mlir.jax.dense import dense
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
 from te_mlir.jax.quantize import QuantizerFactory
-from test_conformance import delayed_flags, select
+from test_conformance import select
 from test_conformance import pytest_generate_tests as generate_golden_tests
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -80,14 +80,7 @@ def test_jax_and_pytorch_agree(device, name):
 @pytest.mark.golden("delayed")
 def test_delayed_scaling(file, golden, case):
     inputs, recorded = select(golden, "inputs"), select(golden, case)
-    words = delayed_flags(case)
-    flags = dict(zip(words[::2], words[1::2], strict=True))
-    scaling = recipe.DelayedScaling(
-        margin=int(flags.get("--margin", 0)),
-        fp8_format=recipe.Format[flags.get("--fp8-format", "hybrid").upper()],
-        amax_history_len=recorded["amax_history"].shape[1],
-        amax_compute_algo=flags.get("--amax-algorithm", "max"),
-    )
+    scaling = recorded_recipe(case, recorded)
     quantizers = QuantizerFactory.create_set(fp8_recipe=scaling)
     for step, (x, dy) in enumerate(zip(inputs["x"], inputs["dy"], strict=True)):
         *products, quantizers = run_dense(x, inputs["weight"], dy, quantizers)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import te_mlir.pytorch as te
+from frontend_recipes import recorded_recipe
 from harness import BF16
-from te_mlir.common import recipe
-from test_conformance import delayed_flags, pytest_generate_tests, select  # noqa: F401
+from test_conformance import pytest_generate_tests, select  # noqa: F401
 from torch_support import RECIPES, assert_identical, error
 
 
@@ -31,14 +31,7 @@ def run(model, scaling, x, dy, **options):
 @pytest.mark.golden("delayed")
 def test_delayed_scaling(device, file, golden, case):
     inputs, recorded = (get_tensors(golden, prefix, device) for prefix in ("inputs", case))
-    words = delayed_flags(case)
-    flags = dict(zip(words[::2], words[1::2], strict=True))
-    scaling = recipe.DelayedScaling(
-        margin=int(flags.get("--margin", 0)),
-        fp8_format=recipe.Format[flags.get("--fp8-format", "hybrid").upper()],
-        amax_history_len=recorded["amax_history"].shape[1],
-        amax_compute_algo=flags.get("--amax-algorithm", "max"),
-    )
+    scaling = recorded_recipe(case, recorded)
     weight = inputs["weight"]
     model = te.Linear(*weight.shape[::-1], bias=False, params_dtype=weight.dtype, device=device)
     model.load_state_dict({"weight": weight})

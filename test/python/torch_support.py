@@ -4,21 +4,8 @@ import pytest
 import torch
 
 import te_mlir.pytorch as te
-from te_mlir.common import recipe
+from frontend_recipes import RECIPES, TOLERANCES  # noqa: F401
 
-RECIPES = {
-    "bf16": None,
-    "delayed": recipe.DelayedScaling(amax_history_len=4),
-    "current": recipe.Float8CurrentScaling(),
-    "block": recipe.Float8BlockScaling(),
-    "mxfp8": recipe.MXFP8BlockScaling(),
-    "nvfp4": recipe.NVFP4BlockScaling(),
-}
-# Of one GEMM against unquantized FP32. Rounding an operand to m mantissa bits errs by about
-# 0.2 * 2^-m of its norm: 5% for E5M2, and at most twice 10% for FP4 when it is stochastic.
-TOLERANCES = {"bf16": 1e-2, "nvfp4": 0.25} | dict.fromkeys(
-    ("delayed", "current", "block", "mxfp8"), 8e-2
-)
 
 every_recipe = pytest.mark.parametrize("name", RECIPES)
 
