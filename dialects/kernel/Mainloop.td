@@ -65,7 +65,7 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     above, and a `table` and `groups` come with a `grouping`.
     (C3) `a` and `b` are FP8 with FP32 scales, at most one of them E5M2, or both of one 16-bit
     format without. Their rows are aligned to 16 bytes. Block scales need `split`. Only 16-bit
-    operands are transposed or have an `alpha`. A bias has the product's format, of 16 bits.
+    operands are transposed or have an `alpha`. A 16-bit product's bias has its format.
     (C4) A section that reads the product has its rows and groups, and reads one range of its
     columns or two, which cut no block of scales. Its blocks divide a tile, and are not reversed.
   }];
@@ -95,10 +95,8 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     /// Of all groups together.
     ::mlir::AffineExpr getProductRows();
     /// The rows that `a` or `b` has in memory, for one group if each has its own, and their length.
-    std::pair<::mlir::AffineExpr, ::mlir::AffineExpr> getStoredShape(unsigned operand,
-                                                                     const ::mlir::te::ProgramDims &dims);
-    /// Whether the math warps keep their part of `a` in registers.
-    bool holdsA();
+    std::pair<::mlir::AffineExpr, ::mlir::AffineExpr> getStoredShape(
+        unsigned operand, const ::mlir::te::ProgramDims &dims);
     /// Why the epilogue cannot run a scheduled section that reads the product, or nothing.
     ::llvm::StringRef findObstacle(SectionOp section);
     /// Of the whole kernel, and of its sections alone.

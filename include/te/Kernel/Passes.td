@@ -35,7 +35,8 @@ def GenerateGemmsPass : KernelPass<"te-generate-gemms"> {
     Expects kernels without schedules. On sm_90a a GEMM can become a `te_kernel.mainloop`, in the
     kernel that first reads its product or in one that only stores it. The product is rounded as
     before, and stored only if something else needs it. By default that happens where a cost model
-    finds it faster than cuBLASLt and a separate kernel.
+    finds it faster than cuBLASLt and a separate kernel. A grouped GEMM is generated whenever it
+    can be; otherwise its `te.not_generated` attribute says why not.
 
     `gemms` overrides the model. It is a list of `[PATTERN:]SETTING,...` separated by `/`, for the
     GEMMs whose label contains `PATTERN`; later settings win. A setting is `auto`, `library`, `alone`

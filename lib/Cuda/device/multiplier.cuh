@@ -26,6 +26,8 @@ public:
       Sums sums;
       if (stages == 0)
         clear(sums);
+      else if constexpr (Gemm::kSplit && kParts == 1 && !kBlockScaled<Gemm>)
+        accumulate_narrow(sums, stages);
       else if constexpr (Gemm::kSplit)
         accumulate_split(sums, place, stages);
       else
@@ -143,6 +145,23 @@ private:
     ring.advance();
   }
 
+  // The same, with a loop that closes after the sums. On a narrow tile without block scales,
+  // accumulate_split measured over 20% slower than this.
+  TE_DEVICE void accumulate_narrow(Sums &sums, int stages) {
+    float terms[64];
+    clear(sums);
+    ring.full().wait(ring.parity);
+    TE_NO_UNROLL
+    for (int block = 0; block < stages; ++block, ring.advance()) {
+      start_products(terms, 0, false);
+      Pipeline<Gemm> next = ring;
+      next.advance();
+      if (block + 1 < stages)
+        next.full().wait(next.parity);
+      add_terms(sums, terms, 0, 0);
+    }
+  }
+
   // A stage holds four square blocks' scales, of which `square` picks one.
   TE_DEVICE RowScales load_row_scales(int part, int square) const {
     RowScales scales = {};
@@ -174,10 +193,12 @@ private:
       TE_UNROLL
       for (int index = 0; index < 4; ++index) {
         float term = terms[4 * vector + index], &sum = sums[64 * part + 4 * vector + index];
+        const float of_row = scales.of[8 * vector / kHalf][index / 2];
+        // The row's scale comes first, since the column's is still on its way.
         if constexpr (kByRows)
-          term *= of_columns[index % 2];
-        if constexpr (kBlockScaled<Gemm>)
-          sum = fmaf(term, scales.of[8 * vector / kHalf][index / 2], sum);
+          sum = fmaf(term * of_row, of_columns[index % 2], sum);
+        else if constexpr (kBlockScaled<Gemm>)
+          sum = fmaf(term, of_row, sum);
         else
           sum += term;
       }
