@@ -20,8 +20,8 @@ from harness import BF16, assert_close, assert_identical, relative_error
 from te_mlir.jax.dense import dense
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
 from te_mlir.jax.quantize import QuantizerFactory
-from test_conformance import select
 from test_conformance import pytest_generate_tests as generate_golden_tests
+from test_conformance import select
 
 pytestmark = pytest.mark.usefixtures("on_device")
 

@@ -6,7 +6,6 @@ import torch
 import te_mlir.pytorch as te
 from frontend_recipes import RECIPES, TOLERANCES  # noqa: F401
 
-
 every_recipe = pytest.mark.parametrize("name", RECIPES)
 
 
