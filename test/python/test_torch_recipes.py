@@ -124,3 +124,15 @@ def test_nvfp4_without_a_quantized_backward_needs_no_seed():
         model(operands[0].float()).backward(operands[2].float())
     assert error(model.weight.grad, operands[2].double().T @ operands[0].double()) < 1e-6
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_options_can_be_assigned():
+    floor = recipe.QParams(amax_epsilon=0.5)
+    ours = recipe.Float8CurrentScaling()
+    ours.fp8_quant_fwd_inp = floor
+    ours.use_power_2_scales = True
+    for name, value in (("fp8_dpa", True), ("margin", 1)):
+        with pytest.raises((NotImplementedError, TypeError), match=name):
+            setattr(ours, name, value)
+    expected = recipe.Float8CurrentScaling(True, fp8_quant_fwd_inp=floor)
+    assert (ours, ours.attribute) == (expected, expected.attribute)

@@ -1,7 +1,7 @@
 """The scaling recipes, with Transformer Engine's names. The compiler holds what they mean."""
 
 import enum
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
 __all__ = [
@@ -48,6 +48,11 @@ def _only(default: object) -> Any:
     return field(default=default, metadata={"fixed": True})
 
 
+def _accumulate(split: bool) -> Any:
+    """A default that is made anew, since torch.compile cannot trace one that is an object."""
+    return field(default_factory=lambda: MMParams(split))
+
+
 def _spell_format(fp8_format: Format) -> str:
     if fp8_format not in (Format.E4M3, Format.HYBRID):
         raise ValueError(f"fp8_format is Format.E4M3 or Format.HYBRID, not {fp8_format}")
@@ -66,12 +71,21 @@ def _spell_backward(override: str | None) -> str:
     return override or "quantized"
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Recipe:
     # The recipe's name in the compiler.
     kind: ClassVar[str]
     # It as a #te.recipe.
     attribute: str = field(init=False, repr=False, compare=False)
+    # The options that were left to follow from others.
+    _implied: tuple[str, ...] = field(default=(), init=False, repr=False, compare=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option that is assigned later is checked and obeyed as if it had been passed."""
+        if not hasattr(self, "attribute"):
+            object.__setattr__(self, name, value)
+            return
+        vars(self).update(vars(replace(self, **{**dict.fromkeys(self._implied), name: value})))
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -81,7 +95,7 @@ class Recipe:
                     f"{getattr(self, option.name)!r}; leave it at {option.default!r}"
                 )
         settings = "".join(f", {name} = {value}" for name, value in self._get_settings().items())
-        object.__setattr__(self, "attribute", f"#te.recipe<{self.kind}{settings}>")
+        self.attribute = f"#te.recipe<{self.kind}{settings}>"
 
     def _get_settings(self) -> dict[str, object]:
         raise NotImplementedError("Recipe is only the base of the recipes")
@@ -108,7 +122,7 @@ class Recipe:
         return False
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class DelayedScaling(Recipe):
     """One scale for each tensor, from the amaxes of earlier steps."""
 
@@ -140,7 +154,7 @@ class DelayedScaling(Recipe):
         }
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class _ScaledByAmax(Recipe):
     """Each of the three QParams defaults to what the recipe's first argument asks for."""
 
@@ -150,31 +164,33 @@ class _ScaledByAmax(Recipe):
     fp8_quant_bwd_grad: QParams | None = None
 
     def _resolve_quantization(self, power_of_two: bool) -> dict[str, object]:
-        default = QParams(power_of_two)
+        default, self._implied = QParams(power_of_two), ()
         settings: dict[str, object] = {"power_of_two": _spell_switch(power_of_two)}
         for tensor, name in (
             ("input", "fp8_quant_fwd_inp"),
             ("weight", "fp8_quant_fwd_weight"),
             ("gradient", "fp8_quant_bwd_grad"),
         ):
-            own = getattr(self, name) or default
-            object.__setattr__(self, name, own)
+            if getattr(self, name) is None:
+                self._implied += (name,)
+                setattr(self, name, default)
+            own = getattr(self, name)
             if own != default:
                 rounds = _spell_switch(own.power_2_scale)
                 settings[tensor] = f"<epsilon = {own.amax_epsilon:.17e}, power_of_two = {rounds}>"
         return settings
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Float8CurrentScaling(_ScaledByAmax):
     """One scale for each tensor, from its own amax."""
 
     kind = "current"
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
-    fp8_gemm_fprop: MMParams = MMParams(use_split_accumulator=False)
-    fp8_gemm_dgrad: MMParams = MMParams()
-    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_gemm_fprop: MMParams = _accumulate(split=False)
+    fp8_gemm_dgrad: MMParams = _accumulate(split=True)
+    fp8_gemm_wgrad: MMParams = _accumulate(split=True)
     fp8_dpa: bool = _only(False)
     fp8_mha: bool = _only(False)
     backward_override: str | None = None
@@ -190,7 +206,7 @@ class Float8CurrentScaling(_ScaledByAmax):
         }
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Float8BlockScaling(_ScaledByAmax):
     """An FP32 scale for each 128 elements, or for each 128 by 128 of a weight."""
 
@@ -200,9 +216,9 @@ class Float8BlockScaling(_ScaledByAmax):
     x_block_scaling_dim: int = 1
     w_block_scaling_dim: int = 2
     grad_block_scaling_dim: int = 1
-    fp8_gemm_fprop: MMParams = MMParams()
-    fp8_gemm_dgrad: MMParams = MMParams()
-    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_gemm_fprop: MMParams = _accumulate(split=True)
+    fp8_gemm_dgrad: MMParams = _accumulate(split=True)
+    fp8_gemm_wgrad: MMParams = _accumulate(split=True)
     fp8_dpa: bool = _only(False)
     fp8_mha: bool = _only(False)
     backward_override: str | None = None
@@ -224,7 +240,7 @@ class Float8BlockScaling(_ScaledByAmax):
         }
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class MXFP8BlockScaling(Recipe):
     """A power of two for each 32 elements. As in Transformer Engine, `margin` plays no part."""
 
@@ -244,7 +260,7 @@ class MXFP8BlockScaling(Recipe):
         }
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class NVFP4BlockScaling(Recipe):
     """Four-bit codes, an E4M3 scale for each 16 elements, and an FP32 one for the tensor."""
 
