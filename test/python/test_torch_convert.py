@@ -106,13 +106,15 @@ def test_filter_and_printing(capsys):
         assert_identical(converted.lm_head(x), x @ converted.lm_head.weight.T)
 
 
-@pytest.mark.parametrize("change", ["hook", "adapter"])
+@pytest.mark.parametrize("change", ["hook", "forward", "adapter"])
 def test_later_changes_take_effect(change):
     models, inputs = build_pair("llama", "cpu"), left_padded("cpu")
     for model in models:
         mlp = model.model.layers[0].mlp
         if change == "hook":
             mlp.up_proj.register_forward_hook(lambda module, arguments, y: y.tanh())
+        elif change == "forward":
+            mlp.up_proj.forward = lambda x, inner=mlp.up_proj.forward: inner(x).tanh()
         else:
             mlp.up_proj = torch.nn.Sequential(mlp.up_proj, torch.nn.Tanh())
     with pytest.warns(UserWarning, match="'up_proj' has a hook or was replaced"):

@@ -101,6 +101,18 @@ def _describe_mlp(root: nn.Module, prefix: str, norm: Norm | None) -> Mlp:
     )
 
 
+def _is_hooked(module: nn.Module) -> bool:
+    """Some libraries hook a module by giving it another `forward`."""
+    own = module.__dict__.get("forward")
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or not (own is None or isinstance(own, _Forward))
+    )
+
+
 class _Forward:
     """Stands for a module's `forward`, as long as the modules inside it are those that it saw."""
 
@@ -116,8 +128,7 @@ class _Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for parent, name, child in self._children:
-            is_hooked = child._forward_hooks or child._forward_pre_hooks or child._backward_hooks
-            if is_hooked or parent._modules.get(name) is not child:
+            if _is_hooked(child) or parent._modules.get(name) is not child:
                 warnings.warn(
                     f"a {type(self.module).__name__} runs its parts one by one, since its "
                     f"'{name}' has a hook or was replaced after convert",
