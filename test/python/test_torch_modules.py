@@ -22,6 +22,8 @@ from torch_support import (
     step,
 )
 
+ANGLES = te.RotaryPositionEmbedding(8)(4)
+
 
 def randomize(model):
     with torch.no_grad():
@@ -109,7 +111,9 @@ def test_no_tokens(device, name):
 @pytest.mark.parametrize("kind", [te.LayerNorm, te.RMSNorm])
 @pytest.mark.parametrize("shape", [(24,), (4, 6)])
 def test_norms(device, kind, shape):
-    model = randomize(kind(shape, 1e-3, zero_centered_gamma=True, device=device))
+    model = randomize(kind(shape, 0.5, zero_centered_gamma=True, device=device))
+    assert model.eps == 0.5
+    model.eps = 1e-3
     x = draw(3, 5, *shape, device=device, dtype=torch.float32)
     compare(model, [x], lambda parameters, x: norm(parameters, x, offset=1, eps=1e-3))
 
@@ -267,6 +271,12 @@ def test_transformer_layer(device, options):
     compare(randomize(model), [x], reference, rotary_pos_emb=angles)
 
 
+def test_a_pair_of_equal_rotary_tables():
+    model, x = build("TransformerLayer", "cpu").eval(), draw(2, 4, 64, device="cpu")
+    pair = ANGLES.clone(), ANGLES.clone()
+    assert_identical(model(x, rotary_pos_emb=pair), model(x, rotary_pos_emb=ANGLES))
+
+
 def test_dropout_follows_the_generator(device):
     model, x = build("TransformerLayer", device), draw(2, 8, 64, device=device)
     torch.manual_seed(5)
@@ -318,6 +328,21 @@ def test_deferred_initialization_and_pickling():
     assert_identical(step(twin, x, "delayed"), step(model, x, "delayed"))
 
 
+def test_resetting_leaves_the_meta_device():
+    model = te.TransformerLayer(64, 64, 2, device="meta")
+    model.reset_parameters()
+    assert model.self_attention.proj.weight.std().item() == pytest.approx(0.023, rel=0.1)
+
+
+def test_new_parameters_keep_their_marks():
+    options = {"tp_size": 2, "parallel_mode": "column", "sequence_parallel": True}
+    moved, loaded = (te.LayerNormLinear(8, 8, device="meta", **options) for _ in range(2))
+    loaded.load_state_dict(moved.to_empty(device="cpu").state_dict(), assign=True)
+    for model in (moved, loaded, copy.deepcopy(moved)):
+        assert model.layer_norm_weight.sequence_parallel
+        assert (model.weight.tensor_model_parallel, model.weight.partition_dim) == (True, 0)
+
+
 def call_attention(mask_type="causal", **options):
     x = torch.zeros(4, 1, 2, 8)
     return te.DotProductAttention(2, 8, attn_mask_type=mask_type)(x, x, x, **options)
@@ -349,6 +374,7 @@ REFUSALS = {
     "fp8_output": lambda: te.Linear(8, 8)(torch.zeros(1, 8), fp8_output=True),
     "their sizes must be equal": lambda: te.Linear(8, 8, device="cpu")(torch.zeros(1, 9)),
     "torch.float64": lambda: te.Linear(8, 8, device="cpu")(torch.zeros(1, 8).double()),
+    "not a floating-point": lambda: te.Linear(8, 8, device="cpu")(torch.zeros(1, 8).int()),
     "'weight' is on meta": lambda: te.Linear(8, 8, device="meta")(torch.zeros(1, 8)),
     "cross-attention": lambda: te.TransformerLayer(8, 8, 1, layer_type="decoder"),
     "drop_path_rate": lambda: te.TransformerLayer(8, 8, 1, drop_path_rate=0.1),
@@ -358,6 +384,8 @@ REFUSALS = {
     "reads no attention_mask": lambda: call_attention(attention_mask=LEFT_PADDED),
     "padding must come after": lambda: call_attention("padding", attention_mask=LEFT_PADDED),
     "inference_params": lambda: call_layer(inference_params=object()),
+    "gets no gradient": lambda: call_layer(rotary_pos_emb=ANGLES.clone().requires_grad_()),
+    "two different tables": lambda: call_layer(rotary_pos_emb=(ANGLES, 2 * ANGLES)),
     "each position from 0 on": lambda: call_layer(rotary_pos_emb=torch.ones(4, 1, 1, 8)),
 }
 

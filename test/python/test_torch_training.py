@@ -5,12 +5,14 @@ import functools
 import gc
 import io
 import itertools
+import threading
 
 import pytest
 import torch
 import torch.utils.checkpoint
 
 import te_mlir.pytorch as te
+from te_mlir.common import recipe
 from te_mlir.pytorch import _call
 from torch_support import (
     MODULES,
@@ -109,6 +111,59 @@ def test_recomputation_outside_the_recipe_is_an_error(use_reentrant):
         step(model, batch("cpu", 0), "current", plain)
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_recomputation_without_the_scales_is_an_error(use_reentrant):
+    model = build("Linear", "cpu")
+
+    def run(name):
+        x, forward = batch("cpu", 0).requires_grad_(), autocast(name)(model.forward)
+        torch.utils.checkpoint.checkpoint(forward, x, use_reentrant=use_reentrant).sum().backward()
+
+    run("current")
+    with pytest.raises(RuntimeError, match="delayed scales"):
+        run("delayed")
+
+
+@pytest.mark.parametrize("mode", CHECKPOINTS)
+def test_recomputation_of_a_shared_layer(mode):
+    def run(wrap):
+        model = build("Linear", "cpu")
+        return train(model, "cpu", "delayed", range(2), lambda x: wrap(model, wrap(model, x)))
+
+    assert_identical(run(CHECKPOINTS[mode]), run(lambda model, x: model(x)))
+
+
+def test_scales_are_updated_after_a_backward_pass_has_failed():
+    model, x = build("Linear", "cpu"), batch("cpu", 0).requires_grad_()
+    x.register_hook(lambda gradient: 1 / 0)
+    with autocast("delayed"):
+        y = model(x)
+    with pytest.raises(ZeroDivisionError):
+        y.sum().backward()
+    step(model, x, "delayed")
+    assert model.fp8_amax_history[2].count_nonzero() == 2
+    assert not model.fp8_amax_history[:, 0].any()
+
+
+def test_threads_share_an_autocast():
+    model, x, shared = build("Linear", "cpu"), batch("cpu", 0), autocast("current")
+    exact, has_entered, may_leave = model(x), threading.Event(), threading.Event()
+
+    def wait_inside():
+        with autocast("block"), shared:
+            has_entered.set()
+            may_leave.wait(60)
+
+    other = threading.Thread(target=wait_inside)
+    with shared:
+        other.start()
+        has_entered.wait(60)
+    after = model(x)
+    may_leave.set()
+    other.join()
+    assert_identical(after, exact)
+
+
 @pytest.fixture
 def weight_casts(monkeypatch):
     """Grows with each run of quantize_weights."""
@@ -139,6 +194,22 @@ def test_weight_reuse(device, kind, name, weight_casts):
 
     assert_identical(run(reuse=True), run(reuse=False))
     assert len(weight_casts) == 3
+
+
+@pytest.mark.parametrize("change", ["load", "reset", "unquantized first microbatch"])
+def test_reused_weights_expire(change):
+    model, x = build("Linear", "cpu"), batch("cpu", 0)
+    before = step(model, x, "current", is_first_microbatch=True)["y"]
+    if change == "load":
+        model.load_state_dict({"weight": -model.weight, "bias": model.bias})
+    elif change == "reset":
+        model.reset_parameters()
+    else:
+        descend(model)
+        model(x, is_first_microbatch=True)
+    reused, fresh = (step(model, x, "current", is_first_microbatch=at)["y"] for at in (False, None))
+    assert not torch.equal(fresh, before)
+    assert_identical(reused, fresh)
 
 
 def test_a_reused_weight_records_no_amax(device):
@@ -186,6 +257,8 @@ def test_loads_other_checkpoints():
     foreign = dict(layer.named_parameters()) | {"layernorm_mlp._extra_state": b"not a pickle"}
     with pytest.warns(UserWarning, match="_extra_state"):
         layer.load_state_dict(foreign)
+    with pytest.warns(UserWarning, match="_extra_state"):
+        te.DotProductAttention(2, 8).load_state_dict({"_extra_state": torch.empty(0)})
     with pytest.raises(RuntimeError, match="not this module's"):
         layer.load_state_dict(layer.state_dict() | {"fp8_scale": model.fp8_scale})
 
@@ -218,6 +291,14 @@ def test_validation_changes_nothing(device, name, mode):
     assert_identical(history, expected)
 
 
+def test_validation_under_another_history_length():
+    model = build("Linear", "cpu")
+    before = train(model, "cpu", "delayed", range(2))[-1]["fp8_amax_history"]
+    with torch.no_grad(), te.autocast(recipe=recipe.DelayedScaling()):
+        model(batch("cpu", 0))
+    assert_identical(model.state_dict()["fp8_amax_history"], before)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_calibration(device, compiled):
     model, x = build("Linear", device), batch(device, 0)
@@ -240,6 +321,7 @@ def test_frozen_quantized_weight(device, name):
     ordinary, x = torch.nn.Linear(256, 256, device=device).bfloat16(), draw(32, 256, device=device)
     frozen.load_state_dict(ordinary.state_dict())
     reloaded.load_state_dict(frozen.state_dict())
+    reloaded.type(torch.bfloat16)
     ours, expected = step(frozen, x, name), step(ordinary, x, "bf16")
     assert error(ours["y"], expected["y"]) < TOLERANCES[name]
     assert error(ours["grad.x"], expected["grad.x"]) < TOLERANCES[name]
@@ -279,6 +361,17 @@ def test_quantized_weights_follow_their_master_weights(device, kind, name):
         with torch.no_grad():
             for parameter, master in zip(model.parameters(), masters.parameters(), strict=True):
                 parameter.copy_(master.neg_())
+
+
+def test_quantized_weights_serve_any_delayed_recipe():
+    histories = []
+    for stored_for in (recipe.DelayedScaling(1, recipe.Format.E4M3), RECIPES["delayed"]):
+        with te.quantized_model_init(recipe=stored_for):
+            model = build("Linear", "cpu")
+        histories.append(train_once(model, "cpu", "delayed", 0))
+    assert error(histories[0]["y"], histories[1]["y"]) < 1e-3
+    with pytest.raises(ValueError, match="stored for"):
+        train_once(model, "cpu", "block", 0)
 
 
 def test_quantized_parameters_act_as_tensors(device):
@@ -328,6 +421,13 @@ def test_many_lengths_need_few_plans(monkeypatch):
     assert te.plan_cache_info().size == 2
     y.sum().backward()
     assert model.bias.grad.tolist() == [1, 1, 1]
+
+
+def test_many_lengths_need_few_plans_of_a_layer():
+    model, before = te.TransformerLayer(2, 3, 1, device="cpu"), te.plan_cache_info().compiled
+    for length in range(1, 201):
+        model(torch.ones(length, 1, 2))
+    assert te.plan_cache_info().compiled - before == 2
 
 
 @every_recipe
@@ -389,6 +489,23 @@ def test_torch_compile_of_a_layer_with_its_autocast():
         assert_identical(*results)
 
 
+@pytest.mark.parametrize("kind", [recipe.DelayedScaling, recipe.Float8BlockScaling])
+def test_torch_compile_of_a_recipe_and_a_checkpoint(kind):
+    torch.compiler.reset()
+
+    def run(model, wrap, x):
+        with te.autocast(recipe=kind()):
+            return wrap(model, x)
+
+    model, eager, x = build("Linear", "cpu"), build("Linear", "cpu"), batch("cpu", 0)
+    plain = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        compiled(model, plain, x).sum().backward()
+        run(eager, lambda model, x: model(x), x).sum().backward()
+        assert_identical(model.weight.grad, eager.weight.grad)
+
+
 @few_on_gpu("case", ["plain", "megatron", "only weights"], ["plain"])
 def test_torch_compile_with_main_grad(device, case):
     def run(compiled):
@@ -403,9 +520,7 @@ def test_torch_compile_with_main_grad(device, case):
             with autocast("delayed"):
                 forward(batch(device, index), first).sum().backward()
             history.append(weight.main_grad.clone())
-        assert (
-            weight.grad is None if case == "plain" else weight.grad is None or not weight.grad.any()
-        )
+        assert weight.grad is None or (case != "plain" and not weight.grad.any())
         assert case != "megatron" or (weight.grad_added_to_main_grad and weight.grad is not None)
         return history
 

@@ -72,6 +72,30 @@ def draw_weight(weight: Tensor) -> None:
     nn.init.normal_(weight, std=0.023)
 
 
+def drop_extra_state(state_dict: dict[str, Any], prefix: str) -> None:
+    foreign = [key for key in state_dict if key.startswith(prefix) and key.endswith("_extra_state")]
+    for key in foreign:
+        del state_dict[key]
+    if foreign:
+        warnings.warn(
+            "Transformer Engine's _extra_state is not read; delayed scales start afresh",
+            stacklevel=1,
+        )
+
+
+def _get_default_device() -> torch.device:
+    device = torch.get_default_device()
+    return torch.device("cuda") if device.type == "cpu" and torch.cuda.is_available() else device
+
+
+def _note_new_parameters(module: "BlockModule", incompatible_keys: object = None) -> None:
+    """Copying, moving and loading can replace a parameter, and then drop its attributes."""
+    module._runner.expire_weights()
+    for path, parameter in module.named_parameters():
+        for name, value in module._marks.get(path, {}).items():
+            vars(parameter).setdefault(name, value)
+
+
 def _drop_quantized_parameters(
     module: "BlockModule", state_dict: dict[str, Any], prefix: str, metadata: object
 ) -> None:
@@ -93,9 +117,7 @@ class BlockModule(nn.Module):
         refuse(delay_wgrad_compute=options.get("delay_wgrad_compute"))
         self._read_parallelism(options)
         device = options.get("device")
-        if device is None:
-            device = torch.get_default_device()
-            device = "cuda" if device.type == "cpu" and torch.cuda.is_available() else device
+        device = _get_default_device() if device is None else device
         self.name = options.get("name")
         self.use_bias = options.get("bias", True)
         self.fuse_wgrad_accumulation = options.get("fuse_wgrad_accumulation", False)
@@ -103,6 +125,7 @@ class BlockModule(nn.Module):
         self._init_method = options.get("init_method")
         self._tracker = options.get("get_rng_state_tracker"), options.get("rng_tracker_name")
         self._initializers: dict[str, Initializer] = {}
+        self._marks: dict[str, dict[str, object]] = {}
         self._gemms: list[Gemm] = []
         # Of the parameters that the block reads.
         self._paths: list[str] = []
@@ -156,15 +179,17 @@ class BlockModule(nn.Module):
         self._mark_partial(weight, bias)
         return Norm(NORM_KINDS[kind], weight, bias, float(eps), zero_centered)
 
+    def _mark(self, path: str, **marks: object) -> None:
+        """Attributes of a parameter, for Megatron's optimizer and checkpoints."""
+        self._marks.setdefault(path, {}).update(marks)
+
     def _mark_shard(self, path: str, axis: int) -> None:
-        """For Megatron's optimizer and checkpoints."""
-        marks = {"tensor_model_parallel": True, "partition_dim": axis, "partition_stride": 1}
-        vars(self.get_parameter(path)).update(marks)
+        self._mark(path, tensor_model_parallel=True, partition_dim=axis, partition_stride=1)
 
     def _mark_partial(self, *paths: str | None) -> None:
         """Of parameters that see a rank's own rows. Their gradients are the caller's to sum."""
         for path in filter(None, paths):
-            vars(self.get_parameter(path)).update(sequence_parallel=self.sequence_parallel)
+            self._mark(path, sequence_parallel=self.sequence_parallel)
 
     def _add_projection(
         self,
@@ -251,7 +276,9 @@ class BlockModule(nn.Module):
             else:
                 for path in gemm.weights:
                     runner.fuse(path, [self._locate(path)])
-        self.reset_parameters()
+        _note_new_parameters(self)
+        self.register_load_state_dict_post_hook(_note_new_parameters)  # type: ignore[no-untyped-call]
+        self._initialize()
         if self._gemms and ambient.storage:
             self._quantize_weights(StoredWeights(ambient.storage))
         self._operands = Paths(self._paths)
@@ -284,6 +311,13 @@ class BlockModule(nn.Module):
         return {path: each for path, each in parameters if isinstance(each, QuantizedWeight)}
 
     def reset_parameters(self) -> None:
+        """Parameters on the meta device move to the default one."""
+        if any(parameter.is_meta for parameter in self.parameters()):
+            self.to_empty(device=_get_default_device())
+        self._runner.expire_weights()
+        self._initialize()
+
+    def _initialize(self) -> None:
         with torch.no_grad(), fork_random_state(*self._tracker):
             for path, initialize in self._initializers.items():
                 initialize(getattr(*self._locate(path)))
@@ -326,9 +360,14 @@ class BlockModule(nn.Module):
         for path in parameters:
             setattr(*self._locate(path), None)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        _note_new_parameters(self)
         if not storage:
             return self
-        storage.tensors = {name: fn(tensor) for name, tensor in storage.tensors.items()}
+        for name, codes in storage.tensors.items():
+            applied = fn(codes)
+            # Module.type casts bytes too.
+            is_cast = applied.dtype != codes.dtype
+            storage.tensors[name] = codes.to(applied.device) if is_cast else applied
         for projection in self._gemms if parameters else ():
             first = parameters[projection.weights[0]]
             probe = fn(torch.empty(0, dtype=first.dtype, device=first.device))
@@ -340,6 +379,10 @@ class BlockModule(nn.Module):
         for path, parameter in parameters.items():
             setattr(*self._locate(path), parameter)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _note_new_parameters(self)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -360,14 +403,7 @@ class BlockModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        foreign = [k for k in state_dict if k.startswith(prefix) and k.endswith("_extra_state")]
-        for key in foreign:
-            del state_dict[key]
-        if foreign:
-            warnings.warn(
-                "Transformer Engine's _extra_state is not read; delayed scales start afresh",
-                stacklevel=1,
-            )
+        drop_extra_state(state_dict, prefix)
         try:
             self._load_scaling_state(state_dict, prefix)
             self._load_stored_weights(state_dict, prefix, missing_keys)

@@ -122,6 +122,8 @@ class Call:
         self.fused = [index for index in self.targets if names[index] in invocation.fused]
 
         block, parallelism = invocation.block, invocation.parallelism
+        if not invocation.dtypes[0].is_floating_point:
+            raise TypeError(f"the input is {invocation.dtypes[0]}, and not a floating-point tensor")
         if parallelism.lacks_group:
             raise RuntimeError(
                 "tp_size needs a tp_group; pass one, or call set_tensor_parallel_group"

@@ -76,7 +76,7 @@ def _forward(
     if calibration:
         runner.forward(find_call(_invocations[calibration], tensors), tensors)
         # Its autocast has been traced away, and no backward pass will update these scales.
-        if not ambient.depth:
+        if not ambient.outer:
             update_scales()
     outputs, saved, _ = runner.forward(find_call(_invocations[key], tensors), tensors)
     return [*outputs, saved]

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 
 from te_mlir.common import recipe as recipes
 from te_mlir.pytorch._parallel import distribute_when_saved
-from te_mlir.pytorch._scaling import update_scales
+from te_mlir.pytorch._scaling import update_after_backward, update_scales
 
 
 class Setting(NamedTuple):
@@ -36,7 +36,8 @@ class Tape:
 class _Ambient(threading.local):
     def __init__(self) -> None:
         self.setting: Setting | None = None
-        self.depth = 0
+        # What each open autocast has replaced. One that decorates a function serves many threads.
+        self.outer: tuple[Setting | None, ...] = ()
         # Of quantized_model_init.
         self.storage: Setting | None = None
         self.keeps_initial_values = False
@@ -87,18 +88,15 @@ class autocast(contextlib.ContextDecorator):
         self._setting = None
         if enabled or calibrating:
             self._setting = _get_setting(recipe, amax_reduction_group, not enabled)
-        self._outer: list[Setting | None] = []
 
     def __enter__(self) -> None:
-        self._outer.append(ambient.setting)
+        ambient.outer = (*ambient.outer, ambient.setting)
         ambient.setting = self._setting
-        ambient.depth += 1
 
     def __exit__(self, *exception: object) -> None:
-        ambient.setting = self._outer.pop()
-        ambient.depth -= 1
+        ambient.setting, ambient.outer = ambient.outer[-1], ambient.outer[:-1]
         # Otherwise the update waits for the end of the backward pass.
-        if not (ambient.depth or exception[0] or torch.compiler.is_compiling() or is_in_backward()):
+        if not (ambient.outer or exception[0] or torch.compiler.is_compiling() or is_in_backward()):
             update_scales()
 
 
@@ -145,6 +143,9 @@ class _Pass:
         self._training = ambient.training or torch.is_grad_enabled()
 
     def __enter__(self) -> None:
+        if self._repeats and is_in_backward():
+            # Before a reentrant checkpoint starts a backward pass of its own.
+            update_after_backward()
         self._outer = ambient.setting, ambient.tapes, ambient.training
         self._tape.replay = iter(self._tape.scales) if self._repeats else None
         ambient.tapes = (self._tape,) if self._repeats else (*ambient.tapes, self._tape)

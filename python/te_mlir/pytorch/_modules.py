@@ -200,14 +200,21 @@ class _NormModule(BlockModule):
         if shape is None or None not in (hidden_size, normalized_shape) or (dtype and params_dtype):
             raise TypeError("give one of normalized_shape and hidden_size, and at most one dtype")
         self.normalized_shape = (shape,) if isinstance(shape, int) else tuple(shape)
-        self.eps = eps
         self._block: Norm = self._add_norm(
             "", self._normalization, self.normalized_shape, eps, zero_centered_gamma
         )
-        for parameter in self.parameters():
+        for path in self._paths:
             # Megatron sums the gradients of such parameters over its own group.
-            parameter.sequence_parallel = sequence_parallel  # type: ignore[attr-defined]
+            self._mark(path, sequence_parallel=sequence_parallel)
         self._finish()
+
+    @property
+    def eps(self) -> float:
+        return self._block.epsilon
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        self._block = self._block._replace(epsilon=float(value))
 
     def forward(self, inp: Tensor) -> Tensor:
         rank = len(self.normalized_shape)

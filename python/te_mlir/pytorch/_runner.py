@@ -15,7 +15,12 @@ from te_mlir.pytorch._context import Setting, ambient, is_in_backward
 from te_mlir.pytorch._main_grad import MainGrad, start_step, wants_dummy
 from te_mlir.pytorch._parallel import Parallelism
 from te_mlir.pytorch._quantized import QuantizedWeight
-from te_mlir.pytorch._scaling import ScalingState, mark_recorded, update_scales
+from te_mlir.pytorch._scaling import (
+    ScalingState,
+    awaits_update,
+    mark_recorded,
+    update_after_backward,
+)
 from te_mlir.pytorch._stored import StoredWeights
 from te_mlir.pytorch._tensors import get_addresses, make_dense
 
@@ -27,7 +32,6 @@ _handles = itertools.count()
 _Conditions = tuple[torch.dtype, Setting | None, bool, bool | None, bool]
 
 _get_traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
-_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -36,7 +40,9 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def _check_stored(storage: StoredWeights, setting: Setting, operands: Mapping[str, Tensor]) -> None:
-    if setting.attribute != storage.setting.attribute:
+    # No option of delayed scaling has a bearing on how a weight is stored.
+    are_delayed = setting.history_length and storage.setting.history_length
+    if setting.attribute != storage.setting.attribute and not are_delayed:
         raise ValueError(
             f"the weights are stored for {storage.setting.attribute}, "
             f"and cannot run under {setting.attribute}"
@@ -168,7 +174,8 @@ class Runner:
         )
 
     def _get_scale(self, call: Call, state: ScalingState) -> Tensor:
-        state.prepare(call.device, call.history_length)
+        prepare = state.prepare if call.invocation.training else state.prepare_to_read
+        prepare(call.device, call.history_length)
         scale = state.scale
         for tape in ambient.tapes:
             if tape.replay is None:
@@ -177,12 +184,17 @@ class Runner:
                 scale = next(tape.replay)
         return scale
 
+    def expire_weights(self) -> None:
+        """The next call that reuses quantized weights makes them first."""
+        for cache in self._caches.values():
+            cache.fresh.clear()
+
     def _get_cache(self, call: Call) -> _WeightCache:
         invocation = call.invocation
         key = invocation.setting and invocation.setting.attribute, invocation.dtype, call.device
         return self._caches.get(key) or self._caches.setdefault(key, _WeightCache())
 
-    def _get_prepared(self, call: Call, repeats: bool) -> tuple[list[Tensor], bool]:
+    def _get_prepared(self, call: Call) -> tuple[list[Tensor], bool]:
         """The call's prepared weights, and whether they have yet to be written."""
         if self.storage:
             stored = self.storage.tensors
@@ -192,9 +204,6 @@ class Runner:
         if not call.reuses_weights:
             return call.allocate(call.prepared.values()), True
         cache = self._get_cache(call)
-        if call.invocation.first_microbatch and not repeats:
-            for each in self._caches.values():
-                each.fresh.clear()
         for name in call.prepared.keys() - cache.tensors.keys():
             (cache.tensors[name],) = call.allocate([call.prepared[name]])
         is_stale = not cache.fresh.issuperset(call.prepared)
@@ -203,16 +212,21 @@ class Runner:
 
     def _note_forward(self, invocation: Invocation, repeats: bool) -> None:
         if repeats:
-            if self._trained_quantized and invocation.setting is None and not ambient.tapes:
+            needs_tape = self._trained_quantized
+            if setting := invocation.setting:
+                needs_tape = bool(setting.history_length) and not awaits_update(self.state)
+            if needs_tape and not ambient.tapes:
                 raise RuntimeError(
-                    "a forward pass that ran under autocast is being recomputed outside it; use "
-                    "te_mlir.pytorch.checkpoint, or context_fn=te_mlir.pytorch.checkpoint_contexts"
+                    "a forward pass is being recomputed without its recipe or its delayed scales; "
+                    "use te_mlir.pytorch.checkpoint, or "
+                    "context_fn=te_mlir.pytorch.checkpoint_contexts"
                 )
             return
         # The first pass of a reentrant checkpoint looks like evaluation.
         self._trained_quantized = invocation.setting is not None
-        if self.fused and invocation.training and invocation.first_microbatch:
-            for name in self.fused:
+        if invocation.first_microbatch:
+            self.expire_weights()
+            for name in self.fused if invocation.training else ():
                 for weight in self._get_fused(name):
                     start_step(weight)
 
@@ -225,7 +239,7 @@ class Runner:
         self._note_forward(invocation, repeats)
         record = invocation.training and not repeats
         dense, addresses = make_dense(tensors)
-        prepared, is_stale = self._get_prepared(call, repeats) if call.prepared else ([], False)
+        prepared, is_stale = self._get_prepared(call) if call.prepared else ([], False)
         addresses += get_addresses(prepared)
         if call.history_length and self.state and invocation.setting:
             addresses += self._get_scale(call, self.state).data_ptr(), self.state.storage.data_ptr()
@@ -252,7 +266,7 @@ class Runner:
             self.state.prepare(call.device, call.history_length)
             addresses += self.state.scale.data_ptr(), self.state.storage.data_ptr()
             mark_recorded(self.state, call.invocation.setting.group, call.update_scales)
-            _queue_callback(update_scales)
+            update_after_backward()
         call.run(call.backward, addresses, saved.data_ptr(), True)
 
     def differentiate(

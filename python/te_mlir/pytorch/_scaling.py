@@ -1,5 +1,6 @@
 """The state of delayed scaling, and the moments at which the plans update it."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -36,6 +37,11 @@ class ScalingState:
                 size = max(len(self.storage), len(self.scale) * length)
                 self.storage, self.length = self.storage.new_zeros(size), length
 
+    def prepare_to_read(self, device: torch.device, length: int) -> None:
+        """For a call that records nothing. It needs room for its history, but can have any."""
+        has_room = self.length and len(self.scale) * length <= len(self.storage)
+        self.prepare(device, self.length if has_room else length)
+
 
 # The states that have recorded amaxes, each with its group and what runs its update_scales.
 _pending: dict[ScalingState, tuple[str | None, Callable[[ScalingState], None]]] = {}
@@ -45,6 +51,10 @@ def mark_recorded(
     state: ScalingState, group: str | None, update: Callable[[ScalingState], None]
 ) -> None:
     _pending[state] = group, update
+
+
+def awaits_update(state: ScalingState | None) -> bool:
+    return state in _pending
 
 
 def _reduce_amaxes(states: list[ScalingState], name: str) -> None:
@@ -72,3 +82,22 @@ def update_scales() -> None:
             _reduce_amaxes(states, name)
     for state, (_, update) in pending.items():
         update(state)
+
+
+class _FinalUpdate:
+    """Only its backward pass holds it, so one that fails does not keep the next from updating."""
+
+    queued: "weakref.ref[_FinalUpdate] | None" = None
+
+    def __call__(self) -> None:
+        _FinalUpdate.queued = None
+        update_scales()
+
+
+def update_after_backward() -> None:
+    """At the end of the running backward pass, unless one around it has been asked already."""
+    queued = _FinalUpdate.queued
+    if queued is None or queued() is None:
+        update = _FinalUpdate()
+        _FinalUpdate.queued = weakref.ref(update)
+        torch.autograd.Variable._execution_engine.queue_callback(update)

@@ -152,7 +152,7 @@ class TransformerLayer(BlockModule):
             norms = [self._add_norm(prefix, kind, [size], eps, False) for prefix in prefixes]
             # They see all rows, and the plan sums their gradients over the ranks' heads.
             for path in filter(None, (at for norm in norms for at in (norm.weight, norm.bias))):
-                vars(self.get_parameter(path)).update(sequence_parallel=False)
+                self._mark(path, sequence_parallel=False)
             return [norm._replace(shared_by=self._ranks) for norm in norms]
         # An L2 norm is an RMS norm over the root of the size. The softmax takes both those factors.
         self._softmax_scale = size**-1.5

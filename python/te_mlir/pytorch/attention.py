@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from te_mlir.common._blocks import Attention, Rope
 from te_mlir.common._graph import Ranks
-from te_mlir.pytorch._base import fork_random_state, refuse, require_one_of
+from te_mlir.pytorch._base import drop_extra_state, fork_random_state, refuse, require_one_of
 from te_mlir.pytorch._parallel import count_ranks, divide
 from te_mlir.pytorch._runner import Runner
 
@@ -182,6 +182,10 @@ class DotProductAttention(nn.Module):
         self._context = _get_context(cp_group, cp_comm_type, self._heads[1])
         self._runner.parallelism = self._runner.parallelism.join("cp", cp_group)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        drop_extra_state(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def _describe(self, layout: str, mask_type: str, window: tuple[int, int] | None) -> Attention:
         dropout = self.attention_dropout if self.training else 0.0
         return _describe_attention(
@@ -230,8 +234,11 @@ def _tabulate(frequencies: Tensor, length: int, interleaved: bool) -> Tensor:
 def _get_rope(table: Any, length: int, interleaved: bool) -> Rope:
     """A plan has the frequencies in its code. They are read once from each table."""
     if isinstance(table, tuple):
-        refuse(**{"a rotary_pos_emb of two different tables": table[0] is not table[1]})
-        table = table[0]
+        queries, keys = (_get_rope(each, length, interleaved) for each in table)
+        refuse(**{"a rotary_pos_emb of two different tables": queries != keys})
+        return queries
+    if table.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError("rotary_pos_emb gets no gradient; detach it")
     if table.dim() != 4 or table.shape[1:3] != (1, 1) or len(table) < length or table.shape[3] % 2:
         raise ValueError(f"rotary_pos_emb must be [at least {length}, 1, 1, an even size]")
     if torch.compiler.is_compiling():
