@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import te_mlir.pytorch as te
+from te_mlir.common import recipe
 from torch_support import (
     RECIPES,
     TOLERANCES,
@@ -93,6 +94,28 @@ def test_layouts_and_arguments_change_nothing(device):
     assert error(y[-1] + biases[3], model(x, SPLITS)[-1]) < 6e-3
     spare = torch.cat([x, torch.full_like(x[:9], torch.nan)])
     assert_identical(model(spare, SPLITS), torch.cat([model(x, SPLITS), y.new_zeros(9, 48)]))
+
+
+def test_only_weights_that_move_are_stacked_anew():
+    model, buffer = build("cpu"), torch.zeros(48, 64, dtype=torch.bfloat16)
+    model.weight2.data = buffer
+    assert model.to("cpu").weight2.data_ptr() == buffer.data_ptr()
+    assert model.float().weight2.data_ptr() == model.weight1.data_ptr() + model.weight1.nbytes
+
+
+@pytest.mark.parametrize("override", ["high_precision", "dequantized"])
+def test_backward_override(override):
+    model, x = build("cpu"), draw(ROWS, 64, device="cpu")
+    expert = te.Linear(64, 48, params_dtype=x.dtype, device="cpu")
+    expert.load_state_dict({"weight": model.weight0, "bias": model.bias0})
+    dy, results = draw(ROWS, 48, device="cpu", seed=2), []
+    for layer, rows, arguments in ((model, x, [SPLITS]), (expert, x[: SPLITS[0]], [])):
+        leaves = rows.clone().requires_grad_(), next(layer.parameters())
+        with te.autocast(recipe=recipe.Float8CurrentScaling(backward_override=override)):
+            y = layer(leaves[0], *arguments)
+        dx, dw = torch.autograd.grad(y, leaves, dy[: len(y)])
+        results.append((dx[: SPLITS[0]], dw))
+    assert all(error(*pair) < 4e-3 for pair in zip(*results, strict=True))
 
 
 @few_on_gpu("layout", ["apart", "stacked", "compiled"], ["apart", "stacked"])

@@ -69,17 +69,23 @@ class GroupedLinear(BlockModule):
             if len(paths) > 1 and paths[0] in self._parameters:
                 place_side_by_side([self.get_parameter(path) for path in paths])
 
+    def _get_addresses(self) -> list[int]:
+        return [each.data_ptr() for each in self.parameters() if type(each) is nn.Parameter]
+
     def _forget_splits(self) -> None:
         self._splits: tuple[object, Tensor | None] = None, None
         self._captured_splits: list[Tensor] = []
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self._get_addresses()
         super()._apply(fn, recurse)
-        self._place_parameters()
+        # Parameters that have not moved may be views of an optimizer's buffer.
+        if self._get_addresses() != before:
+            self._place_parameters()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self._forget_splits()
         self._place_parameters()
 
