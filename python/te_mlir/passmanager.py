@@ -6,12 +6,12 @@ from typing import Any
 
 from te_mlir import ir
 from te_mlir._native import capi
-from te_mlir.ir._context import resolve_context
+from te_mlir.ir._context import Owner, resolve_context
 
 __all__ = ["PassManager"]
 
 
-class PassManager:
+class PassManager(Owner):
     def __init__(self, anchor_op: str = "any", context: ir.Context | None = None) -> None:
         self._handle = None
         self.context = resolve_context(context)

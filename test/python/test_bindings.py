@@ -1,5 +1,6 @@
 """te_mlir.ir, its dialects and passes, te_mlir.compile and te_mlir.runtime."""
 
+import copy
 import gc
 import inspect
 import io
@@ -102,6 +103,15 @@ def test_misuse_raises():
             te.copy(own.type, 3)
     with pytest.raises(RuntimeError, match="needs a Context"):
         ir.F32Type.get()
+
+
+def test_owners_of_native_objects_are_not_copied():
+    with ir.Context() as context:
+        module, manager, type_ = ir.Module.create(), PassManager(), ir.F32Type.get()
+    for duplicate, originals in ((copy.copy, [context, manager]), (copy.deepcopy, [module, type_])):
+        for original in originals:
+            with pytest.raises(TypeError, match="cannot be copied"):
+                duplicate(original)
 
 
 def test_passes():

@@ -7,7 +7,7 @@ import inspect
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from te_mlir._native import capi
 
@@ -79,7 +79,14 @@ class MLIRError(Exception):
         self.error_diagnostics = error_diagnostics
 
 
-class Context(Scope):
+class Owner:
+    """It frees a native object, which a copy would free again."""
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("IR objects cannot be copied or pickled; print one and parse the text")
+
+
+class Context(Scope, Owner):
     """Owns types and attributes. It has TE-MLIR's dialects and `func` loaded."""
 
     current: _Current[Context] = _Current()

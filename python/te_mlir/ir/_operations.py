@@ -11,6 +11,7 @@ from te_mlir.ir._attributes import Attribute, DenseI32ArrayAttr, TypeAttr, get_n
 from te_mlir.ir._context import (
     Context,
     Location,
+    Owner,
     Scope,
     _Current,
     register_traceback_file_exclusion,
@@ -27,7 +28,7 @@ _T = TypeVar("_T")
 OP_VIEWS: dict[str, type[OpView]] = {}
 
 
-class _Tree:
+class _Tree(Owner):
     """Owns a top-level operation and all that is nested in it."""
 
     def __init__(self, context: Context, root: int) -> None:
