@@ -17,6 +17,7 @@ from torch_support import (
     error,
     every_recipe,
     few_on_gpu,
+    repeat_on_gpu,
     step,
 )
 
@@ -177,20 +178,10 @@ def test_cuda_graph(on_device):
             descend(model)
             return [y.detach() for y in outputs], gradients, model.state_dict()
 
-        stream, history = torch.cuda.Stream(), []
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            two_microbatches()
-            if captures:
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, stream=stream):
-                    results = two_microbatches()
-            for _ in range(3):
-                if on_device:
-                    splits.copy_(splits.roll(1))
-                results = (graph.replay() or results) if captures else two_microbatches()
-                history.append(copy.deepcopy(results))
-        stream.synchronize()
-        return history
+        def change():
+            if on_device:
+                splits.copy_(splits.roll(1))
+
+        return repeat_on_gpu(two_microbatches, change, captures)
 
     assert_identical(run(captures=True), run(captures=False))

@@ -27,6 +27,7 @@ from torch_support import (
     every_module,
     every_recipe,
     few_on_gpu,
+    repeat_on_gpu,
     step,
 )
 
@@ -544,20 +545,10 @@ def test_cuda_graph(kind):
             descend(model)
             return [y.detach() for y in outputs], gradients, model.state_dict()
 
-        stream, history = torch.cuda.Stream(), []
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            two_microbatches()
-            if captures:
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, stream=stream):
-                    results = two_microbatches()
-            for _ in range(3):
-                for x in inputs:
-                    x.mul_(1.5)
-                results = (graph.replay() or results) if captures else two_microbatches()
-                history.append(copy.deepcopy(results))
-        stream.synchronize()
-        return history
+        def change():
+            for x in inputs:
+                x.mul_(1.5)
+
+        return repeat_on_gpu(two_microbatches, change, captures)
 
     assert_identical(run(captures=True), run(captures=False))

@@ -1,5 +1,7 @@
 """What the tests of the PyTorch modules share."""
 
+import copy
+
 import pytest
 import torch
 
@@ -70,6 +72,24 @@ def descend(model):
         for parameter in model.parameters():
             parameter -= 1e-3 * parameter.grad
             parameter.grad = None
+
+
+def repeat_on_gpu(function, change, captures):
+    """What three calls after a first return, each after a `change`. A graph may stand for them."""
+    stream, history = torch.cuda.Stream(), []
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+        if captures:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=stream):
+                results = function()
+        for _ in range(3):
+            change()
+            results = (graph.replay() or results) if captures else function()
+            history.append(copy.deepcopy(results))
+    stream.synchronize()
+    return history
 
 
 def assert_identical(ours, expected):
