@@ -9,7 +9,7 @@ template <class Rules, class Choice>
 static llvm::Error parseInto(Choice &choice, StringRef settings) {
   if (settings.find_first_of(":/") != StringRef::npos)
     return llvm::createStringError("expected settings without a pattern, not '" + settings + "'");
-  llvm::Expected<Rules> rules = Rules::parse((":" + settings).str());
+  llvm::Expected<Rules> rules = Rules::parse(settings);
   if (rules)
     choice = rules->getFor("");
   return rules.takeError();

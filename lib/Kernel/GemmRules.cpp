@@ -39,14 +39,18 @@ llvm::Expected<GemmRules> GemmRules::parse(StringRef text) {
     if (rule.empty())
       continue;
     auto [pattern, settings] = rule.contains(':') ? rule.rsplit(':') : std::pair(StringRef(), rule);
+    GemmChoice choice;
     for (StringRef setting : llvm::split(settings, ',')) {
-      if (GemmChoice tried; !applySetting(setting, tried))
+      if (!applySetting(setting, choice))
         return llvm::createStringError(
             "bad setting '" + setting + "' in the GEMM rule '" + rule +
             "'; expected auto, library, alone, fused, columns=128|256, threads=64|128|256, "
             "cluster=1|2, stages=2|...|6, stripe=256|512|...|8192 or algorithm=NAME");
       rules.settings.push_back({pattern.str(), setting.str()});
     }
+    if (choice.use == GemmUse::Library && choice.hasTiling())
+      return llvm::createStringError("the GEMM rule '" + rule +
+                                     "' gives cuBLASLt a tiling, which only alone and fused take");
   }
   return rules;
 }

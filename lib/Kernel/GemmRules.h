@@ -17,6 +17,8 @@ struct GemmChoice {
   std::optional<int64_t> columns, threads, cluster, stripe, stages;
   /// For cuBLASLt, as the runtime names it.
   std::string algorithm;
+
+  bool hasTiling() const { return columns || threads || cluster || stripe || stages; }
 };
 
 class GemmRules {

@@ -67,8 +67,9 @@ public:
       return;
     if (hasGroups(gemm))
       gemm->setAttr(kNotGeneratedAttr, StringAttr::get(gemm->getContext(), obstacle));
-    else if (choice.use == GemmUse::Alone || choice.use == GemmUse::Fused)
-      emitRemark(gemm->getLoc()) << getLabel(gemm) << " is left to cuBLASLt: " << obstacle;
+    else if (choice.use == GemmUse::Alone || choice.use == GemmUse::Fused ||
+             (choice.use == GemmUse::Auto && choice.hasTiling()))
+      emitRemark(gemm->getLoc()) << part << " is left to cuBLASLt: " << obstacle;
   }
 
   LogicalResult finish() {
@@ -90,10 +91,14 @@ private:
       return {};
     if (reader && choice.use == GemmUse::Fused)
       emitRemark(gemm->getLoc())
-          << "declined to fuse " << reader.getCallee() << " with " << getLabel(gemm)
+          << "declined to fuse " << reader.getCallee() << " with " << part
           << ": it needs more of the product than a tile, or more registers or shared memory "
              "than an epilogue has";
-    return replace(gemm, part, nullptr, choice) ? "" : "no tiling that its rules allow fits";
+    if (replace(gemm, part, nullptr, choice))
+      return {};
+    return choice.use == GemmUse::Auto && !hasGroups(gemm)
+               ? "no tiling that its rules allow both fits and is expected to be faster"
+               : "no tiling that its rules allow fits";
   }
 
   KernelOp getCallee(CallOp call) {
@@ -216,8 +221,9 @@ struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
     });
     SmallVector<std::string> labels = getUniqueLabels(ops);
     if (std::optional<StringRef> pattern = rules->findUnmatched(labels))
-      return emitError(module.getLoc()) << "the GEMM rule for '" << *pattern
-                                        << "' matches no GEMM; the report lists their labels";
+      return emitError(module.getLoc())
+             << "the GEMM rule for '" << *pattern << "' matches no GEMM; the labels are "
+             << (labels.empty() ? "none" : llvm::join(labels, ", "));
     GemmGenerator generator(module, *found, *overrides, *choices);
     for (auto [op, label] : llvm::zip_equal(ops, labels)) {
       GemmChoice choice = choices->getGemm(label, rules->getFor(label));

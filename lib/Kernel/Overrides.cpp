@@ -11,7 +11,7 @@ llvm::Expected<Overrides> Overrides::parse(StringRef text) {
   for (StringRef rule : llvm::split(text, '/')) {
     if (rule.empty())
       continue;
-    auto [pattern, settings] = rule.split(':');
+    auto [pattern, settings] = rule.contains(':') ? rule.split(':') : std::pair(StringRef(), rule);
     for (StringRef setting : llvm::split(settings, ',')) {
       auto [name, number] = setting.split('=');
       auto key = llvm::StringSwitch<std::optional<int64_t> Preferences::*>(name)
@@ -26,8 +26,10 @@ llvm::Expected<Overrides> Overrides::parse(StringRef text) {
                      .Default(nullptr);
       int64_t value = 0, least = name == "prefetch" || name == "reversed" ? 0 : 1;
       if (!key || number.getAsInteger(10, value) || value < least || value > (1 << 16))
-        return llvm::createStringError("bad setting '" + setting + "' in the schedule '" + rule +
-                                       "'; expected PATTERN:KEY=VALUE, as in norm:band=16");
+        return llvm::createStringError(
+            "bad setting '" + setting + "' in the schedule '" + rule +
+            "'; expected threads, lanes, width, band, rows, prefetch, "
+            "occupancy or reversed with a number up to 65536, as in band=16");
       overrides.settings.push_back({pattern.str(), key, value});
     }
   }

@@ -5,7 +5,7 @@ import pytest
 
 from harness import MODELS, PREFIX, PROGRAMS, Backend, compile_program
 from harness.programs import error_of
-from kernel_cases import EXACT, FP32
+from kernel_cases import EXACT, FP32, seed_of
 from program_builder import Program
 from test_kernels import assert_agree
 from test_nvrtc import SIZES, assert_no_spills
@@ -75,6 +75,7 @@ def test_products_are_exact(kernel_backend, cpu, rng, tmp_path, recipe, rules, d
     program = linear(270, 144, 272, dtype)
     _, report = compile_program(program.text, tmp_path, *RECIPES[recipe].split(), "--gemms", rules)
     assert len(generated(report)) == 3
+    assert_no_spills(report)
     for sizes in ({}, {"rows": 5}, {"rows": 0}):
         assert_exact(kernel_backend, cpu, rng, program, sizes, RECIPES[recipe], rules)
 
@@ -208,6 +209,9 @@ def epilogues():
     gated = layer("gated", 2 * 136, bias=True)
     program.output("swiglu", program.op("activation swiglu $", [gated], x.type.with_columns(136)))
     program.output("gated", gated)
+    kept = layer("kept", 40)
+    dropout = "dropout @ {rate = 0.3 : f32}"
+    program.output("dropout", program.op(dropout, [kept, seed_of(program)], kept.type))
     residual = program.input("residual", ["rows", 272], "bf16")
     program.output("sum", program.op("add @", [residual, layer("added", 272)], residual.type))
     heads = layer("heads", 208)
@@ -225,7 +229,8 @@ def test_epilogues(kernel_backend, cpu, rng, tmp_path, recipe, rules):
     program, flags = epilogues(), (*RECIPES[recipe].split(), "--inference")
     _, report = compile_program(program.text, tmp_path, *flags, "--gemms", rules)
     fused = {op for ops in generated(report) for op in ops}
-    assert fused >= {"bias", "gelu", "swiglu", "add", "rope"}
+    assert fused >= {"bias", "gelu", "swiglu", "dropout", "add", "rope"}
+    assert_no_spills(report)
     for sizes in ({}, {"rows": 3}):
         inputs = program.draw(rng, sizes, gradients=False)
         actual = kernel_backend.run(program.text, inputs, *flags, "--gemms", rules)
@@ -237,6 +242,7 @@ def test_epilogues(kernel_backend, cpu, rng, tmp_path, recipe, rules):
     [
         ("llama_block", "--recipe delayed", "rope swiglu swiglu_grad amax quantize add"),
         ("gpt2_block", "--recipe current", "bias gelu gelu_grad column_sum amax"),
+        ("llama_block", "--recipe block --power-of-two-scales=false", "norm block_quantize"),
     ],
 )
 def test_blocks(kernel_backend, tmp_path, name, flags, ops):
@@ -265,8 +271,9 @@ LLAMA_SIZES = ("--batch", 3, "--seq", 700)
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["bf16", "delayed", "current", "block"])
 def test_many_tiles(tmp_path, recipe):
-    flags = (*LLAMA_SIZES, "--recipe", recipe, "--gemms", "fused", "--steps", 2)
-    assert "grad.x" in Backend("cuda", tmp_path).check(LLAMA, *flags)
+    flags = (*LLAMA_SIZES, "--recipe", recipe, "--gemms", "fused")
+    assert generated(compile_program(LLAMA, tmp_path, *flags)[1])
+    assert "grad.x" in Backend("cuda", tmp_path).check(LLAMA, *flags, "--steps", 2)
 
 
 @pytest.mark.gpu
@@ -277,7 +284,8 @@ def test_repeats_are_identical(tmp_path, recipe):
     from bench.step import Step
 
     flags = (*LLAMA_SIZES, "--recipe", recipe, "--gemms", "fused", "--deterministic")
-    artifact, _ = compile_program(LLAMA, tmp_path, *flags)
+    artifact, report = compile_program(LLAMA, tmp_path, *flags)
+    assert generated(report)
     step = Step(Program(Artifact(PREFIX, artifact), 0), "cuda")
     step.run()
     repeat = step.bind(["forward", "backward"])
@@ -307,12 +315,20 @@ def test_other_targets_say_what_they_cannot_do(tmp_path):
     assert sum("is left to cuBLASLt" in str(remark) for remark in report["remarks"]) == 3
 
 
+def test_a_tiling_that_does_not_fit_is_a_remark(tmp_path):
+    rules = "fprop:columns=256,stages=6"
+    _, report = compile_program(PROGRAMS / "linear.mlir", tmp_path, "--gemms", rules)
+    (remark,) = report["remarks"]
+    assert remark["message"].startswith("linear.fprop is left to cuBLASLt: no tiling")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (("--gemms", "fast"), "bad setting 'fast'"),
         (("--gemms", "fused,columns=64"), "bad setting 'columns=64'"),
-        (("--gemms", "nowhere:fused"), "'nowhere' matches no GEMM"),
+        (("--gemms", "library,columns=128"), "gives cuBLASLt a tiling"),
+        (("--gemms", "linear_fprop:fused"), "matches no GEMM; the labels are linear.fprop, "),
     ],
 )
 def test_bad_rules(tmp_path, flags, message):

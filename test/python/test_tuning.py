@@ -42,6 +42,29 @@ def test_a_tuning_is_read_without_a_gpu(tmp_path):
     assert kinds(te_mlir.compile(LINEAR, recipe="current").report) == ["gemm"] * 3
 
 
+def test_edited_choices(tmp_path):
+    path, output = tmp_path / "tuning.json", tmp_path / "out.tem"
+    flags = ("--recipe=current", "--tuning", path)
+
+    def refuse(tuning):
+        path.write_text(json.dumps(tuning))
+        return error_of("te-compile", LINEAR, *flags, "-o", output)
+
+    tuning = TUNING | {"program": re.search(r"not (\w+)\)", refuse(TUNING))[1]}
+    for part, settings, message in (
+        ("linear.fprop", "library,stages=3", "rule 'library,stages=3' gives cuBLASLt a tiling"),
+        ("forward_amax", "bands=16", "in the schedule 'bands=16'; expected threads, "),
+    ):
+        assert message in refuse(tuning | {"choices": {part: settings}})
+    assert not output.exists()
+
+    # As in candidates.json, empty settings are the defaults.
+    path.write_text(json.dumps(tuning | {"choices": {"linear.fprop": "", "forward_amax": ""}}))
+    _, tuned = compile_program(LINEAR, tmp_path, *flags)
+    _, default = compile_program(LINEAR, tmp_path, "--recipe=current")
+    assert tuned["commands"] == default["commands"]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
