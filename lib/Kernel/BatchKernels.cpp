@@ -1,6 +1,8 @@
 // te-batch-kernels: merges launches that are too small to be worth one of their own.
 
 #include "CallBuilder.h"
+#include "dialects/te/Ops.h"
+#include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
 #include "te/Kernel/ChoiceAttrs.h"
 #include "te/Kernel/Passes.h"
@@ -24,8 +26,12 @@ public:
   Batcher(func::FuncOp entry, SymbolTable &symbols) : entry(entry), symbols(symbols) {}
 
   void run() {
+    Operation *attention = findAttentionToCover();
     SmallVector<CallOp> hosts;
+    bool isPastAttention = false;
     for (CallOp call : llvm::to_vector(entry.getOps<CallOp>())) {
+      if (attention && attention->isBeforeInBlock(call) && !std::exchange(isPastAttention, true))
+        hosts.clear();
       Kind kind = getKind(call);
       if (kind == Kind::Other)
         continue;
@@ -33,6 +39,8 @@ public:
       bool onWeights = llvm::all_of(call.getInputs(), [&](Value input) { return isWeight(input); });
       if (onWeights)
         weights.insert_range(call.getResults());
+      if (isPastAttention && castsParametersAlone(call))
+        call->moveBefore(attention);
       CallOp *host = llvm::find_if(hosts, [&](CallOp host) {
         bool mayMove = onWeights || kind == Kind::Folds ||
                        (host == call->getPrevNode() && isGrouped(call) && isGrouped(host));
@@ -61,6 +69,32 @@ private:
   bool isGrouped(CallOp call) {
     return llvm::all_of(getKernel(call).getOps<SectionOp>(),
                         [](SectionOp section) { return section.getGroups().has_value(); });
+  }
+
+  /// The first attention, if the casts of weights after it are worth a launch and a stream.
+  Operation *findAttentionToCover() {
+    constexpr int64_t kLeastBytes = 64 << 20;
+    auto module = cast<ModuleOp>(symbols.getOp());
+    auto attentions = entry.getOps<AttentionOp>();
+    if (attentions.empty() || !getRankGroups(module).empty())
+      return nullptr;
+    Operation *attention = *attentions.begin();
+    ProgramDims dims(module);
+    int64_t bytes = 0;
+    for (CallOp call : entry.getOps<CallOp>())
+      if (attention->isBeforeInBlock(call) && castsParametersAlone(call))
+        bytes += getKernel(call).getBytesMoved(dims);
+    return bytes >= kLeastBytes ? attention : nullptr;
+  }
+
+  /// As under block scaling: with no state to update, and no amax to wait for or to add to.
+  bool castsParametersAlone(CallOp call) {
+    return getKind(call) == Kind::Tiles && call.getZeroed().empty() &&
+           llvm::all_of(call.getInputs(), [&](Value input) {
+             auto argument = dyn_cast<BlockArgument>(input);
+             return argument &&
+                    getArgumentPort(entry, argument.getArgNumber()).role == Role::Parameter;
+           });
   }
 
   /// Whether a value depends on no activation.
@@ -106,7 +140,7 @@ private:
   }
 
   bool canJoin(CallOp call, CallOp host) {
-    if (getKind(host) != getKind(call) ||
+    if (call->isBeforeInBlock(host) || getKind(host) != getKind(call) ||
         getKernel(host).getThreads() != getKernel(call).getThreads() ||
         getKernel(host).getOccupancy() != getKernel(call).getOccupancy())
       return false;

@@ -1,6 +1,6 @@
 #include "te/Plan/Passes.h"
 
-#include "SideGemms.h"
+#include "SideStreams.h"
 #include "dialects/plan/Streams.h"
 
 namespace mlir::te {
@@ -88,7 +88,7 @@ struct AssignStreamsPass : te::impl::AssignStreamsPassBase<AssignStreamsPass> {
 
   void assignStreams(plan::EntryOp entry) {
     separateCommunication(entry);
-    moveGemmsAside(entry, ProgramDims(getOperation()));
+    useSideStreams(entry, ProgramDims(getOperation()));
     insertEvents(entry);
     if (ncclSms > 0)
       spareMultiprocessors(entry, ncclSms, ncclSmsAlways);

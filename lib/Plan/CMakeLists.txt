@@ -4,6 +4,6 @@ te_tablegen(TePlanPassesGen ${PROJECT_SOURCE_DIR}/include/te/Plan/Passes.td
 te_library(TePlanPasses
   SOURCES AssignStreams.cpp ChunkLayout.cpp CopyKernel.cpp LowerCollectives.cpp
           BlockScales.cpp EntryMemory.cpp Legalize.cpp LegalizeGemms.cpp LowerToPlan.cpp
-          FoldClears.cpp MergeKernels.cpp PlanMemory.cpp SideGemms.cpp
+          FoldClears.cpp MergeKernels.cpp PlanMemory.cpp SideStreams.cpp
   LINK TeTarget TeAttentionPasses TeFormat TePlanDialect MLIRPass MLIRTransforms
   DEPENDS TePlanPassesGen)

@@ -1,10 +1,12 @@
-#include "SideGemms.h"
+#include "SideStreams.h"
 
 #include "dialects/plan/Streams.h"
 #include "te/Target/Speeds.h"
 
 using namespace mlir;
 using namespace mlir::te;
+
+static constexpr int64_t kFirstStream = plan::kCommunicationStream + 1;
 
 /// The `m`, `n` and `k` of a GEMM without groups; null for any other command.
 static AffineMap getGemmSizes(Operation *command) {
@@ -27,18 +29,40 @@ static bool leavesRoom(AffineMap sizes, const ProgramDims &dims) {
          double(tiles) < kMostFilled * double(llvm::alignTo(tiles, speeds::kMultiprocessors));
 }
 
-void te::moveGemmsAside(plan::EntryOp entry, const ProgramDims &dims) {
-  constexpr int64_t kFirstStream = plan::kCommunicationStream + 1, kSideStreams = 2;
-  // Transfers have a claim on the idle multiprocessors, and streams may be assigned already.
-  if (llvm::any_of(*entry.getBody(), llvm::IsaPred<plan::CollectiveOp, plan::SignalOp>))
-    return;
-  plan::StreamOrder order(entry);
+static void moveGemms(ArrayRef<Operation *> commands, const ProgramDims &dims) {
+  constexpr int64_t kSideStreams = 2;
   int64_t moved = 0;
-  for (auto [index, command] : llvm::enumerate(order.getCommands())) {
+  for (auto [index, command] : llvm::enumerate(commands)) {
     AffineMap sizes = getGemmSizes(command);
-    ArrayRef<Operation *> later = order.getCommands().drop_front(index + 1);
+    ArrayRef<Operation *> later = commands.drop_front(index + 1);
     if (sizes && leavesRoom(sizes, dims) && !later.empty() &&
         llvm::none_of(later, [&](Operation *op) { return plan::dependOnEachOther(command, op); }))
       plan::setStream(command, kFirstStream + moved++ % kSideStreams);
   }
+}
+
+/// Attention leaves most of the memory's bandwidth, and unlike a GEMM it shares the card.
+static void moveKernelsBeside(Operation *attention, ArrayRef<Operation *> before,
+                              const ProgramDims &dims) {
+  constexpr int64_t kLeastBytes = 16 << 20;
+  for (Operation *command : llvm::reverse(before)) {
+    auto launch = dyn_cast<plan::LaunchOp>(command);
+    if (!launch || plan::getKernel(launch).getMainloop() ||
+        plan::getKernel(launch).getBytesMoved(dims) < kLeastBytes ||
+        plan::dependOnEachOther(launch, attention))
+      return;
+    plan::setStream(launch, kFirstStream);
+  }
+}
+
+void te::useSideStreams(plan::EntryOp entry, const ProgramDims &dims) {
+  // Transfers have a claim on the idle multiprocessors, and streams may be assigned already.
+  if (llvm::any_of(*entry.getBody(), llvm::IsaPred<plan::CollectiveOp, plan::SignalOp>))
+    return;
+  plan::StreamOrder order(entry);
+  ArrayRef<Operation *> commands = order.getCommands();
+  moveGemms(commands, dims);
+  for (auto [index, command] : llvm::enumerate(commands))
+    if (isa<plan::AttentionOp>(command))
+      moveKernelsBeside(command, commands.take_front(index), dims);
 }
