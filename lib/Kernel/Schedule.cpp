@@ -12,7 +12,7 @@ using namespace mlir::te;
 using namespace mlir::te::kernel;
 using llvm::divideCeilSigned;
 
-static constexpr int64_t kWarp = 32, kMostThreads = 1024;
+static constexpr int64_t kWarp = 32, kMostThreads = 1024, kLeastBlocks = 100;
 static constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
 /// A transposed store writes this many rows of a column at once.
 static constexpr int64_t kPatchRows = 16;
@@ -69,7 +69,7 @@ public:
   /// `given` has the kernel's threads.
   SectionScheduler(SectionOp section, const Preferences &given)
       : section(section), demands(Demands::of(section)), threads(*given.threads),
-        preferences(completePreferences(section, given)) {}
+        preferences(completePreferences(section, given)), isBandGiven(given.band.has_value()) {}
 
   /// Few columns to a block, since each block has all the rows to add up.
   void chooseForFold() {
@@ -81,6 +81,9 @@ public:
   /// Fails if even the smallest tile takes more shared memory than there is.
   LogicalResult choose(int64_t rowBound, const Target &target) {
     int64_t width = *preferences.width, height = std::min(*preferences.band, rowBound);
+    // A block takes whole long rows, so few of those need short bands to fill the card.
+    if (!isBandGiven && demands.hasLongSegment() && rowBound < kLeastBlocks * height)
+      height = std::min(height, kPatchRows);
     prefetch = *preferences.prefetch;
     // The rows that were written or read last are the ones still in L2.
     reversed = preferences.reversed.value_or(1);
@@ -162,6 +165,7 @@ private:
   Demands demands;
   int64_t threads;
   Preferences preferences;
+  bool isBandGiven;
   int64_t band = 0, run = 0, runs = 1, lanes = 0, groups = 0, rows = 1, prefetch = 0, occupancy = 1;
   bool reversed = false;
 };

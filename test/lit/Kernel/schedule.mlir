@@ -1,15 +1,17 @@
 // RUN: te-opt %s --te-form-kernels --te-schedule-kernels | FileCheck %s
 // RUN: te-opt %s --te-form-kernels --te-schedule-kernels=target=sm_89 | FileCheck %s --check-prefix=ADA
+// RUN: sed s/4000/1000/ %s | te-opt --te-form-kernels --te-schedule-kernels \
+// RUN:   | FileCheck %s --check-prefix=ADA
 // RUN: te-opt %s --te-form-kernels --te-schedule-kernels=schedule=column_sum:band=24,rows=1 \
 // RUN:   | FileCheck %s --check-prefix=OVERRIDE
 // RUN: not te-opt %s --te-form-kernels --te-schedule-kernels=schedule=norm:depth=2 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=BAD
 
-!x = tensor<?x4096xbf16, #te.dims<tokens: 1000>>
-!column = !te.quantized<tensor<?x4096xf8E4M3FN, #te.dims<tokens: 1000>>, columnwise>
+!x = tensor<?x4096xbf16, #te.dims<tokens: 4000>>
+!column = !te.quantized<tensor<?x4096xf8E4M3FN, #te.dims<tokens: 4000>>, columnwise>
 
 // CHECK-LABEL: func @forward
-// CHECK: %[[PARTIAL:.*]] = te_kernel.call @forward_column_sum{{.*}} -> tensor<8x4096xf32>
+// CHECK: %[[PARTIAL:.*]] = te_kernel.call @forward_column_sum{{.*}} -> tensor<32x4096xf32>
 // CHECK: %[[SUMS:.*]] = te_kernel.call @fold_sums(%[[PARTIAL]])
 // CHECK: return {{.*}}, %[[SUMS]]
 func.func @forward(%x: !x, %dy: !x, %gamma: tensor<4096xbf16>, %scale: tensor<f32>)
@@ -20,7 +22,7 @@ func.func @forward(%x: !x, %dy: !x, %gamma: tensor<4096xbf16>, %scale: tensor<f3
   return %q, %sums : !column, tensor<4096xbf16>
 }
 
-// A band of whole rows is as tall as shared memory allows.
+// A band of whole rows is as tall as shared memory allows, unless there are few rows.
 // CHECK: segment 4096 schedule <band = 32, run = 4096,
 // ADA: segment 4096 schedule <band = 16, run = 4096,
 
