@@ -90,15 +90,16 @@ static double getProductCycles(MainloopOp gemm, const ProgramDims &dims) {
   constexpr double kHandOverPerColumn = 4;
   TilingAttr tiling = gemm.getTiling();
   double efficiency = getEfficiency(gemm).generated;
-  // Narrow tiles load more for each product, and narrow instructions read shared memory more.
-  if (tiling.getColumns() == 128)
-    efficiency *= gemm.hasBlockScales() ? 0.92 : 0.96;
-  // These were measured. Wide tiles gain from few warps beside theirs, and narrow split ones do
-  // not.
-  if (tiling.getColumns() == 256)
-    efficiency *= tiling.getThreads() == 64 ? 1 : tiling.getThreads() == 128 ? 0.995 : 0.97;
-  else if (gemm.getSplit() && tiling.getThreads() == 64)
-    efficiency *= 0.8;
+  if (tiling.getColumns() == 256) {
+    // Without the split, only the layout with 64 threads has the registers for wide instructions.
+    if (tiling.getThreads() > 64)
+      efficiency *= (gemm.getSplit() ? 0.985 : 0.97) - (tiling.getThreads() > 128 ? 0.01 : 0);
+  } else if (gemm.hasBlockScales()) {
+    efficiency *= gemm.getScaling() == Scaling::RowsByRows ? 0.96 : 0.87;
+  } else {
+    // Narrow tiles load more for each product, and narrow instructions read shared memory more.
+    efficiency *= gemm.getSplit() ? 0.96 : 0.945;
+  }
   return double(tiling.getColumns()) *
          (kTileRows * getCyclesPerElement(gemm, dims) / efficiency + kHandOverPerColumn);
 }

@@ -9,6 +9,8 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ThreadPool.h"
 
+#include <random>
+
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::runner;
@@ -238,9 +240,12 @@ private:
   }
 
   /// The card gets no rest between programs, so that they all see the clock of a long run.
+  /// That clock still swings, so the order changes each time.
   void takeTurns(MutableArrayRef<Loaded> programs, int steps) {
-    launchSteps(programs.back(), steps);
-    for (Loaded &program : programs) {
+    auto order = llvm::to_vector(llvm::make_pointer_range(programs));
+    llvm::shuffle(order.begin(), order.end(), random);
+    launchSteps(*order.back(), steps);
+    for (Loaded &program : llvm::make_pointee_range(order)) {
       size_t next = 0;
       // The runtime calls this, and no exception may pass through it. A failure shows later.
       auto mark = [&] { driver.cuEventRecord(program.events[next++].get(), stream.get()); };
@@ -294,6 +299,7 @@ private:
   std::vector<Owned<void *>> tensors;
   std::vector<void *> pointers;
   Arena saved, workspace;
+  std::mt19937 random{std::random_device()()};
 };
 
 } // namespace

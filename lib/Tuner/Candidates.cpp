@@ -16,7 +16,7 @@ static constexpr StringLiteral kGemmUses[] = {"library",
                                               "fused,columns=256,threads=256",
                                               "fused,columns=128,threads=128",
                                               "fused,columns=128,threads=256"};
-static constexpr StringLiteral kTilings[] = {"cluster=1", "stripe=1024", "stripe=4096", "stages=4"};
+static constexpr StringLiteral kTilings[] = {"cluster=1", "stripe=1024", "stripe=4096", "stages=3"};
 static constexpr StringLiteral kEpilogueSchedules[] = {"rows=1", "rows=2", "prefetch=2", "band=64"};
 static constexpr StringLiteral kSchedules[] = {
     "threads=128", "threads=256", "threads=512", "band=16",    "band=32",    "band=64",
