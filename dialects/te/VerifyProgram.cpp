@@ -1,5 +1,6 @@
 // Verifies the attributes of arguments and results, and a program as a whole.
 
+#include "dialects/te/Fp8Result.h"
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Segments.h"
 #include "dialects/te/Signature.h"
@@ -51,6 +52,11 @@ static LogicalResult verifyPortAttribute(EmitError emitError, NamedAttribute att
     return require(isa<UnitAttr>(value) &&
                        llvm::is_contained({Role::Input, Role::Parameter}, port.role),
                    "it takes no value, and marks only inputs and parameters");
+  if (key == kFp8ResultAttr)
+    return require(isa<StringAttr>(value) && isa<RankedTensorType>(port.type) &&
+                       isa<FloatType>(getElementType(port.type)) &&
+                       llvm::is_contained({Role::Input, Role::Output}, port.role),
+                   "it names a layer, and marks only floating-point inputs and outputs");
   if (key == kInitialAttr)
     return require(isState && isa<FloatAttr>(value), "it is a float, on a state argument");
   if (key == kShardingAttr)
@@ -64,7 +70,8 @@ static LogicalResult verifyPortAttribute(EmitError emitError, NamedAttribute att
                    "it lists a string for each index of a state argument's first dimension");
   }
   return emitError() << "has the unknown attribute " << key
-                     << "; use te.name, te.role, te.frozen, te.initial, te.slots or te.sharding";
+                     << "; use te.name, te.role, te.frozen, te.fp8_result, te.initial, te.slots or "
+                        "te.sharding";
 }
 
 static LogicalResult verifyPortAttribute(Operation *op, unsigned index, bool isArgument,

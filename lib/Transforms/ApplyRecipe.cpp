@@ -1,4 +1,5 @@
 #include "lib/Transforms/DelayedState.h"
+#include "lib/Transforms/Fp8Results.h"
 #include "lib/Transforms/JoinedStep.h"
 #include "lib/Transforms/Ports.h"
 #include "lib/Transforms/RoundingPoints.h"
@@ -316,6 +317,9 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
     FailureOr<DelayedState> state = DelayedState::create(module, *layers);
     if (failed(state))
       return failure();
+    FailureOr<SmallVector<Fp8Result>> fp8Results = takeFp8Results(module, *layers, *state);
+    if (failed(fp8Results))
+      return failure();
 
     JoinedStep step(module);
     quantizeDispatches(step, *layers);
@@ -323,6 +327,7 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
       return failure();
     GatheredOperands gathered(step, *layers);
     GemmQuantizer(*layers, *state, gathered).run(getGemms(step.getAllOps()));
+    castFp8Results(module, *fp8Results, *state);
     state->finish(module);
     return success();
   }

@@ -3,7 +3,7 @@ te_tablegen(TeTransformsGen ${PROJECT_SOURCE_DIR}/include/te/Transforms/Passes.t
 
 te_library(TeTransforms
   SOURCES ApplyRecipe.cpp Autodiff.cpp CutAtAmaxes.cpp DelayedState.cpp ErrorFlags.cpp
-          FuseCasts.cpp GradientRules.cpp
+          Fp8Results.cpp FuseCasts.cpp GradientRules.cpp
           Gradients.cpp Inference.cpp JoinedStep.cpp Layers.cpp LowerDense.cpp Pipeline.cpp
           Ports.cpp Recompute.cpp RoundingPoints.cpp RowCodes.cpp Statistics.cpp Transfers.cpp
   LINK TeDialect MLIRPass MLIRTransforms

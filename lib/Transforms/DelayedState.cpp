@@ -39,15 +39,20 @@ FailureOr<DelayedState> DelayedState::create(ModuleOp module, const Layers &laye
     for (LayerTensor tensor : {LayerTensor::Input, LayerTensor::Weight, LayerTensor::GradOutput}) {
       for (int64_t group : llvm::seq(std::max<int64_t>(layer.groups, 1))) {
         std::string stem = name.str() + (layer.groups ? "." + std::to_string(group) : "");
-        state.slotNames.push_back(StringAttr::get(module.getContext(), stem + getSuffix(tensor)));
-        state.limits.push_back(
-            std::ldexp(getLargestValue(layer.getFormat(tensor)), -int(layer.recipe.getMargin())));
+        state.addSlot(stem + getSuffix(tensor), layer, tensor);
       }
     }
   }
   if (state.recipe && failed(verifyNamesAreFree(module)))
     return failure();
   return state;
+}
+
+int64_t DelayedState::addSlot(const Twine &name, const Layer &layer, LayerTensor tensor) {
+  slotNames.push_back(StringAttr::get(layer.recipe.getContext(), name));
+  limits.push_back(
+      std::ldexp(getLargestValue(layer.getFormat(tensor)), -int(layer.recipe.getMargin())));
+  return std::ssize(limits) - 1;
 }
 
 DelayedState::Values DelayedState::addStateArguments(func::FuncOp entry) const {
@@ -63,13 +68,17 @@ DelayedState::Values DelayedState::addStateArguments(func::FuncOp entry) const {
 
 Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, StringAttr layer,
                                   LayerTensor tensor, Value amax) {
+  int64_t slot = firstSlots.at(layer) + int64_t(tensor) * getColumns(amax.getType());
+  return recordAndRead(builder, slot, amax);
+}
+
+Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, int64_t slot, Value amax) {
   auto entry = cast<func::FuncOp>(builder.getBlock()->getParentOp());
   Values &values = entries[entry];
   if (!values.scales) {
     values = addStateArguments(entry);
     values.record = addArgument(entry, builder.getI1Type(), kRecord, Role::Record);
   }
-  int64_t slot = firstSlots.at(layer) + int64_t(tensor) * getColumns(amax.getType());
   values.history = RecordAmaxOp::create(builder, values.history.getType(), values.history, slot,
                                         amax, values.record);
   return ReadScaleOp::create(builder, amax.getType(), values.scales, slot);

@@ -13,10 +13,14 @@ public:
   /// Fails if the layers cannot share one history, or if the program uses the ports' names.
   static FailureOr<DelayedState> create(ModuleOp module, const Layers &layers);
 
+  /// Appends a slot with the format of that tensor of `layer`. Must precede all recording.
+  int64_t addSlot(const Twine &name, const Layer &layer, LayerTensor tensor);
+
   /// Records `amax` in its slots and returns their scales. Gives the entry point that `builder`
   /// is in the state as arguments, the first time. Calls must follow the order of the ops.
   Value recordAndRead(ImplicitLocOpBuilder &builder, StringAttr layer, LayerTensor tensor,
                       Value amax);
+  Value recordAndRead(ImplicitLocOpBuilder &builder, int64_t slot, Value amax);
 
   /// Returns the history from each entry point that raised it, and adds @update_scales.
   void finish(ModuleOp module);

@@ -72,8 +72,8 @@ def test_jax_and_pytorch_agree(device, name):
         for at in exact:
             np.testing.assert_array_equal(np.float32(ours[at]), np.float32(theirs[at]))
         if name == "delayed":
-            assert_identical(join(quantizers, "scale")[:, 0], model.fp8_scale.cpu().numpy())
-            history = model.fp8_amax_history.cpu().numpy()
+            assert_identical(join(quantizers, "scale")[:, 0], model.fp8_scale[:3].cpu().numpy())
+            history = model.fp8_amax_history[:3].cpu().numpy()
             assert_identical(join(quantizers, "amax_history"), history)
 
 

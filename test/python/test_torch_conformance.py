@@ -37,8 +37,8 @@ def test_delayed_scaling(device, file, golden, case):
     model.load_state_dict({"weight": weight})
     for step, (x, dy) in enumerate(zip(inputs["x"], inputs["dy"], strict=True)):
         ours = run(model, scaling, x, dy)
-        assert_identical(model.fp8_scale, recorded["scale"][step])
-        assert_identical(model.fp8_amax_history.T, recorded["amax_history"][step])
+        assert_identical(model.fp8_scale[:3], recorded["scale"][step])
+        assert_identical(model.fp8_amax_history[:3].T, recorded["amax_history"][step])
         for name, key in (("y", "y"), ("dx", "dx"), ("grad.weight", "dweight")):
             assert error(ours[name], recorded[key][step]) < 2e-3, (name, step)
 

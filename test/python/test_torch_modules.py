@@ -75,7 +75,7 @@ def test_quick_start(device):
     assert error(out, F.linear(x, model.weight)) < 8e-2
     assert error(model.weight.grad, x.sum(0).expand(3072, -1)) < 8e-2
     amaxes = torch.stack([x.abs().max(), model.weight.abs().max(), x.new_ones(())])
-    torch.testing.assert_close(model.fp8_scale, 448 / amaxes.detach())
+    torch.testing.assert_close(model.fp8_scale[:3], 448 / amaxes.detach())
 
 
 @every_recipe
@@ -371,7 +371,6 @@ REFUSALS = {
     "needs set_parallel_mode": lambda: te.TransformerLayer(8, 8, 2, tp_size=2),
     "delay_wgrad_compute": lambda: te.Linear(8, 8, delay_wgrad_compute=True),
     "no option 'biass'": lambda: te.Linear(8, 8, biass=True),
-    "fp8_output": lambda: te.Linear(8, 8)(torch.zeros(1, 8), fp8_output=True),
     "their sizes must be equal": lambda: te.Linear(8, 8, device="cpu")(torch.zeros(1, 9)),
     "torch.float64": lambda: te.Linear(8, 8, device="cpu")(torch.zeros(1, 8).double()),
     "not a floating-point": lambda: te.Linear(8, 8, device="cpu")(torch.zeros(1, 8).int()),

@@ -217,7 +217,7 @@ def test_a_reused_weight_records_no_amax(device):
     model = build("Linear", device)
     for index in range(3):
         step(model, batch(device, index), "delayed", is_first_microbatch=index == 0)
-    assert model.fp8_amax_history.count_nonzero(1).tolist() == [3, 1, 3]
+    assert model.fp8_amax_history.count_nonzero(1).tolist() == [3, 1, 3, 0, 0]
 
 
 @pytest.mark.parametrize("name", ["bf16", "delayed", "block"])
@@ -251,7 +251,7 @@ def test_loads_other_checkpoints():
     step(model, torch.ones(3, 10), "delayed")
     model.load_state_dict(ordinary.state_dict())
     assert_identical(model.weight, ordinary.weight)
-    assert model.fp8_scale.tolist() == [1, 1, 1]
+    assert model.fp8_scale.tolist() == [1] * 5
     assert not model.fp8_amax_history.any()
 
     layer = build("TransformerLayer", "cpu")

@@ -90,6 +90,8 @@ class Dense(NamedTuple):
     return_norm: bool = False
     # The norm's result is returned with the rows of all these ranks.
     gather_norm: Ranks | None = None
+    # Of `y` and `x`, those whose value or gradient is returned in FP8.
+    fp8_results: tuple[str, ...] = ()
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
         return TOKENS if operand == "x" else ()
@@ -97,6 +99,7 @@ class Dense(NamedTuple):
     def build(self, graph: Graph) -> dict[str, Value]:
         normed = self.norm.apply(graph, graph.get("x")) if self.norm else graph.get("x")
         y = self.projection.apply(graph, normed)
+        graph.fp8_results = dict.fromkeys(self.fp8_results, self.projection.layer)
         normed = graph.all_gather(normed, self.gather_norm) if self.gather_norm else normed
         return {"y": y, "normed": normed} if self.return_norm else {"y": y}
 

@@ -51,6 +51,8 @@ class Graph:
         self.recipe = recipe and te.RecipeAttr.parse(recipe)
         self._forward = func.FuncOp("forward", ([], []), ip=ir.InsertionPoint(self.module.body))
         self._arguments: dict[str, Value] = {}
+        # The layer of each port that has a te.fp8_result.
+        self.fp8_results: dict[str, str] = {}
         # Attention has stream 0 of the seed.
         self._last_stream = 0
         self.body = self._forward.add_entry_block()
@@ -79,10 +81,13 @@ class Graph:
                 operand.name,
                 "parameter" if operand.is_parameter else "input",
                 frozen=not operand.wants_gradient,
+                fp8_result=self.fp8_results.get(operand.name),
             )
             for operand in map(self._operands.__getitem__, self._arguments)
         ]
-        self._forward.result_attrs = [te.port(name) for name in outputs]
+        self._forward.result_attrs = [
+            te.port(name, fp8_result=self.fp8_results.get(name)) for name in outputs
+        ]
         return self.module
 
     def get_type(self, like: Value, columns: int | None = None) -> ir.RankedTensorType:

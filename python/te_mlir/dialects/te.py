@@ -122,11 +122,15 @@ def get_shape(type: ir.RankedTensorType) -> list[Dim]:
     return [next(named) if type.is_dynamic_dim(axis) else n for axis, n in enumerate(type.shape)]
 
 
-def port(name: str, role: Any = None, *, frozen: bool = False) -> ir.DictAttr:
+def port(
+    name: str, role: Any = None, *, frozen: bool = False, fp8_result: str | None = None
+) -> ir.DictAttr:
     """The attributes of an entry point's argument or result. A frozen one gets no gradient."""
     attributes: dict[str, ir.Attribute] = {"te.name": ir.StringAttr.get(name)}
     if role is not None:
         attributes["te.role"] = ir.Attribute.parse(f"#te.role<{role!s}>")
     if frozen:
         attributes["te.frozen"] = ir.UnitAttr.get()
+    if fp8_result is not None:
+        attributes["te.fp8_result"] = ir.StringAttr.get(fp8_result)
     return ir.DictAttr.get(attributes)

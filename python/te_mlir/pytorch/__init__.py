@@ -10,6 +10,7 @@ from te_mlir.pytorch._context import (
     quantized_model_init,
 )
 from te_mlir.pytorch._convert import convert
+from te_mlir.pytorch._float8 import Float8Tensor
 from te_mlir.pytorch._grouped import GroupedLinear
 from te_mlir.pytorch._modules import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from te_mlir.pytorch._transformer import TransformerLayer
@@ -19,6 +20,7 @@ fp8_model_init = quantized_model_init
 
 __all__ = [
     "DotProductAttention",
+    "Float8Tensor",
     "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",

@@ -260,10 +260,10 @@ class BlockModule(nn.Module):
         )
         return Mlp(up, activation, down, norm, parameters)
 
-    def _finish(self, save_minimal: bool = False) -> None:
+    def _finish(self, save_minimal: bool = False, fp8_results: bool = False) -> None:
         """Ends a constructor."""
         products = sum(gemm.groups if isinstance(gemm, Experts) else 1 for gemm in self._gemms)
-        self._runner = runner = Runner(products, save_minimal=save_minimal)
+        self._runner = runner = Runner(products, save_minimal=save_minimal, fp8_results=fp8_results)
         if self._communicates:
             runner.parallelism = Parallelism(lacks_group=True, overlaps=self._overlaps)
         if self._first_group is not None:
@@ -338,7 +338,10 @@ class BlockModule(nn.Module):
 
     @property
     def fp8_scale(self) -> Tensor:
-        """For each GEMM, the delayed scales of its input, weight and output gradient."""
+        """For each GEMM, the delayed scales of its input, weight and output gradient.
+
+        A module that takes `fp8_output` then has those of its output and its input's gradient.
+        """
         return self._get_state().scale
 
     @property

@@ -19,9 +19,11 @@ from te_mlir.common._plans import (
     warn_of_fallbacks,
 )
 from te_mlir.pytorch._context import Setting
+from te_mlir.pytorch._float8 import Float8Port
 from te_mlir.pytorch._parallel import Link, Parallelism, connect
 from te_mlir.pytorch._scaling import ScalingState
-from te_mlir.pytorch._tensors import Allocator, get_byte_layout, get_layout
+from te_mlir.pytorch._tensors import Allocator, Layout, get_byte_layout, get_layout
+from te_mlir.runtime import TensorInfo
 
 _TYPE_NAMES = {
     torch.float32: "f32",
@@ -31,7 +33,10 @@ _TYPE_NAMES = {
     torch.int64: "i64",
 }
 _TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
+_FORMATS = {"f8E4M3FN": torch.float8_e4m3fn, "f8E5M2": torch.float8_e5m2}
 _ROUNDING_SEED = "rounding_seed"
+# Rows of codes are padded to a multiple of this.
+_CODE_PADDING = 16
 _STATE = ("scale", "amax_history")
 
 
@@ -70,6 +75,12 @@ def get_target(device: torch.device) -> str:
     if device.type != "cuda":
         raise ValueError(f"tensors must be on a CUDA device or the CPU, not on {device}")
     return name_target(*torch.cuda.get_device_capability(device))
+
+
+def _describe_fp8(codes: TensorInfo, shape: Sequence[int], dtype: torch.dtype) -> Float8Port:
+    shape, strides, _ = get_layout(shape, dtype)
+    row_pitch = -(-shape[-1] // _CODE_PADDING) * _CODE_PADDING
+    return Float8Port((shape, strides, 0), dtype, _FORMATS[codes.dtype], row_pitch)
 
 
 class _Plan:
@@ -152,12 +163,18 @@ class Call:
         outputs = [name for name, info in program.tensors.items() if info.role == "output"]
         # What forward writes: the outputs, then the saved arena.
         self.results = [
-            get_layout(sizes.expand(info.shape), _TYPES[info.dtype])
-            for info in map(program.tensors.__getitem__, outputs)
+            self._get_layout(name, sizes.expand(program.tensors[name].shape)) for name in outputs
         ] + [get_byte_layout(program.saved_bytes)]
+        self.fp8_output = self.fp8_grad = None
+        if codes := program.tensors.get("y.data"):
+            self.fp8_output = _describe_fp8(codes, sizes.expand(codes.shape), invocation.dtype)
+        gradients = [f"grad.{names[index]}" for index in self.targets]
+        if codes := program.tensors.get("grad.x.data"):
+            self.fp8_grad = _describe_fp8(codes, shapes[0], invocation.dtypes[0])
+            gradients[0] = "grad.x.data"
         self.gradients = [
-            get_layout(shapes[index], _TYPES[program.tensors[f"grad.{names[index]}"].dtype])
-            for index in self.targets
+            self._get_layout(name, shapes[index])
+            for name, index in zip(gradients, self.targets, strict=True)
         ]
         self.prepared = {
             name: get_byte_layout(info.nbytes)
@@ -169,18 +186,26 @@ class Call:
         self.kept = [index for index, name in enumerate(names) if name in again]
 
         state = _STATE if self.history_length else ()
+        self.slots = int(program.tensors["scale"].shape[0]) if state else 0
         self.forward = self._bind("forward", *names, *self.prepared, *state, *outputs)
         self.quantize_weights = self._bind("quantize_weights", *names, *self.prepared, *state)
         self._update = self._bind("update_scales", *state)
         self.backward = self._bind(
             "backward",
             *(names[index] for index in self.kept),
-            *(f"grad.{name}" for name in outputs),
+            *(f"grad.{name.removesuffix('.data')}" for name in outputs if name != "y.scale_inv"),
             *([_ROUNDING_SEED] if self.rounds_at_random else []),
-            *(f"grad.{names[index]}" for index in self.targets),
+            *gradients,
+            *(["grad.x.scale_inv"] if self.fp8_grad else []),
             *self.prepared,
             *state,
         )
+
+    def _get_layout(self, name: str, shape: Sequence[int]) -> Layout:
+        info = self.plan.program.tensors[name]
+        if info.packed:
+            return get_byte_layout(info.nbytes)
+        return get_layout(shape, _TYPES[info.dtype])
 
     def _get_request(self, operands: tuple[Operand, ...]) -> Request:
         invocation, target = self.invocation, get_target(self.device)

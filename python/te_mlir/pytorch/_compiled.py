@@ -12,6 +12,7 @@ from torch import Tensor
 
 from te_mlir.pytorch._call import Call, Invocation, find_call, get_call
 from te_mlir.pytorch._context import ambient
+from te_mlir.pytorch._float8 import decode
 from te_mlir.pytorch._runner import RUNNERS
 from te_mlir.pytorch._scaling import update_scales
 from te_mlir.pytorch._tensors import get_layout
@@ -79,7 +80,7 @@ def _forward(
         if not ambient.outer:
             update_scales()
     outputs, saved, _ = runner.forward(find_call(_invocations[key], tensors), tensors)
-    return [*outputs, saved]
+    return [*map(decode, outputs), saved]
 
 
 @_forward.register_fake
@@ -87,7 +88,10 @@ def _(
     key: str, calibration: str, dummies: bool, handle: Tensor, tensors: list[Tensor]
 ) -> list[Tensor]:
     call = _describe(key, tensors)
-    return call.allocate.dispatch(call.results)
+    layouts = list(call.results)
+    if port := call.fp8_output:
+        layouts[:2] = [get_layout(port.geometry[0], port.dtype)]
+    return call.allocate.dispatch(layouts)
 
 
 @torch.library.custom_op("te_mlir::backward", mutates_args=(), tags=_TAGS)
@@ -106,7 +110,7 @@ def _backward(
     return [
         saved.new_zeros(call.shapes[index], dtype=call.invocation.dtypes[index])
         if (gradient := gradients[index]) is None
-        else gradient
+        else decode(gradient)
         for index in returned
     ]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from te_mlir.common._blocks import Dense, Norm, Projection
-from te_mlir.pytorch._base import BlockModule, Initializer, Options, refuse, require_one_of
+from te_mlir.pytorch._base import BlockModule, Initializer, Options, require_one_of
 
 Split = Sequence[str] | Mapping[str, int] | None
 
@@ -38,8 +38,8 @@ class _GemmModule(BlockModule):
             self._paths.remove(name)
         return projection._replace(biases=())
 
-    def _run(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
-        outputs = self._runner(self._block, self._get_operands(inp), is_first_microbatch)
+    def _run(self, block: Any, inp: Tensor, is_first_microbatch: bool | None) -> Any:
+        outputs = self._runner(block, self._get_operands(inp), is_first_microbatch)
         if self._returned_biases is None:
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
         y, biases = outputs[0], [getattr(self, name) for name in self._returned_biases]
@@ -64,9 +64,11 @@ class _DenseModule(_GemmModule):
         fp8_output: bool = False,
         fp8_grad: bool = False,
     ) -> Any:
+        block = self._block
         if fp8_output or fp8_grad:
-            refuse(fp8_output=fp8_output, fp8_grad=fp8_grad)
-        return self._run(inp, is_first_microbatch)
+            ports = (("y",) if fp8_output else ()) + (("x",) if fp8_grad else ())
+            block = block._replace(fp8_results=ports)
+        return self._run(block, inp, is_first_microbatch)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.use_bias}"
@@ -90,7 +92,7 @@ class Linear(_DenseModule):
         self._block = Dense(
             self._add_dense(in_features, out_features, parallel_mode, parameters_split, return_bias)
         )
-        self._finish(save_minimal=save_original_input)
+        self._finish(save_minimal=save_original_input, fp8_results=True)
 
 
 class LayerNormLinear(_DenseModule):
@@ -120,7 +122,7 @@ class LayerNormLinear(_DenseModule):
         self._block = Dense(
             projection, norm, return_layernorm_output, projection.gather if gathers else None
         )
-        self._finish()
+        self._finish(fp8_results=True)
 
 
 class LayerNormMLP(_GemmModule):
@@ -167,7 +169,7 @@ class LayerNormMLP(_GemmModule):
         self._finish(save_minimal=checkpoint)
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
-        return self._run(inp, is_first_microbatch)
+        return self._run(self._block, inp, is_first_microbatch)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.ffn_hidden_size}, activation={self._block.activation}"

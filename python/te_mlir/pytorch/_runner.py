@@ -66,8 +66,10 @@ class _WeightCache:
 class Runner:
     """What a module keeps between calls."""
 
-    def __init__(self, gemms: int, *, save_minimal: bool = False) -> None:
-        self.state = ScalingState(gemms) if gemms else None
+    def __init__(
+        self, gemms: int, *, save_minimal: bool = False, fp8_results: bool = False
+    ) -> None:
+        self.state = ScalingState(gemms, fp8_results) if gemms else None
         self.save_minimal = save_minimal
         self.fused: tuple[str, ...] = ()
         self._homes: dict[str, list[tuple[Mapping[str, Any], str]]] = {}
@@ -244,28 +246,37 @@ class Runner:
         if call.history_length and self.state and invocation.setting:
             addresses += self._get_scale(call, self.state).data_ptr(), self.state.storage.data_ptr()
             if record:
-                mark_recorded(self.state, invocation.setting.group, call.update_scales)
+                mark_recorded(self.state, invocation.setting.group, call.update_scales, call.slots)
         if is_stale:
             call.run(call.quantize_weights, addresses, 0, record)
         *outputs, saved = call.allocate(call.results)
         call.run(call.forward, addresses + get_addresses(outputs), saved.data_ptr(), record)
+        if call.fp8_output:
+            outputs[:2] = [call.fp8_output.wrap(*outputs[:2])]
         return outputs, saved, dense
 
     def _run_backward(
         self, call: Call, saved: Tensor, operands: Sequence[Tensor], gradients: list[Tensor]
     ) -> None:
-        """Writes `gradients`. `operands` are the kept tensors, then the outputs' gradients."""
+        """Writes `gradients`, and wraps the first if it is FP8.
+
+        `operands` are the kept tensors, then the outputs' gradients.
+        """
         if call.rounds_at_random:
             operands = [*operands, draw_seed(call.device)]
         operands, addresses = make_dense(operands)
         addresses += get_addresses(gradients)
+        if call.fp8_grad:
+            scale_inv = saved.new_empty(1, dtype=torch.float32)
+            addresses.append(scale_inv.data_ptr())
+            gradients[0] = call.fp8_grad.wrap(gradients[0], scale_inv)
         if call.prepared:
             prepared = (self.storage or self._get_cache(call)).tensors
             addresses += [prepared[name].data_ptr() for name in call.prepared]
         if call.history_length and self.state and call.invocation.setting:
             self.state.prepare(call.device, call.history_length)
             addresses += self.state.scale.data_ptr(), self.state.storage.data_ptr()
-            mark_recorded(self.state, call.invocation.setting.group, call.update_scales)
+            mark_recorded(self.state, call.invocation.setting.group, call.update_scales, call.slots)
             update_after_backward()
         call.run(call.backward, addresses, saved.data_ptr(), True)
 
@@ -282,11 +293,12 @@ class Runner:
             index: MainGrad(self._get_fused(names[index]), call.shapes[index])
             for index in call.fused
         }
-        written = {
-            index: fused[index].gradient if index in fused else call.allocate([layout])[0]
+        gradients = [
+            fused[index].gradient if index in fused else call.allocate([layout])[0]
             for index, layout in zip(call.targets, call.gradients, strict=True)
-        }
-        self._run_backward(call, saved, operands, list(written.values()))
+        ]
+        self._run_backward(call, saved, operands, gradients)
+        written = dict(zip(call.targets, gradients, strict=True))
         return written | {index: each.finish() for index, each in fused.items()}
 
 

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from te_mlir.pytorch._parallel import find_group
 
 SLOTS_PER_GEMM = 3
+# Of fp8_output and fp8_grad. They come last, so a plan without them reads the state's start.
+_RESULT_SLOTS = 2
 _HISTORY_CAPACITY = 1024
 _IS_DISTRIBUTED_AVAILABLE = dist.is_available()
 
@@ -16,8 +18,8 @@ _IS_DISTRIBUTED_AVAILABLE = dist.is_available()
 class ScalingState:
     """Plain tensors, not buffers: neither `module.half()` nor DDP's broadcast may touch them."""
 
-    def __init__(self, gemms: int) -> None:
-        slots = SLOTS_PER_GEMM * gemms
+    def __init__(self, gemms: int, fp8_results: bool = False) -> None:
+        slots = SLOTS_PER_GEMM * gemms + (_RESULT_SLOTS if fp8_results else 0)
         self.scale = torch.ones(slots, dtype=torch.float32, device="cpu")
         # Its start is [slots, length].
         self.storage = torch.zeros(slots * _HISTORY_CAPACITY, dtype=torch.float32, device="cpu")
@@ -43,14 +45,15 @@ class ScalingState:
         self.prepare(device, self.length if has_room else length)
 
 
-# The states that have recorded amaxes, each with its group and what runs its update_scales.
-_pending: dict[ScalingState, tuple[str | None, Callable[[ScalingState], None]]] = {}
+# The states that have recorded amaxes, each with its group, update_scales and that one's slots.
+_pending: dict[ScalingState, tuple[str | None, Callable[[ScalingState], None], int]] = {}
 
 
 def mark_recorded(
-    state: ScalingState, group: str | None, update: Callable[[ScalingState], None]
+    state: ScalingState, group: str | None, update: Callable[[ScalingState], None], slots: int
 ) -> None:
-    _pending[state] = group, update
+    if state not in _pending or _pending[state][2] <= slots:
+        _pending[state] = group, update, slots
 
 
 def awaits_update(state: ScalingState | None) -> bool:
@@ -75,12 +78,12 @@ def update_scales() -> None:
     _pending.clear()
     if _IS_DISTRIBUTED_AVAILABLE and dist.is_initialized():
         groups: dict[str, list[ScalingState]] = {}
-        for state, (group, _) in pending.items():
+        for state, (group, _, _) in pending.items():
             if group is not None:
                 groups.setdefault(group, []).append(state)
         for name, states in groups.items():
             _reduce_amaxes(states, name)
-    for state, (_, update) in pending.items():
+    for state, (_, update, _) in pending.items():
         update(state)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from te_mlir.pytorch._float8 import decode
+
 _ALIGNMENT = 16
 
 # A shape, its strides and a type, in the plain tuples that the allocators below insist on.
@@ -55,11 +57,13 @@ def get_addresses(tensors: Iterable[Tensor]) -> list[int]:
 def make_dense(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[int]]:
     """The tensors, or copies of those that a plan cannot read, and their addresses."""
     addresses = get_addresses(tensors)
-    if math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT and all(map(Tensor.is_contiguous, tensors)):
+    # A quantized tensor has no address.
+    is_aligned = all(addresses) and math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT
+    if is_aligned and all(map(Tensor.is_contiguous, tensors)):
         return tensors, addresses
     dense = [
         each if is_dense(each) else each.detach().clone(memory_format=torch.contiguous_format)
-        for each in tensors
+        for each in map(decode, tensors)
     ]
     return dense, get_addresses(dense)
 

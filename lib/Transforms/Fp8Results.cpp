@@ -1,0 +1,79 @@
+#include "lib/Transforms/Fp8Results.h"
+
+#include "dialects/te/Fp8Result.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+FailureOr<SmallVector<Fp8Result>> te::takeFp8Results(ModuleOp module, const Layers &layers,
+                                                     DelayedState &state) {
+  auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
+  SmallVector<Fp8Result> results;
+  DenseMap<StringAttr, int64_t> outputSlots;
+  auto take = [&](Attribute mark, const Port &port) -> LogicalResult {
+    if (!mark)
+      return success();
+    auto name = cast<StringAttr>(mark);
+    auto emitError = [&] {
+      return mlir::emitError(forward.getLoc())
+             << port.name << " asks for an FP8 result of layer " << name << ", but ";
+    };
+    if (!layers.contains(name))
+      return emitError() << "the program has no such layer";
+    Layer layer = layers.lookup(name);
+    if (!layer.isQuantized())
+      return success();
+    if (layer.groups || !(layer.isDelayed() || layer.recipe.getKind() == RecipeKind::Current))
+      return emitError() << "that needs one scale for each tensor; use delayed or current scaling";
+    // A layer gets both slots or neither, so that callers have only two layouts of the state.
+    if (layer.isDelayed() && !outputSlots.contains(name)) {
+      outputSlots[name] = state.addSlot(name.getValue() + ".output", layer, LayerTensor::Input);
+      state.addSlot(name.getValue() + ".grad_input", layer, LayerTensor::GradOutput);
+    }
+    int64_t slot = outputSlots.lookup(name);
+    if (port.role == Role::Output)
+      results.push_back({port.name.str(), layer, LayerTensor::Input, slot});
+    else
+      results.push_back({"grad." + port.name.str(), layer, LayerTensor::GradOutput, slot + 1});
+    return success();
+  };
+  auto key = StringAttr::get(module.getContext(), kFp8ResultAttr);
+  for (unsigned index : llvm::seq(forward.getNumResults()))
+    if (failed(take(forward.removeResultAttr(index, key), getResultPort(forward, index))))
+      return failure();
+  for (unsigned index : llvm::seq(forward.getNumArguments()))
+    if (failed(take(forward.removeArgAttr(index, key), getArgumentPort(forward, index))))
+      return failure();
+  return results;
+}
+
+static void castResult(OpOperand &returned, const Fp8Result &result, DelayedState &state) {
+  Value value = returned.get();
+  const Layer &layer = result.layer;
+  ImplicitLocOpBuilder builder(value.getLoc(), returned.getOwner());
+  // The scale is known beforehand, so the product is not rounded on its way.
+  if (layer.isDelayed() && value.getDefiningOp<ScaledGemmOp>() && value.hasOneUse())
+    value.setType(getTensorType(getShape(value.getType()), builder.getF32Type()));
+  Type type = getPerGroupType(builder.getContext(), 0);
+  Value amax = AmaxOp::create(builder, type, value, Value());
+  Value scale = layer.isDelayed()
+                    ? state.recordAndRead(builder, result.slot, amax)
+                    : Value(ComputeScaleOp::create(
+                          builder, type, amax, layer.getFormat(result.like),
+                          layer.getEpsilon(result.like), layer.getPowerOfTwo(result.like)));
+  QuantizedType copy = layer.getCopyType(result.like, value.getType(), Direction::Rowwise);
+  returned.set(QuantizeOp::create(builder, copy, value, scale, Value()).getResult(0));
+}
+
+void te::castFp8Results(ModuleOp module, ArrayRef<Fp8Result> results, DelayedState &state) {
+  for (const Fp8Result &result : results) {
+    for (auto entry : module.getOps<func::FuncOp>()) {
+      Operation *terminator = entry.front().getTerminator();
+      for (OpOperand &returned : terminator->getOpOperands())
+        if (getResultPort(entry, returned.getOperandNumber()).name.getValue() == result.name)
+          castResult(returned, result, state);
+      entry.setType(FunctionType::get(module.getContext(), entry.getArgumentTypes(),
+                                      terminator->getOperandTypes()));
+    }
+  }
+}
