@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 import te_mlir.pytorch as te
 import torch_parallel_cases
 from harness.ranks import LOCAL_NCCL
-from torch_support import assert_identical, autocast, descend, draw, error
+from torch_support import RECIPES, assert_identical, autocast, descend, draw, error
 
 
 def build(device):
@@ -52,6 +53,23 @@ def train(model, forward, share, ranks):
     return results
 
 
+def check_quantized_weights(mesh, device):
+    """Both ranks have the same batch, so their average is an unsharded model's gradient."""
+    x, results = draw(8, 32, device=device, dtype=torch.float32), []
+    for is_sharded in (False, True):
+        torch.manual_seed(0)
+        with te.quantized_model_init(recipe=RECIPES["current"]):
+            model = te.Linear(32, 32, device=device)
+        if is_sharded:
+            fully_shard(model, mesh=mesh)
+            with pytest.warns(UserWarning, match="ordinary weights"):
+                assert "weight" in model.state_dict()
+        y = model(x)
+        y.backward(x)
+        results.append((y.detach(), gather(model.weight.grad)))
+    torch.testing.assert_close(*results)
+
+
 def work(rank, folder, device):
     # Both use the first card, which NCCL allows only to ranks that it takes to be on two machines.
     os.environ.update(LOCAL_NCCL, NCCL_HOSTID=f"rank-{rank}")
@@ -63,6 +81,7 @@ def work(rank, folder, device):
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     results["fsdp2"] = train(model, model, share, 2)
+    check_quantized_weights(mesh, device)
     torch_parallel_cases.check_all(device)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()

@@ -290,7 +290,8 @@ class BlockModule(nn.Module):
                 "quantized weights that are built under no_grad are frozen, and have no use for "
                 "fuse_wgrad_accumulation or preserve_high_precision_init_val"
             )
-        self._runner.storage = storage
+        trained = [] if is_frozen else [path for gemm in self._gemms for path in gemm.weights]
+        self._runner.store(storage, [self._locate(path) for path in trained])
         self.register_state_dict_post_hook(_drop_quantized_parameters)  # type: ignore[no-untyped-call]
         for projection in self._gemms:
             values = {path: self.get_parameter(path).detach() for path in projection.weights}
@@ -359,6 +360,7 @@ class BlockModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves the codes of quantized parameters, since `fn` would decode them."""
+        self._runner.follow_parameters()
         storage, parameters = self._runner.storage, self._get_quantized_parameters()
         for path in parameters:
             setattr(*self._locate(path), None)
@@ -388,6 +390,7 @@ class BlockModule(nn.Module):
         _note_new_parameters(self)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._runner.follow_parameters()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if state := self._runner.state:
             values = state.scale, state.storage, self.fp8_history_length
@@ -407,6 +410,7 @@ class BlockModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         drop_extra_state(state_dict, prefix)
+        self._runner.follow_parameters()
         try:
             self._load_scaling_state(state_dict, prefix)
             self._load_stored_weights(state_dict, prefix, missing_keys)

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from te_mlir.pytorch._call import Call, Invocation, find_call
 from te_mlir.pytorch._context import Setting, ambient, is_in_backward
 from te_mlir.pytorch._main_grad import MainGrad, start_step, wants_dummy
 from te_mlir.pytorch._parallel import Parallelism
-from te_mlir.pytorch._quantized import QuantizedWeight
+from te_mlir.pytorch._quantized import QuantizedWeight, get_storage
 from te_mlir.pytorch._scaling import (
     ScalingState,
     awaits_update,
@@ -39,20 +40,8 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(1 << 62, (2,), device=device)
 
 
-def _check_stored(storage: StoredWeights, setting: Setting, operands: Mapping[str, Tensor]) -> None:
-    # No option of delayed scaling has a bearing on how a weight is stored.
-    are_delayed = setting.history_length and storage.setting.history_length
-    if setting.attribute != storage.setting.attribute and not are_delayed:
-        raise ValueError(
-            f"the weights are stored for {storage.setting.attribute}, "
-            f"and cannot run under {setting.attribute}"
-        )
-    for name in [operand.name for operand in storage.operands if operand.name in operands]:
-        if torch.compiler.is_compiling() or not isinstance(operands[name], QuantizedWeight):
-            raise NotImplementedError(
-                f"the quantized parameter '{name}' cannot be traced by torch.compile or replaced, "
-                "as FSDP does; build the module under torch.no_grad() to freeze it"
-            )
+def _no_call() -> None:
+    return None
 
 
 class _WeightCache:
@@ -75,11 +64,14 @@ class Runner:
         self._homes: dict[str, list[tuple[Mapping[str, Any], str]]] = {}
         self.parallelism = Parallelism()
         self.storage: StoredWeights | None = None
+        # That of quantized_model_init, and the parameters that it made.
+        self._stored_setting: Setting | None = None
+        self._stored_homes: list[tuple[Mapping[str, Any], str]] = []
         self._start()
 
     def _start(self) -> None:
         self._caches: dict[tuple[object, ...], _WeightCache] = {}
-        self._last: tuple[object, Callable[[], Call | None]] = None, lambda: None
+        self._last: tuple[object, Callable[[], Call | None]] = None, _no_call
         self._trained_quantized = False
         number = next(_handles)
         RUNNERS[number] = self
@@ -97,6 +89,44 @@ class Runner:
         self.fused += (operand,)
         self._homes[operand] = [(holder._parameters, name) for holder, name in homes]
 
+    def store(self, storage: StoredWeights, homes: Sequence[tuple[nn.Module, str]]) -> None:
+        """`homes` has the parameters that stand for those weights, unless they are frozen."""
+        self.storage, self._stored_setting = storage, storage.setting
+        self._stored_homes = [(holder._parameters, name) for holder, name in homes]
+
+    def follow_parameters(self) -> list[str]:
+        """Lets go of the codes while every quantized parameter is replaced, as by FSDP2.
+
+        Returns the names of those that are.
+        """
+        homes = self._stored_homes
+        replaced = [name for own, name in homes if not isinstance(own.get(name), QuantizedWeight)]
+        if homes and len(replaced) == len(homes) and self.storage is not None:
+            self.storage, self._last = None, (None, _no_call)
+            if not torch.compiler.is_compiling():
+                warnings.warn(
+                    "the quantized parameters were replaced, as by FSDP2; "
+                    "they are now ordinary weights, and are cast at each call",
+                    stacklevel=1,
+                )
+        elif homes and not replaced and self.storage is None:
+            self.storage, self._last = get_storage(homes[0][0][homes[0][1]]), (None, _no_call)
+        return replaced
+
+    def _check_stored(self, setting: Setting, stored_for: Setting) -> None:
+        # No option of delayed scaling has a bearing on how a weight is stored.
+        are_delayed = setting.history_length and stored_for.history_length
+        if setting.attribute != stored_for.attribute and not are_delayed:
+            raise ValueError(
+                f"the weights are stored for {stored_for.attribute}, "
+                f"and cannot run under {setting.attribute}"
+            )
+        replaced = self.follow_parameters()
+        if 0 < len(replaced) < len(self._stored_homes):
+            raise NotImplementedError(
+                f"the quantized parameter '{replaced[0]}' cannot be replaced without the others"
+            )
+
     def _get_fused(self, operand: str) -> list[Tensor]:
         """The parameters themselves. A compiled graph passes aliases, without their attributes."""
         return [parameters[name] for parameters, name in self._homes[operand]]
@@ -111,10 +141,9 @@ class Runner:
         """The first operand is the input. A block that `drops` elements gets a seed."""
         x = operands["x"]
         setting = None if self.state is None else ambient.setting
-        storage = self.storage
-        if storage is not None:
-            setting = setting or storage.setting
-            _check_stored(storage, setting, operands)
+        if self._stored_setting is not None:
+            setting = setting or self._stored_setting
+            self._check_stored(setting, self._stored_setting)
         has_gradients = torch.is_grad_enabled()
         if drops:
             operands["seed"] = draw_seed(x.device)
@@ -171,7 +200,7 @@ class Runner:
         if invocation.setting is None or not invocation.setting.calibrating:
             return invocation, None
         return (
-            invocation._replace(setting=None if storage is None else storage.setting),
+            invocation._replace(setting=self._stored_setting),
             invocation._replace(wanted=None, training=True),
         )
 
@@ -198,7 +227,7 @@ class Runner:
 
     def _get_prepared(self, call: Call) -> tuple[list[Tensor], bool]:
         """The call's prepared weights, and whether they have yet to be written."""
-        if self.storage:
+        if self.storage and call.invocation.stored:
             stored = self.storage.tensors
             for name in call.prepared:
                 stored[name] = stored[name].to(call.device)
@@ -271,7 +300,8 @@ class Runner:
             addresses.append(scale_inv.data_ptr())
             gradients[0] = call.fp8_grad.wrap(gradients[0], scale_inv)
         if call.prepared:
-            prepared = (self.storage or self._get_cache(call)).tensors
+            storage = self.storage if call.invocation.stored else None
+            prepared = (storage or self._get_cache(call)).tensors
             addresses += [prepared[name].data_ptr() for name in call.prepared]
         if call.history_length and self.state and call.invocation.setting:
             self.state.prepare(call.device, call.history_length)

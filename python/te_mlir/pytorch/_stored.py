@@ -1,6 +1,8 @@
 """Weights that exist only in quantized form, for quantized_model_init."""
 
 import functools
+import itertools
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -28,6 +30,10 @@ class Experts(NamedTuple):
 
 
 Gemm = Projection | Experts
+
+# For compiled graphs, which can pass a number but not an object.
+STORES: weakref.WeakValueDictionary[int, "StoredWeights"] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
 @functools.cache
@@ -62,6 +68,15 @@ class StoredWeights:
         self.shapes: dict[str, tuple[int, ...]] = {}
         # For each layer, the IR that shows the type of its codes.
         self._sources: dict[str, str] = {}
+        self._register()
+
+    def _register(self) -> None:
+        self.number = next(_numbers)
+        STORES[self.number] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
 
     @property
     def device(self) -> torch.device:
