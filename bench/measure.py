@@ -172,9 +172,11 @@ def time_launches(case: Case, commands: list[Json], seconds: float, steps: int =
 
     # Starting the profiler rests the card, so more steps bring it back to its sustained clocks.
     lead_in = min(200, math.ceil(1e3 * seconds / 3 / step_ms(step.run, seconds / 10)))
+    # With a callback, the commands of side streams run in line, so that each has a time of its own.
+    run_in_line = step.bind(step.entries, lambda _: None)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(lead_in + steps):
-            step.run()
+            run_in_line()
         step.bind(step.entries, mark)()
         marker.add_(1)
         torch.cuda.synchronize()
