@@ -286,7 +286,7 @@ def test_repeats_are_identical(tmp_path, recipe):
     flags = (*LLAMA_SIZES, "--recipe", recipe, "--gemms", "fused", "--deterministic")
     artifact, report = compile_program(LLAMA, tmp_path, *flags)
     assert generated(report)
-    step = Step(Program(Artifact(PREFIX, artifact), 0), "cuda")
+    step = Step(Program(Artifact(PREFIX, artifact)), "cuda")
     step.run()
     repeat = step.bind(["forward", "backward"])
     repeat()
