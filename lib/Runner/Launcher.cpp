@@ -84,8 +84,7 @@ llvm::Expected<Launcher> Launcher::join(int64_t ranks, const PeerOptions &option
     return error;
   std::string job =
       llvm::utohexstr(llvm::xxh3_64bits(llvm::join(llvm::map_range(names->job, getVariable), "/")));
-  if (llvm::Error error =
-          launcher.rank == 0 ? launcher.openSession(job) : launcher.askForSession(job))
+  if (llvm::Error error = launcher.rank == 0 ? launcher.nameRun(job) : launcher.askForRunName(job))
     return error;
   return launcher;
 }
@@ -107,17 +106,17 @@ llvm::Error Launcher::prepareFolder(StringRef chosen) {
 
 // A run that was killed may have left files under the job's name. So each rank asks for an answer
 // under a name that it has just drawn, and withdraws the question when it has that.
-llvm::Error Launcher::askForSession(StringRef job) {
+llvm::Error Launcher::askForRunName(StringRef job) {
   std::string question = getPath(job + "." + Twine(rank)), answer = drawName();
   if (llvm::Error error = writeFile(question, answer))
     return error;
-  llvm::Error error = receive(0, getPath(answer)).moveInto(session);
+  llvm::Error error = receive(0, getPath(answer)).moveInto(runName);
   discard(question);
   return error;
 }
 
-llvm::Error Launcher::openSession(StringRef job) {
-  session = drawName();
+llvm::Error Launcher::nameRun(StringRef job) {
+  runName = drawName();
   for (int64_t peer : llvm::seq<int64_t>(1, ranks)) {
     std::string answered;
     auto serve = [&]() -> llvm::Expected<bool> {
@@ -129,7 +128,7 @@ llvm::Error Launcher::openSession(StringRef job) {
       if (!answered.empty())
         discard(getPath(answered));
       answered = *asked;
-      if (llvm::Error error = writeFile(getPath(answered), session))
+      if (llvm::Error error = writeFile(getPath(answered), runName))
         return error;
       return false;
     };
@@ -164,7 +163,7 @@ llvm::Expected<std::string> Launcher::receive(int64_t peer, const std::string &p
 
 llvm::Expected<std::vector<std::string>> Launcher::gather(StringRef message) {
   auto getName = [&, number = messages++](int64_t from, int64_t to) {
-    return getPath(llvm::formatv("{0}.{1}.{2}.{3}", session, number, from, to));
+    return getPath(llvm::formatv("{0}.{1}.{2}.{3}", runName, number, from, to));
   };
   // The message is stored once, with a link for each reader.
   std::string own = getName(rank, rank);

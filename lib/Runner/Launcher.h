@@ -25,8 +25,8 @@ public:
 
 private:
   llvm::Error prepareFolder(StringRef chosen);
-  llvm::Error openSession(StringRef job);
-  llvm::Error askForSession(StringRef job);
+  llvm::Error nameRun(StringRef job);
+  llvm::Error askForRunName(StringRef job);
 
   std::string getPath(const Twine &name) const { return (folder + "/" + name).str(); }
   /// Calls `attempt` until it succeeds, or gives up on `peer` after the time-out.
@@ -37,7 +37,7 @@ private:
   std::chrono::duration<double> timeout{};
   std::string folder;
   /// Starts the name of each message, and is new in each run.
-  std::string session;
+  std::string runName;
   int64_t messages = 0;
 };
 
