@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,18 +41,13 @@ def _two_cores():
     os.sched_setaffinity(0, cores)
 
 
+@pytest.mark.alone
 @pytest.mark.usefixtures("_two_cores")
 def test_llama_block_compiles_in_time(tmp_path):
-    """Other tests share the two cores, so it also passes if one core alone would be in time."""
-
     def seconds():
-        def clocks():
-            usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-            return time.monotonic(), usage.ru_utime + usage.ru_stime
-
-        before = clocks()
+        start = time.monotonic()
         compile_with_cache(tmp_path / "cache", tmp_path / "block.tem", *LLAMA_FLAGS, source=LLAMA)
-        return min(end - start for start, end in zip(before, clocks(), strict=True))
+        return time.monotonic() - start
 
     assert seconds() < 10
     assert seconds() < 1
@@ -80,7 +74,7 @@ def test_report_counts_the_work_of_a_llama_block(tmp_path):
     pairs = 4096 * 4097 // 2
     assert commands["forward", "attention"]["flops"] == 2 * 32 * pairs * 4 * 128
 
-    out = commands["forward", "self_attn.o_proj.fprop"]
+    out = commands["forward", "self_attn_o_proj_fprop"]
     assert out["inputs"] == ["f8E4M3FN[2x4096x4096] rowwise", "f8E4M3FN[4096x4096] rowwise"]
     assert out["outputs"] == ["bf16[2x4096x4096]"]
     assert out["bytes"] == tokens * 4096 + 4096 * 4096 + 2 * tokens * 4096
