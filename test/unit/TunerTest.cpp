@@ -60,6 +60,7 @@ struct MadeUpTimer : StepTimer {
   llvm::Expected<std::vector<std::vector<std::string>>>
   listAlgorithms(const Compilation &program) override {
     std::vector<std::vector<std::string>> algorithms;
+    algorithms.reserve(program.report.launches.size());
     for (const LaunchReport &launch : program.report.launches)
       algorithms.push_back(launch.kind == "gemm"
                                ? std::vector<std::string>{"1.2", "3.4", kFastAlgorithm.str()}
