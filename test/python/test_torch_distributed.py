@@ -3,6 +3,7 @@
 PyTorch's own collectives use gloo. On a GPU those of the plans use NCCL.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -84,6 +85,8 @@ def work(rank, folder, device):
     check_quantized_weights(mesh, device)
     torch_parallel_cases.check_all(device)
     torch.save(results, f"{folder}/{rank}.pt")
+    # gloo's threads need the GIL to free a collective's tensors, and abort if Python is exiting.
+    dist.barrier()
     dist.destroy_process_group()
 
 
@@ -113,3 +116,4 @@ def test_two_ranks_match_one(device, tmp_path, monkeypatch):
 
 if __name__ == "__main__":
     work(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+    gc.collect()  # The wrapped models keep the group, and so its threads, until they are collected.
