@@ -188,14 +188,19 @@ def fused_casts(program, width):
         grad = program.input(f"{name}.grad", ["rows", width], "bf16", small_integers)
         dx = program.op("activation_grad reglu $, $", [grad, x], x.type)
         program.output(f"{name}.sums", program.grouped_op("grouped_column_sum $", [dx], sums))
-        if name == "tensor":
-            scale = program.op("compute_scale $ for f8E5M2", [program.amax(dx)], program.per_group)
-            copies = program.cast(dx, scale, "f8E5M2")
-        else:
-            copies = [program.block_cast(SCHEMES[name], dx, each, seed) for each in DIRECTIONS]
-        for direction, copy in zip(DIRECTIONS, copies, strict=True):
-            program.output_codes(f"{name}.{direction}", copy)
+        output_both_copies(program, name, dx, "f8E5M2", seed)
     return program
+
+
+def output_both_copies(program, name, value, codes, seed):
+    """`name` is that of a block scheme, or "tensor" for a scale for each group, in `codes`."""
+    if name == "tensor":
+        scale = program.op(f"compute_scale $ for {codes}", [program.amax(value)], program.per_group)
+        copies = program.cast(value, scale, codes)
+    else:
+        copies = [program.block_cast(SCHEMES[name], value, each, seed) for each in DIRECTIONS]
+    for direction, copy in zip(DIRECTIONS, copies, strict=True):
+        program.output_codes(f"{name}.{direction}", copy)
 
 
 def permuted_casts(program, widths):
@@ -209,11 +214,5 @@ def permuted_casts(program, widths):
         x = program.input(f"{name}.x", ["rows", width], "bf16", varied)
         operands = [x, rows, weights][: 2 if name == "lines" else 3]
         y = program.op("permute @", operands, Type((*shape, width), "bf16"))
-        if name == "tensor":
-            scale = program.op("compute_scale $ for f8E4M3FN", [program.amax(y)], program.per_group)
-            copies = program.cast(y, scale, "f8E4M3FN")
-        else:
-            copies = [program.block_cast(SCHEMES[name], y, each, seed) for each in DIRECTIONS]
-        for direction, copy in zip(DIRECTIONS, copies, strict=True):
-            program.output_codes(f"{name}.{direction}", copy)
+        output_both_copies(program, name, y, "f8E4M3FN", seed)
     return program
