@@ -135,4 +135,4 @@ def test_options_can_be_assigned():
         with pytest.raises((NotImplementedError, TypeError), match=name):
             setattr(ours, name, value)
     expected = recipe.Float8CurrentScaling(True, fp8_quant_fwd_inp=floor)
-    assert (ours, ours.attribute) == (expected, expected.attribute)
+    assert (ours, ours._attribute) == (expected, expected._attribute)

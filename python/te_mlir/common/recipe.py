@@ -74,15 +74,15 @@ def _spell_backward(override: str | None) -> str:
 @dataclass(unsafe_hash=True)
 class Recipe:
     # The recipe's name in the compiler.
-    kind: ClassVar[str]
+    _kind: ClassVar[str]
     # It as a #te.recipe.
-    attribute: str = field(init=False, repr=False, compare=False)
+    _attribute: str = field(init=False, repr=False, compare=False)
     # The options that were left to follow from others.
     _implied: tuple[str, ...] = field(default=(), init=False, repr=False, compare=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An option that is assigned later is checked and obeyed as if it had been passed."""
-        if not hasattr(self, "attribute"):
+        if not hasattr(self, "_attribute"):
             object.__setattr__(self, name, value)
             return
         vars(self).update(vars(replace(self, **{**dict.fromkeys(self._implied), name: value})))
@@ -95,28 +95,28 @@ class Recipe:
                     f"{getattr(self, option.name)!r}; leave it at {option.default!r}"
                 )
         settings = "".join(f", {name} = {value}" for name, value in self._get_settings().items())
-        self.attribute = f"#te.recipe<{self.kind}{settings}>"
+        self._attribute = f"#te.recipe<{self._kind}{settings}>"
 
     def _get_settings(self) -> dict[str, object]:
         raise NotImplementedError("Recipe is only the base of the recipes")
 
     def delayed(self) -> bool:
-        return self.kind == "delayed"
+        return self._kind == "delayed"
 
     def float8_current_scaling(self) -> bool:
-        return self.kind == "current"
+        return self._kind == "current"
 
     def float8_per_tensor_scaling(self) -> bool:
-        return self.kind in ("delayed", "current")
+        return self._kind in ("delayed", "current")
 
     def float8_block_scaling(self) -> bool:
-        return self.kind == "block"
+        return self._kind == "block"
 
     def mxfp8(self) -> bool:
-        return self.kind == "mxfp8"
+        return self._kind == "mxfp8"
 
     def nvfp4(self) -> bool:
-        return self.kind == "nvfp4"
+        return self._kind == "nvfp4"
 
     def custom(self) -> bool:
         return False
@@ -126,7 +126,7 @@ class Recipe:
 class DelayedScaling(Recipe):
     """One scale for each tensor, from the amaxes of earlier steps."""
 
-    kind = "delayed"
+    _kind = "delayed"
     margin: int = 0
     fp8_format: Format = Format.HYBRID
     amax_history_len: int = 1024
@@ -185,7 +185,7 @@ class _ScaledByAmax(Recipe):
 class Float8CurrentScaling(_ScaledByAmax):
     """One scale for each tensor, from its own amax."""
 
-    kind = "current"
+    _kind = "current"
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
     fp8_gemm_fprop: MMParams = _accumulate(split=False)
@@ -210,7 +210,7 @@ class Float8CurrentScaling(_ScaledByAmax):
 class Float8BlockScaling(_ScaledByAmax):
     """An FP32 scale for each 128 elements, or for each 128 by 128 of a weight."""
 
-    kind = "block"
+    _kind = "block"
     use_f32_scales: bool = False
     fp8_format: Format = Format.E4M3
     x_block_scaling_dim: int = 1
@@ -244,7 +244,7 @@ class Float8BlockScaling(_ScaledByAmax):
 class MXFP8BlockScaling(Recipe):
     """A power of two for each 32 elements. As in Transformer Engine, `margin` plays no part."""
 
-    kind = "mxfp8"
+    _kind = "mxfp8"
     margin: int = 0
     fp8_format: Format = Format.E4M3
     fp8_dpa: bool = _only(False)
@@ -264,7 +264,7 @@ class MXFP8BlockScaling(Recipe):
 class NVFP4BlockScaling(Recipe):
     """Four-bit codes, an E4M3 scale for each 16 elements, and an FP32 one for the tensor."""
 
-    kind = "nvfp4"
+    _kind = "nvfp4"
     disable_rht: bool = False
     disable_stochastic_rounding: bool = False
     disable_2d_quantization: bool = False

@@ -63,7 +63,7 @@ class Layer:
                 if name != ROUNDING_SEED and not name.startswith("amax.")
             ),
             get_type_name(self.dtype),
-            recipe.attribute if recipe else None,
+            recipe._attribute if recipe else None,
             self.target,
             tuple(options.items()),
         )

@@ -128,7 +128,7 @@ def _update_scales(recipe: Recipe, scales: Array, histories: Array) -> tuple[Arr
             Operand("group_sizes", (groups,), "i32"),
         )
     target, options = find_target([scales, histories]), (("inference", True),)
-    request = Request(type(block), block, (*operands,), "bf16", recipe.attribute, target, options)
+    request = Request(type(block), block, (*operands,), "bf16", recipe._attribute, target, options)
     state = {"scale": scales, "amax_history": histories}
     state = plans.get((request, False)).run("update_scales", state, Site())
     return state["scale"], state["amax_history"]

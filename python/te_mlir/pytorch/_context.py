@@ -66,10 +66,10 @@ def _get_setting(
     if isinstance(recipe, recipes.DelayedScaling):
         name = "" if group is None else group.group_name
         length = recipe.amax_history_len
-        return Setting(recipe.attribute, length, name if recipe.reduce_amax else None, calibrating)
+        return Setting(recipe._attribute, length, name if recipe.reduce_amax else None, calibrating)
     if calibrating:
         raise ValueError("calibrating needs DelayedScaling, the only recipe with state")
-    return Setting(recipe.attribute)
+    return Setting(recipe._attribute)
 
 
 class autocast(contextlib.ContextDecorator):
