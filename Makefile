@@ -13,7 +13,7 @@ ifneq ($(and $(wildcard dist/bundle/bin),$(if $(CAN_BUILD),,yes)),)
   PROGRAMS :=
   # PyTorch's wheels bring the CUDA libraries that the machine may lack.
   SITE := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('purelib'))")
-  WHEELS := $(SITE)/nvidia/cu13/lib:$(SITE)/nvidia/cudnn/lib
+  WHEELS := $(SITE)/nvidia/cu13/lib:$(SITE)/nvidia/cudnn/lib:$(SITE)/nvidia/nccl/lib
   export LD_LIBRARY_PATH := $(if $(LD_LIBRARY_PATH),$(LD_LIBRARY_PATH):)$(WHEELS)
 else
   export TE_PREFIX := $(CURDIR)/build
@@ -22,7 +22,8 @@ else
 endif
 
 # The tests are spread over the cores, so each keeps to one.
-PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 $(PYTEST_ARGS)
+PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --maxprocesses 16 \
+  --dist worksteal $(PYTEST_ARGS)
 
 .NOTPARALLEL:
 .PHONY: build setup setup-build demo test conformance gpu-test bench bundle bundle-checkpoints docs lint

@@ -10,6 +10,7 @@ CONFIG = MODELS / "llama-3-8b.json"
 BATCH, SEQ = 2, 4096
 
 
+@pytest.mark.long
 @pytest.mark.gpu
 def test_llama8b_block(tmp_path, rng):
     """The recipes share a test because they share its reference, which takes tens of GiB."""
