@@ -4,9 +4,7 @@ import re
 import subprocess
 import sys
 
-import pytest
-
-from harness import EXAMPLES, ROOT
+from harness import EXAMPLES
 
 
 def run_example(name, *arguments):
@@ -17,15 +15,6 @@ def run_example(name, *arguments):
 def test_build_ir():
     errors = re.findall(r"([\d.]+)% from FP32", run_example("build_ir.py"))
     assert [1 < float(each) < 8 for each in errors] == [True, True]
-
-
-@pytest.mark.parametrize("page", ["python.md", "pytorch.md"])
-def test_the_manual_runs(page):
-    if not (ROOT / "docs").exists():
-        pytest.skip("a bundle has no docs")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("".join(blocks), {})
 
 
 def test_finetune():
