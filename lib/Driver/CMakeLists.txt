@@ -1,8 +1,8 @@
 te_library(TeDriver
-  SOURCES ArtifactWriter.cpp Compiler.cpp DescribePlan.cpp Diagnostics.cpp Files.cpp Flags.cpp
+  SOURCES ArtifactWriter.cpp Compiler.cpp DescribePlan.cpp Diagnostics.cpp Flags.cpp
           KernelCache.cpp Nvrtc.cpp Options.cpp Phases.cpp Registration.cpp Report.cpp Source.cpp
           Timeline.cpp Tuning.cpp
   LINK TeAttentionPasses TeCuda TeCudaDriver TeImport TeKernelPasses TePlanPasses TeRuntimeCore
-       TeShardPasses TeTransforms MLIRParser)
+       TeShardPasses TeSupport TeTransforms MLIRParser)
 set_property(SOURCE Flags.cpp Tuning.cpp
              PROPERTY COMPILE_DEFINITIONS TE_VERSION="${PROJECT_VERSION}")

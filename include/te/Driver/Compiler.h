@@ -9,7 +9,7 @@
 #include "te/Driver/KernelCompiler.h"
 #include "te/Driver/Options.h"
 #include "te/Driver/Report.h"
-#include "llvm/Support/MemoryBufferRef.h"
+#include "te/Support/Files.h"
 
 namespace mlir::te {
 
@@ -52,13 +52,6 @@ llvm::Expected<Compilation> compileAsIs(ModuleOp module, const CompileOptions &o
 
 /// The CUDA C++ of each kernel in `module`, which must be scheduled.
 llvm::Expected<std::vector<KernelSource>> emitKernels(ModuleOp module);
-
-/// Finds what can be known beforehand to be wrong with writing `path`, which must be none of the
-/// `others` that the command uses.
-llvm::Error checkOutputFile(StringRef path, ArrayRef<StringRef> others);
-
-/// Replaces the file at `path` in one step: a failure leaves what was there.
-llvm::Error writeFile(StringRef path, StringRef contents);
 
 } // namespace mlir::te
 

@@ -1,10 +1,41 @@
-#include "te/Driver/Compiler.h"
+#include "te/Support/Files.h"
 
+#include "llvm/ADT/ScopeExit.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
 
 using namespace mlir;
 namespace fs = llvm::sys::fs;
+
+llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>> te::readFile(StringRef path,
+                                                                 int64_t mostBytes) {
+  bool isStdin = path == "-";
+  StringRef name = isStdin ? "<stdin>" : path;
+  auto refuse = [&](const Twine &reason) {
+    return llvm::createStringError("cannot read " + name + ": " + reason);
+  };
+  llvm::Expected<fs::file_t> file =
+      isStdin ? fs::getStdinHandle() : fs::openNativeFileForRead(path);
+  if (!file)
+    return refuse(llvm::toString(file.takeError()));
+  llvm::scope_exit close([&] {
+    if (!isStdin)
+      std::ignore = fs::closeFile(*file);
+  });
+
+  std::string contents;
+  std::vector<char> chunk(64 << 10);
+  while (std::ssize(contents) <= mostBytes) {
+    llvm::Expected<size_t> count = fs::readNativeFile(*file, chunk);
+    if (!count)
+      return refuse(llvm::toString(count.takeError()));
+    if (*count == 0)
+      return llvm::MemoryBuffer::getMemBufferCopy(contents, name);
+    contents.append(chunk.data(), *count);
+  }
+  return refuse("it is longer than the limit of " + Twine(mostBytes) +
+                " bytes; is this the right file?");
+}
 
 static std::error_code writeAndClose(int descriptor, StringRef contents) {
   llvm::raw_fd_ostream stream(descriptor, /*shouldClose=*/true);
@@ -74,5 +105,11 @@ llvm::Error te::checkOutputFile(StringRef path, ArrayRef<StringRef> others) {
 llvm::Error te::writeFile(StringRef path, StringRef contents) {
   if (std::error_code error = replaceFile(path, contents))
     return llvm::createStringError("cannot write " + path + ": " + error.message());
+  return llvm::Error::success();
+}
+
+llvm::Error te::createFolder(StringRef path) {
+  if (std::error_code error = fs::create_directories(path))
+    return llvm::createStringError("cannot create " + path + ": " + error.message());
   return llvm::Error::success();
 }

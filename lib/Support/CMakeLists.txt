@@ -1,0 +1,1 @@
+te_library(TeSupport SOURCES Files.cpp Text.cpp LINK MLIRSupport)
