@@ -18,7 +18,8 @@ echo "dist/bundle: $(du --summarize --apparent-size --block-size=1M dist/bundle 
 (($# == 0)) || exit 0
 
 archive=dist/te-mlir-bundle.tar.xz
-contents=(LICENSE Makefile pyproject.toml bench examples test/{golden,models,programs,python} dist/bundle)
+contents=(LICENSE Makefile README.md pyproject.toml bench docs examples dist/bundle
+  test/{compatibility,golden,models,programs,python})
 [[ -d dist/checkpoints ]] && contents+=(dist/checkpoints)
 # One dictionary spans the programs, which share most of their code.
 tar --create --exclude=__pycache__ --transform='flags=rh;s,^,te-mlir-bundle/,' "${contents[@]}" |
