@@ -2,6 +2,8 @@
 
 import math
 import os
+import shutil
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,6 +112,20 @@ class Communicator:
 class Program:
     """What `te_mlir.compile` and `load` give. It runs on one kind of `device`: cpu or cuda."""
 
+    target: str
+    device: str
+    ir: str
+    # The JSON of te-compile's --report, if this was compiled for a GPU.
+    report: dict[str, Any] | None
+    tensors: dict[str, TensorInfo]
+    entries: dict[str, EntryInfo]
+    bounds: dict[str, int]
+    saved_bytes: int
+    workspace_bytes: int
+    # For each group of ranks, its size, and the multiprocessors that GEMMs leave to NCCL.
+    groups: dict[str, int]
+    max_blocks: dict[str, int]
+
     def __init__(
         self,
         runnable: _native.Runnable,
@@ -119,17 +135,15 @@ class Program:
         self._runnable = runnable
         self._artifact = artifact
         described = runnable.describe()
-        # The JSON of te-compile's --report, if this was compiled for a GPU.
         self.report = report
-        self.target: str = described.get("target", "cpu")
+        self.target = described.get("target", "cpu")
         self.device = "cpu" if self.target == "cpu" else "cuda"
-        self.ir: str = described["ir"]
-        self.saved_bytes: int = described["saved_bytes"]
-        self.workspace_bytes: int = described["workspace_bytes"]
-        self.bounds: dict[str, int] = dict(described["dimensions"])
-        # For each group of ranks, its size, and the multiprocessors that GEMMs leave to NCCL.
-        self.groups: dict[str, int] = dict(described.get("groups", ()))
-        self.max_blocks: dict[str, int] = dict(described.get("max_blocks", ()))
+        self.ir = described["ir"]
+        self.saved_bytes = described["saved_bytes"]
+        self.workspace_bytes = described["workspace_bytes"]
+        self.bounds = dict(described["dimensions"])
+        self.groups = dict(described.get("groups", ()))
+        self.max_blocks = dict(described.get("max_blocks", ()))
         names = [tensor["name"] for tensor in described["tensors"]]
         self.tensors = {
             tensor["name"]: self._describe(index, tensor, names)
@@ -160,10 +174,19 @@ class Program:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a .tem file."""
+        """Writes a .tem file. If that fails, an earlier file stays as it was."""
         if self._artifact is None:
             raise ValueError("a program for the CPU has no artifact; compile for a GPU target")
-        Path(path).write_bytes(self._artifact)
+        target = Path(path).resolve()
+        if target.exists() and not target.is_file():
+            target.write_bytes(self._artifact)
+            return
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            written = Path(folder, target.name)
+            written.write_bytes(self._artifact)
+            if target.exists():
+                shutil.copymode(target, written)
+            written.replace(target)
 
     def load(self) -> None:
         """Loads into the calling thread's CUDA context. The first run does so otherwise."""
@@ -182,7 +205,7 @@ class Program:
 
     @property
     def fallbacks(self) -> str:
-        """Why cuDNN refused an attention at the sizes last run, if it did."""
+        """A line for each command that runs in a slower way at the sizes last run."""
         return self._runnable.fallbacks() if isinstance(self._runnable, _native.Artifact) else ""
 
     def run(

@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import json
+import resource
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -164,6 +165,23 @@ def test_artifact_and_interpreter_describe_the_same_tensors(tmp_path, options):
     assert (compiled.tensors, compiled.bounds) == (interpreted.tensors, interpreted.bounds)
     with pytest.raises(ValueError, match="damaged"):
         te_mlir.runtime.load((tmp_path / "linear.tem").read_bytes()[:-8])
+
+
+def test_a_failed_save_keeps_the_earlier_file(tmp_path):
+    path = tmp_path / "linear.tem"
+    path.write_bytes(b"earlier")
+    path.chmod(0o600)
+    program = te_mlir.compile(build_linear()[0], inference=True)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            program.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"earlier"]
+    program.save(path)
+    assert (te_mlir.runtime.load(path).ir, path.stat().st_mode & 0o777) == (program.ir, 0o600)
 
 
 def test_run_on_dlpack_tensors(device, rng):

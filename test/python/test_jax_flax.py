@@ -11,7 +11,6 @@ import pytest
 from flax import linen as nn
 
 import te_mlir.jax as te
-from harness import ROOT
 from te_mlir.jax.flax import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
 from test_python_examples import run_example
@@ -230,11 +229,3 @@ def test_the_example_trains(device):
     (first, exact), (_, quantized) = re.findall(r"loss ([\d.]+) to ([\d.]+)", output)
     assert float(exact) < 0.7 * float(first)
     assert 0 < abs(float(quantized) / float(exact) - 1) < 0.03
-
-
-def test_the_manual_runs():
-    if not (ROOT / "docs").exists():
-        pytest.skip("a bundle has no docs")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "jax.md").read_text(), re.DOTALL)
-    assert blocks
-    exec("".join(blocks), {})

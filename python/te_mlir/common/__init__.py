@@ -1,1 +1,3 @@
 """What the frontends share."""
+
+__all__ = ["recipe"]

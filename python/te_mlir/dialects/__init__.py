@@ -1,1 +1,3 @@
 """Op classes and builders, generated from ODS."""
+
+__all__ = ["func", "te"]

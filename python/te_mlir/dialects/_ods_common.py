@@ -1,12 +1,13 @@
 """What the output of `mlir-tblgen -gen-python-op-bindings` imports."""
 
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 from te_mlir import ir
+from te_mlir.ir._attributes import AttrBuilder
 from te_mlir.ir._context import register_traceback_file_exclusion, resolve_context
-from te_mlir.ir._operations import OP_VIEWS
+from te_mlir.ir._operations import OP_VIEWS, ValueList
 
 _View = TypeVar("_View", bound=type[ir.OpView])
 
@@ -22,11 +23,27 @@ def register_operation(dialect: object, replace: bool = False) -> Callable[[_Vie
 
 
 _cext = SimpleNamespace(
-    ir=ir,
+    ir=SimpleNamespace(
+        **{name: getattr(ir, name) for name in ir.__all__},
+        AttrBuilder=AttrBuilder,
+        Dialect=object,
+        OpOperandList=ValueList,
+        OpResultList=ValueList,
+    ),
     globals=SimpleNamespace(register_traceback_file_exclusion=register_traceback_file_exclusion),
     register_dialect=lambda dialect: dialect,
     register_operation=register_operation,
 )
+
+
+def list_generated_names(*modules: ModuleType) -> list[str]:
+    """The public classes and functions that these modules define."""
+    return [
+        name
+        for module in modules
+        for name, value in vars(module).items()
+        if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__
+    ]
 
 
 def get_default_loc_context(location: ir.Location | None = None) -> ir.Context:

@@ -1,20 +1,19 @@
 """The `func` dialect, whose functions are a program's entry points."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from te_mlir import ir
 from te_mlir.dialects import _func_ops_gen
-from te_mlir.dialects._func_ops_gen import *  # noqa: F403
+from te_mlir.dialects._func_ops_gen import ReturnOp, return_
 from te_mlir.dialects._ods_common import get_default_loc_context, register_operation
+from te_mlir.ir._attributes import AttrBuilder
 from te_mlir.ir._context import register_traceback_file_exclusion
+from te_mlir.ir._operations import ValueList
+
+__all__ = ["FuncOp", "ReturnOp", "return_"]
 
 register_traceback_file_exclusion(__file__)
-
-if TYPE_CHECKING:
-    # The generated names.
-    def __getattr__(name: str) -> Any: ...
-
 
 _Dictionaries = ir.ArrayAttr | Sequence[ir.DictAttr | Mapping[str, ir.Attribute]]
 
@@ -46,7 +45,7 @@ class FuncOp(_func_ops_gen.FuncOp):  # type: ignore[misc]
         return block
 
     @property
-    def arguments(self) -> ir.BlockArgumentList:
+    def arguments(self) -> ValueList:
         return self.entry_block.arguments
 
     def add_entry_block(self, arg_locs: Sequence[ir.Location] | None = None) -> ir.Block:
@@ -56,7 +55,7 @@ class FuncOp(_func_ops_gen.FuncOp):  # type: ignore[misc]
         return self.entry_block
 
     def _set_dictionaries(self, name: str, value: _Dictionaries) -> None:
-        self.attributes[name] = ir.AttrBuilder.get("DictArrayAttr")(value, context=self.context)
+        self.attributes[name] = AttrBuilder.get("DictArrayAttr")(value, context=self.context)
 
     @property
     def arg_attrs(self) -> Any:

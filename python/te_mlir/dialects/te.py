@@ -5,9 +5,23 @@ from typing import TYPE_CHECKING, Any, Self
 
 from te_mlir import ir
 from te_mlir._native import capi
+from te_mlir.dialects import _te_enum_gen, _te_ops_gen
+from te_mlir.dialects._ods_common import list_generated_names
 from te_mlir.dialects._te_enum_gen import *  # noqa: F403
 from te_mlir.dialects._te_ops_gen import *  # noqa: F403
 from te_mlir.ir._context import register_traceback_file_exclusion
+
+__all__ = [
+    "AttentionAttr",
+    "Dim",
+    "DimsAttr",
+    "QuantizedType",
+    "RecipeAttr",
+    "get_shape",
+    "port",
+    "tensor_type",
+]
+__all__ += list_generated_names(_te_enum_gen, _te_ops_gen)
 
 register_traceback_file_exclusion(__file__)
 

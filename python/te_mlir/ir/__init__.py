@@ -2,7 +2,6 @@
 
 from te_mlir.ir._attributes import (
     ArrayAttr,
-    AttrBuilder,
     Attribute,
     BoolAttr,
     DenseF32ArrayAttr,
@@ -15,7 +14,7 @@ from te_mlir.ir._attributes import (
     StringAttr,
     TypeAttr,
     UnitAttr,
-    register_attribute_builder,
+    register_attribute_builder,  # noqa: F401, for the generated enumerations
 )
 from te_mlir.ir._context import (
     Context,
@@ -34,7 +33,6 @@ from te_mlir.ir._operations import (
     OpView,
     Region,
     Value,
-    ValueList,
 )
 from te_mlir.ir._types import (
     BF16Type,
@@ -53,25 +51,12 @@ from te_mlir.ir._types import (
     Type,
 )
 
-BlockArgumentList = ValueList
-OpOperandList = ValueList
-OpResultList = ValueList
-
-
-class Dialect:
-    """The base of the dialect classes that are generated from ODS."""
-
-    DIALECT_NAMESPACE: str
-
-
 __all__ = [
     "ArrayAttr",
-    "AttrBuilder",
     "Attribute",
     "BF16Type",
     "Block",
     "BlockArgument",
-    "BlockArgumentList",
     "BoolAttr",
     "Context",
     "DenseF32ArrayAttr",
@@ -79,7 +64,6 @@ __all__ = [
     "DenseI64ArrayAttr",
     "DiagnosticInfo",
     "DiagnosticSeverity",
-    "Dialect",
     "DictAttr",
     "F16Type",
     "F32Type",
@@ -98,9 +82,7 @@ __all__ = [
     "Location",
     "MLIRError",
     "Module",
-    "OpOperandList",
     "OpResult",
-    "OpResultList",
     "OpView",
     "Operation",
     "RankedTensorType",
@@ -111,5 +93,4 @@ __all__ = [
     "TypeAttr",
     "UnitAttr",
     "Value",
-    "register_attribute_builder",
 ]

@@ -406,6 +406,9 @@ class InsertionPoint(Scope):
 
 
 class Module:
+    context: Context
+    operation: Operation
+
     def __init__(self, context: Context, handle: int) -> None:
         root = capi.mlirModuleGetOperation(handle)
         self.context = context

@@ -1,6 +1,14 @@
 """Transformer Engine's interface for JAX. The functions are in the modules of their names."""
 
-from te_mlir.jax import flax, quantize
+from te_mlir.jax import (
+    cpp_extensions,
+    dense,
+    flax,
+    layernorm_dense,
+    layernorm_mlp,
+    quantize,
+    sharding,
+)
 from te_mlir.jax._context import autocast, fp8_autocast
 from te_mlir.jax._ffi import plan_cache_info
 from te_mlir.jax.cpp_extensions.gemm import (
@@ -17,9 +25,14 @@ __all__ = [
     "MeshResource",
     "autocast",
     "collective_gemm_bootstrap",
+    "cpp_extensions",
+    "dense",
     "flax",
     "fp8_autocast",
+    "layernorm_dense",
+    "layernorm_mlp",
     "noop_collective_op_set",
     "plan_cache_info",
     "quantize",
+    "sharding",
 ]

@@ -10,11 +10,10 @@ from jax import Array
 from te_mlir.common._blocks import Block, Dense, Mlp, Norm, Projection
 from te_mlir.common._graph import Ranks
 from te_mlir.jax._layer import SEED
-from te_mlir.jax._layout import Dimensions, Tensor
+from te_mlir.jax._layout import Dimensions, LogicalAxes, Tensor
 from te_mlir.jax._partition import Description
+from te_mlir.jax._quantizers import QuantizerSet, noop_quantizer_set
 from te_mlir.jax.cpp_extensions.gemm import CollectiveOp, CollectiveOpSet
-from te_mlir.jax.quantize import QuantizerSet, noop_quantizer_set
-from te_mlir.jax.sharding import LogicalAxes
 
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 _NORMS = {"layernorm": "layer", "rmsnorm": "rms"}

@@ -5,15 +5,15 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax._src.mesh import thread_resources
 
 from te_mlir.common._plans import name_target
+from te_mlir.jax._jax_internals import get_entered_mesh
 
 
 def find_mesh(arrays: Iterable[Array]) -> Any:
     """That of jax.set_mesh, of an array, or of `with mesh`. It may be empty."""
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    return next((mesh for mesh in meshes if not mesh.empty), thread_resources.env.physical_mesh)
+    return next((mesh for mesh in meshes if not mesh.empty), get_entered_mesh())
 
 
 def _find_platform(arrays: Sequence[Array]) -> str:

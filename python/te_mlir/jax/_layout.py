@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+from flax.linen import get_logical_axis_rules, spmd
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from te_mlir.jax._devices import find_mesh
-from te_mlir.jax.sharding import (
-    LogicalAxes,
-    MeshResource,
-    Splits,
-    _resolve_axes,
-    global_mesh_resource,
-)
+from te_mlir.jax.sharding import MeshResource, global_mesh_resource
+
+# A name or None for each dimension. An empty one says as little as None.
+LogicalAxes = Sequence[str | None] | None
+# The mesh axes that split each dimension, outermost first.
+Splits = tuple[tuple[str, ...], ...]
 
 
 class Tensor(NamedTuple):
@@ -70,6 +70,28 @@ def reshard(array: Array, splits: Splits, mesh: Any) -> Array:
         return array
     moved: Array = jax.reshard(array, NamedSharding(mesh, make_spec(splits, mesh.explicit_axes)))
     return moved
+
+
+def _resolve_axes(names: Sequence[str | None], mesh_axes: Sequence[str]) -> Splits:
+    """A name is one of Flax's present rules, or one of te_mlir.jax.sharding, or a mesh axis."""
+    rules = get_logical_axis_rules()
+    ruled = {name for name, _ in rules}
+    by_flax: Any = spmd.logical_to_mesh_axes(tuple(names)) if rules else names
+    known = {axis: (axis,) for axis in mesh_axes} | global_mesh_resource()._rules
+    splits = []
+    for name, flax_axes in zip(names, by_flax, strict=True):
+        if name in ruled:
+            splits.append((flax_axes,) if isinstance(flax_axes, str) else tuple(flax_axes or ()))
+        elif name in known:
+            splits.append(known[name])
+        elif name is None or rules:
+            splits.append(())
+        else:
+            raise ValueError(
+                f"the logical axis '{name}' means nothing here; use flax.linen.logical_axis_rules, "
+                "the names of te_mlir.jax.sharding, or those of the mesh"
+            )
+    return tuple(splits)
 
 
 def _resolve(rank: int, axes: Sequence[str | None], mesh: Any) -> Splits:

@@ -30,8 +30,8 @@ from te_mlir.jax._layout import (
     make_spec,
     reshard,
 )
+from te_mlir.jax._quantizers import QuantizerSet, rounds_at_random
 from te_mlir.jax._state import spread, use
-from te_mlir.jax.quantize import QuantizerSet, _rounds_at_random
 from te_mlir.jax.sharding import MeshResource, global_mesh_resource
 
 
@@ -159,7 +159,7 @@ class _Device:
             differing = _list_sharing_axes(mesh)
         if SEED in operands:
             operands[SEED] = _make_own_seed(operands[SEED], differing)
-        if state is not None and _rounds_at_random(self._recipe):
+        if state is not None and rounds_at_random(self._recipe):
             words = lax.stop_gradient(state).astype(jnp.uint32).reshape(-1, 4)
             operands[ROUNDING_SEED] = _make_own_seed(words.sum(0, jnp.uint32), differing)
         if state is not None and differing:
@@ -191,7 +191,7 @@ def _join_states(description: Description, operands: Sequence[Array]) -> Array |
     recipe, states = description.find_recipe(), []
     for quantizers in description.quantizers.values():
         if (state := use(quantizers, operands)) is None:
-            if quantizers.recipe and (quantizers.recipe.delayed() or _rounds_at_random(recipe)):
+            if quantizers.recipe and (quantizers.recipe.delayed() or rounds_at_random(recipe)):
                 raise ValueError("this recipe has state; make its sets with QuantizerFactory")
             continue
         if recipe and recipe.delayed() and len(state) != 3 * description.groups:

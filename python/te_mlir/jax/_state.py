@@ -15,24 +15,22 @@ import jax
 import jax.numpy as jnp
 from flax.linen.fp8_ops import fp32_max_grad
 from jax import Array, lax
-from jax._src.ad_util import raw_jaxval_adders
-from jax._src.earray import EArray
 from jax.extend.core import Primitive, set_current_trace
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from te_mlir.common.recipe import DelayedScaling
 from te_mlir.jax._devices import vary
-from te_mlir.jax.quantize import QuantizerSet, _advance, _join_state
+from te_mlir.jax._jax_internals import add_extended_arrays_eagerly
+from te_mlir.jax._quantizers import QuantizerSet, advance, join_state
 
-# JAX has the rule for combining two links, but finds it only under jit.
-raw_jaxval_adders.setdefault(EArray, lambda a, b: a.dtype._rules.add(a.dtype, a, b))
+add_extended_arrays_eagerly()
 
 
 def _read(quantizers: QuantizerSet) -> Array:
     """What a layer needs of the state: the scales, or the state of the rounding."""
     if isinstance(quantizers.recipe, DelayedScaling):
-        return _join_state(quantizers)[0]
+        return join_state(quantizers)[0]
     state: Array = jax.tree.leaves(quantizers)[0]
     return state
 
@@ -52,7 +50,7 @@ def _open(quantizers: QuantizerSet) -> Array:
 
 _open.defvjp(
     lambda quantizers: (_open(quantizers), quantizers),
-    lambda quantizers, amaxes: (_advance(quantizers, _from_link(amaxes)),),
+    lambda quantizers, amaxes: (advance(quantizers, _from_link(amaxes)),),
 )
 
 

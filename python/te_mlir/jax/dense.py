@@ -8,13 +8,12 @@ from jax import Array, lax
 
 from te_mlir.common._blocks import GroupedDense
 from te_mlir.jax._describe import check_tensors, describe_dense, label_tensors
-from te_mlir.jax._layout import Dimensions, constrain
+from te_mlir.jax._layout import Dimensions, LogicalAxes, constrain
 from te_mlir.jax._partition import Description, run_partitioned
-from te_mlir.jax.cpp_extensions.gemm import CollectiveOp, CollectiveOpSet, noop_collective_op_set
+from te_mlir.jax.cpp_extensions.gemm import CollectiveOpSet, noop_collective_op_set
 from te_mlir.jax.quantize import QuantizerSet, noop_quantizer_set
-from te_mlir.jax.sharding import LogicalAxes
 
-__all__ = ["CollectiveOp", "CollectiveOpSet", "dense", "grouped_dense"]
+__all__ = ["dense", "grouped_dense"]
 
 _ContractingDims = tuple[Sequence[int], Sequence[int]]
 
@@ -81,12 +80,13 @@ def grouped_dense(
     group_sizes: Array,
     contracting_dims: _ContractingDims = ((1,), (1,)),
     bias: Array | None = None,
-    kernel_amax: Array | None = None,
     precision: lax.PrecisionLike = lax.Precision.DEFAULT,
     preferred_element_type: Any = None,
     group_offset: Array | None = None,
     quantizer_set: QuantizerSet = noop_quantizer_set,
     kernel_fsdp_info: tuple[str | None, int] = (None, -1),
+    *,
+    kernel_amax: Array | None = None,
 ) -> Array:
     """Multiplies each group of the rows of `x` by its own `kernel[g]`. Other rows give zeros.
 

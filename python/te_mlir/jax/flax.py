@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
@@ -20,17 +21,17 @@ from te_mlir.jax._describe import (
     describe_norm,
     find_activation,
 )
-from te_mlir.jax._layout import constrain
+from te_mlir.jax._layout import LogicalAxes, constrain
 from te_mlir.jax._partition import run_partitioned
-from te_mlir.jax.cpp_extensions.gemm import CollectiveOp, noop_collective_op_set
-from te_mlir.jax.quantize import (
+from te_mlir.jax._quantizers import (
     Quantizer,
     QuantizerSet,
-    _create_set,
-    _merge_stacked,
-    _rounds_at_random,
+    make_set,
+    merge_stacked,
+    rounds_at_random,
 )
-from te_mlir.jax.sharding import LogicalAxes, global_mesh_resource
+from te_mlir.jax.cpp_extensions.gemm import CollectiveOp, noop_collective_op_set
+from te_mlir.jax.sharding import global_mesh_resource
 
 __all__ = [
     "DenseGeneral",
@@ -82,9 +83,9 @@ def merge_fp8_metas(collections: Sequence[Any] | Mapping[str, Any], recipe: Dela
         elif name.startswith("x") and name.endswith("_scale"):
             suffix = name.removeprefix("x").removesuffix("_scale")
             names = [f"{tensor}{suffix}_{part}" for tensor in _TENSORS for part in _PARTS]
-            structure = jax.tree.structure(_create_set(recipe, None, None))
+            structure = jax.tree.structure(make_set(recipe, None, None))
             stacked = jax.tree.unflatten(structure, [collections[each] for each in names])
-            merged |= zip(names, jax.tree.leaves(_merge_stacked(stacked)), strict=True)
+            merged |= zip(names, jax.tree.leaves(merge_stacked(stacked)), strict=True)
     if unknown := set(collections) - set(merged):
         raise ValueError(f"'{min(unknown)}' is not a variable of {_STATE_COLLECTION}")
     return merged
@@ -154,7 +155,7 @@ class _Base(nn.Module, kw_only=True):
 
     def _make_quantizers(self, suffix: str = "") -> QuantizerSet:
         recipe, key = get_recipe(), None
-        if _rounds_at_random(recipe):
+        if rounds_at_random(recipe):
             if self.has_rng(_ROUNDING_STREAM):
                 key = self.make_rng(_ROUNDING_STREAM)
             elif not self.is_initializing():
@@ -164,12 +165,12 @@ class _Base(nn.Module, kw_only=True):
                     stacklevel=2,
                 )
         if not isinstance(recipe, DelayedScaling):
-            return _create_set(recipe, None, key)
+            return make_set(recipe, None, key)
 
         def make(tensor: str) -> Quantizer:
             def get(part: str) -> Array:
                 def init() -> Any:
-                    return getattr(_create_set(recipe, None, None).x, part)
+                    return getattr(make_set(recipe, None, None).x, part)
 
                 value: Array = self.variable(
                     _STATE_COLLECTION, f"{tensor}{suffix}_{part}", init
@@ -235,6 +236,7 @@ class DenseGeneral(_Base):
     """A linear layer over the input's last axes."""
 
     features: int | Sequence[int]
+    _: KW_ONLY
     use_bias: bool = True
     input_axes: LogicalAxes = None
     kernel_axes: LogicalAxes = None
@@ -289,6 +291,7 @@ class LayerNormDenseGeneral(_NormBase):
     """A norm and a linear layer. Returns the output, and the norm's or None."""
 
     features: int | Sequence[int]
+    _: KW_ONLY
     dot_input_axes: LogicalAxes = None
     kernel_axes: LogicalAxes = None
     bias_axes: LogicalAxes = None
@@ -316,6 +319,7 @@ class LayerNormMLP(_NormBase):
     """A norm and an MLP. Returns the output, and the norm's or None."""
 
     intermediate_dim: int = 2048
+    _: KW_ONLY
     activations: Sequence[str] = ("gelu",)
     activation_params: Mapping[str, float] | None = None
     intermediate_dropout_rate: float = 0.0

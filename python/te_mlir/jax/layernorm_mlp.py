@@ -6,11 +6,10 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from te_mlir.jax._describe import NormArguments, describe_mlp
-from te_mlir.jax._layout import constrain
+from te_mlir.jax._layout import LogicalAxes, constrain
 from te_mlir.jax._partition import run_partitioned
 from te_mlir.jax.cpp_extensions.gemm import CollectiveOp, CollectiveOpSet, noop_collective_op_set
 from te_mlir.jax.quantize import QuantizerSet, noop_quantizer_set
-from te_mlir.jax.sharding import LogicalAxes
 
 __all__ = ["layernorm_mlp"]
 

@@ -1,12 +1,10 @@
 """What the axes of a mesh are for, and the logical axes that map to them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import jax
-from flax.linen import get_logical_axis_rules, spmd
 
 __all__ = [
     "BATCH_AXES",
@@ -38,11 +36,6 @@ W_NO_SHARD_AXES = "nvte_w_no_shard"
 W_FSDP_AXES = "nvte_w_fsdp"
 W_TP_AXES = "nvte_w_tp"
 W_JOINED_AXES = "nvte_w_joined"
-
-# A name or None for each dimension. An empty one says as little as None.
-LogicalAxes = Sequence[str | None] | None
-# The mesh axes that split each dimension, outermost first.
-Splits = tuple[tuple[str, ...], ...]
 
 
 def _present(*axes: str | None) -> tuple[str, ...]:
@@ -97,25 +90,3 @@ def global_shard_guard(resource: MeshResource) -> Iterator[None]:
         raise TypeError(f"a MeshResource is needed, not a {type(resource).__name__}")
     with _resource(resource):
         yield
-
-
-def _resolve_axes(names: Sequence[str | None], mesh_axes: Sequence[str]) -> Splits:
-    """A name is one of Flax's present rules, or one of those above, or a mesh axis."""
-    rules = get_logical_axis_rules()
-    ruled = {name for name, _ in rules}
-    by_flax: Any = spmd.logical_to_mesh_axes(tuple(names)) if rules else names
-    known = {axis: (axis,) for axis in mesh_axes} | global_mesh_resource()._rules
-    splits = []
-    for name, flax_axes in zip(names, by_flax, strict=True):
-        if name in ruled:
-            splits.append((flax_axes,) if isinstance(flax_axes, str) else tuple(flax_axes or ()))
-        elif name in known:
-            splits.append(known[name])
-        elif name is None or rules:
-            splits.append(())
-        else:
-            raise ValueError(
-                f"the logical axis '{name}' means nothing here; use flax.linen.logical_axis_rules, "
-                "the names of te_mlir.jax.sharding, or those of the mesh"
-            )
-    return tuple(splits)
