@@ -77,6 +77,53 @@ def test_dense(name):
 
 
 @both_devices
+@pytest.mark.parametrize(("rows", "depth", "width"), [(4096, 712, 896), (1, 256, 5120)])
+def test_awkward_shapes(rows, depth, width):
+    operands, quantizers = (draw("x", rows, depth), draw("w", depth, width)), create_set("block")
+    ours = step(lambda x, w: dense(x, w, quantizer_set=quantizers), *operands)
+    assert_trees(ours, exact_step(jnp.matmul, *operands), TOLERANCES["block"])
+
+
+@both_devices
+@pytest.mark.parametrize("name", ["current", "nvfp4"])
+def test_zeros_and_tiny_values_stay_finite(name):
+    quantizers, w = create_set(name), draw("w", 32, 32, dtype=np.float32)
+    run = jax.jit(make_step(lambda x, w: dense(x, w, quantizer_set=quantizers)))
+    y, dx, dw = run(np.zeros((16, 32), np.float32), w)
+    assert (bool(y.any()), bool(dw.any()), bool(jnp.isfinite(dx).all())) == (False, False, True)
+    assert all(jnp.isfinite(each).all() for each in run(np.full((16, 32), 1e-37, np.float32), w))
+
+
+@both_devices
+def test_strided_inputs():
+    """Under jit, XLA is free to leave a transposed or sliced value where it lies."""
+    gamma, w, quantizers = draw("gamma", 256), draw("w", 256, 32), create_set("current")
+
+    def layer(x):
+        return layernorm_dense(x, w, gamma, gamma, quantizer_set=quantizers)
+
+    wide, tall = draw("wide", 128, 512), draw("tall", 256, 128)
+    for base, view in (wide, lambda x: x[:, ::2]), (tall, lambda x: x.T):
+        expected = step(layer, np.ascontiguousarray(view(base)))
+        assert_trees(jax.jit(lambda x, view=view: make_step(layer)(view(x)))(base), expected)
+
+
+@pytest.mark.gpu
+def test_beyond_32_bits():
+    @jax.jit
+    def run(quantizers):
+        x = jnp.zeros((19345706, 128), jnp.bfloat16).at[-1, -1].set(3)
+        w = jnp.ones((128, 16), jnp.bfloat16)
+        y, pull = jax.vjp(lambda w, q: dense(x, w, quantizer_set=q), w, quantizers)
+        return jnp.count_nonzero(y), y[-1], *pull(jnp.ones_like(y))
+
+    with jax.default_device(find_device("cuda")):
+        count, last, dw, state = run(create_set("delayed"))
+    assert (count, last.tolist(), state.x.amax_history[-1]) == (16, [3] * 16, 3)
+    assert dw.sum(1).tolist() == [0] * 127 + [48]
+
+
+@both_devices
 @pytest.mark.parametrize(("name", "norm_type"), [("bf16", "layernorm"), ("delayed", "rmsnorm")])
 def test_layernorm_dense(name, norm_type):
     is_rms = norm_type == "rmsnorm"
@@ -165,12 +212,25 @@ def test_grouped_dense(name):
 
 
 @both_devices
+def test_rows_of_no_group_reach_no_result():
+    live, kernel, quantizers = draw("x", 64, 64), draw("kernel", 2, 64, 32), create_set("mxfp8")
+
+    @jax.jit
+    def run(x, sizes):
+        layer = make_step(lambda *each: grouped_dense(*each, sizes, quantizer_set=quantizers))
+        return layer(x, kernel)
+
+    zeros, nans = (np.concatenate([live, np.full_like(live, each)]) for each in (0, np.nan))
+    assert_trees(run(nans, np.int32([24, 40])), run(zeros, np.int32([24, 40])))
+    y, _, gradient = run(live[:0], np.int32([0, 0]))
+    assert (y.shape, gradient.shape, bool(gradient.any())) == ((0, 32), kernel.shape, False)
+
+
+@both_devices
 def test_grouped_options(device):
     x, kernel = draw("x", 64, 32), draw("kernel", 2, 16, 32)
     sizes, starts = np.int32([10, 20]), np.int32([3, 40])
-    y = grouped_dense(
-        x, kernel, sizes, ((1,), (2,)), group_offset=starts, preferred_element_type=jnp.float32
-    )
+    y = grouped_dense(x, kernel, sizes, ((1,), (2,)), None, "highest", jnp.float32, starts)
     wide = np.float32(x), np.float32(kernel).swapaxes(1, 2), np.zeros((2, 16), np.float32)
     with jax.default_device(jax.devices("cpu")[0]):
         assert_trees(y, grouped(*wide, sizes, starts), 1e-6)
@@ -261,6 +321,7 @@ def test_bad_arguments():
         "one recipe": lambda: dense(x, w, quantizer_set=QuantizerSet(delayed.x, None, None)),
         "n_groups=2": lambda: dense(x, w, quantizer_set=create_set("delayed", n_groups=2)),
         "kernel_fsdp_info": lambda: grouped_dense(x, stacked, sizes, kernel_fsdp_info=("fsdp", 1)),
+        "positional": lambda: te.flax.DenseGeneral(8, False),
         "kernel_amax needs": lambda: grouped_dense(x, stacked, sizes, kernel_amax=v[:1]),
         "must hold integers": lambda: grouped_dense(x, stacked, v[:1]),
         "must be a float": lambda: grouped_dense(x, stacked, sizes, preferred_element_type=int),

@@ -164,9 +164,14 @@ def test_hopper_emulates_the_formats_that_it_lacks(kernel_backend, cpu, tmp_path
     """Decoding is exact, so only the order of the sums differs."""
     _, report = compile_program(LINEAR, tmp_path, "--recipe", recipe)
     assert sum("emulated" in remark["message"] for remark in report["remarks"]) == 3
-    results = kernel_backend.run(LINEAR, None, "--recipe", recipe)
-    for name, expected in cpu.run(LINEAR, None, "--recipe", recipe).items():
-        assert_close(results[name], expected, 2e-3, name)
+    flags = ("--recipe", recipe, "--reuse-weights")
+    results = kernel_backend.run(LINEAR, None, *flags)
+    assert any("prepared_weight" in name for name in results)
+    for name, expected in cpu.run(LINEAR, None, *flags).items():
+        if "prepared_weight" in name:
+            assert_identical(results[name], expected, name)
+        else:
+            assert_close(results[name], expected, 2e-3, name)
 
 
 def test_a_gpu_without_fp8_gets_the_same_codes(cpu, tmp_path):
@@ -194,31 +199,24 @@ func.func @forward(%a: !a {{te.name = "a"}}, %b: !b {{te.name = "b"}})
 }}"""
 
 
-def test_every_fp8_code_decodes(backend):
+def assert_every_fp8_code_decodes(backend, *flags):
     codes = np.tile(np.arange(256, dtype=np.uint8), (4, 1))
     inputs = {"a.data": codes.view(E4M3), "b.data": codes.view(E5M2)}
-    results = backend.run(
-        DECODE, inputs | {f"{name}.scale_inv": np.ones(1, F32) for name in "ab"}, "--as-is"
-    )
+    scales = {f"{name}.scale_inv": np.ones(1, F32) for name in "ab"}
+    results = backend.run(DECODE, inputs | scales, "--as-is", *flags)
     for name in "ab":
         np.testing.assert_array_equal(results[f"{name}.wide"], inputs[f"{name}.data"].astype(F32))
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"])
-def test_decoding_compiles_for(tmp_path, target):
+def test_every_fp8_code_decodes(backend):
+    assert_every_fp8_code_decodes(backend)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_100a", "sm_120a"])
+def test_every_fp8_code_decodes_on(tmp_path, target):
     _, report = compile_program(DECODE, tmp_path, "--inference", "--target", target)
     assert report["launches"] in (1, 2)
-
-
-PRODUCT = """
-!q = !te.quantized<tensor<128x128xf8E4M3FN>, rowwise>
-!y = tensor<128x128xf32>
-func.func @forward(%a: !q, %b: !q, %scale: tensor<f32>) -> (!q, tensor<f32>) {
-  %y = te.scaled_gemm fprop %a, %b {layer = "product"} : (!q, !q) -> !y
-  %amax = te.amax %y : (!y) -> tensor<f32>
-  %d = te.quantize %y, %scale : (!y, tensor<f32>) -> !q
-  return %d, %amax : !q, tensor<f32>
-}"""
+    assert_every_fp8_code_decodes(Backend("host", tmp_path), "--target", target)
 
 
 @pytest.mark.parametrize(("target", "operands"), [("sm_90a", "f8E4M3FN"), ("sm_80", "bf16")])

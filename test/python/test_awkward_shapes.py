@@ -1,0 +1,34 @@
+"""A dense layer whose sizes fit no tile, against NumPy with the same casts."""
+
+import pytest
+
+from expert_programs import draw_layer, rows_of, write_program
+from expert_reference import TOLERANCE, compute_layer
+from harness import Backend, assert_close
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "width", "recipe"),
+    [
+        (4096, 712, 896, "delayed"),
+        (4096, 712, 896, "block"),
+        (1, 256, 5120, "current"),
+        (1, 256, 5120, "mxfp8"),
+        (7, 256, 5120, "block"),
+        (50, 256, 5120, "mxfp8"),
+        (129, 256, 5120, "current"),
+        (129, 256, 5120, "block"),
+    ],
+)
+def test_the_caller_pads_nothing(device, tmp_path, rng, rows, depth, width, recipe):
+    types = {"x": rows_of(depth, "bf16"), "w": f"tensor<{width}x{depth}xbf16>"}
+    types["b"] = f"tensor<{width}xbf16>"
+    dense = {"y": rows_of(width, "bf16")}, "dense {}, {}, {} contract [1] x [1]", list(types)
+    # The reference takes it as a grouped layer with one group.
+    grouped = draw_layer(rng, [rows], rows, depth, width, transposed=True)
+    inputs = {name: grouped[name] for name in ("x", "grad.y")} | {n: grouped[n][0] for n in "wb"}
+    flags = ("--recipe", recipe, "--steps", 2 if recipe == "delayed" else 1)
+    actual = Backend(device, tmp_path).run(write_program(types, [dense], ["y"]), inputs, *flags)
+    for name, expected in compute_layer(recipe, grouped, transposed=True).items():
+        is_stacked = name in ("grad.w", "grad.b")
+        assert_close(actual[name], expected[0] if is_stacked else expected, TOLERANCE, name)
