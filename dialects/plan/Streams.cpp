@@ -52,33 +52,58 @@ bool plan::dependOnEachOther(Operation *lhs, Operation *rhs) {
   return false;
 }
 
+void StreamOrder::Knowledge::learn(const Knowledge &other) {
+  followsCaller |= other.followsCaller;
+  for (auto [own, theirs] : llvm::zip_equal(finished, other.finished))
+    own = std::max(own, theirs);
+}
+
 StreamOrder::StreamOrder(EntryOp entry) {
-  std::array<Knowledge, kStreams> streams;
-  streams[0].followsCaller = true;
+  std::array<Knowledge, kStreams> known;
+  known[0].followsCaller = true;
   DenseMap<Value, Knowledge> events;
   for (Operation &op : *entry.getBody()) {
     if (auto signal = dyn_cast<SignalOp>(op)) {
-      events[signal.getEvent()] = streams[signal.getStream()];
+      events[signal.getEvent()] = known[signal.getStream()];
     } else if (auto wait = dyn_cast<WaitOp>(op)) {
-      Knowledge &known = streams[wait.getStream()];
-      const Knowledge &learnt = events[wait.getEvent()];
-      known.followsCaller |= learnt.followsCaller;
-      for (auto [own, theirs] : llvm::zip_equal(known.finished, learnt.finished))
-        own = std::max(own, theirs);
+      known[wait.getStream()].learn(events[wait.getEvent()]);
     } else if (isCommand(&op)) {
-      int64_t stream = getStream(&op);
-      starts.push_back(streams[stream]);
-      streams[stream].finished[stream] = std::ssize(commands);
+      int64_t stream = getStream(&op), index = std::ssize(commands);
+      starts.push_back(known[stream]);
+      known[stream].finished[stream] = index;
       commands.push_back(&op);
+      streams.push_back(stream);
+      commandsOf[stream].push_back(index);
     }
   }
-  starts.push_back(streams[0]);
+  starts.push_back(known[0]);
+}
+
+void StreamOrder::addWait(int64_t command, int64_t earlier) {
+  Knowledge learnt;
+  learnt.followsCaller = true;
+  if (earlier >= 0) {
+    learnt = starts[earlier];
+    learnt.finished[streams[earlier]] = earlier;
+  }
+  starts[command].learn(learnt);
+}
+
+SmallVector<int64_t> StreamOrder::getUnfinished(int64_t command) const {
+  SmallVector<int64_t> unfinished;
+  for (auto [own, finished] : llvm::zip_equal(commandsOf, starts[command].finished))
+    unfinished.append(llvm::upper_bound(own, finished), llvm::lower_bound(own, command));
+  llvm::sort(unfinished, std::greater());
+  return unfinished;
 }
 
 int64_t StreamOrder::getLastOverlap(int64_t command) const {
-  int64_t last = std::ssize(commands) - 1;
-  while (last > command && precedes(command, last))
-    --last;
+  int64_t last = command;
+  for (ArrayRef<int64_t> own : commandsOf)
+    if (const int64_t *after =
+            llvm::partition_point(own, [&](int64_t other) { return !precedes(command, other); });
+        after != own.begin())
+      last = std::max(last, after[-1]);
   return last;
 }
 
@@ -114,8 +139,8 @@ LogicalResult plan::verifyStreams(EntryOp entry) {
   for (int64_t index : llvm::seq(end)) {
     Operation *command = commands[index];
     // (C6)
-    for (int64_t earlier : llvm::seq(index)) {
-      if (order.precedes(earlier, index) || !dependOnEachOther(commands[earlier], command))
+    for (int64_t earlier : order.getUnfinished(index)) {
+      if (!dependOnEachOther(commands[earlier], command))
         continue;
       InFlightDiagnostic error = command->emitOpError("may run beside ")
                                  << commands[earlier]->getAttr("label")

@@ -35,12 +35,11 @@ public:
   /// Whether command `first` has ended when `second` starts. One past the last command stands for
   /// the caller's next work.
   bool precedes(int64_t first, int64_t second) const {
-    return starts[second].finished[getStream(commands[first])] >= first;
+    return starts[second].finished[streams[first]] >= first;
   }
 
-  bool mayOverlap(int64_t lhs, int64_t rhs) const {
-    return lhs != rhs && !precedes(std::min(lhs, rhs), std::max(lhs, rhs));
-  }
+  /// The earlier commands that may still run when `command` starts, the latest first.
+  SmallVector<int64_t> getUnfinished(int64_t command) const;
 
   /// Whether a command starts after the work that the caller enqueued before the entry.
   bool followsCaller(int64_t command) const { return starts[command].followsCaller; }
@@ -51,10 +50,15 @@ public:
   /// The commands on other streams that `command` is the first of its own to wait for.
   SmallVector<Operation *> getAwaited(int64_t command) const;
 
+  /// Notes a new wait: `command` starts after `earlier` has ended, or with -1 after the entry has
+  /// started. The commands that follow it do not learn of that.
+  void addWait(int64_t command, int64_t earlier);
+
 private:
   /// What is certain at some point of a stream.
   struct Knowledge {
     Knowledge() { finished.fill(-1); }
+    void learn(const Knowledge &other);
 
     /// For each stream, the last command that has ended.
     std::array<int64_t, kStreams> finished{};
@@ -62,6 +66,8 @@ private:
   };
 
   SmallVector<Operation *> commands;
+  SmallVector<int64_t> streams;
+  std::array<SmallVector<int64_t, 0>, kStreams> commandsOf;
   std::vector<Knowledge> starts;
 };
 

@@ -2,18 +2,34 @@
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
+#include <map>
+
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::plan;
 
-static bool shareBytes(BufferOp lhs, BufferOp rhs) {
-  if (lhs.getSpace() != rhs.getSpace())
-    return false;
-  if (lhs.getSpace() == Space::Tensor)
-    return lhs.getName() == rhs.getName();
-  std::optional<uint64_t> left = lhs.getOffset(), right = rhs.getOffset();
-  return left && right && *left < *right + rhs.getBytes() && *right < *left + lhs.getBytes();
-}
+namespace {
+/// The buffers that hold the bytes of one arena.
+class Arena {
+public:
+  /// Gives `buffer` its bytes, unless one that `isLive` has any of them, which is then returned.
+  BufferOp claim(BufferOp buffer, function_ref<bool(BufferOp)> isLive) {
+    std::optional<uint64_t> start = buffer.getOffset();
+    if (!start || buffer.getBytes() == 0)
+      return {};
+    uint64_t end = *start + buffer.getBytes();
+    for (auto next = byEnd.upper_bound(*start);
+         next != byEnd.end() && next->second.getOffset() < end; next = byEnd.erase(next))
+      if (isLive(next->second))
+        return next->second;
+    byEnd[end] = buffer;
+    return {};
+  }
+
+private:
+  std::map<uint64_t, BufferOp> byEnd;
+};
+} // namespace
 
 static LogicalResult reportOverlap(BufferOp buffer, BufferOp other, StringRef reason) {
   InFlightDiagnostic error = buffer.emitOpError("shares bytes with ") << reason;
@@ -30,15 +46,18 @@ LogicalResult EntryOp::verifyRegions() {
   if (failed(verifyStreams(*this)))
     return failure();
 
-  auto uses = getBufferUses(*this).takeVector();
-  for (auto [index, entry] : llvm::enumerate(uses)) {
-    auto &[buffer, use] = entry;
+  auto uses = getBufferUses(*this);
+  Arena workspace, saved;
+  DenseMap<StringAttr, BufferOp> tensors;
+  for (auto &[buffer, use] : uses) {
     bool inWorkspace = buffer.getSpace() == Space::Workspace;
     // (C2)
-    for (auto &[other, otherUse] : ArrayRef(uses).take_front(index))
-      if (shareBytes(buffer, other) && (!inWorkspace || use.overlaps(otherUse)))
-        return reportOverlap(buffer, other,
-                             "a buffer that is live at command " + std::to_string(use.first));
+    auto isLive = [&](BufferOp other) { return !inWorkspace || use.overlaps(uses[other]); };
+    if (BufferOp other = buffer.getSpace() == Space::Tensor
+                             ? std::exchange(tensors[buffer.getNameAttr()], buffer)
+                             : (inWorkspace ? workspace : saved).claim(buffer, isLive))
+      return reportOverlap(buffer, other,
+                           "a buffer that is live at command " + std::to_string(use.first));
     // (C3)
     if (inWorkspace && use.readFirst)
       return buffer.emitOpError("is read by command ") << use.first << " before any writes it";
@@ -46,9 +65,24 @@ LogicalResult EntryOp::verifyRegions() {
   return success();
 }
 
-static SmallVector<BufferOp> getSavedBuffers(EntryOp entry) {
-  return llvm::filter_to_vector(entry.getOps<BufferOp>(),
-                                [](BufferOp buffer) { return buffer.getSpace() == Space::Saved; });
+/// (C4) of all the entries in `module`.
+static LogicalResult verifySavedBuffers(Block *module) {
+  Arena arena;
+  DenseMap<StringAttr, BufferOp> byName;
+  for (EntryOp entry : module->getOps<EntryOp>()) {
+    for (BufferOp buffer : entry.getOps<BufferOp>()) {
+      if (buffer.getSpace() != Space::Saved)
+        continue;
+      BufferOp first = byName.try_emplace(buffer.getNameAttr(), buffer).first->second;
+      if (buffer.getBytes() != first.getBytes() || buffer.getOffset() != first.getOffset())
+        return first.emitOpError("differs in size or offset from another saved ")
+               << buffer.getNameAttr();
+      if (BufferOp other =
+              first == buffer ? arena.claim(buffer, [](BufferOp) { return true; }) : nullptr)
+        return reportOverlap(other, buffer, "a saved value of another name");
+    }
+  }
+  return success();
 }
 
 /// (C1) of a launch. It is checked from the entry, whose own ops are known to be sound by then.
@@ -69,20 +103,8 @@ LogicalResult EntryOp::verifySymbolUses(SymbolTableCollection &symbols) {
   if (!symbols.lookupNearestSymbolFrom<func::FuncOp>(*this, getFunctionAttr()))
     return emitOpError("needs a func.func ") << getFunctionAttr() << " to give its signature";
 
-  // (C4)
-  SmallVector<BufferOp> saved = getSavedBuffers(*this);
-  for (EntryOp entry : (*this)->getBlock()->getOps<EntryOp>()) {
-    for (BufferOp other : getSavedBuffers(entry)) {
-      for (BufferOp buffer : saved) {
-        if (buffer.getName() != other.getName() && shareBytes(buffer, other))
-          return reportOverlap(buffer, other, "a saved value of another name");
-        if (buffer.getName() == other.getName() &&
-            (buffer.getBytes() != other.getBytes() || buffer.getOffset() != other.getOffset()))
-          return buffer.emitOpError("differs in size or offset from another saved ")
-                 << buffer.getNameAttr();
-      }
-    }
-  }
+  if (failed(verifySavedBuffers((*this)->getBlock())))
+    return failure();
   return failure(walk([&](LaunchOp launch) -> WalkResult {
                    return verifyKernel(launch, symbols);
                  }).wasInterrupted());

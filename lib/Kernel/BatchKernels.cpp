@@ -1,6 +1,7 @@
 // te-batch-kernels: merges launches that are too small to be worth one of their own.
 
 #include "CallBuilder.h"
+#include "SharedKernels.h"
 #include "dialects/te/Ops.h"
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
@@ -21,46 +22,68 @@ namespace {
 /// Kernels of one kind need similar registers and shared memory.
 enum class Kind : uint8_t { Tiles, Folds, Other };
 
+/// More would pass the limit on a kernel's parameters, and take NVRTC longer than they save.
+constexpr int64_t kMostSections = 48;
+
 class Batcher {
 public:
-  Batcher(func::FuncOp entry, SymbolTable &symbols) : entry(entry), symbols(symbols) {}
+  Batcher(func::FuncOp entry, SymbolTable &symbols)
+      : entry(entry), symbols(symbols), shared(findSharedKernels(symbols.getOp())),
+        dims(symbols.getOp()), isSharded(!getRankGroups(cast<ModuleOp>(symbols.getOp())).empty()) {}
 
   void run() {
-    Operation *attention = findAttentionToCover();
-    SmallVector<CallOp> hosts;
-    bool isPastAttention = false;
-    for (CallOp call : llvm::to_vector(entry.getOps<CallOp>())) {
-      if (attention && attention->isBeforeInBlock(call) && !std::exchange(isPastAttention, true))
-        hosts.clear();
-      Kind kind = getKind(call);
-      if (kind == Kind::Other)
-        continue;
-      // Moving anything else up would make activations live longer.
-      bool onWeights = llvm::all_of(call.getInputs(), [&](Value input) { return isWeight(input); });
-      if (onWeights)
-        weights.insert_range(call.getResults());
-      if (isPastAttention && castsParametersAlone(call))
-        call->moveBefore(attention);
-      CallOp *host = llvm::find_if(hosts, [&](CallOp host) {
-        bool mayMove = onWeights || kind == Kind::Folds ||
-                       (host == call->getPrevNode() && isGrouped(call) && isGrouped(host));
-        return mayMove && canJoin(call, host);
-      });
-      if (host != hosts.end())
-        *host = join(call, *host);
-      else
-        hosts.push_back(call);
+    bool hasSeenAttention = false;
+    for (Operation *op : llvm::to_vector(llvm::make_pointer_range(entry.front()))) {
+      if (auto call = dyn_cast<CallOp>(op)) {
+        add(call);
+      } else if (isa<AttentionOp, AttentionGradOp>(op)) {
+        covered = isa<AttentionOp>(op) && isWorthCovering(op) ? op : nullptr;
+        // Stacked blocks then get equal batches, which compile once.
+        if (std::exchange(hasSeenAttention, true) || covered)
+          hosts.clear();
+      }
     }
   }
 
 private:
+  void add(CallOp call) {
+    for (auto [result, input] : llvm::zip_equal(call.getResults(), call.getTied()))
+      if (input != -1 && result.hasOneUse() && onlyRaises(call, input) &&
+          isWeight(call.getOperand(input)))
+        weights.insert(result);
+    Kind kind = getKind(call);
+    if (kind == Kind::Other)
+      return;
+    // Moving anything else up would make activations live longer.
+    bool onWeights = llvm::all_of(call.getInputs(), [&](Value input) { return isWeight(input); });
+    if (onWeights)
+      weights.insert_range(call.getResults());
+    if (covered && castsParametersAlone(call))
+      call->moveBefore(covered);
+    CallOp *host = llvm::find_if(hosts, [&](CallOp host) {
+      bool mayMove = onWeights || kind == Kind::Folds ||
+                     (host == call->getPrevNode() && isGrouped(call) && isGrouped(host));
+      return mayMove && canJoin(call, host);
+    });
+    if (host == hosts.end())
+      hosts.push_back(call);
+    else if (countSections(*host) + countSections(call) > kMostSections)
+      hosts.assign({call});
+    else
+      *host = join(call, *host);
+  }
+
   KernelOp getKernel(CallOp call) { return symbols.lookup<KernelOp>(call.getCallee()); }
+
+  int64_t countSections(CallOp call) {
+    return std::ssize(getKernel(call).getBody()->getOperations());
+  }
 
   Kind getKind(CallOp call) {
     KernelOp kernel = getKernel(call);
     auto sections = kernel.getOps<SectionOp>();
     if (!kernel.isScheduled() || kernel.getMainloop() || !kernel.getOps<RoutineOp>().empty() ||
-        !llvm::hasSingleElement(*SymbolTable::getSymbolUses(kernel, symbols.getOp())) ||
+        shared.contains(call.getCallee()) ||
         llvm::any_of(sections, [](SectionOp section) { return section.getSegment().has_value(); }))
       return Kind::Other;
     return (*sections.begin()).getScheduleAttr().getBand() == 0 ? Kind::Folds : Kind::Tiles;
@@ -71,20 +94,15 @@ private:
                         [](SectionOp section) { return section.getGroups().has_value(); });
   }
 
-  /// The first attention, if the casts of weights after it are worth a launch and a stream.
-  Operation *findAttentionToCover() {
+  /// Whether the casts of weights from `attention` to the next are worth a launch and a stream.
+  bool isWorthCovering(Operation *attention) {
     constexpr int64_t kLeastBytes = 64 << 20;
-    auto module = cast<ModuleOp>(symbols.getOp());
-    auto attentions = entry.getOps<AttentionOp>();
-    if (attentions.empty() || !getRankGroups(module).empty())
-      return nullptr;
-    Operation *attention = *attentions.begin();
-    ProgramDims dims(module);
     int64_t bytes = 0;
-    for (CallOp call : entry.getOps<CallOp>())
-      if (attention->isBeforeInBlock(call) && castsParametersAlone(call))
+    for (Operation *op = attention->getNextNode(); op && !isa<AttentionOp>(op);
+         op = op->getNextNode())
+      if (auto call = dyn_cast<CallOp>(op); call && castsParametersAlone(call))
         bytes += getKernel(call).getBytesMoved(dims);
-    return bytes >= kLeastBytes ? attention : nullptr;
+    return !isSharded && bytes >= kLeastBytes;
   }
 
   /// As under block scaling: with no state to update, and no amax to wait for or to add to.
@@ -97,9 +115,9 @@ private:
            });
   }
 
-  /// Whether a value depends on no activation.
+  /// Whether a value depends on no activation, but for the maxima that were raised in it.
   bool isWeight(Value value) {
-    auto argument = dyn_cast<BlockArgument>(getBeforeRaising(value));
+    auto argument = dyn_cast<BlockArgument>(value);
     if (!argument)
       return weights.contains(value);
     Port port = getArgumentPort(entry, argument.getArgNumber());
@@ -115,15 +133,13 @@ private:
            llvm::all_of(buffer.getUsers(), llvm::IsaPred<RaiseMaxOp>);
   }
 
-  /// Follows a history back through the calls that only raised it, but not past `stop`.
-  Value getBeforeRaising(Value value, CallOp stop = {}) {
-    while (auto call = value.getDefiningOp<CallOp>()) {
+  /// Follows a history back through the calls that only raised it, from `first` on.
+  Value getBeforeRaising(Value value, CallOp first) {
+    for (CallOp call; (call = value.getDefiningOp<CallOp>()) && !call->isBeforeInBlock(first);) {
       int64_t input = call.getTied()[cast<OpResult>(value).getResultNumber()];
       if (input == -1 || !value.hasOneUse() || !onlyRaises(call, input))
         break;
       value = call.getOperand(input);
-      if (call == stop)
-        break;
     }
     return value;
   }
@@ -214,6 +230,13 @@ private:
 
   func::FuncOp entry;
   SymbolTable &symbols;
+  llvm::StringSet<> shared;
+  ProgramDims dims;
+  bool isSharded;
+  /// The calls that later ones may join.
+  SmallVector<CallOp> hosts;
+  /// The attention before which casts of weights gather, if any.
+  Operation *covered = nullptr;
   DenseSet<Value> weights;
 };
 

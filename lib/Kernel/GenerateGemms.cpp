@@ -4,6 +4,7 @@
 #include "GemmCost.h"
 #include "GemmKernel.h"
 #include "GemmTiling.h"
+#include "SharedKernels.h"
 #include "TileOps.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "te/Kernel/Passes.h"
@@ -54,7 +55,8 @@ class GemmGenerator {
 public:
   GemmGenerator(ModuleOp module, const Target &target, const Overrides &overrides,
                 const Choices &choices)
-      : symbols(module), dims(module), target(target), overrides(overrides), choices(choices) {}
+      : symbols(module), shared(findSharedKernels(module)), dims(module), target(target),
+        overrides(overrides), choices(choices) {}
 
   void run(Operation *gemm, StringRef part, const GemmChoice &choice) {
     choices.markParts(gemm, part);
@@ -114,7 +116,7 @@ private:
       return input != gemm->getResult(0) && llvm::is_contained(users, input.getDefiningOp());
     };
     if (!call || llvm::any_of(call.getInputs(), isViewOfProduct) ||
-        !llvm::hasSingleElement(*SymbolTable::getSymbolUses(getCallee(call), symbols.getOp())))
+        shared.contains(call.getCallee()))
       return nullptr;
     // Fused, it would run after a transfer that it is meant to hide.
     auto between = llvm::make_range(gemm->getIterator(), call->getIterator());
@@ -185,6 +187,7 @@ private:
   }
 
   SymbolTable symbols;
+  llvm::StringSet<> shared;
   ProgramDims dims;
   const Target &target;
   const Overrides &overrides;

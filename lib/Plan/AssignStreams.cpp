@@ -21,16 +21,16 @@ void separateCommunication(plan::EntryOp entry) {
       plan::setStream(collective, plan::kCommunicationStream);
 }
 
-/// The latest command that `index`, which may be one past the last, does not follow but has to. A
-/// command on a side stream follows those before it on stream 0, so its place says when it starts.
-Operation *findUnawaited(const plan::StreamOrder &order, int64_t index) {
+/// The latest command that `index`, which may be one past the last, does not follow but has to, or
+/// -1. A command on a side stream follows those before it on stream 0, so its place says when it
+/// starts.
+int64_t findUnawaited(const plan::StreamOrder &order, int64_t index) {
   ArrayRef<Operation *> commands = order.getCommands();
-  for (int64_t earlier : llvm::reverse(llvm::seq(index)))
-    if (!order.precedes(earlier, index) &&
-        (index == std::ssize(commands) || plan::getStream(commands[earlier]) == 0 ||
-         plan::dependOnEachOther(commands[earlier], commands[index])))
-      return commands[earlier];
-  return nullptr;
+  for (int64_t earlier : order.getUnfinished(index))
+    if (index == std::ssize(commands) || plan::getStream(commands[earlier]) == 0 ||
+        plan::dependOnEachOther(commands[earlier], commands[index]))
+      return earlier;
+  return -1;
 }
 
 /// The event after `command`, or without one at the start of the entry.
@@ -48,33 +48,40 @@ Value signalAfter(plan::EntryOp entry, Operation *command) {
 
 void insertEvents(plan::EntryOp entry) {
   plan::StreamOrder order(entry);
-  int64_t end = std::ssize(order.getCommands());
-  for (int64_t index = 0; index <= end;) {
-    Operation *awaited = findUnawaited(order, index);
-    if (!awaited && order.followsCaller(index)) {
-      ++index;
-      continue;
+  ArrayRef<Operation *> commands = order.getCommands();
+  DenseMap<int64_t, int64_t> latestOf;
+  for (int64_t index : llvm::seq_inclusive<int64_t>(0, std::ssize(commands))) {
+    Operation *command = index < std::ssize(commands) ? commands[index] : nullptr;
+    int64_t stream = command ? plan::getStream(command) : 0;
+    if (auto [latest, isFirst] = latestOf.try_emplace(stream, index); !isFirst)
+      order.addWait(index, std::exchange(latest->second, index));
+
+    for (int64_t awaited = 0;
+         (awaited = findUnawaited(order, index)) >= 0 || !order.followsCaller(index);) {
+      Value event = signalAfter(entry, awaited >= 0 ? commands[awaited] : nullptr);
+      OpBuilder builder = command ? OpBuilder(command) : OpBuilder::atBlockEnd(entry.getBody());
+      plan::WaitOp::create(builder, event.getLoc(), event, stream);
+      order.addWait(index, awaited);
     }
-    Value event = signalAfter(entry, awaited);
-    OpBuilder builder = OpBuilder::atBlockEnd(entry.getBody());
-    Operation *command = index < end ? order.getCommands()[index] : nullptr;
-    if (command)
-      builder.setInsertionPoint(command);
-    plan::WaitOp::create(builder, event.getLoc(), event, command ? plan::getStream(command) : 0);
-    order = plan::StreamOrder(entry);
   }
 }
 
 void spareMultiprocessors(plan::EntryOp entry, int64_t count, bool always) {
   plan::StreamOrder order(entry);
   ArrayRef<Operation *> commands = order.getCommands();
-  for (int64_t index : llvm::seq(std::ssize(commands))) {
-    auto isInFlight = [&](int64_t other) {
-      return isa<plan::CollectiveOp>(commands[other]) && order.mayOverlap(index, other);
-    };
-    if (isa<plan::LaunchOp, plan::GemmOp>(commands[index]) &&
-        (always || llvm::any_of(llvm::seq(std::ssize(commands)), isInFlight)))
-      commands[index]->setAttr(plan::kSpareSmsAttr, Builder(entry).getI64IntegerAttr(count));
+  auto spare = [&](Operation *command) {
+    if (isa<plan::LaunchOp, plan::GemmOp>(command))
+      command->setAttr(plan::kSpareSmsAttr, Builder(entry).getI64IntegerAttr(count));
+  };
+  for (auto [index, command] : llvm::enumerate(commands)) {
+    if (always)
+      spare(command);
+    for (int64_t earlier : order.getUnfinished(int64_t(index))) {
+      if (isa<plan::CollectiveOp>(commands[earlier]))
+        spare(command);
+      if (isa<plan::CollectiveOp>(command))
+        spare(commands[earlier]);
+    }
   }
 }
 

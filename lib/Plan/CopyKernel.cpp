@@ -29,8 +29,9 @@ static void addRoutine(OpBuilder &builder, Location location, const LineCopy &co
                             AffineMap::get(0, symbols, blocks), kThreads, 2 * bytes, nullptr);
 }
 
-plan::LaunchOp te::createCopyLaunch(OpBuilder &builder, Location location, StringAttr label,
-                                    ArrayRef<LineCopy> copies, const ProgramDims &dims) {
+plan::LaunchOp te::createCopyLaunch(OpBuilder &builder, SymbolTable &symbols, Location location,
+                                    StringAttr label, ArrayRef<LineCopy> copies,
+                                    const ProgramDims &dims) {
   OpBuilder inKernel(builder.getContext());
   auto kernel = kernel::KernelOp::create(inKernel, location, "copy_chunks");
   Block *body = inKernel.createBlock(&kernel.getRegion());
@@ -44,7 +45,7 @@ plan::LaunchOp te::createCopyLaunch(OpBuilder &builder, Location location, Strin
                dims.getDims().size());
 
   Operation *entry = builder.getBlock()->getParentOp();
-  StringAttr name = SymbolTable(entry->getParentOp()).insert(kernel, entry->getIterator());
+  StringAttr name = symbols.insert(kernel, entry->getIterator());
   return plan::LaunchOp::create(builder, location, label, /*signature=*/nullptr,
                                 FlatSymbolRefAttr::get(name), inputs, outputs,
                                 /*updated=*/nullptr, builder.getStrArrayAttr({"copy"}));

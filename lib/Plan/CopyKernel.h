@@ -20,8 +20,9 @@ struct LineCopy {
 };
 
 /// Adds a kernel to the module, and its launch where `builder` stands.
-plan::LaunchOp createCopyLaunch(OpBuilder &builder, Location location, StringAttr label,
-                                ArrayRef<LineCopy> copies, const ProgramDims &dims);
+plan::LaunchOp createCopyLaunch(OpBuilder &builder, SymbolTable &symbols, Location location,
+                                StringAttr label, ArrayRef<LineCopy> copies,
+                                const ProgramDims &dims);
 
 } // namespace mlir::te
 

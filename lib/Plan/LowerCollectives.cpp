@@ -218,6 +218,6 @@ void CollectiveLowering::emit(Operation *op, const Copies &copies) {
   SmallVector<LineCopy> lines =
       llvm::filter_to_vector(copies.lines, [](const LineCopy &copy) { return copy.length > 0; });
   if (!lines.empty())
-    createCopyLaunch(builder, op->getLoc(), makeLabel(op->getName().stripDialect() + ".copy"),
-                     lines, dims);
+    createCopyLaunch(builder, symbols, op->getLoc(),
+                     makeLabel(op->getName().stripDialect() + ".copy"), lines, dims);
 }

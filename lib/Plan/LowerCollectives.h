@@ -15,9 +15,10 @@ namespace mlir::te {
 /// copied by a kernel.
 class CollectiveLowering {
 public:
-  CollectiveLowering(OpBuilder &builder, EntryMemory &memory, const ProgramDims &dims,
-                     std::function<StringAttr(const Twine &)> makeLabel)
-      : builder(builder), memory(memory), dims(dims), makeLabel(std::move(makeLabel)) {}
+  CollectiveLowering(OpBuilder &builder, EntryMemory &memory, SymbolTable &symbols,
+                     const ProgramDims &dims, std::function<StringAttr(const Twine &)> makeLabel)
+      : builder(builder), memory(memory), symbols(symbols), dims(dims),
+        makeLabel(std::move(makeLabel)) {}
 
   static bool handles(Operation *op);
 
@@ -58,6 +59,7 @@ private:
 
   OpBuilder &builder;
   EntryMemory &memory;
+  SymbolTable &symbols;
   const ProgramDims &dims;
   std::function<StringAttr(const Twine &)> makeLabel;
   /// For each started collective, until its te.wait.

@@ -28,10 +28,12 @@ void copyParts(Operation *source, Operation *command) {
 /// Turns the body of one entry point into a te_plan.entry.
 class EntryLowering {
 public:
-  EntryLowering(func::FuncOp function, const ProgramDims &dims, Target target, bool deterministic)
-      : function(function), dims(dims), target(target), deterministic(deterministic),
-        builder(function.getContext()), memory(function, builder),
-        collectives(builder, memory, dims, [this](const Twine &name) { return makeLabel(name); }) {}
+  EntryLowering(func::FuncOp function, SymbolTable &symbols, const ProgramDims &dims, Target target,
+                bool deterministic)
+      : function(function), symbols(symbols), dims(dims), target(target),
+        deterministic(deterministic), builder(function.getContext()), memory(function, builder),
+        collectives(builder, memory, symbols, dims,
+                    [this](const Twine &name) { return makeLabel(name); }) {}
 
   LogicalResult run() {
     builder.setInsertionPointAfter(function);
@@ -103,7 +105,7 @@ private:
         builder, call.getLoc(), makeLabel(call.getCallee()), getSignature(call),
         call.getCalleeAttr(), inputs, outputs,
         updated.empty() ? nullptr : builder.getDenseI64ArrayAttr(updated), call.getFused());
-    copyParts(plan::getKernel(launch), launch);
+    copyParts(symbols.lookup(call.getCallee()), launch);
     return success();
   }
 
@@ -302,12 +304,13 @@ private:
   /// `name`, with a number after it from its second use on.
   StringAttr makeLabel(const Twine &name) {
     StringAttr label = builder.getStringAttr(name);
-    for (unsigned count = 2; !labels.insert(label).second; ++count)
-      label = builder.getStringAttr(name + "." + Twine(count));
+    for (unsigned &repeats = repeatsOf[label]; !labels.insert(label).second;)
+      label = builder.getStringAttr(name + "." + Twine(++repeats + 1));
     return label;
   }
 
   func::FuncOp function;
+  SymbolTable &symbols;
   const ProgramDims &dims;
   Target target;
   bool deterministic;
@@ -315,6 +318,7 @@ private:
   EntryMemory memory;
   CollectiveLowering collectives;
   DenseSet<StringAttr> labels;
+  DenseMap<StringAttr, unsigned> repeatsOf;
 };
 
 struct LowerToPlanPass : impl::LowerToPlanPassBase<LowerToPlanPass> {
@@ -325,9 +329,10 @@ struct LowerToPlanPass : impl::LowerToPlanPassBase<LowerToPlanPass> {
     FailureOr<Target> gpu = findTarget(target, module);
     if (failed(gpu) || failed(verifyProgram(module)))
       return signalPassFailure();
+    SymbolTable symbols(module);
     ProgramDims dims(module);
     for (auto function : module.getOps<func::FuncOp>())
-      if (failed(EntryLowering(function, dims, *gpu, deterministic).run()))
+      if (failed(EntryLowering(function, symbols, dims, *gpu, deterministic).run()))
         return signalPassFailure();
   }
 };

@@ -1,7 +1,6 @@
 #include "te/Plan/Passes.h"
 
 #include "dialects/plan/Ops.h"
-#include "llvm/ADT/SetVector.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_MERGEKERNELSPASS
@@ -13,26 +12,77 @@ using namespace mlir::te;
 
 namespace {
 
-bool areEqual(kernel::KernelOp lhs, kernel::KernelOp rhs) {
-  return OperationEquivalence::isRegionEquivalentTo(&lhs.getRegion(), &rhs.getRegion(),
-                                                    OperationEquivalence::IgnoreLocations);
+/// The offset of an op that touches one element of a buffer, or one for each group.
+std::optional<uint64_t> getSlot(Operation *op) {
+  auto load = dyn_cast<kernel::LoadOp>(op);
+  if (isa<kernel::RaiseMaxOp, kernel::CountOp>(op) ||
+      (load && load.getRowStride() == 0 && load.getColumnStride() == 0 &&
+       load.getBuffer().getType().getElementType().isF32()))
+    return op->getAttrOfType<IntegerAttr>("offset").getInt();
+  return std::nullopt;
 }
+
+/// Each layer has its own slots in the scaling state and the statistics. Where the launch points at
+/// the first of them, the layers' kernels are equal.
+void passSlotsByAddress(plan::LaunchOp launch, kernel::KernelOp kernel) {
+  OpBuilder builder(launch);
+  for (auto [operand, argument] :
+       llvm::zip_equal(launch->getOpOperands(), kernel.getBody()->getArguments())) {
+    // Any other kind of use sorts first.
+    auto slots = llvm::map_to_vector(argument.getUsers(), getSlot);
+    uint64_t first = slots.empty() ? 0 : llvm::min_element(slots)->value_or(0);
+    if (first == 0 || !operand.get().getDefiningOp<plan::BufferOp>())
+      continue;
+    for (auto [user, slot] : llvm::zip_equal(argument.getUsers(), slots))
+      user->setAttr("offset", builder.getI64IntegerAttr(int64_t(*slot - first)));
+    operand.set(
+        plan::MatrixOp::create(builder, launch.getLoc(), operand.get(), first, /*pitch=*/1));
+  }
+}
+
+/// Tells kernels apart by their bodies alone.
+struct BodyInfo : DenseMapInfo<kernel::KernelOp> {
+  static unsigned getHashValue(kernel::KernelOp kernel) {
+    llvm::hash_code hash = 0;
+    kernel.getBody()->walk([&](Operation *op) {
+      using Equivalence = OperationEquivalence;
+      hash = llvm::hash_combine(hash, Equivalence::computeHash(op, Equivalence::ignoreHashValue,
+                                                               Equivalence::ignoreHashValue,
+                                                               Equivalence::IgnoreLocations));
+    });
+    return hash;
+  }
+
+  static bool isEqual(kernel::KernelOp lhs, kernel::KernelOp rhs) {
+    if (lhs == rhs || rhs == getEmptyKey() || rhs == getTombstoneKey())
+      return lhs == rhs;
+    return OperationEquivalence::isRegionEquivalentTo(&lhs.getRegion(), &rhs.getRegion(),
+                                                      OperationEquivalence::IgnoreLocations);
+  }
+};
 
 struct MergeKernelsPass : te::impl::MergeKernelsPassBase<MergeKernelsPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    SetVector<kernel::KernelOp> kept;
+    SymbolTable symbols(module);
+    llvm::MapVector<kernel::KernelOp, SmallVector<plan::LaunchOp, 1>> launches;
     module.walk([&](plan::LaunchOp launch) {
-      kernel::KernelOp kernel = plan::getKernel(launch);
-      const auto *equal =
-          llvm::find_if(kept, [&](kernel::KernelOp other) { return areEqual(kernel, other); });
-      if (equal == kept.end())
-        kept.insert(kernel);
-      else
-        launch.setKernel(kernel::KernelOp(*equal).getSymName());
+      launches[symbols.lookup<kernel::KernelOp>(launch.getKernel())].push_back(launch);
     });
+
+    DenseSet<kernel::KernelOp, BodyInfo> distinct;
+    for (auto &[kernel, own] : launches) {
+      if (own.size() == 1 && isa<plan::EntryOp>(own.front()->getParentOp()))
+        passSlotsByAddress(own.front(), kernel);
+      kernel::KernelOp first = *distinct.insert(kernel).first;
+      for (plan::LaunchOp launch : own)
+        launch.setKernel(first.getSymName());
+    }
+
+    SymbolTableCollection tables;
+    SymbolUserMap users(tables, module);
     for (auto kernel : llvm::make_early_inc_range(module.getOps<kernel::KernelOp>()))
-      if (!kept.contains(kernel) && SymbolTable::symbolKnownUseEmpty(kernel, module))
+      if (users.useEmpty(kernel))
         kernel.erase();
   }
 };

@@ -79,7 +79,9 @@ def MergeKernelsPass : Pass<"te-merge-kernels", "::mlir::ModuleOp"> {
   let summary = "Keeps one of each set of equal kernels";
   let description = [{
     Expects a plan. Launches of kernels with equal bodies all run the first of them, and keep their
-    labels. Kernels that nothing launches are removed, so that none is compiled in vain.
+    labels. A kernel's first slot of the scaling state or the statistics moves into its launch, as a
+    `te_plan.matrix`, so that layers share kernels under every scaling. Kernels that nothing launches
+    are removed, so that none is compiled in vain.
   }];
 }
 
