@@ -219,6 +219,17 @@ def test_every_fp8_code_decodes_on(tmp_path, target):
     assert_every_fp8_code_decodes(Backend("host", tmp_path), "--target", target)
 
 
+PRODUCT = """
+!q = !te.quantized<tensor<128x128xf8E4M3FN>, rowwise>
+!y = tensor<128x128xf32>
+func.func @forward(%a: !q, %b: !q, %scale: tensor<f32>) -> (!q, tensor<f32>) {
+  %y = te.scaled_gemm fprop %a, %b {layer = "product"} : (!q, !q) -> !y
+  %amax = te.amax %y : (!y) -> tensor<f32>
+  %d = te.quantize %y, %scale : (!y, tensor<f32>) -> !q
+  return %d, %amax : !q, tensor<f32>
+}"""
+
+
 @pytest.mark.parametrize(("target", "operands"), [("sm_90a", "f8E4M3FN"), ("sm_80", "bf16")])
 def test_the_report_shows_what_multiplies(tmp_path, target, operands):
     flags = ("--inference", "--target", target)
