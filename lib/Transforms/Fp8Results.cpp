@@ -23,8 +23,8 @@ FailureOr<SmallVector<Fp8Result>> te::takeFp8Results(ModuleOp module, const Laye
     Layer layer = layers.lookup(name);
     if (!layer.isQuantized())
       return success();
-    if (layer.groups || !(layer.isDelayed() || layer.recipe.getKind() == RecipeKind::Current))
-      return emitError() << "that needs one scale for each tensor; use delayed or current scaling";
+    if (layer.groups)
+      return emitError() << "that layer is grouped; name a dense one";
     // A layer gets both slots or neither, so that callers have only two layouts of the state.
     if (layer.isDelayed() && !outputSlots.contains(name)) {
       outputSlots[name] = state.addSlot(name.getValue() + ".output", layer, LayerTensor::Input);
@@ -55,13 +55,22 @@ static void castResult(OpOperand &returned, const Fp8Result &result, DelayedStat
   if (layer.isDelayed() && value.getDefiningOp<ScaledGemmOp>() && value.hasOneUse())
     value.setType(getTensorType(getShape(value.getType()), builder.getF32Type()));
   Type type = getPerGroupType(builder.getContext(), 0);
+  QuantizedType copy = layer.getCopyType(result.like, value.getType(), Direction::Rowwise);
+  if (!copy.isPerTensor()) {
+    Value amax = copy.isFp4() ? Value(AmaxOp::create(builder, type, value, Value())) : Value();
+    auto cast = BlockQuantizeOp::create(builder, copy, /*counts=*/Type(), value, amax,
+                                        /*seed=*/Value(), /*groups=*/Value(), /*stream=*/0,
+                                        layer.getEpsilon(result.like),
+                                        layer.getPowerOfTwo(result.like), /*hadamard=*/false);
+    returned.set(cast.getCopy());
+    return;
+  }
   Value amax = AmaxOp::create(builder, type, value, Value());
   Value scale = layer.isDelayed()
                     ? state.recordAndRead(builder, result.slot, amax)
                     : Value(ComputeScaleOp::create(
                           builder, type, amax, layer.getFormat(result.like),
                           layer.getEpsilon(result.like), layer.getPowerOfTwo(result.like)));
-  QuantizedType copy = layer.getCopyType(result.like, value.getType(), Direction::Rowwise);
   returned.set(QuantizeOp::create(builder, copy, value, scale, Value()).getResult(0));
 }
 
