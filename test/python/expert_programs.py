@@ -8,6 +8,21 @@ from harness import BF16, assert_close, assert_identical, error_of, normal, save
 FP32_ERROR = 1e-5
 RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
 
+WIDTH, EXPERTS = 64, 6
+_SMALL = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 80,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+QWEN = _SMALL | {
+    "model_type": "qwen3_moe",
+    "moe_intermediate_size": 40,
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": 3,
+}
+MIXTRAL = _SMALL | {"model_type": "mixtral", "num_local_experts": EXPERTS}
+
 
 def rows_of(columns, element="f32"):
     return f"tensor<?x{columns}x{element}, #te.dims<rows: 4096>>"

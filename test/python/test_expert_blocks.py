@@ -3,23 +3,11 @@
 import numpy as np
 import pytest
 
+from expert_programs import EXPERTS, MIXTRAL, QWEN, WIDTH
 from harness import Backend, assert_identical, normal
 
-BATCH, SEQ, WIDTH, EXPERTS = 2, 24, 64, 6
+BATCH, SEQ = 2, 24
 BOUNDS = ("--batch", BATCH, "--seq", SEQ)
-SMALL = {
-    "hidden_size": WIDTH,
-    "intermediate_size": 80,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
-QWEN = SMALL | {
-    "model_type": "qwen3_moe",
-    "moe_intermediate_size": 40,
-    "num_experts": EXPERTS,
-    "num_experts_per_tok": 3,
-}
-MIXTRAL = SMALL | {"model_type": "mixtral", "num_local_experts": EXPERTS}
 CONFIGS = {
     "qwen3_moe": QWEN,
     "qwen3_moe-renormalized": QWEN

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import te_mlir
-from expert_programs import draw_layer, grouped_layer
+from expert_programs import QWEN, draw_layer, grouped_layer
 from expert_reference import assert_groups_match, compute_layer
 from harness import BF16
-from test_expert_blocks import QWEN
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu

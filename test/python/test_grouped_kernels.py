@@ -12,9 +12,9 @@ from grouped_cases import (
     tensor_casts,
 )
 from harness import compile_program
+from harness.spills import TARGETS, assert_no_spills
 from kernel_cases import EXACT
 from test_kernels import assert_agree
-from test_nvrtc import TARGETS, assert_no_spills
 
 ROWS = 540
 LAYOUTS = (

@@ -11,9 +11,9 @@ import pytest
 from flax import linen as nn
 
 import te_mlir.jax as te
+from harness.programs import run_example
 from te_mlir.jax.flax import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
-from test_python_examples import run_example
 
 KEY, X = jax.random.key(0), draw("x", 2, 16, 32)
 

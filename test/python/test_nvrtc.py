@@ -3,16 +3,9 @@
 import pytest
 
 from harness import MODELS, compile_program
+from harness.spills import SIZES, TARGETS, assert_no_spills
 from kernel_cases import CASES
 
-TARGETS = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a")
-
-# Full-size blocks, whose schedules are the ones that users get.
-SIZES = {
-    "gpt2": ("--batch", 8, "--seq", 1024),
-    "llama-3.2-1b": ("--batch", 4, "--seq", 2048),
-    "llama-3-8b": ("--batch", 2, "--seq", 4096),
-}
 RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
 ON_EVERY_TARGET = [
     (model, f"--recipe {recipe}") for model in ("llama-3-8b", "gpt2") for recipe in RECIPES
@@ -25,18 +18,6 @@ ON_HOPPER = [
     ("llama-3.2-1b", "--recipe delayed"),
     ("llama-3.2-1b", "--recipe block"),
 ]
-
-
-def assert_no_spills(report):
-    commands = [command for command in report["commands"] if command["kind"] == "kernel"]
-    assert commands
-    assert all(command["registers"] > 0 for command in commands)
-    spills = {
-        f"{command['entry']}: {command['label']}": command["spill_bytes"]
-        for command in report["commands"]
-        if command.get("spill_bytes")
-    }
-    assert not spills
 
 
 @pytest.mark.parametrize(

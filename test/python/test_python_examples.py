@@ -1,15 +1,8 @@
 """The Python examples run, and do what they say."""
 
 import re
-import subprocess
-import sys
 
-from harness import EXAMPLES
-
-
-def run_example(name, *arguments):
-    command = [sys.executable, EXAMPLES / name, *arguments]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+from harness.programs import run_example
 
 
 def test_build_ir():

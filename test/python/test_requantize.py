@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from harness import BF16, E4M3, compile_program
+from harness.spills import TARGETS, assert_no_spills
 from harness.tensors import E8M0
 from program_builder import DTYPES, Groups, Program, Type
-from test_nvrtc import TARGETS, assert_no_spills
 
 # Those of Transformer Engine's test: the columns, the rows of each group, and the capacity.
 LAYOUTS = [

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
+from exact_layers import RECIPES, integers, linear
 from harness import PROGRAMS, Backend, compile_program
 from harness.programs import error_of, run
 from kernel_cases import EXACT
-from test_gemms import RECIPES, integers, linear
 from test_kernels import assert_agree
 
 LINEAR = PROGRAMS / "linear.mlir"
