@@ -9,9 +9,8 @@ from typing import Any
 
 from te_mlir import _native, ir
 from te_mlir._libraries import open_cuda_libraries
+from te_mlir._text import BYTECODE_MAGIC, decode_text
 from te_mlir.runtime import Program
-
-_BYTECODE_MAGIC = b"ML\xefR"
 
 
 def _read_module(source: Any) -> str:
@@ -35,11 +34,11 @@ def _read_module(source: Any) -> str:
 def _read_source(source: Any) -> tuple[str, str]:
     name = "<source>"
     if isinstance(source, os.PathLike):
-        name, source = os.fspath(source), Path(source).read_bytes()
+        name, source = os.fsencode(source).decode(errors="replace"), Path(source).read_bytes()
     if isinstance(source, Mapping):
         return json.dumps(dict(source)), "config.json"
-    if isinstance(source, bytes) and not source.startswith(_BYTECODE_MAGIC):
-        source = source.decode()
+    if isinstance(source, bytes) and not source.startswith(BYTECODE_MAGIC):
+        source = decode_text(source)
     return source if isinstance(source, str) else _read_module(source), name
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import IO, Any, ClassVar, Generic, TypeVar
 
 from te_mlir._native import capi
+from te_mlir._text import BYTECODE_MAGIC, decode_text
 from te_mlir.ir._attributes import Attribute, DenseI32ArrayAttr, TypeAttr, get_named_handles
 from te_mlir.ir._context import (
     Context,
@@ -423,6 +424,10 @@ class Module:
     def parse(asm: str | bytes, context: Context | None = None) -> Module:
         """From text or bytecode."""
         context = resolve_context(context)
+        if isinstance(asm, str):
+            asm = asm.removeprefix("\N{BYTE ORDER MARK}")
+        elif not asm.startswith(BYTECODE_MAGIC):
+            asm = decode_text(asm)
         handle = capi.mlirModuleCreateParse(context._handle, asm)
         return Module(context, context._require(handle, "Unable to parse module"))
 
