@@ -1,7 +1,8 @@
-"""A dense layer whose sizes fit no tile, against NumPy with the same casts."""
+"""A dense layer whose sizes fit no tile, or no 32-bit integer."""
 
 import pytest
 
+import te_mlir
 from expert_programs import draw_layer, rows_of, write_program
 from expert_reference import TOLERANCE, compute_layer
 from harness import Backend, assert_close
@@ -24,7 +25,7 @@ def test_the_caller_pads_nothing(device, tmp_path, rng, rows, depth, width, reci
     types = {"x": rows_of(depth, "bf16"), "w": f"tensor<{width}x{depth}xbf16>"}
     types["b"] = f"tensor<{width}xbf16>"
     dense = {"y": rows_of(width, "bf16")}, "dense {}, {}, {} contract [1] x [1]", list(types)
-    # The reference takes it as a grouped layer with one group.
+    # NumPy makes the same casts, for a grouped layer with one group.
     grouped = draw_layer(rng, [rows], rows, depth, width, transposed=True)
     inputs = {name: grouped[name] for name in ("x", "grad.y")} | {n: grouped[n][0] for n in "wb"}
     flags = ("--recipe", recipe, "--steps", 2 if recipe == "delayed" else 1)
@@ -32,3 +33,14 @@ def test_the_caller_pads_nothing(device, tmp_path, rng, rows, depth, width, reci
     for name, expected in compute_layer(recipe, grouped, transposed=True).items():
         is_stacked = name in ("grad.w", "grad.b")
         assert_close(actual[name], expected[0] if is_stacked else expected, TOLERANCE, name)
+
+
+def test_no_size_wraps_at_32_bits():
+    """The frontends' tests run such a layer on a GPU."""
+    rows, elements = 19345706, 19345706 * 128
+    types = {"x": f"tensor<{rows}x128xbf16>", "w": "tensor<16x128xbf16>"}
+    dense = {"y": f"tensor<{rows}x16xbf16>"}, "dense {}, {} contract [1] x [1]", list(types)
+    program = te_mlir.compile(write_program(types, [dense], ["y"]), recipe="delayed")
+    assert program.tensors["x"].nbytes == program.tensors["grad.x"].nbytes == 2 * elements
+    assert program.saved_bytes >= elements
+    assert max(command["bytes"] for command in program.report["commands"]) >= 4 * elements

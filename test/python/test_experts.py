@@ -54,15 +54,19 @@ def test_idle_experts_get_zero_gradients(backend, rng, recipe):
     """te-run fills the memory of results with NaN beforehand."""
     sizes = [162, 0, 2577, 446, 0, 83]
     # At full size, kernels take minutes on a CPU.
-    depth, width = (2048, 768) if backend.name == "cuda" else (32, 16)
+    is_full = backend.name == "cuda" or (backend.name, recipe) == ("cpu", "bf16")
+    depth, width = (2048, 768) if is_full else (32, 16)
     inputs = draw_layer(rng, sizes, sum(sizes), depth, width)
     actual = backend.run(grouped_layer(6, depth, width), inputs, "--recipe", recipe)
     assert_groups_match(actual, compute_layer(recipe, inputs), inputs)
 
 
 def test_idle_experts_keep_accumulated_gradients(backend, rng):
-    sizes, table, sums = [162, 0, 2577, 446, 0, 83], "!te.groups<6 of 3268>", "tensor<6x128x64xf32>"
-    arguments = {"x": "tensor<3268x128xbf16>", "dy": "tensor<3268x64xbf16>", "before": sums}
+    sizes, table = [162, 0, 2577, 446, 0, 83], "!te.groups<6 of 3268>"
+    depth, width = (128, 64) if backend.name == "host" else (2048, 768)
+    sums = f"tensor<6x{depth}x{width}xf32>"
+    arguments = {"x": f"tensor<3268x{depth}xbf16>", "dy": f"tensor<3268x{width}xbf16>"}
+    arguments["before"] = sums
     wgrad = 'grouped_gemm wgrad {} columnwise, {} columnwise groups {} {{layer = "w"}}'
     body = [
         ({"table": table}, "group_table {}", ["sizes"]),
@@ -71,11 +75,11 @@ def test_idle_experts_keep_accumulated_gradients(backend, rng):
     ]
     source = write_program(arguments | {"sizes": "tensor<6xi32>"}, body, ["after"])
     inputs = {
-        "x": normal(rng, (3268, 128)),
-        "dy": normal(rng, (3268, 64)),
+        "x": normal(rng, (3268, depth)),
+        "dy": normal(rng, (3268, width)),
         "sizes": np.int32(sizes),
     }
-    before = normal(rng, (6, 128, 64), np.float32)
+    before = normal(rng, (6, depth, width), np.float32)
     after = backend.run(source, inputs | {"before": before}, "--inference")["after"]
     assert [np.array_equal(*pair) for pair in zip(before, after, strict=True)] == [
         size == 0 for size in sizes
