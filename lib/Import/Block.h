@@ -6,11 +6,9 @@
 #include "dialects/te/Types.h"
 #include "lib/Import/Config.h"
 #include "te/Import/HuggingFace.h"
+#include "te/Support/Limits.h"
 
 namespace mlir::te {
-
-/// Positions are 32-bit.
-constexpr int64_t kMaxTokens = INT32_MAX;
 
 /// One GEMM. It may join several linear layers of the checkpoint that share their input.
 struct Projection {

@@ -1,6 +1,7 @@
 #include "lib/Import/Config.h"
 
 #include "mlir/IR/Diagnostics.h"
+#include "te/Support/Text.h"
 #include "llvm/Support/FormatVariadic.h"
 
 #include <limits>
@@ -9,36 +10,11 @@ using namespace mlir;
 using namespace mlir::te;
 namespace json = llvm::json;
 
-/// The parser recurses, so a damaged file could exhaust the stack.
-static bool isNestedTooDeeply(StringRef text) {
-  constexpr int kMaxDepth = 200;
-  int depth = 0;
-  bool inString = false;
-  for (size_t index = 0; index < text.size() && depth <= kMaxDepth; ++index) {
-    char character = text[index];
-    if (character == '\\')
-      ++index;
-    else if (character == '"')
-      inString = !inString;
-    else if (!inString && (character == '[' || character == '{'))
-      ++depth;
-    else if (!inString && (character == ']' || character == '}'))
-      --depth;
-  }
-  return depth > kMaxDepth;
-}
-
 ConfigFile::ConfigFile(llvm::MemoryBufferRef buffer, MLIRContext *context)
     : buffer(buffer), context(context) {
-  StringRef text = buffer.getBuffer();
-  text.consume_front("\xEF\xBB\xBF"); // the byte order mark that some editors add
-  if (isNestedTooDeeply(text)) {
-    fail("", "not a model configuration: it is nested too deeply");
-    return;
-  }
-  llvm::Expected<json::Value> parsed = json::parse(text);
+  llvm::Expected<json::Value> parsed = parseJson(buffer.getBuffer());
   if (!parsed)
-    fail("", "not valid JSON: " + toString(parsed.takeError()));
+    fail("", "the file " + toString(parsed.takeError()));
   else if (json::Object *object = parsed->getAsObject())
     root = std::move(*object);
   else
@@ -46,7 +22,7 @@ ConfigFile::ConfigFile(llvm::MemoryBufferRef buffer, MLIRContext *context)
 }
 
 Location ConfigFile::locate(StringRef key) const {
-  StringRef text = buffer.getBuffer();
+  StringRef text = dropByteOrderMark(buffer.getBuffer());
   size_t offset = key.empty() ? StringRef::npos : text.find(("\"" + key + "\"").str());
   StringRef before = text.take_front(offset == StringRef::npos ? 0 : offset);
   size_t lineStart = before.contains('\n') ? before.rfind('\n') + 1 : 0;
@@ -56,7 +32,7 @@ Location ConfigFile::locate(StringRef key) const {
 
 void ConfigFile::fail(StringRef key, const Twine &message) {
   if (!std::exchange(failed, true))
-    emitError(locate(key), message);
+    emitError(locate(key), makePrintable(message.str()));
 }
 
 const json::Value *Config::find(StringRef key) const {

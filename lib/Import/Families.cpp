@@ -158,7 +158,7 @@ static std::optional<int64_t> readWindow(const Config &config, const ImportOptio
                                          bool enabled, int64_t firstSliding) {
   std::optional<int64_t> window;
   if (enabled && !config.isNull("sliding_window"))
-    window = config.getInteger("sliding_window", 1, kMaxTokens, 4096);
+    window = config.getInteger("sliding_window", 1, limits::kExtent, 4096);
   bool slides = false;
   if (config.has("layer_types")) {
     slides = readLayerType(config, options);
@@ -216,9 +216,8 @@ static DecoderBlock readQwen3(const Config &config, const ImportOptions &options
 //===----------------------------------------------------------------------===//
 
 static Experts readExperts(const Config &config, int64_t defaultCount, int64_t defaultPerToken) {
-  constexpr int64_t kMaxExperts = 4096;
   StringRef key = config.has("num_experts") ? "num_experts" : "num_local_experts";
-  Experts experts{.count = config.getInteger(key, 1, kMaxExperts, defaultCount),
+  Experts experts{.count = config.getInteger(key, 1, limits::kGroups, defaultCount),
                   .perToken = config.getSize("num_experts_per_tok", defaultPerToken)};
   if (experts.perToken > experts.count)
     config.fail("num_experts_per_tok", "comes to " + Twine(experts.perToken) +
@@ -231,7 +230,7 @@ static DecoderBlock readMixtral(const Config &config, const ImportOptions &optio
   DecoderBlock block =
       readLlamaLike(config, options, {.kvHeads = 8, .epsilon = 1e-5, .ropeBase = 1e6});
   if (config.has("sliding_window"))
-    block.window = config.getInteger("sliding_window", 1, kMaxTokens);
+    block.window = config.getInteger("sliding_window", 1, limits::kExtent);
   if (config.getRate("router_jitter_noise", 0) != 0)
     config.reject("router_jitter_noise", "only 0 is supported");
   block.mlp = "block_sparse_moe";
@@ -255,7 +254,7 @@ static bool isSparse(const Config &config, const ImportOptions &options) {
 static DecoderBlock readQwen3Moe(const Config &config, const ImportOptions &options) {
   DecoderBlock block = readQwen3Like(config, options, {.kvHeads = 4, .layers = 24});
   if (config.getFlag("use_sliding_window", false) && !config.isNull("sliding_window"))
-    block.window = config.getInteger("sliding_window", 1, kMaxTokens, 4096);
+    block.window = config.getInteger("sliding_window", 1, limits::kExtent, 4096);
   if (!isSparse(config, options))
     return block;
   Experts &experts = block.experts.emplace(readExperts(config, 128, 8));

@@ -8,10 +8,10 @@ using namespace mlir;
 using namespace mlir::te;
 
 static LogicalResult checkOptions(const ImportOptions &options, Location location) {
-  if (options.batch < 1 || options.seq < 1 || options.batch > kMaxTokens / options.seq)
+  if (options.batch < 1 || options.seq < 1 || options.batch > limits::kExtent / options.seq)
     return emitError(location) << "--batch is " << options.batch << " and --seq is " << options.seq
                                << ", but both must be positive and their product at most "
-                               << kMaxTokens;
+                               << limits::kExtent;
   if (options.dropout && !isRate(*options.dropout))
     return emitError(location) << "--dropout must be at least 0 and below 1";
   if (options.layer && *options.layer < 0)

@@ -1,4 +1,4 @@
-te_library(TeSafetensors SOURCES Safetensors.cpp LINK TeInterpreter)
+te_library(TeSafetensors SOURCES Safetensors.cpp LINK TeInterpreter TeSupport)
 
 te_library(TeRunner
   SOURCES Backend.cpp Benchmark.cpp Check.cpp Checkpoint.cpp CpuBackend.cpp CudaBackend.cpp

@@ -1,6 +1,7 @@
 #include "te/Runner/Safetensors.h"
 
 #include "Errors.h"
+#include "te/Support/Text.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Endian.h"
 #include "llvm/Support/JSON.h"
@@ -17,25 +18,6 @@ constexpr std::array<StringLiteral, 9> kTypeNames = {"F32", "F16", "BF16", "F8_E
 
 /// The header follows its length, a little-endian integer of this size.
 constexpr size_t kLengthBytes = 8;
-
-/// Whether `text` nests more deeply than any header does. The JSON parser would recurse as deeply.
-static bool nestsTooDeeply(StringRef text) {
-  constexpr int kDeepest = 16;
-  int depth = 0;
-  bool quoted = false;
-  for (size_t index = 0; index < text.size() && depth <= kDeepest; ++index) {
-    char character = text[index];
-    if (character == '"')
-      quoted = !quoted;
-    else if (quoted)
-      index += character == '\\';
-    else if (character == '[' || character == '{')
-      ++depth;
-    else if (character == ']' || character == '}')
-      --depth;
-  }
-  return depth > kDeepest;
-}
 
 /// Whether the product of the sizes that are not zero leaves room for an element's width.
 static bool isCountable(ArrayRef<int64_t> shape) {
@@ -66,11 +48,9 @@ llvm::Expected<SafetensorsFile> SafetensorsFile::parse(std::unique_ptr<llvm::Mem
     return refuse("it ends before its header does");
   StringRef text = bytes.substr(kLengthBytes, llvm::support::endian::read64le(bytes.data()));
   StringRef data = bytes.drop_front(kLengthBytes + text.size());
-  if (nestsTooDeeply(text))
-    return refuse("its header nests too deeply");
-  llvm::Expected<json::Value> header = json::parse(text);
+  llvm::Expected<json::Value> header = parseJson(text);
   if (!header)
-    return refuse("its header is not JSON: " + llvm::toString(header.takeError()));
+    return refuse("its header " + llvm::toString(header.takeError()));
   if (!header->getAsObject())
     return refuse("its header is not a JSON object");
 

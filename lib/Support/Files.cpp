@@ -1,11 +1,20 @@
 #include "te/Support/Files.h"
 
 #include "llvm/ADT/ScopeExit.h"
+#include "llvm/Support/ConvertUTF.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
 
 using namespace mlir;
 namespace fs = llvm::sys::fs;
+
+static std::string convertUtf16(std::string contents) {
+  ArrayRef<char> bytes(contents.data(), contents.size());
+  std::string converted;
+  if (llvm::hasUTF16ByteOrderMark(bytes) && llvm::convertUTF16ToUTF8String(bytes, converted))
+    return converted;
+  return contents;
+}
 
 llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>> te::readFile(StringRef path,
                                                                  int64_t mostBytes) {
@@ -30,7 +39,7 @@ llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>> te::readFile(StringRef path,
     if (!count)
       return refuse(llvm::toString(count.takeError()));
     if (*count == 0)
-      return llvm::MemoryBuffer::getMemBufferCopy(contents, name);
+      return llvm::MemoryBuffer::getMemBufferCopy(convertUtf16(std::move(contents)), name);
     contents.append(chunk.data(), *count);
   }
   return refuse("it is longer than the limit of " + Twine(mostBytes) +
@@ -55,14 +64,15 @@ static std::error_code replaceFile(StringRef path, StringRef contents) {
     std::error_code error = fs::openFileForWrite(path, descriptor, fs::CD_OpenExisting);
     return error ? error : writeAndClose(descriptor, contents);
   }
-  SmallString<128> destination, temporary;
+  SmallString<128> destination;
   if (fs::real_path(path, destination))
     destination = path;
 
-  // createUniqueFile would also replace each % in the name of the destination.
-  SmallString<16> suffix;
-  fs::createUniquePath(".%%%%%%%%%%%%.tmp", suffix, /*MakeAbsolute=*/false);
-  temporary.assign({destination, suffix});
+  // createUniqueFile would also replace each % in the name of the folder.
+  SmallString<16> name;
+  fs::createUniquePath(".%%%%%%%%%%%%.tmp", name, /*MakeAbsolute=*/false);
+  SmallString<128> temporary = llvm::sys::path::parent_path(destination);
+  llvm::sys::path::append(temporary, name);
   if (std::error_code error = fs::openFileForWrite(temporary, descriptor, fs::CD_CreateNew))
     return error;
   // A private file stays private. Not every file system has permissions to set.
@@ -96,6 +106,9 @@ llvm::Error te::checkOutputFile(StringRef path, ArrayRef<StringRef> others) {
   if (StringRef folder = llvm::sys::path::parent_path(path);
       !folder.empty() && !fs::is_directory(folder))
     return refuse("there is no folder " + folder);
+  // A rename would replace a read-only file.
+  if (std::error_code error = fs::access(path, fs::AccessMode::Write); error && fs::exists(path))
+    return refuse(error.message());
   for (StringRef other : others)
     if (isSameFile(other, path))
       return refuse("it and '" + other + "' must be different files");
@@ -104,7 +117,7 @@ llvm::Error te::checkOutputFile(StringRef path, ArrayRef<StringRef> others) {
 
 llvm::Error te::writeFile(StringRef path, StringRef contents) {
   if (std::error_code error = replaceFile(path, contents))
-    return llvm::createStringError("cannot write " + path + ": " + error.message());
+    return llvm::createStringError(error, "cannot write " + path + ": " + error.message());
   return llvm::Error::success();
 }
 

@@ -158,3 +158,25 @@ Error te::checkIrText(StringRef text) {
   // Bytecode has no tokens.
   return text.starts_with("ML\xEFR") ? Error::success() : IrMeter(text).run();
 }
+
+static bool isControl(char next) { return llvm::isASCII(next) && !llvm::isPrint(next); }
+
+bool te::isPrintable(StringRef text) {
+  return llvm::json::isUTF8(text) && llvm::none_of(text, isControl);
+}
+
+std::string te::makePrintable(StringRef text) {
+  bool isUtf8 = llvm::json::isUTF8(text);
+  std::string printable;
+  for (char next : text) {
+    if (isUtf8 ? isControl(next) : !llvm::isPrint(next))
+      printable += "\\" + llvm::toHex(StringRef(&next, 1));
+    else
+      printable += next;
+  }
+  return printable;
+}
+
+llvm::json::Value te::toJsonString(StringRef text) {
+  return llvm::json::isUTF8(text) ? text.str() : llvm::json::fixUTF8(text);
+}

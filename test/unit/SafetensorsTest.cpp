@@ -57,7 +57,7 @@ TEST(Safetensors, RefusesEveryTruncation) {
 TEST(Safetensors, RefusesBadHeaders) {
   EXPECT_THAT(getError(withHeader("{")), HasSubstr("not JSON"));
   EXPECT_THAT(getError(withHeader("[]")), HasSubstr("not a JSON object"));
-  EXPECT_THAT(getError(withHeader(std::string(1000000, '['))), HasSubstr("nests too deeply"));
+  EXPECT_THAT(getError(withHeader(std::string(1000000, '['))), HasSubstr("nested too deeply"));
   EXPECT_THAT(getError(withHeader(R"({"x":3})")), HasSubstr("'x' lacks"));
   EXPECT_THAT(getError(withHeader("{}")), HasSubstr("no tensor 'x'"));
 }

@@ -11,6 +11,7 @@
 namespace mlir::te {
 
 /// Reads a file or a pipe, or standard input if `path` is "-", and gives up after `mostBytes`.
+/// Text with the byte order mark of UTF-16 is converted to UTF-8.
 llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>>
 readFile(StringRef path, int64_t mostBytes = limits::kTextBytes);
 

@@ -1,4 +1,4 @@
-// What every reader of the user's IR and JSON does first.
+// The user's text, on its way in and out.
 
 #ifndef TE_SUPPORT_TEXT_H
 #define TE_SUPPORT_TEXT_H
@@ -18,6 +18,15 @@ llvm::Expected<llvm::json::Value> parseJson(StringRef text);
 
 /// Holds the text of IR to those limits, with its aliases written out. An error reads as above.
 llvm::Error checkIrText(StringRef text);
+
+/// Whether `text` is UTF-8 without control characters.
+bool isPrintable(StringRef text);
+
+/// Escapes what is not, as in `\0A`, so that the text stays on its line.
+std::string makePrintable(StringRef text);
+
+/// Bytes that are not UTF-8 become replacement characters.
+llvm::json::Value toJsonString(StringRef text);
 
 } // namespace mlir::te
 
