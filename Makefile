@@ -3,6 +3,7 @@
 GOLDEN ?= test/golden
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+FUZZ_SECONDS ?= 60
 CMAKE_ARGS ?=
 
 # A machine that cannot build runs the programs of a bundle, with its own Python.
@@ -26,7 +27,7 @@ PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --maxprocess
   --dist worksteal $(PYTEST_ARGS)
 
 .NOTPARALLEL:
-.PHONY: build setup setup-build demo test conformance gpu-test bench bundle bundle-checkpoints docs lint
+.PHONY: build setup setup-build demo test conformance fuzz gpu-test bench bundle bundle-checkpoints docs lint
 
 build: build/build.ninja
 	cmake --build build
@@ -51,6 +52,10 @@ test: setup build
 
 conformance: $(PROGRAMS)
 	$(PYTEST) test/python/test_conformance.py --golden="$(GOLDEN)"
+
+fuzz: setup-build build/build.ninja
+	cmake --build build --target fuzzers
+	@scripts/fuzz.sh $(FUZZ_SECONDS)
 
 # Both halves run, whichever fails.
 gpu-test: $(PROGRAMS)
