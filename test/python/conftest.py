@@ -25,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--golden", type=Path, default=ROOT / "test" / "golden", help="folder of recorded outputs"
     )
+    parser.addoption("--seeds", metavar="FIRST[:END]", help="of the random programs to test")
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, and do not skip, without a CUDA device"
     )
