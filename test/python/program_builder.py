@@ -58,12 +58,12 @@ class Program:
     def __init__(self, **bounds):
         self.bounds = bounds
         self._arguments, self._lines, self._results = [], [], {}
-        self._drawers, self._limits = {}, {}
+        self._drawers, self._derived, self._marks = {}, {}, []
 
     def input(self, name, shape, dtype, draw=None, *, role="input", scale=1.0):
         """`draw(rng, live shape)` gives its value, which is normal with `scale` by default."""
         value = Value(f"%arg{len(self._arguments)}", Type(tuple(shape), dtype))
-        ports = f'te.name = "{name}", te.role = #te.role<{role}>'
+        ports = f'te.name = "{name}"' + f", te.role = #te.role<{role}>" * (role != "input")
         self._arguments.append(f"{value.name}: {self._spell(value.type)} {{{ports}}}")
         draw = draw or (lambda rng, live: normal(rng, live, np.float32, scale))
         self._drawers[name] = (value.type, draw)
@@ -84,8 +84,17 @@ class Program:
 
     def lengths(self, name, values, dimension):
         """The length of each sequence of the batch, cut to the live size of `dimension`."""
-        self._limits[name] = dimension
-        return self.input(name, ["batch"], "i32", lambda rng, live: values[: live[0]])
+        return self.derived(
+            name,
+            ["batch"],
+            "i32",
+            lambda live: np.clip(values[: live["batch"]], 0, live[dimension]),
+        )
+
+    def derived(self, name, shape, dtype, function):
+        """An input whose value is `function(live sizes)`."""
+        self._derived[name] = function
+        return self.input(name, shape, dtype, lambda rng, live: 0)
 
     def op(self, syntax, operands, *types):
         """Adds an op in whose `syntax` each `$` is the next operand, and `@` all that remain."""
@@ -104,11 +113,15 @@ class Program:
         assert name not in self._results
         self._results[name] = value
 
+    def mark(self, name, attribute):
+        """Gives the port `name` an attribute."""
+        self._marks.append((f'te.name = "{name}"', attribute))
+
     @property
     def text(self):
         results = self._results.values()
         ports = [f'{self._spell(v.type)} {{te.name = "{n}"}}' for n, v in self._results.items()]
-        return "\n  ".join(
+        text = "\n  ".join(
             [
                 "func.func @forward(" + ",\n    ".join(self._arguments) + ")",
                 "  -> (" + ",\n    ".join(ports) + ") {",
@@ -116,6 +129,9 @@ class Program:
                 f"return {', '.join(v.name for v in results)} : {self._spell_all(results)}\n}}\n",
             ]
         )
+        for port, attribute in self._marks:
+            text = text.replace(port, f"{port}, {attribute}")
+        return text
 
     def draw(self, rng, sizes, *, gradients):
         """Every input at the live `sizes`, which default to the bounds."""
@@ -123,12 +139,15 @@ class Program:
         drawers = dict(self._drawers)
         if gradients:
             for name, value in self._results.items():
-                drawers[f"grad.{name}"] = (value.type, normal)
+                if value.type.dtype not in ("i32", "i64"):
+                    drawers[f"grad.{name}"] = (value.type, normal)
         inputs = {
             name: np.asarray(draw(rng, [sizes.get(d, d) for d in t.shape])).astype(DTYPES[t.dtype])
             for name, (t, draw) in drawers.items()
         }
-        return inputs | {name: inputs[name].clip(0, sizes[d]) for name, d in self._limits.items()}
+        for name, function in self._derived.items():
+            inputs[name] = np.asarray(function(sizes)).astype(inputs[name].dtype)
+        return inputs
 
     def _spell(self, type_):
         sizes = "".join("?x" if isinstance(dim, str) else f"{dim}x" for dim in type_.shape)

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from block_cases import BLOCK_CASES, SCHEMES, conversions, fused_block_casts, layers_case, varied
-from harness import BF16, PROGRAMS, Backend, assert_close, normal, save
-from kernel_cases import CASES, EXACT, FLOATS, FP32, Case, attention
+from harness import BF16, PROGRAMS, Backend, assert_close, normal
+from kernel_cases import CASES, EXACT, FP32, Case, attention
 from program_builder import Program, Type
-from random_programs import random_program
 
 
 def compare(actual, expected, tolerance):
@@ -199,16 +198,6 @@ def test_blocks(kernel_backend, name, flags):
 def test_blocks_for_blackwell(tmp_path, name, flags):
     flags = (*flags.split(), "--target", "sm_100a")
     assert "ok" in Backend("host", tmp_path).check(PROGRAMS / f"{name}.mlir", *flags)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_graphs(rng, tmp_path, seed):
-    program = random_program(seed, FLOATS[seed // 4])
-    flags = ["--recipe", ("delayed", "current", "bf16")[seed % 3]]
-    flags += ["--save", ("all", "minimal")[seed % 2]]
-    for sizes in ({}, {"batch": 1, "seq": 5}):
-        inputs = save(tmp_path / "inputs.safetensors", program.draw(rng, sizes, gradients=True))
-        assert "grad.x" in Backend("host", tmp_path).check(program.text, "--inputs", inputs, *flags)
 
 
 @pytest.mark.parametrize(("name", "recipe"), [("ragged_mlp", "current"), ("linear", "delayed")])

@@ -1,0 +1,50 @@
+"""Differential tests of random programs. `--seeds FIRST:END`, or one seed, runs others."""
+
+import contextlib
+
+import pytest
+
+from random_programs import compare_kernels, compare_passes, generate
+
+SEEDS = {"test_passes": range(200), "test_host_kernels": range(15), "test_gpu_kernels": range(32)}
+
+
+def pytest_generate_tests(metafunc):
+    seeds = SEEDS[metafunc.function.__name__]
+    if chosen := metafunc.config.getoption("--seeds"):
+        first, _, end = chosen.partition(":")
+        seeds = range(int(first), int(end or int(first) + 1))
+    metafunc.parametrize("seed", seeds)
+
+
+@pytest.fixture
+def reproducible(request, seed, tmp_path):
+    @contextlib.contextmanager
+    def explain_failure():
+        try:
+            yield
+        except AssertionError as error:
+            test = request.node.nodeid.partition("[")[0]
+            error.add_note(f"Repeat with: pytest {test} --seeds {seed}")
+            error.add_note(
+                f"The program is {tmp_path / 'source.mlir'}, beside its stages and inputs."
+            )
+            raise
+
+    return explain_failure()
+
+
+def test_passes(seed, tmp_path, reproducible):
+    with reproducible:
+        compare_passes(generate(seed), tmp_path)
+
+
+def test_host_kernels(seed, tmp_path, reproducible):
+    with reproducible:
+        compare_kernels(generate(seed), tmp_path, "host")
+
+
+@pytest.mark.gpu
+def test_gpu_kernels(seed, tmp_path, reproducible):
+    with reproducible:
+        compare_kernels(generate(seed, for_gpu=True), tmp_path, "cuda")
