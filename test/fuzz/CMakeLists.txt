@@ -15,7 +15,7 @@ add_custom_target(fuzzers DEPENDS te-fuzz-seeds)
 
 # te_fuzzer(NAME HARNESS LIBRARY...) instruments the harness and the sources of each LIBRARY.
 function(te_fuzzer name harness)
-  te_executable(te-replay-${name} SOURCES ${harness} LINK ${ARGN})
+  te_executable(te-replay-${name} SOURCES ${harness} LINK ${ARGN} MLIRIR)
   target_link_options(te-replay-${name} PRIVATE -fsanitize=fuzzer)
   add_test(NAME fuzz-${name} COMMAND te-replay-${name} -runs=0 ${seeds}/${name})
   set_tests_properties(fuzz-${name} PROPERTIES FIXTURES_REQUIRED seeds)
