@@ -22,7 +22,7 @@ constexpr Recipe kArtifacts[] = {
     {"test/programs/linear.mlir", "--recipe mxfp8 --target sm_100a"},
     {"test/programs/linear.mlir", "--recipe nvfp4 --target sm_120a --inference"},
     {"examples/linear.mlir", "--recipe block --gemms library"},
-    {"examples/linear.mlir", "--recipe current --gemms generated"},
+    {"examples/linear.mlir", "--recipe current --gemms alone"},
     {"test/models/gpt2.json", "--batch 2 --seq 100"},
     {"examples/small-llama.json",
      "--seq 256 --tp 2 --sequence-parallel --overlap always --recipe block --inference"}};
