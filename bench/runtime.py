@@ -73,6 +73,7 @@ _BeforeCommand = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)
 
 class _RunArgs(ctypes.Structure):
     _fields_ = (
+        ("struct_size", c_size_t),
         ("stream", c_void_p),
         ("tensors", POINTER(c_void_p)),
         ("num_tensors", c_size_t),
@@ -181,6 +182,7 @@ class Program:
         """A function that enqueues `entries` at the bounds, on memory that the caller keeps."""
         artifact = self.artifact
         arguments = _RunArgs(
+            struct_size=ctypes.sizeof(_RunArgs),
             stream=stream,
             tensors=(c_void_p * len(tensors))(*tensors),
             num_tensors=len(tensors),

@@ -14,7 +14,7 @@ install(DIRECTORY include/te-c runtime/include/te TYPE INCLUDE)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/TeMlir)
 install(EXPORT TeMlir NAMESPACE TeMlir:: FILE TeMlirConfig.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(${TE_GENERATED_DIR}/TeMlirConfigVersion.cmake
-                                 COMPATIBILITY SameMinorVersion)
+                                 COMPATIBILITY SameMajorVersion)
 install(FILES ${TE_GENERATED_DIR}/TeMlirConfigVersion.cmake DESTINATION ${package_dir})
 
 # `cmake --install --component tests` adds what a GPU machine without LLVM needs to test the rest.

@@ -159,7 +159,8 @@ int main(int argc, char **argv) {
       initialize_state(tensors[index], tensor);
   }
   const int64_t tokens = TOKENS;
-  const te_run_args args = {.tensors = tensors,
+  const te_run_args args = {.struct_size = sizeof(te_run_args),
+                            .tensors = tensors,
                             .num_tensors = info->num_tensors,
                             .sizes = &tokens,
                             .num_sizes = 1,

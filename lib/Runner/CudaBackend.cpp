@@ -12,6 +12,7 @@ using namespace mlir::te;
 using namespace mlir::te::interpreter;
 using namespace mlir::te::runner;
 namespace runtime = ::te::runtime;
+using runtime::throwIfFailed;
 
 /// Calls `body`, and returns the failure that it throws or returns.
 template <class Body>
@@ -22,13 +23,6 @@ static auto catchFailure(Body body) -> decltype(body()) {
     return fail("{0}{1}", error.what(),
                 error.getCode() == TE_UNAVAILABLE ? "; --device cpu runs the interpreter" : "");
   }
-}
-
-/// Throws a failed status, as the driver's wrapper does.
-static void require(te_status *status) {
-  runtime::Owned<te_status *> owner(status, te_status_destroy);
-  if (status)
-    throw runtime::Error(te_status_code(status), te_status_message(status));
 }
 
 template <class Value>
@@ -63,19 +57,19 @@ public:
     }
 
     te_program *loaded = nullptr;
-    require(te_program_load(artifact.get(), peers.alone ? TE_LOAD_ALONE : 0, &loaded));
+    throwIfFailed(te_program_load(artifact.get(), peers.alone ? TE_LOAD_ALONE : 0, &loaded));
     program = {loaded, te_program_destroy};
     if (info.num_groups > 0 && !peers.alone)
       connect();
-    require(te_program_prepare(program.get(), dimensions.data(), dimensions.size()));
+    throwIfFailed(te_program_prepare(program.get(), dimensions.data(), dimensions.size()));
     for (StringRef line : llvm::split(te_program_fallbacks(program.get()), '\n'))
       if (!line.empty() && reports())
         note(line);
 
     for (size_t index : llvm::seq(info.num_tensors)) {
       size_t bytes = 0;
-      require(te_artifact_tensor_bytes(artifact.get(), index, dimensions.data(), dimensions.size(),
-                                       &bytes));
+      throwIfFailed(te_artifact_tensor_bytes(artifact.get(), index, dimensions.data(),
+                                             dimensions.size(), &bytes));
       pointers.push_back(tensors.emplace_back(allocate(bytes)).data.get());
     }
     saved = allocate(info.saved_bytes);
@@ -114,10 +108,11 @@ public:
   llvm::Error run(StringRef name, bool record) override {
     return catchFailure([&]() -> llvm::Error {
       size_t entry = 0;
-      require(te_artifact_find_entry(artifact.get(), name.str().c_str(), &entry));
+      throwIfFailed(te_artifact_find_entry(artifact.get(), name.str().c_str(), &entry));
       if (!measuring)
         poisonResults(*te_artifact_entry(artifact.get(), entry));
-      te_run_args arguments{.stream = stream.get(),
+      te_run_args arguments{.struct_size = sizeof(te_run_args),
+                            .stream = stream.get(),
                             .tensors = pointers.data(),
                             .num_tensors = pointers.size(),
                             .sizes = dimensions.data(),
@@ -128,7 +123,7 @@ public:
                             .workspace_bytes = workspace.bytes,
                             .flags = (record ? uint32_t(TE_RUN_RECORD) : 0) |
                                      (peers.skipTransfers ? uint32_t(TE_RUN_SKIP_TRANSFERS) : 0)};
-      require(te_program_run(program.get(), entry, &arguments));
+      throwIfFailed(te_program_run(program.get(), entry, &arguments));
       if (!measuring)
         runtime::withContext([&] { synchronize(); }, "running ", name);
       return llvm::Error::success();
@@ -178,7 +173,7 @@ private:
     }
     StringRef bytes = source.artifact.empty() ? StringRef(compiled) : source.artifact;
     te_artifact *opened = nullptr;
-    require(te_artifact_open_bytes(bytes.data(), bytes.size(), &opened));
+    throwIfFailed(te_artifact_open_bytes(bytes.data(), bytes.size(), &opened));
     artifact = {opened, te_artifact_destroy};
   }
 
@@ -204,19 +199,19 @@ private:
     std::vector<Id> ids(grid.getGroups().size());
     for (auto [group, id] : llvm::zip_equal(grid.getGroups(), ids))
       if (grid.getRank(getRank(), group) == 0)
-        require(te_communicator_unique_id(id.data()));
+        throwIfFailed(te_communicator_unique_id(id.data()));
     std::vector<std::string> all = gather(ArrayRef(ids));
 
     std::vector<te_communicator *> handles;
     for (auto [index, group] : llvm::enumerate(grid.getGroups())) {
       const char *id = &all[grid.getMembers(getRank(), group).front()][index * sizeof(Id)];
       const te_group_info *info = te_artifact_group(artifact.get(), index);
-      require(te_communicator_create(id, int32_t(grid.getRank(getRank(), group)),
-                                     int32_t(group.getSize()), info ? info->max_blocks : 0,
-                                     peers.timeout, &handles.emplace_back()));
+      throwIfFailed(te_communicator_create(id, int32_t(grid.getRank(getRank(), group)),
+                                           int32_t(group.getSize()), info ? info->max_blocks : 0,
+                                           peers.timeout, &handles.emplace_back()));
       communicators.emplace_back(handles.back(), te_communicator_destroy);
     }
-    require(te_program_connect(program.get(), handles.data(), handles.size()));
+    throwIfFailed(te_program_connect(program.get(), handles.data(), handles.size()));
   }
 
   Allocation allocate(size_t bytes) {
@@ -243,14 +238,14 @@ private:
 
   const Allocation &find(const ProgramTensor &tensor) const {
     size_t index = 0;
-    require(te_artifact_find_tensor(artifact.get(), tensor.name.c_str(), &index));
+    throwIfFailed(te_artifact_find_tensor(artifact.get(), tensor.name.c_str(), &index));
     return tensors[index];
   }
 
   void synchronize() {
     TE_CHECKED(driver, cuStreamSynchronize, stream.get());
     for (const auto &communicator : communicators)
-      require(te_communicator_check(communicator.get()));
+      throwIfFailed(te_communicator_check(communicator.get()));
   }
 
   const Shards &shards;

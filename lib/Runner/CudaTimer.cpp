@@ -17,6 +17,7 @@ using namespace mlir::te::runner;
 namespace format = ::te::format;
 namespace runtime = ::te::runtime;
 using runtime::Owned;
+using runtime::throwIfFailed;
 
 /// Calls `body`, and returns the failure that it throws or returns.
 template <class Body>
@@ -26,12 +27,6 @@ static auto catchFailure(Body body) -> decltype(body()) {
   } catch (const runtime::Error &error) {
     return fail("cannot tune: {0}", error.what());
   }
-}
-
-static void require(te_status *status) {
-  Owned<te_status *> owner(status, te_status_destroy);
-  if (status)
-    throw runtime::Error(te_status_code(status), te_status_message(status));
 }
 
 static double getMedian(std::vector<double> samples) {
@@ -54,10 +49,10 @@ struct Loaded {
 
   void load(StringRef bytes) {
     te_artifact *opened = nullptr;
-    require(te_artifact_open_bytes(bytes.data(), bytes.size(), &opened));
+    throwIfFailed(te_artifact_open_bytes(bytes.data(), bytes.size(), &opened));
     artifact = {opened, te_artifact_destroy};
     te_program *loaded = nullptr;
-    require(te_program_load(opened, TE_LOAD_ALONE, &loaded));
+    throwIfFailed(te_program_load(opened, TE_LOAD_ALONE, &loaded));
     program = {loaded, te_program_destroy};
   }
 };
@@ -194,7 +189,8 @@ private:
 
   void runEntries(Loaded &program, ArrayRef<std::string> entries,
                   std::function<void()> beforeCommand = {}) {
-    te_run_args arguments{.stream = stream.get(),
+    te_run_args arguments{.struct_size = sizeof(te_run_args),
+                          .stream = stream.get(),
                           .tensors = pointers.data(),
                           .num_tensors = pointers.size(),
                           .sizes = bounds.data(),
@@ -211,8 +207,8 @@ private:
       };
     for (const std::string &name : entries) {
       size_t entry = 0;
-      require(te_artifact_find_entry(program.artifact.get(), name.c_str(), &entry));
-      require(te_program_run(program.program.get(), entry, &arguments));
+      throwIfFailed(te_artifact_find_entry(program.artifact.get(), name.c_str(), &entry));
+      throwIfFailed(te_program_run(program.program.get(), entry, &arguments));
     }
   }
 

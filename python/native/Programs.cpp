@@ -85,7 +85,8 @@ public:
     for (size_t index = 0; index < slots.size(); ++index)
       if (slots[index] >= 0)
         table.at(slots[index]) = reinterpret_cast<void *>(addresses[index]);
-    enqueue(entry, {.stream = reinterpret_cast<void *>(stream),
+    enqueue(entry, {.struct_size = sizeof(te_run_args),
+                    .stream = reinterpret_cast<void *>(stream),
                     .tensors = table.data(),
                     .num_tensors = table.size(),
                     .sizes = sizes.data(),

@@ -12,6 +12,7 @@
 
 #include "python/native/Module.h"
 #include "python/native/XlaPrograms.h"
+#include "runtime/core/Error.h"
 #include "xla/ffi/api/collectives_api.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -47,7 +48,10 @@ ffi::Error guard(Action action) {
     action();
     return ffi::Error::Success();
   } catch (const std::exception &error) {
-    return ffi::Error::Internal(std::string("te_mlir: ") + error.what());
+    const auto *ours = dynamic_cast<const te::runtime::Error *>(&error);
+    return {ours && ours->getCode() == TE_OUT_OF_MEMORY ? ffi::ErrorCode::kResourceExhausted
+                                                        : ffi::ErrorCode::kInternal,
+            std::string("te_mlir: ") + error.what()};
   }
 }
 
@@ -78,7 +82,8 @@ void run(const XlaDevice &device, void *stream, ffi::RemainingArgs operands,
   const auto slots = unwrap(attributes.get<Integers>("slots"));
   const auto sizes = unwrap(attributes.get<Integers>("sizes"));
   std::vector<void *> tensors(unwrap(attributes.get<int64_t>("tensors")));
-  te_run_args args{.stream = stream,
+  te_run_args args{.struct_size = sizeof(te_run_args),
+                   .stream = stream,
                    .tensors = tensors.data(),
                    .num_tensors = tensors.size(),
                    .sizes = sizes.begin(),

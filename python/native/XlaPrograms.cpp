@@ -1,6 +1,7 @@
 #include "python/native/XlaPrograms.h"
 
 #include "lib/CAPI/Interpreter.h"
+#include "runtime/core/Error.h"
 
 #include <cfenv>
 #include <map>
@@ -9,6 +10,7 @@
 #include <stdexcept>
 
 using namespace te::python;
+using te::runtime::throwIfFailed;
 
 namespace {
 
@@ -17,12 +19,6 @@ constexpr double kTimeoutSeconds = 600;
 
 template <class Handle>
 using Owned = std::unique_ptr<Handle, void (*)(Handle *)>;
-
-void check(te_status *outcome) {
-  const Owned<te_status> status(outcome, te_status_destroy);
-  if (status)
-    throw std::runtime_error(te_status_message(outcome));
-}
 
 void requireDevice(const XlaDevice &device, bool wantsGpu) {
   if (device.isGpu == wantsGpu)
@@ -74,7 +70,7 @@ class CompiledProgram : public XlaProgram {
 public:
   explicit CompiledProgram(std::string_view bytes) {
     te_artifact *opened = nullptr;
-    check(te_artifact_open_bytes(bytes.data(), bytes.size(), &opened));
+    throwIfFailed(te_artifact_open_bytes(bytes.data(), bytes.size(), &opened));
     artifact.reset(opened);
   }
 
@@ -88,7 +84,7 @@ public:
     const std::shared_ptr<Instance> instance = getInstance(device);
     const std::scoped_lock lock(instance->mutex);
     load(*instance, device);
-    check(te_program_run(instance->program.get(), entry, &args));
+    throwIfFailed(te_program_run(instance->program.get(), entry, &args));
   }
 
   void disconnect() override {
@@ -116,13 +112,13 @@ private:
     if (instance.program)
       return;
     te_program *loaded = nullptr;
-    check(te_program_load(artifact.get(), 0, &loaded));
+    throwIfFailed(te_program_load(artifact.get(), 0, &loaded));
     Owned<te_program> program(loaded, te_program_destroy);
     if (device.communicator) {
       te_communicator *wrapped = nullptr;
-      check(te_communicator_wrap(device.communicator, kTimeoutSeconds, &wrapped));
+      throwIfFailed(te_communicator_wrap(device.communicator, kTimeoutSeconds, &wrapped));
       const Owned<te_communicator> communicator(wrapped, te_communicator_destroy);
-      check(te_program_connect(program.get(), &wrapped, 1));
+      throwIfFailed(te_program_connect(program.get(), &wrapped, 1));
     }
     instance.program = std::move(program);
   }

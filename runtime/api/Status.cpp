@@ -10,7 +10,7 @@ struct te_status {
 namespace {
 
 /// Needs no memory, so that the lack of it can be reported.
-constinit const te_status kOutOfMemory{TE_INTERNAL_ERROR, "the host is out of memory", nullptr};
+constinit const te_status kOutOfMemory{TE_OUT_OF_MEMORY, "the host is out of memory", nullptr};
 
 te_status *createStatus(te_code code, const char *message) {
   auto storage = std::make_unique<const std::string>(message);

@@ -5,6 +5,7 @@
 
 #include "te/runtime.h"
 
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -49,6 +50,13 @@ decltype(auto) withContext(const Body &body, const Parts &...context) {
   } catch (const Error &error) {
     fail(error.getCode(), context..., ": ", error.what());
   }
+}
+
+/// For the project's own callers of the C API: destroys a status, and throws it if it is a failure.
+inline void throwIfFailed(te_status *status) {
+  const std::unique_ptr<te_status, void (*)(te_status *)> owner(status, te_status_destroy);
+  if (status)
+    throw Error(te_status_code(status), te_status_message(status));
 }
 
 } // namespace te::runtime

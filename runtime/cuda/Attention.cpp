@@ -2,9 +2,18 @@
 #include "runtime/core/Error.h"
 #include "runtime/format/Libraries.h"
 
+#include <dlfcn.h>
+
+/// The frontend tries the CUDA runtimes 12 and 13, and refuses to work on a machine that has both.
+static void *openUnlessCuda12(const char *soname, int mode) {
+  return std::string_view(soname) == "libcudart.so.12" ? nullptr : dlopen(soname, mode);
+}
+
 #define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
+#define dlopen openUnlessCuda12
 #include <cudnn_frontend.h>
+#undef dlopen
 
 // The frontend takes its symbols from this variable. It is set once, and is private to the library.
 void *cudnn_frontend::cudnn_dlhandle = nullptr;
@@ -15,7 +24,7 @@ namespace {
 namespace fe = cudnn_frontend;
 using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 
-constexpr size_t kOldestCudnn = 91900;
+constexpr size_t kOldestCudnn = 91900, kOldestCuda = 13000;
 
 /// The identifiers of a graph's tensors. The frontend numbers its own from 1, and would take the
 /// identifier of a port that the graph does not use.
@@ -39,11 +48,12 @@ void *openCudnn() {
   // The frontend and cuDNN open the first two by name, which then finds these copies.
   const DynamicLibrary runtime("libcudart.so.13", "the CUDA 13 runtime");
   const DynamicLibrary compiler("libnvrtc.so.13", "NVRTC 13");
-  const DynamicLibrary cudnn("libcudnn.so.9", "cuDNN 9.19 or later");
+  const DynamicLibrary cudnn("libcudnn.so.9", "cuDNN 9.19 or later for CUDA 13");
   const size_t version = cudnn.lookUp<decltype(cudnnGetVersion)>("cudnnGetVersion")();
-  if (version < kOldestCudnn)
-    fail(TE_UNAVAILABLE, "cuDNN 9.19 or later is needed, but the installed one is ",
-         version / 10000, ".", version % 10000 / 100);
+  // The build for CUDA 12 has the same file name.
+  const size_t cuda = cudnn.lookUp<decltype(cudnnGetCudartVersion)>("cudnnGetCudartVersion")();
+  if (version < kOldestCudnn || cuda < kOldestCuda)
+    cudnn.refuse(join(version / 10000, ".", version % 10000 / 100, " for CUDA ", cuda / 1000));
   return cudnn.getHandle();
 }
 
@@ -54,10 +64,37 @@ std::string toOneLine(const std::string &message) {
   return line;
 }
 
+/// What is wrong with the machine, if anything. The frontend passes a status on only as text.
+std::optional<te_code> findMachineFault(std::string_view message) {
+  constexpr std::pair<std::string_view, te_code> kFaults[] = {
+      {"_ALLOCATION_FAILED", TE_OUT_OF_MEMORY},
+      {"out of memory", TE_OUT_OF_MEMORY},
+      {"OUT_OF_MEMORY", TE_OUT_OF_MEMORY},
+      {"CUDNN_STATUS_SUBLIBRARY_", TE_UNAVAILABLE},
+      {"CUDNN_STATUS_EXECUTION_FAILED", TE_DEVICE_ERROR}};
+  for (auto [sign, code] : kFaults)
+    if (message.find(sign) != std::string_view::npos)
+      return code;
+  return std::nullopt;
+}
+
+[[noreturn]] void report(const char *call, const std::string &message) {
+  fail(findMachineFault(message).value_or(TE_DEVICE_ERROR), call, " failed: ", toOneLine(message));
+}
+
 void check(cudnnStatus_t status, const char *call) {
   if (status != CUDNN_STATUS_SUCCESS)
-    fail(TE_DEVICE_ERROR, call, " failed: ", fe::detail::get_error_string(status), " ",
-         toOneLine(fe::detail::get_last_error_string_()));
+    report(call,
+           join(fe::detail::get_error_string(status), " ", fe::detail::get_last_error_string_()));
+}
+
+/// Throws unless it is the problem that cuDNN objects to: a fault must not pass for a refusal, and
+/// leave these sizes on slower kernels for good.
+std::string toRefusal(fe::error_t status) {
+  if (status.get_code() == fe::error_code_t::CUDA_API_FAILED ||
+      findMachineFault(status.get_message()))
+    report("cuDNN", status.get_message());
+  return toOneLine(status.get_message());
 }
 
 class CudnnPlan final : public AttentionPlan {
@@ -88,7 +125,7 @@ public:
     if (status.is_good())
       status = graph.check_support();
     if (status.is_bad())
-      return toOneLine(status.get_message());
+      return toRefusal(status);
     return buildFirstEngineThatFits();
   }
 
@@ -130,7 +167,7 @@ public:
     fe::error_t status =
         graph.execute_plan_at_index(handle, pointers, scratch + getReservedBytes(), engine);
     if (status.is_bad())
-      fail(TE_DEVICE_ERROR, "cuDNN failed: ", toOneLine(status.get_message()));
+      report("cuDNN", status.get_message());
   }
 
 private:
@@ -254,10 +291,11 @@ private:
         status = graph.get_workspace_size_plan_at_index(engine, needed);
       if (status.is_good() && needed <= available)
         return std::nullopt;
-      if (!firstReason)
-        firstReason = status.is_bad() ? toOneLine(status.get_message())
-                                      : join("it needs ", needed, " bytes of scratch memory, and ",
-                                             available, " were planned");
+      const std::string reason = status.is_bad()
+                                     ? toRefusal(status)
+                                     : join("it needs ", needed, " bytes of scratch memory, and ",
+                                            available, " were planned");
+      firstReason = firstReason.value_or(reason);
     }
     return firstReason.value_or("it has no engine");
   }
@@ -272,8 +310,9 @@ private:
 
 } // namespace
 
-Cudnn::Cudnn(const Driver &driver) : driver(driver) {
-  [[maybe_unused]] static const void *const opened = fe::cudnn_dlhandle = openCudnn();
+Cudnn::Cudnn(const Driver &driver) : driver(driver), idleStream(driver.createStream()) {
+  void *library = openCudnn();
+  [[maybe_unused]] static const void *const once = fe::cudnn_dlhandle = library;
   cudnnHandle_t created = nullptr;
   check(fe::detail::create_handle(&created), "cudnnCreate");
   handle = {created, fe::detail::destroy_handle};
@@ -281,14 +320,17 @@ Cudnn::Cudnn(const Driver &driver) : driver(driver) {
 
 std::variant<std::unique_ptr<AttentionPlan>, std::string>
 Cudnn::plan(const format::Attention &attention, const Sizes &sizes) const {
+  check(fe::detail::set_stream(handle.get(), idleStream.get()), "cudnnSetStream");
   auto plan = std::make_unique<CudnnPlan>(driver, handle.get(), attention, sizes);
   try {
     if (std::optional<std::string> reason = plan->build())
       return *reason;
   } catch (const fe::cudnnException &exception) {
-    return toOneLine(exception.what());
+    return toRefusal({fe::error_code_t::CUDNN_BACKEND_API_FAILED, exception.what()});
+  } catch (const Error &) {
+    throw;
   } catch (const std::runtime_error &exception) {
-    fail(TE_DEVICE_ERROR, "cuDNN failed: ", toOneLine(exception.what()));
+    report("cuDNN", exception.what());
   }
   return plan;
 }

@@ -32,6 +32,8 @@ public:
 
 private:
   const Driver &driver;
+  /// The handle's stream while it plans: the caller may have destroyed that of the last run.
+  Owned<CUstream> idleStream;
   Owned<cudnnContext *> handle;
 };
 

@@ -65,17 +65,19 @@ Communicator::Communicator(const void *id, int rank, int ranks, int maxBlocks, S
     : Communicator(checkTimeout(timeout)) {
   ncclUniqueId uniqueId;
   std::memcpy(&uniqueId, id, sizeof(uniqueId));
-  auto joined = startAbandonable(
-      [=, nccl = *nccl, context = driver.getContext(), setContext = driver.cuCtxSetCurrent] {
-        setContext(context);
-        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-        config.blocking = 1;
-        if (maxBlocks > 0)
-          config.maxCTAs = maxBlocks;
-        ncclComm_t made = nullptr;
-        TE_CHECKED(nccl, ncclCommInitRankConfig, &made, ranks, uniqueId, rank, &config);
-        return made;
-      });
+  auto joined = startAbandonable([=, nccl = *nccl, context = driver.getContext(),
+                                  setContext = driver.cuCtxSetCurrent] {
+    setContext(context);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 1;
+    if (maxBlocks > 0)
+      config.maxCTAs = maxBlocks;
+    ncclComm_t made = nullptr;
+    // NCCL_COMM_BLOCKING=0 in the environment overrides the configuration.
+    const ncclResult_t result = nccl.ncclCommInitRankConfig(&made, ranks, uniqueId, rank, &config);
+    nccl.check(nccl.await(result, made), "ncclCommInitRankConfig");
+    return made;
+  });
   if (joined.wait_for(timeout) == std::future_status::timeout)
     fail(TE_PEER_ERROR, "rank ", rank, " of ", ranks, ": the other ranks did not all join within ",
          describe(timeout));
@@ -170,15 +172,13 @@ void Communicator::call(const std::function<void()> &body) {
   TE_CHECKED(*nccl, ncclGroupStart);
   try {
     body();
-  } catch (const Error &) {
+  } catch (...) {
     nccl->ncclGroupEnd();
     throw;
   }
   // The first transfer between two ranks connects them here.
   std::atomic_ref(hostActivity).store(kBusy);
-  ncclResult_t result = nccl->ncclGroupEnd();
-  while (result == ncclInProgress && !hasFailed)
-    TE_CHECKED(*nccl, ncclCommGetAsyncError, handle, &result);
+  const ncclResult_t result = nccl->await(nccl->ncclGroupEnd(), handle, hasFailed);
   std::atomic_ref(hostActivity).store(kIdle);
   check();
   nccl->check(result, "ncclGroupEnd");

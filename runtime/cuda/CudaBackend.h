@@ -3,21 +3,18 @@
 #ifndef TE_RUNTIME_CUDA_CUDABACKEND_H
 #define TE_RUNTIME_CUDA_CUDABACKEND_H
 
-#include "runtime/cuda/Attention.h"
-#include "runtime/cuda/Gemm.h"
+#include "runtime/cuda/Kernels.h"
+#include "runtime/cuda/LibraryPlans.h"
 #include "runtime/cuda/Peers.h"
 #include "runtime/cuda/Streams.h"
 
-#include <list>
-#include <map>
 #include <optional>
-#include <unordered_map>
 
 namespace te::runtime {
 
 class CudaBackend final : public Backend {
 public:
-  /// Loads the kernels, and the libraries that `program` needs. `program` must outlive it.
+  /// Loads the kernels. `program` must outlive it.
   CudaBackend(const format::Program &program, bool alone);
   ~CudaBackend() override;
 
@@ -40,47 +37,19 @@ public:
   void connect(std::vector<std::shared_ptr<Communicator>> communicators);
 
   /// See te_program_fallbacks.
-  const std::string &getFallbacks() const { return cache.front().fallbacks; }
+  const std::string &getFallbacks() const { return libraries.getFallbacks(); }
 
 private:
-  /// The library plans of all entries for one choice of sizes. Empty commands have none, nor has
-  /// attention that cuDNN refused.
-  struct Specialization {
-    std::vector<int64_t> dimensions;
-    /// By the command and the first row of each call.
-    std::map<std::pair<const format::Gemm *, int64_t>, GemmPlan> gemms;
-    std::unordered_map<const format::Attention *, std::unique_ptr<AttentionPlan>> attentions;
-    std::string fallbacks;
-    /// Never evicted: the bounds, and sizes whose cuDNN kernels a CUDA graph may refer to.
-    bool pinned = false;
-  };
-
-  void checkTarget() const;
-  void loadKernel(const format::Kernel &kernel);
-  void planGemms(Specialization &plans, const Sizes &sizes, bool atBounds);
-  void planAttention(Specialization &plans, const Sizes &sizes);
-
-  const format::Program &program;
   const Driver driver;
   /// Set during a run, and while the members below are destroyed.
   std::optional<ContextScope> context;
   Peers peers;
   Streams streams;
-  std::vector<Owned<CUmodule>> modules;
-  std::vector<CUfunction> functions;
-  std::optional<Cublas> cublas;
-  std::optional<Cudnn> cudnn;
-  /// The current sizes come first, then the others from the most recently used on.
-  std::list<Specialization> cache;
-  /// Room for the launch with the most parameters.
-  std::vector<void *> pointers;
-  std::vector<const void *> parameters;
-  std::vector<CUtensorMap> tensorMaps;
-  int multiprocessors = 0;
-  /// Before the previous kernel has ended, which from Hopper on each kernel waits for by itself.
-  bool launchesEarly = false;
-  /// Whether its stream lets the running command do so.
+  Kernels kernels;
+  LibraryPlans libraries;
+  /// Whether its stream lets the running command start before the previous kernel has ended.
   bool mayStartEarly = true;
+  bool hasRun = false;
 };
 
 } // namespace te::runtime

@@ -6,15 +6,22 @@
 
 namespace te::runtime {
 
-Driver::Driver(int choice) {
+DynamicLibrary Driver::open() {
   constexpr int kOldestVersion = 13000;
+  DynamicLibrary library("libcuda.so.1", "an NVIDIA driver for CUDA 13");
   int version = 0;
+  // It fails in the toolkit's stub, which cuInit then names.
+  if (library.lookUp<decltype(::cuDriverGetVersion)>("cuDriverGetVersion")(&version) ==
+          CUDA_SUCCESS &&
+      version < kOldestVersion)
+    library.refuse(join("for CUDA ", version / 1000, ".", version % 1000 / 10));
+  return library;
+}
+
+Driver::Driver(int choice) {
   if (const CUresult result = cuInit(0); result != CUDA_SUCCESS)
-    fail(TE_UNAVAILABLE, "no usable GPU: ", describe(result));
-  TE_CHECKED(*this, cuDriverGetVersion, &version);
-  if (version < kOldestVersion)
-    fail(TE_UNAVAILABLE, "an NVIDIA driver for CUDA 13 is needed, but this one supports CUDA ",
-         version / 1000, ".", version % 1000 / 10);
+    fail(result == CUDA_ERROR_OUT_OF_MEMORY ? TE_OUT_OF_MEMORY : TE_UNAVAILABLE,
+         "no usable GPU: ", describe(result));
 
   TE_CHECKED(*this, cuCtxGetCurrent, &context);
   if (!context) {
@@ -60,7 +67,14 @@ Owned<void *> Driver::allocate(size_t bytes) const {
 Owned<void *> Driver::allocatePinned(size_t bytes) const {
   void *data = nullptr;
   TE_CHECKED(*this, cuMemHostAlloc, &data, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
-  return {data, cuMemFreeHost};
+  return {data, [this](void *pinned) {
+            // Freeing needs a context, which the thread that drops the last owner may lack.
+            CUcontext popped = nullptr;
+            if (cuCtxPushCurrent(context) != CUDA_SUCCESS)
+              return;
+            cuMemFreeHost(pinned);
+            cuCtxPopCurrent(&popped);
+          }};
 }
 
 Owned<CUstream> Driver::createStream(bool urgent) const {
@@ -96,7 +110,8 @@ Owned<CUgraphExec> Driver::capture(CUstream stream, const std::function<void()> 
 }
 
 void Driver::report(CUresult result, const char *call) const {
-  fail(TE_DEVICE_ERROR, call, " failed: ", describe(result));
+  fail(result == CUDA_ERROR_OUT_OF_MEMORY ? TE_OUT_OF_MEMORY : TE_DEVICE_ERROR, call,
+       " failed: ", describe(result));
 }
 
 std::string Driver::describe(CUresult result) const {
@@ -105,6 +120,10 @@ std::string Driver::describe(CUresult result) const {
       cuGetErrorString(result, &text) != CUDA_SUCCESS)
     return join("CUDA error ", static_cast<int>(result));
   return join(text, " (", name, ")");
+}
+
+RelaxedCapture::RelaxedCapture(const Driver &driver) : driver(driver) {
+  TE_CHECKED(driver, cuThreadExchangeStreamCaptureMode, &mode);
 }
 
 ContextScope::ContextScope(const Driver &driver) : driver(driver) {

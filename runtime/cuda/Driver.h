@@ -18,7 +18,8 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<void(
 
 /// Everything here throws Error.
 class Driver {
-  DynamicLibrary library{"libcuda.so.1", "an NVIDIA driver for CUDA 13"};
+  static DynamicLibrary open();
+  DynamicLibrary library = open();
 
 public:
   /// Adopts the thread's context, or without one makes that of a device current: number `choice`,
@@ -53,15 +54,16 @@ public:
   TE_LIBRARY_FUNCTION(cuCtxPopCurrent);
   TE_LIBRARY_FUNCTION(cuCtxPushCurrent);
   TE_LIBRARY_FUNCTION(cuCtxSetCurrent);
+  TE_LIBRARY_FUNCTION(cuCtxSynchronize);
   TE_LIBRARY_FUNCTION(cuDeviceGet);
   TE_LIBRARY_FUNCTION(cuDeviceGetAttribute);
   TE_LIBRARY_FUNCTION(cuDeviceGetCount);
   TE_LIBRARY_FUNCTION(cuDeviceGetName);
   TE_LIBRARY_FUNCTION(cuDevicePrimaryCtxRetain);
-  TE_LIBRARY_FUNCTION(cuDriverGetVersion);
   TE_LIBRARY_FUNCTION(cuEventCreate);
   TE_LIBRARY_FUNCTION(cuEventDestroy);
   TE_LIBRARY_FUNCTION(cuEventElapsedTime);
+  TE_LIBRARY_FUNCTION(cuEventQuery);
   TE_LIBRARY_FUNCTION(cuEventRecord);
   TE_LIBRARY_FUNCTION(cuEventSynchronize);
   TE_LIBRARY_FUNCTION(cuFuncSetAttribute);
@@ -119,6 +121,19 @@ public:
 private:
   const Driver &driver;
   bool pushed = false;
+};
+
+/// Lets this thread load kernels and allocate while it or another is capturing a graph.
+class RelaxedCapture {
+public:
+  explicit RelaxedCapture(const Driver &driver);
+  RelaxedCapture(const RelaxedCapture &) = delete;
+  RelaxedCapture &operator=(const RelaxedCapture &) = delete;
+  ~RelaxedCapture() { driver.cuThreadExchangeStreamCaptureMode(&mode); }
+
+private:
+  const Driver &driver;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 inline CUdeviceptr toDevicePointer(const void *pointer) {

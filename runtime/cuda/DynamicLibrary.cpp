@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <dlfcn.h>
+#include <link.h>
 #include <sstream>
 
 namespace te::runtime {
@@ -33,10 +34,19 @@ DynamicLibrary::DynamicLibrary(const char *soname, std::string name)
     fail(TE_UNAVAILABLE, product, " is needed, but cannot be loaded: ", reason);
 }
 
+std::string DynamicLibrary::getPath() const {
+  const link_map *file = nullptr;
+  return dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void *>(&file)) == 0 ? file->l_name : "";
+}
+
+void DynamicLibrary::refuse(const std::string &found) const {
+  fail(TE_UNAVAILABLE, product, " is needed, but ", getPath(), " is ", found);
+}
+
 void *DynamicLibrary::lookUpAddress(const char *symbol) const {
   void *address = dlsym(handle, symbol);
   if (!address)
-    fail(TE_UNAVAILABLE, product, " is needed, but the installed one lacks ", symbol);
+    fail(TE_UNAVAILABLE, product, " is needed, but ", getPath(), " lacks ", symbol);
   return address;
 }
 

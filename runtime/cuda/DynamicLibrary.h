@@ -15,6 +15,10 @@ public:
   DynamicLibrary(const char *soname, std::string product);
 
   void *getHandle() const { return handle; }
+  std::string getPath() const;
+
+  /// Fails, saying that this copy is the version `found`.
+  [[noreturn]] void refuse(const std::string &found) const;
 
   template <typename Function>
   Function *lookUp(const char *symbol) const {

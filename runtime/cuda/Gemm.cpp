@@ -81,7 +81,15 @@ Cublas::Cublas(const Driver &driver)
 
 void Cublas::check(cublasStatus_t status, const char *call) const {
   if (status != CUBLAS_STATUS_SUCCESS)
-    fail(TE_DEVICE_ERROR, call, " failed: ", cublasLtGetStatusName(status));
+    fail(status == CUBLAS_STATUS_ALLOC_FAILED ? TE_OUT_OF_MEMORY : TE_DEVICE_ERROR, call,
+         " failed: ", cublasLtGetStatusName(status));
+}
+
+void Cublas::requireSoundFp4() const {
+  // See the release notes of CUDA 13.2 Update 1.
+  constexpr size_t kFaultyVersion = 130400;
+  if (cublasLtGetVersion() == kFaultyVersion)
+    library.refuse("13.4.0, which can ignore the scale of an NVFP4 GEMM; install 13.4.1 or later");
 }
 
 template <typename Value>
@@ -92,6 +100,8 @@ void GemmPlan::set(cublasLtMatmulDescAttributes_t attribute, Value value) {
 
 GemmPlan::GemmPlan(const Cublas &cublas, const format::Entry &entry, const GemmCall &call)
     : cublas(cublas), entry(entry), call(call), gemm(*call.command) {
+  if (gemm.a()->type() == format::DataType::F4E2M1)
+    cublas.requireSoundFp4();
   cublasLtMatmulDesc_t created = nullptr;
   TE_CHECKED(cublas, cublasLtMatmulDescCreate, &created, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   operation = {created, cublas.cublasLtMatmulDescDestroy};
@@ -99,7 +109,7 @@ GemmPlan::GemmPlan(const Cublas &cublas, const format::Entry &entry, const GemmC
   set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB, gemm.a_transposed() ? CUBLAS_OP_T : CUBLAS_OP_N);
   const format::ScaleMode mode = gemm.a()->scale_mode();
   // Only these kernels can leave out the periodic promotion to FP32.
-  if (format::isFp8(gemm.a()->type()) && !format::hasFp32Blocks(mode))
+  if (format::isFp8(gemm.a()->type()) && mode == format::ScaleMode::Tensor)
     set<int8_t>(CUBLASLT_MATMUL_DESC_FAST_ACCUM, gemm.fast_accumulation() ? 1 : 0);
   if (mode != format::ScaleMode::Tensor) {
     set<int32_t>(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, toCublasMode(gemm.b()->scale_mode()));
@@ -167,6 +177,9 @@ std::vector<cublasLtMatmulAlgo_t> GemmPlan::findAlgorithms(int limit) const {
   const cublasStatus_t status = cublas.cublasLtMatmulAlgoGetHeuristic(
       cublas.getHandle(), operation.get(), bLayout.get(), aLayout.get(), resultLayout.get(),
       resultLayout.get(), preference.get(), limit, results.data(), &count);
+  // These two are the heuristic's ways to say that it has nothing for a problem.
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE)
+    cublas.check(status, "cublasLtMatmulAlgoGetHeuristic");
   std::vector<cublasLtMatmulAlgo_t> algorithms;
   for (int index = 0; status == CUBLAS_STATUS_SUCCESS && index < count; ++index)
     if (results[index].state == CUBLAS_STATUS_SUCCESS)

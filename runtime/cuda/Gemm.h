@@ -18,6 +18,8 @@ public:
   explicit Cublas(const Driver &driver);
 
   void check(cublasStatus_t status, const char *call) const;
+  /// Fails if this version is known to give wrong products of FP4 codes.
+  void requireSoundFp4() const;
   cublasLtHandle_t getHandle() const { return handle.get(); }
   /// An FP32 zero in device memory: beside an alpha that is there, beta must be too.
   const void *getZero() const { return zero.get(); }
@@ -26,6 +28,7 @@ public:
   TE_LIBRARY_FUNCTION(cublasLtCreate);
   TE_LIBRARY_FUNCTION(cublasLtDestroy);
   TE_LIBRARY_FUNCTION(cublasLtGetStatusName);
+  TE_LIBRARY_FUNCTION(cublasLtGetVersion);
   TE_LIBRARY_FUNCTION(cublasLtMatmul);
   TE_LIBRARY_FUNCTION(cublasLtMatmulAlgoConfigGetAttribute);
   TE_LIBRARY_FUNCTION(cublasLtMatmulAlgoGetHeuristic);

@@ -7,6 +7,8 @@
 
 #include <nccl.h>
 
+#include <atomic>
+
 namespace te::runtime {
 
 /// A table of pointers into a library that stays open, so a copy may outlive the original.
@@ -15,7 +17,11 @@ class Nccl {
   DynamicLibrary library = open();
 
 public:
+  /// Any call on a non-blocking communicator may still be in progress, which is no failure.
   void check(ncclResult_t result, const char *call) const;
+  /// The outcome of the call on `communicator` that gave `result`, unless `isLost` is set first.
+  ncclResult_t await(ncclResult_t result, ncclComm_t communicator,
+                     const std::atomic<bool> &isLost = false) const;
   std::string describe(ncclResult_t result) const;
 
   TE_LIBRARY_FUNCTION(ncclAllGather);

@@ -68,7 +68,7 @@ TEST(Libraries, NamesAMissingLibraryOrFunction) {
                   HasSubstr("Absent 3 is needed, but cannot be loaded: libabsent.so.3")));
   EXPECT_THAT([] { return DynamicLibrary("libm.so.6", "Math 7").lookUp<void()>("sin7"); },
               ThrowsMessage<runtime::Error>(
-                  HasSubstr("Math 7 is needed, but the installed one lacks sin7")));
+                  testing::MatchesRegex("Math 7 is needed, but /.*/libm.so.6 lacks sin7")));
 }
 
 } // namespace

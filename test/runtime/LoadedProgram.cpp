@@ -30,7 +30,8 @@ LoadedProgram::LoadedProgram(const runtime::Driver &driver, const char *source,
     else if (tensor.role != TE_ROLE_OUTPUT && tensor.role != TE_ROLE_GRADIENT)
       randomize(tensor.name, index);
   }
-  args = {.stream = stream.get(),
+  args = {.struct_size = sizeof(te_run_args),
+          .stream = stream.get(),
           .tensors = tensors.data(),
           .num_tensors = tensors.size(),
           .saved = allocateNans(info.saved_bytes),

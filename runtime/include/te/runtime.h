@@ -1,7 +1,9 @@
 /* libte_runtime: opens a compiled .tem artifact and runs it on the caller's CUDA stream and memory.
  *
  * An artifact is immutable and may be shared by threads. A program is used by one thread at a time.
- * Structures that the library returns belong to their artifact, and may grow in later versions.
+ *
+ * Later versions only add: functions, flags, enumerators, and fields at the ends of structures.
+ * Structures that the library returns belong to their artifact.
  */
 
 #ifndef TE_RUNTIME_H
@@ -15,6 +17,11 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* Rises with each addition. A caller needs a library whose version is at least that of the header
+ * that it was built with. */
+#define TE_RUNTIME_VERSION 1
+TE_RUNTIME_API uint32_t te_runtime_version(void);
 
 /* Statuses */
 
@@ -31,10 +38,14 @@ typedef enum te_code {
   TE_UNAVAILABLE = 3,
   /* The CUDA driver, cuBLASLt, cuDNN or NCCL reported an error. */
   TE_DEVICE_ERROR = 4,
-  /* The host ran out of memory, or the library has a bug. */
+  /* The library has a bug. */
   TE_INTERNAL_ERROR = 5,
   /* Another rank has gone, does not answer, or holds a different program. */
-  TE_PEER_ERROR = 6
+  TE_PEER_ERROR = 6,
+  /* On the GPU or the host. The call may be made again once some has been freed. */
+  TE_OUT_OF_MEMORY = 7,
+  /* Never a value. Here and below, it keeps room for later ones. */
+  TE_CODE_MAX_ENUM = INT32_MAX
 } te_code;
 
 /* All three accept NULL. The message lives as long as the status. */
@@ -56,7 +67,8 @@ typedef enum te_data_type {
   TE_I64 = 6,
   TE_F8E8M0 = 7,
   /* Two elements to a byte, the first in the low bits. Shapes and pitches count elements. */
-  TE_F4E2M1 = 8
+  TE_F4E2M1 = 8,
+  TE_DATA_TYPE_MAX_ENUM = INT32_MAX
 } te_data_type;
 
 typedef enum te_role {
@@ -70,7 +82,8 @@ typedef enum te_role {
   /* Written by the entry quantize_weights, read by forward. */
   TE_ROLE_PREPARED_WEIGHT = 6,
   /* An amax or the counts of a cast, in a program compiled with --stats. */
-  TE_ROLE_STATISTIC = 7
+  TE_ROLE_STATISTIC = 7,
+  TE_ROLE_MAX_ENUM = INT32_MAX
 } te_role;
 
 typedef struct te_artifact_info {
@@ -181,7 +194,8 @@ TE_RUNTIME_API te_status *te_communicator_wrap(void *nccl_comm, double timeout_s
                                                te_communicator **communicator);
 /* Fails if a peer has been lost. Call it after waiting for a stream, before trusting results. */
 TE_RUNTIME_API te_status *te_communicator_check(const te_communicator *communicator);
-/* Programs that are connected to it keep it alive. Accepts NULL. */
+/* Programs that are connected to it keep it alive. It does not wait for peers, so all ranks must
+ * have finished their runs before any lets go of it. Accepts NULL. */
 TE_RUNTIME_API void te_communicator_destroy(te_communicator *communicator);
 
 /* Programs */
@@ -206,7 +220,9 @@ enum {
 enum { TE_TENSOR_ALIGNMENT = 16, TE_ARENA_ALIGNMENT = 256 };
 
 typedef struct te_run_args {
-  /* A cudaStream_t or CUstream of the program's context. */
+  /* sizeof(te_run_args). Fields that a later version adds will do nothing when they are 0. */
+  size_t struct_size;
+  /* A cudaStream_t or CUstream of the program's context. NULL is the legacy default stream. */
   void *stream;
   /* A device pointer for each tensor of the artifact. Those that the entry neither reads nor
    * writes, and empty ones, may be NULL. */
@@ -232,8 +248,8 @@ typedef struct te_run_args {
  * 0, and prepares for the bounds. `flags` are TE_LOAD_*. */
 TE_RUNTIME_API te_status *te_program_load(const te_artifact *artifact, uint32_t flags,
                                           te_program **program);
-/* Its runs must have finished, and graphs that captured them may not be launched again. Accepts
- * NULL. */
+/* Waits for the device, so no stream may be capturing. Destroy graphs that captured its runs first,
+ * and its context afterwards. Accepts NULL. */
 TE_RUNTIME_API void te_program_destroy(te_program *program);
 
 /* Gives the program a communicator for each of its groups, before its first run. Every rank calls
@@ -246,9 +262,9 @@ TE_RUNTIME_API te_status *te_program_connect(te_program *program,
 TE_RUNTIME_API te_status *te_program_prepare(te_program *program, const int64_t *sizes,
                                              size_t num_sizes);
 
-/* Enqueues an entry on the stream. With prepared sizes it allocates no device memory and never
- * waits for the device. It can be captured in a CUDA graph. Bad arguments are refused before any
- * work starts. */
+/* Enqueues an entry on the stream. Once it has run at these sizes, it allocates no device memory
+ * and never waits for the device. It can be captured in a CUDA graph. Bad arguments are refused
+ * before any work starts. */
 TE_RUNTIME_API te_status *te_program_run(te_program *program, size_t entry,
                                          const te_run_args *args);
 
