@@ -45,33 +45,31 @@ std::string getVersion(const Nvrtc &nvrtc) {
   return llvm::formatv("{0}.{1}", major, minor);
 }
 
-StringRef getPath(const Nvrtc &nvrtc) {
-  Dl_info file;
-  return dladdr(reinterpret_cast<void *>(nvrtc.nvrtcVersion), &file) ? file.dli_fname : "";
-}
-
 /// NVRTC does not report its patch level, so the size of its file stands in for that.
 std::string getIdentity(const Nvrtc &nvrtc) {
   uint64_t bytes = 0;
-  std::ignore = llvm::sys::fs::file_size(getPath(nvrtc), bytes);
+  std::ignore = llvm::sys::fs::file_size(nvrtc.library.getPath(), bytes);
   return getVersion(nvrtc) + " " + std::to_string(bytes);
 }
 
 /// NVRTC seeks its second library on the loader's path alone, where a wheel's is not, unless it is
 /// open already. If this finds none, NVRTC may still, and reports it otherwise.
 void openBuiltins(const Nvrtc &nvrtc) {
-  SmallString<128> path = llvm::sys::path::parent_path(getPath(nvrtc));
+  SmallString<128> path(nvrtc.library.getPath());
+  llvm::sys::path::remove_filename(path);
   llvm::sys::path::append(path, "libnvrtc-builtins.so." + getVersion(nvrtc));
   dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
 std::vector<std::string> getFlags(StringRef target) {
   // NVRTC's own cache would start the driver, and leave out the log that has the registers.
+  // The stack's limit is the whole process's, and threads that each put it back would race.
   return {"--gpu-architecture=" + target.str(),
           "--std=c++20",
           "--fmad=false",
           "--minimal",
           "--no-cache",
+          "--modify-stack-limit=false",
           "--ptxas-options=-v"};
 }
 
