@@ -1,23 +1,33 @@
 """Times the PyTorch modules in plain eager mode, beside PyTorch's own BF16 layers.
 
+The "artifact" is what te-compile makes of the workload, launched as te-run launches it.
+
 PYTHONPATH=build/python python -m bench.modules [WORKLOAD...]
 """
 
 import argparse
+import math
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import te_mlir.pytorch as te
 from bench import peer
+from bench.cases import Case, Variant, add_prefix_option
+from bench.runtime import Artifact, Program
+from bench.step import Step
 from bench.workloads import WORKLOADS, Workload
 from te_mlir.common import recipe
 
 RECIPES = {"bf16": None, "delayed": recipe.DelayedScaling()}
 ROUNDS = 5
+# Long enough for the card to settle at its power limit.
+TURN_MS = 250
 # As many tokens as inputs and outputs, from where FP8 loses to where it wins.
 SQUARES = {
     f"linear-{n}": Workload("", "linear", 1, n, n, n, llama=False) for n in (1024, 4096, 8192)
@@ -70,6 +80,14 @@ def build_step(workload: Workload, name: str) -> Callable[[], None]:
     return step
 
 
+def load_artifact(workload: str, prefix: Path) -> Step:
+    with tempfile.TemporaryDirectory() as folder:
+        case = Case(workload, "delayed", Variant("default"), prefix, Path(folder, "step.tem"))
+        if error := case.compile().get("error"):
+            raise RuntimeError(error)
+        return Step(Program(Artifact(prefix, case.artifact)), "cuda")
+
+
 def measure(step: Callable[[], None], repeats: int) -> tuple[float, float]:
     """The milliseconds of one step: until the host has enqueued it, and until it has run."""
     torch.cuda.synchronize()
@@ -81,10 +99,27 @@ def measure(step: Callable[[], None], repeats: int) -> tuple[float, float]:
     return (enqueued - start) * 1e3 / repeats, (time.perf_counter() - start) * 1e3 / repeats
 
 
+def measure_in_turns(steps: dict[str, Callable[[], None]]) -> dict[str, list[float]]:
+    """The medians of `measure`. The order rotates, so that all meet the same clocks."""
+    for step in steps.values():
+        measure(step, 3)
+    repeats = {label: math.ceil(TURN_MS / measure(step, 3)[1]) for label, step in steps.items()}
+    labels = list(steps)
+    turns: dict[str, list[tuple[float, float]]] = {label: [] for label in labels}
+    for _ in range(ROUNDS):
+        for label in labels:
+            # In a long run the host would wait for room in the device's queue.
+            host, _ = measure(steps[label], math.ceil(repeats[label] / 4))
+            turns[label].append((host, measure(steps[label], repeats[label])[1]))
+        labels.append(labels.pop(0))
+    return {label: [*map(statistics.median, zip(*turns[label], strict=True))] for label in steps}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     usual = ["linear", "gpt2-block", "llama8b-block", *SQUARES]
     parser.add_argument("workloads", nargs="*", default=usual)
+    add_prefix_option(parser)
     options = parser.parse_args()
     if unknown := set(options.workloads) - LAYERS.keys():
         parser.error(f"there is no workload {min(unknown)}; there are {', '.join(LAYERS)}")
@@ -96,17 +131,12 @@ def main() -> None:
     for name in options.workloads:
         steps = {"PyTorch bf16": peer.build_step(LAYERS[name], "cuda", compiled=False)}
         steps |= {f"TE-MLIR {each}": build_step(LAYERS[name], each) for each in RECIPES}
-        for step in steps.values():
-            measure(step, 3)
-        # About a tenth of a second each, in turns, so that all meet the same clocks.
-        repeats = max(3, int(100 / measure(steps["PyTorch bf16"], 3)[1]))
-        rounds = [[measure(step, repeats) for step in steps.values()] for _ in range(ROUNDS)]
-        medians = [
-            [statistics.median(times) for times in zip(*each, strict=True)]
-            for each in zip(*rounds, strict=True)
-        ]
-        for label, (host, total) in zip(steps, medians, strict=True):
-            ratio = total / medians[0][1]
+        if name in WORKLOADS:
+            artifact = load_artifact(name, options.prefix)
+            steps["artifact, delayed"] = artifact.run
+        times = measure_in_turns(steps)
+        for label, (host, total) in times.items():
+            ratio = total / times["PyTorch bf16"][1]
             print(f"| {name} | {label} | {host:.3f} | {total:.3f} | {ratio:.2f} |", flush=True)
 
 

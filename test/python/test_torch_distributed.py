@@ -1,12 +1,14 @@
 """Each kind of parallelism on two processes against one, over the loopback interface.
 
-PyTorch's own collectives use gloo. On a GPU those of the plans use NCCL.
+On a GPU both PyTorch's collectives and those of the plans use NCCL.
 """
 
 import gc
 import os
 import subprocess
 import sys
+import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -55,26 +57,33 @@ def train(model, forward, share, ranks):
 
 
 def check_quantized_weights(mesh, device):
-    """Both ranks have the same batch, so their average is an unsharded model's gradient."""
+    """Both ranks have the same batch, so their average is a single model's gradient."""
     x, results = draw(8, 32, device=device, dtype=torch.float32), []
-    for is_sharded in (False, True):
+    for wrapper in (None, "ddp", "fsdp2"):
         torch.manual_seed(0)
         with te.quantized_model_init(recipe=RECIPES["current"]):
-            model = te.Linear(32, 32, device=device)
-        if is_sharded:
+            forward = model = te.Linear(32, 32, device=device)
+        codes = weakref.ref(model._runner.storage)
+        if wrapper == "ddp":
+            forward = torch.nn.parallel.DistributedDataParallel(model)
+        elif wrapper == "fsdp2":
             fully_shard(model, mesh=mesh)
-            with pytest.warns(UserWarning, match="ordinary weights"):
-                assert "weight" in model.state_dict()
-        y = model(x)
+            assert "weight" in model.state_dict()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            y = forward(x)
         y.backward(x)
         results.append((y.detach(), gather(model.weight.grad)))
-    torch.testing.assert_close(*results)
+        gc.collect()
+        has_warned = any("ordinary weights" in str(each.message) for each in caught)
+        assert has_warned == (codes() is None) == (wrapper == "fsdp2")
+    torch.testing.assert_close(results[1:], [results[0]] * 2)
 
 
 def work(rank, folder, device):
     # Both use the first card, which NCCL allows only to ranks that it takes to be on two machines.
     os.environ.update(LOCAL_NCCL, NCCL_HOSTID=f"rank-{rank}")
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=2)
     share, results = slice(2 * rank, 2 * rank + 2), {}
     model = build(device)
     results["ddp"] = train(model, torch.nn.parallel.DistributedDataParallel(model), share, 2)

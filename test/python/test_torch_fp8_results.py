@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import te_mlir.pytorch as te
-from torch_support import assert_identical, autocast, error
+from torch_support import assert_identical, autocast, error, few_on_gpu
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BOTH = {"fp8_output": True, "fp8_grad": True}
@@ -103,13 +103,33 @@ def test_without_gradients_and_without_rows(device):
     assert not model.fp8_amax_history.any()
 
 
-def test_flags_need_a_per_tensor_recipe(device):
+def test_flags_need_a_recipe(device):
     model, x = create(device)
     y = model(x, **BOTH)
     assert type(y) is torch.Tensor
     assert_identical(y, model(x))
-    with autocast("mxfp8"), pytest.raises(ValueError, match="use delayed or current scaling"):
-        model(x, fp8_output=True)
+
+
+@few_on_gpu("name", ["block", "mxfp8", "nvfp4"], ["block", "nvfp4"])
+def test_results_under_block_scaling(device, name):
+    model, x = create(device, sizes=(136, 40))
+    results = []
+    for flags in (BOTH, {}):
+        torch.manual_seed(1)
+        results.append(run(model, x, name, **flags))
+    ours, plain = results
+    for result, wide in zip(ours[:2], plain[:2], strict=True):
+        assert type(result) is te.QuantizedTensor
+        assert 1e-2 < error(result.dequantize(), wide) < (0.12 if name == "nvfp4" else 0.04)
+    assert_identical(ours[2:], plain[2:])
+
+
+def test_a_compiled_function_takes_an_fp8_gradient():
+    (model, x), gradients = create("cpu"), []
+    for double in (torch.compile(lambda x: 2 * x, backend="aot_eager"), lambda x: 2 * x):
+        with autocast("current"):
+            gradients += torch.autograd.grad(model(double(x), fp8_grad=True).sum(), x)
+    assert_identical(*gradients)
 
 
 def test_a_compiled_function_gets_the_decoded_results(device):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import te_mlir.pytorch as te
 from te_mlir.common import recipe
+from te_mlir.pytorch._rope import read_angles
 from torch_support import (
     MODULES,
     TOLERANCES,
@@ -172,7 +173,12 @@ def attend(q, k, v, visible, scale=None):
 @pytest.mark.parametrize("mask_type", ["causal", "causal_bottom_right", "padding"])
 def test_attention(device, layout, mask_type):
     i, j = torch.arange(6)[:, None], torch.arange(9)
-    padding = tuple(torch.arange(n) >= torch.tensor([n, 4]).view(2, 1, 1, 1) for n in (6, 9))
+    # After, before and between the tokens.
+    rows = ("111100", "001111"), ("101101100", "000011111")
+    padding = tuple(
+        torch.tensor([[mark == "0" for mark in row] for row in side]).view(2, 1, 1, -1)
+        for side in rows
+    )
     visible, options = {
         "causal": ((j <= i) & (j >= i - 2), {"window_size": (2, 0)}),
         "causal_bottom_right": (j <= i + 3, {}),
@@ -271,6 +277,38 @@ def test_transformer_layer(device, options):
     compare(randomize(model), [x], reference, rotary_pos_emb=angles)
 
 
+def test_left_padding_changes_no_token(device):
+    options = {"self_attn_mask_type": "padding_causal", "device": device}
+    model = randomize(te.TransformerLayer(32, 48, 2, **options)).eval()
+    x, angles = (
+        draw(7, 2, 32, device=device, dtype=torch.float32),
+        te.RotaryPositionEmbedding(16)(7),
+    )
+    mask = torch.arange(7, device=device) < torch.tensor([3, 0], device=device).view(2, 1, 1, 1)
+    padded = model(x, mask, rotary_pos_emb=angles)
+    offsets = torch.tensor([0, 4, 8], device=device)
+    alone = model(x[3:], cu_seqlens_q=offsets, rotary_pos_emb=angles[3:])
+    assert error(padded[3:, 0], alone[:, 0]) < 1e-4
+
+
+def test_a_mask_that_is_not_read_gives_a_warning():
+    with pytest.warns(UserWarning, match="reads no attention_mask"):
+        assert call_attention(attention_mask=torch.ones(1, 1, 4, 4).triu(1).bool()).shape[0] == 4
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_tables_are_read_as_they_were_made(interleaved):
+    """No result shows the first position, since attention sees only differences of positions."""
+    rope = te.RotaryPositionEmbedding(8, 1.0, 2.0, 64, 500.0, interleaved)
+    made = read_angles(rope(20, offset=5), 20, interleaved)
+    assert made.start == 5
+    assert made.rope.frequencies == pytest.approx([0.5 / 500 ** (i / 4) for i in range(4)])
+    assert read_angles(rope(256), 1, interleaved).rope.frequencies[0] == 0.25
+    for table in (rope(30)[5:], rope(30).clone()[5:], rope(30)[5:].clone()):
+        rope_read, start = read_angles(table, 20, interleaved)
+        assert (start, rope_read.frequencies) == (5, pytest.approx(made.rope.frequencies))
+
+
 def test_a_pair_of_equal_rotary_tables():
     model, x = build("TransformerLayer", "cpu").eval(), draw(2, 4, 64, device="cpu")
     pair = ANGLES.clone(), ANGLES.clone()
@@ -352,7 +390,6 @@ def call_layer(**options):
     return te.TransformerLayer(16, 16, 2, device="cpu")(torch.zeros(4, 1, 16), **options)
 
 
-LEFT_PADDED = torch.tensor([True, False, False, False]).view(1, 1, 1, 4)
 REFUSALS = {
     "CustomRecipe": lambda: recipe.CustomRecipe(qfactory=None),
     "callable amax_compute_algo": lambda: recipe.DelayedScaling(amax_compute_algo=max),
@@ -380,12 +417,10 @@ REFUSALS = {
     "thd": lambda: te.DotProductAttention(2, 8, qkv_format="thd"),
     "arbitrary": lambda: call_attention("arbitrary"),
     "core_attention_bias": lambda: call_attention(core_attention_bias=torch.zeros(1)),
-    "reads no attention_mask": lambda: call_attention(attention_mask=LEFT_PADDED),
-    "padding must come after": lambda: call_attention("padding", attention_mask=LEFT_PADDED),
     "inference_params": lambda: call_layer(inference_params=object()),
     "gets no gradient": lambda: call_layer(rotary_pos_emb=ANGLES.clone().requires_grad_()),
     "two different tables": lambda: call_layer(rotary_pos_emb=(ANGLES, 2 * ANGLES)),
-    "each position from 0 on": lambda: call_layer(rotary_pos_emb=torch.ones(4, 1, 1, 8)),
+    "consecutive positions": lambda: call_layer(rotary_pos_emb=ANGLES**2),
 }
 
 

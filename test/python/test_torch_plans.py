@@ -29,6 +29,12 @@ def run_microbatch(name):
         model(draw(4, 64, device="cpu").requires_grad_(), is_first_microbatch=True)
 
 
+def run_quantized_results(name):
+    with autocast(name):
+        x = draw(4, 64, device="cpu").requires_grad_()
+        build("Linear", "cpu")(x, fp8_output=True, fp8_grad=True)
+
+
 def run_converted():
     model, _ = build_pair("qwen3", "cpu")
     with torch.autocast("cpu", torch.bfloat16), autocast("delayed"):
@@ -53,6 +59,7 @@ CASES = {
     "square-inputs": lambda: run_rare_recipe("square inputs"),
     "mxfp8-squares": lambda: run_rare_recipe("mxfp8 squares"),
     "dequantized": lambda: run_rare_recipe("dequantized"),
+    "block-results": lambda: run_quantized_results("block"),
     "experts": run_experts,
     "converted": run_converted,
 }

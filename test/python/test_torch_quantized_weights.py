@@ -1,9 +1,11 @@
-"""Trainable quantized weights under torch.compile, and once something has replaced them."""
+"""Trainable quantized weights under torch.compile, and once something has replaced or shared them."""
 
 import copy
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import te_mlir.pytorch as te
 from torch_support import RECIPES, assert_identical, autocast, error
@@ -67,3 +69,42 @@ def test_weights_can_be_replaced_and_come_back(device):
         assert error(torch.func.functional_call(model, negated, x), -before) < 1e-3
     assert_identical(model(x), before)
     assert list(model.state_dict()) == keys
+
+
+@pytest.mark.filterwarnings("ignore:.*ordinary weights")
+@pytest.mark.parametrize("is_quantized", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_weight_tied_to_another_module(is_quantized, compiled):
+    torch.compiler.reset()
+    with te.quantized_model_init(recipe=RECIPES["current"]):
+        owner = te.Linear(32, 32, device="cpu")
+    with te.quantized_model_init(is_quantized, RECIPES["current"]):
+        tied = te.Linear(32, 32, device="cpu")
+    tied.weight, x = owner.weight, torch.randn(8, 32, requires_grad=True)
+    y = torch.compile(tied, fullgraph=True, backend="aot_eager", disable=not compiled)(x)
+    y.backward(x.detach())
+    weight = owner.weight.detach().dequantize()
+    for ours, expected in ((y, x @ weight.T), (x.grad, x @ weight), (owner.weight.grad, x.T @ x)):
+        assert error(ours, expected) < (0.1 if is_quantized else 1e-5)
+
+
+def test_weights_on_the_meta_device_are_quantized_when_they_are_reset():
+    expected, x, _ = create("mlp", "cpu")
+    with te.quantized_model_init(recipe=RECIPES["current"]):
+        model = BUILDERS["mlp"][0](device="meta")
+    model.to_empty(device="cpu")
+    torch.manual_seed(0)
+    model.reset_parameters()
+    assert isinstance(model.fc1_weight, te.QuantizedTensor)
+    assert_identical(model(x), expected(x))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_distributed_checkpoint(tmp_path):
+    (model, x, _), (other, _, _) = create("mlp", "cpu"), create("mlp", "cpu")
+    other.reset_parameters()
+    dcp.save(get_model_state_dict(model), checkpoint_id=tmp_path)
+    own = get_model_state_dict(other)
+    dcp.load(own, checkpoint_id=tmp_path)
+    set_model_state_dict(other, own)
+    assert_identical(other(x), model(x))

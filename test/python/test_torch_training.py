@@ -24,7 +24,6 @@ from torch_support import (
     descend,
     draw,
     error,
-    every_module,
     every_recipe,
     few_on_gpu,
     repeat_on_gpu,
@@ -410,25 +409,25 @@ def test_frozen_quantized_weight_is_all_that_stays():
 
 
 def test_many_lengths_need_few_plans(monkeypatch):
-    model, before = te.Linear(8, 3, device="cpu"), te.plan_cache_info().compiled
+    model, before = te.Linear(8, 3, device="cpu"), _call._plans.get_info().compiled
     for length in range(5, 1005, 5):
         model(torch.ones(2, length, 8))
-    assert te.plan_cache_info().compiled - before == 6
+    assert _call._plans.get_info().compiled - before == 6
 
     monkeypatch.setattr(_call._plans, "capacity", 2)
     y = model(torch.ones(1, 8))
     for width in range(1, 5):
         te.Linear(7, width, device="cpu")(torch.ones(1, 7))
-    assert te.plan_cache_info().size == 2
+    assert _call._plans.get_info().size == 2
     y.sum().backward()
     assert model.bias.grad.tolist() == [1, 1, 1]
 
 
 def test_many_lengths_need_few_plans_of_a_layer():
-    model, before = te.TransformerLayer(2, 3, 1, device="cpu"), te.plan_cache_info().compiled
+    model, before = te.TransformerLayer(2, 3, 1, device="cpu"), _call._plans.get_info().compiled
     for length in range(1, 201):
         model(torch.ones(length, 1, 2))
-    assert te.plan_cache_info().compiled - before == 2
+    assert _call._plans.get_info().compiled - before == 2
 
 
 @every_recipe
@@ -528,19 +527,40 @@ def test_torch_compile_with_main_grad(device, case):
     assert_identical(run(compiled=True), run(compiled=False))
 
 
+class SelfAttention(torch.nn.Module):
+    """Gives attention, which has no parameter, one to learn."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention = te.DotProductAttention(2, 32, qkv_format="bshd")
+        self.gains = torch.nn.Parameter(draw(3, 64, device="cuda"))
+
+    def forward(self, x):
+        return self.attention(*((x * gain).unflatten(-1, (2, 32)) for gain in self.gains))
+
+
+WITHOUT_GEMMS = {
+    "LayerNorm": lambda: te.LayerNorm(64, dtype=torch.bfloat16),
+    "RMSNorm": lambda: te.RMSNorm(64, dtype=torch.bfloat16),
+    "DotProductAttention": SelfAttention,
+}
+
+
+# test_torch_grouped.py has GroupedLinear.
 @pytest.mark.gpu
-@every_module
+@pytest.mark.parametrize("kind", [*MODULES, *WITHOUT_GEMMS])
 def test_cuda_graph(kind):
     def run(captures):
-        model = build(kind, "cuda").eval()
+        model = (build(kind, "cuda") if kind in MODULES else WITHOUT_GEMMS[kind]()).eval()
         inputs = [batch("cuda", index) for index in range(2)]
 
         def two_microbatches():
             outputs = []
             for index, x in enumerate(inputs):
+                options = {"is_first_microbatch": index == 0} if kind in MODULES else {}
                 with autocast("delayed"):
-                    outputs.append(model(x, is_first_microbatch=index == 0))
-                outputs[-1].float().square().mean().backward()
+                    outputs.append(model(x, **options))
+                outputs[-1].float().square().sum().backward()
             gradients = [parameter.grad for parameter in model.parameters()]
             descend(model)
             return [y.detach() for y in outputs], gradients, model.state_dict()

@@ -32,7 +32,6 @@ MODULES = {
         64, 64, 2, fuse_qkv_params=True, attn_input_format="bshd", **options
     ),
 }
-every_module = pytest.mark.parametrize("kind", MODULES)
 
 
 def autocast(name):

@@ -11,6 +11,7 @@ from te_mlir.dialects import te
 
 # All axes but the last, as one run-time size.
 TOKENS = ("tokens",)
+_ROW_LISTS = ("query_order", "query_places", "key_order", "key_places")
 
 
 class Block(Protocol):
@@ -200,6 +201,8 @@ class _HeadExchange(NamedTuple):
 class Attention(NamedTuple):
     """Alone it takes `x`, `key` and `value`, and may take `query_lengths` and `key_lengths`.
 
+    With `query_order`, `query_places`, `key_order` and `key_places`, padding may lie anywhere: an
+    order lists the rows with each sequence's tokens first, and the places are its inverse.
     Its dropout draws from `attention_seed`, if there is one, or else from `seed`.
     """
 
@@ -227,6 +230,8 @@ class Attention(NamedTuple):
             operands = map(exchange.to_heads, (query, key, value))
             return exchange.to_tokens(share.apply(graph, *operands))
         seed = "attention_seed" if graph.has("attention_seed") else "seed"
+        query = graph.permute_rows(query, "query_order", "query_places")
+        key, value = (graph.permute_rows(x, "key_order", "key_places") for x in (key, value))
         batch, length, _ = te.get_shape(query.type)
         config = te.AttentionAttr.get(
             self.heads,
@@ -251,11 +256,13 @@ class Attention(NamedTuple):
             seed=graph.get_raw(seed) if self.dropout else None,
             loc=ir.Location.name("attention"),
         )[0]
-        return output
+        return graph.permute_rows(output, "query_places", "query_order")
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
         if operand in ("query_lengths", "key_lengths"):
             return ("batch",)
+        if operand in _ROW_LISTS:
+            return "batch", "seq" if operand.startswith("query") else "keys"
         if operand not in ("x", "key", "value"):
             return ()
         length = "seq" if operand == "x" else "keys"
@@ -341,7 +348,9 @@ class Layer(NamedTuple):
     output_norm: Norm | None = None
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
-        return ("batch", "seq") if operand == "positions" else self.attention.get_dims(operand)
+        if operand == "positions" or operand in _ROW_LISTS:
+            return "batch", "seq"
+        return self.attention.get_dims(operand)
 
     def _rotate(self, graph: Graph, x: Value) -> Value:
         if not self.rope:

@@ -157,6 +157,12 @@ class Graph:
         part = te.tensor_type([run, *rest], self.element)
         return self.concat([te.slice(part, x, 0, index * run) for index in order], 0)
 
+    def permute_rows(self, x: Value, sources: str, inverse: str) -> Value:
+        """By the operands of those names, if there are any."""
+        if not self.has(sources):
+            return x
+        return te.select_rows(x.type, x, self.get_raw(sources), self.get_raw(inverse))
+
     def add(self, lhs: Value, rhs: Value) -> Value:
         """The sum has the type of `lhs`."""
         return te.add(lhs.type, lhs, rhs)

@@ -10,33 +10,23 @@ import torch
 
 from te_mlir.common._blocks import Block
 from te_mlir.common._graph import Operand
-from te_mlir.common._plans import (
-    CacheInfo,
-    PlanCache,
-    Request,
-    Sizes,
-    name_target,
-    warn_of_fallbacks,
-)
+from te_mlir.common._plans import PlanCache, Request, Sizes, warn_of_fallbacks
 from te_mlir.pytorch._context import Setting
-from te_mlir.pytorch._float8 import Float8Port
+from te_mlir.pytorch._decoding import find_port_type
+from te_mlir.pytorch._float8 import QuantizedPort
 from te_mlir.pytorch._parallel import Link, Parallelism, connect
 from te_mlir.pytorch._scaling import ScalingState
-from te_mlir.pytorch._tensors import Allocator, Layout, get_byte_layout, get_layout
-from te_mlir.runtime import TensorInfo
+from te_mlir.pytorch._tensors import (
+    TYPES,
+    Allocator,
+    Layout,
+    get_byte_layout,
+    get_layout,
+    get_target,
+    get_type_name,
+)
 
-_TYPE_NAMES = {
-    torch.float32: "f32",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-}
-_TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
-_FORMATS = {"f8E4M3FN": torch.float8_e4m3fn, "f8E5M2": torch.float8_e5m2}
 _ROUNDING_SEED = "rounding_seed"
-# Rows of codes are padded to a multiple of this.
-_CODE_PADDING = 16
 _STATE = ("scale", "amax_history")
 
 
@@ -63,32 +53,17 @@ class Invocation(NamedTuple):
     parallelism: Parallelism
 
 
-def get_type_name(dtype: torch.dtype) -> str:
-    if dtype not in _TYPE_NAMES:
-        raise TypeError(f"{dtype} is not supported; use bfloat16, float16 or float32")
-    return _TYPE_NAMES[dtype]
-
-
-def get_target(device: torch.device) -> str:
-    if device.type == "cpu":
-        return "cpu"
-    if device.type != "cuda":
-        raise ValueError(f"tensors must be on a CUDA device or the CPU, not on {device}")
-    return name_target(*torch.cuda.get_device_capability(device))
-
-
-def _describe_fp8(codes: TensorInfo, shape: Sequence[int], dtype: torch.dtype) -> Float8Port:
-    shape, strides, _ = get_layout(shape, dtype)
-    row_pitch = -(-shape[-1] // _CODE_PADDING) * _CODE_PADDING
-    return Float8Port((shape, strides, 0), dtype, _FORMATS[codes.dtype], row_pitch)
-
-
 class _Plan:
     def __init__(self, key: tuple[Request, torch.device, tuple[Link, ...]]) -> None:
         self.is_loaded = False
         request, self.device, self._links = key
         self.program = request.compile()
         warn_of_fallbacks(self.program)
+        self.quantized_types = {
+            port: find_port_type(self.program, port)
+            for port in ("y", "grad.x")
+            if f"{port}.data" in self.program.tensors
+        }
 
     def load(self) -> None:
         if self.is_loaded:
@@ -130,6 +105,8 @@ class Call:
         )
         # Indices into the call's tensors.
         self.targets = [index for index, wants in enumerate(wanted) if wants]
+        stored = {operand.name for operand in invocation.stored}
+        self.stored = {index for index, name in enumerate(names) if name in stored}
         self.fused = [index for index in self.targets if names[index] in invocation.fused]
 
         block, parallelism = invocation.block, invocation.parallelism
@@ -160,17 +137,23 @@ class Call:
         self._run = program._runnable.run
         self._index = device.index if device.type == "cuda" else None
 
-        outputs = [name for name, info in program.tensors.items() if info.role == "output"]
+        outputs = {name: info for name, info in program.tensors.items() if info.role == "output"}
         # What forward writes: the outputs, then the saved arena.
         self.results = [
-            self._get_layout(name, sizes.expand(program.tensors[name].shape)) for name in outputs
+            self._get_layout(name, () if info.packed else sizes.expand(info.shape))
+            for name, info in outputs.items()
         ] + [get_byte_layout(program.saved_bytes)]
         self.fp8_output = self.fp8_grad = None
-        if codes := program.tensors.get("y.data"):
-            self.fp8_output = _describe_fp8(codes, sizes.expand(codes.shape), invocation.dtype)
         gradients = [f"grad.{names[index]}" for index in self.targets]
-        if codes := program.tensors.get("grad.x.data"):
-            self.fp8_grad = _describe_fp8(codes, shapes[0], invocation.dtypes[0])
+        if quantized := self.plan.quantized_types.get("y"):
+            shape = sizes.expand(program.tensors["y.data"].shape)
+            self.fp8_output = QuantizedPort.describe(
+                program, "y", quantized, shape, invocation.dtype
+            )
+        if quantized := self.plan.quantized_types.get("grad.x"):
+            self.fp8_grad = QuantizedPort.describe(
+                program, "grad.x", quantized, shapes[0], invocation.dtypes[0]
+            )
             gradients[0] = "grad.x.data"
         self.gradients = [
             self._get_layout(name, shapes[index])
@@ -193,10 +176,10 @@ class Call:
         self.backward = self._bind(
             "backward",
             *(names[index] for index in self.kept),
-            *(f"grad.{name.removesuffix('.data')}" for name in outputs if name != "y.scale_inv"),
+            *dict.fromkeys(f"grad.{name.partition('.')[0]}" for name in outputs),
             *([_ROUNDING_SEED] if self.rounds_at_random else []),
             *gradients,
-            *(["grad.x.scale_inv"] if self.fp8_grad else []),
+            *(self.fp8_grad.names[1:] if self.fp8_grad else ()),
             *self.prepared,
             *state,
         )
@@ -205,7 +188,7 @@ class Call:
         info = self.plan.program.tensors[name]
         if info.packed:
             return get_byte_layout(info.nbytes)
-        return get_layout(shape, _TYPES[info.dtype])
+        return get_layout(shape, TYPES[info.dtype])
 
     def _get_request(self, operands: tuple[Operand, ...]) -> Request:
         invocation, target = self.invocation, get_target(self.device)
@@ -273,8 +256,3 @@ def find_call(invocation: Invocation, tensors: Sequence[torch.Tensor]) -> Call:
 
 
 _plans = PlanCache(_Plan, capacity=256, on_evict=get_call.cache_clear)
-
-
-def plan_cache_info() -> CacheInfo:
-    """How many plans this process has compiled, how many it holds, and how many it may hold."""
-    return _plans.get_info()

@@ -4,21 +4,34 @@ They reach scaling state and cached weights through the runner, so the graph see
 they may not be replayed from a CUDA graph of the compiler's own making.
 """
 
+import itertools
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from te_mlir.pytorch._call import Call, Invocation, find_call, get_call
 from te_mlir.pytorch._context import ambient
-from te_mlir.pytorch._float8 import decode
-from te_mlir.pytorch._runner import RUNNERS
+from te_mlir.pytorch._encoded import QuantizedTensor, dequantize
 from te_mlir.pytorch._scaling import update_scales
 from te_mlir.pytorch._tensors import get_layout
 
+if TYPE_CHECKING:
+    from te_mlir.pytorch._runner import Runner
+
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _invocations: dict[str, Invocation] = {}
+_runners: weakref.WeakValueDictionary[int, "Runner"] = weakref.WeakValueDictionary()
+_handles = itertools.count()
+
+
+def register(runner: "Runner") -> Tensor:
+    """Returns its handle, since a graph can pass a tensor but not an object."""
+    number = next(_handles)
+    _runners[number] = runner
+    return torch.tensor(number, device="cpu")
 
 
 def _unpack(value: Any) -> Any:
@@ -49,12 +62,16 @@ def trace(
     handle: Tensor,
     tensors: Sequence[Tensor],
 ) -> Sequence[Tensor]:
+    stored = [operand.name for operand in invocation.stored]
     results: list[Tensor] = _forward(
         _intern(_unpack(invocation)),
         "" if calibration is None else _intern(_unpack(calibration)),
         dummies,
         handle,
-        list(tensors),
+        [
+            each.clone() if isinstance(each, QuantizedTensor) and name not in stored else each
+            for name, each in zip(invocation.names, tensors, strict=True)
+        ],
     )
     return results[:-1]
 
@@ -73,14 +90,14 @@ def _forward(
     key: str, calibration: str, dummies: bool, handle: Tensor, tensors: list[Tensor]
 ) -> list[Tensor]:
     """The outputs, then the saved arena. With `dummies` fused weights get zero gradients."""
-    runner = RUNNERS[int(handle)]
+    runner = _runners[int(handle)]
     if calibration:
         runner.forward(find_call(_invocations[calibration], tensors), tensors)
         # Its autocast has been traced away, and no backward pass will update these scales.
         if not ambient.outer:
             update_scales()
     outputs, saved, _ = runner.forward(find_call(_invocations[key], tensors), tensors)
-    return [*map(decode, outputs), saved]
+    return [*map(dequantize, outputs), saved]
 
 
 @_forward.register_fake
@@ -90,7 +107,7 @@ def _(
     call = _describe(key, tensors)
     layouts = list(call.results)
     if port := call.fp8_output:
-        layouts[:2] = [get_layout(port.geometry[0], port.dtype)]
+        layouts[: len(port.parts)] = [port.layout]
     return call.allocate.dispatch(layouts)
 
 
@@ -106,11 +123,11 @@ def _backward(
 ) -> list[Tensor]:
     """The `returned` gradients of forward's tensors, whose shapes are `ranks` and `sizes`."""
     call = get_call(_invocations[key], _unflatten(ranks, sizes), (saved.device,))
-    gradients = RUNNERS[int(handle)].differentiate(call, saved, operands)
+    gradients = _runners[int(handle)].differentiate(call, saved, operands)
     return [
         saved.new_zeros(call.shapes[index], dtype=call.invocation.dtypes[index])
         if (gradient := gradients[index]) is None
-        else decode(gradient)
+        else dequantize(gradient)
         for index in returned
     ]
 

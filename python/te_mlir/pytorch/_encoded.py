@@ -30,7 +30,7 @@ def _get_geometry(tensor: Tensor) -> Geometry:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
-class EncodedTensor(Tensor):
+class QuantizedTensor(Tensor):
     """A view of a matrix. An operator gets it decoded, and what it writes goes to the matrix."""
 
     _matrix: Matrix
@@ -49,8 +49,16 @@ class EncodedTensor(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.dequantize().detach()})"
 
-    def dequantize(self) -> Tensor:
-        return self.clone()
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """An ordinary tensor, through which gradients flow."""
+        return self.clone().to(dtype or self.dtype)
+
+    def tolist(self) -> Any:
+        return dequantize(self).tolist()
+
+    def __coerce_same_metadata_as_tangent__(self, metadata: object, kind: type | None) -> Tensor:
+        """What a compiled backward pass asks of a gradient that is no ordinary tensor."""
+        return dequantize(self)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -66,7 +74,12 @@ class EncodedTensor(Tensor):
         return _run_decoded(op, args, kwargs)
 
 
-_Encoded = TypeVar("_Encoded", bound=EncodedTensor)
+def dequantize(tensor: Tensor) -> Tensor:
+    """Any other tensor is returned as it is."""
+    return tensor.detach().dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+
+
+_Encoded = TypeVar("_Encoded", bound=QuantizedTensor)
 
 
 def create_view(
@@ -83,13 +96,13 @@ def create_view(
     return view
 
 
-def _take_view(op: Any, tensor: EncodedTensor, /, *args: Any, **kwargs: Any) -> Any:
+def _take_view(op: Any, tensor: QuantizedTensor, /, *args: Any, **kwargs: Any) -> Any:
     """So that writing to a slice changes the tensor."""
     shape, strides, offset = _get_geometry(tensor)
     extent = offset + 1 + sum(map(operator.mul, shape, strides))
     outline = torch.empty(extent, dtype=tensor.dtype, device="meta")
 
-    def wrap(view: Tensor) -> EncodedTensor:
+    def wrap(view: Tensor) -> QuantizedTensor:
         if view.dtype != tensor.dtype:
             raise NotImplementedError("a quantized tensor cannot be viewed as another type")
         return create_view(type(tensor), tensor._matrix, _get_geometry(view))
@@ -101,17 +114,17 @@ def _take_view(op: Any, tensor: EncodedTensor, /, *args: Any, **kwargs: Any) -> 
 def _run_decoded(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     decoded: dict[Matrix, Tensor] = {}
 
-    def decode(tensor: EncodedTensor) -> Tensor:
+    def decode(tensor: QuantizedTensor) -> Tensor:
         if tensor._matrix not in decoded:
             decoded[tensor._matrix] = tensor._matrix.decode()
         return decoded[tensor._matrix].as_strided(*_get_geometry(tensor))
 
-    plain_args, plain_kwargs = pytree.tree_map_only(EncodedTensor, decode, (args, kwargs))
+    plain_args, plain_kwargs = pytree.tree_map_only(QuantizedTensor, decode, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
     parameters = op._schema.arguments
     given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
     written = [given.get(each.name) for each in parameters if each.is_write]
-    tensors = [each for each in pytree.tree_leaves(written) if isinstance(each, EncodedTensor)]
+    tensors = [each for each in pytree.tree_leaves(written) if isinstance(each, QuantizedTensor)]
     for matrix in dict.fromkeys(tensor._matrix for tensor in tensors):
         matrix.encode(decoded[matrix])
     return written[0] if tensors and isinstance(result, Tensor) else result

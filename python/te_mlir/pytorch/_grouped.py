@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from te_mlir.common._blocks import GroupedDense
-from te_mlir.pytorch._base import BlockModule, Initializer, Options, draw_weight, require_one_of
+from te_mlir.pytorch._base import BlockModule, draw_weight
+from te_mlir.pytorch._options import Initializer, Options, require_one_of
 from te_mlir.pytorch._parallel import divide
 from te_mlir.pytorch._stacks import place_side_by_side, stack
 from te_mlir.pytorch._stored import Experts

@@ -1,6 +1,5 @@
 """The linear layers and the norms."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
@@ -8,7 +7,8 @@ import torch
 from torch import Tensor
 
 from te_mlir.common._blocks import Dense, Norm, Projection
-from te_mlir.pytorch._base import BlockModule, Initializer, Options, require_one_of
+from te_mlir.pytorch._base import BlockModule
+from te_mlir.pytorch._options import Initializer, Options, require_one_of, warn
 
 Split = Sequence[str] | Mapping[str, int] | None
 
@@ -193,10 +193,9 @@ class _NormModule(BlockModule):
     ) -> None:
         super().__init__(params_dtype=dtype or params_dtype, device=device)
         if sm_margin:
-            warnings.warn(
+            warn(
                 "sm_margin reserves nothing: a norm's blocks are not persistent, so the kernels "
-                "of other streams get multiprocessors as they finish",
-                stacklevel=2,
+                "of other streams get multiprocessors as they finish"
             )
         shape = hidden_size if normalized_shape is None else normalized_shape
         if shape is None or None not in (hidden_size, normalized_shape) or (dtype and params_dtype):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from te_mlir.pytorch._encoded import EncodedTensor, Geometry, Matrix, create_view
+from te_mlir.pytorch._encoded import Geometry, Matrix, QuantizedTensor, create_view
 from te_mlir.pytorch._stored import STORES, Gemm, StoredWeights
 from te_mlir.pytorch._tensors import get_layout
 
@@ -76,7 +76,7 @@ class _TracedMatrix:
         raise NotImplementedError("a quantized weight must be updated outside torch.compile")
 
 
-class QuantizedWeight(EncodedTensor):
+class QuantizedWeight(QuantizedTensor):
     """What an operator writes to it is quantized again."""
 
     _matrix: _Matrix | _TracedMatrix
@@ -114,7 +114,7 @@ class QuantizedWeight(EncodedTensor):
     ) -> Any:
         if op is not torch.ops.te_mlir.forward.default:
             return super().__torch_dispatch__(op, types, args, kwargs)
-        # A plan reads the codes from the module, and wants only the shape of the weight.
+        # Any but the module's own have been decoded. Of those a plan wants only the shape.
         return op(*pytree.tree_map_only(QuantizedWeight, _get_stand_in, args))
 
     def get_high_precision_init_val(self) -> Tensor | None:
@@ -129,11 +129,6 @@ def _get_stand_in(weight: QuantizedWeight) -> Tensor:
     return torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
 
 
-def get_storage(parameter: Tensor | None) -> StoredWeights | None:
-    matrix = parameter._matrix if isinstance(parameter, QuantizedWeight) else None
-    return matrix.storage if isinstance(matrix, _Matrix) else None
-
-
 def create_parameters(
     storage: StoredWeights, gemm: Gemm, dtype: torch.dtype
 ) -> dict[str, QuantizedWeight]:
@@ -142,6 +137,29 @@ def create_parameters(
         name: cast(QuantizedWeight, nn.Parameter(create_view(QuantizedWeight, matrix, place)))
         for name, place in matrix.locate().items()
     }
+
+
+def move_parameters(
+    storage: StoredWeights,
+    gemms: Sequence[Gemm],
+    parameters: dict[str, QuantizedWeight],
+    move: Callable[[Tensor], Tensor],
+) -> dict[str, QuantizedWeight]:
+    """What Module._apply does, but to the codes, since `move` would decode a parameter."""
+    for name, codes in storage.tensors.items():
+        moved = move(codes)
+        # Module.type casts bytes too.
+        storage.tensors[name] = moved if moved.dtype == codes.dtype else codes.to(moved.device)
+    results = dict(parameters)
+    for gemm in gemms if parameters else ():
+        first = parameters[gemm.weights[0]]
+        probe = move(torch.empty(0, dtype=first.dtype, device=first.device))
+        if (probe.dtype, probe.device) != (first.dtype, first.device):
+            for path, new in create_parameters(storage, gemm, probe.dtype).items():
+                vars(new).update(vars(parameters[path]), _matrix=new._matrix)
+                new.requires_grad_(parameters[path].requires_grad)
+                results[path] = new
+    return results
 
 
 def view_whole(experts: Sequence[Any]) -> QuantizedWeight | None:

@@ -1,8 +1,6 @@
 """Runs a block for a module: one plan forward, and one backward."""
 
-import itertools
 import operator
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from te_mlir.common._blocks import Block
+from te_mlir.pytorch import _compiled
 from te_mlir.pytorch._call import Call, Invocation, find_call
 from te_mlir.pytorch._context import Setting, ambient, is_in_backward
+from te_mlir.pytorch._custody import Custody
 from te_mlir.pytorch._main_grad import MainGrad, start_step, wants_dummy
 from te_mlir.pytorch._parallel import Parallelism
-from te_mlir.pytorch._quantized import QuantizedWeight, get_storage
 from te_mlir.pytorch._scaling import (
     ScalingState,
     awaits_update,
@@ -24,10 +23,6 @@ from te_mlir.pytorch._scaling import (
 )
 from te_mlir.pytorch._stored import StoredWeights
 from te_mlir.pytorch._tensors import get_addresses, make_dense
-
-# For compiled graphs, which can pass a tensor but not an object.
-RUNNERS: weakref.WeakValueDictionary[int, "Runner"] = weakref.WeakValueDictionary()
-_handles = itertools.count()
 
 # The fields of an Invocation from `dtype` to `deterministic`.
 _Conditions = tuple[torch.dtype, Setting | None, bool, bool | None, bool]
@@ -63,19 +58,19 @@ class Runner:
         self.fused: tuple[str, ...] = ()
         self._homes: dict[str, list[tuple[Mapping[str, Any], str]]] = {}
         self.parallelism = Parallelism()
-        self.storage: StoredWeights | None = None
-        # That of quantized_model_init, and the parameters that it made.
-        self._stored_setting: Setting | None = None
-        self._stored_homes: list[tuple[Mapping[str, Any], str]] = []
+        # Set by quantized_model_init.
+        self.custody: Custody | None = None
         self._start()
 
     def _start(self) -> None:
         self._caches: dict[tuple[object, ...], _WeightCache] = {}
         self._last: tuple[object, Callable[[], Call | None]] = None, _no_call
         self._trained_quantized = False
-        number = next(_handles)
-        RUNNERS[number] = self
-        self.handle = torch.tensor(number, device="cpu")
+        self.handle = _compiled.register(self)
+
+    @property
+    def storage(self) -> StoredWeights | None:
+        return None if self.custody is None else self.custody.storage
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_caches": {}, "_last": None}
@@ -88,44 +83,6 @@ class Runner:
         """Sends its gradient to the main_grad of those parameters, which are it or its stack."""
         self.fused += (operand,)
         self._homes[operand] = [(holder._parameters, name) for holder, name in homes]
-
-    def store(self, storage: StoredWeights, homes: Sequence[tuple[nn.Module, str]]) -> None:
-        """`homes` has the parameters that stand for those weights, unless they are frozen."""
-        self.storage, self._stored_setting = storage, storage.setting
-        self._stored_homes = [(holder._parameters, name) for holder, name in homes]
-
-    def follow_parameters(self) -> list[str]:
-        """Lets go of the codes while every quantized parameter is replaced, as by FSDP2.
-
-        Returns the names of those that are.
-        """
-        homes = self._stored_homes
-        replaced = [name for own, name in homes if not isinstance(own.get(name), QuantizedWeight)]
-        if homes and len(replaced) == len(homes) and self.storage is not None:
-            self.storage, self._last = None, (None, _no_call)
-            if not torch.compiler.is_compiling():
-                warnings.warn(
-                    "the quantized parameters were replaced, as by FSDP2; "
-                    "they are now ordinary weights, and are cast at each call",
-                    stacklevel=1,
-                )
-        elif homes and not replaced and self.storage is None:
-            self.storage, self._last = get_storage(homes[0][0][homes[0][1]]), (None, _no_call)
-        return replaced
-
-    def _check_stored(self, setting: Setting, stored_for: Setting) -> None:
-        # No option of delayed scaling has a bearing on how a weight is stored.
-        are_delayed = setting.history_length and stored_for.history_length
-        if setting.attribute != stored_for.attribute and not are_delayed:
-            raise ValueError(
-                f"the weights are stored for {stored_for.attribute}, "
-                f"and cannot run under {setting.attribute}"
-            )
-        replaced = self.follow_parameters()
-        if 0 < len(replaced) < len(self._stored_homes):
-            raise NotImplementedError(
-                f"the quantized parameter '{replaced[0]}' cannot be replaced without the others"
-            )
 
     def _get_fused(self, operand: str) -> list[Tensor]:
         """The parameters themselves. A compiled graph passes aliases, without their attributes."""
@@ -141,9 +98,11 @@ class Runner:
         """The first operand is the input. A block that `drops` elements gets a seed."""
         x = operands["x"]
         setting = None if self.state is None else ambient.setting
-        if self._stored_setting is not None:
-            setting = setting or self._stored_setting
-            self._check_stored(setting, self._stored_setting)
+        storage = None
+        if self.custody is not None:
+            setting = setting or self.custody.setting
+            self.custody.check(setting)
+            storage = self.custody.storage
         has_gradients = torch.is_grad_enabled()
         if drops:
             operands["seed"] = draw_seed(x.device)
@@ -157,16 +116,14 @@ class Runner:
             torch.are_deterministic_algorithms_enabled(),
         )
         if torch.compiler.is_compiling():
-            from te_mlir.pytorch._compiled import trace  # It imports this module.
-
             dummies = any(wants_dummy(each) for at in self.fused for each in self._get_fused(at))
-            return trace(
+            return _compiled.trace(
                 *self._describe(block, operands, conditions), dummies, self.handle, tensors
             )
 
         # Most calls are like the last one, and comparing is cheaper than looking up.
         traits = [*map(_get_traits, tensors)]
-        key = block, conditions, has_gradients, self.parallelism, [*operands], traits
+        key = block, conditions, has_gradients, self.parallelism, not storage, [*operands], traits
         last_key, last_call = self._last
         if key != last_key or (call := last_call()) is None:
             invocation, calibration = self._describe(block, operands, conditions)
@@ -200,7 +157,7 @@ class Runner:
         if invocation.setting is None or not invocation.setting.calibrating:
             return invocation, None
         return (
-            invocation._replace(setting=self._stored_setting),
+            invocation._replace(setting=None if self.custody is None else self.custody.setting),
             invocation._replace(wanted=None, training=True),
         )
 
@@ -227,8 +184,8 @@ class Runner:
 
     def _get_prepared(self, call: Call) -> tuple[list[Tensor], bool]:
         """The call's prepared weights, and whether they have yet to be written."""
-        if self.storage and call.invocation.stored:
-            stored = self.storage.tensors
+        if self.custody and call.invocation.stored:
+            stored = self.custody.get_codes().tensors
             for name in call.prepared:
                 stored[name] = stored[name].to(call.device)
             return [stored[name] for name in call.prepared], False
@@ -269,7 +226,7 @@ class Runner:
         repeats = is_in_backward()
         self._note_forward(invocation, repeats)
         record = invocation.training and not repeats
-        dense, addresses = make_dense(tensors)
+        dense, addresses = make_dense(tensors, call.stored)
         prepared, is_stale = self._get_prepared(call) if call.prepared else ([], False)
         addresses += get_addresses(prepared)
         if call.history_length and self.state and invocation.setting:
@@ -280,8 +237,8 @@ class Runner:
             call.run(call.quantize_weights, addresses, 0, record)
         *outputs, saved = call.allocate(call.results)
         call.run(call.forward, addresses + get_addresses(outputs), saved.data_ptr(), record)
-        if call.fp8_output:
-            outputs[:2] = [call.fp8_output.wrap(*outputs[:2])]
+        if port := call.fp8_output:
+            outputs[: len(port.parts)] = [port.wrap(outputs[: len(port.parts)])]
         return outputs, saved, dense
 
     def _run_backward(
@@ -295,13 +252,13 @@ class Runner:
             operands = [*operands, draw_seed(call.device)]
         operands, addresses = make_dense(operands)
         addresses += get_addresses(gradients)
-        if call.fp8_grad:
-            scale_inv = saved.new_empty(1, dtype=torch.float32)
-            addresses.append(scale_inv.data_ptr())
-            gradients[0] = call.fp8_grad.wrap(gradients[0], scale_inv)
+        if port := call.fp8_grad:
+            scales = call.allocate([*port.parts.values()][1:])
+            addresses += get_addresses(scales)
+            gradients[0] = port.wrap([gradients[0], *scales])
         if call.prepared:
-            storage = self.storage if call.invocation.stored else None
-            prepared = (storage or self._get_cache(call)).tensors
+            custody = self.custody if call.invocation.stored else None
+            prepared = (custody.get_codes() if custody else self._get_cache(call)).tensors
             addresses += [prepared[name].data_ptr() for name in call.prepared]
         if call.history_length and self.state and call.invocation.setting:
             self.state.prepare(call.device, call.history_length)

@@ -1,6 +1,5 @@
 """Weights that exist only in quantized form, for quantized_model_init."""
 
-import functools
 import itertools
 import weakref
 from collections.abc import Mapping
@@ -9,16 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_mlir import compile, ir
 from te_mlir.common._blocks import Block, Dense, GroupedDense, Projection
 from te_mlir.common._graph import Operand
-from te_mlir.dialects import func, te
-from te_mlir.pytorch._call import Call, Invocation, find_call, get_target, get_type_name
+from te_mlir.pytorch._call import Call, Invocation, find_call
 from te_mlir.pytorch._context import Setting
+from te_mlir.pytorch._decoding import decode, find_port_type
 from te_mlir.pytorch._parallel import Parallelism
 from te_mlir.pytorch._scaling import ScalingState
-from te_mlir.pytorch._tensors import get_addresses, make_dense
-from te_mlir.runtime import Program
+from te_mlir.pytorch._tensors import get_addresses, get_type_name, make_dense
 
 
 class Experts(NamedTuple):
@@ -36,27 +33,6 @@ STORES: weakref.WeakValueDictionary[int, "StoredWeights"] = weakref.WeakValueDic
 _numbers = itertools.count()
 
 
-@functools.cache
-def _compile_decoder(source: str, port: str, dtype: torch.dtype, device: torch.device) -> Program:
-    """Decodes that port of the `source` program's forward, and has a port of the same name."""
-    with ir.Context(), ir.Location.name(port):
-        entries: list[Any] = ir.Module.parse(source).body.operations
-        theirs = next(each for each in entries if each.sym_name.value == "forward")
-        names = [attributes["te.name"].value for attributes in theirs.arg_attrs]
-        encoded = theirs.arguments[names.index(port)].type
-        decoded = ir.RankedTensorType.get(encoded.codes.shape, ir.Type.parse(get_type_name(dtype)))
-        module = ir.Module.create()
-        forward = func.FuncOp("forward", ([encoded], [decoded]), ip=ir.InsertionPoint(module.body))
-        forward.arg_attrs, forward.result_attrs = [te.port(port)], [te.port("y")]
-        with ir.InsertionPoint(forward.add_entry_block()):
-            func.return_([te.dequantize(decoded, forward.arguments[0])])
-    program = compile(module, target=get_target(device), inference=True)
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            program.load()
-    return program
-
-
 class StoredWeights:
     """Those of one module. `tensors` are overwritten, so a CUDA graph may hold their addresses."""
 
@@ -66,8 +42,8 @@ class StoredWeights:
         self.tensors: dict[str, Tensor] = {}
         # Of the weights, by their paths.
         self.shapes: dict[str, tuple[int, ...]] = {}
-        # For each layer, the IR that shows the type of its codes.
-        self._sources: dict[str, str] = {}
+        # For each layer, that of the copy which its forward product reads.
+        self._types: dict[str, str] = {}
         self._register()
 
     def _register(self) -> None:
@@ -126,8 +102,9 @@ class StoredWeights:
             call.run(call.quantize_weights, get_addresses(operands), 0, True)
             call.update_scales(state)
         call.run(call.quantize_weights, get_addresses(operands), 0, False)
-        if gemm.layer not in self._sources:
-            self._sources[gemm.layer] = call.plan.program.ir
+        if gemm.layer not in self._types:
+            port = f"{gemm.layer}.prepared_weight"
+            self._types[gemm.layer] = find_port_type(call.plan.program, port)
             self.operands += tuple(
                 Operand(name, tuple(kernel.shape), get_type_name(kernel.dtype))
                 for name, kernel in kernels.items()
@@ -135,13 +112,6 @@ class StoredWeights:
 
     def decode(self, layer: str, dtype: torch.dtype) -> Tensor:
         """The joined weights, as the forward product sees them."""
-        device = self.device
-        program = _compile_decoder(self._sources[layer], f"{layer}.prepared_weight", dtype, device)
-        y = torch.empty([int(n) for n in program.tensors["y"].shape], dtype=dtype, device=device)
-        program.run(
-            "forward",
-            {name: self.tensors[name] for name in program.entries["forward"].reads} | {"y": y},
-            workspace=y.new_empty(program.workspace_bytes, dtype=torch.uint8),
-            stream=torch.cuda.current_stream(device).cuda_stream if y.is_cuda else 0,
-        )
-        return y
+        port, tensors = f"{layer}.prepared_weight.", self.tensors
+        parts = {at.removeprefix(port): tensors[at] for at in tensors if at.startswith(port)}
+        return decode(self._types[layer], parts, dtype)

@@ -2,15 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from te_mlir.pytorch._float8 import decode
+from te_mlir.common._plans import name_target
+from te_mlir.pytorch._encoded import dequantize
 
 _ALIGNMENT = 16
+_TYPE_NAMES = {
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
 
 # A shape, its strides and a type, in the plain tuples that the allocators below insist on.
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -18,6 +27,20 @@ Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 # What the code that Inductor generates allocates with. They skip the dispatcher.
 _guards: Any = torch._C._dynamo.guards
 _ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
+
+
+def get_type_name(dtype: torch.dtype) -> str:
+    if dtype not in _TYPE_NAMES:
+        raise TypeError(f"{dtype} is not supported; use bfloat16, float16 or float32")
+    return _TYPE_NAMES[dtype]
+
+
+def get_target(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    if device.type != "cuda":
+        raise ValueError(f"tensors must be on a CUDA device or the CPU, not on {device}")
+    return name_target(*torch.cuda.get_device_capability(device))
 
 
 def get_layout(shape: Sequence[int], dtype: torch.dtype) -> Layout:
@@ -54,16 +77,19 @@ def get_addresses(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
-def make_dense(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[int]]:
+def make_dense(
+    tensors: Sequence[Tensor], unread: Container[int] = ()
+) -> tuple[Sequence[Tensor], list[int]]:
     """The tensors, or copies of those that a plan cannot read, and their addresses."""
     addresses = get_addresses(tensors)
     # A quantized tensor has no address.
     is_aligned = all(addresses) and math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT
     if is_aligned and all(map(Tensor.is_contiguous, tensors)):
         return tensors, addresses
+    plain = (each if index in unread else dequantize(each) for index, each in enumerate(tensors))
     dense = [
         each if is_dense(each) else each.detach().clone(memory_format=torch.contiguous_format)
-        for each in map(decode, tensors)
+        for each in plain
     ]
     return dense, get_addresses(dense)
 

@@ -8,27 +8,19 @@ from torch import Tensor
 
 from te_mlir.common._blocks import Attention, Heads, Layer, Norm, Rope
 from te_mlir.common._graph import Ranks
-from te_mlir.pytorch._base import (
-    NORM_KINDS,
-    BlockModule,
-    Initializer,
-    Options,
-    draw_weight,
-    fork_random_state,
-    refuse,
-    require_one_of,
-)
-from te_mlir.pytorch._parallel import divide
-from te_mlir.pytorch._runner import draw_seed
-from te_mlir.pytorch.attention import (
+from te_mlir.pytorch._attention import (
     CallOptions,
     Mask,
-    _describe_attention,
-    _get_context,
-    _get_lengths,
-    _get_rope,
-    _get_whole_length,
+    describe_attention,
+    get_context,
+    get_padding,
+    get_whole_length,
 )
+from te_mlir.pytorch._base import NORM_KINDS, BlockModule, draw_weight
+from te_mlir.pytorch._options import Initializer, Options, fork_random_state, refuse, require_one_of
+from te_mlir.pytorch._parallel import divide
+from te_mlir.pytorch._rope import read_angles
+from te_mlir.pytorch._runner import draw_seed
 
 
 class TransformerLayer(BlockModule):
@@ -161,7 +153,7 @@ class TransformerLayer(BlockModule):
     def _describe_attention(self, mask_type: str, window: tuple[int, int] | None) -> Attention:
         dropout = self.attention_dropout if self.training else 0.0
         heads, groups = self._heads.heads, self._heads.kv_heads
-        return _describe_attention(
+        return describe_attention(
             heads,
             groups,
             self.attn_input_format,
@@ -194,12 +186,12 @@ class TransformerLayer(BlockModule):
         cp_comm_type: str = "p2p",
     ) -> None:
         """As for DotProductAttention."""
-        self._context = _get_context(cp_group, cp_comm_type, self._heads.kv_heads)
+        self._context = get_context(cp_group, cp_comm_type, self._heads.kv_heads)
         self._runner.parallelism = self._runner.parallelism.join("cp", cp_group)
 
-    def _get_positions(self, length: int, device: torch.device) -> Tensor:
+    def _get_positions(self, start: int, length: int, device: torch.device) -> Tensor:
         """Of this rank's tokens, in a sequence of that length."""
-        positions = torch.arange(length, dtype=torch.int32, device=device)
+        positions = torch.arange(start, start + length, dtype=torch.int32, device=device)
         for link in self._runner.parallelism.links:
             if link.role == "cp":
                 runs = positions.chunk(2 * len(link.members))
@@ -230,16 +222,16 @@ class TransformerLayer(BlockModule):
         if self.sequence_parallel:
             first *= self.tp_size
         batch, length = (first, second) if self.attn_input_format == "bshd" else (second, first)
-        length = _get_whole_length(length, self._context)
+        length = get_whole_length(length, self._context)
         operands = self._get_operands(hidden_states)
         rope = None
         if rotary_pos_emb is not None:
-            rope = _get_rope(rotary_pos_emb, length, self.rotary_pos_interleaved)
-            positions = self._get_positions(length, hidden_states.device)
-            operands["positions"] = positions.expand(batch, -1)
+            rope, start = read_angles(rotary_pos_emb, length, self.rotary_pos_interleaved)
+            positions = self._get_positions(start, length, hidden_states.device)
+            operands["positions"] = positions.expand(batch, -1).contiguous()
         block = self._get_block(mask_type, window_size or self.window_size, rope)
         if options or attention_mask is not None or "padding" in mask_type:
-            operands |= _get_lengths(mask_type, attention_mask, length, length, options)
+            operands |= get_padding(mask_type, attention_mask, length, length, options)
         if block.attention.dropout:
             # A tracker gives each rank other masks, which the hidden states must not have.
             with fork_random_state(*self._tracker):

@@ -1,0 +1,75 @@
+"""Whether a module of quantized_model_init still has the parameters that stand for its codes."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from te_mlir.pytorch._context import Setting
+from te_mlir.pytorch._options import warn
+from te_mlir.pytorch._stored import StoredWeights
+
+
+def _refer(target: object) -> Any:
+    return type(None) if target is None else weakref.ref(target)
+
+
+class Custody:
+    """It refers weakly to what has been replaced, so that FSDP2 frees the codes."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        # None before the weights are quantized, and while they are replaced.
+        self.storage: StoredWeights | None = None
+        self.get_codes = _refer(None)
+        self._homes: list[tuple[Mapping[str, Any], str]] = []
+        self._parameters: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        parameters = [each() for each in self._parameters]
+        return vars(self) | {"get_codes": self.get_codes(), "_parameters": parameters}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.get_codes = _refer(state["get_codes"])
+        self._parameters = [*map(_refer, state["_parameters"])]
+
+    def take(self, storage: StoredWeights, homes: Sequence[tuple[nn.Module, str]]) -> None:
+        """`homes` has the parameters that stand for those weights, unless they are frozen."""
+        self.storage, self.get_codes = storage, _refer(storage)
+        self._homes = [(holder._parameters, name) for holder, name in homes]
+        self._parameters = [_refer(own[name]) for own, name in self._homes]
+
+    def note_move(self, before: Tensor, after: Tensor) -> None:
+        self._parameters = [_refer(after) if own() is before else own for own in self._parameters]
+
+    def follow(self) -> list[str]:
+        """Lets go of the codes while every parameter is replaced. Returns those that are."""
+        pairs = zip(self._homes, self._parameters, strict=True)
+        replaced = [name for (own, name), parameter in pairs if own.get(name) is not parameter()]
+        if replaced and len(replaced) == len(self._homes):
+            self.storage = None
+        elif self.storage is None and not replaced:
+            self.storage = self.get_codes()
+        return replaced
+
+    def check(self, setting: Setting) -> None:
+        """Before a call."""
+        # No option of delayed scaling has a bearing on how a weight is stored.
+        are_delayed = setting.history_length and self.setting.history_length
+        if setting.attribute != self.setting.attribute and not are_delayed:
+            raise ValueError(
+                f"the weights are stored for {self.setting.attribute}, "
+                f"and cannot run under {setting.attribute}"
+            )
+        replaced = self.follow()
+        if 0 < len(replaced) < len(self._homes):
+            raise NotImplementedError(
+                f"the quantized parameter '{replaced[0]}' cannot be replaced without the others"
+            )
+        if self.storage is None:
+            warn(
+                "a module of quantized_model_init has ordinary weights, and casts them at each "
+                "call: they were replaced, as by FSDP2, or not made by reset_parameters"
+            )
