@@ -13,6 +13,9 @@ def Kernel_Dialect : Dialect {
     A kernel is one launch, made of sections that run side by side. A section's body says what is
     computed over a matrix of rows and columns, in FP32; its schedule says how threads share that
     work. Sizes that vary are affine maps whose symbols are the program's run-time dimensions.
+
+    This dialect is the compiler's own, and may change in any release, as may the attributes with its
+    prefix through which the passes leave notes for one another.
   }];
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;

@@ -16,6 +16,8 @@ def Plan_Dialect : Dialect {
 
     A command runs on the caller's stream, number 0, unless `te_plan.stream` names another. With
     `te_plan.spare_sms`, a GEMM leaves so many multiprocessors free.
+
+    This dialect is the compiler's own, and may change in any release.
   }];
   let dependentDialects = ["::mlir::te::TEDialect", "::mlir::te::kernel::KernelDialect"];
   let useDefaultTypePrinterParser = 1;

@@ -6,6 +6,8 @@ te_tablegen(TeAttributesGen Attributes.td
 te_tablegen(TeTypesGen Types.td
   Types.h.inc "-gen-typedef-decls -typedefs-dialect=te"
   Types.cpp.inc "-gen-typedef-defs -typedefs-dialect=te")
+te_tablegen(TeInterfacesGen Interfaces.td
+  Interfaces.h.inc -gen-op-interface-decls Interfaces.cpp.inc -gen-op-interface-defs)
 te_tablegen(TeOpsGen Ops.td Ops.h.inc -gen-op-decls Ops.cpp.inc -gen-op-defs)
 
 te_library(TeDialect
@@ -14,5 +16,5 @@ te_library(TeDialect
           Verify.cpp VerifyDataOps.cpp VerifyExpertOps.cpp VerifyGemmOps.cpp VerifyLayerOps.cpp
           VerifyProgram.cpp VerifyScalingOps.cpp VerifyTypes.cpp
           Ranks.cpp VerifyCollectiveOps.cpp
-  LINK MLIRIR MLIRFuncDialect MLIRSideEffectInterfaces
-  DEPENDS TeAttributesGen TeTypesGen TeOpsGen)
+  LINK TeSupport MLIRIR MLIRFuncDialect MLIRSideEffectInterfaces
+  DEPENDS TeAttributesGen TeTypesGen TeInterfacesGen TeOpsGen)

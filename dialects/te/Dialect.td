@@ -15,13 +15,15 @@ def TE_Dialect : Dialect {
     Besides its own constraints, every op has these:
 
     - (G1) Each `?` has a name and a bound in the tensor's `#te.dims`, its only possible encoding.
-    - (G2) Fixed sizes are positive, and a tensor has fewer than 2^56 elements at its bounds.
+    - (G2) Fixed sizes are positive, and a tensor at its bounds is within the [limits](../limits.md) on
+      elements, sizes and rank.
     - (G3) A tensor of floats or codes has a last dimension, of fixed size. Scalars are exempt
       where an op names them and in `te.convert`, `te.add` and `te.zeros`; so are `log_sum_exp`
       and the operand of `te.copy`.
     - (G4) An op that makes or takes a quantized value with `groups G` has a `groups` operand, and a
       `groups` operand fits the rows and the number of groups of what it cuts.
     - (G5) An amax or a scale is a scalar, or for a grouped tensor has an element for each group.
+    - (G6) An attribute is the op's own, or has the prefix of another dialect.
 
     The arguments and results of entry points take these attributes:
 
@@ -34,7 +36,11 @@ def TE_Dialect : Dialect {
     | `te.slots = ["a", "b"]` | a state argument | A name for each index of its first dimension. |
     | `te.sharding = [#te.split<...>]` | a tensor | How a rank's part is cut from the whole, outermost first. |
     | `te.fp8_result = "fc"` | a result or input | It, or its gradient, is returned in FP8, as that layer casts. |
+
+    A module that `te-cut-at-amaxes` has made has `te.segment_of`. Any other attribute with this
+    prefix is an error.
   }];
+  let hasOperationAttrVerify = 1;
   let hasRegionArgAttrVerify = 1;
   let hasRegionResultAttrVerify = 1;
   let useDefaultAttributePrinterParser = 1;

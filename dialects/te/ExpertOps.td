@@ -61,7 +61,7 @@ def TE_CheckIndicesOp : TE_Op<"check_indices"> {
   let assemblyFormat = "$indices (`below` $limit^)? `errors` $errors" # types;
 }
 
-def TE_GroupedGemmOp : TE_Op<"grouped_gemm", [AttrSizedOperandSegments]> {
+def TE_GroupedGemmOp : TE_Op<"grouped_gemm", [AttrSizedOperandSegments, TE_GemmOpInterface]> {
   let summary = "One of the three matrix products of a grouped dense layer";
   let description = [{
     A `te.gemm` for each group of the rows of `lhs`. An `fprop` or `dgrad` multiplies them by
@@ -86,7 +86,7 @@ def TE_GroupedGemmOp : TE_Op<"grouped_gemm", [AttrSizedOperandSegments]> {
                        "(`alpha` $alpha^)? `groups` $groups" # types;
 }
 
-def TE_ScaledGroupedGemmOp : TE_Op<"scaled_grouped_gemm"> {
+def TE_ScaledGroupedGemmOp : TE_Op<"scaled_grouped_gemm", [TE_GemmOpInterface]> {
   let summary = "A grouped matrix product of quantized operands";
   let description = [{
     As `te.grouped_gemm`, with each operand's direction taken from its type, and each group's
@@ -101,10 +101,7 @@ def TE_ScaledGroupedGemmOp : TE_Op<"scaled_grouped_gemm"> {
                        UnitAttr:$fast_accumulation);
   let results = (outs TE_FloatTensor:$result);
   let assemblyFormat = "$role $lhs `,` $rhs (`,` $bias^)? `groups` $groups" # types;
-  let extraClassDeclaration = [{
-    Direction getLhsDirection() { return getLhs().getType().getDirection(); }
-    Direction getRhsDirection() { return getRhs().getType().getDirection(); }
-  }];
+  let extraClassDeclaration = TE_DirectionsOfTypes;
 }
 
 def TE_GroupedColumnSumOp : TE_Op<"grouped_column_sum"> {

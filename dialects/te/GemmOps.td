@@ -27,7 +27,7 @@ def TE_DenseOp : TE_Op<"dense"> {
   let assemblyFormat = "operands `contract` $input_contracting `x` $kernel_contracting" # types;
 }
 
-def TE_GemmOp : TE_Op<"gemm", [AttrSizedOperandSegments]> {
+def TE_GemmOp : TE_Op<"gemm", [AttrSizedOperandSegments, TE_GemmOpInterface]> {
   let summary = "One of the three matrix products of a dense layer";
   let description = [{
     A `rowwise` operand is summed along its rows, a `columnwise` one down its columns. The result
@@ -56,7 +56,7 @@ def TE_GemmOp : TE_Op<"gemm", [AttrSizedOperandSegments]> {
   ];
 }
 
-def TE_ScaledGemmOp : TE_Op<"scaled_gemm", [AttrSizedOperandSegments]> {
+def TE_ScaledGemmOp : TE_Op<"scaled_gemm", [AttrSizedOperandSegments, TE_GemmOpInterface]> {
   let summary = "A matrix product of quantized operands";
   let description = [{
     As `te.gemm`, with each operand's direction taken from its type. The result may have its
@@ -84,6 +84,7 @@ def TE_ScaledGemmOp : TE_Op<"scaled_gemm", [AttrSizedOperandSegments]> {
             fastAccumulation);
     }]>
   ];
+  let extraClassDeclaration = TE_DirectionsOfTypes;
 }
 
 #endif // TE_GEMM_OPS_TD

@@ -3,6 +3,8 @@
 using namespace mlir;
 using namespace mlir::te;
 
+#include "dialects/te/Interfaces.cpp.inc"
+
 SmallVector<float> RopeOp::computeFrequencies() {
   if (auto listed = getFrequencies())
     return llvm::to_vector(*listed);

@@ -41,10 +41,7 @@ LogicalResult te::verifyRankGroups(ModuleOp module) {
 static Type withFirstSize(Type type, int64_t size) {
   Shape shape = getShape(type);
   shape.front().bound = size;
-  RankedTensorType tensor = getTensorType(shape, getElementType(type));
-  if (auto quantized = dyn_cast<QuantizedType>(type))
-    return quantized.withCodes(tensor);
-  return tensor;
+  return withShape(type, shape);
 }
 
 Type te::getChunkType(Type whole, int64_t count) {

@@ -47,6 +47,30 @@ RankedTensorType te::getTensorType(ArrayRef<Dim> shape, Type elementType) {
                                DimsAttr::get(elementType.getContext(), names, bounds));
 }
 
+Type te::withShape(Type type, ArrayRef<Dim> shape) {
+  RankedTensorType tensor = getTensorType(shape, getElementType(type));
+  if (auto quantized = dyn_cast<QuantizedType>(type))
+    return quantized.withCodes(tensor);
+  return tensor;
+}
+
+RankedTensorType te::withElementType(Type type, Type elementType) {
+  return getTensorType(getShape(type), elementType);
+}
+
+bool te::isFloatTensor(Type type) {
+  return isa<RankedTensorType>(type) &&
+         isa<BFloat16Type, Float16Type, Float32Type>(getElementType(type));
+}
+
+bool te::haveSameCount(ArrayRef<Dim> lhs, ArrayRef<Dim> rhs) {
+  auto isBalanced = [&](Dim dim) {
+    return dim.isFixed() || llvm::count(lhs, dim) == llvm::count(rhs, dim);
+  };
+  return getMaxElements(lhs) == getMaxElements(rhs) && llvm::all_of(lhs, isBalanced) &&
+         llvm::all_of(rhs, isBalanced);
+}
+
 int64_t te::getMaxElements(ArrayRef<Dim> shape) {
   int64_t count = 1;
   for (Dim dim : shape)
@@ -92,6 +116,10 @@ AffineExpr ProgramDims::getElements(ArrayRef<Dim> shape) const {
     if (dim.isFixed())
       count = count * dim.bound;
   return count;
+}
+
+AffineMap ProgramDims::getMap(ArrayRef<AffineExpr> sizes) const {
+  return AffineMap::get(0, dims.size(), sizes, context);
 }
 
 int64_t ProgramDims::getBound(AffineExpr size) const {

@@ -20,6 +20,23 @@ Port te::getResultPort(func::FuncOp entry, unsigned index) {
                   entry.getResultTypes()[index]);
 }
 
+Port te::getPort(BlockArgument argument) {
+  return getArgumentPort(cast<func::FuncOp>(argument.getOwner()->getParentOp()),
+                         argument.getArgNumber());
+}
+
+Port te::getReturnedPort(OpOperand &returned) {
+  return getResultPort(cast<func::FuncOp>(returned.getOwner()->getParentOp()),
+                       returned.getOperandNumber());
+}
+
+std::string te::getGradientName(const Port &port) { return "grad." + port.name.str(); }
+
+void te::updateSignature(func::FuncOp entry) {
+  entry.setType(FunctionType::get(entry.getContext(), entry.front().getArgumentTypes(),
+                                  entry.front().getTerminator()->getOperandTypes()));
+}
+
 DictionaryAttr te::getPortAttrs(StringAttr name, Role role) {
   MLIRContext *context = name.getContext();
   return DictionaryAttr::get(context, {NamedAttribute(kNameAttr, name),

@@ -23,6 +23,12 @@ constexpr StringLiteral kFrozenAttr = "te.frozen";
 constexpr StringLiteral kInitialAttr = "te.initial";
 /// On the scales of delayed scaling: the name of each slot.
 constexpr StringLiteral kSlotsAttr = "te.slots";
+/// On an output or input of @forward: the layer under whose recipe that output, or that input's
+/// gradient, is returned in FP8.
+constexpr StringLiteral kFp8ResultAttr = "te.fp8_result";
+/// On a module: the name of the entry point that te-cut-at-amaxes cut it from. It has its recipe
+/// applied, and its inputs and outputs may be whatever can be saved.
+constexpr StringLiteral kSegmentAttr = "te.segment_of";
 
 /// An argument or result of an entry point.
 struct Port {
@@ -35,6 +41,15 @@ struct Port {
 
 Port getArgumentPort(func::FuncOp entry, unsigned index);
 Port getResultPort(func::FuncOp entry, unsigned index);
+Port getPort(BlockArgument argument);
+/// `returned` is an operand of an entry point's return.
+Port getReturnedPort(OpOperand &returned);
+
+/// The name of the gradient of a port.
+std::string getGradientName(const Port &port);
+
+/// Gives `entry` the types that its arguments and returned values now have.
+void updateSignature(func::FuncOp entry);
 
 /// The attributes that make an argument or result this port.
 DictionaryAttr getPortAttrs(StringAttr name, Role role);

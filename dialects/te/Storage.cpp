@@ -107,6 +107,8 @@ SmallVector<Storage, 2> te::getStorage(Type type) {
   return parts;
 }
 
+bool te::isView(Operation *op) { return isa<SliceOp, ReshapeOp>(op); }
+
 View te::resolveView(Value value) {
   if (auto reshape = value.getDefiningOp<ReshapeOp>()) {
     View view = resolveView(reshape.getInput());

@@ -75,6 +75,9 @@ struct View {
   int64_t pitch;
 };
 
+/// Whether `op` is a te.slice or a te.reshape.
+bool isView(Operation *op);
+
 /// Looks through the te.slice and te.reshape ops that define `value`. In legalized IR they move no
 /// data: a reshape's input is dense.
 View resolveView(Value value);

@@ -48,6 +48,22 @@ static InFlightDiagnostic emitValueError(Operation *op, Value value) {
                            << llvm::find(op->getOperands(), value) - op->operand_begin() << " ";
 }
 
+LogicalResult te::verifyKnownAttributes(Operation *op) {
+  // G6
+  for (NamedAttribute attribute : op->getDiscardableAttrs()) {
+    if (attribute.getName().getValue().contains('.'))
+      continue;
+    InFlightDiagnostic error = op->emitOpError() << "has the unknown attribute "
+                                                 << attribute.getName() << "; it takes ";
+    ArrayRef<StringAttr> known = op->getName().getAttributeNames();
+    llvm::interleaveComma(llvm::make_filter_range(
+                              known, [](StringAttr name) { return name != "operandSegmentSizes"; }),
+                          error);
+    return error << (known.empty() ? "none" : "");
+  }
+  return success();
+}
+
 LogicalResult te::verifyBounded(Operation *op) {
   for (Value value : getOperandsAndResults(op))
     if (failed(verifyBounded([&] { return emitValueError(op, value); }, value.getType())))
@@ -165,12 +181,4 @@ LogicalResult te::verifyScaledFactors(Operation *op, QuantizedType lhs, Quantize
     return op->emitOpError() << "multiplies " << lhs << " by " << rhs
                              << ", but both must be scaled in one way; use one recipe for both";
   return success();
-}
-
-bool te::haveSameCount(ArrayRef<Dim> lhs, ArrayRef<Dim> rhs) {
-  auto isBalanced = [&](Dim dim) {
-    return dim.isFixed() || llvm::count(lhs, dim) == llvm::count(rhs, dim);
-  };
-  return getMaxElements(lhs) == getMaxElements(rhs) && llvm::all_of(lhs, isBalanced) &&
-         llvm::all_of(rhs, isBalanced);
 }

@@ -49,9 +49,6 @@ LogicalResult verifyEpsilon(EmitError emitError, float epsilon);
 /// As in `[batch, 768]`, with run-time sizes by name and bound.
 std::string describe(ArrayRef<Dim> shape);
 
-/// Whether two shapes have equally many elements at every run-time size.
-bool haveSameCount(ArrayRef<Dim> lhs, ArrayRef<Dim> rhs);
-
 inline Shape getShape(Value value) { return getShape(value.getType()); }
 
 inline bool isFixed(ArrayRef<Dim> shape) { return llvm::all_of(shape, std::mem_fn(&Dim::isFixed)); }

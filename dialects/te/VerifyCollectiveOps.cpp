@@ -82,7 +82,7 @@ static LogicalResult verifyDivisible(Operation *op, StringRef name, Value whole)
     return op->emitOpError() << name << " has type " << quantized
                              << ", but must have rows, and scales that are not swizzled";
   // R5
-  int64_t rows = getMaxElements(getRowShape(quantized)) / ranks.getSize();
+  int64_t rows = getMaxRows(quantized) / ranks.getSize();
   if (!quantized.isPerTensor() && rows % quantized.getBlockRows() != 0)
     return op->emitOpError() << name << " has chunks of " << rows << " rows, which cut blocks of "
                              << quantized.getBlockRows() << "; quantize after the transfer";

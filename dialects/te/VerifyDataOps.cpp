@@ -37,10 +37,7 @@ static LogicalResult verifyPart(Operation *op, Value part, Value whole, int64_t 
   bool sameRank = shape.size() == wholeShape.size();
   if (sameRank)
     wholeShape[axis].bound = shape[axis].bound;
-  Type expected = getTensorType(wholeShape, getElementType(whole.getType()));
-  if (auto quantized = dyn_cast<QuantizedType>(whole.getType()))
-    expected = quantized.withCodes(cast<RankedTensorType>(expected));
-  if (part.getType() == expected)
+  if (part.getType() == withShape(whole.getType(), wholeShape))
     return success();
   return op->emitOpError() << "part " << part.getType() << " may differ from the whole "
                            << whole.getType() << " only in the size of axis " << axis;

@@ -1,8 +1,6 @@
 // Verifies the attributes of arguments and results, and a program as a whole.
 
-#include "dialects/te/Fp8Result.h"
 #include "dialects/te/Ranks.h"
-#include "dialects/te/Segments.h"
 #include "dialects/te/Signature.h"
 #include "dialects/te/Verify.h"
 
@@ -87,6 +85,14 @@ static LogicalResult verifyPortAttribute(Operation *op, unsigned index, bool isA
   if (failed(verifyBounded(emitError, port.type)))
     return failure();
   return verifyPortAttribute(emitError, attribute, port, isArgument);
+}
+
+LogicalResult TEDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
+  if (attribute.getName() == kSegmentAttr && isa<ModuleOp>(op))
+    return success();
+  return op->emitOpError() << "has the attribute " << attribute.getName()
+                           << ", which no op takes; write an op's own without a prefix, and a "
+                              "port's on the argument or result";
 }
 
 LogicalResult TEDialect::verifyRegionArgAttribute(Operation *op, unsigned /*regionIndex*/,

@@ -54,8 +54,9 @@ public:
 
     AffineExpr blocks = dims.getElements(getRowShape(owner.getType())) * heads;
     kernel::RoutineOp::create(builder, op.getLoc(), routine, getParameters(), buffers,
-                              getMap({getLength(op.getQuery()), getLength(op.getKey())}),
-                              getMap(blocks), kThreads, bytes, builder.getStringAttr("attention"));
+                              dims.getMap({getLength(op.getQuery()), getLength(op.getKey())}),
+                              dims.getMap(blocks), kThreads, bytes,
+                              builder.getStringAttr("attention"));
     return FlatSymbolRefAttr::get(kernel);
   }
 
@@ -84,10 +85,6 @@ private:
   }
 
   AffineExpr getLength(Value tokens) { return dims.getElements(getShape(tokens.getType())[1]); }
-
-  AffineMap getMap(ArrayRef<AffineExpr> results) {
-    return AffineMap::get(0, dims.getDims().size(), results, op.getContext());
-  }
 
   Op op;
   SymbolTable &symbols;

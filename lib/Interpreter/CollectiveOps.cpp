@@ -167,5 +167,5 @@ void interpreter::evaluate(SplitSeedOp op, Frame &frame) {
   for (uint64_t index : llvm::seq<uint64_t>(getColumns(op.getType()) / 2))
     llvm::append_values(seeds, int64_t(uint64_t(seed[0]) * SplitSeedOp::kMultiplier + index + 1),
                         seed[1]);
-  frame.set(op, Tensor::fromIntegers(DataType::I64, frame.getShape(op), seeds));
+  frame.setIntegers(op, seeds);
 }

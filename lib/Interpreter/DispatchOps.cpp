@@ -8,11 +8,6 @@ using namespace mlir::te::interpreter;
 
 using Integers = std::vector<int64_t>;
 
-static void setIntegers(Frame &frame, Value value, ArrayRef<int64_t> values) {
-  DataType type = getDataType(getElementType(value.getType()));
-  frame.set(value, Tensor::fromIntegers(type, frame.getShape(value), values));
-}
-
 namespace {
 /// The `sources` and `places` of te.select_rows.
 struct Moves {
@@ -48,10 +43,10 @@ void interpreter::evaluate(PlanSendingOp op, Frame &frame) {
       row += size;
     }
   }
-  setIntegers(frame, op.getSources(), moves.sources);
-  setIntegers(frame, op.getPlaces(), moves.places);
-  setIntegers(frame, op.getKept(), kept);
-  setIntegers(frame, op.getDropped(), dropped);
+  frame.setIntegers(op.getSources(), moves.sources);
+  frame.setIntegers(op.getPlaces(), moves.places);
+  frame.setIntegers(op.getKept(), kept);
+  frame.setIntegers(op.getDropped(), dropped);
 }
 
 void interpreter::evaluate(PlanReceivingOp op, Frame &frame) {
@@ -70,9 +65,9 @@ void interpreter::evaluate(PlanReceivingOp op, Frame &frame) {
       row += rows;
     }
   }
-  setIntegers(frame, op.getSources(), moves.sources);
-  setIntegers(frame, op.getPlaces(), moves.places);
-  setIntegers(frame, op.getGroupSizes(), sizes);
+  frame.setIntegers(op.getSources(), moves.sources);
+  frame.setIntegers(op.getPlaces(), moves.places);
+  frame.setIntegers(op.getGroupSizes(), sizes);
 }
 
 void interpreter::evaluate(SelectRowsOp op, Frame &frame) {

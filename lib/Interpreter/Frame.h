@@ -51,6 +51,11 @@ public:
     set(value, Tensor::fromFloats(type, getShape(value), values), std::move(scales));
   }
 
+  void setIntegers(Value value, ArrayRef<int64_t> values) {
+    DataType type = getDataType(getElementType(value.getType()));
+    set(value, Tensor::fromIntegers(type, getShape(value), values));
+  }
+
   void release(Value value) { slots.erase(value); }
 
 private:

@@ -61,8 +61,7 @@ llvm::Error interpreter::evaluate(GroupTableOp op, Frame &frame) {
     tiles.insert(tiles.end(), {-1, 0, 0, 0});
   llvm::append_range(entries, tiles);
 
-  frame.set(op.getGroups(),
-            Tensor::fromIntegers(DataType::I32, frame.getShape(op.getGroups()), entries));
+  frame.setIntegers(op.getGroups(), entries);
   if (op.getErrors())
     frame.set(op.getNewErrors(), frame.get(op.getErrors()));
   return llvm::Error::success();

@@ -66,7 +66,7 @@ using FindPeers = function_ref<llvm::Expected<Peers>(Operation &, ArrayRef<Frame
 static llvm::Error readArguments(func::FuncOp entry, const LiveSizes &sizes, Memory &memory,
                                  Frame &frame) {
   for (BlockArgument argument : entry.getArguments()) {
-    Port port = getArgumentPort(entry, argument.getArgNumber());
+    Port port = getPort(argument);
     if (port.role == Role::Record)
       continue;
     if (llvm::Error error = readArgument(port, argument, sizes, memory, frame))
@@ -105,7 +105,7 @@ static llvm::Error run(func::FuncOp entry, const LiveSizes &sizes, bool record,
 
   for (auto [frame, memory] : llvm::zip_equal(frames, ranks))
     for (OpOperand &result : body.getTerminator()->getOpOperands())
-      writeResult(getResultPort(entry, result.getOperandNumber()), result.get(), frame, memory);
+      writeResult(getReturnedPort(result), result.get(), frame, memory);
   return llvm::Error::success();
 }
 
@@ -118,11 +118,6 @@ llvm::Error interpreter::interpretRanks(func::FuncOp entry, const LiveSizes &siz
   return run(entry, sizes, record, ranks, [&](Operation &op, ArrayRef<Frame> frames, int64_t rank) {
     return findLocalPeers(op, frames, grid, rank);
   });
-}
-
-llvm::Error interpreter::interpret(func::FuncOp entry, const LiveSizes &sizes, bool record,
-                                   Memory &memory) {
-  return interpretRanks(entry, sizes, record, memory);
 }
 
 llvm::Error interpreter::interpret(func::FuncOp entry, const LiveSizes &sizes, bool record,

@@ -65,10 +65,6 @@ static Indices chooseLargest(ArrayRef<float> logits, int64_t count) {
   return order;
 }
 
-static void setIndices(Frame &frame, Value value, ArrayRef<int64_t> indices) {
-  frame.set(value, Tensor::fromIntegers(DataType::I32, frame.getShape(value), indices));
-}
-
 void interpreter::evaluate(RouteOp op, Frame &frame) {
   int64_t offered = getColumns(op.getLogits().getType());
   Floats logits = frame.getFloats(op.getLogits()), weights;
@@ -81,7 +77,7 @@ void interpreter::evaluate(RouteOp op, Frame &frame) {
                        getWeights(getLogScores(op.getScore(), row), chosen, op.getRenormalize()));
   }
   frame.setFloats(op.getWeights(), weights);
-  setIndices(frame, op.getExperts(), experts);
+  frame.setIntegers(op.getExperts(), experts);
 }
 
 /// The gradient of one token's logits.
@@ -129,8 +125,8 @@ llvm::Error interpreter::evaluate(SortByExpertOp op, Frame &frame) {
   std::exclusive_scan(sizes.begin(), sizes.end(), next.begin(), int64_t(0));
   for (int64_t expert : *experts)
     rows.push_back(next[expert]++);
-  setIndices(frame, op.getRows(), rows);
-  setIndices(frame, op.getGroupSizes(), sizes);
+  frame.setIntegers(op.getRows(), rows);
+  frame.setIntegers(op.getGroupSizes(), sizes);
   return llvm::Error::success();
 }
 

@@ -57,7 +57,7 @@ void Counts::add(ArrayRef<float> values, ArrayRef<float> scaled, const Tensor &c
 
 void Counts::set(Frame &frame) const {
   if (result)
-    frame.set(result, Tensor::fromIntegers(DataType::I64, {kNumCounts}, totals));
+    frame.setIntegers(result, totals);
 }
 
 void interpreter::evaluate(QuantizeOp op, Frame &frame) {

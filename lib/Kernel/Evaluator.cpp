@@ -86,9 +86,10 @@ WindowsAttr Evaluator::getWindows(QuantizedType type, Corner corner) {
     if (layout.perGroup)
       strides[0] = layout.size.floorDiv(getPaddedRows(type) / kGroupTileRows);
   }
-  auto map = AffineMap::get(0, dims.getDims().size(), strides, builder.getContext());
+
   return WindowsAttr::get(builder.getContext(), order, layout.rows, layout.columns,
-                          AffineMapAttr::get(map), corner.row, corner.column, /*offset=*/0);
+                          AffineMapAttr::get(dims.getMap(strides)), corner.row, corner.column,
+                          /*offset=*/0);
 }
 
 Tile Evaluator::loadBlockScales(Value quantized, Corner corner) {
@@ -154,7 +155,7 @@ Tile Evaluator::evaluate(DequantizeOp op, Corner corner) {
 Tile Evaluator::evaluate(PermuteOp op, Corner corner) {
   auto gather = [&](Tile loaded, ArrayRef<Dim> rows, int64_t copies) {
     auto load = loaded.getValue().getDefiningOp<LoadOp>();
-    AffineMap count = AffineMap::get(0, dims.getDims().size(), dims.getElements(rows));
+    AffineMap count = dims.getMap(dims.getElements(rows));
     load.getSourcesMutable().assign(call.read(op.getRows()));
     load.setGatherAttr(
         GatherAttr::get(op.getContext(), AffineMapAttr::get(count), copies, corner.row));

@@ -45,15 +45,11 @@ public:
 private:
   bool isStored(Value value) const { return value && fusion.isStored(value); }
 
-  AffineMap getMap(ArrayRef<AffineExpr> sizes) const {
-    return AffineMap::get(0, dims.getDims().size(), sizes, sizes.front().getContext());
-  }
-
   Block *addSection(Location loc, AffineExpr rows, int64_t columns, int64_t segment,
                     RowGroups groups) {
     OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
     auto section =
-        SectionOp::create(builder, loc, getMap(rows), columns,
+        SectionOp::create(builder, loc, dims.getMap(rows), columns,
                           segment ? builder.getI64IntegerAttr(segment) : nullptr, ScheduleAttr());
     if (groups)
       section.setGrouping(groups.count, groups.table ? call.read(groups.table) : Value(),
@@ -214,9 +210,9 @@ private:
     OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
     Value source = call.read(op.getInput());
     RoutineOp::create(builder, op.getLoc(), "copy_bytes", builder.getI64ArrayAttr({kThreads}),
-                      {source, call.write(op)}, getMap(bytes),
-                      getMap(bytes.ceilDiv(kThreads * kThreadBytes)), kThreads, 2 * codes.bytes,
-                      nullptr);
+                      {source, call.write(op)}, dims.getMap(bytes),
+                      dims.getMap(bytes.ceilDiv(kThreads * kThreadBytes)), kThreads,
+                      2 * codes.bytes, nullptr);
     if (op.getType().isFp4())
       storeScalars(call.write(op, kAmaxPart), op.getType().getGroups(),
                    [&](Evaluator &each) { return each.loadScalar(op.getInput(), kAmaxPart); });
@@ -297,7 +293,7 @@ private:
         append<StoreWindowsOp>(index == 0 ? statistics.inverseDeviation : statistics.mean,
                                call.write(stored),
                                WindowsAttr::get(op.getContext(), Order::Compact, 1, area.columns,
-                                                AffineMapAttr::get(getMap({stride, stride})),
+                                                AffineMapAttr::get(dims.getMap({stride, stride})),
                                                 area.corner.row, 0, index));
     });
   }

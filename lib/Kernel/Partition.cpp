@@ -80,7 +80,7 @@ static MaybePartition joinRows(ConcatOp concat, ArrayRef<Partition> parts) {
     for (int64_t cut : part.rowCuts)
       shifted.rowCuts.insert(row + cut);
     joined = overlay(joined, shifted);
-    row += getMaxElements(getRowShape(input.getType()));
+    row += getMaxRows(input.getType());
   }
   return joined;
 }

@@ -50,14 +50,13 @@ static bool isLegalOperand(Value operand) {
   return !operand.getDefiningOp<SliceOp>() && (!quantized || quantized.getScaleType().isF32());
 }
 
-template <class Op>
-static LogicalResult replace(Op gemm, Value alpha, SymbolTable &symbols, const ProgramDims &dims) {
+static LogicalResult replace(GemmOpInterface gemm, SymbolTable &symbols, const ProgramDims &dims) {
   if (!llvm::all_of(gemm->getOperands(), isLegalOperand))
     return gemm.emitOpError("has a slice or 8-bit scales; run te-legalize");
-  std::string label = (gemm.getLayer() + "." + stringifyGemmRole(gemm.getRole())).str();
+  std::string label = gemm.getLabel();
   InFlightDiagnostic remark = emitRemark(gemm.getLoc())
                               << label << " runs in a plain kernel without tensor cores";
-  if (auto reason = gemm->template getAttrOfType<StringAttr>(kNotGeneratedAttr))
+  if (auto reason = gemm->getAttrOfType<StringAttr>(kNotGeneratedAttr))
     remark << ": " << reason.getValue();
   remark.report();
 
@@ -69,14 +68,15 @@ static LogicalResult replace(Op gemm, Value alpha, SymbolTable &symbols, const P
   auto readScales = [&](Value value) {
     return isa<QuantizedType>(value.getType()) ? call.read(value, kScalesPart) : table;
   };
-  Value lhs = gemm.getLhs(), rhs = gemm.getRhs();
-  SmallVector<Value> buffers = {table,       read(lhs),       readScales(lhs),
-                                read(rhs),   readScales(rhs), read(gemm.getBias()),
-                                read(alpha), call.write(gemm)};
+  Value lhs = gemm.getLhs(), rhs = gemm.getRhs(), alpha = gemm.getAlpha(),
+        product = gemm->getResult(0);
+  SmallVector<Value> buffers = {table,       read(lhs),          readScales(lhs),
+                                read(rhs),   readScales(rhs),    read(gemm.getBias()),
+                                read(alpha), call.write(product)};
 
-  GroupsType groups = gemm.getGroups().getType();
+  auto groups = cast<GroupsType>(gemm.getGroups().getType());
   bool isWgrad = gemm.getRole() == GemmRole::Wgrad;
-  int64_t count = groups.getCount(), width = getColumns(gemm.getType());
+  int64_t count = groups.getCount(), width = getColumns(product.getType());
   ArrayAttr parameters = builder.getArrayAttr(
       {builder.getI64IntegerAttr(count), builder.getBoolAttr(isWgrad),
        builder.getI64IntegerAttr(width),
@@ -88,14 +88,15 @@ static LogicalResult replace(Op gemm, Value alpha, SymbolTable &symbols, const P
   AffineExpr tiles =
       isWgrad ? dims.getElements(getShape(lhs.getType()).back()).ceilDiv(kGroupTileRows) * count
               : rows.ceilDiv(kGroupTileRows) + 2 * count;
-  auto getMap = [&](AffineExpr size) { return AffineMap::get(0, dims.getDims().size(), size); };
+
   int64_t bytes = 0;
-  for (Value matrix : {lhs, rhs, Value(gemm)})
+  for (Value matrix : {lhs, rhs, product})
     bytes += getPackedBytes(getElementType(matrix.getType()),
                             getMaxElements(getShape(matrix.getType())));
-  RoutineOp::create(builder, gemm.getLoc(), "grouped_product", parameters, buffers, getMap(rows),
-                    getMap(tiles * llvm::divideCeilSigned(width, kTileColumns)), kThreads, bytes,
-                    /*header=*/nullptr, kSharedBytes);
+  RoutineOp::create(
+      builder, gemm.getLoc(), "grouped_product", parameters, buffers, dims.getMap(rows),
+      dims.getMap(tiles * llvm::divideCeilSigned(width, kTileColumns)), kThreads, bytes,
+      /*header=*/nullptr, kSharedBytes);
 
   std::ranges::replace_if(label, [](char c) { return !llvm::isAlnum(c); }, '_');
   builder.setInsertionPoint(gemm);
@@ -111,17 +112,14 @@ struct FormPlainGroupedGemms : te::impl::FormPlainGroupedGemmsPassBase<FormPlain
     ModuleOp module = getOperation();
     SymbolTable symbols(module);
     ProgramDims dims(module);
-    SmallVector<Operation *> gemms;
-    module.walk([&](Operation *op) {
-      if (isa<GroupedGemmOp, ScaledGroupedGemmOp>(op))
-        gemms.push_back(op);
+    SmallVector<GemmOpInterface> gemms;
+    module.walk([&](GemmOpInterface gemm) {
+      if (gemm.getGroups())
+        gemms.push_back(gemm);
     });
-    for (Operation *op : gemms) {
-      auto plain = dyn_cast<GroupedGemmOp>(op);
-      if (failed(plain ? replace(plain, plain.getAlpha(), symbols, dims)
-                       : replace(cast<ScaledGroupedGemmOp>(op), Value(), symbols, dims)))
+    for (GemmOpInterface gemm : gemms)
+      if (failed(replace(gemm, symbols, dims)))
         return signalPassFailure();
-    }
   }
 };
 } // namespace

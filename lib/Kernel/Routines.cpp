@@ -194,11 +194,9 @@ public:
     int64_t bytes = 0;
     for (Type type : moved)
       bytes += getStorage(type).front().bytes;
-    auto getMap = [&](ArrayRef<AffineExpr> sizes) {
-      return AffineMap::get(0, dims.getDims().size(), sizes, loc.getContext());
-    };
+
     RoutineOp::create(builder, loc, routine.callee, builder.getArrayAttr(routine.parameters),
-                      routine.buffers, getMap(routine.sizes), getMap(routine.blocks),
+                      routine.buffers, dims.getMap(routine.sizes), dims.getMap(routine.blocks),
                       routine.threads, bytes,
                       routine.header.empty() ? nullptr : builder.getStringAttr(routine.header),
                       routine.sharedBytes);

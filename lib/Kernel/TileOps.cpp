@@ -23,8 +23,6 @@ bool kernel::hasPaddedRows(Value value) {
   return quantized && quantized.isGrouped();
 }
 
-bool kernel::isView(Operation *op) { return isa<SliceOp, ReshapeOp>(op); }
-
 bool kernel::isRepeatable(Operation *op) {
   return isa<ZerosOp, ReadScaleOp, ComputeScaleOp, GlobalScaleOp>(op);
 }

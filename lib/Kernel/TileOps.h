@@ -13,8 +13,6 @@ bool isTileOp(Operation *op);
 /// Whether a value is stored in padded rows.
 bool hasPaddedRows(Value value);
 
-bool isView(Operation *op);
-
 /// So cheap that each kernel that needs the result computes it.
 bool isRepeatable(Operation *op);
 

@@ -11,7 +11,7 @@ namespace {
 namespace format = ::te::format;
 
 int64_t countStoredRows(QuantizedType type) {
-  return type.isColumnwise() ? getColumns(type) : getMaxElements(getRowShape(type));
+  return type.isColumnwise() ? getColumns(type) : getMaxRows(type);
 }
 
 /// Applies `convert`, which keeps the shape, to the whole that `value` is cut from, and cuts the
@@ -21,8 +21,7 @@ Value convertWhole(OpBuilder &builder, Value value, function_ref<Value(Value)> c
   if (!slice)
     return convert(value);
   Value whole = convertWhole(builder, slice.getInput(), convert);
-  RankedTensorType codes =
-      getTensorType(getShape(value.getType()), getElementType(whole.getType()));
+  RankedTensorType codes = withElementType(value.getType(), getElementType(whole.getType()));
   auto quantized = dyn_cast<QuantizedType>(whole.getType());
   return SliceOp::create(builder, slice.getLoc(),
                          quantized ? Type(quantized.withCodes(codes)) : Type(codes), whole,
@@ -44,12 +43,12 @@ Operation *findProducer(Value value) {
   if (!argument)
     return value.getDefiningOp();
   auto reader = cast<func::FuncOp>(argument.getOwner()->getParentOp());
-  Port port = getArgumentPort(reader, argument.getArgNumber());
+  Port port = getPort(argument);
   if (port.role != Role::Saved && port.role != Role::PreparedWeight)
     return nullptr;
   for (auto entry : reader->getBlock()->getOps<func::FuncOp>())
     for (OpOperand &result : entry.front().getTerminator()->getOpOperands())
-      if (getResultPort(entry, result.getOperandNumber()).name == port.name)
+      if (getReturnedPort(result).name == port.name)
         return result.get().getDefiningOp();
   return nullptr;
 }
@@ -80,13 +79,12 @@ LogicalResult collectAliases(Value value, SetVector<Value> &aliases) {
     if (!isa<func::ReturnOp>(user))
       return failure();
     auto writer = cast<func::FuncOp>(user->getParentOp());
-    Port port = getResultPort(writer, use.getOperandNumber());
+    Port port = getReturnedPort(use);
     if (port.role != Role::Saved)
       return failure();
     for (auto entry : writer->getBlock()->getOps<func::FuncOp>())
       for (BlockArgument argument : entry.getArguments())
-        if (getArgumentPort(entry, argument.getArgNumber()).name == port.name &&
-            failed(collectAliases(argument, aliases)))
+        if (getPort(argument).name == port.name && failed(collectAliases(argument, aliases)))
           return failure();
   }
   return success();
@@ -101,8 +99,7 @@ LogicalResult swizzleAtSource(Value codes) {
   for (Value alias : aliases)
     alias.setType(cast<QuantizedType>(alias.getType()).withSwizzled(true));
   for (auto entry : producer->getParentOfType<ModuleOp>().getOps<func::FuncOp>())
-    entry.setType(FunctionType::get(entry.getContext(), entry.front().getArgumentTypes(),
-                                    entry.front().getTerminator()->getOperandTypes()));
+    updateSignature(entry);
   return success();
 }
 
@@ -121,7 +118,7 @@ void sinkSlice(Operation *op) {
     copy->setOperand(0, whole);
     copy->getResult(0).setType(isa<SwizzleOp>(op)
                                    ? Type(type.withSwizzled(true))
-                                   : Type(getTensorType(getShape(type), getElementType(result))));
+                                   : Type(withElementType(type, getElementType(result))));
     return copy->getResult(0);
   });
   op->getResult(0).replaceAllUsesWith(sliced);

@@ -5,8 +5,6 @@
 using namespace mlir;
 using namespace mlir::te;
 
-static int64_t getRows(Type type) { return getMaxElements(getRowShape(type)); }
-
 static int64_t getValue(AffineExpr constant) {
   return cast<AffineConstantExpr>(constant).getValue();
 }
@@ -19,29 +17,29 @@ static ChunkLayout arrangeCodes(QuantizedType whole, QuantizedType chunk) {
   Storage all = getStorage(whole)[kCodesPart], own = getStorage(chunk)[kCodesPart];
   auto getBytes = [&](int64_t codes) { return getPackedBytes(own.elementType, codes); };
   if (!whole.isTransposed())
-    return getOneRun(getBytes(getRows(chunk) * own.pitch), own);
+    return getOneRun(getBytes(getMaxRows(chunk) * own.pitch), own);
   return {.lines = getColumns(whole),
-          .length = getBytes(getRows(chunk)),
-          .step = getBytes(getRows(chunk)),
+          .length = getBytes(getMaxRows(chunk)),
+          .step = getBytes(getMaxRows(chunk)),
           .wholePitch = getBytes(all.pitch),
           .ownPitch = getBytes(own.pitch),
           .ownBytes = own.bytes,
-          .padsWhole = all.pitch != getRows(whole),
-          .padsOwn = own.pitch != getRows(chunk)};
+          .padsWhole = all.pitch != getMaxRows(whole),
+          .padsOwn = own.pitch != getMaxRows(chunk)};
 }
 
 static ChunkLayout arrangeScales(QuantizedType whole, QuantizedType chunk) {
   Storage own = getStorage(chunk)[kScalesPart];
   if (whole.getSwizzled())
     return getOneRun(own.bytes, own);
-  ScaleLayout all = getScaleLayout(whole, getRows(whole));
+  ScaleLayout all = getScaleLayout(whole, getMaxRows(whole));
   int64_t width = getElementBytes(own.elementType);
-  int64_t length = getRows(chunk) / all.rows * getValue(all.rowStride) * width;
+  int64_t length = getMaxRows(chunk) / all.rows * getValue(all.rowStride) * width;
   ChunkLayout layout = getOneRun(length, own);
   if (getValue(all.rowStride) == 1) {
     layout.lines = llvm::divideCeilSigned(getColumns(whole), all.columns);
     layout.wholePitch = getValue(all.columnStride) * width;
-    layout.ownPitch = getValue(getScaleLayout(chunk, getRows(chunk)).columnStride) * width;
+    layout.ownPitch = getValue(getScaleLayout(chunk, getMaxRows(chunk)).columnStride) * width;
   }
   return layout;
 }

@@ -16,7 +16,7 @@ static int64_t getAlignment(const LineCopy::Side &side) {
 }
 
 static void addRoutine(OpBuilder &builder, Location location, const LineCopy &copy,
-                       ValueRange buffers, unsigned symbols) {
+                       ValueRange buffers, const ProgramDims &dims) {
   constexpr int64_t kThreads = 256;
   int64_t unit = std::gcd(copy.length, std::gcd(getAlignment(copy.from), getAlignment(copy.to)));
   int64_t bytes = copy.chunks * copy.lines * copy.length;
@@ -24,9 +24,8 @@ static void addRoutine(OpBuilder &builder, Location location, const LineCopy &co
       {kThreads, unit, copy.chunks, copy.lines, copy.length / unit, copy.from.step / unit,
        copy.from.pitch / unit, copy.to.step / unit, copy.to.pitch / unit});
   AffineExpr blocks = builder.getAffineConstantExpr(llvm::divideCeilSigned(bytes / unit, kThreads));
-  kernel::RoutineOp::create(builder, location, "copy_lines", parameters, buffers,
-                            AffineMap::get(0, symbols, builder.getContext()),
-                            AffineMap::get(0, symbols, blocks), kThreads, 2 * bytes, nullptr);
+  kernel::RoutineOp::create(builder, location, "copy_lines", parameters, buffers, dims.getMap({}),
+                            dims.getMap(blocks), kThreads, 2 * bytes, nullptr);
 }
 
 plan::LaunchOp te::createCopyLaunch(OpBuilder &builder, SymbolTable &symbols, Location location,
@@ -41,8 +40,7 @@ plan::LaunchOp te::createCopyLaunch(OpBuilder &builder, SymbolTable &symbols, Lo
     body->addArgument(memory.getType(), location);
   for (auto [index, copy] : llvm::enumerate(copies))
     addRoutine(inKernel, location, copy,
-               {body->getArgument(index), body->getArgument(copies.size() + index)},
-               dims.getDims().size());
+               {body->getArgument(index), body->getArgument(copies.size() + index)}, dims);
 
   Operation *entry = builder.getBlock()->getParentOp();
   StringAttr name = symbols.insert(kernel, entry->getIterator());

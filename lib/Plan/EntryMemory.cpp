@@ -27,7 +27,7 @@ static Value getOwner(Value value) {
 std::optional<Port> EntryMemory::findPort(Value value) {
   Value owner = getOwner(value);
   if (auto argument = dyn_cast<BlockArgument>(owner))
-    return getArgumentPort(function, argument.getArgNumber());
+    return getPort(argument);
   auto found = resultPorts.find(owner);
   return found == resultPorts.end() ? std::nullopt : std::optional(found->second);
 }
@@ -97,7 +97,7 @@ SmallVector<Value, 2> EntryMemory::getBuffers(Value value) {
 /// Whether a kernel updates `value` in place, or a view of it.
 static bool isOverwritten(Value value) {
   return llvm::any_of(value.getUses(), [](OpOperand &use) {
-    if (isa<SliceOp, ReshapeOp>(use.getOwner()))
+    if (isView(use.getOwner()))
       return isOverwritten(use.getOwner()->getResult(0));
     auto call = dyn_cast<kernel::CallOp>(use.getOwner());
     return call && llvm::is_contained(call.getTied(), use.getOperandNumber());

@@ -18,11 +18,6 @@ using namespace mlir::te;
 
 namespace {
 
-bool isFloatTensor(Type type) {
-  return isa<RankedTensorType>(type) &&
-         isa<BFloat16Type, Float16Type, Float32Type>(getElementType(type));
-}
-
 void copyOperand(OpOperand &operand) {
   OpBuilder builder(operand.getOwner());
   Value value = operand.get();
@@ -91,8 +86,7 @@ Value getOriginal(Value value) {
 bool isReturnedInPlace(func::FuncOp entry, unsigned index) {
   Value result = entry.front().getTerminator()->getOperand(index);
   auto argument = dyn_cast<BlockArgument>(getOriginal(result));
-  return argument &&
-         getArgumentPort(entry, argument.getArgNumber()).name == getResultPort(entry, index).name;
+  return argument && getPort(argument).name == getResultPort(entry, index).name;
 }
 
 /// Copies state that an update would otherwise overwrite while it is still wanted.
@@ -143,7 +137,7 @@ LogicalResult isolateResults(func::FuncOp entry) {
     }
     if (!isFloatTensor(value.getType()))
       return emitError(result.getOwner()->getLoc())
-             << "result " << getResultPort(entry, result.getOperandNumber()).name
+             << "result " << getReturnedPort(result).name
              << " is an argument, a slice or another result, and " << value.getType()
              << " cannot be copied; return a value that is computed for it";
     if (!slice) {

@@ -20,18 +20,13 @@ struct Factor {
   Side getFree() const { return direction == Direction::Rowwise ? Side::Rows : Side::Columns; }
 };
 
-std::pair<Factor, Factor> getFactors(GemmOp gemm) {
+std::pair<Factor, Factor> getFactors(GemmOpInterface gemm) {
   return {{gemm.getLhsMutable(), gemm.getLhsDirection()},
           {gemm.getRhsMutable(), gemm.getRhsDirection()}};
 }
 
-std::pair<Factor, Factor> getFactors(ScaledGemmOp gemm) {
-  return {{gemm.getLhsMutable(), gemm.getLhs().getType().getDirection()},
-          {gemm.getRhsMutable(), gemm.getRhs().getType().getDirection()}};
-}
-
 int64_t getLength(Type type, Side side) {
-  return side == Side::Columns ? getColumns(type) : getMaxElements(getRowShape(type));
+  return side == Side::Columns ? getColumns(type) : getMaxRows(type);
 }
 
 int64_t getAxis(Type type, Side side) {
@@ -47,13 +42,8 @@ bool isResizable(Type type, Side side) {
 Type resize(Type type, Side side, int64_t length) {
   Shape shape = getShape(type);
   shape[getAxis(type, side)] = {length};
-  RankedTensorType tensor = getTensorType(shape, getElementType(type));
-  if (auto quantized = dyn_cast<QuantizedType>(type))
-    return quantized.withCodes(tensor);
-  return tensor;
+  return withShape(type, shape);
 }
-
-Type withElementType(Type type, Type element) { return getTensorType(getShape(type), element); }
 
 Value slice(ImplicitLocOpBuilder &builder, Value value, Side side, int64_t offset, int64_t length) {
   Type type = value.getType();
@@ -127,12 +117,17 @@ void trimResult(ScaledGemmOp gemm) {
                });
 }
 
+void reportEmulation(GemmOpInterface gemm, StringRef reason) {
+  emitRemark(gemm.getLoc()) << "the " << stringifyGemmRole(gemm.getRole()) << " GEMM of '"
+                            << gemm.getLayerAttr().getValue()
+                            << "' is emulated in BF16: " << reason;
+}
+
 void emulateIfNeeded(ScaledGemmOp gemm, const Target &target) {
   std::string reason = findEmulationReason(gemm, target);
   if (reason.empty())
     return;
-  emitRemark(gemm.getLoc()) << "the " << stringifyGemmRole(gemm.getRole()) << " GEMM of '"
-                            << gemm.getLayer() << "' is emulated in BF16: " << reason;
+  reportEmulation(gemm, reason);
   trimResult(gemm);
   ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
   auto decode = [&](Value codes) -> Value {
@@ -155,9 +150,8 @@ void emulateIfNeeded(ScaledGroupedGemmOp gemm) {
   QuantizedType type = gemm.getLhs().getType();
   if (type.getScaleType().isF32())
     return;
-  emitRemark(gemm.getLoc()) << "the " << stringifyGemmRole(gemm.getRole()) << " GEMM of '"
-                            << gemm.getLayer() << "' is emulated in BF16: there is no grouped "
-                            << (type.isFp4() ? "NVFP4" : "MXFP8") << " GEMM";
+  reportEmulation(gemm, type.isFp4() ? "there is no grouped NVFP4 GEMM"
+                                     : "there is no grouped MXFP8 GEMM");
   ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
   auto decode = [&](TypedValue<QuantizedType> codes) -> Value {
     return DequantizeOp::create(builder, withElementType(codes.getType(), builder.getBF16Type()),

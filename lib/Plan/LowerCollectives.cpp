@@ -126,8 +126,7 @@ void CollectiveLowering::lowerExchange(RingExchangeOp op) {
 LogicalResult CollectiveLowering::lowerChunk(ChunkOp op) {
   RankGroupAttr ranks = op.getRanks();
   auto quantized = dyn_cast<QuantizedType>(op.getType());
-  if (quantized && quantized.getSwizzled() &&
-      getMaxElements(getRowShape(quantized)) % kSwizzleLines != 0)
+  if (quantized && quantized.getSwizzled() && getMaxRows(quantized) % kSwizzleLines != 0)
     return op.emitOpError("cuts swizzled scales inside a tile of ")
            << kSwizzleLines << " rows; swizzle each chunk instead";
 

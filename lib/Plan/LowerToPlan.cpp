@@ -45,7 +45,7 @@ public:
     collectives.assembleInPlace(function);
     clearZeroedResults();
     for (Operation &op : function.front().without_terminator())
-      if (!isa<SliceOp, ReshapeOp>(op) && failed(lowerCommand(&op)))
+      if (!isView(&op) && failed(lowerCommand(&op)))
         return failure();
     function.eraseBody();
     function.setPrivate();
@@ -110,7 +110,7 @@ private:
   }
 
   LogicalResult lower(GemmOp gemm) {
-    plan::GemmOp command = createGemm(gemm, gemm.getLhsDirection());
+    plan::GemmOp command = createGemm(gemm);
     command.setATransposed(gemm.getLhsDirection() == Direction::Columnwise);
     command.setBTransposed(gemm.getRhsDirection() == Direction::Columnwise);
     return success();
@@ -123,7 +123,7 @@ private:
         getColumns(gemm.getType()) % kQuantizedPadding != 0)
       return gemm.emitOpError("cannot run on ") << target.name << " as it is; run te-legalize";
     // Columnwise codes are stored transposed, so both operands have rows along the sum.
-    plan::GemmOp command = createGemm(gemm, lhs.getDirection());
+    plan::GemmOp command = createGemm(gemm);
     OpBuilder::InsertionGuard guard(builder);
     builder.setInsertionPoint(command);
     command.getAScaleMutable().assign(getScales(gemm.getLhs()));
@@ -157,32 +157,30 @@ private:
     if (mode == format::ScaleMode::Vector128)
       place.push_back(blockStride);
     return plan::ScalesOp::create(builder, codes.getLoc(), plan::ScaleMode(mode), buffer,
-                                  getSizes(place).getValue());
+                                  dims.getMap(place));
   }
 
-  template <class Op>
-  plan::GemmOp createGemm(Op gemm, Direction lhsDirection) {
+  plan::GemmOp createGemm(GemmOpInterface gemm) {
+    Value product = gemm->getResult(0);
     Type lhs = gemm.getLhs().getType();
     AffineExpr m = dims.getElements(getRowShape(lhs));
     AffineExpr k = dims.getElements(getShape(lhs).back());
-    if (lhsDirection == Direction::Columnwise)
+    if (gemm.getLhsDirection() == Direction::Columnwise)
       std::swap(m, k);
-    AffineExpr n = dims.getElements(getShape(gemm.getType()).back());
+    AffineExpr n = dims.getElements(getShape(product.getType()).back());
 
-    SmallVector<Value> matrices = getMatrices({gemm.getLhs(), gemm.getRhs(), gemm.getResult()});
+    SmallVector<Value> matrices = getMatrices({gemm.getLhs(), gemm.getRhs(), product});
     Value bias = gemm.getBias() ? memory.getMatrix(gemm.getBias()) : Value();
     Value alpha = gemm.getAlpha() ? memory.getBuffers(gemm.getAlpha()).front() : Value();
     Value scratch = memory.allocateScratch(gemm.getLoc(), builder.getF32Type(),
                                            format::getGemmScratchBytes(target.architecture));
-    auto label = gemm->template getAttrOfType<StringAttr>(kLabelAttr);
+    auto label = gemm->getAttrOfType<StringAttr>(kLabelAttr);
     auto command = plan::GemmOp::create(
-        builder, gemm.getLoc(),
-        label ? makeLabel(label.getValue())
-              : makeLabel(gemm.getLayer() + "." + stringifyGemmRole(gemm.getRole())),
+        builder, gemm.getLoc(), makeLabel(label ? label.str() : gemm.getLabel()),
         getSignature(gemm), getSizes({m, n, k}), matrices[0], matrices[1], /*a_scale=*/Value(),
         /*b_scale=*/Value(), alpha, bias, matrices[2], scratch, /*staging=*/Value(),
         /*a_transposed=*/UnitAttr());
-    if (auto algorithm = gemm->template getAttrOfType<StringAttr>(kAlgorithmAttr))
+    if (auto algorithm = gemm->getAttrOfType<StringAttr>(kAlgorithmAttr))
       command.setAlgorithmAttr(algorithm);
     copyParts(gemm, command);
     return command;
@@ -293,8 +291,7 @@ private:
   }
 
   AffineMapAttr getSizes(ArrayRef<AffineExpr> sizes) {
-    return AffineMapAttr::get(
-        AffineMap::get(0, dims.getDims().size(), sizes, builder.getContext()));
+    return AffineMapAttr::get(dims.getMap(sizes));
   }
 
   TypeAttr getSignature(Operation *op) {

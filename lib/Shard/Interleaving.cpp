@@ -1,7 +1,7 @@
 #include "Interleaving.h"
 
 #include "dialects/te/Ranks.h"
-#include "lib/Transforms/Ports.h"
+#include "dialects/te/Signature.h"
 #include "llvm/ADT/SetOperations.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 
@@ -160,11 +160,11 @@ void Interleaving::startReadyCollectives() {
 
 /// Starts the gathers that end before `product` does, and in any case those for its own layer.
 void Interleaving::prefetchBeside(Operation *product) {
-  Attribute layer = product->getAttr("layer");
+  StringAttr layer = getLayer(product);
   double end = now + timing.compute(product);
   for (Operation *gather : llvm::to_vector(prefetches)) {
     bool isOwn = llvm::any_of(fillers, [&](Operation *filler) {
-      return filler->getAttr("layer") == layer && sources.at(filler).contains(gather);
+      return getLayer(filler) == layer && sources.at(filler).contains(gather);
     });
     if (isOwn || std::max(linkFree, now) + timing.transfer(gather) <= end)
       place(gather);

@@ -29,7 +29,7 @@ static bool movesRows(Operation *collective) {
 /// Whether another GEMM gives the gradient of the weight that `gemm` reads.
 static bool hasWeightGradient(Operation *gemm) {
   return llvm::any_of(*gemm->getBlock(), [&](Operation &op) {
-    return isWeightGradient(&op) && op.getAttr("layer") == gemm->getAttr("layer");
+    return isWeightGradient(&op) && getLayer(&op) == getLayer(gemm);
   });
 }
 
@@ -84,7 +84,7 @@ private:
       return "";
     return llvm::formatv(
         "a ring with the GEMM of \"{0}\" would gain too little, at about {1:f0} us against {2:f0}",
-        gemm->getAttrOfType<StringAttr>("layer").getValue(), ring, plain);
+        getLayer(gemm).getValue(), ring, plain);
   }
 
   func::FuncOp entry;

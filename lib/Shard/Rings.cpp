@@ -8,12 +8,10 @@ using namespace mlir::te::shard;
 
 /// Whether each chunk of the result of `op` comes from that chunk of its left operand alone.
 static bool multipliesRows(Operation *op) {
-  auto plain = dyn_cast_if_present<GemmOp>(op);
-  auto scaled = dyn_cast_if_present<ScaledGemmOp>(op);
-  if (!(plain && plain.getLhsDirection() == Direction::Rowwise) &&
-      !(scaled && !scaled.getLhs().getType().isColumnwise()))
+  auto gemm = dyn_cast_if_present<GemmOpInterface>(op);
+  if (!gemm || gemm.getGroups() || gemm.getLhsDirection() != Direction::Rowwise)
     return false;
-  Shape rows = getRowShape(op->getOperand(0).getType());
+  Shape rows = getRowShape(gemm.getLhs().getType());
   return !rows.empty() && rows == getRowShape(op->getResult(0).getType());
 }
 
@@ -31,7 +29,7 @@ static RingPartner findWriter(ReduceScatterOp scatter) {
   if (!multipliesRows(gemm) || !gemm->hasOneUse())
     return {nullptr, "it does not take the result of a GEMM that nothing else reads"};
   auto codes = dyn_cast<QuantizedType>(gemm->getOperand(0).getType());
-  int64_t rows = getMaxElements(getRowShape(scatter.getType()));
+  int64_t rows = getMaxRows(scatter.getType());
   if (codes && !codes.isPerTensor() && (rows % codes.getBlockRows() != 0 || codes.getSwizzled()))
     return {nullptr, "a chunk of " + std::to_string(rows) + " rows would cut its GEMM's scales"};
   return {gemm};
@@ -94,7 +92,7 @@ static void formScatterRing(ReduceScatterOp scatter, Operation *gemm) {
   }
 
   builder.setInsertionPoint(scatter);
-  Type wide = getTensorType(getShape(scatter.getType()), builder.getF32Type());
+  Type wide = withElementType(scatter.getType(), builder.getF32Type());
   Value sum = terms.front();
   for (Value term : llvm::drop_begin(terms))
     sum = AddOp::create(builder, scatter.getLoc(), term == terms.back() ? scatter.getType() : wide,

@@ -1,7 +1,6 @@
 #include "Sharder.h"
 
 #include "dialects/te/Ranks.h"
-#include "lib/Transforms/Ports.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace mlir;
@@ -197,7 +196,7 @@ Value Sharder::reshape(Value value, ArrayRef<Dim> shape) {
 Value Sharder::swapRows(Value value, int64_t outer, int64_t inner, ArrayRef<Dim> shape) {
   if (outer > 1 && inner > 1) {
     Dim columns{getColumns(value.getType())};
-    Dim rest{getMaxElements(getRowShape(value.getType())) / (outer * inner)};
+    Dim rest{getMaxRows(value.getType()) / (outer * inner)};
     Type swapped =
         getTensorType({Dim{inner}, Dim{outer}, rest, columns}, getElementType(value.getType()));
     value = TransposeOp::create(builder, swapped,
@@ -258,8 +257,7 @@ LogicalResult Sharder::finishPorts() {
       forward.setArgAttr(index, kShardingAttr,
                          addSplit(forward.getArgAttr(index, kShardingAttr), layout));
   }
-  forward.setType(
-      builder.getFunctionType(forward.front().getArgumentTypes(), terminator->getOperandTypes()));
+  updateSignature(forward);
   return success();
 }
 

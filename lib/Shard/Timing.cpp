@@ -13,13 +13,17 @@ using llvm::divideCeilSigned;
 constexpr int64_t kTile = 128;
 
 bool shard::isProduct(Operation *op) {
-  return isa<GemmOp, ScaledGemmOp, GroupedGemmOp, ScaledGroupedGemmOp, AttentionOp,
-             AttentionGradOp>(op);
+  return isa<GemmOpInterface, AttentionOp, AttentionGradOp>(op);
 }
 
 bool shard::isWeightGradient(Operation *op) {
-  auto role = op->getAttrOfType<GemmRoleAttr>("role");
-  return role && role.getValue() == GemmRole::Wgrad;
+  auto gemm = dyn_cast<GemmOpInterface>(op);
+  return gemm && gemm.getRole() == GemmRole::Wgrad;
+}
+
+StringAttr shard::getLayer(Operation *product) {
+  auto gemm = dyn_cast<GemmOpInterface>(product);
+  return gemm ? gemm.getLayerAttr() : nullptr;
 }
 
 static double getElements(Type type) { return double(getMaxElements(getShape(type))); }
@@ -43,7 +47,7 @@ double Timing::compute(Operation *product, int64_t chunks) const {
     return timeAttention(attention, /*products=*/5);
 
   Type lhs = product->getOperand(0).getType(), result = product->getResult(0).getType();
-  int64_t rows = getMaxElements(getRowShape(result));
+  int64_t rows = getMaxRows(result);
   double depth = getElements(lhs) / double(rows);
   // Codes with 8-bit scales are multiplied in BF16.
   auto codes = dyn_cast<QuantizedType>(lhs);

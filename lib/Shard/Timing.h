@@ -13,6 +13,9 @@ bool isProduct(Operation *op);
 
 bool isWeightGradient(Operation *op);
 
+/// Null for attention.
+StringAttr getLayer(Operation *product);
+
 struct Timing {
   /// A product, or one of `chunks` equal runs of its rows.
   double compute(Operation *product, int64_t chunks = 1) const;

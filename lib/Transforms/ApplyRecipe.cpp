@@ -24,16 +24,12 @@ static bool roundsStochastically(const Layer &layer, LayerTensor tensor) {
          layer.isQuantized(GemmRole::Dgrad) && tensor == LayerTensor::GradOutput;
 }
 
-static RankedTensorType withElementType(Value value, Type element) {
-  return getTensorType(getShape(value.getType()), element);
-}
-
 /// Makes the producer of `value` give FP32, and rounds that for its users.
 static void widen(Value value, bool forBiasGradient) {
   OpBuilder builder(value.getContext());
   builder.setInsertionPointAfterValue(value);
   auto rounded = ConvertOp::create(builder, value.getLoc(), value.getType(), value);
-  value.setType(withElementType(value, builder.getF32Type()));
+  value.setType(withElementType(value.getType(), builder.getF32Type()));
   value.replaceUsesWithIf(rounded, [&](OpOperand &use) {
     return use.getOwner() != rounded &&
            !(forBiasGradient && isa<ColumnSumOp, GroupedColumnSumOp>(use.getOwner()));
@@ -41,15 +37,16 @@ static void widen(Value value, bool forBiasGradient) {
 }
 
 template <typename Ops>
-static SmallVector<LayerGemm> getGemms(const Ops &ops) {
-  SmallVector<LayerGemm> gemms;
-  for (Operation *op : llvm::make_filter_range(ops, LayerGemm::isOne))
-    gemms.emplace_back(op);
+static SmallVector<GemmOpInterface> getGemms(const Ops &ops) {
+  SmallVector<GemmOpInterface> gemms;
+  for (Operation *op : ops)
+    if (GemmOpInterface gemm = asFloatGemm(op))
+      gemms.push_back(gemm);
   return gemms;
 }
 
 /// The table that cuts `tensor` of a GEMM. Stacked weights need none.
-static Value getTable(LayerGemm gemm, LayerTensor tensor) {
+static Value getTable(GemmOpInterface gemm, LayerTensor tensor) {
   return tensor == LayerTensor::Weight ? Value() : gemm.getGroups();
 }
 
@@ -60,7 +57,7 @@ public:
       : layers(layers), state(state), gathered(gathered) {}
 
   /// `gemms` are in the order of a JoinedStep.
-  void run(ArrayRef<LayerGemm> gemms);
+  void run(ArrayRef<GemmOpInterface> gemms);
 
 private:
   /// The operands of a te.quantize.
@@ -71,21 +68,25 @@ private:
   /// An operand as the tensor of a layer, with its table.
   using Use = std::tuple<Value, StringAttr, LayerTensor, Value>;
   static Use getUse(OpOperand &operand, LayerTensor tensor) {
-    LayerGemm gemm(operand.getOwner());
+    auto gemm = cast<GemmOpInterface>(operand.getOwner());
     return {operand.get(), gemm.getLayerAttr(), tensor, getTable(gemm, tensor)};
   }
 
-  const Layer &getLayer(LayerGemm gemm) const { return layers.find(gemm.getLayerAttr())->second; }
-  bool isQuantized(LayerGemm gemm) const { return getLayer(gemm).isQuantized(gemm.getRole()); }
-  void placeRoundings(ArrayRef<LayerGemm> gemms);
+  const Layer &getLayer(GemmOpInterface gemm) const {
+    return layers.find(gemm.getLayerAttr())->second;
+  }
+  bool isQuantized(GemmOpInterface gemm) const {
+    return getLayer(gemm).isQuantized(gemm.getRole());
+  }
+  void placeRoundings(ArrayRef<GemmOpInterface> gemms);
   Cast createCast(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor);
   Value getSeed(ImplicitLocOpBuilder &builder);
   Value quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
                        QuantizedType type);
   Value quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
                  Direction direction);
-  void replace(LayerGemm gemm);
-  void keepUnquantized(LayerGemm gemm);
+  void replace(GemmOpInterface gemm);
+  void keepUnquantized(GemmOpInterface gemm);
 
   const Layers &layers;
   DelayedState &state;
@@ -102,13 +103,14 @@ private:
 };
 } // namespace
 
-void GemmQuantizer::placeRoundings(ArrayRef<LayerGemm> gemms) {
+void GemmQuantizer::placeRoundings(ArrayRef<GemmOpInterface> gemms) {
   auto isQuantizedGemm = [&](Operation *op) {
-    return LayerGemm::isOne(op) && isQuantized(LayerGemm(op));
+    GemmOpInterface gemm = asFloatGemm(op);
+    return gemm && isQuantized(gemm);
   };
   // Every decision comes before any change, since the rules look at neighbouring ops.
   llvm::MapVector<Value, bool> widened;
-  for (LayerGemm gemm : gemms) {
+  for (GemmOpInterface gemm : gemms) {
     if (!isQuantized(gemm))
       continue;
     for (OpOperand *operand : {&gemm.getLhsMutable(), &gemm.getRhsMutable()}) {
@@ -129,7 +131,7 @@ static Value read(OpOperand &operand, bool isUnrounded) {
 
 GemmQuantizer::Cast GemmQuantizer::createCast(ImplicitLocOpBuilder &builder, OpOperand &operand,
                                               LayerTensor tensor) {
-  LayerGemm gemm(operand.getOwner());
+  auto gemm = cast<GemmOpInterface>(operand.getOwner());
   const Layer &layer = getLayer(gemm);
   Unrounded readers = unrounded.at(&operand);
   Type type = getPerGroupType(builder.getContext(), layer.groups);
@@ -152,7 +154,7 @@ Value GemmQuantizer::getSeed(ImplicitLocOpBuilder &builder) {
 
 Value GemmQuantizer::quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &operand,
                                     LayerTensor tensor, QuantizedType type) {
-  LayerGemm gemm(operand.getOwner());
+  auto gemm = cast<GemmOpInterface>(operand.getOwner());
   const Layer &layer = getLayer(gemm);
   // The transform cancels only in a product that sums over the rows of both operands.
   bool hadamard = layer.isNvfp4() && layer.recipe.getHadamard() &&
@@ -179,13 +181,13 @@ Value GemmQuantizer::quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &op
 
 Value GemmQuantizer::quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
                               Direction direction) {
-  LayerGemm gemm(operand.getOwner());
+  auto gemm = cast<GemmOpInterface>(operand.getOwner());
   QuantizedType type = getLayer(gemm).getCopyType(tensor, operand.get().getType(), direction);
   if (Value codes = findRowCodes(operand, layers)) {
     if (direction == Direction::Rowwise)
       return codes;
     // Requantized codes are E4M3, whatever arrived.
-    type = type.withCodes(withElementType(codes, builder.getType<Float8E4M3FNType>()));
+    type = type.withCodes(withElementType(codes.getType(), builder.getType<Float8E4M3FNType>()));
   }
   if (!type.isPerTensor())
     return gathered.gather(builder, operand, quantizeBlocks(builder, operand, tensor, type));
@@ -193,8 +195,9 @@ Value GemmQuantizer::quantize(ImplicitLocOpBuilder &builder, OpOperand &operand,
   if (!known.scale)
     known = createCast(builder, operand, tensor);
   auto encode = [&](QuantizedType copy) {
-    auto cast = QuantizeOp::create(builder, copy, known.input, known.scale, getTable(gemm, tensor));
-    return gathered.gather(builder, operand, cast.getResult(0));
+    auto quantize =
+        QuantizeOp::create(builder, copy, known.input, known.scale, getTable(gemm, tensor));
+    return gathered.gather(builder, operand, quantize.getResult(0));
   };
   if (!gathered.getRanks(operand) || direction == Direction::Rowwise)
     return encode(type);
@@ -203,7 +206,7 @@ Value GemmQuantizer::quantize(ImplicitLocOpBuilder &builder, OpOperand &operand,
                    known.scale, type);
 }
 
-void GemmQuantizer::replace(LayerGemm gemm) {
+void GemmQuantizer::replace(GemmOpInterface gemm) {
   ImplicitLocOpBuilder builder(gemm->getLoc(), gemm.getOperation());
   auto [left, right] = getLayer(gemm).getOperands(gemm.getRole());
   Value lhs = quantize(builder, gemm.getLhsMutable(), left, gemm.getLhsDirection());
@@ -215,7 +218,7 @@ void GemmQuantizer::replace(LayerGemm gemm) {
   // An FP8 GEMM adds no FP32 bias.
   Value bias = gemm.getBias();
   if (bias && getElementType(bias.getType()).isF32())
-    bias = ConvertOp::create(builder, withElementType(bias, builder.getBF16Type()), bias);
+    bias = ConvertOp::create(builder, withElementType(bias.getType(), builder.getBF16Type()), bias);
   Type type = gemm->getResult(0).getType();
   bool fast = getLayer(gemm).hasFastAccumulation(gemm.getRole());
   StringRef name = gemm.getLayerAttr();
@@ -228,12 +231,11 @@ void GemmQuantizer::replace(LayerGemm gemm) {
   gemm->erase();
 }
 
-void GemmQuantizer::keepUnquantized(LayerGemm gemm) {
+void GemmQuantizer::keepUnquantized(GemmOpInterface gemm) {
   const Layer &layer = getLayer(gemm);
   // Keep-bf16 has overruled the op's own recipe, or that has been applied to the forward product.
   if (gemm.getRecipeAttr())
-    gemm.visit(
-        [](auto op) { op.setRecipeAttr(RecipeAttr::get(op.getContext(), RecipeKind::Bf16)); });
+    gemm->setAttr("recipe", RecipeAttr::get(gemm.getContext(), RecipeKind::Bf16));
   if (layer.recipe.getBackward() != BackwardOperands::Dequantized)
     return;
   ImplicitLocOpBuilder builder(gemm->getLoc(), gemm.getOperation());
@@ -251,9 +253,9 @@ void GemmQuantizer::keepUnquantized(LayerGemm gemm) {
   decode(gemm.getRhsMutable(), right);
 }
 
-void GemmQuantizer::run(ArrayRef<LayerGemm> gemms) {
+void GemmQuantizer::run(ArrayRef<GemmOpInterface> gemms) {
   placeRoundings(gemms);
-  for (LayerGemm gemm : gemms) {
+  for (GemmOpInterface gemm : gemms) {
     if (isQuantized(gemm))
       replace(gemm);
     else
@@ -269,7 +271,7 @@ static LogicalResult verifyApplicable(ModuleOp module, const Layers &layers) {
     if (needsSeed && hasPort(entry, kRoundingSeed))
       return entry.emitError() << "stochastic rounding adds a port named \"" << kRoundingSeed
                                << "\", but the program has one; rename it";
-    for (LayerGemm gemm : getGemms(llvm::make_pointer_range(entry.front())))
+    for (GemmOpInterface gemm : getGemms(llvm::make_pointer_range(entry.front())))
       if (gemm.getAlpha() && layers.lookup(gemm.getLayerAttr()).isQuantized())
         return gemm->emitOpError() << "has an alpha, so it cannot be quantized; keep "
                                    << gemm.getLayerAttr() << " in BF16";

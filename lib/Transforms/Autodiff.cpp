@@ -13,13 +13,6 @@ namespace mlir::te {
 using namespace mlir;
 using namespace mlir::te;
 
-static bool isFloatTensor(Type type) {
-  auto tensor = dyn_cast<RankedTensorType>(type);
-  return tensor && isa<FloatType>(tensor.getElementType());
-}
-
-static std::string getGradientName(const Port &port) { return "grad." + port.name.str(); }
-
 /// The arguments whose gradients are asked for.
 static SmallVector<BlockArgument> getTargets(func::FuncOp forward) {
   SmallVector<BlockArgument> targets;
@@ -52,7 +45,7 @@ static SmallVector<Operation *> getDependentOps(func::FuncOp forward,
 
 /// The same gradient in FP32: without its last rounding, where its producer can give that.
 static Value widen(ImplicitLocOpBuilder &builder, Value gradient) {
-  Type wide = getTensorType(getShape(gradient.getType()), builder.getF32Type());
+  Type wide = withElementType(gradient.getType(), builder.getF32Type());
   if (auto convert = gradient.getDefiningOp<ConvertOp>())
     return widen(builder, convert.getInput());
   if (auto sum = gradient.getDefiningOp<AllReduceOp>())

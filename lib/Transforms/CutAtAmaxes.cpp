@@ -36,7 +36,7 @@ public:
     for (Operation &op : entry.front().without_terminator())
       place(op);
     for (OpOperand &result : entry.front().getTerminator()->getOpOperands()) {
-      Port port = getResultPort(entry, result.getOperandNumber());
+      Port port = getReturnedPort(result);
       Segment &segment = getSegment(getFirstReader(result.get()));
       addResult(segment.function, take(segment, result.get()), port.name.getValue(),
                 port.role == Role::State ? Role::State : Role::Output);

@@ -1,5 +1,5 @@
 #include "dialects/te/Groups.h"
-#include "dialects/te/Verify.h"
+#include "dialects/te/Ops.h"
 #include "lib/Transforms/Ports.h"
 #include "te/Transforms/Passes.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -18,7 +18,7 @@ static bool mayBeUnsound(GroupTableOp table) {
   Operation *sort = table.getGroupSizes().getDefiningOp();
   return !isa_and_present<SortByExpertOp, PlanReceivingOp>(sort) ||
          table.getGroupSizes() != sort->getResults().back() || table.getGroupOffsets() ||
-         !haveSameCount(getShape(sort->getResult(0)),
+         !haveSameCount(getShape(sort->getResult(0).getType()),
                         getShape(table.getGroups().getType().getRows()));
 }
 

@@ -1,7 +1,5 @@
 #include "lib/Transforms/Fp8Results.h"
 
-#include "dialects/te/Fp8Result.h"
-
 using namespace mlir;
 using namespace mlir::te;
 
@@ -34,7 +32,7 @@ FailureOr<SmallVector<Fp8Result>> te::takeFp8Results(ModuleOp module, const Laye
     if (port.role == Role::Output)
       results.push_back({port.name.str(), layer, LayerTensor::Input, slot});
     else
-      results.push_back({"grad." + port.name.str(), layer, LayerTensor::GradOutput, slot + 1});
+      results.push_back({getGradientName(port), layer, LayerTensor::GradOutput, slot + 1});
     return success();
   };
   auto key = StringAttr::get(module.getContext(), kFp8ResultAttr);
@@ -53,7 +51,7 @@ static void castResult(OpOperand &returned, const Fp8Result &result, DelayedStat
   ImplicitLocOpBuilder builder(value.getLoc(), returned.getOwner());
   // The scale is known beforehand, so the product is not rounded on its way.
   if (layer.isDelayed() && value.getDefiningOp<ScaledGemmOp>() && value.hasOneUse())
-    value.setType(getTensorType(getShape(value.getType()), builder.getF32Type()));
+    value.setType(withElementType(value.getType(), builder.getF32Type()));
   Type type = getPerGroupType(builder.getContext(), 0);
   QuantizedType copy = layer.getCopyType(result.like, value.getType(), Direction::Rowwise);
   if (!copy.isPerTensor()) {
@@ -79,10 +77,9 @@ void te::castFp8Results(ModuleOp module, ArrayRef<Fp8Result> results, DelayedSta
     for (auto entry : module.getOps<func::FuncOp>()) {
       Operation *terminator = entry.front().getTerminator();
       for (OpOperand &returned : terminator->getOpOperands())
-        if (getResultPort(entry, returned.getOperandNumber()).name.getValue() == result.name)
+        if (getReturnedPort(returned).name.getValue() == result.name)
           castResult(returned, result, state);
-      entry.setType(FunctionType::get(module.getContext(), entry.getArgumentTypes(),
-                                      terminator->getOperandTypes()));
+      updateSignature(entry);
     }
   }
 }

@@ -168,7 +168,7 @@ private:
   Value convert(Value value, Type element) {
     if (getElementType(value.getType()) == element)
       return value;
-    return ConvertOp::create(builder, getTensorType(getShape(value.getType()), element), value);
+    return ConvertOp::create(builder, withElementType(value.getType(), element), value);
   }
 
   void passOn(Value target) {
@@ -213,15 +213,12 @@ LogicalResult te::checkDifferentiable(Operation *op) {
   if (!dispatch(op, [](auto) {}))
     return op->emitOpError() << "has no gradient; compile with --inference, or mark the arguments "
                                 "that it depends on te.frozen";
-  if (auto gemm = dyn_cast<GemmOp>(op);
-      gemm && (gemm.getRole() != GemmRole::Fprop || gemm.getLhsDirection() != Direction::Rowwise))
-    return op->emitOpError() << "has a gradient only with the role fprop and a rowwise lhs";
-  if (auto gemm = dyn_cast<GemmOp>(op); gemm && gemm.getAlpha())
-    return op->emitOpError() << "has no gradient with an alpha; compile with --inference";
-  if (auto gemm = dyn_cast<GroupedGemmOp>(op); gemm && gemm.getRole() != GemmRole::Fprop)
-    return op->emitOpError() << "has a gradient only with the role fprop";
-  if (auto gemm = dyn_cast<GroupedGemmOp>(op); gemm && gemm.getAlpha())
-    return op->emitOpError() << "has no gradient with an alpha; compile with --inference";
+  if (auto gemm = dyn_cast<GemmOpInterface>(op)) {
+    if (gemm.getRole() != GemmRole::Fprop || gemm.getLhsDirection() != Direction::Rowwise)
+      return op->emitOpError() << "has a gradient only with the role fprop and a rowwise lhs";
+    if (gemm.getAlpha())
+      return op->emitOpError() << "has no gradient with an alpha; compile with --inference";
+  }
   if (auto reduce = dyn_cast<AllReduceOp>(op); reduce && reduce.getKind() != Reduction::Sum)
     return op->emitOpError() << "has a gradient only as a sum; compile with --inference";
   if (auto chunk = dyn_cast<ChunkOp>(op); chunk && chunk.getShift() != 0)

@@ -33,18 +33,13 @@ static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func:
       invariant.insert(argument);
 
   llvm::MapVector<Value, StringRef> weights;
-  auto consider = [&](auto gemm) {
+  auto visit = [&](Operation &op) {
     // Decoded weights are not kept: their codes are, and are smaller.
-    if (gemm && invariant.contains(gemm.getRhs()) &&
+    if (auto gemm = dyn_cast<GemmOpInterface>(op);
+        gemm && invariant.contains(gemm.getRhs()) &&
         !isa_and_present<DequantizeOp>(gemm.getRhs().getDefiningOp()) &&
         !isa<BlockArgument>(resolveView(gemm.getRhs()).source))
-      weights.try_emplace(gemm.getRhs(), gemm.getLayer());
-  };
-  auto visit = [&](Operation &op) {
-    consider(dyn_cast<GemmOp>(op));
-    consider(dyn_cast<ScaledGemmOp>(op));
-    consider(dyn_cast<GroupedGemmOp>(op));
-    consider(dyn_cast<ScaledGroupedGemmOp>(op));
+      weights.try_emplace(gemm.getRhs(), gemm.getLayerAttr().getValue());
     auto read = dyn_cast<ReadScaleOp>(op);
     auto scales = read ? dyn_cast<BlockArgument>(read.getScales()) : nullptr;
     if ((scales && scales.getOwner() == &forward.front() && getPort(scales).role == Role::State) ||

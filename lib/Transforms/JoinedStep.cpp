@@ -12,8 +12,6 @@ static bool isPassedAgain(Role role) {
   return llvm::is_contained({Role::Input, Role::Parameter, Role::PreparedWeight}, role);
 }
 
-static bool isView(Operation *op) { return isa<SliceOp, ReshapeOp>(op); }
-
 /// Backward gathers again, so that a rank saves only its own chunk.
 static bool isGather(Operation *op) {
   auto gather = dyn_cast<AllGatherOp>(op);

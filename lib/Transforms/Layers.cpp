@@ -12,39 +12,6 @@ static ScalingAttr getOwnScaling(RecipeAttr recipe, LayerTensor tensor) {
   return choose(tensor, recipe.getInput(), recipe.getWeight(), recipe.getGradient());
 }
 
-Direction LayerGemm::getLhsDirection() const {
-  return visit([](auto gemm) { return gemm.getLhsDirection(); });
-}
-
-Direction LayerGemm::getRhsDirection() const {
-  return visit([](auto gemm) { return gemm.getRhsDirection(); });
-}
-
-GemmRole LayerGemm::getRole() const {
-  return visit([](auto gemm) { return gemm.getRole(); });
-}
-
-StringAttr LayerGemm::getLayerAttr() const {
-  return visit([](auto gemm) { return gemm.getLayerAttr(); });
-}
-
-Value LayerGemm::getBias() const {
-  return visit([](auto gemm) -> Value { return gemm.getBias(); });
-}
-
-Value LayerGemm::getAlpha() const {
-  return visit([](auto gemm) -> Value { return gemm.getAlpha(); });
-}
-
-Value LayerGemm::getGroups() const {
-  auto grouped = dyn_cast<GroupedGemmOp>(op);
-  return grouped ? grouped.getGroups() : Value();
-}
-
-RecipeAttr LayerGemm::getRecipeAttr() const {
-  return visit([](auto gemm) { return gemm.getRecipeAttr(); });
-}
-
 StringRef te::getSuffix(LayerTensor tensor) {
   constexpr StringLiteral kSuffixes[] = {".input", ".weight", ".grad_output"};
   return kSuffixes[size_t(tensor)];
@@ -69,7 +36,7 @@ FloatType Layer::getFormat(LayerTensor tensor) const {
 }
 
 QuantizedType Layer::getCopyType(LayerTensor tensor, Type source, Direction direction) const {
-  RankedTensorType codes = getTensorType(getShape(source), getFormat(tensor));
+  RankedTensorType codes = withElementType(source, getFormat(tensor));
   bool isStacked = groups != 0 && tensor == LayerTensor::Weight;
   auto withBlocks = [&](int64_t length, bool square, Type scaleType) {
     std::array<int64_t, 2> block = {square ? length : 1, length};
@@ -129,9 +96,9 @@ FailureOr<Layers> te::collectLayers(ModuleOp module, RecipeAttr defaultRecipe,
   Layers layers;
   DenseMap<StringAttr, Direction> weightDirections;
   WalkResult walk = module.walk([&](Operation *op) -> WalkResult {
-    if (!LayerGemm::isOne(op))
+    GemmOpInterface gemm = asFloatGemm(op);
+    if (!gemm)
       return WalkResult::advance();
-    LayerGemm gemm(op);
     StringAttr name = gemm.getLayerAttr();
     RecipeAttr recipe = gemm.getRecipeAttr() ? gemm.getRecipeAttr() : defaultRecipe;
     if (llvm::is_contained(keepBf16, name.getValue()))

@@ -15,36 +15,11 @@ enum class LayerTensor { Input, Weight, GradOutput };
 /// What follows the layer's name in the names of slots and statistics.
 StringRef getSuffix(LayerTensor tensor);
 
-/// A te.gemm or a te.grouped_gemm.
-class LayerGemm {
-public:
-  explicit LayerGemm(Operation *op) : op(op) { assert(isOne(op)); }
-  static bool isOne(Operation *op) { return isa<GemmOp, GroupedGemmOp>(op); }
-
-  /// Calls `callback` with the op under its own type.
-  template <typename Callback>
-  auto visit(Callback callback) const {
-    auto grouped = dyn_cast<GroupedGemmOp>(op);
-    return grouped ? callback(grouped) : callback(cast<GemmOp>(op));
-  }
-
-  Operation *operator->() const { return op; }
-  Operation *getOperation() const { return op; }
-  OpOperand &getLhsMutable() const { return op->getOpOperand(0); }
-  OpOperand &getRhsMutable() const { return op->getOpOperand(1); }
-  Direction getLhsDirection() const;
-  Direction getRhsDirection() const;
-  GemmRole getRole() const;
-  StringAttr getLayerAttr() const;
-  /// These are null if absent.
-  Value getBias() const;
-  Value getAlpha() const;
-  Value getGroups() const;
-  RecipeAttr getRecipeAttr() const;
-
-private:
-  Operation *op;
-};
+/// Null unless `op` is a GEMM of floats, to which a recipe can be applied.
+inline GemmOpInterface asFloatGemm(Operation *op) {
+  auto gemm = dyn_cast<GemmOpInterface>(op);
+  return gemm && !gemm.isScaled() ? gemm : nullptr;
+}
 
 /// What the GEMMs with one `layer` name have in common.
 struct Layer {

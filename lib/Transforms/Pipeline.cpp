@@ -19,8 +19,8 @@ static LogicalResult checkLowered(Operation &op) {
     return op.emitOpError() << "is not supported; an entry point holds only te ops";
   if (isa<DenseOp, GroupedDenseOp>(op))
     return op.emitOpError() << "was left behind; run te-lower-dense";
-  if (auto recipe = op.getAttrOfType<RecipeAttr>("recipe");
-      recipe && recipe.getKind() != RecipeKind::Bf16)
+  auto gemm = dyn_cast<GemmOpInterface>(op);
+  if (gemm && gemm.getRecipeAttr() && gemm.getRecipeAttr().getKind() != RecipeKind::Bf16)
     return op.emitOpError() << "was left behind with its recipe; run te-apply-recipe";
   return success();
 }

@@ -23,11 +23,6 @@ void te::pinPortNames(func::FuncOp entry) {
     entry.setResultAttr(index, kNameAttr, getResultPort(entry, index).name);
 }
 
-Port te::getPort(BlockArgument argument) {
-  return getArgumentPort(cast<func::FuncOp>(argument.getOwner()->getParentOp()),
-                         argument.getArgNumber());
-}
-
 bool te::hasPort(func::FuncOp entry, StringRef name) {
   return llvm::any_of(llvm::seq(entry.getNumArguments()),
                       [&](unsigned index) { return getArgumentPort(entry, index).name == name; }) ||

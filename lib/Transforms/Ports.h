@@ -13,8 +13,6 @@ func::FuncOp createEntry(ModuleOp module, StringRef name, Location loc);
 /// Writes out default names, which would otherwise change as ports come and go.
 void pinPortNames(func::FuncOp entry);
 
-Port getPort(BlockArgument argument);
-
 bool hasPort(func::FuncOp entry, StringRef name);
 
 BlockArgument addArgument(func::FuncOp entry, Type type, DictionaryAttr attrs);

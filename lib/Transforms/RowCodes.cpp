@@ -39,7 +39,7 @@ static void quantizeArgument(BlockArgument argument, QuantizedType type) {
   auto builder = OpBuilder::atBlockBegin(argument.getOwner());
   Type decoded = argument.getType();
   argument.setType(type);
-  entry.setType(builder.getFunctionType(entry.front().getArgumentTypes(), entry.getResultTypes()));
+  updateSignature(entry);
   auto decode = DequantizeOp::create(builder, argument.getLoc(), decoded, argument, Value());
   argument.replaceAllUsesExcept(decode, decode);
 }

@@ -42,30 +42,21 @@ StatisticsBuilder::StatisticsBuilder(ModuleOp module) : entries(module.getOps<fu
       if (Port port = getPort(argument);
           port.role == Role::Saved || port.role == Role::PreparedWeight)
         handedOver.try_emplace(port.name, argument);
-    auto noteWeight = [&](auto gemm) {
-      if (gemm.getRole() == GemmRole::Fprop)
-        layers[gemm.getLayerAttr()].hasColumnwiseWeight = gemm.getRhs().getType().isColumnwise();
-    };
-    llvm::for_each(entry.getOps<ScaledGemmOp>(), noteWeight);
-    llvm::for_each(entry.getOps<ScaledGroupedGemmOp>(), noteWeight);
+    for (auto gemm : entry.getOps<GemmOpInterface>())
+      if (gemm.isScaled() && gemm.getRole() == GemmRole::Fprop)
+        layers[gemm.getLayerAttr()].hasColumnwiseWeight =
+            gemm.getRhsDirection() == Direction::Columnwise;
   }
-}
-
-static Port getReturnedPort(OpOperand &use) {
-  return getResultPort(cast<func::FuncOp>(use.getOwner()->getParentOp()), use.getOperandNumber());
 }
 
 std::string StatisticsBuilder::findOperandName(Value copy) const {
   for (OpOperand &use : copy.getUses()) {
     Operation *user = use.getOwner();
-    auto nameOperand = [&](auto gemm) {
+    if (auto gemm = dyn_cast<GemmOpInterface>(user); gemm && gemm.isScaled()) {
       auto [left, right] = layers.lookup(gemm.getLayerAttr()).getOperands(gemm.getRole());
-      return (gemm.getLayer() + getSuffix(use == gemm.getLhsMutable() ? left : right)).str();
-    };
-    if (auto gemm = dyn_cast<ScaledGemmOp>(user))
-      return nameOperand(gemm);
-    if (auto gemm = dyn_cast<ScaledGroupedGemmOp>(user))
-      return nameOperand(gemm);
+      return gemm.getLayerAttr().str() +
+             getSuffix(use == gemm.getLhsMutable() ? left : right).str();
+    }
     Value next;
     if (isa<AllGatherOp, SliceOp, SwizzleOp>(user))
       next = user->getResult(0);

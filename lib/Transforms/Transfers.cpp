@@ -7,9 +7,9 @@ using namespace mlir::te;
 
 /// The type of the copy that a GEMM makes of `operand`. Null if it is no such operand.
 static QuantizedType getCopyType(OpOperand &operand, const Layers &layers) {
-  if (!LayerGemm::isOne(operand.getOwner()) || operand.getOperandNumber() > 1)
+  GemmOpInterface gemm = asFloatGemm(operand.getOwner());
+  if (!gemm || operand.getOperandNumber() > 1)
     return nullptr;
-  LayerGemm gemm(operand.getOwner());
   Layer layer = layers.lookup(gemm.getLayerAttr());
   if (!layer.isQuantized(gemm.getRole()))
     return nullptr;
@@ -21,14 +21,14 @@ static QuantizedType getCopyType(OpOperand &operand, const Layers &layers) {
 
 /// The uses of `gather` that can take codes.
 static SmallVector<OpOperand *> findQuantizedUses(AllGatherOp gather, const Layers &layers) {
-  int64_t rows = getMaxElements(getRowShape(gather.getInput().getType()));
+  int64_t rows = getMaxRows(gather.getInput().getType());
   SmallVector<OpOperand *> uses;
   for (OpOperand &use : gather->getUses()) {
     QuantizedType type = getCopyType(use, layers);
     if (!type || type.isGrouped() || type.getCodes().getRank() < 2)
       continue;
     if (!type.isPerTensor() && rows % type.getBlockRows() != 0) {
-      emitRemark(gather.getLoc()) << "an operand of " << LayerGemm(use.getOwner()).getLayerAttr()
+      emitRemark(gather.getLoc()) << "an operand of " << asFloatGemm(use.getOwner()).getLayerAttr()
                                   << " is gathered before it is quantized: each rank has " << rows
                                   << " rows, and its blocks have " << type.getBlockRows();
       return {};
@@ -107,7 +107,7 @@ static QuantizedType getDispatchedType(AllToAllOp exchange, const Layers &layers
     if (!type || !isa<Float8E8M0FNUType>(type.getScaleType()))
       return nullptr;
     if (!type.isColumnwise())
-      lines = QuantizedType::get(getTensorType(getShape(exchange.getType()), getElementType(type)),
+      lines = QuantizedType::get(withElementType(exchange.getType(), getElementType(type)),
                                  Direction::Rowwise, type.getBlock(), type.getScaleType());
   }
   return lines;

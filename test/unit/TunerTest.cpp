@@ -91,7 +91,8 @@ struct MadeUpTimer : StepTimer {
 
   /// A trial's artifact has its choices in its IR.
   static StringRef getSettings(const Compilation &program, const std::string &part) {
-    StringRef choices = StringRef(program.artifact).split("te.choices = {").second.split('}').first;
+    StringRef choices =
+        StringRef(program.artifact).split("te_kernel.choices = {").second.split('}').first;
     return choices.split(part).second.split("= \"").second.split('"').first;
   }
 

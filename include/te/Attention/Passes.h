@@ -8,7 +8,7 @@
 namespace mlir::te {
 
 /// On an attention op: the kernels that compute it without cuDNN.
-constexpr StringLiteral kGenericKernelsAttr = "te.generic";
+constexpr StringLiteral kGenericKernelsAttr = "te_kernel.generic";
 
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION

@@ -7,7 +7,7 @@ def FormAttentionKernelsPass : Pass<"te-form-attention-kernels", "::mlir::Module
   let summary = "Gives each attention op kernels that can stand in for cuDNN";
   let description = [{
     Expects legalized IR, in which slices and reshapes are views. Each `te.attention` and
-    `te.attention_grad` that has no `te.generic` attribute gets one: the kernels that, run in order,
+    `te.attention_grad` that has no `te_kernel.generic` attribute gets one: the kernels that, run in order,
     compute it for any element type, head size and live size. They are deterministic, and need no
     memory that grows with the product of the two lengths.
 
@@ -16,7 +16,7 @@ def FormAttentionKernelsPass : Pass<"te-form-attention-kernels", "::mlir::Module
 
     ```mlir
     %out, %lse = te.attention %q, %k, %v <heads = 4, kv_heads = 2>
-        {te.generic = [@attention_forward]} : ...
+        {te_kernel.generic = [@attention_forward]} : ...
 
     te_kernel.kernel @attention_forward {
     ^bb0(%q: !te_kernel.buffer<f32>, ...):

@@ -30,7 +30,7 @@ TensorSpec getPartSpec(Type type, unsigned part, const LiveSizes &sizes);
 Tensor packNibbles(const Tensor &matrix);
 Tensor unpackNibbles(const Tensor &packed, int64_t columns);
 
-/// Emits an error unless `module` consists of entry points that `interpret` can run.
+/// Emits an error unless `module` consists of entry points that the interpreter can run.
 LogicalResult verifyInterpretable(ModuleOp module);
 
 /// What a program keeps between calls of its entry points.
@@ -40,9 +40,6 @@ struct Memory {
   /// What forward keeps for backward.
   TensorMap saved;
 };
-
-/// Runs one entry point: takes its arguments from `memory`, and puts its results there.
-llvm::Error interpret(func::FuncOp entry, const LiveSizes &sizes, bool record, Memory &memory);
 
 } // namespace mlir::te::interpreter
 

@@ -21,7 +21,7 @@ public:
                                 MutableArrayRef<std::byte> all) = 0;
 };
 
-/// Runs one entry point as one rank.
+/// Runs one entry point as one rank: takes its arguments from `memory`, and puts its results there.
 llvm::Error interpret(func::FuncOp entry, const LiveSizes &sizes, bool record, Memory &memory,
                       Communicator &communicator);
 

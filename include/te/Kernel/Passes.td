@@ -36,7 +36,7 @@ def GenerateGemmsPass : KernelPass<"te-generate-gemms"> {
     kernel that first reads its product or in one that only stores it. The product is rounded as
     before, and stored only if something else needs it. By default that happens where a cost model
     finds it faster than cuBLASLt and a separate kernel. A grouped GEMM is generated whenever it
-    can be; otherwise its `te.not_generated` attribute says why not.
+    can be; otherwise its `te_kernel.not_generated` attribute says why not.
 
     `gemms` overrides the model. It is a list of `[PATTERN:]SETTING,...` separated by `/`, for the
     GEMMs whose label contains `PATTERN`; later settings win. A setting is `auto`, `library`, `alone`
@@ -77,6 +77,7 @@ def BatchKernelsPass : KernelPass<"te-batch-kernels"> {
     Expects scheduled kernels. A call moves up into an earlier one of the same kind and block size
     when its inputs are ready there, as the casts of a block's weights are. So do grouped kernels
     that follow one another, such as the decoding of a GEMM's operands. Results do not change.
+    A batch has at most 48 sections and spans one attention, so that stacked blocks get equal ones.
 
     Large block-scaled casts of weights that are needed only after an attention gather just before
     it instead, where te-assign-streams lets them run beside it.

@@ -14,7 +14,7 @@ def LegalizePass : Pass<"te-legalize", "::mlir::ModuleOp"> {
     - A weight gradient that was only cut into parts is one GEMM for each part.
     - A scaled GEMM that the target cannot run is a BF16 GEMM of the dequantized operands, with a
       remark. This is the only change of rounding: the operands are rounded to BF16, which is exact
-      for block scales of 8 bits and for powers of two.
+      for block scales of 8 bits and for powers of two. So is every grouped GEMM under 8-bit scales.
     - On Blackwell, operands whose FP32 block scales are powers of two are requantized to MXFP8.
     - A GEMM of 4-bit codes has their `te.global_scale` as its `alpha`.
     - The 8-bit scales that a GEMM reads are swizzled: by their cast or, if the caller sees them, by
@@ -36,8 +36,6 @@ def LegalizePass : Pass<"te-legalize", "::mlir::ModuleOp"> {
     %1 = te.slice %0 axis 1 from 0 : (tensor<8x32xf32>) -> tensor<8x20xf32>
     %y = te.add %1, %bias : (tensor<8x20xf32>, tensor<20xbf16>) -> tensor<8x20xbf16>
     ```
-
-    Grouped and routing ops have no kernels yet, and are errors.
   }];
   let options = [TargetOption];
   let dependentDialects = ["::mlir::te::TEDialect"];

@@ -3,7 +3,6 @@
 #ifndef TE_TRANSFORMS_PASSES_H
 #define TE_TRANSFORMS_PASSES_H
 
-#include "dialects/te/Segments.h"
 #include "dialects/te/Types.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"

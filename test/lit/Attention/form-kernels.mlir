@@ -11,7 +11,7 @@
 // Views keep the pitch of the tensor that they are cut from. The scratch buffer stands in for the
 // lengths and the seed.
 // CHECK-LABEL: func.func @views
-// CHECK: te.attention {{.*}} {te.generic = [@attention_forward]}
+// CHECK: te.attention {{.*}} {te_kernel.generic = [@attention_forward]}
 // CHECK: te_kernel.kernel @attention_forward
 // CHECK-NEXT: ^bb0(%[[Q:.*]]: {{.*}}, %[[K:.*]]: {{.*}}, %[[V:.*]]: {{.*}}, %[[OUT:.*]]: {{.*}}, %[[LSE:.*]]: {{.*}}, %[[SCRATCH:.*]]: !te_kernel.buffer<f32>)
 // CHECK-NEXT: te_kernel.routine "attention_forward"
@@ -40,7 +40,7 @@ func.func @views(%qkv: !packed) -> !query {
 
 // The first kernel has a block for each query of each head, and the second for each key.
 // CHECK-LABEL: func.func @gradient
-// CHECK: te.attention_grad {{.*}} {te.generic = [@attention_query_grad, @attention_key_grads]}
+// CHECK: te.attention_grad {{.*}} {te_kernel.generic = [@attention_query_grad, @attention_key_grads]}
 // CHECK: te_kernel.routine "attention_query_grad"
 // CHECK-SAME: [array<i64: 2, 1, 8, 10>, array<i64: 3, 1, 1, 1>, array<i64: 16, 8, 10, 20, 20>, 2.500000e-01 : f32, 32768, 2.000000e+00 : f32]
 // CHECK-SAME: (%arg3, %arg4, %arg5, %arg6, %arg7, %arg8, %arg0, %arg1, %arg2, %arg12, %arg9)
@@ -65,8 +65,8 @@ func.func @gradient(%grad: !output, %out: !output, %lse: !lse, %q: !query, %k: !
 !tokens = tensor<1x4x8xbf16>
 
 // CHECK-LABEL: func.func @two_ops
-// CHECK: te.generic = [@attention_forward]
-// CHECK: te.generic = [@[[SECOND:attention_forward_[0-9]+]]]
+// CHECK: te_kernel.generic = [@attention_forward]
+// CHECK: te_kernel.generic = [@[[SECOND:attention_forward_[0-9]+]]]
 // CHECK: te_kernel.kernel @[[SECOND]]
 func.func @two_ops(%x: !tokens) -> !tokens {
   %y, %lse_y = te.attention %x, %x, %x <heads = 1, kv_heads = 1>

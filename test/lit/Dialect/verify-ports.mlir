@@ -42,3 +42,20 @@ func.func private @misspelt(tensor<2xf32> {te.froze})
 
 // expected-error @+1 {{give each '?' a name and a bound}}
 func.func private @unbounded(tensor<?xf32> {te.name = "x"})
+
+// -----
+
+func.func @g6_misspelt(%x: tensor<2x8xf32>, %gamma: tensor<8xf32>) {
+  // expected-error @+1 {{unknown attribute "eps"; it takes "epsilon", "kind", "zero_centered"}}
+  %y = te.norm rms %x, %gamma {eps = 0.5 : f32} : (tensor<2x8xf32>, tensor<8xf32>) -> tensor<2x8xf32>
+  return
+}
+
+// -----
+
+func.func @g6_prefixed(%x: tensor<2x8xf32>) {
+  %y = te.copy %x {other.note} : (tensor<2x8xf32>) -> tensor<2x8xf32>
+  // expected-error @+1 {{has the attribute "te.frozen", which no op takes}}
+  %z = te.copy %x {te.frozen} : (tensor<2x8xf32>) -> tensor<2x8xf32>
+  return
+}
