@@ -16,16 +16,7 @@ class TE_Attr<string name, string keyword> : AttrDef<TE_Dialect, name> {
   let mnemonic = keyword;
 }
 
-// A name that ends in "glu" is gated.
-def TE_Activation : TE_Enum<"Activation", "activation function", [
-  TE_Case<"Gelu", 0, "gelu">, TE_Case<"Geglu", 1, "geglu">,
-  TE_Case<"ErfGelu", 2, "erf_gelu">, TE_Case<"ErfGeglu", 3, "erf_geglu">,
-  TE_Case<"Qgelu", 4, "qgelu">, TE_Case<"Qgeglu", 5, "qgeglu">,
-  TE_Case<"Silu", 6, "silu">, TE_Case<"Swiglu", 7, "swiglu">,
-  TE_Case<"Relu", 8, "relu">, TE_Case<"Reglu", 9, "reglu">,
-  TE_Case<"Srelu", 10, "srelu">, TE_Case<"Sreglu", 11, "sreglu">,
-  TE_Case<"Glu", 12, "glu">, TE_Case<"ClampedSwiglu", 13, "clamped_swiglu">,
-  TE_Case<"SituGlu", 14, "situ_glu">]>;
+include "dialects/te/Activations.td"
 
 def TE_NormKind : TE_Enum<"NormKind", "kind of norm", [
   TE_Case<"Layer", 0, "layer">, TE_Case<"Rms", 1, "rms">]>;
@@ -64,7 +55,6 @@ def TE_Reduction : TE_Enum<"Reduction", "how the values of ranks are combined", 
   TE_Case<"Sum", 0, "sum">, TE_Case<"Max", 1, "max">]>;
 
 // These are stored as attributes of their own, and print as bare keywords inside ops.
-def TE_ActivationAttr : EnumAttr<TE_Dialect, TE_Activation, "activation">;
 def TE_NormKindAttr : EnumAttr<TE_Dialect, TE_NormKind, "norm">;
 def TE_ScoreAttr : EnumAttr<TE_Dialect, TE_Score, "score">;
 def TE_DirectionAttr : EnumAttr<TE_Dialect, TE_Direction, "direction">;

@@ -42,12 +42,13 @@ def TE_ActivationOp : TE_Op<"activation"> {
   let description = [{
     A gated function halves the columns into `[a | b]` and gives `f(a) * b`.
 
-    `parameters` are the limit, alpha and linear offset of `clamped_swiglu` (7, 1.702 and 1 by
-    default), or the two betas of `situ_glu` (4 and 25).
+    These functions take `parameters`, with these defaults:
+
+}] # TE_ActivationParameterList # [{
 
     - (C1) A gated function has an even number of columns.
     - (C2) `result` has the shape of `input`, with half the columns if the function is gated.
-    - (C3) `parameters` are as many as the function has, and finite. Limits and betas are positive.
+    - (C3) `parameters` are as many as the function has, finite, and positive where it says so.
   }];
   let arguments = (ins TE_ActivationAttr:$kind, TE_FloatTensor:$input,
                        OptionalAttr<DenseF32ArrayAttr>:$parameters);

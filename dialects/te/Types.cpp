@@ -135,11 +135,10 @@ SmallVector<float> te::getActivationParameters(Activation kind,
                                                std::optional<ArrayRef<float>> given) {
   if (given)
     return llvm::to_vector(*given);
-  if (kind == Activation::ClampedSwiglu)
-    return {7.0f, 1.702f, 1.0f};
-  if (kind == Activation::SituGlu)
-    return {4.0f, 25.0f};
-  return {};
+  SmallVector<float> defaults;
+  for (ActivationAttr::Parameter parameter : ActivationAttr::getParametersOf(kind))
+    defaults.push_back(parameter.defaultValue);
+  return defaults;
 }
 
 float te::getLargestValue(Type format) {

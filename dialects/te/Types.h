@@ -32,8 +32,7 @@ constexpr int64_t kNumCounts = 3;
 
 bool isGated(Activation kind);
 
-/// The given parameters of an activation, or else its defaults: limit, alpha and offset for
-/// clamped_swiglu, the two betas for situ_glu, and none for the others.
+/// The given parameters of an activation, or else its defaults.
 SmallVector<float> getActivationParameters(Activation kind, std::optional<ArrayRef<float>> given);
 
 /// The largest finite value of a floating-point type.

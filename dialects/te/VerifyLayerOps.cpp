@@ -75,15 +75,15 @@ static LogicalResult verifyActivation(Op op, StringRef name, Value output) {
     return failure();
   // C3
   SmallVector<float> parameters = getActivationParameters(kind, op.getParameters());
-  size_t expected = getActivationParameters(kind, std::nullopt).size();
-  if (parameters.size() != expected)
+  SmallVector<ActivationAttr::Parameter> expected = ActivationAttr::getParametersOf(kind);
+  if (parameters.size() != expected.size())
     return op.emitOpError() << "has " << parameters.size() << " parameters, but "
-                            << stringifyActivation(kind) << " takes " << expected;
+                            << stringifyActivation(kind) << " takes " << expected.size();
   for (auto [index, parameter] : llvm::enumerate(parameters)) {
-    bool isLimit = index == 0 || kind == Activation::SituGlu;
-    if (!std::isfinite(parameter) || (isLimit && parameter <= 0))
+    bool isPositive = expected[index].mustBePositive;
+    if (!std::isfinite(parameter) || (isPositive && parameter <= 0))
       return op.emitOpError() << "parameter #" << index << " is " << parameter
-                              << ", but must be finite" << (isLimit ? " and positive" : "");
+                              << ", but must be finite" << (isPositive ? " and positive" : "");
   }
   return success();
 }
