@@ -8,6 +8,26 @@ import pytest
 
 from harness import EXAMPLES, PREFIX
 
+# A released symbol stays for good.
+SYMBOLS = {
+    "libte_compiler.so": """
+        te_compile te_compilation_artifact te_compilation_artifact_size te_compilation_destroy
+        te_compilation_error te_compilation_report""",
+    "libte_runtime.so": """
+        te_artifact_describe te_artifact_destroy te_artifact_dimension te_artifact_entry
+        te_artifact_find_entry te_artifact_find_tensor te_artifact_group te_artifact_open_bytes
+        te_artifact_open_file te_artifact_tensor te_artifact_tensor_bytes
+        te_communicator_check te_communicator_create te_communicator_destroy
+        te_communicator_unique_id te_communicator_wrap
+        te_program_connect te_program_destroy te_program_fallbacks te_program_load
+        te_program_prepare te_program_run
+        te_runtime_version te_status_code te_status_destroy te_status_message""",
+}
+
+
+def list_symbols(library):
+    return set(execute("nm", "--dynamic", "--defined-only", "--just-symbols", library).split())
+
 
 def execute(*command, status=0, **environment):
     result = subprocess.run(
@@ -54,18 +74,21 @@ def test_steps_on_the_gpu(consumer):
     assert execute(consumer).endswith("ran one step on 50 tokens: 0 wrong values\n")
 
 
-@pytest.mark.parametrize("name", ["libte_compiler.so", "libte_runtime.so"])
+@pytest.mark.parametrize("name", SYMBOLS)
 def test_library_exports_its_c_api_alone_and_links_neither_llvm_nor_cuda(package, name):
     library = package / "lib" / name
-    symbols = execute("nm", "--dynamic", "--defined-only", "--just-symbols", library).split()
-    assert symbols
-    assert [symbol for symbol in symbols if not symbol.startswith("te_")] == []
+    assert list_symbols(library) == set(SYMBOLS[name].split())
 
     needed = [line for line in execute("readelf", "-d", library).splitlines() if "NEEDED" in line]
     assert needed
     assert [
         line for line in needed if any(part in line for part in ("LLVM", "[libcu", "[libnv"))
     ] == []
+
+
+def test_python_module_exports_its_entry_point_alone():
+    (module,) = (PREFIX / "python" / "te_mlir").glob("_native*.so")
+    assert list_symbols(module) == {"PyInit__native"}
 
 
 def test_installed_program_finds_its_library(package):

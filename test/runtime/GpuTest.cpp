@@ -178,6 +178,48 @@ TEST_F(Gpu, EachOffsetDrawsOneDropoutMaskForBothPasses) {
   EXPECT_NEAR(dot(loaded.read("grad.v"), loaded.read("v")) / dot(y, y), 1, 0.02);
 }
 
+TEST_F(Gpu, PreparesSizesAfterTheStreamOfItsLastRunIsGone) {
+  LoadedProgram moved(*driver, kLlama, kBlockOptions), fresh(*driver, kLlama, kBlockOptions);
+  moved.args.flags = 0;
+  moved.run("forward");
+  TE_CHECKED(*driver, cuStreamSynchronize, moved.stream.get());
+  moved.stream = driver->createStream();
+  moved.args.stream = moved.stream.get();
+  moved.args.flags = TE_RUN_RECORD;
+  moved.sizes = fresh.sizes = {2, 48};
+  moved.step();
+  fresh.step();
+  expectIdentical(moved, fresh);
+}
+
+TEST_F(Gpu, WorksOnAfterMemoryWasRefused) {
+  LoadedProgram before(*driver, kLinear, {}), after(*driver, kLinear, {});
+  before.step();
+  try {
+    driver->allocate(size_t{1} << 50);
+    ADD_FAILURE() << "no card has a pebibyte";
+  } catch (const runtime::Error &error) {
+    EXPECT_EQ(error.getCode(), TE_OUT_OF_MEMORY);
+    EXPECT_THAT(error.what(), testing::ContainsRegex("1125899906842624 bytes: .*out of memory"));
+  }
+  after.step();
+  expectIdentical(after, before);
+}
+
+TEST_F(Gpu, LoadsWhileAStreamIsCapturing) {
+  LoadedProgram direct(*driver, kLlama, kBlockOptions), replayed(*driver, kLlama, kBlockOptions);
+  replayed.program.reset();
+  const auto graph = driver->capture(replayed.stream.get(), [&] {
+    te_program *loaded = nullptr;
+    check(te_program_load(replayed.artifact.get(), 0, &loaded));
+    replayed.program.reset(loaded);
+    replayed.step();
+  });
+  direct.step();
+  TE_CHECKED(*driver, cuGraphLaunch, graph.get(), replayed.stream.get());
+  expectIdentical(replayed, direct);
+}
+
 TEST_F(Gpu, RefusesAnotherTarget) {
   const char *target = driver->getComputeCapability() == 120 ? "sm_90a" : "sm_120a";
   const ArtifactHandle artifact = compileAndOpen(kLinear, {"--target", target});

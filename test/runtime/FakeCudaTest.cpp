@@ -1,0 +1,219 @@
+// How the libraries behave on machines that lack something, and on cards that no test can run on.
+
+#include "test/runtime/FakeCuda.h"
+#include "test/runtime/Support.h"
+
+#include <cublasLt.h>
+
+#include <array>
+
+namespace te::test {
+namespace {
+
+using namespace format;
+using testing::Contains;
+using testing::HasSubstr;
+using testing::Key;
+using testing::Pair;
+
+class FakeMachine : public testing::Test {
+protected:
+  FakeMachine() {
+    fakeCuda = {};
+    sample.entries[0]->commands[3]->action.AsAttention()->scratch_bytes = 1024;
+    sample.entries[0]->buffers[kScratch] = {Space::Workspace, 768, 1024};
+    sample.workspace_bytes = 2048;
+  }
+
+  te_status *load() {
+    program.reset();
+    te_program *loaded = nullptr;
+    te_status *status = te_program_load(openArtifact(serializeArtifact(sample)).get(), 0, &loaded);
+    program.reset(loaded);
+    return status;
+  }
+
+  te_status *run(int64_t size) {
+    rows = size;
+    return te_program_run(program.get(), 0, &args);
+  }
+
+  static te_status *joinGroup() {
+    std::array<char, TE_UNIQUE_ID_BYTES> id{};
+    te_communicator *communicator = nullptr;
+    te_status *status = te_communicator_create(id.data(), 0, 1, 0, 60, &communicator);
+    te_communicator_destroy(communicator);
+    return status;
+  }
+
+  /// Leaves the sample only its GEMM, of 32 codes to a row.
+  void keepGemm(const char *target, DataType type, ScaleMode mode) {
+    sample.target = target;
+    EntryT &entry = *sample.entries[0];
+    entry.commands.erase(entry.commands.begin() + 3);
+    entry.buffers[kCodes] = {Space::Workspace, 0, 512};
+    entry.commands.erase(entry.commands.begin());
+    GemmT &gemm = *entry.commands[1]->action.AsGemm();
+    sample.sizes.emplace_back(SizeOp::Constant, 0, 0);
+    for (MatrixT *codes : {gemm.a.get(), gemm.b.get()}) {
+      codes->type = type;
+      codes->pitch = 32;
+      codes->scale_mode = mode;
+      codes->scale_offset = sample.sizes.size() - 1;
+      *codes->scale_inv = {kScratch, 0};
+    }
+    gemm.fast_accumulation = true;
+    if (type == DataType::F4E2M1)
+      gemm.alpha = std::make_unique<Address>(kScale, 0);
+  }
+
+  ProgramT sample = makeSampleProgram();
+  ProgramHandle program;
+  alignas(TE_ARENA_ALIGNMENT) std::array<std::byte, 2048> memory{};
+  std::array<void *, 2> tensors = {memory.data(), memory.data()};
+  int64_t rows = 0;
+  te_run_args args{.struct_size = sizeof(te_run_args),
+                   .tensors = tensors.data(),
+                   .num_tensors = tensors.size(),
+                   .sizes = &rows,
+                   .num_sizes = 1,
+                   .saved = memory.data(),
+                   .saved_bytes = SIZE_MAX,
+                   .workspace = memory.data(),
+                   .workspace_bytes = SIZE_MAX};
+};
+
+TEST_F(FakeMachine, NamesEachMissingLibraryAndLoadsOnceItIsThere) {
+  for (auto [file, product] : {std::pair("libcuda.so.1", "an NVIDIA driver for CUDA 13"),
+                               std::pair("libcublasLt.so.13", "cuBLASLt 13"),
+                               std::pair("libcudart.so.13", "the CUDA 13 runtime"),
+                               std::pair("libnvrtc.so.13", "NVRTC 13"),
+                               std::pair("libcudnn.so.9", "cuDNN 9.19 or later for CUDA 13")}) {
+    fakeCuda.absent = {file};
+    expectFailure(load(), TE_UNAVAILABLE,
+                  std::string(product) + " is needed, but cannot be loaded: " + file);
+    EXPECT_EQ(fakeCuda.handles, 0) << file;
+  }
+  fakeCuda.absent = {"libnvrtc.so.13"};
+  EXPECT_THAT(te_compilation_error(compile(kLinear, {"--recipe=current"}).get()),
+              HasSubstr("NVRTC 13 is needed"));
+
+  fakeCuda.absent = {"libnccl.so.2"};
+  expectFailure(joinGroup(), TE_UNAVAILABLE, "NCCL 2.28.9 or later is needed, but cannot be");
+  // The fake has the runtime of CUDA 12 too, which must not matter.
+  check(load());
+  check(run(8));
+  EXPECT_STREQ(te_program_fallbacks(program.get()), "");
+}
+
+TEST_F(FakeMachine, NamesEachOldLibraryWithBothVersions) {
+  fakeCuda = {.driverVersion = 12040};
+  expectFailure(load(), TE_UNAVAILABLE, "13 is needed, but /fake/libcuda.so.1 is for CUDA 12.4");
+  fakeCuda = {.cudnnVersion = 91002};
+  expectFailure(load(), TE_UNAVAILABLE,
+                "cuDNN 9.19 or later for CUDA 13 is needed, but /fake/libcudnn.so.9 is 9.10 for");
+  fakeCuda = {.cudnnCudaVersion = 12090};
+  expectFailure(load(), TE_UNAVAILABLE, "is 9.19 for CUDA 12");
+  fakeCuda = {.ncclVersion = 22705};
+  expectFailure(joinGroup(), TE_UNAVAILABLE,
+                "NCCL 2.28.9 or later is needed, but /fake/libnccl.so.2 is 2.27.5");
+}
+
+TEST_F(FakeMachine, LosesNothingWhereverMemoryRunsOut) {
+  auto failInTurn = [&](auto call) {
+    const int before = fakeCuda.handles;
+    for (int room = 0;; ++room) {
+      fakeCuda.handlesLeft = room;
+      const Outcome outcome(call());
+      if (std::exchange(fakeCuda.handlesLeft, -1) >= 0) {
+        EXPECT_EQ(outcome.code, TE_OK) << outcome.message;
+        return room;
+      }
+      EXPECT_EQ(outcome.code, TE_OUT_OF_MEMORY) << room << ": " << outcome.message;
+      EXPECT_EQ(fakeCuda.handles, before) << outcome.message;
+    }
+  };
+  EXPECT_GT(failInTurn([&] { return load(); }), 10);
+  rows = 5;
+  EXPECT_GT(failInTurn([&] { return te_program_prepare(program.get(), &rows, 1); }), 5);
+  check(run(8));
+  check(run(5));
+  EXPECT_STREQ(te_program_fallbacks(program.get()), "");
+}
+
+TEST_F(FakeMachine, LoadsAndPreparesDuringACapture) {
+  fakeCuda.isCapturing = true;
+  check(load());
+  check(run(5));
+}
+
+TEST_F(FakeMachine, KeepsKernelsUntilTheyHaveRun) {
+  constexpr int64_t kRows = 128, kBytes = kRows * 32;
+  sample.dimensions[0]->bound = kRows;
+  EntryT &entry = *sample.entries[0];
+  entry.buffers[kInput] = {Space::Tensor, 0, kBytes};
+  entry.buffers[kOutput] = {Space::Tensor, 1, kBytes};
+  entry.commands.erase(entry.commands.begin() + 2);
+  check(load());
+  const int atBounds = fakeCuda.handles;
+  // Each size holds cuDNN's plan and an event.
+  for (int64_t size = 1; size <= 70; ++size)
+    check(run(size));
+  EXPECT_EQ(fakeCuda.handles, atBounds + 2 * 70);
+  fakeCuda.runningLaunches = 0;
+  check(run(71));
+  EXPECT_EQ(fakeCuda.handles, atBounds + 2 * 64);
+
+  program.reset();
+  EXPECT_FALSE(fakeCuda.unloadedWhileRunning);
+  EXPECT_EQ(fakeCuda.handles, 0);
+}
+
+TEST_F(FakeMachine, WaitsForAnNcclThatDoesNotBlock) {
+  fakeCuda.ncclBlocks = false;
+  check(joinGroup());
+  EXPECT_EQ(fakeCuda.ncclCallsInProgress, 0);
+  EXPECT_EQ(fakeCuda.handles, 0);
+}
+
+TEST_F(FakeMachine, DescribesMxfp8AsBlackwellTakesIt) {
+  fakeCuda.capability = 120;
+  keepGemm("sm_120a", DataType::F8E4M3, ScaleMode::Vector32);
+  check(load());
+  auto &set = fakeCuda.matmul;
+  EXPECT_THAT(set[CUBLASLT_MATMUL_DESC_TRANSA], Pair(CUBLAS_OP_T, 4));
+  EXPECT_THAT(set[CUBLASLT_MATMUL_DESC_TRANSB], Pair(CUBLAS_OP_N, 4));
+  for (auto side : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE})
+    EXPECT_THAT(set[side], Pair(CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0, 4));
+  EXPECT_THAT(set, testing::Not(Contains(Key(CUBLASLT_MATMUL_DESC_FAST_ACCUM))));
+}
+
+TEST_F(FakeMachine, DescribesNvfp4AndRefusesTheCublasThatGetsItWrong) {
+  fakeCuda.capability = 100;
+  keepGemm("sm_100a", DataType::F4E2M1, ScaleMode::Vector16);
+  check(load());
+  auto &set = fakeCuda.matmul;
+  EXPECT_THAT(set[CUBLASLT_MATMUL_DESC_A_SCALE_MODE],
+              Pair(CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3, 4));
+  EXPECT_THAT(set[CUBLASLT_MATMUL_DESC_POINTER_MODE], Pair(CUBLASLT_POINTER_MODE_DEVICE, 4));
+  fakeCuda.cublasVersion = 130400;
+  expectFailure(load(), TE_UNAVAILABLE, "install 13.4.1 or later");
+}
+
+TEST_F(FakeMachine, TakesTheArgumentsOfALaterVersionUnlessTheyAskForMore) {
+  check(load());
+  struct {
+    te_run_args known;
+    int64_t added = 0;
+  } later{args};
+  later.known.struct_size = sizeof(later);
+  check(te_program_run(program.get(), 0, &later.known));
+  later.added = 1;
+  expectFailure(te_program_run(program.get(), 0, &later.known), TE_INVALID_ARGUMENT,
+                "a field that version 1 of libte_runtime does not have");
+  args.struct_size = 0;
+  expectFailure(run(8), TE_INVALID_ARGUMENT, "set it to sizeof(te_run_args)");
+}
+
+} // namespace
+} // namespace te::test
