@@ -9,7 +9,7 @@ using namespace mlir::te;
 
 namespace {
 struct ActivationName {
-  StringLiteral name;
+  StringRef name;
   std::optional<Activation> plain;
   Activation gated;
 };
@@ -42,11 +42,22 @@ constexpr ActivationName kActivations[] = {
     {"silu", Activation::Silu, Activation::Swiglu},
     {"swish", Activation::Silu, Activation::Swiglu}};
 
+/// Those above, and each pair NAME and NAME_glu of the dialect.
+static SmallVector<ActivationName> getActivationNames() {
+  auto names = llvm::to_vector(ArrayRef(kActivations));
+  for (unsigned index : llvm::seq_inclusive(0U, getMaxEnumValForActivation())) {
+    StringRef name = stringifyActivation(Activation(index));
+    if (std::optional<Activation> gated = symbolizeActivation(name.str() + "_glu"))
+      names.push_back({name, Activation(index), *gated});
+  }
+  return names;
+}
+
 static Activation readActivation(const Config &config, StringRef key, StringRef fallback,
                                  bool gated) {
   StringRef name = config.getString(key, fallback);
   SmallVector<StringRef> known;
-  for (const ActivationName &entry : kActivations) {
+  for (const ActivationName &entry : getActivationNames()) {
     std::optional<Activation> kind = gated ? entry.gated : entry.plain;
     if (kind && entry.name == name)
       return *kind;

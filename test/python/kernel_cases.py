@@ -10,14 +10,14 @@ import numpy as np
 
 from harness import normal
 from program_builder import DTYPES, SCALAR, Program, Type
+from te_mlir.dialects.te import Activation
 
 FLOATS = ("bf16", "f16", "f32")
 FP8 = ("f8E4M3FN", "f8E5M2")
 DIRECTIONS = ("rowwise", "columnwise")
 
-PLAIN = ("gelu", "erf_gelu", "qgelu", "silu", "relu", "srelu")
-GATED = ("geglu", "erf_geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu")
-GATED += ("clamped_swiglu", "situ_glu")
+GATED = tuple(kind for kind in map(str, Activation) if kind.endswith("glu"))
+PLAIN = tuple(kind for kind in map(str, Activation) if kind not in GATED)
 
 
 def seed_of(program):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from kernel_cases import GATED, PLAIN
 from program_builder import Program, Type
 
 SEED = [-0x0123_4567_89AB_CDEF, 0x3_0000_0009]
@@ -48,19 +49,27 @@ def _clamped(a, b, limit=7, alpha=1.702, offset=1):
     return a * torch.sigmoid(alpha * a) * (b.clamp(-limit, limit) + offset)
 
 
-PLAIN = {
+# Those that torch.nn.functional lacks, or defines otherwise.
+_FUNCTIONS = {
     "gelu": functools.partial(functional.gelu, approximate="tanh"),
     "erf_gelu": functional.gelu,
     "qgelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "silu": functional.silu,
-    "relu": functional.relu,
     "srelu": lambda x: functional.relu(x) ** 2,
+    "clamped_swiglu": _clamped,
+    "situ_glu": _situ,
 }
-_GATED_NAMES = ("geglu", "erf_geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu")
-GATED = {
-    name: lambda a, b, function=function: function(a) * b
-    for name, function in zip(_GATED_NAMES, [*PLAIN.values(), torch.sigmoid], strict=True)
-} | {"clamped_swiglu": _clamped, "situ_glu": _situ}
+# The function that each of these applies to its first half; for any other NAME_glu, it is NAME.
+_GATES = {"geglu": "gelu", "erf_geglu": "erf_gelu", "qgeglu": "qgelu", "swiglu": "silu"}
+_GATES |= {"reglu": "relu", "sreglu": "srelu", "glu": "sigmoid"}
+
+
+def _activate(kind, *operands):
+    if kind in _FUNCTIONS:
+        return _FUNCTIONS[kind](*operands)
+    if kind in GATED:
+        a, b = operands
+        return _activate(_GATES.get(kind, kind.removesuffix("_glu")), a) * b
+    return getattr(functional, kind)(*operands)
 
 
 def activation(kind, *parameters):
@@ -70,8 +79,8 @@ def activation(kind, *parameters):
     result = x.type.with_columns(5 if kind in GATED else 10)
     y = program.op(f"activation {kind} $ {listed}", [x], result)
     if kind in PLAIN:
-        return _case(program, y, lambda x: PLAIN[kind](x))
-    return _case(program, y, lambda x: GATED[kind](*x.chunk(2, -1), *parameters))
+        return _case(program, y, lambda x: _activate(kind, x))
+    return _case(program, y, lambda x: _activate(kind, *x.chunk(2, -1), *parameters))
 
 
 def norm(kind, *, width=12, beta=False, zero_centered=False):
@@ -222,7 +231,7 @@ def shared_weight():
 _ROWS = [*TOKENS, 8]
 _LENGTHS = ([5, 2, 4], [3, 7, 0])
 
-CASES = {kind: activation(kind) for kind in PLAIN | GATED} | {
+CASES = {kind: activation(kind) for kind in PLAIN + GATED} | {
     "clamped_swiglu-parameters": activation("clamped_swiglu", 1.0, 1.25, 0.5),
     "situ_glu-parameters": activation("situ_glu", 2.0, 3.0),
     "layer_norm": norm("layer", beta=True),

@@ -12,6 +12,7 @@ from flax import linen as nn
 
 import te_mlir.jax as te
 from harness.programs import run_example
+from te_mlir.common._activations import ACTIVATION_PAIRS
 from te_mlir.jax.flax import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
 
@@ -165,7 +166,7 @@ def test_a_new_adapter_changes_nothing():
 
 def test_an_adapted_mlp_has_every_activation():
     x, eye = 4 * np.float32(X[0, :4, :8]), np.eye(8, dtype=np.float32)
-    plain = "gelu", "relu", "quick_gelu", "squared_relu"
+    plain = "gelu", "relu", "quick_gelu", "squared_relu", *ACTIVATION_PAIRS
 
     def apply(names, is_adapted):
         module = LayerNormMLP(

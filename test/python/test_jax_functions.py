@@ -20,6 +20,7 @@ import pytest
 
 import te_mlir.jax as te
 from te_mlir.common import recipe
+from te_mlir.common._activations import ACTIVATION_PAIRS
 from te_mlir.jax.dense import dense, grouped_dense
 from te_mlir.jax.layernorm_dense import layernorm_dense
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
@@ -28,10 +29,10 @@ from te_mlir.jax.quantize import QuantizerSet, noop_quantizer_set
 both_devices = pytest.mark.usefixtures("on_device")
 
 ACTIVATIONS = {
-    "gelu": jax.nn.gelu,
-    "silu": jax.nn.silu,
-    "relu": jax.nn.relu,
-    "sigmoid": jax.nn.sigmoid,
+    **{
+        name: getattr(jax.nn, name)
+        for name in ("gelu", "silu", "relu", "sigmoid", *ACTIVATION_PAIRS)
+    },
     "quick_gelu": lambda a: a * jax.nn.sigmoid(1.702 * a),
     "squared_relu": lambda a: jax.nn.relu(a) ** 2,
     "linear": lambda a: a,
@@ -154,7 +155,7 @@ def test_layernorm_mlp(name):
 
 
 def test_activations():
-    plain = "gelu", "silu", "relu", "quick_gelu", "squared_relu"
+    plain = "gelu", "silu", "relu", "quick_gelu", "squared_relu", *ACTIVATION_PAIRS
     gated = [(name, "linear") for name in (*plain, "sigmoid")]
     x = draw("x", 4, 16, dtype=np.float32)
     for names in [*zip(plain), *gated, ("clamped_silu", "clamped_linear")]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import te_mlir.pytorch as te
 from te_mlir.common import recipe
+from te_mlir.common._activations import ACTIVATION_PAIRS
 from te_mlir.pytorch._rope import read_angles
 from torch_support import (
     MODULES,
@@ -152,6 +153,7 @@ def clamped_swiglu(a, b):
             {"activation": "clamped_swiglu", "activation_params": {"limit": 0.5}},
             lambda h: clamped_swiglu(*h.chunk(2, -1)),
         ),
+        *(({"activation": name}, getattr(F, name)) for name in ACTIVATION_PAIRS),
     ],
 )
 def test_mlp(device, options, function):

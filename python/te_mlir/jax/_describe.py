@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from te_mlir.common._activations import ACTIVATION_PAIRS
 from te_mlir.common._blocks import Block, Dense, Mlp, Norm, Projection
 from te_mlir.common._graph import Ranks
 from te_mlir.jax._layer import SEED
@@ -30,6 +31,8 @@ _ACTIVATIONS = {
     ("squared_relu", "linear"): "sreglu",
     ("sigmoid", "linear"): "glu",
     ("clamped_silu", "clamped_linear"): "clamped_swiglu",
+    **{(name,): plain for name, (plain, _) in ACTIVATION_PAIRS.items()},
+    **{(name, "linear"): gated for name, (_, gated) in ACTIVATION_PAIRS.items()},
 }
 _CLAMPED_DEFAULTS = {"limit": 7.0, "alpha": 1.702, "glu_linear_offset": 1.0}
 

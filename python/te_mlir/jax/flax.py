@@ -49,12 +49,9 @@ _TENSORS, _PARTS = ("x", "kernel", "grad"), ("scale", "amax_history")
 _Initializer = Callable[..., Array]
 _FAN_IN = nn.initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
 
-# For an MLP that is not one plan. The clamped ones take their limit, alpha and offset.
+# For an MLP that is not one plan, those that jax.nn lacks. The clamped ones take their limit, alpha
+# and offset.
 _ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "gelu": nn.gelu,
-    "silu": nn.silu,
-    "relu": nn.relu,
-    "sigmoid": nn.sigmoid,
     "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
     "squared_relu": lambda x: nn.relu(x) ** 2,
     "linear": lambda x: x,
@@ -353,7 +350,10 @@ class LayerNormMLP(_NormBase):
         parts = zip(
             _as_tuple(self.activations), jnp.unstack(wide.astype(jnp.float32), axis=-2), strict=True
         )
-        first, *gates = (_ACTIVATIONS[name](part, *parameters) for name, part in parts)
+        first, *gates = (
+            (_ACTIVATIONS.get(name) or getattr(jax.nn, name))(part, *parameters)
+            for name, part in parts
+        )
         dropout = nn.Dropout(
             self.intermediate_dropout_rate,
             self.intermediate_hidden_dropout_dims,

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
+from te_mlir.common._activations import ACTIVATIONS
 from te_mlir.common._blocks import Mlp, Norm, Projection, is_gated
 from te_mlir.common._graph import Ranks
 from te_mlir.pytorch._options import Initializer, Options, refuse, require_one_of, warn
@@ -15,10 +16,6 @@ from te_mlir.pytorch._stateful import StatefulModule, get_default_device
 from te_mlir.pytorch._stored import Experts
 
 NORM_KINDS = {"LayerNorm": "layer", "RMSNorm": "rms"}
-_ACTIVATIONS = (
-    *("gelu", "geglu", "glu", "qgelu", "qgeglu", "relu", "reglu"),
-    *("srelu", "sreglu", "silu", "swiglu", "clamped_swiglu"),
-)
 _CLAMP_DEFAULTS = {"limit": 7.0, "alpha": 1.702, "glu_linear_offset": 1.0}
 
 
@@ -149,7 +146,7 @@ class BlockModule(StatefulModule):
         output_init: Initializer | None,
         is_parallel: bool,
     ) -> Mlp:
-        require_one_of("activation", activation, _ACTIVATIONS)
+        require_one_of("activation", activation, ACTIVATIONS)
         parameters = None
         if activation_params:
             if activation != "clamped_swiglu" or activation_params.keys() - _CLAMP_DEFAULTS.keys():

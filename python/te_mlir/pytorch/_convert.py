@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from te_mlir.common._activations import ACTIVATION_PAIRS
 from te_mlir.common._blocks import AfterAttention, Block, Dense, Heads, Mlp, Norm, Projection
 from te_mlir.pytorch._runner import Runner
 from te_mlir.pytorch._tensors import Paths
@@ -90,7 +91,8 @@ def _describe_mlp(root: nn.Module, prefix: str, norm: Norm | None) -> Mlp:
         raise _Unsupported(f"its MLP is a {type(mlp).__name__}")
     gated = family != "GPT2"
     function = type(mlp.act_fn if gated else mlp.act).__name__
-    if not (activation := _ACTIVATIONS.get(function, (None, None))[gated]):
+    named = ACTIVATION_PAIRS.get(function.removesuffix("Activation").lower(), (None, None))
+    if not (activation := _ACTIVATIONS.get(function, named)[gated]):
         raise _Unsupported(f"its activation is a {function}")
     *ups, down = ("gate_proj", "up_proj", "down_proj") if gated else ("c_fc", "c_proj")
     return Mlp(
