@@ -31,6 +31,8 @@ defvar TE_Activations = [
     TE_Parameter<"linear offset", "1.0">]>,
   TE_ActivationCase<"SituGlu", 14, "situ_glu", [
     TE_Parameter<"first beta", "4.0", true>, TE_Parameter<"second beta", "25.0", true>]>,
+  TE_ActivationCase<"Mish", 15, "mish">,
+  TE_ActivationCase<"MishGlu", 16, "mish_glu">,
 ];
 
 def TE_Activation : TE_Enum<"Activation", "activation function", TE_Activations>;

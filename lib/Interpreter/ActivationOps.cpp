@@ -47,6 +47,12 @@ Point erfGelu(float x) {
   return {x * cumulative, cumulative + x * density};
 }
 
+/// x * tanh(softplus(x)).
+Point mish(float x) {
+  float t = std::tanh(std::log1p(std::exp(x)));
+  return {x * t, t + x * (1 - t * t) * sigmoid(x)};
+}
+
 /// A plain activation gives `activate(x)`, and a gated one `activate(a) * gate(b)`.
 class Function {
 public:
@@ -85,6 +91,9 @@ public:
       Point s = logistic(x);
       return {t.value * s.value, t.slope * s.value + t.value * s.slope};
     }
+    case Activation::Mish:
+    case Activation::MishGlu:
+      return mish(x);
     }
     llvm_unreachable("unknown activation");
   }

@@ -45,6 +45,19 @@ static Curve softCap(Tile x, float beta) {
   return {tanh * beta, 1.0f - tanh * tanh};
 }
 
+/// x * tanh(softplus(x)). With e = exp(x) and n = e * (e + 2), that factor is n / (n + 2).
+static Curve mish(Tile x) {
+  // From here on the factor is 1 in FP32, and soon n would overflow. A NaN stays one.
+  constexpr float kSaturated = 20;
+  Tile capped = ifGreater(x, kSaturated, kSaturated, x);
+  Tile e = compute(Function::Exp, {capped});
+  Tile n = e * (e + 2.0f);
+  // Much cheaper than a division.
+  Tile root = compute(Function::Rsqrt, {n + 2.0f});
+  Tile inverse = root * root, factor = n * inverse;
+  return {x * factor, fma(capped * 4.0f * inverse, fma(e, e, e) * inverse, factor)};
+}
+
 Curve kernel::activate(Activation kind, ArrayRef<float> parameters, Tile x) {
   switch (kind) {
   case Activation::Gelu:
@@ -76,6 +89,9 @@ Curve kernel::activate(Activation kind, ArrayRef<float> parameters, Tile x) {
     Curve cap = softCap(x, parameters[0]), factor = sigmoid(x);
     return {cap.value * factor.value, fma(cap.slope, factor.value, cap.value * factor.slope)};
   }
+  case Activation::Mish:
+  case Activation::MishGlu:
+    return mish(x);
   }
   llvm_unreachable("unknown activation");
 }
