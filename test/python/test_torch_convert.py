@@ -14,7 +14,7 @@ LLAMA = {"num_key_value_heads": 2, "intermediate_size": 96}
 CONFIGS = {
     "llama": LLAMA | {"mlp_bias": True},
     "mistral": LLAMA | {"sliding_window": 4},
-    "qwen2": LLAMA,
+    "qwen2": LLAMA | {"hidden_act": "mish"},
     "qwen3": LLAMA | {"head_dim": 32},
     "gpt2": {},
 }
