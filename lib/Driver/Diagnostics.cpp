@@ -1,5 +1,6 @@
 #include "Diagnostics.h"
 
+#include "te/Support/Text.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -18,7 +19,7 @@ static std::string describe(Location location) {
 
 static std::string withLocation(Location location, const Twine &message) {
   std::string place = describe(location);
-  return (place.empty() ? message : place + ": " + message).str();
+  return makePrintable((place.empty() ? message : place + ": " + message).str());
 }
 
 DiagnosticCollector::DiagnosticCollector(MLIRContext *context)

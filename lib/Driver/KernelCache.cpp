@@ -74,7 +74,8 @@ llvm::Error KernelCache::store(StringRef key, const KernelBinary &binary) const 
     return llvm::createStringError("cannot create " + directory + ": " + error.message());
   std::string bytes = encodeWord(binary.registers) + encodeWord(binary.spillBytes) + binary.image;
   // The message would name the entry, and so differ from one kernel to the next.
-  if (llvm::errorToBool(writeFile(getPath(key), encodeWord(llvm::xxh3_64bits(bytes)) + bytes)))
-    return llvm::createStringError("cannot write in " + directory);
+  if (std::error_code error = llvm::errorToErrorCode(
+          writeFile(getPath(key), encodeWord(llvm::xxh3_64bits(bytes)) + bytes)))
+    return llvm::createStringError("cannot write in " + directory + ": " + error.message());
   return llvm::Error::success();
 }

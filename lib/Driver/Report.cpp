@@ -2,6 +2,7 @@
 
 #include "dialects/te/Signature.h"
 #include "te/Driver/Timeline.h"
+#include "te/Support/Text.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
@@ -60,22 +61,24 @@ Row getRow(const LaunchReport &launch) {
   if (!launch.outputTypes.empty())
     types = summarizeTypes(launch.inputTypes) + " -> " + summarizeTypes(launch.outputTypes);
   bool isKernel = launch.kind == "kernel";
-  return {"  " + launch.label,
+  return {"  " + makePrintable(launch.label),
           launch.kind + (launch.stream ? " @" + std::to_string(launch.stream) : ""),
           types,
           formatBytes(launch.bytes),
           formatFlops(launch.flops),
           isKernel ? std::to_string(launch.registers) : "",
           isKernel ? std::to_string(launch.spillBytes) : "",
-          summarizeOps(launch.fusedOps)};
+          makePrintable(summarizeOps(launch.fusedOps))};
 }
 
 void printRows(raw_ostream &os, ArrayRef<Row> rows) {
   constexpr std::array<bool, 8> kIsNumber = {false, false, false, true, true, true, true, false};
+  // A longer cell sticks out of its own row, and does not widen the others.
+  constexpr size_t kWidest = 120;
   std::array<size_t, 8> widths = {};
   for (const Row &row : rows)
     for (auto [cell, width] : llvm::zip(row, widths))
-      width = std::max(width, cell.size());
+      width = cell.size() > kWidest ? width : std::max(width, cell.size());
   for (const Row &row : rows) {
     std::string line;
     llvm::raw_string_ostream cells(line);
@@ -86,15 +89,12 @@ void printRows(raw_ostream &os, ArrayRef<Row> rows) {
   }
 }
 
-/// Names from the source need not be UTF-8.
-json::Value toText(StringRef text) { return json::isUTF8(text) ? text.str() : json::fixUTF8(text); }
-
 void printLaunch(json::OStream &out, const LaunchReport &launch) {
   auto list = [](ArrayRef<std::string> texts) {
-    return json::Array(llvm::map_range(texts, toText));
+    return json::Array(llvm::map_range(texts, toJsonString));
   };
-  out.attribute("entry", toText(launch.entry));
-  out.attribute("label", toText(launch.label));
+  out.attribute("entry", toJsonString(launch.entry));
+  out.attribute("label", toJsonString(launch.label));
   out.attribute("kind", launch.kind);
   if (!launch.symbol.empty())
     out.attribute("symbol", launch.symbol);
@@ -109,7 +109,7 @@ void printLaunch(json::OStream &out, const LaunchReport &launch) {
   out.attribute("waits_for", list(launch.waitsFor));
   out.attribute("spare_sms", launch.spareSms);
   if (launch.ranks > 0) {
-    out.attribute("group", toText(launch.group));
+    out.attribute("group", toJsonString(launch.group));
     out.attribute("ranks", launch.ranks);
   }
 }
@@ -161,8 +161,8 @@ void Report::printTable(raw_ostream &os) const {
   printRows(os, rows);
   os << "\n";
   for (const RemarkReport &remark : remarks)
-    os << "remark: " << remark.location << (remark.location.empty() ? "" : ": ") << remark.message
-       << "\n";
+    os << "remark: " << makePrintable(remark.location) << (remark.location.empty() ? "" : ": ")
+       << makePrintable(remark.message) << "\n";
   if (hasCollectives())
     printTimeline(os, *this);
   os << llvm::formatv("{0}: {1} launches a step, {2} saved, {3} of workspace\n", target,
@@ -184,8 +184,8 @@ void Report::printJson(raw_ostream &os) const {
     });
     out.attributeArray("remarks", [&] {
       for (const RemarkReport &remark : remarks)
-        out.value(json::Object{{"location", toText(remark.location)},
-                               {"message", toText(remark.message)}});
+        out.value(json::Object{{"location", toJsonString(remark.location)},
+                               {"message", toJsonString(remark.message)}});
     });
   });
   os << "\n";

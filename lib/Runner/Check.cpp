@@ -181,7 +181,8 @@ llvm::Error runner::compareOutputs(const Schedule &schedule, const RunOptions &o
   }
   if (failures == 0)
     return llvm::Error::success();
-  bool ownMask = options.device.name == "cuda" && llvm::any_of(schedule.step, hasAttentionDropout);
+  bool ownMask = options.device.name == getCudaDevice().name &&
+                 llvm::any_of(schedule.step, hasAttentionDropout);
   return fail("{0} of {1} tensors differ from the interpreter's{2}", failures,
               schedule.outputs.size(),
               ownMask ? "; cuDNN draws its own dropout mask, so compile with --dropout 0" : "");

@@ -3,7 +3,7 @@
 #include "runtime/core/Error.h"
 #include "runtime/cuda/Driver.h"
 #include "te/Driver/Compiler.h"
-#include "te/Runner/Backend.h"
+#include "te/Runner/DeviceLayout.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -121,8 +121,7 @@ public:
                             .saved_bytes = saved.bytes,
                             .workspace = workspace.data.get(),
                             .workspace_bytes = workspace.bytes,
-                            .flags = (record ? uint32_t(TE_RUN_RECORD) : 0) |
-                                     (peers.skipTransfers ? uint32_t(TE_RUN_SKIP_TRANSFERS) : 0)};
+                            .flags = record ? uint32_t(TE_RUN_RECORD) : 0};
       throwIfFailed(te_program_run(program.get(), entry, &arguments));
       if (!measuring)
         runtime::withContext([&] { synchronize(); }, "running ", name);

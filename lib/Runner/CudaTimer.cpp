@@ -6,6 +6,7 @@
 #include "runtime/core/Error.h"
 #include "runtime/cuda/Gemm.h"
 #include "runtime/format/Libraries.h"
+#include "te/Runner/DeviceLayout.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ThreadPool.h"
 

@@ -3,18 +3,22 @@
 #ifndef TE_LIB_RUNNER_ERRORS_H
 #define TE_LIB_RUNNER_ERRORS_H
 
+#include "te/Support/Text.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/FormatVariadic.h"
 
 namespace mlir::te::runner {
 
+/// The message is one line, whatever names it quotes.
 template <class... Arguments>
 llvm::Error fail(const char *format, Arguments &&...arguments) {
   return llvm::createStringError(
-      llvm::formatv(format, std::forward<Arguments>(arguments)...).str());
+      makePrintable(llvm::formatv(format, std::forward<Arguments>(arguments)...).str()));
 }
 
-inline void note(const llvm::Twine &message) { llvm::errs() << "note: " << message << '\n'; }
+inline void note(const llvm::Twine &message) {
+  llvm::errs() << "note: " << makePrintable(message.str()) << '\n';
+}
 
 } // namespace mlir::te::runner
 

@@ -5,6 +5,7 @@
 #include "Tables.h"
 #include "Training.h"
 #include "te/Driver/Compiler.h"
+#include "te/Runner/DeviceLayout.h"
 #include "te/Runner/Safetensors.h"
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/Path.h"
@@ -158,10 +159,8 @@ static llvm::Error report(const Program &program, const Run &run, const RunOptio
   if (options.outputs.empty() && !options.check && !options.learningRate && !options.benchmark)
     printSummary(run.schedule, outputs);
   printStatistics(run.schedule, outputs);
-  if (options.check)
-    if (llvm::Error error = check(program, run.schedule, run.inputs, options, outputs))
-      return error;
-  return llvm::Error::success();
+  return options.check ? check(program, run.schedule, run.inputs, options, outputs)
+                       : llvm::Error::success();
 }
 
 static llvm::Error runProgram(const Program &program, const RunOptions &options) {

@@ -2,12 +2,17 @@
 
 #include "Errors.h"
 #include "te/Driver/Compiler.h"
+#include "te/Runner/Safetensors.h"
+#include "te/Support/Files.h"
 #include "te/runtime.h"
 
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::interpreter;
 using namespace mlir::te::runner;
+
+/// What a FlatBuffer can hold.
+constexpr int64_t kLargestArtifact = INT32_MAX;
 
 static bool isArtifact(llvm::MemoryBufferRef file) {
   return file.getBufferIdentifier().ends_with(".tem") || file.getBuffer().substr(4, 4) == "TEM1";
@@ -78,9 +83,9 @@ static llvm::Error checkInterpretable(ModuleOp module) {
 }
 
 llvm::Expected<ProgramFile> runner::openProgram(MLIRContext &context, const RunOptions &options) {
-  auto buffer = llvm::MemoryBuffer::getFileOrSTDIN(options.file);
+  auto buffer = readFile(options.file, kLargestArtifact);
   if (!buffer)
-    return fail("cannot read {0}: {1}", options.file, buffer.getError().message());
+    return buffer.takeError();
   llvm::MemoryBufferRef file = **buffer;
   bool artifact = isArtifact(file);
   if (llvm::Error error = refuseIdleFlags(options, artifact))
@@ -99,5 +104,9 @@ llvm::Expected<ProgramFile> runner::openProgram(MLIRContext &context, const RunO
     return error;
   if (llvm::Error error = program.shards.getWholes(**module).moveInto(program.tensors))
     return error;
+  if (!options.outputs.empty() &&
+      llvm::is_contained(llvm::map_range(program.tensors, std::mem_fn(&ProgramTensor::name)),
+                         kMetadataKey))
+    return fail("--outputs cannot hold a tensor named '{0}'; rename it", kMetadataKey);
   return ProgramFile{std::move(*buffer), std::move(*module), std::move(program)};
 }

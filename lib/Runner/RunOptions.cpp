@@ -50,7 +50,8 @@ struct Flags {
   cl::opt<std::string> outputs{"outputs", cl::value_desc("file"),
                                cl::desc("Safetensors file for results, gradients and state"),
                                cl::cat(run)};
-  cl::opt<bool> rawOutputs{"raw-outputs",
+  // For the tests of layouts, and no part of the interface.
+  cl::opt<bool> rawOutputs{"raw-outputs", cl::Hidden,
                            cl::desc("Write quantized --outputs as the bytes of device memory"),
                            cl::cat(run)};
   cl::opt<bool> check{"check", cl::desc("Compare every result with the interpreter's"),
@@ -72,8 +73,6 @@ struct Flags {
   cl::opt<bool> alone{"alone",
                       cl::desc("For --benchmark: run one rank, with copies in place of transfers"),
                       cl::cat(run)};
-  cl::opt<bool> skipTransfers{"skip-transfers", cl::desc("With --alone, leave out those copies"),
-                              cl::cat(run)};
 };
 
 } // namespace
@@ -113,8 +112,6 @@ static llvm::Error readPeerFlags(const Flags &flags, RunOptions &options) {
   using Options = std::initializer_list<const cl::Option *>;
   if (!std::isfinite(flags.timeout.getValue()) || flags.timeout <= 0)
     return fail("--timeout must be finite and positive");
-  if (flags.skipTransfers && !flags.alone)
-    return fail("--skip-transfers needs --alone");
   if (flags.alone && !flags.benchmark)
     return fail("--alone computes nothing meaningful, and is only for --benchmark");
   for (const cl::Option *other : Options{&flags.check, &flags.outputs, &flags.learningRate,
@@ -124,7 +121,7 @@ static llvm::Error readPeerFlags(const Flags &flags, RunOptions &options) {
   for (const cl::Option *flag : Options{&flags.rendezvous, &flags.timeout, &flags.alone})
     if (flag->getNumOccurrences())
       options.peerFlag = flag->ArgStr.str();
-  options.peers = {flags.rendezvous, flags.timeout, flags.alone, flags.skipTransfers};
+  options.peers = {flags.rendezvous, flags.timeout, flags.alone};
   return llvm::Error::success();
 }
 

@@ -56,7 +56,7 @@ llvm::Expected<SafetensorsFile> SafetensorsFile::parse(std::unique_ptr<llvm::Mem
 
   for (const auto &[key, value] : *header->getAsObject()) {
     std::string name = key.str();
-    if (name == "__metadata__")
+    if (name == kMetadataKey)
       continue;
     std::string type;
     std::vector<int64_t> shape;

@@ -4,7 +4,7 @@
 #include "Queues.h"
 #include "runtime/core/Error.h"
 #include "te/Driver/Compiler.h"
-#include "te/Runner/Backend.h"
+#include "te/Runner/DeviceLayout.h"
 #include "llvm/ADT/StringExtras.h"
 
 #include <deque>

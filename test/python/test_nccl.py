@@ -143,5 +143,4 @@ def test_a_lost_rank_ends_the_others(tmp_path, fate):
 def test_one_rank_is_timed_alone(tmp_path):
     artifact = build(tmp_path, "ring", rank_programs.ring_of_gemms(8), "--inference")
     command = ("te-run", artifact, "--device", "cuda")
-    for flags in ([], ["--skip-transfers"]):
-        assert "step" in run(*command, "--alone", "--benchmark", *flags).stdout
+    assert "step" in run(*command, "--alone", "--benchmark").stdout

@@ -20,8 +20,8 @@ struct PeerOptions {
   std::string rendezvous;
   /// In seconds.
   double timeout = 300;
-  /// See TE_LOAD_ALONE and TE_RUN_SKIP_TRANSFERS.
-  bool alone = false, skipTransfers = false;
+  /// See TE_LOAD_ALONE.
+  bool alone = false;
 };
 
 /// A program that is ready for the interpreter. It outlives the back ends that are made for it.
@@ -69,18 +69,8 @@ Device getCudaDevice();
 /// The whole of te-run. The first device is the default.
 int runMain(int argc, char **argv, ArrayRef<Device> devices);
 
-/// A NaN in every floating-point format. Memory that nothing has written yet is filled with it.
-constexpr std::byte kPoison{0xFF};
-
 /// The type and live shape that a tensor has in files and in the interpreter.
 interpreter::TensorSpec getSpec(const ProgramTensor &tensor, const LiveSizes &sizes);
-
-/// The bytes of a tensor that a program may touch at these sizes, padding included.
-int64_t getStoredBytes(const ProgramTensor &tensor, const LiveSizes &sizes);
-
-/// From a tensor to its getStoredBytes bytes, laid out as getStorage describes, and back.
-interpreter::Bytes store(const ProgramTensor &tensor, const LiveSizes &sizes, const Tensor &value);
-Tensor load(const ProgramTensor &tensor, const LiveSizes &sizes, ArrayRef<std::byte> stored);
 
 } // namespace mlir::te::runner
 

@@ -9,6 +9,9 @@
 
 namespace mlir::te::runner {
 
+/// The one key of a header that names no tensor.
+constexpr StringLiteral kMetadataKey = "__metadata__";
+
 /// A file whose header has been checked. A tensor's data is touched only when it is read, so a
 /// checkpoint may be large and hold types that no program uses.
 class SafetensorsFile {
