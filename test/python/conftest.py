@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness import PREFIX, ROOT, Backend  # noqa: E402
 from harness.backends import why_no_gpu  # noqa: E402
+from harness.golden import parametrize_with_cases  # noqa: E402
 
 # The package that was built with the programs, also for the processes that tests start.
 sys.path.insert(0, str(PREFIX / "python"))
@@ -42,6 +43,11 @@ def pytest_report_header():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("golden"):
+        parametrize_with_cases(metafunc)
 
 
 def pytest_runtest_setup(item):

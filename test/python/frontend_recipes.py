@@ -1,7 +1,7 @@
 """The recipes that the tests of both frontends use."""
 
+from harness.golden import delayed_flags
 from te_mlir.common import recipe
-from test_conformance import delayed_flags
 
 RECIPES = {
     "bf16": None,

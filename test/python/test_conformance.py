@@ -1,6 +1,5 @@
 """Checks against Transformer Engine's recorded outputs; test/golden/README.md has the limits."""
 
-import functools
 import re
 
 import numpy as np
@@ -12,10 +11,10 @@ from harness import (
     assert_close,
     assert_identical,
     golden_layers,
-    load,
     relative_error,
 )
 from harness.casts import BLOCK, ELEMENTS, MXFP8, NVFP4, cast_program, largest_value, round_trip
+from harness.golden import delayed_flags, select
 from harness.golden_layers import tensor_type
 from harness.probes import add_probes
 
@@ -29,49 +28,8 @@ BLOCK_CASTS = {
     "mxfp8": {"e4m3": MXFP8, "e5m2": MXFP8.but(codes=E5M2)},
     "nvfp4": {"1x16": NVFP4, "16x16": NVFP4.but(square=True), "1x16_rht": NVFP4.but(hadamard=True)},
 }
-FILES = ("current", "delayed", *BLOCK_CASTS, *LAYERS)
 FORMATS = {"f8E4M3FN": E4M3, "f8E5M2": E5M2}
 STATE = ("scale", "amax_history")
-
-
-@functools.cache
-def read_golden(path):
-    return load(path)
-
-
-def select(tensors, prefix):
-    """The tensors under `prefix`, without it."""
-    start = f"{prefix}."
-    return {key.removeprefix(start): each for key, each in tensors.items() if key.startswith(start)}
-
-
-def list_cases(file, tensors):
-    if file == "current":
-        return sorted(key.removesuffix(".data") for key in tensors if key.endswith(".data"))
-    return sorted({key.partition(".")[0] for key in tensors} - {"inputs"})
-
-
-def pytest_generate_tests(metafunc):
-    """Gives a test a `case` for each one in the files that its `golden` marker names."""
-    folder = metafunc.config.getoption("--golden")
-    paths = {file: folder / f"{file}.safetensors" for file in FILES}
-    if not any(path.is_file() for path in paths.values()):
-        pytest.fail(f"{folder} has none of {', '.join(FILES)} (.safetensors)", pytrace=False)
-
-    def skipped(name, reason):
-        return pytest.param(None, None, None, id=name, marks=pytest.mark.skip(reason=reason))
-
-    marker = metafunc.definition.get_closest_marker("golden")
-    parameters = []
-    for file in marker.args:
-        if not paths[file].is_file():
-            parameters.append(skipped(file, f"there is no {paths[file]}"))
-            continue
-        tensors = read_golden(paths[file])
-        for case in list_cases(file, tensors):
-            if case not in marker.kwargs.get("without", ()):
-                parameters.append(pytest.param(file, tensors, case, id=f"{file}-{case}"))
-    metafunc.parametrize(("file", "golden", "case"), parameters)
 
 
 @pytest.mark.golden("current")
@@ -115,21 +73,6 @@ def test_block_scaling(backend, file, golden, case):
     assert ours.keys() == recorded.keys()
     for name, expected in recorded.items():
         assert_identical(ours[name].view(expected.dtype), expected, name)
-
-
-def delayed_flags(case):
-    """A case is named after the options in which it departs from the defaults."""
-    flags = []
-    for option in re.findall(r"most_recent|[^_]+", case):
-        if option in ("max", "most_recent"):
-            flags += ["--amax-algorithm", option]
-        elif option in ("e4m3", "hybrid"):
-            flags += ["--fp8-format", option]
-        elif option.startswith("margin"):
-            flags += ["--margin", option.removeprefix("margin")]
-        else:
-            pytest.fail(f"the case '{case}' names no known option of delayed scaling")
-    return flags
 
 
 @pytest.mark.golden("delayed")

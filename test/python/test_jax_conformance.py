@@ -17,18 +17,12 @@ import torch
 import te_mlir.pytorch as te_torch
 from frontend_recipes import recorded_recipe
 from harness import BF16, assert_close, assert_identical, relative_error
+from harness.golden import select
 from te_mlir.jax.dense import dense
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
 from te_mlir.jax.quantize import QuantizerFactory
-from test_conformance import pytest_generate_tests as generate_golden_tests
-from test_conformance import select
 
 pytestmark = pytest.mark.usefixtures("on_device")
-
-
-def pytest_generate_tests(metafunc):
-    if metafunc.definition.get_closest_marker("golden"):
-        generate_golden_tests(metafunc)
 
 
 @jax.jit

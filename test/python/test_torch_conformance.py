@@ -6,7 +6,7 @@ import torch
 import te_mlir.pytorch as te
 from frontend_recipes import recorded_recipe
 from harness import BF16
-from test_conformance import pytest_generate_tests, select  # noqa: F401
+from harness.golden import select
 from torch_support import RECIPES, assert_identical, error
 
 
