@@ -3,6 +3,7 @@
 
 #include "CallBuilder.h"
 #include "GemmKernel.h"
+#include "KernelName.h"
 #include "TileOps.h"
 #include "dialects/te/Storage.h"
 #include "te/Kernel/Passes.h"
@@ -98,9 +99,8 @@ static LogicalResult replace(GemmOpInterface gemm, SymbolTable &symbols, const P
       dims.getMap(tiles * llvm::divideCeilSigned(width, kTileColumns)), kThreads, bytes,
       /*header=*/nullptr, kSharedBytes);
 
-  std::ranges::replace_if(label, [](char c) { return !llvm::isAlnum(c); }, '_');
   builder.setInsertionPoint(gemm);
-  gemm->replaceAllUsesWith(call.finish(builder, symbols, "plain_" + label,
+  gemm->replaceAllUsesWith(call.finish(builder, symbols, toKernelName("plain_" + label),
                                        builder.getStrArrayAttr({getShortName(gemm)})));
   gemm.erase();
   return success();
