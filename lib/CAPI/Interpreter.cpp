@@ -3,6 +3,7 @@
 #include "te/Driver/Compiler.h"
 #include "te/Interpreter/Ranks.h"
 #include "te/Runner/Backend.h"
+#include "te/Runner/DeviceLayout.h"
 #include "llvm/Support/JSON.h"
 
 using namespace mlir;
