@@ -5,6 +5,7 @@
 #include "te-c/compiler.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -13,6 +14,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 
 namespace nb = nanobind;
@@ -85,17 +87,7 @@ public:
     for (size_t index = 0; index < slots.size(); ++index)
       if (slots[index] >= 0)
         table.at(slots[index]) = reinterpret_cast<void *>(addresses[index]);
-    enqueue(entry, {.struct_size = sizeof(te_run_args),
-                    .stream = reinterpret_cast<void *>(stream),
-                    .tensors = table.data(),
-                    .num_tensors = table.size(),
-                    .sizes = sizes.data(),
-                    .num_sizes = sizes.size(),
-                    .saved = reinterpret_cast<void *>(saved),
-                    .saved_bytes = savedBytes,
-                    .workspace = reinterpret_cast<void *>(workspace),
-                    .workspace_bytes = workspaceBytes,
-                    .flags = record ? uint32_t{TE_RUN_RECORD} : 0});
+    enqueue(entry, makeArgs(table, sizes, saved, workspace, stream, record ? TE_RUN_RECORD : 0));
   }
 
   /// Does now what the first run at `sizes` would. Returns what te_program_fallbacks then says.
@@ -110,6 +102,22 @@ protected:
     table.resize(nb::cast<nb::list>(description["tensors"]).size());
     savedBytes = nb::cast<size_t>(description["saved_bytes"]);
     workspaceBytes = nb::cast<size_t>(description["workspace_bytes"]);
+  }
+
+  te_run_args makeArgs(const std::vector<void *> &tensors, const std::vector<int64_t> &sizes,
+                       uintptr_t saved, uintptr_t workspace, uintptr_t stream,
+                       uint32_t flags) const {
+    return {.struct_size = sizeof(te_run_args),
+            .stream = reinterpret_cast<void *>(stream),
+            .tensors = tensors.data(),
+            .num_tensors = tensors.size(),
+            .sizes = sizes.data(),
+            .num_sizes = sizes.size(),
+            .saved = reinterpret_cast<void *>(saved),
+            .saved_bytes = savedBytes,
+            .workspace = reinterpret_cast<void *>(workspace),
+            .workspace_bytes = workspaceBytes,
+            .flags = flags};
   }
 
   std::mutex mutex;
@@ -270,14 +278,41 @@ public:
   }
 
   /// Into the calling thread's CUDA context, unless it is loaded.
+  template <uint32_t Flags>
   void load() {
     const nb::gil_scoped_release unlocked;
     const std::scoped_lock lock(mutex);
     if (program)
       return;
     te_program *loaded = nullptr;
-    check(te_program_load(artifact.get(), /*flags=*/0, &loaded));
+    check(te_program_load(artifact.get(), Flags, &loaded));
     program.reset(loaded);
+  }
+
+  /// For benchmarks: `run` with an address for every tensor, and what only a timing needs.
+  void runTimed(size_t entry, const std::vector<uintptr_t> &addresses,
+                const std::vector<int64_t> &sizes, uintptr_t saved, uintptr_t workspace,
+                uintptr_t stream, bool skipTransfers, std::optional<nb::callable> beforeCommand) {
+    std::vector<void *> tensors;
+    tensors.reserve(addresses.size());
+    for (const uintptr_t address : addresses)
+      tensors.push_back(reinterpret_cast<void *>(address));
+    te_run_args args = makeArgs(tensors, sizes, saved, workspace, stream,
+                                TE_RUN_RECORD | (skipTransfers ? TE_RUN_SKIP_TRANSFERS : 0));
+    if (beforeCommand) {
+      args.user_data = &*beforeCommand;
+      args.before_command = [](void *callable, const char *label) {
+        const nb::gil_scoped_acquire locked;
+        try {
+          (*static_cast<nb::callable *>(callable))(label);
+        } catch (nb::python_error &error) {
+          error.discard_as_unraisable("before_command");
+        }
+      };
+    }
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(mutex);
+    enqueue(entry, args);
   }
 
   std::string prepare(const std::vector<int64_t> &sizes) override {
@@ -352,7 +387,10 @@ void te::python::bindPrograms(nb::module_ &module) {
       .def("check", [](const Communicator &self) { check(te_communicator_check(self.get())); });
   nb::class_<Artifact, Runnable>(module, "Artifact")
       .def(nb::init<const nb::bytes &>())
-      .def("load", &Artifact::load)
+      .def("load", &Artifact::load<0>)
+      .def("load_alone", &Artifact::load<TE_LOAD_ALONE>)
+      .def("run_timed", &Artifact::runTimed, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none())
       .def("connect", &Artifact::connect)
       .def("fallbacks", &Artifact::getFallbacks);
 }

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
 class TensorInfo:
     """A tensor that the caller owns."""
 
-    index: int
+    _index: int = field(repr=False)
     role: str
     dtype: str
     # A run-time size is given by its name.
@@ -44,7 +44,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class EntryInfo:
-    index: int
+    _index: int = field(repr=False)
     reads: tuple[str, ...]
     writes: tuple[str, ...]
 
@@ -249,8 +249,8 @@ class Program:
         saved_at, workspace_at = (arena.address if arena else 0 for arena in arenas)
         self.load()
         self._runnable.run(
-            info.index,
-            [self.tensors[name].index for name in arrays],
+            info._index,
+            [self.tensors[name]._index for name in arrays],
             [array.address for array in arrays.values()],
             [live.get(name, bound) for name, bound in self.bounds.items()],
             saved_at,

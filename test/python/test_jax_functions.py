@@ -21,6 +21,7 @@ import pytest
 import te_mlir.jax as te
 from te_mlir.common import recipe
 from te_mlir.common._activations import ACTIVATION_PAIRS
+from te_mlir.jax._ffi import plans
 from te_mlir.jax.dense import dense, grouped_dense
 from te_mlir.jax.layernorm_dense import layernorm_dense
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
@@ -293,9 +294,9 @@ def test_backward_computes_only_what_is_asked_for():
     text = str(jax.make_jaxpr(jax.grad(lambda x: dense(x, w).sum().astype(float)))(x))
     assert text.count("= ffi_call") == 2
     assert ":bf16[24,40] = ffi_call" not in text
-    compiled = te.plan_cache_info().compiled
+    compiled = plans.get_info().compiled
     jax.make_jaxpr(jax.grad(lambda x: dense(x, w).sum().astype(float)))(x)
-    assert te.plan_cache_info().compiled == compiled
+    assert plans.get_info().compiled == compiled
 
 
 def test_bad_arguments():

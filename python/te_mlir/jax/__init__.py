@@ -10,7 +10,6 @@ from te_mlir.jax import (
     sharding,
 )
 from te_mlir.jax._context import autocast, fp8_autocast
-from te_mlir.jax._ffi import plan_cache_info
 from te_mlir.jax.cpp_extensions.gemm import (
     CollectiveOp,
     CollectiveOpSet,
@@ -32,7 +31,6 @@ __all__ = [
     "layernorm_dense",
     "layernorm_mlp",
     "noop_collective_op_set",
-    "plan_cache_info",
     "quantize",
     "sharding",
 ]

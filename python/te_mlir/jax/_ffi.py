@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from te_mlir import _native, compile, ir
 from te_mlir._libraries import open_cuda_libraries
-from te_mlir.common._plans import CacheInfo, PlanCache, Request, warn_of_fallbacks
+from te_mlir.common._plans import PlanCache, Request, warn_of_fallbacks
 from te_mlir.jax._devices import get_varying_axes, vary
 from te_mlir.passmanager import PassManager
 from te_mlir.runtime import Program
@@ -58,7 +58,7 @@ class _Entry:
 
     def _get_slot(self, name: str) -> int:
         arenas = {SAVED: _native.xla.SAVED_SLOT, _WORKSPACE: _native.xla.WORKSPACE_SLOT}
-        return int(arenas[name]) if name in arenas else self._program.tensors[name].index
+        return int(arenas[name]) if name in arenas else self._program.tensors[name]._index
 
     def _describe(self, name: str, tokens: int) -> tuple[tuple[int, ...], Any]:
         program = self._program
@@ -79,7 +79,7 @@ class _Entry:
         like = jax.typeof(vary(jnp.zeros((), jnp.uint8), axes))
         attributes: dict[str, Any] = {
             "program": self._key,
-            "entry": np.int64(self._info.index),
+            "entry": np.int64(self._info._index),
             "tensors": np.int64(len(program.tensors)),
             "slots": np.array([*map(self._get_slot, self.reads + results)], np.int64),
             "sizes": np.full(len(program.bounds), site.tokens, np.int64),
@@ -166,8 +166,3 @@ class Plan:
 
 
 plans = PlanCache(Plan, capacity=256, on_evict=lambda: None)
-
-
-def plan_cache_info() -> CacheInfo:
-    """How many plans this process has compiled, how many it holds, and how many it may hold."""
-    return plans.get_info()

@@ -9,7 +9,7 @@ from pathlib import Path
 import te_mlir
 
 # Only the package itself can call a constructor that takes one of these.
-_INTERNAL_PARAMETERS = {"handle", "region_spec", "runnable"}
+_INTERNAL_PARAMETERS = {"_index", "handle", "region_spec", "runnable"}
 
 
 def import_public_modules():
