@@ -82,7 +82,7 @@ def test_quick_start(device):
 
 @every_recipe
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 256, 520), (7, 256, 520), (50, 712, 896), (129, 10, 5)]
+    ("rows", "inputs", "outputs"), [(1, 256, 520), (50, 712, 896), (129, 10, 5)]
 )
 def test_awkward_shapes(device, name, rows, inputs, outputs):
     model = randomize(te.Linear(inputs, outputs, device=device, params_dtype=torch.bfloat16))

@@ -47,30 +47,37 @@ def _deterministic():
     torch.use_deterministic_algorithms(False)
 
 
-def batch(device, index):
+NARROW, WIDE = (2, 16, 64), (2, 16, 256)
+
+
+def batch(device, index, shape=NARROW):
     """Each has another amax, so that delayed scales keep moving."""
-    return draw(2, 16, 64, device=device, seed=index) * (index + 1)
+    return draw(*shape, device=device, seed=index) * (index + 1)
 
 
-def train(model, device, name, steps, forward=None, **options):
+def train(model, device, name, steps, forward=None, shape=NARROW, **options):
     history = []
     for index in steps:
         torch.manual_seed(index)
-        history.append(step(model, batch(device, index), name, forward, **options))
+        history.append(step(model, batch(device, index, shape), name, forward, **options))
         descend(model)
     return history
 
 
-@pytest.mark.parametrize("mode", CHECKPOINTS)
 @pytest.mark.parametrize(
     ("kind", "name"),
     [("Linear", "delayed"), ("TransformerLayer", "delayed"), ("LayerNormMLP", "nvfp4")],
 )
-def test_recomputation_changes_nothing(device, mode, kind, name):
-    expected = train(build(kind, device), device, name, range(3))
-    model = build(kind, device)
-    forward = functools.partial(CHECKPOINTS[mode], model)
-    assert_identical(train(model, device, name, range(3), forward), expected)
+def test_recomputation_changes_nothing(device, kind, name):
+    options, shape = ({"width": 768}, (768, 768)) if kind == "Linear" else ({}, NARROW)
+
+    def run(wrap):
+        model = build(kind, device, **options)
+        return train(model, device, name, range(3), functools.partial(wrap, model), shape)
+
+    expected = run(lambda model, x: model(x))
+    for wrap in CHECKPOINTS.values():
+        assert_identical(run(wrap), expected)
 
 
 @pytest.mark.parametrize("mode", CHECKPOINTS)
@@ -183,11 +190,15 @@ def weight_casts(monkeypatch):
     [("Linear", "block"), ("Linear", "nvfp4"), ("TransformerLayer", "current")],
 )
 def test_weight_reuse(device, kind, name, weight_casts):
+    options, shape = ({"width": 256}, WIDE) if kind == "Linear" else ({}, NARROW)
+
     def run(reuse):
-        model, history = build(kind, device), []
+        model, history = build(kind, device, **options), []
         for index in range(12):
             first = index % 4 == 0 if reuse else None
-            history.append(step(model, batch(device, index), name, is_first_microbatch=first))
+            history.append(
+                step(model, batch(device, index, shape), name, is_first_microbatch=first)
+            )
             if index % 4 == 3:
                 descend(model)
         return history
@@ -221,14 +232,16 @@ def test_a_reused_weight_records_no_amax(device):
 
 @pytest.mark.parametrize("name", ["bf16", "delayed", "block"])
 def test_main_grad_sums_shared_uses_and_microbatches(device, name):
-    fused, plain = build("Linear", device, fuse_wgrad_accumulation=True), build("Linear", device)
-    fused.weight.main_grad = torch.full((64, 64), torch.nan, device=device)
+    fused, plain = (
+        build("Linear", device, width=256, fuse_wgrad_accumulation=on) for on in (True, False)
+    )
+    fused.weight.main_grad = torch.full((256, 256), torch.nan, device=device)
     for index, first in enumerate([True, False, True]):
         if first:
             plain.zero_grad()
         for model in (fused, plain):
             once = functools.partial(model, is_first_microbatch=first)
-            step(model, batch(device, index), name, lambda x, once=once: once(once(x)))
+            step(model, batch(device, index, WIDE), name, lambda x, once=once: once(once(x)))
         assert fused.weight.grad is None
         assert error(fused.weight.main_grad, plain.weight.grad) < 1e-2
 
@@ -280,13 +293,14 @@ def test_resuming_changes_nothing(device, kind, in_place):
 @pytest.mark.parametrize("name", ["delayed", "mxfp8"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_validation_changes_nothing(device, name, mode):
-    expected = train(build("Linear", device), device, name, range(2), is_first_microbatch=True)
-    model, history = build("Linear", device), []
+    options = {"shape": WIDE, "is_first_microbatch": True}
+    expected = train(build("Linear", device, width=256), device, name, range(2), **options)
+    model, history = build("Linear", device, width=256), []
     for index in range(2):
         with mode(), autocast(name):
-            outputs = [model(batch(device, index), first) for first in (True, False, False)]
-            model(batch(device, 9), False)
-        history += train(model, device, name, [index], is_first_microbatch=True)
+            outputs = [model(batch(device, index, WIDE), first) for first in (True, False, False)]
+            model(batch(device, 9, WIDE), False)
+        history += train(model, device, name, [index], **options)
         assert_identical(outputs, [history[-1]["y"]] * 3)
     assert_identical(history, expected)
 
@@ -432,7 +446,8 @@ def test_many_lengths_need_few_plans_of_a_layer():
 
 @every_recipe
 def test_a_warm_call_builds_nothing(device, name):
-    model, x = build("Linear", device), batch(device, 0)
+    width = 1024 if name == "delayed" else 64
+    model, x = build("Linear", device, width=width), draw(width, width, device=device)
     step(model, x, name)
     before = _call.get_call.cache_info().misses
     if device == "cuda":

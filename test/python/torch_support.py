@@ -25,7 +25,7 @@ def few_on_gpu(names, cases, on_gpu, ids=None):
 
 
 MODULES = {
-    "Linear": lambda **options: te.Linear(64, 64, **options),
+    "Linear": lambda width=64, **options: te.Linear(width, width, **options),
     "LayerNormLinear": lambda **options: te.LayerNormLinear(64, 64, **options),
     "LayerNormMLP": lambda **options: te.LayerNormMLP(64, 64, activation="swiglu", **options),
     "TransformerLayer": lambda **options: te.TransformerLayer(
