@@ -16,12 +16,17 @@ from te_mlir.common._activations import ACTIVATION_PAIRS
 
 def mlps(kinds):
     program = Program(rows=256)
+    
+    def dense(x, name, columns):
+        weight = program.parameter(name, [columns, 128], "bf16", scale=0.15)
+        return program.op("dense @ contract [1] x [1]", [x, weight], x.type.with_columns(columns))
+
     for kind in kinds:
         x = program.input(f"{kind}.x", ["rows", 128], "bf16")
-
-        def dense(name, value, columns, kind=kind):
-            weight = program.parameter(f"{kind}.{name}", [columns, 128], "bf16", scale=0.15)
-            return program.op(
+        wide = dense(x, f"{kind}.up", 256 if kind in GATED else 128)
+        hidden = program.op(f"activation {kind} $", [wide], x.type)
+        program.output(kind, dense(hidden, f"{kind}.down", 128))
+    return program.op(
                 "dense @ contract [1] x [1]", [value, weight], x.type.with_columns(columns)
             )
 

@@ -111,3 +111,90 @@ func.func @call_c3(%x: tensor<8x8xbf16>) {
   te_kernel.call @callee(%x) {tied = array<i64>, zeroed = array<i64>, fused = []} : (tensor<8x8xbf16>) -> ()
   return
 }
+
+// -----
+
+func.func @call_c1(%x: tensor<8xf32>) {
+  // expected-error @+1 {{ties result 0 to no input of its type}}
+  %y = te_kernel.call @callee(%x) {tied = array<i64: 1>, zeroed = array<i64>, fused = []} : (tensor<8xf32>) -> tensor<8xf32>
+  return
+}
+
+// -----
+
+func.func @call_c2(%x: tensor<8xf32>) {
+  // expected-error @+1 {{zeroes 0, which is no untied result}}
+  %y = te_kernel.call @callee(%x) {tied = array<i64: 0>, zeroed = array<i64: 0>, fused = []} : (tensor<8xf32>) -> tensor<8xf32>
+  return
+}
+
+// -----
+
+// expected-error @+1 {{has no section}}
+te_kernel.kernel @kernel_c2 {
+^bb0:
+}
+
+// -----
+
+te_kernel.kernel @routine_c1 {
+^bb0(%buffer: !te_kernel.buffer<f32>):
+  // expected-error @+1 {{needs a callee and a header that are C identifiers}}
+  te_kernel.routine "a b" [](%buffer)
+      {sizes = affine_map<() -> ()>, blocks = affine_map<() -> (1)>, threads = 32, bytes = 0} : !te_kernel.buffer<f32>
+}
+
+// -----
+
+te_kernel.kernel @routine_c2 {
+^bb0(%buffer: !te_kernel.buffer<f32>):
+  // expected-error @+1 {{as a template parameter}}
+  te_kernel.routine "clear" ["text"](%buffer)
+      {sizes = affine_map<() -> ()>, blocks = affine_map<() -> (1)>, threads = 32, bytes = 0} : !te_kernel.buffer<f32>
+}
+
+// -----
+
+te_kernel.kernel @window_max_c1 {
+^bb0(%buffer: !te_kernel.buffer<f32>):
+  te_kernel.section affine_map<() -> (8)> by 8 {
+    %x = te_kernel.load %buffer at 0 strides 8, 1 : !te_kernel.buffer<f32>
+    // expected-error @+1 {{needs windows whose sizes are powers of two}}
+    %max = te_kernel.window_max %x over 1 by 24 : !te_kernel.tile<full>
+  }
+}
+
+// -----
+
+te_kernel.kernel @store_scalar_c1 {
+^bb0(%buffer: !te_kernel.buffer<f32>):
+  te_kernel.section affine_map<() -> (8)> by 8 {
+    %x = te_kernel.load %buffer at 0 strides 8, 1 : !te_kernel.buffer<f32>
+    // expected-error @+1 {{needs a uniform value}}
+    te_kernel.store_scalar %x, %buffer : !te_kernel.tile<full>, !te_kernel.buffer<f32>
+  }
+}
+
+// -----
+
+te_kernel.kernel @random_c1 {
+^bb0(%seed: !te_kernel.buffer<i64>):
+  te_kernel.section affine_map<() -> (8)> by 8 {
+    // expected-error @+1 {{must be marked `transposed` in a transposed body, and only there}}
+    %bits = te_kernel.random %seed stream 0 from 0, 0 {transposed} : !te_kernel.buffer<i64>
+  }
+}
+
+// -----
+
+te_kernel.kernel @transposed_c2 {
+^bb0(%buffer: !te_kernel.buffer<f32>):
+  te_kernel.section affine_map<() -> (8)> by 8 {
+    %x = te_kernel.load %buffer at 0 strides 8, 1 : !te_kernel.buffer<f32>
+    te_kernel.transposed %x as f32 : !te_kernel.tile<full> {
+    ^bb0(%t: !te_kernel.tile<full>):
+      // expected-error @+1 {{transposed body}}
+      te_kernel.sum_columns %t, %buffer at 0 period 8 : !te_kernel.tile<full>, !te_kernel.buffer<f32>
+    }
+  }
+}
