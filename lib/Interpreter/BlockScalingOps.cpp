@@ -1,4 +1,4 @@
-#include "Groups.h"
+#include "Casts.h"
 #include "te/Interpreter/Parallel.h"
 #include "te/Interpreter/Random.h"
 #include "te/Interpreter/Scaling.h"

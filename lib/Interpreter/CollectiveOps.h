@@ -1,4 +1,4 @@
-// The ops whose meaning depends on the rank, and those that prepare their operands.
+// The ops whose meaning depends on the rank.
 
 #ifndef TE_LIB_INTERPRETER_COLLECTIVEOPS_H
 #define TE_LIB_INTERPRETER_COLLECTIVEOPS_H
@@ -34,14 +34,6 @@ llvm::Error evaluate(AssembleOp op, Frame &frame, const Peers &peers);
 llvm::Error evaluate(ChunkOp op, Frame &frame, const Peers &peers);
 llvm::Error evaluate(ReduceScatterOp op, Frame &frame, const Peers &peers);
 llvm::Error evaluate(RingExchangeOp op, Frame &frame, const Peers &peers);
-
-void evaluate(FanOutOp op, Frame &frame);
-void evaluate(SplitSeedOp op, Frame &frame);
-void evaluate(WaitOp op, Frame &frame);
-
-void evaluate(PlanReceivingOp op, Frame &frame);
-void evaluate(PlanSendingOp op, Frame &frame);
-void evaluate(SelectRowsOp op, Frame &frame);
 
 } // namespace mlir::te::interpreter
 

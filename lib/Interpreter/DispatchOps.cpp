@@ -1,6 +1,6 @@
 // The ops that take tokens to experts on other ranks.
 
-#include "CollectiveOps.h"
+#include "Frame.h"
 
 using namespace mlir;
 using namespace mlir::te;

@@ -115,6 +115,14 @@ llvm::Error evaluate(RouteGradOp op, Frame &frame);
 llvm::Error evaluate(SortByExpertOp op, Frame &frame);
 llvm::Error evaluate(UnpermuteOp op, Frame &frame);
 
+void evaluate(FanOutOp op, Frame &frame);
+void evaluate(SplitSeedOp op, Frame &frame);
+void evaluate(WaitOp op, Frame &frame);
+
+void evaluate(PlanReceivingOp op, Frame &frame);
+void evaluate(PlanSendingOp op, Frame &frame);
+void evaluate(SelectRowsOp op, Frame &frame);
+
 void evaluate(AddOp op, Frame &frame);
 void evaluate(ColumnSumOp op, Frame &frame);
 void evaluate(DropoutOp op, Frame &frame);

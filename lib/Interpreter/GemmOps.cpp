@@ -1,4 +1,4 @@
-#include "Groups.h"
+#include "Casts.h"
 #include "te/Interpreter/Matrix.h"
 #include "te/Interpreter/Parallel.h"
 

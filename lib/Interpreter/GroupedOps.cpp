@@ -1,6 +1,6 @@
 // The table of groups, and products and sums over groups of rows.
 
-#include "Groups.h"
+#include "Casts.h"
 #include "te/Interpreter/Matrix.h"
 
 using namespace mlir;

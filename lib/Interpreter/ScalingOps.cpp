@@ -1,4 +1,4 @@
-#include "Groups.h"
+#include "Casts.h"
 #include "te/Interpreter/Scaling.h"
 
 #include <bit>
