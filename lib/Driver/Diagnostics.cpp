@@ -36,9 +36,7 @@ void DiagnosticCollector::collect(Diagnostic &diagnostic) {
 }
 
 void DiagnosticCollector::addRemark(RemarkReport remark) {
-  if (llvm::none_of(remarks, [&](const RemarkReport &other) {
-        return other.location == remark.location && other.message == remark.message;
-      }))
+  if (known.emplace(remark.location, remark.message).second)
     remarks.push_back(std::move(remark));
 }
 

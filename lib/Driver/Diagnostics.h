@@ -5,6 +5,8 @@
 #include "te/Driver/Report.h"
 #include "llvm/Support/Error.h"
 
+#include <set>
+
 namespace mlir::te {
 
 /// While it lives, it keeps a context's first error and all its remarks instead of printing them.
@@ -24,6 +26,7 @@ private:
 
   std::string error;
   std::vector<RemarkReport> remarks;
+  std::set<std::pair<std::string, std::string>> known;
   ScopedDiagnosticHandler handler;
 };
 

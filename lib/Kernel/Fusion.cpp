@@ -147,12 +147,21 @@ void Fusion::assignStage(Operation *op) {
   if (!isTileOp(op))
     return;
 
-  StringRef obstacle = findObstacle(op, partitioner.of(op));
+  // Passes recurse along a chain, and a thread has to hold its values.
+  constexpr int64_t kLongestChain = 64;
+  int64_t depth = 1;
+  for (OpOperand &operand : op->getOpOperands())
+    if (staysInRegisters(operand))
+      depth = std::max(depth, 1 + depths.lookup(getFusableProducer(operand)));
+  depths[op] = depth;
+  StringRef obstacle = depth > kLongestChain ? "a kernel takes a chain of at most 64 ops"
+                                             : findObstacle(op, partitioner.of(op));
   if (obstacle.empty() || llvm::none_of(op->getOpOperands(), [&](OpOperand &operand) {
         return staysInRegisters(operand);
       }))
     return;
   ++stages[op];
+  depths[op] = 1;
   obstacles.emplace_back(op, obstacle);
 }
 

@@ -49,6 +49,8 @@ private:
   Target target;
   Partitioner partitioner;
   DenseMap<Operation *, int64_t> stages;
+  /// The longest chain of fused ops that ends in each.
+  DenseMap<Operation *, int64_t> depths;
   DenseMap<Operation *, size_t> groupIndices;
   SmallVector<Group> groups;
   DenseSet<Value> stored;

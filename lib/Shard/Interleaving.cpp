@@ -2,7 +2,6 @@
 
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
-#include "llvm/ADT/SetOperations.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace mlir;
@@ -77,12 +76,15 @@ void Interleaving::findSources() {
 }
 
 void Interleaving::classify() {
-  DenseMap<Operation *, SmallVector<Operation *>> readers;
   SmallVector<Operation *> ops =
       llvm::filter_to_vector(llvm::make_pointer_range(entry.front()), isScheduled);
-  for (Operation *op : ops)
+  for (Operation *op : ops) {
     for (Operation *source : sources.at(op))
       readers[source].push_back(op);
+    unfinished[op] = sources.at(op).size();
+    if (isCollective(op) && sources.at(op).empty())
+      ready.push_back(op);
+  }
   auto isFiller = [&](Operation *op) { return isWeightGradient(op) && !readers.contains(op); };
   for (Operation *op : ops) {
     if (isFiller(op))
@@ -95,17 +97,18 @@ void Interleaving::classify() {
   }
 }
 
-/// Whether `op` could run now, without a wait that has not been placed.
-bool Interleaving::isReady(Operation *op) const {
-  return llvm::all_of(sources.at(op), [&](Operation *source) {
-    return placed.contains(source) && (!isCollective(source) || transfers.lookup(source).awaited);
-  });
+void Interleaving::finish(Operation *op) {
+  for (Operation *reader : readers.lookup(op))
+    if (--unfinished[reader] == 0 && isCollective(reader))
+      ready.push_back(reader);
 }
 
 /// For how long `op` would wait for its operands, if it came next.
 double Interleaving::getStall(Operation *op) const {
   double end = now;
-  for (Operation *source : sources.at(op)) {
+  if (unfinished.at(op) == 0)
+    return 0;
+  for (Operation *source : llvm::reverse(sources.at(op))) {
     if (!placed.contains(source))
       return std::numeric_limits<double>::infinity();
     end = std::max(end, transfers.lookup(source).end);
@@ -114,14 +117,15 @@ double Interleaving::getStall(Operation *op) const {
 }
 
 void Interleaving::run(double duration) {
-  for (Transfer &transfer : llvm::make_second_range(transfers))
-    transfer.overlapped |= !transfer.awaited;
+  for (Operation *collective : std::exchange(unhidden, {}))
+    transfers[collective].overlapped = !transfers[collective].awaited;
   now += duration;
 }
 
 void Interleaving::start(Operation *collective) {
   linkFree = std::max(linkFree, now) + timing.transfer(collective);
   transfers[collective].end = linkFree;
+  unhidden.push_back(collective);
 }
 
 void Interleaving::await(Operation *collective) {
@@ -131,6 +135,7 @@ void Interleaving::await(Operation *collective) {
   transfer.exposed = std::max(transfer.end - now, 0.0);
   now += transfer.exposed;
   steps.push_back({collective, /*isWait=*/true});
+  finish(collective);
 }
 
 void Interleaving::place(Operation *op) {
@@ -147,14 +152,15 @@ void Interleaving::place(Operation *op) {
     prefetchBeside(op);
   steps.push_back({op, /*isWait=*/false});
   if (isCollective(op))
-    start(op);
-  else
-    run(timeWithTurns(op, timing));
+    return start(op);
+  run(timeWithTurns(op, timing));
+  finish(op);
 }
 
 void Interleaving::startReadyCollectives() {
-  for (Operation *op : llvm::to_vector(critical))
-    if (isCollective(op) && isReady(op))
+  llvm::sort(ready, [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+  for (Operation *op : std::exchange(ready, {}))
+    if (critical.contains(op))
       place(op);
 }
 
@@ -163,8 +169,8 @@ void Interleaving::prefetchBeside(Operation *product) {
   StringAttr layer = getLayer(product);
   double end = now + timing.compute(product);
   for (Operation *gather : llvm::to_vector(prefetches)) {
-    bool isOwn = llvm::any_of(fillers, [&](Operation *filler) {
-      return getLayer(filler) == layer && sources.at(filler).contains(gather);
+    bool isOwn = llvm::any_of(readers.at(gather), [&](Operation *filler) {
+      return getLayer(filler) == layer && fillers.contains(filler);
     });
     if (isOwn || std::max(linkFree, now) + timing.transfer(gather) <= end)
       place(gather);
@@ -174,30 +180,42 @@ void Interleaving::prefetchBeside(Operation *product) {
 void Interleaving::fillStall(Operation *op) {
   // A ring has work of its own.
   bool takesAny = always && llvm::none_of(sources.at(op), llvm::IsaPred<RingExchangeOp>);
+  double stall = getStall(op);
   for (Operation *filler : llvm::to_vector(fillers)) {
-    double stall = getStall(op), time = timeWithTurns(filler, timing);
+    if (stall == 0)
+      return;
     // The filler's own operands travel on the same link, and must come before those of `op`.
-    double gain = std::min(stall - getStall(filler), time);
-    if (gain > (takesAny ? 0 : time * timing.getSlowdown() + kEvent))
+    double room = stall - getStall(filler);
+    if (!(room > 0))
+      continue;
+    double time = timeWithTurns(filler, timing);
+    if (std::min(room, time) > (takesAny ? 0 : time * timing.getSlowdown() + kEvent)) {
       place(filler);
+      stall = getStall(op);
+    }
   }
 }
 
 void Interleaving::apply() {
   Operation *terminator = entry.front().getTerminator();
-  SmallVector<Operation *> others = llvm::filter_to_vector(
-      llvm::make_pointer_range(entry.front().without_terminator()), std::not_fn(isScheduled));
-  DenseSet<Operation *> done;
-  auto appendReadyOthers = [&] {
-    llvm::erase_if(others, [&](Operation *op) {
-      bool isReady = llvm::set_is_subset(sources.at(op), done);
-      if (isReady)
-        op->moveBefore(terminator);
-      return isReady;
-    });
+  // Each other op follows the step that ends the last of its sources.
+  DenseMap<Operation *, size_t> ends;
+  for (auto [index, step] : llvm::enumerate(steps))
+    ends[step.op] = index + 1;
+  std::vector<SmallVector<Operation *>> followers(steps.size() + 1);
+  for (Operation &op : entry.front().without_terminator()) {
+    size_t last = 0;
+    for (Operation *source : sources.at(&op))
+      last = std::max(last, ends.at(source));
+    if (!isScheduled(&op))
+      followers[last].push_back(&op);
+  }
+  auto appendFollowers = [&, next = followers.begin()]() mutable {
+    for (Operation *op : *next++)
+      op->moveBefore(terminator);
   };
 
-  appendReadyOthers();
+  appendFollowers();
   OpBuilder builder(terminator);
   for (auto [op, isWait] : steps) {
     if (!isWait)
@@ -209,10 +227,7 @@ void Interleaving::apply() {
         result.replaceAllUsesExcept(wait, wait);
       }
     }
-    if (isWait || isProduct(op)) {
-      done.insert(op);
-      appendReadyOthers();
-    }
+    appendFollowers();
   }
   // A chunk's block scales may need a copy, which should not delay the first GEMM of a ring.
   for (ChunkOp chunk : llvm::to_vector(entry.getOps<ChunkOp>()))

@@ -37,9 +37,9 @@ private:
 
   void findSources();
   void classify();
-  bool isReady(Operation *op) const;
   double getStall(Operation *op) const;
   void place(Operation *op);
+  void finish(Operation *op);
   void start(Operation *collective);
   void await(Operation *collective);
   void run(double duration);
@@ -53,6 +53,13 @@ private:
 
   /// For each op, the nearest products and collectives that it depends on.
   DenseMap<Operation *, SetVector<Operation *>> sources;
+  /// The products and collectives of which each is a source, and how many of their own sources
+  /// are still to be placed, or awaited.
+  DenseMap<Operation *, SmallVector<Operation *>> readers;
+  DenseMap<Operation *, size_t> unfinished;
+  /// The collectives that could start without a wait that has not been placed, and those under way
+  /// beside which nothing has run.
+  SmallVector<Operation *> ready, unhidden;
   /// Each holds those that are not placed yet, in their first order.
   SetVector<Operation *> critical, fillers, prefetches;
 

@@ -251,12 +251,14 @@ LogicalResult Sharder::finishPorts() {
       return emitError(terminator) << "the result " << getResultPort(forward, index).name << " is "
                                    << layout->describe() << ", and no part of one tensor";
   }
+  SmallVector<DictionaryAttr> ports;
   for (BlockArgument argument : forward.getArguments()) {
-    unsigned index = argument.getArgNumber();
+    NamedAttrList attrs = forward.getArgAttrDict(argument.getArgNumber());
     if (Layout layout = decided.lookup(argument).layout; layout.isSplit())
-      forward.setArgAttr(index, kShardingAttr,
-                         addSplit(forward.getArgAttr(index, kShardingAttr), layout));
+      attrs.set(kShardingAttr, addSplit(attrs.get(kShardingAttr), layout));
+    ports.push_back(attrs.getDictionary(forward.getContext()));
   }
+  forward.setAllArgAttrs(ports);
   updateSignature(forward);
   return success();
 }

@@ -80,6 +80,7 @@ static void buildBackward(func::FuncOp forward, func::FuncOp backward,
       if (Value gradient = gradients.sum(builder, result))
         backpropagate(builder, result, gradient, gradients);
   }
+  NewPorts ports(backward);
   for (BlockArgument target : targets) {
     builder.setLoc(target.getLoc());
     Value gradient = gradients.sum(builder, target);
@@ -87,9 +88,8 @@ static void buildBackward(func::FuncOp forward, func::FuncOp backward,
       gradient = ZerosOp::create(builder, target.getType());
     if (llvm::is_contained(fp32Gradients, getPort(target).name.getValue()))
       gradient = widen(builder, gradient);
-    addResult(backward, gradient, getGradientName(getPort(target)), Role::Gradient);
-    if (Attribute sharding = forward.getArgAttr(target.getArgNumber(), kShardingAttr))
-      backward.setResultAttr(backward.getNumResults() - 1, kShardingAttr, sharding);
+    ports.addResult(gradient, getGradientName(getPort(target)), Role::Gradient,
+                    forward.getArgAttr(target.getArgNumber(), kShardingAttr));
   }
 }
 

@@ -25,6 +25,12 @@ static bool dropsElements(Operation &op) {
   return dropout && !dropout.getRate().isZero();
 }
 
+/// A slice of codes can have no memory of its own, so the whole is prepared in its place.
+static Value getUnslicedCodes(Value value) {
+  auto slice = value.getDefiningOp<SliceOp>();
+  return slice && isa<QuantizedType>(value.getType()) ? getUnslicedCodes(slice.getInput()) : value;
+}
+
 /// The right operands of GEMMs that take work to make and depend on no input, with their layers.
 static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func::FuncOp backward) {
   DenseSet<Value> invariant;
@@ -39,7 +45,7 @@ static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func:
         gemm && invariant.contains(gemm.getRhs()) &&
         !isa_and_present<DequantizeOp>(gemm.getRhs().getDefiningOp()) &&
         !isa<BlockArgument>(resolveView(gemm.getRhs()).source))
-      weights.try_emplace(gemm.getRhs(), gemm.getLayerAttr().getValue());
+      weights.try_emplace(getUnslicedCodes(gemm.getRhs()), gemm.getLayerAttr().getValue());
     auto read = dyn_cast<ReadScaleOp>(op);
     auto scales = read ? dyn_cast<BlockArgument>(read.getScales()) : nullptr;
     if ((scales && scales.getOwner() == &forward.front() && getPort(scales).role == Role::State) ||

@@ -131,11 +131,16 @@ SmallVector<Operation *> JoinedStep::getAllOps() {
 
 /// The op of `forward` that computes the same as `op` from the same operands, if there is one.
 static Operation *findTwin(Operation *op, func::FuncOp forward) {
-  for (Operation &candidate : forward.front())
-    if (OperationEquivalence::isEquivalentTo(op, &candidate, OperationEquivalence::exactValueMatch,
+  SmallVector<Operation *> candidates =
+      op->getNumOperands() > 0 ? llvm::to_vector(op->getOperand(0).getUsers())
+                               : llvm::to_vector(llvm::make_pointer_range(forward.front()));
+  Operation *twin = nullptr;
+  for (Operation *candidate : candidates)
+    if (candidate->getBlock() == &forward.front() && (!twin || candidate->isBeforeInBlock(twin)) &&
+        OperationEquivalence::isEquivalentTo(op, candidate, OperationEquivalence::exactValueMatch,
                                              nullptr, OperationEquivalence::IgnoreLocations))
-      return &candidate;
-  return nullptr;
+      twin = candidate;
+  return twin;
 }
 
 void JoinedStep::join() {
@@ -186,6 +191,7 @@ void JoinedStep::split() {
   SmallVector<Value> values(forward.getArguments());
   for (Operation &op : forward.front())
     llvm::append_range(values, op.getResults());
+  NewPorts ofForward(forward), ofBackward(backward);
   unsigned savedCount = 0;
   for (Value value : values) {
     if (llvm::none_of(value.getUses(), isInBackward))
@@ -194,11 +200,11 @@ void JoinedStep::split() {
     Value replacement;
     if (argument && isPassedAgain(getPort(argument).role)) {
       Port port = getPort(argument);
-      replacement = addArgument(backward, port.type, port.name.getValue(), port.role);
+      replacement = ofBackward.addArgument(port.type, port.name.getValue(), port.role);
     } else {
       std::string name = "saved." + std::to_string(savedCount++);
-      addResult(forward, value, name, Role::Saved);
-      replacement = addArgument(backward, value.getType(), name, Role::Saved);
+      ofForward.addResult(value, name, Role::Saved);
+      replacement = ofBackward.addArgument(value.getType(), name, Role::Saved);
     }
     value.replaceUsesWithIf(replacement, isInBackward);
   }

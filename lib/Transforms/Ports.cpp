@@ -1,5 +1,6 @@
 #include "lib/Transforms/Ports.h"
 
+#include "dialects/te/Ranks.h"
 #include "mlir/IR/Builders.h"
 
 using namespace mlir;
@@ -16,11 +17,21 @@ func::FuncOp te::createEntry(ModuleOp module, StringRef name, Location loc) {
   return entry;
 }
 
+static DictionaryAttr with(NamedAttrList attrs, StringRef name, Attribute value) {
+  attrs.set(name, value);
+  return attrs.getDictionary(value.getContext());
+}
+
 void te::pinPortNames(func::FuncOp entry) {
+  SmallVector<DictionaryAttr> arguments, results;
   for (unsigned index : llvm::seq(entry.getNumArguments()))
-    entry.setArgAttr(index, kNameAttr, getArgumentPort(entry, index).name);
+    arguments.push_back(
+        with(entry.getArgAttrDict(index), kNameAttr, getArgumentPort(entry, index).name));
   for (unsigned index : llvm::seq(entry.getNumResults()))
-    entry.setResultAttr(index, kNameAttr, getResultPort(entry, index).name);
+    results.push_back(
+        with(entry.getResultAttrDict(index), kNameAttr, getResultPort(entry, index).name));
+  entry.setAllArgAttrs(arguments);
+  entry.setAllResultAttrs(results);
 }
 
 bool te::hasPort(func::FuncOp entry, StringRef name) {
@@ -44,6 +55,30 @@ void te::addResult(func::FuncOp entry, Value value, const Twine &name, Role role
   expectSuccess(entry.insertResult(index, value.getType(),
                                    getPortAttrs(StringAttr::get(entry.getContext(), name), role)));
   entry.front().getTerminator()->insertOperands(index, value);
+}
+
+NewPorts::NewPorts(func::FuncOp entry) : entry(entry) {
+  entry.getAllArgAttrs(arguments);
+  entry.getAllResultAttrs(results);
+}
+
+NewPorts::~NewPorts() {
+  Block &body = entry.front();
+  entry.setFunctionType(FunctionType::get(entry.getContext(), body.getArgumentTypes(),
+                                          body.getTerminator()->getOperandTypes()));
+  entry.setAllArgAttrs(arguments);
+  entry.setAllResultAttrs(results);
+}
+
+BlockArgument NewPorts::addArgument(Type type, const Twine &name, Role role) {
+  arguments.push_back(getPortAttrs(StringAttr::get(entry.getContext(), name), role));
+  return entry.front().addArgument(type, entry.getLoc());
+}
+
+void NewPorts::addResult(Value value, const Twine &name, Role role, Attribute sharding) {
+  DictionaryAttr attrs = getPortAttrs(StringAttr::get(entry.getContext(), name), role);
+  entry.front().getTerminator()->insertOperands(results.size(), value);
+  results.push_back(sharding ? with(attrs, kShardingAttr, sharding) : attrs);
 }
 
 void te::eraseArguments(func::FuncOp entry, function_ref<bool(BlockArgument)> shouldErase) {

@@ -19,6 +19,23 @@ BlockArgument addArgument(func::FuncOp entry, Type type, DictionaryAttr attrs);
 BlockArgument addArgument(func::FuncOp entry, Type type, const Twine &name, Role role);
 void addResult(func::FuncOp entry, Value value, const Twine &name, Role role);
 
+/// Adds many ports, and changes the signature once, when it is destroyed. The context keeps every
+/// signature that there has been, so adding them one by one takes quadratic memory.
+class NewPorts {
+public:
+  explicit NewPorts(func::FuncOp entry);
+  NewPorts(const NewPorts &) = delete;
+  NewPorts &operator=(const NewPorts &) = delete;
+  ~NewPorts();
+
+  BlockArgument addArgument(Type type, const Twine &name, Role role);
+  void addResult(Value value, const Twine &name, Role role, Attribute sharding = {});
+
+private:
+  func::FuncOp entry;
+  SmallVector<DictionaryAttr> arguments, results;
+};
+
 void eraseArguments(func::FuncOp entry, function_ref<bool(BlockArgument)> shouldErase);
 void eraseSavedResults(func::FuncOp entry);
 

@@ -8,7 +8,7 @@
 // RUN: awk '!(/te_plan.wait/ && ++n == 4)' %t | not te-opt 2>&1 | FileCheck %s --check-prefix=END
 // FORK: 'te_plan.collective' op may start before the entry does; stream 1 must wait for stream 0
 // JOIN: 'te_plan.gemm' op may run beside "ring_exchange", and one writes bytes that the other touches; stream 0 must wait for stream 1
-// SEND: 'te_plan.collective' op may run beside "up.fprop"
+// SEND: 'te_plan.collective' op may run beside "up.fprop.2"
 // END:  'te_plan.collective' op may outlast the entry; stream 0 must wait for stream 1
 
 #tp = #te.ranks<"tp", 2>
