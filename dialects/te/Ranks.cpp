@@ -2,6 +2,7 @@
 
 #include "dialects/te/Ops.h"
 #include "dialects/te/Signature.h"
+#include "te/Support/Limits.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 
@@ -35,6 +36,12 @@ LogicalResult te::verifyRankGroups(ModuleOp module) {
       return emitError(module.getLoc())
              << "the group \"" << first.getName() << "\" has the sizes " << first.getSize()
              << " and " << second.getSize() << "; give it one size, or use two names";
+  int64_t ranks = 1;
+  for (RankGroupAttr group : groups)
+    if (ranks *= group.getSize(); ranks > limits::kRanks)
+      return emitError(module.getLoc())
+             << "the groups make " << ranks << " ranks or more, but the limit is " << limits::kRanks
+             << "; use smaller groups";
   return success();
 }
 

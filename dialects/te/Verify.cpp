@@ -1,10 +1,9 @@
 #include "dialects/te/Verify.h"
 
+#include "te/Support/Limits.h"
+
 using namespace mlir;
 using namespace mlir::te;
-
-/// Leaves room for element sizes and padding in a 64-bit count of bytes.
-constexpr int64_t kElementLimit = int64_t(1) << 56;
 
 LogicalResult te::verifyBounded(EmitError emitError, Type type) {
   auto quantized = dyn_cast<QuantizedType>(type);
@@ -23,14 +22,20 @@ LogicalResult te::verifyBounded(EmitError emitError, Type type) {
                        << " names; give each '?' a name and a bound, as in "
                           "tensor<?x64xbf16, #te.dims<batch: 8>>";
   // G2
+  if (tensor.getRank() > limits::kTensorRank)
+    return emitError() << "has " << tensor.getRank() << " dimensions, but the limit is "
+                       << limits::kTensorRank << "; merge some";
   int64_t elements = 1;
   for (Dim dim : getShape(type)) {
     if (dim.bound == 0)
       return emitError() << "has type " << type
                          << ", but fixed sizes must be positive; a run-time size may be zero";
-    if (llvm::MulOverflow(elements, dim.bound, elements) || elements >= kElementLimit)
-      return emitError() << "has type " << type
-                         << ", but a tensor must have fewer than 2^56 elements; lower its sizes";
+    if (dim.bound > limits::kExtent)
+      return emitError() << "has a dimension of " << dim.bound << ", but the limit is "
+                         << limits::kExtent << "; split it in two";
+    if (llvm::MulOverflow(elements, dim.bound, elements) || elements > limits::kElements)
+      return emitError() << "has type " << type << ", but the limit is " << limits::kElements
+                         << " elements; lower its sizes or bounds";
   }
   return success();
 }

@@ -2,21 +2,19 @@
 
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Verify.h"
+#include "te/Support/Limits.h"
 
 using namespace mlir;
 using namespace mlir::te;
-
-constexpr int64_t kLargestGroup = 4096;
-constexpr int64_t kIndexLimit = int64_t(1) << 31;
 
 LogicalResult RankGroupAttr::verify(EmitError emitError, StringRef name, int64_t size) {
   // C1
   if (name.empty())
     return emitError() << "a group of ranks needs a name";
   // C2
-  if (size < 1 || size > kLargestGroup)
+  if (size < 1 || size > limits::kGroupRanks)
     return emitError() << "the group \"" << name << "\" has " << size
-                       << " ranks, but must have from 1 to " << kLargestGroup;
+                       << " ranks, but must have from 1 to " << limits::kGroupRanks;
   return success();
 }
 
@@ -188,7 +186,7 @@ static LogicalResult verifyPlan(Operation *op, Value sources, Value places) {
   if (failed(verifyTransfer(op)))
     return failure();
   for (Value rows : {sources, places})
-    if (getMaxElements(getShape(rows)) >= kIndexLimit)
+    if (getMaxElements(getShape(rows)) > limits::kExtent)
       return op->emitOpError() << "numbers " << describe(getShape(rows))
                                << " rows, but an index must be below 2^31";
   if (getShape(sources).size() != 2)

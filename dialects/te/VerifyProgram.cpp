@@ -3,6 +3,7 @@
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
 #include "dialects/te/Verify.h"
+#include "te/Support/Limits.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -159,6 +160,10 @@ LogicalResult ProgramVerifier::verifyPortType(EmitError emitError, const Port &p
     if (known != dim.bound)
       return emitError() << "bounds " << dim.name << " by " << dim.bound << ", but its bound is "
                          << known << " elsewhere; give it one bound, or use two names";
+    if (bounds.size() > limits::kRunTimeSizes)
+      return emitError() << "has " << dim.name << " as the program's run-time size number "
+                         << bounds.size() << ", but the limit is " << limits::kRunTimeSizes
+                         << "; give equal sizes one name";
   }
   return success();
 }
@@ -196,6 +201,14 @@ LogicalResult ProgramVerifier::verifySignature(func::FuncOp entry) {
   if (!entry.getBody().hasOneBlock() || !isa<func::ReturnOp>(entry.front().back()))
     return entry.emitError() << "@" << entry.getName()
                              << " must have a body of one block that ends in a return";
+  for (auto [count, limit, noun] :
+       {std::tuple(size_t(entry.getNumArguments()) + entry.getNumResults(), limits::kPorts,
+                   "arguments and results"),
+        std::tuple(entry.front().getOperations().size(), limits::kOps, "ops")})
+    if (std::cmp_greater(count, limit))
+      return emitError(entry.getLoc())
+             << "@" << entry.getName() << " has " << count << " " << noun << ", but the limit is "
+             << limit << "; compile fewer layers at a time";
   arguments.clear();
   results.clear();
   for (unsigned index : llvm::seq(entry.getNumArguments()))

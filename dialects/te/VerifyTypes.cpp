@@ -1,6 +1,7 @@
 // Verifiers of the attributes and the quantized type.
 
 #include "dialects/te/Verify.h"
+#include "te/Support/Limits.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -66,8 +67,9 @@ LogicalResult RecipeAttr::verify(EmitError emitError, RecipeKind kind,
   if (margin < 0 || margin > 64)
     return emitError() << "margin is " << margin << ", but must be from 0 to 64";
   // C3
-  if (history < 1 || history > (1 << 20))
-    return emitError() << "history is " << history << ", but must be from 1 to 1048576";
+  if (history < 1 || history > limits::kHistory)
+    return emitError() << "history is " << history << ", but must be from 1 to "
+                       << limits::kHistory;
   // C4
   auto getOwn = [](ScalingAttr scaling) { return scaling ? scaling.getEpsilon() : FloatAttr(); };
   for (FloatAttr least : {epsilon, getOwn(input), getOwn(weight), getOwn(gradient)})
@@ -109,6 +111,9 @@ static LogicalResult verifyGroupCount(EmitError emitError, int64_t count, Ranked
                                       size_t columns) {
   if (count < 1)
     return emitError() << "there are " << count << " groups, but there must be at least one";
+  if (count > limits::kGroups)
+    return emitError() << "there are " << count << " groups, but the limit is " << limits::kGroups
+                       << "; split the layer";
   if (failed(verifyBounded(emitError, rows)))
     return failure();
   int64_t bound = getMaxElements(ArrayRef<Dim>(getShape(rows)).drop_back(columns));

@@ -1,5 +1,6 @@
 #include "te/Driver/Options.h"
 
+#include "te/Support/Limits.h"
 #include "te/Target/Target.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
@@ -124,9 +125,9 @@ using Options = CompileOptions;
 
 constexpr OptionInfo kOptions[] = {
     {"batch", "N", "The largest batch that a config's block runs (default 1)", Config,
-     parseInteger<&Options::batch, 1>},
+     parseInteger<&Options::batch, 1, limits::kExtent>},
     {"seq", "N", "The longest sequence that a config's block runs (default 1024)", Config,
-     parseInteger<&Options::seq, 1>},
+     parseInteger<&Options::seq, 1, limits::kExtent>},
     {"dropout", "P", "Replaces a config's dropout rates", Config, parseNumber<&Options::dropout>},
     {"layer", "N", "Which of the model's blocks to take", Config, parseInteger<&Options::layer, 0>},
 
@@ -137,7 +138,7 @@ constexpr OptionInfo kOptions[] = {
     {"margin", "N", "Delayed scaling: powers of two left above the amax (default 0)", Training,
      parseInteger<&Options::margin, 0>},
     {"amax-history", "N", "Delayed scaling: amaxes remembered (default 1024)", Training,
-     parseInteger<&Options::amaxHistory, 1>},
+     parseInteger<&Options::amaxHistory, 1, limits::kHistory>},
     {"amax-algorithm", "max|most_recent", "Delayed scaling: the amax to scale for (default max)",
      Training, parseAlgorithm},
     {"amax-epsilon", "X", "current, block: the smallest amax to scale for (default 0)", Training,
@@ -168,13 +169,13 @@ constexpr OptionInfo kOptions[] = {
     {"stats", "", "Also return each cast's amax, and counts of the values that it loses", Training,
      parseSwitch<&Options::statistics>},
     {"tp", "N", "Tensor parallelism: N ranks share the columns of GEMMs, and the heads", Training,
-     parseInteger<&Options::tp, 1>},
+     parseInteger<&Options::tp, 1, limits::kGroupRanks>},
     {"sequence-parallel", "", "Between those GEMMs, the same ranks share the sequence", Training,
      parseSwitch<&Options::sequenceParallel>},
     {"cp", "N", "Context parallelism: N ranks share the sequence", Training,
-     parseInteger<&Options::cp, 1>},
+     parseInteger<&Options::cp, 1, limits::kGroupRanks>},
     {"ep", "N", "Expert parallelism: N ranks share the experts, and the batch", Training,
-     parseInteger<&Options::ep, 1>},
+     parseInteger<&Options::ep, 1, limits::kGroupRanks>},
     {"expert-capacity", "X",
      "The rows that a rank may send to each rank, as a multiple of an even share (default 2)",
      Training, parseNumber<&Options::expertCapacity>},

@@ -6,13 +6,11 @@
 #include "mlir/Parser/Parser.h"
 #include "te/Driver/Registration.h"
 #include "te/Import/HuggingFace.h"
-#include "llvm/Support/MemoryBuffer.h"
+#include "te/Support/Text.h"
 #include "llvm/Support/SourceMgr.h"
 
 using namespace mlir;
 using namespace mlir::te;
-
-static constexpr StringLiteral kByteOrderMark = "\xEF\xBB\xBF";
 
 std::unique_ptr<MLIRContext> te::createContext() {
   DialectRegistry registry;
@@ -23,14 +21,8 @@ std::unique_ptr<MLIRContext> te::createContext() {
   return context;
 }
 
-static StringRef getText(llvm::MemoryBufferRef source) {
-  StringRef text = source.getBuffer();
-  text.consume_front(kByteOrderMark);
-  return text;
-}
-
 bool te::isConfig(llvm::MemoryBufferRef source) {
-  StringRef text = getText(source).ltrim();
+  StringRef text = dropByteOrderMark(source.getBuffer()).ltrim();
   // "{-#" opens the metadata of an MLIR file.
   return source.getBufferIdentifier().ends_with(".json") ||
          (text.starts_with("{") && !text.starts_with("{-#"));
@@ -63,9 +55,14 @@ static OwningOpRef<ModuleOp> parseMlir(MLIRContext &context, llvm::MemoryBufferR
     emitError(file) << "this is compiled already; expected MLIR or a Hugging Face config";
     return nullptr;
   }
+  StringRef text = dropByteOrderMark(source.getBuffer());
+  if (llvm::Error error = checkIrText(text)) {
+    emitError(file) << "this " << llvm::toString(std::move(error));
+    return nullptr;
+  }
   // The lexer needs a terminating NUL, which the copy has.
   llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(getText(source), name), SMLoc());
+  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(text, name), SMLoc());
   return parseSourceFile<ModuleOp>(sources, &context);
 }
 
@@ -81,8 +78,8 @@ te::parseSource(MLIRContext &context, llvm::MemoryBufferRef source, const Compil
 
 llvm::Expected<OwningOpRef<ModuleOp>> te::loadSource(MLIRContext &context, StringRef path,
                                                      const CompileOptions &options) {
-  auto file = llvm::MemoryBuffer::getFileOrSTDIN(path);
+  auto file = readFile(path);
   if (!file)
-    return llvm::createStringError("cannot read " + path + ": " + file.getError().message());
+    return file.takeError();
   return parseSource(context, **file, options);
 }

@@ -119,10 +119,10 @@ private:
     if (word == "mod" || word == "floordiv" || word == "ceildiv")
       ++depth;
     // No expression holds a value, and no alias holds an op.
-    if (word.starts_with("%"))
+    if (word.starts_with("%")) {
       endExpression();
-    if (opened.empty() && (word == "module" || word == "func.func"))
       defined = nullptr;
+    }
   }
 
   void readPunctuation() {

@@ -33,8 +33,8 @@ func.func @g2_zero() {
 // -----
 
 func.func @g2_overflow() {
-  // expected-error @+1 {{fewer than 2^56 elements}}
-  %r = te.zeros : tensor<4294967296x4294967296xf32>
+  // expected-error @+1 {{but the limit is 1099511627776 elements}}
+  %r = te.zeros : tensor<2000000000x2000000000x8xf32>
   return
 }
 
