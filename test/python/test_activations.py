@@ -16,7 +16,7 @@ from te_mlir.common._activations import ACTIVATION_PAIRS
 
 def mlps(kinds):
     program = Program(rows=256)
-    
+
     def dense(x, name, columns):
         weight = program.parameter(name, [columns, 128], "bf16", scale=0.15)
         return program.op("dense @ contract [1] x [1]", [x, weight], x.type.with_columns(columns))
@@ -26,12 +26,6 @@ def mlps(kinds):
         wide = dense(x, f"{kind}.up", 256 if kind in GATED else 128)
         hidden = program.op(f"activation {kind} $", [wide], x.type)
         program.output(kind, dense(hidden, f"{kind}.down", 128))
-    return program.op(
-                "dense @ contract [1] x [1]", [value, weight], x.type.with_columns(columns)
-            )
-
-        wide = dense("up", x, 256 if kind in GATED else 128)
-        program.output(kind, dense("down", program.op(f"activation {kind} $", [wide], x.type), 128))
     return program
 
 
