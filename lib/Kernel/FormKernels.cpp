@@ -146,6 +146,15 @@ private:
                           }));
   }
 
+  /// The users of `value`, and of its views.
+  static void collectReaders(Value value, SmallVectorImpl<Operation *> &readers) {
+    for (Operation *user : value.getUsers()) {
+      readers.push_back(user);
+      if (isView(user))
+        collectReaders(user->getResult(0), readers);
+    }
+  }
+
   LogicalResult place(Operation *op) {
     if (placed.contains(op))
       return success();
@@ -157,7 +166,7 @@ private:
     if (auto call = dyn_cast<CallOp>(op))
       for (int64_t input : call.getTied())
         if (input != -1)
-          llvm::append_range(before, call.getOperand(input).getUsers());
+          collectReaders(call.getOperand(input), before);
     for (Operation *other : before)
       if (other && other != op && failed(place(other)))
         return failure();

@@ -167,6 +167,19 @@ func.func @read_before_update(%scales: !scales, %history: !history) -> (!scales,
   return %new#0, %new#1, %old : !scales, !history, tensor<f32>
 }
 
+// CHECK-LABEL: func @view_before_update
+// CHECK: te.gemm
+// CHECK: te_kernel.call @view_before_update_update_scale
+func.func @view_before_update(%scales: tensor<2xf32>, %history: tensor<2x4xf32>, %x: tensor<1x4xf32>)
+    -> (tensor<2xf32>, tensor<2x4xf32>, tensor<1x1xf32>) {
+  %new:2 = te.update_scale max %scales, %history {limits = array<f32: 448.0, 448.0>}
+      : (tensor<2xf32>, tensor<2x4xf32>) -> (tensor<2xf32>, tensor<2x4xf32>)
+  %old = te.slice %scales axis 0 from 0 : (tensor<2xf32>) -> tensor<1xf32>
+  %y = te.gemm fprop %x rowwise, %x rowwise, %old {layer = "fc"}
+      : (tensor<1x4xf32>, tensor<1x4xf32>, tensor<1xf32>) -> tensor<1x1xf32>
+  return %new#0, %new#1, %y : tensor<2xf32>, tensor<2x4xf32>, tensor<1x1xf32>
+}
+
 // -----
 
 !history = tensor<2x4xf32>
