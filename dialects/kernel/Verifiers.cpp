@@ -289,9 +289,8 @@ LogicalResult StoreOp::verify() {
   if ((getTransposed() && bits != 8) || (getPadded() && bits > 8) ||
       ((getTransposed() || getPadded()) && getPitch() % 16 != 0)) // C1
     return emitOpError("transposes only FP8, and pads only codes, with a pitch that 16 divides");
-  if (getFilled() && (!getGrouped() || getTransposed() || bits != 8 || // C2
-                      (getOffset() | getPitch()) % ScheduleAttr::kVectorColumns != 0))
-    return emitOpError("fills only grouped FP8 that is not transposed, in whole vectors");
+  if (getFilled() && (!getGrouped() || getTransposed() || bits != 8)) // C2
+    return emitOpError("fills only grouped FP8 that is not transposed");
   return success();
 }
 

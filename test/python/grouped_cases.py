@@ -192,6 +192,19 @@ def fused_casts(program, width):
     return program
 
 
+def unaligned_casts(program):
+    """Sections and heads that start inside a vector."""
+    parts = [program.tokens(f"part{width}", width, "bf16") for width in (20, 13)]
+    joined = program.op("concat @ axis 1", parts, parts[0].type.with_columns(33))
+    x = program.tokens("x", 36, "bf16")
+    # At position 0 nothing turns, so the codes are exact.
+    positions = program.input("positions", ["rows"], "i32", lambda rng, live: np.zeros(live))
+    heads = program.op("rope @ {head_dim = 12}", [x, positions], x.type)
+    for name, value in (("joined", joined), ("heads", heads)):
+        program.output_codes(name, program.block_cast(SCHEMES["mxfp8"], value, "columnwise", None))
+    return program
+
+
 def output_both_copies(program, name, value, codes, seed):
     """`name` is that of a block scheme, or "tensor" for a scale for each group, in `codes`."""
     if name == "tensor":

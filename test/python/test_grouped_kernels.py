@@ -10,6 +10,7 @@ from grouped_cases import (
     fused_casts,
     permuted_casts,
     tensor_casts,
+    unaligned_casts,
 )
 from harness import compile_program
 from harness.spills import TARGETS, assert_no_spills
@@ -37,6 +38,7 @@ CASES = {
     "tensor": (tensor_casts(ragged(), (136, 5)), LAYOUTS),
     "blocks": (block_casts(ragged(), (160, 37, 64), counts=True), LAYOUTS),
     "fused": (fused_casts(ragged(), 96), LAYOUTS),
+    "unaligned": (unaligned_casts(ragged()), LAYOUTS[:1]),
     "permuted": (permuted_casts(ragged(copies=3), (40, 136, 21)), LAYOUTS),
     "stacked": (
         block_casts(tensor_casts(stacked(150), (24, 131)), (136, 48)),

@@ -76,20 +76,27 @@ TE_DEVICE void store(const Tile &tile, int step, T *buffer, const Value &value) 
   }
 }
 
-// Writes zeros from the last row to the end of the band, in whole vectors.
+// Writes zeros from the last row to the end of the band.
 template <class Layout, class Tile, class T>
 TE_DEVICE void fill_band(const Tile &tile, T *buffer) {
-  static_assert(Tile::kAlignedVectors);
+  constexpr bool kByVector =
+      (Layout::kOffset | Layout::kPitch) % kVector == 0 && Tile::kAlignedVectors;
   if (!tile.has_group())
     return;
   TE_NO_UNROLL
   for (int row = tile.height + tile.group; row < Tile::kBand; row += Tile::kGroups) {
     i64 first = Layout::kOffset + (tile.first_row + row) * Layout::kPitch;
     TE_UNROLL
-    for (int vector = 0; vector < Tile::kVectors; ++vector)
-      if (tile.has_column(vector, 0))
-        *reinterpret_cast<Vector<T> *>(buffer + first + tile.first_column +
-                                       tile.column(vector)) = {};
+    for (int vector = 0; vector < Tile::kVectors; ++vector) {
+      T *target = buffer + first + tile.first_column + tile.column(vector);
+      if constexpr (kByVector) {
+        if (tile.has_column(vector, 0))
+          *reinterpret_cast<Vector<T> *>(target) = {};
+      } else {
+        for (int element = 0; element < kVector && tile.has_column(vector, element); ++element)
+          target[element] = T{};
+      }
+    }
     if (Layout::kPadded && tile.end_of_row() != 0)
       pad(buffer, first + tile.end_of_row());
   }
