@@ -18,6 +18,8 @@ static constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
 static constexpr int64_t kPatchRows = 16;
 /// The band that a transposed body takes, which holds whole blocks of every recipe.
 static constexpr int64_t kBodyRows = 128;
+/// A step of such a body has one row for this many threads.
+static constexpr int64_t kThreadsPerBodyRow = 4;
 
 static int64_t roundUp(int64_t number, int64_t multiple) {
   return divideCeilSigned(number, multiple) * multiple;
@@ -34,6 +36,16 @@ static int64_t getTeamSize(int64_t segment, int64_t limit) {
   limit = std::min(limit, kMostThreads);
   return roundUp(divideCeilSigned(vectors, divideCeilSigned(vectors, roundUp(limit, kWarp))),
                  kWarp);
+}
+
+/// A step of a transposed body must hold whole windows.
+static int64_t getLeastThreads(KernelOp kernel) {
+  int64_t threads = 2 * kWarp;
+  kernel.walk([&](WindowMaxOp max) {
+    if (isa<TransposedOp>(max->getParentOp()))
+      threads = std::max(threads, kThreadsPerBodyRow * int64_t(max.getRows()));
+  });
+  return threads;
 }
 
 /// The section that has the most columns decides, unless a long segment needs more.
@@ -54,7 +66,7 @@ static int64_t chooseThreads(KernelOp kernel, const Preferences &given) {
     if (demands.hasLongSegment())
       team = std::max(team, getTeamSize(demands.segment, *preferences.lanes));
     if (std::exchange(mostColumns, std::max(mostColumns, demands.columns)) < demands.columns)
-      threads = std::clamp<int64_t>(*preferences.threads, 2 * kWarp, kMostThreads);
+      threads = std::clamp<int64_t>(*preferences.threads, getLeastThreads(kernel), kMostThreads);
   }
   if (!team || needsPowerOfTwo)
     return floorPowerOfTwo(std::max(threads, team));
