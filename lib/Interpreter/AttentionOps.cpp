@@ -26,8 +26,20 @@ struct Heads {
   Heads(ArrayRef<int64_t> shape, int64_t heads)
       : Heads(shape, heads, Floats(getElementCount(shape))) {}
 
+  int64_t locate(int64_t sequence, int64_t head, int64_t token) const {
+    return (sequence * length + token) * pitch + head * size;
+  }
+
   float *at(int64_t sequence, int64_t head, int64_t token) {
-    return values.data() + (sequence * length + token) * pitch + head * size;
+    return values.data() + locate(sequence, head, token);
+  }
+
+  bool isFinite(int64_t sequence, int64_t head, Interval tokens) const {
+    for (int64_t token = tokens.begin; token < tokens.end; ++token)
+      if (!llvm::all_of(ArrayRef(values).slice(locate(sequence, head, token), size),
+                        [](float value) { return std::isfinite(value); }))
+        return false;
+    return true;
   }
 
   Floats values;
@@ -96,8 +108,8 @@ public:
     }
   }
 
-  /// Tiles that share their keys are visited in order, on one thread.
-  void forEachTile(function_ref<void(const Tile &)> visit) const {
+  /// Tiles that share their keys are visited in order, on one thread. `grad` is null in forward.
+  void forEachTile(const Heads *grad, function_ref<void(const Tile &)> visit) const {
     constexpr int64_t kTileQueries = 128;
     int64_t kvHeads = config.getKvHeads();
     int64_t group = config.getHeads() / kvHeads;
@@ -105,9 +117,15 @@ public:
       int64_t sequence = task / kvHeads;
       int64_t kvHead = task % kvHeads;
       int64_t length = queryLengths[sequence];
+      bool hasFiniteKeys = key.isFinite(sequence, kvHead, {0, keyLengths[sequence]}) &&
+                           value.isFinite(sequence, kvHead, {0, keyLengths[sequence]});
       for (int64_t head = kvHead * group; head < (kvHead + 1) * group; ++head) {
-        for (int64_t first = 0; first < length; first += kTileQueries) {
-          Interval queries{first, std::min(length, first + kTileQueries)};
+        // A tile weights what is masked by zero, which hides no NaN. One query has no such keys.
+        bool isFinite = hasFiniteKeys && query.isFinite(sequence, head, {0, length}) &&
+                        (!grad || grad->isFinite(sequence, head, {0, length}));
+        int64_t step = isFinite ? kTileQueries : 1;
+        for (int64_t first = 0; first < length; first += step) {
+          Interval queries{first, std::min(length, first + step)};
           Interval keys{getVisibleKeys(sequence, first).begin,
                         getVisibleKeys(sequence, queries.end - 1).end};
           if (keys.size() > 0)
@@ -187,7 +205,7 @@ void interpreter::evaluate(AttentionOp op, Frame &frame) {
   Attention attention(op, frame);
   Heads output(frame.getShape(op.getOutput()), attention.config.getHeads());
   Floats logSumExp(getElementCount(frame.getShape(op.getLogSumExp())));
-  attention.forEachTile([&](const Tile &tile) {
+  attention.forEachTile(/*grad=*/nullptr, [&](const Tile &tile) {
     Floats scores = tile.correlate(attention.query, attention.key);
     Floats probabilities(scores.size());
     for (const Row &row : attention.getRows(tile)) {
@@ -211,7 +229,7 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
   Heads queryGrad(frame.getShape(op.getQueryGrad()), heads);
   Heads keyGrad(frame.getShape(op.getKeyGrad()), kvHeads);
   Heads valueGrad(frame.getShape(op.getValueGrad()), kvHeads);
-  attention.forEachTile([&](const Tile &tile) {
+  attention.forEachTile(&grad, [&](const Tile &tile) {
     Floats scores = tile.correlate(attention.query, attention.key);
     Floats probabilityGrads = tile.correlate(grad, attention.value);
     Floats probabilities(scores.size());

@@ -233,6 +233,17 @@ def test_evaluation_records_nothing(kernel_backend):
     assert not results["amax_history"].any()
 
 
+def test_a_masked_nan_is_not_seen(cpu, rng):
+    """Forward it lies in the last key, and backward in the first query's gradient."""
+    program = Program(batch=1, queries=9, keys=9)
+    attention(program, "y", "f32", (1, 1, 4, 4, ", causal = true"))
+    for name, token, result in (("y.v", 8, "y"), ("grad.y", 0, "grad.y.v")):
+        inputs = program.draw(rng, {}, gradients=True)
+        inputs[name][0, token] = np.nan
+        spoiled = np.isnan(cpu.run(program.text, inputs)[result][0]).any(axis=1)
+        assert np.flatnonzero(spoiled).tolist() == [token]
+
+
 def test_attention_dropout_mask(kernel_backend):
     """cuDNN draws its own mask, so this checks its rate, and that backward uses the same one."""
     size, rate = 64, 0.25
