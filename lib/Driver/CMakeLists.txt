@@ -1,6 +1,6 @@
 te_library(TeDriver
   SOURCES ArtifactWriter.cpp Compiler.cpp DescribePlan.cpp Diagnostics.cpp Flags.cpp
-          KernelCache.cpp Nvrtc.cpp Options.cpp Phases.cpp Registration.cpp Report.cpp Source.cpp
+          KernelCache.cpp Nvrtc.cpp Options.cpp Outputs.cpp Phases.cpp Registration.cpp Report.cpp Source.cpp
           Timeline.cpp Tuning.cpp
   LINK TeAttentionPasses TeCuda TeCudaDriver TeImport TeKernelPasses TePlanPasses TeRuntimeCore
        TeShardPasses TeSupport TeTransforms MLIRParser)

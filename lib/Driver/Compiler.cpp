@@ -14,7 +14,6 @@
 #include "te/Kernel/ChoiceAttrs.h"
 #include "te/Target/Speeds.h"
 #include "te/Transforms/Passes.h"
-#include "llvm/Support/FileSystem.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -111,15 +110,17 @@ public:
         "1-training.mlir", "2-legalized.mlir", "3-kernels.mlir", "4-plan.mlir", "5-memory.mlir"};
     if (Error error = check(first))
       return error;
+    std::optional<TuningFile> tuning;
+    if (!options.tuning.empty())
+      if (Error error = TuningFile::read(options.tuning).moveInto(tuning))
+        return error;
     std::string ir = print(module);
     if (Error error = dump("0-source.mlir", ir))
       return error;
     for (auto [phase, name] :
          llvm::drop_begin(llvm::zip_equal(kPhases, kDumpNames), size_t(first))) {
-      if (Error error = phase == Phase::Legalization ? readTuning() : Error::success())
-        return error;
       if (tuning && phase == Phase::Kernels)
-        setChoices(module, tuning->choices);
+        setChoices(module, tuning->getChoices(options.target));
       if (Error error = run(phase))
         return error;
       if (phase == Phase::Kernels)
@@ -139,28 +140,17 @@ public:
     if (failed(artifact))
       return diagnostics.getError();
     Report report = describePlan(module, binaries);
-    if (Error error = tuning ? tuning->checkAllUsed(report, options.tuning) : Error::success())
-      return error;
     report.target = options.target;
     report.linkBandwidth = options.linkBandwidth.value_or(speeds::kLinkBandwidth);
     report.linkLatency = options.linkLatency.value_or(speeds::kLinkLatency);
+    if (tuning)
+      for (const std::string &remark : tuning->review(report))
+        diagnostics.addRemark({options.tuning, remark});
     report.remarks = diagnostics.getRemarks();
     return Compilation{std::move(*artifact), std::move(report)};
   }
 
 private:
-  Error readTuning() {
-    if (options.tuning.empty())
-      return Error::success();
-    if (Error error = Tuning::read(options.tuning).moveInto(tuning))
-      return error;
-    Tuning wanted = Tuning::startFor(module, options.target);
-    if (tuning->compiler != wanted.compiler)
-      diagnostics.addRemark({options.tuning, "this was tuned with TE-MLIR " + tuning->compiler +
-                                                 ", so its choices may no longer be the fastest"});
-    return tuning->checkMatches(wanted, options.tuning);
-  }
-
   Error compileKernels(KernelCompiler &kernelCompiler, llvm::StringMap<KernelBinary> &binaries) {
     Expected<std::vector<KernelSource>> sources = emitKernels(module);
     if (!sources)
@@ -209,15 +199,14 @@ private:
   Error dump(const Twine &name, StringRef contents) const {
     if (!isDumping())
       return Error::success();
-    if (std::error_code error = llvm::sys::fs::create_directories(options.dumpDir))
-      return llvm::createStringError("cannot create " + options.dumpDir + ": " + error.message());
+    if (Error error = createFolder(options.dumpDir))
+      return error;
     return writeFile((options.dumpDir + "/" + name).str(), contents);
   }
 
   ModuleOp module;
   const CompileOptions &options;
   DiagnosticCollector diagnostics;
-  std::optional<Tuning> tuning;
 };
 
 Expected<Compilation> compileFrom(Phase first, ModuleOp module, const CompileOptions &options,
@@ -266,6 +255,12 @@ Expected<std::vector<KernelSource>> te::emitKernels(ModuleOp module) {
   ProgramDims dims(module);
   std::vector<KernelSource> sources;
   for (auto kernel : module.getOps<kernel::KernelOp>()) {
+    if (int64_t count = kernel.getBody()->getNumArguments(); count > limits::kKernelBuffers) {
+      emitError(kernel.getLoc()) << "the kernel " << kernel.getSymName() << " would take " << count
+                                 << " buffers, but the limit is " << limits::kKernelBuffers
+                                 << "; join fewer tensors at a time";
+      return diagnostics.getError();
+    }
     FailureOr<std::string> text = emitKernel(kernel, dims);
     if (failed(text))
       return diagnostics.getError();

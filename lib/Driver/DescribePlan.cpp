@@ -3,30 +3,11 @@
 #include "dialects/plan/Streams.h"
 #include "runtime/format/Libraries.h"
 #include "te/Kernel/ChoiceAttrs.h"
+#include "te/Kernel/Parts.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::te {
 namespace {
-
-/// Such as "bf16[2x4096x768]" or "f8E4M3FN[768x768] columnwise", with the sizes at the bounds.
-std::string describe(Type type) {
-  std::string text;
-  llvm::raw_string_ostream os(text);
-  if (!isa<RankedTensorType, QuantizedType>(type)) {
-    os << type;
-    return text;
-  }
-  os << getElementType(type) << "[";
-  llvm::interleave(getShape(type), os, [&](Dim dim) { os << dim.bound; }, "x");
-  os << "]";
-  auto quantized = dyn_cast<QuantizedType>(type);
-  if (quantized)
-    os << " " << stringifyDirection(quantized.getDirection());
-  if (quantized && !quantized.isPerTensor())
-    os << " " << quantized.getBlockRows() << "x" << quantized.getBlockColumns() << "x"
-       << quantized.getScaleType() << (quantized.getSwizzled() ? " swizzled" : "");
-  return text;
-}
 
 int64_t getPointeeBytes(Value buffer, int64_t elements = 1) {
   return getPackedBytes(cast<kernel::BufferType>(buffer.getType()).getElementType(), elements);
@@ -158,8 +139,10 @@ private:
   void addSignature(std::optional<FunctionType> signature) {
     if (!signature)
       return;
-    llvm::append_range(launch.inputTypes, llvm::map_range(signature->getInputs(), describe));
-    llvm::append_range(launch.outputTypes, llvm::map_range(signature->getResults(), describe));
+    llvm::append_range(launch.inputTypes,
+                       llvm::map_range(signature->getInputs(), describeAtBounds));
+    llvm::append_range(launch.outputTypes,
+                       llvm::map_range(signature->getResults(), describeAtBounds));
   }
 
   void addResources(plan::LaunchOp op) {

@@ -1,5 +1,8 @@
 #include "te/Driver/Flags.h"
 
+#include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/WithColor.h"
+
 using namespace mlir;
 using namespace mlir::te;
 namespace cl = llvm::cl;
@@ -37,3 +40,16 @@ std::optional<StringRef> CompileFlags::findGiven(OptionGroup group) const {
 }
 
 void te::printVersion(raw_ostream &os) { os << "TE-MLIR " TE_VERSION "\n"; }
+
+int te::runTool(int argc, char **argv, StringRef name, StringRef overview,
+                cl::OptionCategory &category, function_ref<llvm::Error()> run) {
+  llvm::InitLLVM init(argc, argv);
+  cl::SetVersionPrinter(printVersion);
+  cl::HideUnrelatedOptions(category);
+  cl::ParseCommandLineOptions(argc, argv, overview);
+  llvm::Error error = run();
+  if (!error)
+    return EXIT_SUCCESS;
+  llvm::WithColor::error(llvm::errs(), name) << llvm::toString(std::move(error)) << "\n";
+  return EXIT_FAILURE;
+}

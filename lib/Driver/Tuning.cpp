@@ -2,27 +2,25 @@
 
 #include "mlir/IR/Builders.h"
 #include "te/Kernel/ChoiceAttrs.h"
+#include "te/Kernel/Parts.h"
+#include "te/Support/Files.h"
+#include "te/Support/Text.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
-#include "llvm/Support/JSON.h"
-#include "llvm/Support/MemoryBuffer.h"
-#include "llvm/Support/xxhash.h"
+
+#include <set>
 
 using namespace mlir;
 using namespace mlir::te;
 namespace json = llvm::json;
 
-static constexpr StringLiteral kVersionKey = "te_mlir_tuning";
+static constexpr StringLiteral kVersionKey = "te_mlir_tuning", kEntriesKey = "entries";
 static constexpr int64_t kVersion = 1;
 
-static constexpr std::pair<StringLiteral, std::string Tuning::*> kTexts[] = {
-    {"compiler", &Tuning::compiler},
-    {"target", &Tuning::target},
-    {"device", &Tuning::device},
-    {"program", &Tuning::program}};
-
-static llvm::Error refuse(StringRef path, const Twine &reason) {
-  return llvm::createStringError("the tuning file " + path + " " + reason);
+static StringRef getText(const json::Object &entry, StringRef key) {
+  return entry.getString(key).value_or("");
 }
 
 void te::setChoices(ModuleOp module, const ChoiceMap &choices) {
@@ -33,78 +31,122 @@ void te::setChoices(ModuleOp module, const ChoiceMap &choices) {
   module->setAttr(kChoicesAttr, builder.getDictionaryAttr(parts));
 }
 
-Tuning Tuning::startFor(ModuleOp module, StringRef target) {
-  std::string text;
-  llvm::raw_string_ostream os(text);
-  module.print(os, OpPrintingFlags().assumeVerified());
-  return {.compiler = TE_VERSION,
-          .target = target.str(),
-          .program = llvm::utohexstr(llvm::xxh3_64bits(text), /*LowerCase=*/true, /*Width=*/16)};
+/// What is wrong with an entry, if anything.
+static std::string findDamage(const json::Value &value) {
+  const json::Object *entry = value.getAsObject();
+  if (!entry)
+    return "is no object";
+  for (StringRef key : {"target", "problem"})
+    if (getText(*entry, key).empty())
+      return ("needs a string as its \"" + key + "\"").str();
+  for (StringRef key : {"settings", "device", "compiler"})
+    if (const json::Value *text = entry->get(key);
+        text && !text->getAsString() && !text->getAsNull())
+      return ("needs a string as its \"" + key + "\"").str();
+  return "";
 }
 
-llvm::Expected<Tuning> Tuning::read(StringRef path) {
-  auto file = llvm::MemoryBuffer::getFile(path);
+llvm::Expected<TuningFile> TuningFile::read(StringRef path) {
+  auto refuse = [&](const Twine &reason) {
+    return llvm::createStringError("the tuning file " + path + " " + reason);
+  };
+  auto file = readFile(path);
   if (!file)
-    return refuse(path, "cannot be read: " + file.getError().message() +
-                            "; te-compile --tune writes one");
-  llvm::Expected<json::Value> value = json::parse((*file)->getBuffer());
+    return llvm::createStringError(llvm::toString(file.takeError()) +
+                                   "; te-compile --tune writes a tuning file");
+  llvm::Expected<json::Value> value = parseJson((*file)->getBuffer());
   if (!value)
-    return refuse(path, "is not JSON: " + llvm::toString(value.takeError()));
-  const json::Object *object = value->getAsObject();
+    return refuse(llvm::toString(value.takeError()));
+  json::Object *object = value->getAsObject();
   std::optional<int64_t> version = object ? object->getInteger(kVersionKey) : std::nullopt;
   if (!version)
-    return refuse(path, "has no \"" + kVersionKey + "\", so te-compile --tune did not write it");
+    return refuse("has no \"" + kVersionKey + "\", so te-compile --tune did not write it");
   if (*version != kVersion)
-    return refuse(path, "has format version " + Twine(*version) + ", and this compiler reads " +
-                            Twine(kVersion) + "; tune again");
+    return refuse("has format version " + Twine(*version) + ", and this compiler reads " +
+                  Twine(kVersion) + "; use the release that wrote it, or tune into a new file");
+  json::Array *list = object->getArray(kEntriesKey);
+  if (!list)
+    return refuse("is damaged: it needs a list of \"" + kEntriesKey + "\"");
 
-  Tuning tuning;
-  json::Path::Root root("the file");
-  json::ObjectMapper mapper(*value, root);
-  if (!llvm::all_of(kTexts,
-                    [&](auto text) { return mapper.map(text.first, tuning.*text.second); }) ||
-      !mapper.map("choices", tuning.choices))
-    return refuse(path, "is damaged: " + llvm::toString(root.getError()));
-  for (StringRef key : llvm::make_first_range(*object))
-    if (key != kVersionKey && key != "choices" &&
-        !llvm::is_contained(llvm::make_first_range(kTexts), key))
-      return refuse(path, "has the unknown key \"" + key + "\"");
-  if (tuning.choices.contains(""))
-    return refuse(path, "has a choice without a name");
+  TuningFile tuning;
+  for (auto [index, element] : llvm::enumerate(*list)) {
+    if (std::string damage = findDamage(element); !damage.empty())
+      return refuse("is damaged: entry " + Twine(index + 1) + " " + damage);
+    const json::Object &entry = *element.getAsObject();
+    std::pair key(getText(entry, "target").str(), getText(entry, "problem").str());
+    if (!tuning.entries.emplace(key, entry).second)
+      return refuse("has two entries for '" + makePrintable(key.second) + "'; remove one");
+  }
+  tuning.others = std::move(*object);
+  tuning.others.erase(kVersionKey);
+  tuning.others.erase(kEntriesKey);
   return tuning;
 }
 
-std::string Tuning::toJson() const {
-  std::string text;
-  llvm::raw_string_ostream os(text);
-  json::OStream out(os, /*IndentSize=*/2);
-  out.object([&] {
-    out.attribute(kVersionKey, kVersion);
-    for (auto [key, field] : kTexts)
-      out.attribute(key, this->*field);
-    out.attributeObject("choices", [&] {
-      for (const auto &[part, settings] : choices)
-        out.attribute(part, settings);
-    });
-  });
-  return text + "\n";
+llvm::Expected<TuningFile> TuningFile::readIfAny(StringRef path) {
+  uint64_t bytes = 0;
+  if (!llvm::sys::fs::exists(path) || (!llvm::sys::fs::file_size(path, bytes) && bytes == 0))
+    return TuningFile();
+  return read(path);
 }
 
-llvm::Error Tuning::checkMatches(const Tuning &wanted, StringRef path) const {
-  if (target != wanted.target)
-    return refuse(path, "is for " + target + ", not " + wanted.target);
-  if (program != wanted.program)
-    return refuse(path, "is for another program (" + program + ", not " + wanted.program +
-                            "); tune again after a change of source, bounds, recipe or compiler");
-  return llvm::Error::success();
+std::string TuningFile::toJson() const {
+  json::Object file = others;
+  file[kVersionKey] = kVersion;
+  file[kEntriesKey] =
+      json::Array(llvm::map_range(llvm::make_second_range(entries), [](json::Object entry) {
+        return json::Value(std::move(entry));
+      }));
+  return llvm::formatv("{0:2}\n", json::Value(std::move(file)));
 }
 
-llvm::Error Tuning::checkAllUsed(const Report &report, StringRef path) const {
-  for (const std::string &part : llvm::make_first_range(choices))
-    if (llvm::none_of(report.launches, [&](const LaunchReport &launch) {
-          return llvm::is_contained(launch.parts, part);
-        }))
-      return refuse(path, "has a choice for '" + part +
-                              "', which is no GEMM or kernel of this program; tune again");
-  return llvm::Error::success();
+void TuningFile::record(StringRef target, StringRef device, const ChoiceMap &choices) {
+  for (const auto &[part, settings] : choices)
+    entries[{target.str(), part}] = json::Object{{"target", target.str()},
+                                                 {"problem", part},
+                                                 {"settings", settings},
+                                                 {"device", toJsonString(device.str())},
+                                                 {"compiler", TE_VERSION}};
+}
+
+ChoiceMap TuningFile::getChoices(StringRef target) const {
+  ChoiceMap choices;
+  for (const auto &[key, entry] : entries)
+    if (StringRef settings = getText(entry, "settings");
+        key.first == target && !llvm::errorToBool(checkSettings(key.second, settings)))
+      choices[key.second] = settings;
+  return choices;
+}
+
+std::vector<std::string> TuningFile::review(const Report &report) const {
+  llvm::StringSet<> parts;
+  for (const LaunchReport &launch : report.launches)
+    parts.insert_range(launch.parts);
+
+  std::vector<std::string> remarks;
+  SmallVector<std::string> unused;
+  std::set<StringRef> otherCompilers;
+  for (const auto &[key, entry] : entries) {
+    const auto &[target, problem] = key;
+    if (target != report.target || !parts.contains(problem))
+      unused.push_back("'" + problem + "' on " + target);
+    else if (llvm::Error error = checkSettings(problem, getText(entry, "settings")))
+      remarks.push_back("'" + problem +
+                        "' keeps its defaults, since this compiler cannot follow its entry: " +
+                        llvm::toString(std::move(error)));
+    else if (StringRef compiler = getText(entry, "compiler");
+             !compiler.empty() && compiler != TE_VERSION)
+      otherCompilers.insert(compiler);
+  }
+  if (!otherCompilers.empty())
+    remarks.push_back("entries were tuned with TE-MLIR " + llvm::join(otherCompilers, " and ") +
+                      ", so they may no longer be the fastest");
+  // A file that many programs share has many of these.
+  constexpr size_t kMostNamed = 3;
+  if (!unused.empty())
+    remarks.push_back(llvm::formatv(
+        "{0} of {1} entries are for problems that this program does not have: {2}{3}",
+        unused.size(), entries.size(), llvm::join(ArrayRef(unused).take_front(kMostNamed), ", "),
+        unused.size() > kMostNamed ? " and others" : ""));
+  return remarks;
 }

@@ -1,5 +1,7 @@
 #include "Choices.h"
 
+#include "te/Kernel/Parts.h"
+
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
@@ -13,6 +15,18 @@ static llvm::Error parseInto(Choice &choice, StringRef settings) {
   if (rules)
     choice = rules->getFor("");
   return rules.takeError();
+}
+
+llvm::Error te::checkSettings(StringRef part, StringRef settings) {
+  Preferences schedule;
+  if (!isGemmPart(part))
+    return parseInto<Overrides>(schedule, settings);
+  GemmChoice gemm;
+  if (llvm::Error error = parseInto<GemmRules>(gemm, settings))
+    return error;
+  if (!gemm.algorithm.empty() && gemm.use != GemmUse::Library)
+    return llvm::createStringError("an algorithm needs the setting library");
+  return llvm::Error::success();
 }
 
 FailureOr<Choices> Choices::read(ModuleOp module) {

@@ -5,9 +5,16 @@
 
 #include "GemmRules.h"
 #include "Schedule.h"
+#include "dialects/te/Ops.h"
 #include "te/Kernel/ChoiceAttrs.h"
 
 namespace mlir::te::kernel {
+
+/// Such as "kernel add,norm: bf16[64x768] -> bf16[64x768]".
+std::string getKernelPart(CallOp call);
+/// Such as "gemm fprop: bf16[64x768], bf16[256x768] -> bf16[64x256], then gelu". `reader`, which
+/// may be null, is the kernel that could be its epilogue.
+std::string getGemmPart(GemmOpInterface gemm, CallOp reader);
 
 class Choices {
 public:

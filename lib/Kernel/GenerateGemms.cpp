@@ -51,6 +51,11 @@ static SmallVector<Operation *> getUsersThroughViews(Value value) {
 
 namespace {
 
+/// Of a GEMM, in the report and in a tuning.
+struct Names {
+  std::string label, part;
+};
+
 class GemmGenerator {
 public:
   GemmGenerator(ModuleOp module, const Target &target, const Overrides &overrides,
@@ -58,20 +63,25 @@ public:
       : symbols(module), shared(findSharedKernels(module)), dims(module), target(target),
         overrides(overrides), choices(choices) {}
 
-  void run(Operation *gemm, StringRef part, const GemmChoice &choice) {
-    choices.markParts(gemm, part);
-    if (part != getLabel(gemm))
-      gemm->setAttr(kLabelAttr, StringAttr::get(gemm->getContext(), part));
+  /// To be asked before any GEMM takes its reader.
+  std::string getPart(Operation *gemm) {
+    return getGemmPart(cast<GemmOpInterface>(gemm), findReader(gemm));
+  }
+
+  void run(Operation *gemm, const Names &names, const GemmChoice &choice) {
+    choices.markParts(gemm, StringRef(names.part));
+    if (names.label != getLabel(gemm))
+      gemm->setAttr(kLabelAttr, StringAttr::get(gemm->getContext(), names.label));
     if (!choice.algorithm.empty())
       gemm->setAttr(kAlgorithmAttr, StringAttr::get(gemm->getContext(), choice.algorithm));
-    StringRef obstacle = generate(gemm, part, choice);
+    StringRef obstacle = generate(gemm, names, choice);
     if (obstacle.empty())
       return;
     if (hasGroups(gemm))
       gemm->setAttr(kNotGeneratedAttr, StringAttr::get(gemm->getContext(), obstacle));
     else if (choice.use == GemmUse::Alone || choice.use == GemmUse::Fused ||
              (choice.use == GemmUse::Auto && choice.hasTiling()))
-      emitRemark(gemm->getLoc()) << part << " is left to cuBLASLt: " << obstacle;
+      emitRemark(gemm->getLoc()) << names.label << " is left to cuBLASLt: " << obstacle;
   }
 
   LogicalResult finish() {
@@ -81,7 +91,7 @@ public:
 
 private:
   /// Replaces `gemm`, or says why not.
-  StringRef generate(Operation *gemm, StringRef part, const GemmChoice &choice) {
+  StringRef generate(Operation *gemm, const Names &names, const GemmChoice &choice) {
     if (choice.use == GemmUse::Library)
       return "a GEMM rule says so";
     if (target.name != "sm_90a")
@@ -89,14 +99,14 @@ private:
     if (StringRef obstacle = findObstacle(gemm, dims); !obstacle.empty())
       return obstacle;
     CallOp reader = choice.use == GemmUse::Alone ? nullptr : findReader(gemm);
-    if (reader && replace(gemm, part, reader, choice))
+    if (reader && replace(gemm, names.part, reader, choice))
       return {};
     if (reader && choice.use == GemmUse::Fused)
       emitRemark(gemm->getLoc())
-          << "declined to fuse " << reader.getCallee() << " with " << part
+          << "declined to fuse " << reader.getCallee() << " with " << names.label
           << ": it needs more of the product than a tile, or more registers or shared memory "
              "than an epilogue has";
-    if (replace(gemm, part, nullptr, choice))
+    if (replace(gemm, names.part, nullptr, choice))
       return {};
     return choice.use == GemmUse::Auto && !hasGroups(gemm)
                ? "no tiling that its rules allow both fits and is expected to be faster"
@@ -152,9 +162,10 @@ private:
     std::string name = getName(gemm, reader);
     Preferences preferences = overrides.getFor(name);
     SmallVector<StringRef, 2> parts = {part};
+    std::string epilogue = reader ? getKernelPart(reader) : "";
     if (reader) {
-      preferences = choices.getSchedule(reader.getCallee(), preferences);
-      parts.push_back(reader.getCallee());
+      preferences = choices.getSchedule(epilogue, preferences);
+      parts.push_back(epilogue);
     }
     OwningOpRef<KernelOp> tiled = tileGemm(*built->kernel, dims, target, choice, preferences);
     if (!tiled || (choice.use == GemmUse::Auto && !isFastest(gemm, *tiled, callee, choice)))
@@ -228,12 +239,13 @@ struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
              << "the GEMM rule for '" << *pattern << "' matches no GEMM; the labels are "
              << (labels.empty() ? "none" : llvm::join(labels, ", "));
     GemmGenerator generator(module, *found, *overrides, *choices);
-    for (auto [op, label] : llvm::zip_equal(ops, labels)) {
-      GemmChoice choice = choices->getGemm(label, rules->getFor(label));
+    auto parts = llvm::map_to_vector(ops, [&](Operation *op) { return generator.getPart(op); });
+    for (auto [op, label, part] : llvm::zip_equal(ops, labels, parts)) {
+      GemmChoice choice = choices->getGemm(part, rules->getFor(label));
       if (!choice.algorithm.empty() && choice.use != GemmUse::Library)
         return emitError(op->getLoc())
                << "an algorithm for " << label << " needs the setting library";
-      generator.run(op, label, choice);
+      generator.run(op, {label, part}, choice);
     }
 
     for (auto entry : module.getOps<func::FuncOp>())

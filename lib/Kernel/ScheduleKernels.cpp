@@ -167,18 +167,22 @@ struct ScheduleKernels : te::impl::ScheduleKernelsPassBase<ScheduleKernels> {
     if (failed(choices))
       return failure();
     ProgramDims dims(module);
+    SmallVector<CallOp> calls;
+    llvm::StringMap<std::string> parts;
+    module.walk([&](CallOp call) {
+      calls.push_back(call);
+      parts[call.getCallee()] = getKernelPart(call);
+    });
     for (auto kernel : module.getOps<KernelOp>()) {
-      StringRef name = kernel.getName();
+      StringRef name = kernel.getName(), part = parts[name];
       if (!kernel.isScheduled())
-        choices->markParts(kernel, name);
+        choices->markParts(kernel, part);
       if (failed(scheduleKernel(kernel, dims, *found,
-                                choices->getSchedule(name, overrides->getFor(name)), false)))
+                                choices->getSchedule(part, overrides->getFor(name)), false)))
         return failure();
     }
 
     SymbolTable symbols(module);
-    SmallVector<CallOp> calls;
-    module.walk([&](CallOp call) { calls.push_back(call); });
     for (CallOp call : calls)
       if (failed(foldSums(call, symbols, dims, *found)))
         return failure();

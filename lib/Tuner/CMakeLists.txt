@@ -1,1 +1,3 @@
-te_library(TeTuner SOURCES Candidates.cpp Display.cpp Search.cpp TrialCompiler.cpp LINK TeDriver)
+te_library(TeTuner
+  SOURCES Candidates.cpp Display.cpp Search.cpp TrialCompiler.cpp TuneIntoFile.cpp
+  LINK TeDriver)

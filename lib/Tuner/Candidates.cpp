@@ -1,6 +1,6 @@
 #include "Candidates.h"
 
-#include "te/Kernel/ChoiceAttrs.h"
+#include "te/Kernel/Parts.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -58,20 +58,23 @@ Candidates tuner::proposeRefinements(const Report &report, const ChoiceMap &choi
     for (StringRef setting : settings)
       candidates[part].push_back(change(present, setting));
   };
+  // Equal problems are one part, whose first launch speaks for all.
+  auto isNew = [&](const std::string &part) { return !candidates.contains(part); };
   for (auto [launch, offered] : llvm::zip_equal(report.launches, algorithms)) {
-    if (launch.parts.empty())
+    if (launch.parts.empty() || (isGemmPart(launch.parts.front()) && !isNew(launch.parts.front())))
       continue;
     const std::string &first = launch.parts.front();
     if (!isGemmPart(first)) {
       // The kernels of a batch change together, or else they would fall apart.
-      for (const std::string &part : launch.parts)
+      for (const std::string &part : llvm::make_filter_range(launch.parts, isNew))
         propose(part, kSchedules);
     } else if (launch.kind == "gemm") {
       for (const std::string &algorithm : llvm::drop_begin(offered, !offered.empty()))
         candidates[first].push_back("library,algorithm=" + algorithm);
     } else {
       propose(first, kTilings);
-      for (const std::string &epilogue : llvm::drop_begin(launch.parts)) {
+      for (const std::string &epilogue :
+           llvm::make_filter_range(llvm::drop_begin(launch.parts), isNew)) {
         candidates[epilogue].resize(std::size(kTilings));
         propose(epilogue, kEpilogueSchedules);
       }

@@ -33,16 +33,16 @@ static std::string describe(const ChoiceMap &choices) {
   StringRef last;
   for (const auto &[part, settings] : choices)
     if (!settings.empty() && std::exchange(last, settings) != settings)
-      words.push_back((part + ": " + Twine(settings)).str());
+      words.push_back((Twine(settings) + " for " + part).str());
   return llvm::join(words, "; ");
 }
 
 void Outcome::printSummary(raw_ostream &os) const {
   for (const std::string &failure : failures)
     os << "remark: a trial was left out: " << failure << "\n";
-  if (tuning.choices.empty()) {
+  if (llvm::all_of(llvm::make_second_range(choices), std::mem_fn(&std::string::empty))) {
     os << llvm::formatv("{0}: none of {1} candidates beat the defaults, at {2:f3} ms a step\n",
-                        tuning.device, measurements.size(), defaultSeconds * 1e3);
+                        device, measurements.size(), defaultSeconds * 1e3);
     return;
   }
   os << "   before       after  choice\n";
@@ -51,17 +51,17 @@ void Outcome::printSummary(raw_ostream &os) const {
       os << llvm::formatv("{0,6:f1} us {1,8:f1} us  {2}\n", measured.secondsBefore * 1e6,
                           measured.seconds * 1e6, describe(measured.choices));
   os << llvm::formatv("{0}: {1} candidates; a step takes {2:f3} ms, and {3:f3} by default\n",
-                      tuning.device, measurements.size(), tunedSeconds * 1e3, defaultSeconds * 1e3);
+                      device, measurements.size(), tunedSeconds * 1e3, defaultSeconds * 1e3);
 }
 
 void Outcome::printMeasurementsJson(raw_ostream &os) const {
   llvm::json::Array list;
   for (const Measurement &measured : measurements) {
-    llvm::json::Object choices;
+    llvm::json::Object tried;
     for (const auto &[part, settings] : measured.choices)
-      choices[part] = settings;
+      tried[part] = settings;
     list.push_back(llvm::json::Object{{"stage", measured.stage},
-                                      {"choices", std::move(choices)},
+                                      {"choices", std::move(tried)},
                                       {"us", measured.seconds * 1e6},
                                       {"us_before", measured.secondsBefore * 1e6},
                                       {"chosen", measured.chosen}});

@@ -2,7 +2,7 @@
 
 #include "Candidates.h"
 #include "TrialCompiler.h"
-#include "te/Kernel/ChoiceAttrs.h"
+#include "te/Kernel/Parts.h"
 #include "llvm/ADT/EquivalenceClasses.h"
 
 using namespace mlir;
@@ -224,9 +224,13 @@ private:
       return timings.takeError();
     outcome.defaultSeconds = timings->front().step;
     outcome.tunedSeconds = timings->back().step;
+    for (const LaunchReport &launch : getReport(defaults).launches)
+      for (const std::string &part : launch.parts)
+        outcome.choices[part] = "";
     if (outcome.tunedSeconds < outcome.defaultSeconds &&
         llvm::any_of(outcome.measurements, std::mem_fn(&Measurement::chosen)))
-      outcome.tuning.choices = best.choices;
+      for (const auto &[part, settings] : best.choices)
+        outcome.choices[part] = settings;
     return Error::success();
   }
 
@@ -241,8 +245,7 @@ private:
 
 Expected<Outcome> tuner::tune(ModuleOp module, const CompileOptions &options, StepTimer &timer,
                               KernelCompiler &kernelCompiler, const Progress &progress) {
-  Outcome outcome{.tuning = Tuning::startFor(module, options.target)};
-  outcome.tuning.device = timer.getDeviceName();
+  Outcome outcome{.device = timer.getDeviceName()};
   TrialCompiler compiler(module, options, kernelCompiler);
   if (Error error = Search(compiler, timer, progress, outcome).run())
     return error;

@@ -12,14 +12,9 @@ from kernel_cases import EXACT
 from test_kernels import assert_agree
 
 LINEAR = PROGRAMS / "linear.mlir"
-TUNING = {
-    "te_mlir_tuning": 1,
-    "compiler": "0.0.1",
-    "target": "sm_90a",
-    "device": "NVIDIA H200",
-    "program": "0",
-    "choices": {"linear.fprop": "alone,columns=128", "linear.wgrad": "library,algorithm=1.2"},
-}
+FPROP = "gemm fprop: f8E4M3FN[48x64] rowwise, f8E4M3FN[96x64] rowwise -> bf16[48x96]"
+ENTRY = {"target": "sm_90a", "problem": FPROP, "settings": "alone", "compiler": "0.0.1"}
+TUNING = {"te_mlir_tuning": 1, "entries": [ENTRY]}
 
 
 def test_a_tuning_is_read_without_a_gpu(tmp_path):
@@ -30,11 +25,6 @@ def test_a_tuning_is_read_without_a_gpu(tmp_path):
 
     path = tmp_path / "tuning.json"
     path.write_text(json.dumps(TUNING))
-    with pytest.raises(te_mlir.CompileError, match="is for another program") as refusal:
-        te_mlir.compile(LINEAR, recipe="current", tuning=path)
-    program = re.search(r"not (\w+)\)", str(refusal.value))[1]
-    path.write_text(json.dumps(TUNING | {"program": program}))
-
     _, report = compile_program(LINEAR, tmp_path, "--recipe=current", "--tuning", path)
     assert kinds(report) == ["kernel", "gemm", "gemm"]
     assert "tuned with TE-MLIR 0.0.1" in report["remarks"][0]["message"]
@@ -42,39 +32,19 @@ def test_a_tuning_is_read_without_a_gpu(tmp_path):
     assert kinds(te_mlir.compile(LINEAR, recipe="current").report) == ["gemm"] * 3
 
 
-def test_edited_choices(tmp_path):
-    path, output = tmp_path / "tuning.json", tmp_path / "out.tem"
-    flags = ("--recipe=current", "--tuning", path)
-
-    def refuse(tuning):
-        path.write_text(json.dumps(tuning))
-        return error_of("te-compile", LINEAR, *flags, "-o", output)
-
-    tuning = TUNING | {"program": re.search(r"not (\w+)\)", refuse(TUNING))[1]}
-    for part, settings, message in (
-        ("linear.fprop", "library,stages=3", "rule 'library,stages=3' gives cuBLASLt a tiling"),
-        ("forward_amax", "bands=16", "in the schedule 'bands=16'; expected threads, "),
-    ):
-        assert message in refuse(tuning | {"choices": {part: settings}})
-    assert not output.exists()
-
-    # As in candidates.json, empty settings are the defaults.
-    path.write_text(json.dumps(tuning | {"choices": {"linear.fprop": "", "forward_amax": ""}}))
-    _, tuned = compile_program(LINEAR, tmp_path, *flags)
-    _, default = compile_program(LINEAR, tmp_path, "--recipe=current")
-    assert tuned["commands"] == default["commands"]
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (None, "cannot be read"),
+        (None, "No such file"),
         ("{", "is not JSON"),
+        ("[" * 100_000, "is nested too deeply"),
         ("[1]", "te-compile --tune did not write it"),
         ({"te_mlir_tuning": 2}, "has format version 2"),
-        ({"choices": {"linear.fprop": 3}}, "is damaged: expected string at .*linear.fprop"),
-        ({"choice": {}}, 'unknown key "choice"'),
+        ({"entries": {}}, 'needs a list of "entries"'),
+        ({"entries": [ENTRY | {"settings": 3}]}, 'entry 1 needs a string as its "settings"'),
+        ({"entries": [ENTRY, ENTRY]}, "has two entries for 'gemm fprop"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_bad_files_are_refused(tmp_path, change, message):
     path, output = tmp_path / "bad.json", tmp_path / "out.tem"
@@ -94,7 +64,8 @@ def test_bad_files_are_refused(tmp_path, change, message):
         ("--tuning old.json --gemms fused", "--tuning cannot go with --gemms"),
         ("--tuning old.json --report old.json", "must be different files"),
         ("--tune --tuning nowhere/new.json", "there is no folder nowhere"),
-        ("--tune --tuning old.json --target sm_80", "cannot tune"),
+        ("--tune --tuning old.json", "old.json is not JSON"),
+        ("--tune --target sm_80", "cannot tune"),
     ],
 )
 def test_a_refusal_loses_nothing(tmp_path, flags, message):
@@ -117,14 +88,19 @@ def test_a_tuned_program_is_exact(cpu, rng, tmp_path):
 
     candidates = json.loads((tmp_path / "candidates.json").read_text())
     assert all(0 < candidate["us"] < 1e5 for candidate in candidates)
-    tried = {each["choices"].get("layer.wgrad", "") for each in candidates}
-    offered = min(settings for settings in tried if "algorithm=" in settings)
+    offered, wgrad = min(
+        (settings, problem)
+        for each in candidates
+        for problem, settings in each["choices"].items()
+        if problem.startswith("gemm wgrad") and "algorithm=" in settings
+    )
 
     inputs = program.draw(rng, {}, gradients=True)
     inputs["grad.y"] = integers(rng, inputs["grad.y"].shape).astype(inputs["grad.y"].dtype)
     expected, tuning = cpu.run(program.text, inputs, *flags), json.loads(path.read_text())
+    (entry,) = (entry for entry in tuning["entries"] if entry["problem"] == wgrad)
     for settings in (offered, "library,algorithm=1.2.3"):
-        tuning["choices"]["layer.wgrad"] = settings
+        entry["settings"] = settings
         path.write_text(json.dumps(tuning))
         actual = Backend("cuda", tmp_path).run(program.text, inputs, *flags, "--tuning", path)
         assert_agree(actual, expected, EXACT)

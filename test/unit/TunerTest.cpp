@@ -5,6 +5,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FileUtilities.h"
+#include "llvm/Support/FormatVariadic.h"
 
 #include <gmock/gmock.h>
 
@@ -30,6 +31,10 @@ func.func @forward(%x: !x {te.name = "x"},
   %3 = te.dense %2, %b contract [1] x [1] {layer = "mlp/down"} : (!x, !w) -> !x
   return %3 : !x
 })";
+const std::string kSilu = "kernel silu: bf16[512x256] -> bf16[512x256]";
+const std::string kRelu = "kernel relu: bf16[512x256] -> bf16[512x256]";
+const std::string kDown = "gemm fprop: bf16[512x256], bf16[256x256] -> bf16[512x256]";
+const std::string kUp = kDown + ", then relu";
 constexpr StringLiteral kFastAlgorithm = "66.24.35.1.0.0.1.0.3";
 
 /// A kernel's source stands for its binary.
@@ -93,7 +98,7 @@ struct MadeUpTimer : StepTimer {
   static StringRef getSettings(const Compilation &program, const std::string &part) {
     StringRef choices =
         StringRef(program.artifact).split("te_kernel.choices = {").second.split('}').first;
-    return choices.split(part).second.split("= \"").second.split('"').first;
+    return choices.split(part + "\" = \"").second.split('"').first;
   }
 
   double getGain(const std::string &part, StringRef settings) const {
@@ -123,7 +128,9 @@ struct Tuner : testing::Test {
     return tune(*module, options, timer, kernels, showProgress(os));
   }
 
-  llvm::Expected<Compilation> compileWith(const Tuning &tuning) {
+  llvm::Expected<Compilation> compileWith(const ChoiceMap &choices) {
+    TuningFile tuning;
+    tuning.record("sm_90a", "Made-up card", choices);
     cantFail(writeFile(path, tuning.toJson()));
     options.tuning = path.str();
     return compile(*source, options, kernels);
@@ -140,96 +147,127 @@ struct Tuner : testing::Test {
 };
 
 TEST_F(Tuner, FindsTheFastestOfEachPartAndALaterCompileTakesIt) {
-  timer.gains = {{"up.fprop:fused", 10},
-                 {"up.fprop:columns=128", 5},
-                 {"up.fprop:threads=256", 5},
-                 {"up.fprop:cluster=1", 8},
-                 {("mlp/down.fprop:algorithm=" + kFastAlgorithm).str(), 20},
-                 {"forward_silu:band=32", 9},
-                 {"forward_silu:rows=4", 4}};
+  timer.gains = {{kUp + ":fused", 10},
+                 {kUp + ":columns=128", 5},
+                 {kUp + ":threads=256", 5},
+                 {kUp + ":cluster=1", 8},
+                 {kDown + ":algorithm=" + kFastAlgorithm.str(), 20},
+                 {kSilu + ":band=32", 9},
+                 {kSilu + ":rows=4", 4}};
   Outcome outcome = cantFail(run());
-  EXPECT_EQ(outcome.tuning.choices,
-            (ChoiceMap{{"up.fprop", "fused,columns=128,threads=256,cluster=1"},
-                       {"mlp/down.fprop", ("library,algorithm=" + kFastAlgorithm).str()},
-                       {"forward_silu", "band=32"}}));
+  EXPECT_EQ(outcome.choices, (ChoiceMap{{kUp, "fused,columns=128,threads=256,cluster=1"},
+                                        {kDown, ("library,algorithm=" + kFastAlgorithm).str()},
+                                        {kRelu, ""},
+                                        {kSilu, "band=32"}}));
   EXPECT_NEAR(outcome.defaultSeconds - outcome.tunedSeconds, 57e-6, 1e-9);
   EXPECT_THAT(llvm::to_vector(llvm::make_second_range(kernels.counts)), testing::Each(1));
   EXPECT_THAT(shown, HasSubstr("timing whole steps: 1 of 1\n"));
 
   std::string untuned = cantFail(compile(*source, options, kernels)).artifact;
-  Compilation tuned = cantFail(compileWith(outcome.tuning));
+  Compilation tuned = cantFail(compileWith(outcome.choices));
   EXPECT_THAT(tuned.report.remarks, testing::IsEmpty());
   for (const char *text : {kFastAlgorithm.data(), "up_fprop_relu", "kCluster = 1"}) {
     EXPECT_THAT(tuned.artifact, HasSubstr(text));
     EXPECT_THAT(untuned, testing::Not(HasSubstr(text)));
   }
-  outcome.tuning.choices.erase("forward_silu");
-  EXPECT_NE(cantFail(compileWith(outcome.tuning)).artifact, tuned.artifact);
+  outcome.choices.erase(kSilu);
+  EXPECT_NE(cantFail(compileWith(outcome.choices)).artifact, tuned.artifact);
 }
 
 TEST_F(Tuner, IsNotMisledByNoiseOrTheCostOfTiming) {
-  timer.gains = {{"up.fprop:fused", -5}, {"forward_silu:band=32", 1}};
+  timer.gains = {{kUp + ":fused", -5}, {kSilu + ":band=32", 1}};
   Outcome outcome = cantFail(run());
   EXPECT_GT(outcome.measurements.size(), 20U);
   EXPECT_THAT(outcome.measurements, testing::Each(testing::Field(&Measurement::chosen, false)));
-  EXPECT_THAT(outcome.tuning.choices, testing::IsEmpty());
+  EXPECT_THAT(outcome.choices, testing::Each(testing::Pair(testing::_, "")));
 }
 
 TEST_F(Tuner, SpendsNoTrialsOnWhatTakesNoTime) {
-  timer.gains = {{"forward_silu", 99}};
+  timer.gains = {{kSilu, 99}};
   Outcome outcome = cantFail(run());
   ASSERT_FALSE(outcome.measurements.empty());
   for (const Measurement &measured : outcome.measurements)
-    EXPECT_FALSE(measured.choices.contains("forward_silu"));
+    EXPECT_FALSE(measured.choices.contains(kSilu));
 }
 
 TEST_F(Tuner, KeepsNoChoiceThatTheCompilerDeclined) {
   // Nothing reads this product, so nothing can be fused with it.
-  timer.gains = {{"mlp/down.fprop:fused", 50}, {"mlp/down.fprop:alone", 10}};
-  EXPECT_THAT(cantFail(run()).tuning.choices["mlp/down.fprop"], testing::StartsWith("alone"));
+  timer.gains = {{kDown + ":fused", 50}, {kDown + ":alone", 10}};
+  EXPECT_THAT(cantFail(run()).choices[kDown], testing::StartsWith("alone"));
 }
 
 TEST_F(Tuner, KeepsTheDefaultsUnlessTheWholeStepGains) {
-  timer.gains = {{"forward_silu:band=32", 9}};
+  timer.gains = {{kSilu + ":band=32", 9}};
   timer.lossTogether = 10e-6;
   Outcome outcome = cantFail(run());
   EXPECT_THAT(outcome.measurements, testing::Contains(testing::Field(&Measurement::chosen, true)));
-  EXPECT_THAT(outcome.tuning.choices, testing::IsEmpty());
+  EXPECT_THAT(outcome.choices, testing::Each(testing::Pair(testing::_, "")));
 }
 
 TEST_F(Tuner, ReportsTrialsThatFailAndGoesOn) {
-  timer.gains = {{"up.fprop:fused", 50}, {"up.fprop:alone", 10}};
+  timer.gains = {{kUp + ":fused", 50}, {kUp + ":alone", 10}};
   kernels.refused = "fprop_relu";
   Outcome outcome = cantFail(run());
   EXPECT_THAT(outcome.failures, testing::Contains("refused up_fprop_relu"));
-  EXPECT_THAT(outcome.tuning.choices["up.fprop"], testing::StartsWith("alone"));
+  EXPECT_THAT(outcome.choices[kUp], testing::StartsWith("alone"));
 
   timer.broken = true;
   EXPECT_EQ(llvm::toString(run().takeError()), "the card fell off the bus");
 }
 
-TEST_F(Tuner, RefusesChoicesThatDoNotFitTheProgram) {
-  Tuning tuning = cantFail(run()).tuning;
-  auto errorOf = [&](const ChoiceMap &choices) {
-    tuning.choices = choices;
-    return llvm::toString(compileWith(tuning).takeError());
+TEST_F(Tuner, ReportsEachEntryThatItCannotFollow) {
+  auto remarksOn = [&](const ChoiceMap &choices) {
+    std::string text;
+    for (const RemarkReport &remark : cantFail(compileWith(choices)).report.remarks)
+      text += remark.message;
+    return text;
   };
-  EXPECT_EQ(errorOf({}), "");
-  EXPECT_THAT(errorOf({{"side.fprop", "fused"}}), HasSubstr("'side.fprop', which is no GEMM"));
-  EXPECT_THAT(errorOf({{"forward", "band=32"}}), HasSubstr("'forward', which is no GEMM"));
-  EXPECT_THAT(errorOf({{"up.fprop", "band=32"}}), HasSubstr("of 'up.fprop': bad setting"));
-  EXPECT_THAT(errorOf({{"forward_silu", "fused"}}), HasSubstr("of 'forward_silu': bad setting"));
-  EXPECT_THAT(errorOf({{"up.fprop", "down:fused"}}), HasSubstr("without a pattern"));
-  EXPECT_THAT(errorOf({{"up.fprop", "fused,algorithm=1"}}), HasSubstr("needs the setting library"));
-
-  tuning.choices.clear();
-  tuning.compiler = "0.0.1";
-  EXPECT_THAT(cantFail(compileWith(tuning)).report.remarks,
-              testing::ElementsAre(testing::Field(&RemarkReport::message, HasSubstr("0.0.1"))));
-  options.recipe = RecipeKind::Current;
-  EXPECT_THAT(errorOf({}), HasSubstr("is for another program"));
+  EXPECT_EQ(remarksOn({{kUp, "alone"}, {kSilu, ""}}), "");
+  EXPECT_THAT(remarksOn({{kUp, ""}, {"gemm of the future", "fused"}}),
+              HasSubstr("1 of 2 entries are for problems that this program does not have: "
+                        "'gemm of the future' on sm_90a"));
+  EXPECT_THAT(remarksOn({{kUp, "band=32"}}), HasSubstr("then relu' keeps its defaults"));
+  EXPECT_THAT(remarksOn({{kSilu, "fused"}}), HasSubstr("bad setting 'fused'"));
+  EXPECT_THAT(remarksOn({{kUp, "down:fused"}}), HasSubstr("without a pattern"));
+  EXPECT_THAT(remarksOn({{kUp, "fused,algorithm=1"}}), HasSubstr("needs the setting library"));
   options.target = "sm_89";
-  EXPECT_THAT(errorOf({}), HasSubstr("is for sm_90a, not sm_89"));
+  EXPECT_THAT(remarksOn({{kSilu, "band=32"}}), HasSubstr("1 of 1 entries"));
+}
+
+TEST_F(Tuner, AddsToAFileAndKeepsWhatItDoesNotKnow) {
+  auto entry = [](StringRef target, StringRef problem, StringRef settings) {
+    return llvm::json::Object{
+        {"target", target}, {"problem", problem}, {"settings", settings}, {"note", "mine"}};
+  };
+  auto tuneInto = [&](const std::string &text) {
+    cantFail(writeFile(path, text));
+    options.tuning = path.str();
+    auto createTimer = [&](ModuleOp, StringRef) -> llvm::Expected<std::unique_ptr<StepTimer>> {
+      return std::make_unique<MadeUpTimer>(timer);
+    };
+    llvm::raw_string_ostream os(shown);
+    return llvm::toString(
+        tuneIntoFile(*source, options, createTimer, kernels, showProgress(os), os));
+  };
+  auto contents = [&] { return cantFail(readFile(path))->getBuffer().str(); };
+  llvm::json::Array kept{entry("sm_89", kSilu, "band=16"), entry("sm_90a", "new", "warp=9")};
+  llvm::json::Array before = kept;
+  before.push_back(entry("sm_90a", kSilu, "band=64"));
+  timer.gains = {{kSilu + ":band=32", 9}};
+
+  EXPECT_EQ(
+      tuneInto(llvm::formatv(
+          "{0}", llvm::json::Value(llvm::json::Object{
+                     {"te_mlir_tuning", 1}, {"owner", "me"}, {"entries", std::move(before)}}))),
+      "");
+  llvm::json::Object after = *cantFail(llvm::json::parse(contents())).getAsObject();
+  EXPECT_EQ(after.getString("owner"), "me");
+  for (const llvm::json::Value &old : kept)
+    EXPECT_TRUE(llvm::is_contained(*after.getArray("entries"), old));
+  EXPECT_EQ(cantFail(TuningFile::read(path)).getChoices("sm_90a").at(kSilu), "band=32");
+
+  EXPECT_THAT(tuneInto(R"({"te_mlir_tuning": 2})"), HasSubstr("has format version 2"));
+  EXPECT_EQ(contents(), R"({"te_mlir_tuning": 2})");
 }
 
 } // namespace

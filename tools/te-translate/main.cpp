@@ -1,8 +1,5 @@
 #include "te/Driver/Compiler.h"
 #include "te/Driver/Flags.h"
-#include "llvm/Support/InitLLVM.h"
-#include "llvm/Support/MemoryBuffer.h"
-#include "llvm/Support/WithColor.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -44,10 +41,9 @@ llvm::Error run(const Arguments &arguments) {
   if (arguments.output != "-")
     if (llvm::Error error = checkOutputFile(arguments.output, StringRef(arguments.input)))
       return error;
-  auto file = llvm::MemoryBuffer::getFileOrSTDIN(arguments.input);
+  auto file = readFile(arguments.input);
   if (!file)
-    return llvm::createStringError("cannot read " + arguments.input + ": " +
-                                   file.getError().message());
+    return file.takeError();
   bool importing = arguments.translation == Translation::ImportConfig;
   if (importing != isConfig(**file))
     return llvm::createStringError((*file)->getBufferIdentifier() + ": expected " +
@@ -72,15 +68,7 @@ llvm::Error run(const Arguments &arguments) {
 } // namespace
 
 int main(int argc, char **argv) {
-  llvm::InitLLVM init(argc, argv);
   Arguments arguments;
-  cl::SetVersionPrinter(printVersion);
-  cl::HideUnrelatedOptions(arguments.category);
-  cl::ParseCommandLineOptions(argc, argv, "Translates into and out of TE-MLIR's dialects\n");
-  if (llvm::Error error = run(arguments)) {
-    llvm::WithColor::error(llvm::errs(), "te-translate")
-        << llvm::toString(std::move(error)) << "\n";
-    return EXIT_FAILURE;
-  }
-  return EXIT_SUCCESS;
+  return runTool(argc, argv, "te-translate", "Translates into and out of TE-MLIR's dialects\n",
+                 arguments.category, [&] { return run(arguments); });
 }

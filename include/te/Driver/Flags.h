@@ -1,4 +1,4 @@
-// The command-line flags of every program that compiles.
+// The command line of every program that compiles.
 
 #ifndef TE_DRIVER_FLAGS_H
 #define TE_DRIVER_FLAGS_H
@@ -31,6 +31,11 @@ private:
 
 /// For llvm::cl::SetVersionPrinter.
 void printVersion(raw_ostream &os);
+
+/// The `main` of the program `name`: parses the flags of `category`, calls `run`, and prints its
+/// error.
+int runTool(int argc, char **argv, StringRef name, StringRef overview,
+            llvm::cl::OptionCategory &category, function_ref<llvm::Error()> run);
 
 } // namespace mlir::te
 

@@ -1,4 +1,5 @@
-// The tuning file: what `te-compile --tune` found fastest for one program on one card.
+// The tuning file: what `te-compile --tune` found fastest for each problem. docs/gemms.md has its
+// format, which every later release reads.
 
 #ifndef TE_DRIVER_TUNING_H
 #define TE_DRIVER_TUNING_H
@@ -6,36 +7,37 @@
 #include "mlir/IR/BuiltinOps.h"
 #include "te/Driver/Report.h"
 #include "llvm/Support/Error.h"
+#include "llvm/Support/JSON.h"
 
 #include <map>
 
 namespace mlir::te {
 
-/// Settings by part; see kChoicesAttr.
+/// Settings by part; see kChoicesAttr. Empty ones are the defaults.
 using ChoiceMap = std::map<std::string, std::string>;
 
 void setChoices(ModuleOp module, const ChoiceMap &choices);
 
-struct Tuning {
-  /// The version of TE-MLIR that it was made with.
-  std::string compiler;
-  std::string target;
-  /// The card's name, for people to read.
-  std::string device;
-  /// A hash of the program with its recipe applied, bounds included.
-  std::string program;
-  ChoiceMap choices;
-
-  /// Without a device or choices. `module` has been through the training pipeline.
-  static Tuning startFor(ModuleOp module, StringRef target);
-
-  static llvm::Expected<Tuning> read(StringRef path);
+class TuningFile {
+public:
+  static llvm::Expected<TuningFile> read(StringRef path);
+  /// As read, but a file that is missing or empty has no entries.
+  static llvm::Expected<TuningFile> readIfAny(StringRef path);
   std::string toJson() const;
 
-  /// Refuses a tuning for another program or target than `wanted`.
-  llvm::Error checkMatches(const Tuning &wanted, StringRef path) const;
-  /// Refuses choices for parts that the compiled program does not have.
-  llvm::Error checkAllUsed(const Report &report, StringRef path) const;
+  /// Replaces the entries for these parts on `target`, and keeps all others as they are.
+  void record(StringRef target, StringRef device, const ChoiceMap &choices);
+
+  /// Leaves out the settings that this compiler does not have.
+  ChoiceMap getChoices(StringRef target) const;
+
+  /// Remarks on each entry that had no part in `report`, or may be outdated.
+  std::vector<std::string> review(const Report &report) const;
+
+private:
+  /// By target and problem. Like `others`, they keep the keys that mean nothing to us.
+  std::map<std::pair<std::string, std::string>, llvm::json::Object> entries;
+  llvm::json::Object others;
 };
 
 } // namespace mlir::te

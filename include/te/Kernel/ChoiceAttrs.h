@@ -7,8 +7,7 @@
 
 namespace mlir::te {
 
-/// On a module: settings, as `--gemms` and `--schedule` spell them, by the name of a *part*. That
-/// is a GEMM's label, or the name of a kernel before any is fused with a GEMM or batched.
+/// On a module: settings, as `--gemms` and `--schedule` spell them, for each part; see Parts.h.
 constexpr llvm::StringLiteral kChoicesAttr = "te_kernel.choices";
 /// On the kernels, library GEMMs and commands of a module that has choices: the parts that each
 /// runs.
@@ -17,9 +16,6 @@ constexpr llvm::StringLiteral kPartsAttr = "te_kernel.parts";
 constexpr llvm::StringLiteral kLabelAttr = "te_kernel.label";
 /// On a GEMM that is left to cuBLASLt: the name of its algorithm.
 constexpr llvm::StringLiteral kAlgorithmAttr = "te_kernel.algorithm";
-
-/// A GEMM's label has a dot before its role, and a kernel's name is a C identifier.
-inline bool isGemmPart(llvm::StringRef part) { return part.contains('.'); }
 
 } // namespace mlir::te
 

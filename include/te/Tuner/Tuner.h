@@ -51,8 +51,9 @@ struct Measurement {
 };
 
 struct Outcome {
-  /// It has no choices if the step did not gain.
-  Tuning tuning;
+  std::string device;
+  /// For every part of the program. All are empty if the step did not gain.
+  ChoiceMap choices;
   std::vector<Measurement> measurements;
   /// The errors of the trials that did not compile.
   std::vector<std::string> failures;
@@ -67,6 +68,14 @@ struct Outcome {
 /// `module` has been through the training pipeline. Several threads use `kernelCompiler` at once.
 llvm::Expected<Outcome> tune(ModuleOp module, const CompileOptions &options, StepTimer &timer,
                              KernelCompiler &kernelCompiler, const Progress &progress);
+
+using CreateTimer =
+    function_ref<llvm::Expected<std::unique_ptr<StepTimer>>(ModuleOp, StringRef target)>;
+
+/// All of `te-compile --tune`: tunes `source`, and adds the outcome to the tuning file of
+/// `options`. The summary goes to `os`.
+llvm::Error tuneIntoFile(ModuleOp source, const CompileOptions &options, CreateTimer createTimer,
+                         KernelCompiler &kernelCompiler, const Progress &progress, raw_ostream &os);
 
 /// Redraws one line on a terminal, and elsewhere prints a line for each activity.
 Progress showProgress(raw_ostream &os);
