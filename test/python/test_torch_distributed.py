@@ -11,7 +11,6 @@ import warnings
 import weakref
 from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh

@@ -1,4 +1,4 @@
-"""Trainable quantized weights under torch.compile, and once something has replaced or shared them."""
+"""Trainable quantized weights: under torch.compile, and once they are replaced or shared."""
 
 import copy
 
