@@ -10,20 +10,25 @@
 using namespace mlir;
 using namespace mlir::te;
 
+static ApplyRecipePassOptions getRecipeOptions(const CompileOptions &options) {
+  ApplyRecipePassOptions recipe;
+  RecipeKind kind = recipe.recipe = options.recipe.value_or(recipe.recipe);
+  recipe.format = options.fp8Format.value_or(RecipeAttr::getDefaultFormat(kind));
+  recipe.margin = options.margin.value_or(recipe.margin);
+  recipe.history = options.amaxHistory.value_or(recipe.history);
+  recipe.algorithm = options.amaxAlgorithm.value_or(recipe.algorithm);
+  recipe.epsilon = options.amaxEpsilon.value_or(recipe.epsilon);
+  recipe.powerOfTwo = options.powerOfTwoScales.value_or(RecipeAttr::getDefaultPowerOfTwo(kind));
+  recipe.squareWeights = options.squareWeights.value_or(RecipeAttr::getDefaultSquareWeights(kind));
+  recipe.hadamard = options.hadamard.value_or(recipe.hadamard);
+  recipe.stochasticRounding = options.stochasticRounding.value_or(recipe.stochasticRounding);
+  llvm::append_range(recipe.keepBf16, options.keepBf16);
+  llvm::append_range(recipe.rowQuantized, options.rowQuantized);
+  return recipe;
+}
+
 static TrainingOptions getTrainingOptions(const CompileOptions &options) {
-  TrainingOptions training;
-  training.recipe = options.recipe.value_or(training.recipe);
-  training.format = options.fp8Format;
-  training.margin = options.margin.value_or(training.margin);
-  training.history = options.amaxHistory.value_or(training.history);
-  training.algorithm = options.amaxAlgorithm.value_or(training.algorithm);
-  training.epsilon = options.amaxEpsilon.value_or(training.epsilon);
-  training.powerOfTwo = options.powerOfTwoScales;
-  training.squareWeights = options.squareWeights;
-  training.hadamard = options.hadamard.value_or(training.hadamard);
-  training.stochasticRounding = options.stochasticRounding.value_or(training.stochasticRounding);
-  llvm::append_range(training.keepBf16, options.keepBf16);
-  llvm::append_range(training.rowQuantized, options.rowQuantized);
+  TrainingOptions training{.recipe = getRecipeOptions(options)};
   training.inference = options.inference;
   training.saveMinimal = options.saveMinimal;
   training.reuseWeights = options.reuseWeights;
@@ -75,7 +80,7 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
     passes.addPass(createFormPlainGroupedGemmsPass());
     passes.addPass(createLowerToPlanPass({options.target, options.deterministic}));
     passes.addPass(createMergeKernelsPass());
-    passes.addPass(createAssignStreamsPass({.ncclSms = options.ncclSms.value_or(kDefaultNcclSms),
+    passes.addPass(createAssignStreamsPass({.ncclSms = options.ncclSms.value_or(speeds::kNcclSms),
                                             .ncclSmsAlways = options.ncclSmsAlways}));
     break;
   case Phase::Memory:
@@ -131,7 +136,7 @@ void te::buildPhase(OpPassManager &passes, Phase phase, const CompileOptions &op
 }
 
 llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
-  RecipeKind recipe = options.recipe.value_or(TrainingOptions().recipe);
+  RecipeKind recipe = getRecipeOptions(options).recipe;
   auto unless = [](bool holds, StringRef need) { return holds ? "" : need; };
   auto needs = [&](ArrayRef<RecipeKind> readers, StringRef need) {
     return unless(llvm::is_contained(readers, recipe), need);

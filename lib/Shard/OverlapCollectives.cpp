@@ -1,8 +1,8 @@
 #include "Interleaving.h"
 #include "Rings.h"
 #include "dialects/te/Ranks.h"
-#include "lib/Transforms/Ports.h"
 #include "te/Shard/Passes.h"
+#include "te/Transforms/Ports.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 

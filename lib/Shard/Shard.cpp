@@ -1,8 +1,8 @@
 #include "Sharder.h"
 
 #include "dialects/te/Ranks.h"
-#include "lib/Transforms/Ports.h"
 #include "te/Shard/Passes.h"
+#include "te/Transforms/Ports.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_SHARDPASS

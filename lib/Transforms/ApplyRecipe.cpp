@@ -1,11 +1,11 @@
-#include "lib/Transforms/DelayedState.h"
-#include "lib/Transforms/Fp8Results.h"
-#include "lib/Transforms/JoinedStep.h"
-#include "lib/Transforms/Ports.h"
-#include "lib/Transforms/RoundingPoints.h"
-#include "lib/Transforms/RowCodes.h"
-#include "lib/Transforms/Transfers.h"
+#include "DelayedState.h"
+#include "Fp8Results.h"
+#include "JoinedStep.h"
+#include "RoundingPoints.h"
+#include "RowCodes.h"
+#include "Transfers.h"
 #include "te/Transforms/Passes.h"
+#include "te/Transforms/Ports.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_APPLYRECIPEPASS

@@ -1,9 +1,9 @@
+#include "Gradients.h"
+#include "JoinedStep.h"
+#include "Transfers.h"
 #include "dialects/te/Ranks.h"
-#include "lib/Transforms/Gradients.h"
-#include "lib/Transforms/JoinedStep.h"
-#include "lib/Transforms/Ports.h"
-#include "lib/Transforms/Transfers.h"
 #include "te/Transforms/Passes.h"
+#include "te/Transforms/Ports.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_AUTODIFFPASS

@@ -1,7 +1,7 @@
 #include "dialects/te/Ops.h"
-#include "lib/Transforms/Ports.h"
 #include "mlir/IR/IRMapping.h"
 #include "te/Transforms/Passes.h"
+#include "te/Transforms/Ports.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_CUTATAMAXESPASS

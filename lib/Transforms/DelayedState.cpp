@@ -1,7 +1,7 @@
-#include "lib/Transforms/DelayedState.h"
+#include "DelayedState.h"
 
 #include "dialects/te/Ranks.h"
-#include "lib/Transforms/Ports.h"
+#include "te/Transforms/Ports.h"
 
 using namespace mlir;
 using namespace mlir::te;

@@ -3,8 +3,8 @@
 #ifndef TE_LIB_TRANSFORMS_DELAYEDSTATE_H
 #define TE_LIB_TRANSFORMS_DELAYEDSTATE_H
 
+#include "Layers.h"
 #include "dialects/te/Signature.h"
-#include "lib/Transforms/Layers.h"
 
 namespace mlir::te {
 

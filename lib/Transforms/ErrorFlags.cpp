@@ -1,7 +1,7 @@
 #include "dialects/te/Groups.h"
 #include "dialects/te/Ops.h"
-#include "lib/Transforms/Ports.h"
 #include "te/Transforms/Passes.h"
+#include "te/Transforms/Ports.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::te {

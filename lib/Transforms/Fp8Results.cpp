@@ -1,4 +1,4 @@
-#include "lib/Transforms/Fp8Results.h"
+#include "Fp8Results.h"
 
 using namespace mlir;
 using namespace mlir::te;

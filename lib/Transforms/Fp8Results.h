@@ -3,7 +3,7 @@
 #ifndef TE_LIB_TRANSFORMS_FP8RESULTS_H
 #define TE_LIB_TRANSFORMS_FP8RESULTS_H
 
-#include "lib/Transforms/DelayedState.h"
+#include "DelayedState.h"
 
 namespace mlir::te {
 

@@ -1,5 +1,5 @@
+#include "JoinedStep.h"
 #include "dialects/te/Ops.h"
-#include "lib/Transforms/JoinedStep.h"
 #include "te/Transforms/Passes.h"
 #include "llvm/ADT/MapVector.h"
 

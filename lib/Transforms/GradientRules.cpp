@@ -1,6 +1,6 @@
 // The derivative of each op. No rule knows a recipe or an FP8 format.
 
-#include "lib/Transforms/Gradients.h"
+#include "Gradients.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;

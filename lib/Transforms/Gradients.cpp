@@ -1,4 +1,4 @@
-#include "lib/Transforms/Gradients.h"
+#include "Gradients.h"
 
 using namespace mlir;
 using namespace mlir::te;

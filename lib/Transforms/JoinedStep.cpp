@@ -1,8 +1,8 @@
-#include "lib/Transforms/JoinedStep.h"
+#include "JoinedStep.h"
 
 #include "dialects/te/Ops.h"
-#include "lib/Transforms/Ports.h"
 #include "mlir/IR/IRMapping.h"
+#include "te/Transforms/Ports.h"
 
 using namespace mlir;
 using namespace mlir::te;

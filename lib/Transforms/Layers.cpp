@@ -1,4 +1,4 @@
-#include "lib/Transforms/Layers.h"
+#include "Layers.h"
 
 using namespace mlir;
 using namespace mlir::te;

@@ -1,6 +1,6 @@
 #include "dialects/te/Ops.h"
-#include "lib/Transforms/Ports.h"
 #include "te/Transforms/Passes.h"
+#include "te/Transforms/Ports.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"

@@ -1,4 +1,4 @@
-#include "lib/Transforms/Ports.h"
+#include "te/Transforms/Ports.h"
 
 #include "dialects/te/Ranks.h"
 #include "mlir/IR/Builders.h"

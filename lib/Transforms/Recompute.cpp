@@ -1,4 +1,4 @@
-#include "lib/Transforms/JoinedStep.h"
+#include "JoinedStep.h"
 #include "te/Transforms/Passes.h"
 
 namespace mlir::te {

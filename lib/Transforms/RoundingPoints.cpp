@@ -1,4 +1,4 @@
-#include "lib/Transforms/RoundingPoints.h"
+#include "RoundingPoints.h"
 
 using namespace mlir;
 using namespace mlir::te;

@@ -1,6 +1,6 @@
-#include "lib/Transforms/RowCodes.h"
+#include "RowCodes.h"
 
-#include "lib/Transforms/Ports.h"
+#include "te/Transforms/Ports.h"
 #include "llvm/ADT/StringSet.h"
 
 using namespace mlir;

@@ -3,8 +3,8 @@
 #ifndef TE_LIB_TRANSFORMS_ROWCODES_H
 #define TE_LIB_TRANSFORMS_ROWCODES_H
 
-#include "lib/Transforms/JoinedStep.h"
-#include "lib/Transforms/Layers.h"
+#include "JoinedStep.h"
+#include "Layers.h"
 
 namespace mlir::te {
 

@@ -1,7 +1,7 @@
-#include "lib/Transforms/Layers.h"
-#include "lib/Transforms/Ports.h"
-#include "lib/Transforms/Transfers.h"
+#include "Layers.h"
+#include "Transfers.h"
 #include "te/Transforms/Passes.h"
+#include "te/Transforms/Ports.h"
 #include "llvm/ADT/StringSet.h"
 
 namespace mlir::te {

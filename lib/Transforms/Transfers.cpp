@@ -1,4 +1,4 @@
-#include "lib/Transforms/Transfers.h"
+#include "Transfers.h"
 
 #include "dialects/te/Ranks.h"
 

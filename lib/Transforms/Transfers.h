@@ -4,8 +4,8 @@
 #ifndef TE_LIB_TRANSFORMS_TRANSFERS_H
 #define TE_LIB_TRANSFORMS_TRANSFERS_H
 
-#include "lib/Transforms/JoinedStep.h"
-#include "lib/Transforms/Layers.h"
+#include "JoinedStep.h"
+#include "Layers.h"
 
 namespace mlir::te {
 

@@ -6,11 +6,9 @@
 #include "dialects/te/Types.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
+#include "te/Target/Speeds.h"
 
 namespace mlir::te {
-
-/// The multiprocessors that NCCL gets while GEMMs run, unless the user says otherwise.
-constexpr int64_t kDefaultNcclSms = 16;
 
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION

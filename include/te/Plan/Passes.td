@@ -106,7 +106,7 @@ def AssignStreamsPass : Pass<"te-assign-streams", "::mlir::ModuleOp"> {
     te_plan.gemm "fc.wgrad" ... %whole ...
     ```
   }];
-  let options = [Option<"ncclSms", "nccl-sms", "int64_t", "kDefaultNcclSms",
+  let options = [Option<"ncclSms", "nccl-sms", "int64_t", "speeds::kNcclSms",
                         "The multiprocessors that GEMMs leave free during a transfer">,
                  Option<"ncclSmsAlways", "nccl-sms-always", "bool", "false",
                         "Leave them free in every GEMM, as a baseline for measurements">];

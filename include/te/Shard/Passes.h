@@ -4,6 +4,7 @@
 #include "dialects/te/Types.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
+#include "te/Target/Speeds.h"
 
 namespace mlir::te {
 

@@ -65,9 +65,12 @@ def OverlapCollectivesPass : Pass<"te-overlap-collectives", "::mlir::ModuleOp"> 
   let dependentDialects = ["::mlir::te::TEDialect"];
   let options = [
     Option<"always", "always", "bool", "false", "Overlap wherever possible, whatever the model says">,
-    Option<"linkBandwidth", "link-bandwidth", "double", "370", "GB/s that a rank can send">,
-    Option<"linkLatency", "link-latency", "double", "10", "Microseconds for each hop">,
-    Option<"ncclSms", "nccl-sms", "int64_t", "16", "Multiprocessors that a transfer takes">
+    Option<"linkBandwidth", "link-bandwidth", "double", "speeds::kLinkBandwidth",
+           "GB/s that a rank can send">,
+    Option<"linkLatency", "link-latency", "double", "speeds::kLinkLatency",
+           "Microseconds for each hop">,
+    Option<"ncclSms", "nccl-sms", "int64_t", "speeds::kNcclSms",
+           "Multiprocessors that a transfer takes">
   ];
 }
 

@@ -14,6 +14,8 @@ constexpr double kFlops = 5.2e6, kBytes = 2.8e6;
 constexpr double kLaunch = 4;
 /// In GB/s, and microseconds for each hop.
 constexpr double kLinkBandwidth = 370, kLinkLatency = 10;
+/// The multiprocessors that NCCL gets while GEMMs run, unless the user says otherwise.
+constexpr int64_t kNcclSms = 16;
 
 } // namespace mlir::te::speeds
 

@@ -14,22 +14,7 @@ namespace mlir::te {
 #include "te/Transforms/Passes.h.inc"
 
 struct TrainingOptions {
-  /// The recipe of layers that state none. Setting a field that it does not read is an error.
-  RecipeKind recipe = RecipeKind::Bf16;
-  std::optional<Fp8Format> format;
-  int64_t margin = 0;
-  int64_t history = 1024;
-  AmaxAlgorithm algorithm = AmaxAlgorithm::Max;
-  double epsilon = 0;
-  std::optional<bool> powerOfTwo;
-  std::optional<bool> squareWeights;
-  bool hadamard = true;
-  bool stochasticRounding = true;
-
-  /// Layers that stay unquantized.
-  SmallVector<std::string> keepBf16;
-  /// Tokens and output gradients of grouped layers that arrive as rowwise MXFP8.
-  SmallVector<std::string> rowQuantized;
+  ApplyRecipePassOptions recipe;
   /// Forward only, on weights that quantize_weights prepares.
   bool inference = false;
   /// Backward recomputes casts, norms and activations.

@@ -1,29 +1,18 @@
-// te-prepare-inference and te-hoist-weights.
-
+#include "JoinedStep.h"
 #include "dialects/te/Ops.h"
-#include "lib/Transforms/JoinedStep.h"
-#include "lib/Transforms/Ports.h"
-#include "lib/Transforms/Transfers.h"
 #include "mlir/IR/IRMapping.h"
 #include "te/Transforms/Passes.h"
+#include "te/Transforms/Ports.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringSet.h"
 
 namespace mlir::te {
-#define GEN_PASS_DEF_PREPAREINFERENCEPASS
 #define GEN_PASS_DEF_HOISTWEIGHTSPASS
 #include "te/Transforms/Passes.h.inc"
 } // namespace mlir::te
 
 using namespace mlir;
 using namespace mlir::te;
-
-static bool dropsElements(Operation &op) {
-  if (auto attention = dyn_cast<AttentionOp>(op))
-    return attention.getConfig().getDropoutRate() > 0;
-  auto dropout = dyn_cast<DropoutOp>(op);
-  return dropout && !dropout.getRate().isZero();
-}
 
 /// A slice of codes can have no memory of its own, so the whole is prepared in its place.
 static Value getUnslicedCodes(Value value) {
@@ -138,22 +127,6 @@ void WeightHoister::eraseMovedParameters() {
 }
 
 namespace {
-struct PrepareInference : te::impl::PrepareInferencePassBase<PrepareInference> {
-  void runOnOperation() override {
-    ModuleOp module = getOperation();
-    if (failed(verifyProgram(module)))
-      return signalPassFailure();
-    if (Operation *backward = module.lookupSymbol(kBackwardEntry))
-      backward->erase();
-    auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
-    pinPortNames(forward);
-    eraseSavedResults(forward);
-    eraseFanOuts(module);
-    eraseDeadOps(forward);
-    if (auto first = llvm::find_if(forward.front(), dropsElements); first != forward.front().end())
-      first->emitRemark() << "dropout stays active in inference; set its rate to 0 to turn it off";
-  }
-};
 
 struct HoistWeights : te::impl::HoistWeightsPassBase<HoistWeights> {
   void runOnOperation() override {

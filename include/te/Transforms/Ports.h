@@ -1,7 +1,7 @@
 // Edits to the signature of an entry point.
 
-#ifndef TE_LIB_TRANSFORMS_PORTS_H
-#define TE_LIB_TRANSFORMS_PORTS_H
+#ifndef TE_TRANSFORMS_PORTS_H
+#define TE_TRANSFORMS_PORTS_H
 
 #include "dialects/te/Signature.h"
 
@@ -43,4 +43,4 @@ void eraseDeadOps(func::FuncOp entry);
 
 } // namespace mlir::te
 
-#endif // TE_LIB_TRANSFORMS_PORTS_H
+#endif // TE_TRANSFORMS_PORTS_H

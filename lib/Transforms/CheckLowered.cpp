@@ -1,0 +1,46 @@
+#include "dialects/te/Ops.h"
+#include "dialects/te/Signature.h"
+#include "te/Transforms/Passes.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_CHECKLOWEREDPASS
+#include "te/Transforms/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+
+static LogicalResult checkLowered(Operation &op) {
+  if (!isa_and_present<TEDialect>(op.getDialect()))
+    return op.emitOpError() << "is not supported; an entry point holds only te ops";
+  if (isa<DenseOp, GroupedDenseOp>(op))
+    return op.emitOpError() << "was left behind; run te-lower-dense";
+  auto gemm = dyn_cast<GemmOpInterface>(op);
+  if (gemm && gemm.getRecipeAttr() && gemm.getRecipeAttr().getKind() != RecipeKind::Bf16)
+    return op.emitOpError() << "was left behind with its recipe; run te-apply-recipe";
+  return success();
+}
+
+static LogicalResult checkLowered(ModuleOp module) {
+  if (failed(verifyProgram(module)))
+    return failure();
+  for (Operation &member : *module.getBody()) {
+    auto entry = dyn_cast<func::FuncOp>(member);
+    if (!entry)
+      return member.emitOpError() << "is not supported; a program holds only its entry points";
+    for (Operation &op : entry.front().without_terminator())
+      if (failed(checkLowered(op)))
+        return failure();
+  }
+  return success();
+}
+
+namespace {
+struct CheckLowered : te::impl::CheckLoweredPassBase<CheckLowered> {
+  void runOnOperation() override {
+    if (failed(checkLowered(getOperation())))
+      signalPassFailure();
+    markAllAnalysesPreserved();
+  }
+};
+} // namespace

@@ -1,0 +1,37 @@
+#include "Transfers.h"
+#include "te/Transforms/Passes.h"
+#include "te/Transforms/Ports.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_PREPAREINFERENCEPASS
+#include "te/Transforms/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+
+static bool dropsElements(Operation &op) {
+  if (auto attention = dyn_cast<AttentionOp>(op))
+    return attention.getConfig().getDropoutRate() > 0;
+  auto dropout = dyn_cast<DropoutOp>(op);
+  return dropout && !dropout.getRate().isZero();
+}
+
+namespace {
+struct PrepareInference : te::impl::PrepareInferencePassBase<PrepareInference> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    if (failed(verifyProgram(module)))
+      return signalPassFailure();
+    if (Operation *backward = module.lookupSymbol(kBackwardEntry))
+      backward->erase();
+    auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
+    pinPortNames(forward);
+    eraseSavedResults(forward);
+    eraseFanOuts(module);
+    eraseDeadOps(forward);
+    if (auto first = llvm::find_if(forward.front(), dropsElements); first != forward.front().end())
+      first->emitRemark() << "dropout stays active in inference; set its rate to 0 to turn it off";
+  }
+};
+} // namespace
