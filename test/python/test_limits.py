@@ -1,0 +1,169 @@
+"""What docs/limits.md promises: the limits, and a cost that follows the program's size."""
+
+import resource
+import subprocess
+
+import pytest
+
+from bench.compile_time import LLAMA, stack_blocks
+from harness import PROGRAMS, compile_program, error_of, program, run
+
+
+def forward(ports, body, result="tensor<8x8xf32>"):
+    return f"func.func @forward({ports}) -> {result} {{\n{body}\nreturn %y : {result}\n}}"
+
+
+def copy(shape):
+    tensor = f"tensor<{shape}xf32>"
+    return forward(
+        f"%x: {tensor}", f"%y = te.add %x, %x : ({tensor}, {tensor}) -> {tensor}", tensor
+    )
+
+
+def grouped(count):
+    types = f"tensor<8x8xf32>, tensor<{count}x8x8xf32>, tensor<{count}xi32>"
+    ports = ", ".join(
+        f"%{name}: {each}" for name, each in zip("xws", types.split(", "), strict=True)
+    )
+    return forward(ports, f"%y = te.grouped_dense %x, %w groups %s : ({types}) -> tensor<8x8xf32>")
+
+
+def chain(count):
+    lines = (f"%{index + 1} = te.add %{index}, %0 : (!x, !x) -> !x" for index in range(count - 1))
+    body = "\n".join([*lines, f"%y = te.add %{count - 1}, %0 : (!x, !x) -> !x"])
+    return "!x = tensor<8x8xf32>\n" + forward("%0: !x", body)
+
+
+def with_ports(types):
+    ports = "".join(f", %{index}: {each}" for index, each in enumerate(types))
+    return copy("8x8").replace(") ->", f"{ports}) ->", 1)
+
+
+def with_sizes(count):
+    return with_ports(f"tensor<?xi32, #te.dims<size{index}: 2>>" for index in range(count))
+
+
+def concatenation(count):
+    names, result = [f"%{index}" for index in range(count)], f"tensor<{count}x8xf32>"
+    types = ", ".join(["tensor<1x8xf32>"] * count)
+    body = f"%y = te.concat {', '.join(names)} axis 0 : ({types}) -> {result}"
+    return forward(", ".join(f"{name}: tensor<1x8xf32>" for name in names), body, result)
+
+
+def with_groups(first, second):
+    body = f"""%sum = te.all_reduce sum %x over <"a", {first}> : (!x) -> !x
+               %y = te.all_reduce sum %sum over <"b", {second}> : (!x) -> !x"""
+    return "!x = tensor<8x8xf32>\n" + forward("%x: !x", body)
+
+
+def with_attribute(value, aliases=""):
+    return f"{aliases}\nmodule attributes {{user.note = {value}}} {{\n{copy('8x8')}\n}}"
+
+
+def with_aliases(count, uses):
+    lines = (f"#a{index + 1} = [{', '.join([f'#a{index}'] * uses)}]" for index in range(count))
+    return with_attribute(f"#a{count}", "\n".join(["#a0 = 0", *lines]))
+
+
+# What is accepted, what is not, and the message. Programs are made when a test needs them.
+LIMITS = {
+    "elements": (lambda n: copy(f"{2**20}x{n}"), 2**20, 2**20 + 1, "limit is 1099511627776"),
+    "wrapping": (lambda n: copy("x".join([str(n)] * 4)), 2**10, 2**16, "limit is 1099511627776"),
+    "extent": (lambda n: copy(f"{n}x8"), 2**31 - 1, 2**31, "2147483648, but the limit is"),
+    "rank": (lambda n: copy("x".join("1" * n)), 64, 65, "65 dimensions, but the limit is 64"),
+    "sizes": (with_sizes, 64, 65, "number 65, but the limit is 64"),
+    "groups": (grouped, 4096, 3_000_000, "3000000 groups, but the limit is 4096"),
+    "ranks": (lambda n: with_groups(4096, n), 256, 257, "1052672 ranks or more, but the limit"),
+    "ops": (chain, 3000, 65536, "65537 ops, but the limit is 65536"),
+    "ports": (lambda n: with_ports(["tensor<8xi32>"] * n), 2000, 16383, "16385 arguments and"),
+    "brackets": (lambda n: with_attribute("[" * n + "]" * n), 190, 10**6, "limit of 200 levels"),
+    "signs": (
+        lambda n: with_attribute(f"affine_map<(i) -> ({'-' * n}i)>"),
+        190,
+        10**6,
+        "line 2 passes the limit of 200",
+    ),
+    "aliases": (lambda n: with_aliases(n, 1), 190, 10**5, "limit of 200 levels"),
+    "doubling": (lambda n: with_aliases(n, 2), 8, 64, "an alias that stands for"),
+}
+
+
+def run_within(seconds, mebibytes, name, *arguments):
+    """Runs a program under limits on its CPU time and heap, and returns it with that time."""
+    limited = f'ulimit -t {seconds}; ulimit -d {mebibytes * 1024}; exec "$@"'
+    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
+    command = ["sh", "-c", limited, "sh", program(name), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    return result, resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before
+
+
+def lower(text, folder, options, mebibytes=128):
+    (folder / "in.mlir").write_text(text)
+    flags = f"--te-pipeline={options}", "--mlir-disable-threading"
+    result, seconds = run_within(60, mebibytes, "te-opt", folder / "in.mlir", *flags)
+    assert result.returncode == 0, result.stderr[-1000:]
+    return result.stdout, seconds
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_a_limit_takes_much_and_refuses_more_quickly(tmp_path, limit):
+    make, accepted, refused, message = LIMITS[limit]
+    assert "te_plan.entry @forward" in lower(make(accepted), tmp_path, "inference")[0]
+    source, artifact = tmp_path / "beyond.mlir", tmp_path / "out.tem"
+    source.write_text(make(refused))
+    result, _ = run_within(5, 256, "te-compile", source, "-o", artifact)
+    assert (result.returncode, artifact.exists()) == (1, False)
+    assert message in result.stderr
+
+
+def test_limits_on_flags_files_and_kernels(tmp_path):
+    def refuse(*arguments, **options):
+        return error_of("te-compile", *arguments, "-o", tmp_path / "out.tem", **options)
+
+    linear = PROGRAMS / "linear.mlir"
+    assert "from 1 to 1048576" in refuse(linear, "--recipe=delayed", "--amax-history=1048577")
+    assert "from 1 to 4096" in refuse(linear, "--tp=4097")
+    assert "from 1 to 2147483647" in refuse(LLAMA, f"--seq={2**32 + 8}")
+    with (tmp_path / "long.mlir").open("wb") as file:
+        file.truncate(2**33)
+    assert "longer than the limit of 104857600 bytes" in refuse(file.name)
+    assert "2049 buffers, but" in refuse("-", "--inference", stdin=concatenation(2048))
+    assert "nested too deeply" in error_of("te-opt", stdin="module {" * 10**5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "recipe=delayed stats",
+        "recipe=block",
+        "recipe=current tp=8 sequence-parallel overlap=always",
+    ],
+)
+def test_cost_follows_the_number_of_blocks(tmp_path, options):
+    block = run("te-translate", "--import-hf-config", LLAMA, "--batch=2", "--seq=4096").stdout
+    few, short = lower(stack_blocks(block, 10), tmp_path, options)
+    many, long = lower(stack_blocks(block, 80), tmp_path, options)
+    # In step is 8 times as long, and quadratic 64 times.
+    assert long < 24 * short
+    assert many.count("te_plan.launch") > 7 * few.count("te_plan.launch")
+    assert many.count("te_kernel.kernel") <= few.count("te_kernel.kernel") + 4
+
+
+def layers(count):
+    weights = "".join(f", %w{n}: !x {{te.role = #te.role<parameter>}}" for n in range(count))
+    body = "\n".join(
+        f'%p{n} = te.dense %{n}, %w{n} contract [1] x [1] {{layer = "l{n}"}} : (!x, !x) -> !x\n'
+        f"%{n + 1 if n + 1 < count else 'y'} = te.activation relu %p{n} : (!x) -> !x"
+        for n in range(count)
+    )
+    return "!x = tensor<32x32xbf16>\n" + forward(f"%0: !x{weights}", body, "!x")
+
+
+def test_equal_kernels_are_stored_once(tmp_path):
+    artifact, report = compile_program(layers(4), tmp_path, "--recipe=delayed")
+    symbols = [command["symbol"] for command in report["commands"] if "symbol" in command]
+    assert artifact.read_bytes().count(b"\x7fELF") == len(set(symbols)) <= len(symbols) - 4
+
+
+def test_layers_that_share_a_kernel_keep_their_own_scales(kernel_backend):
+    kernel_backend.check(layers(4), "--recipe=delayed", "--amax-history=2", "--steps=3")
