@@ -4,6 +4,7 @@
 #include "dialects/te/Signature.h"
 #include "dialects/te/Verify.h"
 #include "te/Support/Limits.h"
+#include "te/Support/Text.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -106,6 +107,24 @@ LogicalResult TEDialect::verifyRegionResultAttribute(Operation *op, unsigned /*r
   return verifyPortAttribute(op, index, /*isArgument=*/false, attribute);
 }
 
+/// A name ends up in C strings, in JSON and on one line of a table.
+static LogicalResult verifyName(Operation *op, StringRef kind, StringRef name) {
+  if (isPrintable(name))
+    return success();
+  return emitError(op->getLoc()) << "a " << kind << " is named \"" << makePrintable(name)
+                                 << "\", but a name must be UTF-8 without control characters";
+}
+
+static LogicalResult verifyNames(func::FuncOp entry, const Port &port) {
+  if (failed(verifyName(entry, "tensor", port.name)))
+    return failure();
+  if (!isa<RankedTensorType, QuantizedType>(port.type))
+    return success();
+  return success(llvm::all_of(getShape(port.type), [&](Dim dim) {
+    return dim.isFixed() || succeeded(verifyName(entry, "size", dim.name));
+  }));
+}
+
 namespace {
 class ProgramVerifier {
 public:
@@ -121,6 +140,8 @@ private:
 
   bool isSegment;
   DenseMap<StringAttr, Port> ports;
+  /// The port of each tensor. A quantized port has several.
+  llvm::StringMap<StringAttr> owners;
   DenseMap<StringAttr, int64_t> bounds;
   /// Of the present entry point.
   DenseSet<StringAttr> arguments, results;
@@ -173,7 +194,7 @@ LogicalResult ProgramVerifier::verifyPort(func::FuncOp entry, const Port &port, 
     return entry.emitError() << (isArgument ? "argument " : "result ") << port.name << " of @"
                              << entry.getName() << " ";
   };
-  if (failed(verifyPortType(emitError, port)))
+  if (failed(verifyPortType(emitError, port)) || failed(verifyNames(entry, port)))
     return failure();
   if (!(isArgument ? arguments : results).insert(port.name).second)
     return emitError() << "appears twice; give each its own te.name";
@@ -182,6 +203,12 @@ LogicalResult ProgramVerifier::verifyPort(func::FuncOp entry, const Port &port, 
     return emitError() << "is " << stringifyRole(port.role) << " " << port.type << ", but "
                        << stringifyRole(first.role) << " " << first.type
                        << " elsewhere; one name is one tensor, so rename one of them";
+  bool hasParts = isa<QuantizedType>(port.type);
+  for (unsigned part : llvm::seq(hasParts ? getStorage(port.type).size() : 1))
+    if (auto owner = owners.try_emplace(getPartName(port, part), port.name).first;
+        owner->second != port.name)
+      return emitError() << "and " << owner->second << " both have a tensor \"" << owner->first()
+                         << "\"; rename one of them";
   if (isArgument)
     return success();
   returned.insert(port.name);
@@ -229,6 +256,10 @@ LogicalResult ProgramVerifier::verifyBody(func::FuncOp entry) {
                                << " is saved, but saved values go from the results of @forward to "
                                   "the arguments of @backward";
   }
+  for (Operation &op : entry.front())
+    if (auto layer = op.getAttrOfType<StringAttr>("layer");
+        layer && failed(verifyName(&op, "layer", layer)))
+      return failure();
   // Every other op takes its run-time dimensions from its operands.
   for (Operation &op : entry.front()) {
     if (!isa<ZerosOp, GroupTableOp>(op))
@@ -251,6 +282,9 @@ LogicalResult te::verifyProgram(ModuleOp module) {
       return failure();
   for (auto entry : module.getOps<func::FuncOp>())
     if (failed(verifier.verifyBody(entry)))
+      return failure();
+  for (RankGroupAttr group : getRankGroups(module))
+    if (failed(verifyName(module, "group", group.getName())))
       return failure();
   return verifyRankGroups(module);
 }

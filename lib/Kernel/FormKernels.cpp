@@ -1,5 +1,6 @@
 // te-form-kernels: replaces tile ops by calls, and puts each call where it is first needed.
 
+#include "KernelName.h"
 #include "Outliner.h"
 #include "Routines.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -105,9 +106,7 @@ private:
         words.insert(getShortName(op));
     if (words.empty())
       words.insert(getShortName(ops.back()));
-    std::string name = (entry.getName() + "_" + llvm::join(words, "_")).str();
-    std::ranges::replace_if(name, [](char c) { return !llvm::isAlnum(c); }, '_');
-    return llvm::isDigit(name.front()) ? "_" + name : name;
+    return toKernelName(entry.getName() + "_" + llvm::join(words, "_"));
   }
 
   void finish(CallBuilder &call, ArrayRef<Operation *> ops) {

@@ -4,6 +4,7 @@
 #include "GemmCost.h"
 #include "GemmKernel.h"
 #include "GemmTiling.h"
+#include "KernelName.h"
 #include "SharedKernels.h"
 #include "TileOps.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -138,9 +139,7 @@ private:
     std::string name = getLabel(gemm);
     StringRef words = reader ? reader.getCallee() : "";
     words.consume_front(gemm->getParentOfType<func::FuncOp>().getName());
-    name += words;
-    std::ranges::replace_if(name, [](char c) { return !llvm::isAlnum(c); }, '_');
-    return llvm::isDigit(name.front()) ? "_" + name : name;
+    return toKernelName(name + words);
   }
 
   /// By the cost model. `epilogue` is the kernel that `tiled` has absorbed, if any.
