@@ -1,8 +1,8 @@
 #include "runtime/core/Artifact.h"
 #include "runtime/core/Error.h"
 
+#include <cstdio>
 #include <filesystem>
-#include <fstream>
 
 namespace te::runtime {
 namespace {
@@ -25,9 +25,12 @@ std::vector<uint8_t> unsealProgram(const std::vector<uint8_t> &file) {
     fail(TE_INVALID_ARTIFACT, "the artifact is truncated or damaged");
 
   const format::Artifact &envelope = *format::GetArtifact(file.data());
-  if (envelope.format_version() != format::kVersion)
+  if (envelope.format_version() == 0)
+    fail(TE_INVALID_ARTIFACT, "the artifact is damaged: it has no format version");
+  if (envelope.format_version() > format::kVersion)
     fail(TE_INVALID_ARTIFACT, "the artifact has format version ", envelope.format_version(),
-         ", but this runtime reads version ", format::kVersion, "; compile it again");
+         ", but this runtime reads versions up to ", format::kVersion,
+         "; use a later libte_runtime, or compile it again");
   const std::span program(envelope.program()->data(), envelope.program()->size());
   if (format::computeChecksum(program) != envelope.checksum())
     fail(TE_INVALID_ARTIFACT, "the artifact is damaged: its checksum does not match");
@@ -41,9 +44,11 @@ std::vector<uint8_t> readFile(const char *path) {
     fail(TE_INVALID_ARTIFACT, "cannot read the file: ", error.message());
   checkFileSize(size);
   std::vector<uint8_t> bytes(size);
-  std::ifstream stream(path, std::ios::binary);
-  if (!stream.read(reinterpret_cast<char *>(bytes.data()), std::ssize(bytes)))
-    fail(TE_INVALID_ARTIFACT, "cannot read the file");
+  const std::unique_ptr<std::FILE, int (*)(std::FILE *)> file(std::fopen(path, "rb"), std::fclose);
+  if (!file)
+    fail(TE_INVALID_ARTIFACT, "cannot read the file: ", std::generic_category().message(errno));
+  if (size > 0 && std::fread(bytes.data(), size, 1, file.get()) != 1)
+    fail(TE_INVALID_ARTIFACT, "cannot read the file to its end");
   return bytes;
 }
 

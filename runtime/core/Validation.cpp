@@ -18,8 +18,12 @@ using format::ScaleMode;
 constexpr int64_t kLargestGrid = std::numeric_limits<int32_t>::max();
 constexpr uint32_t kLargestBlock = 1024;
 constexpr uint32_t kLargestCluster = 8;
+/// What a tensor map can describe, and kernels can address in it.
 constexpr uint32_t kLargestBox = 256;
+constexpr int64_t kLargestMapExtent = std::numeric_limits<int32_t>::max();
+constexpr int64_t kLargestMapPitch = (int64_t{1} << 40) - 1;
 constexpr uint32_t kLargestGroup = 1 << 20;
+constexpr int kDeepestPiece = 64;
 constexpr uint32_t kMostSpareSms = 1024;
 /// Far beyond any device, and small enough that sums and roundings of sizes cannot overflow.
 constexpr int64_t kLargestSize = int64_t{1} << 56;
@@ -48,6 +52,14 @@ void requireUniqueNames(const flatbuffers::Vector<flatbuffers::Offset<Table>> &t
   for (const Table *table : tables)
     require(names.insert(table->name()->c_str()).second, "two ", kind, " are named '",
             table->name()->c_str(), "'");
+}
+
+/// FlatBuffers' verifier aligns only the length of a list.
+template <typename Struct>
+void requireAligned(const flatbuffers::Vector<const Struct *> *list) {
+  require(format::getSize(list) == 0 ||
+              reinterpret_cast<uintptr_t>(list->Data()) % alignof(Struct) == 0,
+          "a list is not aligned");
 }
 
 class Validator {
@@ -113,6 +125,8 @@ private:
   }
 
   void checkEntry() const {
+    requireAligned(entry->buffers());
+    requireAligned(entry->pieces());
     std::set<int64_t> declared;
     for (const auto *list : {entry->reads(), entry->writes()})
       for (uint32_t tensor : *list) {
@@ -150,6 +164,10 @@ private:
     const format::Piece &piece = *entry->pieces()->Get(buffer.place());
     const int64_t ranks = getRanks(piece.group());
     require(piece.buffer() < index, "it is a piece of no earlier buffer");
+    int depth = 0;
+    for (const format::Buffer *part = &buffer; part->space() == format::Space::Piece;
+         part = &getBuffer(entry->pieces()->Get(part->place())->buffer()))
+      require(++depth <= kDeepestPiece, "its pieces are nested too deeply");
     require(piece.shift() < ranks && piece.step() >= 0 &&
                 buffer.bytes() <=
                     getBuffer(piece.buffer()).bytes() - multiply(ranks - 1, piece.step()),
@@ -269,6 +287,7 @@ private:
     require(launch.kernel() < program.kernels()->size(), "kernel ", launch.kernel(),
             " does not exist");
     require(getSize(launch.blocks()) <= kLargestGrid, "the grid has too many blocks");
+    requireAligned(launch.arguments());
     for (const format::Argument *argument : *launch.arguments()) {
       require(argument->kind() <= format::ArgumentKind::MAX, "unknown kind of argument");
       if (argument->kind() == format::ArgumentKind::Pointer)
@@ -285,13 +304,15 @@ private:
   void checkTensorMap(const format::TensorMap &map) const {
     const int64_t rows = getSize(map.rows()), rowBytes = getSize(map.row_bytes());
     const int64_t pitch = map.pitch_bytes();
-    require(pitch >= rowBytes && pitch <= kLargestSize && pitch % format::kMatrixAlignment == 0 &&
-                map.box_rows() > 0 && map.box_rows() <= kLargestBox,
+    require(pitch >= rowBytes && pitch <= kLargestMapPitch &&
+                pitch % format::kMatrixAlignment == 0 && map.box_rows() > 0 &&
+                map.box_rows() <= kLargestBox,
             "a tensor map has an impossible pitch or box");
     const int64_t layers = map.layers(), layerPitch = map.layer_pitch_bytes();
     require(layers > 0 && (layers == 1 || !map.sliding()) && layerPitch >= 0 &&
-                layerPitch <= kLargestSize && layerPitch % format::kMatrixAlignment == 0,
+                layerPitch <= kLargestMapPitch && layerPitch % format::kMatrixAlignment == 0,
             "a tensor map has impossible layers");
+    require(std::max({rows, rowBytes, layers}) <= kLargestMapExtent, "a tensor map is too large");
     const int64_t lastRow =
         multiply(layers - 1, layerPitch) + multiply(std::max<int64_t>(rows - 1, 0), pitch);
     checkAddress("a tensor map", map.data(), rows == 0 ? 0 : lastRow + rowBytes,
@@ -368,14 +389,16 @@ private:
             "impossible heads or head sizes");
     require(attention.window_left() >= -1 && attention.window_right() >= -1, "impossible window");
     require(attention.dropout() >= 0 && attention.dropout() < 1, "impossible dropout rate");
-    require(isWideFloat(attention.query()->type()), "the query is not FP32, FP16 or BF16");
+    require(attention.query()->type() == DataType::F16 ||
+                attention.query()->type() == DataType::BF16,
+            "the query is not FP16 or BF16");
 
     const int64_t batch = getSize(attention.batch());
     const int64_t queries = multiply(batch, getSize(attention.query_length()));
     const int64_t keys = multiply(batch, getSize(attention.key_length()));
     auto check = [&](const char *name, const format::Matrix *matrix, int64_t rows, int64_t count,
                      int64_t size) {
-      checkMatrix(name, matrix, rows, multiply(count, size));
+      checkMatrix(name, matrix, rows, multiply(count, size), format::kMatrixAlignment);
       require(matrix->type() == attention.query()->type(), name, " differs from the query in type");
     };
     check("the query", attention.query(), queries, heads, headDim);
@@ -391,10 +414,11 @@ private:
       check("the value gradient", attention.value_grad(), keys, kvHeads, valueDim);
     }
     if (backward || attention.log_sum_exp())
-      checkAddress("log_sum_exp", attention.log_sum_exp(), multiply(queries, heads) * 4, 4);
+      checkAddress("log_sum_exp", attention.log_sum_exp(), multiply(queries, heads) * 4,
+                   format::kMatrixAlignment);
     if (attention.query_lengths() || attention.key_lengths()) {
-      checkAddress("query_lengths", attention.query_lengths(), batch * 4, 4);
-      checkAddress("key_lengths", attention.key_lengths(), batch * 4, 4);
+      checkAddress("query_lengths", attention.query_lengths(), batch * 4, format::kMatrixAlignment);
+      checkAddress("key_lengths", attention.key_lengths(), batch * 4, format::kMatrixAlignment);
     }
     if (attention.dropout() > 0 || attention.seed())
       checkAddress("the seed", attention.seed(), 2 * sizeof(int64_t), sizeof(int64_t));
@@ -412,6 +436,9 @@ private:
 
 } // namespace
 
-void validateProgram(const format::Program &program) { Validator(program).checkProgram(); }
+void validateProgram(const format::Program &program) {
+  requireAligned(program.sizes());
+  Validator(program).checkProgram();
+}
 
 } // namespace te::runtime

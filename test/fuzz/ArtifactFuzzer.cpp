@@ -6,6 +6,8 @@
 #include "test/fuzz/Require.h"
 
 #include <algorithm>
+#include <cstring>
+#include <random>
 
 using namespace te;
 using namespace te::runtime;
@@ -20,7 +22,7 @@ public:
 
   void *allocate(int64_t bytes) {
     if (next > int64_t{1} << 62)
-      fail(TE_DEVICE_ERROR, "out of memory");
+      fail(TE_OUT_OF_MEMORY, "out of memory");
     const Range range = ranges.emplace_back(Range{next, next + bytes});
     next += (bytes / TE_ARENA_ALIGNMENT + 2) * TE_ARENA_ALIGNMENT;
     return reinterpret_cast<void *>(range.begin); // NOLINT(performance-no-int-to-ptr)
@@ -139,7 +141,8 @@ void runEntries(const std::shared_ptr<const Artifact> &artifact) {
   for (const format::Tensor *tensor : *program.tensors())
     tensors.push_back(device.allocate(bounds[tensor->bytes()]));
   std::vector<int64_t> sizes(bounds.getDimensions().size());
-  const te_run_args args{.tensors = tensors.data(),
+  const te_run_args args{.struct_size = sizeof(te_run_args),
+                         .tensors = tensors.data(),
                          .num_tensors = tensors.size(),
                          .sizes = sizes.data(),
                          .num_sizes = sizes.size(),
@@ -158,6 +161,23 @@ void runEntries(const std::shared_ptr<const Artifact> &artifact) {
 
 } // namespace
 
+extern "C" size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t room);
+
+/// Most of libFuzzer's mutations break the FlatBuffer. These change an index or a size in place.
+extern "C" size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed) {
+  std::minstd_rand draw(seed);
+  uint32_t word = 0;
+  if (size < sizeof(word) || draw() % 4 == 0)
+    return LLVMFuzzerMutate(data, size, room);
+  uint8_t *place = data + draw() % (size / sizeof(word)) * sizeof(word);
+  std::memcpy(&word, place, sizeof(word));
+  const auto other = uint32_t(draw());
+  const std::array choices = {other % 4, other % 64, word + other % 33 - 16,
+                              word * 2,  word / 2,   1U << other % 32};
+  std::memcpy(place, &choices[draw() % choices.size()], sizeof(word));
+  return size;
+}
+
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   // No mutation would keep a checksum right, so an input that is no file is sealed as a program.
   const bool isFile = size >= 8 && format::ArtifactBufferHasIdentifier(data);
@@ -167,8 +187,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                                           : format::sealArtifact({data, size}));
     runEntries(artifact);
   } catch (const Error &error) {
-    require((error.getCode() == TE_INVALID_ARTIFACT) == !artifact,
-            "a bad artifact is refused when it is opened");
+    const std::string_view message = error.what();
+    require(artifact ? error.getCode() == TE_OUT_OF_MEMORY || message.ends_with("its full size")
+                     : error.getCode() == TE_INVALID_ARTIFACT,
+            "what loads also runs, unless it is too large or is sharded and below its bounds");
   }
   return 0;
 }

@@ -117,7 +117,7 @@ TEST(Artifact, RefusesAnotherVersionBeforeReadingItsProgram) {
   const auto program = builder.CreateVector(std::vector<uint8_t>(16, 0xFF));
   FinishArtifactBuffer(builder, CreateArtifact(builder, kVersion + 1, 0, program));
   expectFailure(tryToOpen({builder.GetBufferPointer(), builder.GetSize()}), TE_INVALID_ARTIFACT,
-                "has format version 2, but this runtime reads version 1");
+                "has format version 2, but this runtime reads versions up to 1; use a later");
 }
 
 TEST(Artifact, SurvivesDamageUnderAValidChecksum) {
@@ -132,6 +132,16 @@ TEST(Artifact, SurvivesDamageUnderAValidChecksum) {
       refused += outcome.code == TE_OK ? 0 : 1;
     }
   EXPECT_GT(refused, original.size());
+}
+
+TEST(Artifact, RefusesAListThatIsNotAligned) {
+  std::vector<uint8_t> bytes = serializeProgram(makeSampleProgram());
+  auto *program = flatbuffers::GetMutableRoot<flatbuffers::Table>(bytes.data());
+  // Four bytes on, the first size's operation becomes the length of the list.
+  auto *list = program->GetPointer<uint32_t *>(Program::VT_SIZES);
+  list[1] = 1;
+  *reinterpret_cast<uint32_t *>(program->GetAddressOf(Program::VT_SIZES)) += sizeof(uint32_t);
+  expectFailure(tryToOpen(sealArtifact(bytes)), TE_INVALID_ARTIFACT, "a list is not aligned");
 }
 
 /// The sample, with names for its parts.
@@ -195,6 +205,14 @@ TEST(Validation, ChecksBuffers) {
                 [](Sample &s) { s.program.workspace_bytes -= 1; });
   expectInvalid("past its arena",
                 [](Sample &s) { s.entry.buffers[kCodes] = Buffer(Space::Saved, kHuge, kHuge); });
+  expectInvalid("nested too deeply", [](Sample &s) {
+    s.program.groups.emplace_back(std::make_unique<GroupT>())->ranks = 1;
+    s.program.groups[0]->name = "tp";
+    for (int piece = 0; piece < 100; ++piece) {
+      s.entry.pieces.emplace_back(s.entry.buffers.size() - 1, 0, 0, 0);
+      s.entry.buffers.emplace_back(Space::Piece, piece, 0);
+    }
+  });
   expectInvalid("do not follow", [](Sample &s) { s.zero.buffers = {kSum, kScale}; });
   expectInvalid("do not follow", [](Sample &s) { s.zero.buffers = {kCodes, kSum}; });
 }
@@ -213,6 +231,20 @@ TEST(Validation, ChecksLaunches) {
     s.launch.blocks = s.program.sizes.size();
     s.program.sizes.emplace_back(SizeOp::Constant, int64_t{1} << 31, 0);
   });
+}
+
+TensorMapT &addTensorMap(Sample &sample) {
+  TensorMapT &map = *sample.launch.tensor_maps.emplace_back(std::make_unique<TensorMapT>());
+  map.data = std::make_unique<Address>(kInput, 0);
+  map.pitch_bytes = 16;
+  map.box_rows = 1;
+  return map;
+}
+
+TEST(Validation, ChecksTensorMaps) {
+  expectInvalid("impossible pitch",
+                [](Sample &s) { addTensorMap(s).pitch_bytes = int64_t{1} << 40; });
+  expectInvalid("map is too large", [](Sample &s) { addTensorMap(s).layers = 1U << 31; });
 }
 
 TEST(Validation, ChecksGemms) {
@@ -270,6 +302,9 @@ TEST(Validation, ChecksBlockScales) {
 TEST(Validation, ChecksAttention) {
   expectInvalid("impossible heads", [](Sample &s) { s.attention.kv_heads = 0; });
   expectInvalid("impossible window", [](Sample &s) { s.attention.window_left = -2; });
+  expectInvalid("not FP16 or BF16", [](Sample &s) { s.attention.query->type = DataType::F32; });
+  expectInvalid("the key has rows that are not aligned",
+                [](Sample &s) { s.attention.key->pitch = 17; });
   expectInvalid("the seed is missing", [](Sample &s) { s.attention.dropout = 0.5F; });
   expectInvalid("the value lies outside", [](Sample &s) { s.attention.value->pitch = 32; });
   expectInvalid("key_lengths is missing", [](Sample &s) {
