@@ -73,6 +73,9 @@ StreamOrder::StreamOrder(EntryOp entry) {
       known[stream].finished[stream] = index;
       commands.push_back(&op);
       streams.push_back(stream);
+      buffers.emplace_back();
+      for (Access access : getAccesses(&op))
+        buffers.back().push_back(getBuffer(access.memory));
       commandsOf[stream].push_back(index);
     }
   }
@@ -87,6 +90,11 @@ void StreamOrder::addWait(int64_t command, int64_t earlier) {
     learnt.finished[streams[earlier]] = earlier;
   }
   starts[command].learn(learnt);
+}
+
+bool StreamOrder::dependOnEachOther(int64_t lhs, int64_t rhs) const {
+  return std::ranges::find_first_of(buffers[lhs], buffers[rhs]) != buffers[lhs].end() &&
+         plan::dependOnEachOther(commands[lhs], commands[rhs]);
 }
 
 SmallVector<int64_t> StreamOrder::getUnfinished(int64_t command) const {
@@ -140,7 +148,7 @@ LogicalResult plan::verifyStreams(EntryOp entry) {
     Operation *command = commands[index];
     // (C6)
     for (int64_t earlier : order.getUnfinished(index)) {
-      if (!dependOnEachOther(commands[earlier], command))
+      if (!order.dependOnEachOther(earlier, index))
         continue;
       InFlightDiagnostic error = command->emitOpError("may run beside ")
                                  << commands[earlier]->getAttr("label")

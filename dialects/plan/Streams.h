@@ -38,6 +38,9 @@ public:
     return starts[second].finished[streams[first]] >= first;
   }
 
+  /// As the function of that name, and quick for commands that share no buffer.
+  bool dependOnEachOther(int64_t lhs, int64_t rhs) const;
+
   /// The earlier commands that may still run when `command` starts, the latest first.
   SmallVector<int64_t> getUnfinished(int64_t command) const;
 
@@ -67,6 +70,7 @@ private:
 
   SmallVector<Operation *> commands;
   SmallVector<int64_t> streams;
+  std::vector<SmallVector<Operation *>> buffers;
   std::array<SmallVector<int64_t, 0>, kStreams> commandsOf;
   std::vector<Knowledge> starts;
 };

@@ -130,10 +130,11 @@ private:
     group.name = StringRef(ranks.getName()).str();
     group.ranks = ranks.getSize();
     for (auto entry : module.getOps<plan::EntryOp>())
-      for (auto collective : entry.getOps<plan::CollectiveOp>())
-        if (collective.getRanks() == ranks && collective.getOverlapped())
-          for (Operation &op : *entry.getBody())
-            group.spare_sms = std::max<uint32_t>(group.spare_sms, plan::getSpareSms(&op));
+      if (llvm::any_of(entry.getOps<plan::CollectiveOp>(), [&](plan::CollectiveOp collective) {
+            return collective.getRanks() == ranks && collective.getOverlapped();
+          }))
+        for (Operation &op : *entry.getBody())
+          group.spare_sms = std::max<uint32_t>(group.spare_sms, plan::getSpareSms(&op));
   }
 
   void addTensor(const ProgramTensor &source) {

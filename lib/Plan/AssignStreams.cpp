@@ -28,7 +28,7 @@ int64_t findUnawaited(const plan::StreamOrder &order, int64_t index) {
   ArrayRef<Operation *> commands = order.getCommands();
   for (int64_t earlier : order.getUnfinished(index))
     if (index == std::ssize(commands) || plan::getStream(commands[earlier]) == 0 ||
-        plan::dependOnEachOther(commands[earlier], commands[index]))
+        order.dependOnEachOther(earlier, index))
       return earlier;
   return -1;
 }

@@ -18,26 +18,30 @@ public:
   explicit StatisticsBuilder(ModuleOp module);
 
   /// Calls must follow the order of the entry points.
-  void add(Operation *cast, Value groups, bool hadamard);
+  void add(Operation *cast, Value groups, bool hadamard, NewPorts &ports);
 
 private:
   /// The name of the GEMM operand that `copy` becomes, in whichever entry point, or nothing.
   std::string findOperandName(Value copy) const;
   std::string chooseName(Operation *cast) const;
-  bool isTaken(const std::string &stem) const;
 
-  SmallVector<func::FuncOp> entries;
   /// Without their recipes.
   DenseMap<StringAttr, Layer> layers;
   /// The arguments that another entry point computes.
   DenseMap<StringAttr, Value> handedOver;
   llvm::StringSet<> ofForward;
+  /// The names of all ports.
+  llvm::StringSet<> taken;
 };
 } // namespace
 
-StatisticsBuilder::StatisticsBuilder(ModuleOp module) : entries(module.getOps<func::FuncOp>()) {
-  for (func::FuncOp entry : entries) {
+StatisticsBuilder::StatisticsBuilder(ModuleOp module) {
+  for (auto entry : module.getOps<func::FuncOp>()) {
     pinPortNames(entry);
+    for (unsigned index : llvm::seq(entry.getNumArguments()))
+      taken.insert(getArgumentPort(entry, index).name);
+    for (unsigned index : llvm::seq(entry.getNumResults()))
+      taken.insert(getResultPort(entry, index).name);
     for (BlockArgument argument : entry.getArguments())
       if (Port port = getPort(argument);
           port.role == Role::Saved || port.role == Role::PreparedWeight)
@@ -81,12 +85,6 @@ std::string StatisticsBuilder::chooseName(Operation *cast) const {
   return argument ? getPort(argument).name.str() : "cast";
 }
 
-bool StatisticsBuilder::isTaken(const std::string &stem) const {
-  return llvm::any_of(entries, [&](func::FuncOp entry) {
-    return hasPort(entry, stem + ".amax") || hasPort(entry, stem + ".counts");
-  });
-}
-
 /// Replaces `cast` by the same op with counts, and returns those.
 static Value addCounts(Operation *cast) {
   OpBuilder builder(cast);
@@ -100,7 +98,7 @@ static Value addCounts(Operation *cast) {
   return counting->getResults().back();
 }
 
-void StatisticsBuilder::add(Operation *cast, Value groups, bool hadamard) {
+void StatisticsBuilder::add(Operation *cast, Value groups, bool hadamard, NewPorts &ports) {
   auto entry = cast->getParentOfType<func::FuncOp>();
   std::string name = chooseName(cast);
   auto type = llvm::cast<QuantizedType>(cast->getResult(0).getType());
@@ -112,14 +110,17 @@ void StatisticsBuilder::add(Operation *cast, Value groups, bool hadamard) {
     return;
 
   std::string stem = "stats." + name;
-  for (unsigned suffix = 1; isTaken(stem); ++suffix)
+  for (unsigned suffix = 1; taken.contains(stem + ".amax") || taken.contains(stem + ".counts");
+       ++suffix)
     stem = "stats." + name + "_" + std::to_string(suffix);
   OpBuilder builder(cast);
   Value amax =
       AmaxOp::create(builder, cast->getLoc(), getPerGroupType(cast->getContext(), type.getGroups()),
                      cast->getOperand(0), groups, hadamard);
-  addResult(entry, amax, stem + ".amax", Role::Statistic);
-  addResult(entry, addCounts(cast), stem + ".counts", Role::Statistic);
+  for (auto [value, suffix] : {std::pair(amax, ".amax"), {addCounts(cast), ".counts"}}) {
+    taken.insert(stem + suffix);
+    ports.addResult(value, stem + suffix, Role::Statistic);
+  }
 }
 
 namespace {
@@ -137,12 +138,13 @@ struct AddStatistics : te::impl::AddStatisticsPassBase<AddStatistics> {
       auto entry = module.lookupSymbol<func::FuncOp>(name);
       if (!entry)
         continue;
+      NewPorts ports(entry);
       for (Operation &op : llvm::make_early_inc_range(entry.front())) {
         hasCasts |= isa<QuantizeOp, BlockQuantizeOp>(op);
         if (auto whole = dyn_cast<QuantizeOp>(op); whole && !whole.getCounts() && !isTurn(whole))
-          builder.add(whole, whole.getGroups(), /*hadamard=*/false);
+          builder.add(whole, whole.getGroups(), /*hadamard=*/false, ports);
         else if (auto blocks = dyn_cast<BlockQuantizeOp>(op); blocks && !blocks.getCounts())
-          builder.add(blocks, blocks.getGroups(), blocks.getHadamard());
+          builder.add(blocks, blocks.getGroups(), blocks.getHadamard(), ports);
       }
     }
     if (!hasCasts) {
