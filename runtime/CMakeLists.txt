@@ -16,7 +16,8 @@ add_library(TeRuntimeHeaders INTERFACE)
 target_include_directories(TeRuntimeHeaders INTERFACE ${PROJECT_SOURCE_DIR} include)
 
 # What the compiler and the runtime share.
-add_library(TeFormat STATIC format/Format.cpp format/Libraries.cpp ${schema_header})
+add_library(TeFormat STATIC format/Format.cpp format/Libraries.cpp format/Targets.cpp
+                            ${schema_header})
 target_include_directories(TeFormat SYSTEM PUBLIC ${TE_GENERATED_DIR} ${TE_FLATBUFFERS_INCLUDE_DIR}
                                            PRIVATE ${TE_XXHASH_INCLUDE_DIR})
 target_link_libraries(TeFormat PUBLIC TeRuntimeHeaders)

@@ -5,7 +5,7 @@
 #include "runtime/core/Artifact.h"
 #include "runtime/core/Error.h"
 #include "runtime/cuda/Gemm.h"
-#include "runtime/format/Libraries.h"
+#include "runtime/format/Targets.h"
 #include "te/Runner/DeviceLayout.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ThreadPool.h"

@@ -4,6 +4,7 @@
 #include "runtime/core/Error.h"
 #include "runtime/core/Sizes.h"
 #include "runtime/format/Libraries.h"
+#include "runtime/format/Targets.h"
 
 #include <algorithm>
 #include <limits>

@@ -1,6 +1,6 @@
 #include "runtime/cuda/Kernels.h"
 #include "runtime/core/Error.h"
-#include "runtime/format/Libraries.h"
+#include "runtime/format/Targets.h"
 
 #include <algorithm>
 #include <array>

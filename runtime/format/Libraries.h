@@ -8,7 +8,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 
 namespace te::format {
 
@@ -47,15 +46,6 @@ struct GemmStaging {
   int64_t lastRows;
   int64_t end;
 };
-
-/// 90 for "sm_90a". Nothing if `target` is not of that form.
-std::optional<int> parseComputeCapability(std::string_view target);
-
-/// Whether cubins for `target` run on a GPU.
-bool runsOn(std::string_view target, int computeCapability);
-
-/// The best of the compiler's targets for a GPU, if any runs on it.
-std::optional<std::string_view> chooseTarget(int computeCapability);
 
 /// What cuBLASLt's documentation recommends.
 int64_t getGemmScratchBytes(int computeCapability);

@@ -3,6 +3,7 @@
 #include "runtime/format/Libraries.h"
 #include "runtime/core/Error.h"
 #include "runtime/cuda/DynamicLibrary.h"
+#include "runtime/format/Targets.h"
 #include "test/runtime/Support.h"
 
 namespace te::test {
