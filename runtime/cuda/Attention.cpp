@@ -70,8 +70,7 @@ std::optional<te_code> findMachineFault(std::string_view message) {
       {"_ALLOCATION_FAILED", TE_OUT_OF_MEMORY},
       {"out of memory", TE_OUT_OF_MEMORY},
       {"OUT_OF_MEMORY", TE_OUT_OF_MEMORY},
-      {"CUDNN_STATUS_SUBLIBRARY_", TE_UNAVAILABLE},
-      {"CUDNN_STATUS_EXECUTION_FAILED", TE_DEVICE_ERROR}};
+      {"CUDNN_STATUS_SUBLIBRARY_", TE_UNAVAILABLE}};
   for (auto [sign, code] : kFaults)
     if (message.find(sign) != std::string_view::npos)
       return code;
