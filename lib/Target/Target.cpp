@@ -6,7 +6,8 @@
 using namespace mlir;
 using namespace mlir::te;
 
-static constexpr Target kTargets[] = {{"sm_80", 80, 163 << 10},
+// sm_80 also serves the cards of 8.6 to 8.9, which have less shared memory than an A100.
+static constexpr Target kTargets[] = {{"sm_80", 80, 99 << 10},
                                       {"sm_89", 89, 99 << 10},
                                       {"sm_90a", 90, 227 << 10},
                                       {"sm_100a", 100, 227 << 10},
