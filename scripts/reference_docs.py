@@ -18,7 +18,6 @@ PASS_GROUPS = {
     "Shard": "Sharding",
     "Transforms": "Training",
     "Kernel": "Kernels",
-    "Attention": "Attention kernels",
     "Plan": "Legalization and plans",
 }
 

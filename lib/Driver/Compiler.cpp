@@ -4,6 +4,7 @@
 #include "DescribePlan.h"
 #include "Diagnostics.h"
 #include "Phases.h"
+#include "dialects/kernel/Annotations.h"
 #include "dialects/plan/Ops.h"
 #include "dialects/te/Ops.h"
 #include "dialects/te/Ranks.h"
@@ -11,7 +12,6 @@
 #include "mlir/IR/Verifier.h"
 #include "te/Cuda/Emitter.h"
 #include "te/Driver/Tuning.h"
-#include "te/Kernel/ChoiceAttrs.h"
 #include "te/Target/Speeds.h"
 #include "te/Transforms/Passes.h"
 

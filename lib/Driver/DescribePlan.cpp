@@ -1,8 +1,8 @@
 #include "DescribePlan.h"
 
+#include "dialects/kernel/Annotations.h"
 #include "dialects/plan/Streams.h"
 #include "runtime/format/Libraries.h"
-#include "te/Kernel/ChoiceAttrs.h"
 #include "te/Kernel/Parts.h"
 #include "llvm/ADT/TypeSwitch.h"
 

@@ -1,7 +1,6 @@
 #include "Phases.h"
 
 #include "mlir/Transforms/Passes.h"
-#include "te/Attention/Passes.h"
 #include "te/Kernel/Passes.h"
 #include "te/Plan/Passes.h"
 #include "te/Shard/Passes.h"
@@ -74,7 +73,6 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
     break;
   case Phase::Kernels:
     buildKernelPipeline(passes, {options.target, options.schedule, options.gemms});
-    passes.addPass(createFormAttentionKernelsPass());
     break;
   case Phase::Plan:
     passes.addPass(createFormPlainGroupedGemmsPass());

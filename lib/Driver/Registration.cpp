@@ -4,7 +4,6 @@
 #include "dialects/plan/Ops.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Transforms/Passes.h"
-#include "te/Attention/Passes.h"
 #include "te/Kernel/Passes.h"
 #include "te/Plan/Passes.h"
 #include "te/Shard/Passes.h"
@@ -57,7 +56,6 @@ void te::registerAllPasses() {
   registerTransformsPasses();
   registerShardPasses();
   registerKernelPasses();
-  registerAttentionPasses();
   registerPlanPasses();
   registerPassPipeline("te-pipeline",
                        "Every pass from a source program to its plan. Takes te-compile's options, "

@@ -1,7 +1,7 @@
 #include "te/Driver/Tuning.h"
 
+#include "dialects/kernel/Annotations.h"
 #include "mlir/IR/Builders.h"
-#include "te/Kernel/ChoiceAttrs.h"
 #include "te/Kernel/Parts.h"
 #include "te/Support/Files.h"
 #include "te/Support/Text.h"

@@ -5,8 +5,8 @@
 
 #include "GemmRules.h"
 #include "Schedule.h"
+#include "dialects/kernel/Annotations.h"
 #include "dialects/te/Ops.h"
-#include "te/Kernel/ChoiceAttrs.h"
 
 namespace mlir::te::kernel {
 

@@ -7,9 +7,6 @@
 
 namespace mlir::te::kernel {
 
-/// On a grouped GEMM: why te-generate-gemms has left it.
-constexpr StringLiteral kNotGeneratedAttr = "te_kernel.not_generated";
-
 /// Why the mainloop cannot compute a legalized GEMM, which may be scaled or grouped, or nothing.
 StringRef findObstacle(Operation *gemm, const ProgramDims &dims);
 

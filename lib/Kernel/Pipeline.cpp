@@ -9,4 +9,5 @@ void te::buildKernelPipeline(OpPassManager &passes, const KernelOptions &options
   passes.addPass(createGenerateGemmsPass({options.target, options.gemms, options.schedule}));
   passes.addPass(createScheduleKernelsPass({options.target, options.schedule}));
   passes.addPass(createBatchKernelsPass());
+  passes.addPass(createFormAttentionKernelsPass());
 }

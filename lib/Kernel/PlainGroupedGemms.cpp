@@ -2,9 +2,9 @@
 // lists this follows.
 
 #include "CallBuilder.h"
-#include "GemmKernel.h"
 #include "KernelName.h"
 #include "TileOps.h"
+#include "dialects/kernel/Annotations.h"
 #include "dialects/te/Storage.h"
 #include "te/Kernel/Passes.h"
 #include "llvm/ADT/StringExtras.h"
@@ -51,15 +51,17 @@ static bool isLegalOperand(Value operand) {
   return !operand.getDefiningOp<SliceOp>() && (!quantized || quantized.getScaleType().isF32());
 }
 
+static void reportPlainKernel(GemmOpInterface gemm) {
+  InFlightDiagnostic remark = emitRemark(gemm.getLoc())
+                              << gemm.getLabel() << " runs in a plain kernel without tensor cores";
+  if (auto reason = gemm->getAttrOfType<StringAttr>(kNotGeneratedAttr))
+    remark << ": " << reason.getValue();
+}
+
 static LogicalResult replace(GemmOpInterface gemm, SymbolTable &symbols, const ProgramDims &dims) {
   if (!llvm::all_of(gemm->getOperands(), isLegalOperand))
     return gemm.emitOpError("has a slice or 8-bit scales; run te-legalize");
-  std::string label = gemm.getLabel();
-  InFlightDiagnostic remark = emitRemark(gemm.getLoc())
-                              << label << " runs in a plain kernel without tensor cores";
-  if (auto reason = gemm->getAttrOfType<StringAttr>(kNotGeneratedAttr))
-    remark << ": " << reason.getValue();
-  remark.report();
+  reportPlainKernel(gemm);
 
   CallBuilder call(gemm.getLoc());
   auto builder = OpBuilder::atBlockEnd(call.getBody());
@@ -100,7 +102,7 @@ static LogicalResult replace(GemmOpInterface gemm, SymbolTable &symbols, const P
       /*header=*/nullptr, kSharedBytes);
 
   builder.setInsertionPoint(gemm);
-  gemm->replaceAllUsesWith(call.finish(builder, symbols, toKernelName("plain_" + label),
+  gemm->replaceAllUsesWith(call.finish(builder, symbols, toKernelName("plain_" + gemm.getLabel()),
                                        builder.getStrArrayAttr({getShortName(gemm)})));
   gemm.erase();
   return success();

@@ -57,6 +57,29 @@ def FormPlainGroupedGemmsPass : KernelPass<"te-form-plain-grouped-gemms"> {
   }];
 }
 
+def FormAttentionKernelsPass : KernelPass<"te-form-attention-kernels"> {
+  let summary = "Gives each attention op kernels that can stand in for cuDNN";
+  let description = [{
+    Expects legalized IR, in which slices and reshapes are views. Each `te.attention` and
+    `te.attention_grad` that has no `te_kernel.generic` attribute gets one: the kernels that, run in
+    order, compute it for any element type, head size and live size. They are deterministic, and
+    need no memory that grows with the product of the two lengths.
+
+    Each kernel takes a pointer to the first element of every operand, then of every result, and
+    last FP32 scratch memory as large as `log_sum_exp`. Operand pitches are built in.
+
+    ```mlir
+    %out, %lse = te.attention %q, %k, %v <heads = 4, kv_heads = 2>
+        {te_kernel.generic = [@attention_forward]} : ...
+
+    te_kernel.kernel @attention_forward {
+    ^bb0(%q: !te_kernel.buffer<f32>, ...):
+      te_kernel.routine "attention_forward" [array<i64: 4, 2, 6, 6>, ...](%q, ...) ...
+    }
+    ```
+  }];
+}
+
 def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
   let summary = "Chooses how threads share each section";
   let description = [{

@@ -1,13 +1,13 @@
 // Calls of the routines in the device library's attention.cuh, whose parameter lists this follows.
 
-#include "te/Attention/Passes.h"
-
+#include "dialects/kernel/Annotations.h"
 #include "dialects/kernel/Ops.h"
 #include "dialects/te/Ops.h"
+#include "te/Kernel/Passes.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_FORMATTENTIONKERNELSPASS
-#include "te/Attention/Passes.h.inc"
+#include "te/Kernel/Passes.h.inc"
 } // namespace mlir::te
 
 using namespace mlir;

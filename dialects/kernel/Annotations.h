@@ -1,0 +1,26 @@
+// The discardable attributes in which passes leave notes for later ones.
+
+#ifndef TE_DIALECTS_KERNEL_ANNOTATIONS_H
+#define TE_DIALECTS_KERNEL_ANNOTATIONS_H
+
+#include "llvm/ADT/StringRef.h"
+
+namespace mlir::te {
+
+/// On a module: settings, as `--gemms` and `--schedule` spell them, for each part.
+constexpr llvm::StringLiteral kChoicesAttr = "te_kernel.choices";
+/// On the kernels, library GEMMs and commands of a module that has choices: the parts that each
+/// runs.
+constexpr llvm::StringLiteral kPartsAttr = "te_kernel.parts";
+/// On a GEMM that is left to cuBLASLt: its label, if that has a number.
+constexpr llvm::StringLiteral kLabelAttr = "te_kernel.label";
+/// On a GEMM that is left to cuBLASLt: the name of its algorithm.
+constexpr llvm::StringLiteral kAlgorithmAttr = "te_kernel.algorithm";
+/// On a grouped GEMM: why te-generate-gemms left it.
+constexpr llvm::StringLiteral kNotGeneratedAttr = "te_kernel.not_generated";
+/// On an attention op: the kernels that compute it without cuDNN.
+constexpr llvm::StringLiteral kGenericKernelsAttr = "te_kernel.generic";
+
+} // namespace mlir::te
+
+#endif // TE_DIALECTS_KERNEL_ANNOTATIONS_H
