@@ -2,10 +2,10 @@
 
 #include "CallBuilder.h"
 #include "SharedKernels.h"
+#include "dialects/kernel/Annotations.h"
 #include "dialects/te/Ops.h"
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
-#include "te/Kernel/ChoiceAttrs.h"
 #include "te/Kernel/Passes.h"
 
 namespace mlir::te {
@@ -23,7 +23,7 @@ namespace {
 enum class Kind : uint8_t { Tiles, Folds, Other };
 
 /// More would pass the limit on a kernel's parameters, and take NVRTC longer than they save.
-constexpr int64_t kMostSections = 48;
+constexpr int64_t kMostSections = 24;
 
 class Batcher {
 public:
@@ -58,8 +58,8 @@ private:
     bool onWeights = llvm::all_of(call.getInputs(), [&](Value input) { return isWeight(input); });
     if (onWeights)
       weights.insert_range(call.getResults());
-    if (covered && castsParametersAlone(call))
-      call->moveBefore(covered);
+    if (covered && onWeights && tilesParameters(call))
+      hoist(call, covered);
     CallOp *host = llvm::find_if(hosts, [&](CallOp host) {
       bool mayMove = onWeights || kind == Kind::Folds ||
                      (host == call->getPrevNode() && isGrouped(call) && isGrouped(host));
@@ -100,19 +100,46 @@ private:
     int64_t bytes = 0;
     for (Operation *op = attention->getNextNode(); op && !isa<AttentionOp>(op);
          op = op->getNextNode())
-      if (auto call = dyn_cast<CallOp>(op); call && castsParametersAlone(call))
+      if (auto call = dyn_cast<CallOp>(op); call && tilesParameters(call))
         bytes += getKernel(call).getBytesMoved(dims);
     return !isSharded && bytes >= kLeastBytes;
   }
 
-  /// As under block scaling: with no state to update, and no amax to wait for or to add to.
-  bool castsParametersAlone(CallOp call) {
-    return getKind(call) == Kind::Tiles && call.getZeroed().empty() &&
-           llvm::all_of(call.getInputs(), [&](Value input) {
+  /// Whether `call` casts matrices of parameters, or takes their amaxes.
+  bool tilesParameters(CallOp call) {
+    return getKind(call) == Kind::Tiles && llvm::any_of(call.getInputs(), [&](Value input) {
              auto argument = dyn_cast<BlockArgument>(input);
              return argument &&
-                    getArgumentPort(entry, argument.getArgNumber()).role == Role::Parameter;
+                    getArgumentPort(entry, argument.getArgNumber()).role == Role::Parameter &&
+                    getShape(input.getType()).size() > 1;
            });
+  }
+
+  /// Moves `call` before `first` if its inputs are ready there. It then raises its histories ahead
+  /// of the calls that it has passed.
+  void hoist(CallOp call, Operation *first) {
+    SmallVector<Value> inputs(call.getInputs());
+    for (int64_t input :
+         llvm::make_filter_range(call.getTied(), [](int64_t i) { return i >= 0; })) {
+      inputs[input] = getBeforeRaising(inputs[input], first);
+      if (!onlyRaises(call, input) || !inputs[input].hasOneUse())
+        return;
+    }
+    if (!llvm::all_of(inputs, [&](Value input) { return isReadyAt(input, first); }))
+      return;
+    for (auto [result, input] : llvm::zip_equal(call.getResults(), call.getTied())) {
+      if (input == -1)
+        continue;
+      result.replaceAllUsesWith(call.getOperand(input));
+      inputs[input].replaceAllUsesWith(result);
+      call.setOperand(input, inputs[input]);
+    }
+    call->moveBefore(first);
+  }
+
+  static bool isReadyAt(Value value, Operation *op) {
+    Operation *producer = value.getDefiningOp();
+    return !producer || producer->isBeforeInBlock(op);
   }
 
   /// Whether a value depends on no activation, but for the maxima that were raised in it.
@@ -134,7 +161,7 @@ private:
   }
 
   /// Follows a history back through the calls that only raised it, from `first` on.
-  Value getBeforeRaising(Value value, CallOp first) {
+  Value getBeforeRaising(Value value, Operation *first) {
     for (CallOp call; (call = value.getDefiningOp<CallOp>()) && !call->isBeforeInBlock(first);) {
       int64_t input = call.getTied()[cast<OpResult>(value).getResultNumber()];
       if (input == -1 || !value.hasOneUse() || !onlyRaises(call, input))
@@ -163,9 +190,7 @@ private:
     for (auto [index, input] : llvm::enumerate(call.getInputs())) {
       if (getSharedHistory(call, index, host))
         continue;
-      Operation *producer = input.getDefiningOp();
-      if (llvm::is_contained(call.getTied(), int64_t(index)) ||
-          (producer && !producer->isBeforeInBlock(host)))
+      if (llvm::is_contained(call.getTied(), int64_t(index)) || !isReadyAt(input, host))
         return false;
     }
     return true;

@@ -100,10 +100,10 @@ def BatchKernelsPass : KernelPass<"te-batch-kernels"> {
     Expects scheduled kernels. A call moves up into an earlier one of the same kind and block size
     when its inputs are ready there, as the casts of a block's weights are. So do grouped kernels
     that follow one another, such as the decoding of a GEMM's operands. Results do not change.
-    A batch has at most 48 sections and spans one attention, so that stacked blocks get equal ones.
+    A batch has at most 24 sections and spans one attention, so that stacked blocks get equal ones.
 
-    Large block-scaled casts of weights that are needed only after an attention gather just before
-    it instead, where te-assign-streams lets them run beside it.
+    Large casts of weights that are needed only after an attention gather just before it instead,
+    with their amaxes, where te-assign-streams lets them run beside it.
   }];
 }
 

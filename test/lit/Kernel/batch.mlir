@@ -38,3 +38,28 @@ func.func @reads_history(%a: tensor<f32>, %b: tensor<f32>,
   %second = te.record_amax %first[1], %b if %record : (!history, tensor<f32>, i1) -> !history
   return %second, %twice : !history, !history
 }
+
+!large = tensor<8192x4096xbf16>
+!codes = !te.quantized<tensor<8192x4096xf8E4M3FN>, rowwise>
+!heads = tensor<1x256x128xbf16>
+!sums = tensor<1x2x256xf32>
+
+// A large weight is cast before the attention, and raises the history ahead of what it has passed.
+// CHECK-LABEL: func @beside_attention
+// CHECK-SAME: %[[HISTORY:[^ ]*]]: tensor<2x4xf32>
+// CHECK-NEXT: %[[WEIGHT:.*]]:2 = te_kernel.call {{.*}}(%[[HISTORY]],
+// CHECK-NEXT: te.attention
+// CHECK-NEXT: %[[LAST:.*]] = te_kernel.call {{.*}}(%[[WEIGHT]]#0,
+// CHECK-NEXT: return %[[LAST]], %[[WEIGHT]]#1
+func.func @beside_attention(%history: !history {te.role = #te.role<state>}, %x: !heads,
+                            %w: !large {te.role = #parameter}, %scale: tensor<f32>,
+                            %record: i1 {te.role = #te.role<record>}) -> (!history, !codes) {
+  %y, %sums = te.attention %x, %x, %x <heads = 2, kv_heads = 2, causal = true>
+      : (!heads, !heads, !heads) -> (!heads, !sums)
+  %amax_y = te.amax %y : (!heads) -> tensor<f32>
+  %first = te.record_amax %history[0], %amax_y if %record : (!history, tensor<f32>, i1) -> !history
+  %amax_w = te.amax %w : (!large) -> tensor<f32>
+  %second = te.record_amax %first[1], %amax_w if %record : (!history, tensor<f32>, i1) -> !history
+  %qw = te.quantize %w, %scale : (!large, tensor<f32>) -> !codes
+  return %second, %qw : !history, !codes
+}

@@ -1,9 +1,14 @@
 // RUN: te-opt %s --te-legalize --te-lower-to-plan --te-assign-streams | FileCheck %s
 // RUN: te-translate --import-hf-config %S/../../models/llama-3.2-1b.json \
 // RUN:   | te-opt --te-pipeline=recipe=block | FileCheck %s --check-prefix=CASTS
+// RUN: te-translate --import-hf-config %S/../../models/llama-3.2-1b.json \
+// RUN:   | te-opt --te-pipeline=recipe=delayed | FileCheck %s --check-prefix=CASTS
+// RUN: te-translate --import-hf-config %S/../../models/llama-3.2-1b.json \
+// RUN:   | te-opt --te-pipeline=recipe=current | FileCheck %s --check-prefixes=CASTS,AMAXES
 
 // The weights after the attention are cast in one launch beside it.
-// CASTS:      te_plan.launch "forward_block_quantize_{{.*}}te_plan.stream = 2
+// AMAXES:     te_plan.launch "forward_amax_{{.*}}te_plan.stream = 2
+// CASTS:      te_plan.launch "forward_{{.*}}quantize_{{.*}}te_plan.stream = 2
 // CASTS-NOT:  {{te_plan.(launch|wait)}}
 // CASTS:      te_plan.attention "attention"
 
