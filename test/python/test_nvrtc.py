@@ -49,3 +49,23 @@ TOO_WIDE = pytest.mark.xfail(
 def test_ops(tmp_path, name):
     case = CASES[name]
     assert_no_spills(compile_program(case.program.text, tmp_path, *case.flags)[1])
+
+
+def test_norm_gradient_of_a_sum_over_eight_ranks(tmp_path):
+    """Its ten inputs only fit in the registers one after another."""
+    parts = "".join(f"%part{rank}: !rows, " for rank in range(1, 8))
+    sums = "\n".join(
+        f"%sum{rank} = te.add %sum{rank - 1}, %part{rank} : (!rows, !rows) -> !rows"
+        for rank in range(1, 8)
+    )
+    program = f"""
+    !rows = tensor<1024x8192xbf16>
+    !row = tensor<8192xbf16>
+    func.func @forward(%sum0: !rows, {parts}%x: !rows, %skip: !rows, %gamma: !row)
+        -> (!rows, !row) {{
+      {sums}
+      %dx, %dgamma = te.norm_grad rms %sum7, %x, %gamma : (!rows, !rows, !row) -> (!rows, !row)
+      %total = te.add %skip, %dx : (!rows, !rows) -> !rows
+      return %total, %dgamma : !rows, !row
+    }}"""
+    assert_no_spills(compile_program(program, tmp_path, "--inference")[1])

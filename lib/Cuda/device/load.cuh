@@ -121,18 +121,19 @@ TE_DEVICE auto load(const Tile &tile, const T *buffer) {
   return packed.widened();
 }
 
-// Loads a matrix step by step. The first step is on its way once the reader exists; if the schedule
-// prefetches, so is each next one.
+// Loads a matrix step by step. If the schedule prefetches, the next step is always on its way, as
+// is an only step. Otherwise it holds no registers between steps.
 template <class Tile, class Layout, class T>
 class Reader {
 public:
   TE_DEVICE Reader(const Tile &tile, const T *buffer, Layout layout = {})
       : tile(tile), buffer(buffer), layout(layout) {
-    next.fetch(tile, buffer, 0, layout);
+    if constexpr (kStartsEarly)
+      next.fetch(tile, buffer, 0, layout);
   }
 
   TE_DEVICE auto read(int step) {
-    if (Tile::kPrefetch == 0 && step > 0)
+    if constexpr (!kStartsEarly)
       next.fetch(tile, buffer, step, layout);
     Packed<Tile, Layout, T> present = next;
     if constexpr (Tile::kPrefetch > 0 && Tile::kBand != Tile::kStepRows)
@@ -141,6 +142,8 @@ public:
   }
 
 private:
+  static constexpr bool kStartsEarly = Tile::kPrefetch > 0 || Tile::kBand == Tile::kStepRows;
+
   const Tile &tile;
   const T *buffer;
   Layout layout;
