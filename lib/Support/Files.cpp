@@ -106,9 +106,17 @@ llvm::Error te::checkOutputFile(StringRef path, ArrayRef<StringRef> others) {
   if (StringRef folder = llvm::sys::path::parent_path(path);
       !folder.empty() && !fs::is_directory(folder))
     return refuse("there is no folder " + folder);
-  // A rename would replace a read-only file.
-  if (std::error_code error = fs::access(path, fs::AccessMode::Write); error && fs::exists(path))
+  // A rename would replace a read-only file, and needs leave to write in its folder.
+  SmallString<128> real;
+  if (fs::real_path(path, real))
+    real = path;
+  else if (std::error_code error = fs::access(real, fs::AccessMode::Write))
     return refuse(error.message());
+  if (!fs::exists(path) || fs::is_regular_file(path)) {
+    StringRef folder = llvm::sys::path::parent_path(real);
+    if (std::error_code error = fs::access(folder.empty() ? "." : folder, fs::AccessMode::Write))
+      return refuse("its folder is not writable: " + error.message());
+  }
   for (StringRef other : others)
     if (isSameFile(other, path))
       return refuse("it and '" + other + "' must be different files");

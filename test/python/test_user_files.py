@@ -1,6 +1,8 @@
 """Files as users save them, the names in them, and outputs that cannot be written."""
 
+import ctypes
 import json
+import os
 import re
 import resource
 import signal
@@ -155,6 +157,46 @@ def test_names_that_would_collide_are_refused(tmp_path):
     run("te-run", LINEAR, "--device", "cpu", *prepared, *outputs)
     (codes,) = (name for name in load(outputs[1]) if name.endswith(".data"))
     assert f'"{codes}"' in refuse(rename("x", codes.encode()), *prepared)
+
+
+def test_a_damaged_artifact_is_refused(tmp_path):
+    artifact, _ = compile_program(LINEAR, tmp_path)
+    whole = artifact.read_bytes()
+    for damaged, cause in (
+        (b"", "not a .tem artifact"),
+        (whole[:-100], "truncated"),
+        (whole.replace(b"te.gemm", b"te.germ"), "checksum does not match"),
+    ):
+        artifact.write_bytes(damaged)
+        assert re.search(f"program.tem: .*{cause}", error_of("te-run", artifact, "--device", "cpu"))
+        with pytest.raises(ValueError, match=cause):
+            te_mlir.runtime.load(artifact, device="cpu")
+
+
+def obey_permissions():
+    """Takes CAP_DAC_OVERRIDE from root's next program, by PR_CAPBSET_DROP."""
+    if os.geteuid() == 0 and ctypes.CDLL(None).prctl(24, 1, 0, 0, 0) != 0:
+        raise PermissionError
+
+
+def test_what_is_read_only_stays_as_it_is(tmp_path, monkeypatch):
+    def compile_to(output):
+        command = [program("te-compile"), LINEAR, "-o", output]
+        try:
+            return subprocess.run(
+                command, capture_output=True, text=True, preexec_fn=obey_permissions
+            )
+        except subprocess.SubprocessError:
+            pytest.skip("root cannot give up its right to write anywhere")
+
+    folder, file = tmp_path / "folder", tmp_path / "old.tem"
+    folder.mkdir(mode=0o555)
+    file.touch(mode=0o444)
+    assert "old.tem': Permission denied" in compile_to(file).stderr
+    assert "its folder is not writable: Permission denied" in compile_to(folder / "new.tem").stderr
+    monkeypatch.setenv("TE_MLIR_CACHE_DIR", str(folder))
+    assert f"cannot write in {folder}: Permission denied" in compile_to("/dev/null").stdout
+    assert (file.read_bytes(), list(folder.iterdir())) == (b"", [])
 
 
 def run_on_a_full_disk(name, *args, **options):

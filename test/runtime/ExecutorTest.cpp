@@ -149,6 +149,7 @@ TEST_F(ExecutorTest, RefusesBadArgumentsBeforeAnyWork) {
   expectRefusal(tensors[0], &memory.x[2], "tensor 'x' is not aligned to 16 bytes");
   expectRefusal(args.saved, nullptr, "the saved arena is NULL");
   expectRefusal(args.saved_bytes, 255, "the saved arena has 255 bytes, but needs 256");
+  expectRefusal(args.workspace_bytes, 1023, "the workspace arena has 1023 bytes, but needs 1024");
   expectRefusal(args.workspace, &memory.workspace[16],
                 "the workspace arena is not aligned to 256 bytes");
   expectRefusal(args.flags, 6, "unknown run flags 6");
