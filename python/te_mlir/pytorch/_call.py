@@ -1,9 +1,8 @@
 """Binds a plan to tensors of given shapes. All that can be worked out once is worked out here."""
 
 import functools
-import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -72,11 +71,6 @@ class _Plan:
             self.program.load()
             connect(self.program, self._links, self.device)
         self.is_loaded = True
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # Its kernels may not be unloaded while they run.
-        if self.is_loaded and self.device.type == "cuda" and not is_finalizing():
-            torch.cuda.synchronize(self.device)
 
 
 # A CUDA graph can be launched at any time, so the plans that one has captured are never let go.
@@ -216,9 +210,9 @@ class Call:
     def _bind(self, entry: str, *names: str) -> Entry:
         """An entry that the program lacks gets the index -1, and is not run."""
         program = self.plan.program
-        index = program.entries[entry].index if entry in program.entries else -1
+        index = program.entries[entry]._index if entry in program.entries else -1
         tensors = map(program.tensors.get, names)
-        return Entry(index, [info.index if info else -1 for info in tensors])
+        return Entry(index, [info._index if info else -1 for info in tensors])
 
     def run(self, entry: Entry, addresses: list[int], saved: int, record: bool) -> None:
         stream = scratch = 0
