@@ -1,4 +1,6 @@
-"""A dense layer whose sizes fit no tile, or no 32-bit integer."""
+"""Dense layers and casts whose sizes fit no tile, or no 32-bit integer."""
+
+import itertools
 
 import pytest
 
@@ -6,6 +8,7 @@ import te_mlir
 from expert_programs import draw_layer, rows_of, write_program
 from expert_reference import TOLERANCE, compute_layer
 from harness import Backend, assert_close
+from harness.casts import BLOCK, MXFP8, NVFP4
 
 
 @pytest.mark.parametrize(
@@ -44,3 +47,44 @@ def test_no_size_wraps_at_32_bits():
     assert program.tensors["x"].nbytes == program.tensors["grad.x"].nbytes == 2 * elements
     assert program.saved_bytes >= elements
     assert max(command["bytes"] for command in program.report["commands"]) >= 4 * elements
+
+
+def write_cast_and_inverse(rows, recipe, direction):
+    """Two programs, so that the codes pass through memory."""
+    wide, scalar = f"tensor<{rows}x128xbf16>", "tensor<f32>"
+    body = [({"amax": scalar}, "amax {}", ["x"])]
+    if recipe == "current":
+        codes = f"!te.quantized<tensor<{rows}x128xf8E4M3FN>, {direction}>"
+        body.append(({"scale": scalar}, "compute_scale {} for f8E4M3FN", ["amax"]))
+        body.append(({"q": codes}, "quantize {}, {}", ["x", "scale"]))
+    else:
+        cast = {"block": BLOCK, "mxfp8": MXFP8, "nvfp4": NVFP4}[recipe]
+        codes = cast.but(columnwise=direction == "columnwise").type(f"{rows}x128")
+        op, operands = (" amax {}", ["x", "amax"]) if recipe == "nvfp4" else ("", ["x"])
+        body.append(({"q": codes}, "block_quantize {}" + op, operands))
+    return (
+        write_program({"x": wide}, body, ["amax", "q"]),
+        write_program({"q": codes}, [({"y": wide}, "dequantize {}", ["q"])], ["y"]),
+    )
+
+
+def test_the_last_element_survives_a_cast(device):
+    """On a GPU it lies beyond 2^31. Each cast then takes 15 GB, so they are one test."""
+    torch = pytest.importorskip("torch")
+    rows, target = (19345706, "sm_90a") if device == "cuda" else (298, "cpu")
+
+    def round_trip(sources):
+        x = torch.zeros(rows, 128, dtype=torch.bfloat16, device=device)
+        x[-1, -1] = 3
+        tensors = {"x": x, "y": torch.full_like(x, torch.nan), "amax": x.new_zeros(()).float()}
+        for source in sources:
+            program = te_mlir.compile(source, target=target, inference=True)
+            for name in program.tensors.keys() - tensors.keys():
+                tensors[name] = x.new_empty(program.tensors[name].nbytes, dtype=torch.uint8)
+            program.run("forward", {name: tensors[name] for name in program.tensors})
+        return tensors["amax"].item(), torch.equal(tensors["y"], x)
+
+    casts = itertools.product(("current", "block", "mxfp8", "nvfp4"), ("rowwise", "columnwise"))
+    results = {cast: round_trip(write_cast_and_inverse(rows, *cast)) for cast in casts}
+    torch.cuda.empty_cache()
+    assert results == dict.fromkeys(results, (3, True))

@@ -40,7 +40,7 @@ def test_grouped_dense(cpu, rng, transposed, offsets):
     assert_identical(cpu.run(source, inputs, "--as-is")["y"], actual["y"])
 
 
-@pytest.mark.parametrize("recipe", ["bf16", "delayed", "block"])
+@pytest.mark.parametrize("recipe", ["bf16", "delayed", "current", "block", "nvfp4"])
 def test_no_rows_give_zero_gradients_of_full_shape(backend, rng, recipe):
     inputs = draw_layer(rng, [0] * 4, 0, 256, 256)
     actual = backend.run(grouped_layer(4, 256, 256), inputs, "--recipe", recipe)

@@ -159,6 +159,15 @@ def test_comparing_recipes_stands_alone(cpu, flag):
     assert f"cannot be combined with {flag.partition('=')[0]}" in message
 
 
+def assert_emulates(results, reference, tolerance):
+    assert any("prepared_weight" in name for name in reference)
+    for name, expected in reference.items():
+        if "prepared_weight" in name:
+            assert_identical(results[name], expected, name)
+        else:
+            assert_close(results[name], expected, tolerance, name)
+
+
 @pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
 def test_hopper_emulates_the_formats_that_it_lacks(kernel_backend, cpu, tmp_path, recipe):
     """Decoding is exact, so only the order of the sums differs."""
@@ -166,25 +175,22 @@ def test_hopper_emulates_the_formats_that_it_lacks(kernel_backend, cpu, tmp_path
     assert sum("emulated" in remark["message"] for remark in report["remarks"]) == 3
     flags = ("--recipe", recipe, "--reuse-weights")
     results = kernel_backend.run(LINEAR, None, *flags)
-    assert any("prepared_weight" in name for name in results)
-    for name, expected in cpu.run(LINEAR, None, *flags).items():
-        if "prepared_weight" in name:
-            assert_identical(results[name], expected, name)
-        else:
-            assert_close(results[name], expected, 2e-3, name)
+    assert_emulates(results, cpu.run(LINEAR, None, *flags), 2e-3)
 
 
-def test_a_gpu_without_fp8_gets_the_same_codes(cpu, tmp_path):
-    flags = ("--recipe", "current", "--inference")
-    results = Backend("host", tmp_path).run(LINEAR, None, *flags, "--target", "sm_80")
-    expected = cpu.run(LINEAR, None, *flags)
-    for part in ("data", "scale_inv"):
-        name = f"linear.prepared_weight.{part}"
-        assert_identical(results[name], expected[name], name)
-    # The decoded operands are rounded to BF16.
-    assert_close(results["y"], expected["y"], 5e-3)
+@pytest.mark.gpu
+def test_a_run_says_what_it_emulates():
+    assert run("te-run", LINEAR, "--recipe", "mxfp8").stderr.count("is emulated in BF16") == 3
+
+
+@pytest.mark.parametrize("recipe", ["current", "block"])
+def test_a_gpu_without_fp8_gets_the_same_codes(cpu, tmp_path, recipe):
+    flags = ("--recipe", recipe, "--reuse-weights")
     _, report = compile_program(LINEAR, tmp_path, *flags, "--target", "sm_80")
-    assert any("emulated" in remark["message"] for remark in report["remarks"])
+    assert sum("emulated" in remark["message"] for remark in report["remarks"]) == 3
+    results = Backend("host", tmp_path).run(LINEAR, None, *flags, "--target", "sm_80")
+    # Decoded operands are rounded to BF16, unless their scales are powers of two.
+    assert_emulates(results, cpu.run(LINEAR, None, *flags), 5e-3 if recipe == "current" else 2e-3)
 
 
 DECODE = f"""
@@ -246,3 +252,16 @@ def test_the_report_shows_what_multiplies(tmp_path, target, operands):
         assert "sm_80 has no FP8 GEMM" in reason
         strict = (source_file(PRODUCT, tmp_path), "-o", tmp_path / "strict.tem", "--require-native")
         assert reason in error_of("te-compile", *strict, *flags)
+
+
+def test_the_report_says_why_a_product_is_not_fused_with_its_cast(tmp_path):
+    flags = ("--inference", "--gemms", "fused")
+    _, report = compile_program(PRODUCT, tmp_path, *flags, "--require-fusion")
+    (product,) = (command for command in report["commands"] if command["flops"])
+    assert {"scaled_gemm", "amax", "quantize"} <= set(product["fused_ops"])
+
+    flags += ("--target", "sm_89")
+    (remark,) = compile_program(PRODUCT, tmp_path, *flags)[1]["remarks"]
+    assert "is left to cuBLASLt: only sm_90a has generated GEMMs" in remark["message"]
+    strict = (source_file(PRODUCT, tmp_path), "-o", tmp_path / "strict.tem", "--require-fusion")
+    assert remark["message"] in error_of("te-compile", *strict, *flags)
