@@ -109,6 +109,11 @@ class Program:
         )
         return results[0] if len(results) == 1 else results
 
+    def zeros(self, type_):
+        value = Value(f"%v{len(self._lines)}", type_)
+        self._lines.append(f"{value.name} = te.zeros : {self._spell(type_)}")
+        return value
+
     def output(self, name, value):
         assert name not in self._results
         self._results[name] = value

@@ -4,6 +4,8 @@ Once two correct runs differ in a last bit, some later rounding falls the other 
 elements move by a whole step of FP8. A tolerance that allows for that finds gross faults only. But
 such accidents move with the inputs, and faults do not. So the tolerance is that of the arithmetic
 alone, and an element is wrong if it misses that under each of several draws of the inputs.
+A fault may move too, as with the rows that a router picks. So where the arithmetic is the same, a
+tensor is also wrong if under each draw some element is further off than one rounding explains.
 """
 
 from dataclasses import dataclass
@@ -36,6 +38,8 @@ EXACT = Tolerance(0)
 # Reordering a sum of n <= 2^14 FP32 terms moves it by about 2^-24 sqrt(n), and exponentials and
 # sines are good to 2^-20. That is far below a step of FP16, so a lost or added rounding fails.
 FP32 = Tolerance(2**-15)
+# More than a step of FP4.
+GROSS = Tolerance(2**-1)
 
 
 def get_rounding_tolerance(text):
@@ -53,7 +57,7 @@ def assert_agree(what, run_both, tolerance, exact=()):
 
     What is `exact`, or everything under EXACT, gets no second draw.
     """
-    suspects = {}
+    suspects, was_gross = {}, {}
     for attempt in range(DRAWS):
         actual, expected = run_both(attempt)
         missing = expected.keys() - actual.keys()
@@ -63,8 +67,14 @@ def assert_agree(what, run_both, tolerance, exact=()):
             found = actual[name]
             assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape), f"{what}: {name}"
             own = EXACT if name in exact else tolerance
+            # Whether a block's largest element is clipped, or a tiny one flushed, is a last bit.
+            if name.endswith(".counts") and own != EXACT:
+                continue
             misses = own.find_misses(found, wanted) & suspects.get(name, True)
             suspects[name] = misses
+            if own == FP32 and was_gross.get(name, True):
+                gross = GROSS.find_misses(found, wanted)
+                was_gross[name], misses = gross.any(), misses | gross
             if misses.any() and (own == EXACT or attempt == DRAWS - 1):
                 index = tuple(map(int, np.unravel_index(np.argmax(misses), misses.shape)))
                 faults.append(
@@ -72,5 +82,5 @@ def assert_agree(what, run_both, tolerance, exact=()):
                     f" {list(index)} is {found[index]}, not {wanted[index]}"
                 )
         assert not faults, "\n  ".join([f"{what}, draw {attempt}:", *faults])
-        if not any(misses.any() for misses in suspects.values()):
+        if not any(was_gross.values()) and not any(misses.any() for misses in suspects.values()):
             return

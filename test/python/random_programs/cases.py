@@ -79,7 +79,7 @@ def _plant(kind, matrix, rng):
 
 def _draw_casts(seed, rng, is_large):
     graph = CastGraph(rng, is_large, exact=rng.random() < 0.6)
-    graph.grow(rng.randint(2, 8))
+    graph.grow(rng.randint(2, 12))
     graph.finish()
     kinds = ["zero_rows", "subnormal"] + ["nan", "infinity", "huge"] * graph.exact
     return Case(seed, graph.program, is_exact=graph.exact, specials=tuple(graph.some(*kinds)))
@@ -90,7 +90,7 @@ def _draw_layers(seed, rng, is_large, grid, for_gpu):
     has_experts = "ep" in grid or rng.random() < 0.25
     # cuDNN draws a mask of its own.
     graph = LayerGraph(rng, ranks, is_large, has_experts=has_experts, attention_dropout=not for_gpu)
-    graph.grow(rng.randint(1, 5 if grid else 8))
+    graph.grow(rng.randint(1, 5 if grid else rng.choice([6, 8, 14])))
     graph.finish()
 
     case = Case(seed, graph.program, draw_recipe(rng), dict(grid))
@@ -103,7 +103,7 @@ def _draw_layers(seed, rng, is_large, grid, for_gpu):
         case.recipe["keep-bf16"] = alive[0]
     elif recipe not in (None, "bf16") and graph.chance(0.4):
         case.training["stats"] = "true"
-    if recipe in ("delayed", "current") and not grid and graph.chance(0.4):
+    if recipe not in (None, "bf16") and not grid and graph.chance(0.4):
         for port in graph.some(graph.trained[0], *graph.returned, probability=0.5):
             graph.program.mark(port, f'te.fp8_result = "{alive[-1]}"')
     mode = rng.choice(["train"] * 4 + ["inference", "reuse-weights"])
@@ -118,7 +118,10 @@ def _draw_layers(seed, rng, is_large, grid, for_gpu):
         case.training["fp32-gradients"] = ",".join(graph.trained[::2])
     if grid:
         case.training["overlap"] = rng.choice(["always", "always", "auto", "never"])
-    case.specials = tuple(graph.some("zeros", "zero_rows", "subnormal", "nan", probability=0.06))
+    # cuDNN lets a NaN through a mask.
+    kinds = ["zeros", "zero_rows", "subnormal"]
+    kinds += ["nan"] * (not for_gpu or "te.attention" not in graph.program.text)
+    case.specials = tuple(graph.some(*kinds, probability=0.06))
     return case
 
 

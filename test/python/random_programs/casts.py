@@ -53,7 +53,8 @@ class CastGraph(Graph):
         if self.chance(0.3):
             return None
         scheme = self.random.choice(list(SCHEMES.values()))
-        return replace(scheme, swizzled=scheme.swizzled and self.chance(0.5))
+        square = scheme.square or (not scheme.hadamard and self.chance(0.2))
+        return replace(scheme, square=square, swizzled=scheme.swizzled and self.chance(0.5))
 
     def _scale(self, x, codes):
         if self.scales and self.chance(0.7):

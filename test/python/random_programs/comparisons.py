@@ -1,6 +1,5 @@
 """Runs a case in several ways that must agree. Its programs and inputs stay in a folder."""
 
-import functools
 import re
 
 import numpy as np
@@ -22,22 +21,46 @@ def _pass(name, options):
     return f"--{name}={' '.join(_spell(options))}"
 
 
+def _load_results(file):
+    """Prepared weights may have padding that kernels do not write. Other results depend on them."""
+    return {name: tensor for name, tensor in load(file).items() if ".prepared_weight" not in name}
+
+
 class _Stage:
     """A file, and a way to run it on the inputs of each attempt."""
 
     def __init__(self, case, path, *flags, backend="cpu", gradients=True):
         self.case, self.path, self.flags, self.gradients = case, path, flags, gradients
         self.command = Backend(backend, path.parent).command
-        self.printed = ""
-        self.outputs = functools.cache(lambda attempt: self.run(case.draw(attempt)))
+        self._outputs = {}
+
+    def _launch(self, inputs, *flags, check=True):
+        given = {n: t for n, t in inputs.items() if self.gradients or not n.startswith("grad.")}
+        file = save(self.path.with_name("inputs.safetensors"), given)
+        flags = ("--inputs", file, "--steps", self.case.steps, *self.flags, *flags)
+        return run(*self.command, self.path, *flags, check=check)
 
     def run(self, inputs):
-        given = {n: t for n, t in inputs.items() if self.gradients or not n.startswith("grad.")}
-        files = [self.path.with_name(f"{name}.safetensors") for name in ("inputs", "outputs")]
-        flags = ("--inputs", save(files[0], given), "--outputs", files[1], *self.flags)
-        self.printed = run(*self.command, self.path, "--steps", self.case.steps, *flags).stdout
-        # Those of grouped layers have padding that kernels do not write. The outputs depend on all.
-        return {name: t for name, t in load(files[1]).items() if ".prepared_weight" not in name}
+        file = self.path.with_name("outputs.safetensors")
+        self._launch(inputs, "--outputs", file)
+        return _load_results(file)
+
+    def outputs(self, attempt):
+        if attempt not in self._outputs:
+            self._outputs[attempt] = self.run(self.case.draw(attempt))
+        return self._outputs[attempt]
+
+    def find_exact(self):
+        """Runs the first attempt, and returns the results that `--check` says must be exact."""
+        file = self.path.with_name("checked.safetensors")
+        result = self._launch(self.case.draw(0), "--check", "--outputs", file, check=False)
+        # Its other tolerances are not meant for tensors of a few elements, or ones that cancel.
+        differs = "differ from the interpreter's" in result.stderr
+        assert result.returncode == 0 or differs, f"{result.args}\n{result.stderr}"
+        self._outputs[0] = _load_results(file)
+        rows = re.findall(r"^(\S+) .* tolerance (\S+)", result.stdout, re.MULTILINE)
+        assert rows, f"--check printed no tolerances:\n{result.stdout}{result.stderr}"
+        return [name for name, tolerance in rows if float(tolerance) == 0]
 
     def after(self, name, *passes, gradients=True):
         path = self.path.with_name(f"{name}.mlir")
@@ -85,6 +108,12 @@ def _train(source):
 def _legalize(trained):
     target = {"target": trained.case.codegen["target"]}
     return trained.after("legalized", _pass("te-legalize", target))
+
+
+def _count_rounding_decodes(stage):
+    """Codes with 8-bit scales decode to BF16 exactly."""
+    decodes = re.findall(r"te\.dequantize .*", stage.path.read_text())
+    return sum(not re.search(r"wise, \d+x\d+xf8", line) for line in decodes)
 
 
 def _check_gradients(forward, differentiated):
@@ -144,13 +173,11 @@ def compare_passes(case, folder):
         trained = _train(source).agrees_with(quantized, FP32 if case.grid else EXACT)
 
     legalized = _legalize(trained)
-    before, after = trained.path.read_text(), legalized.path.read_text()
-    decodes = after.count("te.dequantize") > before.count("te.dequantize")
-    tolerance = get_rounding_tolerance(after) if decodes else FP32
+    rounds = _count_rounding_decodes(legalized) > _count_rounding_decodes(trained)
+    tolerance = get_rounding_tolerance(legalized.path.read_text()) if rounds else FP32
     legalized.agrees_with(trained, EXACT if case.is_exact else tolerance)
     if case.recipe is None:
-        passes = ("te-form-kernels", "te-schedule-kernels")
-        legalized.after("kernels", *(f"--{p}=target={case.codegen['target']}" for p in passes))
+        source.after("planned", _pass("te-pipeline", case.codegen | {"inference": "true"}))
 
 
 def compare_kernels(case, folder, backend):
@@ -159,5 +186,8 @@ def compare_kernels(case, folder, backend):
     legalized = _legalize(_train(source))
     flags = ["--as-is"] if case.recipe is None else _spell(_get_training_flags(case), "--")
     actual = _Stage(case, source.path, *flags, *_spell(case.codegen, "--"), backend=backend)
-    tolerance = FP32 if backend == "host" else get_rounding_tolerance(legalized.path.read_text())
-    actual.agrees_with(legalized, EXACT if case.is_exact else tolerance)
+    text = legalized.path.read_text()
+    # As NCCL may, the simulator rounds a sum over ranks after each addition.
+    rounds_sums = re.search(r"(sum|reduce_scatter) .*, [3-9]> .*f16>", text)
+    tolerance = get_rounding_tolerance(text) if backend == "cuda" or rounds_sums else FP32
+    actual.agrees_with(legalized, EXACT if case.is_exact else tolerance, actual.find_exact())

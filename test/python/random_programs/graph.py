@@ -23,6 +23,8 @@ class Graph:
 
     def __init__(self, random, ranks, is_large):
         self.random, self.ranks, self.is_large = random, ranks, is_large
+        # Whether it may use what the rules of sharding seldom allow.
+        self.is_free = ranks == 1 or self.chance(0.35)
         self.dtype = random.choice(["bf16", "bf16", "f16", "f32"])
         self.program = Program(batch=random.choice([1, 2, 3]) * ranks, seq=self.length())
         dims = [d if self.chance(0.7) else n for d, n in self.program.bounds.items()]
@@ -31,15 +33,18 @@ class Graph:
         # The names of the float arguments that have a gradient, and the float results by name.
         self.trained, self.returned = [], {}
         self.ops = [self.add] * 2 + [self.slice, self.concat, self.dropout, self.convert]
-        if ranks == 1:
+        if self.is_free:
             self.ops += [self.reshape, self.transpose]
         self._seed = None
 
     def grow(self, count):
+        """Each program favours some ops, so that long chains of those meet the fuser."""
+        favour = {op: self.random.choice([0.1, 1, 1, 4]) for op in dict.fromkeys(self.ops)}
+        weights = [favour[op] for op in self.ops]
         goal = len(self.values) + count
         while len(self.values) < goal:
             x = self.values[-1] if self.chance(0.6) else self.random.choice(self.values)
-            if value := self.random.choice(self.ops)(x):
+            if value := self.random.choices(self.ops, weights)[0](x):
                 self.values.append(value)
 
     def finish(self):
@@ -117,7 +122,7 @@ class Graph:
 
     def pick_axis(self, x):
         is_fixed = not any(isinstance(dim, str) for dim in x.type.shape)
-        return 0 if is_fixed and self.ranks == 1 and self.chance(0.4) else len(x.type.shape) - 1
+        return 0 if is_fixed and self.is_free and self.chance(0.4) else len(x.type.shape) - 1
 
     def add(self, x):
         if self.chance(0.3):
@@ -129,6 +134,8 @@ class Graph:
     def convert(self, x):
         if self.chance(0.2):
             return self.op("copy $", [x], x.type)
+        if self.is_free and self.chance(0.1):
+            return self.program.zeros(x.type)
         return self.op("convert $", [x], x.type.of(self.random.choice(FLOATS)))
 
     def dropout(self, x):

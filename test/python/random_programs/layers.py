@@ -23,20 +23,20 @@ class LayerGraph(Graph):
         self.has_own_recipes = self.chance(0.25)
         self.ops += [self.dense] * 6 + [self.norm, self.activation, self.attention] * 2
         self.ops += [self.rope, self.mlp, self.new_input] + [self.experts] * 3 * has_experts
-        if ranks == 1:
+        if self.is_free:
             self.ops += [self.general_dense, self.column_sum] + [self.grouped] * 3 * has_experts
         self.values.append(self.new_input(None))
         first = self.experts if has_experts and ranks > 1 else self.dense
         self.values.append(first(self.values[0]) or self.values[0])
 
     def new_input(self, x):
-        shape = x.type.shape if x and self.ranks == 1 else (*self.rows, self.width())
+        shape = x.type.shape if x and self.is_free else (*self.rows, self.width())
         return self.argument("x", shape, self.dtype)
 
     def _weight(self, shape, dtype, depth):
         """A parameter, or a weight that is made of some."""
         fitting = [w for w in self.weights if w.type == Type(tuple(shape), dtype)]
-        if fitting and self.ranks == 1 and self.chance(0.6):
+        if fitting and self.is_free and self.chance(0.6):
             return self.random.choice(fitting)
 
         def parameter(type_):
@@ -50,7 +50,7 @@ class LayerGraph(Graph):
         elif form == 1:
             master = parameter(type_.of(self.random.choice(FLOATS)))
             weight = self.op("convert $", [master], type_)
-        elif form == 2 and self.ranks == 1:
+        elif form == 2 and self.is_free:
             offset = self.random.choice([0, 3, 16])
             whole = parameter(resized(type_, axis, size + 16))
             weight = self.op(f"slice $ axis {axis} from {offset}", [whole], type_)
@@ -58,7 +58,7 @@ class LayerGraph(Graph):
             order = list(range(len(shape)))[::-1]
             turned = parameter(Type(type_.shape[::-1], dtype))
             weight = self.op(f"transpose $ {order}", [turned], type_)
-        elif form == 4 and self.ranks == 1:
+        elif form == 4 and self.is_free:
             weight = self.op("activation silu $", [parameter(type_)], type_)
         else:
             weight = parameter(type_)
@@ -141,7 +141,7 @@ class LayerGraph(Graph):
         if size > 144:
             return None
         source = x
-        if self.ranks == 1 and self.chance(0.25):
+        if self.is_free and self.chance(0.25):
             source = self.argument("memory", [batch, self.length(), self.width()], x.type.dtype)
         if source is x and kv_heads == heads and self.chance(0.5):
             key, value = self.like(x), self.like(x)
@@ -180,7 +180,7 @@ class LayerGraph(Graph):
         columns, transposed = x.type.shape[-1], self.chance(0.5)
         count = groups[0].type.shape[0]
         shape = [count, features, columns] if transposed else [count, columns, features]
-        if self.ranks == 1:
+        if self.is_free:
             operands = [x, self._weight(shape, x.type.dtype, columns)]
         else:
             operands = [x, self.parameter("w", shape, x.type.dtype, columns**-0.5)]
