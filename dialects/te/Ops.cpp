@@ -32,7 +32,7 @@ Value RequantizeOp::getInputScales() {
 void RequantizeOp::expand(RewriterBase &rewriter) {
   OpBuilder::InsertionGuard guard(rewriter);
   rewriter.setInsertionPoint(*this);
-  Type between = getTensorType(getShape(getInput().getType()), getVia());
+  Type between = withElementType(getInput().getType(), getVia());
   Value decoded = DequantizeOp::create(rewriter, getLoc(), between, getInput(), getGroups());
   auto encode = BlockQuantizeOp::create(rewriter, getLoc(), getCopy().getType(), /*counts=*/Type(),
                                         decoded, /*amax=*/Value(), /*seed=*/Value(), getGroups(),

@@ -109,8 +109,7 @@ private:
   bool tilesParameters(CallOp call) {
     return getKind(call) == Kind::Tiles && llvm::any_of(call.getInputs(), [&](Value input) {
              auto argument = dyn_cast<BlockArgument>(input);
-             return argument &&
-                    getArgumentPort(entry, argument.getArgNumber()).role == Role::Parameter &&
+             return argument && getPort(argument).role == Role::Parameter &&
                     getShape(input.getType()).size() > 1;
            });
   }
@@ -147,7 +146,7 @@ private:
     auto argument = dyn_cast<BlockArgument>(value);
     if (!argument)
       return weights.contains(value);
-    Port port = getArgumentPort(entry, argument.getArgNumber());
+    Port port = getPort(argument);
     auto tensor = dyn_cast<RankedTensorType>(port.type);
     return llvm::is_contained({Role::Parameter, Role::State, Role::Record}, port.role) ||
            (tensor && tensor.getRank() == 0);

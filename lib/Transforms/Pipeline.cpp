@@ -1,4 +1,3 @@
-
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Transforms/Passes.h"
 #include "te/Transforms/Passes.h"

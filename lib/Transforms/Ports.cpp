@@ -47,14 +47,11 @@ BlockArgument te::addArgument(func::FuncOp entry, Type type, DictionaryAttr attr
 }
 
 BlockArgument te::addArgument(func::FuncOp entry, Type type, const Twine &name, Role role) {
-  return addArgument(entry, type, getPortAttrs(StringAttr::get(entry.getContext(), name), role));
+  return NewPorts(entry).addArgument(type, name, role);
 }
 
 void te::addResult(func::FuncOp entry, Value value, const Twine &name, Role role) {
-  unsigned index = entry.getNumResults();
-  expectSuccess(entry.insertResult(index, value.getType(),
-                                   getPortAttrs(StringAttr::get(entry.getContext(), name), role)));
-  entry.front().getTerminator()->insertOperands(index, value);
+  NewPorts(entry).addResult(value, name, role);
 }
 
 NewPorts::NewPorts(func::FuncOp entry) : entry(entry) {
@@ -63,9 +60,7 @@ NewPorts::NewPorts(func::FuncOp entry) : entry(entry) {
 }
 
 NewPorts::~NewPorts() {
-  Block &body = entry.front();
-  entry.setFunctionType(FunctionType::get(entry.getContext(), body.getArgumentTypes(),
-                                          body.getTerminator()->getOperandTypes()));
+  updateSignature(entry);
   entry.setAllArgAttrs(arguments);
   entry.setAllResultAttrs(results);
 }
