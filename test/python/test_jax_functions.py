@@ -299,6 +299,18 @@ def test_backward_computes_only_what_is_asked_for():
     assert plans.get_info().compiled == compiled
 
 
+def test_a_fallback_on_a_gpu_gives_a_warning(monkeypatch):
+    """The layers are only traced and compiled."""
+    monkeypatch.setattr("te_mlir.jax._partition.find_target", lambda arrays: "sm_90a")
+    x, w = draw("x", 32, 96), draw("w", 96, 32)
+    with pytest.warns(UserWarning, match="is emulated in BF16"):
+        jax.make_jaxpr(lambda x: dense(x, w, quantizer_set=create_set("mxfp8")))(x)
+    with pytest.warns(UserWarning, match="without tensor cores"):
+        jax.make_jaxpr(lambda x: grouped_dense(x, np.float32(w)[None], np.int32([32])))(
+            np.float32(x)
+        )
+
+
 def test_bad_arguments():
     x, w, v = draw("x", 4, 16), draw("w", 16, 8), draw("v", 16)
     stacked, sizes = w[None], np.int32([4])
@@ -327,6 +339,9 @@ def test_bad_arguments():
         "kernel_amax needs": lambda: grouped_dense(x, stacked, sizes, kernel_amax=v[:1]),
         "must hold integers": lambda: grouped_dense(x, stacked, v[:1]),
         "must be a float": lambda: grouped_dense(x, stacked, sizes, preferred_element_type=int),
+        "first argument is `enabled`": lambda: te.autocast(current.recipe).__enter__(),
+        "only DelayedScaling": lambda: te.flax.merge_fp8_metas([{}], current.recipe),
+        "no fp8_metas": lambda: te.flax.merge_fp8_metas([], delayed.recipe),
         "reduce_amax": lambda: te.autocast(
             True, recipe.DelayedScaling(reduce_amax=False)
         ).__enter__(),

@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_meshes
 import te_mlir.jax as te
+from harness.ranks import LOCAL_NCCL
 from jax_meshes import (
     GATHER,
     HIDDEN,
@@ -343,11 +344,10 @@ def test_collective_gemms_on_two_processes():
     find_device("cuda")
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
-    nccl = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
     processes = [
         subprocess.Popen(
             [sys.executable, jax_meshes.__file__, coordinator, str(rank), "2", "cuda", *cases],
-            env=os.environ | nccl | {"NCCL_HOSTID": f"rank{rank}"},
+            env=os.environ | LOCAL_NCCL | {"NCCL_HOSTID": f"rank{rank}"},
             stdout=subprocess.PIPE,
             text=True,
         )

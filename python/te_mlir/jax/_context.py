@@ -33,6 +33,8 @@ def autocast(
 
     `mesh_resource` applies whether or not it is `enabled`. None keeps the one around it.
     """
+    if isinstance(enabled, Recipe):
+        raise TypeError("the first argument is `enabled`; write autocast(True, recipe)")
     chosen = check_recipe(DelayedScaling() if recipe is None else recipe)
     with (
         _recipe(chosen if enabled else None),

@@ -69,7 +69,11 @@ def extend_logical_axis_rules(rules: Sequence[tuple[str, Any]]) -> tuple[tuple[s
 
 def merge_fp8_metas(collections: Sequence[Any] | Mapping[str, Any], recipe: DelayedScaling) -> Any:
     """As `merge_quantizer_sets`, for values of the collection `fp8_metas`."""
+    if not isinstance(recipe, DelayedScaling):
+        raise TypeError(f"only DelayedScaling has {_STATE_COLLECTION}, not {recipe!r}")
     if not isinstance(collections, Mapping):
+        if not collections:
+            raise ValueError(f"there are no {_STATE_COLLECTION} to merge")
         return merge_fp8_metas(
             jax.tree.map(lambda *leaves: jnp.stack(leaves), *collections), recipe
         )
