@@ -65,12 +65,16 @@ def _describe_class(name, cls, public):
         if not member.startswith("_") or member == "__call__"
     }
     # A field is in the signature already, and Flax gives each module its `scope`.
-    for member in sorted(members - {*re.findall(r"(?:\(|, )(\w+)", signature), "scope"}):
+    fields = {*re.findall(r"(?:\(|, )(\w+)", signature), "scope"}
+    for member in sorted(members):
         value = inspect.getattr_static(cls, member, None)
         is_method = isinstance(value, staticmethod | classmethod) or (
             inspect.isfunction(value) and _is_ours(value)
         )
-        yield f"{name}.{member}" + (_spell_signature(getattr(cls, member)) if is_method else "")
+        if is_method:
+            yield f"{name}.{member}{_spell_signature(getattr(cls, member))}"
+        elif member not in fields:
+            yield f"{name}.{member}"
 
 
 def list_public_names():
