@@ -277,6 +277,12 @@ public:
     setDescription(describeArtifact(opened));
   }
 
+  /// Destroying a program waits for the device, whose work may be waiting for another thread.
+  ~Artifact() override {
+    const nb::gil_scoped_release unlocked;
+    program.reset();
+  }
+
   /// Into the calling thread's CUDA context, unless it is loaded.
   template <uint32_t Flags>
   void load() {

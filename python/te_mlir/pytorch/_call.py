@@ -1,8 +1,9 @@
 """Binds a plan to tensors of given shapes. All that can be worked out once is worked out here."""
 
 import functools
+import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -71,6 +72,12 @@ class _Plan:
             self.program.load()
             connect(self.program, self._links, self.device)
         self.is_loaded = True
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Unloading waits for the device, which would spoil a capture.
+        is_on_gpu = self.is_loaded and self.device.type == "cuda" and not is_finalizing()
+        if is_on_gpu and torch.cuda.is_current_stream_capturing():
+            _captured.add(self)
 
 
 # A CUDA graph can be launched at any time, so the plans that one has captured are never let go.
