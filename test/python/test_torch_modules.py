@@ -69,7 +69,7 @@ def norm(parameters, x, prefix="", offset=0, eps=1e-5):
 
 def test_quick_start(device):
     model = te.Linear(768, 3072, bias=True, device=device)
-    x = torch.randn(2048 if device == "cuda" else 64, 768, device=device)
+    x = torch.randn(2048, 768, device=device)
     scaling = recipe.DelayedScaling(margin=0, fp8_format=recipe.Format.E4M3)
     with te.autocast(enabled=True, recipe=scaling):
         out = model(x)
@@ -237,6 +237,8 @@ def test_transformer_layer(device, options):
     interleaved = has("rotary_pos_interleaved", False)
     # A copy, so that the layer has to read the frequencies from it.
     angles = te.RotaryPositionEmbedding(8, 0.5, interleaved=interleaved)(12).clone()
+    # Keys at other positions and frequencies, which no shift of both could stand for.
+    tables = {"q_norm": angles, "k_norm": angles[3:] / 2 if has("qk_norm_type") else angles}
 
     def project(p, x):
         at = "self_attention.qkv." if has("output_layernorm") else "self_attention.layernorm_qkv."
@@ -251,7 +253,7 @@ def test_transformer_layer(device, options):
         return normed, *(part.unflatten(-1, (-1, 8)) for part in parts)
 
     def position(p, x, name):
-        steps = [lambda x: rotate(x, angles, interleaved)]
+        steps = [lambda x: rotate(x, tables[name], interleaved)]
         if has("qk_norm_type") == "L2Normalization":
             steps.append(lambda x: x * (x.square().sum(-1, keepdim=True) + 0.5).rsqrt())
         elif has("qk_norm_type"):
@@ -276,7 +278,7 @@ def test_transformer_layer(device, options):
     model = te.TransformerLayer(32, 48, 4, num_gqa_groups=2, device=device, **options).eval()
     shape = (3, 7, 32) if has("attn_input_format") else (7, 3, 32)
     x = draw(*shape, device=device, dtype=torch.float32)
-    compare(randomize(model), [x], reference, rotary_pos_emb=angles)
+    compare(randomize(model), [x], reference, rotary_pos_emb=tuple(tables.values()))
 
 
 def test_left_padding_changes_no_token(device):
@@ -293,11 +295,6 @@ def test_left_padding_changes_no_token(device):
     assert error(padded[3:, 0], alone[:, 0]) < 1e-4
 
 
-def test_a_mask_that_is_not_read_gives_a_warning():
-    with pytest.warns(UserWarning, match="reads no attention_mask"):
-        assert call_attention(attention_mask=torch.ones(1, 1, 4, 4).triu(1).bool()).shape[0] == 4
-
-
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rotary_tables_are_read_as_they_were_made(interleaved):
     """No result shows the first position, since attention sees only differences of positions."""
@@ -309,12 +306,6 @@ def test_rotary_tables_are_read_as_they_were_made(interleaved):
     for table in (rope(30)[5:], rope(30).clone()[5:], rope(30)[5:].clone()):
         rope_read, start = read_angles(table, 20, interleaved)
         assert (start, rope_read.frequencies) == (5, pytest.approx(made.rope.frequencies))
-
-
-def test_a_pair_of_equal_rotary_tables():
-    model, x = build("TransformerLayer", "cpu").eval(), draw(2, 4, 64, device="cpu")
-    pair = ANGLES.clone(), ANGLES.clone()
-    assert_identical(model(x, rotary_pos_emb=pair), model(x, rotary_pos_emb=ANGLES))
 
 
 def test_dropout_follows_the_generator(device):
@@ -368,10 +359,30 @@ def test_deferred_initialization_and_pickling():
     assert_identical(step(twin, x, "delayed"), step(model, x, "delayed"))
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_completes_a_deferred_layer(assign):
+    model, deferred = (
+        build("TransformerLayer", device, qk_norm_type="L2Normalization").eval()
+        for device in ("cpu", "meta")
+    )
+    loaded = deferred if assign else deferred.to_empty(device="cpu")
+    loaded.load_state_dict(model.state_dict(), assign=assign)
+    x = draw(2, 4, 64, device="cpu")
+    assert_identical(loaded(x), model(x))
+
+
 def test_resetting_leaves_the_meta_device():
     model = te.TransformerLayer(64, 64, 2, device="meta")
+    model.load_state_dict(model.state_dict(), assign=True)
     model.reset_parameters()
     assert model.self_attention.proj.weight.std().item() == pytest.approx(0.023, rel=0.1)
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_saved_state_is_on_one_device_before_the_first_call(device):
+    """torch.distributed.checkpoint loads a full state_dict into no other."""
+    entries = te.LayerNormMLP(8, 8, device=device).state_dict().values()
+    assert {each.device.type for each in entries if each.dim()} == {device}
 
 
 def test_new_parameters_keep_their_marks():
@@ -403,6 +414,7 @@ REFUSALS = {
         fp8_gemm_dgrad=recipe.MMParams(False)
     ),
     "E5M2": lambda: recipe.MXFP8BlockScaling(fp8_format=recipe.Format.E5M2),
+    "recipe by keyword": lambda: te.autocast(recipe.MXFP8BlockScaling()),
     "needs a tp_group": lambda: te.Linear(8, 8, tp_size=2, parallel_mode="row", device="cpu")(
         torch.zeros(1, 4)
     ),
@@ -421,7 +433,6 @@ REFUSALS = {
     "core_attention_bias": lambda: call_attention(core_attention_bias=torch.zeros(1)),
     "inference_params": lambda: call_layer(inference_params=object()),
     "gets no gradient": lambda: call_layer(rotary_pos_emb=ANGLES.clone().requires_grad_()),
-    "two different tables": lambda: call_layer(rotary_pos_emb=(ANGLES, 2 * ANGLES)),
     "consecutive positions": lambda: call_layer(rotary_pos_emb=ANGLES**2),
 }
 
@@ -430,3 +441,18 @@ REFUSALS = {
 def test_refusals_name_their_cause(message):
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
         REFUSALS[message]()
+
+
+WITHOUT_EFFECT = {
+    "reads no attention_mask": lambda: call_attention(attention_mask=torch.ones(1, 1, 4, 4) > 0),
+    "nothing to learn": lambda: te.autocast(False, True, recipe.MXFP8BlockScaling()),
+    "overlap only": lambda: te.Linear(8, 8, tp_size=2, parallel_mode="row", ub_overlap_rs=True),
+    "symmetric_ar_type": lambda: te.Linear(8, 8, tp_size=2, symmetric_ar_type="two_shot"),
+    "sm_margin": lambda: te.RMSNorm(8, sm_margin=4),
+}
+
+
+@pytest.mark.parametrize("message", WITHOUT_EFFECT)
+def test_an_option_without_effect_gives_a_warning(message):
+    with pytest.warns(UserWarning, match=message):
+        WITHOUT_EFFECT[message]()

@@ -11,6 +11,7 @@ from te_mlir.dialects import te
 
 # All axes but the last, as one run-time size.
 TOKENS = ("tokens",)
+POSITIONS = ("positions", "key_positions")
 _ROW_LISTS = ("query_order", "query_places", "key_order", "key_places")
 
 
@@ -334,13 +335,14 @@ class AfterAttention(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """Transformer Engine's TransformerLayer. With `rope` it takes `positions`."""
+    """Transformer Engine's TransformerLayer. It takes one of POSITIONS for each of `ropes`."""
 
     heads: Heads
     attention: Attention
     projection: Projection
     mlp: Mlp
-    rope: Rope | None = None
+    # That of the queries and keys, or one for each.
+    ropes: tuple[Rope, ...] = ()
     dropout: float = 0.0
     norm_before_rope: bool = False
     residual_after_norm: bool = False
@@ -348,21 +350,20 @@ class Layer(NamedTuple):
     output_norm: Norm | None = None
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
-        if operand == "positions" or operand in _ROW_LISTS:
+        if operand in POSITIONS or operand in _ROW_LISTS:
             return "batch", "seq"
         return self.attention.get_dims(operand)
 
-    def _rotate(self, graph: Graph, x: Value) -> Value:
-        if not self.rope:
-            return x
+    def _rotate(self, graph: Graph, x: Value, index: int) -> Value:
+        rope = self.ropes[index]
         return te.rope(
             x.type,
             x,
-            graph.get_raw("positions"),
+            graph.get_raw(POSITIONS[index]),
             self.heads.head_dim,
-            rotary_dim=2 * len(self.rope.frequencies),
-            frequencies=self.rope.frequencies,
-            interleaved=self.rope.interleaved,
+            rotary_dim=2 * len(rope.frequencies),
+            frequencies=rope.frequencies,
+            interleaved=rope.interleaved,
             loc=ir.Location.name("rotary_pos_emb"),
         )
 
@@ -371,7 +372,9 @@ class Layer(NamedTuple):
         query, key, value = self.heads.split(graph, qkv)
         if self.norm_before_rope:
             query, key = self.heads.normalize(graph, query, key)
-        query, key = self._rotate(graph, query), self._rotate(graph, key)
+        if self.ropes:
+            query = self._rotate(graph, query, 0)
+            key = self._rotate(graph, key, len(self.ropes) - 1)
         if not self.norm_before_rope:
             query, key = self.heads.normalize(graph, query, key)
         mixed = self.attention.reorder(graph, self.attention.apply(graph, query, key, value))

@@ -1,7 +1,7 @@
 """How a module's constructor makes its parameters, and describes the block that reads them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from te_mlir.common._graph import Ranks
 from te_mlir.pytorch._options import Initializer, Options, refuse, require_one_of, warn
 from te_mlir.pytorch._parallel import Parallelism, count_ranks, divide
 from te_mlir.pytorch._runner import Runner
+from te_mlir.pytorch._scaling import ScalingState
 from te_mlir.pytorch._stateful import StatefulModule, get_default_device
 from te_mlir.pytorch._stored import Experts
 
@@ -28,30 +29,10 @@ class BlockModule(StatefulModule):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__((options.get("get_rng_state_tracker"), options.get("rng_tracker_name")))
-        known = Options.__annotations__
-        if unknown := [key for key in options if key not in known and not key.startswith("ub_")]:
-            raise TypeError(f"{type(self).__name__} has no option '{unknown[0]}'")
-        refuse(delay_wgrad_compute=options.get("delay_wgrad_compute"))
-        self._read_parallelism(options)
         device = options.get("device")
         device = get_default_device() if device is None else device
-        self.name = options.get("name")
-        self.use_bias = options.get("bias", True)
-        self.fuse_wgrad_accumulation = options.get("fuse_wgrad_accumulation", False)
         self._placement: dict[str, Any] = {"device": device, "dtype": options.get("params_dtype")}
-        self._init_method = options.get("init_method")
-
-    def _read_parallelism(self, options: Mapping[str, Any]) -> None:
-        self._first_group = options.get("tp_group")
-        self.tp_size = count_ranks(self._first_group, options.get("tp_size", 1))
-        self._ranks = Ranks("tp", self.tp_size) if self.tp_size > 1 else None
-        self.sequence_parallel = bool(self._ranks and options.get("sequence_parallel"))
-        self._communicates = False
-        switches = (value is True for key, value in options.items() if key.startswith("ub_"))
-        # Only gathers and scatters can be cut into rings.
-        self._overlaps = self.sequence_parallel and options.get("ub_tp_comm_overlap", any(switches))
-        if self._ranks and options.get("symmetric_ar_type"):
-            warn("symmetric_ar_type is not used; NCCL does every all-reduce")
+        self.sequence_parallel = bool(options.get("sequence_parallel"))
 
     def _add_parameter(self, path: str, shape: Sequence[int], initialize: Initializer) -> str:
         if any(size < 1 for size in shape):
@@ -61,13 +42,6 @@ class BlockModule(StatefulModule):
         self._initializers[path] = initialize
         self._paths.append(path)
         return path
-
-    def _add_ones(self, name: str, size: int) -> str:
-        """An operand that is neither trained nor saved."""
-        self.register_buffer(name, torch.empty(size, **self._placement), persistent=False)
-        self._initializers[name] = nn.init.ones_
-        self._paths.append(name)
-        return name
 
     def _add_norm(
         self, prefix: str, kind: str, shape: Sequence[int], eps: float, zero_centered: bool
@@ -84,13 +58,43 @@ class BlockModule(StatefulModule):
         """Attributes of a parameter, for Megatron's optimizer and checkpoints."""
         self._marks.setdefault(path, {}).update(marks)
 
-    def _mark_shard(self, path: str, axis: int) -> None:
-        self._mark(path, tensor_model_parallel=True, partition_dim=axis, partition_stride=1)
-
     def _mark_partial(self, *paths: str | None) -> None:
         """Of parameters that see a rank's own rows. Their gradients are the caller's to sum."""
         for path in filter(None, paths):
             self._mark(path, sequence_parallel=self.sequence_parallel)
+
+
+class GemmModule(BlockModule):
+    """One with GEMMs, and so with scales, and with weights that ranks can share."""
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        known = Options.__annotations__
+        if unknown := [key for key in options if key not in known and not key.startswith("ub_")]:
+            raise TypeError(f"{type(self).__name__} has no option '{unknown[0]}'")
+        refuse(delay_wgrad_compute=options.get("delay_wgrad_compute"))
+        self._read_parallelism(options)
+        self.name = options.get("name")
+        self.use_bias = options.get("bias", True)
+        self.fuse_wgrad_accumulation = options.get("fuse_wgrad_accumulation", False)
+        self._init_method = options.get("init_method")
+
+    def _read_parallelism(self, options: Mapping[str, Any]) -> None:
+        self._first_group = options.get("tp_group")
+        self.tp_size = count_ranks(self._first_group, options.get("tp_size", 1))
+        self._ranks = Ranks("tp", self.tp_size) if self.tp_size > 1 else None
+        self.sequence_parallel &= self.tp_size > 1
+        self._communicates = False
+        switches = (value is True for key, value in options.items() if key.startswith("ub_"))
+        wants_overlap = options.get("ub_tp_comm_overlap", any(switches))
+        self._overlaps = self.sequence_parallel and wants_overlap
+        if self._ranks and wants_overlap and not self.sequence_parallel:
+            warn("the ub_* options overlap only the gathers and scatters of sequence_parallel")
+        if self._ranks and options.get("symmetric_ar_type"):
+            warn("symmetric_ar_type is not used; NCCL does every all-reduce")
+
+    def _mark_shard(self, path: str, axis: int) -> None:
+        self._mark(path, tensor_model_parallel=True, partition_dim=axis, partition_stride=1)
 
     def _add_projection(
         self,
@@ -165,6 +169,7 @@ class BlockModule(StatefulModule):
         """Ends a constructor."""
         products = sum(gemm.groups if isinstance(gemm, Experts) else 1 for gemm in self._gemms)
         self._runner = runner = Runner(products, save_minimal=save_minimal, fp8_results=fp8_results)
+        self._scaling = cast(ScalingState, runner.state)
         if self._communicates:
             runner.parallelism = Parallelism(lacks_group=True, overlaps=self._overlaps)
         if self._first_group is not None:
@@ -184,3 +189,20 @@ class BlockModule(StatefulModule):
             raise ValueError(f"tp_group has {ranks} ranks, but tp_size was {self.tp_size}")
         if self._communicates:
             self._runner.parallelism = self._runner.parallelism.join("tp", tp_group)
+
+    @property
+    def fp8_scale(self) -> Tensor:
+        """For each GEMM, the delayed scales of its input, weight and output gradient.
+
+        A module that takes `fp8_output` then has those of its output and its input's gradient.
+        """
+        return self._scaling.scale
+
+    @property
+    def fp8_amax_history(self) -> Tensor:
+        """A row for each of `fp8_scale`, which starts with the pending amax."""
+        return self._scaling.history
+
+    @property
+    def fp8_history_length(self) -> Tensor:
+        return torch.tensor(self._scaling.length, device="cpu")

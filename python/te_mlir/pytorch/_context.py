@@ -9,6 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 from te_mlir.common import recipe as recipes
+from te_mlir.pytorch._options import warn
 from te_mlir.pytorch._parallel import distribute_when_saved
 from te_mlir.pytorch._scaling import update_after_backward, update_scales
 
@@ -67,9 +68,12 @@ def _get_setting(
         name = "" if group is None else group.group_name
         length = recipe.amax_history_len
         return Setting(recipe._attribute, length, name if recipe.reduce_amax else None, calibrating)
-    if calibrating:
-        raise ValueError("calibrating needs DelayedScaling, the only recipe with state")
     return Setting(recipe._attribute)
+
+
+def _require_switch(enabled: object) -> None:
+    if isinstance(enabled, recipes.Recipe):
+        raise TypeError("the first argument is `enabled`; pass the recipe by keyword")
 
 
 class autocast(contextlib.ContextDecorator):
@@ -85,9 +89,14 @@ class autocast(contextlib.ContextDecorator):
         recipe: recipes.Recipe | None = None,
         amax_reduction_group: Any = None,
     ) -> None:
+        _require_switch(enabled)
         self._setting = None
         if enabled or calibrating:
-            self._setting = _get_setting(recipe, amax_reduction_group, not enabled)
+            setting = _get_setting(recipe, amax_reduction_group, not enabled)
+            if enabled or setting.history_length:
+                self._setting = setting
+            else:
+                warn("calibrating has nothing to learn; only DelayedScaling has state")
 
     def __enter__(self) -> None:
         ambient.outer = (*ambient.outer, ambient.setting)
@@ -121,6 +130,7 @@ def quantized_model_init(
     preserve_high_precision_init_val: bool = False,
 ) -> Iterator[None]:
     """Modules built inside it keep only quantized weights. Under `no_grad` those are frozen."""
+    _require_switch(enabled)
     if enabled and getattr(recipe, "backward_override", None) == "high_precision":
         raise ValueError(
             "backward_override='high_precision' needs the weights that quantized_model_init drops"

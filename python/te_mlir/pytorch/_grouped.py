@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from te_mlir.common._blocks import GroupedDense
-from te_mlir.pytorch._base import BlockModule, draw_weight
+from te_mlir.pytorch._base import GemmModule, draw_weight
 from te_mlir.pytorch._options import Initializer, Options, require_one_of
 from te_mlir.pytorch._parallel import divide
 from te_mlir.pytorch._stacks import place_side_by_side, stack
@@ -16,7 +16,7 @@ from te_mlir.pytorch._stored import Experts
 _BLOCK = GroupedDense("linear", transposed=True)
 
 
-class GroupedLinear(BlockModule):
+class GroupedLinear(GemmModule):
     """Cuts the rows of its input into runs, and gives each its own weight, bias and scales."""
 
     def __init__(

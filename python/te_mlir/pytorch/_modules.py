@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from te_mlir.common._blocks import Dense, Norm, Projection
-from te_mlir.pytorch._base import BlockModule
+from te_mlir.pytorch._base import BlockModule, GemmModule
 from te_mlir.pytorch._options import Initializer, Options, require_one_of, warn
+from te_mlir.pytorch._runner import Runner
 
 Split = Sequence[str] | Mapping[str, int] | None
 
@@ -23,7 +24,7 @@ def _get_parts(split: Split, outputs: int) -> dict[str, int]:
     return {f"{name.rstrip('_')}_": size for name, size in split.items()}
 
 
-class _GemmModule(BlockModule):
+class _FeedForward(GemmModule):
     """Its results are the output, the last bias if `return_bias`, and the norm's if asked for."""
 
     _block: Any
@@ -46,7 +47,7 @@ class _GemmModule(BlockModule):
         return y, torch.cat(biases).to(y.dtype) if biases else y.new_empty(0), *outputs[1:]
 
 
-class _DenseModule(_GemmModule):
+class _DenseModule(_FeedForward):
     def _add_dense(
         self, inputs: int, outputs: int, mode: str | None, split: Split, return_bias: bool
     ) -> Projection:
@@ -125,7 +126,7 @@ class LayerNormLinear(_DenseModule):
         self._finish(fp8_results=True)
 
 
-class LayerNormMLP(_GemmModule):
+class LayerNormMLP(_FeedForward):
     """A norm, a linear layer, an activation and another linear layer."""
 
     def __init__(
@@ -191,7 +192,9 @@ class _NormModule(BlockModule):
         params_dtype: torch.dtype | None = None,
         sequence_parallel: bool = False,
     ) -> None:
-        super().__init__(params_dtype=dtype or params_dtype, device=device)
+        super().__init__(
+            params_dtype=dtype or params_dtype, device=device, sequence_parallel=sequence_parallel
+        )
         if sm_margin:
             warn(
                 "sm_margin reserves nothing: a norm's blocks are not persistent, so the kernels "
@@ -204,10 +207,7 @@ class _NormModule(BlockModule):
         self._block: Norm = self._add_norm(
             "", self._normalization, self.normalized_shape, eps, zero_centered_gamma
         )
-        for path in self._paths:
-            # Megatron sums the gradients of such parameters over its own group.
-            self._mark(path, sequence_parallel=sequence_parallel)
-        self._finish()
+        self._start(Runner(gemms=0))
 
     @property
     def eps(self) -> float:

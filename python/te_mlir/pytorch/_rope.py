@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from te_mlir.common._blocks import Rope
-from te_mlir.pytorch._options import refuse
 
 
 class Angles(NamedTuple):
@@ -52,10 +51,6 @@ def _read(table: Any, interleaved: bool) -> Angles | None:
 
 
 def read_angles(table: Any, length: int, interleaved: bool) -> Angles:
-    if isinstance(table, tuple):
-        queries, keys = (read_angles(each, length, interleaved) for each in table)
-        refuse(**{"a rotary_pos_emb of two different tables": queries != keys})
-        return queries
     if table.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("rotary_pos_emb gets no gradient; detach it")
     rows, *rest = table.shape
@@ -66,13 +61,24 @@ def read_angles(table: Any, length: int, interleaved: bool) -> Angles:
     elif hasattr(table, "_te_angles"):
         angles = table._te_angles
     else:
-        raise ValueError("under torch.compile, pass RotaryPositionEmbedding's table as it is")
+        raise ValueError(
+            "under torch.compile, rotary_pos_emb must be RotaryPositionEmbedding's table as it is, "
+            "or one that an eager call has been given; it need not be sliced to the length"
+        )
     if angles is None or angles.rope.interleaved != interleaved:
         raise NotImplementedError(
             "rotary_pos_emb must hold, in FP32, consecutive positions times each frequency, "
             f"in the order of rotary_pos_interleaved={interleaved}"
         )
     return angles
+
+
+def read_tables(tables: Any, length: int, interleaved: bool) -> list[Angles]:
+    """The angles of the queries, and then those of the keys if they differ."""
+    if isinstance(tables, Tensor):
+        return [read_angles(tables, length, interleaved)]
+    queries, keys = (read_angles(table, length, interleaved) for table in tables)
+    return [queries] if queries == keys else [queries, keys]
 
 
 class RotaryPositionEmbedding(nn.Module):

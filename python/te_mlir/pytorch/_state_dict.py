@@ -23,16 +23,16 @@ def drop_extra_state(state_dict: dict[str, Any], prefix: str) -> None:
         warn("Transformer Engine's _extra_state is not read; delayed scales start afresh")
 
 
-def save_scaling(state: ScalingState) -> dict[str, Tensor]:
+def save_scaling(state: ScalingState, device: torch.device) -> dict[str, Tensor]:
     """Each row of the history is padded to the capacity, so that its shape is known beforehand."""
     padded = torch.zeros_like(state.storage).view(len(state.scale), -1)
     padded[:, : state.length] = state.history
-    values = state.scale, padded, torch.tensor(state.length, device="cpu")
+    values = state.scale.to(device), padded.to(device), torch.tensor(state.length, device="cpu")
     return dict(zip(_SCALING_KEYS, values, strict=True))
 
 
 def load_scaling(state: ScalingState, state_dict: dict[str, Any], prefix: str) -> bool:
-    """Takes its entries out of `state_dict`. Returns whether there were any."""
+    """Takes its entries out of `state_dict`. Returns whether they held a state."""
     scale, padded, length = entries = [state_dict.pop(prefix + key, None) for key in _SCALING_KEYS]
     if all(each is None for each in entries):
         return False
@@ -43,6 +43,8 @@ def load_scaling(state: ScalingState, state_dict: dict[str, Any], prefix: str) -
         raise ValueError(f"{prefix}fp8_scale and fp8_amax_history are not this module's")
     if length.numel() != 1 or not 0 <= length <= padded.shape[1]:
         raise ValueError(f"{prefix}fp8_history_length must be from 0 to {padded.shape[1]}")
+    if scale.is_meta:
+        return False
     state.scale.copy_(scale)
     state.prepare(state.scale.device, int(length))
     state.history.copy_(padded[:, : state.length])

@@ -12,7 +12,6 @@ from te_mlir.pytorch._custody import Custody
 from te_mlir.pytorch._options import Initializer, fork_random_state
 from te_mlir.pytorch._quantized import QuantizedWeight, create_parameters, move_parameters
 from te_mlir.pytorch._runner import Runner
-from te_mlir.pytorch._scaling import ScalingState
 from te_mlir.pytorch._stored import Gemm, StoredWeights
 from te_mlir.pytorch._tensors import Paths
 
@@ -130,28 +129,6 @@ class StatefulModule(nn.Module):
         parameters = self.named_parameters() if self._get_storage() else ()
         return {path: each for path, each in parameters if isinstance(each, QuantizedWeight)}
 
-    def _get_state(self) -> ScalingState:
-        if self._runner.state is None:
-            raise AttributeError("a module without a GEMM has no scaling state")
-        return self._runner.state
-
-    @property
-    def fp8_scale(self) -> Tensor:
-        """For each GEMM, the delayed scales of its input, weight and output gradient.
-
-        A module that takes `fp8_output` then has those of its output and its input's gradient.
-        """
-        return self._get_state().scale
-
-    @property
-    def fp8_amax_history(self) -> Tensor:
-        """A row for each of `fp8_scale`, which starts with the pending amax."""
-        return self._get_state().history
-
-    @property
-    def fp8_history_length(self) -> Tensor:
-        return torch.tensor(self._get_state().length, device="cpu")
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         storage, parameters = self._get_storage(), self._get_quantized_parameters()
         for path in parameters:
@@ -170,8 +147,13 @@ class StatefulModule(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        entries = _state_dict.save_scaling(self._runner.state) if self._runner.state else {}
-        if storage := self._get_storage():
+        state, storage = self._runner.state, self._get_storage()
+        entries: dict[str, Tensor] = {}
+        if state:
+            # The state moves only when it is used, and loaders want all tensors on one device.
+            device = (storage or next(self.parameters())).device
+            entries |= _state_dict.save_scaling(state, device)
+        if storage:
             entries |= _state_dict.save_codes(storage)
         destination.update({prefix + key: tensor for key, tensor in entries.items()})
 

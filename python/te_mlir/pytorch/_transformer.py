@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from te_mlir.common._blocks import Attention, Heads, Layer, Norm, Rope
+from te_mlir.common._blocks import POSITIONS, Attention, Heads, Layer, Norm, Rope
 from te_mlir.common._graph import Ranks
 from te_mlir.pytorch._attention import (
     CallOptions,
@@ -16,14 +16,17 @@ from te_mlir.pytorch._attention import (
     get_padding,
     get_whole_length,
 )
-from te_mlir.pytorch._base import NORM_KINDS, BlockModule, draw_weight
+from te_mlir.pytorch._base import NORM_KINDS, GemmModule, draw_weight
 from te_mlir.pytorch._options import Initializer, Options, fork_random_state, refuse, require_one_of
 from te_mlir.pytorch._parallel import divide
-from te_mlir.pytorch._rope import read_angles
+from te_mlir.pytorch._rope import read_tables
 from te_mlir.pytorch._runner import draw_seed
 
+# The weight of an L2 norm. A buffer would be left undefined by `to_empty` and loading.
+_ONES = "qk_norm_ones"
 
-class TransformerLayer(BlockModule):
+
+class TransformerLayer(GemmModule):
     """Self-attention and an MLP. Its submodules only hold parameters, and are never called."""
 
     def __init__(
@@ -148,7 +151,7 @@ class TransformerLayer(BlockModule):
             return [norm._replace(shared_by=self._ranks) for norm in norms]
         # An L2 norm is an RMS norm over the root of the size. The softmax takes both those factors.
         self._softmax_scale = size**-1.5
-        return [Norm("rms", self._add_ones("qk_norm_ones", size), None, eps / size)] * 2
+        return [Norm("rms", _ONES, None, eps / size)] * 2
 
     def _describe_attention(self, mask_type: str, window: tuple[int, int] | None) -> Attention:
         dropout = self.attention_dropout if self.training else 0.0
@@ -165,15 +168,15 @@ class TransformerLayer(BlockModule):
         )
 
     def _get_block(
-        self, mask_type: str, window: tuple[int, int] | None, rope: Rope | None
+        self, mask_type: str, window: tuple[int, int] | None, ropes: tuple[Rope, ...]
     ) -> Layer:
         rates = (self.hidden_dropout, self.attention_dropout) if self.training else (0.0, 0.0)
-        key = mask_type, window, rope, rates, self.attn_input_format, self._context
+        key = mask_type, window, ropes, rates, self.attn_input_format, self._context
         is_eager = not torch.compiler.is_compiling()
         if is_eager and key == self._last_block[0]:
             return self._last_block[1]
         attention = self._describe_attention(mask_type, window)
-        block = self._block._replace(attention=attention, rope=rope, dropout=float(rates[0]))
+        block = self._block._replace(attention=attention, ropes=ropes, dropout=float(rates[0]))
         if is_eager:
             self._last_block = key, block
         return block
@@ -224,12 +227,16 @@ class TransformerLayer(BlockModule):
         batch, length = (first, second) if self.attn_input_format == "bshd" else (second, first)
         length = get_whole_length(length, self._context)
         operands = self._get_operands(hidden_states)
-        rope = None
+        if (norm := self._heads.query_norm) and norm.weight == _ONES:
+            operands[_ONES] = hidden_states.new_ones(self._heads.head_dim)
+        ropes: tuple[Rope, ...] = ()
         if rotary_pos_emb is not None:
-            rope, start = read_angles(rotary_pos_emb, length, self.rotary_pos_interleaved)
-            positions = self._get_positions(start, length, hidden_states.device)
-            operands["positions"] = positions.expand(batch, -1).contiguous()
-        block = self._get_block(mask_type, window_size or self.window_size, rope)
+            angles = read_tables(rotary_pos_emb, length, self.rotary_pos_interleaved)
+            for name, (rope, start) in zip(POSITIONS, angles, strict=False):
+                positions = self._get_positions(start, length, hidden_states.device)
+                operands[name] = positions.expand(batch, -1).contiguous()
+                ropes += (rope,)
+        block = self._get_block(mask_type, window_size or self.window_size, ropes)
         if options or attention_mask is not None or "padding" in mask_type:
             operands |= get_padding(mask_type, attention_mask, length, length, options)
         if block.attention.dropout:
