@@ -1,6 +1,7 @@
 #include "lib/CAPI/Interpreter.h"
 
 #include "te/Driver/Compiler.h"
+#include "te/Driver/Diagnostics.h"
 #include "te/Interpreter/Ranks.h"
 #include "te/Runner/Backend.h"
 #include "te/Runner/DeviceLayout.h"
@@ -95,11 +96,8 @@ Error HostProgram::open(llvm::MemoryBufferRef source, ArrayRef<StringRef> words,
     return error;
   if (Error error = asIs ? Error::success() : runTrainingPipeline(*module, *options))
     return error;
-  std::string refusal;
-  const ScopedDiagnosticHandler handler(
-      context.get(), [&](Diagnostic &diagnostic) { refusal = diagnostic.str(); });
-  if (failed(verifyInterpretable(*module)))
-    return llvm::createStringError(refusal);
+  if (DiagnosticCollector diagnostics(context.get()); failed(verifyInterpretable(*module)))
+    return diagnostics.getError();
 
   dims = Shape(ProgramDims(*module).getDims());
   tensors = getProgramTensors(*module);

@@ -2,7 +2,6 @@
 
 #include "ArtifactWriter.h"
 #include "DescribePlan.h"
-#include "Diagnostics.h"
 #include "Phases.h"
 #include "dialects/kernel/Annotations.h"
 #include "dialects/plan/Ops.h"
@@ -11,6 +10,7 @@
 #include "dialects/te/Signature.h"
 #include "mlir/IR/Verifier.h"
 #include "te/Cuda/Emitter.h"
+#include "te/Driver/Diagnostics.h"
 #include "te/Driver/Tuning.h"
 #include "te/Target/Speeds.h"
 #include "te/Transforms/Passes.h"

@@ -1,4 +1,4 @@
-#include "Diagnostics.h"
+#include "te/Driver/Diagnostics.h"
 
 #include "te/Support/Text.h"
 #include "llvm/Support/FormatVariadic.h"

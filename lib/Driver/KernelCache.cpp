@@ -3,11 +3,10 @@
 
 #include "KernelCache.h"
 
-#include "te/Driver/Compiler.h"
+#include "te/Support/Files.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/BLAKE3.h"
 #include "llvm/Support/Endian.h"
-#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/xxhash.h"
@@ -70,8 +69,8 @@ std::optional<KernelBinary> KernelCache::find(StringRef key) const {
 llvm::Error KernelCache::store(StringRef key, const KernelBinary &binary) const {
   if (directory.empty())
     return llvm::createStringError("the user has no cache folder");
-  if (std::error_code error = llvm::sys::fs::create_directories(directory))
-    return llvm::createStringError("cannot create " + directory + ": " + error.message());
+  if (llvm::Error error = createFolder(directory))
+    return error;
   std::string bytes = encodeWord(binary.registers) + encodeWord(binary.spillBytes) + binary.image;
   // The message would name the entry, and so differ from one kernel to the next.
   if (std::error_code error = llvm::errorToErrorCode(

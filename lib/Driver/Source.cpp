@@ -2,8 +2,8 @@
 
 #include "te/Driver/Compiler.h"
 
-#include "Diagnostics.h"
 #include "mlir/Parser/Parser.h"
+#include "te/Driver/Diagnostics.h"
 #include "te/Driver/Registration.h"
 #include "te/Import/HuggingFace.h"
 #include "te/Support/Text.h"

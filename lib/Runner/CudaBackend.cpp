@@ -169,6 +169,9 @@ private:
       if (!compilation)
         throw runtime::Error(TE_INVALID_ARGUMENT, llvm::toString(compilation.takeError()));
       compiled = std::move(compilation->artifact);
+      for (const RemarkReport &remark : compilation->report.remarks)
+        if (reports())
+          note(remark.location + (remark.location.empty() ? "" : ": ") + remark.message);
     }
     StringRef bytes = source.artifact.empty() ? StringRef(compiled) : source.artifact;
     te_artifact *opened = nullptr;

@@ -1,7 +1,7 @@
 #include "Launcher.h"
 
 #include "Errors.h"
-#include "te/Driver/Compiler.h"
+#include "te/Support/Files.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"

@@ -2,6 +2,7 @@
 
 #include "Errors.h"
 #include "te/Driver/Compiler.h"
+#include "te/Driver/Diagnostics.h"
 #include "te/Runner/Safetensors.h"
 #include "te/Support/Files.h"
 #include "te/runtime.h"
@@ -71,17 +72,6 @@ prepareSource(MLIRContext &context, llvm::MemoryBufferRef file, const RunOptions
   return module;
 }
 
-static llvm::Error checkInterpretable(ModuleOp module) {
-  std::string message;
-  ScopedDiagnosticHandler handler(module.getContext(), [&](Diagnostic &diagnostic) {
-    if (auto place = diagnostic.getLocation()->findInstanceOf<FileLineColLoc>())
-      message = llvm::formatv("{0}:{1}:{2}: ", place.getFilename().getValue(), place.getLine(),
-                              place.getColumn());
-    message += diagnostic.str();
-  });
-  return failed(verifyInterpretable(module)) ? fail("{0}", message) : llvm::Error::success();
-}
-
 llvm::Expected<ProgramFile> runner::openProgram(MLIRContext &context, const RunOptions &options) {
   auto buffer = readFile(options.file, kLargestArtifact);
   if (!buffer)
@@ -93,8 +83,8 @@ llvm::Expected<ProgramFile> runner::openProgram(MLIRContext &context, const RunO
   auto module = artifact ? parseArtifact(context, file) : prepareSource(context, file, options);
   if (!module)
     return module.takeError();
-  if (llvm::Error error = checkInterpretable(**module))
-    return error;
+  if (DiagnosticCollector diagnostics(&context); failed(verifyInterpretable(**module)))
+    return diagnostics.getError();
   Program program{.module = **module,
                   .artifact = artifact ? file.getBuffer() : "",
                   .options = &options.compile,

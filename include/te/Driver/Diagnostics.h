@@ -1,5 +1,5 @@
-#ifndef TE_LIB_DRIVER_DIAGNOSTICS_H
-#define TE_LIB_DRIVER_DIAGNOSTICS_H
+#ifndef TE_DRIVER_DIAGNOSTICS_H
+#define TE_DRIVER_DIAGNOSTICS_H
 
 #include "mlir/IR/Diagnostics.h"
 #include "te/Driver/Report.h"
@@ -32,4 +32,4 @@ private:
 
 } // namespace mlir::te
 
-#endif // TE_LIB_DRIVER_DIAGNOSTICS_H
+#endif // TE_DRIVER_DIAGNOSTICS_H
