@@ -260,7 +260,7 @@ def assert_refused(folder, expected, source, *flags):
         ("--stats", "the program quantizes nothing"),
         ("--target sm_90", "unknown target 'sm_90'"),
         ("--save none", "--save takes all or minimal"),
-        ("--batch 0", "--batch takes a whole number from 1 up, not '0'"),
+        ("--batch 0", "--batch takes a whole number from 1 to 2147483647, not '0'"),
         ("--seq 1e3", "--seq takes a whole number"),
         ("--dropout nan", "--dropout takes a number"),
         ("--inference=maybe", "--inference takes true or false"),
@@ -304,7 +304,7 @@ def test_bad_sources(tmp_path, name, text, expected):
 
 
 def test_sizes_that_no_gpu_could_run_are_refused(tmp_path):
-    assert_refused(tmp_path, "at most", MODELS / "gpt2.json", "--batch", 2**40, "--seq", 2**40)
+    assert_refused(tmp_path, "at most", MODELS / "gpt2.json", "--batch", 2**20, "--seq", 2**20)
 
 
 @pytest.mark.parametrize(

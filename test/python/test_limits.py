@@ -129,6 +129,16 @@ def test_limits_on_flags_files_and_kernels(tmp_path):
     assert "longer than the limit of 104857600 bytes" in refuse(file.name)
     assert "2049 buffers, but" in refuse("-", "--inference", stdin=concatenation(2048))
     assert "nested too deeply" in error_of("te-opt", stdin="module {" * 10**5)
+    wide = f'{{"model_type": "gpt2", "n_head": 1, "n_embd": {2**24 + 1}}}'
+    assert "from 1 to 16777216" in refuse("-", stdin=wide)
+    assert "nested too deeply" in refuse("-", stdin='{"key": ' * 10**5)
+
+
+@pytest.mark.parametrize(("count", "kernels"), [(64, 1), (100, 2)])
+def test_a_long_chain_is_cut_with_a_remark(count, kernels):
+    result = run("te-opt", "--te-pipeline=inference", stdin=chain(count))
+    assert result.stdout.count("te_plan.launch") == kernels
+    assert ("a chain of at most 64 ops" in result.stderr) == (kernels > 1)
 
 
 @pytest.mark.parametrize(
