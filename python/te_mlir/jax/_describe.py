@@ -18,7 +18,7 @@ from te_mlir.jax.cpp_extensions.gemm import CollectiveOp, CollectiveOpSet
 
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 _NORMS = {"layernorm": "layer", "rmsnorm": "rms"}
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[tuple[str, ...], str] = {
     ("gelu",): "gelu",
     ("gelu", "linear"): "geglu",
     ("silu",): "silu",
