@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from bench.cases import Case, Json, Variant, add_prefix_option, parse_variant
+from bench.cases import Case, Json, Variant, parse_variant
 from bench.recorded import CONTROL_WORKLOAD
 from bench.tables import add_comparisons, format_results
 from bench.worker import Worker
@@ -80,7 +80,6 @@ def parse_options() -> argparse.Namespace:
     add("--variants", type=_read_variants, default=[], metavar="FILE", help="a variant a line")
     add("--timeout", type=float, default=180, help="seconds after which a measurement has failed")
     add("--json", type=Path, metavar="FILE", help="rewritten after each measurement")
-    add_prefix_option(parser)
     options = parser.parse_args()
     options.variants = options.variant + options.variants or [Variant("default")]
     for variant in options.variants:
@@ -150,9 +149,8 @@ class Benchmark:
 
 
 def list_cases(options: argparse.Namespace, folder: Path) -> list[Case]:
-    prefix = options.prefix
     return [
-        Case(workload, recipe, variant, prefix, folder / f"{workload}-{recipe}-{index}.tem")
+        Case(workload, recipe, variant, folder / f"{workload}-{recipe}-{index}.tem")
         for workload in options.workloads
         for recipe in options.recipes
         for index, variant in enumerate(options.variants)

@@ -2,29 +2,18 @@
 
 import argparse
 import json
-import os
 import shlex
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.workloads import ROOT, WORKLOADS
+from bench import TE_COMPILE
+from bench.workloads import WORKLOADS
 
 STEP_ENTRIES = ("forward", "backward", "update_scales")
 
 Json = dict[str, Any]
-
-
-def add_prefix_option(parser: argparse.ArgumentParser) -> None:
-    def parse(text: str) -> Path:
-        if not Path(text, "bin", "te-compile").is_file():
-            raise argparse.ArgumentTypeError(f"{text} has no bin/te-compile; run `make build`")
-        return Path(text).resolve()
-
-    built = ROOT / "build" if (ROOT / "build").is_dir() else ROOT / "dist" / "bundle"
-    default = os.environ.get("TE_PREFIX", str(built))
-    parser.add_argument("--prefix", type=parse, default=default, help="has bin/ and lib/")
 
 
 @dataclass(frozen=True)
@@ -54,8 +43,6 @@ class Case:
     workload: str
     recipe: str
     variant: Variant
-    # The folder with the project's bin/ and lib/.
-    prefix: Path
     artifact: Path
 
     def __str__(self) -> str:
@@ -65,7 +52,7 @@ class Case:
         """Writes the artifact. The result has the compiler's `report`, or its `error`."""
         report = self.artifact.with_suffix(".json")
         command = [
-            str(self.prefix / "bin" / "te-compile"),
+            TE_COMPILE,
             *WORKLOADS[self.workload].compile_arguments(),
             f"--recipe={self.recipe}",
             *self.variant.compile_flags,

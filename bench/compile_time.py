@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench.cases import ROOT, add_prefix_option
-from bench.runtime import Artifact
+from bench import PREFIX, ROOT, TE_COMPILE
+from te_mlir import _native
 
 LLAMA = ROOT / "test" / "models" / "llama-3-8b.json"
 
@@ -48,11 +48,11 @@ def measure(command: list[str | Path], cache: str) -> str:
     return f"{usage.ru_utime + usage.ru_stime:.2f} s, {usage.ru_maxrss / 1024:.0f} MiB"
 
 
-def time_opening(prefix: Path, artifact: Path) -> str:
+def time_opening(artifact: Path) -> str:
     """The CPU time in which the runtime reads and validates an artifact, once it is loaded."""
-    Artifact(prefix, artifact)
+    _native.Artifact(artifact.read_bytes())
     start = time.process_time()
-    Artifact(prefix, artifact)
+    _native.Artifact(artifact.read_bytes())
     return f"{(time.process_time() - start) * 1e3:.1f} ms"
 
 
@@ -60,11 +60,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Other flags go to te-compile.", allow_abbrev=False
     )
-    add_prefix_option(parser)
     parser.add_argument("--blocks", type=int, nargs="+", default=[1, 8, 80])
     arguments, flags = parser.parse_known_args()
-    programs = arguments.prefix / "bin"
-    importing = [programs / "te-translate", "--import-hf-config", LLAMA, "--batch=2", "--seq=4096"]
+    translate = str(PREFIX / "bin" / "te-translate")
+    importing = [translate, "--import-hf-config", str(LLAMA), "--batch=2", "--seq=4096"]
     block = subprocess.check_output(importing, text=True)
 
     print("| Blocks | Commands | Kernels | Cold cache | Warm cache | Artifact | Opening it |")
@@ -74,12 +73,12 @@ def main() -> None:
                 Path(folder, name) for name in ("a.mlir", "a.tem", "a.json")
             )
             source.write_text(stack_blocks(block, count))
-            command = [programs / "te-compile", source, "-o", artifact, "--report", report, *flags]
+            command: list[str | Path] = [TE_COMPILE, source, "-o", artifact, "--report", report, *flags]
             cold, warm = measure(command, folder), measure(command, folder)
             commands = json.loads(report.read_text())["commands"]
             kernels = {each["symbol"] for each in commands if "symbol" in each}
             size = f"{artifact.stat().st_size / 2**20:.1f} MiB"
-            opening = time_opening(arguments.prefix, artifact)
+            opening = time_opening(artifact)
             row = count, len(commands), len(kernels), cold, warm, size, opening
             print("|", " | ".join(map(str, row)), "|", flush=True)
 

@@ -15,7 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.cases import Json, add_prefix_option
+from bench import TE_COMPILE
+from bench.cases import Json
 from bench.tables import format_table
 from bench.worker import Worker
 from bench.workloads import WORKLOADS, Workload
@@ -76,10 +77,10 @@ func.func @forward(%qa: {qa}, %qb: {qb}) -> (!y {{te.name = "y"}}) {{
 }}
 """
 
-    def compile(self, rules: str, prefix: Path, artifact: Path) -> str | None:
+    def compile(self, rules: str, artifact: Path) -> str | None:
         """Returns what went wrong, if anything."""
         report = artifact.with_suffix(".json")
-        command = [prefix / "bin" / "te-compile", "-", f"--gemms={rules}", "-o", artifact]
+        command = [TE_COMPILE, "-", f"--gemms={rules}", "-o", artifact]
         result = subprocess.run(
             [*map(str, command), f"--report={report}"],
             input=self.source(),
@@ -140,7 +141,6 @@ def parse_options() -> argparse.Namespace:
     add("--variant", action="append", metavar="RULES", help="of te-compile --gemms; default: alone")
     add("--seconds", type=float, default=0.1, help="for each variant of each GEMM")
     add("--compile-only", action="store_true", help="fill the kernel cache, without a GPU")
-    add_prefix_option(parser)
     options = parser.parse_args()
     options.variant = options.variant or ["alone"]
     options.gemms = [
@@ -165,7 +165,7 @@ def time_gemms(
         return [card["error"]]
     times, failures = {}, []
     for gemm, variants in artifacts.items():
-        outcome: Json = worker.call("time_in_turns", options.prefix, variants, options.seconds)
+        outcome: Json = worker.call("time_in_turns", variants, options.seconds)
         if "error" in outcome:
             failures.append(f"{gemm}: {outcome['error']}")
             continue
@@ -181,9 +181,7 @@ def main() -> int:
     worker = Worker("bench.measure", timeout=60)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         paths = [Path(folder, f"{index}.tem") for index in range(len(jobs))]
-        errors = pool.map(
-            lambda job, path: job[0].compile(job[1], options.prefix, path), jobs, paths
-        )
+        errors = pool.map(lambda job, path: job[0].compile(job[1], path), jobs, paths)
         with contextlib.nullcontext() if options.compile_only else worker:
             failures, artifacts = [], collections.defaultdict[Gemm, dict[str, Path]](dict)
             for (gemm, rules), path, error in zip(jobs, paths, errors, strict=True):

@@ -6,7 +6,6 @@ import functools
 import math
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,9 +19,12 @@ from flax import linen as nn
 from flax.linen.fp8_ops import Fp8DirectDotGeneralOp
 from jax import Array
 
-from bench.cases import STEP_ENTRIES, Case, Variant, add_prefix_option
-from bench.runtime import Artifact, Program
+from bench.cases import STEP_ENTRIES, Case, Variant
+from bench.runtime import DTYPES, Program
 from bench.workloads import WORKLOADS
+from te_mlir.common import recipe
+from te_mlir.jax.layernorm_mlp import layernorm_mlp
+from te_mlir.jax.quantize import QuantizerFactory
 
 NAME = "llama8b-mlp"
 WORKLOAD = WORKLOADS[NAME]
@@ -88,11 +90,6 @@ def make_plain_layer(fp8: bool) -> tuple[Layer, Any]:
 
 
 def make_our_layer(name: str) -> tuple[Layer, Any]:
-    # From the prefix, which is known only now.
-    from te_mlir.common import recipe
-    from te_mlir.jax.layernorm_mlp import layernorm_mlp
-    from te_mlir.jax.quantize import QuantizerFactory
-
     def layer(state: Any, operands: Operands) -> Array:
         return layernorm_mlp(
             operands.x,
@@ -138,24 +135,24 @@ def build_runtime_steps(case: Case, operands: Operands, dy: Array) -> Steps:
     """What te-run does: te-compile's artifact through libte_runtime, here on JAX's memory."""
     if error := case.compile().get("error"):
         raise RuntimeError(error)
-    artifact = Artifact(case.prefix, case.artifact)
+    program = Program(case.artifact)
     # The kernels are random, so they serve as their own transposes.
     names = "x", "norm.weight", "fc1.weight", "fc2.weight", "grad.y"
     given = dict(zip(names, (*operands, dy), strict=True))
     arrays = [
-        given[info.name]
-        if info.name in given
-        else jnp.full(info.shape, info.initial_value, info.dtype)
-        for info in artifact.tensors
+        given[name]
+        if name in given
+        else jnp.full(program.get_shape(name), info.initial_value, DTYPES[info.dtype])
+        for name, info in program.tensors.items()
     ]
-    arrays += [jnp.zeros(n, jnp.uint8) for n in (artifact.saved_bytes, artifact.workspace_bytes)]
+    arrays += [jnp.zeros(n, jnp.uint8) for n in (program.saved_bytes, program.workspace_bytes)]
     *tensors, saved, workspace = (x.block_until_ready().unsafe_buffer_pointer() for x in arrays)
     # XLA and the runtime both use the device's primary context.
     driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0):
         raise RuntimeError("the device has no primary context")
-    entries = [entry for entry in STEP_ENTRIES if entry in artifact.entries]
-    step = Program(artifact).bind(entries, 0, tensors, saved, workspace)
+    entries = [entry for entry in STEP_ENTRIES if entry in program.entries]
+    step = program.bind(entries, 0, tensors, saved, workspace)
 
     def run(count: int, _memory: object = arrays) -> None:
         for _ in range(count):
@@ -166,7 +163,7 @@ def build_runtime_steps(case: Case, operands: Operands, dy: Array) -> Steps:
     return run
 
 
-def build_rows(recipes: list[str], prefix: Path) -> dict[str, Steps]:
+def build_rows(recipes: list[str]) -> dict[str, Steps]:
     operands, dy = draw()
     rows: dict[str, Steps] = {}
     rows["JAX, BF16"], expected = build_jax_steps(*make_plain_layer(fp8=False), operands, dy)
@@ -180,7 +177,7 @@ def build_rows(recipes: list[str], prefix: Path) -> dict[str, Steps]:
     with tempfile.TemporaryDirectory() as folder:
         for name in recipes:
             add(f"TE-MLIR in jax.jit, {name}", *make_our_layer(name))
-            case = Case(NAME, name, Variant("default"), prefix, Path(folder, f"{name}.tem"))
+            case = Case(NAME, name, Variant("default"), Path(folder, f"{name}.tem"))
             rows[f"TE-MLIR's C runtime, {name}"] = build_runtime_steps(case, operands, dy)
     return rows
 
@@ -195,7 +192,6 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.jax_mlp", description=__doc__)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--steps", type=int, default=30, help="in each turn")
-    add_prefix_option(parser)
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be positive")
@@ -204,9 +200,8 @@ def main() -> None:
     if jax.default_backend() != "gpu":
         print(f"{NAME} is not timed through JAX, which has no CUDA device; install jax[cuda13]")
         return
-    sys.path.insert(0, os.fspath(options.prefix / "python"))
 
-    rows = build_rows(options.recipes, options.prefix)
+    rows = build_rows(options.recipes)
     # In turns and without rest, so that all meet the same clocks. The first round warms up.
     rounds = [[measure(each, options.steps) for each in rows.values()] for _ in range(ROUNDS + 1)]
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, median of {ROUNDS} rounds")

@@ -15,7 +15,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from bench import peer
 from bench.cases import Case, Json
 from bench.launches import list_activities, time_commands
-from bench.runtime import Artifact, Program
+from bench.runtime import Program
 from bench.step import Step
 from bench.workloads import WORKLOADS
 
@@ -91,7 +91,7 @@ def time_peer(workload: str, mode: str, seconds: float) -> Json:
 
 @functools.cache
 def _load(case: Case) -> Program:
-    return Program(Artifact(case.prefix, case.artifact))
+    return Program(case.artifact)
 
 
 def load_cases(cases: list[Case]) -> Json:
@@ -107,18 +107,18 @@ def time_direct(case: Case, seconds: float) -> Json:
     return {
         "direct_ms": step_ms(step.run, seconds),
         "norms": step.result_norms(),
-        "fallbacks": step.program.fallbacks(),
+        "fallbacks": step.program.fallbacks,
     }
 
 
-def _capture(step: Step, calls: int) -> torch.cuda.CUDAGraph:
-    step.run()
+def _capture(run: Callable[[], None], calls: int) -> torch.cuda.CUDAGraph:
+    run()
     graph = torch.cuda.CUDAGraph()
     # torch.cuda.graph would also collect garbage and empty the allocator, which takes long.
     graph.capture_begin()
     try:
         for _ in range(calls):
-            step.run()
+            run()
     finally:
         graph.capture_end()
     return graph
@@ -126,43 +126,51 @@ def _capture(step: Step, calls: int) -> torch.cuda.CUDAGraph:
 
 def time_graph(case: Case, seconds: float) -> Json:
     step = Step(_load(case), DEVICE)
-    milliseconds = step_ms(_capture(step, 1).replay, seconds)
+    milliseconds = step_ms(_capture(step.run, 1).replay, seconds)
     step.result_norms()
     return {"graph_ms": milliseconds}
 
 
-def time_in_turns(
-    prefix: Path, artifacts: dict[str, Path], seconds: float, rounds: int = 6
-) -> Json:
-    """For each artifact, the milliseconds of its step in each round. All must compute the same.
+def take_turns(runs: list[Callable[[], None]], calls: int, rounds: int) -> list[list[float]]:
+    """For each run, its milliseconds in each round, in which it is called so many times.
 
     The card lowers its clock to stay within its power limit, so it gets no rest between turns.
     """
-    steps = {
-        name: Step(Program(Artifact(prefix, path)), DEVICE) for name, path in artifacts.items()
-    }
-    first = next(iter(steps.values()))
     # As a graph, a turn does not wait for the host.
-    calls = min(200, math.ceil(1e3 * seconds / (rounds + 1) / step_ms(first.run, 0.003)))
-    turns = [_capture(step, calls) for step in steps.values()]
+    turns = [_capture(run, calls) for run in runs]
     events = []
     for turn in turns * (rounds + 1):
         turn.replay()
         events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(True)))  # type: ignore[no-untyped-call]
     torch.cuda.synchronize()
     times = [a.elapsed_time(b) / calls for a, b in itertools.pairwise(events[len(turns) - 1 :])]
+    return [times[index :: len(turns)] for index in range(len(turns))]
+
+
+def time_in_turns(artifacts: dict[str, Path], seconds: float, rounds: int = 6) -> Json:
+    """For each artifact, the milliseconds of its step in each round. All must compute the same."""
+    steps = {name: Step(Program(path), DEVICE) for name, path in artifacts.items()}
+    first = next(iter(steps.values()))
+    calls = min(200, math.ceil(1e3 * seconds / (rounds + 1) / step_ms(first.run, 0.003)))
+    times = take_turns([step.run for step in steps.values()], calls, rounds)
 
     expected = first.result_norms()
     for name, step in steps.items():
         norms = step.result_norms()
         if not all(math.isclose(norms[key], expected[key], rel_tol=1e-2) for key in expected):
             raise RuntimeError(f"the results of {name} have the norms {norms}, not {expected}")
-    return {"ms": {name: times[index :: len(turns)] for index, name in enumerate(steps)}}
+    return {"ms": dict(zip(steps, times, strict=True))}
 
 
-def time_launches(case: Case, commands: list[Json], seconds: float, steps: int = 10) -> Json:
-    """Adds to each of the report's commands its time on the device, within back-to-back steps."""
+def time_launches(case: Case, commands: list[Json], seconds: float) -> Json:
     step = Step(_load(case), DEVICE)
+    # Starting the profiler rests the card, so more steps bring it back to its sustained clocks.
+    lead_in = min(200, math.ceil(1e3 * seconds / 3 / step_ms(step.run, seconds / 10)))
+    return profile_commands(step, commands, lead_in)
+
+
+def profile_commands(step: Step, commands: list[Json], lead_in: int, steps: int = 10) -> Json:
+    """Adds to each of the report's commands its time on the device, within back-to-back steps."""
     marker = torch.zeros(1, dtype=torch.int8, device=DEVICE)
     labels: list[str] = []
 
@@ -170,8 +178,6 @@ def time_launches(case: Case, commands: list[Json], seconds: float, steps: int =
         labels.append(label)
         marker.add_(1)
 
-    # Starting the profiler rests the card, so more steps bring it back to its sustained clocks.
-    lead_in = min(200, math.ceil(1e3 * seconds / 3 / step_ms(step.run, seconds / 10)))
     # With a callback, the commands of side streams run in line, so that each has a time of its own.
     run_in_line = step.bind(step.entries, lambda _: None)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
@@ -191,5 +197,5 @@ def time_launches(case: Case, commands: list[Json], seconds: float, steps: int =
     try:
         times = time_commands(trace, len(commands), steps)
     except RuntimeError as error:
-        return {"error": f"{error}; the JSON has its end", "trace": trace[-10 * len(commands) :]}
+        return {"error": str(error), "trace": trace[-10 * len(commands) :]}
     return {"launches": [each | timed for each, timed in zip(commands, times, strict=True)]}

@@ -2,7 +2,7 @@
 
 The "artifact" is what te-compile makes of the workload, launched as te-run launches it.
 
-PYTHONPATH=build/python python -m bench.modules [WORKLOAD...]
+python -m bench.modules [WORKLOAD...]
 """
 
 import argparse
@@ -18,8 +18,8 @@ import torch
 
 import te_mlir.pytorch as te
 from bench import peer
-from bench.cases import Case, Variant, add_prefix_option
-from bench.runtime import Artifact, Program
+from bench.cases import Case, Variant
+from bench.runtime import Program
 from bench.step import Step
 from bench.workloads import WORKLOADS, Workload
 from te_mlir.common import recipe
@@ -80,12 +80,12 @@ def build_step(workload: Workload, name: str) -> Callable[[], None]:
     return step
 
 
-def load_artifact(workload: str, prefix: Path) -> Step:
+def load_artifact(workload: str) -> Step:
     with tempfile.TemporaryDirectory() as folder:
-        case = Case(workload, "delayed", Variant("default"), prefix, Path(folder, "step.tem"))
+        case = Case(workload, "delayed", Variant("default"), Path(folder, "step.tem"))
         if error := case.compile().get("error"):
             raise RuntimeError(error)
-        return Step(Program(Artifact(prefix, case.artifact)), "cuda")
+        return Step(Program(case.artifact), "cuda")
 
 
 def measure(step: Callable[[], None], repeats: int) -> tuple[float, float]:
@@ -119,7 +119,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     usual = ["linear", "gpt2-block", "llama8b-block", *SQUARES]
     parser.add_argument("workloads", nargs="*", default=usual)
-    add_prefix_option(parser)
     options = parser.parse_args()
     if unknown := set(options.workloads) - LAYERS.keys():
         parser.error(f"there is no workload {min(unknown)}; there are {', '.join(LAYERS)}")
@@ -132,7 +131,7 @@ def main() -> None:
         steps = {"PyTorch bf16": peer.build_step(LAYERS[name], "cuda", compiled=False)}
         steps |= {f"TE-MLIR {each}": build_step(LAYERS[name], each) for each in RECIPES}
         if name in WORKLOADS:
-            artifact = load_artifact(name, options.prefix)
+            artifact = load_artifact(name)
             steps["artifact, delayed"] = artifact.run
         times = measure_in_turns(steps)
         for label, (host, total) in times.items():

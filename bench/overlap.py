@@ -4,27 +4,22 @@ Kernels are timed on one GPU without peers. The transfers are modelled.
 """
 
 import argparse
-import itertools
 import json
 import shlex
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from bench import measure
-from bench.cases import Json, add_prefix_option
-from bench.launches import list_activities, time_commands
-from bench.runtime import RUN_RECORD, RUN_SKIP_TRANSFERS, Artifact, Program
+from bench import ROOT, TE_COMPILE, measure
+from bench.cases import Json
+from bench.runtime import Program
 from bench.step import Step
 from bench.tables import format_table
-from bench.workloads import ROOT
 
 BLOCK = (
     f"{shlex.quote(str(ROOT / 'test/models/llama-3-70b.json'))} --seq 8192 --recipe delayed "
@@ -66,55 +61,19 @@ class Variant:
         return timeline
 
 
-def capture(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        for _ in range(STEPS):
-            run()
-    return graph
-
-
 def time_kernels(step: Step, commands: list[Json]) -> list[Json]:
     """On one stream, with copies in place of transfers, so that GEMMs see real data."""
-    marker = torch.zeros(1, dtype=torch.int8, device=measure.DEVICE)
-
-    def mark(_: str) -> None:
-        marker.add_(1)
-
-    in_order = step.bind(step.entries, lambda _: None)
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(4 * STEPS):
-            in_order()
-        step.bind(step.entries, mark)()
-        mark("")
-        torch.cuda.synchronize()
+    profiled = measure.profile_commands(step, commands, lead_in=3 * STEPS, steps=STEPS)
+    if "error" in profiled:
+        raise RuntimeError(profiled["error"])
     step.result_norms()
-    trace = list_activities(
-        (each.time_range.start, each.time_range.end, each.name)
-        for each in profiler.events()
-        if each.device_type == DeviceType.CUDA
-    )
-    commands = [each for entry in step.entries for each in commands if each["entry"] == entry]
-    times = time_commands(trace, len(commands), STEPS)
-    return [
-        each | timed
-        for each, timed in zip(commands, times, strict=True)
-        if each["kind"] != "collective"
-    ]
+    return [each for each in profiled["launches"] if each["kind"] != "collective"]
 
 
 def time_steps(steps: list[Step]) -> list[float]:
     """In turns, on the plan's own streams. Nothing arrives, so GEMMs read stale bytes."""
-    flags = RUN_RECORD | RUN_SKIP_TRANSFERS
-    graphs = [capture(step.bind(step.entries, flags=flags)) for step in steps]
-    events = []
-    for graph in graphs * (ROUNDS + 1):
-        graph.replay()
-        events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(True)))  # type: ignore[no-untyped-call]
-    torch.cuda.synchronize()
-    times = [a.elapsed_time(b) / STEPS for a, b in itertools.pairwise(events[len(graphs) - 1 :])]
-    return [statistics.median(times[index :: len(graphs)]) for index in range(len(graphs))]
+    runs = [step.bind(step.entries, skip_transfers=True) for step in steps]
+    return [statistics.median(times) for times in measure.take_turns(runs, STEPS, ROUNDS)]
 
 
 def format_results(results: dict[str, Json]) -> str:
@@ -141,7 +100,6 @@ def format_results(results: dict[str, Json]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.overlap", description=__doc__)
-    add_prefix_option(parser)
     parser.add_argument("--block", default=BLOCK, help="te-compile's arguments for all variants")
     parser.add_argument(
         "--variant",
@@ -153,7 +111,7 @@ def main() -> None:
     options = parser.parse_args()
 
     flags = VARIANTS | {each: each for each in options.variant}
-    command = [str(options.prefix / "bin" / "te-compile"), *shlex.split(options.block)]
+    command = [TE_COMPILE, *shlex.split(options.block)]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         variants = [
             Variant(command + shlex.split(own), Path(folder, str(index)))
@@ -161,7 +119,7 @@ def main() -> None:
         ]
         reports = list(pool.map(Variant.compile, variants))
         measure.start()
-        artifacts = [Artifact(options.prefix, each.folder / "block.tem") for each in variants]
+        artifacts = [each.folder / "block.tem" for each in variants]
         steps = [Step(program, measure.DEVICE) for program in pool.map(Program, artifacts)]
         launches = [time_kernels(s, r["commands"]) for s, r in zip(steps, reports, strict=True)]
         results = {

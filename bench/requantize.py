@@ -8,9 +8,8 @@ from pathlib import Path
 
 import torch
 
-from bench import measure
-from bench.cases import add_prefix_option
-from bench.runtime import Artifact, Program
+from bench import TE_COMPILE, measure
+from bench.runtime import DTYPES, Program
 from bench.workloads import uneven_groups
 
 GROUPS = 8
@@ -39,23 +38,23 @@ func.func @forward(%q: {tokens} {{te.name = "q"}}, %sizes: {sizes} {{te.name = "
 """
 
 
-def time_ms(artifact: Artifact, rows: int, seconds: float) -> float:
+def time_ms(program: Program, rows: int, seconds: float) -> float:
     """Of the table's kernel and the requantization, on normal values under scales near one."""
     tensors = {}
-    for info in artifact.tensors:
-        tensor = torch.empty(info.bytes, dtype=torch.uint8, device=measure.DEVICE)
-        if info.name == "q.data":
-            normal = torch.randn(info.bytes, dtype=torch.bfloat16, device=measure.DEVICE)
-            tensor = normal.mul_(64).to(getattr(torch, info.dtype))
-        elif info.name == "q.scale_inv":
+    for name, info in program.tensors.items():
+        tensor = torch.empty(info.nbytes, dtype=torch.uint8, device=measure.DEVICE)
+        if name == "q.data":
+            normal = torch.randn(info.nbytes, dtype=torch.bfloat16, device=measure.DEVICE)
+            tensor = normal.mul_(64).to(getattr(torch, DTYPES[info.dtype]))
+        elif name == "q.scale_inv":
             tensor.random_(120, 128)
-        elif info.name == "sizes":
+        elif name == "sizes":
             tensor = torch.tensor(uneven_groups(rows, GROUPS)).to(measure.DEVICE, torch.int32)
-        tensors[info.name] = tensor
-    workspace = torch.empty(artifact.workspace_bytes, dtype=torch.uint8, device=measure.DEVICE)
+        tensors[name] = tensor
+    workspace = torch.empty(program.workspace_bytes, dtype=torch.uint8, device=measure.DEVICE)
     pointers = [tensor.data_ptr() for tensor in tensors.values()]
     stream = torch.cuda.current_stream().cuda_stream
-    run = Program(artifact).bind(["forward"], stream, pointers, 0, workspace.data_ptr())
+    run = program.bind(["forward"], stream, pointers, 0, workspace.data_ptr())
     return measure.step_ms(run, seconds)
 
 
@@ -68,7 +67,6 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=32768, help="a multiple of 4096")
     parser.add_argument("--columns", type=int, default=8192, help="a multiple of 128")
     parser.add_argument("--seconds", type=float, default=0.3, help="length of each measurement")
-    add_prefix_option(parser)
     options = parser.parse_args()
     rows, columns = options.rows, options.columns
     if min(rows, columns, options.seconds) <= 0 or rows % 4096 or columns % 128:
@@ -85,9 +83,9 @@ def main() -> None:
         for index, (codes, via, values) in enumerate(variants):
             source, path = Path(folder, "requantize.mlir"), Path(folder, f"{index}.tem")
             source.write_text(write_program(rows, columns, codes, via, values=values))
-            command = [options.prefix / "bin" / "te-compile", source, "--inference", "-o", path]
+            command: list[str | Path] = [TE_COMPILE, source, "--inference", "-o", path]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            ms = time_ms(Artifact(options.prefix, path), rows, options.seconds)
+            ms = time_ms(Program(path), rows, options.seconds)
             # Codes in and out, three arrays of scales, and perhaps the values.
             rate = rows * columns * (2 + 3 / 32 + 2 * values) / ms / 1e9
             variant = f"{codes:9} {via:5} {'yes' if values else 'no':11}"

@@ -7,29 +7,30 @@ from collections.abc import Callable, Sequence
 import torch
 
 from bench.cases import STEP_ENTRIES
-from bench.runtime import RUN_RECORD, Program, Role, TensorInfo
+from bench.runtime import DTYPES, Program
 from bench.workloads import uneven_groups
 
 WEIGHT_DEVIATION = 0.023  # as Transformer Engine initializes
 
 
-def allocate(info: TensorInfo, rows: int, device: str) -> torch.Tensor:
+def allocate(program: Program, name: str, device: str) -> torch.Tensor:
     """Values depend on the name alone, so every variant of a workload gets the same ones."""
-    memory = torch.empty(info.bytes, dtype=torch.uint8, device=device)
-    tensor = memory.view(getattr(torch, info.dtype))[: math.prod(info.shape)].view(info.shape)
-    generator = torch.Generator(device).manual_seed(zlib.crc32(info.name.encode()))
-    if info.role == Role.STATE:
+    info, shape = program.tensors[name], program.get_shape(name)
+    memory = torch.empty(info.nbytes, dtype=torch.uint8, device=device)
+    tensor = memory.view(getattr(torch, DTYPES[info.dtype]))[: math.prod(shape)].view(shape)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    if info.role == "state":
         tensor.fill_(info.initial_value)
-    elif info.name == "group_sizes":
-        tensor.copy_(torch.tensor(uneven_groups(rows, len(tensor))))
-    elif info.name == "positions":
-        tensor.copy_(torch.arange(info.shape[-1]))
+    elif name == "group_sizes":
+        tensor.copy_(torch.tensor(uneven_groups(math.prod(program.bounds.values()), len(tensor))))
+    elif name == "positions":
+        tensor.copy_(torch.arange(shape[-1]))
     elif not tensor.is_floating_point():
         tensor.zero_()
-    elif info.role in (Role.INPUT, Role.OUTPUT_GRADIENT):
+    elif info.role in ("input", "output_gradient"):
         tensor.normal_(generator=generator)
-    elif info.role == Role.PARAMETER:
-        is_gamma = len(info.shape) == 1 and info.name.endswith("weight")
+    elif info.role == "parameter":
+        is_gamma = len(shape) == 1 and name.endswith("weight")
         tensor.normal_(float(is_gamma), WEIGHT_DEVIATION, generator=generator)
     else:
         memory.fill_(0xFF)  # NaN in every format, so that an element left unwritten shows
@@ -40,22 +41,20 @@ class Step:
     """Runs on PyTorch's current stream."""
 
     def __init__(self, program: Program, device: str) -> None:
-        artifact = program.artifact
         self.program = program
-        rows = math.prod(artifact.bounds)
-        self.tensors = {info.name: allocate(info, rows, device) for info in artifact.tensors}
-        self._saved = torch.empty(artifact.saved_bytes, dtype=torch.uint8, device=device)
-        self._workspace = torch.empty(artifact.workspace_bytes, dtype=torch.uint8, device=device)
-        self.entries = [entry for entry in STEP_ENTRIES if entry in artifact.entries]
+        self.tensors = {name: allocate(program, name, device) for name in program.tensors}
+        self._saved = torch.empty(program.saved_bytes, dtype=torch.uint8, device=device)
+        self._workspace = torch.empty(program.workspace_bytes, dtype=torch.uint8, device=device)
+        self.entries = [entry for entry in STEP_ENTRIES if entry in program.entries]
         self.run = self.bind(self.entries)
-        if "quantize_weights" in artifact.entries:
+        if "quantize_weights" in program.entries:
             self.bind(["quantize_weights"])()
 
     def bind(
         self,
         entries: Sequence[str],
         before_command: Callable[[str], None] | None = None,
-        flags: int = RUN_RECORD,
+        skip_transfers: bool = False,
     ) -> Callable[[], None]:
         return self.program.bind(
             entries,
@@ -64,15 +63,15 @@ class Step:
             self._saved.data_ptr(),
             self._workspace.data_ptr(),
             before_command,
-            flags,
+            skip_transfers,
         )
 
     def result_norms(self) -> dict[str, float]:
         """Refuses results that are plainly wrong, because their time would mean nothing."""
         norms = {
-            info.name: float(self.tensors[info.name].float().square().sum().sqrt())
-            for info in self.program.artifact.tensors
-            if info.role in (Role.OUTPUT, Role.GRADIENT)
+            name: float(self.tensors[name].float().square().sum().sqrt())
+            for name, info in self.program.tensors.items()
+            if info.role in ("output", "gradient")
         }
         wrong = {name: norm for name, norm in norms.items() if not 0 < norm < math.inf}
         if wrong:

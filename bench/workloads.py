@@ -1,10 +1,9 @@
 """The layers that are timed."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-ROOT = Path(__file__).resolve().parent.parent
+from bench import ROOT
 
 
 @dataclass(frozen=True)

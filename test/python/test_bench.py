@@ -2,18 +2,18 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 
 import pytest
 
-from bench.cases import Case, Variant, parse_variant
+from bench.cases import Case, parse_variant
 from bench.launches import Activity, list_activities, time_commands
-from bench.runtime import Artifact, Role
 from bench.tables import add_comparisons, format_results
 from bench.worker import Worker
-from harness import PREFIX, ROOT
+from harness import ROOT
 
 
 def test_variant_separates_its_options_from_the_compilers():
@@ -24,23 +24,9 @@ def test_variant_separates_its_options_from_the_compilers():
     assert not variant.applies_to("gpt2-block", "delayed")
 
 
-def test_bindings_describe_an_artifact(tmp_path):
-    case = Case("linear", "delayed", Variant("default"), PREFIX, tmp_path / "linear.tem")
-    report = case.compile()["report"]
-    artifact = Artifact(PREFIX, case.artifact)
-    tensors = {tensor.name: tensor for tensor in artifact.tensors}
-    assert artifact.entries == ["forward", "backward", "update_scales"]
-    assert artifact.bounds == [2048]
-    assert artifact.workspace_bytes == report["workspace_bytes"]
-    grad = tensors["grad.weight"]
-    assert (grad.role, grad.dtype, grad.shape) == (Role.GRADIENT, "bfloat16", (3072, 768))
-    assert grad.bytes == 3072 * 768 * 2
-    assert tensors["scale"].initial_value == 1
-
-
 def test_a_compiler_error_is_a_result(tmp_path):
     variant = parse_variant("bad --save everything")
-    outcome = Case("linear", "current", variant, PREFIX, tmp_path / "linear.tem").compile()
+    outcome = Case("linear", "current", variant, tmp_path / "linear.tem").compile()
     assert "everything" in outcome["error"]
 
 
@@ -132,8 +118,17 @@ def behave(how):
 def test_short_run(tmp_path):
     path = tmp_path / "results.json"
     flags = ["--workloads=linear", "--recipes=delayed", "--peers=eager", "--seconds=0.05"]
-    command = [sys.executable, "-m", "bench", *flags, f"--prefix={PREFIX}", f"--json={path}"]
+    command = [sys.executable, "-m", "bench", *flags, f"--json={path}"]
     subprocess.run(command, cwd=ROOT, check=True)
     (case,) = json.loads(path.read_text())["cases"]
     assert len(case["launches"]) == case["report"]["launches"]
     assert all(launch["us"] > 0 for launch in case["launches"])
+
+
+@pytest.mark.gpu
+def test_a_small_module_is_timed_beside_pytorch():
+    command = [sys.executable, "-m", "bench.modules", "linear-1024"]
+    table = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    rows = re.findall(r"^\| linear-1024 \| (.+?) \| ([\d.]+) \| ([\d.]+) \|", table, re.M)
+    assert [layer for layer, *_ in rows] == ["PyTorch bf16", "TE-MLIR bf16", "TE-MLIR delayed"]
+    assert all(float(host) > 0 and float(total) > 0 for _, host, total in rows)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from exact_layers import RECIPES, dense, integers, linear
-from harness import MODELS, PREFIX, PROGRAMS, Backend, compile_program
+from harness import MODELS, PROGRAMS, Backend, compile_program
 from harness.programs import error_of
 from harness.spills import SIZES, assert_no_spills
 from kernel_cases import EXACT, FP32, seed_of
@@ -245,13 +245,13 @@ def test_many_tiles(tmp_path, recipe):
 @pytest.mark.parametrize("recipe", ["bf16", "delayed", "block"])
 def test_repeats_are_identical(tmp_path, recipe):
     torch = pytest.importorskip("torch")
-    from bench.runtime import Artifact, Program
+    from bench.runtime import Program
     from bench.step import Step
 
     flags = (*LLAMA_SIZES, "--recipe", recipe, "--gemms", "fused", "--deterministic")
     artifact, report = compile_program(LLAMA, tmp_path, *flags)
     assert generated(report)
-    step = Step(Program(Artifact(PREFIX, artifact)), "cuda")
+    step = Step(Program(artifact), "cuda")
     step.run()
     repeat = step.bind(["forward", "backward"])
     repeat()
