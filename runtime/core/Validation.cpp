@@ -422,7 +422,7 @@ private:
       checkAddress("key_lengths", attention.key_lengths(), batch * 4, format::kMatrixAlignment);
     }
     if (attention.dropout() > 0 || attention.seed())
-      checkAddress("the seed", attention.seed(), 2 * sizeof(int64_t), sizeof(int64_t));
+      checkAddress("the seed", attention.seed(), 2 * sizeof(int64_t), format::kMatrixAlignment);
     checkAddress("the scratch", attention.scratch(), attention.scratch_bytes(),
                  format::kScratchAlignment);
     require(attention.generic()->size() > 0, "it has no generic kernels");

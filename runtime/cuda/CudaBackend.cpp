@@ -105,15 +105,20 @@ void CudaBackend::zero(void *data, int64_t rows, int64_t rowBytes, int64_t pitch
 }
 
 void CudaBackend::copy(const RowCopy &copy, const Frame &frame) {
-  const CUDA_MEMCPY2D ranges{.srcMemoryType = CU_MEMORYTYPE_DEVICE,
+  // The call for two dimensions promises only the pitches that cuMemAllocPitch gives.
+  const auto rows = static_cast<size_t>(copy.rows);
+  const CUDA_MEMCPY3D ranges{.srcMemoryType = CU_MEMORYTYPE_DEVICE,
                              .srcDevice = toDevicePointer(frame.resolve(copy.from)),
                              .srcPitch = static_cast<size_t>(copy.fromPitch),
+                             .srcHeight = rows,
                              .dstMemoryType = CU_MEMORYTYPE_DEVICE,
                              .dstDevice = toDevicePointer(frame.resolve(copy.to)),
                              .dstPitch = static_cast<size_t>(copy.toPitch),
+                             .dstHeight = rows,
                              .WidthInBytes = static_cast<size_t>(copy.rowBytes),
-                             .Height = static_cast<size_t>(copy.rows)};
-  TE_CHECKED(driver, cuMemcpy2DAsync, &ranges, static_cast<CUstream>(frame.stream));
+                             .Height = rows,
+                             .Depth = 1};
+  TE_CHECKED(driver, cuMemcpy3DAsync, &ranges, static_cast<CUstream>(frame.stream));
 }
 
 void CudaBackend::gemm(const GemmCall &call, const Frame &frame) {

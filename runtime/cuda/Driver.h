@@ -79,7 +79,7 @@ public:
   TE_LIBRARY_FUNCTION(cuMemFree);
   TE_LIBRARY_FUNCTION(cuMemFreeHost);
   TE_LIBRARY_FUNCTION(cuMemHostAlloc);
-  TE_LIBRARY_FUNCTION(cuMemcpy2DAsync);
+  TE_LIBRARY_FUNCTION(cuMemcpy3DAsync);
   TE_LIBRARY_FUNCTION(cuMemcpyDtoDAsync);
   TE_LIBRARY_FUNCTION(cuMemcpyDtoHAsync);
   TE_LIBRARY_FUNCTION(cuMemcpyHtoDAsync);

@@ -306,6 +306,8 @@ TEST(Validation, ChecksAttention) {
   expectInvalid("the key has rows that are not aligned",
                 [](Sample &s) { s.attention.key->pitch = 17; });
   expectInvalid("the seed is missing", [](Sample &s) { s.attention.dropout = 0.5F; });
+  expectInvalid("the seed is not aligned to 16",
+                [](Sample &s) { s.attention.seed = std::make_unique<Address>(kInput, 8); });
   expectInvalid("the value lies outside", [](Sample &s) { s.attention.value->pitch = 32; });
   expectInvalid("key_lengths is missing", [](Sample &s) {
     s.attention.query_lengths = std::make_unique<Address>(kScale, 0);
