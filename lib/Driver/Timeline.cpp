@@ -2,6 +2,7 @@
 
 #include "dialects/plan/Streams.h"
 #include "dialects/te/Signature.h"
+#include "te/Support/Text.h"
 #include "te/Target/Speeds.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/Support/JSON.h"
@@ -76,9 +77,8 @@ void Timeline::printTrace(raw_ostream &os) const {
           {"pid", 1},
           {"tid", stream + 1},
           {"args", json::Object{{"name", "stream " + std::to_string(stream) + " (modelled)"}}}});
-    std::string name = launch->entry + ": " + launch->label;
     events.push_back(json::Object{
-        {"name", json::isUTF8(name) ? name : json::fixUTF8(name)},
+        {"name", toJsonString(launch->entry + ": " + launch->label)},
         {"cat", launch->kind},
         {"ph", "X"},
         {"pid", 1},
@@ -92,9 +92,9 @@ void Timeline::printTrace(raw_ostream &os) const {
 }
 
 llvm::Error te::setKernelTimes(Report &report, StringRef text) {
-  llvm::Expected<json::Value> parsed = json::parse(text);
+  llvm::Expected<json::Value> parsed = parseJson(text);
   if (!parsed)
-    return parsed.takeError();
+    return llvm::createStringError("it " + llvm::toString(parsed.takeError()));
   json::Object *entries = parsed->getAsObject();
   if (!entries)
     return llvm::createStringError("it must hold an object, with a key for each entry");

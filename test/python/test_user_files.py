@@ -87,6 +87,16 @@ def test_an_untidy_tuning_gives_the_same_artifact(tmp_path):
     assert compile_program(LINEAR, tmp_path, *flags)[0].read_bytes() == clean
 
 
+def test_kernel_times_are_read_as_any_json_is(tmp_path):
+    times, trace = tmp_path / "times.json", tmp_path / "trace.json"
+    flags = ("--inference", "--kernel-times", times, "--trace", trace)
+    save_as_windows_does(times, json.dumps({"forward": {"linear.fprop": 7}}, indent=1), "utf-8-sig")
+    compile_program(LINEAR, tmp_path, *flags)
+    assert json.loads(trace.read_text())["traceEvents"][-1]["dur"] == 7
+    times.write_text("[" * 10**6)
+    assert "nested too deeply" in error_of("te-compile", LINEAR, "-o", "/dev/null", *flags)
+
+
 ODD = '../../1 "é" \\ */ {0} %s ??/ #include <x> ' + 300 * "long"
 
 
