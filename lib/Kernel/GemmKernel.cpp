@@ -170,16 +170,13 @@ static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dim
     *operand = read(built, view.source).front();
   }
 
-  auto getMap = [&](ArrayRef<AffineExpr> sizes) {
-    return AffineMap::get(0, dims.getDims().size(), sizes, builder.getContext());
-  };
   auto anyTiling = TilingAttr::get(builder.getContext(), 128, 2, 1, 128, 64, 168);
   DenseI64ArrayAttr groupStrides;
   if (gemm.grouping == Grouping::Rows)
     groupStrides = builder.getDenseI64ArrayAttr({b.groupStride, b.scaleGroupStride});
   MainloopOp::create(builder, op->getLoc(), aParts.front(), bParts.front(), scales, gemm.bias,
-                     gemm.alpha, gemm.table, getMap({a.rows, b.rows, a.depth}), offsets,
-                     getMap(pitches), gemm.scaling, gemm.split,
+                     gemm.alpha, gemm.table, dims.getMap({a.rows, b.rows, a.depth}), offsets,
+                     dims.getMap(pitches), gemm.scaling, gemm.split,
                      getElementType(op->getResultTypes().front()), anyTiling, a.isTransposed,
                      b.isTransposed, gemm.grouping, gemm.groups, groupStrides);
 }

@@ -10,7 +10,6 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "te/Kernel/Passes.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_GENERATEGEMMSPASS
@@ -21,13 +20,18 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-static std::string getLabel(Operation *gemm) {
-  return TypeSwitch<Operation *, std::string>(gemm)
-      .Case<GemmOp, ScaledGemmOp, GroupedGemmOp, ScaledGroupedGemmOp>(
-          [](auto op) { return (op.getLayer() + "." + stringifyGemmRole(op.getRole())).str(); });
-}
+static std::string getLabel(Operation *gemm) { return cast<GemmOpInterface>(gemm).getLabel(); }
 
-static bool hasGroups(Operation *gemm) { return isa<GroupedGemmOp, ScaledGroupedGemmOp>(gemm); }
+static bool hasGroups(Operation *gemm) { return bool(cast<GemmOpInterface>(gemm).getGroups()); }
+
+/// Whether all that a kernel does is to quantize with one scale, as for a GEMM with a result in
+/// FP8.
+static bool onlyCasts(CallOp call) {
+  auto ops = call.getFused().getAsValueRange<StringAttr>();
+  return llvm::is_contained(ops, "quantize") && llvm::all_of(ops, [](StringRef op) {
+           return op == "quantize" || op == "amax" || op == "record_amax";
+         });
+}
 
 /// As the report numbers them, where several GEMMs have one label.
 static SmallVector<std::string> getUniqueLabels(ArrayRef<Operation *> gemms) {
@@ -75,14 +79,23 @@ public:
       gemm->setAttr(kLabelAttr, StringAttr::get(gemm->getContext(), names.label));
     if (!choice.algorithm.empty())
       gemm->setAttr(kAlgorithmAttr, StringAttr::get(gemm->getContext(), choice.algorithm));
+    Location location = gemm->getLoc();
+    CallOp reader = findReader(gemm);
+    // Other epilogues are a matter of speed alone, but a user expects a GEMM to give FP8 itself.
+    bool expectsFusion = choice.use == GemmUse::Auto && reader && onlyCasts(reader);
+    StringAttr caster = expectsFusion ? reader.getCalleeAttr().getAttr() : nullptr;
     StringRef obstacle = generate(gemm, names, choice);
+    if (caster && symbols.lookup(caster))
+      emitRemark(location) << "declined to fuse " << names.label << " with the cast of its result: "
+                           << (obstacle.empty() ? "they are expected to be faster apart"
+                                                : obstacle);
     if (obstacle.empty())
       return;
     if (hasGroups(gemm))
       gemm->setAttr(kNotGeneratedAttr, StringAttr::get(gemm->getContext(), obstacle));
     else if (choice.use == GemmUse::Alone || choice.use == GemmUse::Fused ||
              (choice.use == GemmUse::Auto && choice.hasTiling()))
-      emitRemark(gemm->getLoc()) << names.label << " is left to cuBLASLt: " << obstacle;
+      emitRemark(location) << names.label << " is left to cuBLASLt: " << obstacle;
   }
 
   LogicalResult finish() {
@@ -228,10 +241,7 @@ struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
       return failure();
 
     SmallVector<Operation *> ops;
-    module.walk([&](Operation *op) {
-      if (isa<GemmOp, ScaledGemmOp>(op) || hasGroups(op))
-        ops.push_back(op);
-    });
+    module.walk([&](GemmOpInterface op) { ops.push_back(op); });
     SmallVector<std::string> labels = getUniqueLabels(ops);
     if (std::optional<StringRef> pattern = rules->findUnmatched(labels))
       return emitError(module.getLoc())

@@ -255,6 +255,12 @@ def test_the_report_shows_what_multiplies(tmp_path, target, operands):
 
 
 def test_the_report_says_why_a_product_is_not_fused_with_its_cast(tmp_path):
+    (remark,) = compile_program(PRODUCT, tmp_path, "--inference")[1]["remarks"]
+    assert "with the cast of its result" in remark["message"]
+    assert "expected to be faster" in remark["message"]
+    strict = (source_file(PRODUCT, tmp_path), "-o", tmp_path / "strict.tem", "--require-fusion")
+    assert remark["message"] in error_of("te-compile", *strict, "--inference")
+
     flags = ("--inference", "--gemms", "fused")
     _, report = compile_program(PRODUCT, tmp_path, *flags, "--require-fusion")
     (product,) = (command for command in report["commands"] if command["flops"])
@@ -263,5 +269,4 @@ def test_the_report_says_why_a_product_is_not_fused_with_its_cast(tmp_path):
     flags += ("--target", "sm_89")
     (remark,) = compile_program(PRODUCT, tmp_path, *flags)[1]["remarks"]
     assert "is left to cuBLASLt: only sm_90a has generated GEMMs" in remark["message"]
-    strict = (source_file(PRODUCT, tmp_path), "-o", tmp_path / "strict.tem", "--require-fusion")
     assert remark["message"] in error_of("te-compile", *strict, *flags)
