@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from block_cases import BLOCK_CASES
+from exact_layers import dense
 from expert_programs import draw_layer, grouped_layer, grouped_mlp, with_spare_rows
 from harness import PROGRAMS, compile_program, program, save
 from harness.programs import TIMEOUT_SECONDS
 from kernel_cases import CASES
+from program_builder import Program
 
 SANITIZER = shutil.which("compute-sanitizer") or shutil.which(
     "/usr/local/cuda/bin/compute-sanitizer"
@@ -85,6 +87,15 @@ def test_ops(tmp_path, rng, tool, name):
 def test_generated_gemms(tmp_path, tool, name, recipe, sizes):
     flags = ["--recipe", recipe, "--gemms", "fused"]
     assert_clean(tool, PROGRAMS / f"{name}.mlir", flags, ["--size", sizes], tmp_path)
+
+
+def test_blocks_that_take_a_second_tile(tmp_path, tool):
+    """There are more tiles than multiprocessors, so stages and the epilogue's memory are reused."""
+    layer = Program()
+    hidden = dense(layer, layer.input("x", [150 * 128, 128], "bf16"), "fc", 128)
+    layer.output("y", layer.op("activation relu $", [hidden], hidden.type))
+    flags = ["--recipe", "delayed", "--inference", "--gemms", "fused,columns=128"]
+    assert_clean(tool, layer.text, flags, [], tmp_path)
 
 
 @pytest.mark.parametrize(
