@@ -406,6 +406,7 @@ def call_layer(**options):
 REFUSALS = {
     "CustomRecipe": lambda: recipe.CustomRecipe(qfactory=None),
     "callable amax_compute_algo": lambda: recipe.DelayedScaling(amax_compute_algo=max),
+    "scaling_factor_compute_algo": lambda: recipe.DelayedScaling(scaling_factor_compute_algo=max),
     "fp8_dpa": lambda: recipe.DelayedScaling(fp8_dpa=True),
     "nvfp4_4over6": lambda: recipe.NVFP4BlockScaling(nvfp4_4over6="all"),
     "takes no backward_override": lambda: recipe.DelayedScaling(backward_override="dequantized"),

@@ -43,11 +43,6 @@ class QParams:
     amax_epsilon: float = 0.0
 
 
-def _only(default: object) -> Any:
-    """An option of Transformer Engine's of which only the default is supported."""
-    return field(default=default, metadata={"fixed": True})
-
-
 def _accumulate(split: bool) -> Any:
     """A default that is made anew, since torch.compile cannot trace one that is an object."""
     return field(default_factory=lambda: MMParams(split))
@@ -75,6 +70,8 @@ def _spell_backward(override: str | None) -> str:
 class Recipe:
     # The recipe's name in the compiler.
     _kind: ClassVar[str]
+    # Transformer Engine's options of which only the default is supported.
+    _fixed: ClassVar[tuple[str, ...]] = ("fp8_dpa", "fp8_mha")
     # It as a #te.recipe.
     _attribute: str = field(init=False, repr=False, compare=False)
     # The options that were left to follow from others.
@@ -89,7 +86,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            if "fixed" in option.metadata and getattr(self, option.name) != option.default:
+            if option.name in self._fixed and getattr(self, option.name) != option.default:
                 raise NotImplementedError(
                     f"{type(self).__name__} does not support {option.name}="
                     f"{getattr(self, option.name)!r}; leave it at {option.default!r}"
@@ -127,14 +124,15 @@ class DelayedScaling(Recipe):
     """One scale for each tensor, from the amaxes of earlier steps."""
 
     _kind = "delayed"
+    _fixed = (*Recipe._fixed, "scaling_factor_compute_algo")
     margin: int = 0
     fp8_format: Format = Format.HYBRID
     amax_history_len: int = 1024
     amax_compute_algo: str = "max"
-    scaling_factor_compute_algo: None = _only(None)
+    scaling_factor_compute_algo: None = None
     reduce_amax: bool = True
-    fp8_dpa: bool = _only(False)
-    fp8_mha: bool = _only(False)
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
     backward_override: str | None = None
 
     def _get_settings(self) -> dict[str, object]:
@@ -191,8 +189,8 @@ class Float8CurrentScaling(_ScaledByAmax):
     fp8_gemm_fprop: MMParams = _accumulate(split=False)
     fp8_gemm_dgrad: MMParams = _accumulate(split=True)
     fp8_gemm_wgrad: MMParams = _accumulate(split=True)
-    fp8_dpa: bool = _only(False)
-    fp8_mha: bool = _only(False)
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
     backward_override: str | None = None
 
     def _get_settings(self) -> dict[str, object]:
@@ -219,8 +217,8 @@ class Float8BlockScaling(_ScaledByAmax):
     fp8_gemm_fprop: MMParams = _accumulate(split=True)
     fp8_gemm_dgrad: MMParams = _accumulate(split=True)
     fp8_gemm_wgrad: MMParams = _accumulate(split=True)
-    fp8_dpa: bool = _only(False)
-    fp8_mha: bool = _only(False)
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
     backward_override: str | None = None
 
     def _get_settings(self) -> dict[str, object]:
@@ -247,8 +245,8 @@ class MXFP8BlockScaling(Recipe):
     _kind = "mxfp8"
     margin: int = 0
     fp8_format: Format = Format.E4M3
-    fp8_dpa: bool = _only(False)
-    fp8_mha: bool = _only(False)
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
     backward_override: str | None = None
     enable_2d_quantization: bool = False
 
@@ -265,17 +263,22 @@ class NVFP4BlockScaling(Recipe):
     """Four-bit codes, an E4M3 scale for each 16 elements, and an FP32 one for the tensor."""
 
     _kind = "nvfp4"
+    _fixed = (
+        *Recipe._fixed,
+        *("row_scaled_activation", "fp4_format", "fp8_format"),
+        *("nvfp4_4over6", "nvfp4_4over6_e4m3_use_256", "nvfp4_4over6_err_mode"),
+    )
     disable_rht: bool = False
     disable_stochastic_rounding: bool = False
     disable_2d_quantization: bool = False
-    row_scaled_activation: bool = _only(False)
-    nvfp4_4over6: str = _only("none")
-    nvfp4_4over6_e4m3_use_256: str = _only("all")
-    nvfp4_4over6_err_mode: str = _only("MAE")
-    fp4_format: Format = _only(Format.E2M1)
-    fp8_format: Format = _only(Format.E4M3)
-    fp8_dpa: bool = _only(False)
-    fp8_mha: bool = _only(False)
+    row_scaled_activation: bool = False
+    nvfp4_4over6: str = "none"
+    nvfp4_4over6_e4m3_use_256: str = "all"
+    nvfp4_4over6_err_mode: str = "MAE"
+    fp4_format: Format = Format.E2M1
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
     backward_override: str | None = None
 
     def _get_settings(self) -> dict[str, object]:
