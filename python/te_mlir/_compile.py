@@ -1,6 +1,5 @@
 """te_mlir.compile."""
 
-import io
 import json
 import os
 from collections.abc import Mapping
@@ -18,10 +17,8 @@ def _read_module(source: Any) -> str:
     if not isinstance(source, ir.Module | bytes):
         if not hasattr(source, "operation"):
             raise TypeError(f"cannot compile a {type(source).__name__}")
-        # Bytecode is what crosses from one MLIR to another.
-        written = io.BytesIO()
-        source.operation.write_bytecode(written)
-        source = written.getvalue()
+        # Bytecode cannot bring the properties of ops that the other MLIR does not know.
+        return str(source.operation.get_asm(enable_debug_info=True, print_generic_op_form=True))
     try:
         module = ir.Module.parse(source, ir.Context()) if isinstance(source, bytes) else source
         # Text would be verified as it is parsed, and errors placed in that text.

@@ -5,10 +5,10 @@ import gc
 import inspect
 import io
 import json
+import re
 import resource
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -136,11 +136,8 @@ def test_compile_takes_every_form_of_source(tmp_path):
     bytecode = io.BytesIO()
     module.operation.write_bytecode(bytecode)
     (tmp_path / "linear.mlirbc").write_bytes(bytecode.getvalue())
-    # All that is asked of another MLIR's module.
-    writer = SimpleNamespace(write_bytecode=module.operation.write_bytecode)
-    sources = str(module), bytecode.getvalue(), SimpleNamespace(operation=writer)
     expected = te_mlir.compile(module, target="cpu").ir
-    for source in (*sources, tmp_path / "linear.mlirbc"):
+    for source in (str(module), bytecode.getvalue(), tmp_path / "linear.mlirbc"):
         assert te_mlir.compile(source, target="cpu").ir == expected
     config = json.loads((EXAMPLES / "small-llama.json").read_text())
     assert te_mlir.compile(config, target="cpu", batch=2, seq=8).bounds == {"batch": 2, "seq": 8}
@@ -148,6 +145,23 @@ def test_compile_takes_every_form_of_source(tmp_path):
         te_mlir.compile(module, target="cpu", margin=1)
     with pytest.raises(te_mlir.CompileError, match="--deterministic has no effect"):
         te_mlir.compile(module, target="cpu", deterministic=True)
+
+
+def test_compile_takes_a_module_of_another_mlir():
+    other = pytest.importorskip("jaxlib.mlir.ir")
+    module, _ = build_linear()
+    generic = module.operation.get_asm(print_generic_op_form=True)
+    expected = te_mlir.compile(module, target="cpu").ir
+    with other.Context() as context:
+        context.allow_unregistered_dialects = True
+        parsed = other.Module.parse(generic)
+        # Operation.create gives an op no properties, but attributes, which follow its region.
+        moved = re.sub(r"<(\{.*\})> (\(\{(?s:.*?)\}\))", r"\2 \1", generic)
+        created = other.Module.parse(re.sub(r"<(\{.*\})>", r"\1", moved))
+    bytecode = io.BytesIO()
+    created.operation.write_bytecode(bytecode)
+    for source in (parsed, str(parsed), created, bytecode.getvalue()):
+        assert te_mlir.compile(source, target="cpu").ir == expected
 
 
 @pytest.mark.parametrize(
