@@ -172,6 +172,18 @@ bool kernel::beatsLibrary(KernelOp alone, const ProgramDims &dims) {
          estimateCycles(alone, dims) < kMargin * estimateLibraryCycles(gemm, dims);
 }
 
+bool kernel::suitsSideStream(KernelOp alone, const ProgramDims &dims) {
+  // Outside these, cuBLASLt's smaller tiles and split sums may matter.
+  constexpr int64_t kLeastTiles = kMultiprocessors / 4;
+  constexpr double kMostCycles = 80000;
+  MainloopOp gemm = alone.getMainloop();
+  int64_t tiles = divideCeilSigned(getBound(gemm, 0, dims), kTileRows) *
+                  divideCeilSigned(getBound(gemm, 1, dims), gemm.getTiling().getColumns());
+  return gemm.getScaling() == Scaling::Tensor && isLargeEnough(gemm, dims) &&
+         tiles >= kLeastTiles && tiles <= kMultiprocessors &&
+         estimateCycles(alone, dims) <= kMostCycles;
+}
+
 bool kernel::isWorthFusing(KernelOp fused, KernelOp alone, KernelOp epilogue,
                            const ProgramDims &dims) {
   constexpr double kKernelLaunch = 1500, kBytesPerCycle = 2600;

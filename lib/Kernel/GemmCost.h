@@ -19,6 +19,10 @@ double estimateCycles(KernelOp tiled, const ProgramDims &dims);
 /// Whether a tiled kernel without an epilogue is faster than cuBLASLt.
 bool beatsLibrary(KernelOp alone, const ProgramDims &dims);
 
+/// Whether it is one short wave of tiles. Beside other work that is as fast as cuBLASLt, however
+/// many multiprocessors it leaves, and takes the host less than half as long to launch.
+bool suitsSideStream(KernelOp alone, const ProgramDims &dims);
+
 /// Whether a tiled kernel is faster than its `epilogue` after the better of `alone` and cuBLASLt.
 bool isWorthFusing(KernelOp fused, KernelOp alone, KernelOp epilogue, const ProgramDims &dims);
 

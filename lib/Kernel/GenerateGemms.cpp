@@ -7,6 +7,7 @@
 #include "KernelName.h"
 #include "SharedKernels.h"
 #include "TileOps.h"
+#include "dialects/te/Ranks.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "te/Kernel/Passes.h"
 #include "llvm/ADT/StringExtras.h"
@@ -23,6 +24,12 @@ using namespace mlir::te::kernel;
 static std::string getLabel(Operation *gemm) { return cast<GemmOpInterface>(gemm).getLabel(); }
 
 static bool hasGroups(Operation *gemm) { return bool(cast<GemmOpInterface>(gemm).getGroups()); }
+
+/// Nothing waits for a weight's gradient, but a sharded program has no side streams for it.
+static bool mayRunAside(Operation *gemm) {
+  return cast<GemmOpInterface>(gemm).getRole() == GemmRole::Wgrad &&
+         getRankGroups(gemm->getParentOfType<ModuleOp>()).empty();
+}
 
 /// Whether all that a kernel does is to quantize with one scale, as for a GEMM with a result in
 /// FP8.
@@ -159,7 +166,8 @@ private:
   bool isFastest(Operation *gemm, KernelOp tiled, KernelOp epilogue, const GemmChoice &choice) {
     // No library has grouped GEMMs.
     if (!epilogue)
-      return hasGroups(gemm) || beatsLibrary(tiled, dims);
+      return hasGroups(gemm) || beatsLibrary(tiled, dims) ||
+             (mayRunAside(gemm) && suitsSideStream(tiled, dims));
     std::optional<GemmKernel> built = GemmKernel::build(gemm, nullptr, nullptr, dims);
     OwningOpRef<KernelOp> alone =
         built ? tileGemm(*built->kernel, dims, target, choice, {}) : nullptr;

@@ -9,6 +9,8 @@
 !half = tensor<8192x4096xbf16>
 !q = !te.quantized<tensor<64x64xf8E4M3FN>, rowwise>
 !y = tensor<64x64xbf16>
+!deep = !te.quantized<tensor<768x8192xf8E4M3FN>, rowwise>
+!narrow = tensor<768x768xbf16>
 !stack = tensor<4x64x64xbf16>
 !table = !te.groups<4 of 64>
 
@@ -37,6 +39,16 @@ func.func @small(%x: !q, %w: !q, %residual: !y) -> !y {
   %p = te.scaled_gemm dgrad %x, %w {layer = "small"} : (!q, !q) -> !y
   %y = te.add %p, %residual : (!y, !y) -> !y
   return %y : !y
+}
+
+// Only a weight gradient has neighbours that use the multiprocessors which it leaves.
+// AUTO-LABEL: func @narrow
+// AUTO-NEXT: te_kernel.call @narrow_wgrad(
+// AUTO-NEXT: te.scaled_gemm dgrad
+func.func @narrow(%x: !deep) -> (!narrow, !narrow) {
+  %dw = te.scaled_gemm wgrad %x, %x {layer = "narrow"} : (!deep, !deep) -> !narrow
+  %dx = te.scaled_gemm dgrad %x, %x {layer = "narrow"} : (!deep, !deep) -> !narrow
+  return %dw, %dx : !narrow, !narrow
 }
 
 // CHECK-LABEL: func @normed
