@@ -67,13 +67,22 @@ def main() -> None:
     block = subprocess.check_output(importing, text=True)
 
     print("| Blocks | Commands | Kernels | Cold cache | Warm cache | Artifact | Opening it |")
+    print("| --- " * 7 + "|")
     for count in arguments.blocks:
         with tempfile.TemporaryDirectory() as folder:
             source, artifact, report = (
                 Path(folder, name) for name in ("a.mlir", "a.tem", "a.json")
             )
             source.write_text(stack_blocks(block, count))
-            command: list[str | Path] = [TE_COMPILE, source, "-o", artifact, "--report", report, *flags]
+            command: list[str | Path] = [
+                TE_COMPILE,
+                source,
+                "-o",
+                artifact,
+                "--report",
+                report,
+                *flags,
+            ]
             cold, warm = measure(command, folder), measure(command, folder)
             commands = json.loads(report.read_text())["commands"]
             kernels = {each["symbol"] for each in commands if "symbol" in each}
