@@ -4,8 +4,8 @@ Once two correct runs differ in a last bit, some later rounding falls the other 
 elements move by a whole step of FP8. A tolerance that allows for that finds gross faults only. But
 such accidents move with the inputs, and faults do not. So the tolerance is that of the arithmetic
 alone, and an element is wrong if it misses that under each of several draws of the inputs.
-A fault may move too, as with the rows that a router picks. So where the arithmetic is the same, a
-tensor is also wrong if under each draw some element is further off than one rounding explains.
+Some faults move too: in the rows that a router picks, or so small that they only tip roundings. So
+where the arithmetic is the same, a tensor is also wrong if a share of it misses under every draw.
 """
 
 from dataclasses import dataclass
@@ -13,6 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 
 DRAWS = 8
+# Accidents that spoil more of a tensor than this are rare, and do not come in every draw.
+SHARE = 2**-8
+# A gradient that cancels is zero in one order of sums, which leaves its delayed scale alone, and
+# tiny in another. Its amax is still compared.
+SCALE_OF_NOISE = 2**26
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,6 @@ EXACT = Tolerance(0)
 # Reordering a sum of n <= 2^14 FP32 terms moves it by about 2^-24 sqrt(n), and exponentials and
 # sines are good to 2^-20. That is far below a step of FP16, so a lost or added rounding fails.
 FP32 = Tolerance(2**-15)
-# More than a step of FP4.
-GROSS = Tolerance(2**-1)
 
 
 def get_rounding_tolerance(text):
@@ -57,8 +60,10 @@ def assert_agree(what, run_both, tolerance, exact=()):
 
     What is `exact`, or everything under EXACT, gets no second draw.
     """
-    suspects, was_gross = {}, {}
-    for attempt in range(DRAWS):
+    suspects, widespread = {}, {}
+    # Where roundings differ by design, a router's other choices can spoil a third of a gradient.
+    draws = DRAWS if tolerance == FP32 else 4 * DRAWS
+    for attempt in range(draws):
         actual, expected = run_both(attempt)
         missing = expected.keys() - actual.keys()
         assert not missing, f"{what}: there is no {', '.join(sorted(missing))}"
@@ -70,17 +75,21 @@ def assert_agree(what, run_both, tolerance, exact=()):
             # Whether a block's largest element is clipped, or a tiny one flushed, is a last bit.
             if name.endswith(".counts") and own != EXACT:
                 continue
-            misses = own.find_misses(found, wanted) & suspects.get(name, True)
-            suspects[name] = misses
-            if own == FP32 and was_gross.get(name, True):
-                gross = GROSS.find_misses(found, wanted)
-                was_gross[name], misses = gross.any(), misses | gross
-            if misses.any() and (own == EXACT or attempt == DRAWS - 1):
+            misses = own.find_misses(found, wanted)
+            if name == "scale" and own != EXACT:
+                misses &= np.maximum(found, wanted) < SCALE_OF_NOISE
+            suspects[name] = misses & suspects.get(name, True)
+            widespread[name] = (
+                widespread.get(name, own == FP32) and misses.sum() > 1 + SHARE * misses.size
+            )
+            if not widespread[name]:
+                misses = suspects[name]
+            if misses.any() and (own == EXACT or attempt == draws - 1):
                 index = tuple(map(int, np.unravel_index(np.argmax(misses), misses.shape)))
                 faults.append(
                     f"{name} has {np.count_nonzero(misses)} of {misses.size} elements wrong;"
                     f" {list(index)} is {found[index]}, not {wanted[index]}"
                 )
         assert not faults, "\n  ".join([f"{what}, draw {attempt}:", *faults])
-        if not any(was_gross.values()) and not any(misses.any() for misses in suspects.values()):
+        if not any(widespread.values()) and not any(misses.any() for misses in suspects.values()):
             return
