@@ -203,7 +203,8 @@ private:
                                symbols.insert(tiled.release()).getValue(), built->inputs,
                                built->tied, built->zeroed, builder.getArrayAttr(fused));
 
-    for (Operation *user : llvm::reverse(getUsersThroughViews(gemm->getResult(0))))
+    SmallVector<Operation *> users = getUsersThroughViews(gemm->getResult(0));
+    for (Operation *user : llvm::reverse(users))
       if (isView(user) && user->isBeforeInBlock(call))
         user->moveAfter(call);
     for (auto [original, result] : llvm::zip_equal(built->originals, call.getResults()))
