@@ -198,7 +198,7 @@ def Kernel_StoreOp : Kernel_Primitive<"store"> {
     `grouped` store that is `transposed` or `filled`.
 
     (C1) Only FP8 is stored transposed, and only FP8 and FP4 padded, with a pitch that 16 divides.
-    (C2) A `filled` store is `grouped` FP8 that is not transposed, and takes whole vectors.
+    (C2) A `filled` store is `grouped` FP8 that is not transposed.
   }];
   let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
                        Kernel_Count:$pitch, UnitAttr:$transposed, UnitAttr:$padded,

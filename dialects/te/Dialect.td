@@ -35,7 +35,7 @@ def TE_Dialect : Dialect {
     | `te.initial = 1.0 : f32` | a state argument | The value it starts from; zero by default. |
     | `te.slots = ["a", "b"]` | a state argument | A name for each index of its first dimension. |
     | `te.sharding = [#te.split<...>]` | a tensor | How a rank's part is cut from the whole, outermost first. |
-    | `te.fp8_result = "fc"` | a result or input | It, or its gradient, is returned in FP8, as that layer casts. |
+    | `te.fp8_result = "fc"` | a result or input | It, or its gradient, is returned quantized, as that layer casts. |
 
     A module that `te-cut-at-amaxes` has made has `te.segment_of`. Any other attribute with this
     prefix is an error.

@@ -6,7 +6,9 @@ include "dialects/te/OpBase.td"
 def TE_NormOp : TE_Op<"norm"> {
   let summary = "LayerNorm or RMSNorm";
   let description = [{
-    Normalizes each run of as many columns as `gamma` has: the whole row, or each head.
+    Normalizes each run of as many columns as `gamma` has: the whole row, or each head. A run `x`
+    becomes `x / sqrt(mean(x^2) + epsilon) * gamma + beta`, and a LayerNorm first subtracts its mean.
+    With `zero_centered`, `1 + gamma` stands for `gamma`.
 
     - (C1) `result` has the shape of `input`.
     - (C2) `gamma` is a vector whose length divides the columns.
@@ -39,17 +41,17 @@ def TE_NormGradOp : TE_Op<"norm_grad"> {
 
 def TE_ActivationOp : TE_Op<"activation"> {
   let summary = "An activation function, plain or gated";
-  let description = [{
-    A gated function halves the columns into `[a | b]` and gives `f(a) * b`.
+  let description = !strconcat([{
+    A plain function takes each element `x`. A gated one halves the columns into `[a | b]`.
 
-    These functions take `parameters`, with these defaults:
-
-}] # TE_ActivationParameterList # [{
+    | Function | Result | `parameters` and their defaults |
+    | --- | --- | --- |
+}], TE_ActivationTableRows, [{
 
     - (C1) A gated function has an even number of columns.
     - (C2) `result` has the shape of `input`, with half the columns if the function is gated.
     - (C3) `parameters` are as many as the function has, finite, and positive where it says so.
-  }];
+  }]);
   let arguments = (ins TE_ActivationAttr:$kind, TE_FloatTensor:$input,
                        OptionalAttr<DenseF32ArrayAttr>:$parameters);
   let results = (outs TE_FloatTensor:$result);
@@ -76,6 +78,8 @@ def TE_RopeOp : TE_Op<"rope"> {
     `positions` has one element for each row. Pair `i` of each head turns by the FP32 product of
     the position and frequency `i`, or back by it with `inverse`. The frequencies are listed, or
     are `1 / base^(2i / rotary_dim)`; `base` defaults to 10000 and `rotary_dim` to `head_dim`.
+    A pair is the columns `i` and `i + rotary_dim / 2`, or with `interleaved` `2i` and `2i + 1`. Those
+    from `rotary_dim` on stay as they are.
 
     - (C1) `result` has the shape of `input`.
     - (C2) `positions` has the shape of `input` without its last dimension.
