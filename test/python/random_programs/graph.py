@@ -156,7 +156,8 @@ class Graph:
     def concat(self, x):
         axis = self.pick_axis(x)
         ranked = [v for v in self.values if len(v.type.shape) == len(x.type.shape)]
-        fitting = [v for v in ranked if resized(v.type, axis, 0) == resized(x.type, axis, 0)]
+        fixed = [v for v in ranked if not isinstance(v.type.shape[axis], str)]
+        fitting = [v for v in fixed if resized(v.type, axis, 0) == resized(x.type, axis, 0)]
         parts = [x, *self.random.choices(fitting, k=self.random.choice([0, 1, 1, 1, 2]))]
         self.random.shuffle(parts)
         result = resized(x.type, axis, sum(part.type.shape[axis] for part in parts))
