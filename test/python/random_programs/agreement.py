@@ -41,7 +41,8 @@ class Tolerance:
 FLOOR = 0.25
 EXACT = Tolerance(0)
 # Reordering a sum of n <= 2^14 FP32 terms moves it by about 2^-24 sqrt(n), and exponentials and
-# sines are good to 2^-20. That is far below a step of FP16, so a lost or added rounding fails.
+# sines are good to 2^-20. That is far below a step of FP16. A rounding that is lost just before a
+# cast moves few codes and may pass; test_rounding.py pins those.
 FP32 = Tolerance(2**-15)
 
 
