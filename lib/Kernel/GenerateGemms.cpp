@@ -25,12 +25,6 @@ static std::string getLabel(Operation *gemm) { return cast<GemmOpInterface>(gemm
 
 static bool hasGroups(Operation *gemm) { return bool(cast<GemmOpInterface>(gemm).getGroups()); }
 
-/// Nothing waits for a weight's gradient, but a sharded program has no side streams for it.
-static bool mayRunAside(Operation *gemm) {
-  return cast<GemmOpInterface>(gemm).getRole() == GemmRole::Wgrad &&
-         getRankGroups(gemm->getParentOfType<ModuleOp>()).empty();
-}
-
 /// Whether all that a kernel does is to quantize with one scale, as for a GEMM with a result in
 /// FP8.
 static bool onlyCasts(CallOp call) {
@@ -73,7 +67,7 @@ public:
   GemmGenerator(ModuleOp module, const Target &target, const Overrides &overrides,
                 const Choices &choices)
       : symbols(module), shared(findSharedKernels(module)), dims(module), target(target),
-        overrides(overrides), choices(choices) {}
+        overrides(overrides), choices(choices), isSharded(!getRankGroups(module).empty()) {}
 
   /// To be asked before any GEMM takes its reader.
   std::string getPart(Operation *gemm) {
@@ -162,6 +156,11 @@ private:
     return toKernelName(name + words);
   }
 
+  /// Nothing waits for a weight's gradient, but a sharded program has no side streams for it.
+  bool mayRunAside(Operation *gemm) const {
+    return !isSharded && cast<GemmOpInterface>(gemm).getRole() == GemmRole::Wgrad;
+  }
+
   /// By the cost model. `epilogue` is the kernel that `tiled` has absorbed, if any.
   bool isFastest(Operation *gemm, KernelOp tiled, KernelOp epilogue, const GemmChoice &choice) {
     // No library has grouped GEMMs.
@@ -224,6 +223,7 @@ private:
   const Target &target;
   const Overrides &overrides;
   const Choices &choices;
+  bool isSharded;
   SmallVector<CallOp> calls;
 };
 
