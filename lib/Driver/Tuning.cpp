@@ -129,7 +129,7 @@ std::vector<std::string> TuningFile::review(const Report &report) const {
   for (const auto &[key, entry] : entries) {
     const auto &[target, problem] = key;
     if (target != report.target || !parts.contains(problem))
-      unused.push_back("'" + problem + "' on " + target);
+      unused.push_back((Twine("'") + problem + "' on " + target).str());
     else if (llvm::Error error = checkSettings(problem, getText(entry, "settings")))
       remarks.push_back("'" + problem +
                         "' keeps its defaults, since this compiler cannot follow its entry: " +

@@ -18,7 +18,7 @@ struct te_program {
 uint32_t te_runtime_version() { return TE_RUNTIME_VERSION; }
 
 /// A caller of a later version has more fields, and must have left them alone.
-static const te_run_args &requireKnownFields(const te_run_args &args) {
+static void requireKnownFields(const te_run_args &args) {
   if (args.struct_size < sizeof(te_run_args))
     fail(TE_INVALID_ARGUMENT, "args->struct_size is ", args.struct_size,
          "; set it to sizeof(te_run_args)");
@@ -26,7 +26,6 @@ static const te_run_args &requireKnownFields(const te_run_args &args) {
   if (std::ranges::any_of(bytes.subspan(sizeof(te_run_args)), std::identity()))
     fail(TE_INVALID_ARGUMENT, "args sets a field that version ", TE_RUNTIME_VERSION,
          " of libte_runtime does not have");
-  return args;
 }
 
 te_status *te_program_load(const te_artifact *artifact, uint32_t flags, te_program **program) {
@@ -58,7 +57,9 @@ te_status *te_program_prepare(te_program *program, const int64_t *sizes, size_t 
 
 te_status *te_program_run(te_program *program, size_t entry, const te_run_args *args) {
   return toStatus([&] {
-    require(program, "program").executor.run(entry, requireKnownFields(require(args, "args")));
+    Executor &executor = require(program, "program").executor;
+    requireKnownFields(require(args, "args"));
+    executor.run(entry, *args);
   });
 }
 

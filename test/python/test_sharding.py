@@ -245,7 +245,7 @@ def test_te_run_tells_of_dropped_rows(cpu, tmp_path):
         (("--expert-capacity", 2), "--expert-capacity needs --ep 2 or more"),
         (("--tp", 2, "--nccl-sms", 132), "--nccl-sms takes a whole number from 0 to 64"),
         (("--tp", 2, "--nccl-sms", 8, "--overlap", "never"), "no effect with --overlap never"),
-        (("--tp", 5000), "must have from 1 to 4096"),
+        (("--tp", 5000), "--tp takes a whole number from 1 to 4096"),
     ],
 )
 def test_refusals(tmp_path, flags, message):
