@@ -587,3 +587,23 @@ def test_cuda_graph(kind):
         return repeat_on_gpu(two_microbatches, change, captures)
 
     assert_identical(run(captures=True), run(captures=False))
+
+
+@pytest.mark.gpu
+def test_a_plan_that_is_dropped_during_a_capture_stays_loaded(monkeypatch):
+    def drop_plans():
+        _call.get_call.cache_clear()
+        _call._plans._plans.clear()
+        gc.collect()
+
+    monkeypatch.setattr(_call, "_plans", _call.PlanCache(_call._Plan, 8, lambda: None))
+    monkeypatch.setattr(_call, "_captured", set())
+    drop_plans()
+    x, graph = batch("cuda", 0), torch.cuda.CUDAGraph()
+    build("Linear", "cuda")(x)
+    with torch.cuda.graph(graph):
+        drop_plans()
+        doubled = 2 * x
+    graph.replay()
+    assert_identical(doubled, 2 * x)
+    assert len(_call._captured) == 1
