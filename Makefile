@@ -22,9 +22,10 @@ else
   PROGRAMS := setup build
 endif
 
-# The tests are spread over the cores, so each keeps to one.
-PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --maxprocesses 16 \
-  --dist worksteal $(PYTEST_ARGS)
+# The tests are spread over the cores, so each keeps to one. The many processes that they start share
+# the bytecode that the first one writes, since setup.sh leaves that out.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(PYTHON) -m pytest --numprocesses auto \
+  --maxprocesses 16 --dist worksteal $(PYTEST_ARGS)
 
 .NOTPARALLEL:
 .PHONY: build setup setup-build demo test conformance fuzz gpu-test bench bundle bundle-checkpoints docs lint

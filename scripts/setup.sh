@@ -76,7 +76,8 @@ install_python_packages() {
   local list=scripts/requirements/$1.txt installed=.venv/installed-$1.txt
   cmp --silent "$list" "$installed" && return
   say "installing with pip into .venv/: $(grep -v '^#' "$list" | paste --serial --delimiters=' ')"
-  .venv/bin/python -m pip install --quiet --disable-pip-version-check --requirement "$list"
+  # Few of the frameworks' files are ever imported, and compiling all of them takes over a minute.
+  .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --requirement "$list"
   cp "$list" "$installed"
 }
 
