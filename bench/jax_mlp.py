@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -33,7 +34,7 @@ RECIPES = {
     "current": "Float8CurrentScaling",
     "block": "Float8BlockScaling",
 }
-ROUNDS = 5
+ROUNDS = 12
 EPSILON = 1e-5
 WEIGHT_DEVIATION = 0.023  # as Transformer Engine's PyTorch modules initialize
 
@@ -202,11 +203,14 @@ def main() -> None:
         return
 
     rows = build_rows(options.recipes)
-    # In turns and without rest, so that all meet the same clocks. The first round warms up.
-    rounds = [[measure(each, options.steps) for each in rows.values()] for _ in range(ROUNDS + 1)]
+    # A turn inherits the clocks of the one before it, so there is no rest, and no fixed order.
+    turns: dict[str, list[float]] = {label: [] for label in rows}
+    for _ in range(ROUNDS + 1):
+        for label in random.sample(list(rows), len(rows)):
+            turns[label].append(measure(rows[label], options.steps))
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, median of {ROUNDS} rounds")
     print(f"| {NAME} | ms | least | most |\n" + "| --- " * 4 + "|")
-    for label, times in zip(rows, zip(*rounds[1:], strict=True), strict=True):
+    for label, (_warm_up, *times) in turns.items():
         print(f"| {label} | {statistics.median(times):.2f} | {min(times):.2f} | {max(times):.2f} |")
 
 

@@ -7,6 +7,7 @@ python -m bench.modules [WORKLOAD...]
 
 import argparse
 import math
+import random
 import statistics
 import tempfile
 import time
@@ -25,7 +26,7 @@ from bench.workloads import WORKLOADS, Workload
 from te_mlir.common import recipe
 
 RECIPES = {"bf16": None, "delayed": recipe.DelayedScaling()}
-ROUNDS = 5
+ROUNDS = 12
 # Long enough for the card to settle at its power limit.
 TURN_MS = 250
 # As many tokens as inputs and outputs, from where FP8 loses to where it wins.
@@ -100,18 +101,21 @@ def measure(step: Callable[[], None], repeats: int) -> tuple[float, float]:
 
 
 def measure_in_turns(steps: dict[str, Callable[[], None]]) -> dict[str, list[float]]:
-    """The medians of `measure`. The order rotates, so that all meet the same clocks."""
+    """The medians of `measure`.
+
+    A turn inherits the clocks of the one before it, which is worth up to 2%. So each round has an
+    order of its own.
+    """
     for step in steps.values():
         measure(step, 3)
     repeats = {label: math.ceil(TURN_MS / measure(step, 3)[1]) for label, step in steps.items()}
     labels = list(steps)
     turns: dict[str, list[tuple[float, float]]] = {label: [] for label in labels}
     for _ in range(ROUNDS):
-        for label in labels:
+        for label in random.sample(labels, len(labels)):
             # In a long run the host would wait for room in the device's queue.
             host, _ = measure(steps[label], math.ceil(repeats[label] / 4))
             turns[label].append((host, measure(steps[label], repeats[label])[1]))
-        labels.append(labels.pop(0))
     return {label: [*map(statistics.median, zip(*turns[label], strict=True))] for label in steps}
 
 

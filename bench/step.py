@@ -38,7 +38,7 @@ def allocate(program: Program, name: str, device: str) -> torch.Tensor:
 
 
 class Step:
-    """Runs on PyTorch's current stream."""
+    """Runs on PyTorch's current stream. `run` holds only addresses, so keep the step with it."""
 
     def __init__(self, program: Program, device: str) -> None:
         self.program = program
