@@ -1,6 +1,5 @@
 """Fixtures and options that all the Python tests share."""
 
-import fcntl
 import os
 import sys
 import zlib
@@ -61,15 +60,6 @@ def _private_kernel_cache(monkeypatch):
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
     monkeypatch.setenv("XDG_CACHE_HOME", str(PREFIX / "test" / "cache"))
-
-
-@pytest.fixture(autouse=True)
-def _turn(request):
-    """Other workers wait while a test that is marked `alone` runs."""
-    with Path(__file__).open("rb") as lock:
-        alone = request.node.get_closest_marker("alone")
-        fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        yield
 
 
 @pytest.fixture

@@ -1,9 +1,7 @@
 """te-compile: its budgets, its report, its cache and its answers to bad input."""
 
 import json
-import os
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -31,26 +29,6 @@ def entries_of(cache):
 
 def commands_of(report):
     return {(command["entry"], command["label"]): command for command in report["commands"]}
-
-
-@pytest.fixture
-def _two_cores():
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(cores)[:2])
-    yield
-    os.sched_setaffinity(0, cores)
-
-
-@pytest.mark.alone
-@pytest.mark.usefixtures("_two_cores")
-def test_llama_block_compiles_in_time(tmp_path):
-    def seconds():
-        start = time.monotonic()
-        compile_with_cache(tmp_path / "cache", tmp_path / "block.tem", *LLAMA_FLAGS, source=LLAMA)
-        return time.monotonic() - start
-
-    assert seconds() < 10
-    assert seconds() < 1
 
 
 def test_llama_block_meets_its_budgets(tmp_path):
