@@ -91,6 +91,53 @@ double runner::getRelativeError(const Tensor &actual, const Tensor &expected) {
   return std::sqrt(distance / size);
 }
 
+/// Rounding scatters elements to both sides, but a lost factor moves them all one way. Under FP4
+/// the tolerance alone would let that through. No slope passes both as it is and times 1.25.
+static std::optional<std::string> findBias(ArrayRef<float> actual, ArrayRef<float> expected) {
+  constexpr double kSlopeTolerance = 0.1;
+  double product = 0;
+  double size = 0;
+  for (auto [ours, theirs] : llvm::zip_equal(actual, expected))
+    if (std::isfinite(theirs)) {
+      product += double(ours) * theirs;
+      size += double(theirs) * theirs;
+    }
+  if (std::abs(product - size) <= kSlopeTolerance * size)
+    return std::nullopt;
+  return llvm::formatv("FAILED, on the whole {0:f3} times the interpreter's", product / size);
+}
+
+/// A few outliers can make up nearly all of a tensor's norm, and hide that the rest is wrong.
+static std::optional<std::string> findWrongMajority(ArrayRef<float> actual,
+                                                    ArrayRef<float> expected, double tolerance) {
+  // Elements below this share of the root mean square may be sums that cancel.
+  constexpr double kNegligible = 1.0 / 32;
+  double size = 0;
+  for (float theirs : expected)
+    size += std::isfinite(theirs) ? double(theirs) * theirs : 0;
+  double least = kNegligible * std::sqrt(size / double(expected.size()));
+  double limit = std::max(2 * tolerance, 1.0 / 16);
+  int64_t counted = 0;
+  int64_t wrong = 0;
+  for (auto [ours, theirs] : llvm::zip_equal(actual, expected))
+    if (std::isfinite(theirs) && std::abs(theirs) > least) {
+      ++counted;
+      wrong += std::abs(double(ours) - theirs) > limit * std::abs(theirs);
+    }
+  if (2 * wrong <= counted)
+    return std::nullopt;
+  return llvm::formatv("FAILED, the median element is off by more than {0:e1}", limit);
+}
+
+static std::optional<std::string> findSystematicError(const Tensor &actual, const Tensor &expected,
+                                                      double tolerance) {
+  Floats ours = actual.toFloats();
+  Floats theirs = expected.toFloats();
+  if (std::optional<std::string> bias = findBias(ours, theirs))
+    return bias;
+  return findWrongMajority(ours, theirs, tolerance);
+}
+
 /// Whether kernels leave a part of `value` unwritten: what lies between and after groups.
 static bool hasPadding(Value value) {
   if (auto type = dyn_cast<QuantizedType>(value.getType()))
@@ -174,10 +221,15 @@ llvm::Error runner::compareOutputs(const Schedule &schedule, const RunOptions &o
       continue;
     }
     double error = getRelativeError(ours, theirs);
-    failures += error > tolerance;
+    std::optional<std::string> fault;
+    if (error > tolerance)
+      fault = describeMismatch(ours, theirs);
+    else if (error > 0 && !options.tolerance)
+      fault = findSystematicError(ours, theirs, tolerance);
+    failures += fault.has_value();
     llvm::outs() << llvm::left_justify(tensor->name, width)
                  << llvm::format("  error %8.2e  tolerance %.1e  ", error, tolerance)
-                 << (error > tolerance ? describeMismatch(ours, theirs) : "ok") << '\n';
+                 << fault.value_or("ok") << '\n';
   }
   if (failures == 0)
     return llvm::Error::success();

@@ -13,7 +13,8 @@ Tensor unpack(const ProgramTensor &tensor, const Tensor &value);
 /// |actual - expected| / |expected|. Infinities and NaNs must be in the same places.
 double getRelativeError(const Tensor &actual, const Tensor &expected);
 
-/// Prints the relative error of each output, and fails if one exceeds its tolerance.
+/// Prints the relative error of each output, and fails if one exceeds its tolerance. Under the
+/// default tolerances, so does an output whose slope or median error is off.
 llvm::Error compareOutputs(const Schedule &schedule, const RunOptions &options,
                            const interpreter::TensorMap &actual,
                            const interpreter::TensorMap &expected);

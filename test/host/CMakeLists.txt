@@ -35,3 +35,5 @@ constexpr const char *kCacheFolder = "@CMAKE_CURRENT_BINARY_DIR@/cache";
 te_executable(te-host-run
   SOURCES Gemm.cpp HostCompiler.cpp Queues.cpp SimulatedDevice.cpp main.cpp
   LINK TeCuda TeDriver TeInterpreter TeRunner TeRuntimeCore TeSanitizers TeSimulator ${CMAKE_DL_LIBS})
+
+te_executable(te-faulty-run SOURCES Faulty.cpp LINK TeInterpreter TeRunner)

@@ -29,4 +29,4 @@ def test_only_fast_accumulation_loses_bits(cpu, rng, tmp_path, gemms):
     actual = Backend("cuda", tmp_path).run(program.text, inputs, "--as-is", "--gemms", gemms)
     split, fast = (relative_error(actual[name], expected[name]) for name in ("split", "fast"))
     assert split < 2**-10
-    assert fast > 8 * split
+    assert 8 * split < fast < 2**-4

@@ -11,10 +11,9 @@ from harness import (
     assert_close,
     assert_identical,
     golden_layers,
-    relative_error,
 )
 from harness.casts import BLOCK, ELEMENTS, MXFP8, NVFP4, cast_program, largest_value, round_trip
-from harness.golden import delayed_flags, select
+from harness.golden import assert_layer_as_recorded, delayed_flags, select
 from harness.golden_layers import tensor_type
 from harness.probes import add_probes
 
@@ -102,16 +101,7 @@ def test_layer(backend, file, golden, case):
     steps = 3 if case == "delayed" else 1
     ours = backend.run(LAYERS[file](inputs), inputs, "--recipe", case, "--steps", steps)
     assert ours.keys() - STATE == recorded.keys()
-    for name in recorded:
-        if case == "bf16":
-            assert_close(ours[name], recorded[name], 2e-2, name)
-        else:
-            distance, theirs = (
-                relative_error(each[name], exact[name]) for each in (ours, recorded)
-            )
-            assert 0.5 * theirs - 1e-2 <= distance <= 1.25 * theirs + 1e-2, name
-    if file == "gelu_mlp" and case != "bf16":
-        assert_close(ours["y"], recorded["y"], 1e-2, "y")
+    assert_layer_as_recorded(file, case, ours, recorded, exact)
 
 
 def check_cast(op, values, state_before):

@@ -16,8 +16,8 @@ import torch
 
 import te_mlir.pytorch as te_torch
 from frontend_recipes import recorded_recipe
-from harness import BF16, assert_close, assert_identical, relative_error
-from harness.golden import select
+from harness import BF16, assert_close, assert_identical
+from harness.golden import assert_layer_as_recorded, select
 from te_mlir.jax.dense import dense
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
 from te_mlir.jax.quantize import QuantizerFactory
@@ -111,11 +111,4 @@ def test_gelu_mlp(file, golden, case):
     for _ in range(3 if case == "delayed" else 1):
         ours, sets = run(sets)
     assert ours.keys() == recorded.keys()
-    for key in recorded:
-        if case == "bf16":
-            assert_close(ours[key], recorded[key], 2e-2, key)
-        else:
-            distance, theirs = (relative_error(each[key], exact[key]) for each in (ours, recorded))
-            assert 0.5 * theirs - 1e-2 <= distance <= 1.25 * theirs + 1e-2, key
-    if case != "bf16":
-        assert_close(ours["y"], recorded["y"], 1e-2)
+    assert_layer_as_recorded(file, case, ours, recorded, exact)

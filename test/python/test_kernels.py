@@ -6,6 +6,7 @@ import pytest
 
 from block_cases import BLOCK_CASES, SCHEMES, conversions, fused_block_casts, layers_case, varied
 from harness import BF16, PROGRAMS, Backend, assert_close, normal
+from harness.comparisons import measure
 from kernel_cases import CASES, EXACT, FP32, Case, attention
 from program_builder import Program, Type
 
@@ -29,6 +30,9 @@ def compare(actual, expected, tolerance):
         flips = np.count_nonzero(distance > slack)
         if not wrong.any() and flips > 1 + tolerance.flips * wanted.size:
             return f"has {flips} of {wanted.size} elements rounded differently"
+        # A step of FP8 is as large as a wrong factor, and so is the slack of a small tensor.
+        if not wrong.any() and np.abs(wanted).max(initial=0) > slack:
+            return measure(found, wanted).find_bias(tolerance.slack)
     if not wrong.any():
         return None
     first = np.argmax(wrong)

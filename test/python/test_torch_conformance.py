@@ -6,7 +6,7 @@ import torch
 import te_mlir.pytorch as te
 from frontend_recipes import recorded_recipe
 from harness import BF16
-from harness.golden import select
+from harness.golden import assert_layer_as_recorded, select
 from torch_support import RECIPES, assert_identical, error
 
 
@@ -73,11 +73,4 @@ def test_layer(device, file, golden, case):
     for _ in range(3 if case == "delayed" else 1):
         ours = run(model, RECIPES[case], x, dy, **options)
     assert ours.keys() == recorded.keys()
-    for name in recorded:
-        if case == "bf16":
-            assert error(ours[name], recorded[name]) < 2e-2, name
-        else:
-            distance, theirs = (error(each[name], exact[name]) for each in (ours, recorded))
-            assert 0.5 * theirs - 1e-2 <= distance <= 1.25 * theirs + 1e-2, name
-    if file == "gelu_mlp" and case != "bf16":
-        assert error(ours["y"], recorded["y"]) < 1e-2
+    assert_layer_as_recorded(file, case, ours, recorded, exact)

@@ -1,12 +1,14 @@
 """What the tests of the PyTorch modules share."""
 
 import copy
+import math
 
 import pytest
 import torch
 
 import te_mlir.pytorch as te
 from frontend_recipes import RECIPES, TOLERANCES  # noqa: F401
+from harness.comparisons import measure
 
 every_recipe = pytest.mark.parametrize("name", RECIPES)
 
@@ -50,9 +52,9 @@ def draw(*shape, device, seed=1, dtype=torch.bfloat16):
 
 
 def error(ours, expected):
-    ours, expected = ours.detach().double().cpu(), expected.detach().double().cpu()
-    assert ours.shape == expected.shape
-    return ((ours - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+    """The relative error. It is infinite if the slope or the median shows more than rounding."""
+    deviation = measure(ours, expected)
+    return math.inf if deviation.find_fault(deviation.error) else deviation.error
 
 
 def step(model, x, name, forward=None, **options):

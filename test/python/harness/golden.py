@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from harness.comparisons import assert_close, relative_error
 from harness.tensors import load
 
 FILES = ("current", "delayed", "blockwise", "mxfp8", "nvfp4", "gelu_mlp", "llama_block")
@@ -63,3 +64,17 @@ def delayed_flags(case):
         else:
             pytest.fail(f"the case '{case}' names no known option of delayed scaling")
     return flags
+
+
+def assert_layer_as_recorded(file, case, ours, recorded, exact):
+    """Casts round differently after a few GEMMs, so each tensor must be as far from BF16's
+    result, `exact`, as the recorded one is."""
+    for name in recorded:
+        if case == "bf16":
+            assert_close(ours[name], recorded[name], 2e-2, name)
+        else:
+            theirs = relative_error(recorded[name], exact[name])
+            assert_close(ours[name], exact[name], 1.25 * theirs + 1e-2, name)
+            assert relative_error(ours[name], exact[name]) >= 0.5 * theirs - 1e-2, name
+    if file == "gelu_mlp" and case != "bf16":
+        assert_close(ours["y"], recorded["y"], 1e-2, "y")

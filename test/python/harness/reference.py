@@ -7,7 +7,8 @@ import numpy as np
 import torch
 import transformers
 
-from harness.tensors import BF16, relative_error
+from harness.comparisons import SLOPES, measure
+from harness.tensors import BF16
 
 # The most by which a tensor may differ from the FP32 reference: (the output, a gradient).
 # BF16 rounds each value by about 0.2%. E4M3 rounds by about 2.7% and E5M2, which gradients pass
@@ -21,6 +22,9 @@ TOLERANCES = {
     **dict.fromkeys(("block", "mxfp8"), (0.12, 0.25)),
     "nvfp4": (0.4, 0.7),
 }
+# Results under FP4 are about as large as the reference but point elsewhere, so their slopes are
+# near 1 - error² / 2.
+NVFP4_SLOPES = (0.82, 1.06)
 
 
 def to_numpy(tensor):
@@ -87,10 +91,16 @@ def recipe_flags(recipe):
     return ("--recipe", recipe, "--steps", 3 if recipe == "delayed" else 1)
 
 
-def find_disagreements(actual, expected, recipe):
-    """Prints every tensor's error, and returns those that are over the recipe's tolerance."""
-    errors = {name: relative_error(actual[name], tensor) for name, tensor in expected.items()}
-    print(recipe, *(f"{name}={error:.4f}" for name, error in errors.items()))
-    return {
-        name: error for name, error in errors.items() if error > TOLERANCES[recipe][name != "y"]
-    }
+def find_disagreements(actual, expected, recipe, own_slopes=None):
+    """Prints how far each tensor is off, and returns what is beyond the recipe's bounds.
+
+    `own_slopes` has other bounds on the slopes of some tensors, by name.
+    """
+    faults = {}
+    for name, tensor in expected.items():
+        deviation = measure(actual[name], tensor)
+        print(recipe, name, deviation)
+        slopes = (own_slopes or {}).get(name, NVFP4_SLOPES if recipe == "nvfp4" else SLOPES)
+        if fault := deviation.find_fault(TOLERANCES[recipe][name != "y"], slopes):
+            faults[name] = fault
+    return faults

@@ -1,4 +1,4 @@
-"""Safetensors files of NumPy arrays, BF16 and FP8 included, and comparisons of arrays."""
+"""Safetensors files of NumPy arrays, BF16 and FP8 included."""
 
 from pathlib import Path
 
@@ -43,27 +43,3 @@ def save(path, tensors):
 
 def normal(rng, shape, dtype=BF16, scale=1.0):
     return np.asarray(rng.standard_normal(shape, np.float32) * np.float32(scale)).astype(dtype)
-
-
-def relative_error(actual, expected):
-    """‖actual - expected‖ / ‖expected‖. It is infinite if either has a value that is not finite."""
-    assert np.shape(actual) == np.shape(expected)
-    actual, expected = (np.asarray(array).astype(np.float64) for array in (actual, expected))
-    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
-        return np.inf
-    distance, size = np.linalg.norm((actual - expected).ravel()), np.linalg.norm(expected.ravel())
-    if size == 0:
-        return 0.0 if distance == 0 else np.inf
-    return float(distance / size)
-
-
-def assert_close(actual, expected, tolerance, name="tensor"):
-    error = relative_error(actual, expected)
-    assert error <= tolerance, f"{name}: relative error {error:.3g} exceeds {tolerance:.3g}"
-
-
-def assert_identical(actual, expected, name="tensor"):
-    """Equal in type, in shape and in every bit."""
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
-    bits = np.dtype(f"u{actual.dtype.itemsize}")
-    np.testing.assert_array_equal(actual.view(bits), expected.view(bits), err_msg=name)

@@ -6,11 +6,15 @@ such accidents move with the inputs, and faults do not. So the tolerance is that
 alone, and an element is wrong if it misses that under each of several draws of the inputs.
 Some faults move too: in the rows that a router picks, or so small that they only tip roundings. So
 where the arithmetic is the same, a tensor is also wrong if a share of it misses under every draw.
+Under FP8 and FP4 any element is near zero in some draw, and then passes even if it is halved. So a
+tensor is also wrong if its slope or its median error is off in most draws.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
+
+from harness.comparisons import SLOPES, Deviation, measure
 
 DRAWS = 8
 # Accidents that spoil more of a tensor than this are rare, and do not come in every draw.
@@ -56,41 +60,93 @@ def get_rounding_tolerance(text):
     return Tolerance(next((step for name, step in half_steps.items() if name in text), 2**-8))
 
 
-def assert_agree(what, run_both, tolerance, exact=()):
-    """`run_both(attempt)` gives the actual and the expected tensors of one draw.
+def _measure(name, found, wanted):
+    """What is not finite is left to the comparison of elements."""
+    with np.errstate(invalid="ignore"):
+        compared = np.isfinite(found) & np.isfinite(wanted)
+        if name == "scale":
+            compared &= np.maximum(found, wanted) < SCALE_OF_NOISE
+    return measure(found[compared], wanted[compared])
+
+
+def _get_typical(deviations):
+    return Deviation(*np.median([astuple(each) for each in deviations], axis=0))
+
+
+class _Evidence:
+    """What the draws so far say against one tensor."""
+
+    def __init__(self, name, tolerance):
+        self.name, self.tolerance = name, tolerance
+        self.suspects, self.is_widespread, self.deviations = True, tolerance == FP32, []
+        self.misses = None
+
+    def add(self, found, wanted):
+        misses = self.tolerance.find_misses(found, wanted)
+        if self.tolerance != EXACT:
+            if self.name == "scale":
+                misses &= np.maximum(found, wanted) < SCALE_OF_NOISE
+            self.deviations.append(_measure(self.name, found, wanted))
+        self.suspects = misses & self.suspects
+        self.is_widespread &= misses.sum() > 1 + SHARE * misses.size
+        misses = misses if self.is_widespread else self.suspects
+        self.misses = None
+        if misses.any():
+            index = tuple(map(int, np.unravel_index(np.argmax(misses), misses.shape)))
+            self.misses = (
+                f"{np.count_nonzero(misses)} of {misses.size} elements wrong;"
+                f" {list(index)} is {found[index]}, not {wanted[index]}"
+            )
+
+    def is_mostly_biased(self):
+        biased = sum(bool(each.find_bias(self.tolerance.slack / 2)) for each in self.deviations)
+        return 2 * biased >= max(len(self.deviations), 1)
+
+    def find_bias(self, nudged):
+        """Allows for twice what the reference moves when its inputs move by a rounding.
+
+        A sum that cancels leaves only rounding errors, and no two runs agree on those.
+        """
+        own = _get_typical(nudged)
+        spread = 2 * abs(own.slope - 1)
+        slopes = min(SLOPES[0], 1 - spread), max(SLOPES[1], 1 + spread)
+        tolerance = max(own.median, self.tolerance.slack / 2)
+        return _get_typical(self.deviations).find_bias(tolerance, slopes)
+
+
+def assert_agree(what, run_actual, run_expected, run_nudged, tolerance, exact=()):
+    """Each function gives the tensors of a draw, from its number. `run_nudged` gives the expected
+    ones for inputs that are off by about a rounding.
 
     What is `exact`, or everything under EXACT, gets no second draw.
     """
-    suspects, widespread = {}, {}
+    evidence = {}
     # Where roundings differ by design, a router's other choices can spoil a third of a gradient.
-    draws = DRAWS if tolerance == FP32 else 4 * DRAWS
-    for attempt in range(draws):
-        actual, expected = run_both(attempt)
+    for attempt in range(DRAWS if tolerance == FP32 else 4 * DRAWS):
+        actual, expected = run_actual(attempt), run_expected(attempt)
         missing = expected.keys() - actual.keys()
         assert not missing, f"{what}: there is no {', '.join(sorted(missing))}"
-        faults = []
         for name, wanted in expected.items():
             found = actual[name]
             assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape), f"{what}: {name}"
             own = EXACT if name in exact else tolerance
             # Whether a block's largest element is clipped, or a tiny one flushed, is a last bit.
-            if name.endswith(".counts") and own != EXACT:
-                continue
-            misses = own.find_misses(found, wanted)
-            if name == "scale" and own != EXACT:
-                misses &= np.maximum(found, wanted) < SCALE_OF_NOISE
-            suspects[name] = misses & suspects.get(name, True)
-            widespread[name] = (
-                widespread.get(name, own == FP32) and misses.sum() > 1 + SHARE * misses.size
-            )
-            if not widespread[name]:
-                misses = suspects[name]
-            if misses.any() and (own == EXACT or attempt == draws - 1):
-                index = tuple(map(int, np.unravel_index(np.argmax(misses), misses.shape)))
-                faults.append(
-                    f"{name} has {np.count_nonzero(misses)} of {misses.size} elements wrong;"
-                    f" {list(index)} is {found[index]}, not {wanted[index]}"
-                )
-        assert not faults, "\n  ".join([f"{what}, draw {attempt}:", *faults])
-        if not any(widespread.values()) and not any(misses.any() for misses in suspects.values()):
+            if not name.endswith(".counts") or own == EXACT:
+                evidence.setdefault(name, _Evidence(name, own)).add(found, wanted)
+        if any(each.misses and each.tolerance == EXACT for each in evidence.values()):
+            evidence = {name: each for name, each in evidence.items() if each.tolerance == EXACT}
+            break
+        if not any(each.misses or each.is_mostly_biased() for each in evidence.values()):
             return
+
+    faults = []
+    for name, each in evidence.items():
+        if each.misses:
+            faults.append(f"{name} has {each.misses}")
+        elif each.is_mostly_biased():
+            nudged = [
+                _measure(name, run_nudged(n)[name], run_expected(n)[name]) for n in range(DRAWS)
+            ]
+            if bias := each.find_bias(nudged):
+                faults.append(f"{name} has, in a typical draw, {bias}")
+    assert not faults, "\n  ".join([f"{what}, draw {attempt}:", *faults])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
+from harness import BF16
 from program_builder import Program
 from random_programs.casts import CastGraph
 from random_programs.layers import LayerGraph
@@ -59,6 +60,15 @@ class Case:
             if name.startswith(("x", "grad.")) and tensor.size:
                 for kind in self.specials:
                     _plant(kind, tensor.reshape(-1, tensor.shape[-1]), places)
+        return inputs
+
+    def draw_nudged(self, attempt):
+        """The same inputs, with those of 16 or 32 bits off by about a rounding to BF16."""
+        rng, inputs = np.random.default_rng(attempt), self.draw(attempt)
+        for name, tensor in inputs.items():
+            if tensor.dtype in (BF16, np.float16, np.float32):
+                factors = 1 - rng.random(tensor.shape, np.float32) * 2**-7
+                inputs[name] = np.asarray(tensor * factors).astype(tensor.dtype)
         return inputs
 
 

@@ -8,6 +8,7 @@ from harness import Backend, load, run, save
 from random_programs.agreement import DRAWS, EXACT, FP32, assert_agree, get_rounding_tolerance
 from random_programs.recipes import get_flags
 
+SOURCE = "source.mlir"
 SIMPLIFY = ("--canonicalize", "--cse")
 # The refusals that docs/parallelism.md describes. Such a program runs on one rank instead.
 SHARDING_LIMITS = "error: (cannot spread|cannot split|.p has no effect)"
@@ -32,7 +33,7 @@ class _Stage:
     def __init__(self, case, path, *flags, backend="cpu", gradients=True):
         self.case, self.path, self.flags, self.gradients = case, path, flags, gradients
         self.command = Backend(backend, path.parent).command
-        self._outputs = {}
+        self._outputs, self._nudged = {}, {}
 
     def _launch(self, inputs, *flags, check=True):
         given = {n: t for n, t in inputs.items() if self.gradients or not n.startswith("grad.")}
@@ -49,6 +50,11 @@ class _Stage:
         if attempt not in self._outputs:
             self._outputs[attempt] = self.run(self.case.draw(attempt))
         return self._outputs[attempt]
+
+    def nudged_outputs(self, attempt):
+        if attempt not in self._nudged:
+            self._nudged[attempt] = self.run(self.case.draw_nudged(attempt))
+        return self._nudged[attempt]
 
     def find_exact(self):
         """Runs the first attempt, and returns the results that `--check` says must be exact."""
@@ -69,7 +75,9 @@ class _Stage:
 
     def agrees_with(self, expected, tolerance, exact=()):
         what = f"{self.path.name} on {self.command[-1]} against {expected.path.name}"
-        assert_agree(what, lambda n: (self.outputs(n), expected.outputs(n)), tolerance, exact)
+        assert_agree(
+            what, self.outputs, expected.outputs, expected.nudged_outputs, tolerance, exact
+        )
         return self
 
 
@@ -78,7 +86,7 @@ def _get_sharding(case):
 
 
 def _write_source(case, folder):
-    path = folder / "source.mlir"
+    path = folder / SOURCE
     path.write_text(case.program.text)
     if case.grid:
         sharding = run("te-opt", path, *_get_sharding(case), check=False)
@@ -180,14 +188,23 @@ def compare_passes(case, folder):
         source.after("planned", _pass("te-pipeline", case.codegen | {"inference": "true"}))
 
 
-def compare_kernels(case, folder, backend):
-    """The generated kernels and their plan against the interpreter."""
-    source = _write_source(case, folder)
-    legalized = _legalize(_train(source))
-    flags = ["--as-is"] if case.recipe is None else _spell(_get_training_flags(case), "--")
-    actual = _Stage(case, source.path, *flags, *_spell(case.codegen, "--"), backend=backend)
-    text = legalized.path.read_text()
+def prepare_reference(case, folder):
+    """The program as the kernels get it, in the interpreter."""
+    return _legalize(_train(_write_source(case, folder)))
+
+
+def choose_tolerance(case, text, backend):
+    if case.is_exact:
+        return EXACT
     # As NCCL may, the simulator rounds a sum over ranks after each addition.
     rounds_sums = re.search(r"(sum|reduce_scatter) .*, [3-9]> .*f16>", text)
-    tolerance = get_rounding_tolerance(text) if backend == "cuda" or rounds_sums else FP32
-    actual.agrees_with(legalized, EXACT if case.is_exact else tolerance, actual.find_exact())
+    return get_rounding_tolerance(text) if backend == "cuda" or rounds_sums else FP32
+
+
+def compare_kernels(case, folder, backend):
+    """The generated kernels and their plan against the interpreter."""
+    legalized = prepare_reference(case, folder)
+    flags = ["--as-is"] if case.recipe is None else _spell(_get_training_flags(case), "--")
+    actual = _Stage(case, folder / SOURCE, *flags, *_spell(case.codegen, "--"), backend=backend)
+    tolerance = choose_tolerance(case, legalized.path.read_text(), backend)
+    actual.agrees_with(legalized, tolerance, actual.find_exact())
