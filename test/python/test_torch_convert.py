@@ -71,7 +71,9 @@ def test_cached_generation(device, family, dtype, tolerance):
         **options,
         prefix_allowed_tokens_fn=lambda row, ids: [expected.sequences[row, len(ids)].item()],
     )
-    assert ours.past_key_values.get_seq_length() == 14
+    # In transformers 4.51, GPT-2's cache is a tuple.
+    cache = ours.past_key_values
+    assert (cache[0][0].shape[2] if isinstance(cache, tuple) else cache.get_seq_length()) == 14
     assert error(torch.stack(ours.logits), torch.stack(expected.logits)) < tolerance
 
 
@@ -121,9 +123,10 @@ def test_later_changes_take_effect(change):
         assert error(*(model(**inputs).logits for model in models)) < 1e-5
 
 
-def test_torch_compile():
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_torch_compile(family):
     torch.compiler.reset()
-    converted, _ = build_pair("llama", "cpu")
+    converted, _ = build_pair(family, "cpu")
     compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
     ids = left_padded("cpu")["input_ids"]
     with autocast("current"):
