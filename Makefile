@@ -28,7 +28,7 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(PYTHON) -m pytest --numpr
   --maxprocesses 16 --dist worksteal $(PYTEST_ARGS)
 
 .NOTPARALLEL:
-.PHONY: build setup setup-build demo test conformance fuzz gpu-test bench bundle bundle-checkpoints docs lint
+.PHONY: build setup setup-build demo check test conformance fuzz gpu-test bench bundle bundle-checkpoints docs lint
 
 build: build/build.ninja
 	cmake --build build
@@ -46,10 +46,11 @@ demo: setup-build build/build.ninja
 	cmake --build build --target te-compile te-run
 	@scripts/demo.sh
 
-test: setup build
+check: SELECTION := -m "not (slow or download or gpu)"
+check test: setup build
 	.venv/bin/lit --succinct --verbose test/lit
 	ctest --test-dir build --parallel $(shell nproc) --output-on-failure --no-tests=error
-	$(PYTEST)
+	$(PYTEST) $(SELECTION)
 
 conformance: $(PROGRAMS)
 	$(PYTEST) test/python/test_conformance.py --golden="$(GOLDEN)"

@@ -31,6 +31,7 @@ def commands_of(report):
     return {(command["entry"], command["label"]): command for command in report["commands"]}
 
 
+@pytest.mark.slow
 def test_llama_block_meets_its_budgets(tmp_path):
     _, report = compile_program(LLAMA, tmp_path, *LLAMA_FLAGS)
     assert report["launches"] == len(report["commands"]) <= 34
@@ -87,6 +88,7 @@ NATIVE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90a", *BLACKWELL])
 @pytest.mark.parametrize("recipe", NATIVE)
 def test_emulation_is_reported_or_refused(tmp_path, recipe, target):
@@ -105,6 +107,7 @@ def test_emulation_is_reported_or_refused(tmp_path, recipe, target):
         assert not artifact.exists()
 
 
+@pytest.mark.slow
 def test_a_declined_fusion_is_refused_only_on_request(tmp_path):
     """A norm's gradient holds whole rows, and 128 such rows do not fit in shared memory."""
     flags = ("--batch", 2, "--seq", 4096, "--recipe", "block")
@@ -143,6 +146,7 @@ def test_a_layer_can_stay_in_bf16(tmp_path):
     assert commands["forward", "down.fprop"]["inputs"][0].startswith("bf16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["linear", "ragged_mlp", "llama_block"])
 def test_every_dump_compiles_to_the_same_commands(tmp_path, source):
     def summary(report):
@@ -166,6 +170,7 @@ def test_every_dump_compiles_to_the_same_commands(tmp_path, source):
         assert "--recipe has no effect" in message
 
 
+@pytest.mark.slow
 def test_processes_share_an_empty_cache(tmp_path):
     cache, artifacts = tmp_path / "cache", [tmp_path / f"{index}.tem" for index in range(8)]
     with ThreadPoolExecutor(len(artifacts)) as pool:

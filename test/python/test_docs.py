@@ -51,6 +51,7 @@ def readings():
             yield pytest.param(examples, id=f"{page.stem}-cuda", marks=pytest.mark.gpu)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("examples", list(readings()))
 def test_examples_run_as_written(examples, tmp_path, monkeypatch):
     if any("import jax" in each.text for each in examples):

@@ -87,6 +87,7 @@ def experts(rows, depth, columns, sizes, offsets=None, *, transposed=True, bias=
     return program, program.op(syntax, operands, x.type.with_columns(columns))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "rules", "depth", "columns", "transposed"),
     [
@@ -149,6 +150,7 @@ def expert_mlp():
     return program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "ops"), [("bf16", "swiglu swiglu_grad"), ("delayed", "swiglu swiglu_grad quantize")]
 )
@@ -202,6 +204,7 @@ def test_epilogues(kernel_backend, cpu, rng, tmp_path, recipe, rules):
         assert_agree(actual, cpu.run(program.text, inputs, *flags), FP32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "ops"),
     [
@@ -262,6 +265,7 @@ def test_repeats_are_identical(tmp_path, recipe):
         assert [name for name in first if not torch.equal(first[name], step.tensors[name])] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "recipe"),
     [("llama-3-8b", "delayed"), ("llama-3.2-1b", "block"), ("gpt2", "current")],

@@ -80,6 +80,7 @@ def test_a_cast_shares_its_launch_with_what_feeds_it(tmp_path):
     assert ["reglu_grad", "grouped_column_sum", *casts] in list_fused("fused")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_full_size_kernels_do_not_spill(tmp_path, target):
     tokens = GroupedProgram(64, rows=32768, copies=8)

@@ -224,6 +224,7 @@ def test_nvfp4_draws_from_its_stream():
     assert (first != second).any()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("on_device")
 def test_the_example_trains(device):
     output = run_example("train_flax.py", "--device", device, "--steps=40")

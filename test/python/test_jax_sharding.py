@@ -59,6 +59,7 @@ def assert_partitioned(text, mesh, *weights):
         assert shape not in list_gathered(text)
 
 
+@pytest.mark.slow
 @every_recipe
 @pytest.mark.parametrize("op", te.CollectiveOp)
 def test_dense(name, op):
@@ -68,6 +69,7 @@ def test_dense(name, op):
     assert ("reduce-scatter" in text) == (op != NONE)
 
 
+@pytest.mark.slow
 @every_recipe
 @pytest.mark.parametrize("ops", [(NONE, NONE), (GATHER, SCATTER), (GATHER, NONE), (NONE, SCATTER)])
 def test_layernorm_mlp(name, ops):

@@ -64,6 +64,7 @@ def spell(sizes):
     return ",".join(f"{name}={size}" for name, size in sizes.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "sizes"),
     [
@@ -107,6 +108,7 @@ def test_blackwell_gemms(cpu, rng, tmp_path, recipe):
         run_case(Backend("host", tmp_path), cpu, rng, case, sizes, "--target", "sm_100a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "schemes"),
     [
@@ -188,6 +190,7 @@ BLOCKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "flags"), BLOCKS)
 def test_blocks(kernel_backend, name, flags):
     table = kernel_backend.check(PROGRAMS / f"{name}.mlir", *flags.split())

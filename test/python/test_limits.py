@@ -139,6 +139,7 @@ def test_a_long_chain_is_cut_with_a_remark(count, kernels):
     assert ("a chain of at most 64 ops" in result.stderr) == (kernels > 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

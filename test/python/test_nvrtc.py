@@ -20,6 +20,7 @@ ON_HOPPER = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "flags", "target"),
     [(*block, target) for block in ON_EVERY_TARGET for target in TARGETS]
@@ -38,6 +39,7 @@ TOO_WIDE = pytest.mark.xfail(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from harness.programs import run_example
 
 
@@ -10,6 +12,7 @@ def test_build_ir():
     assert [1 < float(each) < 8 for each in errors] == [True, True]
 
 
+@pytest.mark.slow
 def test_finetune():
     sizes = "--width=64", "--layers=1", "--batch=4", "--seq=32", "--steps=30", "--rate=5e-3"
     output = run_example("finetune.py", "--device", "cpu", *sizes)

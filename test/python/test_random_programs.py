@@ -39,6 +39,7 @@ def test_passes(seed, tmp_path, reproducible):
         compare_passes(generate(seed), tmp_path)
 
 
+@pytest.mark.slow
 def test_host_kernels(seed, tmp_path, reproducible):
     with reproducible:
         compare_kernels(generate(seed), tmp_path, "host")

@@ -154,6 +154,7 @@ def check_variants(backend, rng, columns, sizes, capacity, variants):
             assert (actual.ravel()[size:].view(np.uint8) == UNTOUCHED).all(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("columns", "sizes", "capacity"), [each for each in LAYOUTS if each[0] <= 512], ids=str
 )
@@ -161,6 +162,7 @@ def test_layouts(backend, rng, columns, sizes, capacity):
     check_variants(backend, rng, columns, sizes, capacity, VARIANTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format_", "via"), list(itertools.product(FORMATS, INTERMEDIATES)))
 @pytest.mark.parametrize(
     ("columns", "sizes", "capacity"), [each for each in LAYOUTS if each[0] > 512], ids=str

@@ -168,6 +168,7 @@ def assert_emulates(results, reference, tolerance):
             assert_close(results[name], expected, tolerance, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
 def test_hopper_emulates_the_formats_that_it_lacks(kernel_backend, cpu, tmp_path, recipe):
     """Decoding is exact, so only the order of the sums differs."""

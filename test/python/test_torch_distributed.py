@@ -11,6 +11,7 @@ import warnings
 import weakref
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -98,6 +99,7 @@ def work(rank, folder, device):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     if device == "cpu":
