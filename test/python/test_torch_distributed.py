@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 
 import te_mlir.pytorch as te
 import torch_parallel_cases
+import torch_weight_cases
 from harness.ranks import LOCAL_NCCL
 from torch_support import RECIPES, assert_identical, autocast, descend, draw, error
 
@@ -92,6 +93,7 @@ def work(rank, folder, device):
         fully_shard(module, mesh=mesh)
     results["fsdp2"] = train(model, model, share, 2)
     check_quantized_weights(mesh, device)
+    torch_weight_cases.check_all(mesh, device, folder)
     torch_parallel_cases.check_all(device)
     torch.save(results, f"{folder}/{rank}.pt")
     # gloo's threads need the GIL to free a collective's tensors, and abort if Python is exiting.

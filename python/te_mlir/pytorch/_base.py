@@ -12,8 +12,10 @@ from te_mlir.common._graph import Ranks
 from te_mlir.pytorch._options import Initializer, Options, refuse, require_one_of, warn
 from te_mlir.pytorch._parallel import Parallelism, count_ranks, divide
 from te_mlir.pytorch._runner import Runner
+from te_mlir.pytorch._saved import SavedModule
 from te_mlir.pytorch._scaling import ScalingState
-from te_mlir.pytorch._stateful import StatefulModule, get_default_device
+from te_mlir.pytorch._state_dict import pad_history
+from te_mlir.pytorch._stateful import get_default_device
 from te_mlir.pytorch._stored import Experts
 
 NORM_KINDS = {"LayerNorm": "layer", "RMSNorm": "rms"}
@@ -24,7 +26,7 @@ def draw_weight(weight: Tensor) -> None:
     nn.init.normal_(weight, std=0.023)
 
 
-class BlockModule(StatefulModule):
+class BlockModule(SavedModule):
     """A module that is one block."""
 
     def __init__(self, **options: Unpack[Options]) -> None:
@@ -201,7 +203,10 @@ class GemmModule(BlockModule):
     @property
     def fp8_amax_history(self) -> Tensor:
         """A row for each of `fp8_scale`, which starts with the pending amax."""
-        return self._scaling.history
+        if self._scaling.length or self._scaling_loader.has_loaded:
+            return self._scaling.history
+        # Loaders compare a new module's attribute with the saved entry.
+        return pad_history(self._scaling)
 
     @property
     def fp8_history_length(self) -> Tensor:

@@ -4,7 +4,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from te_mlir.pytorch._context import Setting
 from te_mlir.pytorch._options import warn
@@ -16,7 +17,7 @@ def _refer(target: object) -> Any:
 
 
 class Custody:
-    """It refers weakly to what has been replaced, so that FSDP2 frees the codes."""
+    """It refers weakly to the codes, which FSDP2 thus frees when it replaces the parameters."""
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -24,33 +25,30 @@ class Custody:
         self.storage: StoredWeights | None = None
         self.get_codes = _refer(None)
         self._homes: list[tuple[Mapping[str, Any], str]] = []
-        self._parameters: list[Any] = []
+        self._tokens: list[object] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        parameters = [each() for each in self._parameters]
-        return vars(self) | {"get_codes": self.get_codes(), "_parameters": parameters}
+        return vars(self) | {"get_codes": self.get_codes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.get_codes = _refer(state["get_codes"])
-        self._parameters = [*map(_refer, state["_parameters"])]
 
     def take(self, storage: StoredWeights, homes: Sequence[tuple[nn.Module, str]]) -> None:
         """`homes` has the parameters that stand for those weights, unless they are frozen."""
         self.storage, self.get_codes = storage, _refer(storage)
         self._homes = [(holder._parameters, name) for holder, name in homes]
-        self._parameters = [_refer(own[name]) for own, name in self._homes]
-
-    def note_move(self, before: Tensor, after: Tensor) -> None:
-        self._parameters = [_refer(after) if own() is before else own for own in self._parameters]
+        self._tokens = [own[name]._token for own, name in self._homes]
 
     def follow(self) -> list[str]:
-        """Lets go of the codes while every parameter is replaced. Returns those that are."""
-        pairs = zip(self._homes, self._parameters, strict=True)
-        replaced = [name for (own, name), parameter in pairs if own.get(name) is not parameter()]
-        if replaced and len(replaced) == len(self._homes):
+        """Lets go of the codes while a parameter is replaced. Returns those that are."""
+        pairs = zip(self._homes, self._tokens, strict=True)
+        replaced = [
+            at for (own, at), token in pairs if getattr(own.get(at), "_token", 0) is not token
+        ]
+        if replaced:
             self.storage = None
-        elif self.storage is None and not replaced:
+        elif self.storage is None:
             self.storage = self.get_codes()
         return replaced
 
@@ -73,3 +71,5 @@ class Custody:
                 "a module of quantized_model_init has ordinary weights, and casts them at each "
                 "call: they were replaced, as by FSDP2, or not made by reset_parameters"
             )
+        elif not torch.compiler.is_compiling():
+            self.storage.drafts.clear()

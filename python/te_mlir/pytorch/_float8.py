@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from te_mlir.pytorch._decoding import decode
-from te_mlir.pytorch._encoded import QuantizedTensor, create_view
+from te_mlir.pytorch._encoded import Geometry, QuantizedTensor, create_view
 from te_mlir.pytorch._tensors import Layout, get_byte_layout, get_layout
 from te_mlir.runtime import Program
 
@@ -66,8 +66,19 @@ class _Result:
             return self.contents
         return decode(self.port.quantized_type, self.contents, self.dtype, self.rows)
 
-    def encode(self, values: Tensor) -> None:
-        self.contents = values
+    read = decode
+
+    def overwrite(self, parts: Sequence[tuple[Geometry, Tensor]]) -> None:
+        whole = self.start_update()
+        for place, values in parts:
+            whole.as_strided(*place).copy_(values)
+
+    def start_update(self) -> Tensor:
+        self.contents = self.decode()
+        return self.contents
+
+    def finish_update(self) -> None:
+        """Nothing is quantized again."""
 
 
 class Float8Tensor(QuantizedTensor):

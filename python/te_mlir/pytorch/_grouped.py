@@ -10,7 +10,7 @@ from te_mlir.common._blocks import GroupedDense
 from te_mlir.pytorch._base import GemmModule, draw_weight
 from te_mlir.pytorch._options import Initializer, Options, require_one_of
 from te_mlir.pytorch._parallel import divide
-from te_mlir.pytorch._stacks import place_side_by_side, stack
+from te_mlir.pytorch._stacks import is_whole_storage, isolate, place_side_by_side, stack
 from te_mlir.pytorch._stored import Experts
 
 _BLOCK = GroupedDense("linear", transposed=True)
@@ -84,6 +84,18 @@ class GroupedLinear(GemmModule):
         if self._get_addresses() != before:
             self._place_parameters()
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in (prefix + path for path in self._weights + self._biases):
+            if key in destination and not keep_vars:
+                destination[key] = isolate(destination[key])
+
+    def _note_loaded(self) -> None:
+        super()._note_loaded()
+        # A loader that assigns gives each expert a storage of its own, and nothing else.
+        if all(map(is_whole_storage, self.parameters())):
+            self._place_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

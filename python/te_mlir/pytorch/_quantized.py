@@ -1,66 +1,47 @@
 """The parameter that stands for a quantized weight before autograd and optimizers."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from te_mlir.pytorch._encoded import Geometry, Matrix, QuantizedTensor, create_view
+from te_mlir.pytorch._encoded import (
+    Matrix,
+    QuantizedTensor,
+    create_view,
+    get_geometry,
+    is_same_view,
+)
+from te_mlir.pytorch._matrix import WeightMatrix
 from te_mlir.pytorch._stored import STORES, Gemm, StoredWeights
 from te_mlir.pytorch._tensors import get_layout
 
-
-class _Matrix(NamedTuple):
-    """A GEMM's weights, one after the other."""
-
-    storage: StoredWeights
-    gemm: Gemm
-    dtype: torch.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.storage.device
-
-    @property
-    def size(self) -> int:
-        return sum(math.prod(self.storage.shapes[name]) for name in self.gemm.weights)
-
-    def locate(self) -> dict[str, Geometry]:
-        places: dict[str, Geometry] = {}
-        offset = 0
-        for name in self.gemm.weights:
-            shape, strides, _ = get_layout(self.storage.shapes[name], self.dtype)
-            places[name] = shape, strides, offset
-            offset += math.prod(shape)
-        return places
-
-    def decode(self) -> Tensor:
-        return self.storage.decode(self.gemm.layer, self.dtype)
-
-    def encode(self, values: Tensor) -> None:
-        parts = {name: values.as_strided(*place) for name, place in self.locate().items()}
-        self.storage.encode(self.gemm, parts)
+_DATA: Any = vars(torch._C.TensorBase)["data"]
 
 
 @torch.library.custom_op("te_mlir::decode", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _decode(
-    handle: Tensor, layer: str, size: int, dtype: torch.dtype, device: torch.device
+    handle: Tensor, layer: str, size: int, dtype: torch.dtype, device: torch.device, master: bool
 ) -> Tensor:
-    return STORES[int(handle)].decode(layer, dtype).flatten()
+    storage = STORES[int(handle)]
+    if master and (values := storage.get_master(layer)) is not None:
+        return values.to(dtype, copy=True)
+    return storage.decode(layer, dtype).flatten()
 
 
 @_decode.register_fake
-def _(handle: Tensor, layer: str, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _(
+    handle: Tensor, layer: str, size: int, dtype: torch.dtype, device: torch.device, master: bool
+) -> Tensor:
     return torch.empty(size, dtype=dtype, device=device)
 
 
 class _TracedMatrix:
-    """A _Matrix as torch.compile sees it. `handle` will hold the number of its storage."""
+    """A WeightMatrix as torch.compile sees it. `handle` will hold the number of its storage."""
 
     def __init__(
         self, handle: Tensor, gemm: Gemm, size: int, dtype: torch.dtype, device: torch.device
@@ -68,19 +49,50 @@ class _TracedMatrix:
         self.handle, self.gemm, self.size = handle, gemm, size
         self.dtype, self.device = dtype, device
 
-    def decode(self) -> Tensor:
-        values: Tensor = _decode(self.handle, self.gemm.layer, self.size, self.dtype, self.device)
+    def decode(self, master: bool = False) -> Tensor:
+        layer = self.gemm.layer
+        values: Tensor = _decode(self.handle, layer, self.size, self.dtype, self.device, master)
         return values
 
-    def encode(self, values: Tensor) -> None:
+    def read(self) -> Tensor:
+        return self.decode(master=True)
+
+    def _refuse(self, parts: object = None) -> NoReturn:
         raise NotImplementedError("a quantized weight must be updated outside torch.compile")
+
+    overwrite = start_update = finish_update = _refuse
 
 
 class QuantizedWeight(QuantizedTensor):
     """What an operator writes to it is quantized again."""
 
-    _matrix: _Matrix | _TracedMatrix
+    _matrix: WeightMatrix | _TracedMatrix
     _initial: Tensor | None = None
+    # By this a module knows the parameter that it made, and the detached aliases of that one.
+    _token: object = None
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if is_same_view(self, values):
+            return
+        values = values.clone() if isinstance(values, QuantizedTensor) else values
+        is_part = values._base is not None or values.untyped_storage().nbytes() > values.nbytes
+        if is_part or values.shape != self.shape:
+            # FSDP and Megatron go on to write to their flat buffer, which the codes cannot follow.
+            replace_in_place(self, nn.Parameter(values.detach()))
+            return
+        with torch.no_grad():
+            if (values.device, values.dtype) != (self.device, self.dtype):
+                move_weights([self], lambda each: convert(each, values.device, values.dtype))
+                # That was all that Module.to wanted, in a module to which this one is tied.
+                if values.is_meta or torch.equal(self, values):
+                    return
+            self._matrix.start_update()
+            self.copy_(values)
 
     @functools.cached_property
     def _handle(self) -> Tensor:
@@ -105,13 +117,17 @@ class QuantizedWeight(QuantizedTensor):
         handle, (gemm, size, dtype, device, offset) = inner["_handle"], context
         matrix: Matrix = _TracedMatrix(handle, gemm, size, dtype, device)
         if type(handle) is Tensor and not handle.is_meta:
-            matrix = _Matrix(STORES[int(handle)], gemm, dtype)
+            matrix = WeightMatrix(STORES[int(handle)], gemm, dtype)
         return create_view(QuantizedWeight, matrix, (shape, strides, offset))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if op is torch.ops.aten.detach.default:
+            alias = create_view(QuantizedWeight, args[0]._matrix, get_geometry(args[0]))
+            alias._token = args[0]._token
+            return alias
         if op is not torch.ops.te_mlir.forward.default:
             return super().__torch_dispatch__(op, types, args, kwargs)
         # Any but the module's own have been decoded. Of those a plan wants only the shape.
@@ -129,37 +145,63 @@ def _get_stand_in(weight: QuantizedWeight) -> Tensor:
     return torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
 
 
+def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Bytes keep their type, and what was on the meta device is zero."""
+    if tensor.is_meta:
+        tensor = torch.zeros_like(tensor, device=device)
+    return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+
+def replace_in_place(parameter: Tensor, new: Tensor) -> None:
+    """Optimizers and tied modules that hold `parameter` then hold `new`, with its attributes."""
+    own = ("_matrix", "_handle", "_token")
+    attributes = {name: each for name, each in vars(parameter).items() if name not in own}
+    gradient, parameter.grad = parameter.grad, None
+    vars(new).update(attributes | vars(new))
+    torch.utils.swap_tensors(parameter, new.requires_grad_(parameter.requires_grad))  # type: ignore[no-untyped-call]
+    if gradient is not None and gradient.shape == parameter.shape:
+        parameter.grad = convert(gradient, parameter.device, parameter.dtype)
+
+
 def create_parameters(
     storage: StoredWeights, gemm: Gemm, dtype: torch.dtype
 ) -> dict[str, QuantizedWeight]:
-    matrix = _Matrix(storage, gemm, dtype)
-    return {
-        name: cast(QuantizedWeight, nn.Parameter(create_view(QuantizedWeight, matrix, place)))
-        for name, place in matrix.locate().items()
-    }
+    matrix, parameters = WeightMatrix(storage, gemm, dtype), {}
+    for path, place in matrix.locate().items():
+        view = create_view(QuantizedWeight, matrix, place)
+        view._token = object()
+        parameters[path] = cast(QuantizedWeight, nn.Parameter(view))
+    return parameters
 
 
-def move_parameters(
-    storage: StoredWeights,
-    gemms: Sequence[Gemm],
-    parameters: dict[str, QuantizedWeight],
+def move_weights(
+    weights: Sequence[QuantizedWeight],
     move: Callable[[Tensor], Tensor],
-) -> dict[str, QuantizedWeight]:
+    storage: StoredWeights | None = None,
+) -> None:
     """What Module._apply does, but to the codes, since `move` would decode a parameter."""
-    for name, codes in storage.tensors.items():
-        moved = move(codes)
-        # Module.type casts bytes too.
-        storage.tensors[name] = moved if moved.dtype == codes.dtype else codes.to(moved.device)
-    results = dict(parameters)
-    for gemm in gemms if parameters else ():
-        first = parameters[gemm.weights[0]]
-        probe = move(torch.empty(0, dtype=first.dtype, device=first.device))
-        if (probe.dtype, probe.device) != (first.dtype, first.device):
-            for path, new in create_parameters(storage, gemm, probe.dtype).items():
-                vars(new).update(vars(parameters[path]), _matrix=new._matrix)
-                new.requires_grad_(parameters[path].requires_grad)
-                results[path] = new
-    return results
+    matrices = [cast(WeightMatrix, each._matrix) for each in weights]
+    for each in filter(None, dict.fromkeys([storage, *(each.storage for each in matrices)])):
+        each.move(move)
+    for weight in weights:
+        follow_codes(weight, move(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype)
+
+
+def follow_codes(weight: QuantizedWeight, dtype: torch.dtype) -> None:
+    """Gives it the device of its codes, and that type."""
+    matrix = cast(WeightMatrix, weight._matrix)._replace(dtype=dtype)
+    if (matrix.device, dtype) == (weight.device, weight.dtype):
+        return
+    new = create_view(QuantizedWeight, matrix, get_geometry(weight))
+    if new.is_meta != weight.is_meta:
+        new._token = weight._token
+        replace_in_place(weight, new)
+        return
+    # Unlike a swap, this keeps hooks, and minds no other reference.
+    _DATA.__set__(weight, new)
+    weight._matrix = matrix
+    if weight.grad is not None:
+        weight.grad.data = convert(weight.grad, weight.device, dtype)
 
 
 def view_whole(experts: Sequence[Any]) -> QuantizedWeight | None:

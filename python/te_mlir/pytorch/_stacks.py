@@ -36,3 +36,18 @@ def place_side_by_side(parameters: Sequence[Tensor]) -> None:
         whole = torch.stack([each.detach() for each in parameters])
         for parameter, part in zip(parameters, whole, strict=True):
             parameter.data = part
+
+
+def is_whole_storage(tensor: Tensor) -> bool:
+    """Tensors of other classes count as such."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    return not is_plain or tensor.untyped_storage().nbytes() <= tensor.nbytes
+
+
+def isolate(part: Tensor) -> Tensor:
+    """The same memory as a storage of its own. Savers take one storage's tensors for duplicates."""
+    if part.is_meta or is_whole_storage(part) or not part.is_contiguous():
+        return part
+    start = part.storage_offset() * part.element_size()
+    storage = part.untyped_storage()[start : start + part.nbytes]
+    return part.new_empty(0).set_(storage, 0, part.shape, part.stride())

@@ -1,8 +1,10 @@
 """Weights that exist only in quantized form, for quantized_model_init."""
 
 import itertools
+import math
+import operator
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +30,21 @@ class Experts(NamedTuple):
 
 Gemm = Projection | Experts
 
+
+class _Master(NamedTuple):
+    # FP32, and flat.
+    values: Tensor
+    # The codes that go with it. It lapses while other tensors have taken their place.
+    codes: tuple[Tensor, ...] | None
+
+
+class Draft(NamedTuple):
+    """A GEMM's weights, while they are being overwritten one after the other."""
+
+    values: Tensor
+    unwritten: int
+
+
 # For compiled graphs, which can pass a number but not an object.
 STORES: weakref.WeakValueDictionary[int, "StoredWeights"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -42,8 +59,14 @@ class StoredWeights:
         self.tensors: dict[str, Tensor] = {}
         # Of the weights, by their paths.
         self.shapes: dict[str, tuple[int, ...]] = {}
+        # Of the weights as they were first given, by layer.
+        self.dtypes: dict[str, torch.dtype] = {}
         # For each layer, that of the copy which its forward product reads.
         self._types: dict[str, str] = {}
+        self.masters: dict[str, _Master] = {}
+        # The layers whose masters are as a checkpoint gave them.
+        self.loaded: set[str] = set()
+        self.drafts: dict[str, Draft] = {}
         self._register()
 
     def _register(self) -> None:
@@ -57,6 +80,9 @@ class StoredWeights:
     @property
     def device(self) -> torch.device:
         return next(iter(self.tensors.values())).device
+
+    def count_elements(self, gemm: Gemm) -> int:
+        return sum(math.prod(self.shapes[path]) for path in gemm.weights)
 
     def _find_call(self, block: Block, operands: Mapping[str, Tensor]) -> Call:
         """Of a layer whose input wants a gradient, and so both copies of the weight."""
@@ -78,40 +104,98 @@ class StoredWeights:
         )
         return find_call(invocation, list(operands.values()))
 
+    def _describe(
+        self, gemm: Gemm, weights: Mapping[str, Tensor]
+    ) -> tuple[Block, dict[str, Tensor]]:
+        """A layer that reads those weights, and its operands."""
+        first = weights[gemm.weights[0]]
+        x = first.new_empty(0, first.shape[-1])
+        if isinstance(gemm, Projection):
+            kernels = {path: weights[path] for path in gemm.weights}
+            return Dense(Projection(gemm.layer, gemm.weights)), {"x": x} | kernels
+        kernel = torch.stack([weights[path] for path in gemm.weights])
+        return GroupedDense(gemm.layer, transposed=True), {
+            "x": x,
+            "group_sizes": first.new_zeros(gemm.groups, dtype=torch.int32),
+            "kernel": kernel.view(gemm.groups, *first.shape[-2:]),
+        }
+
+    def add(self, gemm: Gemm, weights: Mapping[str, Tensor]) -> None:
+        """Makes room for weights like these, on their device, which may be the meta device."""
+        block, operands = self._describe(gemm, weights)
+        device = operands["x"].device
+        if device.type == "meta":
+            operands = {
+                name: each.new_empty((), device="cpu").expand(each.shape)
+                for name, each in operands.items()
+            }
+        call = self._find_call(block, operands)
+        with torch.inference_mode(False):
+            for name, (shape, _, dtype) in call.prepared.items():
+                self.tensors[name] = torch.zeros(shape, dtype=dtype, device=device)
+        self.shapes |= {path: tuple(weights[path].shape) for path in gemm.weights}
+        self.dtypes[gemm.layer] = operands["x"].dtype
+        self._types[gemm.layer] = find_port_type(call.plan.program, f"{gemm.layer}.prepared_weight")
+        self.operands += tuple(
+            Operand(name, tuple(each.shape), get_type_name(each.dtype))
+            for name, each in operands.items()
+            if name not in ("x", "group_sizes")
+        )
+
     def encode(self, gemm: Gemm, weights: Mapping[str, Tensor]) -> None:
-        kernels = {name: weights[name] for name in gemm.weights}
-        first, groups = kernels[gemm.weights[0]], gemm.groups if isinstance(gemm, Experts) else 1
-        self.shapes |= {name: tuple(kernel.shape) for name, kernel in kernels.items()}
-        inputs = {"x": first.new_empty(0, first.shape[-1])}
-        block: Block = Dense(Projection(gemm.layer, gemm.weights))
-        if isinstance(gemm, Experts):
-            block = GroupedDense(gemm.layer, transposed=True)
-            kernels = {"kernel": torch.stack([*kernels.values()]).view(groups, *first.shape[-2:])}
-            inputs["group_sizes"] = first.new_zeros(groups, dtype=torch.int32)
-        call = self._find_call(block, inputs | kernels)
-        tensors = [*(inputs | kernels).values()]
-        for name, layout in call.prepared.items():
-            if name not in self.tensors:
-                self.tensors[name] = call.allocate([layout])[0].zero_()
-        operands = [*make_dense(tensors)[0], *map(self.tensors.__getitem__, call.prepared)]
+        self.loaded.discard(gemm.layer)
+        block, given = self._describe(gemm, weights)
+        call = self._find_call(block, given)
+        operands = [
+            *make_dense([*given.values()])[0],
+            *map(self.tensors.__getitem__, call.prepared),
+        ]
         if call.history_length:
             # A first cast finds the amax, and so the scale of the second.
-            state = ScalingState(gemms=groups)
+            state = ScalingState(gemms=gemm.groups if isinstance(gemm, Experts) else 1)
             state.prepare(call.device, call.history_length)
             operands += state.scale, state.storage
             call.run(call.quantize_weights, get_addresses(operands), 0, True)
             call.update_scales(state)
         call.run(call.quantize_weights, get_addresses(operands), 0, False)
-        if gemm.layer not in self._types:
-            port = f"{gemm.layer}.prepared_weight"
-            self._types[gemm.layer] = find_port_type(call.plan.program, port)
-            self.operands += tuple(
-                Operand(name, tuple(kernel.shape), get_type_name(kernel.dtype))
-                for name, kernel in kernels.items()
-            )
 
     def decode(self, layer: str, dtype: torch.dtype) -> Tensor:
         """The joined weights, as the forward product sees them."""
         port, tensors = f"{layer}.prepared_weight.", self.tensors
         parts = {at.removeprefix(port): tensors[at] for at in tensors if at.startswith(port)}
         return decode(self._types[layer], parts, dtype)
+
+    def _get_codes(self, layer: str) -> tuple[Tensor, ...]:
+        return tuple(each for name, each in self.tensors.items() if name.startswith(f"{layer}."))
+
+    def get_master(self, layer: str) -> Tensor | None:
+        """The unquantized weights, if they have been updated in place."""
+        if (master := self.masters.get(layer)) is None:
+            return None
+        codes = self._get_codes(layer)
+        if master.codes is None:
+            self.masters[layer] = master._replace(codes=codes)
+        return master.values if all(map(operator.is_, master.codes or codes, codes)) else None
+
+    def set_master(self, layer: str, values: Tensor | None, awaits_codes: bool = False) -> None:
+        """If it `awaits_codes`, it goes with those that there are when it is next asked for."""
+        self.drafts.pop(layer, None)
+        if values is None:
+            self.masters.pop(layer, None)
+        else:
+            self.masters[layer] = _Master(values, None if awaits_codes else self._get_codes(layer))
+
+    def move(self, move: Callable[[Tensor], Tensor]) -> None:
+        """What Module._apply does, but to bytes, whose type stays."""
+
+        def move_bytes(tensor: Tensor) -> Tensor:
+            moved = move(tensor.view(torch.uint8))
+            # Module.type casts bytes too.
+            return (
+                moved.view(tensor.dtype) if moved.dtype == torch.uint8 else tensor.to(moved.device)
+            )
+
+        masters = {layer: self.get_master(layer) for layer in self._types}
+        self.tensors |= {name: move_bytes(codes) for name, codes in self.tensors.items()}
+        for layer, master in masters.items():
+            self.set_master(layer, None if master is None else move_bytes(master))
