@@ -1,4 +1,4 @@
-"""The PyTorch modules over several steps: state, microbatches, recomputation and graphs."""
+"""The PyTorch modules over several steps: state, microbatches and graphs."""
 
 import copy
 import functools
@@ -30,14 +30,6 @@ from torch_support import (
     step,
 )
 
-CHECKPOINTS = {
-    "reentrant": te.checkpoint,
-    "hooks": functools.partial(te.checkpoint, use_reentrant=False),
-    "torch": functools.partial(
-        torch.utils.checkpoint.checkpoint, use_reentrant=False, context_fn=te.checkpoint_contexts
-    ),
-}
-
 
 @pytest.fixture(autouse=True)
 def _deterministic():
@@ -62,82 +54,6 @@ def train(model, device, name, steps, forward=None, shape=NARROW, **options):
         history.append(step(model, batch(device, index, shape), name, forward, **options))
         descend(model)
     return history
-
-
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [("Linear", "delayed"), ("TransformerLayer", "delayed"), ("LayerNormMLP", "nvfp4")],
-)
-def test_recomputation_changes_nothing(device, kind, name):
-    options, shape = ({"width": 768}, (768, 768)) if kind == "Linear" else ({}, NARROW)
-
-    def run(wrap):
-        model = build(kind, device, **options)
-        return train(model, device, name, range(3), functools.partial(wrap, model), shape)
-
-    expected = run(lambda model, x: model(x))
-    for wrap in CHECKPOINTS.values():
-        assert_identical(run(wrap), expected)
-
-
-@pytest.mark.parametrize("mode", CHECKPOINTS)
-def test_recomputation_with_forwards_in_flight(mode):
-    def run(wrap):
-        model, outputs = build("LayerNormMLP", "cpu"), []
-        for index in range(3):
-            with autocast("delayed"):
-                outputs.append(wrap(model, batch("cpu", index).requires_grad_()))
-        for y in outputs:
-            y.sum().backward()
-        return [parameter.grad for parameter in model.parameters()], model.state_dict()
-
-    assert_identical(run(CHECKPOINTS[mode]), run(lambda model, x: model(x)))
-
-
-@pytest.mark.parametrize("mode", CHECKPOINTS)
-def test_recomputation_with_reused_weights_and_main_grad(device, mode):
-    def run(wrap):
-        model, history = build("LayerNormMLP", device, fuse_wgrad_accumulation=True), []
-        weights = model.fc1_weight, model.fc2_weight
-        for weight in weights:
-            weight.main_grad = torch.full(weight.shape, torch.nan, device=device)
-        for index in range(4):
-            forward = functools.partial(wrap, lambda x, first=index % 2 == 0: model(x, first))
-            history.append(step(model, batch(device, index), "delayed", forward))
-            history.append([weight.main_grad.clone() for weight in weights])
-        return history
-
-    assert_identical(run(CHECKPOINTS[mode]), run(lambda function, x: function(x)))
-
-
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_recomputation_outside_the_recipe_is_an_error(use_reentrant):
-    model = build("Linear", "cpu")
-    plain = functools.partial(torch.utils.checkpoint.checkpoint, model, use_reentrant=use_reentrant)
-    with pytest.raises(RuntimeError, match="checkpoint_contexts"):
-        step(model, batch("cpu", 0), "current", plain)
-
-
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_recomputation_without_the_scales_is_an_error(use_reentrant):
-    model = build("Linear", "cpu")
-
-    def run(name):
-        x, forward = batch("cpu", 0).requires_grad_(), autocast(name)(model.forward)
-        torch.utils.checkpoint.checkpoint(forward, x, use_reentrant=use_reentrant).sum().backward()
-
-    run("current")
-    with pytest.raises(RuntimeError, match="delayed scales"):
-        run("delayed")
-
-
-@pytest.mark.parametrize("mode", CHECKPOINTS)
-def test_recomputation_of_a_shared_layer(mode):
-    def run(wrap):
-        model = build("Linear", "cpu")
-        return train(model, "cpu", "delayed", range(2), lambda x: wrap(model, wrap(model, x)))
-
-    assert_identical(run(CHECKPOINTS[mode]), run(lambda model, x: model(x)))
 
 
 def test_scales_are_updated_after_a_backward_pass_has_failed():

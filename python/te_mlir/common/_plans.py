@@ -44,10 +44,15 @@ def warn_of_fallbacks(program: Program) -> None:
 
 
 class Sizes:
-    """The run-time sizes that the tensors of one call show. With `fixed` a program has none."""
+    """The run-time sizes that the tensors of one call show. With `fixed` a program has none.
 
-    def __init__(self, block: Block, fixed: bool = False) -> None:
-        self._block, self._fixed = block, fixed
+    `estimate` gives the number for which the bound of a symbolic size is chosen.
+    """
+
+    def __init__(
+        self, block: Block, fixed: bool = False, estimate: Callable[[int], int] = int
+    ) -> None:
+        self._block, self._fixed, self._estimate = block, fixed, estimate
         self._token_axes: tuple[int, ...] = ()
         self.live: dict[str, int] = {}
 
@@ -68,7 +73,7 @@ class Sizes:
                 continue
             if self.live.setdefault(dim, size) != size:
                 raise ValueError(f"'{name}' has {size} for {dim}, and another {self.live[dim]}")
-            described.append((dim, choose_bound(dim, size)))
+            described.append((dim, choose_bound(dim, self._estimate(size))))
         if len(shape) > len(dims):
             described.append(int(math.prod(shape[len(dims) :])))
         return tuple(described)

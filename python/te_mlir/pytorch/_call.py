@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from te_mlir.common._blocks import Block
+from te_mlir.common._blocks import Block, GroupedDense
 from te_mlir.common._graph import Operand
 from te_mlir.common._plans import PlanCache, Request, Sizes, warn_of_fallbacks
 from te_mlir.pytorch._context import Setting
 from te_mlir.pytorch._decoding import find_port_type
 from te_mlir.pytorch._float8 import QuantizedPort
 from te_mlir.pytorch._parallel import Link, Parallelism, connect
-from te_mlir.pytorch._scaling import ScalingState
+from te_mlir.pytorch._scaling import SLOTS_PER_GEMM, Rule, ScalingState, Updater
 from te_mlir.pytorch._tensors import (
     TYPES,
     Allocator,
@@ -84,6 +84,11 @@ class _Plan:
 _captured: set[_Plan] = set()
 
 
+def _estimate(size: int | torch.SymInt) -> int:
+    """Comparing a symbolic size with a bound would tie its graph to that bound."""
+    return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
 class Entry(NamedTuple):
     index: int  # type: ignore[assignment]
     # The program's index for each address that a run gives, or -1.
@@ -91,7 +96,7 @@ class Entry(NamedTuple):
 
 
 class Call:
-    """`shapes` may be symbolic, for torch.compile; such a call is only read, never run."""
+    """`shapes` may be symbolic, for a tracer; such a call is only read, never run."""
 
     def __init__(
         self, invocation: Invocation, shapes: Sequence[Sequence[int]], device: torch.device
@@ -117,7 +122,7 @@ class Call:
             raise RuntimeError(
                 "tp_size needs a tp_group; pass one, or call set_tensor_parallel_group"
             )
-        sizes = Sizes(block, fixed=bool(parallelism.links))
+        sizes = Sizes(block, fixed=bool(parallelism.links), estimate=_estimate)
         operands = tuple(
             Operand(
                 name,
@@ -171,6 +176,10 @@ class Call:
 
         state = _STATE if self.history_length else ()
         self.slots = int(program.tensors["scale"].shape[0]) if state else 0
+        self.rule = None
+        if setting and state:
+            groups = self.slots // SLOTS_PER_GEMM if isinstance(block, GroupedDense) else 1
+            self.rule = Rule(self.history_length, setting.limits, setting.most_recent, groups)
         self.forward = self._bind("forward", *names, *self.prepared, *state, *outputs)
         self.quantize_weights = self._bind("quantize_weights", *names, *self.prepared, *state)
         self._update = self._bind("update_scales", *state)
@@ -235,6 +244,9 @@ class Call:
 
     def update_scales(self, state: ScalingState) -> None:
         self.run(self._update, [state.scale.data_ptr(), state.storage.data_ptr()], 0, False)
+
+    def get_updater(self) -> Updater:
+        return Updater(self.update_scales, self.slots, bool(self.plan.program.groups))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,8 +1,11 @@
 """The contexts that choose a recipe, and activation checkpointing under them."""
 
+import collections
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +14,10 @@ import torch.utils.checkpoint
 from te_mlir.common import recipe as recipes
 from te_mlir.pytorch._options import warn
 from te_mlir.pytorch._parallel import distribute_when_saved
-from te_mlir.pytorch._scaling import update_after_backward, update_scales
+from te_mlir.pytorch._regions import find_tapes
+from te_mlir.pytorch._replicas import find_replica
+from te_mlir.pytorch._scaling import Snapshot
+from te_mlir.pytorch._updates import Ledger, is_in_backward
 
 
 class Setting(NamedTuple):
@@ -23,15 +29,52 @@ class Setting(NamedTuple):
     # The name of the process group over which amaxes are reduced; "" is the world.
     group: str | None = None
     calibrating: bool = False
+    # Under delayed scaling, what the amax of a forward tensor and of a gradient is scaled to.
+    limits: tuple[float, float] = (448.0, 57344.0)
+    most_recent: bool = False
 
 
 class Tape:
-    """The scales that each delayed call of a checkpointed forward used, in order."""
+    """What the calls of one checkpointed forward ran with, so that it can be repeated."""
 
-    def __init__(self) -> None:
-        self.scales: list[torch.Tensor] = []
-        # Set while the forward is being repeated.
-        self.replay: Iterator[torch.Tensor] | None = None
+    def __init__(self, trains: bool) -> None:
+        # Reentrant checkpointing runs a training forward with gradients off.
+        self.trains = trains
+        self._start = ambient.setting, ambient.replica
+        self._task = torch._C._current_graph_task_id()
+        # The scales of each call, by its module and recipe. A compiler may reorder the modules.
+        self.scales: dict[Hashable, list[Snapshot | None]] = {}
+
+    def add(self, key: Hashable, scales: Snapshot | None) -> None:
+        # A backward pass inside the forward repeats calls that are on the tape already.
+        if self._task == torch._C._current_graph_task_id():
+            self.scales.setdefault(key, []).append(scales)
+
+    @contextlib.contextmanager
+    def replay(self) -> Iterator[None]:
+        outer = ambient.setting, ambient.replica, ambient.replay
+        (ambient.setting, ambient.replica), ambient.replay = self._start, Replay(self)
+        try:
+            yield
+        finally:
+            ambient.setting, ambient.replica, ambient.replay = outer
+
+
+class Replay:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self._counts: collections.Counter[Hashable] = collections.Counter()
+
+    def take(self, key: Hashable) -> Snapshot | None:
+        """A backward that works in smaller pieces than its forward gets the last scales again."""
+        self._counts[key] += 1
+        scales = self.tape.scales[key]
+        return scales[min(self._counts[key], len(scales)) - 1]
+
+
+_by_thread: weakref.WeakKeyDictionary[threading.Thread, dict[str, Any]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class _Ambient(threading.local):
@@ -42,10 +85,14 @@ class _Ambient(threading.local):
         # Of quantized_model_init.
         self.storage: Setting | None = None
         self.keeps_initial_values = False
-        # Of the checkpoints that are open, outermost first.
-        self.tapes: tuple[Tape, ...] = ()
-        # Reentrant checkpointing runs a training forward with gradients off.
-        self.training = False
+        self.ledger = Ledger()
+        # Set while a checkpointed forward is repeated.
+        self.replay: Replay | None = None
+        # The threads of nn.DataParallel work inside the autocast of the one that started them.
+        self.replica, parent = find_replica() or (0, None)
+        if parent and (theirs := _by_thread.get(parent)) and theirs["outer"]:
+            vars(self).update({name: theirs[name] for name in ("setting", "outer", "ledger")})
+        _by_thread[threading.current_thread()] = vars(self)
 
 
 ambient = _Ambient()
@@ -66,8 +113,15 @@ def _get_setting(
         raise TypeError(f"recipe must come from te_mlir.common.recipe, but is {recipe!r}")
     if isinstance(recipe, recipes.DelayedScaling):
         name = "" if group is None else group.group_name
-        length = recipe.amax_history_len
-        return Setting(recipe._attribute, length, name if recipe.reduce_amax else None, calibrating)
+        largest, headroom = recipe.fp8_format.value, 2.0**recipe.margin
+        return Setting(
+            recipe._attribute,
+            recipe.amax_history_len,
+            name if recipe.reduce_amax else None,
+            calibrating,
+            (largest.max_fwd / headroom, largest.max_bwd / headroom),
+            recipe.amax_compute_algo == "most_recent",
+        )
     return Setting(recipe._attribute)
 
 
@@ -99,18 +153,21 @@ class autocast(contextlib.ContextDecorator):
                 warn("calibrating has nothing to learn; only DelayedScaling has state")
 
     def __enter__(self) -> None:
+        if not torch.compiler.is_compiling():
+            # A tape starts with the setting that its checkpoint was entered under.
+            find_tapes(Tape)
         ambient.outer = (*ambient.outer, ambient.setting)
         ambient.setting = self._setting
 
     def __exit__(self, *exception: object) -> None:
         ambient.setting, ambient.outer = ambient.outer[-1], ambient.outer[:-1]
         # Otherwise the update waits for the end of the backward pass.
-        if not (ambient.outer or exception[0] or torch.compiler.is_compiling() or is_in_backward()):
-            update_scales()
+        if not (ambient.outer or exception[0] or torch.compiler.is_compiling() or is_repeating()):
+            ambient.ledger.update()
 
 
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def is_repeating() -> bool:
+    return ambient.replay is not None or is_in_backward()
 
 
 def fp8_autocast(
@@ -144,33 +201,28 @@ def quantized_model_init(
         ambient.storage, ambient.keeps_initial_values = outer
 
 
-class _Pass:
-    """The original or the repeated forward of one checkpoint. It can be entered many times."""
-
-    def __init__(self, tape: Tape, repeats: bool) -> None:
-        self._tape, self._repeats = tape, repeats
-        self._setting = ambient.setting
-        self._training = ambient.training or torch.is_grad_enabled()
-
-    def __enter__(self) -> None:
-        if self._repeats and is_in_backward():
-            # Before a reentrant checkpoint starts a backward pass of its own.
-            update_after_backward()
-        self._outer = ambient.setting, ambient.tapes, ambient.training
-        self._tape.replay = iter(self._tape.scales) if self._repeats else None
-        ambient.tapes = (self._tape,) if self._repeats else (*ambient.tapes, self._tape)
-        ambient.setting = self._setting
-        # Without reentrance gradients stay on, and a no_grad block inside is meant.
-        ambient.training = self._training and not torch.is_grad_enabled()
-
-    def __exit__(self, *exception: object) -> None:
-        ambient.setting, ambient.tapes, ambient.training = self._outer
+def checkpoint_contexts() -> tuple[Any, Any]:
+    """A `context_fn` that adds nothing: every checkpoint repeats the recipe and its scales."""
+    return contextlib.nullcontext(), contextlib.nullcontext()
 
 
-def checkpoint_contexts() -> tuple[_Pass, _Pass]:
-    """The `context_fn` under which `torch.utils.checkpoint` repeats the recipe and its scales."""
-    tape = Tape()
-    return _Pass(tape, repeats=False), _Pass(tape, repeats=True)
+def _repeat_contexts(
+    function: Callable[..., Any], contexts: tuple[Any, Any], tracker: Any
+) -> Callable[..., Any]:
+    """PyTorch knows of no tracker, and takes no context_fn for a reentrant checkpoint."""
+    first_states = tracker and tracker.get_states()
+    has_run = False
+
+    def run(*inputs: Any) -> Any:
+        nonlocal has_run
+        repeats, has_run = has_run, True
+        with contexts[repeats], contextlib.ExitStack() as restore:
+            if tracker and repeats:
+                restore.callback(tracker.set_states, tracker.get_states())
+                tracker.set_states(first_states)
+            return function(*inputs)
+
+    return run
 
 
 def checkpoint(
@@ -190,20 +242,9 @@ def checkpoint(
     if distribute_saved_activations and torch.distributed.is_initialized():
         group = tp_group or torch.distributed.group.WORLD
         saving = distribute_when_saved(args[0], group)
-    passes = list(zip(checkpoint_contexts(), context_fn(), strict=True))
-    tracker = get_rng_state_tracker and get_rng_state_tracker()
-    first_states = tracker and tracker.get_states()
-    has_run = False
-
-    def run(*inputs: Any) -> Any:
-        nonlocal has_run
-        (ours, theirs), repeats, has_run = passes[has_run], has_run, True
-        with ours, theirs, contextlib.ExitStack() as restore:
-            if tracker and repeats:
-                restore.callback(tracker.set_states, tracker.get_states())
-                tracker.set_states(first_states)
-            return function(*inputs, **kwargs)
-
+    run: Callable[..., Any] = functools.partial(function, **kwargs)
+    if get_rng_state_tracker or context_fn is not torch.utils.checkpoint.noop_context_fn:
+        run = _repeat_contexts(run, context_fn(), get_rng_state_tracker and get_rng_state_tracker())
     with saving:
         return torch.utils.checkpoint.checkpoint(
             run,

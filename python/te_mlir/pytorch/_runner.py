@@ -1,5 +1,6 @@
 """Runs a block for a module: one plan forward, and one backward."""
 
+import copy
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -11,21 +12,21 @@ from torch import Tensor, nn
 from te_mlir.common._blocks import Block
 from te_mlir.pytorch import _compiled
 from te_mlir.pytorch._call import Call, Invocation, find_call
-from te_mlir.pytorch._context import Setting, ambient, is_in_backward
+from te_mlir.pytorch._context import Setting, Tape, ambient, is_repeating
 from te_mlir.pytorch._custody import Custody
 from te_mlir.pytorch._main_grad import MainGrad, start_step, wants_dummy
 from te_mlir.pytorch._parallel import Parallelism
-from te_mlir.pytorch._scaling import (
-    ScalingState,
-    awaits_update,
-    mark_recorded,
-    update_after_backward,
-)
+from te_mlir.pytorch._regions import find_tapes
+from te_mlir.pytorch._scaling import ScalingState, Snapshot
 from te_mlir.pytorch._stored import StoredWeights
 from te_mlir.pytorch._tensors import get_addresses, make_dense
+from te_mlir.pytorch._tracers import is_traced, is_watched, refuse_tangents, refuse_transforms
+from te_mlir.pytorch._updates import Ledger, is_in_backward
 
 # The fields of an Invocation from `dtype` to `deterministic`.
 _Conditions = tuple[torch.dtype, Setting | None, bool, bool | None, bool]
+# The scales that a forward pass casts with, and whether it records amaxes.
+_Scaling = tuple[ScalingState | Snapshot | None, bool]
 
 _get_traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
@@ -39,12 +40,25 @@ def _no_call() -> None:
     return None
 
 
+def _get_state_addresses(scales: ScalingState | Snapshot | None) -> list[int]:
+    return [scales.scale.data_ptr(), scales.storage.data_ptr()] if scales else []
+
+
+def _prepare_to_record(state: ScalingState, call: Call, ledger: Ledger) -> None:
+    assert call.rule
+    assert call.invocation.setting
+    state.prepare_to_record(call.device, call.rule)
+    ledger.add(state, call.invocation.setting.group, call.get_updater())
+
+
 class _WeightCache:
     """Its tensors are overwritten and never replaced, so a CUDA graph may hold their addresses."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.fresh: set[str] = set()
+        # Those of the call that made the first of the fresh ones, if it was checkpointed.
+        self.scales: Snapshot | None = None
 
 
 class Runner:
@@ -65,19 +79,38 @@ class Runner:
     def _start(self) -> None:
         self._caches: dict[tuple[object, ...], _WeightCache] = {}
         self._last: tuple[object, Callable[[], Call | None]] = None, _no_call
-        self._trained_quantized = False
-        self.handle = _compiled.register(self)
+        self._last_setting: Setting | None = None
+        self._replicas: dict[int, tuple[int, Runner]] = {}
+        self.number = _compiled.register(self)
+        # A graph can pass a tensor but not an object.
+        self.handle = torch.tensor(self.number, device="cpu")
 
     @property
     def storage(self) -> StoredWeights | None:
         return None if self.custody is None else self.custody.storage
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_caches": {}, "_last": None}
+        return self.__dict__ | {"_caches": {}, "_last": None, "_replicas": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._start()
+
+    def get_replica(self) -> "Runner":
+        """Each replica of nn.DataParallel but the first learns scales of its own, on its device."""
+        if not (index := ambient.replica) or self.state is None:
+            return self
+        if self.custody or self.fused:
+            raise NotImplementedError(
+                "nn.DataParallel cannot replicate a module of quantized_model_init or with "
+                "fuse_wgrad_accumulation; use DistributedDataParallel"
+            )
+        loads, replica = self._replicas.get(index, (-1, self))
+        if loads != self.state.loads:
+            replica = copy.copy(self)
+            replica.state = self.state.create_alike()
+            self._replicas[index] = self.state.loads, replica
+        return replica
 
     def fuse(self, operand: str, homes: Sequence[tuple[nn.Module, str]]) -> None:
         """Sends its gradient to the main_grad of those parameters, which are it or its stack."""
@@ -111,31 +144,40 @@ class Runner:
         conditions = (
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype,
             setting,
-            has_gradients or ambient.training,
+            has_gradients,
             first_microbatch,
             torch.are_deterministic_algorithms_enabled(),
         )
         if torch.compiler.is_compiling():
-            dummies = any(wants_dummy(each) for at in self.fused for each in self._get_fused(at))
-            return _compiled.trace(
-                *self._describe(block, operands, conditions), dummies, self.handle, tensors
-            )
+            refuse_tangents(tensors)
+            return self._trace(block, operands, conditions)
+        if is_watched():
+            refuse_transforms(tensors)
+            if is_traced():
+                return self._trace(block, operands, conditions)
+        runner = self.get_replica() if ambient.replica else self
 
         # Most calls are like the last one, and comparing is cheaper than looking up.
         traits = [*map(_get_traits, tensors)]
-        key = block, conditions, has_gradients, self.parallelism, not storage, [*operands], traits
-        last_key, last_call = self._last
+        key = block, conditions, self.parallelism, not storage, [*operands], traits
+        last_key, last_call = runner._last
         if key != last_key or (call := last_call()) is None:
             invocation, calibration = self._describe(block, operands, conditions)
             call = find_call(invocation, tensors)
             if calibration:
-                self.forward(find_call(calibration, tensors), tensors)
+                runner.forward(find_call(calibration, tensors), tensors)
             else:
-                self._last = key, weakref.ref(call)
+                runner._last = key, weakref.ref(call)
         if call.has_backward:
-            apply = _Step.apply if torch._C._are_functorch_transforms_active() else _apply_step
-            return apply(self, call, *tensors)  # type: ignore[no-any-return, no-untyped-call]
-        return self.forward(call, tensors)[0]
+            return _apply_step(runner, call, runner._begin(call), *tensors)  # type: ignore[no-any-return, no-untyped-call]
+        return runner.forward(call, tensors)[0]
+
+    def _trace(
+        self, block: Block, operands: Mapping[str, Tensor], conditions: _Conditions
+    ) -> Sequence[Tensor]:
+        dummies = any(wants_dummy(each) for at in self.fused for each in self._get_fused(at))
+        described = self._describe(block, operands, conditions)
+        return _compiled.trace(*described, dummies, self, tuple(operands.values()))
 
     def _describe(
         self, block: Block, operands: Mapping[str, Tensor], conditions: _Conditions
@@ -160,17 +202,6 @@ class Runner:
             invocation._replace(setting=None if self.custody is None else self.custody.setting),
             invocation._replace(wanted=None, training=True),
         )
-
-    def _get_scale(self, call: Call, state: ScalingState) -> Tensor:
-        prepare = state.prepare if call.invocation.training else state.prepare_to_read
-        prepare(call.device, call.history_length)
-        scale = state.scale
-        for tape in ambient.tapes:
-            if tape.replay is None:
-                tape.scales.append(scale.clone())
-            else:
-                scale = next(tape.replay)
-        return scale
 
     def expire_weights(self) -> None:
         """The next call that reuses quantized weights makes them first."""
@@ -198,43 +229,77 @@ class Runner:
         cache.fresh.update(call.prepared)
         return [cache.tensors[name] for name in call.prepared], is_stale
 
-    def _note_forward(self, invocation: Invocation, repeats: bool) -> None:
-        if repeats:
-            needs_tape = self._trained_quantized
-            if setting := invocation.setting:
-                needs_tape = bool(setting.history_length) and not awaits_update(self.state)
-            if needs_tape and not ambient.tapes:
-                raise RuntimeError(
-                    "a forward pass is being recomputed without its recipe or its delayed scales; "
-                    "use te_mlir.pytorch.checkpoint, or "
-                    "context_fn=te_mlir.pytorch.checkpoint_contexts"
-                )
-            return
-        # The first pass of a reentrant checkpoint looks like evaluation.
-        self._trained_quantized = invocation.setting is not None
-        if invocation.first_microbatch:
-            self.expire_weights()
-            for name in self.fused if invocation.training else ():
-                for weight in self._get_fused(name):
-                    start_step(weight)
+    def _get_weight_scales(
+        self, call: Call, scales: ScalingState | Snapshot | None
+    ) -> ScalingState | Snapshot | None:
+        """A reentrant checkpoint casts the copy for backward late, maybe in another microbatch."""
+        if not call.reuses_weights:
+            return scales
+        cache = self._get_cache(call)
+        if is_repeating():
+            return cache.scales or scales
+        cache.scales = scales if isinstance(scales, Snapshot) else None
+        return scales
+
+    def _begin(self, call: Call) -> _Scaling:
+        """The bookkeeping of a forward pass. It is done outside _Step, which is no checkpoint."""
+        if (state := self.state) is None:
+            return None, False
+        invocation, tapes = call.invocation, find_tapes(Tape)
+        setting, record = invocation.setting, False
+        scales: ScalingState | Snapshot | None = None
+        if is_repeating():
+            scales = self._find_original_scales(call, state)
+        else:
+            self._last_setting = setting
+            record = invocation.training or (bool(tapes) and any(tape.trains for tape in tapes))
+            if invocation.first_microbatch:
+                self.expire_weights()
+                for name in self.fused if record else ():
+                    for weight in self._get_fused(name):
+                        start_step(weight)
+            if call.rule and record:
+                scales = state
+                _prepare_to_record(state, call, ambient.ledger)
+            elif call.rule:
+                scales = state.prepare_to_read(call.device, call.history_length)
+        if tapes:
+            scales = snapshot = scales.take_snapshot() if scales else None
+            for tape in tapes:
+                tape.add((self.number, setting), snapshot)
+        return scales, record
+
+    def _find_original_scales(
+        self, call: Call, state: ScalingState
+    ) -> ScalingState | Snapshot | None:
+        setting, replay, ledger = call.invocation.setting, ambient.replay, state.ledger
+        if call.rule and ledger and is_in_backward():
+            # Before a reentrant checkpoint starts a backward pass of its own.
+            ledger.update_after_backward()
+        if replay and (self.number, setting) in replay.tape.scales:
+            return replay.take((self.number, setting))
+        has_same_scales = not call.rule or (ledger and state in ledger.pending)
+        if setting != self._last_setting or not has_same_scales:
+            raise RuntimeError(
+                "a forward pass is being recomputed without its recipe or its delayed scales, by "
+                "means that te_mlir cannot follow; use torch.utils.checkpoint, or an "
+                "autograd.Function whose forward takes ctx and whose backward recomputes"
+            )
+        return state.prepare_to_read(call.device, call.history_length) if call.rule else None
 
     def forward(
-        self, call: Call, tensors: Sequence[Tensor]
+        self, call: Call, tensors: Sequence[Tensor], scaling: _Scaling | None = None
     ) -> tuple[list[Tensor], Tensor, Sequence[Tensor]]:
         """The outputs, the saved arena, and the operands as they were passed."""
-        invocation = call.invocation
-        repeats = is_in_backward()
-        self._note_forward(invocation, repeats)
-        record = invocation.training and not repeats
+        scales, record = scaling or self._begin(call)
         dense, addresses = make_dense(tensors, call.stored)
-        prepared, is_stale = self._get_prepared(call) if call.prepared else ([], False)
-        addresses += get_addresses(prepared)
-        if call.history_length and self.state and invocation.setting:
-            addresses += self._get_scale(call, self.state).data_ptr(), self.state.storage.data_ptr()
-            if record:
-                mark_recorded(self.state, invocation.setting.group, call.update_scales, call.slots)
-        if is_stale:
-            call.run(call.quantize_weights, addresses, 0, record)
+        if call.prepared:
+            prepared, is_stale = self._get_prepared(call)
+            addresses += get_addresses(prepared)
+            if is_stale:
+                own = self._get_weight_scales(call, scales)
+                call.run(call.quantize_weights, addresses + _get_state_addresses(own), 0, record)
+        addresses += _get_state_addresses(scales)
         *outputs, saved = call.allocate(call.results)
         call.run(call.forward, addresses + get_addresses(outputs), saved.data_ptr(), record)
         if port := call.fp8_output:
@@ -260,12 +325,18 @@ class Runner:
             custody = self.custody if call.invocation.stored else None
             prepared = (custody.get_codes() if custody else self._get_cache(call)).tensors
             addresses += [prepared[name].data_ptr() for name in call.prepared]
-        if call.history_length and self.state and call.invocation.setting:
-            self.state.prepare(call.device, call.history_length)
-            addresses += self.state.scale.data_ptr(), self.state.storage.data_ptr()
-            mark_recorded(self.state, call.invocation.setting.group, call.update_scales, call.slots)
-            update_after_backward()
-        call.run(call.backward, addresses, saved.data_ptr(), True)
+        if not (call.rule and (state := self.state)):
+            call.run(call.backward, addresses, saved.data_ptr(), True)
+            return
+        # That of the thread that ran forward. On a GPU all backward passes share another.
+        ledger = state.ledger or ambient.ledger
+        _prepare_to_record(state, call, ledger)
+        call.run(call.backward, addresses + _get_state_addresses(state), saved.data_ptr(), True)
+        if is_in_backward():
+            ledger.update_after_backward()
+        else:
+            # A graph of make_fx holds both passes, and its end is not known.
+            ledger.update()
 
     def differentiate(
         self, call: Call, saved: Tensor, operands: Sequence[Tensor]
@@ -291,8 +362,10 @@ class Runner:
 
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, runner: Runner, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs, saved, dense = runner.forward(call, tensors)
+    def forward(
+        ctx: Any, runner: Runner, call: Call, scaling: _Scaling, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        outputs, saved, dense = runner.forward(call, tensors, scaling)
         ctx.step = runner, call
         ctx.save_for_backward(saved, *[dense[index] for index in call.kept])
         return tuple(outputs)
@@ -301,10 +374,14 @@ class _Step(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("these modules have no second derivative; drop create_graph=True")
+        if is_watched():
+            refuse_transforms(output_gradients)
+            if is_traced():
+                raise NotImplementedError("make_fx cannot trace a backward without its forward")
         runner, call = ctx.step
         saved, *kept = ctx.saved_tensors
         gradients = runner.differentiate(call, saved, [*kept, *output_gradients])
-        return None, None, *map(gradients.get, range(len(call.shapes)))
+        return None, None, None, *map(gradients.get, range(len(call.shapes)))
 
 
 # Function.apply first searches the arguments for functorch's wrappers, in Python.

@@ -7,11 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._functorch import is_batchedtensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from te_mlir.common._plans import name_target
 from te_mlir.pytorch._encoded import dequantize
+from te_mlir.pytorch._tracers import is_watched
 
 _ALIGNMENT = 16
+_PLAIN = frozenset((Tensor, nn.Parameter))
 _TYPE_NAMES = {
     torch.float32: "f32",
     torch.float16: "f16",
@@ -77,16 +81,43 @@ def get_addresses(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
+def _unwrap(tensor: Tensor) -> Tensor:
+    """A tensor that holds the values in memory of its own."""
+    if isinstance(tensor, AsyncCollectiveTensor):
+        return _unwrap(tensor.trigger_wait())  # type: ignore[no-untyped-call]
+    tensor = dequantize(tensor)
+    keys = torch._C._dispatch_keys(tensor)
+    if keys.has(torch.DispatchKey.Python):
+        remedy = "its to_local() or full_tensor()" if hasattr(tensor, "to_local") else "a plain one"
+        raise TypeError(
+            f"te_mlir's modules cannot read a {type(tensor).__name__} as an input, a parameter "
+            f"or a gradient; give them {remedy}"
+        )
+    if torch._C._functorch.is_legacy_batchedtensor(tensor) or is_batchedtensor(tensor):
+        raise NotImplementedError("te_mlir's modules do not support vmap, or is_grads_batched")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError("te_mlir's modules cannot read a sparse or a nested tensor")
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"a tensor of the shape {list(tensor.shape)} has had its memory freed")
+    return tensor
+
+
 def make_dense(
     tensors: Sequence[Tensor], unread: Container[int] = ()
 ) -> tuple[Sequence[Tensor], list[int]]:
     """The tensors, or copies of those that a plan cannot read, and their addresses."""
-    addresses = get_addresses(tensors)
-    # A quantized tensor has no address.
-    is_aligned = all(addresses) and math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT
-    if is_aligned and all(map(Tensor.is_contiguous, tensors)):
-        return tensors, addresses
-    plain = (each if index in unread else dequantize(each) for index, each in enumerate(tensors))
+    if _PLAIN.issuperset(map(type, tensors)):
+        try:
+            addresses = get_addresses(tensors)
+        except RuntimeError:
+            # One has no storage, and `_unwrap` says why.
+            addresses = [0]
+        is_aligned = all(addresses) and math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT
+        if is_aligned and all(map(Tensor.is_contiguous, tensors)):
+            return tensors, addresses
+    plain = (each if index in unread else _unwrap(each) for index, each in enumerate(tensors))
     dense = [
         each if is_dense(each) else each.detach().clone(memory_format=torch.contiguous_format)
         for each in plain
@@ -96,6 +127,8 @@ def make_dense(
 
 def view_as_stack(parts: Sequence[Tensor]) -> Tensor | None:
     """Their stack, if they follow one another in one storage."""
+    if not _PLAIN.issuperset(map(type, parts)) or is_watched():
+        return None
     first = parts[0]
     start, size = first.data_ptr(), first.nbytes
     end = first.storage_offset() * first.element_size() + len(parts) * size
