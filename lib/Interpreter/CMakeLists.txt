@@ -1,7 +1,7 @@
 find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 
 # The inner loops are optimized fully in every build type. They use nothing of MLIR.
-add_library(TeArithmetic STATIC Formats.cpp Matrix.cpp Random.cpp)
+add_library(TeArithmetic STATIC Formats.cpp Matrix.cpp Parallel.cpp Random.cpp)
 target_compile_options(TeArithmetic PRIVATE -O3)
 target_link_libraries(TeArithmetic PUBLIC TeHeaders LLVMSupport PRIVATE Eigen3::Eigen)
 
