@@ -67,7 +67,7 @@ def test_dense_and_mlp(tmp_path, recipe, ranks):
     ("config", "split", "ranks"),
     [
         (rank_programs.BLOCK, ("--cp", 2, "--tp", 2), 4),
-        (rank_programs.EXPERTS, ("--ep", 2, "--expert-capacity", 2), 2),
+        (rank_programs.EXPERTS, ("--ep", 2), 2),
     ],
     ids=["context", "experts"],
 )

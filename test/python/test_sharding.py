@@ -77,7 +77,7 @@ def test_context_parallel_block(step, ranks, recipe):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_expert_parallel_block(step, ranks, recipe):
-    sharded = assert_agrees(step, "qwen", recipe, "--ep", ranks, "--expert-capacity", ranks)
+    sharded = assert_agrees(step, "qwen", recipe, "--ep", ranks)
     assert sharded["dropped_rows"].tolist() == [0]
 
 
@@ -202,8 +202,18 @@ def test_each_rank_drops_other_elements(cpu):
     assert np.abs(agreement - 0.5).max() < 0.047
 
 
-def test_rows_past_the_capacity_are_dropped_and_counted(cpu, rng):
-    """Each of two ranks has 8 tokens and room for 4 rows to each. Expert e multiplies by e + 1."""
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        # Each rank has 8 tokens and room for 4 rows to each. Its last expert loses its last first.
+        (("--ep", 2, "--expert-capacity", 1), [0, 1, 2, 5, 6, 7, 8, 9, 10, 11]),
+        # The last two ranks send all their rows to one.
+        (("--ep", 4, "--expert-capacity", 2), [0, 1, 2, 4, 5, 6, 7, 8, 9, 12, 13]),
+        (("--ep", 4), range(16)),
+    ],
+)
+def test_rows_are_dropped_and_counted_only_past_a_given_capacity(cpu, rng, flags, kept):
+    """Expert e multiplies by e + 1."""
     p = Program()
     x, experts = p.input("x", [16, 4], "bf16"), p.input("experts", [16, 1], "i32")
     kernel = p.parameter("kernel", [4, 4, 4], "bf16")
@@ -213,12 +223,11 @@ def test_rows_past_the_capacity_are_dropped_and_counted(cpu, rng):
     p.output("y", p.op("unpermute @", [product, rows], x.type))
 
     chosen = np.int32([1, 1, 0, 1, 1, 0, 3, 2, *[3] * 8])[:, None]
-    # The last expert of a rank loses its last tokens first.
-    kept = np.isin(np.arange(16), [0, 1, 2, 5, 6, 7, 8, 9, 10, 11])[:, None]
+    kept = np.isin(np.arange(16), kept)[:, None]
     inputs = {"x": normal(rng, (16, 4)), "grad.y": normal(rng, (16, 4)), "experts": chosen}
     inputs["kernel"] = (np.arange(1, 5)[:, None, None] * np.eye(4)).astype(BF16)
-    actual = cpu.run(p.text, inputs, "--ep", 2, "--expert-capacity", 1)
-    assert actual["dropped_rows"].tolist() == [6]
+    actual = cpu.run(p.text, inputs, *flags)
+    assert actual["dropped_rows"].tolist() == [16 - kept.sum()]
     for result, operand in [("y", "x"), ("grad.x", "grad.y")]:
         expected = inputs[operand].astype(np.float32) * (chosen + 1) * kept
         np.testing.assert_array_equal(actual[result], expected.astype(BF16))

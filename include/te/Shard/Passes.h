@@ -4,7 +4,9 @@
 #include "dialects/te/Types.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
+
 #include "te/Target/Speeds.h"
+#include <cmath>
 
 namespace mlir::te {
 

@@ -34,8 +34,8 @@ def ShardPass : Pass<"te-shard", "::mlir::ModuleOp"> {
            "Between those GEMMs, the same ranks share the sequence">,
     Option<"cp", "cp", "int64_t", "1", "Ranks that share the sequence, and in attention the heads">,
     Option<"ep", "ep", "int64_t", "1", "Ranks that share the experts, and elsewhere the batch">,
-    Option<"expertCapacity", "expert-capacity", "double", "2",
-           "The rows that a rank may send to each rank, as a multiple of an even share">
+    Option<"expertCapacity", "expert-capacity", "double", "INFINITY",
+           "Drop the rows that a rank sends to a rank past this multiple of an even share">
   ];
 }
 
