@@ -29,7 +29,11 @@ target_link_libraries(TeRuntimeCore PUBLIC TeFormat)
 
 add_library(TeCudaDriver STATIC cuda/Driver.cpp cuda/DynamicLibrary.cpp)
 target_link_libraries(TeCudaDriver PUBLIC TeRuntimeHeaders TeCudaHeaders ${CMAKE_DL_LIBS})
-list(JOIN TE_CUDA_LIBRARY_DIRS : library_path)
+# pip deletes the CUDA that it builds a wheel with, and any user may then make a folder of that name.
+set(library_path)
+if(NOT SKBUILD)
+  list(JOIN TE_CUDA_LIBRARY_DIRS : library_path)
+endif()
 set_source_files_properties(cuda/DynamicLibrary.cpp PROPERTIES
                             COMPILE_DEFINITIONS TE_CUDA_LIBRARY_PATH="${library_path}")
 
@@ -40,7 +44,8 @@ target_link_libraries(TeCublas PUBLIC TeCudaDriver TeRuntimeCore)
 add_library(te_runtime SHARED
             api/ArtifactApi.cpp api/CommunicatorApi.cpp api/ProgramApi.cpp api/Status.cpp
             cuda/Attention.cpp cuda/Communicator.cpp cuda/CudaBackend.cpp cuda/Kernels.cpp
-            cuda/LibraryPlans.cpp cuda/Nccl.cpp cuda/Peers.cpp cuda/Streams.cpp)
+            cuda/LibraryPlans.cpp cuda/Nccl.cpp cuda/Peers.cpp cuda/RunScope.cpp cuda/Streams.cpp
+            cuda/Trap.cpp)
 # A thread that was left waiting inside NCCL must outlive a dlclose.
 target_link_options(te_runtime PRIVATE LINKER:-z,nodelete)
 target_link_libraries(te_runtime PRIVATE TeCublas TeCudaDriver TeRuntimeCore)

@@ -2,6 +2,7 @@
 
 #include "lib/CAPI/Interpreter.h"
 #include "python/native/Module.h"
+#include "runtime/cuda/Driver.h"
 #include "te-c/compiler.h"
 
 #include <nanobind/ndarray.h>
@@ -293,6 +294,14 @@ public:
     te_program *loaded = nullptr;
     check(te_program_load(artifact.get(), Flags, &loaded));
     program.reset(loaded);
+    device = te::runtime::Driver().getDevice();
+  }
+
+  /// The index of the device that it is loaded on, or that `load` would choose now.
+  int getDevice() {
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(mutex);
+    return program ? device : te::runtime::Driver().getDevice();
   }
 
   /// For benchmarks: `run` with an address for every tensor, and what only a timing needs.
@@ -351,6 +360,7 @@ private:
 
   Owned<te_artifact> artifact{nullptr, te_artifact_destroy};
   Owned<te_program> program{nullptr, te_program_destroy};
+  int device = 0;
 };
 
 /// What DLPack says of a tensor. The second value keeps the memory alive.
@@ -362,6 +372,7 @@ nb::tuple describeArray(nb::handle tensor) {
   nb::dict described;
   described["address"] = reinterpret_cast<uintptr_t>(array.data());
   described["device"] = array.device_type();
+  described["device_index"] = array.device_id();
   described["type"] = nb::make_tuple(array.dtype().code, array.dtype().bits);
   described["shape"] = toList(array.shape_ptr(), array.ndim());
   described["strides"] = toList(array.stride_ptr(), array.ndim());
@@ -390,10 +401,15 @@ void te::python::bindPrograms(nb::module_ &module) {
       .def(nb::init<const nb::bytes &, int32_t, int32_t, int32_t, double>())
       .def(nb::init<uintptr_t, double>())
       .def_static("unique_id", &Communicator::makeUniqueId)
+      .def(
+          "make_loss_fatal",
+          [](const Communicator &self) { check(te_communicator_make_loss_fatal(self.get())); },
+          nb::call_guard<nb::gil_scoped_release>())
       .def("check", [](const Communicator &self) { check(te_communicator_check(self.get())); });
   nb::class_<Artifact, Runnable>(module, "Artifact")
       .def(nb::init<const nb::bytes &>())
       .def("load", &Artifact::load<0>)
+      .def("device_index", &Artifact::getDevice)
       .def("load_alone", &Artifact::load<TE_LOAD_ALONE>)
       .def("run_timed", &Artifact::runTimed, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg().none())

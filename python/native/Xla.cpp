@@ -124,7 +124,8 @@ ffi::Error requestCommunicator(ffi::Context context, ffi::RemainingArgs /*operan
   });
 }
 
-/// Loading may wait for the device, so it comes before the executable enqueues anything.
+/// Loading may wait for the device, so it comes before the executable enqueues anything. It must
+/// not wait for a peer: XLA lets its devices meet only after this stage.
 ffi::Error loadOnGpu(ffi::Context context, ffi::RemainingArgs /*operands*/,
                      ffi::RemainingRets /*results*/, ffi::Dictionary attributes) {
   return guard([&] { getProgram(attributes).load(getGpu(context, attributes)); });

@@ -4,6 +4,7 @@
 #include "runtime/core/Error.h"
 
 #include <cfenv>
+#include <cstdlib>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -14,8 +15,17 @@ using te::runtime::throwIfFailed;
 
 namespace {
 
-/// How long a collective waits for its peers.
-constexpr double kTimeoutSeconds = 600;
+/// How long a collective waits for its peers: as long as XLA's own do, if they have a limit.
+double getTimeoutSeconds() {
+  constexpr std::string_view kFlag = "--xla_gpu_nccl_termination_timeout_seconds=";
+  constexpr double kDefault = 600;
+  const char *variable = std::getenv("XLA_FLAGS");
+  const std::string flags = variable ? variable : "";
+  const size_t place = flags.rfind(kFlag);
+  const double given =
+      place == std::string::npos ? 0 : std::strtod(&flags[place + kFlag.size()], nullptr);
+  return given > 0 ? given : kDefault;
+}
 
 template <class Handle>
 using Owned = std::unique_ptr<Handle, void (*)(Handle *)>;
@@ -93,7 +103,7 @@ public:
   }
 
 private:
-  /// Each has its own lock, because the devices of one process wait for each other to connect.
+  /// Each has its own lock, because the devices of one process wait for each other in NCCL.
   struct Instance {
     std::mutex mutex;
     Owned<te_program> program{nullptr, te_program_destroy};
@@ -112,12 +122,15 @@ private:
     if (instance.program)
       return;
     te_program *loaded = nullptr;
-    throwIfFailed(te_program_load(artifact.get(), 0, &loaded));
+    // XLA's other devices may still be allocating, which a transfer that waits for them can block
+    // for good. They run the same executable, whose key names this program.
+    throwIfFailed(te_program_load(artifact.get(), TE_LOAD_TRUST_PEERS, &loaded));
     Owned<te_program> program(loaded, te_program_destroy);
     if (device.communicator) {
       te_communicator *wrapped = nullptr;
-      throwIfFailed(te_communicator_wrap(device.communicator, kTimeoutSeconds, &wrapped));
+      throwIfFailed(te_communicator_wrap(device.communicator, getTimeoutSeconds(), &wrapped));
       const Owned<te_communicator> communicator(wrapped, te_communicator_destroy);
+      throwIfFailed(te_communicator_make_loss_fatal(wrapped));
       throwIfFailed(te_program_connect(program.get(), &wrapped, 1));
     }
     instance.program = std::move(program);

@@ -23,6 +23,7 @@ _TYPES = ("f32", "f16", "bf16", "f8E4M3FN", "f8E5M2", "i32", "i64", "f8E8M0FNU",
 
 _DLPACK_TYPES = {(2, 32): "f32", (2, 16): "f16", (4, 16): "bf16", (0, 32): "i32", (0, 64): "i64"}
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
+_DLPACK_CUDA = 2
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class _Array:
             raise TypeError(f"'{name}', a {type(tensor).__name__}, {error}") from None
         self.address: int = info["address"]
         self.shape: list[int] = info["shape"]
+        # None for host and managed memory, which belong to no one GPU.
+        self.gpu: int | None = info["device_index"] if info["device"] == _DLPACK_CUDA else None
         self.dtype = _DLPACK_TYPES.get(info["type"], "another type")
         self.nbytes: int = math.prod(self.shape) * info["type"][1] // 8
         if _DLPACK_DEVICES.get(info["device"]) != device:
@@ -80,7 +83,8 @@ class Communicator:
     """This rank's place in a group, over NCCL, in the calling thread's CUDA context.
 
     If a peer dies, or an entry takes more than `timeout` seconds, the stream is let go with
-    undefined results, and `check` and later runs raise RuntimeError.
+    undefined results, and `check` and later runs raise RuntimeError. A caller that does not check
+    before it uses the results calls `make_loss_fatal` first.
     """
 
     def __init__(
@@ -103,6 +107,10 @@ class Communicator:
         wrapped = cls.__new__(cls)
         wrapped._native = _native.Communicator(nccl_comm, timeout)
         return wrapped
+
+    def make_loss_fatal(self) -> None:
+        """A lost peer then stops the CUDA context, before any later work can use the results."""
+        self._native.make_loss_fatal()
 
     def check(self) -> None:
         """Raises if a peer has been lost. Call it after waiting for the stream."""
@@ -242,11 +250,12 @@ class Program:
             self._check(name, arrays[name], live)
         if entry in ("forward", "backward") and (missing := self.bounds.keys() - live.keys()):
             raise ValueError(f"no tensor of {entry} shows the size '{min(missing)}'; pass sizes=")
-        arenas = [
-            self._get_arena("saved", saved, self.saved_bytes),
-            self._get_arena("workspace", workspace, self.workspace_bytes),
-        ]
-        saved_at, workspace_at = (arena.address if arena else 0 for arena in arenas)
+        arenas = {
+            "saved": self._get_arena("saved", saved, self.saved_bytes),
+            "workspace": self._get_arena("workspace", workspace, self.workspace_bytes),
+        }
+        saved_at, workspace_at = (arena.address if arena else 0 for arena in arenas.values())
+        self._check_gpus([*arrays.items(), *arenas.items()])
         self.load()
         self._runnable.run(
             info._index,
@@ -258,6 +267,18 @@ class Program:
             stream,
             record,
         )
+
+    def _check_gpus(self, arrays: list[tuple[str, _Array | None]]) -> None:
+        """Comes before loading, so that a refusal does not tie the program to a device."""
+        if not isinstance(self._runnable, _native.Artifact):
+            return
+        own = self._runnable.device_index()
+        for name, array in arrays:
+            if array and array.nbytes and array.gpu not in (None, own):
+                raise ValueError(
+                    f"'{name}' is on cuda:{array.gpu}, but the program runs on cuda:{own}, the "
+                    "device that is current when it is loaded or first run"
+                )
 
     def _get_arena(self, name: str, tensor: object, needed: int) -> _Array | None:
         if tensor is None:

@@ -31,6 +31,10 @@ te_status *te_communicator_wrap(void *nccl_comm, double timeout_seconds,
   });
 }
 
+te_status *te_communicator_make_loss_fatal(te_communicator *communicator) {
+  return toStatus([&] { require(communicator, "communicator").shared->makeLossFatal(); });
+}
+
 te_status *te_communicator_check(const te_communicator *communicator) {
   return toStatus([&] { require(communicator, "communicator").shared->check(); });
 }

@@ -6,8 +6,8 @@
 using namespace te::runtime;
 
 struct te_program {
-  te_program(std::shared_ptr<const Artifact> source, bool alone)
-      : artifact(std::move(source)), backend(artifact->getProgram(), alone),
+  te_program(std::shared_ptr<const Artifact> source, uint32_t flags)
+      : artifact(std::move(source)), backend(artifact->getProgram(), flags),
         executor(artifact, backend) {}
 
   std::shared_ptr<const Artifact> artifact;
@@ -31,9 +31,9 @@ static void requireKnownFields(const te_run_args &args) {
 te_status *te_program_load(const te_artifact *artifact, uint32_t flags, te_program **program) {
   return toStatus([&] {
     require(program, "program") = nullptr;
-    if ((flags & ~uint32_t{TE_LOAD_ALONE}) != 0)
+    if ((flags & ~uint32_t{TE_LOAD_ALONE | TE_LOAD_TRUST_PEERS}) != 0)
       fail(TE_INVALID_ARGUMENT, "unknown load flags ", flags);
-    *program = new te_program(require(artifact, "artifact").artifact, (flags & TE_LOAD_ALONE) != 0);
+    *program = new te_program(require(artifact, "artifact").artifact, flags);
   });
 }
 

@@ -1,11 +1,12 @@
 #include "runtime/cuda/Communicator.h"
 #include "runtime/core/Error.h"
+#include "runtime/cuda/Abandonable.h"
 #include "runtime/cuda/Nccl.h"
 
 #include <array>
 #include <condition_variable>
+#include <cstdio>
 #include <cstring>
-#include <future>
 #include <sstream>
 
 namespace te::runtime {
@@ -30,16 +31,6 @@ Communicator::Seconds checkTimeout(Communicator::Seconds timeout) {
   return timeout;
 }
 
-/// Runs `work` on a thread that is left behind if it takes too long. NCCL can give up by itself
-/// only on a non-blocking communicator, each of whose later calls would start a thread.
-template <typename Work>
-auto startAbandonable(Work work) {
-  std::packaged_task<decltype(work())()> task(std::move(work));
-  auto result = task.get_future();
-  std::thread(std::move(task)).detach();
-  return result;
-}
-
 ncclDataType_t toNcclType(format::DataType type) {
   if (type == format::DataType::F32)
     return ncclFloat32;
@@ -55,9 +46,9 @@ void Communicator::makeUniqueId(void *id) {
   std::memcpy(id, &made, sizeof(made));
 }
 
-Communicator::Communicator(Seconds timeout)
-    : nccl(std::make_unique<Nccl>()), timeout(timeout),
-      deviceActivity(driver.allocatePinned(sizeof(uint32_t))) {
+Communicator::Communicator(Seconds timeout) : nccl(std::make_unique<Nccl>()), timeout(timeout) {
+  const ContextScope scope(driver);
+  deviceActivity = driver.allocatePinned(sizeof(uint32_t));
   *static_cast<uint32_t *>(deviceActivity.get()) = kIdle;
 }
 
@@ -65,6 +56,8 @@ Communicator::Communicator(const void *id, int rank, int ranks, int maxBlocks, S
     : Communicator(checkTimeout(timeout)) {
   ncclUniqueId uniqueId;
   std::memcpy(&uniqueId, id, sizeof(uniqueId));
+  // NCCL can give up by itself only on a non-blocking communicator, each of whose later calls
+  // would start a thread.
   auto joined = startAbandonable([=, nccl = *nccl, context = driver.getContext(),
                                   setContext = driver.cuCtxSetCurrent] {
     setContext(context);
@@ -152,6 +145,11 @@ void Communicator::revoke(const std::string &reason) {
   failure = join("rank ", rank, " of ", ranks, " has lost a peer (", reason,
                  "); results since its last finished run are undefined");
   hasFailed = true;
+  if (isLossFatal) {
+    // CUDA will only say that a launch has failed.
+    std::fprintf(stderr, "te_mlir: %s, so its CUDA context is being stopped\n", failure.c_str());
+    trap->spring();
+  }
   // A call that is merely under way gets time to end. One that is stuck needs the revocation.
   const std::unique_lock lock(calling, std::chrono::seconds(1));
   nccl->ncclCommRevoke(handle, NCCL_REVOKE_DEFAULT);
@@ -160,6 +158,21 @@ void Communicator::revoke(const std::string &reason) {
 void Communicator::check() const {
   if (hasFailed)
     fail(TE_PEER_ERROR, failure);
+}
+
+void Communicator::makeLossFatal() {
+  const std::lock_guard lock(calling);
+  if (!isLossFatal)
+    trap.emplace(driver);
+  isLossFatal = true;
+}
+
+void Communicator::endWatch(CUstream stream) {
+  static_assert(kIdle == 0);
+  if (isLossFatal)
+    trap->clearUnlessSprung(deviceActivity.get(), stream);
+  else
+    mark(kIdle, stream);
 }
 
 void Communicator::mark(Activity activity, CUstream stream) {

@@ -4,11 +4,12 @@
 #define TE_RUNTIME_CUDA_COMMUNICATOR_H
 
 #include "runtime/core/Executor.h"
-#include "runtime/cuda/Driver.h"
+#include "runtime/cuda/Trap.h"
 
 #include <atomic>
 #include <chrono>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 struct ncclComm;
@@ -35,12 +36,15 @@ public:
   /// Throws, from the moment that a peer is lost.
   void check() const;
 
+  /// See te_communicator_make_loss_fatal.
+  void makeLossFatal();
+
   /// The `value` of each rank. Waits for them.
   std::vector<uint64_t> share(uint64_t value);
 
   /// What a stream runs between these two must end within the time-out. They can be captured.
   void beginWatch(CUstream stream) { mark(kBusy, stream); }
-  void endWatch(CUstream stream) { mark(kIdle, stream); }
+  void endWatch(CUstream stream);
 
   void enqueue(const format::Collective &collective, const Frame &frame);
 
@@ -71,6 +75,9 @@ private:
   /// Written once, before `hasFailed` is set.
   std::string failure;
   std::atomic<bool> hasFailed = false;
+  /// Made once, before `isLossFatal` is set.
+  std::optional<Trap> trap;
+  std::atomic<bool> isLossFatal = false;
   std::jthread watchdog;
 };
 

@@ -22,9 +22,11 @@ bool sparesMultiprocessors(const format::Command &command) {
 
 } // namespace
 
-CudaBackend::CudaBackend(const format::Program &program, bool alone)
-    : peers(driver, program, alone), streams(driver, program), kernels(driver, program),
-      libraries(driver, program) {}
+CudaBackend::CudaBackend(const format::Program &program, uint32_t loadFlags)
+    : context(std::in_place, driver), peers(driver, program, loadFlags), streams(driver, program),
+      kernels(driver, program), libraries(driver, program) {
+  context.reset();
+}
 
 CudaBackend::~CudaBackend() {
   try {
@@ -49,11 +51,11 @@ void CudaBackend::connect(std::vector<std::shared_ptr<Communicator>> communicato
 }
 
 void CudaBackend::beginEntry(const format::Entry &entry, const Frame &frame) {
-  context.emplace(driver);
+  run.emplace(driver, static_cast<CUstream>(frame.stream));
   nvtxRangePushA(entry.name()->c_str());
-  streams.begin(frame.stream);
   mayStartEarly = hasRun = true;
   try {
+    streams.begin(frame.stream, libraries.mayRunSideBySide());
     peers.beginEntry(entry, frame);
   } catch (...) {
     endEntry();
@@ -64,7 +66,7 @@ void CudaBackend::beginEntry(const format::Entry &entry, const Frame &frame) {
 void CudaBackend::endEntry() noexcept {
   peers.endEntry(streams.get(0));
   nvtxRangePop();
-  context.reset();
+  run.reset();
 }
 
 void CudaBackend::schedule(const format::Command &command, const Frame &frame) {

@@ -6,6 +6,7 @@
 #include "runtime/cuda/Kernels.h"
 #include "runtime/cuda/LibraryPlans.h"
 #include "runtime/cuda/Peers.h"
+#include "runtime/cuda/RunScope.h"
 #include "runtime/cuda/Streams.h"
 
 #include <optional>
@@ -15,7 +16,7 @@ namespace te::runtime {
 class CudaBackend final : public Backend {
 public:
   /// Loads the kernels. `program` must outlive it.
-  CudaBackend(const format::Program &program, bool alone);
+  CudaBackend(const format::Program &program, uint32_t loadFlags);
   ~CudaBackend() override;
 
   void prepare(const Sizes &sizes) override;
@@ -41,8 +42,9 @@ public:
 
 private:
   const Driver driver;
-  /// Set during a run, and while the members below are destroyed.
+  /// Set while the members below are made, and while they are destroyed.
   std::optional<ContextScope> context;
+  std::optional<RunScope> run;
   Peers peers;
   Streams streams;
   Kernels kernels;

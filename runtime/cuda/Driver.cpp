@@ -33,6 +33,14 @@ Driver::Driver(int choice) {
     TE_CHECKED(*this, cuCtxSetCurrent, context);
   }
   TE_CHECKED(*this, cuCtxGetDevice, &device);
+  context = getUnderlyingContext();
+}
+
+CUcontext Driver::getUnderlyingContext() const {
+  CUcontext underlying = nullptr;
+  CUgreenCtx green = nullptr;
+  TE_CHECKED(*this, cuStreamGetCtx_v2, nullptr, &underlying, &green);
+  return underlying;
 }
 
 int Driver::getComputeCapability() const {
@@ -67,14 +75,16 @@ Owned<void *> Driver::allocate(size_t bytes) const {
 Owned<void *> Driver::allocatePinned(size_t bytes) const {
   void *data = nullptr;
   TE_CHECKED(*this, cuMemHostAlloc, &data, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
-  return {data, [this](void *pinned) {
-            // Freeing needs a context, which the thread that drops the last owner may lack.
-            CUcontext popped = nullptr;
-            if (cuCtxPushCurrent(context) != CUDA_SUCCESS)
-              return;
-            cuMemFreeHost(pinned);
-            cuCtxPopCurrent(&popped);
-          }};
+  return {data, [this](void *pinned) { release([&] { cuMemFreeHost(pinned); }); }};
+}
+
+void Driver::release(const std::function<void()> &destroy) const {
+  // A context that is gone has taken everything with it.
+  if (cuCtxPushCurrent(context) != CUDA_SUCCESS)
+    return;
+  destroy();
+  CUcontext popped = nullptr;
+  cuCtxPopCurrent(&popped);
 }
 
 Owned<CUstream> Driver::createStream(bool urgent) const {

@@ -23,7 +23,8 @@ class Driver {
 
 public:
   /// Adopts the thread's context, or without one makes that of a device current: number `choice`,
-  /// counted round the devices that there are.
+  /// counted round the devices that there are. For a green context it adopts the primary one, whose
+  /// modules and memory every green context of the device can use, and which outlives them all.
   explicit Driver(int choice = 0);
   Driver(const Driver &) = delete;
   Driver &operator=(const Driver &) = delete;
@@ -35,6 +36,8 @@ public:
 
   CUcontext getContext() const { return context; }
   CUdevice getDevice() const { return device; }
+  /// The context that the thread's green context is a part of, or else the thread's own.
+  CUcontext getUnderlyingContext() const;
   /// Such as 90.
   int getComputeCapability() const;
   int getMultiprocessors() const;
@@ -93,11 +96,16 @@ public:
   TE_LIBRARY_FUNCTION(cuStreamCreateWithPriority);
   TE_LIBRARY_FUNCTION(cuStreamDestroy);
   TE_LIBRARY_FUNCTION(cuStreamEndCapture);
+  TE_LIBRARY_FUNCTION(cuStreamGetCtx_v2);
+  TE_LIBRARY_FUNCTION(cuStreamGetGreenCtx);
   TE_LIBRARY_FUNCTION(cuStreamIsCapturing);
   TE_LIBRARY_FUNCTION(cuStreamSynchronize);
   TE_LIBRARY_FUNCTION(cuStreamWaitEvent);
   TE_LIBRARY_FUNCTION(cuTensorMapEncodeTiled);
   TE_LIBRARY_FUNCTION(cuThreadExchangeStreamCaptureMode);
+
+  /// Calls `destroy` in the context, which the thread that drops the last owner may lack.
+  void release(const std::function<void()> &destroy) const;
 
   /// Records what `enqueue` puts on `stream`, without running it.
   Owned<CUgraphExec> capture(CUstream stream, const std::function<void()> &enqueue) const;

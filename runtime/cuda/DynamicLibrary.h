@@ -11,7 +11,8 @@ namespace te::runtime {
 class DynamicLibrary {
 public:
   /// Takes the copy that the process already has, or the dynamic loader's, or the one in
-  /// $CUDA_HOME, /usr/local/cuda or the CUDA of the build. `product` names it in messages.
+  /// $CUDA_HOME, /usr/local/cuda or, outside a wheel, the CUDA of the build. `product` names it in
+  /// messages.
   DynamicLibrary(const char *soname, std::string product);
 
   void *getHandle() const { return handle; }

@@ -68,7 +68,9 @@ std::string describe(const char *name, const format::Matrix &matrix, bool transp
 } // namespace
 
 Cublas::Cublas(const Driver &driver)
-    : zero(driver.allocate(format::kMatrixAlignment)),
+    : driver(driver), version(cublasLtGetVersion()),
+      architecture(driver.getComputeCapability() / 10),
+      zero(driver.allocate(format::kMatrixAlignment)),
       multiprocessors(driver.getMultiprocessors()) {
   cublasLtHandle_t created = nullptr;
   TE_CHECKED(*this, cublasLtCreate, &created);
@@ -86,10 +88,31 @@ void Cublas::check(cublasStatus_t status, const char *call) const {
 }
 
 void Cublas::requireSoundFp4() const {
-  // See the release notes of CUDA 13.2 Update 1.
-  constexpr size_t kFaultyVersion = 130400;
-  if (cublasLtGetVersion() == kFaultyVersion)
+  if (version == 130400)
     library.refuse("13.4.0, which can ignore the scale of an NVFP4 GEMM; install 13.4.1 or later");
+}
+
+void Cublas::requireSoundHeuristic() const {
+  if (version < 130501 || version >= 130601)
+    return;
+  // The legacy stream gives this answer while a blocking one is captured, and does that no harm.
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  if (driver.cuStreamIsCapturing(CU_STREAM_LEGACY, &status) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+    fail(TE_UNAVAILABLE, library.getPath(),
+         " cannot choose an algorithm while a blocking stream is being captured; prepare these "
+         "sizes before the capture, capture a non-blocking stream, or install 13.6.1 or later");
+}
+
+bool Cublas::mayRunSideBySide() const {
+  const bool isFaulty = version < 130101 || (version >= 130200 && version < 130202);
+  return !isFaulty || (architecture != 10 && architecture != 11);
+}
+
+void Cublas::awaitAlpha(CUstream stream) const {
+  // Our kernels let their successors start at once, so any number of them may still be running. A
+  // memset starts after them all, and lets nothing start early. This one writes beta's zero again.
+  if (version >= 130100 && version < 130601 && (architecture == 10 || architecture == 12))
+    TE_CHECKED(driver, cuMemsetD32Async, toDevicePointer(zero.get()), 0, 1, stream);
 }
 
 template <typename Value>
@@ -154,6 +177,7 @@ void GemmPlan::setPointers(const GemmOperands &operands) {
 }
 
 std::vector<cublasLtMatmulAlgo_t> GemmPlan::findAlgorithms(int limit) const {
+  cublas.requireSoundHeuristic();
   cublasLtMatmulPreference_t created = nullptr;
   TE_CHECKED(cublas, cublasLtMatmulPreferenceCreate, &created);
   const Owned<cublasLtMatmulPreference_t> preference(created,
@@ -233,6 +257,8 @@ void GemmPlan::run(const GemmOperands &operands, CUstream stream) {
   const float one = 1, zero = 0;
   const void *alpha = operands.alpha ? operands.alpha : &one;
   const void *beta = operands.alpha ? cublas.getZero() : &zero;
+  if (operands.alpha)
+    cublas.awaitAlpha(stream);
   setPointers(operands);
   TE_CHECKED(cublas, cublasLtMatmul, cublas.getHandle(), operation.get(), alpha, operands.b,
              bLayout.get(), operands.a, aLayout.get(), beta, operands.result, resultLayout.get(),

@@ -18,12 +18,21 @@ public:
   explicit Cublas(const Driver &driver);
 
   void check(cublasStatus_t status, const char *call) const;
-  /// Fails if this version is known to give wrong products of FP4 codes.
-  void requireSoundFp4() const;
   cublasLtHandle_t getHandle() const { return handle.get(); }
   /// An FP32 zero in device memory: beside an alpha that is there, beta must be too.
   const void *getZero() const { return zero.get(); }
   int32_t getMultiprocessors() const { return multiprocessors; }
+
+  // These avoid the faults in NVIDIA's release notes for cuBLAS, which has the numbers.
+
+  /// Fails if this version can give wrong products of FP4 codes (6059292).
+  void requireSoundFp4() const;
+  /// Fails if asking the heuristic now would ruin the caller's capture (6288786).
+  void requireSoundHeuristic() const;
+  /// False if a GEMM can go wrong beside another kernel that uses tensor memory (5807900).
+  bool mayRunSideBySide() const;
+  /// Keeps the next GEMM on `stream` from reading alpha before it is written (CUB-10409).
+  void awaitAlpha(CUstream stream) const;
 
   TE_LIBRARY_FUNCTION(cublasLtCreate);
   TE_LIBRARY_FUNCTION(cublasLtDestroy);
@@ -42,6 +51,10 @@ public:
   TE_LIBRARY_FUNCTION(cublasLtMatrixLayoutDestroy);
 
 private:
+  const Driver &driver;
+  /// Such as 130100, and such as 9.
+  const size_t version;
+  const int architecture;
   Owned<cublasLtHandle_t> handle;
   Owned<void *> zero;
   int32_t multiprocessors;

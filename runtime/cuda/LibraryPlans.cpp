@@ -81,8 +81,10 @@ void LibraryPlans::keepUntilDone(CUstream stream) {
   plans.pinned = status != CU_STREAM_CAPTURE_STATUS_NONE;
   if (plans.pinned)
     return;
-  if (!plans.lastUses.contains(stream))
+  if (!plans.lastUses.contains(stream)) {
+    const ContextScope scope(driver);
     plans.lastUses.emplace(stream, driver.createEvent(CU_EVENT_DISABLE_TIMING));
+  }
   TE_CHECKED(driver, cuEventRecord, plans.lastUses.at(stream).get(), stream);
 }
 

@@ -26,6 +26,8 @@ public:
   /// An attention plan owns the kernels that it has just put on `stream`.
   void keepUntilDone(CUstream stream);
 
+  bool mayRunSideBySide() const { return !cublas || cublas->mayRunSideBySide(); }
+
   /// See te_program_fallbacks.
   const std::string &getFallbacks() const { return cache.front().fallbacks; }
 

@@ -32,11 +32,17 @@ void Peers::connect(std::vector<std::shared_ptr<Communicator>> given) {
       fail(TE_INVALID_ARGUMENT, "the communicator of group '", group.name()->c_str(),
            "' was made in another CUDA context than the program");
   }
+  if (!trustsPeers)
+    requireSameProgram(given);
+  communicators = std::move(given);
+  watched.reserve(groups);
+}
 
+void Peers::requireSameProgram(std::span<const std::shared_ptr<Communicator>> given) const {
   // Every group is asked, so that no peer is left waiting for one that has already found a fault.
   const uint64_t own = getFingerprint(program);
   std::string mismatch;
-  for (uint32_t index = 0; index < groups; ++index) {
+  for (uint32_t index = 0; index < given.size(); ++index) {
     const std::vector<uint64_t> all = given[index]->share(own);
     const auto other = std::ranges::find_if(all, [&](uint64_t theirs) { return theirs != own; });
     if (other != all.end() && mismatch.empty())
@@ -46,8 +52,6 @@ void Peers::connect(std::vector<std::shared_ptr<Communicator>> given) {
   if (!mismatch.empty())
     fail(TE_PEER_ERROR, mismatch,
          " hold different programs; compile both from the same source with the same options");
-  communicators = std::move(given);
-  watched.reserve(groups);
 }
 
 Communicator &Peers::get(uint32_t group) const {
@@ -60,7 +64,6 @@ Communicator &Peers::get(uint32_t group) const {
 int64_t Peers::getRank(uint32_t group) const { return alone ? 0 : get(group).getRank(); }
 
 void Peers::beginEntry(const format::Entry &entry, const Frame &frame) {
-  watched.clear();
   if (frame.skipTransfers && !alone)
     fail(TE_INVALID_ARGUMENT, "TE_RUN_SKIP_TRANSFERS needs a program loaded with TE_LOAD_ALONE");
   if (alone || format::getSize(program.groups()) == 0)
@@ -86,6 +89,7 @@ void Peers::endEntry(CUstream stream) noexcept {
       // The stream has failed, which the caller learns from its next use.
     }
   }
+  watched.clear();
 }
 
 void Peers::communicate(const format::Collective &collective, const Frame &frame) {

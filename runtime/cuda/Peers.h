@@ -9,11 +9,11 @@ namespace te::runtime {
 
 class Peers {
 public:
-  /// A program that is `alone` is rank 0 of each group, and takes every peer to hold what it does.
-  Peers(const Driver &driver, const format::Program &program, bool alone)
-      : driver(driver), program(program), alone(alone) {}
+  Peers(const Driver &driver, const format::Program &program, uint32_t loadFlags)
+      : driver(driver), program(program), alone((loadFlags & TE_LOAD_ALONE) != 0),
+        trustsPeers((loadFlags & TE_LOAD_TRUST_PEERS) != 0) {}
 
-  /// One for each group. Checks with the peers that they hold the same program.
+  /// One for each group.
   void connect(std::vector<std::shared_ptr<Communicator>> given);
 
   int64_t getRank(uint32_t group) const;
@@ -25,12 +25,16 @@ public:
   void communicate(const format::Collective &collective, const Frame &frame);
 
 private:
+  /// Waits for the peers.
+  void requireSameProgram(std::span<const std::shared_ptr<Communicator>> given) const;
   Communicator &get(uint32_t group) const;
   void mirror(const format::Collective &collective, const Frame &frame) const;
 
   const Driver &driver;
   const format::Program &program;
+  /// This is rank 0 of each group, and takes every peer to hold what it does.
   const bool alone;
+  const bool trustsPeers;
   std::vector<std::shared_ptr<Communicator>> communicators;
   /// Those that the running entry uses.
   std::vector<Communicator *> watched;

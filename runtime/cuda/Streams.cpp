@@ -19,10 +19,16 @@ Streams::Streams(const Driver &driver, const format::Program &program) : driver(
   }
 }
 
-void Streams::begin(void *caller) {
+void Streams::begin(void *caller, bool allowsSideStreams) {
   lanes.front().stream = static_cast<CUstream>(caller);
   for (Lane &lane : lanes)
     lane.isUsed = false;
+  CUgreenCtx green = nullptr;
+  if (lanes.size() > 1)
+    TE_CHECKED(driver, cuStreamGetGreenCtx, get(0), &green);
+  openLanes = allowsSideStreams ? lanes.size() : format::kCommunicationStream + 1;
+  if (green)
+    openLanes = 1;
 }
 
 void Streams::join() noexcept {
@@ -37,11 +43,12 @@ void Streams::signal(uint32_t stream, uint32_t event) {
 
 void Streams::wait(uint32_t stream, uint32_t event) {
   TE_CHECKED(driver, cuStreamWaitEvent, get(stream), events[event].get(), 0);
-  lanes[stream].isUsed = lanes[stream].blocksEarlyStart = true;
+  Lane &lane = lanes[toLane(stream)];
+  lane.isUsed = lane.blocksEarlyStart = true;
 }
 
 bool Streams::admitEarly(uint32_t stream, bool sparesMultiprocessors) {
-  return !std::exchange(lanes[stream].blocksEarlyStart, sparesMultiprocessors) &&
+  return !std::exchange(lanes[toLane(stream)].blocksEarlyStart, sparesMultiprocessors) &&
          !sparesMultiprocessors;
 }
 

@@ -13,12 +13,14 @@ public:
   /// Makes as many of each as the program's entries name, in the current context.
   Streams(const Driver &driver, const format::Program &program);
 
-  /// Stream 0 is `caller` until the next call.
-  void begin(void *caller);
+  /// Stream 0 is `caller` until the next call. It also stands in for the side streams unless
+  /// `allowsSideStreams`, and for all others if it is a green context's, whose share of the device
+  /// they would not keep to. The commands' order is right on one stream too.
+  void begin(void *caller, bool allowsSideStreams);
   /// After an error: makes the caller's stream wait for all that this run has used.
   void join() noexcept;
 
-  CUstream get(uint32_t stream) const { return lanes[stream].stream; }
+  CUstream get(uint32_t stream) const { return lanes[toLane(stream)].stream; }
   void signal(uint32_t stream, uint32_t event);
   void wait(uint32_t stream, uint32_t event);
 
@@ -35,8 +37,11 @@ private:
     bool isUsed = false;
   };
 
+  uint32_t toLane(uint32_t stream) const { return stream < openLanes ? stream : 0; }
+
   const Driver &driver;
   std::vector<Lane> lanes;
+  size_t openLanes = 1;
   std::vector<Owned<CUevent>> events;
 };
 

@@ -1,12 +1,13 @@
 """A CMake project outside the tree compiles and runs a program through the installed C APIs."""
 
 import os
+import re
 import shutil
 import subprocess
 
 import pytest
 
-from harness import EXAMPLES, PREFIX
+from harness import EXAMPLES, PREFIX, ROOT
 
 # A released symbol stays for good.
 SYMBOLS = {
@@ -18,7 +19,7 @@ SYMBOLS = {
         te_artifact_find_entry te_artifact_find_tensor te_artifact_group te_artifact_open_bytes
         te_artifact_open_file te_artifact_tensor te_artifact_tensor_bytes
         te_communicator_check te_communicator_create te_communicator_destroy
-        te_communicator_unique_id te_communicator_wrap
+        te_communicator_make_loss_fatal te_communicator_unique_id te_communicator_wrap
         te_program_connect te_program_destroy te_program_fallbacks te_program_load
         te_program_prepare te_program_run
         te_runtime_version te_status_code te_status_destroy te_status_message""",
@@ -89,6 +90,26 @@ def test_library_exports_its_c_api_alone_and_links_neither_llvm_nor_cuda(package
 def test_python_module_exports_its_entry_point_alone():
     (module,) = (PREFIX / "python" / "te_mlir").glob("_native*.so")
     assert list_symbols(module) == {"PyInit__native"}
+
+
+def test_installed_files_seek_libraries_only_beside_themselves(package):
+    files = [*package.glob("bin/te-*"), *package.rglob("*.so")]
+    paths = re.findall(r"R(?:UN)?PATH.*\[(.*)\]", execute("readelf", "-d", *files))
+    assert paths
+    assert [each for path in paths for each in path.split(":") if each[:7] != "$ORIGIN"] == []
+
+
+@pytest.mark.skipif(not (PREFIX / "CMakeCache.txt").exists(), reason="a bundle cannot be built")
+def test_a_wheel_does_not_remember_where_its_build_found_cuda(tmp_path):
+    """Builds only the code that opens libraries, configured as scikit-build-core does it."""
+    cache = (PREFIX / "CMakeCache.txt").read_text()
+    found = re.findall(r"^(?:TE_FOLDER_OF_\w+|CMAKE_C(?:XX)?_COMPILER):.*", cache, re.MULTILINE)
+    settings = [*found, "SKBUILD=2", "TE_BUILD_TESTS=OFF", "TE_BUILD_PYTHON=OFF"]
+    execute("cmake", "-GNinja", "-S", ROOT, "-B", tmp_path, *(f"-D{each}" for each in settings))
+    execute("cmake", "--build", tmp_path, "--target", "TeCudaDriver")
+    strings = execute("strings", tmp_path / "runtime" / "libTeCudaDriver.a").splitlines()
+    (folders,) = (each for each in strings if "/usr/local/cuda/lib64" in each)
+    assert folders == "/usr/local/cuda/lib64:"
 
 
 def test_installed_program_finds_its_library(package):

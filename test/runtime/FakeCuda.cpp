@@ -51,6 +51,11 @@ int launch() {
   return 0;
 }
 
+int enqueue(const char *name, void *stream) {
+  fakeCuda.enqueued.emplace_back(name, stream);
+  return 0;
+}
+
 int startInNccl() {
   if (fakeCuda.ncclCallsInProgress > 0)
     return ncclInvalidArgument;
@@ -110,11 +115,14 @@ const std::map<std::string_view, Function> kFunctions = {
      [] { return fakeCuda.runningLaunches > 0 ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS; }},
     {"cuGetErrorName", describeDriverError},
     {"cuGetErrorString", describeDriverError},
-    {"cuLaunchKernelEx", launch},
+    {"cuLaunchKernelEx",
+     [](const CUlaunchConfig *config) { return enqueue("kernel", config->hStream) + launch(); }},
     {"cuMemAlloc_v2", allocate},
     {"cuMemFree_v2", destroy},
     {"cuMemFreeHost", destroy},
     {"cuMemHostAlloc", allocate},
+    {"cuMemsetD32Async",
+     [](void *, int, size_t, void *stream) { return enqueue("memset", stream); }},
     {"cuModuleLoadData", allocate},
     {"cuModuleUnload",
      [] {
@@ -123,6 +131,17 @@ const std::map<std::string_view, Function> kFunctions = {
      }},
     {"cuStreamCreateWithPriority", makeInDriver},
     {"cuStreamDestroy_v2", destroy},
+    {"cuStreamGetCtx_v2", [](void *, void **context) { return give<void *>(context, &object); }},
+    {"cuStreamGetGreenCtx",
+     [](void *, void **green) {
+       return give<void *>(green, fakeCuda.isGreen ? &object : nullptr);
+     }},
+    {"cuStreamIsCapturing",
+     [](void *stream) {
+       return stream == CU_STREAM_LEGACY && fakeCuda.isCapturingBlockingStream
+                  ? CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+                  : CUDA_SUCCESS;
+     }},
     {"cuThreadExchangeStreamCaptureMode",
      [](CUstreamCaptureMode *mode) { return give(mode, std::exchange(captureMode, *mode)); }},
 
@@ -135,6 +154,9 @@ const std::map<std::string_view, Function> kFunctions = {
     {"cublasLtDestroy", destroy},
     {"cublasLtGetStatusName", [] { return "CUBLAS_STATUS_ALLOC_FAILED"; }},
     {"cublasLtGetVersion", [] { return fakeCuda.cublasVersion; }},
+    {"cublasLtMatmul",
+     [](void *, void *, void *, void *, void *, void *, void *, void *, void *, void *, void *,
+        void *, void *, void *, size_t, void *stream) { return enqueue("gemm", stream); }},
     {"cublasLtMatmulAlgoGetHeuristic",
      [](void *, void *, void *, void *, void *, void *, void *, int, void *, int *count) -> int {
        return fakeCuda.handlesLeft-- == 0 ? CUBLAS_STATUS_ALLOC_FAILED : give(count, 1);
@@ -164,6 +186,9 @@ const std::map<std::string_view, Function> kFunctions = {
     {"cudnnGetErrorString", [] { return "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"; }},
     {"cudnnGetVersion", [] { return fakeCuda.cudnnVersion; }},
 
+    {"ncclAllGather",
+     [](void *, void *, size_t, int, void *, void *stream) { return enqueue("gather", stream); }},
+    {"ncclCommCount", [](void *, int *ranks) { return give(ranks, 2); }},
     {"ncclCommGetAsyncError",
      [](void *, int *state) { return give(state, fakeCuda.ncclCallsInProgress = 0); }},
     {"ncclCommInitRankConfig", startInNccl},

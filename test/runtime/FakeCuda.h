@@ -8,6 +8,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <vector>
 
 namespace te::test {
 
@@ -25,6 +26,11 @@ struct FakeCuda {
   int handles = 0;
   /// As PyTorch's capture, it forbids what takes memory unless the thread's mode is relaxed.
   bool isCapturing = false;
+  bool isCapturingBlockingStream = false;
+  /// Whether the caller's stream is a green context's.
+  bool isGreen = false;
+  /// What has been enqueued, and on which stream. The runtime's own streams are not null.
+  std::vector<std::pair<std::string, void *>> enqueued;
   /// Launches end only when the context is synchronized.
   int runningLaunches = 0;
   bool unloadedWhileRunning = false;

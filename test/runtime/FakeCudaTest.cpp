@@ -12,8 +12,10 @@ namespace {
 
 using namespace format;
 using testing::Contains;
+using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Key;
+using testing::NotNull;
 using testing::Pair;
 
 class FakeMachine : public testing::Test {
@@ -25,10 +27,11 @@ protected:
     sample.workspace_bytes = 2048;
   }
 
-  te_status *load() {
+  te_status *load(uint32_t flags = 0) {
     program.reset();
     te_program *loaded = nullptr;
-    te_status *status = te_program_load(openArtifact(serializeArtifact(sample)).get(), 0, &loaded);
+    te_status *status =
+        te_program_load(openArtifact(serializeArtifact(sample)).get(), flags, &loaded);
     program.reset(loaded);
     return status;
   }
@@ -65,6 +68,31 @@ protected:
     gemm.fast_accumulation = true;
     if (type == DataType::F4E2M1)
       gemm.alpha = std::make_unique<Address>(kScale, 0);
+  }
+
+  /// Loads and runs on that machine, and tells what the run enqueued.
+  std::vector<std::pair<std::string, void *>> runOn(int capability, size_t cublasVersion) {
+    fakeCuda.capability = capability;
+    fakeCuda.cublasVersion = cublasVersion;
+    sample.target = "sm_" + std::to_string(capability) + "a";
+    check(load());
+    fakeCuda.enqueued.clear();
+    check(run(8));
+    return fakeCuda.enqueued;
+  }
+
+  /// Puts the last command on a side stream.
+  void forkStream() {
+    auto &commands = sample.entries[0]->commands;
+    commands.back()->stream = kCommunicationStream + 1;
+    auto insert = [&](uint32_t stream, auto event) {
+      CommandT &command = **commands.insert(commands.end() - 1, std::make_unique<CommandT>());
+      command.label = "fork";
+      command.stream = stream;
+      command.action.Set(std::move(event));
+    };
+    insert(0, SignalT());
+    insert(kCommunicationStream + 1, WaitT());
   }
 
   ProgramT sample = makeSampleProgram();
@@ -200,6 +228,73 @@ TEST_F(FakeMachine, DescribesNvfp4AndRefusesTheCublasThatGetsItWrong) {
   expectFailure(load(), TE_UNAVAILABLE, "install 13.4.1 or later");
 }
 
+TEST_F(FakeMachine, NoKernelRunsWhenACublasThatReadsAlphaEarlyStarts) {
+  keepGemm("sm_100a", DataType::F4E2M1, ScaleMode::Vector16);
+  const auto plain = ElementsAre(Key("kernel"), Key("gemm"));
+  for (const int capability : {100, 120}) {
+    for (const size_t faulty : {130100, 130600})
+      EXPECT_THAT(runOn(capability, faulty),
+                  ElementsAre(Key("kernel"), Pair("memset", nullptr), Key("gemm")));
+    for (const size_t sound : {130002, 130601})
+      EXPECT_THAT(runOn(capability, sound), plain);
+  }
+  sample = makeSampleProgram();
+  keepGemm("sm_100a", DataType::F8E4M3, ScaleMode::Tensor);
+  EXPECT_THAT(runOn(100, 130100), plain);
+}
+
+TEST_F(FakeMachine, GemmsTakeTurnsWhereCublasCannotShareTensorMemory) {
+  keepGemm("sm_100a", DataType::F8E4M3, ScaleMode::Tensor);
+  forkStream();
+  for (const size_t faulty : {130000, 130100, 130200, 130201}) {
+    EXPECT_THAT(runOn(100, faulty).back(), Pair("gemm", nullptr));
+    for (const int other : {90, 120})
+      EXPECT_THAT(runOn(other, faulty).back(), Pair("gemm", NotNull()));
+  }
+  for (const size_t sound : {130101, 130202, 130300})
+    EXPECT_THAT(runOn(100, sound).back(), Pair("gemm", NotNull()));
+}
+
+TEST_F(FakeMachine, KeepsToTheStreamOfAGreenContext) {
+  keepGemm("sm_90a", DataType::F8E4M3, ScaleMode::Tensor);
+  forkStream();
+  fakeCuda.isGreen = true;
+  EXPECT_THAT(runOn(90, 130100).back(), Pair("gemm", nullptr));
+  fakeCuda.isGreen = false;
+  check(run(8));
+  EXPECT_THAT(fakeCuda.enqueued.back(), Pair("gemm", NotNull()));
+}
+
+TEST_F(FakeMachine, DoesNotAskAHeuristicThatWouldRuinACapture) {
+  for (const size_t faulty : {130501, 130600}) {
+    fakeCuda.isCapturingBlockingStream = false;
+    runOn(90, faulty);
+    fakeCuda.isCapturingBlockingStream = true;
+    expectFailure(run(5), TE_UNAVAILABLE, "prepare these sizes before the capture");
+    check(run(8));
+  }
+  for (const size_t sound : {130402, 130601}) {
+    runOn(90, sound);
+    check(run(5));
+  }
+}
+
+TEST_F(FakeMachine, ConnectsToTrustedPeersWithoutATransfer) {
+  GroupT &group = *sample.groups.emplace_back(std::make_unique<GroupT>());
+  group.name = "tp";
+  group.ranks = 2;
+  te_communicator *communicator = nullptr;
+  check(te_communicator_wrap(&group, 60, &communicator));
+  check(load(TE_LOAD_TRUST_PEERS));
+  check(te_program_connect(program.get(), &communicator, 1));
+  EXPECT_THAT(fakeCuda.enqueued, testing::IsEmpty());
+  // Nothing arrives from the fake's peer.
+  check(load());
+  expectFailure(te_program_connect(program.get(), &communicator, 1), TE_PEER_ERROR, "different");
+  EXPECT_THAT(fakeCuda.enqueued, ElementsAre(Key("gather")));
+  te_communicator_destroy(communicator);
+}
+
 TEST_F(FakeMachine, TakesTheArgumentsOfALaterVersionUnlessTheyAskForMore) {
   check(load());
   struct {
@@ -210,7 +305,7 @@ TEST_F(FakeMachine, TakesTheArgumentsOfALaterVersionUnlessTheyAskForMore) {
   check(te_program_run(program.get(), 0, &later.known));
   later.added = 1;
   expectFailure(te_program_run(program.get(), 0, &later.known), TE_INVALID_ARGUMENT,
-                "a field that version 1 of libte_runtime does not have");
+                "a field that version 2 of libte_runtime does not have");
   args.struct_size = 0;
   expectFailure(run(8), TE_INVALID_ARGUMENT, "set it to sizeof(te_run_args)");
 }

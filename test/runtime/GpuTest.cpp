@@ -208,6 +208,12 @@ TEST_F(Gpu, WorksOnAfterMemoryWasRefused) {
 
 TEST_F(Gpu, LoadsWhileAStreamIsCapturing) {
   LoadedProgram direct(*driver, kLlama, kBlockOptions), replayed(*driver, kLlama, kBlockOptions);
+  // The capture of a blocking stream is ruined by any use of the legacy one.
+  CUstream blocking = nullptr;
+  TE_CHECKED(*driver, cuStreamSynchronize, replayed.stream.get());
+  TE_CHECKED(*driver, cuStreamCreateWithPriority, &blocking, CU_STREAM_DEFAULT, 0);
+  replayed.stream.reset(blocking);
+  replayed.args.stream = blocking;
   replayed.program.reset();
   const auto graph = driver->capture(replayed.stream.get(), [&] {
     te_program *loaded = nullptr;

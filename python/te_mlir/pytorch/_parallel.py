@@ -63,12 +63,28 @@ def _gather_bytes(link: Link, own: bytes) -> bytes:
     return bytes(gathered)
 
 
+def _get_timeout(link: Link, device: torch.device) -> float:
+    """In seconds. A group whose backends do not tell has PyTorch's default."""
+    group = find_group(link.name)
+    for kind in sorted(group._device_types, key=lambda kind: kind.type != device.type):
+        if options := getattr(group._get_backend(kind), "options", None):
+            return float(options._timeout.total_seconds())
+    return dist.constants.default_pg_timeout.total_seconds()
+
+
 @functools.cache
-def _open_communicator(link: Link, device: torch.device, max_blocks: int) -> Communicator:
+def _open_communicator(
+    link: Link, device: torch.device, max_blocks: int, timeout: float
+) -> Communicator:
     """One of our own, so that the group may have any backend, and NCCL the plan's limit."""
     identifier: list[Any] = [Communicator.unique_id() if link.rank == 0 else None]
     dist.broadcast_object_list(identifier, link.members[0], find_group(link.name))
-    return Communicator(identifier[0], link.rank, len(link.members), max_blocks=max_blocks)
+    communicator = Communicator(
+        identifier[0], link.rank, len(link.members), max_blocks=max_blocks, timeout=timeout
+    )
+    # Nothing waits between a plan and the optimizer's kernels, or the copies of a save.
+    communicator.make_loss_fatal()
+    return communicator
 
 
 def connect(program: Program, links: tuple[Link, ...], device: torch.device) -> None:
@@ -80,8 +96,14 @@ def connect(program: Program, links: tuple[Link, ...], device: torch.device) -> 
         for role, link in used.items():
             interpreter.connect(role, link.rank, functools.partial(_gather_bytes, link))
     elif used:
-        limits = program.max_blocks
-        program.connect({at: _open_communicator(used[at], device, limits[at]) for at in used})
+        program.connect(
+            {
+                role: _open_communicator(
+                    link, device, program.max_blocks[role], _get_timeout(link, device)
+                )
+                for role, link in used.items()
+            }
+        )
 
 
 def distribute_when_saved(tensor: Tensor, group: Any) -> contextlib.AbstractContextManager[Any]:

@@ -20,7 +20,7 @@ extern "C" {
 
 /* Rises with each addition. A caller needs a library whose version is at least that of the header
  * that it was built with. */
-#define TE_RUNTIME_VERSION 1
+#define TE_RUNTIME_VERSION 2
 TE_RUNTIME_API uint32_t te_runtime_version(void);
 
 /* Statuses */
@@ -194,6 +194,11 @@ TE_RUNTIME_API te_status *te_communicator_wrap(void *nccl_comm, double timeout_s
                                                te_communicator **communicator);
 /* Fails if a peer has been lost. Call it after waiting for a stream, before trusting results. */
 TE_RUNTIME_API te_status *te_communicator_check(const te_communicator *communicator);
+/* For callers that enqueue work behind a run without waiting and checking first, such as an
+ * optimizer's. From now on a lost peer is a fault of the CUDA context: nothing behind the broken
+ * run starts, every later call of CUDA fails, and the reason is printed to stderr. Call it before
+ * the first run. Since version 2. */
+TE_RUNTIME_API te_status *te_communicator_make_loss_fatal(te_communicator *communicator);
 /* Programs that are connected to it keep it alive. It does not wait for peers, so all ranks must
  * have finished their runs before any lets go of it. Accepts NULL. */
 TE_RUNTIME_API void te_communicator_destroy(te_communicator *communicator);
@@ -206,7 +211,10 @@ typedef struct te_program te_program;
 enum {
   /* For timing a sharded program on one GPU: it runs as rank 0 without communicators, and its
    * collectives copy its own data. The results mean nothing. */
-  TE_LOAD_ALONE = 1
+  TE_LOAD_ALONE = 1,
+  /* The caller knows that all ranks hold the same program, so te_program_connect neither sends nor
+   * waits. Since version 2. */
+  TE_LOAD_TRUST_PEERS = 2
 };
 
 enum {
@@ -222,7 +230,8 @@ enum { TE_TENSOR_ALIGNMENT = 16, TE_ARENA_ALIGNMENT = 256 };
 typedef struct te_run_args {
   /* sizeof(te_run_args). Fields that a later version adds will do nothing when they are 0. */
   size_t struct_size;
-  /* A cudaStream_t or CUstream of the program's context. NULL is the legacy default stream. */
+  /* A cudaStream_t or CUstream of the program's context, or of a green context within that. NULL is
+   * the legacy default stream: the calling thread's, if its context is on the program's device. */
   void *stream;
   /* A device pointer for each tensor of the artifact. Those that the entry neither reads nor
    * writes, and empty ones, may be NULL. */
@@ -245,7 +254,8 @@ typedef struct te_run_args {
 } te_run_args;
 
 /* Loads into the calling thread's CUDA context, or without one into the primary context of device
- * 0, and prepares for the bounds. `flags` are TE_LOAD_*. */
+ * 0, and prepares for the bounds. A green context stands for its primary one. `flags` are
+ * TE_LOAD_*. */
 TE_RUNTIME_API te_status *te_program_load(const te_artifact *artifact, uint32_t flags,
                                           te_program **program);
 /* Waits for the device, so no stream may be capturing. Destroy graphs that captured its runs first,
