@@ -38,7 +38,7 @@ bool kernel::isGrouped(Operation *primitive) {
 
 int64_t kernel::getGroupStride(Operation *primitive) {
   return TypeSwitch<Operation *, int64_t>(primitive)
-      .Case<LoadOp, StoreScalarOp, RaiseMaxOp, SumColumnsOp>(
+      .Case<LoadOp, StoreScalarOp, RaiseMaxOp, RehearseOp, SumColumnsOp>(
           [](auto op) { return int64_t(op.getGroupStride()); })
       .Default(int64_t(0));
 }

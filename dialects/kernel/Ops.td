@@ -24,6 +24,10 @@ def Kernel_KernelOp : Kernel_Op<"kernel",
   let extraClassDeclaration = [{
     /// Null unless the kernel is a generated GEMM.
     MainloopOp getMainloop();
+    ::std::vector<RehearseOp> getRehearsals();
+    /// Null unless its rehearsal is a launch of its own. A launch passes no constants, so the kernel
+    /// then takes one more pointer, which equals this argument except in the rehearsal.
+    ::mlir::BlockArgument getRehearsalMark();
     /// The following need every section to have a schedule.
     bool isScheduled();
     int64_t getThreads();

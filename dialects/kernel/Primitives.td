@@ -8,7 +8,7 @@ include "mlir/Interfaces/SideEffectInterfaces.td"
 class Kernel_Primitive<string mnemonic, list<Trait> traits = []>
     : Kernel_Op<mnemonic, !listconcat([ParentOneOf<["SectionOp", "TransposedOp"]>], traits)>;
 
-// Loads count as pure because no kernel loads from a buffer that it writes.
+// Loads count as pure because no kernel loads an element that it writes, but in a rehearsal.
 class Kernel_Value<string mnemonic>
     : Kernel_Primitive<mnemonic, [Pure, InferTypeOpAdaptor]> {
   let results = (outs Kernel_TileType:$result);
@@ -70,7 +70,7 @@ def Kernel_ComputeOp : Kernel_Value<"compute"> {
     `min` and `max` skip NaNs. `if_greater a, b, x, y` is `x` where `a > b` and `y` elsewhere.
     `power_of_two_quotient` and `ceil_to_power_of_two` round down and up to an E8M0 value, which is
     what `invert_power_of_two` takes. `round_at_random x, bits` gives an E2M1 value, as
-    `te.block_quantize` defines it.
+    `te.block_quantize` defines it. `delayed_scale scale, newest, amax, limit` is `te.read_scale`.
 
     (C1) There are as many inputs as the function takes.
   }];
@@ -231,6 +231,29 @@ def Kernel_RaiseMaxOp : Kernel_Primitive<"raise_max"> {
   let assemblyFormat = [{
     $value `,` $buffer `at` $offset (`if` $enable^)? attr-dict `:` type($value) `,`
     qualified(type($buffer))
+  }];
+}
+
+def Kernel_RehearseOp : Kernel_Op<"rehearse", [HasParent<"SectionOp">]> {
+  let summary = "Finds the amax for a cold slot before the kernel's other work begins";
+  let description = [{
+    If the slot with this `scale` and `newest` amax is cold, as `te.read_scale` defines it, the
+    kernel is first *rehearsed*: all its blocks run with nothing but these ops and what they need.
+    Element 8 of `buffer` then holds the largest magnitude of `value`, which any section may load.
+    The blocks count their progress in the elements before it. `buffer` need not be cleared.
+
+    A kernel rehearses within its own launch. One with a mainloop is launched a second time for it.
+
+    (C1) `scale` and `newest` are uniform loads.
+  }];
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_TileType:$scale,
+                       Optional<Kernel_TileType>:$newest, Kernel_GroupStride:$group_stride);
+  let assemblyFormat = [{
+    $value `,` $buffer `if` `cold` $scale (`,` $newest^)? attr-dict `:` type(operands)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    static constexpr int64_t kOffset = 8;
   }];
 }
 

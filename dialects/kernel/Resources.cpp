@@ -102,7 +102,7 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
             int64_t skew = schedule.getBand() / kVector * 16;
             return getPackedBytes(transposed.getFormat(), schedule.getBand() * slots) + skew;
           })
-          .Case([&](RaiseMaxOp) { return warps * kFloatBytes; })
+          .Case<RaiseMaxOp, RehearseOp>([&](auto) { return warps * kFloatBytes; })
           .Case([&](SumColumnsOp) {
             return schedule.getGroups() > 1 ? schedule.getGroups() * slots * kFloatBytes : 0;
           })
@@ -129,6 +129,20 @@ int64_t SectionOp::getSharedBytes() {
 bool KernelOp::isScheduled() {
   return llvm::all_of(getOps<SectionOp>(),
                       [](SectionOp section) { return section.getSchedule().has_value(); });
+}
+
+std::vector<RehearseOp> KernelOp::getRehearsals() {
+  std::vector<RehearseOp> rehearsals;
+  for (SectionOp section : getOps<SectionOp>())
+    llvm::append_range(rehearsals, section.getOps<RehearseOp>());
+  return rehearsals;
+}
+
+BlockArgument KernelOp::getRehearsalMark() {
+  std::vector<RehearseOp> rehearsals = getRehearsals();
+  if (!getMainloop() || rehearsals.empty())
+    return {};
+  return cast<BlockArgument>(rehearsals.front().getBuffer());
 }
 
 int64_t KernelOp::getThreads() {

@@ -236,6 +236,7 @@ LogicalResult LoadOp::verify() {
 static size_t getArity(Function function) {
   switch (function) {
   case Function::IfGreater:
+  case Function::DelayedScale:
     return 4;
   case Function::Fma:
     return 3;
@@ -263,6 +264,14 @@ LogicalResult ComputeOp::verify() {
 LogicalResult PairOp::verify() {
   if (getSpan() % (2 * getDistance()) != 0 || getSpan() > getSegment(*this).value_or(getSpan()))
     return emitOpError("needs a span of whole pairs that fits in the segment"); // C1
+  return success();
+}
+
+LogicalResult RehearseOp::verify() {
+  for (Value state : {Value(getScale()), Value(getNewest())}) // C1
+    if (state && (!state.getDefiningOp<LoadOp>() ||
+                  cast<TileType>(state.getType()).getVariation() != Variation::Uniform))
+      return emitOpError("needs uniform loads for the state of its slot");
   return success();
 }
 

@@ -108,7 +108,8 @@ def Plan_LaunchOp : Plan_Op<"launch",
   let summary = "Runs a kernel";
   let description = [{
     The kernel's arguments are `inputs`, then `outputs`. `updated` lists the inputs that it also
-    writes.
+    writes. A generated GEMM with a `te_kernel.rehearse` is launched twice, first as a `rehearsal`,
+    which ends at once unless a slot is cold.
 
     (C1) `kernel` is a scheduled `te_kernel.kernel` with these arguments.
     (C2) `updated` lists inputs that are buffers.
@@ -118,7 +119,7 @@ def Plan_LaunchOp : Plan_Op<"launch",
                             Variadic<AnyTypeOf<[Kernel_BufferType, I1]>>:$inputs,
                             Variadic<Kernel_BufferType>:$outputs,
                             OptionalAttr<DenseI64ArrayAttr>:$updated,
-                            OptionalAttr<StrArrayAttr>:$fused));
+                            OptionalAttr<StrArrayAttr>:$fused, UnitAttr:$rehearsal));
   let assemblyFormat = [{
     $label $kernel `ins` `(` $inputs `)` `outs` `(` $outputs `)` attr-dict `:` type(operands)
   }];

@@ -109,10 +109,14 @@ def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
     | `fast_fprop`, `fast_dgrad`, `fast_wgrad` | `delayed`, `current` | only the first is set |
     | `backward` | `current`, `block`, `mxfp8`, `nvfp4` | `quantized` |
     | `hadamard`, `stochastic_rounding` | `nvfp4` | set |
+    | `te_exact` | all | not set |
 
     `fast_*` let a product skip its periodic promotion to FP32. With `backward = high_precision` the
     two backward products take the layer's operands as they were, and with `dequantized` as the
     forward product saw them; either way the gradient is not quantized.
+
+    `te_exact` follows Transformer Engine where that loses results: a slot without a history casts
+    with its scale of 1, an infinity saturates, and an infinite amax enters the history.
 
     - (C1) A recipe sets only what it reads.
     - (C2) `margin` is from 0 to 64.
@@ -149,19 +153,21 @@ def TE_RecipeAttr : TE_Attr<"Recipe", "recipe"> {
     DefaultValuedParameter<"bool", "false">:$fast_dgrad,
     DefaultValuedParameter<"bool", "false">:$fast_wgrad,
     DefaultValuedParameter<"::mlir::te::BackwardOperands",
-                           "::mlir::te::BackwardOperands::Quantized">:$backward);
+                           "::mlir::te::BackwardOperands::Quantized">:$backward,
+    DefaultValuedParameter<"bool", "false">:$te_exact);
   let builders = [
     AttrBuilder<(ins "::mlir::te::RecipeKind":$kind), [{
       return $_get($_ctxt, kind, std::nullopt, 0, 1024, AmaxAlgorithm::Max, FloatAttr(),
                    std::nullopt, std::nullopt, true, true, ScalingAttr(), ScalingAttr(),
-                   ScalingAttr(), false, false, true, false, false, BackwardOperands::Quantized);
+                   ScalingAttr(), false, false, true, false, false, BackwardOperands::Quantized,
+                   false);
     }]>
   ];
   let assemblyFormat = [{
     `<` $kind (`,` struct($format, $margin, $history, $algorithm, $epsilon, $power_of_two,
                           $square_weights, $hadamard, $stochastic_rounding, $input, $weight,
                           $gradient, $square_inputs, $square_gradients, $fast_fprop, $fast_dgrad,
-                          $fast_wgrad, $backward)^)? `>`
+                          $fast_wgrad, $backward, $te_exact)^)? `>`
   }];
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{

@@ -94,7 +94,8 @@ LogicalResult QuantizeOp::canonicalize(QuantizeOp op, PatternRewriter &rewriter)
   SmallVector<Type, 2> types = {used.getType()};
   if (op.getCounts())
     types.push_back(op.getCounts().getType());
-  auto single = QuantizeOp::create(rewriter, op.getLoc(), types, op->getOperands());
+  auto single =
+      QuantizeOp::create(rewriter, op.getLoc(), types, op->getOperands(), op.getProperties());
   rewriter.replaceAllUsesWith(used, single.getResult(0));
   if (op.getCounts())
     rewriter.replaceAllUsesWith(op.getCounts(), single.getCounts());

@@ -36,7 +36,8 @@ void RequantizeOp::expand(RewriterBase &rewriter) {
   Value decoded = DequantizeOp::create(rewriter, getLoc(), between, getInput(), getGroups());
   auto encode = BlockQuantizeOp::create(rewriter, getLoc(), getCopy().getType(), /*counts=*/Type(),
                                         decoded, /*amax=*/Value(), /*seed=*/Value(), getGroups(),
-                                        /*stream=*/0, getEpsilon(), getPowerOfTwo());
+                                        /*stream=*/0, getEpsilon(), getPowerOfTwo(),
+                                        /*hadamard=*/false, getNanOnInfinity());
   SmallVector<Value, 3> results = {encode.getCopy()};
   if (Value dequantized = getDequantized())
     results.push_back(rewriter.createOrFold<ConvertOp>(getLoc(), dequantized.getType(), decoded));

@@ -12,7 +12,8 @@ class TE_CastOp<string mnemonic, list<Trait> traits = []> : TE_Op<mnemonic, trai
 def TE_QuantizeOp : TE_CastOp<"quantize"> {
   let summary = "Multiplies by a scale and narrows, saturating";
   let description = [{
-    Gives a rowwise copy, a columnwise copy or both. Each carries `1 / scale` with it.
+    Gives a rowwise copy, a columnwise copy or both. Each carries `1 / scale` with it. With
+    `nan_on_infinity`, an infinite element becomes a NaN and does not saturate.
 
     A last result `counts`, if present, has three numbers: the finite elements that were clipped,
     since `|x * scale|` exceeds the format's largest value; the finite ones other than zero whose
@@ -24,7 +25,8 @@ def TE_QuantizeOp : TE_CastOp<"quantize"> {
     - (C4) They have no block scales.
     - (C5) `counts` comes last and has three elements.
   }];
-  let arguments = (ins TE_FloatTensor:$input, TE_PerGroup:$scale, Optional<TE_GroupsType>:$groups);
+  let arguments = (ins TE_FloatTensor:$input, TE_PerGroup:$scale, Optional<TE_GroupsType>:$groups,
+                       UnitAttr:$nan_on_infinity);
   let results = (outs Variadic<AnyTypeOf<[TE_QuantizedType, TE_Counts]>>:$outputs);
   let assemblyFormat = "$input `,` $scale" # groupsAndTypes;
   let hasCanonicalizeMethod = 1;
@@ -53,6 +55,9 @@ def TE_BlockQuantizeOp : TE_CastOp<"block_quantize", [AttrSizedOperandSegments]>
     `G` is `min(2688 / amax, largest FP32)`, or 1 if that or `amax` is zero. 4-bit codes cannot hold
     a NaN, so a block with one has a NaN for `b`.
 
+    With `nan_on_infinity`, `k` is a NaN for a block that holds an infinity. 4-bit codes do not need
+    that, since their tensor's amax is then infinite, and so is all that is decoded with it.
+
     `hadamard` first transforms each aligned run of 16 rows of each column: it negates the rows
     whose bit is set in `0xD7E8`, takes sums and differences at distances 1, 2, 4 and 8, multiplies
     by 0.25 and rounds to the type of `input`. A last run of fewer rows is left as it is.
@@ -70,12 +75,13 @@ def TE_BlockQuantizeOp : TE_CastOp<"block_quantize", [AttrSizedOperandSegments]>
     - (C4) `epsilon` and `power_of_two` need `f32` scales; `epsilon` is finite and not negative.
     - (C5) `hadamard` needs 16x1 blocks.
     - (C6) `counts` has three elements.
+    - (C7) `nan_on_infinity` needs 8-bit codes.
   }];
   let arguments = (ins TE_FloatTensor:$input, Optional<TE_PerGroup>:$amax, Optional<TE_Seed>:$seed,
                        Optional<TE_GroupsType>:$groups,
                        DefaultValuedAttr<I64Attr, "0">:$stream,
                        DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two,
-                       UnitAttr:$hadamard);
+                       UnitAttr:$hadamard, UnitAttr:$nan_on_infinity);
   let results = (outs TE_QuantizedType:$copy, Optional<TE_Counts>:$counts);
   let assemblyFormat = "$input (`amax` $amax^)? (`seed` $seed^)?" # groupsAndTypes;
 }
@@ -112,7 +118,8 @@ def TE_RequantizeOp : TE_CastOp<"requantize"> {
   }];
   let arguments = (ins TE_QuantizedType:$input, Optional<TE_GroupsType>:$groups,
                        TypeAttrOf<AnyFloat>:$via,
-                       DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two);
+                       DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two,
+                       UnitAttr:$nan_on_infinity);
   let results = (outs TE_QuantizedType:$copy,
                       Variadic<AnyTypeOf<[TE_FloatTensor, TE_SwizzledScales]>>:$extras);
   let assemblyFormat = "$input `via` $via" # groupsAndTypes;
@@ -180,28 +187,39 @@ def TE_ComputeScaleOp : TE_Op<"compute_scale"> {
   let summary = "The scale that takes an amax to a format's largest value";
   let description = [{
     The amax is first raised to `epsilon`. One that is zero, infinite or NaN gives 1, and a quotient
-    that overflows gives the largest FP32 value. `power_of_two` rounds the scale down.
+    that overflows gives the largest FP32 value. `power_of_two` rounds the scale down. With
+    `nan_on_infinity`, an amax that is not finite gives a NaN.
 
     - (C1) `format` is `f8E4M3FN` or `f8E5M2`.
     - (C2) `epsilon` is finite and not negative.
     - (C3) `result` has the shape of `amax`.
   }];
   let arguments = (ins TE_PerGroup:$amax, TypeAttrOf<AnyFloat>:$format,
-                       DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two);
+                       DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two,
+                       UnitAttr:$nan_on_infinity);
   let results = (outs TE_PerGroup:$result);
   let assemblyFormat = "$amax `for` $format" # types;
 }
 
-def TE_ReadScaleOp : TE_Op<"read_scale"> {
+def TE_ReadScaleOp : TE_Op<"read_scale", [SameVariadicOperandSize]> {
   let summary = "The present scale of one slot of delayed scaling";
   let description = [{
     A vector `result` has the scales of consecutive slots, from `slot` on.
 
-    - (C1) Each of them is an index into `scales`.
+    With a `history`, a *cold* slot gives `limit / amax` instead, at most the largest FP32 value.
+    That is 1 if `amax` is zero, and a NaN if it is not finite. A slot is cold if its scale is not a
+    positive finite number, or if that is 1 and the newest entry of its history is not such a number.
+    The newest entry is the last; a history of length 1 has none.
+
+    - (C1) Each slot is an index into `scales`, and into the first dimension of `history`.
+    - (C2) `history`, `amax` and `limit` come together.
+    - (C3) `amax` has the shape of `result`.
+    - (C4) `limit` is finite and positive.
   }];
-  let arguments = (ins TE_Scales:$scales, I64Attr:$slot);
+  let arguments = (ins TE_Scales:$scales, I64Attr:$slot, Optional<TE_History>:$history,
+                       Optional<TE_PerGroup>:$amax, OptionalAttr<F32Attr>:$limit);
   let results = (outs TE_PerGroup:$result);
-  let assemblyFormat = "$scales `[` $slot `]`" # types;
+  let assemblyFormat = "$scales `[` $slot `]` (`history` $history^ `amax` $amax)?" # types;
 }
 
 def TE_RecordAmaxOp : TE_Op<"record_amax"> {
@@ -227,12 +245,15 @@ def TE_UpdateScaleOp : TE_Op<"update_scale"> {
     amax that `algorithm` picks, if that is finite, and the pending amax moves to the end of the
     history.
 
+    With `finite_only`, a pending amax that is not finite is cleared and changes nothing else, and
+    `algorithm` passes over such entries of the history.
+
     - (C1) `scales`, `history` and `limits` have equally many slots.
     - (C2) The results have the types of the operands.
     - (C3) `limits` are finite and positive.
   }];
   let arguments = (ins TE_AmaxAlgorithmAttr:$algorithm, TE_Scales:$scales, TE_History:$history,
-                       DenseF32ArrayAttr:$limits);
+                       DenseF32ArrayAttr:$limits, UnitAttr:$finite_only);
   let results = (outs TE_Scales:$new_scales, TE_History:$new_history);
   let assemblyFormat = "$algorithm operands" # types;
 }

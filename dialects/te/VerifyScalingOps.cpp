@@ -88,6 +88,9 @@ LogicalResult BlockQuantizeOp::verify() {
   if (getHadamard() && (copy.getBlockRows() != kHadamardRows || copy.hasSquareBlocks()))
     return emitOpError() << "has " << copy.getBlockRows() << "x" << copy.getBlockColumns()
                          << " blocks, but the Hadamard transform needs 16x1";
+  // C7
+  if (getNanOnInfinity() && copy.isFp4())
+    return emitOpError("has nan_on_infinity, which only 8-bit codes use; remove it");
   // C6
   return verifyCounts(*this, getCounts());
 }
@@ -228,11 +231,29 @@ static LogicalResult verifySlot(Operation *op, Value state, int64_t slot, Value 
   return error << ", but must index the fixed first dimension of " << describe(shape);
 }
 
+static LogicalResult verifyLimit(Operation *op, float limit) {
+  if (std::isfinite(limit) && limit > 0)
+    return success();
+  return op->emitOpError() << "a limit is " << limit << ", but must be finite and positive";
+}
+
 LogicalResult ReadScaleOp::verify() {
-  if (failed(verifyBounded(*this)))
-    return failure();
+  // C2
+  if ((*this)->getNumOperands() != (getLimit() ? 3 : 1))
+    return emitOpError("needs a history, an amax and a limit together, or none of them");
   // C1
-  return verifySlot(*this, getScales(), getSlotAttr().getInt(), getResult());
+  int64_t slot = getSlotAttr().getInt();
+  if (failed(verifyBounded(*this)) || failed(verifySlot(*this, getScales(), slot, getResult())))
+    return failure();
+  if (!getLimit())
+    return success();
+  if (failed(verifySlot(*this, getHistory(), slot, getResult())))
+    return failure();
+  // C3
+  if (failed(expectShape(*this, "amax", getAmax(), getShape(getResult()), "that of result")))
+    return failure();
+  // C4
+  return verifyLimit(*this, getLimit()->convertToFloat());
 }
 
 LogicalResult RecordAmaxOp::verify() {
@@ -260,8 +281,6 @@ LogicalResult UpdateScaleOp::verify() {
                         "that of history")))
     return failure();
   // C3
-  for (float limit : getLimits())
-    if (!std::isfinite(limit) || limit <= 0)
-      return emitOpError() << "a limit is " << limit << ", but must be finite and positive";
-  return success();
+  return success(
+      llvm::all_of(getLimits(), [&](float limit) { return succeeded(verifyLimit(*this, limit)); }));
 }

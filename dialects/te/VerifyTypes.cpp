@@ -32,7 +32,7 @@ LogicalResult RecipeAttr::verify(EmitError emitError, RecipeKind kind,
                                  bool hadamard, bool stochasticRounding, ScalingAttr input,
                                  ScalingAttr weight, ScalingAttr gradient, bool squareInputs,
                                  bool squareGradients, bool fastFprop, bool fastDgrad,
-                                 bool fastWgrad, BackwardOperands backward) {
+                                 bool fastWgrad, BackwardOperands backward, bool /*teExact*/) {
   // C1
   using enum RecipeKind;
   struct Setting {

@@ -31,9 +31,13 @@ static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims
     if (element.empty())
       return kernel.emitOpError() << "has a buffer of " << buffer.getElementType()
                                   << ", which generated code cannot hold";
-    parameters.push_back(formatv("{0}{1} *__restrict__ {2}", isOnlyRead(argument) ? "const " : "",
-                                 element, spellArgument(argument)));
+    // The compiler would move accesses through a restricted pointer across a rehearsal's fences.
+    bool isShared = llvm::any_of(argument.getUsers(), llvm::IsaPred<RehearseOp>);
+    parameters.push_back(formatv("{0}{1} *{2}{3}", isOnlyRead(argument) ? "const " : "", element,
+                                 isShared ? "" : "__restrict__ ", spellArgument(argument)));
   }
+  if (kernel.getRehearsalMark())
+    parameters.push_back("const void *mark");
   for (size_t index : llvm::seq(dims.getDims().size()))
     parameters.push_back(formatv("te::i64 dim{0}", index));
   return llvm::join(parameters, ",\n    ");
@@ -51,17 +55,13 @@ static void printRoutine(RoutineOp routine, KernelText &text) {
               parameters.empty() ? "" : "<" + parameters + ">", llvm::join(arguments, ", "));
 }
 
-FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) {
-  if (!kernel.isScheduled())
-    return kernel.emitOpError("has a section without a schedule; run te-schedule-kernels first");
-  FailureOr<std::string> parameters = spellParameters(kernel, dims);
-  if (failed(parameters))
-    return failure();
-  if (MainloopOp gemm = kernel.getMainloop())
-    return printGemmKernel(gemm, *parameters);
-
-  KernelText text;
+/// Appends the statements that run block number `block` of the grid.
+static void printParts(KernelOp kernel, bool isRehearsal, KernelText &text) {
+  Operation *end =
+      isRehearsal ? kernel.getRehearsals().back()->getParentOp()->getNextNode() : nullptr;
   for (auto [index, part] : llvm::enumerate(*kernel.getBody())) {
+    if (&part == end)
+      break;
     auto section = dyn_cast<SectionOp>(part);
     AffineExpr blocks =
         section ? section.getBlocks() : cast<RoutineOp>(part).getBlocks().getResult(0);
@@ -72,21 +72,41 @@ FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) 
                   spellSize(blocks));
     else
       text.body += "  {\n";
-    if (section)
+    if (section && isRehearsal)
+      printRehearsal(section, index, text);
+    else if (section)
       printSection(section, index, text);
-    else
+    else if (!isRehearsal)
       printRoutine(cast<RoutineOp>(part), text);
     text.body +=
         isLast ? "  }\n" : formatv("    return;\n  }\n  block -= blocks{0};\n", index).str();
   }
+}
+
+FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) {
+  if (!kernel.isScheduled())
+    return kernel.emitOpError("has a section without a schedule; run te-schedule-kernels first");
+  FailureOr<std::string> parameters = spellParameters(kernel, dims);
+  if (failed(parameters))
+    return failure();
+  if (MainloopOp gemm = kernel.getMainloop())
+    return printGemmKernel(gemm, *parameters);
+
+  KernelText text;
+  if (std::string slots = spellSlots(kernel); !slots.empty()) {
+    printParts(kernel, /*isRehearsal=*/true, text);
+    text.body =
+        "  te::rehearse([&](te::u32 block) {\n" + indent(text.body) + "  }," + slots + ");\n";
+  }
+  text.body += "  te::u32 block = te::block_index();\n";
+  printParts(kernel, /*isRehearsal=*/false, text);
 
   std::string source;
   for (const std::string &header : text.headers)
     source += formatv("#include \"{0}.cuh\"\n", header);
   source += formatv("\nnamespace {{\n\n{0}} // namespace\n\n"
                     "TE_KERNEL({1}, {2}) {3}(\n    {4}) {{\n"
-                    "  if (!te::await_previous_kernel())\n    return;\n"
-                    "  te::u32 block = te::block_index();\n{5}}\n",
+                    "  if (!te::await_previous_kernel())\n    return;\n{5}}\n",
                     text.declarations, kernel.getThreads(), kernel.getOccupancy(),
                     kernel.getSymName(), *parameters, text.body);
   return source;

@@ -73,9 +73,14 @@ static std::string spellProblem(MainloopOp gemm) {
 
 std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
   KernelText text;
-  std::string prologue, epilogue;
+  std::string prologue, epilogue, slots = spellSlots(gemm.getKernel());
   SmallVector<std::string> panels;
   for (auto [index, section] : llvm::enumerate(gemm.getKernel().getOps<SectionOp>())) {
+    if (!slots.empty()) {
+      text.body += "  if (is_rehearsal) {\n";
+      printRehearsal(section, index, text);
+      text.body += "    return;\n  }\n";
+    }
     std::string schedule = printSection(section, index, text);
     std::string body = "[&](te::u32 block) {\n" + std::exchange(text.body, {}) + "  });\n";
     SmallVector<int64_t, 2> columns = getProductColumns(section);
@@ -89,6 +94,11 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
                              llvm::make_range(columns.begin(), columns.end())));
   }
 
+  std::string mode, hasWork = "true";
+  if (Value marked = gemm.getKernel().getRehearsalMark()) {
+    mode = formatv("  const bool is_rehearsal = mark != {0};\n", spellArgument(marked));
+    hasWork = "!is_rehearsal || te::start_rehearsal(" + slots + ")";
+  }
   TilingAttr tiling = gemm.getTiling();
   std::string source = formatv("#define TE_EPILOGUE_THREADS {0}\n\n", tiling.getThreads());
   text.headers.insert("gemm");
@@ -97,12 +107,12 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
   source += formatv("\nnamespace {{\n\n{0}{1}} // namespace\n\n"
                     "TE_GEMM_KERNEL({2}, {3}) {4}(\n    {5},\n"
                     "    TE_TENSOR_MAP a,\n    TE_TENSOR_MAP b) {{\n"
-                    "  const te::Problem<Gemm> problem = {{{6}};\n"
-                    "  te::gemm(a, b, problem, [&] {{\n{7}"
-                    "  }, [&](const te::Product<Gemm> &product) {{\n{8}  });\n}\n\n"
+                    "  const te::Problem<Gemm> problem = {{{6}};\n{7}"
+                    "  te::gemm(a, b, problem, [&] {{ return {8}; }, [&] {{\n{9}"
+                    "  }, [&](const te::Product<Gemm> &product) {{\n{10}  });\n}\n\n"
                     "#undef TE_EPILOGUE_THREADS\n",
                     declareGemm(gemm, panels), text.declarations, tiling.getBlockThreads(),
                     tiling.getCluster(), gemm.getKernel().getSymName(), parameters,
-                    spellProblem(gemm), prologue, epilogue);
+                    spellProblem(gemm), mode, hasWork, prologue, epilogue);
   return source;
 }

@@ -4,6 +4,7 @@
 #include "SectionPrinter.h"
 
 #include "Spelling.h"
+#include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -13,14 +14,6 @@ using namespace mlir::te;
 using namespace mlir::te::cuda;
 using namespace mlir::te::kernel;
 using llvm::formatv;
-
-static std::string indent(StringRef lines) {
-  std::string indented;
-  for (StringRef line : llvm::split(lines, '\n'))
-    if (!line.empty())
-      indented += ("  " + line + "\n").str();
-  return indented;
-}
 
 /// The product that `store` writes as it is, if in rows that can be copied whole.
 static ProductOp findCopiedProduct(StoreOp store) {
@@ -60,8 +53,10 @@ struct Phase {
 
 class SectionPrinter {
 public:
-  SectionPrinter(SectionOp section, unsigned index, KernelText &text)
-      : section(section), index(index), text(text) {}
+  /// Prints the primitives that are `wanted`. `label` keeps its declarations apart from others.
+  SectionPrinter(SectionOp section, std::string label, function_ref<bool(Operation *)> wanted,
+                 KernelText &text)
+      : section(section), label(std::move(label)), wanted(wanted), text(text) {}
 
   std::string print(const std::string &schedule) {
     std::string head = declareTile(schedule);
@@ -71,7 +66,7 @@ public:
 
   std::string declareSchedule(ScheduleAttr schedule) {
     text.headers.insert("tile");
-    std::string name = newName(formatv("Schedule{0}_", index).str());
+    std::string name = newName(formatv("Schedule{0}_", label).str());
     text.declarations +=
         formatv("struct {0} {{\n"
                 "  static constexpr te::i64 kColumns = {1};\n"
@@ -124,11 +119,12 @@ private:
   }
 
   void printPrimitives(Block &body) {
-    for (Operation &primitive : body)
-      TypeSwitch<Operation *>(&primitive)
+    for (Operation *primitive : llvm::make_filter_range(llvm::make_pointer_range(body), wanted))
+      TypeSwitch<Operation *>(primitive)
           .Case<ConstantOp, TableOp, LoadOp, LoadWindowsOp, ProductOp, ComputeOp, RoundOp, RowSumOp,
                 WindowMaxOp, PairOp, HadamardOp, RandomOp, TransposedOp, StoreOp, StoreWindowsOp,
-                StoreScalarOp, RaiseMaxOp, CountOp, SumColumnsOp>([&](auto op) { print(op); });
+                StoreScalarOp, RaiseMaxOp, RehearseOp, CountOp, SumColumnsOp>(
+              [&](auto op) { print(op); });
   }
 
   static void add(std::string &place, const std::string &statement) { place += statement + ";\n"; }
@@ -170,7 +166,7 @@ private:
 
   void print(TableOp op) {
     text.headers.insert("load");
-    std::string name = newName(formatv("table{0}_", index).str());
+    std::string name = newName(formatv("table{0}_", label).str());
     text.declarations += formatv("alignas(16) TE_CONSTANT float {0}[] = {{{1}};\n\n", name,
                                  llvm::join(llvm::map_range(op.getValues(), spellFloat), ", "));
     define(op,
@@ -346,9 +342,18 @@ private:
   }
 
   void print(RaiseMaxOp op) {
+    printMax(op, op.getOffset(), op.getEnable() ? spellArgument(op.getEnable()) : "true");
+  }
+
+  void print(RehearseOp op) {
+    text.headers.insert("rehearsal");
+    printMax(op, RehearseOp::kOffset, "true");
+  }
+
+  template <class Op>
+  void printMax(Op op, uint64_t offset, const std::string &enable) {
     text.headers.insert("reduce");
-    std::string arguments = formatv("{0} + {1}, {2}", spellGroupsPart(op), op.getOffset(),
-                                    op.getEnable() ? spellArgument(op.getEnable()) : "true");
+    std::string arguments = formatv("{0} + {1}, {2}", spellGroupsPart(op), offset, enable);
     if (op.getGroupStride() != 0)
       arguments += " && padded.has_group()";
     feed("amax", formatv("te::MaxRaiser<Tile, {0}>", takeSharedMemory(op)), arguments,
@@ -364,7 +369,8 @@ private:
   }
 
   SectionOp section;
-  unsigned index;
+  std::string label;
+  function_ref<bool(Operation *)> wanted;
   KernelText &text;
   DenseMap<Value, std::string> names;
   unsigned nextName = 0;
@@ -374,9 +380,51 @@ private:
 
 } // namespace
 
-std::string cuda::printSection(SectionOp section, unsigned index, KernelText &text) {
-  SectionPrinter printer(section, index, text);
+static std::string printWanted(SectionOp section, std::string label,
+                               function_ref<bool(Operation *)> wanted, KernelText &text) {
+  SectionPrinter printer(section, std::move(label), wanted, text);
   std::string schedule = printer.declareSchedule(section.getScheduleAttr());
   text.body += indent(indent(printer.print(schedule)));
   return schedule;
+}
+
+std::string cuda::printSection(SectionOp section, unsigned index, KernelText &text) {
+  auto wanted = [](Operation *primitive) { return !isa<RehearseOp>(primitive); };
+  return printWanted(section, std::to_string(index), wanted, text);
+}
+
+void cuda::printRehearsal(SectionOp section, unsigned index, KernelText &text) {
+  SetVector<Operation *> needed;
+  needed.insert_range(section.getOps<RehearseOp>());
+  for (size_t next = 0; next < needed.size(); ++next)
+    for (Value operand : needed[next]->getOperands())
+      if (Operation *producer = operand.getDefiningOp())
+        needed.insert(producer);
+  auto wanted = [&](Operation *primitive) { return needed.contains(primitive); };
+  if (!needed.empty())
+    printWanted(section, formatv("{0}_rehearsal", index), wanted, text);
+}
+
+std::string cuda::spellSlots(KernelOp kernel) {
+  auto spellAddress = [](LoadOp load) -> std::string {
+    return load ? formatv("{0} + {1}", spellArgument(load.getBuffer()), load.getOffset()).str()
+                : "nullptr";
+  };
+  SmallVector<std::string> casts;
+  DenseSet<Value> buffers;
+  for (RehearseOp op : kernel.getRehearsals()) {
+    if (!buffers.insert(op.getBuffer()).second)
+      continue;
+    auto section = cast<SectionOp>(op->getParentOp());
+    LoadOp newest = op.getNewest() ? op.getNewest().getDefiningOp<LoadOp>() : nullptr;
+    bool isGrouped = op.getGroupStride() != 0;
+    int64_t count = isGrouped ? int64_t(*section.getGroups()) : 1;
+    std::string groups = isGrouped ? spellGroups(count, section.getTable(), section.getRowCount())
+                                   : "te::EqualGroups<1>{1}";
+    casts.push_back(formatv("\n      te::slots<{0}, {1}>({2}, {3}, {4}, {5})", count,
+                            newest ? newest.getGroupStride() : 0,
+                            spellAddress(op.getScale().getDefiningOp<LoadOp>()),
+                            spellAddress(newest), spellArgument(op.getBuffer()), groups));
+  }
+  return llvm::join(casts, ",");
 }

@@ -18,6 +18,12 @@ struct KernelText {
 /// `index` tells the section from the others of its kernel. Returns the name of its schedule.
 std::string printSection(kernel::SectionOp section, unsigned index, KernelText &text);
 
+/// The same for the section's te_kernel.rehearse ops alone. Appends nothing if it has none.
+void printRehearsal(kernel::SectionOp section, unsigned index, KernelText &text);
+
+/// The te::Slots of each te_kernel.rehearse of a kernel, as a list of arguments.
+std::string spellSlots(kernel::KernelOp kernel);
+
 } // namespace mlir::te::cuda
 
 #endif // TE_LIB_CUDA_SECTIONPRINTER_H

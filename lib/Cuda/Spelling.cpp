@@ -1,5 +1,6 @@
 #include "Spelling.h"
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -86,4 +87,12 @@ std::string cuda::spellParameter(Attribute parameter) {
 
 std::string cuda::spellArgument(Value argument) {
   return formatv("arg{0}", cast<BlockArgument>(argument).getArgNumber());
+}
+
+std::string cuda::indent(StringRef lines) {
+  std::string indented;
+  for (StringRef line : llvm::split(lines, '\n'))
+    if (!line.empty())
+      indented += ("  " + line + "\n").str();
+  return indented;
 }

@@ -25,6 +25,9 @@ std::string spellParameter(Attribute parameter);
 /// The name of a kernel's argument.
 std::string spellArgument(Value argument);
 
+/// By one level.
+std::string indent(StringRef lines);
+
 } // namespace mlir::te::cuda
 
 #endif // TE_LIB_CUDA_SPELLING_H

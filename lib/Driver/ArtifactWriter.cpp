@@ -310,6 +310,12 @@ private:
       else
         launch.arguments.emplace_back(format::ArgumentKind::Record, format::Address());
     }
+    if (BlockArgument marked = kernel.getRehearsalMark()) {
+      format::Address start = launch.arguments[marked.getArgNumber()].address();
+      launch.arguments.emplace_back(
+          format::ArgumentKind::Pointer,
+          format::Address(start.buffer(), start.offset() + (op.getRehearsal() ? 1 : 0)));
+    }
     if (kernel::MainloopOp gemm = kernel.getMainloop())
       for (unsigned operand : {0, 1})
         append(launch.tensor_maps) = getTensorMap(op, gemm, operand);

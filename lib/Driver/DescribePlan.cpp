@@ -70,13 +70,16 @@ public:
     if (ArrayAttr fused = op.getFusedAttr())
       for (StringRef name : fused.getAsValueRange<StringAttr>())
         launch.fusedOps.push_back(name.str());
+    addResources(op);
+    // The report is of a warm step.
+    if (op.getRehearsal())
+      return;
     launch.bytes = plan::getKernel(op).getBytesMoved(dims);
     if (kernel::MainloopOp gemm = plan::getKernel(op).getMainloop()) {
       auto [m, n, k] = getBounds(gemm.getSizes());
       launch.flops = multiply({2, m, n, k});
     }
     addSignature(op.getSignature());
-    addResources(op);
   }
 
   void add(plan::GemmOp op) {

@@ -153,6 +153,8 @@ constexpr OptionInfo kOptions[] = {
      parseSwitch<&Options::hadamard>},
     {"stochastic-rounding", "", "nvfp4: round gradients stochastically (default true)", Training,
      parseSwitch<&Options::stochasticRounding>},
+    {"te-exact", "", "Transformer Engine's bytes, even from a cold scale or an infinity", Training,
+     parseSwitch<&Options::teExact>},
     {"keep-bf16", "LAYER,...", "Layers that are not quantized", Training,
      parseNames<&Options::keepBf16>},
     {"row-quantized", "TENSOR,...",

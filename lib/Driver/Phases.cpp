@@ -21,6 +21,7 @@ static ApplyRecipePassOptions getRecipeOptions(const CompileOptions &options) {
   recipe.squareWeights = options.squareWeights.value_or(RecipeAttr::getDefaultSquareWeights(kind));
   recipe.hadamard = options.hadamard.value_or(recipe.hadamard);
   recipe.stochasticRounding = options.stochasticRounding.value_or(recipe.stochasticRounding);
+  recipe.teExact = options.teExact;
   llvm::append_range(recipe.keepBf16, options.keepBf16);
   llvm::append_range(recipe.rowQuantized, options.rowQuantized);
   return recipe;
@@ -170,6 +171,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"square-weights", options.squareWeights.has_value(), square},
            Use{"hadamard", options.hadamard.has_value(), nvfp4},
            Use{"stochastic-rounding", options.stochasticRounding.has_value(), nvfp4},
+           Use{"te-exact", options.teExact},
            Use{"stats", options.statistics},
            Use{"tp", options.tp.has_value()},
            Use{"sequence-parallel", options.sequenceParallel,

@@ -53,7 +53,7 @@ struct BlockRule {
       : scaleType(getDataType(op.getCopy().getType().getScaleType())),
         largest(getLargestValue(getElementType(op.getCopy().getType()))),
         cap(getLargestValue(inputElement)), epsilon(op.getEpsilon().convertToFloat()),
-        powerOfTwo(op.getPowerOfTwo()) {}
+        powerOfTwo(op.getPowerOfTwo()), nanOnInfinity(op.getNanOnInfinity()) {}
 
   Choice choose(float blockAmax, bool hasNan) const {
     if (scaleType == DataType::F32) {
@@ -74,7 +74,7 @@ struct BlockRule {
 
   DataType scaleType;
   float largest, cap, epsilon;
-  bool powerOfTwo;
+  bool powerOfTwo, nanOnInfinity;
   float tensorAmax = 1;
 };
 
@@ -100,6 +100,8 @@ static Tensor scaleBlocks(Floats &values, QuantizedType type, const BlockRule &r
         hasNan |= llvm::any_of(line, [](float value) { return std::isnan(value); });
       }
       BlockRule::Choice choice = rule.choose(amax, hasNan);
+      if (rule.nanOnInfinity && std::isinf(amax))
+        choice.factor = std::numeric_limits<float>::quiet_NaN();
       for (int64_t row : bandRows)
         for (float &value : MutableArrayRef(values).slice(row * columns + first, length))
           value *= choice.factor;

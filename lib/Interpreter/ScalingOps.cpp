@@ -1,12 +1,16 @@
 #include "Casts.h"
 #include "te/Interpreter/Scaling.h"
+#include "llvm/ADT/SmallVectorExtras.h"
 
 #include <bit>
+#include <functional>
 #include <limits>
 
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::interpreter;
+
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 static float divideSaturating(float dividend, float divisor,
                               float cap = std::numeric_limits<float>::max()) {
@@ -31,12 +35,22 @@ float interpreter::computeScale(float amax, float largest, float epsilon, bool p
   return powerOfTwo ? std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & 0xFF800000) : scale;
 }
 
+bool interpreter::isCold(float scale, ArrayRef<float> history) {
+  auto isUsable = [](float value) { return std::isfinite(value) && value > 0; };
+  return !isUsable(scale) || (scale == 1 && !(history.size() > 1 && isUsable(history.back())));
+}
+
 void interpreter::updateSlot(AmaxAlgorithm algorithm, float limit, float &scale,
-                             MutableArrayRef<float> history) {
+                             MutableArrayRef<float> history, bool finiteOnly) {
+  auto isSkipped = [&](float amax) { return finiteOnly && !std::isfinite(amax); };
+  if (isSkipped(history.front()))
+    history.front() = 0;
   // An idle slot does not age.
   if (history.front() == 0)
     return;
-  float amax = algorithm == AmaxAlgorithm::Max ? computeAmax(history) : history.front();
+  float amax = history.front();
+  if (algorithm == AmaxAlgorithm::Max)
+    amax = computeAmax(llvm::filter_to_vector(history, std::not_fn(isSkipped)));
   std::rotate(history.begin(), history.begin() + 1, history.end());
   history.front() = 0;
   if (std::isfinite(amax) && amax > 0)
@@ -70,7 +84,7 @@ void interpreter::evaluate(QuantizeOp op, Frame &frame) {
     Tensor input = getRows(frame.get(op.getInput()), group);
     Floats scaled = input.toFloats();
     for (float &element : scaled)
-      element *= scales[group.index];
+      element = op.getNanOnInfinity() && std::isinf(element) ? kNan : element * scales[group.index];
     Tensor codes =
         Tensor::fromFloats(getDataType(getElementType(first.getType())), input.getShape(), scaled);
     if (op.getCounts())
@@ -95,14 +109,26 @@ void interpreter::evaluate(AmaxOp op, Frame &frame) {
 void interpreter::evaluate(ComputeScaleOp op, Frame &frame) {
   Floats values = frame.getFloats(op.getAmax());
   for (float &value : values)
-    value = computeScale(value, getLargestValue(op.getFormat()), op.getEpsilon().convertToFloat(),
-                         op.getPowerOfTwo());
+    value = op.getNanOnInfinity() && !std::isfinite(value)
+                ? kNan
+                : computeScale(value, getLargestValue(op.getFormat()),
+                               op.getEpsilon().convertToFloat(), op.getPowerOfTwo());
   frame.setFloats(op, values);
 }
 
 void interpreter::evaluate(ReadScaleOp op, Frame &frame) {
-  Floats scales = frame.getFloats(op.getScales());
-  frame.setFloats(op, ArrayRef(scales).slice(op.getSlot(), getColumns(op.getType())));
+  Floats all = frame.getFloats(op.getScales());
+  auto scales = MutableArrayRef(all).slice(op.getSlot(), getColumns(op.getType()));
+  if (op.getHistory()) {
+    Floats history = frame.getFloats(op.getHistory());
+    int64_t length = frame.get(op.getHistory()).getColumns();
+    for (auto [index, scale, amax] : llvm::enumerate(scales, frame.getFloats(op.getAmax())))
+      if (isCold(scale, ArrayRef(history).slice((op.getSlot() + index) * length, length)))
+        scale = std::isfinite(amax) ? computeScale(amax, op.getLimit()->convertToFloat(),
+                                                   /*epsilon=*/0, /*powerOfTwo=*/false)
+                                    : kNan;
+  }
+  frame.setFloats(op, scales);
 }
 
 void interpreter::evaluate(RecordAmaxOp op, Frame &frame) {
@@ -123,7 +149,7 @@ void interpreter::evaluate(UpdateScaleOp op, Frame &frame) {
   int64_t length = frame.get(op.getHistory()).getColumns();
   for (auto [slot, limit] : llvm::enumerate(op.getLimits()))
     updateSlot(op.getAlgorithm(), limit, scales[slot],
-               MutableArrayRef(history).slice(slot * length, length));
+               MutableArrayRef(history).slice(slot * length, length), op.getFiniteOnly());
   frame.setFloats(op.getNewScales(), scales);
   frame.setFloats(op.getNewHistory(), history);
 }

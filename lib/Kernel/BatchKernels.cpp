@@ -152,11 +152,24 @@ private:
            (tensor && tensor.getRank() == 0);
   }
 
-  /// Whether all that `call` does with an input is to raise maxima in it, which commutes.
+  /// Whether `op` loads the newest amax of a history, which no kernel raises.
+  static bool loadsNewestAmax(Operation *op) {
+    return isa<LoadOp>(op) && llvm::all_of(op->getUses(), [](OpOperand &use) {
+             if (auto rehearse = dyn_cast<RehearseOp>(use.getOwner()))
+               return use.get() == rehearse.getNewest();
+             auto compute = dyn_cast<ComputeOp>(use.getOwner());
+             return compute && compute.getFunction() == Function::DelayedScale &&
+                    use.getOperandNumber() == 1;
+           });
+  }
+
+  /// Whether all that `call` does to an input is to raise maxima in it, which commutes.
   bool onlyRaises(CallOp call, unsigned input) {
     Value buffer = CallArguments(call, getKernel(call)).inputs[input].front();
     return llvm::is_contained(call.getTied(), input) &&
-           llvm::all_of(buffer.getUsers(), llvm::IsaPred<RaiseMaxOp>);
+           llvm::all_of(buffer.getUsers(), [](Operation *user) {
+             return isa<RaiseMaxOp>(user) || loadsNewestAmax(user);
+           });
   }
 
   /// Follows a history back through the calls that only raised it, from `first` on.

@@ -52,9 +52,9 @@ Tile Evaluator::load(Value value, int64_t offset, int64_t rowStride, int64_t col
   return Tile(load);
 }
 
-Tile Evaluator::loadUniform(Value buffer, int64_t offset, bool byGroup) {
+Tile Evaluator::loadUniform(Value buffer, int64_t offset, int64_t groupStride) {
   auto load = LoadOp::create(builder, buffer.getLoc(), buffer, offset, 0, 0);
-  load.setGroupStride(byGroup ? 1 : 0);
+  load.setGroupStride(groupStride);
   return Tile(load);
 }
 
@@ -62,11 +62,12 @@ Tile Evaluator::getScale(OpOperand &operand) {
   if (scope.isFused(operand))
     return getOperand(operand);
   View view = resolveView(operand.get());
-  return loadUniform(call.read(view.source), view.offset, countGroups(operand.get()) != 0);
+  return loadUniform(call.read(view.source), view.offset, countGroups(operand.get()) ? 1 : 0);
 }
 
 Tile Evaluator::loadScalar(Value quantized, QuantizedPart part) {
-  return loadUniform(call.read(resolveView(quantized).source, part), 0, hasPaddedRows(quantized));
+  return loadUniform(call.read(resolveView(quantized).source, part), 0,
+                     hasPaddedRows(quantized) ? 1 : 0);
 }
 
 /// A norm's gamma or beta. Without a column, it repeats in each segment.
@@ -104,10 +105,28 @@ Tile Evaluator::evaluate(ZerosOp op, Corner) {
   return Tile(ConstantOp::create(builder, op.getLoc(), APFloat(0.0f)));
 }
 
+std::pair<Tile, Tile> Evaluator::loadSlot(ReadScaleOp op) {
+  int64_t slot = op.getSlotAttr().getInt(), stride = countGroups(op) ? 1 : 0;
+  View scales = resolveView(op.getScales());
+  Tile scale = loadUniform(call.read(scales.source), scales.offset + slot, stride);
+  int64_t length = op.getHistory() ? getColumns(op.getHistory().getType()) : 0;
+  if (length <= 1)
+    return {scale, Tile()};
+  View history = resolveView(op.getHistory());
+  return {scale,
+          loadUniform(slots.getHistory(history.source),
+                      history.offset + slot * history.pitch + length - 1, stride * history.pitch)};
+}
+
 Tile Evaluator::evaluate(ReadScaleOp op, Corner) {
-  View view = resolveView(op.getScales());
-  return loadUniform(call.read(view.source), view.offset + int64_t(op.getSlot()),
-                     countGroups(op) != 0);
+  auto [scale, newest] = loadSlot(op);
+  if (!op.getAmax())
+    return scale;
+  Tile amax = isRehearsed(op) ? loadUniform(slots.getRehearsal(op), RehearseOp::kOffset,
+                                            countGroups(op) ? 1 : 0)
+                              : getScale(op.getAmaxMutable()[0]);
+  return compute(Function::DelayedScale, {scale, newest.getValue() ? Operand(newest) : 0.0f, amax,
+                                          op.getLimit()->convertToFloat()});
 }
 
 Tile Evaluator::evaluate(ComputeScaleOp op, Corner) {

@@ -6,6 +6,7 @@
 #include "CallBuilder.h"
 #include "Formulas.h"
 #include "Fusion.h"
+#include "Slots.h"
 
 namespace mlir::te::kernel {
 
@@ -17,8 +18,9 @@ struct Corner {
 class Evaluator {
 public:
   /// Appends to the body of a section, or to a transposed one for scalars.
-  Evaluator(Block *body, CallBuilder &call, const Scope &scope, const ProgramDims &dims)
-      : builder(OpBuilder::atBlockEnd(body)), call(call), scope(scope), dims(dims) {}
+  Evaluator(Block *body, CallBuilder &call, Slots &slots, const Scope &scope,
+            const ProgramDims &dims)
+      : builder(OpBuilder::atBlockEnd(body)), call(call), slots(slots), scope(scope), dims(dims) {}
 
   OpBuilder &getBuilder() { return builder; }
 
@@ -30,6 +32,9 @@ public:
 
   /// The one scale or amax of the whole matrix, or that of the section's group.
   Tile getScale(OpOperand &operand);
+
+  /// The stored scale of a slot, and the newest entry of its history if it has one.
+  std::pair<Tile, Tile> loadSlot(ReadScaleOp op);
 
   NormGradients getNormGradients(NormGradOp op, Corner corner);
   RowStatistics getStatistics(NormOp op, Corner corner);
@@ -44,7 +49,7 @@ public:
 private:
   Tile load(Value value, int64_t offset, int64_t rowStride, int64_t columnStride,
             bool periodic = false);
-  Tile loadUniform(Value buffer, int64_t offset, bool byGroup);
+  Tile loadUniform(Value buffer, int64_t offset, int64_t groupStride);
   Tile loadAffine(Value vector, bool zeroCentered, std::optional<int64_t> column = {});
 
   Tile evaluate(ZerosOp op, Corner corner);
@@ -66,6 +71,7 @@ private:
 
   OpBuilder builder;
   CallBuilder &call;
+  Slots &slots;
   const Scope &scope;
   const ProgramDims &dims;
   DenseMap<std::tuple<Operation *, int64_t, int64_t>, Tile> known;

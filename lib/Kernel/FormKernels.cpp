@@ -82,12 +82,8 @@ private:
     llvm::sort(ops, [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
 
     CallBuilder call(ops.front()->getLoc());
-    // Kernels hand a history on in the order in which they are formed.
-    auto getHistory = [&](RecordAmaxOp record) {
-      Value last = getLastHistory(record), latest = replacements.lookup(last);
-      return call.update(latest ? latest : getFirstHistory(record), last);
-    };
-    outlineGroup(fusion, group, dims, target, getHistory, call);
+    Slots slots(call, replacements);
+    outlineGroup(fusion, group, dims, target, slots, call);
     if (!call.getBody()->empty())
       finish(call, ops);
   }

@@ -28,11 +28,17 @@ static bool isHistoryOperand(OpOperand &operand) {
   return record && &operand == &record.getHistoryMutable();
 }
 
-/// Whether `op` records into a history that no tile op reads: in one kernel, the two would race.
+static bool isRehearsedAmax(OpOperand &operand) {
+  auto read = dyn_cast<ReadScaleOp>(operand.getOwner());
+  return read && operand.get().getDefiningOp<AmaxOp>() && operand.get() == read.getAmax() &&
+         isRehearsed(read);
+}
+
+/// Whether `op` records pending amaxes that no tile op reads: in one kernel, the two would race.
 static bool recordsUnseen(Operation *op) {
   auto record = dyn_cast<RecordAmaxOp>(op);
   return record && llvm::none_of(getFirstHistory(record).getUsers(), [](Operation *user) {
-           return isView(user) || (isTileOp(user) && !isa<RecordAmaxOp>(user));
+           return isView(user) || (isTileOp(user) && !isa<RecordAmaxOp, ReadScaleOp>(user));
          });
 }
 
@@ -69,6 +75,8 @@ Fusion::Fusion(Block &block, const Target &target)
 }
 
 int64_t Fusion::getEarliestStage(OpOperand &operand) const {
+  if (isRehearsedAmax(operand))
+    return 0;
   if (Operation *producer = getFusableProducer(operand))
     return stages.at(producer);
   Value value = operand.get();
@@ -213,7 +221,7 @@ void Fusion::findStoredValues(Block &block) {
       continue;
     for (OpOperand &operand : op.getOpOperands()) {
       if (!isa<RankedTensorType, QuantizedType, GroupsType>(operand.get().getType()) ||
-          staysInRegisters(operand))
+          staysInRegisters(operand) || isRehearsedAmax(operand))
         continue;
       if (isa<QuantizeOp, BlockQuantizeOp, AmaxOp>(op) && getFusableProducer(operand))
         waiting.push_back(&op);

@@ -52,7 +52,7 @@ double kernel::countInstructions(SectionOp section) {
             })
             .Case([](StoreOp store) { return store.getTransposed() ? 2 : 1; })
             .Case([](RandomOp) { return 12; })
-            .Case<SectionOp>([](auto) { return 0; })
+            .Case<SectionOp, RehearseOp>([](auto) { return 0; })
             .Default([](Operation *) { return 1.5; });
   });
   return count;

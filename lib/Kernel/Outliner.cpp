@@ -28,10 +28,10 @@ Op append(Tile value, Arguments &&...arguments) {
 
 class Outliner {
 public:
-  Outliner(const Fusion &fusion, const Group &group, const ProgramDims &dims, GetHistory getHistory,
+  Outliner(const Fusion &fusion, const Group &group, const ProgramDims &dims, Slots &slots,
            CallBuilder &call)
-      : fusion(fusion), dims(dims), getHistory(getHistory), call(call),
-        scope(fusion.getScope(group)), partitioner(scope) {}
+      : fusion(fusion), dims(dims), slots(slots), call(call), scope(fusion.getScope(group)),
+        partitioner(scope) {}
 
   void outline(Operation *op) {
     TypeSwitch<Operation *>(op)
@@ -62,7 +62,7 @@ private:
     Block *&body = scalars[groups];
     if (!body)
       body = addSection(loc, dims.getElements(Dim{std::max<int64_t>(groups, 1)}), 1, 0, {groups});
-    return {body, call, scope, dims};
+    return {body, call, slots, scope, dims};
   }
 
   /// Writes a number, or with `groups` one for each of them.
@@ -86,7 +86,7 @@ private:
             {row, span.begin}, span.end - span.begin, isLast, span.end == matrix.columns};
         Evaluator evaluator(
             addSection(op->getLoc(), end - row, area.columns, span.segment, partition.groups), call,
-            scope, dims);
+            slots, scope, dims);
         build(evaluator, area);
       }
     }
@@ -140,7 +140,14 @@ private:
                    [&](Evaluator &each) { return 1.0f / each.getScale(op.getScaleMutable()); });
     forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
       Tile x = evaluator.getOperand(op.getInputMutable(), area.corner);
+      if (auto read = op.getScale().getDefiningOp<ReadScaleOp>(); read && isRehearsed(read)) {
+        auto [scale, newest] = evaluator.loadSlot(read);
+        append<RehearseOp>(x, slots.getRehearsal(read), scale.getValue(), newest.getValue(),
+                           /*group_stride=*/countGroups(read) ? 1 : 0);
+      }
       Tile scaled = x * evaluator.getScale(op.getScaleMutable());
+      if (op.getNanOnInfinity())
+        scaled = spoilUnlessFinite(scaled, x);
       for (Value copy : copies)
         storeCodes(scaled, copy, area);
       Type format = getElementType(op.getCopies().front().getType());
@@ -180,10 +187,12 @@ private:
         std::swap(rows, columns);
       }
 
-      Evaluator inner(x.getValue().getParentBlock(), call, scope, dims);
+      Evaluator inner(x.getValue().getParentBlock(), call, slots, scope, dims);
       Tile blockAmax(append<WindowMaxOp>(x, rows, columns, /*keeps_nan=*/type.isFp4()));
       BlockScaling scaling = scaleBlocks(
           op, blockAmax, op.getAmax() ? inner.getScale(op.getAmaxMutable()[0]) : Tile());
+      if (op.getNanOnInfinity())
+        scaling.factor = spoilUnlessFinite(scaling.factor, blockAmax);
       Tile scaled = x * scaling.factor, codes = scaled;
       if (op.getSeed()) {
         Tile bits(RandomOp::create(inner.getBuilder(), op.getLoc(), call.read(op.getSeed()),
@@ -245,7 +254,7 @@ private:
   }
 
   void outlineOutputs(RecordAmaxOp op) {
-    Value history = getHistory(op), enable = call.read(op.getRecord());
+    Value history = slots.getRaised(op), enable = call.read(op.getRecord());
     int64_t length = getColumns(op.getType()), offset = int64_t(op.getSlot()) * length;
     int64_t groups = countGroups(op.getAmax());
     auto amax = op.getAmax().getDefiningOp<AmaxOp>();
@@ -300,7 +309,7 @@ private:
 
   const Fusion &fusion;
   const ProgramDims &dims;
-  GetHistory getHistory;
+  Slots &slots;
   CallBuilder &call;
   Scope scope;
   Partitioner partitioner;
@@ -310,8 +319,8 @@ private:
 } // namespace
 
 void kernel::outlineGroup(const Fusion &fusion, const Group &group, const ProgramDims &dims,
-                          const Target &target, GetHistory getHistory, CallBuilder &call) {
-  Outliner outliner(fusion, group, dims, getHistory, call);
+                          const Target &target, Slots &slots, CallBuilder &call) {
+  Outliner outliner(fusion, group, dims, slots, call);
   for (Operation *op : group.members)
     outliner.outline(op);
   mergeSections(call.getBody(), target);

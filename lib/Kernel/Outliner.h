@@ -5,15 +5,13 @@
 
 #include "CallBuilder.h"
 #include "Fusion.h"
+#include "Slots.h"
 
 namespace mlir::te::kernel {
 
-/// Gives the buffer that a te.record_amax is to raise.
-using GetHistory = function_ref<Value(RecordAmaxOp)>;
-
 /// Adds to `call` the sections that store the group's stored values and record its amaxes.
 void outlineGroup(const Fusion &fusion, const Group &group, const ProgramDims &dims,
-                  const Target &target, GetHistory getHistory, CallBuilder &call);
+                  const Target &target, Slots &slots, CallBuilder &call);
 
 /// Merges the sections of a kernel's body that load the same data, where a schedule allows.
 void mergeSections(Block *body, const Target &target);

@@ -44,7 +44,8 @@ public:
   Routine describe(UpdateScaleOp op) {
     return {.callee = "update_scale",
             .parameters = {builder.getBoolAttr(op.getAlgorithm() == AmaxAlgorithm::MostRecent),
-                           columnsOf(op.getHistory()), op.getLimitsAttr()},
+                           builder.getBoolAttr(op.getFiniteOnly()), columnsOf(op.getHistory()),
+                           op.getLimitsAttr()},
             .buffers = {call.update(op.getScales(), op.getNewScales()),
                         call.update(op.getHistory(), op.getNewHistory())},
             .blocks = rowsOf(op.getHistory()),

@@ -31,8 +31,23 @@ bool kernel::isScaleOperand(OpOperand &operand) {
   auto tensor = dyn_cast<RankedTensorType>(operand.get().getType());
   if (!tensor || tensor.getRank() != 1)
     return tensor && tensor.getRank() == 0;
+  if (isa<ReadScaleOp>(operand.getOwner()))
+    return operand.getOperandNumber() != 0;
   return tensor.getElementType().isF32() && !isMatrixOperand(operand) &&
          isa<QuantizeOp, BlockQuantizeOp, ComputeScaleOp, RecordAmaxOp>(operand.getOwner());
+}
+
+bool kernel::isRehearsed(ReadScaleOp read) {
+  auto amax = read.getAmax() ? read.getAmax().getDefiningOp<AmaxOp>() : nullptr;
+  auto castsItsInput = [&](OpOperand &use) {
+    auto cast = dyn_cast<QuantizeOp>(use.getOwner());
+    return cast && &use == &cast.getScaleMutable() && cast.getInput() == amax.getInput() &&
+           RowGroups::of(cast) == RowGroups::of(amax);
+  };
+  return amax && !amax.getHadamard() && llvm::any_of(read->getUses(), castsItsInput) &&
+         llvm::all_of(read->getUses(), [&](OpOperand &use) {
+           return castsItsInput(use) || use.getOwner()->hasTrait<OpTrait::IsTerminator>();
+         });
 }
 
 int64_t kernel::countGroups(Value scale) {

@@ -19,6 +19,10 @@ bool isRepeatable(Operation *op);
 /// Whether the op takes the operand as one number for the whole matrix, or for each group.
 bool isScaleOperand(OpOperand &operand);
 
+/// Whether the casts that use this scale find its amax themselves, in a rehearsal, if the slot is
+/// cold. They then wait for nothing while it is warm.
+bool isRehearsed(ReadScaleOp read);
+
 /// The length of a vector of scales or amaxes, or 0 for a scalar.
 int64_t countGroups(Value scale);
 

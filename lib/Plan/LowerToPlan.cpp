@@ -100,11 +100,16 @@ private:
     for (auto [result, tied] : llvm::zip_equal(call.getResults(), call.getTied()))
       if (tied < 0)
         llvm::append_range(outputs, memory.getBuffers(result));
-    auto launch = plan::LaunchOp::create(
-        builder, call.getLoc(), makeLabel(call.getCallee()), getSignature(call),
-        call.getCalleeAttr(), inputs, outputs,
-        updated.empty() ? nullptr : builder.getDenseI64ArrayAttr(updated), call.getFused());
-    copyParts(symbols.lookup(call.getCallee()), launch);
+    auto kernel = symbols.lookup<kernel::KernelOp>(call.getCallee());
+    DenseI64ArrayAttr written = updated.empty() ? nullptr : builder.getDenseI64ArrayAttr(updated);
+    if (kernel.getRehearsalMark())
+      plan::LaunchOp::create(builder, call.getLoc(), makeLabel(call.getCallee() + ".rehearsal"),
+                             /*signature=*/nullptr, call.getCalleeAttr(), inputs, outputs, written,
+                             builder.getStrArrayAttr({"rehearsal"}), builder.getUnitAttr());
+    auto launch = plan::LaunchOp::create(builder, call.getLoc(), makeLabel(call.getCallee()),
+                                         getSignature(call), call.getCalleeAttr(), inputs, outputs,
+                                         written, call.getFused());
+    copyParts(kernel, launch);
     return success();
   }
 

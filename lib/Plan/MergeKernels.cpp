@@ -24,7 +24,9 @@ std::optional<uint64_t> getSlot(Operation *op) {
 
 /// Each layer has its own slots in the scaling state and the statistics. Where the launch points at
 /// the first of them, the layers' kernels are equal.
-void passSlotsByAddress(plan::LaunchOp launch, kernel::KernelOp kernel) {
+/// `launches` have the same operands.
+void passSlotsByAddress(ArrayRef<plan::LaunchOp> launches, kernel::KernelOp kernel) {
+  plan::LaunchOp launch = launches.front();
   OpBuilder builder(launch);
   for (auto [operand, argument] :
        llvm::zip_equal(launch->getOpOperands(), kernel.getBody()->getArguments())) {
@@ -35,8 +37,10 @@ void passSlotsByAddress(plan::LaunchOp launch, kernel::KernelOp kernel) {
       continue;
     for (auto [user, slot] : llvm::zip_equal(argument.getUsers(), slots))
       user->setAttr("offset", builder.getI64IntegerAttr(int64_t(*slot - first)));
-    operand.set(
-        plan::MatrixOp::create(builder, launch.getLoc(), operand.get(), first, /*pitch=*/1));
+    Value slot =
+        plan::MatrixOp::create(builder, launch.getLoc(), operand.get(), first, /*pitch=*/1);
+    for (plan::LaunchOp each : launches)
+      each->setOperand(operand.getOperandNumber(), slot);
   }
 }
 
@@ -72,8 +76,11 @@ struct MergeKernelsPass : te::impl::MergeKernelsPassBase<MergeKernelsPass> {
 
     DenseSet<kernel::KernelOp, BodyInfo> distinct;
     for (auto &[kernel, own] : launches) {
-      if (own.size() == 1 && isa<plan::EntryOp>(own.front()->getParentOp()))
-        passSlotsByAddress(own.front(), kernel);
+      auto isAlike = [&](plan::LaunchOp launch) {
+        return launch->getOperands() == own.front()->getOperands();
+      };
+      if (llvm::all_of(own, isAlike) && isa<plan::EntryOp>(own.front()->getParentOp()))
+        passSlotsByAddress(own, kernel);
       kernel::KernelOp first = *distinct.insert(kernel).first;
       for (plan::LaunchOp launch : own)
         launch.setKernel(first.getSymName());

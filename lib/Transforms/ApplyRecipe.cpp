@@ -137,11 +137,11 @@ GemmQuantizer::Cast GemmQuantizer::createCast(ImplicitLocOpBuilder &builder, OpO
   Type type = getPerGroupType(builder.getContext(), layer.groups);
   Value amax = AmaxOp::create(builder, type, read(operand, readers.amax), getTable(gemm, tensor));
   Value input = read(operand, readers.codes);
-  if (layer.isDelayed())
-    return {input, state.recordAndRead(builder, gemm.getLayerAttr(), tensor, amax)};
-  return {input, ComputeScaleOp::create(builder, type, gathered.reduceAmax(builder, operand, amax),
-                                        layer.getFormat(tensor), layer.getEpsilon(tensor),
-                                        layer.getPowerOfTwo(tensor))};
+  Value wholeAmax = gathered.reduceAmax(builder, operand, amax);
+  if (!layer.isDelayed())
+    return {input, layer.computeScale(builder, tensor, wholeAmax)};
+  int64_t slot = state.getSlot(gemm.getLayerAttr(), tensor, layer.groups);
+  return {input, state.recordAndRead(builder, slot, amax, wholeAmax)};
 }
 
 Value GemmQuantizer::getSeed(ImplicitLocOpBuilder &builder) {
@@ -175,7 +175,7 @@ Value GemmQuantizer::quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &op
                    : Value();
   return BlockQuantizeOp::create(builder, type, /*counts=*/Type(), operand.get(), amax, seed, table,
                                  seed ? nextStream++ : 0, layer.getEpsilon(tensor),
-                                 layer.getPowerOfTwo(tensor), hadamard)
+                                 layer.getPowerOfTwo(tensor), hadamard, layer.castsInfinityToNan())
       .getCopy();
 }
 
@@ -195,8 +195,8 @@ Value GemmQuantizer::quantize(ImplicitLocOpBuilder &builder, OpOperand &operand,
   if (!known.scale)
     known = createCast(builder, operand, tensor);
   auto encode = [&](QuantizedType copy) {
-    auto quantize =
-        QuantizeOp::create(builder, copy, known.input, known.scale, getTable(gemm, tensor));
+    auto quantize = QuantizeOp::create(builder, copy, known.input, known.scale,
+                                       getTable(gemm, tensor), getLayer(gemm).castsInfinityToNan());
     return gathered.gather(builder, operand, quantize.getResult(0));
   };
   if (!gathered.getRanks(operand) || direction == Direction::Rowwise)
@@ -306,7 +306,8 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
         stochasticRounding.getValue(), /*input=*/ScalingAttr(), /*weight=*/ScalingAttr(),
         /*gradient=*/ScalingAttr(),
         /*square_inputs=*/false, /*square_gradients=*/false, /*fast_fprop=*/true,
-        /*fast_dgrad=*/false, /*fast_wgrad=*/false, BackwardOperands::Quantized);
+        /*fast_dgrad=*/false, /*fast_wgrad=*/false, BackwardOperands::Quantized,
+        teExact.getValue());
   }
 
   LogicalResult apply(ModuleOp module) {

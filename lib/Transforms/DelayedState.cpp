@@ -28,13 +28,17 @@ FailureOr<DelayedState> DelayedState::create(ModuleOp module, const Layers &laye
   for (const auto &[name, layer] : layers) {
     if (!layer.isDelayed())
       continue;
-    if (!state.recipe)
+    if (!state.recipe) {
       state.recipe = layer.recipe;
+      state.isTeExact = layer.isTeExact;
+    }
     if (layer.recipe.getHistory() != state.recipe.getHistory() ||
-        layer.recipe.getAlgorithm() != state.recipe.getAlgorithm())
+        layer.recipe.getAlgorithm() != state.recipe.getAlgorithm() ||
+        layer.isTeExact != state.isTeExact)
       return emitError(module.getLoc())
              << "layer " << name << " has " << layer.recipe << " and an earlier one has "
-             << state.recipe << ", but delayed layers must agree on history and algorithm";
+             << state.recipe
+             << ", but delayed layers must agree on history, algorithm and te_exact";
     state.firstSlots[name] = std::ssize(state.limits);
     for (LayerTensor tensor : {LayerTensor::Input, LayerTensor::Weight, LayerTensor::GradOutput}) {
       for (int64_t group : llvm::seq(std::max<int64_t>(layer.groups, 1))) {
@@ -62,17 +66,13 @@ DelayedState::Values DelayedState::addStateArguments(func::FuncOp entry) const {
   BlockArgument scales = addArgument(entry, getTensorType(slots, f32), kScales, Role::State);
   entry.setArgAttr(scales.getArgNumber(), kInitialAttr, builder.getF32FloatAttr(1));
   entry.setArgAttr(scales.getArgNumber(), kSlotsAttr, builder.getArrayAttr(slotNames));
-  Type history = getTensorType({slots, Dim{recipe.getHistory()}}, f32);
-  return {scales, addArgument(entry, history, kHistory, Role::State)};
+  Type type = getTensorType({slots, Dim{recipe.getHistory()}}, f32);
+  Value history = addArgument(entry, type, kHistory, Role::State);
+  return {scales, history, history};
 }
 
-Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, StringAttr layer,
-                                  LayerTensor tensor, Value amax) {
-  int64_t slot = firstSlots.at(layer) + int64_t(tensor) * getColumns(amax.getType());
-  return recordAndRead(builder, slot, amax);
-}
-
-Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, int64_t slot, Value amax) {
+Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, int64_t slot, Value amax,
+                                  Value wholeAmax) {
   auto entry = cast<func::FuncOp>(builder.getBlock()->getParentOp());
   Values &values = entries[entry];
   if (!values.scales) {
@@ -81,7 +81,11 @@ Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, int64_t slot, V
   }
   values.history = RecordAmaxOp::create(builder, values.history.getType(), values.history, slot,
                                         amax, values.record);
-  return ReadScaleOp::create(builder, amax.getType(), values.scales, slot);
+  if (isTeExact)
+    return ReadScaleOp::create(builder, amax.getType(), values.scales, slot, /*history=*/Value(),
+                               /*amax=*/Value(), /*limit=*/FloatAttr());
+  return ReadScaleOp::create(builder, amax.getType(), values.scales, slot, values.firstHistory,
+                             wholeAmax, builder.getF32FloatAttr(limits[slot]));
 }
 
 void DelayedState::finish(ModuleOp module) {
@@ -99,7 +103,8 @@ void DelayedState::finish(ModuleOp module) {
     values.history = AllReduceOp::create(builder, values.history.getType(), Reduction::Max,
                                          values.history, ranks);
   auto update = UpdateScaleOp::create(builder, values.scales.getType(), values.history.getType(),
-                                      recipe.getAlgorithm(), values.scales, values.history, limits);
+                                      recipe.getAlgorithm(), values.scales, values.history, limits,
+                                      /*finite_only=*/!isTeExact);
   addResult(entry, update.getNewScales(), kScales, Role::State);
   addResult(entry, update.getNewHistory(), kHistory, Role::State);
 }

@@ -16,24 +16,29 @@ public:
   /// Appends a slot with the format of that tensor of `layer`. Must precede all recording.
   int64_t addSlot(const Twine &name, const Layer &layer, LayerTensor tensor);
 
-  /// Records `amax` in its slots and returns their scales. Gives the entry point that `builder`
-  /// is in the state as arguments, the first time. Calls must follow the order of the ops.
-  Value recordAndRead(ImplicitLocOpBuilder &builder, StringAttr layer, LayerTensor tensor,
-                      Value amax);
-  Value recordAndRead(ImplicitLocOpBuilder &builder, int64_t slot, Value amax);
+  /// The first slot of a layer's tensor, which has one for each of its `groups`.
+  int64_t getSlot(StringAttr layer, LayerTensor tensor, int64_t groups) const {
+    return firstSlots.at(layer) + int64_t(tensor) * std::max<int64_t>(groups, 1);
+  }
+
+  /// Records `amax` from `slot` on and returns those slots' scales. Cold ones go by `wholeAmax`,
+  /// which covers all ranks that share the codes. Gives the entry point that `builder` is in the
+  /// state as arguments, the first time. Calls must follow the order of the ops.
+  Value recordAndRead(ImplicitLocOpBuilder &builder, int64_t slot, Value amax, Value wholeAmax);
 
   /// Returns the history from each entry point that raised it, and adds @update_scales.
   void finish(ModuleOp module);
 
 private:
   struct Values {
-    Value scales, history, record;
+    Value scales, firstHistory, history, record;
   };
 
   Values addStateArguments(func::FuncOp entry) const;
 
   /// That of the first layer; the others have its history length and algorithm.
   RecipeAttr recipe;
+  bool isTeExact = false;
   DenseMap<StringAttr, int64_t> firstSlots;
   SmallVector<Attribute> slotNames;
   SmallVector<float> limits;

@@ -56,20 +56,19 @@ static void castResult(OpOperand &returned, const Fp8Result &result, DelayedStat
   QuantizedType copy = layer.getCopyType(result.like, value.getType(), Direction::Rowwise);
   if (!copy.isPerTensor()) {
     Value amax = copy.isFp4() ? Value(AmaxOp::create(builder, type, value, Value())) : Value();
-    auto cast = BlockQuantizeOp::create(builder, copy, /*counts=*/Type(), value, amax,
-                                        /*seed=*/Value(), /*groups=*/Value(), /*stream=*/0,
-                                        layer.getEpsilon(result.like),
-                                        layer.getPowerOfTwo(result.like), /*hadamard=*/false);
+    auto cast = BlockQuantizeOp::create(
+        builder, copy, /*counts=*/Type(), value, amax,
+        /*seed=*/Value(), /*groups=*/Value(), /*stream=*/0, layer.getEpsilon(result.like),
+        layer.getPowerOfTwo(result.like), /*hadamard=*/false, layer.castsInfinityToNan());
     returned.set(cast.getCopy());
     return;
   }
   Value amax = AmaxOp::create(builder, type, value, Value());
-  Value scale = layer.isDelayed()
-                    ? state.recordAndRead(builder, result.slot, amax)
-                    : Value(ComputeScaleOp::create(
-                          builder, type, amax, layer.getFormat(result.like),
-                          layer.getEpsilon(result.like), layer.getPowerOfTwo(result.like)));
-  returned.set(QuantizeOp::create(builder, copy, value, scale, Value()).getResult(0));
+  Value scale = layer.isDelayed() ? state.recordAndRead(builder, result.slot, amax, amax)
+                                  : layer.computeScale(builder, result.like, amax);
+  returned.set(QuantizeOp::create(builder, copy, value, scale, /*groups=*/Value(),
+                                  layer.castsInfinityToNan())
+                   .getResult(0));
 }
 
 void te::castFp8Results(ModuleOp module, ArrayRef<Fp8Result> results, DelayedState &state) {

@@ -23,7 +23,8 @@ static void merge(ArrayRef<QuantizeOp> casts) {
 
   QuantizeOp first = casts.front();
   OpBuilder builder(first);
-  auto merged = QuantizeOp::create(builder, first.getLoc(), types, first->getOperands());
+  auto merged = QuantizeOp::create(builder, first.getLoc(), types, first->getOperands(),
+                                   first.getProperties());
   for (QuantizeOp op : casts) {
     for (Value copy : op.getCopies())
       copy.replaceAllUsesWith(merged.getResult(copy.getType() == types.front() ? 0 : 1));
@@ -32,11 +33,11 @@ static void merge(ArrayRef<QuantizeOp> casts) {
 }
 
 static void mergePerTensorCasts(JoinedStep &step) {
-  llvm::MapVector<std::tuple<Value, Value, Value, Type>, SmallVector<QuantizeOp>> groups;
+  llvm::MapVector<std::tuple<Value, Value, Value, Type, Attribute>, SmallVector<QuantizeOp>> groups;
   for (QuantizeOp op : step.getOps<QuantizeOp>())
     if (!op.getCounts())
       groups[{op.getInput(), op.getScale(), op.getGroups(),
-              getElementType(op.getResult(0).getType())}]
+              getElementType(op.getResult(0).getType()), op.getNanOnInfinityAttr()}]
           .push_back(op);
   for (ArrayRef<QuantizeOp> casts : llvm::make_second_range(groups))
     if (casts.size() > 1)
@@ -138,7 +139,7 @@ static void formRequantize(BlockQuantizeOp encode) {
       builder, encode.getLoc(), encode.getCopy().getType(),
       llvm::map_to_vector(extras, [](Operation *op) { return op->getResult(0).getType(); }),
       decode.getInput(), decode.getGroups(), cast<FloatType>(decode.getType().getElementType()),
-      encode.getEpsilon(), encode.getPowerOfTwo());
+      encode.getEpsilon(), encode.getPowerOfTwo(), encode.getNanOnInfinity());
   encode.getCopy().replaceAllUsesWith(joined.getCopy());
   encode.erase();
   for (auto [op, result] : llvm::zip_equal(extras, joined.getExtras())) {

@@ -35,10 +35,12 @@ static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func:
         !isa_and_present<DequantizeOp>(gemm.getRhs().getDefiningOp()) &&
         !isa<BlockArgument>(resolveView(gemm.getRhs()).source))
       weights.try_emplace(getUnslicedCodes(gemm.getRhs()), gemm.getLayerAttr().getValue());
-    auto read = dyn_cast<ReadScaleOp>(op);
-    auto scales = read ? dyn_cast<BlockArgument>(read.getScales()) : nullptr;
-    if ((scales && scales.getOwner() == &forward.front() && getPort(scales).role == Role::State) ||
-        llvm::all_of(op.getOperands(), [&](Value value) { return invariant.contains(value); }))
+    auto isInvariant = [&](Value value) {
+      auto state = isa<ReadScaleOp>(op) ? dyn_cast<BlockArgument>(value) : nullptr;
+      return invariant.contains(value) ||
+             (state && state.getOwner() == &forward.front() && getPort(state).role == Role::State);
+    };
+    if (llvm::all_of(op.getOperands(), isInvariant))
       invariant.insert_range(op.getResults());
   };
   llvm::for_each(forward.front(), visit);

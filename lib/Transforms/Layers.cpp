@@ -77,6 +77,12 @@ bool Layer::hasFastAccumulation(GemmRole role) const {
   return role == GemmRole::Dgrad ? recipe.getFastDgrad() : recipe.getFastWgrad();
 }
 
+Value Layer::computeScale(ImplicitLocOpBuilder &builder, LayerTensor tensor, Value amax) const {
+  return ComputeScaleOp::create(builder, amax.getType(), amax, getFormat(tensor),
+                                getEpsilon(tensor), getPowerOfTwo(tensor),
+                                /*nan_on_infinity=*/!isTeExact);
+}
+
 static LogicalResult verifyKnown(ModuleOp module, const Layers &layers, StringRef name) {
   if (layers.contains(StringAttr::get(module.getContext(), name)))
     return success();
@@ -106,6 +112,7 @@ FailureOr<Layers> te::collectLayers(ModuleOp module, RecipeAttr defaultRecipe,
     int64_t groups = gemm.getGroups() ? cast<GroupsType>(gemm.getGroups().getType()).getCount() : 0;
     Layer &layer =
         layers.try_emplace(name, Layer{.recipe = recipe, .groups = groups}).first->second;
+    layer.isTeExact = recipe.getTeExact() || defaultRecipe.getTeExact();
     if (layer.recipe != recipe)
       return gemm->emitError() << "layer " << name << " has the recipes " << layer.recipe << " and "
                                << recipe << "; give it one recipe, or use two names";

@@ -28,6 +28,8 @@ struct Layer {
   bool hasColumnwiseWeight = false;
   /// Zero unless the layer is grouped.
   int64_t groups = 0;
+  /// Its recipe or the whole program asks for Transformer Engine's bytes.
+  bool isTeExact = false;
 
   bool isQuantized() const { return recipe.getKind() != RecipeKind::Bf16; }
   /// Whether the GEMM with that role multiplies codes.
@@ -46,11 +48,18 @@ struct Layer {
   APFloat getEpsilon(LayerTensor tensor) const;
   bool getPowerOfTwo(LayerTensor tensor) const;
   bool hasFastAccumulation(GemmRole role) const;
+  /// Current scaling and NVFP4 need no such cast: an infinite amax spoils their scale.
+  bool castsInfinityToNan() const {
+    return !isTeExact && !isNvfp4() && recipe.getKind() != RecipeKind::Current;
+  }
+  /// That of current scaling.
+  Value computeScale(ImplicitLocOpBuilder &builder, LayerTensor tensor, Value amax) const;
 };
 
 using Layers = llvm::MapVector<StringAttr, Layer>;
 
-/// A layer follows `keepBf16`, else the recipe on its GEMMs, else `defaultRecipe`.
+/// A layer follows `keepBf16`, else the recipe on its GEMMs, else `defaultRecipe`. If that is
+/// `te_exact`, all layers are.
 FailureOr<Layers> collectLayers(ModuleOp module, RecipeAttr defaultRecipe,
                                 ArrayRef<std::string> keepBf16);
 

@@ -118,10 +118,13 @@ void te::quantizeDispatches(JoinedStep &step, const Layers &layers) {
     QuantizedType type = getDispatchedType(exchange, layers);
     if (!type)
       continue;
+    auto reader = cast<GemmOpInterface>(*exchange->user_begin()->user_begin());
     ImplicitLocOpBuilder builder(exchange.getLoc(), exchange);
     Value codes = BlockQuantizeOp::create(builder, type, /*counts=*/Type(), exchange.getInput(),
                                           /*amax=*/Value(), /*seed=*/Value(), /*groups=*/Value(),
-                                          /*stream=*/0, /*epsilon=*/APFloat(0.0F))
+                                          /*stream=*/0, /*epsilon=*/APFloat(0.0F),
+                                          /*power_of_two=*/false, /*hadamard=*/false,
+                                          layers.lookup(reader.getLayerAttr()).castsInfinityToNan())
                       .getCopy();
     Value arrived = AllToAllOp::create(builder, type, codes, exchange.getRanks());
     exchange->replaceAllUsesWith(

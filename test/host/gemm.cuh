@@ -87,9 +87,11 @@ TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 sourc
                      bytes);
 }
 
-template <class Gemm, class Prologue, class Epilogue>
+template <class Gemm, class HasWork, class Prologue, class Epilogue>
 void gemm(const host::TensorMap *a, const host::TensorMap *b, const Problem<Gemm> &problem,
-          Prologue prologue, Epilogue epilogue) {
+          HasWork has_work, Prologue prologue, Epilogue epilogue) {
+  if (!has_work())
+    return;
   prologue();
   for_each_tile(problem, [&](const Place &place) {
     if (thread_index() == 0)

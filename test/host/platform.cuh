@@ -82,6 +82,19 @@ inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
 // One thread runs at a time.
 inline void atomic_max(u32 *target, u32 value) { *target = value > *target ? value : *target; }
 inline void atomic_add(u64 *target, u64 value) { *target += value; }
+inline u32 atomic_increment(u32 *target) { return (*target)++; }
+inline bool atomic_replace(u64 *target, u64 expected, u64 value) {
+  const bool matches = *target == expected;
+  *target = matches ? value : *target;
+  return matches;
+}
+
+template <class T>
+T load_coherent(const T *source) {
+  return *source;
+}
+
+inline void fence_device() {}
 
 template <int Words>
 void store_if(bool condition, void *global, const u32 *words) {

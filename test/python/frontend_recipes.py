@@ -1,5 +1,7 @@
 """The recipes that the tests of both frontends use."""
 
+import dataclasses
+
 from harness.golden import delayed_flags
 from te_mlir.common import recipe
 
@@ -27,4 +29,10 @@ def recorded_recipe(case, recorded):
         fp8_format=recipe.Format[flags.get("--fp8-format", "hybrid").upper()],
         amax_history_len=recorded["amax_history"].shape[1],
         amax_compute_algo=flags.get("--amax-algorithm", "max"),
+        te_exact=True,
     )
+
+
+def exact_recipe(case):
+    """That of a case of the golden layers."""
+    return RECIPES[case] and dataclasses.replace(RECIPES[case], te_exact=True)

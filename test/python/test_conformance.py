@@ -78,7 +78,7 @@ def test_block_scaling(backend, file, golden, case):
 def test_delayed_scaling(backend, file, golden, case):
     inputs, recorded = select(golden, "inputs"), select(golden, case)
     steps, history, _ = recorded["amax_history"].shape
-    flags = ("--recipe", "delayed", "--amax-history", history, *delayed_flags(case))
+    flags = ("--recipe", "delayed", "--amax-history", history, *delayed_flags(case), "--te-exact")
     state = {}
     for step in range(steps):
         given = {"x": inputs["x"][step], "grad.y": inputs["dy"][step], "weight": inputs["weight"]}
@@ -99,7 +99,8 @@ def select_ports(golden, prefix):
 def test_layer(backend, file, golden, case):
     inputs, recorded, exact = (select_ports(golden, key) for key in ("inputs", case, "bf16"))
     steps = 3 if case == "delayed" else 1
-    ours = backend.run(LAYERS[file](inputs), inputs, "--recipe", case, "--steps", steps)
+    flags = "--recipe", case, "--te-exact", "--steps", steps
+    ours = backend.run(LAYERS[file](inputs), inputs, *flags)
     assert ours.keys() - STATE == recorded.keys()
     assert_layer_as_recorded(file, case, ours, recorded, exact)
 
@@ -145,11 +146,11 @@ def test_each_cast_and_gemm(backend, tmp_path, file, golden, case):
     """NumPy repeats each on the values that it got in the layer, so no error is passed on."""
     inputs = select_ports(golden, "inputs")
     source = LAYERS[file](inputs)
-    state = {}
+    state, flags = {}, ("--recipe", case, "--te-exact")
     if case == "delayed":
-        trained = backend.run(source, inputs, "--recipe", case, "--steps", 2)
+        trained = backend.run(source, inputs, *flags, "--steps", 2)
         state = {name: trained[name] for name in STATE}
-    program, ops = add_probes(source, tmp_path, "--recipe", case)
+    program, ops = add_probes(source, tmp_path, *flags)
     values = backend.run(program, inputs | state, "--as-is")
 
     casts = [op for op in ops if op.name.endswith("quantize")]

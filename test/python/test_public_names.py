@@ -2,7 +2,9 @@
 
 import jax_support  # isort: skip  # noqa: F401
 
+import ast
 import inspect
+import re
 
 from harness import ROOT
 from harness.public_names import import_public_modules, list_public_names
@@ -11,9 +13,36 @@ LISTED = ROOT / "test" / "compatibility" / "python-names.txt"
 HINT = "to list them: PYTHONPATH=build/python:test/python python -m harness.public_names"
 
 
+def parse(line):
+    """The name and its bases, the parameters that may go by position, and the others."""
+    match = re.fullmatch(r"([\w.]+)\((.*)\)( : \w+)?", line)
+    if not match:
+        return line, [], []
+    arguments = ast.parse(f"def f({match[2]}): pass").body[0].args
+    keywords = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+    named = [f"{each.arg}={ast.unparse(value)}" if value else each.arg for each, value in keywords]
+    arguments.kwonlyargs, arguments.kw_defaults = [], []
+    return match[1] + (match[3] or ""), ast.unparse(arguments), named
+
+
+def serves(present, listed):
+    """Whether every call of `listed` is one of `present`, which may have more optional keywords."""
+    if present.partition("(")[0] != listed.partition("(")[0]:
+        return False
+    (*ours, new), (*theirs, old) = parse(present), parse(listed)
+    return ours == theirs and {*old} <= {*new} and all("=" in each for each in {*new} - {*old})
+
+
+def test_a_signature_may_only_gain_optional_keywords():
+    assert serves("f(a, b=1, *, c=None, d=2)", "f(a, b=1, *, d=2)")
+    for changed in ("f(a, b=2)", "f(a, c=0, b=1)", "f(a, b=1, *, c)", "f(a)", "g(a, b=1)"):
+        assert not serves(changed, "f(a, b=1)")
+
+
 def test_the_names_are_those_of_the_list():
     listed, present = set(LISTED.read_text().splitlines()), set(list_public_names())
-    assert sorted(listed - present) == [], f"these are gone or have changed; {HINT}"
+    gone = [line for line in listed - present if not any(serves(each, line) for each in present)]
+    assert sorted(gone) == [], f"these are gone or have changed; {HINT}"
     # The dialect's names follow its definition, so a new op needs no line.
     new = [name for name in present - listed if not name.startswith("te_mlir.dialects.te.")]
     assert sorted(new) == [], f"these are new, and once listed must stay; {HINT}"

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import te_mlir.pytorch as te
-from frontend_recipes import recorded_recipe
+from frontend_recipes import exact_recipe, recorded_recipe
 from harness import BF16
 from harness.golden import assert_layer_as_recorded, select
-from torch_support import RECIPES, assert_identical, error
+from torch_support import assert_identical, error
 
 
 def get_tensors(golden, prefix, device):
@@ -71,6 +71,6 @@ def test_layer(device, file, golden, case):
     model, options = build_layer(file, inputs, x)
     model.load_state_dict(inputs)
     for _ in range(3 if case == "delayed" else 1):
-        ours = run(model, RECIPES[case], x, dy, **options)
+        ours = run(model, exact_recipe(case), x, dy, **options)
     assert ours.keys() == recorded.keys()
     assert_layer_as_recorded(file, case, ours, recorded, exact)

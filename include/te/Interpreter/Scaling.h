@@ -16,8 +16,12 @@ float computeAmax(ArrayRef<float> values);
 float computeScale(float amax, float largest, float epsilon, bool powerOfTwo,
                    float cap = std::numeric_limits<float>::max());
 
+/// Whether a slot of delayed scaling has neither learnt a scale nor been given one.
+bool isCold(float scale, ArrayRef<float> history);
+
 /// Updates one slot of delayed scaling, whose pending amax is `history[0]`.
-void updateSlot(AmaxAlgorithm algorithm, float limit, float &scale, MutableArrayRef<float> history);
+void updateSlot(AmaxAlgorithm algorithm, float limit, float &scale, MutableArrayRef<float> history,
+                bool finiteOnly = false);
 
 } // namespace mlir::te::interpreter
 

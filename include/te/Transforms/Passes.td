@@ -61,6 +61,8 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
     adds the input `rounding_seed`, and gives each cast a stream of its own.
 
     Delayed scaling adds the ports `scale`, `amax_history` and `record`, and `@update_scales`.
+    Unless the layer is `te_exact`, a slot that has no history is scaled by the tensor's own amax,
+    which ranks that gather the codes reduce first, and an infinity is cast to a NaN.
 
     A `te.grouped_gemm` becomes a `te.scaled_grouped_gemm`, and each group has its own scales and
     slots. Under MXFP8, tokens or gradients that are decoded from rowwise MXFP8 are multiplied as
@@ -73,8 +75,8 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
     %n = te.norm rms %x, %gamma : (...) -> tensor<8x64xf32>
     %amax = te.amax %n
     %history = te.record_amax %amax_history[0], %amax if %record
-    %s = te.read_scale %scale[0]
-    %qn = te.quantize %n, %s
+    %s = te.read_scale %scale[0] history %amax_history amax %amax {limit = 448.0 : f32}
+    %qn = te.quantize %n, %s {nan_on_infinity}
     %y = te.scaled_gemm fprop %qn, %qw {fast_accumulation}
     ```
   }];
@@ -105,6 +107,8 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
     Option<"hadamard", "hadamard", "bool", "true", "Nvfp4: transform the operands of wgrad">,
     Option<"stochasticRounding", "stochastic-rounding", "bool", "true",
            "Nvfp4: round gradients stochastically">,
+    Option<"teExact", "te-exact", "bool", "false",
+           "Every layer has Transformer Engine's bytes, even where those lose results">,
     ListOption<"keepBf16", "keep-bf16", "std::string", "Layers that stay unquantized">,
     ListOption<"rowQuantized", "row-quantized", "std::string",
                "Mxfp8: tokens and output gradients of grouped layers that arrive quantized">

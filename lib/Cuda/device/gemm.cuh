@@ -45,10 +45,11 @@ TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 sourc
   __syncwarp();
 }
 
-// The epilogue's threads call `prologue` once, and then `epilogue` with each Product.
-template <class Gemm, class Prologue, class Epilogue>
+// All threads ask whether the launch `has_work`. If so, the epilogue's threads call `prologue`
+// once, and then `epilogue` with each Product.
+template <class Gemm, class HasWork, class Prologue, class Epilogue>
 TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> &problem,
-                    Prologue prologue, Epilogue epilogue) {
+                    HasWork has_work, Prologue prologue, Epilogue epilogue) {
   using namespace hopper;
   using Roles = hopper::Roles<Gemm>;
   if (thread_index() == 0) {
@@ -57,7 +58,7 @@ TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> 
     Pipeline<Gemm>().initialize();
   }
   sync_cluster();
-  if (!await_previous_kernel())
+  if (!await_previous_kernel() || !has_work())
     return;
 
   const int warp = warp_index();

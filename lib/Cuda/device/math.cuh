@@ -21,6 +21,22 @@ TE_DEVICE float exp(float x) { return fast_exp2(x * 1.44269504f); }
 TE_DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + exp(-x)); }
 TE_DEVICE float if_greater(float a, float b, float x, float y) { return a > b ? x : y; }
 
+constexpr float kLargestFloat = 0x1.fffffep127f;
+
+TE_DEVICE bool is_positive_finite(float x) { return x > 0 && x <= kLargestFloat; }
+
+// Whether a slot of delayed scaling has neither learnt a scale nor been given one.
+TE_DEVICE bool is_cold(float scale, float newest) {
+  return !is_positive_finite(scale == 1 ? newest : scale);
+}
+
+// `amax` may be anything unless the slot is cold.
+TE_DEVICE float delayed_scale(float scale, float newest, float amax, float limit) {
+  if (!is_cold(scale, newest))
+    return scale;
+  return fmaf(amax, 0, amax > 0 ? fminf(limit / amax, kLargestFloat) : 1);
+}
+
 // a / b, rounded down to a power of two and to at most 2^127, for a >= 4 and a finite b > 0. The
 // mantissas' difference borrows from the exponents' exactly when the quotient's is below one.
 TE_DEVICE float power_of_two_quotient(float a, float b) {

@@ -68,6 +68,21 @@ TE_DEVICE u32 count_bits(u32 bits) { return __popc(bits); }
 
 TE_DEVICE void atomic_max(u32 *target, u32 value) { atomicMax(target, value); }
 TE_DEVICE void atomic_add(u64 *target, u64 value) { atomicAdd(target, value); }
+// Gives the value before.
+TE_DEVICE u32 atomic_increment(u32 *target) { return atomicAdd(target, 1u); }
+// Gives whether `*target` was `expected`, and so has been replaced.
+TE_DEVICE bool atomic_replace(u64 *target, u64 expected, u64 value) {
+  return atomicCAS(target, expected, value) == expected;
+}
+
+// Sees what other blocks write meanwhile.
+template <class T>
+TE_DEVICE T load_coherent(const T *source) {
+  return *static_cast<const volatile T *>(source);
+}
+
+// Orders this thread's accesses before it and after it, for all blocks.
+TE_DEVICE void fence_device() { __threadfence(); }
 
 // Stores one, two or four words. As an `if`, this would be a branch with its own address
 // arithmetic.

@@ -2,12 +2,12 @@
 
 #pragma once
 
-#include "formats.cuh"
+#include "math.cuh"
 
 namespace te {
 
 // `Limits` lists the bits of each slot's FP32 limit.
-template <bool MostRecent, i64 Length, class Limits>
+template <bool MostRecent, bool FiniteOnly, i64 Length, class Limits>
 TE_DEVICE void update_scale(u32 slot, float *scales, float *histories) {
   constexpr int kLanes = 32, kBatch = 32;
   float *history = histories + slot * Length;
@@ -15,6 +15,13 @@ TE_DEVICE void update_scale(u32 slot, float *scales, float *histories) {
   const float latest = history[0];
   if (latest == 0)
     return;
+  auto is_skipped = [](float amax) { return FiniteOnly && !(fabsf(amax) <= math::kLargestFloat); };
+  if (is_skipped(latest)) {
+    sync_block();
+    if (lane == 0)
+      history[0] = 0;
+    return;
+  }
 
   float largest = fmaxf(latest, 0.0f);
   for (i64 first = 0; first < Length; first += kLanes * kBatch) {
@@ -28,16 +35,15 @@ TE_DEVICE void update_scale(u32 slot, float *scales, float *histories) {
     TE_UNROLL
     for (int index = 0; index < kBatch; ++index) {
       i64 target = first + index * kLanes + lane;
-      largest = fmaxf(largest, next[index]);
+      largest = is_skipped(next[index]) ? largest : fmaxf(largest, next[index]);
       if (target < Length)
         history[target] = target == 0 ? 0.0f : next[index];
     }
   }
 
-  constexpr float kLargestFloat = 0x1.fffffep127f;
   float amax = MostRecent ? latest : from_bits(warp_max(to_bits(fabsf(largest))));
-  if (lane == 0 && amax > 0 && amax <= kLargestFloat)
-    scales[slot] = fminf(from_bits(Limits::at(int(slot))) / amax, kLargestFloat);
+  if (lane == 0 && math::is_positive_finite(amax))
+    scales[slot] = fminf(from_bits(Limits::at(int(slot))) / amax, math::kLargestFloat);
 }
 
 } // namespace te

@@ -76,6 +76,8 @@ class Recipe:
     _attribute: str = field(init=False, repr=False, compare=False)
     # The options that were left to follow from others.
     _implied: tuple[str, ...] = field(default=(), init=False, repr=False, compare=False)
+    # Transformer Engine's bytes even where they lose results, for comparing with it.
+    te_exact: bool = field(default=False, kw_only=True)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An option that is assigned later is checked and obeyed as if it had been passed."""
@@ -92,7 +94,8 @@ class Recipe:
                     f"{getattr(self, option.name)!r}; leave it at {option.default!r}"
                 )
         settings = "".join(f", {name} = {value}" for name, value in self._get_settings().items())
-        self._attribute = f"#te.recipe<{self._kind}{settings}>"
+        exact = ", te_exact = true" if self.te_exact else ""
+        self._attribute = f"#te.recipe<{self._kind}{settings}{exact}>"
 
     def _get_settings(self) -> dict[str, object]:
         raise NotImplementedError("Recipe is only the base of the recipes")

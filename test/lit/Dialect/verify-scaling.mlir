@@ -69,6 +69,51 @@ func.func @read_scale_c1(%a: tensor<3xf32>) {
 
 // -----
 
+func.func @read_scale_c1_history(%a: tensor<3xf32>, %h: tensor<2x4xf32>, %m: tensor<f32>) {
+  // expected-error @+1 {{slot is 2, but must index the fixed first dimension of [2, 4]}}
+  %r = te.read_scale %a[2] history %h amax %m {limit = 448.0 : f32}
+      : (tensor<3xf32>, tensor<2x4xf32>, tensor<f32>) -> tensor<f32>
+  return
+}
+
+// -----
+
+func.func @read_scale_c2(%a: tensor<3xf32>, %h: tensor<3x4xf32>, %m: tensor<f32>) {
+  // expected-error @+1 {{needs a history, an amax and a limit together}}
+  %r = te.read_scale %a[0] history %h amax %m
+      : (tensor<3xf32>, tensor<3x4xf32>, tensor<f32>) -> tensor<f32>
+  return
+}
+
+// -----
+
+func.func @read_scale_c3(%a: tensor<3xf32>, %h: tensor<3x4xf32>, %m: tensor<f32>) {
+  // expected-error @+1 {{amax has shape}}
+  %r = te.read_scale %a[0] history %h amax %m {limit = 448.0 : f32}
+      : (tensor<3xf32>, tensor<3x4xf32>, tensor<f32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @read_scale_c4(%a: tensor<3xf32>, %h: tensor<3x4xf32>, %m: tensor<f32>) {
+  // expected-error @+1 {{must be finite and positive}}
+  %r = te.read_scale %a[0] history %h amax %m {limit = 0.0 : f32}
+      : (tensor<3xf32>, tensor<3x4xf32>, tensor<f32>) -> tensor<f32>
+  return
+}
+
+// -----
+
+func.func @block_quantize_c7(%x: tensor<4x16xbf16>, %m: tensor<f32>) {
+  // expected-error @+1 {{has nan_on_infinity, which only 8-bit codes use}}
+  %r = te.block_quantize %x amax %m {nan_on_infinity} : (tensor<4x16xbf16>, tensor<f32>)
+      -> !te.quantized<tensor<4x16xf4E2M1FN>, rowwise, 1x16xf8E4M3FN>
+  return
+}
+
+// -----
+
 func.func @record_amax_c1(%a: tensor<3x4xf32>, %b: tensor<f32>, %c: i1) {
   // expected-error @+1 {{slot is -1}}
   %r = te.record_amax %a[-1], %b if %c : (tensor<3x4xf32>, tensor<f32>, i1) -> tensor<3x4xf32>

@@ -5,8 +5,10 @@
 
 // RUN: te-opt %s -te-shard='tp=4 sequence-parallel' -te-autodiff -o %t
 // RUN: FileCheck %s --check-prefix=GRAD < %t
-// RUN: te-opt %t -te-apply-recipe=recipe=delayed -cse -te-fuse-casts -cse \
+// RUN: te-opt %t -te-apply-recipe='recipe=delayed te-exact' -cse -te-fuse-casts -cse \
 // RUN:   | FileCheck %s --check-prefix=DELAYED
+// RUN: te-opt %t -te-apply-recipe=recipe=delayed -cse -te-fuse-casts -cse \
+// RUN:   | FileCheck %s --check-prefix=COLD --implicit-check-not='all_reduce max'
 // RUN: te-opt %t -te-apply-recipe=recipe=current -cse -te-fuse-casts -cse \
 // RUN:   | FileCheck %s --check-prefix=CURRENT
 // RUN: te-opt %t -te-apply-recipe=recipe=nvfp4 -cse -te-fuse-casts -cse \
@@ -75,7 +77,17 @@ func.func @forward(%x: !x {te.name = "x"}, %gamma: tensor<64xbf16> {te.name = "g
 // GRAD: te.reduce_scatter %[[DX]]
 // GRAD-COUNT-2: te.all_reduce sum
 
-// Only rowwise codes travel, and no amax is reduced before the update.
+// Ranks that gather codes give a cold slot one scale, and each records its own amax.
+// COLD: %[[OWN:.*]] = te.amax
+// COLD-NEXT: %[[ALL:.*]] = te.all_reduce max %[[OWN]]
+// COLD-NEXT: te.record_amax %{{.*}}[0], %[[OWN]]
+// COLD-NEXT: te.read_scale %{{.*}}[0] history %{{.*}} amax %[[ALL]]
+// COLD: func @backward
+// COLD: te.all_reduce max
+// COLD: func @update_scales
+// COLD-NEXT: te.all_reduce max
+
+// Only rowwise codes travel, and under te-exact no amax is reduced before the update.
 // DELAYED: func @forward
 // DELAYED: te.norm {{.*}} -> tensor<2x16x64xf32>
 // DELAYED-NOT: all_reduce

@@ -13,7 +13,7 @@
 // RUN: not te-opt %s -te-apply-recipe=recipe=nvfp4 2>&1 | FileCheck %s --check-prefix=TAKEN
 // RUN: not te-opt %s -te-apply-recipe=recipe=block 2>&1 | FileCheck %s --check-prefix=ALPHA
 
-// BLOCK: te.block_quantize %arg0 {power_of_two}
+// BLOCK: te.block_quantize %arg0 {nan_on_infinity, power_of_two}
 // BLOCK: te.scaled_gemm fprop {{.*}} rowwise, 1x128xf32>, {{.*}} rowwise, 128x128xf32>
 // BLOCK: te.scaled_gemm dgrad {{.*}} rowwise, 1x128xf32>, {{.*}} columnwise, 128x128xf32>
 // BLOCK: te.scaled_gemm wgrad {{.*}} columnwise, 128x1xf32>, {{.*}} columnwise, 128x1xf32>

@@ -26,7 +26,7 @@ func.func @forward(%x: !t) -> !t {
 
 !t = tensor<8x8xf32>
 
-// expected-error @+1 {{delayed layers must agree on history and algorithm}}
+// expected-error @+1 {{delayed layers must agree on history, algorithm and te_exact}}
 module {
   func.func @forward(%x: !t) -> !t {
     %h = te.dense %x, %x contract [1] x [1] : (!t, !t) -> !t

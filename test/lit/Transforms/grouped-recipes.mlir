@@ -17,7 +17,7 @@
 // DELAYED: te.read_scale %{{.+}}[0] {{.+}} -> tensor<2xf32>
 // DELAYED: te.quantize %arg0, {{.+}} groups %[[T]] {{.+}} rowwise, groups 2>, {{.+}} columnwise, groups 2>
 // DELAYED: te.read_scale %{{.+}}[2]
-// DELAYED: te.quantize %arg1, %{{[0-9]+}} : {{.+}} rowwise, stacked>, {{.+}} columnwise, stacked>
+// DELAYED: te.quantize %arg1, %{{[0-9]+}} {nan_on_infinity} : {{.+}} rowwise, stacked>, {{.+}} columnwise, stacked>
 // DELAYED: te.scaled_grouped_gemm fprop {{.+}} {fast_accumulation
 // DELAYED-LABEL: @backward
 // DELAYED-SAME: !te.groups<2 of ?, #te.dims<rows: 300>>
