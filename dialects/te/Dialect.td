@@ -37,6 +37,10 @@ def TE_Dialect : Dialect {
     | `te.sharding = [#te.split<...>]` | a tensor | How a rank's part is cut from the whole, outermost first. |
     | `te.fp8_result = "fc"` | a result or input | It, or its gradient, is returned quantized, as that layer casts. |
 
+    Programs that each compute a part of a block can share its state of delayed scaling. Each module
+    then lists the block's layers, as in `te.slot_layers = ["qkv", "proj"]`. Those layers get the first
+    slots, in that order. One that the program lacks has the recipe of its first delayed layer.
+
     A module that `te-cut-at-amaxes` has made has `te.segment_of`. Any other attribute with this
     prefix is an error.
   }];

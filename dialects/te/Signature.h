@@ -29,6 +29,8 @@ constexpr StringLiteral kFp8ResultAttr = "te.fp8_result";
 /// On a module: the name of the entry point that te-cut-at-amaxes cut it from. It has its recipe
 /// applied, and its inputs and outputs may be whatever can be saved.
 constexpr StringLiteral kSegmentAttr = "te.segment_of";
+/// On a module: the layers that have the first slots of delayed scaling, even if it lacks some.
+constexpr StringLiteral kSlotLayersAttr = "te.slot_layers";
 
 /// An argument or result of an entry point.
 struct Port {

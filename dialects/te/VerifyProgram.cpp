@@ -92,6 +92,13 @@ static LogicalResult verifyPortAttribute(Operation *op, unsigned index, bool isA
 LogicalResult TEDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
   if (attribute.getName() == kSegmentAttr && isa<ModuleOp>(op))
     return success();
+  if (attribute.getName() == kSlotLayersAttr && isa<ModuleOp>(op)) {
+    auto names = dyn_cast<ArrayAttr>(attribute.getValue());
+    if (names && llvm::all_of(names, llvm::IsaPred<StringAttr>))
+      return success();
+    return op->emitOpError() << "has " << kSlotLayersAttr << " = " << attribute.getValue()
+                             << ", but it is a list of the names of layers";
+  }
   return op->emitOpError() << "has the attribute " << attribute.getName()
                            << ", which no op takes; write an op's own without a prefix, and a "
                               "port's on the argument or result";

@@ -23,9 +23,25 @@ static LogicalResult verifyNamesAreFree(ModuleOp module) {
   return success();
 }
 
+/// The program's layers, after those that its module lists.
+static Layers orderBySlots(ModuleOp module, const Layers &layers) {
+  auto listed = module->getAttrOfType<ArrayAttr>(kSlotLayersAttr);
+  auto delayed = llvm::find_if(layers, [](const auto &named) { return named.second.isDelayed(); });
+  if (!listed || delayed == layers.end())
+    return layers;
+  Layer absent = delayed->second;
+  absent.groups = 0;
+  Layers ordered;
+  for (StringAttr name : listed.getAsRange<StringAttr>())
+    ordered[name] = absent;
+  for (const auto &[name, layer] : layers)
+    ordered[name] = layer;
+  return ordered;
+}
+
 FailureOr<DelayedState> DelayedState::create(ModuleOp module, const Layers &layers) {
   DelayedState state;
-  for (const auto &[name, layer] : layers) {
+  for (const auto &[name, layer] : orderBySlots(module, layers)) {
     if (!layer.isDelayed())
       continue;
     if (!state.recipe) {
