@@ -141,6 +141,18 @@ def TE_ColumnSumOp : TE_Op<"column_sum"> {
   let results = (outs TE_FloatTensor:$result);
 }
 
+def TE_ClearPaddingOp : TE_Op<"clear_padding"> {
+  let summary = "Sets the tokens past each sequence's length to zero";
+  let description = [{
+    Those tokens are not read, so they may hold anything. The gradient is this op again.
+
+    - (C1) `input` is `[batch, length, columns]`, and `result` has its type.
+    - (C2) `lengths` has one element for each sequence.
+  }];
+  let arguments = (ins TE_FloatTensor:$input, TE_IndexTensor:$lengths);
+  let results = (outs TE_FloatTensor:$result);
+}
+
 class TE_AttentionBase<string mnemonic, string leading>
     : TE_Op<mnemonic, [AttrSizedOperandSegments]> {
   dag shared = (ins TE_FloatTensor:$query, TE_FloatTensor:$key, TE_FloatTensor:$value,
@@ -156,9 +168,10 @@ def TE_AttentionOp : TE_AttentionBase<"attention", ""> {
   let summary = "Scaled dot-product attention";
   let description = [{
     Operands and `output` are `[batch, length, heads * size]`; `log_sum_exp` is FP32
-    `[batch, heads, query length]`. Tokens past a sequence's length are not seen, and a query that
-    is past it or sees no key gives zeros. Dropout acts on the probabilities as `te.dropout` does
-    on a `[batch, heads, query length, key length]` tensor, except that cuDNN draws its own mask.
+    `[batch, heads, query length]`. Tokens past a sequence's length are not seen, even if they hold
+    a NaN, and a query that is past it or sees no key gives zeros. Dropout acts on the probabilities
+    as `te.dropout` does on a `[batch, heads, query length, key length]` tensor, except that cuDNN
+    draws its own mask.
 
     - (C1) `query`, `key` and `value` have three dimensions, one batch size and one element type.
     - (C2) `key` and `value` have one length.

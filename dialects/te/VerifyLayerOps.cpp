@@ -163,6 +163,20 @@ LogicalResult ColumnSumOp::verify() {
   return verifyRun(*this, "result", getResult(), getInput());
 }
 
+LogicalResult ClearPaddingOp::verify() {
+  if (failed(verifyShapes(*this, {getInput()})))
+    return failure();
+  // C1
+  Shape shape = getShape(getInput());
+  if (shape.size() != 3)
+    return emitOpError() << "input is " << describe(shape)
+                         << ", but must be [batch, length, columns]";
+  if (failed(expectType(*this, "result", getResult(), getInput().getType(), "that of input")))
+    return failure();
+  // C2
+  return expectShape(*this, "lengths", getLengths(), shape[0], "one element for each sequence");
+}
+
 /// C1 to C7 of attention and its gradient.
 template <typename Op>
 static LogicalResult verifyAttention(Op op) {

@@ -254,3 +254,12 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
   frame.setFloats(op.getKeyGrad(), keyGrad.values);
   frame.setFloats(op.getValueGrad(), valueGrad.values);
 }
+
+void interpreter::evaluate(ClearPaddingOp op, Frame &frame) {
+  Heads tokens(frame.get(op.getInput()), /*heads=*/1);
+  std::vector<int64_t> lengths = frame.get(op.getLengths()).toIntegers();
+  for (int64_t sequence : llvm::seq(std::ssize(lengths)))
+    std::fill(tokens.at(sequence, 0, std::clamp<int64_t>(lengths[sequence], 0, tokens.length)),
+              tokens.at(sequence, 0, tokens.length), 0.0f);
+  frame.setFloats(op, tokens.values);
+}

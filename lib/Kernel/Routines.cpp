@@ -184,6 +184,16 @@ public:
             .blocks = elementsOf(op).ceilDiv(kThreads * width)};
   }
 
+  Routine describe(ClearPaddingOp op) {
+    int64_t width = getAccessWidth(op.getInput());
+    return {.callee = "clear_padding",
+            .header = "attention",
+            .parameters = {number(kThreads), number(width), columnsOf(op), placeOf(op.getInput())},
+            .buffers = {read(op.getInput()), read(op.getLengths()), call.write(op)},
+            .sizes = {rowsOf(op), dims.getElements(getShape(op.getType())[1])},
+            .blocks = elementsOf(op).ceilDiv(kThreads * width)};
+  }
+
   void create(Operation *op, const Routine &routine) {
     create(op->getLoc(),
            llvm::to_vector(llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes())),
@@ -278,7 +288,7 @@ bool kernel::addRoutine(Operation *op, const ProgramDims &dims, CallBuilder &cal
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case<PlanSendingOp, PlanReceivingOp, SplitSeedOp, SelectRowsOp, TransposeOp, UpdateScaleOp,
             RouteOp, RouteGradOp, SortByExpertOp, UnpermuteOp, PermutedDotOp, GroupTableOp,
-            CheckIndicesOp>([&](auto known) {
+            CheckIndicesOp, ClearPaddingOp>([&](auto known) {
         RoutineBuilder builder(dims, call);
         builder.create(op, builder.describe(known));
         return true;

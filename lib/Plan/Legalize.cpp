@@ -32,6 +32,25 @@ bool isMisaligned(Value value) {
          (view.pitch % multiple != 0 && getColumns(value.getType()) % multiple == 0);
 }
 
+/// cuDNN gives padding a weight of zero, which hides no NaN. It never gets FP32.
+template <class Op>
+void clearPadding(Op op) {
+  if (!op.getQueryLengths() || getElementType(op.getQuery().getType()).isF32())
+    return;
+  ImplicitLocOpBuilder builder(op.getLoc(), op);
+  auto clear = [&](OpOperand &operand, Value lengths) {
+    Value tokens = operand.get();
+    auto cleared = tokens.getDefiningOp<ClearPaddingOp>();
+    if (!cleared || cleared.getLengths() != lengths)
+      operand.set(ClearPaddingOp::create(builder, tokens.getType(), tokens, lengths));
+  };
+  clear(op.getQueryMutable(), op.getQueryLengths());
+  clear(op.getKeyMutable(), op.getKeyLengths());
+  clear(op.getValueMutable(), op.getKeyLengths());
+  if constexpr (std::is_same_v<Op, AttentionGradOp>)
+    clear(op.getGradMutable(), op.getQueryLengths());
+}
+
 /// Copies each slice that its user cannot read where it lies.
 void materializeSlices(func::FuncOp entry) {
   for (Operation &op : entry.front()) {
@@ -162,6 +181,8 @@ struct LegalizePass : te::impl::LegalizePassBase<LegalizePass> {
       return signalPassFailure();
     for (auto entry : getOperation().getOps<func::FuncOp>()) {
       legalizeGemms(entry, *gpu);
+      llvm::for_each(entry.getOps<AttentionOp>(), clearPadding<AttentionOp>);
+      llvm::for_each(entry.getOps<AttentionGradOp>(), clearPadding<AttentionGradOp>);
       materializeSlices(entry);
       // GEMMs share their padded and decoded operands. The copies that follow must stay apart.
       IRRewriter rewriter(&getContext());

@@ -61,6 +61,10 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
               Value tokens = value == op.getQueryLengths() ? op.getQuery() : op.getKey();
               return Usage{Usage::Lengths, getLiveShape(getShape(tokens.getType()), sizes)[1]};
             })
+            .Case([&](ClearPaddingOp op) {
+              int64_t longest = getLiveShape(getShape(op.getType()), sizes)[1];
+              return value == op.getLengths() ? Usage{Usage::Lengths, longest} : Usage();
+            })
             .Case([&](GroupedDenseOp op) { return inGroups(op, getRowShape(op.getType())); })
             .Case([&](GroupTableOp op) {
               return inGroups(op, getShape(op.getGroups().getType().getRows()));

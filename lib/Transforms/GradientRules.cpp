@@ -61,6 +61,8 @@ public:
 
   void apply(DropoutOp op) { repeatOnGradient(op); }
 
+  void apply(ClearPaddingOp op) { repeatOnGradient(op); }
+
   void apply(AttentionOp op) {
     auto all = AttentionGradOp::create(
         builder, op.getQuery().getType(), op.getKey().getType(), op.getValue().getType(), grad,
@@ -200,7 +202,7 @@ static bool dispatch(Operation *op, Callback callback) {
       .Case<GemmOp, NormOp, ActivationOp, RopeOp, DropoutOp, AttentionOp, AddOp, ColumnSumOp,
             ConvertOp, CopyOp, SliceOp, ConcatOp, ReshapeOp, TransposeOp, GroupedGemmOp, RouteOp,
             PermuteOp, UnpermuteOp, AllGatherOp, ReduceScatterOp, AllReduceOp, FanOutOp, AllToAllOp,
-            RingExchangeOp, WaitOp, ChunkOp, SelectRowsOp>([&](auto known) {
+            RingExchangeOp, WaitOp, ChunkOp, SelectRowsOp, ClearPaddingOp>([&](auto known) {
         callback(known);
         return true;
       })

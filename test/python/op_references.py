@@ -198,6 +198,15 @@ def attention(queries=5, keys=5, *, heads=2, kv_heads=2, value_dim=4, lengths=No
     return _case(program, y, reference)
 
 
+def clear_padding(lengths):
+    program = Program(batch=3)
+    x = program.input("x", ["batch", 5, 8], "f32")
+    counts = program.input("lengths", ["batch"], "i32", lambda rng, live: lengths)
+    is_token = torch.arange(5) < torch.tensor(lengths)[:, None]
+    y = program.op("clear_padding @", [x, counts], x.type)
+    return _case(program, y, lambda x, **_: x * is_token[..., None])
+
+
 def dense(x_shape, w_shape, x_axes, w_axes, *, bias=True):
     program = _program()
     x_kept = [size for axis, size in enumerate(x_shape) if axis not in x_axes]
@@ -258,6 +267,7 @@ CASES = {kind: activation(kind) for kind in PLAIN + GATED} | {
     "attention-lengths-window": attention(
         5, 7, lengths=_LENGTHS, causal=True, bottom_right=True, window_left=1
     ),
+    "clear_padding": clear_padding([5, 2, 0]),
     "attention-dropout": attention(5, 11, kv_heads=1, dropout=0.25),
     "attention-long": attention(300, 280, heads=1, kv_heads=1, causal=True, window_left=100),
     "dense": dense(_ROWS, [5, 8], [2], [1]),

@@ -21,6 +21,7 @@ def LegalizePass : Pass<"te-legalize", "::mlir::ModuleOp"> {
       a `te.swizzle`. Only GEMMs read slices of block-scaled values.
     - A GEMM has element types that cuBLASLt takes. A bias that it cannot add is a `te.add`.
     - The rows of a GEMM's matrices are padded to 16 bytes, and a scaled GEMM's result to 16 columns.
+    - 16-bit attention with lengths reads its operands through `te.clear_padding`.
     - Every `te.slice` and `te.reshape` is a view, and those that a library reads are aligned.
     - Each result has memory of its own, and only state that is returned under its own name is
       updated in place. `te.copy` is inserted where that would not hold.

@@ -174,7 +174,25 @@ struct Owner {
 
 } // namespace attention
 
-// In these routines the lengths are read only if the mask has them, and the seed only if
+// te.clear_padding. A thread moves `Width` columns. `Place` lists where the input's first element
+// lies, and the elements from one row to the next.
+template <int Threads, int Width, i64 Columns, class Place, class T>
+TE_DEVICE void clear_padding(u32 block, const T *input, const i32 *lengths, T *result, i64 rows,
+                             i64 length) {
+  const i64 target = (i64(block) * Threads + thread_index()) * Width;
+  const i64 row = target / Columns;
+  if (row >= rows)
+    return;
+  const bool is_token = row % length < lengths[row / length];
+  const i64 offset = Place::at(0) + row * Place::at(1) + target % Columns;
+  if constexpr (Width == 1)
+    result[target] = is_token ? input[offset] : T{};
+  else
+    *reinterpret_cast<Vector<T> *>(result + target) =
+        is_token ? *reinterpret_cast<const Vector<T> *>(input + offset) : Vector<T>{};
+}
+
+// In the routines below the lengths are read only if the mask has them, and the seed only if
 // `Threshold` is positive. Otherwise any buffer may stand in their place.
 
 template <class HeadList, class MaskList, class PitchList, u32 Scale, i64 Threshold, u32 KeptFactor,

@@ -330,3 +330,19 @@ func.func @attention_grad_c8(%a: !t, %b: !t, %c: tensor<1x1x4xf32>, %d: !t, %e: 
       : (!t, !t, tensor<1x1x4xf32>, !t, !t, !t) -> (!t, !t, tensor<1x4x8xf16>)
   return
 }
+
+// -----
+
+func.func @clear_padding_c1(%a: tensor<4x8xf32>, %b: tensor<4xi32>) {
+  // expected-error @+1 {{but must be [batch, length, columns]}}
+  %r = te.clear_padding %a, %b : (tensor<4x8xf32>, tensor<4xi32>) -> tensor<4x8xf32>
+  return
+}
+
+// -----
+
+func.func @clear_padding_c2(%a: tensor<2x4x8xf32>, %b: tensor<4xi32>) {
+  // expected-error @+1 {{lengths has shape [4]}}
+  %r = te.clear_padding %a, %b : (tensor<2x4x8xf32>, tensor<4xi32>) -> tensor<2x4x8xf32>
+  return
+}
