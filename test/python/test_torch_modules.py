@@ -445,7 +445,9 @@ def test_refusals_name_their_cause(message):
 
 
 WITHOUT_EFFECT = {
-    "reads no attention_mask": lambda: call_attention(attention_mask=torch.ones(1, 1, 4, 4) > 0),
+    "ends at its query": lambda: call_attention(window_size=(2, 2)),
+    "is not applied": lambda: call_attention("no_mask", window_size=(-1, 0)),
+    "overrides bottom_right_diagonal": lambda: call_attention(bottom_right_diagonal=True),
     "nothing to learn": lambda: te.autocast(False, True, recipe.MXFP8BlockScaling()),
     "overlap only": lambda: te.Linear(8, 8, tp_size=2, parallel_mode="row", ub_overlap_rs=True),
     "symmetric_ar_type": lambda: te.Linear(8, 8, tp_size=2, symmetric_ar_type="two_shot"),

@@ -114,6 +114,18 @@ def check_linear_layers(device, group):
     assert error(pair[1](share(x))[1], pair[0](x)[1]) == 0
 
 
+def compare_both_ways(single, parallel, inputs, *arguments, **options):
+    """As one plan, and then part by part with padding."""
+    compare(single, parallel, inputs, *arguments, **options)
+    for layer in (single, parallel):
+        layer.zero_grad()
+    (x,) = inputs
+    padding = (torch.arange(len(x))[:, None] < torch.tensor([0, 11])).to(x.device)
+    spoilt, mask = x.masked_fill(padding[..., None], torch.nan), padding.T[:, None, None]
+    with parallel.self_attention.register_forward_hook(lambda *_: None):
+        compare(single, parallel, [spoilt], *arguments, attention_mask=mask, **options)
+
+
 def check_transformer_layers(device, group):
     x, angles = draw(32, 2, 64, device=device), te.RotaryPositionEmbedding(16)(32)
     shared = {"hidden_dropout": 0, "attention_dropout": 0, "kv_channels": 16}
@@ -126,7 +138,7 @@ def check_transformer_layers(device, group):
             te.TransformerLayer, device, 64, 128, 8, parallel=parallel, **shared | options
         )
         cut = share if by_rows else whole
-        compare(*pair, [x], name, cut, cut, rotary_pos_emb=angles)
+        compare_both_ways(*pair, [x], name, cut, cut, rotary_pos_emb=angles)
 
     dropping = te.TransformerLayer(64, 64, 4, tp_group=group, set_parallel_mode=True, device=device)
     with torch.no_grad():
@@ -137,7 +149,9 @@ def check_transformer_layers(device, group):
     with pytest.raises(NotImplementedError, match="p2p"):
         parallel.set_context_parallel_group(group)
     parallel.set_context_parallel_group(group, cp_comm_type="a2a")
-    compare(single, parallel, [x], "bf16", two_runs, two_runs, sums=True, rotary_pos_emb=angles)
+    compare_both_ways(
+        single, parallel, [x], "bf16", two_runs, two_runs, sums=True, rotary_pos_emb=angles
+    )
 
 
 def check_attention(device, group):

@@ -278,6 +278,47 @@ class Rope(NamedTuple):
     frequencies: tuple[float, ...]
     interleaved: bool
 
+    def apply(self, graph: Graph, x: Value, positions: str, head_dim: int) -> Value:
+        return te.rope(
+            x.type,
+            x,
+            graph.get_raw(positions),
+            head_dim,
+            rotary_dim=2 * len(self.frequencies),
+            frequencies=self.frequencies,
+            interleaved=self.interleaved,
+            loc=ir.Location.name("rotary_pos_emb"),
+        )
+
+
+class Rotation(NamedTuple):
+    """RoPE alone. It takes `x` and `positions`, in one layout."""
+
+    rope: Rope
+    head_dim: int
+    batch_first: bool
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        return ("batch", "seq") if self.batch_first else ("seq", "batch")
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        return {"y": self.rope.apply(graph, graph.get("x"), POSITIONS[0], self.head_dim)}
+
+
+class Portion(NamedTuple):
+    """A block that has some of the `layers` of a larger one, and shares its scaling state."""
+
+    block: Dense | Mlp
+    layers: tuple[str, ...]
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        return self.block.get_dims(operand)
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        names = ir.ArrayAttr.get([ir.StringAttr.get(name) for name in self.layers])
+        graph.module.operation.attributes["te.slot_layers"] = names
+        return self.block.build(graph)
+
 
 class Heads(NamedTuple):
     """From an input to queries, keys and values, which alone are `y`, `key` and `value`."""
@@ -355,17 +396,7 @@ class Layer(NamedTuple):
         return self.attention.get_dims(operand)
 
     def _rotate(self, graph: Graph, x: Value, index: int) -> Value:
-        rope = self.ropes[index]
-        return te.rope(
-            x.type,
-            x,
-            graph.get_raw(POSITIONS[index]),
-            self.heads.head_dim,
-            rotary_dim=2 * len(rope.frequencies),
-            frequencies=rope.frequencies,
-            interleaved=rope.interleaved,
-            loc=ir.Location.name("rotary_pos_emb"),
-        )
+        return self.ropes[index].apply(graph, x, POSITIONS[index], self.heads.head_dim)
 
     def _attend(self, graph: Graph, normed: Value) -> Value:
         qkv = self.attention.reorder(graph, self.heads.projection.apply(graph, normed))

@@ -1,4 +1,4 @@
-"""Attention, its masks and its padding."""
+"""DotProductAttention, and the options that it shares with TransformerLayer."""
 
 from collections.abc import Callable
 from typing import Any, TypedDict, Unpack
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from te_mlir.common._blocks import Attention
 from te_mlir.common._graph import Ranks
+from te_mlir.pytorch._masks import Mask, Padding, find_padding
 from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of, warn
 from te_mlir.pytorch._parallel import count_ranks, divide
 from te_mlir.pytorch._runner import Runner
@@ -16,9 +17,8 @@ from te_mlir.pytorch._state_dict import drop_extra_state
 _MASK_TYPES = (
     *("no_mask", "padding", "causal", "padding_causal"),
     *("causal_bottom_right", "padding_causal_bottom_right"),
+    *("padding,causal", "causal,padding"),
 )
-
-Mask = Tensor | tuple[Tensor, Tensor] | None
 
 
 class CallOptions(TypedDict, total=False):
@@ -28,6 +28,7 @@ class CallOptions(TypedDict, total=False):
     cu_seqlens_kv: Tensor | None
     max_seqlen_q: int | None
     max_seqlen_kv: int | None
+    bottom_right_diagonal: bool | None
     core_attention_bias: Tensor | None
     core_attention_bias_type: str
     alibi_slopes: Tensor | None
@@ -38,37 +39,38 @@ class CallOptions(TypedDict, total=False):
 _CALL_OPTIONS = tuple(CallOptions.__annotations__)
 
 
-def describe_attention(
-    heads: int,
-    kv_heads: int,
-    layout: str,
-    mask_type: str,
-    window: tuple[int, int] | None,
-    dropout: float,
-    scale: float | None,
-    context: Ranks | None,
-) -> Attention:
-    if layout == "thd" or mask_type == "arbitrary":
-        raise NotImplementedError(f"'{layout if layout == 'thd' else mask_type}' is not supported")
-    require_one_of("the attention format", layout, ("sbhd", "bshd"))
-    require_one_of("the mask type", mask_type, _MASK_TYPES)
-    causal = "causal" in mask_type
+def _reconcile_window(mask_type: str, window: tuple[int, int] | None) -> tuple[int, int]:
+    """As in Transformer Engine, the mask type alone says whether attention is causal."""
     left, right = window or (-1, -1)
-    return Attention(
-        heads,
-        kv_heads,
-        layout == "bshd",
-        causal,
-        # Without a causal mask, a window is aligned to the last key.
-        "bottom_right" in mask_type or (not causal and (left, right) != (-1, -1)),
-        (left, -1 if causal and right == 0 else right),
-        None if scale is None else float(scale),
-        float(dropout),
-        context,
-    )
+    if min(left, right) < -1:
+        raise ValueError(f"window_size is {window}; a width is at least 0, or -1 for no limit")
+    if "causal" in mask_type:
+        if right > 0:
+            warn(f"under the mask type '{mask_type}', the window {window} ends at its query")
+        return left, -1
+    if (left, right) == (-1, 0):
+        warn(f"the mask type '{mask_type}' is not causal, so the window (-1, 0) is not applied")
+        return -1, -1
+    return left, right
 
 
-def get_context(group: Any, comm_type: str, kv_heads: int) -> Ranks | None:
+def describe_visibility(
+    heads: int, mask_type: str, window: tuple[int, int] | None, bottom_right: bool | None
+) -> Attention:
+    """A block that says which keys a query sees, and little else."""
+    refuse(**{"the mask type 'arbitrary'": mask_type == "arbitrary"})
+    require_one_of("the mask type", mask_type, _MASK_TYPES)
+    causal, window = "causal" in mask_type, _reconcile_window(mask_type, window)
+    if causal:
+        if bottom_right is not None and bottom_right != ("bottom_right" in mask_type):
+            warn(f"the mask type '{mask_type}' overrides bottom_right_diagonal={bottom_right}")
+        bottom_right = "bottom_right" in mask_type
+    elif bottom_right is None:
+        bottom_right = window != (-1, -1)
+    return Attention(heads, heads, True, causal, bottom_right, window)
+
+
+def _get_context(group: Any, comm_type: str, kv_heads: int) -> Ranks | None:
     if (ranks := count_ranks(group[0] if isinstance(group, list) else group)) == 1:
         return None
     refuse(**{f"cp_comm_type={comm_type!r}, or any but 'a2a',": comm_type != "a2a"})
@@ -76,38 +78,21 @@ def get_context(group: Any, comm_type: str, kv_heads: int) -> Ranks | None:
     return Ranks("cp", ranks)
 
 
-def get_whole_length(length: int, context: Ranks | None) -> int:
-    if context and length % 2:
+def get_whole_length(length: int, ranks: int) -> int:
+    if ranks > 1 and length % 2:
         raise ValueError(f"a rank holds two equal runs of a sequence, and so not {length} tokens")
-    return length * context.size if context else length
-
-
-def _locate_tokens(mask: Tensor | None, offsets: Tensor | None, length: int) -> dict[str, Tensor]:
-    """The lengths of the sequences and, for a mask, where their tokens are."""
-    if offsets is not None:
-        lengths = offsets[1:] - offsets[:-1]
-        is_valid = (lengths >= 0) & (lengths <= length)
-        torch._assert_async(is_valid.all(), "cu_seqlens must give lengths that the input has")
-        return {"lengths": lengths.to(torch.int32)}
-    if mask is None:
-        raise ValueError("a padding mask type needs attention_mask or cu_seqlens_q")
-    if mask.dtype != torch.bool or mask.shape[1:] != (1, 1, length):
-        raise ValueError(f"a padding mask is a boolean tensor of [batch, 1, 1, {length}]")
-    # Telling that all padding is at the end would mean waiting for the device.
-    padding = mask.flatten(1)
-    starts = torch.arange(len(mask), device=mask.device).unsqueeze(1) * length
-    order = padding.to(torch.uint8).argsort(dim=1, stable=True)
-    return {
-        "lengths": (~padding).sum(1, dtype=torch.int32),
-        "order": (order + starts).int(),
-        "places": (order.argsort(dim=1) + starts).int(),
-    }
+    return length * ranks
 
 
 def get_padding(
-    mask_type: str, mask: Mask, queries: int, keys: int, options: CallOptions
-) -> dict[str, Tensor]:
-    """Checks a call's options, and gives the operands that its padding needs."""
+    block: Attention,
+    mask_type: str,
+    mask: Mask,
+    options: CallOptions,
+    sizes: tuple[int, int, int],
+    device: torch.device,
+) -> Padding | None:
+    """Checks a call's options. `sizes` are the batch and the lengths of the queries and keys."""
     for name in options:
         if name not in _CALL_OPTIONS:
             raise TypeError(f"there is no argument '{name}'")
@@ -117,21 +102,12 @@ def get_padding(
         alibi_slopes=options.get("alibi_slopes"),
         inference_params=options.get("inference_params"),
     )
-    query_offsets, key_offsets = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
-    if "padding" not in mask_type:
-        if mask is not None or query_offsets is not None or key_offsets is not None:
-            warn(
-                f"the mask type '{mask_type}' reads no attention_mask and no cu_seqlens; "
-                "for padding, choose a padding mask type"
-            )
-        return {}
-    query_mask, key_mask = mask if isinstance(mask, tuple) else (mask, mask)
-    key_offsets = query_offsets if key_offsets is None else key_offsets
-    of_queries = of_keys = _locate_tokens(query_mask, query_offsets, queries)
-    if key_mask is not query_mask or key_offsets is not query_offsets or keys != queries:
-        of_keys = _locate_tokens(key_mask, key_offsets, keys)
-    sides = {"query": of_queries, "key": of_keys}
-    return {f"{side}_{name}": each for side, own in sides.items() for name, each in own.items()}
+    offsets = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
+    if mask is not None or offsets[0] is not None or offsets[1] is not None:
+        return find_padding(block, mask, offsets, sizes, device)
+    if "padding" in mask_type:
+        raise ValueError("a padding mask type needs attention_mask or cu_seqlens_q")
+    return None
 
 
 class DotProductAttention(nn.Module):
@@ -169,7 +145,7 @@ class DotProductAttention(nn.Module):
         self.attention_dropout, self.softmax_scale = attention_dropout, softmax_scale
         self.qkv_format, self.attn_mask_type = qkv_format, attn_mask_type
         self.window_size, self.layer_number = window_size, layer_number
-        self._get_tracker = get_rng_state_tracker
+        self._tracker: tuple[Any, str | None] = get_rng_state_tracker, None
         self._runner = Runner(gemms=0)
         self._heads = (
             divide("num_attention_heads", num_attention_heads, self.tp_size),
@@ -186,17 +162,28 @@ class DotProductAttention(nn.Module):
         cp_comm_type: str = "p2p",
     ) -> None:
         """The group knows its ranks, and a plan has its own streams."""
-        self._context = get_context(cp_group, cp_comm_type, self._heads[1])
+        self._context = _get_context(cp_group, cp_comm_type, self._heads[1])
         self._runner.parallelism = self._runner.parallelism.join("cp", cp_group)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         drop_extra_state(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _describe(self, layout: str, mask_type: str, window: tuple[int, int] | None) -> Attention:
-        dropout = self.attention_dropout if self.training else 0.0
-        return describe_attention(
-            *self._heads, layout, mask_type, window, dropout, self.softmax_scale, self._context
+    def _describe(
+        self,
+        layout: str,
+        mask_type: str,
+        window: tuple[int, int] | None,
+        bottom_right: bool | None = None,
+    ) -> Attention:
+        refuse(thd=layout == "thd")
+        require_one_of("the attention format", layout, ("sbhd", "bshd"))
+        return describe_visibility(self._heads[0], mask_type, window, bottom_right)._replace(
+            kv_heads=self._heads[1],
+            batch_first=layout == "bshd",
+            scale=None if self.softmax_scale is None else float(self.softmax_scale),
+            dropout=float(self.attention_dropout) if self.training else 0.0,
+            context=self._context,
         )
 
     def forward(
@@ -213,7 +200,10 @@ class DotProductAttention(nn.Module):
     ) -> Tensor:
         mask_type = attn_mask_type or self.attn_mask_type
         block = self._describe(
-            qkv_format or self.qkv_format, mask_type, window_size or self.window_size
+            qkv_format or self.qkv_format,
+            mask_type,
+            window_size or self.window_size,
+            options.get("bottom_right_diagonal"),
         )
         for name, tensor, ending in (
             ("query_layer", query_layer, (block.heads, self.head_sizes[0])),
@@ -224,8 +214,12 @@ class DotProductAttention(nn.Module):
                 raise ValueError(f"{name} is {list(tensor.shape)}; it must end in {ending}")
         axis = 1 if block.batch_first else 0
         operands = {"x": query_layer, "key": key_layer, "value": value_layer}
-        queries = get_whole_length(query_layer.shape[axis], self._context)
-        keys = get_whole_length(key_layer.shape[axis], self._context)
-        operands |= get_padding(mask_type, attention_mask, queries, keys, options)
-        with fork_random_state(self._get_tracker):
+        ranks = self._context.size if self._context else 1
+        queries = get_whole_length(query_layer.shape[axis], ranks)
+        keys = get_whole_length(key_layer.shape[axis], ranks)
+        sizes = query_layer.shape[1 - axis], queries, keys
+        padding = get_padding(block, mask_type, attention_mask, options, sizes, query_layer.device)
+        if padding is not None:
+            operands |= padding.make_operands()
+        with fork_random_state(*self._tracker):
             return self._runner(block, operands, drops=block.dropout > 0)[0]

@@ -57,3 +57,36 @@ def _find_author(forward: Any) -> str:
 def find_author(forward: Any) -> str:
     """The class of torch, transformers or this package that wrote `forward`, or "" for a patch."""
     return _find_author(forward)
+
+
+class Blueprint:
+    """The submodules that a module was built with. It marks them, so it knows their copies too."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._mark = vars(module)["_blueprint_mark"] = object()
+        # A class that is patched already matches nothing.
+        self._author = find_author(type(module).forward) or None
+        self._parts = [
+            (name, None if part is None else Blueprint(part))
+            for name, part in module._modules.items()
+        ]
+
+    def is_followed_by(self, module: nn.Module) -> bool:
+        """Whether it still has those submodules, and calling them would run only their own code."""
+        return not has_global_hooks() and self._has_parts(module)
+
+    def _has_parts(self, module: nn.Module) -> bool:
+        for name, blueprint in self._parts:
+            part = module._modules.get(name)
+            if part is None or blueprint is None:
+                if part is not None or blueprint is not None:
+                    return False
+            elif (
+                part.__dict__.get("_blueprint_mark") is not blueprint._mark
+                or has_hooks(part)
+                or get_own_forward(part) is not None
+                or find_author(type(part).forward) != blueprint._author
+                or not blueprint._has_parts(part)
+            ):
+                return False
+        return True
