@@ -170,7 +170,7 @@ TRANSFORMS = {
     "torch.func.grad": lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
     "torch.vmap": lambda model, x: torch.vmap(model)(x),
     "is_grads_batched": with_batched_gradients,
-    "torch.jit.trace": torch.jit.trace,
+    "torch.jit.trace": lambda model, x: torch.jit.trace(model, x),
 }
 
 
@@ -189,6 +189,13 @@ def test_a_compiled_forward_derivative_is_refused():
     model = build("Linear", "cpu")
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.compile(TRANSFORMS["torch.func.jvp"], backend="aot_eager")(model, batch())
+
+
+@pytest.mark.parametrize("name", ["forward-mode", "torch.func.jvp"])
+def test_a_forward_derivative_of_an_exported_program_is_refused(name):
+    program = torch.export.export(build("Linear", "cpu").requires_grad_(False), (batch(),))
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        TRANSFORMS[name](program.module(), batch())
 
 
 def test_a_transform_of_other_tensors_is_allowed():
@@ -297,6 +304,12 @@ def test_a_subclass_with_memory_of_its_own_is_read(place):
     assert_identical(ours, run_with(place, torch.clone))
 
 
+def test_saved_tensors_may_come_back_wrapped():
+    expected = step(build("Linear", "cpu"), batch(), "current")
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, AsyncCollectiveTensor):
+        assert_identical(step(build("Linear", "cpu"), batch(), "current"), expected)
+
+
 def test_a_slice_of_an_fp8_result_is_decoded():
     model = build("Linear", "cpu")
     with autocast("current"):
@@ -311,6 +324,8 @@ def test_tensors_without_memory():
     assert not model.weight.grad.any()
     with pytest.raises(TypeError, match="sparse"):
         model(x.to_sparse())
+    with pytest.raises(TypeError, match="nested"):
+        model(torch.nested.nested_tensor([x[0], x[1, :3]], layout=torch.jagged))
     model.weight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="memory freed"):
         model(x)

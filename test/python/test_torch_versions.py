@@ -10,7 +10,8 @@ from harness import PREFIX
 
 OTHERS = "TE_TEST_OTHER_PYTHONS"
 PROGRAM = """
-import torch, te_mlir, te_mlir.pytorch as te
+import copy, torch, te_mlir, te_mlir.pytorch as te
+from torch.utils.checkpoint import checkpoint
 from te_mlir.common import recipe
 
 layer, x = te.Linear(32, 16, device="cpu"), torch.randn(8, 32, requires_grad=True)
@@ -22,6 +23,22 @@ for ours, exact in ((y, x @ layer.weight.T), (x.grad, layer.weight.sum(0).expand
 assert layer.fp8_scale[0] > 1
 compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
 assert torch.equal(compiled(x), layer(x))
+
+def differentiate(wrap):
+    twin = copy.deepcopy(layer)
+    with te.autocast(recipe=recipe.DelayedScaling()):
+        y = wrap(twin)(2 * x)
+    y.square().sum().backward()
+    return twin.weight.grad
+
+def recompute(use_reentrant):
+    return lambda module: lambda x: checkpoint(module, x, use_reentrant=use_reentrant)
+
+def compile_recomputing(module):
+    return torch.compile(recompute(False)(module), fullgraph=True, backend="aot_eager")
+
+for wrap in (recompute(False), recompute(True), compile_recomputing):
+    assert torch.equal(differentiate(wrap), differentiate(lambda module: module))
 print(torch.__version__.split("+")[0], te_mlir.__file__)
 """
 

@@ -264,6 +264,8 @@ def get_call(
 
 
 def find_call(invocation: Invocation, tensors: Sequence[torch.Tensor]) -> Call:
+    if tensors[0].is_nested:
+        raise TypeError("te_mlir's modules cannot read a nested tensor; pass its values()")
     shapes = tuple([tensor.shape for tensor in tensors])
     return get_call(invocation, shapes, tuple([tensor.device for tensor in tensors]))
 

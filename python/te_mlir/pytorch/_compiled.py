@@ -4,6 +4,7 @@ They reach scaling state and cached weights through the runner, so the graph see
 they may not be replayed from a CUDA graph of the compiler's own making.
 """
 
+import functools
 import secrets
 import weakref
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from te_mlir.pytorch._context import ambient, is_repeating
 from te_mlir.pytorch._encoded import QuantizedTensor, dequantize
 from te_mlir.pytorch._keys import read_key, write_key
 from te_mlir.pytorch._tensors import get_byte_layout, get_layout
+from te_mlir.pytorch._tracers import refuse_forward_mode
 
 if TYPE_CHECKING:
     from te_mlir.pytorch._runner import Runner
@@ -33,11 +35,16 @@ def register(runner: "Runner") -> int:
     return number
 
 
+@functools.cache
+def _get_stateless_runner() -> "Runner":
+    from te_mlir.pytorch._runner import Runner  # It imports this module.
+
+    return Runner(gemms=0)
+
+
 def _find_runner(handle: Tensor | None) -> "Runner":
     if handle is None:
-        from te_mlir.pytorch._runner import Runner  # It imports this module.
-
-        return Runner(gemms=0)
+        return _get_stateless_runner()
     if (runner := _runners.get(int(handle))) is None:
         raise RuntimeError(
             "this graph, of make_fx or torch.compile, needs the state of a te_mlir module that "
@@ -108,6 +115,7 @@ def _forward(
     key: str, calibration: str, dummies: bool, handle: Tensor | None, tensors: list[Tensor]
 ) -> list[Tensor]:
     """The outputs, then the saved arena. With `dummies` fused weights get zero gradients."""
+    refuse_forward_mode()
     runner = _find_runner(handle)
     if calibration:
         runner.forward(find_call(read_key(calibration), tensors), tensors)
@@ -147,6 +155,7 @@ def _backward(
     operands: list[Tensor],
 ) -> list[Tensor]:
     """The `returned` gradients of forward's tensors, whose shapes are `ranks` and `sizes`."""
+    refuse_forward_mode()
     call = get_call(read_key(key), _unflatten(ranks, sizes), (saved.device,))
     if call.kept != kept:
         raise RuntimeError("this graph was traced for a plan that saves other operands")

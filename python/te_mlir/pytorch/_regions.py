@@ -5,7 +5,7 @@ A checkpoint gets a tape when it is first found, and runs its recomputation insi
 """
 
 import contextlib
-import inspect
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,7 +17,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import _CheckpointFrame
 
 _TAPE = "_te_mlir_tape"
-_APPLY = inspect.unwrap(vars(torch.autograd.Function)["apply"]).__code__
+# What the engine calls for a node's backward. Later versions of PyTorch have both.
+_ENTRIES = [name for name in ("apply", "apply_boxed") if hasattr(BackwardCFunction, name)]
 _autograd: Any = torch._C._autograd
 _get_top_hooks = _autograd._top_saved_tensors_default_hooks
 # Unlike no_grad, the forward of an autograd.Function turns this off.
@@ -69,25 +70,20 @@ def _tape_frame(frame: Any, create: Callable[[bool], _Tape]) -> _Tape:
     return tape
 
 
-def _find_nodes() -> Iterator[Any]:
+def _find_nodes() -> set[Any]:
     """A reentrant checkpoint of any library is an autograd.Function, and so is a compiled graph."""
-    frame = sys._getframe()
-    while caller := frame.f_back:
-        if caller.f_code is _APPLY:
-            node: Any = _get_first_argument(frame)
+    nodes = set()
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        code = frame.f_code
+        # Reading a frame's variables keeps their values alive, so modules are passed over.
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            node: Any = frame.f_locals.get(code.co_varnames[0])
             # A node without edges will have no backward.
             if isinstance(node, BackwardCFunction) and node.next_functions:
-                yield node
-        frame = caller
-
-
-def _get_first_argument(frame: FrameType) -> object:
-    code = frame.f_code
-    if code.co_argcount:
-        return frame.f_locals.get(code.co_varnames[0])
-    if code.co_flags & inspect.CO_VARARGS:
-        return next(iter(frame.f_locals[code.co_varnames[code.co_kwonlyargcount]]), None)
-    return None
+                nodes.add(node)
+        frame = frame.f_back
+    return nodes
 
 
 def _tape_node(node: Any, create: Callable[[bool], _Tape]) -> _Tape:
@@ -95,16 +91,17 @@ def _tape_node(node: Any, create: Callable[[bool], _Tape]) -> _Tape:
     if tape is None:
         # Each call in a compiled graph has been traced with its own gradient mode.
         tape = vars(node)[_TAPE] = create(not hasattr(node._forward_cls, "_aot_id"))
-        reference = weakref.ref(node)
-
-        def apply_in_replay(*gradients: Any) -> Any:
-            node: Any = reference()
-            with vars(node)[_TAPE].replay():
-                results = type(node).apply(node, *gradients)
-            # The node lives as long as the loss does.
-            if not _autograd._get_current_graph_task_keep_graph():
-                del vars(node)[_TAPE], node.apply
-            return results
-
-        node.apply = apply_in_replay
+        for entry in _ENTRIES:
+            vars(node)[entry] = functools.partial(_apply_in_replay, weakref.ref(node), entry)
     return tape
+
+
+def _apply_in_replay(reference: Callable[[], Any], entry: str, *gradients: Any) -> Any:
+    node = reference()
+    with vars(node)[_TAPE].replay():
+        results = getattr(type(node), entry)(node, *gradients)
+    # The node lives as long as the loss does.
+    if not _autograd._get_current_graph_task_keep_graph():
+        for name in (_TAPE, *_ENTRIES):
+            del vars(node)[name]
+    return results

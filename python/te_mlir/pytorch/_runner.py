@@ -20,7 +20,7 @@ from te_mlir.pytorch._regions import find_tapes
 from te_mlir.pytorch._scaling import ScalingState, Snapshot
 from te_mlir.pytorch._stored import StoredWeights
 from te_mlir.pytorch._tensors import get_addresses, make_dense
-from te_mlir.pytorch._tracers import is_traced, is_watched, refuse_tangents, refuse_transforms
+from te_mlir.pytorch._tracers import is_traced, is_watched, refuse_forward_mode, refuse_transforms
 from te_mlir.pytorch._updates import Ledger, is_in_backward
 
 # The fields of an Invocation from `dtype` to `deterministic`.
@@ -149,7 +149,7 @@ class Runner:
             torch.are_deterministic_algorithms_enabled(),
         )
         if torch.compiler.is_compiling():
-            refuse_tangents(tensors)
+            refuse_forward_mode()
             return self._trace(block, operands, conditions)
         if is_watched():
             refuse_transforms(tensors)
@@ -313,6 +313,8 @@ class Runner:
 
         `operands` are the kept tensors, then the outputs' gradients.
         """
+        if type(saved) is not Tensor:
+            (saved,), _ = make_dense([saved])
         if call.rounds_at_random:
             operands = [*operands, draw_seed(call.device)]
         operands, addresses = make_dense(operands)

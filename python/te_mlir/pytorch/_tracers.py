@@ -38,13 +38,12 @@ def is_traced() -> bool:
     return has_fake_mode or get_proxy_mode() is not None
 
 
-def refuse_tangents(tensors: Sequence[Tensor]) -> None:
+def refuse_forward_mode() -> None:
+    """A graph's operator cannot see whether its operands have tangents."""
     if forward_ad._current_level >= 0:
-        for tensor in tensors:
-            if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-                raise NotImplementedError(
-                    "te_mlir's modules do not support forward-mode derivatives; use backward"
-                )
+        raise NotImplementedError(
+            "te_mlir's modules do not support forward-mode derivatives; use backward"
+        )
 
 
 def refuse_transforms(tensors: Sequence[Tensor]) -> None:
@@ -59,4 +58,5 @@ def refuse_transforms(tensors: Sequence[Tensor]) -> None:
             raise NotImplementedError(
                 f"te_mlir's modules do not support {_TRANSFORMS[transform.key().name]}"
             )
-    refuse_tangents(tensors)
+    if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):  # type: ignore[no-untyped-call]
+        refuse_forward_mode()
