@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.utils.checkpoint import checkpoint
 
 import te_mlir.pytorch as te
 from torch_support import RECIPES, assert_identical, autocast, draw, error
@@ -242,6 +243,17 @@ def test_gradients_through_functional_call():
     with autocast("delayed"):
         outputs = torch.func.functional_call(other, get_state(model), x), model(x)
     assert_identical(*(torch.autograd.grad(y, x, x.detach()) for y in outputs))
+
+
+def test_loading_scales_leaves_those_of_a_checkpoint_in_flight():
+    model, x = create_trained("ordinary").head, draw(8, 16, device="cpu").float() / 100
+    twin = copy.deepcopy(model)
+    with autocast("delayed"):
+        y, expected = checkpoint(model, x, use_reentrant=False), twin(x)
+        for each in (model, twin):
+            each.fp8_scale = each.fp8_scale * torch.tensor([64, 1, 1, 1, 1])
+    (y + expected).sum().backward()
+    assert_identical(model.weight.grad, twin.weight.grad)
 
 
 def test_the_experts_of_a_state_dict_are_the_live_weights(device):

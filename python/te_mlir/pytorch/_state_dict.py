@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_mlir.pytorch._matrix import WeightMatrix
 from te_mlir.pytorch._options import warn
-from te_mlir.pytorch._scaling import ScalingState
+from te_mlir.pytorch._scaling import ScalingState, detach_snapshots
 from te_mlir.pytorch._stored import StoredWeights
 
 SCALE, HISTORY, LENGTH = SCALING_KEYS = "fp8_scale", "fp8_amax_history", "fp8_history_length"
@@ -58,6 +58,8 @@ class ScalingLoader:
             if entries[LENGTH].numel() != 1 or not 0 <= entries[LENGTH] <= columns:
                 raise ValueError(f"{prefix}{LENGTH} must be from 0 to {columns}")
             length = int(entries[LENGTH])
+        # A checkpointed call that is yet to be recomputed keeps the scales that it had.
+        detach_snapshots([state])
         with torch.no_grad():
             state.scale.copy_(scale)
             state.prepare(state.scale.device, length)
