@@ -64,7 +64,7 @@ def test_the_state_of_the_first_release_loads_and_goes_on():
     state = jax.tree.unflatten(jax.tree.structure(fresh), [saved[name] for name in names])
     after = by_path(advance(state, X / 2))
     for stem in "delayed/x/", "grouped/x/", "fp8_metas/x_0_":
-        assert (after[f"{stem}amax_history"] == [0, 2, 1, 0.5]).all(), stem
+        assert (after[f"{stem}amax_history"][..., 1:] == [2, 1, 0.5]).all(), stem
         assert (after[f"{stem}scale"] == np.float32(448 / 3)).all(), stem
     name = "nvfp4/dgrad/stochastic_rounding_rng_state"
     assert after[name].tolist() == [*saved[name][:3], 4]
@@ -108,5 +108,5 @@ def test_neither_resuming_nor_validation_changes_a_run():
                 resumed = serialization.from_bytes(fresh, serialization.to_bytes(resumed))
             model.apply(resumed, 100 * X)
             unbroken, resumed = (descend(each, (index + 1) * X) for each in (unbroken, resumed))
-    assert unbroken["fp8_metas"]["x_amax_history"].tolist() == [0, 3, 4, 5]
+    assert unbroken["fp8_metas"]["x_amax_history"][1:].tolist() == [3, 4, 5]
     assert_trees(resumed, unbroken)

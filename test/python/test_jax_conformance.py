@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import te_mlir.pytorch as te_torch
-from frontend_recipes import recorded_recipe
+from frontend_recipes import exact_recipe, recorded_recipe
 from harness import BF16, assert_close, assert_identical
 from harness.golden import assert_layer_as_recorded, select
 from te_mlir.jax.dense import dense
@@ -68,7 +68,8 @@ def test_jax_and_pytorch_agree(device, name):
         if name == "delayed":
             assert_identical(join(quantizers, "scale")[:, 0], model.fp8_scale[:3].cpu().numpy())
             history = model.fp8_amax_history[:3].cpu().numpy()
-            assert_identical(join(quantizers, "amax_history"), history)
+            # JAX keeps a marker in the pending amax.
+            assert_identical(join(quantizers, "amax_history")[:, 1:], history[:, 1:])
 
 
 @pytest.mark.golden("delayed")
@@ -107,7 +108,7 @@ def test_gelu_mlp(file, golden, case):
         dx, gradients, sets = pull(dy)
         return {"y": y, "dx": dx} | {f"grad.{key}": each for key, each in gradients.items()}, sets
 
-    sets = create_set(case, 2)
+    sets = QuantizerFactory.create_set(2, fp8_recipe=exact_recipe(case))
     for _ in range(3 if case == "delayed" else 1):
         ours, sets = run(sets)
     assert ours.keys() == recorded.keys()

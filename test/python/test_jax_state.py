@@ -1,4 +1,4 @@
-"""Quantizer state under JAX's transformations. It is never a sum."""
+"""Quantizer state under those of JAX's transformations that leave it exact."""
 
 from jax_support import assert_trees, create_set, draw, on_device, step  # isort: skip  # noqa: F401
 
@@ -97,7 +97,7 @@ def test_merging_allows_for_the_amax_that_leaves_the_history():
     unused = jax.tree.map(jnp.zeros_like, state)
     expected = run(W, state, XS.reshape(-1, 32), DYS.reshape(-1, 32))
     assert_trees(merge_quantizer_sets([*each, unused]), expected)
-    assert_trees(merge_quantizer_sets([unused] * 2), create_set("delayed"))
+    assert_trees(merge_quantizer_sets([unused] * 2), merge_quantizer_sets([create_set("delayed")]))
 
 
 def test_the_sets_of_different_layers_are_not_merged():

@@ -48,7 +48,7 @@ class Layer:
         recipe = self.recipe
         if isinstance(recipe, DelayedScaling):
             # The plan only gathers the amaxes of one use.
-            recipe = dataclasses.replace(recipe, amax_history_len=1)
+            recipe = dataclasses.replace(recipe, amax_history_len=2)
         options = {
             "inference": not wanted or None,
             "keep_bf16": self.unquantized or None,
@@ -76,7 +76,9 @@ class Layer:
     ) -> dict[str, Array]:
         values = {**operands, _ERROR_FLAGS: jnp.zeros(1, jnp.int32)}
         if state is not None and isinstance(self.recipe, DelayedScaling):
-            values |= {"scale": state, "amax_history": jnp.zeros((len(state), 1), jnp.float32)}
+            # With an amax in every history, only the scale 0 makes a slot cold.
+            history = jnp.tile(jnp.array([0, 1], jnp.float32), (len(state), 1))
+            values |= {"scale": state, "amax_history": history}
         for entry in "quantize_weights", "forward":
             values = plan.run(entry, values, self.site)
         if _ERROR_FLAGS in plan.list_reads("forward"):

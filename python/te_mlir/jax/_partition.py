@@ -87,6 +87,18 @@ def _make_own_seed(words: Array, axes: Sequence[str]) -> Array:
     return words + jnp.array([0, 0, 1, 0], jnp.uint32) * lax.axis_index(axes).astype(jnp.uint32)
 
 
+def _draw_seed_from_data(operands: Mapping[str, Array]) -> Array:
+    """For a layer without a key, which would else round with the same bits at every step."""
+
+    def hash_sample(sample: Array) -> Array:
+        bits = lax.bitcast_convert_type(lax.stop_gradient(sample).astype(jnp.float32), jnp.uint32)
+        # The low half of a widened BF16 number is zeros.
+        return (bits ^ (bits >> 16)).sum(dtype=jnp.uint32)
+
+    key = hash_sample(operands["x"][:, :1]), hash_sample(operands["kernel"][..., :1, :])
+    return jnp.pad(jnp.stack(key), (0, 2))
+
+
 class _Device:
     """The work of one device."""
 
@@ -161,7 +173,9 @@ class _Device:
             operands[SEED] = _make_own_seed(operands[SEED], differing)
         if state is not None and rounds_at_random(self._recipe):
             words = lax.stop_gradient(state).astype(jnp.uint32).reshape(-1, 4)
-            operands[ROUNDING_SEED] = _make_own_seed(words.sum(0, jnp.uint32), differing)
+            seed = words.sum(0, jnp.uint32)
+            seed = jnp.where(seed.any(), seed, _draw_seed_from_data(operands))
+            operands[ROUNDING_SEED] = _make_own_seed(seed, differing)
         if state is not None and differing:
             reduced = tuple(axis for axis in differing if axis not in get_varying_axes(state))
             state = spread(state, varying, reduced)

@@ -1,12 +1,14 @@
 """Quantizers, and how the state that they keep is made, advanced and merged."""
 
+import dataclasses
 import functools
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from te_mlir.common._blocks import Block, Dense, GroupedDense, Projection
 from te_mlir.common._graph import Operand
@@ -14,9 +16,12 @@ from te_mlir.common._plans import Request
 from te_mlir.common.recipe import DelayedScaling, NVFP4BlockScaling, Recipe
 from te_mlir.jax._devices import find_target
 from te_mlir.jax._ffi import Site, plans
+from te_mlir.jax._slots import Slots
 
 # The rounding state is FP32, so that it can come back as a cotangent. It holds integers below this.
 _ROUNDING_MODULUS = 1 << 24
+# The largest prime below that.
+_ROUNDING_PRIME = _ROUNDING_MODULUS - 3
 
 
 @jax.tree_util.register_dataclass
@@ -82,8 +87,21 @@ def make_set(
     return QuantizerSet(plain, plain, Quantizer(recipe, stochastic_rounding_rng_state=state))
 
 
-def _update_scales(recipe: Recipe, scales: Array, histories: Array) -> tuple[Array, Array]:
+def read_rounding_state(quantizers: QuantizerSet) -> Array:
+    """A word that a sum or a factor has made something else is drawn anew from its bits.
+
+    Cutting it to size instead would lose a bit at every step, until each step rounded alike.
+    """
+    words: Array = jax.tree.leaves(quantizers)[0]
+    is_word = (words >= 0) & (words < _ROUNDING_MODULUS) & (words == jnp.floor(words))
+    drawn = lax.bitcast_convert_type(words, jnp.uint32) % _ROUNDING_PRIME
+    return jnp.where(is_word, words, drawn.astype(jnp.float32))
+
+
+def _update_scales(recipe: DelayedScaling, slots: Slots) -> Slots:
     """Runs the compiler's update on a layer's slots, whose histories start with an amax."""
+    scales, histories = slots
+    recipe = dataclasses.replace(recipe, amax_history_len=histories.shape[-1])
     groups, size = len(scales) // 3, 16
     # Any layer with as many slots has the same update.
     block: Block = Dense(Projection("layer", ("kernel",)))
@@ -98,63 +116,103 @@ def _update_scales(recipe: Recipe, scales: Array, histories: Array) -> tuple[Arr
     request = Request(type(block), block, (*operands,), "bf16", recipe._attribute, target, options)
     state = {"scale": scales, "amax_history": histories}
     state = plans.get((request, False)).run("update_scales", state, Site())
-    return state["scale"], state["amax_history"]
+    return Slots(state["scale"], state["amax_history"])
 
 
-def join_state(quantizers: QuantizerSet) -> tuple[Array, Array]:
-    """The scales and histories of a delayed set, in the order of a program's slots."""
-    recipe = quantizers.recipe
-    assert isinstance(recipe, DelayedScaling)
-    leaves = jax.tree.leaves(quantizers)
-    groups, length = leaves[0].size if leaves else 1, recipe.amax_history_len
-    found = [(leaf.size, leaf.dtype) for leaf in leaves]
-    if found != [(groups, jnp.float32), (groups * length, jnp.float32)] * 3:
+def _get_slots(quantizer: Quantizer | None) -> Slots:
+    """In the shapes of its scale, and of that with one more axis."""
+    leaves = jax.tree.leaves(quantizer)
+    if (
+        [leaf.dtype for leaf in leaves] != [jnp.float32] * 2
+        or not leaves[1].ndim
+        or leaves[1].size != leaves[0].size * leaves[1].shape[-1]
+    ):
         raise ValueError(
-            f"each quantizer of this recipe has an FP32 scale and a history of {length}, "
-            f"but the set holds {[jax.typeof(leaf) for leaf in leaves]}"
+            "each quantizer of this recipe has an FP32 scale and a history for it, "
+            f"but one holds {[jax.typeof(leaf) for leaf in leaves]}"
         )
-    histories = [history.reshape(groups, length) for history in leaves[1::2]]
-    scales = jnp.concatenate([scale.ravel() for scale in leaves[::2]])
-    # The cotangent of a set that did not reach the loss is zeros. It stands for the first state.
-    return jnp.where(scales == 0, 1, scales), jnp.concatenate(histories)
+    scale, history = map(jnp.asarray, leaves)
+    return Slots(scale, history.reshape(*scale.shape, history.shape[-1]))
 
 
-def _split_state(like: QuantizerSet, scales: Array, histories: Array) -> QuantizerSet:
-    pairs = zip(jnp.split(scales, 3), jnp.split(histories, 3), strict=True)
-    parts = iter([part for pair in pairs for part in pair])
-    split: QuantizerSet = jax.tree.map(lambda leaf: next(parts).reshape(leaf.shape), like)
-    return split
+def _restore(quantizers: QuantizerSet, recipe: DelayedScaling) -> list[Slots]:
+    x, kernel, dgrad = (
+        _get_slots(each).restore(recipe)
+        for each in (quantizers.x, quantizers.kernel, quantizers.dgrad)
+    )
+    if len({each.histories.shape for each in (x, kernel, dgrad)}) > 1:
+        shapes = [leaf.shape for leaf in jax.tree.leaves(quantizers)]
+        raise ValueError(f"the quantizers of a set must have equal shapes, not {shapes}")
+    return [x, kernel, dgrad.fit_gradient_format(recipe)]
+
+
+def _join(parts: Sequence[Slots]) -> Slots:
+    """In the order of a program's slots."""
+    scales, histories = (jnp.stack(each) for each in zip(*parts, strict=True))
+    return Slots(scales.ravel(), histories.reshape(scales.size, -1))
+
+
+def _split(like: QuantizerSet, recipe: DelayedScaling, slots: Slots) -> QuantizerSet:
+    """A set for the caller, shaped as `like` but for the length of its histories."""
+    scale, history = jax.tree.leaves(like)[:2]
+    scales, histories = (jnp.split(each, 3) for each in slots.mark(recipe))
+    return QuantizerSet(
+        *(
+            Quantizer(recipe, one.reshape(scale.shape), other.reshape(*history.shape[:-1], -1))
+            for one, other in zip(scales, histories, strict=True)
+        )
+    )
+
+
+def read_scales(quantizers: QuantizerSet, recipe: DelayedScaling) -> Array:
+    return _join(_restore(quantizers, recipe)).get_cast_scales(recipe)
 
 
 def advance(quantizers: QuantizerSet, amaxes: Array) -> QuantizerSet:
     """The set after a step whose casts saw `amaxes`."""
     recipe = quantizers.recipe
     if not isinstance(recipe, DelayedScaling):
-        stepped: QuantizerSet = jax.tree.map(
-            lambda state: state.at[-1].add(1) % _ROUNDING_MODULUS, quantizers
-        )
+        words = read_rounding_state(quantizers).at[-1].add(1) % _ROUNDING_MODULUS
+        stepped: QuantizerSet = jax.tree.map(lambda _: words, quantizers)
         return stepped
-    scales, histories = join_state(quantizers)
-    histories = histories.at[:, 0].max(amaxes)
-    return _split_state(quantizers, *_update_scales(recipe, scales, histories))
+    slots = _join(_restore(quantizers, recipe))
+    # A cotangent has the shape of its value, whatever length the recipe asks for.
+    length = slots.histories.shape[-1]
+    if length < recipe.amax_history_len:
+        warnings.warn(
+            f"te_mlir: the recipe asks for a history of {recipe.amax_history_len} amaxes, but the "
+            f"state has room for {length}; convert_quantizer_set or convert_fp8_metas extends it",
+            stacklevel=1,
+        )
+    elif length > recipe.amax_history_len:
+        slots = slots.resize(recipe.amax_history_len)
+    slots = _update_scales(recipe, slots._replace(histories=slots.histories.at[:, 0].max(amaxes)))
+    if length > recipe.amax_history_len:
+        slots = slots.resize(length)
+    return _split(quantizers, recipe, slots)
+
+
+def convert(quantizers: QuantizerSet, recipe: DelayedScaling) -> QuantizerSet:
+    slots = _join(_restore(quantizers, recipe)).resize(recipe.amax_history_len)
+    return _split(quantizers, recipe, slots)
 
 
 def merge_stacked(sets: QuantizerSet) -> QuantizerSet:
     merged: QuantizerSet = jax.tree.map(functools.partial(jnp.max, axis=0), sets)
-    if not isinstance(merged.recipe, DelayedScaling):
+    recipe = merged.recipe
+    if not isinstance(recipe, DelayedScaling):
         return merged
 
-    def pick(quantizer: Any) -> Array:
-        """The scale of the microbatch with the largest amax. An unused set has only zeros."""
-        newest = quantizer.amax_history[..., -1].reshape(quantizer.scale.shape)
-        newest = jnp.nan_to_num(newest, nan=jnp.inf)
-        counts = (newest == newest.max(axis=0)) & (quantizer.scale > 0)
-        scale = jnp.where(counts, quantizer.scale, jnp.inf).min(axis=0)
-        return jnp.where(counts.any(axis=0), scale, 1).ravel()
+    def merge(slots: Slots, is_used: Array) -> Slots:
+        """With the scale of the microbatch with the largest amax, or 0 if any has that."""
+        newest = jnp.nan_to_num(slots.histories[..., -1], nan=jnp.inf)
+        counts = is_used & (newest == newest.max(axis=0)) | (slots.scales == 0)
+        scales = jnp.where(counts, slots.scales, jnp.inf).min(axis=0)
+        return Slots(jnp.where(counts.any(axis=0), scales, 1), slots.histories.max(axis=0))
 
-    histories = join_state(merged)[1]
-    picked = jnp.concatenate([pick(each) for each in (sets.x, sets.kernel, sets.dgrad)])
+    used = (scale > 0 for scale in jax.tree.leaves(sets)[::2])
+    picked, histories = _join(list(map(merge, _restore(sets, recipe), used)))
     # The update is run again, from histories in which the newest amax is still pending. They have
     # lost their oldest amax, which `picked` still allows for.
-    derived, _ = _update_scales(merged.recipe, picked, jnp.roll(histories, 1, axis=1))
-    return _split_state(merged, jnp.minimum(picked, derived), histories)
+    derived = _update_scales(recipe, Slots(picked, jnp.roll(histories, 1, axis=1))).scales
+    return _split(merged, recipe, Slots(jnp.minimum(picked, derived), histories))

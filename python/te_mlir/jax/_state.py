@@ -4,6 +4,9 @@ JAX sums the cotangents of a value's uses, which would spoil the state. So layer
 set, but its *link*: a vector whose cotangent is the amaxes that a use saw, in a type whose
 cotangents combine by their maximum. A set has one link, made where the set was made, and its
 gradient rule updates the state once.
+
+A set that is an argument of `jit` or the like is a new set inside it, so there can still be sums.
+_slots.py notices those in the next step.
 """
 
 import functools
@@ -22,7 +25,7 @@ from jax.interpreters.partial_eval import DynamicJaxprTracer
 from te_mlir.common.recipe import DelayedScaling
 from te_mlir.jax._devices import vary
 from te_mlir.jax._jax_internals import add_extended_arrays_eagerly
-from te_mlir.jax._quantizers import QuantizerSet, advance, join_state
+from te_mlir.jax._quantizers import QuantizerSet, advance, read_rounding_state, read_scales
 
 add_extended_arrays_eagerly()
 
@@ -30,9 +33,8 @@ add_extended_arrays_eagerly()
 def _read(quantizers: QuantizerSet) -> Array:
     """What a layer needs of the state: the scales, or the state of the rounding."""
     if isinstance(quantizers.recipe, DelayedScaling):
-        return join_state(quantizers)[0]
-    state: Array = jax.tree.leaves(quantizers)[0]
-    return state
+        return read_scales(quantizers, quantizers.recipe)
+    return read_rounding_state(quantizers)
 
 
 def _to_link(values: Array) -> Array:

@@ -1,7 +1,6 @@
 """Transformer Engine's Flax modules. They quantize under the recipe of `autocast`."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
@@ -26,6 +25,7 @@ from te_mlir.jax._partition import run_partitioned
 from te_mlir.jax._quantizers import (
     Quantizer,
     QuantizerSet,
+    convert,
     make_set,
     merge_stacked,
     rounds_at_random,
@@ -37,6 +37,7 @@ __all__ = [
     "DenseGeneral",
     "LayerNormDenseGeneral",
     "LayerNormMLP",
+    "convert_fp8_metas",
     "extend_logical_axis_rules",
     "merge_fp8_metas",
 ]
@@ -67,29 +68,41 @@ def extend_logical_axis_rules(rules: Sequence[tuple[str, Any]]) -> tuple[tuple[s
     return (*rules, *((name, axes or None) for name, axes in ours.items() if name not in taken))
 
 
-def merge_fp8_metas(collections: Sequence[Any] | Mapping[str, Any], recipe: DelayedScaling) -> Any:
-    """As `merge_quantizer_sets`, for values of the collection `fp8_metas`."""
+def _map_sets(
+    function: Callable[[QuantizerSet], QuantizerSet],
+    collection: Mapping[str, Any],
+    recipe: DelayedScaling,
+) -> dict[str, Any]:
+    """Applies `function` to the variables of each layer, as a set."""
     if not isinstance(recipe, DelayedScaling):
         raise TypeError(f"only DelayedScaling has {_STATE_COLLECTION}, not {recipe!r}")
-    if not isinstance(collections, Mapping):
-        if not collections:
-            raise ValueError(f"there are no {_STATE_COLLECTION} to merge")
-        return merge_fp8_metas(
-            jax.tree.map(lambda *leaves: jnp.stack(leaves), *collections), recipe
-        )
-    merged = {}
-    for name, value in collections.items():
+    mapped: dict[str, Any] = {}
+    for name, value in collection.items():
         if isinstance(value, Mapping):
-            merged[name] = merge_fp8_metas(value, recipe)
+            mapped[name] = _map_sets(function, value, recipe)
         elif name.startswith("x") and name.endswith("_scale"):
             suffix = name.removeprefix("x").removesuffix("_scale")
             names = [f"{tensor}{suffix}_{part}" for tensor in _TENSORS for part in _PARTS]
             structure = jax.tree.structure(make_set(recipe, None, None))
-            stacked = jax.tree.unflatten(structure, [collections[each] for each in names])
-            merged |= zip(names, jax.tree.leaves(merge_stacked(stacked)), strict=True)
-    if unknown := set(collections) - set(merged):
+            quantizers = jax.tree.unflatten(structure, [collection[each] for each in names])
+            mapped |= zip(names, jax.tree.leaves(function(quantizers)), strict=True)
+    if unknown := set(collection) - set(mapped):
         raise ValueError(f"'{min(unknown)}' is not a variable of {_STATE_COLLECTION}")
-    return merged
+    return mapped
+
+
+def merge_fp8_metas(collections: Sequence[Any] | Mapping[str, Any], recipe: DelayedScaling) -> Any:
+    """As `merge_quantizer_sets`, for values of the collection `fp8_metas`."""
+    if isinstance(collections, Mapping):
+        return _map_sets(merge_stacked, collections, recipe)
+    if not collections:
+        raise ValueError(f"there are no {_STATE_COLLECTION} to merge")
+    return merge_fp8_metas(jax.tree.map(lambda *leaves: jnp.stack(leaves), *collections), recipe)
+
+
+def convert_fp8_metas(collection: Mapping[str, Any], recipe: DelayedScaling) -> Any:
+    """As `convert_quantizer_set`, for a value of the collection `fp8_metas`."""
+    return _map_sets(lambda quantizers: convert(quantizers, recipe), collection, recipe)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
@@ -155,18 +168,15 @@ class _Base(nn.Module, kw_only=True):
         return self._make_parameter(name, self.bias_init, shape, padded)
 
     def _make_quantizers(self, suffix: str = "") -> QuantizerSet:
-        recipe, key = get_recipe(), None
+        recipe = get_recipe()
         if rounds_at_random(recipe):
             if self.has_rng(_ROUNDING_STREAM):
-                key = self.make_rng(_ROUNDING_STREAM)
-            elif not self.is_initializing():
-                warnings.warn(
-                    f"without the RNG stream '{_ROUNDING_STREAM}', every step rounds its gradients "
-                    "with the same random bits",
-                    stacklevel=2,
-                )
+                return make_set(recipe, None, self.make_rng(_ROUNDING_STREAM))
+            # A layer without a key takes one from its data.
+            keyless: QuantizerSet = jax.tree.map(jnp.zeros_like, make_set(recipe, None, None))
+            return keyless
         if not isinstance(recipe, DelayedScaling):
-            return make_set(recipe, None, key)
+            return make_set(recipe, None, None)
 
         def make(tensor: str) -> Quantizer:
             def get(part: str) -> Array:

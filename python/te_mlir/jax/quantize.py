@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from te_mlir.common.recipe import Recipe
+from te_mlir.common.recipe import DelayedScaling, Recipe
 from te_mlir.jax._context import check_recipe, get_recipe
 from te_mlir.jax._quantizers import (
     Quantizer,
     QuantizerSet,
+    convert,
     make_set,
     merge_stacked,
     noop_quantizer_set,
@@ -20,6 +21,7 @@ __all__ = [
     "Quantizer",
     "QuantizerFactory",
     "QuantizerSet",
+    "convert_quantizer_set",
     "merge_quantizer_sets",
     "noop_quantizer_set",
 ]
@@ -47,6 +49,16 @@ class QuantizerFactory:
         recipe = get_recipe() if fp8_recipe is None else check_recipe(fp8_recipe)
         sets = tuple(make_set(recipe, n_groups, key, at) for at in range(n_quantizer_sets))
         return sets if n_quantizer_sets > 1 else sets[0]
+
+
+def convert_quantizer_set(quantizers: QuantizerSet, recipe: DelayedScaling) -> QuantizerSet:
+    """A delayed set for another format, margin or history length. It keeps its newest amaxes."""
+    if not isinstance(quantizers, QuantizerSet):
+        raise TypeError(f"a QuantizerSet is needed, not {quantizers!r}")
+    for each in quantizers.recipe, check_recipe(recipe):
+        if not isinstance(each, DelayedScaling):
+            raise TypeError(f"only DelayedScaling has amaxes to keep, not {each!r}")
+    return convert(quantizers, recipe)
 
 
 def merge_quantizer_sets(sets: Sequence[QuantizerSet] | QuantizerSet) -> QuantizerSet:
