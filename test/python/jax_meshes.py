@@ -86,8 +86,19 @@ def place(mesh, arguments, specs):
     )
 
 
+def warm(mesh, layer, arguments):
+    """With the state, which comes last, after a step. Each device has its own cold scales."""
+    *operands, state = arguments
+    if not any("amax" in jax.tree_util.keystr(p) for p, _ in jax.tree.leaves_with_path(state)):
+        return arguments
+    with jax.default_device(mesh.local_devices[0]):
+        state = jax.jit(make_step(layer))(*jax.device_get(arguments))[-1]
+    return *operands, jax.device_get(state)
+
+
 def compare(mesh, layer, arguments, specs, tolerance=1e-2):
     """Checks the result, the gradients and the state. Returns the compiled program's text."""
+    arguments = warm(mesh, layer, arguments)
     with jax.default_device(mesh.local_devices[0]):
         expected = jax.jit(make_step(layer))(*jax.device_get(arguments))
     placed = place(mesh, arguments, specs)

@@ -31,6 +31,7 @@ from jax_meshes import (
     make_mesh,
     mlp_case,
     place,
+    warm,
 )
 from te_mlir.jax import sharding
 from te_mlir.jax.dense import dense, grouped_dense
@@ -156,10 +157,11 @@ def test_grouped_dense(name):
 def test_inside_a_shard_map_of_some_axes(check_vma):
     mesh = make_mesh({"dp": 2, "tpsp": 2})
     x, kernel, dy = (draw(name, 32, 32, dtype=np.float32) for name in ("x", "w", "dy"))
-    arguments = x, kernel, create_set("delayed"), dy
 
     def layer(x, kernel, quantizers):
         return dense(x, kernel, quantizer_set=quantizers)
+
+    arguments = *warm(mesh, layer, (x, kernel, create_set("delayed"))), dy
 
     def local_step(x, kernel, quantizers, dy, layer=layer):
         y, pull = jax.vjp(lambda x, q: layer(x, kernel, q), x, quantizers)
@@ -234,7 +236,7 @@ def test_what_has_no_effect_gives_a_warning():
 def test_inside_shard_map(check_vma):
     mesh = make_mesh({"dp": 2, "tpsp": 2})
     layer, arguments, specs = dense_case(mesh, "delayed", GATHER)
-    result = P("dp", None, "tpsp")
+    arguments, result = warm(mesh, layer, arguments), P("dp", None, "tpsp")
 
     def local_step(x, kernel, bias, quantizers, dy):
         y, pull = jax.vjp(lambda x, q: layer(x, kernel, bias, q), x, quantizers)
@@ -334,7 +336,8 @@ def test_a_gpu_plan_overlaps_its_own_collectives(name, monkeypatch):
         for command in commands
         if command["kind"] == "collective" and command["entry"] != "update_scales"
     ]
-    assert len(streams) == 3
+    # A cold slot needs the amax of all the rows that are gathered.
+    assert len(streams) == 3 + (name == "delayed")
     assert all(streams)
 
 
