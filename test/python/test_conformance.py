@@ -141,6 +141,7 @@ def check_gemm(op, values):
     assert_close(result, expected, 2e-3, str(op))
 
 
+@pytest.mark.slow
 @pytest.mark.golden(*LAYERS, without=["bf16"])
 def test_each_cast_and_gemm(backend, tmp_path, file, golden, case):
     """NumPy repeats each on the values that it got in the layer, so no error is passed on."""

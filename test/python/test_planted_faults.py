@@ -139,7 +139,8 @@ def test_check(recipe):
 def test_golden_layers(cpu, file, golden, case):
     inputs, recorded, exact = (select(golden, key) for key in ("inputs", case, "bf16"))
     inputs["grad.y"] = inputs.pop("dy")
-    ours = cpu.run(getattr(golden_layers, file)(inputs), inputs, "--recipe", case, "--steps", 3)
+    flags = "--recipe", case, "--te-exact", "--steps", 3
+    ours = cpu.run(getattr(golden_layers, file)(inputs), inputs, *flags)
     ours["dx"] = ours.pop("grad.x")
 
     def compare(name, factor):
