@@ -33,13 +33,14 @@ Driver::Driver(int choice) {
     TE_CHECKED(*this, cuCtxSetCurrent, context);
   }
   TE_CHECKED(*this, cuCtxGetDevice, &device);
-  context = getUnderlyingContext();
+  // The legacy stream cannot be asked while a blocking one is being captured.
+  context = getUnderlyingContext(createStream().get());
 }
 
-CUcontext Driver::getUnderlyingContext() const {
+CUcontext Driver::getUnderlyingContext(CUstream stream) const {
   CUcontext underlying = nullptr;
   CUgreenCtx green = nullptr;
-  TE_CHECKED(*this, cuStreamGetCtx_v2, nullptr, &underlying, &green);
+  TE_CHECKED(*this, cuStreamGetCtx_v2, stream, &underlying, &green);
   return underlying;
 }
 

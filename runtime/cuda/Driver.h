@@ -36,8 +36,8 @@ public:
 
   CUcontext getContext() const { return context; }
   CUdevice getDevice() const { return device; }
-  /// The context that the thread's green context is a part of, or else the thread's own.
-  CUcontext getUnderlyingContext() const;
+  /// The context of `stream`, or the primary one if that is green.
+  CUcontext getUnderlyingContext(CUstream stream) const;
   /// Such as 90.
   int getComputeCapability() const;
   int getMultiprocessors() const;

@@ -21,7 +21,7 @@ RunScope::RunScope(const Driver &driver, CUstream stream) : driver(driver), stre
     context.emplace(driver);
     return;
   }
-  if (driver.getUnderlyingContext() == driver.getContext())
+  if (driver.getUnderlyingContext(stream) == driver.getContext())
     return;
 
   const Owned<CUevent> start = driver.createEvent(CU_EVENT_DISABLE_TIMING);

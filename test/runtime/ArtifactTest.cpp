@@ -65,7 +65,7 @@ TEST(Artifact, RefusesBadArguments) {
   expectRefusal(te_artifact_find_entry(artifact.get(), "backward", &result), "no entry 'backward'");
   expectRefusal(te_artifact_tensor_bytes(artifact.get(), 2, &rows, 1, &result), "no tensor 2");
   expectRefusal(te_artifact_tensor_bytes(artifact.get(), 0, &rows, 1, &result), "'rows' is 9");
-  expectRefusal(te_program_load(artifact.get(), 2, &program), "unknown load flags");
+  expectRefusal(te_program_load(artifact.get(), 4, &program), "unknown load flags");
   expectRefusal(te_program_load(nullptr, 0, &program), "artifact is NULL");
   expectRefusal(te_program_prepare(nullptr, &rows, 1), "program is NULL");
   expectRefusal(te_program_run(nullptr, 0, nullptr), "is NULL");
