@@ -21,6 +21,15 @@ func.func @forward(%x: !x {te.name = "x"}) -> (!x {te.name = "y"}) {
   return %y : !x
 }
 """
+# The first product leaves room, and so gets a side stream.
+TWO_PRODUCTS = """
+!x = tensor<1280x1280xf32>
+func.func @forward(%x: !x {te.name = "x"}) -> (!x {te.name = "y"}, !x {te.name = "z"}) {
+  %y = te.dense %x, %x contract [1] x [1] : (!x, !x) -> !x
+  %z = te.dense %x, %x contract [1] x [0] : (!x, !x) -> !x
+  return %y, %z : !x, !x
+}
+"""
 DELAY_CYCLES = 100_000_000
 
 
@@ -59,11 +68,13 @@ def contexts():
     return {"primary": contextlib.nullcontext, "green": green, "second": second}
 
 
-def compile_product():
+def compile_product(source=PRODUCT):
     major, minor = torch.cuda.get_device_capability()
     target = f"sm_{major}{minor}{'a' if major >= 9 else ''}"
-    program = te_mlir.compile(PRODUCT, target=target, inference=True)
-    tensors = {name: torch.zeros(256, 256, device="cuda") for name in "xy"}
+    program = te_mlir.compile(source, target=target, inference=True)
+    tensors = {
+        name: torch.zeros(info.shape, device="cuda") for name, info in program.tensors.items()
+    }
     workspace = torch.empty(program.workspace_bytes, dtype=torch.uint8, device="cuda")
     return program, tensors, workspace
 
@@ -88,6 +99,28 @@ def test_a_run_follows_its_producer_and_precedes_its_consumer(contexts, first, t
             program.run("forward", tensors, workspace=workspace)
             result.copy_(tensors["y"])
     assert torch.equal(result.cpu(), expected)
+
+
+@pytest.mark.parametrize("place", ["primary", "green", "second", "graph"])
+def test_side_streams_keep_the_order_too(contexts, place):
+    program, tensors, workspace = compile_product(TWO_PRODUCTS)
+    result, graph = torch.zeros_like(tensors["y"]), torch.cuda.CUDAGraph()
+
+    def step(value):
+        torch.cuda._sleep(DELAY_CYCLES)
+        tensors["x"].fill_(value)
+        stream = torch.cuda.current_stream().cuda_stream
+        program.run("forward", tensors, workspace=workspace, stream=stream)
+        torch.add(tensors["y"], tensors["z"], out=result)
+
+    step(0)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph) if place == "graph" else contexts[place]():
+        step(1)
+        step(2)
+    if place == "graph":
+        graph.replay()
+    assert result.eq(2 * 4 * 1280).all()
 
 
 @pytest.mark.parametrize("green_first", [True, False])
