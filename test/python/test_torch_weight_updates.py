@@ -169,6 +169,15 @@ def test_assigning_data_keeps_small_updates():
     assert error(first - weight, torch.full_like(first, 1e-4)) < 1e-3
 
 
+def test_operators_that_may_copy_in_inference_mode():
+    weight = build().weight
+    expected = weight.double(), weight.T.reshape(-1), weight.T.contiguous()
+    with torch.inference_mode():
+        assert_identical(
+            (weight.to(torch.float64), weight.T.reshape(-1), weight.T.contiguous()), expected
+        )
+
+
 def test_a_write_that_fails_changes_nothing():
     model = build()
     before = copy.deepcopy(model.state_dict())

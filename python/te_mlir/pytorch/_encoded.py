@@ -92,7 +92,9 @@ class QuantizedTensor(Tensor):
         if torch.Tag.inplace_view in op.tags:
             raise NotImplementedError(f"{op} cannot change the shape of a quantized tensor")
         if op.is_view:
-            return _take_view(op, *args, **kwargs)
+            # In inference mode `to` and `reshape` arrive whole, though they may have to copy.
+            result = op.decompose(*args, **kwargs)
+            return _take_view(op, *args, **kwargs) if result is NotImplemented else result
         if op is torch.ops.te_mlir.dequantize.default:
             return args[0]._matrix.decode().as_strided(*get_geometry(args[0])).clone()
         if op is torch.ops.aten.copy_.default and is_same_view(*args[:2]):

@@ -28,9 +28,9 @@ def _replace_quantized_parameters(
     module: "SavedModule", state_dict: dict[str, Any], prefix: str, metadata: object
 ) -> None:
     """A module saves its own as codes, and any other as an ordinary tensor."""
-    own = module._list_weights() if module._get_storage() else ()
-    for path in module._get_quantized_parameters():
-        if path in own:
+    own = module._get_matrices()
+    for path, parameter in module._get_quantized_parameters().items():
+        if parameter._matrix in own:
             state_dict.pop(prefix + path, None)
         elif isinstance(weight := state_dict.get(prefix + path), QuantizedWeight):
             state_dict[prefix + path] = weight.detach().clone()
@@ -221,10 +221,10 @@ class SavedModule(StatefulModule):
                 missing_keys += [prefix + key for key in missing]
             except ValueError as error:
                 error_msgs.append(str(error))
-        own = self._list_weights() if self._get_storage() else ()
+        own = self._get_matrices()
         for path, parameter in self._get_quantized_parameters().items():
             # Module wants an entry for each parameter. A tied one must not be rounded again.
-            if path in own or _are_equal(state_dict.get(prefix + path), parameter):
+            if parameter._matrix in own or _are_equal(state_dict.get(prefix + path), parameter):
                 state_dict[prefix + path] = parameter
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
