@@ -57,12 +57,14 @@ def measure(actual, expected):
     difference, size = actual - expected, np.linalg.norm(expected)
     if size == 0:
         return Deviation(np.inf if difference.any() else 0.0)
-    counted = np.flatnonzero(np.abs(expected) > NEGLIGIBLE * size / np.sqrt(expected.size))
-    counted = counted[:: counted.size // SAMPLE + 1]
+    # An odd step meets every column of a matrix whose width is a power of two.
+    errors, values = (each[:: expected.size // SAMPLE | 1] for each in (difference, expected))
+    counted = np.abs(values) > NEGLIGIBLE * size / np.sqrt(expected.size)
+    ratios = np.abs(errors[counted] / values[counted])
     return Deviation(
         float(np.linalg.norm(difference) / size),
         float(actual @ expected / size**2),
-        float(np.quantile(np.abs(difference[counted] / expected[counted]), 0.5, method="lower")),
+        float(np.quantile(ratios, 0.5, method="lower")) if ratios.size else 0.0,
     )
 
 
