@@ -66,7 +66,7 @@ def train_with_jax(coordinator):
     step(*placed).block_until_ready()
     lose_the_second_rank()
     try:
-        np.save(FOLDER / "checkpoint", step(*placed).addressable_data(0))
+        np.save(FOLDER / "checkpoint", np.asarray(step(*placed).addressable_data(0)))
     except RuntimeError:
         print("the step failed", flush=True)
     # Shutting down would wait for the peer.
