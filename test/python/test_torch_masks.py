@@ -122,6 +122,15 @@ def test_windows_follow_the_mask_type(mask_type, window, bottom_right, visible):
     assert_sees("cpu", visible, (3, 5, 8), attn_mask_type=mask_type, **options)
 
 
+def test_a_module_keeps_its_diagonal():
+    query, key = (draw(length, 1, 2, 8, device="cpu", seed=length) for length in (5, 8))
+    options = {"attn_mask_type": "no_mask", "window_size": (2, 1)}
+    usual = te.DotProductAttention(2, 8, **options)
+    chosen = te.DotProductAttention(2, 8, bottom_right_diagonal=False, **options)
+    assert_identical(chosen(query, key, key), usual(query, key, key, bottom_right_diagonal=False))
+    assert_identical(chosen(query, key, key, bottom_right_diagonal=True), usual(query, key, key))
+
+
 @pytest.mark.filterwarnings("ignore:.*the mask type")
 def test_a_call_without_a_mask_drops_the_causal_window_of_the_module():
     x = draw(8, 2, 16, device="cpu")

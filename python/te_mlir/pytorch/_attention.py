@@ -123,6 +123,7 @@ class DotProductAttention(nn.Module):
         attn_mask_type: str = "causal",
         window_size: tuple[int, int] | None = None,
         *,
+        bottom_right_diagonal: bool | None = None,
         softmax_scale: float | None = None,
         softmax_type: str = "vanilla",
         attention_type: str = "self",
@@ -145,6 +146,7 @@ class DotProductAttention(nn.Module):
         self.attention_dropout, self.softmax_scale = attention_dropout, softmax_scale
         self.qkv_format, self.attn_mask_type = qkv_format, attn_mask_type
         self.window_size, self.layer_number = window_size, layer_number
+        self.bottom_right_diagonal = bottom_right_diagonal
         self._tracker: tuple[Any, str | None] = get_rng_state_tracker, None
         self._runner = Runner(gemms=0)
         self._heads = (
@@ -152,7 +154,7 @@ class DotProductAttention(nn.Module):
             divide("num_gqa_groups", self.num_gqa_groups, self.tp_size),
         )
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
-        self._describe(qkv_format, attn_mask_type, window_size)
+        self._describe(qkv_format, attn_mask_type, window_size, bottom_right_diagonal)
 
     def set_context_parallel_group(
         self,
@@ -170,11 +172,7 @@ class DotProductAttention(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _describe(
-        self,
-        layout: str,
-        mask_type: str,
-        window: tuple[int, int] | None,
-        bottom_right: bool | None = None,
+        self, layout: str, mask_type: str, window: tuple[int, int] | None, bottom_right: bool | None
     ) -> Attention:
         refuse(thd=layout == "thd")
         require_one_of("the attention format", layout, ("sbhd", "bshd"))
@@ -199,11 +197,12 @@ class DotProductAttention(nn.Module):
         **options: Unpack[CallOptions],
     ) -> Tensor:
         mask_type = attn_mask_type or self.attn_mask_type
+        bottom_right = options.get("bottom_right_diagonal")
         block = self._describe(
             qkv_format or self.qkv_format,
             mask_type,
             window_size or self.window_size,
-            options.get("bottom_right_diagonal"),
+            self.bottom_right_diagonal if bottom_right is None else bottom_right,
         )
         for name, tensor, ending in (
             ("query_layer", query_layer, (block.heads, self.head_sizes[0])),
