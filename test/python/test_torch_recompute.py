@@ -251,6 +251,23 @@ def test_reused_weights_and_main_grad(device, wrap, order):
     assert_changes_nothing(run, wrap)
 
 
+@both_kinds
+def test_reused_weights_in_a_layer_that_runs_its_parts(wrap):
+    def run(wrap):
+        model, history = build("TransformerLayer", "cpu").eval(), []
+        model.layernorm_mlp.register_forward_hook(lambda *_: None)
+        for index in range(4):
+            forward = functools.partial(model, is_first_microbatch=index % 2 == 0)
+            history.append(
+                step(model, batch("cpu", index), "delayed", lambda x, f=forward: wrap(f, x))
+            )
+        # Each weight was cast in the first microbatches alone.
+        assert model.fp8_amax_history[1::3].count_nonzero(1).tolist() == [2] * 4
+        return history
+
+    assert_changes_nothing(run, wrap)
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @both_kinds
 def test_evaluation_in_a_checkpoint_records_nothing(wrap):

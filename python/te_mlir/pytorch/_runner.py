@@ -22,6 +22,7 @@ from te_mlir.pytorch._stored import StoredWeights
 from te_mlir.pytorch._tensors import get_addresses, make_dense
 from te_mlir.pytorch._tracers import is_traced, is_watched, refuse_forward_mode, refuse_transforms
 from te_mlir.pytorch._updates import Ledger, is_in_backward
+from te_mlir.pytorch._weight_cache import WeightCache
 
 # The fields of an Invocation from `dtype` to `deterministic`.
 _Conditions = tuple[torch.dtype, Setting | None, bool, bool | None, bool]
@@ -51,16 +52,6 @@ def _prepare_to_record(state: ScalingState, call: Call, ledger: Ledger) -> None:
     ledger.add(state, call.invocation.setting.group, call.get_updater())
 
 
-class _WeightCache:
-    """Its tensors are overwritten and never replaced, so a CUDA graph may hold their addresses."""
-
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.fresh: set[str] = set()
-        # Those of the call that made the first of the fresh ones, if it was checkpointed.
-        self.scales: Snapshot | None = None
-
-
 class Runner:
     """What a module keeps between calls."""
 
@@ -77,7 +68,7 @@ class Runner:
         self._start()
 
     def _start(self) -> None:
-        self._caches: dict[tuple[object, ...], _WeightCache] = {}
+        self._caches: dict[tuple[object, ...], WeightCache] = {}
         self._last: tuple[object, Callable[[], Call | None]] = None, _no_call
         self._last_setting: Setting | None = None
         self._replicas: dict[int, tuple[int, Runner]] = {}
@@ -203,43 +194,38 @@ class Runner:
             invocation._replace(wanted=None, training=True),
         )
 
-    def expire_weights(self) -> None:
+    def expire_weights(self, call: Call | None = None) -> None:
         """The next call that reuses quantized weights makes them first."""
         for cache in self._caches.values():
-            cache.fresh.clear()
+            cache.expire(call)
 
-    def _get_cache(self, call: Call) -> _WeightCache:
+    def _get_cache(self, call: Call) -> WeightCache:
         invocation = call.invocation
         key = invocation.setting and invocation.setting.attribute, invocation.dtype, call.device
-        return self._caches.get(key) or self._caches.setdefault(key, _WeightCache())
+        return self._caches.get(key) or self._caches.setdefault(key, WeightCache())
 
-    def _get_prepared(self, call: Call) -> tuple[list[Tensor], bool]:
-        """The call's prepared weights, and whether they have yet to be written."""
+    def _get_prepared(self, call: Call, addresses: list[int], scaling: _Scaling) -> list[Tensor]:
+        """The call's prepared weights. They are cast from the operands, unless they were kept."""
+        scales, record = scaling
         if self.custody and call.invocation.stored:
             stored = self.custody.get_codes().tensors
             for name in call.prepared:
                 stored[name] = stored[name].to(call.device)
-            return [stored[name] for name in call.prepared], False
-        if not call.reuses_weights:
-            return call.allocate(call.prepared.values()), True
-        cache = self._get_cache(call)
-        for name in call.prepared.keys() - cache.tensors.keys():
-            (cache.tensors[name],) = call.allocate([call.prepared[name]])
-        is_stale = not cache.fresh.issuperset(call.prepared)
-        cache.fresh.update(call.prepared)
-        return [cache.tensors[name] for name in call.prepared], is_stale
-
-    def _get_weight_scales(
-        self, call: Call, scales: ScalingState | Snapshot | None
-    ) -> ScalingState | Snapshot | None:
-        """A reentrant checkpoint casts the copy for backward late, maybe in another microbatch."""
-        if not call.reuses_weights:
-            return scales
-        cache = self._get_cache(call)
-        if is_repeating():
-            return cache.scales or scales
-        cache.scales = scales if isinstance(scales, Snapshot) else None
-        return scales
+            return [stored[name] for name in call.prepared]
+        if call.reuses_weights:
+            cache = self._get_cache(call)
+            if not cache.is_stale(call):
+                return [cache.tensors[name] for name in call.prepared]
+            if is_repeating():
+                # A reentrant checkpoint casts the copy for backward late, in any microbatch.
+                scales = cache.find_scales(call) or scales
+            cache.refresh(call, scales if isinstance(scales, Snapshot) else None)
+            prepared = [cache.tensors[name] for name in call.prepared]
+        else:
+            prepared = call.allocate(call.prepared.values())
+        addresses = addresses + get_addresses(prepared) + _get_state_addresses(scales)
+        call.run(call.quantize_weights, addresses, 0, record)
+        return prepared
 
     def _begin(self, call: Call) -> _Scaling:
         """The bookkeeping of a forward pass. It is done outside _Step, which is no checkpoint."""
@@ -254,7 +240,7 @@ class Runner:
             self._last_setting = setting
             record = invocation.training or (bool(tapes) and any(tape.trains for tape in tapes))
             if invocation.first_microbatch:
-                self.expire_weights()
+                self.expire_weights(call)
                 for name in self.fused if record else ():
                     for weight in self._get_fused(name):
                         start_step(weight)
@@ -291,14 +277,11 @@ class Runner:
         self, call: Call, tensors: Sequence[Tensor], scaling: _Scaling | None = None
     ) -> tuple[list[Tensor], Tensor, Sequence[Tensor]]:
         """The outputs, the saved arena, and the operands as they were passed."""
-        scales, record = scaling or self._begin(call)
+        scales, record = scaling = scaling or self._begin(call)
         dense, addresses = make_dense(tensors, call.stored)
         if call.prepared:
-            prepared, is_stale = self._get_prepared(call)
+            prepared = self._get_prepared(call, addresses, scaling)
             addresses += get_addresses(prepared)
-            if is_stale:
-                own = self._get_weight_scales(call, scales)
-                call.run(call.quantize_weights, addresses + _get_state_addresses(own), 0, record)
         addresses += _get_state_addresses(scales)
         *outputs, saved = call.allocate(call.results)
         call.run(call.forward, addresses + get_addresses(outputs), saved.data_ptr(), record)
