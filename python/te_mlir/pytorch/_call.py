@@ -15,7 +15,7 @@ from te_mlir.pytorch._context import Setting
 from te_mlir.pytorch._decoding import find_port_type
 from te_mlir.pytorch._float8 import QuantizedPort
 from te_mlir.pytorch._parallel import Link, Parallelism, connect
-from te_mlir.pytorch._scaling import SLOTS_PER_GEMM, Rule, ScalingState, Updater
+from te_mlir.pytorch._scaling import SLOTS_PER_GEMM, Rule, ScalingState
 from te_mlir.pytorch._tensors import (
     TYPES,
     Allocator,
@@ -176,6 +176,7 @@ class Call:
 
         state = _STATE if self.history_length else ()
         self.slots = int(program.tensors["scale"].shape[0]) if state else 0
+        self.communicates = bool(program.groups)
         self.rule = None
         if setting and state:
             groups = self.slots // SLOTS_PER_GEMM if isinstance(block, GroupedDense) else 1
@@ -236,7 +237,7 @@ class Call:
             stream = torch._C._cuda_getCurrentRawStream(self._index)
             if torch._C._cuda_isCurrentStreamCapturing():
                 _captured.add(self.plan)
-            if entry is not self._update or self.plan.program.groups:
+            if entry is not self._update or self.communicates:
                 # The allocator hands it on only to later work of this stream.
                 (workspace,) = self.allocate(self._workspace)
                 scratch = workspace.data_ptr()
@@ -244,9 +245,6 @@ class Call:
 
     def update_scales(self, state: ScalingState) -> None:
         self.run(self._update, [state.scale.data_ptr(), state.storage.data_ptr()], 0, False)
-
-    def get_updater(self) -> Updater:
-        return Updater(self.update_scales, self.slots, bool(self.plan.program.groups))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -49,7 +49,7 @@ def _prepare_to_record(state: ScalingState, call: Call, ledger: Ledger) -> None:
     assert call.rule
     assert call.invocation.setting
     state.prepare_to_record(call.device, call.rule)
-    ledger.add(state, call.invocation.setting.group, call.get_updater())
+    ledger.add(state, call.invocation.setting.group, call)
 
 
 class Runner:

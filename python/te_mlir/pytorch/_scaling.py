@@ -1,8 +1,8 @@
 """The state of delayed scaling, and how it is carried from one recipe to another."""
 
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -29,12 +29,13 @@ class Rule(NamedTuple):
     groups: int
 
 
-class Updater(NamedTuple):
-    """A plan's update_scales."""
+class Updater(Protocol):
+    """A call whose plan can update the first `slots` of a state."""
 
-    run: Callable[["ScalingState"], None]
     slots: int
     communicates: bool
+
+    def update_scales(self, state: "ScalingState") -> None: ...
 
 
 class Snapshot:
@@ -123,7 +124,7 @@ class ScalingState:
 
     def update(self) -> None:
         if self.updater:
-            self.updater.run(self)
+            self.updater.update_scales(self)
             self._own_writes = self._count_writes()
 
     def _count_writes(self) -> int:
