@@ -7,10 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.utils.checkpoint
 import transformers
 from torch.distributed._composable import checkpoint as checkpoint_by_hooks
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DeviceMesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import te_mlir.pytorch as te
 from te_mlir.pytorch._context import Tape
@@ -226,6 +233,27 @@ def test_other_hooks_inside():
 def test_the_wrappers_of_fsdp(apply):
     plain, model = build("LayerNormMLP", "cpu"), build("LayerNormMLP", "cpu")
     assert_identical(train(model, apply(model)), train(plain, plain))
+
+
+@pytest.mark.parametrize("kind", CheckpointImpl)
+def test_inside_fully_shard(kind):
+    def run(wrap):
+        layers = [build("LayerNormMLP", "cpu") for _ in range(2)]
+        model = torch.nn.Sequential(*map(wrap, layers))
+        for module in (*model, model):
+            fully_shard(module, mesh=DeviceMesh("cpu", [0]))
+        for index in range(2):
+            with autocast("delayed"):
+                y = model(batch("cpu", index))
+            y.sum().backward()
+        gradients = [parameter.grad.to_local() for parameter in model.parameters()]
+        return gradients, [layer.fp8_amax_history for layer in layers]
+
+    dist.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        assert_identical(run(lambda layer: checkpoint_wrapper(layer, kind)), run(lambda same: same))
+    finally:
+        dist.destroy_process_group()
 
 
 @both_kinds

@@ -231,7 +231,9 @@ def test_each_replica_of_data_parallel_trains_as_a_model_of_its_own(wrap):
             each.backward(torch.cat(halves))
         assert_identical(y, expected)
         assert_identical(model.state_dict(), twins[0].state_dict())
-    torch.testing.assert_close(model.weight.grad, twins[0].weight.grad + twins[1].weight.grad)
+        assert_identical(model.weight.grad, twins[0].weight.grad + twins[1].weight.grad)
+        for each in (model, *twins):
+            each.zero_grad()
 
 
 def run_layers(layers, amax):
