@@ -69,11 +69,23 @@ as_it_is_or_reloaded = pytest.mark.parametrize(
 )
 def test_another_format_or_margin_is_as_if_it_had_been_so(device, carry, before, after):
     changed, unchanged = build(device), build(device)
-    train(changed, (1, 8, 3), **before)
-    train(unchanged, (1, 8, 3), **after)
+    train(changed, (8, 3), **before)
+    train(unchanged, (8, 3), **after)
     changed = carry(changed)
     assert_identical(train(changed, **after), train(unchanged, **after))
     assert_identical(changed.state_dict(), unchanged.state_dict())
+
+
+@pytest.mark.parametrize("algorithm", ["max", "most_recent"])
+def test_loading_under_the_same_recipe_changes_no_scale(algorithm):
+    """Amaxes that differ by powers of two look like a change of margin."""
+    model = build()
+    for gain in (8, 1, 2, 1, 4, 0.5):
+        train(model, (gain,), amax_compute_algo=algorithm)
+        loaded = reload(model)
+        with te.autocast(recipe=DelayedScaling(amax_history_len=4, amax_compute_algo=algorithm)):
+            loaded(batch("cpu"))
+            assert_identical(loaded.fp8_scale, model.fp8_scale)
 
 
 @pytest.mark.parametrize("kind", MODULES)

@@ -176,8 +176,10 @@ class ScalingState:
         by_largest, by_newest = limits / past.amax(1), limits / past[:, -1]
         wanted = by_newest if rule.most_recent else by_largest
         is_learnt = _share_mantissa(self.scale, by_largest) | _share_mantissa(self.scale, by_newest)
-        # The amax of a scale may just have left a full history. It was larger than those that stay.
-        is_learnt |= (past[:, 0] > 0) & (self.scale > wanted)
+        if not rule.most_recent:
+            # The amax of a scale may just have left a full history. It was larger than those that
+            # stay, so a smaller scale proves no change, and a larger one does.
+            is_learnt = torch.where(past[:, 0] > 0, self.scale > wanted, is_learnt)
         return torch.where(is_learnt & wanted.isfinite(), wanted, self.scale)
 
 
