@@ -59,10 +59,13 @@ def train_with_jax(coordinator):
 
     jax.distributed.initialize(coordinator, 2, RANK, local_device_ids=[0])
     mesh = jax_meshes.make_mesh({"tpsp": 2}, "cuda")
-    layer, *given = jax_meshes.dense_case(mesh, "current", jax_meshes.GATHER, batch=2, seq=256)
+    layer, *given = jax_meshes.dense_case(mesh, "mxfp8", jax_meshes.GATHER, batch=2, seq=256)
     placed = jax_meshes.place(mesh, *given)
     with jax.set_mesh(mesh), te.autocast(mesh_resource=jax_meshes.get_resource(mesh)):
         step = jax.jit(layer).lower(*placed).compile()
+    # The plan's gather is the only transfer. XLA's own would wait until JAX ends the process.
+    assert "ranks = 2" in step.as_text()
+    assert "all-reduce" not in step.as_text()
     step(*placed).block_until_ready()
     lose_the_second_rank()
     try:
