@@ -43,7 +43,8 @@ def Kernel_Function : I32Enum<"Function", "elementwise function", [
     I32EnumCase<"CeilToPowerOfTwo", 17, "ceil_to_power_of_two">,
     I32EnumCase<"RoundAtRandom", 18, "round_at_random">,
     I32EnumCase<"InvertPowerOfTwo", 19, "invert_power_of_two">,
-    I32EnumCase<"DelayedScale", 20, "delayed_scale">]> {
+    I32EnumCase<"DelayedScale", 20, "delayed_scale">,
+    I32EnumCase<"NanForInfinity", 21, "nan_for_infinity">]> {
   let cppNamespace = "::mlir::te::kernel";
 }
 def Kernel_FunctionAttr : EnumAttr<Kernel_Dialect, Kernel_Function, "function">;

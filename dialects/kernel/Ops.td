@@ -91,6 +91,8 @@ def Kernel_SectionOp : Kernel_Op<"section",
     void setGrouping(int64_t groups, ::mlir::Value table, bool gaps);
     /// The rows that its blocks are numbered by: with groups, 128 for each tile that there may be.
     ::mlir::AffineExpr getGridRows();
+    /// Its `te_kernel.rehearse` ops and all that they need.
+    ::llvm::SetVector<::mlir::Operation *> getRehearsedOps();
     ::mlir::AffineExpr getBands();
     ::mlir::AffineExpr getBlocks();
     int64_t getSharedBytes();

@@ -71,6 +71,7 @@ def Kernel_ComputeOp : Kernel_Value<"compute"> {
     `power_of_two_quotient` and `ceil_to_power_of_two` round down and up to an E8M0 value, which is
     what `invert_power_of_two` takes. `round_at_random x, bits` gives an E2M1 value, as
     `te.block_quantize` defines it. `delayed_scale scale, newest, amax, limit` is `te.read_scale`.
+    `nan_for_infinity` changes no other value.
 
     (C1) There are as many inputs as the function takes.
   }];

@@ -120,10 +120,24 @@ AffineExpr SectionOp::getBlocks() {
   return getBands() * llvm::divideCeil(getColumns(), schedule.getRun() * schedule.getRuns());
 }
 
+SetVector<Operation *> SectionOp::getRehearsedOps() {
+  SetVector<Operation *> needed;
+  needed.insert_range(getOps<RehearseOp>());
+  for (size_t next = 0; next < needed.size(); ++next)
+    for (Value operand : needed[next]->getOperands())
+      if (Operation *producer = operand.getDefiningOp())
+        needed.insert(producer);
+  return needed;
+}
+
 int64_t SectionOp::getSharedBytes() {
-  int64_t bytes = 0;
-  getBody()->walk([&](Operation *primitive) { bytes += kernel::getSharedBytes(primitive); });
-  return bytes;
+  int64_t bytes = 0, inRehearsal = 0;
+  getBody()->walk([&](Operation *primitive) {
+    bytes += isa<RehearseOp>(primitive) ? 0 : kernel::getSharedBytes(primitive);
+  });
+  for (Operation *primitive : getRehearsedOps())
+    inRehearsal += kernel::getSharedBytes(primitive);
+  return std::max(bytes, inRehearsal);
 }
 
 bool KernelOp::isScheduled() {

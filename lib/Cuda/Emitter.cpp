@@ -50,6 +50,7 @@ static void printRoutine(RoutineOp routine, KernelText &text) {
   llvm::append_range(arguments, llvm::map_range(routine.getSizes().getResults(), spellSize));
   std::string parameters =
       llvm::join(llvm::map_range(routine.getParameters(), spellParameter), ", ");
+  text.body += indent(indent(text.guard));
   text.body +=
       formatv("    te::{0}{1}({2});\n", routine.getCallee(),
               parameters.empty() ? "" : "<" + parameters + ">", llvm::join(arguments, ", "));
@@ -95,11 +96,16 @@ FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) 
   KernelText text;
   if (std::string slots = spellSlots(kernel); !slots.empty()) {
     printParts(kernel, /*isRehearsal=*/true, text);
-    text.body =
-        "  te::rehearse([&](te::u32 block) {\n" + indent(text.body) + "  }," + slots + ");\n";
+    std::string rehearsal = std::exchange(text.body, {});
+    text.guard = "if (awaits_rehearsal)\n  return;\n";
+    printParts(kernel, /*isRehearsal=*/false, text);
+    text.body = formatv("  te::with_rehearsal([&](te::u32 block) {{\n{0}"
+                        "  }, [&](te::u32 block, bool awaits_rehearsal) {{\n{1}  },{2});\n",
+                        indent(rehearsal), indent(text.body), slots);
+  } else {
+    text.body = "  te::u32 block = te::block_index();\n";
+    printParts(kernel, /*isRehearsal=*/false, text);
   }
-  text.body += "  te::u32 block = te::block_index();\n";
-  printParts(kernel, /*isRehearsal=*/false, text);
 
   std::string source;
   for (const std::string &header : text.headers)

@@ -4,7 +4,6 @@
 #include "SectionPrinter.h"
 
 #include "Spelling.h"
-#include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -32,7 +31,7 @@ namespace {
 /// Statements, sorted by where they go relative to the loop over a band's steps.
 struct Phase {
   // Loads come first, before and in the loop, so that nothing delays them.
-  std::string readers, prologue, reads, loop, epilogue;
+  std::string readers, guard, prologue, reads, loop, epilogue;
   SmallVector<std::string> asyncReaders;
 
   std::string join() const {
@@ -43,7 +42,7 @@ struct Phase {
       wait = "te::await_step<Tile>();\n";
       next = formatv("te::request(step + Tile::kPrefetch, {0});\n", names);
     }
-    std::string text = readers + start + prologue;
+    std::string text = readers + start + guard + prologue;
     if (!reads.empty() || !loop.empty())
       text += "TE_NO_UNROLL\nfor (int step = 0; step < tile.steps(); ++step) {\n" +
               indent(wait + reads + next + loop) + "}\n";
@@ -60,6 +59,7 @@ public:
 
   std::string print(const std::string &schedule) {
     std::string head = declareTile(schedule);
+    phase.guard = text.guard;
     printPrimitives(*section.getBody());
     return head + phase.join();
   }
@@ -283,6 +283,8 @@ private:
 
   void print(ComputeOp op) {
     text.headers.insert("math");
+    if (op.getFunction() == Function::NanForInfinity)
+      return define(op, formatv("te::nan_for_infinity({0})", listNames(op.getInputs())));
     define(op, formatv("te::map<te::math::{0}>({1})", stringifyFunction(op.getFunction()),
                        listNames(op.getInputs())));
   }
@@ -394,12 +396,7 @@ std::string cuda::printSection(SectionOp section, unsigned index, KernelText &te
 }
 
 void cuda::printRehearsal(SectionOp section, unsigned index, KernelText &text) {
-  SetVector<Operation *> needed;
-  needed.insert_range(section.getOps<RehearseOp>());
-  for (size_t next = 0; next < needed.size(); ++next)
-    for (Value operand : needed[next]->getOperands())
-      if (Operation *producer = operand.getDefiningOp())
-        needed.insert(producer);
+  SetVector<Operation *> needed = section.getRehearsedOps();
   auto wanted = [&](Operation *primitive) { return needed.contains(primitive); };
   if (!needed.empty())
     printWanted(section, formatv("{0}_rehearsal", index), wanted, text);

@@ -12,6 +12,8 @@ struct KernelText {
   std::set<std::string> headers;
   std::string declarations;
   std::string body;
+  /// A statement for each section, once it has asked for its first data.
+  std::string guard;
 };
 
 /// Appends the statements that run block number `block` of a scheduled section, and what they need.

@@ -145,9 +145,8 @@ private:
         append<RehearseOp>(x, slots.getRehearsal(read), scale.getValue(), newest.getValue(),
                            /*group_stride=*/countGroups(read) ? 1 : 0);
       }
-      Tile scaled = x * evaluator.getScale(op.getScaleMutable());
-      if (op.getNanOnInfinity())
-        scaled = spoilUnlessFinite(scaled, x);
+      Tile marked = op.getNanOnInfinity() ? compute(Function::NanForInfinity, {x}) : x;
+      Tile scaled = marked * evaluator.getScale(op.getScaleMutable());
       for (Value copy : copies)
         storeCodes(scaled, copy, area);
       Type format = getElementType(op.getCopies().front().getType());

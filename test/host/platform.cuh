@@ -166,6 +166,13 @@ inline u32 raise_bf16_pair(u32 largest, u32 pair) {
   }
   return TE_HOST_ARCH >= 86 ? result | ((largest ^ pair) & 0x80008000u) : result;
 }
+inline u32 fma_bf16_pair(u32 a, u32 b, u32 c) {
+  auto at = [&](u32 shift) {
+    auto half = [&](u32 pair) { return from_bits(pair >> shift << 16); };
+    return fmaf(half(a), half(b), half(c));
+  };
+  return pack_bf16(at(0), at(16));
+}
 inline u32 pack_f16(float low, float high) { return host::packPair(host::Format::F16, low, high); }
 inline float unpack_f16(u16 bits) { return host::decodeF16(bits); }
 

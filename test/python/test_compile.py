@@ -60,7 +60,7 @@ def test_report_counts_the_work_of_a_llama_block(tmp_path):
     for kernel in (command for command in commands.values() if command["kind"] == "kernel"):
         assert kernel["symbol"]
         assert kernel["fused_ops"]
-        assert kernel["bytes"] > 0
+        assert (kernel["bytes"] > 0) == (kernel["fused_ops"] != ["rehearsal"])
         assert 0 < kernel["registers"] <= 255
 
 

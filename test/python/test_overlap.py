@@ -122,8 +122,12 @@ def test_a_linear_layer_overlaps_or_says_why_not(cpu, tmp_path):
 
 def test_a_large_block_forms_rings_only_where_nothing_else_hides(tmp_path):
     options = {"bounds": ("--seq", 8192), "recipe": "delayed", "tp": 8, "sequence_parallel": "true"}
-    plan, remarks = make_plan(LLAMA_70B, tmp_path, options)
+    plan, remarks = make_plan(LLAMA_70B, tmp_path, options | {"te_exact": "true"})
     assert count("exchange", plan) == 4 * 7
+    assert "is not overlapped" not in remarks
+    # A weight's gradient then hides the amax for a cold slot, and a scatter needs a ring instead.
+    plan, remarks = make_plan(LLAMA_70B, tmp_path, options)
+    assert count("exchange", plan) == 5 * 7
     assert "is not overlapped" not in remarks
 
 

@@ -18,7 +18,7 @@ def parse(line):
     match = re.fullmatch(r"([\w.]+)\((.*)\)( : \w+)?", line)
     if not match:
         return line, [], []
-    arguments = ast.parse(f"def f({match[2]}): pass").body[0].args
+    arguments = ast.parse(f"def f({match[2].replace('<factory>', '...')}): pass").body[0].args
     keywords = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
     named = [f"{each.arg}={ast.unparse(value)}" if value else each.arg for each, value in keywords]
     arguments.kwonlyargs, arguments.kw_defaults = [], []

@@ -51,7 +51,9 @@ def forward(inputs, body, outputs=("y",)):
 def run_step(backend, recipe, inputs, body, outputs=("y",)):
     """Leaves the amaxes pending, in the first column of the history."""
     source = forward(inputs, body, outputs)
-    return backend.run(source, inputs, "--recipe", *recipe.split(), "--entries", "forward,backward")
+    # A delayed scale of 1 makes the codes easy to predict.
+    flags = "--recipe", *recipe.split(), *(["--te-exact"] if recipe == "delayed" else [])
+    return backend.run(source, inputs, *flags, "--entries", "forward,backward")
 
 
 def rounded(values):

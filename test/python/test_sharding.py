@@ -68,10 +68,12 @@ def test_tensor_and_sequence_parallel_block(step, ranks, recipe):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_context_parallel_block(step, ranks, recipe):
-    sharded = assert_agrees(step, "llama", recipe, "--cp", ranks)
-    # Only these two scale a rank's rows by their own amax.
+    assert_agrees(step, "llama", recipe, "--cp", ranks)
+    # These two scale a rank's rows by their own amax, and so does a cold slot.
     if recipe not in ("current", "nvfp4"):
-        assert_close(sharded["y"], step("llama", recipe)["y"], 1e-4)
+        flags = ("--te-exact",) if recipe == "delayed" else ()
+        sharded = step("llama", recipe, "--cp", ranks, *flags)
+        assert_close(sharded["y"], step("llama", recipe, *flags)["y"], 1e-4)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -92,10 +92,14 @@ def test_statistics_of_a_block_pass_the_check(kernel_backend, recipe):
 
 
 def test_counts_of_a_stale_scale(backend):
-    """Delayed scaling starts from the scale 1."""
     x = np.ones((48, 64), BF16)
     x[0, :7] = [449.9, 448, -1e4, 1e-4, 0, np.inf, np.nan]
-    results = backend.run(LINEAR, {"x": x}, "--recipe", "delayed", "--stats", "--fill-missing")
+    inputs = {
+        "x": x,
+        "scale": np.ones(3, np.float32),
+        "amax_history": np.ones((3, 1024), np.float32),
+    }
+    results = backend.run(LINEAR, inputs, "--recipe", "delayed", "--stats", "--fill-missing")
     assert results["stats.linear.input.counts"].tolist() == [2, 1, 2]
     assert results["stats.linear.input.amax"] == np.inf
 

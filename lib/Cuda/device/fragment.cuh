@@ -93,6 +93,34 @@ TE_DEVICE auto map(const Inputs &...inputs) {
   return result;
 }
 
+// An infinity times zero is a NaN, and any other product changes nothing.
+template <class Value>
+TE_DEVICE auto nan_for_infinity(const Value &input) {
+  Fragment<Value::kRows, Value::kColumns, Value::kRepeat> result;
+  TE_UNROLL
+  for (int row = 0; row < Value::kRows; ++row) {
+    TE_UNROLL
+    for (int column = 0; column < Value::kColumns; ++column) {
+      const float value = input.at(row, column * Value::kRepeat);
+      result.values[row][column] = fmaf(value, 0, value);
+    }
+  }
+  return result;
+}
+
+// Two at a time. Epilogues are short of issue slots.
+template <int Rows, int Vectors>
+TE_DEVICE auto nan_for_infinity(const Bf16Fragment<Rows, Vectors> &input) {
+  Bf16Fragment<Rows, Vectors> result = input;
+  TE_UNROLL
+  for (int index = 0; index < Rows * Vectors; ++index) {
+    TE_UNROLL
+    for (u32 &word : result.vectors[index / Vectors][index % Vectors].words)
+      word = fma_bf16_pair(word, 0, word);
+  }
+  return result;
+}
+
 // Rounds whole vectors as a store does, so that a value that is also stored is converted once.
 template <class T, class Value>
 TE_DEVICE auto round_to(const Value &input) {

@@ -195,6 +195,11 @@ TE_DEVICE u32 raise_bf16_pair(u32 largest, u32 pair) {
   return largest;
 }
 
+TE_DEVICE u32 fma_bf16_pair(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
 TE_DEVICE u32 pack_f16(float low, float high) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

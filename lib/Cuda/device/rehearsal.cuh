@@ -92,8 +92,7 @@ TE_DEVICE void arrive(Progress *progress, const Casts &...casts) {
 // cleared.
 template <class First, class... Others>
 TE_DEVICE bool clear_if_cold(const First &first, const Others &...others) {
-  if (!(first.may_be_cold() | ... | others.may_be_cold()) ||
-      !(first.is_cold() || ... || others.is_cold()))
+  if (!(first.is_cold() || ... || others.is_cold()))
     return false;
   if (thread_index() == 0)
     arrive(first.progress(), first, others...);
@@ -137,6 +136,23 @@ TE_DEVICE void rehearse(Body body, const First &first, const Others &...others) 
     }
   }
   sync_block();
+}
+
+// Runs `body` for this block, after any rehearsal. `body` asks for its first data, and only then
+// returns if it is told that it has to wait. So a warm block loads those and its scales at once.
+template <class Rehearsal, class Body, class... Casts>
+TE_DEVICE void with_rehearsal(Rehearsal rehearsal, Body body, const Casts &...casts) {
+  bool is_due = (casts.may_be_cold() | ...);
+  TE_NO_UNROLL
+  while (true) {
+    body(block_index(), __builtin_expect(is_due, false));
+    if (__builtin_expect(!is_due, true))
+      return;
+    await_batches<0>();
+    sync_block();
+    rehearse(rehearsal, casts...);
+    is_due = false;
+  }
 }
 
 } // namespace te

@@ -10,6 +10,8 @@ import te_mlir
 
 # Only the package itself can call a constructor that takes one of these.
 _INTERNAL_PARAMETERS = {"_index", "handle", "region_spec", "runnable"}
+# They are PyTorch's names, which a module may or may not override.
+_FRAMEWORK_HOOKS = {"named_buffers", "register_buffer"}
 
 
 def import_public_modules():
@@ -63,7 +65,7 @@ def _describe_class(name, cls, public):
         if _is_ours(owner) and owner not in inherited
         for member in (*vars(owner), *vars(owner).get("__annotations__", ()))
         if not member.startswith("_") or member == "__call__"
-    }
+    } - _FRAMEWORK_HOOKS
     # A field is in the signature already, and Flax gives each module its `scope`.
     fields = {*re.findall(r"(?:\(|, )(\w+)", signature), "scope"}
     for member in sorted(members):
