@@ -38,7 +38,7 @@ static bool isExact(Operation *op) {
   return isa<AddOp, AmaxOp, BlockQuantizeOp, ComputeScaleOp, ConcatOp, ConvertOp, CopyOp,
              DequantizeOp, DropoutOp, GlobalScaleOp, QuantizeOp, ReadScaleOp, RecordAmaxOp,
              RequantizeOp, ReshapeOp, SliceOp, SwizzleOp, SwizzledScalesOp, GroupTableOp,
-             CheckIndicesOp, TransposeOp, UpdateScaleOp, ZerosOp>(op);
+             CheckIndicesOp, ClearPaddingOp, TransposeOp, UpdateScaleOp, ZerosOp>(op);
 }
 
 /// Follows the coarsest rounding upstream of each result of `entry`. Zero stands for exact.

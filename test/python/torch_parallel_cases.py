@@ -7,10 +7,14 @@ import torch
 import torch.distributed as dist
 
 import te_mlir.pytorch as te
-from torch_support import autocast, draw, error
+from frontend_recipes import RECIPES, exact_recipe
+from torch_support import draw, error
 
-# Sums in another order, in BF16. Under current scaling a shard also has an amax of its own.
-TOLERANCES = {"bf16": 1.5e-2, "delayed": 3e-2, "mxfp8": 3e-2, "current": 0.12}
+# Under te_exact a shard has the scales of the whole from the first step on.
+SCALINGS = RECIPES | {"delayed": exact_recipe("delayed"), "cold": RECIPES["delayed"]}
+# Sums in another order, in BF16. Under current scaling, and in a cold slot, a shard also has an amax
+# of its own.
+TOLERANCES = {"bf16": 1.5e-2, "delayed": 3e-2, "mxfp8": 3e-2, "current": 0.12, "cold": 0.12}
 # Through a whole layer's casts to E5M2, one BF16 rounding of dy alone moves gradients by 3.6%.
 LAYER_TOLERANCES = TOLERANCES | {"delayed": 5e-2}
 
@@ -43,7 +47,7 @@ def run(forward, inputs, dy, name):
     """Twice, so that delayed scales have been reduced."""
     for _ in range(2):
         leaves = [x.clone().requires_grad_() for x in inputs]
-        with autocast(name):
+        with te.autocast(enabled=name != "bf16", recipe=SCALINGS[name]):
             y = forward(*leaves)
         y.backward(dy)
     return y, [leaf.grad for leaf in leaves]
@@ -86,6 +90,7 @@ def check_linear_layers(device, group):
         (te.Linear, "column", False, "delayed", whole, columns),
         (te.Linear, "row", False, "bf16", columns, whole),
         (te.LayerNormLinear, "column", True, "current", share, columns),
+        (te.LayerNormLinear, "column", True, "cold", share, columns),
         (te.Linear, "row", True, "mxfp8", columns, share),
     ):
         options = {"tp_size": dist.get_world_size(), "parallel_mode": mode, "ub_overlap_ag": True}

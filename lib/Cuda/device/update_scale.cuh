@@ -23,7 +23,7 @@ TE_DEVICE void update_scale(u32 slot, float *scales, float *histories) {
     return;
   }
 
-  float largest = fmaxf(latest, 0.0f);
+  float largest = fmaxf(fabsf(latest), 0.0f);
   for (i64 first = 0; first < Length; first += kLanes * kBatch) {
     float next[kBatch];
     TE_UNROLL
@@ -35,13 +35,13 @@ TE_DEVICE void update_scale(u32 slot, float *scales, float *histories) {
     TE_UNROLL
     for (int index = 0; index < kBatch; ++index) {
       i64 target = first + index * kLanes + lane;
-      largest = is_skipped(next[index]) ? largest : fmaxf(largest, next[index]);
+      largest = is_skipped(next[index]) ? largest : fmaxf(largest, fabsf(next[index]));
       if (target < Length)
         history[target] = target == 0 ? 0.0f : next[index];
     }
   }
 
-  float amax = MostRecent ? latest : from_bits(warp_max(to_bits(fabsf(largest))));
+  float amax = MostRecent ? latest : from_bits(warp_max(to_bits(largest)));
   if (lane == 0 && math::is_positive_finite(amax))
     scales[slot] = fminf(from_bits(Limits::at(int(slot))) / amax, math::kLargestFloat);
 }
