@@ -20,6 +20,7 @@ from torch.distributed.fsdp import fully_shard
 import te_mlir.pytorch as te
 import torch_parallel_cases
 import torch_weight_cases
+from frontend_recipes import exact_recipe
 from harness.ranks import LOCAL_NCCL
 from torch_support import RECIPES, assert_identical, autocast, descend, draw, error
 
@@ -44,7 +45,8 @@ def train(model, forward, share, ranks):
     results, device = [], model[1].weight.device
     for index in range(3):
         x, dy = (draw(4, 8, n, device=device, seed=index, dtype=torch.float32) for n in (32, 16))
-        with autocast("delayed"):
+        # In a cold slot, each rank would round its rows under a scale of its own.
+        with te.autocast(recipe=exact_recipe("delayed")):
             y = forward(x[share])
         y.backward(dy[share])
         gradients = [parameter.grad for parameter in model.parameters()]
