@@ -68,8 +68,9 @@ def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
-@pytest.fixture(params=["cpu", "host", CUDA])
+@pytest.fixture(params=["cpu", pytest.param("host", marks=pytest.mark.slow), CUDA])
 def backend(request, tmp_path):
+    """Simulated kernels take seconds to compile, so `make check` goes by the interpreter."""
     return Backend(request.param, tmp_path)
 
 

@@ -247,6 +247,7 @@ def test_a_missing_driver_is_named():
         program.load()
 
 
+@pytest.mark.slow
 def test_processes_share_an_empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TE_MLIR_CACHE_DIR", str(tmp_path / "cache"))
     code = """

@@ -160,6 +160,7 @@ def test_ranks_that_gather_codes_agree_on_their_scale(cpu, rng):
         assert_close(sharded[name], exact[name], 0.2, name)
 
 
+@pytest.mark.slow
 def test_only_a_gemm_that_casts_takes_another_launch(tmp_path):
     def launches(*flags):
         _, report = compile_program(MLP, tmp_path, *DELAYED, *flags)

@@ -41,6 +41,7 @@ def test_llama_block_meets_its_budgets(tmp_path):
     assert minimal["saved_bytes"] <= 700 * MIB
 
 
+@pytest.mark.slow
 def test_report_counts_the_work_of_a_llama_block(tmp_path):
     _, report = compile_program(LLAMA, tmp_path, *LLAMA_FLAGS)
     commands = commands_of(report)
@@ -64,6 +65,7 @@ def test_report_counts_the_work_of_a_llama_block(tmp_path):
         assert 0 < kernel["registers"] <= 255
 
 
+@pytest.mark.slow
 def test_one_command_clears_all_amaxes_of_an_entry(tmp_path):
     _, report = compile_program(PROGRAMS / "llama_block.mlir", tmp_path, "--recipe", "current")
     zeros = [command["entry"] for command in report["commands"] if command["kind"] == "zero"]

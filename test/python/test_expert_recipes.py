@@ -81,6 +81,7 @@ def test_awkward_sizes(backend, rng, recipe):
     assert_groups_match(actual, compute_layer(recipe, inputs), inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["current", "block", "nvfp4"])
 def test_plain_kernel(kernel_backend, rng, recipe):
     inputs = draw_uneven_layer(rng)

@@ -56,6 +56,7 @@ def run_case(backend, cpu, rng, name, layouts, *flags):
         assert_agree(program.specified(actual), program.specified(expected), EXACT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_casts(kernel_backend, cpu, rng, name):
     run_case(kernel_backend, cpu, rng, name, CASES[name][1])

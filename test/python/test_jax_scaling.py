@@ -71,6 +71,7 @@ def test_new_groups():
     assert_as_good_as_current(run)
 
 
+@pytest.mark.slow
 @both_devices
 def test_a_new_flax_module():
     module = LayerNormMLP(64, enable_layernorm=False, activations=("silu", "linear"))

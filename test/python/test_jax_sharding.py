@@ -37,6 +37,8 @@ from te_mlir.jax import sharding
 from te_mlir.jax.dense import dense, grouped_dense
 from te_mlir.jax.layernorm_dense import layernorm_dense
 
+pytestmark = pytest.mark.slow
+
 MESHES = {
     "delayed": {"dp": 2, "fsdp": 2, "tpsp": 2},
     "current": {"fsdp": 2, "tpsp": 2},
@@ -60,7 +62,6 @@ def assert_partitioned(text, mesh, *weights):
         assert shape not in list_gathered(text)
 
 
-@pytest.mark.slow
 @every_recipe
 @pytest.mark.parametrize("op", te.CollectiveOp)
 def test_dense(name, op):
@@ -70,7 +71,6 @@ def test_dense(name, op):
     assert ("reduce-scatter" in text) == (op != NONE)
 
 
-@pytest.mark.slow
 @every_recipe
 @pytest.mark.parametrize("ops", [(NONE, NONE), (GATHER, SCATTER), (GATHER, NONE), (NONE, SCATTER)])
 def test_layernorm_mlp(name, ops):

@@ -53,6 +53,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @both_devices
 @pytest.mark.parametrize(
     ("device", "use"),
@@ -72,6 +73,7 @@ def test_several_uses_give_the_state_of_one_use_on_all_rows(use):
         assert_trees(ours[0], dw, 1e-2)
 
 
+@pytest.mark.slow
 def test_no_tracer_leaks():
     for run in jax.grad(unrolled, 1), jax.grad(jax.jit(unrolled), 1):
         with jax.checking_leaks():

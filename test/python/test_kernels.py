@@ -77,6 +77,7 @@ def test_ops(kernel_backend, cpu, rng, case, sizes):
     run_case(kernel_backend, cpu, rng, case, sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "schedule"),
     [
@@ -93,6 +94,7 @@ def test_casts_without_fp8_instructions(cpu, rng, tmp_path):
     run_case(Backend("host", tmp_path), cpu, rng, CASES["special_casts"], {}, "--target", "sm_80")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_100a"])
 def test_block_casts_with_other_instructions(cpu, rng, tmp_path, target):
     for kind in ("ordered", "mixed", "moderate"):
@@ -100,6 +102,7 @@ def test_block_casts_with_other_instructions(cpu, rng, tmp_path, target):
         run_case(Backend("host", tmp_path), cpu, rng, case, {}, "--target", target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["block", "mxfp8", "nvfp4"])
 def test_blackwell_gemms(cpu, rng, tmp_path, recipe):
     """The simulator's GEMM reads swizzled scales by the library's formulas."""
@@ -198,6 +201,7 @@ def test_blocks(kernel_backend, name, flags):
     assert checked >= ({"y"} if "--inference" in flags else {"y", "grad.x"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"),
     [("llama_block", "--recipe nvfp4"), ("ragged_mlp", "--recipe mxfp8 --inference")],

@@ -94,6 +94,7 @@ def test_either_dimension_leads(cpu, tokens, recipe):
         assert_close(rings[name], plain[name], 1e-6, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "rows"), [("delayed", 5), ("block", 128), ("nvfp4", 16)])
 def test_kernels_of_rings(tmp_path, recipe, rows):
     source = source_file(mlp([2 * rows], 40, 48, "bf16"), tmp_path)

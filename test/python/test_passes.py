@@ -3,6 +3,7 @@
 import pytest
 
 from harness import PROGRAMS, assert_close, assert_identical, run
+from harness.comparisons import NVFP4_SLOPES, SLOPES
 
 SOURCES = {
     "linear": "tokens=19",
@@ -35,10 +36,10 @@ class Stage:
             assert_identical(later.outputs[name], expected, f"{name} after {passes}")
         return later
 
-    def close_after(self, tolerance, *passes):
+    def close_after(self, tolerance, *passes, slopes=SLOPES):
         later = self.after(*passes)
         for name, expected in self.outputs.items():
-            assert_close(later.outputs[name], expected, tolerance, f"{name} after {passes}")
+            assert_close(later.outputs[name], expected, tolerance, f"{name} after {passes}", slopes)
         return later
 
     def with_recipe(self, recipe):
@@ -47,7 +48,8 @@ class Stage:
             return self.unchanged_by(apply)
         # A cast to E5M2 is off by 5% on average, and a gradient passes through several.
         # One to E2M1 is off by 10%, and by more when it rounds at random.
-        later = self.close_after(0.6 if recipe == "nvfp4" else 0.25, apply)
+        tolerance, slopes = (0.6, NVFP4_SLOPES) if recipe == "nvfp4" else (0.25, SLOPES)
+        later = self.close_after(tolerance, apply, slopes=slopes)
         assert later.outputs["y"].tobytes() != self.outputs["y"].tobytes()
         return later
 

@@ -46,6 +46,7 @@ def list_unnoticed(results, compare):
     return unnoticed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [seed for seed in range(32) if seed % 4])
 def test_random_programs(seed, tmp_path):
     """The seeds of `test_gpu_kernels`, but for its large programs."""

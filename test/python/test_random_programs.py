@@ -7,6 +7,7 @@ import pytest
 from random_programs import compare_kernels, compare_passes, generate
 
 SEEDS = {"test_passes": range(200), "test_host_kernels": range(15), "test_gpu_kernels": range(32)}
+QUICK_SEEDS = 50
 
 
 def pytest_generate_tests(metafunc):
@@ -14,7 +15,8 @@ def pytest_generate_tests(metafunc):
     if chosen := metafunc.config.getoption("--seeds"):
         first, _, end = chosen.partition(":")
         seeds = range(int(first), int(end or int(first) + 1))
-    metafunc.parametrize("seed", seeds)
+    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in seeds[QUICK_SEEDS:]]
+    metafunc.parametrize("seed", [*seeds[:QUICK_SEEDS], *slow])
 
 
 @pytest.fixture

@@ -67,6 +67,7 @@ def test_the_timeline_follows_streams_and_events(tmp_path):
     assert not (tmp_path / "out.tem").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "target"), [("delayed", "sm_90a"), ("block", "sm_90a"), ("nvfp4", "sm_100a")]
 )
@@ -77,6 +78,7 @@ def test_sequence_parallel_layers(host, recipe, target):
     assert "grad.up.weight" in host.check(source, *flags)
 
 
+@pytest.mark.slow
 def test_a_block_on_a_grid_of_ranks(host):
     """Tokens travel as codes, and some find no room."""
     flags = ("--batch", 2, "--seq", 8, "--cp", 2, "--ep", 2, "--expert-capacity", 0.75)

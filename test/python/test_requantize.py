@@ -180,6 +180,7 @@ def test_uneven_groups_pass_the_check(kernel_backend):
     kernel_backend.check(program, "--as-is", "--size", "rows=300")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_it_is_one_kernel_without_spills(tmp_path, target):
     program = build(8192, 4, 32768, [("f8E4M3FN", "f32", True)], with_chain=False)

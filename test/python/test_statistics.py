@@ -83,6 +83,7 @@ def test_an_outlier_shows_in_the_statistics(backend, tmp_path):
     assert re.search(r"^q +1\.000e\+06 +\d +255 +0$", printed, re.M), printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["current", "nvfp4"])
 def test_statistics_of_a_block_pass_the_check(kernel_backend, recipe):
     flags = ("--recipe", recipe, "--stats", "--size", "tokens=37")
@@ -188,6 +189,7 @@ def test_a_run_says_what_it_emulates():
     assert run("te-run", LINEAR, "--recipe", "mxfp8").stderr.count("is emulated in BF16") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["current", "block"])
 def test_a_gpu_without_fp8_gets_the_same_codes(cpu, tmp_path, recipe):
     flags = ("--recipe", recipe, "--reuse-weights")

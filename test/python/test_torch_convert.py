@@ -123,6 +123,7 @@ def test_later_changes_take_effect(change):
         assert error(*(model(**inputs).logits for model in models)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_torch_compile(family):
     torch.compiler.reset()

@@ -22,7 +22,7 @@ import torch_parallel_cases
 import torch_weight_cases
 from frontend_recipes import exact_recipe
 from harness.ranks import LOCAL_NCCL
-from torch_support import RECIPES, assert_identical, autocast, descend, draw, error
+from torch_support import RECIPES, assert_identical, descend, draw, error
 
 
 def build(device):

@@ -66,6 +66,7 @@ CASES = {
 
 
 # The other files run the modules on the GPU.
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel_backend", ["host"], indirect=True)
 @pytest.mark.parametrize("case", CASES)
 def test_kernels_match_the_interpreter(case, kernel_backend, monkeypatch):

@@ -70,14 +70,19 @@ def test_a_first_step_is_as_good_as_current_scaling(pretrained):
 @pytest.mark.long
 def test_a_run_that_resumes_without_scales_follows_the_unbroken_one(pretrained):
     def train(model, batches):
-        optimizer, losses = torch.optim.SGD(model.parameters(), lr=1e-3 * TOKENS_IN_MEAN / LENGTH), []
+        optimizer, losses = (
+            torch.optim.SGD(model.parameters(), lr=1e-3 * TOKENS_IN_MEAN / LENGTH),
+            [],
+        )
         for batch in batches:
             losses.append(differentiate(model, batch)[0])
             optimizer.step()
         return losses
 
     def join(model):
-        return torch.cat([each.detach().flatten()[::97] for each in model.model.layers.parameters()])
+        return torch.cat(
+            [each.detach().flatten()[::97] for each in model.model.layers.parameters()]
+        )
 
     model, batches = pretrained
     unbroken, resumed = convert(model), convert(model)

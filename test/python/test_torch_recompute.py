@@ -305,6 +305,7 @@ def test_evaluation_in_a_checkpoint_records_nothing(wrap):
     assert not model.fp8_amax_history.any()
 
 
+@pytest.mark.slow
 @few_on_gpu("backend", ["eager", "aot_eager", "inductor"], ["inductor"])
 def test_inside_torch_compile(device, backend):
     def run(wrap):
@@ -379,6 +380,7 @@ def test_a_recomputation_that_cannot_be_followed_is_an_error(name):
         y.sum().backward()
 
 
+@pytest.mark.slow
 @both_kinds
 @pytest.mark.parametrize("has_backward", [False, True])
 def test_nothing_outlives_the_checkpoint(wrap, has_backward):

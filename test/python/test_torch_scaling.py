@@ -296,6 +296,7 @@ def skip_layers(rank, device):
     return [(layer.fp8_scale.cpu(), layer.fp8_amax_history.cpu()) for layer in layers[1:]]
 
 
+@pytest.mark.slow
 def test_ranks_may_skip_layers(device, tmp_path, monkeypatch):
     for name, value in (LOCAL_NCCL | {"GLOO_SOCKET_IFNAME": "lo"}).items():
         monkeypatch.setenv(name, value)

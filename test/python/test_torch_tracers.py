@@ -113,6 +113,7 @@ assert torch.equal(torch.export.load(sys.argv[1] + "/model.pt2").module()(x), ex
 """
 
 
+@pytest.mark.slow
 def test_an_exported_program_runs_in_another_process(tmp_path):
     model, x = build("TransformerLayer", "cpu").eval(), batch(seed=2, length=140)
     lengths = ({1: torch.export.Dim("length", max=4096)},)

@@ -6,6 +6,9 @@ import numpy as np
 
 # No slope lies within these both as it is and times 1.25.
 SLOPES = (0.9, 1.1)
+# Results under FP4 are about as large as unquantized ones but point elsewhere, so their slopes
+# against those are near 1 - error² / 2.
+NVFP4_SLOPES = (0.82, 1.06)
 # Elements below this share of the root mean square may be sums that cancel.
 NEGLIGIBLE = 1 / 32
 # Of a larger tensor, the median is that of a sample.
@@ -72,8 +75,8 @@ def relative_error(actual, expected):
     return measure(actual, expected).error
 
 
-def assert_close(actual, expected, tolerance, name="tensor"):
-    fault = measure(actual, expected).find_fault(tolerance)
+def assert_close(actual, expected, tolerance, name="tensor", slopes=SLOPES):
+    fault = measure(actual, expected).find_fault(tolerance, slopes)
     assert not fault, f"{name}: {fault}"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from harness.comparisons import SLOPES, measure
+from harness.comparisons import NVFP4_SLOPES, SLOPES, measure
 from harness.tensors import BF16
 
 # The most by which a tensor may differ from the FP32 reference: (the output, a gradient).
@@ -22,9 +22,6 @@ TOLERANCES = {
     **dict.fromkeys(("block", "mxfp8"), (0.12, 0.25)),
     "nvfp4": (0.4, 0.7),
 }
-# Results under FP4 are about as large as the reference but point elsewhere, so their slopes are
-# near 1 - error² / 2.
-NVFP4_SLOPES = (0.82, 1.06)
 
 
 def to_numpy(tensor):
