@@ -200,8 +200,9 @@ def _overwrite(
     first = pytree.tree_map_only(QuantizedTensor, lambda each: results[id(each)], args[0])
     rest, kwargs = pytree.tree_map_only(QuantizedTensor, read, (args[1:], kwargs))
     result = op(first, *rest, **kwargs)
-    if is_collective and (work := pytree.tree_leaves(result)[-1]) is not None:
-        dist.Work.unbox(work).wait()
+    # NCCL has no work to wait for when it runs on the current stream.
+    if is_collective and (work := dist.Work.unbox(pytree.tree_leaves(result)[-1])) is not None:
+        work.wait()
     for matrix in dict.fromkeys(each._matrix for each in targets):
         own = [each for each in targets if each._matrix == matrix]
         matrix.overwrite([(get_geometry(each), results[id(each)]) for each in own])
