@@ -170,6 +170,28 @@ def test_a_copy_is_converted_and_has_its_own_weights(duplicate):
         assert error(run(twin, "current"), run(original)) > 1e-3
 
 
+@pytest.mark.parametrize("path", ["", "transformer.h.0.mlp"])
+def test_loaded_weights_are_not_clipped_by_the_scales_of_the_old_ones(path):
+    trained, fresh = (build_pair("gpt2", "cpu")[0] for _ in range(2))
+    run(trained, "delayed").sum().backward()
+    twin = copy.deepcopy(trained)
+    with torch.no_grad():
+        get_layer(fresh).mlp.c_fc.weight *= 16
+        expected = run(fresh, "delayed")
+        twin.get_submodule(path).load_state_dict(fresh.get_submodule(path).state_dict())
+        assert error(run(twin, "delayed"), expected) < 0.2
+        # Without weights, as when an adapter is loaded, the scales stay.
+        get_layer(trained).mlp.c_fc.weight *= 16
+        trained.load_state_dict({}, strict=False)
+        assert error(run(trained, "delayed"), expected) > 0.4
+
+
+def test_converting_again_does_not_warn():
+    converted, original = build_pair("gpt2", "cpu")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert error(run(te.convert(converted)), run(original)) < 1e-5
+
+
 def test_a_replica_reads_its_own_weights():
     linear, x = te.convert(nn.Linear(8, 8)), torch.randn(2, 8)
     replica = linear._replicate_for_data_parallel()

@@ -178,6 +178,17 @@ def test_an_adapter_trains_saves_and_moves(quantized):
     assert_identical(*(step(each, x, "delayed") for each in (loaded, layer)))
 
 
+@pytest.mark.parametrize(("path", "cold"), [("self_attention", 0), ("layernorm_mlp", 6)])
+def test_loading_a_part_resets_its_scales_alone(path, cold):
+    layer = make_layer()
+    step(layer, make_input(), "delayed")
+    expected = layer.fp8_scale.clone()
+    expected[cold : cold + 6] = 1
+    layer.get_submodule(path).load_state_dict(make_layer().get_submodule(path).state_dict())
+    assert_identical(layer.fp8_scale, expected)
+    assert_identical(layer.fp8_amax_history[:, -1] == 0, expected == 1)
+
+
 def test_a_replaced_part_gives_the_result():
     layer, x = randomize(make_layer()), make_input()
     merged, projection = copy.deepcopy(layer), layer.self_attention.proj

@@ -85,6 +85,16 @@ class _Stage:
             names = (part.weight, part.bias) if is_norm else part.weights + part.biases  # type: ignore[union-attr]
             paths += filter(None, names)
         self.parameters = Paths(paths)
+        self._holders = {path.rpartition(".")[0] for path in paths}
+
+    def follow_loads(self, module: nn.Module) -> None:
+        for path in self._holders:
+            module.get_submodule(path).register_load_state_dict_pre_hook(self._note_load)  # type: ignore[no-untyped-call]
+
+    def _note_load(self, holder: nn.Module, given: Container[str], prefix: str, *rest: Any) -> None:
+        """No checkpoint has the scales, so new weights start as they would in a new process."""
+        if f"{prefix}weight" in given and self.runner.state:
+            self.runner.state.reset()
 
     def __call__(self, module: nn.Module, x: Tensor) -> Sequence[Tensor]:
         return self.runner(self.block, self.parameters.collect(module, {"x": x}))
@@ -192,6 +202,9 @@ class _Forward:
     def install(self, module: nn.Module) -> None:
         self.module = module
         vars(module).update(forward=self, _replicate_for_data_parallel=self._replicate)
+
+    def list_stages(self) -> list[_Stage]:
+        return [each for each in vars(self).values() if isinstance(each, _Stage)]
 
     def _replicate(self) -> nn.Module:
         """DataParallel copies a module's attributes, and `self` would read the wrong parameters."""
@@ -356,6 +369,8 @@ def convert(
         try:
             if filter and not filter(name, module):
                 raise _Implied("the filter refused it")
+            if isinstance(get_own_forward(module), _Forward):
+                raise _Implied("it is converted already")
             for path, part in module.named_modules(prefix=name):
                 if part in left:
                     raise _Implied(f"{path} is left")
@@ -369,6 +384,8 @@ def convert(
                 unforeseen.append(f"{name or 'the model'}, since {reason}")
     for name, forward in forwards.items():
         forward.install(modules[name])
+        for stage in forward.list_stages():
+            stage.follow_loads(modules[name])
     if verbose:
         _print_notes(dict(reversed(notes.items())), forwards)
     elif unforeseen:

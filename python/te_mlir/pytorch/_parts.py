@@ -111,11 +111,22 @@ class GemmPart(Part, _FeedForward):
         super()._restore_marks()
         self._shared.expire_weights()
 
+    def _reset_scales(self) -> None:
+        self._scaling.reset(self._slots)
+
+    def _is_in_layer(self, prefix: str) -> bool:
+        """Whether its keys are those of a whole layer, whatever wrappers have added to them."""
+        return self._prefix.partition(".")[0] in prefix.split(".")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        weights = (at.removeprefix(self._prefix) for gemm in self._lent for at in gemm.weights)
+        if not self._is_in_layer(prefix) and any(prefix + name in state_dict for name in weights):
+            self._reset_scales()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self._is_drawn = True
-        self.fp8_scale.fill_(1)
-        self._scaling.history[self._slots].zero_()
         if layer := self._get_layer():
             parts = (each for each in layer.modules() if isinstance(each, GemmPart))
             if all(part._is_drawn for part in parts):

@@ -92,6 +92,14 @@ class ScalingState:
         self._place(device, length)
         self._rule, self._own_writes, self.loads = None, self._count_writes(), self.loads + 1
 
+    def reset(self, slots: slice = slice(None)) -> None:
+        """Makes them cold. Scales that were learnt for other weights would clip the new ones."""
+        detach_snapshots([self])
+        by_hand = self._count_writes() - self._own_writes
+        self.scale[slots].fill_(1)
+        self.history[slots].zero_()
+        self._own_writes, self.loads = self._count_writes() - by_hand, self.loads + 1
+
     def prepare_to_record(self, device: torch.device, rule: Rule) -> None:
         """Keeps what was learnt under another rule. Scales that the caller has set stay."""
         if rule == self._rule and self.scale.device == device:
