@@ -237,8 +237,10 @@ def test_functional_call_of_a_whole_state_dict(device, weights):
     assert_identical(given, get_state(model))
 
 
-def test_gradients_through_functional_call():
-    model, other = (te.Linear(16, 16, device="cpu") for _ in range(2))
+@pytest.mark.parametrize("weights", ["ordinary", "codes", "frozen"])
+def test_gradients_through_functional_call(weights):
+    with building(weights):
+        model, other = (te.Linear(16, 16, device="cpu") for _ in range(2))
     x = draw(8, 16, device="cpu", dtype=torch.float32).requires_grad_()
     with autocast("delayed"):
         outputs = torch.func.functional_call(other, get_state(model), x), model(x)

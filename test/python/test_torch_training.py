@@ -319,9 +319,6 @@ def test_quantized_parameters_act_as_tensors(device):
         assert_identical(twin(x), model(x))
         twin.a_weight.data.zero_()
         assert model.a_weight.any()
-    model.a_weight = torch.nn.Parameter(before.detach())
-    with pytest.raises(NotImplementedError, match="a_weight"):
-        model(x)
 
 
 @pytest.mark.gpu

@@ -198,6 +198,17 @@ def test_a_weight_follows_the_flat_buffer_that_it_is_given():
     assert_identical(dict(model.state_dict()), dict(ordinary.state_dict()))
 
 
+@pytest.mark.parametrize("kind", ["split", "grouped"])
+def test_one_weight_of_several_can_be_replaced(device, kind):
+    model = build(kind, device)
+    name, weight = next(model.named_parameters())
+    setattr(model, name, nn.Parameter(-weight.detach()))
+    ordinary = build_ordinary(model, kind)
+    with pytest.warns(UserWarning, match="ordinary weights"):
+        assert_identical(call(model), call(ordinary))
+    assert_identical(dict(model.state_dict()), dict(ordinary.state_dict()))
+
+
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("source", ["ordinary", "codes", "master"])
 def test_loading_replaces_the_master_too(source, assign):

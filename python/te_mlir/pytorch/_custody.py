@@ -40,17 +40,14 @@ class Custody:
         self._homes = [(holder._parameters, name) for holder, name in homes]
         self._tokens = [own[name]._token for own, name in self._homes]
 
-    def follow(self) -> list[str]:
-        """Lets go of the codes while a parameter is replaced. Returns those that are."""
-        pairs = zip(self._homes, self._tokens, strict=True)
-        replaced = [
-            at for (own, at), token in pairs if getattr(own.get(at), "_token", 0) is not token
-        ]
-        if replaced:
-            self.storage = None
-        elif self.storage is None:
+    def follow(self) -> None:
+        """Lets go of the codes while a parameter is replaced."""
+        for (own, name), token in zip(self._homes, self._tokens, strict=True):
+            if getattr(own.get(name), "_token", None) is not token:
+                self.storage = None
+                return
+        if self.storage is None:
             self.storage = self.get_codes()
-        return replaced
 
     def check(self, setting: Setting) -> None:
         """Before a call."""
@@ -61,11 +58,7 @@ class Custody:
                 f"the weights are stored for {self.setting.attribute}, "
                 f"and cannot run under {setting.attribute}"
             )
-        replaced = self.follow()
-        if 0 < len(replaced) < len(self._homes):
-            raise NotImplementedError(
-                f"the quantized parameter '{replaced[0]}' cannot be replaced without the others"
-            )
+        self.follow()
         if self.storage is None:
             warn(
                 "a module of quantized_model_init has ordinary weights, and casts them at each "

@@ -28,6 +28,8 @@ from te_mlir.pytorch._weight_cache import WeightCache
 _Conditions = tuple[torch.dtype, Setting | None, bool, bool | None, bool]
 # The scales that a forward pass casts with, and whether it records amaxes.
 _Scaling = tuple[ScalingState | Snapshot | None, bool]
+# The quantized weights that a forward pass read.
+_Codes = Mapping[str, Tensor] | None
 
 _get_traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
@@ -290,7 +292,12 @@ class Runner:
         return outputs, saved, dense
 
     def _run_backward(
-        self, call: Call, saved: Tensor, operands: Sequence[Tensor], gradients: list[Tensor]
+        self,
+        call: Call,
+        saved: Tensor,
+        operands: Sequence[Tensor],
+        gradients: list[Tensor],
+        codes: _Codes,
     ) -> None:
         """Writes `gradients`, and wraps the first if it is FP8.
 
@@ -308,7 +315,7 @@ class Runner:
             gradients[0] = port.wrap([gradients[0], *scales])
         if call.prepared:
             custody = self.custody if call.invocation.stored else None
-            prepared = (custody.get_codes() if custody else self._get_cache(call)).tensors
+            prepared = codes or (custody.get_codes() if custody else self._get_cache(call)).tensors
             addresses += [prepared[name].data_ptr() for name in call.prepared]
         if not (call.rule and (state := self.state)):
             call.run(call.backward, addresses, saved.data_ptr(), True)
@@ -324,12 +331,12 @@ class Runner:
             ledger.update()
 
     def differentiate(
-        self, call: Call, saved: Tensor, operands: Sequence[Tensor]
+        self, call: Call, saved: Tensor, operands: Sequence[Tensor], codes: _Codes = None
     ) -> Mapping[int, Tensor | None]:
         """The gradients, by operand. Those of fused weights go to their main_grad."""
         if not call.fused:
             gradients = call.allocate(call.gradients)
-            self._run_backward(call, saved, operands, gradients)
+            self._run_backward(call, saved, operands, gradients, codes)
             return dict(zip(call.targets, gradients, strict=True))
         names = call.invocation.names
         fused = {
@@ -340,7 +347,7 @@ class Runner:
             fused[index].gradient if index in fused else call.allocate([layout])[0]
             for index, layout in zip(call.targets, call.gradients, strict=True)
         ]
-        self._run_backward(call, saved, operands, gradients)
+        self._run_backward(call, saved, operands, gradients, codes)
         written = dict(zip(call.targets, gradients, strict=True))
         return written | {index: each.finish() for index, each in fused.items()}
 
@@ -351,7 +358,8 @@ class _Step(torch.autograd.Function):
         ctx: Any, runner: Runner, call: Call, scaling: _Scaling, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         outputs, saved, dense = runner.forward(call, tensors, scaling)
-        ctx.step = runner, call
+        # functional_call gives the module its own codes back before the backward pass.
+        ctx.step = runner, call, runner.storage and dict(runner.storage.tensors)
         ctx.save_for_backward(saved, *[dense[index] for index in call.kept])
         return tuple(outputs)
 
@@ -363,9 +371,9 @@ class _Step(torch.autograd.Function):
             refuse_transforms(output_gradients)
             if is_traced():
                 raise NotImplementedError("make_fx cannot trace a backward without its forward")
-        runner, call = ctx.step
+        runner, call, codes = ctx.step
         saved, *kept = ctx.saved_tensors
-        gradients = runner.differentiate(call, saved, [*kept, *output_gradients])
+        gradients = runner.differentiate(call, saved, [*kept, *output_gradients], codes)
         return None, None, None, *map(gradients.get, range(len(call.shapes)))
 
 
