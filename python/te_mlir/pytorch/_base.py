@@ -144,7 +144,6 @@ class GemmModule(BlockModule):
 
     def _add_mlp(
         self,
-        prefix: str,
         norm: Norm,
         sizes: tuple[int, int],
         activation: str,
@@ -161,9 +160,9 @@ class GemmModule(BlockModule):
         hidden, inner = sizes
         wide = 2 * inner if is_gated(activation) else inner
         first, second = ("column", "row") if is_parallel else (None, None)
-        up = self._add_projection("fc1", hidden, {f"{prefix}fc1_": wide}, mode=first)
+        up = self._add_projection("fc1", hidden, {"fc1_": wide}, mode=first)
         down = self._add_projection(
-            "fc2", inner, {f"{prefix}fc2_": hidden}, output_init or draw_weight, second
+            "fc2", inner, {"fc2_": hidden}, output_init or draw_weight, second
         )
         return Mlp(up, activation, down, norm, parameters)
 

@@ -153,13 +153,7 @@ class LayerNormMLP(_FeedForward):
         self.hidden_size, self.ffn_hidden_size = sizes = hidden_size, ffn_hidden_size
         norm = self._add_norm("layer_norm_", normalization, [hidden_size], eps, zero_centered_gamma)
         mlp = self._add_mlp(
-            "",
-            norm,
-            sizes,
-            activation,
-            activation_params,
-            output_layer_init_method,
-            set_parallel_mode,
+            norm, sizes, activation, activation_params, output_layer_init_method, set_parallel_mode
         )
         gathers = return_layernorm_output and return_layernorm_output_gathered
         self._block = mlp._replace(

@@ -32,6 +32,7 @@ from te_mlir.pytorch._parts import (
 from te_mlir.pytorch._runner import draw_seed
 from te_mlir.pytorch._self_attention import (
     SelfAttention,
+    Tables,
     find_link,
     list_positions,
     pass_microbatch,
@@ -364,7 +365,7 @@ class TransformerLayer(GemmModule):
         *,
         self_attn_mask_type: str | None = None,
         window_size: tuple[int, int] | None = None,
-        rotary_pos_emb: Tensor | tuple[Tensor, Tensor] | None = None,
+        rotary_pos_emb: Tables | None = None,
         is_first_microbatch: bool | None = None,
         encoder_output: Any = None,
         **options: Unpack[CallOptions],
