@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import te_mlir.pytorch as te
 from test_torch_masks import LEFT, as_mask
@@ -187,6 +188,43 @@ def test_loading_a_part_resets_its_scales_alone(path, cold):
     layer.get_submodule(path).load_state_dict(make_layer().get_submodule(path).state_dict())
     assert_identical(layer.fp8_scale, expected)
     assert_identical(layer.fp8_amax_history[:, -1] == 0, expected == 1)
+
+
+def make_quantized_layers(count):
+    with te.quantized_model_init(recipe=RECIPES["current"]):
+        layers = [make_layer() for _ in range(count)]
+    for index, layer in enumerate(layers):
+        for weight in layer.parameters():
+            weight.detach().copy_(0.1 * draw(*weight.shape, device="cpu", seed=index))
+    return layers
+
+
+@pytest.mark.parametrize("path", ["self_attention", "layernorm_mlp"])
+def test_a_quantized_part_saves_and_loads_alone(path):
+    source, target = (each.get_submodule(path) for each in make_quantized_layers(2))
+    assert source.state_dict().keys() == dict(source.named_parameters()).keys()
+    target.load_state_dict(source.state_dict())
+    assert error(target(make_input()), source(make_input())) < 1e-4
+    missing = target.load_state_dict({}, strict=False).missing_keys
+    assert missing == [*source.state_dict()]
+
+
+def test_a_quantized_part_of_another_layer_is_saved_and_loaded():
+    source, target, *donors = make_quantized_layers(4)
+    source.layernorm_mlp, target.layernorm_mlp = (each.layernorm_mlp for each in donors)
+    target.load_state_dict(source.state_dict())
+    assert error(target(make_input()), source(make_input())) < 1e-4
+
+
+def test_quantized_parts_load_inside_wrappers_that_rename_keys():
+    source, target = make_quantized_layers(2)
+    keys = source.state_dict().keys()
+    for layer in (source, target):
+        layer.self_attention = checkpoint_wrapper(layer.self_attention)
+        layer.layernorm_mlp = checkpoint_wrapper(layer.layernorm_mlp)
+    assert source.state_dict().keys() == keys
+    target.load_state_dict(source.state_dict())
+    assert_identical(target(make_input()), source(make_input()))
 
 
 def test_a_replaced_part_gives_the_result():

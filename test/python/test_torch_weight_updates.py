@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from transformers.optimization import Adafactor
 
 import te_mlir.pytorch as te
 from torch_support import RECIPES, assert_identical, autocast, draw, error, few_on_gpu
@@ -159,6 +160,33 @@ def test_every_write_takes_effect(device, write, is_updated):
     # The next update starts from what was written.
     weight.detach().mul_(2)
     assert error(weight, 2 * ordinary.b_weight) < 0.04
+
+
+@pytest.mark.parametrize("name", ["current", "mxfp8"])
+def test_trunc_normal_draws_what_it_does_for_an_ordinary_weight(name):
+    weight, expected = build(name=name).weight, torch.empty(32, 32)
+    for each in (weight, expected):
+        torch.manual_seed(0)
+        nn.init.trunc_normal_(each, std=0.02)
+    assert error(weight.dequantize(), expected) < 0.04
+
+
+def test_an_optimizer_that_writes_back_a_wider_copy_keeps_its_updates():
+    weight = build(params_dtype=torch.bfloat16).weight
+    first, weight.grad = weight.detach().clone(), torch.ones_like(weight)
+    optimizer = Adafactor([weight], lr=2e-4, relative_step=False, scale_parameter=False)
+    for _ in range(20):
+        optimizer.step()
+    assert (first - weight.dequantize()).mean().item() == pytest.approx(4e-3, rel=0.15)
+
+
+def test_masters_that_start_as_a_wider_copy_cost_nothing():
+    model, masters = build("split", params_dtype=torch.bfloat16), {}
+    for _ in range(3):
+        for name, parameter in model.named_parameters():
+            master = masters.setdefault(name, parameter.detach().float())
+            parameter.detach().copy_(master.sub_(1e-4))
+    assert not has_master(model)
 
 
 def test_assigning_data_keeps_small_updates():

@@ -31,7 +31,8 @@ class Matrix(Protocol):
     def read(self) -> Tensor:
         """What operators see, which may be more precise."""
 
-    def overwrite(self, parts: Sequence[tuple[Geometry, Tensor]]) -> None: ...
+    def overwrite(self, parts: Sequence[tuple[Geometry, Tensor]], is_draft: bool = False) -> None:
+        """An update that follows a draft starts from its values, and not from their codes."""
 
     def start_update(self) -> Tensor:
         """The values, for an operator to change in place."""
@@ -203,9 +204,11 @@ def _overwrite(
     # NCCL has no work to wait for when it runs on the current stream.
     if is_collective and (work := dist.Work.unbox(pytree.tree_leaves(result)[-1])) is not None:
         work.wait()
+    # trunc_normal_ goes on to take erfinv, which is infinite for a value that was rounded to 1.
+    is_draft = op is torch.ops.aten.uniform_.default
     for matrix in dict.fromkeys(each._matrix for each in targets):
         own = [each for each in targets if each._matrix == matrix]
-        matrix.overwrite([(get_geometry(each), results[id(each)]) for each in own])
+        matrix.overwrite([(get_geometry(each), results[id(each)]) for each in own], is_draft)
     return result
 
 

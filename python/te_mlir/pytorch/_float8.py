@@ -68,7 +68,7 @@ class _Result:
 
     read = decode
 
-    def overwrite(self, parts: Sequence[tuple[Geometry, Tensor]]) -> None:
+    def overwrite(self, parts: Sequence[tuple[Geometry, Tensor]], is_draft: bool = False) -> None:
         whole = self.start_update()
         for place, values in parts:
             whole.as_strided(*place).copy_(values)

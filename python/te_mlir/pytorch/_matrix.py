@@ -50,7 +50,7 @@ class WeightMatrix(NamedTuple):
             places, values = self.locate().items(), values.to(self.dtype)
             self.storage.encode(self.gemm, {at: values.as_strided(*place) for at, place in places})
 
-    def overwrite(self, parts: Sequence[tuple[Geometry, Tensor]]) -> None:
+    def overwrite(self, parts: Sequence[tuple[Geometry, Tensor]], is_draft: bool = False) -> None:
         """Makes no master, since the caller may have one of its own."""
         if (master := self.storage.get_master(self.gemm.layer)) is not None:
             for place, values in parts:
@@ -68,7 +68,7 @@ class WeightMatrix(NamedTuple):
         for place, values in parts:
             whole.as_strided(*place).copy_(values)
             unwritten -= values.numel()
-        if unwritten > 0:
+        if unwritten > 0 or is_draft:
             self.storage.drafts[self.gemm.layer] = Draft(whole, unwritten)
         self._encode(whole)
 

@@ -114,13 +114,13 @@ class GemmPart(Part, _FeedForward):
     def _reset_scales(self) -> None:
         self._scaling.reset(self._slots)
 
-    def _is_in_layer(self, prefix: str) -> bool:
-        """Whether its keys are those of a whole layer, whatever wrappers have added to them."""
+    def _has_loaded_codes(self, prefix: str) -> bool:
+        """The layer has, if the keys are a whole layer's, whatever wrappers have added to them."""
         return self._prefix.partition(".")[0] in prefix.split(".")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         weights = (at.removeprefix(self._prefix) for gemm in self._lent for at in gemm.weights)
-        if not self._is_in_layer(prefix) and any(prefix + name in state_dict for name in weights):
+        if not self._has_loaded_codes(prefix) and any(prefix + at in state_dict for at in weights):
             self._reset_scales()
         super()._load_from_state_dict(state_dict, prefix, *rest)
 

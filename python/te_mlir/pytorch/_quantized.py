@@ -17,10 +17,12 @@ from te_mlir.pytorch._encoded import (
     is_same_view,
 )
 from te_mlir.pytorch._matrix import WeightMatrix
+from te_mlir.pytorch._round_trips import get_round_trips
 from te_mlir.pytorch._stored import STORES, Gemm, StoredWeights
 from te_mlir.pytorch._tensors import get_layout
 
 _DATA: Any = vars(torch._C.TensorBase)["data"]
+_COPIES = {torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default}
 
 
 @torch.library.custom_op("te_mlir::decode", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -57,7 +59,7 @@ class _TracedMatrix:
     def read(self) -> Tensor:
         return self.decode(master=True)
 
-    def _refuse(self, parts: object = None) -> NoReturn:
+    def _refuse(self, parts: object = None, is_draft: bool = False) -> NoReturn:
         raise NotImplementedError("a quantized weight must be updated outside torch.compile")
 
     overwrite = start_update = finish_update = _refuse
@@ -128,6 +130,13 @@ class QuantizedWeight(QuantizedTensor):
             alias = create_view(QuantizedWeight, args[0]._matrix, get_geometry(args[0]))
             alias._token = args[0]._token
             return alias
+        if op in _COPIES and isinstance(matrix := getattr(args[0], "_matrix", None), WeightMatrix):
+            trips = get_round_trips(matrix, args[0].storage_offset())
+            if op is torch.ops.aten._to_copy.default:
+                trips.note_read(values := super().__torch_dispatch__(op, types, args, kwargs))
+                return values
+            if trips.is_update(args[1]):
+                matrix.start_update()
         if op is not torch.ops.te_mlir.forward.default:
             return super().__torch_dispatch__(op, types, args, kwargs)
         # Any but the module's own have been decoded. Of those a plan wants only the shape.

@@ -29,6 +29,10 @@ def _replace_quantized_parameters(
 ) -> None:
     """A module saves its own as codes, and any other as an ordinary tensor."""
     own = module._get_matrices()
+    # A part's codes are saved by its layer, unless the part is saved without that layer.
+    codes = next(iter(own[0].storage.tensors.values())) if own else None
+    if own and not any(each is codes for each in reversed(state_dict.values())):
+        own = []
     for path, parameter in module._get_quantized_parameters().items():
         if parameter._matrix in own:
             state_dict.pop(prefix + path, None)
@@ -221,14 +225,24 @@ class SavedModule(StatefulModule):
                 missing_keys += [prefix + key for key in missing]
             except ValueError as error:
                 error_msgs.append(str(error))
-        own = self._get_matrices()
-        for path, parameter in self._get_quantized_parameters().items():
-            # Module wants an entry for each parameter. A tied one must not be rounded again.
-            if parameter._matrix in own or _are_equal(state_dict.get(prefix + path), parameter):
-                state_dict[prefix + path] = parameter
+        self._stand_in_for_codes(state_dict, prefix)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+    def _has_loaded_codes(self, prefix: str) -> bool:
+        return True
+
+    def _stand_in_for_codes(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Module wants an entry for each parameter. A tied one must not be rounded again."""
+        own = self._get_matrices() if self._has_loaded_codes(prefix) else []
+        for path, parameter in self._get_quantized_parameters().items():
+            holder, given = self._locate(path)[0], state_dict.get(prefix + path)
+            # A part does this itself, since a wrapper around it may change its keys.
+            if holder is not self and isinstance(holder, SavedModule):
+                continue
+            if (given is None and parameter._matrix in own) or _are_equal(given, parameter):
+                state_dict[prefix + path] = parameter
 
     def _find(
         self, state_dict: dict[str, Any], prefix: str, keys: Iterable[str]
@@ -282,13 +296,17 @@ class SavedModule(StatefulModule):
             if (device := self._get_device()).type != "meta":
                 storage.move(lambda each: convert(each, device))
             self._install(storage)
+        # A part that was taken from another layer loads its own.
+        own, parameters = self._get_matrices(), self._get_quantized_parameters()
         for path in self._list_weights():
-            state_dict.pop(prefix + path, None)
+            if path not in parameters or parameters[path]._matrix in own:
+                state_dict.pop(prefix + path, None)
         if (given := weights or entries) and (assigns or storage.device.type == "meta"):
             self._place_like(next(iter(given.values())), has_type=assigns and bool(weights))
-        matrices = self._get_matrices()
         return [
-            key for x in matrices for key in _state_dict.load_matrix(x, entries | weights, prefix)
+            key
+            for x in self._get_matrices()
+            for key in _state_dict.load_matrix(x, entries | weights, prefix)
         ]
 
     def _place_like(self, given: Tensor, has_type: bool) -> None:

@@ -86,9 +86,7 @@ class StatefulModule(nn.Module):
 
     def _reset_scales(self) -> None:
         if state := self._runner.state:
-            state.scale.fill_(1)
-            state.storage.zero_()
-            state.prepare(state.scale.device, state.length)
+            state.reset()
 
     def _initialize(self) -> None:
         self._restore_marks()
