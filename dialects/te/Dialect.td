@@ -39,7 +39,8 @@ def TE_Dialect : Dialect {
 
     Programs that each compute a part of a block can share its state of delayed scaling. Each module
     then lists the block's layers, as in `te.slot_layers = ["qkv", "proj"]`. Those layers get the first
-    slots, in that order. One that the program lacks has the recipe of its first delayed layer.
+    slots, in that order. One that is not a delayed layer of the program has the recipe of the first
+    that is.
 
     A module that `te-cut-at-amaxes` has made has `te.segment_of`. Any other attribute with this
     prefix is an error.

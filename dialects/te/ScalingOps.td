@@ -171,15 +171,16 @@ def TE_GlobalScaleOp : TE_Op<"global_scale"> {
 def TE_AmaxOp : TE_CastOp<"amax"> {
   let summary = "The largest magnitude in a tensor, skipping NaNs";
   let description = [{
-    It is zero for an empty tensor. Infinities count. With `hadamard`, it is taken after the
-    transform that `te.block_quantize` defines.
+    It is zero for an empty tensor. Infinities count, unless it is `finite_only`. With `hadamard`,
+    it is taken after the transform that `te.block_quantize` defines.
 
     A vector `result` has the amax of each of `groups`, or without those, of each index of the first
     dimension.
 
     - (C1) A vector `result` without `groups` needs three dimensions of fixed sizes.
   }];
-  let arguments = (ins TE_FloatTensor:$input, Optional<TE_GroupsType>:$groups, UnitAttr:$hadamard);
+  let arguments = (ins TE_FloatTensor:$input, Optional<TE_GroupsType>:$groups, UnitAttr:$hadamard,
+                       UnitAttr:$finite_only);
   let results = (outs TE_PerGroup:$result);
 }
 
@@ -187,16 +188,14 @@ def TE_ComputeScaleOp : TE_Op<"compute_scale"> {
   let summary = "The scale that takes an amax to a format's largest value";
   let description = [{
     The amax is first raised to `epsilon`. One that is zero, infinite or NaN gives 1, and a quotient
-    that overflows gives the largest FP32 value. `power_of_two` rounds the scale down. With
-    `nan_on_infinity`, an amax that is not finite gives a NaN.
+    that overflows gives the largest FP32 value. `power_of_two` rounds the scale down.
 
     - (C1) `format` is `f8E4M3FN` or `f8E5M2`.
     - (C2) `epsilon` is finite and not negative.
     - (C3) `result` has the shape of `amax`.
   }];
   let arguments = (ins TE_PerGroup:$amax, TypeAttrOf<AnyFloat>:$format,
-                       DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two,
-                       UnitAttr:$nan_on_infinity);
+                       DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two);
   let results = (outs TE_PerGroup:$result);
   let assemblyFormat = "$amax `for` $format" # types;
 }
@@ -207,8 +206,8 @@ def TE_ReadScaleOp : TE_Op<"read_scale", [SameVariadicOperandSize]> {
     A vector `result` has the scales of consecutive slots, from `slot` on.
 
     With a `history`, a *cold* slot gives `limit / amax` instead, at most the largest FP32 value.
-    That is 1 if `amax` is zero, and a NaN if it is not finite. A slot is cold if its scale is not a
-    positive finite number, or if that is 1 and the newest entry of its history is not such a number.
+    That is 1 if `amax` is not a positive finite number. A slot is cold if its scale is not such a
+    number, or if its scale is 1 and the newest entry of its history is not such a number.
     The newest entry is the last; a history of length 1 has none.
 
     - (C1) Each slot is an index into `scales`, and into the first dimension of `history`.

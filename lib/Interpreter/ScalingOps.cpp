@@ -101,7 +101,10 @@ void interpreter::evaluate(AmaxOp op, Frame &frame) {
   for (const Group &group :
        getGroups(frame, op.getGroups(), op.getInput(), getColumns(op.getType()))) {
     Tensor input = getRows(frame.get(op.getInput()), group);
-    amaxes.push_back(computeAmax(op.getHadamard() ? transformHadamard(input) : input.toFloats()));
+    Floats values = op.getHadamard() ? transformHadamard(input) : input.toFloats();
+    if (op.getFiniteOnly())
+      llvm::erase_if(values, [](float value) { return std::isinf(value); });
+    amaxes.push_back(computeAmax(values));
   }
   frame.setFloats(op, amaxes);
 }
@@ -109,10 +112,8 @@ void interpreter::evaluate(AmaxOp op, Frame &frame) {
 void interpreter::evaluate(ComputeScaleOp op, Frame &frame) {
   Floats values = frame.getFloats(op.getAmax());
   for (float &value : values)
-    value = op.getNanOnInfinity() && !std::isfinite(value)
-                ? kNan
-                : computeScale(value, getLargestValue(op.getFormat()),
-                               op.getEpsilon().convertToFloat(), op.getPowerOfTwo());
+    value = computeScale(value, getLargestValue(op.getFormat()), op.getEpsilon().convertToFloat(),
+                         op.getPowerOfTwo());
   frame.setFloats(op, values);
 }
 
@@ -124,9 +125,8 @@ void interpreter::evaluate(ReadScaleOp op, Frame &frame) {
     int64_t length = frame.get(op.getHistory()).getColumns();
     for (auto [index, scale, amax] : llvm::enumerate(scales, frame.getFloats(op.getAmax())))
       if (isCold(scale, ArrayRef(history).slice((op.getSlot() + index) * length, length)))
-        scale = std::isfinite(amax) ? computeScale(amax, op.getLimit()->convertToFloat(),
-                                                   /*epsilon=*/0, /*powerOfTwo=*/false)
-                                    : kNan;
+        scale = computeScale(amax, op.getLimit()->convertToFloat(),
+                             /*epsilon=*/0, /*powerOfTwo=*/false);
   }
   frame.setFloats(op, scales);
 }

@@ -27,6 +27,14 @@ static void eraseDeadOps(Block &block) {
       eraseDeadOps(op.getRegion(0).front());
 }
 
+/// Whether `op` is an amax that a warm step never takes.
+static bool isOnlyRehearsed(Operation *op) {
+  return isa<AmaxOp>(op) && llvm::all_of(op->getUsers(), [](Operation *user) {
+           auto read = dyn_cast<ReadScaleOp>(user);
+           return read && isRehearsed(read);
+         });
+}
+
 namespace {
 
 class KernelFormer {
@@ -78,7 +86,9 @@ private:
   void formTileKernel(const Fusion &fusion, const Group &group) {
     SmallVector<Operation *> ops(group.repeated.getArrayRef());
     llvm::erase_if(ops, [&](Operation *op) { return fusion.isStored(op->getResult(0)); });
-    llvm::append_range(ops, group.members);
+    llvm::append_range(ops, llvm::make_filter_range(group.members, std::not_fn(isOnlyRehearsed)));
+    if (ops.empty())
+      return;
     llvm::sort(ops, [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
 
     CallBuilder call(ops.front()->getLoc());

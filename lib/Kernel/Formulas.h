@@ -50,9 +50,6 @@ Tile rotate(RopeOp rope, Tile x, Tile position);
 /// `bits` is a te_kernel.random.
 Tile drop(float rate, Tile x, Tile bits);
 
-/// `value`, or a NaN where `witness` is not finite.
-Tile spoilUnlessFinite(Tile value, Tile witness);
-
 Tile computeScale(ComputeScaleOp op, Tile amax);
 
 struct BlockScaling {

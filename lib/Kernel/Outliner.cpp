@@ -26,6 +26,10 @@ Op append(Tile value, Arguments &&...arguments) {
                     std::forward<Arguments>(arguments)...);
 }
 
+Tile nanForInfinityIf(bool condition, Tile x) {
+  return condition ? compute(Function::NanForInfinity, {x}) : x;
+}
+
 class Outliner {
 public:
   Outliner(const Fusion &fusion, const Group &group, const ProgramDims &dims, Slots &slots,
@@ -142,11 +146,13 @@ private:
       Tile x = evaluator.getOperand(op.getInputMutable(), area.corner);
       if (auto read = op.getScale().getDefiningOp<ReadScaleOp>(); read && isRehearsed(read)) {
         auto [scale, newest] = evaluator.loadSlot(read);
-        append<RehearseOp>(x, slots.getRehearsal(read), scale.getValue(), newest.getValue(),
+        auto amax = read.getAmax().getDefiningOp<AmaxOp>();
+        append<RehearseOp>(nanForInfinityIf(amax.getFiniteOnly(), x), slots.getRehearsal(read),
+                           scale.getValue(), newest.getValue(),
                            /*group_stride=*/countGroups(read) ? 1 : 0);
       }
-      Tile marked = op.getNanOnInfinity() ? compute(Function::NanForInfinity, {x}) : x;
-      Tile scaled = marked * evaluator.getScale(op.getScaleMutable());
+      Tile scaled =
+          nanForInfinityIf(op.getNanOnInfinity(), x) * evaluator.getScale(op.getScaleMutable());
       for (Value copy : copies)
         storeCodes(scaled, copy, area);
       Type format = getElementType(op.getCopies().front().getType());
@@ -191,7 +197,7 @@ private:
       BlockScaling scaling = scaleBlocks(
           op, blockAmax, op.getAmax() ? inner.getScale(op.getAmaxMutable()[0]) : Tile());
       if (op.getNanOnInfinity())
-        scaling.factor = spoilUnlessFinite(scaling.factor, blockAmax);
+        scaling.factor = fma(blockAmax, 0.0f, scaling.factor);
       Tile scaled = x * scaling.factor, codes = scaled;
       if (op.getSeed()) {
         Tile bits(RandomOp::create(inner.getBuilder(), op.getLoc(), call.read(op.getSeed()),
@@ -242,8 +248,8 @@ private:
   /// The amaxes of groups go `stride` apart.
   void outlineAmax(AmaxOp op, Value buffer, int64_t offset, int64_t stride, Value enable) {
     forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
-      append<RaiseMaxOp>(getCastInput(op, evaluator, area.corner), buffer, offset, enable,
-                         countGroups(op) ? stride : 0);
+      Tile x = nanForInfinityIf(op.getFiniteOnly(), getCastInput(op, evaluator, area.corner));
+      append<RaiseMaxOp>(x, buffer, offset, enable, countGroups(op) ? stride : 0);
     });
   }
 

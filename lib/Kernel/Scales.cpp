@@ -25,11 +25,8 @@ static Tile getScale(Tile amax, Type format, const APFloat &epsilon, bool powerO
   return ifGreater(scale, kLargestFloat, cap, scale);
 }
 
-Tile kernel::spoilUnlessFinite(Tile value, Tile witness) { return fma(witness, 0.0f, value); }
-
 Tile kernel::computeScale(ComputeScaleOp op, Tile amax) {
-  Tile scale = getScale(amax, op.getFormat(), op.getEpsilon(), op.getPowerOfTwo(), kLargestFloat);
-  return op.getNanOnInfinity() ? spoilUnlessFinite(scale, amax) : scale;
+  return getScale(amax, op.getFormat(), op.getEpsilon(), op.getPowerOfTwo(), kLargestFloat);
 }
 
 static BlockScaling scaleFp4Blocks(Type scaleFormat, Tile blockAmax, Tile tensorAmax) {

@@ -135,9 +135,9 @@ GemmQuantizer::Cast GemmQuantizer::createCast(ImplicitLocOpBuilder &builder, OpO
   const Layer &layer = getLayer(gemm);
   Unrounded readers = unrounded.at(&operand);
   Type type = getPerGroupType(builder.getContext(), layer.groups);
-  Value amax = AmaxOp::create(builder, type, read(operand, readers.amax), getTable(gemm, tensor));
+  auto amax = AmaxOp::create(builder, type, read(operand, readers.amax), getTable(gemm, tensor));
   Value input = read(operand, readers.codes);
-  Value wholeAmax = gathered.reduceAmax(builder, operand, amax);
+  Value wholeAmax = gathered.reduceAmax(builder, operand, layer.getScalingAmax(builder, amax));
   if (!layer.isDelayed())
     return {input, layer.computeScale(builder, tensor, wholeAmax)};
   int64_t slot = state.getSlot(gemm.getLayerAttr(), tensor, layer.groups);

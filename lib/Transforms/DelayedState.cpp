@@ -23,7 +23,7 @@ static LogicalResult verifyNamesAreFree(ModuleOp module) {
   return success();
 }
 
-/// The program's layers, after those that its module lists.
+/// The program's delayed layers, after those that its module lists.
 static Layers orderBySlots(ModuleOp module, const Layers &layers) {
   auto listed = module->getAttrOfType<ArrayAttr>(kSlotLayersAttr);
   auto delayed = llvm::find_if(layers, [](const auto &named) { return named.second.isDelayed(); });
@@ -35,7 +35,8 @@ static Layers orderBySlots(ModuleOp module, const Layers &layers) {
   for (StringAttr name : listed.getAsRange<StringAttr>())
     ordered[name] = absent;
   for (const auto &[name, layer] : layers)
-    ordered[name] = layer;
+    if (layer.isDelayed())
+      ordered[name] = layer;
   return ordered;
 }
 

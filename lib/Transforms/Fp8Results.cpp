@@ -63,9 +63,10 @@ static void castResult(OpOperand &returned, const Fp8Result &result, DelayedStat
     returned.set(cast.getCopy());
     return;
   }
-  Value amax = AmaxOp::create(builder, type, value, Value());
-  Value scale = layer.isDelayed() ? state.recordAndRead(builder, result.slot, amax, amax)
-                                  : layer.computeScale(builder, result.like, amax);
+  auto amax = AmaxOp::create(builder, type, value, Value());
+  Value scaling = layer.getScalingAmax(builder, amax);
+  Value scale = layer.isDelayed() ? state.recordAndRead(builder, result.slot, amax, scaling)
+                                  : layer.computeScale(builder, result.like, scaling);
   returned.set(QuantizeOp::create(builder, copy, value, scale, /*groups=*/Value(),
                                   layer.castsInfinityToNan())
                    .getResult(0));

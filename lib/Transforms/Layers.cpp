@@ -79,8 +79,14 @@ bool Layer::hasFastAccumulation(GemmRole role) const {
 
 Value Layer::computeScale(ImplicitLocOpBuilder &builder, LayerTensor tensor, Value amax) const {
   return ComputeScaleOp::create(builder, amax.getType(), amax, getFormat(tensor),
-                                getEpsilon(tensor), getPowerOfTwo(tensor),
-                                /*nan_on_infinity=*/!isTeExact);
+                                getEpsilon(tensor), getPowerOfTwo(tensor));
+}
+
+Value Layer::getScalingAmax(ImplicitLocOpBuilder &builder, AmaxOp amax) const {
+  if (isTeExact)
+    return amax;
+  return AmaxOp::create(builder, amax.getType(), amax.getInput(), amax.getGroups(),
+                        /*hadamard=*/false, /*finite_only=*/true);
 }
 
 static LogicalResult verifyKnown(ModuleOp module, const Layers &layers, StringRef name) {

@@ -48,10 +48,11 @@ struct Layer {
   APFloat getEpsilon(LayerTensor tensor) const;
   bool getPowerOfTwo(LayerTensor tensor) const;
   bool hasFastAccumulation(GemmRole role) const;
-  /// Current scaling and NVFP4 need no such cast: an infinite amax spoils their scale.
-  bool castsInfinityToNan() const {
-    return !isTeExact && !isNvfp4() && recipe.getKind() != RecipeKind::Current;
-  }
+  /// NVFP4 has no code for a NaN. There an infinite amax spoils all that is decoded.
+  bool castsInfinityToNan() const { return !isTeExact && !isNvfp4(); }
+  /// The amax from which a cast with one scale may derive it, given the plain one. An infinity
+  /// becomes a NaN by itself, and is not to change the codes of the other elements.
+  Value getScalingAmax(ImplicitLocOpBuilder &builder, AmaxOp amax) const;
   /// That of current scaling.
   Value computeScale(ImplicitLocOpBuilder &builder, LayerTensor tensor, Value amax) const;
 };

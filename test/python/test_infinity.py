@@ -47,7 +47,18 @@ def test_it_reaches_the_products_that_read_it(backend, rng, recipe):
     assert_reaches_its_readers(lambda each: backend.run(LINEAR, each, *flags), draw(rng), "weight")
 
 
-def test_it_does_so_under_learnt_scales(backend, rng):
+@pytest.mark.parametrize("recipe", RECIPES[:-1])
+def test_it_leaves_the_other_rows_as_they_were(backend, rng, recipe):
+    inputs = draw(rng)
+    inputs["x"].flat[5] = 0
+    clean, spoilt = (
+        backend.run(LINEAR, each, "--recipe", recipe)
+        for each in (inputs, with_infinity(inputs, "x"))
+    )
+    assert_identical(spoilt["y"][1:], clean["y"][1:])
+
+
+def test_it_reaches_them_under_learnt_scales(backend, rng):
     inputs = draw(rng)
     learnt = backend.run(LINEAR, inputs, *DELAYED)
     inputs |= {name: learnt[name] for name in STATE}
@@ -55,7 +66,7 @@ def test_it_does_so_under_learnt_scales(backend, rng):
 
 
 @pytest.mark.parametrize("recipe", RECIPES[1:])
-def test_it_does_so_in_a_grouped_layer(backend, rng, recipe):
+def test_it_reaches_them_in_a_grouped_layer(backend, rng, recipe):
     program = grouped_layer(2, 32, 48)
     shapes = {"x": (40, 32), "w": (2, 32, 48), "b": (2, 48), "grad.y": (40, 48)}
     inputs = {name: normal(rng, shape, scale=1e-4) for name, shape in shapes.items()}

@@ -33,13 +33,13 @@ def test_results_are_casts_of_the_ordinary_ones(device, name, kind):
     model, x = create(device, kind)
     twin = copy.deepcopy(model)
     shapes = {key: value.shape for key, value in model.state_dict().items()}
-    scales, fittings = [1.0, 1.0], [[], []]
+    scales, fittings = [None, None], [[], []]
     for _ in range(2):
         ours, plain = run(model, x, name, **BOTH), run(twin, x, name)
         for index, format in enumerate([E4M3, E5M2]):
             result, wide, limit = ours[index], plain[index].detach(), torch.finfo(format).max
             fitting = limit / wide.abs().max().item()
-            scale = scales[index] if name == "delayed" else fitting
+            scale = scales[index] if name == "delayed" and scales[index] else fitting
             codes, scale_inv = result.get_codes()
             assert (result.dtype, result.shape, codes.dtype) == (wide.dtype, wide.shape, format)
             assert scale_inv.item() == pytest.approx(1 / scale)

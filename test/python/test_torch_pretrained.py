@@ -93,6 +93,6 @@ def test_a_run_that_resumes_without_scales_follows_the_unbroken_one(pretrained):
     update, wanted = join(resumed) - start, join(unbroken) - start
     cosine, ratio = torch.cosine_similarity(update, wanted, 0), update.norm() / wanted.norm()
     print(f"losses {losses} against {expected}; updates: cosine {cosine:.3f}, ratio {ratio:.3f}")
-    assert losses == pytest.approx(expected, rel=0.05)
+    assert losses == pytest.approx(expected, rel=0.02)
     assert cosine > 0.8
     assert 0.8 < ratio < 1.25

@@ -323,3 +323,27 @@ def work(rank, folder, device):
 
 if __name__ == "__main__":
     work(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+
+
+@pytest.mark.gpu
+def test_one_cuda_graph_serves_cold_and_warm_slots():
+    layer = te.LayerNormMLP(64, 256, device="cuda", params_dtype=torch.bfloat16)
+    x, dy = (torch.randn(128, 64, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+
+    def run():
+        with te.autocast():
+            y = layer(x)
+        return y, *torch.autograd.grad(y, [*layer.parameters()], 1e-9 * dy)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        cold = [each.detach().clone() for each in run()]
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = run()
+    for _ in range(2):
+        layer.fp8_scale.fill_(1)
+        layer.fp8_amax_history.zero_()
+        for _ in range(2):
+            graph.replay()
+            assert all(each.any() for each in results)
+            torch.testing.assert_close([*results], cold, rtol=0, atol=0)

@@ -12,8 +12,8 @@ from torch_support import draw, error
 
 # Under te_exact a shard has the scales of the whole from the first step on.
 SCALINGS = RECIPES | {"delayed": exact_recipe("delayed"), "cold": RECIPES["delayed"]}
-# Sums in another order, in BF16. Under current scaling, and in a cold slot, a shard also has an amax
-# of its own.
+# Sums in another order, in BF16. Under current scaling, and in a cold slot, a shard also has an
+# amax of its own.
 TOLERANCES = {"bf16": 1.5e-2, "delayed": 3e-2, "mxfp8": 3e-2, "current": 0.12, "cold": 0.12}
 # Through a whole layer's casts to E5M2, one BF16 rounding of dy alone moves gradients by 3.6%.
 LAYER_TOLERANCES = TOLERANCES | {"delayed": 5e-2}

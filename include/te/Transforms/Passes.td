@@ -75,7 +75,8 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
     %n = te.norm rms %x, %gamma : (...) -> tensor<8x64xf32>
     %amax = te.amax %n
     %history = te.record_amax %amax_history[0], %amax if %record
-    %s = te.read_scale %scale[0] history %amax_history amax %amax {limit = 448.0 : f32}
+    %finite = te.amax %n {finite_only}
+    %s = te.read_scale %scale[0] history %amax_history amax %finite {limit = 448.0 : f32}
     %qn = te.quantize %n, %s {nan_on_infinity}
     %y = te.scaled_gemm fprop %qn, %qw {fast_accumulation}
     ```

@@ -34,7 +34,7 @@ TE_DEVICE bool is_cold(float scale, float newest) {
 TE_DEVICE float delayed_scale(float scale, float newest, float amax, float limit) {
   if (!is_cold(scale, newest))
     return scale;
-  return fmaf(amax, 0, amax > 0 ? fminf(limit / amax, kLargestFloat) : 1);
+  return is_positive_finite(amax) ? fminf(limit / amax, kLargestFloat) : 1;
 }
 
 // a / b, rounded down to a power of two and to at most 2^127, for a >= 4 and a finite b > 0. The

@@ -19,6 +19,7 @@ struct alignas(16) Progress {
   u64 phase;
   u32 arrived, drawn, done;
 };
+static_assert(sizeof(Progress) == 8 * sizeof(float), "the compiler puts the amaxes at element 8");
 
 // The slots of one cast: one for each group. `newest` is null if the history has no such entry.
 template <int Count, i64 HistoryPitch, class Groups>

@@ -79,7 +79,8 @@ func.func @forward(%x: !x {te.name = "x"}, %gamma: tensor<64xbf16> {te.name = "g
 
 // Ranks that gather codes give a cold slot one scale, and each records its own amax.
 // COLD: %[[OWN:.*]] = te.amax
-// COLD-NEXT: %[[ALL:.*]] = te.all_reduce max %[[OWN]]
+// COLD-NEXT: %[[FINITE:.*]] = te.amax %{{.*}} {finite_only}
+// COLD-NEXT: %[[ALL:.*]] = te.all_reduce max %[[FINITE]]
 // COLD-NEXT: te.record_amax %{{.*}}[0], %[[OWN]]
 // COLD-NEXT: te.read_scale %{{.*}}[0] history %{{.*}} amax %[[ALL]]
 // COLD: func @backward

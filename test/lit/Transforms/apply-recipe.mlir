@@ -65,7 +65,7 @@ func.func @forward(%x: !x, %w: !w, %v: !v) -> !y {
 // CURRENT-LABEL: func @forward
 // CURRENT-NOT: state
 // CURRENT: %[[AMAX:.*]] = te.amax %arg0
-// CURRENT: te.compute_scale %[[AMAX]] for f8E4M3FN {epsilon = 5.000000e-01 : f32, nan_on_infinity, power_of_two}
+// CURRENT: te.compute_scale %[[AMAX]] for f8E4M3FN {epsilon = 5.000000e-01 : f32, power_of_two}
 // CURRENT: te.amax %arg1
 // CURRENT-LABEL: func @backward
 // CURRENT: te.amax

@@ -34,9 +34,10 @@ func.func @forward(%x: !t, %seed: tensor<2xi64>, %other: !wide,
 // DELAYED: te.quantize %arg2
 // DELAYED-LABEL: func @quantize_weights
 // DELAYED-NEXT: %[[JOINED:.*]] = te.concat
-// DELAYED-NEXT: %[[AMAX:.*]] = te.amax %[[JOINED]]
+// DELAYED-NEXT: %[[AMAX:.*]] = te.amax %[[JOINED]] {finite_only}
 // DELAYED-NEXT: te.read_scale %{{.*}}[1] history %{{.*}} amax %[[AMAX]]
 // DELAYED-NEXT: %[[CAST:.*]] = te.quantize %[[JOINED]]
+// DELAYED-NEXT: te.amax %[[JOINED]] :
 // DELAYED-NEXT: %[[HISTORY:.*]] = te.record_amax %{{.*}}[1]
 // DELAYED-NEXT: return %[[CAST]], %[[HISTORY]]
 

@@ -1,5 +1,9 @@
 // RUN: te-opt %s -te-lower-dense -te-apply-recipe=recipe=delayed -split-input-file \
 // RUN:   -verify-diagnostics | FileCheck %s
+// RUN: te-opt %s -te-lower-dense -te-apply-recipe='recipe=delayed keep-bf16=proj' -split-input-file \
+// RUN:   -verify-diagnostics | FileCheck %s --check-prefix=KEPT
+
+// KEPT: te.record_amax %{{.*}}[6]
 
 !t = tensor<8x8xf32>
 

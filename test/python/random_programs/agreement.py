@@ -22,6 +22,8 @@ SHARE = 2**-8
 # A gradient that cancels is zero in one order of sums, which leaves its delayed scale alone, and
 # tiny in another. Its amax is still compared.
 SCALE_OF_NOISE = 2**26
+# A tensor that moves by this much of its size when the inputs move by a rounding is only noise.
+NOISE = 0.8
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ class _Evidence:
         A sum that cancels leaves only rounding errors, and no two runs agree on those.
         """
         own = _get_typical(nudged)
+        if own.error > NOISE:
+            return None
         spread = 2 * abs(own.slope - 1)
         slopes = min(SLOPES[0], 1 - spread), max(SLOPES[1], 1 + spread)
         tolerance = max(own.median, self.tolerance.slack / 2)
