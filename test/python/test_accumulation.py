@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from harness import Backend, relative_error
+from harness.comparisons import measure
 from program_builder import Program, Type
 
 ROWS, DEPTH = 256, 8192
@@ -29,4 +30,6 @@ def test_only_fast_accumulation_loses_bits(cpu, rng, tmp_path, gemms):
     actual = Backend("cuda", tmp_path).run(program.text, inputs, "--as-is", "--gemms", gemms)
     split, fast = (relative_error(actual[name], expected[name]) for name in ("split", "fast"))
     assert split < 2**-10
-    assert 8 * split < fast < 2**-4
+    assert 8 * split < fast
+    # Truncating only ever loses: up to 14% here.
+    assert 0.8 < measure(actual["fast"], expected["fast"]).slope < 1

@@ -22,9 +22,9 @@ def as_in_checkpoint(tensors, model_type):
     return {name.replace("mlp.", module): tensor for name, tensor in tensors.items()}
 
 
-def compare_with_transformers(backend, rng, monkeypatch, name, recipe):
+def compare_with_transformers(backend, rng, monkeypatch, config, recipe):
     reference = pytest.importorskip("harness.reference")
-    torch, config = reference.torch, CONFIGS[name]
+    torch = reference.torch
     block = reference.ReferenceBlock(config)
     widths = {"x": WIDTH, "grad.y": WIDTH, "grad.router_logits": EXPERTS}
     inputs = {key: normal(rng, (BATCH, SEQ, width)) for key, width in widths.items()}
@@ -52,12 +52,14 @@ def compare_with_transformers(backend, rng, monkeypatch, name, recipe):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_families(cpu, rng, monkeypatch, name):
-    compare_with_transformers(cpu, rng, monkeypatch, name, "bf16")
+    compare_with_transformers(cpu, rng, monkeypatch, CONFIGS[name], "bf16")
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "current", "block", "mxfp8", "nvfp4"])
 def test_recipes(device, tmp_path, rng, monkeypatch, recipe):
-    compare_with_transformers(Backend(device, tmp_path), rng, monkeypatch, "qwen3_moe", recipe)
+    # The gradient of a head's norm needs so many elements for its slope to outlast FP4's noise.
+    config = CONFIGS["qwen3_moe"] | {"head_dim": 128}
+    compare_with_transformers(Backend(device, tmp_path), rng, monkeypatch, config, recipe)
 
 
 def test_kernels(kernel_backend, rng, monkeypatch):
