@@ -53,7 +53,7 @@ check test: setup build
 	$(PYTEST) $(SELECTION)
 
 conformance: $(PROGRAMS)
-	$(PYTEST) test/python/test_conformance.py --golden="$(GOLDEN)"
+	$(PYTEST) test/python/compiler/test_conformance.py --golden="$(GOLDEN)"
 
 fuzz: setup-build build/build.ninja
 	cmake --build build --target fuzzers
@@ -72,7 +72,7 @@ bundle: build
 	@scripts/bundle.sh
 
 bundle-checkpoints: setup
-	PYTHONPATH=test/python .venv/bin/python -m harness.checkpoints
+	PYTHONPATH=test/python/support .venv/bin/python -m harness.checkpoints
 
 docs: setup-build
 	.venv/bin/python scripts/reference_docs.py

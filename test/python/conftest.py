@@ -13,10 +13,16 @@ pytest.register_assert_rewrite("harness")
 from harness import PREFIX, ROOT, Backend  # noqa: E402
 from harness.backends import why_no_gpu  # noqa: E402
 from harness.golden import parametrize_with_cases  # noqa: E402
+from harness.programs import SUPPORT  # noqa: E402
+
+# pytest puts this folder on the path, where jax/ would pass for a JAX that is not installed.
+sys.path.remove(str(Path(__file__).parent))
 
 # The package that was built with the programs, also for the processes that tests start.
 sys.path.insert(0, str(PREFIX / "python"))
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.getenv("PYTHONPATH")]))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [sys.path[0], str(SUPPORT), os.getenv("PYTHONPATH")])
+)
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 

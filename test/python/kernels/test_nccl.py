@@ -6,12 +6,12 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 import rank_programs
 from harness import PROGRAMS, compile_program, program, run
+from harness.programs import SUPPORT
 from harness.ranks import LOCAL_NCCL, TIMEOUT_SECONDS, finish, sharing_cards, started
 
 pytestmark = pytest.mark.gpu
@@ -109,7 +109,7 @@ def test_communicators_from_python(tmp_path):
         flags = ("--tp", 2, "--sequence-parallel", "--overlap", overlap)
         build(tmp_path, overlap, PROGRAMS / "linear.mlir", *flags)
     assert "ring_exchange" in (tmp_path / "always" / "report.json").read_text()
-    worker = Path(__file__).with_name("nccl_worker.py")
+    worker = SUPPORT / "nccl_worker.py"
     with started([[sys.executable, worker, tmp_path]] * 4) as processes:
         finish(processes)
 

@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[3]
+ROOT = Path(__file__).resolve().parents[4]
 EXAMPLES = ROOT / "examples"
 MODELS = ROOT / "test" / "models"
 PROGRAMS = ROOT / "test" / "programs"
+SUPPORT = ROOT / "test" / "python" / "support"
 
 # The folder that holds bin/ and lib/: a build tree, or a bundle where there is none.
 _BUILT = ROOT / "build" if (ROOT / "build").is_dir() else ROOT / "dist" / "bundle"

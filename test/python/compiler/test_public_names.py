@@ -10,7 +10,7 @@ from harness import ROOT
 from harness.public_names import import_public_modules, list_public_names
 
 LISTED = ROOT / "test" / "compatibility" / "python-names.txt"
-HINT = "to list them: PYTHONPATH=build/python:test/python python -m harness.public_names"
+HINT = "to list them: PYTHONPATH=build/python:test/python/support python -m harness.public_names"
 
 
 def parse(line):

@@ -3,12 +3,12 @@
 import datetime
 import socket
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from harness.programs import SUPPORT
 from harness.ranks import TIMEOUT_SECONDS, started
 from te_mlir.pytorch._parallel import Link, _get_timeout
 
@@ -17,7 +17,7 @@ PATIENCE = 12
 
 def lose_a_peer(framework, folder, fate, argument, **variables):
     """What the rank that is left prints."""
-    worker = Path(__file__).with_name("lost_peer_worker.py")
+    worker = SUPPORT / "lost_peer_worker.py"
     command = [sys.executable, worker, framework, folder, fate, argument]
     with started([command] * 2, GLOO_SOCKET_IFNAME="lo", **variables) as processes:
         printed = processes[0].communicate(timeout=TIMEOUT_SECONDS)[0]
