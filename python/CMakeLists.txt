@@ -38,6 +38,13 @@ if(Python_VERSION VERSION_GREATER_EQUAL 3.12)
   target_compile_definitions(_native PRIVATE TE_WITH_XLA)
 endif()
 
+# A source that has moved leaves its link behind, which Python would still list as a module.
+file(GLOB_RECURSE links ${package}/*.py ${package}/*.pyi)
+foreach(link IN LISTS links)
+  if(NOT EXISTS ${link})
+    file(REMOVE ${link})
+  endif()
+endforeach()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/te_mlir
      te_mlir/*.py te_mlir/*.pyi te_mlir/py.typed)
 foreach(source IN LISTS sources)

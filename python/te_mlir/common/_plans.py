@@ -1,4 +1,4 @@
-"""From a block and the tensors of one call to a compiled plan."""
+"""From a layer spec and the tensors of one call to a compiled plan."""
 
 import math
 import threading
@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from te_mlir import compile, ir
-from te_mlir.common._blocks import TOKENS, Block
 from te_mlir.common._graph import Graph, Operand
+from te_mlir.common._layer_specs import TOKENS, LayerSpec
 from te_mlir.dialects import te
 from te_mlir.runtime import Program
 
@@ -50,15 +50,15 @@ class Sizes:
     """
 
     def __init__(
-        self, block: Block, fixed: bool = False, estimate: Callable[[int], int] = int
+        self, spec: LayerSpec, fixed: bool = False, estimate: Callable[[int], int] = int
     ) -> None:
-        self._block, self._fixed, self._estimate = block, fixed, estimate
+        self._spec, self._fixed, self._estimate = spec, fixed, estimate
         self._token_axes: tuple[int, ...] = ()
         self.live: dict[str, int] = {}
 
     def describe(self, name: str, shape: Sequence[int]) -> tuple[te.Dim, ...]:
         """The shape that the program gives an operand."""
-        dims = self._block.get_dims(name)
+        dims = self._spec.get_dims(name)
         if not dims:
             return tuple(int(size) for size in shape)
         if len(shape) < len(dims):
@@ -100,7 +100,7 @@ class Request(NamedTuple):
 
     # Named tuples of different classes can be equal.
     kind: type
-    block: Block
+    spec: LayerSpec
     operands: tuple[Operand, ...]
     dtype: str
     recipe: str | None
@@ -111,7 +111,7 @@ class Request(NamedTuple):
         with ir.Context(), ir.Location.name(self.kind.__name__):
             graph = Graph(self.operands, self.dtype, self.recipe)
             with ir.InsertionPoint(graph.body):
-                module = graph.finish(self.block.build(graph))
+                module = graph.finish(self.spec.build(graph))
         return compile(module, target=self.target, **dict(self.options))
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from te_mlir.common._activations import ACTIVATION_PAIRS
-from te_mlir.common._blocks import Block, Dense, Mlp, Norm, Projection
 from te_mlir.common._graph import Ranks
+from te_mlir.common._layer_specs import Dense, LayerSpec, Mlp, Norm, Projection
 from te_mlir.jax._layer import SEED
 from te_mlir.jax._layout import Dimensions, LogicalAxes, Tensor
 from te_mlir.jax._partition import Description
@@ -115,9 +115,9 @@ def describe_norm(
     x: tuple[Array, LogicalAxes], norm: NormArguments, sequence_first: bool
 ) -> Description:
     rows = _label_rows(x[0], 1)
-    block, parameters = norm.describe("in")
+    spec, parameters = norm.describe("in")
     return Description(
-        lambda *_: block,
+        lambda *_: spec,
         label_tensors(x=(x[0], (*rows, "in"), x[1])) | parameters,
         Dimensions(rows, ("in",), (), (), sequence_first),
         {"norm": noop_quantizer_set},
@@ -139,7 +139,7 @@ def describe_dense(
 ) -> Description:
     rows, depth = _label_rows(x[0], contracted), _number("in", contracted)
     columns = _number("out", kernel[0].ndim - contracted)
-    norm_block, parameters = norm.describe(depth[0]) if norm else (None, {})
+    norm_spec, parameters = norm.describe(depth[0]) if norm else (None, {})
     tensors = parameters | label_tensors(
         x=(x[0], rows + depth, x[1]),
         kernel=(kernel[0], depth + columns, kernel[1]),
@@ -147,7 +147,7 @@ def describe_dense(
     )
     check_tensors(tensors)
     return Description(
-        lambda names, *ranks: Dense(_project("dense", "", names, *ranks), norm_block),
+        lambda names, *ranks: Dense(_project("dense", "", names, *ranks), norm_spec),
         tensors,
         Dimensions(
             rows,
@@ -198,7 +198,7 @@ def describe_mlp(
         raise ValueError("an MLP's first GEMM can only gather, and its second only scatter")
     kind, parameters = find_activation(*activation)
     rows = _label_rows(x[0], 1)
-    norm_block, norm_parameters = norm.describe("in") if norm else (None, {})
+    norm_spec, norm_parameters = norm.describe("in") if norm else (None, {})
     tensors = norm_parameters | label_tensors(
         x=(x[0], (*rows, "in"), x[1]),
         up_kernel=(kernels[0][0], ("in", "part", "hidden"), kernels[0][1]),
@@ -213,18 +213,20 @@ def describe_mlp(
             f"the first kernel has {parts} parts, but the activation is {activation[0]}"
         )
 
-    def make_block(names: Sequence[str], gather: Ranks | None, scatter: Ranks | None) -> Block:
+    def make_layer_spec(
+        names: Sequence[str], gather: Ranks | None, scatter: Ranks | None
+    ) -> LayerSpec:
         return Mlp(
             _project("ffn1", "up_", names, gather, None),
             kind,
             _project("ffn2", "", names, None, scatter),
-            norm_block,
+            norm_spec,
             parameters,
             dropout=dropout[0] if dropout else 0.0,
         )
 
     return Description(
-        make_block,
+        make_layer_spec,
         tensors,
         Dimensions(
             rows,

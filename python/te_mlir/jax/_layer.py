@@ -1,4 +1,4 @@
-"""A block on one device's arrays, as a jax.custom_vjp around its plan."""
+"""A layer spec on one device's arrays, as a jax.custom_vjp around its plan."""
 
 import dataclasses
 import functools
@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from te_mlir.common._blocks import Block
 from te_mlir.common._graph import Operand
+from te_mlir.common._layer_specs import LayerSpec
 from te_mlir.common._plans import Request
 from te_mlir.common.recipe import DelayedScaling, Recipe
 from te_mlir.jax._ffi import Plan, Site, get_type_name, plans
@@ -25,7 +25,7 @@ _ERROR_FLAGS = "error_flags"
 
 @dataclass(frozen=True)
 class Layer:
-    block: Block
+    spec: LayerSpec
     dtype: Any
     recipe: Recipe | None
     # The names of the GEMMs that the recipe leaves alone.
@@ -55,8 +55,8 @@ class Layer:
             "overlap": "always" if self.site.groups else None,
         }
         request = Request(
-            type(self.block),
-            self.block,
+            type(self.spec),
+            self.spec,
             tuple(
                 self._describe(name, array, name in wanted)
                 for name, array in sorted(operands.items())

@@ -1,4 +1,4 @@
-"""Runs a block on each device's share of its operands, with the collectives around it.
+"""Runs a layer spec on each device's share of its operands, with the collectives around it.
 
 They are JAX's own, which JAX differentiates. But on GPUs, the ones that a collective op asks for
 are part of the plan.
@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from te_mlir.common._blocks import Block
 from te_mlir.common._graph import Ranks
+from te_mlir.common._layer_specs import LayerSpec
 from te_mlir.common.recipe import Recipe
 from te_mlir.jax._devices import count_devices, find_mesh, find_target, get_varying_axes, vary
 from te_mlir.jax._ffi import Site
@@ -40,13 +40,13 @@ class Description:
     """A layer, apart from how it is split."""
 
     # From the names of the operands that a device passes, and the ranks of its gather and scatter.
-    make_block: Callable[[Sequence[str], Ranks | None, Ranks | None], Block]
+    make_layer_spec: Callable[[Sequence[str], Ranks | None, Ranks | None], LayerSpec]
     # The input is `x`. Kernels have names that end in `kernel`, and the last bias is `bias`.
     tensors: Mapping[str, Tensor]
     dims: Dimensions
     # By the name of each GEMM, in their order.
     quantizers: Mapping[str, QuantizerSet]
-    # From a device's operands to those of its block. It also gets the axes that split the rows.
+    # From a device's operands to those of its spec. It also gets the axes that split the rows.
     flatten: Callable[[dict[str, Array], tuple[str, ...]], dict[str, Array]]
     dtype: Any
     groups: int = 1
@@ -162,7 +162,7 @@ class _Device:
 
     def _run(self, operands: dict[str, Array], state: Array | None) -> Array:
         description, mesh = self._description, jax.sharding.get_abstract_mesh()
-        block = description.make_block(list(operands), self._gather, self._scatter)
+        spec = description.make_layer_spec(list(operands), self._gather, self._scatter)
         varying = get_varying_axes(*operands.values(), *([] if state is None else [state]))
         if _is_checking_axes(mesh):
             varying = varying.union(self._axes)
@@ -180,7 +180,7 @@ class _Device:
             reduced = tuple(axis for axis in differing if axis not in get_varying_axes(state))
             state = spread(state, varying, reduced)
         layer = Layer(
-            block,
+            spec,
             description.dtype,
             self._recipe,
             tuple(

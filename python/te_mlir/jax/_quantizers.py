@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from te_mlir.common._blocks import Block, Dense, GroupedDense, Projection
 from te_mlir.common._graph import Operand
+from te_mlir.common._layer_specs import Dense, GroupedDense, LayerSpec, Projection
 from te_mlir.common._plans import Request
 from te_mlir.common.recipe import DelayedScaling, NVFP4BlockScaling, Recipe
 from te_mlir.jax._devices import find_target
@@ -104,16 +104,16 @@ def _update_scales(recipe: DelayedScaling, slots: Slots) -> Slots:
     recipe = dataclasses.replace(recipe, amax_history_len=histories.shape[-1])
     groups, size = len(scales) // 3, 16
     # Any layer with as many slots has the same update.
-    block: Block = Dense(Projection("layer", ("kernel",)))
+    spec: LayerSpec = Dense(Projection("layer", ("kernel",)))
     operands = [Operand("x", (size, size), "bf16"), Operand("kernel", (size, size), "bf16")]
     if groups > 1:
-        block = GroupedDense("layer", transposed=True)
+        spec = GroupedDense("layer", transposed=True)
         operands[1:] = (
             Operand("kernel", (groups, size, size), "bf16"),
             Operand("group_sizes", (groups,), "i32"),
         )
     target, options = find_target([scales, histories]), (("inference", True),)
-    request = Request(type(block), block, (*operands,), "bf16", recipe._attribute, target, options)
+    request = Request(type(spec), spec, (*operands,), "bf16", recipe._attribute, target, options)
     state = {"scale": scales, "amax_history": histories}
     state = plans.get((request, False)).run("update_scales", state, Site())
     return Slots(state["scale"], state["amax_history"])

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from te_mlir.common._blocks import GroupedDense
+from te_mlir.common._layer_specs import GroupedDense
 from te_mlir.jax._describe import check_tensors, describe_dense, label_tensors
 from te_mlir.jax._layout import Dimensions, LogicalAxes, constrain
 from te_mlir.jax._partition import Description, run_partitioned

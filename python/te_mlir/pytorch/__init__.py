@@ -1,7 +1,6 @@
 """PyTorch modules with the interface of `transformer_engine.pytorch`."""
 
 from te_mlir.pytorch import attention
-from te_mlir.pytorch._attention import DotProductAttention
 from te_mlir.pytorch._context import (
     autocast,
     checkpoint,
@@ -10,12 +9,19 @@ from te_mlir.pytorch._context import (
     quantized_model_init,
 )
 from te_mlir.pytorch._convert import convert
-from te_mlir.pytorch._encoded import QuantizedTensor
-from te_mlir.pytorch._float8 import Float8Tensor
-from te_mlir.pytorch._grouped import GroupedLinear
-from te_mlir.pytorch._modules import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
-from te_mlir.pytorch._rope import RotaryPositionEmbedding
-from te_mlir.pytorch._transformer import TransformerLayer
+from te_mlir.pytorch.modules._attention import DotProductAttention
+from te_mlir.pytorch.modules._grouped import GroupedLinear
+from te_mlir.pytorch.modules._layers import (
+    LayerNorm,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    RMSNorm,
+)
+from te_mlir.pytorch.modules._rope import RotaryPositionEmbedding
+from te_mlir.pytorch.modules._transformer import TransformerLayer
+from te_mlir.pytorch.quantization._float8_tensor import Float8Tensor
+from te_mlir.pytorch.quantization._quantized_tensor import QuantizedTensor
 
 fp8_model_init = quantized_model_init
 

@@ -13,11 +13,11 @@ import torch.utils.checkpoint
 
 from te_mlir.common import recipe as recipes
 from te_mlir.pytorch._options import warn
-from te_mlir.pytorch._parallel import distribute_when_saved
-from te_mlir.pytorch._regions import find_tapes
-from te_mlir.pytorch._replicas import find_replica
-from te_mlir.pytorch._scaling import Snapshot
-from te_mlir.pytorch._updates import Ledger, is_in_backward
+from te_mlir.pytorch.execution._checkpoint_regions import find_tapes
+from te_mlir.pytorch.execution._parallel import distribute_when_saved
+from te_mlir.pytorch.execution._replicas import find_replica
+from te_mlir.pytorch.quantization._scale_updates import ScaleUpdateQueue, is_in_backward
+from te_mlir.pytorch.quantization._scaling import Snapshot
 
 
 class Setting(NamedTuple):
@@ -40,7 +40,7 @@ class Tape:
     def __init__(self, trains: bool) -> None:
         # Reentrant checkpointing runs a training forward with gradients off.
         self.trains = trains
-        self._start = ambient.setting, ambient.replica
+        self._start = thread_state.setting, thread_state.replica
         self._task = torch._C._current_graph_task_id()
         # The scales of each call, by its module and recipe. A compiler may reorder the modules.
         self.scales: dict[Hashable, list[Snapshot | None]] = {}
@@ -52,12 +52,13 @@ class Tape:
 
     @contextlib.contextmanager
     def replay(self) -> Iterator[None]:
-        outer = ambient.setting, ambient.replica, ambient.replay
-        (ambient.setting, ambient.replica), ambient.replay = self._start, Replay(self)
+        outer = thread_state.setting, thread_state.replica, thread_state.replay
+        thread_state.setting, thread_state.replica = self._start
+        thread_state.replay = Replay(self)
         try:
             yield
         finally:
-            ambient.setting, ambient.replica, ambient.replay = outer
+            thread_state.setting, thread_state.replica, thread_state.replay = outer
 
 
 class Replay:
@@ -77,7 +78,7 @@ _by_thread: weakref.WeakKeyDictionary[threading.Thread, dict[str, Any]] = (
 )
 
 
-class _Ambient(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.setting: Setting | None = None
         # What each open autocast has replaced. One that decorates a function serves many threads.
@@ -85,17 +86,17 @@ class _Ambient(threading.local):
         # Of quantized_model_init.
         self.storage: Setting | None = None
         self.keeps_initial_values = False
-        self.ledger = Ledger()
+        self.update_queue = ScaleUpdateQueue()
         # Set while a checkpointed forward is repeated.
         self.replay: Replay | None = None
         # The threads of nn.DataParallel work inside the autocast of the one that started them.
         self.replica, parent = find_replica() or (0, None)
         if parent and (theirs := _by_thread.get(parent)) and theirs["outer"]:
-            vars(self).update({name: theirs[name] for name in ("setting", "outer", "ledger")})
+            vars(self).update({name: theirs[name] for name in ("setting", "outer", "update_queue")})
         _by_thread[threading.current_thread()] = vars(self)
 
 
-ambient = _Ambient()
+thread_state = _ThreadState()
 
 
 def _get_default_recipe() -> recipes.Recipe:
@@ -156,18 +157,20 @@ class autocast(contextlib.ContextDecorator):
         if not torch.compiler.is_compiling():
             # A tape starts with the setting that its checkpoint was entered under.
             find_tapes(Tape)
-        ambient.outer = (*ambient.outer, ambient.setting)
-        ambient.setting = self._setting
+        thread_state.outer = (*thread_state.outer, thread_state.setting)
+        thread_state.setting = self._setting
 
     def __exit__(self, *exception: object) -> None:
-        ambient.setting, ambient.outer = ambient.outer[-1], ambient.outer[:-1]
+        thread_state.setting, thread_state.outer = thread_state.outer[-1], thread_state.outer[:-1]
         # Otherwise the update waits for the end of the backward pass.
-        if not (ambient.outer or exception[0] or torch.compiler.is_compiling() or is_repeating()):
-            ambient.ledger.update()
+        if not (
+            thread_state.outer or exception[0] or torch.compiler.is_compiling() or is_repeating()
+        ):
+            thread_state.update_queue.update()
 
 
 def is_repeating() -> bool:
-    return ambient.replay is not None or is_in_backward()
+    return thread_state.replay is not None or is_in_backward()
 
 
 def fp8_autocast(
@@ -192,13 +195,13 @@ def quantized_model_init(
         raise ValueError(
             "backward_override='high_precision' needs the weights that quantized_model_init drops"
         )
-    outer = ambient.storage, ambient.keeps_initial_values
-    ambient.storage = _get_setting(recipe) if enabled else None
-    ambient.keeps_initial_values = preserve_high_precision_init_val
+    outer = thread_state.storage, thread_state.keeps_initial_values
+    thread_state.storage = _get_setting(recipe) if enabled else None
+    thread_state.keeps_initial_values = preserve_high_precision_init_val
     try:
         yield
     finally:
-        ambient.storage, ambient.keeps_initial_values = outer
+        thread_state.storage, thread_state.keeps_initial_values = outer
 
 
 def checkpoint_contexts() -> tuple[Any, Any]:

@@ -9,12 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from te_mlir.common._activations import ACTIVATION_PAIRS
-from te_mlir.common._blocks import AfterAttention, Block, Dense, Heads, Mlp, Norm, Projection
-from te_mlir.pytorch._hooks import find_author, get_own_forward, has_global_hooks, has_hooks
+from te_mlir.common._layer_specs import (
+    Dense,
+    LayerSpec,
+    Mlp,
+    Norm,
+    PostAttention,
+    Projection,
+    QkvProjection,
+)
 from te_mlir.pytorch._options import warn
-from te_mlir.pytorch._runner import Runner
 from te_mlir.pytorch._stand_ins import Hidden, LayerCode, Parts, run_with
-from te_mlir.pytorch._tensors import TYPES, Paths
+from te_mlir.pytorch.execution._runner import Runner
+from te_mlir.pytorch.execution._tensors import TYPES, Paths
+from te_mlir.pytorch.modules._hooks import find_author, get_own_forward, has_global_hooks, has_hooks
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -76,8 +84,8 @@ def _name_classes(suffix: str) -> list[str]:
 class _Stage:
     """One plan, and the parameters that it reads."""
 
-    def __init__(self, block: Block, *parts: Projection | Norm | None) -> None:
-        self.block = block
+    def __init__(self, spec: LayerSpec, *parts: Projection | Norm | None) -> None:
+        self.spec = spec
         self.runner = Runner(sum(isinstance(part, Projection) for part in parts))
         paths: list[str] = []
         for part in filter(None, parts):
@@ -97,7 +105,7 @@ class _Stage:
             self.runner.state.reset()
 
     def __call__(self, module: nn.Module, x: Tensor) -> Sequence[Tensor]:
-        return self.runner(self.block, self.parameters.collect(module, {"x": x}))
+        return self.runner(self.spec, self.parameters.collect(module, {"x": x}))
 
 
 def _describe_projection(root: nn.Module, layer: str, *prefixes: str) -> Projection:
@@ -267,7 +275,7 @@ class _DecoderForward(_Forward):
         """`covered` names the further parts of attention that the plans compute."""
         output = _describe_projection(self.module, "output", f"{self._ATTENTION}.{self._OUTPUT}.")
         mlp = _describe_mlp(self.module, "mlp.", _describe_norm(self.module, self._NORMS[1]))
-        self._rest = AfterAttention(output, mlp)
+        self._rest = PostAttention(output, mlp)
         self._after = _Stage(self._rest, output, mlp.norm, mlp.up, mlp.down)
         self._code = LayerCode(type(self.module))
         self._skipped = dict.fromkeys((self._OUTPUT, *covered), _skip)
@@ -283,10 +291,10 @@ class _DecoderForward(_Forward):
         return Hidden(x, mixed), *rest
 
     def _finish(self, hidden: Hidden) -> Hidden:
-        block = AfterAttention(self._rest.projection, self._rest.mlp, self._get_dropout())
+        spec = PostAttention(self._rest.projection, self._rest.mlp, self._get_dropout())
         operands = {"x": hidden.x, "mixed": hidden.mixed}
         self._after.parameters.collect(self.module, operands)
-        output = self._after.runner(block, operands, drops=block.dropout > 0)[0]
+        output = self._after.runner(spec, operands, drops=spec.dropout > 0)[0]
         return Hidden(hidden.x, output=output)
 
     def run(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -309,8 +317,8 @@ class _LlamaForward(_DecoderForward):
         head_norms = [_describe_norm(module, f"self_attn.{name}") for name in names]
         size = attention.head_dim
         counts = attention.q_proj.out_features // size, attention.k_proj.out_features // size
-        heads = Heads(norm, qkv, *counts, size, False, *head_norms)
-        self._before = _Stage(heads, norm, qkv, *head_norms)
+        spec = QkvProjection(norm, qkv, *counts, size, False, *head_norms)
+        self._before = _Stage(spec, norm, qkv, *head_norms)
         self._describe_rest(*names)
 
 

@@ -1,6 +1,6 @@
 """The names that Transformer Engine has here."""
 
-from te_mlir.pytorch._attention import DotProductAttention
-from te_mlir.pytorch._rope import RotaryPositionEmbedding
+from te_mlir.pytorch.modules._attention import DotProductAttention
+from te_mlir.pytorch.modules._rope import RotaryPositionEmbedding
 
 __all__ = ["DotProductAttention", "RotaryPositionEmbedding"]

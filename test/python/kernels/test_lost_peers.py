@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from harness.programs import SUPPORT
 from harness.ranks import TIMEOUT_SECONDS, started
-from te_mlir.pytorch._parallel import Link, _get_timeout
+from te_mlir.pytorch.execution._parallel import Link, _get_timeout
 
 PATIENCE = 12
 

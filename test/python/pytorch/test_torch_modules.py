@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import te_mlir.pytorch as te
 from te_mlir.common import recipe
 from te_mlir.common._activations import ACTIVATION_PAIRS
-from te_mlir.pytorch._rope import read_angles
+from te_mlir.pytorch.modules._rope import read_angles
 from torch_support import (
     MODULES,
     TOLERANCES,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import te_mlir.pytorch as te
-from te_mlir.pytorch import _call
+from te_mlir.pytorch.execution import _call
 from test_torch_convert import build_pair
 from test_torch_recipes import CASES as RARE_RECIPES
 from torch_support import autocast, build, draw

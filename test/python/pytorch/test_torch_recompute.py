@@ -21,7 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import te_mlir.pytorch as te
 from te_mlir.pytorch._context import Tape
-from te_mlir.pytorch._scaling import Snapshot
+from te_mlir.pytorch.quantization._scaling import Snapshot
 from torch_support import (
     RECIPES,
     assert_identical,

@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 
 import te_mlir.pytorch as te
 from te_mlir.common import recipe
-from te_mlir.pytorch import _call
+from te_mlir.pytorch.execution import _call
 from torch_support import (
     MODULES,
     RECIPES,

@@ -1,0 +1,273 @@
+"""Binds a plan to tensors of given shapes. All that can be worked out once is worked out here."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from te_mlir.common._graph import Operand
+from te_mlir.common._layer_specs import GroupedDense, LayerSpec
+from te_mlir.common._plans import PlanCache, Request, Sizes, warn_of_fallbacks
+from te_mlir.pytorch._context import Setting
+from te_mlir.pytorch.execution._parallel import Link, Parallelism, connect
+from te_mlir.pytorch.execution._tensors import (
+    TYPES,
+    Allocator,
+    Layout,
+    get_byte_layout,
+    get_layout,
+    get_target,
+    get_type_name,
+)
+from te_mlir.pytorch.quantization._decoding import find_port_type
+from te_mlir.pytorch.quantization._float8_tensor import QuantizedPort
+from te_mlir.pytorch.quantization._scaling import SLOTS_PER_GEMM, ScalingRule, ScalingState
+
+_ROUNDING_SEED = "rounding_seed"
+_STATE = ("scale", "amax_history")
+
+
+class Invocation(NamedTuple):
+    """One call of a spec, but for its shapes."""
+
+    kind: type
+    spec: LayerSpec
+    names: tuple[str, ...]
+    dtypes: tuple[torch.dtype, ...]
+    # None with gradients off.
+    wanted: tuple[bool, ...] | None
+    dtype: torch.dtype
+    setting: Setting | None
+    # Amaxes are recorded.
+    training: bool
+    first_microbatch: bool | None
+    deterministic: bool
+    save_minimal: bool
+    # Weights whose gradients go to their main_grad.
+    fused: tuple[str, ...]
+    # Weights that exist only in quantized form. Those that are trained are among `names` too.
+    stored: tuple[Operand, ...]
+    parallelism: Parallelism
+
+
+class _Plan:
+    def __init__(self, key: tuple[Request, torch.device, tuple[Link, ...]]) -> None:
+        self.is_loaded = False
+        request, self.device, self._links = key
+        self.program = request.compile()
+        warn_of_fallbacks(self.program)
+        self.quantized_types = {
+            port: find_port_type(self.program, port)
+            for port in ("y", "grad.x")
+            if f"{port}.data" in self.program.tensors
+        }
+
+    def load(self) -> None:
+        if self.is_loaded:
+            return
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            self.program.load()
+            connect(self.program, self._links, self.device)
+        self.is_loaded = True
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Unloading waits for the device, which would spoil a capture.
+        is_on_gpu = self.is_loaded and self.device.type == "cuda" and not is_finalizing()
+        if is_on_gpu and torch.cuda.is_current_stream_capturing():
+            _captured.add(self)
+
+
+# A CUDA graph can be launched at any time, so the plans that one has captured are never let go.
+_captured: set[_Plan] = set()
+
+
+def _estimate(size: int | torch.SymInt) -> int:
+    """Comparing a symbolic size with a bound would tie its graph to that bound."""
+    return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+class Entry(NamedTuple):
+    index: int  # type: ignore[assignment]
+    # The program's index for each address that a run gives, or -1.
+    slots: list[int]
+
+
+class Call:
+    """`shapes` may be symbolic, for a tracer; such a call is only read, never run."""
+
+    def __init__(
+        self, invocation: Invocation, shapes: Sequence[Sequence[int]], device: torch.device
+    ) -> None:
+        self.invocation, self.device, self.shapes = invocation, device, shapes
+        names, setting = invocation.names, invocation.setting
+        wanted = invocation.wanted or (False,) * len(names)
+        self.has_backward = any(wanted)
+        self.history_length = setting.history_length if setting else 0
+        self.reuses_weights = bool(invocation.stored) or (
+            setting is not None and invocation.first_microbatch is not None
+        )
+        # Indices into the call's tensors.
+        self.targets = [index for index, wants in enumerate(wanted) if wants]
+        stored = {operand.name for operand in invocation.stored}
+        self.stored = {index for index, name in enumerate(names) if name in stored}
+        self.fused = [index for index in self.targets if names[index] in invocation.fused]
+
+        spec, parallelism = invocation.spec, invocation.parallelism
+        if not invocation.dtypes[0].is_floating_point:
+            raise TypeError(f"the input is {invocation.dtypes[0]}, and not a floating-point tensor")
+        if parallelism.lacks_group:
+            raise RuntimeError(
+                "tp_size needs a tp_group; pass one, or call set_tensor_parallel_group"
+            )
+        sizes = Sizes(spec, fixed=bool(parallelism.links), estimate=_estimate)
+        operands = tuple(
+            Operand(
+                name,
+                sizes.describe(name, shape),
+                get_type_name(dtype),
+                wants,
+                is_input=bool(spec.get_dims(name)),
+            )
+            for name, shape, dtype, wants in zip(
+                names, shapes, invocation.dtypes, wanted, strict=True
+            )
+        )
+        self.plan = _plans.get((self._get_request(operands), device, parallelism.links))
+        program = self.plan.program
+        self.allocate = Allocator(device, fills=invocation.deterministic)
+        self._workspace = [get_byte_layout(program.workspace_bytes)]
+        self.sizes = [sizes.live[dim] for dim in program.bounds]
+        self._run = program._runnable.run
+        self._index = device.index if device.type == "cuda" else None
+
+        outputs = {name: info for name, info in program.tensors.items() if info.role == "output"}
+        # What forward writes: the outputs, then the saved arena.
+        self.results = [
+            self._get_layout(name, () if info.packed else sizes.expand(info.shape))
+            for name, info in outputs.items()
+        ] + [get_byte_layout(program.saved_bytes)]
+        self.fp8_output = self.fp8_grad = None
+        gradients = [f"grad.{names[index]}" for index in self.targets]
+        if quantized := self.plan.quantized_types.get("y"):
+            shape = sizes.expand(program.tensors["y.data"].shape)
+            self.fp8_output = QuantizedPort.describe(
+                program, "y", quantized, shape, invocation.dtype
+            )
+        if quantized := self.plan.quantized_types.get("grad.x"):
+            self.fp8_grad = QuantizedPort.describe(
+                program, "grad.x", quantized, shapes[0], invocation.dtypes[0]
+            )
+            gradients[0] = "grad.x.data"
+        self.gradients = [
+            self._get_layout(name, shapes[index])
+            for name, index in zip(gradients, self.targets, strict=True)
+        ]
+        self.prepared = {
+            name: get_byte_layout(info.nbytes)
+            for name, info in program.tensors.items()
+            if info.role == "prepared_weight"
+        }
+        again = program.entries["backward"].reads if self.has_backward else ()
+        self.rounds_at_random = _ROUNDING_SEED in again
+        self.kept = [index for index, name in enumerate(names) if name in again]
+
+        state = _STATE if self.history_length else ()
+        self.slots = int(program.tensors["scale"].shape[0]) if state else 0
+        self.communicates = bool(program.groups)
+        self.rule = None
+        if setting and state:
+            groups = self.slots // SLOTS_PER_GEMM if isinstance(spec, GroupedDense) else 1
+            self.rule = ScalingRule(
+                self.history_length, setting.limits, setting.most_recent, groups
+            )
+        self.forward = self._bind("forward", *names, *self.prepared, *state, *outputs)
+        self.quantize_weights = self._bind("quantize_weights", *names, *self.prepared, *state)
+        self._update = self._bind("update_scales", *state)
+        self.backward = self._bind(
+            "backward",
+            *(names[index] for index in self.kept),
+            *dict.fromkeys(f"grad.{name.partition('.')[0]}" for name in outputs),
+            *([_ROUNDING_SEED] if self.rounds_at_random else []),
+            *gradients,
+            *(self.fp8_grad.names[1:] if self.fp8_grad else ()),
+            *self.prepared,
+            *state,
+        )
+
+    def _get_layout(self, name: str, shape: Sequence[int]) -> Layout:
+        info = self.plan.program.tensors[name]
+        if info.packed:
+            return get_byte_layout(info.nbytes)
+        return get_layout(shape, TYPES[info.dtype])
+
+    def _get_request(self, operands: tuple[Operand, ...]) -> Request:
+        invocation, target = self.invocation, get_target(self.device)
+        options: dict[str, object] = {"inference": True}
+        if self.has_backward:
+            options = {
+                "save": "minimal" if invocation.save_minimal else None,
+                "reuse_weights": self.reuses_weights or None,
+                "fp32_gradients": tuple(invocation.names[index] for index in self.fused) or None,
+                "deterministic": (invocation.deterministic and target != "cpu") or None,
+            }
+        if invocation.parallelism.overlaps:
+            options["overlap"] = "always"
+        return Request(
+            invocation.kind,
+            invocation.spec,
+            operands
+            + tuple(each for each in invocation.stored if each.name not in invocation.names),
+            get_type_name(invocation.dtype),
+            invocation.setting.attribute if invocation.setting else None,
+            target,
+            tuple(options.items()),
+        )
+
+    def _bind(self, entry: str, *names: str) -> Entry:
+        """An entry that the program lacks gets the index -1, and is not run."""
+        program = self.plan.program
+        index = program.entries[entry]._index if entry in program.entries else -1
+        tensors = map(program.tensors.get, names)
+        return Entry(index, [info._index if info else -1 for info in tensors])
+
+    def run(self, entry: Entry, addresses: list[int], saved: int, record: bool) -> None:
+        stream = scratch = 0
+        if self._index is not None:
+            stream = torch._C._cuda_getCurrentRawStream(self._index)
+            if torch._C._cuda_isCurrentStreamCapturing():
+                _captured.add(self.plan)
+            if entry is not self._update or self.communicates:
+                # The allocator hands it on only to later work of this stream.
+                (workspace,) = self.allocate(self._workspace)
+                scratch = workspace.data_ptr()
+        self._run(entry.index, entry.slots, addresses, self.sizes, saved, scratch, stream, record)
+
+    def update_scales(self, state: ScalingState) -> None:
+        self.run(self._update, [state.scale.data_ptr(), state.storage.data_ptr()], 0, False)
+
+
+@functools.lru_cache(maxsize=4096)
+def get_call(
+    invocation: Invocation, shapes: tuple[Sequence[int], ...], devices: tuple[torch.device, ...]
+) -> Call:
+    for name, device in zip(invocation.names, devices, strict=False):
+        if device != devices[0]:
+            raise ValueError(f"'{name}' is on {device}, but the input is on {devices[0]}")
+    call = Call(invocation, shapes, devices[0])
+    call.plan.load()
+    if fallbacks := call.plan.program._runnable.prepare(call.sizes):
+        warnings.warn(f"te_mlir: {fallbacks.strip()}", stacklevel=1)
+    return call
+
+
+def find_call(invocation: Invocation, tensors: Sequence[torch.Tensor]) -> Call:
+    if tensors[0].is_nested:
+        raise TypeError("te_mlir's modules cannot read a nested tensor; pass its values()")
+    shapes = tuple([tensor.shape for tensor in tensors])
+    return get_call(invocation, shapes, tuple([tensor.device for tensor in tensors]))
+
+
+_plans = PlanCache(_Plan, capacity=256, on_evict=get_call.cache_clear)

@@ -1,0 +1,164 @@
+"""Finds, checks and allocates the tensors of a call. A small layer's time goes mostly to this."""
+
+import itertools
+import math
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._functorch import is_batchedtensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+from te_mlir.common._plans import name_target
+from te_mlir.pytorch.execution._tracers import is_watched
+from te_mlir.pytorch.quantization._quantized_tensor import dequantize
+
+_ALIGNMENT = 16
+_PLAIN = frozenset((Tensor, nn.Parameter))
+_TYPE_NAMES = {
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
+
+# A shape, its strides and a type, in the plain tuples that the allocators below insist on.
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+# What the code that Inductor generates allocates with. They skip the dispatcher.
+_guards: Any = torch._C._dynamo.guards
+_ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
+
+
+def get_type_name(dtype: torch.dtype) -> str:
+    if dtype not in _TYPE_NAMES:
+        raise TypeError(f"{dtype} is not supported; use bfloat16, float16 or float32")
+    return _TYPE_NAMES[dtype]
+
+
+def get_target(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    if device.type != "cuda":
+        raise ValueError(f"tensors must be on a CUDA device or the CPU, not on {device}")
+    return name_target(*torch.cuda.get_device_capability(device))
+
+
+def get_layout(shape: Sequence[int], dtype: torch.dtype) -> Layout:
+    strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(shape), tuple(strides), dtype
+
+
+def get_byte_layout(size: int) -> Layout:
+    return (size,), (1,), torch.uint8
+
+
+class Allocator:
+    """With `fills`, new tensors are PyTorch's own, which it fills in deterministic mode."""
+
+    def __init__(self, device: torch.device, fills: bool) -> None:
+        self._device, self._index = device, device.index if device.type == "cuda" else None
+        self._direct = None if fills else _ALLOCATORS[device.type]
+
+    def __call__(self, layouts: Iterable[Layout]) -> list[Tensor]:
+        if self._direct and (self._index is None or self._index == torch._C._cuda_getDevice()):
+            return list(itertools.starmap(self._direct, layouts))
+        return self.dispatch(layouts)
+
+    def dispatch(self, layouts: Iterable[Layout]) -> list[Tensor]:
+        """Through the dispatcher, which a tracer needs."""
+        return [torch.empty(shape, dtype=dtype, device=self._device) for shape, _, dtype in layouts]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT
+
+
+def get_addresses(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
+def _unwrap(tensor: Tensor) -> Tensor:
+    """A tensor that holds the values in memory of its own."""
+    if isinstance(tensor, AsyncCollectiveTensor):
+        return _unwrap(tensor.trigger_wait())  # type: ignore[no-untyped-call]
+    tensor = dequantize(tensor)
+    keys = torch._C._dispatch_keys(tensor)
+    if keys.has(torch.DispatchKey.Python):
+        remedy = "its to_local() or full_tensor()" if hasattr(tensor, "to_local") else "a plain one"
+        raise TypeError(
+            f"te_mlir's modules cannot read a {type(tensor).__name__} as an input, a parameter "
+            f"or a gradient; give them {remedy}"
+        )
+    if torch._C._functorch.is_legacy_batchedtensor(tensor) or is_batchedtensor(tensor):
+        raise NotImplementedError("te_mlir's modules do not support vmap, or is_grads_batched")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError("te_mlir's modules cannot read a sparse or a nested tensor")
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"a tensor of the shape {list(tensor.shape)} has had its memory freed")
+    return tensor
+
+
+def make_dense(
+    tensors: Sequence[Tensor], unread: Container[int] = ()
+) -> tuple[Sequence[Tensor], list[int]]:
+    """The tensors, or copies of those that a plan cannot read, and their addresses."""
+    if _PLAIN.issuperset(map(type, tensors)):
+        try:
+            addresses = get_addresses(tensors)
+        except RuntimeError:
+            # One has no storage, and `_unwrap` says why.
+            addresses = [0]
+        is_aligned = all(addresses) and math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT
+        if is_aligned and all(map(Tensor.is_contiguous, tensors)):
+            return tensors, addresses
+    plain = (each if index in unread else _unwrap(each) for index, each in enumerate(tensors))
+    dense = [
+        each if is_dense(each) else each.detach().clone(memory_format=torch.contiguous_format)
+        for each in plain
+    ]
+    return dense, get_addresses(dense)
+
+
+def view_as_stack(parts: Sequence[Tensor]) -> Tensor | None:
+    """Their stack, if they follow one another in one storage."""
+    if not _PLAIN.issuperset(map(type, parts)) or is_watched():
+        return None
+    first = parts[0]
+    start, size = first.data_ptr(), first.nbytes
+    end = first.storage_offset() * first.element_size() + len(parts) * size
+    if (
+        get_addresses(parts) != list(range(start, start + len(parts) * size, size))
+        or end > first.untyped_storage().nbytes()
+        or not all(map(Tensor.is_contiguous, parts))
+        or any(each.shape != first.shape or each.dtype != first.dtype for each in parts)
+    ):
+        return None
+    shape, strides, _ = get_layout((len(parts), *first.shape), first.dtype)
+    return first.detach().as_strided(shape, strides)
+
+
+class Paths:
+    """Parameters by their path in a module. Each call looks them up, since wrappers swap them."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._holders: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+        for path in paths:
+            *parents, name = path.split(".")
+            self._holders.setdefault(tuple(parents), []).append((path, name))
+
+    def collect(self, module: nn.Module, operands: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Adds them to `operands`. Module.__getattr__ is slow, so it is the last resort."""
+        for parents, members in self._holders.items():
+            holder: Any = module
+            for parent in parents:
+                holder = holder._modules[parent]
+            own = holder._parameters
+            for path, name in members:
+                operands[path] = own[name] if name in own else getattr(holder, name)
+        return operands

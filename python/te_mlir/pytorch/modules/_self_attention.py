@@ -1,0 +1,120 @@
+"""The attention half of a TransformerLayer, for when the layer has to call its parts."""
+
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from te_mlir.common._layer_specs import POSITIONS, Rope, Rotation
+from te_mlir.pytorch.execution._parallel import Link, Parallelism
+from te_mlir.pytorch.execution._runner import Runner
+from te_mlir.pytorch.modules._attention import CallOptions
+from te_mlir.pytorch.modules._masks import Mask
+from te_mlir.pytorch.modules._rope import read_tables
+
+Tables = Tensor | tuple[Tensor, Tensor]
+
+
+def find_link(parallelism: Parallelism, role: str) -> Link | None:
+    return next((link for link in parallelism.links if link.role == role), None)
+
+
+def list_positions(start: int, length: int, context: Link | None, device: torch.device) -> Tensor:
+    """Of this rank's tokens, in a sequence of that length."""
+    positions = torch.arange(start, start + length, dtype=torch.int32, device=device)
+    if context is None:
+        return positions
+    runs = positions.chunk(2 * len(context.members))
+    return torch.cat([runs[context.rank], runs[-1 - context.rank]])
+
+
+def pass_microbatch(is_first_microbatch: bool | None) -> dict[str, bool]:
+    """A module that has taken a part's place need not know the argument, unless it is in use."""
+    return {} if is_first_microbatch is None else {"is_first_microbatch": is_first_microbatch}
+
+
+class SelfAttention(nn.Module):
+    """Transformer Engine's MultiheadAttention, but that `proj` adds its own bias.
+
+    Its submodules are `layernorm_qkv` or `qkv`, `core_attention`, `proj`, and maybe `q_norm` and
+    `k_norm`. It returns the output, and the norm's result too if `layernorm_qkv` does.
+    """
+
+    q_norm: Any
+    k_norm: Any
+    core_attention: Any
+    proj: Any
+
+    def __init__(
+        self, heads: int, kv_heads: int, head_dim: int, interleaved: bool, norm_before_rope: bool
+    ) -> None:
+        """The heads are those of this rank."""
+        super().__init__()
+        self._heads, self._kv_heads, self._head_dim = heads, kv_heads, head_dim
+        self._interleaved, self._norm_before_rope = interleaved, norm_before_rope
+        self._runner = Runner(gemms=0)
+        self._context: Link | None = None
+        self.qkv_format, self.rotary_pos_interleaved = "sbhd", False
+
+    def _split(self, qkv: Tensor) -> list[Tensor]:
+        groups = self._kv_heads if self._interleaved else 1
+        counts = [count // groups for count in (self._heads, self._kv_heads, self._kv_heads)]
+        parts = qkv.unflatten(2, (groups, sum(counts), self._head_dim)).split(counts, 3)  # type: ignore[no-untyped-call]
+        return [part.flatten(2, 3) for part in parts]
+
+    def _normalize(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        if self.q_norm is not None:
+            query = self.q_norm(query)
+        return query, key if self.k_norm is None else self.k_norm(key)
+
+    def _read_ropes(
+        self, tables: Tables, batch: int, length: int, device: torch.device
+    ) -> list[tuple[Rope, Tensor]]:
+        """That of the queries and keys, or one for each, with the positions of `length` tokens."""
+        return [
+            (rope, list_positions(start, length, self._context, device).expand(batch, -1))
+            for rope, start in read_tables(tables, length, self.rotary_pos_interleaved)
+        ]
+
+    def _rotate(self, x: Tensor, rope: Rope, positions: Tensor) -> Tensor:
+        batch_first = self.qkv_format == "bshd"
+        operands = {"x": x, POSITIONS[0]: positions if batch_first else positions.T}
+        return self._runner(Rotation(rope, self._head_dim, batch_first), operands)[0].view(x.shape)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Mask = None,
+        *,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        rotary_pos_emb: Tables | None = None,
+        is_first_microbatch: bool | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        microbatch = pass_microbatch(is_first_microbatch)
+        first: Any = self.layernorm_qkv if "layernorm_qkv" in self._modules else self.qkv
+        results = first(hidden_states, **microbatch)
+        qkv, *normed = results if isinstance(results, tuple) else (results,)
+        query, key, value = self._split(qkv)
+        if self._norm_before_rope:
+            query, key = self._normalize(query, key)
+        if rotary_pos_emb is not None:
+            axis = 1 if self.qkv_format == "bshd" else 0
+            length = qkv.shape[axis] * (len(self._context.members) if self._context else 1)
+            ropes = self._read_ropes(rotary_pos_emb, qkv.shape[1 - axis], length, qkv.device)
+            query, key = self._rotate(query, *ropes[0]), self._rotate(key, *ropes[-1])
+        if not self._norm_before_rope:
+            query, key = self._normalize(query, key)
+        mixed = self.core_attention(
+            query,
+            key,
+            value,
+            attention_mask,
+            qkv_format=self.qkv_format,
+            attn_mask_type=attn_mask_type,
+            window_size=window_size,
+            **options,
+        )
+        y = self.proj(mixed, **microbatch)
+        return (y, *normed) if normed else y

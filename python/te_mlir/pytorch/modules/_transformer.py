@@ -1,0 +1,417 @@
+"""A whole layer: one plan, or its submodules one by one if any of them has to be called."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar, Unpack
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from te_mlir.common._layer_specs import POSITIONS, Norm, QkvProjection, Rope, TransformerLayerSpec
+from te_mlir.pytorch._options import Initializer, Options, fork_random_state, refuse, require_one_of
+from te_mlir.pytorch.execution._parallel import Link, divide
+from te_mlir.pytorch.execution._runner import draw_seed
+from te_mlir.pytorch.modules._attention import (
+    CallOptions,
+    DotProductAttention,
+    describe_visibility,
+    get_padding,
+    get_whole_length,
+)
+from te_mlir.pytorch.modules._base import NORM_KINDS, GemmModule, draw_weight
+from te_mlir.pytorch.modules._hooks import SubmoduleGuard
+from te_mlir.pytorch.modules._masks import Mask, Padding
+from te_mlir.pytorch.modules._parts import (
+    NORM_PARTS,
+    GemmPart,
+    L2Normalization,
+    LinearPart,
+    MlpPart,
+    NormLinearPart,
+    Part,
+)
+from te_mlir.pytorch.modules._self_attention import (
+    SelfAttention,
+    Tables,
+    find_link,
+    list_positions,
+    pass_microbatch,
+)
+from te_mlir.pytorch.modules._stateful import StatefulModule, get_default_device
+
+_Module = TypeVar("_Module")
+# The mask type, the window and bottom_right_diagonal.
+_MaskSettings = tuple[str, tuple[int, int], bool | None]
+
+# The weight of an L2 norm. A buffer would be left undefined by `to_empty` and loading.
+_ONES = "qk_norm_ones"
+# The layer's attributes that its attention modules have too, and the names that they have there.
+_HANDED_DOWN = {
+    "attn_input_format": "qkv_format",
+    "attention_dropout": "attention_dropout",
+    "rotary_pos_interleaved": "rotary_pos_interleaved",
+}
+
+
+class TransformerLayer(GemmModule):
+    """Self-attention and an MLP."""
+
+    self_attention: Any
+    layernorm_mlp: Any
+    layernorm: Any
+    _context: Link | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_attention_heads: int,
+        *,
+        num_gqa_groups: int | None = None,
+        kv_channels: int | None = None,
+        self_attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        attn_input_format: str = "sbhd",
+        rotary_pos_interleaved: bool = False,
+        softmax_type: str = "vanilla",
+        qk_norm_type: str | None = None,
+        qk_norm_eps: float = 1e-6,
+        qk_norm_before_rope: bool = False,
+        normalization: str = "LayerNorm",
+        layernorm_epsilon: float = 1e-5,
+        zero_centered_gamma: bool = False,
+        activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
+        hidden_dropout: float = 0.1,
+        attention_dropout: float = 0.1,
+        drop_path_rate: float = 0.0,
+        layer_type: str = "encoder",
+        apply_residual_connection_post_layernorm: bool = False,
+        output_layernorm: bool = False,
+        parallel_attention_mlp: bool = False,
+        layer_number: int | None = None,
+        fuse_qkv_params: bool = False,
+        qkv_weight_interleaved: bool = True,
+        set_parallel_mode: bool = False,
+        output_layer_init_method: Initializer | None = None,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        require_one_of("layer_type", layer_type, ("encoder", "decoder"))
+        require_one_of("qk_norm_type", qk_norm_type, (None, *NORM_KINDS, "L2Normalization"))
+        refuse(
+            softmax_type=softmax_type != "vanilla",
+            drop_path_rate=drop_path_rate != 0,
+            **{"layer_type='decoder', which adds cross-attention,": layer_type == "decoder"},
+        )
+        if self.fuse_wgrad_accumulation and not fuse_qkv_params:
+            raise ValueError("fuse_wgrad_accumulation needs fuse_qkv_params")
+        if parallel_attention_mlp and (
+            apply_residual_connection_post_layernorm or output_layernorm
+        ):
+            raise ValueError(
+                "parallel_attention_mlp excludes apply_residual_connection_post_layernorm "
+                "and output_layernorm"
+            )
+        heads, groups = num_attention_heads, num_gqa_groups or num_attention_heads
+        if heads % groups:
+            raise ValueError(f"num_gqa_groups is {groups}, which does not divide {heads} heads")
+        size = kv_channels or hidden_size // heads
+        if self._ranks and not set_parallel_mode:
+            raise ValueError("a TransformerLayer on several ranks needs set_parallel_mode=True")
+        require_one_of("normalization", normalization, list(NORM_KINDS))
+        first, second = ("column", "row") if set_parallel_mode else (None, None)
+        own_groups = divide("num_gqa_groups", groups, self.tp_size)
+        self.hidden_size, self.layer_number = hidden_size, layer_number
+        self.self_attn_mask_type, self.window_size = self_attn_mask_type, window_size
+        self.hidden_dropout = hidden_dropout
+        self._heads, self._context = heads // self.tp_size, None
+        self._residual_after_norm = apply_residual_connection_post_layernorm
+        self._parallel_mlp, self._has_output_norm = parallel_attention_mlp, output_layernorm
+
+        interleaved = fuse_qkv_params and qkv_weight_interleaved
+        self.self_attention = attention = SelfAttention(
+            self._heads, own_groups, size, interleaved, qk_norm_before_rope
+        )
+        split = {"query": heads * size, "key": groups * size, "value": groups * size}
+        sizes = hidden_size, sum(split.values())
+        qkv = {"parallel_mode": first, "parameters_split": None if fuse_qkv_params else split}
+        norm = {"eps": layernorm_epsilon, "zero_centered_gamma": zero_centered_gamma}
+        inner_norm = norm | {
+            "normalization": normalization,
+            "return_layernorm_output": apply_residual_connection_post_layernorm,
+        }
+        if output_layernorm:
+            self._add_part(LinearPart, "self_attention.qkv", *sizes, **qkv, **options)
+        else:
+            at = "self_attention.layernorm_qkv"
+            self._add_part(NormLinearPart, at, *sizes, **qkv, **inner_norm, **options)
+        for name in ("q_norm", "k_norm"):
+            self._add_head_norm(name, qk_norm_type, size, qk_norm_eps)
+        attention.core_attention = DotProductAttention(
+            heads,
+            size,
+            groups,
+            attention_dropout,
+            attn_input_format,
+            self_attn_mask_type,
+            window_size,
+            layer_number=layer_number,
+            tp_size=self.tp_size,
+        )
+        attention.core_attention._tracker = self._tracker
+        self.attn_input_format, self.attention_dropout = attn_input_format, attention_dropout
+        self.rotary_pos_interleaved = rotary_pos_interleaved
+        projection = self._add_part(
+            LinearPart,
+            "self_attention.proj",
+            heads * size,
+            hidden_size,
+            parallel_mode=second,
+            **options | {"init_method": output_layer_init_method or draw_weight},
+        )
+        mlp = self._add_part(
+            MlpPart,
+            "layernorm_mlp",
+            hidden_size,
+            ffn_hidden_size,
+            activation=activation,
+            activation_params=activation_params,
+            output_layer_init_method=output_layer_init_method,
+            set_parallel_mode=set_parallel_mode,
+            **inner_norm,
+            **options,
+        )
+        if output_layernorm:
+            marks = {"sequence_parallel": self.sequence_parallel, **self._placement}
+            self._add_part(NORM_PARTS[normalization], "layernorm", hidden_size, **norm, **marks)
+        if not parallel_attention_mlp:
+            # Transformer Engine adds these biases with the residual, after the product is rounded.
+            dense, down = projection._spec.projection, mlp._spec.down
+            projection._spec = projection._spec._replace(projection=dense._replace(late_bias=True))
+            mlp._spec = mlp._spec._replace(down=down._replace(late_bias=True))
+
+        self._guard = SubmoduleGuard(self)
+        self._last_spec: tuple[object, Any] = None, None
+        self._finish()
+        for part in self._find_modules(GemmPart):
+            part._join(self)
+
+    def _add_part(self, kind: type[Part], path: str, *args: Any, **options: Any) -> Part:
+        part = kind(path, *args, **options)
+        holder, name = self._locate(path)
+        holder.add_module(name, part)
+        self._paths += part._paths
+        if isinstance(part, GemmPart):
+            self._gemms += part._lent
+            self._communicates |= part._communicates
+        return part
+
+    def _add_head_norm(self, name: str, kind: str | None, size: int, eps: float) -> None:
+        if kind is None or kind == "L2Normalization":
+            self.self_attention.register_module(name, kind and L2Normalization(eps))
+            return
+        at = f"self_attention.{name}"
+        norm = self._add_part(NORM_PARTS[kind], at, size, eps, **self._placement)
+        # It sees all rows, and its plan sums its gradients over the ranks' heads.
+        norm._spec = norm._spec._replace(shared_by=self._ranks)
+
+    def _find_modules(self, kind: type[_Module]) -> list[_Module]:
+        """Wherever they are now, since a wrapper may have taken their place."""
+        return [module for module in self.modules() if isinstance(module, kind)]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if theirs := _HANDED_DOWN.get(name):
+            for module in self._find_modules(SelfAttention) + self._find_modules(
+                DotProductAttention
+            ):
+                if theirs in vars(module):
+                    setattr(module, theirs, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for part in self._find_modules(GemmPart):
+            if part._shared is self._runner and not part._get_layer():
+                part._join(self)
+
+    def reset_parameters(self) -> None:
+        """Parameters on the meta device move to the default one. Delayed scales start afresh."""
+        if (storage := self._get_storage()) and storage.device.type == "meta":
+            self.to_empty(device=get_default_device())
+        for path, module in self.named_modules():
+            # FSDP has already filled, and sharded, a part that it wraps.
+            if path and isinstance(module, StatefulModule) and "_fsdp_wrapped_module" not in path:
+                module.reset_parameters()
+        self._reset_scales()
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        super().set_tensor_parallel_group(tp_group)
+        for part in self._find_modules(Part):
+            if isinstance(part._spec, Norm) and part._spec.shared_by:
+                part._runner.parallelism = part._runner.parallelism.join("tp", tp_group)
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+    ) -> None:
+        """As for DotProductAttention."""
+        for core in self._find_modules(DotProductAttention):
+            core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+        self._runner.parallelism = self._runner.parallelism.join("cp", cp_group)
+        self._context = find_link(self._runner.parallelism, "cp")
+        for attention in self._find_modules(SelfAttention):
+            attention._context = self._context
+
+    def _describe(
+        self, mask: _MaskSettings, ropes: tuple[Rope, ...], dropout: float
+    ) -> TransformerLayerSpec:
+        """Puts the specs of the parts together."""
+        attention = self.self_attention
+        core = attention.core_attention._describe(self.attn_input_format, *mask)
+        if core.context and not self._context:
+            raise ValueError("call set_context_parallel_group on the layer, not on core_attention")
+        size, head_norms = attention._head_dim, [attention.q_norm, attention.k_norm]
+        if isinstance(attention.q_norm, L2Normalization):
+            # It is an RMS norm over the root of the size. The softmax takes both those factors.
+            core = core._replace(scale=(size**-0.5 if core.scale is None else core.scale) / size)
+            head_norms = [Norm("rms", _ONES, None, norm.eps / size) for norm in head_norms]
+        else:
+            head_norms = [None if norm is None else norm._spec for norm in head_norms]
+        qkv = (attention.qkv if self._has_output_norm else attention.layernorm_qkv)._spec
+        counts = core.heads, core.kv_heads, size
+        return TransformerLayerSpec(
+            QkvProjection(qkv.norm, qkv.projection, *counts, attention._interleaved, *head_norms),
+            core,
+            attention.proj._spec.projection,
+            self.layernorm_mlp._spec,
+            ropes,
+            dropout,
+            attention._norm_before_rope,
+            self._residual_after_norm,
+            self._parallel_mlp,
+            self.layernorm._spec if self._has_output_norm else None,
+        )
+
+    def _get_spec(self, mask: _MaskSettings, ropes: tuple[Rope, ...]) -> TransformerLayerSpec:
+        dropout = float(self.hidden_dropout) if self.training else 0.0
+        if torch.compiler.is_compiling():
+            return self._describe(mask, ropes, dropout)
+        own = self._modules
+        parts = own["self_attention"]._modules  # type: ignore[union-attr]
+        core: Any = parts["core_attention"]
+        norms = parts["q_norm"], parts["k_norm"], own.get("layernorm")
+        key = (
+            (mask, ropes, dropout, self.attn_input_format, [norm and norm.eps for norm in norms]),
+            (core.training and core.attention_dropout, core.softmax_scale, core._context),
+        )
+        if key != self._last_spec[0]:
+            self._last_spec = key, self._describe(mask, ropes, dropout)
+        return self._last_spec[1]  # type: ignore[no-any-return]
+
+    def _mark_unused_rows(self, padding: Padding) -> Tensor:
+        """Those of this rank's hidden states that are padding."""
+        unused = padding.mark_unused()
+        if self._context:
+            unused = unused[:, list_positions(0, unused.shape[1], self._context, unused.device)]
+        unused = unused if self.attn_input_format == "bshd" else unused.T
+        if self.sequence_parallel and (link := find_link(self._runner.parallelism, "tp")):
+            unused = unused.chunk(len(link.members))[link.rank]
+        return unused.unsqueeze(2).contiguous()
+
+    def _run_plan(
+        self,
+        x: Tensor,
+        spec: TransformerLayerSpec,
+        operands: Mapping[str, Tensor],
+        is_first_microbatch: bool | None,
+    ) -> Tensor:
+        operands = {**self._get_operands(x), **operands}
+        if (norm := spec.qkv.query_norm) and norm.weight == _ONES:
+            operands[_ONES] = x.new_ones(spec.qkv.head_dim)
+        if spec.attention.dropout:
+            # A tracker gives each rank other masks, which the hidden states must not have.
+            with fork_random_state(*self._tracker):
+                operands["attention_seed"] = draw_seed(x.device)
+        return self._runner(spec, operands, is_first_microbatch, drops=spec.dropout > 0)[0]
+
+    def _add_branch(self, x: Tensor, results: Any) -> Tensor:
+        """A part may return its norm's result too, which is then the residual."""
+        branch, residual = results if isinstance(results, tuple) else (results, x)
+        branch = functional.dropout(branch, self.hidden_dropout, self.training)
+        return residual.to(branch.dtype) + branch  # type: ignore[no-any-return]
+
+    def _call_parts(
+        self, x: Tensor, mask: Mask, is_first_microbatch: bool | None, **options: Any
+    ) -> Tensor:
+        microbatch = pass_microbatch(is_first_microbatch)
+        attended = self.self_attention(x, mask, **microbatch, **options)
+        if self._parallel_mlp:
+            y = self._add_branch(x, attended + self.layernorm_mlp(x, **microbatch))
+        else:
+            hidden = self._add_branch(x, attended)
+            y = self._add_branch(hidden, self.layernorm_mlp(hidden, **microbatch))
+        return self.layernorm(y) if self._has_output_norm else y
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Mask = None,
+        *,
+        self_attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        rotary_pos_emb: Tables | None = None,
+        is_first_microbatch: bool | None = None,
+        encoder_output: Any = None,
+        **options: Unpack[CallOptions],
+    ) -> Tensor:
+        if encoder_output is not None:
+            refuse(encoder_output=encoder_output)
+        if hidden_states.shape[2:] != (self.hidden_size,):
+            raise ValueError(
+                f"hidden_states is {list(hidden_states.shape)}; it must have three dimensions, "
+                f"and end in {self.hidden_size}"
+            )
+        x, mask_type = hidden_states, self_attn_mask_type or self.self_attn_mask_type
+        window = window_size or self.window_size or (-1, -1)
+        mask = mask_type, window, options.get("bottom_right_diagonal")
+        first, second, _ = x.shape
+        if self.sequence_parallel:
+            first *= self.tp_size
+        batch, length = (first, second) if self.attn_input_format == "bshd" else (second, first)
+        length = get_whole_length(length, len(self._context.members) if self._context else 1)
+
+        padding = unused = None
+        if options or attention_mask is not None or "padding" in mask_type:
+            visibility = describe_visibility(self._heads, *mask)
+            sizes = batch, length, length
+            padding = get_padding(visibility, mask_type, attention_mask, options, sizes, x.device)
+        if padding is not None:
+            # Weight gradients and amaxes take in every row, so padding must be finite both ways.
+            unused = self._mark_unused_rows(padding)
+            x = torch.where(unused, 0, x)
+
+        if self._guard.holds_for(self):
+            operands = {} if padding is None else padding.make_operands()
+            ropes: tuple[Rope, ...] = ()
+            if rotary_pos_emb is not None:
+                read = self.self_attention._read_ropes(rotary_pos_emb, batch, length, x.device)
+                for name, (rope, positions) in zip(POSITIONS, read, strict=False):
+                    operands[name], ropes = positions.contiguous(), (*ropes, rope)
+            y = self._run_plan(x, self._get_spec(mask, ropes), operands, is_first_microbatch)
+        else:
+            y = self._call_parts(
+                x,
+                attention_mask,
+                is_first_microbatch,
+                attn_mask_type=mask_type,
+                window_size=window,
+                rotary_pos_emb=rotary_pos_emb,
+                **options,
+            )
+        return y if unused is None else torch.where(unused, 0, y)
