@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
 
@@ -161,6 +162,24 @@ def _read_settings(module: nn.Module) -> tuple[object, ...]:
     )
 
 
+def _unwrap(value: object) -> object:
+    """torch.compile can compare plain functions, but not partial or bound ones."""
+    if isinstance(value, functools.partial):
+        return value.func, value.args, tuple(value.keywords.items())
+    return value.__func__ if isinstance(value, types.MethodType) else value
+
+
+def _list_formula_attributes(module: nn.Module) -> list[tuple[nn.Module, str, object]]:
+    """Those of its activations, some of which keep their function or its constants in one."""
+    return [
+        (part, name, _unwrap(value))
+        for path, part in module.named_modules()
+        if path.rpartition(".")[2] in ("act", "act_fn")
+        for name, value in vars(part).items()
+        if not name.startswith("_") and name not in ("training", "inplace", "forward")
+    ]
+
+
 def _has_plain_weight(module: nn.Module) -> bool:
     """A tensor that wraps others, as quantization libraries make, has products of its own."""
     weight = module._parameters.get("weight")
@@ -181,6 +200,7 @@ class _Forward:
             for name, child in parent._modules.items()
             if child is not None
         ]
+        self._formula = _list_formula_attributes(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if reason := self._find_change():
@@ -205,6 +225,9 @@ class _Forward:
                 return f"its '{name}' has a hook or was replaced after convert"
             if _read_settings(child) != settings or not _has_plain_weight(child):
                 return f"its '{name}' was changed after convert, or no plan reads its weight"
+        for activation, name, value in self._formula:
+            if _unwrap(activation.__dict__.get(name)) != value:
+                return f"the '{name}' of its activation was changed after convert"
         return None
 
     def install(self, module: nn.Module) -> None:

@@ -119,6 +119,33 @@ def test_an_activation_with_another_formula_is_left():
         assert error(run(te.convert(copy.deepcopy(original))), run(original)) < 1e-5
 
 
+@pytest.mark.parametrize("function", [torch.tanh, nn.Tanh()], ids=["function", "module"])
+@pytest.mark.parametrize("name", ["gelu", "gelu_python", "gelu_pytorch_tanh", "mish"])
+def test_an_activation_that_is_given_another_formula_later(name, function):
+    _, original = build_pair("llama", "cpu")
+    get_layer(original).mlp.act_fn = transformers.activations.ACT2FN[name]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        converted = pickle.loads(pickle.dumps(te.convert(copy.deepcopy(original))))
+        run(converted)
+    for model in converted, original:
+        get_layer(model).mlp.act_fn.act = function
+    with pytest.warns(UserWarning, match="its activation was changed"):
+        assert error(run(converted), run(original)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_python", "gelu_pytorch_tanh"])
+def test_torch_compile_notices_another_formula(name):
+    torch.compiler.reset()
+    mlp, x = get_layer(build_pair("llama", "cpu")[1]).mlp, torch.randn(4, 64)
+    mlp.act_fn = transformers.activations.ACT2FN[name]
+    te.convert(mlp)
+    assert torch.compile(mlp, fullgraph=True, backend="eager")(x).equal(mlp(x))
+    mlp.act_fn.act = torch.tanh
+    with warnings.catch_warnings(action="ignore"):
+        expected = mlp.down_proj(mlp.gate_proj(x).tanh() * mlp.up_proj(x))
+        assert error(torch.compile(mlp, backend="eager")(x), expected) < 1e-5
+
+
 def test_dropout_rates_that_come_to_differ():
     models = build_pair("gpt2", "cpu")
     for model in models:
