@@ -356,3 +356,16 @@ def test_an_optimizer_that_was_made_before_the_weights_were_quantized_moves_them
     model.weight.grad = torch.ones(16, 16)
     optimizer.step()
     assert error(model.weight, twin.weight - 1) < 1e-6
+
+
+@pytest.mark.parametrize("weights", ["ordinary", "frozen"])
+def test_cpu_offload(weights):
+    model = create(weights)
+    with torch.no_grad():
+        expected = call(model)
+        assert_identical(call(accelerate.cpu_offload(model, "cpu")), expected)
+
+
+def test_cpu_offload_of_trainable_quantized_weights_names_the_cause():
+    with pytest.raises(NotImplementedError, match=r"quantized_model_init .* cpu_offload"):
+        accelerate.cpu_offload(create("codes"), "cpu")

@@ -73,6 +73,14 @@ class QuantizedWeight(QuantizedTensor):
     # By this a module knows the parameter that it made, and the detached aliases of that one.
     _token: object = None
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> "QuantizedWeight":
+        """Accelerate places a parameter by calling its class. This package uses `create_view`."""
+        raise NotImplementedError(
+            "a weight of quantized_model_init cannot be rebuilt from a tensor, as Accelerate's "
+            "cpu_offload, disk_offload and device_map do; build the modules that they offload "
+            "without quantized_model_init, and move the others with Module.to"
+        )
+
     @property
     def data(self) -> Tensor:
         return self.detach()
