@@ -133,6 +133,59 @@ def test_scales_that_the_caller_sets_are_used_as_they_are(carry):
         assert_identical(model.fp8_scale, chosen)
 
 
+def evaluate(model):
+    with torch.no_grad(), te.autocast(recipe=DelayedScaling(amax_history_len=4)):
+        return model(batch("cpu"))
+
+
+def evaluated(model):
+    evaluate(model)
+    return model
+
+
+@pytest.mark.parametrize("carry", [lambda model: model, reload, copy.deepcopy, evaluated])
+def test_a_history_that_is_written_before_the_first_call_is_kept(carry):
+    model = build()
+    model.fp8_amax_history[0, -1] = 100
+    model.fp8_scale[0] = 2
+    train(model := carry(model))
+    assert model.fp8_amax_history[0].tolist() == [0, 0, 100, batch("cpu").abs().max()]
+    assert model.fp8_scale[0] == pytest.approx(448 / 100)
+
+
+def test_a_saved_history_can_be_copied_into_a_new_module():
+    trained, new = build(), build()
+    train(trained, (8, 3))
+    for key in ("fp8_scale", "fp8_amax_history"):
+        getattr(new, key).copy_(trained.state_dict()[key])
+    assert_identical(train(new), train(trained))
+    assert_identical(new.state_dict(), trained.state_dict())
+
+
+def test_a_written_history_is_reset_and_overwritten_like_any_other():
+    for clear in te.Linear.reset_parameters, lambda x: x.load_state_dict(build().state_dict()):
+        model = build()
+        model.fp8_amax_history.fill_(100)
+        clear(model)
+        assert not model.fp8_amax_history.any()
+
+
+def test_a_part_writes_to_the_history_of_its_new_layer():
+    layer = te.TransformerLayer(16, 16, 2, device="cpu")
+    layer.layernorm_mlp.fp8_amax_history[:, -1] = 5
+    assert layer.state_dict()["fp8_amax_history"][:, -1].tolist() == [0] * 6 + [5] * 6
+
+
+def test_zero_scales_keep_overwritten_weights_from_being_clipped():
+    train(model := build())
+    with torch.no_grad():
+        model.weight.copy_(8 * model.weight)
+    expected = batch("cpu") @ model.weight.detach().T
+    assert error(evaluate(model), expected) > 0.5
+    model.fp8_scale.zero_()
+    assert error(evaluate(model), expected) < 0.06
+
+
 def test_a_loaded_scale_that_was_not_learnt_is_used_as_it_is():
     model = build()
     train(model)

@@ -13,7 +13,6 @@ from te_mlir.pytorch._options import Initializer, Options, refuse, require_one_o
 from te_mlir.pytorch.execution._parallel import Parallelism, count_ranks, divide
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._saved import SavedModule
-from te_mlir.pytorch.modules._state_dict import pad_history
 from te_mlir.pytorch.modules._stateful import get_default_device
 from te_mlir.pytorch.quantization._scaling import ScalingState
 from te_mlir.pytorch.quantization._stored_weights import Experts
@@ -202,11 +201,10 @@ class GemmModule(PlanModule):
     @property
     def fp8_amax_history(self) -> Tensor:
         """A row for each of `fp8_scale`, which starts with the pending amax."""
-        if self._scaling.length or self._scaling_loader.has_loaded:
-            return self._scaling.history
-        # Loaders compare a new module's attribute with the saved entry.
-        return pad_history(self._scaling)
+        # A new module's has the shape of the saved entry, which loaders compare it with.
+        return self._scaling.expose_history()
 
     @property
     def fp8_history_length(self) -> Tensor:
+        self._scaling.adopt_written_history()
         return torch.tensor(self._scaling.length, device="cpu")

@@ -24,7 +24,7 @@ def drop_extra_state(state_dict: dict[str, Any], prefix: str) -> None:
         warn("Transformer Engine's _extra_state is not read; delayed scales start afresh")
 
 
-def pad_history(state: ScalingState) -> Tensor:
+def _pad_history(state: ScalingState) -> Tensor:
     """Each row is padded to the capacity, so that the shape is known before a load."""
     padded = torch.zeros_like(state.storage).view(len(state.scale), -1)
     padded[:, : state.length] = state.history
@@ -33,8 +33,9 @@ def pad_history(state: ScalingState) -> Tensor:
 
 def save_scaling(state: ScalingState, device: torch.device) -> dict[str, Tensor]:
     """The state moves only when it is used, but loaders want all tensors on one `device`."""
+    state.adopt_written_history()
     length = torch.tensor(state.length, device="cpu")
-    return {SCALE: state.scale.to(device), HISTORY: pad_history(state).to(device), LENGTH: length}
+    return {SCALE: state.scale.to(device), HISTORY: _pad_history(state).to(device), LENGTH: length}
 
 
 class ScalingLoader:
@@ -44,10 +45,10 @@ class ScalingLoader:
         self._state = state
         # A history or a length that waits for the other.
         self._waiting: dict[str, Tensor] = {}
-        self.has_loaded = False
 
     def load(self, given: Mapping[str, Tensor], prefix: str = "") -> None:
         state, entries = self._state, self._waiting | dict(given)
+        state.adopt_written_history()
         scale, padded = entries.pop(SCALE, state.scale), entries.get(HISTORY)
         slots = state.scale.shape
         if scale.shape != slots or (padded is not None and padded.shape[:-1] != slots):
@@ -66,7 +67,7 @@ class ScalingLoader:
             if padded is not None and (is_whole or HISTORY in given):
                 state.history[:, : padded.shape[1]] = padded[:, :length]
         self._waiting = {} if is_whole else entries
-        self.has_loaded |= is_whole
+        state.has_loaded_length |= is_whole
 
 
 def name_codes(storage: StoredWeights) -> dict[str, str]:

@@ -61,6 +61,10 @@ class ScalingState:
     group: str | None = None
     # Counts the states that have been loaded into it.
     loads = 0
+    # A checkpoint has given it a length, which may be 0.
+    has_loaded_length = False
+    # The caller got the storage as a history while `length` was 0, and may have written to it.
+    _is_exposed = False
 
     def __init__(self, gemms: int, fp8_results: bool = False) -> None:
         slots = SLOTS_PER_GEMM * gemms + (_RESULT_SLOTS if fp8_results else 0)
@@ -87,6 +91,26 @@ class ScalingState:
         slots = len(self.scale)
         return self.storage[: slots * self.length].view(slots, self.length)
 
+    def expose_history(self) -> Tensor:
+        """For the caller to read and write. Until it has a length, it fills the storage."""
+        if self.length or self.has_loaded_length:
+            return self.history
+        self._is_exposed = True
+        return self.storage.view(len(self.scale), -1)
+
+    def adopt_written_history(self, length: int = 0) -> None:
+        """Keeps what the caller wrote before there was a length. `length` is the recipe's."""
+        if self.length or not self._is_exposed or not self.storage.any():
+            return
+        written = self.storage.view(len(self.scale), -1)
+        self.length, self._is_exposed = written.shape[1], False
+        # A history of the recipe's length, followed by zeros, is how a state_dict has it.
+        if 0 < length < self.length and not written[:, length:].any():
+            self.storage[: len(written) * length] = written[:, :length].flatten().clone()
+            self.length = length
+        # The scales were not learnt from it, so a first recipe must not convert them.
+        self._own_writes -= 1
+
     def prepare(self, device: torch.device, length: int) -> None:
         """For scales that were just written from outside, and the history that will follow them."""
         self._place(device, length)
@@ -94,6 +118,7 @@ class ScalingState:
 
     def reset(self, slots: slice = slice(None)) -> None:
         """Makes them cold. Scales that were learnt for other weights would clip the new ones."""
+        self.adopt_written_history()
         detach_snapshots([self])
         by_hand = self._count_writes() - self._own_writes
         self.scale[slots].fill_(1)
@@ -104,6 +129,7 @@ class ScalingState:
         """Keeps what was learnt under another rule. Scales that the caller has set stay."""
         if rule == self._rule and self.scale.device == device:
             return
+        self.adopt_written_history(rule.length)
         self._place(device, self.length)
         is_learnt = self.length and self._own_writes == self._count_writes()
         if is_learnt and rule != self._rule:
@@ -118,6 +144,7 @@ class ScalingState:
 
     def prepare_to_read(self, device: torch.device, length: int) -> "ScalingState | Snapshot":
         """For a call that records nothing, and so must not shorten the history."""
+        self.adopt_written_history(length)
         self._place(device, self.length or length)
         if length == self.length:
             return self
