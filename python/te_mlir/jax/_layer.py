@@ -115,6 +115,9 @@ def _run_forward(layer: Layer, primals: dict[str, Any], state: Any) -> tuple[Arr
     plan = layer.get_plan(operands, wanted)
     values = layer.run_forward(plan, operands, state and state.value)
     kept = {name: values[name] for name in plan.list_reads("backward") if name in values}
+    if "amax_history" in values:
+        # Backward casts nothing if only a bias is trained, but must still return these amaxes.
+        kept["amax_history"] = values["amax_history"]
     if layer.checkpoint_name:
         made = {name: value for name, value in kept.items() if name not in operands}
         kept |= checkpoint_name(made, layer.checkpoint_name)

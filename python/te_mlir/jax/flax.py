@@ -94,6 +94,8 @@ def _map_sets(
 def merge_fp8_metas(collections: Sequence[Any] | Mapping[str, Any], recipe: DelayedScaling) -> Any:
     """As `merge_quantizer_sets`, for values of the collection `fp8_metas`."""
     if isinstance(collections, Mapping):
+        if any(leaf.ndim < 2 for leaf in jax.tree.leaves(collections)):
+            raise ValueError("one collection has nothing to merge; give a list, or a stacked one")
         return _map_sets(merge_stacked, collections, recipe)
     if not collections:
         raise ValueError(f"there are no {_STATE_COLLECTION} to merge")

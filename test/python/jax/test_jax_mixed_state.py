@@ -17,7 +17,7 @@ from harness import assert_close
 from jax_meshes import make_mesh
 from te_mlir.common.recipe import DelayedScaling
 from te_mlir.jax.dense import dense, grouped_dense
-from te_mlir.jax.flax import DenseGeneral
+from te_mlir.jax.flax import DenseGeneral, merge_fp8_metas
 from te_mlir.jax.quantize import QuantizerFactory, merge_quantizer_sets
 
 STEPS = 30
@@ -150,6 +150,13 @@ def test_sums_can_be_merged():
     summed = jax.jit(MIXTURES["jit"])(W, state)[1]
     merged = merge_quantizer_sets([differentiate(loss)(W, state, XS[0], DYS[0])[1], summed])
     assert_close(dense(XS[2], W, quantizer_set=merged), XS[2] @ W, FP8)
+
+
+def test_one_collection_has_nothing_to_merge():
+    with te.autocast(True, DelayedScaling()):
+        state = DenseGeneral(32).init(jax.random.key(0), XS[0])["fp8_metas"]
+    with pytest.raises(ValueError, match="nothing to merge"):
+        merge_fp8_metas(state, DelayedScaling())
 
 
 def test_a_group_that_was_idle_through_many_sums():

@@ -147,6 +147,17 @@ def test_converting_keeps_the_scales_and_the_newest_amaxes(length, kept):
     assert_trees(train(linear, X, W, after)[:-1], train(linear, X, W, before)[:-1])
 
 
+def test_a_layer_that_trains_only_its_bias_learns_the_forward_scales():
+    def layer(bias, quantizers):
+        return dense(X, W, bias, quantizer_set=quantizers)
+
+    bias = jnp.zeros(W.shape[1], W.dtype)
+    gradient, state = jax.vjp(layer, bias, create_set("delayed"))[1](jnp.asarray(DY))
+    assert_close(gradient, np.float32(DY).sum(0), 2**-7)
+    expected = train(linear, X, W, create_set("delayed"))[-1]
+    assert_trees((state.x, state.kernel), (expected.x, expected.kernel))
+
+
 def test_only_delayed_sets_are_converted():
     for old, new in ("current", "delayed"), ("delayed", "current"):
         with pytest.raises(TypeError, match="only DelayedScaling"):
