@@ -12,7 +12,8 @@ add_link_options(-Wl,--gc-sections -Wl,--as-needed)
 
 find_program(TE_CCACHE ccache)
 if(TE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env
+  # With a base folder, several checkouts share their objects.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
       CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${TE_CCACHE})
 endif()
 
