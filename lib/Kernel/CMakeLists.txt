@@ -2,11 +2,15 @@ te_tablegen(TeKernelPassesGen ${PROJECT_SOURCE_DIR}/include/te/Kernel/Passes.td
   Passes.h.inc "-gen-pass-decls -name Kernel")
 
 te_library(TeKernelPasses
-  SOURCES Activations.cpp BatchKernels.cpp CallBuilder.cpp Choices.cpp DefaultSchedules.cpp
-          Demands.cpp Evaluator.cpp FormAttentionKernels.cpp
-          FormKernels.cpp Formulas.cpp Fusion.cpp GemmCost.cpp GemmKernel.cpp GemmRules.cpp GemmTiling.cpp
-          GenerateGemms.cpp MergeSections.cpp Outliner.cpp Overrides.cpp
-          Partition.cpp Parts.cpp Pipeline.cpp PlainGroupedGemms.cpp Routines.cpp Scales.cpp Schedule.cpp ScheduleKernels.cpp Slots.cpp
-          Tile.cpp TileOps.cpp
+  SOURCES CallBuilder.cpp Choices.cpp Parts.cpp Pipeline.cpp
+          Attention/FormAttentionKernels.cpp
+          Fusion/Activations.cpp Fusion/Evaluator.cpp Fusion/FormKernels.cpp Fusion/Formulas.cpp
+          Fusion/Fusion.cpp Fusion/MergeSections.cpp Fusion/Outliner.cpp Fusion/Partition.cpp
+          Fusion/Scales.cpp Fusion/Slots.cpp Fusion/Tile.cpp Fusion/TileOps.cpp
+          Gemm/GemmCost.cpp Gemm/GemmKernel.cpp Gemm/GemmRules.cpp Gemm/GemmTiling.cpp
+          Gemm/GenerateGemms.cpp Gemm/PlainGroupedGemms.cpp
+          Routines/Routines.cpp
+          Schedule/BatchKernels.cpp Schedule/DefaultSchedules.cpp Schedule/Demands.cpp
+          Schedule/Overrides.cpp Schedule/Schedule.cpp Schedule/ScheduleKernels.cpp
   LINK TeKernelDialect TeTarget MLIRPass MLIRTransforms
   DEPENDS TeKernelPassesGen)

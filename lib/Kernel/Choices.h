@@ -3,10 +3,10 @@
 #ifndef TE_LIB_KERNEL_CHOICES_H
 #define TE_LIB_KERNEL_CHOICES_H
 
-#include "GemmRules.h"
-#include "Schedule.h"
 #include "dialects/kernel/Annotations.h"
 #include "dialects/te/Ops.h"
+#include "lib/Kernel/Gemm/GemmRules.h"
+#include "lib/Kernel/Schedule/Schedule.h"
 
 namespace mlir::te::kernel {
 

@@ -2,10 +2,12 @@ te_tablegen(TeTransformsGen ${PROJECT_SOURCE_DIR}/include/te/Transforms/Passes.t
   Passes.h.inc "-gen-pass-decls -name Transforms")
 
 te_library(TeTransforms
-  SOURCES ApplyRecipe.cpp Autodiff.cpp CheckLowered.cpp CutAtAmaxes.cpp DelayedState.cpp
-          ErrorFlags.cpp Fp8Results.cpp FuseCasts.cpp GradientRules.cpp Gradients.cpp
-          HoistWeights.cpp JoinedStep.cpp Layers.cpp LowerDense.cpp Pipeline.cpp Ports.cpp
-          PrepareInference.cpp Recompute.cpp RoundingPoints.cpp RowCodes.cpp Statistics.cpp
-          Transfers.cpp
+  SOURCES CheckLowered.cpp ErrorFlags.cpp LowerDense.cpp Pipeline.cpp Ports.cpp PrepareInference.cpp
+          Autodiff/Autodiff.cpp Autodiff/GradientRules.cpp Autodiff/Gradients.cpp
+          Autodiff/JoinedStep.cpp Autodiff/Recompute.cpp
+          Quantize/ApplyRecipe.cpp Quantize/CutAtAmaxes.cpp Quantize/DelayedState.cpp
+          Quantize/Fp8Results.cpp Quantize/FuseCasts.cpp Quantize/HoistWeights.cpp
+          Quantize/Layers.cpp Quantize/RoundingPoints.cpp Quantize/RowCodes.cpp
+          Quantize/Statistics.cpp Quantize/Transfers.cpp
   LINK TeDialect MLIRPass MLIRTransforms
   DEPENDS TeTransformsGen)

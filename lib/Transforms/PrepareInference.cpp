@@ -1,4 +1,4 @@
-#include "Transfers.h"
+#include "lib/Transforms/Quantize/Transfers.h"
 #include "te/Transforms/Passes.h"
 #include "te/Transforms/Ports.h"
 

@@ -1,0 +1,215 @@
+// te-form-kernels: replaces tile ops by calls, and puts each call where it is first needed.
+
+#include "Outliner.h"
+#include "lib/Kernel/KernelName.h"
+#include "lib/Kernel/Routines/Routines.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/Transforms/CSE.h"
+#include "te/Kernel/Passes.h"
+#include "llvm/ADT/StringExtras.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_FORMKERNELSPASS
+#include "te/Kernel/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+static void eraseDeadOps(Block &block) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
+    if (isOpTriviallyDead(&op))
+      op.erase();
+    else if (op.getNumRegions() == 1 && op.getRegion(0).hasOneBlock())
+      eraseDeadOps(op.getRegion(0).front());
+}
+
+/// Whether `op` is an amax that a warm step never takes.
+static bool isOnlyRehearsed(Operation *op) {
+  return isa<AmaxOp>(op) && llvm::all_of(op->getUsers(), [](Operation *user) {
+           auto read = dyn_cast<ReadScaleOp>(user);
+           return read && isRehearsed(read);
+         });
+}
+
+namespace {
+
+class KernelFormer {
+public:
+  KernelFormer(func::FuncOp entry, SymbolTable &symbols, const ProgramDims &dims,
+               const Target &target)
+      : entry(entry), block(entry.front()), symbols(symbols), dims(dims), target(target) {}
+
+  void run() {
+    IRRewriter rewriter(entry.getContext());
+    for (RequantizeOp requantize : llvm::make_early_inc_range(block.getOps<RequantizeOp>()))
+      requantize.expand(rewriter);
+    eraseDeadOps(block);
+    prepareGathers();
+    Fusion fusion(block, target);
+    for (const Group &group : fusion.getGroups())
+      formTileKernel(fusion, group);
+    for (Operation &op : llvm::make_early_inc_range(block))
+      formRoutine(&op);
+
+    for (auto [original, result] : replacements)
+      original.replaceAllUsesWith(result);
+    eraseDeadOps(block);
+  }
+
+private:
+  /// A section goes over the result of a te.permute, so it needs the token of each row. From here
+  /// until they are erased, these ops hold the inverse of their `rows`.
+  void prepareGathers() {
+    DenseMap<Value, Value> inverses;
+    for (PermuteOp permute : block.getOps<PermuteOp>()) {
+      OpBuilder builder(permute);
+      Value &inverse = inverses[permute.getRows()];
+      if (!inverse) {
+        CallBuilder call(permute.getLoc());
+        addInversion(permute.getRows(), dims, call);
+        inverse =
+            call.finish(builder, symbols, "invert_rows", builder.getStrArrayAttr({"invert_rows"}))
+                .getResult(0);
+      }
+      permute.getRowsMutable().assign(inverse);
+      if (Value weights = permute.getWeights();
+          weights && resolveView(weights).pitch != getColumns(weights.getType()))
+        permute.getWeightsMutable().assign(
+            CopyOp::create(builder, weights.getLoc(), weights.getType(), weights));
+    }
+  }
+
+  void formTileKernel(const Fusion &fusion, const Group &group) {
+    SmallVector<Operation *> ops(group.repeated.getArrayRef());
+    llvm::erase_if(ops, [&](Operation *op) { return fusion.isStored(op->getResult(0)); });
+    llvm::append_range(ops, llvm::make_filter_range(group.members, std::not_fn(isOnlyRehearsed)));
+    if (ops.empty())
+      return;
+    llvm::sort(ops, [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+
+    CallBuilder call(ops.front()->getLoc());
+    Slots slots(call, replacements);
+    outlineGroup(fusion, group, dims, target, slots, call);
+    if (!call.getBody()->empty())
+      finish(call, ops);
+  }
+
+  void formRoutine(Operation *op) {
+    CallBuilder call(op->getLoc());
+    if (addRoutine(op, dims, call))
+      finish(call, op);
+  }
+
+  /// Names the kernel after its entry point and the ops that tell it from others.
+  std::string getName(ArrayRef<Operation *> ops) {
+    SetVector<std::string, SmallVector<std::string>, std::set<std::string>> words;
+    for (Operation *op : ops)
+      if (!isRepeatable(op) && !isa<ConvertOp, ConcatOp, RecordAmaxOp>(op))
+        words.insert(getShortName(op));
+    if (words.empty())
+      words.insert(getShortName(ops.back()));
+    return toKernelName(entry.getName() + "_" + llvm::join(words, "_"));
+  }
+
+  void finish(CallBuilder &call, ArrayRef<Operation *> ops) {
+    OpBuilder builder(ops.back());
+    SmallVector<Attribute> fused;
+    for (Operation *op : ops)
+      fused.push_back(builder.getStringAttr(getShortName(op)));
+    CallOp op = call.finish(builder, symbols, getName(ops), builder.getArrayAttr(fused));
+    for (auto [original, result] : llvm::zip(call.getOriginals(), op.getResults()))
+      replacements[original] = result;
+  }
+
+  func::FuncOp entry;
+  Block &block;
+  SymbolTable &symbols;
+  const ProgramDims &dims;
+  const Target &target;
+  llvm::MapVector<Value, Value> replacements;
+};
+
+/// Sorts a block so that library calls keep their order where they can, and a kernel runs just
+/// before the first op that needs it, when its results are most likely to stay in cache.
+class Sequencer {
+public:
+  LogicalResult run(Block &block) {
+    for (Operation *op : llvm::to_vector(llvm::make_pointer_range(block)))
+      if (!waitsForAUser(op) && failed(place(op)))
+        return failure();
+    return success();
+  }
+
+private:
+  static bool waitsForAUser(Operation *op) {
+    return isView(op) || (isa<CallOp>(op) && llvm::any_of(op->getUsers(), [](Operation *user) {
+                            return !user->hasTrait<OpTrait::IsTerminator>();
+                          }));
+  }
+
+  /// The users of `value`, and of its views.
+  static void collectReaders(Value value, SmallVectorImpl<Operation *> &readers) {
+    for (Operation *user : value.getUsers()) {
+      readers.push_back(user);
+      if (isView(user))
+        collectReaders(user->getResult(0), readers);
+    }
+  }
+
+  LogicalResult place(Operation *op) {
+    if (placed.contains(op))
+      return success();
+    if (!started.insert(op).second)
+      return op->emitError("state is read after it has been updated in place; read it first");
+    SmallVector<Operation *> before;
+    for (Value operand : op->getOperands())
+      before.push_back(operand.getDefiningOp());
+    if (auto call = dyn_cast<CallOp>(op))
+      for (int64_t input : call.getTied())
+        if (input != -1)
+          collectReaders(call.getOperand(input), before);
+    for (Operation *other : before)
+      if (other && other != op && failed(place(other)))
+        return failure();
+    op->moveBefore(op->getBlock(), op->getBlock()->end());
+    placed.insert(op);
+    return success();
+  }
+
+  DenseSet<Operation *> started, placed;
+};
+
+struct FormKernels : te::impl::FormKernelsPassBase<FormKernels> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FailureOr<Target> found = findTarget(target, module);
+    if (failed(found))
+      return signalPassFailure();
+    SymbolTable symbols(module);
+    ProgramDims dims(module);
+    for (auto entry : llvm::to_vector(module.getOps<func::FuncOp>())) {
+      if (!entry.getBody().hasOneBlock()) {
+        entry.emitOpError("needs a body of one block");
+        return signalPassFailure();
+      }
+      KernelFormer(entry, symbols, dims, *found).run();
+      if (failed(Sequencer().run(entry.front())))
+        return signalPassFailure();
+    }
+
+    IRRewriter rewriter(&getContext());
+    DominanceInfo dominance;
+    for (auto kernel : module.getOps<KernelOp>()) {
+      eliminateCommonSubExpressions(rewriter, dominance, kernel);
+      eraseDeadOps(*kernel.getBody());
+    }
+  }
+};
+
+} // namespace

@@ -1,0 +1,21 @@
+// Writes the sections of one group's kernel.
+
+#ifndef TE_LIB_KERNEL_FUSION_OUTLINER_H
+#define TE_LIB_KERNEL_FUSION_OUTLINER_H
+
+#include "Fusion.h"
+#include "Slots.h"
+#include "lib/Kernel/CallBuilder.h"
+
+namespace mlir::te::kernel {
+
+/// Adds to `call` the sections that store the group's stored values and record its amaxes.
+void outlineGroup(const Fusion &fusion, const Group &group, const ProgramDims &dims,
+                  const Target &target, Slots &slots, CallBuilder &call);
+
+/// Merges the sections of a kernel's body that load the same data, where a schedule allows.
+void mergeSections(Block *body, const Target &target);
+
+} // namespace mlir::te::kernel
+
+#endif // TE_LIB_KERNEL_FUSION_OUTLINER_H

@@ -1,0 +1,31 @@
+// The cost model of generated GEMMs, in cycles of an H100 or H200 at the bounds. The measurements
+// that it is fitted to are in docs/gemms.md.
+
+#ifndef TE_LIB_KERNEL_GEMM_GEMMCOST_H
+#define TE_LIB_KERNEL_GEMM_GEMMCOST_H
+
+#include "dialects/kernel/Ops.h"
+
+namespace mlir::te::kernel {
+
+/// Whether a section only stores the product.
+bool isCopy(SectionOp section);
+
+/// Roughly the instructions that a section takes for each of its elements.
+double countInstructions(SectionOp section);
+
+double estimateCycles(KernelOp tiled, const ProgramDims &dims);
+
+/// Whether a tiled kernel without an epilogue is faster than cuBLASLt.
+bool beatsLibrary(KernelOp alone, const ProgramDims &dims);
+
+/// Whether it is one short wave of tiles. Beside other work that is as fast as cuBLASLt, however
+/// many multiprocessors it leaves, and takes the host less than half as long to launch.
+bool suitsSideStream(KernelOp alone, const ProgramDims &dims);
+
+/// Whether a tiled kernel is faster than its `epilogue` after the better of `alone` and cuBLASLt.
+bool isWorthFusing(KernelOp fused, KernelOp alone, KernelOp epilogue, const ProgramDims &dims);
+
+} // namespace mlir::te::kernel
+
+#endif // TE_LIB_KERNEL_GEMM_GEMMCOST_H

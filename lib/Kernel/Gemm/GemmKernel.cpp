@@ -1,0 +1,321 @@
+#include "GemmKernel.h"
+
+#include "lib/Kernel/CallBuilder.h"
+#include "lib/Kernel/Fusion/TileOps.h"
+#include "lib/Kernel/Schedule/Demands.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <map>
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+namespace {
+
+/// A GEMM's operand, with its rows along the sum. Of stacked weights, it is the first group's.
+struct Factor {
+  Factor(Value value, Direction direction, int64_t stacked, const ProgramDims &dims)
+      : view(resolveView(value)) {
+    Type type = value.getType();
+    auto quantized = dyn_cast<QuantizedType>(type);
+    bool isColumnwise = direction == Direction::Columnwise;
+    rows = dims.getElements(getRowShape(type)).floorDiv(std::max<int64_t>(stacked, 1));
+    int64_t groupRows = stacked ? dims.getBound(rows) : 0;
+    depth = dims.getElements(getShape(type).back());
+    if (isColumnwise)
+      std::swap(rows, depth);
+    isAligned = getPackedBytes(getElementType(type), view.offset | view.pitch) % 16 == 0;
+    if (!quantized) {
+      isTransposed = isColumnwise;
+      groupStride = groupRows * view.pitch;
+      return;
+    }
+    groupRows = int64_t(llvm::alignTo(groupRows, kGroupTileRows));
+    groupStride = groupRows * (isColumnwise ? 1 : view.pitch);
+    if (!quantized.isPerTensor() && quantized.getScaleType().isF32())
+      locateBlockScales(groupRows, dims);
+  }
+
+  View view;
+  AffineExpr rows, depth, scalePitch;
+  int64_t groupStride, scaleOffset = 0, scaleGroupStride = 0;
+  bool isAligned, isTransposed = false, hasBlockScales = false, hasSquareBlocks = false;
+
+private:
+  void locateBlockScales(int64_t groupRows, const ProgramDims &dims) {
+    auto type = cast<QuantizedType>(view.source.getType());
+    hasBlockScales = true;
+    hasSquareBlocks = type.hasSquareBlocks();
+    ScaleLayout layout = getScaleLayout(type, dims);
+    // One row of scales is for a block of the sum, or with square blocks for 128 rows of codes.
+    scalePitch = layout.columnwise == hasSquareBlocks ? layout.columnStride : layout.rowStride;
+    scaleOffset = view.offset / view.pitch;
+    scaleGroupStride = groupRows ? layout.locate(groupRows, 0) : 0;
+    isAligned &= view.offset % view.pitch == 0 &&
+                 (hasSquareBlocks ? scaleOffset == 0 : scaleOffset % 4 == 0);
+  }
+};
+
+/// Any of the four GEMM ops.
+struct Gemm {
+  static Gemm of(Operation *op, const ProgramDims &dims) {
+    return TypeSwitch<Operation *, Gemm>(op)
+        .Case<GemmOp, ScaledGemmOp, GroupedGemmOp, ScaledGroupedGemmOp>(
+            [&](auto gemm) { return describe(gemm, dims); });
+  }
+
+  Factor a, b;
+  Value bias, alpha, table;
+  Grouping grouping;
+  int64_t groups;
+  Scaling scaling;
+  bool split;
+
+private:
+  template <class Op>
+  static Gemm describe(Op op, const ProgramDims &dims) {
+    Value alpha, table;
+    if constexpr (requires { op.getAlpha(); })
+      alpha = op.getAlpha();
+    if constexpr (requires { op.getGroups(); })
+      table = op.getGroups();
+    Grouping grouping = !table                            ? Grouping::None
+                        : op.getRole() == GemmRole::Wgrad ? Grouping::Depth
+                                                          : Grouping::Rows;
+    int64_t groups = table ? cast<GroupsType>(table.getType()).getCount() : 1;
+    int64_t stacked = grouping == Grouping::Rows ? groups : 0;
+    if constexpr (requires { op.getFastAccumulation(); }) {
+      Factor a(op.getLhs(), op.getLhs().getType().getDirection(), 0, dims);
+      Factor b(op.getRhs(), op.getRhs().getType().getDirection(), stacked, dims);
+      Scaling scaling = !a.hasBlockScales   ? Scaling::Tensor
+                        : b.hasSquareBlocks ? Scaling::RowsByBlocks
+                                            : Scaling::RowsByRows;
+      bool split = !op.getFastAccumulation() || a.hasBlockScales;
+      return {a, b, op.getBias(), alpha, table, grouping, groups, scaling, split};
+    } else {
+      Factor a(op.getLhs(), op.getLhsDirection(), 0, dims);
+      Factor b(op.getRhs(), op.getRhsDirection(), stacked, dims);
+      return {a, b, op.getBias(), alpha, table, grouping, groups, Scaling::None, false};
+    }
+  }
+};
+
+} // namespace
+
+StringRef kernel::findObstacle(Operation *op, const ProgramDims &dims) {
+  Type operand = op->getOperand(0).getType(), result = op->getResultTypes().front();
+  auto quantized = dyn_cast<QuantizedType>(operand);
+  if (quantized ? !quantized.getScaleType().isF32() : getElementType(operand).isF32())
+    return "its operands are FP32, or have 8-bit scales";
+  Gemm gemm = Gemm::of(op, dims);
+  Type format = getElementType(result);
+  if (gemm.bias && !format.isF32() && getElementType(gemm.bias.getType()) != format)
+    return "its bias and its result differ in type";
+  if (!gemm.a.isAligned || !gemm.b.isAligned)
+    return "the rows of its operands are not aligned to 16 bytes";
+  if (gemm.a.hasSquareBlocks)
+    return "its first operand has square blocks";
+  if (!getShape(result).back().isFixed())
+    return "its result has no fixed width";
+
+  // The device library counts rows, bytes of a row, tiles and scales in 32 bits.
+  constexpr int64_t kLargest = 1 << 24;
+  int64_t m = dims.getBound(gemm.a.rows), n = getColumns(result), k = dims.getBound(gemm.a.depth);
+  if (std::min({m, n, k}) == 0 || std::max({m, n, k, gemm.groups * kGroupTileRows}) > kLargest)
+    return "it is empty or too large";
+  int64_t eachGroup = n * (gemm.grouping == Grouping::Depth ? m : k);
+  int64_t most = 64 * kLargest * 128;
+  return std::max({m * n, m * k, n * k}) > most || eachGroup > most / gemm.groups
+             ? "it is too large"
+             : "";
+}
+
+/// The arguments for `source`, which becomes the kernel's last input unless it is one already.
+static SmallVector<Value> read(GemmKernel &built, Value source) {
+  Block *body = built.kernel->getBody();
+  unsigned position = 0;
+  for (Value input : built.inputs) {
+    // Sections and the mainloop must be seen to have one table.
+    if (input == source && isa<GroupsType>(source.getType()))
+      return {body->getArgument(position)};
+    position += getArgumentTypes(input.getType()).size();
+  }
+  built.inputs.push_back(source);
+  return llvm::map_to_vector(getArgumentTypes(source.getType()), [&](Type type) -> Value {
+    return body->insertArgument(position++, type, source.getLoc());
+  });
+}
+
+static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dims) {
+  Gemm gemm = Gemm::of(op, dims);
+  const Factor &a = gemm.a, &b = gemm.b;
+  SmallVector<Value> aParts = read(built, a.view.source), bParts = read(built, b.view.source);
+  OpBuilder builder = OpBuilder::atBlockBegin(built.kernel->getBody());
+  SmallVector<Value> scales;
+  SmallVector<int64_t> offsets = {a.view.offset, b.view.offset};
+  SmallVector<AffineExpr> pitches = {builder.getAffineConstantExpr(a.view.pitch),
+                                     builder.getAffineConstantExpr(b.view.pitch)};
+  if (gemm.scaling != Scaling::None) {
+    scales = {aParts[kScalesPart], bParts[kScalesPart]};
+    offsets.append({a.scaleOffset, b.scaleOffset});
+  }
+  if (a.hasBlockScales)
+    pitches.append({a.scalePitch, b.scalePitch});
+  for (Value *operand : {&gemm.bias, &gemm.alpha, &gemm.table}) {
+    if (!*operand)
+      continue;
+    View view = resolveView(*operand);
+    offsets.push_back(view.offset);
+    *operand = read(built, view.source).front();
+  }
+
+  auto anyTiling = TilingAttr::get(builder.getContext(), 128, 2, 1, 128, 64, 168);
+  DenseI64ArrayAttr groupStrides;
+  if (gemm.grouping == Grouping::Rows)
+    groupStrides = builder.getDenseI64ArrayAttr({b.groupStride, b.scaleGroupStride});
+  MainloopOp::create(builder, op->getLoc(), aParts.front(), bParts.front(), scales, gemm.bias,
+                     gemm.alpha, gemm.table, dims.getMap({a.rows, b.rows, a.depth}), offsets,
+                     dims.getMap(pitches), gemm.scaling, gemm.split,
+                     getElementType(op->getResultTypes().front()), anyTiling, a.isTransposed,
+                     b.isTransposed, gemm.grouping, gemm.groups, groupStrides);
+}
+
+static Value addProduct(OpBuilder &builder, Location loc, int64_t column) {
+  return ProductOp::create(builder, loc, TileType::get(builder.getContext(), Variation::Full),
+                           column);
+}
+
+/// Turns the loads from `buffer` into reads of a product with `columns` columns.
+static LogicalResult replaceLoads(Value buffer, int64_t columns) {
+  for (Operation *user : llvm::make_early_inc_range(buffer.getUsers())) {
+    auto load = dyn_cast<LoadOp>(user);
+    auto section = dyn_cast<SectionOp>(user->getParentOp());
+    if (!load || !section || load.getPeriodic() || load.getSources() || load.getGrouped() ||
+        load.getGroupStride() != 0 || load.getColumnStride() != 1 ||
+        int64_t(load.getRowStride()) != columns ||
+        int64_t(load.getOffset() + section.getColumns()) > columns)
+      return failure();
+    OpBuilder builder(load);
+    load.replaceAllUsesWith(addProduct(builder, load.getLoc(), int64_t(load.getOffset())));
+    load.erase();
+  }
+  return success();
+}
+
+static bool canFollowMainloop(Operation &part) {
+  auto section = dyn_cast<SectionOp>(part);
+  if (!section || section.getSchedule() || Demands::of(section).hasLongSegment())
+    return false;
+  // Any other section runs on the epilogue's few threads, which is only right for scalars.
+  return !section.getOps<ProductOp>().empty() ||
+         (section.getColumns() == 1 &&
+          section.getRowCount() == int64_t(section.getGroups().value_or(1)));
+}
+
+/// The product's ranges of columns that sections read, by their first column. There are none if
+/// two overlap, since they would then be computed twice.
+static std::optional<std::map<int64_t, ProductOp>> findRanges(KernelOp kernel) {
+  std::multimap<int64_t, ProductOp> reads;
+  kernel.walk([&](ProductOp product) { reads.emplace(product.getColumn(), product); });
+  int64_t end = 0;
+  for (auto [first, product] : reads) {
+    if (first < end)
+      return std::nullopt;
+    end = first + int64_t(product->getParentOfType<SectionOp>().getColumns());
+  }
+  return std::map<int64_t, ProductOp>(reads.begin(), reads.end());
+}
+
+/// Stores each range from the section that reads it, and adds sections for the rest.
+static void storeProduct(GemmKernel &built, Value product,
+                         const std::map<int64_t, ProductOp> &ranges) {
+  Block *body = built.kernel->getBody();
+  Location loc = product.getLoc();
+  Value buffer = body->addArgument(getArgumentTypes(product.getType()).front(), loc);
+  built.originals.push_back(product);
+  built.tied.push_back(-1);
+
+  OpBuilder builder(loc.getContext());
+  int64_t columns = getColumns(product.getType()), end = 0;
+  auto storeUpTo = [&](int64_t column) {
+    if (column == end)
+      return;
+    builder.setInsertionPointToEnd(body);
+    MainloopOp gemm = built.kernel->getMainloop();
+    auto rows = AffineMap::get(0, gemm.getSizes().getNumSymbols(), gemm.getProductRows());
+    auto section = SectionOp::create(builder, loc, rows, column - end, nullptr, ScheduleAttr());
+    builder.createBlock(&section.getRegion());
+    StoreOp::create(builder, loc, addProduct(builder, loc, end), buffer, end, columns);
+  };
+  for (auto [first, read] : ranges) {
+    storeUpTo(first);
+    builder.setInsertionPointAfter(read);
+    StoreOp::create(builder, loc, read, buffer, first, columns);
+    end = first + int64_t(read->getParentOfType<SectionOp>().getColumns());
+  }
+  storeUpTo(columns);
+}
+
+/// Takes over the reader's kernel and call, less the product as an input.
+static LogicalResult adopt(GemmKernel &built, Value product, CallOp reader, KernelOp callee) {
+  built.kernel = callee.clone();
+  built.inputs = reader.getInputs();
+  built.originals = reader.getResults();
+  built.zeroed = llvm::to_vector(reader.getZeroed());
+  int64_t index = llvm::find(built.inputs, product) - built.inputs.begin();
+  for (int64_t input : reader.getTied())
+    built.tied.push_back(input > index ? input - 1 : input);
+  auto buffer = cast<BlockArgument>(CallArguments(reader, *built.kernel).inputs[index].front());
+  if (llvm::count(built.inputs, product) != 1 || llvm::is_contained(reader.getTied(), index) ||
+      buffer.use_empty() || failed(replaceLoads(buffer, getColumns(product.getType()))))
+    return failure();
+  built.kernel->getBody()->eraseArgument(buffer.getArgNumber());
+  built.inputs.erase(built.inputs.begin() + index);
+  return success(llvm::all_of(*built.kernel->getBody(), canFollowMainloop));
+}
+
+/// Gives a section that reads the product the product's groups, if it needs them.
+static LogicalResult followGroups(SectionOp section, MainloopOp gemm, bool storesProduct) {
+  bool alongRows = gemm.getGrouping() == Grouping::Rows;
+  if (section.getGroups()) {
+    if (!alongRows || !storesProduct)
+      return success();
+    // The product has zeros in the rows of no group, which nothing else here must count.
+    section.setGaps(true);
+    return success(section.getTable() && section.getOps<CountOp>().empty());
+  }
+  if (!alongRows && gemm.getSizes().getResult(0).isMultipleOf(TilingAttr::kRows))
+    return success();
+  if (!canRunInGroups(section))
+    return failure();
+  section.setGrouping(int64_t(gemm.getGroups()), alongRows ? gemm.getTable() : nullptr,
+                      /*gaps=*/true);
+  return success();
+}
+
+std::optional<GemmKernel> GemmKernel::build(Operation *gemm, CallOp reader, KernelOp callee,
+                                            const ProgramDims &dims) {
+  Value product = gemm->getResult(0);
+  GemmKernel built;
+  if (!reader) {
+    OpBuilder builder(gemm->getContext());
+    built.kernel = KernelOp::create(builder, gemm->getLoc(), "unnamed");
+    built.kernel->getRegion().emplaceBlock();
+  } else if (failed(adopt(built, product, reader, callee))) {
+    return std::nullopt;
+  }
+  std::optional<std::map<int64_t, ProductOp>> ranges = findRanges(*built.kernel);
+  if (!ranges)
+    return std::nullopt;
+  addMainloop(built, gemm, dims);
+  bool storesProduct = !reader || !product.hasOneUse();
+  if (storesProduct)
+    storeProduct(built, product, *ranges);
+  MainloopOp mainloop = built.kernel->getMainloop();
+  for (SectionOp section : built.kernel->getOps<SectionOp>())
+    if (mainloop.getTable() && !section.getOps<ProductOp>().empty() &&
+        failed(followGroups(section, mainloop, storesProduct)))
+      return std::nullopt;
+  return built;
+}

@@ -1,0 +1,105 @@
+#include "GemmTiling.h"
+
+#include "GemmCost.h"
+#include "lib/Kernel/Schedule/Demands.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+/// The registers that the math warps need, and those that are then left for the epilogue.
+static std::pair<int64_t, int64_t> shareRegisters(MainloopOp gemm, int64_t columns,
+                                                  int64_t threads) {
+  int64_t teams = threads / 128, atLaunch = 512 / (teams + 3) / 8 * 8;
+  int64_t math = columns / 2 + (gemm.getSplit() ? 80 : 32);
+  if (gemm.getScaling() == Scaling::RowsByRows || (gemm.hasBlockScales() && gemm.getBias()))
+    math += 16;
+  else if (gemm.hasBlockScales() || (gemm.getSplit() && gemm.getBias()))
+    math += 8;
+  math = std::max(math, atLaunch);
+  int64_t left = atLaunch * (teams + 3) - 2 * math, loader = 24;
+  loader += (gemm.hasBlockScales() ? 8 : 0) + (gemm.getTable() ? 8 : 0);
+  return {math, teams == 0 ? left : (left - loader) / teams / 8 * 8};
+}
+
+/// The registers with which a section does not spill, with one row at a time.
+static int64_t estimateRegisters(SectionOp section) {
+  if (isCopy(section))
+    return 48;
+  Demands demands = Demands::of(section);
+  if (demands.transposedBodies)
+    return 96 + 56 * demands.transposedBodies;
+  bool isLarge = demands.segment || demands.windowRows > 1 || countInstructions(section) > 40;
+  return isLarge ? 120 : 64 + 8 * int64_t(countInstructions(section) > 25);
+}
+
+/// A band that is cut down to a small matrix must still divide a tile.
+static void roundBandUp(SectionOp section) {
+  ScheduleAttr old = section.getScheduleAttr();
+  section.setScheduleAttr(
+      ScheduleAttr::get(section.getContext(), int64_t(llvm::PowerOf2Ceil(old.getBand())),
+                        old.getRun(), old.getRuns(), old.getLanes(), old.getGroups(), old.getRows(),
+                        old.getPrefetch(), /*occupancy=*/1, /*reversed=*/false));
+}
+
+/// Schedules the sections with the tallest band that leaves room for the ring of stages.
+static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, int64_t columns,
+                int64_t threads, const GemmChoice &choice, Preferences preferences) {
+  MainloopOp gemm = kernel.getMainloop();
+  auto [math, spare] = shareRegisters(gemm, columns, threads);
+  auto sections = kernel.getOps<SectionOp>();
+  if (llvm::any_of(sections, [&](SectionOp section) { return estimateRegisters(section) > spare; }))
+    return false;
+  preferences.threads = threads;
+  bool hasPairs = llvm::any_of(
+      sections, [](SectionOp section) { return getProductColumns(section).size() > 1; });
+  bool onlyStores = llvm::all_of(sections, isCopy);
+  preferences.width = preferences.width.value_or(hasPairs     ? columns / 2
+                                                 : onlyStores ? columns
+                                                              : 128);
+  bool hasSegments =
+      llvm::any_of(sections, [](SectionOp section) { return section.getSegment().has_value(); });
+  // Beside narrow tiles an epilogue waits for its own results, unless it has two rows in flight.
+  bool takesTwoRows = spare >= 120 || (spare >= 80 && columns == 128 && !gemm.getTable());
+  preferences.rows = preferences.rows.value_or(takesTwoRows && !hasSegments ? 2 : 1);
+
+  for (auto [band, prefetch] : {std::pair{128, 4}, {128, 1}, {64, 1}, {32, 1}}) {
+    Preferences banded = preferences;
+    banded.band = std::min<int64_t>(band, preferences.band.value_or(band));
+    banded.prefetch = preferences.prefetch.value_or(prefetch);
+    for (SectionOp section : sections)
+      section.removeScheduleAttr();
+    if (failed(scheduleKernel(kernel, dims, target, banded, /*folds=*/false)))
+      return false;
+    llvm::for_each(sections, roundBandUp);
+    for (int64_t stages = choice.stages.value_or(6);
+         stages >= choice.stages.value_or(columns == 128 ? 4 : 3); --stages) {
+      gemm.setTilingAttr(TilingAttr::get(kernel.getContext(), columns, stages,
+                                         choice.cluster.value_or(2), choice.stripe.value_or(2048),
+                                         threads, math));
+      if (gemm.getSharedBytes() <= target.sharedBytes)
+        return llvm::all_of(sections, [&](SectionOp section) {
+          return section.getOps<ProductOp>().empty() || gemm.findObstacle(section).empty();
+        });
+    }
+  }
+  return false;
+}
+
+OwningOpRef<KernelOp> kernel::tileGemm(KernelOp kernel, const ProgramDims &dims,
+                                       const Target &target, const GemmChoice &choice,
+                                       const Preferences &preferences) {
+  OwningOpRef<KernelOp> best;
+  for (int64_t columns : {256, 128}) {
+    for (int64_t threads : {64, 128, 256}) {
+      if (choice.columns.value_or(columns) != columns ||
+          choice.threads.value_or(threads) != threads)
+        continue;
+      OwningOpRef<KernelOp> candidate = kernel.clone();
+      if (fit(*candidate, dims, target, columns, threads, choice, preferences) &&
+          (!best || estimateCycles(*candidate, dims) < estimateCycles(*best, dims)))
+        best = std::move(candidate);
+    }
+  }
+  return best;
+}

@@ -1,0 +1,277 @@
+// te-generate-gemms: replaces library GEMMs by generated ones, with their readers as epilogues.
+
+#include "GemmCost.h"
+#include "GemmKernel.h"
+#include "GemmTiling.h"
+#include "dialects/te/Ranks.h"
+#include "lib/Kernel/Choices.h"
+#include "lib/Kernel/Fusion/TileOps.h"
+#include "lib/Kernel/KernelName.h"
+#include "lib/Kernel/SharedKernels.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "te/Kernel/Passes.h"
+#include "llvm/ADT/StringExtras.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_GENERATEGEMMSPASS
+#include "te/Kernel/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+static std::string getLabel(Operation *gemm) { return cast<GemmOpInterface>(gemm).getLabel(); }
+
+static bool hasGroups(Operation *gemm) { return bool(cast<GemmOpInterface>(gemm).getGroups()); }
+
+/// Whether all that a kernel does is to quantize with one scale, as for a GEMM with a result in
+/// FP8.
+static bool onlyCasts(CallOp call) {
+  auto ops = call.getFused().getAsValueRange<StringAttr>();
+  return llvm::is_contained(ops, "quantize") && llvm::all_of(ops, [](StringRef op) {
+           return op == "quantize" || op == "amax" || op == "record_amax";
+         });
+}
+
+/// As the report numbers them, where several GEMMs have one label.
+static SmallVector<std::string> getUniqueLabels(ArrayRef<Operation *> gemms) {
+  llvm::StringMap<int> counts;
+  return llvm::map_to_vector(gemms, [&](Operation *gemm) {
+    std::string label = getLabel(gemm);
+    int count = ++counts[label];
+    return count == 1 ? label : label + "." + std::to_string(count);
+  });
+}
+
+/// The ops that use `value`, itself or through views, in the order of their block.
+static SmallVector<Operation *> getUsersThroughViews(Value value) {
+  SetVector<Operation *> users(value.user_begin(), value.user_end());
+  for (size_t next = 0; next < users.size(); ++next)
+    if (isView(users[next]))
+      users.insert_range(users[next]->getUsers());
+  SmallVector<Operation *> sorted(users.getArrayRef());
+  llvm::sort(sorted, [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+  return sorted;
+}
+
+namespace {
+
+/// Of a GEMM, in the report and in a tuning.
+struct Names {
+  std::string label, part;
+};
+
+class GemmGenerator {
+public:
+  GemmGenerator(ModuleOp module, const Target &target, const Overrides &overrides,
+                const Choices &choices)
+      : symbols(module), shared(findSharedKernels(module)), dims(module), target(target),
+        overrides(overrides), choices(choices), isSharded(!getRankGroups(module).empty()) {}
+
+  /// To be asked before any GEMM takes its reader.
+  std::string getPart(Operation *gemm) {
+    return getGemmPart(cast<GemmOpInterface>(gemm), findReader(gemm));
+  }
+
+  void run(Operation *gemm, const Names &names, const GemmChoice &choice) {
+    choices.markParts(gemm, StringRef(names.part));
+    if (names.label != getLabel(gemm))
+      gemm->setAttr(kLabelAttr, StringAttr::get(gemm->getContext(), names.label));
+    if (!choice.algorithm.empty())
+      gemm->setAttr(kAlgorithmAttr, StringAttr::get(gemm->getContext(), choice.algorithm));
+    Location location = gemm->getLoc();
+    CallOp reader = findReader(gemm);
+    // Other epilogues are a matter of speed alone, but a user expects a GEMM to give FP8 itself.
+    bool expectsFusion = choice.use == GemmUse::Auto && reader && onlyCasts(reader);
+    StringAttr caster = expectsFusion ? reader.getCalleeAttr().getAttr() : nullptr;
+    StringRef obstacle = generate(gemm, names, choice);
+    if (caster && symbols.lookup(caster))
+      emitRemark(location) << "declined to fuse " << names.label << " with the cast of its result: "
+                           << (obstacle.empty() ? "they are expected to be faster apart"
+                                                : obstacle);
+    if (obstacle.empty())
+      return;
+    if (hasGroups(gemm))
+      gemm->setAttr(kNotGeneratedAttr, StringAttr::get(gemm->getContext(), obstacle));
+    else if (choice.use == GemmUse::Alone || choice.use == GemmUse::Fused ||
+             (choice.use == GemmUse::Auto && choice.hasTiling()))
+      emitRemark(location) << names.label << " is left to cuBLASLt: " << obstacle;
+  }
+
+  LogicalResult finish() {
+    return success(llvm::all_of(
+        calls, [&](CallOp call) { return succeeded(foldSums(call, symbols, dims, target)); }));
+  }
+
+private:
+  /// Replaces `gemm`, or says why not.
+  StringRef generate(Operation *gemm, const Names &names, const GemmChoice &choice) {
+    if (choice.use == GemmUse::Library)
+      return "a GEMM rule says so";
+    if (target.name != "sm_90a")
+      return "only sm_90a has generated GEMMs";
+    if (StringRef obstacle = findObstacle(gemm, dims); !obstacle.empty())
+      return obstacle;
+    CallOp reader = choice.use == GemmUse::Alone ? nullptr : findReader(gemm);
+    if (reader && replace(gemm, names.part, reader, choice))
+      return {};
+    if (reader && choice.use == GemmUse::Fused)
+      emitRemark(gemm->getLoc())
+          << "declined to fuse " << reader.getCallee() << " with " << names.label
+          << ": it needs more of the product than a tile, or more registers or shared memory "
+             "than an epilogue has";
+    if (replace(gemm, names.part, nullptr, choice))
+      return {};
+    return choice.use == GemmUse::Auto && !hasGroups(gemm)
+               ? "no tiling that its rules allow both fits and is expected to be faster"
+               : "no tiling that its rules allow fits";
+  }
+
+  KernelOp getCallee(CallOp call) {
+    return call ? symbols.lookup<KernelOp>(call.getCallee()) : nullptr;
+  }
+
+  /// The kernel that needs the product before anything else does.
+  CallOp findReader(Operation *gemm) {
+    SmallVector<Operation *> users = getUsersThroughViews(gemm->getResult(0));
+    auto *first = llvm::find_if_not(users, isView);
+    auto call = first == users.end() ? nullptr : dyn_cast<CallOp>(*first);
+    auto isViewOfProduct = [&](Value input) {
+      return input != gemm->getResult(0) && llvm::is_contained(users, input.getDefiningOp());
+    };
+    if (!call || llvm::any_of(call.getInputs(), isViewOfProduct) ||
+        shared.contains(call.getCallee()))
+      return nullptr;
+    // Fused, it would run after a transfer that it is meant to hide.
+    auto between = llvm::make_range(gemm->getIterator(), call->getIterator());
+    return llvm::any_of(between, llvm::IsaPred<WaitOp>) ? nullptr : call;
+  }
+
+  /// Such as "mlp_gate_up_proj_fprop_swiglu_amax_quantize".
+  static std::string getName(Operation *gemm, CallOp reader) {
+    std::string name = getLabel(gemm);
+    StringRef words = reader ? reader.getCallee() : "";
+    words.consume_front(gemm->getParentOfType<func::FuncOp>().getName());
+    return toKernelName(name + words);
+  }
+
+  /// Nothing waits for a weight's gradient, but a sharded program has no side streams for it.
+  bool mayRunAside(Operation *gemm) const {
+    return !isSharded && cast<GemmOpInterface>(gemm).getRole() == GemmRole::Wgrad;
+  }
+
+  /// By the cost model. `epilogue` is the kernel that `tiled` has absorbed, if any.
+  bool isFastest(Operation *gemm, KernelOp tiled, KernelOp epilogue, const GemmChoice &choice) {
+    // No library has grouped GEMMs.
+    if (!epilogue)
+      return hasGroups(gemm) || beatsLibrary(tiled, dims) ||
+             (mayRunAside(gemm) && suitsSideStream(tiled, dims));
+    std::optional<GemmKernel> built = GemmKernel::build(gemm, nullptr, nullptr, dims);
+    OwningOpRef<KernelOp> alone =
+        built ? tileGemm(*built->kernel, dims, target, choice, {}) : nullptr;
+    return alone && isWorthFusing(tiled, *alone, epilogue, dims);
+  }
+
+  bool replace(Operation *gemm, StringRef part, CallOp reader, const GemmChoice &choice) {
+    KernelOp callee = getCallee(reader);
+    std::optional<GemmKernel> built = GemmKernel::build(gemm, reader, callee, dims);
+    if (!built)
+      return false;
+    std::string name = getName(gemm, reader);
+    Preferences preferences = overrides.getFor(name);
+    SmallVector<StringRef, 2> parts = {part};
+    std::string epilogue = reader ? getKernelPart(reader) : "";
+    if (reader) {
+      preferences = choices.getSchedule(epilogue, preferences);
+      parts.push_back(epilogue);
+    }
+    OwningOpRef<KernelOp> tiled = tileGemm(*built->kernel, dims, target, choice, preferences);
+    if (!tiled || (choice.use == GemmUse::Auto && !isFastest(gemm, *tiled, callee, choice)))
+      return false;
+
+    OpBuilder builder(reader ? reader.getOperation() : gemm);
+    SmallVector<Attribute> fused = {builder.getStringAttr(getShortName(gemm))};
+    if (tiled->getMainloop().getBias())
+      fused.push_back(builder.getStringAttr("bias"));
+    if (reader)
+      llvm::append_range(fused, reader.getFused());
+    tiled->setSymName(name);
+    choices.markParts(*tiled, parts);
+    auto call = CallOp::create(builder, gemm->getLoc(), ValueRange(built->originals).getTypes(),
+                               symbols.insert(tiled.release()).getValue(), built->inputs,
+                               built->tied, built->zeroed, builder.getArrayAttr(fused));
+
+    SmallVector<Operation *> users = getUsersThroughViews(gemm->getResult(0));
+    for (Operation *user : llvm::reverse(users))
+      if (isView(user) && user->isBeforeInBlock(call))
+        user->moveAfter(call);
+    for (auto [original, result] : llvm::zip_equal(built->originals, call.getResults()))
+      original.replaceAllUsesWith(result);
+    if (reader) {
+      reader.erase();
+      symbols.erase(callee);
+    }
+    gemm->erase();
+    calls.push_back(call);
+    return true;
+  }
+
+  SymbolTable symbols;
+  llvm::StringSet<> shared;
+  ProgramDims dims;
+  const Target &target;
+  const Overrides &overrides;
+  const Choices &choices;
+  bool isSharded;
+  SmallVector<CallOp> calls;
+};
+
+struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    if (failed(generate(getOperation())))
+      signalPassFailure();
+  }
+
+  LogicalResult generate(ModuleOp module) {
+    FailureOr<Target> found = findTarget(target, module);
+    if (failed(found))
+      return failure();
+    llvm::Expected<GemmRules> rules = GemmRules::parse(gemms);
+    if (!rules)
+      return emitError(module.getLoc(), llvm::toString(rules.takeError()));
+    llvm::Expected<Overrides> overrides = Overrides::parse(schedule);
+    if (!overrides)
+      return emitError(module.getLoc(), llvm::toString(overrides.takeError()));
+    FailureOr<Choices> choices = Choices::read(module);
+    if (failed(choices))
+      return failure();
+
+    SmallVector<Operation *> ops;
+    module.walk([&](GemmOpInterface op) { ops.push_back(op); });
+    SmallVector<std::string> labels = getUniqueLabels(ops);
+    if (std::optional<StringRef> pattern = rules->findUnmatched(labels))
+      return emitError(module.getLoc())
+             << "the GEMM rule for '" << *pattern << "' matches no GEMM; the labels are "
+             << (labels.empty() ? "none" : llvm::join(labels, ", "));
+    GemmGenerator generator(module, *found, *overrides, *choices);
+    auto parts = llvm::map_to_vector(ops, [&](Operation *op) { return generator.getPart(op); });
+    for (auto [op, label, part] : llvm::zip_equal(ops, labels, parts)) {
+      GemmChoice choice = choices->getGemm(part, rules->getFor(label));
+      if (!choice.algorithm.empty() && choice.use != GemmUse::Library)
+        return emitError(op->getLoc())
+               << "an algorithm for " << label << " needs the setting library";
+      generator.run(op, {label, part}, choice);
+    }
+
+    for (auto entry : module.getOps<func::FuncOp>())
+      for (Operation &op : llvm::make_early_inc_range(llvm::reverse(entry.front())))
+        if (isView(&op) && op.use_empty())
+          op.erase();
+    return generator.finish();
+  }
+};
+
+} // namespace

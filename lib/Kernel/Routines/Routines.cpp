@@ -1,0 +1,297 @@
+// Each function here follows the parameter list of its routine in lib/Cuda/device.
+
+#include "Routines.h"
+
+#include "lib/Kernel/Fusion/TileOps.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+namespace {
+
+constexpr int64_t kWarp = 32, kWarps = 8, kThreads = kWarps * kWarp;
+
+/// The fields of a te_kernel.routine.
+struct Routine {
+  StringRef callee, header;
+  SmallVector<Attribute> parameters;
+  SmallVector<Value> buffers;
+  SmallVector<AffineExpr> sizes;
+  AffineExpr blocks;
+  int64_t threads = kThreads, sharedBytes = 0;
+};
+
+class RoutineBuilder {
+public:
+  RoutineBuilder(const ProgramDims &dims, CallBuilder &call)
+      : dims(dims), call(call), builder(OpBuilder::atBlockEnd(call.getBody())) {}
+
+  Routine describe(TransposeOp op) {
+    Placement input(op.getInput());
+    Shape shape = getShape(op.getInput().getType());
+    bool keepsColumns = op.getPermutation().back() == std::ssize(shape) - 1;
+    int64_t width = keepsColumns ? getAccessWidth(op.getInput()) : 1;
+    return {.callee = "permute",
+            .parameters = {number(kThreads), number(width), number(input.offset),
+                           number(input.rowStride), op.getPermutationAttr()},
+            .buffers = {read(op.getInput()), call.write(op)},
+            .sizes = llvm::map_to_vector(shape, [&](Dim dim) { return dims.getElements(dim); }),
+            .blocks = dims.getElements(shape).ceilDiv(kThreads * width)};
+  }
+
+  Routine describe(UpdateScaleOp op) {
+    return {.callee = "update_scale",
+            .parameters = {builder.getBoolAttr(op.getAlgorithm() == AmaxAlgorithm::MostRecent),
+                           builder.getBoolAttr(op.getFiniteOnly()), columnsOf(op.getHistory()),
+                           op.getLimitsAttr()},
+            .buffers = {call.update(op.getScales(), op.getNewScales()),
+                        call.update(op.getHistory(), op.getNewHistory())},
+            .blocks = rowsOf(op.getHistory()),
+            .threads = kWarp};
+  }
+
+  Routine describe(RouteOp op) {
+    Routine routine = describeScores("route", op);
+    routine.parameters.push_back(placeOf(op.getLogits()));
+    routine.buffers = {read(op.getLogits()), call.write(op.getWeights()),
+                       call.write(op.getExperts())};
+    return routine;
+  }
+
+  Routine describe(RouteGradOp op) {
+    Routine routine = describeScores("route_grad", op);
+    routine.parameters.append({placeOf(op.getGrad()), placeOf(op.getLogits())});
+    routine.buffers = {read(op.getGrad()), read(op.getLogits()), read(op.getExperts()),
+                       call.write(op)};
+    return routine;
+  }
+
+  Routine describe(SortByExpertOp op) {
+    return {.callee = "sort_by_expert",
+            .header = "routing",
+            .parameters = {columnsOf(op.getGroupSizes())},
+            .buffers = {read(op.getExperts()), call.write(op.getRows()),
+                        call.write(op.getGroupSizes())},
+            .sizes = {elementsOf(op.getExperts())},
+            .blocks = elementsOf(op.getGroupSizes()),
+            .threads = kWarp * kWarp,
+            .sharedBytes = 2 * kWarp * sizeof(int32_t)};
+  }
+
+  Routine describe(UnpermuteOp op) {
+    int64_t width = getAccessWidth(op.getInput());
+    Value weights = op.getWeights() ? op.getWeights() : op.getInput();
+    return {.callee = "unpermute",
+            .header = "routing",
+            .parameters = {number(width), columnsOf(op), columnsOf(op.getRows()),
+                           builder.getBoolAttr(bool(op.getWeights())), placeOf(op.getInput()),
+                           placeOf(weights)},
+            .buffers = {read(op.getInput()), read(op.getRows()), read(weights), call.write(op)},
+            .sizes = {rowsOf(op)},
+            .blocks = elementsOf(op).ceilDiv(kThreads * width)};
+  }
+
+  Routine describe(PermutedDotOp op) {
+    int64_t width = std::min(getAccessWidth(op.getTokens()), getAccessWidth(op.getPermuted()));
+    return {.callee = "permuted_dot",
+            .header = "routing",
+            .parameters = {number(width), columnsOf(op.getTokens()), columnsOf(op),
+                           placeOf(op.getTokens()), placeOf(op.getPermuted())},
+            .buffers = {read(op.getTokens()), read(op.getPermuted()), read(op.getRows()),
+                        call.write(op)},
+            .sizes = {elementsOf(op)},
+            .blocks = elementsOf(op).ceilDiv(kWarps)};
+  }
+
+  Routine describe(GroupTableOp op) {
+    GroupsType type = op.getGroups().getType();
+    Value sizes = op.getGroupSizes(), offsets = op.getGroupOffsets() ? op.getGroupOffsets() : sizes;
+    Value table = call.write(op.getGroups());
+    return {.callee = "group_table",
+            .parameters = {number(type.getCount()), number(type.getMaxTiles()),
+                           builder.getBoolAttr(bool(op.getGroupOffsets())),
+                           number(op.getErrors() ? kBadGroups : 0)},
+            .buffers = {read(sizes), read(offsets),
+                        op.getErrors() ? call.update(op.getErrors(), op.getNewErrors()) : table,
+                        table},
+            .sizes = {dims.getElements(getShape(type.getRows()))},
+            .blocks = builder.getAffineConstantExpr(type.getCount() + 1),
+            .threads = kWarp};
+  }
+
+  Routine describe(CheckIndicesOp op) {
+    Value indices = op.getIndices();
+    Routine routine =
+        describeIndices(op.getLimit() ? "check_indices" : "check_permutation", indices);
+    routine.parameters.push_back(number(kBadIndices));
+    routine.buffers.push_back(call.update(op.getErrors(), op));
+    if (op.getLimit()) {
+      routine.sizes.push_back(builder.getAffineConstantExpr(op.getLimitAttr().getInt()));
+      return routine;
+    }
+    constexpr int64_t kSpan = 8192;
+    routine.parameters.push_back(number(kSpan));
+    routine.blocks = elementsOf(indices).ceilDiv(kSpan);
+    routine.sharedBytes = kSpan;
+    return routine;
+  }
+
+  Routine describeInversion(Value rows) {
+    Routine routine = describeIndices("invert_rows", rows);
+    routine.buffers.push_back(call.write(rows));
+    return routine;
+  }
+
+  Routine describe(const GroupSums &sums) {
+    int64_t groups = cast<GroupsType>(sums.table.getType()).getCount();
+    return {.callee = "fold_groups",
+            .parameters = {number(kThreads), number(groups), number(sums.bandsPerTile),
+                           number(sums.columns), number(sums.offset), number(sums.groupStride)},
+            .buffers = {read(sums.partials), read(sums.table), call.write(sums.result)},
+            .blocks = builder.getAffineConstantExpr(groups * sums.columns).ceilDiv(kThreads)};
+  }
+
+  Routine describe(PlanSendingOp op) {
+    Shape buffer = getShape(op.getSources().getType());
+    int64_t rows = getMaxElements(getShape(op.getPlaces().getType()));
+    return describePlan(
+        "plan_sending", op,
+        {number(buffer[0].bound), columnsOf(op.getKept()), number(buffer[1].bound), number(rows)});
+  }
+
+  Routine describe(PlanReceivingOp op) {
+    Shape buffer = getShape(op.getSources().getType());
+    Routine routine = describePlan(
+        "plan_receiving", op,
+        {number(buffer[0].bound), columnsOf(op.getGroupSizes()), number(buffer[1].bound)});
+    routine.sharedBytes = getStorage(op.getCounts().getType()).front().bytes;
+    return routine;
+  }
+
+  Routine describe(SplitSeedOp op) {
+    return describePlan("split_seed", op, {number(getColumns(op.getType()) / 2)});
+  }
+
+  Routine describe(SelectRowsOp op) {
+    int64_t width = getAccessWidth(op.getInput());
+    return {.callee = "select_rows",
+            .header = "dispatch",
+            .parameters = {number(width), columnsOf(op), placeOf(op.getInput())},
+            .buffers = {read(op.getInput()), read(op.getSources()), call.write(op)},
+            .sizes = {rowsOf(op.getInput()), rowsOf(op)},
+            .blocks = elementsOf(op).ceilDiv(kThreads * width)};
+  }
+
+  Routine describe(ClearPaddingOp op) {
+    int64_t width = getAccessWidth(op.getInput());
+    return {.callee = "clear_padding",
+            .header = "attention",
+            .parameters = {number(kThreads), number(width), columnsOf(op), placeOf(op.getInput())},
+            .buffers = {read(op.getInput()), read(op.getLengths()), call.write(op)},
+            .sizes = {rowsOf(op), dims.getElements(getShape(op.getType())[1])},
+            .blocks = elementsOf(op).ceilDiv(kThreads * width)};
+  }
+
+  void create(Operation *op, const Routine &routine) {
+    create(op->getLoc(),
+           llvm::to_vector(llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes())),
+           routine);
+  }
+
+  /// `moved` are the types of what it reads and writes.
+  void create(Location loc, ArrayRef<Type> moved, const Routine &routine) {
+    int64_t bytes = 0;
+    for (Type type : moved)
+      bytes += getStorage(type).front().bytes;
+
+    RoutineOp::create(builder, loc, routine.callee, builder.getArrayAttr(routine.parameters),
+                      routine.buffers, dims.getMap(routine.sizes), dims.getMap(routine.blocks),
+                      routine.threads, bytes,
+                      routine.header.empty() ? nullptr : builder.getStringAttr(routine.header),
+                      routine.sharedBytes);
+  }
+
+private:
+  template <class Op>
+  Routine describeScores(StringRef callee, Op op) {
+    return {.callee = callee,
+            .header = "routing",
+            .parameters = {builder.getBoolAttr(op.getScore() == Score::Sigmoid),
+                           builder.getBoolAttr(op.getRenormalize()), columnsOf(op.getLogits()),
+                           columnsOf(op.getExperts())},
+            .sizes = {rowsOf(op.getLogits())},
+            .blocks = rowsOf(op.getLogits()).ceilDiv(kWarps)};
+  }
+
+  Routine describeIndices(StringRef callee, Value indices) {
+    return {.callee = callee,
+            .header = "indices",
+            .parameters = {number(kThreads)},
+            .buffers = {read(indices)},
+            .sizes = {elementsOf(indices)},
+            .blocks = elementsOf(indices).ceilDiv(kThreads)};
+  }
+
+  /// An op of one operand and fixed sizes, with a thread for each element of its longest result.
+  Routine describePlan(StringRef callee, Operation *op, ArrayRef<Attribute> parameters) {
+    Routine routine{.callee = callee,
+                    .header = "dispatch",
+                    .parameters = llvm::to_vector(parameters),
+                    .buffers = {read(op->getOperand(0))}};
+    int64_t threads = 0;
+    for (Value result : op->getResults()) {
+      routine.buffers.push_back(call.write(result));
+      threads = std::max(threads, getMaxElements(getShape(result.getType())));
+    }
+    routine.blocks = builder.getAffineConstantExpr(llvm::divideCeilSigned(threads, kThreads));
+    return routine;
+  }
+
+  /// A whole vector where each row of a matrix is made of aligned ones, or else one element.
+  static int64_t getAccessWidth(Value matrix) {
+    constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
+    View view = resolveView(matrix);
+    return (view.offset | view.pitch | getColumns(matrix.getType())) % kVector == 0 ? kVector : 1;
+  }
+
+  Value read(Value value) { return call.read(resolveView(value).source); }
+  Attribute number(int64_t value) { return builder.getI64IntegerAttr(value); }
+  Attribute columnsOf(Value value) { return number(getColumns(value.getType())); }
+  AffineExpr rowsOf(Value value) { return dims.getElements(getRowShape(value.getType())); }
+  AffineExpr elementsOf(Value value) { return dims.getElements(getShape(value.getType())); }
+
+  Attribute placeOf(Value value) {
+    View view = resolveView(value);
+    return builder.getDenseI64ArrayAttr({view.offset, view.pitch});
+  }
+
+  const ProgramDims &dims;
+  CallBuilder &call;
+  OpBuilder builder;
+};
+
+} // namespace
+
+void kernel::addInversion(Value rows, const ProgramDims &dims, CallBuilder &call) {
+  RoutineBuilder builder(dims, call);
+  builder.create(rows.getLoc(), {rows.getType(), rows.getType()}, builder.describeInversion(rows));
+}
+
+void kernel::addGroupFold(const GroupSums &sums, const ProgramDims &dims, CallBuilder &call) {
+  RoutineBuilder builder(dims, call);
+  builder.create(sums.result.getLoc(), sums.partials.getType(), builder.describe(sums));
+}
+
+bool kernel::addRoutine(Operation *op, const ProgramDims &dims, CallBuilder &call) {
+  return llvm::TypeSwitch<Operation *, bool>(op)
+      .Case<PlanSendingOp, PlanReceivingOp, SplitSeedOp, SelectRowsOp, TransposeOp, UpdateScaleOp,
+            RouteOp, RouteGradOp, SortByExpertOp, UnpermuteOp, PermutedDotOp, GroupTableOp,
+            CheckIndicesOp, ClearPaddingOp>([&](auto known) {
+        RoutineBuilder builder(dims, call);
+        builder.create(op, builder.describe(known));
+        return true;
+      })
+      .Default(false);
+}

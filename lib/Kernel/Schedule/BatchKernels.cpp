@@ -1,0 +1,288 @@
+// te-batch-kernels: merges launches that are too small to be worth one of their own.
+
+#include "dialects/kernel/Annotations.h"
+#include "dialects/te/Ops.h"
+#include "dialects/te/Ranks.h"
+#include "dialects/te/Signature.h"
+#include "lib/Kernel/CallBuilder.h"
+#include "lib/Kernel/SharedKernels.h"
+#include "te/Kernel/Passes.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_BATCHKERNELSPASS
+#include "te/Kernel/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+namespace {
+
+/// Kernels of one kind need similar registers and shared memory.
+enum class Kind : uint8_t { Tiles, Folds, Other };
+
+/// More would pass the limit on a kernel's parameters, and take NVRTC longer than they save.
+constexpr int64_t kMostSections = 24;
+
+class Batcher {
+public:
+  Batcher(func::FuncOp entry, SymbolTable &symbols)
+      : entry(entry), symbols(symbols), shared(findSharedKernels(symbols.getOp())),
+        dims(symbols.getOp()), isSharded(!getRankGroups(cast<ModuleOp>(symbols.getOp())).empty()) {}
+
+  void run() {
+    bool hasSeenAttention = false;
+    for (Operation *op : llvm::to_vector(llvm::make_pointer_range(entry.front()))) {
+      if (auto call = dyn_cast<CallOp>(op)) {
+        add(call);
+      } else if (isa<AttentionOp, AttentionGradOp>(op)) {
+        covered = isa<AttentionOp>(op) && isWorthCovering(op) ? op : nullptr;
+        // Stacked blocks then get equal batches, which compile once.
+        if (std::exchange(hasSeenAttention, true) || covered)
+          hosts.clear();
+      }
+    }
+  }
+
+private:
+  void add(CallOp call) {
+    for (auto [result, input] : llvm::zip_equal(call.getResults(), call.getTied()))
+      if (input != -1 && result.hasOneUse() && onlyRaises(call, input) &&
+          isWeight(call.getOperand(input)))
+        weights.insert(result);
+    Kind kind = getKind(call);
+    if (kind == Kind::Other)
+      return;
+    // Moving anything else up would make activations live longer.
+    bool onWeights = llvm::all_of(call.getInputs(), [&](Value input) { return isWeight(input); });
+    if (onWeights)
+      weights.insert_range(call.getResults());
+    if (covered && onWeights && tilesParameters(call))
+      hoist(call, covered);
+    CallOp *host = llvm::find_if(hosts, [&](CallOp host) {
+      bool mayMove = onWeights || kind == Kind::Folds ||
+                     (host == call->getPrevNode() && isGrouped(call) && isGrouped(host));
+      return mayMove && canJoin(call, host);
+    });
+    if (host == hosts.end())
+      hosts.push_back(call);
+    else if (countSections(*host) + countSections(call) > kMostSections)
+      hosts.assign({call});
+    else
+      *host = join(call, *host);
+  }
+
+  KernelOp getKernel(CallOp call) { return symbols.lookup<KernelOp>(call.getCallee()); }
+
+  int64_t countSections(CallOp call) {
+    return std::ssize(getKernel(call).getBody()->getOperations());
+  }
+
+  Kind getKind(CallOp call) {
+    KernelOp kernel = getKernel(call);
+    auto sections = kernel.getOps<SectionOp>();
+    if (!kernel.isScheduled() || kernel.getMainloop() || !kernel.getOps<RoutineOp>().empty() ||
+        shared.contains(call.getCallee()) ||
+        llvm::any_of(sections, [](SectionOp section) { return section.getSegment().has_value(); }))
+      return Kind::Other;
+    return (*sections.begin()).getScheduleAttr().getBand() == 0 ? Kind::Folds : Kind::Tiles;
+  }
+
+  bool isGrouped(CallOp call) {
+    return llvm::all_of(getKernel(call).getOps<SectionOp>(),
+                        [](SectionOp section) { return section.getGroups().has_value(); });
+  }
+
+  /// Whether the casts of weights from `attention` to the next are worth a launch and a stream.
+  bool isWorthCovering(Operation *attention) {
+    constexpr int64_t kLeastBytes = 64 << 20;
+    int64_t bytes = 0;
+    for (Operation *op = attention->getNextNode(); op && !isa<AttentionOp>(op);
+         op = op->getNextNode())
+      if (auto call = dyn_cast<CallOp>(op); call && tilesParameters(call))
+        bytes += getKernel(call).getBytesMoved(dims);
+    return !isSharded && bytes >= kLeastBytes;
+  }
+
+  /// Whether `call` casts matrices of parameters, or takes their amaxes.
+  bool tilesParameters(CallOp call) {
+    return getKind(call) == Kind::Tiles && llvm::any_of(call.getInputs(), [&](Value input) {
+             auto argument = dyn_cast<BlockArgument>(input);
+             return argument && getPort(argument).role == Role::Parameter &&
+                    getShape(input.getType()).size() > 1;
+           });
+  }
+
+  /// Moves `call` before `first` if its inputs are ready there. It then raises its histories ahead
+  /// of the calls that it has passed.
+  void hoist(CallOp call, Operation *first) {
+    SmallVector<Value> inputs(call.getInputs());
+    for (int64_t input :
+         llvm::make_filter_range(call.getTied(), [](int64_t i) { return i >= 0; })) {
+      inputs[input] = getBeforeRaising(inputs[input], first);
+      if (!onlyRaises(call, input) || !inputs[input].hasOneUse())
+        return;
+    }
+    if (!llvm::all_of(inputs, [&](Value input) { return isReadyAt(input, first); }))
+      return;
+    for (auto [result, input] : llvm::zip_equal(call.getResults(), call.getTied())) {
+      if (input == -1)
+        continue;
+      result.replaceAllUsesWith(call.getOperand(input));
+      inputs[input].replaceAllUsesWith(result);
+      call.setOperand(input, inputs[input]);
+    }
+    call->moveBefore(first);
+  }
+
+  static bool isReadyAt(Value value, Operation *op) {
+    Operation *producer = value.getDefiningOp();
+    return !producer || producer->isBeforeInBlock(op);
+  }
+
+  /// Whether a value depends on no activation, but for the maxima that were raised in it.
+  bool isWeight(Value value) {
+    auto argument = dyn_cast<BlockArgument>(value);
+    if (!argument)
+      return weights.contains(value);
+    Port port = getPort(argument);
+    auto tensor = dyn_cast<RankedTensorType>(port.type);
+    return llvm::is_contained({Role::Parameter, Role::State, Role::Record}, port.role) ||
+           (tensor && tensor.getRank() == 0);
+  }
+
+  /// Whether `op` loads the newest amax of a history, which no kernel raises.
+  static bool loadsNewestAmax(Operation *op) {
+    return isa<LoadOp>(op) && llvm::all_of(op->getUses(), [](OpOperand &use) {
+             if (auto rehearse = dyn_cast<RehearseOp>(use.getOwner()))
+               return use.get() == rehearse.getNewest();
+             auto compute = dyn_cast<ComputeOp>(use.getOwner());
+             return compute && compute.getFunction() == Function::DelayedScale &&
+                    use.getOperandNumber() == 1;
+           });
+  }
+
+  /// Whether all that `call` does to an input is to raise maxima in it, which commutes.
+  bool onlyRaises(CallOp call, unsigned input) {
+    Value buffer = CallArguments(call, getKernel(call)).inputs[input].front();
+    return llvm::is_contained(call.getTied(), input) &&
+           llvm::all_of(buffer.getUsers(), [](Operation *user) {
+             return isa<RaiseMaxOp>(user) || loadsNewestAmax(user);
+           });
+  }
+
+  /// Follows a history back through the calls that only raised it, from `first` on.
+  Value getBeforeRaising(Value value, Operation *first) {
+    for (CallOp call; (call = value.getDefiningOp<CallOp>()) && !call->isBeforeInBlock(first);) {
+      int64_t input = call.getTied()[cast<OpResult>(value).getResultNumber()];
+      if (input == -1 || !value.hasOneUse() || !onlyRaises(call, input))
+        break;
+      value = call.getOperand(input);
+    }
+    return value;
+  }
+
+  /// The input of `host` that holds the history which `call` goes on raising, if there is one.
+  Value getSharedHistory(CallOp call, unsigned input, CallOp host) {
+    if (!onlyRaises(call, input))
+      return {};
+    Value earlier = getBeforeRaising(call.getOperand(input), host);
+    for (OpOperand &held : host->getOpOperands())
+      if (held.get() == earlier && onlyRaises(host, held.getOperandNumber()))
+        return earlier;
+    return {};
+  }
+
+  bool canJoin(CallOp call, CallOp host) {
+    if (call->isBeforeInBlock(host) || getKind(host) != getKind(call) ||
+        getKernel(host).getThreads() != getKernel(call).getThreads() ||
+        getKernel(host).getOccupancy() != getKernel(call).getOccupancy())
+      return false;
+    for (auto [index, input] : llvm::enumerate(call.getInputs())) {
+      if (getSharedHistory(call, index, host))
+        continue;
+      if (llvm::is_contained(call.getTied(), int64_t(index)) || !isReadyAt(input, host))
+        return false;
+    }
+    return true;
+  }
+
+  /// Moves the sections of `call` into `merged`. `histories` replaces some of its inputs; their
+  /// results are then left to the host.
+  void absorb(CallBuilder &merged, CallOp call, ArrayRef<Value> histories) {
+    KernelOp kernel = getKernel(call);
+    CallArguments arguments(call, kernel);
+    for (auto [input, history, parts] : llvm::zip(call.getInputs(), histories, arguments.inputs))
+      for (auto [part, argument] : llvm::enumerate(parts))
+        Value(argument).replaceAllUsesWith(merged.read(history ? history : input, part));
+    for (auto [index, result] : llvm::enumerate(call.getResults())) {
+      if (int64_t input = call.getTied()[index]; input != -1) {
+        if (histories[input])
+          result.replaceAllUsesWith(call.getOperand(input));
+        else
+          merged.update(call.getOperand(input), result);
+        continue;
+      }
+      if (llvm::is_contained(call.getZeroed(), int64_t(index)))
+        merged.accumulate(result);
+      for (auto [part, argument] : llvm::enumerate(arguments.results[index]))
+        Value(argument).replaceAllUsesWith(merged.write(result, part));
+    }
+    merged.getBody()->getOperations().splice(merged.getBody()->end(),
+                                             kernel.getBody()->getOperations());
+    symbols.erase(kernel);
+  }
+
+  CallOp join(CallOp call, CallOp host) {
+    SmallVector<Value> histories;
+    for (unsigned input : llvm::seq(call.getNumOperands()))
+      histories.push_back(getSharedHistory(call, input, host));
+    SmallVector<Attribute> parts;
+    for (CallOp old : {host, call})
+      if (auto own = getKernel(old)->getAttrOfType<ArrayAttr>(kPartsAttr))
+        llvm::append_range(parts, own);
+    CallBuilder merged(host.getLoc());
+    absorb(merged, host, SmallVector<Value>(host.getNumOperands()));
+    absorb(merged, call, histories);
+
+    OpBuilder builder(host);
+    SmallVector<Attribute> fused(host.getFused().getValue());
+    llvm::append_range(fused, call.getFused());
+    CallOp joined = merged.finish(builder, symbols, host.getCallee(), builder.getArrayAttr(fused));
+    if (!parts.empty())
+      getKernel(joined)->setAttr(kPartsAttr, builder.getArrayAttr(parts));
+    for (auto [original, result] : llvm::zip(merged.getOriginals(), joined.getResults())) {
+      original.replaceAllUsesWith(result);
+      if (weights.erase(original))
+        weights.insert(result);
+    }
+    for (CallOp old : {call, host}) {
+      for (Value result : old.getResults())
+        weights.erase(result);
+      old.erase();
+    }
+    return joined;
+  }
+
+  func::FuncOp entry;
+  SymbolTable &symbols;
+  llvm::StringSet<> shared;
+  ProgramDims dims;
+  bool isSharded;
+  /// The calls that later ones may join.
+  SmallVector<CallOp> hosts;
+  /// The attention before which casts of weights gather, if any.
+  Operation *covered = nullptr;
+  DenseSet<Value> weights;
+};
+
+struct BatchKernels : te::impl::BatchKernelsPassBase<BatchKernels> {
+  void runOnOperation() override {
+    SymbolTable symbols(getOperation());
+    for (auto entry : llvm::to_vector(getOperation().getOps<func::FuncOp>()))
+      Batcher(entry, symbols).run();
+  }
+};
+
+} // namespace

@@ -1,0 +1,38 @@
+// What a section asks of its schedule. Fusion consults this, so that it forms no section that
+// cannot be scheduled.
+
+#ifndef TE_LIB_KERNEL_SCHEDULE_DEMANDS_H
+#define TE_LIB_KERNEL_SCHEDULE_DEMANDS_H
+
+#include "dialects/kernel/Ops.h"
+#include "te/Target/Target.h"
+
+namespace mlir::te::kernel {
+
+/// A longer segment takes more than one vector for each lane of a warp.
+constexpr int64_t kLongestShortSegment = 256;
+
+struct Demands {
+  int64_t columns = 0;
+  /// 0 if the columns are independent.
+  int64_t segment = 0;
+  bool sumsSegments = false;
+  /// The largest window, in the section's own rows and columns. Windows down the columns do not
+  /// count in `windowRows`, since a transposed body takes them.
+  int64_t windowRows = 1, windowColumns = 1;
+  int64_t transposedStores = 0, transposedBodies = 0;
+
+  static Demands of(SectionOp section);
+
+  /// Of two sections with the same columns. There are none if their segments differ.
+  static std::optional<Demands> combine(const Demands &a, const Demands &b);
+
+  bool hasLongSegment() const { return segment > kLongestShortSegment; }
+
+  /// Why no schedule meets these demands, or nothing if one does.
+  StringRef findObstacle(const Target &target) const;
+};
+
+} // namespace mlir::te::kernel
+
+#endif // TE_LIB_KERNEL_SCHEDULE_DEMANDS_H

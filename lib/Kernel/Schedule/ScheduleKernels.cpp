@@ -1,0 +1,193 @@
+// te-schedule-kernels: schedules each kernel, and splits the sums that then span several blocks.
+
+#include "lib/Kernel/CallBuilder.h"
+#include "lib/Kernel/Choices.h"
+#include "lib/Kernel/Routines/Routines.h"
+#include "te/Kernel/Passes.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_SCHEDULEKERNELSPASS
+#include "te/Kernel/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+static bool spansBlocks(Operation *op) {
+  auto sum = dyn_cast<SumColumnsOp>(op);
+  return sum && !sum.getPartial() &&
+         cast<SectionOp>(sum->getParentOp()).getScheduleAttr().getBand() != 0;
+}
+
+/// Makes `sum` write a row for each band to a new last argument, whose tensor type is returned.
+static Type makePartial(SumColumnsOp sum, const ProgramDims &dims) {
+  auto section = cast<SectionOp>(sum->getParentOp());
+  Type f32 = Float32Type::get(sum.getContext());
+  sum.getBufferMutable().assign(
+      section->getBlock()->addArgument(BufferType::get(f32), sum.getLoc()));
+  sum.setOffset(0);
+  sum.setPartial(true);
+  return RankedTensorType::get({dims.getBound(section.getBands()), int64_t(section.getColumns())},
+                               f32);
+}
+
+namespace {
+
+/// The partial sums for one range of a result.
+struct Fold {
+  Value result;
+  int64_t offset, period;
+  AffineMap rows;
+  /// For sums by group, the call's input that is their table.
+  Value table;
+  int64_t band, groupStride;
+};
+
+} // namespace
+
+static void addFold(CallBuilder &call, const Fold &fold, Value partials, const ProgramDims &dims) {
+  if (fold.table) {
+    addGroupFold({partials, fold.table, fold.result, kGroupTileRows / fold.band, fold.period,
+                  fold.offset, fold.groupStride},
+                 dims, call);
+    return;
+  }
+  Location loc = partials.getLoc();
+  OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
+  auto section = SectionOp::create(builder, loc, fold.rows, fold.period, nullptr, ScheduleAttr());
+  builder.createBlock(&section.getRegion());
+  Value terms = LoadOp::create(builder, loc, call.read(partials), 0, fold.period, 1);
+  SumColumnsOp::create(builder, loc, terms, call.write(fold.result), fold.offset, fold.period);
+}
+
+static Operation *getFirstUser(ArrayRef<Value> values, Block *block) {
+  Operation *first = block->getTerminator();
+  for (Value value : values)
+    for (Operation *user : value.getUsers())
+      if (user->isBeforeInBlock(first))
+        first = user;
+  return first;
+}
+
+/// Replaces `call` by one that gives partial sums and one that folds them, which is returned.
+/// There is none if no sum spans blocks.
+static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &symbols,
+                                   const ProgramDims &dims) {
+  CallArguments arguments(call, kernel);
+  SmallVector<Value> kept;
+  SmallVector<int64_t> tied, zeroed;
+  SmallVector<std::pair<SumColumnsOp, Value>> sums;
+  BitVector dropped(kernel.getBody()->getNumArguments());
+  for (auto [index, result] : llvm::enumerate(call.getResults())) {
+    auto buffer = cast<BlockArgument>(arguments.results[index].front());
+    if (llvm::none_of(buffer.getUsers(), spansBlocks)) {
+      if (llvm::is_contained(call.getZeroed(), int64_t(index)))
+        zeroed.push_back(int64_t(kept.size()));
+      kept.push_back(result);
+      tied.push_back(call.getTied()[index]);
+      continue;
+    }
+    if (!llvm::all_of(buffer.getUsers(), spansBlocks) || call.getTied()[index] != -1)
+      return call.emitOpError("has a result that holds both sums over columns and other data");
+    for (Operation *user : buffer.getUsers())
+      sums.emplace_back(cast<SumColumnsOp>(user), result);
+    dropped.set(buffer.getArgNumber());
+  }
+  if (sums.empty())
+    return CallOp();
+
+  SmallVector<Type> types(ValueRange(kept).getTypes());
+  SmallVector<Fold> folds;
+  for (auto [sum, result] : sums) {
+    auto section = cast<SectionOp>(sum->getParentOp());
+    AffineExpr rows = section.getBands() * int64_t(section.getColumns() / sum.getPeriod());
+    Value table;
+    for (auto [input, parts] : llvm::zip(call.getInputs(), arguments.inputs))
+      if (parts.front() == section.getTable())
+        table = input;
+    folds.push_back({result, int64_t(sum.getOffset()), int64_t(sum.getPeriod()),
+                     AffineMap::get(0, section.getRows().getNumSymbols(), rows), table,
+                     section.getScheduleAttr().getBand(), int64_t(sum.getGroupStride())});
+  }
+  // New arguments move the old ones, so this comes after all use of `arguments`.
+  for (SumColumnsOp sum : llvm::make_first_range(sums)) {
+    types.push_back(makePartial(sum, dims));
+    tied.push_back(-1);
+  }
+  dropped.resize(kernel.getBody()->getNumArguments());
+  kernel.getBody()->eraseArguments(dropped);
+
+  OpBuilder builder(call);
+  auto first = CallOp::create(builder, call.getLoc(), types, call.getCallee(), call.getInputs(),
+                              tied, zeroed, call.getFused());
+  CallBuilder folder(call.getLoc());
+  for (auto [fold, partials] : llvm::zip(folds, first.getResults().drop_front(kept.size())))
+    addFold(folder, fold, partials, dims);
+  builder.setInsertionPoint(getFirstUser(folder.getOriginals(), call->getBlock()));
+  CallOp second =
+      folder.finish(builder, symbols, "fold_sums", builder.getStrArrayAttr({"fold_sums"}));
+
+  for (auto [original, result] : llvm::zip(kept, first.getResults()))
+    original.replaceAllUsesWith(result);
+  for (auto [original, result] : llvm::zip(folder.getOriginals(), second.getResults()))
+    original.replaceAllUsesWith(result);
+  call.erase();
+  return second;
+}
+
+LogicalResult kernel::foldSums(CallOp call, SymbolTable &symbols, const ProgramDims &dims,
+                               const Target &target) {
+  FailureOr<CallOp> fold =
+      splitSums(call, symbols.lookup<KernelOp>(call.getCallee()), symbols, dims);
+  if (failed(fold) || !*fold)
+    return fold;
+  return scheduleKernel(symbols.lookup<KernelOp>(fold->getCallee()), dims, target, {},
+                        /*folds=*/true);
+}
+
+namespace {
+
+struct ScheduleKernels : te::impl::ScheduleKernelsPassBase<ScheduleKernels> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    if (failed(scheduleModule(getOperation())))
+      signalPassFailure();
+  }
+
+  LogicalResult scheduleModule(ModuleOp module) {
+    FailureOr<Target> found = findTarget(target, module);
+    if (failed(found))
+      return failure();
+    llvm::Expected<Overrides> overrides = Overrides::parse(schedule);
+    if (!overrides)
+      return emitError(module.getLoc(), llvm::toString(overrides.takeError()));
+    FailureOr<Choices> choices = Choices::read(module);
+    if (failed(choices))
+      return failure();
+    ProgramDims dims(module);
+    SmallVector<CallOp> calls;
+    llvm::StringMap<std::string> parts;
+    module.walk([&](CallOp call) {
+      calls.push_back(call);
+      parts[call.getCallee()] = getKernelPart(call);
+    });
+    for (auto kernel : module.getOps<KernelOp>()) {
+      StringRef name = kernel.getName(), part = parts[name];
+      if (!kernel.isScheduled())
+        choices->markParts(kernel, part);
+      if (failed(scheduleKernel(kernel, dims, *found,
+                                choices->getSchedule(part, overrides->getFor(name)), false)))
+        return failure();
+    }
+
+    SymbolTable symbols(module);
+    for (CallOp call : calls)
+      if (failed(foldSums(call, symbols, dims, *found)))
+        return failure();
+    return success();
+  }
+};
+
+} // namespace

@@ -1,0 +1,140 @@
+#include "Gradients.h"
+#include "JoinedStep.h"
+#include "dialects/te/Ranks.h"
+#include "lib/Transforms/Quantize/Transfers.h"
+#include "te/Transforms/Passes.h"
+#include "te/Transforms/Ports.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_AUTODIFFPASS
+#include "te/Transforms/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+
+/// The arguments whose gradients are asked for.
+static SmallVector<BlockArgument> getTargets(func::FuncOp forward) {
+  SmallVector<BlockArgument> targets;
+  for (BlockArgument argument : forward.getArguments()) {
+    Port port = getPort(argument);
+    if (isFloatTensor(port.type) && (port.role == Role::Input || port.role == Role::Parameter) &&
+        !forward.getArgAttr(argument.getArgNumber(), kFrozenAttr))
+      targets.push_back(argument);
+  }
+  return targets;
+}
+
+/// The ops that depend on a target, in order.
+static SmallVector<Operation *> getDependentOps(func::FuncOp forward,
+                                                ArrayRef<BlockArgument> targets) {
+  DenseSet<Value> dependent(targets.begin(), targets.end());
+  SmallVector<Operation *> ops;
+  for (Operation &op : forward.front().without_terminator()) {
+    if (llvm::none_of(op.getOperands(), [&](Value value) { return dependent.contains(value); }))
+      continue;
+    ops.push_back(&op);
+    // Integers, such as a router's choices, pass no gradient on.
+    for (Value result : op.getResults())
+      if (auto tensor = dyn_cast<RankedTensorType>(result.getType());
+          !tensor || !tensor.getElementType().isInteger())
+        dependent.insert(result);
+  }
+  return ops;
+}
+
+/// The same gradient in FP32: without its last rounding, where its producer can give that.
+static Value widen(ImplicitLocOpBuilder &builder, Value gradient) {
+  Type wide = withElementType(gradient.getType(), builder.getF32Type());
+  if (auto convert = gradient.getDefiningOp<ConvertOp>())
+    return widen(builder, convert.getInput());
+  if (auto sum = gradient.getDefiningOp<AllReduceOp>())
+    return AllReduceOp::create(builder, wide, sum.getKind(), widen(builder, sum.getInput()),
+                               sum.getRanks());
+  if (!isa_and_present<GemmOp, ColumnSumOp, GroupedGemmOp, GroupedColumnSumOp>(
+          gradient.getDefiningOp()))
+    return builder.createOrFold<ConvertOp>(wide, gradient);
+  Value copy = OpBuilder(gradient.getDefiningOp()).clone(*gradient.getDefiningOp())->getResult(0);
+  copy.setType(wide);
+  return copy;
+}
+
+static void buildBackward(func::FuncOp forward, func::FuncOp backward,
+                          ArrayRef<BlockArgument> targets, ArrayRef<Operation *> ops,
+                          ArrayRef<std::string> fp32Gradients) {
+  Gradients gradients;
+  for (auto [index, value] : llvm::enumerate(forward.front().getTerminator()->getOperands()))
+    if (Port port = getResultPort(forward, index);
+        port.role == Role::Output && isFloatTensor(port.type)) {
+      BlockArgument gradient =
+          addArgument(backward, port.type, getGradientName(port), Role::OutputGradient);
+      if (Attribute sharding = forward.getResultAttr(index, kShardingAttr))
+        backward.setArgAttr(gradient.getArgNumber(), kShardingAttr, sharding);
+      gradients.add(value, gradient);
+    }
+
+  ImplicitLocOpBuilder builder(forward.getLoc(), backward.front().getTerminator());
+  for (Operation *op : llvm::reverse(ops)) {
+    builder.setLoc(op->getLoc());
+    for (OpResult result : op->getResults())
+      if (Value gradient = gradients.sum(builder, result))
+        backpropagate(builder, result, gradient, gradients);
+  }
+  NewPorts ports(backward);
+  for (BlockArgument target : targets) {
+    builder.setLoc(target.getLoc());
+    Value gradient = gradients.sum(builder, target);
+    if (!gradient)
+      gradient = ZerosOp::create(builder, target.getType());
+    if (llvm::is_contained(fp32Gradients, getPort(target).name.getValue()))
+      gradient = widen(builder, gradient);
+    ports.addResult(gradient, getGradientName(getPort(target)), Role::Gradient,
+                    forward.getArgAttr(target.getArgNumber(), kShardingAttr));
+  }
+}
+
+static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gradients) {
+  if (failed(verifyProgram(module)))
+    return failure();
+  if (Operation *backward = module.lookupSymbol(kBackwardEntry)) {
+    eraseFanOuts(module);
+    if (fp32Gradients.empty())
+      return success();
+    return backward->emitError("fp32-gradients has no effect on a program that has a @backward");
+  }
+
+  auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
+  SmallVector<BlockArgument> targets = getTargets(forward);
+  if (targets.empty())
+    return forward.emitError() << "no input or parameter of @forward wants a gradient; compile "
+                                  "with --inference, or remove a te.frozen";
+  for (StringRef name : fp32Gradients)
+    if (llvm::none_of(targets, [&](BlockArgument target) { return getPort(target).name == name; }))
+      return forward.emitError() << "fp32-gradients names '" << name
+                                 << "', which is no argument of @forward that wants a gradient";
+  eraseDeadOps(forward);
+  SmallVector<Operation *> ops = getDependentOps(forward, targets);
+  for (Operation *op : ops)
+    if (failed(checkDifferentiable(op)))
+      return failure();
+
+  func::FuncOp backward = createEntry(module, kBackwardEntry, forward.getLoc());
+  {
+    JoinedStep step(module);
+    buildBackward(forward, backward, targets, ops, fp32Gradients);
+    eraseFanOuts(module);
+  }
+  // The new ports may have taken a name that was in use.
+  return verifyProgram(module);
+}
+
+namespace {
+struct Autodiff : te::impl::AutodiffPassBase<Autodiff> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    if (failed(differentiate(getOperation(), *fp32Gradients)))
+      signalPassFailure();
+  }
+};
+} // namespace
