@@ -3,7 +3,7 @@
 
 include "dialects/kernel/Primitives.td"
 
-// Each is the enumerator of that name in the device library's product.cuh.
+// Each is the enumerator of that name in the device library's problem.cuh.
 def Kernel_Scaling : I32Enum<"Scaling", "the scales of a product's operands", [
     I32EnumCase<"None", 0, "none">, I32EnumCase<"Tensor", 1, "tensor">,
     I32EnumCase<"RowsByBlocks", 2, "rows_by_blocks">,

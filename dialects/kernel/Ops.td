@@ -103,18 +103,18 @@ def Kernel_RoutineOp : Kernel_Op<"routine", [HasParent<"KernelOp">]> {
   let summary = "Calls a function of the device library that is no tile program";
   let description = [{
     Each of `blocks` blocks calls `te::callee<parameters...>(block, buffers..., sizes...)` from
-    `callee.cuh`, or from `header` if one is named. A parameter is an integer, a boolean, an FP32
+    the device library's `header`. A parameter is an integer, a boolean, an FP32
     number, an element type, or an array of integers or of FP32 numbers, which arrives as a
     `te::List`. `bytes` is its memory traffic at the bounds, for the report, and `shared_bytes` the
     shared memory of a block.
 
-    (C1) `callee` and `header` are C identifiers, and `blocks` has one result.
+    (C1) `callee` is a C identifier, `header` is `FOLDER/NAME.cuh`, and `blocks` has one result.
     (C2) Each parameter is of a kind listed above.
   }];
   let arguments = (ins StrAttr:$callee, ArrayAttr:$parameters, Variadic<Kernel_BufferType>:$buffers,
                        AffineMapAttr:$sizes, AffineMapAttr:$blocks,
                        ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<1024>]>:$threads,
-                       I64Attr:$bytes, OptionalAttr<StrAttr>:$header,
+                       I64Attr:$bytes, StrAttr:$header,
                        DefaultValuedOptionalAttr<Kernel_Count, "0">:$shared_bytes);
   let assemblyFormat = "$callee $parameters `(` $buffers `)` attr-dict `:` type($buffers)";
   let hasVerifier = 1;

@@ -169,8 +169,10 @@ LogicalResult TransposedOp::verifyRegions() {
 }
 
 LogicalResult RoutineOp::verify() {
-  if (!isIdentifier(getCallee()) || !isIdentifier(getHeader().value_or(getCallee()))) // C1
-    return emitOpError("needs a callee and a header that are C identifiers");
+  auto [folder, file] = getHeader().split('/');
+  if (!isIdentifier(getCallee()) || !isIdentifier(folder) || !file.consume_back(".cuh") || // C1
+      !isIdentifier(file))
+    return emitOpError("needs a callee that is a C identifier, and a header FOLDER/NAME.cuh");
   if (getBlocks().getNumResults() != 1)
     return emitOpError("needs one expression for its blocks");
   for (Attribute parameter : getParameters()) // C2

@@ -1,4 +1,4 @@
-file(GLOB headers CONFIGURE_DEPENDS device/*.cuh)
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS device/*.cuh)
 set(embedded ${TE_GENERATED_DIR}/te/Cuda/DeviceHeaders.inc)
 add_custom_command(
   OUTPUT ${embedded} DEPENDS ${headers} EmbedHeaders.cmake VERBATIM

@@ -2,7 +2,7 @@
 
 set(text)
 foreach(header IN LISTS HEADERS)
-  cmake_path(GET header FILENAME name)
+  file(RELATIVE_PATH name ${CMAKE_CURRENT_LIST_DIR}/device ${header})
   file(READ ${header} contents)
   string(APPEND text "{\"${name}\", R\"cuh(${contents})cuh\"},\n")
 endforeach()

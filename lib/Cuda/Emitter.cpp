@@ -44,7 +44,7 @@ static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims
 }
 
 static void printRoutine(RoutineOp routine, KernelText &text) {
-  text.headers.insert(routine.getHeader().value_or(routine.getCallee()).str());
+  text.headers.insert(routine.getHeader().str());
   SmallVector<std::string> arguments = {"block"};
   llvm::append_range(arguments, llvm::map_range(routine.getBuffers(), spellArgument));
   llvm::append_range(arguments, llvm::map_range(routine.getSizes().getResults(), spellSize));
@@ -109,7 +109,7 @@ FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) 
 
   std::string source;
   for (const std::string &header : text.headers)
-    source += formatv("#include \"{0}.cuh\"\n", header);
+    source += formatv("#include \"{0}\"\n", header);
   source += formatv("\nnamespace {{\n\n{0}} // namespace\n\n"
                     "TE_KERNEL({1}, {2}) {3}(\n    {4}) {{\n"
                     "  if (!te::await_previous_kernel())\n    return;\n{5}}\n",

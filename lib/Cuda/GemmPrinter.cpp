@@ -101,9 +101,9 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
   }
   TilingAttr tiling = gemm.getTiling();
   std::string source = formatv("#define TE_EPILOGUE_THREADS {0}\n\n", tiling.getThreads());
-  text.headers.insert("gemm");
+  text.headers.insert("gemm/gemm.cuh");
   for (const std::string &header : text.headers)
-    source += formatv("#include \"{0}.cuh\"\n", header);
+    source += formatv("#include \"{0}\"\n", header);
   source += formatv("\nnamespace {{\n\n{0}{1}} // namespace\n\n"
                     "TE_GEMM_KERNEL({2}, {3}) {4}(\n    {5},\n"
                     "    TE_TENSOR_MAP a,\n    TE_TENSOR_MAP b) {{\n"

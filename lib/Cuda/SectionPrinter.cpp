@@ -65,7 +65,7 @@ public:
   }
 
   std::string declareSchedule(ScheduleAttr schedule) {
-    text.headers.insert("tile");
+    text.headers.insert("tile/tile.cuh");
     std::string name = newName(formatv("Schedule{0}_", label).str());
     text.declarations +=
         formatv("struct {0} {{\n"
@@ -94,7 +94,7 @@ private:
     if (!section.getGroups())
       return formatv("using Tile = te::Tile<{0}>;\nconst Tile tile({1}, {2});\n", schedule,
                      spellBlock(), spellSize(section.getRowCount()));
-    text.headers.insert("groups");
+    text.headers.insert("tile/groups.cuh");
     return formatv(
         "using Tile = te::GroupedTile<{0}, {1}>;\nconst auto groups = {2};\n"
         "const Tile tile({3}, groups);\nif (tile.is_idle)\n  return;\n"
@@ -165,7 +165,7 @@ private:
   }
 
   void print(TableOp op) {
-    text.headers.insert("load");
+    text.headers.insert("tile/load.cuh");
     std::string name = newName(formatv("table{0}_", label).str());
     text.declarations += formatv("alignas(16) TE_CONSTANT float {0}[] = {{{1}};\n\n", name,
                                  llvm::join(llvm::map_range(op.getValues(), spellFloat), ", "));
@@ -175,7 +175,8 @@ private:
 
   void print(LoadOp op) {
     LoadMethod method = getLoadMethod(op);
-    text.headers.insert(method == LoadMethod::Transposed ? "transposed_codes" : "load");
+    text.headers.insert(method == LoadMethod::Transposed ? "tile/transposed_codes.cuh"
+                                                         : "tile/load.cuh");
     std::string strides = formatv(
         "te::Strides<{0}, {1}, {2}{3}>", op.getOffset(), op.getRowStride(), op.getColumnStride(),
         op.getPeriodic() ? ", " + std::to_string(*section.getSegment()) : "");
@@ -204,7 +205,7 @@ private:
   template <class Op>
   std::string declareWindows(Op op) {
     WindowsAttr windows = op.getWindows();
-    text.headers.insert("window");
+    text.headers.insert("tile/window.cuh");
     std::string name = newName("windows");
     AffineMap strides = windows.getStrides().getValue();
     add(phase.readers,
@@ -234,7 +235,7 @@ private:
   }
 
   void print(WindowMaxOp op) {
-    text.headers.insert("window");
+    text.headers.insert("tile/window.cuh");
     if (op.getColumns() == 1)
       return define(op, formatv("te::column_max<{0}, {1}, {2}>(tile, step, {3})", op.getRows(),
                                 op.getKeepsNan(), takeSharedMemory(op), names.at(op.getInput())));
@@ -250,7 +251,7 @@ private:
   void print(TransposedOp op) {
     if (op.getBody()->empty())
       return;
-    text.headers.insert("transposed");
+    text.headers.insert("tile/transposed.cuh");
     std::string name = newName("transposer");
     add(phase.prologue,
         formatv("te::Transposer<Tile, {0}, {1}, {2}> {3}({4})",
@@ -268,7 +269,7 @@ private:
   }
 
   void print(CountOp op) {
-    text.headers.insert("reduce");
+    text.headers.insert("tile/reduce.cuh");
     feed("counter", "te::Counter<Tile>",
          formatv("{0} + {1}", spellArgument(op.getBuffer()), op.getOffset()), op.getValue());
   }
@@ -282,7 +283,7 @@ private:
   }
 
   void print(ComputeOp op) {
-    text.headers.insert("math");
+    text.headers.insert("core/math.cuh");
     if (op.getFunction() == Function::NanForInfinity)
       return define(op, formatv("te::nan_for_infinity({0})", listNames(op.getInputs())));
     define(op, formatv("te::map<te::math::{0}>({1})", stringifyFunction(op.getFunction()),
@@ -295,7 +296,7 @@ private:
   }
 
   void print(RowSumOp op) {
-    text.headers.insert("reduce");
+    text.headers.insert("tile/reduce.cuh");
     std::string sums = newName("sums");
     add(phase.loop, formatv("const auto {0} = te::row_sums<{1}>(tile, step, {2})", sums,
                             takeSharedMemory(op), listNames(op.getInputs())));
@@ -304,13 +305,13 @@ private:
   }
 
   void print(PairOp op) {
-    text.headers.insert("pair");
+    text.headers.insert("tile/pair.cuh");
     define(op, formatv("te::pair<{0}, {1}, {2}, {3}>(tile, {4})", op.getDistance(), op.getSpan(),
                        *section.getSegment(), takeSharedMemory(op), names.at(op.getInput())));
   }
 
   void print(RandomOp op) {
-    text.headers.insert("draw");
+    text.headers.insert("tile/draw.cuh");
     std::string bits = newName("bits");
     add(phase.prologue, formatv("const te::RandomBits {0}({1}, {2}ull)", bits,
                                 spellArgument(op.getSeed()), op.getStream()));
@@ -319,7 +320,7 @@ private:
   }
 
   void print(StoreOp op) {
-    text.headers.insert(op.getTransposed() ? "transposed_codes" : "store");
+    text.headers.insert(op.getTransposed() ? "tile/transposed_codes.cuh" : "tile/store.cuh");
     std::string destination = formatv("te::Destination<{0}, {1}{2}>", op.getOffset(), op.getPitch(),
                                       op.getPadded() ? ", true" : "");
     std::string buffer = spellArgument(op.getBuffer());
@@ -338,7 +339,7 @@ private:
   }
 
   void print(StoreScalarOp op) {
-    text.headers.insert("store");
+    text.headers.insert("tile/store.cuh");
     add(phase.prologue,
         formatv("te::store_scalar(tile, {0}, {1})", spellGroupsPart(op), names.at(op.getValue())));
   }
@@ -348,13 +349,13 @@ private:
   }
 
   void print(RehearseOp op) {
-    text.headers.insert("rehearsal");
+    text.headers.insert("tile/rehearsal.cuh");
     printMax(op, RehearseOp::kOffset, "true");
   }
 
   template <class Op>
   void printMax(Op op, uint64_t offset, const std::string &enable) {
-    text.headers.insert("reduce");
+    text.headers.insert("tile/reduce.cuh");
     std::string arguments = formatv("{0} + {1}, {2}", spellGroupsPart(op), offset, enable);
     if (op.getGroupStride() != 0)
       arguments += " && padded.has_group()";
@@ -363,7 +364,7 @@ private:
   }
 
   void print(SumColumnsOp op) {
-    text.headers.insert("reduce");
+    text.headers.insert("tile/reduce.cuh");
     feed("summer",
          formatv("te::ColumnSummer<Tile, {0}, {1}>", takeSharedMemory(op),
                  spellElement(op.getBuffer())),

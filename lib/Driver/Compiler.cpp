@@ -14,6 +14,7 @@
 #include "te/Driver/Tuning.h"
 #include "te/Target/Speeds.h"
 #include "te/Transforms/Passes.h"
+#include "llvm/Support/Path.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -199,9 +200,10 @@ private:
   Error dump(const Twine &name, StringRef contents) const {
     if (!isDumping())
       return Error::success();
-    if (Error error = createFolder(options.dumpDir))
+    std::string path = (options.dumpDir + "/" + name).str();
+    if (Error error = createFolder(llvm::sys::path::parent_path(path)))
       return error;
-    return writeFile((options.dumpDir + "/" + name).str(), contents);
+    return writeFile(path, contents);
   }
 
   ModuleOp module;

@@ -25,7 +25,7 @@ static void addRoutine(OpBuilder &builder, Location location, const LineCopy &co
        copy.from.pitch / unit, copy.to.step / unit, copy.to.pitch / unit});
   AffineExpr blocks = builder.getAffineConstantExpr(llvm::divideCeilSigned(bytes / unit, kThreads));
   kernel::RoutineOp::create(builder, location, "copy_lines", parameters, buffers, dims.getMap({}),
-                            dims.getMap(blocks), kThreads, 2 * bytes, nullptr);
+                            dims.getMap(blocks), kThreads, 2 * bytes, "core/copy_lines.cuh");
 }
 
 plan::LaunchOp te::createCopyLaunch(OpBuilder &builder, SymbolTable &symbols, Location location,

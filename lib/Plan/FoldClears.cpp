@@ -24,7 +24,7 @@ static void addClear(plan::LaunchOp launch, Value buffer) {
                             kernel.getBody()->addArgument(buffer.getType(), launch.getLoc()),
                             AffineMap::get(0, symbols, builder.getContext()),
                             AffineMap::get(0, symbols, builder.getAffineConstantExpr(1)), threads,
-                            bytes, /*header=*/nullptr);
+                            bytes, "core/clear.cuh");
   launch.getOutputsMutable().append(buffer);
 }
 

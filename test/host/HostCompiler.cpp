@@ -7,6 +7,7 @@
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Path.h"
 #include "llvm/Support/Program.h"
 #include "llvm/Support/SHA256.h"
 
@@ -32,8 +33,8 @@ static Expected<Files> gatherFiles(ArrayRef<KernelSource> sources) {
     files[header.name.str()] = header.text;
     main += formatv("#include \"{0}\"\n", header.name);
   }
-  for (const char *name : {"platform.cuh", "gemm.cuh", "Simulator.h"}) {
-    std::string path = formatv("{0}/{1}", kSourceFolder, name);
+  for (const char *name : {"core/platform.cuh", "gemm/gemm.cuh", "Simulator.h"}) {
+    std::string path = formatv("{0}/{1}", kSourceFolder, sys::path::filename(name));
     auto text = MemoryBuffer::getFile(path);
     if (!text)
       return createFileError(path, text.getError());
@@ -66,13 +67,17 @@ static Error build(const Files &files, SmallVector<StringRef> command, const std
     return createFileError(kCacheFolder, error);
   if (std::error_code error = sys::fs::createUniqueDirectory(folder, draft))
     return createFileError(folder, error);
-  for (const auto &[name, text] : files)
-    if (Error error = mlir::te::writeFile((draft + "/" + name).str(), text))
+  for (const auto &[name, text] : files) {
+    std::string path = (draft + "/" + name).str();
+    if (std::error_code error = sys::fs::create_directories(sys::path::parent_path(path)))
+      return createFileError(path, error);
+    if (Error error = mlir::te::writeFile(path, text))
       return error;
+  }
 
   std::string input = (draft + "/" + kMainFile).str(), output = (draft + "/kernels.so").str();
   std::string rename = formatv("-ffile-prefix-map={0}={1}", draft, folder);
-  command.append({rename, input, "-o", output});
+  command.append({rename, "-I", draft, input, "-o", output});
   if (sys::ExecuteAndWait(command.front(), command) != 0)
     return createStringError(command.front() + " could not compile " + input);
 

@@ -4,7 +4,7 @@
 
 #pragma once
 
-#include "product.cuh"
+#include "gemm/product.cuh"
 
 #define TE_GEMM_KERNEL(threads, cluster) static void
 #define TE_TENSOR_MAP const te::host::TensorMap *

@@ -14,7 +14,7 @@ namespace mlir::te {
 FailureOr<std::string> emitKernel(kernel::KernelOp kernel, const ProgramDims &dims);
 
 struct DeviceHeader {
-  /// As generated code includes it, such as "tile.cuh".
+  /// As generated code includes it, such as "tile/tile.cuh".
   StringRef name;
   /// Ends in a NUL that its length does not count.
   StringRef text;

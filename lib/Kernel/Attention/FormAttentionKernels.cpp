@@ -55,8 +55,7 @@ public:
     AffineExpr blocks = dims.getElements(getRowShape(owner.getType())) * heads;
     kernel::RoutineOp::create(builder, op.getLoc(), routine, getParameters(), buffers,
                               dims.getMap({getLength(op.getQuery()), getLength(op.getKey())}),
-                              dims.getMap(blocks), kThreads, bytes,
-                              builder.getStringAttr("attention"));
+                              dims.getMap(blocks), kThreads, bytes, "attention/attention.cuh");
     return FlatSymbolRefAttr::get(kernel);
   }
 

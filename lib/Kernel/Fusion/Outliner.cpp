@@ -226,7 +226,7 @@ private:
     RoutineOp::create(builder, op.getLoc(), "copy_bytes", builder.getI64ArrayAttr({kThreads}),
                       {source, call.write(op)}, dims.getMap(bytes),
                       dims.getMap(bytes.ceilDiv(kThreads * kThreadBytes)), kThreads,
-                      2 * codes.bytes, nullptr);
+                      2 * codes.bytes, "core/copy_bytes.cuh");
     if (op.getType().isFp4())
       storeScalars(call.write(op, kAmaxPart), op.getType().getGroups(),
                    [&](Evaluator &each) { return each.loadScalar(op.getInput(), kAmaxPart); });

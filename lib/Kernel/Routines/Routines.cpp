@@ -34,6 +34,7 @@ public:
     bool keepsColumns = op.getPermutation().back() == std::ssize(shape) - 1;
     int64_t width = keepsColumns ? getAccessWidth(op.getInput()) : 1;
     return {.callee = "permute",
+            .header = "core/permute.cuh",
             .parameters = {number(kThreads), number(width), number(input.offset),
                            number(input.rowStride), op.getPermutationAttr()},
             .buffers = {read(op.getInput()), call.write(op)},
@@ -43,6 +44,7 @@ public:
 
   Routine describe(UpdateScaleOp op) {
     return {.callee = "update_scale",
+            .header = "core/update_scale.cuh",
             .parameters = {builder.getBoolAttr(op.getAlgorithm() == AmaxAlgorithm::MostRecent),
                            builder.getBoolAttr(op.getFiniteOnly()), columnsOf(op.getHistory()),
                            op.getLimitsAttr()},
@@ -70,7 +72,7 @@ public:
 
   Routine describe(SortByExpertOp op) {
     return {.callee = "sort_by_expert",
-            .header = "routing",
+            .header = "moe/routing.cuh",
             .parameters = {columnsOf(op.getGroupSizes())},
             .buffers = {read(op.getExperts()), call.write(op.getRows()),
                         call.write(op.getGroupSizes())},
@@ -84,7 +86,7 @@ public:
     int64_t width = getAccessWidth(op.getInput());
     Value weights = op.getWeights() ? op.getWeights() : op.getInput();
     return {.callee = "unpermute",
-            .header = "routing",
+            .header = "moe/routing.cuh",
             .parameters = {number(width), columnsOf(op), columnsOf(op.getRows()),
                            builder.getBoolAttr(bool(op.getWeights())), placeOf(op.getInput()),
                            placeOf(weights)},
@@ -96,7 +98,7 @@ public:
   Routine describe(PermutedDotOp op) {
     int64_t width = std::min(getAccessWidth(op.getTokens()), getAccessWidth(op.getPermuted()));
     return {.callee = "permuted_dot",
-            .header = "routing",
+            .header = "moe/routing.cuh",
             .parameters = {number(width), columnsOf(op.getTokens()), columnsOf(op),
                            placeOf(op.getTokens()), placeOf(op.getPermuted())},
             .buffers = {read(op.getTokens()), read(op.getPermuted()), read(op.getRows()),
@@ -110,6 +112,7 @@ public:
     Value sizes = op.getGroupSizes(), offsets = op.getGroupOffsets() ? op.getGroupOffsets() : sizes;
     Value table = call.write(op.getGroups());
     return {.callee = "group_table",
+            .header = "moe/group_table.cuh",
             .parameters = {number(type.getCount()), number(type.getMaxTiles()),
                            builder.getBoolAttr(bool(op.getGroupOffsets())),
                            number(op.getErrors() ? kBadGroups : 0)},
@@ -147,6 +150,7 @@ public:
   Routine describe(const GroupSums &sums) {
     int64_t groups = cast<GroupsType>(sums.table.getType()).getCount();
     return {.callee = "fold_groups",
+            .header = "moe/fold_groups.cuh",
             .parameters = {number(kThreads), number(groups), number(sums.bandsPerTile),
                            number(sums.columns), number(sums.offset), number(sums.groupStride)},
             .buffers = {read(sums.partials), read(sums.table), call.write(sums.result)},
@@ -177,7 +181,7 @@ public:
   Routine describe(SelectRowsOp op) {
     int64_t width = getAccessWidth(op.getInput());
     return {.callee = "select_rows",
-            .header = "dispatch",
+            .header = "moe/dispatch.cuh",
             .parameters = {number(width), columnsOf(op), placeOf(op.getInput())},
             .buffers = {read(op.getInput()), read(op.getSources()), call.write(op)},
             .sizes = {rowsOf(op.getInput()), rowsOf(op)},
@@ -187,7 +191,7 @@ public:
   Routine describe(ClearPaddingOp op) {
     int64_t width = getAccessWidth(op.getInput());
     return {.callee = "clear_padding",
-            .header = "attention",
+            .header = "attention/attention.cuh",
             .parameters = {number(kThreads), number(width), columnsOf(op), placeOf(op.getInput())},
             .buffers = {read(op.getInput()), read(op.getLengths()), call.write(op)},
             .sizes = {rowsOf(op), dims.getElements(getShape(op.getType())[1])},
@@ -208,16 +212,14 @@ public:
 
     RoutineOp::create(builder, loc, routine.callee, builder.getArrayAttr(routine.parameters),
                       routine.buffers, dims.getMap(routine.sizes), dims.getMap(routine.blocks),
-                      routine.threads, bytes,
-                      routine.header.empty() ? nullptr : builder.getStringAttr(routine.header),
-                      routine.sharedBytes);
+                      routine.threads, bytes, routine.header, routine.sharedBytes);
   }
 
 private:
   template <class Op>
   Routine describeScores(StringRef callee, Op op) {
     return {.callee = callee,
-            .header = "routing",
+            .header = "moe/routing.cuh",
             .parameters = {builder.getBoolAttr(op.getScore() == Score::Sigmoid),
                            builder.getBoolAttr(op.getRenormalize()), columnsOf(op.getLogits()),
                            columnsOf(op.getExperts())},
@@ -227,7 +229,7 @@ private:
 
   Routine describeIndices(StringRef callee, Value indices) {
     return {.callee = callee,
-            .header = "indices",
+            .header = "moe/indices.cuh",
             .parameters = {number(kThreads)},
             .buffers = {read(indices)},
             .sizes = {elementsOf(indices)},
@@ -237,7 +239,7 @@ private:
   /// An op of one operand and fixed sizes, with a thread for each element of its longest result.
   Routine describePlan(StringRef callee, Operation *op, ArrayRef<Attribute> parameters) {
     Routine routine{.callee = callee,
-                    .header = "dispatch",
+                    .header = "moe/dispatch.cuh",
                     .parameters = llvm::to_vector(parameters),
                     .buffers = {read(op->getOperand(0))}};
     int64_t threads = 0;

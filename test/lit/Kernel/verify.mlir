@@ -139,9 +139,20 @@ te_kernel.kernel @kernel_c2 {
 
 te_kernel.kernel @routine_c1 {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
-  // expected-error @+1 {{needs a callee and a header that are C identifiers}}
+  // expected-error @+1 {{needs a callee that is a C identifier}}
   te_kernel.routine "a b" [](%buffer)
-      {sizes = affine_map<() -> ()>, blocks = affine_map<() -> (1)>, threads = 32, bytes = 0} : !te_kernel.buffer<f32>
+      {header = "core/clear.cuh", sizes = affine_map<() -> ()>, blocks = affine_map<() -> (1)>, threads = 32,
+       bytes = 0} : !te_kernel.buffer<f32>
+}
+
+// -----
+
+te_kernel.kernel @routine_c1_header {
+^bb0(%buffer: !te_kernel.buffer<f32>):
+  // expected-error @+1 {{a header FOLDER/NAME.cuh}}
+  te_kernel.routine "clear" [](%buffer)
+      {header = "clear", sizes = affine_map<() -> ()>, blocks = affine_map<() -> (1)>, threads = 32,
+       bytes = 0} : !te_kernel.buffer<f32>
 }
 
 // -----
@@ -150,7 +161,8 @@ te_kernel.kernel @routine_c2 {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
   // expected-error @+1 {{as a template parameter}}
   te_kernel.routine "clear" ["text"](%buffer)
-      {sizes = affine_map<() -> ()>, blocks = affine_map<() -> (1)>, threads = 32, bytes = 0} : !te_kernel.buffer<f32>
+      {header = "core/clear.cuh", sizes = affine_map<() -> ()>, blocks = affine_map<() -> (1)>, threads = 32,
+       bytes = 0} : !te_kernel.buffer<f32>
 }
 
 // -----

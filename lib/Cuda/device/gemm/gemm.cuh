@@ -1,0 +1,94 @@
+// The GEMM skeleton for sm_90a. A block stays on its multiprocessor and takes tile after tile, with
+// three kinds of warpgroup that work at the same time:
+//
+//   loader    one thread keeps a ring of stages filled through TMA;
+//   math      two warpgroups multiply 64 rows each, and leave the rounded tile in shared memory;
+//   epilogue  the block's first threads run the kernel's sections on it, during the next products.
+
+#pragma once
+
+#include "gemm/loader.cuh"
+#include "gemm/multiplier.cuh"
+
+#define TE_GEMM_KERNEL(threads, cluster)                                                           \
+  extern "C" __global__ void __cluster_dims__(cluster) __launch_bounds__(threads, 1)
+#define TE_TENSOR_MAP const __grid_constant__ te::TensorMap
+
+namespace te {
+
+// The epilogue's warps take runs of rows in turn. Rolled up, the loop would spend some 70 cycles on
+// each row, which is more than a short sum leaves.
+TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 source_pitch, int rows,
+                             u32 bytes) {
+  using namespace hopper;
+  constexpr int kRun = 16;
+  const int warp = warp_index();
+  if (elect_one_lane()) {
+    publish_to_copies();
+    TE_NO_UNROLL
+    for (int first = warp * kRun; first < rows; first += TE_EPILOGUE_THREADS / kWarp * kRun) {
+      auto copy = [&](int row) {
+        copy_out(target + first * target_pitch + row * target_pitch,
+                 shared_address(shared_memory()) + source + (first + row) * source_pitch, bytes);
+      };
+      if (first + kRun <= rows) {
+        TE_UNROLL
+        for (int row = 0; row < kRun; ++row)
+          copy(row);
+      } else {
+        TE_NO_UNROLL
+        for (int row = 0; first + row < rows; ++row)
+          copy(row);
+      }
+    }
+  }
+  __syncwarp();
+}
+
+// All threads ask whether the launch `has_work`. If so, the epilogue's threads call `prologue`
+// once, and then `epilogue` with each Product.
+template <class Gemm, class HasWork, class Prologue, class Epilogue>
+TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> &problem,
+                    HasWork has_work, Prologue prologue, Epilogue epilogue) {
+  using namespace hopper;
+  using Roles = hopper::Roles<Gemm>;
+  if (thread_index() == 0) {
+    prefetch(a);
+    prefetch(b);
+    Pipeline<Gemm>().initialize();
+  }
+  sync_cluster();
+  if (!await_previous_kernel() || !has_work())
+    return;
+
+  const int warp = warp_index();
+  if (warp >= Roles::kFirstMathWarp) {
+    set_registers<Roles::kAtLaunch, Gemm::kMathRegisters>();
+    Multiplier<Gemm>(problem, warp - Roles::kFirstMathWarp).run();
+    return;
+  }
+  // All warps of a warpgroup must change their registers at the same instruction.
+  if constexpr (Roles::kTeams == 0)
+    set_registers<Roles::kAtLaunch, Roles::kLeftover>();
+  if (warp >= Roles::kLoaderWarp) {
+    if constexpr (Roles::kTeams > 0)
+      set_registers<Roles::kAtLaunch, Roles::kLoaderRegisters>();
+    if (warp == Roles::kLoaderWarp && elect_one_lane())
+      run_loader(a, b, problem);
+  } else {
+    if constexpr (Roles::kTeams > 0)
+      set_registers<Roles::kAtLaunch, Roles::kEpilogueRegisters>();
+    prologue();
+    const Pipeline<Gemm> ring;
+    u32 parity = 0;
+    for_each_tile(problem, [&](const Place &place) {
+      ring.tile_full().wait(parity);
+      parity ^= 1;
+      epilogue(Product<Gemm>{place});
+      await_copies_out();
+      ring.tile_empty().arrive();
+    });
+  }
+}
+
+} // namespace te

@@ -1,0 +1,159 @@
+// te_kernel.rehearse: a first pass of a kernel, which finds the amaxes for its cold slots.
+//
+// A warm kernel only loads its scales. In a cold one the blocks that happen to be running draw all
+// of the grid's block numbers from a counter. So none ever waits for a block that has yet to start,
+// and the card may be shared with anything.
+
+#pragma once
+
+#include "core/math.cuh"
+#include "tile/groups.cuh"
+
+namespace te {
+
+// The start of a rehearsal's buffer, which holds anything when the kernel starts.
+struct alignas(16) Progress {
+  // One of these only while a kernel's blocks arrive, so that no launch has to clear the buffer.
+  static constexpr u64 kClearing = 0x7FB1C0DEFFA59E37ull, kCleared = 0x7FB1C0DEFFA59E38ull;
+
+  u64 phase;
+  u32 arrived, drawn, done;
+};
+static_assert(sizeof(Progress) == 8 * sizeof(float), "the compiler puts the amaxes at element 8");
+
+// The slots of one cast: one for each group. `newest` is null if the history has no such entry.
+template <int Count, i64 HistoryPitch, class Groups>
+struct Slots {
+  // What can be told from the scales alone.
+  TE_DEVICE bool may_be_cold() const {
+    return any([&](int slot) { return math::is_cold(scales[slot], 0); });
+  }
+
+  TE_DEVICE bool is_cold() const {
+    return any([&](int slot) { return is_cold(slot); });
+  }
+
+  // An expert that never gets a token stays cold, and is not worth a pass.
+  TE_DEVICE bool has_cold_rows() const {
+    return any([&](int slot) { return is_cold(slot) && groups.group(slot).rows > 0; });
+  }
+
+  TE_DEVICE Progress *progress() const { return reinterpret_cast<Progress *>(buffer); }
+
+  TE_DEVICE void clear_amaxes() const {
+    TE_NO_UNROLL
+    for (int slot = 0; slot < Count; ++slot)
+      buffer[sizeof(Progress) / sizeof(float) + slot] = 0;
+  }
+
+  const float *scales, *newest;
+  float *buffer;
+  Groups groups;
+
+private:
+  TE_DEVICE bool is_cold(int slot) const {
+    return math::is_cold(scales[slot], newest ? newest[slot * HistoryPitch] : 0);
+  }
+
+  // Each warp finds the answer for itself.
+  template <class Test>
+  static TE_DEVICE bool any(Test test) {
+    if constexpr (Count == 1)
+      return test(0);
+    bool found = false;
+    for (int slot = thread_index() % kWarp; slot < Count; slot += kWarp)
+      found |= test(slot);
+    return ballot(found) != 0;
+  }
+};
+
+template <int Count, i64 HistoryPitch, class Groups>
+TE_DEVICE auto slots(const float *scales, const float *newest, float *buffer, Groups groups) {
+  return Slots<Count, HistoryPitch, Groups>{scales, newest, buffer, groups};
+}
+
+// The first block to arrive clears the counters and amaxes, and the last resets the phase.
+template <class... Casts>
+TE_DEVICE void arrive(Progress *progress, const Casts &...casts) {
+  for (u64 phase; (phase = load_coherent(&progress->phase)) != Progress::kCleared;) {
+    if (phase == Progress::kClearing ||
+        !atomic_replace(&progress->phase, phase, Progress::kClearing))
+      continue;
+    progress->arrived = progress->drawn = progress->done = 0;
+    (casts.clear_amaxes(), ...);
+    fence_device();
+    atomic_replace(&progress->phase, Progress::kClearing, Progress::kCleared);
+  }
+  fence_device();
+  if (atomic_increment(&progress->arrived) + 1 == block_count())
+    atomic_replace(&progress->phase, Progress::kCleared, 0);
+}
+
+// Whether any slot is cold. If so, thread 0, which raises the block's amaxes, has seen them
+// cleared.
+template <class First, class... Others>
+TE_DEVICE bool clear_if_cold(const First &first, const Others &...others) {
+  if (!(first.is_cold() || ... || others.is_cold()))
+    return false;
+  if (thread_index() == 0)
+    arrive(first.progress(), first, others...);
+  return true;
+}
+
+// For a launch that does nothing but rehearse: whether it has to go on.
+template <class... Casts>
+TE_DEVICE bool start_rehearsal(const Casts &...casts) {
+  return clear_if_cold(casts...) && (casts.has_cold_rows() || ...);
+}
+
+// If a slot is cold, returns once `body` has run somewhere for each block of the grid.
+template <class Body, class First, class... Others>
+TE_DEVICE void rehearse(Body body, const First &first, const Others &...others) {
+  if (!clear_if_cold(first, others...))
+    return;
+  if ((first.has_cold_rows() || ... || others.has_cold_rows())) {
+    Progress *progress = first.progress();
+    u32 *drawn = reinterpret_cast<u32 *>(shared_memory());
+    TE_NO_UNROLL
+    while (true) {
+      if (thread_index() == 0)
+        *drawn = atomic_increment(&progress->drawn);
+      sync_block();
+      const u32 block = *drawn;
+      sync_block();
+      if (block >= block_count())
+        break;
+      body(block);
+      sync_block();
+      if (thread_index() == 0) {
+        fence_device();
+        atomic_increment(&progress->done);
+      }
+    }
+    if (thread_index() == 0) {
+      while (load_coherent(&progress->done) != block_count())
+        ;
+      fence_device();
+    }
+  }
+  sync_block();
+}
+
+// Runs `body` for this block, after any rehearsal. `body` asks for its first data, and only then
+// returns if it is told that it has to wait. So a warm block loads those and its scales at once.
+template <class Rehearsal, class Body, class... Casts>
+TE_DEVICE void with_rehearsal(Rehearsal rehearsal, Body body, const Casts &...casts) {
+  bool is_due = (casts.may_be_cold() | ...);
+  TE_NO_UNROLL
+  while (true) {
+    body(block_index(), __builtin_expect(is_due, false));
+    if (__builtin_expect(!is_due, true))
+      return;
+    await_batches<0>();
+    sync_block();
+    rehearse(rehearsal, casts...);
+    is_due = false;
+  }
+}
+
+} // namespace te
