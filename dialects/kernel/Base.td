@@ -124,12 +124,12 @@ def Kernel_TileType : TypeDef<Kernel_Dialect, "Tile"> {
 
 def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
   let mnemonic = "schedule";
-  let summary = "How a section's matrix is shared out among blocks and threads";
+  let summary = "How a section's matrix is shared out among CTAs and threads";
   let description = [{
-    A block takes `band` rows, or all of them if that is 0, and `runs` runs of `run` columns.
+    A CTA takes `band` rows, or all of them if that is 0, and `runs` runs of `run` columns.
     `lanes` threads share a run, each holding vectors of eight columns, and `groups` such teams
     stand one below the other. A thread holds `rows` rows at a time and steps down the band,
-    loading `prefetch` steps ahead: one into registers, more into shared memory. `occupancy` blocks
+    loading `prefetch` steps ahead: one into registers, more into shared memory. `occupancy` CTAs
     are to fit on a multiprocessor, which limits their registers. With `reversed`, the last rows
     go first.
   }];
@@ -143,7 +143,7 @@ def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
     int64_t getThreads() const { return getLanes() * getRuns() * getGroups(); }
     int64_t getVectors() const { return llvm::divideCeil(getRun(), getLanes() * kVectorColumns); }
     int64_t getStepRows() const { return getGroups() * getRows(); }
-    /// The columns that a block's threads hold, used or not.
+    /// The columns that a CTA's threads hold, used or not.
     int64_t getSlots() const { return getRuns() * getLanes() * getVectors() * kVectorColumns; }
   }];
 }

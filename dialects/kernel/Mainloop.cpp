@@ -85,7 +85,7 @@ StringRef MainloopOp::findObstacle(SectionOp section) {
   if (schedule.getBand() == 0 || TilingAttr::kRows % schedule.getBand() != 0 ||
       schedule.getSlots() != schedule.getRun() * schedule.getRuns() ||
       width % schedule.getSlots() != 0 || schedule.getReversed())
-    return "needs blocks that divide a tile of the product, and are not reversed";
+    return "needs CTAs that divide a tile of the product, and are not reversed";
   return {};
 }
 
@@ -182,7 +182,7 @@ int64_t MainloopOp::getSharedBytes() {
          stages * (kRows + columns) * TilingAttr::kStageDepthBytes;
 }
 
-AffineExpr MainloopOp::getBlocks() {
+AffineExpr MainloopOp::getCtas() {
   int64_t across = 0, cluster = getTiling().getCluster();
   for (SectionOp section : getKernel().getOps<SectionOp>())
     across += int64_t(llvm::divideCeil(section.getColumns() * getProductColumns(section).size(),

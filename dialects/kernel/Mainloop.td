@@ -23,8 +23,8 @@ def Kernel_TilingAttr : AttrDef<Kernel_Dialect, "Tiling"> {
   let mnemonic = "tiling";
   let summary = "How a generated GEMM is shared out";
   let description = [{
-    A block takes tiles of 128 rows by `columns`, and loads their operands through a ring of
-    `stages`. The `cluster` blocks that lie one below the other share their loads of `b`. Tiles are
+    A CTA takes tiles of 128 rows by `columns`, and loads their operands through a ring of
+    `stages`. The `cluster` CTAs that lie one below the other share their loads of `b`. Tiles are
     taken down a `stripe` of rows, then across. `threads` threads run the sections, and the threads
     that multiply have `registers` each.
   }];
@@ -37,7 +37,7 @@ def Kernel_TilingAttr : AttrDef<Kernel_Dialect, "Tiling"> {
     /// A stage holds this much of each row of both operands.
     static constexpr int64_t kStageDepthBytes = 128;
     /// With the warps that load and multiply.
-    int64_t getBlockThreads() const { return getThreads() / 128 * 128 + 384; }
+    int64_t getCtaThreads() const { return getThreads() / 128 * 128 + 384; }
   }];
 }
 
@@ -67,7 +67,7 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     format without. Their rows are aligned to 16 bytes. Block scales need `split`. Only 16-bit
     operands are transposed or have an `alpha`. A 16-bit product's bias has its format.
     (C4) A section that reads the product has its rows and groups, and reads one range of its
-    columns or two, which cut no block of scales. Its blocks divide a tile, and are not reversed.
+    columns or two, which cut no block of scales. Its CTAs divide a tile, and are not reversed.
   }];
   let arguments = (ins Kernel_BufferType:$a, Kernel_BufferType:$b,
                        Variadic<Kernel_BufferType>:$scales, Optional<Kernel_BufferType>:$bias,
@@ -102,8 +102,8 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     /// Of the whole kernel, and of its sections alone.
     int64_t getSharedBytes();
     int64_t getEpilogueBytes();
-    /// Enough for a tile each. Fewer will do, since each block goes on to further tiles.
-    ::mlir::AffineExpr getBlocks();
+    /// Enough for a tile each. Fewer will do, since each CTA goes on to further tiles.
+    ::mlir::AffineExpr getCtas();
     int64_t getBytesRead(const ::mlir::te::ProgramDims &dims);
   }];
 }

@@ -11,7 +11,7 @@ def Kernel_KernelOp : Kernel_Op<"kernel",
   let summary = "One GPU kernel";
   let description = [{
     The arguments are buffers and `i1` flags. The body holds sections and routines; each has its
-    own range of the grid's blocks, and none reads what another writes.
+    own range of the grid's CTAs, and none reads what another writes.
 
     (C1) The name is a C identifier.
     (C2) The body is one or more sections and routines, whose thread counts agree, or a
@@ -32,7 +32,7 @@ def Kernel_KernelOp : Kernel_Op<"kernel",
     bool isScheduled();
     int64_t getThreads();
     int64_t getSharedBytes();
-    ::mlir::AffineExpr getBlocks();
+    ::mlir::AffineExpr getCtas();
     /// The least that a section asks for.
     int64_t getOccupancy();
     void setOccupancy(int64_t occupancy);
@@ -50,7 +50,7 @@ def Kernel_SectionOp : Kernel_Op<"section",
     work.
 
     With `groups`, the rows are cut into that many groups: equal ones, or those of a `table`. Each
-    group is cut into tiles of 128 rows, and no block takes rows of two tiles. A `grouped` primitive
+    group is cut into tiles of 128 rows, and no CTA takes rows of two tiles. A `grouped` primitive
     counts rows as grouped codes are stored, where tile `t` starts at row `128 * t`. So do all
     transposed bodies, whose input has zeros to the end of each tile. A `group_stride` moves a
     primitive's offset on by so much for each group. Rows of no group are left out, unless the
@@ -89,12 +89,12 @@ def Kernel_SectionOp : Kernel_Op<"section",
     /// Whether each vector starts at a multiple of eight columns.
     bool hasAlignedVectors();
     void setGrouping(int64_t groups, ::mlir::Value table, bool gaps);
-    /// The rows that its blocks are numbered by: with groups, 128 for each tile that there may be.
+    /// The rows that its CTAs are numbered by: with groups, 128 for each tile that there may be.
     ::mlir::AffineExpr getGridRows();
     /// Its `te_kernel.rehearse` ops and all that they need.
     ::llvm::SetVector<::mlir::Operation *> getRehearsedOps();
     ::mlir::AffineExpr getBands();
-    ::mlir::AffineExpr getBlocks();
+    ::mlir::AffineExpr getCtas();
     int64_t getSharedBytes();
   }];
 }
@@ -102,17 +102,17 @@ def Kernel_SectionOp : Kernel_Op<"section",
 def Kernel_RoutineOp : Kernel_Op<"routine", [HasParent<"KernelOp">]> {
   let summary = "Calls a function of the device library that is no tile program";
   let description = [{
-    Each of `blocks` blocks calls `te::callee<parameters...>(block, buffers..., sizes...)` from
+    Each of `ctas` CTAs calls `te::callee<parameters...>(cta, buffers..., sizes...)` from
     the device library's `header`. A parameter is an integer, a boolean, an FP32
     number, an element type, or an array of integers or of FP32 numbers, which arrives as a
     `te::List`. `bytes` is its memory traffic at the bounds, for the report, and `shared_bytes` the
-    shared memory of a block.
+    shared memory of a CTA.
 
-    (C1) `callee` is a C identifier, `header` is `FOLDER/NAME.cuh`, and `blocks` has one result.
+    (C1) `callee` is a C identifier, `header` is `FOLDER/NAME.cuh`, and `ctas` has one result.
     (C2) Each parameter is of a kind listed above.
   }];
   let arguments = (ins StrAttr:$callee, ArrayAttr:$parameters, Variadic<Kernel_BufferType>:$buffers,
-                       AffineMapAttr:$sizes, AffineMapAttr:$blocks,
+                       AffineMapAttr:$sizes, AffineMapAttr:$ctas,
                        ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<1024>]>:$threads,
                        I64Attr:$bytes, StrAttr:$header,
                        DefaultValuedOptionalAttr<Kernel_Count, "0">:$shared_bytes);

@@ -239,9 +239,9 @@ def Kernel_RehearseOp : Kernel_Op<"rehearse", [HasParent<"SectionOp">]> {
   let summary = "Finds the amax for a cold slot before the kernel's other work begins";
   let description = [{
     If the slot with this `scale` and `newest` amax is cold, as `te.read_scale` defines it, the
-    kernel is first *rehearsed*: all its blocks run with nothing but these ops and what they need.
+    kernel is first *rehearsed*: all its CTAs run with nothing but these ops and what they need.
     Element 8 of `buffer` then holds the largest magnitude of `value`, which any section may load.
-    The blocks count their progress in the elements before it. `buffer` need not be cleared.
+    The CTAs count their progress in the elements before it. `buffer` need not be cleared.
 
     A kernel rehearses within its own launch. One with a mainloop is launched a second time for it.
 

@@ -115,7 +115,7 @@ AffineExpr SectionOp::getBands() {
   return band ? getGridRows().ceilDiv(band) : getAffineConstantExpr(1, getContext());
 }
 
-AffineExpr SectionOp::getBlocks() {
+AffineExpr SectionOp::getCtas() {
   ScheduleAttr schedule = getScheduleAttr();
   return getBands() * llvm::divideCeil(getColumns(), schedule.getRun() * schedule.getRuns());
 }
@@ -161,7 +161,7 @@ BlockArgument KernelOp::getRehearsalMark() {
 
 int64_t KernelOp::getThreads() {
   if (MainloopOp gemm = getMainloop())
-    return gemm.getTiling().getBlockThreads();
+    return gemm.getTiling().getCtaThreads();
   Operation &first = getBody()->front();
   if (auto section = dyn_cast<SectionOp>(first))
     return section.getScheduleAttr().getThreads();
@@ -197,15 +197,15 @@ void KernelOp::setOccupancy(int64_t occupancy) {
   }
 }
 
-AffineExpr KernelOp::getBlocks() {
+AffineExpr KernelOp::getCtas() {
   if (MainloopOp gemm = getMainloop())
-    return gemm.getBlocks();
-  AffineExpr blocks = getAffineConstantExpr(0, getContext());
+    return gemm.getCtas();
+  AffineExpr ctas = getAffineConstantExpr(0, getContext());
   for (SectionOp section : getOps<SectionOp>())
-    blocks = blocks + section.getBlocks();
+    ctas = ctas + section.getCtas();
   for (RoutineOp routine : getOps<RoutineOp>())
-    blocks = blocks + routine.getBlocks().getResult(0);
-  return blocks;
+    ctas = ctas + routine.getCtas().getResult(0);
+  return ctas;
 }
 
 int64_t KernelOp::getBytesMoved(const ProgramDims &dims) {

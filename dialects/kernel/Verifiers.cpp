@@ -26,7 +26,7 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   if (lanes < 32 ? !llvm::isPowerOf2_64(lanes) : lanes % 32 != 0)
     return emitError() << lanes << " lanes are neither a power of two nor whole warps";
   if (int64_t threads = lanes * runs * groups; threads % 32 != 0 || threads > 1024)
-    return emitError() << "a block is whole warps of at most 1024 threads, not " << threads;
+    return emitError() << "a CTA is whole warps of at most 1024 threads, not " << threads;
   if (band % (groups * rows) != 0)
     return emitError() << "a band of " << band << " rows is not whole steps of " << groups * rows;
   return success();
@@ -112,7 +112,7 @@ static LogicalResult verifyScheduled(SectionOp section, Operation *op) {
     return op->emitOpError("is transposed, which needs a band that is a multiple of 16");
   auto sum = dyn_cast<SumColumnsOp>(op);
   if (sum && !sum.getPartial() && (schedule.getBand() || sum.getPeriod() != section.getColumns()))
-    return op->emitOpError("spans several blocks, so it must be partial");
+    return op->emitOpError("spans several CTAs, so it must be partial");
   if (isa<TransposedOp>(op) && // C4
       (!schedule.getBand() || schedule.getBand() % 128 != 0 || !section.hasAlignedVectors()))
     return op->emitOpError("needs a band that is a multiple of 128, and runs of whole vectors");
@@ -173,8 +173,8 @@ LogicalResult RoutineOp::verify() {
   if (!isIdentifier(getCallee()) || !isIdentifier(folder) || !file.consume_back(".cuh") || // C1
       !isIdentifier(file))
     return emitOpError("needs a callee that is a C identifier, and a header FOLDER/NAME.cuh");
-  if (getBlocks().getNumResults() != 1)
-    return emitOpError("needs one expression for its blocks");
+  if (getCtas().getNumResults() != 1)
+    return emitOpError("needs one expression for its CTAs");
   for (Attribute parameter : getParameters()) // C2
     if (!isa<IntegerAttr, FloatAttr, TypeAttr, DenseI64ArrayAttr, DenseF32ArrayAttr>(parameter))
       return emitOpError("cannot pass ") << parameter << " as a template parameter";

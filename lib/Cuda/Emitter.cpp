@@ -1,4 +1,4 @@
-// Prints a kernel's signature, and hands each block to its section or routine.
+// Prints a kernel's signature, and hands each CTA to its section or routine.
 
 #include "te/Cuda/Emitter.h"
 
@@ -45,7 +45,7 @@ static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims
 
 static void printRoutine(RoutineOp routine, KernelText &text) {
   text.headers.insert(routine.getHeader().str());
-  SmallVector<std::string> arguments = {"block"};
+  SmallVector<std::string> arguments = {"cta"};
   llvm::append_range(arguments, llvm::map_range(routine.getBuffers(), spellArgument));
   llvm::append_range(arguments, llvm::map_range(routine.getSizes().getResults(), spellSize));
   std::string parameters =
@@ -56,7 +56,7 @@ static void printRoutine(RoutineOp routine, KernelText &text) {
               parameters.empty() ? "" : "<" + parameters + ">", llvm::join(arguments, ", "));
 }
 
-/// Appends the statements that run block number `block` of the grid.
+/// Appends the statements that run CTA number `cta` of the grid.
 static void printParts(KernelOp kernel, bool isRehearsal, KernelText &text) {
   Operation *end =
       isRehearsal ? kernel.getRehearsals().back()->getParentOp()->getNextNode() : nullptr;
@@ -64,13 +64,11 @@ static void printParts(KernelOp kernel, bool isRehearsal, KernelText &text) {
     if (&part == end)
       break;
     auto section = dyn_cast<SectionOp>(part);
-    AffineExpr blocks =
-        section ? section.getBlocks() : cast<RoutineOp>(part).getBlocks().getResult(0);
+    AffineExpr ctas = section ? section.getCtas() : cast<RoutineOp>(part).getCtas().getResult(0);
     bool isLast = &part == &kernel.getBody()->back();
     if (!isLast)
-      text.body +=
-          formatv("  const te::u32 blocks{0} = te::u32({1});\n  if (block < blocks{0}) {{\n", index,
-                  spellSize(blocks));
+      text.body += formatv("  const te::u32 ctas{0} = te::u32({1});\n  if (cta < ctas{0}) {{\n",
+                           index, spellSize(ctas));
     else
       text.body += "  {\n";
     if (section && isRehearsal)
@@ -79,8 +77,7 @@ static void printParts(KernelOp kernel, bool isRehearsal, KernelText &text) {
       printSection(section, index, text);
     else if (!isRehearsal)
       printRoutine(cast<RoutineOp>(part), text);
-    text.body +=
-        isLast ? "  }\n" : formatv("    return;\n  }\n  block -= blocks{0};\n", index).str();
+    text.body += isLast ? "  }\n" : formatv("    return;\n  }\n  cta -= ctas{0};\n", index).str();
   }
 }
 
@@ -99,11 +96,11 @@ FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) 
     std::string rehearsal = std::exchange(text.body, {});
     text.guard = "if (awaits_rehearsal)\n  return;\n";
     printParts(kernel, /*isRehearsal=*/false, text);
-    text.body = formatv("  te::with_rehearsal([&](te::u32 block) {{\n{0}"
-                        "  }, [&](te::u32 block, bool awaits_rehearsal) {{\n{1}  },{2});\n",
+    text.body = formatv("  te::with_rehearsal([&](te::u32 cta) {{\n{0}"
+                        "  }, [&](te::u32 cta, bool awaits_rehearsal) {{\n{1}  },{2});\n",
                         indent(rehearsal), indent(text.body), slots);
   } else {
-    text.body = "  te::u32 block = te::block_index();\n";
+    text.body = "  te::u32 cta = te::cta_index();\n";
     printParts(kernel, /*isRehearsal=*/false, text);
   }
 

@@ -82,13 +82,13 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
       text.body += "    return;\n  }\n";
     }
     std::string schedule = printSection(section, index, text);
-    std::string body = "[&](te::u32 block) {\n" + std::exchange(text.body, {}) + "  });\n";
+    std::string body = "[&](te::u32 cta) {\n" + std::exchange(text.body, {}) + "  });\n";
     SmallVector<int64_t, 2> columns = getProductColumns(section);
     if (columns.empty()) {
-      prologue += formatv("  te::for_each_block({0}, {1}", spellSize(section.getBlocks()), body);
+      prologue += formatv("  te::for_each_cta({0}, {1}", spellSize(section.getCtas()), body);
       continue;
     }
-    epilogue += formatv("  product.for_each_block<{0}, te::Tile<{1}>, {2}>({3}", panels.size(),
+    epilogue += formatv("  product.for_each_cta<{0}, te::Tile<{1}>, {2}>({3}", panels.size(),
                         schedule, section.getGroups().has_value(), body);
     panels.push_back(formatv("te::Panel<{0}, {1:$[, ]}>", section.getColumns(),
                              llvm::make_range(columns.begin(), columns.end())));
@@ -111,7 +111,7 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
                     "  te::gemm(a, b, problem, [&] {{ return {8}; }, [&] {{\n{9}"
                     "  }, [&](const te::Product<Gemm> &product) {{\n{10}  });\n}\n\n"
                     "#undef TE_EPILOGUE_THREADS\n",
-                    declareGemm(gemm, panels), text.declarations, tiling.getBlockThreads(),
+                    declareGemm(gemm, panels), text.declarations, tiling.getCtaThreads(),
                     tiling.getCluster(), gemm.getKernel().getSymName(), parameters,
                     spellProblem(gemm), mode, hasWork, prologue, epilogue);
   return source;

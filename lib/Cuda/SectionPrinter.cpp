@@ -81,19 +81,19 @@ public:
   }
 
 private:
-  /// In an epilogue, the GEMM sets the order of the blocks.
-  std::string spellBlock() {
+  /// In an epilogue, the GEMM sets the order of the CTAs.
+  std::string spellCta() {
     bool gathers =
         llvm::any_of(section.getOps<LoadOp>(), [](LoadOp load) { return bool(load.getSources()); });
     if (!gathers || !getProductColumns(section).empty())
-      return "block";
-    return formatv("te::order_by_stripes<Tile>(block, {0})", spellSize(section.getBands()));
+      return "cta";
+    return formatv("te::order_by_stripes<Tile>(cta, {0})", spellSize(section.getBands()));
   }
 
   std::string declareTile(const std::string &schedule) {
     if (!section.getGroups())
       return formatv("using Tile = te::Tile<{0}>;\nconst Tile tile({1}, {2});\n", schedule,
-                     spellBlock(), spellSize(section.getRowCount()));
+                     spellCta(), spellSize(section.getRowCount()));
     text.headers.insert("tile/groups.cuh");
     return formatv(
         "using Tile = te::GroupedTile<{0}, {1}>;\nconst auto groups = {2};\n"
@@ -101,7 +101,7 @@ private:
         "const auto padded = tile.in_padded_rows();\n",
         schedule, section.getGaps(),
         spellGroups(int64_t(*section.getGroups()), section.getTable(), section.getRowCount()),
-        spellBlock());
+        spellCta());
   }
 
   /// A transposed body has one tile, which is made from the padded one if there are groups.

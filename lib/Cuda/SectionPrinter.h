@@ -16,7 +16,7 @@ struct KernelText {
   std::string guard;
 };
 
-/// Appends the statements that run block number `block` of a scheduled section, and what they need.
+/// Appends the statements that run CTA number `cta` of a scheduled section, and what they need.
 /// `index` tells the section from the others of its kernel. Returns the name of its schedule.
 std::string printSection(kernel::SectionOp section, unsigned index, KernelText &text);
 

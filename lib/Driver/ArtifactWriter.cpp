@@ -303,7 +303,7 @@ private:
     kernel::KernelOp kernel = plan::getKernel(op);
     launch.kernel = addKernel(kernel);
     launch.spare_sms = plan::getSpareSms(op);
-    launch.blocks = addSize(kernel.getBlocks());
+    launch.blocks = addSize(kernel.getCtas());
     for (Value operand : op->getOperands()) {
       if (isa<kernel::BufferType>(operand.getType()))
         launch.arguments.emplace_back(format::ArgumentKind::Pointer, *getAddress(operand));

@@ -16,7 +16,7 @@ Error expected(const Twine &what, StringRef text) {
 }
 
 constexpr int64_t kUnbounded = std::numeric_limits<int64_t>::max();
-/// NCCL has no more channels than this, and runs a block for each.
+/// NCCL has no more channels than this, and runs a CTA for each.
 constexpr int64_t kMostNcclSms = 64;
 
 template <auto Field, int64_t Minimum, int64_t Maximum = kUnbounded>

@@ -23,9 +23,9 @@ static void addRoutine(OpBuilder &builder, Location location, const LineCopy &co
   ArrayAttr parameters = builder.getI64ArrayAttr(
       {kThreads, unit, copy.chunks, copy.lines, copy.length / unit, copy.from.step / unit,
        copy.from.pitch / unit, copy.to.step / unit, copy.to.pitch / unit});
-  AffineExpr blocks = builder.getAffineConstantExpr(llvm::divideCeilSigned(bytes / unit, kThreads));
+  AffineExpr ctas = builder.getAffineConstantExpr(llvm::divideCeilSigned(bytes / unit, kThreads));
   kernel::RoutineOp::create(builder, location, "copy_lines", parameters, buffers, dims.getMap({}),
-                            dims.getMap(blocks), kThreads, 2 * bytes, "core/copy_lines.cuh");
+                            dims.getMap(ctas), kThreads, 2 * bytes, "core/copy_lines.cuh");
 }
 
 plan::LaunchOp te::createCopyLaunch(OpBuilder &builder, SymbolTable &symbols, Location location,

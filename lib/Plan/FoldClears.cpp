@@ -17,7 +17,7 @@ static bool canClear(plan::LaunchOp launch, Value memory) {
 static void addClear(plan::LaunchOp launch, Value buffer) {
   kernel::KernelOp kernel = plan::getKernel(launch);
   auto builder = OpBuilder::atBlockEnd(kernel.getBody());
-  unsigned symbols = cast<kernel::RoutineOp>(kernel.getBody()->front()).getBlocks().getNumSymbols();
+  unsigned symbols = cast<kernel::RoutineOp>(kernel.getBody()->front()).getCtas().getNumSymbols();
   int64_t threads = kernel.getThreads(), bytes = plan::getMemoryBytes(buffer);
   kernel::RoutineOp::create(builder, launch.getLoc(), "clear",
                             builder.getI64ArrayAttr({threads, bytes / kWordBytes}),

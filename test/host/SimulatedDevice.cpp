@@ -92,7 +92,7 @@ void SimulatedDevice::launch(const format::Launch &command, const Frame &frame) 
   Grid grid = {unsigned(frame.sizes[command.blocks()]), int(needs.threads()), needs.shared_bytes()};
   if (needs.persistent_cluster()) {
     // So few that each takes several tiles, and only the threads of a GEMM's epilogue.
-    grid.blocks = std::min(grid.blocks, 2 * needs.persistent_cluster());
+    grid.ctas = std::min(grid.ctas, 2 * needs.persistent_cluster());
     grid.threads = std::max(grid.threads - 384, 64);
   }
   host::launch(kernel, grid, arguments.data());

@@ -27,12 +27,12 @@ struct TensorMap {
 };
 
 struct Grid {
-  unsigned blocks;
+  unsigned ctas;
   int threads;
   unsigned sharedBytes;
 };
 
-/// Runs blocks, warps and lanes in orders that differ from each time to the next, and each warp as
+/// Runs CTAs, warps and lanes in orders that differ from each time to the next, and each warp as
 /// far as it can get alone, so that a missing barrier changes results. Shared memory starts as
 /// NaNs. A barrier or shuffle that only some threads reach ends the process with a message.
 void launch(const Kernel &kernel, Grid grid, const Argument *arguments);
@@ -46,10 +46,10 @@ struct Site {
 
 // For a running kernel.
 int getThreadIndex();
-unsigned getBlockIndex();
-unsigned getBlockCount();
+unsigned getCtaIndex();
+unsigned getCtaCount();
 unsigned char *getSharedMemory();
-void waitForBlock(Site site);
+void waitForCta(Site site);
 /// The `value` of each lane. It lasts until the caller's next exchange.
 const unsigned *exchangeInWarp(unsigned value, Site site);
 

@@ -14,27 +14,26 @@ using namespace te;
 namespace {
 
 constexpr int kThreads = 128;
-constexpr unsigned kBlocks = 3;
+constexpr unsigned kCtas = 3;
 constexpr unsigned kSharedBytes = kThreads * sizeof(float);
 
 /// Runs a kernel that has an element of its one argument for each thread.
 template <void (*Function)(float *)>
 std::vector<float> run(unsigned sharedBytes = kSharedBytes) {
-  std::vector<float> results(size_t{kBlocks} * kThreads);
+  std::vector<float> results(size_t{kCtas} * kThreads);
   auto argument = reinterpret_cast<host::Argument>(results.data());
-  host::launch(host::describeKernel<Function>("tested"), {kBlocks, kThreads, sharedBytes},
-               &argument);
+  host::launch(host::describeKernel<Function>("tested"), {kCtas, kThreads, sharedBytes}, &argument);
   return results;
 }
 
-u32 getElement() { return block_index() * kThreads + thread_index(); }
+u32 getElement() { return cta_index() * kThreads + thread_index(); }
 
 template <bool Waits>
 void mirror(float *results) {
   auto *shared = reinterpret_cast<float *>(shared_memory());
   shared[thread_index()] = float(getElement());
   if (Waits)
-    sync_block();
+    sync_cta();
   results[getElement()] = shared[kThreads - 1 - thread_index()];
 }
 
@@ -47,15 +46,15 @@ void sumWarp(float *results) {
 
 void barrierInOneWarp(float *) {
   if (thread_index() < host::kWarpSize)
-    sync_block();
+    sync_cta();
 }
 
 void twoBarriers(float *results) {
   if (thread_index() < host::kWarpSize) {
-    sync_block();
+    sync_cta();
     return;
   }
-  sync_block();
+  sync_cta();
 }
 
 void shuffleInHalfAWarp(float *results) {

@@ -1,4 +1,4 @@
-// The threads of a block, as fibers.
+// The threads of a CTA, as fibers.
 
 #include "Simulator.h"
 
@@ -55,7 +55,7 @@ class Scheduler {
 public:
   void launch(const Kernel &newKernel, Grid grid, const Argument *newArguments) {
     kernel = &newKernel;
-    blockCount = grid.blocks;
+    ctaCount = grid.ctas;
     arguments = newArguments;
     if (grid.threads <= 0 || grid.threads % kWarpSize != 0 || grid.threads > int(threads.size()))
       fail(std::to_string(grid.threads) + " threads are not 1 to 32 whole warps");
@@ -64,25 +64,25 @@ public:
 
     // A new allocation, so that AddressSanitizer fences exactly the declared size.
     shared = std::vector<unsigned char>(grid.sharedBytes);
-    std::vector<unsigned> blocks(grid.blocks);
-    std::iota(blocks.begin(), blocks.end(), 0U);
-    std::ranges::shuffle(blocks, random);
-    for (unsigned next : blocks) {
-      block = next;
-      runBlock(grid.threads);
+    std::vector<unsigned> ctas(grid.ctas);
+    std::iota(ctas.begin(), ctas.end(), 0U);
+    std::ranges::shuffle(ctas, random);
+    for (unsigned next : ctas) {
+      cta = next;
+      runCta(grid.threads);
     }
   }
 
   Thread &getThread() { return threads[current]; }
 
   int current = 0;
-  unsigned block = 0, blockCount = 0;
+  unsigned cta = 0, ctaCount = 0;
   std::vector<unsigned char> shared;
   /// Of the one warp that is running.
   std::array<unsigned, kWarpSize> exchanged{};
 
 private:
-  /// A fiber serves the same thread of every block of every launch.
+  /// A fiber serves the same thread of every CTA of every launch.
   void start(Thread &thread) {
     auto serve = [this, &thread](boost::context::fiber &&scheduler) -> boost::context::fiber {
       thread.other = std::move(scheduler);
@@ -96,7 +96,7 @@ private:
                     serve};
   }
 
-  void runBlock(int count) {
+  void runCta(int count) {
     std::ranges::fill(shared, 0xFF);
     std::vector<int> warps(count / kWarpSize);
     std::iota(warps.begin(), warps.end(), 0);
@@ -127,7 +127,7 @@ private:
   void requireTogether(int begin, int end) const {
     for (int index = begin + 1; index < end; ++index)
       if (!threads[index].isStoppedWith(threads[begin]))
-        fail("in block " + std::to_string(block) + ", thread " + std::to_string(begin) + " " +
+        fail("in CTA " + std::to_string(cta) + ", thread " + std::to_string(begin) + " " +
              threads[begin].describe() + ", but thread " + std::to_string(index) + " " +
              threads[index].describe());
   }
@@ -156,11 +156,11 @@ void te::host::launch(const Kernel &kernel, Grid grid, const Argument *arguments
 }
 
 int te::host::getThreadIndex() { return scheduler.current; }
-unsigned te::host::getBlockIndex() { return scheduler.block; }
-unsigned te::host::getBlockCount() { return scheduler.blockCount; }
+unsigned te::host::getCtaIndex() { return scheduler.cta; }
+unsigned te::host::getCtaCount() { return scheduler.ctaCount; }
 unsigned char *te::host::getSharedMemory() { return scheduler.shared.data(); }
 
-void te::host::waitForBlock(Site site) { scheduler.getThread().suspend(Stop::Barrier, site); }
+void te::host::waitForCta(Site site) { scheduler.getThread().suspend(Stop::Barrier, site); }
 
 void te::host::copyLater(Piece *target, Piece value) {
   scheduler.getThread().batches.back().emplace_back(target, value);

@@ -27,14 +27,15 @@ void read_row(const host::TensorMap &map, const Place &place, int layer, int row
 }
 
 template <class Gemm>
-float get_scale(const Problem<Gemm> &problem, const Place &place, int row, int column, int block) {
+float get_scale(const Problem<Gemm> &problem, const Place &place, int row, int column,
+                int k_block) {
   const Scales &a = problem.a_scales, &b = problem.b_scales;
   if (Gemm::kScaling == Scaling::none || Gemm::kScaling == Scaling::tensor)
     return 1;
-  block += place.first_term / kStageDepthBytes;
-  int entry = Gemm::kScaling == Scaling::rows_by_rows ? block * b.pitch + column
-                                                      : column / 128 * b.pitch + block;
-  return a.data[block * a.pitch + row] * b.data[place.group * b.group_stride + entry];
+  k_block += place.first_term / kStageDepthBytes;
+  int entry = Gemm::kScaling == Scaling::rows_by_rows ? k_block * b.pitch + column
+                                                      : column / 128 * b.pitch + k_block;
+  return a.data[k_block * a.pitch + row] * b.data[place.group * b.group_stride + entry];
 }
 
 // What lies outside the product is NaN, since on the GPU it is anything.
@@ -50,18 +51,18 @@ void multiply_tile(const host::TensorMap &a, const host::TensorMap &b, const Pro
   auto column_at = [&](int index) { return place.halves[index / kHalf] + index % kHalf; };
 
   __builtin_memset(sums, 0, sizeof(sums));
-  for (int block = 0; block * kDepth < place.depth && height > 0; ++block) {
+  for (int k_block = 0; k_block * kDepth < place.depth && height > 0; ++k_block) {
     for (int row = 0; row < height; ++row)
       read_row<Gemm, typename Gemm::A, Gemm::kATransposed>(a, place, 0, place.a_row + row,
-                                                           block * kDepth, left[row]);
+                                                           k_block * kDepth, left[row]);
     for (int index = 0; index < Gemm::kTileColumns; ++index) {
       if (column_at(index) >= problem.columns)
         continue;
       read_row<Gemm, typename Gemm::B, Gemm::kBTransposed>(b, place, layer, column_at(index),
-                                                           block * kDepth, right);
+                                                           k_block * kDepth, right);
       for (int row = 0; row < height; ++row)
         sums[row][index] += host::dot(left[row], right, kDepth) *
-                            get_scale(problem, place, place.a_row + row, column_at(index), block);
+                            get_scale(problem, place, place.a_row + row, column_at(index), k_block);
     }
   }
 
@@ -96,9 +97,9 @@ void gemm(const host::TensorMap *a, const host::TensorMap *b, const Problem<Gemm
   for_each_tile(problem, [&](const Place &place) {
     if (thread_index() == 0)
       multiply_tile(*a, *b, problem, place);
-    sync_block();
+    sync_cta();
     epilogue(Product<Gemm>{place});
-    sync_block();
+    sync_cta();
   });
 }
 

@@ -37,15 +37,15 @@ using i32 = int;
 using i64 = long long;
 
 inline int thread_index() { return host::getThreadIndex(); }
-inline u32 block_index() { return host::getBlockIndex(); }
-inline u32 block_count() { return host::getBlockCount(); }
+inline u32 cta_index() { return host::getCtaIndex(); }
+inline u32 cta_count() { return host::getCtaCount(); }
 inline bool await_previous_kernel() { return true; }
 inline u8 *shared_memory() { return host::getSharedMemory(); }
 
-inline void sync_block(host::Site site = {}) { host::waitForBlock(site); }
+inline void sync_cta(host::Site site = {}) { host::waitForCta(site); }
 
 // Teams take the same steps, so here they wait for each other too.
-inline void sync_team(int, int, host::Site site = {}) { host::waitForBlock(site); }
+inline void sync_team(int, int, host::Site site = {}) { host::waitForCta(site); }
 
 inline u32 to_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }

@@ -8,7 +8,7 @@ class KernelPass<string name> : Pass<name, "::mlir::ModuleOp"> {
 }
 
 defvar TargetOption = Option<"target", "target", "std::string", [{"sm_90a"}],
-                             "The GPU architecture, which sets the shared memory of a block">;
+                             "The GPU architecture, which sets the shared memory of a CTA">;
 
 def FormKernelsPass : KernelPass<"te-form-kernels"> {
   let summary = "Fuses the ops between library calls into tile programs";
@@ -84,7 +84,7 @@ def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
   let summary = "Chooses how threads share each section";
   let description = [{
     Gives each section without a schedule one that fits the target. A sum over columns that spans
-    several blocks becomes partial sums and a second kernel that adds them in a fixed order.
+    several CTAs becomes partial sums and a second kernel that adds them in a fixed order.
 
     `schedule` overrides the choice for experiments. It is a list of `PATTERN:KEY=VALUE,...`
     separated by `/`: for kernels whose name contains `PATTERN`, it sets `threads`, `lanes`,
@@ -97,7 +97,7 @@ def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
 def BatchKernelsPass : KernelPass<"te-batch-kernels"> {
   let summary = "Runs small independent kernels in one launch";
   let description = [{
-    Expects scheduled kernels. A call moves up into an earlier one of the same kind and block size
+    Expects scheduled kernels. A call moves up into an earlier one of the same kind and CTA size
     when its inputs are ready there, as the casts of a block's weights are. So do grouped kernels
     that follow one another, such as the decoding of a GEMM's operands. Results do not change.
     A batch has at most 24 sections and spans one attention, so that stacked blocks get equal ones.

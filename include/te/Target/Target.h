@@ -12,7 +12,7 @@ struct Target {
   StringLiteral name;
   /// The compute capability times ten.
   int architecture;
-  /// The most shared memory that one block can have.
+  /// The most shared memory that one CTA can have.
   int64_t sharedBytes;
 };
 

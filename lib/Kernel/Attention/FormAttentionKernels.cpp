@@ -15,7 +15,7 @@ using namespace mlir::te;
 
 namespace {
 
-/// A routine's block is one warp.
+/// A routine's CTA is one warp.
 constexpr int64_t kThreads = 32;
 
 /// Builds the kernels of one te.attention or te.attention_grad.
@@ -25,7 +25,7 @@ public:
   KernelFormer(Op op, SymbolTable &symbols, const ProgramDims &dims)
       : op(op), symbols(symbols), dims(dims), builder(op.getContext()) {}
 
-  /// A kernel with a block for each of the `heads` heads of each token of `owner`. Its routine
+  /// A kernel with a CTA for each of the `heads` heads of each token of `owner`. Its routine
   /// takes the operands that both ops have, then `others`, in which null means the scratch buffer.
   Attribute form(StringRef routine, Value owner, int64_t heads, ArrayRef<Value> others) {
     SmallVector<Value> values(op->getOperands());
@@ -52,10 +52,10 @@ public:
       bytes += value ? getStorage(value.getType()).front().bytes : 0;
     }
 
-    AffineExpr blocks = dims.getElements(getRowShape(owner.getType())) * heads;
+    AffineExpr ctas = dims.getElements(getRowShape(owner.getType())) * heads;
     kernel::RoutineOp::create(builder, op.getLoc(), routine, getParameters(), buffers,
                               dims.getMap({getLength(op.getQuery()), getLength(op.getKey())}),
-                              dims.getMap(blocks), kThreads, bytes, "attention/attention.cuh");
+                              dims.getMap(ctas), kThreads, bytes, "attention/attention.cuh");
     return FlatSymbolRefAttr::get(kernel);
   }
 

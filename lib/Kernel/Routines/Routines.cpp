@@ -19,7 +19,7 @@ struct Routine {
   SmallVector<Attribute> parameters;
   SmallVector<Value> buffers;
   SmallVector<AffineExpr> sizes;
-  AffineExpr blocks;
+  AffineExpr ctas;
   int64_t threads = kThreads, sharedBytes = 0;
 };
 
@@ -39,7 +39,7 @@ public:
                            number(input.rowStride), op.getPermutationAttr()},
             .buffers = {read(op.getInput()), call.write(op)},
             .sizes = llvm::map_to_vector(shape, [&](Dim dim) { return dims.getElements(dim); }),
-            .blocks = dims.getElements(shape).ceilDiv(kThreads * width)};
+            .ctas = dims.getElements(shape).ceilDiv(kThreads * width)};
   }
 
   Routine describe(UpdateScaleOp op) {
@@ -50,7 +50,7 @@ public:
                            op.getLimitsAttr()},
             .buffers = {call.update(op.getScales(), op.getNewScales()),
                         call.update(op.getHistory(), op.getNewHistory())},
-            .blocks = rowsOf(op.getHistory()),
+            .ctas = rowsOf(op.getHistory()),
             .threads = kWarp};
   }
 
@@ -77,7 +77,7 @@ public:
             .buffers = {read(op.getExperts()), call.write(op.getRows()),
                         call.write(op.getGroupSizes())},
             .sizes = {elementsOf(op.getExperts())},
-            .blocks = elementsOf(op.getGroupSizes()),
+            .ctas = elementsOf(op.getGroupSizes()),
             .threads = kWarp * kWarp,
             .sharedBytes = 2 * kWarp * sizeof(int32_t)};
   }
@@ -92,7 +92,7 @@ public:
                            placeOf(weights)},
             .buffers = {read(op.getInput()), read(op.getRows()), read(weights), call.write(op)},
             .sizes = {rowsOf(op)},
-            .blocks = elementsOf(op).ceilDiv(kThreads * width)};
+            .ctas = elementsOf(op).ceilDiv(kThreads * width)};
   }
 
   Routine describe(PermutedDotOp op) {
@@ -104,7 +104,7 @@ public:
             .buffers = {read(op.getTokens()), read(op.getPermuted()), read(op.getRows()),
                         call.write(op)},
             .sizes = {elementsOf(op)},
-            .blocks = elementsOf(op).ceilDiv(kWarps)};
+            .ctas = elementsOf(op).ceilDiv(kWarps)};
   }
 
   Routine describe(GroupTableOp op) {
@@ -120,7 +120,7 @@ public:
                         op.getErrors() ? call.update(op.getErrors(), op.getNewErrors()) : table,
                         table},
             .sizes = {dims.getElements(getShape(type.getRows()))},
-            .blocks = builder.getAffineConstantExpr(type.getCount() + 1),
+            .ctas = builder.getAffineConstantExpr(type.getCount() + 1),
             .threads = kWarp};
   }
 
@@ -136,7 +136,7 @@ public:
     }
     constexpr int64_t kSpan = 8192;
     routine.parameters.push_back(number(kSpan));
-    routine.blocks = elementsOf(indices).ceilDiv(kSpan);
+    routine.ctas = elementsOf(indices).ceilDiv(kSpan);
     routine.sharedBytes = kSpan;
     return routine;
   }
@@ -154,7 +154,7 @@ public:
             .parameters = {number(kThreads), number(groups), number(sums.bandsPerTile),
                            number(sums.columns), number(sums.offset), number(sums.groupStride)},
             .buffers = {read(sums.partials), read(sums.table), call.write(sums.result)},
-            .blocks = builder.getAffineConstantExpr(groups * sums.columns).ceilDiv(kThreads)};
+            .ctas = builder.getAffineConstantExpr(groups * sums.columns).ceilDiv(kThreads)};
   }
 
   Routine describe(PlanSendingOp op) {
@@ -185,7 +185,7 @@ public:
             .parameters = {number(width), columnsOf(op), placeOf(op.getInput())},
             .buffers = {read(op.getInput()), read(op.getSources()), call.write(op)},
             .sizes = {rowsOf(op.getInput()), rowsOf(op)},
-            .blocks = elementsOf(op).ceilDiv(kThreads * width)};
+            .ctas = elementsOf(op).ceilDiv(kThreads * width)};
   }
 
   Routine describe(ClearPaddingOp op) {
@@ -195,7 +195,7 @@ public:
             .parameters = {number(kThreads), number(width), columnsOf(op), placeOf(op.getInput())},
             .buffers = {read(op.getInput()), read(op.getLengths()), call.write(op)},
             .sizes = {rowsOf(op), dims.getElements(getShape(op.getType())[1])},
-            .blocks = elementsOf(op).ceilDiv(kThreads * width)};
+            .ctas = elementsOf(op).ceilDiv(kThreads * width)};
   }
 
   void create(Operation *op, const Routine &routine) {
@@ -211,7 +211,7 @@ public:
       bytes += getStorage(type).front().bytes;
 
     RoutineOp::create(builder, loc, routine.callee, builder.getArrayAttr(routine.parameters),
-                      routine.buffers, dims.getMap(routine.sizes), dims.getMap(routine.blocks),
+                      routine.buffers, dims.getMap(routine.sizes), dims.getMap(routine.ctas),
                       routine.threads, bytes, routine.header, routine.sharedBytes);
   }
 
@@ -224,7 +224,7 @@ private:
                            builder.getBoolAttr(op.getRenormalize()), columnsOf(op.getLogits()),
                            columnsOf(op.getExperts())},
             .sizes = {rowsOf(op.getLogits())},
-            .blocks = rowsOf(op.getLogits()).ceilDiv(kWarps)};
+            .ctas = rowsOf(op.getLogits()).ceilDiv(kWarps)};
   }
 
   Routine describeIndices(StringRef callee, Value indices) {
@@ -233,7 +233,7 @@ private:
             .parameters = {number(kThreads)},
             .buffers = {read(indices)},
             .sizes = {elementsOf(indices)},
-            .blocks = elementsOf(indices).ceilDiv(kThreads)};
+            .ctas = elementsOf(indices).ceilDiv(kThreads)};
   }
 
   /// An op of one operand and fixed sizes, with a thread for each element of its longest result.
@@ -247,7 +247,7 @@ private:
       routine.buffers.push_back(call.write(result));
       threads = std::max(threads, getMaxElements(getShape(result.getType())));
     }
-    routine.blocks = builder.getAffineConstantExpr(llvm::divideCeilSigned(threads, kThreads));
+    routine.ctas = builder.getAffineConstantExpr(llvm::divideCeilSigned(threads, kThreads));
     return routine;
   }
 

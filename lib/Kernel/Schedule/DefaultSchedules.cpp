@@ -48,7 +48,7 @@ static Choice chooseForLongRows(const Traits &traits) {
   Choice choice{256, traits.segment, traits.isTall ? 32 : 16, 1, 2, 3, 128};
   if (traits.segment <= 1024)
     choice.vectors = 1;
-  // The band then takes a multiprocessor's whole shared memory, so one block needs all its threads.
+  // The band then takes a multiprocessor's whole shared memory, so one CTA needs all its threads.
   if (traits.transposedStores && traits.segment > 2048) {
     choice.threads = 512;
     choice.vectors = traits.loadedBits <= 16 && !traits.sumsColumns ? 4 : 2;

@@ -12,7 +12,7 @@ using namespace mlir::te;
 using namespace mlir::te::kernel;
 using llvm::divideCeilSigned;
 
-static constexpr int64_t kWarp = 32, kMostThreads = 1024, kLeastBlocks = 100;
+static constexpr int64_t kWarp = 32, kMostThreads = 1024, kLeastCtas = 100;
 static constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
 /// A transposed store writes this many rows of a column at once.
 static constexpr int64_t kPatchRows = 16;
@@ -83,7 +83,7 @@ public:
       : section(section), demands(Demands::of(section)), threads(*given.threads),
         preferences(completePreferences(section, given)), isBandGiven(given.band.has_value()) {}
 
-  /// Few columns to a block, since each block has all the rows to add up.
+  /// Few columns to a CTA, since each CTA has all the rows to add up.
   void chooseForFold() {
     spreadColumns(/*width=*/32);
     rows = 4;
@@ -93,8 +93,8 @@ public:
   /// Fails if even the smallest tile takes more shared memory than there is.
   LogicalResult choose(int64_t rowBound, const Target &target) {
     int64_t width = *preferences.width, height = std::min(*preferences.band, rowBound);
-    // A block takes whole long rows, so few of those need short bands to fill the card.
-    if (!isBandGiven && demands.hasLongSegment() && rowBound < kLeastBlocks * height)
+    // A CTA takes whole long rows, so few of those need short bands to fill the card.
+    if (!isBandGiven && demands.hasLongSegment() && rowBound < kLeastCtas * height)
       height = std::min(height, kPatchRows);
     prefetch = *preferences.prefetch;
     // The rows that were written or read last are the ones still in L2.
@@ -114,7 +114,7 @@ public:
       else
         return failure();
     }
-    // Blocks that shared memory has no room for would only cost the others registers.
+    // CTAs that shared memory has no room for would only cost the others registers.
     int64_t fitting = target.sharedBytes / std::max<int64_t>(section.getSharedBytes(), 1);
     occupancy = std::min({*preferences.occupancy, fitting, kMostThreads / threads});
     section.setScheduleAttr(getSchedule());

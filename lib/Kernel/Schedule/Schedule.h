@@ -35,7 +35,7 @@ private:
 LogicalResult scheduleKernel(KernelOp kernel, const ProgramDims &dims, const Target &target,
                              const Preferences &preferences, bool folds);
 
-/// Makes the sums of a scheduled call that span blocks partial, and adds a kernel that folds them.
+/// Makes the sums of a scheduled call that span CTAs partial, and adds a kernel that folds them.
 LogicalResult foldSums(CallOp call, SymbolTable &symbols, const ProgramDims &dims,
                        const Target &target);
 

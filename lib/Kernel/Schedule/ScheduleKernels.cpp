@@ -1,4 +1,4 @@
-// te-schedule-kernels: schedules each kernel, and splits the sums that then span several blocks.
+// te-schedule-kernels: schedules each kernel, and splits the sums that then span several CTAs.
 
 #include "lib/Kernel/CallBuilder.h"
 #include "lib/Kernel/Choices.h"
@@ -14,7 +14,7 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-static bool spansBlocks(Operation *op) {
+static bool spansCtas(Operation *op) {
   auto sum = dyn_cast<SumColumnsOp>(op);
   return sum && !sum.getPartial() &&
          cast<SectionOp>(sum->getParentOp()).getScheduleAttr().getBand() != 0;
@@ -71,7 +71,7 @@ static Operation *getFirstUser(ArrayRef<Value> values, Block *block) {
 }
 
 /// Replaces `call` by one that gives partial sums and one that folds them, which is returned.
-/// There is none if no sum spans blocks.
+/// There is none if no sum spans CTAs.
 static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &symbols,
                                    const ProgramDims &dims) {
   CallArguments arguments(call, kernel);
@@ -81,14 +81,14 @@ static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &sy
   BitVector dropped(kernel.getBody()->getNumArguments());
   for (auto [index, result] : llvm::enumerate(call.getResults())) {
     auto buffer = cast<BlockArgument>(arguments.results[index].front());
-    if (llvm::none_of(buffer.getUsers(), spansBlocks)) {
+    if (llvm::none_of(buffer.getUsers(), spansCtas)) {
       if (llvm::is_contained(call.getZeroed(), int64_t(index)))
         zeroed.push_back(int64_t(kept.size()));
       kept.push_back(result);
       tied.push_back(call.getTied()[index]);
       continue;
     }
-    if (!llvm::all_of(buffer.getUsers(), spansBlocks) || call.getTied()[index] != -1)
+    if (!llvm::all_of(buffer.getUsers(), spansCtas) || call.getTied()[index] != -1)
       return call.emitOpError("has a result that holds both sums over columns and other data");
     for (Operation *user : buffer.getUsers())
       sums.emplace_back(cast<SumColumnsOp>(user), result);

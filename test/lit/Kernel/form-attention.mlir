@@ -17,7 +17,7 @@
 // CHECK-NEXT: te_kernel.routine "attention_forward"
 // CHECK-SAME: [array<i64: 4, 2, 6, 6>, array<i64: -1, 0, 0, 0>, array<i64: 48, 48, 48, 24, 0>, 0.408248{{[0-9]*}} : f32, 0, 1.000000e+00 : f32]
 // CHECK-SAME: (%[[Q]], %[[K]], %[[V]], %[[SCRATCH]], %[[SCRATCH]], %[[SCRATCH]], %[[OUT]], %[[LSE]])
-// CHECK-SAME: blocks = affine_map<()[s0, s1] -> ((s0 * s1) * 4)>
+// CHECK-SAME: ctas = affine_map<()[s0, s1] -> ((s0 * s1) * 4)>
 // CHECK-SAME: sizes = affine_map<()[s0, s1] -> (s1, s1)>
 // CHECK-NOT: te_kernel.kernel
 func.func @views(%qkv: !packed) -> !query {
@@ -44,11 +44,11 @@ func.func @views(%qkv: !packed) -> !query {
 // CHECK: te_kernel.routine "attention_query_grad"
 // CHECK-SAME: [array<i64: 2, 1, 8, 10>, array<i64: 3, 1, 1, 1>, array<i64: 16, 8, 10, 20, 20>, 2.500000e-01 : f32, 32768, 2.000000e+00 : f32]
 // CHECK-SAME: (%arg3, %arg4, %arg5, %arg6, %arg7, %arg8, %arg0, %arg1, %arg2, %arg12, %arg9)
-// CHECK-SAME: blocks = affine_map<() -> (30)>
+// CHECK-SAME: ctas = affine_map<() -> (30)>
 // CHECK-SAME: sizes = affine_map<() -> (5, 7)>
 // CHECK: te_kernel.routine "attention_key_grads"
 // CHECK-SAME: (%arg3, %arg4, %arg5, %arg6, %arg7, %arg8, %arg0, %arg2, %arg12, %arg10, %arg11)
-// CHECK-SAME: blocks = affine_map<() -> (21)>
+// CHECK-SAME: ctas = affine_map<() -> (21)>
 func.func @gradient(%grad: !output, %out: !output, %lse: !lse, %q: !query, %k: !key, %v: !value,
                     %queries: !lengths, %keys: !lengths, %seed: tensor<2xi64>)
     -> (!query, !key, !value) {

@@ -77,7 +77,7 @@ te_kernel.kernel @mainloop_c4 {
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
       tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
-  // expected-error @+1 {{needs blocks that divide a tile}}
+  // expected-error @+1 {{needs CTAs that divide a tile}}
   te_kernel.section affine_map<() -> (128)> by 128
       schedule <band = 48, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
     %p = te_kernel.product from 0 : <full>

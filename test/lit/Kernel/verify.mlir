@@ -29,7 +29,7 @@ te_kernel.kernel @section_c3 {
   te_kernel.section affine_map<() -> (64)> by 8
       schedule <band = 32, run = 8, runs = 1, lanes = 1, groups = 32, rows = 1, prefetch = 0, occupancy = 1> {
     %one = te_kernel.constant 1.0
-    // expected-error @+1 {{spans several blocks, so it must be partial}}
+    // expected-error @+1 {{spans several CTAs, so it must be partial}}
     te_kernel.sum_columns %one, %out at 0 period 8 : !te_kernel.tile<uniform>, !te_kernel.buffer<f32>
   }
 }
@@ -141,7 +141,7 @@ te_kernel.kernel @routine_c1 {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
   // expected-error @+1 {{needs a callee that is a C identifier}}
   te_kernel.routine "a b" [](%buffer)
-      {header = "core/clear.cuh", sizes = affine_map<() -> ()>, blocks = affine_map<() -> (1)>, threads = 32,
+      {header = "core/clear.cuh", sizes = affine_map<() -> ()>, ctas = affine_map<() -> (1)>, threads = 32,
        bytes = 0} : !te_kernel.buffer<f32>
 }
 
@@ -151,7 +151,7 @@ te_kernel.kernel @routine_c1_header {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
   // expected-error @+1 {{a header FOLDER/NAME.cuh}}
   te_kernel.routine "clear" [](%buffer)
-      {header = "clear", sizes = affine_map<() -> ()>, blocks = affine_map<() -> (1)>, threads = 32,
+      {header = "clear", sizes = affine_map<() -> ()>, ctas = affine_map<() -> (1)>, threads = 32,
        bytes = 0} : !te_kernel.buffer<f32>
 }
 
@@ -161,7 +161,7 @@ te_kernel.kernel @routine_c2 {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
   // expected-error @+1 {{as a template parameter}}
   te_kernel.routine "clear" ["text"](%buffer)
-      {header = "core/clear.cuh", sizes = affine_map<() -> ()>, blocks = affine_map<() -> (1)>, threads = 32,
+      {header = "core/clear.cuh", sizes = affine_map<() -> ()>, ctas = affine_map<() -> (1)>, threads = 32,
        bytes = 0} : !te_kernel.buffer<f32>
 }
 

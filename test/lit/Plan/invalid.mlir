@@ -19,7 +19,7 @@ te_plan.entry @entry_c1_body {
 te_kernel.kernel @k {
 ^bb0(%in: !f32, %out: !f32):
   te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
-      blocks = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
+      ctas = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
 }
 
 func.func private @entry_c2_in_one_command()
@@ -69,7 +69,7 @@ te_plan.entry @entry_c2_saved {
 te_kernel.kernel @k {
 ^bb0(%in: !f32, %out: !f32):
   te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
-      blocks = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
+      ctas = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
 }
 
 func.func private @entry_c3()
@@ -211,7 +211,7 @@ te_plan.entry @launch_c1_missing {
 te_kernel.kernel @k {
 ^bb0(%in: !f32, %out: !f32):
   te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
-      blocks = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
+      ctas = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
 }
 
 func.func private @launch_c1_arguments()

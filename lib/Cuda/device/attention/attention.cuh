@@ -1,6 +1,6 @@
 // Attention for the types and sizes that cuDNN refuses, without tensor cores.
 //
-// A block is one warp, and owns one head of one token. It meets the tokens on the other side of the
+// A CTA is one warp, and owns one head of one token. It meets the tokens on the other side of the
 // product, its partners, 32 at a time: each lane works out the weight of one partner, and then each
 // lane sums some channels over all of them. No score is stored, and every sum has a fixed order.
 
@@ -163,13 +163,13 @@ TE_DEVICE float dropout_factor(const void *seed, i64 row, i64 key) {
   return from_bits(KeptFactor);
 }
 
-// Blocks are numbered as the elements of a [batch, heads, length] tensor.
+// CTAs are numbered as the elements of a [batch, heads, length] tensor.
 struct Owner {
   i64 sequence, head, token;
 
-  TE_DEVICE Owner(u32 block, u32 heads, i64 length)
-      : sequence(block / u32(length) / heads), head(block / u32(length) % heads),
-        token(block % u32(length)) {}
+  TE_DEVICE Owner(u32 cta, u32 heads, i64 length)
+      : sequence(cta / u32(length) / heads), head(cta / u32(length) % heads),
+        token(cta % u32(length)) {}
 };
 
 } // namespace attention
@@ -177,9 +177,9 @@ struct Owner {
 // te.clear_padding. A thread moves `Width` columns. `Place` lists where the input's first element
 // lies, and the elements from one row to the next.
 template <int Threads, int Width, i64 Columns, class Place, class T>
-TE_DEVICE void clear_padding(u32 block, const T *input, const i32 *lengths, T *result, i64 rows,
+TE_DEVICE void clear_padding(u32 cta, const T *input, const i32 *lengths, T *result, i64 rows,
                              i64 length) {
-  const i64 target = (i64(block) * Threads + thread_index()) * Width;
+  const i64 target = (i64(cta) * Threads + thread_index()) * Width;
   const i64 row = target / Columns;
   if (row >= rows)
     return;
@@ -197,7 +197,7 @@ TE_DEVICE void clear_padding(u32 block, const T *input, const i32 *lengths, T *r
 
 template <class HeadList, class MaskList, class PitchList, u32 Scale, i64 Threshold, u32 KeptFactor,
           class T>
-TE_DEVICE void attention_forward(u32 block, const T *query, const T *key, const T *value,
+TE_DEVICE void attention_forward(u32 cta, const T *query, const T *key, const T *value,
                                  const void *query_lengths, const void *key_lengths,
                                  const void *seed, T *output, float *log_sum_exp, i64 query_length,
                                  i64 key_length) {
@@ -205,7 +205,7 @@ TE_DEVICE void attention_forward(u32 block, const T *query, const T *key, const 
   using H = Heads<HeadList>;
   using P = Pitches<PitchList>;
   const int lane = thread_index();
-  const auto [sequence, head, token] = Owner(block, H::kCount, query_length);
+  const auto [sequence, head, token] = Owner(cta, H::kCount, query_length);
   const i64 row = sequence * query_length + token, first_key = sequence * key_length;
   const Range seen =
       Mask<MaskList>(query_lengths, key_lengths, sequence, query_length, key_length).keys_of(token);
@@ -228,7 +228,7 @@ TE_DEVICE void attention_forward(u32 block, const T *query, const T *key, const 
       largest = raised;
       total = fmaf(total, decay, weight);
       sums.multiply(decay);
-      sums.add(weight * dropout_factor<Threshold, KeptFactor>(seed, block, first + lane),
+      sums.add(weight * dropout_factor<Threshold, KeptFactor>(seed, cta, first + lane),
                values.from(first), count);
     }
     total = sum_lanes<kLanes>(total);
@@ -236,14 +236,14 @@ TE_DEVICE void attention_forward(u32 block, const T *query, const T *key, const 
       sums.multiply(1.0f / total);
     sums.store(head_of<P::kOutput>(output, row, head, H::kValueSize).data);
     if (sweep == 0 && lane == 0)
-      log_sum_exp[block] = seen.empty() ? 0.0f : largest + logf(total);
+      log_sum_exp[cta] = seen.empty() ? 0.0f : largest + logf(total);
   }
 }
 
 // Also leaves each query's product of `grad` and `output` in `deltas`, for attention_key_grads.
 template <class HeadList, class MaskList, class PitchList, u32 Scale, i64 Threshold, u32 KeptFactor,
           class T>
-TE_DEVICE void attention_query_grad(u32 block, const T *query, const T *key, const T *value,
+TE_DEVICE void attention_query_grad(u32 cta, const T *query, const T *key, const T *value,
                                     const void *query_lengths, const void *key_lengths,
                                     const void *seed, const T *grad, const T *output,
                                     const float *log_sum_exp, float *deltas, T *query_grad,
@@ -252,7 +252,7 @@ TE_DEVICE void attention_query_grad(u32 block, const T *query, const T *key, con
   using H = Heads<HeadList>;
   using P = Pitches<PitchList>;
   const int lane = thread_index();
-  const auto [sequence, head, token] = Owner(block, H::kCount, query_length);
+  const auto [sequence, head, token] = Owner(cta, H::kCount, query_length);
   const i64 row = sequence * query_length + token, first_key = sequence * key_length;
   const Range seen =
       Mask<MaskList>(query_lengths, key_lengths, sequence, query_length, key_length).keys_of(token);
@@ -264,7 +264,7 @@ TE_DEVICE void attention_query_grad(u32 block, const T *query, const T *key, con
 
   const float delta = sum_lanes<kLanes>(partial_dot<kLanes>(own_grad, own_output, H::kValueSize));
   if (lane == 0)
-    deltas[block] = delta;
+    deltas[cta] = delta;
 
   TE_NO_UNROLL
   for (i64 sweep = 0; sweep < H::kKeySize; sweep += kSweep) {
@@ -274,18 +274,18 @@ TE_DEVICE void attention_query_grad(u32 block, const T *query, const T *key, con
       int count = seen.step_from(first);
       float score = dot_each(own, keys.from(first), count, H::kKeySize) * from_bits(Scale);
       float pull = dot_each(own_grad, values.from(first), count, H::kValueSize) *
-                   dropout_factor<Threshold, KeptFactor>(seed, block, first + lane);
-      sums.add(expf(score - log_sum_exp[block]) * (pull - delta), keys.from(first), count);
+                   dropout_factor<Threshold, KeptFactor>(seed, cta, first + lane);
+      sums.add(expf(score - log_sum_exp[cta]) * (pull - delta), keys.from(first), count);
     }
     sums.multiply(from_bits(Scale));
     sums.store(head_of<H::kCount * H::kKeySize>(query_grad, row, head, H::kKeySize).data);
   }
 }
 
-// A block owns a key and its value, and meets the queries of every head that shares them.
+// A CTA owns a key and its value, and meets the queries of every head that shares them.
 template <class HeadList, class MaskList, class PitchList, u32 Scale, i64 Threshold, u32 KeptFactor,
           class T>
-TE_DEVICE void attention_key_grads(u32 block, const T *query, const T *key, const T *value,
+TE_DEVICE void attention_key_grads(u32 cta, const T *query, const T *key, const T *value,
                                    const void *query_lengths, const void *key_lengths,
                                    const void *seed, const T *grad, const float *log_sum_exp,
                                    const float *deltas, T *key_grad, T *value_grad,
@@ -294,7 +294,7 @@ TE_DEVICE void attention_key_grads(u32 block, const T *query, const T *key, cons
   using H = Heads<HeadList>;
   using P = Pitches<PitchList>;
   const int lane = thread_index();
-  const auto [sequence, kv_head, token] = Owner(block, H::kKvCount, key_length);
+  const auto [sequence, kv_head, token] = Owner(cta, H::kKvCount, key_length);
   const i64 row = sequence * key_length + token, first_query = sequence * query_length;
   const Range seeing =
       Mask<MaskList>(query_lengths, key_lengths, sequence, query_length, key_length)

@@ -1,4 +1,4 @@
-// One block clears a small buffer.
+// One CTA clears a small buffer.
 
 #pragma once
 

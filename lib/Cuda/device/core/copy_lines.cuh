@@ -14,8 +14,8 @@ struct alignas(Bytes) CopyUnit {
 // Each thread moves `Bytes`, in which `Length`, the steps and the pitches are counted.
 template <int Threads, int Bytes, i64 Chunks, i64 Lines, i64 Length, i64 InputStep, i64 InputPitch,
           i64 OutputStep, i64 OutputPitch, class T>
-TE_DEVICE void copy_lines(u32 block, const T *input, T *output) {
-  const i64 unit = i64(block) * Threads + thread_index();
+TE_DEVICE void copy_lines(u32 cta, const T *input, T *output) {
+  const i64 unit = i64(cta) * Threads + thread_index();
   if (unit >= Chunks * Lines * Length)
     return;
   const i64 chunk = unit / (Lines * Length), line = unit / Length % Lines, place = unit % Length;

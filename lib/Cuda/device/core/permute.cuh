@@ -8,10 +8,10 @@ namespace te {
 
 // The input has the given sizes, and its rows are `Pitch` elements apart, or dense if that is 0.
 template <int Threads, int Width, i64 Offset, i64 Pitch, class Permutation, class T, class... Sizes>
-TE_DEVICE void permute(u32 block, const T *input, T *output, Sizes... input_sizes) {
+TE_DEVICE void permute(u32 cta, const T *input, T *output, Sizes... input_sizes) {
   constexpr int kRank = sizeof...(Sizes);
   const i64 sizes[kRank] = {input_sizes...};
-  const i64 target = (i64(block) * Threads + thread_index()) * Width;
+  const i64 target = (i64(cta) * Threads + thread_index()) * Width;
   if (target >= (input_sizes * ...))
     return;
 

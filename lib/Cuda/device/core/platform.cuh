@@ -22,8 +22,8 @@ using i32 = int;
 using i64 = long long;
 
 TE_DEVICE int thread_index() { return int(threadIdx.x); }
-TE_DEVICE u32 block_index() { return blockIdx.x; }
-TE_DEVICE u32 block_count() { return gridDim.x; }
+TE_DEVICE u32 cta_index() { return blockIdx.x; }
+TE_DEVICE u32 cta_count() { return gridDim.x; }
 
 // From Hopper on a kernel is launched while the one before it still runs, and must call this before
 // it touches device memory. The result is always true, which the compiler cannot know: it would
@@ -43,8 +43,8 @@ TE_DEVICE u8 *shared_memory() {
   return memory;
 }
 
-// In a GEMM only the first threads run sections, and for those they are the block.
-TE_DEVICE void sync_block() {
+// In a GEMM only the first threads run sections, and for those they are the CTA.
+TE_DEVICE void sync_cta() {
 #ifdef TE_EPILOGUE_THREADS
   asm volatile("bar.sync 0, %0;" ::"n"(TE_EPILOGUE_THREADS) : "memory");
 #else
@@ -75,13 +75,13 @@ TE_DEVICE bool atomic_replace(u64 *target, u64 expected, u64 value) {
   return atomicCAS(target, expected, value) == expected;
 }
 
-// Sees what other blocks write meanwhile.
+// Sees what other CTAs write meanwhile.
 template <class T>
 TE_DEVICE T load_coherent(const T *source) {
   return *static_cast<const volatile T *>(source);
 }
 
-// Orders this thread's accesses before it and after it, for all blocks.
+// Orders this thread's accesses before it and after it, for all CTAs.
 TE_DEVICE void fence_device() { __threadfence(); }
 
 // Stores one, two or four words. As an `if`, this would be a branch with its own address

@@ -17,7 +17,7 @@ TE_DEVICE void update_scale(u32 slot, float *scales, float *histories) {
     return;
   auto is_skipped = [](float amax) { return FiniteOnly && !(fabsf(amax) <= math::kLargestFloat); };
   if (is_skipped(latest)) {
-    sync_block();
+    sync_cta();
     if (lane == 0)
       history[0] = 0;
     return;
@@ -31,7 +31,7 @@ TE_DEVICE void update_scale(u32 slot, float *scales, float *histories) {
       i64 source = first + index * kLanes + lane + 1;
       next[index] = source < Length ? history[source] : latest;
     }
-    sync_block();
+    sync_cta();
     TE_UNROLL
     for (int index = 0; index < kBatch; ++index) {
       i64 target = first + index * kLanes + lane;

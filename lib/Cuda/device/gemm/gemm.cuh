@@ -1,9 +1,9 @@
-// The GEMM skeleton for sm_90a. A block stays on its multiprocessor and takes tile after tile, with
+// The GEMM skeleton for sm_90a. A CTA stays on its multiprocessor and takes tile after tile, with
 // three kinds of warpgroup that work at the same time:
 //
 //   loader    one thread keeps a ring of stages filled through TMA;
 //   math      two warpgroups multiply 64 rows each, and leave the rounded tile in shared memory;
-//   epilogue  the block's first threads run the kernel's sections on it, during the next products.
+//   epilogue  the CTA's first threads run the kernel's sections on it, during the next products.
 
 #pragma once
 

@@ -103,11 +103,11 @@ private:
   TE_DEVICE void accumulate_fast(Sums &sums, int stages) {
     Barrier previous = {};
     TE_NO_UNROLL
-    for (int block = 0; block < stages; ++block, ring.advance()) {
+    for (int k_block = 0; k_block < stages; ++k_block, ring.advance()) {
       ring.full().wait(ring.parity);
-      start_products<kParts>(sums, 0, block > 0);
+      start_products<kParts>(sums, 0, k_block > 0);
       wait_for_products<1>();
-      if (block > 0)
+      if (k_block > 0)
         release(previous);
       previous = ring.empty();
     }
@@ -152,11 +152,11 @@ private:
     clear(sums);
     ring.full().wait(ring.parity);
     TE_NO_UNROLL
-    for (int block = 0; block < stages; ++block, ring.advance()) {
+    for (int k_block = 0; k_block < stages; ++k_block, ring.advance()) {
       start_products(terms, 0, false);
       Pipeline<Gemm> next = ring;
       next.advance();
-      if (block + 1 < stages)
+      if (k_block + 1 < stages)
         next.full().wait(next.parity);
       add_terms(sums, terms, 0, 0);
     }

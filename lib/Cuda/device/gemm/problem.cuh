@@ -19,8 +19,8 @@ enum class Scaling { none, tensor, rows_by_blocks, rows_by_rows };
 // The dimension that groups divide.
 enum class Grouping { none, rows, depth };
 
-// For 1 x 128 scales the entry of (row, block) is at row + block * pitch, and for 128 x 128 scales
-// at row / 128 * pitch + block. Four divides the pitch.
+// For 1 x 128 scales the entry of (row, k_block) is at row + k_block * pitch, and for 128 x 128
+// scales at row / 128 * pitch + k_block. Four divides the pitch.
 struct Scales {
   const float *data;
   int pitch, group_stride;
@@ -101,8 +101,8 @@ struct Panels {
   }
 };
 
-// Cuts the rows into strips with a tile for each block of a cluster. The tiles of a strip have
-// equally many terms, since their blocks share a ring of stages.
+// Cuts the rows into strips with a tile for each CTA of a cluster. The tiles of a strip have
+// equally many terms, since their CTAs share a ring of stages.
 template <class Gemm>
 class Strips {
 public:
@@ -119,7 +119,7 @@ public:
   }
 
   TE_DEVICE Down locate(u32 strip, int group) const {
-    const u32 tile = strip * Gemm::kCluster + block_index() % Gemm::kCluster;
+    const u32 tile = strip * Gemm::kCluster + cta_index() % Gemm::kCluster;
     const int row = int(tile) * kTileRows;
     if constexpr (Gemm::kGrouping == Grouping::rows) {
       return locate_in_table(tile);
@@ -169,7 +169,7 @@ private:
   const Problem<Gemm> &problem;
 };
 
-// Calls `visit` with each tile of this block. Clusters go down a stripe of kStripe rows before they
+// Calls `visit` with each tile of this CTA. Clusters go down a stripe of kStripe rows before they
 // move across, so that the stripe of `a` stays in L2, and every other stripe runs backwards to find
 // the last columns of `b` still there.
 template <class Gemm, class Visit>
@@ -180,8 +180,8 @@ TE_DEVICE void for_each_tile(const Problem<Gemm> &problem, Visit visit) {
   const Strips<Gemm> strips(problem);
   const u32 down = strips.count();
   TE_NO_UNROLL
-  for (u32 next = block_index() / Gemm::kCluster; next < kProducts * down * kAcross;
-       next += block_count() / Gemm::kCluster) {
+  for (u32 next = cta_index() / Gemm::kCluster; next < kProducts * down * kAcross;
+       next += cta_count() / Gemm::kCluster) {
     u32 product = kProducts > 1 ? next / (down * kAcross) : 0;
     u32 index = next - product * down * kAcross;
     u32 stripe = index / (kStripe * kAcross), inside = index % (kStripe * kAcross);

@@ -20,16 +20,16 @@ struct Product : Place {
     return kOffset + row * kRowBytes + column * u32(sizeof(Element));
   }
 
-  // The corner of a section's block, in a panel's first range of columns (`Part` 0) or its second.
+  // The corner of a section's CTA, in a panel's first range of columns (`Part` 0) or its second.
   template <int Part, class Tile>
   TE_DEVICE u32 corner(const Tile &tile) const {
     return position(tile.band * Tile::kBand % kTileRows,
                     Part * Gemm::kTileColumns / 2 + u32(tile.first_column) - column);
   }
 
-  // Runs the section of panel `Index` for each of its blocks that lies in this tile.
+  // Runs the section of panel `Index` for each of its CTAs that lies in this tile.
   template <int Index, class Tile, bool Grouped, class Body>
-  TE_DEVICE void for_each_block(Body body) const {
+  TE_DEVICE void for_each_cta(Body body) const {
     static_assert(kTileRows % Tile::kBand == 0 && Tile::kRun == Tile::kRunSlots &&
                   Tile::kThreads == Gemm::kEpilogueThreads && !Tile::kReversed);
     if (panel != Index || height <= 0)
@@ -44,18 +44,18 @@ struct Product : Place {
         continue;
       body((row / Tile::kBand + band) * Tile::kTilesAcross + run);
       if constexpr (Gemm::kEpilogueBytes > 0)
-        sync_block();
+        sync_cta();
     }
   }
 };
 
-// Runs a section that does not read the product, with its blocks shared out among the grid's.
+// Runs a section that does not read the product, with its CTAs shared out among the grid's.
 template <class Body>
-TE_DEVICE void for_each_block(i64 blocks, Body body) {
+TE_DEVICE void for_each_cta(i64 ctas, Body body) {
   TE_NO_UNROLL
-  for (u32 block = block_index(); block < blocks; block += block_count()) {
-    body(block);
-    sync_block();
+  for (u32 cta = cta_index(); cta < ctas; cta += cta_count()) {
+    body(cta);
+    sync_cta();
   }
 }
 

@@ -29,7 +29,7 @@ struct Roles {
   static constexpr int kProductColumns = kTeams == 0 && !Gemm::kSplit ? Gemm::kTileColumns : 128;
 };
 
-// The block's shared memory, and a role's position in the ring of stages.
+// The CTA's shared memory, and a role's position in the ring of stages.
 template <class Gemm>
 class Pipeline {
 public:

@@ -9,7 +9,7 @@ namespace dispatch {
 
 constexpr int kThreads = 256;
 
-TE_DEVICE i64 index_of_thread(u32 block) { return i64(block) * kThreads + thread_index(); }
+TE_DEVICE i64 index_of_thread(u32 cta) { return i64(cta) * kThreads + thread_index(); }
 
 TE_DEVICE i64 clamp_count(i64 count, i64 room) {
   return count < 0 ? 0 : count < room ? count : room;
@@ -33,10 +33,10 @@ struct Moves {
 
 // te.plan_sending.
 template <int Ranks, int Experts, i64 Capacity, i64 Rows>
-TE_DEVICE void plan_sending(u32 block, const i32 *sizes, i32 *sources, i32 *places, i32 *kept,
+TE_DEVICE void plan_sending(u32 cta, const i32 *sizes, i32 *sources, i32 *places, i32 *kept,
                             i64 *dropped) {
   using namespace dispatch;
-  Moves moves{index_of_thread(block)};
+  Moves moves{index_of_thread(cta)};
   i64 row = 0, filled = 0, lost = 0;
   for (int expert = 0; expert < Experts; ++expert) {
     if (expert % (Experts / Ranks) == 0)
@@ -61,7 +61,7 @@ TE_DEVICE void plan_sending(u32 block, const i32 *sizes, i32 *sources, i32 *plac
 // te.plan_receiving. `Experts` are those of one rank. Shared memory holds where each rank's rows
 // for each expert end in its room.
 template <int Ranks, int Experts, i64 Capacity>
-TE_DEVICE void plan_receiving(u32 block, const i32 *counts, i32 *sources, i32 *places, i32 *sizes) {
+TE_DEVICE void plan_receiving(u32 cta, const i32 *counts, i32 *sources, i32 *places, i32 *sizes) {
   using namespace dispatch;
   i32 *ends = reinterpret_cast<i32 *>(shared_memory());
   for (int rank = thread_index(); rank < Ranks; rank += kThreads) {
@@ -71,9 +71,9 @@ TE_DEVICE void plan_receiving(u32 block, const i32 *counts, i32 *sources, i32 *p
       ends[entry] = i32(end);
     }
   }
-  sync_block();
+  sync_cta();
 
-  Moves moves{index_of_thread(block)};
+  Moves moves{index_of_thread(cta)};
   i64 row = 0;
   for (int expert = 0; expert < Experts; ++expert) {
     const i64 first = row;
@@ -95,9 +95,9 @@ TE_DEVICE void plan_receiving(u32 block, const i32 *counts, i32 *sources, i32 *p
 // te.select_rows. A thread moves `Width` columns. `Place` lists where the input's first element
 // lies, and the elements from one row to the next.
 template <int Width, i64 Columns, class Place, class T>
-TE_DEVICE void select_rows(u32 block, const T *input, const i32 *sources, T *result, i64 input_rows,
+TE_DEVICE void select_rows(u32 cta, const T *input, const i32 *sources, T *result, i64 input_rows,
                            i64 rows) {
-  const i64 target = dispatch::index_of_thread(block) * Width;
+  const i64 target = dispatch::index_of_thread(cta) * Width;
   if (target >= rows * Columns)
     return;
   const i64 source = sources[target / Columns];
@@ -112,8 +112,8 @@ TE_DEVICE void select_rows(u32 block, const T *input, const i32 *sources, T *res
 
 // te.split_seed.
 template <int Seeds>
-TE_DEVICE void split_seed(u32 block, const i64 *seed, i64 *seeds) {
-  const i64 index = dispatch::index_of_thread(block);
+TE_DEVICE void split_seed(u32 cta, const i64 *seed, i64 *seeds) {
+  const i64 index = dispatch::index_of_thread(cta);
   if (index >= Seeds)
     return;
   seeds[2 * index] = i64(u64(seed[0]) * 0xD1B54A32D192ED03ULL + u64(index) + 1);

@@ -9,9 +9,9 @@ namespace te {
 
 template <int Threads, int Count, int BandsPerTile, i64 Columns, i64 Offset, i64 GroupStride,
           class T>
-TE_DEVICE void fold_groups(u32 block, const float *partials, const i32 *table, T *sums) {
+TE_DEVICE void fold_groups(u32 cta, const float *partials, const i32 *table, T *sums) {
   constexpr int kBatch = 8;
-  const i64 index = i64(block) * Threads + thread_index();
+  const i64 index = i64(cta) * Threads + thread_index();
   if (index >= Count * Columns)
     return;
   const Group group = TableGroups<Count>{table, 0}.group(int(index / Columns));

@@ -56,10 +56,10 @@ TE_DEVICE void write_tiles(GroupTile *tiles, int number, i64 first_row, i64 rows
 // `offsets` is only read with `HasOffsets`, and `errors` only written with a `Flag`. Each warp
 // checks all groups for itself, so that none has to wait for another.
 template <int Count, int MostTiles, bool HasOffsets, i32 Flag>
-TE_DEVICE void group_table(u32 block, const i32 *sizes, const i32 *offsets, i32 *errors, i32 *table,
+TE_DEVICE void group_table(u32 cta, const i32 *sizes, const i32 *offsets, i32 *errors, i32 *table,
                            i64 rows) {
   const GroupList<Count, HasOffsets> list = {sizes, offsets, rows};
-  const int number = int(block);
+  const int number = int(cta);
   const bool is_last = number == Count;
   GroupSums all = list.sum_before(Count), before = list.sum_before(number);
   const bool is_sound = all.is_sound;

@@ -1,4 +1,4 @@
-// A grouped GEMM for any target, type and size, without tensor cores. A block sums one tile of the
+// A grouped GEMM for any target, type and size, without tensor cores. A CTA sums one tile of the
 // result in FP32, in the order of the depth.
 
 #pragma once
@@ -73,7 +73,7 @@ struct PlainFactor {
 template <int Count, bool IsWgrad, i64 Width, class LhsLayout, class RhsLayout, bool HasBias,
           bool HasAlpha, class Lhs, class LhsScale, class Rhs, class RhsScale, class Bias,
           class Alpha, class Result>
-TE_DEVICE void grouped_product(u32 block, const i32 *table, const Lhs *lhs_values,
+TE_DEVICE void grouped_product(u32 cta, const i32 *table, const Lhs *lhs_values,
                                const LhsScale *lhs_scales, const Rhs *rhs_values,
                                const RhsScale *rhs_scales, const Bias *bias, const Alpha *alphas,
                                Result *result, i64 rows) {
@@ -82,11 +82,11 @@ TE_DEVICE void grouped_product(u32 block, const i32 *table, const Lhs *lhs_value
   constexpr int kOwnRows = kPlainRows / kPlainSide, kOwnColumns = kPlainColumns / kPlainSide;
   const TableGroups<Count> groups{table, rows};
   const i64 lhs_columns = LhsFactor::get(LhsFactor::kColumns);
-  const i64 first_column = i64(block % kAcross) * kPlainColumns;
+  const i64 first_column = i64(cta % kAcross) * kPlainColumns;
 
   // A wgrad's tiles are those of a matrix for each group, with a row for each column of lhs.
-  GroupTile tile = IsWgrad ? EqualGroups<Count>{Count * lhs_columns}.tile(block / kAcross)
-                           : groups.tile(block / kAcross);
+  GroupTile tile = IsWgrad ? EqualGroups<Count>{Count * lhs_columns}.tile(cta / kAcross)
+                           : groups.tile(cta / kAcross);
   if (tile.height == 0)
     return;
   const bool has_group = tile.group != kNoGroup;
@@ -103,7 +103,7 @@ TE_DEVICE void grouped_product(u32 block, const i32 *table, const Lhs *lhs_value
     lhs.template stage<kPlainRows>(lhs_stage, tile.row_in_group, tile.row_in_group + tile.height,
                                    first, depth);
     rhs.template stage<kPlainColumns>(rhs_stage, first_column, Width, first, depth);
-    sync_block();
+    sync_cta();
     for (int step = 0; step < kPlainDepth; ++step) {
       const float *left = lhs_stage + step * (kPlainRows + 1) + down;
       const float *right = rhs_stage + step * (kPlainColumns + 1) + across;
@@ -115,7 +115,7 @@ TE_DEVICE void grouped_product(u32 block, const i32 *table, const Lhs *lhs_value
               fmaf(left[row * kPlainSide], right[column * kPlainSide], sums[row][column]);
       }
     }
-    sync_block();
+    sync_cta();
   }
 
   // The scales of a group without rows may hold anything.

@@ -11,11 +11,11 @@
 namespace te {
 namespace routing {
 
-// The warps of a block, each of which takes a row of its own.
+// The warps of a CTA, each of which takes a row of its own.
 constexpr int kWarps = 8;
 
 TE_DEVICE int lane() { return thread_index() % kWarp; }
-TE_DEVICE i64 row_of_warp(u32 block) { return i64(block) * kWarps + thread_index() / kWarp; }
+TE_DEVICE i64 row_of_warp(u32 cta) { return i64(cta) * kWarps + thread_index() / kWarp; }
 
 template <class Place, class T>
 TE_DEVICE const T *row_at(const T *matrix, i64 row) {
@@ -106,9 +106,9 @@ TE_DEVICE void for_each_choice(const i32 *experts, i64 choices, Visit visit) {
 
 // te.route. Each round finds the best expert that comes after the last one chosen.
 template <bool Sigmoid, bool Renormalize, int Experts, int Chosen, class Place, class T, class W>
-TE_DEVICE void route(u32 block, const T *logits, W *weights, i32 *experts, i64 tokens) {
+TE_DEVICE void route(u32 cta, const T *logits, W *weights, i32 *experts, i64 tokens) {
   using namespace routing;
-  const i64 token = row_of_warp(block);
+  const i64 token = row_of_warp(cta);
   if (token >= tokens)
     return;
   logits = row_at<Place>(logits, token);
@@ -136,10 +136,10 @@ TE_DEVICE void route(u32 block, const T *logits, W *weights, i32 *experts, i64 t
 // te.route_grad, by way of the gradient of the scores' logarithms.
 template <bool Sigmoid, bool Renormalize, int Experts, int Chosen, class GradPlace, class Place,
           class G, class T, class R>
-TE_DEVICE void route_grad(u32 block, const G *grad, const T *logits, const i32 *experts, R *result,
+TE_DEVICE void route_grad(u32 cta, const G *grad, const T *logits, const i32 *experts, R *result,
                           i64 tokens) {
   using namespace routing;
-  const i64 token = row_of_warp(block);
+  const i64 token = row_of_warp(cta);
   if (token >= tokens)
     return;
   grad = row_at<GradPlace>(grad, token);
@@ -166,8 +166,8 @@ TE_DEVICE void route_grad(u32 block, const G *grad, const T *logits, const i32 *
   }
 }
 
-// te.sort_by_expert. A block serves one expert, and each of its 32 warps a run of the choices. It
-// counts them all for itself, which spares a second launch and any order between blocks.
+// te.sort_by_expert. A CTA serves one expert, and each of its 32 warps a run of the choices. It
+// counts them all for itself, which spares a second launch and any order between CTAs.
 template <int Experts>
 TE_DEVICE void sort_by_expert(u32 own, const i32 *experts, i32 *rows, i32 *sizes, i64 choices) {
   using namespace routing;
@@ -184,7 +184,7 @@ TE_DEVICE void sort_by_expert(u32 own, const i32 *experts, i32 *rows, i32 *sizes
     counts[warp] = earlier;
     counts[kWarp + warp] = equal;
   }
-  sync_block();
+  sync_cta();
   equal = counts[kWarp + lane()];
   u32 next = warp_sum(counts[lane()] + (lane() < warp ? equal : 0));
   equal = warp_sum(equal);
@@ -202,10 +202,10 @@ TE_DEVICE void sort_by_expert(u32 own, const i32 *experts, i32 *rows, i32 *sizes
 // te.unpermute. A thread sums `Width` columns of one token. Without weights, `weights` is not read.
 template <int Width, i64 Columns, int Chosen, bool Weighted, class Place, class WeightPlace,
           class T, class W, class R>
-TE_DEVICE void unpermute(u32 block, const T *input, const i32 *rows, const W *weights, R *result,
+TE_DEVICE void unpermute(u32 cta, const T *input, const i32 *rows, const W *weights, R *result,
                          i64 tokens) {
   using namespace routing;
-  const i64 target = (row_of_warp(block) * kWarp + lane()) * Width;
+  const i64 target = (row_of_warp(cta) * kWarp + lane()) * Width;
   const i64 token = target / Columns;
   if (token >= tokens)
     return;
@@ -236,10 +236,10 @@ TE_DEVICE void unpermute(u32 block, const T *input, const i32 *rows, const W *we
 // te.permuted_dot. A warp takes one choice, `Width` columns to a lane at a time.
 template <int Width, i64 Columns, int Chosen, class TokenPlace, class Place, class A, class B,
           class R>
-TE_DEVICE void permuted_dot(u32 block, const A *tokens, const B *permuted, const i32 *rows,
-                            R *result, i64 choices) {
+TE_DEVICE void permuted_dot(u32 cta, const A *tokens, const B *permuted, const i32 *rows, R *result,
+                            i64 choices) {
   using namespace routing;
-  const i64 choice = row_of_warp(block);
+  const i64 choice = row_of_warp(cta);
   if (choice >= choices)
     return;
   tokens = row_at<TokenPlace>(tokens, choice / Chosen);

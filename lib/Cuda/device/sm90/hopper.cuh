@@ -47,7 +47,7 @@ TE_DEVICE void sync_cluster() {
                    : "memory");
 }
 
-// A numbered barrier of the block, at which `Threads` threads wait or only arrive.
+// A numbered barrier of the CTA, at which `Threads` threads wait or only arrive.
 template <int Threads>
 TE_DEVICE void wait_at(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
@@ -76,7 +76,7 @@ struct Barrier {
                  : "memory");
   }
 
-  // Arrives at the barrier that the cluster's block `rank` has in the same place.
+  // Arrives at the barrier that the cluster's CTA `rank` has in the same place.
   TE_DEVICE void arrive_in(u32 rank) const {
     asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
                  "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
@@ -114,7 +114,7 @@ TE_DEVICE void copy_box(u32 target, const TensorMap &map, Corner at, Barrier don
                : "memory");
 }
 
-// As copy_box, to the same place in both blocks of a cluster, and to the barrier of each.
+// As copy_box, to the same place in both CTAs of a cluster, and to the barrier of each.
 TE_DEVICE void copy_box_to_both(u32 target, const TensorMap &map, Corner at, Barrier done) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),

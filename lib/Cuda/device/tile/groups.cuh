@@ -85,7 +85,7 @@ struct Padded : Tile {
   static constexpr bool kAlignedRows = true;
 };
 
-// A band of one tile. Blocks and bands are numbered as in a matrix of the padded rows. A band past
+// A band of one tile. CTAs and bands are numbered as in a matrix of the padded rows. A band past
 // the end of its tile has no height, but still runs, to fill the tile with zeros.
 template <class Schedule, bool Gaps>
 class GroupedTile : public Tile<Schedule> {
@@ -96,8 +96,8 @@ public:
   static constexpr bool kFillsBand = true, kAlignedRows = false;
 
   template <class Groups>
-  TE_DEVICE GroupedTile(u32 block, const Groups &groups)
-      : Base(block, i64(groups.most_tiles(Gaps)) * kGroupTileRows) {
+  TE_DEVICE GroupedTile(u32 cta, const Groups &groups)
+      : Base(cta, i64(groups.most_tiles(Gaps)) * kGroupTileRows) {
     const GroupTile tile = groups.tile(this->band / kBandsPerTile);
     const int above = int(this->band % kBandsPerTile) * Base::kBand, left = tile.height - above;
     this->first_row = tile.first_row + above;

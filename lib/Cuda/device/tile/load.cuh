@@ -44,13 +44,13 @@ struct Gather {
   }
 };
 
-// Renumbers the blocks of a section that gathers, so that they finish a stripe of columns before
+// Renumbers the CTAs of a section that gathers, so that they finish a stripe of columns before
 // they start the next. The matrix is read several times over, and only a stripe stays in L2.
 template <class Tile>
-TE_DEVICE u32 order_by_stripes(u32 block, u32 bands) {
+TE_DEVICE u32 order_by_stripes(u32 cta, u32 bands) {
   constexpr u32 kStripeColumns = 256, kAcross = Tile::kTilesAcross;
   constexpr u32 kStripe = (kStripeColumns + Tile::kWidth - 1) / Tile::kWidth;
-  const u32 first = block / (bands * kStripe) * kStripe, inside = block - first * bands;
+  const u32 first = cta / (bands * kStripe) * kStripe, inside = cta - first * bands;
   const u32 width =
       kAcross % kStripe == 0 || first + kStripe <= kAcross ? kStripe : kAcross - first;
   return inside / width * kAcross + first + inside % width;

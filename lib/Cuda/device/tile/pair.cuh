@@ -52,14 +52,14 @@ TE_DEVICE typename Tile::Full pair(const Tile &tile, const Value &value) {
       for (int vector = 0; vector < Tile::kVectors; ++vector)
         *reinterpret_cast<Vector<float> *>(run + tile.column_in_run(vector)) =
             value.template narrowed<float>(row, vector);
-      sync_block();
+      sync_cta();
       TE_UNROLL
       for (int column = 0; column < kColumns; ++column) {
         int position = tile.column_in_run(column / kVector) + column % kVector;
         int away = position < Tile::kRun ? reach_of(column) : 0;
         target[column] = with_sign(run[position + away], away);
       }
-      sync_block();
+      sync_cta();
     }
   }
   return result;

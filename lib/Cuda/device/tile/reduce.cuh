@@ -57,7 +57,7 @@ TE_DEVICE auto row_sums(const Tile &tile, int step, const Values &...values) {
     }
     // With barriers of their own, one team works while another waits.
     if constexpr (kTeam == kWarps || kWarps / kTeam > 15)
-      sync_block();
+      sync_cta();
     else
       sync_team(int(warp / kTeam), Tile::kLanes);
     TE_UNROLL
@@ -123,7 +123,7 @@ private:
   u32 pair = 0;
 };
 
-// Raises `*target` with one atomic operation for each block.
+// Raises `*target` with one atomic operation for each CTA.
 template <class Tile, class Memory>
 class MaxRaiser {
 public:
@@ -150,7 +150,7 @@ public:
     u32 bits = warp_max(to_bits(largest));
     if (thread % kWarp == 0)
       parts[thread / kWarp] = bits;
-    sync_block();
+    sync_cta();
     if (thread != 0 || !enabled)
       return;
     TE_UNROLL
@@ -236,7 +236,7 @@ private:
     for (int vector = 0; vector < Tile::kVectors; ++vector)
       *reinterpret_cast<Vector<float> *>(parts + tile.group * Tile::kSlots + tile.slot(vector)) =
           sums.template narrowed<float>(0, vector);
-    sync_block();
+    sync_cta();
     for (int slot = thread_index(); slot < Tile::kSlots; slot += Tile::kThreads) {
       float sum = 0;
       for (int group = 0; group < Tile::kGroups; ++group)

@@ -1,7 +1,7 @@
 // te_kernel.rehearse: a first pass of a kernel, which finds the amaxes for its cold slots.
 //
-// A warm kernel only loads its scales. In a cold one the blocks that happen to be running draw all
-// of the grid's block numbers from a counter. So none ever waits for a block that has yet to start,
+// A warm kernel only loads its scales. In a cold one the CTAs that happen to be running draw all
+// of the grid's CTA numbers from a counter. So none ever waits for a CTA that has yet to start,
 // and the card may be shared with anything.
 
 #pragma once
@@ -13,7 +13,7 @@ namespace te {
 
 // The start of a rehearsal's buffer, which holds anything when the kernel starts.
 struct alignas(16) Progress {
-  // One of these only while a kernel's blocks arrive, so that no launch has to clear the buffer.
+  // One of these only while a kernel's CTAs arrive, so that no launch has to clear the buffer.
   static constexpr u64 kClearing = 0x7FB1C0DEFFA59E37ull, kCleared = 0x7FB1C0DEFFA59E38ull;
 
   u64 phase;
@@ -72,7 +72,7 @@ TE_DEVICE auto slots(const float *scales, const float *newest, float *buffer, Gr
   return Slots<Count, HistoryPitch, Groups>{scales, newest, buffer, groups};
 }
 
-// The first block to arrive clears the counters and amaxes, and the last resets the phase.
+// The first CTA to arrive clears the counters and amaxes, and the last resets the phase.
 template <class... Casts>
 TE_DEVICE void arrive(Progress *progress, const Casts &...casts) {
   for (u64 phase; (phase = load_coherent(&progress->phase)) != Progress::kCleared;) {
@@ -85,11 +85,11 @@ TE_DEVICE void arrive(Progress *progress, const Casts &...casts) {
     atomic_replace(&progress->phase, Progress::kClearing, Progress::kCleared);
   }
   fence_device();
-  if (atomic_increment(&progress->arrived) + 1 == block_count())
+  if (atomic_increment(&progress->arrived) + 1 == cta_count())
     atomic_replace(&progress->phase, Progress::kCleared, 0);
 }
 
-// Whether any slot is cold. If so, thread 0, which raises the block's amaxes, has seen them
+// Whether any slot is cold. If so, thread 0, which raises the CTA's amaxes, has seen them
 // cleared.
 template <class First, class... Others>
 TE_DEVICE bool clear_if_cold(const First &first, const Others &...others) {
@@ -106,7 +106,7 @@ TE_DEVICE bool start_rehearsal(const Casts &...casts) {
   return clear_if_cold(casts...) && (casts.has_cold_rows() || ...);
 }
 
-// If a slot is cold, returns once `body` has run somewhere for each block of the grid.
+// If a slot is cold, returns once `body` has run somewhere for each CTA of the grid.
 template <class Body, class First, class... Others>
 TE_DEVICE void rehearse(Body body, const First &first, const Others &...others) {
   if (!clear_if_cold(first, others...))
@@ -118,39 +118,39 @@ TE_DEVICE void rehearse(Body body, const First &first, const Others &...others) 
     while (true) {
       if (thread_index() == 0)
         *drawn = atomic_increment(&progress->drawn);
-      sync_block();
-      const u32 block = *drawn;
-      sync_block();
-      if (block >= block_count())
+      sync_cta();
+      const u32 cta = *drawn;
+      sync_cta();
+      if (cta >= cta_count())
         break;
-      body(block);
-      sync_block();
+      body(cta);
+      sync_cta();
       if (thread_index() == 0) {
         fence_device();
         atomic_increment(&progress->done);
       }
     }
     if (thread_index() == 0) {
-      while (load_coherent(&progress->done) != block_count())
+      while (load_coherent(&progress->done) != cta_count())
         ;
       fence_device();
     }
   }
-  sync_block();
+  sync_cta();
 }
 
-// Runs `body` for this block, after any rehearsal. `body` asks for its first data, and only then
-// returns if it is told that it has to wait. So a warm block loads those and its scales at once.
+// Runs `body` for this CTA, after any rehearsal. `body` asks for its first data, and only then
+// returns if it is told that it has to wait. So a warm CTA loads those and its scales at once.
 template <class Rehearsal, class Body, class... Casts>
 TE_DEVICE void with_rehearsal(Rehearsal rehearsal, Body body, const Casts &...casts) {
   bool is_due = (casts.may_be_cold() | ...);
   TE_NO_UNROLL
   while (true) {
-    body(block_index(), __builtin_expect(is_due, false));
+    body(cta_index(), __builtin_expect(is_due, false));
     if (__builtin_expect(!is_due, true))
       return;
     await_batches<0>();
-    sync_block();
+    sync_cta();
     rehearse(rehearsal, casts...);
     is_due = false;
   }

@@ -1,4 +1,4 @@
-// The skeleton of a section: which rows and columns a block and each of its threads hold.
+// The skeleton of a section: which rows and columns a CTA and each of its threads hold.
 
 #pragma once
 
@@ -17,8 +17,8 @@ struct Shared {
   }
 };
 
-// How threads share the columns of a block. `Schedule` has the fields of #te_kernel.schedule. Rows
-// and columns are counted from the block's corner unless a name says otherwise.
+// How threads share the columns of a CTA. `Schedule` has the fields of #te_kernel.schedule. Rows
+// and columns are counted from the CTA's corner unless a name says otherwise.
 template <class Schedule>
 class Threads : public Schedule {
 public:
@@ -73,12 +73,12 @@ public:
   // Whether `first_row` is a multiple of the band.
   static constexpr bool kAlignedRows = true;
 
-  TE_DEVICE Tile(u32 block, i64 rows) {
+  TE_DEVICE Tile(u32 cta, i64 rows) {
     if constexpr (Schedule::kReversed && kBand != 0)
-      block = u32((rows + kBand - 1) / kBand) * kTilesAcross - 1 - block;
-    band = block / kTilesAcross;
+      cta = u32((rows + kBand - 1) / kBand) * kTilesAcross - 1 - cta;
+    band = cta / kTilesAcross;
     first_row = i64(band) * kBand;
-    first_column = i64(block % kTilesAcross) * kWidth;
+    first_column = i64(cta % kTilesAcross) * kWidth;
     is_last_band = kBand == 0 || rows - first_row <= kBand;
     height = is_last_band ? int(rows - first_row) : kBand;
   }

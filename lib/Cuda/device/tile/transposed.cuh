@@ -86,7 +86,7 @@ public:
     for (u32 index = outer.height * kAcross + thread_index(); index < end * kAcross;
          index += Outer::kThreads)
       reinterpret_cast<Vector<T> *>(staged(index / kAcross))[index % kAcross] = {};
-    sync_block();
+    sync_cta();
     return Tile(outer);
   }
 

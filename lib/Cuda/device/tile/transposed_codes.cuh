@@ -42,7 +42,7 @@ public:
   TE_DEVICE void finish() const {
     if (!tile.has_group())
       return;
-    sync_block();
+    sync_cta();
     if (Tile::kFillsBand && tile.height < Tile::kBand)
       fill_band();
     TE_NO_UNROLL
@@ -76,7 +76,7 @@ private:
     for (u32 index = tile.height * kAcross + thread_index(); index < Tile::kBand * kAcross;
          index += Tile::kThreads)
       reinterpret_cast<Vector<T> *>(staged(index / kAcross))[index % kAcross] = {};
-    sync_block();
+    sync_cta();
   }
 
   TE_DEVICE i64 position(int row, int slot) const {
@@ -147,7 +147,7 @@ public:
       for (int line = 0; line < kVector; ++line)
         staged(row)[line * kAcross + slot / kVector] = patch[line];
     }
-    sync_block();
+    sync_cta();
   }
 
   TE_DEVICE auto read(int step) const {

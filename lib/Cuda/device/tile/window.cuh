@@ -98,7 +98,7 @@ TE_DEVICE auto window_max(const Tile &tile, int step, const Value &value) {
         parts(window)[place(row)] =
             kIsWholeStep || tile.has_row(step, row) ? in_row.values[row][window] : 0.0f;
     }
-    sync_block();
+    sync_cta();
 
     auto result = in_row;
     TE_UNROLL
@@ -176,7 +176,7 @@ TE_DEVICE auto column_max(const Tile &tile, int step, const Value &value) {
         largest.raise(Piece::of(value, row, piece * Piece::kColumns));
     set[(window * Tile::kGroups + tile.group) * kAcross + piece * kTeam] = largest;
   }
-  sync_block();
+  sync_cta();
 
   Fragment<kWindows == 1 ? 1 : Tile::kRows, Tile::kVectors * kVector> result;
   const Piece *first = set + u32(tile.group) / kParts * kParts * kAcross;
