@@ -10,9 +10,9 @@ def Kernel_Dialect : Dialect {
   let cppNamespace = "::mlir::te::kernel";
   let summary = "Fused tile programs";
   let description = [{
-    A kernel is one launch, made of sections that run side by side. A section's body says what is
-    computed over a matrix of rows and columns, in FP32; its schedule says how threads share that
-    work. Sizes that vary are affine maps whose symbols are the program's run-time dimensions.
+    A kernel is one launch, made of tile programs that run side by side. A tile program's body says
+    what is computed over a matrix of rows and columns, in FP32; its schedule says how threads share
+    that work. Sizes that vary are affine maps whose symbols are the program's run-time dimensions.
 
     This dialect is the compiler's own, and may change in any release, as may the attributes with its
     prefix through which the passes leave notes for one another.
@@ -49,20 +49,20 @@ def Kernel_Function : I32Enum<"Function", "elementwise function", [
 }
 def Kernel_FunctionAttr : EnumAttr<Kernel_Dialect, Kernel_Function, "function">;
 
-// Each is the enumerator of that name in the device library's window.cuh.
-def Kernel_Order : I32Enum<"Order", "order of an array with one entry for each window", [
+// Each is the enumerator of that name in the device library's block_scales.cuh.
+def Kernel_Order : I32Enum<"Order", "order of an array with one entry for each block", [
     I32EnumCase<"Compact", 0, "compact">, I32EnumCase<"Swizzled", 1, "swizzled">,
     I32EnumCase<"SwizzledTransposed", 2, "swizzled_transposed">]> {
   let cppNamespace = "::mlir::te::kernel";
 }
 
-def Kernel_WindowsAttr : AttrDef<Kernel_Dialect, "Windows"> {
-  let mnemonic = "windows";
-  let summary = "An array with one entry for each window of a tensor";
+def Kernel_ScaleArrayAttr : AttrDef<Kernel_Dialect, "ScaleArray"> {
+  let mnemonic = "scale_array";
+  let summary = "An array with one entry for each block of a tensor";
   let description = [{
-    Windows have `rows` by `columns` elements, and the section starts at `row` and `column` of the
-    tensor. With `strides` `(a, b)`, the entry of window `(i, j)` is at `offset + i * a + j * b` in
-    `compact` order. In `swizzled` order it is in the tile at `offset + i / 128 * a + j / 4 * b`,
+    Blocks have `rows` by `columns` elements, and the tile program starts at `row` and `column` of
+    the tensor. With `strides` `(a, b)`, the entry of block `(i, j)` is at `offset + i * a + j * b`
+    in `compact` order. In `swizzled` order it is in the tile at `offset + i / 128 * a + j / 4 * b`,
     where `swizzled_transposed` exchanges `i` and `j`.
   }];
   let parameters = (ins EnumParameter<Kernel_Order>:$order, "int64_t":$rows, "int64_t":$columns,
@@ -73,7 +73,7 @@ def Kernel_WindowsAttr : AttrDef<Kernel_Dialect, "Windows"> {
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     /// The same array, as seen from the transposed tensor.
-    WindowsAttr transpose() const;
+    ScaleArrayAttr transpose() const;
   }];
 }
 
@@ -81,8 +81,8 @@ def Kernel_GatherAttr : AttrDef<Kernel_Dialect, "Gather"> {
   let mnemonic = "gather";
   let summary = "How a list of sources picks the rows of a matrix";
   let description = [{
-    Row `r` of the section is row `sources[row + r] / copies` of the matrix, which has `rows` rows.
-    A source that names none of them gives the last.
+    Row `r` of the tile program is row `sources[row + r] / copies` of the matrix, which has `rows`
+    rows. A source that names none of them gives the last.
   }];
   let parameters = (ins "::mlir::AffineMapAttr":$rows, "int64_t":$copies,
                         DefaultValuedParameter<"int64_t", "0">:$row);
@@ -110,7 +110,7 @@ def Kernel_IndexBuffer
 
 def Kernel_TileType : TypeDef<Kernel_Dialect, "Tile"> {
   let mnemonic = "tile";
-  let summary = "An FP32 value at each row and column of a section";
+  let summary = "An FP32 value at each row and column of a tile program";
   let parameters = (ins EnumParameter<Kernel_Variation>:$variation);
   let assemblyFormat = "`<` $variation `>`";
   let extraClassDeclaration = [{
@@ -124,7 +124,7 @@ def Kernel_TileType : TypeDef<Kernel_Dialect, "Tile"> {
 
 def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
   let mnemonic = "schedule";
-  let summary = "How a section's matrix is shared out among CTAs and threads";
+  let summary = "How a tile program's matrix is shared out among CTAs and threads";
   let description = [{
     A CTA takes `band` rows, or all of them if that is 0, and `runs` runs of `run` columns.
     `lanes` threads share a run, each holding vectors of eight columns, and `groups` such teams

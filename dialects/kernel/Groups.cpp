@@ -1,4 +1,4 @@
-// Sections over groups of rows. The table's sizes mirror the device library's groups.cuh.
+// Tile programs over groups of rows. The table's sizes mirror the device library's groups.cuh.
 
 #include "dialects/kernel/Ops.h"
 
@@ -12,7 +12,7 @@ AffineExpr kernel::getMostTiles(AffineExpr rows, int64_t groups, bool gaps) {
   return rows.ceilDiv(kGroupTileRows) + (gaps ? 2 * groups : groups);
 }
 
-void SectionOp::setGrouping(int64_t groups, Value table, bool gaps) {
+void TileProgramOp::setGrouping(int64_t groups, Value table, bool gaps) {
   setGroups(groups);
   getTableMutable().clear();
   if (table)
@@ -20,7 +20,7 @@ void SectionOp::setGrouping(int64_t groups, Value table, bool gaps) {
   setGaps(table && gaps);
 }
 
-AffineExpr SectionOp::getGridRows() {
+AffineExpr TileProgramOp::getGridRows() {
   if (!getGroups())
     return getRowCount();
   auto groups = int64_t(*getGroups());
@@ -31,14 +31,14 @@ AffineExpr SectionOp::getGridRows() {
 
 bool kernel::isGrouped(Operation *primitive) {
   return TypeSwitch<Operation *, bool>(primitive)
-      .Case<LoadOp, StoreOp, LoadWindowsOp, StoreWindowsOp, RandomOp>(
+      .Case<LoadOp, StoreOp, LoadScalesOp, StoreScalesOp, RandomOp>(
           [](auto op) { return op.getGrouped(); })
       .Default(false);
 }
 
 int64_t kernel::getGroupStride(Operation *primitive) {
   return TypeSwitch<Operation *, int64_t>(primitive)
-      .Case<LoadOp, StoreScalarOp, RaiseMaxOp, RehearseOp, SumColumnsOp>(
+      .Case<LoadOp, StoreScalarOp, AtomicAmaxOp, RehearseOp, SumColumnsOp>(
           [](auto op) { return int64_t(op.getGroupStride()); })
       .Default(int64_t(0));
 }
@@ -46,41 +46,43 @@ int64_t kernel::getGroupStride(Operation *primitive) {
 /// Whether a primitive counts on bands that start at multiples of their height in its memory.
 static bool needsAlignedBands(Operation *primitive) {
   if (isa<TransposedOp>(primitive->getParentOp()))
-    return isa<StoreOp, LoadWindowsOp, StoreWindowsOp, RandomOp>(primitive);
+    return isa<StoreOp, LoadScalesOp, StoreScalesOp, RandomOp>(primitive);
   return TypeSwitch<Operation *, bool>(primitive)
       .Case([](LoadOp load) { return load.getColumnStride() > 1; })
       .Case([](StoreOp store) { return store.getTransposed(); })
-      .Case<LoadWindowsOp, StoreWindowsOp>([](auto op) { return op.getWindows().getRows() > 1; })
+      .Case<LoadScalesOp, StoreScalesOp>([](auto op) { return op.getScaleArray().getRows() > 1; })
       .Case<SumColumnsOp, StoreScalarOp>([](auto) { return true; })
       .Default(false);
 }
 
-bool kernel::canRunInGroups(SectionOp section) {
-  return !section.getGroups() && llvm::none_of(*section.getBody(), [](Operation &op) {
-    auto max = dyn_cast<WindowMaxOp>(op);
+bool kernel::canRunInGroups(TileProgramOp tileProgram) {
+  return !tileProgram.getGroups() && llvm::none_of(*tileProgram.getBody(), [](Operation &op) {
+    auto max = dyn_cast<BlockAmaxOp>(op);
     return needsAlignedBands(&op) || isa<TransposedOp>(op) || (max && max.getRows() > 1);
   });
 }
 
-static LogicalResult verifyPrimitive(SectionOp section, Operation *op) {
+static LogicalResult verifyPrimitive(TileProgramOp tileProgram, Operation *op) {
   bool followsGroups = isGrouped(op) || getGroupStride(op) != 0;
-  if (followsGroups && !section.getGroups())
-    return op->emitOpError("follows groups, which its section does not have");
-  if (!followsGroups && section.getGroups() && needsAlignedBands(op))
-    return op->emitOpError("must be `grouped`, or have a `group_stride`, in a section with groups");
-  if (followsGroups && isa<SumColumnsOp>(op) && !section.getTable())
+  if (followsGroups && !tileProgram.getGroups())
+    return op->emitOpError("follows groups, which its tile program does not have");
+  if (!followsGroups && tileProgram.getGroups() && needsAlignedBands(op))
+    return op->emitOpError(
+        "must be `grouped`, or have a `group_stride`, in a tile program with groups");
+  if (followsGroups && isa<SumColumnsOp>(op) && !tileProgram.getTable())
     return op->emitOpError("sums groups, which needs a table");
   return success();
 }
 
-LogicalResult kernel::verifyGroups(SectionOp section) {
-  if ((section.getTable() && !section.getGroups()) || (section.getGaps() && !section.getTable()))
-    return section.emitOpError("needs groups for a table, and a table for gaps"); // C5
-  ScheduleAttr schedule = section.getScheduleAttr();
-  if (section.getGroups() && schedule &&
+LogicalResult kernel::verifyGroups(TileProgramOp tileProgram) {
+  if ((tileProgram.getTable() && !tileProgram.getGroups()) ||
+      (tileProgram.getGaps() && !tileProgram.getTable()))
+    return tileProgram.emitOpError("needs groups for a table, and a table for gaps"); // C5
+  ScheduleAttr schedule = tileProgram.getScheduleAttr();
+  if (tileProgram.getGroups() && schedule &&
       (!schedule.getBand() || kGroupTileRows % schedule.getBand() != 0))
-    return section.emitOpError() << "has groups, so its band must divide " << kGroupTileRows;
-  WalkResult result = section.getBody()->walk( // C6
-      [&](Operation *op) { return WalkResult(verifyPrimitive(section, op)); });
+    return tileProgram.emitOpError() << "has groups, so its band must divide " << kGroupTileRows;
+  WalkResult result = tileProgram.getBody()->walk( // C6
+      [&](Operation *op) { return WalkResult(verifyPrimitive(tileProgram, op)); });
   return failure(result.wasInterrupted());
 }

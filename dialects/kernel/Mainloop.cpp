@@ -29,10 +29,10 @@ MainloopOp KernelOp::getMainloop() {
 
 KernelOp MainloopOp::getKernel() { return cast<KernelOp>((*this)->getParentOp()); }
 
-SmallVector<int64_t, 2> kernel::getProductColumns(SectionOp section) {
+SmallVector<int64_t, 2> kernel::getAccumulatorColumns(TileProgramOp tileProgram) {
   SmallVector<int64_t, 2> columns;
-  for (ProductOp product : section.getOps<ProductOp>())
-    columns.push_back(int64_t(product.getColumn()));
+  for (AccumulatorOp accumulator : tileProgram.getOps<AccumulatorOp>())
+    columns.push_back(int64_t(accumulator.getColumn()));
   llvm::sort(columns);
   columns.erase(llvm::unique(columns), columns.end());
   return columns;
@@ -58,21 +58,22 @@ std::pair<AffineExpr, AffineExpr> MainloopOp::getStoredShape(unsigned operand,
   return isTransposed(operand) ? std::pair(depth, rows) : std::pair(rows, depth);
 }
 
-/// Whether a section cuts its rows into tiles where the product does.
-static bool hasSameTiles(MainloopOp gemm, SectionOp section) {
-  if (section.getGroups())
-    return gemm.getGrouping() != Grouping::None && *section.getGroups() == gemm.getGroups() &&
-           section.getTable() == (gemm.getGrouping() == Grouping::Rows ? gemm.getTable() : nullptr);
+/// Whether a tile program cuts its rows into tiles where the product does.
+static bool hasSameTiles(MainloopOp gemm, TileProgramOp tileProgram) {
+  if (tileProgram.getGroups())
+    return gemm.getGrouping() != Grouping::None && *tileProgram.getGroups() == gemm.getGroups() &&
+           tileProgram.getTable() ==
+               (gemm.getGrouping() == Grouping::Rows ? gemm.getTable() : nullptr);
   return gemm.getGrouping() == Grouping::None ||
          (gemm.getGrouping() == Grouping::Depth &&
           gemm.getSizes().getResult(0).isMultipleOf(TilingAttr::kRows));
 }
 
-StringRef MainloopOp::findObstacle(SectionOp section) {
-  SmallVector<int64_t, 2> columns = getProductColumns(section);
-  if (columns.size() > 2 || section.getRowCount() != getProductRows())
+StringRef MainloopOp::findObstacle(TileProgramOp tileProgram) {
+  SmallVector<int64_t, 2> columns = getAccumulatorColumns(tileProgram);
+  if (columns.size() > 2 || tileProgram.getRowCount() != getProductRows())
     return "needs the product's rows, and one range of its columns or two";
-  if (!hasSameTiles(*this, section))
+  if (!hasSameTiles(*this, tileProgram))
     return "needs the product's groups";
   int64_t unit = getScaling() == Scaling::RowsByBlocks ? kScaleBlock
                  : hasBlockScales()                    ? 4
@@ -80,7 +81,7 @@ StringRef MainloopOp::findObstacle(SectionOp section) {
                                                        : 1;
   if (llvm::any_of(columns, [&](int64_t column) { return column % unit != 0; }))
     return "cuts a block of scales, or 16 bytes of a transposed operand";
-  ScheduleAttr schedule = section.getScheduleAttr();
+  ScheduleAttr schedule = tileProgram.getScheduleAttr();
   int64_t width = getTiling().getColumns() / int64_t(columns.size());
   if (schedule.getBand() == 0 || TilingAttr::kRows % schedule.getBand() != 0 ||
       schedule.getSlots() != schedule.getRun() * schedule.getRuns() ||
@@ -137,24 +138,24 @@ LogicalResult MainloopOp::verify() {
   return success();
 }
 
-LogicalResult MainloopOp::verifySections() {
+LogicalResult MainloopOp::verifyTilePrograms() {
   bool isRead = false; // C1
   for (Operation &part : llvm::drop_begin(*getKernel().getBody())) {
-    auto section = dyn_cast<SectionOp>(part);
-    if (!section || !section.getSchedule() ||
-        section.getScheduleAttr().getThreads() != getTiling().getThreads())
-      return part.emitOpError() << "must be a scheduled section of " << getTiling().getThreads()
-                                << " threads to follow a GEMM";
-    if (section.getOps<ProductOp>().empty())
+    auto tileProgram = dyn_cast<TileProgramOp>(part);
+    if (!tileProgram || !tileProgram.getSchedule() ||
+        tileProgram.getScheduleAttr().getThreads() != getTiling().getThreads())
+      return part.emitOpError() << "must be a scheduled tile program of "
+                                << getTiling().getThreads() << " threads to follow a GEMM";
+    if (tileProgram.getOps<AccumulatorOp>().empty())
       continue;
     isRead = true;
-    if (StringRef obstacle = findObstacle(section); !obstacle.empty()) // C4
-      return section.emitOpError(obstacle);
+    if (StringRef obstacle = findObstacle(tileProgram); !obstacle.empty()) // C4
+      return tileProgram.emitOpError(obstacle);
   }
-  return isRead ? success() : emitOpError("has no section that reads its product");
+  return isRead ? success() : emitOpError("has no tile program that reads its product");
 }
 
-LogicalResult ProductOp::verify() {
+LogicalResult AccumulatorOp::verify() {
   if (!(*this)->getParentOfType<KernelOp>().getMainloop() || // C1
       getType().getVariation() != Variation::Full)
     return emitOpError("is a full tile, in a kernel that starts with a te_kernel.mainloop");
@@ -163,8 +164,8 @@ LogicalResult ProductOp::verify() {
 
 int64_t MainloopOp::getEpilogueBytes() {
   int64_t bytes = 0;
-  for (SectionOp section : getKernel().getOps<SectionOp>())
-    bytes = std::max(bytes, section.getSharedBytes());
+  for (TileProgramOp tileProgram : getKernel().getOps<TileProgramOp>())
+    bytes = std::max(bytes, tileProgram.getSharedBytes());
   return bytes;
 }
 
@@ -184,13 +185,14 @@ int64_t MainloopOp::getSharedBytes() {
 
 AffineExpr MainloopOp::getCtas() {
   int64_t across = 0, cluster = getTiling().getCluster();
-  for (SectionOp section : getKernel().getOps<SectionOp>())
-    across += int64_t(llvm::divideCeil(section.getColumns() * getProductColumns(section).size(),
-                                       uint64_t(getTiling().getColumns())));
+  for (TileProgramOp tileProgram : getKernel().getOps<TileProgramOp>())
+    across += int64_t(
+        llvm::divideCeil(tileProgram.getColumns() * getAccumulatorColumns(tileProgram).size(),
+                         uint64_t(getTiling().getColumns())));
   AffineExpr down = getSizes().getResult(0).ceilDiv(cluster * TilingAttr::kRows);
   auto groups = int64_t(getGroups());
   down = getGrouping() == Grouping::Rows ? down + groups : down * groups;
-  // One more cluster runs the other sections even when the product has no rows.
+  // One more cluster runs the other tile programs even when the product has no rows.
   return (down * across + 1) * cluster;
 }
 

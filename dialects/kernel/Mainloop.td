@@ -25,8 +25,8 @@ def Kernel_TilingAttr : AttrDef<Kernel_Dialect, "Tiling"> {
   let description = [{
     A CTA takes tiles of 128 rows by `columns`, and loads their operands through a ring of
     `stages`. The `cluster` CTAs that lie one below the other share their loads of `b`. Tiles are
-    taken down a `stripe` of rows, then across. `threads` threads run the sections, and the threads
-    that multiply have `registers` each.
+    taken down a `stripe` of rows, then across. `threads` threads run the tile programs, and the
+    threads that multiply have `registers` each.
   }];
   let parameters = (ins "int64_t":$columns, "int64_t":$stages, "int64_t":$cluster,
                         "int64_t":$stripe, "int64_t":$threads, "int64_t":$registers);
@@ -42,12 +42,12 @@ def Kernel_TilingAttr : AttrDef<Kernel_Dialect, "Tiling"> {
 }
 
 def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedOperandSegments]> {
-  let summary = "A matrix product on sm_90a, which the kernel's sections take as their input";
+  let summary = "A matrix product on sm_90a, which the kernel's tile programs take as their input";
   let description = [{
     Element `(m, n)` is the sum over `k` of `a[m, k] * b[n, k]`, decoded by `scales`, times
-    `alpha`, plus `bias[n]`, rounded to `format`. It never reaches device memory unless a section
-    stores it. With `split`, every 128 terms are added to the sum in full FP32. A transposed operand
-    lies in memory with a row for each `k`.
+    `alpha`, plus `bias[n]`, rounded to `format`. It never reaches device memory unless a tile
+    program stores it. With `split`, every 128 terms are added to the sum in full FP32. A transposed
+    operand lies in memory with a row for each `k`.
 
     `sizes` gives `m`, `n` and `k`. `offsets` has the first element of each operand, and `pitches`
     those of `a`, `b` and block scales. Under `rows_by_blocks`, `a` has a scale for each 1x128
@@ -59,14 +59,14 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     scales to the next. Rows of no group are zero. Groups along the `depth` have `m` rows of the
     product each, one group below the other.
 
-    (C1) It is the first op of its kernel, and the others are scheduled sections of the tiling's
-    threads, of which at least one reads the product.
+    (C1) It is the first op of its kernel, and the others are scheduled tile programs of the
+    tiling's threads, of which at least one reads the product.
     (C2) `sizes`, `offsets`, `pitches`, `scales` and `group_strides` have the entries described
     above, and a `table` and `groups` come with a `grouping`.
     (C3) `a` and `b` are FP8 with FP32 scales, at most one of them E5M2, or both of one 16-bit
     format without. Their rows are aligned to 16 bytes. Block scales need `split`. Only 16-bit
     operands are transposed or have an `alpha`. A 16-bit product's bias has its format.
-    (C4) A section that reads the product has its rows and groups, and reads one range of its
+    (C4) A tile program that reads the product has its rows and groups, and reads one range of its
     columns or two, which cut no block of scales. Its CTAs divide a tile, and are not reversed.
   }];
   let arguments = (ins Kernel_BufferType:$a, Kernel_BufferType:$b,
@@ -88,8 +88,8 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     KernelOp getKernel();
-    /// The part of its verifier that waits for the sections' own.
-    ::llvm::LogicalResult verifySections();
+    /// The part of its verifier that waits for the tile programs' own.
+    ::llvm::LogicalResult verifyTilePrograms();
     bool hasBlockScales() { return getScaling() >= Scaling::RowsByBlocks; }
     bool isTransposed(unsigned operand) { return operand ? getBTransposed() : getATransposed(); }
     /// Of all groups together.
@@ -97,9 +97,9 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     /// The rows that `a` or `b` has in memory, for one group if each has its own, and their length.
     std::pair<::mlir::AffineExpr, ::mlir::AffineExpr> getStoredShape(
         unsigned operand, const ::mlir::te::ProgramDims &dims);
-    /// Why the epilogue cannot run a scheduled section that reads the product, or nothing.
-    ::llvm::StringRef findObstacle(SectionOp section);
-    /// Of the whole kernel, and of its sections alone.
+    /// Why the epilogue cannot run a scheduled tile program that reads the product, or nothing.
+    ::llvm::StringRef findObstacle(TileProgramOp tileProgram);
+    /// Of the whole kernel, and of its tile programs alone.
     int64_t getSharedBytes();
     int64_t getEpilogueBytes();
     /// Enough for a tile each. Fewer will do, since each CTA goes on to further tiles.
@@ -108,7 +108,7 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
   }];
 }
 
-def Kernel_ProductOp : Kernel_Op<"product", [HasParent<"SectionOp">, Pure]> {
+def Kernel_AccumulatorOp : Kernel_Op<"accumulator", [HasParent<"TileProgramOp">, Pure]> {
   let summary = "The result of the kernel's `te_kernel.mainloop`, from `column` on";
   let description = [{
     (C1) The kernel has a `te_kernel.mainloop`, and the result is a full tile.

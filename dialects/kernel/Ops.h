@@ -29,12 +29,12 @@ namespace mlir::te::kernel {
 /// The kernel arguments that stand for one input or result of a call.
 SmallVector<Type, 2> getArgumentTypes(Type valueType);
 
-/// The schedule that a primitive runs under: its section's, or in a transposed body one that
+/// The schedule that a primitive runs under: its tile program's, or in a transposed body one that
 /// follows from that.
 ScheduleAttr getSchedule(Operation *primitive);
 
-/// Where each range of the product's columns that a section reads starts, in increasing order.
-SmallVector<int64_t, 2> getProductColumns(SectionOp section);
+/// Where each range of the product's columns that a tile program reads starts, in increasing order.
+SmallVector<int64_t, 2> getAccumulatorColumns(TileProgramOp tileProgram);
 
 /// The most tiles that a table lists: those of its groups, and with `gaps` those between them too.
 AffineExpr getMostTiles(AffineExpr rows, int64_t groups, bool gaps);
@@ -45,18 +45,18 @@ bool isGrouped(Operation *primitive);
 /// 0 unless the primitive's offset depends on the group.
 int64_t getGroupStride(Operation *primitive);
 
-/// Whether a section without groups would do the same with any groups and `gaps`.
-bool canRunInGroups(SectionOp section);
+/// Whether a tile program without groups would do the same with any groups and `gaps`.
+bool canRunInGroups(TileProgramOp tileProgram);
 
-/// C5 and C6 of te_kernel.section.
-LogicalResult verifyGroups(SectionOp section);
+/// C5 and C6 of te_kernel.tile_program.
+LogicalResult verifyGroups(TileProgramOp tileProgram);
 
 /// How a load reaches registers; each is a function or reader of the device library.
 enum class LoadMethod : uint8_t { Once, Direct, Async, Transposed };
 LoadMethod getLoadMethod(LoadOp load);
 
 /// The shared memory that one scheduled primitive needs, apart from any in its body: a multiple of
-/// 16 bytes. The primitives of a section take theirs one after another.
+/// 16 bytes. The primitives of a tile program take theirs one after another.
 int64_t getSharedBytes(Operation *primitive);
 
 } // namespace mlir::te::kernel

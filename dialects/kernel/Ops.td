@@ -10,12 +10,12 @@ def Kernel_KernelOp : Kernel_Op<"kernel",
     [Symbol, IsolatedFromAbove, SingleBlock, NoTerminator, HasParent<"::mlir::ModuleOp">]> {
   let summary = "One GPU kernel";
   let description = [{
-    The arguments are buffers and `i1` flags. The body holds sections and routines; each has its
-    own range of the grid's CTAs, and none reads what another writes.
+    The arguments are buffers and `i1` flags. The body holds tile programs and device calls; each
+    has its own range of the grid's CTAs, and none reads what another writes.
 
     (C1) The name is a C identifier.
-    (C2) The body is one or more sections and routines, whose thread counts agree, or a
-    `te_kernel.mainloop` and its sections.
+    (C2) The body is one or more tile programs and device calls, whose thread counts agree, or a
+    `te_kernel.mainloop` and its tile programs.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name);
   let regions = (region SizedRegion<1>:$region);
@@ -28,12 +28,12 @@ def Kernel_KernelOp : Kernel_Op<"kernel",
     /// Null unless its rehearsal is a launch of its own. A launch passes no constants, so the kernel
     /// then takes one more pointer, which equals this argument except in the rehearsal.
     ::mlir::BlockArgument getRehearsalMark();
-    /// The following need every section to have a schedule.
+    /// The following need every tile program to have a schedule.
     bool isScheduled();
     int64_t getThreads();
     int64_t getSharedBytes();
     ::mlir::AffineExpr getCtas();
-    /// The least that a section asks for.
+    /// The least that a tile program asks for.
     int64_t getOccupancy();
     void setOccupancy(int64_t occupancy);
     /// What it reads from and writes to device memory at the bounds, each byte counted once.
@@ -41,31 +41,33 @@ def Kernel_KernelOp : Kernel_Op<"kernel",
   }];
 }
 
-def Kernel_SectionOp : Kernel_Op<"section",
+def Kernel_TileProgramOp : Kernel_Op<"tile_program",
     [RecursiveMemoryEffects, SingleBlock, NoTerminator, NoRegionArguments,
      HasParent<"KernelOp">]> {
-  let summary = "A tile program over a matrix";
+  let summary = "A fused computation over a matrix, one tile for each CTA";
   let description = [{
-    `segment` divides each row into equal runs, within which `row_sum`, `pair` and periodic loads
-    work.
+    `segment` divides each row into equal runs, within which `row_sum`, `rotate_half` and periodic
+    loads work.
 
     With `groups`, the rows are cut into that many groups: equal ones, or those of a `table`. Each
     group is cut into tiles of 128 rows, and no CTA takes rows of two tiles. A `grouped` primitive
     counts rows as grouped codes are stored, where tile `t` starts at row `128 * t`. So do all
     transposed bodies, whose input has zeros to the end of each tile. A `group_stride` moves a
     primitive's offset on by so much for each group. Rows of no group are left out, unless the
-    section has `gaps`: there, such primitives write nothing, and what they read is unspecified.
+    tile program has `gaps`: there, such primitives write nothing, and what they read is
+    unspecified.
 
     (C1) `rows` has one result, and `segment` divides `columns`.
     (C2) A body that works within segments has a `segment`. The schedule's `run` is one segment, or
     if nothing sums them and 8 divides them, several.
     (C3) A transposed store needs a band that is a multiple of 16, and a sum over columns that is not
     partial needs a band of all rows.
-    (C4) Runs and steps hold whole windows. A `transposed` body needs a band that is a multiple of
+    (C4) Runs and steps hold whole blocks. A `transposed` body needs a band that is a multiple of
     128, and runs that start at multiples of 8.
     (C5) A `table` needs `groups`, and `gaps` a `table`. With `groups`, the band divides 128.
-    (C6) Only a section with `groups` has primitives that are `grouped` or have a `group_stride`.
-    There, whatever works on several rows of memory at once must be such, and sums need a `table`.
+    (C6) Only a tile program with `groups` has primitives that are `grouped` or have a
+    `group_stride`. There, whatever works on several rows of memory at once must be such, and sums
+    need a `table`.
   }];
   let arguments = (ins AffineMapAttr:$rows, ConfinedAttr<I64Attr, [IntPositive]>:$columns,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$segment,
@@ -99,7 +101,7 @@ def Kernel_SectionOp : Kernel_Op<"section",
   }];
 }
 
-def Kernel_RoutineOp : Kernel_Op<"routine", [HasParent<"KernelOp">]> {
+def Kernel_DeviceCallOp : Kernel_Op<"device_call", [HasParent<"KernelOp">]> {
   let summary = "Calls a function of the device library that is no tile program";
   let description = [{
     Each of `ctas` CTAs calls `te::callee<parameters...>(cta, buffers..., sizes...)` from

@@ -6,7 +6,7 @@ include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
 class Kernel_Primitive<string mnemonic, list<Trait> traits = []>
-    : Kernel_Op<mnemonic, !listconcat([ParentOneOf<["SectionOp", "TransposedOp"]>], traits)>;
+    : Kernel_Op<mnemonic, !listconcat([ParentOneOf<["TileProgramOp", "TransposedOp"]>], traits)>;
 
 // Loads count as pure because no kernel loads an element that it writes, but in a rehearsal.
 class Kernel_Value<string mnemonic>
@@ -99,7 +99,7 @@ def Kernel_RowSumOp : Kernel_Primitive<"row_sum", [Pure, InferTypeOpAdaptor]> {
   let assemblyFormat = "$inputs attr-dict `:` type($inputs)";
 }
 
-def Kernel_PairOp : Kernel_Value<"pair"> {
+def Kernel_RotateHalfOp : Kernel_Value<"rotate_half"> {
   let summary = "Turns pairs of columns by a right angle";
   let description = [{
     The first `span` columns of each segment form groups of `2 * distance`, whose halves `[u | v]`
@@ -113,10 +113,10 @@ def Kernel_PairOp : Kernel_Value<"pair"> {
   let hasVerifier = 1;
 }
 
-def Kernel_WindowMaxOp : Kernel_Value<"window_max"> {
-  let summary = "The largest magnitude in each window, at each of its elements";
+def Kernel_BlockAmaxOp : Kernel_Value<"block_amax"> {
+  let summary = "The largest magnitude in each block, at each of its elements";
   let description = [{
-    Windows start at the section's corner. NaNs are skipped, unless `keeps_nan`.
+    Blocks start at the tile program's corner. NaNs are skipped, unless `keeps_nan`.
 
     (C1) `rows` and `columns` are powers of two, `columns` from 8 to 256, or 1 if `rows` is more.
   }];
@@ -127,7 +127,7 @@ def Kernel_WindowMaxOp : Kernel_Value<"window_max"> {
 }
 
 def Kernel_TransposedOp : Kernel_Op<"transposed",
-    [HasParent<"SectionOp">, RecursiveMemoryEffects, SingleBlock, NoTerminator]> {
+    [HasParent<"TileProgramOp">, RecursiveMemoryEffects, SingleBlock, NoTerminator]> {
   let summary = "Runs a second tile program over the transpose of a value";
   let description = [{
     The argument of the body is `input`, rounded to `format` and transposed, with zeros after its
@@ -150,34 +150,34 @@ def Kernel_HadamardOp
   let assemblyFormat = "$input attr-dict `:` type($input)";
 }
 
-def Kernel_LoadWindowsOp : Kernel_Value<"load_windows"> {
-  let summary = "Gives each element the entry of its window";
+def Kernel_LoadScalesOp : Kernel_Value<"load_scales"> {
+  let summary = "Gives each element the entry of its block";
   let description = [{
-    With `restarts`, each group has a swizzled array of its own, as for `te_kernel.store_windows`.
+    With `restarts`, each group has a swizzled array of its own, as for `te_kernel.store_scales`.
   }];
-  let arguments = (ins Kernel_BufferType:$buffer, Kernel_WindowsAttr:$windows, UnitAttr:$grouped,
-                       UnitAttr:$restarts);
-  let assemblyFormat = "$buffer $windows attr-dict `:` qualified(type($buffer))";
+  let arguments = (ins Kernel_BufferType:$buffer, Kernel_ScaleArrayAttr:$scale_array,
+                       UnitAttr:$grouped, UnitAttr:$restarts);
+  let assemblyFormat = "$buffer $scale_array attr-dict `:` qualified(type($buffer))";
 }
 
-def Kernel_StoreWindowsOp : Kernel_Primitive<"store_windows"> {
-  let summary = "Writes the value at each window's first row and column as its entry";
+def Kernel_StoreScalesOp : Kernel_Primitive<"store_scales"> {
+  let summary = "Writes the value at each block's first row and column as its entry";
   let description = [{
-    With `restarts`, the windows lie down the columns and each group has a swizzled array of its own,
+    With `restarts`, the blocks lie down the columns and each group has a swizzled array of its own,
     one after the other. The first stride is then the number of entries for each tile of 128 rows.
   }];
-  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_WindowsAttr:$windows,
-                       UnitAttr:$grouped, UnitAttr:$restarts);
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer,
+                       Kernel_ScaleArrayAttr:$scale_array, UnitAttr:$grouped, UnitAttr:$restarts);
   let assemblyFormat = [{
-    $value `,` $buffer $windows attr-dict `:` type($value) `,` qualified(type($buffer))
+    $value `,` $buffer $scale_array attr-dict `:` type($value) `,` qualified(type($buffer))
   }];
 }
 
 def Kernel_RandomOp : Kernel_Value<"random"> {
   let summary = "Sixteen random bits for each element, as a number from 0 to 65535";
   let description = [{
-    They are the bits that `te.dropout` defines, for a section that starts at `row` and `column` of
-    the tensor.
+    They are the bits that `te.dropout` defines, for a tile program that starts at `row` and
+    `column` of the tensor.
 
     (C1) It is marked `transposed` when it is in a transposed body, which keeps it apart from its
     like outside.
@@ -222,8 +222,8 @@ def Kernel_StoreScalarOp : Kernel_Primitive<"store_scalar"> {
   let hasVerifier = 1;
 }
 
-def Kernel_RaiseMaxOp : Kernel_Primitive<"raise_max"> {
-  let summary = "Raises one FP32 element to the largest magnitude in the section";
+def Kernel_AtomicAmaxOp : Kernel_Primitive<"atomic_amax"> {
+  let summary = "Raises one FP32 element to the largest magnitude in the tile program";
   let description = [{
     NaNs are skipped. Nothing is written if `enable` is given and false.
   }];
@@ -235,13 +235,13 @@ def Kernel_RaiseMaxOp : Kernel_Primitive<"raise_max"> {
   }];
 }
 
-def Kernel_RehearseOp : Kernel_Op<"rehearse", [HasParent<"SectionOp">]> {
+def Kernel_RehearseOp : Kernel_Op<"rehearse", [HasParent<"TileProgramOp">]> {
   let summary = "Finds the amax for a cold slot before the kernel's other work begins";
   let description = [{
     If the slot with this `scale` and `newest` amax is cold, as `te.read_scale` defines it, the
     kernel is first *rehearsed*: all its CTAs run with nothing but these ops and what they need.
-    Element 8 of `buffer` then holds the largest magnitude of `value`, which any section may load.
-    The CTAs count their progress in the elements before it. `buffer` need not be cleared.
+    Element 8 of `buffer` then holds the largest magnitude of `value`, which any tile program may
+    load. The CTAs count their progress in the elements before it. `buffer` need not be cleared.
 
     A kernel rehearses within its own launch. One with a mainloop is launched a second time for it.
 

@@ -14,7 +14,7 @@ static constexpr int64_t kFloatBytes = 4;
 static constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
 
 ScheduleAttr kernel::getSchedule(Operation *primitive) {
-  ScheduleAttr outer = primitive->getParentOfType<SectionOp>().getScheduleAttr();
+  ScheduleAttr outer = primitive->getParentOfType<TileProgramOp>().getScheduleAttr();
   if (!isa<TransposedOp>(primitive->getParentOp()))
     return outer;
   // A thread takes one word of 16-bit elements from each staged row, and a warp all 32 banks.
@@ -25,7 +25,7 @@ ScheduleAttr kernel::getSchedule(Operation *primitive) {
                            /*reversed=*/false);
 }
 
-bool SectionOp::hasAlignedVectors() {
+bool TileProgramOp::hasAlignedVectors() {
   int64_t run = getScheduleAttr().getRun();
   return run % kVector == 0 || run >= int64_t(getColumns());
 }
@@ -37,16 +37,17 @@ LoadMethod kernel::getLoadMethod(LoadOp load) {
     return LoadMethod::Once;
   if (load.getPeriodic())
     return LoadMethod::Direct;
-  auto section = load->getParentOfType<SectionOp>();
-  ScheduleAttr schedule = section.getScheduleAttr();
+  auto tileProgram = load->getParentOfType<TileProgramOp>();
+  ScheduleAttr schedule = tileProgram.getScheduleAttr();
   unsigned bits = getElement(load.getBuffer()).getIntOrFloatBitWidth();
   constexpr int64_t kLargestBand = 32 << 10;
   if (bits <= 8 && load.getRowStride() == 1 && load.getColumnStride() > 1 && schedule.getBand() &&
       (load.getOffset() | load.getColumnStride() | schedule.getBand()) % kVector == 0 &&
       schedule.getBand() * schedule.getSlots() <= kLargestBand)
     return LoadMethod::Transposed;
-  bool isAligned = load.getColumnStride() == 1 && section.hasAlignedVectors() &&
-                   (load.getOffset() | load.getRowStride() | section.getColumns()) % kVector == 0;
+  bool isAligned =
+      load.getColumnStride() == 1 && tileProgram.hasAlignedVectors() &&
+      (load.getOffset() | load.getRowStride() | tileProgram.getColumns()) % kVector == 0;
   return schedule.getPrefetch() > 1 && isAligned && bits >= 8 ? LoadMethod::Async
                                                               : LoadMethod::Direct;
 }
@@ -64,9 +65,9 @@ static int64_t getSharedBytes(LoadOp load, ScheduleAttr schedule) {
   }
 }
 
-static int64_t getSharedBytes(PairOp pair, ScheduleAttr schedule) {
-  auto segment = int64_t(*cast<SectionOp>(pair->getParentOp()).getSegment());
-  auto distance = int64_t(pair.getDistance());
+static int64_t getSharedBytes(RotateHalfOp rotate, ScheduleAttr schedule) {
+  auto segment = int64_t(*cast<TileProgramOp>(rotate->getParentOp()).getSegment());
+  auto distance = int64_t(rotate.getDistance());
   int64_t turn = schedule.getLanes() * kVector;
   bool inThread = kVector % (2 * distance) == 0 || (distance % turn == 0 && segment % turn == 0);
   bool inWarp = distance % kVector == 0 && schedule.getLanes() <= kWarpSize &&
@@ -80,19 +81,19 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
   // Exchanges have two sets, used in turn, so that one barrier a step is enough.
   int64_t bytes =
       TypeSwitch<Operation *, int64_t>(primitive)
-          .Case<LoadOp, PairOp>([&](auto op) { return ::getSharedBytes(op, schedule); })
+          .Case<LoadOp, RotateHalfOp>([&](auto op) { return ::getSharedBytes(op, schedule); })
           .Case([&](RowSumOp sum) {
             int64_t sums = sum.getNumOperands() * schedule.getRows();
             return schedule.getLanes() > kWarpSize ? 2 * warps * sums * kFloatBytes : 0;
           })
-          .Case([&](WindowMaxOp max) {
+          .Case([&](BlockAmaxOp max) {
             if (max.getColumns() == 1) {
-              // A thread first takes the largest of its own rows in each window.
+              // A thread first takes the largest of its own rows in each block.
               int64_t own = std::max<int64_t>(int64_t(max.getRows()) / schedule.getGroups(), 1);
               return 2 * schedule.getStepRows() / own * slots * kFloatBytes;
             }
-            int64_t windows = llvm::divideCeilSigned(slots, int64_t(max.getColumns()));
-            return max.getRows() > 1 ? 2 * windows * schedule.getStepRows() * kFloatBytes : 0;
+            int64_t blocks = llvm::divideCeilSigned(slots, int64_t(max.getColumns()));
+            return max.getRows() > 1 ? 2 * blocks * schedule.getStepRows() * kFloatBytes : 0;
           })
           .Case([&](StoreOp store) {
             constexpr int64_t kSkew = 128;
@@ -102,7 +103,7 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
             int64_t skew = schedule.getBand() / kVector * 16;
             return getPackedBytes(transposed.getFormat(), schedule.getBand() * slots) + skew;
           })
-          .Case<RaiseMaxOp, RehearseOp>([&](auto) { return warps * kFloatBytes; })
+          .Case<AtomicAmaxOp, RehearseOp>([&](auto) { return warps * kFloatBytes; })
           .Case([&](SumColumnsOp) {
             return schedule.getGroups() > 1 ? schedule.getGroups() * slots * kFloatBytes : 0;
           })
@@ -110,17 +111,17 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
   return int64_t(llvm::alignTo(bytes, 16));
 }
 
-AffineExpr SectionOp::getBands() {
+AffineExpr TileProgramOp::getBands() {
   int64_t band = getScheduleAttr().getBand();
   return band ? getGridRows().ceilDiv(band) : getAffineConstantExpr(1, getContext());
 }
 
-AffineExpr SectionOp::getCtas() {
+AffineExpr TileProgramOp::getCtas() {
   ScheduleAttr schedule = getScheduleAttr();
   return getBands() * llvm::divideCeil(getColumns(), schedule.getRun() * schedule.getRuns());
 }
 
-SetVector<Operation *> SectionOp::getRehearsedOps() {
+SetVector<Operation *> TileProgramOp::getRehearsedOps() {
   SetVector<Operation *> needed;
   needed.insert_range(getOps<RehearseOp>());
   for (size_t next = 0; next < needed.size(); ++next)
@@ -130,7 +131,7 @@ SetVector<Operation *> SectionOp::getRehearsedOps() {
   return needed;
 }
 
-int64_t SectionOp::getSharedBytes() {
+int64_t TileProgramOp::getSharedBytes() {
   int64_t bytes = 0, inRehearsal = 0;
   getBody()->walk([&](Operation *primitive) {
     bytes += isa<RehearseOp>(primitive) ? 0 : kernel::getSharedBytes(primitive);
@@ -141,14 +142,15 @@ int64_t SectionOp::getSharedBytes() {
 }
 
 bool KernelOp::isScheduled() {
-  return llvm::all_of(getOps<SectionOp>(),
-                      [](SectionOp section) { return section.getSchedule().has_value(); });
+  return llvm::all_of(getOps<TileProgramOp>(), [](TileProgramOp tileProgram) {
+    return tileProgram.getSchedule().has_value();
+  });
 }
 
 std::vector<RehearseOp> KernelOp::getRehearsals() {
   std::vector<RehearseOp> rehearsals;
-  for (SectionOp section : getOps<SectionOp>())
-    llvm::append_range(rehearsals, section.getOps<RehearseOp>());
+  for (TileProgramOp tileProgram : getOps<TileProgramOp>())
+    llvm::append_range(rehearsals, tileProgram.getOps<RehearseOp>());
   return rehearsals;
 }
 
@@ -163,35 +165,35 @@ int64_t KernelOp::getThreads() {
   if (MainloopOp gemm = getMainloop())
     return gemm.getTiling().getCtaThreads();
   Operation &first = getBody()->front();
-  if (auto section = dyn_cast<SectionOp>(first))
-    return section.getScheduleAttr().getThreads();
-  return cast<RoutineOp>(first).getThreads();
+  if (auto tileProgram = dyn_cast<TileProgramOp>(first))
+    return tileProgram.getScheduleAttr().getThreads();
+  return cast<DeviceCallOp>(first).getThreads();
 }
 
 int64_t KernelOp::getSharedBytes() {
   if (MainloopOp gemm = getMainloop())
     return gemm.getSharedBytes();
   int64_t bytes = 0;
-  for (SectionOp section : getOps<SectionOp>())
-    bytes = std::max(bytes, section.getSharedBytes());
-  for (RoutineOp routine : getOps<RoutineOp>())
-    bytes = std::max(bytes, int64_t(routine.getSharedBytes()));
+  for (TileProgramOp tileProgram : getOps<TileProgramOp>())
+    bytes = std::max(bytes, tileProgram.getSharedBytes());
+  for (DeviceCallOp deviceCall : getOps<DeviceCallOp>())
+    bytes = std::max(bytes, int64_t(deviceCall.getSharedBytes()));
   return bytes;
 }
 
 int64_t KernelOp::getOccupancy() {
   std::optional<int64_t> occupancy;
-  for (SectionOp section : getOps<SectionOp>()) {
-    int64_t wanted = section.getScheduleAttr().getOccupancy();
+  for (TileProgramOp tileProgram : getOps<TileProgramOp>()) {
+    int64_t wanted = tileProgram.getScheduleAttr().getOccupancy();
     occupancy = std::min(wanted, occupancy.value_or(wanted));
   }
   return occupancy.value_or(1);
 }
 
 void KernelOp::setOccupancy(int64_t occupancy) {
-  for (SectionOp section : getOps<SectionOp>()) {
-    ScheduleAttr old = section.getScheduleAttr();
-    section.setScheduleAttr(ScheduleAttr::get(
+  for (TileProgramOp tileProgram : getOps<TileProgramOp>()) {
+    ScheduleAttr old = tileProgram.getScheduleAttr();
+    tileProgram.setScheduleAttr(ScheduleAttr::get(
         getContext(), old.getBand(), old.getRun(), old.getRuns(), old.getLanes(), old.getGroups(),
         old.getRows(), old.getPrefetch(), occupancy, old.getReversed()));
   }
@@ -201,40 +203,41 @@ AffineExpr KernelOp::getCtas() {
   if (MainloopOp gemm = getMainloop())
     return gemm.getCtas();
   AffineExpr ctas = getAffineConstantExpr(0, getContext());
-  for (SectionOp section : getOps<SectionOp>())
-    ctas = ctas + section.getCtas();
-  for (RoutineOp routine : getOps<RoutineOp>())
-    ctas = ctas + routine.getCtas().getResult(0);
+  for (TileProgramOp tileProgram : getOps<TileProgramOp>())
+    ctas = ctas + tileProgram.getCtas();
+  for (DeviceCallOp deviceCall : getOps<DeviceCallOp>())
+    ctas = ctas + deviceCall.getCtas().getResult(0);
   return ctas;
 }
 
 int64_t KernelOp::getBytesMoved(const ProgramDims &dims) {
   int64_t bytes = getMainloop() ? getMainloop().getBytesRead(dims) : 0;
-  for (RoutineOp routine : getOps<RoutineOp>())
-    bytes += routine.getBytes();
-  for (SectionOp section : getOps<SectionOp>()) {
-    int64_t rows = dims.getBound(section.getRowCount());
-    int64_t columns = section.getColumns();
+  for (DeviceCallOp deviceCall : getOps<DeviceCallOp>())
+    bytes += deviceCall.getBytes();
+  for (TileProgramOp tileProgram : getOps<TileProgramOp>()) {
+    int64_t rows = dims.getBound(tileProgram.getRowCount());
+    int64_t columns = tileProgram.getColumns();
     auto count = [&](TypedValue<BufferType> buffer, int64_t elements) {
       bytes += getPackedBytes(getElement(buffer), elements);
     };
-    section.walk([&](Operation *primitive) {
+    tileProgram.walk([&](Operation *primitive) {
       TypeSwitch<Operation *>(primitive)
           .Case([&](LoadOp load) {
-            int64_t width = load.getPeriodic() ? int64_t(*section.getSegment()) : columns;
+            int64_t width = load.getPeriodic() ? int64_t(*tileProgram.getSegment()) : columns;
             int64_t height = load.getRowStride() ? rows : 1;
             if (GatherAttr gather = load.getGatherAttr())
               height /= gather.getCopies();
             count(load.getBuffer(), height * (load.getColumnStride() ? width : 1));
           })
           .Case([&](StoreOp store) { count(store.getBuffer(), rows * columns); })
-          .Case<LoadWindowsOp, StoreWindowsOp>([&](auto op) {
+          .Case<LoadScalesOp, StoreScalesOp>([&](auto op) {
             count(op.getBuffer(),
-                  rows * columns / (op.getWindows().getRows() * op.getWindows().getColumns()));
+                  rows * columns /
+                      (op.getScaleArray().getRows() * op.getScaleArray().getColumns()));
           })
           .Case([&](SumColumnsOp sum) {
             count(sum.getBuffer(),
-                  (sum.getPartial() ? dims.getBound(section.getBands()) : 1) * columns);
+                  (sum.getPartial() ? dims.getBound(tileProgram.getBands()) : 1) * columns);
           });
     });
   }

@@ -41,8 +41,8 @@ LogicalResult RowSumOp::inferReturnTypes(MLIRContext *context, std::optional<Loc
   return success();
 }
 
-LogicalResult PairOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
-                                       SmallVectorImpl<Type> &types) {
+LogicalResult RotateHalfOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
+                                             SmallVectorImpl<Type> &types) {
   return inferAs(types, context, true, true);
 }
 
@@ -51,7 +51,7 @@ LogicalResult RandomOp::inferReturnTypes(MLIRContext *context, std::optional<Loc
   return inferAs(types, context, true, true);
 }
 
-LogicalResult WindowMaxOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
+LogicalResult BlockAmaxOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
                                             SmallVectorImpl<Type> &types) {
   return inferAs(types, context, true, true);
 }
@@ -61,7 +61,7 @@ LogicalResult HadamardOp::inferReturnTypes(MLIRContext *context, std::optional<L
   return inferAs(types, context, true, true);
 }
 
-LogicalResult LoadWindowsOp::inferReturnTypes(MLIRContext *context, std::optional<Location>,
-                                              Adaptor, SmallVectorImpl<Type> &types) {
+LogicalResult LoadScalesOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
+                                             SmallVectorImpl<Type> &types) {
   return inferAs(types, context, true, true);
 }

@@ -14,7 +14,7 @@ static bool isIdentifier(StringRef name) {
 }
 
 static std::optional<uint64_t> getSegment(Operation *primitive) {
-  return primitive->getParentOfType<SectionOp>().getSegment();
+  return primitive->getParentOfType<TileProgramOp>().getSegment();
 }
 
 LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t band,
@@ -32,13 +32,13 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   return success();
 }
 
-LogicalResult WindowsAttr::verify(function_ref<InFlightDiagnostic()> emitError, Order, int64_t rows,
-                                  int64_t columns, AffineMapAttr strides, int64_t row,
-                                  int64_t column, int64_t offset) {
+LogicalResult ScaleArrayAttr::verify(function_ref<InFlightDiagnostic()> emitError, Order,
+                                     int64_t rows, int64_t columns, AffineMapAttr strides,
+                                     int64_t row, int64_t column, int64_t offset) {
   if (std::min(rows, columns) < 1 || std::min({row, column, offset}) < 0)
-    return emitError() << "windows have positive sizes, and no negative position";
+    return emitError() << "blocks have positive sizes, and no negative position";
   if (strides.getValue().getNumResults() != 2 || strides.getValue().getNumDims() != 0)
-    return emitError() << "windows need two expressions of symbols for their strides";
+    return emitError() << "blocks need two expressions of symbols for their strides";
   return success();
 }
 
@@ -51,7 +51,7 @@ LogicalResult GatherAttr::verify(function_ref<InFlightDiagnostic()> emitError, A
   return success();
 }
 
-WindowsAttr WindowsAttr::transpose() const {
+ScaleArrayAttr ScaleArrayAttr::transpose() const {
   Order order = getOrder();
   AffineMap strides = getStrides().getValue();
   if (order == Order::Compact)
@@ -69,17 +69,17 @@ LogicalResult KernelOp::verifyRegions() {
     if (!isa<BufferType>(type) && !type.isInteger(1))
       return emitOpError("takes buffers and i1 flags, not ") << type;
   if (getBody()->empty()) // C2
-    return emitOpError("has no section");
+    return emitOpError("has no tile program");
   if (MainloopOp gemm = getMainloop())
-    return gemm.verifySections();
+    return gemm.verifyTilePrograms();
   int64_t shared = 0;
   for (Operation &part : *getBody()) {
     int64_t threads = shared;
-    if (auto routine = dyn_cast<RoutineOp>(part))
-      threads = routine.getThreads();
-    else if (!isa<SectionOp>(part))
-      return part.emitOpError("must be inside a section");
-    else if (ScheduleAttr schedule = cast<SectionOp>(part).getScheduleAttr())
+    if (auto deviceCall = dyn_cast<DeviceCallOp>(part))
+      threads = deviceCall.getThreads();
+    else if (!isa<TileProgramOp>(part))
+      return part.emitOpError("must be inside a tile program");
+    else if (ScheduleAttr schedule = cast<TileProgramOp>(part).getScheduleAttr())
       threads = schedule.getThreads();
     if (shared && threads != shared)
       return part.emitOpError() << "has " << threads << " threads in a kernel of " << shared;
@@ -90,38 +90,39 @@ LogicalResult KernelOp::verifyRegions() {
 
 static bool needsSegments(Operation *op) {
   auto load = dyn_cast<LoadOp>(op);
-  return isa<RowSumOp, PairOp, TableOp>(op) || (load && load.getPeriodic());
+  return isa<RowSumOp, RotateHalfOp, TableOp>(op) || (load && load.getPeriodic());
 }
 
-static bool holdsWholeWindows(SectionOp section, WindowMaxOp max) {
+static bool holdsWholeBlocks(TileProgramOp tileProgram, BlockAmaxOp max) {
   ScheduleAttr schedule = getSchedule(max);
   if (max.getRows() > 1 && (schedule.getStepRows() % max.getRows() != 0 || schedule.getRuns() > 1))
     return false;
-  bool isTransposed = max->getParentOp() != section;
+  bool isTransposed = max->getParentOp() != tileProgram;
   if (isTransposed && schedule.getRun() % max.getColumns() != 0)
     return false;
-  uint64_t run = section.getScheduleAttr().getRun();
+  uint64_t run = tileProgram.getScheduleAttr().getRun();
   return run % (isTransposed ? max.getRows() : max.getColumns()) == 0 ||
-         run >= section.getColumns();
+         run >= tileProgram.getColumns();
 }
 
-static LogicalResult verifyScheduled(SectionOp section, Operation *op) {
-  ScheduleAttr schedule = section.getScheduleAttr();
+static LogicalResult verifyScheduled(TileProgramOp tileProgram, Operation *op) {
+  ScheduleAttr schedule = tileProgram.getScheduleAttr();
   auto store = dyn_cast<StoreOp>(op); // C3
   if (store && store.getTransposed() && (!schedule.getBand() || schedule.getBand() % 16 != 0))
     return op->emitOpError("is transposed, which needs a band that is a multiple of 16");
   auto sum = dyn_cast<SumColumnsOp>(op);
-  if (sum && !sum.getPartial() && (schedule.getBand() || sum.getPeriod() != section.getColumns()))
+  if (sum && !sum.getPartial() &&
+      (schedule.getBand() || sum.getPeriod() != tileProgram.getColumns()))
     return op->emitOpError("spans several CTAs, so it must be partial");
   if (isa<TransposedOp>(op) && // C4
-      (!schedule.getBand() || schedule.getBand() % 128 != 0 || !section.hasAlignedVectors()))
+      (!schedule.getBand() || schedule.getBand() % 128 != 0 || !tileProgram.hasAlignedVectors()))
     return op->emitOpError("needs a band that is a multiple of 128, and runs of whole vectors");
-  if (auto max = dyn_cast<WindowMaxOp>(op); max && !holdsWholeWindows(section, max))
-    return op->emitOpError("has windows that the schedule cuts");
+  if (auto max = dyn_cast<BlockAmaxOp>(op); max && !holdsWholeBlocks(tileProgram, max))
+    return op->emitOpError("has blocks that the schedule cuts");
   return success();
 }
 
-LogicalResult SectionOp::verifyRegions() {
+LogicalResult TileProgramOp::verifyRegions() {
   if (getRows().getNumResults() != 1 || getRows().getNumDims() != 0) // C1
     return emitOpError("needs one expression of symbols for its rows");
   if (getSegment() && getColumns() % *getSegment() != 0)
@@ -131,7 +132,7 @@ LogicalResult SectionOp::verifyRegions() {
     if (op.getDialect() != (*this)->getDialect())
       return op.emitOpError("is no tile primitive");
     if (!getSegment() && needsSegments(&op)) // C2
-      return op.emitOpError("needs a section with segments");
+      return op.emitOpError("needs a tile program with segments");
   }
   if (failed(verifyGroups(*this)))
     return failure();
@@ -168,7 +169,7 @@ LogicalResult TransposedOp::verifyRegions() {
   return success();
 }
 
-LogicalResult RoutineOp::verify() {
+LogicalResult DeviceCallOp::verify() {
   auto [folder, file] = getHeader().split('/');
   if (!isIdentifier(getCallee()) || !isIdentifier(folder) || !file.consume_back(".cuh") || // C1
       !isIdentifier(file))
@@ -263,7 +264,7 @@ LogicalResult ComputeOp::verify() {
   return success();
 }
 
-LogicalResult PairOp::verify() {
+LogicalResult RotateHalfOp::verify() {
   if (getSpan() % (2 * getDistance()) != 0 || getSpan() > getSegment(*this).value_or(getSpan()))
     return emitOpError("needs a span of whole pairs that fits in the segment"); // C1
   return success();
@@ -283,11 +284,11 @@ LogicalResult RandomOp::verify() {
   return success();
 }
 
-LogicalResult WindowMaxOp::verify() {
+LogicalResult BlockAmaxOp::verify() {
   bool isColumn = getColumns() == 1 && getRows() > 1; // C1
   if (!llvm::isPowerOf2_64(getRows()) || !llvm::isPowerOf2_64(getColumns()) ||
       (getColumns() < 8 && !isColumn) || getColumns() > 256)
-    return emitOpError("needs windows whose sizes are powers of two, with 8 to 256 columns or "
+    return emitOpError("needs blocks whose sizes are powers of two, with 8 to 256 columns or "
                        "down a single one");
   if (isColumn && isa<TransposedOp>((*this)->getParentOp()))
     return emitOpError("cannot lie down a column of a transposed body");

@@ -1,10 +1,10 @@
-// Prints a kernel's signature, and hands each CTA to its section or routine.
+// Prints a kernel's signature, and hands each CTA to its tile program or device call.
 
 #include "te/Cuda/Emitter.h"
 
 #include "GemmPrinter.h"
-#include "SectionPrinter.h"
 #include "Spelling.h"
+#include "TileProgramPrinter.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -16,7 +16,7 @@ using llvm::formatv;
 
 static bool isOnlyRead(Value buffer) {
   return llvm::all_of(buffer.getUsers(),
-                      llvm::IsaPred<LoadOp, LoadWindowsOp, MainloopOp, RandomOp, SectionOp>);
+                      llvm::IsaPred<LoadOp, LoadScalesOp, MainloopOp, RandomOp, TileProgramOp>);
 }
 
 static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims &dims) {
@@ -43,16 +43,16 @@ static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims
   return llvm::join(parameters, ",\n    ");
 }
 
-static void printRoutine(RoutineOp routine, KernelText &text) {
-  text.headers.insert(routine.getHeader().str());
+static void printDeviceCall(DeviceCallOp deviceCall, KernelText &text) {
+  text.headers.insert(deviceCall.getHeader().str());
   SmallVector<std::string> arguments = {"cta"};
-  llvm::append_range(arguments, llvm::map_range(routine.getBuffers(), spellArgument));
-  llvm::append_range(arguments, llvm::map_range(routine.getSizes().getResults(), spellSize));
+  llvm::append_range(arguments, llvm::map_range(deviceCall.getBuffers(), spellArgument));
+  llvm::append_range(arguments, llvm::map_range(deviceCall.getSizes().getResults(), spellSize));
   std::string parameters =
-      llvm::join(llvm::map_range(routine.getParameters(), spellParameter), ", ");
+      llvm::join(llvm::map_range(deviceCall.getParameters(), spellParameter), ", ");
   text.body += indent(indent(text.guard));
   text.body +=
-      formatv("    te::{0}{1}({2});\n", routine.getCallee(),
+      formatv("    te::{0}{1}({2});\n", deviceCall.getCallee(),
               parameters.empty() ? "" : "<" + parameters + ">", llvm::join(arguments, ", "));
 }
 
@@ -63,27 +63,29 @@ static void printParts(KernelOp kernel, bool isRehearsal, KernelText &text) {
   for (auto [index, part] : llvm::enumerate(*kernel.getBody())) {
     if (&part == end)
       break;
-    auto section = dyn_cast<SectionOp>(part);
-    AffineExpr ctas = section ? section.getCtas() : cast<RoutineOp>(part).getCtas().getResult(0);
+    auto tileProgram = dyn_cast<TileProgramOp>(part);
+    AffineExpr ctas =
+        tileProgram ? tileProgram.getCtas() : cast<DeviceCallOp>(part).getCtas().getResult(0);
     bool isLast = &part == &kernel.getBody()->back();
     if (!isLast)
       text.body += formatv("  const te::u32 ctas{0} = te::u32({1});\n  if (cta < ctas{0}) {{\n",
                            index, spellSize(ctas));
     else
       text.body += "  {\n";
-    if (section && isRehearsal)
-      printRehearsal(section, index, text);
-    else if (section)
-      printSection(section, index, text);
+    if (tileProgram && isRehearsal)
+      printRehearsal(tileProgram, index, text);
+    else if (tileProgram)
+      printTileProgram(tileProgram, index, text);
     else if (!isRehearsal)
-      printRoutine(cast<RoutineOp>(part), text);
+      printDeviceCall(cast<DeviceCallOp>(part), text);
     text.body += isLast ? "  }\n" : formatv("    return;\n  }\n  cta -= ctas{0};\n", index).str();
   }
 }
 
 FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) {
   if (!kernel.isScheduled())
-    return kernel.emitOpError("has a section without a schedule; run te-schedule-kernels first");
+    return kernel.emitOpError(
+        "has a tile program without a schedule; run te-schedule-kernels first");
   FailureOr<std::string> parameters = spellParameters(kernel, dims);
   if (failed(parameters))
     return failure();

@@ -1,4 +1,4 @@
-// Prints a kernel with a te_kernel.mainloop as a call of te::gemm, with its sections as the
+// Prints a kernel with a te_kernel.mainloop as a call of te::gemm, with its tile programs as the
 // epilogue.
 
 #include "GemmPrinter.h"
@@ -75,22 +75,22 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
   KernelText text;
   std::string prologue, epilogue, slots = spellSlots(gemm.getKernel());
   SmallVector<std::string> panels;
-  for (auto [index, section] : llvm::enumerate(gemm.getKernel().getOps<SectionOp>())) {
+  for (auto [index, tileProgram] : llvm::enumerate(gemm.getKernel().getOps<TileProgramOp>())) {
     if (!slots.empty()) {
       text.body += "  if (is_rehearsal) {\n";
-      printRehearsal(section, index, text);
+      printRehearsal(tileProgram, index, text);
       text.body += "    return;\n  }\n";
     }
-    std::string schedule = printSection(section, index, text);
+    std::string schedule = printTileProgram(tileProgram, index, text);
     std::string body = "[&](te::u32 cta) {\n" + std::exchange(text.body, {}) + "  });\n";
-    SmallVector<int64_t, 2> columns = getProductColumns(section);
+    SmallVector<int64_t, 2> columns = getAccumulatorColumns(tileProgram);
     if (columns.empty()) {
-      prologue += formatv("  te::for_each_cta({0}, {1}", spellSize(section.getCtas()), body);
+      prologue += formatv("  te::for_each_cta({0}, {1}", spellSize(tileProgram.getCtas()), body);
       continue;
     }
-    epilogue += formatv("  product.for_each_cta<{0}, te::Tile<{1}>, {2}>({3}", panels.size(),
-                        schedule, section.getGroups().has_value(), body);
-    panels.push_back(formatv("te::Panel<{0}, {1:$[, ]}>", section.getColumns(),
+    epilogue += formatv("  accumulator.for_each_cta<{0}, te::Tile<{1}>, {2}>({3}", panels.size(),
+                        schedule, tileProgram.getGroups().has_value(), body);
+    panels.push_back(formatv("te::Panel<{0}, {1:$[, ]}>", tileProgram.getColumns(),
                              llvm::make_range(columns.begin(), columns.end())));
   }
 
@@ -109,7 +109,7 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
                     "    TE_TENSOR_MAP a,\n    TE_TENSOR_MAP b) {{\n"
                     "  const te::Problem<Gemm> problem = {{{6}};\n{7}"
                     "  te::gemm(a, b, problem, [&] {{ return {8}; }, [&] {{\n{9}"
-                    "  }, [&](const te::Product<Gemm> &product) {{\n{10}  });\n}\n\n"
+                    "  }, [&](const te::Accumulator<Gemm> &accumulator) {{\n{10}  });\n}\n\n"
                     "#undef TE_EPILOGUE_THREADS\n",
                     declareGemm(gemm, panels), text.declarations, tiling.getCtaThreads(),
                     tiling.getCluster(), gemm.getKernel().getSymName(), parameters,

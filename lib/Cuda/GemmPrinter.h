@@ -1,7 +1,7 @@
 #ifndef TE_LIB_CUDA_GEMMPRINTER_H
 #define TE_LIB_CUDA_GEMMPRINTER_H
 
-#include "SectionPrinter.h"
+#include "TileProgramPrinter.h"
 
 namespace mlir::te::cuda {
 

@@ -19,7 +19,7 @@ std::string spellSize(AffineExpr size);
 /// A te::TableGroups, or without a table a te::EqualGroups, over `rows` rows in all.
 std::string spellGroups(int64_t groups, Value table, AffineExpr rows);
 
-/// A template argument for a parameter of te_kernel.routine.
+/// A template argument for a parameter of te_kernel.device_call.
 std::string spellParameter(Attribute parameter);
 
 /// The name of a kernel's argument.

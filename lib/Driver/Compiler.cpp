@@ -64,13 +64,13 @@ std::string print(ModuleOp module) {
   return text;
 }
 
-/// Returns whether any section did prefetch.
+/// Returns whether any tile program did prefetch.
 bool stopPrefetching(kernel::KernelOp kernel) {
   bool changed = false;
-  for (auto section : kernel.getOps<kernel::SectionOp>()) {
-    kernel::ScheduleAttr old = section.getScheduleAttr();
+  for (auto tileProgram : kernel.getOps<kernel::TileProgramOp>()) {
+    kernel::ScheduleAttr old = tileProgram.getScheduleAttr();
     changed |= old.getPrefetch() > 0;
-    section.setScheduleAttr(kernel::ScheduleAttr::get(
+    tileProgram.setScheduleAttr(kernel::ScheduleAttr::get(
         old.getContext(), old.getBand(), old.getRun(), old.getRuns(), old.getLanes(),
         old.getGroups(), old.getRows(), /*prefetch=*/0, old.getOccupancy(), old.getReversed()));
   }

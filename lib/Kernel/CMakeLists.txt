@@ -5,11 +5,11 @@ te_library(TeKernelPasses
   SOURCES CallBuilder.cpp Choices.cpp Parts.cpp Pipeline.cpp
           Attention/FormAttentionKernels.cpp
           Fusion/Activations.cpp Fusion/Evaluator.cpp Fusion/FormKernels.cpp Fusion/Formulas.cpp
-          Fusion/Fusion.cpp Fusion/MergeSections.cpp Fusion/Outliner.cpp Fusion/Partition.cpp
+          Fusion/Fusion.cpp Fusion/MergeTilePrograms.cpp Fusion/Outliner.cpp Fusion/Partition.cpp
           Fusion/Scales.cpp Fusion/Slots.cpp Fusion/Tile.cpp Fusion/TileOps.cpp
           Gemm/GemmCost.cpp Gemm/GemmKernel.cpp Gemm/GemmRules.cpp Gemm/GemmTiling.cpp
           Gemm/GenerateGemms.cpp Gemm/PlainGroupedGemms.cpp
-          Routines/Routines.cpp
+          Routines/DeviceCalls.cpp
           Schedule/BatchKernels.cpp Schedule/DefaultSchedules.cpp Schedule/Demands.cpp
           Schedule/Overrides.cpp Schedule/Schedule.cpp Schedule/ScheduleKernels.cpp
   LINK TeKernelDialect TeTarget MLIRPass MLIRTransforms

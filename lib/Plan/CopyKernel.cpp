@@ -15,8 +15,8 @@ static int64_t getAlignment(const LineCopy::Side &side) {
   return alignment;
 }
 
-static void addRoutine(OpBuilder &builder, Location location, const LineCopy &copy,
-                       ValueRange buffers, const ProgramDims &dims) {
+static void addDeviceCall(OpBuilder &builder, Location location, const LineCopy &copy,
+                          ValueRange buffers, const ProgramDims &dims) {
   constexpr int64_t kThreads = 256;
   int64_t unit = std::gcd(copy.length, std::gcd(getAlignment(copy.from), getAlignment(copy.to)));
   int64_t bytes = copy.chunks * copy.lines * copy.length;
@@ -24,8 +24,9 @@ static void addRoutine(OpBuilder &builder, Location location, const LineCopy &co
       {kThreads, unit, copy.chunks, copy.lines, copy.length / unit, copy.from.step / unit,
        copy.from.pitch / unit, copy.to.step / unit, copy.to.pitch / unit});
   AffineExpr ctas = builder.getAffineConstantExpr(llvm::divideCeilSigned(bytes / unit, kThreads));
-  kernel::RoutineOp::create(builder, location, "copy_lines", parameters, buffers, dims.getMap({}),
-                            dims.getMap(ctas), kThreads, 2 * bytes, "core/copy_lines.cuh");
+  kernel::DeviceCallOp::create(builder, location, "copy_lines", parameters, buffers,
+                               dims.getMap({}), dims.getMap(ctas), kThreads, 2 * bytes,
+                               "core/copy_lines.cuh");
 }
 
 plan::LaunchOp te::createCopyLaunch(OpBuilder &builder, SymbolTable &symbols, Location location,
@@ -39,8 +40,8 @@ plan::LaunchOp te::createCopyLaunch(OpBuilder &builder, SymbolTable &symbols, Lo
   for (Value memory : llvm::concat<Value>(inputs, outputs))
     body->addArgument(memory.getType(), location);
   for (auto [index, copy] : llvm::enumerate(copies))
-    addRoutine(inKernel, location, copy,
-               {body->getArgument(index), body->getArgument(copies.size() + index)}, dims);
+    addDeviceCall(inKernel, location, copy,
+                  {body->getArgument(index), body->getArgument(copies.size() + index)}, dims);
 
   Operation *entry = builder.getBlock()->getParentOp();
   StringAttr name = symbols.insert(kernel, entry->getIterator());

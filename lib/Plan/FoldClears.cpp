@@ -17,14 +17,15 @@ static bool canClear(plan::LaunchOp launch, Value memory) {
 static void addClear(plan::LaunchOp launch, Value buffer) {
   kernel::KernelOp kernel = plan::getKernel(launch);
   auto builder = OpBuilder::atBlockEnd(kernel.getBody());
-  unsigned symbols = cast<kernel::RoutineOp>(kernel.getBody()->front()).getCtas().getNumSymbols();
+  unsigned symbols =
+      cast<kernel::DeviceCallOp>(kernel.getBody()->front()).getCtas().getNumSymbols();
   int64_t threads = kernel.getThreads(), bytes = plan::getMemoryBytes(buffer);
-  kernel::RoutineOp::create(builder, launch.getLoc(), "clear",
-                            builder.getI64ArrayAttr({threads, bytes / kWordBytes}),
-                            kernel.getBody()->addArgument(buffer.getType(), launch.getLoc()),
-                            AffineMap::get(0, symbols, builder.getContext()),
-                            AffineMap::get(0, symbols, builder.getAffineConstantExpr(1)), threads,
-                            bytes, "core/clear.cuh");
+  kernel::DeviceCallOp::create(builder, launch.getLoc(), "clear",
+                               builder.getI64ArrayAttr({threads, bytes / kWordBytes}),
+                               kernel.getBody()->addArgument(buffer.getType(), launch.getLoc()),
+                               AffineMap::get(0, symbols, builder.getContext()),
+                               AffineMap::get(0, symbols, builder.getAffineConstantExpr(1)),
+                               threads, bytes, "core/clear.cuh");
   launch.getOutputsMutable().append(buffer);
 }
 
@@ -42,7 +43,7 @@ void te::foldClears(plan::EntryOp entry) {
   if (!launch || clears.empty())
     return;
   kernel::KernelOp kernel = plan::getKernel(launch);
-  if (!llvm::all_of(*kernel.getBody(), llvm::IsaPred<kernel::RoutineOp>) ||
+  if (!llvm::all_of(*kernel.getBody(), llvm::IsaPred<kernel::DeviceCallOp>) ||
       !llvm::hasSingleElement(*SymbolTable::getSymbolUses(kernel, entry->getParentOp())))
     return;
   for (plan::ZeroOp zero : clears) {

@@ -7,8 +7,9 @@
 
 namespace mlir::te {
 
-/// Hands the small clears that open `entry` to the launch after them, if that runs only routines
-/// and does not need the zeros itself. Tile programs and GEMMs keep the grids they were tuned with.
+/// Hands the small clears that open `entry` to the launch after them, if that runs only device
+/// calls and does not need the zeros itself. Tile programs and GEMMs keep the grids they were tuned
+/// with.
 void foldClears(plan::EntryOp entry);
 
 } // namespace mlir::te

@@ -15,7 +15,7 @@ namespace {
 /// The offset of an op that touches one element of a buffer, or one for each group.
 std::optional<uint64_t> getSlot(Operation *op) {
   auto load = dyn_cast<kernel::LoadOp>(op);
-  if (isa<kernel::RaiseMaxOp, kernel::CountOp>(op) ||
+  if (isa<kernel::AtomicAmaxOp, kernel::CountOp>(op) ||
       (load && load.getRowStride() == 0 && load.getColumnStride() == 0 &&
        load.getBuffer().getType().getElementType().isF32()))
     return op->getAttrOfType<IntegerAttr>("offset").getInt();

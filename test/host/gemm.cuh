@@ -1,10 +1,10 @@
 // The device library's gemm.cuh, for a CPU: plain loops stand for the loader and the math warps,
-// and the simulator starts only the epilogue's threads. Tiles, their order and all that sections
-// do with them are the real ones.
+// and the simulator starts only the epilogue's threads. Tiles, their order and all that tile
+// programs do with them are the real ones.
 
 #pragma once
 
-#include "gemm/product.cuh"
+#include "gemm/accumulator.cuh"
 
 #define TE_GEMM_KERNEL(threads, cluster) static void
 #define TE_TENSOR_MAP const te::host::TensorMap *
@@ -73,7 +73,7 @@ void multiply_tile(const host::TensorMap &a, const host::TensorMap &b, const Pro
       if (row < height && column_at(index) < problem.columns)
         value =
             fmaf(sums[row][index], factor, widen(problem.bias_at(place.group, column_at(index))));
-      *reinterpret_cast<Result *>(shared_memory() + Product<Gemm>::position(row, index)) =
+      *reinterpret_cast<Result *>(shared_memory() + Accumulator<Gemm>::position(row, index)) =
           narrow<Result>(value);
     }
   }
@@ -98,7 +98,7 @@ void gemm(const host::TensorMap *a, const host::TensorMap *b, const Problem<Gemm
     if (thread_index() == 0)
       multiply_tile(*a, *b, problem, place);
     sync_cta();
-    epilogue(Product<Gemm>{place});
+    epilogue(Accumulator<Gemm>{place});
     sync_cta();
   });
 }

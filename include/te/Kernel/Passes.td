@@ -74,17 +74,17 @@ def FormAttentionKernelsPass : KernelPass<"te-form-attention-kernels"> {
 
     te_kernel.kernel @attention_forward {
     ^bb0(%q: !te_kernel.buffer<f32>, ...):
-      te_kernel.routine "attention_forward" [array<i64: 4, 2, 6, 6>, ...](%q, ...) ...
+      te_kernel.device_call "attention_forward" [array<i64: 4, 2, 6, 6>, ...](%q, ...) ...
     }
     ```
   }];
 }
 
 def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
-  let summary = "Chooses how threads share each section";
+  let summary = "Chooses how threads share each tile program";
   let description = [{
-    Gives each section without a schedule one that fits the target. A sum over columns that spans
-    several CTAs becomes partial sums and a second kernel that adds them in a fixed order.
+    Gives each tile program without a schedule one that fits the target. A sum over columns that
+    spans several CTAs becomes partial sums and a second kernel that adds them in a fixed order.
 
     `schedule` overrides the choice for experiments. It is a list of `PATTERN:KEY=VALUE,...`
     separated by `/`: for kernels whose name contains `PATTERN`, it sets `threads`, `lanes`,
@@ -100,7 +100,8 @@ def BatchKernelsPass : KernelPass<"te-batch-kernels"> {
     Expects scheduled kernels. A call moves up into an earlier one of the same kind and CTA size
     when its inputs are ready there, as the casts of a block's weights are. So do grouped kernels
     that follow one another, such as the decoding of a GEMM's operands. Results do not change.
-    A batch has at most 24 sections and spans one attention, so that stacked blocks get equal ones.
+    A batch has at most 24 tile programs and spans one attention, so that stacked blocks get equal
+    ones.
 
     Large casts of weights that are needed only after an attention gather just before it instead,
     with their amaxes, where te-assign-streams lets them run beside it.

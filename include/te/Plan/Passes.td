@@ -50,8 +50,8 @@ def LowerToPlanPass : Pass<"te-lower-to-plan", "::mlir::ModuleOp"> {
     Each becomes a declaration and a `te_plan.entry`. A returned
     value is written straight into the caller's tensor or the saved arena. All that must start from
     zero is cleared first, by one command for each arena, or if it is small by a first kernel that
-    runs only routines. Attention that cuDNN can never run becomes launches of its generic kernels,
-    with a remark.
+    runs only device calls. Attention that cuDNN can never run becomes launches of its generic
+    kernels, with a remark.
 
     A collective is one command for all buffers of its values. `te.chunk` and `te.assemble` cost
     nothing where a chunk lies in the whole as it would alone. Transposed codes and some scales do

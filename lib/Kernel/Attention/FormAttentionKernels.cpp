@@ -53,9 +53,9 @@ public:
     }
 
     AffineExpr ctas = dims.getElements(getRowShape(owner.getType())) * heads;
-    kernel::RoutineOp::create(builder, op.getLoc(), routine, getParameters(), buffers,
-                              dims.getMap({getLength(op.getQuery()), getLength(op.getKey())}),
-                              dims.getMap(ctas), kThreads, bytes, "attention/attention.cuh");
+    kernel::DeviceCallOp::create(builder, op.getLoc(), routine, getParameters(), buffers,
+                                 dims.getMap({getLength(op.getQuery()), getLength(op.getKey())}),
+                                 dims.getMap(ctas), kThreads, bytes, "attention/attention.cuh");
     return FlatSymbolRefAttr::get(kernel);
   }
 

@@ -76,7 +76,7 @@ Tile Evaluator::loadAffine(Value vector, bool zeroCentered, std::optional<int64_
   return zeroCentered ? loaded + 1.0f : loaded;
 }
 
-WindowsAttr Evaluator::getWindows(QuantizedType type, Corner corner) {
+ScaleArrayAttr Evaluator::getScaleArray(QuantizedType type, Corner corner) {
   ScaleLayout layout = getScaleLayout(type, dims);
   Order order = Order::Compact;
   SmallVector<AffineExpr> strides = {layout.rowStride, layout.columnStride};
@@ -88,17 +88,17 @@ WindowsAttr Evaluator::getWindows(QuantizedType type, Corner corner) {
       strides[0] = layout.size.floorDiv(getPaddedRows(type) / kGroupTileRows);
   }
 
-  return WindowsAttr::get(builder.getContext(), order, layout.rows, layout.columns,
-                          AffineMapAttr::get(dims.getMap(strides)), corner.row, corner.column,
-                          /*offset=*/0);
+  return ScaleArrayAttr::get(builder.getContext(), order, layout.rows, layout.columns,
+                             AffineMapAttr::get(dims.getMap(strides)), corner.row, corner.column,
+                             /*offset=*/0);
 }
 
 Tile Evaluator::loadBlockScales(Value quantized, Corner corner) {
   assert(resolveView(quantized).source == quantized && "legalization leaves no such slice");
   auto type = cast<QuantizedType>(quantized.getType());
-  return Tile(LoadWindowsOp::create(builder, quantized.getLoc(), call.read(quantized, kScalesPart),
-                                    getWindows(type, corner), type.isGrouped(),
-                                    getScaleLayout(type, dims).perGroup));
+  return Tile(LoadScalesOp::create(builder, quantized.getLoc(), call.read(quantized, kScalesPart),
+                                   getScaleArray(type, corner), type.isGrouped(),
+                                   getScaleLayout(type, dims).perGroup));
 }
 
 Tile Evaluator::evaluate(ZerosOp op, Corner) {

@@ -10,14 +10,14 @@
 
 namespace mlir::te::kernel {
 
-/// Where a section's first row and column lie in a matrix.
+/// Where a tile program's first row and column lie in a matrix.
 struct Corner {
   int64_t row = 0, column = 0;
 };
 
 class Evaluator {
 public:
-  /// Appends to the body of a section, or to a transposed one for scalars.
+  /// Appends to the body of a tile program, or to a transposed one for scalars.
   Evaluator(Block *body, CallBuilder &call, Slots &slots, const Scope &scope,
             const ProgramDims &dims)
       : builder(OpBuilder::atBlockEnd(body)), call(call), slots(slots), scope(scope), dims(dims) {}
@@ -30,7 +30,7 @@ public:
   /// Computed and rounded, or loaded.
   Tile getOperand(OpOperand &operand, Corner corner = {});
 
-  /// The one scale or amax of the whole matrix, or that of the section's group.
+  /// The one scale or amax of the whole matrix, or that of the tile program's group.
   Tile getScale(OpOperand &operand);
 
   /// The stored scale of a slot, and the newest entry of its history if it has one.
@@ -43,8 +43,8 @@ public:
   Tile loadScalar(Value quantized, QuantizedPart part);
   Tile loadBlockScales(Value quantized, Corner corner);
 
-  /// The scale array of a type, for a section that starts at `corner`.
-  WindowsAttr getWindows(QuantizedType type, Corner corner);
+  /// The scale array of a type, for a tile program that starts at `corner`.
+  ScaleArrayAttr getScaleArray(QuantizedType type, Corner corner);
 
 private:
   Tile load(Value value, int64_t offset, int64_t rowStride, int64_t columnStride,

@@ -2,7 +2,7 @@
 
 #include "Outliner.h"
 #include "lib/Kernel/KernelName.h"
-#include "lib/Kernel/Routines/Routines.h"
+#include "lib/Kernel/Routines/DeviceCalls.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/PatternMatch.h"
@@ -53,7 +53,7 @@ public:
     for (const Group &group : fusion.getGroups())
       formTileKernel(fusion, group);
     for (Operation &op : llvm::make_early_inc_range(block))
-      formRoutine(&op);
+      formDeviceCall(&op);
 
     for (auto [original, result] : replacements)
       original.replaceAllUsesWith(result);
@@ -61,8 +61,8 @@ public:
   }
 
 private:
-  /// A section goes over the result of a te.permute, so it needs the token of each row. From here
-  /// until they are erased, these ops hold the inverse of their `rows`.
+  /// A tile program goes over the result of a te.permute, so it needs the token of each row. From
+  /// here until they are erased, these ops hold the inverse of their `rows`.
   void prepareGathers() {
     DenseMap<Value, Value> inverses;
     for (PermuteOp permute : block.getOps<PermuteOp>()) {
@@ -98,9 +98,9 @@ private:
       finish(call, ops);
   }
 
-  void formRoutine(Operation *op) {
+  void formDeviceCall(Operation *op) {
     CallBuilder call(op->getLoc());
-    if (addRoutine(op, dims, call))
+    if (addDeviceCall(op, dims, call))
       finish(call, op);
   }
 

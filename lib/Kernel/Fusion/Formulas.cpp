@@ -53,7 +53,7 @@ Tile kernel::rotate(RopeOp rope, Tile x, Tile position) {
   }
   OpBuilder builder = x.getBuilder();
   Tile angle = position * Tile(TableOp::create(builder, rope.getLoc(), table));
-  Tile partner(PairOp::create(builder, rope.getLoc(), x.getValue(), distance, 2 * pairs));
+  Tile partner(RotateHalfOp::create(builder, rope.getLoc(), x.getValue(), distance, 2 * pairs));
   Tile turned = fma(partner, compute(Function::Sin, {angle}), x * compute(Function::Cos, {angle}));
   if (2 * pairs == int64_t(rope.getHeadDim()))
     return turned;

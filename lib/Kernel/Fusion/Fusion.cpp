@@ -112,7 +112,7 @@ bool kernel::needsTransposedBody(Operation *op) {
   return type.isTransposed() && (!type.getScaleType().isF32() || !type.hasSquareBlocks());
 }
 
-/// What a cast adds to the demands of the section that computes its input.
+/// What a cast adds to the demands of the tile program that computes its input.
 static Demands getCastDemands(Operation *op) {
   Demands demands;
   demands.transposedBodies = needsTransposedBody(op);
@@ -122,10 +122,10 @@ static Demands getCastDemands(Operation *op) {
     auto type = dyn_cast<QuantizedType>(result);
     if (type && !demands.transposedBodies) {
       demands.transposedStores += type.isTransposed();
-      demands.windowRows = type.isPerTensor() ? 1 : type.getBlockRows();
+      demands.blockRows = type.isPerTensor() ? 1 : type.getBlockRows();
     }
     if (type && !type.isPerTensor())
-      demands.windowColumns = type.getBlockColumns();
+      demands.blockColumns = type.getBlockColumns();
   }
   return demands;
 }

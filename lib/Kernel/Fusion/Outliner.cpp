@@ -1,5 +1,5 @@
-// Each rectangle of each output first gets a section of its own. Sections that load the same data
-// are then merged, and what they have in common is computed once.
+// Each rectangle of each output first gets a tile program of its own. Tile programs that load the
+// same data are then merged, and what they have in common is computed once.
 
 #include "Outliner.h"
 
@@ -49,23 +49,24 @@ public:
 private:
   bool isStored(Value value) const { return value && fusion.isStored(value); }
 
-  Block *addSection(Location loc, AffineExpr rows, int64_t columns, int64_t segment,
-                    RowGroups groups) {
+  Block *addTileProgram(Location loc, AffineExpr rows, int64_t columns, int64_t segment,
+                        RowGroups groups) {
     OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
-    auto section =
-        SectionOp::create(builder, loc, dims.getMap(rows), columns,
-                          segment ? builder.getI64IntegerAttr(segment) : nullptr, ScheduleAttr());
+    auto tileProgram = TileProgramOp::create(builder, loc, dims.getMap(rows), columns,
+                                             segment ? builder.getI64IntegerAttr(segment) : nullptr,
+                                             ScheduleAttr());
     if (groups)
-      section.setGrouping(groups.count, groups.table ? call.read(groups.table) : Value(),
-                          /*gaps=*/false);
-    return &section.getRegion().emplaceBlock();
+      tileProgram.setGrouping(groups.count, groups.table ? call.read(groups.table) : Value(),
+                              /*gaps=*/false);
+    return &tileProgram.getRegion().emplaceBlock();
   }
 
-  /// Scalars have a section of one element for each group, which runs even when that is empty.
+  /// Scalars have a tile program of one element for each group, which runs even when that is empty.
   Evaluator getScalars(Location loc, int64_t groups) {
     Block *&body = scalars[groups];
     if (!body)
-      body = addSection(loc, dims.getElements(Dim{std::max<int64_t>(groups, 1)}), 1, 0, {groups});
+      body =
+          addTileProgram(loc, dims.getElements(Dim{std::max<int64_t>(groups, 1)}), 1, 0, {groups});
     return {body, call, slots, scope, dims};
   }
 
@@ -89,8 +90,8 @@ private:
         Rectangle area{
             {row, span.begin}, span.end - span.begin, isLast, span.end == matrix.columns};
         Evaluator evaluator(
-            addSection(op->getLoc(), end - row, area.columns, span.segment, partition.groups), call,
-            slots, scope, dims);
+            addTileProgram(op->getLoc(), end - row, area.columns, span.segment, partition.groups),
+            call, slots, scope, dims);
         build(evaluator, area);
       }
     }
@@ -122,12 +123,12 @@ private:
                     /*filled=*/type.isColumnwise() && !byColumns);
   }
 
-  void storeBlockScales(Tile scales, Value copy, WindowsAttr windows) {
+  void storeBlockScales(Tile scales, Value copy, ScaleArrayAttr array) {
     auto type = cast<QuantizedType>(copy.getType());
     bool hasZeroPadding = type.getSwizzled() && !type.isGrouped();
-    append<StoreWindowsOp>(
+    append<StoreScalesOp>(
         scales, hasZeroPadding ? call.accumulate(copy, kScalesPart) : call.write(copy, kScalesPart),
-        windows, type.isGrouped(), getScaleLayout(type, dims).perGroup);
+        array, type.isGrouped(), getScaleLayout(type, dims).perGroup);
   }
 
   void countLosses(Value counts, Type format, Tile x, Tile scaled, Tile rounded) {
@@ -185,15 +186,15 @@ private:
     forEachRectangle(op, [&](Evaluator &outer, Rectangle area) {
       Tile x = getCastInput(op, outer, area.corner);
       bool isTransposed = needsTransposedBody(op);
-      WindowsAttr windows = outer.getWindows(type, area.corner);
+      ScaleArrayAttr array = outer.getScaleArray(type, area.corner);
       int64_t rows = type.getBlockRows(), columns = type.getBlockColumns();
       if (isTransposed) {
-        windows = windows.transpose();
+        array = array.transpose();
         std::swap(rows, columns);
       }
 
       Evaluator inner(x.getValue().getParentBlock(), call, slots, scope, dims);
-      Tile blockAmax(append<WindowMaxOp>(x, rows, columns, /*keeps_nan=*/type.isFp4()));
+      Tile blockAmax(append<BlockAmaxOp>(x, rows, columns, /*keeps_nan=*/type.isFp4()));
       BlockScaling scaling = scaleBlocks(
           op, blockAmax, op.getAmax() ? inner.getScale(op.getAmaxMutable()[0]) : Tile());
       if (op.getNanOnInfinity())
@@ -201,13 +202,13 @@ private:
       Tile scaled = x * scaling.factor, codes = scaled;
       if (op.getSeed()) {
         Tile bits(RandomOp::create(inner.getBuilder(), op.getLoc(), call.read(op.getSeed()),
-                                   op.getStream(), windows.getRow(), windows.getColumn(),
-                                   isTransposed, type.isGrouped()));
+                                   op.getStream(), array.getRow(), array.getColumn(), isTransposed,
+                                   type.isGrouped()));
         codes = compute(Function::RoundAtRandom, {scaled, bits});
       }
       if (isStored(copy)) {
         storeCodes(codes, copy, area, isTransposed);
-        storeBlockScales(scaling.stored, copy, windows);
+        storeBlockScales(scaling.stored, copy, array);
       }
       if (isStored(op.getCounts()))
         countLosses(op.getCounts(), getElementType(type), x, scaled,
@@ -223,16 +224,16 @@ private:
     AffineExpr bytes = dims.getElements(lines) * getPackedBytes(codes.elementType, codes.pitch);
     OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
     Value source = call.read(op.getInput());
-    RoutineOp::create(builder, op.getLoc(), "copy_bytes", builder.getI64ArrayAttr({kThreads}),
-                      {source, call.write(op)}, dims.getMap(bytes),
-                      dims.getMap(bytes.ceilDiv(kThreads * kThreadBytes)), kThreads,
-                      2 * codes.bytes, "core/copy_bytes.cuh");
+    DeviceCallOp::create(builder, op.getLoc(), "copy_bytes", builder.getI64ArrayAttr({kThreads}),
+                         {source, call.write(op)}, dims.getMap(bytes),
+                         dims.getMap(bytes.ceilDiv(kThreads * kThreadBytes)), kThreads,
+                         2 * codes.bytes, "core/copy_bytes.cuh");
     if (op.getType().isFp4())
       storeScalars(call.write(op, kAmaxPart), op.getType().getGroups(),
                    [&](Evaluator &each) { return each.loadScalar(op.getInput(), kAmaxPart); });
     forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
       storeBlockScales(evaluator.loadBlockScales(op.getInput(), area.corner), op,
-                       evaluator.getWindows(op.getType(), area.corner));
+                       evaluator.getScaleArray(op.getType(), area.corner));
     });
   }
 
@@ -240,8 +241,8 @@ private:
     QuantizedType type = op.getInput().getType().withSwizzled(true).withGroups(
         RowGroups::of(op).count, /*stacked=*/false);
     forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
-      append<StoreWindowsOp>(evaluator.loadBlockScales(op.getInput(), area.corner), call.write(op),
-                             evaluator.getWindows(type, area.corner), /*grouped=*/true);
+      append<StoreScalesOp>(evaluator.loadBlockScales(op.getInput(), area.corner), call.write(op),
+                            evaluator.getScaleArray(type, area.corner), /*grouped=*/true);
     });
   }
 
@@ -249,7 +250,7 @@ private:
   void outlineAmax(AmaxOp op, Value buffer, int64_t offset, int64_t stride, Value enable) {
     forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
       Tile x = nanForInfinityIf(op.getFiniteOnly(), getCastInput(op, evaluator, area.corner));
-      append<RaiseMaxOp>(x, buffer, offset, enable, countGroups(op) ? stride : 0);
+      append<AtomicAmaxOp>(x, buffer, offset, enable, countGroups(op) ? stride : 0);
     });
   }
 
@@ -266,8 +267,8 @@ private:
     if (amax && scope.isFused(op.getAmaxMutable()))
       outlineAmax(amax, history, offset, length, enable);
     else
-      append<RaiseMaxOp>(max(getScalars(op.getLoc(), groups).getScale(op.getAmaxMutable()), 0.0f),
-                         history, offset, enable, groups ? length : 0);
+      append<AtomicAmaxOp>(max(getScalars(op.getLoc(), groups).getScale(op.getAmaxMutable()), 0.0f),
+                           history, offset, enable, groups ? length : 0);
   }
 
   void outlineSum(Operation *op, Value sums, function_ref<Tile(Evaluator &, Corner)> getTerms) {
@@ -304,11 +305,11 @@ private:
       int64_t count = getColumns(stored.getType());
       AffineExpr stride = getAffineConstantExpr(count, op.getContext());
       for (int64_t index : llvm::seq(count))
-        append<StoreWindowsOp>(index == 0 ? statistics.inverseDeviation : statistics.mean,
-                               call.write(stored),
-                               WindowsAttr::get(op.getContext(), Order::Compact, 1, area.columns,
-                                                AffineMapAttr::get(dims.getMap({stride, stride})),
-                                                area.corner.row, 0, index));
+        append<StoreScalesOp>(index == 0 ? statistics.inverseDeviation : statistics.mean,
+                              call.write(stored),
+                              ScaleArrayAttr::get(op.getContext(), Order::Compact, 1, area.columns,
+                                                  AffineMapAttr::get(dims.getMap({stride, stride})),
+                                                  area.corner.row, 0, index));
     });
   }
 
@@ -328,5 +329,5 @@ void kernel::outlineGroup(const Fusion &fusion, const Group &group, const Progra
   Outliner outliner(fusion, group, dims, slots, call);
   for (Operation *op : group.members)
     outliner.outline(op);
-  mergeSections(call.getBody(), target);
+  mergeTilePrograms(call.getBody(), target);
 }

@@ -1,4 +1,4 @@
-// Writes the sections of one group's kernel.
+// Writes the tile programs of one group's kernel.
 
 #ifndef TE_LIB_KERNEL_FUSION_OUTLINER_H
 #define TE_LIB_KERNEL_FUSION_OUTLINER_H
@@ -9,12 +9,12 @@
 
 namespace mlir::te::kernel {
 
-/// Adds to `call` the sections that store the group's stored values and record its amaxes.
+/// Adds to `call` the tile programs that store the group's stored values and record its amaxes.
 void outlineGroup(const Fusion &fusion, const Group &group, const ProgramDims &dims,
                   const Target &target, Slots &slots, CallBuilder &call);
 
-/// Merges the sections of a kernel's body that load the same data, where a schedule allows.
-void mergeSections(Block *body, const Target &target);
+/// Merges the tile programs of a kernel's body that load the same data, where a schedule allows.
+void mergeTilePrograms(Block *body, const Target &target);
 
 } // namespace mlir::te::kernel
 

@@ -85,7 +85,7 @@ static MaybePartition joinRows(ConcatOp concat, ArrayRef<Partition> parts) {
   return joined;
 }
 
-/// Each element of a sum over rows has to come from one section.
+/// Each element of a sum over rows has to come from one tile program.
 static MaybePartition requireWholeSums(MaybePartition partition, Value sums) {
   if (!partition || !partition->rowCuts.empty())
     return std::nullopt;

@@ -1,4 +1,4 @@
-// The rectangles of a computed matrix that each have one formula, and so can be one section.
+// The rectangles of a computed matrix that each have one formula, and so can be one tile program.
 
 #ifndef TE_LIB_KERNEL_FUSION_PARTITION_H
 #define TE_LIB_KERNEL_FUSION_PARTITION_H
@@ -38,8 +38,8 @@ class Partitioner {
 public:
   explicit Partitioner(Scope scope) : scope(std::move(scope)) {}
 
-  /// There is none if fusing would cut a segment or a block, split a sum between sections, or mix
-  /// different groups of rows.
+  /// There is none if fusing would cut a segment or a block, split a sum between tile programs, or
+  /// mix different groups of rows.
   std::optional<Partition> of(Operation *op);
 
 private:

@@ -7,7 +7,7 @@
 
 namespace mlir::te::kernel {
 
-/// A value in a section. Operations on it are appended to that section.
+/// A value in a tile program. Operations on it are appended to that tile program.
 class Tile {
 public:
   explicit Tile(Value value = {}) : value(value) {}

@@ -29,13 +29,13 @@ static double getCyclesPerElement(MainloopOp gemm, const ProgramDims &dims) {
   return double(llvm::alignTo(bytes, TilingAttr::kStageDepthBytes)) / kBytesPerCycle;
 }
 
-bool kernel::isCopy(SectionOp section) {
-  return llvm::all_of(*section.getBody(), llvm::IsaPred<ProductOp, StoreOp>);
+bool kernel::isCopy(TileProgramOp tileProgram) {
+  return llvm::all_of(*tileProgram.getBody(), llvm::IsaPred<AccumulatorOp, StoreOp>);
 }
 
-double kernel::countInstructions(SectionOp section) {
+double kernel::countInstructions(TileProgramOp tileProgram) {
   double count = 0;
-  section.walk([&](Operation *op) {
+  tileProgram.walk([&](Operation *op) {
     if (op->getNumResults() == 1 &&
         cast<TileType>(op->getResultTypes().front()).getVariation() != Variation::Full)
       return;
@@ -52,20 +52,20 @@ double kernel::countInstructions(SectionOp section) {
             })
             .Case([](StoreOp store) { return store.getTransposed() ? 2 : 1; })
             .Case([](RandomOp) { return 12; })
-            .Case<SectionOp, RehearseOp>([](auto) { return 0; })
+            .Case<TileProgramOp, RehearseOp>([](auto) { return 0; })
             .Default([](Operation *) { return 1.5; });
   });
   return count;
 }
 
-static bool loadsMatrix(SectionOp section) {
-  return llvm::any_of(section.getOps<LoadOp>(),
+static bool loadsMatrix(TileProgramOp tileProgram) {
+  return llvm::any_of(tileProgram.getOps<LoadOp>(),
                       [](LoadOp load) { return load.getType().getVariation() == Variation::Full; });
 }
 
-/// In a tile that serves `width` of the section's columns.
-static double countSteps(SectionOp section, int64_t width) {
-  ScheduleAttr schedule = section.getScheduleAttr();
+/// In a tile that serves `width` of the tile program's columns.
+static double countSteps(TileProgramOp tileProgram, int64_t width) {
+  ScheduleAttr schedule = tileProgram.getScheduleAttr();
   return double(kTileRows * width) / double(schedule.getStepRows() * schedule.getSlots());
 }
 
@@ -122,21 +122,21 @@ double kernel::estimateCycles(KernelOp tiled, const ProgramDims &dims) {
                  divideCeilSigned(getBound(gemm, 0, dims), tiling.getCluster() * kTileRows);
   int64_t tiles = 0;
   double total = 0, last = 0;
-  for (SectionOp section : tiled.getOps<SectionOp>()) {
-    auto parts = int64_t(getProductColumns(section).size());
+  for (TileProgramOp tileProgram : tiled.getOps<TileProgramOp>()) {
+    auto parts = int64_t(getAccumulatorColumns(tileProgram).size());
     if (parts == 0)
       continue;
     int64_t width = tiling.getColumns() / parts;
-    int64_t count = down * divideCeilSigned(int64_t(section.getColumns()), width);
+    int64_t count = down * divideCeilSigned(int64_t(tileProgram.getColumns()), width);
     // A product that is only stored leaves by bulk copies.
     auto elements = double(kTileRows * width);
-    double instructions = isCopy(section) ? 0 : countInstructions(section) * elements;
+    double instructions = isCopy(tileProgram) ? 0 : countInstructions(tileProgram) * elements;
     double epilogue =
         std::max(instructions * kCyclesPerInstruction / usefulThreads, elements / kStoredPerCycle);
-    if (loadsMatrix(section))
+    if (loadsMatrix(tileProgram))
       epilogue = std::max(
-          epilogue, countSteps(section, width) * kMemoryLatency /
-                        double(std::max<int64_t>(section.getScheduleAttr().getPrefetch(), 1)));
+          epilogue, countSteps(tileProgram, width) * kMemoryLatency /
+                        double(std::max<int64_t>(tileProgram.getScheduleAttr().getPrefetch(), 1)));
     total += double(count) *
              std::max(product + std::min(delay * instructions, kMostDelay * product), epilogue);
     tiles += count;
@@ -190,7 +190,7 @@ bool kernel::isWorthFusing(KernelOp fused, KernelOp alone, KernelOp epilogue,
   MainloopOp gemm = fused.getMainloop();
   // No epilogue with a block-scaled cast has been seen to gain.
   if (!isLargeEnough(gemm, dims) ||
-      fused.walk([](WindowMaxOp) { return WalkResult::interrupt(); }).wasInterrupted())
+      fused.walk([](BlockAmaxOp) { return WalkResult::interrupt(); }).wasInterrupted())
     return false;
   double apart = estimateCycles(alone, dims);
   if (gemm.getGrouping() == Grouping::None)

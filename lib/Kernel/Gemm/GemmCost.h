@@ -8,11 +8,11 @@
 
 namespace mlir::te::kernel {
 
-/// Whether a section only stores the product.
-bool isCopy(SectionOp section);
+/// Whether a tile program only stores the product.
+bool isCopy(TileProgramOp tileProgram);
 
-/// Roughly the instructions that a section takes for each of its elements.
-double countInstructions(SectionOp section);
+/// Roughly the instructions that a tile program takes for each of its elements.
+double countInstructions(TileProgramOp tileProgram);
 
 double estimateCycles(KernelOp tiled, const ProgramDims &dims);
 

@@ -136,7 +136,7 @@ static SmallVector<Value> read(GemmKernel &built, Value source) {
   Block *body = built.kernel->getBody();
   unsigned position = 0;
   for (Value input : built.inputs) {
-    // Sections and the mainloop must be seen to have one table.
+    // Tile programs and the mainloop must be seen to have one table.
     if (input == source && isa<GroupsType>(source.getType()))
       return {body->getArgument(position)};
     position += getArgumentTypes(input.getType()).size();
@@ -181,55 +181,55 @@ static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dim
                      b.isTransposed, gemm.grouping, gemm.groups, groupStrides);
 }
 
-static Value addProduct(OpBuilder &builder, Location loc, int64_t column) {
-  return ProductOp::create(builder, loc, TileType::get(builder.getContext(), Variation::Full),
-                           column);
+static Value addAccumulator(OpBuilder &builder, Location loc, int64_t column) {
+  return AccumulatorOp::create(builder, loc, TileType::get(builder.getContext(), Variation::Full),
+                               column);
 }
 
 /// Turns the loads from `buffer` into reads of a product with `columns` columns.
 static LogicalResult replaceLoads(Value buffer, int64_t columns) {
   for (Operation *user : llvm::make_early_inc_range(buffer.getUsers())) {
     auto load = dyn_cast<LoadOp>(user);
-    auto section = dyn_cast<SectionOp>(user->getParentOp());
-    if (!load || !section || load.getPeriodic() || load.getSources() || load.getGrouped() ||
+    auto tileProgram = dyn_cast<TileProgramOp>(user->getParentOp());
+    if (!load || !tileProgram || load.getPeriodic() || load.getSources() || load.getGrouped() ||
         load.getGroupStride() != 0 || load.getColumnStride() != 1 ||
         int64_t(load.getRowStride()) != columns ||
-        int64_t(load.getOffset() + section.getColumns()) > columns)
+        int64_t(load.getOffset() + tileProgram.getColumns()) > columns)
       return failure();
     OpBuilder builder(load);
-    load.replaceAllUsesWith(addProduct(builder, load.getLoc(), int64_t(load.getOffset())));
+    load.replaceAllUsesWith(addAccumulator(builder, load.getLoc(), int64_t(load.getOffset())));
     load.erase();
   }
   return success();
 }
 
 static bool canFollowMainloop(Operation &part) {
-  auto section = dyn_cast<SectionOp>(part);
-  if (!section || section.getSchedule() || Demands::of(section).hasLongSegment())
+  auto tileProgram = dyn_cast<TileProgramOp>(part);
+  if (!tileProgram || tileProgram.getSchedule() || Demands::of(tileProgram).hasLongSegment())
     return false;
-  // Any other section runs on the epilogue's few threads, which is only right for scalars.
-  return !section.getOps<ProductOp>().empty() ||
-         (section.getColumns() == 1 &&
-          section.getRowCount() == int64_t(section.getGroups().value_or(1)));
+  // Any other tile program runs on the epilogue's few threads, which is only right for scalars.
+  return !tileProgram.getOps<AccumulatorOp>().empty() ||
+         (tileProgram.getColumns() == 1 &&
+          tileProgram.getRowCount() == int64_t(tileProgram.getGroups().value_or(1)));
 }
 
-/// The product's ranges of columns that sections read, by their first column. There are none if
-/// two overlap, since they would then be computed twice.
-static std::optional<std::map<int64_t, ProductOp>> findRanges(KernelOp kernel) {
-  std::multimap<int64_t, ProductOp> reads;
-  kernel.walk([&](ProductOp product) { reads.emplace(product.getColumn(), product); });
+/// The product's ranges of columns that tile programs read, by their first column. There are none
+/// if two overlap, since they would then be computed twice.
+static std::optional<std::map<int64_t, AccumulatorOp>> findRanges(KernelOp kernel) {
+  std::multimap<int64_t, AccumulatorOp> reads;
+  kernel.walk([&](AccumulatorOp read) { reads.emplace(read.getColumn(), read); });
   int64_t end = 0;
-  for (auto [first, product] : reads) {
+  for (auto [first, read] : reads) {
     if (first < end)
       return std::nullopt;
-    end = first + int64_t(product->getParentOfType<SectionOp>().getColumns());
+    end = first + int64_t(read->getParentOfType<TileProgramOp>().getColumns());
   }
-  return std::map<int64_t, ProductOp>(reads.begin(), reads.end());
+  return std::map<int64_t, AccumulatorOp>(reads.begin(), reads.end());
 }
 
-/// Stores each range from the section that reads it, and adds sections for the rest.
+/// Stores each range from the tile program that reads it, and adds tile programs for the rest.
 static void storeProduct(GemmKernel &built, Value product,
-                         const std::map<int64_t, ProductOp> &ranges) {
+                         const std::map<int64_t, AccumulatorOp> &ranges) {
   Block *body = built.kernel->getBody();
   Location loc = product.getLoc();
   Value buffer = body->addArgument(getArgumentTypes(product.getType()).front(), loc);
@@ -244,15 +244,16 @@ static void storeProduct(GemmKernel &built, Value product,
     builder.setInsertionPointToEnd(body);
     MainloopOp gemm = built.kernel->getMainloop();
     auto rows = AffineMap::get(0, gemm.getSizes().getNumSymbols(), gemm.getProductRows());
-    auto section = SectionOp::create(builder, loc, rows, column - end, nullptr, ScheduleAttr());
-    builder.createBlock(&section.getRegion());
-    StoreOp::create(builder, loc, addProduct(builder, loc, end), buffer, end, columns);
+    auto tileProgram =
+        TileProgramOp::create(builder, loc, rows, column - end, nullptr, ScheduleAttr());
+    builder.createBlock(&tileProgram.getRegion());
+    StoreOp::create(builder, loc, addAccumulator(builder, loc, end), buffer, end, columns);
   };
   for (auto [first, read] : ranges) {
     storeUpTo(first);
     builder.setInsertionPointAfter(read);
     StoreOp::create(builder, loc, read, buffer, first, columns);
-    end = first + int64_t(read->getParentOfType<SectionOp>().getColumns());
+    end = first + int64_t(read->getParentOfType<TileProgramOp>().getColumns());
   }
   storeUpTo(columns);
 }
@@ -275,22 +276,22 @@ static LogicalResult adopt(GemmKernel &built, Value product, CallOp reader, Kern
   return success(llvm::all_of(*built.kernel->getBody(), canFollowMainloop));
 }
 
-/// Gives a section that reads the product the product's groups, if it needs them.
-static LogicalResult followGroups(SectionOp section, MainloopOp gemm, bool storesProduct) {
+/// Gives a tile program that reads the product the product's groups, if it needs them.
+static LogicalResult followGroups(TileProgramOp tileProgram, MainloopOp gemm, bool storesProduct) {
   bool alongRows = gemm.getGrouping() == Grouping::Rows;
-  if (section.getGroups()) {
+  if (tileProgram.getGroups()) {
     if (!alongRows || !storesProduct)
       return success();
     // The product has zeros in the rows of no group, which nothing else here must count.
-    section.setGaps(true);
-    return success(section.getTable() && section.getOps<CountOp>().empty());
+    tileProgram.setGaps(true);
+    return success(tileProgram.getTable() && tileProgram.getOps<CountOp>().empty());
   }
   if (!alongRows && gemm.getSizes().getResult(0).isMultipleOf(TilingAttr::kRows))
     return success();
-  if (!canRunInGroups(section))
+  if (!canRunInGroups(tileProgram))
     return failure();
-  section.setGrouping(int64_t(gemm.getGroups()), alongRows ? gemm.getTable() : nullptr,
-                      /*gaps=*/true);
+  tileProgram.setGrouping(int64_t(gemm.getGroups()), alongRows ? gemm.getTable() : nullptr,
+                          /*gaps=*/true);
   return success();
 }
 
@@ -305,7 +306,7 @@ std::optional<GemmKernel> GemmKernel::build(Operation *gemm, CallOp reader, Kern
   } else if (failed(adopt(built, product, reader, callee))) {
     return std::nullopt;
   }
-  std::optional<std::map<int64_t, ProductOp>> ranges = findRanges(*built.kernel);
+  std::optional<std::map<int64_t, AccumulatorOp>> ranges = findRanges(*built.kernel);
   if (!ranges)
     return std::nullopt;
   addMainloop(built, gemm, dims);
@@ -313,9 +314,9 @@ std::optional<GemmKernel> GemmKernel::build(Operation *gemm, CallOp reader, Kern
   if (storesProduct)
     storeProduct(built, product, *ranges);
   MainloopOp mainloop = built.kernel->getMainloop();
-  for (SectionOp section : built.kernel->getOps<SectionOp>())
-    if (mainloop.getTable() && !section.getOps<ProductOp>().empty() &&
-        failed(followGroups(section, mainloop, storesProduct)))
+  for (TileProgramOp tileProgram : built.kernel->getOps<TileProgramOp>())
+    if (mainloop.getTable() && !tileProgram.getOps<AccumulatorOp>().empty() &&
+        failed(followGroups(tileProgram, mainloop, storesProduct)))
       return std::nullopt;
   return built;
 }

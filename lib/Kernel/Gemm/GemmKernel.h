@@ -1,4 +1,5 @@
-// Builds the kernel of a generated GEMM, around the sections of the kernel that reads its product.
+// Builds the kernel of a generated GEMM, around the tile programs of the kernel that reads its
+// product.
 
 #ifndef TE_LIB_KERNEL_GEMM_GEMMKERNEL_H
 #define TE_LIB_KERNEL_GEMM_GEMMKERNEL_H
@@ -18,8 +19,8 @@ struct GemmKernel {
   SmallVector<Value> originals;
   SmallVector<int64_t> tied, zeroed;
 
-  /// With the sections of `reader`, which is null or calls `callee`. The product is stored if
-  /// anything else uses it. There is none if those sections cannot be an epilogue.
+  /// With the tile programs of `reader`, which is null or calls `callee`. The product is stored if
+  /// anything else uses it. There is none if those tile programs cannot be an epilogue.
   static std::optional<GemmKernel> build(Operation *gemm, CallOp reader, KernelOp callee,
                                          const ProgramDims &dims);
 };

@@ -22,43 +22,46 @@ static std::pair<int64_t, int64_t> shareRegisters(MainloopOp gemm, int64_t colum
   return {math, teams == 0 ? left : (left - loader) / teams / 8 * 8};
 }
 
-/// The registers with which a section does not spill, with one row at a time.
-static int64_t estimateRegisters(SectionOp section) {
-  if (isCopy(section))
+/// The registers with which a tile program does not spill, with one row at a time.
+static int64_t estimateRegisters(TileProgramOp tileProgram) {
+  if (isCopy(tileProgram))
     return 48;
-  Demands demands = Demands::of(section);
+  Demands demands = Demands::of(tileProgram);
   if (demands.transposedBodies)
     return 96 + 56 * demands.transposedBodies;
-  bool isLarge = demands.segment || demands.windowRows > 1 || countInstructions(section) > 40;
-  return isLarge ? 120 : 64 + 8 * int64_t(countInstructions(section) > 25);
+  bool isLarge = demands.segment || demands.blockRows > 1 || countInstructions(tileProgram) > 40;
+  return isLarge ? 120 : 64 + 8 * int64_t(countInstructions(tileProgram) > 25);
 }
 
 /// A band that is cut down to a small matrix must still divide a tile.
-static void roundBandUp(SectionOp section) {
-  ScheduleAttr old = section.getScheduleAttr();
-  section.setScheduleAttr(
-      ScheduleAttr::get(section.getContext(), int64_t(llvm::PowerOf2Ceil(old.getBand())),
+static void roundBandUp(TileProgramOp tileProgram) {
+  ScheduleAttr old = tileProgram.getScheduleAttr();
+  tileProgram.setScheduleAttr(
+      ScheduleAttr::get(tileProgram.getContext(), int64_t(llvm::PowerOf2Ceil(old.getBand())),
                         old.getRun(), old.getRuns(), old.getLanes(), old.getGroups(), old.getRows(),
                         old.getPrefetch(), /*occupancy=*/1, /*reversed=*/false));
 }
 
-/// Schedules the sections with the tallest band that leaves room for the ring of stages.
+/// Schedules the tile programs with the tallest band that leaves room for the ring of stages.
 static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, int64_t columns,
                 int64_t threads, const GemmChoice &choice, Preferences preferences) {
   MainloopOp gemm = kernel.getMainloop();
   auto [math, spare] = shareRegisters(gemm, columns, threads);
-  auto sections = kernel.getOps<SectionOp>();
-  if (llvm::any_of(sections, [&](SectionOp section) { return estimateRegisters(section) > spare; }))
+  auto tilePrograms = kernel.getOps<TileProgramOp>();
+  if (llvm::any_of(tilePrograms, [&](TileProgramOp tileProgram) {
+        return estimateRegisters(tileProgram) > spare;
+      }))
     return false;
   preferences.threads = threads;
-  bool hasPairs = llvm::any_of(
-      sections, [](SectionOp section) { return getProductColumns(section).size() > 1; });
-  bool onlyStores = llvm::all_of(sections, isCopy);
+  bool hasPairs = llvm::any_of(tilePrograms, [](TileProgramOp tileProgram) {
+    return getAccumulatorColumns(tileProgram).size() > 1;
+  });
+  bool onlyStores = llvm::all_of(tilePrograms, isCopy);
   preferences.width = preferences.width.value_or(hasPairs     ? columns / 2
                                                  : onlyStores ? columns
                                                               : 128);
-  bool hasSegments =
-      llvm::any_of(sections, [](SectionOp section) { return section.getSegment().has_value(); });
+  bool hasSegments = llvm::any_of(
+      tilePrograms, [](TileProgramOp tileProgram) { return tileProgram.getSegment().has_value(); });
   // Beside narrow tiles an epilogue waits for its own results, unless it has two rows in flight.
   bool takesTwoRows = spare >= 120 || (spare >= 80 && columns == 128 && !gemm.getTable());
   preferences.rows = preferences.rows.value_or(takesTwoRows && !hasSegments ? 2 : 1);
@@ -67,19 +70,20 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
     Preferences banded = preferences;
     banded.band = std::min<int64_t>(band, preferences.band.value_or(band));
     banded.prefetch = preferences.prefetch.value_or(prefetch);
-    for (SectionOp section : sections)
-      section.removeScheduleAttr();
+    for (TileProgramOp tileProgram : tilePrograms)
+      tileProgram.removeScheduleAttr();
     if (failed(scheduleKernel(kernel, dims, target, banded, /*folds=*/false)))
       return false;
-    llvm::for_each(sections, roundBandUp);
+    llvm::for_each(tilePrograms, roundBandUp);
     for (int64_t stages = choice.stages.value_or(6);
          stages >= choice.stages.value_or(columns == 128 ? 4 : 3); --stages) {
       gemm.setTilingAttr(TilingAttr::get(kernel.getContext(), columns, stages,
                                          choice.cluster.value_or(2), choice.stripe.value_or(2048),
                                          threads, math));
       if (gemm.getSharedBytes() <= target.sharedBytes)
-        return llvm::all_of(sections, [&](SectionOp section) {
-          return section.getOps<ProductOp>().empty() || gemm.findObstacle(section).empty();
+        return llvm::all_of(tilePrograms, [&](TileProgramOp tileProgram) {
+          return tileProgram.getOps<AccumulatorOp>().empty() ||
+                 gemm.findObstacle(tileProgram).empty();
         });
     }
   }

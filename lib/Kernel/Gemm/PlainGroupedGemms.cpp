@@ -96,10 +96,10 @@ static LogicalResult replace(GemmOpInterface gemm, SymbolTable &symbols, const P
   for (Value matrix : {lhs, rhs, product})
     bytes += getPackedBytes(getElementType(matrix.getType()),
                             getMaxElements(getShape(matrix.getType())));
-  RoutineOp::create(builder, gemm.getLoc(), "grouped_product", parameters, buffers,
-                    dims.getMap(rows),
-                    dims.getMap(tiles * llvm::divideCeilSigned(width, kTileColumns)), kThreads,
-                    bytes, "moe/grouped_product.cuh", kSharedBytes);
+  DeviceCallOp::create(builder, gemm.getLoc(), "grouped_product", parameters, buffers,
+                       dims.getMap(rows),
+                       dims.getMap(tiles * llvm::divideCeilSigned(width, kTileColumns)), kThreads,
+                       bytes, "moe/grouped_product.cuh", kSharedBytes);
 
   builder.setInsertionPoint(gemm);
   gemm->replaceAllUsesWith(call.finish(builder, symbols, toKernelName("plain_" + gemm.getLabel()),

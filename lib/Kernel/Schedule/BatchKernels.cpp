@@ -23,7 +23,7 @@ namespace {
 enum class Kind : uint8_t { Tiles, Folds, Other };
 
 /// More would pass the limit on a kernel's parameters, and take NVRTC longer than they save.
-constexpr int64_t kMostSections = 24;
+constexpr int64_t kMostTilePrograms = 24;
 
 class Batcher {
 public:
@@ -67,7 +67,7 @@ private:
     });
     if (host == hosts.end())
       hosts.push_back(call);
-    else if (countSections(*host) + countSections(call) > kMostSections)
+    else if (countTilePrograms(*host) + countTilePrograms(call) > kMostTilePrograms)
       hosts.assign({call});
     else
       *host = join(call, *host);
@@ -75,23 +75,26 @@ private:
 
   KernelOp getKernel(CallOp call) { return symbols.lookup<KernelOp>(call.getCallee()); }
 
-  int64_t countSections(CallOp call) {
+  int64_t countTilePrograms(CallOp call) {
     return std::ssize(getKernel(call).getBody()->getOperations());
   }
 
   Kind getKind(CallOp call) {
     KernelOp kernel = getKernel(call);
-    auto sections = kernel.getOps<SectionOp>();
-    if (!kernel.isScheduled() || kernel.getMainloop() || !kernel.getOps<RoutineOp>().empty() ||
+    auto tilePrograms = kernel.getOps<TileProgramOp>();
+    if (!kernel.isScheduled() || kernel.getMainloop() || !kernel.getOps<DeviceCallOp>().empty() ||
         shared.contains(call.getCallee()) ||
-        llvm::any_of(sections, [](SectionOp section) { return section.getSegment().has_value(); }))
+        llvm::any_of(tilePrograms, [](TileProgramOp tileProgram) {
+          return tileProgram.getSegment().has_value();
+        }))
       return Kind::Other;
-    return (*sections.begin()).getScheduleAttr().getBand() == 0 ? Kind::Folds : Kind::Tiles;
+    return (*tilePrograms.begin()).getScheduleAttr().getBand() == 0 ? Kind::Folds : Kind::Tiles;
   }
 
   bool isGrouped(CallOp call) {
-    return llvm::all_of(getKernel(call).getOps<SectionOp>(),
-                        [](SectionOp section) { return section.getGroups().has_value(); });
+    return llvm::all_of(getKernel(call).getOps<TileProgramOp>(), [](TileProgramOp tileProgram) {
+      return tileProgram.getGroups().has_value();
+    });
   }
 
   /// Whether the casts of weights from `attention` to the next are worth a launch and a stream.
@@ -168,7 +171,7 @@ private:
     Value buffer = CallArguments(call, getKernel(call)).inputs[input].front();
     return llvm::is_contained(call.getTied(), input) &&
            llvm::all_of(buffer.getUsers(), [](Operation *user) {
-             return isa<RaiseMaxOp>(user) || loadsNewestAmax(user);
+             return isa<AtomicAmaxOp>(user) || loadsNewestAmax(user);
            });
   }
 
@@ -208,8 +211,8 @@ private:
     return true;
   }
 
-  /// Moves the sections of `call` into `merged`. `histories` replaces some of its inputs; their
-  /// results are then left to the host.
+  /// Moves the tile programs of `call` into `merged`. `histories` replaces some of its inputs;
+  /// their results are then left to the host.
   void absorb(CallBuilder &merged, CallOp call, ArrayRef<Value> histories) {
     KernelOp kernel = getKernel(call);
     CallArguments arguments(call, kernel);

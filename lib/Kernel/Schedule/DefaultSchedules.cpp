@@ -19,24 +19,24 @@ struct Choice {
 
 /// What the choices go by.
 struct Traits : Demands {
-  explicit Traits(SectionOp section) : Demands(Demands::of(section)) {
-    for (LoadOp load : section.getOps<LoadOp>()) {
+  explicit Traits(TileProgramOp tileProgram) : Demands(Demands::of(tileProgram)) {
+    for (LoadOp load : tileProgram.getOps<LoadOp>()) {
       if (load.getType().getVariation() == Variation::Full)
         loadedBits += load.getBuffer().getType().getElementType().getIntOrFloatBitWidth();
       isTall |= load.getColumnStride() > 1;
       gathers |= bool(load.getSources());
     }
-    for (PairOp pair : section.getOps<PairOp>())
-      pairDistance = int64_t(pair.getDistance());
-    for (WindowMaxOp max : section.getOps<WindowMaxOp>())
-      windowsDownColumns |= max.getColumns() == 1;
-    sumsColumns = !section.getOps<SumColumnsOp>().empty();
-    stores = !section.getOps<StoreOp>().empty();
+    for (RotateHalfOp rotate : tileProgram.getOps<RotateHalfOp>())
+      pairDistance = int64_t(rotate.getDistance());
+    for (BlockAmaxOp max : tileProgram.getOps<BlockAmaxOp>())
+      blocksDownColumns |= max.getColumns() == 1;
+    sumsColumns = !tileProgram.getOps<SumColumnsOp>().empty();
+    stores = !tileProgram.getOps<StoreOp>().empty();
     isTall |= transposedStores || transposedBodies || sumsColumns;
   }
 
   int64_t loadedBits = 0, pairDistance = 0;
-  bool sumsColumns = false, stores = false, gathers = false, windowsDownColumns = false;
+  bool sumsColumns = false, stores = false, gathers = false, blocksDownColumns = false;
   /// Whether it gains from a taller band: longer runs down a column, or fewer partial sums.
   bool isTall = false;
 };
@@ -79,21 +79,21 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
     return chooseForLongRows(traits);
   if (traits.pairDistance >= kVector && !traits.sumsSegments)
     return chooseForPairs(traits, width);
-  // The more rows of a window a thread holds, the fewer threads work out its scale.
-  if (traits.windowsDownColumns && traits.loadedBits <= 16)
+  // The more rows of a block a thread holds, the fewer threads work out its scale.
+  if (traits.blocksDownColumns && traits.loadedBits <= 16)
     return {128, 256, 128, 8, 1, 2, traits.loadedBits > 8 ? 128 : 96};
-  if (traits.windowsDownColumns)
+  if (traits.blocksDownColumns)
     return traits.loadedBits <= 32 ? Choice{128, 128, 128, 4, 1, 2, 128}
                                    : Choice{128, 64, 128, 2, 1, 2, 128};
-  if (traits.windowRows > 16)
+  if (traits.blockRows > 16)
     return {256, 128, 128, 8, 1, 0, 128};
   // A gather waits for its sources before each load, so it asks for the whole band at once.
-  if (traits.windowColumns == 128 && traits.loadedBits <= 16 && traits.gathers)
+  if (traits.blockColumns == 128 && traits.loadedBits <= 16 && traits.gathers)
     return {256, 128, 128, 4, 2, 0, 64};
   // A block's scale costs the same however many of its elements a thread holds.
-  if (traits.windowColumns == 128 && traits.loadedBits <= 16)
+  if (traits.blockColumns == 128 && traits.loadedBits <= 16)
     return {256, 128, 128, 2, 2, 1, 80};
-  if (traits.windowColumns == 128)
+  if (traits.blockColumns == 128)
     return {256, 128, 128, 1, 2, 2, 80};
   int64_t rows = traits.loadedBits <= 32 ? 2 : 1, registers = traits.segment ? 80 : 64;
   if (traits.isTall)
@@ -101,9 +101,9 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
   return {256, 256, 64, rows, 1, 2, registers};
 }
 
-Preferences kernel::completePreferences(SectionOp section, Preferences given) {
+Preferences kernel::completePreferences(TileProgramOp tileProgram, Preferences given) {
   constexpr int64_t kRegisterFile = 64 << 10, kMostLanes = 512;
-  Traits traits(section);
+  Traits traits(tileProgram);
   Choice choice = choose(traits, given.width);
   auto fill = [](std::optional<int64_t> &setting, int64_t value) {
     setting = setting.value_or(value);

@@ -8,7 +8,7 @@
 namespace mlir::te::kernel {
 
 /// Fills in what `given` leaves open, apart from `reversed`. The result need not be legal yet.
-Preferences completePreferences(SectionOp section, Preferences given);
+Preferences completePreferences(TileProgramOp tileProgram, Preferences given);
 
 } // namespace mlir::te::kernel
 

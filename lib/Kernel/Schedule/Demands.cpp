@@ -4,20 +4,20 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-Demands Demands::of(SectionOp section) {
-  Demands demands{int64_t(section.getColumns()), int64_t(section.getSegment().value_or(0))};
-  section.walk([&](Operation *op) {
+Demands Demands::of(TileProgramOp tileProgram) {
+  Demands demands{int64_t(tileProgram.getColumns()), int64_t(tileProgram.getSegment().value_or(0))};
+  tileProgram.walk([&](Operation *op) {
     auto store = dyn_cast<StoreOp>(op);
     demands.sumsSegments |= isa<RowSumOp>(op);
     demands.transposedStores += store && store.getTransposed();
     demands.transposedBodies += isa<TransposedOp>(op);
-    auto max = dyn_cast<WindowMaxOp>(op);
+    auto max = dyn_cast<BlockAmaxOp>(op);
     if (!max)
       return;
-    bool isTransposed = max->getParentOp() != section;
-    demands.windowRows = std::max<int64_t>(demands.windowRows, isTransposed ? 1 : max.getRows());
-    demands.windowColumns =
-        std::max<int64_t>(demands.windowColumns, isTransposed ? max.getRows() : max.getColumns());
+    bool isTransposed = max->getParentOp() != tileProgram;
+    demands.blockRows = std::max<int64_t>(demands.blockRows, isTransposed ? 1 : max.getRows());
+    demands.blockColumns =
+        std::max<int64_t>(demands.blockColumns, isTransposed ? max.getRows() : max.getColumns());
   });
   return demands;
 }
@@ -28,8 +28,8 @@ std::optional<Demands> Demands::combine(const Demands &a, const Demands &b) {
   return Demands{a.columns,
                  std::max(a.segment, b.segment),
                  a.sumsSegments || b.sumsSegments,
-                 std::max(a.windowRows, b.windowRows),
-                 std::max(a.windowColumns, b.windowColumns),
+                 std::max(a.blockRows, b.blockRows),
+                 std::max(a.blockColumns, b.blockColumns),
                  a.transposedStores + b.transposedStores,
                  a.transposedBodies + b.transposedBodies};
 }
@@ -41,17 +41,17 @@ StringRef Demands::findObstacle(const Target &target) const {
   auto slots = int64_t(llvm::PowerOf2Ceil(segment));
   // The least that is staged: 16 rows of codes, and 128 by 32 FP32 values.
   int64_t staged = transposedStores * 16 * std::max<int64_t>(segment, 128) +
-                   transposedBodies * 128 * std::max<int64_t>({slots, windowColumns, 32}) * 4;
-  if ((transposedBodies || windowRows > 1) && hasLongSegment())
+                   transposedBodies * 128 * std::max<int64_t>({slots, blockColumns, 32}) * 4;
+  if ((transposedBodies || blockRows > 1) && hasLongSegment())
     return "blocks down the columns need more whole rows than shared memory holds";
   if (staged + kReserve > target.sharedBytes)
     return "the rows to be transposed do not fit in shared memory";
   if (!segment)
     return {};
   bool isWholeRow = segment == columns, holdsVectors = segment % ScheduleAttr::kVectorColumns == 0;
-  bool holdsWindows = segment % windowColumns == 0 || isWholeRow ||
-                      (!sumsSegments && holdsVectors && windowColumns % segment == 0);
-  if (!holdsWindows || windowRows > 1 || (transposedBodies && !holdsVectors && !isWholeRow))
+  bool holdsBlocks = segment % blockColumns == 0 || isWholeRow ||
+                     (!sumsSegments && holdsVectors && blockColumns % segment == 0);
+  if (!holdsBlocks || blockRows > 1 || (transposedBodies && !holdsVectors && !isWholeRow))
     return "its blocks do not line up with the heads";
   return {};
 }

@@ -1,5 +1,5 @@
-// What a section asks of its schedule. Fusion consults this, so that it forms no section that
-// cannot be scheduled.
+// What a tile program asks of its schedule. Fusion consults this, so that it forms no tile program
+// that cannot be scheduled.
 
 #ifndef TE_LIB_KERNEL_SCHEDULE_DEMANDS_H
 #define TE_LIB_KERNEL_SCHEDULE_DEMANDS_H
@@ -17,14 +17,14 @@ struct Demands {
   /// 0 if the columns are independent.
   int64_t segment = 0;
   bool sumsSegments = false;
-  /// The largest window, in the section's own rows and columns. Windows down the columns do not
-  /// count in `windowRows`, since a transposed body takes them.
-  int64_t windowRows = 1, windowColumns = 1;
+  /// The largest block, in the tile program's own rows and columns. Blocks down the columns do not
+  /// count in `blockRows`, since a transposed body takes them.
+  int64_t blockRows = 1, blockColumns = 1;
   int64_t transposedStores = 0, transposedBodies = 0;
 
-  static Demands of(SectionOp section);
+  static Demands of(TileProgramOp tileProgram);
 
-  /// Of two sections with the same columns. There are none if their segments differ.
+  /// Of two tile programs with the same columns. There are none if their segments differ.
   static std::optional<Demands> combine(const Demands &a, const Demands &b);
 
   bool hasLongSegment() const { return segment > kLongestShortSegment; }

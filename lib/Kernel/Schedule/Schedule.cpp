@@ -1,4 +1,4 @@
-// Rounds the preferred schedule of each section to one that is legal and fits the target.
+// Rounds the preferred schedule of each tile program to one that is legal and fits the target.
 
 #include "Schedule.h"
 
@@ -38,31 +38,31 @@ static int64_t getTeamSize(int64_t segment, int64_t limit) {
                  kWarp);
 }
 
-/// A step of a transposed body must hold whole windows.
+/// A step of a transposed body must hold whole blocks.
 static int64_t getLeastThreads(KernelOp kernel) {
   int64_t threads = 2 * kWarp;
-  kernel.walk([&](WindowMaxOp max) {
+  kernel.walk([&](BlockAmaxOp max) {
     if (isa<TransposedOp>(max->getParentOp()))
       threads = std::max(threads, kThreadsPerBodyRow * int64_t(max.getRows()));
   });
   return threads;
 }
 
-/// The section that has the most columns decides, unless a long segment needs more.
+/// The tile program that has the most columns decides, unless a long segment needs more.
 static int64_t chooseThreads(KernelOp kernel, const Preferences &given) {
   int64_t threads = 0, team = 0, mostColumns = 0;
   bool needsPowerOfTwo = false;
   for (Operation &part : *kernel.getBody()) {
-    if (auto routine = dyn_cast<RoutineOp>(part))
-      return int64_t(routine.getThreads());
-    auto section = dyn_cast<SectionOp>(part);
-    if (!section)
+    if (auto deviceCall = dyn_cast<DeviceCallOp>(part))
+      return int64_t(deviceCall.getThreads());
+    auto tileProgram = dyn_cast<TileProgramOp>(part);
+    if (!tileProgram)
       continue;
-    if (section.getSchedule())
-      return section.getScheduleAttr().getThreads();
-    Demands demands = Demands::of(section);
-    Preferences preferences = completePreferences(section, given);
-    needsPowerOfTwo |= demands.transposedBodies || demands.windowRows > 1 || section.getGroups();
+    if (tileProgram.getSchedule())
+      return tileProgram.getScheduleAttr().getThreads();
+    Demands demands = Demands::of(tileProgram);
+    Preferences preferences = completePreferences(tileProgram, given);
+    needsPowerOfTwo |= demands.transposedBodies || demands.blockRows > 1 || tileProgram.getGroups();
     if (demands.hasLongSegment())
       team = std::max(team, getTeamSize(demands.segment, *preferences.lanes));
     if (std::exchange(mostColumns, std::max(mostColumns, demands.columns)) < demands.columns)
@@ -75,19 +75,19 @@ static int64_t chooseThreads(KernelOp kernel, const Preferences &given) {
 
 namespace {
 
-/// Chooses the fields of one section's schedule, each from those before it.
-class SectionScheduler {
+/// Chooses the fields of one tile program's schedule, each from those before it.
+class TileProgramScheduler {
 public:
   /// `given` has the kernel's threads.
-  SectionScheduler(SectionOp section, const Preferences &given)
-      : section(section), demands(Demands::of(section)), threads(*given.threads),
-        preferences(completePreferences(section, given)), isBandGiven(given.band.has_value()) {}
+  TileProgramScheduler(TileProgramOp tileProgram, const Preferences &given)
+      : tileProgram(tileProgram), demands(Demands::of(tileProgram)), threads(*given.threads),
+        preferences(completePreferences(tileProgram, given)), isBandGiven(given.band.has_value()) {}
 
   /// Few columns to a CTA, since each CTA has all the rows to add up.
   void chooseForFold() {
     spreadColumns(/*width=*/32);
     rows = 4;
-    section.setScheduleAttr(getSchedule());
+    tileProgram.setScheduleAttr(getSchedule());
   }
 
   /// Fails if even the smallest tile takes more shared memory than there is.
@@ -102,8 +102,8 @@ public:
     for (;;) {
       spreadColumns(width);
       spreadRows(height);
-      section.setScheduleAttr(getSchedule());
-      if (section.getSharedBytes() <= target.sharedBytes)
+      tileProgram.setScheduleAttr(getSchedule());
+      if (tileProgram.getSharedBytes() <= target.sharedBytes)
         break;
       if (prefetch > 1)
         --prefetch;
@@ -115,29 +115,30 @@ public:
         return failure();
     }
     // CTAs that shared memory has no room for would only cost the others registers.
-    int64_t fitting = target.sharedBytes / std::max<int64_t>(section.getSharedBytes(), 1);
+    int64_t fitting = target.sharedBytes / std::max<int64_t>(tileProgram.getSharedBytes(), 1);
     occupancy = std::min({*preferences.occupancy, fitting, kMostThreads / threads});
-    section.setScheduleAttr(getSchedule());
+    tileProgram.setScheduleAttr(getSchedule());
     return success();
   }
 
 private:
   ScheduleAttr getSchedule() {
-    return ScheduleAttr::get(section.getContext(), band, run, runs, lanes, groups, rows, prefetch,
-                             occupancy, reversed);
+    return ScheduleAttr::get(tileProgram.getContext(), band, run, runs, lanes, groups, rows,
+                             prefetch, occupancy, reversed);
   }
 
   bool loadsTransposed() {
-    return llvm::any_of(section.getOps<LoadOp>(),
+    return llvm::any_of(tileProgram.getOps<LoadOp>(),
                         [](LoadOp load) { return load.getColumnStride() > 1; });
   }
 
   void spreadColumns(int64_t width) {
     int64_t segment = demands.segment;
     width = std::max(ceilPowerOfTwo(std::min(width, demands.columns)), kVector);
-    width = std::max(width, std::min(demands.windowColumns, ceilPowerOfTwo(demands.columns)));
+    width = std::max(width, std::min(demands.blockColumns, ceilPowerOfTwo(demands.columns)));
     // A step must not be taller than the tile of a group.
-    int64_t leastAcross = section.getGroups() ? std::max<int64_t>(threads / kGroupTileRows, 1) : 1;
+    int64_t leastAcross =
+        tileProgram.getGroups() ? std::max<int64_t>(threads / kGroupTileRows, 1) : 1;
     width = std::max(width, leastAcross * kVector);
     runs = 1;
     if (demands.hasLongSegment()) {
@@ -160,8 +161,8 @@ private:
 
   void spreadRows(int64_t height) {
     rows = floorPowerOfTwo(std::min(*preferences.rows, ceilPowerOfTwo(height) / groups));
-    rows = std::max(rows, demands.windowRows / groups);
-    if (section.getGroups()) {
+    rows = std::max(rows, demands.blockRows / groups);
+    if (tileProgram.getGroups()) {
       height = std::min(ceilPowerOfTwo(height), kGroupTileRows);
       rows = std::min(rows, kGroupTileRows / groups);
     }
@@ -173,7 +174,7 @@ private:
     band = roundUp(height, unit);
   }
 
-  SectionOp section;
+  TileProgramOp tileProgram;
   Demands demands;
   int64_t threads;
   Preferences preferences;
@@ -188,16 +189,16 @@ LogicalResult kernel::scheduleKernel(KernelOp kernel, const ProgramDims &dims, c
                                      const Preferences &preferences, bool folds) {
   Preferences given = preferences;
   given.threads = chooseThreads(kernel, preferences);
-  for (SectionOp section : kernel.getOps<SectionOp>()) {
-    if (section.getSchedule())
+  for (TileProgramOp tileProgram : kernel.getOps<TileProgramOp>()) {
+    if (tileProgram.getSchedule())
       continue;
-    SectionScheduler scheduler(section, given);
+    TileProgramScheduler scheduler(tileProgram, given);
     if (folds)
       scheduler.chooseForFold();
-    else if (failed(scheduler.choose(dims.getBound(section.getRowCount()), target)))
-      return section.emitError() << "a kernel needs " << section.getSharedBytes()
-                                 << " bytes of shared memory, and " << target.name << " has "
-                                 << target.sharedBytes << "; use narrower norms or heads";
+    else if (failed(scheduler.choose(dims.getBound(tileProgram.getRowCount()), target)))
+      return tileProgram.emitError()
+             << "a kernel needs " << tileProgram.getSharedBytes() << " bytes of shared memory, and "
+             << target.name << " has " << target.sharedBytes << "; use narrower norms or heads";
   }
   return success();
 }

@@ -30,8 +30,8 @@ private:
   SmallVector<Setting> settings;
 };
 
-/// Gives a schedule to each section of `kernel` that has none. Sums over columns are left for the
-/// caller to make partial, unless the kernel only `folds` partial sums.
+/// Gives a schedule to each tile program of `kernel` that has none. Sums over columns are left for
+/// the caller to make partial, unless the kernel only `folds` partial sums.
 LogicalResult scheduleKernel(KernelOp kernel, const ProgramDims &dims, const Target &target,
                              const Preferences &preferences, bool folds);
 

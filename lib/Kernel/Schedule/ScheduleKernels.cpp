@@ -2,7 +2,7 @@
 
 #include "lib/Kernel/CallBuilder.h"
 #include "lib/Kernel/Choices.h"
-#include "lib/Kernel/Routines/Routines.h"
+#include "lib/Kernel/Routines/DeviceCalls.h"
 #include "te/Kernel/Passes.h"
 
 namespace mlir::te {
@@ -17,19 +17,19 @@ using namespace mlir::te::kernel;
 static bool spansCtas(Operation *op) {
   auto sum = dyn_cast<SumColumnsOp>(op);
   return sum && !sum.getPartial() &&
-         cast<SectionOp>(sum->getParentOp()).getScheduleAttr().getBand() != 0;
+         cast<TileProgramOp>(sum->getParentOp()).getScheduleAttr().getBand() != 0;
 }
 
 /// Makes `sum` write a row for each band to a new last argument, whose tensor type is returned.
 static Type makePartial(SumColumnsOp sum, const ProgramDims &dims) {
-  auto section = cast<SectionOp>(sum->getParentOp());
+  auto tileProgram = cast<TileProgramOp>(sum->getParentOp());
   Type f32 = Float32Type::get(sum.getContext());
   sum.getBufferMutable().assign(
-      section->getBlock()->addArgument(BufferType::get(f32), sum.getLoc()));
+      tileProgram->getBlock()->addArgument(BufferType::get(f32), sum.getLoc()));
   sum.setOffset(0);
   sum.setPartial(true);
-  return RankedTensorType::get({dims.getBound(section.getBands()), int64_t(section.getColumns())},
-                               f32);
+  return RankedTensorType::get(
+      {dims.getBound(tileProgram.getBands()), int64_t(tileProgram.getColumns())}, f32);
 }
 
 namespace {
@@ -55,8 +55,9 @@ static void addFold(CallBuilder &call, const Fold &fold, Value partials, const P
   }
   Location loc = partials.getLoc();
   OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
-  auto section = SectionOp::create(builder, loc, fold.rows, fold.period, nullptr, ScheduleAttr());
-  builder.createBlock(&section.getRegion());
+  auto tileProgram =
+      TileProgramOp::create(builder, loc, fold.rows, fold.period, nullptr, ScheduleAttr());
+  builder.createBlock(&tileProgram.getRegion());
   Value terms = LoadOp::create(builder, loc, call.read(partials), 0, fold.period, 1);
   SumColumnsOp::create(builder, loc, terms, call.write(fold.result), fold.offset, fold.period);
 }
@@ -100,15 +101,15 @@ static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &sy
   SmallVector<Type> types(ValueRange(kept).getTypes());
   SmallVector<Fold> folds;
   for (auto [sum, result] : sums) {
-    auto section = cast<SectionOp>(sum->getParentOp());
-    AffineExpr rows = section.getBands() * int64_t(section.getColumns() / sum.getPeriod());
+    auto tileProgram = cast<TileProgramOp>(sum->getParentOp());
+    AffineExpr rows = tileProgram.getBands() * int64_t(tileProgram.getColumns() / sum.getPeriod());
     Value table;
     for (auto [input, parts] : llvm::zip(call.getInputs(), arguments.inputs))
-      if (parts.front() == section.getTable())
+      if (parts.front() == tileProgram.getTable())
         table = input;
     folds.push_back({result, int64_t(sum.getOffset()), int64_t(sum.getPeriod()),
-                     AffineMap::get(0, section.getRows().getNumSymbols(), rows), table,
-                     section.getScheduleAttr().getBand(), int64_t(sum.getGroupStride())});
+                     AffineMap::get(0, tileProgram.getRows().getNumSymbols(), rows), table,
+                     tileProgram.getScheduleAttr().getBand(), int64_t(sum.getGroupStride())});
   }
   // New arguments move the old ones, so this comes after all use of `arguments`.
   for (SumColumnsOp sum : llvm::make_first_range(sums)) {

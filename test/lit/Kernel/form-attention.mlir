@@ -14,7 +14,7 @@
 // CHECK: te.attention {{.*}} {te_kernel.generic = [@attention_forward]}
 // CHECK: te_kernel.kernel @attention_forward
 // CHECK-NEXT: ^bb0(%[[Q:.*]]: {{.*}}, %[[K:.*]]: {{.*}}, %[[V:.*]]: {{.*}}, %[[OUT:.*]]: {{.*}}, %[[LSE:.*]]: {{.*}}, %[[SCRATCH:.*]]: !te_kernel.buffer<f32>)
-// CHECK-NEXT: te_kernel.routine "attention_forward"
+// CHECK-NEXT: te_kernel.device_call "attention_forward"
 // CHECK-SAME: [array<i64: 4, 2, 6, 6>, array<i64: -1, 0, 0, 0>, array<i64: 48, 48, 48, 24, 0>, 0.408248{{[0-9]*}} : f32, 0, 1.000000e+00 : f32]
 // CHECK-SAME: (%[[Q]], %[[K]], %[[V]], %[[SCRATCH]], %[[SCRATCH]], %[[SCRATCH]], %[[OUT]], %[[LSE]])
 // CHECK-SAME: ctas = affine_map<()[s0, s1] -> ((s0 * s1) * 4)>
@@ -41,12 +41,12 @@ func.func @views(%qkv: !packed) -> !query {
 // The first kernel has a block for each query of each head, and the second for each key.
 // CHECK-LABEL: func.func @gradient
 // CHECK: te.attention_grad {{.*}} {te_kernel.generic = [@attention_query_grad, @attention_key_grads]}
-// CHECK: te_kernel.routine "attention_query_grad"
+// CHECK: te_kernel.device_call "attention_query_grad"
 // CHECK-SAME: [array<i64: 2, 1, 8, 10>, array<i64: 3, 1, 1, 1>, array<i64: 16, 8, 10, 20, 20>, 2.500000e-01 : f32, 32768, 2.000000e+00 : f32]
 // CHECK-SAME: (%arg3, %arg4, %arg5, %arg6, %arg7, %arg8, %arg0, %arg1, %arg2, %arg12, %arg9)
 // CHECK-SAME: ctas = affine_map<() -> (30)>
 // CHECK-SAME: sizes = affine_map<() -> (5, 7)>
-// CHECK: te_kernel.routine "attention_key_grads"
+// CHECK: te_kernel.device_call "attention_key_grads"
 // CHECK-SAME: (%arg3, %arg4, %arg5, %arg6, %arg7, %arg8, %arg0, %arg2, %arg12, %arg10, %arg11)
 // CHECK-SAME: ctas = affine_map<() -> (21)>
 func.func @gradient(%grad: !output, %out: !output, %lse: !lse, %q: !query, %k: !key, %v: !value,

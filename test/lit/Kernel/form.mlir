@@ -9,12 +9,12 @@
 // CHECK-LABEL: func @delayed
 // CHECK: te_kernel.call @delayed_add_norm_amax_quantize({{.*}}tied = array<i64: -1, 2, -1, -1>
 // CHECK-NEXT: return
-// CHECK: te_kernel.section {{.*}} by 768 segment 768
+// CHECK: te_kernel.tile_program {{.*}} by 768 segment 768
 // CHECK: %[[SUM:.*]] = te_kernel.compute add
 // CHECK: te_kernel.store %[[SUM]]
 // CHECK: te_kernel.round %[[SUM]] to bf16
 // CHECK-NOT: te_kernel.round
-// CHECK: te_kernel.raise_max {{.*}} at 16 if
+// CHECK: te_kernel.atomic_amax {{.*}} at 16 if
 // CHECK: te_kernel.store %[[SCALED:.*]], {{.*}} pitch 768 padded
 // CHECK-NEXT: te_kernel.store %[[SCALED]], {{.*}} pitch 64 transposed padded
 func.func @delayed(%a: !x, %b: !x, %gamma: tensor<768xbf16>, %scales: tensor<2xf32>,
@@ -73,12 +73,12 @@ func.func @stored(%a: !x, %b: !x, %c: !x) -> !row {
 !row = !te.quantized<!codes, rowwise, 1x32xf8E8M0FNU>
 !column = !te.quantized<!codes, columnwise, 32x1xf8E8M0FNU>
 
-// Both halves of a gated gradient share one section, and each has a transposed body.
+// Both halves of a gated gradient share one tile program, and each has a transposed body.
 // CHECK-LABEL: te_kernel.kernel @gated_swiglu_grad_block_quantize
-// CHECK: te_kernel.section {{.*}} by 256
-// CHECK-NOT: te_kernel.section
+// CHECK: te_kernel.tile_program {{.*}} by 256
+// CHECK-NOT: te_kernel.tile_program
 // CHECK-COUNT-2: te_kernel.transposed
-// CHECK-NOT: te_kernel.section
+// CHECK-NOT: te_kernel.tile_program
 func.func @gated(%grad: tensor<256x256xbf16>, %x: !wide) -> (!row, !column) {
   %dx = te.activation_grad swiglu %grad, %x : (tensor<256x256xbf16>, !wide) -> !wide
   %row = te.block_quantize %dx : (!wide) -> !row

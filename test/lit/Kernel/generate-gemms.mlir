@@ -85,10 +85,10 @@ func.func @experts(%x: !y, %w: !stack, %table: !table) -> (!y, tensor<4x64x64xf3
 // Both halves of the product come from one tile, and are stored because the caller wants them.
 // CHECK-LABEL: te_kernel.kernel @gated_fprop_swiglu
 // CHECK: te_kernel.mainloop {{.*}} tensor({{.*}}) to bf16
-// CHECK-NEXT: te_kernel.section {{.*}} by 4096
-// CHECK: %[[GATE:.*]] = te_kernel.product from 0
+// CHECK-NEXT: te_kernel.tile_program {{.*}} by 4096
+// CHECK: %[[GATE:.*]] = te_kernel.accumulator from 0
 // CHECK-NEXT: te_kernel.store %[[GATE]], {{.*}} at 0 pitch 8192
-// CHECK: %[[UP:.*]] = te_kernel.product from 4096
+// CHECK: %[[UP:.*]] = te_kernel.accumulator from 4096
 // CHECK-NEXT: te_kernel.store %[[UP]], {{.*}} at 4096 pitch 8192
 
 // CHECK-LABEL: te_kernel.kernel @small_dgrad_add
@@ -99,9 +99,9 @@ func.func @experts(%x: !y, %w: !stack, %table: !table) -> (!y, tensor<4x64x64xf3
 
 // CHECK-LABEL: te_kernel.kernel @experts_dgrad
 // CHECK: te_kernel.mainloop {{.*}} table %[[TABLE:[a-z0-9]*]] to bf16 {{.*}}b_transposed, group_strides = array<i64: 4096, 0>
-// CHECK-NEXT: te_kernel.section {{.*}} groups 4 table %[[TABLE]] gaps
+// CHECK-NEXT: te_kernel.tile_program {{.*}} groups 4 table %[[TABLE]] gaps
 
-// Each group's 64 rows fill half a tile, so the section has groups too.
+// Each group's 64 rows fill half a tile, so the tile program has groups too.
 // CHECK-LABEL: te_kernel.kernel @experts_wgrad
 // CHECK: te_kernel.mainloop {{.*}} to f32 {{.*}}a_transposed, b_transposed
-// CHECK-NEXT: te_kernel.section {{.*}} groups 4 schedule
+// CHECK-NEXT: te_kernel.tile_program {{.*}} groups 4 schedule

@@ -5,18 +5,18 @@
 !row = !te.quantized<tensor<300x64xf8E4M3FN>, rowwise, groups 4>
 !column = !te.quantized<tensor<300x64xf8E4M3FN>, columnwise, groups 4>
 
-// The activation is stored in all its rows, by the section that casts those of the groups.
+// The activation is stored in all its rows, by the tile program that casts those of the groups.
 // CHECK-LABEL: func @delayed
 // CHECK-NEXT: te_kernel.call @delayed_group_table
 // CHECK-NEXT: te_kernel.call @delayed_gelu_amax_quantize
 // CHECK-NEXT: return
-// CHECK: te_kernel.section {{.*}} by 64 groups 4 table %{{.*}} gaps
+// CHECK: te_kernel.tile_program {{.*}} by 64 groups 4 table %{{.*}} gaps
 // CHECK: te_kernel.store {{.*}} pitch 64 :
-// CHECK: te_kernel.raise_max {{.*}} at 16 if {{.*}} {group_stride = 16 : i64}
+// CHECK: te_kernel.atomic_amax {{.*}} at 16 if {{.*}} {group_stride = 16 : i64}
 // CHECK: te_kernel.load {{.*}} at 1 strides 0, 0 {group_stride = 1 : i64}
 // CHECK: te_kernel.store {{.*}} pitch 64 padded {grouped}
 // CHECK: te_kernel.store {{.*}} pitch 896 transposed padded {grouped}
-// CHECK: te_kernel.section {{.*}} by 1 groups 4 schedule
+// CHECK: te_kernel.tile_program {{.*}} by 1 groups 4 schedule
 // CHECK: te_kernel.store_scalar {{.*}} {group_stride = 1 : i64}
 func.func @delayed(%x: !x, %sizes: tensor<4xi32>, %scales: tensor<5xf32>, %history: tensor<5x16xf32>,
                    %record: i1) -> (!x, !row, !column, tensor<5x16xf32>) {
@@ -36,10 +36,10 @@ func.func @delayed(%x: !x, %sizes: tensor<4xi32>, %scales: tensor<5xf32>, %histo
 !table = !te.groups<4 of 300>
 !row = !te.quantized<tensor<300x64xf8E4M3FN>, rowwise, 1x128xf32, groups 4>
 
-// Counts must not see the rows of no group, so their section stays apart from the store.
+// Counts must not see the rows of no group, so their tile program stays apart from the store.
 // CHECK-LABEL: te_kernel.kernel @counted_gelu_block_quantize
-// CHECK: te_kernel.section {{.*}} by 64 schedule
-// CHECK: te_kernel.section {{.*}} by 64 groups 4 table %{{[a-z0-9]*}} schedule
+// CHECK: te_kernel.tile_program {{.*}} by 64 schedule
+// CHECK: te_kernel.tile_program {{.*}} by 64 groups 4 table %{{[a-z0-9]*}} schedule
 // CHECK: te_kernel.count
 func.func @counted(%x: !x, %sizes: tensor<4xi32>) -> (!x, !row, tensor<3xi64>) {
   %table = te.group_table %sizes : (tensor<4xi32>) -> !table
@@ -59,7 +59,7 @@ func.func @counted(%x: !x, %sizes: tensor<4xi32>) -> (!x, !row, tensor<3xi64>) {
 // CHECK-DAG: te_kernel.call @other_groups_grouped_column_sum
 // CHECK: te_kernel.call @fold_sums
 // CHECK: te_kernel.sum_columns {{.*}} partial
-// CHECK: te_kernel.routine "fold_groups"
+// CHECK: te_kernel.device_call "fold_groups"
 func.func @other_groups(%q: !tokens, %a: tensor<4xi32>, %b: tensor<4xi32>) -> tensor<4x64xf32> {
   %first = te.group_table %a : (tensor<4xi32>) -> !table
   %second = te.group_table %b : (tensor<4xi32>) -> !table

@@ -1,35 +1,35 @@
 // RUN: te-opt %s --split-input-file --verify-diagnostics
 
-te_kernel.kernel @section_c5 {
+te_kernel.kernel @tile_program_c5 {
   // expected-error @+1 {{needs groups for a table, and a table for gaps}}
-  te_kernel.section affine_map<() -> (8)> by 8 groups 2 gaps {}
+  te_kernel.tile_program affine_map<() -> (8)> by 8 groups 2 gaps {}
 }
 
 // -----
 
-te_kernel.kernel @section_c5_band {
+te_kernel.kernel @tile_program_c5_band {
   // expected-error @+1 {{has groups, so its band must divide 128}}
-  te_kernel.section affine_map<() -> (64)> by 8 groups 2
+  te_kernel.tile_program affine_map<() -> (64)> by 8 groups 2
       schedule <band = 96, run = 8, runs = 1, lanes = 1, groups = 32, rows = 1, prefetch = 0, occupancy = 1> {}
 }
 
 // -----
 
-te_kernel.kernel @section_c6 {
+te_kernel.kernel @tile_program_c6 {
 ^bb0(%in: !te_kernel.buffer<f32>):
-  te_kernel.section affine_map<() -> (8)> by 8 {
-    // expected-error @+1 {{follows groups, which its section does not have}}
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
+    // expected-error @+1 {{follows groups, which its tile program does not have}}
     %x = te_kernel.load %in at 0 strides 8, 1 {grouped} : !te_kernel.buffer<f32>
   }
 }
 
 // -----
 
-te_kernel.kernel @section_c6_transposed {
+te_kernel.kernel @tile_program_c6_transposed {
 ^bb0(%out: !te_kernel.buffer<f8E4M3FN>):
-  te_kernel.section affine_map<() -> (8)> by 8 groups 2 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 groups 2 {
     %one = te_kernel.constant 1.0
-    // expected-error @+1 {{must be `grouped`, or have a `group_stride`, in a section with groups}}
+    // expected-error @+1 {{must be `grouped`, or have a `group_stride`, in a tile program with groups}}
     te_kernel.store %one, %out at 0 pitch 16 transposed : !te_kernel.tile<uniform>, !te_kernel.buffer<f8E4M3FN>
   }
 }
@@ -38,7 +38,7 @@ te_kernel.kernel @section_c6_transposed {
 
 te_kernel.kernel @load_c1 {
 ^bb0(%in: !te_kernel.buffer<f32>, %sources: !te_kernel.buffer<i32>):
-  te_kernel.section affine_map<() -> (8)> by 8 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
     // expected-error @+1 {{gathers only with both sources and a row stride}}
     %x = te_kernel.load %in at 0 strides 0, 1 gather %sources <rows = affine_map<() -> (4)>, copies = 2> : !te_kernel.buffer<f32>
   }
@@ -48,7 +48,7 @@ te_kernel.kernel @load_c1 {
 
 te_kernel.kernel @load_c2 {
 ^bb0(%in: !te_kernel.buffer<f32>):
-  te_kernel.section affine_map<() -> (8)> by 8 groups 2 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 groups 2 {
     // expected-error @+1 {{cannot have both a row stride and a group stride}}
     %x = te_kernel.load %in at 0 strides 8, 1 {group_stride = 1} : !te_kernel.buffer<f32>
   }
@@ -58,7 +58,7 @@ te_kernel.kernel @load_c2 {
 
 te_kernel.kernel @store_c2 {
 ^bb0(%out: !te_kernel.buffer<bf16>):
-  te_kernel.section affine_map<() -> (8)> by 8 groups 2 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 groups 2 {
     %one = te_kernel.constant 1.0
     // expected-error @+1 {{fills only grouped FP8 that is not transposed}}
     te_kernel.store %one, %out at 0 pitch 8 {grouped, filled} : !te_kernel.tile<uniform>, !te_kernel.buffer<bf16>

@@ -3,11 +3,11 @@
 !matrix = !te_kernel.buffer<bf16>
 te_kernel.kernel @mainloop_c1 {
 ^bb0(%a: !matrix, %b: !matrix):
-  // expected-error @+1 {{has no section that reads its product}}
+  // expected-error @+1 {{has no tile program that reads its product}}
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
       tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
-  te_kernel.section affine_map<() -> (128)> by 128
+  te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
     %one = te_kernel.constant 1.0
   }
@@ -22,9 +22,9 @@ te_kernel.kernel @mainloop_c2 {
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
       tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
-  te_kernel.section affine_map<() -> (128)> by 128
+  te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
-    %p = te_kernel.product from 0 : <full>
+    %p = te_kernel.accumulator from 0 : <full>
   }
 }
 
@@ -48,9 +48,9 @@ te_kernel.kernel @mainloop_c4_groups {
       tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
   // expected-error @+1 {{needs the product's groups}}
-  te_kernel.section affine_map<() -> (128)> by 128 groups 2
+  te_kernel.tile_program affine_map<() -> (128)> by 128 groups 2
       schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
-    %p = te_kernel.product from 0 : <full>
+    %p = te_kernel.accumulator from 0 : <full>
   }
 }
 
@@ -63,9 +63,9 @@ te_kernel.kernel @mainloop_c3 {
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
       tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (68, 64)>} : !matrix, !matrix
-  te_kernel.section affine_map<() -> (128)> by 128
+  te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
-    %p = te_kernel.product from 0 : <full>
+    %p = te_kernel.accumulator from 0 : <full>
   }
 }
 
@@ -78,18 +78,18 @@ te_kernel.kernel @mainloop_c4 {
       tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
   // expected-error @+1 {{needs CTAs that divide a tile}}
-  te_kernel.section affine_map<() -> (128)> by 128
+  te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <band = 48, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
-    %p = te_kernel.product from 0 : <full>
+    %p = te_kernel.accumulator from 0 : <full>
   }
 }
 
 // -----
 
-te_kernel.kernel @product_c1 {
-  te_kernel.section affine_map<() -> (8)> by 8 {
+te_kernel.kernel @accumulator_c1 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
     // expected-error @+1 {{in a kernel that starts with a te_kernel.mainloop}}
-    %p = te_kernel.product from 0 : <full>
+    %p = te_kernel.accumulator from 0 : <full>
   }
 }
 

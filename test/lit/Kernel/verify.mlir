@@ -2,31 +2,31 @@
 
 // expected-error @+1 {{needs a name that is a C identifier}}
 te_kernel.kernel @"kernel.c1" {
-  te_kernel.section affine_map<() -> (8)> by 8 {}
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {}
 }
 
 // -----
 
-te_kernel.kernel @section_c1 {
+te_kernel.kernel @tile_program_c1 {
   // expected-error @+1 {{cannot cut 100 columns into segments of 64}}
-  te_kernel.section affine_map<() -> (8)> by 100 segment 64 {}
+  te_kernel.tile_program affine_map<() -> (8)> by 100 segment 64 {}
 }
 
 // -----
 
-te_kernel.kernel @section_c2 {
-  te_kernel.section affine_map<() -> (8)> by 8 {
+te_kernel.kernel @tile_program_c2 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
     %one = te_kernel.constant 1.0
-    // expected-error @+1 {{needs a section with segments}}
+    // expected-error @+1 {{needs a tile program with segments}}
     %sum = te_kernel.row_sum %one : !te_kernel.tile<uniform>
   }
 }
 
 // -----
 
-te_kernel.kernel @section_c3 {
+te_kernel.kernel @tile_program_c3 {
 ^bb0(%out: !te_kernel.buffer<f32>):
-  te_kernel.section affine_map<() -> (64)> by 8
+  te_kernel.tile_program affine_map<() -> (64)> by 8
       schedule <band = 32, run = 8, runs = 1, lanes = 1, groups = 32, rows = 1, prefetch = 0, occupancy = 1> {
     %one = te_kernel.constant 1.0
     // expected-error @+1 {{spans several CTAs, so it must be partial}}
@@ -36,19 +36,19 @@ te_kernel.kernel @section_c3 {
 
 // -----
 
-te_kernel.kernel @section_c4 {
-  te_kernel.section affine_map<() -> (64)> by 256
+te_kernel.kernel @tile_program_c4 {
+  te_kernel.tile_program affine_map<() -> (64)> by 256
       schedule <band = 32, run = 64, runs = 1, lanes = 8, groups = 4, rows = 1, prefetch = 0, occupancy = 1> {
     %one = te_kernel.constant 1.0
-    // expected-error @+1 {{has windows that the schedule cuts}}
-    %max = te_kernel.window_max %one over 1 by 128 : !te_kernel.tile<uniform>
+    // expected-error @+1 {{has blocks that the schedule cuts}}
+    %max = te_kernel.block_amax %one over 1 by 128 : !te_kernel.tile<uniform>
   }
 }
 
 // -----
 
 te_kernel.kernel @compute_c1 {
-  te_kernel.section affine_map<() -> (8)> by 8 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
     %one = te_kernel.constant 1.0
     // expected-error @+1 {{add takes 2 inputs, not 1}}
     %sum = te_kernel.compute add %one : !te_kernel.tile<uniform>
@@ -58,7 +58,7 @@ te_kernel.kernel @compute_c1 {
 // -----
 
 te_kernel.kernel @table_c1 {
-  te_kernel.section affine_map<() -> (8)> by 8 segment 8 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 segment 8 {
     // expected-error @+1 {{has 2 values for a segment of 8}}
     %table = te_kernel.table [1.0, 2.0]
   }
@@ -66,11 +66,11 @@ te_kernel.kernel @table_c1 {
 
 // -----
 
-te_kernel.kernel @pair_c1 {
-  te_kernel.section affine_map<() -> (8)> by 8 segment 8 {
+te_kernel.kernel @rotate_half_c1 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 segment 8 {
     %one = te_kernel.constant 1.0
     // expected-error @+1 {{needs a span of whole pairs that fits in the segment}}
-    %turned = te_kernel.pair %one distance 3 span 8 : !te_kernel.tile<uniform>
+    %turned = te_kernel.rotate_half %one distance 3 span 8 : !te_kernel.tile<uniform>
   }
 }
 
@@ -78,7 +78,7 @@ te_kernel.kernel @pair_c1 {
 
 te_kernel.kernel @store_c1 {
 ^bb0(%out: !te_kernel.buffer<bf16>):
-  te_kernel.section affine_map<() -> (8)> by 8 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
     %one = te_kernel.constant 1.0
     // expected-error @+1 {{transposes only FP8}}
     te_kernel.store %one, %out at 0 pitch 16 transposed : !te_kernel.tile<uniform>, !te_kernel.buffer<bf16>
@@ -89,7 +89,7 @@ te_kernel.kernel @store_c1 {
 
 te_kernel.kernel @transposed_c1 {
 ^bb0(%in: !te_kernel.buffer<f32>):
-  te_kernel.section affine_map<() -> (8)> by 8 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
     %x = te_kernel.load %in at 0 strides 8, 1 : !te_kernel.buffer<f32>
     te_kernel.transposed %x as f32 : !te_kernel.tile<full> {
     ^bb0(%t: !te_kernel.tile<full>):
@@ -103,7 +103,7 @@ te_kernel.kernel @transposed_c1 {
 
 te_kernel.kernel @callee {
 ^bb0(%in: !te_kernel.buffer<f32>):
-  te_kernel.section affine_map<() -> (8)> by 8 {}
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {}
 }
 
 func.func @call_c3(%x: tensor<8x8xbf16>) {
@@ -130,49 +130,49 @@ func.func @call_c2(%x: tensor<8xf32>) {
 
 // -----
 
-// expected-error @+1 {{has no section}}
+// expected-error @+1 {{has no tile program}}
 te_kernel.kernel @kernel_c2 {
 ^bb0:
 }
 
 // -----
 
-te_kernel.kernel @routine_c1 {
+te_kernel.kernel @device_call_c1 {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
   // expected-error @+1 {{needs a callee that is a C identifier}}
-  te_kernel.routine "a b" [](%buffer)
+  te_kernel.device_call "a b" [](%buffer)
       {header = "core/clear.cuh", sizes = affine_map<() -> ()>, ctas = affine_map<() -> (1)>, threads = 32,
        bytes = 0} : !te_kernel.buffer<f32>
 }
 
 // -----
 
-te_kernel.kernel @routine_c1_header {
+te_kernel.kernel @device_call_c1_header {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
   // expected-error @+1 {{a header FOLDER/NAME.cuh}}
-  te_kernel.routine "clear" [](%buffer)
+  te_kernel.device_call "clear" [](%buffer)
       {header = "clear", sizes = affine_map<() -> ()>, ctas = affine_map<() -> (1)>, threads = 32,
        bytes = 0} : !te_kernel.buffer<f32>
 }
 
 // -----
 
-te_kernel.kernel @routine_c2 {
+te_kernel.kernel @device_call_c2 {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
   // expected-error @+1 {{as a template parameter}}
-  te_kernel.routine "clear" ["text"](%buffer)
+  te_kernel.device_call "clear" ["text"](%buffer)
       {header = "core/clear.cuh", sizes = affine_map<() -> ()>, ctas = affine_map<() -> (1)>, threads = 32,
        bytes = 0} : !te_kernel.buffer<f32>
 }
 
 // -----
 
-te_kernel.kernel @window_max_c1 {
+te_kernel.kernel @block_amax_c1 {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
-  te_kernel.section affine_map<() -> (8)> by 8 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
     %x = te_kernel.load %buffer at 0 strides 8, 1 : !te_kernel.buffer<f32>
-    // expected-error @+1 {{needs windows whose sizes are powers of two}}
-    %max = te_kernel.window_max %x over 1 by 24 : !te_kernel.tile<full>
+    // expected-error @+1 {{needs blocks whose sizes are powers of two}}
+    %max = te_kernel.block_amax %x over 1 by 24 : !te_kernel.tile<full>
   }
 }
 
@@ -180,7 +180,7 @@ te_kernel.kernel @window_max_c1 {
 
 te_kernel.kernel @store_scalar_c1 {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
-  te_kernel.section affine_map<() -> (8)> by 8 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
     %x = te_kernel.load %buffer at 0 strides 8, 1 : !te_kernel.buffer<f32>
     // expected-error @+1 {{needs a uniform value}}
     te_kernel.store_scalar %x, %buffer : !te_kernel.tile<full>, !te_kernel.buffer<f32>
@@ -191,7 +191,7 @@ te_kernel.kernel @store_scalar_c1 {
 
 te_kernel.kernel @random_c1 {
 ^bb0(%seed: !te_kernel.buffer<i64>):
-  te_kernel.section affine_map<() -> (8)> by 8 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
     // expected-error @+1 {{must be marked `transposed` in a transposed body, and only there}}
     %bits = te_kernel.random %seed stream 0 from 0, 0 {transposed} : !te_kernel.buffer<i64>
   }
@@ -201,7 +201,7 @@ te_kernel.kernel @random_c1 {
 
 te_kernel.kernel @transposed_c2 {
 ^bb0(%buffer: !te_kernel.buffer<f32>):
-  te_kernel.section affine_map<() -> (8)> by 8 {
+  te_kernel.tile_program affine_map<() -> (8)> by 8 {
     %x = te_kernel.load %buffer at 0 strides 8, 1 : !te_kernel.buffer<f32>
     te_kernel.transposed %x as f32 : !te_kernel.tile<full> {
     ^bb0(%t: !te_kernel.tile<full>):

@@ -18,7 +18,7 @@ te_plan.entry @entry_c1_body {
 
 te_kernel.kernel @k {
 ^bb0(%in: !f32, %out: !f32):
-  te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
+  te_kernel.device_call "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
       ctas = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
 }
 
@@ -68,7 +68,7 @@ te_plan.entry @entry_c2_saved {
 
 te_kernel.kernel @k {
 ^bb0(%in: !f32, %out: !f32):
-  te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
+  te_kernel.device_call "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
       ctas = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
 }
 
@@ -210,7 +210,7 @@ te_plan.entry @launch_c1_missing {
 
 te_kernel.kernel @k {
 ^bb0(%in: !f32, %out: !f32):
-  te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
+  te_kernel.device_call "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
       ctas = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
 }
 

@@ -69,7 +69,7 @@ func.func @forward(%state: !s {te.name = "state", te.role = #te.role<state>},
 
 te_kernel.kernel @k {
 ^bb0(%state: !f32, %record: i1, %out: !f32):
-  te_kernel.routine "f" [](%state, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
+  te_kernel.device_call "f" [](%state, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
       ctas = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
 }
 

@@ -5,26 +5,26 @@
 // CHECK: te_kernel.kernel @first
 te_kernel.kernel @first {
 ^bb0(%in: !f32, %out: !f32):
-  te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
+  te_kernel.device_call "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
       ctas = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
 }
 
 te_kernel.kernel @equal {
 ^bb0(%in: !f32, %out: !f32):
-  te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
+  te_kernel.device_call "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
       ctas = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
 }
 
 // CHECK: te_kernel.kernel @different
 te_kernel.kernel @different {
 ^bb0(%in: !f32, %out: !f32):
-  te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
+  te_kernel.device_call "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
       ctas = affine_map<() -> (1)>, threads = 64, bytes = 8} : !f32, !f32
 }
 
 te_kernel.kernel @unused {
 ^bb0(%in: !f32, %out: !f32):
-  te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
+  te_kernel.device_call "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
       ctas = affine_map<() -> (1)>, threads = 128, bytes = 8} : !f32, !f32
 }
 

@@ -4,7 +4,7 @@
 
 te_kernel.kernel @k {
 ^bb0(%in: !f32, %out: !f32):
-  te_kernel.routine "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
+  te_kernel.device_call "f" [](%in, %out) {header = "core/f.cuh", sizes = affine_map<() -> ()>,
       ctas = affine_map<() -> (1)>, threads = 32, bytes = 8} : !f32, !f32
 }
 

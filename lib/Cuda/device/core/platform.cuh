@@ -43,7 +43,7 @@ TE_DEVICE u8 *shared_memory() {
   return memory;
 }
 
-// In a GEMM only the first threads run sections, and for those they are the CTA.
+// In a GEMM only the first threads run tile programs, and for those they are the CTA.
 TE_DEVICE void sync_cta() {
 #ifdef TE_EPILOGUE_THREADS
   asm volatile("bar.sync 0, %0;" ::"n"(TE_EPILOGUE_THREADS) : "memory");

@@ -3,7 +3,7 @@
 //
 //   loader    one thread keeps a ring of stages filled through TMA;
 //   math      two warpgroups multiply 64 rows each, and leave the rounded tile in shared memory;
-//   epilogue  the CTA's first threads run the kernel's sections on it, during the next products.
+//   epilogue  the CTA's first threads run the tile programs on it, during the next products.
 
 #pragma once
 
@@ -46,7 +46,7 @@ TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 sourc
 }
 
 // All threads ask whether the launch `has_work`. If so, the epilogue's threads call `prologue`
-// once, and then `epilogue` with each Product.
+// once, and then `epilogue` with each Accumulator.
 template <class Gemm, class HasWork, class Prologue, class Epilogue>
 TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> &problem,
                     HasWork has_work, Prologue prologue, Epilogue epilogue) {
@@ -84,7 +84,7 @@ TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> 
     for_each_tile(problem, [&](const Place &place) {
       ring.tile_full().wait(parity);
       parity ^= 1;
-      epilogue(Product<Gemm>{place});
+      epilogue(Accumulator<Gemm>{place});
       await_copies_out();
       ring.tile_empty().arrive();
     });

@@ -54,7 +54,8 @@ private:
   };
 
   // Two warpgroups that start their products in turn also hand their rows over in turn, while the
-  // other has the tensor cores. Split sums stagger them anyway. Sections use the lower barriers.
+  // other has the tensor cores. Split sums stagger them anyway. Tile programs use the lower
+  // barriers.
   static constexpr bool kTakesTurns = !Gemm::kSplit;
   static constexpr int kFirstTurn = 14;
 
@@ -250,15 +251,16 @@ private:
   // This thread's share of two vectors of each of the warp's rows.
   TE_DEVICE void store_vectors(int column, const float (&values)[8]) const {
     if constexpr (is_same<Result, float>) {
-      const u32 start = ring.base + Product<Gemm>::position(16 * warp + lane() / 4, lane() % 4 * 2);
+      const u32 start =
+          ring.base + Accumulator<Gemm>::position(16 * warp + lane() / 4, lane() % 4 * 2);
       TE_UNROLL
       for (int pair = 0; pair < 4; ++pair)
-        store_shared(start + pair % 2 * 8 * Product<Gemm>::kRowBytes +
+        store_shared(start + pair % 2 * 8 * Accumulator<Gemm>::kRowBytes +
                          4 * (column + pair / 2 * kVector),
                      values[2 * pair], values[2 * pair + 1]);
     } else {
       const u32 start =
-          ring.base + Product<Gemm>::position(16 * warp + lane() % 16, lane() / 16 * kVector);
+          ring.base + Accumulator<Gemm>::position(16 * warp + lane() % 16, lane() / 16 * kVector);
       store_matrices(start + 2 * column, Vector<Result>::narrowed(values).words);
     }
   }

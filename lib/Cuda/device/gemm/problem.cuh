@@ -54,8 +54,8 @@ struct Problem {
   }
 };
 
-// The columns of the product that one section reads, from `First` on. With `Second` it reads as
-// many from there too, and each of its tiles is made of a half from either range.
+// The columns of the product that one tile program reads, from `First` on. With `Second` it reads
+// as many from there too, and each of its tiles is made of a half from either range.
 template <int Columns, int First, int Second = -1>
 struct Panel {
   static constexpr int kColumns = Columns, kFirst = First, kSecond = Second;
@@ -64,7 +64,8 @@ struct Panel {
 // The columns of a tile.
 struct Across {
   int panel;
-  // Where the tile starts in its section, and how many of the section's columns it serves.
+  // Where the tile starts in its tile program, and how many of the tile program's columns it
+  // serves.
   int column, width;
   // The product's column, which is the row of `b`, at which each half of the tile starts.
   int halves[2];
@@ -72,7 +73,7 @@ struct Across {
 
 // The rows of a tile, and the terms of its sums.
 struct Down {
-  // As sections count rows, with each group from a multiple of 128 on, and as `a` does.
+  // As tile programs count rows, with each group from a multiple of 128 on, and as `a` does.
   int row, a_row;
   // How many of the rows exist; none or fewer for a tile that only fills up its cluster.
   int height;

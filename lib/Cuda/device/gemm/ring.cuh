@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "gemm/product.cuh"
+#include "gemm/accumulator.cuh"
 #include "sm90/hopper.cuh"
 
 namespace te::hopper {
@@ -42,7 +42,7 @@ public:
   static constexpr int kHalfScaleBytes = Gemm::kScaling == Scaling::rows_by_rows ? 4 * kHalf : 16;
   static constexpr int kScaleBytes = kBlockScaled<Gemm> ? 4 * kTileRows + 2 * kHalfScaleBytes : 0;
 
-  static constexpr int kScales = Product<Gemm>::kOffset + Product<Gemm>::kBytes;
+  static constexpr int kScales = Accumulator<Gemm>::kOffset + Accumulator<Gemm>::kBytes;
   static constexpr int kBarriers = kScales + Gemm::kStages * kScaleBytes;
   // The swizzle repeats every 1024 bytes.
   static constexpr int kRing = (kBarriers + 16 * (Gemm::kStages + 1) + 1023) / 1024 * 1024;

@@ -7,7 +7,7 @@
 
 namespace te {
 
-// The section starts at `Row` and `Column` of the tensor that the bits are for.
+// The tile program starts at `Row` and `Column` of the tensor that the bits are for.
 template <i64 Row, i64 Column, class Tile>
 TE_DEVICE typename Tile::Full draw(const Tile &tile, int step, const RandomBits &bits) {
   typename Tile::Full result;

@@ -1,4 +1,4 @@
-// Groups of rows, and the skeleton of a section over them.
+// Groups of rows, and the skeleton of a tile program over them.
 //
 // Each group is cut into tiles of up to 128 rows. Floats keep their rows as they lie; grouped codes
 // lie in padded rows, where tile `t` starts at row 128 * t.

@@ -44,7 +44,7 @@ struct Gather {
   }
 };
 
-// Renumbers the CTAs of a section that gathers, so that they finish a stripe of columns before
+// Renumbers the CTAs of a tile program that gathers, so that they finish a stripe of columns before
 // they start the next. The matrix is read several times over, and only a stripe stays in L2.
 template <class Tile>
 TE_DEVICE u32 order_by_stripes(u32 cta, u32 bands) {
@@ -203,7 +203,7 @@ private:
   Layout layout;
 };
 
-// The asynchronous readers of a section move together, one batch of copies to a step.
+// The asynchronous readers of a tile program move together, one batch of copies to a step.
 template <class... Readers>
 TE_DEVICE void request(int step, const Readers &...readers) {
   (readers.request(step), ...);

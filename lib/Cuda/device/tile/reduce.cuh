@@ -125,9 +125,9 @@ private:
 
 // Raises `*target` with one atomic operation for each CTA.
 template <class Tile, class Memory>
-class MaxRaiser {
+class AtomicAmax {
 public:
-  TE_DEVICE MaxRaiser(const Tile &tile, float *target, bool enabled)
+  TE_DEVICE AtomicAmax(const Tile &tile, float *target, bool enabled)
       : tile(tile), target(target), enabled(enabled) {}
 
   template <class Value>

@@ -1,4 +1,4 @@
-// The skeleton of a section: which rows and columns a CTA and each of its threads hold.
+// The skeleton of a tile program: which rows and columns a CTA and each of its threads hold.
 
 #pragma once
 

@@ -1,7 +1,7 @@
 // Prints each primitive as a call of the device library. What is the same in every row goes before
 // the loop over a band's steps, and what completes a reduction after it.
 
-#include "SectionPrinter.h"
+#include "TileProgramPrinter.h"
 
 #include "Spelling.h"
 #include "llvm/ADT/StringExtras.h"
@@ -15,15 +15,17 @@ using namespace mlir::te::kernel;
 using llvm::formatv;
 
 /// The product that `store` writes as it is, if in rows that can be copied whole.
-static ProductOp findCopiedProduct(StoreOp store) {
-  auto product = store.getValue().getDefiningOp<ProductOp>();
-  auto section = dyn_cast<SectionOp>(store->getParentOp());
-  if (!product || !section || store.getTransposed() || store.getPadded() || store.getGrouped())
+static AccumulatorOp findCopiedAccumulator(StoreOp store) {
+  auto accumulator = store.getValue().getDefiningOp<AccumulatorOp>();
+  auto tileProgram = dyn_cast<TileProgramOp>(store->getParentOp());
+  if (!accumulator || !tileProgram || store.getTransposed() || store.getPadded() ||
+      store.getGrouped())
     return nullptr;
-  Type format = section->getParentOfType<KernelOp>().getMainloop().getFormat();
-  auto elements = int64_t(store.getOffset() | store.getPitch() | section.getColumns());
+  Type format = tileProgram->getParentOfType<KernelOp>().getMainloop().getFormat();
+  auto elements = int64_t(store.getOffset() | store.getPitch() | tileProgram.getColumns());
   bool isAligned = elements * getElementBytes(format) % 16 == 0;
-  return isAligned && store.getBuffer().getType().getElementType() == format ? product : nullptr;
+  return isAligned && store.getBuffer().getType().getElementType() == format ? accumulator
+                                                                             : nullptr;
 }
 
 namespace {
@@ -50,17 +52,17 @@ struct Phase {
   }
 };
 
-class SectionPrinter {
+class TileProgramPrinter {
 public:
   /// Prints the primitives that are `wanted`. `label` keeps its declarations apart from others.
-  SectionPrinter(SectionOp section, std::string label, function_ref<bool(Operation *)> wanted,
-                 KernelText &text)
-      : section(section), label(std::move(label)), wanted(wanted), text(text) {}
+  TileProgramPrinter(TileProgramOp tileProgram, std::string label,
+                     function_ref<bool(Operation *)> wanted, KernelText &text)
+      : tileProgram(tileProgram), label(std::move(label)), wanted(wanted), text(text) {}
 
   std::string print(const std::string &schedule) {
     std::string head = declareTile(schedule);
     phase.guard = text.guard;
-    printPrimitives(*section.getBody());
+    printPrimitives(*tileProgram.getBody());
     return head + phase.join();
   }
 
@@ -74,7 +76,7 @@ public:
                 "  static constexpr int kGroups = {6}, kRows = {7}, kPrefetch = {8};\n"
                 "  static constexpr bool kReversed = {9};\n"
                 "};\n\n",
-                name, section.getColumns(), schedule.getBand(), schedule.getRun(),
+                name, tileProgram.getColumns(), schedule.getBand(), schedule.getRun(),
                 schedule.getRuns(), schedule.getLanes(), schedule.getGroups(), schedule.getRows(),
                 schedule.getPrefetch(), schedule.getReversed());
     return name;
@@ -83,25 +85,25 @@ public:
 private:
   /// In an epilogue, the GEMM sets the order of the CTAs.
   std::string spellCta() {
-    bool gathers =
-        llvm::any_of(section.getOps<LoadOp>(), [](LoadOp load) { return bool(load.getSources()); });
-    if (!gathers || !getProductColumns(section).empty())
+    bool gathers = llvm::any_of(tileProgram.getOps<LoadOp>(),
+                                [](LoadOp load) { return bool(load.getSources()); });
+    if (!gathers || !getAccumulatorColumns(tileProgram).empty())
       return "cta";
-    return formatv("te::order_by_stripes<Tile>(cta, {0})", spellSize(section.getBands()));
+    return formatv("te::order_by_stripes<Tile>(cta, {0})", spellSize(tileProgram.getBands()));
   }
 
   std::string declareTile(const std::string &schedule) {
-    if (!section.getGroups())
+    if (!tileProgram.getGroups())
       return formatv("using Tile = te::Tile<{0}>;\nconst Tile tile({1}, {2});\n", schedule,
-                     spellCta(), spellSize(section.getRowCount()));
+                     spellCta(), spellSize(tileProgram.getRowCount()));
     text.headers.insert("tile/groups.cuh");
-    return formatv(
-        "using Tile = te::GroupedTile<{0}, {1}>;\nconst auto groups = {2};\n"
-        "const Tile tile({3}, groups);\nif (tile.is_idle)\n  return;\n"
-        "const auto padded = tile.in_padded_rows();\n",
-        schedule, section.getGaps(),
-        spellGroups(int64_t(*section.getGroups()), section.getTable(), section.getRowCount()),
-        spellCta());
+    return formatv("using Tile = te::GroupedTile<{0}, {1}>;\nconst auto groups = {2};\n"
+                   "const Tile tile({3}, groups);\nif (tile.is_idle)\n  return;\n"
+                   "const auto padded = tile.in_padded_rows();\n",
+                   schedule, tileProgram.getGaps(),
+                   spellGroups(int64_t(*tileProgram.getGroups()), tileProgram.getTable(),
+                               tileProgram.getRowCount()),
+                   spellCta());
   }
 
   /// A transposed body has one tile, which is made from the padded one if there are groups.
@@ -121,9 +123,9 @@ private:
   void printPrimitives(Block &body) {
     for (Operation *primitive : llvm::make_filter_range(llvm::make_pointer_range(body), wanted))
       TypeSwitch<Operation *>(primitive)
-          .Case<ConstantOp, TableOp, LoadOp, LoadWindowsOp, ProductOp, ComputeOp, RoundOp, RowSumOp,
-                WindowMaxOp, PairOp, HadamardOp, RandomOp, TransposedOp, StoreOp, StoreWindowsOp,
-                StoreScalarOp, RaiseMaxOp, RehearseOp, CountOp, SumColumnsOp>(
+          .Case<ConstantOp, TableOp, LoadOp, LoadScalesOp, AccumulatorOp, ComputeOp, RoundOp,
+                RowSumOp, BlockAmaxOp, RotateHalfOp, HadamardOp, RandomOp, TransposedOp, StoreOp,
+                StoreScalesOp, StoreScalarOp, AtomicAmaxOp, RehearseOp, CountOp, SumColumnsOp>(
               [&](auto op) { print(op); });
   }
 
@@ -179,7 +181,7 @@ private:
                                                          : "tile/load.cuh");
     std::string strides = formatv(
         "te::Strides<{0}, {1}, {2}{3}>", op.getOffset(), op.getRowStride(), op.getColumnStride(),
-        op.getPeriodic() ? ", " + std::to_string(*section.getSegment()) : "");
+        op.getPeriodic() ? ", " + std::to_string(*tileProgram.getSegment()) : "");
     std::string buffer = spellGroupsPart(op);
     if (method == LoadMethod::Once)
       return define(op, formatv("te::load<{0}>(tile, {1})", strides, buffer));
@@ -203,15 +205,15 @@ private:
   }
 
   template <class Op>
-  std::string declareWindows(Op op) {
-    WindowsAttr windows = op.getWindows();
-    text.headers.insert("tile/window.cuh");
-    std::string name = newName("windows");
-    AffineMap strides = windows.getStrides().getValue();
+  std::string declareScaleArray(Op op) {
+    ScaleArrayAttr array = op.getScaleArray();
+    text.headers.insert("tile/block_scales.cuh");
+    std::string name = newName("scales");
+    AffineMap strides = array.getStrides().getValue();
     add(phase.readers,
-        formatv("const te::Windows<{0}, {1}, {2}, {3}, te::Order::{4}> {5}{{{6}, {7}, {8}}",
-                windows.getRows(), windows.getColumns(), windows.getRow(), windows.getColumn(),
-                stringifyOrder(windows.getOrder()), name, windows.getOffset(),
+        formatv("const te::ScaleArray<{0}, {1}, {2}, {3}, te::Order::{4}> {5}{{{6}, {7}, {8}}",
+                array.getRows(), array.getColumns(), array.getRow(), array.getColumn(),
+                stringifyOrder(array.getOrder()), name, array.getOffset(),
                 spellSize(strides.getResult(0)), spellSize(strides.getResult(1))));
     if (!op.getRestarts())
       return name;
@@ -221,25 +223,25 @@ private:
     return name + "_of_group";
   }
 
-  void print(LoadWindowsOp op) {
-    std::string windows = declareWindows(op), reader = newName("reader");
-    add(phase.readers, formatv("te::WindowReader {0}({1}, {2}, {3})", reader, spellTile(op),
-                               spellArgument(op.getBuffer()), windows));
+  void print(LoadScalesOp op) {
+    std::string array = declareScaleArray(op), reader = newName("reader");
+    add(phase.readers, formatv("te::ScaleReader {0}({1}, {2}, {3})", reader, spellTile(op),
+                               spellArgument(op.getBuffer()), array));
     define(op, reader + ".read(step)", &phase.reads);
   }
 
-  void print(StoreWindowsOp op) {
+  void print(StoreScalesOp op) {
     add(phase.loop,
-        formatv("te::store_windows({0}, step, {1}, {2}, {3})", spellTile(op),
-                spellArgument(op.getBuffer()), declareWindows(op), names.at(op.getValue())));
+        formatv("te::store_scales({0}, step, {1}, {2}, {3})", spellTile(op),
+                spellArgument(op.getBuffer()), declareScaleArray(op), names.at(op.getValue())));
   }
 
-  void print(WindowMaxOp op) {
-    text.headers.insert("tile/window.cuh");
+  void print(BlockAmaxOp op) {
+    text.headers.insert("tile/block_scales.cuh");
     if (op.getColumns() == 1)
-      return define(op, formatv("te::column_max<{0}, {1}, {2}>(tile, step, {3})", op.getRows(),
+      return define(op, formatv("te::column_amax<{0}, {1}, {2}>(tile, step, {3})", op.getRows(),
                                 op.getKeepsNan(), takeSharedMemory(op), names.at(op.getInput())));
-    define(op, formatv("te::window_max<{0}, {1}, {2}, {3}>(tile, step, {4})", op.getRows(),
+    define(op, formatv("te::block_amax<{0}, {1}, {2}, {3}>(tile, step, {4})", op.getRows(),
                        op.getColumns(), op.getKeepsNan(), takeSharedMemory(op),
                        names.at(op.getInput())));
   }
@@ -256,7 +258,7 @@ private:
     add(phase.prologue,
         formatv("te::Transposer<Tile, {0}, {1}, {2}> {3}({4})",
                 declareSchedule(getSchedule(&op.getBody()->front())), takeSharedMemory(op),
-                spellType(op.getFormat()), name, section.getGroups() ? "padded" : "tile"));
+                spellType(op.getFormat()), name, tileProgram.getGroups() ? "padded" : "tile"));
     add(phase.loop, formatv("{0}.add(step, {1})", name, names.at(op.getInput())));
 
     Phase outer = std::exchange(phase, {});
@@ -274,12 +276,13 @@ private:
          formatv("{0} + {1}", spellArgument(op.getBuffer()), op.getOffset()), op.getValue());
   }
 
-  int getPart(ProductOp op) {
-    return int64_t(op.getColumn()) != getProductColumns(section).front();
+  int getPart(AccumulatorOp op) {
+    return int64_t(op.getColumn()) != getAccumulatorColumns(tileProgram).front();
   }
 
-  void print(ProductOp op) {
-    define(op, formatv("te::read_product<{0}>(product, tile, step)", getPart(op)), &phase.reads);
+  void print(AccumulatorOp op) {
+    define(op, formatv("te::read_accumulator<{0}>(accumulator, tile, step)", getPart(op)),
+           &phase.reads);
   }
 
   void print(ComputeOp op) {
@@ -304,10 +307,11 @@ private:
       names[sum] = formatv("{0}.of[{1}]", sums, position);
   }
 
-  void print(PairOp op) {
-    text.headers.insert("tile/pair.cuh");
-    define(op, formatv("te::pair<{0}, {1}, {2}, {3}>(tile, {4})", op.getDistance(), op.getSpan(),
-                       *section.getSegment(), takeSharedMemory(op), names.at(op.getInput())));
+  void print(RotateHalfOp op) {
+    text.headers.insert("tile/rotate_half.cuh");
+    define(op,
+           formatv("te::rotate_half<{0}, {1}, {2}, {3}>(tile, {4})", op.getDistance(), op.getSpan(),
+                   *tileProgram.getSegment(), takeSharedMemory(op), names.at(op.getInput())));
   }
 
   void print(RandomOp op) {
@@ -324,9 +328,9 @@ private:
     std::string destination = formatv("te::Destination<{0}, {1}{2}>", op.getOffset(), op.getPitch(),
                                       op.getPadded() ? ", true" : "");
     std::string buffer = spellArgument(op.getBuffer());
-    if (ProductOp product = findCopiedProduct(op))
-      return add(phase.readers, formatv("te::store_product<{0}, {1}>(product, tile, {2})",
-                                        getPart(product), destination, buffer));
+    if (AccumulatorOp accumulator = findCopiedAccumulator(op))
+      return add(phase.readers, formatv("te::store_accumulator<{0}, {1}>(accumulator, tile, {2})",
+                                        getPart(accumulator), destination, buffer));
     if (op.getTransposed())
       return feed("writer",
                   formatv("te::TransposedWriter<Tile, {0}, {1}, {2}>", destination,
@@ -344,7 +348,7 @@ private:
         formatv("te::store_scalar(tile, {0}, {1})", spellGroupsPart(op), names.at(op.getValue())));
   }
 
-  void print(RaiseMaxOp op) {
+  void print(AtomicAmaxOp op) {
     printMax(op, op.getOffset(), op.getEnable() ? spellArgument(op.getEnable()) : "true");
   }
 
@@ -359,7 +363,7 @@ private:
     std::string arguments = formatv("{0} + {1}, {2}", spellGroupsPart(op), offset, enable);
     if (op.getGroupStride() != 0)
       arguments += " && padded.has_group()";
-    feed("amax", formatv("te::MaxRaiser<Tile, {0}>", takeSharedMemory(op)), arguments,
+    feed("amax", formatv("te::AtomicAmax<Tile, {0}>", takeSharedMemory(op)), arguments,
          op.getValue());
   }
 
@@ -371,7 +375,7 @@ private:
          formatv("{0} + {1}", spellArgument(op.getBuffer()), op.getOffset()), op.getValue());
   }
 
-  SectionOp section;
+  TileProgramOp tileProgram;
   std::string label;
   function_ref<bool(Operation *)> wanted;
   KernelText &text;
@@ -383,24 +387,24 @@ private:
 
 } // namespace
 
-static std::string printWanted(SectionOp section, std::string label,
+static std::string printWanted(TileProgramOp tileProgram, std::string label,
                                function_ref<bool(Operation *)> wanted, KernelText &text) {
-  SectionPrinter printer(section, std::move(label), wanted, text);
-  std::string schedule = printer.declareSchedule(section.getScheduleAttr());
+  TileProgramPrinter printer(tileProgram, std::move(label), wanted, text);
+  std::string schedule = printer.declareSchedule(tileProgram.getScheduleAttr());
   text.body += indent(indent(printer.print(schedule)));
   return schedule;
 }
 
-std::string cuda::printSection(SectionOp section, unsigned index, KernelText &text) {
+std::string cuda::printTileProgram(TileProgramOp tileProgram, unsigned index, KernelText &text) {
   auto wanted = [](Operation *primitive) { return !isa<RehearseOp>(primitive); };
-  return printWanted(section, std::to_string(index), wanted, text);
+  return printWanted(tileProgram, std::to_string(index), wanted, text);
 }
 
-void cuda::printRehearsal(SectionOp section, unsigned index, KernelText &text) {
-  SetVector<Operation *> needed = section.getRehearsedOps();
+void cuda::printRehearsal(TileProgramOp tileProgram, unsigned index, KernelText &text) {
+  SetVector<Operation *> needed = tileProgram.getRehearsedOps();
   auto wanted = [&](Operation *primitive) { return needed.contains(primitive); };
   if (!needed.empty())
-    printWanted(section, formatv("{0}_rehearsal", index), wanted, text);
+    printWanted(tileProgram, formatv("{0}_rehearsal", index), wanted, text);
 }
 
 std::string cuda::spellSlots(KernelOp kernel) {
@@ -413,12 +417,13 @@ std::string cuda::spellSlots(KernelOp kernel) {
   for (RehearseOp op : kernel.getRehearsals()) {
     if (!buffers.insert(op.getBuffer()).second)
       continue;
-    auto section = cast<SectionOp>(op->getParentOp());
+    auto tileProgram = cast<TileProgramOp>(op->getParentOp());
     LoadOp newest = op.getNewest() ? op.getNewest().getDefiningOp<LoadOp>() : nullptr;
     bool isGrouped = op.getGroupStride() != 0;
-    int64_t count = isGrouped ? int64_t(*section.getGroups()) : 1;
-    std::string groups = isGrouped ? spellGroups(count, section.getTable(), section.getRowCount())
-                                   : "te::EqualGroups<1>{1}";
+    int64_t count = isGrouped ? int64_t(*tileProgram.getGroups()) : 1;
+    std::string groups = isGrouped
+                             ? spellGroups(count, tileProgram.getTable(), tileProgram.getRowCount())
+                             : "te::EqualGroups<1>{1}";
     casts.push_back(formatv("\n      te::slots<{0}, {1}>({2}, {3}, {4}, {5})", count,
                             newest ? newest.getGroupStride() : 0,
                             spellAddress(op.getScale().getDefiningOp<LoadOp>()),

@@ -1,4 +1,4 @@
-// te_kernel.pair, by the cheapest exchange that the layout allows.
+// te_kernel.rotate_half, by the cheapest exchange that the layout allows.
 
 #pragma once
 
@@ -16,7 +16,7 @@ TE_DEVICE int reach(u32 column) {
 }
 
 template <int Distance, int Span, int Segment, class Memory, class Tile, class Value>
-TE_DEVICE typename Tile::Full pair(const Tile &tile, const Value &value) {
+TE_DEVICE typename Tile::Full rotate_half(const Tile &tile, const Value &value) {
   constexpr int kColumns = Tile::kVectors * kVector, kTurn = Tile::kLanes * kVector;
   auto reach_of = [&](int column) {
     return reach<Distance, Span, Segment>(tile.column_in_run(column / kVector) + column % kVector);

@@ -1,6 +1,6 @@
 // Each function here follows the parameter list of its routine in lib/Cuda/device.
 
-#include "Routines.h"
+#include "DeviceCalls.h"
 
 #include "lib/Kernel/Fusion/TileOps.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -13,8 +13,8 @@ namespace {
 
 constexpr int64_t kWarp = 32, kWarps = 8, kThreads = kWarps * kWarp;
 
-/// The fields of a te_kernel.routine.
-struct Routine {
+/// The fields of a te_kernel.device_call.
+struct DeviceCall {
   StringRef callee, header;
   SmallVector<Attribute> parameters;
   SmallVector<Value> buffers;
@@ -23,12 +23,12 @@ struct Routine {
   int64_t threads = kThreads, sharedBytes = 0;
 };
 
-class RoutineBuilder {
+class DeviceCallBuilder {
 public:
-  RoutineBuilder(const ProgramDims &dims, CallBuilder &call)
+  DeviceCallBuilder(const ProgramDims &dims, CallBuilder &call)
       : dims(dims), call(call), builder(OpBuilder::atBlockEnd(call.getBody())) {}
 
-  Routine describe(TransposeOp op) {
+  DeviceCall describe(TransposeOp op) {
     Placement input(op.getInput());
     Shape shape = getShape(op.getInput().getType());
     bool keepsColumns = op.getPermutation().back() == std::ssize(shape) - 1;
@@ -42,7 +42,7 @@ public:
             .ctas = dims.getElements(shape).ceilDiv(kThreads * width)};
   }
 
-  Routine describe(UpdateScaleOp op) {
+  DeviceCall describe(UpdateScaleOp op) {
     return {.callee = "update_scale",
             .header = "core/update_scale.cuh",
             .parameters = {builder.getBoolAttr(op.getAlgorithm() == AmaxAlgorithm::MostRecent),
@@ -54,23 +54,23 @@ public:
             .threads = kWarp};
   }
 
-  Routine describe(RouteOp op) {
-    Routine routine = describeScores("route", op);
-    routine.parameters.push_back(placeOf(op.getLogits()));
-    routine.buffers = {read(op.getLogits()), call.write(op.getWeights()),
-                       call.write(op.getExperts())};
-    return routine;
+  DeviceCall describe(RouteOp op) {
+    DeviceCall deviceCall = describeScores("route", op);
+    deviceCall.parameters.push_back(placeOf(op.getLogits()));
+    deviceCall.buffers = {read(op.getLogits()), call.write(op.getWeights()),
+                          call.write(op.getExperts())};
+    return deviceCall;
   }
 
-  Routine describe(RouteGradOp op) {
-    Routine routine = describeScores("route_grad", op);
-    routine.parameters.append({placeOf(op.getGrad()), placeOf(op.getLogits())});
-    routine.buffers = {read(op.getGrad()), read(op.getLogits()), read(op.getExperts()),
-                       call.write(op)};
-    return routine;
+  DeviceCall describe(RouteGradOp op) {
+    DeviceCall deviceCall = describeScores("route_grad", op);
+    deviceCall.parameters.append({placeOf(op.getGrad()), placeOf(op.getLogits())});
+    deviceCall.buffers = {read(op.getGrad()), read(op.getLogits()), read(op.getExperts()),
+                          call.write(op)};
+    return deviceCall;
   }
 
-  Routine describe(SortByExpertOp op) {
+  DeviceCall describe(SortByExpertOp op) {
     return {.callee = "sort_by_expert",
             .header = "moe/routing.cuh",
             .parameters = {columnsOf(op.getGroupSizes())},
@@ -82,7 +82,7 @@ public:
             .sharedBytes = 2 * kWarp * sizeof(int32_t)};
   }
 
-  Routine describe(UnpermuteOp op) {
+  DeviceCall describe(UnpermuteOp op) {
     int64_t width = getAccessWidth(op.getInput());
     Value weights = op.getWeights() ? op.getWeights() : op.getInput();
     return {.callee = "unpermute",
@@ -95,7 +95,7 @@ public:
             .ctas = elementsOf(op).ceilDiv(kThreads * width)};
   }
 
-  Routine describe(PermutedDotOp op) {
+  DeviceCall describe(PermutedDotOp op) {
     int64_t width = std::min(getAccessWidth(op.getTokens()), getAccessWidth(op.getPermuted()));
     return {.callee = "permuted_dot",
             .header = "moe/routing.cuh",
@@ -107,7 +107,7 @@ public:
             .ctas = elementsOf(op).ceilDiv(kWarps)};
   }
 
-  Routine describe(GroupTableOp op) {
+  DeviceCall describe(GroupTableOp op) {
     GroupsType type = op.getGroups().getType();
     Value sizes = op.getGroupSizes(), offsets = op.getGroupOffsets() ? op.getGroupOffsets() : sizes;
     Value table = call.write(op.getGroups());
@@ -124,30 +124,30 @@ public:
             .threads = kWarp};
   }
 
-  Routine describe(CheckIndicesOp op) {
+  DeviceCall describe(CheckIndicesOp op) {
     Value indices = op.getIndices();
-    Routine routine =
+    DeviceCall deviceCall =
         describeIndices(op.getLimit() ? "check_indices" : "check_permutation", indices);
-    routine.parameters.push_back(number(kBadIndices));
-    routine.buffers.push_back(call.update(op.getErrors(), op));
+    deviceCall.parameters.push_back(number(kBadIndices));
+    deviceCall.buffers.push_back(call.update(op.getErrors(), op));
     if (op.getLimit()) {
-      routine.sizes.push_back(builder.getAffineConstantExpr(op.getLimitAttr().getInt()));
-      return routine;
+      deviceCall.sizes.push_back(builder.getAffineConstantExpr(op.getLimitAttr().getInt()));
+      return deviceCall;
     }
     constexpr int64_t kSpan = 8192;
-    routine.parameters.push_back(number(kSpan));
-    routine.ctas = elementsOf(indices).ceilDiv(kSpan);
-    routine.sharedBytes = kSpan;
-    return routine;
+    deviceCall.parameters.push_back(number(kSpan));
+    deviceCall.ctas = elementsOf(indices).ceilDiv(kSpan);
+    deviceCall.sharedBytes = kSpan;
+    return deviceCall;
   }
 
-  Routine describeInversion(Value rows) {
-    Routine routine = describeIndices("invert_rows", rows);
-    routine.buffers.push_back(call.write(rows));
-    return routine;
+  DeviceCall describeInversion(Value rows) {
+    DeviceCall deviceCall = describeIndices("invert_rows", rows);
+    deviceCall.buffers.push_back(call.write(rows));
+    return deviceCall;
   }
 
-  Routine describe(const GroupSums &sums) {
+  DeviceCall describe(const GroupSums &sums) {
     int64_t groups = cast<GroupsType>(sums.table.getType()).getCount();
     return {.callee = "fold_groups",
             .header = "moe/fold_groups.cuh",
@@ -157,7 +157,7 @@ public:
             .ctas = builder.getAffineConstantExpr(groups * sums.columns).ceilDiv(kThreads)};
   }
 
-  Routine describe(PlanSendingOp op) {
+  DeviceCall describe(PlanSendingOp op) {
     Shape buffer = getShape(op.getSources().getType());
     int64_t rows = getMaxElements(getShape(op.getPlaces().getType()));
     return describePlan(
@@ -165,20 +165,20 @@ public:
         {number(buffer[0].bound), columnsOf(op.getKept()), number(buffer[1].bound), number(rows)});
   }
 
-  Routine describe(PlanReceivingOp op) {
+  DeviceCall describe(PlanReceivingOp op) {
     Shape buffer = getShape(op.getSources().getType());
-    Routine routine = describePlan(
+    DeviceCall deviceCall = describePlan(
         "plan_receiving", op,
         {number(buffer[0].bound), columnsOf(op.getGroupSizes()), number(buffer[1].bound)});
-    routine.sharedBytes = getStorage(op.getCounts().getType()).front().bytes;
-    return routine;
+    deviceCall.sharedBytes = getStorage(op.getCounts().getType()).front().bytes;
+    return deviceCall;
   }
 
-  Routine describe(SplitSeedOp op) {
+  DeviceCall describe(SplitSeedOp op) {
     return describePlan("split_seed", op, {number(getColumns(op.getType()) / 2)});
   }
 
-  Routine describe(SelectRowsOp op) {
+  DeviceCall describe(SelectRowsOp op) {
     int64_t width = getAccessWidth(op.getInput());
     return {.callee = "select_rows",
             .header = "moe/dispatch.cuh",
@@ -188,7 +188,7 @@ public:
             .ctas = elementsOf(op).ceilDiv(kThreads * width)};
   }
 
-  Routine describe(ClearPaddingOp op) {
+  DeviceCall describe(ClearPaddingOp op) {
     int64_t width = getAccessWidth(op.getInput());
     return {.callee = "clear_padding",
             .header = "attention/attention.cuh",
@@ -198,26 +198,27 @@ public:
             .ctas = elementsOf(op).ceilDiv(kThreads * width)};
   }
 
-  void create(Operation *op, const Routine &routine) {
+  void create(Operation *op, const DeviceCall &deviceCall) {
     create(op->getLoc(),
            llvm::to_vector(llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes())),
-           routine);
+           deviceCall);
   }
 
   /// `moved` are the types of what it reads and writes.
-  void create(Location loc, ArrayRef<Type> moved, const Routine &routine) {
+  void create(Location loc, ArrayRef<Type> moved, const DeviceCall &deviceCall) {
     int64_t bytes = 0;
     for (Type type : moved)
       bytes += getStorage(type).front().bytes;
 
-    RoutineOp::create(builder, loc, routine.callee, builder.getArrayAttr(routine.parameters),
-                      routine.buffers, dims.getMap(routine.sizes), dims.getMap(routine.ctas),
-                      routine.threads, bytes, routine.header, routine.sharedBytes);
+    DeviceCallOp::create(builder, loc, deviceCall.callee,
+                         builder.getArrayAttr(deviceCall.parameters), deviceCall.buffers,
+                         dims.getMap(deviceCall.sizes), dims.getMap(deviceCall.ctas),
+                         deviceCall.threads, bytes, deviceCall.header, deviceCall.sharedBytes);
   }
 
 private:
   template <class Op>
-  Routine describeScores(StringRef callee, Op op) {
+  DeviceCall describeScores(StringRef callee, Op op) {
     return {.callee = callee,
             .header = "moe/routing.cuh",
             .parameters = {builder.getBoolAttr(op.getScore() == Score::Sigmoid),
@@ -227,7 +228,7 @@ private:
             .ctas = rowsOf(op.getLogits()).ceilDiv(kWarps)};
   }
 
-  Routine describeIndices(StringRef callee, Value indices) {
+  DeviceCall describeIndices(StringRef callee, Value indices) {
     return {.callee = callee,
             .header = "moe/indices.cuh",
             .parameters = {number(kThreads)},
@@ -237,18 +238,18 @@ private:
   }
 
   /// An op of one operand and fixed sizes, with a thread for each element of its longest result.
-  Routine describePlan(StringRef callee, Operation *op, ArrayRef<Attribute> parameters) {
-    Routine routine{.callee = callee,
-                    .header = "moe/dispatch.cuh",
-                    .parameters = llvm::to_vector(parameters),
-                    .buffers = {read(op->getOperand(0))}};
+  DeviceCall describePlan(StringRef callee, Operation *op, ArrayRef<Attribute> parameters) {
+    DeviceCall deviceCall{.callee = callee,
+                          .header = "moe/dispatch.cuh",
+                          .parameters = llvm::to_vector(parameters),
+                          .buffers = {read(op->getOperand(0))}};
     int64_t threads = 0;
     for (Value result : op->getResults()) {
-      routine.buffers.push_back(call.write(result));
+      deviceCall.buffers.push_back(call.write(result));
       threads = std::max(threads, getMaxElements(getShape(result.getType())));
     }
-    routine.ctas = builder.getAffineConstantExpr(llvm::divideCeilSigned(threads, kThreads));
-    return routine;
+    deviceCall.ctas = builder.getAffineConstantExpr(llvm::divideCeilSigned(threads, kThreads));
+    return deviceCall;
   }
 
   /// A whole vector where each row of a matrix is made of aligned ones, or else one element.
@@ -277,21 +278,21 @@ private:
 } // namespace
 
 void kernel::addInversion(Value rows, const ProgramDims &dims, CallBuilder &call) {
-  RoutineBuilder builder(dims, call);
+  DeviceCallBuilder builder(dims, call);
   builder.create(rows.getLoc(), {rows.getType(), rows.getType()}, builder.describeInversion(rows));
 }
 
 void kernel::addGroupFold(const GroupSums &sums, const ProgramDims &dims, CallBuilder &call) {
-  RoutineBuilder builder(dims, call);
+  DeviceCallBuilder builder(dims, call);
   builder.create(sums.result.getLoc(), sums.partials.getType(), builder.describe(sums));
 }
 
-bool kernel::addRoutine(Operation *op, const ProgramDims &dims, CallBuilder &call) {
+bool kernel::addDeviceCall(Operation *op, const ProgramDims &dims, CallBuilder &call) {
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case<PlanSendingOp, PlanReceivingOp, SplitSeedOp, SelectRowsOp, TransposeOp, UpdateScaleOp,
             RouteOp, RouteGradOp, SortByExpertOp, UnpermuteOp, PermutedDotOp, GroupTableOp,
             CheckIndicesOp, ClearPaddingOp>([&](auto known) {
-        RoutineBuilder builder(dims, call);
+        DeviceCallBuilder builder(dims, call);
         builder.create(op, builder.describe(known));
         return true;
       })

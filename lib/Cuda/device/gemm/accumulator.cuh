@@ -1,4 +1,4 @@
-// How the sections of a generated GEMM read its tiles.
+// How the tile programs of a generated GEMM read its tiles.
 
 #pragma once
 
@@ -8,26 +8,27 @@ namespace te {
 
 // A finished tile in shared memory, rounded to the product's type.
 template <class Gemm>
-struct Product : Place {
+struct Accumulator : Place {
   using Element = typename Gemm::Result;
   // With a vector to spare, the eight rows that math warps store at once lie in different banks.
   static constexpr int kRowBytes = (Gemm::kTileColumns + kVector) * int(sizeof(Element));
   static constexpr int kBytes = kTileRows * kRowBytes;
-  // The memory of the sections' primitives comes first.
+  // The memory of the tile programs' primitives comes first.
   static constexpr int kOffset = (Gemm::kEpilogueBytes + 127) / 128 * 128;
 
   static TE_DEVICE u32 position(u32 row, u32 column) {
     return kOffset + row * kRowBytes + column * u32(sizeof(Element));
   }
 
-  // The corner of a section's CTA, in a panel's first range of columns (`Part` 0) or its second.
+  // The corner of a tile program's CTA, in a panel's first range of columns (`Part` 0) or its
+  // second.
   template <int Part, class Tile>
   TE_DEVICE u32 corner(const Tile &tile) const {
     return position(tile.band * Tile::kBand % kTileRows,
                     Part * Gemm::kTileColumns / 2 + u32(tile.first_column) - column);
   }
 
-  // Runs the section of panel `Index` for each of its CTAs that lies in this tile.
+  // Runs the tile program of panel `Index` for each of its CTAs that lies in this tile.
   template <int Index, class Tile, bool Grouped, class Body>
   TE_DEVICE void for_each_cta(Body body) const {
     static_assert(kTileRows % Tile::kBand == 0 && Tile::kRun == Tile::kRunSlots &&
@@ -38,7 +39,7 @@ struct Product : Place {
     TE_NO_UNROLL
     for (u32 index = 0; index < kTileRows / Tile::kBand * across; ++index) {
       u32 band = index / across, run = column / Tile::kWidth + index % across;
-      // A grouped section has padding to write in the bands below its last row.
+      // A grouped tile program has padding to write in the bands below its last row.
       bool is_below = !Grouped && int(band) * Tile::kBand >= height;
       if (is_below || run >= Tile::kTilesAcross)
         continue;
@@ -49,7 +50,7 @@ struct Product : Place {
   }
 };
 
-// Runs a section that does not read the product, with its CTAs shared out among the grid's.
+// Runs a tile program that does not read the product, with its CTAs shared out among the grid's.
 template <class Body>
 TE_DEVICE void for_each_cta(i64 ctas, Body body) {
   TE_NO_UNROLL
@@ -59,12 +60,12 @@ TE_DEVICE void for_each_cta(i64 ctas, Body body) {
   }
 }
 
-// te_kernel.product.
+// te_kernel.accumulator.
 template <int Part, class Gemm, class Tile>
-TE_DEVICE typename Tile::Full read_product(const Product<Gemm> &product, const Tile &tile,
-                                           int step) {
+TE_DEVICE typename Tile::Full read_accumulator(const Accumulator<Gemm> &accumulator,
+                                               const Tile &tile, int step) {
   using Stored = Vector<typename Gemm::Result>;
-  const u8 *corner = shared_memory() + product.template corner<Part>(tile);
+  const u8 *corner = shared_memory() + accumulator.template corner<Part>(tile);
   typename Tile::Full result;
   TE_UNROLL
   for (int row = 0; row < Tile::kRows; ++row) {
@@ -73,7 +74,7 @@ TE_DEVICE typename Tile::Full read_product(const Product<Gemm> &product, const T
       Stored stored = {};
       if (tile.has_row(step, row))
         stored =
-            *reinterpret_cast<const Stored *>(corner + tile.row(step, row) * product.kRowBytes +
+            *reinterpret_cast<const Stored *>(corner + tile.row(step, row) * accumulator.kRowBytes +
                                               tile.column(vector) * sizeof(Stored) / kVector);
       TE_UNROLL
       for (int element = 0; element < kVector; ++element)
@@ -90,13 +91,13 @@ TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 sourc
 
 // A te_kernel.store of the product as it is, in aligned rows. It takes no registers or steps.
 template <int Part, class Layout, class Gemm, class Tile>
-TE_DEVICE void store_product(const Product<Gemm> &product, const Tile &tile,
-                             typename Gemm::Result *buffer) {
+TE_DEVICE void store_accumulator(const Accumulator<Gemm> &accumulator, const Tile &tile,
+                                 typename Gemm::Result *buffer) {
   constexpr int kBytes = sizeof(*buffer);
   const i64 left = Tile::kColumns - tile.first_column;
   buffer += Layout::kOffset + tile.first_row * Layout::kPitch + tile.first_column;
   copy_rows_out(reinterpret_cast<u8 *>(buffer), Layout::kPitch * kBytes,
-                product.template corner<Part>(tile), product.kRowBytes, tile.height,
+                accumulator.template corner<Part>(tile), accumulator.kRowBytes, tile.height,
                 u32(left < Tile::kWidth ? left : Tile::kWidth) * kBytes);
 }
 

@@ -1,4 +1,4 @@
-// The largest magnitude in each window of a matrix, and arrays with one entry for each window.
+// The largest magnitude in each block of a matrix, and arrays with one entry for each block.
 
 #pragma once
 
@@ -14,16 +14,16 @@ TE_DEVICE float largest_among_lanes(float largest) {
   return largest;
 }
 
-// How the threads of a tile share windows of `Columns` columns.
+// How the threads of a tile share blocks of `Columns` columns.
 template <class Tile, int Columns>
-struct WindowShape {
+struct BlockShape {
   static constexpr int kLanes = kLeast<Columns / kVector, Tile::kLanes>;
   // Of each thread.
   static constexpr int kColumns = kLeast<Columns / kLanes, Tile::kVectors * kVector>;
   static constexpr int kPerThread = (Tile::kVectors * kVector + kColumns - 1) / kColumns;
 };
 
-// For each window across, the largest magnitude in each of a thread's rows and those of its lanes.
+// For each block across, the largest magnitude in each of a thread's rows and those of its lanes.
 // With `Together`, in all of these rows that exist.
 template <class Shape, bool KeepsNaN, bool Together, class Tile, class Value>
 TE_DEVICE auto largest_in_rows(const Tile &tile, int step, const Value &value) {
@@ -38,9 +38,8 @@ TE_DEVICE auto largest_in_rows(const Tile &tile, int step, const Value &value) {
   }
   TE_UNROLL
   for (int index = 0; index < result.kRows * Shape::kPerThread; ++index) {
-    int row = index / Shape::kPerThread, window = index % Shape::kPerThread;
-    result.values[row][window] =
-        largest_among_lanes<Shape::kLanes, KeepsNaN>(own[row][window].get());
+    int row = index / Shape::kPerThread, block = index % Shape::kPerThread;
+    result.values[row][block] = largest_among_lanes<Shape::kLanes, KeepsNaN>(own[row][block].get());
   }
   return result;
 }
@@ -60,20 +59,20 @@ TE_DEVICE auto largest_in_rows(const Tile &tile, int, const Bf16RowPair<Columns>
   }
   Fragment<2, Shape::kPerThread, Shape::kColumns> result;
   TE_UNROLL
-  for (int window = 0; window < Shape::kPerThread; ++window) {
-    u32 pair = pairs[window];
+  for (int block = 0; block < Shape::kPerThread; ++block) {
+    u32 pair = pairs[block];
     TE_UNROLL
     for (int mask = Shape::kLanes / 2; mask > 0; mask /= 2)
       pair = raise_bf16_pair(pair, to_bits(shuffle_xor(from_bits(pair), mask)));
-    result.values[0][window] = fabsf(widen_bf16_half(pair, 0));
-    result.values[1][window] = fabsf(widen_bf16_half(pair, 1));
+    result.values[0][block] = fabsf(widen_bf16_half(pair, 0));
+    result.values[1][block] = fabsf(widen_bf16_half(pair, 1));
   }
   return result;
 }
 
 template <int Rows, int Columns, bool KeepsNaN, class Memory, class Tile, class Value>
-TE_DEVICE auto window_max(const Tile &tile, int step, const Value &value) {
-  using Shape = WindowShape<Tile, Columns>;
+TE_DEVICE auto block_amax(const Tile &tile, int step, const Value &value) {
+  using Shape = BlockShape<Tile, Columns>;
   constexpr bool kIsWholeStep = Rows > 1 && Rows == Tile::kStepRows;
   const auto in_row = largest_in_rows<Shape, KeepsNaN, kIsWholeStep>(tile, step, value);
   if constexpr (Rows == 1) {
@@ -86,30 +85,30 @@ TE_DEVICE auto window_max(const Tile &tile, int step, const Value &value) {
     constexpr int kDown = kOwn * Tile::kGroups, kParts = kIsWholeStep ? kDown : Rows;
     constexpr int kSet = Shape::kPerThread * kTeams * kDown;
     float *set = Memory::template array<float, 2 * kSet>() + (step & 1) * kSet;
-    auto parts = [&](int window) {
-      return set + (window * kTeams + tile.lane / Shape::kLanes) * kDown;
+    auto parts = [&](int block) {
+      return set + (block * kTeams + tile.lane / Shape::kLanes) * kDown;
     };
     auto place = [&](int row) { return u32(kIsWholeStep ? tile.group : tile.row_in_step(row)); };
     const int member = tile.lane % Shape::kLanes;
     TE_UNROLL
     for (int index = 0; index < kOwn * Shape::kPerThread; ++index) {
-      int row = index / Shape::kPerThread, window = index % Shape::kPerThread;
+      int row = index / Shape::kPerThread, block = index % Shape::kPerThread;
       if (member == 0)
-        parts(window)[place(row)] =
-            kIsWholeStep || tile.has_row(step, row) ? in_row.values[row][window] : 0.0f;
+        parts(block)[place(row)] =
+            kIsWholeStep || tile.has_row(step, row) ? in_row.values[row][block] : 0.0f;
     }
     sync_cta();
 
     auto result = in_row;
     TE_UNROLL
     for (int index = 0; index < kOwn * Shape::kPerThread; ++index) {
-      int row = index / Shape::kPerThread, window = index % Shape::kPerThread;
-      const float *first = parts(window) + (kIsWholeStep ? 0 : place(row) / Rows * Rows);
+      int row = index / Shape::kPerThread, block = index % Shape::kPerThread;
+      const float *first = parts(block) + (kIsWholeStep ? 0 : place(row) / Rows * Rows);
       float largest = 0;
       TE_UNROLL
       for (int part = 0; part < kParts; part += Shape::kLanes)
         largest = larger_magnitude<KeepsNaN>(largest, first[u32(part + member) % kParts]);
-      result.values[row][window] = largest_among_lanes<Shape::kLanes, KeepsNaN>(largest);
+      result.values[row][block] = largest_among_lanes<Shape::kLanes, KeepsNaN>(largest);
     }
     return result;
   }
@@ -153,32 +152,32 @@ struct ColumnMaxima<false, Bf16Fragment<Rows, Vectors>> {
   TE_DEVICE float at(int column) const { return fabsf(values.widened(column)); }
 };
 
-// Windows of `Rows` rows in a single column. Each thread takes the largest of its own rows in a
-// window, and then that of the parts that all teams have left in shared memory.
+// Blocks of `Rows` rows in a single column. Each thread takes the largest of its own rows in a
+// block, and then that of the parts that all teams have left in shared memory.
 template <int Rows, bool KeepsNaN, class Memory, class Tile, class Value>
-TE_DEVICE auto column_max(const Tile &tile, int step, const Value &value) {
+TE_DEVICE auto column_amax(const Tile &tile, int step, const Value &value) {
   static_assert(Tile::kStepRows % Rows == 0);
   using Piece = ColumnMaxima<KeepsNaN, Value>;
   constexpr int kParts = kLeast<Tile::kGroups, Rows>, kOwn = Rows / kParts;
-  constexpr int kWindows = Tile::kRows / kOwn, kPieces = Tile::kVectors * kVector / Piece::kColumns;
+  constexpr int kBlocks = Tile::kRows / kOwn, kPieces = Tile::kVectors * kVector / Piece::kColumns;
   constexpr int kAcross = Tile::kSlots / Piece::kColumns, kTeam = kAcross / kPieces;
   // Steps use two sets in turn, so that no barrier has to follow the reads.
-  constexpr int kSet = kWindows * Tile::kGroups * kAcross;
+  constexpr int kSet = kBlocks * Tile::kGroups * kAcross;
   Piece *set =
       Memory::template array<Piece, 2 * kSet>() + (step & 1) * kSet + u32(thread_index()) % kTeam;
   TE_UNROLL
-  for (int index = 0; index < kWindows * kPieces; ++index) {
-    int window = index / kPieces, piece = index % kPieces;
+  for (int index = 0; index < kBlocks * kPieces; ++index) {
+    int block = index / kPieces, piece = index % kPieces;
     Piece largest = {};
     TE_UNROLL
-    for (int row = window * kOwn; row < (window + 1) * kOwn; ++row)
+    for (int row = block * kOwn; row < (block + 1) * kOwn; ++row)
       if (tile.has_row(step, row))
         largest.raise(Piece::of(value, row, piece * Piece::kColumns));
-    set[(window * Tile::kGroups + tile.group) * kAcross + piece * kTeam] = largest;
+    set[(block * Tile::kGroups + tile.group) * kAcross + piece * kTeam] = largest;
   }
   sync_cta();
 
-  Fragment<kWindows == 1 ? 1 : Tile::kRows, Tile::kVectors * kVector> result;
+  Fragment<kBlocks == 1 ? 1 : Tile::kRows, Tile::kVectors * kVector> result;
   const Piece *first = set + u32(tile.group) / kParts * kParts * kAcross;
   TE_UNROLL
   for (int index = 0; index < result.kRows * kPieces; ++index) {
@@ -197,9 +196,9 @@ TE_DEVICE auto column_max(const Tile &tile, int step, const Value &value) {
 
 enum class Order { compact, swizzled, swizzled_transposed };
 
-// #te_kernel.windows, for a section that starts at `Row` and `Column` of the tensor.
+// #te_kernel.scale_array, for a tile program that starts at `Row` and `Column` of the tensor.
 template <int Rows, i64 Columns, i64 Row, i64 Column, Order Kind>
-struct Windows {
+struct ScaleArray {
   static constexpr int kRows = Rows;
   static constexpr i64 kColumns = Columns, kRow = Row, kColumn = Column;
   i64 offset, first_stride, second_stride;
@@ -218,18 +217,18 @@ struct Windows {
 
   // The array of one group, if each has its own and `first_stride` is the size of a tile's part.
   template <class Group>
-  TE_DEVICE Windows restarted(const Group &group) const {
+  TE_DEVICE ScaleArray restarted(const Group &group) const {
     const i64 step = 128 / (Kind == Order::swizzled ? Columns : Rows) / 4 * second_stride;
     return {offset + group.first_tile * (first_stride - step), group.tiles * step, second_stride};
   }
 
-  // The windows that fill a group's last tile have entries too.
+  // The blocks that fill a group's last tile have entries too.
   template <class Tile>
   static TE_DEVICE bool has_row(const Tile &tile, int step, int row) {
     return Tile::kFillsBand && Rows > 1 ? tile.has_group() : tile.has_row(step, row);
   }
 
-  // The columns of a thread that surely share a window.
+  // The columns of a thread that surely share a block.
   template <class Tile>
   static constexpr int kRepeat =
       Tile::kAlignedVectors && (Columns | Column) % kVector == 0 ? kVector : 1;
@@ -254,12 +253,12 @@ public:
            layout.index((kAddsUp ? 0 : down) + below(row), (kAddsUp ? 0 : across) + right(column));
   }
 
-  // False only where no thread's element starts a window.
-  static TE_DEVICE bool may_start_window(int row, int column) {
+  // False only where no thread's element starts a block.
+  static TE_DEVICE bool may_start_block(int row, int column) {
     return !kAddsUp || is_corner(below(row), right(column));
   }
 
-  TE_DEVICE bool starts_window(int row, int column) const {
+  TE_DEVICE bool starts_block(int row, int column) const {
     return kAddsUp ? is_corner(down, across) : is_corner(down + below(row), across + right(column));
   }
 
@@ -285,10 +284,10 @@ private:
   T *first;
 };
 
-// Writes the value at each window's first row and column.
+// Writes the value at each block's first row and column.
 template <class Tile, class T, class Layout, class Value>
-TE_DEVICE void store_windows(const Tile &tile, int step, T *buffer, const Layout &layout,
-                             const Value &value) {
+TE_DEVICE void store_scales(const Tile &tile, int step, T *buffer, const Layout &layout,
+                            const Value &value) {
   static_assert(sizeof(T) == 1 || is_same<T, float>);
   const Entries<Tile, Layout, T> entries(tile, step, buffer, layout);
   TE_UNROLL
@@ -296,11 +295,11 @@ TE_DEVICE void store_windows(const Tile &tile, int step, T *buffer, const Layout
     TE_UNROLL
     for (int column = 0; column < Tile::kVectors * kVector;
          column += Layout::template kRepeat<Tile>) {
-      if (!entries.may_start_window(row, column))
+      if (!entries.may_start_block(row, column))
         continue;
       Vector<T> entry = {};
       entry.insert(0, narrow<T>(value.at(row, column)));
-      store_entry_if<sizeof(T)>(entries.starts_window(row, column) &&
+      store_entry_if<sizeof(T)>(entries.starts_block(row, column) &&
                                     Layout::has_row(tile, step, row) &&
                                     tile.has_column(column / kVector, column % kVector),
                                 entries.at(row, column), entry.words[0]);
@@ -308,11 +307,11 @@ TE_DEVICE void store_windows(const Tile &tile, int step, T *buffer, const Layout
   }
 }
 
-// te_kernel.load_windows. Like a Reader, it is a step ahead if the schedule prefetches.
+// te_kernel.load_scales. Like a Reader, it is a step ahead if the schedule prefetches.
 template <class Tile, class Layout, class T>
-class WindowReader {
+class ScaleReader {
 public:
-  TE_DEVICE WindowReader(const Tile &tile, const T *buffer, const Layout &layout)
+  TE_DEVICE ScaleReader(const Tile &tile, const T *buffer, const Layout &layout)
       : tile(tile), buffer(buffer), layout(layout) {
     fetch(0);
   }
@@ -331,9 +330,9 @@ public:
 
 private:
   static constexpr int kRepeat = Layout::template kRepeat<Tile>;
-  static constexpr bool kOneWindowDown =
+  static constexpr bool kOneBlockDown =
       Layout::kRows % Tile::kStepRows == 0 && Layout::kRow % Tile::kStepRows == 0;
-  static constexpr int kRows = kOneWindowDown ? 1 : Tile::kRows;
+  static constexpr int kRows = kOneBlockDown ? 1 : Tile::kRows;
   static constexpr int kEntries = Tile::kVectors * kVector / kRepeat;
 
   static TE_DEVICE float widen_entry(u32 bits) {

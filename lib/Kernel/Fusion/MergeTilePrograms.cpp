@@ -5,7 +5,7 @@ using namespace mlir::te;
 using namespace mlir::te::kernel;
 
 template <class Load>
-static bool share(SectionOp a, SectionOp b) {
+static bool share(TileProgramOp a, TileProgramOp b) {
   for (Load first : a.getOps<Load>())
     for (Load second : b.getOps<Load>())
       if (first.getType().getVariation() == Variation::Full &&
@@ -15,16 +15,17 @@ static bool share(SectionOp a, SectionOp b) {
   return false;
 }
 
-/// Whether a section with groups would write the same if it also ran over the rows of no group.
-static bool canRunInGaps(SectionOp section) {
-  return !section.getTable() || section.getGaps() ||
-         llvm::all_of(*section.getBody(), [](Operation &op) {
+/// Whether a tile program with groups would write the same if it also ran over the rows of no
+/// group.
+static bool canRunInGaps(TileProgramOp tileProgram) {
+  return !tileProgram.getTable() || tileProgram.getGaps() ||
+         llvm::all_of(*tileProgram.getBody(), [](Operation &op) {
            return isa<TransposedOp>(op) || isMemoryEffectFree(&op) || isGrouped(&op) ||
                   getGroupStride(&op) != 0;
          });
 }
 
-static bool haveCommonRows(SectionOp a, SectionOp b) {
+static bool haveCommonRows(TileProgramOp a, TileProgramOp b) {
   if (a.getRows() != b.getRows())
     return false;
   if (!a.getGroups() || (b.getGroups() && b.getGaps()))
@@ -37,11 +38,13 @@ static bool haveCommonRows(SectionOp a, SectionOp b) {
          (!a.getGaps() || canRunInGaps(b));
 }
 
-static void mergeInto(SectionOp earlier, SectionOp later) {
+static void mergeInto(TileProgramOp earlier, TileProgramOp later) {
   if (later.getSegment())
     earlier.setSegment(later.getSegment());
-  auto takesAllRows = [](SectionOp section) { return !section.getGroups() || section.getGaps(); };
-  if (SectionOp grouped = later.getGroups() ? later : earlier; grouped.getGroups())
+  auto takesAllRows = [](TileProgramOp tileProgram) {
+    return !tileProgram.getGroups() || tileProgram.getGaps();
+  };
+  if (TileProgramOp grouped = later.getGroups() ? later : earlier; grouped.getGroups())
     earlier.setGrouping(int64_t(*grouped.getGroups()), grouped.getTable(),
                         takesAllRows(earlier) || takesAllRows(later));
   earlier.getBody()->getOperations().splice(earlier.getBody()->end(),
@@ -49,18 +52,18 @@ static void mergeInto(SectionOp earlier, SectionOp later) {
   later.erase();
 }
 
-static bool canMerge(SectionOp a, SectionOp b, const Target &target) {
+static bool canMerge(TileProgramOp a, TileProgramOp b, const Target &target) {
   if (a.getColumns() != b.getColumns() || !haveCommonRows(a, b) ||
-      !(share<LoadOp>(a, b) || share<LoadWindowsOp>(a, b)))
+      !(share<LoadOp>(a, b) || share<LoadScalesOp>(a, b)))
     return false;
   std::optional<Demands> both = Demands::combine(Demands::of(a), Demands::of(b));
   return both && both->findObstacle(target).empty();
 }
 
-static bool mergeTwoSections(Block *body, const Target &target) {
-  SmallVector<SectionOp> sections = llvm::to_vector(body->getOps<SectionOp>());
-  for (auto [index, later] : llvm::enumerate(sections)) {
-    for (SectionOp earlier : ArrayRef(sections).take_front(index)) {
+static bool mergeTwoTilePrograms(Block *body, const Target &target) {
+  SmallVector<TileProgramOp> tilePrograms = llvm::to_vector(body->getOps<TileProgramOp>());
+  for (auto [index, later] : llvm::enumerate(tilePrograms)) {
+    for (TileProgramOp earlier : ArrayRef(tilePrograms).take_front(index)) {
       if (!canMerge(earlier, later, target))
         continue;
       mergeInto(earlier, later);
@@ -70,7 +73,7 @@ static bool mergeTwoSections(Block *body, const Target &target) {
   return false;
 }
 
-void kernel::mergeSections(Block *body, const Target &target) {
-  while (mergeTwoSections(body, target))
+void kernel::mergeTilePrograms(Block *body, const Target &target) {
+  while (mergeTwoTilePrograms(body, target))
     ;
 }
