@@ -9,17 +9,17 @@ using namespace mlir::te::kernel;
 static constexpr int64_t kScaleBlock = 128;
 
 LogicalResult TilingAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t columns,
-                                 int64_t stages, int64_t cluster, int64_t stripe, int64_t threads,
-                                 int64_t registers) {
+                                 int64_t stages, int64_t cluster, int64_t rasterGroup,
+                                 int64_t threads, int64_t registers) {
   if (!llvm::is_contained({128, 256}, columns) || !llvm::is_contained({1, 2}, cluster) ||
       !llvm::is_contained({64, 128, 256}, threads))
     return emitError() << "a tiling has 128 or 256 columns, a cluster of 1 or 2, and 64, 128 or "
                           "256 threads";
   if (stages < 2 || stages > 8 || registers < 96 || registers > 232 || registers % 8 != 0)
     return emitError() << "a tiling has 2 to 8 stages, and 96 to 232 registers in steps of 8";
-  if (stripe <= 0 || stripe > (1 << 16) || stripe % (cluster * kRows) != 0)
-    return emitError() << "a stripe is at most 65536 rows in steps of " << cluster * kRows
-                       << ", not " << stripe;
+  if (rasterGroup <= 0 || rasterGroup > (1 << 16) || rasterGroup % (cluster * kRows) != 0)
+    return emitError() << "a raster group is at most 65536 rows in steps of " << cluster * kRows
+                       << ", not " << rasterGroup;
   return success();
 }
 
@@ -41,21 +41,21 @@ SmallVector<int64_t, 2> kernel::getAccumulatorColumns(TileProgramOp tileProgram)
 static Type getElement(Value buffer) { return cast<BufferType>(buffer.getType()).getElementType(); }
 
 AffineExpr MainloopOp::getProductRows() {
-  return getSizes().getResult(0) * (getGrouping() == Grouping::Depth ? int64_t(getGroups()) : 1);
+  return getSizes().getResult(0) * (getGrouping() == Grouping::K ? int64_t(getGroups()) : 1);
 }
 
 std::pair<AffineExpr, AffineExpr> MainloopOp::getStoredShape(unsigned operand,
                                                              const ProgramDims &dims) {
-  AffineExpr rows = getSizes().getResult(operand), depth = getSizes().getResult(2);
+  AffineExpr rows = getSizes().getResult(operand), k = getSizes().getResult(2);
   auto pad = [&](AffineExpr &size) {
     AffineExpr bound = getAffineConstantExpr(dims.getBound(size), getContext());
     size = getMostTiles(bound, int64_t(getGroups()), /*gaps=*/false) * kGroupTileRows;
   };
-  if (getScaling() != Scaling::None && getGrouping() == Grouping::Depth)
-    pad(depth);
+  if (getScaling() != Scaling::None && getGrouping() == Grouping::K)
+    pad(k);
   if (getScaling() != Scaling::None && getGrouping() == Grouping::Rows && operand == 0)
     pad(rows);
-  return isTransposed(operand) ? std::pair(depth, rows) : std::pair(rows, depth);
+  return isTransposed(operand) ? std::pair(k, rows) : std::pair(rows, k);
 }
 
 /// Whether a tile program cuts its rows into tiles where the product does.
@@ -65,7 +65,7 @@ static bool hasSameTiles(MainloopOp gemm, TileProgramOp tileProgram) {
            tileProgram.getTable() ==
                (gemm.getGrouping() == Grouping::Rows ? gemm.getTable() : nullptr);
   return gemm.getGrouping() == Grouping::None ||
-         (gemm.getGrouping() == Grouping::Depth &&
+         (gemm.getGrouping() == Grouping::K &&
           gemm.getSizes().getResult(0).isMultipleOf(TilingAttr::kRows));
 }
 
@@ -114,7 +114,7 @@ static bool hasSoundGroups(MainloopOp gemm) {
   if (bool(gemm.getTable()) != (grouping != Grouping::None) ||
       strides != (grouping == Grouping::Rows ? 2 : 0))
     return false;
-  if (grouping == Grouping::Depth && gemm.getScaling() == Scaling::None)
+  if (grouping == Grouping::K && gemm.getScaling() == Scaling::None)
     return gemm.getATransposed() && gemm.getBTransposed();
   return grouping == Grouping::None ? gemm.getGroups() == 1 : !gemm.getATransposed();
 }
@@ -180,7 +180,7 @@ int64_t MainloopOp::getSharedBytes() {
                    kRows * (columns + kSpareColumns) * getElementBytes(getFormat()) +
                    stages * scales * kScaleBytes + (stages + 1) * kBarrierPairBytes;
   return int64_t(llvm::alignTo(front, 1024)) +
-         stages * (kRows + columns) * TilingAttr::kStageDepthBytes;
+         stages * (kRows + columns) * TilingAttr::kStageKBytes;
 }
 
 AffineExpr MainloopOp::getCtas() {

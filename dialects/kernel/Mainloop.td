@@ -14,7 +14,7 @@ def Kernel_ScalingAttr : EnumAttr<Kernel_Dialect, Kernel_Scaling, "scaling">;
 
 def Kernel_Grouping : I32Enum<"Grouping", "the dimension of a product that groups divide", [
     I32EnumCase<"None", 0, "none">, I32EnumCase<"Rows", 1, "rows">,
-    I32EnumCase<"Depth", 2, "depth">]> {
+    I32EnumCase<"K", 2, "k">]> {
   let cppNamespace = "::mlir::te::kernel";
 }
 def Kernel_GroupingAttr : EnumAttr<Kernel_Dialect, Kernel_Grouping, "grouping">;
@@ -25,17 +25,17 @@ def Kernel_TilingAttr : AttrDef<Kernel_Dialect, "Tiling"> {
   let description = [{
     A CTA takes tiles of 128 rows by `columns`, and loads their operands through a ring of
     `stages`. The `cluster` CTAs that lie one below the other share their loads of `b`. Tiles are
-    taken down a `stripe` of rows, then across. `threads` threads run the tile programs, and the
-    threads that multiply have `registers` each.
+    taken down a `raster_group` of rows, then across. `threads` threads run the tile programs, and
+    the threads that multiply have `registers` each.
   }];
   let parameters = (ins "int64_t":$columns, "int64_t":$stages, "int64_t":$cluster,
-                        "int64_t":$stripe, "int64_t":$threads, "int64_t":$registers);
+                        "int64_t":$raster_group, "int64_t":$threads, "int64_t":$registers);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     static constexpr int64_t kRows = 128;
     /// A stage holds this much of each row of both operands.
-    static constexpr int64_t kStageDepthBytes = 128;
+    static constexpr int64_t kStageKBytes = 128;
     /// With the warps that load and multiply.
     int64_t getCtaThreads() const { return getThreads() / 128 * 128 + 384; }
   }];
@@ -56,7 +56,7 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     With a `grouping`, `table` cuts one dimension into `groups` groups, along which FP8 operands are
     padded as grouped values are. Each group has its own per-tensor scales, `alpha` and `bias`.
     Groups of `rows` have a `b` each; `group_strides` leads from one to the next, and from its block
-    scales to the next. Rows of no group are zero. Groups along the `depth` have `m` rows of the
+    scales to the next. Rows of no group are zero. Groups along `k` have `m` rows of the
     product each, one group below the other.
 
     (C1) It is the first op of its kernel, and the others are scheduled tile programs of the

@@ -37,7 +37,7 @@ static std::string declareGemm(MainloopOp gemm, ArrayRef<std::string> panels) {
   add("kTileColumns", tiling.getColumns());
   add("kStages", tiling.getStages());
   add("kCluster", tiling.getCluster());
-  add("kStripe", tiling.getStripe());
+  add("kRasterGroup", tiling.getRasterGroup());
   add("kEpilogueThreads", tiling.getThreads());
   add("kMathRegisters", tiling.getRegisters());
   add("kEpilogueBytes", gemm.getEpilogueBytes());

@@ -89,7 +89,7 @@ private:
                                 [](LoadOp load) { return bool(load.getSources()); });
     if (!gathers || !getAccumulatorColumns(tileProgram).empty())
       return "cta";
-    return formatv("te::order_by_stripes<Tile>(cta, {0})", spellSize(tileProgram.getBands()));
+    return formatv("te::order_by_raster_groups<Tile>(cta, {0})", spellSize(tileProgram.getBands()));
   }
 
   std::string declareTile(const std::string &schedule) {

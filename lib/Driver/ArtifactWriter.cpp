@@ -337,8 +337,8 @@ private:
     map.pitch_bytes = dims.getBound(gemm.getPitches().getResult(operand)) * bytes;
     map.box_rows = operand == 0 ? kernel::TilingAttr::kRows : gemm.getTiling().getColumns() / 2;
     if (gemm.isTransposed(operand)) {
-      map.box_rows = kernel::TilingAttr::kStageDepthBytes / bytes;
-      map.sliding = gemm.getGrouping() == kernel::Grouping::Depth;
+      map.box_rows = kernel::TilingAttr::kStageKBytes / bytes;
+      map.sliding = gemm.getGrouping() == kernel::Grouping::K;
     }
     if (operand == 1 && gemm.getGroupStrides()) {
       map.layers = gemm.getGroups();

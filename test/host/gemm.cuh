@@ -1,4 +1,4 @@
-// The device library's gemm.cuh, for a CPU: plain loops stand for the loader and the math warps,
+// The device library's gemm.cuh, for a CPU: plain loops stand for the producer and the math warps,
 // and the simulator starts only the epilogue's threads. Tiles, their order and all that tile
 // programs do with them are the real ones.
 
@@ -14,65 +14,64 @@ namespace te {
 // The terms of one stage in one row of an operand, as TMA reads them: with zeros outside the map,
 // and through a sliding map also past the group.
 template <class Gemm, class T, bool Transposed>
-void read_row(const host::TensorMap &map, const Place &place, int layer, int row, int first,
+void read_row(const host::TensorMap &map, const WorkTile &work, int layer, int row, int first,
               float *values) {
-  for (int index = 0; index < kStageDepthBytes / int(sizeof(T)); ++index) {
-    i64 term = place.first_term + first + index;
-    i64 stored_row = Transposed ? term : row, byte = (Transposed ? row : term) * i64(sizeof(T));
-    bool exists = stored_row < map.rows && byte < map.rowBytes &&
-                  !(map.sliding && first + index >= place.depth);
+  for (int index = 0; index < kStageKBytes / int(sizeof(T)); ++index) {
+    i64 k = work.first_k + first + index;
+    i64 stored_row = Transposed ? k : row, byte = (Transposed ? row : k) * i64(sizeof(T));
+    bool exists =
+        stored_row < map.rows && byte < map.rowBytes && !(map.sliding && first + index >= work.k);
     const u8 *element = map.data + layer * map.layerPitch + stored_row * map.pitch + byte;
     values[index] = exists ? widen(*reinterpret_cast<const T *>(element)) : 0.0f;
   }
 }
 
 template <class Gemm>
-float get_scale(const Problem<Gemm> &problem, const Place &place, int row, int column,
+float get_scale(const Problem<Gemm> &problem, const WorkTile &work, int row, int column,
                 int k_block) {
   const Scales &a = problem.a_scales, &b = problem.b_scales;
   if (Gemm::kScaling == Scaling::none || Gemm::kScaling == Scaling::tensor)
     return 1;
-  k_block += place.first_term / kStageDepthBytes;
+  k_block += work.first_k / kStageKBytes;
   int entry = Gemm::kScaling == Scaling::rows_by_rows ? k_block * b.pitch + column
                                                       : column / 128 * b.pitch + k_block;
-  return a.data[k_block * a.pitch + row] * b.data[place.group * b.group_stride + entry];
+  return a.data[k_block * a.pitch + row] * b.data[work.group * b.group_stride + entry];
 }
 
 // What lies outside the product is NaN, since on the GPU it is anything.
 template <class Gemm>
 void multiply_tile(const host::TensorMap &a, const host::TensorMap &b, const Problem<Gemm> &problem,
-                   const Place &place) {
+                   const WorkTile &work) {
   using Result = typename Gemm::Result;
-  constexpr int kDepth = kStageDepthBytes / int(sizeof(typename Gemm::A));
+  constexpr int kStageK = kStageKBytes / int(sizeof(typename Gemm::A));
   constexpr int kHalf = Gemm::kTileColumns / 2;
-  static float left[kTileRows][kDepth], right[kDepth], sums[kTileRows][Gemm::kTileColumns];
-  const int height = place.height < kTileRows ? place.height : kTileRows;
-  const int layer = Gemm::kGrouping == Grouping::rows ? place.group : 0;
-  auto column_at = [&](int index) { return place.halves[index / kHalf] + index % kHalf; };
+  static float left[kGemmTileRows][kStageK], right[kStageK], acc[kGemmTileRows][Gemm::kTileColumns];
+  const int height = work.height < kGemmTileRows ? work.height : kGemmTileRows;
+  const int layer = Gemm::kGrouping == Grouping::rows ? work.group : 0;
+  auto column_at = [&](int index) { return work.halves[index / kHalf] + index % kHalf; };
 
-  __builtin_memset(sums, 0, sizeof(sums));
-  for (int k_block = 0; k_block * kDepth < place.depth && height > 0; ++k_block) {
+  __builtin_memset(acc, 0, sizeof(acc));
+  for (int k_block = 0; k_block * kStageK < work.k && height > 0; ++k_block) {
     for (int row = 0; row < height; ++row)
-      read_row<Gemm, typename Gemm::A, Gemm::kATransposed>(a, place, 0, place.a_row + row,
-                                                           k_block * kDepth, left[row]);
+      read_row<Gemm, typename Gemm::A, Gemm::kATransposed>(a, work, 0, work.a_row + row,
+                                                           k_block * kStageK, left[row]);
     for (int index = 0; index < Gemm::kTileColumns; ++index) {
       if (column_at(index) >= problem.columns)
         continue;
-      read_row<Gemm, typename Gemm::B, Gemm::kBTransposed>(b, place, layer, column_at(index),
-                                                           k_block * kDepth, right);
+      read_row<Gemm, typename Gemm::B, Gemm::kBTransposed>(b, work, layer, column_at(index),
+                                                           k_block * kStageK, right);
       for (int row = 0; row < height; ++row)
-        sums[row][index] += host::dot(left[row], right, kDepth) *
-                            get_scale(problem, place, place.a_row + row, column_at(index), k_block);
+        acc[row][index] += host::dot(left[row], right, kStageK) *
+                           get_scale(problem, work, work.a_row + row, column_at(index), k_block);
     }
   }
 
-  const float factor = place.depth > 0 ? problem.factor(place.group) : 0;
-  for (int row = 0; row < kTileRows; ++row) {
+  const float factor = work.k > 0 ? problem.factor(work.group) : 0;
+  for (int row = 0; row < kGemmTileRows; ++row) {
     for (int index = 0; index < Gemm::kTileColumns; ++index) {
       float value = from_bits(0x7FFFFFFFu);
       if (row < height && column_at(index) < problem.columns)
-        value =
-            fmaf(sums[row][index], factor, widen(problem.bias_at(place.group, column_at(index))));
+        value = fmaf(acc[row][index], factor, widen(problem.bias_at(work.group, column_at(index))));
       *reinterpret_cast<Result *>(shared_memory() + Accumulator<Gemm>::position(row, index)) =
           narrow<Result>(value);
     }
@@ -94,11 +93,11 @@ void gemm(const host::TensorMap *a, const host::TensorMap *b, const Problem<Gemm
   if (!has_work())
     return;
   prologue();
-  for_each_tile(problem, [&](const Place &place) {
+  for_each_tile(problem, [&](const WorkTile &work) {
     if (thread_index() == 0)
-      multiply_tile(*a, *b, problem, place);
+      multiply_tile(*a, *b, problem, work);
     sync_cta();
-    epilogue(Accumulator<Gemm>{place});
+    epilogue(Accumulator<Gemm>{work});
     sync_cta();
   });
 }

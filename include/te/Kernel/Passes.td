@@ -41,8 +41,8 @@ def GenerateGemmsPass : KernelPass<"te-generate-gemms"> {
     `gemms` overrides the model. It is a list of `[PATTERN:]SETTING,...` separated by `/`, for the
     GEMMs whose label contains `PATTERN`; later settings win. A setting is `auto`, `library`, `alone`
     (generated, without an epilogue) or `fused` (with one where it fits), or one of `columns`,
-    `threads`, `cluster` and `stripe` of `#te_kernel.tiling` as `KEY=VALUE`. A GEMM or a fusion
-    that is asked for and cannot be had is a remark.
+    `threads`, `cluster` and `stripe` (the `raster_group`) of `#te_kernel.tiling` as `KEY=VALUE`. A
+    GEMM or a fusion that is asked for and cannot be had is a remark.
   }];
   let options = [TargetOption,
                  Option<"gemms", "gemms", "std::string", "", "Which GEMMs are generated">,

@@ -19,14 +19,14 @@ static int64_t getBound(MainloopOp gemm, unsigned size, const ProgramDims &dims)
   auto groups = int64_t(gemm.getGroups());
   if (size == 0 && gemm.getGrouping() == Grouping::Rows)
     return bound + groups * kTileRows / 2;
-  return size == 2 && gemm.getGrouping() == Grouping::Depth ? bound / groups + 1 : bound;
+  return size == 2 && gemm.getGrouping() == Grouping::K ? bound / groups + 1 : bound;
 }
 
 /// The cycles that a multiprocessor's tensor cores take for each element of the product.
 static double getCyclesPerElement(MainloopOp gemm, const ProgramDims &dims) {
   constexpr double kBytesPerCycle = 4096;
   int64_t bytes = getBound(gemm, 2, dims) * getElementBytes(gemm.getA().getType().getElementType());
-  return double(llvm::alignTo(bytes, TilingAttr::kStageDepthBytes)) / kBytesPerCycle;
+  return double(llvm::alignTo(bytes, TilingAttr::kStageKBytes)) / kBytesPerCycle;
 }
 
 bool kernel::isCopy(TileProgramOp tileProgram) {
@@ -111,7 +111,7 @@ double kernel::estimateCycles(KernelOp tiled, const ProgramDims &dims) {
   constexpr double kStoredPerCycle = 16;
   MainloopOp gemm = tiled.getMainloop();
   TilingAttr tiling = gemm.getTiling();
-  // Two warps share their schedulers with the loader, and hide no latency.
+  // Two warps share their schedulers with the producer, and hide no latency.
   int64_t threads = tiling.getThreads();
   double usefulThreads = threads == 64 ? 44 : threads == 128 ? 128 : 210;
   // Each instruction also delays the math warps, most where they add up sums themselves.

@@ -22,9 +22,9 @@ struct Factor {
     bool isColumnwise = direction == Direction::Columnwise;
     rows = dims.getElements(getRowShape(type)).floorDiv(std::max<int64_t>(stacked, 1));
     int64_t groupRows = stacked ? dims.getBound(rows) : 0;
-    depth = dims.getElements(getShape(type).back());
+    k = dims.getElements(getShape(type).back());
     if (isColumnwise)
-      std::swap(rows, depth);
+      std::swap(rows, k);
     isAligned = getPackedBytes(getElementType(type), view.offset | view.pitch) % 16 == 0;
     if (!quantized) {
       isTransposed = isColumnwise;
@@ -38,7 +38,7 @@ struct Factor {
   }
 
   View view;
-  AffineExpr rows, depth, scalePitch;
+  AffineExpr rows, k, scalePitch;
   int64_t groupStride, scaleOffset = 0, scaleGroupStride = 0;
   bool isAligned, isTransposed = false, hasBlockScales = false, hasSquareBlocks = false;
 
@@ -81,7 +81,7 @@ private:
     if constexpr (requires { op.getGroups(); })
       table = op.getGroups();
     Grouping grouping = !table                            ? Grouping::None
-                        : op.getRole() == GemmRole::Wgrad ? Grouping::Depth
+                        : op.getRole() == GemmRole::Wgrad ? Grouping::K
                                                           : Grouping::Rows;
     int64_t groups = table ? cast<GroupsType>(table.getType()).getCount() : 1;
     int64_t stacked = grouping == Grouping::Rows ? groups : 0;
@@ -121,10 +121,10 @@ StringRef kernel::findObstacle(Operation *op, const ProgramDims &dims) {
 
   // The device library counts rows, bytes of a row, tiles and scales in 32 bits.
   constexpr int64_t kLargest = 1 << 24;
-  int64_t m = dims.getBound(gemm.a.rows), n = getColumns(result), k = dims.getBound(gemm.a.depth);
+  int64_t m = dims.getBound(gemm.a.rows), n = getColumns(result), k = dims.getBound(gemm.a.k);
   if (std::min({m, n, k}) == 0 || std::max({m, n, k, gemm.groups * kGroupTileRows}) > kLargest)
     return "it is empty or too large";
-  int64_t eachGroup = n * (gemm.grouping == Grouping::Depth ? m : k);
+  int64_t eachGroup = n * (gemm.grouping == Grouping::K ? m : k);
   int64_t most = 64 * kLargest * 128;
   return std::max({m * n, m * k, n * k}) > most || eachGroup > most / gemm.groups
              ? "it is too large"
@@ -175,7 +175,7 @@ static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dim
   if (gemm.grouping == Grouping::Rows)
     groupStrides = builder.getDenseI64ArrayAttr({b.groupStride, b.scaleGroupStride});
   MainloopOp::create(builder, op->getLoc(), aParts.front(), bParts.front(), scales, gemm.bias,
-                     gemm.alpha, gemm.table, dims.getMap({a.rows, b.rows, a.depth}), offsets,
+                     gemm.alpha, gemm.table, dims.getMap({a.rows, b.rows, a.k}), offsets,
                      dims.getMap(pitches), gemm.scaling, gemm.split,
                      getElementType(op->getResultTypes().front()), anyTiling, a.isTransposed,
                      b.isTransposed, gemm.grouping, gemm.groups, groupStrides);

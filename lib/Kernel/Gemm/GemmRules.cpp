@@ -30,7 +30,7 @@ static bool applySetting(StringRef setting, GemmChoice &choice) {
          (key == "threads" && take(choice.threads, {64, 128, 256})) ||
          (key == "cluster" && take(choice.cluster, {1, 2})) ||
          (key == "stages" && take(choice.stages, {2, 3, 4, 5, 6})) ||
-         (key == "stripe" && take(choice.stripe, {256, 512, 1024, 2048, 4096, 8192}));
+         (key == "stripe" && take(choice.rasterGroup, {256, 512, 1024, 2048, 4096, 8192}));
 }
 
 llvm::Expected<GemmRules> GemmRules::parse(StringRef text) {

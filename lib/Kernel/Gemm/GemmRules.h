@@ -14,11 +14,11 @@ enum class GemmUse : uint8_t { Auto, Library, Alone, Fused };
 /// What the rules say of one GEMM. The cost model chooses the rest.
 struct GemmChoice {
   GemmUse use = GemmUse::Auto;
-  std::optional<int64_t> columns, threads, cluster, stripe, stages;
+  std::optional<int64_t> columns, threads, cluster, rasterGroup, stages;
   /// For cuBLASLt, as the runtime names it.
   std::string algorithm;
 
-  bool hasTiling() const { return columns || threads || cluster || stripe || stages; }
+  bool hasTiling() const { return columns || threads || cluster || rasterGroup || stages; }
 };
 
 class GemmRules {

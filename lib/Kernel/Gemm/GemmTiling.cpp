@@ -17,9 +17,9 @@ static std::pair<int64_t, int64_t> shareRegisters(MainloopOp gemm, int64_t colum
   else if (gemm.hasBlockScales() || (gemm.getSplit() && gemm.getBias()))
     math += 8;
   math = std::max(math, atLaunch);
-  int64_t left = atLaunch * (teams + 3) - 2 * math, loader = 24;
-  loader += (gemm.hasBlockScales() ? 8 : 0) + (gemm.getTable() ? 8 : 0);
-  return {math, teams == 0 ? left : (left - loader) / teams / 8 * 8};
+  int64_t left = atLaunch * (teams + 3) - 2 * math, producer = 24;
+  producer += (gemm.hasBlockScales() ? 8 : 0) + (gemm.getTable() ? 8 : 0);
+  return {math, teams == 0 ? left : (left - producer) / teams / 8 * 8};
 }
 
 /// The registers with which a tile program does not spill, with one row at a time.
@@ -78,8 +78,8 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
     for (int64_t stages = choice.stages.value_or(6);
          stages >= choice.stages.value_or(columns == 128 ? 4 : 3); --stages) {
       gemm.setTilingAttr(TilingAttr::get(kernel.getContext(), columns, stages,
-                                         choice.cluster.value_or(2), choice.stripe.value_or(2048),
-                                         threads, math));
+                                         choice.cluster.value_or(2),
+                                         choice.rasterGroup.value_or(2048), threads, math));
       if (gemm.getSharedBytes() <= target.sharedBytes)
         return llvm::all_of(tilePrograms, [&](TileProgramOp tileProgram) {
           return tileProgram.getOps<AccumulatorOp>().empty() ||

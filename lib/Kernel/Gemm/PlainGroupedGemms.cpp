@@ -18,8 +18,8 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-constexpr int64_t kThreads = 256, kTileColumns = 64, kTileDepth = 16;
-constexpr int64_t kSharedBytes = kTileDepth * (kGroupTileRows + kTileColumns + 2) * sizeof(float);
+constexpr int64_t kThreads = 256, kTileColumns = 64, kTileK = 16;
+constexpr int64_t kSharedBytes = kTileK * (kGroupTileRows + kTileColumns + 2) * sizeof(float);
 
 static SmallVector<int64_t> describeFactor(Type type, Direction direction, bool isStacked) {
   auto quantized = dyn_cast<QuantizedType>(type);

@@ -56,7 +56,7 @@ public:
 
   DeviceCall describe(RouteOp op) {
     DeviceCall deviceCall = describeScores("route", op);
-    deviceCall.parameters.push_back(placeOf(op.getLogits()));
+    deviceCall.parameters.push_back(viewOf(op.getLogits()));
     deviceCall.buffers = {read(op.getLogits()), call.write(op.getWeights()),
                           call.write(op.getExperts())};
     return deviceCall;
@@ -64,7 +64,7 @@ public:
 
   DeviceCall describe(RouteGradOp op) {
     DeviceCall deviceCall = describeScores("route_grad", op);
-    deviceCall.parameters.append({placeOf(op.getGrad()), placeOf(op.getLogits())});
+    deviceCall.parameters.append({viewOf(op.getGrad()), viewOf(op.getLogits())});
     deviceCall.buffers = {read(op.getGrad()), read(op.getLogits()), read(op.getExperts()),
                           call.write(op)};
     return deviceCall;
@@ -88,8 +88,8 @@ public:
     return {.callee = "unpermute",
             .header = "moe/routing.cuh",
             .parameters = {number(width), columnsOf(op), columnsOf(op.getRows()),
-                           builder.getBoolAttr(bool(op.getWeights())), placeOf(op.getInput()),
-                           placeOf(weights)},
+                           builder.getBoolAttr(bool(op.getWeights())), viewOf(op.getInput()),
+                           viewOf(weights)},
             .buffers = {read(op.getInput()), read(op.getRows()), read(weights), call.write(op)},
             .sizes = {rowsOf(op)},
             .ctas = elementsOf(op).ceilDiv(kThreads * width)};
@@ -100,7 +100,7 @@ public:
     return {.callee = "permuted_dot",
             .header = "moe/routing.cuh",
             .parameters = {number(width), columnsOf(op.getTokens()), columnsOf(op),
-                           placeOf(op.getTokens()), placeOf(op.getPermuted())},
+                           viewOf(op.getTokens()), viewOf(op.getPermuted())},
             .buffers = {read(op.getTokens()), read(op.getPermuted()), read(op.getRows()),
                         call.write(op)},
             .sizes = {elementsOf(op)},
@@ -182,7 +182,7 @@ public:
     int64_t width = getAccessWidth(op.getInput());
     return {.callee = "select_rows",
             .header = "moe/dispatch.cuh",
-            .parameters = {number(width), columnsOf(op), placeOf(op.getInput())},
+            .parameters = {number(width), columnsOf(op), viewOf(op.getInput())},
             .buffers = {read(op.getInput()), read(op.getSources()), call.write(op)},
             .sizes = {rowsOf(op.getInput()), rowsOf(op)},
             .ctas = elementsOf(op).ceilDiv(kThreads * width)};
@@ -192,7 +192,7 @@ public:
     int64_t width = getAccessWidth(op.getInput());
     return {.callee = "clear_padding",
             .header = "attention/attention.cuh",
-            .parameters = {number(kThreads), number(width), columnsOf(op), placeOf(op.getInput())},
+            .parameters = {number(kThreads), number(width), columnsOf(op), viewOf(op.getInput())},
             .buffers = {read(op.getInput()), read(op.getLengths()), call.write(op)},
             .sizes = {rowsOf(op), dims.getElements(getShape(op.getType())[1])},
             .ctas = elementsOf(op).ceilDiv(kThreads * width)};
@@ -265,7 +265,7 @@ private:
   AffineExpr rowsOf(Value value) { return dims.getElements(getRowShape(value.getType())); }
   AffineExpr elementsOf(Value value) { return dims.getElements(getShape(value.getType())); }
 
-  Attribute placeOf(Value value) {
+  Attribute viewOf(Value value) {
     View view = resolveView(value);
     return builder.getDenseI64ArrayAttr({view.offset, view.pitch});
   }

@@ -5,7 +5,7 @@ te_kernel.kernel @mainloop_c1 {
 ^bb0(%a: !matrix, %b: !matrix):
   // expected-error @+1 {{has no tile program that reads its product}}
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
-      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
   te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
@@ -20,7 +20,7 @@ te_kernel.kernel @mainloop_c2 {
 ^bb0(%a: !matrix, %b: !matrix):
   // expected-error @+1 {{an offset for each operand}}
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
-      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
   te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
@@ -35,7 +35,7 @@ te_kernel.kernel @mainloop_c2_groups {
 ^bb0(%a: !matrix, %b: !matrix):
   // expected-error @+1 {{needs a table if and only if it has a grouping}}
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
-      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
       {groups = 2, offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
 }
 
@@ -45,7 +45,7 @@ te_kernel.kernel @mainloop_c2_groups {
 te_kernel.kernel @mainloop_c4_groups {
 ^bb0(%a: !matrix, %b: !matrix):
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
-      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
   // expected-error @+1 {{needs the product's groups}}
   te_kernel.tile_program affine_map<() -> (128)> by 128 groups 2
@@ -61,7 +61,7 @@ te_kernel.kernel @mainloop_c3 {
 ^bb0(%a: !matrix, %b: !matrix):
   // expected-error @+1 {{needs aligned}}
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
-      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (68, 64)>} : !matrix, !matrix
   te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
@@ -75,7 +75,7 @@ te_kernel.kernel @mainloop_c3 {
 te_kernel.kernel @mainloop_c4 {
 ^bb0(%a: !matrix, %b: !matrix):
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
-      tiling <columns = 128, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+      tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
   // expected-error @+1 {{needs CTAs that divide a tile}}
   te_kernel.tile_program affine_map<() -> (128)> by 128
@@ -96,4 +96,4 @@ te_kernel.kernel @accumulator_c1 {
 // -----
 
 // expected-error @+1 {{a tiling has 128 or 256 columns}}
-#tiling = #te_kernel.tiling<columns = 64, stages = 4, cluster = 2, stripe = 256, threads = 128, registers = 128>
+#tiling = #te_kernel.tiling<columns = 64, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>

@@ -8,11 +8,11 @@ namespace te {
 
 // A finished tile in shared memory, rounded to the product's type.
 template <class Gemm>
-struct Accumulator : Place {
+struct Accumulator : WorkTile {
   using Element = typename Gemm::Result;
   // With a vector to spare, the eight rows that math warps store at once lie in different banks.
   static constexpr int kRowBytes = (Gemm::kTileColumns + kVector) * int(sizeof(Element));
-  static constexpr int kBytes = kTileRows * kRowBytes;
+  static constexpr int kBytes = kGemmTileRows * kRowBytes;
   // The memory of the tile programs' primitives comes first.
   static constexpr int kOffset = (Gemm::kEpilogueBytes + 127) / 128 * 128;
 
@@ -20,24 +20,24 @@ struct Accumulator : Place {
     return kOffset + row * kRowBytes + column * u32(sizeof(Element));
   }
 
-  // The corner of a tile program's CTA, in a panel's first range of columns (`Part` 0) or its
+  // Where a tile program's tile starts, in a panel's first range of columns (`Part` 0) or its
   // second.
   template <int Part, class Tile>
-  TE_DEVICE u32 corner(const Tile &tile) const {
-    return position(tile.band * Tile::kBand % kTileRows,
+  TE_DEVICE u32 offset_of(const Tile &tile) const {
+    return position(tile.band * Tile::kBand % kGemmTileRows,
                     Part * Gemm::kTileColumns / 2 + u32(tile.first_column) - column);
   }
 
   // Runs the tile program of panel `Index` for each of its CTAs that lies in this tile.
   template <int Index, class Tile, bool Grouped, class Body>
   TE_DEVICE void for_each_cta(Body body) const {
-    static_assert(kTileRows % Tile::kBand == 0 && Tile::kRun == Tile::kRunSlots &&
+    static_assert(kGemmTileRows % Tile::kBand == 0 && Tile::kRun == Tile::kRunSlots &&
                   Tile::kThreads == Gemm::kEpilogueThreads && !Tile::kReversed);
     if (panel != Index || height <= 0)
       return;
     const u32 across = width / Tile::kWidth;
     TE_NO_UNROLL
-    for (u32 index = 0; index < kTileRows / Tile::kBand * across; ++index) {
+    for (u32 index = 0; index < kGemmTileRows / Tile::kBand * across; ++index) {
       u32 band = index / across, run = column / Tile::kWidth + index % across;
       // A grouped tile program has padding to write in the bands below its last row.
       bool is_below = !Grouped && int(band) * Tile::kBand >= height;
@@ -65,7 +65,7 @@ template <int Part, class Gemm, class Tile>
 TE_DEVICE typename Tile::Full read_accumulator(const Accumulator<Gemm> &accumulator,
                                                const Tile &tile, int step) {
   using Stored = Vector<typename Gemm::Result>;
-  const u8 *corner = shared_memory() + accumulator.template corner<Part>(tile);
+  const u8 *first = shared_memory() + accumulator.template offset_of<Part>(tile);
   typename Tile::Full result;
   TE_UNROLL
   for (int row = 0; row < Tile::kRows; ++row) {
@@ -74,7 +74,7 @@ TE_DEVICE typename Tile::Full read_accumulator(const Accumulator<Gemm> &accumula
       Stored stored = {};
       if (tile.has_row(step, row))
         stored =
-            *reinterpret_cast<const Stored *>(corner + tile.row(step, row) * accumulator.kRowBytes +
+            *reinterpret_cast<const Stored *>(first + tile.row(step, row) * accumulator.kRowBytes +
                                               tile.column(vector) * sizeof(Stored) / kVector);
       TE_UNROLL
       for (int element = 0; element < kVector; ++element)
@@ -97,7 +97,7 @@ TE_DEVICE void store_accumulator(const Accumulator<Gemm> &accumulator, const Til
   const i64 left = Tile::kColumns - tile.first_column;
   buffer += Layout::kOffset + tile.first_row * Layout::kPitch + tile.first_column;
   copy_rows_out(reinterpret_cast<u8 *>(buffer), Layout::kPitch * kBytes,
-                accumulator.template corner<Part>(tile), accumulator.kRowBytes, tile.height,
+                accumulator.template offset_of<Part>(tile), accumulator.kRowBytes, tile.height,
                 u32(left < Tile::kWidth ? left : Tile::kWidth) * kBytes);
 }
 

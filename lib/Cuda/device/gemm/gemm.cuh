@@ -1,14 +1,14 @@
 // The GEMM skeleton for sm_90a. A CTA stays on its multiprocessor and takes tile after tile, with
 // three kinds of warpgroup that work at the same time:
 //
-//   loader    one thread keeps a ring of stages filled through TMA;
+//   producer  one thread keeps a ring of stages filled through TMA;
 //   math      two warpgroups multiply 64 rows each, and leave the rounded tile in shared memory;
 //   epilogue  the CTA's first threads run the tile programs on it, during the next products.
 
 #pragma once
 
-#include "gemm/loader.cuh"
-#include "gemm/multiplier.cuh"
+#include "gemm/mma_consumer.cuh"
+#include "gemm/tma_producer.cuh"
 
 #define TE_GEMM_KERNEL(threads, cluster)                                                           \
   extern "C" __global__ void __cluster_dims__(cluster) __launch_bounds__(threads, 1)
@@ -64,27 +64,27 @@ TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> 
   const int warp = warp_index();
   if (warp >= Roles::kFirstMathWarp) {
     set_registers<Roles::kAtLaunch, Gemm::kMathRegisters>();
-    Multiplier<Gemm>(problem, warp - Roles::kFirstMathWarp).run();
+    MmaConsumer<Gemm>(problem, warp - Roles::kFirstMathWarp).run();
     return;
   }
   // All warps of a warpgroup must change their registers at the same instruction.
   if constexpr (Roles::kTeams == 0)
     set_registers<Roles::kAtLaunch, Roles::kLeftover>();
-  if (warp >= Roles::kLoaderWarp) {
+  if (warp >= Roles::kProducerWarp) {
     if constexpr (Roles::kTeams > 0)
-      set_registers<Roles::kAtLaunch, Roles::kLoaderRegisters>();
-    if (warp == Roles::kLoaderWarp && elect_one_lane())
-      run_loader(a, b, problem);
+      set_registers<Roles::kAtLaunch, Roles::kProducerRegisters>();
+    if (warp == Roles::kProducerWarp && elect_one_lane())
+      run_tma_producer(a, b, problem);
   } else {
     if constexpr (Roles::kTeams > 0)
       set_registers<Roles::kAtLaunch, Roles::kEpilogueRegisters>();
     prologue();
     const Pipeline<Gemm> ring;
     u32 parity = 0;
-    for_each_tile(problem, [&](const Place &place) {
+    for_each_tile(problem, [&](const WorkTile &work) {
       ring.tile_full().wait(parity);
       parity ^= 1;
-      epilogue(Accumulator<Gemm>{place});
+      epilogue(Accumulator<Gemm>{work});
       await_copies_out();
       ring.tile_empty().arrive();
     });

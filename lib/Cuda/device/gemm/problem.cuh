@@ -9,15 +9,15 @@
 
 namespace te {
 
-constexpr int kTileRows = kGroupTileRows;
+constexpr int kGemmTileRows = kGroupTileRows;
 // A stage holds this much of each row of both operands, which is one block of FP8 codes.
-constexpr int kStageDepthBytes = 128;
+constexpr int kStageKBytes = 128;
 
 // The scales of `a` and `b`: none, one each, 1 x 128 and 128 x 128, or 1 x 128 for both.
 enum class Scaling { none, tensor, rows_by_blocks, rows_by_rows };
 
 // The dimension that groups divide.
-enum class Grouping { none, rows, depth };
+enum class Grouping { none, rows, k };
 
 // For 1 x 128 scales the entry of (row, k_block) is at row + k_block * pitch, and for 128 x 128
 // scales at row / 128 * pitch + k_block. Four divides the pitch.
@@ -26,18 +26,18 @@ struct Scales {
   int pitch, group_stride;
 };
 
-// The product is `rows` by `columns`, and each element is a sum of `depth` terms. Groups along the
-// depth have such a product each.
+// The product is `rows` by `columns`, and each element is a sum of `k` terms. Groups along
+// k have such a product each.
 template <class Gemm>
 struct Problem {
-  int rows, columns, depth;
+  int rows, columns, k;
   Scales a_scales, b_scales;
   const typename Gemm::Bias *bias;
   const float *alpha;
   const i32 *table;
 
   TE_DEVICE TableGroups<Gemm::kGroups> groups() const {
-    return {table, Gemm::kGrouping == Grouping::rows ? rows : depth};
+    return {table, Gemm::kGrouping == Grouping::rows ? rows : k};
   }
 
   TE_DEVICE typename Gemm::Bias bias_at(int group, int column) const {
@@ -79,12 +79,12 @@ struct Down {
   int height;
   // Rows of no group have no terms.
   int group;
-  int first_term, depth;
+  int first_k, k;
   // Whether all tiles of the cluster have the same `b`.
   bool shares_b;
 };
 
-struct Place : Down, Across {};
+struct WorkTile : Down, Across {};
 
 template <int TileColumns, class Panel, class... Rest>
 struct Panels {
@@ -109,7 +109,7 @@ class Strips {
 public:
   TE_DEVICE explicit Strips(const Problem<Gemm> &problem) : problem(problem) {}
 
-  // Groups along the depth have so many each.
+  // Groups along k have so many each.
   TE_DEVICE u32 count() const {
     if constexpr (Gemm::kGrouping == Grouping::rows) {
       const u32 grouped = problem.groups().grouped_tiles();
@@ -121,20 +121,20 @@ public:
 
   TE_DEVICE Down locate(u32 strip, int group) const {
     const u32 tile = strip * Gemm::kCluster + cta_index() % Gemm::kCluster;
-    const int row = int(tile) * kTileRows;
+    const int row = int(tile) * kGemmTileRows;
     if constexpr (Gemm::kGrouping == Grouping::rows) {
       return locate_in_table(tile);
-    } else if constexpr (Gemm::kGrouping == Grouping::depth) {
-      const Group terms = problem.groups().group(group);
-      return {.row = group * int(tiles()) * kTileRows + row,
+    } else if constexpr (Gemm::kGrouping == Grouping::k) {
+      const Group range = problem.groups().group(group);
+      return {.row = group * int(tiles()) * kGemmTileRows + row,
               .a_row = row,
               .height = problem.rows - row,
               .group = group,
-              .first_term = kPadded ? int(terms.first_tile) * kTileRows : int(terms.first_row),
-              .depth = int(terms.rows),
+              .first_k = kPadded ? int(range.first_tile) * kGemmTileRows : int(range.first_row),
+              .k = int(range.rows),
               .shares_b = true};
     } else {
-      return {row, row, problem.rows - row, 0, 0, problem.depth, true};
+      return {row, row, problem.rows - row, 0, 0, problem.k, true};
     }
   }
 
@@ -145,7 +145,7 @@ private:
   static TE_DEVICE u32 strips_of(u32 tiles) {
     return (tiles + Gemm::kCluster - 1) / Gemm::kCluster;
   }
-  TE_DEVICE u32 tiles() const { return (u32(problem.rows) + kTileRows - 1) / kTileRows; }
+  TE_DEVICE u32 tiles() const { return (u32(problem.rows) + kGemmTileRows - 1) / kGemmTileRows; }
 
   // The tiles of no group come last, and start a strip of their own.
   TE_DEVICE Down locate_in_table(u32 tile) const {
@@ -154,30 +154,30 @@ private:
     if (tile >= filled) {
       tile -= filled - grouped;
       const int height = tile < groups.all_tiles() ? int(groups.tile(tile).height) : 0;
-      return {int(tile) * kTileRows, 0, height, kNoGroup, 0, 0, true};
+      return {int(tile) * kGemmTileRows, 0, height, kNoGroup, 0, 0, true};
     }
     auto at = [&](u32 index) { return groups.tile(index < grouped ? index : grouped - 1); };
     const GroupTile own = at(tile);
-    return {.row = int(tile) * kTileRows,
-            .a_row = kPadded ? int(tile) * kTileRows : int(own.first_row),
+    return {.row = int(tile) * kGemmTileRows,
+            .a_row = kPadded ? int(tile) * kGemmTileRows : int(own.first_row),
             .height = tile < grouped ? int(own.height) : 0,
             .group = own.group,
-            .first_term = 0,
-            .depth = problem.depth,
+            .first_k = 0,
+            .k = problem.k,
             .shares_b = at(tile ^ (Gemm::kCluster - 1)).group == own.group};
   }
 
   const Problem<Gemm> &problem;
 };
 
-// Calls `visit` with each tile of this CTA. Clusters go down a stripe of kStripe rows before they
-// move across, so that the stripe of `a` stays in L2, and every other stripe runs backwards to find
-// the last columns of `b` still there.
+// Calls `visit` with each tile of this CTA. Clusters go down a raster group of kRasterGroup rows
+// before they move across, so that the raster group of `a` stays in L2, and every other raster
+// group runs backwards to find the last columns of `b` still there.
 template <class Gemm, class Visit>
 TE_DEVICE void for_each_tile(const Problem<Gemm> &problem, Visit visit) {
   constexpr u32 kAcross = Gemm::Panels::kAcross;
-  constexpr u32 kStripe = Gemm::kStripe / (Gemm::kCluster * kTileRows);
-  constexpr u32 kProducts = Gemm::kGrouping == Grouping::depth ? Gemm::kGroups : 1;
+  constexpr u32 kRasterGroup = Gemm::kRasterGroup / (Gemm::kCluster * kGemmTileRows);
+  constexpr u32 kProducts = Gemm::kGrouping == Grouping::k ? Gemm::kGroups : 1;
   const Strips<Gemm> strips(problem);
   const u32 down = strips.count();
   TE_NO_UNROLL
@@ -185,11 +185,12 @@ TE_DEVICE void for_each_tile(const Problem<Gemm> &problem, Visit visit) {
        next += cta_count() / Gemm::kCluster) {
     u32 product = kProducts > 1 ? next / (down * kAcross) : 0;
     u32 index = next - product * down * kAcross;
-    u32 stripe = index / (kStripe * kAcross), inside = index % (kStripe * kAcross);
-    u32 left = down - stripe * kStripe, height = left < kStripe ? left : kStripe;
-    u32 across = stripe % 2 ? kAcross - 1 - inside / height : inside / height;
-    visit(Place{strips.locate(stripe * kStripe + inside % height, int(product)),
-                Gemm::Panels::locate(int(across))});
+    u32 raster_group = index / (kRasterGroup * kAcross), inside = index % (kRasterGroup * kAcross);
+    u32 left = down - raster_group * kRasterGroup,
+        height = left < kRasterGroup ? left : kRasterGroup;
+    u32 across = raster_group % 2 ? kAcross - 1 - inside / height : inside / height;
+    visit(WorkTile{strips.locate(raster_group * kRasterGroup + inside % height, int(product)),
+                   Gemm::Panels::locate(int(across))});
   }
 }
 

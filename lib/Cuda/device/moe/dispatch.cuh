@@ -92,9 +92,9 @@ TE_DEVICE void plan_receiving(u32 cta, const i32 *counts, i32 *sources, i32 *pla
   }
 }
 
-// te.select_rows. A thread moves `Width` columns. `Place` lists where the input's first element
+// te.select_rows. A thread moves `Width` columns. `View` lists where the input's first element
 // lies, and the elements from one row to the next.
-template <int Width, i64 Columns, class Place, class T>
+template <int Width, i64 Columns, class View, class T>
 TE_DEVICE void select_rows(u32 cta, const T *input, const i32 *sources, T *result, i64 input_rows,
                            i64 rows) {
   const i64 target = dispatch::index_of_thread(cta) * Width;
@@ -102,7 +102,7 @@ TE_DEVICE void select_rows(u32 cta, const T *input, const i32 *sources, T *resul
     return;
   const i64 source = sources[target / Columns];
   const bool exists = source >= 0 && source < input_rows;
-  const i64 offset = Place::at(0) + source * Place::at(1) + target % Columns;
+  const i64 offset = View::at(0) + source * View::at(1) + target % Columns;
   if constexpr (Width == 1)
     result[target] = exists ? input[offset] : T{};
   else

@@ -1,5 +1,5 @@
 // A grouped GEMM for any target, type and size, without tensor cores. A CTA sums one tile of the
-// result in FP32, in the order of the depth.
+// result in FP32, in the order of k.
 
 #pragma once
 
@@ -7,7 +7,7 @@
 
 namespace te {
 
-constexpr int kPlainRows = kGroupTileRows, kPlainColumns = 64, kPlainDepth = 16, kPlainSide = 16;
+constexpr int kPlainRows = kGroupTileRows, kPlainColumns = 64, kPlainK = 16, kPlainSide = 16;
 
 // One group of an operand. `Layout` lists the fields below.
 template <class Layout, class Element, class Scale>
@@ -38,9 +38,9 @@ struct PlainFactor {
     return get(kQuantized) && !get(kBlockRows) ? widen(scales[number]) : 1.0f;
   }
 
-  TE_DEVICE float element(i64 line, i64 depth) const {
-    const i64 row = first_row + (get(kColumnwise) ? depth : line);
-    const i64 column = get(kColumnwise) ? line : depth;
+  TE_DEVICE float element(i64 line, i64 k) const {
+    const i64 row = first_row + (get(kColumnwise) ? k : line);
+    const i64 column = get(kColumnwise) ? line : k;
     const float value = widen(values[row * get(kRowStride) + column * get(kColumnStride)]);
     const i64 height = get(kBlockRows), width = get(kBlockColumns);
     if (height == 0 || width == 0)
@@ -49,17 +49,16 @@ struct PlainFactor {
                                 column / width * get(kScaleColumnStride)]);
   }
 
-  // Fills `stage`, which is [kPlainDepth][Lines + 1], with zeros beyond the ends.
+  // Fills `stage`, which is [kPlainK][Lines + 1], with zeros beyond the ends.
   template <int Lines>
-  TE_DEVICE void stage(float *stage, i64 first_line, i64 lines, i64 first_depth, i64 depth) const {
-    const bool along_depth = get(get(kColumnwise) ? kRowStride : kColumnStride) == 1;
-    for (int index = thread_index(); index < Lines * kPlainDepth;
-         index += kPlainSide * kPlainSide) {
-      const int line = along_depth ? index / kPlainDepth : index % Lines;
-      const int step = along_depth ? index % kPlainDepth : index / Lines;
-      const bool is_live = first_line + line < lines && first_depth + step < depth;
+  TE_DEVICE void stage(float *stage, i64 first_line, i64 lines, i64 first_k, i64 k) const {
+    const bool along_k = get(get(kColumnwise) ? kRowStride : kColumnStride) == 1;
+    for (int index = thread_index(); index < Lines * kPlainK; index += kPlainSide * kPlainSide) {
+      const int line = along_k ? index / kPlainK : index % Lines;
+      const int step = along_k ? index % kPlainK : index / Lines;
+      const bool is_live = first_line + line < lines && first_k + step < k;
       stage[step * (Lines + 1) + line] =
-          is_live ? element(first_line + line, first_depth + step) : 0.0f;
+          is_live ? element(first_line + line, first_k + step) : 0.0f;
     }
   }
 
@@ -93,33 +92,33 @@ TE_DEVICE void grouped_product(u32 cta, const i32 *table, const Lhs *lhs_values,
   const Group group = has_group ? groups.group(tile.group) : Group{};
   const LhsFactor lhs(lhs_values, lhs_scales, tile.group, group);
   const PlainFactor<RhsLayout, Rhs, RhsScale> rhs(rhs_values, rhs_scales, tile.group, group);
-  const i64 depth = IsWgrad ? group.rows : has_group ? lhs_columns : 0;
+  const i64 k = IsWgrad ? group.rows : has_group ? lhs_columns : 0;
 
   float *lhs_stage = reinterpret_cast<float *>(shared_memory());
-  float *rhs_stage = lhs_stage + kPlainDepth * (kPlainRows + 1);
+  float *rhs_stage = lhs_stage + kPlainK * (kPlainRows + 1);
   const int down = thread_index() / kPlainSide, across = thread_index() % kPlainSide;
-  float sums[kOwnRows][kOwnColumns] = {};
-  for (i64 first = 0; first < depth; first += kPlainDepth) {
+  float acc[kOwnRows][kOwnColumns] = {};
+  for (i64 first = 0; first < k; first += kPlainK) {
     lhs.template stage<kPlainRows>(lhs_stage, tile.row_in_group, tile.row_in_group + tile.height,
-                                   first, depth);
-    rhs.template stage<kPlainColumns>(rhs_stage, first_column, Width, first, depth);
+                                   first, k);
+    rhs.template stage<kPlainColumns>(rhs_stage, first_column, Width, first, k);
     sync_cta();
-    for (int step = 0; step < kPlainDepth; ++step) {
+    for (int step = 0; step < kPlainK; ++step) {
       const float *left = lhs_stage + step * (kPlainRows + 1) + down;
       const float *right = rhs_stage + step * (kPlainColumns + 1) + across;
       TE_UNROLL
       for (int row = 0; row < kOwnRows; ++row) {
         TE_UNROLL
         for (int column = 0; column < kOwnColumns; ++column)
-          sums[row][column] =
-              fmaf(left[row * kPlainSide], right[column * kPlainSide], sums[row][column]);
+          acc[row][column] =
+              fmaf(left[row * kPlainSide], right[column * kPlainSide], acc[row][column]);
       }
     }
     sync_cta();
   }
 
   // The scales of a group without rows may hold anything.
-  const float alpha = depth == 0 ? 0.0f
+  const float alpha = k == 0     ? 0.0f
                       : HasAlpha ? widen(alphas[tile.group])
                                  : lhs.group_scale() * rhs.group_scale();
   TE_UNROLL
@@ -132,7 +131,7 @@ TE_DEVICE void grouped_product(u32 cta, const i32 *table, const Lhs *lhs_values,
     for (int own_row = 0; own_row < kOwnRows; ++own_row)
       if (const int row = own_row * kPlainSide + down; row < tile.height)
         result[(i64(tile.first_row) + row) * Width + column] =
-            narrow<Result>(sums[own_row][own_column] * alpha + offset);
+            narrow<Result>(acc[own_row][own_column] * alpha + offset);
   }
 }
 

@@ -1,6 +1,6 @@
 // The choice of experts, and the sums over the rows that a token was sent to.
 //
-// `Place` lists where an operand's first element lies, and the elements from one row to the next.
+// `View` lists where an operand's first element lies, and the elements from one row to the next.
 // An index that is out of range is taken as the last one, so that no access leaves its tensor.
 
 #pragma once
@@ -17,9 +17,9 @@ constexpr int kWarps = 8;
 TE_DEVICE int lane() { return thread_index() % kWarp; }
 TE_DEVICE i64 row_of_warp(u32 cta) { return i64(cta) * kWarps + thread_index() / kWarp; }
 
-template <class Place, class T>
+template <class View, class T>
 TE_DEVICE const T *row_at(const T *matrix, i64 row) {
-  return matrix + Place::at(0) + row * Place::at(1);
+  return matrix + View::at(0) + row * View::at(1);
 }
 
 TE_DEVICE u32 confine(i32 index, i64 count) {
@@ -105,13 +105,13 @@ TE_DEVICE void for_each_choice(const i32 *experts, i64 choices, Visit visit) {
 } // namespace routing
 
 // te.route. Each round finds the best expert that comes after the last one chosen.
-template <bool Sigmoid, bool Renormalize, int Experts, int Chosen, class Place, class T, class W>
+template <bool Sigmoid, bool Renormalize, int Experts, int Chosen, class View, class T, class W>
 TE_DEVICE void route(u32 cta, const T *logits, W *weights, i32 *experts, i64 tokens) {
   using namespace routing;
   const i64 token = row_of_warp(cta);
   if (token >= tokens)
     return;
-  logits = row_at<Place>(logits, token);
+  logits = row_at<View>(logits, token);
   experts += token * Chosen;
 
   u64 last = ~u64(0);
@@ -134,7 +134,7 @@ TE_DEVICE void route(u32 cta, const T *logits, W *weights, i32 *experts, i64 tok
 }
 
 // te.route_grad, by way of the gradient of the scores' logarithms.
-template <bool Sigmoid, bool Renormalize, int Experts, int Chosen, class GradPlace, class Place,
+template <bool Sigmoid, bool Renormalize, int Experts, int Chosen, class GradView, class View,
           class G, class T, class R>
 TE_DEVICE void route_grad(u32 cta, const G *grad, const T *logits, const i32 *experts, R *result,
                           i64 tokens) {
@@ -142,8 +142,8 @@ TE_DEVICE void route_grad(u32 cta, const G *grad, const T *logits, const i32 *ex
   const i64 token = row_of_warp(cta);
   if (token >= tokens)
     return;
-  grad = row_at<GradPlace>(grad, token);
-  logits = row_at<Place>(logits, token);
+  grad = row_at<GradView>(grad, token);
+  logits = row_at<View>(logits, token);
   experts += token * Chosen;
 
   const Weights<Sigmoid, Renormalize, Experts, Chosen, T> scores(logits, experts);
@@ -200,8 +200,8 @@ TE_DEVICE void sort_by_expert(u32 own, const i32 *experts, i32 *rows, i32 *sizes
 }
 
 // te.unpermute. A thread sums `Width` columns of one token. Without weights, `weights` is not read.
-template <int Width, i64 Columns, int Chosen, bool Weighted, class Place, class WeightPlace,
-          class T, class W, class R>
+template <int Width, i64 Columns, int Chosen, bool Weighted, class View, class WeightView, class T,
+          class W, class R>
 TE_DEVICE void unpermute(u32 cta, const T *input, const i32 *rows, const W *weights, R *result,
                          i64 tokens) {
   using namespace routing;
@@ -219,9 +219,9 @@ TE_DEVICE void unpermute(u32 cta, const T *input, const i32 *rows, const W *weig
       if (Chosen % kBatch != 0 && choice >= Chosen)
         break;
       const u32 row = confine(rows[token * Chosen + choice], tokens * Chosen);
-      const float weight = Weighted ? widen(row_at<WeightPlace>(weights, token)[choice]) : 1.0f;
+      const float weight = Weighted ? widen(row_at<WeightView>(weights, token)[choice]) : 1.0f;
       float values[Width];
-      read(row_at<Place>(input, row) + target % Columns, values);
+      read(row_at<View>(input, row) + target % Columns, values);
       TE_UNROLL
       for (int index = 0; index < Width; ++index)
         sums[index] = fmaf(values[index], weight, sums[index]);
@@ -234,7 +234,7 @@ TE_DEVICE void unpermute(u32 cta, const T *input, const i32 *rows, const W *weig
 }
 
 // te.permuted_dot. A warp takes one choice, `Width` columns to a lane at a time.
-template <int Width, i64 Columns, int Chosen, class TokenPlace, class Place, class A, class B,
+template <int Width, i64 Columns, int Chosen, class TokenView, class View, class A, class B,
           class R>
 TE_DEVICE void permuted_dot(u32 cta, const A *tokens, const B *permuted, const i32 *rows, R *result,
                             i64 choices) {
@@ -242,8 +242,8 @@ TE_DEVICE void permuted_dot(u32 cta, const A *tokens, const B *permuted, const i
   const i64 choice = row_of_warp(cta);
   if (choice >= choices)
     return;
-  tokens = row_at<TokenPlace>(tokens, choice / Chosen);
-  permuted = row_at<Place>(permuted, confine(rows[choice], choices));
+  tokens = row_at<TokenView>(tokens, choice / Chosen);
+  permuted = row_at<View>(permuted, confine(rows[choice], choices));
 
   float sum = 0;
   for (i64 column = lane() * Width; column < Columns; column += kWarp * Width) {

@@ -101,13 +101,13 @@ TE_DEVICE void prefetch(const TensorMap &map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// The corner of a tensor map's box.
-struct Corner {
+// The first element of a tensor map's box.
+struct BoxCoordinates {
   int byte, row, layer;
 };
 
 // Copies a box, with zeros for what lies outside the map.
-TE_DEVICE void copy_box(u32 target, const TensorMap &map, Corner at, Barrier done) {
+TE_DEVICE void copy_box(u32 target, const TensorMap &map, BoxCoordinates at, Barrier done) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
                "l"(&map), "r"(at.byte), "r"(at.row), "r"(at.layer), "r"(done.address)
@@ -115,7 +115,7 @@ TE_DEVICE void copy_box(u32 target, const TensorMap &map, Corner at, Barrier don
 }
 
 // As copy_box, to the same place in both CTAs of a cluster, and to the barrier of each.
-TE_DEVICE void copy_box_to_both(u32 target, const TensorMap &map, Corner at, Barrier done) {
+TE_DEVICE void copy_box_to_both(u32 target, const TensorMap &map, BoxCoordinates at, Barrier done) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
                "l"(&map), "r"(at.byte), "r"(at.row), "r"(at.layer), "r"(done.address),

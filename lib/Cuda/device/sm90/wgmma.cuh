@@ -16,20 +16,20 @@ constexpr u32 kBoxBytes = 64 * 128, kTransposedBoxes = kBoxBytes / 16 << 16;
 // A descriptor's upper word: that swizzle, and the distance between groups of eight rows.
 constexpr u64 kRowLayout = 1ull << 62 | u64(8 * 128 / 16) << 32;
 
-// Keeps the compiler from moving work on `sums` across this point.
+// Keeps the compiler from moving work on `acc` across this point.
 template <int Count>
-TE_DEVICE void pin(float *sums) {
+TE_DEVICE void pin(float *acc) {
   TE_UNROLL
   for (int index = 0; index < Count; ++index)
-    asm volatile("" : "+f"(sums[index])::"memory");
+    asm volatile("" : "+f"(acc[index])::"memory");
 }
 
-TE_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-TE_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+TE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Returns when all but the last `Pending` commits are complete.
 template <int Pending>
-TE_DEVICE void wait_for_products() {
+TE_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
@@ -44,30 +44,30 @@ TE_DEVICE void wait_for_products() {
   "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, " \
   "%100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
   "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define TE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define TE_SUMS_16(i) TE_SUMS_4(i), TE_SUMS_4(i + 4), TE_SUMS_4(i + 8), TE_SUMS_4(i + 12)
-#define TE_SUMS_64(i) TE_SUMS_16(i), TE_SUMS_16(i + 16), TE_SUMS_16(i + 32), TE_SUMS_16(i + 48)
+#define TE_ACC_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
+#define TE_ACC_16(i) TE_ACC_4(i), TE_ACC_4(i + 4), TE_ACC_4(i + 8), TE_ACC_4(i + 12)
+#define TE_ACC_64(i) TE_ACC_16(i), TE_ACC_16(i + 16), TE_ACC_16(i + 32), TE_ACC_16(i + 48)
 
 #define TE_WGMMA(types, narrow_modifiers, wide_modifiers) \
   if constexpr (Columns == 128) \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;" \
                  "wgmma.mma_async.sync.aligned.m64n128" types " {" TE_FIRST_64 "}, " \
                  "%64, %65, adds, 1, 1" narrow_modifiers "; }" \
-                 : TE_SUMS_64(0) : "l"(kRowLayout | a), "l"(kRowLayout | b), "r"(u32(adds)), \
+                 : TE_ACC_64(0) : "l"(kRowLayout | a), "l"(kRowLayout | b), "r"(u32(adds)), \
                    "n"(int(Gemm::kATransposed)), "n"(int(Gemm::kBTransposed))); \
   else \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %130, 0;" \
                  "wgmma.mma_async.sync.aligned.m64n256" types " {" TE_FIRST_64 ", " TE_SECOND_64 "}, " \
                  "%128, %129, adds, 1, 1" wide_modifiers "; }" \
-                 : TE_SUMS_64(0), TE_SUMS_64(64) : "l"(kRowLayout | a), "l"(kRowLayout | b), "r"(u32(adds)), \
-                   "n"(int(Gemm::kATransposed)), "n"(int(Gemm::kBTransposed)))
+                 : TE_ACC_64(0), TE_ACC_64(64) : "l"(kRowLayout | a), "l"(kRowLayout | b), \
+                   "r"(u32(adds)), "n"(int(Gemm::kATransposed)), "n"(int(Gemm::kBTransposed)))
 // clang-format on
 
 // Starts the product of 64 rows of `a` and `Columns` rows of `b` over 32 bytes of each, which
-// `adds` to `sums` or replaces them. Lane l of warp w holds, in sums[4 * j + 2 * i + e], row
+// `adds` to `acc` or replaces them. Lane l of warp w holds, in acc[4 * j + 2 * i + e], row
 // 16 * w + 8 * i + l / 4 and column 8 * j + 2 * (l % 4) + e.
 template <class Gemm, int Columns>
-TE_DEVICE void multiply(float *sums, u32 a, u32 b, bool adds) {
+TE_DEVICE void wgmma(float *acc, u32 a, u32 b, bool adds) {
   static_assert(Columns == 128 || Columns == 256);
   if constexpr (is_same<typename Gemm::A, bf16>) {
     TE_WGMMA("k16.f32.bf16.bf16", ", %67, %68", ", %131, %132");
@@ -83,9 +83,9 @@ TE_DEVICE void multiply(float *sums, u32 a, u32 b, bool adds) {
 }
 
 #undef TE_WGMMA
-#undef TE_SUMS_64
-#undef TE_SUMS_16
-#undef TE_SUMS_4
+#undef TE_ACC_64
+#undef TE_ACC_16
+#undef TE_ACC_4
 #undef TE_SECOND_64
 #undef TE_FIRST_64
 

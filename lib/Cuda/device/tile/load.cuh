@@ -44,15 +44,17 @@ struct Gather {
   }
 };
 
-// Renumbers the CTAs of a tile program that gathers, so that they finish a stripe of columns before
-// they start the next. The matrix is read several times over, and only a stripe stays in L2.
+// Renumbers the CTAs of a tile program that gathers, so that they finish a raster group of columns
+// before they start the next. The matrix is read several times over, and only a raster group stays
+// in L2.
 template <class Tile>
-TE_DEVICE u32 order_by_stripes(u32 cta, u32 bands) {
-  constexpr u32 kStripeColumns = 256, kAcross = Tile::kTilesAcross;
-  constexpr u32 kStripe = (kStripeColumns + Tile::kWidth - 1) / Tile::kWidth;
-  const u32 first = cta / (bands * kStripe) * kStripe, inside = cta - first * bands;
-  const u32 width =
-      kAcross % kStripe == 0 || first + kStripe <= kAcross ? kStripe : kAcross - first;
+TE_DEVICE u32 order_by_raster_groups(u32 cta, u32 bands) {
+  constexpr u32 kRasterGroupColumns = 256, kAcross = Tile::kTilesAcross;
+  constexpr u32 kRasterGroup = (kRasterGroupColumns + Tile::kWidth - 1) / Tile::kWidth;
+  const u32 first = cta / (bands * kRasterGroup) * kRasterGroup, inside = cta - first * bands;
+  const u32 width = kAcross % kRasterGroup == 0 || first + kRasterGroup <= kAcross
+                        ? kRasterGroup
+                        : kAcross - first;
   return inside / width * kAcross + first + inside % width;
 }
 

@@ -11,7 +11,7 @@ namespace te::hopper {
 // matrices are not copied; what is computed from them is never read.
 template <class Gemm>
 TE_DEVICE u32 load_scales(const Pipeline<Gemm> &ring, const Problem<Gemm> &problem,
-                          const Place &place, int k_block) {
+                          const WorkTile &work, int k_block) {
   u32 total = 0;
   auto copy = [&](u32 target, const float *source, int wanted, int left) {
     if (left <= 0)
@@ -21,11 +21,11 @@ TE_DEVICE u32 load_scales(const Pipeline<Gemm> &ring, const Problem<Gemm> &probl
     total += bytes;
   };
   const Scales &a = problem.a_scales, &b = problem.b_scales;
-  k_block += place.first_term / ring.kStageDepth;
-  copy(ring.a_scales(), a.data + (k_block * a.pitch + place.a_row), kTileRows, place.height);
+  k_block += work.first_k / ring.kStageK;
+  copy(ring.a_scales(), a.data + (k_block * a.pitch + work.a_row), kGemmTileRows, work.height);
   TE_UNROLL
   for (int half = 0; half < 2; ++half) {
-    int row = place.halves[half], first = place.group * b.group_stride;
+    int row = work.halves[half], first = work.group * b.group_stride;
     first += Gemm::kScaling == Scaling::rows_by_rows ? k_block * b.pitch + row
                                                      : row / 128 * b.pitch + k_block;
     copy(ring.b_scales(half), b.data + (first & ~3), ring.kHalfScaleBytes / 4,
@@ -36,42 +36,42 @@ TE_DEVICE u32 load_scales(const Pipeline<Gemm> &ring, const Problem<Gemm> &probl
 
 // Calls `copy` with each box of `Rows` rows of an operand, from `row` on, and its place among them.
 template <class Gemm, bool Transposed, int Rows, class Copy>
-TE_DEVICE void for_each_box(const Place &place, int k_block, int row, int layer, Copy copy) {
-  constexpr int kDepth = Pipeline<Gemm>::kStageDepth, kBytes = sizeof(typename Gemm::A);
-  const int term = place.first_term + k_block * kDepth;
+TE_DEVICE void for_each_box(const WorkTile &work, int k_block, int row, int layer, Copy copy) {
+  constexpr int kStageK = Pipeline<Gemm>::kStageK, kBytes = sizeof(typename Gemm::A);
+  const int k = work.first_k + k_block * kStageK;
   if constexpr (!Transposed) {
-    copy(0, Corner{term * kBytes, row, layer});
+    copy(0, BoxCoordinates{k * kBytes, row, layer});
   } else {
     // Each layer of a sliding map starts a row further down. The terms of a group's last stage go
     // to the end of the box, whose start then lies outside the layer and is filled with zeros.
-    constexpr bool kSlides = Gemm::kGrouping == Grouping::depth;
-    const int missing = (k_block + 1) * kDepth - place.depth;
+    constexpr bool kSlides = Gemm::kGrouping == Grouping::k;
+    const int missing = (k_block + 1) * kStageK - work.k;
     TE_UNROLL
-    for (int box = 0; box < Rows / kDepth; ++box) {
-      const int byte = (row + box * kDepth) * kBytes;
-      copy(box * kBoxBytes,
-           kSlides ? Corner{byte, missing > 0 ? -missing : 0, term} : Corner{byte, term, layer});
+    for (int box = 0; box < Rows / kStageK; ++box) {
+      const int byte = (row + box * kStageK) * kBytes;
+      copy(box * kBoxBytes, kSlides ? BoxCoordinates{byte, missing > 0 ? -missing : 0, k}
+                                    : BoxCoordinates{byte, k, layer});
     }
   }
 }
 
 template <class Gemm>
 TE_DEVICE void load_operands(const Pipeline<Gemm> &ring, const TensorMap &a, const TensorMap &b,
-                             const Place &place, int k_block) {
-  for_each_box<Gemm, Gemm::kATransposed, kTileRows>(
-      place, k_block, place.a_row, 0,
-      [&](u32 offset, Corner at) { copy_box(ring.a() + offset, a, at, ring.full()); });
+                             const WorkTile &work, int k_block) {
+  for_each_box<Gemm, Gemm::kATransposed, kGemmTileRows>(
+      work, k_block, work.a_row, 0,
+      [&](u32 offset, BoxCoordinates at) { copy_box(ring.a() + offset, a, at, ring.full()); });
   auto load_half = [&](int half, bool for_both) {
     for_each_box<Gemm, Gemm::kBTransposed, Pipeline<Gemm>::kHalf>(
-        place, k_block, half ? place.halves[1] : place.halves[0],
-        Gemm::kGrouping == Grouping::rows ? place.group : 0, [&](u32 offset, Corner at) {
+        work, k_block, half ? work.halves[1] : work.halves[0],
+        Gemm::kGrouping == Grouping::rows ? work.group : 0, [&](u32 offset, BoxCoordinates at) {
           if (for_both)
             copy_box_to_both(ring.b(half) + offset, b, at, ring.full());
           else
             copy_box(ring.b(half) + offset, b, at, ring.full());
         });
   };
-  if (Gemm::kCluster == 2 && place.shares_b) {
+  if (Gemm::kCluster == 2 && work.shares_b) {
     load_half(int(cta_index() % 2), true);
   } else {
     load_half(0, false);
@@ -80,16 +80,17 @@ TE_DEVICE void load_operands(const Pipeline<Gemm> &ring, const TensorMap &a, con
 }
 
 template <class Gemm>
-TE_DEVICE void run_loader(const TensorMap &a, const TensorMap &b, const Problem<Gemm> &problem) {
+TE_DEVICE void run_tma_producer(const TensorMap &a, const TensorMap &b,
+                                const Problem<Gemm> &problem) {
   Pipeline<Gemm> ring;
-  for_each_tile(problem, [&](const Place &place) {
+  for_each_tile(problem, [&](const WorkTile &work) {
     TE_NO_UNROLL
-    for (int k_block = 0; k_block < ring.count_stages(place.depth); ++k_block, ring.advance()) {
+    for (int k_block = 0; k_block < ring.count_stages(work.k); ++k_block, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
-      load_operands(ring, a, b, place, k_block);
+      load_operands(ring, a, b, work, k_block);
       u32 bytes = ring.kStageBytes;
       if constexpr (kBlockScaled<Gemm>)
-        bytes += load_scales(ring, problem, place, k_block);
+        bytes += load_scales(ring, problem, work, k_block);
       ring.full().arrive_expecting(bytes);
     }
   });

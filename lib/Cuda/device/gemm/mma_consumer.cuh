@@ -9,41 +9,41 @@ namespace te::hopper {
 
 // The work of one math warp: 16 rows of each tile, in parts of 128 columns.
 template <class Gemm>
-class Multiplier {
+class MmaConsumer {
 public:
-  TE_DEVICE Multiplier(const Problem<Gemm> &problem, int warp) : problem(problem), warp(warp) {}
+  TE_DEVICE MmaConsumer(const Problem<Gemm> &problem, int warp) : problem(problem), warp(warp) {}
 
   TE_DEVICE void run() {
     u32 parity = 1;
-    if (kTakesTurns && warp / 4 == 1)
-      arrive_at<kMathWarps * kWarp>(kFirstTurn);
-    for_each_tile(problem, [&](const Place &place) {
-      const int stages = ring.count_stages(place.depth);
+    if (kPingPong && warp / 4 == 1)
+      arrive_at<kMathWarps * kWarp>(kPingPongBarrier);
+    for_each_tile(problem, [&](const WorkTile &work) {
+      const int stages = ring.count_stages(work.k);
       // Without terms, a scale may be anything.
-      const float factor = stages > 0 ? problem.factor(place.group) : 1.0f;
+      const float factor = stages > 0 ? problem.factor(work.group) : 1.0f;
       if constexpr (Gemm::kHasBias)
-        load_bias(place);
-      Sums sums;
+        load_bias(work);
+      Acc acc;
       if (stages == 0)
-        clear(sums);
+        clear(acc);
       else if constexpr (Gemm::kSplit && kParts == 1 && !kBlockScaled<Gemm>)
-        accumulate_narrow(sums, stages);
+        accumulate_narrow(acc, stages);
       else if constexpr (Gemm::kSplit)
-        accumulate_split(sums, place, stages);
+        accumulate_split(acc, work, stages);
       else
-        accumulate_fast(sums, stages);
+        accumulate_fast(acc, stages);
       ring.tile_empty().wait(parity);
       parity ^= 1;
-      hand_over(sums, factor);
+      hand_over(acc, factor);
       ring.tile_full().arrive();
     });
-    if (kTakesTurns && warp / 4 == 0)
-      wait_at<kMathWarps * kWarp>(kFirstTurn);
+    if (kPingPong && warp / 4 == 0)
+      wait_at<kMathWarps * kWarp>(kPingPongBarrier);
   }
 
 private:
   using Result = typename Gemm::Result;
-  using Sums = float[Gemm::kTileColumns / 2];
+  using Acc = float[Gemm::kTileColumns / 2];
   static constexpr int kHalf = Pipeline<Gemm>::kHalf;
   static constexpr int kParts = Gemm::kTileColumns / 128, kLastPart = kParts - 1;
   static constexpr bool kByRows = Gemm::kScaling == Scaling::rows_by_rows;
@@ -56,35 +56,34 @@ private:
   // Two warpgroups that start their products in turn also hand their rows over in turn, while the
   // other has the tensor cores. Split sums stagger them anyway. Tile programs use the lower
   // barriers.
-  static constexpr bool kTakesTurns = !Gemm::kSplit;
-  static constexpr int kFirstTurn = 14;
+  static constexpr bool kPingPong = !Gemm::kSplit;
+  static constexpr int kPingPongBarrier = 14;
 
   static TE_DEVICE u32 lane() { return u32(thread_index()) % kWarp; }
 
   // Starts the products of the present stage, for `Parts` parts from `part` on.
   template <int Parts = 1>
-  TE_DEVICE void start_products(float *into, int part, bool adds) const {
-    constexpr int kWidth = kLeast<Roles<Gemm>::kProductColumns, 128 * Parts>;
+  TE_DEVICE void start_mma(float *into, int part, bool adds) const {
+    constexpr int kWidth = kLeast<Roles<Gemm>::kMmaColumns, 128 * Parts>;
     const u32 stage = ring.stage * (ring.kStageBytes / 16);
-    const u32 a = first_a + stage, b = first_b + stage + part * 128 * kStageDepthBytes / 16;
+    const u32 a = first_a + stage, b = first_b + stage + part * 128 * kStageKBytes / 16;
     pin<64 * Parts>(into);
-    if constexpr (kTakesTurns)
-      wait_at<kMathWarps * kWarp>(kFirstTurn + warp / 4);
-    begin_products();
+    if constexpr (kPingPong)
+      wait_at<kMathWarps * kWarp>(kPingPongBarrier + warp / 4);
+    wgmma_fence();
     TE_UNROLL
     for (int step = 0; step < 4; ++step) {
       // A step is 32 bytes along each row, or 16 rows of a transposed operand.
-      const u32 along = step * 32 / 16, down = step * 16 * kStageDepthBytes / 16;
+      const u32 along = step * 32 / 16, down = step * 16 * kStageKBytes / 16;
       TE_UNROLL
       for (int first = 0; first < 128 * Parts; first += kWidth)
-        multiply<Gemm, kWidth>(into + first / 2, a + (Gemm::kATransposed ? down : along),
-                               b + (Gemm::kBTransposed ? down : along) +
-                                   first * kStageDepthBytes / 16,
-                               adds || step > 0);
+        wgmma<Gemm, kWidth>(into + first / 2, a + (Gemm::kATransposed ? down : along),
+                            b + (Gemm::kBTransposed ? down : along) + first * kStageKBytes / 16,
+                            adds || step > 0);
     }
-    commit_products();
-    if constexpr (kTakesTurns)
-      arrive_at<kMathWarps * kWarp>(kFirstTurn + 1 - warp / 4);
+    wgmma_commit();
+    if constexpr (kPingPong)
+      arrive_at<kMathWarps * kWarp>(kPingPongBarrier + 1 - warp / 4);
   }
 
   static TE_DEVICE void release(Barrier empty) {
@@ -94,72 +93,72 @@ private:
       empty.arrive_in(lane());
   }
 
-  TE_DEVICE void clear(Sums &sums) const {
+  TE_DEVICE void clear(Acc &acc) const {
     TE_UNROLL
     for (int index = 0; index < 64 * kParts; ++index)
-      sums[index] = 0;
+      acc[index] = 0;
   }
 
   // The tensor cores keep the whole sum, and a stage is released while the next one runs.
-  TE_DEVICE void accumulate_fast(Sums &sums, int stages) {
+  TE_DEVICE void accumulate_fast(Acc &acc, int stages) {
     Barrier previous = {};
     TE_NO_UNROLL
     for (int k_block = 0; k_block < stages; ++k_block, ring.advance()) {
       ring.full().wait(ring.parity);
-      start_products<kParts>(sums, 0, k_block > 0);
-      wait_for_products<1>();
+      start_mma<kParts>(acc, 0, k_block > 0);
+      wgmma_wait<1>();
       if (k_block > 0)
         release(previous);
       previous = ring.empty();
     }
-    wait_for_products<0>();
-    pin<64 * kParts>(sums);
+    wgmma_wait<0>();
+    pin<64 * kParts>(acc);
     release(previous);
   }
 
   // Each stage's terms are added in full FP32, while the other warpgroup has the tensor cores. The
   // loop closes and waits while products run, where that delays nothing.
-  TE_DEVICE void accumulate_split(Sums &sums, const Place &place, int stages) {
-    int square = place.group * problem.b_scales.group_stride + place.first_term / ring.kStageDepth;
-    float terms[64];
+  TE_DEVICE void accumulate_split(Acc &acc, const WorkTile &work, int stages) {
+    int square = work.group * problem.b_scales.group_stride + work.first_k / ring.kStageK;
+    float partial_acc[64];
     auto start_last_part = [&] {
       if constexpr (kParts > 1) {
-        add_terms(sums, terms, 0, square);
-        start_products(terms, 1, false);
+        promote(acc, partial_acc, 0, square);
+        start_mma(partial_acc, 1, false);
       }
     };
     ring.full().wait(ring.parity);
-    start_products(terms, 0, false);
-    clear(sums);
+    start_mma(partial_acc, 0, false);
+    clear(acc);
     TE_NO_UNROLL
     for (const int last = square + stages - 1; square != last; ++square) {
       start_last_part();
       Pipeline<Gemm> next = ring;
       next.advance();
       next.full().wait(next.parity);
-      add_terms(sums, terms, kLastPart, square);
+      promote(acc, partial_acc, kLastPart, square);
       ring.advance();
-      start_products(terms, 0, false);
+      start_mma(partial_acc, 0, false);
     }
     start_last_part();
-    add_terms(sums, terms, kLastPart, square);
+    promote(acc, partial_acc, kLastPart, square);
     ring.advance();
   }
 
   // The same, with a loop that closes after the sums. On a narrow tile without block scales,
   // accumulate_split measured over 20% slower than this.
-  TE_DEVICE void accumulate_narrow(Sums &sums, int stages) {
-    float terms[64];
-    clear(sums);
+  TE_DEVICE void accumulate_narrow(Acc &acc, int stages) {
+    float partial_acc[64];
+    clear(acc);
     ring.full().wait(ring.parity);
     TE_NO_UNROLL
     for (int k_block = 0; k_block < stages; ++k_block, ring.advance()) {
-      start_products(terms, 0, false);
+      start_mma(partial_acc, 0, false);
       Pipeline<Gemm> next = ring;
       next.advance();
       if (k_block + 1 < stages)
         next.full().wait(next.parity);
-      add_terms(sums, terms, 0, 0);
+      promote(acc, partial_acc, 0, 0);
     }
   }
 
@@ -180,10 +179,10 @@ private:
   }
 
   // Waits for a part's terms, and scales and adds them. The stage is released as soon as it can be.
-  TE_DEVICE void add_terms(Sums &sums, float *terms, int part, int square) {
+  TE_DEVICE void promote(Acc &acc, float *partial_acc, int part, int square) {
     const RowScales scales = load_row_scales(part, square);
-    wait_for_products<0>();
-    pin<64>(terms);
+    wgmma_wait<0>();
+    pin<64>(partial_acc);
     if (part == kLastPart && !kByRows)
       release(ring.empty());
     TE_UNROLL
@@ -193,29 +192,29 @@ private:
         load_shared(ring.b_scales(0) + 4 * (128 * part + 8 * vector + lane() % 4 * 2), of_columns);
       TE_UNROLL
       for (int index = 0; index < 4; ++index) {
-        float term = terms[4 * vector + index], &sum = sums[64 * part + 4 * vector + index];
+        float partial = partial_acc[4 * vector + index], &sum = acc[64 * part + 4 * vector + index];
         const float of_row = scales.of[8 * vector / kHalf][index / 2];
         // The row's scale comes first, since the column's is still on its way.
         if constexpr (kByRows)
-          sum = fmaf(term * of_row, of_columns[index % 2], sum);
+          sum = fmaf(partial * of_row, of_columns[index % 2], sum);
         else if constexpr (kBlockScaled<Gemm>)
-          sum = fmaf(term, of_row, sum);
+          sum = fmaf(partial, of_row, sum);
         else
-          sum += term;
+          sum += partial;
       }
     }
     if (part == kLastPart && kByRows)
       release(ring.empty());
-    pin<64>(sums + 64 * part);
+    pin<64>(acc + 64 * part);
   }
 
-  TE_DEVICE void load_bias(const Place &place) {
+  TE_DEVICE void load_bias(const WorkTile &work) {
     TE_UNROLL
     for (int first = 0; first < Gemm::kTileColumns; first += 64) {
-      const int column = place.halves[first / kHalf] + first % kHalf + 2 * int(lane());
+      const int column = work.halves[first / kHalf] + first % kHalf + 2 * int(lane());
       bias[first / 64] = {};
-      bias[first / 64].insert(0, problem.bias_at(place.group, column));
-      bias[first / 64].insert(1, problem.bias_at(place.group, column + 1));
+      bias[first / 64].insert(0, problem.bias_at(work.group, column));
+      bias[first / 64].insert(1, problem.bias_at(work.group, column + 1));
     }
   }
 
@@ -228,7 +227,7 @@ private:
     return pair;
   }
 
-  TE_DEVICE void hand_over(const Sums &sums, float factor) const {
+  TE_DEVICE void hand_over(const Acc &acc, float factor) const {
     TE_UNROLL
     for (int first = 0; first < Gemm::kTileColumns / kVector; first += 2) {
       float values[8];
@@ -239,7 +238,7 @@ private:
           added = get_bias(first + vector);
         TE_UNROLL
         for (int index = 4 * vector; index < 4 * vector + 4; ++index) {
-          const float sum = sums[4 * first + index];
+          const float sum = acc[4 * first + index];
           values[index] =
               Gemm::kHasBias ? fmaf(sum, factor, added.widened(index % 2)) : sum * factor;
         }
@@ -268,7 +267,7 @@ private:
   const Problem<Gemm> &problem;
   const int warp;
   Pipeline<Gemm> ring;
-  const u32 first_a = describe_rows(ring.a() + warp / 4 * 64 * kStageDepthBytes) +
+  const u32 first_a = describe_rows(ring.a() + warp / 4 * 64 * kStageKBytes) +
                       Gemm::kATransposed * kTransposedBoxes;
   const u32 first_b = describe_rows(ring.b(0)) + Gemm::kBTransposed * kTransposedBoxes;
   // Lane l holds that of the tile's columns 64 * i + 2 * l and the next.
