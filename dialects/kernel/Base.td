@@ -126,25 +126,30 @@ def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
   let mnemonic = "schedule";
   let summary = "How a tile program's matrix is shared out among CTAs and threads";
   let description = [{
-    A CTA takes `band` rows, or all of them if that is 0, and `runs` runs of `run` columns.
-    `lanes` threads share a run, each holding vectors of eight columns, and `groups` such teams
-    stand one below the other. A thread holds `rows` rows at a time and steps down the band,
-    loading `prefetch` steps ahead: one into registers, more into shared memory. `occupancy` CTAs
-    are to fit on a multiprocessor, which limits their registers. With `reversed`, the last rows
-    go first.
+    A CTA takes `tile_rows` rows, or all of them if that is 0, and `segments_per_cta` segments of
+    `segment_columns` columns. `threads_per_row` threads share a segment of a row, each holding
+    vectors of eight columns, and `row_teams` such teams stand one below the other. A thread holds
+    `rows_per_thread` rows at a time and steps down the tile, loading `prefetch` steps ahead: one
+    into registers, more into shared memory. `occupancy` CTAs are to fit on a multiprocessor, which
+    limits their registers. With `reversed`, the last rows go first.
   }];
-  let parameters = (ins "int64_t":$band, "int64_t":$run, "int64_t":$runs, "int64_t":$lanes,
-                        "int64_t":$groups, "int64_t":$rows, "int64_t":$prefetch,
+  let parameters = (ins "int64_t":$tile_rows, "int64_t":$segment_columns,
+                        "int64_t":$segments_per_cta, "int64_t":$threads_per_row,
+                        "int64_t":$row_teams, "int64_t":$rows_per_thread, "int64_t":$prefetch,
                         "int64_t":$occupancy, DefaultValuedParameter<"bool", "false">:$reversed);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     static constexpr int64_t kVectorColumns = 8;
-    int64_t getThreads() const { return getLanes() * getRuns() * getGroups(); }
-    int64_t getVectors() const { return llvm::divideCeil(getRun(), getLanes() * kVectorColumns); }
-    int64_t getStepRows() const { return getGroups() * getRows(); }
+    int64_t getThreads() const { return getThreadsPerRow() * getSegmentsPerCta() * getRowTeams(); }
+    int64_t getVectors() const {
+      return llvm::divideCeil(getSegmentColumns(), getThreadsPerRow() * kVectorColumns);
+    }
+    int64_t getStepRows() const { return getRowTeams() * getRowsPerThread(); }
     /// The columns that a CTA's threads hold, used or not.
-    int64_t getSlots() const { return getRuns() * getLanes() * getVectors() * kVectorColumns; }
+    int64_t getSlots() const {
+      return getSegmentsPerCta() * getThreadsPerRow() * getVectors() * kVectorColumns;
+    }
   }];
 }
 

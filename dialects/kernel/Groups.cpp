@@ -43,8 +43,8 @@ int64_t kernel::getGroupStride(Operation *primitive) {
       .Default(int64_t(0));
 }
 
-/// Whether a primitive counts on bands that start at multiples of their height in its memory.
-static bool needsAlignedBands(Operation *primitive) {
+/// Whether a primitive counts on row tiles that start at multiples of their height in its memory.
+static bool needsAlignedRowTiles(Operation *primitive) {
   if (isa<TransposedOp>(primitive->getParentOp()))
     return isa<StoreOp, LoadScalesOp, StoreScalesOp, RandomOp>(primitive);
   return TypeSwitch<Operation *, bool>(primitive)
@@ -58,7 +58,7 @@ static bool needsAlignedBands(Operation *primitive) {
 bool kernel::canRunInGroups(TileProgramOp tileProgram) {
   return !tileProgram.getGroups() && llvm::none_of(*tileProgram.getBody(), [](Operation &op) {
     auto max = dyn_cast<BlockAmaxOp>(op);
-    return needsAlignedBands(&op) || isa<TransposedOp>(op) || (max && max.getRows() > 1);
+    return needsAlignedRowTiles(&op) || isa<TransposedOp>(op) || (max && max.getRows() > 1);
   });
 }
 
@@ -66,7 +66,7 @@ static LogicalResult verifyPrimitive(TileProgramOp tileProgram, Operation *op) {
   bool followsGroups = isGrouped(op) || getGroupStride(op) != 0;
   if (followsGroups && !tileProgram.getGroups())
     return op->emitOpError("follows groups, which its tile program does not have");
-  if (!followsGroups && tileProgram.getGroups() && needsAlignedBands(op))
+  if (!followsGroups && tileProgram.getGroups() && needsAlignedRowTiles(op))
     return op->emitOpError(
         "must be `grouped`, or have a `group_stride`, in a tile program with groups");
   if (followsGroups && isa<SumColumnsOp>(op) && !tileProgram.getTable())
@@ -80,8 +80,9 @@ LogicalResult kernel::verifyGroups(TileProgramOp tileProgram) {
     return tileProgram.emitOpError("needs groups for a table, and a table for gaps"); // C5
   ScheduleAttr schedule = tileProgram.getScheduleAttr();
   if (tileProgram.getGroups() && schedule &&
-      (!schedule.getBand() || kGroupTileRows % schedule.getBand() != 0))
-    return tileProgram.emitOpError() << "has groups, so its band must divide " << kGroupTileRows;
+      (!schedule.getTileRows() || kGroupTileRows % schedule.getTileRows() != 0))
+    return tileProgram.emitOpError()
+           << "has groups, so its tile_rows must divide " << kGroupTileRows;
   WalkResult result = tileProgram.getBody()->walk( // C6
       [&](Operation *op) { return WalkResult(verifyPrimitive(tileProgram, op)); });
   return failure(result.wasInterrupted());

@@ -83,8 +83,8 @@ StringRef MainloopOp::findObstacle(TileProgramOp tileProgram) {
     return "cuts a block of scales, or 16 bytes of a transposed operand";
   ScheduleAttr schedule = tileProgram.getScheduleAttr();
   int64_t width = getTiling().getColumns() / int64_t(columns.size());
-  if (schedule.getBand() == 0 || TilingAttr::kRows % schedule.getBand() != 0 ||
-      schedule.getSlots() != schedule.getRun() * schedule.getRuns() ||
+  if (schedule.getTileRows() == 0 || TilingAttr::kRows % schedule.getTileRows() != 0 ||
+      schedule.getSlots() != schedule.getSegmentColumns() * schedule.getSegmentsPerCta() ||
       width % schedule.getSlots() != 0 || schedule.getReversed())
     return "needs CTAs that divide a tile of the product, and are not reversed";
   return {};

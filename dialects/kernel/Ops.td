@@ -46,7 +46,7 @@ def Kernel_TileProgramOp : Kernel_Op<"tile_program",
      HasParent<"KernelOp">]> {
   let summary = "A fused computation over a matrix, one tile for each CTA";
   let description = [{
-    `segment` divides each row into equal runs, within which `row_sum`, `rotate_half` and periodic
+    `segment` divides each row into equal parts, within which `row_sum`, `rotate_half` and periodic
     loads work.
 
     With `groups`, the rows are cut into that many groups: equal ones, or those of a `table`. Each
@@ -58,13 +58,13 @@ def Kernel_TileProgramOp : Kernel_Op<"tile_program",
     unspecified.
 
     (C1) `rows` has one result, and `segment` divides `columns`.
-    (C2) A body that works within segments has a `segment`. The schedule's `run` is one segment, or
-    if nothing sums them and 8 divides them, several.
-    (C3) A transposed store needs a band that is a multiple of 16, and a sum over columns that is not
-    partial needs a band of all rows.
-    (C4) Runs and steps hold whole blocks. A `transposed` body needs a band that is a multiple of
-    128, and runs that start at multiples of 8.
-    (C5) A `table` needs `groups`, and `gaps` a `table`. With `groups`, the band divides 128.
+    (C2) A body that works within segments has a `segment`. The schedule's `segment_columns` is one
+    segment, or if nothing sums them and 8 divides them, several.
+    (C3) A transposed store needs `tile_rows` to be a multiple of 16, and a sum over columns that is
+    not partial needs a tile of all rows.
+    (C4) A schedule's segments and steps hold whole blocks. A `transposed` body needs `tile_rows` to
+    be a multiple of 128, and segments that start at multiples of 8.
+    (C5) A `table` needs `groups`, and `gaps` a `table`. With `groups`, `tile_rows` divides 128.
     (C6) Only a tile program with `groups` has primitives that are `grouped` or have a
     `group_stride`. There, whatever works on several rows of memory at once must be such, and sums
     need a `table`.
@@ -95,7 +95,7 @@ def Kernel_TileProgramOp : Kernel_Op<"tile_program",
     ::mlir::AffineExpr getGridRows();
     /// Its `te_kernel.rehearse` ops and all that they need.
     ::llvm::SetVector<::mlir::Operation *> getRehearsedOps();
-    ::mlir::AffineExpr getBands();
+    ::mlir::AffineExpr getNumRowTiles();
     ::mlir::AffineExpr getCtas();
     int64_t getSharedBytes();
   }];

@@ -270,7 +270,7 @@ def Kernel_SumColumnsOp : Kernel_Primitive<"sum_columns"> {
   let summary = "Writes the sum of each column";
   let description = [{
     Column `c` is added into element `offset + c % period`. A `partial` sum instead writes a row of
-    sums for each band, which a later kernel adds up in a fixed order.
+    sums for each row tile, which a later kernel adds up in a fixed order.
   }];
   let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
                        ConfinedAttr<I64Attr, [IntPositive]>:$period, UnitAttr:$partial,

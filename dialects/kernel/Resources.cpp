@@ -18,16 +18,17 @@ ScheduleAttr kernel::getSchedule(Operation *primitive) {
   if (!isa<TransposedOp>(primitive->getParentOp()))
     return outer;
   // A thread takes one word of 16-bit elements from each staged row, and a warp all 32 banks.
-  constexpr int64_t kLanes = 8, kRows = 2;
-  return ScheduleAttr::get(outer.getContext(), /*band=*/0, /*run=*/outer.getBand(), /*runs=*/1,
-                           kLanes, outer.getThreads() / kLanes, kRows, /*prefetch=*/0,
-                           outer.getOccupancy(),
+  constexpr int64_t kThreadsPerRow = 8, kRowsPerThread = 2;
+  return ScheduleAttr::get(outer.getContext(), /*tile_rows=*/0,
+                           /*segment_columns=*/outer.getTileRows(), /*segments_per_cta=*/1,
+                           kThreadsPerRow, outer.getThreads() / kThreadsPerRow, kRowsPerThread,
+                           /*prefetch=*/0, outer.getOccupancy(),
                            /*reversed=*/false);
 }
 
 bool TileProgramOp::hasAlignedVectors() {
-  int64_t run = getScheduleAttr().getRun();
-  return run % kVector == 0 || run >= int64_t(getColumns());
+  int64_t segmentColumns = getScheduleAttr().getSegmentColumns();
+  return segmentColumns % kVector == 0 || segmentColumns >= int64_t(getColumns());
 }
 
 static Type getElement(TypedValue<BufferType> buffer) { return buffer.getType().getElementType(); }
@@ -40,10 +41,11 @@ LoadMethod kernel::getLoadMethod(LoadOp load) {
   auto tileProgram = load->getParentOfType<TileProgramOp>();
   ScheduleAttr schedule = tileProgram.getScheduleAttr();
   unsigned bits = getElement(load.getBuffer()).getIntOrFloatBitWidth();
-  constexpr int64_t kLargestBand = 32 << 10;
-  if (bits <= 8 && load.getRowStride() == 1 && load.getColumnStride() > 1 && schedule.getBand() &&
-      (load.getOffset() | load.getColumnStride() | schedule.getBand()) % kVector == 0 &&
-      schedule.getBand() * schedule.getSlots() <= kLargestBand)
+  constexpr int64_t kLargestTile = 32 << 10;
+  if (bits <= 8 && load.getRowStride() == 1 && load.getColumnStride() > 1 &&
+      schedule.getTileRows() &&
+      (load.getOffset() | load.getColumnStride() | schedule.getTileRows()) % kVector == 0 &&
+      schedule.getTileRows() * schedule.getSlots() <= kLargestTile)
     return LoadMethod::Transposed;
   bool isAligned =
       load.getColumnStride() == 1 && tileProgram.hasAlignedVectors() &&
@@ -59,7 +61,7 @@ static int64_t getSharedBytes(LoadOp load, ScheduleAttr schedule) {
     return getPackedBytes(element,
                           schedule.getPrefetch() * schedule.getStepRows() * schedule.getSlots());
   case LoadMethod::Transposed:
-    return getPackedBytes(element, schedule.getBand() * (schedule.getSlots() + 1));
+    return getPackedBytes(element, schedule.getTileRows() * (schedule.getSlots() + 1));
   default:
     return 0;
   }
@@ -68,11 +70,12 @@ static int64_t getSharedBytes(LoadOp load, ScheduleAttr schedule) {
 static int64_t getSharedBytes(RotateHalfOp rotate, ScheduleAttr schedule) {
   auto segment = int64_t(*cast<TileProgramOp>(rotate->getParentOp()).getSegment());
   auto distance = int64_t(rotate.getDistance());
-  int64_t turn = schedule.getLanes() * kVector;
+  int64_t turn = schedule.getThreadsPerRow() * kVector;
   bool inThread = kVector % (2 * distance) == 0 || (distance % turn == 0 && segment % turn == 0);
-  bool inWarp = distance % kVector == 0 && schedule.getLanes() <= kWarpSize &&
-                (turn % segment == 0 || (turn >= segment && schedule.getRun() == segment));
-  return inThread || inWarp ? 0 : schedule.getGroups() * schedule.getSlots() * kFloatBytes;
+  bool inWarp =
+      distance % kVector == 0 && schedule.getThreadsPerRow() <= kWarpSize &&
+      (turn % segment == 0 || (turn >= segment && schedule.getSegmentColumns() == segment));
+  return inThread || inWarp ? 0 : schedule.getRowTeams() * schedule.getSlots() * kFloatBytes;
 }
 
 int64_t kernel::getSharedBytes(Operation *primitive) {
@@ -83,13 +86,13 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
       TypeSwitch<Operation *, int64_t>(primitive)
           .Case<LoadOp, RotateHalfOp>([&](auto op) { return ::getSharedBytes(op, schedule); })
           .Case([&](RowSumOp sum) {
-            int64_t sums = sum.getNumOperands() * schedule.getRows();
-            return schedule.getLanes() > kWarpSize ? 2 * warps * sums * kFloatBytes : 0;
+            int64_t sums = sum.getNumOperands() * schedule.getRowsPerThread();
+            return schedule.getThreadsPerRow() > kWarpSize ? 2 * warps * sums * kFloatBytes : 0;
           })
           .Case([&](BlockAmaxOp max) {
             if (max.getColumns() == 1) {
               // A thread first takes the largest of its own rows in each block.
-              int64_t own = std::max<int64_t>(int64_t(max.getRows()) / schedule.getGroups(), 1);
+              int64_t own = std::max<int64_t>(int64_t(max.getRows()) / schedule.getRowTeams(), 1);
               return 2 * schedule.getStepRows() / own * slots * kFloatBytes;
             }
             int64_t blocks = llvm::divideCeilSigned(slots, int64_t(max.getColumns()));
@@ -97,28 +100,29 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
           })
           .Case([&](StoreOp store) {
             constexpr int64_t kSkew = 128;
-            return store.getTransposed() ? schedule.getBand() * slots + kSkew : 0;
+            return store.getTransposed() ? schedule.getTileRows() * slots + kSkew : 0;
           })
           .Case([&](TransposedOp transposed) {
-            int64_t skew = schedule.getBand() / kVector * 16;
-            return getPackedBytes(transposed.getFormat(), schedule.getBand() * slots) + skew;
+            int64_t skew = schedule.getTileRows() / kVector * 16;
+            return getPackedBytes(transposed.getFormat(), schedule.getTileRows() * slots) + skew;
           })
           .Case<AtomicAmaxOp, RehearseOp>([&](auto) { return warps * kFloatBytes; })
           .Case([&](SumColumnsOp) {
-            return schedule.getGroups() > 1 ? schedule.getGroups() * slots * kFloatBytes : 0;
+            return schedule.getRowTeams() > 1 ? schedule.getRowTeams() * slots * kFloatBytes : 0;
           })
           .Default([](Operation *) { return 0; });
   return int64_t(llvm::alignTo(bytes, 16));
 }
 
-AffineExpr TileProgramOp::getBands() {
-  int64_t band = getScheduleAttr().getBand();
-  return band ? getGridRows().ceilDiv(band) : getAffineConstantExpr(1, getContext());
+AffineExpr TileProgramOp::getNumRowTiles() {
+  int64_t tileRows = getScheduleAttr().getTileRows();
+  return tileRows ? getGridRows().ceilDiv(tileRows) : getAffineConstantExpr(1, getContext());
 }
 
 AffineExpr TileProgramOp::getCtas() {
   ScheduleAttr schedule = getScheduleAttr();
-  return getBands() * llvm::divideCeil(getColumns(), schedule.getRun() * schedule.getRuns());
+  return getNumRowTiles() * llvm::divideCeil(getColumns(), schedule.getSegmentColumns() *
+                                                               schedule.getSegmentsPerCta());
 }
 
 SetVector<Operation *> TileProgramOp::getRehearsedOps() {
@@ -193,9 +197,10 @@ int64_t KernelOp::getOccupancy() {
 void KernelOp::setOccupancy(int64_t occupancy) {
   for (TileProgramOp tileProgram : getOps<TileProgramOp>()) {
     ScheduleAttr old = tileProgram.getScheduleAttr();
-    tileProgram.setScheduleAttr(ScheduleAttr::get(
-        getContext(), old.getBand(), old.getRun(), old.getRuns(), old.getLanes(), old.getGroups(),
-        old.getRows(), old.getPrefetch(), occupancy, old.getReversed()));
+    tileProgram.setScheduleAttr(
+        ScheduleAttr::get(getContext(), old.getTileRows(), old.getSegmentColumns(),
+                          old.getSegmentsPerCta(), old.getThreadsPerRow(), old.getRowTeams(),
+                          old.getRowsPerThread(), old.getPrefetch(), occupancy, old.getReversed()));
   }
 }
 
@@ -237,7 +242,7 @@ int64_t KernelOp::getBytesMoved(const ProgramDims &dims) {
           })
           .Case([&](SumColumnsOp sum) {
             count(sum.getBuffer(),
-                  (sum.getPartial() ? dims.getBound(tileProgram.getBands()) : 1) * columns);
+                  (sum.getPartial() ? dims.getBound(tileProgram.getNumRowTiles()) : 1) * columns);
           });
     });
   }

@@ -17,18 +17,25 @@ static std::optional<uint64_t> getSegment(Operation *primitive) {
   return primitive->getParentOfType<TileProgramOp>().getSegment();
 }
 
-LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t band,
-                                   int64_t run, int64_t runs, int64_t lanes, int64_t groups,
-                                   int64_t rows, int64_t prefetch, int64_t occupancy, bool) {
-  if (band < 0 || prefetch < 0 || std::min({run, runs, lanes, groups, rows, occupancy}) < 1 ||
-      std::max({band, run, runs, lanes, groups, rows, prefetch}) > (1 << 20))
-    return emitError() << "a schedule's sizes are from 1 to 2^20; band and prefetch may be 0";
-  if (lanes < 32 ? !llvm::isPowerOf2_64(lanes) : lanes % 32 != 0)
-    return emitError() << lanes << " lanes are neither a power of two nor whole warps";
-  if (int64_t threads = lanes * runs * groups; threads % 32 != 0 || threads > 1024)
+LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t tileRows,
+                                   int64_t segmentColumns, int64_t segmentsPerCta,
+                                   int64_t threadsPerRow, int64_t rowTeams, int64_t rowsPerThread,
+                                   int64_t prefetch, int64_t occupancy, bool) {
+  if (tileRows < 0 || prefetch < 0 ||
+      std::min({segmentColumns, segmentsPerCta, threadsPerRow, rowTeams, rowsPerThread,
+                occupancy}) < 1 ||
+      std::max({tileRows, segmentColumns, segmentsPerCta, threadsPerRow, rowTeams, rowsPerThread,
+                prefetch}) > (1 << 20))
+    return emitError() << "a schedule's sizes are from 1 to 2^20; tile_rows and prefetch may be 0";
+  if (threadsPerRow < 32 ? !llvm::isPowerOf2_64(threadsPerRow) : threadsPerRow % 32 != 0)
+    return emitError() << threadsPerRow
+                       << " threads per row are neither a power of two nor whole warps";
+  if (int64_t threads = threadsPerRow * segmentsPerCta * rowTeams;
+      threads % 32 != 0 || threads > 1024)
     return emitError() << "a CTA is whole warps of at most 1024 threads, not " << threads;
-  if (band % (groups * rows) != 0)
-    return emitError() << "a band of " << band << " rows is not whole steps of " << groups * rows;
+  if (tileRows % (rowTeams * rowsPerThread) != 0)
+    return emitError() << "a tile of " << tileRows << " rows is not whole steps of "
+                       << rowTeams * rowsPerThread;
   return success();
 }
 
@@ -95,28 +102,32 @@ static bool needsSegments(Operation *op) {
 
 static bool holdsWholeBlocks(TileProgramOp tileProgram, BlockAmaxOp max) {
   ScheduleAttr schedule = getSchedule(max);
-  if (max.getRows() > 1 && (schedule.getStepRows() % max.getRows() != 0 || schedule.getRuns() > 1))
+  if (max.getRows() > 1 &&
+      (schedule.getStepRows() % max.getRows() != 0 || schedule.getSegmentsPerCta() > 1))
     return false;
   bool isTransposed = max->getParentOp() != tileProgram;
-  if (isTransposed && schedule.getRun() % max.getColumns() != 0)
+  if (isTransposed && schedule.getSegmentColumns() % max.getColumns() != 0)
     return false;
-  uint64_t run = tileProgram.getScheduleAttr().getRun();
-  return run % (isTransposed ? max.getRows() : max.getColumns()) == 0 ||
-         run >= tileProgram.getColumns();
+  uint64_t segmentColumns = tileProgram.getScheduleAttr().getSegmentColumns();
+  return segmentColumns % (isTransposed ? max.getRows() : max.getColumns()) == 0 ||
+         segmentColumns >= tileProgram.getColumns();
 }
 
 static LogicalResult verifyScheduled(TileProgramOp tileProgram, Operation *op) {
   ScheduleAttr schedule = tileProgram.getScheduleAttr();
   auto store = dyn_cast<StoreOp>(op); // C3
-  if (store && store.getTransposed() && (!schedule.getBand() || schedule.getBand() % 16 != 0))
-    return op->emitOpError("is transposed, which needs a band that is a multiple of 16");
+  if (store && store.getTransposed() &&
+      (!schedule.getTileRows() || schedule.getTileRows() % 16 != 0))
+    return op->emitOpError("is transposed, which needs tile_rows to be a multiple of 16");
   auto sum = dyn_cast<SumColumnsOp>(op);
   if (sum && !sum.getPartial() &&
-      (schedule.getBand() || sum.getPeriod() != tileProgram.getColumns()))
+      (schedule.getTileRows() || sum.getPeriod() != tileProgram.getColumns()))
     return op->emitOpError("spans several CTAs, so it must be partial");
   if (isa<TransposedOp>(op) && // C4
-      (!schedule.getBand() || schedule.getBand() % 128 != 0 || !tileProgram.hasAlignedVectors()))
-    return op->emitOpError("needs a band that is a multiple of 128, and runs of whole vectors");
+      (!schedule.getTileRows() || schedule.getTileRows() % 128 != 0 ||
+       !tileProgram.hasAlignedVectors()))
+    return op->emitOpError(
+        "needs tile_rows to be a multiple of 128, and segments of whole vectors");
   if (auto max = dyn_cast<BlockAmaxOp>(op); max && !holdsWholeBlocks(tileProgram, max))
     return op->emitOpError("has blocks that the schedule cuts");
   return success();
@@ -139,10 +150,12 @@ LogicalResult TileProgramOp::verifyRegions() {
   ScheduleAttr schedule = getScheduleAttr();
   if (!schedule)
     return success();
-  if (auto segment = int64_t(getSegment().value_or(schedule.getRun()));
-      segment != schedule.getRun())
-    if (schedule.getRun() % segment != 0 || segment % 8 != 0 || !getOps<RowSumOp>().empty()) // C2
-      return emitOpError() << "has segments of " << segment << " but runs of " << schedule.getRun();
+  if (auto segment = int64_t(getSegment().value_or(schedule.getSegmentColumns()));
+      segment != schedule.getSegmentColumns())
+    if (schedule.getSegmentColumns() % segment != 0 || segment % 8 != 0 ||
+        !getOps<RowSumOp>().empty()) // C2
+      return emitOpError() << "has segments of " << segment
+                           << " but segment_columns = " << schedule.getSegmentColumns();
   WalkResult result = getBody()->walk<WalkOrder::PreOrder>(
       [&](Operation *op) { return WalkResult(verifyScheduled(*this, op)); });
   return failure(result.wasInterrupted());

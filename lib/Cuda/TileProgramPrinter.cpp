@@ -1,5 +1,5 @@
 // Prints each primitive as a call of the device library. What is the same in every row goes before
-// the loop over a band's steps, and what completes a reduction after it.
+// the loop over a tile's steps, and what completes a reduction after it.
 
 #include "TileProgramPrinter.h"
 
@@ -30,7 +30,7 @@ static AccumulatorOp findCopiedAccumulator(StoreOp store) {
 
 namespace {
 
-/// Statements, sorted by where they go relative to the loop over a band's steps.
+/// Statements, sorted by where they go relative to the loop over a tile's steps.
 struct Phase {
   // Loads come first, before and in the loop, so that nothing delays them.
   std::string readers, guard, prologue, reads, loop, epilogue;
@@ -69,16 +69,17 @@ public:
   std::string declareSchedule(ScheduleAttr schedule) {
     text.headers.insert("tile/tile.cuh");
     std::string name = newName(formatv("Schedule{0}_", label).str());
-    text.declarations +=
-        formatv("struct {0} {{\n"
-                "  static constexpr te::i64 kColumns = {1};\n"
-                "  static constexpr int kBand = {2}, kRun = {3}, kRuns = {4}, kLanes = {5};\n"
-                "  static constexpr int kGroups = {6}, kRows = {7}, kPrefetch = {8};\n"
-                "  static constexpr bool kReversed = {9};\n"
-                "};\n\n",
-                name, tileProgram.getColumns(), schedule.getBand(), schedule.getRun(),
-                schedule.getRuns(), schedule.getLanes(), schedule.getGroups(), schedule.getRows(),
-                schedule.getPrefetch(), schedule.getReversed());
+    text.declarations += formatv(
+        "struct {0} {{\n"
+        "  static constexpr te::i64 kColumns = {1};\n"
+        "  static constexpr int kTileRows = {2}, kSegmentColumns = {3};\n"
+        "  static constexpr int kSegmentsPerCta = {4}, kThreadsPerRow = {5};\n"
+        "  static constexpr int kRowTeams = {6}, kRowsPerThread = {7}, kPrefetch = {8};\n"
+        "  static constexpr bool kReversed = {9};\n"
+        "};\n\n",
+        name, tileProgram.getColumns(), schedule.getTileRows(), schedule.getSegmentColumns(),
+        schedule.getSegmentsPerCta(), schedule.getThreadsPerRow(), schedule.getRowTeams(),
+        schedule.getRowsPerThread(), schedule.getPrefetch(), schedule.getReversed());
     return name;
   }
 
@@ -89,7 +90,8 @@ private:
                                 [](LoadOp load) { return bool(load.getSources()); });
     if (!gathers || !getAccumulatorColumns(tileProgram).empty())
       return "cta";
-    return formatv("te::order_by_raster_groups<Tile>(cta, {0})", spellSize(tileProgram.getBands()));
+    return formatv("te::order_by_raster_groups<Tile>(cta, {0})",
+                   spellSize(tileProgram.getNumRowTiles()));
   }
 
   std::string declareTile(const std::string &schedule) {
@@ -339,7 +341,7 @@ private:
     add(phase.loop, formatv("te::store<{0}>({1}, step, {2}, {3})", destination, spellTile(op),
                             buffer, names.at(op.getValue())));
     if (op.getFilled())
-      add(phase.epilogue, formatv("te::fill_band<{0}>(padded, {1})", destination, buffer));
+      add(phase.epilogue, formatv("te::fill_tile<{0}>(padded, {1})", destination, buffer));
   }
 
   void print(StoreScalarOp op) {

@@ -71,8 +71,9 @@ bool stopPrefetching(kernel::KernelOp kernel) {
     kernel::ScheduleAttr old = tileProgram.getScheduleAttr();
     changed |= old.getPrefetch() > 0;
     tileProgram.setScheduleAttr(kernel::ScheduleAttr::get(
-        old.getContext(), old.getBand(), old.getRun(), old.getRuns(), old.getLanes(),
-        old.getGroups(), old.getRows(), /*prefetch=*/0, old.getOccupancy(), old.getReversed()));
+        old.getContext(), old.getTileRows(), old.getSegmentColumns(), old.getSegmentsPerCta(),
+        old.getThreadsPerRow(), old.getRowTeams(), old.getRowsPerThread(), /*prefetch=*/0,
+        old.getOccupancy(), old.getReversed()));
   }
   return changed;
 }

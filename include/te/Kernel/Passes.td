@@ -88,7 +88,8 @@ def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
 
     `schedule` overrides the choice for experiments. It is a list of `PATTERN:KEY=VALUE,...`
     separated by `/`: for kernels whose name contains `PATTERN`, it sets `threads`, `lanes`,
-    `width`, `band`, `rows`, `prefetch`, `occupancy` or `reversed`.
+    `width`, `band`, `rows`, `prefetch`, `occupancy` or `reversed`. The keys `lanes`, `band` and
+    `rows` stand for the schedule's `threads_per_row`, `tile_rows` and `rows_per_thread`.
   }];
   let options = [TargetOption,
                  Option<"schedule", "schedule", "std::string", "", "Overrides for experiments">];

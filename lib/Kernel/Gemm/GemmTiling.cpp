@@ -33,16 +33,16 @@ static int64_t estimateRegisters(TileProgramOp tileProgram) {
   return isLarge ? 120 : 64 + 8 * int64_t(countInstructions(tileProgram) > 25);
 }
 
-/// A band that is cut down to a small matrix must still divide a tile.
-static void roundBandUp(TileProgramOp tileProgram) {
+/// A row tile that is cut down to a small matrix must still divide the GEMM's tile.
+static void roundTileRowsUp(TileProgramOp tileProgram) {
   ScheduleAttr old = tileProgram.getScheduleAttr();
-  tileProgram.setScheduleAttr(
-      ScheduleAttr::get(tileProgram.getContext(), int64_t(llvm::PowerOf2Ceil(old.getBand())),
-                        old.getRun(), old.getRuns(), old.getLanes(), old.getGroups(), old.getRows(),
-                        old.getPrefetch(), /*occupancy=*/1, /*reversed=*/false));
+  tileProgram.setScheduleAttr(ScheduleAttr::get(
+      tileProgram.getContext(), int64_t(llvm::PowerOf2Ceil(old.getTileRows())),
+      old.getSegmentColumns(), old.getSegmentsPerCta(), old.getThreadsPerRow(), old.getRowTeams(),
+      old.getRowsPerThread(), old.getPrefetch(), /*occupancy=*/1, /*reversed=*/false));
 }
 
-/// Schedules the tile programs with the tallest band that leaves room for the ring of stages.
+/// Schedules the tile programs with the tallest row tile that leaves room for the ring of stages.
 static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, int64_t columns,
                 int64_t threads, const GemmChoice &choice, Preferences preferences) {
   MainloopOp gemm = kernel.getMainloop();
@@ -64,17 +64,18 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
       tilePrograms, [](TileProgramOp tileProgram) { return tileProgram.getSegment().has_value(); });
   // Beside narrow tiles an epilogue waits for its own results, unless it has two rows in flight.
   bool takesTwoRows = spare >= 120 || (spare >= 80 && columns == 128 && !gemm.getTable());
-  preferences.rows = preferences.rows.value_or(takesTwoRows && !hasSegments ? 2 : 1);
+  preferences.rowsPerThread =
+      preferences.rowsPerThread.value_or(takesTwoRows && !hasSegments ? 2 : 1);
 
-  for (auto [band, prefetch] : {std::pair{128, 4}, {128, 1}, {64, 1}, {32, 1}}) {
-    Preferences banded = preferences;
-    banded.band = std::min<int64_t>(band, preferences.band.value_or(band));
-    banded.prefetch = preferences.prefetch.value_or(prefetch);
+  for (auto [tileRows, prefetch] : {std::pair{128, 4}, {128, 1}, {64, 1}, {32, 1}}) {
+    Preferences sized = preferences;
+    sized.tileRows = std::min<int64_t>(tileRows, preferences.tileRows.value_or(tileRows));
+    sized.prefetch = preferences.prefetch.value_or(prefetch);
     for (TileProgramOp tileProgram : tilePrograms)
       tileProgram.removeScheduleAttr();
-    if (failed(scheduleKernel(kernel, dims, target, banded, /*folds=*/false)))
+    if (failed(scheduleKernel(kernel, dims, target, sized, /*folds=*/false)))
       return false;
-    llvm::for_each(tilePrograms, roundBandUp);
+    llvm::for_each(tilePrograms, roundTileRowsUp);
     for (int64_t stages = choice.stages.value_or(6);
          stages >= choice.stages.value_or(columns == 128 ? 4 : 3); --stages) {
       gemm.setTilingAttr(TilingAttr::get(kernel.getContext(), columns, stages,

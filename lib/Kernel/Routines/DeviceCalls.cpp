@@ -151,7 +151,7 @@ public:
     int64_t groups = cast<GroupsType>(sums.table.getType()).getCount();
     return {.callee = "fold_groups",
             .header = "moe/fold_groups.cuh",
-            .parameters = {number(kThreads), number(groups), number(sums.bandsPerTile),
+            .parameters = {number(kThreads), number(groups), number(sums.rowTilesPerGroupTile),
                            number(sums.columns), number(sums.offset), number(sums.groupStride)},
             .buffers = {read(sums.partials), read(sums.table), call.write(sums.result)},
             .ctas = builder.getAffineConstantExpr(groups * sums.columns).ceilDiv(kThreads)};

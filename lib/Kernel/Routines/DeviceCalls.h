@@ -15,10 +15,11 @@ bool addDeviceCall(Operation *op, const ProgramDims &dims, CallBuilder &call);
 /// for it.
 void addInversion(Value rows, const ProgramDims &dims, CallBuilder &call);
 
-/// The partial sums of a tile program with a table: `bandsPerTile` rows of `columns` for each tile.
+/// The partial sums of a tile program with a table: `rowTilesPerGroupTile` rows of `columns` for
+/// each of its tiles.
 struct GroupSums {
   Value partials, table, result;
-  int64_t bandsPerTile, columns, offset, groupStride;
+  int64_t rowTilesPerGroupTile, columns, offset, groupStride;
 };
 
 /// Adds a device call that adds up each group's rows.

@@ -88,7 +88,7 @@ private:
           return tileProgram.getSegment().has_value();
         }))
       return Kind::Other;
-    return (*tilePrograms.begin()).getScheduleAttr().getBand() == 0 ? Kind::Folds : Kind::Tiles;
+    return (*tilePrograms.begin()).getScheduleAttr().getTileRows() == 0 ? Kind::Folds : Kind::Tiles;
   }
 
   bool isGrouped(CallOp call) {

@@ -11,9 +11,9 @@ static constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
 namespace {
 
 struct Choice {
-  int64_t threads, width, band;
+  int64_t threads, width, tileRows;
   /// Each thread holds `rows` by `vectors` vectors.
-  int64_t rows, vectors;
+  int64_t rowsPerThread, vectors;
   int64_t prefetch, registers;
 };
 
@@ -37,24 +37,24 @@ struct Traits : Demands {
 
   int64_t loadedBits = 0, pairDistance = 0;
   bool sumsColumns = false, stores = false, gathers = false, blocksDownColumns = false;
-  /// Whether it gains from a taller band: longer runs down a column, or fewer partial sums.
+  /// Whether it gains from a taller tile: longer runs down a column, or fewer partial sums.
   bool isTall = false;
 };
 
 } // namespace
 
-/// More vectors for each lane make a row's sums cheaper, as long as the registers hold them.
+/// More vectors for each thread make a row's sums cheaper, as long as the registers hold them.
 static Choice chooseForLongRows(const Traits &traits) {
   Choice choice{256, traits.segment, traits.isTall ? 32 : 16, 1, 2, 3, 128};
   if (traits.segment <= 1024)
     choice.vectors = 1;
-  // The band then takes a multiprocessor's whole shared memory, so one CTA needs all its threads.
+  // The tile then takes a multiprocessor's whole shared memory, so one CTA needs all its threads.
   if (traits.transposedStores && traits.segment > 2048) {
     choice.threads = 512;
     choice.vectors = traits.loadedBits <= 16 && !traits.sumsColumns ? 4 : 2;
   }
   if (choice.vectors == 1 || (choice.vectors == 2 && !traits.sumsColumns && traits.segment <= 4096))
-    choice.rows = 2;
+    choice.rowsPerThread = 2;
   return choice;
 }
 
@@ -87,7 +87,7 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
                                    : Choice{128, 64, 128, 2, 1, 2, 128};
   if (traits.blockRows > 16)
     return {256, 128, 128, 8, 1, 0, 128};
-  // A gather waits for its sources before each load, so it asks for the whole band at once.
+  // A gather waits for its sources before each load, so it asks for the whole tile at once.
   if (traits.blockColumns == 128 && traits.loadedBits <= 16 && traits.gathers)
     return {256, 128, 128, 4, 2, 0, 64};
   // A block's scale costs the same however many of its elements a thread holds.
@@ -95,14 +95,14 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
     return {256, 128, 128, 2, 2, 1, 80};
   if (traits.blockColumns == 128)
     return {256, 128, 128, 1, 2, 2, 80};
-  int64_t rows = traits.loadedBits <= 32 ? 2 : 1, registers = traits.segment ? 80 : 64;
+  int64_t rowsPerThread = traits.loadedBits <= 32 ? 2 : 1, registers = traits.segment ? 80 : 64;
   if (traits.isTall)
-    return {256, 128, 128, rows, 1, traits.transposedBodies ? 1 : 2, registers};
-  return {256, 256, 64, rows, 1, 2, registers};
+    return {256, 128, 128, rowsPerThread, 1, traits.transposedBodies ? 1 : 2, registers};
+  return {256, 256, 64, rowsPerThread, 1, 2, registers};
 }
 
 Preferences kernel::completePreferences(TileProgramOp tileProgram, Preferences given) {
-  constexpr int64_t kRegisterFile = 64 << 10, kMostLanes = 512;
+  constexpr int64_t kRegisterFile = 64 << 10, kMostThreadsPerRow = 512;
   Traits traits(tileProgram);
   Choice choice = choose(traits, given.width);
   auto fill = [](std::optional<int64_t> &setting, int64_t value) {
@@ -110,14 +110,17 @@ Preferences kernel::completePreferences(TileProgramOp tileProgram, Preferences g
   };
   fill(given.threads, choice.threads);
   fill(given.width, choice.width);
-  fill(given.band, choice.band);
-  fill(given.rows, choice.rows);
+  fill(given.tileRows, choice.tileRows);
+  fill(given.rowsPerThread, choice.rowsPerThread);
   fill(given.prefetch, choice.prefetch);
-  int64_t run = traits.hasLongSegment()
-                    ? traits.segment
-                    : std::max(std::min(*given.width, int64_t(llvm::PowerOf2Ceil(traits.columns))),
-                               traits.segment);
-  fill(given.lanes, std::min(llvm::divideCeilSigned(run, choice.vectors * kVector), kMostLanes));
+  int64_t segmentColumns =
+      traits.hasLongSegment()
+          ? traits.segment
+          : std::max(std::min(*given.width, int64_t(llvm::PowerOf2Ceil(traits.columns))),
+                     traits.segment);
+  fill(given.threadsPerRow,
+       std::min(llvm::divideCeilSigned(segmentColumns, choice.vectors * kVector),
+                kMostThreadsPerRow));
   fill(given.occupancy, std::max<int64_t>(kRegisterFile / (choice.registers * *given.threads), 1));
   return given;
 }

@@ -16,7 +16,7 @@ static constexpr int64_t kWarp = 32, kMostThreads = 1024, kLeastCtas = 100;
 static constexpr int64_t kVector = ScheduleAttr::kVectorColumns;
 /// A transposed store writes this many rows of a column at once.
 static constexpr int64_t kPatchRows = 16;
-/// The band that a transposed body takes, which holds whole blocks of every recipe.
+/// The tile that a transposed body takes, which holds whole blocks of every recipe.
 static constexpr int64_t kBodyRows = 128;
 /// A step of such a body has one row for this many threads.
 static constexpr int64_t kThreadsPerBodyRow = 4;
@@ -29,8 +29,8 @@ static int64_t floorPowerOfTwo(int64_t number) {
 }
 static int64_t ceilPowerOfTwo(int64_t number) { return int64_t(llvm::PowerOf2Ceil(number)); }
 
-/// The lanes that share a long segment: the fewest whole warps that take as few vectors each as
-/// `limit` lanes would.
+/// The threads that share a long segment: the fewest whole warps that take as few vectors each as
+/// `limit` threads would.
 static int64_t getTeamSize(int64_t segment, int64_t limit) {
   int64_t vectors = divideCeilSigned(segment, kVector);
   limit = std::min(limit, kMostThreads);
@@ -64,7 +64,7 @@ static int64_t chooseThreads(KernelOp kernel, const Preferences &given) {
     Preferences preferences = completePreferences(tileProgram, given);
     needsPowerOfTwo |= demands.transposedBodies || demands.blockRows > 1 || tileProgram.getGroups();
     if (demands.hasLongSegment())
-      team = std::max(team, getTeamSize(demands.segment, *preferences.lanes));
+      team = std::max(team, getTeamSize(demands.segment, *preferences.threadsPerRow));
     if (std::exchange(mostColumns, std::max(mostColumns, demands.columns)) < demands.columns)
       threads = std::clamp<int64_t>(*preferences.threads, getLeastThreads(kernel), kMostThreads);
   }
@@ -81,20 +81,21 @@ public:
   /// `given` has the kernel's threads.
   TileProgramScheduler(TileProgramOp tileProgram, const Preferences &given)
       : tileProgram(tileProgram), demands(Demands::of(tileProgram)), threads(*given.threads),
-        preferences(completePreferences(tileProgram, given)), isBandGiven(given.band.has_value()) {}
+        preferences(completePreferences(tileProgram, given)),
+        hasGivenTileRows(given.tileRows.has_value()) {}
 
   /// Few columns to a CTA, since each CTA has all the rows to add up.
   void chooseForFold() {
     spreadColumns(/*width=*/32);
-    rows = 4;
+    rowsPerThread = 4;
     tileProgram.setScheduleAttr(getSchedule());
   }
 
   /// Fails if even the smallest tile takes more shared memory than there is.
   LogicalResult choose(int64_t rowBound, const Target &target) {
-    int64_t width = *preferences.width, height = std::min(*preferences.band, rowBound);
-    // A CTA takes whole long rows, so few of those need short bands to fill the card.
-    if (!isBandGiven && demands.hasLongSegment() && rowBound < kLeastCtas * height)
+    int64_t width = *preferences.width, height = std::min(*preferences.tileRows, rowBound);
+    // A CTA takes whole long rows, so few of those need short tiles to fill the card.
+    if (!hasGivenTileRows && demands.hasLongSegment() && rowBound < kLeastCtas * height)
       height = std::min(height, kPatchRows);
     prefetch = *preferences.prefetch;
     // The rows that were written or read last are the ones still in L2.
@@ -123,8 +124,8 @@ public:
 
 private:
   ScheduleAttr getSchedule() {
-    return ScheduleAttr::get(tileProgram.getContext(), band, run, runs, lanes, groups, rows,
-                             prefetch, occupancy, reversed);
+    return ScheduleAttr::get(tileProgram.getContext(), tileRows, segmentColumns, segmentsPerCta,
+                             threadsPerRow, rowTeams, rowsPerThread, prefetch, occupancy, reversed);
   }
 
   bool loadsTransposed() {
@@ -140,46 +141,49 @@ private:
     int64_t leastAcross =
         tileProgram.getGroups() ? std::max<int64_t>(threads / kGroupTileRows, 1) : 1;
     width = std::max(width, leastAcross * kVector);
-    runs = 1;
+    segmentsPerCta = 1;
     if (demands.hasLongSegment()) {
-      run = segment;
-      for (lanes = std::min(getTeamSize(segment, *preferences.lanes), threads);
-           threads % lanes != 0;)
-        lanes += kWarp;
+      segmentColumns = segment;
+      for (threadsPerRow = std::min(getTeamSize(segment, *preferences.threadsPerRow), threads);
+           threads % threadsPerRow != 0;)
+        threadsPerRow += kWarp;
     } else if (!segment ||
                (!demands.sumsSegments && segment >= kVector && llvm::isPowerOf2_64(segment))) {
-      run = std::max(width, segment);
-      lanes = std::max(floorPowerOfTwo(*preferences.lanes), leastAcross);
-      lanes = std::gcd(std::min(lanes, run / kVector), threads);
+      segmentColumns = std::max(width, segment);
+      threadsPerRow = std::max(floorPowerOfTwo(*preferences.threadsPerRow), leastAcross);
+      threadsPerRow = std::gcd(std::min(threadsPerRow, segmentColumns / kVector), threads);
     } else {
-      run = segment;
-      lanes = ceilPowerOfTwo(divideCeilSigned(segment, kVector));
-      runs = std::gcd(std::max<int64_t>(width / kVector / lanes, 1), threads / lanes);
+      segmentColumns = segment;
+      threadsPerRow = ceilPowerOfTwo(divideCeilSigned(segment, kVector));
+      segmentsPerCta =
+          std::gcd(std::max<int64_t>(width / kVector / threadsPerRow, 1), threads / threadsPerRow);
     }
-    groups = threads / (lanes * runs);
+    rowTeams = threads / (threadsPerRow * segmentsPerCta);
   }
 
   void spreadRows(int64_t height) {
-    rows = floorPowerOfTwo(std::min(*preferences.rows, ceilPowerOfTwo(height) / groups));
-    rows = std::max(rows, demands.blockRows / groups);
+    rowsPerThread =
+        floorPowerOfTwo(std::min(*preferences.rowsPerThread, ceilPowerOfTwo(height) / rowTeams));
+    rowsPerThread = std::max(rowsPerThread, demands.blockRows / rowTeams);
     if (tileProgram.getGroups()) {
       height = std::min(ceilPowerOfTwo(height), kGroupTileRows);
-      rows = std::min(rows, kGroupTileRows / groups);
+      rowsPerThread = std::min(rowsPerThread, kGroupTileRows / rowTeams);
     }
-    int64_t unit = std::lcm(groups * rows, demands.transposedBodies   ? kBodyRows
-                                           : demands.transposedStores ? kPatchRows
-                                                                      : 1);
+    int64_t unit = std::lcm(rowTeams * rowsPerThread, demands.transposedBodies   ? kBodyRows
+                                                      : demands.transposedStores ? kPatchRows
+                                                                                 : 1);
     if (loadsTransposed())
       unit = std::lcm(unit, kVector);
-    band = roundUp(height, unit);
+    tileRows = roundUp(height, unit);
   }
 
   TileProgramOp tileProgram;
   Demands demands;
   int64_t threads;
   Preferences preferences;
-  bool isBandGiven;
-  int64_t band = 0, run = 0, runs = 1, lanes = 0, groups = 0, rows = 1, prefetch = 0, occupancy = 1;
+  bool hasGivenTileRows;
+  int64_t tileRows = 0, segmentColumns = 0, segmentsPerCta = 1, threadsPerRow = 0, rowTeams = 0,
+          rowsPerThread = 1, prefetch = 0, occupancy = 1;
   bool reversed = false;
 };
 

@@ -10,7 +10,8 @@ namespace mlir::te::kernel {
 
 /// Settings that replace the scheduler's own. They are still rounded to what is legal.
 struct Preferences {
-  std::optional<int64_t> threads, lanes, width, band, rows, prefetch, occupancy, reversed;
+  std::optional<int64_t> threads, threadsPerRow, width, tileRows, rowsPerThread, prefetch,
+      occupancy, reversed;
 };
 
 /// The `schedule` option of te-schedule-kernels.

@@ -17,10 +17,10 @@ using namespace mlir::te::kernel;
 static bool spansCtas(Operation *op) {
   auto sum = dyn_cast<SumColumnsOp>(op);
   return sum && !sum.getPartial() &&
-         cast<TileProgramOp>(sum->getParentOp()).getScheduleAttr().getBand() != 0;
+         cast<TileProgramOp>(sum->getParentOp()).getScheduleAttr().getTileRows() != 0;
 }
 
-/// Makes `sum` write a row for each band to a new last argument, whose tensor type is returned.
+/// Makes `sum` write a row for each row tile to a new last argument, whose tensor type is returned.
 static Type makePartial(SumColumnsOp sum, const ProgramDims &dims) {
   auto tileProgram = cast<TileProgramOp>(sum->getParentOp());
   Type f32 = Float32Type::get(sum.getContext());
@@ -29,7 +29,7 @@ static Type makePartial(SumColumnsOp sum, const ProgramDims &dims) {
   sum.setOffset(0);
   sum.setPartial(true);
   return RankedTensorType::get(
-      {dims.getBound(tileProgram.getBands()), int64_t(tileProgram.getColumns())}, f32);
+      {dims.getBound(tileProgram.getNumRowTiles()), int64_t(tileProgram.getColumns())}, f32);
 }
 
 namespace {
@@ -41,14 +41,14 @@ struct Fold {
   AffineMap rows;
   /// For sums by group, the call's input that is their table.
   Value table;
-  int64_t band, groupStride;
+  int64_t tileRows, groupStride;
 };
 
 } // namespace
 
 static void addFold(CallBuilder &call, const Fold &fold, Value partials, const ProgramDims &dims) {
   if (fold.table) {
-    addGroupFold({partials, fold.table, fold.result, kGroupTileRows / fold.band, fold.period,
+    addGroupFold({partials, fold.table, fold.result, kGroupTileRows / fold.tileRows, fold.period,
                   fold.offset, fold.groupStride},
                  dims, call);
     return;
@@ -102,14 +102,15 @@ static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &sy
   SmallVector<Fold> folds;
   for (auto [sum, result] : sums) {
     auto tileProgram = cast<TileProgramOp>(sum->getParentOp());
-    AffineExpr rows = tileProgram.getBands() * int64_t(tileProgram.getColumns() / sum.getPeriod());
+    AffineExpr rows =
+        tileProgram.getNumRowTiles() * int64_t(tileProgram.getColumns() / sum.getPeriod());
     Value table;
     for (auto [input, parts] : llvm::zip(call.getInputs(), arguments.inputs))
       if (parts.front() == tileProgram.getTable())
         table = input;
     folds.push_back({result, int64_t(sum.getOffset()), int64_t(sum.getPeriod()),
                      AffineMap::get(0, tileProgram.getRows().getNumSymbols(), rows), table,
-                     tileProgram.getScheduleAttr().getBand(), int64_t(sum.getGroupStride())});
+                     tileProgram.getScheduleAttr().getTileRows(), int64_t(sum.getGroupStride())});
   }
   // New arguments move the old ones, so this comes after all use of `arguments`.
   for (SumColumnsOp sum : llvm::make_first_range(sums)) {

@@ -22,16 +22,16 @@ func.func @forward(%x: !x, %dy: !x, %gamma: tensor<4096xbf16>, %scale: tensor<f3
   return %q, %sums : !column, tensor<4096xbf16>
 }
 
-// A band of whole rows is as tall as shared memory allows, unless there are few rows.
-// CHECK: segment 4096 schedule <band = 32, run = 4096,
-// ADA: segment 4096 schedule <band = 16, run = 4096,
+// A tile of whole rows is as tall as shared memory allows, unless there are few rows.
+// CHECK: segment 4096 schedule <tile_rows = 32, segment_columns = 4096,
+// ADA: segment 4096 schedule <tile_rows = 16, segment_columns = 4096,
 
 // CHECK: te_kernel.sum_columns {{.*}} partial
 // CHECK: te_kernel.kernel @fold_sums
-// CHECK: schedule <band = 0,
+// CHECK: schedule <tile_rows = 0,
 
 // An override is rounded up to whole steps.
 // OVERRIDE: te_kernel.kernel @forward_column_sum
-// OVERRIDE: schedule <band = 32, {{.*}} groups = 16, rows = 1,
+// OVERRIDE: schedule <tile_rows = 32, {{.*}} row_teams = 16, rows_per_thread = 1,
 
 // BAD: bad setting 'depth=2' in the schedule 'norm:depth=2'

@@ -4,7 +4,7 @@
 !x = tensor<128x136xf32>
 !q = !te.quantized<tensor<128x136xf8E4M3FN>, columnwise, 32x1xf8E8M0FNU>
 
-// A band of 136 columns would fit, but it takes the room of 256.
+// A tile of 136 columns would fit, but it takes the room of 256.
 // CHECK-LABEL: func @forward
 // CHECK-COUNT-2: te_kernel.call
 func.func @forward(%x: !x, %gamma: tensor<136xf32>) -> !q {

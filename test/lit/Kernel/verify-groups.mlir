@@ -7,10 +7,11 @@ te_kernel.kernel @tile_program_c5 {
 
 // -----
 
-te_kernel.kernel @tile_program_c5_band {
-  // expected-error @+1 {{has groups, so its band must divide 128}}
+te_kernel.kernel @tile_program_c5_tile_rows {
+  // expected-error @+1 {{has groups, so its tile_rows must divide 128}}
   te_kernel.tile_program affine_map<() -> (64)> by 8 groups 2
-      schedule <band = 96, run = 8, runs = 1, lanes = 1, groups = 32, rows = 1, prefetch = 0, occupancy = 1> {}
+      schedule <tile_rows = 96, segment_columns = 8, segments_per_cta = 1, threads_per_row = 1,
+                row_teams = 32, rows_per_thread = 1, prefetch = 0, occupancy = 1> {}
 }
 
 // -----

@@ -8,7 +8,8 @@ te_kernel.kernel @mainloop_c1 {
       tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
   te_kernel.tile_program affine_map<() -> (128)> by 128
-      schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
+      schedule <tile_rows = 128, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
+                row_teams = 8, rows_per_thread = 1, prefetch = 1, occupancy = 1> {
     %one = te_kernel.constant 1.0
   }
 }
@@ -23,7 +24,8 @@ te_kernel.kernel @mainloop_c2 {
       tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
   te_kernel.tile_program affine_map<() -> (128)> by 128
-      schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
+      schedule <tile_rows = 128, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
+                row_teams = 8, rows_per_thread = 1, prefetch = 1, occupancy = 1> {
     %p = te_kernel.accumulator from 0 : <full>
   }
 }
@@ -49,7 +51,8 @@ te_kernel.kernel @mainloop_c4_groups {
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
   // expected-error @+1 {{needs the product's groups}}
   te_kernel.tile_program affine_map<() -> (128)> by 128 groups 2
-      schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
+      schedule <tile_rows = 128, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
+                row_teams = 8, rows_per_thread = 1, prefetch = 1, occupancy = 1> {
     %p = te_kernel.accumulator from 0 : <full>
   }
 }
@@ -64,7 +67,8 @@ te_kernel.kernel @mainloop_c3 {
       tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (68, 64)>} : !matrix, !matrix
   te_kernel.tile_program affine_map<() -> (128)> by 128
-      schedule <band = 128, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
+      schedule <tile_rows = 128, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
+                row_teams = 8, rows_per_thread = 1, prefetch = 1, occupancy = 1> {
     %p = te_kernel.accumulator from 0 : <full>
   }
 }
@@ -79,7 +83,8 @@ te_kernel.kernel @mainloop_c4 {
       {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
   // expected-error @+1 {{needs CTAs that divide a tile}}
   te_kernel.tile_program affine_map<() -> (128)> by 128
-      schedule <band = 48, run = 128, runs = 1, lanes = 16, groups = 8, rows = 1, prefetch = 1, occupancy = 1> {
+      schedule <tile_rows = 48, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
+                row_teams = 8, rows_per_thread = 1, prefetch = 1, occupancy = 1> {
     %p = te_kernel.accumulator from 0 : <full>
   }
 }

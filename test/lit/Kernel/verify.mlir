@@ -27,7 +27,8 @@ te_kernel.kernel @tile_program_c2 {
 te_kernel.kernel @tile_program_c3 {
 ^bb0(%out: !te_kernel.buffer<f32>):
   te_kernel.tile_program affine_map<() -> (64)> by 8
-      schedule <band = 32, run = 8, runs = 1, lanes = 1, groups = 32, rows = 1, prefetch = 0, occupancy = 1> {
+      schedule <tile_rows = 32, segment_columns = 8, segments_per_cta = 1, threads_per_row = 1,
+                row_teams = 32, rows_per_thread = 1, prefetch = 0, occupancy = 1> {
     %one = te_kernel.constant 1.0
     // expected-error @+1 {{spans several CTAs, so it must be partial}}
     te_kernel.sum_columns %one, %out at 0 period 8 : !te_kernel.tile<uniform>, !te_kernel.buffer<f32>
@@ -38,7 +39,8 @@ te_kernel.kernel @tile_program_c3 {
 
 te_kernel.kernel @tile_program_c4 {
   te_kernel.tile_program affine_map<() -> (64)> by 256
-      schedule <band = 32, run = 64, runs = 1, lanes = 8, groups = 4, rows = 1, prefetch = 0, occupancy = 1> {
+      schedule <tile_rows = 32, segment_columns = 64, segments_per_cta = 1, threads_per_row = 8,
+                row_teams = 4, rows_per_thread = 1, prefetch = 0, occupancy = 1> {
     %one = te_kernel.constant 1.0
     // expected-error @+1 {{has blocks that the schedule cuts}}
     %max = te_kernel.block_amax %one over 1 by 128 : !te_kernel.tile<uniform>

@@ -24,26 +24,27 @@ struct Accumulator : WorkTile {
   // second.
   template <int Part, class Tile>
   TE_DEVICE u32 offset_of(const Tile &tile) const {
-    return position(tile.band * Tile::kBand % kGemmTileRows,
+    return position(tile.row_tile * Tile::kTileRows % kGemmTileRows,
                     Part * Gemm::kTileColumns / 2 + u32(tile.first_column) - column);
   }
 
   // Runs the tile program of panel `Index` for each of its CTAs that lies in this tile.
   template <int Index, class Tile, bool Grouped, class Body>
   TE_DEVICE void for_each_cta(Body body) const {
-    static_assert(kGemmTileRows % Tile::kBand == 0 && Tile::kRun == Tile::kRunSlots &&
+    static_assert(kGemmTileRows % Tile::kTileRows == 0 &&
+                  Tile::kSegmentColumns == Tile::kSegmentSlots &&
                   Tile::kThreads == Gemm::kEpilogueThreads && !Tile::kReversed);
     if (panel != Index || height <= 0)
       return;
     const u32 across = width / Tile::kWidth;
     TE_NO_UNROLL
-    for (u32 index = 0; index < kGemmTileRows / Tile::kBand * across; ++index) {
-      u32 band = index / across, run = column / Tile::kWidth + index % across;
-      // A grouped tile program has padding to write in the bands below its last row.
-      bool is_below = !Grouped && int(band) * Tile::kBand >= height;
-      if (is_below || run >= Tile::kTilesAcross)
+    for (u32 index = 0; index < kGemmTileRows / Tile::kTileRows * across; ++index) {
+      u32 row_tile = index / across, column_tile = column / Tile::kWidth + index % across;
+      // A grouped tile program has padding to write in the row tiles below its last row.
+      bool is_below = !Grouped && int(row_tile) * Tile::kTileRows >= height;
+      if (is_below || column_tile >= Tile::kTilesAcross)
         continue;
-      body((row / Tile::kBand + band) * Tile::kTilesAcross + run);
+      body((row / Tile::kTileRows + row_tile) * Tile::kTilesAcross + column_tile);
       if constexpr (Gemm::kEpilogueBytes > 0)
         sync_cta();
     }
@@ -68,7 +69,7 @@ TE_DEVICE typename Tile::Full read_accumulator(const Accumulator<Gemm> &accumula
   const u8 *first = shared_memory() + accumulator.template offset_of<Part>(tile);
   typename Tile::Full result;
   TE_UNROLL
-  for (int row = 0; row < Tile::kRows; ++row) {
+  for (int row = 0; row < Tile::kRowsPerThread; ++row) {
     TE_UNROLL
     for (int vector = 0; vector < Tile::kVectors; ++vector) {
       Stored stored = {};

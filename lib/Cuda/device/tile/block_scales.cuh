@@ -17,7 +17,7 @@ TE_DEVICE float largest_among_lanes(float largest) {
 // How the threads of a tile share blocks of `Columns` columns.
 template <class Tile, int Columns>
 struct BlockShape {
-  static constexpr int kLanes = kLeast<Columns / kVector, Tile::kLanes>;
+  static constexpr int kLanes = kLeast<Columns / kVector, Tile::kThreadsPerRow>;
   // Of each thread.
   static constexpr int kColumns = kLeast<Columns / kLanes, Tile::kVectors * kVector>;
   static constexpr int kPerThread = (Tile::kVectors * kVector + kColumns - 1) / kColumns;
@@ -27,10 +27,10 @@ struct BlockShape {
 // With `Together`, in all of these rows that exist.
 template <class Shape, bool KeepsNaN, bool Together, class Tile, class Value>
 TE_DEVICE auto largest_in_rows(const Tile &tile, int step, const Value &value) {
-  Fragment<Together ? 1 : Tile::kRows, Shape::kPerThread, Shape::kColumns> result;
+  Fragment<Together ? 1 : Tile::kRowsPerThread, Shape::kPerThread, Shape::kColumns> result;
   Largest<KeepsNaN, Tile, Value> own[result.kRows][Shape::kPerThread];
   TE_UNROLL
-  for (int row = 0; row < Tile::kRows; ++row) {
+  for (int row = 0; row < Tile::kRowsPerThread; ++row) {
     TE_UNROLL
     for (int vector = 0; vector < Tile::kVectors; ++vector)
       own[Together ? 0 : row][vector * kVector / Shape::kColumns].add(
@@ -78,18 +78,18 @@ TE_DEVICE auto block_amax(const Tile &tile, int step, const Value &value) {
   if constexpr (Rows == 1) {
     return in_row;
   } else {
-    static_assert(Tile::kStepRows % Rows == 0 && Tile::kRuns == 1);
+    static_assert(Tile::kStepRows % Rows == 0 && Tile::kSegmentsPerCta == 1);
     // Steps use two sets in turn, so that no barrier has to follow the reads.
-    constexpr int kTeams = Tile::kLanes / Shape::kLanes;
+    constexpr int kTeams = Tile::kThreadsPerRow / Shape::kLanes;
     constexpr int kOwn = decltype(in_row)::kRows;
-    constexpr int kDown = kOwn * Tile::kGroups, kParts = kIsWholeStep ? kDown : Rows;
+    constexpr int kDown = kOwn * Tile::kRowTeams, kParts = kIsWholeStep ? kDown : Rows;
     constexpr int kSet = Shape::kPerThread * kTeams * kDown;
     float *set = Memory::template array<float, 2 * kSet>() + (step & 1) * kSet;
     auto parts = [&](int block) {
-      return set + (block * kTeams + tile.lane / Shape::kLanes) * kDown;
+      return set + (block * kTeams + tile.thread_in_row / Shape::kLanes) * kDown;
     };
-    auto place = [&](int row) { return u32(kIsWholeStep ? tile.group : tile.row_in_step(row)); };
-    const int member = tile.lane % Shape::kLanes;
+    auto place = [&](int row) { return u32(kIsWholeStep ? tile.team : tile.row_in_step(row)); };
+    const int member = tile.thread_in_row % Shape::kLanes;
     TE_UNROLL
     for (int index = 0; index < kOwn * Shape::kPerThread; ++index) {
       int row = index / Shape::kPerThread, block = index % Shape::kPerThread;
@@ -158,11 +158,12 @@ template <int Rows, bool KeepsNaN, class Memory, class Tile, class Value>
 TE_DEVICE auto column_amax(const Tile &tile, int step, const Value &value) {
   static_assert(Tile::kStepRows % Rows == 0);
   using Piece = ColumnMaxima<KeepsNaN, Value>;
-  constexpr int kParts = kLeast<Tile::kGroups, Rows>, kOwn = Rows / kParts;
-  constexpr int kBlocks = Tile::kRows / kOwn, kPieces = Tile::kVectors * kVector / Piece::kColumns;
+  constexpr int kParts = kLeast<Tile::kRowTeams, Rows>, kOwn = Rows / kParts;
+  constexpr int kBlocks = Tile::kRowsPerThread / kOwn,
+                kPieces = Tile::kVectors * kVector / Piece::kColumns;
   constexpr int kAcross = Tile::kSlots / Piece::kColumns, kTeam = kAcross / kPieces;
   // Steps use two sets in turn, so that no barrier has to follow the reads.
-  constexpr int kSet = kBlocks * Tile::kGroups * kAcross;
+  constexpr int kSet = kBlocks * Tile::kRowTeams * kAcross;
   Piece *set =
       Memory::template array<Piece, 2 * kSet>() + (step & 1) * kSet + u32(thread_index()) % kTeam;
   TE_UNROLL
@@ -173,16 +174,16 @@ TE_DEVICE auto column_amax(const Tile &tile, int step, const Value &value) {
     for (int row = block * kOwn; row < (block + 1) * kOwn; ++row)
       if (tile.has_row(step, row))
         largest.raise(Piece::of(value, row, piece * Piece::kColumns));
-    set[(block * Tile::kGroups + tile.group) * kAcross + piece * kTeam] = largest;
+    set[(block * Tile::kRowTeams + tile.team) * kAcross + piece * kTeam] = largest;
   }
   sync_cta();
 
-  Fragment<kBlocks == 1 ? 1 : Tile::kRows, Tile::kVectors * kVector> result;
-  const Piece *first = set + u32(tile.group) / kParts * kParts * kAcross;
+  Fragment<kBlocks == 1 ? 1 : Tile::kRowsPerThread, Tile::kVectors * kVector> result;
+  const Piece *first = set + u32(tile.team) / kParts * kParts * kAcross;
   TE_UNROLL
   for (int index = 0; index < result.kRows * kPieces; ++index) {
     int row = index / kPieces, piece = index % kPieces;
-    const Piece *parts = first + row / kOwn * Tile::kGroups * kAcross + piece * kTeam;
+    const Piece *parts = first + row / kOwn * Tile::kRowTeams * kAcross + piece * kTeam;
     Piece largest = parts[0];
     TE_UNROLL
     for (int part = 1; part < kParts; ++part)
@@ -225,7 +226,7 @@ struct ScaleArray {
   // The blocks that fill a group's last tile have entries too.
   template <class Tile>
   static TE_DEVICE bool has_row(const Tile &tile, int step, int row) {
-    return Tile::kFillsBand && Rows > 1 ? tile.has_group() : tile.has_row(step, row);
+    return Tile::kFillsTile && Rows > 1 ? tile.has_group() : tile.has_row(step, row);
   }
 
   // The columns of a thread that surely share a block.
@@ -263,20 +264,21 @@ public:
   }
 
 private:
-  static constexpr int kHeight = Tile::kRows * Tile::kRowSpacing;
+  static constexpr int kHeight = Tile::kRowsPerThread * Tile::kRowSpacing;
   static constexpr bool kAddsDown =
       Layout::kIsLinearDown || (Tile::kAlignedRows && kIsPowerOfTwo<kHeight> &&
                                 kIsPowerOfTwo<Layout::kRows> && Layout::kRow % kHeight == 0);
-  static constexpr bool kAddsUp = kAddsDown && Tile::kRun == Tile::kRunSlots &&
-                                  kIsPowerOfTwo<Tile::kRun> && kIsPowerOfTwo<Layout::kColumns> &&
-                                  Layout::kColumn % Tile::kRun == 0;
+  static constexpr bool kAddsUp = kAddsDown && Tile::kSegmentColumns == Tile::kSegmentSlots &&
+                                  kIsPowerOfTwo<Tile::kSegmentColumns> &&
+                                  kIsPowerOfTwo<Layout::kColumns> &&
+                                  Layout::kColumn % Tile::kSegmentColumns == 0;
 
   static TE_DEVICE bool is_corner(u64 row, u64 column) {
     return row % Layout::kRows == 0 && column % Layout::kColumns == 0;
   }
   static TE_DEVICE u64 below(int row) { return row * Tile::kRowSpacing; }
   static TE_DEVICE u64 right(int column) {
-    return column / kVector * Tile::kLanes * kVector + column % kVector;
+    return column / kVector * Tile::kThreadsPerRow * kVector + column % kVector;
   }
 
   const Layout &layout;
@@ -291,7 +293,7 @@ TE_DEVICE void store_scales(const Tile &tile, int step, T *buffer, const Layout 
   static_assert(sizeof(T) == 1 || is_same<T, float>);
   const Entries<Tile, Layout, T> entries(tile, step, buffer, layout);
   TE_UNROLL
-  for (int row = 0; row < Tile::kRows; ++row) {
+  for (int row = 0; row < Tile::kRowsPerThread; ++row) {
     TE_UNROLL
     for (int column = 0; column < Tile::kVectors * kVector;
          column += Layout::template kRepeat<Tile>) {
@@ -332,7 +334,7 @@ private:
   static constexpr int kRepeat = Layout::template kRepeat<Tile>;
   static constexpr bool kOneBlockDown =
       Layout::kRows % Tile::kStepRows == 0 && Layout::kRow % Tile::kStepRows == 0;
-  static constexpr int kRows = kOneBlockDown ? 1 : Tile::kRows;
+  static constexpr int kRows = kOneBlockDown ? 1 : Tile::kRowsPerThread;
   static constexpr int kEntries = Tile::kVectors * kVector / kRepeat;
 
   static TE_DEVICE float widen_entry(u32 bits) {

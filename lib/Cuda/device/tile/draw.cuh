@@ -12,7 +12,7 @@ template <i64 Row, i64 Column, class Tile>
 TE_DEVICE typename Tile::Full draw(const Tile &tile, int step, const RandomBits &bits) {
   typename Tile::Full result;
   TE_UNROLL
-  for (int row = 0; row < Tile::kRows; ++row) {
+  for (int row = 0; row < Tile::kRowsPerThread; ++row) {
     TE_UNROLL
     for (int vector = 0; vector < Tile::kVectors; ++vector) {
       u32 tensor_row = u32(Row + tile.first_row + tile.row(step, row));

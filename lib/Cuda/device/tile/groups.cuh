@@ -85,43 +85,47 @@ struct Padded : Tile {
   static constexpr bool kAlignedRows = true;
 };
 
-// A band of one tile. CTAs and bands are numbered as in a matrix of the padded rows. A band past
-// the end of its tile has no height, but still runs, to fill the tile with zeros.
+// Some rows of one of a group's tiles. CTAs and row tiles are numbered as in a matrix of the padded
+// rows. A row tile past the end of its group has no height, but still runs, to fill the group's
+// tile with zeros.
 template <class Schedule, bool Gaps>
 class GroupedTile : public Tile<Schedule> {
   using Base = Tile<Schedule>;
-  static constexpr int kBandsPerTile = kGroupTileRows / Base::kBand;
+  static constexpr int kRowTilesPerGroupTile = kGroupTileRows / Base::kTileRows;
 
 public:
-  static constexpr bool kFillsBand = true, kAlignedRows = false;
+  static constexpr bool kFillsTile = true, kAlignedRows = false;
 
   template <class Groups>
   TE_DEVICE GroupedTile(u32 cta, const Groups &groups)
       : Base(cta, i64(groups.most_tiles(Gaps)) * kGroupTileRows) {
-    const GroupTile tile = groups.tile(this->band / kBandsPerTile);
-    const int above = int(this->band % kBandsPerTile) * Base::kBand, left = tile.height - above;
+    const GroupTile tile = groups.tile(this->row_tile / kRowTilesPerGroupTile);
+    const int above = int(this->row_tile % kRowTilesPerGroupTile) * Base::kTileRows,
+              left = tile.height - above;
     this->first_row = tile.first_row + above;
-    this->height = left < 0 ? 0 : kBandsPerTile == 1 || left < Base::kBand ? left : Base::kBand;
-    this->is_last_band = false;
+    this->height = left < 0                                               ? 0
+                   : kRowTilesPerGroupTile == 1 || left < Base::kTileRows ? left
+                                                                          : Base::kTileRows;
+    this->is_last_row_tile = false;
     expert = tile.group;
     is_idle = Gaps ? tile.height == 0 : expert == kNoGroup;
     starts_group = tile.row_in_group + above == 0;
   }
 
-  static TE_DEVICE int steps() { return Base::kBand / Base::kStepRows; }
+  static TE_DEVICE int steps() { return Base::kTileRows / Base::kStepRows; }
   TE_DEVICE bool has_group() const { return !Gaps || expert != kNoGroup; }
-  TE_DEVICE bool is_first_band() const { return starts_group && has_group(); }
+  TE_DEVICE bool is_first_row_tile() const { return starts_group && has_group(); }
   TE_DEVICE i64 group_offset(i64 stride) const { return has_group() ? expert * stride : 0; }
 
-  // The same band, as grouped codes hold it: rows of no group are not there.
+  // The same row tile, as grouped codes hold it: rows of no group are not there.
   TE_DEVICE auto in_padded_rows() const {
     Padded<GroupedTile> padded{*this};
-    padded.first_row = i64(this->band) * Base::kBand;
+    padded.first_row = i64(this->row_tile) * Base::kTileRows;
     padded.height = has_group() ? this->height : 0;
     return padded;
   }
 
-  // The number of its group. `group` is taken: it is that of a thread's team.
+  // The number of its group.
   int expert;
   bool is_idle;
 

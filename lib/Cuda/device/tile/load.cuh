@@ -6,8 +6,8 @@
 
 namespace te {
 
-// The addressing of te_kernel.load. With a period, columns are counted from the start of each run
-// and wrap around.
+// The addressing of te_kernel.load. With a period, columns are counted from the start of each
+// segment and wrap around.
 template <i64 Offset, i64 RowStride, i64 ColumnStride, int Period = 0>
 struct Strides {
   static constexpr i64 kOffset = Offset, kRow = RowStride, kColumn = ColumnStride, kPeriod = Period;
@@ -19,7 +19,7 @@ struct Strides {
     i64 first = Offset + (tile.first_row + tile.row(step, 0)) * RowStride;
     if constexpr (Period != 0)
       return first + distance<Tile>(row, 0, RowStride) +
-             u32(tile.column_in_run(vector)) % Period * ColumnStride;
+             u32(tile.column_in_segment(vector)) % Period * ColumnStride;
     else
       return first + (tile.first_column + tile.column(0)) * ColumnStride +
              distance<Tile>(row, vector, RowStride, ColumnStride);
@@ -48,10 +48,11 @@ struct Gather {
 // before they start the next. The matrix is read several times over, and only a raster group stays
 // in L2.
 template <class Tile>
-TE_DEVICE u32 order_by_raster_groups(u32 cta, u32 bands) {
+TE_DEVICE u32 order_by_raster_groups(u32 cta, u32 row_tiles) {
   constexpr u32 kRasterGroupColumns = 256, kAcross = Tile::kTilesAcross;
   constexpr u32 kRasterGroup = (kRasterGroupColumns + Tile::kWidth - 1) / Tile::kWidth;
-  const u32 first = cta / (bands * kRasterGroup) * kRasterGroup, inside = cta - first * bands;
+  const u32 first = cta / (row_tiles * kRasterGroup) * kRasterGroup,
+            inside = cta - first * row_tiles;
   const u32 width = kAcross % kRasterGroup == 0 || first + kRasterGroup <= kAcross
                         ? kRasterGroup
                         : kAcross - first;
@@ -61,7 +62,7 @@ TE_DEVICE u32 order_by_raster_groups(u32 cta, u32 bands) {
 // A fragment as it lies in memory, which takes fewer registers while it waits to be used.
 template <class Tile, class Layout, class T>
 struct Packed {
-  static constexpr int kRows = Layout::kRow ? Tile::kRows : 1;
+  static constexpr int kRows = Layout::kRow ? Tile::kRowsPerThread : 1;
   static constexpr int kVectors = Layout::kColumn ? Tile::kVectors : 1;
   static constexpr int kElements = Layout::kColumn ? kVector : 1;
   Vector<T> vectors[kRows][kVectors];
@@ -138,13 +139,13 @@ public:
     if constexpr (!kStartsEarly)
       next.fetch(tile, buffer, step, layout);
     Packed<Tile, Layout, T> present = next;
-    if constexpr (Tile::kPrefetch > 0 && Tile::kBand != Tile::kStepRows)
+    if constexpr (Tile::kPrefetch > 0 && Tile::kTileRows != Tile::kStepRows)
       next.fetch(tile, buffer, step + 1, layout);
     return present.widened();
   }
 
 private:
-  static constexpr bool kStartsEarly = Tile::kPrefetch > 0 || Tile::kBand == Tile::kStepRows;
+  static constexpr bool kStartsEarly = Tile::kPrefetch > 0 || Tile::kTileRows == Tile::kStepRows;
 
   const Tile &tile;
   const T *buffer;
@@ -193,7 +194,7 @@ private:
     u32 words[kWords];
   };
   static constexpr int kPerVector = int(sizeof(Vector<T>) / sizeof(Piece));
-  static constexpr int kPieces = Tile::kRows * Tile::kVectors * kPerVector;
+  static constexpr int kPieces = Tile::kRowsPerThread * Tile::kVectors * kPerVector;
 
   static TE_DEVICE Piece *place(u32 step, int piece) {
     Piece *ring = Memory::template array<Piece, Tile::kPrefetch * kPieces * Tile::kThreads>();

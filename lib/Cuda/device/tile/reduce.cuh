@@ -11,12 +11,13 @@ struct RowSums {
   typename Tile::PerRow of[Count];
 };
 
-// Sums over this thread's part of each run, then over the lanes of its warp that share the run.
+// Sums over this thread's part of each segment, then over the lanes of its warp that share the
+// segment.
 template <class Tile, class Value>
 TE_DEVICE typename Tile::PerRow sum_in_warp(const Tile &tile, const Value &value) {
   typename Tile::PerRow sums;
   TE_UNROLL
-  for (int row = 0; row < Tile::kRows; ++row) {
+  for (int row = 0; row < Tile::kRowsPerThread; ++row) {
     // Adding to -0 changes nothing, so the compiler drops it.
     float halves[2] = {-0.0f, -0.0f};
     TE_UNROLL
@@ -25,7 +26,8 @@ TE_DEVICE typename Tile::PerRow sum_in_warp(const Tile &tile, const Value &value
         halves[column % 2] += value.at(row, column);
     float sum = halves[0] + halves[1];
     TE_UNROLL
-    for (int mask = (Tile::kLanes < kWarp ? Tile::kLanes : kWarp) / 2; mask > 0; mask /= 2)
+    for (int mask = (Tile::kThreadsPerRow < kWarp ? Tile::kThreadsPerRow : kWarp) / 2; mask > 0;
+         mask /= 2)
       sum += shuffle_xor(sum, mask);
     sums.values[row][0] = sum;
   }
@@ -43,27 +45,29 @@ TE_DEVICE float sum_as_tree(const float *terms) {
 template <class Memory, class Tile, class... Values>
 TE_DEVICE auto row_sums(const Tile &tile, int step, const Values &...values) {
   RowSums<Tile, sizeof...(Values)> sums{{sum_in_warp(tile, values)...}};
-  if constexpr (Tile::kLanes > kWarp) {
-    constexpr int kWarps = Tile::kThreads / kWarp, kTeam = Tile::kLanes / kWarp;
-    constexpr int kSums = sizeof...(Values) * Tile::kRows;
+  if constexpr (Tile::kThreadsPerRow > kWarp) {
+    constexpr int kWarps = Tile::kThreads / kWarp, kTeam = Tile::kThreadsPerRow / kWarp;
+    constexpr int kSums = sizeof...(Values) * Tile::kRowsPerThread;
     // Steps use two sets in turn, so that no barrier has to follow the reads.
     float *parts =
         Memory::template array<float, 2 * kSums * kWarps>() + (step & 1) * kSums * kWarps;
     u32 warp = u32(thread_index()) / kWarp;
-    if (tile.lane % kWarp == 0) {
+    if (tile.thread_in_row % kWarp == 0) {
       TE_UNROLL
       for (int index = 0; index < kSums; ++index)
-        parts[index * kWarps + warp] = sums.of[index / Tile::kRows].values[index % Tile::kRows][0];
+        parts[index * kWarps + warp] =
+            sums.of[index / Tile::kRowsPerThread].values[index % Tile::kRowsPerThread][0];
     }
     // With barriers of their own, one team works while another waits.
     if constexpr (kTeam == kWarps || kWarps / kTeam > 15)
       sync_cta();
     else
-      sync_team(int(warp / kTeam), Tile::kLanes);
+      sync_team(int(warp / kTeam), Tile::kThreadsPerRow);
     TE_UNROLL
     for (int index = 0; index < kSums; ++index) {
       const float *team = parts + index * kWarps + (kTeam == kWarps ? 0 : warp / kTeam * kTeam);
-      sums.of[index / Tile::kRows].values[index % Tile::kRows][0] = sum_as_tree<kTeam>(team);
+      sums.of[index / Tile::kRowsPerThread].values[index % Tile::kRowsPerThread][0] =
+          sum_as_tree<kTeam>(team);
     }
   }
   return sums;
@@ -133,7 +137,7 @@ public:
   template <class Value>
   TE_DEVICE void add(int step, const Value &value) {
     TE_UNROLL
-    for (int row = 0; row < Tile::kRows; ++row) {
+    for (int row = 0; row < Tile::kRowsPerThread; ++row) {
       Largest<false, Tile, Value> in_row;
       TE_UNROLL
       for (int vector = 0; vector < Tile::kVectors; ++vector)
@@ -175,7 +179,7 @@ public:
   template <class Value>
   TE_DEVICE void add(int step, const Value &value) {
     TE_UNROLL
-    for (int row = 0; row < Tile::kRows; ++row) {
+    for (int row = 0; row < Tile::kRowsPerThread; ++row) {
       TE_UNROLL
       for (int column = 0; column < Tile::kVectors * kVector; ++column)
         count += tile.has_row(step, row) && tile.has_column(column / kVector, column % kVector) &&
@@ -197,7 +201,7 @@ private:
   u32 count = 0;
 };
 
-// Writes one row of sums for each band.
+// Writes one row of sums for each row tile.
 template <class Tile, class Memory, class T>
 class ColumnSummer {
 public:
@@ -206,7 +210,7 @@ public:
   template <class Value>
   TE_DEVICE void add(int step, const Value &value) {
     TE_UNROLL
-    for (int row = 0; row < Tile::kRows; ++row) {
+    for (int row = 0; row < Tile::kRowsPerThread; ++row) {
       TE_UNROLL
       for (int column = 0; column < Tile::kVectors * kVector; ++column)
         if (tile.has_row(step, row))
@@ -215,8 +219,8 @@ public:
   }
 
   TE_DEVICE void finish() {
-    T *target = buffer + tile.band * i64(Tile::kColumns) + tile.first_column;
-    if constexpr (Tile::kGroups == 1)
+    T *target = buffer + tile.row_tile * i64(Tile::kColumns) + tile.first_column;
+    if constexpr (Tile::kRowTeams == 1)
       write_own(target);
     else
       write_combined(target);
@@ -231,16 +235,16 @@ private:
   }
 
   TE_DEVICE void write_combined(T *target) const {
-    float *parts = Memory::template array<float, Tile::kGroups * Tile::kSlots>();
+    float *parts = Memory::template array<float, Tile::kRowTeams * Tile::kSlots>();
     TE_UNROLL
     for (int vector = 0; vector < Tile::kVectors; ++vector)
-      *reinterpret_cast<Vector<float> *>(parts + tile.group * Tile::kSlots + tile.slot(vector)) =
+      *reinterpret_cast<Vector<float> *>(parts + tile.team * Tile::kSlots + tile.slot(vector)) =
           sums.template narrowed<float>(0, vector);
     sync_cta();
     for (int slot = thread_index(); slot < Tile::kSlots; slot += Tile::kThreads) {
       float sum = 0;
-      for (int group = 0; group < Tile::kGroups; ++group)
-        sum += parts[group * Tile::kSlots + slot];
+      for (int team = 0; team < Tile::kRowTeams; ++team)
+        sum += parts[team * Tile::kSlots + slot];
       if (tile.has_slot(slot))
         target[Tile::column_of_slot(slot)] = narrow<T>(sum);
     }

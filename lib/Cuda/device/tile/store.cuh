@@ -46,7 +46,7 @@ TE_DEVICE void store(const Tile &tile, int step, T *buffer, const Value &value) 
   i64 first_row = Layout::kOffset + (tile.first_row + tile.row(step, 0)) * Layout::kPitch;
   T *start = locate(buffer, first_row + tile.first_column + tile.column(0));
   TE_UNROLL
-  for (int row = 0; row < Tile::kRows; ++row) {
+  for (int row = 0; row < Tile::kRowsPerThread; ++row) {
     TE_UNROLL
     for (int vector = 0; vector < Tile::kVectors; ++vector) {
       T *target = locate(start, distance<Tile>(row, vector, Layout::kPitch));
@@ -71,20 +71,20 @@ TE_DEVICE void store(const Tile &tile, int step, T *buffer, const Value &value) 
     if ((Layout::kOffset + end) % (kPadding * 8 / kBitsOf<T>) == 0)
       return;
     TE_NO_UNROLL
-    for (int row = 0; row < Tile::kRows && tile.has_row(step, row); ++row)
+    for (int row = 0; row < Tile::kRowsPerThread && tile.has_row(step, row); ++row)
       pad(buffer, first_row + distance<Tile>(row, 0, Layout::kPitch) + end);
   }
 }
 
-// Writes zeros from the last row to the end of the band.
+// Writes zeros from the last row to the end of the tile.
 template <class Layout, class Tile, class T>
-TE_DEVICE void fill_band(const Tile &tile, T *buffer) {
+TE_DEVICE void fill_tile(const Tile &tile, T *buffer) {
   constexpr bool kByVector =
       (Layout::kOffset | Layout::kPitch) % kVector == 0 && Tile::kAlignedVectors;
   if (!tile.has_group())
     return;
   TE_NO_UNROLL
-  for (int row = tile.height + tile.group; row < Tile::kBand; row += Tile::kGroups) {
+  for (int row = tile.height + tile.team; row < Tile::kTileRows; row += Tile::kRowTeams) {
     i64 first = Layout::kOffset + (tile.first_row + row) * Layout::kPitch;
     TE_UNROLL
     for (int vector = 0; vector < Tile::kVectors; ++vector) {
@@ -104,7 +104,7 @@ TE_DEVICE void fill_band(const Tile &tile, T *buffer) {
 
 template <class Tile, class T, class Value>
 TE_DEVICE void store_scalar(const Tile &tile, T *buffer, const Value &value) {
-  if (tile.is_first_band() && tile.first_column == 0 && thread_index() == 0)
+  if (tile.is_first_row_tile() && tile.first_column == 0 && thread_index() == 0)
     *buffer = narrow<T>(value.at(0, 0));
 }
 

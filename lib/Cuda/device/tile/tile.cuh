@@ -22,109 +22,125 @@ struct Shared {
 template <class Schedule>
 class Threads : public Schedule {
 public:
-  using Schedule::kRun, Schedule::kRuns, Schedule::kLanes, Schedule::kGroups, Schedule::kRows;
+  using Schedule::kSegmentColumns, Schedule::kSegmentsPerCta, Schedule::kThreadsPerRow,
+      Schedule::kRowTeams, Schedule::kRowsPerThread;
 
-  static constexpr int kThreads = kLanes * kRuns * kGroups;
-  static constexpr int kVectors = (kRun + kLanes * kVector - 1) / (kLanes * kVector);
-  static constexpr int kStepRows = kGroups * kRows;
+  static constexpr int kThreads = kThreadsPerRow * kSegmentsPerCta * kRowTeams;
+  static constexpr int kVectors =
+      (kSegmentColumns + kThreadsPerRow * kVector - 1) / (kThreadsPerRow * kVector);
+  static constexpr int kStepRows = kRowTeams * kRowsPerThread;
   // A slot is a column that some thread holds, whether or not the matrix has it.
-  static constexpr int kRunSlots = kLanes * kVectors * kVector;
-  static constexpr int kSlots = kRuns * kRunSlots;
+  static constexpr int kSegmentSlots = kThreadsPerRow * kVectors * kVector;
+  static constexpr int kSlots = kSegmentsPerCta * kSegmentSlots;
 
-  using Full = Fragment<kRows, kVectors * kVector>;
-  using PerRow = Fragment<kRows, 1>;
+  using Full = Fragment<kRowsPerThread, kVectors * kVector>;
+  using PerRow = Fragment<kRowsPerThread, 1>;
   using PerColumn = Fragment<1, kVectors * kVector>;
 
   TE_DEVICE Threads() {
     u32 thread = thread_index();
-    lane = int(thread % kLanes);
-    run = int(thread / kLanes % kRuns);
-    group = kGroups == 1 ? 0 : int(thread / (kLanes * kRuns));
+    thread_in_row = int(thread % kThreadsPerRow);
+    segment = int(thread / kThreadsPerRow % kSegmentsPerCta);
+    team = kRowTeams == 1 ? 0 : int(thread / (kThreadsPerRow * kSegmentsPerCta));
   }
 
-  TE_DEVICE int column_in_run(int vector) const { return (vector * kLanes + lane) * kVector; }
-  TE_DEVICE int column(int vector) const { return run * kRun + column_in_run(vector); }
-  TE_DEVICE int slot(int vector) const { return run * kRunSlots + column_in_run(vector); }
+  TE_DEVICE int column_in_segment(int vector) const {
+    return (vector * kThreadsPerRow + thread_in_row) * kVector;
+  }
+  TE_DEVICE int column(int vector) const {
+    return segment * kSegmentColumns + column_in_segment(vector);
+  }
+  TE_DEVICE int slot(int vector) const {
+    return segment * kSegmentSlots + column_in_segment(vector);
+  }
 
   static TE_DEVICE int column_of_slot(int slot) {
-    return kRun == kRunSlots ? slot : slot / kRunSlots * kRun + slot % kRunSlots;
+    return kSegmentColumns == kSegmentSlots
+               ? slot
+               : slot / kSegmentSlots * kSegmentColumns + slot % kSegmentSlots;
   }
 
-  int lane, run, group;
+  int thread_in_row, segment, team;
 };
 
-// A band of rows by some runs of a matrix of `Schedule::kColumns` columns.
+// Some rows by some segments of a matrix of `Schedule::kColumns` columns.
 template <class Schedule>
 class Tile : public Threads<Schedule> {
   using Base = Threads<Schedule>;
 
 public:
-  using Base::kBand, Base::kRun, Base::kRunSlots, Base::kStepRows, Base::kGroups, Base::kColumns;
+  using Base::kTileRows, Base::kSegmentColumns, Base::kSegmentSlots, Base::kStepRows,
+      Base::kRowTeams, Base::kColumns;
 
-  static constexpr int kWidth = Base::kRuns * kRun;
+  static constexpr int kWidth = Base::kSegmentsPerCta * kSegmentColumns;
   static constexpr u32 kTilesAcross = u32((kColumns + kWidth - 1) / kWidth);
   // From one of a thread's rows to the next.
-  static constexpr int kRowSpacing = kGroups;
+  static constexpr int kRowSpacing = kRowTeams;
   // Each vector starts at a multiple of eight columns, and lies wholly inside or outside.
-  static constexpr bool kAlignedVectors = kRun % kVector == 0 || kRun >= kColumns;
+  static constexpr bool kAlignedVectors =
+      kSegmentColumns % kVector == 0 || kSegmentColumns >= kColumns;
   static constexpr bool kWholeVectors = kAlignedVectors && kColumns % kVector == 0;
-  // Whether what is stored transposed gets zeros from the last row to the end of the band.
-  static constexpr bool kFillsBand = false;
-  // Whether `first_row` is a multiple of the band.
+  // Whether what is stored transposed gets zeros from the last row to the end of the tile.
+  static constexpr bool kFillsTile = false;
+  // Whether `first_row` is a multiple of kTileRows.
   static constexpr bool kAlignedRows = true;
 
   TE_DEVICE Tile(u32 cta, i64 rows) {
-    if constexpr (Schedule::kReversed && kBand != 0)
-      cta = u32((rows + kBand - 1) / kBand) * kTilesAcross - 1 - cta;
-    band = cta / kTilesAcross;
-    first_row = i64(band) * kBand;
+    if constexpr (Schedule::kReversed && kTileRows != 0)
+      cta = u32((rows + kTileRows - 1) / kTileRows) * kTilesAcross - 1 - cta;
+    row_tile = cta / kTilesAcross;
+    first_row = i64(row_tile) * kTileRows;
     first_column = i64(cta % kTilesAcross) * kWidth;
-    is_last_band = kBand == 0 || rows - first_row <= kBand;
-    height = is_last_band ? int(rows - first_row) : kBand;
+    is_last_row_tile = kTileRows == 0 || rows - first_row <= kTileRows;
+    height = is_last_row_tile ? int(rows - first_row) : kTileRows;
   }
 
   static TE_DEVICE bool has_group() { return true; }
-  TE_DEVICE bool is_first_band() const { return first_row == 0; }
+  TE_DEVICE bool is_first_row_tile() const { return first_row == 0; }
 
   TE_DEVICE int steps() const {
-    return kBand == kStepRows ? 1 : int(u32(height + kStepRows - 1) / kStepRows);
+    return kTileRows == kStepRows ? 1 : int(u32(height + kStepRows - 1) / kStepRows);
   }
 
   TE_DEVICE int row(int step, int index) const {
-    return (step * Base::kRows + index) * kGroups + this->group;
+    return (step * Base::kRowsPerThread + index) * kRowTeams + this->team;
   }
 
   TE_DEVICE int row_in_step(int index) const { return row(0, index); }
 
   TE_DEVICE bool has_row(int step, int index) const {
-    return index * kGroups < height - row(step, 0);
+    return index * kRowTeams < height - row(step, 0);
   }
 
   TE_DEVICE bool has_column(int vector, int element) const {
-    return holds(this->run, this->column_in_run(vector) + (kWholeVectors ? 0 : element));
+    return holds(this->segment, this->column_in_segment(vector) + (kWholeVectors ? 0 : element));
   }
 
-  TE_DEVICE bool has_slot(int slot) const { return holds(slot / kRunSlots, slot % kRunSlots); }
+  TE_DEVICE bool has_slot(int slot) const {
+    return holds(slot / kSegmentSlots, slot % kSegmentSlots);
+  }
 
   // One thread of each row is told where the matrix ends, and the others get 0.
   TE_DEVICE i64 end_of_row() const { return first_column + this->column(0) == 0 ? kColumns : 0; }
 
-  u32 band;
+  u32 row_tile;
   i64 first_row, first_column;
-  bool is_last_band;
+  bool is_last_row_tile;
   int height;
 
 private:
-  TE_DEVICE bool holds(int run_index, int position) const {
-    return (kRun == kRunSlots || position < kRun) &&
-           (kColumns % kWidth == 0 || first_column + run_index * kRun + position < kColumns);
+  TE_DEVICE bool holds(int segment_index, int position) const {
+    return (kSegmentColumns == kSegmentSlots || position < kSegmentColumns) &&
+           (kColumns % kWidth == 0 ||
+            first_column + segment_index * kSegmentColumns + position < kColumns);
   }
 };
 
 // Elements from a thread's first vector of a step to another of its vectors, as a constant.
 template <class Tile>
 TE_DEVICE i64 distance(int row, int vector, i64 row_stride, i64 column_stride = 1) {
-  return row * Tile::kRowSpacing * row_stride + vector * Tile::kLanes * kVector * column_stride;
+  return row * Tile::kRowSpacing * row_stride +
+         vector * Tile::kThreadsPerRow * kVector * column_stride;
 }
 
 } // namespace te

@@ -1,4 +1,4 @@
-// te_kernel.transposed: a band gathers in shared memory, and a second tile program runs over its
+// te_kernel.transposed: a tile gathers in shared memory, and a second tile program runs over its
 // transpose. Blocks that lie down the columns then lie along the rows like any others.
 
 #pragma once
@@ -7,27 +7,28 @@
 
 namespace te {
 
-// The columns of `Outer` as rows, of which each thread holds neighbours, and its band as columns.
+// The columns of `Outer` as rows, of which each thread holds neighbours, and its tile as columns.
 template <class Schedule, class Outer>
 class TransposedTile : public Threads<Schedule> {
   using Base = Threads<Schedule>;
-  static_assert(Outer::kAlignedVectors && Base::kSlots == Outer::kBand);
+  static_assert(Outer::kAlignedVectors && Base::kSlots == Outer::kTileRows);
 
 public:
   static constexpr int kRowSpacing = 1;
   // A last vector is filled up with zeros.
   static constexpr bool kAlignedVectors = true, kWholeVectors = true, kAlignedRows = true;
-  // What fills the outer band are columns here.
-  static constexpr bool kFillsBand = false;
+  // What fills the outer tile are columns here.
+  static constexpr bool kFillsTile = false;
 
   TE_DEVICE explicit TransposedTile(const Outer &outer)
       : first_row(outer.first_column), first_column(outer.first_row), outer(outer),
-        end(outer.is_last_band && this->lane == 0 ? outer.first_row + outer.height : 0) {}
+        end(outer.is_last_row_tile && this->thread_in_row == 0 ? outer.first_row + outer.height
+                                                               : 0) {}
 
   static TE_DEVICE int steps() { return (Outer::kSlots + Base::kStepRows - 1) / Base::kStepRows; }
 
   TE_DEVICE int outer_slot(int step, int index) const {
-    return (step * Base::kGroups + this->group) * Base::kRows + index;
+    return (step * Base::kRowTeams + this->team) * Base::kRowsPerThread + index;
   }
 
   TE_DEVICE int row(int step, int index) const {
@@ -43,7 +44,7 @@ public:
   }
 
   TE_DEVICE bool has_column(int vector, int) const {
-    return Outer::kFillsBand ? outer.has_group() : this->column(vector) < width();
+    return Outer::kFillsTile ? outer.has_group() : this->column(vector) < width();
   }
 
   TE_DEVICE bool has_group() const { return outer.has_group(); }
@@ -68,7 +69,7 @@ public:
   template <class Value>
   TE_DEVICE void add(int step, const Value &value) {
     TE_UNROLL
-    for (int row = 0; row < Outer::kRows; ++row) {
+    for (int row = 0; row < Outer::kRowsPerThread; ++row) {
       TE_UNROLL
       for (int vector = 0; vector < Outer::kVectors; ++vector) {
         Vector<T> narrowed = value.template narrowed<T>(row, vector);
@@ -81,7 +82,7 @@ public:
 
   TE_DEVICE Tile finish() const {
     constexpr u32 kAcross = Outer::kSlots / kVector;
-    const u32 end = Outer::kFillsBand ? Outer::kBand : (outer.height + kVector - 1) & -kVector;
+    const u32 end = Outer::kFillsTile ? Outer::kTileRows : (outer.height + kVector - 1) & -kVector;
     TE_NO_UNROLL
     for (u32 index = outer.height * kAcross + thread_index(); index < end * kAcross;
          index += Outer::kThreads)
@@ -92,11 +93,11 @@ public:
 
   // A thread's rows are neighbours in shared memory, so widening them transposes for free.
   TE_DEVICE auto read(const Tile &tile, int step) const {
-    constexpr int kWords = Tile::kRows * int(sizeof(T)) / 4;
+    constexpr int kWords = Tile::kRowsPerThread * int(sizeof(T)) / 4;
     struct alignas(4 * kWords) Neighbours {
       u32 words[kWords];
     };
-    constexpr bool kStaysPacked = is_same<T, bf16> && Tile::kRows == 2;
+    constexpr bool kStaysPacked = is_same<T, bf16> && Tile::kRowsPerThread == 2;
     Bf16RowPair<Tile::kVectors * kVector> packed;
     typename Tile::Full result;
     int slot = tile.outer_slot(step, 0);
@@ -113,7 +114,7 @@ public:
       for (int word = 0; word < kWords; ++word)
         vector.words[word] = neighbours.words[word];
       TE_UNROLL
-      for (int row = 0; row < Tile::kRows; ++row)
+      for (int row = 0; row < Tile::kRowsPerThread; ++row)
         result.values[row][column] = vector.widened(row);
     }
     if constexpr (kStaysPacked)
@@ -127,9 +128,9 @@ private:
   static constexpr int kSkew = 16 / int(sizeof(T));
 
   static TE_DEVICE T *staged(u32 row) {
-    T *band =
-        Memory::template array<T, Outer::kBand * Outer::kSlots + Outer::kBand / kVector * kSkew>();
-    return band + row * Outer::kSlots + row / kVector * kSkew;
+    T *first = Memory::template array<T, Outer::kTileRows * Outer::kSlots +
+                                             Outer::kTileRows / kVector * kSkew>();
+    return first + row * Outer::kSlots + row / kVector * kSkew;
   }
 
   const Outer &outer;
@@ -139,10 +140,10 @@ private:
 template <class Tile, class Value>
 TE_DEVICE typename Tile::Full hadamard(const Tile &tile, const Value &value) {
   constexpr u32 kNegated = 0xD7E8;
-  const bool is_second = tile.lane % 2;
+  const bool is_second = tile.thread_in_row % 2;
   typename Tile::Full result;
   TE_UNROLL
-  for (int piece = 0; piece < Tile::kRows * Tile::kVectors; ++piece) {
+  for (int piece = 0; piece < Tile::kRowsPerThread * Tile::kVectors; ++piece) {
     int row = piece / Tile::kVectors, first = piece % Tile::kVectors * kVector;
     float terms[kVector];
     TE_UNROLL

@@ -20,7 +20,7 @@ TE_DEVICE Square transpose(const Square &square) {
           permute_bytes(right_ab, right_cd, 0x5410), permute_bytes(right_ab, right_cd, 0x7632)};
 }
 
-// Gathers a band of one-byte elements, row by row. Each thread then turns patches of 16
+// Gathers a tile of one-byte elements, row by row. Each thread then turns patches of 16
 // rows by 4 columns in registers, and writes 16 bytes to each column.
 template <class Tile, class Layout, class Memory, class T>
 class TransposedWriter {
@@ -30,7 +30,7 @@ public:
   template <class Value>
   TE_DEVICE void add(int step, const Value &value) {
     TE_UNROLL
-    for (int row = 0; row < Tile::kRows; ++row) {
+    for (int row = 0; row < Tile::kRowsPerThread; ++row) {
       TE_UNROLL
       for (int vector = 0; vector < Tile::kVectors; ++vector)
         *reinterpret_cast<Vector<T> *>(staged(tile.row(step, row)) + tile.slot(vector)) =
@@ -43,14 +43,14 @@ public:
     if (!tile.has_group())
       return;
     sync_cta();
-    if (Tile::kFillsBand && tile.height < Tile::kBand)
-      fill_band();
+    if (Tile::kFillsTile && tile.height < Tile::kTileRows)
+      fill_tile();
     TE_NO_UNROLL
     for (u32 patch = thread_index(); patch < kPatchesDown * Tile::kSlots / 4;
          patch += Tile::kThreads) {
       int row = int(patch % kPatchesDown) * kPatchRows, slot = int(patch / kPatchesDown) * 4;
       const u8 *source = staged(row) + slot;
-      if (Tile::kFillsBand ||
+      if (Tile::kFillsTile ||
           (row + kPatchRows <= tile.height && Layout::kOffset % kPatchRows == 0))
         write_whole(source, row, slot);
       else if (row < tile.height)
@@ -60,20 +60,20 @@ public:
 
 private:
   static constexpr int kPatchRows = 16;
-  static constexpr int kPatchesDown = Tile::kBand / kPatchRows;
+  static constexpr int kPatchesDown = Tile::kTileRows / kPatchRows;
   // Shifts each row of patches to banks of its own.
   static constexpr int kSkew = 128 / kPatchesDown / kVector * kVector;
 
   static TE_DEVICE u8 *staged(u32 row) {
-    u8 *rows = Memory::template array<u8, Tile::kBand * Tile::kSlots + kPatchesDown * kSkew>();
+    u8 *rows = Memory::template array<u8, Tile::kTileRows * Tile::kSlots + kPatchesDown * kSkew>();
     return rows + row * Tile::kSlots + row / kPatchRows * kSkew;
   }
 
-  TE_DEVICE void fill_band() const {
-    static_assert(!Tile::kFillsBand || Layout::kOffset % kPatchRows == 0);
+  TE_DEVICE void fill_tile() const {
+    static_assert(!Tile::kFillsTile || Layout::kOffset % kPatchRows == 0);
     constexpr u32 kAcross = Tile::kSlots / kVector;
     TE_NO_UNROLL
-    for (u32 index = tile.height * kAcross + thread_index(); index < Tile::kBand * kAcross;
+    for (u32 index = tile.height * kAcross + thread_index(); index < Tile::kTileRows * kAcross;
          index += Tile::kThreads)
       reinterpret_cast<Vector<T> *>(staged(index / kAcross))[index % kAcross] = {};
     sync_cta();
@@ -112,7 +112,7 @@ private:
       TE_NO_UNROLL
       for (int index = 0; index < count; ++index)
         buffer[first + index] = T{source[index * Tile::kSlots + column]};
-      if (Layout::kPadded && tile.is_last_band && row + count == tile.height)
+      if (Layout::kPadded && tile.is_last_row_tile && row + count == tile.height)
         pad(buffer, first + count);
     }
   }
@@ -121,12 +121,12 @@ private:
   T *buffer;
 };
 
-// Fetches a whole band along the stored rows, whose padding lets it take whole vectors. Each thread
-// turns patches of 8 by 8 codes in registers, so that shared memory holds the band row by row.
+// Fetches a whole tile along the stored rows, whose padding lets it take whole vectors. Each thread
+// turns patches of 8 by 8 codes in registers, so that shared memory holds the tile row by row.
 template <class Tile, class Layout, class Memory, class T>
 class TransposedReader {
   static_assert(Layout::kRow == 1 &&
-                (Layout::kOffset | Layout::kColumn | Tile::kBand) % kVector == 0);
+                (Layout::kOffset | Layout::kColumn | Tile::kTileRows) % kVector == 0);
   using Patch = Vector<T>[kVector];
 
 public:
@@ -153,7 +153,7 @@ public:
   TE_DEVICE auto read(int step) const {
     Packed<Tile, Layout, T> present;
     TE_UNROLL
-    for (int row = 0; row < Tile::kRows; ++row) {
+    for (int row = 0; row < Tile::kRowsPerThread; ++row) {
       TE_UNROLL
       for (int vector = 0; vector < Tile::kVectors; ++vector)
         present.vectors[row][vector] = staged(tile.row(step, row))[tile.slot(vector) / kVector];
@@ -162,11 +162,11 @@ public:
   }
 
 private:
-  static constexpr int kDown = Tile::kBand / kVector, kAcross = Tile::kSlots / kVector;
+  static constexpr int kDown = Tile::kTileRows / kVector, kAcross = Tile::kSlots / kVector;
 
   // A vector of skew for each row of patches gives each lane banks of its own.
   static TE_DEVICE Vector<T> *staged(u32 row) {
-    return Memory::template array<Vector<T>, Tile::kBand * kAcross + kDown>() + row * kAcross +
+    return Memory::template array<Vector<T>, Tile::kTileRows * kAcross + kDown>() + row * kAcross +
            row / kVector;
   }
 
