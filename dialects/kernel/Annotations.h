@@ -7,11 +7,11 @@
 
 namespace mlir::te {
 
-/// On a module: settings, as `--gemms` and `--schedule` spell them, for each part.
-constexpr llvm::StringLiteral kChoicesAttr = "te_kernel.choices";
-/// On the kernels, library GEMMs and commands of a module that has choices: the parts that each
-/// runs.
-constexpr llvm::StringLiteral kPartsAttr = "te_kernel.parts";
+/// On a module: settings, as `--gemms` and `--schedule` spell them, for each tuning key.
+constexpr llvm::StringLiteral kTuningConfigAttr = "te_kernel.tuning_config";
+/// On the kernels, library GEMMs and commands of a module that has a tuning config: the keys of
+/// what each runs.
+constexpr llvm::StringLiteral kTuningKeysAttr = "te_kernel.tuning_keys";
 /// On a GEMM that is left to cuBLASLt: its label, if that has a number.
 constexpr llvm::StringLiteral kLabelAttr = "te_kernel.label";
 /// On a GEMM that is left to cuBLASLt: the name of its algorithm.

@@ -69,7 +69,7 @@ static bool hasSameTiles(MainloopOp gemm, TileProgramOp tileProgram) {
           gemm.getSizes().getResult(0).isMultipleOf(TilingAttr::kRows));
 }
 
-StringRef MainloopOp::findObstacle(TileProgramOp tileProgram) {
+StringRef MainloopOp::whyIllegal(TileProgramOp tileProgram) {
   SmallVector<int64_t, 2> columns = getAccumulatorColumns(tileProgram);
   if (columns.size() > 2 || tileProgram.getRowCount() != getProductRows())
     return "needs the product's rows, and one range of its columns or two";
@@ -149,8 +149,8 @@ LogicalResult MainloopOp::verifyTilePrograms() {
     if (tileProgram.getOps<AccumulatorOp>().empty())
       continue;
     isRead = true;
-    if (StringRef obstacle = findObstacle(tileProgram); !obstacle.empty()) // C4
-      return tileProgram.emitOpError(obstacle);
+    if (StringRef reason = whyIllegal(tileProgram); !reason.empty()) // C4
+      return tileProgram.emitOpError(reason);
   }
   return isRead ? success() : emitOpError("has no tile program that reads its product");
 }

@@ -98,7 +98,7 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     std::pair<::mlir::AffineExpr, ::mlir::AffineExpr> getStoredShape(
         unsigned operand, const ::mlir::te::ProgramDims &dims);
     /// Why the epilogue cannot run a scheduled tile program that reads the product, or nothing.
-    ::llvm::StringRef findObstacle(TileProgramOp tileProgram);
+    ::llvm::StringRef whyIllegal(TileProgramOp tileProgram);
     /// Of the whole kernel, and of its tile programs alone.
     int64_t getSharedBytes();
     int64_t getEpilogueBytes();

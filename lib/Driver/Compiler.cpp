@@ -122,11 +122,11 @@ public:
     for (auto [phase, name] :
          llvm::drop_begin(llvm::zip_equal(kPhases, kDumpNames), size_t(first))) {
       if (tuning && phase == Phase::Kernels)
-        setChoices(module, tuning->getChoices(options.target));
+        setTuningConfig(module, tuning->getConfig(options.target));
       if (Error error = run(phase))
         return error;
       if (phase == Phase::Kernels)
-        module->removeAttr(kChoicesAttr);
+        module->removeAttr(kTuningConfigAttr);
       if (phase == Phase::Training)
         ir = print(module);
       if (Error error = isDumping() ? dump(name, print(module)) : Error::success())

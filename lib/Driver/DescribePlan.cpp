@@ -3,7 +3,7 @@
 #include "dialects/kernel/Annotations.h"
 #include "dialects/plan/Streams.h"
 #include "runtime/format/Libraries.h"
-#include "te/Kernel/Parts.h"
+#include "te/Kernel/TuningKey.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::te {
@@ -43,11 +43,11 @@ int64_t multiply(std::initializer_list<int64_t> factors) {
   return int64_t(std::min<uint64_t>(product, std::numeric_limits<int64_t>::max()));
 }
 
-std::vector<std::string> getParts(Operation *command) {
+std::vector<std::string> getTuningKeys(Operation *command) {
   std::vector<std::string> names;
-  if (auto parts = command->getAttrOfType<ArrayAttr>(kPartsAttr))
-    for (Attribute part : parts)
-      if (auto name = dyn_cast<StringAttr>(part))
+  if (auto keys = command->getAttrOfType<ArrayAttr>(kTuningKeysAttr))
+    for (Attribute key : keys)
+      if (auto name = dyn_cast<StringAttr>(key))
         names.push_back(name.str());
   return names;
 }
@@ -172,7 +172,7 @@ Report describePlan(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries
                 plan::AttentionGradOp, plan::CollectiveOp>([&](auto command) {
             report.launches.push_back({entry.getFunction().str(), command.getLabel().str()});
             CommandDescriber(dims, binaries, report.launches.back()).add(command);
-            report.launches.back().parts = getParts(command);
+            report.launches.back().tuningKeys = getTuningKeys(command);
           });
       LaunchReport &launch = report.launches.back();
       launch.stream = plan::getStream(op);

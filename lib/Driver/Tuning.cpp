@@ -2,7 +2,7 @@
 
 #include "dialects/kernel/Annotations.h"
 #include "mlir/IR/Builders.h"
-#include "te/Kernel/Parts.h"
+#include "te/Kernel/TuningKey.h"
 #include "te/Support/Files.h"
 #include "te/Support/Text.h"
 #include "llvm/ADT/StringExtras.h"
@@ -23,12 +23,12 @@ static StringRef getText(const json::Object &entry, StringRef key) {
   return entry.getString(key).value_or("");
 }
 
-void te::setChoices(ModuleOp module, const ChoiceMap &choices) {
+void te::setTuningConfig(ModuleOp module, const SettingsByKey &config) {
   Builder builder(module);
-  SmallVector<NamedAttribute> parts;
-  for (const auto &[part, settings] : choices)
-    parts.push_back(builder.getNamedAttr(part, builder.getStringAttr(settings)));
-  module->setAttr(kChoicesAttr, builder.getDictionaryAttr(parts));
+  SmallVector<NamedAttribute> keys;
+  for (const auto &[key, settings] : config)
+    keys.push_back(builder.getNamedAttr(key, builder.getStringAttr(settings)));
+  module->setAttr(kTuningConfigAttr, builder.getDictionaryAttr(keys));
 }
 
 /// What is wrong with an entry, if anything.
@@ -100,35 +100,35 @@ std::string TuningFile::toJson() const {
   return llvm::formatv("{0:2}\n", json::Value(std::move(file)));
 }
 
-void TuningFile::record(StringRef target, StringRef device, const ChoiceMap &choices) {
-  for (const auto &[part, settings] : choices)
-    entries[{target.str(), part}] = json::Object{{"target", target.str()},
-                                                 {"problem", part},
-                                                 {"settings", settings},
-                                                 {"device", toJsonString(device.str())},
-                                                 {"compiler", TE_VERSION}};
+void TuningFile::record(StringRef target, StringRef device, const SettingsByKey &config) {
+  for (const auto &[key, settings] : config)
+    entries[{target.str(), key}] = json::Object{{"target", target.str()},
+                                                {"problem", key},
+                                                {"settings", settings},
+                                                {"device", toJsonString(device.str())},
+                                                {"compiler", TE_VERSION}};
 }
 
-ChoiceMap TuningFile::getChoices(StringRef target) const {
-  ChoiceMap choices;
+SettingsByKey TuningFile::getConfig(StringRef target) const {
+  SettingsByKey config;
   for (const auto &[key, entry] : entries)
     if (StringRef settings = getText(entry, "settings");
         key.first == target && !llvm::errorToBool(checkSettings(key.second, settings)))
-      choices[key.second] = settings;
-  return choices;
+      config[key.second] = settings;
+  return config;
 }
 
 std::vector<std::string> TuningFile::review(const Report &report) const {
-  llvm::StringSet<> parts;
+  llvm::StringSet<> keys;
   for (const LaunchReport &launch : report.launches)
-    parts.insert_range(launch.parts);
+    keys.insert_range(launch.tuningKeys);
 
   std::vector<std::string> remarks;
   SmallVector<std::string> unused;
   std::set<StringRef> otherCompilers;
   for (const auto &[key, entry] : entries) {
     const auto &[target, problem] = key;
-    if (target != report.target || !parts.contains(problem))
+    if (target != report.target || !keys.contains(problem))
       unused.push_back((Twine("'") + problem + "' on " + target).str());
     else if (llvm::Error error = checkSettings(problem, getText(entry, "settings")))
       remarks.push_back("'" + problem +

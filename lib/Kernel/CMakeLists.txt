@@ -2,15 +2,15 @@ te_tablegen(TeKernelPassesGen ${PROJECT_SOURCE_DIR}/include/te/Kernel/Passes.td
   Passes.h.inc "-gen-pass-decls -name Kernel")
 
 te_library(TeKernelPasses
-  SOURCES CallBuilder.cpp Choices.cpp Parts.cpp Pipeline.cpp
+  SOURCES CallBuilder.cpp Pipeline.cpp TuningConfig.cpp TuningKey.cpp
           Attention/FormAttentionKernels.cpp
-          Fusion/Activations.cpp Fusion/Evaluator.cpp Fusion/FormKernels.cpp Fusion/Formulas.cpp
-          Fusion/Fusion.cpp Fusion/MergeTilePrograms.cpp Fusion/Outliner.cpp Fusion/Partition.cpp
-          Fusion/Scales.cpp Fusion/Slots.cpp Fusion/Tile.cpp Fusion/TileOps.cpp
+          Fusion/Activations.cpp Fusion/FormKernels.cpp Fusion/Formulas.cpp Fusion/Fusion.cpp
+          Fusion/MergeTilePrograms.cpp Fusion/Outliner.cpp Fusion/Partition.cpp Fusion/Scales.cpp
+          Fusion/Slots.cpp Fusion/Tile.cpp Fusion/TileLowering.cpp Fusion/TileOps.cpp
           Gemm/GemmCost.cpp Gemm/GemmKernel.cpp Gemm/GemmRules.cpp Gemm/GemmTiling.cpp
           Gemm/GenerateGemms.cpp Gemm/PlainGroupedGemms.cpp
           Routines/DeviceCalls.cpp
-          Schedule/BatchKernels.cpp Schedule/DefaultSchedules.cpp Schedule/Demands.cpp
-          Schedule/Overrides.cpp Schedule/Schedule.cpp Schedule/ScheduleKernels.cpp
+          Schedule/BatchKernels.cpp Schedule/DefaultSchedules.cpp Schedule/Overrides.cpp
+          Schedule/Schedule.cpp Schedule/ScheduleConstraints.cpp Schedule/ScheduleKernels.cpp
   LINK TeKernelDialect TeTarget MLIRPass MLIRTransforms
   DEPENDS TeKernelPassesGen)

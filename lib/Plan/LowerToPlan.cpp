@@ -20,8 +20,8 @@ namespace {
 namespace format = ::te::format;
 
 void copyParts(Operation *source, Operation *command) {
-  if (Attribute parts = source->getAttr(kPartsAttr))
-    command->setAttr(kPartsAttr, parts);
+  if (Attribute keys = source->getAttr(kTuningKeysAttr))
+    command->setAttr(kTuningKeysAttr, keys);
 }
 
 /// Turns the body of one entry point into a te_plan.entry.

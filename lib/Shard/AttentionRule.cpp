@@ -1,5 +1,5 @@
 // Attention needs whole sequences. Ranks share out its batch or its heads, and where they hold
-// parts of each sequence they trade those for heads first.
+// parts of each sequence they exchange those for heads first.
 
 #include "Sharder.h"
 
@@ -12,9 +12,9 @@ enum Axis : uint8_t { kBatch, kSequence, kHeads };
 namespace {
 /// Moves a [batch, length, heads * size] tensor between a split of its sequence into `runs` equal
 /// parts, and a split of its heads.
-class Trade {
+class UlyssesAllToAll {
 public:
-  Trade(Sharder &sharder, ArrayRef<Dim> whole, int64_t runs)
+  UlyssesAllToAll(Sharder &sharder, ArrayRef<Dim> whole, int64_t runs)
       : sharder(sharder), ranks(sharder.getSize()), pieces(whole[kBatch].bound * runs),
         rows{whole[kBatch].bound * whole[kSequence].bound / ranks},
         columns{whole[kHeads].bound / ranks},
@@ -82,7 +82,7 @@ LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
   if (failed(layout))
     return failure();
   bool ofBatch = layout->isSplit() && layout->axis == kBatch;
-  bool trades = layout->isSplit() && layout->axis == kSequence;
+  bool exchanges = layout->isSplit() && layout->axis == kSequence;
   if (failed(layout->isWhole() || ofBatch ? sharder.define(op.getLogSumExp(), *layout)
                                           : splitHeads(op, sharder)))
     return failure();
@@ -92,8 +92,8 @@ LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
     Shape whole = sharder.getWholeShape(operand.get());
     if (failed(sharder.require(operand, fit(*layout, whole))))
       return failure();
-    if (trades)
-      operand.set(Trade(sharder, whole, runs).toHeads(operand.get()));
+    if (exchanges)
+      operand.set(UlyssesAllToAll(sharder, whole, runs).toHeads(operand.get()));
   }
   for (OpOperand &operand : op->getOpOperands().drop_front(3))
     if (failed(operand.get() == op.getSeed()
@@ -103,10 +103,11 @@ LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
 
   Value output = op.getOutput();
   Shape whole = getShape(output.getType());
-  if (!trades)
+  if (!exchanges)
     return sharder.define(output, fit(*layout, whole));
   if (failed(sharder.define(output, Layout::split(kHeads, whole[kHeads].bound))))
     return failure();
-  return sharder.defineAfter(
-      output, *layout, [&](Value heads) { return Trade(sharder, whole, runs).toTokens(heads); });
+  return sharder.defineAfter(output, *layout, [&](Value heads) {
+    return UlyssesAllToAll(sharder, whole, runs).toTokens(heads);
+  });
 }

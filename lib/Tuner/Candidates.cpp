@@ -1,6 +1,6 @@
 #include "Candidates.h"
 
-#include "te/Kernel/Parts.h"
+#include "te/Kernel/TuningKey.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -35,46 +35,47 @@ static std::string change(StringRef settings, StringRef setting) {
 StringRef tuner::getGemmUse(const LaunchReport &launch) {
   if (launch.kind == "gemm")
     return "library";
-  return launch.parts.size() == 1 ? "alone" : "fused";
+  return launch.tuningKeys.size() == 1 ? "alone" : "fused";
 }
 
 Candidates tuner::proposeGemms(const Report &report) {
   Candidates candidates;
   for (const LaunchReport &launch : report.launches)
-    for (const std::string &part : llvm::make_filter_range(launch.parts, isGemmPart)) {
-      candidates[part] = {std::begin(kGemmUses), std::end(kGemmUses)};
+    for (const std::string &key : llvm::make_filter_range(launch.tuningKeys, isGemmKey)) {
+      candidates[key] = {std::begin(kGemmUses), std::end(kGemmUses)};
       // No library has grouped GEMMs.
       if (StringRef(launch.fusedOps.front()).contains("grouped"))
-        candidates[part].front().clear();
+        candidates[key].front().clear();
     }
   return candidates;
 }
 
-Candidates tuner::proposeRefinements(const Report &report, const ChoiceMap &choices,
+Candidates tuner::proposeRefinements(const Report &report, const SettingsByKey &config,
                                      ArrayRef<std::vector<std::string>> algorithms) {
   Candidates candidates;
-  auto propose = [&](const std::string &part, ArrayRef<StringLiteral> settings) {
-    StringRef present = choices.contains(part) ? StringRef(choices.at(part)) : "";
+  auto propose = [&](const std::string &key, ArrayRef<StringLiteral> settings) {
+    StringRef present = config.contains(key) ? StringRef(config.at(key)) : "";
     for (StringRef setting : settings)
-      candidates[part].push_back(change(present, setting));
+      candidates[key].push_back(change(present, setting));
   };
-  // Equal problems are one part, whose first launch speaks for all.
-  auto isNew = [&](const std::string &part) { return !candidates.contains(part); };
+  // Equal problems have one key, whose first launch speaks for all.
+  auto isNew = [&](const std::string &key) { return !candidates.contains(key); };
   for (auto [launch, offered] : llvm::zip_equal(report.launches, algorithms)) {
-    if (launch.parts.empty() || (isGemmPart(launch.parts.front()) && !isNew(launch.parts.front())))
+    if (launch.tuningKeys.empty() ||
+        (isGemmKey(launch.tuningKeys.front()) && !isNew(launch.tuningKeys.front())))
       continue;
-    const std::string &first = launch.parts.front();
-    if (!isGemmPart(first)) {
+    const std::string &first = launch.tuningKeys.front();
+    if (!isGemmKey(first)) {
       // The kernels of a batch change together, or else they would fall apart.
-      for (const std::string &part : llvm::make_filter_range(launch.parts, isNew))
-        propose(part, kSchedules);
+      for (const std::string &key : llvm::make_filter_range(launch.tuningKeys, isNew))
+        propose(key, kSchedules);
     } else if (launch.kind == "gemm") {
       for (const std::string &algorithm : llvm::drop_begin(offered, !offered.empty()))
         candidates[first].push_back("library,algorithm=" + algorithm);
     } else {
       propose(first, kTilings);
       for (const std::string &epilogue :
-           llvm::make_filter_range(llvm::drop_begin(launch.parts), isNew)) {
+           llvm::make_filter_range(llvm::drop_begin(launch.tuningKeys), isNew)) {
         candidates[epilogue].resize(std::size(kTilings));
         propose(epilogue, kEpilogueSchedules);
       }

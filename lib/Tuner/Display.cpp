@@ -27,20 +27,20 @@ Progress tuner::showProgress(raw_ostream &os) {
   };
 }
 
-/// Leaves out the parts that keep their defaults, and those of a batch after the first.
-static std::string describe(const ChoiceMap &choices) {
+/// Leaves out the problems that keep their defaults, and those of a batch after the first.
+static std::string describe(const SettingsByKey &config) {
   SmallVector<std::string> words;
   StringRef last;
-  for (const auto &[part, settings] : choices)
+  for (const auto &[key, settings] : config)
     if (!settings.empty() && std::exchange(last, settings) != settings)
-      words.push_back((Twine(settings) + " for " + part).str());
+      words.push_back((Twine(settings) + " for " + key).str());
   return llvm::join(words, "; ");
 }
 
 void Outcome::printSummary(raw_ostream &os) const {
   for (const std::string &failure : failures)
     os << "remark: a trial was left out: " << failure << "\n";
-  if (llvm::all_of(llvm::make_second_range(choices), std::mem_fn(&std::string::empty))) {
+  if (llvm::all_of(llvm::make_second_range(config), std::mem_fn(&std::string::empty))) {
     os << llvm::formatv("{0}: none of {1} candidates beat the defaults, at {2:f3} ms a step\n",
                         device, measurements.size(), defaultSeconds * 1e3);
     return;
@@ -49,7 +49,7 @@ void Outcome::printSummary(raw_ostream &os) const {
   for (const Measurement &measured : measurements)
     if (measured.chosen)
       os << llvm::formatv("{0,6:f1} us {1,8:f1} us  {2}\n", measured.secondsBefore * 1e6,
-                          measured.seconds * 1e6, describe(measured.choices));
+                          measured.seconds * 1e6, describe(measured.config));
   os << llvm::formatv("{0}: {1} candidates; a step takes {2:f3} ms, and {3:f3} by default\n",
                       device, measurements.size(), tunedSeconds * 1e3, defaultSeconds * 1e3);
 }
@@ -58,8 +58,8 @@ void Outcome::printMeasurementsJson(raw_ostream &os) const {
   llvm::json::Array list;
   for (const Measurement &measured : measurements) {
     llvm::json::Object tried;
-    for (const auto &[part, settings] : measured.choices)
-      tried[part] = settings;
+    for (const auto &[key, settings] : measured.config)
+      tried[key] = settings;
     list.push_back(llvm::json::Object{{"stage", measured.stage},
                                       {"choices", std::move(tried)},
                                       {"us", measured.seconds * 1e6},

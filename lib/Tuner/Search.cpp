@@ -2,7 +2,7 @@
 
 #include "Candidates.h"
 #include "TrialCompiler.h"
-#include "te/Kernel/Parts.h"
+#include "te/Kernel/TuningKey.h"
 #include "llvm/ADT/EquivalenceClasses.h"
 
 using namespace mlir;
@@ -16,22 +16,22 @@ static constexpr double kLeastShare = 0.015, kLeastSeconds = 0.5e-6;
 /// Commands with a smaller share of the step are not worth the compiling of their refinements.
 static constexpr double kSmallestShare = 0.01;
 
-/// Parts that are chosen together.
+/// Problems that are chosen together.
 using Site = std::vector<std::string>;
 
 static const Report &getReport(const Trial &trial) { return trial.compilation->report; }
 
-static std::string getSettings(const ChoiceMap &choices, const std::string &part) {
-  return choices.contains(part) ? choices.at(part) : "";
+static std::string getSettings(const SettingsByKey &config, const std::string &key) {
+  return config.contains(key) ? config.at(key) : "";
 }
 
-/// Parts are of one site if any trial runs them in one command.
+/// Problems are of one site if any trial runs them in one command.
 static std::vector<Site> findSites(ArrayRef<Trial> trials) {
   llvm::EquivalenceClasses<StringRef> classes;
   for (const Trial &trial : trials)
     for (const LaunchReport &launch : getReport(trial).launches)
-      for (const std::string &part : launch.parts)
-        classes.unionSets(launch.parts.front(), part);
+      for (const std::string &key : launch.tuningKeys)
+        classes.unionSets(launch.tuningKeys.front(), key);
   std::vector<Site> sites;
   for (const auto *entry : classes)
     if (entry->isLeader())
@@ -40,22 +40,22 @@ static std::vector<Site> findSites(ArrayRef<Trial> trials) {
 }
 
 static bool runsPartOf(const LaunchReport &launch, const Site &site) {
-  return !launch.parts.empty() && llvm::is_contained(site, launch.parts.front());
+  return !launch.tuningKeys.empty() && llvm::is_contained(site, launch.tuningKeys.front());
 }
 
 /// Whether each GEMM of `site` runs as the trial asked.
 static bool isObeyed(const Trial &trial, const Site &site) {
-  return llvm::all_of(llvm::make_filter_range(site, isGemmPart), [&](const std::string &part) {
+  return llvm::all_of(llvm::make_filter_range(site, isGemmKey), [&](const std::string &key) {
     return llvm::any_of(getReport(trial).launches, [&](const LaunchReport &launch) {
-      return llvm::is_contained(launch.parts, part) &&
-             getSettings(trial.choices, part).starts_with(getGemmUse(launch));
+      return llvm::is_contained(launch.tuningKeys, key) &&
+             getSettings(trial.config, key).starts_with(getGemmUse(launch));
     });
   });
 }
 
-static bool isCandidate(const Trial &trial, const Site &site, const ChoiceMap &best) {
-  return isObeyed(trial, site) && llvm::any_of(site, [&](const std::string &part) {
-           return getSettings(trial.choices, part) != getSettings(best, part);
+static bool isCandidate(const Trial &trial, const Site &site, const SettingsByKey &best) {
+  return isObeyed(trial, site) && llvm::any_of(site, [&](const std::string &key) {
+           return getSettings(trial.config, key) != getSettings(best, key);
          });
 }
 
@@ -67,10 +67,10 @@ static bool withdrawDeclined(Trial &trial, const Trial &best) {
     if (isObeyed(trial, site))
       continue;
     changed = true;
-    for (const std::string &part : site) {
-      trial.choices.erase(part);
-      if (best.choices.contains(part))
-        trial.choices[part] = best.choices.at(part);
+    for (const std::string &key : site) {
+      trial.config.erase(key);
+      if (best.config.contains(key))
+        trial.config[key] = best.config.at(key);
     }
   }
   return changed;
@@ -110,8 +110,8 @@ public:
     const Trial defaults = best;
     // Saying what the defaults came to lets the trials build on them.
     for (const LaunchReport &launch : getReport(best).launches)
-      if (!launch.parts.empty() && isGemmPart(launch.parts.front()))
-        best.choices[launch.parts.front()] = getGemmUse(launch).str();
+      if (!launch.tuningKeys.empty() && isGemmKey(launch.tuningKeys.front()))
+        best.config[launch.tuningKeys.front()] = getGemmUse(launch).str();
 
     Expected<Timing> before = improve("GEMMs", proposeGemms(getReport(best)));
     if (!before)
@@ -120,11 +120,11 @@ public:
         timer.listAlgorithms(*best.compilation);
     if (!algorithms)
       return algorithms.takeError();
-    Candidates refinements = proposeRefinements(getReport(best), best.choices, *algorithms);
+    Candidates refinements = proposeRefinements(getReport(best), best.config, *algorithms);
     for (auto [launch, seconds] : llvm::zip_equal(getReport(defaults).launches, before->launches))
       if (seconds - estimateOverhead(*before) < kSmallestShare * before->step)
-        for (const std::string &part : launch.parts)
-          refinements.erase(part);
+        for (const std::string &key : launch.tuningKeys)
+          refinements.erase(key);
     if (Error error = improve("details", refinements).takeError())
       return error;
     return confirm(defaults);
@@ -138,7 +138,7 @@ private:
   }
 
   Error compileBest(StringRef stage) {
-    best = {best.choices};
+    best = {best.config};
     compile(stage, best);
     return best.compilation ? Error::success() : llvm::createStringError(best.error);
   }
@@ -154,11 +154,11 @@ private:
   /// The best so far, and then those trials that compile and try something.
   std::vector<Trial> makeTrials(StringRef stage, const Candidates &candidates) {
     std::vector<Trial> proposed;
-    for (const auto &[part, list] : candidates) {
-      proposed.resize(std::max(proposed.size(), list.size()), {best.choices});
+    for (const auto &[key, list] : candidates) {
+      proposed.resize(std::max(proposed.size(), list.size()), {best.config});
       for (auto [trial, settings] : llvm::zip(proposed, list))
         if (!settings.empty())
-          trial.choices[part] = settings;
+          trial.config[key] = settings;
     }
     compile(stage, proposed);
 
@@ -166,12 +166,12 @@ private:
     auto admit = [&](Trial &trial) {
       if (!trial.compilation)
         outcome.failures.push_back(trial.error);
-      else if (trial.choices != best.choices)
+      else if (trial.config != best.config)
         trials.push_back(std::move(trial));
     };
     for (Trial &trial : proposed) {
       if (trial.compilation && withdrawDeclined(trial, best))
-        amended.push_back({trial.choices});
+        amended.push_back({trial.config});
       else
         admit(trial);
     }
@@ -199,12 +199,12 @@ private:
     double before = getSeconds(trials.front(), timings.front(), site, overhead);
     size_t first = outcome.measurements.size();
     for (auto [trial, timing] : llvm::zip_equal(trials, timings)) {
-      if (!isCandidate(trial, site, trials.front().choices))
+      if (!isCandidate(trial, site, trials.front().config))
         continue;
       Measurement &measured = outcome.measurements.emplace_back(
           Measurement{stage.str(), {}, getSeconds(trial, timing, site, overhead), before, false});
-      for (const std::string &part : site)
-        measured.choices[part] = getSettings(trial.choices, part);
+      for (const std::string &key : site)
+        measured.config[key] = getSettings(trial.config, key);
     }
 
     auto tried = MutableArrayRef(outcome.measurements).drop_front(first);
@@ -212,12 +212,12 @@ private:
     if (tried.empty() || before - fastest->seconds < std::max(kLeastShare * before, kLeastSeconds))
       return;
     fastest->chosen = true;
-    for (const auto &[part, settings] : fastest->choices)
+    for (const auto &[key, settings] : fastest->config)
       if (!settings.empty())
-        best.choices[part] = settings;
+        best.config[key] = settings;
   }
 
-  /// Parts that are faster alone may still be slower together, as when they draw more power.
+  /// Problems that are faster alone may still be slower together, as when they draw more power.
   Error confirm(const Trial &defaults) {
     Expected<std::vector<Timing>> timings = time("whole steps", {defaults, best});
     if (!timings)
@@ -225,12 +225,12 @@ private:
     outcome.defaultSeconds = timings->front().step;
     outcome.tunedSeconds = timings->back().step;
     for (const LaunchReport &launch : getReport(defaults).launches)
-      for (const std::string &part : launch.parts)
-        outcome.choices[part] = "";
+      for (const std::string &key : launch.tuningKeys)
+        outcome.config[key] = "";
     if (outcome.tunedSeconds < outcome.defaultSeconds &&
         llvm::any_of(outcome.measurements, std::mem_fn(&Measurement::chosen)))
-      for (const auto &[part, settings] : best.choices)
-        outcome.choices[part] = settings;
+      for (const auto &[key, settings] : best.config)
+        outcome.config[key] = settings;
     return Error::success();
   }
 

@@ -68,12 +68,12 @@ TrialCompiler::TrialCompiler(ModuleOp module, CompileOptions given, KernelCompil
   options.requireFusion = false;
 }
 
-llvm::Expected<Compilation> TrialCompiler::compileOne(const ChoiceMap &choices) const {
+llvm::Expected<Compilation> TrialCompiler::compileOne(const SettingsByKey &config) const {
   std::unique_ptr<MLIRContext> context = createContext();
   auto module = parseSource(*context, llvm::MemoryBufferRef(source, "<trial>"), {});
   if (!module)
     return module.takeError();
-  setChoices(**module, choices);
+  setTuningConfig(**module, config);
   return compileAsIs(**module, options, *kernels);
 }
 
@@ -83,7 +83,7 @@ void TrialCompiler::compile(MutableArrayRef<Trial> trials, function_ref<void(siz
   llvm::DefaultThreadPool threads;
   for (Trial &trial : trials)
     threads.async([&] {
-      if (llvm::Error error = compileOne(trial.choices).moveInto(trial.compilation))
+      if (llvm::Error error = compileOne(trial.config).moveInto(trial.compilation))
         trial.error = llvm::toString(std::move(error));
       const std::scoped_lock lock(mutex);
       progress(++done);

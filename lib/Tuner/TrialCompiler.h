@@ -8,7 +8,7 @@
 namespace mlir::te::tuner {
 
 struct Trial {
-  ChoiceMap choices;
+  SettingsByKey config;
   /// None if there is an `error`.
   std::optional<Compilation> compilation;
   std::string error;
@@ -22,7 +22,7 @@ public:
   void compile(MutableArrayRef<Trial> trials, function_ref<void(size_t)> progress);
 
 private:
-  llvm::Expected<Compilation> compileOne(const ChoiceMap &choices) const;
+  llvm::Expected<Compilation> compileOne(const SettingsByKey &config) const;
 
   /// The program as text, since each thread needs a context of its own.
   std::string source;

@@ -37,7 +37,7 @@ Error tuner::tuneIntoFile(ModuleOp source, const CompileOptions &options, Create
   llvm::Expected<TuningFile> file = TuningFile::readIfAny(options.tuning);
   if (!file)
     return file.takeError();
-  file->record(options.target, outcome->device, outcome->choices);
+  file->record(options.target, outcome->device, outcome->config);
   if (Error error = writeFile(options.tuning, file->toJson()))
     return error;
   outcome->printSummary(os);

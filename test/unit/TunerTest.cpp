@@ -57,7 +57,7 @@ struct KeptSources : KernelCompiler {
   std::mutex mutex;
 };
 
-/// A part takes 100 us, less what `gains` lists for it and for words of its settings. Timing a
+/// A problem takes 100 us, less what `gains` lists for it and for words of its settings. Timing a
 /// launch alone adds 30 us.
 struct MadeUpTimer : StepTimer {
   std::string getDeviceName() const override { return "Made-up card"; }
@@ -82,8 +82,8 @@ struct MadeUpTimer : StepTimer {
       Timing &timing = timings.emplace_back();
       for (const LaunchReport &launch : program->report.launches) {
         double microseconds = 0;
-        for (const std::string &part : launch.parts)
-          microseconds += 100 - getGain(part, getSettings(*program, part));
+        for (const std::string &key : launch.tuningKeys)
+          microseconds += 100 - getGain(key, getSettings(*program, key));
         timing.step += microseconds * 1e-6;
         timing.launches.push_back((microseconds + 30) * 1e-6);
       }
@@ -95,16 +95,16 @@ struct MadeUpTimer : StepTimer {
   }
 
   /// A trial's artifact has its choices in its IR.
-  static StringRef getSettings(const Compilation &program, const std::string &part) {
-    StringRef choices =
-        StringRef(program.artifact).split("te_kernel.choices = {").second.split('}').first;
-    return choices.split(part + "\" = \"").second.split('"').first;
+  static StringRef getSettings(const Compilation &program, const std::string &key) {
+    StringRef config =
+        StringRef(program.artifact).split("te_kernel.tuning_config = {").second.split('}').first;
+    return config.split(key + "\" = \"").second.split('"').first;
   }
 
-  double getGain(const std::string &part, StringRef settings) const {
-    double gain = gains.lookup(part);
+  double getGain(const std::string &key, StringRef settings) const {
+    double gain = gains.lookup(key);
     for (StringRef word : llvm::split(settings, ','))
-      gain += gains.lookup((part + ":" + word).str());
+      gain += gains.lookup((key + ":" + word).str());
     return gain;
   }
 
@@ -128,9 +128,9 @@ struct Tuner : testing::Test {
     return tune(*module, options, timer, kernels, showProgress(os));
   }
 
-  llvm::Expected<Compilation> compileWith(const ChoiceMap &choices) {
+  llvm::Expected<Compilation> compileWith(const SettingsByKey &config) {
     TuningFile tuning;
-    tuning.record("sm_90a", "Made-up card", choices);
+    tuning.record("sm_90a", "Made-up card", config);
     cantFail(writeFile(path, tuning.toJson()));
     options.tuning = path.str();
     return compile(*source, options, kernels);
@@ -155,23 +155,23 @@ TEST_F(Tuner, FindsTheFastestOfEachPartAndALaterCompileTakesIt) {
                  {kSilu + ":band=32", 9},
                  {kSilu + ":rows=4", 4}};
   Outcome outcome = cantFail(run());
-  EXPECT_EQ(outcome.choices, (ChoiceMap{{kUp, "fused,columns=128,threads=256,cluster=1"},
-                                        {kDown, ("library,algorithm=" + kFastAlgorithm).str()},
-                                        {kRelu, ""},
-                                        {kSilu, "band=32"}}));
+  EXPECT_EQ(outcome.config, (SettingsByKey{{kUp, "fused,columns=128,threads=256,cluster=1"},
+                                           {kDown, ("library,algorithm=" + kFastAlgorithm).str()},
+                                           {kRelu, ""},
+                                           {kSilu, "band=32"}}));
   EXPECT_NEAR(outcome.defaultSeconds - outcome.tunedSeconds, 57e-6, 1e-9);
   EXPECT_THAT(llvm::to_vector(llvm::make_second_range(kernels.counts)), testing::Each(1));
   EXPECT_THAT(shown, HasSubstr("timing whole steps: 1 of 1\n"));
 
   std::string untuned = cantFail(compile(*source, options, kernels)).artifact;
-  Compilation tuned = cantFail(compileWith(outcome.choices));
+  Compilation tuned = cantFail(compileWith(outcome.config));
   EXPECT_THAT(tuned.report.remarks, testing::IsEmpty());
   for (const char *text : {kFastAlgorithm.data(), "up_fprop_relu", "kCluster = 1"}) {
     EXPECT_THAT(tuned.artifact, HasSubstr(text));
     EXPECT_THAT(untuned, testing::Not(HasSubstr(text)));
   }
-  outcome.choices.erase(kSilu);
-  EXPECT_NE(cantFail(compileWith(outcome.choices)).artifact, tuned.artifact);
+  outcome.config.erase(kSilu);
+  EXPECT_NE(cantFail(compileWith(outcome.config)).artifact, tuned.artifact);
 }
 
 TEST_F(Tuner, IsNotMisledByNoiseOrTheCostOfTiming) {
@@ -179,7 +179,7 @@ TEST_F(Tuner, IsNotMisledByNoiseOrTheCostOfTiming) {
   Outcome outcome = cantFail(run());
   EXPECT_GT(outcome.measurements.size(), 20U);
   EXPECT_THAT(outcome.measurements, testing::Each(testing::Field(&Measurement::chosen, false)));
-  EXPECT_THAT(outcome.choices, testing::Each(testing::Pair(testing::_, "")));
+  EXPECT_THAT(outcome.config, testing::Each(testing::Pair(testing::_, "")));
 }
 
 TEST_F(Tuner, SpendsNoTrialsOnWhatTakesNoTime) {
@@ -187,13 +187,13 @@ TEST_F(Tuner, SpendsNoTrialsOnWhatTakesNoTime) {
   Outcome outcome = cantFail(run());
   ASSERT_FALSE(outcome.measurements.empty());
   for (const Measurement &measured : outcome.measurements)
-    EXPECT_FALSE(measured.choices.contains(kSilu));
+    EXPECT_FALSE(measured.config.contains(kSilu));
 }
 
 TEST_F(Tuner, KeepsNoChoiceThatTheCompilerDeclined) {
   // Nothing reads this product, so nothing can be fused with it.
   timer.gains = {{kDown + ":fused", 50}, {kDown + ":alone", 10}};
-  EXPECT_THAT(cantFail(run()).choices[kDown], testing::StartsWith("alone"));
+  EXPECT_THAT(cantFail(run()).config[kDown], testing::StartsWith("alone"));
 }
 
 TEST_F(Tuner, KeepsTheDefaultsUnlessTheWholeStepGains) {
@@ -201,7 +201,7 @@ TEST_F(Tuner, KeepsTheDefaultsUnlessTheWholeStepGains) {
   timer.lossTogether = 10e-6;
   Outcome outcome = cantFail(run());
   EXPECT_THAT(outcome.measurements, testing::Contains(testing::Field(&Measurement::chosen, true)));
-  EXPECT_THAT(outcome.choices, testing::Each(testing::Pair(testing::_, "")));
+  EXPECT_THAT(outcome.config, testing::Each(testing::Pair(testing::_, "")));
 }
 
 TEST_F(Tuner, ReportsTrialsThatFailAndGoesOn) {
@@ -209,16 +209,16 @@ TEST_F(Tuner, ReportsTrialsThatFailAndGoesOn) {
   kernels.refused = "fprop_relu";
   Outcome outcome = cantFail(run());
   EXPECT_THAT(outcome.failures, testing::Contains("refused up_fprop_relu"));
-  EXPECT_THAT(outcome.choices[kUp], testing::StartsWith("alone"));
+  EXPECT_THAT(outcome.config[kUp], testing::StartsWith("alone"));
 
   timer.broken = true;
   EXPECT_EQ(llvm::toString(run().takeError()), "the card fell off the bus");
 }
 
 TEST_F(Tuner, ReportsEachEntryThatItCannotFollow) {
-  auto remarksOn = [&](const ChoiceMap &choices) {
+  auto remarksOn = [&](const SettingsByKey &config) {
     std::string text;
-    for (const RemarkReport &remark : cantFail(compileWith(choices)).report.remarks)
+    for (const RemarkReport &remark : cantFail(compileWith(config)).report.remarks)
       text += remark.message;
     return text;
   };
@@ -264,7 +264,7 @@ TEST_F(Tuner, AddsToAFileAndKeepsWhatItDoesNotKnow) {
   EXPECT_EQ(after.getString("owner"), "me");
   for (const llvm::json::Value &old : kept)
     EXPECT_TRUE(llvm::is_contained(*after.getArray("entries"), old));
-  EXPECT_EQ(cantFail(TuningFile::read(path)).getChoices("sm_90a").at(kSilu), "band=32");
+  EXPECT_EQ(cantFail(TuningFile::read(path)).getConfig("sm_90a").at(kSilu), "band=32");
 
   EXPECT_THAT(tuneInto(R"({"te_mlir_tuning": 2})"), HasSubstr("has format version 2"));
   EXPECT_EQ(contents(), R"({"te_mlir_tuning": 2})");

@@ -41,8 +41,8 @@ struct LaunchReport {
   int64_t hops = 0;
   /// Its time in microseconds, if the user has given that.
   std::optional<double> measured;
-  /// Under a tuning, what it runs; see kPartsAttr.
-  std::vector<std::string> parts;
+  /// Under a tuning, what it runs; see kTuningKeysAttr.
+  std::vector<std::string> tuningKeys;
 };
 
 /// A declined fusion, an emulation or a fallback.

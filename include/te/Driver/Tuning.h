@@ -13,10 +13,10 @@
 
 namespace mlir::te {
 
-/// Settings by part; see kChoicesAttr. Empty ones are the defaults.
-using ChoiceMap = std::map<std::string, std::string>;
+/// Settings by tuning key; see kTuningConfigAttr. Empty ones are the defaults.
+using SettingsByKey = std::map<std::string, std::string>;
 
-void setChoices(ModuleOp module, const ChoiceMap &choices);
+void setTuningConfig(ModuleOp module, const SettingsByKey &config);
 
 class TuningFile {
 public:
@@ -25,11 +25,11 @@ public:
   static llvm::Expected<TuningFile> readIfAny(StringRef path);
   std::string toJson() const;
 
-  /// Replaces the entries for these parts on `target`, and keeps all others as they are.
-  void record(StringRef target, StringRef device, const ChoiceMap &choices);
+  /// Replaces the entries for these problems on `target`, and keeps all others as they are.
+  void record(StringRef target, StringRef device, const SettingsByKey &config);
 
   /// Leaves out the settings that this compiler does not have.
-  ChoiceMap getChoices(StringRef target) const;
+  SettingsByKey getConfig(StringRef target) const;
 
   /// Remarks on each entry that had no part in `report`, or may be outdated.
   std::vector<std::string> review(const Report &report) const;

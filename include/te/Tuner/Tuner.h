@@ -38,22 +38,22 @@ public:
                                                    function_ref<void(size_t, size_t)> progress) = 0;
 };
 
-/// Parts that share a command in some trial, and so are chosen together.
+/// Problems that share a command in some trial, and so are chosen together.
 struct Measurement {
   /// The stage of the search.
   std::string stage;
-  /// For each of the parts. Empty settings are the defaults.
-  ChoiceMap choices;
+  /// For each of the problems. Empty settings are the defaults.
+  SettingsByKey config;
   double seconds;
-  /// What the parts took with the best choices of the stages before.
+  /// What the problems took with the best choices of the stages before.
   double secondsBefore;
   bool chosen;
 };
 
 struct Outcome {
   std::string device;
-  /// For every part of the program. All are empty if the step did not gain.
-  ChoiceMap choices;
+  /// For every problem of the program. All are empty if the step did not gain.
+  SettingsByKey config;
   std::vector<Measurement> measurements;
   /// The errors of the trials that did not compile.
   std::vector<std::string> failures;

@@ -8,25 +8,25 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-static Curve sigmoid(Tile x) {
+static ValueAndDerivative sigmoid(Tile x) {
   Tile value = compute(Function::Sigmoid, {x});
   return {value, value * (1.0f - value)};
 }
 
 /// x * sigmoid(u), where `stretch` is x times the derivative of u.
-static Curve timesSigmoid(Tile x, Tile u, Tile stretch) {
-  Curve factor = sigmoid(u);
-  return {x * factor.value, fma(stretch, factor.slope, factor.value)};
+static ValueAndDerivative timesSigmoid(Tile x, Tile u, Tile stretch) {
+  ValueAndDerivative factor = sigmoid(u);
+  return {x * factor.value, fma(stretch, factor.derivative, factor.value)};
 }
 
 /// The tanh form, with 0.5 + 0.5 tanh(u) as sigmoid(2u): cheaper, and accurate in the left tail.
-static Curve gelu(Tile x) {
+static ValueAndDerivative gelu(Tile x) {
   Tile square = x * x;
   return timesSigmoid(x, x * fma(square, 2 * 0.03567741f, 2 * 0.79788456f),
                       x * fma(square, 2 * 0.1070322243f, 2 * 0.79788456f));
 }
 
-static Curve erfGelu(Tile x) {
+static ValueAndDerivative erfGelu(Tile x) {
   constexpr float kInverseRootTwo = std::numbers::sqrt2 / 2;
   constexpr float kPeakDensity = std::numbers::inv_sqrtpi * std::numbers::sqrt2 / 2;
   Tile below = fma(compute(Function::Erf, {x * kInverseRootTwo}), 0.5f, 0.5f);
@@ -34,19 +34,19 @@ static Curve erfGelu(Tile x) {
   return {x * below, fma(x, density, below)};
 }
 
-static Curve swish(Tile x, float alpha) {
+static ValueAndDerivative swish(Tile x, float alpha) {
   Tile u = x * alpha;
   return timesSigmoid(x, u, u);
 }
 
 /// beta * tanh(x / beta).
-static Curve softCap(Tile x, float beta) {
+static ValueAndDerivative softCap(Tile x, float beta) {
   Tile tanh = compute(Function::Tanh, {x * (1 / beta)});
   return {tanh * beta, 1.0f - tanh * tanh};
 }
 
 /// x * tanh(softplus(x)). With e = exp(x) and n = e * (e + 2), that factor is n / (n + 2).
-static Curve mish(Tile x) {
+static ValueAndDerivative mish(Tile x) {
   // From here on the factor is 1 in FP32, and soon n would overflow. A NaN stays one.
   constexpr float kSaturated = 20;
   Tile capped = ifGreater(x, kSaturated, kSaturated, x);
@@ -58,7 +58,7 @@ static Curve mish(Tile x) {
   return {x * factor, fma(capped * 4.0f * inverse, fma(e, e, e) * inverse, factor)};
 }
 
-Curve kernel::activate(Activation kind, ArrayRef<float> parameters, Tile x) {
+ValueAndDerivative kernel::activate(Activation kind, ArrayRef<float> parameters, Tile x) {
   switch (kind) {
   case Activation::Gelu:
   case Activation::Geglu:
@@ -82,12 +82,13 @@ Curve kernel::activate(Activation kind, ArrayRef<float> parameters, Tile x) {
     return sigmoid(x);
   case Activation::ClampedSwiglu: {
     float limit = parameters[0];
-    Curve inside = swish(min(x, limit), parameters[1]);
-    return {inside.value, ifGreater(x, limit, 0.0f, inside.slope)};
+    ValueAndDerivative inside = swish(min(x, limit), parameters[1]);
+    return {inside.value, ifGreater(x, limit, 0.0f, inside.derivative)};
   }
   case Activation::SituGlu: {
-    Curve cap = softCap(x, parameters[0]), factor = sigmoid(x);
-    return {cap.value * factor.value, fma(cap.slope, factor.value, cap.value * factor.slope)};
+    ValueAndDerivative cap = softCap(x, parameters[0]), factor = sigmoid(x);
+    return {cap.value * factor.value,
+            fma(cap.derivative, factor.value, cap.value * factor.derivative)};
   }
   case Activation::Mish:
   case Activation::MishGlu:
@@ -96,7 +97,7 @@ Curve kernel::activate(Activation kind, ArrayRef<float> parameters, Tile x) {
   llvm_unreachable("unknown activation");
 }
 
-Curve kernel::gate(Activation kind, ArrayRef<float> parameters, Tile x) {
+ValueAndDerivative kernel::gate(Activation kind, ArrayRef<float> parameters, Tile x) {
   if (kind == Activation::ClampedSwiglu) {
     float limit = parameters[0];
     return {max(min(x, limit), -limit) + parameters[2], ifGreater(abs(x), limit, 0.0f, 1.0f)};

@@ -50,7 +50,7 @@ public:
     eraseDeadOps(block);
     prepareGathers();
     Fusion fusion(block, target);
-    for (const Group &group : fusion.getGroups())
+    for (const FusionGroup &group : fusion.getGroups())
       formTileKernel(fusion, group);
     for (Operation &op : llvm::make_early_inc_range(block))
       formDeviceCall(&op);
@@ -83,7 +83,7 @@ private:
     }
   }
 
-  void formTileKernel(const Fusion &fusion, const Group &group) {
+  void formTileKernel(const Fusion &fusion, const FusionGroup &group) {
     SmallVector<Operation *> ops(group.repeated.getArrayRef());
     llvm::erase_if(ops, [&](Operation *op) { return fusion.isStored(op->getResult(0)); });
     llvm::append_range(ops, llvm::make_filter_range(group.members, std::not_fn(isOnlyRehearsed)));

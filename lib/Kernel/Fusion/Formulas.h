@@ -9,16 +9,16 @@
 namespace mlir::te::kernel {
 
 /// A function and its derivative at one point.
-struct Curve {
+struct ValueAndDerivative {
   Tile value;
-  Tile slope;
+  Tile derivative;
 };
 
 /// The factor that an activation makes of its input, or of the first half if it is gated.
-Curve activate(Activation kind, ArrayRef<float> parameters, Tile x);
+ValueAndDerivative activate(Activation kind, ArrayRef<float> parameters, Tile x);
 
-/// The factor that a gated activation makes of the second half. No slope stands for 1.
-Curve gate(Activation kind, ArrayRef<float> parameters, Tile x);
+/// The factor that a gated activation makes of the second half. No derivative stands for 1.
+ValueAndDerivative gate(Activation kind, ArrayRef<float> parameters, Tile x);
 
 /// A norm over segments of `width` columns.
 struct NormSettings {

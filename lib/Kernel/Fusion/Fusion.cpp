@@ -62,23 +62,23 @@ Fusion::Fusion(Block &block, const Target &target)
     : target(target),
       partitioner({[this](OpOperand &operand) { return staysInRegisters(operand); }}) {
   for (Operation &op : block)
-    assignStage(&op);
+    assignWave(&op);
   formGroups(block);
   findStoredValues(block);
   placeStoredRepeatables(block);
   reportDeclined();
-  llvm::sort(groups, [&](const Group &a, const Group &b) {
+  llvm::sort(groups, [&](const FusionGroup &a, const FusionGroup &b) {
     Operation *first = a.members.front(), *second = b.members.front();
-    int64_t lead = stages.at(second) - stages.at(first);
+    int64_t lead = waves.at(second) - waves.at(first);
     return lead != 0 ? lead > 0 : first->isBeforeInBlock(second);
   });
 }
 
-int64_t Fusion::getEarliestStage(OpOperand &operand) const {
+int64_t Fusion::getEarliestWave(OpOperand &operand) const {
   if (isRehearsedAmax(operand))
     return 0;
   if (Operation *producer = getFusableProducer(operand))
-    return stages.at(producer);
+    return waves.at(producer);
   Value value = operand.get();
   if (isHistoryOperand(operand))
     value = getFirstHistory(cast<RecordAmaxOp>(operand.getOwner()));
@@ -87,19 +87,18 @@ int64_t Fusion::getEarliestStage(OpOperand &operand) const {
   Operation *producer = value.getDefiningOp();
   if (!producer)
     return 0;
-  int64_t stage = stages.at(producer);
-  // A table is too small to be worth a stage: that would part a cast from what computes its input.
+  int64_t wave = waves.at(producer);
+  // A table is too small to be worth a wave: that would part a cast from what computes its input.
   if (isa<GroupsType>(value.getType()))
-    return stage;
+    return wave;
   for (auto record = dyn_cast<RecordAmaxOp>(producer); record; record = getPreviousRecord(record))
-    stage = std::max(stage, stages.at(record));
-  return stage + 1;
+    wave = std::max(wave, waves.at(record));
+  return wave + 1;
 }
 
 bool Fusion::staysInRegisters(OpOperand &operand) const {
   Operation *producer = getFusableProducer(operand);
-  return producer &&
-         (isRepeatable(producer) || stages.at(producer) == stages.at(operand.getOwner()));
+  return producer && (isRepeatable(producer) || waves.at(producer) == waves.at(operand.getOwner()));
 }
 
 bool kernel::needsTransposedBody(Operation *op) {
@@ -112,46 +111,47 @@ bool kernel::needsTransposedBody(Operation *op) {
   return type.isTransposed() && (!type.getScaleType().isF32() || !type.hasSquareBlocks());
 }
 
-/// What a cast adds to the demands of the tile program that computes its input.
-static Demands getCastDemands(Operation *op) {
-  Demands demands;
-  demands.transposedBodies = needsTransposedBody(op);
+/// What a cast adds to the constraints of the tile program that computes its input.
+static ScheduleConstraints getCastConstraints(Operation *op) {
+  ScheduleConstraints constraints;
+  constraints.transposedBodies = needsTransposedBody(op);
   if (!isa<QuantizeOp, BlockQuantizeOp>(op))
-    return demands;
+    return constraints;
   for (Type result : op->getResultTypes()) {
     auto type = dyn_cast<QuantizedType>(result);
-    if (type && !demands.transposedBodies) {
-      demands.transposedStores += type.isTransposed();
-      demands.blockRows = type.isPerTensor() ? 1 : type.getBlockRows();
+    if (type && !constraints.transposedBodies) {
+      constraints.transposedStores += type.isTransposed();
+      constraints.blockRows = type.isPerTensor() ? 1 : type.getBlockRows();
     }
     if (type && !type.isPerTensor())
-      demands.blockColumns = type.getBlockColumns();
+      constraints.blockColumns = type.getBlockColumns();
   }
-  return demands;
+  return constraints;
 }
 
-StringRef Fusion::findObstacle(Operation *op, const std::optional<Partition> &partition) const {
+StringRef Fusion::whyIllegal(Operation *op, const std::optional<Partition> &partition) const {
   if (!partition)
     return "they divide the matrix in different ways";
-  Demands demands = getCastDemands(op);
+  ScheduleConstraints constraints = getCastConstraints(op);
   // A rowwise copy goes where its columnwise twin must, so that one read serves both.
   if (auto quantize = dyn_cast<BlockQuantizeOp>(op))
-    demands.transposedBodies |= llvm::any_of(quantize.getInput().getUsers(), needsTransposedBody);
+    constraints.transposedBodies |=
+        llvm::any_of(quantize.getInput().getUsers(), needsTransposedBody);
   for (Partition::Span span : partition->spans) {
-    demands.columns = span.end - span.begin;
-    demands.segment = span.segment;
-    demands.sumsSegments = span.sumsSegments;
-    if (StringRef obstacle = demands.findObstacle(target); !obstacle.empty() && span.segment)
-      return obstacle;
+    constraints.columns = span.end - span.begin;
+    constraints.segment = span.segment;
+    constraints.sumsSegments = span.sumsSegments;
+    if (StringRef reason = constraints.whyIllegal(target); !reason.empty() && span.segment)
+      return reason;
   }
   return {};
 }
 
-void Fusion::assignStage(Operation *op) {
-  int64_t stage = 0;
+void Fusion::assignWave(Operation *op) {
+  int64_t wave = 0;
   for (OpOperand &operand : op->getOpOperands())
-    stage = std::max(stage, getEarliestStage(operand));
-  stages[op] = stage;
+    wave = std::max(wave, getEarliestWave(operand));
+  waves[op] = wave;
   if (!isTileOp(op))
     return;
 
@@ -162,27 +162,27 @@ void Fusion::assignStage(Operation *op) {
     if (staysInRegisters(operand))
       depth = std::max(depth, 1 + depths.lookup(getFusableProducer(operand)));
   depths[op] = depth;
-  StringRef obstacle = depth > kLongestChain ? "a kernel takes a chain of at most 64 ops"
-                                             : findObstacle(op, partitioner.of(op));
-  if (obstacle.empty() || llvm::none_of(op->getOpOperands(), [&](OpOperand &operand) {
+  StringRef reason = depth > kLongestChain ? "a kernel takes a chain of at most 64 ops"
+                                           : whyIllegal(op, partitioner.of(op));
+  if (reason.empty() || llvm::none_of(op->getOpOperands(), [&](OpOperand &operand) {
         return staysInRegisters(operand);
       }))
     return;
-  ++stages[op];
+  ++waves[op];
   depths[op] = 1;
-  obstacles.emplace_back(op, obstacle);
+  declined.emplace_back(op, reason);
 }
 
 /// An op that waits but computes its input again has lost no fusion.
 void Fusion::reportDeclined() const {
-  for (auto [op, obstacle] : obstacles) {
+  for (auto [op, reason] : declined) {
     Scope scope = getScope(groups[groupIndices.at(op)]);
     if (llvm::none_of(op->getOpOperands(), [&](OpOperand &operand) {
           return isMatrixOperand(operand) && scope.isFused(operand) &&
                  !isRepeatable(getFusableProducer(operand));
         }))
       op->emitRemark() << "declined to fuse " << getShortName(op)
-                       << " with what computes its input: " << obstacle;
+                       << " with what computes its input: " << reason;
   }
 }
 
@@ -195,7 +195,7 @@ void Fusion::formGroups(Block &block) {
       continue;
     ops.push_back(&op);
     auto touch = [&](Value value) {
-      classes.unionSets(firstToTouch.try_emplace({stages.at(&op), value}, &op).first->second, &op);
+      classes.unionSets(firstToTouch.try_emplace({waves.at(&op), value}, &op).first->second, &op);
     };
     touch(op.getResult(0));
     for (OpOperand &operand : op.getOpOperands()) {
@@ -263,7 +263,7 @@ void Fusion::repeatOrStore(Operation *cast) {
   Partitioner trial(
       {isFused, [](NormOp norm) { return hasLongRows(norm) ? norm.getResult() : Value(); }});
   bool isCheaper = llvm::sum_of(llvm::map_range(leaves, getBytes)) <= 2 * getBytes(input);
-  if (!isCheaper || !findObstacle(cast, trial.of(cast)).empty()) {
+  if (!isCheaper || !whyIllegal(cast, trial.of(cast)).empty()) {
     stored.insert(input);
     return;
   }
@@ -303,7 +303,7 @@ Value Fusion::getStatistics(NormOp norm) const {
   return found == statistics.end() ? Value() : found->second.get().getResult(0);
 }
 
-Scope Fusion::getScope(const Group &group) const {
+Scope Fusion::getScope(const FusionGroup &group) const {
   auto isFused = [this, &group](OpOperand &operand) {
     Operation *producer = getFusableProducer(operand);
     if (!producer)

@@ -4,42 +4,42 @@
 #define TE_LIB_KERNEL_FUSION_FUSION_H
 
 #include "Partition.h"
-#include "lib/Kernel/Schedule/Demands.h"
+#include "lib/Kernel/Schedule/ScheduleConstraints.h"
 #include "llvm/ADT/SetVector.h"
 
 namespace mlir::te::kernel {
 
 /// The ops of one kernel.
-struct Group {
+struct FusionGroup {
   /// The kernel gives those of their results that are stored.
   SetVector<Operation *> members;
   /// Members of earlier groups that this one computes again.
   SetVector<Operation *> repeated;
 };
 
-/// Each op gets a stage: the number of times that its inputs have had to wait for a whole tensor,
-/// from a library call or a reduction. Ops of one stage fuse if they touch a common matrix.
+/// Each op gets a wave: the number of times that its inputs have had to wait for a whole tensor,
+/// from a library call or a reduction. Ops of one wave fuse if they touch a common matrix.
 class Fusion {
 public:
   /// `block` has no dead ops.
   Fusion(Block &block, const Target &target);
 
   /// A group depends only on groups before it.
-  ArrayRef<Group> getGroups() const { return groups; }
+  ArrayRef<FusionGroup> getGroups() const { return groups; }
 
   bool isStored(Value value) const { return stored.contains(value); }
 
-  Scope getScope(const Group &group) const;
+  Scope getScope(const FusionGroup &group) const;
 
   /// Stands for the row statistics of a norm that a later group repeats: the inverse deviation,
   /// then any mean. It is null for other norms.
   Value getStatistics(NormOp norm) const;
 
 private:
-  void assignStage(Operation *op);
-  int64_t getEarliestStage(OpOperand &operand) const;
+  void assignWave(Operation *op);
+  int64_t getEarliestWave(OpOperand &operand) const;
   bool staysInRegisters(OpOperand &operand) const;
-  StringRef findObstacle(Operation *op, const std::optional<Partition> &partition) const;
+  StringRef whyIllegal(Operation *op, const std::optional<Partition> &partition) const;
   void reportDeclined() const;
   void formGroups(Block &block);
   void findStoredValues(Block &block);
@@ -48,14 +48,14 @@ private:
 
   Target target;
   Partitioner partitioner;
-  DenseMap<Operation *, int64_t> stages;
+  DenseMap<Operation *, int64_t> waves;
   /// The longest chain of fused ops that ends in each.
   DenseMap<Operation *, int64_t> depths;
   DenseMap<Operation *, size_t> groupIndices;
-  SmallVector<Group> groups;
+  SmallVector<FusionGroup> groups;
   DenseSet<Value> stored;
-  /// The ops that were put off by a stage, and why.
-  SmallVector<std::pair<Operation *, StringRef>> obstacles;
+  /// The ops that were put off by a wave, and why.
+  SmallVector<std::pair<Operation *, StringRef>> declined;
   DenseMap<Operation *, OwningOpRef<UnrealizedConversionCastOp>> statistics;
 };
 

@@ -56,8 +56,9 @@ static bool canMerge(TileProgramOp a, TileProgramOp b, const Target &target) {
   if (a.getColumns() != b.getColumns() || !haveCommonRows(a, b) ||
       !(share<LoadOp>(a, b) || share<LoadScalesOp>(a, b)))
     return false;
-  std::optional<Demands> both = Demands::combine(Demands::of(a), Demands::of(b));
-  return both && both->findObstacle(target).empty();
+  std::optional<ScheduleConstraints> both =
+      ScheduleConstraints::combine(ScheduleConstraints::of(a), ScheduleConstraints::of(b));
+  return both && both->whyIllegal(target).empty();
 }
 
 static bool mergeTwoTilePrograms(Block *body, const Target &target) {

@@ -3,7 +3,7 @@
 
 #include "Outliner.h"
 
-#include "Evaluator.h"
+#include "TileLowering.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -13,7 +13,7 @@ using namespace mlir::te::kernel;
 namespace {
 
 struct Rectangle {
-  Corner corner;
+  TileOffset offset;
   int64_t columns;
   bool hasLastRow, hasLastColumn;
 };
@@ -32,7 +32,7 @@ Tile nanForInfinityIf(bool condition, Tile x) {
 
 class Outliner {
 public:
-  Outliner(const Fusion &fusion, const Group &group, const ProgramDims &dims, Slots &slots,
+  Outliner(const Fusion &fusion, const FusionGroup &group, const ProgramDims &dims, Slots &slots,
            CallBuilder &call)
       : fusion(fusion), dims(dims), slots(slots), call(call), scope(fusion.getScope(group)),
         partitioner(scope) {}
@@ -62,7 +62,7 @@ private:
   }
 
   /// Scalars have a tile program of one element for each group, which runs even when that is empty.
-  Evaluator getScalars(Location loc, int64_t groups) {
+  TileLowering getScalars(Location loc, int64_t groups) {
     Block *&body = scalars[groups];
     if (!body)
       body =
@@ -71,13 +71,13 @@ private:
   }
 
   /// Writes a number, or with `groups` one for each of them.
-  void storeScalars(Value buffer, int64_t groups, function_ref<Tile(Evaluator &)> compute) {
-    Evaluator evaluator = getScalars(buffer.getLoc(), groups);
-    append<StoreScalarOp>(compute(evaluator), buffer, /*group_stride=*/groups ? 1 : 0);
+  void storeScalars(Value buffer, int64_t groups, function_ref<Tile(TileLowering &)> compute) {
+    TileLowering lowering = getScalars(buffer.getLoc(), groups);
+    append<StoreScalarOp>(compute(lowering), buffer, /*group_stride=*/groups ? 1 : 0);
   }
 
   /// Goes over the op's result, or the input that it reduces or quantizes.
-  void forEachRectangle(Operation *op, function_ref<void(Evaluator &, Rectangle)> build) {
+  void forEachRectangle(Operation *op, function_ref<void(TileLowering &, Rectangle)> build) {
     Partition partition = *partitioner.of(op);
     Matrix matrix(isStreamed(op->getResult(0)) ? op->getResultTypes().front()
                                                : op->getOperand(0).getType());
@@ -89,10 +89,10 @@ private:
       for (Partition::Span span : partition.spans) {
         Rectangle area{
             {row, span.begin}, span.end - span.begin, isLast, span.end == matrix.columns};
-        Evaluator evaluator(
+        TileLowering lowering(
             addTileProgram(op->getLoc(), end - row, area.columns, span.segment, partition.groups),
             call, slots, scope, dims);
-        build(evaluator, area);
+        build(lowering, area);
       }
     }
   }
@@ -101,13 +101,13 @@ private:
     Value result = op->getResult(0), buffer = call.write(result);
     if (isRepeatable(op) && (!isa<ZerosOp>(op) || getShape(result.getType()).empty())) {
       storeScalars(buffer, countGroups(result),
-                   [&](Evaluator &each) { return each.getUnrounded(op, {}); });
+                   [&](TileLowering &each) { return each.getUnrounded(op, {}); });
       return;
     }
     Placement placement(result);
-    forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
-      append<StoreOp>(evaluator.getUnrounded(op, area.corner), buffer,
-                      placement.at(area.corner.row, area.corner.column), placement.rowStride);
+    forEachRectangle(op, [&](TileLowering &lowering, Rectangle area) {
+      append<StoreOp>(lowering.getUnrounded(op, area.offset), buffer,
+                      placement.at(area.offset.row, area.offset.column), placement.rowStride);
     });
   }
 
@@ -116,7 +116,7 @@ private:
     auto type = cast<QuantizedType>(copy.getType());
     bool byColumns = type.isTransposed();
     Placement placement(copy);
-    append<StoreOp>(codes, call.write(copy), placement.at(area.corner.row, area.corner.column),
+    append<StoreOp>(codes, call.write(copy), placement.at(area.offset.row, area.offset.column),
                     byColumns ? placement.columnStride : placement.rowStride,
                     byColumns && !isTransposed,
                     /*padded=*/byColumns ? area.hasLastRow : area.hasLastColumn, type.isGrouped(),
@@ -142,18 +142,18 @@ private:
                                          [&](Value copy) { return isStored(copy); });
     for (Value copy : copies)
       storeScalars(call.write(copy, kScalesPart), RowGroups::of(op).count,
-                   [&](Evaluator &each) { return 1.0f / each.getScale(op.getScaleMutable()); });
-    forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
-      Tile x = evaluator.getOperand(op.getInputMutable(), area.corner);
+                   [&](TileLowering &each) { return 1.0f / each.getScale(op.getScaleMutable()); });
+    forEachRectangle(op, [&](TileLowering &lowering, Rectangle area) {
+      Tile x = lowering.getOperand(op.getInputMutable(), area.offset);
       if (auto read = op.getScale().getDefiningOp<ReadScaleOp>(); read && isRehearsed(read)) {
-        auto [scale, newest] = evaluator.loadSlot(read);
+        auto [scale, newest] = lowering.loadSlot(read);
         auto amax = read.getAmax().getDefiningOp<AmaxOp>();
         append<RehearseOp>(nanForInfinityIf(amax.getFiniteOnly(), x), slots.getRehearsal(read),
                            scale.getValue(), newest.getValue(),
                            /*group_stride=*/countGroups(read) ? 1 : 0);
       }
       Tile scaled =
-          nanForInfinityIf(op.getNanOnInfinity(), x) * evaluator.getScale(op.getScaleMutable());
+          nanForInfinityIf(op.getNanOnInfinity(), x) * lowering.getScale(op.getScaleMutable());
       for (Value copy : copies)
         storeCodes(scaled, copy, area);
       Type format = getElementType(op.getCopies().front().getType());
@@ -164,8 +164,8 @@ private:
 
   /// The input of a cast, in a transposed body if the cast needs one.
   template <class Op>
-  Tile getCastInput(Op op, Evaluator &evaluator, Corner corner) {
-    Tile x = evaluator.getOperand(op.getInputMutable(), corner);
+  Tile getCastInput(Op op, TileLowering &lowering, TileOffset offset) {
+    Tile x = lowering.getOperand(op.getInputMutable(), offset);
     if (!needsTransposedBody(op))
       return x;
     Type format = getElementType(op.getInput().getType());
@@ -182,18 +182,18 @@ private:
     QuantizedType type = op.getCopy().getType();
     if (op.getAmax() && isStored(copy))
       storeScalars(call.write(copy, kAmaxPart), type.getGroups(),
-                   [&](Evaluator &each) { return each.getScale(op.getAmaxMutable()[0]); });
-    forEachRectangle(op, [&](Evaluator &outer, Rectangle area) {
-      Tile x = getCastInput(op, outer, area.corner);
+                   [&](TileLowering &each) { return each.getScale(op.getAmaxMutable()[0]); });
+    forEachRectangle(op, [&](TileLowering &outer, Rectangle area) {
+      Tile x = getCastInput(op, outer, area.offset);
       bool isTransposed = needsTransposedBody(op);
-      ScaleArrayAttr array = outer.getScaleArray(type, area.corner);
+      ScaleArrayAttr array = outer.getScaleArray(type, area.offset);
       int64_t rows = type.getBlockRows(), columns = type.getBlockColumns();
       if (isTransposed) {
         array = array.transpose();
         std::swap(rows, columns);
       }
 
-      Evaluator inner(x.getValue().getParentBlock(), call, slots, scope, dims);
+      TileLowering inner(x.getValue().getParentBlock(), call, slots, scope, dims);
       Tile blockAmax(append<BlockAmaxOp>(x, rows, columns, /*keeps_nan=*/type.isFp4()));
       BlockScaling scaling = scaleBlocks(
           op, blockAmax, op.getAmax() ? inner.getScale(op.getAmaxMutable()[0]) : Tile());
@@ -230,26 +230,26 @@ private:
                          2 * codes.bytes, "core/copy_bytes.cuh");
     if (op.getType().isFp4())
       storeScalars(call.write(op, kAmaxPart), op.getType().getGroups(),
-                   [&](Evaluator &each) { return each.loadScalar(op.getInput(), kAmaxPart); });
-    forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
-      storeBlockScales(evaluator.loadBlockScales(op.getInput(), area.corner), op,
-                       evaluator.getScaleArray(op.getType(), area.corner));
+                   [&](TileLowering &each) { return each.loadScalar(op.getInput(), kAmaxPart); });
+    forEachRectangle(op, [&](TileLowering &lowering, Rectangle area) {
+      storeBlockScales(lowering.loadBlockScales(op.getInput(), area.offset), op,
+                       lowering.getScaleArray(op.getType(), area.offset));
     });
   }
 
   void outlineOutputs(SwizzledScalesOp op) {
     QuantizedType type = op.getInput().getType().withSwizzled(true).withGroups(
         RowGroups::of(op).count, /*stacked=*/false);
-    forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
-      append<StoreScalesOp>(evaluator.loadBlockScales(op.getInput(), area.corner), call.write(op),
-                            evaluator.getScaleArray(type, area.corner), /*grouped=*/true);
+    forEachRectangle(op, [&](TileLowering &lowering, Rectangle area) {
+      append<StoreScalesOp>(lowering.loadBlockScales(op.getInput(), area.offset), call.write(op),
+                            lowering.getScaleArray(type, area.offset), /*grouped=*/true);
     });
   }
 
   /// The amaxes of groups go `stride` apart.
   void outlineAmax(AmaxOp op, Value buffer, int64_t offset, int64_t stride, Value enable) {
-    forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
-      Tile x = nanForInfinityIf(op.getFiniteOnly(), getCastInput(op, evaluator, area.corner));
+    forEachRectangle(op, [&](TileLowering &lowering, Rectangle area) {
+      Tile x = nanForInfinityIf(op.getFiniteOnly(), getCastInput(op, lowering, area.offset));
       append<AtomicAmaxOp>(x, buffer, offset, enable, countGroups(op) ? stride : 0);
     });
   }
@@ -271,12 +271,13 @@ private:
                            history, offset, enable, groups ? length : 0);
   }
 
-  void outlineSum(Operation *op, Value sums, function_ref<Tile(Evaluator &, Corner)> getTerms) {
+  void outlineSum(Operation *op, Value sums,
+                  function_ref<Tile(TileLowering &, TileOffset)> getTerms) {
     if (!isStored(sums))
       return;
-    forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
+    forEachRectangle(op, [&](TileLowering &lowering, Rectangle area) {
       int64_t columns = getColumns(sums.getType());
-      append<SumColumnsOp>(getTerms(evaluator, area.corner), call.write(sums), area.corner.column,
+      append<SumColumnsOp>(getTerms(lowering, area.offset), call.write(sums), area.offset.column,
                            std::min(area.columns, columns), /*partial=*/false,
                            /*group_stride=*/RowGroups::of(op) ? columns : 0);
     });
@@ -285,14 +286,14 @@ private:
   template <class Op>
     requires llvm::is_one_of<Op, ColumnSumOp, GroupedColumnSumOp>::value
   void outlineOutputs(Op op) {
-    outlineSum(op, op, [&](Evaluator &evaluator, Corner corner) {
-      return evaluator.getOperand(op.getInputMutable(), corner);
+    outlineSum(op, op, [&](TileLowering &lowering, TileOffset offset) {
+      return lowering.getOperand(op.getInputMutable(), offset);
     });
   }
 
   void outlineOutputs(NormGradOp op) {
-    outlineSum(op, op.getGammaGrad(), [&](Evaluator &evaluator, Corner corner) {
-      return evaluator.getNormGradients(op, corner).gamma;
+    outlineSum(op, op.getGammaGrad(), [&](TileLowering &lowering, TileOffset offset) {
+      return lowering.getNormGradients(op, offset).gamma;
     });
   }
 
@@ -300,8 +301,8 @@ private:
     Value stored = fusion.getStatistics(op);
     if (!stored)
       return;
-    forEachRectangle(op, [&](Evaluator &evaluator, Rectangle area) {
-      RowStatistics statistics = evaluator.getStatistics(op, area.corner);
+    forEachRectangle(op, [&](TileLowering &lowering, Rectangle area) {
+      RowStatistics statistics = lowering.getStatistics(op, area.offset);
       int64_t count = getColumns(stored.getType());
       AffineExpr stride = getAffineConstantExpr(count, op.getContext());
       for (int64_t index : llvm::seq(count))
@@ -309,7 +310,7 @@ private:
                               call.write(stored),
                               ScaleArrayAttr::get(op.getContext(), Order::Compact, 1, area.columns,
                                                   AffineMapAttr::get(dims.getMap({stride, stride})),
-                                                  area.corner.row, 0, index));
+                                                  area.offset.row, 0, index));
     });
   }
 
@@ -324,7 +325,7 @@ private:
 
 } // namespace
 
-void kernel::outlineGroup(const Fusion &fusion, const Group &group, const ProgramDims &dims,
+void kernel::outlineGroup(const Fusion &fusion, const FusionGroup &group, const ProgramDims &dims,
                           const Target &target, Slots &slots, CallBuilder &call) {
   Outliner outliner(fusion, group, dims, slots, call);
   for (Operation *op : group.members)

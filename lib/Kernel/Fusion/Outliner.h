@@ -10,7 +10,7 @@
 namespace mlir::te::kernel {
 
 /// Adds to `call` the tile programs that store the group's stored values and record its amaxes.
-void outlineGroup(const Fusion &fusion, const Group &group, const ProgramDims &dims,
+void outlineGroup(const Fusion &fusion, const FusionGroup &group, const ProgramDims &dims,
                   const Target &target, Slots &slots, CallBuilder &call);
 
 /// Merges the tile programs of a kernel's body that load the same data, where a schedule allows.

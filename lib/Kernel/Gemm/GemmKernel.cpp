@@ -2,7 +2,7 @@
 
 #include "lib/Kernel/CallBuilder.h"
 #include "lib/Kernel/Fusion/TileOps.h"
-#include "lib/Kernel/Schedule/Demands.h"
+#include "lib/Kernel/Schedule/ScheduleConstraints.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 #include <map>
@@ -103,7 +103,7 @@ private:
 
 } // namespace
 
-StringRef kernel::findObstacle(Operation *op, const ProgramDims &dims) {
+StringRef kernel::whyIllegal(Operation *op, const ProgramDims &dims) {
   Type operand = op->getOperand(0).getType(), result = op->getResultTypes().front();
   auto quantized = dyn_cast<QuantizedType>(operand);
   if (quantized ? !quantized.getScaleType().isF32() : getElementType(operand).isF32())
@@ -205,7 +205,8 @@ static LogicalResult replaceLoads(Value buffer, int64_t columns) {
 
 static bool canFollowMainloop(Operation &part) {
   auto tileProgram = dyn_cast<TileProgramOp>(part);
-  if (!tileProgram || tileProgram.getSchedule() || Demands::of(tileProgram).hasLongSegment())
+  if (!tileProgram || tileProgram.getSchedule() ||
+      ScheduleConstraints::of(tileProgram).hasLongSegment())
     return false;
   // Any other tile program runs on the epilogue's few threads, which is only right for scalars.
   return !tileProgram.getOps<AccumulatorOp>().empty() ||

@@ -9,7 +9,7 @@
 namespace mlir::te::kernel {
 
 /// Why the mainloop cannot compute a legalized GEMM, which may be scaled or grouped, or nothing.
-StringRef findObstacle(Operation *gemm, const ProgramDims &dims);
+StringRef whyIllegal(Operation *gemm, const ProgramDims &dims);
 
 /// A kernel that is in no module yet and has no schedules, and the call that it would have.
 struct GemmKernel {

@@ -1,7 +1,7 @@
 #include "GemmTiling.h"
 
 #include "GemmCost.h"
-#include "lib/Kernel/Schedule/Demands.h"
+#include "lib/Kernel/Schedule/ScheduleConstraints.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -26,10 +26,11 @@ static std::pair<int64_t, int64_t> shareRegisters(MainloopOp gemm, int64_t colum
 static int64_t estimateRegisters(TileProgramOp tileProgram) {
   if (isCopy(tileProgram))
     return 48;
-  Demands demands = Demands::of(tileProgram);
-  if (demands.transposedBodies)
-    return 96 + 56 * demands.transposedBodies;
-  bool isLarge = demands.segment || demands.blockRows > 1 || countInstructions(tileProgram) > 40;
+  ScheduleConstraints constraints = ScheduleConstraints::of(tileProgram);
+  if (constraints.transposedBodies)
+    return 96 + 56 * constraints.transposedBodies;
+  bool isLarge =
+      constraints.segment || constraints.blockRows > 1 || countInstructions(tileProgram) > 40;
   return isLarge ? 120 : 64 + 8 * int64_t(countInstructions(tileProgram) > 25);
 }
 
@@ -84,7 +85,7 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
       if (gemm.getSharedBytes() <= target.sharedBytes)
         return llvm::all_of(tilePrograms, [&](TileProgramOp tileProgram) {
           return tileProgram.getOps<AccumulatorOp>().empty() ||
-                 gemm.findObstacle(tileProgram).empty();
+                 gemm.whyIllegal(tileProgram).empty();
         });
     }
   }

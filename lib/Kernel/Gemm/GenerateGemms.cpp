@@ -4,10 +4,10 @@
 #include "GemmKernel.h"
 #include "GemmTiling.h"
 #include "dialects/te/Ranks.h"
-#include "lib/Kernel/Choices.h"
 #include "lib/Kernel/Fusion/TileOps.h"
 #include "lib/Kernel/KernelName.h"
 #include "lib/Kernel/SharedKernels.h"
+#include "lib/Kernel/TuningConfig.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "te/Kernel/Passes.h"
 #include "llvm/ADT/StringExtras.h"
@@ -59,23 +59,23 @@ namespace {
 
 /// Of a GEMM, in the report and in a tuning.
 struct Names {
-  std::string label, part;
+  std::string label, key;
 };
 
 class GemmGenerator {
 public:
   GemmGenerator(ModuleOp module, const Target &target, const Overrides &overrides,
-                const Choices &choices)
+                const TuningConfig &config)
       : symbols(module), shared(findSharedKernels(module)), dims(module), target(target),
-        overrides(overrides), choices(choices), isSharded(!getRankGroups(module).empty()) {}
+        overrides(overrides), config(config), isSharded(!getRankGroups(module).empty()) {}
 
   /// To be asked before any GEMM takes its reader.
-  std::string getPart(Operation *gemm) {
-    return getGemmPart(cast<GemmOpInterface>(gemm), findReader(gemm));
+  std::string getKey(Operation *gemm) {
+    return getGemmKey(cast<GemmOpInterface>(gemm), findReader(gemm));
   }
 
   void run(Operation *gemm, const Names &names, const GemmChoice &choice) {
-    choices.markParts(gemm, StringRef(names.part));
+    config.markKeys(gemm, StringRef(names.key));
     if (names.label != getLabel(gemm))
       gemm->setAttr(kLabelAttr, StringAttr::get(gemm->getContext(), names.label));
     if (!choice.algorithm.empty())
@@ -85,18 +85,17 @@ public:
     // Other epilogues are a matter of speed alone, but a user expects a GEMM to give FP8 itself.
     bool expectsFusion = choice.use == GemmUse::Auto && reader && onlyCasts(reader);
     StringAttr caster = expectsFusion ? reader.getCalleeAttr().getAttr() : nullptr;
-    StringRef obstacle = generate(gemm, names, choice);
+    StringRef reason = generate(gemm, names, choice);
     if (caster && symbols.lookup(caster))
       emitRemark(location) << "declined to fuse " << names.label << " with the cast of its result: "
-                           << (obstacle.empty() ? "they are expected to be faster apart"
-                                                : obstacle);
-    if (obstacle.empty())
+                           << (reason.empty() ? "they are expected to be faster apart" : reason);
+    if (reason.empty())
       return;
     if (hasGroups(gemm))
-      gemm->setAttr(kNotGeneratedAttr, StringAttr::get(gemm->getContext(), obstacle));
+      gemm->setAttr(kNotGeneratedAttr, StringAttr::get(gemm->getContext(), reason));
     else if (choice.use == GemmUse::Alone || choice.use == GemmUse::Fused ||
              (choice.use == GemmUse::Auto && choice.hasTiling()))
-      emitRemark(location) << names.label << " is left to cuBLASLt: " << obstacle;
+      emitRemark(location) << names.label << " is left to cuBLASLt: " << reason;
   }
 
   LogicalResult finish() {
@@ -111,17 +110,17 @@ private:
       return "a GEMM rule says so";
     if (target.name != "sm_90a")
       return "only sm_90a has generated GEMMs";
-    if (StringRef obstacle = findObstacle(gemm, dims); !obstacle.empty())
-      return obstacle;
+    if (StringRef reason = whyIllegal(gemm, dims); !reason.empty())
+      return reason;
     CallOp reader = choice.use == GemmUse::Alone ? nullptr : findReader(gemm);
-    if (reader && replace(gemm, names.part, reader, choice))
+    if (reader && replace(gemm, names.key, reader, choice))
       return {};
     if (reader && choice.use == GemmUse::Fused)
       emitRemark(gemm->getLoc())
           << "declined to fuse " << reader.getCallee() << " with " << names.label
           << ": it needs more of the product than a tile, or more registers or shared memory "
              "than an epilogue has";
-    if (replace(gemm, names.part, nullptr, choice))
+    if (replace(gemm, names.key, nullptr, choice))
       return {};
     return choice.use == GemmUse::Auto && !hasGroups(gemm)
                ? "no tiling that its rules allow both fits and is expected to be faster"
@@ -173,18 +172,18 @@ private:
     return alone && isWorthFusing(tiled, *alone, epilogue, dims);
   }
 
-  bool replace(Operation *gemm, StringRef part, CallOp reader, const GemmChoice &choice) {
+  bool replace(Operation *gemm, StringRef key, CallOp reader, const GemmChoice &choice) {
     KernelOp callee = getCallee(reader);
     std::optional<GemmKernel> built = GemmKernel::build(gemm, reader, callee, dims);
     if (!built)
       return false;
     std::string name = getName(gemm, reader);
     Preferences preferences = overrides.getFor(name);
-    SmallVector<StringRef, 2> parts = {part};
-    std::string epilogue = reader ? getKernelPart(reader) : "";
+    SmallVector<StringRef, 2> keys = {key};
+    std::string epilogue = reader ? getKernelKey(reader) : "";
     if (reader) {
-      preferences = choices.getSchedule(epilogue, preferences);
-      parts.push_back(epilogue);
+      preferences = config.getSchedule(epilogue, preferences);
+      keys.push_back(epilogue);
     }
     OwningOpRef<KernelOp> tiled = tileGemm(*built->kernel, dims, target, choice, preferences);
     if (!tiled || (choice.use == GemmUse::Auto && !isFastest(gemm, *tiled, callee, choice)))
@@ -197,7 +196,7 @@ private:
     if (reader)
       llvm::append_range(fused, reader.getFused());
     tiled->setSymName(name);
-    choices.markParts(*tiled, parts);
+    config.markKeys(*tiled, keys);
     auto call = CallOp::create(builder, gemm->getLoc(), ValueRange(built->originals).getTypes(),
                                symbols.insert(tiled.release()).getValue(), built->inputs,
                                built->tied, built->zeroed, builder.getArrayAttr(fused));
@@ -222,7 +221,7 @@ private:
   ProgramDims dims;
   const Target &target;
   const Overrides &overrides;
-  const Choices &choices;
+  const TuningConfig &config;
   bool isSharded;
   SmallVector<CallOp> calls;
 };
@@ -245,8 +244,8 @@ struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
     llvm::Expected<Overrides> overrides = Overrides::parse(schedule);
     if (!overrides)
       return emitError(module.getLoc(), llvm::toString(overrides.takeError()));
-    FailureOr<Choices> choices = Choices::read(module);
-    if (failed(choices))
+    FailureOr<TuningConfig> config = TuningConfig::read(module);
+    if (failed(config))
       return failure();
 
     SmallVector<Operation *> ops;
@@ -256,14 +255,14 @@ struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
       return emitError(module.getLoc())
              << "the GEMM rule for '" << *pattern << "' matches no GEMM; the labels are "
              << (labels.empty() ? "none" : llvm::join(labels, ", "));
-    GemmGenerator generator(module, *found, *overrides, *choices);
-    auto parts = llvm::map_to_vector(ops, [&](Operation *op) { return generator.getPart(op); });
-    for (auto [op, label, part] : llvm::zip_equal(ops, labels, parts)) {
-      GemmChoice choice = choices->getGemm(part, rules->getFor(label));
+    GemmGenerator generator(module, *found, *overrides, *config);
+    auto keys = llvm::map_to_vector(ops, [&](Operation *op) { return generator.getKey(op); });
+    for (auto [op, label, key] : llvm::zip_equal(ops, labels, keys)) {
+      GemmChoice choice = config->getGemm(key, rules->getFor(label));
       if (!choice.algorithm.empty() && choice.use != GemmUse::Library)
         return emitError(op->getLoc())
                << "an algorithm for " << label << " needs the setting library";
-      generator.run(op, {label, part}, choice);
+      generator.run(op, {label, key}, choice);
     }
 
     for (auto entry : module.getOps<func::FuncOp>())

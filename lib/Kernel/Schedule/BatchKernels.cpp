@@ -241,10 +241,10 @@ private:
     SmallVector<Value> histories;
     for (unsigned input : llvm::seq(call.getNumOperands()))
       histories.push_back(getSharedHistory(call, input, host));
-    SmallVector<Attribute> parts;
+    SmallVector<Attribute> keys;
     for (CallOp old : {host, call})
-      if (auto own = getKernel(old)->getAttrOfType<ArrayAttr>(kPartsAttr))
-        llvm::append_range(parts, own);
+      if (auto own = getKernel(old)->getAttrOfType<ArrayAttr>(kTuningKeysAttr))
+        llvm::append_range(keys, own);
     CallBuilder merged(host.getLoc());
     absorb(merged, host, SmallVector<Value>(host.getNumOperands()));
     absorb(merged, call, histories);
@@ -253,8 +253,8 @@ private:
     SmallVector<Attribute> fused(host.getFused().getValue());
     llvm::append_range(fused, call.getFused());
     CallOp joined = merged.finish(builder, symbols, host.getCallee(), builder.getArrayAttr(fused));
-    if (!parts.empty())
-      getKernel(joined)->setAttr(kPartsAttr, builder.getArrayAttr(parts));
+    if (!keys.empty())
+      getKernel(joined)->setAttr(kTuningKeysAttr, builder.getArrayAttr(keys));
     for (auto [original, result] : llvm::zip(merged.getOriginals(), joined.getResults())) {
       original.replaceAllUsesWith(result);
       if (weights.erase(original))

@@ -1,6 +1,6 @@
 #include "DefaultSchedules.h"
 
-#include "Demands.h"
+#include "ScheduleConstraints.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -18,8 +18,9 @@ struct Choice {
 };
 
 /// What the choices go by.
-struct Traits : Demands {
-  explicit Traits(TileProgramOp tileProgram) : Demands(Demands::of(tileProgram)) {
+struct Traits : ScheduleConstraints {
+  explicit Traits(TileProgramOp tileProgram)
+      : ScheduleConstraints(ScheduleConstraints::of(tileProgram)) {
     for (LoadOp load : tileProgram.getOps<LoadOp>()) {
       if (load.getType().getVariation() == Variation::Full)
         loadedBits += load.getBuffer().getType().getElementType().getIntOrFloatBitWidth();

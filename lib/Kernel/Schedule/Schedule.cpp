@@ -3,7 +3,7 @@
 #include "Schedule.h"
 
 #include "DefaultSchedules.h"
-#include "Demands.h"
+#include "ScheduleConstraints.h"
 
 #include <numeric>
 
@@ -60,12 +60,14 @@ static int64_t chooseThreads(KernelOp kernel, const Preferences &given) {
       continue;
     if (tileProgram.getSchedule())
       return tileProgram.getScheduleAttr().getThreads();
-    Demands demands = Demands::of(tileProgram);
+    ScheduleConstraints constraints = ScheduleConstraints::of(tileProgram);
     Preferences preferences = completePreferences(tileProgram, given);
-    needsPowerOfTwo |= demands.transposedBodies || demands.blockRows > 1 || tileProgram.getGroups();
-    if (demands.hasLongSegment())
-      team = std::max(team, getTeamSize(demands.segment, *preferences.threadsPerRow));
-    if (std::exchange(mostColumns, std::max(mostColumns, demands.columns)) < demands.columns)
+    needsPowerOfTwo |=
+        constraints.transposedBodies || constraints.blockRows > 1 || tileProgram.getGroups();
+    if (constraints.hasLongSegment())
+      team = std::max(team, getTeamSize(constraints.segment, *preferences.threadsPerRow));
+    if (std::exchange(mostColumns, std::max(mostColumns, constraints.columns)) <
+        constraints.columns)
       threads = std::clamp<int64_t>(*preferences.threads, getLeastThreads(kernel), kMostThreads);
   }
   if (!team || needsPowerOfTwo)
@@ -80,8 +82,8 @@ class TileProgramScheduler {
 public:
   /// `given` has the kernel's threads.
   TileProgramScheduler(TileProgramOp tileProgram, const Preferences &given)
-      : tileProgram(tileProgram), demands(Demands::of(tileProgram)), threads(*given.threads),
-        preferences(completePreferences(tileProgram, given)),
+      : tileProgram(tileProgram), constraints(ScheduleConstraints::of(tileProgram)),
+        threads(*given.threads), preferences(completePreferences(tileProgram, given)),
         hasGivenTileRows(given.tileRows.has_value()) {}
 
   /// Few columns to a CTA, since each CTA has all the rows to add up.
@@ -95,7 +97,7 @@ public:
   LogicalResult choose(int64_t rowBound, const Target &target) {
     int64_t width = *preferences.width, height = std::min(*preferences.tileRows, rowBound);
     // A CTA takes whole long rows, so few of those need short tiles to fill the card.
-    if (!hasGivenTileRows && demands.hasLongSegment() && rowBound < kLeastCtas * height)
+    if (!hasGivenTileRows && constraints.hasLongSegment() && rowBound < kLeastCtas * height)
       height = std::min(height, kPatchRows);
     prefetch = *preferences.prefetch;
     // The rows that were written or read last are the ones still in L2.
@@ -134,21 +136,22 @@ private:
   }
 
   void spreadColumns(int64_t width) {
-    int64_t segment = demands.segment;
-    width = std::max(ceilPowerOfTwo(std::min(width, demands.columns)), kVector);
-    width = std::max(width, std::min(demands.blockColumns, ceilPowerOfTwo(demands.columns)));
+    int64_t segment = constraints.segment;
+    width = std::max(ceilPowerOfTwo(std::min(width, constraints.columns)), kVector);
+    width =
+        std::max(width, std::min(constraints.blockColumns, ceilPowerOfTwo(constraints.columns)));
     // A step must not be taller than the tile of a group.
     int64_t leastAcross =
         tileProgram.getGroups() ? std::max<int64_t>(threads / kGroupTileRows, 1) : 1;
     width = std::max(width, leastAcross * kVector);
     segmentsPerCta = 1;
-    if (demands.hasLongSegment()) {
+    if (constraints.hasLongSegment()) {
       segmentColumns = segment;
       for (threadsPerRow = std::min(getTeamSize(segment, *preferences.threadsPerRow), threads);
            threads % threadsPerRow != 0;)
         threadsPerRow += kWarp;
     } else if (!segment ||
-               (!demands.sumsSegments && segment >= kVector && llvm::isPowerOf2_64(segment))) {
+               (!constraints.sumsSegments && segment >= kVector && llvm::isPowerOf2_64(segment))) {
       segmentColumns = std::max(width, segment);
       threadsPerRow = std::max(floorPowerOfTwo(*preferences.threadsPerRow), leastAcross);
       threadsPerRow = std::gcd(std::min(threadsPerRow, segmentColumns / kVector), threads);
@@ -164,21 +167,21 @@ private:
   void spreadRows(int64_t height) {
     rowsPerThread =
         floorPowerOfTwo(std::min(*preferences.rowsPerThread, ceilPowerOfTwo(height) / rowTeams));
-    rowsPerThread = std::max(rowsPerThread, demands.blockRows / rowTeams);
+    rowsPerThread = std::max(rowsPerThread, constraints.blockRows / rowTeams);
     if (tileProgram.getGroups()) {
       height = std::min(ceilPowerOfTwo(height), kGroupTileRows);
       rowsPerThread = std::min(rowsPerThread, kGroupTileRows / rowTeams);
     }
-    int64_t unit = std::lcm(rowTeams * rowsPerThread, demands.transposedBodies   ? kBodyRows
-                                                      : demands.transposedStores ? kPatchRows
-                                                                                 : 1);
+    int64_t unit = std::lcm(rowTeams * rowsPerThread, constraints.transposedBodies   ? kBodyRows
+                                                      : constraints.transposedStores ? kPatchRows
+                                                                                     : 1);
     if (loadsTransposed())
       unit = std::lcm(unit, kVector);
     tileRows = roundUp(height, unit);
   }
 
   TileProgramOp tileProgram;
-  Demands demands;
+  ScheduleConstraints constraints;
   int64_t threads;
   Preferences preferences;
   bool hasGivenTileRows;

@@ -1,8 +1,8 @@
 // te-schedule-kernels: schedules each kernel, and splits the sums that then span several CTAs.
 
 #include "lib/Kernel/CallBuilder.h"
-#include "lib/Kernel/Choices.h"
 #include "lib/Kernel/Routines/DeviceCalls.h"
+#include "lib/Kernel/TuningConfig.h"
 #include "te/Kernel/Passes.h"
 
 namespace mlir::te {
@@ -165,22 +165,22 @@ struct ScheduleKernels : te::impl::ScheduleKernelsPassBase<ScheduleKernels> {
     llvm::Expected<Overrides> overrides = Overrides::parse(schedule);
     if (!overrides)
       return emitError(module.getLoc(), llvm::toString(overrides.takeError()));
-    FailureOr<Choices> choices = Choices::read(module);
-    if (failed(choices))
+    FailureOr<TuningConfig> config = TuningConfig::read(module);
+    if (failed(config))
       return failure();
     ProgramDims dims(module);
     SmallVector<CallOp> calls;
-    llvm::StringMap<std::string> parts;
+    llvm::StringMap<std::string> keys;
     module.walk([&](CallOp call) {
       calls.push_back(call);
-      parts[call.getCallee()] = getKernelPart(call);
+      keys[call.getCallee()] = getKernelKey(call);
     });
     for (auto kernel : module.getOps<KernelOp>()) {
-      StringRef name = kernel.getName(), part = parts[name];
+      StringRef name = kernel.getName(), key = keys[name];
       if (!kernel.isScheduled())
-        choices->markParts(kernel, part);
+        config->markKeys(kernel, key);
       if (failed(scheduleKernel(kernel, dims, *found,
-                                choices->getSchedule(part, overrides->getFor(name)), false)))
+                                config->getSchedule(key, overrides->getFor(name)), false)))
         return failure();
     }
 

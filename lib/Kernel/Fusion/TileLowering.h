@@ -1,7 +1,7 @@
 // Decomposes te ops into tile primitives, on demand, for one rectangle of their results.
 
-#ifndef TE_LIB_KERNEL_FUSION_EVALUATOR_H
-#define TE_LIB_KERNEL_FUSION_EVALUATOR_H
+#ifndef TE_LIB_KERNEL_FUSION_TILELOWERING_H
+#define TE_LIB_KERNEL_FUSION_TILELOWERING_H
 
 #include "Formulas.h"
 #include "Fusion.h"
@@ -11,24 +11,24 @@
 namespace mlir::te::kernel {
 
 /// Where a tile program's first row and column lie in a matrix.
-struct Corner {
+struct TileOffset {
   int64_t row = 0, column = 0;
 };
 
-class Evaluator {
+class TileLowering {
 public:
   /// Appends to the body of a tile program, or to a transposed one for scalars.
-  Evaluator(Block *body, CallBuilder &call, Slots &slots, const Scope &scope,
-            const ProgramDims &dims)
+  TileLowering(Block *body, CallBuilder &call, Slots &slots, const Scope &scope,
+               const ProgramDims &dims)
       : builder(OpBuilder::atBlockEnd(body)), call(call), slots(slots), scope(scope), dims(dims) {}
 
   OpBuilder &getBuilder() { return builder; }
 
   /// The first result of `op`, before it is rounded to its type.
-  Tile getUnrounded(Operation *op, Corner corner);
+  Tile getUnrounded(Operation *op, TileOffset offset);
 
   /// Computed and rounded, or loaded.
-  Tile getOperand(OpOperand &operand, Corner corner = {});
+  Tile getOperand(OpOperand &operand, TileOffset offset = {});
 
   /// The one scale or amax of the whole matrix, or that of the tile program's group.
   Tile getScale(OpOperand &operand);
@@ -36,15 +36,15 @@ public:
   /// The stored scale of a slot, and the newest entry of its history if it has one.
   std::pair<Tile, Tile> loadSlot(ReadScaleOp op);
 
-  NormGradients getNormGradients(NormGradOp op, Corner corner);
-  RowStatistics getStatistics(NormOp op, Corner corner);
+  NormGradients getNormGradients(NormGradOp op, TileOffset offset);
+  RowStatistics getStatistics(NormOp op, TileOffset offset);
 
   /// One of the FP32 numbers that follow a quantized value's codes.
   Tile loadScalar(Value quantized, QuantizedPart part);
-  Tile loadBlockScales(Value quantized, Corner corner);
+  Tile loadBlockScales(Value quantized, TileOffset offset);
 
-  /// The scale array of a type, for a tile program that starts at `corner`.
-  ScaleArrayAttr getScaleArray(QuantizedType type, Corner corner);
+  /// The scale array of a type, for a tile program that starts at `offset`.
+  ScaleArrayAttr getScaleArray(QuantizedType type, TileOffset offset);
 
 private:
   Tile load(Value value, int64_t offset, int64_t rowStride, int64_t columnStride,
@@ -52,22 +52,22 @@ private:
   Tile loadUniform(Value buffer, int64_t offset, int64_t groupStride);
   Tile loadAffine(Value vector, bool zeroCentered, std::optional<int64_t> column = {});
 
-  Tile evaluate(ZerosOp op, Corner corner);
-  Tile evaluate(ReadScaleOp op, Corner corner);
-  Tile evaluate(ComputeScaleOp op, Corner corner);
-  Tile evaluate(GlobalScaleOp op, Corner corner);
-  Tile evaluate(ConvertOp op, Corner corner);
-  Tile evaluate(CopyOp op, Corner corner);
-  Tile evaluate(ConcatOp op, Corner corner);
-  Tile evaluate(DequantizeOp op, Corner corner);
-  Tile evaluate(PermuteOp op, Corner corner);
-  Tile evaluate(AddOp op, Corner corner);
-  Tile evaluate(DropoutOp op, Corner corner);
-  Tile evaluate(RopeOp op, Corner corner);
-  Tile evaluate(NormOp op, Corner corner);
-  Tile evaluate(NormGradOp op, Corner corner);
-  Tile evaluate(ActivationOp op, Corner corner);
-  Tile evaluate(ActivationGradOp op, Corner corner);
+  Tile lower(ZerosOp op, TileOffset offset);
+  Tile lower(ReadScaleOp op, TileOffset offset);
+  Tile lower(ComputeScaleOp op, TileOffset offset);
+  Tile lower(GlobalScaleOp op, TileOffset offset);
+  Tile lower(ConvertOp op, TileOffset offset);
+  Tile lower(CopyOp op, TileOffset offset);
+  Tile lower(ConcatOp op, TileOffset offset);
+  Tile lower(DequantizeOp op, TileOffset offset);
+  Tile lower(PermuteOp op, TileOffset offset);
+  Tile lower(AddOp op, TileOffset offset);
+  Tile lower(DropoutOp op, TileOffset offset);
+  Tile lower(RopeOp op, TileOffset offset);
+  Tile lower(NormOp op, TileOffset offset);
+  Tile lower(NormGradOp op, TileOffset offset);
+  Tile lower(ActivationOp op, TileOffset offset);
+  Tile lower(ActivationGradOp op, TileOffset offset);
 
   OpBuilder builder;
   CallBuilder &call;
@@ -79,4 +79,4 @@ private:
 
 } // namespace mlir::te::kernel
 
-#endif // TE_LIB_KERNEL_FUSION_EVALUATOR_H
+#endif // TE_LIB_KERNEL_FUSION_TILELOWERING_H

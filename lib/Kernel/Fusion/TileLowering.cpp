@@ -1,4 +1,4 @@
-#include "Evaluator.h"
+#include "TileLowering.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -6,15 +6,15 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-Tile Evaluator::getUnrounded(Operation *op, Corner corner) {
-  std::tuple key(op, corner.row, corner.column);
+Tile TileLowering::getUnrounded(Operation *op, TileOffset offset) {
+  std::tuple key(op, offset.row, offset.column);
   if (auto found = known.find(key); found != known.end())
     return found->second;
   Tile tile =
       TypeSwitch<Operation *, Tile>(op)
           .Case<ZerosOp, ReadScaleOp, ComputeScaleOp, GlobalScaleOp, ConvertOp, CopyOp, ConcatOp,
                 DequantizeOp, PermuteOp, AddOp, DropoutOp, RopeOp, NormOp, NormGradOp, ActivationOp,
-                ActivationGradOp>([&](auto typed) { return evaluate(typed, corner); });
+                ActivationGradOp>([&](auto typed) { return lower(typed, offset); });
   known.try_emplace(key, tile);
   return tile;
 }
@@ -27,24 +27,24 @@ static bool isExactIn(Type format, Tile tile) {
   return round && round.getFormat() == format;
 }
 
-Tile Evaluator::getOperand(OpOperand &operand, Corner corner) {
+Tile TileLowering::getOperand(OpOperand &operand, TileOffset offset) {
   Value value = operand.get();
   if (scope.isFused(operand)) {
     Origin origin(value);
     Tile tile =
-        getUnrounded(origin.source.getDefiningOp(), {corner.row, origin.column + corner.column});
+        getUnrounded(origin.source.getDefiningOp(), {offset.row, origin.column + offset.column});
     Type format = getElementType(value.getType());
     return isExactIn(format, tile) ? tile : roundTo(format, tile);
   }
   if (getShape(value.getType()).empty())
     return load(value, 0, 0, 0);
   Placement placement(value);
-  return load(value, corner.row * placement.rowStride + corner.column * placement.columnStride,
+  return load(value, offset.row * placement.rowStride + offset.column * placement.columnStride,
               placement.rowStride, placement.columnStride);
 }
 
-Tile Evaluator::load(Value value, int64_t offset, int64_t rowStride, int64_t columnStride,
-                     bool periodic) {
+Tile TileLowering::load(Value value, int64_t offset, int64_t rowStride, int64_t columnStride,
+                        bool periodic) {
   Placement placement(value);
   auto load = LoadOp::create(builder, value.getLoc(), call.read(placement.source),
                              placement.offset + offset, rowStride, columnStride, periodic);
@@ -52,31 +52,31 @@ Tile Evaluator::load(Value value, int64_t offset, int64_t rowStride, int64_t col
   return Tile(load);
 }
 
-Tile Evaluator::loadUniform(Value buffer, int64_t offset, int64_t groupStride) {
+Tile TileLowering::loadUniform(Value buffer, int64_t offset, int64_t groupStride) {
   auto load = LoadOp::create(builder, buffer.getLoc(), buffer, offset, 0, 0);
   load.setGroupStride(groupStride);
   return Tile(load);
 }
 
-Tile Evaluator::getScale(OpOperand &operand) {
+Tile TileLowering::getScale(OpOperand &operand) {
   if (scope.isFused(operand))
     return getOperand(operand);
   View view = resolveView(operand.get());
   return loadUniform(call.read(view.source), view.offset, countGroups(operand.get()) ? 1 : 0);
 }
 
-Tile Evaluator::loadScalar(Value quantized, QuantizedPart part) {
+Tile TileLowering::loadScalar(Value quantized, QuantizedPart part) {
   return loadUniform(call.read(resolveView(quantized).source, part), 0,
                      hasPaddedRows(quantized) ? 1 : 0);
 }
 
 /// A norm's gamma or beta. Without a column, it repeats in each segment.
-Tile Evaluator::loadAffine(Value vector, bool zeroCentered, std::optional<int64_t> column) {
+Tile TileLowering::loadAffine(Value vector, bool zeroCentered, std::optional<int64_t> column) {
   Tile loaded = load(vector, column.value_or(0), 0, 1, /*periodic=*/!column);
   return zeroCentered ? loaded + 1.0f : loaded;
 }
 
-ScaleArrayAttr Evaluator::getScaleArray(QuantizedType type, Corner corner) {
+ScaleArrayAttr TileLowering::getScaleArray(QuantizedType type, TileOffset offset) {
   ScaleLayout layout = getScaleLayout(type, dims);
   Order order = Order::Compact;
   SmallVector<AffineExpr> strides = {layout.rowStride, layout.columnStride};
@@ -89,23 +89,23 @@ ScaleArrayAttr Evaluator::getScaleArray(QuantizedType type, Corner corner) {
   }
 
   return ScaleArrayAttr::get(builder.getContext(), order, layout.rows, layout.columns,
-                             AffineMapAttr::get(dims.getMap(strides)), corner.row, corner.column,
+                             AffineMapAttr::get(dims.getMap(strides)), offset.row, offset.column,
                              /*offset=*/0);
 }
 
-Tile Evaluator::loadBlockScales(Value quantized, Corner corner) {
+Tile TileLowering::loadBlockScales(Value quantized, TileOffset offset) {
   assert(resolveView(quantized).source == quantized && "legalization leaves no such slice");
   auto type = cast<QuantizedType>(quantized.getType());
   return Tile(LoadScalesOp::create(builder, quantized.getLoc(), call.read(quantized, kScalesPart),
-                                   getScaleArray(type, corner), type.isGrouped(),
+                                   getScaleArray(type, offset), type.isGrouped(),
                                    getScaleLayout(type, dims).perGroup));
 }
 
-Tile Evaluator::evaluate(ZerosOp op, Corner) {
+Tile TileLowering::lower(ZerosOp op, TileOffset) {
   return Tile(ConstantOp::create(builder, op.getLoc(), APFloat(0.0f)));
 }
 
-std::pair<Tile, Tile> Evaluator::loadSlot(ReadScaleOp op) {
+std::pair<Tile, Tile> TileLowering::loadSlot(ReadScaleOp op) {
   int64_t slot = op.getSlotAttr().getInt(), stride = countGroups(op) ? 1 : 0;
   View scales = resolveView(op.getScales());
   Tile scale = loadUniform(call.read(scales.source), scales.offset + slot, stride);
@@ -118,7 +118,7 @@ std::pair<Tile, Tile> Evaluator::loadSlot(ReadScaleOp op) {
                       history.offset + slot * history.pitch + length - 1, stride * history.pitch)};
 }
 
-Tile Evaluator::evaluate(ReadScaleOp op, Corner) {
+Tile TileLowering::lower(ReadScaleOp op, TileOffset) {
   auto [scale, newest] = loadSlot(op);
   if (!op.getAmax())
     return scale;
@@ -129,80 +129,80 @@ Tile Evaluator::evaluate(ReadScaleOp op, Corner) {
                                           op.getLimit()->convertToFloat()});
 }
 
-Tile Evaluator::evaluate(ComputeScaleOp op, Corner) {
+Tile TileLowering::lower(ComputeScaleOp op, TileOffset) {
   return computeScale(op, getScale(op.getAmaxMutable()));
 }
 
-Tile Evaluator::evaluate(GlobalScaleOp op, Corner) {
+Tile TileLowering::lower(GlobalScaleOp op, TileOffset) {
   Tile lhs = loadScalar(op.getLhs(), kAmaxPart);
   return getGlobalScale(lhs, loadScalar(op.getRhs(), kAmaxPart));
 }
 
-Tile Evaluator::evaluate(ConvertOp op, Corner corner) {
-  return getOperand(op.getInputMutable(), corner);
+Tile TileLowering::lower(ConvertOp op, TileOffset offset) {
+  return getOperand(op.getInputMutable(), offset);
 }
 
-Tile Evaluator::evaluate(CopyOp op, Corner corner) {
-  return getOperand(op.getInputMutable(), corner);
+Tile TileLowering::lower(CopyOp op, TileOffset offset) {
+  return getOperand(op.getInputMutable(), offset);
 }
 
-Tile Evaluator::evaluate(ConcatOp op, Corner corner) {
+Tile TileLowering::lower(ConcatOp op, TileOffset offset) {
   bool alongColumns = int64_t(op.getAxis()) + 1 == op.getType().getRank();
-  int64_t &position = alongColumns ? corner.column : corner.row;
+  int64_t &position = alongColumns ? offset.column : offset.row;
   for (OpOperand &input : op->getOpOperands()) {
     Matrix matrix(input.get().getType());
     int64_t length = alongColumns ? matrix.columns : getMaxElements(matrix.rows);
     if (position < length)
-      return getOperand(input, corner);
+      return getOperand(input, offset);
     position -= length;
   }
-  llvm_unreachable("the corner lies outside the result");
+  llvm_unreachable("the offset lies outside the result");
 }
 
-Tile Evaluator::evaluate(DequantizeOp op, Corner corner) {
-  Tile codes = getOperand(op.getInputMutable(), corner);
+Tile TileLowering::lower(DequantizeOp op, TileOffset offset) {
+  Tile codes = getOperand(op.getInputMutable(), offset);
   QuantizedType type = op.getInput().getType();
   if (type.isPerTensor())
     return codes * loadScalar(op.getInput(), kScalesPart);
-  Tile scale = loadBlockScales(op.getInput(), corner);
+  Tile scale = loadBlockScales(op.getInput(), offset);
   if (type.isFp4() && !op.getBlocksOnly())
     scale = decodeFp4Scale(scale, loadScalar(op.getInput(), kAmaxPart));
   return codes * scale;
 }
 
 /// te-form-kernels has replaced `rows` by its inverse, and made the weights dense.
-Tile Evaluator::evaluate(PermuteOp op, Corner corner) {
+Tile TileLowering::lower(PermuteOp op, TileOffset offset) {
   auto gather = [&](Tile loaded, ArrayRef<Dim> rows, int64_t copies) {
     auto load = loaded.getValue().getDefiningOp<LoadOp>();
     AffineMap count = dims.getMap(dims.getElements(rows));
     load.getSourcesMutable().assign(call.read(op.getRows()));
     load.setGatherAttr(
-        GatherAttr::get(op.getContext(), AffineMapAttr::get(count), copies, corner.row));
+        GatherAttr::get(op.getContext(), AffineMapAttr::get(count), copies, offset.row));
     return loaded;
   };
   Type choices = op.getRows().getType();
-  Tile x = gather(load(op.getInput(), corner.column, Placement(op.getInput()).rowStride, 1),
+  Tile x = gather(load(op.getInput(), offset.column, Placement(op.getInput()).rowStride, 1),
                   getRowShape(choices), getColumns(choices));
   return op.getWeights() ? x * gather(load(op.getWeights(), 0, 1, 0), getShape(choices), 1) : x;
 }
 
-Tile Evaluator::evaluate(AddOp op, Corner corner) {
-  Tile lhs = getOperand(op.getLhsMutable(), corner);
+Tile TileLowering::lower(AddOp op, TileOffset offset) {
+  Tile lhs = getOperand(op.getLhsMutable(), offset);
   if (isMatrixOperand(op.getRhsMutable()))
-    return lhs + getOperand(op.getRhsMutable(), corner);
-  return lhs + load(op.getRhs(), corner.column, 0, 1);
+    return lhs + getOperand(op.getRhsMutable(), offset);
+  return lhs + load(op.getRhs(), offset.column, 0, 1);
 }
 
-Tile Evaluator::evaluate(DropoutOp op, Corner corner) {
-  Tile x = getOperand(op.getInputMutable(), corner);
+Tile TileLowering::lower(DropoutOp op, TileOffset offset) {
+  Tile x = getOperand(op.getInputMutable(), offset);
   Tile bits(RandomOp::create(builder, op.getLoc(), call.read(op.getSeed()), op.getStream(),
-                             corner.row, corner.column));
+                             offset.row, offset.column));
   return drop(op.getRate().convertToFloat(), x, bits);
 }
 
-Tile Evaluator::evaluate(RopeOp op, Corner corner) {
-  Tile x = getOperand(op.getInputMutable(), corner);
-  return rotate(op, x, load(op.getPositions(), corner.row, 1, 0));
+Tile TileLowering::lower(RopeOp op, TileOffset offset) {
+  Tile x = getOperand(op.getInputMutable(), offset);
+  return rotate(op, x, load(op.getPositions(), offset.row, 1, 0));
 }
 
 template <class Op>
@@ -210,59 +210,61 @@ static NormSettings getNormSettings(Op op) {
   return {op.getKind(), getColumns(op.getGamma().getType()), op.getEpsilon().convertToFloat()};
 }
 
-RowStatistics Evaluator::getStatistics(NormOp op, Corner corner) {
+RowStatistics TileLowering::getStatistics(NormOp op, TileOffset offset) {
   Value stored = scope.getStatistics(op);
   if (!stored)
-    return measureRows(getNormSettings(op), getOperand(op.getInputMutable(), corner));
+    return measureRows(getNormSettings(op), getOperand(op.getInputMutable(), offset));
   int64_t count = getColumns(stored.getType());
-  Tile inverseDeviation = load(stored, corner.row * count, count, 0);
-  return {inverseDeviation, count == 1 ? Tile() : load(stored, corner.row * count + 1, count, 0)};
+  Tile inverseDeviation = load(stored, offset.row * count, count, 0);
+  return {inverseDeviation, count == 1 ? Tile() : load(stored, offset.row * count + 1, count, 0)};
 }
 
-Tile Evaluator::evaluate(NormOp op, Corner corner) {
-  Tile x = getOperand(op.getInputMutable(), corner);
-  Tile normalized = normalize(x, getStatistics(op, corner));
+Tile TileLowering::lower(NormOp op, TileOffset offset) {
+  Tile x = getOperand(op.getInputMutable(), offset);
+  Tile normalized = normalize(x, getStatistics(op, offset));
   std::optional<int64_t> column =
-      scope.getStatistics(op) ? std::optional(corner.column) : std::nullopt;
+      scope.getStatistics(op) ? std::optional(offset.column) : std::nullopt;
   Tile gamma = loadAffine(op.getGamma(), op.getZeroCentered(), column);
   if (!op.getBeta())
     return gamma * normalized;
   return fma(gamma, normalized, loadAffine(op.getBeta(), /*zeroCentered=*/false, column));
 }
 
-NormGradients Evaluator::getNormGradients(NormGradOp op, Corner corner) {
-  Tile grad = getOperand(op.getGradMutable(), corner);
-  Tile x = getOperand(op.getInputMutable(), corner);
+NormGradients TileLowering::getNormGradients(NormGradOp op, TileOffset offset) {
+  Tile grad = getOperand(op.getGradMutable(), offset);
+  Tile x = getOperand(op.getInputMutable(), offset);
   return differentiateNorm(getNormSettings(op), grad, x,
                            loadAffine(op.getGamma(), op.getZeroCentered()));
 }
 
-Tile Evaluator::evaluate(NormGradOp op, Corner corner) {
-  return getNormGradients(op, corner).input;
+Tile TileLowering::lower(NormGradOp op, TileOffset offset) {
+  return getNormGradients(op, offset).input;
 }
 
-Tile Evaluator::evaluate(ActivationOp op, Corner corner) {
+Tile TileLowering::lower(ActivationOp op, TileOffset offset) {
   SmallVector<float> parameters = getActivationParameters(op.getKind(), op.getParameters());
-  Tile first = activate(op.getKind(), parameters, getOperand(op.getInputMutable(), corner)).value;
+  Tile first = activate(op.getKind(), parameters, getOperand(op.getInputMutable(), offset)).value;
   if (!isGated(op.getKind()))
     return first;
-  corner.column += getColumns(op.getType());
-  return first * gate(op.getKind(), parameters, getOperand(op.getInputMutable(), corner)).value;
+  offset.column += getColumns(op.getType());
+  return first * gate(op.getKind(), parameters, getOperand(op.getInputMutable(), offset)).value;
 }
 
-Tile Evaluator::evaluate(ActivationGradOp op, Corner corner) {
+Tile TileLowering::lower(ActivationGradOp op, TileOffset offset) {
   SmallVector<float> parameters = getActivationParameters(op.getKind(), op.getParameters());
   int64_t half = getColumns(op.getGrad().getType());
-  bool inSecondHalf = corner.column >= half;
-  corner.column %= half;
-  Tile grad = getOperand(op.getGradMutable(), corner);
-  Curve first = activate(op.getKind(), parameters, getOperand(op.getInputMutable(), corner));
+  bool inSecondHalf = offset.column >= half;
+  offset.column %= half;
+  Tile grad = getOperand(op.getGradMutable(), offset);
+  ValueAndDerivative first =
+      activate(op.getKind(), parameters, getOperand(op.getInputMutable(), offset));
   if (!isGated(op.getKind()))
-    return first.slope * grad;
-  corner.column += half;
-  Curve second = gate(op.getKind(), parameters, getOperand(op.getInputMutable(), corner));
+    return first.derivative * grad;
+  offset.column += half;
+  ValueAndDerivative second =
+      gate(op.getKind(), parameters, getOperand(op.getInputMutable(), offset));
   if (!inSecondHalf)
-    return first.slope * grad * second.value;
+    return first.derivative * grad * second.value;
   Tile product = grad * first.value;
-  return second.slope.getValue() ? product * second.slope : product;
+  return second.derivative.getValue() ? product * second.derivative : product;
 }

@@ -1,8 +1,8 @@
 // What a tile program asks of its schedule. Fusion consults this, so that it forms no tile program
 // that cannot be scheduled.
 
-#ifndef TE_LIB_KERNEL_SCHEDULE_DEMANDS_H
-#define TE_LIB_KERNEL_SCHEDULE_DEMANDS_H
+#ifndef TE_LIB_KERNEL_SCHEDULE_SCHEDULECONSTRAINTS_H
+#define TE_LIB_KERNEL_SCHEDULE_SCHEDULECONSTRAINTS_H
 
 #include "dialects/kernel/Ops.h"
 #include "te/Target/Target.h"
@@ -12,7 +12,7 @@ namespace mlir::te::kernel {
 /// A longer segment takes more than one vector for each lane of a warp.
 constexpr int64_t kLongestShortSegment = 256;
 
-struct Demands {
+struct ScheduleConstraints {
   int64_t columns = 0;
   /// 0 if the columns are independent.
   int64_t segment = 0;
@@ -22,17 +22,18 @@ struct Demands {
   int64_t blockRows = 1, blockColumns = 1;
   int64_t transposedStores = 0, transposedBodies = 0;
 
-  static Demands of(TileProgramOp tileProgram);
+  static ScheduleConstraints of(TileProgramOp tileProgram);
 
   /// Of two tile programs with the same columns. There are none if their segments differ.
-  static std::optional<Demands> combine(const Demands &a, const Demands &b);
+  static std::optional<ScheduleConstraints> combine(const ScheduleConstraints &a,
+                                                    const ScheduleConstraints &b);
 
   bool hasLongSegment() const { return segment > kLongestShortSegment; }
 
-  /// Why no schedule meets these demands, or nothing if one does.
-  StringRef findObstacle(const Target &target) const;
+  /// Why no schedule meets these constraints, or nothing if one does.
+  StringRef whyIllegal(const Target &target) const;
 };
 
 } // namespace mlir::te::kernel
 
-#endif // TE_LIB_KERNEL_SCHEDULE_DEMANDS_H
+#endif // TE_LIB_KERNEL_SCHEDULE_SCHEDULECONSTRAINTS_H

@@ -1,8 +1,8 @@
 // Tuning files hold these descriptions, so a change to one makes their entries miss.
 
-#include "te/Kernel/Parts.h"
+#include "te/Kernel/TuningKey.h"
 
-#include "Choices.h"
+#include "TuningConfig.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -50,16 +50,16 @@ static std::string describeLargest(kernel::CallOp call, ValueRange values) {
   return largest.second;
 }
 
-std::string kernel::getKernelPart(CallOp call) {
+std::string kernel::getKernelKey(CallOp call) {
   return llvm::formatv("kernel {0}: {1} -> {2}", listOps(call),
                        describeLargest(call, call.getInputs()),
                        describeLargest(call, call.getResults()));
 }
 
-std::string kernel::getGemmPart(GemmOpInterface gemm, CallOp reader) {
-  std::string part = llvm::formatv("gemm {0}: {1}, {2} -> {3}", stringifyGemmRole(gemm.getRole()),
-                                   describeAtBounds(gemm.getLhs().getType()),
-                                   describeAtBounds(gemm.getRhs().getType()),
-                                   describeAtBounds(gemm->getResult(0).getType()));
-  return reader ? part + ", then " + listOps(reader) : part;
+std::string kernel::getGemmKey(GemmOpInterface gemm, CallOp reader) {
+  std::string key = llvm::formatv("gemm {0}: {1}, {2} -> {3}", stringifyGemmRole(gemm.getRole()),
+                                  describeAtBounds(gemm.getLhs().getType()),
+                                  describeAtBounds(gemm.getRhs().getType()),
+                                  describeAtBounds(gemm->getResult(0).getType()));
+  return reader ? key + ", then " + listOps(reader) : key;
 }

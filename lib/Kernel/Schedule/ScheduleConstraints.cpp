@@ -1,40 +1,43 @@
-#include "Demands.h"
+#include "ScheduleConstraints.h"
 
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-Demands Demands::of(TileProgramOp tileProgram) {
-  Demands demands{int64_t(tileProgram.getColumns()), int64_t(tileProgram.getSegment().value_or(0))};
+ScheduleConstraints ScheduleConstraints::of(TileProgramOp tileProgram) {
+  ScheduleConstraints constraints{int64_t(tileProgram.getColumns()),
+                                  int64_t(tileProgram.getSegment().value_or(0))};
   tileProgram.walk([&](Operation *op) {
     auto store = dyn_cast<StoreOp>(op);
-    demands.sumsSegments |= isa<RowSumOp>(op);
-    demands.transposedStores += store && store.getTransposed();
-    demands.transposedBodies += isa<TransposedOp>(op);
+    constraints.sumsSegments |= isa<RowSumOp>(op);
+    constraints.transposedStores += store && store.getTransposed();
+    constraints.transposedBodies += isa<TransposedOp>(op);
     auto max = dyn_cast<BlockAmaxOp>(op);
     if (!max)
       return;
     bool isTransposed = max->getParentOp() != tileProgram;
-    demands.blockRows = std::max<int64_t>(demands.blockRows, isTransposed ? 1 : max.getRows());
-    demands.blockColumns =
-        std::max<int64_t>(demands.blockColumns, isTransposed ? max.getRows() : max.getColumns());
+    constraints.blockRows =
+        std::max<int64_t>(constraints.blockRows, isTransposed ? 1 : max.getRows());
+    constraints.blockColumns = std::max<int64_t>(constraints.blockColumns,
+                                                 isTransposed ? max.getRows() : max.getColumns());
   });
-  return demands;
+  return constraints;
 }
 
-std::optional<Demands> Demands::combine(const Demands &a, const Demands &b) {
+std::optional<ScheduleConstraints> ScheduleConstraints::combine(const ScheduleConstraints &a,
+                                                                const ScheduleConstraints &b) {
   if (a.segment && b.segment && a.segment != b.segment)
     return std::nullopt;
-  return Demands{a.columns,
-                 std::max(a.segment, b.segment),
-                 a.sumsSegments || b.sumsSegments,
-                 std::max(a.blockRows, b.blockRows),
-                 std::max(a.blockColumns, b.blockColumns),
-                 a.transposedStores + b.transposedStores,
-                 a.transposedBodies + b.transposedBodies};
+  return ScheduleConstraints{a.columns,
+                             std::max(a.segment, b.segment),
+                             a.sumsSegments || b.sumsSegments,
+                             std::max(a.blockRows, b.blockRows),
+                             std::max(a.blockColumns, b.blockColumns),
+                             a.transposedStores + b.transposedStores,
+                             a.transposedBodies + b.transposedBodies};
 }
 
-StringRef Demands::findObstacle(const Target &target) const {
+StringRef ScheduleConstraints::whyIllegal(const Target &target) const {
   // For slots that a long segment does not fill, and for reductions.
   constexpr int64_t kReserve = 24 << 10;
   // A short segment takes a power of two of lanes.
