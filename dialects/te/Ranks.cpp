@@ -63,11 +63,11 @@ Sharding te::getSharding(ModuleOp module, StringRef name) {
   for (auto entry : module.getOps<func::FuncOp>()) {
     for (unsigned index : llvm::seq(entry.getNumArguments()))
       if (auto splits = entry.getArgAttrOfType<ArrayAttr>(index, kShardingAttr);
-          splits && getArgumentPort(entry, index).name == name)
+          splits && getEntryArgument(entry, index).name == name)
         return Sharding(splits.getAsRange<SplitAttr>());
     for (unsigned index : llvm::seq(entry.getNumResults()))
       if (auto splits = entry.getResultAttrOfType<ArrayAttr>(index, kShardingAttr);
-          splits && getResultPort(entry, index).name == name)
+          splits && getEntryResult(entry, index).name == name)
         return Sharding(splits.getAsRange<SplitAttr>());
   }
   return {};

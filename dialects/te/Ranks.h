@@ -8,7 +8,7 @@
 
 namespace mlir::te {
 
-/// On a port: a list of #te.split, the outermost first.
+/// On an entry value: a list of #te.split, the outermost first.
 constexpr StringLiteral kShardingAttr = "te.sharding";
 
 using Sharding = SmallVector<SplitAttr, 2>;
@@ -22,7 +22,8 @@ bool isStarted(Operation *op);
 /// The group that `op` names, or null.
 RankGroupAttr getRanks(Operation *op);
 
-/// The groups that the ops and ports of a program name, at any level, in the order of their names.
+/// The groups that the ops and entry values of a program name, at any level, in the order of their
+/// names.
 SmallVector<RankGroupAttr> getRankGroups(ModuleOp module);
 
 /// The type of one of `count` chunks, and of the whole that so many chunks make.
@@ -55,7 +56,7 @@ private:
   SmallVector<RankGroupAttr> groups;
 };
 
-/// Checks a port's te.sharding against its type.
+/// Checks an entry value's te.sharding against its type.
 LogicalResult verifySharding(function_ref<InFlightDiagnostic()> emitError, Attribute sharding,
                              Type type);
 

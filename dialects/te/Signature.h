@@ -33,7 +33,7 @@ constexpr StringLiteral kSegmentAttr = "te.segment_of";
 constexpr StringLiteral kSlotLayersAttr = "te.slot_layers";
 
 /// An argument or result of an entry point.
-struct Port {
+struct EntryValue {
   /// `argN` or `resultN` unless the IR names it.
   StringAttr name;
   /// Input or Output unless the IR says otherwise.
@@ -41,30 +41,30 @@ struct Port {
   Type type;
 };
 
-Port getArgumentPort(func::FuncOp entry, unsigned index);
-Port getResultPort(func::FuncOp entry, unsigned index);
-Port getPort(BlockArgument argument);
+EntryValue getEntryArgument(func::FuncOp entry, unsigned index);
+EntryValue getEntryResult(func::FuncOp entry, unsigned index);
+EntryValue getEntryValue(BlockArgument argument);
 /// `returned` is an operand of an entry point's return.
-Port getReturnedPort(OpOperand &returned);
+EntryValue getReturnedValue(OpOperand &returned);
 
-/// The name of the gradient of a port.
-std::string getGradientName(const Port &port);
+/// The name of the gradient of an entry value.
+std::string getGradientName(const EntryValue &entryValue);
 
 /// Gives `entry` the types that its arguments and returned values now have.
 void updateSignature(func::FuncOp entry);
 
-/// The attributes that make an argument or result this port.
-DictionaryAttr getPortAttrs(StringAttr name, Role role);
+/// The attributes that make an argument or result this entry value.
+DictionaryAttr getEntryValueAttrs(StringAttr name, Role role);
 
-/// The name of buffer `part` of getStorage(port.type): the port's own, or for a quantized port
-/// NAME.data, NAME.scale_inv and NAME.amax.
-std::string getPartName(const Port &port, unsigned part);
+/// The name of buffer `part` of getStorage(entryValue.type): the entry value's own, or for a
+/// quantized entry value NAME.data, NAME.scale_inv and NAME.amax.
+std::string getPartName(const EntryValue &entryValue, unsigned part);
 
 /// A buffer that the caller owns.
 struct ProgramTensor {
   std::string name;
-  Port port;
-  /// Its index in getStorage(port.type).
+  EntryValue entryValue;
+  /// Its index in getStorage(entryValue.type).
   unsigned part;
   Storage storage;
   float initialValue;
@@ -74,8 +74,8 @@ struct ProgramTensor {
 /// flag are not among them.
 SmallVector<ProgramTensor> getProgramTensors(ModuleOp module);
 
-/// Checks what no single op can: that the functions are entry points, that their ports agree, and
-/// that each run-time dimension has one bound. The rest of this file assumes as much.
+/// Checks what no single op can: that the functions are entry points, that their entry values
+/// agree, and that each run-time dimension has one bound. The rest of this file assumes as much.
 LogicalResult verifyProgram(ModuleOp module);
 
 } // namespace mlir::te

@@ -1,4 +1,4 @@
-// Verifiers of the ops in CollectiveOps.td, and of the attributes that they and ports take.
+// Verifiers of the ops in CollectiveOps.td, and of the attributes that they and entry values take.
 
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Verify.h"

@@ -28,8 +28,8 @@ static bool canHaveRole(bool isArgument, Role role) {
   llvm_unreachable("unknown role");
 }
 
-static LogicalResult verifyPortAttribute(EmitError emitError, NamedAttribute attribute,
-                                         const Port &port, bool isArgument) {
+static LogicalResult verifyEntryValueAttribute(EmitError emitError, NamedAttribute attribute,
+                                               const EntryValue &entryValue, bool isArgument) {
   StringRef key = attribute.getName();
   Attribute value = attribute.getValue();
   auto require = [&](bool holds, const Twine &rule) -> LogicalResult {
@@ -37,33 +37,33 @@ static LogicalResult verifyPortAttribute(EmitError emitError, NamedAttribute att
       return success();
     return emitError() << "has " << key << " = " << value << ", but " << rule;
   };
-  bool isState = isArgument && port.role == Role::State;
+  bool isState = isArgument && entryValue.role == Role::State;
 
   if (key == kNameAttr)
-    return require(isa<StringAttr>(value) && !port.name.empty(),
+    return require(isa<StringAttr>(value) && !entryValue.name.empty(),
                    "a name is a string that is not empty");
   if (key == kRoleAttr) {
     if (!isa<RoleAttr>(value))
       return require(false, "a role is written as in #te.role<parameter>");
-    return require(canHaveRole(isArgument, port.role),
+    return require(canHaveRole(isArgument, entryValue.role),
                    isArgument ? "only a result has that role" : "only an argument has that role");
   }
   if (key == kFrozenAttr)
     return require(isa<UnitAttr>(value) &&
-                       llvm::is_contained({Role::Input, Role::Parameter}, port.role),
+                       llvm::is_contained({Role::Input, Role::Parameter}, entryValue.role),
                    "it takes no value, and marks only inputs and parameters");
   if (key == kFp8ResultAttr)
-    return require(isa<StringAttr>(value) && isa<RankedTensorType>(port.type) &&
-                       isa<FloatType>(getElementType(port.type)) &&
-                       llvm::is_contained({Role::Input, Role::Output}, port.role),
+    return require(isa<StringAttr>(value) && isa<RankedTensorType>(entryValue.type) &&
+                       isa<FloatType>(getElementType(entryValue.type)) &&
+                       llvm::is_contained({Role::Input, Role::Output}, entryValue.role),
                    "it names a layer, and marks only floating-point inputs and outputs");
   if (key == kInitialAttr)
     return require(isState && isa<FloatAttr>(value), "it is a float, on a state argument");
   if (key == kShardingAttr)
-    return verifySharding(emitError, value, port.type);
+    return verifySharding(emitError, value, entryValue.type);
   if (key == kSlotsAttr) {
     auto slots = dyn_cast<ArrayAttr>(value);
-    auto tensor = dyn_cast<RankedTensorType>(port.type);
+    auto tensor = dyn_cast<RankedTensorType>(entryValue.type);
     return require(isState && slots && tensor && tensor.getRank() > 0 &&
                        tensor.getDimSize(0) == std::ssize(slots) &&
                        llvm::all_of(slots, llvm::IsaPred<StringAttr>),
@@ -74,19 +74,20 @@ static LogicalResult verifyPortAttribute(EmitError emitError, NamedAttribute att
                         "te.sharding";
 }
 
-static LogicalResult verifyPortAttribute(Operation *op, unsigned index, bool isArgument,
-                                         NamedAttribute attribute) {
+static LogicalResult verifyEntryValueAttribute(Operation *op, unsigned index, bool isArgument,
+                                               NamedAttribute attribute) {
   auto entry = dyn_cast<func::FuncOp>(op);
-  // Later levels describe their own ports.
+  // Later levels describe their own entry values.
   if (!entry)
     return success();
   auto emitError = [&] {
     return op->emitError() << (isArgument ? "argument #" : "result #") << index << " ";
   };
-  Port port = isArgument ? getArgumentPort(entry, index) : getResultPort(entry, index);
-  if (failed(verifyBounded(emitError, port.type)))
+  EntryValue entryValue =
+      isArgument ? getEntryArgument(entry, index) : getEntryResult(entry, index);
+  if (failed(verifyBounded(emitError, entryValue.type)))
     return failure();
-  return verifyPortAttribute(emitError, attribute, port, isArgument);
+  return verifyEntryValueAttribute(emitError, attribute, entryValue, isArgument);
 }
 
 LogicalResult TEDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
@@ -106,12 +107,12 @@ LogicalResult TEDialect::verifyOperationAttribute(Operation *op, NamedAttribute 
 
 LogicalResult TEDialect::verifyRegionArgAttribute(Operation *op, unsigned /*regionIndex*/,
                                                   unsigned index, NamedAttribute attribute) {
-  return verifyPortAttribute(op, index, /*isArgument=*/true, attribute);
+  return verifyEntryValueAttribute(op, index, /*isArgument=*/true, attribute);
 }
 
 LogicalResult TEDialect::verifyRegionResultAttribute(Operation *op, unsigned /*regionIndex*/,
                                                      unsigned index, NamedAttribute attribute) {
-  return verifyPortAttribute(op, index, /*isArgument=*/false, attribute);
+  return verifyEntryValueAttribute(op, index, /*isArgument=*/false, attribute);
 }
 
 /// A name ends up in C strings, in JSON and on one line of a table.
@@ -122,12 +123,12 @@ static LogicalResult verifyName(Operation *op, StringRef kind, StringRef name) {
                                  << "\", but a name must be UTF-8 without control characters";
 }
 
-static LogicalResult verifyNames(func::FuncOp entry, const Port &port) {
-  if (failed(verifyName(entry, "tensor", port.name)))
+static LogicalResult verifyNames(func::FuncOp entry, const EntryValue &entryValue) {
+  if (failed(verifyName(entry, "tensor", entryValue.name)))
     return failure();
-  if (!isa<RankedTensorType, QuantizedType>(port.type))
+  if (!isa<RankedTensorType, QuantizedType>(entryValue.type))
     return success();
-  return success(llvm::all_of(getShape(port.type), [&](Dim dim) {
+  return success(llvm::all_of(getShape(entryValue.type), [&](Dim dim) {
     return dim.isFixed() || succeeded(verifyName(entry, "size", dim.name));
   }));
 }
@@ -142,12 +143,12 @@ public:
   LogicalResult verifyBody(func::FuncOp entry);
 
 private:
-  LogicalResult verifyPortType(EmitError emitError, const Port &port);
-  LogicalResult verifyPort(func::FuncOp entry, const Port &port, bool isArgument);
+  LogicalResult verifyEntryValueType(EmitError emitError, const EntryValue &entryValue);
+  LogicalResult verifyEntryValue(func::FuncOp entry, const EntryValue &entryValue, bool isArgument);
 
   bool isSegment;
-  DenseMap<StringAttr, Port> ports;
-  /// The port of each tensor. A quantized port has several.
+  DenseMap<StringAttr, EntryValue> entryValues;
+  /// The entry value of each tensor. A quantized entry value has several.
   llvm::StringMap<StringAttr> owners;
   DenseMap<StringAttr, int64_t> bounds;
   /// Of the present entry point.
@@ -157,31 +158,33 @@ private:
 };
 } // namespace
 
-LogicalResult ProgramVerifier::verifyPortType(EmitError emitError, const Port &port) {
-  if (port.type.isSignlessInteger(1) != (port.role == Role::Record))
-    return emitError() << "has type " << port.type << " and role " << stringifyRole(port.role)
+LogicalResult ProgramVerifier::verifyEntryValueType(EmitError emitError,
+                                                    const EntryValue &entryValue) {
+  if (entryValue.type.isSignlessInteger(1) != (entryValue.role == Role::Record))
+    return emitError() << "has type " << entryValue.type << " and role "
+                       << stringifyRole(entryValue.role)
                        << ", but the role record and the type i1 go together";
-  if (port.role == Role::Record)
+  if (entryValue.role == Role::Record)
     return success();
 
-  if (isa<GroupsType>(port.type)) {
-    if (port.role == Role::Saved || isSegment)
+  if (isa<GroupsType>(entryValue.type)) {
+    if (entryValue.role == Role::Saved || isSegment)
       return success();
     return emitError() << "is a table of groups, which can only be saved; pass the groups' sizes";
   }
 
-  auto tensor = dyn_cast<RankedTensorType>(port.type);
+  auto tensor = dyn_cast<RankedTensorType>(entryValue.type);
   Type element = tensor ? tensor.getElementType() : Type();
   bool isPlain =
       element && (isa<BFloat16Type, Float16Type, Float32Type, Float8E8M0FNUType>(element) ||
                   element.isSignlessInteger(32) || element.isSignlessInteger(64));
-  if (!isPlain && !isa<QuantizedType>(port.type))
+  if (!isPlain && !isa<QuantizedType>(entryValue.type))
     return emitError()
-           << "has type " << port.type
+           << "has type " << entryValue.type
            << ", but must be quantized or a ranked tensor of bf16, f16, f32, f8E8M0FNU, i32 or i64";
-  if (failed(verifyBounded(emitError, port.type)))
+  if (failed(verifyBounded(emitError, entryValue.type)))
     return failure();
-  for (Dim dim : getShape(port.type)) {
+  for (Dim dim : getShape(entryValue.type)) {
     if (dim.isFixed())
       continue;
     int64_t known = bounds.try_emplace(dim.name, dim.bound).first->second;
@@ -196,31 +199,32 @@ LogicalResult ProgramVerifier::verifyPortType(EmitError emitError, const Port &p
   return success();
 }
 
-LogicalResult ProgramVerifier::verifyPort(func::FuncOp entry, const Port &port, bool isArgument) {
+LogicalResult ProgramVerifier::verifyEntryValue(func::FuncOp entry, const EntryValue &entryValue,
+                                                bool isArgument) {
   auto emitError = [&] {
-    return entry.emitError() << (isArgument ? "argument " : "result ") << port.name << " of @"
+    return entry.emitError() << (isArgument ? "argument " : "result ") << entryValue.name << " of @"
                              << entry.getName() << " ";
   };
-  if (failed(verifyPortType(emitError, port)) || failed(verifyNames(entry, port)))
+  if (failed(verifyEntryValueType(emitError, entryValue)) || failed(verifyNames(entry, entryValue)))
     return failure();
-  if (!(isArgument ? arguments : results).insert(port.name).second)
+  if (!(isArgument ? arguments : results).insert(entryValue.name).second)
     return emitError() << "appears twice; give each its own te.name";
-  const Port &first = ports.try_emplace(port.name, port).first->second;
-  if (first.role != port.role || first.type != port.type)
-    return emitError() << "is " << stringifyRole(port.role) << " " << port.type << ", but "
-                       << stringifyRole(first.role) << " " << first.type
+  const EntryValue &first = entryValues.try_emplace(entryValue.name, entryValue).first->second;
+  if (first.role != entryValue.role || first.type != entryValue.type)
+    return emitError() << "is " << stringifyRole(entryValue.role) << " " << entryValue.type
+                       << ", but " << stringifyRole(first.role) << " " << first.type
                        << " elsewhere; one name is one tensor, so rename one of them";
-  bool hasParts = isa<QuantizedType>(port.type);
-  for (unsigned part : llvm::seq(hasParts ? getStorage(port.type).size() : 1))
-    if (auto owner = owners.try_emplace(getPartName(port, part), port.name).first;
-        owner->second != port.name)
+  bool hasParts = isa<QuantizedType>(entryValue.type);
+  for (unsigned part : llvm::seq(hasParts ? getStorage(entryValue.type).size() : 1))
+    if (auto owner = owners.try_emplace(getPartName(entryValue, part), entryValue.name).first;
+        owner->second != entryValue.name)
       return emitError() << "and " << owner->second << " both have a tensor \"" << owner->first()
                          << "\"; rename one of them";
   if (isArgument)
     return success();
-  returned.insert(port.name);
-  if (arguments.contains(port.name) != (port.role == Role::State))
-    return emitError() << "has role " << stringifyRole(port.role)
+  returned.insert(entryValue.name);
+  if (arguments.contains(entryValue.name) != (entryValue.role == Role::State))
+    return emitError() << "has role " << stringifyRole(entryValue.role)
                        << ", but state, and only state, is both an argument and a result";
   return success();
 }
@@ -236,7 +240,7 @@ LogicalResult ProgramVerifier::verifySignature(func::FuncOp entry) {
     return entry.emitError() << "@" << entry.getName()
                              << " must have a body of one block that ends in a return";
   for (auto [count, limit, noun] :
-       {std::tuple(size_t(entry.getNumArguments()) + entry.getNumResults(), limits::kPorts,
+       {std::tuple(size_t(entry.getNumArguments()) + entry.getNumResults(), limits::kEntryValues,
                    "arguments and results"),
         std::tuple(entry.front().getOperations().size(), limits::kOps, "ops")})
     if (std::cmp_greater(count, limit))
@@ -246,20 +250,20 @@ LogicalResult ProgramVerifier::verifySignature(func::FuncOp entry) {
   arguments.clear();
   results.clear();
   for (unsigned index : llvm::seq(entry.getNumArguments()))
-    if (failed(verifyPort(entry, getArgumentPort(entry, index), /*isArgument=*/true)))
+    if (failed(verifyEntryValue(entry, getEntryArgument(entry, index), /*isArgument=*/true)))
       return failure();
   for (unsigned index : llvm::seq(entry.getNumResults()))
-    if (failed(verifyPort(entry, getResultPort(entry, index), /*isArgument=*/false)))
+    if (failed(verifyEntryValue(entry, getEntryResult(entry, index), /*isArgument=*/false)))
       return failure();
   return success();
 }
 
 LogicalResult ProgramVerifier::verifyBody(func::FuncOp entry) {
   for (unsigned index : llvm::seq(entry.getNumArguments())) {
-    Port port = getArgumentPort(entry, index);
-    if (port.role == Role::Saved &&
-        (entry.getName() != kBackwardEntry || !returned.contains(port.name)))
-      return entry.emitError() << "argument " << port.name << " of @" << entry.getName()
+    EntryValue entryValue = getEntryArgument(entry, index);
+    if (entryValue.role == Role::Saved &&
+        (entry.getName() != kBackwardEntry || !returned.contains(entryValue.name)))
+      return entry.emitError() << "argument " << entryValue.name << " of @" << entry.getName()
                                << " is saved, but saved values go from the results of @forward to "
                                   "the arguments of @backward";
   }

@@ -21,7 +21,7 @@ struct Access {
   /// The index of the caller's tensor, or the offset in the saved arena.
   size_t place;
 
-  bool isSaved() const { return tensor.port.role == Role::Saved; }
+  bool isSaved() const { return tensor.entryValue.role == Role::Saved; }
   TensorMap &getHome(Memory &memory) const { return isSaved() ? memory.saved : memory.tensors; }
   std::byte *locate(const te_run_args &args) const {
     return isSaved() ? static_cast<std::byte *>(args.saved) + place
@@ -68,7 +68,7 @@ public:
   Error run(size_t index, const te_run_args &args);
 
 private:
-  void addAccesses(const Port &port, SmallVectorImpl<Access> &accesses);
+  void addAccesses(const EntryValue &entryValue, SmallVectorImpl<Access> &accesses);
   json::Value describe(const ProgramTensor &tensor) const;
   Error check(const Entry &entry, const te_run_args &args, LiveSizes &sizes) const;
 
@@ -106,23 +106,23 @@ Error HostProgram::open(llvm::MemoryBufferRef source, ArrayRef<StringRef> words,
   for (auto function : module->getOps<func::FuncOp>()) {
     Entry &entry = entries.emplace_back(Entry{function});
     for (unsigned index : llvm::seq(function.getNumArguments()))
-      addAccesses(getArgumentPort(function, index), entry.reads);
+      addAccesses(getEntryArgument(function, index), entry.reads);
     for (unsigned index : llvm::seq(function.getNumResults()))
-      addAccesses(getResultPort(function, index), entry.writes);
+      addAccesses(getEntryResult(function, index), entry.writes);
   }
   return Error::success();
 }
 
-void HostProgram::addAccesses(const Port &port, SmallVectorImpl<Access> &accesses) {
-  if (port.role == Role::Record)
+void HostProgram::addAccesses(const EntryValue &entryValue, SmallVectorImpl<Access> &accesses) {
+  if (entryValue.role == Role::Record)
     return;
-  for (auto [part, storage] : llvm::enumerate(getStorage(port.type))) {
-    std::string name = getPartName(port, part);
+  for (auto [part, storage] : llvm::enumerate(getStorage(entryValue.type))) {
+    std::string name = getPartName(entryValue, part);
     // Only saved values have no place yet.
     auto [place, isNew] = places.try_emplace(name, savedBytes);
     if (isNew)
       savedBytes += storage.bytes;
-    accesses.push_back({{std::move(name), port, unsigned(part), storage, 0}, place->second});
+    accesses.push_back({{std::move(name), entryValue, unsigned(part), storage, 0}, place->second});
   }
 }
 
@@ -133,7 +133,7 @@ json::Value HostProgram::describe(const ProgramTensor &tensor) const {
     dimensions.push_back(dim.isFixed() ? -1 : llvm::find(dims, dim) - dims.begin());
   }
   return json::Object{{"name", tensor.name},
-                      {"role", stringifyRole(tensor.port.role)},
+                      {"role", stringifyRole(tensor.entryValue.role)},
                       {"type", getName(getDataType(tensor.storage.elementType))},
                       {"shape", std::move(shape)},
                       {"dimensions", std::move(dimensions)},

@@ -142,14 +142,14 @@ private:
     tensorIndices[source.name] = program.tensors.size();
     format::TensorT &tensor = append(program.tensors);
     tensor.name = source.name;
-    tensor.role = getRole(source.port.role);
+    tensor.role = getRole(source.entryValue.role);
     tensor.type = convert(storage.elementType);
     tensor.initial_value = source.initialValue;
     for (Dim dim : storage.shape)
       tensor.shape.push_back(addSize(dims.getElements(dim)));
 
     AffineExpr bytes = dims.getElements(storage.shape) * getElementBytes(storage.elementType);
-    if (auto quantized = dyn_cast<QuantizedType>(source.port.type);
+    if (auto quantized = dyn_cast<QuantizedType>(source.entryValue.type);
         quantized && source.part == kCodesPart) {
       ArrayRef<Dim> shape = storage.shape;
       AffineExpr rows =

@@ -47,7 +47,7 @@ private:
   OpBuilder builder;
   Shape tokens;
   func::FuncOp forward;
-  SmallVector<DictionaryAttr> ports;
+  SmallVector<DictionaryAttr> entryValues;
   Value positions, seed, routerLogits;
   /// Stream 0 of the seed is attention's.
   int64_t nextDropoutStream = 1;
@@ -55,7 +55,7 @@ private:
 } // namespace
 
 Value BlockBuilder::addArgument(const Twine &name, Role role, Type type) {
-  ports.push_back(getPortAttrs(builder.getStringAttr(name), role));
+  entryValues.push_back(getEntryValueAttrs(builder.getStringAttr(name), role));
   return forward.front().addArgument(type, locate(name));
 }
 
@@ -228,10 +228,11 @@ OwningOpRef<ModuleOp> BlockBuilder::build() {
 
   forward.setFunctionType(
       builder.getFunctionType(forward.front().getArgumentTypes(), ValueRange(results).getTypes()));
-  forward.setAllArgAttrs(ports);
-  forward.setResultAttrs(0, getPortAttrs(builder.getStringAttr("y"), Role::Output));
+  forward.setAllArgAttrs(entryValues);
+  forward.setResultAttrs(0, getEntryValueAttrs(builder.getStringAttr("y"), Role::Output));
   if (routerLogits)
-    forward.setResultAttrs(1, getPortAttrs(builder.getStringAttr("router_logits"), Role::Output));
+    forward.setResultAttrs(
+        1, getEntryValueAttrs(builder.getStringAttr("router_logits"), Role::Output));
   return module;
 }
 

@@ -70,9 +70,9 @@ private:
 };
 
 /// Give an entry point its argument from `memory`, and put its result there.
-llvm::Error readArgument(const Port &port, Value argument, const LiveSizes &sizes, Memory &memory,
-                         Frame &frame);
-void writeResult(const Port &port, Value result, const Frame &frame, Memory &memory);
+llvm::Error readArgument(const EntryValue &entryValue, Value argument, const LiveSizes &sizes,
+                         Memory &memory, Frame &frame);
+void writeResult(const EntryValue &entryValue, Value result, const Frame &frame, Memory &memory);
 
 /// The error of an op whose operands hold values that it does not take.
 template <class... Args>

@@ -66,10 +66,10 @@ using FindPeers = function_ref<llvm::Expected<Peers>(Operation &, ArrayRef<Frame
 static llvm::Error readArguments(func::FuncOp entry, const LiveSizes &sizes, Memory &memory,
                                  Frame &frame) {
   for (BlockArgument argument : entry.getArguments()) {
-    Port port = getPort(argument);
-    if (port.role == Role::Record)
+    EntryValue entryValue = getEntryValue(argument);
+    if (entryValue.role == Role::Record)
       continue;
-    if (llvm::Error error = readArgument(port, argument, sizes, memory, frame))
+    if (llvm::Error error = readArgument(entryValue, argument, sizes, memory, frame))
       return error;
   }
   return llvm::Error::success();
@@ -105,7 +105,7 @@ static llvm::Error run(func::FuncOp entry, const LiveSizes &sizes, bool record,
 
   for (auto [frame, memory] : llvm::zip_equal(frames, ranks))
     for (OpOperand &result : body.getTerminator()->getOpOperands())
-      writeResult(getReturnedPort(result), result.get(), frame, memory);
+      writeResult(getReturnedValue(result), result.get(), frame, memory);
   return llvm::Error::success();
 }
 

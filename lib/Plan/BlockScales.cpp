@@ -43,12 +43,12 @@ Operation *findProducer(Value value) {
   if (!argument)
     return value.getDefiningOp();
   auto reader = cast<func::FuncOp>(argument.getOwner()->getParentOp());
-  Port port = getPort(argument);
-  if (port.role != Role::Saved && port.role != Role::PreparedWeight)
+  EntryValue entryValue = getEntryValue(argument);
+  if (entryValue.role != Role::Saved && entryValue.role != Role::PreparedWeight)
     return nullptr;
   for (auto entry : reader->getBlock()->getOps<func::FuncOp>())
     for (OpOperand &result : entry.front().getTerminator()->getOpOperands())
-      if (getReturnedPort(result).name == port.name)
+      if (getReturnedValue(result).name == entryValue.name)
         return result.get().getDefiningOp();
   return nullptr;
 }
@@ -79,12 +79,13 @@ LogicalResult collectAliases(Value value, SetVector<Value> &aliases) {
     if (!isa<func::ReturnOp>(user))
       return failure();
     auto writer = cast<func::FuncOp>(user->getParentOp());
-    Port port = getReturnedPort(use);
-    if (port.role != Role::Saved)
+    EntryValue entryValue = getReturnedValue(use);
+    if (entryValue.role != Role::Saved)
       return failure();
     for (auto entry : writer->getBlock()->getOps<func::FuncOp>())
       for (BlockArgument argument : entry.getArguments())
-        if (getPort(argument).name == port.name && failed(collectAliases(argument, aliases)))
+        if (getEntryValue(argument).name == entryValue.name &&
+            failed(collectAliases(argument, aliases)))
           return failure();
   }
   return success();

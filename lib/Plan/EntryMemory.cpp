@@ -24,28 +24,29 @@ static Value getOwner(Value value) {
   return input ? getOwner(input) : value;
 }
 
-std::optional<Port> EntryMemory::findPort(Value value) {
+std::optional<EntryValue> EntryMemory::findEntryValue(Value value) {
   Value owner = getOwner(value);
   if (auto argument = dyn_cast<BlockArgument>(owner))
-    return getPort(argument);
-  auto found = resultPorts.find(owner);
-  return found == resultPorts.end() ? std::nullopt : std::optional(found->second);
+    return getEntryValue(argument);
+  auto found = entryResults.find(owner);
+  return found == entryResults.end() ? std::nullopt : std::optional(found->second);
 }
 
 LogicalResult EntryMemory::bindResults() {
   Operation *terminator = function.front().getTerminator();
   for (auto [index, value] : llvm::enumerate(terminator->getOperands())) {
-    Port port = getResultPort(function, index);
+    EntryValue entryValue = getEntryResult(function, index);
     Value owner = getOwner(value);
     if (getMaxElements(getShape(owner.getType())) != getMaxElements(getShape(value.getType())))
       return emitError(terminator->getLoc())
-             << "result " << port.name << " is a slice; run te-legalize to give it its own memory";
-    std::optional<Port> taken = findPort(value);
-    if (taken && taken->name != port.name)
+             << "result " << entryValue.name
+             << " is a slice; run te-legalize to give it its own memory";
+    std::optional<EntryValue> taken = findEntryValue(value);
+    if (taken && taken->name != entryValue.name)
       return emitError(terminator->getLoc())
-             << "result " << port.name << " lies in the memory of " << taken->name
+             << "result " << entryValue.name << " lies in the memory of " << taken->name
              << "; run te-legalize to give it its own";
-    resultPorts.try_emplace(owner, port);
+    entryResults.try_emplace(owner, entryValue);
   }
   return success();
 }
@@ -77,11 +78,11 @@ Value EntryMemory::getBuffer(Value value, unsigned part) {
     buffer = plan::PieceOp::create(builder, owner.getLoc(), getBuffer(whole, part), ranks, shift,
                                    bytes, bytes);
   } else {
-    std::optional<Port> port = findPort(owner);
+    std::optional<EntryValue> entryValue = findEntryValue(owner);
     Space space = Space::Workspace;
-    if (port)
-      space = port->role == Role::Saved ? Space::Saved : Space::Tensor;
-    StringAttr name = port ? builder.getStringAttr(getPartName(*port, part)) : nullptr;
+    if (entryValue)
+      space = entryValue->role == Role::Saved ? Space::Saved : Space::Tensor;
+    StringAttr name = entryValue ? builder.getStringAttr(getPartName(*entryValue, part)) : nullptr;
     Storage storage = getStorage(owner.getType())[part];
     buffer = declare(owner.getLoc(), space, name, storage.elementType, storage.bytes);
   }
@@ -106,7 +107,7 @@ static bool isOverwritten(Value value) {
 
 void EntryMemory::placeInWhole(Value value, unsigned part, Place place) {
   auto owner = dyn_cast<OpResult>(getOwner(value));
-  if (!owner || findPort(owner) || isa<ChunkOp>(owner.getOwner()) || isOverwritten(owner) ||
+  if (!owner || findEntryValue(owner) || isa<ChunkOp>(owner.getOwner()) || isOverwritten(owner) ||
       isOverwritten(place.whole) || getStorage(owner.getType())[part].bytes != place.bytes)
     return;
   // What is cleared first must be a buffer of its own.
@@ -116,13 +117,13 @@ void EntryMemory::placeInWhole(Value value, unsigned part, Place place) {
 }
 
 bool EntryMemory::canAlias(Value value, unsigned part, Value source) {
-  if (findPort(value) || places.contains({value, part}) || buffers.contains({value, part}) ||
+  if (findEntryValue(value) || places.contains({value, part}) || buffers.contains({value, part}) ||
       isOverwritten(value) || isOverwritten(resolveView(source).source))
     return false;
   // A result of the same name takes the place of an argument.
   auto argument = dyn_cast<BlockArgument>(getOwner(source));
-  return !argument || llvm::none_of(resultPorts, [&](const auto &result) {
-    return result.first != argument && result.second.name == findPort(argument)->name;
+  return !argument || llvm::none_of(entryResults, [&](const auto &result) {
+    return result.first != argument && result.second.name == findEntryValue(argument)->name;
   });
 }
 
@@ -139,8 +140,8 @@ Value EntryMemory::allocateScratch(Location location, Type elementType, int64_t 
 LogicalResult EntryMemory::recordAccesses(Operation *op) {
   auto refuse = [&](Value value) -> LogicalResult {
     InFlightDiagnostic error = emitError(op->getLoc(), "this needs a value of ");
-    if (std::optional<Port> port = findPort(value))
-      error << port->name;
+    if (std::optional<EntryValue> entryValue = findEntryValue(value))
+      error << entryValue->name;
     else
       error << "some state";
     return error

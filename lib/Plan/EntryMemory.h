@@ -46,12 +46,12 @@ public:
 private:
   Value declare(Location location, plan::Space space, StringAttr name, Type element, int64_t bytes);
   /// The caller's name for the memory that `value` lies in, if it is the caller's.
-  std::optional<Port> findPort(Value value);
+  std::optional<EntryValue> findEntryValue(Value value);
 
   func::FuncOp function;
   OpBuilder &builder;
   /// Keyed by the value that first fills the memory, as are the parts in the next two.
-  DenseMap<Value, Port> resultPorts;
+  DenseMap<Value, EntryValue> entryResults;
   DenseMap<std::pair<Value, unsigned>, Value> buffers;
   DenseMap<std::pair<Value, unsigned>, Place> places;
   /// Keyed by the buffer's space and name, for an argument and a result may have the same.

@@ -105,7 +105,7 @@ Value getOriginal(Value value) {
 bool isReturnedInPlace(func::FuncOp entry, unsigned index) {
   Value result = entry.front().getTerminator()->getOperand(index);
   auto argument = dyn_cast<BlockArgument>(getOriginal(result));
-  return argument && getPort(argument).name == getResultPort(entry, index).name;
+  return argument && getEntryValue(argument).name == getEntryResult(entry, index).name;
 }
 
 /// Copies state that an update would otherwise overwrite while it is still wanted.
@@ -156,7 +156,7 @@ LogicalResult isolateResults(func::FuncOp entry) {
     }
     if (!isFloatTensor(value.getType()))
       return emitError(result.getOwner()->getLoc())
-             << "result " << getReturnedPort(result).name
+             << "result " << getReturnedValue(result).name
              << " is an argument, a slice or another result, and " << value.getType()
              << " cannot be copied; return a value that is computed for it";
     if (!slice) {

@@ -15,5 +15,5 @@ llvm::Expected<double> Backend::measure(function_ref<llvm::Error()> work) {
 }
 
 TensorSpec runner::getSpec(const ProgramTensor &tensor, const LiveSizes &sizes) {
-  return getPartSpec(tensor.port.type, tensor.part, sizes);
+  return getPartSpec(tensor.entryValue.type, tensor.part, sizes);
 }

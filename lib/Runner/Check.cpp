@@ -42,12 +42,12 @@ static bool isExact(Operation *op) {
 }
 
 /// Follows the coarsest rounding upstream of each result of `entry`. Zero stands for exact.
-static void propagateTolerances(func::FuncOp entry, DenseMap<StringAttr, double> &ports) {
+static void propagateTolerances(func::FuncOp entry, DenseMap<StringAttr, double> &entryValues) {
   // Tensor cores round FP32 operands to TF32, and add FP8 products in fewer bits than FP32 has.
   constexpr double kTensorCoreTolerance = 5e-3;
   DenseMap<Value, double> values;
   for (BlockArgument argument : entry.getArguments())
-    values[argument] = ports.lookup(getArgumentPort(entry, argument.getArgNumber()).name);
+    values[argument] = entryValues.lookup(getEntryArgument(entry, argument.getArgNumber()).name);
   for (Operation &op : entry.front().without_terminator()) {
     double tolerance = 0;
     if (isa<AttentionOp, AttentionGradOp, DenseOp, GemmOp, ScaledGemmOp, GroupedDenseOp,
@@ -63,7 +63,8 @@ static void propagateTolerances(func::FuncOp entry, DenseMap<StringAttr, double>
         values[result] = std::max(tolerance, getFormatTolerance(result.getType()));
   }
   for (OpOperand &result : entry.front().getTerminator()->getOpOperands())
-    ports[getResultPort(entry, result.getOperandNumber()).name] = values.lookup(result.get());
+    entryValues[getEntryResult(entry, result.getOperandNumber()).name] =
+        values.lookup(result.get());
 }
 
 Tensor runner::unpack(const ProgramTensor &tensor, const Tensor &value) {
@@ -154,7 +155,7 @@ static DenseSet<StringAttr> findPaddedResults(const Schedule &schedule) {
   for (func::FuncOp entry : llvm::concat<const func::FuncOp>(schedule.setup, schedule.step))
     for (OpOperand &result : entry.front().getTerminator()->getOpOperands())
       if (hasPadding(result.get()))
-        names.insert(getResultPort(entry, result.getOperandNumber()).name);
+        names.insert(getEntryResult(entry, result.getOperandNumber()).name);
   return names;
 }
 
@@ -208,14 +209,14 @@ llvm::Error runner::compareOutputs(const Schedule &schedule, const RunOptions &o
     width = std::max(width, tensor->name.size());
   int failures = 0;
   for (const ProgramTensor *tensor : schedule.outputs) {
-    double tolerance = options.tolerance.value_or(tolerances.lookup(tensor->port.name));
+    double tolerance = options.tolerance.value_or(tolerances.lookup(tensor->entryValue.name));
     Tensor ours = unpack(*tensor, actual.at(tensor->name));
     Tensor theirs = unpack(*tensor, expected.at(tensor->name));
-    if (padded.contains(tensor->port.name))
+    if (padded.contains(tensor->entryValue.name))
       ours = clearPadding(ours, theirs);
     // A sum that cancels is zero in one order and tiny in another, which moves a count without
     // limit.
-    if (tensor->port.role == Role::Statistic && isInteger(ours.getType()) && tolerance > 0) {
+    if (tensor->entryValue.role == Role::Statistic && isInteger(ours.getType()) && tolerance > 0) {
       llvm::outs() << llvm::left_justify(tensor->name, width)
                    << "  not compared: it counts values that are not exact\n";
       continue;

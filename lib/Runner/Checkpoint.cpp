@@ -115,7 +115,7 @@ llvm::Error runner::readCheckpoint(const Program &program, const RunOptions &opt
     shards.push_back(std::move(*shard));
   }
   auto parameters = llvm::make_filter_range(program.tensors, [](const ProgramTensor &tensor) {
-    return tensor.port.role == Role::Parameter;
+    return tensor.entryValue.role == Role::Parameter;
   });
   if (parameters.empty())
     return fail("--weights has no effect: the program has no parameters");

@@ -85,7 +85,7 @@ Usage runner::findUsage(ModuleOp module, const ProgramTensor &tensor, const Live
     return {Usage::Scale};
   for (auto entry : module.getOps<func::FuncOp>())
     for (BlockArgument argument : entry.getArguments())
-      if (getArgumentPort(entry, argument.getArgNumber()).name == tensor.port.name)
+      if (getEntryArgument(entry, argument.getArgNumber()).name == tensor.entryValue.name)
         if (Usage usage = findValueUsage(argument, sizes); usage.kind != Usage::Data)
           return usage;
   return {};
@@ -94,9 +94,9 @@ Usage runner::findUsage(ModuleOp module, const ProgramTensor &tensor, const Live
 std::optional<Tensor> runner::getDefaultValue(const ProgramTensor &tensor, Usage usage,
                                               const LiveSizes &sizes, uint64_t seed) {
   auto [type, shape] = getSpec(tensor, sizes);
-  if (tensor.port.role == Role::State && !isInteger(type))
+  if (tensor.entryValue.role == Role::State && !isInteger(type))
     return Tensor::fromFloats(type, shape, Floats(getElementCount(shape), tensor.initialValue));
-  if (tensor.name == kErrorFlags && tensor.port.role == Role::State)
+  if (tensor.name == kErrorFlags && tensor.entryValue.role == Role::State)
     return Tensor::fromIntegers(type, shape, std::vector<int64_t>(getElementCount(shape)));
   if (usage.kind == Usage::Seed || usage.kind == Usage::RoundingSeed)
     return Tensor::fromIntegers(type, shape, {int64_t(seed), 0});
@@ -135,7 +135,7 @@ Floats runner::drawNormal(StringRef name, uint64_t seed, int64_t count, float me
 
 /// Weights get Glorot's deviation, which is the same for either layout of a matrix.
 static float getDeviation(const ProgramTensor &tensor, Usage usage, ArrayRef<int64_t> shape) {
-  if (tensor.port.role != Role::Parameter && tensor.port.role != Role::PreparedWeight)
+  if (tensor.entryValue.role != Role::Parameter && tensor.entryValue.role != Role::PreparedWeight)
     return 1;
   if (shape.size() < 2)
     return 0.1F;

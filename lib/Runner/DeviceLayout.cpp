@@ -40,7 +40,7 @@ static int64_t getLiveRows(Type type, const LiveSizes &sizes) {
 }
 
 static std::optional<Codes> getCodes(const ProgramTensor &tensor, const LiveSizes &sizes) {
-  auto type = dyn_cast<QuantizedType>(tensor.port.type);
+  auto type = dyn_cast<QuantizedType>(tensor.entryValue.type);
   if (!type || tensor.part != kCodesPart)
     return std::nullopt;
   int64_t rows = getLiveRows(type, sizes), length = getColumns(type);
@@ -51,7 +51,7 @@ static std::optional<Codes> getCodes(const ProgramTensor &tensor, const LiveSize
 }
 
 static std::optional<BlockScales> getScales(const ProgramTensor &tensor, const LiveSizes &sizes) {
-  auto type = dyn_cast<QuantizedType>(tensor.port.type);
+  auto type = dyn_cast<QuantizedType>(tensor.entryValue.type);
   if (!type || type.isPerTensor() || tensor.part != kScalesPart)
     return std::nullopt;
   ScaleLayout layout = getScaleLayout(type, getLiveRows(type, sizes));

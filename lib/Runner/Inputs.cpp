@@ -105,7 +105,7 @@ private:
 
 /// Block scales and packed codes have sizes that are rounded up, so no live size follows from them.
 static bool showsSizes(const ProgramTensor &tensor) {
-  auto type = dyn_cast<QuantizedType>(tensor.port.type);
+  auto type = dyn_cast<QuantizedType>(tensor.entryValue.type);
   return !type || (tensor.part == kCodesPart && !type.isFp4());
 }
 
@@ -145,14 +145,14 @@ llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Sche
     return error;
   for (const ProgramTensor *tensor : schedule.inputs) {
     const std::string &name = tensor->name;
-    if (options.learningRate && tensor->port.role == Role::OutputGradient) {
+    if (options.learningRate && tensor->entryValue.role == Role::OutputGradient) {
       if (given.contains(name))
         return fail("--inputs gives '{0}', which --learning-rate derives from the loss", name);
       continue;
     }
     Usage usage = findUsage(program.module, *tensor, inputs.sizes);
     TensorSpec spec = getSpec(*tensor, inputs.sizes);
-    if (tensor->port.role == Role::PreparedWeight && program.shards.getRanks() > 1)
+    if (tensor->entryValue.role == Role::PreparedWeight && program.shards.getRanks() > 1)
       return fail("each rank has its own '{0}'; give the weight that it is cast from", name);
     if (auto node = given.extract(name)) {
       if (llvm::Error error = checkSpec(name, node.mapped(), spec))

@@ -38,7 +38,7 @@ static bool lacksOutputGradients(const Program &program, const RunOptions &optio
   if (options.fillMissing || options.learningRate || !options.entries.empty())
     return false;
   auto gradients = llvm::make_filter_range(program.tensors, [](const ProgramTensor &tensor) {
-    return tensor.port.role == Role::OutputGradient;
+    return tensor.entryValue.role == Role::OutputGradient;
   });
   return !gradients.empty() && llvm::none_of(gradients, [&](const ProgramTensor &tensor) {
     return given.contains(tensor.name);
@@ -100,16 +100,17 @@ static llvm::Expected<Tensor> readRaw(const ProgramTensor &tensor, const Run &ru
     return Tensor(DataType::U8, {bytes},
                   store(tensor, run.inputs.sizes, run.execution.outputs.at(tensor.name)));
   ProgramTensor raw = tensor;
-  raw.port.type = getTensorType(Dim{bytes}, IntegerType::get(tensor.port.type.getContext(), 8));
+  raw.entryValue.type =
+      getTensorType(Dim{bytes}, IntegerType::get(tensor.entryValue.type.getContext(), 8));
   raw.part = 0;
-  raw.storage = getStorage(raw.port.type).front();
+  raw.storage = getStorage(raw.entryValue.type).front();
   return run.execution.backend->read(raw);
 }
 
 static llvm::Error writeOutputs(const Run &run, const RunOptions &options) {
   TensorMap outputs = run.execution.outputs;
   for (const ProgramTensor *tensor : run.schedule.outputs)
-    if (options.rawOutputs && isa<QuantizedType>(tensor->port.type))
+    if (options.rawOutputs && isa<QuantizedType>(tensor->entryValue.type))
       if (llvm::Error error = readRaw(*tensor, run, options).moveInto(outputs.at(tensor->name)))
         return error;
   return writeFile(options.outputs, serializeSafetensors(outputs));
@@ -193,7 +194,7 @@ static llvm::Error compareRecipes(MLIRContext &context, RunOptions options) {
       return run.takeError();
     TensorMap &results = runs.emplace_back(RecipeKind(kind), TensorMap()).second;
     for (const ProgramTensor *tensor : run->schedule.outputs)
-      if (tensor->port.role == Role::Output || tensor->port.role == Role::Gradient)
+      if (tensor->entryValue.role == Role::Output || tensor->entryValue.role == Role::Gradient)
         results.insert(run->execution.outputs.extract(tensor->name));
   }
   if (options.steps == 1)

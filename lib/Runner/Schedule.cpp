@@ -34,11 +34,11 @@ static llvm::Error chooseEntries(ModuleOp module, const RunOptions &options, boo
 static bool hasPreparedWeights(const Program &program, func::FuncOp preparation,
                                const interpreter::TensorMap &given) {
   for (unsigned index : llvm::seq(preparation.getNumArguments()))
-    if (Port port = getArgumentPort(preparation, index);
-        port.role == Role::Parameter && given.contains(getPartName(port, 0)))
+    if (EntryValue entryValue = getEntryArgument(preparation, index);
+        entryValue.role == Role::Parameter && given.contains(getPartName(entryValue, 0)))
       return false;
   return llvm::any_of(program.tensors, [&](const ProgramTensor &tensor) {
-    return tensor.port.role == Role::PreparedWeight && given.contains(tensor.name);
+    return tensor.entryValue.role == Role::PreparedWeight && given.contains(tensor.name);
   });
 }
 
@@ -57,23 +57,24 @@ llvm::Expected<Schedule> runner::makeSchedule(const Program &program, const RunO
   DenseSet<StringAttr> written;
   for (func::FuncOp entry : llvm::concat<func::FuncOp>(schedule.setup, schedule.step)) {
     for (unsigned index : llvm::seq(entry.getNumArguments())) {
-      Port port = getArgumentPort(entry, index);
-      if (written.contains(port.name))
+      EntryValue entryValue = getEntryArgument(entry, index);
+      if (written.contains(entryValue.name))
         continue;
-      if (port.role == Role::Saved)
+      if (entryValue.role == Role::Saved)
         return fail("@{0} needs the saved value {1}, which no entry point before it computes",
-                    entry.getName(), port.name);
-      needed.insert(port.name);
+                    entry.getName(), entryValue.name);
+      needed.insert(entryValue.name);
     }
     for (unsigned index : llvm::seq(entry.getNumResults()))
-      written.insert(getResultPort(entry, index).name);
+      written.insert(getEntryResult(entry, index).name);
   }
 
   for (const ProgramTensor &tensor : program.tensors) {
-    bool isInput = needed.contains(tensor.port.name);
+    bool isInput = needed.contains(tensor.entryValue.name);
     if (isInput)
       schedule.inputs.push_back(&tensor);
-    if (written.contains(tensor.port.name) || (isInput && tensor.port.role == Role::State))
+    if (written.contains(tensor.entryValue.name) ||
+        (isInput && tensor.entryValue.role == Role::State))
       schedule.outputs.push_back(&tensor);
   }
   return schedule;

@@ -9,7 +9,7 @@ using namespace mlir::te::runner;
 
 Shards::Shards(ModuleOp module) : grid(module) {
   for (const ProgramTensor &tensor : getProgramTensors(module))
-    if (Sharding sharding = getSharding(module, tensor.port.name); !sharding.empty())
+    if (Sharding sharding = getSharding(module, tensor.entryValue.name); !sharding.empty())
       splits.try_emplace(tensor.name, Split{tensor, std::move(sharding)});
 }
 
@@ -19,11 +19,11 @@ llvm::Expected<SmallVector<ProgramTensor>> Shards::getWholes(ModuleOp module) co
     auto split = splits.find(tensor.name);
     if (split == splits.end())
       continue;
-    Type &type = tensor.port.type;
+    Type &type = tensor.entryValue.type;
     if (isa<QuantizedType>(type))
       return fail("'{0}' is quantized and split over ranks, so it has no whole that a file could "
                   "hold; run this program through the C API or Python",
-                  tensor.port.name.getValue());
+                  tensor.entryValue.name.getValue());
     type =
         getTensorType(getWholeShape(getShape(type), split->second.sharding), getElementType(type));
     tensor.storage = getStorage(type).front();
@@ -46,7 +46,7 @@ Tensor Shards::join(const ProgramTensor &whole, ArrayRef<Tensor> shards) const {
     return joinShards(shards, split->second.sharding, grid);
   const Tensor &first = shards.front();
   bool isFlags = whole.name == kErrorFlags && isInteger(first.getType());
-  if (shards.size() == 1 || (!isFlags && whole.port.role != Role::Statistic))
+  if (shards.size() == 1 || (!isFlags && whole.entryValue.role != Role::Statistic))
     return first;
 
   if (!isInteger(first.getType())) {

@@ -28,7 +28,7 @@ static void print(ArrayRef<Row> rows) {
 void runner::printSummary(const Schedule &schedule, const TensorMap &outputs) {
   SmallVector<Row> rows;
   for (const ProgramTensor *output : schedule.outputs) {
-    if (output->port.role == Role::Statistic)
+    if (output->entryValue.role == Role::Statistic)
       continue;
     Tensor tensor = unpack(*output, outputs.at(output->name));
     double squares = 0;
@@ -46,7 +46,8 @@ void runner::printSummary(const Schedule &schedule, const TensorMap &outputs) {
 static void noteDroppedRows(const Schedule &schedule, const TensorMap &outputs) {
   int64_t dropped = 0;
   for (const ProgramTensor *output : schedule.outputs)
-    if (output->port.role == Role::Statistic && StringRef(output->name).starts_with(kDroppedRows) &&
+    if (output->entryValue.role == Role::Statistic &&
+        StringRef(output->name).starts_with(kDroppedRows) &&
         isInteger(outputs.at(output->name).getType()))
       dropped += llvm::sum_of(outputs.at(output->name).toIntegers());
   if (dropped > 0)
@@ -59,7 +60,7 @@ void runner::printStatistics(const Schedule &schedule, const TensorMap &outputs)
   SmallVector<Row> rows = {{"cast", "        amax     clipped     flushed  non-finite"}};
   for (const ProgramTensor *output : schedule.outputs) {
     StringRef stem = output->name;
-    if (output->port.role != Role::Statistic || !stem.consume_back(".amax"))
+    if (output->entryValue.role != Role::Statistic || !stem.consume_back(".amax"))
       continue;
     // IR that was written by hand may give the role to other tensors.
     const Tensor &amax = outputs.at(output->name);

@@ -28,10 +28,10 @@ public:
       if (gradient == program.tensors.end())
         continue;
       int64_t count = getElementCount(getLiveShape(tensor.storage.shape, sizes));
-      if (tensor.port.role == Role::Output)
+      if (tensor.entryValue.role == Role::Output)
         outputs.push_back({&tensor, gradient, drawNormal("target." + tensor.name, seed, count)});
       else if (auto given = inputs.tensors.find(tensor.name);
-               tensor.port.role == Role::Parameter && given != inputs.tensors.end())
+               tensor.entryValue.role == Role::Parameter && given != inputs.tensors.end())
         parameters.push_back({&tensor, gradient, given->second.toFloats()});
     }
   }

@@ -15,7 +15,7 @@ static bool isScheduled(Operation *op) { return isProduct(op) || isCollective(op
 
 static bool isWeight(Value value) {
   if (auto argument = dyn_cast<BlockArgument>(value))
-    return getPort(argument).role == Role::Parameter;
+    return getEntryValue(argument).role == Role::Parameter;
   Operation *producer = value.getDefiningOp();
   return isa<ConcatOp, ConvertOp, ReshapeOp, TransposeOp>(producer) &&
          llvm::all_of(producer->getOperands(), isWeight);

@@ -17,7 +17,7 @@ static void addShifted(Cuts &cuts, const Cuts &inner, int64_t offset) {
     cuts.insert(offset + cut);
 }
 
-/// Where the ports that make up a weight meet along `axis`.
+/// Where the entry values that make up a weight meet along `axis`.
 static Cuts findSeams(Value weight, int64_t axis) {
   Operation *producer = weight.getDefiningOp();
   if (isa_and_present<ConvertOp, CopyOp>(producer))

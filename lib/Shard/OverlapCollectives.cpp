@@ -2,7 +2,7 @@
 #include "Rings.h"
 #include "dialects/te/Ranks.h"
 #include "te/Shard/Passes.h"
-#include "te/Transforms/Ports.h"
+#include "te/Transforms/EntryValues.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 

@@ -2,7 +2,7 @@
 
 #include "dialects/te/Ranks.h"
 #include "te/Shard/Passes.h"
-#include "te/Transforms/Ports.h"
+#include "te/Transforms/EntryValues.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_SHARDPASS
@@ -63,7 +63,7 @@ static LogicalResult verifyShardable(ModuleOp module) {
 static LogicalResult reportOverflow(func::FuncOp forward, const Sharder &sharder) {
   for (auto [index, entry] : llvm::enumerate(sharder.dispatches)) {
     std::string name = kDroppedRows.str() + (index ? "_" + std::to_string(index) : "");
-    if (hasPort(forward, name))
+    if (hasEntryValue(forward, name))
       return forward.emitError() << "spreading experts adds a port named \"" << name
                                  << "\", but the program has one; rename it";
     PlanSendingOp sending = entry.second.sending;
@@ -105,7 +105,7 @@ struct Shard : te::impl::ShardPassBase<Shard> {
       return failure();
 
     auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
-    pinPortNames(forward);
+    pinEntryValueNames(forward);
     eraseDeadOps(forward);
     NamedAxes sequences = findNamedAxes(forward, "seq"), batches = findNamedAxes(forward, "batch");
     fixSizes(forward);

@@ -7,14 +7,14 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::shard;
 
-/// The ops through which a user's demand can reach the ports.
+/// The ops through which a user's demand can reach the entry values.
 static bool passesDemands(Operation *op) {
   return isa<ConvertOp, CopyOp, FanOutOp, ReshapeOp, TransposeOp, ConcatOp, ZerosOp>(op);
 }
 
 std::string shard::describeValue(Value value) {
   if (auto argument = dyn_cast<BlockArgument>(value))
-    return "\"" + getPort(argument).name.str() + "\"";
+    return "\"" + getEntryValue(argument).name.str() + "\"";
   Operation *producer = value.getDefiningOp();
   if (isa<FanOutOp>(producer))
     return describeValue(producer->getOperand(0));
@@ -99,7 +99,7 @@ FailureOr<Layout> Sharder::settle(Value value) {
   Layout layout;
   if (auto argument = dyn_cast<BlockArgument>(value)) {
     Shape shape = getWholeShape(value);
-    if (strategy.tokens && getPort(argument).role == Role::Input && shape.size() > 1)
+    if (strategy.tokens && getEntryValue(argument).role == Role::Input && shape.size() > 1)
       layout = Layout::split(getTokenAxis(value), shape[getTokenAxis(value)].bound);
     if (failed(define(value, layout)))
       return failure();
@@ -109,7 +109,7 @@ FailureOr<Layout> Sharder::settle(Value value) {
   return decided.at(value).layout;
 }
 
-/// Works back from a free value to its ports.
+/// Works back from a free value to its entry values.
 LogicalResult Sharder::impose(Value value, const Layout &layout) {
   Operation *op = value.getDefiningOp();
   if (!op)
@@ -236,7 +236,7 @@ ArrayAttr Sharder::addSplit(Attribute earlier, const Layout &layout) const {
   return ArrayAttr::get(builder.getContext(), splits);
 }
 
-LogicalResult Sharder::finishPorts() {
+LogicalResult Sharder::finishEntryValues() {
   Operation *terminator = forward.front().getTerminator();
   builder.setInsertionPoint(terminator);
   for (OpOperand &result : terminator->getOpOperands()) {
@@ -248,17 +248,17 @@ LogicalResult Sharder::finishPorts() {
       forward.setResultAttr(index, kShardingAttr,
                             addSplit(forward.getResultAttr(index, kShardingAttr), *layout));
     else if (!layout->isWhole())
-      return emitError(terminator) << "the result " << getResultPort(forward, index).name << " is "
+      return emitError(terminator) << "the result " << getEntryResult(forward, index).name << " is "
                                    << layout->describe() << ", and no part of one tensor";
   }
-  SmallVector<DictionaryAttr> ports;
+  SmallVector<DictionaryAttr> entryValues;
   for (BlockArgument argument : forward.getArguments()) {
     NamedAttrList attrs = forward.getArgAttrDict(argument.getArgNumber());
     if (Layout layout = decided.lookup(argument).layout; layout.isSplit())
       attrs.set(kShardingAttr, addSplit(attrs.get(kShardingAttr), layout));
-    ports.push_back(attrs.getDictionary(forward.getContext()));
+    entryValues.push_back(attrs.getDictionary(forward.getContext()));
   }
-  forward.setAllArgAttrs(ports);
+  forward.setAllArgAttrs(entryValues);
   updateSignature(forward);
   return success();
 }
@@ -268,5 +268,5 @@ LogicalResult Sharder::run() {
        llvm::to_vector(llvm::make_pointer_range(forward.front().without_terminator())))
     if (!isFree(op->getResult(0)) && failed(apply(op)))
       return failure();
-  return finishPorts();
+  return finishEntryValues();
 }

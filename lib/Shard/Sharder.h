@@ -25,8 +25,9 @@ struct Strategy {
   std::optional<double> expertCapacity;
 };
 
-/// Ops are visited in order. A port, and whatever only moves the data of ports, is *free* until a
-/// user says how it is to lie. Every other value gets its layout from the rule of its op.
+/// Ops are visited in order. An entry value, and whatever only moves the data of entry values, is
+/// *free* until a user says how it is to lie. Every other value gets its layout from the rule of
+/// its op.
 class Sharder {
 public:
   Sharder(func::FuncOp forward, const Strategy &strategy)
@@ -54,7 +55,8 @@ public:
   /// The same for a seed: ranks that work on different elements draw different bits.
   LogicalResult shareSeed(OpOperand &operand, const Layout &layout);
 
-  /// Notes the layout of a result or port, and in `define` also gives it the type of a rank's part.
+  /// Notes the layout of a result or entry value, and in `define` also gives it the type of a
+  /// rank's part.
   void record(Value value, const Layout &layout);
   LogicalResult define(Value value, const Layout &layout);
 
@@ -94,7 +96,7 @@ private:
 
   LogicalResult apply(Operation *op);
   LogicalResult impose(Value value, const Layout &layout);
-  LogicalResult finishPorts();
+  LogicalResult finishEntryValues();
   ArrayAttr addSplit(Attribute earlier, const Layout &layout) const;
 
   func::FuncOp forward;

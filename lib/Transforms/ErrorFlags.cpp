@@ -1,7 +1,7 @@
 #include "dialects/te/Groups.h"
 #include "dialects/te/Ops.h"
+#include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
-#include "te/Transforms/Ports.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::te {
@@ -25,7 +25,7 @@ static bool mayBeUnsound(GroupTableOp table) {
 /// Whether `indices` may fail a te.check_indices. What was saved has been through its check.
 static bool mayBeBad(Value indices, IntegerAttr limit) {
   if (auto argument = dyn_cast<BlockArgument>(indices))
-    return getPort(argument).role != Role::Saved;
+    return getEntryValue(argument).role != Role::Saved;
   if (auto route = indices.getDefiningOp<RouteOp>())
     return !limit || getColumns(route.getLogits().getType()) > limit.getInt();
   auto sort = indices.getDefiningOp<SortByExpertOp>();
@@ -102,7 +102,7 @@ struct AddErrorFlags : te::impl::AddErrorFlagsPassBase<AddErrorFlags> {
         continue;
       FlagThreader(entry).run();
     }
-    // The new port may have taken a name that was in use.
+    // The new entry value may have taken a name that was in use.
     if (failed(verifyProgram(getOperation())))
       signalPassFailure();
   }

@@ -1,6 +1,6 @@
 #include "dialects/te/Ops.h"
+#include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
-#include "te/Transforms/Ports.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
@@ -96,7 +96,8 @@ static void lower(GroupedDenseOp op, StringRef layer) {
   op.erase();
 }
 
-/// The name of the port that `kernel` comes from, or those of the ports that it joins.
+/// The name of the entry value that `kernel` comes from, or those of the entry values that it
+/// joins.
 static std::string suggestName(Value kernel) {
   Operation *producer = kernel.getDefiningOp();
   if (isa_and_present<ConvertOp, ReshapeOp, TransposeOp, ConcatOp, FanOutOp>(producer))
@@ -104,9 +105,9 @@ static std::string suggestName(Value kernel) {
   auto entry = dyn_cast<func::FuncOp>(kernel.getParentBlock()->getParentOp());
   if (producer || !entry || !kernel.getParentBlock()->isEntryBlock())
     return "dense";
-  auto port =
+  auto attribute =
       entry.getArgAttrOfType<StringAttr>(cast<BlockArgument>(kernel).getArgNumber(), kNameAttr);
-  StringRef name = port ? port.getValue() : "";
+  StringRef name = attribute ? attribute.getValue() : "";
   name.consume_back(".weight");
   return name.empty() ? "dense" : name.str();
 }

@@ -1,6 +1,6 @@
 #include "lib/Transforms/Quantize/Transfers.h"
+#include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
-#include "te/Transforms/Ports.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_PREPAREINFERENCEPASS
@@ -26,7 +26,7 @@ struct PrepareInference : te::impl::PrepareInferencePassBase<PrepareInference> {
     if (Operation *backward = module.lookupSymbol(kBackwardEntry))
       backward->erase();
     auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
-    pinPortNames(forward);
+    pinEntryValueNames(forward);
     eraseSavedResults(forward);
     eraseFanOuts(module);
     eraseDeadOps(forward);

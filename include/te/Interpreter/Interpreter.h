@@ -21,9 +21,9 @@ struct TensorSpec {
   Extents shape;
 };
 
-/// How buffer `part` of a port appears in Memory and in files: without padding or swizzle. Block
-/// scales are a matrix with a row for each line, or square, of the stored codes and a column for
-/// each block along it. 4-bit codes are the stored matrix as U8, two to a byte.
+/// How buffer `part` of an entry value appears in Memory and in files: without padding or swizzle.
+/// Block scales are a matrix with a row for each line, or square, of the stored codes and a column
+/// for each block along it. 4-bit codes are the stored matrix as U8, two to a byte.
 TensorSpec getPartSpec(Type type, unsigned part, const LiveSizes &sizes);
 
 /// Two F4E2M1 elements to a byte, with rows that are padded to whole bytes.

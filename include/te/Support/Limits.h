@@ -22,7 +22,7 @@ constexpr int64_t kGroups = 4096;
 constexpr int64_t kGroupRanks = 4096, kRanks = 1 << 20;
 constexpr int64_t kHistory = 1 << 20;
 /// Of one entry point: its ops, and its arguments and results.
-constexpr int64_t kOps = 1 << 16, kPorts = 1 << 14;
+constexpr int64_t kOps = 1 << 16, kEntryValues = 1 << 14;
 /// Of one fused kernel, whose parameters must fit in 32 KiB.
 constexpr int64_t kKernelBuffers = 2048;
 

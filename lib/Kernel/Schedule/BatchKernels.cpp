@@ -112,7 +112,7 @@ private:
   bool tilesParameters(CallOp call) {
     return getKind(call) == Kind::Tiles && llvm::any_of(call.getInputs(), [&](Value input) {
              auto argument = dyn_cast<BlockArgument>(input);
-             return argument && getPort(argument).role == Role::Parameter &&
+             return argument && getEntryValue(argument).role == Role::Parameter &&
                     getShape(input.getType()).size() > 1;
            });
   }
@@ -149,9 +149,9 @@ private:
     auto argument = dyn_cast<BlockArgument>(value);
     if (!argument)
       return weights.contains(value);
-    Port port = getPort(argument);
-    auto tensor = dyn_cast<RankedTensorType>(port.type);
-    return llvm::is_contained({Role::Parameter, Role::State, Role::Record}, port.role) ||
+    EntryValue entryValue = getEntryValue(argument);
+    auto tensor = dyn_cast<RankedTensorType>(entryValue.type);
+    return llvm::is_contained({Role::Parameter, Role::State, Role::Record}, entryValue.role) ||
            (tensor && tensor.getRank() == 0);
   }
 

@@ -2,8 +2,8 @@
 #include "JoinedStep.h"
 #include "dialects/te/Ranks.h"
 #include "lib/Transforms/Quantize/Transfers.h"
+#include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
-#include "te/Transforms/Ports.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_AUTODIFFPASS
@@ -17,8 +17,9 @@ using namespace mlir::te;
 static SmallVector<BlockArgument> getTargets(func::FuncOp forward) {
   SmallVector<BlockArgument> targets;
   for (BlockArgument argument : forward.getArguments()) {
-    Port port = getPort(argument);
-    if (isFloatTensor(port.type) && (port.role == Role::Input || port.role == Role::Parameter) &&
+    EntryValue entryValue = getEntryValue(argument);
+    if (isFloatTensor(entryValue.type) &&
+        (entryValue.role == Role::Input || entryValue.role == Role::Parameter) &&
         !forward.getArgAttr(argument.getArgNumber(), kFrozenAttr))
       targets.push_back(argument);
   }
@@ -64,10 +65,10 @@ static void buildBackward(func::FuncOp forward, func::FuncOp backward,
                           ArrayRef<std::string> fp32Gradients) {
   Gradients gradients;
   for (auto [index, value] : llvm::enumerate(forward.front().getTerminator()->getOperands()))
-    if (Port port = getResultPort(forward, index);
-        port.role == Role::Output && isFloatTensor(port.type)) {
+    if (EntryValue entryValue = getEntryResult(forward, index);
+        entryValue.role == Role::Output && isFloatTensor(entryValue.type)) {
       BlockArgument gradient =
-          addArgument(backward, port.type, getGradientName(port), Role::OutputGradient);
+          addArgument(backward, entryValue.type, getGradientName(entryValue), Role::OutputGradient);
       if (Attribute sharding = forward.getResultAttr(index, kShardingAttr))
         backward.setArgAttr(gradient.getArgNumber(), kShardingAttr, sharding);
       gradients.add(value, gradient);
@@ -80,16 +81,16 @@ static void buildBackward(func::FuncOp forward, func::FuncOp backward,
       if (Value gradient = gradients.sum(builder, result))
         backpropagate(builder, result, gradient, gradients);
   }
-  NewPorts ports(backward);
+  NewEntryValues entryValues(backward);
   for (BlockArgument target : targets) {
     builder.setLoc(target.getLoc());
     Value gradient = gradients.sum(builder, target);
     if (!gradient)
       gradient = ZerosOp::create(builder, target.getType());
-    if (llvm::is_contained(fp32Gradients, getPort(target).name.getValue()))
+    if (llvm::is_contained(fp32Gradients, getEntryValue(target).name.getValue()))
       gradient = widen(builder, gradient);
-    ports.addResult(gradient, getGradientName(getPort(target)), Role::Gradient,
-                    forward.getArgAttr(target.getArgNumber(), kShardingAttr));
+    entryValues.addResult(gradient, getGradientName(getEntryValue(target)), Role::Gradient,
+                          forward.getArgAttr(target.getArgNumber(), kShardingAttr));
   }
 }
 
@@ -109,7 +110,8 @@ static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gr
     return forward.emitError() << "no input or parameter of @forward wants a gradient; compile "
                                   "with --inference, or remove a te.frozen";
   for (StringRef name : fp32Gradients)
-    if (llvm::none_of(targets, [&](BlockArgument target) { return getPort(target).name == name; }))
+    if (llvm::none_of(targets,
+                      [&](BlockArgument target) { return getEntryValue(target).name == name; }))
       return forward.emitError() << "fp32-gradients names '" << name
                                  << "', which is no argument of @forward that wants a gradient";
   eraseDeadOps(forward);
@@ -124,7 +126,7 @@ static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gr
     buildBackward(forward, backward, targets, ops, fp32Gradients);
     eraseFanOuts(module);
   }
-  // The new ports may have taken a name that was in use.
+  // The new entry values may have taken a name that was in use.
   return verifyProgram(module);
 }
 

@@ -2,7 +2,7 @@
 
 #include "dialects/te/Ops.h"
 #include "mlir/IR/IRMapping.h"
-#include "te/Transforms/Ports.h"
+#include "te/Transforms/EntryValues.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -79,21 +79,22 @@ RepeatedOps::RepeatedOps(func::FuncOp forward, func::FuncOp backward, Saving sav
     }
   }
 
-  // `ofPorts` are the ports that backward takes again, and what data movement makes of them.
-  DenseSet<Value> ofPorts;
+  // `ofEntryValues` are the entry values that backward takes again, and what data movement makes of
+  // them.
+  DenseSet<Value> ofEntryValues;
   for (BlockArgument argument : forward.getArguments())
-    if (isPassedAgain(getPort(argument).role))
-      ofPorts.insert(argument);
-  auto isOfPorts = [&](Value value) { return ofPorts.contains(value); };
+    if (isPassedAgain(getEntryValue(argument).role))
+      ofEntryValues.insert(argument);
+  auto isOfEntryValues = [&](Value value) { return ofEntryValues.contains(value); };
   // Scales count as at hand: saving one costs next to nothing.
   auto isAtHand = [&](Value value) {
-    return isOfPorts(value) || needed.contains(value) || contains(value.getDefiningOp()) ||
+    return isOfEntryValues(value) || needed.contains(value) || contains(value.getDefiningOp()) ||
            getShape(value.getType()).empty() ||
            isa_and_present<AmaxOp, ComputeScaleOp, ReadScaleOp>(value.getDefiningOp());
   };
   for (Operation &op : forward.front()) {
-    if (movesData(&op) && llvm::all_of(op.getOperands(), isOfPorts)) {
-      ofPorts.insert(op.getResult(0));
+    if (movesData(&op) && llvm::all_of(op.getOperands(), isOfEntryValues)) {
+      ofEntryValues.insert(op.getResult(0));
       repeated.insert(&op);
       continue;
     }
@@ -111,7 +112,7 @@ RepeatedOps::RepeatedOps(func::FuncOp forward, func::FuncOp backward, Saving sav
 JoinedStep::JoinedStep(ModuleOp module, Saving saving)
     : forward(module.lookupSymbol<func::FuncOp>(kForwardEntry)),
       backward(module.lookupSymbol<func::FuncOp>(kBackwardEntry)), saving(saving) {
-  pinPortNames(forward);
+  pinEntryValueNames(forward);
   if (backward)
     join();
 }
@@ -144,18 +145,18 @@ static Operation *findTwin(Operation *op, func::FuncOp forward) {
 }
 
 void JoinedStep::join() {
-  pinPortNames(backward);
+  pinEntryValueNames(backward);
   DenseMap<StringAttr, Value> sources;
   for (BlockArgument argument : forward.getArguments())
-    if (Port port = getPort(argument); isPassedAgain(port.role))
-      sources[port.name] = argument;
+    if (EntryValue entryValue = getEntryValue(argument); isPassedAgain(entryValue.role))
+      sources[entryValue.name] = argument;
   for (auto [index, value] : llvm::enumerate(forward.front().getTerminator()->getOperands()))
-    if (Port port = getResultPort(forward, index); port.role == Role::Saved)
-      sources[port.name] = value;
+    if (EntryValue entryValue = getEntryResult(forward, index); entryValue.role == Role::Saved)
+      sources[entryValue.name] = value;
 
   eraseSavedResults(forward);
   eraseArguments(backward, [&](BlockArgument argument) {
-    Value source = sources.lookup(getPort(argument).name);
+    Value source = sources.lookup(getEntryValue(argument).name);
     if (source)
       argument.replaceAllUsesWith(source);
     return bool(source);
@@ -191,16 +192,17 @@ void JoinedStep::split() {
   SmallVector<Value> values(forward.getArguments());
   for (Operation &op : forward.front())
     llvm::append_range(values, op.getResults());
-  NewPorts ofForward(forward), ofBackward(backward);
+  NewEntryValues ofForward(forward), ofBackward(backward);
   unsigned savedCount = 0;
   for (Value value : values) {
     if (llvm::none_of(value.getUses(), isInBackward))
       continue;
     auto argument = dyn_cast<BlockArgument>(value);
     Value replacement;
-    if (argument && isPassedAgain(getPort(argument).role)) {
-      Port port = getPort(argument);
-      replacement = ofBackward.addArgument(port.type, port.name.getValue(), port.role);
+    if (argument && isPassedAgain(getEntryValue(argument).role)) {
+      EntryValue entryValue = getEntryValue(argument);
+      replacement =
+          ofBackward.addArgument(entryValue.type, entryValue.name.getValue(), entryValue.role);
     } else {
       std::string name = "saved." + std::to_string(savedCount++);
       ofForward.addResult(value, name, Role::Saved);

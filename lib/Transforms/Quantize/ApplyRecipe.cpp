@@ -4,8 +4,8 @@
 #include "RowCodes.h"
 #include "Transfers.h"
 #include "lib/Transforms/Autodiff/JoinedStep.h"
+#include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
-#include "te/Transforms/Ports.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_APPLYRECIPEPASS
@@ -268,7 +268,7 @@ static LogicalResult verifyApplicable(ModuleOp module, const Layers &layers) {
     return roundsStochastically(layer, LayerTensor::GradOutput);
   });
   for (auto entry : module.getOps<func::FuncOp>()) {
-    if (needsSeed && hasPort(entry, kRoundingSeed))
+    if (needsSeed && hasEntryValue(entry, kRoundingSeed))
       return entry.emitError() << "stochastic rounding adds a port named \"" << kRoundingSeed
                                << "\", but the program has one; rename it";
     for (GemmOpInterface gemm : getGemms(llvm::make_pointer_range(entry.front())))

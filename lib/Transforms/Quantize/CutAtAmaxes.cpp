@@ -1,7 +1,7 @@
 #include "dialects/te/Ops.h"
 #include "mlir/IR/IRMapping.h"
+#include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
-#include "te/Transforms/Ports.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_CUTATAMAXESPASS
@@ -31,15 +31,15 @@ public:
 
   void cut() {
     for (BlockArgument argument : entry.getArguments())
-      names[argument] = getPort(argument).name;
+      names[argument] = getEntryValue(argument).name;
     chooseHomes();
     for (Operation &op : entry.front().without_terminator())
       place(op);
     for (OpOperand &result : entry.front().getTerminator()->getOpOperands()) {
-      Port port = getReturnedPort(result);
+      EntryValue entryValue = getReturnedValue(result);
       Segment &segment = getSegment(getFirstReader(result.get()));
-      addResult(segment.function, take(segment, result.get()), port.name.getValue(),
-                port.role == Role::State ? Role::State : Role::Output);
+      addResult(segment.function, take(segment, result.get()), entryValue.name.getValue(),
+                entryValue.role == Role::State ? Role::State : Role::Output);
     }
   }
 
@@ -102,7 +102,7 @@ private:
       addResult(home.function, home.values.lookup(value), names[value].getValue(), Role::Output);
     }
     auto argument = dyn_cast<BlockArgument>(value);
-    Role role = argument && getPort(argument).role == Role::State ? Role::State : Role::Input;
+    Role role = argument && getEntryValue(argument).role == Role::State ? Role::State : Role::Input;
     Value taken = addArgument(segment.function, value.getType(), names[value].getValue(), role);
     segment.values.map(value, taken);
     return taken;
@@ -116,7 +116,7 @@ private:
       if (auto convert = input.getDefiningOp<ConvertOp>())
         input = convert.getInput();
       if (auto argument = dyn_cast<BlockArgument>(input))
-        name += ".of." + getPort(argument).name.str();
+        name += ".of." + getEntryValue(argument).name.str();
     }
     return StringAttr::get(entry.getContext(), name);
   }
@@ -125,7 +125,7 @@ private:
   SmallVector<Segment, 0> segments;
   /// The segment of each op.
   DenseMap<Operation *, unsigned> homes;
-  /// The port that carries a value between segments.
+  /// The entry value that carries a value between segments.
   DenseMap<Value, StringAttr> names;
   unsigned invented = 0;
 };

@@ -1,7 +1,7 @@
 #include "DelayedState.h"
 
 #include "dialects/te/Ranks.h"
-#include "te/Transforms/Ports.h"
+#include "te/Transforms/EntryValues.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -16,7 +16,7 @@ static LogicalResult verifyNamesAreFree(ModuleOp module) {
       return entry.emitError() << "delayed scaling adds @update_scales, but the program has one; "
                                   "remove it, or use another recipe";
     for (StringRef name : {kScales, kHistory, kRecord})
-      if (hasPort(entry, name))
+      if (hasEntryValue(entry, name))
         return entry.emitError() << "delayed scaling adds a port named \"" << name
                                  << "\", but the program has one; rename it";
   }

@@ -10,7 +10,7 @@ namespace mlir::te {
 
 class DelayedState {
 public:
-  /// Fails if the layers cannot share one history, or if the program uses the ports' names.
+  /// Fails if the layers cannot share one history, or if the program uses the entry values' names.
   static FailureOr<DelayedState> create(ModuleOp module, const Layers &layers);
 
   /// Appends a slot with the format of that tensor of `layer`. Must precede all recording.

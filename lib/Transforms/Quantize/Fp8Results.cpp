@@ -8,13 +8,13 @@ FailureOr<SmallVector<Fp8Result>> te::takeFp8Results(ModuleOp module, const Laye
   auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
   SmallVector<Fp8Result> results;
   DenseMap<StringAttr, int64_t> outputSlots;
-  auto take = [&](Attribute mark, const Port &port) -> LogicalResult {
+  auto take = [&](Attribute mark, const EntryValue &entryValue) -> LogicalResult {
     if (!mark)
       return success();
     auto name = cast<StringAttr>(mark);
     auto emitError = [&] {
       return mlir::emitError(forward.getLoc())
-             << port.name << " asks for an FP8 result of layer " << name << ", but ";
+             << entryValue.name << " asks for an FP8 result of layer " << name << ", but ";
     };
     if (!layers.contains(name))
       return emitError() << "the program has no such layer";
@@ -29,18 +29,18 @@ FailureOr<SmallVector<Fp8Result>> te::takeFp8Results(ModuleOp module, const Laye
       state.addSlot(name.getValue() + ".grad_input", layer, LayerTensor::GradOutput);
     }
     int64_t slot = outputSlots.lookup(name);
-    if (port.role == Role::Output)
-      results.push_back({port.name.str(), layer, LayerTensor::Input, slot});
+    if (entryValue.role == Role::Output)
+      results.push_back({entryValue.name.str(), layer, LayerTensor::Input, slot});
     else
-      results.push_back({getGradientName(port), layer, LayerTensor::GradOutput, slot + 1});
+      results.push_back({getGradientName(entryValue), layer, LayerTensor::GradOutput, slot + 1});
     return success();
   };
   auto key = StringAttr::get(module.getContext(), kFp8ResultAttr);
   for (unsigned index : llvm::seq(forward.getNumResults()))
-    if (failed(take(forward.removeResultAttr(index, key), getResultPort(forward, index))))
+    if (failed(take(forward.removeResultAttr(index, key), getEntryResult(forward, index))))
       return failure();
   for (unsigned index : llvm::seq(forward.getNumArguments()))
-    if (failed(take(forward.removeArgAttr(index, key), getArgumentPort(forward, index))))
+    if (failed(take(forward.removeArgAttr(index, key), getEntryArgument(forward, index))))
       return failure();
   return results;
 }
@@ -77,7 +77,7 @@ void te::castFp8Results(ModuleOp module, ArrayRef<Fp8Result> results, DelayedSta
     for (auto entry : module.getOps<func::FuncOp>()) {
       Operation *terminator = entry.front().getTerminator();
       for (OpOperand &returned : terminator->getOpOperands())
-        if (getReturnedPort(returned).name.getValue() == result.name)
+        if (getReturnedValue(returned).name.getValue() == result.name)
           castResult(returned, result, state);
       updateSignature(entry);
     }

@@ -1,8 +1,8 @@
 #include "dialects/te/Ops.h"
 #include "lib/Transforms/Autodiff/JoinedStep.h"
 #include "mlir/IR/IRMapping.h"
+#include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
-#include "te/Transforms/Ports.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringSet.h"
 
@@ -24,7 +24,7 @@ static Value getUnslicedCodes(Value value) {
 static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func::FuncOp backward) {
   DenseSet<Value> invariant;
   for (BlockArgument argument : forward.getArguments())
-    if (getPort(argument).role == Role::Parameter)
+    if (getEntryValue(argument).role == Role::Parameter)
       invariant.insert(argument);
 
   llvm::MapVector<Value, StringRef> weights;
@@ -37,8 +37,8 @@ static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func:
       weights.try_emplace(getUnslicedCodes(gemm.getRhs()), gemm.getLayerAttr().getValue());
     auto isInvariant = [&](Value value) {
       auto state = isa<ReadScaleOp>(op) ? dyn_cast<BlockArgument>(value) : nullptr;
-      return invariant.contains(value) ||
-             (state && state.getOwner() == &forward.front() && getPort(state).role == Role::State);
+      return invariant.contains(value) || (state && state.getOwner() == &forward.front() &&
+                                           getEntryValue(state).role == Role::State);
     };
     if (llvm::all_of(op.getOperands(), isInvariant))
       invariant.insert_range(op.getResults());
@@ -106,7 +106,7 @@ void WeightHoister::hoistRecords() {
       origin = earlier.getHistory();
     auto state = dyn_cast<BlockArgument>(origin);
     auto amax = record.getAmax().getDefiningOp<AmaxOp>();
-    if (!state || getPort(state).role != Role::State || !slots.contains(record.getSlot()) ||
+    if (!state || getEntryValue(state).role != Role::State || !slots.contains(record.getSlot()) ||
         !amax || !copies.contains(amax.getInput()))
       continue;
     Value &history = histories.try_emplace(state, copy(state)).first->second;
@@ -117,12 +117,12 @@ void WeightHoister::hoistRecords() {
     record.erase();
   }
   for (auto [state, history] : histories)
-    addResult(target, history, getPort(state).name.getValue(), Role::State);
+    addResult(target, history, getEntryValue(state).name.getValue(), Role::State);
 }
 
 void WeightHoister::eraseMovedParameters() {
   eraseArguments(forward, [&](BlockArgument argument) {
-    Role role = getPort(argument).role;
+    Role role = getEntryValue(argument).role;
     return argument.use_empty() &&
            (role == Role::PreparedWeight || (role == Role::Parameter && copies.contains(argument)));
   });
@@ -151,9 +151,9 @@ struct HoistWeights : te::impl::HoistWeightsPassBase<HoistWeights> {
     hoister.hoistRecords();
     // Only now, since one weight may be computed from another.
     for (auto [index, entry] : llvm::enumerate(weights)) {
-      Port port = getResultPort(target, index);
+      EntryValue entryValue = getEntryResult(target, index);
       entry.first.replaceAllUsesWith(
-          addArgument(forward, port.type, port.name.getValue(), port.role));
+          addArgument(forward, entryValue.type, entryValue.name.getValue(), entryValue.role));
     }
     step.reset();
     hoister.eraseMovedParameters();

@@ -1,6 +1,6 @@
 #include "RowCodes.h"
 
-#include "te/Transforms/Ports.h"
+#include "te/Transforms/EntryValues.h"
 #include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
@@ -51,9 +51,9 @@ static LogicalResult quantizeArguments(JoinedStep &step, const Layers &layers,
     for (OpOperand &operand : gemm->getOpOperands()) {
       auto argument = dyn_cast<BlockArgument>(operand.get());
       QuantizedType type = getRowCodesType(operand, layers);
-      if (!argument || !type || !llvm::is_contained(names, getPort(argument).name.getValue()))
+      if (!argument || !type || !llvm::is_contained(names, getEntryValue(argument).name.getValue()))
         continue;
-      found.insert(getPort(argument).name);
+      found.insert(getEntryValue(argument).name);
       quantizeArgument(argument, type);
     }
   }

@@ -1,7 +1,7 @@
 #include "Layers.h"
 #include "Transfers.h"
+#include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
-#include "te/Transforms/Ports.h"
 #include "llvm/ADT/StringSet.h"
 
 namespace mlir::te {
@@ -18,7 +18,7 @@ public:
   explicit StatisticsBuilder(ModuleOp module);
 
   /// Calls must follow the order of the entry points.
-  void add(Operation *cast, Value groups, bool hadamard, NewPorts &ports);
+  void add(Operation *cast, Value groups, bool hadamard, NewEntryValues &entryValues);
 
 private:
   /// The name of the GEMM operand that `copy` becomes, in whichever entry point, or nothing.
@@ -30,22 +30,22 @@ private:
   /// The arguments that another entry point computes.
   DenseMap<StringAttr, Value> handedOver;
   llvm::StringSet<> ofForward;
-  /// The names of all ports.
+  /// The names of all entry values.
   llvm::StringSet<> taken;
 };
 } // namespace
 
 StatisticsBuilder::StatisticsBuilder(ModuleOp module) {
   for (auto entry : module.getOps<func::FuncOp>()) {
-    pinPortNames(entry);
+    pinEntryValueNames(entry);
     for (unsigned index : llvm::seq(entry.getNumArguments()))
-      taken.insert(getArgumentPort(entry, index).name);
+      taken.insert(getEntryArgument(entry, index).name);
     for (unsigned index : llvm::seq(entry.getNumResults()))
-      taken.insert(getResultPort(entry, index).name);
+      taken.insert(getEntryResult(entry, index).name);
     for (BlockArgument argument : entry.getArguments())
-      if (Port port = getPort(argument);
-          port.role == Role::Saved || port.role == Role::PreparedWeight)
-        handedOver.try_emplace(port.name, argument);
+      if (EntryValue entryValue = getEntryValue(argument);
+          entryValue.role == Role::Saved || entryValue.role == Role::PreparedWeight)
+        handedOver.try_emplace(entryValue.name, argument);
     for (auto gemm : entry.getOps<GemmOpInterface>())
       if (gemm.isScaled() && gemm.getRole() == GemmRole::Fprop)
         layers[gemm.getLayerAttr()].hasColumnwiseWeight =
@@ -67,7 +67,7 @@ std::string StatisticsBuilder::findOperandName(Value copy) const {
     else if (user->hasOneUse() && isTurn(*user->user_begin()))
       next = user->user_begin()->getResult(0);
     else if (isa<func::ReturnOp>(user))
-      next = handedOver.lookup(getReturnedPort(use).name);
+      next = handedOver.lookup(getReturnedValue(use).name);
     if (std::string name = next ? findOperandName(next) : ""; !name.empty())
       return name;
   }
@@ -79,10 +79,10 @@ std::string StatisticsBuilder::chooseName(Operation *cast) const {
     if (std::string name = findOperandName(copy); !name.empty())
       return name;
   for (OpOperand &use : cast->getUses())
-    if (isa<func::ReturnOp>(use.getOwner()) && getReturnedPort(use).role != Role::Saved)
-      return getReturnedPort(use).name.str();
+    if (isa<func::ReturnOp>(use.getOwner()) && getReturnedValue(use).role != Role::Saved)
+      return getReturnedValue(use).name.str();
   auto argument = dyn_cast<BlockArgument>(cast->getOperand(0));
-  return argument ? getPort(argument).name.str() : "cast";
+  return argument ? getEntryValue(argument).name.str() : "cast";
 }
 
 /// Replaces `cast` by the same op with counts, and returns those.
@@ -98,7 +98,8 @@ static Value addCounts(Operation *cast) {
   return counting->getResults().back();
 }
 
-void StatisticsBuilder::add(Operation *cast, Value groups, bool hadamard, NewPorts &ports) {
+void StatisticsBuilder::add(Operation *cast, Value groups, bool hadamard,
+                            NewEntryValues &entryValues) {
   auto entry = cast->getParentOfType<func::FuncOp>();
   std::string name = chooseName(cast);
   auto type = llvm::cast<QuantizedType>(cast->getResult(0).getType());
@@ -119,7 +120,7 @@ void StatisticsBuilder::add(Operation *cast, Value groups, bool hadamard, NewPor
                      cast->getOperand(0), groups, hadamard);
   for (auto [value, suffix] : {std::pair(amax, ".amax"), {addCounts(cast), ".counts"}}) {
     taken.insert(stem + suffix);
-    ports.addResult(value, stem + suffix, Role::Statistic);
+    entryValues.addResult(value, stem + suffix, Role::Statistic);
   }
 }
 
@@ -138,13 +139,13 @@ struct AddStatistics : te::impl::AddStatisticsPassBase<AddStatistics> {
       auto entry = module.lookupSymbol<func::FuncOp>(name);
       if (!entry)
         continue;
-      NewPorts ports(entry);
+      NewEntryValues entryValues(entry);
       for (Operation &op : llvm::make_early_inc_range(entry.front())) {
         hasCasts |= isa<QuantizeOp, BlockQuantizeOp>(op);
         if (auto whole = dyn_cast<QuantizeOp>(op); whole && !whole.getCounts() && !isTurn(whole))
-          builder.add(whole, whole.getGroups(), /*hadamard=*/false, ports);
+          builder.add(whole, whole.getGroups(), /*hadamard=*/false, entryValues);
         else if (auto blocks = dyn_cast<BlockQuantizeOp>(op); blocks && !blocks.getCounts())
-          builder.add(blocks, blocks.getGroups(), blocks.getHadamard(), ports);
+          builder.add(blocks, blocks.getGroups(), blocks.getHadamard(), entryValues);
       }
     }
     if (!hasCasts) {

@@ -1,7 +1,7 @@
 // Edits to the signature of an entry point.
 
-#ifndef TE_TRANSFORMS_PORTS_H
-#define TE_TRANSFORMS_PORTS_H
+#ifndef TE_TRANSFORMS_ENTRYVALUES_H
+#define TE_TRANSFORMS_ENTRYVALUES_H
 
 #include "dialects/te/Signature.h"
 
@@ -10,23 +10,23 @@ namespace mlir::te {
 /// Appends an entry point that takes and returns nothing.
 func::FuncOp createEntry(ModuleOp module, StringRef name, Location loc);
 
-/// Writes out default names, which would otherwise change as ports come and go.
-void pinPortNames(func::FuncOp entry);
+/// Writes out default names, which would otherwise change as entry values come and go.
+void pinEntryValueNames(func::FuncOp entry);
 
-bool hasPort(func::FuncOp entry, StringRef name);
+bool hasEntryValue(func::FuncOp entry, StringRef name);
 
 BlockArgument addArgument(func::FuncOp entry, Type type, DictionaryAttr attrs);
 BlockArgument addArgument(func::FuncOp entry, Type type, const Twine &name, Role role);
 void addResult(func::FuncOp entry, Value value, const Twine &name, Role role);
 
-/// Adds many ports, and changes the signature once, when it is destroyed. The context keeps every
-/// signature that there has been, so adding them one by one takes quadratic memory.
-class NewPorts {
+/// Adds many entry values, and changes the signature once, when it is destroyed. The context keeps
+/// every signature that there has been, so adding them one by one takes quadratic memory.
+class NewEntryValues {
 public:
-  explicit NewPorts(func::FuncOp entry);
-  NewPorts(const NewPorts &) = delete;
-  NewPorts &operator=(const NewPorts &) = delete;
-  ~NewPorts();
+  explicit NewEntryValues(func::FuncOp entry);
+  NewEntryValues(const NewEntryValues &) = delete;
+  NewEntryValues &operator=(const NewEntryValues &) = delete;
+  ~NewEntryValues();
 
   BlockArgument addArgument(Type type, const Twine &name, Role role);
   void addResult(Value value, const Twine &name, Role role, Attribute sharding = {});
@@ -43,4 +43,4 @@ void eraseDeadOps(func::FuncOp entry);
 
 } // namespace mlir::te
 
-#endif // TE_TRANSFORMS_PORTS_H
+#endif // TE_TRANSFORMS_ENTRYVALUES_H

@@ -53,25 +53,25 @@ static Tensor turn(const Tensor &matrix, QuantizedType type) {
   return type.isTransposed() ? matrix.transpose({1, 0}) : matrix;
 }
 
-static TensorMap &getHome(const Port &port, Memory &memory) {
-  return port.role == Role::Saved ? memory.saved : memory.tensors;
+static TensorMap &getHome(const EntryValue &entryValue, Memory &memory) {
+  return entryValue.role == Role::Saved ? memory.saved : memory.tensors;
 }
 
-llvm::Error interpreter::readArgument(const Port &port, Value argument, const LiveSizes &sizes,
-                                      Memory &memory, Frame &frame) {
+llvm::Error interpreter::readArgument(const EntryValue &entryValue, Value argument,
+                                      const LiveSizes &sizes, Memory &memory, Frame &frame) {
   SmallVector<Tensor, 3> parts;
-  for (unsigned part : llvm::seq(unsigned(getStorage(port.type).size()))) {
-    std::string name = getPartName(port, part);
-    const TensorMap &home = getHome(port, memory);
+  for (unsigned part : llvm::seq(unsigned(getStorage(entryValue.type).size()))) {
+    std::string name = getPartName(entryValue, part);
+    const TensorMap &home = getHome(entryValue, memory);
     auto found = home.find(name);
-    auto [type, shape] = getPartSpec(port.type, part, sizes);
+    auto [type, shape] = getPartSpec(entryValue.type, part, sizes);
     if (found == home.end() || found->second.getType() != type ||
         found->second.getShape() != ArrayRef<int64_t>(shape))
       return llvm::createStringError("'" + name + "' has no value of type " +
                                      describe(type, shape));
     parts.push_back(found->second);
   }
-  auto type = dyn_cast<QuantizedType>(port.type);
+  auto type = dyn_cast<QuantizedType>(entryValue.type);
   if (!type) {
     frame.set(argument, parts.front());
     return llvm::Error::success();
@@ -92,12 +92,13 @@ llvm::Error interpreter::readArgument(const Port &port, Value argument, const Li
   return llvm::Error::success();
 }
 
-void interpreter::writeResult(const Port &port, Value result, const Frame &frame, Memory &memory) {
+void interpreter::writeResult(const EntryValue &entryValue, Value result, const Frame &frame,
+                              Memory &memory) {
   auto write = [&](unsigned part, const Tensor &tensor) {
-    getHome(port, memory).insert_or_assign(getPartName(port, part), tensor);
+    getHome(entryValue, memory).insert_or_assign(getPartName(entryValue, part), tensor);
   };
   Tensor tensor = frame.get(result);
-  auto type = dyn_cast<QuantizedType>(port.type);
+  auto type = dyn_cast<QuantizedType>(entryValue.type);
   if (!type)
     return write(0, tensor);
 

@@ -1,4 +1,4 @@
-#include "te/Transforms/Ports.h"
+#include "te/Transforms/EntryValues.h"
 
 #include "dialects/te/Ranks.h"
 #include "mlir/IR/Builders.h"
@@ -22,23 +22,24 @@ static DictionaryAttr with(NamedAttrList attrs, StringRef name, Attribute value)
   return attrs.getDictionary(value.getContext());
 }
 
-void te::pinPortNames(func::FuncOp entry) {
+void te::pinEntryValueNames(func::FuncOp entry) {
   SmallVector<DictionaryAttr> arguments, results;
   for (unsigned index : llvm::seq(entry.getNumArguments()))
     arguments.push_back(
-        with(entry.getArgAttrDict(index), kNameAttr, getArgumentPort(entry, index).name));
+        with(entry.getArgAttrDict(index), kNameAttr, getEntryArgument(entry, index).name));
   for (unsigned index : llvm::seq(entry.getNumResults()))
     results.push_back(
-        with(entry.getResultAttrDict(index), kNameAttr, getResultPort(entry, index).name));
+        with(entry.getResultAttrDict(index), kNameAttr, getEntryResult(entry, index).name));
   entry.setAllArgAttrs(arguments);
   entry.setAllResultAttrs(results);
 }
 
-bool te::hasPort(func::FuncOp entry, StringRef name) {
-  return llvm::any_of(llvm::seq(entry.getNumArguments()),
-                      [&](unsigned index) { return getArgumentPort(entry, index).name == name; }) ||
+bool te::hasEntryValue(func::FuncOp entry, StringRef name) {
+  return llvm::any_of(
+             llvm::seq(entry.getNumArguments()),
+             [&](unsigned index) { return getEntryArgument(entry, index).name == name; }) ||
          llvm::any_of(llvm::seq(entry.getNumResults()),
-                      [&](unsigned index) { return getResultPort(entry, index).name == name; });
+                      [&](unsigned index) { return getEntryResult(entry, index).name == name; });
 }
 
 BlockArgument te::addArgument(func::FuncOp entry, Type type, DictionaryAttr attrs) {
@@ -47,31 +48,31 @@ BlockArgument te::addArgument(func::FuncOp entry, Type type, DictionaryAttr attr
 }
 
 BlockArgument te::addArgument(func::FuncOp entry, Type type, const Twine &name, Role role) {
-  return NewPorts(entry).addArgument(type, name, role);
+  return NewEntryValues(entry).addArgument(type, name, role);
 }
 
 void te::addResult(func::FuncOp entry, Value value, const Twine &name, Role role) {
-  NewPorts(entry).addResult(value, name, role);
+  NewEntryValues(entry).addResult(value, name, role);
 }
 
-NewPorts::NewPorts(func::FuncOp entry) : entry(entry) {
+NewEntryValues::NewEntryValues(func::FuncOp entry) : entry(entry) {
   entry.getAllArgAttrs(arguments);
   entry.getAllResultAttrs(results);
 }
 
-NewPorts::~NewPorts() {
+NewEntryValues::~NewEntryValues() {
   updateSignature(entry);
   entry.setAllArgAttrs(arguments);
   entry.setAllResultAttrs(results);
 }
 
-BlockArgument NewPorts::addArgument(Type type, const Twine &name, Role role) {
-  arguments.push_back(getPortAttrs(StringAttr::get(entry.getContext(), name), role));
+BlockArgument NewEntryValues::addArgument(Type type, const Twine &name, Role role) {
+  arguments.push_back(getEntryValueAttrs(StringAttr::get(entry.getContext(), name), role));
   return entry.front().addArgument(type, entry.getLoc());
 }
 
-void NewPorts::addResult(Value value, const Twine &name, Role role, Attribute sharding) {
-  DictionaryAttr attrs = getPortAttrs(StringAttr::get(entry.getContext(), name), role);
+void NewEntryValues::addResult(Value value, const Twine &name, Role role, Attribute sharding) {
+  DictionaryAttr attrs = getEntryValueAttrs(StringAttr::get(entry.getContext(), name), role);
   entry.front().getTerminator()->insertOperands(results.size(), value);
   results.push_back(sharding ? with(attrs, kShardingAttr, sharding) : attrs);
 }
@@ -86,7 +87,7 @@ void te::eraseArguments(func::FuncOp entry, function_ref<bool(BlockArgument)> sh
 void te::eraseSavedResults(func::FuncOp entry) {
   BitVector erased;
   for (unsigned index : llvm::seq(entry.getNumResults()))
-    erased.push_back(getResultPort(entry, index).role == Role::Saved);
+    erased.push_back(getEntryResult(entry, index).role == Role::Saved);
   entry.front().getTerminator()->eraseOperands(erased);
   expectSuccess(entry.eraseResults(erased));
 }
