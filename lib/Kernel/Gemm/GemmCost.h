@@ -20,7 +20,8 @@ double estimateCycles(KernelOp tiled, const ProgramDims &dims);
 bool beatsLibrary(KernelOp alone, const ProgramDims &dims);
 
 /// Whether it is one short wave of tiles. Beside other work that is as fast as cuBLASLt, however
-/// many multiprocessors it leaves, and takes the host less than half as long to launch.
+/// many multiprocessors it leaves, and takes the host less than half as long to launch. Generating
+/// such weight gradients made gpt2-block 1% faster under `delayed`.
 bool suitsSideStream(KernelOp alone, const ProgramDims &dims);
 
 /// Whether a tiled kernel is faster than its `epilogue` after the better of `alone` and cuBLASLt.

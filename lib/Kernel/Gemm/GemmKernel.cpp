@@ -170,7 +170,9 @@ static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dim
     *operand = read(built, view.source).front();
   }
 
-  auto anyTiling = TilingAttr::get(builder.getContext(), 128, 2, 1, 128, 64, 168);
+  auto anyTiling =
+      TilingAttr::get(builder.getContext(), /*columns=*/128, /*stages=*/2, /*cluster=*/1,
+                      /*raster_group=*/128, /*threads=*/64, /*registers=*/168);
   DenseI64ArrayAttr groupStrides;
   if (gemm.grouping == Grouping::Rows)
     groupStrides = builder.getDenseI64ArrayAttr({b.groupStride, b.scaleGroupStride});

@@ -7,6 +7,11 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
+/// Clusters of two made the Llama blocks 3% faster than none under `delayed`, and no faster under
+/// `block`. Clusters of four fit only 120 of an H200's 132 multiprocessors.
+static constexpr int64_t kDefaultCluster = 2;
+static constexpr int64_t kDefaultRasterGroup = 2048, kMostStages = 6;
+
 /// The registers that the math warps need, and those that are then left for the epilogue.
 static std::pair<int64_t, int64_t> shareRegisters(MainloopOp gemm, int64_t columns,
                                                   int64_t threads) {
@@ -77,11 +82,11 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
     if (failed(scheduleKernel(kernel, dims, target, sized, /*folds=*/false)))
       return false;
     llvm::for_each(tilePrograms, roundTileRowsUp);
-    for (int64_t stages = choice.stages.value_or(6);
+    for (int64_t stages = choice.stages.value_or(kMostStages);
          stages >= choice.stages.value_or(columns == 128 ? 4 : 3); --stages) {
-      gemm.setTilingAttr(TilingAttr::get(kernel.getContext(), columns, stages,
-                                         choice.cluster.value_or(2),
-                                         choice.rasterGroup.value_or(2048), threads, math));
+      gemm.setTilingAttr(TilingAttr::get(
+          kernel.getContext(), columns, stages, choice.cluster.value_or(kDefaultCluster),
+          choice.rasterGroup.value_or(kDefaultRasterGroup), threads, math));
       if (gemm.getSharedBytes() <= target.sharedBytes)
         return llvm::all_of(tilePrograms, [&](TileProgramOp tileProgram) {
           return tileProgram.getOps<AccumulatorOp>().empty() ||

@@ -1,3 +1,6 @@
+// The shares below are of a copy's 4.23 TB/s on an H200, for the kernels of `make bench` that move
+// over 100 MB; see docs/performance.md. Tuning the schedules and GEMMs of a Llama block gains 0.4%.
+
 #include "DefaultSchedules.h"
 
 #include "ScheduleConstraints.h"
@@ -45,8 +48,15 @@ struct Traits : ScheduleConstraints {
 } // namespace
 
 /// More vectors for each thread make a row's sums cheaper, as long as the registers hold them.
+/// A norm with its cast reaches 72 to 75% under `delayed`.
 static Choice chooseForLongRows(const Traits &traits) {
-  Choice choice{256, traits.segment, traits.isTall ? 32 : 16, 1, 2, 3, 128};
+  Choice choice{.threads = 256,
+                .width = traits.segment,
+                .tileRows = traits.isTall ? 32 : 16,
+                .rowsPerThread = 1,
+                .vectors = 2,
+                .prefetch = 3,
+                .registers = 128};
   if (traits.segment <= 1024)
     choice.vectors = 1;
   // The tile then takes a multiprocessor's whole shared memory, so one CTA needs all its threads.
@@ -60,14 +70,32 @@ static Choice chooseForLongRows(const Traits &traits) {
 }
 
 /// A thread holds both of each pair, in as many heads as it can: they share sines and cosines.
+/// The block-scaled casts after RoPE's gradient reach 74 to 77%.
 static Choice chooseForPairs(const Traits &traits, std::optional<int64_t> width) {
   int64_t vectors = traits.stores ? 4 : 8;
-  Choice choice{
-      256, std::clamp<int64_t>(vectors * traits.pairDistance, 128, 512), 64, 1, vectors, 2, 80};
+  Choice choice{.threads = 256,
+                .width = std::clamp<int64_t>(vectors * traits.pairDistance, 128, 512),
+                .tileRows = 64,
+                .rowsPerThread = 1,
+                .vectors = vectors,
+                .prefetch = 2,
+                .registers = 80};
   if (traits.transposedBodies)
-    choice = {256, 128, 128, 1, vectors, 1, 64};
+    choice = {.threads = 256,
+              .width = 128,
+              .tileRows = 128,
+              .rowsPerThread = 1,
+              .vectors = vectors,
+              .prefetch = 1,
+              .registers = 64};
   else if (!traits.stores)
-    choice = {256, choice.width, 32, 1, vectors, 0, 128};
+    choice = {.threads = 256,
+              .width = choice.width,
+              .tileRows = 32,
+              .rowsPerThread = 1,
+              .vectors = vectors,
+              .prefetch = 0,
+              .registers = 128};
   else if (traits.transposedStores)
     choice.threads = 128;
   choice.vectors =
@@ -80,26 +108,86 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
     return chooseForLongRows(traits);
   if (traits.pairDistance >= kVector && !traits.sumsSegments)
     return chooseForPairs(traits, width);
-  // The more rows of a block a thread holds, the fewer threads work out its scale.
+  // The more rows of a block a thread holds, the fewer threads work out its scale. Grouped
+  // requantization reaches 82 to 84%, and 86 to 87% if it also stores the BF16 values.
   if (traits.blocksDownColumns && traits.loadedBits <= 16)
-    return {128, 256, 128, 8, 1, 2, traits.loadedBits > 8 ? 128 : 96};
+    return {.threads = 128,
+            .width = 256,
+            .tileRows = 128,
+            .rowsPerThread = 8,
+            .vectors = 1,
+            .prefetch = 2,
+            .registers = traits.loadedBits > 8 ? 128 : 96};
+  // After a wider producer, that many rows spilled.
+  if (traits.blocksDownColumns && traits.loadedBits <= 32)
+    return {.threads = 128,
+            .width = 128,
+            .tileRows = 128,
+            .rowsPerThread = 4,
+            .vectors = 1,
+            .prefetch = 2,
+            .registers = 128};
   if (traits.blocksDownColumns)
-    return traits.loadedBits <= 32 ? Choice{128, 128, 128, 4, 1, 2, 128}
-                                   : Choice{128, 64, 128, 2, 1, 2, 128};
+    return {.threads = 128,
+            .width = 64,
+            .tileRows = 128,
+            .rowsPerThread = 2,
+            .vectors = 1,
+            .prefetch = 2,
+            .registers = 128};
   if (traits.blockRows > 16)
-    return {256, 128, 128, 8, 1, 0, 128};
-  // A gather waits for its sources before each load, so it asks for the whole tile at once.
+    return {.threads = 256,
+            .width = 128,
+            .tileRows = 128,
+            .rowsPerThread = 8,
+            .vectors = 1,
+            .prefetch = 0,
+            .registers = 128};
+  // A gather waits for its sources before each load, so it asks for the whole tile at once. The
+  // slowest kernels that gather tokens reach 55 to 70%.
   if (traits.blockColumns == 128 && traits.loadedBits <= 16 && traits.gathers)
-    return {256, 128, 128, 4, 2, 0, 64};
-  // A block's scale costs the same however many of its elements a thread holds.
+    return {.threads = 256,
+            .width = 128,
+            .tileRows = 128,
+            .rowsPerThread = 4,
+            .vectors = 2,
+            .prefetch = 0,
+            .registers = 64};
+  // A block's scale costs the same however many of its elements a thread holds. The kernels of
+  // `block` reach 74 to 100%.
   if (traits.blockColumns == 128 && traits.loadedBits <= 16)
-    return {256, 128, 128, 2, 2, 1, 80};
+    return {.threads = 256,
+            .width = 128,
+            .tileRows = 128,
+            .rowsPerThread = 2,
+            .vectors = 2,
+            .prefetch = 1,
+            .registers = 80};
   if (traits.blockColumns == 128)
-    return {256, 128, 128, 1, 2, 2, 80};
+    return {.threads = 256,
+            .width = 128,
+            .tileRows = 128,
+            .rowsPerThread = 1,
+            .vectors = 2,
+            .prefetch = 2,
+            .registers = 80};
+  // The kernels of `delayed` reach 72 to 96%, and those of `current` 80 to 105%.
   int64_t rowsPerThread = traits.loadedBits <= 32 ? 2 : 1, registers = traits.segment ? 80 : 64;
   if (traits.isTall)
-    return {256, 128, 128, rowsPerThread, 1, traits.transposedBodies ? 1 : 2, registers};
-  return {256, 256, 64, rowsPerThread, 1, 2, registers};
+    return {.threads = 256,
+            .width = 128,
+            .tileRows = 128,
+            .rowsPerThread = rowsPerThread,
+            .vectors = 1,
+            .prefetch = traits.transposedBodies ? 1 : 2,
+            .registers = registers};
+  return {.threads = 256,
+          .width = 256,
+          .tileRows = 64,
+          .rowsPerThread = rowsPerThread,
+          .vectors = 1,
+          .prefetch = 2,
+          .registers = registers};
 }
 
 Preferences kernel::completePreferences(TileProgramOp tileProgram, Preferences given) {
