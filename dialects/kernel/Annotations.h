@@ -13,7 +13,7 @@ constexpr llvm::StringLiteral kTuningConfigAttr = "te_kernel.tuning_config";
 /// what each runs.
 constexpr llvm::StringLiteral kTuningKeysAttr = "te_kernel.tuning_keys";
 /// On a GEMM that is left to cuBLASLt: its label, if that has a number.
-constexpr llvm::StringLiteral kLabelAttr = "te_kernel.label";
+constexpr llvm::StringLiteral kGemmLabelAttr = "te_kernel.label";
 /// On a GEMM that is left to cuBLASLt: the name of its algorithm.
 constexpr llvm::StringLiteral kAlgorithmAttr = "te_kernel.algorithm";
 /// On a grouped GEMM: why te-generate-gemms left it.

@@ -17,6 +17,7 @@ def Kernel_Dialect : Dialect {
     This dialect is the compiler's own, and may change in any release, as may the attributes with its
     prefix through which the passes leave notes for one another.
   }];
+  let dependentDialects = ["::mlir::te::TEDialect"];
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
 }
@@ -44,7 +45,17 @@ def Kernel_Function : I32Enum<"Function", "elementwise function", [
     I32EnumCase<"RoundAtRandom", 18, "round_at_random">,
     I32EnumCase<"InvertPowerOfTwo", 19, "invert_power_of_two">,
     I32EnumCase<"DelayedScale", 20, "delayed_scale">,
-    I32EnumCase<"NanForInfinity", 21, "nan_for_infinity">]> {
+    I32EnumCase<"NanForInfinity", 21, "nan_for_infinity">,
+    I32EnumCase<"Neg", 22, "neg">, I32EnumCase<"Minimum", 23, "minimum">,
+    I32EnumCase<"Maximum", 24, "maximum">, I32EnumCase<"Sqrt", 25, "sqrt">,
+    I32EnumCase<"Log", 26, "log">, I32EnumCase<"Log1p", 27, "log1p">, I32EnumCase<"Pow", 28, "pow">,
+    I32EnumCase<"QuickDiv", 29, "quick_div">, I32EnumCase<"QuickTanh", 30, "quick_tanh">,
+    I32EnumCase<"Select", 31, "select">, I32EnumCase<"AddI", 32, "add_i32">,
+    I32EnumCase<"SubI", 33, "sub_i32">, I32EnumCase<"MulI", 34, "mul_i32">,
+    I32EnumCase<"MinI", 35, "min_i32">, I32EnumCase<"MaxI", 36, "max_i32">,
+    I32EnumCase<"And", 37, "and_bits">, I32EnumCase<"Or", 38, "or_bits">,
+    I32EnumCase<"Xor", 39, "xor_bits">, I32EnumCase<"FromI32", 40, "from_i32">,
+    I32EnumCase<"FromU32", 41, "from_u32">]> {
   let cppNamespace = "::mlir::te::kernel";
 }
 def Kernel_FunctionAttr : EnumAttr<Kernel_Dialect, Kernel_Function, "function">;
@@ -55,6 +66,22 @@ def Kernel_Order : I32Enum<"Order", "order of an array with one entry for each b
     I32EnumCase<"SwizzledTransposed", 2, "swizzled_transposed">]> {
   let cppNamespace = "::mlir::te::kernel";
 }
+
+// Each is the enumerator of that name in the device library's problem.cuh.
+def Kernel_Scaling : I32Enum<"Scaling", "the scales of a product's operands", [
+    I32EnumCase<"None", 0, "none">, I32EnumCase<"Tensor", 1, "tensor">,
+    I32EnumCase<"RowsByBlocks", 2, "rows_by_blocks">,
+    I32EnumCase<"RowsByRows", 3, "rows_by_rows">]> {
+  let cppNamespace = "::mlir::te::kernel";
+}
+def Kernel_ScalingAttr : EnumAttr<Kernel_Dialect, Kernel_Scaling, "scaling">;
+
+def Kernel_Grouping : I32Enum<"Grouping", "the dimension of a product that groups divide", [
+    I32EnumCase<"None", 0, "none">, I32EnumCase<"Rows", 1, "rows">,
+    I32EnumCase<"K", 2, "k">]> {
+  let cppNamespace = "::mlir::te::kernel";
+}
+def Kernel_GroupingAttr : EnumAttr<Kernel_Dialect, Kernel_Grouping, "grouping">;
 
 def Kernel_ScaleArrayAttr : AttrDef<Kernel_Dialect, "ScaleArray"> {
   let mnemonic = "scale_array";
@@ -75,6 +102,17 @@ def Kernel_ScaleArrayAttr : AttrDef<Kernel_Dialect, "ScaleArray"> {
     /// The same array, as seen from the transposed tensor.
     ScaleArrayAttr transpose() const;
   }];
+}
+
+def Kernel_ColumnMapAttr : AttrDef<Kernel_Dialect, "ColumnMap"> {
+  let mnemonic = "column_map";
+  let summary = "Which column of a narrower value each column of a tile program reads";
+  let description = [{
+    Column `c` reads column `(first + c) / repeat`, modulo `period` unless that is 0.
+  }];
+  let parameters = (ins "int64_t":$first, "int64_t":$repeat, "int64_t":$period);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
 }
 
 def Kernel_GatherAttr : AttrDef<Kernel_Dialect, "Gather"> {
@@ -111,6 +149,9 @@ def Kernel_IndexBuffer
 def Kernel_TileType : TypeDef<Kernel_Dialect, "Tile"> {
   let mnemonic = "tile";
   let summary = "An FP32 value at each row and column of a tile program";
+  let description = [{
+    An integer is held as its 32 bits, and a boolean as the integer 0 or 1.
+  }];
   let parameters = (ins EnumParameter<Kernel_Variation>:$variation);
   let assemblyFormat = "`<` $variation `>`";
   let extraClassDeclaration = [{
@@ -132,18 +173,27 @@ def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
     `rows_per_thread` rows at a time and steps down the tile, loading `prefetch` steps ahead: one
     into registers, more into shared memory. `occupancy` CTAs are to fit on a multiprocessor, which
     limits their registers. With `reversed`, the last rows go first.
+
+    With more than one of `chunks`, the threads hold only that part of a segment at a time. They loop
+    over the chunks once for each reduction that needs the one before it, and load them again.
   }];
   let parameters = (ins "int64_t":$tile_rows, "int64_t":$segment_columns,
                         "int64_t":$segments_per_cta, "int64_t":$threads_per_row,
                         "int64_t":$row_teams, "int64_t":$rows_per_thread, "int64_t":$prefetch,
-                        "int64_t":$occupancy, DefaultValuedParameter<"bool", "false">:$reversed);
+                        "int64_t":$occupancy, DefaultValuedParameter<"bool", "false">:$reversed,
+                        DefaultValuedParameter<"int64_t", "1">:$chunks);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     static constexpr int64_t kVectorColumns = 8;
     int64_t getThreads() const { return getThreadsPerRow() * getSegmentsPerCta() * getRowTeams(); }
     int64_t getVectors() const {
-      return llvm::divideCeil(getSegmentColumns(), getThreadsPerRow() * kVectorColumns);
+      return llvm::divideCeil(getSegmentColumns(), getChunks() * getThreadsPerRow() * kVectorColumns);
+    }
+    ScheduleAttr withResources(int64_t prefetch, int64_t occupancy) const {
+      return get(getContext(), getTileRows(), getSegmentColumns(), getSegmentsPerCta(),
+                 getThreadsPerRow(), getRowTeams(), getRowsPerThread(), prefetch, occupancy,
+                 getReversed(), getChunks());
     }
     int64_t getStepRows() const { return getRowTeams() * getRowsPerThread(); }
     /// The columns that a CTA's threads hold, used or not.

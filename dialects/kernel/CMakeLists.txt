@@ -1,7 +1,8 @@
+# The ops also see the enumerations of te, which are generated there.
+te_tablegen(TeKernelEnumsGen Base.td Enums.h.inc -gen-enum-decls Enums.cpp.inc -gen-enum-defs)
 te_tablegen(TeKernelOpsGen Ops.td
   Dialect.h.inc "-gen-dialect-decls -dialect=te_kernel"
   Dialect.cpp.inc "-gen-dialect-defs -dialect=te_kernel"
-  Enums.h.inc -gen-enum-decls Enums.cpp.inc -gen-enum-defs
   Attributes.h.inc "-gen-attrdef-decls -attrdefs-dialect=te_kernel"
   Attributes.cpp.inc "-gen-attrdef-defs -attrdefs-dialect=te_kernel"
   Types.h.inc "-gen-typedef-decls -typedefs-dialect=te_kernel"
@@ -11,4 +12,4 @@ te_tablegen(TeKernelOpsGen Ops.td
 te_library(TeKernelDialect
   SOURCES Dialect.cpp Groups.cpp Mainloop.cpp Resources.cpp ResultTypes.cpp Verifiers.cpp
   LINK TeDialect MLIRInferTypeOpInterface
-  DEPENDS TeKernelOpsGen)
+  DEPENDS TeKernelEnumsGen TeKernelOpsGen)

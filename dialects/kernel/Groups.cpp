@@ -38,7 +38,7 @@ bool kernel::isGrouped(Operation *primitive) {
 
 int64_t kernel::getGroupStride(Operation *primitive) {
   return TypeSwitch<Operation *, int64_t>(primitive)
-      .Case<LoadOp, StoreScalarOp, AtomicAmaxOp, RehearseOp, SumColumnsOp>(
+      .Case<LoadOp, StoreScalarOp, AtomicAmaxOp, RehearseOp, ColumnReduceOp>(
           [](auto op) { return int64_t(op.getGroupStride()); })
       .Default(int64_t(0));
 }
@@ -51,7 +51,7 @@ static bool needsAlignedRowTiles(Operation *primitive) {
       .Case([](LoadOp load) { return load.getColumnStride() > 1; })
       .Case([](StoreOp store) { return store.getTransposed(); })
       .Case<LoadScalesOp, StoreScalesOp>([](auto op) { return op.getScaleArray().getRows() > 1; })
-      .Case<SumColumnsOp, StoreScalarOp>([](auto) { return true; })
+      .Case<ColumnReduceOp, StoreScalarOp>([](auto) { return true; })
       .Default(false);
 }
 
@@ -69,7 +69,7 @@ static LogicalResult verifyPrimitive(TileProgramOp tileProgram, Operation *op) {
   if (!followsGroups && tileProgram.getGroups() && needsAlignedRowTiles(op))
     return op->emitOpError(
         "must be `grouped`, or have a `group_stride`, in a tile program with groups");
-  if (followsGroups && isa<SumColumnsOp>(op) && !tileProgram.getTable())
+  if (followsGroups && isa<ColumnReduceOp>(op) && !tileProgram.getTable())
     return op->emitOpError("sums groups, which needs a table");
   return success();
 }

@@ -3,22 +3,6 @@
 
 include "dialects/kernel/Primitives.td"
 
-// Each is the enumerator of that name in the device library's problem.cuh.
-def Kernel_Scaling : I32Enum<"Scaling", "the scales of a product's operands", [
-    I32EnumCase<"None", 0, "none">, I32EnumCase<"Tensor", 1, "tensor">,
-    I32EnumCase<"RowsByBlocks", 2, "rows_by_blocks">,
-    I32EnumCase<"RowsByRows", 3, "rows_by_rows">]> {
-  let cppNamespace = "::mlir::te::kernel";
-}
-def Kernel_ScalingAttr : EnumAttr<Kernel_Dialect, Kernel_Scaling, "scaling">;
-
-def Kernel_Grouping : I32Enum<"Grouping", "the dimension of a product that groups divide", [
-    I32EnumCase<"None", 0, "none">, I32EnumCase<"Rows", 1, "rows">,
-    I32EnumCase<"K", 2, "k">]> {
-  let cppNamespace = "::mlir::te::kernel";
-}
-def Kernel_GroupingAttr : EnumAttr<Kernel_Dialect, Kernel_Grouping, "grouping">;
-
 def Kernel_TilingAttr : AttrDef<Kernel_Dialect, "Tiling"> {
   let mnemonic = "tiling";
   let summary = "How a generated GEMM is shared out";

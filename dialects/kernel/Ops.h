@@ -51,8 +51,14 @@ bool canRunInGroups(TileProgramOp tileProgram);
 /// C5 and C6 of te_kernel.tile_program.
 LogicalResult verifyGroups(TileProgramOp tileProgram);
 
+/// Whether a primitive works if threads hold only a chunk of each segment at a time.
+bool canRunInChunks(Operation *primitive);
+
+/// For each primitive of a tile program, the longest chain of row reductions that it waits for.
+DenseMap<Operation *, int64_t> getReductionDepths(TileProgramOp tileProgram);
+
 /// How a load reaches registers; each is a function or reader of the device library.
-enum class LoadMethod : uint8_t { Once, Direct, Async, Transposed };
+enum class LoadMethod : uint8_t { Once, Mapped, Direct, Async, Transposed };
 LoadMethod getLoadMethod(LoadOp load);
 
 /// The shared memory that one scheduled primitive needs, apart from any in its body: a multiple of

@@ -46,8 +46,8 @@ def Kernel_TileProgramOp : Kernel_Op<"tile_program",
      HasParent<"KernelOp">]> {
   let summary = "A fused computation over a matrix, one tile for each CTA";
   let description = [{
-    `segment` divides each row into equal parts, within which `row_sum`, `rotate_half` and periodic
-    loads work.
+    `segment` divides each row into equal parts, within which `row_reduce`, `rotate_half` and
+    `store_per_row` work.
 
     With `groups`, the rows are cut into that many groups: equal ones, or those of a `table`. Each
     group is cut into tiles of 128 rows, and no CTA takes rows of two tiles. A `grouped` primitive
@@ -68,6 +68,7 @@ def Kernel_TileProgramOp : Kernel_Op<"tile_program",
     (C6) Only a tile program with `groups` has primitives that are `grouped` or have a
     `group_stride`. There, whatever works on several rows of memory at once must be such, and sums
     need a `table`.
+    (C7) With `chunks`, it has no groups, and only loads, computes, reduces rows and stores.
   }];
   let arguments = (ins AffineMapAttr:$rows, ConfinedAttr<I64Attr, [IntPositive]>:$columns,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$segment,

@@ -2,13 +2,15 @@
 #define TE_KERNEL_PRIMITIVES_TD
 
 include "dialects/kernel/Base.td"
+include "dialects/te/Attributes.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
 class Kernel_Primitive<string mnemonic, list<Trait> traits = []>
     : Kernel_Op<mnemonic, !listconcat([ParentOneOf<["TileProgramOp", "TransposedOp"]>], traits)>;
 
-// Loads count as pure because no kernel loads an element that it writes, but in a rehearsal.
+// Loads count as pure because no kernel loads an element after it has written it, but in a
+// rehearsal.
 class Kernel_Value<string mnemonic>
     : Kernel_Primitive<mnemonic, [Pure, InferTypeOpAdaptor]> {
   let results = (outs Kernel_TileType:$result);
@@ -18,21 +20,37 @@ defvar Kernel_Count = ConfinedAttr<I64Attr, [IntNonNegative]>;
 defvar Kernel_GroupStride = DefaultValuedAttr<Kernel_Count, "0">;
 defvar Kernel_Written = Arg<Kernel_BufferType, "", [MemWrite]>;
 
-def Kernel_ConstantOp : Kernel_Value<"constant"> {
+def Kernel_SplatOp : Kernel_Value<"splat"> {
   let summary = "The same number everywhere";
-  let arguments = (ins F32Attr:$value);
+  let arguments = (ins AnyAttrOf<[F32Attr, I32Attr]>:$value);
   let assemblyFormat = "$value attr-dict";
 }
 
 def Kernel_TableOp : Kernel_Value<"table"> {
-  let summary = "A number for each column of a segment";
+  let summary = "A number for each column";
   let description = [{
-    Fewer values repeat.
-
-    (C1) Their number is that of the segment's columns, or a multiple of 8 that divides it.
+    (C1) The period of `column_map` is the number of values.
   }];
-  let arguments = (ins DenseF32ArrayAttr:$values);
-  let assemblyFormat = "$values attr-dict";
+  let arguments = (ins DenseF32ArrayAttr:$values, Kernel_ColumnMapAttr:$column_map);
+  let assemblyFormat = "$values $column_map attr-dict";
+  let hasVerifier = 1;
+}
+
+def Kernel_ColumnIndexOp : Kernel_Value<"column_index"> {
+  let summary = "The column that a map gives for each column, as an integer";
+  let arguments = (ins Kernel_ColumnMapAttr:$column_map);
+  let assemblyFormat = "$column_map attr-dict";
+}
+
+def Kernel_RowIndexOp : Kernel_Value<"row_index"> {
+  let summary = "Each row's index along one dimension, as an integer";
+  let description = [{
+    With `sizes` `(a, b)`, it is `(first + r) / a % b` for row `r`.
+
+    (C1) `sizes` has two results.
+  }];
+  let arguments = (ins Kernel_Count:$first, AffineMapAttr:$sizes);
+  let assemblyFormat = "`from` $first $sizes attr-dict";
   let hasVerifier = 1;
 }
 
@@ -40,34 +58,47 @@ def Kernel_LoadOp : Kernel_Value<"load"> {
   let summary = "Reads a matrix and widens it";
   let description = [{
     Element `(r, c)` is at `offset + r * row_stride + c * column_stride`; a stride of 0 repeats.
-    A `periodic` load counts `c` from the start of each segment. With `sources`, `r` is the row that
-    `gather` picks.
+    With a `column_map`, `c` is the column that it gives. With `sources`, `r` is the row that `gather`
+    picks.
 
-    (C1) `sources` are 32-bit integers, and come with `gather` and a `row_stride`. Such a load is
-    neither `periodic` nor `grouped`.
+    (C1) `sources` are 32-bit integers, and come with `gather` and a `row_stride`. Such a load has no
+    `column_map` and is not `grouped`.
     (C2) Only what is the same in every row has a `group_stride`.
+    (C3) A `column_map` needs a `column_stride` of 1.
   }];
   let arguments = (ins Kernel_BufferType:$buffer, Kernel_Count:$offset, Kernel_Count:$row_stride,
-                       Kernel_Count:$column_stride, UnitAttr:$periodic, UnitAttr:$grouped,
-                       Kernel_GroupStride:$group_stride, Optional<Kernel_IndexBuffer>:$sources,
-                       OptionalAttr<Kernel_GatherAttr>:$gather);
+                       Kernel_Count:$column_stride, OptionalAttr<Kernel_ColumnMapAttr>:$column_map,
+                       UnitAttr:$grouped, Kernel_GroupStride:$group_stride,
+                       Optional<Kernel_IndexBuffer>:$sources, OptionalAttr<Kernel_GatherAttr>:$gather);
   let builders = [
     OpBuilder<(ins "Value":$buffer, "uint64_t":$offset, "uint64_t":$rowStride,
-                   "uint64_t":$columnStride, CArg<"bool", "false">:$periodic), [{
-      build($_builder, $_state, buffer, offset, rowStride, columnStride, periodic, false, 0, {}, {});
+                   "uint64_t":$columnStride, CArg<"ColumnMapAttr", "{}">:$columnMap), [{
+      build($_builder, $_state, buffer, offset, rowStride, columnStride, columnMap, false, 0, {}, {});
     }]>
   ];
   let assemblyFormat = [{
-    $buffer `at` $offset `strides` $row_stride `,` $column_stride (`periodic` $periodic^)?
+    $buffer `at` $offset `strides` $row_stride `,` $column_stride (`columns` $column_map^)?
     (`gather` $sources^ $gather)? attr-dict `:` qualified(type($buffer))
   }];
   let hasVerifier = 1;
 }
 
+def Kernel_CompareOp : Kernel_Value<"compare"> {
+  let summary = "Compares two tiles, and gives booleans";
+  let description = [{
+    `as` says how the bits are read. Each flag names an outcome for which the result is true.
+  }];
+  let arguments = (ins Kernel_TileType:$lhs, Kernel_TileType:$rhs,
+                       TypeAttrOf<AnyTypeOf<[F32, SI32, UI32]>>:$as, UnitAttr:$less,
+                       UnitAttr:$equal, UnitAttr:$greater, UnitAttr:$unordered);
+  let assemblyFormat = "$lhs `,` $rhs `as` $as attr-dict `:` type(operands)";
+}
+
 def Kernel_ComputeOp : Kernel_Value<"compute"> {
   let summary = "An elementwise function";
   let description = [{
-    `min` and `max` skip NaNs. `if_greater a, b, x, y` is `x` where `a > b` and `y` elsewhere.
+    `min` and `max` skip NaNs, and `minimum` and `maximum` keep them.
+    `if_greater a, b, x, y` is `x` where `a > b` and `y` elsewhere.
     `power_of_two_quotient` and `ceil_to_power_of_two` round down and up to an E8M0 value, which is
     what `invert_power_of_two` takes. `round_at_random x, bits` gives an E2M1 value, as
     `te.block_quantize` defines it. `delayed_scale scale, newest, amax, limit` is `te.read_scale`.
@@ -88,18 +119,18 @@ def Kernel_RoundOp : Kernel_Primitive<"round", [Pure, SameOperandsAndResultType]
   let assemblyFormat = "$input `to` $format attr-dict `:` type($input)";
 }
 
-def Kernel_RowSumOp : Kernel_Primitive<"row_sum", [Pure, InferTypeOpAdaptor]> {
-  let summary = "Sums each segment";
+def Kernel_RowReduceOp : Kernel_Primitive<"row_reduce", [Pure, InferTypeOpAdaptor]> {
+  let summary = "The sum or the maximum of each segment";
   let description = [{
-    Sums that are taken together share one exchange between threads. A `per_row` result is one
+    Inputs that are reduced together share one exchange between threads. A `per_row` result is one
     value for each segment of each row.
   }];
-  let arguments = (ins Variadic<Kernel_TileType>:$inputs);
-  let results = (outs Variadic<Kernel_TileType>:$sums);
-  let assemblyFormat = "$inputs attr-dict `:` type($inputs)";
+  let arguments = (ins TE_ReductionAttr:$kind, Variadic<Kernel_TileType>:$inputs);
+  let results = (outs Variadic<Kernel_TileType>:$outputs);
+  let assemblyFormat = "$kind $inputs attr-dict `:` type($inputs)";
 }
 
-def Kernel_RotateHalfOp : Kernel_Value<"rotate_half"> {
+def Kernel_TileRotateHalfOp : Kernel_Value<"rotate_half"> {
   let summary = "Turns pairs of columns by a right angle";
   let description = [{
     The first `span` columns of each segment form groups of `2 * distance`, whose halves `[u | v]`
@@ -211,6 +242,19 @@ def Kernel_StoreOp : Kernel_Primitive<"store"> {
   let hasVerifier = 1;
 }
 
+def Kernel_StorePerRowOp : Kernel_Primitive<"store_per_row"> {
+  let summary = "Writes the value at the first column of each segment";
+  let description = [{
+    That of segment `s` of row `r` goes to `offset + r * pitch + s`.
+  }];
+  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
+                       Kernel_Count:$pitch);
+  let assemblyFormat = [{
+    $value `,` $buffer `at` $offset `pitch` $pitch attr-dict `:` type($value) `,`
+    qualified(type($buffer))
+  }];
+}
+
 def Kernel_StoreScalarOp : Kernel_Primitive<"store_scalar"> {
   let summary = "Writes a uniform value once, or once for each group";
   let description = [{
@@ -266,18 +310,25 @@ def Kernel_CountOp : Kernel_Primitive<"count"> {
   }];
 }
 
-def Kernel_SumColumnsOp : Kernel_Primitive<"sum_columns"> {
-  let summary = "Writes the sum of each column";
+def Kernel_ColumnReduceOp : Kernel_Primitive<"column_reduce"> {
+  let summary = "Writes the sum or the maximum of each column";
   let description = [{
-    Column `c` is added into element `offset + c % period`. A `partial` sum instead writes a row of
-    sums for each row tile, which a later kernel adds up in a fixed order.
+    Column `c` goes into element `offset + c % period`. A `partial` reduction instead writes a row
+    for each row tile, which a later kernel folds in a fixed order. If it is a total, with a period
+    of 1 and no groups, it writes one number for each CTA.
+
+    (C1) Only a sum has a `group_stride`.
   }];
-  let arguments = (ins Kernel_TileType:$value, Kernel_Written:$buffer, Kernel_Count:$offset,
-                       ConfinedAttr<I64Attr, [IntPositive]>:$period, UnitAttr:$partial,
-                       Kernel_GroupStride:$group_stride);
+  let arguments = (ins Kernel_TileType:$value, TE_ReductionAttr:$kind, Kernel_Written:$buffer,
+                       Kernel_Count:$offset, ConfinedAttr<I64Attr, [IntPositive]>:$period,
+                       UnitAttr:$partial, Kernel_GroupStride:$group_stride);
   let assemblyFormat = [{
-    $value `,` $buffer `at` $offset `period` $period (`partial` $partial^)? attr-dict `:`
+    $kind $value `,` $buffer `at` $offset `period` $period (`partial` $partial^)? attr-dict `:`
     type($value) `,` qualified(type($buffer))
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    bool isTotal() { return getPeriod() == 1 && getGroupStride() == 0; }
   }];
 }
 

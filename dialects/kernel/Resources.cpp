@@ -23,7 +23,30 @@ ScheduleAttr kernel::getSchedule(Operation *primitive) {
                            /*segment_columns=*/outer.getTileRows(), /*segments_per_cta=*/1,
                            kThreadsPerRow, outer.getThreads() / kThreadsPerRow, kRowsPerThread,
                            /*prefetch=*/0, outer.getOccupancy(),
-                           /*reversed=*/false);
+                           /*reversed=*/false, /*chunks=*/1);
+}
+
+bool kernel::canRunInChunks(Operation *primitive) {
+  if (isGrouped(primitive) || getGroupStride(primitive) != 0)
+    return false;
+  if (auto load = dyn_cast<LoadOp>(primitive))
+    return load.getColumnStride() <= 1;
+  if (auto store = dyn_cast<StoreOp>(primitive))
+    return !store.getTransposed() && !store.getPadded();
+  return isa<SplatOp, TableOp, ColumnIndexOp, RowIndexOp, RandomOp, CompareOp, ComputeOp, RoundOp,
+             RowReduceOp, StorePerRowOp>(primitive);
+}
+
+DenseMap<Operation *, int64_t> kernel::getReductionDepths(TileProgramOp tileProgram) {
+  DenseMap<Operation *, int64_t> depths;
+  for (Operation &op : *tileProgram.getBody()) {
+    int64_t depth = 0;
+    for (Value operand : op.getOperands())
+      if (Operation *producer = operand.getDefiningOp())
+        depth = std::max(depth, depths.at(producer) + isa<RowReduceOp>(producer));
+    depths[&op] = depth;
+  }
+  return depths;
 }
 
 bool TileProgramOp::hasAlignedVectors() {
@@ -34,10 +57,10 @@ bool TileProgramOp::hasAlignedVectors() {
 static Type getElement(TypedValue<BufferType> buffer) { return buffer.getType().getElementType(); }
 
 LoadMethod kernel::getLoadMethod(LoadOp load) {
+  if (load.getColumnMap())
+    return LoadMethod::Mapped;
   if (load.getRowStride() == 0)
     return LoadMethod::Once;
-  if (load.getPeriodic())
-    return LoadMethod::Direct;
   auto tileProgram = load->getParentOfType<TileProgramOp>();
   ScheduleAttr schedule = tileProgram.getScheduleAttr();
   unsigned bits = getElement(load.getBuffer()).getIntOrFloatBitWidth();
@@ -67,7 +90,7 @@ static int64_t getSharedBytes(LoadOp load, ScheduleAttr schedule) {
   }
 }
 
-static int64_t getSharedBytes(RotateHalfOp rotate, ScheduleAttr schedule) {
+static int64_t getSharedBytes(TileRotateHalfOp rotate, ScheduleAttr schedule) {
   auto segment = int64_t(*cast<TileProgramOp>(rotate->getParentOp()).getSegment());
   auto distance = int64_t(rotate.getDistance());
   int64_t turn = schedule.getThreadsPerRow() * kVector;
@@ -84,8 +107,8 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
   // Exchanges have two sets, used in turn, so that one barrier a step is enough.
   int64_t bytes =
       TypeSwitch<Operation *, int64_t>(primitive)
-          .Case<LoadOp, RotateHalfOp>([&](auto op) { return ::getSharedBytes(op, schedule); })
-          .Case([&](RowSumOp sum) {
+          .Case<LoadOp, TileRotateHalfOp>([&](auto op) { return ::getSharedBytes(op, schedule); })
+          .Case([&](RowReduceOp sum) {
             int64_t sums = sum.getNumOperands() * schedule.getRowsPerThread();
             return schedule.getThreadsPerRow() > kWarpSize ? 2 * warps * sums * kFloatBytes : 0;
           })
@@ -107,7 +130,9 @@ int64_t kernel::getSharedBytes(Operation *primitive) {
             return getPackedBytes(transposed.getFormat(), schedule.getTileRows() * slots) + skew;
           })
           .Case<AtomicAmaxOp, RehearseOp>([&](auto) { return warps * kFloatBytes; })
-          .Case([&](SumColumnsOp) {
+          .Case([&](ColumnReduceOp reduce) {
+            if (reduce.isTotal())
+              return warps * kFloatBytes;
             return schedule.getRowTeams() > 1 ? schedule.getRowTeams() * slots * kFloatBytes : 0;
           })
           .Default([](Operation *) { return 0; });
@@ -197,10 +222,7 @@ int64_t KernelOp::getOccupancy() {
 void KernelOp::setOccupancy(int64_t occupancy) {
   for (TileProgramOp tileProgram : getOps<TileProgramOp>()) {
     ScheduleAttr old = tileProgram.getScheduleAttr();
-    tileProgram.setScheduleAttr(
-        ScheduleAttr::get(getContext(), old.getTileRows(), old.getSegmentColumns(),
-                          old.getSegmentsPerCta(), old.getThreadsPerRow(), old.getRowTeams(),
-                          old.getRowsPerThread(), old.getPrefetch(), occupancy, old.getReversed()));
+    tileProgram.setScheduleAttr(old.withResources(old.getPrefetch(), occupancy));
   }
 }
 
@@ -228,21 +250,29 @@ int64_t KernelOp::getBytesMoved(const ProgramDims &dims) {
     tileProgram.walk([&](Operation *primitive) {
       TypeSwitch<Operation *>(primitive)
           .Case([&](LoadOp load) {
-            int64_t width = load.getPeriodic() ? int64_t(*tileProgram.getSegment()) : columns;
+            int64_t width = columns;
+            if (ColumnMapAttr map = load.getColumnMapAttr())
+              width = map.getPeriod() ? map.getPeriod() : columns / map.getRepeat();
             int64_t height = load.getRowStride() ? rows : 1;
             if (GatherAttr gather = load.getGatherAttr())
               height /= gather.getCopies();
             count(load.getBuffer(), height * (load.getColumnStride() ? width : 1));
           })
           .Case([&](StoreOp store) { count(store.getBuffer(), rows * columns); })
+          .Case([&](StorePerRowOp store) {
+            count(store.getBuffer(), rows * columns / int64_t(*tileProgram.getSegment()));
+          })
           .Case<LoadScalesOp, StoreScalesOp>([&](auto op) {
             count(op.getBuffer(),
                   rows * columns /
                       (op.getScaleArray().getRows() * op.getScaleArray().getColumns()));
           })
-          .Case([&](SumColumnsOp sum) {
+          .Case([&](ColumnReduceOp sum) {
             count(sum.getBuffer(),
-                  (sum.getPartial() ? dims.getBound(tileProgram.getNumRowTiles()) : 1) * columns);
+                  sum.isTotal()
+                      ? 1
+                      : (sum.getPartial() ? dims.getBound(tileProgram.getNumRowTiles()) : 1) *
+                            columns);
           });
     });
   }

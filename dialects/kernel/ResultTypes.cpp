@@ -14,14 +14,30 @@ static LogicalResult inferAs(SmallVectorImpl<Type> &types, MLIRContext *context,
 static bool variesByRow(Value tile) { return cast<TileType>(tile.getType()).variesByRow(); }
 static bool variesByColumn(Value tile) { return cast<TileType>(tile.getType()).variesByColumn(); }
 
-LogicalResult ConstantOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
-                                           SmallVectorImpl<Type> &types) {
+LogicalResult SplatOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
+                                        SmallVectorImpl<Type> &types) {
   return inferAs(types, context, false, false);
 }
 
 LogicalResult TableOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
                                         SmallVectorImpl<Type> &types) {
   return inferAs(types, context, false, true);
+}
+
+LogicalResult ColumnIndexOp::inferReturnTypes(MLIRContext *context, std::optional<Location>,
+                                              Adaptor, SmallVectorImpl<Type> &types) {
+  return inferAs(types, context, false, true);
+}
+
+LogicalResult RowIndexOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
+                                           SmallVectorImpl<Type> &types) {
+  return inferAs(types, context, true, false);
+}
+
+LogicalResult CompareOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor op,
+                                          SmallVectorImpl<Type> &types) {
+  return inferAs(types, context, llvm::any_of(op.getOperands(), variesByRow),
+                 llvm::any_of(op.getOperands(), variesByColumn));
 }
 
 LogicalResult LoadOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor op,
@@ -35,14 +51,14 @@ LogicalResult ComputeOp::inferReturnTypes(MLIRContext *context, std::optional<Lo
                  llvm::any_of(op.getInputs(), variesByColumn));
 }
 
-LogicalResult RowSumOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor op,
-                                         SmallVectorImpl<Type> &types) {
+LogicalResult RowReduceOp::inferReturnTypes(MLIRContext *context, std::optional<Location>,
+                                            Adaptor op, SmallVectorImpl<Type> &types) {
   types.append(op.getInputs().size(), TileType::get(context, Variation::PerRow));
   return success();
 }
 
-LogicalResult RotateHalfOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor,
-                                             SmallVectorImpl<Type> &types) {
+LogicalResult TileRotateHalfOp::inferReturnTypes(MLIRContext *context, std::optional<Location>,
+                                                 Adaptor, SmallVectorImpl<Type> &types) {
   return inferAs(types, context, true, true);
 }
 

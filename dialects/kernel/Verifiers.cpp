@@ -20,12 +20,12 @@ static std::optional<uint64_t> getSegment(Operation *primitive) {
 LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t tileRows,
                                    int64_t segmentColumns, int64_t segmentsPerCta,
                                    int64_t threadsPerRow, int64_t rowTeams, int64_t rowsPerThread,
-                                   int64_t prefetch, int64_t occupancy, bool) {
+                                   int64_t prefetch, int64_t occupancy, bool, int64_t chunks) {
   if (tileRows < 0 || prefetch < 0 ||
-      std::min({segmentColumns, segmentsPerCta, threadsPerRow, rowTeams, rowsPerThread,
-                occupancy}) < 1 ||
-      std::max({tileRows, segmentColumns, segmentsPerCta, threadsPerRow, rowTeams, rowsPerThread,
-                prefetch}) > (1 << 20))
+      std::min({segmentColumns, segmentsPerCta, threadsPerRow, rowTeams, rowsPerThread, occupancy,
+                chunks}) < 1 ||
+      std::max({tileRows, segmentColumns / chunks, segmentsPerCta, threadsPerRow, rowTeams,
+                rowsPerThread, prefetch}) > (1 << 20))
     return emitError() << "a schedule's sizes are from 1 to 2^20; tile_rows and prefetch may be 0";
   if (threadsPerRow < 32 ? !llvm::isPowerOf2_64(threadsPerRow) : threadsPerRow % 32 != 0)
     return emitError() << threadsPerRow
@@ -36,6 +36,15 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   if (tileRows % (rowTeams * rowsPerThread) != 0)
     return emitError() << "a tile of " << tileRows << " rows is not whole steps of "
                        << rowTeams * rowsPerThread;
+  if (chunks > 1 && (tileRows != rowTeams * rowsPerThread || segmentsPerCta > 1 || prefetch > 0))
+    return emitError() << "a schedule with chunks has one step of one segment, and no prefetch";
+  return success();
+}
+
+LogicalResult ColumnMapAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t first,
+                                    int64_t repeat, int64_t period) {
+  if (first < 0 || repeat < 1 || period < 0)
+    return emitError() << "a column map has a positive repeat, and nothing negative";
   return success();
 }
 
@@ -96,8 +105,7 @@ LogicalResult KernelOp::verifyRegions() {
 }
 
 static bool needsSegments(Operation *op) {
-  auto load = dyn_cast<LoadOp>(op);
-  return isa<RowSumOp, RotateHalfOp, TableOp>(op) || (load && load.getPeriodic());
+  return isa<RowReduceOp, TileRotateHalfOp, StorePerRowOp>(op);
 }
 
 static bool holdsWholeBlocks(TileProgramOp tileProgram, BlockAmaxOp max) {
@@ -119,7 +127,7 @@ static LogicalResult verifyScheduled(TileProgramOp tileProgram, Operation *op) {
   if (store && store.getTransposed() &&
       (!schedule.getTileRows() || schedule.getTileRows() % 16 != 0))
     return op->emitOpError("is transposed, which needs tile_rows to be a multiple of 16");
-  auto sum = dyn_cast<SumColumnsOp>(op);
+  auto sum = dyn_cast<ColumnReduceOp>(op);
   if (sum && !sum.getPartial() &&
       (schedule.getTileRows() || sum.getPeriod() != tileProgram.getColumns()))
     return op->emitOpError("spans several CTAs, so it must be partial");
@@ -130,6 +138,8 @@ static LogicalResult verifyScheduled(TileProgramOp tileProgram, Operation *op) {
         "needs tile_rows to be a multiple of 128, and segments of whole vectors");
   if (auto max = dyn_cast<BlockAmaxOp>(op); max && !holdsWholeBlocks(tileProgram, max))
     return op->emitOpError("has blocks that the schedule cuts");
+  if (schedule.getChunks() > 1 && (tileProgram.getGroups() || !canRunInChunks(op))) // C7
+    return op->emitOpError("cannot run in chunks");
   return success();
 }
 
@@ -153,7 +163,7 @@ LogicalResult TileProgramOp::verifyRegions() {
   if (auto segment = int64_t(getSegment().value_or(schedule.getSegmentColumns()));
       segment != schedule.getSegmentColumns())
     if (schedule.getSegmentColumns() % segment != 0 || segment % 8 != 0 ||
-        !getOps<RowSumOp>().empty()) // C2
+        llvm::any_of(*getBody(), llvm::IsaPred<RowReduceOp, StorePerRowOp>)) // C2
       return emitOpError() << "has segments of " << segment
                            << " but segment_columns = " << schedule.getSegmentColumns();
   WalkResult result = getBody()->walk<WalkOrder::PreOrder>(
@@ -175,7 +185,8 @@ LogicalResult TransposedOp::verifyRegions() {
     auto load = dyn_cast<LoadOp>(op); // C2
     auto store = dyn_cast<StoreOp>(op);
     if (op.getDialect() != (*this)->getDialect() || needsSegments(&op) ||
-        isa<SumColumnsOp, StoreScalarOp>(op) || (store && store.getTransposed()) ||
+        isa<ColumnReduceOp, StoreScalarOp, TableOp, ColumnIndexOp, RowIndexOp>(op) ||
+        (store && store.getTransposed()) ||
         (load && load.getType().getVariation() != Variation::Uniform))
       return op.emitOpError("cannot be in a transposed body");
   }
@@ -234,18 +245,32 @@ LogicalResult CallOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult TableOp::verify() {
-  uint64_t count = getValues().size(), segment = getSegment(*this).value_or(count);
-  if (count != segment && (count == 0 || count % 8 != 0 || segment % count != 0)) // C1
-    return emitOpError() << "has " << count << " values for a segment of " << segment;
+  if (getValues().empty() || getColumnMap().getPeriod() != std::ssize(getValues())) // C1
+    return emitOpError() << "has " << getValues().size() << " values for a period of "
+                         << getColumnMap().getPeriod();
+  return success();
+}
+
+LogicalResult RowIndexOp::verify() {
+  if (getSizes().getNumResults() != 2 || getSizes().getNumDims() != 0) // C1
+    return emitOpError("needs two expressions of symbols for its sizes");
+  return success();
+}
+
+LogicalResult ColumnReduceOp::verify() {
+  if (getGroupStride() != 0 && getKind() != Reduction::Sum) // C1
+    return emitOpError("takes only sums of groups");
   return success();
 }
 
 LogicalResult LoadOp::verify() {
   if (bool(getSources()) != bool(getGather()) || // C1
-      (getSources() && (getRowStride() == 0 || getPeriodic() || getGrouped())))
+      (getSources() && (getRowStride() == 0 || getColumnMap() || getGrouped())))
     return emitOpError("gathers only with both sources and a row stride, and no other addressing");
   if (getGroupStride() != 0 && getRowStride() != 0) // C2
     return emitOpError("cannot have both a row stride and a group stride");
+  if (getColumnMap() && getColumnStride() != 1) // C3
+    return emitOpError("maps columns only with a column stride of 1");
   return success();
 }
 
@@ -255,6 +280,7 @@ static size_t getArity(Function function) {
   case Function::DelayedScale:
     return 4;
   case Function::Fma:
+  case Function::Select:
     return 3;
   case Function::Add:
   case Function::Sub:
@@ -264,6 +290,18 @@ static size_t getArity(Function function) {
   case Function::Max:
   case Function::PowerOfTwoQuotient:
   case Function::RoundAtRandom:
+  case Function::Minimum:
+  case Function::Maximum:
+  case Function::Pow:
+  case Function::QuickDiv:
+  case Function::AddI:
+  case Function::SubI:
+  case Function::MulI:
+  case Function::MinI:
+  case Function::MaxI:
+  case Function::And:
+  case Function::Or:
+  case Function::Xor:
     return 2;
   default:
     return 1;
@@ -277,7 +315,7 @@ LogicalResult ComputeOp::verify() {
   return success();
 }
 
-LogicalResult RotateHalfOp::verify() {
+LogicalResult TileRotateHalfOp::verify() {
   if (getSpan() % (2 * getDistance()) != 0 || getSpan() > getSegment(*this).value_or(getSpan()))
     return emitOpError("needs a span of whole pairs that fits in the segment"); // C1
   return success();

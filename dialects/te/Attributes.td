@@ -51,8 +51,12 @@ def TE_BackwardOperands : TE_Enum<"BackwardOperands", "what the GEMMs of a backw
   TE_Case<"Quantized", 0, "quantized">, TE_Case<"HighPrecision", 1, "high_precision">,
   TE_Case<"Dequantized", 2, "dequantized">]>;
 
-def TE_Reduction : TE_Enum<"Reduction", "how the values of ranks are combined", [
+def TE_Reduction : TE_Enum<"Reduction", "how values are combined", [
   TE_Case<"Sum", 0, "sum">, TE_Case<"Max", 1, "max">]>;
+
+def TE_ReductionScope : TE_Enum<"ReductionScope", "what is left of a matrix that is reduced", [
+  TE_Case<"PerRow", 0, "per_row">, TE_Case<"PerColumn", 1, "per_column">,
+  TE_Case<"Scalar", 2, "scalar">]>;
 
 // These are stored as attributes of their own, and print as bare keywords inside ops.
 def TE_NormKindAttr : EnumAttr<TE_Dialect, TE_NormKind, "norm">;
@@ -61,6 +65,7 @@ def TE_DirectionAttr : EnumAttr<TE_Dialect, TE_Direction, "direction">;
 def TE_GemmRoleAttr : EnumAttr<TE_Dialect, TE_GemmRole, "gemm_role">;
 def TE_AmaxAlgorithmAttr : EnumAttr<TE_Dialect, TE_AmaxAlgorithm, "amax_algorithm">;
 def TE_ReductionAttr : EnumAttr<TE_Dialect, TE_Reduction, "reduction">;
+def TE_ReductionScopeAttr : EnumAttr<TE_Dialect, TE_ReductionScope, "reduction_scope">;
 def TE_RoleAttr : TE_EnumAttr<TE_Role, "role">;
 
 def TE_DimsAttr : TE_Attr<"Dims", "dims"> {

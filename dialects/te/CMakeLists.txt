@@ -16,5 +16,8 @@ te_library(TeDialect
           Verify.cpp VerifyDataOps.cpp VerifyExpertOps.cpp VerifyGemmOps.cpp VerifyLayerOps.cpp
           VerifyProgram.cpp VerifyScalingOps.cpp VerifyTypes.cpp
           Ranks.cpp VerifyCollectiveOps.cpp
-  LINK TeSupport MLIRIR MLIRFuncDialect MLIRSideEffectInterfaces
+          DimensionMapping.cpp MapOp.cpp Primitives.cpp Scalar.cpp
+          Decompose/Activations.cpp Decompose/Composites.cpp Decompose/Norms.cpp
+  LINK TeSupport MLIRIR MLIRArithDialect MLIRFuncDialect MLIRInferTypeOpInterface MLIRMathDialect
+       MLIRSideEffectInterfaces
   DEPENDS TeAttributesGen TeTypesGen TeInterfacesGen TeOpsGen)

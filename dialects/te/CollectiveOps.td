@@ -6,18 +6,19 @@ include "dialects/te/OpBase.td"
 def TE_Transferable : AnyTypeOf<[RankedTensorOf<[BF16, F16, F32, I32, I64]>, TE_QuantizedType]>;
 
 // An op whose meaning depends on the rank within a group.
-class TE_RankOp<string mnemonic> : TE_Op<mnemonic> {
+class TE_RankOp<string mnemonic, list<Trait> traits = []>
+    : TE_Op<mnemonic, !listconcat([TE_OpaqueDimensions], traits)> {
   string over = " `over` $ranks" # types;
 }
 
 // An op in which every rank of the group takes part.
-class TE_CollectiveOp<string mnemonic> : TE_RankOp<mnemonic> {
+class TE_CollectiveOp<string mnemonic, list<Trait> traits = []> : TE_RankOp<mnemonic, traits> {
   dag group = (ins TE_RankGroupAttr:$ranks, UnitAttr:$start);
   string begin = "(`start` $start^)? ";
   let assemblyFormat = begin # "$input" # over;
 }
 
-def TE_AllGatherOp : TE_CollectiveOp<"all_gather"> {
+def TE_AllGatherOp : TE_CollectiveOp<"all_gather", [TE_BitExact]> {
   let summary = "Joins the tensors of all ranks along the first dimension";
   let description = [{
     Chunk `i` of `result` is the `input` of rank `i`. The ranks must agree on a quantized tensor's
@@ -41,7 +42,7 @@ def TE_ReduceScatterOp : TE_CollectiveOp<"reduce_scatter"> {
   let results = (outs TE_FloatTensor:$result);
 }
 
-def TE_AllReduceOp : TE_CollectiveOp<"all_reduce"> {
+def TE_AllReduceOp : TE_CollectiveOp<"all_reduce", [TE_BitExactIf]> {
   let summary = "The sum or the maximum over the ranks, for each of them";
   let description = [{
     The interpreter sums in FP32. NCCL may round after each addition. All ranks are taken to hold
@@ -54,7 +55,7 @@ def TE_AllReduceOp : TE_CollectiveOp<"all_reduce"> {
   let assemblyFormat = begin # "$kind $input" # over;
 }
 
-def TE_AllToAllOp : TE_CollectiveOp<"all_to_all"> {
+def TE_AllToAllOp : TE_CollectiveOp<"all_to_all", [TE_BitExact]> {
   let summary = "Sends each rank a chunk";
   let description = [{
     Chunk `i` of the `result` of rank `j` is chunk `j` of the `input` of rank `i`. The ranks must
@@ -67,7 +68,7 @@ def TE_AllToAllOp : TE_CollectiveOp<"all_to_all"> {
   let results = (outs TE_Transferable:$result);
 }
 
-def TE_RingExchangeOp : TE_CollectiveOp<"ring_exchange"> {
+def TE_RingExchangeOp : TE_CollectiveOp<"ring_exchange", [TE_BitExact]> {
   let summary = "Takes tensors from ranks further along the ring";
   let description = [{
     Result `i` is input `i` of rank `(rank + shifts[i]) mod size`, with its scales if it is
@@ -81,7 +82,7 @@ def TE_RingExchangeOp : TE_CollectiveOp<"ring_exchange"> {
   let assemblyFormat = begin # "$inputs `shifts` $shifts" # over;
 }
 
-def TE_WaitOp : TE_Op<"wait"> {
+def TE_WaitOp : TE_Op<"wait", [TE_BitExact, TE_OpaqueDimensions]> {
   let summary = "The result of a collective that was started";
   let description = [{
     The transfer may go on while the ops between the two run.
@@ -105,7 +106,7 @@ def TE_FanOutOp : TE_RankOp<"fan_out"> {
   let assemblyFormat = "$input" # over;
 }
 
-def TE_ChunkOp : TE_RankOp<"chunk"> {
+def TE_ChunkOp : TE_RankOp<"chunk", [TE_BitExact]> {
   let summary = "The chunk that belongs to this rank, or to one further along the ring";
   let description = [{
     `result` is chunk `(rank + shift) mod size` of `input`. Without a shift it has a gradient: the
@@ -120,7 +121,7 @@ def TE_ChunkOp : TE_RankOp<"chunk"> {
   let assemblyFormat = "$input (`shift` $shift^)?" # over;
 }
 
-def TE_AssembleOp : TE_RankOp<"assemble"> {
+def TE_AssembleOp : TE_RankOp<"assemble", [TE_BitExact, TE_NoGradient]> {
   let summary = "Joins chunks that are listed from this rank's on";
   let description = [{
     Chunk `(rank + i) mod size` of `result` is input `i`. Quantized inputs must agree on their one
@@ -134,7 +135,7 @@ def TE_AssembleOp : TE_RankOp<"assemble"> {
   let assemblyFormat = "$inputs" # over;
 }
 
-def TE_SplitSeedOp : TE_Op<"split_seed"> {
+def TE_SplitSeedOp : TE_Op<"split_seed", [TE_BitExact, TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "Derives several seeds from one";
   let description = [{
     Elements `2i` and `2i + 1` of `result` are `seed[0] * 0xD1B54A32D192ED03 + i + 1` and
@@ -150,7 +151,7 @@ def TE_SplitSeedOp : TE_Op<"split_seed"> {
   }];
 }
 
-def TE_PlanSendingOp : TE_Op<"plan_sending"> {
+def TE_PlanSendingOp : TE_Op<"plan_sending", [TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "Places rows that are sorted by expert in a buffer with equal room for each rank";
   let description = [{
     `group_sizes` counts the rows of each expert. The experts are spread in equal runs over the `N`
@@ -170,7 +171,7 @@ def TE_PlanSendingOp : TE_Op<"plan_sending"> {
                       TE_Counts:$dropped);
 }
 
-def TE_PlanReceivingOp : TE_Op<"plan_receiving"> {
+def TE_PlanReceivingOp : TE_Op<"plan_receiving", [TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "Sorts by expert the rows that arrived from all ranks";
   let description = [{
     The buffer is `[N, capacity]`, as `te.plan_sending` fills it, and `counts` has for each of the `N`
@@ -189,7 +190,7 @@ def TE_PlanReceivingOp : TE_Op<"plan_receiving"> {
                       TE_IndexTensor:$group_sizes);
 }
 
-def TE_SelectRowsOp : TE_Op<"select_rows"> {
+def TE_SelectRowsOp : TE_Op<"select_rows", [TE_OpaqueDimensions]> {
   let summary = "Moves rows, each to at most one place";
   let description = [{
     Row `i` of `result` is row `sources[i]` of `input`, or zero if there is no such row. `places` is

@@ -3,7 +3,7 @@
 
 include "dialects/te/OpBase.td"
 
-def TE_ConvertOp : TE_Op<"convert"> {
+def TE_ConvertOp : TE_Op<"convert", [TE_Composite<>, TE_Mapped<>, TE_MovesData, TE_BitExact]> {
   let summary = "Rounds to another element type, to nearest even";
   let description = [{
     - (C1) `result` has the shape of `input`.
@@ -13,7 +13,7 @@ def TE_ConvertOp : TE_Op<"convert"> {
   let hasFolder = 1;
 }
 
-def TE_CopyOp : TE_Op<"copy"> {
+def TE_CopyOp : TE_Op<"copy", [TE_Composite<>, TE_Mapped<>, TE_MovesData, TE_BitExact]> {
   let summary = "The same values, in dense memory of their own";
   let description = [{
     - (C1) `result` has the type of `input`.
@@ -22,7 +22,7 @@ def TE_CopyOp : TE_Op<"copy"> {
   let results = (outs TE_FloatTensor:$result);
 }
 
-def TE_ZerosOp : TE_Op<"zeros"> {
+def TE_ZerosOp : TE_Op<"zeros", [TE_Composite<>, TE_MovesData, TE_BitExact, TE_NoGradient]> {
   let summary = "A tensor of zeros";
   let description = [{
     Its run-time dimensions are among those of the entry points.
@@ -31,7 +31,7 @@ def TE_ZerosOp : TE_Op<"zeros"> {
   let assemblyFormat = "attr-dict `:` type($result)";
 }
 
-def TE_SliceOp : TE_Op<"slice"> {
+def TE_SliceOp : TE_Op<"slice", [TE_ViewLike, TE_MovesData, TE_BitExact, TE_OpaqueDimensions]> {
   let summary = "A range of one dimension";
   let description = [{
     `axis` is the last dimension, or the first of a tensor whose sizes are all fixed. The result's
@@ -49,7 +49,7 @@ def TE_SliceOp : TE_Op<"slice"> {
   let hasFolder = 1;
 }
 
-def TE_ConcatOp : TE_Op<"concat"> {
+def TE_ConcatOp : TE_Op<"concat", [TE_Mapped<>, TE_MovesData, TE_BitExact]> {
   let summary = "Joins tensors along one dimension";
   let description = [{
     `axis` is the last dimension, or the first of tensors whose sizes are all fixed.
@@ -65,18 +65,18 @@ def TE_ConcatOp : TE_Op<"concat"> {
   let hasFolder = 1;
 }
 
-def TE_ReshapeOp : TE_Op<"reshape"> {
+def TE_ReshapeOp : TE_Op<"reshape", [TE_ViewLike, TE_MovesData, TE_BitExact, TE_OpaqueDimensions]> {
   let summary = "The same elements in the same order, under another shape";
   let description = [{
     - (C1) `result` has the element type of `input`.
     - (C2) It has the same run-time dimensions, and the same product of fixed sizes.
   }];
-  let arguments = (ins TE_FloatTensor:$input);
-  let results = (outs TE_FloatTensor:$result);
+  let arguments = (ins TE_PlainTensor:$input);
+  let results = (outs TE_PlainTensor:$result);
   let hasFolder = 1;
 }
 
-def TE_TransposeOp : TE_Op<"transpose"> {
+def TE_TransposeOp : TE_Op<"transpose", [TE_MovesData, TE_BitExact, TE_OpaqueDimensions]> {
   let summary = "Reorders dimensions";
   let description = [{
     Dimension `i` of the result is dimension `permutation[i]` of the input.

@@ -18,12 +18,18 @@ def TE_Dialect : Dialect {
     - (G2) Fixed sizes are positive, and a tensor at its bounds is within the [limits](../limits.md) on
       elements, sizes and rank.
     - (G3) A tensor of floats or codes has a last dimension, of fixed size. Scalars are exempt
-      where an op names them and in `te.convert`, `te.add` and `te.zeros`; so are `log_sum_exp`
-      and the operand of `te.copy`.
+      where an op names them and in `te.convert`, `te.add` and `te.zeros`. So is `log_sum_exp`, and so
+      are the tensors of `te.map`, `te.constant`, `te.copy`, `te.reshape`, `te.stop_gradient` and a
+      `scalar` `te.reduce`.
     - (G4) An op that makes or takes a quantized value with `groups G` has a `groups` operand, and a
       `groups` operand fits the rows and the number of groups of what it cuts.
     - (G5) An amax or a scale is a scalar, or for a grouped tensor has an element for each group.
-    - (G6) An attribute is the op's own, or has the prefix of another dialect.
+    - (G6) An attribute is the op's own, or has the prefix of another dialect. Any op may also
+      have a `te.label = "softmax"`, by which reports and the names of kernels call it.
+
+    The *primitives* are `te.map`, `te.reduce`, `te.constant`, `te.iota`, `te.random_bits`,
+    `te.rotate_half`, `te.gather_rows` and `te.scatter_add_rows`. Norms, activations and the like are
+    *composites*, which `te-decompose` lowers to primitives.
 
     The arguments and results of entry points take these attributes:
 
@@ -45,6 +51,7 @@ def TE_Dialect : Dialect {
     A module that `te-cut-at-amaxes` has made has `te.segment_of`. Any other attribute with this
     prefix is an error.
   }];
+  let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
   let hasOperationAttrVerify = 1;
   let hasRegionArgAttrVerify = 1;
   let hasRegionResultAttrVerify = 1;

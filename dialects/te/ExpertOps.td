@@ -3,7 +3,8 @@
 
 include "dialects/te/OpBase.td"
 
-def TE_GroupedDenseOp : TE_Op<"grouped_dense", [AttrSizedOperandSegments]> {
+def TE_GroupedDenseOp : TE_Op<"grouped_dense", [
+    AttrSizedOperandSegments, TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "A linear layer with a kernel for each group of rows";
   let description = [{
     Group `g` has `group_sizes[g]` rows of `input`, perhaps none. They start at row
@@ -31,7 +32,8 @@ def TE_GroupedDenseOp : TE_Op<"grouped_dense", [AttrSizedOperandSegments]> {
                        "(`at` $group_offsets^)?" # types;
 }
 
-def TE_GroupTableOp : TE_Op<"group_table", [AttrSizedOperandSegments]> {
+def TE_GroupTableOp : TE_Op<"group_table", [
+    AttrSizedOperandSegments, TE_Tied, TE_BitExact, TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "Checks the sizes of groups, and lists where each lies";
   let description = [{
     Groups are as for `te.grouped_dense`. If they are in error, the interpreter stops. A kernel
@@ -46,7 +48,8 @@ def TE_GroupTableOp : TE_Op<"group_table", [AttrSizedOperandSegments]> {
   let assemblyFormat = "$group_sizes (`at` $group_offsets^)? (`errors` $errors^)?" # types;
 }
 
-def TE_CheckIndicesOp : TE_Op<"check_indices"> {
+def TE_CheckIndicesOp : TE_Op<"check_indices", [
+    TE_Tied, TE_BitExact, TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "Reports indices that are out of range";
   let description = [{
     An index must be at least zero and below `limit`. Without a limit, the indices must name each
@@ -61,7 +64,8 @@ def TE_CheckIndicesOp : TE_Op<"check_indices"> {
   let assemblyFormat = "$indices (`below` $limit^)? `errors` $errors" # types;
 }
 
-def TE_GroupedGemmOp : TE_Op<"grouped_gemm", [AttrSizedOperandSegments, TE_GemmOpInterface]> {
+def TE_GroupedGemmOp : TE_Op<"grouped_gemm", [
+    AttrSizedOperandSegments, TE_GemmOpInterface, TE_OpaqueDimensions]> {
   let summary = "One of the three matrix products of a grouped dense layer";
   let description = [{
     A `te.gemm` for each group of the rows of `lhs`. An `fprop` or `dgrad` multiplies them by
@@ -86,7 +90,8 @@ def TE_GroupedGemmOp : TE_Op<"grouped_gemm", [AttrSizedOperandSegments, TE_GemmO
                        "(`alpha` $alpha^)? `groups` $groups" # types;
 }
 
-def TE_ScaledGroupedGemmOp : TE_Op<"scaled_grouped_gemm", [TE_GemmOpInterface]> {
+def TE_ScaledGroupedGemmOp : TE_Op<"scaled_grouped_gemm", [
+    TE_GemmOpInterface, TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "A grouped matrix product of quantized operands";
   let description = [{
     As `te.grouped_gemm`, with each operand's direction taken from its type, and each group's
@@ -104,7 +109,8 @@ def TE_ScaledGroupedGemmOp : TE_Op<"scaled_grouped_gemm", [TE_GemmOpInterface]> 
   let extraClassDeclaration = TE_DirectionsOfTypes;
 }
 
-def TE_GroupedColumnSumOp : TE_Op<"grouped_column_sum"> {
+def TE_GroupedColumnSumOp : TE_Op<"grouped_column_sum", [
+    TE_Mapped<["getDomain", "getResultMapping"]>, TE_NoGradient]> {
   let summary = "Sum over the rows of each group: the gradient of a grouped bias";
   let description = [{
     - (C1) `result` is `[G, columns of input]`.
@@ -114,7 +120,7 @@ def TE_GroupedColumnSumOp : TE_Op<"grouped_column_sum"> {
   let assemblyFormat = "$input `groups` $groups" # types;
 }
 
-def TE_RouteOp : TE_Op<"route"> {
+def TE_RouteOp : TE_Op<"route", [TE_OpaqueDimensions]> {
   let summary = "Chooses the best experts for each token";
   let description = [{
     `logits` has a row for each token and a column for each expert. `experts` lists the `k` columns
@@ -130,7 +136,7 @@ def TE_RouteOp : TE_Op<"route"> {
   let assemblyFormat = "$score operands" # types;
 }
 
-def TE_RouteGradOp : TE_Op<"route_grad"> {
+def TE_RouteGradOp : TE_Op<"route_grad", [TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "Gradient of a router's logits";
   let description = [{
     `grad` is that of the weights. It is an error at run time if an element of `experts` is no
@@ -146,7 +152,7 @@ def TE_RouteGradOp : TE_Op<"route_grad"> {
   let assemblyFormat = "$score operands" # types;
 }
 
-def TE_SortByExpertOp : TE_Op<"sort_by_expert"> {
+def TE_SortByExpertOp : TE_Op<"sort_by_expert", [TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "Gives each choice of an expert a row, with the rows of an expert together";
   let description = [{
     `rows` says where each element of `experts` lands in a stable sort of them all, and
@@ -161,7 +167,7 @@ def TE_SortByExpertOp : TE_Op<"sort_by_expert"> {
   let results = (outs TE_IndexTensor:$rows, TE_IndexTensor:$group_sizes);
 }
 
-def TE_PermuteOp : TE_Op<"permute"> {
+def TE_PermuteOp : TE_Op<"permute", [TE_Mapped<>, TE_Rematerializable]> {
   let summary = "Copies each token to its rows";
   let description = [{
     Row `rows[t, j]` of `result` is row `t` of `input`, times `weights[t, j]` if there are weights.
@@ -177,7 +183,7 @@ def TE_PermuteOp : TE_Op<"permute"> {
   let results = (outs TE_FloatTensor:$result);
 }
 
-def TE_UnpermuteOp : TE_Op<"unpermute"> {
+def TE_UnpermuteOp : TE_Op<"unpermute", [TE_OpaqueDimensions]> {
   let summary = "Sums the rows of each token";
   let description = [{
     Row `t` of `result` is the sum over `j` of row `rows[t, j]` of `input`, times `weights[t, j]` if
@@ -192,7 +198,7 @@ def TE_UnpermuteOp : TE_Op<"unpermute"> {
   let results = (outs TE_FloatTensor:$result);
 }
 
-def TE_PermutedDotOp : TE_Op<"permuted_dot"> {
+def TE_PermutedDotOp : TE_Op<"permuted_dot", [TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "Dot products of each token with its rows: the gradient of routing weights";
   let description = [{
     `result[t, j]` is the dot product of row `t` of `tokens` and row `rows[t, j]` of `permuted`.

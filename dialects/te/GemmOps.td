@@ -3,7 +3,7 @@
 
 include "dialects/te/OpBase.td"
 
-def TE_DenseOp : TE_Op<"dense"> {
+def TE_DenseOp : TE_Op<"dense", [TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "A linear layer";
   let description = [{
     Sums over the paired contracting dimensions. The result has the other dimensions of `input`,
@@ -27,7 +27,7 @@ def TE_DenseOp : TE_Op<"dense"> {
   let assemblyFormat = "operands `contract` $input_contracting `x` $kernel_contracting" # types;
 }
 
-def TE_GemmOp : TE_Op<"gemm", [AttrSizedOperandSegments, TE_GemmOpInterface]> {
+def TE_GemmOp : TE_Op<"gemm", [AttrSizedOperandSegments, TE_GemmOpInterface, TE_OpaqueDimensions]> {
   let summary = "One of the three matrix products of a dense layer";
   let description = [{
     A `rowwise` operand is summed along its rows, a `columnwise` one down its columns. The result
@@ -56,7 +56,8 @@ def TE_GemmOp : TE_Op<"gemm", [AttrSizedOperandSegments, TE_GemmOpInterface]> {
   ];
 }
 
-def TE_ScaledGemmOp : TE_Op<"scaled_gemm", [AttrSizedOperandSegments, TE_GemmOpInterface]> {
+def TE_ScaledGemmOp : TE_Op<"scaled_gemm", [
+    AttrSizedOperandSegments, TE_GemmOpInterface, TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "A matrix product of quantized operands";
   let description = [{
     As `te.gemm`, with each operand's direction taken from its type. The result may have its

@@ -3,7 +3,8 @@
 
 include "dialects/te/OpBase.td"
 
-def TE_NormOp : TE_Op<"norm"> {
+def TE_NormOp : TE_Op<"norm", [
+    TE_Composite<>, TE_Mapped<["getSegmentColumns"]>, TE_Rematerializable]> {
   let summary = "LayerNorm or RMSNorm";
   let description = [{
     Normalizes each run of as many columns as `gamma` has: the whole row, or each head. A run `x`
@@ -22,7 +23,7 @@ def TE_NormOp : TE_Op<"norm"> {
   let assemblyFormat = "$kind operands" # types;
 }
 
-def TE_NormGradOp : TE_Op<"norm_grad"> {
+def TE_NormGradOp : TE_Op<"norm_grad", [TE_Composite<>, TE_NoGradient]> {
   let summary = "Gradients of a norm's input and gamma";
   let description = [{
     Derives the statistics from `input` again, so that the forward pass saves none.
@@ -39,7 +40,8 @@ def TE_NormGradOp : TE_Op<"norm_grad"> {
   let assemblyFormat = "$kind operands" # types;
 }
 
-def TE_ActivationOp : TE_Op<"activation"> {
+def TE_ActivationOp : TE_Op<"activation", [
+    TE_Composite<["getCompositeLabel"]>, TE_Mapped<>, TE_Rematerializable]> {
   let summary = "An activation function, plain or gated";
   let description = !strconcat([{
     A plain function takes each element `x`. A gated one halves the columns into `[a | b]`.
@@ -58,7 +60,8 @@ def TE_ActivationOp : TE_Op<"activation"> {
   let assemblyFormat = "$kind operands" # types;
 }
 
-def TE_ActivationGradOp : TE_Op<"activation_grad"> {
+def TE_ActivationGradOp : TE_Op<"activation_grad", [
+    TE_Composite<["getCompositeLabel"]>, TE_NoGradient]> {
   let summary = "Gradient of an activation's input";
   let description = [{
     - (C1) A gated function has an even number of columns.
@@ -72,7 +75,7 @@ def TE_ActivationGradOp : TE_Op<"activation_grad"> {
   let assemblyFormat = "$kind operands" # types;
 }
 
-def TE_RopeOp : TE_Op<"rope"> {
+def TE_RopeOp : TE_Op<"rope", [TE_Composite<>, TE_Mapped<["getSegmentColumns"]>]> {
   let summary = "Rotary position embedding";
   let description = [{
     `positions` has one element for each row. Pair `i` of each head turns by the FP32 product of
@@ -99,7 +102,7 @@ def TE_RopeOp : TE_Op<"rope"> {
   }];
 }
 
-def TE_AddOp : TE_Op<"add"> {
+def TE_AddOp : TE_Op<"add", [TE_Composite<>, TE_Mapped<>, TE_BitExact]> {
   let summary = "Sum of two tensors";
   let description = [{
     `rhs` has the shape of `lhs`, or is a vector that is added to each row.
@@ -111,7 +114,7 @@ def TE_AddOp : TE_Op<"add"> {
   let results = (outs TE_FloatTensor:$result);
 }
 
-def TE_DropoutOp : TE_Op<"dropout"> {
+def TE_DropoutOp : TE_Op<"dropout", [TE_Composite<>, TE_Mapped<>, TE_BitExact]> {
   let summary = "Zeroes elements at random and scales up the rest";
   let description = [{
     `seed` holds a seed and an offset. Element `(r, c)` takes 16 bits from Philox4x32-10 with the
@@ -130,7 +133,7 @@ def TE_DropoutOp : TE_Op<"dropout"> {
   let hasCanonicalizeMethod = 1;
 }
 
-def TE_ColumnSumOp : TE_Op<"column_sum"> {
+def TE_ColumnSumOp : TE_Op<"column_sum", [TE_Composite<>]> {
   let summary = "Sum over all rows: the gradient of a bias";
   let description = [{
     A result shorter than a row also sums the row's runs of its length, as for a per-head bias.
@@ -141,7 +144,7 @@ def TE_ColumnSumOp : TE_Op<"column_sum"> {
   let results = (outs TE_FloatTensor:$result);
 }
 
-def TE_ClearPaddingOp : TE_Op<"clear_padding"> {
+def TE_ClearPaddingOp : TE_Op<"clear_padding", [TE_BitExact, TE_OpaqueDimensions]> {
   let summary = "Sets the tokens past each sequence's length to zero";
   let description = [{
     Those tokens are not read, so they may hold anything. The gradient is this op again.
@@ -153,8 +156,8 @@ def TE_ClearPaddingOp : TE_Op<"clear_padding"> {
   let results = (outs TE_FloatTensor:$result);
 }
 
-class TE_AttentionBase<string mnemonic, string leading>
-    : TE_Op<mnemonic, [AttrSizedOperandSegments]> {
+class TE_AttentionBase<string mnemonic, string leading, list<Trait> traits = []>
+    : TE_Op<mnemonic, !listconcat([AttrSizedOperandSegments, TE_OpaqueDimensions], traits)> {
   dag shared = (ins TE_FloatTensor:$query, TE_FloatTensor:$key, TE_FloatTensor:$value,
                     Optional<TE_IndexTensor>:$query_lengths, Optional<TE_IndexTensor>:$key_lengths,
                     Optional<TE_Seed>:$seed, TE_AttentionAttr:$config);
@@ -188,7 +191,7 @@ def TE_AttentionOp : TE_AttentionBase<"attention", ""> {
 }
 
 def TE_AttentionGradOp
-    : TE_AttentionBase<"attention_grad", "$grad `,` $output `,` $log_sum_exp `,`"> {
+    : TE_AttentionBase<"attention_grad", "$grad `,` $output `,` $log_sum_exp `,`", [TE_NoGradient]> {
   let summary = "Gradients of attention's query, key and value";
   let description = [{
     Constraints C1 to C7 are those of `te.attention`.

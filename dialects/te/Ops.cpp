@@ -29,20 +29,16 @@ Value RequantizeOp::getInputScales() {
   return !getExtras().empty() && holdsScales(getExtras().back()) ? getExtras().back() : Value();
 }
 
-void RequantizeOp::expand(RewriterBase &rewriter) {
-  OpBuilder::InsertionGuard guard(rewriter);
-  rewriter.setInsertionPoint(*this);
-  Type between = withElementType(getInput().getType(), getVia());
-  Value decoded = DequantizeOp::create(rewriter, getLoc(), between, getInput(), getGroups());
-  auto encode = BlockQuantizeOp::create(rewriter, getLoc(), getCopy().getType(), /*counts=*/Type(),
-                                        decoded, /*amax=*/Value(), /*seed=*/Value(), getGroups(),
-                                        /*stream=*/0, getEpsilon(), getPowerOfTwo(),
-                                        /*hadamard=*/false, getNanOnInfinity());
-  SmallVector<Value, 3> results = {encode.getCopy()};
-  if (Value dequantized = getDequantized())
-    results.push_back(rewriter.createOrFold<ConvertOp>(getLoc(), dequantized.getType(), decoded));
-  if (Value scales = getInputScales())
-    results.push_back(
-        SwizzledScalesOp::create(rewriter, getLoc(), scales.getType(), getInput(), getGroups()));
-  rewriter.replaceOp(*this, results);
+OpOperand *RecordAmaxOp::getTiedOperand(OpResult) { return &getHistoryMutable(); }
+OpOperand *CheckIndicesOp::getTiedOperand(OpResult) { return &getErrorsMutable(); }
+
+OpOperand *UpdateScaleOp::getTiedOperand(OpResult result) {
+  return result == getNewScales() ? &getScalesMutable() : &getHistoryMutable();
 }
+
+OpOperand *GroupTableOp::getTiedOperand(OpResult result) {
+  return result == getNewErrors() ? &getErrorsMutable()[0] : nullptr;
+}
+
+bool AllReduceOp::isBitExact() { return getKind() == Reduction::Max; }
+bool ReduceOp::isBitExact() { return getKind() == Reduction::Max; }

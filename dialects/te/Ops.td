@@ -1,6 +1,7 @@
 #ifndef TE_OPS_TD
 #define TE_OPS_TD
 
+include "dialects/te/Primitives.td"
 include "dialects/te/LayerOps.td"
 include "dialects/te/GemmOps.td"
 include "dialects/te/ScalingOps.td"

@@ -9,7 +9,8 @@ class TE_CastOp<string mnemonic, list<Trait> traits = []> : TE_Op<mnemonic, trai
   let assemblyFormat = "$input" # groupsAndTypes;
 }
 
-def TE_QuantizeOp : TE_CastOp<"quantize"> {
+def TE_QuantizeOp : TE_CastOp<"quantize", [
+    TE_Mapped<["getResultMapping"]>, TE_Rematerializable, TE_BitExact, TE_NoGradient]> {
   let summary = "Multiplies by a scale and narrows, saturating";
   let description = [{
     Gives a rowwise copy, a columnwise copy or both. Each carries `1 / scale` with it. With
@@ -40,7 +41,8 @@ def TE_QuantizeOp : TE_CastOp<"quantize"> {
   }];
 }
 
-def TE_BlockQuantizeOp : TE_CastOp<"block_quantize", [AttrSizedOperandSegments]> {
+def TE_BlockQuantizeOp : TE_CastOp<"block_quantize", [
+    AttrSizedOperandSegments, TE_Mapped<>, TE_Rematerializable, TE_BitExact, TE_NoGradient]> {
   let summary = "Narrows a tensor, deriving one scale for each block";
   let description = [{
     With `a` the amax of a block and `M` the largest value of the codes' format, each element `x`
@@ -86,7 +88,7 @@ def TE_BlockQuantizeOp : TE_CastOp<"block_quantize", [AttrSizedOperandSegments]>
   let assemblyFormat = "$input (`amax` $amax^)? (`seed` $seed^)?" # groupsAndTypes;
 }
 
-def TE_DequantizeOp : TE_CastOp<"dequantize"> {
+def TE_DequantizeOp : TE_CastOp<"dequantize", [TE_Mapped<>, TE_BitExact, TE_NoGradient]> {
   let summary = "Decodes a quantized tensor";
   let description = [{
     Multiplies each code by its stored scale. For 4-bit codes the factor is
@@ -103,7 +105,8 @@ def TE_DequantizeOp : TE_CastOp<"dequantize"> {
   let results = (outs TE_FloatTensor:$result);
 }
 
-def TE_RequantizeOp : TE_CastOp<"requantize"> {
+def TE_RequantizeOp : TE_CastOp<"requantize", [
+    TE_Composite<["getCompositeLabel"]>, TE_Rematerializable, TE_BitExact, TE_NoGradient]> {
   let summary = "Decodes a quantized tensor and narrows it again, in other blocks";
   let description = [{
     Stands for `te.dequantize` to the element type `via`, then `te.block_quantize`. Two more results
@@ -127,12 +130,10 @@ def TE_RequantizeOp : TE_CastOp<"requantize"> {
     /// Null if absent.
     Value getDequantized();
     Value getInputScales();
-    /// Replaces this op by those that it stands for.
-    void expand(RewriterBase &rewriter);
   }];
 }
 
-def TE_SwizzleOp : TE_CastOp<"swizzle"> {
+def TE_SwizzleOp : TE_CastOp<"swizzle", [TE_Mapped<>, TE_BitExact, TE_NoGradient]> {
   let summary = "The same quantized tensor, with its scales swizzled";
   let description = [{
     - (C1) `input` has 8-bit scales that are not swizzled.
@@ -142,7 +143,8 @@ def TE_SwizzleOp : TE_CastOp<"swizzle"> {
   let results = (outs TE_QuantizedType:$result);
 }
 
-def TE_SwizzledScalesOp : TE_Op<"swizzled_scales"> {
+def TE_SwizzledScalesOp : TE_Op<"swizzled_scales", [
+    TE_Mapped<["getDomain", "getResultMapping"]>, TE_BitExact, TE_NoGradient]> {
   let summary = "The swizzled scales of row-quantized tokens, without a copy of their codes";
   let description = [{
     `result` holds the bytes that the scales of `input` would be if it were grouped and swizzled.
@@ -157,7 +159,8 @@ def TE_SwizzledScalesOp : TE_Op<"swizzled_scales"> {
   let assemblyFormat = "$input `groups` $groups" # types;
 }
 
-def TE_GlobalScaleOp : TE_Op<"global_scale"> {
+def TE_GlobalScaleOp : TE_Op<"global_scale", [
+    TE_Mapped<["getResultMapping"]>, TE_BitExact, TE_NoGradient]> {
   let summary = "The factor that the amaxes of two 4-bit tensors contribute to their product";
   let description = [{
     It is `(amax of lhs * amax of rhs) * (1 / 2688^2)`.
@@ -168,7 +171,8 @@ def TE_GlobalScaleOp : TE_Op<"global_scale"> {
   let results = (outs TE_PerGroup:$result);
 }
 
-def TE_AmaxOp : TE_CastOp<"amax"> {
+def TE_AmaxOp : TE_CastOp<"amax", [
+    TE_Mapped<["getDomain", "getResultMapping"]>, TE_BitExact, TE_NoGradient]> {
   let summary = "The largest magnitude in a tensor, skipping NaNs";
   let description = [{
     It is zero for an empty tensor. Infinities count, unless it is `finite_only`. With `hadamard`,
@@ -184,7 +188,8 @@ def TE_AmaxOp : TE_CastOp<"amax"> {
   let results = (outs TE_PerGroup:$result);
 }
 
-def TE_ComputeScaleOp : TE_Op<"compute_scale"> {
+def TE_ComputeScaleOp : TE_Op<"compute_scale", [
+    TE_Mapped<["getResultMapping"]>, TE_BitExact, TE_NoGradient]> {
   let summary = "The scale that takes an amax to a format's largest value";
   let description = [{
     The amax is first raised to `epsilon`. One that is zero, infinite or NaN gives 1, and a quotient
@@ -200,7 +205,8 @@ def TE_ComputeScaleOp : TE_Op<"compute_scale"> {
   let assemblyFormat = "$amax `for` $format" # types;
 }
 
-def TE_ReadScaleOp : TE_Op<"read_scale", [SameVariadicOperandSize]> {
+def TE_ReadScaleOp : TE_Op<"read_scale", [
+    SameVariadicOperandSize, TE_Mapped<["getResultMapping"]>, TE_BitExact, TE_NoGradient]> {
   let summary = "The present scale of one slot of delayed scaling";
   let description = [{
     A vector `result` has the scales of consecutive slots, from `slot` on.
@@ -221,7 +227,8 @@ def TE_ReadScaleOp : TE_Op<"read_scale", [SameVariadicOperandSize]> {
   let assemblyFormat = "$scales `[` $slot `]` (`history` $history^ `amax` $amax)?" # types;
 }
 
-def TE_RecordAmaxOp : TE_Op<"record_amax"> {
+def TE_RecordAmaxOp : TE_Op<"record_amax", [
+    TE_Mapped<["getResultMapping"]>, TE_Tied, TE_BitExact, TE_NoGradient]> {
   let summary = "Raises a slot's pending amax";
   let description = [{
     `history` is `[slots, length]`. When `record` is set, `history[slot, 0]` becomes the larger of
@@ -235,7 +242,8 @@ def TE_RecordAmaxOp : TE_Op<"record_amax"> {
   let assemblyFormat = "$history `[` $slot `]` `,` $amax `if` $record" # types;
 }
 
-def TE_UpdateScaleOp : TE_Op<"update_scale"> {
+def TE_UpdateScaleOp : TE_Op<"update_scale", [
+    TE_Tied, TE_BitExact, TE_OpaqueDimensions, TE_NoGradient]> {
   let summary = "Rolls each slot's history and moves its scale";
   let description = [{
     `limits` has, for each slot, its format's largest value times `2^-margin`.

@@ -5,10 +5,10 @@
 using namespace mlir;
 using namespace mlir::te;
 
-int64_t te::getElementBytes(Type elementType) { return elementType.getIntOrFloatBitWidth() / 8; }
+int64_t te::getElementBytes(Type elementType) { return getPackedBytes(elementType, 1); }
 
 int64_t te::getPackedBytes(Type elementType, int64_t count) {
-  int64_t bits = elementType.getIntOrFloatBitWidth();
+  int64_t bits = elementType.isInteger(1) ? 8 : elementType.getIntOrFloatBitWidth();
   return bits < 8 ? llvm::divideCeilSigned(count * bits, 8) : count * (bits / 8);
 }
 
@@ -107,7 +107,7 @@ SmallVector<Storage, 2> te::getStorage(Type type) {
   return parts;
 }
 
-bool te::isView(Operation *op) { return isa<SliceOp, ReshapeOp>(op); }
+bool te::isView(Operation *op) { return op->hasTrait<ViewLike>(); }
 
 View te::resolveView(Value value) {
   if (auto reshape = value.getDefiningOp<ReshapeOp>()) {

@@ -75,14 +75,13 @@ struct View {
   int64_t pitch;
 };
 
-/// Whether `op` is a te.slice or a te.reshape.
 bool isView(Operation *op);
 
 /// Looks through the te.slice and te.reshape ops that define `value`. In legalized IR they move no
 /// data: a reshape's input is dense.
 View resolveView(Value value);
 
-/// For types of at least a byte.
+/// For types of at least a byte, and for `i1`, which is a byte that is false if it is zero.
 int64_t getElementBytes(Type elementType);
 
 /// The bytes that `count` consecutive elements of any type take.

@@ -126,6 +126,7 @@ def TE_GroupsType : TypeDef<TE_Dialect, "Groups"> {
 }
 
 def TE_FloatTensor : RankedTensorOf<[BF16, F16, F32]>;
+def TE_PlainTensor : RankedTensorOf<[BF16, F16, F32, I32, I1]>;
 def TE_Scalar : 0DTensorOf<[F32]>;
 // A scalar, or a vector with an element for each group.
 def TE_PerGroup : TensorRankOf<[F32], [0, 1]>;

@@ -101,7 +101,7 @@ LogicalResult ConcatOp::verify() {
 }
 
 LogicalResult ReshapeOp::verify() {
-  if (failed(verifyShapes(*this)))
+  if (failed(verifyBounded(*this)))
     return failure();
   // C1
   Type from = getInput().getType().getElementType(), to = getType().getElementType();

@@ -93,6 +93,14 @@ static LogicalResult verifyEntryValueAttribute(Operation *op, unsigned index, bo
 LogicalResult TEDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
   if (attribute.getName() == kSegmentAttr && isa<ModuleOp>(op))
     return success();
+  if (attribute.getName() == kLabelAttr && op->getDialect() == this) {
+    auto label = dyn_cast<StringAttr>(attribute.getValue());
+    if (label && !label.empty() && isPrintable(label))
+      return success();
+    return op->emitOpError()
+           << "has " << kLabelAttr << " = " << attribute.getValue()
+           << ", but a label is text that is not empty and has no control characters";
+  }
   if (attribute.getName() == kSlotLayersAttr && isa<ModuleOp>(op)) {
     auto names = dyn_cast<ArrayAttr>(attribute.getValue());
     if (names && llvm::all_of(names, llvm::IsaPred<StringAttr>))
@@ -177,11 +185,12 @@ LogicalResult ProgramVerifier::verifyEntryValueType(EmitError emitError,
   Type element = tensor ? tensor.getElementType() : Type();
   bool isPlain =
       element && (isa<BFloat16Type, Float16Type, Float32Type, Float8E8M0FNUType>(element) ||
-                  element.isSignlessInteger(32) || element.isSignlessInteger(64));
+                  element.isSignlessInteger(1) || element.isSignlessInteger(32) ||
+                  element.isSignlessInteger(64));
   if (!isPlain && !isa<QuantizedType>(entryValue.type))
-    return emitError()
-           << "has type " << entryValue.type
-           << ", but must be quantized or a ranked tensor of bf16, f16, f32, f8E8M0FNU, i32 or i64";
+    return emitError() << "has type " << entryValue.type
+                       << ", but must be quantized or a ranked tensor of bf16, f16, f32, "
+                          "f8E8M0FNU, i1, i32 or i64";
   if (failed(verifyBounded(emitError, entryValue.type)))
     return failure();
   for (Dim dim : getShape(entryValue.type)) {
@@ -271,15 +280,17 @@ LogicalResult ProgramVerifier::verifyBody(func::FuncOp entry) {
     if (auto layer = op.getAttrOfType<StringAttr>("layer");
         layer && failed(verifyName(&op, "layer", layer)))
       return failure();
-  // Every other op takes its run-time dimensions from its operands.
   for (Operation &op : entry.front()) {
-    if (!isa<ZerosOp, GroupTableOp>(op))
-      continue;
-    auto table = dyn_cast<GroupTableOp>(op);
-    for (Dim dim : getShape(table ? table.getGroups().getType().getRows() : op.getResultTypes()[0]))
-      if (!dim.isFixed() && bounds.lookup(dim.name) != dim.bound)
-        return op.emitOpError() << "has the dimension " << describe(dim)
-                                << ", which no argument or result of the program has";
+    for (Type type : op.getResultTypes()) {
+      if (auto table = dyn_cast<GroupsType>(type))
+        type = table.getRows();
+      if (!isa_and_present<TEDialect>(op.getDialect()) || !isa<RankedTensorType>(type))
+        continue;
+      for (Dim dim : getShape(type))
+        if (!dim.isFixed() && bounds.lookup(dim.name) != dim.bound)
+          return op.emitOpError() << "has the dimension " << describe(dim)
+                                  << ", which no argument or result of the program has";
+    }
   }
   return success();
 }

@@ -18,6 +18,8 @@ StringRef cuda::spellType(Type elementType) {
       .Case([](Float4E2M1FNType) { return "te::e2m1"; })
       .Case([](Float8E8M0FNUType) { return "te::e8m0"; })
       .Default([](Type type) {
+        if (type.isInteger(1))
+          return "te::boolean";
         return type.isInteger(32) ? "te::i32" : type.isInteger(64) ? "te::i64" : "";
       });
 }

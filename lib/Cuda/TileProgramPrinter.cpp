@@ -3,6 +3,7 @@
 
 #include "TileProgramPrinter.h"
 
+#include "ChunkPasses.h"
 #include "Spelling.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -50,6 +51,9 @@ struct Phase {
               indent(wait + reads + next + loop) + "}\n";
     return text + epilogue;
   }
+
+  /// For a tile of one step.
+  std::string joinWithoutLoop() const { return readers + prologue + reads + loop + epilogue; }
 };
 
 class TileProgramPrinter {
@@ -61,6 +65,8 @@ public:
 
   std::string print(const std::string &schedule) {
     std::string head = declareTile(schedule);
+    if (tileProgram.getScheduleAttr().getChunks() > 1)
+      return head + text.guard + printInChunks();
     phase.guard = text.guard;
     printPrimitives(*tileProgram.getBody());
     return head + phase.join();
@@ -69,21 +75,53 @@ public:
   std::string declareSchedule(ScheduleAttr schedule) {
     text.headers.insert("tile/tile.cuh");
     std::string name = newName(formatv("Schedule{0}_", label).str());
-    text.declarations += formatv(
-        "struct {0} {{\n"
-        "  static constexpr te::i64 kColumns = {1};\n"
-        "  static constexpr int kTileRows = {2}, kSegmentColumns = {3};\n"
-        "  static constexpr int kSegmentsPerCta = {4}, kThreadsPerRow = {5};\n"
-        "  static constexpr int kRowTeams = {6}, kRowsPerThread = {7}, kPrefetch = {8};\n"
-        "  static constexpr bool kReversed = {9};\n"
-        "};\n\n",
-        name, tileProgram.getColumns(), schedule.getTileRows(), schedule.getSegmentColumns(),
-        schedule.getSegmentsPerCta(), schedule.getThreadsPerRow(), schedule.getRowTeams(),
-        schedule.getRowsPerThread(), schedule.getPrefetch(), schedule.getReversed());
+    text.declarations +=
+        formatv("struct {0} {{\n"
+                "  static constexpr te::i64 kColumns = {1};\n"
+                "  static constexpr int kTileRows = {2}, kSegmentColumns = {3};\n"
+                "  static constexpr int kSegmentsPerCta = {4}, kThreadsPerRow = {5};\n"
+                "  static constexpr int kRowTeams = {6}, kRowsPerThread = {7}, kPrefetch = {8};\n"
+                "  static constexpr bool kReversed = {9};\n"
+                "  static constexpr int kChunks = {10};\n"
+                "};\n\n",
+                name, tileProgram.getColumns(), schedule.getTileRows(),
+                schedule.getSegmentColumns(), schedule.getSegmentsPerCta(),
+                schedule.getThreadsPerRow(), schedule.getRowTeams(), schedule.getRowsPerThread(),
+                schedule.getPrefetch(), schedule.getReversed(), schedule.getChunks());
     return name;
   }
 
 private:
+  std::string printInChunks() {
+    std::string code = "constexpr int step = 0;\nconst Tile &whole = tile;\n";
+    for (const ChunkPass &pass : planChunkPasses(tileProgram)) {
+      llvm::for_each(pass.before, [&](Operation *op) { printPrimitive(op); });
+      SmallVector<std::pair<RowReduceOp, SmallVector<std::string>>> reductions;
+      for (RowReduceOp op : pass.reductions) {
+        reductions.push_back({op, {}});
+        for (size_t count = op.getNumOperands(); count > 0; --count)
+          add(phase.epilogue,
+              formatv("te::ChunkReducer<{0}, Tile> {1}", spellReduction(op.getKind()),
+                      reductions.back().second.emplace_back(newName("partial"))));
+      }
+      code += std::exchange(phase, {}).joinWithoutLoop();
+      if (pass.inLoop.empty() && reductions.empty())
+        continue;
+      llvm::for_each(pass.inLoop, [&](Operation *op) { printPrimitive(op); });
+      for (auto &[op, partials] : reductions)
+        for (auto [input, partial] : llvm::zip_equal(op.getInputs(), partials))
+          add(phase.loop, formatv("{0}.add(tile, {1})", partial, names.at(input)));
+      code += "TE_NO_UNROLL\nfor (int chunk = 0; chunk < Tile::kChunks; ++chunk) {\n" +
+              indent("const Tile tile = whole.at_chunk(chunk);\n" +
+                     std::exchange(phase, {}).joinWithoutLoop()) +
+              "}\n";
+      for (auto &[op, partials] : reductions)
+        finishRows(op, partials);
+      code += std::exchange(phase, {}).joinWithoutLoop();
+    }
+    return code;
+  }
+
   /// In an epilogue, the GEMM sets the order of the CTAs.
   std::string spellCta() {
     bool gathers = llvm::any_of(tileProgram.getOps<LoadOp>(),
@@ -124,11 +162,15 @@ private:
 
   void printPrimitives(Block &body) {
     for (Operation *primitive : llvm::make_filter_range(llvm::make_pointer_range(body), wanted))
-      TypeSwitch<Operation *>(primitive)
-          .Case<ConstantOp, TableOp, LoadOp, LoadScalesOp, AccumulatorOp, ComputeOp, RoundOp,
-                RowSumOp, BlockAmaxOp, RotateHalfOp, HadamardOp, RandomOp, TransposedOp, StoreOp,
-                StoreScalesOp, StoreScalarOp, AtomicAmaxOp, RehearseOp, CountOp, SumColumnsOp>(
-              [&](auto op) { print(op); });
+      printPrimitive(primitive);
+  }
+
+  void printPrimitive(Operation *primitive) {
+    TypeSwitch<Operation *>(primitive)
+        .Case<SplatOp, TableOp, ColumnIndexOp, RowIndexOp, LoadOp, LoadScalesOp, AccumulatorOp,
+              CompareOp, ComputeOp, RoundOp, RowReduceOp, BlockAmaxOp, TileRotateHalfOp, HadamardOp,
+              RandomOp, TransposedOp, StoreOp, StorePerRowOp, StoreScalesOp, StoreScalarOp,
+              AtomicAmaxOp, RehearseOp, CountOp, ColumnReduceOp>([&](auto op) { print(op); });
   }
 
   static void add(std::string &place, const std::string &statement) { place += statement + ";\n"; }
@@ -164,26 +206,52 @@ private:
     return spellType(buffer.getType().getElementType());
   }
 
-  void print(ConstantOp op) {
-    define(op, formatv("te::constant({0})", spellFloat(op.getValue().convertToFloat())));
+  void print(SplatOp op) {
+    auto number = dyn_cast<FloatAttr>(op.getValue());
+    define(op,
+           number ? formatv("te::constant({0})", spellFloat(float(number.getValueAsDouble()))).str()
+                  : formatv("te::constant(te::widen(te::i32({0})))",
+                            cast<IntegerAttr>(op.getValue()).getInt())
+                        .str());
+  }
+
+  std::string spellColumnMap(ColumnMapAttr map) {
+    text.headers.insert("tile/broadcast.cuh");
+    return formatv("te::ColumnMap<{0}, {1}, {2}>", map.getFirst(), map.getRepeat(),
+                   map.getPeriod());
   }
 
   void print(TableOp op) {
-    text.headers.insert("tile/load.cuh");
     std::string name = newName(formatv("table{0}_", label).str());
-    text.declarations += formatv("alignas(16) TE_CONSTANT float {0}[] = {{{1}};\n\n", name,
-                                 llvm::join(llvm::map_range(op.getValues(), spellFloat), ", "));
+    // As bits, since an infinity has no literal.
+    auto spellBits = [](float value) { return std::to_string(llvm::bit_cast<int32_t>(value)); };
+    text.declarations += formatv("alignas(16) TE_CONSTANT te::i32 {0}[] = {{{1}};\n\n", name,
+                                 llvm::join(llvm::map_range(op.getValues(), spellBits), ", "));
+    define(op, formatv("te::load_mapped<0, 0, {0}>(tile, 0, {1})",
+                       spellColumnMap(op.getColumnMap()), name));
+  }
+
+  void print(ColumnIndexOp op) {
+    define(op, formatv("te::column_index<{0}>(tile)", spellColumnMap(op.getColumnMap())));
+  }
+
+  void print(RowIndexOp op) {
+    text.headers.insert("tile/broadcast.cuh");
     define(op,
-           formatv("te::load<te::Strides<0, 0, 1, {0}>>(tile, {1})", op.getValues().size(), name));
+           formatv("te::row_index<{0}>(tile, step, {1}, {2})", op.getFirst(),
+                   spellSize(op.getSizes().getResult(0)), spellSize(op.getSizes().getResult(1))));
   }
 
   void print(LoadOp op) {
     LoadMethod method = getLoadMethod(op);
+    if (method == LoadMethod::Mapped)
+      return define(op, formatv("te::load_mapped<{0}, {1}, {2}>(tile, {3}, {4})", op.getOffset(),
+                                op.getRowStride(), spellColumnMap(op.getColumnMapAttr()),
+                                op.getRowStride() ? "step" : "0", spellGroupsPart(op)));
     text.headers.insert(method == LoadMethod::Transposed ? "tile/transposed_codes.cuh"
                                                          : "tile/load.cuh");
-    std::string strides = formatv(
-        "te::Strides<{0}, {1}, {2}{3}>", op.getOffset(), op.getRowStride(), op.getColumnStride(),
-        op.getPeriodic() ? ", " + std::to_string(*tileProgram.getSegment()) : "");
+    std::string strides = formatv("te::Strides<{0}, {1}, {2}>", op.getOffset(), op.getRowStride(),
+                                  op.getColumnStride());
     std::string buffer = spellGroupsPart(op);
     if (method == LoadMethod::Once)
       return define(op, formatv("te::load<{0}>(tile, {1})", strides, buffer));
@@ -273,7 +341,7 @@ private:
   }
 
   void print(CountOp op) {
-    text.headers.insert("tile/reduce.cuh");
+    text.headers.insert("tile/amax.cuh");
     feed("counter", "te::Counter<Tile>",
          formatv("{0} + {1}", spellArgument(op.getBuffer()), op.getOffset()), op.getValue());
   }
@@ -300,16 +368,39 @@ private:
            formatv("te::round_to<{0}>({1})", spellType(op.getFormat()), names.at(op.getInput())));
   }
 
-  void print(RowSumOp op) {
-    text.headers.insert("tile/reduce.cuh");
-    std::string sums = newName("sums");
-    add(phase.loop, formatv("const auto {0} = te::row_sums<{1}>(tile, step, {2})", sums,
-                            takeSharedMemory(op), listNames(op.getInputs())));
-    for (auto [position, sum] : llvm::enumerate(op.getSums()))
-      names[sum] = formatv("{0}.of[{1}]", sums, position);
+  void print(CompareOp op) {
+    text.headers.insert("core/math.cuh");
+    StringRef type = op.getAs().isF32()             ? "float"
+                     : op.getAs().isSignedInteger() ? "te::i32"
+                                                    : "te::u32";
+    define(op,
+           formatv("te::map<te::math::compare<{0}, {1}, {2}, {3}, {4}>>({5})", type, op.getLess(),
+                   op.getEqual(), op.getGreater(), op.getUnordered(), listNames(op.getOperands())));
   }
 
-  void print(RotateHalfOp op) {
+  StringRef spellReduction(Reduction kind) {
+    text.headers.insert("tile/reduce.cuh");
+    return kind == Reduction::Sum ? "te::Sum" : "te::Max";
+  }
+
+  /// `partials` are what this thread has reduced of each input.
+  void finishRows(RowReduceOp op, ArrayRef<std::string> partials) {
+    std::string name = newName("rows");
+    add(phase.loop,
+        formatv("const auto {0} = te::reduce_rows<{1}, {2}>(tile, step, {3})", name,
+                spellReduction(op.getKind()), takeSharedMemory(op), llvm::join(partials, ", ")));
+    for (auto [position, result] : llvm::enumerate(op.getOutputs()))
+      names[result] = formatv("{0}.of[{1}]", name, position);
+  }
+
+  void print(RowReduceOp op) {
+    finishRows(op, llvm::map_to_vector(op.getInputs(), [&](Value input) -> std::string {
+                 return formatv("te::reduce_in_thread<{0}>(tile, {1})",
+                                spellReduction(op.getKind()), names.at(input));
+               }));
+  }
+
+  void print(TileRotateHalfOp op) {
     text.headers.insert("tile/rotate_half.cuh");
     define(op,
            formatv("te::rotate_half<{0}, {1}, {2}, {3}>(tile, {4})", op.getDistance(), op.getSpan(),
@@ -344,6 +435,13 @@ private:
       add(phase.epilogue, formatv("te::fill_tile<{0}>(padded, {1})", destination, buffer));
   }
 
+  void print(StorePerRowOp op) {
+    text.headers.insert("tile/store.cuh");
+    add(phase.loop, formatv("te::store_per_row<te::Destination<{0}, {1}>>(tile, step, {2}, {3})",
+                            op.getOffset(), op.getPitch(), spellArgument(op.getBuffer()),
+                            names.at(op.getValue())));
+  }
+
   void print(StoreScalarOp op) {
     text.headers.insert("tile/store.cuh");
     add(phase.prologue,
@@ -361,7 +459,7 @@ private:
 
   template <class Op>
   void printMax(Op op, uint64_t offset, const std::string &enable) {
-    text.headers.insert("tile/reduce.cuh");
+    text.headers.insert("tile/amax.cuh");
     std::string arguments = formatv("{0} + {1}, {2}", spellGroupsPart(op), offset, enable);
     if (op.getGroupStride() != 0)
       arguments += " && padded.has_group()";
@@ -369,11 +467,10 @@ private:
          op.getValue());
   }
 
-  void print(SumColumnsOp op) {
-    text.headers.insert("tile/reduce.cuh");
-    feed("summer",
-         formatv("te::ColumnSummer<Tile, {0}, {1}>", takeSharedMemory(op),
-                 spellElement(op.getBuffer())),
+  void print(ColumnReduceOp op) {
+    feed("reducer",
+         formatv("te::{0}Reducer<{1}, Tile, {2}, {3}>", op.isTotal() ? "Total" : "Column",
+                 spellReduction(op.getKind()), takeSharedMemory(op), spellElement(op.getBuffer())),
          formatv("{0} + {1}", spellArgument(op.getBuffer()), op.getOffset()), op.getValue());
   }
 

@@ -70,10 +70,7 @@ bool stopPrefetching(kernel::KernelOp kernel) {
   for (auto tileProgram : kernel.getOps<kernel::TileProgramOp>()) {
     kernel::ScheduleAttr old = tileProgram.getScheduleAttr();
     changed |= old.getPrefetch() > 0;
-    tileProgram.setScheduleAttr(kernel::ScheduleAttr::get(
-        old.getContext(), old.getTileRows(), old.getSegmentColumns(), old.getSegmentsPerCta(),
-        old.getThreadsPerRow(), old.getRowTeams(), old.getRowsPerThread(), /*prefetch=*/0,
-        old.getOccupancy(), old.getReversed()));
+    tileProgram.setScheduleAttr(old.withResources(/*prefetch=*/0, old.getOccupancy()));
   }
   return changed;
 }

@@ -73,6 +73,7 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
     passes.addPass(createLegalizePass({options.target}));
     break;
   case Phase::Kernels:
+    passes.addPass(createDecomposePass());
     buildKernelPipeline(passes, {options.target, options.schedule, options.gemms});
     break;
   case Phase::Plan:

@@ -89,6 +89,8 @@ uint16_t encodeBf16(float value) {
                                                  : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+uint8_t encodeBool(float value) { return value != 0; }
+
 float decodeBf16(uint16_t code) { return std::bit_cast<float>(uint32_t(code) << 16); }
 
 template <class Code, class Decode>
@@ -118,7 +120,7 @@ struct FormatInfo {
   int64_t bytes;
 };
 
-constexpr std::array<FormatInfo, 10> kFormats = {{{"f32", 4},
+constexpr std::array<FormatInfo, 11> kFormats = {{{"f32", 4},
                                                   {"f16", 2},
                                                   {"bf16", 2},
                                                   {"f8E4M3FN", 1},
@@ -127,6 +129,7 @@ constexpr std::array<FormatInfo, 10> kFormats = {{{"f32", 4},
                                                   {"i64", 8},
                                                   {"ui8", 1},
                                                   {"f8E8M0FNU", 1},
+                                                  {"i1", 1},
                                                   {"f4E2M1FN", 1}}};
 
 } // namespace
@@ -153,6 +156,8 @@ void interpreter::widen(DataType type, const std::byte *source, float *result, i
     return decodeAll<int64_t>(source, result, count, keep<int64_t>);
   case DataType::U8:
     return decodeAll<uint8_t>(source, result, count, keep<uint8_t>);
+  case DataType::Bool:
+    return decodeAll<uint8_t>(source, result, count, [](uint8_t byte) { return byte != 0; });
   case DataType::F8E8M0:
     return decodeAll<uint8_t>(source, result, count, decodeE8m0);
   case DataType::F4E2M1:
@@ -176,6 +181,8 @@ void interpreter::narrow(DataType type, const float *source, std::byte *result, 
     return encodeAll<encodeE8m0>(source, result, count);
   case DataType::F4E2M1:
     return encodeAll<E2M1::encode>(source, result, count);
+  case DataType::Bool:
+    return encodeAll<encodeBool>(source, result, count);
   case DataType::I32:
   case DataType::I64:
   case DataType::U8:

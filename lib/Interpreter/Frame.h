@@ -83,6 +83,21 @@ llvm::Error refuse(Operation *op, const char *format, const Args &...args) {
   return llvm::createStringError(subject + ": " + llvm::formatv(format, args...).str());
 }
 
+/// Fails unless each of `indices` is from 0 to below `limit`.
+llvm::Error checkIndices(Operation *op, ArrayRef<int64_t> indices, int64_t limit);
+
+void evaluate(MapOp op, Frame &frame);
+void evaluate(YieldOp op, Frame &frame);
+
+void evaluate(ConstantOp op, Frame &frame);
+llvm::Error evaluate(GatherRowsOp op, Frame &frame);
+void evaluate(IotaOp op, Frame &frame);
+void evaluate(RandomBitsOp op, Frame &frame);
+void evaluate(ReduceOp op, Frame &frame);
+void evaluate(RotateHalfOp op, Frame &frame);
+llvm::Error evaluate(ScatterAddRowsOp op, Frame &frame);
+void evaluate(StopGradientOp op, Frame &frame);
+
 void evaluate(ActivationOp op, Frame &frame);
 void evaluate(ActivationGradOp op, Frame &frame);
 

@@ -67,13 +67,19 @@ llvm::Error interpreter::evaluate(GroupTableOp op, Frame &frame) {
   return llvm::Error::success();
 }
 
-llvm::Error interpreter::evaluate(CheckIndicesOp op, Frame &frame) {
-  std::vector<int64_t> indices = frame.get(op.getIndices()).toIntegers();
-  int64_t limit = op.getLimit() ? op.getLimitAttr().getInt() : std::ssize(indices);
+llvm::Error interpreter::checkIndices(Operation *op, ArrayRef<int64_t> indices, int64_t limit) {
   for (auto [position, index] : llvm::enumerate(indices))
     if (index < 0 || index >= limit)
       return refuse(op, "element {0} is {1}, but must be from 0 to {2}", position, index,
                     limit - 1);
+  return llvm::Error::success();
+}
+
+llvm::Error interpreter::evaluate(CheckIndicesOp op, Frame &frame) {
+  std::vector<int64_t> indices = frame.get(op.getIndices()).toIntegers();
+  int64_t limit = op.getLimit() ? op.getLimitAttr().getInt() : std::ssize(indices);
+  if (llvm::Error error = checkIndices(op, indices, limit))
+    return error;
   if (!op.getLimit()) {
     llvm::sort(indices);
     if (auto twice = std::ranges::adjacent_find(indices); twice != indices.end())

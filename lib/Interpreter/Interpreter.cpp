@@ -25,6 +25,8 @@ DataType interpreter::getDataType(Type elementType) {
       .Case([](Float8E8M0FNUType) { return DataType::F8E8M0; })
       .Case([](Float4E2M1FNType) { return DataType::F4E2M1; })
       .Case([](IntegerType type) {
+        if (type.getWidth() == 1)
+          return DataType::Bool;
         if (type.getWidth() == 8)
           return DataType::U8;
         return type.getWidth() == 32 ? DataType::I32 : DataType::I64;

@@ -4,9 +4,10 @@ te_tablegen(TeKernelPassesGen ${PROJECT_SOURCE_DIR}/include/te/Kernel/Passes.td
 te_library(TeKernelPasses
   SOURCES CallBuilder.cpp Pipeline.cpp TuningConfig.cpp TuningKey.cpp
           Attention/FormAttentionKernels.cpp
-          Fusion/Activations.cpp Fusion/FormKernels.cpp Fusion/Formulas.cpp Fusion/Fusion.cpp
-          Fusion/MergeTilePrograms.cpp Fusion/Outliner.cpp Fusion/Partition.cpp Fusion/Scales.cpp
-          Fusion/Slots.cpp Fusion/Tile.cpp Fusion/TileLowering.cpp Fusion/TileOps.cpp
+          Fusion/FormKernels.cpp Fusion/Fusion.cpp Fusion/Histories.cpp Fusion/InPlace.cpp
+          Fusion/MapLowering.cpp Fusion/MergeTilePrograms.cpp Fusion/Outliner.cpp
+          Fusion/Partition.cpp Fusion/Recomputation.cpp Fusion/Scales.cpp Fusion/Slots.cpp
+          Fusion/Tile.cpp Fusion/TileLowering.cpp Fusion/TileOps.cpp
           Gemm/GemmCost.cpp Gemm/GemmKernel.cpp Gemm/GemmRules.cpp Gemm/GemmTiling.cpp
           Gemm/GenerateGemms.cpp Gemm/PlainGroupedGemms.cpp
           Routines/DeviceCalls.cpp

@@ -215,7 +215,7 @@ void sinkBlockSlices(func::FuncOp entry) {
                requantize && isBlockSlice(requantize.getInput())) {
       Operation *previous = op.getPrevNode();
       IRRewriter rewriter(entry.getContext());
-      requantize.expand(rewriter);
+      rewriter.replaceOp(requantize, decompose(rewriter, requantize));
       sinkSlice(cast<DequantizeOp>(previous->getNextNode()));
     } else if (isa<GlobalScaleOp>(op)) {
       for (OpOperand &operand : op.getOpOperands())

@@ -178,7 +178,7 @@ private:
     Value alpha = gemm.getAlpha() ? memory.getBuffers(gemm.getAlpha()).front() : Value();
     Value scratch = memory.allocateScratch(gemm.getLoc(), builder.getF32Type(),
                                            format::getGemmScratchBytes(target.architecture));
-    auto label = gemm->getAttrOfType<StringAttr>(kLabelAttr);
+    auto label = gemm->getAttrOfType<StringAttr>(kGemmLabelAttr);
     auto command = plan::GemmOp::create(
         builder, gemm.getLoc(), makeLabel(label ? label.str() : gemm.getLabel()),
         getSignature(gemm), getSizes({m, n, k}), matrices[0], matrices[1], /*a_scale=*/Value(),

@@ -13,8 +13,8 @@ using namespace mlir::te::runner;
 namespace json = llvm::json;
 
 /// In the order of DataType. Files hold 4-bit codes as U8.
-constexpr std::array<StringLiteral, 9> kTypeNames = {"F32", "F16", "BF16", "F8_E4M3", "F8_E5M2",
-                                                     "I32", "I64", "U8",   "F8_E8M0"};
+constexpr std::array<StringLiteral, 10> kTypeNames = {"F32", "F16", "BF16", "F8_E4M3", "F8_E5M2",
+                                                      "I32", "I64", "U8",   "F8_E8M0", "BOOL"};
 
 /// The header follows its length, a little-endian integer of this size.
 constexpr size_t kLengthBytes = 8;

@@ -2,8 +2,8 @@ te_tablegen(TeTransformsGen ${PROJECT_SOURCE_DIR}/include/te/Transforms/Passes.t
   Passes.h.inc "-gen-pass-decls -name Transforms")
 
 te_library(TeTransforms
-  SOURCES CheckLowered.cpp EntryValues.cpp ErrorFlags.cpp LowerDense.cpp Pipeline.cpp
-          PrepareInference.cpp
+  SOURCES CheckLowered.cpp Decompose.cpp EntryValues.cpp ErrorFlags.cpp LowerDense.cpp
+          Pipeline.cpp PrepareInference.cpp
           Autodiff/Autodiff.cpp Autodiff/GradientRules.cpp Autodiff/Gradients.cpp
           Autodiff/JoinedStep.cpp Autodiff/Recompute.cpp
           Quantize/ApplyRecipe.cpp Quantize/CutAtAmaxes.cpp Quantize/DelayedState.cpp

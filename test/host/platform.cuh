@@ -25,6 +25,8 @@ float log1pf(float) noexcept;
 float logf(float) noexcept;
 float rintf(float) noexcept;
 float tanhf(float) noexcept;
+float sqrtf(float) noexcept;
+float powf(float, float) noexcept;
 }
 
 namespace te {
@@ -151,6 +153,13 @@ inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
 
 inline float fast_exp2(float x) { return host::approximateExp2(x); }
 inline float fast_reciprocal(float x) { return host::approximateReciprocal(x); }
+// The unit's result has 11 good bits.
+inline float fast_tanh(float x) { return from_bits((to_bits(tanhf(x)) + 0x7FFu) & ~0xFFFu); }
+inline float max_or_nan(float a, float b) {
+  if (a != a || b != b)
+    return from_bits(0x7FFFFFFFu);
+  return a == b ? from_bits(to_bits(a) & to_bits(b)) : fmaxf(a, b);
+}
 inline float fast_sin(float x) { return host::approximateSin(x); }
 inline float fast_cos(float x) { return host::approximateCos(x); }
 inline float reciprocal_root(float x) { return host::approximateReciprocalRoot(x); }

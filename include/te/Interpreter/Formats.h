@@ -9,7 +9,19 @@
 namespace mlir::te::interpreter {
 
 /// An element of F4E2M1 takes a byte of its own. Files and devices hold them in pairs, as U8.
-enum class DataType : uint8_t { F32, F16, BF16, F8E4M3, F8E5M2, I32, I64, U8, F8E8M0, F4E2M1 };
+enum class DataType : uint8_t {
+  F32,
+  F16,
+  BF16,
+  F8E4M3,
+  F8E5M2,
+  I32,
+  I64,
+  U8,
+  F8E8M0,
+  Bool,
+  F4E2M1
+};
 
 int64_t getByteWidth(DataType type);
 

@@ -13,15 +13,17 @@ defvar TargetOption = Option<"target", "target", "std::string", [{"sm_90a"}],
 def FormKernelsPass : KernelPass<"te-form-kernels"> {
   let summary = "Fuses the ops between library calls into tile programs";
   let description = [{
-    Expects legalized entry points. Every op but GEMMs, attention and views becomes part of a
-    `te_kernel.call`, placed just before its first use. Ops fuse when they are connected and become
-    ready together. What waits for a tensor-wide amax runs in a second kernel, which computes its
-    input again where that moves no more bytes than storing it. Every rounding is kept, and a
-    declined fusion is a remark.
+    Expects entry points that are legalized and decomposed. Every op but GEMMs, attention and views
+    becomes part of a `te_kernel.call`, placed just before its first use. Ops fuse when they are
+    connected and become ready together. What has to wait, as for a tensor-wide amax, runs in a later
+    kernel, which computes its input again where that moves fewer bytes than storing it. Every
+    rounding is kept, and a declined fusion is a remark. A result that has the name of an argument
+    overwrites that argument.
 
     ```mlir
-    %n = te.norm rms %x, %gamma : (...) -> tensor<64x768xf32>
-    %row, %column = te.quantize %n, %scale : ...
+    %sums = te.reduce sum %x per_row
+    %shares = te.map (%a = %x, %b = %sums) ...
+    %row, %column = te.quantize %shares, %scale
     ```
 
     becomes one kernel that loads `%x`, sums its rows and stores both copies.

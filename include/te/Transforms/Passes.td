@@ -196,6 +196,24 @@ def CutAtAmaxesPass : TE_ProgramPass<"te-cut-at-amaxes"> {
   }];
 }
 
+def DecomposePass : TE_ProgramPass<"te-decompose"> {
+  let summary = "Lowers norms, activations and other composites to primitives";
+  let description = [{
+    Run it after `te-apply-recipe`, which reads the composites, and after `te-legalize`, which adds
+    some. Values between the new ops are FP32, so no rounding is added. The new ops have the
+    composite's name as their `te.label`.
+
+    ```mlir
+    %y = te.norm rms %x, %gamma
+    // becomes, with the bodies in words
+    %squares = te.map (%x) {x * x}
+    %sums = te.reduce sum %squares per_row
+    %inverses = te.map (%sums) {rsqrt(sum / columns + epsilon)}
+    %y = te.map (%x, %inverses, %gamma) {gamma * (x * inverse)}
+    ```
+  }];
+}
+
 def CheckLoweredPass : TE_ProgramPass<"te-check-lowered"> {
   let summary = "Names any op that the training pipeline left behind";
   let description = [{

@@ -1,5 +1,6 @@
 // te-form-kernels: replaces tile ops by calls, and puts each call where it is first needed.
 
+#include "InPlace.h"
 #include "Outliner.h"
 #include "lib/Kernel/KernelName.h"
 #include "lib/Kernel/Routines/DeviceCalls.h"
@@ -44,9 +45,6 @@ public:
       : entry(entry), block(entry.front()), symbols(symbols), dims(dims), target(target) {}
 
   void run() {
-    IRRewriter rewriter(entry.getContext());
-    for (RequantizeOp requantize : llvm::make_early_inc_range(block.getOps<RequantizeOp>()))
-      requantize.expand(rewriter);
     eraseDeadOps(block);
     prepareGathers();
     Fusion fusion(block, target);
@@ -58,6 +56,7 @@ public:
     for (auto [original, result] : replacements)
       original.replaceAllUsesWith(result);
     eraseDeadOps(block);
+    updateInPlace(entry, symbols, dims);
   }
 
 private:
@@ -77,22 +76,26 @@ private:
       }
       permute.getRowsMutable().assign(inverse);
       if (Value weights = permute.getWeights();
-          weights && resolveView(weights).pitch != getColumns(weights.getType()))
-        permute.getWeightsMutable().assign(
-            CopyOp::create(builder, weights.getLoc(), weights.getType(), weights));
+          weights && resolveView(weights).pitch != getColumns(weights.getType())) {
+        auto copy = CopyOp::create(builder, weights.getLoc(), weights.getType(), weights);
+        permute.getWeightsMutable().assign(decompose(builder, copy));
+        copy.erase();
+      }
     }
   }
 
   void formTileKernel(const Fusion &fusion, const FusionGroup &group) {
     SmallVector<Operation *> ops(group.repeated.getArrayRef());
-    llvm::erase_if(ops, [&](Operation *op) { return fusion.isStored(op->getResult(0)); });
+    llvm::erase_if(ops, [&](Operation *op) {
+      return llvm::all_of(op->getResults(), [&](Value result) { return fusion.isStored(result); });
+    });
     llvm::append_range(ops, llvm::make_filter_range(group.members, std::not_fn(isOnlyRehearsed)));
     if (ops.empty())
       return;
     llvm::sort(ops, [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
 
     CallBuilder call(ops.front()->getLoc());
-    Slots slots(call, replacements);
+    Slots slots(call, fusion.getHistories(), replacements);
     outlineGroup(fusion, group, dims, target, slots, call);
     if (!call.getBody()->empty())
       finish(call, ops);
@@ -108,8 +111,9 @@ private:
   std::string getName(ArrayRef<Operation *> ops) {
     SetVector<std::string, SmallVector<std::string>, std::set<std::string>> words;
     for (Operation *op : ops)
-      if (!isRepeatable(op) && !isa<ConvertOp, ConcatOp, RecordAmaxOp>(op))
-        words.insert(getShortName(op));
+      if (std::string word = getShortName(op);
+          !isRepeatable(op) && !isa<ConcatOp, RecordAmaxOp>(op) && word != "convert")
+        words.insert(word);
     if (words.empty())
       words.insert(getShortName(ops.back()));
     return toKernelName(entry.getName() + "_" + llvm::join(words, "_"));
@@ -118,8 +122,12 @@ private:
   void finish(CallBuilder &call, ArrayRef<Operation *> ops) {
     OpBuilder builder(ops.back());
     SmallVector<Attribute> fused;
+    // The primitives of one composite count once.
+    DenseSet<std::pair<Attribute, Location>> composites;
     for (Operation *op : ops)
-      fused.push_back(builder.getStringAttr(getShortName(op)));
+      if (Attribute label = op->getAttr(kLabelAttr);
+          !label || composites.insert({label, op->getLoc()}).second)
+        fused.push_back(builder.getStringAttr(getShortName(op)));
     CallOp op = call.finish(builder, symbols, getName(ops), builder.getArrayAttr(fused));
     for (auto [original, result] : llvm::zip(call.getOriginals(), op.getResults()))
       replacements[original] = result;
@@ -151,15 +159,6 @@ private:
                           }));
   }
 
-  /// The users of `value`, and of its views.
-  static void collectReaders(Value value, SmallVectorImpl<Operation *> &readers) {
-    for (Operation *user : value.getUsers()) {
-      readers.push_back(user);
-      if (isView(user))
-        collectReaders(user->getResult(0), readers);
-    }
-  }
-
   LogicalResult place(Operation *op) {
     if (placed.contains(op))
       return success();
@@ -171,7 +170,7 @@ private:
     if (auto call = dyn_cast<CallOp>(op))
       for (int64_t input : call.getTied())
         if (input != -1)
-          collectReaders(call.getOperand(input), before);
+          llvm::append_range(before, getReaders(call.getOperand(input)));
     for (Operation *other : before)
       if (other && other != op && failed(place(other)))
         return failure();
@@ -198,6 +197,10 @@ struct FormKernels : te::impl::FormKernelsPassBase<FormKernels> {
         entry.emitOpError("needs a body of one block");
         return signalPassFailure();
       }
+      if (auto composites = entry.getOps<CompositeOpInterface>(); !composites.empty()) {
+        (*composites.begin())->emitOpError("is a composite; run te-decompose first");
+        return signalPassFailure();
+      }
       KernelFormer(entry, symbols, dims, *found).run();
       if (failed(Sequencer().run(entry.front())))
         return signalPassFailure();
@@ -208,6 +211,7 @@ struct FormKernels : te::impl::FormKernelsPassBase<FormKernels> {
     for (auto kernel : module.getOps<KernelOp>()) {
       eliminateCommonSubExpressions(rewriter, dominance, kernel);
       eraseDeadOps(*kernel.getBody());
+      llvm::for_each(kernel.getOps<TileProgramOp>(), mergeRowReductions);
     }
   }
 };

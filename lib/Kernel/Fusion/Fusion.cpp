@@ -6,61 +6,9 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-static RecordAmaxOp getPreviousRecord(RecordAmaxOp record) {
-  Value history = record.getHistory();
-  return history.hasOneUse() ? history.getDefiningOp<RecordAmaxOp>() : nullptr;
-}
-
-Value kernel::getFirstHistory(RecordAmaxOp record) {
-  while (RecordAmaxOp previous = getPreviousRecord(record))
-    record = previous;
-  return record.getHistory();
-}
-
-Value kernel::getLastHistory(RecordAmaxOp record) {
-  while (record->hasOneUse() && isa<RecordAmaxOp>(*record->user_begin()))
-    record = cast<RecordAmaxOp>(*record->user_begin());
-  return record;
-}
-
-static bool isHistoryOperand(OpOperand &operand) {
-  auto record = dyn_cast<RecordAmaxOp>(operand.getOwner());
-  return record && &operand == &record.getHistoryMutable();
-}
-
-static bool isRehearsedAmax(OpOperand &operand) {
-  auto read = dyn_cast<ReadScaleOp>(operand.getOwner());
-  return read && operand.get().getDefiningOp<AmaxOp>() && operand.get() == read.getAmax() &&
-         isRehearsed(read);
-}
-
-/// Whether `op` records pending amaxes that no tile op reads: in one kernel, the two would race.
-static bool recordsUnseen(Operation *op) {
-  auto record = dyn_cast<RecordAmaxOp>(op);
-  return record && llvm::none_of(getFirstHistory(record).getUsers(), [](Operation *user) {
-           return isView(user) || (isTileOp(user) && !isa<RecordAmaxOp, ReadScaleOp>(user));
-         });
-}
-
-/// The op that could hand an operand to its user within a kernel, if there is one.
-static Operation *getFusableProducer(OpOperand &operand) {
-  Value value = Origin(operand.get()).source;
-  Operation *producer = value.getDefiningOp(), *user = operand.getOwner();
-  if (!producer || !isTileOp(user))
-    return nullptr;
-  if (isMatrixOperand(operand))
-    return isStreamed(value) ? producer : nullptr;
-  if (!isScaleOperand(operand) || (countGroups(operand.get()) != 0 && value != operand.get()))
-    return nullptr;
-  return (isa<AmaxOp>(producer) ? recordsUnseen(user) : isRepeatable(producer)) ? producer
-                                                                                : nullptr;
-}
-
-static int64_t getBytes(Value value) { return getStorage(value.getType()).front().bytes; }
-
 Fusion::Fusion(Block &block, const Target &target)
-    : target(target),
-      partitioner({[this](OpOperand &operand) { return staysInRegisters(operand); }}) {
+    : target(target), histories(block),
+      partitioner([this](OpOperand &operand) { return staysInRegisters(operand); }) {
   for (Operation &op : block)
     assignWave(&op);
   formGroups(block);
@@ -74,26 +22,28 @@ Fusion::Fusion(Block &block, const Target &target)
   });
 }
 
-int64_t Fusion::getEarliestWave(OpOperand &operand) const {
-  if (isRehearsedAmax(operand))
-    return 0;
-  if (Operation *producer = getFusableProducer(operand))
-    return waves.at(producer);
-  Value value = operand.get();
-  if (isHistoryOperand(operand))
-    value = getFirstHistory(cast<RecordAmaxOp>(operand.getOwner()));
-  while (value.getDefiningOp() && isView(value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
-  Operation *producer = value.getDefiningOp();
-  if (!producer)
-    return 0;
-  int64_t wave = waves.at(producer);
-  // A table is too small to be worth a wave: that would part a cast from what computes its input.
-  if (isa<GroupsType>(value.getType()))
-    return wave;
-  for (auto record = dyn_cast<RecordAmaxOp>(producer); record; record = getPreviousRecord(record))
-    wave = std::max(wave, waves.at(record));
-  return wave + 1;
+/// The op that could hand an operand to its user within a kernel, if there is one.
+Operation *Fusion::getFusableProducer(OpOperand &operand) const {
+  Value value = Origin(operand.get()).source;
+  Operation *producer = value.getDefiningOp(), *user = operand.getOwner();
+  if (!producer || !isTileOp(producer) || !isTileOp(user))
+    return nullptr;
+  Mapping mapping = getMapping(operand);
+  // A cast's scale may be rehearsed, which only the cast's own kernel can do.
+  if (chainStarts.contains(user) && (mapping != Mapping::Scalar || isa<MapOp>(user)))
+    return nullptr;
+  bool isFusable = false;
+  if (isMatrixOperand(operand))
+    isFusable = isStreamed(value);
+  else if (value != operand.get() || mapping == Mapping::Opaque)
+    isFusable = false;
+  else if (mapping == Mapping::PerColumn)
+    isFusable = isGenerator(producer);
+  else if (auto record = dyn_cast<RecordAmaxOp>(user); record && isa<AmaxOp>(producer))
+    isFusable = !histories.getRun(record).isRead;
+  else
+    isFusable = isRepeatable(producer) && getMapping(cast<OpResult>(value)) == Mapping::Scalar;
+  return isFusable ? producer : nullptr;
 }
 
 bool Fusion::staysInRegisters(OpOperand &operand) const {
@@ -101,14 +51,24 @@ bool Fusion::staysInRegisters(OpOperand &operand) const {
   return producer && (isRepeatable(producer) || waves.at(producer) == waves.at(operand.getOwner()));
 }
 
-bool kernel::needsTransposedBody(Operation *op) {
-  if (auto amax = dyn_cast<AmaxOp>(op))
-    return amax.getHadamard();
-  auto quantize = dyn_cast<BlockQuantizeOp>(op);
-  if (!quantize)
-    return false;
-  QuantizedType type = quantize.getCopy().getType();
-  return type.isTransposed() && (!type.getScaleType().isF32() || !type.hasSquareBlocks());
+int64_t Fusion::getEarliestWave(OpOperand &operand) const {
+  if (isRehearsedAmax(operand))
+    return 0;
+  if (Operation *producer = getFusableProducer(operand))
+    return waves.at(producer);
+  Value value = operand.get();
+  if (auto record = dyn_cast<RecordAmaxOp>(operand.getOwner());
+      record && &operand == &record.getHistoryMutable())
+    value = histories.getRun(record).first;
+  while (value.getDefiningOp() && isView(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  Operation *producer = value.getDefiningOp();
+  if (!producer)
+    return 0;
+  // A table is too small to be worth a wave: that would part a cast from what computes its input.
+  if (isa<GroupsType>(value.getType()))
+    return waves.at(producer);
+  return (isa<RecordAmaxOp>(producer) ? latestRecords.at(value) : waves.at(producer)) + 1;
 }
 
 /// What a cast adds to the constraints of the tile program that computes its input.
@@ -126,84 +86,125 @@ static ScheduleConstraints getCastConstraints(Operation *op) {
     if (type && !type.isPerTensor())
       constraints.blockColumns = type.getBlockColumns();
   }
+  // A rowwise copy goes where its columnwise twin must, so that one read serves both.
+  if (auto quantize = dyn_cast<BlockQuantizeOp>(op))
+    constraints.transposedBodies |=
+        llvm::any_of(quantize.getInput().getUsers(), needsTransposedBody);
   return constraints;
 }
 
 StringRef Fusion::whyIllegal(Operation *op, const std::optional<Partition> &partition) const {
   if (!partition)
     return "they divide the matrix in different ways";
+  if (llvm::none_of(partition->spans, [](Partition::Span span) { return span.segment != 0; }))
+    return {};
   ScheduleConstraints constraints = getCastConstraints(op);
-  // A rowwise copy goes where its columnwise twin must, so that one read serves both.
-  if (auto quantize = dyn_cast<BlockQuantizeOp>(op))
-    constraints.transposedBodies |=
-        llvm::any_of(quantize.getInput().getUsers(), needsTransposedBody);
+  constraints.heldBytes = partition->heldBytes;
+  constraints.canRunInChunks = partition->canRunInChunks;
   for (Partition::Span span : partition->spans) {
     constraints.columns = span.end - span.begin;
     constraints.segment = span.segment;
-    constraints.sumsSegments = span.sumsSegments;
-    if (StringRef reason = constraints.whyIllegal(target); !reason.empty() && span.segment)
-      return reason;
+    constraints.reducesRows = span.reducesRows;
+    if (StringRef obstacle = constraints.whyIllegal(target); !obstacle.empty() && span.segment)
+      return obstacle;
   }
   return {};
 }
 
 void Fusion::assignWave(Operation *op) {
-  int64_t wave = 0;
-  for (OpOperand &operand : op->getOpOperands())
-    wave = std::max(wave, getEarliestWave(operand));
-  waves[op] = wave;
+  auto startAtEarliest = [&] {
+    int64_t wave = 0;
+    for (OpOperand &operand : op->getOpOperands())
+      wave = std::max(wave, getEarliestWave(operand));
+    waves[op] = wave;
+  };
+  startAtEarliest();
   if (!isTileOp(op))
     return;
 
-  // Passes recurse along a chain, and a thread has to hold its values.
-  constexpr int64_t kLongestChain = 64;
   int64_t depth = 1;
-  for (OpOperand &operand : op->getOpOperands())
-    if (staysInRegisters(operand))
-      depth = std::max(depth, 1 + depths.lookup(getFusableProducer(operand)));
+  bool fusesMatrix = false;
+  for (OpOperand &operand : op->getOpOperands()) {
+    if (!staysInRegisters(operand))
+      continue;
+    Operation *producer = getFusableProducer(operand);
+    depth = std::max(depth, 1 + depths.lookup(producer));
+    fusesMatrix |= !isRepeatable(producer);
+  }
+  auto isFusedAtFullWidth = [&](OpOperand &operand) {
+    if (getMapping(operand) != Mapping::Full || !staysInRegisters(operand))
+      return false;
+    std::optional<Partition> partition = partitioner.of(getFusableProducer(operand));
+    return !partition || partition->stretch == 1;
+  };
+  StringRef obstacle;
+  if (depth > kLongestChain) {
+    obstacle = "a kernel takes a chain of at most 64 ops";
+    chainStarts.insert(op);
+    startAtEarliest();
+    depth = 1;
+  } else if (fusesMatrix && !(obstacle = whyIllegal(op, partitioner.of(op))).empty()) {
+    // Next to nothing is lost if only a few numbers for each row go through memory.
+    if (llvm::none_of(op->getOpOperands(), isFusedAtFullWidth))
+      obstacle = {};
+    ++waves[op];
+    partitioner.forget(op);
+    depth = 1;
+  }
   depths[op] = depth;
-  StringRef reason = depth > kLongestChain ? "a kernel takes a chain of at most 64 ops"
-                                           : whyIllegal(op, partitioner.of(op));
-  if (reason.empty() || llvm::none_of(op->getOpOperands(), [&](OpOperand &operand) {
-        return staysInRegisters(operand);
-      }))
-    return;
-  ++waves[op];
-  depths[op] = 1;
-  declined.emplace_back(op, reason);
+  if (!obstacle.empty() && llvm::any_of(op->getOpOperands(), isMatrixOperand))
+    obstacles.emplace_back(op, obstacle);
+
+  if (auto record = dyn_cast<RecordAmaxOp>(op)) {
+    int64_t &latest = latestRecords[histories.getRun(record).last];
+    latest = std::max(latest, waves.at(op));
+  }
 }
 
 /// An op that waits but computes its input again has lost no fusion.
 void Fusion::reportDeclined() const {
-  for (auto [op, reason] : declined) {
-    Scope scope = getScope(groups[groupIndices.at(op)]);
+  for (auto [op, obstacle] : obstacles) {
+    Scope isFused = getScope(groups[groupIndices.at(op)]);
     if (llvm::none_of(op->getOpOperands(), [&](OpOperand &operand) {
-          return isMatrixOperand(operand) && scope.isFused(operand) &&
+          return isMatrixOperand(operand) && isFused(operand) &&
                  !isRepeatable(getFusableProducer(operand));
         }))
-      op->emitRemark() << "declined to fuse " << getShortName(op)
-                       << " with what computes its input: " << reason;
+      emitRemark(op->getLoc()) << "declined to fuse " << getShortName(op)
+                               << " with what computes its input: " << obstacle;
   }
 }
 
 void Fusion::formGroups(Block &block) {
+  // Ops that only load the same matrix, such as the casts of a weight that many layers share, save
+  // little more by being more.
+  constexpr int64_t kMostSharingLoad = 48;
+  struct Touch {
+    Operation *first;
+    int64_t loads = 0;
+  };
   llvm::EquivalenceClasses<Operation *> classes;
-  DenseMap<std::pair<int64_t, Value>, Operation *> firstToTouch;
+  DenseMap<std::pair<int64_t, Value>, Touch> touches;
   SmallVector<Operation *> ops;
   for (Operation &op : block) {
     if (!isTileOp(&op) || isRepeatable(&op))
       continue;
     ops.push_back(&op);
-    auto touch = [&](Value value) {
-      classes.unionSets(firstToTouch.try_emplace({waves.at(&op), value}, &op).first->second, &op);
+    auto touch = [&](Value value, bool isLoaded) {
+      Touch &known = touches.try_emplace({waves.at(&op), value}, Touch{&op}).first->second;
+      if (isLoaded && ++known.loads > kMostSharingLoad)
+        known = {&op};
+      classes.unionSets(known.first, &op);
     };
-    touch(op.getResult(0));
+    for (Value result : op.getResults())
+      touch(result, /*isLoaded=*/false);
     for (OpOperand &operand : op.getOpOperands()) {
       Operation *producer = getFusableProducer(operand);
-      if (producer ? !isRepeatable(producer) : isMatrixOperand(operand))
-        touch(resolveView(operand.get()).source);
+      bool isFused = staysInRegisters(operand);
+      if (isFused ? !isRepeatable(producer) : producer || getMapping(operand) == Mapping::Full)
+        touch(resolveView(operand.get()).source, !isFused);
     }
   }
+
   DenseMap<Operation *, size_t> leaders;
   for (Operation *op : ops) {
     auto [entry, isNew] = leaders.try_emplace(classes.getLeaderValue(op), groups.size());
@@ -214,76 +215,11 @@ void Fusion::formGroups(Block &block) {
   }
 }
 
-void Fusion::findStoredValues(Block &block) {
-  SmallVector<Operation *> waiting;
-  for (Operation &op : block) {
-    if (isView(&op))
-      continue;
-    for (OpOperand &operand : op.getOpOperands()) {
-      if (!isa<RankedTensorType, QuantizedType, GroupsType>(operand.get().getType()) ||
-          staysInRegisters(operand) || isRehearsedAmax(operand))
-        continue;
-      if (isa<QuantizeOp, BlockQuantizeOp, AmaxOp>(op) && getFusableProducer(operand))
-        waiting.push_back(&op);
-      else
-        stored.insert(resolveView(operand.get()).source);
-    }
-  }
-  for (Operation *cast : waiting)
-    repeatOrStore(cast);
-}
-
-static bool hasLongRows(NormOp norm) {
-  int64_t width = getColumns(norm.getGamma().getType());
-  return width > kLongestShortSegment && width == getColumns(norm.getType());
-}
-
-/// A cast that has to wait either reads its input, which the first pass then has to write, or reads
-/// whatever the first pass computed that from. Norms then reuse the first pass's statistics.
-void Fusion::repeatOrStore(Operation *cast) {
-  Value input = Origin(cast->getOperand(0)).source;
-  if (isStored(input))
-    return;
-  auto isFused = [&](OpOperand &operand) {
-    return operand.getOwner() == cast ||
-           (staysInRegisters(operand) && !isStored(Origin(operand.get()).source));
-  };
-  SetVector<Operation *> cone;
-  DenseSet<Value> leaves;
-  cone.insert(input.getDefiningOp());
-  for (size_t next = 0; next < cone.size(); ++next) {
-    for (OpOperand &operand :
-         llvm::make_filter_range(cone[next]->getOpOperands(), isMatrixOperand)) {
-      if (isFused(operand))
-        cone.insert(getFusableProducer(operand));
-      else
-        leaves.insert(operand.get());
-    }
-  }
-  Partitioner trial(
-      {isFused, [](NormOp norm) { return hasLongRows(norm) ? norm.getResult() : Value(); }});
-  bool isCheaper = llvm::sum_of(llvm::map_range(leaves, getBytes)) <= 2 * getBytes(input);
-  if (!isCheaper || !whyIllegal(cast, trial.of(cast)).empty()) {
-    stored.insert(input);
-    return;
-  }
-  groups[groupIndices.at(cast)].repeated.insert_range(cone);
-  for (Operation *op : cone) {
-    auto norm = dyn_cast<NormOp>(op);
-    if (!norm || !hasLongRows(norm) || statistics.contains(norm))
-      continue;
-    OpBuilder builder(norm.getContext());
-    Shape shape = getRowShape(norm.getType());
-    shape.push_back({norm.getKind() == NormKind::Layer ? 2 : 1});
-    statistics[norm] = UnrealizedConversionCastOp::create(
-        builder, norm.getLoc(), getTensorType(shape, builder.getF32Type()), ValueRange());
-  }
-}
-
 /// A scale that is saved for backward is stored by a kernel that uses it anyway.
 void Fusion::placeStoredRepeatables(Block &block) {
   for (Operation &op : block) {
-    if (!isRepeatable(&op) || !isStored(op.getResult(0)))
+    if (!isRepeatable(&op) ||
+        llvm::none_of(op.getResults(), [&](Value result) { return isStored(result); }))
       continue;
     auto isGrouped = [&](OpOperand &use) {
       return groupIndices.contains(use.getOwner()) && staysInRegisters(use);
@@ -298,21 +234,11 @@ void Fusion::placeStoredRepeatables(Block &block) {
   }
 }
 
-Value Fusion::getStatistics(NormOp norm) const {
-  auto found = statistics.find(norm);
-  return found == statistics.end() ? Value() : found->second.get().getResult(0);
-}
-
 Scope Fusion::getScope(const FusionGroup &group) const {
-  auto isFused = [this, &group](OpOperand &operand) {
+  return [this, &group](OpOperand &operand) {
     Operation *producer = getFusableProducer(operand);
-    if (!producer)
-      return false;
-    return isRepeatable(producer) || group.members.contains(producer) ||
-           (group.repeated.contains(producer) && !isStored(producer->getResult(0)) &&
-            (group.members.contains(operand.getOwner()) || staysInRegisters(operand)));
+    return producer &&
+           (isRepeatable(producer) || group.members.contains(producer) ||
+            (group.repeated.contains(producer) && !isStored(Origin(operand.get()).source)));
   };
-  return {isFused, [this, &group](NormOp norm) {
-            return group.members.contains(norm) ? Value() : getStatistics(norm);
-          }};
 }

@@ -1,5 +1,9 @@
 #include "Outliner.h"
 
+#include "mlir/Analysis/TopologicalSortUtils.h"
+
+#include <map>
+
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
@@ -58,23 +62,49 @@ static bool canMerge(TileProgramOp a, TileProgramOp b, const Target &target) {
     return false;
   std::optional<ScheduleConstraints> both =
       ScheduleConstraints::combine(ScheduleConstraints::of(a), ScheduleConstraints::of(b));
-  return both && both->whyIllegal(target).empty();
+  constexpr int64_t kMostAccumulators = 16;
+  return both && both->accumulators <= kMostAccumulators && both->whyIllegal(target).empty();
 }
 
-static bool mergeTwoTilePrograms(Block *body, const Target &target) {
-  SmallVector<TileProgramOp> tilePrograms = llvm::to_vector(body->getOps<TileProgramOp>());
-  for (auto [index, later] : llvm::enumerate(tilePrograms)) {
-    for (TileProgramOp earlier : ArrayRef(tilePrograms).take_front(index)) {
-      if (!canMerge(earlier, later, target))
-        continue;
-      mergeInto(earlier, later);
-      return true;
-    }
+/// Whether any were merged.
+static bool mergeIntoEarlier(Block *body, const Target &target) {
+  SmallVector<TileProgramOp> kept;
+  bool hasMerged = false;
+  for (TileProgramOp later : llvm::make_early_inc_range(body->getOps<TileProgramOp>())) {
+    auto *host = llvm::find_if(
+        kept, [&](TileProgramOp earlier) { return canMerge(earlier, later, target); });
+    hasMerged |= host != kept.end();
+    if (host == kept.end())
+      kept.push_back(later);
+    else
+      mergeInto(*host, later);
   }
-  return false;
+  return hasMerged;
 }
 
 void kernel::mergeTilePrograms(Block *body, const Target &target) {
-  while (mergeTwoTilePrograms(body, target))
+  while (mergeIntoEarlier(body, target))
     ;
+}
+
+void kernel::mergeRowReductions(TileProgramOp tileProgram) {
+  DenseMap<Operation *, int64_t> depths = getReductionDepths(tileProgram);
+  std::map<std::pair<int64_t, Reduction>, SmallVector<RowReduceOp>> batches;
+  for (RowReduceOp op : tileProgram.getOps<RowReduceOp>())
+    batches[{depths.at(op), op.getKind()}].push_back(op);
+  for (auto &[key, batch] : batches) {
+    if (batch.size() == 1)
+      continue;
+    SmallVector<Value> inputs, outputs;
+    for (RowReduceOp op : batch) {
+      llvm::append_range(inputs, op.getInputs());
+      llvm::append_range(outputs, op.getOutputs());
+    }
+    OpBuilder builder(batch.front());
+    auto joined = RowReduceOp::create(builder, batch.front().getLoc(), key.second, inputs);
+    for (auto [output, result] : llvm::zip_equal(outputs, joined.getOutputs()))
+      output.replaceAllUsesWith(result);
+    llvm::for_each(batch, [](RowReduceOp op) { op.erase(); });
+  }
+  sortTopologically(tileProgram.getBody());
 }

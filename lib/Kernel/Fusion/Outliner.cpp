@@ -40,10 +40,10 @@ public:
   void outline(Operation *op) {
     TypeSwitch<Operation *>(op)
         .Case<QuantizeOp, BlockQuantizeOp, SwizzleOp, SwizzledScalesOp, AmaxOp, RecordAmaxOp,
-              ColumnSumOp, GroupedColumnSumOp, NormOp, NormGradOp>(
-            [&](auto typed) { outlineOutputs(typed); });
-    if ((isStreamed(op->getResult(0)) || isRepeatable(op)) && isStored(op->getResult(0)))
-      outlineStore(op);
+              ReduceOp, GroupedColumnSumOp>([&](auto typed) { outlineOutputs(typed); });
+    for (OpResult result : op->getResults())
+      if ((isStreamed(result) || isRepeatable(op)) && isStored(result))
+        outlineStore(result);
   }
 
 private:
@@ -76,19 +76,19 @@ private:
     append<StoreScalarOp>(compute(lowering), buffer, /*group_stride=*/groups ? 1 : 0);
   }
 
-  /// Goes over the op's result, or the input that it reduces or quantizes.
   void forEachRectangle(Operation *op, function_ref<void(TileLowering &, Rectangle)> build) {
     Partition partition = *partitioner.of(op);
-    Matrix matrix(isStreamed(op->getResult(0)) ? op->getResultTypes().front()
-                                               : op->getOperand(0).getType());
+    Matrix matrix(cast<DimensionMappingOpInterface>(op).getDomain());
     SmallVector<int64_t> starts = {0};
     llvm::append_range(starts, partition.rowCuts);
     for (auto [index, row] : llvm::enumerate(starts)) {
       bool isLast = index + 1 == starts.size();
       AffineExpr end = dims.getElements(isLast ? matrix.rows : Shape{{starts[index + 1]}});
       for (Partition::Span span : partition.spans) {
-        Rectangle area{
-            {row, span.begin}, span.end - span.begin, isLast, span.end == matrix.columns};
+        Rectangle area{{row, span.begin, partition.stretch},
+                       span.end - span.begin,
+                       isLast,
+                       span.end == partition.spans.back().end};
         TileLowering lowering(
             addTileProgram(op->getLoc(), end - row, area.columns, span.segment, partition.groups),
             call, slots, scope, dims);
@@ -97,17 +97,21 @@ private:
     }
   }
 
-  void outlineStore(Operation *op) {
-    Value result = op->getResult(0), buffer = call.write(result);
-    if (isRepeatable(op) && (!isa<ZerosOp>(op) || getShape(result.getType()).empty())) {
+  void outlineStore(OpResult result) {
+    Value buffer = call.write(result);
+    if (getMapping(result) == Mapping::Scalar) {
       storeScalars(buffer, countGroups(result),
-                   [&](TileLowering &each) { return each.getUnrounded(op, {}); });
+                   [&](TileLowering &each) { return each.getUnrounded(result, {}); });
       return;
     }
     Placement placement(result);
-    forEachRectangle(op, [&](TileLowering &lowering, Rectangle area) {
-      append<StoreOp>(lowering.getUnrounded(op, area.offset), buffer,
-                      placement.at(area.offset.row, area.offset.column), placement.rowStride);
+    forEachRectangle(result.getOwner(), [&](TileLowering &lowering, Rectangle area) {
+      Tile value = lowering.getUnrounded(result, area.offset);
+      int64_t offset = placement.at(area.offset.row, area.offset.column / area.offset.stretch);
+      if (area.offset.stretch == 1)
+        append<StoreOp>(value, buffer, offset, placement.rowStride);
+      else
+        append<StorePerRowOp>(value, buffer, offset, placement.rowStride);
     });
   }
 
@@ -264,54 +268,31 @@ private:
     int64_t length = getColumns(op.getType()), offset = int64_t(op.getSlot()) * length;
     int64_t groups = countGroups(op.getAmax());
     auto amax = op.getAmax().getDefiningOp<AmaxOp>();
-    if (amax && scope.isFused(op.getAmaxMutable()))
+    if (amax && scope(op.getAmaxMutable()))
       outlineAmax(amax, history, offset, length, enable);
     else
       append<AtomicAmaxOp>(max(getScalars(op.getLoc(), groups).getScale(op.getAmaxMutable()), 0.0f),
                            history, offset, enable, groups ? length : 0);
   }
 
-  void outlineSum(Operation *op, Value sums,
-                  function_ref<Tile(TileLowering &, TileOffset)> getTerms) {
-    if (!isStored(sums))
+  void outlineColumnReduction(Operation *op, Reduction kind) {
+    Value result = op->getResult(0);
+    if (!isStored(result))
       return;
     forEachRectangle(op, [&](TileLowering &lowering, Rectangle area) {
-      int64_t columns = getColumns(sums.getType());
-      append<SumColumnsOp>(getTerms(lowering, area.offset), call.write(sums), area.offset.column,
-                           std::min(area.columns, columns), /*partial=*/false,
-                           /*group_stride=*/RowGroups::of(op) ? columns : 0);
+      int64_t columns = getColumns(result.getType());
+      append<ColumnReduceOp>(lowering.getOperand(op->getOpOperand(0), area.offset), kind,
+                             call.write(result), area.offset.column,
+                             std::min(area.columns, columns),
+                             /*partial=*/false, /*group_stride=*/RowGroups::of(op) ? columns : 0);
     });
   }
 
-  template <class Op>
-    requires llvm::is_one_of<Op, ColumnSumOp, GroupedColumnSumOp>::value
-  void outlineOutputs(Op op) {
-    outlineSum(op, op, [&](TileLowering &lowering, TileOffset offset) {
-      return lowering.getOperand(op.getInputMutable(), offset);
-    });
-  }
+  void outlineOutputs(GroupedColumnSumOp op) { outlineColumnReduction(op, Reduction::Sum); }
 
-  void outlineOutputs(NormGradOp op) {
-    outlineSum(op, op.getGammaGrad(), [&](TileLowering &lowering, TileOffset offset) {
-      return lowering.getNormGradients(op, offset).gamma;
-    });
-  }
-
-  void outlineOutputs(NormOp op) {
-    Value stored = fusion.getStatistics(op);
-    if (!stored)
-      return;
-    forEachRectangle(op, [&](TileLowering &lowering, Rectangle area) {
-      RowStatistics statistics = lowering.getStatistics(op, area.offset);
-      int64_t count = getColumns(stored.getType());
-      AffineExpr stride = getAffineConstantExpr(count, op.getContext());
-      for (int64_t index : llvm::seq(count))
-        append<StoreScalesOp>(index == 0 ? statistics.inverseDeviation : statistics.mean,
-                              call.write(stored),
-                              ScaleArrayAttr::get(op.getContext(), Order::Compact, 1, area.columns,
-                                                  AffineMapAttr::get(dims.getMap({stride, stride})),
-                                                  area.offset.row, 0, index));
-    });
+  void outlineOutputs(ReduceOp op) {
+    if (!isStreamed(op))
+      outlineColumnReduction(op, op.getKind());
   }
 
   const Fusion &fusion;

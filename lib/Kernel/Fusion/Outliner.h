@@ -16,6 +16,9 @@ void outlineGroup(const Fusion &fusion, const FusionGroup &group, const ProgramD
 /// Merges the tile programs of a kernel's body that load the same data, where a schedule allows.
 void mergeTilePrograms(Block *body, const Target &target);
 
+/// Joins the row reductions that do not wait for one another, so that they share an exchange.
+void mergeRowReductions(TileProgramOp tileProgram);
+
 } // namespace mlir::te::kernel
 
 #endif // TE_LIB_KERNEL_FUSION_OUTLINER_H

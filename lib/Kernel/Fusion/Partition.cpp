@@ -6,8 +6,16 @@ using namespace mlir::te::kernel;
 
 using MaybePartition = std::optional<Partition>;
 
-static Partition whole(int64_t columns, int64_t segment = 0, bool sumsSegments = false) {
-  return {{{0, columns, segment, sumsSegments}}};
+static Partition whole(int64_t columns, int64_t segment = 0, bool reducesRows = false) {
+  return {{{0, columns, segment, reducesRows}}};
+}
+
+/// Adds what `other` says of all its rectangles alike.
+static void absorb(Partition &partition, const Partition &other) {
+  partition.refusesGroups |= other.refusesGroups;
+  partition.isPointwise &= other.isPointwise;
+  partition.canRunInChunks &= other.canRunInChunks;
+  partition.heldBytes.insert_range(other.heldBytes);
 }
 
 /// The columns from `begin` to `end`, counted from `begin`.
@@ -20,17 +28,19 @@ static MaybePartition cutOut(const Partition &partition, int64_t begin, int64_t 
       continue;
     if (span.segment && ((first - span.begin) % span.segment || (last - first) % span.segment))
       return std::nullopt;
-    part.spans.push_back({first - begin, last - begin, span.segment, span.sumsSegments});
+    part.spans.push_back({first - begin, last - begin, span.segment, span.reducesRows});
   }
   return part;
 }
 
-/// The coarsest partition that refines both.
+/// The coarsest partition that refines both, at the stretch of the first.
 static MaybePartition overlay(const MaybePartition &a, const MaybePartition &b) {
   if (!a || !b)
     return std::nullopt;
-  Partition both{
-      {}, a->rowCuts, a->groups ? a->groups : b->groups, a->refusesGroups || b->refusesGroups};
+  Partition both = *a;
+  both.spans.clear();
+  both.groups = a->groups ? a->groups : b->groups;
+  absorb(both, *b);
   both.rowCuts.insert(b->rowCuts.begin(), b->rowCuts.end());
   if (both.groups &&
       (both.refusesGroups || !both.rowCuts.empty() || (b->groups && b->groups != both.groups)))
@@ -45,15 +55,10 @@ static MaybePartition overlay(const MaybePartition &a, const MaybePartition &b) 
         return std::nullopt;
       both.spans.push_back({outer.begin + span.begin, outer.begin + span.end,
                             std::max(outer.segment, span.segment),
-                            outer.sumsSegments || span.sumsSegments});
+                            outer.reducesRows || span.reducesRows});
     }
   }
   return both;
-}
-
-static MaybePartition overlayHalves(const Partition &partition) {
-  int64_t half = partition.spans.back().end / 2;
-  return overlay(cutOut(partition, 0, half), cutOut(partition, half, 2 * half));
 }
 
 static Partition joinColumns(ArrayRef<Partition> parts) {
@@ -62,10 +67,10 @@ static Partition joinColumns(ArrayRef<Partition> parts) {
     int64_t offset = joined.spans.empty() ? 0 : joined.spans.back().end;
     for (Partition::Span span : part.spans)
       joined.spans.push_back(
-          {offset + span.begin, offset + span.end, span.segment, span.sumsSegments});
+          {offset + span.begin, offset + span.end, span.segment, span.reducesRows});
     joined.rowCuts.insert(part.rowCuts.begin(), part.rowCuts.end());
     joined.groups = part.groups;
-    joined.refusesGroups |= part.refusesGroups;
+    absorb(joined, part);
   }
   return joined;
 }
@@ -75,6 +80,7 @@ static MaybePartition joinRows(ConcatOp concat, ArrayRef<Partition> parts) {
   int64_t row = 0;
   for (auto [input, part] : llvm::zip(concat.getInputs(), parts)) {
     Partition shifted{part.spans, {}};
+    absorb(shifted, part);
     if (row > 0)
       shifted.rowCuts.insert(row);
     for (int64_t cut : part.rowCuts)
@@ -85,7 +91,7 @@ static MaybePartition joinRows(ConcatOp concat, ArrayRef<Partition> parts) {
   return joined;
 }
 
-/// Each element of a sum over rows has to come from one tile program.
+/// Each element of a reduction over rows has to come from one tile program.
 static MaybePartition requireWholeSums(MaybePartition partition, Value sums) {
   if (!partition || !partition->rowCuts.empty())
     return std::nullopt;
@@ -104,13 +110,14 @@ static MaybePartition requireWholeBlocks(MaybePartition partition, int64_t rows,
 static bool spansRows(Operation *op) {
   if (auto amax = dyn_cast<AmaxOp>(op))
     return amax.getHadamard();
-  return isa<ColumnSumOp, NormGradOp>(op) ||
-         llvm::any_of(
-             llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()), [](Type type) {
-               auto codes = dyn_cast<QuantizedType>(type);
-               return codes &&
-                      (codes.isColumnwise() || (!codes.isPerTensor() && codes.getBlockRows() > 1));
-             });
+  if (auto reduce = dyn_cast<ReduceOp>(op))
+    return reduce.getScope() != ReductionScope::PerRow;
+  return llvm::any_of(
+      llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()), [](Type type) {
+        auto codes = dyn_cast<QuantizedType>(type);
+        return codes &&
+               (codes.isColumnwise() || (!codes.isPerTensor() && codes.getBlockRows() > 1));
+      });
 }
 
 static MaybePartition addGroups(const MaybePartition &partition, Operation *op) {
@@ -125,56 +132,98 @@ static MaybePartition addGroups(const MaybePartition &partition, Operation *op) 
 MaybePartition Partitioner::of(Operation *op) {
   if (auto found = known.find(op); found != known.end())
     return found->second;
-  SmallVector<Partition> inputs;
-  for (OpOperand &operand : llvm::make_filter_range(op->getOpOperands(), isMatrixOperand)) {
-    MaybePartition input = ofOperand(operand);
-    if (!input)
-      return std::nullopt;
-    inputs.push_back(*input);
-  }
-  MaybePartition partition = addGroups(derive(op, inputs), op);
-  if (partition)
-    known[op] = *partition;
-  return partition;
+  MaybePartition partition = addGroups(isa<MapOp>(op) ? ofMap(cast<MapOp>(op)) : derive(op), op);
+  if (!partition)
+    return std::nullopt;
+  partition->isPointwise &= isa<MapOp>(op) || isGenerator(op);
+  partition->canRunInChunks &=
+      isStreamed(op->getResult(0)) && !partition->groups && !isa<DequantizeOp, RotateHalfOp>(op);
+  return known[op] = *partition;
 }
 
 MaybePartition Partitioner::ofOperand(OpOperand &operand) {
-  int64_t columns = Matrix(operand.get().getType()).columns;
-  if (!scope.isFused(operand))
-    return whole(columns);
-  Origin origin(operand.get());
+  Value value = operand.get();
+  int64_t columns = Matrix(value.getType()).columns;
+  Origin origin(value);
+  if (!isFused(operand)) {
+    Partition loaded = whole(columns);
+    if (getMapping(operand) == Mapping::Full && columns > 1)
+      loaded.heldBytes[{origin.source, origin.column}] =
+          getPackedBytes(getElementType(value.getType()), 1);
+    return loaded;
+  }
   MaybePartition source = of(origin.source.getDefiningOp());
-  return source ? cutOut(*source, origin.column, origin.column + columns) : std::nullopt;
+  if (!source)
+    return std::nullopt;
+  return cutOut(*source, origin.column * source->stretch,
+                (origin.column + columns) * source->stretch);
 }
 
-MaybePartition Partitioner::derive(Operation *op, ArrayRef<Partition> inputs) {
+MaybePartition Partitioner::ofMap(MapOp op) {
+  int64_t columns = Matrix(op.getDomain()).columns;
+  Partition pointwise = whole(columns);
+  MaybePartition partition;
+  for (OpOperand &operand : op->getOpOperands()) {
+    if (getMapping(operand) == Mapping::PerColumn && !isFused(operand))
+      pointwise.heldBytes[{operand.get(), 0}] = sizeof(float);
+    if (!isMatrixOperand(operand))
+      continue;
+    MaybePartition input = ofOperand(operand);
+    if (!input)
+      return std::nullopt;
+    if (input->isPointwise) {
+      absorb(pointwise, *input);
+      continue;
+    }
+    // Broadcasting uses up stretch, and what is left must be the same for all operands.
+    int64_t repeats = columns / Matrix(operand.get().getType()).columns;
+    if (input->stretch % repeats != 0)
+      return std::nullopt;
+    input->stretch /= repeats;
+    if (partition && partition->stretch != input->stretch)
+      return std::nullopt;
+    if (partition = partition ? overlay(partition, input) : input; !partition)
+      return std::nullopt;
+  }
+  if (!partition)
+    return pointwise;
+  absorb(*partition, pointwise);
+  return partition;
+}
+
+/// For every tile op but te.map.
+MaybePartition Partitioner::derive(Operation *op) {
+  auto mapped = cast<DimensionMappingOpInterface>(op);
+  int64_t columns = Matrix(mapped.getDomain()).columns;
+  SmallVector<Partition> inputs;
+  for (OpOperand &operand : llvm::make_filter_range(op->getOpOperands(), isMatrixOperand)) {
+    MaybePartition input = ofOperand(operand);
+    if (!input || input->stretch != 1)
+      return std::nullopt;
+    inputs.push_back(*input);
+  }
   if (inputs.empty())
-    return whole(Matrix(op->getResultTypes().front()).columns);
-  // A part with groups would keep the rows of no group from the other parts too.
-  if (isa<ConcatOp>(op) &&
-      llvm::any_of(inputs, [](const Partition &part) { return bool(part.groups); }))
-    return std::nullopt;
-  if (auto concat = dyn_cast<ConcatOp>(op))
+    return whole(columns);
+
+  if (auto concat = dyn_cast<ConcatOp>(op)) {
+    // A part with groups would keep the rows of no group from the other parts too.
+    if (llvm::any_of(inputs, [](const Partition &part) { return bool(part.groups); }))
+      return std::nullopt;
     return int64_t(concat.getAxis()) + 1 == concat.getType().getRank() ? joinColumns(inputs)
                                                                        : joinRows(concat, inputs);
-  if (auto activation = dyn_cast<ActivationOp>(op); activation && isGated(activation.getKind()))
-    return overlayHalves(inputs[0]);
-  if (auto grad = dyn_cast<ActivationGradOp>(op); grad && isGated(grad.getKind())) {
-    MaybePartition half = overlay(inputs[0], overlayHalves(inputs[1]));
-    return half ? MaybePartition(joinColumns({*half, *half})) : std::nullopt;
   }
 
-  MaybePartition partition = overlay(inputs.front(), inputs.back());
-  int64_t columns = inputs.front().spans.back().end;
-  if (auto rope = dyn_cast<RopeOp>(op))
-    return overlay(partition, whole(columns, rope.getHeadDim()));
-  if (auto norm = dyn_cast<NormOp>(op); norm && !scope.getStatistics(norm))
-    return overlay(partition, whole(columns, getColumns(norm.getGamma().getType()), true));
-  if (auto grad = dyn_cast<NormGradOp>(op))
-    return requireWholeSums(
-        overlay(partition, whole(columns, getColumns(grad.getGamma().getType()), true)),
-        grad.getGammaGrad());
-  if (isa<ColumnSumOp, GroupedColumnSumOp>(op))
+  MaybePartition partition = inputs.front();
+  Mapping result = getMapping(op->getResult(0));
+  if (int64_t segment = mapped.getSegmentColumns()) {
+    partition = overlay(partition, whole(columns, segment, result == Mapping::PerRow));
+    if (partition && result == Mapping::PerRow)
+      partition->stretch = segment;
+    return partition;
+  }
+  if (result == Mapping::PerColumn)
+    partition->heldBytes[{op->getResult(0), 0}] = sizeof(float);
+  if (isa<ReduceOp, GroupedColumnSumOp>(op))
     return requireWholeSums(partition, op->getResult(0));
   if (auto amax = dyn_cast<AmaxOp>(op); amax && amax.getHadamard())
     return requireWholeBlocks(partition, kHadamardRows, 1);

@@ -1,6 +1,4 @@
-// The scales of every recipe, and what a cast loses.
-
-#include "Formulas.h"
+#include "Scales.h"
 
 using namespace mlir;
 using namespace mlir::te;

@@ -1,22 +1,18 @@
 #include "Slots.h"
 
-#include "Fusion.h"
-
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-Value Slots::getRaised(RecordAmaxOp record) {
-  Value last = getLastHistory(record), latest = formed.lookup(last);
-  return call.update(latest ? latest : getFirstHistory(record), last);
+Value Slots::getRaised(const Histories::Run &run) {
+  Value latest = formed.lookup(run.last);
+  return call.update(latest ? latest : run.first, run.last);
 }
 
 Value Slots::getHistory(Value history) {
   // Recording overwrites it in place, so a reader takes its turn among the kernels that record.
-  for (Operation *user : history.getUsers())
-    if (auto record = dyn_cast<RecordAmaxOp>(user))
-      return getRaised(record);
-  return call.read(history);
+  const Histories::Run *run = histories.findRunFrom(history);
+  return run ? getRaised(*run) : call.read(history);
 }
 
 Value Slots::getRehearsal(ReadScaleOp read) {

@@ -3,7 +3,7 @@
 #ifndef TE_LIB_KERNEL_FUSION_SLOTS_H
 #define TE_LIB_KERNEL_FUSION_SLOTS_H
 
-#include "dialects/te/Ops.h"
+#include "Histories.h"
 #include "lib/Kernel/CallBuilder.h"
 
 namespace mlir::te::kernel {
@@ -12,11 +12,11 @@ class Slots {
 public:
   /// `formed` has the results of earlier kernels, by the values that they stand for. Kernels hand a
   /// history on in the order in which they are formed.
-  Slots(CallBuilder &call, const llvm::MapVector<Value, Value> &formed)
-      : call(call), formed(formed) {}
+  Slots(CallBuilder &call, const Histories &histories, const llvm::MapVector<Value, Value> &formed)
+      : call(call), histories(histories), formed(formed) {}
 
   /// The history that `record` raises.
-  Value getRaised(RecordAmaxOp record);
+  Value getRaised(RecordAmaxOp record) { return getRaised(histories.getRun(record)); }
 
   /// A buffer that holds `history`, but for its pending amaxes.
   Value getHistory(Value history);
@@ -25,7 +25,10 @@ public:
   Value getRehearsal(ReadScaleOp read);
 
 private:
+  Value getRaised(const Histories::Run &run);
+
   CallBuilder &call;
+  const Histories &histories;
   const llvm::MapVector<Value, Value> &formed;
   /// Values that nothing reads, for results of the call to stand for.
   DenseMap<Operation *, Value> rehearsals;

@@ -11,22 +11,15 @@ Tile kernel::compute(Function function, ArrayRef<Operand> operands) {
   for (Operand operand : operands) {
     Value input = operand.tile.getValue();
     if (!input)
-      input = ConstantOp::create(builder, anchor.getLoc(), APFloat(operand.number));
+      input = SplatOp::create(builder, anchor.getLoc(), builder.getF32FloatAttr(operand.number));
     inputs.push_back(input);
   }
   return Tile(ComputeOp::create(builder, anchor.getLoc(), function, inputs));
 }
 
 Tile kernel::roundTo(Type format, Tile value) {
-  if (format.isF32())
+  if (format.isF32() || format.isInteger())
     return value;
   OpBuilder builder = value.getBuilder();
   return Tile(RoundOp::create(builder, value.getLoc(), value.getValue(), format));
-}
-
-SmallVector<Tile> kernel::rowSums(ArrayRef<Tile> values) {
-  OpBuilder builder = values.front().getBuilder();
-  auto inputs = llvm::map_to_vector(values, [](Tile tile) { return tile.getValue(); });
-  auto sums = RowSumOp::create(builder, values.front().getLoc(), inputs);
-  return llvm::to_vector_of<Tile>(ValueRange(sums.getSums()));
 }

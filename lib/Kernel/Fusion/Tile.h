@@ -32,10 +32,8 @@ struct Operand {
 /// At least one of the operands is a tile.
 Tile compute(Function function, ArrayRef<Operand> operands);
 
-/// Rounds to a narrower format, and leaves FP32 alone.
+/// Rounds to a narrower format, and leaves FP32 and integers alone.
 Tile roundTo(Type format, Tile value);
-
-SmallVector<Tile> rowSums(ArrayRef<Tile> values);
 
 inline Tile operator+(Operand a, Operand b) { return compute(Function::Add, {a, b}); }
 inline Tile operator-(Operand a, Operand b) { return compute(Function::Sub, {a, b}); }

@@ -1,21 +1,27 @@
 #include "TileLowering.h"
 
+#include "MapLowering.h"
+#include "dialects/te/Scalar.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-Tile TileLowering::getUnrounded(Operation *op, TileOffset offset) {
-  std::tuple key(op, offset.row, offset.column);
-  if (auto found = known.find(key); found != known.end())
-    return found->second;
+static std::array<int64_t, 4> getKey(TileOffset offset) {
+  return {offset.row, offset.column, offset.stretch, offset.period};
+}
+
+Tile TileLowering::getUnrounded(OpResult result, TileOffset offset) {
+  if (Tile tile = known[getKey(offset)].lookup(result); tile.getValue())
+    return tile;
   Tile tile =
-      TypeSwitch<Operation *, Tile>(op)
-          .Case<ZerosOp, ReadScaleOp, ComputeScaleOp, GlobalScaleOp, ConvertOp, CopyOp, ConcatOp,
-                DequantizeOp, PermuteOp, AddOp, DropoutOp, RopeOp, NormOp, NormGradOp, ActivationOp,
-                ActivationGradOp>([&](auto typed) { return lower(typed, offset); });
-  known.try_emplace(key, tile);
+      TypeSwitch<Operation *, Tile>(result.getOwner())
+          .Case([&](MapOp) { return lowerMap(result, offset); })
+          .Case<ConstantOp, IotaOp, RandomBitsOp, ReduceOp, RotateHalfOp, GatherRowsOp, PermuteOp,
+                ConcatOp, DequantizeOp, ReadScaleOp, ComputeScaleOp, GlobalScaleOp>(
+              [&](auto typed) { return lower(typed, offset); });
+  known[getKey(offset)].try_emplace(result, tile);
   return tile;
 }
 
@@ -29,25 +35,41 @@ static bool isExactIn(Type format, Tile tile) {
 
 Tile TileLowering::getOperand(OpOperand &operand, TileOffset offset) {
   Value value = operand.get();
-  if (scope.isFused(operand)) {
-    Origin origin(value);
-    Tile tile =
-        getUnrounded(origin.source.getDefiningOp(), {offset.row, origin.column + offset.column});
-    Type format = getElementType(value.getType());
-    return isExactIn(format, tile) ? tile : roundTo(format, tile);
-  }
+  if (!isFused(operand))
+    return loadMatrix(value, offset);
+  Origin origin(value);
+  offset.column += origin.column * offset.stretch;
+  Tile tile = getUnrounded(cast<OpResult>(origin.source), offset);
+  Type format = getElementType(value.getType());
+  return isExactIn(format, tile) ? tile : roundTo(format, tile);
+}
+
+ColumnMapAttr TileLowering::getColumnMap(TileOffset offset) {
+  int64_t first = offset.period ? offset.column % (offset.stretch * offset.period) : offset.column;
+  return ColumnMapAttr::get(builder.getContext(), first, offset.stretch, offset.period);
+}
+
+Tile TileLowering::loadMatrix(Value value, TileOffset offset) {
   if (getShape(value.getType()).empty())
     return load(value, 0, 0, 0);
   Placement placement(value);
-  return load(value, offset.row * placement.rowStride + offset.column * placement.columnStride,
-              placement.rowStride, placement.columnStride);
+  int64_t rowStride = offset.period ? 0 : placement.rowStride, start = offset.row * rowStride;
+  ColumnMapAttr map = getColumnMap(offset);
+  auto columns = int64_t(cast<TileProgramOp>(builder.getBlock()->getParentOp()).getColumns());
+  int64_t first = map.getFirst() / offset.stretch;
+  int64_t last = (map.getFirst() + columns - 1) / offset.stretch;
+  if (offset.stretch > 1 && first == last)
+    return load(value, start + first, rowStride, 0);
+  if (offset.stretch > 1 || (offset.period && last >= offset.period))
+    return load(value, start, rowStride, 1, map);
+  return load(value, start + first * placement.columnStride, rowStride, placement.columnStride);
 }
 
 Tile TileLowering::load(Value value, int64_t offset, int64_t rowStride, int64_t columnStride,
-                        bool periodic) {
+                        ColumnMapAttr columns) {
   Placement placement(value);
   auto load = LoadOp::create(builder, value.getLoc(), call.read(placement.source),
-                             placement.offset + offset, rowStride, columnStride, periodic);
+                             placement.offset + offset, rowStride, columnStride, columns);
   load.setGrouped(hasPaddedRows(value));
   return Tile(load);
 }
@@ -59,7 +81,7 @@ Tile TileLowering::loadUniform(Value buffer, int64_t offset, int64_t groupStride
 }
 
 Tile TileLowering::getScale(OpOperand &operand) {
-  if (scope.isFused(operand))
+  if (isFused(operand))
     return getOperand(operand);
   View view = resolveView(operand.get());
   return loadUniform(call.read(view.source), view.offset, countGroups(operand.get()) ? 1 : 0);
@@ -68,12 +90,6 @@ Tile TileLowering::getScale(OpOperand &operand) {
 Tile TileLowering::loadScalar(Value quantized, QuantizedPart part) {
   return loadUniform(call.read(resolveView(quantized).source, part), 0,
                      hasPaddedRows(quantized) ? 1 : 0);
-}
-
-/// A norm's gamma or beta. Without a column, it repeats in each segment.
-Tile TileLowering::loadAffine(Value vector, bool zeroCentered, std::optional<int64_t> column) {
-  Tile loaded = load(vector, column.value_or(0), 0, 1, /*periodic=*/!column);
-  return zeroCentered ? loaded + 1.0f : loaded;
 }
 
 ScaleArrayAttr TileLowering::getScaleArray(QuantizedType type, TileOffset offset) {
@@ -99,10 +115,6 @@ Tile TileLowering::loadBlockScales(Value quantized, TileOffset offset) {
   return Tile(LoadScalesOp::create(builder, quantized.getLoc(), call.read(quantized, kScalesPart),
                                    getScaleArray(type, offset), type.isGrouped(),
                                    getScaleLayout(type, dims).perGroup));
-}
-
-Tile TileLowering::lower(ZerosOp op, TileOffset) {
-  return Tile(ConstantOp::create(builder, op.getLoc(), APFloat(0.0f)));
 }
 
 std::pair<Tile, Tile> TileLowering::loadSlot(ReadScaleOp op) {
@@ -138,12 +150,52 @@ Tile TileLowering::lower(GlobalScaleOp op, TileOffset) {
   return getGlobalScale(lhs, loadScalar(op.getRhs(), kAmaxPart));
 }
 
-Tile TileLowering::lower(ConvertOp op, TileOffset offset) {
-  return getOperand(op.getInputMutable(), offset);
+Tile TileLowering::lowerMap(OpResult result, TileOffset offset) {
+  int64_t columns = Matrix(result.getType()).columns;
+  return lowerMapResult(builder, result, known[getKey(offset)], [&](OpOperand &operand) {
+    Mapping mapping = getMapping(operand);
+    int64_t own = Matrix(operand.get().getType()).columns;
+    if (mapping == Mapping::Scalar)
+      return getOperand(operand);
+    if (mapping == Mapping::PerColumn)
+      return getOperand(operand, {0, offset.column, offset.stretch, /*period=*/own});
+    return getOperand(operand, {offset.row, offset.column, offset.stretch * (columns / own)});
+  });
 }
 
-Tile TileLowering::lower(CopyOp op, TileOffset offset) {
-  return getOperand(op.getInputMutable(), offset);
+Tile TileLowering::lower(ConstantOp op, TileOffset offset) {
+  auto list = dyn_cast<DenseF32ArrayAttr>(op.getValue());
+  if (!list)
+    return createSplat(builder, op.getLoc(), getElementType(op.getType()),
+                       getConstantBits(op.getValue()));
+  offset.period = list.getSize();
+  return Tile(TableOp::create(builder, op.getLoc(), list, getColumnMap(offset)));
+}
+
+Tile TileLowering::lower(IotaOp op, TileOffset offset) {
+  Shape rows = Matrix(op.getType()).rows;
+  if (op.getAxis() == rows.size())
+    return Tile(ColumnIndexOp::create(builder, op.getLoc(), getColumnMap(offset)));
+  AffineExpr inner = dims.getElements(ArrayRef(rows).drop_front(op.getAxis() + 1));
+  return Tile(RowIndexOp::create(builder, op.getLoc(), offset.row,
+                                 dims.getMap({inner, dims.getElements(rows[op.getAxis()])})));
+}
+
+Tile TileLowering::lower(RandomBitsOp op, TileOffset offset) {
+  return Tile(RandomOp::create(builder, op.getLoc(), call.read(op.getSeed()), op.getStream(),
+                               offset.row, offset.column));
+}
+
+Tile TileLowering::lower(ReduceOp op, TileOffset offset) {
+  Tile input = getOperand(op.getInputMutable(), {offset.row, offset.column});
+  return Tile(
+      RowReduceOp::create(builder, op.getLoc(), op.getKind(), input.getValue()).getResult(0));
+}
+
+Tile TileLowering::lower(RotateHalfOp op, TileOffset offset) {
+  Tile input = getOperand(op.getInputMutable(), offset);
+  return Tile(TileRotateHalfOp::create(builder, op.getLoc(), input.getValue(), op.getDistance(),
+                                       op.getRotaryDim()));
 }
 
 Tile TileLowering::lower(ConcatOp op, TileOffset offset) {
@@ -170,101 +222,28 @@ Tile TileLowering::lower(DequantizeOp op, TileOffset offset) {
   return codes * scale;
 }
 
+Tile TileLowering::gather(Tile loaded, Value sources, ArrayRef<Dim> rows, int64_t copies,
+                          int64_t first) {
+  auto load = loaded.getValue().getDefiningOp<LoadOp>();
+  AffineMap count = dims.getMap(dims.getElements(rows));
+  load.getSourcesMutable().assign(call.read(resolveView(sources).source));
+  load.setGatherAttr(
+      GatherAttr::get(builder.getContext(), AffineMapAttr::get(count), copies, first));
+  return loaded;
+}
+
+Tile TileLowering::lower(GatherRowsOp op, TileOffset offset) {
+  Value table = op.getTable();
+  return gather(load(table, offset.column, Placement(table).rowStride, 1), op.getIndices(),
+                getRowShape(table.getType()), /*copies=*/1, offset.row);
+}
+
 /// te-form-kernels has replaced `rows` by its inverse, and made the weights dense.
 Tile TileLowering::lower(PermuteOp op, TileOffset offset) {
-  auto gather = [&](Tile loaded, ArrayRef<Dim> rows, int64_t copies) {
-    auto load = loaded.getValue().getDefiningOp<LoadOp>();
-    AffineMap count = dims.getMap(dims.getElements(rows));
-    load.getSourcesMutable().assign(call.read(op.getRows()));
-    load.setGatherAttr(
-        GatherAttr::get(op.getContext(), AffineMapAttr::get(count), copies, offset.row));
-    return loaded;
-  };
   Type choices = op.getRows().getType();
   Tile x = gather(load(op.getInput(), offset.column, Placement(op.getInput()).rowStride, 1),
-                  getRowShape(choices), getColumns(choices));
-  return op.getWeights() ? x * gather(load(op.getWeights(), 0, 1, 0), getShape(choices), 1) : x;
-}
-
-Tile TileLowering::lower(AddOp op, TileOffset offset) {
-  Tile lhs = getOperand(op.getLhsMutable(), offset);
-  if (isMatrixOperand(op.getRhsMutable()))
-    return lhs + getOperand(op.getRhsMutable(), offset);
-  return lhs + load(op.getRhs(), offset.column, 0, 1);
-}
-
-Tile TileLowering::lower(DropoutOp op, TileOffset offset) {
-  Tile x = getOperand(op.getInputMutable(), offset);
-  Tile bits(RandomOp::create(builder, op.getLoc(), call.read(op.getSeed()), op.getStream(),
-                             offset.row, offset.column));
-  return drop(op.getRate().convertToFloat(), x, bits);
-}
-
-Tile TileLowering::lower(RopeOp op, TileOffset offset) {
-  Tile x = getOperand(op.getInputMutable(), offset);
-  return rotate(op, x, load(op.getPositions(), offset.row, 1, 0));
-}
-
-template <class Op>
-static NormSettings getNormSettings(Op op) {
-  return {op.getKind(), getColumns(op.getGamma().getType()), op.getEpsilon().convertToFloat()};
-}
-
-RowStatistics TileLowering::getStatistics(NormOp op, TileOffset offset) {
-  Value stored = scope.getStatistics(op);
-  if (!stored)
-    return measureRows(getNormSettings(op), getOperand(op.getInputMutable(), offset));
-  int64_t count = getColumns(stored.getType());
-  Tile inverseDeviation = load(stored, offset.row * count, count, 0);
-  return {inverseDeviation, count == 1 ? Tile() : load(stored, offset.row * count + 1, count, 0)};
-}
-
-Tile TileLowering::lower(NormOp op, TileOffset offset) {
-  Tile x = getOperand(op.getInputMutable(), offset);
-  Tile normalized = normalize(x, getStatistics(op, offset));
-  std::optional<int64_t> column =
-      scope.getStatistics(op) ? std::optional(offset.column) : std::nullopt;
-  Tile gamma = loadAffine(op.getGamma(), op.getZeroCentered(), column);
-  if (!op.getBeta())
-    return gamma * normalized;
-  return fma(gamma, normalized, loadAffine(op.getBeta(), /*zeroCentered=*/false, column));
-}
-
-NormGradients TileLowering::getNormGradients(NormGradOp op, TileOffset offset) {
-  Tile grad = getOperand(op.getGradMutable(), offset);
-  Tile x = getOperand(op.getInputMutable(), offset);
-  return differentiateNorm(getNormSettings(op), grad, x,
-                           loadAffine(op.getGamma(), op.getZeroCentered()));
-}
-
-Tile TileLowering::lower(NormGradOp op, TileOffset offset) {
-  return getNormGradients(op, offset).input;
-}
-
-Tile TileLowering::lower(ActivationOp op, TileOffset offset) {
-  SmallVector<float> parameters = getActivationParameters(op.getKind(), op.getParameters());
-  Tile first = activate(op.getKind(), parameters, getOperand(op.getInputMutable(), offset)).value;
-  if (!isGated(op.getKind()))
-    return first;
-  offset.column += getColumns(op.getType());
-  return first * gate(op.getKind(), parameters, getOperand(op.getInputMutable(), offset)).value;
-}
-
-Tile TileLowering::lower(ActivationGradOp op, TileOffset offset) {
-  SmallVector<float> parameters = getActivationParameters(op.getKind(), op.getParameters());
-  int64_t half = getColumns(op.getGrad().getType());
-  bool inSecondHalf = offset.column >= half;
-  offset.column %= half;
-  Tile grad = getOperand(op.getGradMutable(), offset);
-  ValueAndDerivative first =
-      activate(op.getKind(), parameters, getOperand(op.getInputMutable(), offset));
-  if (!isGated(op.getKind()))
-    return first.derivative * grad;
-  offset.column += half;
-  ValueAndDerivative second =
-      gate(op.getKind(), parameters, getOperand(op.getInputMutable(), offset));
-  if (!inSecondHalf)
-    return first.derivative * grad * second.value;
-  Tile product = grad * first.value;
-  return second.derivative.getValue() ? product * second.derivative : product;
+                  op.getRows(), getRowShape(choices), getColumns(choices), offset.row);
+  if (!op.getWeights())
+    return x;
+  return x * gather(load(op.getWeights(), 0, 1, 0), op.getRows(), getShape(choices), 1, offset.row);
 }

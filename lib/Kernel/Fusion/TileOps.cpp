@@ -4,18 +4,26 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-/// Ops whose result is a matrix that the next op can take from registers.
-static bool isProducer(Operation *op) {
-  if (isRepeatable(op))
-    return isa<ZerosOp>(op) || countGroups(op->getResult(0)) == 0;
-  return isa<NormOp, NormGradOp, ActivationOp, ActivationGradOp, RopeOp, AddOp, DropoutOp,
-             ConvertOp, CopyOp, ConcatOp, DequantizeOp, PermuteOp>(op);
+bool kernel::isTileOp(Operation *op) { return isa<DimensionMappingOpInterface>(op); }
+
+Mapping kernel::getMapping(OpOperand &operand) {
+  auto op = dyn_cast<DimensionMappingOpInterface>(operand.getOwner());
+  return op ? op.getOperandMapping(operand) : Mapping::Opaque;
 }
 
-bool kernel::isTileOp(Operation *op) {
-  return isProducer(op) || isRepeatable(op) ||
-         isa<QuantizeOp, BlockQuantizeOp, SwizzleOp, SwizzledScalesOp, AmaxOp, ColumnSumOp,
-             GroupedColumnSumOp, RecordAmaxOp>(op);
+Mapping kernel::getMapping(OpResult result) {
+  auto op = dyn_cast<DimensionMappingOpInterface>(result.getOwner());
+  return op ? op.getResultMapping(result) : Mapping::Opaque;
+}
+
+bool kernel::needsTransposedBody(Operation *op) {
+  if (auto amax = dyn_cast<AmaxOp>(op))
+    return amax.getHadamard();
+  auto quantize = dyn_cast<BlockQuantizeOp>(op);
+  if (!quantize)
+    return false;
+  QuantizedType type = quantize.getCopy().getType();
+  return type.isTransposed() && (!type.getScaleType().isF32() || !type.hasSquareBlocks());
 }
 
 bool kernel::hasPaddedRows(Value value) {
@@ -24,17 +32,8 @@ bool kernel::hasPaddedRows(Value value) {
 }
 
 bool kernel::isRepeatable(Operation *op) {
-  return isa<ZerosOp, ReadScaleOp, ComputeScaleOp, GlobalScaleOp>(op);
-}
-
-bool kernel::isScaleOperand(OpOperand &operand) {
-  auto tensor = dyn_cast<RankedTensorType>(operand.get().getType());
-  if (!tensor || tensor.getRank() != 1)
-    return tensor && tensor.getRank() == 0;
-  if (isa<ReadScaleOp>(operand.getOwner()))
-    return operand.getOperandNumber() != 0;
-  return tensor.getElementType().isF32() && !isMatrixOperand(operand) &&
-         isa<QuantizeOp, BlockQuantizeOp, ComputeScaleOp, RecordAmaxOp>(operand.getOwner());
+  return isGenerator(op) || (isTileOp(op) && getMapping(op->getResult(0)) == Mapping::Scalar &&
+                             llvm::none_of(op->getOpOperands(), isMatrixOperand));
 }
 
 bool kernel::isRehearsed(ReadScaleOp read) {
@@ -48,6 +47,11 @@ bool kernel::isRehearsed(ReadScaleOp read) {
          llvm::all_of(read->getUses(), [&](OpOperand &use) {
            return castsItsInput(use) || use.getOwner()->hasTrait<OpTrait::IsTerminator>();
          });
+}
+
+bool kernel::isRehearsedAmax(OpOperand &operand) {
+  auto read = dyn_cast<ReadScaleOp>(operand.getOwner());
+  return read && operand.get() == read.getAmax() && isRehearsed(read);
 }
 
 int64_t kernel::countGroups(Value scale) {
@@ -67,21 +71,15 @@ RowGroups RowGroups::of(Operation *op) {
   return {};
 }
 
-bool kernel::isMatrixOperand(OpOperand &operand) {
-  Operation *op = operand.getOwner();
-  unsigned index = operand.getOperandNumber();
-  if (!isTileOp(op) || isRepeatable(op) || isa<RecordAmaxOp, PermuteOp>(op))
-    return false;
-  if (auto add = dyn_cast<AddOp>(op))
-    return getShape(operand.get().getType()) == getShape(add.getType());
-  if (isa<NormGradOp, ActivationGradOp>(op))
-    return index < 2;
-  return index == 0 || isa<ConcatOp>(op);
+static bool hasRows(Mapping mapping) {
+  return mapping == Mapping::Full || mapping == Mapping::PerRow;
 }
+
+bool kernel::isMatrixOperand(OpOperand &operand) { return hasRows(getMapping(operand)); }
 
 bool kernel::isStreamed(Value value) {
   auto result = dyn_cast<OpResult>(value);
-  return result && result.getResultNumber() == 0 && isProducer(result.getOwner());
+  return result && isa<TensorType>(value.getType()) && hasRows(getMapping(result));
 }
 
 Origin::Origin(Value value) : source(value) {
@@ -91,7 +89,7 @@ Origin::Origin(Value value) : source(value) {
         slice.getAxis() + 1 == getShape(slice.getType()).size())
       column += int64_t(slice.getOffset());
     else if (!isa<ReshapeOp>(view) ||
-             getColumns(view->getOperand(0).getType()) != getColumns(source.getType()))
+             Matrix(view->getOperand(0).getType()).columns != Matrix(source.getType()).columns)
       return;
     source = view->getOperand(0);
   }
@@ -117,9 +115,7 @@ Placement::Placement(Value value) {
 }
 
 std::string kernel::getShortName(Operation *op) {
-  if (auto activation = dyn_cast<ActivationOp>(op))
-    return stringifyActivation(activation.getKind()).str();
-  if (auto grad = dyn_cast<ActivationGradOp>(op))
-    return (stringifyActivation(grad.getKind()) + "_grad").str();
+  if (auto label = op->getAttrOfType<StringAttr>(kLabelAttr))
+    return label.str();
   return op->getName().stripDialect().str();
 }

@@ -10,18 +10,30 @@ namespace mlir::te::kernel {
 
 bool isTileOp(Operation *op);
 
+/// Opaque unless the op is a tile op.
+Mapping getMapping(OpOperand &operand);
+Mapping getMapping(OpResult result);
+
+/// Whether the op turns a matrix into codes, or into the amax that those need.
+inline bool isCast(Operation *op) { return isa<QuantizeOp, BlockQuantizeOp, AmaxOp>(op); }
+
+/// Whether a cast works on the transposed matrix. Square blocks with FP32 scales need not, since
+/// their columnwise codes and scales are the rowwise ones.
+bool needsTransposedBody(Operation *op);
+
+/// Whether the op makes a matrix of nothing.
+inline bool isGenerator(Operation *op) { return isa<ConstantOp, IotaOp>(op); }
+
 /// Whether a value is stored in padded rows.
 bool hasPaddedRows(Value value);
 
 /// So cheap that each kernel that needs the result computes it.
 bool isRepeatable(Operation *op);
 
-/// Whether the op takes the operand as one number for the whole matrix, or for each group.
-bool isScaleOperand(OpOperand &operand);
-
 /// Whether the casts that use this scale find its amax themselves, in a rehearsal, if the slot is
 /// cold. They then wait for nothing while it is warm.
 bool isRehearsed(ReadScaleOp read);
+bool isRehearsedAmax(OpOperand &operand);
 
 /// The length of a vector of scales or amaxes, or 0 for a scalar.
 int64_t countGroups(Value scale);
@@ -37,10 +49,11 @@ struct RowGroups {
   bool operator==(const RowGroups &) const = default;
 };
 
-/// Whether the op takes the operand element by element, rather than as a vector, scalar or table.
+/// Whether the operand has the rows of its op's matrix.
 bool isMatrixOperand(OpOperand &operand);
 
-/// Whether a value can pass from op to op in registers. Reductions and codes cannot.
+/// Whether a value can pass from op to op in registers. Codes cannot, nor can what is reduced
+/// over rows.
 bool isStreamed(Value value);
 
 /// Looks through slices of columns, and reshapes that keep the columns.

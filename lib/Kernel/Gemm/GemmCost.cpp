@@ -43,10 +43,13 @@ double kernel::countInstructions(TileProgramOp tileProgram) {
         TypeSwitch<Operation *, double>(op)
             .Case([](ComputeOp compute) {
               Function function = compute.getFunction();
-              if (llvm::is_contained({Function::Tanh, Function::Erf, Function::Div}, function))
+              if (llvm::is_contained({Function::Tanh, Function::Erf, Function::Div, Function::Sqrt,
+                                      Function::Log, Function::Log1p, Function::Pow},
+                                     function))
                 return 14;
-              return llvm::is_contained(
-                         {Function::Exp, Function::Sigmoid, Function::Sin, Function::Cos}, function)
+              return llvm::is_contained({Function::Exp, Function::Sigmoid, Function::Sin,
+                                         Function::Cos, Function::QuickDiv, Function::QuickTanh},
+                                        function)
                          ? 5
                          : 1;
             })

@@ -193,7 +193,7 @@ static LogicalResult replaceLoads(Value buffer, int64_t columns) {
   for (Operation *user : llvm::make_early_inc_range(buffer.getUsers())) {
     auto load = dyn_cast<LoadOp>(user);
     auto tileProgram = dyn_cast<TileProgramOp>(user->getParentOp());
-    if (!load || !tileProgram || load.getPeriodic() || load.getSources() || load.getGrouped() ||
+    if (!load || !tileProgram || load.getColumnMap() || load.getSources() || load.getGrouped() ||
         load.getGroupStride() != 0 || load.getColumnStride() != 1 ||
         int64_t(load.getRowStride()) != columns ||
         int64_t(load.getOffset() + tileProgram.getColumns()) > columns)

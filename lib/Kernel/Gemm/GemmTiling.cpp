@@ -42,10 +42,11 @@ static int64_t estimateRegisters(TileProgramOp tileProgram) {
 /// A row tile that is cut down to a small matrix must still divide the GEMM's tile.
 static void roundTileRowsUp(TileProgramOp tileProgram) {
   ScheduleAttr old = tileProgram.getScheduleAttr();
-  tileProgram.setScheduleAttr(ScheduleAttr::get(
-      tileProgram.getContext(), int64_t(llvm::PowerOf2Ceil(old.getTileRows())),
-      old.getSegmentColumns(), old.getSegmentsPerCta(), old.getThreadsPerRow(), old.getRowTeams(),
-      old.getRowsPerThread(), old.getPrefetch(), /*occupancy=*/1, /*reversed=*/false));
+  tileProgram.setScheduleAttr(
+      ScheduleAttr::get(tileProgram.getContext(), int64_t(llvm::PowerOf2Ceil(old.getTileRows())),
+                        old.getSegmentColumns(), old.getSegmentsPerCta(), old.getThreadsPerRow(),
+                        old.getRowTeams(), old.getRowsPerThread(), old.getPrefetch(),
+                        /*occupancy=*/1, /*reversed=*/false, /*chunks=*/1));
 }
 
 /// Schedules the tile programs with the tallest row tile that leaves room for the ring of stages.

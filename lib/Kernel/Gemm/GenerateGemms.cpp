@@ -44,6 +44,15 @@ static SmallVector<std::string> getUniqueLabels(ArrayRef<Operation *> gemms) {
   });
 }
 
+static bool overwritesOperandOf(Operation *gemm, Operation *op) {
+  auto call = dyn_cast<CallOp>(op);
+  return call && llvm::any_of(call.getTied(), [&](int64_t input) {
+           return input != -1 && llvm::any_of(gemm->getOperands(), [&](Value operand) {
+                    return resolveView(operand).source == call.getOperand(input);
+                  });
+         });
+}
+
 /// The ops that use `value`, itself or through views, in the order of their block.
 static SmallVector<Operation *> getUsersThroughViews(Value value) {
   SetVector<Operation *> users(value.user_begin(), value.user_end());
@@ -77,7 +86,7 @@ public:
   void run(Operation *gemm, const Names &names, const GemmChoice &choice) {
     config.markKeys(gemm, StringRef(names.key));
     if (names.label != getLabel(gemm))
-      gemm->setAttr(kLabelAttr, StringAttr::get(gemm->getContext(), names.label));
+      gemm->setAttr(kGemmLabelAttr, StringAttr::get(gemm->getContext(), names.label));
     if (!choice.algorithm.empty())
       gemm->setAttr(kAlgorithmAttr, StringAttr::get(gemm->getContext(), choice.algorithm));
     Location location = gemm->getLoc();
@@ -142,9 +151,12 @@ private:
     if (!call || llvm::any_of(call.getInputs(), isViewOfProduct) ||
         shared.contains(call.getCallee()))
       return nullptr;
-    // Fused, it would run after a transfer that it is meant to hide.
-    auto between = llvm::make_range(gemm->getIterator(), call->getIterator());
-    return llvm::any_of(between, llvm::IsaPred<WaitOp>) ? nullptr : call;
+    // Fused, it would run after a transfer that it is meant to hide, or an update of its operand.
+    auto isInTheWay = [&](Operation &op) {
+      return isa<WaitOp>(op) || overwritesOperandOf(gemm, &op);
+    };
+    auto between = llvm::make_range(gemm->getIterator(), std::next(call->getIterator()));
+    return llvm::any_of(between, isInTheWay) ? nullptr : call;
   }
 
   /// Such as "mlp_gate_up_proj_fprop_swiglu_amax_quantize".

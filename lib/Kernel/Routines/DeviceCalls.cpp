@@ -178,6 +178,21 @@ public:
     return describePlan("split_seed", op, {number(getColumns(op.getType()) / 2)});
   }
 
+  DeviceCall describe(ScatterAddRowsOp op) {
+    // Every CTA reads all the indices, so each takes many rows.
+    constexpr int64_t kRows = 64;
+    int64_t width = getAccessWidth(op.getUpdates());
+    int64_t across = llvm::divideCeilSigned(getColumns(op.getType()), kThreads * width);
+    return {.callee = "scatter_add_rows",
+            .header = "core/scatter_add.cuh",
+            .parameters = {number(kThreads), number(kRows), number(width), op.getRowsAttr(),
+                           columnsOf(op), viewOf(op.getUpdates())},
+            .buffers = {read(op.getUpdates()), read(op.getIndices()), call.write(op)},
+            .sizes = {elementsOf(op.getIndices())},
+            .ctas = rowsOf(op).ceilDiv(kRows) * across,
+            .sharedBytes = 2 * kRows * sizeof(uint32_t)};
+  }
+
   DeviceCall describe(SelectRowsOp op) {
     int64_t width = getAccessWidth(op.getInput());
     return {.callee = "select_rows",
@@ -291,7 +306,7 @@ bool kernel::addDeviceCall(Operation *op, const ProgramDims &dims, CallBuilder &
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case<PlanSendingOp, PlanReceivingOp, SplitSeedOp, SelectRowsOp, TransposeOp, UpdateScaleOp,
             RouteOp, RouteGradOp, SortByExpertOp, UnpermuteOp, PermutedDotOp, GroupTableOp,
-            CheckIndicesOp, ClearPaddingOp>([&](auto known) {
+            CheckIndicesOp, ClearPaddingOp, ScatterAddRowsOp>([&](auto known) {
         DeviceCallBuilder builder(dims, call);
         builder.create(op, builder.describe(known));
         return true;

@@ -25,22 +25,22 @@ struct Traits : ScheduleConstraints {
   explicit Traits(TileProgramOp tileProgram)
       : ScheduleConstraints(ScheduleConstraints::of(tileProgram)) {
     for (LoadOp load : tileProgram.getOps<LoadOp>()) {
-      if (load.getType().getVariation() == Variation::Full)
+      if (load.getType().getVariation() == Variation::Full && !load.getColumnMap())
         loadedBits += load.getBuffer().getType().getElementType().getIntOrFloatBitWidth();
       isTall |= load.getColumnStride() > 1;
       gathers |= bool(load.getSources());
     }
-    for (RotateHalfOp rotate : tileProgram.getOps<RotateHalfOp>())
+    for (TileRotateHalfOp rotate : tileProgram.getOps<TileRotateHalfOp>())
       pairDistance = int64_t(rotate.getDistance());
     for (BlockAmaxOp max : tileProgram.getOps<BlockAmaxOp>())
       blocksDownColumns |= max.getColumns() == 1;
-    sumsColumns = !tileProgram.getOps<SumColumnsOp>().empty();
+    reducesColumns = !tileProgram.getOps<ColumnReduceOp>().empty();
     stores = !tileProgram.getOps<StoreOp>().empty();
-    isTall |= transposedStores || transposedBodies || sumsColumns;
+    isTall |= transposedStores || transposedBodies || reducesColumns;
   }
 
   int64_t loadedBits = 0, pairDistance = 0;
-  bool sumsColumns = false, stores = false, gathers = false, blocksDownColumns = false;
+  bool reducesColumns = false, stores = false, gathers = false, blocksDownColumns = false;
   /// Whether it gains from a taller tile: longer runs down a column, or fewer partial sums.
   bool isTall = false;
 };
@@ -62,9 +62,10 @@ static Choice chooseForLongRows(const Traits &traits) {
   // The tile then takes a multiprocessor's whole shared memory, so one CTA needs all its threads.
   if (traits.transposedStores && traits.segment > 2048) {
     choice.threads = 512;
-    choice.vectors = traits.loadedBits <= 16 && !traits.sumsColumns ? 4 : 2;
+    choice.vectors = traits.loadedBits <= 16 && !traits.reducesColumns ? 4 : 2;
   }
-  if (choice.vectors == 1 || (choice.vectors == 2 && !traits.sumsColumns && traits.segment <= 4096))
+  if (choice.vectors == 1 ||
+      (choice.vectors == 2 && !traits.reducesColumns && traits.segment <= 4096))
     choice.rowsPerThread = 2;
   return choice;
 }
@@ -104,9 +105,18 @@ static Choice chooseForPairs(const Traits &traits, std::optional<int64_t> width)
 }
 
 static Choice choose(const Traits &traits, std::optional<int64_t> width) {
+  // Nothing is prefetched, so several CTAs hide one another's loads.
+  if (traits.runsInChunks())
+    return {.threads = 256,
+            .width = traits.loadedBits <= 16 ? 8192 : 4096,
+            .tileRows = 1,
+            .rowsPerThread = 1,
+            .vectors = 1,
+            .prefetch = 0,
+            .registers = 64};
   if (traits.hasLongSegment())
     return chooseForLongRows(traits);
-  if (traits.pairDistance >= kVector && !traits.sumsSegments)
+  if (traits.pairDistance >= kVector && !traits.reducesRows)
     return chooseForPairs(traits, width);
   // The more rows of a block a thread holds, the fewer threads work out its scale. Grouped
   // requantization reaches 82 to 84%, and 86 to 87% if it also stores the BF16 values.

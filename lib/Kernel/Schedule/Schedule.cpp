@@ -64,7 +64,7 @@ static int64_t chooseThreads(KernelOp kernel, const Preferences &given) {
     Preferences preferences = completePreferences(tileProgram, given);
     needsPowerOfTwo |=
         constraints.transposedBodies || constraints.blockRows > 1 || tileProgram.getGroups();
-    if (constraints.hasLongSegment())
+    if (constraints.hasLongSegment() && !constraints.runsInChunks())
       team = std::max(team, getTeamSize(constraints.segment, *preferences.threadsPerRow));
     if (std::exchange(mostColumns, std::max(mostColumns, constraints.columns)) <
         constraints.columns)
@@ -90,6 +90,17 @@ public:
   void chooseForFold() {
     spreadColumns(/*width=*/32);
     rowsPerThread = 4;
+    tileProgram.setScheduleAttr(getSchedule());
+  }
+
+  /// A CTA loops over one row, and holds the preferred width of it at a time.
+  void chooseForChunks() {
+    segmentColumns = constraints.segment;
+    threadsPerRow = threads;
+    tileRows = rowTeams = 1;
+    chunks = divideCeilSigned(segmentColumns, roundUp(*preferences.width, threads * kVector));
+    reversed = preferences.reversed.value_or(1);
+    occupancy = std::min(*preferences.occupancy, 2 * kMostThreads / threads);
     tileProgram.setScheduleAttr(getSchedule());
   }
 
@@ -127,7 +138,8 @@ public:
 private:
   ScheduleAttr getSchedule() {
     return ScheduleAttr::get(tileProgram.getContext(), tileRows, segmentColumns, segmentsPerCta,
-                             threadsPerRow, rowTeams, rowsPerThread, prefetch, occupancy, reversed);
+                             threadsPerRow, rowTeams, rowsPerThread, prefetch, occupancy, reversed,
+                             chunks);
   }
 
   bool loadsTransposed() {
@@ -151,7 +163,7 @@ private:
            threads % threadsPerRow != 0;)
         threadsPerRow += kWarp;
     } else if (!segment ||
-               (!constraints.sumsSegments && segment >= kVector && llvm::isPowerOf2_64(segment))) {
+               (!constraints.reducesRows && segment >= kVector && llvm::isPowerOf2_64(segment))) {
       segmentColumns = std::max(width, segment);
       threadsPerRow = std::max(floorPowerOfTwo(*preferences.threadsPerRow), leastAcross);
       threadsPerRow = std::gcd(std::min(threadsPerRow, segmentColumns / kVector), threads);
@@ -186,11 +198,22 @@ private:
   Preferences preferences;
   bool hasGivenTileRows;
   int64_t tileRows = 0, segmentColumns = 0, segmentsPerCta = 1, threadsPerRow = 0, rowTeams = 0,
-          rowsPerThread = 1, prefetch = 0, occupancy = 1;
+          rowsPerThread = 1, prefetch = 0, occupancy = 1, chunks = 1;
   bool reversed = false;
 };
 
 } // namespace
+
+/// Whether one CTA takes the totals of a column, such as a loss for each token, in less time than
+/// a second launch would take to fold them.
+static bool isSmallTotal(TileProgramOp tileProgram, const ProgramDims &dims) {
+  constexpr int64_t kMostRows = 32 << 10;
+  return tileProgram.getColumns() == 1 && !tileProgram.getSegment() && !tileProgram.getGroups() &&
+         dims.getBound(tileProgram.getRowCount()) <= kMostRows &&
+         !tileProgram.getOps<ColumnReduceOp>().empty() &&
+         llvm::all_of(*tileProgram.getBody(),
+                      [](Operation &op) { return isa<ColumnReduceOp>(op) || canRunInChunks(&op); });
+}
 
 LogicalResult kernel::scheduleKernel(KernelOp kernel, const ProgramDims &dims, const Target &target,
                                      const Preferences &preferences, bool folds) {
@@ -200,8 +223,10 @@ LogicalResult kernel::scheduleKernel(KernelOp kernel, const ProgramDims &dims, c
     if (tileProgram.getSchedule())
       continue;
     TileProgramScheduler scheduler(tileProgram, given);
-    if (folds)
+    if (folds || (!kernel.getMainloop() && isSmallTotal(tileProgram, dims)))
       scheduler.chooseForFold();
+    else if (ScheduleConstraints::of(tileProgram).runsInChunks())
+      scheduler.chooseForChunks();
     else if (failed(scheduler.choose(dims.getBound(tileProgram.getRowCount()), target)))
       return tileProgram.emitError()
              << "a kernel needs " << tileProgram.getSharedBytes() << " bytes of shared memory, and "

@@ -9,7 +9,17 @@ ScheduleConstraints ScheduleConstraints::of(TileProgramOp tileProgram) {
                                   int64_t(tileProgram.getSegment().value_or(0))};
   tileProgram.walk([&](Operation *op) {
     auto store = dyn_cast<StoreOp>(op);
-    constraints.sumsSegments |= isa<RowSumOp>(op);
+    constraints.reducesRows |= isa<RowReduceOp, StorePerRowOp>(op);
+    constraints.canRunInChunks &=
+        op == tileProgram ? !tileProgram.getGroups() : kernel::canRunInChunks(op);
+    constraints.accumulators += isa<AtomicAmaxOp, ColumnReduceOp>(op);
+    if (auto load = dyn_cast<LoadOp>(op); load && load.getType().variesByColumn())
+      constraints.heldBytes[{load.getBuffer(), load.getOffset()}] =
+          load.getType().variesByRow()
+              ? getElementBytes(load.getBuffer().getType().getElementType())
+              : sizeof(float);
+    if (auto reduce = dyn_cast<ColumnReduceOp>(op); reduce && !reduce.isTotal())
+      constraints.heldBytes[{reduce.getBuffer(), reduce.getOffset()}] = sizeof(float);
     constraints.transposedStores += store && store.getTransposed();
     constraints.transposedBodies += isa<TransposedOp>(op);
     auto max = dyn_cast<BlockAmaxOp>(op);
@@ -28,13 +38,26 @@ std::optional<ScheduleConstraints> ScheduleConstraints::combine(const ScheduleCo
                                                                 const ScheduleConstraints &b) {
   if (a.segment && b.segment && a.segment != b.segment)
     return std::nullopt;
+  auto heldBytes = a.heldBytes;
+  heldBytes.insert_range(b.heldBytes);
   return ScheduleConstraints{a.columns,
                              std::max(a.segment, b.segment),
-                             a.sumsSegments || b.sumsSegments,
+                             a.reducesRows || b.reducesRows,
                              std::max(a.blockRows, b.blockRows),
                              std::max(a.blockColumns, b.blockColumns),
                              a.transposedStores + b.transposedStores,
-                             a.transposedBodies + b.transposedBodies};
+                             a.transposedBodies + b.transposedBodies,
+                             std::move(heldBytes),
+                             a.canRunInChunks && b.canRunInChunks,
+                             a.accumulators + b.accumulators};
+}
+
+bool ScheduleConstraints::exceedsRegisters() const {
+  // Of a multiprocessor's 256 KiB. A norm's gradient, at 16 bytes a column, spills from 12,288.
+  constexpr int64_t kMostHeldBytes = 176 << 10;
+  // What is computed before a reduction and used after it takes one more number.
+  int64_t bytes = llvm::sum_of(llvm::make_second_range(heldBytes), int64_t(sizeof(float)));
+  return reducesRows && hasLongSegment() && segment * bytes > kMostHeldBytes;
 }
 
 StringRef ScheduleConstraints::whyIllegal(const Target &target) const {
@@ -49,11 +72,13 @@ StringRef ScheduleConstraints::whyIllegal(const Target &target) const {
     return "blocks down the columns need more whole rows than shared memory holds";
   if (staged + kReserve > target.sharedBytes)
     return "the rows to be transposed do not fit in shared memory";
+  if (!canRunInChunks && exceedsRegisters())
+    return "its rows are too long to stay in registers";
   if (!segment)
     return {};
   bool isWholeRow = segment == columns, holdsVectors = segment % ScheduleAttr::kVectorColumns == 0;
   bool holdsBlocks = segment % blockColumns == 0 || isWholeRow ||
-                     (!sumsSegments && holdsVectors && blockColumns % segment == 0);
+                     (!reducesRows && holdsVectors && blockColumns % segment == 0);
   if (!holdsBlocks || blockRows > 1 || (transposedBodies && !holdsVectors && !isWholeRow))
     return "its blocks do not line up with the heads";
   return {};

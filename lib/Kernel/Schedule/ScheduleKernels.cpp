@@ -15,27 +15,39 @@ using namespace mlir::te;
 using namespace mlir::te::kernel;
 
 static bool spansCtas(Operation *op) {
-  auto sum = dyn_cast<SumColumnsOp>(op);
+  auto sum = dyn_cast<ColumnReduceOp>(op);
   return sum && !sum.getPartial() &&
          cast<TileProgramOp>(sum->getParentOp()).getScheduleAttr().getTileRows() != 0;
 }
 
-/// Makes `sum` write a row for each row tile to a new last argument, whose tensor type is returned.
-static Type makePartial(SumColumnsOp sum, const ProgramDims &dims) {
+/// The rows of `period` columns that a partial reduction writes.
+static AffineExpr getPartialRows(ColumnReduceOp sum) {
+  auto tileProgram = cast<TileProgramOp>(sum->getParentOp());
+  return sum.isTotal()
+             ? tileProgram.getCtas()
+             : tileProgram.getNumRowTiles() * int64_t(tileProgram.getColumns() / sum.getPeriod());
+}
+
+/// Makes `sum` write its partial rows to a new last argument, whose tensor type is returned.
+static Type makePartial(ColumnReduceOp sum, const ProgramDims &dims) {
   auto tileProgram = cast<TileProgramOp>(sum->getParentOp());
   Type f32 = Float32Type::get(sum.getContext());
   sum.getBufferMutable().assign(
       tileProgram->getBlock()->addArgument(BufferType::get(f32), sum.getLoc()));
   sum.setOffset(0);
   sum.setPartial(true);
-  return RankedTensorType::get(
-      {dims.getBound(tileProgram.getNumRowTiles()), int64_t(tileProgram.getColumns())}, f32);
+  using Sizes = std::array<int64_t, 2>;
+  return RankedTensorType::get(sum.isTotal() ? Sizes{dims.getBound(tileProgram.getCtas()), 1}
+                                             : Sizes{dims.getBound(tileProgram.getNumRowTiles()),
+                                                     int64_t(tileProgram.getColumns())},
+                               f32);
 }
 
 namespace {
 
 /// The partial sums for one range of a result.
 struct Fold {
+  Reduction kind;
   Value result;
   int64_t offset, period;
   AffineMap rows;
@@ -59,7 +71,8 @@ static void addFold(CallBuilder &call, const Fold &fold, Value partials, const P
       TileProgramOp::create(builder, loc, fold.rows, fold.period, nullptr, ScheduleAttr());
   builder.createBlock(&tileProgram.getRegion());
   Value terms = LoadOp::create(builder, loc, call.read(partials), 0, fold.period, 1);
-  SumColumnsOp::create(builder, loc, terms, call.write(fold.result), fold.offset, fold.period);
+  ColumnReduceOp::create(builder, loc, terms, fold.kind, call.write(fold.result), fold.offset,
+                         fold.period);
 }
 
 static Operation *getFirstUser(ArrayRef<Value> values, Block *block) {
@@ -78,7 +91,7 @@ static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &sy
   CallArguments arguments(call, kernel);
   SmallVector<Value> kept;
   SmallVector<int64_t> tied, zeroed;
-  SmallVector<std::pair<SumColumnsOp, Value>> sums;
+  SmallVector<std::pair<ColumnReduceOp, Value>> sums;
   BitVector dropped(kernel.getBody()->getNumArguments());
   for (auto [index, result] : llvm::enumerate(call.getResults())) {
     auto buffer = cast<BlockArgument>(arguments.results[index].front());
@@ -92,7 +105,7 @@ static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &sy
     if (!llvm::all_of(buffer.getUsers(), spansCtas) || call.getTied()[index] != -1)
       return call.emitOpError("has a result that holds both sums over columns and other data");
     for (Operation *user : buffer.getUsers())
-      sums.emplace_back(cast<SumColumnsOp>(user), result);
+      sums.emplace_back(cast<ColumnReduceOp>(user), result);
     dropped.set(buffer.getArgNumber());
   }
   if (sums.empty())
@@ -102,18 +115,17 @@ static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &sy
   SmallVector<Fold> folds;
   for (auto [sum, result] : sums) {
     auto tileProgram = cast<TileProgramOp>(sum->getParentOp());
-    AffineExpr rows =
-        tileProgram.getNumRowTiles() * int64_t(tileProgram.getColumns() / sum.getPeriod());
+    AffineExpr rows = getPartialRows(sum);
     Value table;
     for (auto [input, parts] : llvm::zip(call.getInputs(), arguments.inputs))
       if (parts.front() == tileProgram.getTable())
         table = input;
-    folds.push_back({result, int64_t(sum.getOffset()), int64_t(sum.getPeriod()),
+    folds.push_back({sum.getKind(), result, int64_t(sum.getOffset()), int64_t(sum.getPeriod()),
                      AffineMap::get(0, tileProgram.getRows().getNumSymbols(), rows), table,
                      tileProgram.getScheduleAttr().getTileRows(), int64_t(sum.getGroupStride())});
   }
   // New arguments move the old ones, so this comes after all use of `arguments`.
-  for (SumColumnsOp sum : llvm::make_first_range(sums)) {
+  for (ColumnReduceOp sum : llvm::make_first_range(sums)) {
     types.push_back(makePartial(sum, dims));
     tied.push_back(-1);
   }

@@ -131,7 +131,7 @@ struct AddStatistics : te::impl::AddStatisticsPassBase<AddStatistics> {
     if (failed(verifyProgram(module)))
       return signalPassFailure();
     IRRewriter rewriter(&getContext());
-    module.walk([&](RequantizeOp op) { op.expand(rewriter); });
+    module.walk([&](RequantizeOp op) { rewriter.replaceOp(op, decompose(rewriter, op)); });
 
     StatisticsBuilder builder(module);
     bool hasCasts = false;

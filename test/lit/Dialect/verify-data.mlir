@@ -50,7 +50,7 @@ func.func @g3_run_time_columns(%a: tensor<4x?xf32, #te.dims<n: 8>>) {
 
 func.func @g3_scalar(%a: tensor<1xf32>) {
   // expected-error @+1 {{result #0 is a scalar}}
-  %r = te.reshape %a : (tensor<1xf32>) -> tensor<f32>
+  %r = te.column_sum %a : (tensor<1xf32>) -> tensor<f32>
   return
 }
 

@@ -1,4 +1,4 @@
-// RUN: te-opt %s --te-form-kernels --te-schedule-kernels --te-batch-kernels | FileCheck %s
+// RUN: te-opt %s --te-decompose --te-form-kernels --te-schedule-kernels --te-batch-kernels | FileCheck %s
 
 !w = tensor<256x256xbf16>
 !q = !te.quantized<tensor<256x256xf8E4M3FN>, rowwise>

@@ -1,4 +1,4 @@
-// RUN: te-opt %s --split-input-file --te-form-kernels --verify-diagnostics | FileCheck %s
+// RUN: te-opt %s --split-input-file --te-decompose --te-form-kernels --verify-diagnostics | FileCheck %s
 
 !x = tensor<64x768xbf16>
 !codes = tensor<64x768xf8E4M3FN>
@@ -103,10 +103,24 @@ func.func @unrelated(%a: !x, %b: !x) -> (!x, !x) {
 
 !x = tensor<64x768xbf16>
 
+// The first kernel stores a number for each row, from which the second computes the norm again.
+// CHECK-LABEL: func @long_segments
+// CHECK: te_kernel.call {{.*}} -> tensor<64x1xf32>
+// CHECK: te_kernel.call {{.*}}fused = ["norm", "rope"]
+func.func @long_segments(%x: !x, %gamma: tensor<768xbf16>, %positions: tensor<64xi32>) -> !x {
+  %n = te.norm rms %x, %gamma : (!x, tensor<768xbf16>) -> !x
+  %turned = te.rope %n, %positions {head_dim = 64} : (!x, tensor<64xi32>) -> !x
+  return %turned : !x
+}
+
+// -----
+
+!x = tensor<64x768xbf16>
+
 // CHECK-LABEL: func @segments
 // CHECK-COUNT-2: te_kernel.call
-func.func @segments(%x: !x, %gamma: tensor<768xbf16>, %positions: tensor<64xi32>) -> !x {
-  %n = te.norm rms %x, %gamma : (!x, tensor<768xbf16>) -> !x
+func.func @segments(%x: !x, %gamma: tensor<256xbf16>, %positions: tensor<64xi32>) -> !x {
+  %n = te.norm rms %x, %gamma : (!x, tensor<256xbf16>) -> !x
   // expected-remark @+1 {{declined to fuse rope with what computes its input: they divide the matrix in different ways}}
   %turned = te.rope %n, %positions {head_dim = 64} : (!x, tensor<64xi32>) -> !x
   return %turned : !x

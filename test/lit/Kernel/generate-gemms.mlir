@@ -1,6 +1,6 @@
-// RUN: te-opt %s --te-form-kernels --te-generate-gemms=gemms=fused --verify-diagnostics | FileCheck %s
-// RUN: te-opt %s --te-form-kernels --te-generate-gemms | FileCheck %s --check-prefix=AUTO
-// RUN: te-opt %s --te-form-kernels --te-generate-gemms=gemms=library/small.:alone,columns=128 \
+// RUN: te-opt %s --te-decompose --te-form-kernels --te-generate-gemms=gemms=fused --verify-diagnostics | FileCheck %s
+// RUN: te-opt %s --te-decompose --te-form-kernels --te-generate-gemms | FileCheck %s --check-prefix=AUTO
+// RUN: te-opt %s --te-decompose --te-form-kernels --te-generate-gemms=gemms=library/small.:alone,columns=128 \
 // RUN:   | FileCheck %s --check-prefix=RULES
 
 !x = !te.quantized<tensor<8192x4096xf8E4M3FN>, rowwise>

@@ -1,4 +1,4 @@
-// RUN: te-opt %s --split-input-file --te-form-kernels --te-schedule-kernels --verify-diagnostics | FileCheck %s
+// RUN: te-opt %s --split-input-file --te-decompose --te-form-kernels --te-schedule-kernels --verify-diagnostics | FileCheck %s
 
 !x = tensor<300x64xbf16>
 !table = !te.groups<4 of 300>
@@ -58,7 +58,7 @@ func.func @counted(%x: !x, %sizes: tensor<4xi32>) -> (!x, !row, tensor<3xi64>) {
 // CHECK-DAG: te_kernel.call @other_groups_dequantize
 // CHECK-DAG: te_kernel.call @other_groups_grouped_column_sum
 // CHECK: te_kernel.call @fold_sums
-// CHECK: te_kernel.sum_columns {{.*}} partial
+// CHECK: te_kernel.column_reduce sum {{.*}} partial
 // CHECK: te_kernel.device_call "fold_groups"
 func.func @other_groups(%q: !tokens, %a: tensor<4xi32>, %b: tensor<4xi32>) -> tensor<4x64xf32> {
   %first = te.group_table %a : (tensor<4xi32>) -> !table

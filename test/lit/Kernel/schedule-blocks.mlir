@@ -1,4 +1,4 @@
-// RUN: te-opt %s --te-form-kernels --te-schedule-kernels=schedule=:threads=64 | FileCheck %s
+// RUN: te-opt %s --te-decompose --te-form-kernels --te-schedule-kernels=schedule=:threads=64 | FileCheck %s
 
 !codes = !te.quantized<tensor<64x64xf8E4M3FN>, columnwise, 32x32xf8E8M0FNU>
 

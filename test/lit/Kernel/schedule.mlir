@@ -1,10 +1,10 @@
-// RUN: te-opt %s --te-form-kernels --te-schedule-kernels | FileCheck %s
-// RUN: te-opt %s --te-form-kernels --te-schedule-kernels=target=sm_89 | FileCheck %s --check-prefix=ADA
-// RUN: sed s/4000/1000/ %s | te-opt --te-form-kernels --te-schedule-kernels \
+// RUN: te-opt %s --te-decompose --te-form-kernels --te-schedule-kernels | FileCheck %s
+// RUN: te-opt %s --te-decompose --te-form-kernels --te-schedule-kernels=target=sm_89 | FileCheck %s --check-prefix=ADA
+// RUN: sed s/4000/1000/ %s | te-opt --te-decompose --te-form-kernels --te-schedule-kernels \
 // RUN:   | FileCheck %s --check-prefix=ADA
-// RUN: te-opt %s --te-form-kernels --te-schedule-kernels=schedule=column_sum:band=24,rows=1 \
+// RUN: te-opt %s --te-decompose --te-form-kernels --te-schedule-kernels=schedule=column_sum:band=24,rows=1 \
 // RUN:   | FileCheck %s --check-prefix=OVERRIDE
-// RUN: not te-opt %s --te-form-kernels --te-schedule-kernels=schedule=norm:depth=2 2>&1 \
+// RUN: not te-opt %s --te-decompose --te-form-kernels --te-schedule-kernels=schedule=norm:depth=2 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=BAD
 
 !x = tensor<?x4096xbf16, #te.dims<tokens: 4000>>
@@ -26,7 +26,7 @@ func.func @forward(%x: !x, %dy: !x, %gamma: tensor<4096xbf16>, %scale: tensor<f3
 // CHECK: segment 4096 schedule <tile_rows = 32, segment_columns = 4096,
 // ADA: segment 4096 schedule <tile_rows = 16, segment_columns = 4096,
 
-// CHECK: te_kernel.sum_columns {{.*}} partial
+// CHECK: te_kernel.column_reduce sum {{.*}} partial
 // CHECK: te_kernel.kernel @fold_sums
 // CHECK: schedule <tile_rows = 0,
 

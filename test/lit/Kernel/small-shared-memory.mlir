@@ -1,5 +1,5 @@
-// RUN: te-opt %s --te-form-kernels=target=sm_89 --te-schedule-kernels=target=sm_89 -verify-diagnostics | FileCheck %s
-// RUN: te-opt %s --te-form-kernels=target=sm_80 --te-schedule-kernels=target=sm_80 -verify-diagnostics | FileCheck %s
+// RUN: te-opt %s --te-decompose --te-form-kernels=target=sm_89 --te-schedule-kernels=target=sm_89 -verify-diagnostics | FileCheck %s
+// RUN: te-opt %s --te-decompose --te-form-kernels=target=sm_80 --te-schedule-kernels=target=sm_80 -verify-diagnostics | FileCheck %s
 
 !x = tensor<128x136xf32>
 !q = !te.quantized<tensor<128x136xf8E4M3FN>, columnwise, 32x1xf8E8M0FNU>

@@ -29,7 +29,7 @@ te_kernel.kernel @tile_program_c6 {
 te_kernel.kernel @tile_program_c6_transposed {
 ^bb0(%out: !te_kernel.buffer<f8E4M3FN>):
   te_kernel.tile_program affine_map<() -> (8)> by 8 groups 2 {
-    %one = te_kernel.constant 1.0
+    %one = te_kernel.splat 1.0 : f32
     // expected-error @+1 {{must be `grouped`, or have a `group_stride`, in a tile program with groups}}
     te_kernel.store %one, %out at 0 pitch 16 transposed : !te_kernel.tile<uniform>, !te_kernel.buffer<f8E4M3FN>
   }
@@ -60,7 +60,7 @@ te_kernel.kernel @load_c2 {
 te_kernel.kernel @store_c2 {
 ^bb0(%out: !te_kernel.buffer<bf16>):
   te_kernel.tile_program affine_map<() -> (8)> by 8 groups 2 {
-    %one = te_kernel.constant 1.0
+    %one = te_kernel.splat 1.0 : f32
     // expected-error @+1 {{fills only grouped FP8 that is not transposed}}
     te_kernel.store %one, %out at 0 pitch 8 {grouped, filled} : !te_kernel.tile<uniform>, !te_kernel.buffer<bf16>
   }

@@ -10,7 +10,7 @@ te_kernel.kernel @mainloop_c1 {
   te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <tile_rows = 128, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
                 row_teams = 8, rows_per_thread = 1, prefetch = 1, occupancy = 1> {
-    %one = te_kernel.constant 1.0
+    %one = te_kernel.splat 1.0 : f32
   }
 }
 

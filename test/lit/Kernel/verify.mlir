@@ -16,9 +16,9 @@ te_kernel.kernel @tile_program_c1 {
 
 te_kernel.kernel @tile_program_c2 {
   te_kernel.tile_program affine_map<() -> (8)> by 8 {
-    %one = te_kernel.constant 1.0
+    %one = te_kernel.splat 1.0 : f32
     // expected-error @+1 {{needs a tile program with segments}}
-    %sum = te_kernel.row_sum %one : !te_kernel.tile<uniform>
+    %sum = te_kernel.row_reduce sum %one : !te_kernel.tile<uniform>
   }
 }
 
@@ -29,9 +29,9 @@ te_kernel.kernel @tile_program_c3 {
   te_kernel.tile_program affine_map<() -> (64)> by 8
       schedule <tile_rows = 32, segment_columns = 8, segments_per_cta = 1, threads_per_row = 1,
                 row_teams = 32, rows_per_thread = 1, prefetch = 0, occupancy = 1> {
-    %one = te_kernel.constant 1.0
+    %one = te_kernel.splat 1.0 : f32
     // expected-error @+1 {{spans several CTAs, so it must be partial}}
-    te_kernel.sum_columns %one, %out at 0 period 8 : !te_kernel.tile<uniform>, !te_kernel.buffer<f32>
+    te_kernel.column_reduce sum %one, %out at 0 period 8 : !te_kernel.tile<uniform>, !te_kernel.buffer<f32>
   }
 }
 
@@ -41,7 +41,7 @@ te_kernel.kernel @tile_program_c4 {
   te_kernel.tile_program affine_map<() -> (64)> by 256
       schedule <tile_rows = 32, segment_columns = 64, segments_per_cta = 1, threads_per_row = 8,
                 row_teams = 4, rows_per_thread = 1, prefetch = 0, occupancy = 1> {
-    %one = te_kernel.constant 1.0
+    %one = te_kernel.splat 1.0 : f32
     // expected-error @+1 {{has blocks that the schedule cuts}}
     %max = te_kernel.block_amax %one over 1 by 128 : !te_kernel.tile<uniform>
   }
@@ -51,7 +51,7 @@ te_kernel.kernel @tile_program_c4 {
 
 te_kernel.kernel @compute_c1 {
   te_kernel.tile_program affine_map<() -> (8)> by 8 {
-    %one = te_kernel.constant 1.0
+    %one = te_kernel.splat 1.0 : f32
     // expected-error @+1 {{add takes 2 inputs, not 1}}
     %sum = te_kernel.compute add %one : !te_kernel.tile<uniform>
   }
@@ -61,8 +61,8 @@ te_kernel.kernel @compute_c1 {
 
 te_kernel.kernel @table_c1 {
   te_kernel.tile_program affine_map<() -> (8)> by 8 segment 8 {
-    // expected-error @+1 {{has 2 values for a segment of 8}}
-    %table = te_kernel.table [1.0, 2.0]
+    // expected-error @+1 {{has 2 values for a period of 8}}
+    %table = te_kernel.table [1.0, 2.0] <first = 0, repeat = 1, period = 8>
   }
 }
 
@@ -70,7 +70,7 @@ te_kernel.kernel @table_c1 {
 
 te_kernel.kernel @rotate_half_c1 {
   te_kernel.tile_program affine_map<() -> (8)> by 8 segment 8 {
-    %one = te_kernel.constant 1.0
+    %one = te_kernel.splat 1.0 : f32
     // expected-error @+1 {{needs a span of whole pairs that fits in the segment}}
     %turned = te_kernel.rotate_half %one distance 3 span 8 : !te_kernel.tile<uniform>
   }
@@ -81,7 +81,7 @@ te_kernel.kernel @rotate_half_c1 {
 te_kernel.kernel @store_c1 {
 ^bb0(%out: !te_kernel.buffer<bf16>):
   te_kernel.tile_program affine_map<() -> (8)> by 8 {
-    %one = te_kernel.constant 1.0
+    %one = te_kernel.splat 1.0 : f32
     // expected-error @+1 {{transposes only FP8}}
     te_kernel.store %one, %out at 0 pitch 16 transposed : !te_kernel.tile<uniform>, !te_kernel.buffer<bf16>
   }
@@ -208,7 +208,7 @@ te_kernel.kernel @transposed_c2 {
     te_kernel.transposed %x as f32 : !te_kernel.tile<full> {
     ^bb0(%t: !te_kernel.tile<full>):
       // expected-error @+1 {{transposed body}}
-      te_kernel.sum_columns %t, %buffer at 0 period 8 : !te_kernel.tile<full>, !te_kernel.buffer<f32>
+      te_kernel.column_reduce sum %t, %buffer at 0 period 8 : !te_kernel.tile<full>, !te_kernel.buffer<f32>
     }
   }
 }

@@ -26,6 +26,11 @@ using e5m2 = Minifloat<8, 2, 15, 0x7B>;
 // In memory each byte holds two, the first in its low half.
 using e2m1 = Minifloat<4, 1, 1, 0x7>;
 
+// Any byte but zero is true.
+struct boolean {
+  u8 bits;
+};
+
 // A power of two.
 struct e8m0 {
   u8 bits;
@@ -54,7 +59,9 @@ struct List {
 };
 
 TE_DEVICE float widen(float value) { return value; }
-TE_DEVICE float widen(i32 value) { return float(value); }
+// Tiles hold integers as their bits.
+TE_DEVICE float widen(i32 value) { return from_bits(u32(value)); }
+TE_DEVICE float widen(boolean value) { return from_bits(value.bits != 0); }
 TE_DEVICE float widen(bf16 value) { return from_bits(u32(value.bits) << 16); }
 TE_DEVICE float widen_bf16_half(u32 pair, int half) {
   return from_bits(half ? pair & 0xFFFF0000u : pair << 16);
@@ -103,6 +110,8 @@ TE_DEVICE u32 pack_pair(float low, float high) {
     return pack_bf16(low, high);
   else if constexpr (is_same<T, f16>)
     return pack_f16(low, high);
+  else if constexpr (is_same<T, boolean>)
+    return to_bits(low) | to_bits(high) << 8;
 #if TE_HAS_FP8_CONVERSION
   else if constexpr (is_same<T, e4m3>)
     return pack_e4m3(low, high);
@@ -122,6 +131,8 @@ template <class T>
 TE_DEVICE T narrow(float value) {
   if constexpr (is_same<T, float>)
     return value;
+  else if constexpr (is_same<T, i32>)
+    return i32(to_bits(value));
   else if constexpr (is_same<T, e8m0>)
     return T{u8(to_bits(value) >> 23)};
   else

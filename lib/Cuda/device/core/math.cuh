@@ -21,6 +21,44 @@ TE_DEVICE float exp(float x) { return fast_exp2(x * 1.44269504f); }
 TE_DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + exp(-x)); }
 TE_DEVICE float if_greater(float a, float b, float x, float y) { return a > b ? x : y; }
 
+TE_DEVICE float neg(float x) { return -x; }
+TE_DEVICE float maximum(float a, float b) { return max_or_nan(a, b); }
+TE_DEVICE float minimum(float a, float b) { return -max_or_nan(-a, -b); }
+TE_DEVICE float sqrt(float x) { return sqrtf(x); }
+TE_DEVICE float log(float x) { return logf(x); }
+TE_DEVICE float log1p(float x) { return log1pf(x); }
+TE_DEVICE float pow(float a, float b) { return powf(a, b); }
+TE_DEVICE float quick_div(float a, float b) { return a * fast_reciprocal(b); }
+TE_DEVICE float quick_tanh(float x) { return fast_tanh(x); }
+
+// Integers and booleans come and go as their bits.
+template <class T>
+TE_DEVICE T read_as(float x) {
+  if constexpr (is_same<T, float>)
+    return x;
+  else
+    return T(to_bits(x));
+}
+
+TE_DEVICE float select(float condition, float x, float y) { return to_bits(condition) ? x : y; }
+TE_DEVICE float add_i32(float a, float b) { return from_bits(to_bits(a) + to_bits(b)); }
+TE_DEVICE float sub_i32(float a, float b) { return from_bits(to_bits(a) - to_bits(b)); }
+TE_DEVICE float mul_i32(float a, float b) { return from_bits(to_bits(a) * to_bits(b)); }
+TE_DEVICE float min_i32(float a, float b) { return read_as<i32>(a) < read_as<i32>(b) ? a : b; }
+TE_DEVICE float max_i32(float a, float b) { return read_as<i32>(a) > read_as<i32>(b) ? a : b; }
+TE_DEVICE float and_bits(float a, float b) { return from_bits(to_bits(a) & to_bits(b)); }
+TE_DEVICE float or_bits(float a, float b) { return from_bits(to_bits(a) | to_bits(b)); }
+TE_DEVICE float xor_bits(float a, float b) { return from_bits(to_bits(a) ^ to_bits(b)); }
+TE_DEVICE float from_i32(float x) { return float(read_as<i32>(x)); }
+TE_DEVICE float from_u32(float x) { return float(read_as<u32>(x)); }
+
+template <class T, bool Less, bool Equal, bool Greater, bool Unordered>
+TE_DEVICE float compare(float lhs, float rhs) {
+  const T a = read_as<T>(lhs), b = read_as<T>(rhs);
+  return from_bits((Less && a < b) | (Equal && a == b) | (Greater && a > b) |
+                   (Unordered && (a != a || b != b)));
+}
+
 constexpr float kLargestFloat = 0x1.fffffep127f;
 
 TE_DEVICE bool is_positive_finite(float x) { return x > 0 && x <= kLargestFloat; }

@@ -173,6 +173,16 @@ TE_DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+TE_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TE_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 TE_DEVICE float fast_sin(float x) { return __sinf(x); }
 TE_DEVICE float fast_cos(float x) { return __cosf(x); }
 TE_DEVICE float reciprocal_root(float x) { return rsqrtf(x); }

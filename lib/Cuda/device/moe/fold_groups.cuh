@@ -2,8 +2,8 @@
 
 #pragma once
 
+#include "tile/amax.cuh"
 #include "tile/groups.cuh"
-#include "tile/reduce.cuh"
 
 namespace te {
 

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "tile/reduce.cuh"
+#include "tile/amax.cuh"
 
 namespace te {
 

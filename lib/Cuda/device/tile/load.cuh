@@ -6,30 +6,24 @@
 
 namespace te {
 
-// The addressing of te_kernel.load. With a period, columns are counted from the start of each
-// segment and wrap around.
-template <i64 Offset, i64 RowStride, i64 ColumnStride, int Period = 0>
+// The addressing of te_kernel.load.
+template <i64 Offset, i64 RowStride, i64 ColumnStride>
 struct Strides {
-  static constexpr i64 kOffset = Offset, kRow = RowStride, kColumn = ColumnStride, kPeriod = Period;
-  static constexpr bool kAligned =
-      ColumnStride == 1 && (Offset | RowStride | Period) % kVector == 0;
+  static constexpr i64 kOffset = Offset, kRow = RowStride, kColumn = ColumnStride;
+  static constexpr bool kAligned = ColumnStride == 1 && (Offset | RowStride) % kVector == 0;
 
   template <class Tile>
   static TE_DEVICE i64 index(const Tile &tile, int step, int row, int vector) {
-    i64 first = Offset + (tile.first_row + tile.row(step, 0)) * RowStride;
-    if constexpr (Period != 0)
-      return first + distance<Tile>(row, 0, RowStride) +
-             u32(tile.column_in_segment(vector)) % Period * ColumnStride;
-    else
-      return first + (tile.first_column + tile.column(0)) * ColumnStride +
-             distance<Tile>(row, vector, RowStride, ColumnStride);
+    return Offset + (tile.first_row + tile.row(step, 0)) * RowStride +
+           (tile.first_column + tile.column(0)) * ColumnStride +
+           distance<Tile>(row, vector, RowStride, ColumnStride);
   }
 };
 
 // #te_kernel.gather, over a matrix of `rows` rows.
 template <class Plain, u32 Copies>
 struct Gather {
-  static constexpr i64 kRow = Plain::kRow, kColumn = Plain::kColumn, kPeriod = 0;
+  static constexpr i64 kRow = Plain::kRow, kColumn = Plain::kColumn;
   static constexpr bool kAligned = Plain::kAligned;
   const i32 *sources;
   i64 rows;
@@ -80,8 +74,7 @@ struct Packed {
         if constexpr (Layout::kColumn == 0) {
           target.insert(0, element_at(buffer, index));
         } else if constexpr (Layout::kAligned && Tile::kWholeVectors) {
-          // Periodic loads are always safe. Unmasked, equal ones are merged, with all that follows.
-          if (Layout::kPeriod != 0 || tile.has_column(vector, 0))
+          if (tile.has_column(vector, 0))
             target = *reinterpret_cast<const Vector<T> *>(locate(buffer, index));
         } else {
           TE_UNROLL

@@ -102,6 +102,17 @@ TE_DEVICE void fill_tile(const Tile &tile, T *buffer) {
   }
 }
 
+template <class Layout, class Tile, class T, class Value>
+TE_DEVICE void store_per_row(const Tile &tile, int step, T *buffer, const Value &value) {
+  if (tile.column_in_segment(0) != 0 || !tile.has_column(0, 0))
+    return;
+  T *target = buffer + Layout::kOffset + tile.first_column / Tile::kSegmentColumns + tile.segment;
+  TE_UNROLL
+  for (int row = 0; row < Tile::kRowsPerThread; ++row)
+    if (tile.has_row(step, row))
+      target[(tile.first_row + tile.row(step, row)) * Layout::kPitch] = narrow<T>(value.at(row, 0));
+}
+
 template <class Tile, class T, class Value>
 TE_DEVICE void store_scalar(const Tile &tile, T *buffer, const Value &value) {
   if (tile.is_first_row_tile() && tile.first_column == 0 && thread_index() == 0)

@@ -27,7 +27,7 @@ public:
 
   static constexpr int kThreads = kThreadsPerRow * kSegmentsPerCta * kRowTeams;
   static constexpr int kVectors =
-      (kSegmentColumns + kThreadsPerRow * kVector - 1) / (kThreadsPerRow * kVector);
+      (kSegmentColumns - 1) / (Schedule::kChunks * kThreadsPerRow * kVector) + 1;
   static constexpr int kStepRows = kRowTeams * kRowsPerThread;
   // A slot is a column that some thread holds, whether or not the matrix has it.
   static constexpr int kSegmentSlots = kThreadsPerRow * kVectors * kVector;
@@ -45,7 +45,8 @@ public:
   }
 
   TE_DEVICE int column_in_segment(int vector) const {
-    return (vector * kThreadsPerRow + thread_in_row) * kVector;
+    return (Schedule::kChunks == 1 ? 0 : chunk * kSegmentSlots) +
+           (vector * kThreadsPerRow + thread_in_row) * kVector;
   }
   TE_DEVICE int column(int vector) const {
     return segment * kSegmentColumns + column_in_segment(vector);
@@ -60,7 +61,7 @@ public:
                : slot / kSegmentSlots * kSegmentColumns + slot % kSegmentSlots;
   }
 
-  int thread_in_row, segment, team;
+  int thread_in_row, segment, team, chunk = 0;
 };
 
 // Some rows by some segments of a matrix of `Schedule::kColumns` columns.
@@ -93,6 +94,12 @@ public:
     first_column = i64(cta % kTilesAcross) * kWidth;
     is_last_row_tile = kTileRows == 0 || rows - first_row <= kTileRows;
     height = is_last_row_tile ? int(rows - first_row) : kTileRows;
+  }
+
+  TE_DEVICE Tile at_chunk(int index) const {
+    Tile moved = *this;
+    moved.chunk = index;
+    return moved;
   }
 
   static TE_DEVICE bool has_group() { return true; }
@@ -130,7 +137,7 @@ public:
 
 private:
   TE_DEVICE bool holds(int segment_index, int position) const {
-    return (kSegmentColumns == kSegmentSlots || position < kSegmentColumns) &&
+    return (kSegmentColumns == Schedule::kChunks * kSegmentSlots || position < kSegmentColumns) &&
            (kColumns % kWidth == 0 ||
             first_column + segment_index * kSegmentColumns + position < kColumns);
   }
