@@ -75,6 +75,25 @@ bool stopPrefetching(kernel::KernelOp kernel) {
   return changed;
 }
 
+/// Halves what the threads hold of each long row, where they can loop over it. Returns whether any
+/// could.
+bool splitIntoChunks(kernel::KernelOp kernel) {
+  bool changed = false;
+  for (auto tileProgram : kernel.getOps<kernel::TileProgramOp>()) {
+    kernel::ScheduleAttr old = tileProgram.getScheduleAttr();
+    if (old.getVectors() == 1 || old.getSegmentsPerCta() > 1 || tileProgram.getGroups() ||
+        tileProgram.getOps<kernel::RowReduceOp>().empty() ||
+        !llvm::all_of(llvm::make_pointer_range(*tileProgram.getBody()), kernel::canRunInChunks))
+      continue;
+    tileProgram.setScheduleAttr(kernel::ScheduleAttr::get(
+        old.getContext(), /*tile_rows=*/old.getRowTeams(), old.getSegmentColumns(),
+        /*segments_per_cta=*/1, old.getThreadsPerRow(), old.getRowTeams(), /*rows_per_thread=*/1,
+        /*prefetch=*/0, old.getOccupancy(), old.getReversed(), 2 * old.getChunks()));
+    changed = true;
+  }
+  return changed;
+}
+
 /// Takes one module through the phases, in place.
 class Lowering {
 public:
@@ -176,15 +195,15 @@ private:
   }
 
   /// A schedule's occupancy is a guess at the registers that its kernel needs. Where that was too
-  /// few, this lowers it or else stops prefetching, and says that the kernels are to be compiled
-  /// again.
+  /// few, this lowers it, or else stops prefetching, or else loops over long rows. It says whether
+  /// the kernels are to be compiled again.
   bool grantRegisters(const llvm::StringMap<KernelBinary> &binaries) {
     bool changed = false;
     for (auto kernel : module.getOps<kernel::KernelOp>()) {
       if (binaries.at(kernel.getSymName()).spillBytes == 0)
         continue;
       if (kernel.getOccupancy() == 1) {
-        changed |= stopPrefetching(kernel);
+        changed |= stopPrefetching(kernel) || splitIntoChunks(kernel);
         continue;
       }
       kernel.setOccupancy(kernel.getOccupancy() - 1);

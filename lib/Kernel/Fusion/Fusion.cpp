@@ -99,7 +99,7 @@ StringRef Fusion::whyIllegal(Operation *op, const std::optional<Partition> &part
   if (llvm::none_of(partition->spans, [](Partition::Span span) { return span.segment != 0; }))
     return {};
   ScheduleConstraints constraints = getCastConstraints(op);
-  constraints.heldBytes = partition->heldBytes;
+  constraints.held = partition->held;
   constraints.canRunInChunks = partition->canRunInChunks;
   for (Partition::Span span : partition->spans) {
     constraints.columns = span.end - span.begin;

@@ -10,9 +10,13 @@ using namespace mlir::te::kernel;
 
 template <class Load>
 static bool share(TileProgramOp a, TileProgramOp b) {
+  // A value for each row is worth sharing where it saves a second set of CTAs for those rows.
+  bool haveSameSegments =
+      a.getSegment() && a.getSegment() == b.getSegment() &&
+      (!a.getOps<StorePerRowOp>().empty() || !b.getOps<StorePerRowOp>().empty());
   for (Load first : a.getOps<Load>())
     for (Load second : b.getOps<Load>())
-      if (first.getType().getVariation() == Variation::Full &&
+      if (first.getType().variesByRow() && (first.getType().variesByColumn() || haveSameSegments) &&
           llvm::equal(first->getOperands(), second->getOperands()) &&
           first.getProperties() == second.getProperties())
         return true;

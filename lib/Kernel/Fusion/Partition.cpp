@@ -15,7 +15,7 @@ static void absorb(Partition &partition, const Partition &other) {
   partition.refusesGroups |= other.refusesGroups;
   partition.isPointwise &= other.isPointwise;
   partition.canRunInChunks &= other.canRunInChunks;
-  partition.heldBytes.insert_range(other.heldBytes);
+  partition.held.add(other.held);
 }
 
 /// The columns from `begin` to `end`, counted from `begin`.
@@ -148,7 +148,7 @@ MaybePartition Partitioner::ofOperand(OpOperand &operand) {
   if (!isFused(operand)) {
     Partition loaded = whole(columns);
     if (getMapping(operand) == Mapping::Full && columns > 1)
-      loaded.heldBytes[{origin.source, origin.column}] =
+      loaded.held.matrices[{origin.source, origin.column}] =
           getPackedBytes(getElementType(value.getType()), 1);
     return loaded;
   }
@@ -165,7 +165,7 @@ MaybePartition Partitioner::ofMap(MapOp op) {
   MaybePartition partition;
   for (OpOperand &operand : op->getOpOperands()) {
     if (getMapping(operand) == Mapping::PerColumn && !isFused(operand))
-      pointwise.heldBytes[{operand.get(), 0}] = sizeof(float);
+      pointwise.held.vectors.insert({operand.get(), 0});
     if (!isMatrixOperand(operand))
       continue;
     MaybePartition input = ofOperand(operand);
@@ -195,7 +195,7 @@ MaybePartition Partitioner::ofMap(MapOp op) {
 MaybePartition Partitioner::derive(Operation *op) {
   auto mapped = cast<DimensionMappingOpInterface>(op);
   int64_t columns = Matrix(mapped.getDomain()).columns;
-  SmallVector<Partition> inputs;
+  SmallVector<Partition, 2> inputs;
   for (OpOperand &operand : llvm::make_filter_range(op->getOpOperands(), isMatrixOperand)) {
     MaybePartition input = ofOperand(operand);
     if (!input || input->stretch != 1)
@@ -222,7 +222,7 @@ MaybePartition Partitioner::derive(Operation *op) {
     return partition;
   }
   if (result == Mapping::PerColumn)
-    partition->heldBytes[{op->getResult(0), 0}] = sizeof(float);
+    partition->held.vectors.insert({op->getResult(0), 0});
   if (isa<ReduceOp, GroupedColumnSumOp>(op))
     return requireWholeSums(partition, op->getResult(0));
   if (auto amax = dyn_cast<AmaxOp>(op); amax && amax.getHadamard())

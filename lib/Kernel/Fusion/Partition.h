@@ -4,6 +4,7 @@
 #define TE_LIB_KERNEL_FUSION_PARTITION_H
 
 #include "TileOps.h"
+#include "lib/Kernel/Schedule/ScheduleConstraints.h"
 
 #include <set>
 
@@ -32,7 +33,7 @@ struct Partition {
   bool isPointwise = true;
   /// As in ScheduleConstraints.
   bool canRunInChunks = true;
-  llvm::SmallDenseMap<std::pair<Value, int64_t>, int64_t> heldBytes{};
+  HeldValues held;
 };
 
 /// Whether a kernel computes an operand, or else loads it.

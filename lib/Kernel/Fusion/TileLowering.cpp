@@ -44,9 +44,16 @@ Tile TileLowering::getOperand(OpOperand &operand, TileOffset offset) {
   return isExactIn(format, tile) ? tile : roundTo(format, tile);
 }
 
+/// It has a period only if the tile program reaches the end of one.
 ColumnMapAttr TileLowering::getColumnMap(TileOffset offset) {
-  int64_t first = offset.period ? offset.column % (offset.stretch * offset.period) : offset.column;
-  return ColumnMapAttr::get(builder.getContext(), first, offset.stretch, offset.period);
+  int64_t length = offset.stretch * offset.period;
+  int64_t first = length ? offset.column % length : offset.column;
+  bool wraps = length && first + getOwnColumns() > length;
+  return ColumnMapAttr::get(builder.getContext(), first, offset.stretch, wraps ? offset.period : 0);
+}
+
+int64_t TileLowering::getOwnColumns() {
+  return int64_t(cast<TileProgramOp>(builder.getBlock()->getParentOp()).getColumns());
 }
 
 Tile TileLowering::loadMatrix(Value value, TileOffset offset) {
@@ -55,12 +62,10 @@ Tile TileLowering::loadMatrix(Value value, TileOffset offset) {
   Placement placement(value);
   int64_t rowStride = offset.period ? 0 : placement.rowStride, start = offset.row * rowStride;
   ColumnMapAttr map = getColumnMap(offset);
-  auto columns = int64_t(cast<TileProgramOp>(builder.getBlock()->getParentOp()).getColumns());
   int64_t first = map.getFirst() / offset.stretch;
-  int64_t last = (map.getFirst() + columns - 1) / offset.stretch;
-  if (offset.stretch > 1 && first == last)
+  if (offset.stretch > 1 && first == (map.getFirst() + getOwnColumns() - 1) / offset.stretch)
     return load(value, start + first, rowStride, 0);
-  if (offset.stretch > 1 || (offset.period && last >= offset.period))
+  if (offset.stretch > 1 || map.getPeriod() != 0)
     return load(value, start, rowStride, 1, map);
   return load(value, start + first * placement.columnStride, rowStride, placement.columnStride);
 }
@@ -169,7 +174,9 @@ Tile TileLowering::lower(ConstantOp op, TileOffset offset) {
     return createSplat(builder, op.getLoc(), getElementType(op.getType()),
                        getConstantBits(op.getValue()));
   offset.period = list.getSize();
-  return Tile(TableOp::create(builder, op.getLoc(), list, getColumnMap(offset)));
+  auto map = ColumnMapAttr::get(op.getContext(), getColumnMap(offset).getFirst(), offset.stretch,
+                                offset.period);
+  return Tile(TableOp::create(builder, op.getLoc(), list, map));
 }
 
 Tile TileLowering::lower(IotaOp op, TileOffset offset) {

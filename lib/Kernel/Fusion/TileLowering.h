@@ -58,6 +58,8 @@ private:
   Tile loadUniform(Value buffer, int64_t offset, int64_t groupStride);
   Tile gather(Tile loaded, Value sources, ArrayRef<Dim> rows, int64_t copies, int64_t first);
   ColumnMapAttr getColumnMap(TileOffset offset);
+  /// Those of the tile program.
+  int64_t getOwnColumns();
 
   Tile lowerMap(OpResult result, TileOffset offset);
   Tile lower(ConstantOp op, TileOffset offset);

@@ -13,13 +13,16 @@ ScheduleConstraints ScheduleConstraints::of(TileProgramOp tileProgram) {
     constraints.canRunInChunks &=
         op == tileProgram ? !tileProgram.getGroups() : kernel::canRunInChunks(op);
     constraints.accumulators += isa<AtomicAmaxOp, ColumnReduceOp>(op);
-    if (auto load = dyn_cast<LoadOp>(op); load && load.getType().variesByColumn())
-      constraints.heldBytes[{load.getBuffer(), load.getOffset()}] =
-          load.getType().variesByRow()
-              ? getElementBytes(load.getBuffer().getType().getElementType())
-              : sizeof(float);
+    if (auto load = dyn_cast<LoadOp>(op); load && load.getType().variesByColumn()) {
+      HeldValues::Key key(load.getBuffer(), load.getOffset());
+      if (load.getType().variesByRow())
+        constraints.held.matrices[key] =
+            getElementBytes(load.getBuffer().getType().getElementType());
+      else
+        constraints.held.vectors.insert(key);
+    }
     if (auto reduce = dyn_cast<ColumnReduceOp>(op); reduce && !reduce.isTotal())
-      constraints.heldBytes[{reduce.getBuffer(), reduce.getOffset()}] = sizeof(float);
+      constraints.held.vectors.insert({reduce.getBuffer(), reduce.getOffset()});
     constraints.transposedStores += store && store.getTransposed();
     constraints.transposedBodies += isa<TransposedOp>(op);
     auto max = dyn_cast<BlockAmaxOp>(op);
@@ -38,8 +41,8 @@ std::optional<ScheduleConstraints> ScheduleConstraints::combine(const ScheduleCo
                                                                 const ScheduleConstraints &b) {
   if (a.segment && b.segment && a.segment != b.segment)
     return std::nullopt;
-  auto heldBytes = a.heldBytes;
-  heldBytes.insert_range(b.heldBytes);
+  HeldValues held = a.held;
+  held.add(b.held);
   return ScheduleConstraints{a.columns,
                              std::max(a.segment, b.segment),
                              a.reducesRows || b.reducesRows,
@@ -47,7 +50,7 @@ std::optional<ScheduleConstraints> ScheduleConstraints::combine(const ScheduleCo
                              std::max(a.blockColumns, b.blockColumns),
                              a.transposedStores + b.transposedStores,
                              a.transposedBodies + b.transposedBodies,
-                             std::move(heldBytes),
+                             std::move(held),
                              a.canRunInChunks && b.canRunInChunks,
                              a.accumulators + b.accumulators};
 }
@@ -55,8 +58,11 @@ std::optional<ScheduleConstraints> ScheduleConstraints::combine(const ScheduleCo
 bool ScheduleConstraints::exceedsRegisters() const {
   // Of a multiprocessor's 256 KiB. A norm's gradient, at 16 bytes a column, spills from 12,288.
   constexpr int64_t kMostHeldBytes = 176 << 10;
+  // More inputs than that are mostly summed as they arrive.
+  constexpr int64_t kMostLoadedBytes = 6, kFloatBytes = 4;
+  int64_t loaded = llvm::sum_of(llvm::make_second_range(held.matrices), int64_t(0));
   // What is computed before a reduction and used after it takes one more number.
-  int64_t bytes = llvm::sum_of(llvm::make_second_range(heldBytes), int64_t(sizeof(float)));
+  int64_t bytes = std::min(loaded, kMostLoadedBytes) + (held.vectors.size() + 1) * kFloatBytes;
   return reducesRows && hasLongSegment() && segment * bytes > kMostHeldBytes;
 }
 

@@ -12,6 +12,20 @@ namespace mlir::te::kernel {
 /// A longer segment takes more than one vector for each lane of a warp.
 constexpr int64_t kLongestShortSegment = 256;
 
+/// What the threads of a tile program hold for each of their columns, by tensor and offset.
+struct HeldValues {
+  using Key = std::pair<Value, int64_t>;
+  /// With the bytes of an element.
+  llvm::SmallDenseMap<Key, int64_t> matrices{};
+  /// The vectors that it loads and the columns that it reduces, which are held in FP32.
+  llvm::SmallDenseSet<Key> vectors{};
+
+  void add(const HeldValues &other) {
+    matrices.insert_range(other.matrices);
+    vectors.insert_range(other.vectors);
+  }
+};
+
 struct ScheduleConstraints {
   int64_t columns = 0;
   /// 0 if the columns are independent.
@@ -22,9 +36,7 @@ struct ScheduleConstraints {
   int64_t blockRows = 1, blockColumns = 1;
   int64_t transposedStores = 0, transposedBodies = 0;
 
-  /// The bytes that a thread holds for each of its columns, by the tensor and offset that they are
-  /// for.
-  llvm::SmallDenseMap<std::pair<Value, int64_t>, int64_t> heldBytes{};
+  HeldValues held;
   bool canRunInChunks = true;
   /// Each reduction over rows takes registers and shared memory of its own.
   int64_t accumulators = 0;

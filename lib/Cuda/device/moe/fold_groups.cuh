@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "tile/amax.cuh"
 #include "tile/groups.cuh"
+#include "tile/reduce.cuh"
 
 namespace te {
 
@@ -26,7 +26,7 @@ TE_DEVICE void fold_groups(u32 cta, const float *partials, const i32 *table, T *
       parts[part] += row_tile + part < row_tiles ? first[(row_tile + part) * Columns] : 0.0f;
   }
   sums[Offset + index / Columns * GroupStride + index % Columns] =
-      narrow<T>(sum_as_tree<kBatch>(parts));
+      narrow<T>(reduce_as_tree<Sum, kBatch>(parts));
 }
 
 } // namespace te
