@@ -33,21 +33,8 @@ def test_blocks(tmp_path, model, flags, target):
     assert_no_spills(report)
 
 
-TOO_WIDE = pytest.mark.xfail(
-    reason="a norm holds whole rows, and 16384 columns overflow the registers of a multiprocessor",
-    strict=True,
-)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=TOO_WIDE if name == "widest_norms" else ())
-        for name, case in CASES.items()
-        if case.trains
-    ],
-)
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.trains])
 def test_ops(tmp_path, name):
     case = CASES[name]
     assert_no_spills(compile_program(case.program.text, tmp_path, *case.flags)[1])
