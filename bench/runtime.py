@@ -14,6 +14,7 @@ DTYPES = {
     "f8E4M3FN": "float8_e4m3fn",
     "f8E5M2": "float8_e5m2",
     "f8E8M0FNU": "float8_e8m0fnu",
+    "i1": "bool",
     "i32": "int32",
     "i64": "int64",
 }

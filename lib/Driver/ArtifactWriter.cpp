@@ -23,6 +23,8 @@ Table &append(std::vector<std::unique_ptr<Table>> &tables) {
 
 std::optional<format::DataType> getDataType(Type element) {
   using enum format::DataType;
+  if (element.isInteger(1))
+    return Bool;
   if (element.isInteger(32) || element.isInteger(64))
     return element.isInteger(32) ? I32 : I64;
   return TypeSwitch<Type, std::optional<format::DataType>>(element)

@@ -3,6 +3,7 @@
 #include "LegalizeGemms.h"
 #include "dialects/te/Ops.h"
 #include "dialects/te/Ranks.h"
+#include "dialects/te/Scalar.h"
 #include "dialects/te/Signature.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/PatternMatch.h"
@@ -18,10 +19,19 @@ using namespace mlir::te;
 
 namespace {
 
+/// Whether te.map takes `type`.
+bool canCopy(Type type) {
+  Type element = getElementType(type);
+  return isFloatTensor(type) || element.isSignlessInteger(32) || element.isSignlessInteger(1);
+}
+
 void copyOperand(OpOperand &operand) {
-  OpBuilder builder(operand.getOwner());
   Value value = operand.get();
-  operand.set(CopyOp::create(builder, value.getLoc(), value.getType(), value));
+  ImplicitLocOpBuilder builder(value.getLoc(), operand.getOwner());
+  if (isFloatTensor(value.getType()))
+    return operand.set(CopyOp::create(builder, value.getType(), value));
+  operand.set(map(builder, value.getType(), [](Scalar element) { return element; }, value)[0]);
+  operand.get().getDefiningOp()->setAttr(kLabelAttr, builder.getStringAttr("copy"));
 }
 
 /// Whether a library would be better off with a dense copy of the view `value`.
@@ -68,93 +78,79 @@ void materializeSlices(func::FuncOp entry) {
   }
 }
 
-/// The operands that `op` overwrites, in the order of the results that take their place.
-SmallVector<OpOperand *, 2> getUpdatedOperands(Operation *op) {
-  if (auto record = dyn_cast<RecordAmaxOp>(op))
-    return {&record.getHistoryMutable()};
-  if (auto update = dyn_cast<UpdateScaleOp>(op))
-    return {&update.getScalesMutable(), &update.getHistoryMutable()};
-  return {};
+/// The operand whose memory `result` takes, or null.
+OpOperand *getTiedOperand(OpResult result) {
+  auto tied = dyn_cast<TiedOpInterface>(result.getOwner());
+  return tied ? tied.getTiedOperand(result) : nullptr;
 }
 
-/// The error flags that `op` updates in place, as its last result.
-OpOperand *getUpdatedFlags(Operation *op) {
-  if (auto check = dyn_cast_if_present<CheckIndicesOp>(op))
-    return &check.getErrorsMutable();
-  auto table = dyn_cast_if_present<GroupTableOp>(op);
-  return table && table.getErrors() ? &table.getErrorsMutable()[0] : nullptr;
-}
-
-/// The value in whose memory `value` lies after all updates in place.
-Value getOriginal(Value value) {
-  while (auto result = dyn_cast<OpResult>(value)) {
-    if (OpOperand *flags = getUpdatedFlags(result.getOwner());
-        flags && !isa<GroupsType>(value.getType())) {
-      value = flags->get();
-      continue;
-    }
-    auto updated = getUpdatedOperands(result.getOwner());
-    if (updated.empty())
-      break;
-    value = updated[result.getResultNumber()]->get();
+/// Follows the updates in place of an entry point as it is now.
+class Updates {
+public:
+  explicit Updates(func::FuncOp entry) {
+    for (Operation &op : entry.front())
+      for (OpResult result : op.getResults())
+        if (OpOperand *operand = getTiedOperand(result))
+          originals.try_emplace(result, getOriginal(operand->get()));
   }
-  return value;
-}
 
-/// Whether result `index` is an argument of the same name, as it was or updated in place.
-bool isReturnedInPlace(func::FuncOp entry, unsigned index) {
-  Value result = entry.front().getTerminator()->getOperand(index);
-  auto argument = dyn_cast<BlockArgument>(getOriginal(result));
-  return argument && getEntryValue(argument).name == getEntryResult(entry, index).name;
-}
+  /// The value in whose memory `value` lies.
+  Value getOriginal(Value value) const { return originals.lookup_or(value, value); }
+
+  /// Whether a result is the argument of the same name, as it was or updated in place.
+  bool isReturnedInPlace(OpOperand &result) const {
+    auto argument = dyn_cast<BlockArgument>(getOriginal(result.get()));
+    return argument && getEntryValue(argument).name == getReturnedValue(result).name;
+  }
+
+private:
+  DenseMap<Value, Value> originals;
+};
 
 /// Copies state that an update would otherwise overwrite while it is still wanted.
-LogicalResult isolateUpdates(func::FuncOp entry) {
+void isolateUpdates(func::FuncOp entry) {
+  Updates updates(entry);
   DenseSet<Value> callerExpectsUpdate;
   for (OpOperand &result : entry.front().getTerminator()->getOpOperands())
-    if (isReturnedInPlace(entry, result.getOperandNumber()))
-      callerExpectsUpdate.insert(getOriginal(result.get()));
+    if (updates.isReturnedInPlace(result))
+      callerExpectsUpdate.insert(updates.getOriginal(result.get()));
 
   for (Operation &op : entry.front()) {
-    if (OpOperand *flags = getUpdatedFlags(&op);
-        flags && !callerExpectsUpdate.contains(getOriginal(flags->get())))
-      return op.emitOpError("updates errors in place; make them state, and return the last value");
-    for (OpOperand *operand : getUpdatedOperands(&op)) {
-      Value state = operand->get();
-      if (callerExpectsUpdate.contains(getOriginal(state)))
+    for (OpOperand *operand : llvm::map_range(op.getResults(), getTiedOperand)) {
+      if (!operand || callerExpectsUpdate.contains(updates.getOriginal(operand->get())))
         continue;
+      Value state = operand->get();
       if (isa<BlockArgument>(state) || !state.hasOneUse() || resolveView(state).source != state)
         copyOperand(*operand);
     }
   }
-  return success();
 }
 
 /// Makes each result something that a command can write straight into the caller's memory.
 LogicalResult isolateResults(func::FuncOp entry) {
+  Updates updates(entry);
   DenseSet<Value> returned;
   for (OpOperand &result : entry.front().getTerminator()->getOpOperands()) {
     Value value = result.get();
-    if (isReturnedInPlace(entry, result.getOperandNumber()))
+    if (updates.isReturnedInPlace(result))
       continue;
     auto slice = value.getDefiningOp<SliceOp>();
     if (!slice) {
-      Value source = getOriginal(resolveView(value).source);
+      Value source = updates.getOriginal(resolveView(value).source);
       if (!isa<BlockArgument>(source) && returned.insert(source).second)
         continue;
     }
 
-    // Codes and integers have no copy, and that of an amax would be a launch, so they are repeated.
+    // Codes and counts have no copy, and that of an amax would be a launch, so they are repeated.
     if (Operation *producer = value.getDefiningOp();
         isa_and_present<AmaxOp, QuantizeOp, BlockQuantizeOp, SwizzleOp, SwizzledScalesOp>(
             producer) ||
-        (isa_and_present<RequantizeOp, RouteOp, SortByExpertOp>(producer) &&
-         !isFloatTensor(value.getType()))) {
+        (isa_and_present<RequantizeOp>(producer) && !canCopy(value.getType()))) {
       Operation *again = OpBuilder(producer).clone(*producer);
       result.set(again->getResult(cast<OpResult>(value).getResultNumber()));
       continue;
     }
-    if (!isFloatTensor(value.getType()))
+    if (!canCopy(value.getType()))
       return emitError(result.getOwner()->getLoc())
              << "result " << getReturnedValue(result).name
              << " is an argument, a slice or another result, and " << value.getType()
@@ -188,7 +184,8 @@ struct LegalizePass : te::impl::LegalizePassBase<LegalizePass> {
       IRRewriter rewriter(&getContext());
       DominanceInfo dominance(entry);
       eliminateCommonSubExpressions(rewriter, dominance, entry);
-      if (failed(isolateUpdates(entry)) || failed(isolateResults(entry)))
+      isolateUpdates(entry);
+      if (failed(isolateResults(entry)))
         return signalPassFailure();
     }
   }

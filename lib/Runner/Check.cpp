@@ -31,14 +31,8 @@ static double getFormatTolerance(Type type) {
 
 /// Whether equal operands give equal bits on every device: there is no sum and no library function.
 static bool isExact(Operation *op) {
-  if (auto reduce = dyn_cast<AllReduceOp>(op))
-    return reduce.getKind() == Reduction::Max;
-  if (isa<AllGatherOp, AllToAllOp, AssembleOp, ChunkOp, RingExchangeOp, SplitSeedOp, WaitOp>(op))
-    return true;
-  return isa<AddOp, AmaxOp, BlockQuantizeOp, ComputeScaleOp, ConcatOp, ConvertOp, CopyOp,
-             DequantizeOp, DropoutOp, GlobalScaleOp, QuantizeOp, ReadScaleOp, RecordAmaxOp,
-             RequantizeOp, ReshapeOp, SliceOp, SwizzleOp, SwizzledScalesOp, GroupTableOp,
-             CheckIndicesOp, ClearPaddingOp, TransposeOp, UpdateScaleOp, ZerosOp>(op);
+  auto asked = dyn_cast<BitExactOpInterface>(op);
+  return asked && asked.isBitExact();
 }
 
 /// Follows the coarsest rounding upstream of each result of `entry`. Zero stands for exact.
@@ -72,21 +66,30 @@ Tensor runner::unpack(const ProgramTensor &tensor, const Tensor &value) {
   return isPacked ? unpackNibbles(value, 2 * value.getColumns()) : value;
 }
 
+/// FP32 would take neighbouring integers for equal.
+static std::vector<double> toDoubles(const Tensor &tensor) {
+  auto widen = [](const auto &values) { return std::vector<double>(values.begin(), values.end()); };
+  return isInteger(tensor.getType()) ? widen(tensor.toIntegers()) : widen(tensor.toFloats());
+}
+
 double runner::getRelativeError(const Tensor &actual, const Tensor &expected) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
   if (actual.getBytes() == expected.getBytes())
     return 0;
   double distance = 0;
   double size = 0;
-  for (auto [ours, theirs] : llvm::zip_equal(actual.toFloats(), expected.toFloats())) {
+  for (auto [ours, theirs] : llvm::zip_equal(toDoubles(actual), toDoubles(expected))) {
     if (std::isfinite(ours) && std::isfinite(theirs)) {
-      double difference = double(ours) - theirs;
+      double difference = ours - theirs;
       distance += difference * difference;
-      size += double(theirs) * theirs;
+      size += theirs * theirs;
     } else if (ours != theirs && !(std::isnan(ours) && std::isnan(theirs))) {
       return kInfinity;
     }
   }
+  // A rounding flips the comparisons that were that close, however few of them are true.
+  if (actual.getType() == DataType::Bool)
+    return distance / double(actual.getElements());
   if (size == 0)
     return distance == 0 ? 0 : kInfinity;
   return std::sqrt(distance / size);
@@ -171,16 +174,16 @@ static Tensor clearPadding(const Tensor &actual, const Tensor &expected) {
 
 /// The element that is furthest off, as a lead for whoever looks for the fault.
 static std::string describeMismatch(const Tensor &actual, const Tensor &expected) {
-  Floats ours = actual.toFloats();
-  Floats theirs = expected.toFloats();
+  std::vector<double> ours = toDoubles(actual);
+  std::vector<double> theirs = toDoubles(expected);
   size_t worst = 0;
-  float largest = 0;
+  double largest = 0;
   for (size_t index = 0; index < ours.size(); ++index) {
     if (ours[index] == theirs[index] || (std::isnan(ours[index]) && std::isnan(theirs[index])))
       continue;
-    float difference = std::abs(ours[index] - theirs[index]);
+    double difference = std::abs(ours[index] - theirs[index]);
     if (std::isnan(difference))
-      difference = std::numeric_limits<float>::infinity();
+      difference = std::numeric_limits<double>::infinity();
     if (difference > largest)
       std::tie(worst, largest) = std::pair(index, difference);
   }
@@ -225,7 +228,7 @@ llvm::Error runner::compareOutputs(const Schedule &schedule, const RunOptions &o
     std::optional<std::string> fault;
     if (error > tolerance)
       fault = describeMismatch(ours, theirs);
-    else if (error > 0 && !options.tolerance)
+    else if (error > 0 && !options.tolerance && ours.getType() != DataType::Bool)
       fault = findSystematicError(ours, theirs, tolerance);
     failures += fault.has_value();
     llvm::outs() << llvm::left_justify(tensor->name, width)

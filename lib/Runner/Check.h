@@ -10,7 +10,8 @@ namespace mlir::te::runner {
 /// `value`, with an element for each code if `tensor` packs them in pairs.
 Tensor unpack(const ProgramTensor &tensor, const Tensor &value);
 
-/// |actual - expected| / |expected|. Infinities and NaNs must be in the same places.
+/// |actual - expected| / |expected|. Infinities and NaNs must be in the same places. Of booleans,
+/// the share that differ.
 double getRelativeError(const Tensor &actual, const Tensor &expected);
 
 /// Prints the relative error of each output, and fails if one exceeds its tolerance. Under the

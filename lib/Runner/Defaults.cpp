@@ -168,6 +168,12 @@ Tensor runner::drawValue(const ProgramTensor &tensor, Usage usage, const LiveSiz
   int64_t count = getElementCount(shape);
   if (isInteger(type))
     return Tensor::fromIntegers(type, shape, drawIntegers(tensor.name, usage, seed, count));
+  if (type == DataType::Bool) {
+    Floats values = drawNormal(tensor.name, seed, count);
+    for (float &value : values)
+      value = value > 0 ? 1 : 0;
+    return Tensor::fromFloats(type, shape, values);
+  }
   if (isa<Float4E2M1FNType>(tensor.storage.elementType)) {
     shape.back() *= 2;
     return packNibbles(

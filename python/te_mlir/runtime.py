@@ -19,9 +19,17 @@ _ROLES = (
     *("input", "parameter", "output", "output_gradient", "gradient"),
     *("state", "prepared_weight", "statistic"),
 )
-_TYPES = ("f32", "f16", "bf16", "f8E4M3FN", "f8E5M2", "i32", "i64", "f8E8M0FNU", "f4E2M1FN")
+_TYPES = ("f32", "f16", "bf16", "f8E4M3FN", "f8E5M2", "i32", "i64", "f8E8M0FNU", "f4E2M1FN", "i1")
 
-_DLPACK_TYPES = {(2, 32): "f32", (2, 16): "f16", (4, 16): "bf16", (0, 32): "i32", (0, 64): "i64"}
+# By DLPack's code and width.
+_DLPACK_TYPES = {
+    (2, 32): "f32",
+    (2, 16): "f16",
+    (4, 16): "bf16",
+    (0, 32): "i32",
+    (0, 64): "i64",
+    (6, 8): "i1",
+}
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
 _DLPACK_CUDA = 2
 

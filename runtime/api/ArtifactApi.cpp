@@ -4,7 +4,7 @@
 using namespace te;
 using namespace te::runtime;
 
-static_assert(int{TE_F4E2M1} == static_cast<int>(format::DataType::MAX) &&
+static_assert(int{TE_BOOL} == static_cast<int>(format::DataType::MAX) &&
                   int{TE_ROLE_STATISTIC} == static_cast<int>(format::Role::MAX),
               "the C enumerations mirror those of the schema");
 

@@ -28,6 +28,7 @@ int64_t getBytes(DataType type, int64_t elements) {
   case DataType::F8E4M3:
   case DataType::F8E5M2:
   case DataType::F8E8M0:
+  case DataType::Bool:
     return elements;
   case DataType::F16:
   case DataType::BF16:

@@ -24,7 +24,8 @@ def LegalizePass : Pass<"te-legalize", "::mlir::ModuleOp"> {
     - 16-bit attention with lengths reads its operands through `te.clear_padding`.
     - Every `te.slice` and `te.reshape` is a view, and those that a library reads are aligned.
     - Each result has memory of its own, and only state that is returned under its own name is
-      updated in place. `te.copy` is inserted where that would not hold.
+      updated in place. Where that would not hold, a `te.copy` is inserted, or for `i32` and `i1` a
+      `te.map` that yields its operand.
 
     ```mlir
     %y = te.scaled_gemm fprop %x, %w, %bias {layer = "fc"} : (...) -> tensor<8x20xbf16>

@@ -68,6 +68,8 @@ typedef enum te_data_type {
   TE_F8E8M0 = 7,
   /* Two elements to a byte, the first in the low bits. Shapes and pitches count elements. */
   TE_F4E2M1 = 8,
+  /* One byte, which is false if it is zero. Entries write 0 or 1. Since version 2. */
+  TE_BOOL = 9,
   TE_DATA_TYPE_MAX_ENUM = INT32_MAX
 } te_data_type;
 

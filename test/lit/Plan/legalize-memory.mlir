@@ -77,7 +77,24 @@ func.func @forward(%state: !history {te.name = "state", te.role = #te.role<state
 
 // -----
 
-func.func @forward(%positions: tensor<4xi32>) -> (tensor<4xi32> {te.name = "again"}) {
-  // expected-error @+1 {{result "again" is an argument, a slice or another result, and 'tensor<4xi32>' cannot be copied}}
-  return %positions : tensor<4xi32>
+// CHECK-LABEL: func.func @forward
+// CHECK-SAME:    (%[[INDICES:.*]]: tensor<4xi32>, %[[MASK:.*]]: tensor<4xi1>, %[[FLAGS:.*]]: tensor<1xi32>)
+// CHECK:         %[[OWN:.*]] = te.map (%{{.*}} = %[[FLAGS]]) {te.label = "copy"}
+// CHECK:         %[[CHECKED:.*]] = te.check_indices %[[INDICES]] errors %[[OWN]]
+// CHECK:         %[[FIRST:.*]] = te.map (%[[INDEX:.*]] = %[[INDICES]]) {te.label = "copy"}
+// CHECK-NEXT:      te.yield %[[INDEX]] : i32
+// CHECK:         %[[SECOND:.*]] = te.map (%{{.*}} = %[[MASK]]) {te.label = "copy"}
+// CHECK:         %[[AGAIN:.*]] = te.map (%{{.*}} = %[[CHECKED]]) {te.label = "copy"}
+// CHECK:         return %[[FIRST]], %[[SECOND]], %[[CHECKED]], %[[AGAIN]]
+func.func @forward(%indices: tensor<4xi32>, %mask: tensor<4xi1>, %flags: tensor<1xi32>)
+    -> (tensor<4xi32>, tensor<4xi1>, tensor<1xi32>, tensor<1xi32>) {
+  %0 = te.check_indices %indices errors %flags : (tensor<4xi32>, tensor<1xi32>) -> tensor<1xi32>
+  return %indices, %mask, %0, %0 : tensor<4xi32>, tensor<4xi1>, tensor<1xi32>, tensor<1xi32>
+}
+
+// -----
+
+func.func @forward(%seed: tensor<2xi64>) -> (tensor<2xi64> {te.name = "again"}) {
+  // expected-error @+1 {{result "again" is an argument, a slice or another result, and 'tensor<2xi64>' cannot be copied}}
+  return %seed : tensor<2xi64>
 }
