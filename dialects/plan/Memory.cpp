@@ -52,8 +52,8 @@ int64_t CollectiveOp::getSentBytes() {
   return sent;
 }
 
-kernel::KernelOp plan::getKernel(LaunchOp launch) {
-  return launch->getParentOfType<ModuleOp>().lookupSymbol<kernel::KernelOp>(launch.getKernel());
+kernel::KernelOp plan::getKernel(LaunchOp launch, const SymbolTable &symbols) {
+  return symbols.lookup<kernel::KernelOp>(launch.getKernelAttr().getAttr());
 }
 
 void LaunchOp::getEffects(SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {

@@ -45,7 +45,7 @@ struct Access {
 SmallVector<Access> getAccesses(Operation *command);
 
 /// The kernel that a verified launch runs.
-kernel::KernelOp getKernel(LaunchOp launch);
+kernel::KernelOp getKernel(LaunchOp launch, const SymbolTable &symbols);
 
 /// How the commands of an entry, counted from 0, use one buffer.
 struct BufferUse {

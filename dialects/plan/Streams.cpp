@@ -52,10 +52,37 @@ bool plan::dependOnEachOther(Operation *lhs, Operation *rhs) {
   return false;
 }
 
+static void keepLater(PerStream &commands, const PerStream &others) {
+  for (auto [own, theirs] : llvm::zip_equal(commands, others))
+    own = std::max(own, theirs);
+}
+
+PerStream HazardTracker::add(Operation *command) {
+  SmallVector<Access> accesses = getAccesses(command);
+  PerStream hazards = kNoCommands;
+  for (auto [value, writes] : accesses)
+    for (const Touches &earlier : touches[getBuffer(value)])
+      if (intersect(value, earlier.memory))
+        keepLater(hazards, writes ? earlier.any : earlier.writes);
+
+  int64_t stream = getStream(command);
+  for (auto [value, writes] : accesses) {
+    Value memory = getMemory(value);
+    SmallVectorImpl<Touches> &known = touches[getBuffer(memory)];
+    Touches *own = llvm::find_if(known, [&](const Touches &each) { return each.memory == memory; });
+    if (own == known.end())
+      own = &known.emplace_back(Touches{memory});
+    own->any[stream] = count;
+    if (writes)
+      own->writes[stream] = count;
+  }
+  ++count;
+  return hazards;
+}
+
 void StreamOrder::Knowledge::learn(const Knowledge &other) {
   followsCaller |= other.followsCaller;
-  for (auto [own, theirs] : llvm::zip_equal(finished, other.finished))
-    own = std::max(own, theirs);
+  keepLater(finished, other.finished);
 }
 
 StreamOrder::StreamOrder(EntryOp entry) {
@@ -73,9 +100,6 @@ StreamOrder::StreamOrder(EntryOp entry) {
       known[stream].finished[stream] = index;
       commands.push_back(&op);
       streams.push_back(stream);
-      buffers.emplace_back();
-      for (Access access : getAccesses(&op))
-        buffers.back().push_back(getBuffer(access.memory));
       commandsOf[stream].push_back(index);
     }
   }
@@ -92,17 +116,12 @@ void StreamOrder::addWait(int64_t command, int64_t earlier) {
   starts[command].learn(learnt);
 }
 
-bool StreamOrder::dependOnEachOther(int64_t lhs, int64_t rhs) const {
-  return std::ranges::find_first_of(buffers[lhs], buffers[rhs]) != buffers[lhs].end() &&
-         plan::dependOnEachOther(commands[lhs], commands[rhs]);
-}
-
-SmallVector<int64_t> StreamOrder::getUnfinished(int64_t command) const {
-  SmallVector<int64_t> unfinished;
-  for (auto [own, finished] : llvm::zip_equal(commandsOf, starts[command].finished))
-    unfinished.append(llvm::upper_bound(own, finished), llvm::lower_bound(own, command));
-  llvm::sort(unfinished, std::greater());
-  return unfinished;
+int64_t StreamOrder::findUnfinished(const PerStream &earlier, int64_t command) const {
+  int64_t last = -1;
+  for (auto [candidate, finished] : llvm::zip_equal(earlier, starts[command].finished))
+    if (candidate > finished)
+      last = std::max(last, candidate);
+  return last;
 }
 
 int64_t StreamOrder::getLastOverlap(int64_t command) const {
@@ -144,12 +163,11 @@ LogicalResult plan::verifyStreams(EntryOp entry) {
   StreamOrder order(entry);
   ArrayRef<Operation *> commands = order.getCommands();
   int64_t end = std::ssize(commands);
+  HazardTracker hazards;
   for (int64_t index : llvm::seq(end)) {
     Operation *command = commands[index];
     // (C6)
-    for (int64_t earlier : order.getUnfinished(index)) {
-      if (!order.dependOnEachOther(earlier, index))
-        continue;
+    if (int64_t earlier = order.findUnfinished(hazards.add(command), index); earlier >= 0) {
       InFlightDiagnostic error = command->emitOpError("may run beside ")
                                  << commands[earlier]->getAttr("label")
                                  << ", and one writes bytes that the other touches; stream "

@@ -25,6 +25,29 @@ int64_t getSpareSms(Operation *command);
 /// Whether one of the commands writes bytes that the other touches, wherever buffers are placed.
 bool dependOnEachOther(Operation *lhs, Operation *rhs);
 
+/// A command of each stream, or -1.
+using PerStream = std::array<int64_t, kStreams>;
+constexpr PerStream kNoCommands = {-1, -1, -1, -1, -1, -1, -1, -1};
+static_assert(kNoCommands.back() == -1);
+
+/// Finds the commands that depend on each other, without going through all pairs.
+class HazardTracker {
+public:
+  /// Takes the next command; they are counted from 0. Returns the last before it on each stream
+  /// that it depends on.
+  PerStream add(Operation *command);
+
+private:
+  /// The last commands to touch a buffer or a piece.
+  struct Touches {
+    Value memory;
+    PerStream any = kNoCommands, writes = kNoCommands;
+  };
+
+  DenseMap<BufferOp, SmallVector<Touches, 1>> touches;
+  int64_t count = 0;
+};
+
 /// The order that streams and events give to an entry's commands, which are counted from 0.
 class StreamOrder {
 public:
@@ -38,11 +61,8 @@ public:
     return starts[second].finished[streams[first]] >= first;
   }
 
-  /// As the function of that name, and quick for commands that share no buffer.
-  bool dependOnEachOther(int64_t lhs, int64_t rhs) const;
-
-  /// The earlier commands that may still run when `command` starts, the latest first.
-  SmallVector<int64_t> getUnfinished(int64_t command) const;
+  /// The last of `earlier` that may still run when `command` starts, or -1.
+  int64_t findUnfinished(const PerStream &earlier, int64_t command) const;
 
   /// Whether a command starts after the work that the caller enqueued before the entry.
   bool followsCaller(int64_t command) const { return starts[command].followsCaller; }
@@ -60,17 +80,15 @@ public:
 private:
   /// What is certain at some point of a stream.
   struct Knowledge {
-    Knowledge() { finished.fill(-1); }
     void learn(const Knowledge &other);
 
     /// For each stream, the last command that has ended.
-    std::array<int64_t, kStreams> finished{};
+    PerStream finished = kNoCommands;
     bool followsCaller = false;
   };
 
   SmallVector<Operation *> commands;
   SmallVector<int64_t> streams;
-  std::vector<SmallVector<Operation *>> buffers;
   std::array<SmallVector<int64_t, 0>, kStreams> commandsOf;
   std::vector<Knowledge> starts;
 };

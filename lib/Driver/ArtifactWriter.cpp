@@ -68,7 +68,7 @@ format::Role getRole(Role role) {
 class ProgramWriter {
 public:
   ProgramWriter(ModuleOp module, const llvm::StringMap<KernelBinary> &binaries)
-      : module(module), binaries(binaries), dims(module) {}
+      : module(module), binaries(binaries), symbols(module), dims(module) {}
 
   LogicalResult write() {
     for (Dim dim : dims.getDims()) {
@@ -302,7 +302,7 @@ private:
 
   format::LaunchT convert(plan::LaunchOp op) {
     format::LaunchT launch;
-    kernel::KernelOp kernel = plan::getKernel(op);
+    kernel::KernelOp kernel = plan::getKernel(op, symbols);
     launch.kernel = addKernel(kernel);
     launch.spare_sms = plan::getSpareSms(op);
     launch.blocks = addSize(kernel.getCtas());
@@ -413,6 +413,7 @@ private:
 
   ModuleOp module;
   const llvm::StringMap<KernelBinary> &binaries;
+  SymbolTable symbols;
   ProgramDims dims;
   bool sound = true;
   DenseMap<AffineExpr, uint32_t> sizeIndices;

@@ -54,9 +54,9 @@ std::vector<std::string> getTuningKeys(Operation *command) {
 
 class CommandDescriber {
 public:
-  CommandDescriber(const ProgramDims &dims, const llvm::StringMap<KernelBinary> &binaries,
-                   LaunchReport &launch)
-      : dims(dims), binaries(binaries), launch(launch) {}
+  CommandDescriber(const SymbolTable &symbols, const ProgramDims &dims,
+                   const llvm::StringMap<KernelBinary> &binaries, LaunchReport &launch)
+      : symbols(symbols), dims(dims), binaries(binaries), launch(launch) {}
 
   void add(plan::ZeroOp op) {
     launch.kind = "zero";
@@ -74,8 +74,9 @@ public:
     // The report is of a warm step.
     if (op.getRehearsal())
       return;
-    launch.bytes = plan::getKernel(op).getBytesMoved(dims);
-    if (kernel::MainloopOp gemm = plan::getKernel(op).getMainloop()) {
+    kernel::KernelOp kernel = plan::getKernel(op, symbols);
+    launch.bytes = kernel.getBytesMoved(dims);
+    if (kernel::MainloopOp gemm = kernel.getMainloop()) {
       auto [m, n, k] = getBounds(gemm.getSizes());
       launch.flops = multiply({2, m, n, k});
     }
@@ -154,6 +155,7 @@ private:
     launch.spillBytes = std::max(launch.spillBytes, binary.spillBytes);
   }
 
+  const SymbolTable &symbols;
   const ProgramDims &dims;
   const llvm::StringMap<KernelBinary> &binaries;
   LaunchReport &launch;
@@ -163,6 +165,7 @@ private:
 
 Report describePlan(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries) {
   Report report;
+  SymbolTable symbols(plan);
   ProgramDims dims(plan);
   for (auto entry : plan.getOps<plan::EntryOp>()) {
     plan::StreamOrder order(entry);
@@ -171,7 +174,7 @@ Report describePlan(ModuleOp plan, const llvm::StringMap<KernelBinary> &binaries
           .Case<plan::ZeroOp, plan::LaunchOp, plan::GemmOp, plan::AttentionOp,
                 plan::AttentionGradOp, plan::CollectiveOp>([&](auto command) {
             report.launches.push_back({entry.getFunction().str(), command.getLabel().str()});
-            CommandDescriber(dims, binaries, report.launches.back()).add(command);
+            CommandDescriber(symbols, dims, binaries, report.launches.back()).add(command);
             report.launches.back().tuningKeys = getTuningKeys(command);
           });
       LaunchReport &launch = report.launches.back();

@@ -21,18 +21,6 @@ void separateCommunication(plan::EntryOp entry) {
       plan::setStream(collective, plan::kCommunicationStream);
 }
 
-/// The latest command that `index`, which may be one past the last, does not follow but has to, or
-/// -1. A command on a side stream follows those before it on stream 0, so its place says when it
-/// starts.
-int64_t findUnawaited(const plan::StreamOrder &order, int64_t index) {
-  ArrayRef<Operation *> commands = order.getCommands();
-  for (int64_t earlier : order.getUnfinished(index))
-    if (index == std::ssize(commands) || plan::getStream(commands[earlier]) == 0 ||
-        order.dependOnEachOther(earlier, index))
-      return earlier;
-  return -1;
-}
-
 /// The event after `command`, or without one at the start of the entry.
 Value signalAfter(plan::EntryOp entry, Operation *command) {
   int64_t stream = command ? plan::getStream(command) : 0;
@@ -49,15 +37,20 @@ Value signalAfter(plan::EntryOp entry, Operation *command) {
 void insertEvents(plan::EntryOp entry) {
   plan::StreamOrder order(entry);
   ArrayRef<Operation *> commands = order.getCommands();
-  DenseMap<int64_t, int64_t> latestOf;
+  plan::HazardTracker hazards;
+  plan::PerStream latest = plan::kNoCommands;
   for (int64_t index : llvm::seq_inclusive<int64_t>(0, std::ssize(commands))) {
+    // The end of the entry follows everything. A command on a side stream follows those before it
+    // on stream 0, so its place says when it starts.
     Operation *command = index < std::ssize(commands) ? commands[index] : nullptr;
+    plan::PerStream needed = command ? hazards.add(command) : latest;
+    needed[0] = latest[0];
     int64_t stream = command ? plan::getStream(command) : 0;
-    if (auto [latest, isFirst] = latestOf.try_emplace(stream, index); !isFirst)
-      order.addWait(index, std::exchange(latest->second, index));
+    if (int64_t previous = std::exchange(latest[stream], index); previous >= 0)
+      order.addWait(index, previous);
 
     for (int64_t awaited = 0;
-         (awaited = findUnawaited(order, index)) >= 0 || !order.followsCaller(index);) {
+         (awaited = order.findUnfinished(needed, index)) >= 0 || !order.followsCaller(index);) {
       Value event = signalAfter(entry, awaited >= 0 ? commands[awaited] : nullptr);
       OpBuilder builder = command ? OpBuilder(command) : OpBuilder::atBlockEnd(entry.getBody());
       plan::WaitOp::create(builder, event.getLoc(), event, stream);
@@ -69,19 +62,20 @@ void insertEvents(plan::EntryOp entry) {
 void spareMultiprocessors(plan::EntryOp entry, int64_t count, bool always) {
   plan::StreamOrder order(entry);
   ArrayRef<Operation *> commands = order.getCommands();
-  auto spare = [&](Operation *command) {
-    if (isa<plan::LaunchOp, plan::GemmOp>(command))
-      command->setAttr(plan::kSpareSmsAttr, Builder(entry).getI64IntegerAttr(count));
-  };
-  for (auto [index, command] : llvm::enumerate(commands)) {
-    if (always)
-      spare(command);
-    for (int64_t earlier : order.getUnfinished(int64_t(index))) {
-      if (isa<plan::CollectiveOp>(commands[earlier]))
-        spare(command);
-      if (isa<plan::CollectiveOp>(command))
-        spare(commands[earlier]);
-    }
+  std::array<SmallVector<int64_t, 0>, plan::kStreams> collectives;
+  for (auto [index, command] : llvm::enumerate(commands))
+    if (isa<plan::CollectiveOp>(command))
+      collectives[plan::getStream(command)].push_back(int64_t(index));
+  for (int64_t index : llvm::seq(std::ssize(commands))) {
+    // If any of a stream's collectives may run beside a command, one of the two nearest may.
+    auto runsBeside = [&](ArrayRef<int64_t> own) {
+      const int64_t *next = llvm::lower_bound(own, index);
+      return (next != own.end() && !order.precedes(index, *next)) ||
+             (next != own.begin() && !order.precedes(next[-1], index));
+    };
+    if (isa<plan::LaunchOp, plan::GemmOp>(commands[index]) &&
+        (always || llvm::any_of(collectives, runsBeside)))
+      commands[index]->setAttr(plan::kSpareSmsAttr, Builder(entry).getI64IntegerAttr(count));
   }
 }
 
@@ -89,16 +83,15 @@ struct AssignStreamsPass : te::impl::AssignStreamsPassBase<AssignStreamsPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    for (auto entry : getOperation().getOps<plan::EntryOp>())
-      assignStreams(entry);
-  }
-
-  void assignStreams(plan::EntryOp entry) {
-    separateCommunication(entry);
-    useSideStreams(entry, ProgramDims(getOperation()));
-    insertEvents(entry);
-    if (ncclSms > 0)
-      spareMultiprocessors(entry, ncclSms, ncclSmsAlways);
+    SymbolTable symbols(getOperation());
+    ProgramDims dims(getOperation());
+    for (auto entry : getOperation().getOps<plan::EntryOp>()) {
+      separateCommunication(entry);
+      useSideStreams(entry, symbols, dims);
+      insertEvents(entry);
+      if (ncclSms > 0)
+        spareMultiprocessors(entry, ncclSms, ncclSmsAlways);
+    }
   }
 };
 

@@ -15,13 +15,20 @@ static Value getTiedInput(Value value) {
 
 static bool isRecordFlag(Value value) { return value.getType().isInteger(1); }
 
-/// The value that first filled the memory in which `value` lies.
-static Value getOwner(Value value) {
-  if (isRecordFlag(value))
-    return value;
-  value = resolveView(value).source;
-  Value input = getTiedInput(value);
-  return input ? getOwner(input) : value;
+Value EntryMemory::getOwner(Value value) {
+  // An amax history passes through every layer, so each step of the way remembers where it leads.
+  SmallVector<Value> path;
+  while (!isRecordFlag(value)) {
+    value = resolveView(value).source;
+    Value input = getTiedInput(value);
+    if (!input)
+      break;
+    path.push_back(value);
+    value = owners.lookup_or(value, input);
+  }
+  for (Value step : path)
+    owners[step] = value;
+  return value;
 }
 
 std::optional<EntryValue> EntryMemory::findEntryValue(Value value) {
@@ -47,6 +54,7 @@ LogicalResult EntryMemory::bindResults() {
              << "result " << entryValue.name << " lies in the memory of " << taken->name
              << "; run te-legalize to give it its own";
     entryResults.try_emplace(owner, entryValue);
+    resultOwners.try_emplace(entryValue.name, owner);
   }
   return success();
 }
@@ -122,9 +130,7 @@ bool EntryMemory::canAlias(Value value, unsigned part, Value source) {
     return false;
   // A result of the same name takes the place of an argument.
   auto argument = dyn_cast<BlockArgument>(getOwner(source));
-  return !argument || llvm::none_of(entryResults, [&](const auto &result) {
-    return result.first != argument && result.second.name == findEntryValue(argument)->name;
-  });
+  return !argument || resultOwners.lookup_or(getEntryValue(argument).name, argument) == argument;
 }
 
 Value EntryMemory::getMatrix(Value value) {

@@ -45,11 +45,17 @@ public:
 
 private:
   Value declare(Location location, plan::Space space, StringAttr name, Type element, int64_t bytes);
+  /// The value that first filled the memory in which `value` lies.
+  Value getOwner(Value value);
   /// The caller's name for the memory that `value` lies in, if it is the caller's.
   std::optional<EntryValue> findEntryValue(Value value);
 
   func::FuncOp function;
   OpBuilder &builder;
+  /// Of the results that kernels compute in place.
+  DenseMap<Value, Value> owners;
+  /// Of the entry's results, by their names.
+  DenseMap<StringAttr, Value> resultOwners;
   /// Keyed by the value that first fills the memory, as are the parts in the next two.
   DenseMap<Value, EntryValue> entryResults;
   DenseMap<std::pair<Value, unsigned>, Value> buffers;

@@ -14,8 +14,7 @@ static bool canClear(plan::LaunchOp launch, Value memory) {
                        [&](Value operand) { return plan::getBuffer(operand) == buffer; });
 }
 
-static void addClear(plan::LaunchOp launch, Value buffer) {
-  kernel::KernelOp kernel = plan::getKernel(launch);
+static void addClear(plan::LaunchOp launch, kernel::KernelOp kernel, Value buffer) {
   auto builder = OpBuilder::atBlockEnd(kernel.getBody());
   unsigned symbols =
       cast<kernel::DeviceCallOp>(kernel.getBody()->front()).getCtas().getNumSymbols();
@@ -29,7 +28,7 @@ static void addClear(plan::LaunchOp launch, Value buffer) {
   launch.getOutputsMutable().append(buffer);
 }
 
-void te::foldClears(plan::EntryOp entry) {
+void te::foldClears(plan::EntryOp entry, const SymbolTable &symbols) {
   SmallVector<plan::ZeroOp> clears;
   plan::LaunchOp launch;
   for (Operation &op : entry.getOps()) {
@@ -42,7 +41,7 @@ void te::foldClears(plan::EntryOp entry) {
   }
   if (!launch || clears.empty())
     return;
-  kernel::KernelOp kernel = plan::getKernel(launch);
+  kernel::KernelOp kernel = plan::getKernel(launch, symbols);
   if (!llvm::all_of(*kernel.getBody(), llvm::IsaPred<kernel::DeviceCallOp>) ||
       !llvm::hasSingleElement(*SymbolTable::getSymbolUses(kernel, entry->getParentOp())))
     return;
@@ -50,7 +49,7 @@ void te::foldClears(plan::EntryOp entry) {
     if (!llvm::all_of(zero.getBuffers(), [&](Value buffer) { return canClear(launch, buffer); }))
       continue;
     for (Value buffer : zero.getBuffers())
-      addClear(launch, buffer);
+      addClear(launch, kernel, buffer);
     zero.erase();
   }
 }

@@ -10,7 +10,7 @@ namespace mlir::te {
 /// Hands the small clears that open `entry` to the launch after them, if that runs only device
 /// calls and does not need the zeros itself. Tile programs and GEMMs keep the grids they were tuned
 /// with.
-void foldClears(plan::EntryOp entry);
+void foldClears(plan::EntryOp entry, const SymbolTable &symbols);
 
 } // namespace mlir::te
 

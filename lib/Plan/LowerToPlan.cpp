@@ -48,7 +48,7 @@ public:
         return failure();
     function.eraseBody();
     function.setPrivate();
-    foldClears(entry);
+    foldClears(entry, symbols);
     return success();
   }
 

@@ -71,7 +71,7 @@ struct MergeKernelsPass : te::impl::MergeKernelsPassBase<MergeKernelsPass> {
     SymbolTable symbols(module);
     llvm::MapVector<kernel::KernelOp, SmallVector<plan::LaunchOp, 1>> launches;
     module.walk([&](plan::LaunchOp launch) {
-      launches[symbols.lookup<kernel::KernelOp>(launch.getKernel())].push_back(launch);
+      launches[plan::getKernel(launch, symbols)].push_back(launch);
     });
 
     DenseSet<kernel::KernelOp, BodyInfo> distinct;

@@ -1,5 +1,6 @@
 #include "te/Plan/Passes.h"
 
+#include "ArenaAllocator.h"
 #include "dialects/plan/Ops.h"
 
 namespace mlir::te {
@@ -61,7 +62,6 @@ struct Allocation {
   SmallVector<BufferOp> buffers;
   BufferUse life;
   int64_t bytes = 0;
-  int64_t offset = 0;
 };
 
 void placeWorkspace(EntryOp entry) {
@@ -82,17 +82,9 @@ void placeWorkspace(EntryOp entry) {
     return BufferOp(lhs.buffers.front())->isBeforeInBlock(rhs.buffers.front());
   });
 
-  SmallVector<const Allocation *> byOffset;
-  for (Allocation &allocation : allocations) {
-    for (const Allocation *other : byOffset)
-      if (allocation.life.overlaps(other->life) &&
-          other->offset < allocation.offset + allocation.bytes)
-        allocation.offset = std::max(allocation.offset, other->offset + other->bytes);
-    auto *after = llvm::partition_point(
-        byOffset, [&](const Allocation *other) { return other->offset <= allocation.offset; });
-    byOffset.insert(after, &allocation);
-
-    int64_t offset = allocation.offset;
+  ArenaAllocator arena(llvm::count_if(llvm::make_pointer_range(*entry.getBody()), isCommand));
+  for (const Allocation &allocation : allocations) {
+    int64_t offset = arena.allocate(allocation.bytes, allocation.life.first, allocation.life.last);
     for (BufferOp buffer : allocation.buffers) {
       buffer.setOffset(offset);
       offset += getFootprint(buffer);

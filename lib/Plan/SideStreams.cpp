@@ -9,11 +9,11 @@ using namespace mlir::te;
 static constexpr int64_t kFirstStream = plan::kCommunicationStream + 1;
 
 /// The `m`, `n` and `k` of a GEMM without groups; null for any other command.
-static AffineMap getGemmSizes(Operation *command) {
+static AffineMap getGemmSizes(Operation *command, const SymbolTable &symbols) {
   if (auto gemm = dyn_cast<plan::GemmOp>(command))
     return gemm.getSizes();
   auto launch = dyn_cast<plan::LaunchOp>(command);
-  kernel::MainloopOp gemm = launch ? plan::getKernel(launch).getMainloop() : nullptr;
+  kernel::MainloopOp gemm = launch ? plan::getKernel(launch, symbols).getMainloop() : nullptr;
   return gemm && !gemm.getTable() ? gemm.getSizes() : AffineMap();
 }
 
@@ -29,40 +29,43 @@ static bool leavesRoom(AffineMap sizes, const ProgramDims &dims) {
          double(tiles) < kMostFilled * double(llvm::alignTo(tiles, speeds::kMultiprocessors));
 }
 
-static void moveGemms(ArrayRef<Operation *> commands, const ProgramDims &dims) {
+static void moveGemms(ArrayRef<Operation *> commands, const SymbolTable &symbols,
+                      const ProgramDims &dims) {
   constexpr int64_t kSideStreams = 2;
-  int64_t moved = 0;
-  for (auto [index, command] : llvm::enumerate(commands)) {
-    AffineMap sizes = getGemmSizes(command);
-    ArrayRef<Operation *> later = commands.drop_front(index + 1);
-    if (sizes && leavesRoom(sizes, dims) && !later.empty() &&
-        llvm::none_of(later, [&](Operation *op) { return plan::dependOnEachOther(command, op); }))
-      plan::setStream(command, kFirstStream + moved++ % kSideStreams);
+  SmallVector<Operation *> moved;
+  plan::HazardTracker later;
+  for (Operation *command : llvm::reverse(commands)) {
+    bool isAwaited = later.add(command) != plan::kNoCommands;
+    AffineMap sizes = getGemmSizes(command, symbols);
+    if (sizes && leavesRoom(sizes, dims) && !isAwaited && command != commands.back())
+      moved.push_back(command);
   }
+  for (auto [index, command] : llvm::enumerate(llvm::reverse(moved)))
+    plan::setStream(command, kFirstStream + int64_t(index) % kSideStreams);
 }
 
 /// Attention leaves most of the memory's bandwidth, and unlike a GEMM it shares the card.
 static void moveKernelsBeside(Operation *attention, ArrayRef<Operation *> before,
-                              const ProgramDims &dims) {
+                              const SymbolTable &symbols, const ProgramDims &dims) {
   constexpr int64_t kLeastBytes = 16 << 20;
   for (Operation *command : llvm::reverse(before)) {
     auto launch = dyn_cast<plan::LaunchOp>(command);
-    if (!launch || plan::getKernel(launch).getMainloop() ||
-        plan::getKernel(launch).getBytesMoved(dims) < kLeastBytes ||
+    if (!launch || plan::getKernel(launch, symbols).getMainloop() ||
+        plan::getKernel(launch, symbols).getBytesMoved(dims) < kLeastBytes ||
         plan::dependOnEachOther(launch, attention))
       return;
     plan::setStream(launch, kFirstStream);
   }
 }
 
-void te::useSideStreams(plan::EntryOp entry, const ProgramDims &dims) {
+void te::useSideStreams(plan::EntryOp entry, const SymbolTable &symbols, const ProgramDims &dims) {
   // Transfers have a claim on the idle multiprocessors, and streams may be assigned already.
   if (llvm::any_of(*entry.getBody(), llvm::IsaPred<plan::CollectiveOp, plan::SignalOp>))
     return;
   plan::StreamOrder order(entry);
   ArrayRef<Operation *> commands = order.getCommands();
-  moveGemms(commands, dims);
+  moveGemms(commands, symbols, dims);
   for (auto [index, command] : llvm::enumerate(commands))
     if (isa<plan::AttentionOp>(command))
-      moveKernelsBeside(command, commands.take_front(index), dims);
+      moveKernelsBeside(command, commands.take_front(index), symbols, dims);
 }

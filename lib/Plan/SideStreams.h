@@ -9,7 +9,7 @@ namespace mlir::te {
 
 /// Gives side streams to the GEMMs that would leave many multiprocessors idle and that no command
 /// waits for, and to the large kernels just before an attention that does not need them.
-void useSideStreams(plan::EntryOp entry, const ProgramDims &dims);
+void useSideStreams(plan::EntryOp entry, const SymbolTable &symbols, const ProgramDims &dims);
 
 } // namespace mlir::te
 
