@@ -29,7 +29,7 @@ TE_COMPILER_API const char *te_compilation_error(const te_compilation *compilati
 TE_COMPILER_API const void *te_compilation_artifact(const te_compilation *compilation);
 TE_COMPILER_API size_t te_compilation_artifact_size(const te_compilation *compilation);
 
-/* The JSON of te-compile's --report, with a remark for each declined fusion and each fallback. NULL
+/* The JSON of te-compile's --report, whose remarks each have a kind, such as "emulation". NULL
  * after a failure. */
 TE_COMPILER_API const char *te_compilation_report(const te_compilation *compilation);
 

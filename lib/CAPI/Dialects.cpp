@@ -1,9 +1,11 @@
 #include "lib/CAPI/Dialects.h"
 
+#include "mlir/CAPI/Diagnostics.h"
 #include "mlir/CAPI/IR.h"
 #include "mlir/CAPI/Support.h"
 #include "te/Driver/Compiler.h"
 #include "te/Driver/Registration.h"
+#include "te/Support/Remarks.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -11,6 +13,11 @@ using namespace mlir::te;
 MlirContext teContextCreate() { return wrap(createContext().release()); }
 
 void teRegisterAllPasses() { te::registerAllPasses(); }
+
+MlirStringRef teDiagnosticGetRemarkKind(MlirDiagnostic diagnostic) {
+  bool isRemark = unwrap(diagnostic).getSeverity() == DiagnosticSeverity::Remark;
+  return wrap(isRemark ? stringifyRemarkKind(getRemarkKind(unwrap(diagnostic))) : "");
+}
 
 bool teAttributeIsADims(MlirAttribute attribute) { return isa<DimsAttr>(unwrap(attribute)); }
 

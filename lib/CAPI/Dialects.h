@@ -5,6 +5,7 @@
 #ifndef TE_LIB_CAPI_DIALECTS_H
 #define TE_LIB_CAPI_DIALECTS_H
 
+#include "mlir-c/Diagnostics.h"
 #include "mlir-c/IR.h"
 
 #ifdef __cplusplus
@@ -16,6 +17,9 @@ MlirContext teContextCreate(void);
 
 /* Makes every pass and pipeline available by name. */
 void teRegisterAllPasses(void);
+
+/* As in the report. Empty unless `diagnostic` is a remark. */
+MlirStringRef teDiagnosticGetRemarkKind(MlirDiagnostic diagnostic);
 
 bool teAttributeIsADims(MlirAttribute attribute);
 intptr_t teDimsAttrGetNumDims(MlirAttribute attribute);

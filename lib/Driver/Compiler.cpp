@@ -163,7 +163,7 @@ public:
     report.linkLatency = options.linkLatency.value_or(speeds::kLinkLatency);
     if (tuning)
       for (const std::string &remark : tuning->review(report))
-        diagnostics.addRemark({options.tuning, remark});
+        diagnostics.addRemark({RemarkKind::Tuning, options.tuning, remark});
     report.remarks = diagnostics.getRemarks();
     return Compilation{std::move(*artifact), std::move(report)};
   }
@@ -188,7 +188,7 @@ private:
       if (Error error = dump(source.name + ".cubin", binary.image))
         return error;
       if (!binary.remark.empty())
-        diagnostics.addRemark({"", binary.remark});
+        diagnostics.addRemark({RemarkKind::KernelCache, "", binary.remark});
       binaries[source.name] = std::move(binary);
     }
     return Error::success();

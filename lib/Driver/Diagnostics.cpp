@@ -27,7 +27,8 @@ DiagnosticCollector::DiagnosticCollector(MLIRContext *context)
 
 void DiagnosticCollector::collect(Diagnostic &diagnostic) {
   if (diagnostic.getSeverity() != DiagnosticSeverity::Error)
-    return addRemark({describe(diagnostic.getLocation()), diagnostic.str()});
+    return addRemark(
+        {getRemarkKind(diagnostic), describe(diagnostic.getLocation()), diagnostic.str()});
   if (!error.empty())
     return;
   error = withLocation(diagnostic.getLocation(), diagnostic.str());

@@ -4,6 +4,7 @@
 #include "te/Kernel/Passes.h"
 #include "te/Plan/Passes.h"
 #include "te/Shard/Passes.h"
+#include "te/Support/Remarks.h"
 #include "te/Transforms/Passes.h"
 
 using namespace mlir;
@@ -90,11 +91,17 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
 }
 
 namespace {
-/// Runs passes, and on behalf of `flag` makes an error of their first remark.
+/// Runs passes, and makes an error of their first remark of a kind that a flag refuses.
 struct RefuseRemarksPass : PassWrapper<RefuseRemarksPass, OperationPass<ModuleOp>> {
   MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(RefuseRemarksPass)
 
-  explicit RefuseRemarksPass(StringRef flag) : flag(flag) {}
+  explicit RefuseRemarksPass(const CompileOptions &options) {
+    using enum RemarkKind;
+    if (options.requireFusion)
+      flags[DeclinedFusion] = flags[LibraryGemm] = "--require-fusion";
+    if (options.requireNative)
+      flags[Emulation] = flags[Fallback] = "--require-native";
+  }
 
   void getDependentDialects(DialectRegistry &registry) const override {
     passes.getDependentDialects(registry);
@@ -104,33 +111,29 @@ struct RefuseRemarksPass : PassWrapper<RefuseRemarksPass, OperationPass<ModuleOp
     std::optional<std::pair<Location, std::string>> first;
     {
       ScopedDiagnosticHandler handler(&getContext(), [&](Diagnostic &diagnostic) {
-        bool isRemark = diagnostic.getSeverity() == DiagnosticSeverity::Remark;
-        if (isRemark && !first)
-          first.emplace(diagnostic.getLocation(), diagnostic.str());
-        return success(isRemark);
+        StringRef flag = flags.lookup(getRemarkKind(diagnostic));
+        if (!flag.empty() && !first)
+          first.emplace(diagnostic.getLocation(), flag.str() + " is set, but " + diagnostic.str());
+        return success(!flag.empty());
       });
       if (failed(runPipeline(passes, getOperation())))
         return signalPassFailure();
     }
     if (!first)
       return;
-    emitError(first->first) << flag << " is set, but " << first->second;
+    emitError(first->first, first->second);
     signalPassFailure();
   }
 
-  StringRef flag;
+  DenseMap<RemarkKind, StringRef> flags;
   OpPassManager passes{ModuleOp::getOperationName()};
 };
 } // namespace
 
 void te::buildPhase(OpPassManager &passes, Phase phase, const CompileOptions &options) {
-  // Forming kernels remarks on declined fusions; legalizing and planning on emulation and
-  // fallbacks.
-  bool formsKernels = phase == Phase::Kernels;
-  if (phase == Phase::Training || !(formsKernels ? options.requireFusion : options.requireNative))
+  if (!options.requireFusion && !options.requireNative)
     return addPasses(passes, phase, options);
-  auto strict =
-      std::make_unique<RefuseRemarksPass>(formsKernels ? "--require-fusion" : "--require-native");
+  auto strict = std::make_unique<RefuseRemarksPass>(options);
   addPasses(strict->passes, phase, options);
   passes.addPass(std::move(strict));
 }

@@ -184,7 +184,8 @@ void Report::printJson(raw_ostream &os) const {
     });
     out.attributeArray("remarks", [&] {
       for (const RemarkReport &remark : remarks)
-        out.value(json::Object{{"location", toJsonString(remark.location)},
+        out.value(json::Object{{"kind", stringifyRemarkKind(remark.kind)},
+                               {"location", toJsonString(remark.location)},
                                {"message", toJsonString(remark.message)}});
     });
   });

@@ -2,6 +2,7 @@
 
 #include "BlockScales.h"
 #include "dialects/te/Storage.h"
+#include "te/Support/Remarks.h"
 
 namespace mlir::te {
 namespace {
@@ -118,9 +119,9 @@ void trimResult(ScaledGemmOp gemm) {
 }
 
 void reportEmulation(GemmOpInterface gemm, StringRef reason) {
-  emitRemark(gemm.getLoc()) << "the " << stringifyGemmRole(gemm.getRole()) << " GEMM of '"
-                            << gemm.getLayerAttr().getValue()
-                            << "' is emulated in BF16: " << reason;
+  emitRemark(gemm.getLoc(), RemarkKind::Emulation)
+      << "the " << stringifyGemmRole(gemm.getRole()) << " GEMM of '"
+      << gemm.getLayerAttr().getValue() << "' is emulated in BF16: " << reason;
 }
 
 void emulateIfNeeded(ScaledGemmOp gemm, const Target &target) {

@@ -6,6 +6,7 @@
 #include "dialects/kernel/Annotations.h"
 #include "dialects/te/Ops.h"
 #include "runtime/format/Libraries.h"
+#include "te/Support/Remarks.h"
 #include "te/Target/Target.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -251,7 +252,8 @@ private:
     StringRef name = op->getName().stripDialect();
     OpBuilder::InsertionGuard guard(builder);
     if (refusal)
-      emitRemark(op.getLoc()) << name << " runs in the unfused generic kernels: " << *refusal;
+      emitRemark(op.getLoc(), RemarkKind::Fallback)
+          << name << " runs in the unfused generic kernels: " << *refusal;
     else
       builder.createBlock(&createAttention(op, problem, memoryOf, scratch)->getRegion(0));
     for (auto kernel : kernels.template getAsRange<FlatSymbolRefAttr>())

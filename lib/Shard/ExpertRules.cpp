@@ -3,6 +3,8 @@
 
 #include "Sharder.h"
 
+#include "te/Support/Remarks.h"
+
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::shard;
@@ -165,8 +167,8 @@ LogicalResult shard::applyRule(GroupedGemmOp op, Sharder &sharder) {
       return failure();
   }
   if (sharder.getStrategy().features)
-    emitRemark(op.getLoc()) << "each rank of \"" << sharder.getRanks().getName()
-                            << "\" holds all of the layer " << op.getLayerAttr()
-                            << ": only ep splits experts";
+    emitRemark(op.getLoc(), RemarkKind::Sharding)
+        << "each rank of \"" << sharder.getRanks().getName() << "\" holds all of the layer "
+        << op.getLayerAttr() << ": only ep splits experts";
   return sharder.define(op, rows);
 }

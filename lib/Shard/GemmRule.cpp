@@ -2,6 +2,7 @@
 
 #include "Lookahead.h"
 #include "dialects/te/Ranks.h"
+#include "te/Support/Remarks.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -102,7 +103,7 @@ LogicalResult shard::applyRule(GemmOp op, Sharder &sharder) {
   bool canGather = input->isWhole() || (input->isSplit() && input->parts.size() == 1);
   if (!ahead.obstacle && canGather)
     return makeColumnParallel(op, *input, ahead, sharder);
-  InFlightDiagnostic remark = emitRemark(op.getLoc())
+  InFlightDiagnostic remark = emitRemark(op.getLoc(), RemarkKind::Sharding)
                               << "each rank of \"" << sharder.getRanks().getName()
                               << "\" holds all of the layer " << op.getLayerAttr() << ": ";
   if (ahead.obstacle)

@@ -2,6 +2,7 @@
 #include "Rings.h"
 #include "dialects/te/Ranks.h"
 #include "te/Shard/Passes.h"
+#include "te/Support/Remarks.h"
 #include "te/Transforms/EntryValues.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -48,7 +49,7 @@ public:
     Interleaving order(entry, timing, always);
     for (Operation *collective : getCollectives(entry))
       if (reasons.contains(collective) && !order.isOverlapped(collective) && movesRows(collective))
-        emitRemark(collective->getLoc())
+        emitRemark(collective->getLoc(), RemarkKind::DeclinedOverlap)
             << collective->getName().getStringRef() << " in @" << entry.getName()
             << " is not overlapped: no other work is worth running beside it, and "
             << reasons.at(collective);

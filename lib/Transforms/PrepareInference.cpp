@@ -1,4 +1,5 @@
 #include "lib/Transforms/Quantize/Transfers.h"
+#include "te/Support/Remarks.h"
 #include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
 
@@ -31,7 +32,8 @@ struct PrepareInference : te::impl::PrepareInferencePassBase<PrepareInference> {
     eraseFanOuts(module);
     eraseDeadOps(forward);
     if (auto first = llvm::find_if(forward.front(), dropsElements); first != forward.front().end())
-      first->emitRemark() << "dropout stays active in inference; set its rate to 0 to turn it off";
+      emitRemark(first->getLoc(), RemarkKind::Other)
+          << "dropout stays active in inference; set its rate to 0 to turn it off";
   }
 };
 } // namespace

@@ -85,9 +85,9 @@ nb::tuple describe(MlirDiagnostic diagnostic) {
   for (intptr_t index = 0; index < mlirDiagnosticGetNumNotes(diagnostic); ++index)
     notes.append(describe(mlirDiagnosticGetNote(diagnostic, index)));
   const std::string message = print<MlirDiagnostic, mlirDiagnosticPrint>(diagnostic);
-  return nb::make_tuple(int(mlirDiagnosticGetSeverity(diagnostic)),
-                        mlirDiagnosticGetLocation(diagnostic),
-                        MlirStringRef{message.data(), message.size()}, notes);
+  return nb::make_tuple(
+      int(mlirDiagnosticGetSeverity(diagnostic)), mlirDiagnosticGetLocation(diagnostic),
+      MlirStringRef{message.data(), message.size()}, notes, teDiagnosticGetRemarkKind(diagnostic));
 }
 
 /// A context that appends its diagnostics to `log`, which must outlive it.

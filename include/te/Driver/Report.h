@@ -4,6 +4,7 @@
 #define TE_DRIVER_REPORT_H
 
 #include "mlir/Support/LLVM.h"
+#include "te/Support/Remarks.h"
 
 #include <cstdint>
 #include <optional>
@@ -45,8 +46,8 @@ struct LaunchReport {
   std::vector<std::string> tuningKeys;
 };
 
-/// A declined fusion, an emulation or a fallback.
 struct RemarkReport {
+  RemarkKind kind;
   /// Empty when unknown.
   std::string location;
   std::string message;

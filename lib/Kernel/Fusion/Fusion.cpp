@@ -1,5 +1,6 @@
 #include "Fusion.h"
 
+#include "te/Support/Remarks.h"
 #include "llvm/ADT/EquivalenceClasses.h"
 
 using namespace mlir;
@@ -169,8 +170,9 @@ void Fusion::reportDeclined() const {
           return isMatrixOperand(operand) && isFused(operand) &&
                  !isRepeatable(getFusableProducer(operand));
         }))
-      emitRemark(op->getLoc()) << "declined to fuse " << getShortName(op)
-                               << " with what computes its input: " << obstacle;
+      emitRemark(op->getLoc(), RemarkKind::DeclinedFusion)
+          << "declined to fuse " << getShortName(op)
+          << " with what computes its input: " << obstacle;
   }
 }
 

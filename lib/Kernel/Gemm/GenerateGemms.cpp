@@ -10,6 +10,7 @@
 #include "lib/Kernel/TuningConfig.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "te/Kernel/Passes.h"
+#include "te/Support/Remarks.h"
 #include "llvm/ADT/StringExtras.h"
 
 namespace mlir::te {
@@ -96,15 +97,17 @@ public:
     StringAttr caster = expectsFusion ? reader.getCalleeAttr().getAttr() : nullptr;
     StringRef reason = generate(gemm, names, choice);
     if (caster && symbols.lookup(caster))
-      emitRemark(location) << "declined to fuse " << names.label << " with the cast of its result: "
-                           << (reason.empty() ? "they are expected to be faster apart" : reason);
+      emitRemark(location, RemarkKind::DeclinedFusion)
+          << "declined to fuse " << names.label << " with the cast of its result: "
+          << (reason.empty() ? "they are expected to be faster apart" : reason);
     if (reason.empty())
       return;
     if (hasGroups(gemm))
       gemm->setAttr(kNotGeneratedAttr, StringAttr::get(gemm->getContext(), reason));
     else if (choice.use == GemmUse::Alone || choice.use == GemmUse::Fused ||
              (choice.use == GemmUse::Auto && choice.hasTiling()))
-      emitRemark(location) << names.label << " is left to cuBLASLt: " << reason;
+      emitRemark(location, RemarkKind::LibraryGemm)
+          << names.label << " is left to cuBLASLt: " << reason;
   }
 
   LogicalResult finish() {
@@ -125,7 +128,7 @@ private:
     if (reader && replace(gemm, names.key, reader, choice))
       return {};
     if (reader && choice.use == GemmUse::Fused)
-      emitRemark(gemm->getLoc())
+      emitRemark(gemm->getLoc(), RemarkKind::DeclinedFusion)
           << "declined to fuse " << reader.getCallee() << " with " << names.label
           << ": it needs more of the product than a tile, or more registers or shared memory "
              "than an epilogue has";

@@ -7,6 +7,7 @@
 #include "lib/Kernel/Fusion/TileOps.h"
 #include "lib/Kernel/KernelName.h"
 #include "te/Kernel/Passes.h"
+#include "te/Support/Remarks.h"
 #include "llvm/ADT/StringExtras.h"
 
 namespace mlir::te {
@@ -52,7 +53,7 @@ static bool isLegalOperand(Value operand) {
 }
 
 static void reportPlainKernel(GemmOpInterface gemm) {
-  InFlightDiagnostic remark = emitRemark(gemm.getLoc())
+  InFlightDiagnostic remark = emitRemark(gemm.getLoc(), RemarkKind::Fallback)
                               << gemm.getLabel() << " runs in a plain kernel without tensor cores";
   if (auto reason = gemm->getAttrOfType<StringAttr>(kNotGeneratedAttr))
     remark << ": " << reason.getValue();

@@ -1,6 +1,7 @@
 #include "Transfers.h"
 
 #include "dialects/te/Ranks.h"
+#include "te/Support/Remarks.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -28,9 +29,10 @@ static SmallVector<OpOperand *> findQuantizedUses(AllGatherOp gather, const Laye
     if (!type || type.isGrouped() || type.getCodes().getRank() < 2)
       continue;
     if (!type.isPerTensor() && rows % type.getBlockRows() != 0) {
-      emitRemark(gather.getLoc()) << "an operand of " << asFloatGemm(use.getOwner()).getLayerAttr()
-                                  << " is gathered before it is quantized: each rank has " << rows
-                                  << " rows, and its blocks have " << type.getBlockRows();
+      emitRemark(gather.getLoc(), RemarkKind::Sharding)
+          << "an operand of " << asFloatGemm(use.getOwner()).getLayerAttr()
+          << " is gathered before it is quantized: each rank has " << rows
+          << " rows, and its blocks have " << type.getBlockRows();
       return {};
     }
     uses.push_back(&use);

@@ -17,8 +17,8 @@ _Key = TypeVar("_Key", bound=Hashable)
 _Plan = TypeVar("_Plan")
 
 _SMALLEST_BOUNDS = {"batch": 1, "seq": 128, "keys": 128, "tokens": 256}
-# What the compiler's remarks say of a product or an attention that is slow on its target.
-_FALLBACKS = ("is emulated", "generic kernels", "without tensor cores")
+# The kinds of remark on a product or an attention that is slow on its target.
+_SLOW_KINDS = ("emulation", "fallback")
 
 
 def choose_bound(dim: str, size: int) -> int:
@@ -39,7 +39,7 @@ def name_target(major: int, minor: int) -> str:
 
 def warn_of_fallbacks(program: Program) -> None:
     for remark in program.report["remarks"] if program.report else ():
-        if any(words in remark["message"] for words in _FALLBACKS):
+        if remark["kind"] in _SLOW_KINDS:
             warnings.warn(f"te_mlir: {remark['message']}", stacklevel=1)
 
 

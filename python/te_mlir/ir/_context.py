@@ -6,7 +6,7 @@ import enum
 import inspect
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from te_mlir._native import capi
@@ -63,6 +63,8 @@ class DiagnosticInfo:
     location: Location
     message: str
     notes: tuple[DiagnosticInfo, ...]
+    # Of a remark, as in the report.
+    kind: str | None = field(default=None, kw_only=True)
 
     def __str__(self) -> str:
         place = str(self.location).removeprefix("loc(").removesuffix(")")
@@ -111,10 +113,14 @@ class Context(Scope, Owner):
     def is_registered_operation(self, name: str) -> bool:
         return bool(capi.mlirContextIsRegisteredOperation(self._handle, name))
 
-    def _describe(self, severity: int, location: int, message: str, notes: Any) -> DiagnosticInfo:
+    def _describe(
+        self, severity: int, location: int, message: str, notes: Any, kind: str
+    ) -> DiagnosticInfo:
         described = tuple(self._describe(*note) for note in notes)
         place = Location(self, location)
-        return DiagnosticInfo(DiagnosticSeverity(severity), place, message, described)
+        return DiagnosticInfo(
+            DiagnosticSeverity(severity), place, message, described, kind=kind or None
+        )
 
     def _take_diagnostics(self) -> list[DiagnosticInfo]:
         diagnostics = [self._describe(*each) for each in self._log]

@@ -98,7 +98,7 @@ def test_emulation_is_reported_or_refused(tmp_path, recipe, target):
     is_native = target in NATIVE[recipe]
     _, report = compile_program(LINEAR, tmp_path, *flags, *["--require-native"] * is_native)
     assert report["target"] == target
-    emulated = [remark for remark in report["remarks"] if "emulated" in remark["message"]]
+    emulated = [remark for remark in report["remarks"] if remark["kind"] == "emulation"]
     assert len(emulated) == (0 if is_native else 3)
     gemms = [command for command in report["commands"] if command["kind"] == "gemm"]
     assert [gemm["inputs"][0].startswith("bf16") for gemm in gemms] == 3 * [not is_native]
@@ -114,7 +114,7 @@ def test_a_declined_fusion_is_refused_only_on_request(tmp_path):
     """A norm's gradient holds whole rows, and 128 such rows do not fit in shared memory."""
     flags = ("--batch", 2, "--seq", 4096, "--recipe", "block")
     (remark, *_) = compile_program(LLAMA, tmp_path, *flags, "--require-native")[1]["remarks"]
-    assert remark["message"].startswith("declined to fuse")
+    assert remark["kind"] == "declined_fusion"
     message = error_of("te-compile", LLAMA, "-o", tmp_path / "a.tem", *flags, "--require-fusion")
     assert f"--require-fusion is set, but {remark['message']}" in message
     compile_program(LINEAR, tmp_path, "--recipe", "block", "--require-fusion")

@@ -178,7 +178,7 @@ def assert_emulates(results, reference, tolerance):
 def test_hopper_emulates_the_formats_that_it_lacks(kernel_backend, cpu, tmp_path, recipe):
     """Decoding is exact, so only the order of the sums differs."""
     _, report = compile_program(LINEAR, tmp_path, "--recipe", recipe)
-    assert sum("emulated" in remark["message"] for remark in report["remarks"]) == 3
+    assert sum(remark["kind"] == "emulation" for remark in report["remarks"]) == 3
     flags = ("--recipe", recipe, "--reuse-weights")
     results = kernel_backend.run(LINEAR, None, *flags)
     assert_emulates(results, cpu.run(LINEAR, None, *flags), 2e-3)
@@ -194,7 +194,7 @@ def test_a_run_says_what_it_emulates():
 def test_a_gpu_without_fp8_gets_the_same_codes(cpu, tmp_path, recipe):
     flags = ("--recipe", recipe, "--reuse-weights")
     _, report = compile_program(LINEAR, tmp_path, *flags, "--target", "sm_80")
-    assert sum("emulated" in remark["message"] for remark in report["remarks"]) == 3
+    assert sum(remark["kind"] == "emulation" for remark in report["remarks"]) == 3
     results = Backend("host", tmp_path).run(LINEAR, None, *flags, "--target", "sm_80")
     # Decoded operands are rounded to BF16, unless their scales are powers of two.
     assert_emulates(results, cpu.run(LINEAR, None, *flags), 5e-3 if recipe == "current" else 2e-3)
@@ -253,7 +253,7 @@ def test_the_report_shows_what_multiplies(tmp_path, target, operands):
     assert "amax" in cast["fused_ops"]
     assert "f8E4M3FN[128x128] rowwise" in cast["outputs"]
 
-    reasons = [each["message"] for each in report["remarks"] if "emulated" in each["message"]]
+    reasons = [each["message"] for each in report["remarks"] if each["kind"] == "emulation"]
     assert len(reasons) == (operands == "bf16")
     for reason in reasons:
         assert "sm_80 has no FP8 GEMM" in reason
@@ -276,4 +276,5 @@ def test_the_report_says_why_a_product_is_not_fused_with_its_cast(tmp_path):
     flags += ("--target", "sm_89")
     (remark,) = compile_program(PRODUCT, tmp_path, *flags)[1]["remarks"]
     assert "is left to cuBLASLt: only sm_90a has generated GEMMs" in remark["message"]
+    assert remark["kind"] == "library_gemm"
     assert remark["message"] in error_of("te-compile", *strict, *flags)

@@ -28,6 +28,7 @@ def test_a_tuning_is_read_without_a_gpu(tmp_path):
     _, report = compile_program(LINEAR, tmp_path, "--recipe=current", "--tuning", path)
     assert kinds(report) == ["kernel", "gemm", "gemm"]
     assert "tuned with TE-MLIR 0.0.1" in report["remarks"][0]["message"]
+    assert report["remarks"][0]["kind"] == "tuning"
     assert te_mlir.compile(LINEAR, recipe="current", tuning=path).report == report
     assert kinds(te_mlir.compile(LINEAR, recipe="current").report) == ["gemm"] * 3
 
