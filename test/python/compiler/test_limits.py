@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from bench.compile_time import LLAMA, stack_blocks
+from bench.compile_time import LLAMA, RECIPES, stack_blocks, stack_layers
 from harness import PROGRAMS, compile_program, error_of, program, run
 from harness.programs import TIMEOUT_SECONDS
 
@@ -156,21 +156,13 @@ def test_many_blocks_take_little_memory_and_share_their_kernels(tmp_path, option
     assert many.count("te_kernel.kernel") <= few.count("te_kernel.kernel") + 4
 
 
-def layers(count):
-    weights = "".join(f", %w{n}: !x {{te.role = #te.role<parameter>}}" for n in range(count))
-    body = "\n".join(
-        f'%p{n} = te.dense %{n}, %w{n} contract [1] x [1] {{layer = "l{n}"}} : (!x, !x) -> !x\n'
-        f"%{n + 1 if n + 1 < count else 'y'} = te.activation relu %p{n} : (!x) -> !x"
-        for n in range(count)
-    )
-    return "!x = tensor<32x32xbf16>\n" + forward(f"%0: !x{weights}", body, "!x")
-
-
 def test_equal_kernels_are_stored_once(tmp_path):
-    artifact, report = compile_program(layers(4), tmp_path, "--recipe=delayed")
+    artifact, report = compile_program(stack_layers(4, 32, 32), tmp_path, "--recipe=delayed")
     symbols = [command["symbol"] for command in report["commands"] if "symbol" in command]
     assert artifact.read_bytes().count(b"\x7fELF") == len(set(symbols)) <= len(symbols) - 4
 
 
 def test_layers_that_share_a_kernel_keep_their_own_scales(kernel_backend):
-    kernel_backend.check(layers(4), "--recipe=delayed", "--amax-history=2", "--steps=3")
+    kernel_backend.check(
+        stack_layers(4, 32, 32), "--recipe=delayed", "--amax-history=2", "--steps=3"
+    )
