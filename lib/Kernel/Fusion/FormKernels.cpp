@@ -159,11 +159,8 @@ private:
                           }));
   }
 
-  LogicalResult place(Operation *op) {
-    if (placed.contains(op))
-      return success();
-    if (!started.insert(op).second)
-      return op->emitError("state is read after it has been updated in place; read it first");
+  /// What computes the operands of `op`, and what reads those that it overwrites.
+  static SmallVector<Operation *> getPredecessors(Operation *op) {
     SmallVector<Operation *> before;
     for (Value operand : op->getOperands())
       before.push_back(operand.getDefiningOp());
@@ -171,11 +168,30 @@ private:
       for (int64_t input : call.getTied())
         if (input != -1)
           llvm::append_range(before, getReaders(call.getOperand(input)));
-    for (Operation *other : before)
-      if (other && other != op && failed(place(other)))
-        return failure();
-    op->moveBefore(op->getBlock(), op->getBlock()->end());
-    placed.insert(op);
+    llvm::erase_if(before, [&](Operation *other) { return !other || other == op; });
+    return before;
+  }
+
+  /// Depth first, without recursion: a chain of kernels may be as long as the program.
+  LogicalResult place(Operation *root) {
+    SmallVector<Operation *> stack = {root};
+    while (!stack.empty()) {
+      Operation *op = stack.back();
+      if (!started.insert(op).second) {
+        if (placed.insert(op).second)
+          op->moveBefore(op->getBlock(), op->getBlock()->end());
+        stack.pop_back();
+        continue;
+      }
+      SmallVector<Operation *> before = getPredecessors(op);
+      for (Operation *other : llvm::reverse(before)) {
+        if (!started.contains(other))
+          stack.push_back(other);
+        else if (!placed.contains(other))
+          return other->emitError(
+              "state is read after it has been updated in place; read it first");
+      }
+    }
     return success();
   }
 
