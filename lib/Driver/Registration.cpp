@@ -47,6 +47,7 @@ static LogicalResult buildPipeline(OpPassManager &passes, StringRef text,
 
 void te::registerDialects(DialectRegistry &registry) {
   registry.insert<func::FuncDialect, TEDialect, kernel::KernelDialect, plan::PlanDialect>();
+  registerGradientRules(registry);
 }
 
 void te::registerAllPasses() {

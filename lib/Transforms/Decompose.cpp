@@ -1,4 +1,5 @@
-#include "dialects/te/Ops.h"
+#include "te/Transforms/Decompose.h"
+
 #include "mlir/Transforms/DialectConversion.h"
 #include "te/Transforms/Passes.h"
 
@@ -9,6 +10,20 @@ namespace mlir::te {
 
 using namespace mlir;
 using namespace mlir::te;
+
+void te::decomposeIf(Block &block, function_ref<bool(Operation *)> shouldDecompose) {
+  for (Operation *op = &block.front(); op;) {
+    if (!shouldDecompose(op)) {
+      op = op->getNextNode();
+      continue;
+    }
+    Operation *before = op->getPrevNode();
+    OpBuilder builder(op);
+    op->replaceAllUsesWith(decompose(builder, cast<CompositeOpInterface>(op)));
+    op->erase();
+    op = before ? before->getNextNode() : &block.front();
+  }
+}
 
 namespace {
 

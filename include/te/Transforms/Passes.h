@@ -13,6 +13,9 @@ namespace mlir::te {
 #define GEN_PASS_REGISTRATION
 #include "te/Transforms/Passes.h.inc"
 
+/// Attaches to each op its gradient rule, which te-autodiff needs.
+void registerGradientRules(DialectRegistry &registry);
+
 struct TrainingOptions {
   ApplyRecipePassOptions recipe;
   /// Forward only, on weights that quantize_weights prepares.

@@ -31,13 +31,22 @@ def AutodiffPass : TE_ProgramPass<"te-autodiff"> {
     `grad.NAME` for each floating-point input and parameter that is not `te.frozen`. Its GEMMs have
     the roles `dgrad` and `wgrad`. The gradients of a tensor's slices are joined by one `te.concat`.
 
+    Each op has a gradient rule, or is a composite and is decomposed first. What reaches the results
+    only through `te.stop_gradient` or through integers needs no rule. The ops that make the gradient
+    of an op with a `te.label` get that label with `_grad`.
+
+    The gradient of a `te.map` is one `te.map`, which computes again what it needs, and a `te.reduce`
+    for each operand that was broadcast. At a kink it is PyTorch's: `absf` passes nothing at zero, the
+    operands of `maximumf` and `minimumf` share a tie, and the first of `maxnumf` and `minnumf` wins
+    one. Canonicalization makes a constant the second.
+
     `@backward` takes again the inputs and parameters that it needs, and repeats any data movement
     on them. `@forward` returns all else that it needs under the role `saved`: a slice by itself,
     or its source if the saved slices cover that. A program that has a `@backward` is left alone.
   }];
   let options = [
     ListOption<"fp32Gradients", "fp32-gradients", "std::string",
-               "Arguments whose gradients are FP32, unrounded if a GEMM or a sum gives them">
+               "Arguments whose gradients are FP32, unrounded if a GEMM, a sum or a map gives them">
   ];
 }
 

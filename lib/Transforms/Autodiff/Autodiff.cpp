@@ -1,4 +1,4 @@
-#include "Gradients.h"
+#include "Differentiable.h"
 #include "JoinedStep.h"
 #include "dialects/te/Ranks.h"
 #include "lib/Transforms/Quantize/Transfers.h"
@@ -26,24 +26,6 @@ static SmallVector<BlockArgument> getTargets(func::FuncOp forward) {
   return targets;
 }
 
-/// The ops that depend on a target, in order.
-static SmallVector<Operation *> getDependentOps(func::FuncOp forward,
-                                                ArrayRef<BlockArgument> targets) {
-  DenseSet<Value> dependent(targets.begin(), targets.end());
-  SmallVector<Operation *> ops;
-  for (Operation &op : forward.front().without_terminator()) {
-    if (llvm::none_of(op.getOperands(), [&](Value value) { return dependent.contains(value); }))
-      continue;
-    ops.push_back(&op);
-    // Integers, such as a router's choices, pass no gradient on.
-    for (Value result : op.getResults())
-      if (auto tensor = dyn_cast<RankedTensorType>(result.getType());
-          !tensor || !tensor.getElementType().isInteger())
-        dependent.insert(result);
-  }
-  return ops;
-}
-
 /// The same gradient in FP32: without its last rounding, where its producer can give that.
 static Value widen(ImplicitLocOpBuilder &builder, Value gradient) {
   Type wide = withElementType(gradient.getType(), builder.getF32Type());
@@ -52,16 +34,18 @@ static Value widen(ImplicitLocOpBuilder &builder, Value gradient) {
   if (auto sum = gradient.getDefiningOp<AllReduceOp>())
     return AllReduceOp::create(builder, wide, sum.getKind(), widen(builder, sum.getInput()),
                                sum.getRanks());
-  if (!isa_and_present<GemmOp, ColumnSumOp, GroupedGemmOp, GroupedColumnSumOp>(
-          gradient.getDefiningOp()))
-    return builder.createOrFold<ConvertOp>(wide, gradient);
-  Value copy = OpBuilder(gradient.getDefiningOp()).clone(*gradient.getDefiningOp())->getResult(0);
+  Operation *producer = gradient.getDefiningOp();
+  if (!isa_and_present<GemmOp, ColumnSumOp, GroupedGemmOp, GroupedColumnSumOp, MapOp, ReduceOp,
+                       ScatterAddRowsOp>(producer))
+    return createConversion(builder, gradient, builder.getF32Type());
+  Value copy =
+      OpBuilder(producer).clone(*producer)->getResult(cast<OpResult>(gradient).getResultNumber());
   copy.setType(wide);
   return copy;
 }
 
 static void buildBackward(func::FuncOp forward, func::FuncOp backward,
-                          ArrayRef<BlockArgument> targets, ArrayRef<Operation *> ops,
+                          ArrayRef<BlockArgument> targets, const Activity &activity,
                           ArrayRef<std::string> fp32Gradients) {
   Gradients gradients;
   for (auto [index, value] : llvm::enumerate(forward.front().getTerminator()->getOperands()))
@@ -75,18 +59,14 @@ static void buildBackward(func::FuncOp forward, func::FuncOp backward,
     }
 
   ImplicitLocOpBuilder builder(forward.getLoc(), backward.front().getTerminator());
-  for (Operation *op : llvm::reverse(ops)) {
-    builder.setLoc(op->getLoc());
-    for (OpResult result : op->getResults())
-      if (Value gradient = gradients.sum(builder, result))
-        backpropagate(builder, result, gradient, gradients);
-  }
+  for (Operation *op : activity.getOps())
+    backpropagate(builder, op, activity, gradients);
   NewEntryValues entryValues(backward);
   for (BlockArgument target : targets) {
     builder.setLoc(target.getLoc());
     Value gradient = gradients.sum(builder, target);
     if (!gradient)
-      gradient = ZerosOp::create(builder, target.getType());
+      gradient = createZeros(builder, target.getType());
     if (llvm::is_contained(fp32Gradients, getEntryValue(target).name.getValue()))
       gradient = widen(builder, gradient);
     entryValues.addResult(gradient, getGradientName(getEntryValue(target)), Role::Gradient,
@@ -115,15 +95,14 @@ static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gr
       return forward.emitError() << "fp32-gradients names '" << name
                                  << "', which is no argument of @forward that wants a gradient";
   eraseDeadOps(forward);
-  SmallVector<Operation *> ops = getDependentOps(forward, targets);
-  for (Operation *op : ops)
-    if (failed(checkDifferentiable(op)))
-      return failure();
+  FailureOr<Activity> activity = Activity::analyze(forward.front(), targets);
+  if (failed(activity))
+    return failure();
 
   func::FuncOp backward = createEntry(module, kBackwardEntry, forward.getLoc());
   {
     JoinedStep step(module);
-    buildBackward(forward, backward, targets, ops, fp32Gradients);
+    buildBackward(forward, backward, targets, *activity, fp32Gradients);
     eraseFanOuts(module);
   }
   // The new entry values may have taken a name that was in use.

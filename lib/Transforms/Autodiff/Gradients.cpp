@@ -3,6 +3,26 @@
 using namespace mlir;
 using namespace mlir::te;
 
+/// Composites need a fixed number of columns, and primitives do not.
+template <class Op, class... Operands>
+static Value createElementwise(ImplicitLocOpBuilder &builder, Type type, Operands... operands) {
+  auto op = Op::create(builder, type, operands...);
+  if (Shape shape = getShape(type); shape.empty() || shape.back().isFixed())
+    return op;
+  Value result = decompose(builder, op).front();
+  op.erase();
+  return result;
+}
+
+Value te::createConversion(ImplicitLocOpBuilder &builder, Value value, Type element) {
+  Type type = withElementType(value.getType(), element);
+  return type == value.getType() ? value : createElementwise<ConvertOp>(builder, type, value);
+}
+
+Value te::createZeros(ImplicitLocOpBuilder &builder, Type type) {
+  return createElementwise<ZerosOp>(builder, type);
+}
+
 void Gradients::add(Value value, Value gradient) {
   assert(value.getType() == gradient.getType());
   wholes[value].push_back(gradient);
@@ -51,6 +71,6 @@ Value Gradients::sum(ImplicitLocOpBuilder &builder, Value value) {
 
   Value total;
   for (Value term : terms)
-    total = total ? AddOp::create(builder, value.getType(), total, term) : term;
+    total = total ? createElementwise<AddOp>(builder, value.getType(), total, term) : term;
   return total;
 }

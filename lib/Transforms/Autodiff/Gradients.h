@@ -1,4 +1,4 @@
-// Reverse-mode differentiation: the gradients gathered so far, and each op's rule.
+// Reverse-mode differentiation: the gradients gathered so far.
 
 #ifndef TE_LIB_TRANSFORMS_AUTODIFF_GRADIENTS_H
 #define TE_LIB_TRANSFORMS_AUTODIFF_GRADIENTS_H
@@ -30,13 +30,10 @@ private:
   DenseMap<Value, SmallVector<Part>> parts;
 };
 
-/// Fails, with a diagnostic, unless backpropagate knows `op`.
-LogicalResult checkDifferentiable(Operation *op);
-
-/// Given the gradient of `result`, adds to those of the operands of its op. The new
-/// ops use the operands and results of that op directly.
-void backpropagate(ImplicitLocOpBuilder &builder, OpResult result, Value gradient,
-                   Gradients &gradients);
+/// These build te.convert and te.zeros, or the primitives that they stand for where the last
+/// dimension has a run-time size. A conversion to the same type gives `value` itself.
+Value createConversion(ImplicitLocOpBuilder &builder, Value value, Type element);
+Value createZeros(ImplicitLocOpBuilder &builder, Type type);
 
 } // namespace mlir::te
 

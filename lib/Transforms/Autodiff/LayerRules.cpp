@@ -1,17 +1,19 @@
-// The derivative of each op. No rule knows a recipe or an FP8 format.
+// The gradients of layers, data movement and collectives. No rule knows a recipe or an FP8 format.
 
-#include "Gradients.h"
-#include "llvm/ADT/TypeSwitch.h"
+#include "Differentiable.h"
 
 using namespace mlir;
 using namespace mlir::te;
 
 namespace {
-/// Rules may build gradients that nobody wants: those end up unused, and are erased.
-class Rules {
-public:
-  Rules(ImplicitLocOpBuilder &builder, OpResult result, Value grad, Gradients &gradients)
-      : builder(builder), result(result), grad(grad), gradients(gradients) {}
+struct Rules : Pullback {
+  static LogicalResult verify(GemmOpInterface op, const Activity &) {
+    if (op.getRole() != GemmRole::Fprop || op.getLhsDirection() != Direction::Rowwise)
+      return op->emitOpError() << "has a gradient only with the role fprop and a rowwise lhs";
+    if (op.getAlpha())
+      return op->emitOpError() << "has no gradient with an alpha; compile with --inference";
+    return success();
+  }
 
   void apply(GemmOp op) {
     if (op.getBias())
@@ -63,6 +65,13 @@ public:
 
   void apply(ClearPaddingOp op) { repeatOnGradient(op); }
 
+  static LogicalResult verify(AttentionOp op, const Activity &activity) {
+    if (!activity.isActive(op.getLogSumExp()))
+      return success();
+    return op.emitOpError() << "has no gradient through log_sum_exp; leave that result unused, "
+                               "or compile with --inference";
+  }
+
   void apply(AttentionOp op) {
     auto all = AttentionGradOp::create(
         builder, op.getQuery().getType(), op.getKey().getType(), op.getValue().getType(), grad,
@@ -79,15 +88,6 @@ public:
       passOn(op.getRhs());
     else
       derive<ColumnSumOp>(op.getRhs(), grad);
-  }
-
-  void apply(ColumnSumOp op) {
-    Type type = op.getInput().getType();
-    int64_t columns = getColumns(type);
-    SmallVector<Value> runs(columns / getColumns(op.getType()), grad);
-    Value row = builder.createOrFold<ConcatOp>(
-        getTensorType(Dim{columns}, op.getType().getElementType()), runs, 0);
-    derive<AddOp>(op.getInput(), ZerosOp::create(builder, type), row);
   }
 
   void apply(ConvertOp op) { passOn(op.getInput()); }
@@ -117,8 +117,6 @@ public:
 
   void apply(ReduceScatterOp op) { derive<AllGatherOp>(op.getInput(), grad, op.getRanks()); }
 
-  void apply(AllReduceOp op) { passOn(op.getInput()); }
-
   void apply(FanOutOp op) {
     derive<AllReduceOp>(op.getInput(), Reduction::Sum, grad, op.getRanks());
   }
@@ -126,13 +124,23 @@ public:
   void apply(AllToAllOp op) { derive<AllToAllOp>(op.getInput(), grad, op.getRanks()); }
 
   void apply(RingExchangeOp op) {
-    unsigned index = result.getResultNumber();
-    int64_t back = -(op.getShifts()[index] % op.getRanks().getSize());
-    auto exchange = RingExchangeOp::create(builder, grad.getType(), grad, back, op.getRanks());
-    gradients.add(op.getInputs()[index], exchange.getResult(0));
+    for (auto [input, shift, gradient] : llvm::zip_equal(op.getInputs(), op.getShifts(), grads)) {
+      if (!gradient)
+        continue;
+      int64_t back = -(shift % op.getRanks().getSize());
+      auto exchange =
+          RingExchangeOp::create(builder, input.getType(), gradient, back, op.getRanks());
+      gradients.add(input, exchange.getResult(0));
+    }
   }
 
   void apply(WaitOp op) { passOn(op.getInput()); }
+
+  static LogicalResult verify(ChunkOp op, const Activity &) {
+    if (op.getShift() == 0)
+      return success();
+    return op.emitOpError() << "has no gradient with a shift; compile with --inference";
+  }
 
   void apply(ChunkOp op) { derive<AllGatherOp>(op.getInput(), grad, op.getRanks()); }
 
@@ -141,17 +149,11 @@ public:
   }
 
 private:
-  /// Adds the result of a new op to the gradient of `target`.
-  template <typename Op, typename... Args>
-  void derive(Value target, Args &&...args) {
-    gradients.add(target, Op::create(builder, target.getType(), std::forward<Args>(args)...));
-  }
-
   /// The dgrad and wgrad of a GEMM, which share its `groups` if it has any.
   template <typename Op, typename... Groups>
   void deriveFactors(Op op, Groups... groups) {
     Value input = op.getLhs(), weight = op.getRhs();
-    Value narrow = convert(grad, getElementType(input.getType()));
+    Value narrow = createConversion(builder, grad, getElementType(input.getType()));
     auto multiply = [&](Value target, GemmRole role, Value lhs, Direction lhsDirection, Value rhs,
                         Direction rhsDirection) {
       derive<Op>(target, role, lhs, lhsDirection, rhs, rhsDirection, /*bias=*/Value(), groups...,
@@ -167,14 +169,8 @@ private:
     }
   }
 
-  Value convert(Value value, Type element) {
-    if (getElementType(value.getType()) == element)
-      return value;
-    return ConvertOp::create(builder, withElementType(value.getType(), element), value);
-  }
-
   void passOn(Value target) {
-    gradients.add(target, convert(grad, getElementType(target.getType())));
+    gradients.add(target, createConversion(builder, grad, getElementType(target.getType())));
   }
 
   /// For an op that is linear in its input, and is its own transpose but for an attribute.
@@ -186,54 +182,12 @@ private:
     gradients.add(op.getInput(), copy.getResult());
     return copy;
   }
-
-  ImplicitLocOpBuilder &builder;
-  /// The result whose gradient `grad` is.
-  OpResult result;
-  Value grad;
-  Gradients &gradients;
 };
 } // namespace
 
-/// Calls `callback` with `op` under its own type, if it has a rule.
-template <typename Callback>
-static bool dispatch(Operation *op, Callback callback) {
-  return TypeSwitch<Operation *, bool>(op)
-      .Case<GemmOp, NormOp, ActivationOp, RopeOp, DropoutOp, AttentionOp, AddOp, ColumnSumOp,
-            ConvertOp, CopyOp, SliceOp, ConcatOp, ReshapeOp, TransposeOp, GroupedGemmOp, RouteOp,
-            PermuteOp, UnpermuteOp, AllGatherOp, ReduceScatterOp, AllReduceOp, FanOutOp, AllToAllOp,
-            RingExchangeOp, WaitOp, ChunkOp, SelectRowsOp, ClearPaddingOp>([&](auto known) {
-        callback(known);
-        return true;
-      })
-      .Default([](Operation *) { return false; });
-}
-
-LogicalResult te::checkDifferentiable(Operation *op) {
-  if (isa<DenseOp, GroupedDenseOp>(op))
-    return op->emitOpError() << "must be lowered before it is differentiated; run te-lower-dense";
-  if (!dispatch(op, [](auto) {}))
-    return op->emitOpError() << "has no gradient; compile with --inference, or mark the arguments "
-                                "that it depends on te.frozen";
-  if (auto gemm = dyn_cast<GemmOpInterface>(op)) {
-    if (gemm.getRole() != GemmRole::Fprop || gemm.getLhsDirection() != Direction::Rowwise)
-      return op->emitOpError() << "has a gradient only with the role fprop and a rowwise lhs";
-    if (gemm.getAlpha())
-      return op->emitOpError() << "has no gradient with an alpha; compile with --inference";
-  }
-  if (auto reduce = dyn_cast<AllReduceOp>(op); reduce && reduce.getKind() != Reduction::Sum)
-    return op->emitOpError() << "has a gradient only as a sum; compile with --inference";
-  if (auto chunk = dyn_cast<ChunkOp>(op); chunk && chunk.getShift() != 0)
-    return op->emitOpError() << "has no gradient with a shift; compile with --inference";
-  if (auto attention = dyn_cast<AttentionOp>(op);
-      attention && !attention.getLogSumExp().use_empty())
-    return op->emitOpError() << "has no gradient through log_sum_exp; leave that result unused, "
-                                "or compile with --inference";
-  return success();
-}
-
-void te::backpropagate(ImplicitLocOpBuilder &builder, OpResult result, Value gradient,
-                       Gradients &gradients) {
-  Rules rules(builder, result, gradient, gradients);
-  dispatch(result.getOwner(), [&](auto known) { rules.apply(known); });
+void te::attachLayerRules(MLIRContext &context) {
+  attachRules<Rules, GemmOp, GroupedGemmOp, RouteOp, PermuteOp, UnpermuteOp, NormOp, ActivationOp,
+              RopeOp, DropoutOp, ClearPaddingOp, AttentionOp, AddOp, ConvertOp, CopyOp, SliceOp,
+              ConcatOp, ReshapeOp, TransposeOp, AllGatherOp, ReduceScatterOp, FanOutOp, AllToAllOp,
+              RingExchangeOp, WaitOp, ChunkOp, SelectRowsOp>(context);
 }
