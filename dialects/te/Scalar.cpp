@@ -64,10 +64,13 @@ struct Appender : ImplicitLocOpBuilder {
   }
 };
 
-Scalar compare(arith::CmpFPredicate predicate, ScalarOperand a, ScalarOperand b) {
+Scalar compare(arith::CmpFPredicate ofFloats, arith::CmpIPredicate ofIntegers, ScalarOperand a,
+               ScalarOperand b) {
   Appender builder({a, b});
   Value lhs = builder.materialize(a), rhs = builder.materialize(b);
-  return Scalar(arith::CmpFOp::create(builder, predicate, lhs, rhs));
+  if (lhs.getType().isInteger())
+    return Scalar(arith::CmpIOp::create(builder, ofIntegers, lhs, rhs));
+  return Scalar(arith::CmpFOp::create(builder, ofFloats, lhs, rhs));
 }
 
 } // namespace
@@ -125,12 +128,17 @@ Scalar te::apply(ScalarKind kind, ArrayRef<ScalarOperand> operands) {
   OperationState state(builder.getLoc(), info->name);
   for (ScalarOperand operand : operands)
     state.addOperands(builder.materialize(operand));
-  state.addTypes(builder.getF32Type());
+  state.addTypes(state.operands.back().getType());
   return Scalar(builder.insert(Operation::create(state))->getResult(0));
 }
 
 Scalar te::getConstantBeside(Scalar neighbour, float number) {
   return Scalar(Appender(neighbour).materialize(number));
+}
+
+Scalar te::getIntegerBeside(Scalar neighbour, int32_t number) {
+  Appender builder(neighbour);
+  return Scalar(arith::ConstantOp::create(builder, builder.getI32IntegerAttr(number)));
 }
 
 Scalar te::toFloat(Scalar integer) {
@@ -145,11 +153,11 @@ Scalar te::divideQuickly(ScalarOperand a, ScalarOperand b) {
 }
 
 Scalar te::isGreater(ScalarOperand a, ScalarOperand b) {
-  return compare(arith::CmpFPredicate::OGT, a, b);
+  return compare(arith::CmpFPredicate::OGT, arith::CmpIPredicate::sgt, a, b);
 }
 
 Scalar te::isEqual(ScalarOperand a, ScalarOperand b) {
-  return compare(arith::CmpFPredicate::OEQ, a, b);
+  return compare(arith::CmpFPredicate::OEQ, arith::CmpIPredicate::eq, a, b);
 }
 
 Scalar te::select(Scalar condition, ScalarOperand then, ScalarOperand otherwise) {

@@ -58,14 +58,15 @@ struct ScalarOperand {
   float number = 0;
 };
 
-/// Appends an op that takes and gives FP32. At least one of the operands is a scalar.
+/// Appends an op that gives the type of its last operand. At least one of the operands is a scalar.
 Scalar apply(ScalarKind kind, ArrayRef<ScalarOperand> operands);
 /// `number`, in the body of `neighbour`.
 Scalar getConstantBeside(Scalar neighbour, float number);
+Scalar getIntegerBeside(Scalar neighbour, int32_t number);
 Scalar toFloat(Scalar integer);
 /// A division that a GPU may approximate.
 Scalar divideQuickly(ScalarOperand a, ScalarOperand b);
-/// These give an `i1`, which is false if either side is a NaN.
+/// These give an `i1`, which is false if either side is a NaN. Integers are signed.
 Scalar isGreater(ScalarOperand a, ScalarOperand b);
 Scalar isEqual(ScalarOperand a, ScalarOperand b);
 Scalar select(Scalar condition, ScalarOperand then, ScalarOperand otherwise);

@@ -39,7 +39,19 @@ static Cuts findSeams(Value weight, int64_t axis) {
 namespace {
 class Explorer {
 public:
-  Explorer(const Sharder &sharder, Lookahead &ahead) : sharder(sharder), ahead(ahead) {}
+  Explorer(GemmOp gemm, const Sharder &sharder, Lookahead &ahead)
+      : gemm(gemm), sharder(sharder), ahead(ahead) {}
+
+  Cuts run() {
+    Cuts cuts = visit(gemm);
+    for (OpOperand *operand : partners)
+      if (!ahead.obstacle && !visited.contains(operand->get()) && !canBeSplit(operand->get()))
+        ahead.obstacle = operand->getOwner();
+    return cuts;
+  }
+
+private:
+  using Needed = std::optional<Cuts>;
 
   /// The cuts that the users of `value` need.
   Cuts visit(Value value) {
@@ -54,35 +66,79 @@ public:
     return visited[value] = cuts;
   }
 
-private:
-  using Needed = std::optional<Cuts>;
+  /// Whether a value that is not made of the GEMM's result can have its columns split too.
+  bool canBeSplit(Value value) const {
+    if (sharder.isGenerated(value) || (sharder.isFree(value) && value.hasOneUse()))
+      return true;
+    if (const Layout *layout = sharder.findLayout(value))
+      return layout->cutsColumnsOf(sharder.getWholeShape(value));
+    if (!value.hasOneUse())
+      return false;
+    // A layer beside this one, as in a gated MLP, will decide in the same way.
+    Operation *producer = value.getDefiningOp();
+    if (auto beside = dyn_cast<GemmOp>(producer))
+      return beside.getLhs() == gemm->getOperand(0);
+    const OpMapping *mapping = sharder.findMapping(producer);
+    return mapping && mapping->segment == 1 && producer->getNumOperands() == 1 &&
+           mapping->results.front().kind == Mapping::Full &&
+           mapping->operands.front().kind == Mapping::Full && canBeSplit(producer->getOperand(0));
+  }
+
+  Needed followMapping(OpOperand &use, const OpMapping &mapping) {
+    Operation *user = use.getOwner();
+    int64_t columns = mapping.getColumns();
+    ValueMapping own = mapping.operands[use.getOperandNumber()];
+    ahead.needsOrder |= mapping.needsOrder;
+    if (own.columns == 0 || mapping.segment == columns)
+      return std::nullopt;
+    for (auto [operand, how] : llvm::zip_equal(user->getOpOperands(), mapping.operands)) {
+      Value other = operand.get();
+      if (&operand == &use)
+        continue;
+      // What each rank holds of a program is stable, and for a sum of layers that is all of them.
+      if (isa<AddOp>(user) && !sharder.isGenerated(other) &&
+          !(sharder.isFree(other) && other.hasOneUse()))
+        return std::nullopt;
+      if (how.columns)
+        partners.push_back(&operand);
+      else if (const Layout *layout = sharder.findLayout(other); layout && !layout->isWhole())
+        return std::nullopt;
+    }
+
+    // A result without columns to split is reduced over the ranks, and is then whole.
+    Cuts cuts;
+    for (auto [result, how] : llvm::zip_equal(user->getResults(), mapping.results))
+      for (int64_t cut : how.columns ? visit(result) : Cuts())
+        cuts.insert(cut * (columns / how.columns));
+    Cuts needed;
+    for (int64_t cut : cuts)
+      needed.insert(cut / std::max<int64_t>(columns / own.columns, 1));
+    // Each half of a gated input is cut as the result is.
+    for (int64_t offset = columns; offset < own.columns; offset += columns)
+      addShifted(needed, cuts, offset);
+    return needed;
+  }
 
   /// Nothing if the user cannot do with a share of the columns.
   Needed follow(OpOperand &use) {
     Operation *user = use.getOwner();
+    if (const OpMapping *mapping = sharder.findMapping(user))
+      return followMapping(use, *mapping);
     int64_t columns = getColumns(use.get().getType());
     bool isFirst = use.getOperandNumber() == 0;
-    ahead.needsOrder |= isa<RopeOp, AttentionOp, ReshapeOp, TransposeOp, func::ReturnOp>(user);
+    ahead.needsOrder |= isa<AttentionOp, ReshapeOp, TransposeOp, func::ReturnOp>(user);
     auto passIf = [&](bool holds) { return holds ? Needed(visit(user->getResult(0))) : Needed(); };
     return TypeSwitch<Operation *, Needed>(user)
         .Case([&](func::ReturnOp) { return Cuts(); })
         .Case([&](GemmOp op) {
           return isFirst && op.getLhsDirection() == Direction::Rowwise ? Cuts() : Needed();
         })
-        .Case<ConvertOp, CopyOp, DropoutOp, RopeOp>([&](auto) { return passIf(true); })
         .Case([&](AttentionOp op) {
           // A rank has one run of heads, so they cannot follow a cut.
           Cuts cuts = visit(op.getOutput());
           cuts.erase(0);
           cuts.erase(getColumns(op.getOutput().getType()));
           return cuts.empty() ? cuts : Needed();
-        })
-        .Case([&](NormOp op) {
-          return passIf(isFirst && getColumns(op.getGamma().getType()) < columns);
-        })
-        .Case([&](AddOp op) {
-          Value other = op->getOperand(isFirst ? 1 : 0);
-          return passIf(visited.contains(other) || (sharder.isFree(other) && other.hasOneUse()));
         })
         .Case([&](TransposeOp op) {
           return passIf(op.getPermutation().back() == std::ssize(op.getPermutation()) - 1);
@@ -91,12 +147,6 @@ private:
           if (llvm::all_of(op->getUsers(), llvm::IsaPred<func::ReturnOp>))
             return Needed(Cuts());
           return passIf(getColumns(op.getType()) == columns);
-        })
-        .Case([&](ActivationOp op) {
-          Cuts cuts = visit(op);
-          if (isGated(op.getKind()))
-            addShifted(cuts, visit(op), columns / 2);
-          return cuts;
         })
         .Case([&](SliceOp op) {
           if (int64_t(op.getAxis()) != cast<ShapedType>(op.getType()).getRank() - 1)
@@ -109,15 +159,18 @@ private:
         .Default(Needed());
   }
 
+  GemmOp gemm;
   const Sharder &sharder;
   Lookahead &ahead;
   DenseMap<Value, Cuts> visited;
+  /// The other operands of the ops that were visited, whose columns would have to be split alike.
+  SmallVector<OpOperand *> partners;
 };
 } // namespace
 
 Lookahead shard::lookAhead(GemmOp gemm, const Sharder &sharder) {
   Lookahead ahead;
-  Cuts cuts = Explorer(sharder, ahead).visit(gemm);
+  Cuts cuts = Explorer(gemm, sharder, ahead).run();
   cuts.merge(findSeams(gemm.getRhs(), gemm.getRhsDirection() == Direction::Rowwise ? 0 : 1));
   cuts.insert(getColumns(gemm.getType()));
   cuts.erase(0);

@@ -1,4 +1,4 @@
-// The rules of the ops that work on each row alone, or only move data.
+// The rules of the ops that only move data.
 
 #include "Sharder.h"
 
@@ -16,54 +16,8 @@ public:
       : sharder(sharder), input(input), whole(sharder.getWholeShape(input)),
         layout(std::move(layout)) {}
 
-  LogicalResult apply(ConvertOp op) { return sharder.define(op, layout); }
-  LogicalResult apply(CopyOp op) { return sharder.define(op, layout); }
   LogicalResult apply(FanOutOp op) { return sharder.define(op, layout); }
   LogicalResult apply(AllReduceOp op) { return sharder.define(op, layout); }
-
-  LogicalResult apply(ActivationOp op) {
-    if (!isGated(op.getKind()) || !layout.cutsColumnsOf(whole))
-      return sharder.define(op, layout);
-    return defineInParts(op, findRepeated(layout.parts, 2));
-  }
-
-  LogicalResult apply(NormOp op) {
-    if (failed(checkHeads(getColumns(op.getGamma().getType()))))
-      return failure();
-    for (OpOperand &parameter : op->getOpOperands().drop_front())
-      if (failed(sharder.share(parameter, layout)))
-        return failure();
-    return sharder.define(op, layout);
-  }
-
-  LogicalResult apply(RopeOp op) {
-    if (layout.isDispatched())
-      return refuse(op);
-    Layout positions = layout.cutsColumnsOf(whole) ? Layout() : layout;
-    return success(succeeded(checkHeads(int64_t(op.getHeadDim()))) &&
-                   succeeded(sharder.require(op.getInputMutable(), layout.inOrder())) &&
-                   succeeded(sharder.require(op.getPositionsMutable(), positions)) &&
-                   succeeded(sharder.define(op, layout.inOrder())));
-  }
-
-  LogicalResult apply(DropoutOp op) {
-    return success(succeeded(sharder.shareSeed(op.getSeedMutable(), layout)) &&
-                   succeeded(sharder.define(op, layout)));
-  }
-
-  LogicalResult apply(AddOp op) {
-    if (failed(sharder.require(op.getLhsMutable(), layout)))
-      return failure();
-    OpOperand &rhs = op.getRhsMutable();
-    LogicalResult matched = success();
-    if (sharder.getWholeShape(rhs.get()).size() == whole.size())
-      matched = sharder.require(rhs, layout);
-    else if (layout.cutsColumnsOf(whole))
-      matched = sharder.require(rhs, layout.withAxis(0));
-    else
-      matched = sharder.share(rhs, layout);
-    return failed(matched) ? matched : sharder.define(op, layout);
-  }
 
   LogicalResult apply(SliceOp op) {
     auto axis = int64_t(op.getAxis()), offset = int64_t(op.getOffset());
@@ -102,7 +56,8 @@ public:
   LogicalResult apply(ReshapeOp op) {
     if (layout.isWhole())
       return sharder.define(op, layout);
-    if (!layout.isSplit() || failed(sharder.require(op.getInputMutable(), layout.inOrder())))
+    if (!layout.isSplit() || layout.sorted ||
+        failed(sharder.require(op.getInputMutable(), layout.inOrder())))
       return refuse(op);
     auto reshaped = reshapeSplit(layout, whole, getShape(op.getType()), sharder.getSize());
     return reshaped ? sharder.define(op, *reshaped) : refuse(op);
@@ -111,7 +66,8 @@ public:
   LogicalResult apply(TransposeOp op) {
     if (layout.isWhole())
       return sharder.define(op, layout);
-    if (!layout.isSplit() || failed(sharder.require(op.getInputMutable(), layout.inOrder())))
+    if (!layout.isSplit() || layout.sorted ||
+        failed(sharder.require(op.getInputMutable(), layout.inOrder())))
       return refuse(op);
     ArrayRef<int64_t> permutation = op.getPermutation();
     return sharder.define(
@@ -141,19 +97,10 @@ public:
 private:
   bool cutsChunks() const { return layout.isSplit() && layout.axis == 0; }
 
-  LogicalResult refuse(Operation *op) const {
-    return sharder.emitError(op) << describeValue(input) << " is " << layout.describe()
-                                 << ", which its result cannot follow";
-  }
+  LogicalResult refuse(Operation *op) const { return sharder.refuse(op, input); }
 
   LogicalResult defineInParts(Operation *op, const std::optional<SmallVector<int64_t>> &parts) {
     return parts ? sharder.define(op->getResult(0), layout.withParts(*parts)) : refuse(op);
-  }
-
-  LogicalResult checkHeads(int64_t size) const {
-    return success(!layout.cutsColumnsOf(whole) || llvm::all_of(layout.parts, [&](int64_t part) {
-      return succeeded(sharder.checkDivides(input, layout.axis, part, size));
-    }));
   }
 
   /// Rows can be cut or joined only in their own order. Renumbers `axis` for dispatched rows.
@@ -174,15 +121,12 @@ private:
 };
 } // namespace
 
-/// The operand whose layout the others follow: the first that has one, among equals.
+/// The operand whose layout the others follow: the first that has one of its own.
 static Value getLeadingOperand(Operation *op, const Sharder &sharder) {
-  Value first = op->getOperand(0);
-  if (isa<AddOp, ConcatOp>(op))
-    for (Value operand : op->getOperands())
-      if (!sharder.isFree(operand) &&
-          sharder.getWholeShape(operand).size() == sharder.getWholeShape(first).size())
-        return operand;
-  return first;
+  for (Value operand : op->getOperands())
+    if (!sharder.isFree(operand) && !sharder.isGenerated(operand))
+      return operand;
+  return op->getOperand(0);
 }
 
 LogicalResult shard::replicate(Operation *op, Sharder &sharder) {
@@ -196,12 +140,14 @@ LogicalResult shard::replicate(Operation *op, Sharder &sharder) {
 }
 
 LogicalResult shard::applyRule(Operation *op, Sharder &sharder) {
+  if (sharder.findMapping(op))
+    return applyMappedRule(op, sharder);
   return TypeSwitch<Operation *, LogicalResult>(op)
       .Case<GemmOp, AttentionOp, RouteOp, SortByExpertOp, PermuteOp, UnpermuteOp, GroupTableOp,
-            GroupedGemmOp>([&](auto known) { return applyRule(known, sharder); })
-      .Case<ConvertOp, CopyOp, FanOutOp, AllReduceOp, ActivationOp, NormOp, RopeOp, DropoutOp,
-            AddOp, SliceOp, ConcatOp, ReshapeOp, TransposeOp, AllGatherOp, ReduceScatterOp,
-            AllToAllOp>([&](auto known) {
+            GroupedGemmOp, GatherRowsOp, ScatterAddRowsOp>(
+          [&](auto known) { return applyRule(known, sharder); })
+      .Case<FanOutOp, AllReduceOp, SliceOp, ConcatOp, ReshapeOp, TransposeOp, AllGatherOp,
+            ReduceScatterOp, AllToAllOp>([&](auto known) {
         Value input = getLeadingOperand(op, sharder);
         FailureOr<Layout> layout = sharder.settle(input);
         return failed(layout) ? failure() : Rules(sharder, input, *layout).apply(known);

@@ -2,6 +2,7 @@
 
 #include "dialects/te/Ranks.h"
 #include "te/Shard/Passes.h"
+#include "te/Transforms/Decompose.h"
 #include "te/Transforms/EntryValues.h"
 
 namespace mlir::te {
@@ -40,6 +41,12 @@ static void fixSizes(func::FuncOp forward) {
   });
   replacer.recursivelyReplaceElementsIn(forward, /*replaceAttrs=*/true, /*replaceLocs=*/false,
                                         /*replaceTypes=*/true);
+}
+
+/// A composite of codes, or of nothing, is whole on every rank anyway.
+static bool leavesMappingToDecomposition(Operation *op) {
+  return isa<CompositeOpInterface>(op) && !isa<DimensionMappingOpInterface>(op) &&
+         !op->hasTrait<OpaqueDimensions>() && llvm::any_of(op->getOperandTypes(), isFloatTensor);
 }
 
 static LogicalResult verifyShardable(ModuleOp module) {
@@ -106,6 +113,7 @@ struct Shard : te::impl::ShardPassBase<Shard> {
 
     auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
     pinEntryValueNames(forward);
+    decomposeIf(forward.front(), leavesMappingToDecomposition);
     eraseDeadOps(forward);
     NamedAxes sequences = findNamedAxes(forward, "seq"), batches = findNamedAxes(forward, "batch");
     fixSizes(forward);

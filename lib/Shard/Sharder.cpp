@@ -29,6 +29,21 @@ InFlightDiagnostic Sharder::emitError(Operation *op) const {
                                        << " over \"" << getRanks().getName() << "\": ";
 }
 
+LogicalResult Sharder::refuse(Operation *op, Value input) const {
+  return emitError(op) << describeValue(input) << " is " << findLayout(input)->describe()
+                       << ", which its result cannot follow";
+}
+
+const OpMapping *Sharder::findMapping(Operation *op) const {
+  auto found = mappings.find(op);
+  return found == mappings.end() ? nullptr : &found->second;
+}
+
+const Layout *Sharder::findLayout(Value value) const {
+  auto found = decided.find(value);
+  return found == decided.end() ? nullptr : &found->second.layout;
+}
+
 Shape Sharder::getWholeShape(Value value) const {
   auto found = decided.find(value);
   return found == decided.end() ? getShape(value.getType()) : found->second.whole;
@@ -93,6 +108,16 @@ LogicalResult Sharder::defineAfter(Value result, const Layout &layout,
   return success();
 }
 
+LogicalResult Sharder::reduceOverRanks(Value result, Reduction kind) {
+  // The terms travel in FP32, so that there is one rounding, as on one rank.
+  Type type = result.getType(), wide = withElementType(type, builder.getF32Type());
+  result.setType(wide);
+  return defineAfter(result, Layout(), [&](Value term) {
+    return builder.createOrFold<ConvertOp>(
+        type, AllReduceOp::create(builder, wide, kind, term, getRanks()));
+  });
+}
+
 FailureOr<Layout> Sharder::settle(Value value) {
   if (decided.contains(value))
     return decided.at(value).layout;
@@ -141,8 +166,11 @@ LogicalResult Sharder::impose(Value value, const Layout &layout) {
 }
 
 LogicalResult Sharder::require(OpOperand &operand, const Layout &layout) {
-  Value value = operand.get();
   bool canImpose = layout.isWhole() || (layout.isSplit() && !layout.sorted);
+  if (canImpose && layout.isSplit() && isGenerated(operand.get()) &&
+      failed(regenerate(operand, layout.inOrder())))
+    return failure();
+  Value value = operand.get();
   if (canImpose && isFree(value) && failed(impose(value, layout.inOrder())))
     return failure();
   FailureOr<Layout> present = settle(value);
@@ -164,7 +192,7 @@ LogicalResult Sharder::require(OpOperand &operand, const Layout &layout) {
 LogicalResult Sharder::share(OpOperand &operand, const Layout &layout) {
   if (failed(require(operand, Layout())))
     return failure();
-  if (layout.isWhole())
+  if (layout.isWhole() || !isFloatTensor(operand.get().getType()) || isGenerated(operand.get()))
     return success();
   Value value = operand.get(), &known = shared[value];
   if (!known) {
@@ -264,9 +292,15 @@ LogicalResult Sharder::finishEntryValues() {
 }
 
 LogicalResult Sharder::run() {
-  for (Operation *op :
-       llvm::to_vector(llvm::make_pointer_range(forward.front().without_terminator())))
+  auto ops = llvm::to_vector(llvm::make_pointer_range(forward.front().without_terminator()));
+  for (Operation *op : ops) {
+    if (std::optional<OpMapping> mapping = OpMapping::of(op))
+      mappings.insert({op, *mapping});
+    if (generates(op))
+      generators.insert(op);
+  }
+  for (Operation *op : ops)
     if (!isFree(op->getResult(0)) && failed(apply(op)))
       return failure();
-  return finishEntryValues();
+  return success(succeeded(finishEntryValues()) && succeeded(eraseUnusedGenerators()));
 }

@@ -4,7 +4,7 @@
 #define TE_LIB_SHARD_SHARDER_H
 
 #include "Layout.h"
-#include "dialects/te/Ops.h"
+#include "OpMapping.h"
 #include "dialects/te/Signature.h"
 
 namespace mlir::te::shard {
@@ -27,7 +27,7 @@ struct Strategy {
 
 /// Ops are visited in order. An entry value, and whatever only moves the data of entry values, is
 /// *free* until a user says how it is to lie. Every other value gets its layout from the rule of
-/// its op.
+/// its op. One that is *generated*, of no entry value, can also be had in any other split.
 class Sharder {
 public:
   Sharder(func::FuncOp forward, const Strategy &strategy)
@@ -42,6 +42,11 @@ public:
   Shape getWholeShape(Value value) const;
   int64_t getTokenAxis(Value value) const;
   bool isFree(Value value) const;
+  bool isGenerated(Value value) const { return generators.contains(value.getDefiningOp()); }
+
+  /// These are null for an op without a mapping, and for a value that has no layout yet.
+  const OpMapping *findMapping(Operation *op) const;
+  const Layout *findLayout(Value value) const;
 
   /// The layout of `value`. If it is free, it gets the one that needs no collective.
   FailureOr<Layout> settle(Value value);
@@ -63,10 +68,16 @@ public:
   /// As define, for the value that `finish` makes of `result` and that takes its place.
   LogicalResult defineAfter(Value result, const Layout &layout, function_ref<Value(Value)> finish);
 
+  /// For a result that holds each rank's term of a sum or a maximum. Its users get the whole.
+  LogicalResult reduceOverRanks(Value result, Reduction kind);
+
   /// Fails unless the ranks can share the `length` elements of a dimension in whole `unit`s.
   LogicalResult checkDivides(Value value, int64_t axis, int64_t length, int64_t unit = 1);
 
   InFlightDiagnostic emitError(Operation *op) const;
+
+  /// Says that `op` cannot take `input` in the layout that it has.
+  LogicalResult refuse(Operation *op, Value input) const;
 
   /// Positioned before the op whose rule runs, or in defineAfter after it.
   ImplicitLocOpBuilder &getBuilder() { return builder; }
@@ -96,6 +107,9 @@ private:
 
   LogicalResult apply(Operation *op);
   LogicalResult impose(Value value, const Layout &layout);
+  bool generates(Operation *op) const;
+  LogicalResult regenerate(OpOperand &operand, const Layout &layout);
+  LogicalResult eraseUnusedGenerators();
   LogicalResult finishEntryValues();
   ArrayAttr addSplit(Attribute earlier, const Layout &layout) const;
 
@@ -104,6 +118,10 @@ private:
   ImplicitLocOpBuilder builder;
   DenseMap<Value, Decided> decided;
   DenseMap<Value, Value> shared;
+  DenseMap<Operation *, OpMapping> mappings;
+  DenseSet<Operation *> generators;
+  /// The splits of each generated value that have been made.
+  DenseMap<Value, SmallVector<std::pair<Layout, Value>, 1>> regenerated;
 };
 
 /// The rule of any op, and those that have files of their own.
@@ -116,6 +134,16 @@ LogicalResult applyRule(PermuteOp op, Sharder &sharder);
 LogicalResult applyRule(UnpermuteOp op, Sharder &sharder);
 LogicalResult applyRule(GroupTableOp op, Sharder &sharder);
 LogicalResult applyRule(GroupedGemmOp op, Sharder &sharder);
+LogicalResult applyRule(GatherRowsOp op, Sharder &sharder);
+LogicalResult applyRule(ScatterAddRowsOp op, Sharder &sharder);
+
+/// Splits an op that has a mapping as its operands are split, or so that its matrix has `layout`.
+LogicalResult applyMappedRule(Operation *op, Sharder &sharder);
+LogicalResult applyMappedRule(Operation *op, const Layout &layout, Sharder &sharder);
+
+/// As Sharder::define, for the ops whose elements depend on their place in the whole.
+LogicalResult defineIota(IotaOp op, const Layout &layout, Sharder &sharder);
+LogicalResult defineConstant(ConstantOp op, const Layout &layout, Sharder &sharder);
 
 /// Leaves an op whole on every rank.
 LogicalResult replicate(Operation *op, Sharder &sharder);

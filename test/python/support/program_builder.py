@@ -12,6 +12,7 @@ DTYPES = {
     "f32": np.float32,
     "f8E4M3FN": E4M3,
     "f8E5M2": E5M2,
+    "i1": np.bool_,
     "i32": np.int32,
     "i64": np.int64,
 }
@@ -50,6 +51,11 @@ class Value:
 
 
 SCALAR = Type((), "f32")
+
+
+def get_scalar_type(type_):
+    """What the body of a te.map calls an element."""
+    return type_.dtype if type_.dtype.startswith("i") else "f32"
 
 
 class Program:
@@ -109,10 +115,22 @@ class Program:
         )
         return results[0] if len(results) == 1 else results
 
-    def zeros(self, type_):
+    def map(self, operands, types, lines, yielded):
+        """Adds a te.map, whose `lines` call its arguments %a0, %a1 and so on. Gives a list."""
+        syntax = f"map ({', '.join(f'%a{index} = $' for index in range(len(operands)))})"
+        results = self.op(syntax, operands, *types)
+        last = f"te.yield {', '.join(yielded)} : {', '.join(map(get_scalar_type, types))}"
+        self._lines[-1] += "\n    ".join([" {", *lines, last]) + "\n  }"
+        return results if len(types) > 1 else [results]
+
+    def generate(self, syntax, type_):
+        """Adds an op without operands, whose `syntax` ends in its result's type."""
         value = Value(f"%v{len(self._lines)}", type_)
-        self._lines.append(f"{value.name} = te.zeros : {self._spell(type_)}")
+        self._lines.append(f"{value.name} = te.{syntax} {self._spell(type_)}")
         return value
+
+    def zeros(self, type_):
+        return self.generate("zeros :", type_)
 
     def output(self, name, value):
         assert name not in self._results
@@ -144,7 +162,7 @@ class Program:
         drawers = dict(self._drawers)
         if gradients:
             for name, value in self._results.items():
-                if value.type.dtype not in ("i32", "i64"):
+                if not value.type.dtype.startswith("i"):
                     drawers[f"grad.{name}"] = (value.type, normal)
         inputs = {
             name: np.asarray(draw(rng, [sizes.get(d, d) for d in t.shape])).astype(DTYPES[t.dtype])

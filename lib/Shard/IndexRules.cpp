@@ -1,0 +1,112 @@
+// The primitives that make or take indices: a rank has to know where its part lies in the whole.
+
+#include "Sharder.h"
+#include "dialects/te/Ranks.h"
+#include "dialects/te/Scalar.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::shard;
+
+/// This rank's number in its group, as a scalar.
+static Value createRank(Sharder &sharder) {
+  ImplicitLocOpBuilder &builder = sharder.getBuilder();
+  Type i32 = builder.getI32Type();
+  Value all = IotaOp::create(builder, getTensorType(Dim{sharder.getSize()}, i32), /*axis=*/0);
+  return sharder.reshape(
+      ChunkOp::create(builder, getTensorType(Dim{1}, i32), all, sharder.getRanks()), {});
+}
+
+LogicalResult shard::defineIota(IotaOp op, const Layout &layout, Sharder &sharder) {
+  if (failed(sharder.define(op, layout)))
+    return failure();
+  if (!layout.isSplit() || layout.axis != int64_t(op.getAxis()))
+    return success();
+  int64_t ranks = sharder.getSize();
+  auto locate = [&](Scalar local, Scalar rank) {
+    auto number = [&](int64_t value) { return getIntegerBeside(local, int32_t(value)); };
+    // Before an element lie the other ranks' shares of the earlier parts, and some of its own.
+    Scalar skipped;
+    int64_t begin = 0;
+    for (int64_t part : layout.parts) {
+      Scalar here = apply(ScalarKind::AddI, {apply(ScalarKind::MulI, {rank, number(part / ranks)}),
+                                             number(begin * (ranks - 1))});
+      skipped = skipped ? select(isGreater(number(begin), local), skipped, here) : here;
+      begin += part / ranks;
+    }
+    return apply(ScalarKind::AddI, {local, skipped});
+  };
+  return sharder.defineAfter(op, layout, [&](Value local) {
+    return map(sharder.getBuilder(), local.getType(), locate, local, createRank(sharder))[0];
+  });
+}
+
+LogicalResult shard::defineConstant(ConstantOp op, const Layout &layout, Sharder &sharder) {
+  auto list = dyn_cast<DenseF32ArrayAttr>(op.getValue());
+  if (!list || !layout.isSplit())
+    return sharder.define(op, layout);
+  for (int64_t part : layout.parts)
+    if (failed(sharder.checkDivides(op, layout.axis, part)))
+      return failure();
+  // Every rank holds the list, in an order that makes its share one chunk.
+  int64_t ranks = sharder.getSize();
+  SmallVector<float> byRank;
+  for (int64_t rank : llvm::seq(ranks)) {
+    ArrayRef<float> rest = list;
+    for (int64_t part : layout.parts) {
+      llvm::append_range(byRank, rest.slice(rank * part / ranks, part / ranks));
+      rest = rest.drop_front(part);
+    }
+  }
+  ImplicitLocOpBuilder &builder = sharder.getBuilder();
+  op.setValueAttr(builder.getDenseF32ArrayAttr(byRank));
+  return sharder.defineAfter(op, layout, [&](Value all) {
+    return ChunkOp::create(builder, getChunkType(all.getType(), ranks), all, sharder.getRanks());
+  });
+}
+
+/// Indices that are free lie as an input with the shape of the rows that they gather would.
+static FailureOr<Layout> settleIndices(GatherRowsOp op, Sharder &sharder) {
+  Value indices = op.getIndices();
+  Shape shape = sharder.getWholeShape(indices);
+  if (!sharder.isFree(indices) || !sharder.getStrategy().tokens || shape.empty())
+    return sharder.settle(indices);
+  int64_t axis = sharder.getTokenAxis(op);
+  return Layout::split(axis, shape[axis].bound);
+}
+
+LogicalResult shard::applyRule(GatherRowsOp op, Sharder &sharder) {
+  Value table = op.getTable();
+  FailureOr<Layout> ofTable = sharder.isFree(table) ? Layout() : sharder.settle(table);
+  if (failed(ofTable))
+    return failure();
+  if (ofTable->cutsColumnsOf(sharder.getWholeShape(table)))
+    return success(succeeded(sharder.require(op.getTableMutable(), ofTable->inOrder())) &&
+                   succeeded(sharder.require(op.getIndicesMutable(), Layout())) &&
+                   succeeded(sharder.define(op, ofTable->withAxis(op.getType().getRank() - 1))));
+
+  FailureOr<Layout> rows = settleIndices(op, sharder);
+  if (failed(rows))
+    return failure();
+  if (!rows->isWhole() && (!rows->isSplit() || rows->sorted))
+    return sharder.refuse(op, op.getIndices());
+  return success(succeeded(sharder.require(op.getIndicesMutable(), *rows)) &&
+                 succeeded(sharder.share(op.getTableMutable(), *rows)) &&
+                 succeeded(sharder.define(op, *rows)));
+}
+
+LogicalResult shard::applyRule(ScatterAddRowsOp op, Sharder &sharder) {
+  FailureOr<Layout> layout = sharder.settle(op.getUpdates());
+  if (failed(layout))
+    return failure();
+  if (layout->isWhole())
+    return replicate(op, sharder);
+  if (!layout->isSplit() || layout->sorted)
+    return sharder.refuse(op, op.getUpdates());
+  bool cutsColumns = layout->cutsColumnsOf(sharder.getWholeShape(op.getUpdates()));
+  if (failed(sharder.require(op.getUpdatesMutable(), layout->inOrder())) ||
+      failed(sharder.require(op.getIndicesMutable(), cutsColumns ? Layout() : *layout)))
+    return failure();
+  return cutsColumns ? sharder.define(op, layout->withAxis(1))
+                     : sharder.reduceOverRanks(op, Reduction::Sum);
+}
