@@ -32,7 +32,9 @@ protected:
   template <class Interface, template <class> class Decline>
   std::vector<std::string> findUndecided() {
     std::vector<std::string> names;
-    for (RegisteredOperationName op : context.getRegisteredOperationsByDialect("te")) {
+    for (RegisteredOperationName op : context.getRegisteredOperations()) {
+      if (op.getDialectNamespace() != "te")
+        continue;
       bool implements = op.hasInterface<Interface>(), declines = op.hasTrait<Decline>();
       bool isExempt =
           op.hasInterface<CompositeOpInterface>() || op.hasTrait<OpTrait::IsTerminator>();
