@@ -126,7 +126,8 @@ private:
       return followMapping(use, *mapping);
     int64_t columns = getColumns(use.get().getType());
     bool isFirst = use.getOperandNumber() == 0;
-    ahead.needsOrder |= isa<AttentionOp, ReshapeOp, TransposeOp, func::ReturnOp>(user);
+    ahead.needsOrder |=
+        isa<AttentionOp, ScatterAddRowsOp, ReshapeOp, TransposeOp, func::ReturnOp>(user);
     auto passIf = [&](bool holds) { return holds ? Needed(visit(user->getResult(0))) : Needed(); };
     return TypeSwitch<Operation *, Needed>(user)
         .Case([&](func::ReturnOp) { return Cuts(); })
@@ -140,6 +141,7 @@ private:
           cuts.erase(getColumns(op.getOutput().getType()));
           return cuts.empty() ? cuts : Needed();
         })
+        .Case<GatherRowsOp, ScatterAddRowsOp>([&](auto) { return passIf(true); })
         .Case([&](TransposeOp op) {
           return passIf(op.getPermutation().back() == std::ssize(op.getPermutation()) - 1);
         })
