@@ -160,9 +160,9 @@ LogicalResult MatrixOp::verify() {
   // (C1)
   if (!isMemory(getBuffer()))
     return emitOpError("must be taken from a te_plan.buffer");
-  int64_t elementBytes = getElementBytes(getBuffer().getType().getElementType());
-  if (llvm::SaturatingMultiply(getOffset(), uint64_t(elementBytes)) >
-      uint64_t(getMemoryBytes(getBuffer())))
+  // Two 4-bit codes share a byte.
+  uint64_t pairBytes = getPackedBytes(getBuffer().getType().getElementType(), 2);
+  if (llvm::SaturatingMultiply(getOffset(), pairBytes) > 2 * uint64_t(getMemoryBytes(getBuffer())))
     return emitOpError("starts at element ")
            << getOffset() << " of a buffer of " << getMemoryBytes(getBuffer()) << " bytes";
   return success();

@@ -285,3 +285,13 @@ te_plan.entry @attention_c3 {
     te_plan.launch "a" @k ins(%m) outs(%other) : !f32, !f32
   }
 }
+
+// -----
+
+func.func private @forward()
+te_plan.entry @forward {
+  %0 = te_plan.buffer workspace bytes 64 : <f4E2M1FN>
+  %1 = te_plan.matrix %0 at 96 pitch 32 : <f4E2M1FN>
+  // expected-error @+1 {{starts at element 130 of a buffer of 64 bytes}}
+  %2 = te_plan.matrix %0 at 130 pitch 32 : <f4E2M1FN>
+}
