@@ -67,8 +67,11 @@ void LaunchOp::getEffects(SmallVectorImpl<MemoryEffects::EffectInstance> &effect
 }
 
 llvm::MapVector<BufferOp, BufferUse> plan::getBufferUses(EntryOp entry) {
+  return getBufferUses(StreamOrder(entry));
+}
+
+llvm::MapVector<BufferOp, BufferUse> plan::getBufferUses(const StreamOrder &order) {
   llvm::MapVector<BufferOp, BufferUse> uses;
-  StreamOrder order(entry);
   for (auto [index, command] : llvm::enumerate(order.getCommands())) {
     auto step = int64_t(index);
     int64_t end = order.getLastOverlap(step);

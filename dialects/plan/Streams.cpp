@@ -143,7 +143,7 @@ SmallVector<Operation *> StreamOrder::getAwaited(int64_t command) const {
   return awaited;
 }
 
-static LogicalResult verifyCounts(Operation *command) {
+LogicalResult plan::verifyCounts(Operation *command) {
   constexpr int64_t kMostSpareSms = 1024;
   for (auto [name, most] : {std::pair(kStreamAttr, kStreams - 1), {kSpareSmsAttr, kMostSpareSms}}) {
     Attribute attribute = command->getAttr(name);
@@ -154,13 +154,7 @@ static LogicalResult verifyCounts(Operation *command) {
   return success();
 }
 
-LogicalResult plan::verifyStreams(EntryOp entry) {
-  // (C5)
-  for (Operation &op : *entry.getBody())
-    if (failed(verifyCounts(&op)))
-      return failure();
-
-  StreamOrder order(entry);
+LogicalResult plan::verifyOrder(const StreamOrder &order) {
   ArrayRef<Operation *> commands = order.getCommands();
   int64_t end = std::ssize(commands);
   HazardTracker hazards;

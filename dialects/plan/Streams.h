@@ -93,8 +93,14 @@ private:
   std::vector<Knowledge> starts;
 };
 
-/// (C5) to (C7) of an entry.
-LogicalResult verifyStreams(EntryOp entry);
+/// As for the entry that `order` is of.
+llvm::MapVector<BufferOp, BufferUse> getBufferUses(const StreamOrder &order);
+
+/// (C5) of an entry, for one of its ops. A StreamOrder relies on it.
+LogicalResult verifyCounts(Operation *command);
+
+/// (C6) and (C7) of an entry.
+LogicalResult verifyOrder(const StreamOrder &order);
 
 } // namespace mlir::te::plan
 

@@ -38,15 +38,20 @@ static LogicalResult reportOverlap(BufferOp buffer, BufferOp other, StringRef re
 }
 
 LogicalResult EntryOp::verifyRegions() {
-  // (C1)
-  for (Operation &op : *getBody())
+  for (Operation &op : *getBody()) {
+    // (C1)
     if (op.getDialect() != (*this)->getDialect())
       return op.emitOpError("cannot be in a te_plan.entry, which holds only te_plan ops");
+    // (C5)
+    if (failed(verifyCounts(&op)))
+      return failure();
+  }
 
-  if (failed(verifyStreams(*this)))
+  StreamOrder order(*this);
+  if (failed(verifyOrder(order)))
     return failure();
 
-  auto uses = getBufferUses(*this);
+  auto uses = getBufferUses(order);
   Arena workspace, saved;
   DenseMap<StringAttr, BufferOp> tensors;
   for (auto &[buffer, use] : uses) {
@@ -103,7 +108,9 @@ LogicalResult EntryOp::verifySymbolUses(SymbolTableCollection &symbols) {
   if (!symbols.lookupNearestSymbolFrom<func::FuncOp>(*this, getFunctionAttr()))
     return emitOpError("needs a func.func ") << getFunctionAttr() << " to give its signature";
 
-  if (failed(verifySavedBuffers((*this)->getBlock())))
+  // The first entry answers for all.
+  Block *module = (*this)->getBlock();
+  if (*this == *module->op_begin<EntryOp>() && failed(verifySavedBuffers(module)))
     return failure();
   return failure(walk([&](LaunchOp launch) -> WalkResult {
                    return verifyKernel(launch, symbols);

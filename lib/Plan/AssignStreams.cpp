@@ -14,8 +14,7 @@ using namespace mlir::te;
 namespace {
 
 /// All of an entry's collectives share a stream, so that every rank runs them in one order.
-void separateCommunication(plan::EntryOp entry) {
-  auto collectives = entry.getOps<plan::CollectiveOp>();
+void separateCommunication(ArrayRef<plan::CollectiveOp> collectives) {
   if (llvm::any_of(collectives, [](plan::CollectiveOp op) { return op.getOverlapped(); }))
     for (plan::CollectiveOp collective : collectives)
       plan::setStream(collective, plan::kCommunicationStream);
@@ -86,10 +85,11 @@ struct AssignStreamsPass : te::impl::AssignStreamsPassBase<AssignStreamsPass> {
     SymbolTable symbols(getOperation());
     ProgramDims dims(getOperation());
     for (auto entry : getOperation().getOps<plan::EntryOp>()) {
-      separateCommunication(entry);
+      auto collectives = llvm::to_vector(entry.getOps<plan::CollectiveOp>());
+      separateCommunication(collectives);
       useSideStreams(entry, symbols, dims);
       insertEvents(entry);
-      if (ncclSms > 0)
+      if (ncclSms > 0 && (ncclSmsAlways || !collectives.empty()))
         spareMultiprocessors(entry, ncclSms, ncclSmsAlways);
     }
   }

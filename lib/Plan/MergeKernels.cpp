@@ -1,6 +1,7 @@
 #include "te/Plan/Passes.h"
 
 #include "dialects/plan/Ops.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_MERGEKERNELSPASS
@@ -86,10 +87,13 @@ struct MergeKernelsPass : te::impl::MergeKernelsPassBase<MergeKernelsPass> {
         launch.setKernel(first.getSymName());
     }
 
-    SymbolTableCollection tables;
-    SymbolUserMap users(tables, module);
+    DenseSet<Operation *> used(distinct.begin(), distinct.end());
+    for (auto function : module.getOps<func::FuncOp>())
+      if (auto uses = SymbolTable::getSymbolUses(function))
+        for (const SymbolTable::SymbolUse &use : *uses)
+          used.insert(symbols.lookup(use.getSymbolRef().getRootReference()));
     for (auto kernel : llvm::make_early_inc_range(module.getOps<kernel::KernelOp>()))
-      if (users.useEmpty(kernel))
+      if (!used.contains(kernel))
         kernel.erase();
   }
 };

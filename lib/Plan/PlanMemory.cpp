@@ -1,7 +1,7 @@
 #include "te/Plan/Passes.h"
 
 #include "ArenaAllocator.h"
-#include "dialects/plan/Ops.h"
+#include "dialects/plan/Streams.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_PLANMEMORYPASS
@@ -18,9 +18,19 @@ int64_t getFootprint(BufferOp buffer) {
   return int64_t(llvm::alignTo(buffer.getBytes(), kArenaAlignment));
 }
 
-/// The buffers of `space` that commands touch, in runs that must lie one after another: those that
-/// one command clears, and each other buffer alone.
-SmallVector<SmallVector<BufferOp>> getRuns(EntryOp entry, Space space) {
+/// What placing needs of an entry. One too large for the cache is slow to go through again.
+struct EntryBuffers {
+  explicit EntryBuffers(EntryOp entry) : order(entry), uses(getBufferUses(order)) {}
+
+  /// The buffers of `space` that commands touch, in runs that must lie one after another: those
+  /// that one command clears, and each other buffer alone.
+  SmallVector<SmallVector<BufferOp>> getRuns(Space space) const;
+
+  StreamOrder order;
+  llvm::MapVector<BufferOp, BufferUse> uses;
+};
+
+SmallVector<SmallVector<BufferOp>> EntryBuffers::getRuns(Space space) const {
   SmallVector<SmallVector<BufferOp>> runs;
   DenseSet<BufferOp> taken;
   auto add = [&](ValueRange values) {
@@ -31,31 +41,38 @@ SmallVector<SmallVector<BufferOp>> getRuns(EntryOp entry, Space space) {
     if (!run.empty())
       runs.push_back(std::move(run));
   };
-  for (ZeroOp zero : entry.getOps<ZeroOp>())
-    add(zero.getBuffers());
-  for (auto [buffer, use] : getBufferUses(entry))
+  for (Operation *command : order.getCommands())
+    if (auto zero = dyn_cast<ZeroOp>(command))
+      add(zero.getBuffers());
+  for (BufferOp buffer : uses.keys())
     add(buffer.getResult());
   return runs;
 }
 
-void placeSaved(ModuleOp module) {
-  DenseMap<StringAttr, int64_t> offsets;
-  int64_t end = 0;
-  auto place = [&](BufferOp buffer) {
-    auto [entry, isNew] = offsets.try_emplace(buffer.getNameAttr(), end);
-    if (isNew)
-      end += getFootprint(buffer);
-    buffer.setOffset(entry->second);
-  };
-  for (EntryOp entry : module.getOps<EntryOp>()) {
-    for (ArrayRef<BufferOp> run : getRuns(entry, Space::Saved))
-      llvm::for_each(run, place);
+/// Gives each saved name one offset in all entries.
+class SavedArena {
+public:
+  void place(EntryOp entry, const EntryBuffers &buffers) {
+    for (ArrayRef<BufferOp> run : buffers.getRuns(Space::Saved))
+      for (BufferOp buffer : run)
+        place(buffer);
     // Those that this entry declares and leaves alone keep their place too.
     for (BufferOp buffer : entry.getOps<BufferOp>())
       if (buffer.getSpace() == Space::Saved)
         place(buffer);
   }
-}
+
+private:
+  void place(BufferOp buffer) {
+    auto [known, isNew] = offsets.try_emplace(buffer.getNameAttr(), end);
+    if (isNew)
+      end += getFootprint(buffer);
+    buffer.setOffset(known->second);
+  }
+
+  DenseMap<StringAttr, int64_t> offsets;
+  int64_t end = 0;
+};
 
 /// A run of buffers, placed as one.
 struct Allocation {
@@ -64,14 +81,15 @@ struct Allocation {
   int64_t bytes = 0;
 };
 
-void placeWorkspace(EntryOp entry) {
-  auto uses = getBufferUses(entry);
+void placeWorkspace(const EntryBuffers &buffers) {
   SmallVector<Allocation> allocations;
-  for (SmallVector<BufferOp> &run : getRuns(entry, Space::Workspace)) {
-    Allocation &allocation = allocations.emplace_back(Allocation{run, uses[run.front()]});
+  for (SmallVector<BufferOp> &run : buffers.getRuns(Space::Workspace)) {
+    Allocation &allocation =
+        allocations.emplace_back(Allocation{run, buffers.uses.lookup(run.front())});
     for (BufferOp buffer : run) {
-      allocation.life.first = std::min(allocation.life.first, uses[buffer].first);
-      allocation.life.last = std::max(allocation.life.last, uses[buffer].last);
+      BufferUse use = buffers.uses.lookup(buffer);
+      allocation.life.first = std::min(allocation.life.first, use.first);
+      allocation.life.last = std::max(allocation.life.last, use.last);
       allocation.bytes += getFootprint(buffer);
     }
   }
@@ -82,7 +100,7 @@ void placeWorkspace(EntryOp entry) {
     return BufferOp(lhs.buffers.front())->isBeforeInBlock(rhs.buffers.front());
   });
 
-  ArenaAllocator arena(llvm::count_if(llvm::make_pointer_range(*entry.getBody()), isCommand));
+  ArenaAllocator arena(std::ssize(buffers.order.getCommands()));
   for (const Allocation &allocation : allocations) {
     int64_t offset = arena.allocate(allocation.bytes, allocation.life.first, allocation.life.last);
     for (BufferOp buffer : allocation.buffers) {
@@ -94,8 +112,12 @@ void placeWorkspace(EntryOp entry) {
 
 struct PlanMemoryPass : te::impl::PlanMemoryPassBase<PlanMemoryPass> {
   void runOnOperation() override {
-    placeSaved(getOperation());
-    llvm::for_each(getOperation().getOps<EntryOp>(), placeWorkspace);
+    SavedArena saved;
+    for (EntryOp entry : getOperation().getOps<EntryOp>()) {
+      EntryBuffers buffers(entry);
+      saved.place(entry, buffers);
+      placeWorkspace(buffers);
+    }
   }
 };
 
