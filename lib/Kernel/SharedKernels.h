@@ -3,6 +3,7 @@
 #ifndef TE_LIB_KERNEL_SHAREDKERNELS_H
 #define TE_LIB_KERNEL_SHAREDKERNELS_H
 
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/SymbolTable.h"
 #include "llvm/ADT/StringSet.h"
 
@@ -11,10 +12,11 @@ namespace mlir::te::kernel {
 /// The names of the kernels that have several uses. Only hand-written IR has any.
 inline llvm::StringSet<> findSharedKernels(Operation *module) {
   llvm::StringSet<> used, shared;
-  if (auto uses = SymbolTable::getSymbolUses(&module->getRegion(0)))
-    for (const SymbolTable::SymbolUse &use : *uses)
-      if (StringRef name = use.getSymbolRef().getRootReference(); !used.insert(name).second)
-        shared.insert(name);
+  for (auto function : module->getRegion(0).getOps<func::FuncOp>())
+    if (auto uses = SymbolTable::getSymbolUses(function))
+      for (const SymbolTable::SymbolUse &use : *uses)
+        if (StringRef name = use.getSymbolRef().getRootReference(); !used.insert(name).second)
+          shared.insert(name);
   return shared;
 }
 

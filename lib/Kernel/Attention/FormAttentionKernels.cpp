@@ -118,6 +118,8 @@ struct FormAttentionKernelsPass : te::impl::FormAttentionKernelsPassBase<FormAtt
       if (isa<AttentionOp, AttentionGradOp>(op) && !op->hasAttr(kGenericKernelsAttr))
         pending.push_back(op);
     });
+    if (pending.empty())
+      markAllAnalysesPreserved();
     for (Operation *op : pending) {
       auto forward = dyn_cast<AttentionOp>(op);
       SmallVector<Attribute> kernels = forward

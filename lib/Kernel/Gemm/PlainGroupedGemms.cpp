@@ -120,6 +120,8 @@ struct FormPlainGroupedGemms : te::impl::FormPlainGroupedGemmsPassBase<FormPlain
       if (gemm.getGroups())
         gemms.push_back(gemm);
     });
+    if (gemms.empty())
+      markAllAnalysesPreserved();
     for (GemmOpInterface gemm : gemms)
       if (failed(replace(gemm, symbols, dims)))
         return signalPassFailure();

@@ -25,10 +25,37 @@ enum class Kind : uint8_t { Tiles, Folds, Other };
 /// More would pass the limit on a kernel's parameters, and take NVRTC longer than they save.
 constexpr int64_t kMostTilePrograms = 24;
 
+/// The order of a block's ops. MLIR would number them all again after each move.
+class Positions {
+public:
+  explicit Positions(Block &block) {
+    for (auto [index, op] : llvm::enumerate(block))
+      positions[&op] = {index, kUnmoved};
+  }
+
+  bool isBefore(Operation *a, Operation *b) const { return positions.at(a) < positions.at(b); }
+
+  /// `anchor` must not have moved itself.
+  void moveBefore(Operation *op, Operation *anchor) {
+    op->moveBefore(anchor);
+    positions[op] = {positions.at(anchor).first, moves++};
+  }
+
+  void replace(Operation *old, Operation *successor) {
+    positions[successor] = positions.lookup(old);
+  }
+
+private:
+  static constexpr size_t kUnmoved = SIZE_MAX;
+  /// An index in the block as it was, and a rank among the ops that were moved there.
+  DenseMap<Operation *, std::pair<size_t, size_t>> positions;
+  size_t moves = 0;
+};
+
 class Batcher {
 public:
-  Batcher(func::FuncOp entry, SymbolTable &symbols)
-      : entry(entry), symbols(symbols), shared(findSharedKernels(symbols.getOp())),
+  Batcher(func::FuncOp entry, SymbolTable &symbols, const llvm::StringSet<> &shared)
+      : entry(entry), symbols(symbols), shared(shared), positions(entry.front()),
         dims(symbols.getOp()), isSharded(!getRankGroups(cast<ModuleOp>(symbols.getOp())).empty()) {}
 
   void run() {
@@ -136,12 +163,12 @@ private:
       inputs[input].replaceAllUsesWith(result);
       call.setOperand(input, inputs[input]);
     }
-    call->moveBefore(first);
+    positions.moveBefore(call, first);
   }
 
-  static bool isReadyAt(Value value, Operation *op) {
+  bool isReadyAt(Value value, Operation *op) const {
     Operation *producer = value.getDefiningOp();
-    return !producer || producer->isBeforeInBlock(op);
+    return !producer || positions.isBefore(producer, op);
   }
 
   /// Whether a value depends on no activation, but for the maxima that were raised in it.
@@ -177,7 +204,7 @@ private:
 
   /// Follows a history back through the calls that only raised it, from `first` on.
   Value getBeforeRaising(Value value, Operation *first) {
-    for (CallOp call; (call = value.getDefiningOp<CallOp>()) && !call->isBeforeInBlock(first);) {
+    for (CallOp call; (call = value.getDefiningOp<CallOp>()) && !positions.isBefore(call, first);) {
       int64_t input = call.getTied()[cast<OpResult>(value).getResultNumber()];
       if (input == -1 || !value.hasOneUse() || !onlyRaises(call, input))
         break;
@@ -198,7 +225,7 @@ private:
   }
 
   bool canJoin(CallOp call, CallOp host) {
-    if (call->isBeforeInBlock(host) || getKind(host) != getKind(call) ||
+    if (positions.isBefore(call, host) || getKind(host) != getKind(call) ||
         getKernel(host).getThreads() != getKernel(call).getThreads() ||
         getKernel(host).getOccupancy() != getKernel(call).getOccupancy())
       return false;
@@ -253,6 +280,7 @@ private:
     SmallVector<Attribute> fused(host.getFused().getValue());
     llvm::append_range(fused, call.getFused());
     CallOp joined = merged.finish(builder, symbols, host.getCallee(), builder.getArrayAttr(fused));
+    positions.replace(host, joined);
     if (!keys.empty())
       getKernel(joined)->setAttr(kTuningKeysAttr, builder.getArrayAttr(keys));
     for (auto [original, result] : llvm::zip(merged.getOriginals(), joined.getResults())) {
@@ -270,7 +298,8 @@ private:
 
   func::FuncOp entry;
   SymbolTable &symbols;
-  llvm::StringSet<> shared;
+  const llvm::StringSet<> &shared;
+  Positions positions;
   ProgramDims dims;
   bool isSharded;
   /// The calls that later ones may join.
@@ -283,8 +312,9 @@ private:
 struct BatchKernels : te::impl::BatchKernelsPassBase<BatchKernels> {
   void runOnOperation() override {
     SymbolTable symbols(getOperation());
+    llvm::StringSet<> shared = findSharedKernels(getOperation());
     for (auto entry : llvm::to_vector(getOperation().getOps<func::FuncOp>()))
-      Batcher(entry, symbols).run();
+      Batcher(entry, symbols, shared).run();
   }
 };
 
