@@ -2,10 +2,11 @@
 
 import subprocess
 
+import numpy as np
 import pytest
 
 from bench.compile_time import LLAMA, RECIPES, stack_blocks, stack_layers
-from harness import PROGRAMS, compile_program, error_of, program, run
+from harness import BF16, PROGRAMS, assert_identical, compile_program, error_of, program, run
 from harness.programs import TIMEOUT_SECONDS
 
 
@@ -166,3 +167,25 @@ def test_layers_that_share_a_kernel_keep_their_own_scales(kernel_backend):
     kernel_backend.check(
         stack_layers(4, 32, 32), "--recipe=delayed", "--amax-history=2", "--steps=3"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_weight_of_four_hundred_layers_takes_few_kernels(tmp_path, recipe):
+    plan = lower(stack_layers(400, 32, 32, tied=True), tmp_path, f"recipe={recipe} gemms=library")
+    assert plan.count("te_plan.gemm") == 3 * 400
+    assert plan.count("te_kernel.kernel") <= 12
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_many_layers_can_share_a_weight(backend, recipe):
+    # More layers than one kernel casts for. Every format holds these numbers, so that no error can
+    # hide among the roundings.
+    layers, eye = 30, np.eye(32, dtype=BF16)
+    weight, output = np.roll(eye, 1, axis=1), np.roll(eye, -layers, axis=1)
+    inputs = {"arg0": eye, "arg1": weight, "grad.result0": output}
+    source = stack_layers(layers, 32, 32, tied=True)
+    outputs = backend.run(source, inputs, f"--recipe={recipe}", "--steps=2")
+    assert_identical(outputs["result0"], output)
+    assert_identical(outputs["grad.arg0"], eye)
+    assert_identical(outputs["grad.arg1"], (layers * weight).astype(BF16))
