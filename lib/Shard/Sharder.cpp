@@ -1,6 +1,7 @@
 #include "Sharder.h"
 
 #include "dialects/te/Ranks.h"
+#include "dialects/te/Scalar.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace mlir;
@@ -108,14 +109,33 @@ LogicalResult Sharder::defineAfter(Value result, const Layout &layout,
   return success();
 }
 
+/// A maximum over ranks drops a NaN and te.reduce does not, so a sum has to carry it.
+static Value restoreNans(ImplicitLocOpBuilder &builder, AllReduceOp maximum) {
+  Type type = maximum.getType();
+  auto mark = [](Scalar x) { return select(isEqual(x, x), -0.0f, NAN); };
+  Value marks = map(builder, type, mark, maximum.getInput())[0];
+  marks = AllReduceOp::create(builder, type, Reduction::Sum, marks, maximum.getRanks());
+  return map(builder, type, std::plus<Scalar>(), maximum, marks)[0];
+}
+
 LogicalResult Sharder::reduceOverRanks(Value result, Reduction kind) {
+  auto earlier = llvm::filter_to_vector(result.getUsers(), llvm::IsaPred<AllReduceOp>);
   // The terms travel in FP32, so that there is one rounding, as on one rank.
   Type type = result.getType(), wide = withElementType(type, builder.getF32Type());
   result.setType(wide);
-  return defineAfter(result, Layout(), [&](Value term) {
+  AllReduceOp total;
+  auto finish = [&](Value term) {
+    total = AllReduceOp::create(builder, wide, kind, term, getRanks());
     return builder.createOrFold<ConvertOp>(
-        type, AllReduceOp::create(builder, wide, kind, term, getRanks()));
-  });
+        type, kind == Reduction::Max ? restoreNans(builder, total) : total.getResult());
+  };
+  if (failed(defineAfter(result, Layout(), finish)))
+    return failure();
+  // The all-reduces of several groups form one chain, which the gradient of a maximum follows.
+  record(total, Layout());
+  for (Operation *user : earlier)
+    user->setOperand(0, total);
+  return success();
 }
 
 FailureOr<Layout> Sharder::settle(Value value) {

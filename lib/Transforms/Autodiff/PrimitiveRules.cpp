@@ -85,7 +85,12 @@ private:
     Type element = getElementType(largest.getType());
     if (!element.isF32() && element != getElementType(input.getType()))
       largest = maximum.reduceAlike(builder, Reduction::Max, input);
-    auto mark = [](Scalar x, Scalar most) { return select(isEqual(x, most), 1.0f, 0.0f); };
+    // A NaN spoils the whole gradient, also where a maximum over ranks has dropped it.
+    auto mark = [&](Scalar x, Scalar most) {
+      if (maximum.groups.empty())
+        return select(isEqual(x, most), 1.0f, 0.0f);
+      return select(isEqual(x, most), 1.0f, select(isEqual(x, x), 0.0f, x));
+    };
     Type wide = withElementType(input.getType(), builder.getF32Type());
     Value ties = map(builder, wide, mark, input, largest)[0];
     Value counts = maximum.reduceAlike(builder, Reduction::Sum, ties);

@@ -117,6 +117,17 @@ def test_reductions(cpu, rng, flags):
     assert_agrees(cpu, cpu, rng, build_reductions(), *flags)
 
 
+def test_a_maximum_keeps_the_nan_of_one_rank(cpu, rng):
+    m = Model()
+    m.output("y", m.reduce("max", m.input("x", [*TOKENS, 3], "f32"), "per_column", 3))
+    inputs = m.draw(rng, {}, gradients=True)
+    inputs["x"][1, 5, 1] = np.nan
+    whole, sharded = cpu.run(m.text, inputs), cpu.run(m.text, inputs, *GRIDS[-1])
+    assert np.isnan(whole["y"]).tolist() == [False, True, False]
+    for name in whole:
+        np.testing.assert_array_equal(sharded[name], whole[name])
+
+
 def build_language_model():
     """An embedding, a gated MLP of two layers, and a cross-entropy over a split vocabulary."""
     m = Model()
