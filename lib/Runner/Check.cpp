@@ -1,7 +1,7 @@
 #include "Check.h"
 
 #include "Errors.h"
-#include "dialects/te/Ops.h"
+#include "dialects/te/Scalar.h"
 #include "llvm/Support/Format.h"
 
 using namespace mlir;
@@ -35,10 +35,19 @@ static bool isExact(Operation *op) {
   return asked && asked.isBitExact();
 }
 
+static bool hasQuickTanh(Operation *op) {
+  auto map = dyn_cast<MapOp>(op);
+  return map && llvm::any_of(*map.getBody(), [](Operation &scalar) {
+           return getScalarKind(&scalar) == ScalarKind::Tanh && mayApproximate(&scalar);
+         });
+}
+
 /// Follows the coarsest rounding upstream of each result of `entry`. Zero stands for exact.
 static void propagateTolerances(func::FuncOp entry, DenseMap<StringAttr, double> &entryValues) {
   // Tensor cores round FP32 operands to TF32, and add FP8 products in fewer bits than FP32 has.
   constexpr double kTensorCoreTolerance = 5e-3;
+  // It has as many good bits as FP16.
+  constexpr double kQuickTanhTolerance = 5e-3;
   DenseMap<Value, double> values;
   for (BlockArgument argument : entry.getArguments())
     values[argument] = entryValues.lookup(getEntryArgument(entry, argument.getArgNumber()).name);
@@ -47,6 +56,8 @@ static void propagateTolerances(func::FuncOp entry, DenseMap<StringAttr, double>
     if (isa<AttentionOp, AttentionGradOp, DenseOp, GemmOp, ScaledGemmOp, GroupedDenseOp,
             GroupedGemmOp, ScaledGroupedGemmOp>(op))
       tolerance = kTensorCoreTolerance;
+    if (hasQuickTanh(&op))
+      tolerance = kQuickTanhTolerance;
     for (Value operand : op.getOperands())
       tolerance = std::max(tolerance, values.lookup(operand));
     // Another scale only rounds differently, which the format of the cast accounts for.

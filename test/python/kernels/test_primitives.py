@@ -195,6 +195,12 @@ def test_integer_ops_and_comparisons(backend, rng):
         assert_identical(ours[name], expected.numpy(), name)
 
 
+def test_check_allows_for_the_quick_tanh(kernel_backend):
+    program = Program(rows=7)
+    add_maps(program, {"quick": (["%y = math.tanh %x0 fastmath<afn> : f32"], None, None)})
+    assert "tolerance 5.0e-03" in kernel_backend.check(program.text)
+
+
 def multiply(program, operands, shape, dtype="f32"):
     return program.map(operands, [Type(shape, dtype)], ["%y = arith.mulf %a0, %a1 : f32"], ["%y"])[
         0
