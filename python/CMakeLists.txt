@@ -67,8 +67,14 @@ endfunction()
 set(te_ops ${PROJECT_SOURCE_DIR}/dialects/te/Ops.td)
 te_python_bindings(_te_ops_gen.py ${te_ops} -gen-python-op-bindings -bind-dialect=te)
 te_python_bindings(_te_enum_gen.py ${te_ops} -gen-python-enum-bindings)
-te_python_bindings(_func_ops_gen.py ${MLIR_INSTALL_PREFIX}/include/mlir/Dialect/Func/IR/FuncOps.td
+set(upstream ${MLIR_INSTALL_PREFIX}/include/mlir/Dialect)
+te_python_bindings(_func_ops_gen.py ${upstream}/Func/IR/FuncOps.td
                    -gen-python-op-bindings -bind-dialect=func)
+te_python_bindings(_arith_ops_gen.py ${upstream}/Arith/IR/ArithOps.td
+                   -gen-python-op-bindings -bind-dialect=arith)
+te_python_bindings(_arith_enum_gen.py ${upstream}/Arith/IR/ArithOps.td -gen-python-enum-bindings)
+te_python_bindings(_math_ops_gen.py ${upstream}/Math/IR/MathOps.td
+                   -gen-python-op-bindings -bind-dialect=math)
 add_custom_target(te-python ALL DEPENDS _native ${generated})
 
 if(SKBUILD)

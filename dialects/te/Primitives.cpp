@@ -12,6 +12,13 @@ static LogicalResult inferFloats(SmallVectorImpl<Type> &types, MLIRContext *cont
   return success();
 }
 
+/// Types are inferred for an op that is being built, and that nothing has verified.
+static LogicalResult expectTensors(std::optional<Location> location, ValueRange operands) {
+  if (llvm::all_of(operands.getTypes(), llvm::IsaPred<RankedTensorType>))
+    return success();
+  return emitOptionalError(location, "the op takes tensors, not ", operands.getTypes());
+}
+
 static bool haveOneShape(TypeRange inferred, TypeRange stated) {
   return getShape(inferred.front()) == getShape(stated.front());
 }
@@ -33,10 +40,14 @@ static LogicalResult verifyDivides(Operation *op, StringRef name, int64_t width,
                            << " columns of input";
 }
 
-LogicalResult ReduceOp::inferReturnTypes(MLIRContext *context, std::optional<Location>, Adaptor op,
-                                         SmallVectorImpl<Type> &types) {
+LogicalResult ReduceOp::inferReturnTypes(MLIRContext *context, std::optional<Location> location,
+                                         Adaptor op, SmallVectorImpl<Type> &types) {
+  if (failed(expectTensors(location, op.getOperands())))
+    return failure();
   Type input = op.getInput().getType();
   auto width = int64_t(op.getWidth().value_or(getColumns(input)));
+  if (width <= 0)
+    return emitOptionalError(location, "width is ", width, ", but must be positive");
   Shape shape;
   if (op.getScope() == ReductionScope::PerColumn)
     shape = {Dim{width}};
@@ -97,8 +108,10 @@ LogicalResult RandomBitsOp::verify() {
   return expectShape(*this, "seed", getSeed(), Dim{2}, "a seed and an offset");
 }
 
-LogicalResult RotateHalfOp::inferReturnTypes(MLIRContext *context, std::optional<Location>,
+LogicalResult RotateHalfOp::inferReturnTypes(MLIRContext *context, std::optional<Location> location,
                                              Adaptor op, SmallVectorImpl<Type> &types) {
+  if (failed(expectTensors(location, op.getOperands())))
+    return failure();
   return inferFloats(types, context, getShape(op.getInput()));
 }
 
@@ -125,8 +138,10 @@ static Shape getRowsOf(Value indices, Value columns) {
   return shape;
 }
 
-LogicalResult GatherRowsOp::inferReturnTypes(MLIRContext *context, std::optional<Location>,
+LogicalResult GatherRowsOp::inferReturnTypes(MLIRContext *context, std::optional<Location> location,
                                              Adaptor op, SmallVectorImpl<Type> &types) {
+  if (failed(expectTensors(location, op.getOperands())))
+    return failure();
   return inferFloats(types, context, getRowsOf(op.getIndices(), op.getTable()));
 }
 
@@ -143,8 +158,11 @@ LogicalResult GatherRowsOp::verify() {
   return verifyResultShape(*this, "that of indices, and the columns of table");
 }
 
-LogicalResult ScatterAddRowsOp::inferReturnTypes(MLIRContext *context, std::optional<Location>,
-                                                 Adaptor op, SmallVectorImpl<Type> &types) {
+LogicalResult ScatterAddRowsOp::inferReturnTypes(MLIRContext *context,
+                                                 std::optional<Location> location, Adaptor op,
+                                                 SmallVectorImpl<Type> &types) {
+  if (failed(expectTensors(location, op.getOperands())))
+    return failure();
   return inferFloats(types, context,
                      {Dim{int64_t(op.getRows())}, Dim{getColumns(op.getUpdates().getType())}});
 }

@@ -104,7 +104,7 @@ MlirContext createContext(const nb::list &log) {
 MlirOperation createOperation(MlirStringRef name, MlirLocation location,
                               const std::vector<MlirType> &results,
                               const std::vector<MlirValue> &operands, const NamedAttributes &pairs,
-                              size_t regionCount) {
+                              size_t regionCount, bool infersTypes) {
   MlirOperationState state = mlirOperationStateGet(name, location);
   const std::vector attributes = nameAttributes(mlirLocationGetContext(location), pairs);
   std::vector<MlirRegion> regions;
@@ -114,6 +114,8 @@ MlirOperation createOperation(MlirStringRef name, MlirLocation location,
   mlirOperationStateAddOperands(&state, std::ssize(operands), operands.data());
   mlirOperationStateAddAttributes(&state, std::ssize(attributes), attributes.data());
   mlirOperationStateAddOwnedRegions(&state, std::ssize(regions), regions.data());
+  if (infersTypes)
+    mlirOperationStateEnableResultTypeInference(&state);
   return mlirOperationCreate(&state);
 }
 

@@ -1,3 +1,3 @@
 """Op classes and builders, generated from ODS."""
 
-__all__ = ["func", "te"]
+__all__ = ["arith", "func", "math", "te"]

@@ -231,6 +231,8 @@ class Operation(_Part, _OperationBase):
         regions: int = 0,
         loc: Location | None = None,
         ip: InsertionPoint | None = None,
+        *,
+        infer_type: bool = False,
     ) -> OpView:
         """Inserts a new operation at `ip`, or at the entered insertion point."""
         ip = ip or InsertionPoint.current
@@ -251,6 +253,7 @@ class Operation(_Part, _OperationBase):
             [get_value(operand)._handle_in(tree) for operand in operands or ()],
             get_named_handles(named, context),
             regions,
+            infer_type,
         )
         context._require(handle, f"Unable to create {name}")
         if before:
@@ -286,7 +289,7 @@ class OpView(_OperationBase):
         result_segments: list[int] | None,
         *,
         attributes: dict[str, Attribute | Type],
-        results: Sequence[Type],
+        results: Sequence[Type] | None,
         operands: Sequence[Any],
         successors: None,
         regions: int | None,
@@ -295,19 +298,20 @@ class OpView(_OperationBase):
     ) -> None:
         for key, segments, given in (
             ("operandSegmentSizes", operand_segments, operands),
-            ("resultSegmentSizes", result_segments, results),
+            ("resultSegmentSizes", result_segments, results or ()),
         ):
             if segments:
                 sizes = [len(_as_group(each)) for each in given]
                 attributes[key] = DenseI32ArrayAttr.get(sizes, loc.context if loc else None)
         self._operation = Operation.create(
             name,
-            [each for group in results for each in _as_group(group)],
+            [each for group in results or () for each in _as_group(group)],
             [each for group in operands for each in _as_group(group)],
             attributes,
             regions or region_spec[0],
             loc,
             ip,
+            infer_type=results is None,
         ).operation
 
     @property

@@ -17,7 +17,7 @@ import te_mlir
 from harness import EXAMPLES
 from harness.backends import why_no_gpu
 from te_mlir import ir
-from te_mlir.dialects import func, te
+from te_mlir.dialects import arith, func, math, te
 from te_mlir.passmanager import PassManager
 
 
@@ -62,6 +62,37 @@ def test_built_ops_read_back_as_their_classes():
     assert terminator.operands[0].owner == dense
     assert te.get_shape(dense.result.type) == [("tokens", 8), 5]
     assert str(ir.Module.parse(str(module), ir.Context())) == str(module)
+
+
+def test_primitives_are_built_with_bodies_and_inferred_types(rng):
+    with ir.Context():
+        f32 = ir.F32Type.get()
+        rows = te.tensor_type([("tokens", 8), 6], f32)
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            forward = func.FuncOp("forward", ([rows], [rows]))
+        forward.arg_attrs, forward.result_attrs = [te.port("x")], [te.port("y")]
+        with ir.InsertionPoint(forward.add_entry_block()):
+            (x,) = forward.arguments
+            largest = te.reduce(te.Reduction.Max, x, te.ReductionScope.PerRow, width=3)
+            assert te.get_shape(largest.type) == [("tokens", 8), 2]
+            op = te.MapOp([rows], [x, largest])
+            with ir.InsertionPoint(body := op.region.blocks.append(f32, f32)):
+                a, b = body.arguments
+                is_below = arith.cmpf(arith.CmpFPredicate.OLT, a, b)
+                power = arith.divf(math.exp(a), math.exp(b), fastmath="afn")
+                half = arith.constant(ir.FloatAttr.get(f32, 0.5))
+                te.yield_([arith.select(is_below, power, half)])
+            with pytest.raises(ir.MLIRError, match="width is 0"):
+                te.reduce(te.Reduction.Max, x, te.ReductionScope.PerRow, width=0)
+            with pytest.raises(ir.MLIRError, match="takes tensors"):
+                te.gather_rows(a, a)
+            func.return_([op.result])
+    assert "fastmath<afn>" in str(module)
+    x, y = rng.standard_normal((4, 6), np.float32), np.zeros((4, 6), np.float32)
+    te_mlir.compile(module, target="cpu", inference=True).run("forward", {"x": x, "y": y})
+    gaps = x - x.reshape(4, 2, 3).max(2).repeat(3, 1)
+    np.testing.assert_allclose(y, np.where(gaps < 0, np.exp(gaps), 0.5), rtol=1e-6)
 
 
 def test_types_and_attributes():
