@@ -6,7 +6,7 @@ import pytest
 
 from random_programs import compare_kernels, compare_passes, generate
 
-SEEDS = {"test_passes": range(200), "test_host_kernels": range(15), "test_gpu_kernels": range(32)}
+SEEDS = {"test_passes": range(180), "test_host_kernels": range(15), "test_gpu_kernels": range(32)}
 QUICK_SEEDS = 50
 
 

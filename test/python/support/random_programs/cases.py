@@ -41,6 +41,8 @@ class Case:
     steps: int = 1
     # Whether every device must give the same bits.
     is_exact: bool = False
+    # Whether finite differences can check the gradients.
+    is_smooth: bool = True
     # What the inputs hold besides ordinary numbers.
     specials: tuple = ()
 
@@ -57,7 +59,7 @@ class Case:
         rng, places = np.random.default_rng([self.seed, attempt]), np.random.default_rng(self.seed)
         inputs = self.program.draw(rng, self.sizes, gradients=self.trains)
         for name, tensor in inputs.items():
-            if name.startswith(("x", "grad.")) and tensor.size:
+            if name.startswith(("x", "grad.")) and tensor.size and tensor.ndim:
                 for kind in self.specials:
                     _plant(kind, tensor.reshape(-1, tensor.shape[-1]), places)
         return inputs
@@ -103,7 +105,7 @@ def _draw_layers(seed, rng, is_large, grid, for_gpu):
     graph.grow(rng.randint(1, 5 if grid else rng.choice([6, 8, 14])))
     graph.finish()
 
-    case = Case(seed, graph.program, draw_recipe(rng), dict(grid))
+    case = Case(seed, graph.program, draw_recipe(rng), dict(grid), is_smooth=graph.is_smooth)
     if graph.has_own_recipes:
         case.recipe = {name: value for name, value in case.recipe.items() if name not in SHARED}
     # Options may name only layers that are not dropped as dead.

@@ -7,17 +7,18 @@ import numpy as np
 from block_cases import COUNTS, SCHEMES, varied
 from kernel_cases import DIRECTIONS, FLOATS, FP8
 from program_builder import SCALAR, Groups, Type
-from random_programs.graph import Graph, resized
+from random_programs.graph import resized
+from random_programs.primitives import PrimitiveGraph
 
 SLOTS = 96
 
 
-class CastGraph(Graph):
+class CastGraph(PrimitiveGraph):
     """An `exact` one has no op that sums or approximates, so it can return codes and counts."""
 
     def __init__(self, random, is_large, *, exact):
-        super().__init__(random, 1, is_large)
-        self.exact, self.scales = exact, None
+        super().__init__(random, 1, is_large, exact=exact)
+        self.scales = None
         self.ops += [self.round_trip] * 4 + [self.grouped_round_trip, self.new_input, self.state]
         if not exact:
             self.ops += [self.scaled_gemm] * 4 + [self.gemm, self.norm, self.activation, self.rope]

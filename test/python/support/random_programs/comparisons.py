@@ -140,7 +140,9 @@ def _check_gradients(forward, differentiated):
             for sign in (1, -1)
         )
         measured = sum(
-            np.vdot(inputs[f"grad.{n}"], np.float64(ahead[n]) - behind[n]) for n in ahead
+            np.vdot(inputs[f"grad.{n}"], np.float64(ahead[n]) - behind[n])
+            for n in ahead
+            if f"grad.{n}" in inputs
         )
         terms = np.concatenate([(2 * d * outputs[f"grad.{n}"]).ravel() for n, d in moves.items()])
         errors.append(abs(measured - terms.sum()) / (np.linalg.norm(terms) + step * 2.0**-4))
@@ -157,14 +159,16 @@ def _apply_passes_alone(source):
     fp32 = {name: value for name, value in case.training.items() if name == "fp32-gradients"}
     derive = _pass("te-autodiff", fp32) if case.trains else "--te-prepare-inference"
     derived = lowered.after("derived", derive).agrees_with(lowered, EXACT)
-    if case.trains and "f16" not in text and not case.specials:
+    # The maximum of nothing is infinite.
+    is_finite = not case.specials and ("reduce max" not in text or 0 not in case.sizes.values())
+    if case.trains and case.is_smooth and is_finite and "f16" not in text:
         _check_gradients(lowered, derived)
     simplified = derived.after("simplified", *SIMPLIFY).agrees_with(derived, EXACT)
     if case.grid:
         whole = simplified
         simplified = source.after("sharded", *_get_sharding(case), *SIMPLIFY, derive, *SIMPLIFY)
         # Each rank draws masks of its own.
-        if "dropout" not in text:
+        if "dropout" not in text and "random_bits" not in text:
             simplified.agrees_with(whole, get_rounding_tolerance(text) if "f16" in text else FP32)
     return simplified.after("quantized", _pass("te-apply-recipe", case.recipe))
 
@@ -184,6 +188,9 @@ def compare_passes(case, folder):
     rounds = _count_rounding_decodes(legalized) > _count_rounding_decodes(trained)
     tolerance = get_rounding_tolerance(legalized.path.read_text()) if rounds else FP32
     legalized.agrees_with(trained, EXACT if case.is_exact else tolerance)
+    # The interpreter has its own definition of each composite.
+    decomposed = legalized.after("decomposed", "--te-decompose")
+    decomposed.agrees_with(legalized, EXACT if case.is_exact else FP32)
     if case.recipe is None:
         source.after("planned", _pass("te-pipeline", case.codegen | {"inference": "true"}))
 
@@ -198,7 +205,9 @@ def choose_tolerance(case, text, backend):
         return EXACT
     # As NCCL may, the simulator rounds a sum over ranks after each addition.
     rounds_sums = re.search(r"(sum|reduce_scatter) .*, [3-9]> .*f16>", text)
-    return get_rounding_tolerance(text) if backend == "cuda" or rounds_sums else FP32
+    # Like a GPU, it gives the quick tanh only 11 good bits.
+    is_coarse = backend == "cuda" or rounds_sums or re.search(r"tanh \S+ fastmath", text)
+    return get_rounding_tolerance(text) if is_coarse else FP32
 
 
 def compare_kernels(case, folder, backend):

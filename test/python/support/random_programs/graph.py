@@ -86,9 +86,11 @@ class Graph:
             return 1
         return self.ranks * self.divisor(math.gcd(columns // self.ranks // least_size, 12))
 
+    def count_elements(self, shape):
+        return math.prod(self.program.bounds.get(d, d) for d in shape)
+
     def fits(self, shape):
-        most = 1_000_000 if self.is_large else 40_000
-        return math.prod(self.program.bounds.get(d, d) for d in shape) <= most
+        return self.count_elements(shape) <= (1_000_000 if self.is_large else 40_000)
 
     def result_dtype(self, x):
         return self.random.choice(FLOATS) if self.chance(0.1) else x.type.dtype

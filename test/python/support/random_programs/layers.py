@@ -6,11 +6,12 @@ import numpy as np
 
 from kernel_cases import FLOATS
 from program_builder import Type
-from random_programs.graph import Graph, resized
+from random_programs.graph import resized
+from random_programs.primitives import PrimitiveGraph
 from random_programs.recipes import draw_recipe_attribute
 
 
-class LayerGraph(Graph):
+class LayerGraph(PrimitiveGraph):
     """`attention_dropout` may be turned off without changing anything else."""
 
     def __init__(self, random, ranks, is_large, *, has_experts, attention_dropout):
