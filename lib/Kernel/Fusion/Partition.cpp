@@ -175,9 +175,10 @@ MaybePartition Partitioner::ofMap(MapOp op) {
       absorb(pointwise, *input);
       continue;
     }
-    // Broadcasting uses up stretch, and what is left must be the same for all operands.
+    // A broadcast must fill the segment that was reduced, since only a value for a whole segment or
+    // for one column can be stored. What stretch is left must be the same for all operands.
     int64_t repeats = columns / Matrix(operand.get().getType()).columns;
-    if (input->stretch % repeats != 0)
+    if (repeats != 1 && repeats != input->stretch)
       return std::nullopt;
     input->stretch /= repeats;
     if (partition && partition->stretch != input->stretch)

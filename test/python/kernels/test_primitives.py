@@ -241,6 +241,16 @@ def test_broadcasts_and_reductions(backend, rng):
     assert_agrees(backend, rng, p, references)
 
 
+def test_a_reduced_row_meets_narrower_and_wider_ones(backend, rng):
+    p, references = Program(rows=7), {}
+    sums = p.op("reduce sum $ per_row", [p.input("x", SHAPE, "f32")], Type(("rows", 1), "f32"))
+    for columns in (8, 48):
+        other = p.input(f"x{columns}", ("rows", columns), "f32")
+        p.output(f"y{columns}", multiply(p, [other, sums], other.type.shape))
+        references[f"y{columns}"] = lambda t, n=columns: t[f"x{n}"] * t["x"].sum(1, keepdim=True)
+    assert_agrees(backend, rng, p, references)
+
+
 def test_a_rounded_maximum_still_finds_its_element(backend, rng):
     p = Program(rows=7)
     x = p.input("x", SHAPE, "f32")
