@@ -9,10 +9,11 @@ te_tablegen(TeTypesGen Types.td
 te_tablegen(TeInterfacesGen Interfaces.td
   Interfaces.h.inc -gen-op-interface-decls Interfaces.cpp.inc -gen-op-interface-defs)
 te_tablegen(TeOpsGen Ops.td Ops.h.inc -gen-op-decls Ops.cpp.inc -gen-op-defs)
+te_tablegen(TeStepOpsGen StepOps.td StepOps.h.inc -gen-op-decls StepOps.cpp.inc -gen-op-defs)
 
 te_library(TeDialect
   SOURCES Canonicalize.cpp Dialect.cpp Groups.cpp Ops.cpp Shape.cpp Signature.cpp Storage.cpp
-          Types.cpp
+          EntryPoints.cpp Types.cpp
           Verify.cpp VerifyDataOps.cpp VerifyExpertOps.cpp VerifyGemmOps.cpp VerifyLayerOps.cpp
           VerifyProgram.cpp VerifyScalingOps.cpp VerifyTypes.cpp
           Ranks.cpp VerifyCollectiveOps.cpp
@@ -20,4 +21,4 @@ te_library(TeDialect
           Decompose/Activations.cpp Decompose/Composites.cpp Decompose/Norms.cpp
   LINK TeSupport MLIRIR MLIRArithDialect MLIRFuncDialect MLIRInferTypeOpInterface MLIRMathDialect
        MLIRSideEffectInterfaces
-  DEPENDS TeAttributesGen TeTypesGen TeInterfacesGen TeOpsGen)
+  DEPENDS TeAttributesGen TeTypesGen TeInterfacesGen TeOpsGen TeStepOpsGen)

@@ -1,6 +1,6 @@
 // Holds the generated op definitions, which are slow to compile, and little else.
 
-#include "dialects/te/Ops.h"
+#include "dialects/te/EntryPoints.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -19,4 +19,5 @@ void TEDialect::initialize() {
 #define GET_OP_LIST
 #include "dialects/te/Ops.cpp.inc"
       >();
+  addOperations<BeginBackwardOp>();
 }

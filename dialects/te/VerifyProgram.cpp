@@ -1,7 +1,7 @@
 // Verifies the attributes of arguments and results, and a program as a whole.
 
+#include "dialects/te/EntryPoints.h"
 #include "dialects/te/Ranks.h"
-#include "dialects/te/Signature.h"
 #include "dialects/te/Verify.h"
 #include "te/Support/Limits.h"
 #include "te/Support/Text.h"
@@ -12,14 +12,14 @@ using namespace mlir::te;
 static bool canHaveRole(bool isArgument, Role role) {
   switch (role) {
   case Role::Input:
-  case Role::Parameter:
   case Role::OutputGradient:
   case Role::Record:
     return isArgument;
   case Role::Output:
-  case Role::Gradient:
   case Role::Statistic:
     return !isArgument;
+  case Role::Parameter:
+  case Role::Gradient:
   case Role::State:
   case Role::PreparedWeight:
   case Role::Saved:
@@ -49,7 +49,7 @@ static LogicalResult verifyEntryValueAttribute(EmitError emitError, NamedAttribu
                    isArgument ? "only a result has that role" : "only an argument has that role");
   }
   if (key == kFrozenAttr)
-    return require(isa<UnitAttr>(value) &&
+    return require(isa<UnitAttr>(value) && isArgument &&
                        llvm::is_contained({Role::Input, Role::Parameter}, entryValue.role),
                    "it takes no value, and marks only inputs and parameters");
   if (key == kFp8ResultAttr)
@@ -83,6 +83,9 @@ static LogicalResult verifyEntryValueAttribute(Operation *op, unsigned index, bo
   auto emitError = [&] {
     return op->emitError() << (isArgument ? "argument #" : "result #") << index << " ";
   };
+  // verifyProgram checks that the function is a joined step.
+  if (attribute.getName() == kBackwardAttr && isa<UnitAttr>(attribute.getValue()))
+    return success();
   EntryValue entryValue =
       isArgument ? getEntryArgument(entry, index) : getEntryResult(entry, index);
   if (failed(verifyBounded(emitError, entryValue.type)))
@@ -92,6 +95,14 @@ static LogicalResult verifyEntryValueAttribute(Operation *op, unsigned index, bo
 
 LogicalResult TEDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
   if (attribute.getName() == kSegmentAttr && isa<ModuleOp>(op))
+    return success();
+  if (attribute.getName() == kEntryAttr && isa<func::FuncOp>(op)) {
+    if (isa<UnitAttr>(attribute.getValue()))
+      return success();
+    return op->emitOpError() << "has " << kEntryAttr << " = " << attribute.getValue()
+                             << ", but it takes no value; the function's name is the entry point's";
+  }
+  if (attribute.getName() == kRepeatedAttr && op->getDialect() == this)
     return success();
   if (attribute.getName() == kLabelAttr && op->getDialect() == this) {
     auto label = dyn_cast<StringAttr>(attribute.getValue());
@@ -146,13 +157,15 @@ class ProgramVerifier {
 public:
   explicit ProgramVerifier(bool isSegment) : isSegment(isSegment) {}
 
-  LogicalResult verifySignature(func::FuncOp entry);
+  LogicalResult verifySignature(EntryPoint entry);
   /// To be called after every signature has been seen.
-  LogicalResult verifyBody(func::FuncOp entry);
+  LogicalResult verifyBody(EntryPoint entry);
 
 private:
   LogicalResult verifyEntryValueType(EmitError emitError, const EntryValue &entryValue);
-  LogicalResult verifyEntryValue(func::FuncOp entry, const EntryValue &entryValue, bool isArgument);
+  LogicalResult verifyRole(EmitError emitError, EntryPoint entry, const EntryValue &entryValue,
+                           bool isArgument);
+  LogicalResult verifyEntryValue(EntryPoint entry, const EntryValue &entryValue, bool isArgument);
 
   bool isSegment;
   DenseMap<StringAttr, EntryValue> entryValues;
@@ -161,8 +174,7 @@ private:
   DenseMap<StringAttr, int64_t> bounds;
   /// Of the present entry point.
   DenseSet<StringAttr> arguments, results;
-  /// The names that some entry point returns.
-  DenseSet<StringAttr> returned;
+  DenseSet<StringAttr> resultsOfForward;
 };
 } // namespace
 
@@ -208,13 +220,42 @@ LogicalResult ProgramVerifier::verifyEntryValueType(EmitError emitError,
   return success();
 }
 
-LogicalResult ProgramVerifier::verifyEntryValue(func::FuncOp entry, const EntryValue &entryValue,
+LogicalResult ProgramVerifier::verifyRole(EmitError emitError, EntryPoint entry,
+                                          const EntryValue &entryValue, bool isArgument) {
+  Role role = entryValue.role;
+  bool isDeclared = isDeclaredEntryPoint(entry.getFunction());
+  if (isArgument) {
+    if (role == Role::Gradient && !isDeclared)
+      return emitError() << "is a gradient, which only an entry point with " << kEntryAttr
+                         << " can take; give it another role";
+    return success();
+  }
+  if (role == Role::Saved && isDeclared)
+    return emitError() << "is saved, but only @forward saves values; make it an output";
+  if (role == Role::Parameter && entry.getName() == kBackwardEntry)
+    return emitError() << "updates a parameter, whose old value the backward pass of another "
+                          "microbatch may need; update it in a function with "
+                       << kEntryAttr;
+  bool isUpdate = arguments.contains(entryValue.name);
+  bool mustUpdate = role == Role::State || role == Role::Parameter;
+  if (mustUpdate && !isUpdate)
+    return emitError() << "has role " << stringifyRole(role)
+                       << ", so it updates an argument in place; add an argument of that name";
+  if (isUpdate && !mustUpdate && role != Role::Gradient)
+    return emitError() << "has the name of an argument, but only state, parameters and gradients "
+                          "are updated in place; rename it";
+  return success();
+}
+
+LogicalResult ProgramVerifier::verifyEntryValue(EntryPoint entry, const EntryValue &entryValue,
                                                 bool isArgument) {
   auto emitError = [&] {
-    return entry.emitError() << (isArgument ? "argument " : "result ") << entryValue.name << " of @"
-                             << entry.getName() << " ";
+    return mlir::emitError(entry.getFunction().getLoc())
+           << (isArgument ? "argument " : "result ") << entryValue.name << " of @"
+           << entry.getName() << " ";
   };
-  if (failed(verifyEntryValueType(emitError, entryValue)) || failed(verifyNames(entry, entryValue)))
+  if (failed(verifyEntryValueType(emitError, entryValue)) ||
+      failed(verifyNames(entry.getFunction(), entryValue)))
     return failure();
   if (!(isArgument ? arguments : results).insert(entryValue.name).second)
     return emitError() << "appears twice; give each its own te.name";
@@ -222,65 +263,85 @@ LogicalResult ProgramVerifier::verifyEntryValue(func::FuncOp entry, const EntryV
   if (first.role != entryValue.role || first.type != entryValue.type)
     return emitError() << "is " << stringifyRole(entryValue.role) << " " << entryValue.type
                        << ", but " << stringifyRole(first.role) << " " << first.type
-                       << " elsewhere; one name is one tensor, so rename one of them";
+                       << " elsewhere; one name is one tensor, so give both one role and type, or "
+                          "rename one";
   bool hasParts = isa<QuantizedType>(entryValue.type);
   for (unsigned part : llvm::seq(hasParts ? getStorage(entryValue.type).size() : 1))
     if (auto owner = owners.try_emplace(getPartName(entryValue, part), entryValue.name).first;
         owner->second != entryValue.name)
       return emitError() << "and " << owner->second << " both have a tensor \"" << owner->first()
                          << "\"; rename one of them";
-  if (isArgument)
-    return success();
-  returned.insert(entryValue.name);
-  if (arguments.contains(entryValue.name) != (entryValue.role == Role::State))
-    return emitError() << "has role " << stringifyRole(entryValue.role)
-                       << ", but state, and only state, is both an argument and a result";
+  if (!isArgument && entry.getName() == kForwardEntry)
+    resultsOfForward.insert(entryValue.name);
+  return verifyRole(emitError, entry, entryValue, isArgument);
+}
+
+static LogicalResult verifyFunction(func::FuncOp function) {
+  if (failed(verifyName(function, "function", function.getName())))
+    return failure();
+  auto emitError = [&] { return mlir::emitError(function.getLoc()) << "@" << function.getName(); };
+  if (!isEntryPoint(function) && function.isPrivate())
+    return emitError() << " was left behind; run te-inline-calls";
+  if (!isEntryPoint(function))
+    return emitError() << " is not an entry point; give it the attribute " << kEntryAttr
+                       << ", or make it private if it is only called";
+  if (!function.getBody().hasOneBlock() || !isa<func::ReturnOp>(function.front().back()))
+    return emitError() << " must have a body of one block that ends in a return";
+  auto isMarked = [](ArrayAttr list) {
+    return list && llvm::any_of(list.getAsRange<DictionaryAttr>(),
+                                [](DictionaryAttr attrs) { return attrs.contains(kBackwardAttr); });
+  };
+  if ((isMarked(function.getAllArgAttrs()) || isMarked(function.getAllResultAttrs())) &&
+      function.getOps<BeginBackwardOp>().empty())
+    return emitError() << " has " << kBackwardAttr << ", which is the compiler's own; remove it";
   return success();
 }
 
-LogicalResult ProgramVerifier::verifySignature(func::FuncOp entry) {
-  if (!llvm::is_contained(
-          {kForwardEntry, kBackwardEntry, kUpdateScalesEntry, kQuantizeWeightsEntry},
-          entry.getName()))
-    return entry.emitError() << "@" << entry.getName()
-                             << " is not an entry point; a program has @forward, and may have "
-                                "@backward, @update_scales and @quantize_weights";
-  if (!entry.getBody().hasOneBlock() || !isa<func::ReturnOp>(entry.front().back()))
-    return entry.emitError() << "@" << entry.getName()
-                             << " must have a body of one block that ends in a return";
+LogicalResult ProgramVerifier::verifySignature(EntryPoint entry) {
+  func::FuncOp function = entry.getFunction();
+  SmallVector<BlockArgument> ownArguments = entry.getArguments();
+  SmallVector<unsigned> ownResults = entry.getResultIndices();
   for (auto [count, limit, noun] :
-       {std::tuple(size_t(entry.getNumArguments()) + entry.getNumResults(), limits::kEntryValues,
+       {std::tuple(ownArguments.size() + ownResults.size(), limits::kEntryValues,
                    "arguments and results"),
-        std::tuple(entry.front().getOperations().size(), limits::kOps, "ops")})
+        std::tuple(llvm::range_size(entry.getOps()) + 1, limits::kOps, "ops")})
     if (std::cmp_greater(count, limit))
-      return emitError(entry.getLoc())
+      return emitError(function.getLoc())
              << "@" << entry.getName() << " has " << count << " " << noun << ", but the limit is "
              << limit << "; compile fewer layers at a time";
   arguments.clear();
   results.clear();
-  for (unsigned index : llvm::seq(entry.getNumArguments()))
-    if (failed(verifyEntryValue(entry, getEntryArgument(entry, index), /*isArgument=*/true)))
+  for (BlockArgument argument : ownArguments)
+    if (failed(verifyEntryValue(entry, getEntryValue(argument), /*isArgument=*/true)))
       return failure();
-  for (unsigned index : llvm::seq(entry.getNumResults()))
-    if (failed(verifyEntryValue(entry, getEntryResult(entry, index), /*isArgument=*/false)))
+  for (unsigned index : ownResults)
+    if (failed(verifyEntryValue(entry, getEntryResult(function, index), /*isArgument=*/false)))
       return failure();
   return success();
 }
 
-LogicalResult ProgramVerifier::verifyBody(func::FuncOp entry) {
-  for (unsigned index : llvm::seq(entry.getNumArguments())) {
-    EntryValue entryValue = getEntryArgument(entry, index);
-    if (entryValue.role == Role::Saved &&
-        (entry.getName() != kBackwardEntry || !returned.contains(entryValue.name)))
-      return entry.emitError() << "argument " << entryValue.name << " of @" << entry.getName()
-                               << " is saved, but saved values go from the results of @forward to "
-                                  "the arguments of @backward";
+LogicalResult ProgramVerifier::verifyBody(EntryPoint entry) {
+  for (BlockArgument argument : entry.getArguments()) {
+    EntryValue entryValue = getEntryValue(argument);
+    auto emitError = [&] {
+      return mlir::emitError(entry.getFunction().getLoc())
+             << "argument " << entryValue.name << " of @" << entry.getName() << " ";
+    };
+    bool isFromForward =
+        entry.getName() == kBackwardEntry && resultsOfForward.contains(entryValue.name);
+    if (entryValue.role == Role::Saved && (!isFromForward || entry.isJoinedBackward()))
+      return emitError() << "is saved, but saved values go from the results of @forward to the "
+                            "arguments of @backward";
+    if (entryValue.role == Role::Parameter && isFromForward)
+      return emitError() << "needs the value that @forward read, but @forward updates it in "
+                            "place; update it in a function with "
+                         << kEntryAttr;
   }
-  for (Operation &op : entry.front())
+  for (Operation &op : entry.getOps())
     if (auto layer = op.getAttrOfType<StringAttr>("layer");
         layer && failed(verifyName(&op, "layer", layer)))
       return failure();
-  for (Operation &op : entry.front()) {
+  for (Operation &op : entry.getOps()) {
     for (Type type : op.getResultTypes()) {
       if (auto table = dyn_cast<GroupsType>(type))
         type = table.getRows();
@@ -295,18 +356,37 @@ LogicalResult ProgramVerifier::verifyBody(func::FuncOp entry) {
   return success();
 }
 
-LogicalResult te::verifyProgram(ModuleOp module) {
-  if (!module.lookupSymbol<func::FuncOp>(kForwardEntry))
-    return emitError(module.getLoc()) << "the program has no entry point; add a func.func @forward";
+LogicalResult te::verifyJoinedProgram(ModuleOp module) {
+  auto functions = module.getOps<func::FuncOp>();
+  for (func::FuncOp function : functions)
+    if (failed(verifyFunction(function)))
+      return failure();
+  if (functions.empty())
+    return emitError(module.getLoc())
+           << "the program has no entry point; add a func.func @forward, or one with "
+           << kEntryAttr;
+  if (auto backward = module.lookupSymbol<func::FuncOp>(kBackwardEntry);
+      backward && (!module.lookupSymbol<func::FuncOp>(kForwardEntry) || findBoundary(module)))
+    return emitError(backward.getLoc())
+           << "@backward needs a @forward that holds only the forward pass; add one";
+
   ProgramVerifier verifier(module->hasAttr(kSegmentAttr));
-  for (auto entry : module.getOps<func::FuncOp>())
+  SmallVector<EntryPoint> entries = getEntryPoints(module);
+  for (EntryPoint entry : entries)
     if (failed(verifier.verifySignature(entry)))
       return failure();
-  for (auto entry : module.getOps<func::FuncOp>())
+  for (EntryPoint entry : entries)
     if (failed(verifier.verifyBody(entry)))
       return failure();
   for (RankGroupAttr group : getRankGroups(module))
     if (failed(verifyName(module, "group", group.getName())))
       return failure();
   return verifyRankGroups(module);
+}
+
+LogicalResult te::verifyProgram(ModuleOp module) {
+  if (BeginBackwardOp boundary = findBoundary(module))
+    return emitError(boundary.getLoc())
+           << "@forward still holds the backward pass; run te-split-step";
+  return verifyJoinedProgram(module);
 }

@@ -106,6 +106,11 @@ public:
     if (failed(verify(module)) ||
         failed(first > Phase::Plan ? verifySignatures(module) : verifyProgram(module)))
       return diagnostics.getError();
+    for (auto [flag, given] :
+         {std::pair("inference", options.inference), std::pair("save minimal", options.saveMinimal),
+          std::pair("reuse-weights", options.reuseWeights)})
+      if (given && !module.lookupSymbol(kForwardEntry))
+        return llvm::createStringError("--%s has no effect on a program without a @forward", flag);
     bool willBeSharded = options.tp > 1 || options.cp > 1 || options.ep > 1;
     if ((options.linkBandwidth || options.linkLatency) && !willBeSharded &&
         getRankGroups(module).empty())

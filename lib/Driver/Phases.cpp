@@ -66,6 +66,7 @@ static void addOverlap(OpPassManager &passes, const CompileOptions &options) {
 static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &options) {
   switch (phase) {
   case Phase::Training:
+    passes.addPass(createInlineCallsPass());
     addSharding(passes, options);
     buildTrainingPipeline(passes, getTrainingOptions(options));
     addOverlap(passes, options);

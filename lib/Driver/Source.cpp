@@ -7,6 +7,7 @@
 #include "te/Driver/Registration.h"
 #include "te/Import/HuggingFace.h"
 #include "te/Support/Text.h"
+#include "te/Transforms/Passes.h"
 #include "llvm/Support/SourceMgr.h"
 
 using namespace mlir;
@@ -71,7 +72,7 @@ te::parseSource(MLIRContext &context, llvm::MemoryBufferRef source, const Compil
   DiagnosticCollector diagnostics(&context);
   OwningOpRef<ModuleOp> module = isConfig(source) ? importConfig(context, source, options)
                                                   : parseMlir(context, source, options);
-  if (!module)
+  if (!module || failed(inlineCalls(*module)))
     return diagnostics.getError();
   return module;
 }

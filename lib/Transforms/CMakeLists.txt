@@ -4,12 +4,12 @@ te_tablegen(TeDifferentiableGen Autodiff/Differentiable.td
   Differentiable.h.inc -gen-op-interface-decls Differentiable.cpp.inc -gen-op-interface-defs)
 
 te_library(TeTransforms
-  SOURCES CheckLowered.cpp Decompose.cpp EntryValues.cpp ErrorFlags.cpp LowerDense.cpp
-          Pipeline.cpp PrepareInference.cpp
+  SOURCES CheckLowered.cpp Decompose.cpp EntryValues.cpp ErrorFlags.cpp InlineCalls.cpp
+          LowerDense.cpp Pipeline.cpp PrepareInference.cpp
           Autodiff/Activity.cpp Autodiff/Autodiff.cpp Autodiff/Differentiable.cpp
           Autodiff/Gradients.cpp Autodiff/LayerRules.cpp Autodiff/MapRule.cpp
           Autodiff/PrimitiveRules.cpp Autodiff/ScalarDerivatives.cpp
-          Autodiff/JoinedStep.cpp Autodiff/Recompute.cpp
+          Autodiff/JoinStep.cpp Autodiff/Rematerialization.cpp Autodiff/SplitStep.cpp
           Quantize/ApplyRecipe.cpp Quantize/CutAtAmaxes.cpp Quantize/DelayedState.cpp
           Quantize/Fp8Results.cpp Quantize/FuseCasts.cpp Quantize/HoistWeights.cpp
           Quantize/Layers.cpp Quantize/RoundingPoints.cpp Quantize/RowCodes.cpp

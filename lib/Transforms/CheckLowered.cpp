@@ -1,5 +1,4 @@
-#include "dialects/te/Ops.h"
-#include "dialects/te/Signature.h"
+#include "dialects/te/EntryPoints.h"
 #include "te/Transforms/Passes.h"
 
 namespace mlir::te {
@@ -21,8 +20,27 @@ static LogicalResult checkLowered(Operation &op) {
   return success();
 }
 
+/// Beside a backward pass, a gradient that nothing computes has a misspelt name or a frozen tensor.
+static LogicalResult checkGradientsAreComputed(ModuleOp module) {
+  if (!module.lookupSymbol(kBackwardEntry))
+    return success();
+  DenseSet<StringAttr> computed;
+  for (auto entry : module.getOps<func::FuncOp>())
+    for (unsigned index : llvm::seq(entry.getNumResults()))
+      computed.insert(getEntryResult(entry, index).name);
+  for (auto entry : module.getOps<func::FuncOp>())
+    for (BlockArgument argument : entry.getArguments())
+      if (EntryValue entryValue = getEntryValue(argument);
+          entryValue.role == Role::Gradient && !computed.contains(entryValue.name))
+        return emitError(entry.getLoc())
+               << "@" << entry.getName() << " takes the gradient " << entryValue.name
+               << ", which no entry point returns; @backward returns grad.NAME for each input and "
+                  "parameter of @forward that is not te.frozen";
+  return success();
+}
+
 static LogicalResult checkLowered(ModuleOp module) {
-  if (failed(verifyProgram(module)))
+  if (failed(verifyProgram(module)) || failed(checkGradientsAreComputed(module)))
     return failure();
   for (Operation &member : *module.getBody()) {
     auto entry = dyn_cast<func::FuncOp>(member);

@@ -42,39 +42,52 @@ bool te::hasEntryValue(func::FuncOp entry, StringRef name) {
                       [&](unsigned index) { return getEntryResult(entry, index).name == name; });
 }
 
-BlockArgument te::addArgument(func::FuncOp entry, Type type, DictionaryAttr attrs) {
-  expectSuccess(entry.insertArgument(entry.getNumArguments(), type, attrs, entry.getLoc()));
-  return entry.getArguments().back();
-}
-
-BlockArgument te::addArgument(func::FuncOp entry, Type type, const Twine &name, Role role) {
+BlockArgument te::addArgument(EntryPoint entry, Type type, const Twine &name, Role role) {
   return NewEntryValues(entry).addArgument(type, name, role);
 }
 
-void te::addResult(func::FuncOp entry, Value value, const Twine &name, Role role) {
+void te::addResult(EntryPoint entry, Value value, const Twine &name, Role role) {
   NewEntryValues(entry).addResult(value, name, role);
 }
 
-NewEntryValues::NewEntryValues(func::FuncOp entry) : entry(entry) {
-  entry.getAllArgAttrs(arguments);
-  entry.getAllResultAttrs(results);
+NewEntryValues::NewEntryValues(EntryPoint entry)
+    : function(entry.getFunction()), isJoinedBackward(entry.isJoinedBackward()) {
+  function.getAllArgAttrs(arguments);
+  function.getAllResultAttrs(results);
 }
 
 NewEntryValues::~NewEntryValues() {
-  updateSignature(entry);
-  entry.setAllArgAttrs(arguments);
-  entry.setAllResultAttrs(results);
+  updateSignature(function);
+  function.setAllArgAttrs(arguments);
+  function.setAllResultAttrs(results);
+}
+
+DictionaryAttr NewEntryValues::mark(NamedAttrList attrs) const {
+  MLIRContext *context = function->getContext();
+  if (isJoinedBackward)
+    attrs.set(kBackwardAttr, UnitAttr::get(context));
+  else
+    attrs.erase(kBackwardAttr);
+  return attrs.getDictionary(context);
+}
+
+BlockArgument NewEntryValues::addArgument(Type type, DictionaryAttr attrs) {
+  arguments.push_back(mark(attrs));
+  return function.front().addArgument(type, function.getLoc());
 }
 
 BlockArgument NewEntryValues::addArgument(Type type, const Twine &name, Role role) {
-  arguments.push_back(getEntryValueAttrs(StringAttr::get(entry.getContext(), name), role));
-  return entry.front().addArgument(type, entry.getLoc());
+  return addArgument(type, getEntryValueAttrs(StringAttr::get(type.getContext(), name), role));
+}
+
+void NewEntryValues::addResult(Value value, DictionaryAttr attrs) {
+  function.front().getTerminator()->insertOperands(results.size(), value);
+  results.push_back(mark(attrs));
 }
 
 void NewEntryValues::addResult(Value value, const Twine &name, Role role, Attribute sharding) {
-  DictionaryAttr attrs = getEntryValueAttrs(StringAttr::get(entry.getContext(), name), role);
-  entry.front().getTerminator()->insertOperands(results.size(), value);
-  results.push_back(sharding ? with(attrs, kShardingAttr, sharding) : attrs);
+  DictionaryAttr attrs = getEntryValueAttrs(StringAttr::get(value.getContext(), name), role);
+  addResult(value, sharding ? with(attrs, kShardingAttr, sharding) : attrs);
 }
 
 void te::eraseArguments(func::FuncOp entry, function_ref<bool(BlockArgument)> shouldErase) {
@@ -84,12 +97,37 @@ void te::eraseArguments(func::FuncOp entry, function_ref<bool(BlockArgument)> sh
   expectSuccess(entry.eraseArguments(erased));
 }
 
-void te::eraseSavedResults(func::FuncOp entry) {
+void te::eraseResults(func::FuncOp entry, function_ref<bool(unsigned)> shouldErase) {
   BitVector erased;
   for (unsigned index : llvm::seq(entry.getNumResults()))
-    erased.push_back(getEntryResult(entry, index).role == Role::Saved);
+    erased.push_back(shouldErase(index));
   entry.front().getTerminator()->eraseOperands(erased);
   expectSuccess(entry.eraseResults(erased));
+}
+
+void te::eraseSavedResults(func::FuncOp entry) {
+  eraseResults(entry,
+               [&](unsigned index) { return getEntryResult(entry, index).role == Role::Saved; });
+}
+
+void te::eraseUnreadWeights(ModuleOp module) {
+  auto preparation = module.lookupSymbol<func::FuncOp>(kQuantizeWeightsEntry);
+  if (!preparation)
+    return;
+  auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
+  DenseSet<StringAttr> weights;
+  for (BlockArgument argument : preparation.getArguments())
+    weights.insert(getEntryValue(argument).name);
+  for (unsigned index : llvm::seq(preparation.getNumResults()))
+    weights.insert(getEntryResult(preparation, index).name);
+  // What is updated in place stays an argument.
+  for (unsigned index : llvm::seq(forward.getNumResults()))
+    weights.erase(getEntryResult(forward, index).name);
+  eraseArguments(forward, [&](BlockArgument argument) {
+    EntryValue entryValue = getEntryValue(argument);
+    return argument.use_empty() && weights.contains(entryValue.name) &&
+           (entryValue.role == Role::Parameter || entryValue.role == Role::PreparedWeight);
+  });
 }
 
 void te::eraseDeadOps(func::FuncOp entry) {

@@ -45,6 +45,8 @@ public:
           .Case([&](GroupTableOp table) { report(table); })
           .Case([&](SortByExpertOp sort) { checkExperts(sort.getExperts(), sort.getGroupSizes()); })
           .Case([&](RouteGradOp grad) { checkExperts(grad.getExperts(), grad.getLogits()); })
+          .Case([&](GatherRowsOp gather) { checkRows(gather.getIndices(), gather.getTable()); })
+          .Case([&](ScatterAddRowsOp scatter) { checkRows(scatter.getIndices(), scatter); })
           .Case<PermuteOp, UnpermuteOp, PermutedDotOp>(
               [&](auto user) { check(user.getRows(), /*limit=*/nullptr); });
     }
@@ -74,6 +76,10 @@ private:
 
   void checkExperts(Value experts, Value perExpert) {
     check(experts, builder.getI64IntegerAttr(getColumns(perExpert.getType())));
+  }
+
+  void checkRows(Value indices, Value table) {
+    check(indices, builder.getI64IntegerAttr(getShape(table.getType()).front().bound));
   }
 
   void check(Value indices, IntegerAttr limit) {

@@ -120,10 +120,11 @@ struct LowerDense : te::impl::LowerDensePassBase<LowerDense> {
       if (auto name = op->getAttrOfType<StringAttr>("layer"))
         names.insert(name);
     });
+    llvm::StringMap<unsigned> lastSuffixes;
     auto invent = [&](const std::string &stem) {
       std::string name = stem;
-      for (unsigned suffix = 1; !names.insert(name).second; ++suffix)
-        name = stem + "_" + std::to_string(suffix);
+      while (!names.insert(name).second)
+        name = stem + "_" + std::to_string(++lastSuffixes[stem]);
       return name;
     };
     getOperation().walk([&](Operation *any) {

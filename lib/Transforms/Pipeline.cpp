@@ -18,8 +18,8 @@ void te::buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options
   addAndSimplify(createFuseCastsPass());
   if (options.inference || options.reuseWeights)
     addAndSimplify(createHoistWeightsPass());
-  if (options.saveMinimal)
-    addAndSimplify(createRecomputePass());
+  if (!options.inference)
+    addAndSimplify(createSplitStepPass({options.saveMinimal}));
   if (options.statistics)
     pm.addPass(createAddStatisticsPass());
   pm.addPass(createAddErrorFlagsPass());

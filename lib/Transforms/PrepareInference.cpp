@@ -1,3 +1,4 @@
+#include "lib/Transforms/Autodiff/Step.h"
 #include "lib/Transforms/Quantize/Transfers.h"
 #include "te/Support/Remarks.h"
 #include "te/Transforms/EntryValues.h"
@@ -22,14 +23,17 @@ namespace {
 struct PrepareInference : te::impl::PrepareInferencePassBase<PrepareInference> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    if (failed(verifyProgram(module)))
+    if (failed(verifyJoinedProgram(module)))
       return signalPassFailure();
+    splitStep(module);
+    eraseFanOuts(module);
     if (Operation *backward = module.lookupSymbol(kBackwardEntry))
       backward->erase();
     auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
+    if (!forward)
+      return;
     pinEntryValueNames(forward);
     eraseSavedResults(forward);
-    eraseFanOuts(module);
     eraseDeadOps(forward);
     if (auto first = llvm::find_if(forward.front(), dropsElements); first != forward.front().end())
       emitRemark(first->getLoc(), RemarkKind::Other)

@@ -23,10 +23,12 @@ constexpr int64_t kGroupRanks = 4096, kRanks = 1 << 20;
 constexpr int64_t kHistory = 1 << 20;
 /// Of one entry point: its ops, and its arguments and results.
 constexpr int64_t kOps = 1 << 16, kEntryValues = 1 << 14;
+/// The ops and operands that all calls of a program stand for.
+constexpr int64_t kInlined = 1 << 21;
 /// Of one fused kernel, whose parameters must fit in 32 KiB.
 constexpr int64_t kKernelBuffers = 2048;
 
-/// Of IR and JSON, whose parsers recurse.
+/// Of IR and JSON, whose parsers recurse, and of calls.
 constexpr int64_t kNesting = 200;
 /// Of a file of IR or JSON, and of the header of a safetensors file.
 constexpr int64_t kTextBytes = 100 << 20;

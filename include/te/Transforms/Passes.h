@@ -30,6 +30,9 @@ struct TrainingOptions {
   bool statistics = false;
 };
 
+/// What te-inline-calls does. `module` must be valid.
+LogicalResult inlineCalls(ModuleOp module);
+
 /// Adds to a module's pass manager. The result is still te ops, which the interpreter can run.
 void buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options);
 

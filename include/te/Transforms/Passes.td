@@ -7,6 +7,15 @@ class TE_ProgramPass<string flag> : Pass<flag, "::mlir::ModuleOp"> {
   let dependentDialects = ["::mlir::te::TEDialect"];
 }
 
+def InlineCallsPass : TE_ProgramPass<"te-inline-calls"> {
+  let summary = "Replaces each call by the body of its function";
+  let description = [{
+    A function that is called must be private and no entry point. All such functions are erased.
+    Recursion is an error, and so are calls that stand for more ops than the limit. The compiler
+    does this as it reads a program.
+  }];
+}
+
 def LowerDensePass : TE_ProgramPass<"te-lower-dense"> {
   let summary = "Turns each dense layer into a matrix product";
   let description = [{
@@ -25,11 +34,12 @@ def LowerDensePass : TE_ProgramPass<"te-lower-dense"> {
 }
 
 def AutodiffPass : TE_ProgramPass<"te-autodiff"> {
-  let summary = "Derives @backward from @forward";
+  let summary = "Derives the backward pass from @forward";
   let description = [{
-    Expects no `te.dense`. `@backward` takes `grad.NAME` for each floating-point output, and gives
-    `grad.NAME` for each floating-point input and parameter that is not `te.frozen`. Its GEMMs have
-    the roles `dgrad` and `wgrad`. The gradients of a tensor's slices are joined by one `te.concat`.
+    Expects no `te.dense`. The backward pass takes `grad.NAME` for each floating-point output, and
+    gives `grad.NAME` for each floating-point input and parameter that is not `te.frozen`. Its GEMMs
+    have the roles `dgrad` and `wgrad`. The gradients of a tensor's slices are joined by one
+    `te.concat`. No other entry point is differentiated.
 
     Each op has a gradient rule, or is a composite and is decomposed first. What reaches the results
     only through `te.stop_gradient` or through integers needs no rule. The ops that make the gradient
@@ -40,9 +50,21 @@ def AutodiffPass : TE_ProgramPass<"te-autodiff"> {
     operands of `maximumf` and `minimumf` share a tie, and the first of `maxnumf` and `minnumf` wins
     one. Canonicalization makes a constant the second.
 
-    `@backward` takes again the inputs and parameters that it needs, and repeats any data movement
-    on them. `@forward` returns all else that it needs under the role `saved`: a slice by itself,
-    or its source if the saved slices cover that. A program that has a `@backward` is left alone.
+    The result is a *joined step*: until `te-split-step`, `@forward` holds both passes, so that
+    rewrites need not know what is saved. The backward pass follows the internal op
+    `te.begin_backward`, and its arguments and results are marked `te.backward`.
+
+    ```mlir
+    func.func @forward(%x: !t, %dy: !t {te.backward}) -> (!t, !t {te.backward}) {
+      %y = te.activation gelu %x
+      te.begin_backward
+      %dx = te.activation_grad gelu %dy, %x
+      return %y, %dx
+    }
+    ```
+
+    A program that has a `@backward` is only joined, by this pass or by the first that needs it.
+    What that function computes again is marked `te.repeated`, so that CSE leaves it there.
   }];
   let options = [
     ListOption<"fp32Gradients", "fp32-gradients", "std::string",
@@ -129,7 +151,7 @@ def FuseCastsPass : TE_ProgramPass<"te-fuse-casts"> {
   let summary = "Makes one cast of all that share an input, a scale and a format";
   let description = [{
     Merges such `te.quantize` ops into the first of them, which gives both directions if both are
-    used. A cast in `@backward` of what `@forward` also casts moves there, so that the quantized
+    used. A cast in the backward pass of what forward also casts moves there, so that the quantized
     copy is saved and the high-precision tensor is not. The `te.block_quantize` ops of one input
     are brought together in the same way, with their amaxes, and equal ones are merged.
 
@@ -138,25 +160,18 @@ def FuseCastsPass : TE_ProgramPass<"te-fuse-casts"> {
     the rounding of the decoded values and the `te.swizzled_scales` of its input. No result changes.
 
     ```mlir
-    %rows = te.quantize %x, %s     // in @forward
-    %columns = te.quantize %x, %s  // in @backward, with %x and %s saved
+    %rows = te.quantize %x, %s
+    te.begin_backward
+    %columns = te.quantize %x, %s  // %x and %s would be saved
     // become
-    %q:2 = te.quantize %x, %s      // in @forward, with %q#1 saved
+    %q:2 = te.quantize %x, %s      // %q#1 will be saved
+    te.begin_backward
     ```
   }];
   let options = [
     Option<"requantize", "requantize", "bool", "true",
            "Form te.requantize and fold te.swizzle; if false, such chains stay as they are">
   ];
-}
-
-def RecomputePass : TE_ProgramPass<"te-recompute"> {
-  let summary = "Recomputes casts, norms and activations in @backward";
-  let description = [{
-    A cast, norm, activation or permutation is repeated in `@backward` when its operands are there anyway, as
-    inputs, parameters or saved values. A repeated cast uses the scale that `@forward` saved, and
-    records no amax. No result changes. Run it after `te-fuse-casts`.
-  }];
 }
 
 def HoistWeightsPass : TE_ProgramPass<"te-hoist-weights"> {
@@ -168,6 +183,24 @@ def HoistWeightsPass : TE_ProgramPass<"te-hoist-weights"> {
     parameters that it no longer reads. A program that has a `@quantize_weights`, or has nothing to
     move, is left alone.
   }];
+}
+
+def SplitStepPass : TE_ProgramPass<"te-split-step"> {
+  let summary = "Makes @backward of a joined step, and decides what is saved for it";
+  let description = [{
+    `@backward` takes again the inputs and parameters that it needs, and repeats any data movement
+    on them. It repeats a primitive if what then has to be saved anew has no more bytes than the
+    result; reductions, scalars and values for each row or column are not repeated. `@forward`
+    returns all else that is needed under the role `saved`: a slice by itself, or its source if the
+    saved slices cover that. No result changes. Run it after `te-fuse-casts`.
+
+    With `save-minimal`, a cast, norm, activation or permutation is also repeated when its operands
+    are there anyway. A repeated cast uses the scale that `@forward` saved, and records no amax.
+  }];
+  let options = [
+    Option<"saveMinimal", "save-minimal", "bool", "false",
+           "Also repeat casts, norms and activations">
+  ];
 }
 
 def AddStatisticsPass : TE_ProgramPass<"te-add-statistics"> {
@@ -187,8 +220,8 @@ def AddErrorFlagsPass : TE_ProgramPass<"te-add-error-flags"> {
   let description = [{
     Adds the state `error_flags` to each entry point that has a `te.group_table` whose groups may be
     in error, and hands it to those ops. Experts and rows that do not come from a fitting `te.route`
-    or `te.sort_by_expert` get a `te.check_indices`. An entry point that already reports errors is
-    left alone.
+    or `te.sort_by_expert` get a `te.check_indices`, and so do the indices of `te.gather_rows` and
+    `te.scatter_add_rows`. An entry point that already reports errors is left alone.
   }];
 }
 
@@ -227,7 +260,8 @@ def CheckLoweredPass : TE_ProgramPass<"te-check-lowered"> {
   let summary = "Names any op that the training pipeline left behind";
   let description = [{
     Fails unless the module is a well-formed program that holds only entry points, with only `te`
-    ops in them, no `te.dense`, and no `te.gemm` that still asks to be quantized.
+    ops in them, no `te.dense`, and no `te.gemm` that still asks to be quantized. If there is a
+    `@backward`, some entry point must return each gradient that another takes.
   }];
 }
 

@@ -1,9 +1,10 @@
 #include "Differentiable.h"
-#include "JoinedStep.h"
+#include "Step.h"
 #include "dialects/te/Ranks.h"
 #include "lib/Transforms/Quantize/Transfers.h"
 #include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
+#include "llvm/ADT/StringSet.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_AUTODIFFPASS
@@ -44,30 +45,31 @@ static Value widen(ImplicitLocOpBuilder &builder, Value gradient) {
   return copy;
 }
 
-static void buildBackward(func::FuncOp forward, func::FuncOp backward,
+static void buildBackward(func::FuncOp forward, EntryPoint backward,
                           ArrayRef<BlockArgument> targets, const Activity &activity,
-                          ArrayRef<std::string> fp32Gradients) {
+                          const llvm::StringSet<> &fp32Gradients) {
   Gradients gradients;
+  NewEntryValues entryValues(backward);
   for (auto [index, value] : llvm::enumerate(forward.front().getTerminator()->getOperands()))
     if (EntryValue entryValue = getEntryResult(forward, index);
         entryValue.role == Role::Output && isFloatTensor(entryValue.type)) {
-      BlockArgument gradient =
-          addArgument(backward, entryValue.type, getGradientName(entryValue), Role::OutputGradient);
+      NamedAttrList attrs = getEntryValueAttrs(
+          StringAttr::get(forward.getContext(), getGradientName(entryValue)), Role::OutputGradient);
       if (Attribute sharding = forward.getResultAttr(index, kShardingAttr))
-        backward.setArgAttr(gradient.getArgNumber(), kShardingAttr, sharding);
-      gradients.add(value, gradient);
+        attrs.set(kShardingAttr, sharding);
+      gradients.add(value, entryValues.addArgument(entryValue.type,
+                                                   attrs.getDictionary(forward.getContext())));
     }
 
-  ImplicitLocOpBuilder builder(forward.getLoc(), backward.front().getTerminator());
+  ImplicitLocOpBuilder builder(forward.getLoc(), backward.getEnd());
   for (Operation *op : activity.getOps())
     backpropagate(builder, op, activity, gradients);
-  NewEntryValues entryValues(backward);
   for (BlockArgument target : targets) {
     builder.setLoc(target.getLoc());
     Value gradient = gradients.sum(builder, target);
     if (!gradient)
       gradient = createZeros(builder, target.getType());
-    if (llvm::is_contained(fp32Gradients, getEntryValue(target).name.getValue()))
+    if (fp32Gradients.contains(getEntryValue(target).name))
       gradient = widen(builder, gradient);
     entryValues.addResult(gradient, getGradientName(getEntryValue(target)), Role::Gradient,
                           forward.getArgAttr(target.getArgNumber(), kShardingAttr));
@@ -75,23 +77,26 @@ static void buildBackward(func::FuncOp forward, func::FuncOp backward,
 }
 
 static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gradients) {
-  if (failed(verifyProgram(module)))
+  if (failed(joinStep(module)))
     return failure();
-  if (Operation *backward = module.lookupSymbol(kBackwardEntry)) {
+  auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
+  if (!forward || findBoundary(module)) {
     eraseFanOuts(module);
     if (fp32Gradients.empty())
       return success();
-    return backward->emitError("fp32-gradients has no effect on a program that has a @backward");
+    return emitError(module.getLoc()) << "fp32-gradients has no effect on a program that has "
+                                      << (forward ? "a @backward" : "no @forward");
   }
 
-  auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
   SmallVector<BlockArgument> targets = getTargets(forward);
   if (targets.empty())
     return forward.emitError() << "no input or parameter of @forward wants a gradient; compile "
                                   "with --inference, or remove a te.frozen";
+  llvm::StringSet<> targetNames;
+  for (BlockArgument target : targets)
+    targetNames.insert(getEntryValue(target).name);
   for (StringRef name : fp32Gradients)
-    if (llvm::none_of(targets,
-                      [&](BlockArgument target) { return getEntryValue(target).name == name; }))
+    if (!targetNames.contains(name))
       return forward.emitError() << "fp32-gradients names '" << name
                                  << "', which is no argument of @forward that wants a gradient";
   eraseDeadOps(forward);
@@ -99,14 +104,14 @@ static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gr
   if (failed(activity))
     return failure();
 
-  func::FuncOp backward = createEntry(module, kBackwardEntry, forward.getLoc());
-  {
-    JoinedStep step(module);
-    buildBackward(forward, backward, targets, *activity, fp32Gradients);
-    eraseFanOuts(module);
-  }
+  OpBuilder builder(forward.front().getTerminator());
+  auto boundary = BeginBackwardOp::create(builder, forward.getLoc());
+  buildBackward(forward, EntryPoint::getBackward(boundary), targets, *activity,
+                llvm::StringSet<>(llvm::from_range, fp32Gradients));
+  eraseFanOuts(module);
+  eraseDeadOps(forward);
   // The new entry values may have taken a name that was in use.
-  return verifyProgram(module);
+  return verifyJoinedProgram(module);
 }
 
 namespace {

@@ -3,7 +3,7 @@
 #include "RoundingPoints.h"
 #include "RowCodes.h"
 #include "Transfers.h"
-#include "lib/Transforms/Autodiff/JoinedStep.h"
+#include "lib/Transforms/Autodiff/Step.h"
 #include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
 
@@ -36,11 +36,10 @@ static void widen(Value value, bool forBiasGradient) {
   });
 }
 
-template <typename Ops>
-static SmallVector<GemmOpInterface> getGemms(const Ops &ops) {
+static SmallVector<GemmOpInterface> getGemms(EntryPoint entry) {
   SmallVector<GemmOpInterface> gemms;
-  for (Operation *op : ops)
-    if (GemmOpInterface gemm = asFloatGemm(op))
+  for (Operation &op : entry.getOps())
+    if (GemmOpInterface gemm = asFloatGemm(&op))
       gemms.push_back(gemm);
   return gemms;
 }
@@ -56,8 +55,8 @@ public:
   GemmQuantizer(const Layers &layers, DelayedState &state, const GatheredOperands &gathered)
       : layers(layers), state(state), gathered(gathered) {}
 
-  /// `gemms` are in the order of a JoinedStep.
-  void run(ArrayRef<GemmOpInterface> gemms);
+  /// The step must be joined.
+  void run(ModuleOp module);
 
 private:
   /// The operands of a te.quantize.
@@ -80,7 +79,7 @@ private:
   }
   void placeRoundings(ArrayRef<GemmOpInterface> gemms);
   Cast createCast(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor);
-  Value getSeed(ImplicitLocOpBuilder &builder);
+  Value getSeed(Builder &builder);
   Value quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
                        QuantizedType type);
   Value quantize(ImplicitLocOpBuilder &builder, OpOperand &operand, LayerTensor tensor,
@@ -98,7 +97,9 @@ private:
   DenseMap<Use, Value> forwardCopies;
   /// By input, table, type, and whether the input is transformed first.
   DenseMap<std::tuple<Value, Value, Type, unsigned>, Value> amaxes;
-  DenseMap<Block *, Value> seeds;
+  /// The entry point whose GEMMs are being replaced, and its seed once it has one.
+  EntryPoint entry = func::FuncOp();
+  Value roundingSeed;
   uint64_t nextStream = kFirstRoundingStream;
 };
 } // namespace
@@ -141,15 +142,14 @@ GemmQuantizer::Cast GemmQuantizer::createCast(ImplicitLocOpBuilder &builder, OpO
   if (!layer.isDelayed())
     return {input, layer.computeScale(builder, tensor, wholeAmax)};
   int64_t slot = state.getSlot(gemm.getLayerAttr(), tensor, layer.groups);
-  return {input, state.recordAndRead(builder, slot, amax, wholeAmax)};
+  return {input, state.recordAndRead(builder, entry, slot, amax, wholeAmax)};
 }
 
-Value GemmQuantizer::getSeed(ImplicitLocOpBuilder &builder) {
-  Value &seed = seeds[builder.getBlock()];
-  if (!seed)
-    seed = addArgument(cast<func::FuncOp>(builder.getBlock()->getParentOp()),
-                       getTensorType(Dim{2}, builder.getI64Type()), kRoundingSeed, Role::Input);
-  return seed;
+Value GemmQuantizer::getSeed(Builder &builder) {
+  if (!roundingSeed)
+    roundingSeed =
+        addArgument(entry, getTensorType(Dim{2}, builder.getI64Type()), kRoundingSeed, Role::Input);
+  return roundingSeed;
 }
 
 Value GemmQuantizer::quantizeBlocks(ImplicitLocOpBuilder &builder, OpOperand &operand,
@@ -222,12 +222,15 @@ void GemmQuantizer::replace(GemmOpInterface gemm) {
   Type type = gemm->getResult(0).getType();
   bool fast = getLayer(gemm).hasFastAccumulation(gemm.getRole());
   StringRef name = gemm.getLayerAttr();
+  Operation *scaled;
   if (Value table = gemm.getGroups())
-    gemm->replaceAllUsesWith(ScaledGroupedGemmOp::create(builder, type, gemm.getRole(), lhs, rhs,
-                                                         bias, table, name, fast));
+    scaled = ScaledGroupedGemmOp::create(builder, type, gemm.getRole(), lhs, rhs, bias, table, name,
+                                         fast);
   else
-    gemm->replaceAllUsesWith(
-        ScaledGemmOp::create(builder, type, gemm.getRole(), lhs, rhs, bias, name, fast));
+    scaled = ScaledGemmOp::create(builder, type, gemm.getRole(), lhs, rhs, bias, name, fast);
+  if (Attribute mark = gemm->getDiscardableAttr(kRepeatedAttr))
+    scaled->setDiscardableAttr(kRepeatedAttr, mark);
+  gemm->replaceAllUsesWith(scaled);
   gemm->erase();
 }
 
@@ -253,13 +256,18 @@ void GemmQuantizer::keepUnquantized(GemmOpInterface gemm) {
   decode(gemm.getRhsMutable(), right);
 }
 
-void GemmQuantizer::run(ArrayRef<GemmOpInterface> gemms) {
-  placeRoundings(gemms);
-  for (GemmOpInterface gemm : gemms) {
-    if (isQuantized(gemm))
-      replace(gemm);
-    else
-      keepUnquantized(gemm);
+void GemmQuantizer::run(ModuleOp module) {
+  for (auto function : module.getOps<func::FuncOp>())
+    placeRoundings(getGemms(function));
+  for (EntryPoint next : getEntryPoints(module)) {
+    entry = next;
+    roundingSeed = nullptr;
+    for (GemmOpInterface gemm : getGemms(entry)) {
+      if (isQuantized(gemm))
+        replace(gemm);
+      else
+        keepUnquantized(gemm);
+    }
   }
 }
 
@@ -271,7 +279,7 @@ static LogicalResult verifyApplicable(ModuleOp module, const Layers &layers) {
     if (needsSeed && hasEntryValue(entry, kRoundingSeed))
       return entry.emitError() << "stochastic rounding adds a port named \"" << kRoundingSeed
                                << "\", but the program has one; rename it";
-    for (GemmOpInterface gemm : getGemms(llvm::make_pointer_range(entry.front())))
+    for (GemmOpInterface gemm : getGemms(entry))
       if (gemm.getAlpha() && layers.lookup(gemm.getLayerAttr()).isQuantized())
         return gemm->emitOpError() << "has an alpha, so it cannot be quantized; keep "
                                    << gemm.getLayerAttr() << " in BF16";
@@ -312,7 +320,7 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
 
   LogicalResult apply(ModuleOp module) {
     RecipeAttr defaultRecipe = getDefaultRecipe();
-    if (!defaultRecipe || failed(verifyProgram(module)))
+    if (!defaultRecipe || failed(joinStep(module)))
       return failure();
     FailureOr<Layers> layers = collectLayers(module, defaultRecipe, *keepBf16);
     if (failed(layers) || failed(verifyApplicable(module, *layers)))
@@ -324,14 +332,14 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
     if (failed(fp8Results))
       return failure();
 
-    JoinedStep step(module);
-    quantizeDispatches(step, *layers);
-    if (failed(acceptRowCodes(step, *layers, *rowQuantized)))
+    quantizeDispatches(module, *layers);
+    if (failed(acceptRowCodes(module, *layers, *rowQuantized)))
       return failure();
-    GatheredOperands gathered(step, *layers);
-    GemmQuantizer(*layers, *state, gathered).run(getGemms(step.getAllOps()));
+    GatheredOperands gathered(module, *layers);
+    GemmQuantizer(*layers, *state, gathered).run(module);
     castFp8Results(module, *fp8Results, *state);
     state->finish(module);
+    llvm::for_each(module.getOps<func::FuncOp>(), eraseDeadOps);
     return success();
   }
 };

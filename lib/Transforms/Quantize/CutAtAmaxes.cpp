@@ -38,14 +38,15 @@ public:
     for (OpOperand &result : entry.front().getTerminator()->getOpOperands()) {
       EntryValue entryValue = getReturnedValue(result);
       Segment &segment = getSegment(getFirstReader(result.get()));
-      addResult(segment.function, take(segment, result.get()), entryValue.name.getValue(),
-                entryValue.role == Role::State ? Role::State : Role::Output);
+      segment.entryValues->addResult(take(segment, result.get()), entryValue.name.getValue(),
+                                     entryValue.role == Role::State ? Role::State : Role::Output);
     }
   }
 
 private:
   struct Segment {
     func::FuncOp function;
+    std::unique_ptr<NewEntryValues> entryValues;
     IRMapping values;
   };
 
@@ -87,7 +88,8 @@ private:
       OpBuilder builder(entry);
       auto program = ModuleOp::create(builder, entry.getLoc());
       program->setAttr(kSegmentAttr, entry.getSymNameAttr());
-      segments.push_back({createEntry(program, kForwardEntry, entry.getLoc())});
+      func::FuncOp function = createEntry(program, kForwardEntry, entry.getLoc());
+      segments.push_back({function, std::make_unique<NewEntryValues>(function)});
     }
     return segments[index];
   }
@@ -99,11 +101,11 @@ private:
     if (!names.contains(value)) {
       names[value] = inventName(value);
       Segment &home = segments[getHome(value)];
-      addResult(home.function, home.values.lookup(value), names[value].getValue(), Role::Output);
+      home.entryValues->addResult(home.values.lookup(value), names[value].getValue(), Role::Output);
     }
     auto argument = dyn_cast<BlockArgument>(value);
     Role role = argument && getEntryValue(argument).role == Role::State ? Role::State : Role::Input;
-    Value taken = addArgument(segment.function, value.getType(), names[value].getValue(), role);
+    Value taken = segment.entryValues->addArgument(value.getType(), names[value].getValue(), role);
     segment.values.map(value, taken);
     return taken;
   }

@@ -76,26 +76,27 @@ int64_t DelayedState::addSlot(const Twine &name, const Layer &layer, LayerTensor
   return std::ssize(limits) - 1;
 }
 
-DelayedState::Values DelayedState::addStateArguments(func::FuncOp entry) const {
-  Builder builder(entry.getContext());
+DelayedState::Values DelayedState::addStateArguments(EntryPoint entry) const {
+  func::FuncOp function = entry.getFunction();
+  Builder builder(function.getContext());
   Type f32 = builder.getF32Type();
   Dim slots{std::ssize(limits)};
   BlockArgument scales = addArgument(entry, getTensorType(slots, f32), kScales, Role::State);
-  entry.setArgAttr(scales.getArgNumber(), kInitialAttr, builder.getF32FloatAttr(1));
-  entry.setArgAttr(scales.getArgNumber(), kSlotsAttr, builder.getArrayAttr(slotNames));
+  function.setArgAttr(scales.getArgNumber(), kInitialAttr, builder.getF32FloatAttr(1));
+  function.setArgAttr(scales.getArgNumber(), kSlotsAttr, builder.getArrayAttr(slotNames));
   Type type = getTensorType({slots, Dim{recipe.getHistory()}}, f32);
   Value history = addArgument(entry, type, kHistory, Role::State);
-  return {scales, history, history};
+  return {entry, scales, history, history};
 }
 
-Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, int64_t slot, Value amax,
-                                  Value wholeAmax) {
-  auto entry = cast<func::FuncOp>(builder.getBlock()->getParentOp());
-  Values &values = entries[entry];
-  if (!values.scales) {
-    values = addStateArguments(entry);
-    values.record = addArgument(entry, builder.getI1Type(), kRecord, Role::Record);
+Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, EntryPoint entry, int64_t slot,
+                                  Value amax, Value wholeAmax) {
+  if (!entries.contains(entry.getName())) {
+    Values added = addStateArguments(entry);
+    added.record = addArgument(entry, builder.getI1Type(), kRecord, Role::Record);
+    entries.try_emplace(entry.getName(), added);
   }
+  Values &values = entries.find(entry.getName())->second;
   values.history = RecordAmaxOp::create(builder, values.history.getType(), values.history, slot,
                                         amax, values.record);
   if (isTeExact)
@@ -108,10 +109,10 @@ Value DelayedState::recordAndRead(ImplicitLocOpBuilder &builder, int64_t slot, V
 void DelayedState::finish(ModuleOp module) {
   if (!recipe)
     return;
-  for (auto [entry, values] : entries)
-    addResult(entry, values.history, kHistory, Role::State);
+  for (const Values &values : llvm::make_second_range(entries))
+    addResult(values.entry, values.history, kHistory, Role::State);
 
-  Location loc = module.lookupSymbol(kForwardEntry)->getLoc();
+  Location loc = module.getBody()->front().getLoc();
   func::FuncOp entry = createEntry(module, kUpdateScalesEntry, loc);
   Values values = addStateArguments(entry);
   ImplicitLocOpBuilder builder(loc, entry.front().getTerminator());

@@ -4,7 +4,7 @@
 #define TE_LIB_TRANSFORMS_QUANTIZE_DELAYEDSTATE_H
 
 #include "Layers.h"
-#include "dialects/te/Signature.h"
+#include "dialects/te/EntryPoints.h"
 
 namespace mlir::te {
 
@@ -22,19 +22,21 @@ public:
   }
 
   /// Records `amax` from `slot` on and returns those slots' scales. Cold ones go by `wholeAmax`,
-  /// which covers all ranks that share the codes. Gives the entry point that `builder` is in the
+  /// which covers all ranks that share the codes. Gives `entry`, which `builder` is in, the
   /// state as arguments, the first time. Calls must follow the order of the ops.
-  Value recordAndRead(ImplicitLocOpBuilder &builder, int64_t slot, Value amax, Value wholeAmax);
+  Value recordAndRead(ImplicitLocOpBuilder &builder, EntryPoint entry, int64_t slot, Value amax,
+                      Value wholeAmax);
 
   /// Returns the history from each entry point that raised it, and adds @update_scales.
   void finish(ModuleOp module);
 
 private:
   struct Values {
+    EntryPoint entry;
     Value scales, firstHistory, history, record;
   };
 
-  Values addStateArguments(func::FuncOp entry) const;
+  Values addStateArguments(EntryPoint entry) const;
 
   /// That of the first layer; the others have its history length and algorithm.
   RecipeAttr recipe;
@@ -42,7 +44,8 @@ private:
   DenseMap<StringAttr, int64_t> firstSlots;
   SmallVector<Attribute> slotNames;
   SmallVector<float> limits;
-  llvm::MapVector<func::FuncOp, Values> entries;
+  /// By the name of the entry point.
+  llvm::MapVector<StringRef, Values> entries;
 };
 
 } // namespace mlir::te

@@ -7,6 +7,8 @@ FailureOr<SmallVector<Fp8Result>> te::takeFp8Results(ModuleOp module, const Laye
                                                      DelayedState &state) {
   auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
   SmallVector<Fp8Result> results;
+  if (!forward)
+    return results;
   DenseMap<StringAttr, int64_t> outputSlots;
   auto take = [&](Attribute mark, const EntryValue &entryValue) -> LogicalResult {
     if (!mark)
@@ -45,10 +47,11 @@ FailureOr<SmallVector<Fp8Result>> te::takeFp8Results(ModuleOp module, const Laye
   return results;
 }
 
-static void castResult(OpOperand &returned, const Fp8Result &result, DelayedState &state) {
+static void castResult(EntryPoint entry, OpOperand &returned, const Fp8Result &result,
+                       DelayedState &state) {
   Value value = returned.get();
   const Layer &layer = result.layer;
-  ImplicitLocOpBuilder builder(value.getLoc(), returned.getOwner());
+  ImplicitLocOpBuilder builder(value.getLoc(), entry.getEnd());
   // The scale is known beforehand, so the product is not rounded on its way.
   if (layer.isDelayed() && value.getDefiningOp<ScaledGemmOp>() && value.hasOneUse())
     value.setType(withElementType(value.getType(), builder.getF32Type()));
@@ -65,7 +68,7 @@ static void castResult(OpOperand &returned, const Fp8Result &result, DelayedStat
   }
   auto amax = AmaxOp::create(builder, type, value, Value());
   Value scaling = layer.getScalingAmax(builder, amax);
-  Value scale = layer.isDelayed() ? state.recordAndRead(builder, result.slot, amax, scaling)
+  Value scale = layer.isDelayed() ? state.recordAndRead(builder, entry, result.slot, amax, scaling)
                                   : layer.computeScale(builder, result.like, scaling);
   returned.set(QuantizeOp::create(builder, copy, value, scale, /*groups=*/Value(),
                                   layer.castsInfinityToNan())
@@ -73,13 +76,13 @@ static void castResult(OpOperand &returned, const Fp8Result &result, DelayedStat
 }
 
 void te::castFp8Results(ModuleOp module, ArrayRef<Fp8Result> results, DelayedState &state) {
-  for (const Fp8Result &result : results) {
-    for (auto entry : module.getOps<func::FuncOp>()) {
-      Operation *terminator = entry.front().getTerminator();
-      for (OpOperand &returned : terminator->getOpOperands())
-        if (getReturnedValue(returned).name.getValue() == result.name)
-          castResult(returned, result, state);
-      updateSignature(entry);
-    }
+  llvm::StringMap<const Fp8Result *> byName;
+  for (const Fp8Result &result : results)
+    byName[result.name] = &result;
+  for (EntryPoint entry : getEntryPoints(module)) {
+    for (unsigned index : entry.getResultIndices())
+      if (const Fp8Result *result = byName.lookup(getEntryResult(entry.getFunction(), index).name))
+        castResult(entry, entry.getFunction().front().back().getOpOperand(index), *result, state);
+    updateSignature(entry.getFunction());
   }
 }

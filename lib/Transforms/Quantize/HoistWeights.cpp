@@ -1,10 +1,9 @@
-#include "dialects/te/Ops.h"
-#include "lib/Transforms/Autodiff/JoinedStep.h"
+#include "lib/Transforms/Autodiff/Step.h"
 #include "mlir/IR/IRMapping.h"
 #include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
 #include "llvm/ADT/MapVector.h"
-#include "llvm/ADT/StringSet.h"
+#include "llvm/ADT/StringMap.h"
 
 namespace mlir::te {
 #define GEN_PASS_DEF_HOISTWEIGHTSPASS
@@ -21,14 +20,18 @@ static Value getUnslicedCodes(Value value) {
 }
 
 /// The right operands of GEMMs that take work to make and depend on no input, with their layers.
-static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func::FuncOp backward) {
-  DenseSet<Value> invariant;
-  for (BlockArgument argument : forward.getArguments())
+static llvm::MapVector<Value, StringRef> findWeights(EntryPoint forward) {
+  DenseSet<Value> invariant, state;
+  for (BlockArgument argument : forward.getArguments()) {
     if (getEntryValue(argument).role == Role::Parameter)
       invariant.insert(argument);
+    else if (getEntryValue(argument).role == Role::State)
+      state.insert(argument);
+  }
 
   llvm::MapVector<Value, StringRef> weights;
-  auto visit = [&](Operation &op) {
+  // With those of the backward pass.
+  for (Operation &op : forward.getFunction().front()) {
     // Decoded weights are not kept: their codes are, and are smaller.
     if (auto gemm = dyn_cast<GemmOpInterface>(op);
         gemm && invariant.contains(gemm.getRhs()) &&
@@ -36,39 +39,37 @@ static llvm::MapVector<Value, StringRef> findWeights(func::FuncOp forward, func:
         !isa<BlockArgument>(resolveView(gemm.getRhs()).source))
       weights.try_emplace(getUnslicedCodes(gemm.getRhs()), gemm.getLayerAttr().getValue());
     auto isInvariant = [&](Value value) {
-      auto state = isa<ReadScaleOp>(op) ? dyn_cast<BlockArgument>(value) : nullptr;
-      return invariant.contains(value) || (state && state.getOwner() == &forward.front() &&
-                                           getEntryValue(state).role == Role::State);
+      return invariant.contains(value) || (isa<ReadScaleOp>(op) && state.contains(value));
     };
     if (llvm::all_of(op.getOperands(), isInvariant))
       invariant.insert_range(op.getResults());
-  };
-  llvm::for_each(forward.front(), visit);
-  if (backward)
-    llvm::for_each(backward.front(), visit);
+  }
   return weights;
 }
 
 namespace {
-/// Builds @quantize_weights from the ops of @forward.
+/// Builds @quantize_weights from the ops of the step. It has its signature once this is destroyed.
 class WeightHoister {
 public:
-  WeightHoister(func::FuncOp forward, func::FuncOp target)
-      : forward(forward), target(target), builder(target.front().getTerminator()) {}
+  WeightHoister(EntryPoint forward, func::FuncOp target)
+      : forward(forward), target(target), entryValues(target),
+        builder(target.front().getTerminator()) {}
 
   void hoist(Value weight, StringRef layer);
   /// Moves the recording of each amax whose scale and tensor have both moved.
   void hoistRecords();
-  void eraseMovedParameters();
 
 private:
   /// The same value, computed in the target.
   Value copy(Value value);
 
-  func::FuncOp forward, target;
+  EntryPoint forward;
+  func::FuncOp target;
+  NewEntryValues entryValues;
   OpBuilder builder;
   IRMapping copies;
-  llvm::StringSet<> names;
+  /// How many weights each layer has had.
+  llvm::StringMap<unsigned> counts;
 };
 } // namespace
 
@@ -76,21 +77,20 @@ Value WeightHoister::copy(Value value) {
   if (copies.contains(value))
     return copies.lookup(value);
   if (auto argument = dyn_cast<BlockArgument>(value)) {
-    DictionaryAttr attrs = forward.getArgAttrDict(argument.getArgNumber());
-    copies.map(value, addArgument(target, value.getType(), attrs));
+    DictionaryAttr attrs = forward.getFunction().getArgAttrDict(argument.getArgNumber());
+    copies.map(value, entryValues.addArgument(value.getType(), attrs));
   } else {
     for (Value operand : value.getDefiningOp()->getOperands())
       copy(operand);
-    builder.clone(*value.getDefiningOp(), copies);
+    builder.clone(*value.getDefiningOp(), copies)->removeDiscardableAttr(kRepeatedAttr);
   }
   return copies.lookup(value);
 }
 
 void WeightHoister::hoist(Value weight, StringRef layer) {
-  std::string stem = layer.str() + ".prepared_weight", name = stem;
-  for (unsigned suffix = 1; !names.insert(name).second; ++suffix)
-    name = stem + "_" + std::to_string(suffix);
-  addResult(target, copy(weight), name, Role::PreparedWeight);
+  unsigned earlier = counts[layer]++;
+  std::string suffix = earlier ? "_" + std::to_string(earlier) : "";
+  entryValues.addResult(copy(weight), layer + ".prepared_weight" + suffix, Role::PreparedWeight);
 }
 
 void WeightHoister::hoistRecords() {
@@ -98,17 +98,22 @@ void WeightHoister::hoistRecords() {
   for (auto read : target.getOps<ReadScaleOp>())
     slots.insert(read.getSlot());
 
+  // For each value of a history, the first.
+  DenseMap<Value, Value> origins;
   // For each history argument of forward, its latest value in the target.
   llvm::MapVector<BlockArgument, Value> histories;
-  for (auto record : llvm::make_early_inc_range(forward.getOps<RecordAmaxOp>())) {
-    Value origin = record.getHistory();
-    while (auto earlier = origin.getDefiningOp<RecordAmaxOp>())
-      origin = earlier.getHistory();
+  for (Operation &op : llvm::make_early_inc_range(forward.getOps())) {
+    auto record = dyn_cast<RecordAmaxOp>(op);
+    if (!record)
+      continue;
+    Value origin = origins.lookup_or(record.getHistory(), Value(record.getHistory()));
     auto state = dyn_cast<BlockArgument>(origin);
     auto amax = record.getAmax().getDefiningOp<AmaxOp>();
     if (!state || getEntryValue(state).role != Role::State || !slots.contains(record.getSlot()) ||
-        !amax || !copies.contains(amax.getInput()))
+        !amax || !copies.contains(amax.getInput())) {
+      origins[record] = origin;
       continue;
+    }
     Value &history = histories.try_emplace(state, copy(state)).first->second;
     Value movedAmax = copy(amax), flag = copy(record.getRecord());
     history = RecordAmaxOp::create(builder, record.getLoc(), history.getType(), history,
@@ -117,46 +122,40 @@ void WeightHoister::hoistRecords() {
     record.erase();
   }
   for (auto [state, history] : histories)
-    addResult(target, history, getEntryValue(state).name.getValue(), Role::State);
+    entryValues.addResult(history, getEntryValue(state).name.getValue(), Role::State);
 }
 
-void WeightHoister::eraseMovedParameters() {
-  eraseArguments(forward, [&](BlockArgument argument) {
-    Role role = getEntryValue(argument).role;
-    return argument.use_empty() &&
-           (role == Role::PreparedWeight || (role == Role::Parameter && copies.contains(argument)));
-  });
-}
-
-namespace {
-
-struct HoistWeights : te::impl::HoistWeightsPassBase<HoistWeights> {
-  void runOnOperation() override {
-    ModuleOp module = getOperation();
-    if (failed(verifyProgram(module)))
-      return signalPassFailure();
-    auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
-    if (module.lookupSymbol(kQuantizeWeightsEntry))
-      return;
-    std::optional<JoinedStep> step(module);
-    llvm::MapVector<Value, StringRef> weights =
-        findWeights(forward, module.lookupSymbol<func::FuncOp>(kBackwardEntry));
-    if (weights.empty())
-      return;
-
-    func::FuncOp target = createEntry(module, kQuantizeWeightsEntry, forward.getLoc());
+static void hoistWeights(ModuleOp module, EntryPoint forward) {
+  llvm::MapVector<Value, StringRef> weights = findWeights(forward);
+  if (weights.empty())
+    return;
+  func::FuncOp target = createEntry(module, kQuantizeWeightsEntry, forward.getFunction().getLoc());
+  {
     WeightHoister hoister(forward, target);
     for (auto [weight, layer] : weights)
       hoister.hoist(weight, layer);
     hoister.hoistRecords();
-    // Only now, since one weight may be computed from another.
-    for (auto [index, entry] : llvm::enumerate(weights)) {
-      EntryValue entryValue = getEntryResult(target, index);
-      entry.first.replaceAllUsesWith(
-          addArgument(forward, entryValue.type, entryValue.name.getValue(), entryValue.role));
-    }
-    step.reset();
-    hoister.eraseMovedParameters();
+  }
+  // Only now, since one weight may be computed from another.
+  NewEntryValues entryValues(forward);
+  for (auto [index, weight] : llvm::enumerate(llvm::make_first_range(weights)))
+    Value(weight).replaceAllUsesWith(
+        entryValues.addArgument(weight.getType(), target.getResultAttrDict(index)));
+}
+
+namespace {
+struct HoistWeights : te::impl::HoistWeightsPassBase<HoistWeights> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    if (failed(joinStep(module)))
+      return signalPassFailure();
+    auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
+    if (!forward || module.lookupSymbol(kQuantizeWeightsEntry))
+      return;
+    BeginBackwardOp boundary = findBoundary(module);
+    hoistWeights(module, boundary ? EntryPoint::getForward(boundary) : forward);
+    eraseDeadOps(forward);
+    eraseUnreadWeights(module);
   }
 };
 } // namespace

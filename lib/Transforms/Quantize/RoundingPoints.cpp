@@ -30,7 +30,7 @@ Unrounded te::getUnroundedReaders(Value value, RecipeAttr recipe,
     return fusedIf(llvm::all_of(value.getUsers(), isQuantizedGemm));
   if (auto gemm = dyn_cast<GemmOp>(producer))
     return fusedIf(gemm.getQuantizedOutput() && isQuantizedGemm(gemm));
-  if (isa<ActivationOp>(producer))
+  if (isa<ActivationOp, MapOp>(producer))
     return {.amax = fusesAmax, .codes = isDelayed};
   if (auto grad = dyn_cast<ActivationGradOp>(producer)) {
     bool isPlain = !isGated(grad.getKind());

@@ -15,7 +15,7 @@ struct Unrounded {
   bool biasGradient = false;
 };
 
-/// For a cast of `value` under `recipe`, in a JoinedStep whose GEMMs are not yet replaced.
+/// For a cast of `value` under `recipe`, in a joined step whose GEMMs are not yet replaced.
 Unrounded getUnroundedReaders(Value value, RecipeAttr recipe,
                               function_ref<bool(Operation *)> isQuantizedGemm);
 

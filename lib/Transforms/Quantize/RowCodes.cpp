@@ -1,6 +1,6 @@
 #include "RowCodes.h"
 
-#include "te/Transforms/EntryValues.h"
+#include "lib/Transforms/Autodiff/Step.h"
 #include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
@@ -34,41 +34,45 @@ Value te::findRowCodes(OpOperand &operand, const Layers &layers) {
   return getRowCodesType(operand, layers) ? getRowCodes(operand.get()) : Value();
 }
 
-static void quantizeArgument(BlockArgument argument, QuantizedType type) {
-  auto entry = cast<func::FuncOp>(argument.getOwner()->getParentOp());
+/// Leaves the signature to the caller. `boundary` is null unless the step is joined.
+static void quantizeArgument(BlockArgument argument, QuantizedType type, BeginBackwardOp boundary) {
+  auto function = cast<func::FuncOp>(argument.getOwner()->getParentOp());
   auto builder = OpBuilder::atBlockBegin(argument.getOwner());
+  if (function.getArgAttr(argument.getArgNumber(), kBackwardAttr))
+    builder.setInsertionPointAfter(boundary);
   Type decoded = argument.getType();
   argument.setType(type);
-  updateSignature(entry);
   auto decode = DequantizeOp::create(builder, argument.getLoc(), decoded, argument, Value());
   argument.replaceAllUsesExcept(decode, decode);
 }
 
-static LogicalResult quantizeArguments(JoinedStep &step, const Layers &layers,
+static LogicalResult quantizeArguments(ModuleOp module, const Layers &layers,
                                        ArrayRef<std::string> names) {
-  llvm::StringSet<> found;
-  for (GroupedGemmOp gemm : step.getOps<GroupedGemmOp>()) {
+  llvm::StringSet<> wanted(llvm::from_range, names), found;
+  BeginBackwardOp boundary = findBoundary(module);
+  for (GroupedGemmOp gemm : getAllOps<GroupedGemmOp>(module)) {
     for (OpOperand &operand : gemm->getOpOperands()) {
       auto argument = dyn_cast<BlockArgument>(operand.get());
       QuantizedType type = getRowCodesType(operand, layers);
-      if (!argument || !type || !llvm::is_contained(names, getEntryValue(argument).name.getValue()))
+      if (!argument || !type || !wanted.contains(getEntryValue(argument).name))
         continue;
       found.insert(getEntryValue(argument).name);
-      quantizeArgument(argument, type);
+      quantizeArgument(argument, type, boundary);
     }
   }
+  llvm::for_each(module.getOps<func::FuncOp>(), updateSignature);
   for (const std::string &name : names)
     if (!found.contains(name))
-      return emitError(step.getAllOps().front()->getParentOp()->getLoc())
+      return emitError(module.getBody()->front().getLoc())
              << "row-quantized names '" << name
              << "', but that must be an argument that a grouped layer under mxfp8 takes as its "
                 "input, or as its output's gradient";
   return success();
 }
 
-LogicalResult te::acceptRowCodes(JoinedStep &step, const Layers &layers,
+LogicalResult te::acceptRowCodes(ModuleOp module, const Layers &layers,
                                  ArrayRef<std::string> names) {
-  if (failed(quantizeArguments(step, layers, names)))
+  if (failed(quantizeArguments(module, layers, names)))
     return failure();
   // By what was decoded whole, and the table.
   DenseMap<std::pair<Value, Value>, Value> decoded;
@@ -81,12 +85,12 @@ LogicalResult te::acceptRowCodes(JoinedStep &step, const Layers &layers,
                                    groups);
     operand.set(known);
   };
-  for (Operation *op : step.getAllOps()) {
+  module.walk([&](Operation *op) {
     if (auto sum = dyn_cast<GroupedColumnSumOp>(op); sum && getRowCodes(sum.getInput()))
       decodeInGroups(sum.getInputMutable(), sum.getGroups());
     for (OpOperand &operand : op->getOpOperands())
       if (findRowCodes(operand, layers))
         decodeInGroups(operand, cast<GroupedGemmOp>(op).getGroups());
-  }
+  });
   return success();
 }

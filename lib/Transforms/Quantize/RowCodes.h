@@ -4,13 +4,12 @@
 #define TE_LIB_TRANSFORMS_QUANTIZE_ROWCODES_H
 
 #include "Layers.h"
-#include "lib/Transforms/Autodiff/JoinedStep.h"
 
 namespace mlir::te {
 
 /// Gives the arguments of those names the type of their rowwise copy, and decodes that for their
 /// users. Then makes each grouped user of such codes decode the rows of its groups only.
-LogicalResult acceptRowCodes(JoinedStep &step, const Layers &layers, ArrayRef<std::string> names);
+LogicalResult acceptRowCodes(ModuleOp module, const Layers &layers, ArrayRef<std::string> names);
 
 /// The rowwise MXFP8 that `operand` of a GEMM is decoded from, if its layer can multiply that.
 Value findRowCodes(OpOperand &operand, const Layers &layers);

@@ -32,6 +32,7 @@ private:
   llvm::StringSet<> ofForward;
   /// The names of all entry values.
   llvm::StringSet<> taken;
+  llvm::StringMap<unsigned> lastSuffixes;
 };
 } // namespace
 
@@ -111,9 +112,8 @@ void StatisticsBuilder::add(Operation *cast, Value groups, bool hadamard,
     return;
 
   std::string stem = "stats." + name;
-  for (unsigned suffix = 1; taken.contains(stem + ".amax") || taken.contains(stem + ".counts");
-       ++suffix)
-    stem = "stats." + name + "_" + std::to_string(suffix);
+  while (taken.contains(stem + ".amax") || taken.contains(stem + ".counts"))
+    stem = "stats." + name + "_" + std::to_string(++lastSuffixes[name]);
   OpBuilder builder(cast);
   Value amax =
       AmaxOp::create(builder, cast->getLoc(), getPerGroupType(cast->getContext(), type.getGroups()),
@@ -135,10 +135,12 @@ struct AddStatistics : te::impl::AddStatisticsPassBase<AddStatistics> {
 
     StatisticsBuilder builder(module);
     bool hasCasts = false;
-    for (StringRef name : {kQuantizeWeightsEntry, kForwardEntry, kBackwardEntry}) {
-      auto entry = module.lookupSymbol<func::FuncOp>(name);
-      if (!entry)
-        continue;
+    SmallVector<func::FuncOp> entries;
+    for (StringRef name : {kQuantizeWeightsEntry, kForwardEntry, kBackwardEntry})
+      if (auto entry = module.lookupSymbol<func::FuncOp>(name))
+        entries.push_back(entry);
+    llvm::copy_if(module.getOps<func::FuncOp>(), std::back_inserter(entries), isDeclaredEntryPoint);
+    for (func::FuncOp entry : entries) {
       NewEntryValues entryValues(entry);
       for (Operation &op : llvm::make_early_inc_range(entry.front())) {
         hasCasts |= isa<QuantizeOp, BlockQuantizeOp>(op);

@@ -1,6 +1,7 @@
 #include "Transfers.h"
 
 #include "dialects/te/Ranks.h"
+#include "lib/Transforms/Autodiff/Step.h"
 #include "te/Support/Remarks.h"
 
 using namespace mlir;
@@ -40,8 +41,8 @@ static SmallVector<OpOperand *> findQuantizedUses(AllGatherOp gather, const Laye
   return uses;
 }
 
-GatheredOperands::GatheredOperands(JoinedStep &step, const Layers &layers) {
-  for (AllGatherOp gather : step.getOps<AllGatherOp>()) {
+GatheredOperands::GatheredOperands(ModuleOp module, const Layers &layers) {
+  for (AllGatherOp gather : getAllOps<AllGatherOp>(module)) {
     for (OpOperand *use : findQuantizedUses(gather, layers)) {
       groups[use] = gather.getRanks();
       use->set(gather.getInput());
@@ -115,8 +116,8 @@ static QuantizedType getDispatchedType(AllToAllOp exchange, const Layers &layers
   return lines;
 }
 
-void te::quantizeDispatches(JoinedStep &step, const Layers &layers) {
-  for (AllToAllOp exchange : step.getOps<AllToAllOp>()) {
+void te::quantizeDispatches(ModuleOp module, const Layers &layers) {
+  for (AllToAllOp exchange : getAllOps<AllToAllOp>(module)) {
     QuantizedType type = getDispatchedType(exchange, layers);
     if (!type)
       continue;

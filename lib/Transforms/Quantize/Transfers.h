@@ -5,7 +5,6 @@
 #define TE_LIB_TRANSFORMS_QUANTIZE_TRANSFERS_H
 
 #include "Layers.h"
-#include "lib/Transforms/Autodiff/JoinedStep.h"
 
 namespace mlir::te {
 
@@ -14,7 +13,7 @@ namespace mlir::te {
 /// A gather whose chunks would cut blocks stays as it is, with a remark.
 class GatheredOperands {
 public:
-  GatheredOperands(JoinedStep &step, const Layers &layers);
+  GatheredOperands(ModuleOp module, const Layers &layers);
 
   /// The group that `operand` is gathered over, or null.
   RankGroupAttr getRanks(OpOperand &operand) const { return groups.lookup(&operand); }
@@ -38,7 +37,7 @@ Value turnCodes(ImplicitLocOpBuilder &builder, Value rowwise, Value scale, Quant
 bool isTurn(Operation *op);
 
 /// Sends as rowwise MXFP8 the rows that an all-to-all takes to grouped layers with that recipe.
-void quantizeDispatches(JoinedStep &step, const Layers &layers);
+void quantizeDispatches(ModuleOp module, const Layers &layers);
 
 } // namespace mlir::te
 

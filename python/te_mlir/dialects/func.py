@@ -1,17 +1,17 @@
-"""The `func` dialect, whose functions are a program's entry points."""
+"""The `func` dialect, whose functions are a program's entry points and their helpers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from te_mlir import ir
 from te_mlir.dialects import _func_ops_gen
-from te_mlir.dialects._func_ops_gen import ReturnOp, return_
+from te_mlir.dialects._func_ops_gen import CallOp, ReturnOp, call, return_
 from te_mlir.dialects._ods_common import get_default_loc_context, register_operation
 from te_mlir.ir._attributes import AttrBuilder
 from te_mlir.ir._context import register_traceback_file_exclusion
 from te_mlir.ir._operations import ValueList
 
-__all__ = ["FuncOp", "ReturnOp", "return_"]
+__all__ = ["CallOp", "FuncOp", "ReturnOp", "call", "return_"]
 
 register_traceback_file_exclusion(__file__)
 

@@ -11,17 +11,22 @@ func.func private @role(tensor<2xf32> {te.role = "input"})
 // -----
 
 // expected-error @+1 {{only a result has that role}}
-func.func private @argument_role(tensor<2xf32> {te.role = #te.role<gradient>})
+func.func private @argument_role(tensor<2xf32> {te.role = #te.role<output>})
 
 // -----
 
 // expected-error @+1 {{only an argument has that role}}
-func.func private @result_role() -> (tensor<2xf32> {te.role = #te.role<parameter>})
+func.func private @result_role() -> (tensor<2xf32> {te.role = #te.role<input>})
 
 // -----
 
 // expected-error @+1 {{marks only inputs and parameters}}
 func.func private @frozen() -> (tensor<2xf32> {te.frozen})
+
+// -----
+
+// expected-error @+1 {{but it takes no value; the function's name is the entry point's}}
+func.func private @entry() attributes {te.entry = "step"}
 
 // -----
 

@@ -4,16 +4,16 @@
 // RUN: te-opt %s -te-shard | FileCheck %s --check-prefix=ONE
 
 // RUN: te-opt %s -te-shard='tp=4 sequence-parallel' -te-autodiff -o %t
-// RUN: FileCheck %s --check-prefix=GRAD < %t
-// RUN: te-opt %t -te-apply-recipe='recipe=delayed te-exact' -cse -te-fuse-casts -cse \
+// RUN: te-opt %t -te-split-step | FileCheck %s --check-prefix=GRAD
+// RUN: te-opt %t -te-apply-recipe='recipe=delayed te-exact' -cse -te-fuse-casts -cse -te-split-step \
 // RUN:   | FileCheck %s --check-prefix=DELAYED
-// RUN: te-opt %t -te-apply-recipe=recipe=delayed -cse -te-fuse-casts -cse \
+// RUN: te-opt %t -te-apply-recipe=recipe=delayed -cse -te-fuse-casts -cse -te-split-step \
 // RUN:   | FileCheck %s --check-prefix=COLD --implicit-check-not='all_reduce max'
-// RUN: te-opt %t -te-apply-recipe=recipe=current -cse -te-fuse-casts -cse \
+// RUN: te-opt %t -te-apply-recipe=recipe=current -cse -te-fuse-casts -cse -te-split-step \
 // RUN:   | FileCheck %s --check-prefix=CURRENT
-// RUN: te-opt %t -te-apply-recipe=recipe=nvfp4 -cse -te-fuse-casts -cse \
+// RUN: te-opt %t -te-apply-recipe=recipe=nvfp4 -cse -te-fuse-casts -cse -te-split-step \
 // RUN:   | FileCheck %s --check-prefix=NVFP4
-// RUN: te-opt %t -te-apply-recipe=recipe=mxfp8 -cse -te-fuse-casts -cse \
+// RUN: te-opt %t -te-apply-recipe=recipe=mxfp8 -cse -te-fuse-casts -cse -te-split-step \
 // RUN:   | FileCheck %s --check-prefix=MXFP8 --implicit-check-not='all_reduce max'
 // RUN: te-opt %t -te-apply-recipe=recipe=block 2>&1 | FileCheck %s --check-prefix=BLOCK
 

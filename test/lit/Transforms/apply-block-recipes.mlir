@@ -1,14 +1,14 @@
 // DEFINE: %{apply} = te-opt %{programs}/linear.mlir -te-lower-dense -te-autodiff -te-apply-recipe
 
-// RUN: %{apply}=recipe=block | FileCheck %s --check-prefix=BLOCK \
+// RUN: %{apply}=recipe=block -te-split-step | FileCheck %s --check-prefix=BLOCK \
 // RUN:   --implicit-check-not=fast_accumulation --implicit-check-not=f8E5M2
-// RUN: %{apply}="recipe=block format=hybrid power-of-two=false square-weights=false" \
+// RUN: %{apply}="recipe=block format=hybrid power-of-two=false square-weights=false" -te-split-step \
 // RUN:   | FileCheck %s --check-prefix=LINES --implicit-check-not=power_of_two \
 // RUN:   --implicit-check-not=128x128
-// RUN: %{apply}=recipe=mxfp8 | FileCheck %s --check-prefix=MXFP8 --implicit-check-not=f8E5M2
-// RUN: %{apply}=recipe=nvfp4 | FileCheck %s --check-prefix=NVFP4 \
+// RUN: %{apply}=recipe=mxfp8 -te-split-step | FileCheck %s --check-prefix=MXFP8 --implicit-check-not=f8E5M2
+// RUN: %{apply}=recipe=nvfp4 -te-split-step | FileCheck %s --check-prefix=NVFP4 \
 // RUN:   --implicit-check-not=fast_accumulation --implicit-check-not=te.amax
-// RUN: %{apply}="recipe=nvfp4 hadamard=false stochastic-rounding=false" \
+// RUN: %{apply}="recipe=nvfp4 hadamard=false stochastic-rounding=false" -te-split-step \
 // RUN:   | FileCheck %s --check-prefix=PLAIN --implicit-check-not=hadamard --implicit-check-not=seed
 // RUN: not te-opt %s -te-apply-recipe=recipe=nvfp4 2>&1 | FileCheck %s --check-prefix=TAKEN
 // RUN: not te-opt %s -te-apply-recipe=recipe=block 2>&1 | FileCheck %s --check-prefix=ALPHA

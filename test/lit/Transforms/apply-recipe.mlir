@@ -1,13 +1,13 @@
 // DEFINE: %{apply} = te-opt %s -te-lower-dense -te-autodiff -te-apply-recipe
 
-// RUN: %{apply} | FileCheck %s --check-prefix=PLAIN --implicit-check-not=te.quantize
-// RUN: %{apply}="recipe=delayed margin=1 history=4 algorithm=most_recent" \
+// RUN: %{apply} -te-split-step | FileCheck %s --check-prefix=PLAIN --implicit-check-not=te.quantize
+// RUN: %{apply}="recipe=delayed margin=1 history=4 algorithm=most_recent" -te-split-step \
 // RUN:   | FileCheck %s --check-prefix=DELAYED --implicit-check-not=te.record_amax
-// RUN: %{apply}="recipe=current epsilon=0.5 power-of-two" \
+// RUN: %{apply}="recipe=current epsilon=0.5 power-of-two" -te-split-step \
 // RUN:   | FileCheck %s --check-prefix=CURRENT --implicit-check-not=te.amax
-// RUN: %{apply}="recipe=delayed format=e4m3" | FileCheck %s --check-prefix=E4M3 \
+// RUN: %{apply}="recipe=delayed format=e4m3" -te-split-step | FileCheck %s --check-prefix=E4M3 \
 // RUN:   --implicit-check-not=f8E5M2
-// RUN: %{apply}="recipe=delayed keep-bf16=conv" | FileCheck %s --check-prefix=PLAIN \
+// RUN: %{apply}="recipe=delayed keep-bf16=conv" -te-split-step | FileCheck %s --check-prefix=PLAIN \
 // RUN:   --implicit-check-not=te.quantize --implicit-check-not=update_scales
 
 // RUN: not %{apply}="keep-bf16=conv,fc" 2>&1 | FileCheck %s --check-prefix=UNKNOWN

@@ -1,5 +1,6 @@
-// RUN: te-opt %s -split-input-file -te-autodiff | FileCheck %s
-// RUN: te-opt %s -split-input-file -te-autodiff=fp32-gradients=w | FileCheck %s --check-prefix=WIDE
+// RUN: te-opt %s -split-input-file -te-autodiff -te-split-step | FileCheck %s
+// RUN: te-opt %s -split-input-file -te-autodiff=fp32-gradients=w -te-split-step \
+// RUN:   | FileCheck %s --check-prefix=WIDE
 
 !x = tensor<4x8xbf16>
 !w = tensor<8xbf16>

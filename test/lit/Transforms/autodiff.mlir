@@ -1,6 +1,7 @@
-// RUN: te-opt %s -te-autodiff -split-input-file | FileCheck %s
+// RUN: te-opt %s -te-autodiff -te-split-step -split-input-file | FileCheck %s
 // A program that has a backward is left alone.
-// RUN: te-opt %s -te-autodiff -te-autodiff -split-input-file | FileCheck %s
+// RUN: te-opt %s -te-autodiff -te-split-step -te-autodiff -te-split-step -split-input-file \
+// RUN:   | FileCheck %s
 
 !x = tensor<4x8xbf16>
 !y = tensor<4x6xbf16>

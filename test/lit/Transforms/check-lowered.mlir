@@ -84,7 +84,7 @@ func.func @backward(%x: tensor<3xf32> {te.name = "x"}) { return }
 
 // -----
 
-// expected-error @+1 {{state, and only state, is both an argument and a result}}
+// expected-error @+1 {{has role state, so it updates an argument in place; add an argument}}
 func.func @forward(%x: tensor<f32>) -> (tensor<f32> {te.role = #te.role<state>}) {
   return %x : tensor<f32>
 }

@@ -1,9 +1,9 @@
 // RUN: te-opt %s -te-lower-dense -te-autodiff -te-apply-recipe=recipe=current -te-fuse-casts \
-// RUN:   -canonicalize -cse -te-cut-at-amaxes -split-input-file | FileCheck %s
-// RUN: te-opt %s -te-lower-dense -te-autodiff -te-cut-at-amaxes -split-input-file \
+// RUN:   -canonicalize -cse -te-split-step -te-cut-at-amaxes -split-input-file | FileCheck %s
+// RUN: te-opt %s -te-lower-dense -te-autodiff -te-split-step -te-cut-at-amaxes -split-input-file \
 // RUN:   | FileCheck %s --check-prefix=PLAIN
 // RUN: not te-opt %s -te-lower-dense -te-autodiff -te-apply-recipe=recipe=delayed \
-// RUN:   -te-cut-at-amaxes -split-input-file 2>&1 | FileCheck %s --check-prefix=DELAYED
+// RUN:   -te-split-step -te-cut-at-amaxes -split-input-file 2>&1 | FileCheck %s --check-prefix=DELAYED
 
 !t = tensor<8x8xbf16>
 

@@ -1,6 +1,6 @@
-// RUN: te-opt %s --te-lower-dense --te-autodiff | te-opt | FileCheck %s
+// RUN: te-opt %s --te-lower-dense --te-autodiff --te-split-step | te-opt | FileCheck %s
 // RUN: not te-opt %s --te-autodiff 2>&1 | FileCheck %s --check-prefix=UNLOWERED
-// RUN: te-opt %s --te-lower-dense --te-autodiff --te-add-error-flags | FileCheck %s --check-prefix=ROUTED
+// RUN: te-opt %s --te-lower-dense --te-autodiff --te-split-step --te-add-error-flags | FileCheck %s --check-prefix=ROUTED
 
 // UNLOWERED: 'te.grouped_dense' op must be lowered before it is differentiated
 // What a router chooses cannot be out of range.

@@ -1,10 +1,10 @@
 // DEFINE: %{train} = te-opt %{programs}/linear.mlir -te-lower-dense -te-autodiff \
 // DEFINE:   -te-apply-recipe=recipe=nvfp4 -te-fuse-casts
 
-// RUN: %{train} | FileCheck %s --check-prefix=SAVED --implicit-check-not=te.block_quantize
-// RUN: %{train} -te-recompute | FileCheck %s --check-prefix=MINIMAL
-// RUN: te-opt %s -te-fuse-casts | FileCheck %s
-// RUN: te-opt %s -te-fuse-casts=requantize=false | FileCheck %s --check-prefix=CHAIN \
+// RUN: %{train} -te-split-step | FileCheck %s --check-prefix=SAVED --implicit-check-not=te.block_quantize
+// RUN: %{train} -te-split-step=save-minimal | FileCheck %s --check-prefix=MINIMAL
+// RUN: te-opt %s -te-fuse-casts -te-split-step | FileCheck %s
+// RUN: te-opt %s -te-fuse-casts=requantize=false -te-split-step | FileCheck %s --check-prefix=CHAIN \
 // RUN:   --implicit-check-not=te.requantize
 
 // Forward makes both copies of the input and of the weight, and backward takes neither tensor.

@@ -1,4 +1,4 @@
-// RUN: te-opt %s -te-fuse-casts -split-input-file | FileCheck %s
+// RUN: te-opt %s -te-fuse-casts -te-split-step -split-input-file | FileCheck %s
 
 !t = tensor<8x8xf32>
 !s = tensor<f32>

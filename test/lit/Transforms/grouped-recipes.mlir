@@ -1,5 +1,5 @@
 // DEFINE: %{train} = te-opt %s --te-lower-dense --te-autodiff
-// DEFINE: %{fuse} = --canonicalize --cse --te-fuse-casts
+// DEFINE: %{fuse} = --canonicalize --cse --te-fuse-casts --te-split-step
 // RUN: %{train} --te-apply-recipe=recipe=delayed %{fuse} --te-add-error-flags | te-opt \
 // RUN:   | FileCheck %s --check-prefix=DELAYED
 // RUN: %{train} --te-apply-recipe=recipe=nvfp4 %{fuse} --te-legalize 2>&1 \
@@ -7,7 +7,7 @@
 // RUN: %{train} --te-apply-recipe='recipe=mxfp8 format=hybrid row-quantized=x,grad.y' %{fuse} \
 // RUN:   | te-opt | FileCheck %s --check-prefix=ROWS
 // RUN: %{train} --te-apply-recipe='recipe=mxfp8 row-quantized=x' --te-fuse-casts=requantize=false \
-// RUN:   | FileCheck %s --check-prefix=CHAIN --implicit-check-not=te.requantize
+// RUN:   --te-split-step | FileCheck %s --check-prefix=CHAIN --implicit-check-not=te.requantize
 
 // DELAYED-LABEL: @forward
 // DELAYED-SAME: te.slots = ["fc.0.input", "fc.1.input", "fc.0.weight", "fc.1.weight", "fc.0.grad_

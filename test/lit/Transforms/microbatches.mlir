@@ -1,8 +1,8 @@
 // DEFINE: %{start} = te-opt %s -te-lower-dense
 
 // RUN: %{start} -te-autodiff -te-apply-recipe=recipe=delayed -te-fuse-casts -te-hoist-weights \
-// RUN:   | FileCheck %s --check-prefix=REUSE
-// RUN: %{start} -te-autodiff=fp32-gradients=w,b | FileCheck %s --check-prefix=FP32
+// RUN:   -te-split-step | FileCheck %s --check-prefix=REUSE
+// RUN: %{start} -te-autodiff=fp32-gradients=w,b -te-split-step | FileCheck %s --check-prefix=FP32
 // RUN: not %{start} -te-autodiff=fp32-gradients=v 2>&1 | FileCheck %s --check-prefix=UNKNOWN
 
 !x = tensor<4x8xbf16>

@@ -1,5 +1,5 @@
 // RUN: te-opt %s -te-lower-dense -te-autodiff -te-apply-recipe=recipe=delayed -te-fuse-casts \
-// RUN:   -te-recompute -canonicalize -split-input-file | FileCheck %s
+// RUN:   -te-split-step=save-minimal -canonicalize -split-input-file | FileCheck %s
 
 !t = tensor<8x8xbf16>
 !v = tensor<8xbf16>

@@ -155,7 +155,7 @@ def test_passes():
         with pytest.raises(ir.MLIRError, match="run te-lower-dense"):
             PassManager.parse("builtin.module(te-autodiff)").run(module.operation)
         manager = PassManager("builtin.module")
-        manager.add("te-lower-dense,te-autodiff")
+        manager.add("te-lower-dense,te-autodiff,te-split-step")
         manager.run(module.operation)
     assert [entry.sym_name.value for entry in module.body] == ["forward", "backward"]
     with pytest.raises(RuntimeError, match="a pass has run"):

@@ -19,12 +19,17 @@ SIMPLIFY = ("--canonicalize", "--cse")
 REORDERED = 2e-3
 
 
+def split(text):
+    """A joined step cannot run."""
+    return run("te-opt", "--te-split-step", stdin=text).stdout if "begin_backward" in text else text
+
+
 class Stage:
     """A program at one point of the pipeline, with the results of two steps on random inputs."""
 
     def __init__(self, cpu, text, sizes):
         self.cpu, self.text, self.sizes = cpu, text, sizes
-        self.outputs = cpu.run(text, None, "--as-is", "--size", sizes, "--steps", 2)
+        self.outputs = cpu.run(split(text), None, "--as-is", "--size", sizes, "--steps", 2)
 
     def after(self, *passes):
         return Stage(self.cpu, run("te-opt", *passes, stdin=self.text).stdout, self.sizes)
@@ -66,11 +71,11 @@ def test_training_passes(lowered, recipe):
     assert "grad.x" in differentiated.outputs
     quantized = differentiated.with_recipe(recipe).unchanged_by(*SIMPLIFY)
     fused = quantized.unchanged_by("--te-fuse-casts").unchanged_by(*SIMPLIFY)
-    recomputing = fused.unchanged_by("--te-recompute").unchanged_by(*SIMPLIFY)
+    recomputing = fused.unchanged_by("--te-split-step=save-minimal").unchanged_by(*SIMPLIFY)
     assert recomputing.outputs.keys() == quantized.outputs.keys()
     if recipe != "bf16":
         recomputing.unchanged_by("--te-add-statistics")
-    for stage in (fused, recomputing):
+    for stage in (fused.unchanged_by("--te-split-step"), recomputing):
         stage.close_after(REORDERED, "--te-legalize")
 
 
@@ -91,4 +96,4 @@ def test_emulating_fp8_changes_only_roundings(recipe, cpu):
     passes = ("--te-lower-dense", "--te-autodiff", f"--te-apply-recipe=recipe={recipe}")
     text = run("te-opt", PROGRAMS / "linear.mlir", *passes, "--te-fuse-casts").stdout
     # The decoded operands are rounded to BF16, and so is the product.
-    Stage(cpu, text, "tokens=19").close_after(5e-3, "--te-legalize=target=sm_80")
+    Stage(cpu, split(text), "tokens=19").close_after(5e-3, "--te-legalize=target=sm_80")

@@ -33,13 +33,14 @@ class _Stage:
     def __init__(self, case, path, *flags, backend="cpu", gradients=True):
         self.case, self.path, self.flags, self.gradients = case, path, flags, gradients
         self.command = Backend(backend, path.parent).command
+        self.runnable = path
         self._outputs, self._nudged = {}, {}
 
     def _launch(self, inputs, *flags, check=True):
         given = {n: t for n, t in inputs.items() if self.gradients or not n.startswith("grad.")}
         file = save(self.path.with_name("inputs.safetensors"), given)
         flags = ("--inputs", file, "--steps", self.case.steps, *self.flags, *flags)
-        return run(*self.command, self.path, *flags, check=check)
+        return run(*self.command, self.runnable, *flags, check=check)
 
     def run(self, inputs):
         file = self.path.with_name("outputs.safetensors")
@@ -71,7 +72,12 @@ class _Stage:
     def after(self, name, *passes, gradients=True):
         path = self.path.with_name(f"{name}.mlir")
         run("te-opt", self.path, *passes, "-o", path)
-        return _Stage(self.case, path, "--as-is", gradients=gradients)
+        stage = _Stage(self.case, path, "--as-is", gradients=gradients)
+        # The next pass gets the joined step, which cannot run.
+        if "te.begin_backward" in path.read_text():
+            stage.runnable = path.with_suffix(".split.mlir")
+            run("te-opt", path, "--te-split-step", "-o", stage.runnable)
+        return stage
 
     def agrees_with(self, expected, tolerance, exact=()):
         what = f"{self.path.name} on {self.command[-1]} against {expected.path.name}"
