@@ -24,7 +24,22 @@ static bool isStackedWeights(Value value, Operation *user) {
       .Default(false);
 }
 
+/// Takes `next` into account, and returns whether a further use could not change `usage`. Indices
+/// have to suit every table, and a map takes any number.
+static bool combine(Usage &usage, Usage next) {
+  if (usage.kind == Usage::Indices && next.kind == Usage::Indices)
+    usage.longest = std::min(usage.longest, next.longest);
+  else if (next.kind != Usage::Data && (next.kind != Usage::Numbers || usage.kind == Usage::Data))
+    usage = next;
+  return !llvm::is_contained({Usage::Data, Usage::Numbers, Usage::Indices}, usage.kind);
+}
+
 static Usage findValueUsage(Value value, const LiveSizes &sizes) {
+  // Counts start from 1, and few sets of labels are smaller.
+  constexpr int64_t kLargestNumber = 7;
+  auto tensor = dyn_cast<RankedTensorType>(value.getType());
+  bool isI32 = tensor && tensor.getElementType().isInteger(32);
+  Usage found;
   for (Operation *user : value.getUsers()) {
     auto when = [&](Value operand, Usage::Kind kind) {
       return Usage{operand == value ? kind : Usage::Data};
@@ -38,14 +53,22 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
     auto asExperts = [&](Value experts, Value perExpert) {
       return experts == value ? Usage{Usage::Experts, getColumns(perExpert.getType())} : Usage();
     };
+    auto asIndices = [&](Value indices, Value table) {
+      return indices == value ? Usage{Usage::Indices, getShape(table.getType()).front().bound}
+                              : Usage();
+    };
     if (isStackedWeights(value, user))
       return {Usage::StackedWeights};
     Usage usage =
         TypeSwitch<Operation *, Usage>(user)
             .Case<ConvertOp, SplitSeedOp, ChunkOp, AllGatherOp>(
                 [&](auto op) { return findValueUsage(op.getResult(), sizes); })
+            .Case([&](ReshapeOp op) { return isI32 ? findValueUsage(op, sizes) : Usage(); })
+            .Case([&](MapOp) { return isI32 ? Usage{Usage::Numbers, kLargestNumber} : Usage(); })
+            .Case([&](GatherRowsOp op) { return asIndices(op.getIndices(), op.getTable()); })
+            .Case([&](ScatterAddRowsOp op) { return asIndices(op.getIndices(), op); })
             .Case([&](RopeOp op) { return when(op.getPositions(), Usage::Positions); })
-            .Case([&](DropoutOp op) { return when(op.getSeed(), Usage::Seed); })
+            .Case<DropoutOp, RandomBitsOp>([&](auto op) { return when(op.getSeed(), Usage::Seed); })
             .Case([&](BlockQuantizeOp op) {
               return op.getAmax() == value ? Usage{Usage::Scale}
                                            : when(op.getSeed(), Usage::RoundingSeed);
@@ -74,21 +97,22 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
             .Case<PermuteOp, UnpermuteOp, PermutedDotOp>(
                 [&](auto op) { return when(op.getRows(), Usage::Rows); })
             .Default([](Operation *) { return Usage(); });
-    if (usage.kind != Usage::Data)
-      return usage;
+    if (combine(found, usage))
+      break;
   }
-  return {};
+  return found;
 }
 
 Usage runner::findUsage(ModuleOp module, const ProgramTensor &tensor, const LiveSizes &sizes) {
   if (tensor.part != 0)
     return {Usage::Scale};
+  Usage usage;
   for (auto entry : module.getOps<func::FuncOp>())
     for (BlockArgument argument : entry.getArguments())
       if (getEntryArgument(entry, argument.getArgNumber()).name == tensor.entryValue.name)
-        if (Usage usage = findValueUsage(argument, sizes); usage.kind != Usage::Data)
+        if (combine(usage, findValueUsage(argument, sizes)))
           return usage;
-  return {};
+  return usage;
 }
 
 std::optional<Tensor> runner::getDefaultValue(const ProgramTensor &tensor, Usage usage,
@@ -96,10 +120,11 @@ std::optional<Tensor> runner::getDefaultValue(const ProgramTensor &tensor, Usage
   auto [type, shape] = getSpec(tensor, sizes);
   if (tensor.entryValue.role == Role::State && !isInteger(type))
     return Tensor::fromFloats(type, shape, Floats(getElementCount(shape), tensor.initialValue));
-  if (tensor.name == kErrorFlags && tensor.entryValue.role == Role::State)
-    return Tensor::fromIntegers(type, shape, std::vector<int64_t>(getElementCount(shape)));
   if (usage.kind == Usage::Seed || usage.kind == Usage::RoundingSeed)
     return Tensor::fromIntegers(type, shape, {int64_t(seed), 0});
+  if (tensor.entryValue.role == Role::State && usage.kind != Usage::Positions)
+    return Tensor::fromIntegers(
+        type, shape, std::vector<int64_t>(getElementCount(shape), int64_t(tensor.initialValue)));
   if (usage.kind != Usage::Positions)
     return std::nullopt;
   std::vector<int64_t> positions(getElementCount(shape));
@@ -156,7 +181,8 @@ static std::vector<int64_t> drawIntegers(StringRef name, Usage usage, uint64_t s
     } else if (usage.kind == Usage::GroupOffsets) {
       values[index] = index * usage.longest;
     } else if (usage.longest > 0) {
-      values[index] = below(usage.longest) + (usage.kind == Usage::Experts ? 0 : 1);
+      bool startsAtZero = usage.kind == Usage::Experts || usage.kind == Usage::Indices;
+      values[index] = below(usage.longest) + (startsAtZero ? 0 : 1);
     }
   }
   return values;

@@ -21,11 +21,15 @@ struct Usage {
     GroupOffsets,
     Experts,
     Rows,
+    /// Of the rows of a table.
+    Indices,
+    /// Integers that only maps read, such as labels or the number of a step.
+    Numbers,
     StackedWeights
   };
   Kind kind = Data;
   /// For lengths: the tokens that each sequence has room for. For groups: an equal share of the
-  /// rows. For experts: how many there are.
+  /// rows. For experts and indices: how many there are to choose from.
   int64_t longest = 0;
 };
 

@@ -156,7 +156,8 @@ static llvm::Error report(const Program &program, const Run &run, const RunOptio
   if (llvm::Error error = checkErrorFlags(outputs))
     return error;
   if (!run.withBackward)
-    note("--inputs has no output gradient, so backward was not run");
+    note("--inputs has no output gradient, so backward was not run, nor anything that takes its "
+         "results");
   if (options.outputs.empty() && !options.check && !options.learningRate && !options.benchmark)
     printSummary(run.schedule, outputs);
   printStatistics(run.schedule, outputs);

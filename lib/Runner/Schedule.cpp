@@ -1,6 +1,7 @@
 #include "Schedule.h"
 
 #include "Errors.h"
+#include "dialects/te/EntryPoints.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -9,6 +10,20 @@ using namespace mlir::te::runner;
 
 bool Schedule::calls(StringRef entry) const {
   return llvm::any_of(step, [&](func::FuncOp each) { return each.getName() == entry; });
+}
+
+SetVector<StringAttr> Schedule::getUpdatedParameters() const {
+  SetVector<StringAttr> names;
+  for (func::FuncOp entry : step)
+    for (unsigned index : llvm::seq(entry.getNumResults()))
+      if (EntryValue result = getEntryResult(entry, index); result.role == Role::Parameter)
+        names.insert(result.name);
+  return names;
+}
+
+static bool takesAny(func::FuncOp entry, function_ref<bool(const EntryValue &)> matches) {
+  return llvm::any_of(entry.getArguments(),
+                      [&](BlockArgument argument) { return matches(getEntryValue(argument)); });
 }
 
 static llvm::Error chooseEntries(ModuleOp module, const RunOptions &options, bool withBackward,
@@ -23,11 +38,16 @@ static llvm::Error chooseEntries(ModuleOp module, const RunOptions &options, boo
     }
     schedule.step.push_back(entry);
   }
-  if (options.entries.empty())
-    for (StringRef name : {kForwardEntry, kBackwardEntry, kUpdateScalesEntry})
-      if (auto entry = module.lookupSymbol<func::FuncOp>(name))
-        if (withBackward || name != kBackwardEntry)
-          schedule.step.push_back(entry);
+  if (!options.entries.empty())
+    return llvm::Error::success();
+  for (StringRef name : {kForwardEntry, kBackwardEntry, kUpdateScalesEntry})
+    if (auto entry = module.lookupSymbol<func::FuncOp>(name))
+      if (withBackward || name != kBackwardEntry)
+        schedule.step.push_back(entry);
+  auto isGradient = [](const EntryValue &argument) { return argument.role == Role::Gradient; };
+  for (auto entry : module.getOps<func::FuncOp>())
+    if (isDeclaredEntryPoint(entry) && (withBackward || !takesAny(entry, isGradient)))
+      schedule.step.push_back(entry);
   return llvm::Error::success();
 }
 
@@ -50,8 +70,14 @@ llvm::Expected<Schedule> runner::makeSchedule(const Program &program, const RunO
     return error;
   auto preparation = ModuleOp(program.module).lookupSymbol<func::FuncOp>(kQuantizeWeightsEntry);
   if (preparation && !schedule.calls(kQuantizeWeightsEntry) &&
-      !hasPreparedWeights(program, preparation, given))
-    schedule.setup.push_back(preparation);
+      !hasPreparedWeights(program, preparation, given)) {
+    SetVector<StringAttr> updated = schedule.getUpdatedParameters();
+    if (takesAny(preparation,
+                 [&](const EntryValue &argument) { return updated.contains(argument.name); }))
+      schedule.step.insert(schedule.step.begin(), preparation);
+    else
+      schedule.setup.push_back(preparation);
+  }
 
   DenseSet<StringAttr> needed;
   DenseSet<StringAttr> written;

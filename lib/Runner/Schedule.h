@@ -4,6 +4,7 @@
 #define TE_LIB_RUNNER_SCHEDULE_H
 
 #include "RunOptions.h"
+#include "llvm/ADT/SetVector.h"
 
 namespace mlir::te::runner {
 
@@ -18,10 +19,13 @@ struct Schedule {
   SmallVector<const ProgramTensor *> outputs;
 
   bool calls(StringRef entry) const;
+  /// The names of the parameters that the step updates in place.
+  SetVector<StringAttr> getUpdatedParameters() const;
 };
 
-/// Without `withBackward`, the default step leaves out the backward pass. Weights are
-/// prepared first, unless `given` has prepared ones in the place of their parameters.
+/// Without `withBackward`, the default step leaves out the backward pass and the entry points that
+/// take gradients. Weights are prepared first, unless `given` has prepared ones in the place of
+/// their parameters; if the step updates those parameters, it starts by preparing them.
 llvm::Expected<Schedule> makeSchedule(const Program &program, const RunOptions &options,
                                       const interpreter::TensorMap &given, bool withBackward);
 

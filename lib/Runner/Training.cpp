@@ -96,6 +96,10 @@ private:
 llvm::Expected<TensorMap> runner::train(const Program &program, const Schedule &schedule,
                                         const Inputs &inputs, const RunOptions &options,
                                         Backend &backend) {
+  if (SetVector<StringAttr> updated = schedule.getUpdatedParameters(); !updated.empty())
+    return fail("--learning-rate cannot train '{0}', which the program updates itself; leave out "
+                "the flag, or that entry point with --entries",
+                updated.front().getValue());
   Trainer trainer(program, inputs, options.seed, backend);
   if (!schedule.calls(kForwardEntry) || !schedule.calls(kBackwardEntry) || !trainer.hasParameters())
     return fail("--learning-rate needs a program that computes the gradient of a parameter");
