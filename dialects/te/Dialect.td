@@ -31,7 +31,9 @@ def TE_Dialect : Dialect {
     `te.rotate_half`, `te.gather_rows` and `te.scatter_add_rows`. Norms, activations and the like are
     *composites*, which `te-decompose` lowers to primitives.
 
-    The arguments and results of entry points take these attributes:
+    A function is an [entry point](../compiling.md#entry-points) if it is `@forward`, `@backward`,
+    `@update_scales` or `@quantize_weights`, or has the attribute `te.entry`. Any other is private,
+    and its calls are inlined. The arguments and results of entry points take these attributes:
 
     | Attribute | On | Meaning |
     | --- | --- | --- |
@@ -43,13 +45,18 @@ def TE_Dialect : Dialect {
     | `te.sharding = [#te.split<...>]` | a tensor | How a rank's part is cut from the whole, outermost first. |
     | `te.fp8_result = "fc"` | a result or input | It, or its gradient, is returned quantized, as that layer casts. |
 
+    Values of one name are one tensor, with one role and type. A result with the name of an argument
+    updates it in place; its role is `state`, `parameter` or `gradient`. Only an entry point with
+    `te.entry` takes a `gradient`.
+
     Programs that each compute a part of a block can share its state of delayed scaling. Each module
     then lists the block's layers, as in `te.slot_layers = ["qkv", "proj"]`. Those layers get the first
     slots, in that order. One that is not a delayed layer of the program has the recipe of the first
     that is.
 
-    A module that `te-cut-at-amaxes` has made has `te.segment_of`. Any other attribute with this
-    prefix is an error.
+    A module that `te-cut-at-amaxes` has made has `te.segment_of`, and a step between `te-autodiff` and
+    `te-split-step` has `te.backward` and `te.repeated`. These are internal. Any other attribute with
+    this prefix is an error.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
   let hasOperationAttrVerify = 1;
