@@ -25,6 +25,8 @@ def allocate(program: Program, name: str, device: str) -> torch.Tensor:
         tensor.copy_(torch.tensor(uneven_groups(math.prod(program.bounds.values()), len(tensor))))
     elif name == "positions":
         tensor.copy_(torch.arange(shape[-1]))
+    elif name == "step":
+        tensor.fill_(1)
     elif not tensor.is_floating_point():
         tensor.zero_()
     elif info.role in ("input", "output_gradient"):
@@ -46,6 +48,7 @@ class Step:
         self._saved = torch.empty(program.saved_bytes, dtype=torch.uint8, device=device)
         self._workspace = torch.empty(program.workspace_bytes, dtype=torch.uint8, device=device)
         self.entries = [entry for entry in STEP_ENTRIES if entry in program.entries]
+        self.entries += [e for e in program.entries if e not in (*STEP_ENTRIES, "quantize_weights")]
         self.run = self.bind(self.entries)
         if "quantize_weights" in program.entries:
             self.bind(["quantize_weights"])()
