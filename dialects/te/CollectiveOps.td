@@ -25,6 +25,10 @@ def TE_AllGatherOp : TE_CollectiveOp<"all_gather", [TE_BitExact]> {
     one scale, or on its amax. The gradient is a `te.reduce_scatter`.
 
     - (C1) `input` is a chunk of `result`.
+
+    ```mlir
+    %whole = te.all_gather %part over <"tp", 4> : (tensor<8x64xbf16>) -> tensor<32x64xbf16>
+    ```
   }];
   let arguments = !con((ins TE_Transferable:$input), group);
   let results = (outs TE_Transferable:$result);
@@ -37,6 +41,10 @@ def TE_ReduceScatterOp : TE_CollectiveOp<"reduce_scatter"> {
     `te.all_gather`.
 
     - (C1) `result` is a chunk of `input`.
+
+    ```mlir
+    %part = te.reduce_scatter %terms over <"tp", 4> : (tensor<32x64xbf16>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = !con((ins TE_FloatTensor:$input), group);
   let results = (outs TE_FloatTensor:$result);
@@ -46,9 +54,14 @@ def TE_AllReduceOp : TE_CollectiveOp<"all_reduce", [TE_BitExactIf]> {
   let summary = "The sum or the maximum over the ranks, for each of them";
   let description = [{
     The interpreter sums in FP32. NCCL may round after each addition. All ranks are taken to hold
-    the same gradient of a sum, which each passes on as it is. A maximum has no gradient.
+    the same gradient of a sum, which each passes on as it is. A maximum has a gradient only if its
+    input is a `te.reduce max`.
 
     - (C1) `result` has the type of `input`.
+
+    ```mlir
+    %largest = te.all_reduce max %amax over <"tp", 4> : (tensor<f32>) -> tensor<f32>
+    ```
   }];
   let arguments = !con((ins TE_ReductionAttr:$kind, TE_FloatTensor:$input), group);
   let results = (outs TE_FloatTensor:$result);
@@ -63,6 +76,10 @@ def TE_AllToAllOp : TE_CollectiveOp<"all_to_all", [TE_BitExact]> {
 
     - (C1) `result` has the type of `input`.
     - (C2) `input` can be cut into chunks.
+
+    ```mlir
+    %received = te.all_to_all %sent over <"ep", 4> : (tensor<8x64xbf16>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = !con((ins TE_Transferable:$input), group);
   let results = (outs TE_Transferable:$result);
@@ -76,6 +93,11 @@ def TE_RingExchangeOp : TE_CollectiveOp<"ring_exchange", [TE_BitExact]> {
 
     - (C1) There is at least one input, and a shift and a result for each.
     - (C2) Each result has the type of its input.
+
+    ```mlir
+    %from_next = te.ring_exchange %x shifts [1] over <"tp", 4>
+        : (tensor<8x64xbf16>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = !con((ins Variadic<TE_Transferable>:$inputs, DenseI64ArrayAttr:$shifts), group);
   let results = (outs Variadic<TE_Transferable>:$outputs);
@@ -89,6 +111,11 @@ def TE_WaitOp : TE_Op<"wait", [TE_BitExact, TE_OpaqueDimensions]> {
 
     - (C1) `input` is a result of a collective with `start`.
     - (C2) `result` has the type of `input`.
+
+    ```mlir
+    %started = te.all_reduce start sum %x over <"tp", 4> : (tensor<8x64xbf16>) -> tensor<8x64xbf16>
+    %sum = te.wait %started : (tensor<8x64xbf16>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = (ins TE_Transferable:$input);
   let results = (outs TE_Transferable:$result);
@@ -100,6 +127,10 @@ def TE_FanOutOp : TE_RankOp<"fan_out"> {
     `result` is `input`. The gradient is the sum of the ranks' gradients, a `te.all_reduce`.
 
     - (C1) `result` has the type of `input`.
+
+    ```mlir
+    %own = te.fan_out %shared over <"tp", 4> : (tensor<8x64xbf16>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_RankGroupAttr:$ranks);
   let results = (outs TE_FloatTensor:$result);
@@ -114,6 +145,10 @@ def TE_ChunkOp : TE_RankOp<"chunk", [TE_BitExact]> {
 
     - (C1) `result` is a chunk of `input`.
     - (C2) A quantized `input` is rowwise.
+
+    ```mlir
+    %part = te.chunk %whole over <"tp", 4> : (tensor<32x64xbf16>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = (ins TE_Transferable:$input, TE_RankGroupAttr:$ranks,
                        DefaultValuedAttr<I64Attr, "0">:$shift);
@@ -129,6 +164,11 @@ def TE_AssembleOp : TE_RankOp<"assemble", [TE_BitExact, TE_NoGradient]> {
 
     - (C1) There is an input for each rank.
     - (C2) Each is a chunk of `result`.
+
+    ```mlir
+    %whole = te.assemble %own, %next over <"tp", 2>
+        : (tensor<8x64xbf16>, tensor<8x64xbf16>) -> tensor<16x64xbf16>
+    ```
   }];
   let arguments = (ins Variadic<TE_Transferable>:$inputs, TE_RankGroupAttr:$ranks);
   let results = (outs TE_Transferable:$result);
@@ -143,6 +183,11 @@ def TE_SplitSeedOp : TE_Op<"split_seed", [TE_BitExact, TE_OpaqueDimensions, TE_N
 
     - (C1) `seed` has two elements.
     - (C2) `result` has a fixed, even number of elements.
+
+    ```mlir
+    %seeds = te.split_seed %seed : (tensor<2xi64>) -> tensor<8xi64>
+    %own = te.chunk %seeds over <"tp", 4> : (tensor<8xi64>) -> tensor<2xi64>
+    ```
   }];
   let arguments = (ins TE_Seed:$seed);
   let results = (outs TE_Seed:$result);
@@ -165,6 +210,12 @@ def TE_PlanSendingOp : TE_Op<"plan_sending", [TE_OpaqueDimensions, TE_NoGradient
     - (C1) All sizes are fixed, and `sources` and `places` have fewer than 2^31 elements.
     - (C2) `sources` is a matrix, and `group_sizes` a vector whose length its rows divide.
     - (C3) `kept` has the shape of `group_sizes`, and `dropped` is `[1]`.
+
+    ```mlir
+    // 32 rows go to 8 experts on 2 ranks, with room for 24 rows on each rank.
+    %sources, %places, %kept, %dropped = te.plan_sending %group_sizes
+        : (tensor<8xi32>) -> (tensor<2x24xi32>, tensor<32xi32>, tensor<8xi32>, tensor<1xi64>)
+    ```
   }];
   let arguments = (ins TE_IndexTensor:$group_sizes);
   let results = (outs TE_IndexTensor:$sources, TE_IndexTensor:$places, TE_IndexTensor:$kept,
@@ -184,6 +235,12 @@ def TE_PlanReceivingOp : TE_Op<"plan_receiving", [TE_OpaqueDimensions, TE_NoGrad
     - (C1) All sizes are fixed, and `sources` has fewer than 2^31 elements.
     - (C2) `sources` is a matrix, and `places` has its shape.
     - (C3) `group_sizes` is a vector, and `counts` a vector that is `N` times as long.
+
+    ```mlir
+    // Each of 2 ranks has sent up to 24 rows to the 4 experts of this one.
+    %sources, %places, %group_sizes = te.plan_receiving %counts
+        : (tensor<8xi32>) -> (tensor<2x24xi32>, tensor<2x24xi32>, tensor<4xi32>)
+    ```
   }];
   let arguments = (ins TE_IndexTensor:$counts);
   let results = (outs TE_IndexTensor:$sources, TE_IndexTensor:$places,
@@ -199,6 +256,11 @@ def TE_SelectRowsOp : TE_Op<"select_rows", [TE_OpaqueDimensions]> {
     - (C1) `result` has the shape of `sources`, followed by the columns of `input`, and the element
       type of `input`.
     - (C2) `places` has the shape of `input` without its last dimension.
+
+    ```mlir
+    %buffer = te.select_rows %x, %sources, %places
+        : (tensor<32x64xbf16>, tensor<2x24xi32>, tensor<32xi32>) -> tensor<2x24x64xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_IndexTensor:$sources, TE_IndexTensor:$places);
   let results = (outs TE_FloatTensor:$result);

@@ -21,6 +21,11 @@ def TE_GroupedDenseOp : TE_Op<"grouped_dense", [
     - (C4) `bias` is `[G, N]`.
     - (C5) `input`, `kernel`, `bias` and `result` have one element type.
     - (C6) `layer` is not empty.
+
+    ```mlir
+    %y = te.grouped_dense %x, %kernel groups %sizes {layer = "experts"}
+        : (tensor<256x64xbf16>, tensor<4x64x32xbf16>, tensor<4xi32>) -> tensor<256x32xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_FloatTensor:$kernel,
                        Optional<TE_FloatTensor>:$bias,
@@ -41,6 +46,10 @@ def TE_GroupTableOp : TE_Op<"group_table", [
 
     - (C1) `group_sizes` is a vector with an element for each group, and `group_offsets` has its shape.
     - (C2) `errors` and `new_errors` go together, and have one element.
+
+    ```mlir
+    %table = te.group_table %sizes : (tensor<4xi32>) -> !te.groups<4 of 256>
+    ```
   }];
   let arguments = (ins TE_IndexTensor:$group_sizes, Optional<TE_IndexTensor>:$group_offsets,
                        Optional<TE_ErrorFlags>:$errors);
@@ -57,6 +66,11 @@ def TE_CheckIndicesOp : TE_Op<"check_indices", [
     `errors`.
 
     - (C1) `errors` and `new_errors` have one element.
+
+    ```mlir
+    %new_errors = te.check_indices %experts below 4 errors %errors
+        : (tensor<16x2xi32>, tensor<1xi32>) -> tensor<1xi32>
+    ```
   }];
   let arguments = (ins TE_IndexTensor:$indices, TE_ErrorFlags:$errors,
                        OptionalAttr<I64Attr>:$limit);
@@ -80,6 +94,11 @@ def TE_GroupedGemmOp : TE_Op<"grouped_gemm", [
       shape of `lhs`, with `N` columns.
     - (C4) `bias` is `[G, N]`.
     - (C5) `lhs` and `rhs` have one element type, and `result` has that type or is FP32.
+
+    ```mlir
+    %y = te.grouped_gemm fprop %x rowwise, %kernel columnwise groups %table {layer = "experts"}
+        : (tensor<256x64xbf16>, tensor<4x64x32xbf16>, !te.groups<4 of 256>) -> tensor<256x32xbf16>
+    ```
   }];
   let arguments = (ins TE_GemmRoleAttr:$role, TE_FloatTensor:$lhs, TE_DirectionAttr:$lhs_direction,
                        TE_FloatTensor:$rhs, TE_DirectionAttr:$rhs_direction,
@@ -100,6 +119,13 @@ def TE_ScaledGroupedGemmOp : TE_Op<"scaled_grouped_gemm", [
     - (C1) to (C4) are those of `te.grouped_gemm`.
     - (C5) The operands are as `te.scaled_gemm` needs them, but grouped. `rhs` is `stacked`, except
       in a `wgrad`. A rowwise MXFP8 `lhs` need not be grouped.
+
+    ```mlir
+    %y = te.scaled_grouped_gemm fprop %x, %kernel groups %table {layer = "experts"}
+        : (!te.quantized<tensor<256x64xf8E4M3FN>, rowwise, groups 4>,
+           !te.quantized<tensor<4x32x64xf8E4M3FN>, rowwise, stacked>, !te.groups<4 of 256>)
+        -> tensor<256x32xbf16>
+    ```
   }];
   let arguments = (ins TE_GemmRoleAttr:$role, TE_QuantizedType:$lhs, TE_QuantizedType:$rhs,
                        Optional<TE_FloatTensor>:$bias, TE_GroupsType:$groups, StrAttr:$layer,
@@ -114,6 +140,11 @@ def TE_GroupedColumnSumOp : TE_Op<"grouped_column_sum", [
   let summary = "Sum over the rows of each group: the gradient of a grouped bias";
   let description = [{
     - (C1) `result` is `[G, columns of input]`.
+
+    ```mlir
+    %bias_grad = te.grouped_column_sum %grad groups %table
+        : (tensor<256x64xbf16>, !te.groups<4 of 256>) -> tensor<4x64xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_GroupsType:$groups);
   let results = (outs TE_FloatTensor:$result);
@@ -130,6 +161,12 @@ def TE_RouteOp : TE_Op<"route", [TE_OpaqueDimensions]> {
 
     - (C1) `experts` has the shape of `logits`, with `k` columns: no more than `logits` has.
     - (C2) `weights` has the shape of `experts`.
+
+    ```mlir
+    // Each of 16 tokens goes to 2 of 4 experts.
+    %weights, %experts = te.route softmax %logits {renormalize}
+        : (tensor<16x4xbf16>) -> (tensor<16x2xf32>, tensor<16x2xi32>)
+    ```
   }];
   let arguments = (ins TE_ScoreAttr:$score, TE_FloatTensor:$logits, UnitAttr:$renormalize);
   let results = (outs TE_FloatTensor:$weights, TE_IndexTensor:$experts);
@@ -145,6 +182,11 @@ def TE_RouteGradOp : TE_Op<"route_grad", [TE_OpaqueDimensions, TE_NoGradient]> {
     - (C1) `experts` has the shape of `logits`, with `k` columns: no more than `logits` has.
     - (C2) `grad` has the shape of `experts`.
     - (C3) `result` has the shape of `logits`.
+
+    ```mlir
+    %logits_grad = te.route_grad softmax %grad, %logits, %experts {renormalize}
+        : (tensor<16x2xf32>, tensor<16x4xbf16>, tensor<16x2xi32>) -> tensor<16x4xbf16>
+    ```
   }];
   let arguments = (ins TE_ScoreAttr:$score, TE_FloatTensor:$grad, TE_FloatTensor:$logits,
                        TE_IndexTensor:$experts, UnitAttr:$renormalize);
@@ -162,6 +204,11 @@ def TE_SortByExpertOp : TE_Op<"sort_by_expert", [TE_OpaqueDimensions, TE_NoGradi
     - (C1) `rows` has the shape of `experts`.
     - (C2) `group_sizes` is a vector of a fixed length.
     - (C3) `experts` has fewer than 2^31 elements.
+
+    ```mlir
+    %rows, %group_sizes = te.sort_by_expert %experts
+        : (tensor<16x2xi32>) -> (tensor<16x2xi32>, tensor<4xi32>)
+    ```
   }];
   let arguments = (ins TE_IndexTensor:$experts);
   let results = (outs TE_IndexTensor:$rows, TE_IndexTensor:$group_sizes);
@@ -177,6 +224,11 @@ def TE_PermuteOp : TE_Op<"permute", [TE_Mapped<>, TE_Rematerializable]> {
     - (C1) `rows` has the shape of `input`, with any number `k` of columns.
     - (C2) `result` has the shape of `rows`, followed by the columns of `input`.
     - (C3) `weights` has the shape of `rows`.
+
+    ```mlir
+    %permuted = te.permute %x, %rows
+        : (tensor<16x64xbf16>, tensor<16x2xi32>) -> tensor<16x2x64xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_IndexTensor:$rows,
                        Optional<TE_FloatTensor>:$weights);
@@ -192,6 +244,11 @@ def TE_UnpermuteOp : TE_Op<"unpermute", [TE_OpaqueDimensions]> {
     - (C1) `rows` has the shape of `result`, with any number `k` of columns.
     - (C2) `input` has the shape of `rows`, followed by the columns of `result`.
     - (C3) `weights` has the shape of `rows`.
+
+    ```mlir
+    %y = te.unpermute %permuted, %rows, %weights
+        : (tensor<16x2x64xbf16>, tensor<16x2xi32>, tensor<16x2xf32>) -> tensor<16x64xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_IndexTensor:$rows,
                        Optional<TE_FloatTensor>:$weights);
@@ -207,6 +264,11 @@ def TE_PermutedDotOp : TE_Op<"permuted_dot", [TE_OpaqueDimensions, TE_NoGradient
     - (C1) `rows` has the shape of `tokens`, with any number `k` of columns.
     - (C2) `permuted` has the shape of `rows`, followed by the columns of `tokens`.
     - (C3) `result` has the shape of `rows`.
+
+    ```mlir
+    %weights_grad = te.permuted_dot %grad, %permuted, %rows
+        : (tensor<16x64xbf16>, tensor<16x2x64xbf16>, tensor<16x2xi32>) -> tensor<16x2xf32>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$tokens, TE_FloatTensor:$permuted, TE_IndexTensor:$rows);
   let results = (outs TE_FloatTensor:$result);

@@ -17,6 +17,11 @@ def TE_DenseOp : TE_Op<"dense", [TE_OpaqueDimensions, TE_NoGradient]> {
     - (C4) So has `bias`.
     - (C5) Operands and result have one element type.
     - (C6) `layer` is not empty.
+
+    ```mlir
+    %y = te.dense %x, %weight, %bias contract [1] x [1] {layer = "fc"}
+        : (tensor<8x64xbf16>, tensor<32x64xbf16>, tensor<32xbf16>) -> tensor<8x32xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_FloatTensor:$kernel,
                        Optional<TE_FloatTensor>:$bias,
@@ -38,6 +43,11 @@ def TE_GemmOp : TE_Op<"gemm", [AttrSizedOperandSegments, TE_GemmOpInterface, TE_
     - (C2) `result` has the rows and columns given above.
     - (C3) `bias` is a vector with one element for each column of `result`.
     - (C4) `lhs` and `rhs` have one element type, and `result` has that type or is FP32.
+
+    ```mlir
+    %weight_grad = te.gemm wgrad %grad columnwise, %x columnwise {layer = "fc"}
+        : (tensor<8x32xbf16>, tensor<8x64xbf16>) -> tensor<32x64xbf16>
+    ```
   }];
   let arguments = (ins TE_GemmRoleAttr:$role, TE_FloatTensor:$lhs, TE_DirectionAttr:$lhs_direction,
                        TE_FloatTensor:$rhs, TE_DirectionAttr:$rhs_direction,
@@ -72,6 +82,13 @@ def TE_ScaledGemmOp : TE_Op<"scaled_gemm", [
     - (C4) At most one operand is E5M2.
     - (C5) Both operands have one scale, or both have block scales of one format. Neither is grouped.
     - (C6) `alpha` needs 4-bit operands.
+
+    ```mlir
+    %y = te.scaled_gemm fprop %x, %weight {layer = "fc", fast_accumulation}
+        : (!te.quantized<tensor<8x64xf8E4M3FN>, rowwise>,
+           !te.quantized<tensor<32x64xf8E4M3FN>, rowwise>)
+        -> tensor<8x32xbf16>
+    ```
   }];
   let arguments = (ins TE_GemmRoleAttr:$role, TE_QuantizedType:$lhs, TE_QuantizedType:$rhs,
                        Optional<TE_FloatTensor>:$bias, Optional<TE_Scalar>:$alpha, StrAttr:$layer,

@@ -15,6 +15,11 @@ def TE_NormOp : TE_Op<"norm", [
     - (C2) `gamma` is a vector whose length divides the columns.
     - (C3) `epsilon` is finite and not negative.
     - (C4) `beta` has the shape of `gamma`, and only a LayerNorm has one.
+
+    ```mlir
+    %y = te.norm rms %x, %gamma {epsilon = 1.0e-06 : f32}
+        : (tensor<8x64xbf16>, tensor<64xbf16>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = (ins TE_NormKindAttr:$kind, TE_FloatTensor:$input, TE_FloatTensor:$gamma,
                        Optional<TE_FloatTensor>:$beta,
@@ -32,6 +37,12 @@ def TE_NormGradOp : TE_Op<"norm_grad", [TE_Composite<>, TE_NoGradient]> {
     - (C2) `gamma` is a vector whose length divides the columns.
     - (C3) `epsilon` is finite and not negative.
     - (C4) `gamma_grad` has the shape of `gamma`.
+
+    ```mlir
+    %x_grad, %gamma_grad = te.norm_grad rms %grad, %x, %gamma
+        : (tensor<8x64xbf16>, tensor<8x64xbf16>, tensor<64xbf16>)
+        -> (tensor<8x64xbf16>, tensor<64xbf16>)
+    ```
   }];
   let arguments = (ins TE_NormKindAttr:$kind, TE_FloatTensor:$grad, TE_FloatTensor:$input,
                        TE_FloatTensor:$gamma,
@@ -53,6 +64,10 @@ def TE_ActivationOp : TE_Op<"activation", [
     - (C1) A gated function has an even number of columns.
     - (C2) `result` has the shape of `input`, with half the columns if the function is gated.
     - (C3) `parameters` are as many as the function has, finite, and positive where it says so.
+
+    ```mlir
+    %y = te.activation swiglu %x : (tensor<8x64xbf16>) -> tensor<8x32xbf16>
+    ```
   }]);
   let arguments = (ins TE_ActivationAttr:$kind, TE_FloatTensor:$input,
                        OptionalAttr<DenseF32ArrayAttr>:$parameters);
@@ -68,6 +83,11 @@ def TE_ActivationGradOp : TE_Op<"activation_grad", [
     - (C2) `grad` has the shape of the activation's result.
     - (C3) `parameters` are as for `te.activation`.
     - (C4) `result` has the shape of `input`.
+
+    ```mlir
+    %x_grad = te.activation_grad swiglu %grad, %x
+        : (tensor<8x32xbf16>, tensor<8x64xbf16>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = (ins TE_ActivationAttr:$kind, TE_FloatTensor:$grad, TE_FloatTensor:$input,
                        OptionalAttr<DenseF32ArrayAttr>:$parameters);
@@ -90,6 +110,11 @@ def TE_RopeOp : TE_Op<"rope", [TE_Composite<>, TE_Mapped<["getSegmentColumns"]>]
     - (C4) `rotary_dim` is even, and from 2 to `head_dim`.
     - (C5) `frequencies` has a finite value for each pair, and excludes `base`.
     - (C6) `base` is finite and positive.
+
+    ```mlir
+    %y = te.rope %x, %positions {head_dim = 32, base = 5.0e+05}
+        : (tensor<2x8x64xbf16>, tensor<2x8xi32>) -> tensor<2x8x64xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_IndexTensor:$positions, I64Attr:$head_dim,
                        OptionalAttr<I64Attr>:$rotary_dim, OptionalAttr<F64Attr>:$base,
@@ -109,6 +134,10 @@ def TE_AddOp : TE_Op<"add", [TE_Composite<>, TE_Mapped<>, TE_BitExact]> {
 
     - (C1) `result` has the shape of `lhs`.
     - (C2) `rhs` has one of the two shapes given above.
+
+    ```mlir
+    %y = te.add %x, %bias : (tensor<8x64xbf16>, tensor<64xbf16>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$lhs, TE_FloatTensor:$rhs);
   let results = (outs TE_FloatTensor:$result);
@@ -126,6 +155,11 @@ def TE_DropoutOp : TE_Op<"dropout", [TE_Composite<>, TE_Mapped<>, TE_BitExact]> 
     - (C1) `result` has the shape of `input`.
     - (C2) `seed` has two elements.
     - (C3) `rate` is at least 0 and below 1.
+
+    ```mlir
+    %y = te.dropout %x, %seed {rate = 0.1 : f32, stream = 1}
+        : (tensor<8x64xbf16>, tensor<2xi64>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_Seed:$seed, F32Attr:$rate,
                        DefaultValuedAttr<I64Attr, "0">:$stream);
@@ -139,6 +173,10 @@ def TE_ColumnSumOp : TE_Op<"column_sum", [TE_Composite<>]> {
     A result shorter than a row also sums the row's runs of its length, as for a per-head bias.
 
     - (C1) `result` is a vector whose length divides the columns.
+
+    ```mlir
+    %bias_grad = te.column_sum %grad : (tensor<8x64xbf16>) -> tensor<64xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input);
   let results = (outs TE_FloatTensor:$result);
@@ -151,6 +189,10 @@ def TE_ClearPaddingOp : TE_Op<"clear_padding", [TE_BitExact, TE_OpaqueDimensions
 
     - (C1) `input` is `[batch, length, columns]`, and `result` has its type.
     - (C2) `lengths` has one element for each sequence.
+
+    ```mlir
+    %y = te.clear_padding %x, %lengths : (tensor<2x8x64xbf16>, tensor<2xi32>) -> tensor<2x8x64xbf16>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_IndexTensor:$lengths);
   let results = (outs TE_FloatTensor:$result);
@@ -185,6 +227,12 @@ def TE_AttentionOp : TE_AttentionBase<"attention", ""> {
     - (C5) `log_sum_exp` has the type given above.
     - (C6) Lengths are given for both queries and keys or for neither, one for each sequence.
     - (C7) Dropout needs a `seed`, which has two elements.
+
+    ```mlir
+    %y, %log_sum_exp = te.attention %q, %k, %v <heads = 4, kv_heads = 2, causal = true>
+        : (tensor<2x8x128xbf16>, tensor<2x8x64xbf16>, tensor<2x8x64xbf16>)
+        -> (tensor<2x8x128xbf16>, tensor<2x4x8xf32>)
+    ```
   }];
   let arguments = shared;
   let results = (outs TE_FloatTensor:$output, TE_FloatTensor:$log_sum_exp);
@@ -197,6 +245,14 @@ def TE_AttentionGradOp
     Constraints C1 to C7 are those of `te.attention`.
 
     - (C8) Each gradient has the type of the tensor that it belongs to.
+
+    ```mlir
+    %q_grad, %k_grad, %v_grad = te.attention_grad %grad, %y, %log_sum_exp, %q, %k, %v
+        <heads = 4, kv_heads = 2, causal = true>
+        : (tensor<2x8x128xbf16>, tensor<2x8x128xbf16>, tensor<2x4x8xf32>, tensor<2x8x128xbf16>,
+           tensor<2x8x64xbf16>, tensor<2x8x64xbf16>)
+        -> (tensor<2x8x128xbf16>, tensor<2x8x64xbf16>, tensor<2x8x64xbf16>)
+    ```
   }];
   let arguments = !con((ins TE_FloatTensor:$grad, TE_FloatTensor:$output,
                             TE_FloatTensor:$log_sum_exp), shared);

@@ -25,6 +25,13 @@ def TE_QuantizeOp : TE_CastOp<"quantize", [
     - (C3) They have one format, and are grouped alike.
     - (C4) They have no block scales.
     - (C5) `counts` comes last and has three elements.
+
+    ```mlir
+    %rows, %columns = te.quantize %x, %scale
+        : (tensor<8x64xbf16>, tensor<f32>)
+        -> (!te.quantized<tensor<8x64xf8E4M3FN>, rowwise>,
+            !te.quantized<tensor<8x64xf8E4M3FN>, columnwise>)
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, TE_PerGroup:$scale, Optional<TE_GroupsType>:$groups,
                        UnitAttr:$nan_on_infinity);
@@ -78,6 +85,14 @@ def TE_BlockQuantizeOp : TE_CastOp<"block_quantize", [
     - (C5) `hadamard` needs 16x1 blocks.
     - (C6) `counts` has three elements.
     - (C7) `nan_on_infinity` needs 8-bit codes.
+
+    ```mlir
+    %mxfp8 = te.block_quantize %x
+        : (tensor<256x64xbf16>) -> !te.quantized<tensor<256x64xf8E4M3FN>, rowwise, 1x32xf8E8M0FNU>
+    %nvfp4 = te.block_quantize %x amax %amax
+        : (tensor<256x64xbf16>, tensor<f32>)
+        -> !te.quantized<tensor<256x64xf4E2M1FN>, rowwise, 1x16xf8E4M3FN>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, Optional<TE_PerGroup>:$amax, Optional<TE_Seed>:$seed,
                        Optional<TE_GroupsType>:$groups,
@@ -100,6 +115,11 @@ def TE_DequantizeOp : TE_CastOp<"dequantize", [TE_Mapped<>, TE_BitExact, TE_NoGr
     - (C1) `result` has the shape of `input`.
     - (C2) `blocks_only` needs 4-bit codes.
     - (C3) Under `groups`, an `input` that is not grouped is rowwise, in lines of 8-bit codes.
+
+    ```mlir
+    %x = te.dequantize %quantized
+        : (!te.quantized<tensor<8x64xf8E4M3FN>, rowwise>) -> tensor<8x64xbf16>
+    ```
   }];
   let arguments = (ins TE_QuantizedType:$input, Optional<TE_GroupsType>:$groups, UnitAttr:$blocks_only);
   let results = (outs TE_FloatTensor:$result);
@@ -118,6 +138,12 @@ def TE_RequantizeOp : TE_CastOp<"requantize", [
     - (C3) `dequantized` has the shape of `input`.
     - (C4) `epsilon` and `power_of_two` need `f32` scales; `epsilon` is finite and not negative.
     - (C5) `input`, `groups` and `input_scales` are as the ops that this stands for need them.
+
+    ```mlir
+    %columns = te.requantize %rows via bf16
+        : (!te.quantized<tensor<256x64xf8E4M3FN>, rowwise, 1x32xf8E8M0FNU>)
+        -> !te.quantized<tensor<256x64xf8E4M3FN>, columnwise, 32x1xf8E8M0FNU>
+    ```
   }];
   let arguments = (ins TE_QuantizedType:$input, Optional<TE_GroupsType>:$groups,
                        TypeAttrOf<AnyFloat>:$via,
@@ -138,6 +164,12 @@ def TE_SwizzleOp : TE_CastOp<"swizzle", [TE_Mapped<>, TE_BitExact, TE_NoGradient
   let description = [{
     - (C1) `input` has 8-bit scales that are not swizzled.
     - (C2) `result` has the type of `input`, swizzled.
+
+    ```mlir
+    %swizzled = te.swizzle %quantized
+        : (!te.quantized<tensor<256x64xf8E4M3FN>, rowwise, 1x32xf8E8M0FNU>)
+        -> !te.quantized<tensor<256x64xf8E4M3FN>, rowwise, 1x32xf8E8M0FNU, swizzled>
+    ```
   }];
   let arguments = (ins TE_QuantizedType:$input, Optional<TE_GroupsType>:$groups);
   let results = (outs TE_QuantizedType:$result);
@@ -153,6 +185,12 @@ def TE_SwizzledScalesOp : TE_Op<"swizzled_scales", [
     - (C1) `input` is rowwise MXFP8, neither grouped nor swizzled.
     - (C2) `result` has the rows that a grouped value is stored in, and a column for each block of
       a row, rounded up to a multiple of 4.
+
+    ```mlir
+    %scales = te.swizzled_scales %tokens groups %table
+        : (!te.quantized<tensor<256x64xf8E4M3FN>, rowwise, 1x32xf8E8M0FNU>, !te.groups<4 of 256>)
+        -> tensor<768x4xf8E8M0FNU>
+    ```
   }];
   let arguments = (ins TE_QuantizedType:$input, TE_GroupsType:$groups);
   let results = (outs TE_SwizzledScales:$result);
@@ -166,6 +204,13 @@ def TE_GlobalScaleOp : TE_Op<"global_scale", [
     It is `(amax of lhs * amax of rhs) * (1 / 2688^2)`.
 
     - (C1) Both operands have 4-bit codes.
+
+    ```mlir
+    %alpha = te.global_scale %x, %weight
+        : (!te.quantized<tensor<256x64xf4E2M1FN>, rowwise, 1x16xf8E4M3FN>,
+           !te.quantized<tensor<32x64xf4E2M1FN>, rowwise, 16x16xf8E4M3FN>)
+        -> tensor<f32>
+    ```
   }];
   let arguments = (ins TE_QuantizedType:$lhs, TE_QuantizedType:$rhs);
   let results = (outs TE_PerGroup:$result);
@@ -182,6 +227,10 @@ def TE_AmaxOp : TE_CastOp<"amax", [
     dimension.
 
     - (C1) A vector `result` without `groups` needs three dimensions of fixed sizes.
+
+    ```mlir
+    %amax = te.amax %x : (tensor<8x64xbf16>) -> tensor<f32>
+    ```
   }];
   let arguments = (ins TE_FloatTensor:$input, Optional<TE_GroupsType>:$groups, UnitAttr:$hadamard,
                        UnitAttr:$finite_only);
@@ -198,6 +247,10 @@ def TE_ComputeScaleOp : TE_Op<"compute_scale", [
     - (C1) `format` is `f8E4M3FN` or `f8E5M2`.
     - (C2) `epsilon` is finite and not negative.
     - (C3) `result` has the shape of `amax`.
+
+    ```mlir
+    %scale = te.compute_scale %amax for f8E4M3FN : (tensor<f32>) -> tensor<f32>
+    ```
   }];
   let arguments = (ins TE_PerGroup:$amax, TypeAttrOf<AnyFloat>:$format,
                        DefaultValuedAttr<F32Attr, "0.0f">:$epsilon, UnitAttr:$power_of_two);
@@ -220,6 +273,11 @@ def TE_ReadScaleOp : TE_Op<"read_scale", [
     - (C2) `history`, `amax` and `limit` come together.
     - (C3) `amax` has the shape of `result`.
     - (C4) `limit` is finite and positive.
+
+    ```mlir
+    %scale = te.read_scale %scales[1] history %history amax %amax {limit = 448.0 : f32}
+        : (tensor<3xf32>, tensor<3x16xf32>, tensor<f32>) -> tensor<f32>
+    ```
   }];
   let arguments = (ins TE_Scales:$scales, I64Attr:$slot, Optional<TE_History>:$history,
                        Optional<TE_PerGroup>:$amax, OptionalAttr<F32Attr>:$limit);
@@ -236,6 +294,11 @@ def TE_RecordAmaxOp : TE_Op<"record_amax", [
 
     - (C1) Each slot is an index into the first dimension of `history`.
     - (C2) `result` has the type of `history`.
+
+    ```mlir
+    %new_history = te.record_amax %history[1], %amax if %record
+        : (tensor<3x16xf32>, tensor<f32>, i1) -> tensor<3x16xf32>
+    ```
   }];
   let arguments = (ins TE_History:$history, I64Attr:$slot, TE_PerGroup:$amax, I1:$record);
   let results = (outs TE_History:$result);
@@ -258,6 +321,12 @@ def TE_UpdateScaleOp : TE_Op<"update_scale", [
     - (C1) `scales`, `history` and `limits` have equally many slots.
     - (C2) The results have the types of the operands.
     - (C3) `limits` are finite and positive.
+
+    ```mlir
+    %new_scales, %new_history = te.update_scale max %scales, %history
+        {limits = array<f32: 448.0, 448.0, 57344.0>}
+        : (tensor<3xf32>, tensor<3x16xf32>) -> (tensor<3xf32>, tensor<3x16xf32>)
+    ```
   }];
   let arguments = (ins TE_AmaxAlgorithmAttr:$algorithm, TE_Scales:$scales, TE_History:$history,
                        DenseF32ArrayAttr:$limits, UnitAttr:$finite_only);
