@@ -280,6 +280,7 @@ private:
     markOutput(valueGrad, describeMatrix(kValueGrad, *attention.value_grad()));
   }
 
+  /// On an H200, cuDNN's other engines and layouts were no faster than its first choice.
   std::optional<std::string> buildFirstEngineThatFits() {
     const int64_t available = attention.scratch_bytes() - getReservedBytes();
     std::optional<std::string> firstReason;

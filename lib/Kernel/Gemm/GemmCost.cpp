@@ -81,14 +81,14 @@ struct Efficiency {
 
 } // namespace
 
-/// The shares are of the cycles in which a generated GEMM kept an H200's tensor cores busy, handing
-/// tiles over included. On llama8b-block it ran at 104% of cuBLASLt's speed with per-tensor scales,
-/// and at 111% with block scales.
+/// The shares are of the cycles in which a generated GEMM kept an H200's tensor cores busy, by the
+/// multiprocessor's own counter and with handing tiles over included. docs/gemms.md compares the
+/// speeds with cuBLASLt's.
 static Efficiency getEfficiency(MainloopOp gemm) {
-  // 64% at 14336 x 4096 x 8192.
+  // 64% at 14336 x 4096 x 8192. Each partial sum takes two operations, however they are overlapped.
   if (gemm.getScaling() == Scaling::RowsByRows)
     return {.generated = 0.63, .library = 0.59};
-  // 89% at 8192 x 14336 x 4096.
+  // 89% at 8192 x 14336 x 4096. Each partial sum takes a multiply-add.
   if (gemm.getScaling() == Scaling::RowsByBlocks)
     return {.generated = 0.89, .library = 0.83};
   // At the same sizes, 94% with split accumulation and 97% without.
@@ -98,6 +98,8 @@ static Efficiency getEfficiency(MainloopOp gemm) {
 }
 
 static double getProductCycles(MainloopOp gemm, const ProgramDims &dims) {
+  // This weighs most on short sums: a split GEMM of 16384 x 14336 x 512, which also waits for its
+  // stores, keeps the tensor cores busy in only 68% of its cycles.
   constexpr double kHandOverPerColumn = 4;
   TilingAttr tiling = gemm.getTiling();
   double efficiency = getEfficiency(gemm).generated;

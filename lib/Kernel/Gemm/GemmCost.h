@@ -1,5 +1,5 @@
-// The cost model of generated GEMMs, in cycles of an H100 or H200 at the bounds. The measurements
-// that it is fitted to are in docs/gemms.md.
+// The cost model of generated GEMMs, in cycles of an H100 or H200 at the bounds. It is fitted to
+// the Llama blocks of the benchmark, and the measurements stand beside the constants.
 
 #ifndef TE_LIB_KERNEL_GEMM_GEMMCOST_H
 #define TE_LIB_KERNEL_GEMM_GEMMCOST_H

@@ -50,6 +50,8 @@ static void roundTileRowsUp(TileProgramOp tileProgram) {
 }
 
 /// Schedules the tile programs with the tallest row tile that leaves room for the ring of stages.
+/// With 256 columns, the product and three stages leave an epilogue 16 KiB of shared memory, which
+/// is too little for the transposed copies of block-scaled casts.
 static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, int64_t columns,
                 int64_t threads, const GemmChoice &choice, Preferences preferences) {
   MainloopOp gemm = kernel.getMainloop();

@@ -1,4 +1,5 @@
-// The thread of a generated GEMM that keeps the ring of stages filled.
+// The thread of a generated GEMM that keeps the ring of stages filled. Its copies carry no eviction
+// hints for the L2 cache, since those gained nothing on an H200.
 
 #pragma once
 
