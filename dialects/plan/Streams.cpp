@@ -155,6 +155,8 @@ LogicalResult plan::verifyCounts(Operation *command) {
 }
 
 LogicalResult plan::verifyOrder(const StreamOrder &order) {
+  if (order.isSequential())
+    return success();
   ArrayRef<Operation *> commands = order.getCommands();
   int64_t end = std::ssize(commands);
   HazardTracker hazards;

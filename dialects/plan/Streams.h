@@ -55,6 +55,9 @@ public:
 
   ArrayRef<Operation *> getCommands() const { return commands; }
 
+  /// Whether all commands are on the caller's stream.
+  bool isSequential() const { return commandsOf[0].size() == commands.size(); }
+
   /// Whether command `first` has ended when `second` starts. One past the last command stands for
   /// the caller's next work.
   bool precedes(int64_t first, int64_t second) const {

@@ -35,6 +35,8 @@ Value signalAfter(plan::EntryOp entry, Operation *command) {
 
 void insertEvents(plan::EntryOp entry) {
   plan::StreamOrder order(entry);
+  if (order.isSequential())
+    return;
   ArrayRef<Operation *> commands = order.getCommands();
   plan::HazardTracker hazards;
   plan::PerStream latest = plan::kNoCommands;
