@@ -23,6 +23,23 @@ static StringRef getText(const json::Object &entry, StringRef key) {
   return entry.getString(key).value_or("");
 }
 
+/// The settings of an entry, under their present keys. Release 0.1 wrote other ones.
+static std::string getSettings(const json::Object &entry) {
+  static constexpr std::pair<StringLiteral, StringLiteral> kRenamed[] = {
+      {"band=", "tile_rows="},
+      {"lanes=", "threads_per_row="},
+      {"rows=", "rows_per_thread="},
+      {"stripe=", "raster_group="}};
+  SmallVector<std::string> settings;
+  for (StringRef setting : llvm::split(getText(entry, "settings"), ',')) {
+    settings.push_back(setting.str());
+    for (auto [old, present] : kRenamed)
+      if (setting.starts_with(old))
+        settings.back().replace(0, old.size(), present);
+  }
+  return llvm::join(settings, ",");
+}
+
 void te::setTuningConfig(ModuleOp module, const SettingsByKey &config) {
   Builder builder(module);
   SmallVector<NamedAttribute> keys;
@@ -112,7 +129,7 @@ void TuningFile::record(StringRef target, StringRef device, const SettingsByKey 
 SettingsByKey TuningFile::getConfig(StringRef target) const {
   SettingsByKey config;
   for (const auto &[key, entry] : entries)
-    if (StringRef settings = getText(entry, "settings");
+    if (std::string settings = getSettings(entry);
         key.first == target && !llvm::errorToBool(checkSettings(key.second, settings)))
       config[key.second] = settings;
   return config;
@@ -130,7 +147,7 @@ std::vector<std::string> TuningFile::review(const Report &report) const {
     const auto &[target, problem] = key;
     if (target != report.target || !keys.contains(problem))
       unused.push_back((Twine("'") + problem + "' on " + target).str());
-    else if (llvm::Error error = checkSettings(problem, getText(entry, "settings")))
+    else if (llvm::Error error = checkSettings(problem, getSettings(entry)))
       remarks.push_back("'" + problem +
                         "' keeps its defaults, since this compiler cannot follow its entry: " +
                         llvm::toString(std::move(error)));

@@ -16,11 +16,14 @@ static constexpr StringLiteral kGemmUses[] = {"library",
                                               "fused,columns=256,threads=256",
                                               "fused,columns=128,threads=128",
                                               "fused,columns=128,threads=256"};
-static constexpr StringLiteral kTilings[] = {"cluster=1", "stripe=1024", "stripe=4096", "stages=3"};
-static constexpr StringLiteral kEpilogueSchedules[] = {"rows=1", "rows=2", "prefetch=2", "band=64"};
+static constexpr StringLiteral kTilings[] = {"cluster=1", "raster_group=1024", "raster_group=4096",
+                                             "stages=3"};
+static constexpr StringLiteral kEpilogueSchedules[] = {"rows_per_thread=1", "rows_per_thread=2",
+                                                       "prefetch=2", "tile_rows=64"};
 static constexpr StringLiteral kSchedules[] = {
-    "threads=128", "threads=256", "threads=512", "band=16",    "band=32",    "band=64",
-    "width=256",   "rows=1",      "rows=2",      "prefetch=1", "prefetch=3", "reversed=0"};
+    "threads=128",       "threads=256",  "threads=512", "tile_rows=16",
+    "tile_rows=32",      "tile_rows=64", "width=256",   "rows_per_thread=1",
+    "rows_per_thread=2", "prefetch=1",   "prefetch=3",  "reversed=0"};
 
 /// `settings`, with `setting` in the place of any other value of its key.
 static std::string change(StringRef settings, StringRef setting) {

@@ -152,13 +152,13 @@ TEST_F(Tuner, FindsTheFastestOfEachPartAndALaterCompileTakesIt) {
                  {kUp + ":threads=256", 5},
                  {kUp + ":cluster=1", 8},
                  {kDown + ":algorithm=" + kFastAlgorithm.str(), 20},
-                 {kSilu + ":band=32", 9},
-                 {kSilu + ":rows=4", 4}};
+                 {kSilu + ":tile_rows=32", 9},
+                 {kSilu + ":rows_per_thread=4", 4}};
   Outcome outcome = cantFail(run());
   EXPECT_EQ(outcome.config, (SettingsByKey{{kUp, "fused,columns=128,threads=256,cluster=1"},
                                            {kDown, ("library,algorithm=" + kFastAlgorithm).str()},
                                            {kRelu, ""},
-                                           {kSilu, "band=32"}}));
+                                           {kSilu, "tile_rows=32"}}));
   EXPECT_NEAR(outcome.defaultSeconds - outcome.tunedSeconds, 57e-6, 1e-9);
   EXPECT_THAT(llvm::to_vector(llvm::make_second_range(kernels.counts)), testing::Each(1));
   EXPECT_THAT(shown, HasSubstr("timing whole steps: 1 of 1\n"));
@@ -175,7 +175,7 @@ TEST_F(Tuner, FindsTheFastestOfEachPartAndALaterCompileTakesIt) {
 }
 
 TEST_F(Tuner, IsNotMisledByNoiseOrTheCostOfTiming) {
-  timer.gains = {{kUp + ":fused", -5}, {kSilu + ":band=32", 1}};
+  timer.gains = {{kUp + ":fused", -5}, {kSilu + ":tile_rows=32", 1}};
   Outcome outcome = cantFail(run());
   EXPECT_GT(outcome.measurements.size(), 20U);
   EXPECT_THAT(outcome.measurements, testing::Each(testing::Field(&Measurement::chosen, false)));
@@ -197,7 +197,7 @@ TEST_F(Tuner, KeepsNoChoiceThatTheCompilerDeclined) {
 }
 
 TEST_F(Tuner, KeepsTheDefaultsUnlessTheWholeStepGains) {
-  timer.gains = {{kSilu + ":band=32", 9}};
+  timer.gains = {{kSilu + ":tile_rows=32", 9}};
   timer.lossTogether = 10e-6;
   Outcome outcome = cantFail(run());
   EXPECT_THAT(outcome.measurements, testing::Contains(testing::Field(&Measurement::chosen, true)));
@@ -226,12 +226,20 @@ TEST_F(Tuner, ReportsEachEntryThatItCannotFollow) {
   EXPECT_THAT(remarksOn({{kUp, ""}, {"gemm of the future", "fused"}}),
               HasSubstr("1 of 2 entries are for problems that this program does not have: "
                         "'gemm of the future' on sm_90a"));
-  EXPECT_THAT(remarksOn({{kUp, "band=32"}}), HasSubstr("then relu' keeps its defaults"));
+  EXPECT_THAT(remarksOn({{kUp, "tile_rows=32"}}), HasSubstr("then relu' keeps its defaults"));
   EXPECT_THAT(remarksOn({{kSilu, "fused"}}), HasSubstr("bad setting 'fused'"));
   EXPECT_THAT(remarksOn({{kUp, "down:fused"}}), HasSubstr("without a pattern"));
   EXPECT_THAT(remarksOn({{kUp, "fused,algorithm=1"}}), HasSubstr("needs the setting library"));
   options.target = "sm_89";
-  EXPECT_THAT(remarksOn({{kSilu, "band=32"}}), HasSubstr("1 of 1 entries"));
+  EXPECT_THAT(remarksOn({{kSilu, "tile_rows=32"}}), HasSubstr("1 of 1 entries"));
+}
+
+TEST_F(Tuner, FollowsTheKeysOfTheFirstRelease) {
+  TuningFile file;
+  file.record("sm_90a", "", {{kUp, "fused,stripe=1024"}, {kSilu, "band=32,lanes=16,rows=2"}});
+  EXPECT_EQ(file.getConfig("sm_90a"),
+            (SettingsByKey{{kUp, "fused,raster_group=1024"},
+                           {kSilu, "tile_rows=32,threads_per_row=16,rows_per_thread=2"}}));
 }
 
 TEST_F(Tuner, AddsToAFileAndKeepsWhatItDoesNotKnow) {
@@ -250,10 +258,10 @@ TEST_F(Tuner, AddsToAFileAndKeepsWhatItDoesNotKnow) {
         tuneIntoFile(*source, options, createTimer, kernels, showProgress(os), os));
   };
   auto contents = [&] { return cantFail(readFile(path))->getBuffer().str(); };
-  llvm::json::Array kept{entry("sm_89", kSilu, "band=16"), entry("sm_90a", "new", "warp=9")};
+  llvm::json::Array kept{entry("sm_89", kSilu, "tile_rows=16"), entry("sm_90a", "new", "warp=9")};
   llvm::json::Array before = kept;
-  before.push_back(entry("sm_90a", kSilu, "band=64"));
-  timer.gains = {{kSilu + ":band=32", 9}};
+  before.push_back(entry("sm_90a", kSilu, "tile_rows=64"));
+  timer.gains = {{kSilu + ":tile_rows=32", 9}};
 
   EXPECT_EQ(
       tuneInto(llvm::formatv(
@@ -264,7 +272,7 @@ TEST_F(Tuner, AddsToAFileAndKeepsWhatItDoesNotKnow) {
   EXPECT_EQ(after.getString("owner"), "me");
   for (const llvm::json::Value &old : kept)
     EXPECT_TRUE(llvm::is_contained(*after.getArray("entries"), old));
-  EXPECT_EQ(cantFail(TuningFile::read(path)).getConfig("sm_90a").at(kSilu), "band=32");
+  EXPECT_EQ(cantFail(TuningFile::read(path)).getConfig("sm_90a").at(kSilu), "tile_rows=32");
 
   EXPECT_THAT(tuneInto(R"({"te_mlir_tuning": 2})"), HasSubstr("has format version 2"));
   EXPECT_EQ(contents(), R"({"te_mlir_tuning": 2})");

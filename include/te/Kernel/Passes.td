@@ -43,7 +43,7 @@ def GenerateGemmsPass : KernelPass<"te-generate-gemms"> {
     `gemms` overrides the model. It is a list of `[PATTERN:]SETTING,...` separated by `/`, for the
     GEMMs whose label contains `PATTERN`; later settings win. A setting is `auto`, `library`, `alone`
     (generated, without an epilogue) or `fused` (with one where it fits), or one of `columns`,
-    `threads`, `cluster` and `stripe` (the `raster_group`) of `#te_kernel.tiling` as `KEY=VALUE`. A
+    `threads`, `cluster` and `raster_group` of `#te_kernel.tiling` as `KEY=VALUE`. A
     GEMM or a fusion that is asked for and cannot be had is a remark.
   }];
   let options = [TargetOption,
@@ -89,9 +89,8 @@ def ScheduleKernelsPass : KernelPass<"te-schedule-kernels"> {
     spans several CTAs becomes partial sums and a second kernel that adds them in a fixed order.
 
     `schedule` overrides the choice for experiments. It is a list of `PATTERN:KEY=VALUE,...`
-    separated by `/`: for kernels whose name contains `PATTERN`, it sets `threads`, `lanes`,
-    `width`, `band`, `rows`, `prefetch`, `occupancy` or `reversed`. The keys `lanes`, `band` and
-    `rows` stand for the schedule's `threads_per_row`, `tile_rows` and `rows_per_thread`.
+    separated by `/`: for kernels whose name contains `PATTERN`, it sets `threads`, `threads_per_row`,
+    `width`, `tile_rows`, `rows_per_thread`, `prefetch`, `occupancy` or `reversed`.
   }];
   let options = [TargetOption,
                  Option<"schedule", "schedule", "std::string", "", "Overrides for experiments">];

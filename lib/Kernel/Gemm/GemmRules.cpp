@@ -30,7 +30,7 @@ static bool applySetting(StringRef setting, GemmChoice &choice) {
          (key == "threads" && take(choice.threads, {64, 128, 256})) ||
          (key == "cluster" && take(choice.cluster, {1, 2})) ||
          (key == "stages" && take(choice.stages, {2, 3, 4, 5, 6})) ||
-         (key == "stripe" && take(choice.rasterGroup, {256, 512, 1024, 2048, 4096, 8192}));
+         (key == "raster_group" && take(choice.rasterGroup, {256, 512, 1024, 2048, 4096, 8192}));
 }
 
 llvm::Expected<GemmRules> GemmRules::parse(StringRef text) {
@@ -45,7 +45,7 @@ llvm::Expected<GemmRules> GemmRules::parse(StringRef text) {
         return llvm::createStringError(
             "bad setting '" + setting + "' in the GEMM rule '" + rule +
             "'; expected auto, library, alone, fused, columns=128|256, threads=64|128|256, "
-            "cluster=1|2, stages=2|...|6, stripe=256|512|...|8192 or algorithm=NAME");
+            "cluster=1|2, stages=2|...|6, raster_group=256|512|...|8192 or algorithm=NAME");
       rules.settings.push_back({pattern.str(), setting.str()});
     }
     if (choice.use == GemmUse::Library && choice.hasTiling())

@@ -17,9 +17,9 @@ llvm::Expected<Overrides> Overrides::parse(StringRef text) {
       auto key = llvm::StringSwitch<std::optional<int64_t> Preferences::*>(name)
                      .Case("threads", &Preferences::threads)
                      .Case("width", &Preferences::width)
-                     .Case("lanes", &Preferences::threadsPerRow)
-                     .Case("band", &Preferences::tileRows)
-                     .Case("rows", &Preferences::rowsPerThread)
+                     .Case("threads_per_row", &Preferences::threadsPerRow)
+                     .Case("tile_rows", &Preferences::tileRows)
+                     .Case("rows_per_thread", &Preferences::rowsPerThread)
                      .Case("prefetch", &Preferences::prefetch)
                      .Case("occupancy", &Preferences::occupancy)
                      .Case("reversed", &Preferences::reversed)
@@ -28,8 +28,8 @@ llvm::Expected<Overrides> Overrides::parse(StringRef text) {
       if (!key || number.getAsInteger(10, value) || value < least || value > (1 << 16))
         return llvm::createStringError(
             "bad setting '" + setting + "' in the schedule '" + rule +
-            "'; expected threads, lanes, width, band, rows, prefetch, "
-            "occupancy or reversed with a number up to 65536, as in band=16");
+            "'; expected threads, threads_per_row, width, tile_rows, rows_per_thread, prefetch, "
+            "occupancy or reversed with a number up to 65536, as in tile_rows=16");
       overrides.settings.push_back({pattern.str(), key, value});
     }
   }

@@ -2,7 +2,7 @@
 // RUN: te-opt %s --te-decompose --te-form-kernels --te-schedule-kernels=target=sm_89 | FileCheck %s --check-prefix=ADA
 // RUN: sed s/4000/1000/ %s | te-opt --te-decompose --te-form-kernels --te-schedule-kernels \
 // RUN:   | FileCheck %s --check-prefix=ADA
-// RUN: te-opt %s --te-decompose --te-form-kernels --te-schedule-kernels=schedule=column_sum:band=24,rows=1 \
+// RUN: te-opt %s --te-decompose --te-form-kernels --te-schedule-kernels=schedule=column_sum:tile_rows=24,rows_per_thread=1 \
 // RUN:   | FileCheck %s --check-prefix=OVERRIDE
 // RUN: not te-opt %s --te-decompose --te-form-kernels --te-schedule-kernels=schedule=norm:depth=2 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=BAD

@@ -30,7 +30,7 @@ def assert_exact(backend, cpu, rng, program, sizes, *flags):
     ("recipe", "rules", "dtype"),
     [
         ("bf16", "alone", "bf16"),
-        ("tensor", "alone,columns=256,stripe=256", "bf16"),
+        ("tensor", "alone,columns=256,raster_group=256", "bf16"),
         ("e4m3", "alone,columns=128,cluster=1", "f16"),
         ("block", "alone,columns=256", "bf16"),
         ("lines", "alone,columns=128", "bf16"),
@@ -52,7 +52,7 @@ def test_random_shapes(cpu, rng, tmp_path, seed):
     recipe = list(RECIPES)[seed % 5]
     if recipe == "bf16":
         depth, columns = -(-depth // 8) * 8, -(-columns // 8) * 8
-    tiling = ("columns=256", "columns=128", "threads=64,cluster=1", "threads=256,stripe=512")
+    tiling = ("columns=256", "columns=128", "threads=64,cluster=1", "threads=256,raster_group=512")
     program = linear(rows, depth, columns, ("bf16", "f16")[seed // 5], bias=seed % 3 == 0)
     rules = f"{('alone', 'fused')[seed // 4 % 2]},{tiling[seed % 4]}"
     for sizes in ({}, {"rows": int(rng.integers(1, rows + 1))}):
@@ -92,7 +92,7 @@ def experts(rows, depth, columns, sizes, offsets=None, *, transposed=True, bias=
     ("recipe", "rules", "depth", "columns", "transposed"),
     [
         ("bf16", "alone,columns=256", 72, 136, True),
-        ("tensor", "alone,columns=256,stripe=256", 128, 150, False),
+        ("tensor", "alone,columns=256,raster_group=256", 128, 150, False),
         ("block", "alone,columns=256", 140, 128, True),
         ("lines", "alone,columns=128,cluster=1", 40, 140, False),
     ],

@@ -63,7 +63,7 @@ def test_casts(kernel_backend, cpu, rng, name):
 
 
 def test_bands_shorter_than_a_tile(kernel_backend, cpu, rng):
-    schedule = ":threads=64,width=64,band=32,rows=2,prefetch=3,reversed=0"
+    schedule = ":threads=64,width=64,tile_rows=32,rows_per_thread=2,prefetch=3,reversed=0"
     run_case(kernel_backend, cpu, rng, "fused", LAYOUTS[:1], "--schedule", schedule)
 
 

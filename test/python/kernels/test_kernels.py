@@ -81,9 +81,9 @@ def test_ops(kernel_backend, cpu, rng, case, sizes):
 @pytest.mark.parametrize(
     ("name", "schedule"),
     [
-        ("fused_casts", "threads=64,width=64,band=48,rows=2,prefetch=0,reversed=1"),
-        ("ragged_fused_casts", "threads=128,band=64,rows=1,prefetch=3"),
-        ("narrow_norms", "threads=96,width=256,band=5,prefetch=2,reversed=1"),
+        ("fused_casts", "threads=64,width=64,tile_rows=48,rows_per_thread=2,prefetch=0,reversed=1"),
+        ("ragged_fused_casts", "threads=128,tile_rows=64,rows_per_thread=1,prefetch=3"),
+        ("narrow_norms", "threads=96,width=256,tile_rows=5,prefetch=2,reversed=1"),
     ],
 )
 def test_other_schedules(kernel_backend, cpu, rng, name, schedule):

@@ -14,7 +14,12 @@ from random_programs.layers import LayerGraph
 from random_programs.recipes import SHARED, draw_recipe
 
 TARGETS = ("sm_90a",) * 4 + ("sm_80", "sm_89", "sm_100a", "sm_120a")
-SCHEDULES = (":band=16", ":threads=64,prefetch=0", ":threads=256,reversed=1", ":rows=1,prefetch=3")
+SCHEDULES = (
+    ":tile_rows=16",
+    ":threads=64,prefetch=0",
+    ":threads=256,reversed=1",
+    ":rows_per_thread=1,prefetch=3",
+)
 GRIDS = (
     {"tp": 2},
     {"tp": 2, "sequence-parallel": "true"},
