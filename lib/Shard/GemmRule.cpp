@@ -101,13 +101,18 @@ LogicalResult shard::applyRule(GemmOp op, Sharder &sharder) {
 
   Lookahead ahead = lookAhead(op, sharder);
   bool canGather = input->isWhole() || (input->isSplit() && input->parts.size() == 1);
-  if (!ahead.obstacle && canGather)
+  // A weight that is computed, or that another op has needed whole, such as a tied embedding.
+  const Layout *weight = sharder.findLayout(op.getRhs());
+  bool isWeightWhole = weight && weight->isWhole() && !sharder.isGenerated(op.getRhs());
+  if (!ahead.obstacle && canGather && !isWeightWhole)
     return makeColumnParallel(op, *input, ahead, sharder);
   InFlightDiagnostic remark = emitRemark(op.getLoc(), RemarkKind::Sharding)
                               << "each rank of \"" << sharder.getRanks().getName()
                               << "\" holds all of the layer " << op.getLayerAttr() << ": ";
   if (ahead.obstacle)
     remark << ahead.obstacle->getName().getStringRef() << " needs whole rows of its result";
+  else if (isWeightWhole)
+    remark << describeValue(op.getRhs()) << " is whole already";
   else
     remark << "its input is " << input->describe() << ", which one gather cannot join";
   remark.report();

@@ -65,11 +65,23 @@ LogicalResult shard::defineConstant(ConstantOp op, const Layout &layout, Sharder
   });
 }
 
-/// Indices that are free lie as an input with the shape of the rows that they gather would.
+/// Whether the program makes `indices` for each token of an input, as it does positions.
+static bool areGeneratedForTokens(Value indices, const Sharder &sharder) {
+  Shape shape = sharder.getWholeShape(indices);
+  return sharder.isGenerated(indices) &&
+         llvm::any_of(indices.getParentBlock()->getArguments(), [&](BlockArgument argument) {
+           Shape input = sharder.getWholeShape(argument);
+           return getEntryValue(argument).role == Role::Input &&
+                  ArrayRef(input).take_front(shape.size()) == ArrayRef(shape);
+         });
+}
+
+/// Indices that can be split lie as an input with the shape of the rows that they gather would.
 static FailureOr<Layout> settleIndices(GatherRowsOp op, Sharder &sharder) {
   Value indices = op.getIndices();
   Shape shape = sharder.getWholeShape(indices);
-  if (!sharder.isFree(indices) || !sharder.getStrategy().tokens || shape.empty())
+  if (!sharder.getStrategy().tokens || shape.empty() ||
+      !(sharder.isFree(indices) || areGeneratedForTokens(indices, sharder)))
     return sharder.settle(indices);
   int64_t axis = sharder.getTokenAxis(op);
   return Layout::split(axis, shape[axis].bound);

@@ -71,7 +71,7 @@ static LogicalResult reportOverflow(func::FuncOp forward, const Sharder &sharder
   for (auto [index, entry] : llvm::enumerate(sharder.dispatches)) {
     std::string name = kDroppedRows.str() + (index ? "_" + std::to_string(index) : "");
     if (hasEntryValue(forward, name))
-      return forward.emitError() << "spreading experts adds a port named \"" << name
+      return forward.emitError() << "spreading experts adds a tensor named \"" << name
                                  << "\", but the program has one; rename it";
     PlanSendingOp sending = entry.second.sending;
     addResult(forward, sending.getDropped(), name, Role::Statistic);

@@ -284,6 +284,22 @@ ArrayAttr Sharder::addSplit(Attribute earlier, const Layout &layout) const {
   return ArrayAttr::get(builder.getContext(), splits);
 }
 
+/// A result that has the name of an argument is the same tensor, and must lie as that does.
+LogicalResult Sharder::matchUpdatedArgument(StringAttr name, const Layout &layout) {
+  auto arguments = forward.getArguments();
+  const auto *updated = llvm::find_if(
+      arguments, [&](BlockArgument argument) { return getEntryValue(argument).name == name; });
+  if (updated == arguments.end())
+    return success();
+  const Layout *old = findLayout(*updated);
+  if (!old)
+    return define(*updated, layout.inOrder());
+  if (*old == layout.inOrder())
+    return success();
+  return emitError(forward) << "the new value of " << name << " is " << layout.describe()
+                            << ", but the old one is " << old->describe();
+}
+
 LogicalResult Sharder::finishEntryValues() {
   Operation *terminator = forward.front().getTerminator();
   builder.setInsertionPoint(terminator);
@@ -291,6 +307,8 @@ LogicalResult Sharder::finishEntryValues() {
     unsigned index = result.getOperandNumber();
     FailureOr<Layout> layout = settle(result.get());
     if (failed(layout) || failed(require(result, layout->inOrder())))
+      return failure();
+    if (failed(matchUpdatedArgument(getEntryResult(forward, index).name, *layout)))
       return failure();
     if (layout->isSplit() && !layout->sorted)
       forward.setResultAttr(index, kShardingAttr,

@@ -110,6 +110,7 @@ private:
   bool generates(Operation *op) const;
   LogicalResult regenerate(OpOperand &operand, const Layout &layout);
   LogicalResult eraseUnusedGenerators();
+  LogicalResult matchUpdatedArgument(StringAttr name, const Layout &layout);
   LogicalResult finishEntryValues();
   ArrayAttr addSplit(Attribute earlier, const Layout &layout) const;
 

@@ -7,8 +7,8 @@ def ShardPass : Pass<"te-shard", "::mlir::ModuleOp"> {
   let summary = "Turns a program into the one that each of several ranks runs";
   let description = [{
     Expects only a `@forward`, without `te.dense`. Fixes each run-time size at its bound, gives
-    ports the types of one rank's part and a `te.sharding`, and adds collectives over the groups
-    `tp`, `cp` and `ep`. Each op has one rule that says how its results are split, given its
+    arguments and results the types of one rank's part and a `te.sharding`, and adds collectives over
+    the groups `tp`, `cp` and `ep`. Each op has one rule that says how its results are split, given its
     operands; parameters are split as their users ask.
 
     Over `tp`, a GEMM is column-parallel if the ops that follow it can work on a share of its

@@ -170,6 +170,32 @@ def test_kernels_of_several_ranks(cpu, tmp_path, rng, build):
     assert_agrees(host, cpu, rng, build(), *GRIDS[-1])
 
 
+@every_grid
+def test_learnt_positions_and_a_tied_embedding(cpu, rng, flags):
+    m, rows = Model(), Type((*TOKENS, 8), "f32")
+    table = m.weight(32, 8)
+    words = m.op("gather_rows @", [table, m.tokens("tokens", 32)], rows)
+    places = m.op("gather_rows @", [m.weight(8, 8), m.iota(1, *TOKENS)], rows)
+    x = m.dense(m.dense(m.scale(words, places), 16), 8)
+    m.output("y", m.op("dense @ contract [2] x [1]", [x, table], rows.with_columns(32)))
+    assert_agrees(cpu, cpu, rng, m, *flags)
+
+
+def test_state_lies_as_its_new_value_does(cpu):
+    source = """
+    !x = tensor<8x16xf32>
+    !w = tensor<16x16xf32>
+    !sums = tensor<16xf32>
+    func.func @forward(%x: !x, %w: !w {te.role = #te.role<parameter>},
+                       %old: !sums {te.name = "sums", te.role = #te.role<state>})
+        -> (!x, !sums {te.name = "sums", te.role = #te.role<state>}) {
+      %y = te.dense %x, %w contract [1] x [1] : (!x, !w) -> !x
+      %new = te.reduce sum %y per_column : (!x) -> !sums
+      return %y, %new : !x, !sums
+    }"""
+    assert_close(cpu.run(source, None, "--tp", 2)["sums"], cpu.run(source)["sums"], TOLERANCE)
+
+
 def test_gathers_and_scatters_of_split_columns(cpu, rng):
     m = Model()
     h = m.dense(m.input("x", [*TOKENS, 6], "f32"), 8)
