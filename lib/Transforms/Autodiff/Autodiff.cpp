@@ -36,8 +36,8 @@ static Value widen(ImplicitLocOpBuilder &builder, Value gradient) {
     return AllReduceOp::create(builder, wide, sum.getKind(), widen(builder, sum.getInput()),
                                sum.getRanks());
   Operation *producer = gradient.getDefiningOp();
-  if (!isa_and_present<GemmOp, ColumnSumOp, GroupedGemmOp, GroupedColumnSumOp, MapOp, ReduceOp,
-                       ScatterAddRowsOp>(producer))
+  if (!isa_and_present<AddOp, GemmOp, ColumnSumOp, GroupedGemmOp, GroupedColumnSumOp, MapOp,
+                       ReduceOp, ScatterAddRowsOp>(producer))
     return createConversion(builder, gradient, builder.getF32Type());
   Value copy =
       OpBuilder(producer).clone(*producer)->getResult(cast<OpResult>(gradient).getResultNumber());

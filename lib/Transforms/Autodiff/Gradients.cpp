@@ -69,8 +69,18 @@ Value Gradients::sum(ImplicitLocOpBuilder &builder, Value value) {
   while (!remaining.empty())
     terms.push_back(takeDisjoint(builder, value.getType(), remaining));
 
-  Value total;
-  for (Value term : terms)
-    total = total ? createElementwise<AddOp>(builder, value.getType(), total, term) : term;
+  if (terms.empty())
+    return nullptr;
+
+  // A long sum stalls in 16 bits: 400 ones give 256. The three terms of a query, a key and a value
+  // lose next to nothing, and their partial sums go through memory.
+  constexpr size_t kMostNarrowTerms = 3;
+  Type type = value.getType();
+  Type partial =
+      terms.size() > kMostNarrowTerms ? withElementType(type, builder.getF32Type()) : type;
+  Value total = terms.front();
+  for (size_t next : llvm::seq<size_t>(1, terms.size()))
+    total = createElementwise<AddOp>(builder, next + 1 < terms.size() ? partial : type, total,
+                                     terms[next]);
   return total;
 }

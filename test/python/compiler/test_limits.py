@@ -189,3 +189,12 @@ def test_many_layers_can_share_a_weight(backend, recipe):
     assert_identical(outputs["result0"], output)
     assert_identical(outputs["grad.arg0"], eye)
     assert_identical(outputs["grad.arg1"], (layers * weight).astype(BF16))
+
+
+def test_the_gradient_of_a_shared_weight_keeps_every_term(cpu):
+    eye = np.eye(8, dtype=BF16)
+    source, inputs = stack_layers(301, 8, 8, tied=True), {"arg0": eye, "arg1": eye}
+    # BF16 holds 300 and 302, but a sum of ones in it stops at 256.
+    for flags, total in ((), 300), (("--fp32-gradients", "arg1"), 301):
+        outputs = cpu.run(source, inputs | {"grad.result0": eye}, *flags)
+        np.testing.assert_array_equal(outputs["grad.arg1"], total * np.eye(8))
