@@ -18,6 +18,9 @@ static AccumulatorOp findCopiedAccumulator(StoreOp store) {
   if (!accumulator || !tileProgram || store.getTransposed() || store.getPadded() ||
       store.getGrouped())
     return nullptr;
+  // The copy starts first, and would overwrite an argument that is updated in place too early.
+  if (llvm::any_of(store.getBuffer().getUsers(), llvm::IsaPred<LoadOp>))
+    return nullptr;
   Type format = tileProgram->getParentOfType<KernelOp>().getMainloop().getFormat();
   auto elements = int64_t(store.getOffset() | store.getPitch() | tileProgram.getColumns());
   bool isAligned = elements * getElementBytes(format) % 16 == 0;

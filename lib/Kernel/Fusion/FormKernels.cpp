@@ -57,6 +57,7 @@ public:
       original.replaceAllUsesWith(result);
     eraseDeadOps(block);
     updateInPlace(entry, symbols, dims);
+    eraseDeadOps(block);
   }
 
 private:

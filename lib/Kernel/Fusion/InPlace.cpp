@@ -117,15 +117,32 @@ static bool isInPlace(Value value) {
   return !result || (call && call.getTied()[result.getResultNumber()] != -1);
 }
 
+/// A kernel sees only buffers, so it can give a result the shape in which that is returned.
+static void foldReshape(OpOperand &returned) {
+  auto reshape = returned.get().getDefiningOp<ReshapeOp>();
+  if (!reshape)
+    return;
+  Value input = reshape.getInput();
+  if (!input.getDefiningOp<CallOp>() || !llvm::all_of(input.getUsers(), [&](Operation *user) {
+        return user == reshape || isa<CallOp>(user);
+      }))
+    return;
+  input.setType(reshape.getType());
+  reshape.replaceAllUsesWith(input);
+  reshape.erase();
+}
+
 void kernel::updateInPlace(func::FuncOp entry, SymbolTable &symbols, const ProgramDims &dims) {
   DenseMap<StringAttr, Value> arguments;
   for (BlockArgument argument : entry.getArguments())
     arguments[getEntryValue(argument).name] = argument;
   SmallVector<std::pair<OpOperand *, Value>> copies;
   for (OpOperand &returned : entry.front().getTerminator()->getOpOperands()) {
-    Value argument = arguments.lookup(getReturnedValue(returned).name), value = returned.get();
-    if (argument && isa<RankedTensorType>(value.getType()) && !isInPlace(value) &&
-        failed(tie(cast<OpResult>(value), argument, symbols)))
+    Value argument = arguments.lookup(getReturnedValue(returned).name);
+    if (!argument || !isa<RankedTensorType>(argument.getType()) || isInPlace(returned.get()))
+      continue;
+    foldReshape(returned);
+    if (failed(tie(cast<OpResult>(returned.get()), argument, symbols)))
       copies.emplace_back(&returned, argument);
   }
   for (auto [returned, argument] : copies)

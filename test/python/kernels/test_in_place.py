@@ -32,6 +32,14 @@ CASES = {
         lambda a, b: (np.roll(a, 32, 1), b + b),
         2,
     ),
+    "flattened": (
+        """%flat = te.reshape %a : (!m) -> !flat
+        %twice = te.add %flat, %flat : (!flat, !flat) -> !flat
+        %c = te.reshape %twice : (!flat) -> !m
+        %d = te.add %c, %b : (!m, !m) -> !m""",
+        lambda a, b: (a + a, a + a + b),
+        2,
+    ),
     "read after the update": (
         SUM.format("c", "a", "b", "!m")
         + "%largest = te.reduce max %c scalar : (!m) -> tensor<f32>\n"
@@ -55,6 +63,7 @@ def program(body):
     !m = tensor<{ROWS}x{COLUMNS}xf32>
     !half = tensor<{ROWS}x{COLUMNS // 2}xf32>
     !row = tensor<{ROWS}x1xf32>
+    !flat = tensor<{ROWS * COLUMNS}xf32>
     func.func @forward(%a: {a}, %b: {b}) -> ({a}, {b}) {{
       {body}
       return %c, %d : !m, !m
@@ -75,3 +84,18 @@ def test_state_is_updated(backend, rng, name):
 def test_copies_only_where_needed(tmp_path, name):
     body, _, launches = CASES[name]
     assert len(compile_program(program(body), tmp_path, "--inference")[1]["commands"]) == launches
+
+
+def test_an_epilogue_reads_what_its_product_replaces(kernel_backend):
+    previous = '!m {te.name = "previous", te.role = #te.role<parameter>}'
+    source = f"""
+    !m = tensor<128x128xbf16>
+    func.func @step(%old: {previous}, %x: !m, %w: !m) -> ({previous}, !m) attributes {{te.entry}} {{
+      %product = te.dense %x, %w contract [1] x [1] : (!m, !m) -> !m
+      %new, %change = te.map (%p = %product, %q = %old) : (!m, !m) -> (!m, !m) {{
+        %difference = arith.subf %p, %q : f32
+        te.yield %p, %difference : f32, f32
+      }}
+      return %new, %change : !m, !m
+    }}"""
+    kernel_backend.check(source, "--gemms", "fused")
