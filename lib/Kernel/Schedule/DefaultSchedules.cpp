@@ -48,7 +48,7 @@ struct Traits : ScheduleConstraints {
 } // namespace
 
 /// More vectors for each thread make a row's sums cheaper, as long as the registers hold them.
-/// A norm with its cast reaches 72 to 75% under `delayed`.
+/// A norm with its cast reaches 72 to 75% under `delayed`, a softmax 90% and its gradient 98%.
 static Choice chooseForLongRows(const Traits &traits) {
   Choice choice{.threads = 256,
                 .width = traits.segment,
@@ -105,9 +105,11 @@ static Choice chooseForPairs(const Traits &traits, std::optional<int64_t> width)
 }
 
 static Choice choose(const Traits &traits, std::optional<int64_t> width) {
-  // Nothing is prefetched, so several CTAs hide one another's loads.
+  // Nothing is prefetched, so several CTAs hide one another's loads. A cross-entropy reaches 87%.
+  // Larger CTAs leave fewer rows in L2 between passes: a norm's gradient over 16,384 columns
+  // reaches 74% with 512 threads, and 64% with 256.
   if (traits.runsInChunks())
-    return {.threads = 256,
+    return {.threads = traits.loadedBits <= 16 ? 256 : 512,
             .width = traits.loadedBits <= 16 ? 8192 : 4096,
             .tileRows = 1,
             .rowsPerThread = 1,
@@ -181,6 +183,16 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
             .vectors = 2,
             .prefetch = 2,
             .registers = 80};
+  // With so many inputs, a deeper prefetch costs a third of the CTAs their shared memory. AdamW
+  // with its cast reaches 90%, and 72% with a prefetch of 2.
+  if (traits.loadedBits > 96)
+    return {.threads = 256,
+            .width = traits.isTall ? 128 : 256,
+            .tileRows = 32,
+            .rowsPerThread = 1,
+            .vectors = 1,
+            .prefetch = 1,
+            .registers = 64};
   // The kernels of `delayed` reach 72 to 96%, and those of `current` 80 to 105%.
   int64_t rowsPerThread = traits.loadedBits <= 32 ? 2 : 1, registers = traits.segment ? 80 : 64;
   if (traits.isTall)

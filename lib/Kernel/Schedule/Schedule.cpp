@@ -84,7 +84,8 @@ public:
   TileProgramScheduler(TileProgramOp tileProgram, const Preferences &given)
       : tileProgram(tileProgram), constraints(ScheduleConstraints::of(tileProgram)),
         threads(*given.threads), preferences(completePreferences(tileProgram, given)),
-        hasGivenTileRows(given.tileRows.has_value()) {}
+        hasGivenTileRows(given.tileRows.has_value()),
+        hasGivenShape(given.width || given.threadsPerRow || given.prefetch) {}
 
   /// Few columns to a CTA, since each CTA has all the rows to add up.
   void chooseForFold() {
@@ -106,6 +107,7 @@ public:
 
   /// Fails if even the smallest tile takes more shared memory than there is.
   LogicalResult choose(int64_t rowBound, const Target &target) {
+    widenForFewRows(rowBound);
     int64_t width = *preferences.width, height = std::min(*preferences.tileRows, rowBound);
     // A CTA takes whole long rows, so few of those need short tiles to fill the card.
     if (!hasGivenTileRows && constraints.hasLongSegment() && rowBound < kLeastCtas * height)
@@ -145,6 +147,26 @@ private:
   bool loadsTransposed() {
     return llvm::any_of(tileProgram.getOps<LoadOp>(),
                         [](LoadOp load) { return load.getColumnStride() > 1; });
+  }
+
+  /// A flat buffer is one row, and teams of threads for further rows would be idle.
+  void widenForFewRows(int64_t rowBound) {
+    if (hasGivenShape || constraints.segment || tileProgram.getGroups() ||
+        tileProgram->getParentOfType<KernelOp>().getMainloop() || constraints.transposedStores ||
+        constraints.transposedBodies || constraints.blockRows > 1 || loadsTransposed())
+      return;
+    while (threads / *preferences.threadsPerRow > ceilPowerOfTwo(rowBound) &&
+           2 * *preferences.width <= constraints.columns) {
+      *preferences.threadsPerRow *= 2;
+      *preferences.width *= 2;
+    }
+    // A single step has nothing to prefetch, so each thread takes four vectors at once. A flat sum
+    // and a flat add reach 106% and 96% of a copy that way, and 49% and 62% with one.
+    constexpr int64_t kVectors = 4;
+    if (rowBound == 1 && constraints.columns >= kLeastCtas * kVectors * *preferences.width) {
+      *preferences.width *= kVectors;
+      preferences.prefetch = 0;
+    }
   }
 
   void spreadColumns(int64_t width) {
@@ -196,7 +218,7 @@ private:
   ScheduleConstraints constraints;
   int64_t threads;
   Preferences preferences;
-  bool hasGivenTileRows;
+  bool hasGivenTileRows, hasGivenShape;
   int64_t tileRows = 0, segmentColumns = 0, segmentsPerCta = 1, threadsPerRow = 0, rowTeams = 0,
           rowsPerThread = 1, prefetch = 0, occupancy = 1, chunks = 1;
   bool reversed = false;

@@ -69,14 +69,18 @@ bool ScheduleConstraints::exceedsRegisters() const {
 StringRef ScheduleConstraints::whyIllegal(const Target &target) const {
   // For slots that a long segment does not fill, and for reductions.
   constexpr int64_t kReserve = 24 << 10;
-  // A short segment takes a power of two of lanes.
+  // A short segment takes a power of two of threads.
   auto slots = int64_t(llvm::PowerOf2Ceil(segment));
   // The least that is staged: 16 rows of codes, and 128 by 32 FP32 values.
   int64_t staged = transposedStores * 16 * std::max<int64_t>(segment, 128) +
                    transposedBodies * 128 * std::max<int64_t>({slots, blockColumns, 32}) * 4;
   if ((transposedBodies || blockRows > 1) && hasLongSegment())
     return "blocks down the columns need more whole rows than shared memory holds";
-  if (staged + kReserve > target.sharedBytes)
+  // At 12,288 columns only 16 rows fit, and a norm with its cast reached 36% of a copy. As two
+  // kernels they move half as many bytes again, at 90 to 94%.
+  constexpr int64_t kLongestTransposedRow = 8192;
+  if (staged + kReserve > target.sharedBytes ||
+      (transposedStores && segment > kLongestTransposedRow))
     return "the rows to be transposed do not fit in shared memory";
   if (!canRunInChunks && exceedsRegisters())
     return "its rows are too long to stay in registers";

@@ -108,3 +108,16 @@ def test_reductions_that_wait_for_each_other_share_a_kernel(backend, rng, tmp_pa
     powers = np.exp(wide - wide.max(-1, keepdims=True))
     assert np.array_equal(outputs["largest"], wide.max(-1, keepdims=True))
     assert_close(outputs["y"], powers / powers.sum(-1, keepdims=True), 1e-5)
+
+
+def test_a_flat_buffer_keeps_every_thread_busy(kernel_backend, tmp_path):
+    source = """
+    !flat = tensor<1000003xf32>
+    func.func @forward(%x: !flat) -> (!flat, tensor<f32>) {
+      %twice = te.add %x, %x : (!flat, !flat) -> !flat
+      %largest = te.reduce max %twice scalar : (!flat) -> tensor<f32>
+      return %twice, %largest : !flat, tensor<f32>
+    }"""
+    compile_program(source, tmp_path, "--inference", "--dump-dir", tmp_path)
+    assert "threads_per_row = 256, row_teams = 1," in (tmp_path / "3-kernels.mlir").read_text()
+    kernel_backend.check(source, "--inference")
