@@ -55,7 +55,8 @@ def Kernel_Function : I32Enum<"Function", "elementwise function", [
     I32EnumCase<"MinI", 35, "min_i32">, I32EnumCase<"MaxI", 36, "max_i32">,
     I32EnumCase<"And", 37, "and_bits">, I32EnumCase<"Or", 38, "or_bits">,
     I32EnumCase<"Xor", 39, "xor_bits">, I32EnumCase<"FromI32", 40, "from_i32">,
-    I32EnumCase<"FromU32", 41, "from_u32">]> {
+    I32EnumCase<"FromU32", 41, "from_u32">, I32EnumCase<"QuickSin", 42, "quick_sin">,
+    I32EnumCase<"QuickCos", 43, "quick_cos">]> {
   let cppNamespace = "::mlir::te::kernel";
 }
 def Kernel_FunctionAttr : EnumAttr<Kernel_Dialect, Kernel_Function, "function">;

@@ -24,7 +24,8 @@ def TE_MapOp : TE_Op<"map", [
     | scalar | `[]` | its only element |
 
     So `S` is 1 for a number that serves a whole row, and the number of heads for one that serves a
-    head. The results may also be larger than every operand.
+    head. Results of one dimension are a single row, so the first row of this table that fits
+    applies. The results may also be larger than every operand.
 
     The body works on `f32`, `i32` and `i1`, with these upstream ops:
 
@@ -35,8 +36,10 @@ def TE_MapOp : TE_Op<"map", [
     | `math` | `absf`, `fma`, `sqrt`, `rsqrt`, `exp`, `log`, `log1p`, `powf`, `tanh`, `erf`, `sin`, `cos` |
 
     The `arith` ops, `absf`, `fma` and `sqrt` give the same bits on every device. The others are
-    good to about 2^-20. With `fastmath<afn>`, a GPU takes its quickest `divf`, good to 2^-22, and its
-    quickest `tanh`, good to 2^-11.
+    good to about 2^-20. The error of `exp` grows beyond arguments of 10 in size, up to 2^-17, and it
+    gives zero for results below 2^-126. With `fastmath<afn>`, a GPU takes its quickest `divf`, good to
+    2^-22, and its quickest `tanh`, good to 2^-11. Its quickest `sin` and `cos` are off by 2^-20 at
+    most, for angles of up to a million radians.
 
     - (C1) There is at least one result, and all results have one shape.
     - (C2) Each operand has one of the shapes above.

@@ -146,10 +146,11 @@ Scalar te::toFloat(Scalar integer) {
   return Scalar(arith::SIToFPOp::create(builder, builder.getF32Type(), integer.getValue()));
 }
 
-Scalar te::divideQuickly(ScalarOperand a, ScalarOperand b) {
-  Scalar quotient = a / b;
-  quotient.getValue().getDefiningOp<arith::DivFOp>().setFastmath(arith::FastMathFlags::afn);
-  return quotient;
+Scalar te::approximate(Scalar result) {
+  Operation *op = result.getValue().getDefiningOp();
+  op->setAttr(cast<arith::ArithFastMathInterface>(op).getFastMathAttrName(),
+              arith::FastMathFlagsAttr::get(op->getContext(), arith::FastMathFlags::afn));
+  return result;
 }
 
 Scalar te::isGreater(ScalarOperand a, ScalarOperand b) {

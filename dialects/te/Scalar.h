@@ -64,8 +64,8 @@ Scalar apply(ScalarKind kind, ArrayRef<ScalarOperand> operands);
 Scalar getConstantBeside(Scalar neighbour, float number);
 Scalar getIntegerBeside(Scalar neighbour, int32_t number);
 Scalar toFloat(Scalar integer);
-/// A division that a GPU may approximate.
-Scalar divideQuickly(ScalarOperand a, ScalarOperand b);
+/// Gives the op that has just made `result` the flag `fastmath<afn>`.
+Scalar approximate(Scalar result);
 /// These give an `i1`, which is false if either side is a NaN. Integers are signed.
 Scalar isGreater(ScalarOperand a, ScalarOperand b);
 Scalar isEqual(ScalarOperand a, ScalarOperand b);

@@ -14,6 +14,7 @@
 
 // Declared by hand, because <cmath> would take longer to compile than most kernels.
 extern "C" {
+float cosf(float) noexcept;
 float erff(float) noexcept;
 float expf(float) noexcept;
 float fabsf(float) noexcept;
@@ -24,6 +25,7 @@ float fminf(float, float) noexcept;
 float log1pf(float) noexcept;
 float logf(float) noexcept;
 float rintf(float) noexcept;
+float sinf(float) noexcept;
 float tanhf(float) noexcept;
 float sqrtf(float) noexcept;
 float powf(float, float) noexcept;

@@ -24,7 +24,7 @@ static Scalar ifGreater(ScalarOperand a, ScalarOperand b, ScalarOperand then,
 }
 
 static ValueAndDerivative sigmoid(Scalar x) {
-  Scalar value = divideQuickly(1.0f, 1.0f + apply(Exp, {-x}));
+  Scalar value = approximate(1.0f / (1.0f + apply(Exp, {-x})));
   return {value, value * (1.0f - value)};
 }
 

@@ -75,7 +75,8 @@ Values RopeOp::decompose(ImplicitLocOpBuilder &builder) {
   Value partners = RotateHalfOp::create(builder, input, head, 2 * pairs, distance);
   auto turn = [](Scalar x, Scalar partner, Scalar position, Scalar frequency, Scalar turns) {
     Scalar angle = toFloat(position) * frequency;
-    Scalar sine = apply(ScalarKind::Sin, {angle}), cosine = apply(ScalarKind::Cos, {angle});
+    Scalar sine = approximate(apply(ScalarKind::Sin, {angle}));
+    Scalar cosine = approximate(apply(ScalarKind::Cos, {angle}));
     Scalar turned = fma(partner, sine, x * cosine);
     return turns ? select(isGreater(turns, 0.0f), turned, x) : turned;
   };

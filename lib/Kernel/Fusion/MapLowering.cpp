@@ -103,9 +103,9 @@ static std::optional<Call> selectCall(Operation *op) {
   case ScalarKind::Erf:
     return call(Function::Erf);
   case ScalarKind::Sin:
-    return call(Function::Sin);
+    return call(mayApproximate(op) ? Function::QuickSin : Function::Sin);
   case ScalarKind::Cos:
-    return call(Function::Cos);
+    return call(mayApproximate(op) ? Function::QuickCos : Function::Cos);
   case ScalarKind::AddI:
     return call(Function::AddI);
   case ScalarKind::SubI:

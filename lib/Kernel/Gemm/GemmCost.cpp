@@ -39,24 +39,25 @@ double kernel::countInstructions(TileProgramOp tileProgram) {
     if (op->getNumResults() == 1 &&
         cast<TileType>(op->getResultTypes().front()).getVariation() != Variation::Full)
       return;
-    count +=
-        TypeSwitch<Operation *, double>(op)
-            .Case([](ComputeOp compute) {
-              Function function = compute.getFunction();
-              if (llvm::is_contained({Function::Tanh, Function::Erf, Function::Div, Function::Sqrt,
-                                      Function::Log, Function::Log1p, Function::Pow},
-                                     function))
-                return 14;
-              return llvm::is_contained({Function::Exp, Function::Sigmoid, Function::Sin,
-                                         Function::Cos, Function::QuickDiv, Function::QuickTanh},
-                                        function)
-                         ? 5
-                         : 1;
-            })
-            .Case([](StoreOp store) { return store.getTransposed() ? 2 : 1; })
-            .Case([](RandomOp) { return 12; })
-            .Case<TileProgramOp, RehearseOp>([](auto) { return 0; })
-            .Default([](Operation *) { return 1.5; });
+    count += TypeSwitch<Operation *, double>(op)
+                 .Case([](ComputeOp compute) {
+                   Function function = compute.getFunction();
+                   if (llvm::is_contained({Function::Tanh, Function::Erf, Function::Div,
+                                           Function::Sqrt, Function::Log, Function::Log1p,
+                                           Function::Pow, Function::Sin, Function::Cos},
+                                          function))
+                     return 14;
+                   return llvm::is_contained({Function::Exp, Function::Sigmoid, Function::QuickSin,
+                                              Function::QuickCos, Function::QuickDiv,
+                                              Function::QuickTanh},
+                                             function)
+                              ? 5
+                              : 1;
+                 })
+                 .Case([](StoreOp store) { return store.getTransposed() ? 2 : 1; })
+                 .Case([](RandomOp) { return 12; })
+                 .Case<TileProgramOp, RehearseOp>([](auto) { return 0; })
+                 .Default([](Operation *) { return 1.5; });
   });
   return count;
 }

@@ -32,9 +32,8 @@ Scalars te::differentiateScalarOp(Operation *op, Scalar grad) {
     return index < op->getNumOperands() ? Scalar(op->getOperand(index)) : Scalar();
   };
   Scalar a = getOperand(0), b = getOperand(1), y(op->getResult(0));
-  auto divide = [&](Scalar x, Scalar by) {
-    return mayApproximate(op) ? divideQuickly(x, by) : x / by;
-  };
+  auto likeOp = [&](Scalar result) { return mayApproximate(op) ? approximate(result) : result; };
+  auto divide = [&](Scalar x, Scalar by) { return likeOp(x / by); };
 
   ScalarKind kind = *getScalarKind(op);
   switch (kind) {
@@ -93,9 +92,9 @@ Scalars te::differentiateScalarOp(Operation *op, Scalar grad) {
   case Erf:
     return {grad * (2 * std::numbers::inv_sqrtpi_v<float>)*apply(Exp, {-(a * a)})};
   case Sin:
-    return {grad * apply(Cos, {a})};
+    return {grad * likeOp(apply(Cos, {a}))};
   case Cos:
-    return {-(grad * apply(Sin, {a}))};
+    return {-(grad * likeOp(apply(Sin, {a})))};
   case Constant:
   case Compare:
   case AddI:

@@ -98,6 +98,7 @@ FLOAT_OPS = {
     "erf": plain("math.erf", torch.erf, None),
     "sin": plain("math.sin", torch.sin, None),
     "cos": plain("math.cos", torch.cos, None),
+    "far_sin": plain("math.sin", torch.sin, lambda rng, shape: rng.uniform(-1e9, 1e9, shape)),
     "reciprocal": with_number(1.0, "arith.divf %n, %x0", torch.reciprocal, positive),
     "quick": with_number(3.0, "arith.divf %n, %x0 fastmath<afn>", lambda x: 3 / x, positive),
     "square": with_number(2.0, "math.powf %x0, %n", torch.square, few),

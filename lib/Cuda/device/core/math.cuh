@@ -28,6 +28,8 @@ TE_DEVICE float sqrt(float x) { return sqrtf(x); }
 TE_DEVICE float log(float x) { return logf(x); }
 TE_DEVICE float log1p(float x) { return log1pf(x); }
 TE_DEVICE float pow(float a, float b) { return powf(a, b); }
+TE_DEVICE float sin(float x) { return sinf(x); }
+TE_DEVICE float cos(float x) { return cosf(x); }
 TE_DEVICE float quick_div(float a, float b) { return a * fast_reciprocal(b); }
 TE_DEVICE float quick_tanh(float x) { return fast_tanh(x); }
 
@@ -120,7 +122,7 @@ TE_DEVICE float wrap_angle(float angle) {
   return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
 }
 
-TE_DEVICE float sin(float x) { return fast_sin(wrap_angle(x)); }
-TE_DEVICE float cos(float x) { return fast_cos(wrap_angle(x)); }
+TE_DEVICE float quick_sin(float x) { return fast_sin(wrap_angle(x)); }
+TE_DEVICE float quick_cos(float x) { return fast_cos(wrap_angle(x)); }
 
 } // namespace te::math
