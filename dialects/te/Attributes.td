@@ -257,15 +257,15 @@ def TE_RankGroupAttr : TE_Attr<"RankGroup", "ranks"> {
 }
 
 def TE_SplitAttr : TE_Attr<"Split", "split"> {
-  let summary = "How a port's tensor is cut from a larger one";
+  let summary = "How an argument or a result is cut from a larger one";
   let description = [{
     Rank `i` holds the `i`th of equal ranges of `axis`. With `parts`, it holds runs of those lengths
     side by side, each cut from a run of the whole in that way: its heads of a joint query, key and
     value weight, for example.
 
-    - (C1) `axis` is a fixed dimension of the port.
+    - (C1) `axis` is a fixed dimension of the tensor.
     - (C2) `parts` are positive, and add up to what a rank holds of `axis`.
-    - (C3) A port is split over each group at most once.
+    - (C3) A tensor is split over each group at most once.
 
     ```mlir
     #te.split<axis 0 over <"tp", 8> parts [1024, 128, 128]>

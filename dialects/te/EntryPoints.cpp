@@ -22,6 +22,11 @@ bool te::isDeclaredEntryPoint(func::FuncOp function) {
   return !hasReservedName(function) && function->hasAttr(kEntryAttr);
 }
 
+LogicalResult te::emitForeignOpError(Operation *op) {
+  return op->emitOpError() << "is not supported; an entry point holds only te ops, and arithmetic "
+                              "goes in a te.map";
+}
+
 StringRef EntryPoint::getName() const {
   return isBackward ? StringRef(kBackwardEntry) : getFunction().getName();
 }

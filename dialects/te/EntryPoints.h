@@ -24,6 +24,9 @@ bool isEntryPoint(func::FuncOp function);
 /// Whether it is an entry point, and none of the four whose names the compiler gives a meaning.
 bool isDeclaredEntryPoint(func::FuncOp function);
 
+/// Refuses an op of another dialect in the body of an entry point.
+LogicalResult emitForeignOpError(Operation *op);
+
 /// A function, or one of the two passes of a joined step.
 class EntryPoint {
 public:

@@ -56,8 +56,12 @@ Mapping MapOp::getResultMapping(OpResult result) {
   return getShape(result).empty() ? Mapping::Scalar : Mapping::Full;
 }
 
-LogicalResult MapOp::inferReturnTypes(MLIRContext *, std::optional<Location>, Adaptor op,
-                                      SmallVectorImpl<Type> &types) {
+LogicalResult MapOp::inferReturnTypes(MLIRContext *context, std::optional<Location> location,
+                                      Adaptor op, SmallVectorImpl<Type> &types) {
+  if (op.getRegions().size() != 1 || op.getRegion().empty() || op.getRegion().front().empty())
+    return emitOptionalError(location, "a te.map without a body needs the types of its results");
+  if (failed(verifyBoundedTensors(location.value_or(UnknownLoc::get(context)), op.getInputs())))
+    return failure();
   Shape largest;
   for (Value input : op.getInputs()) {
     Shape shape = getShape(input);

@@ -12,11 +12,15 @@ static LogicalResult inferFloats(SmallVectorImpl<Type> &types, MLIRContext *cont
   return success();
 }
 
-/// Types are inferred for an op that is being built, and that nothing has verified.
-static LogicalResult expectTensors(std::optional<Location> location, ValueRange operands) {
-  if (llvm::all_of(operands.getTypes(), llvm::IsaPred<RankedTensorType>))
-    return success();
-  return emitOptionalError(location, "the op takes tensors, not ", operands.getTypes());
+template <class Adaptor>
+static LogicalResult verifyInferable(std::optional<Location> location, Adaptor op,
+                                     size_t operands) {
+  if (op.getOperands().size() != operands)
+    return emitOptionalError(location, "the op takes ", operands, " operands, not ",
+                             op.getOperands().size());
+  Location known = location.value_or(op.getOperands().front().getLoc());
+  return success(succeeded(verifyBoundedTensors(known, op.getOperands())) &&
+                 succeeded(op.verify(known)));
 }
 
 static bool haveOneShape(TypeRange inferred, TypeRange stated) {
@@ -42,7 +46,7 @@ static LogicalResult verifyDivides(Operation *op, StringRef name, int64_t width,
 
 LogicalResult ReduceOp::inferReturnTypes(MLIRContext *context, std::optional<Location> location,
                                          Adaptor op, SmallVectorImpl<Type> &types) {
-  if (failed(expectTensors(location, op.getOperands())))
+  if (failed(verifyInferable(location, op, /*operands=*/1)))
     return failure();
   Type input = op.getInput().getType();
   auto width = int64_t(op.getWidth().value_or(getColumns(input)));
@@ -110,7 +114,7 @@ LogicalResult RandomBitsOp::verify() {
 
 LogicalResult RotateHalfOp::inferReturnTypes(MLIRContext *context, std::optional<Location> location,
                                              Adaptor op, SmallVectorImpl<Type> &types) {
-  if (failed(expectTensors(location, op.getOperands())))
+  if (failed(verifyInferable(location, op, /*operands=*/1)))
     return failure();
   return inferFloats(types, context, getShape(op.getInput()));
 }
@@ -140,7 +144,7 @@ static Shape getRowsOf(Value indices, Value columns) {
 
 LogicalResult GatherRowsOp::inferReturnTypes(MLIRContext *context, std::optional<Location> location,
                                              Adaptor op, SmallVectorImpl<Type> &types) {
-  if (failed(expectTensors(location, op.getOperands())))
+  if (failed(verifyInferable(location, op, /*operands=*/2)))
     return failure();
   return inferFloats(types, context, getRowsOf(op.getIndices(), op.getTable()));
 }
@@ -161,7 +165,7 @@ LogicalResult GatherRowsOp::verify() {
 LogicalResult ScatterAddRowsOp::inferReturnTypes(MLIRContext *context,
                                                  std::optional<Location> location, Adaptor op,
                                                  SmallVectorImpl<Type> &types) {
-  if (failed(expectTensors(location, op.getOperands())))
+  if (failed(verifyInferable(location, op, /*operands=*/2)))
     return failure();
   return inferFloats(types, context,
                      {Dim{int64_t(op.getRows())}, Dim{getColumns(op.getUpdates().getType())}});

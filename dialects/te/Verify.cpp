@@ -76,6 +76,14 @@ LogicalResult te::verifyBounded(Operation *op) {
   return success();
 }
 
+LogicalResult te::verifyBoundedTensors(Location location, ValueRange operands) {
+  if (!llvm::all_of(operands.getTypes(), llvm::IsaPred<RankedTensorType>))
+    return emitError(location) << "the op takes tensors, not " << operands.getTypes();
+  return success(llvm::all_of(operands.getTypes(), [&](Type type) {
+    return succeeded(verifyBounded([&] { return emitError(location) << "an operand "; }, type));
+  }));
+}
+
 LogicalResult te::verifyShapes(Operation *op, ArrayRef<Value> matrices) {
   if (failed(verifyBounded(op)))
     return failure();

@@ -16,6 +16,9 @@ LogicalResult verifyBounded(EmitError emitError, Type type);
 /// G1 and G2 for every operand and result.
 LogicalResult verifyBounded(Operation *op);
 
+/// G1 and G2 for the operands of an op that is being built, and that nothing has verified.
+LogicalResult verifyBoundedTensors(Location location, ValueRange operands);
+
 /// G1 and G2 for every operand and result, and G3 for `matrices`. Null ones are skipped.
 LogicalResult verifyShapes(Operation *op, ArrayRef<Value> matrices);
 

@@ -120,8 +120,8 @@ LogicalResult TEDialect::verifyOperationAttribute(Operation *op, NamedAttribute 
                              << ", but it is a list of the names of layers";
   }
   return op->emitOpError() << "has the attribute " << attribute.getName()
-                           << ", which no op takes; write an op's own without a prefix, and a "
-                              "port's on the argument or result";
+                           << ", which no op takes; write an op's own without a prefix, and "
+                              "that of an argument or result on it";
 }
 
 LogicalResult TEDialect::verifyRegionArgAttribute(Operation *op, unsigned /*regionIndex*/,
@@ -166,12 +166,15 @@ private:
   LogicalResult verifyRole(EmitError emitError, EntryPoint entry, const EntryValue &entryValue,
                            bool isArgument);
   LogicalResult verifyEntryValue(EntryPoint entry, const EntryValue &entryValue, bool isArgument);
+  LogicalResult verifyDefaultName(func::FuncOp function, const EntryValue &entryValue);
 
   bool isSegment;
   DenseMap<StringAttr, EntryValue> entryValues;
   /// The entry value of each tensor. A quantized entry value has several.
   llvm::StringMap<StringAttr> owners;
   DenseMap<StringAttr, int64_t> bounds;
+  /// The first function that has each name by default.
+  DenseMap<StringAttr, func::FuncOp> unnamed;
   /// Of the present entry point.
   DenseSet<StringAttr> arguments, results;
   DenseSet<StringAttr> resultsOfForward;
@@ -276,6 +279,17 @@ LogicalResult ProgramVerifier::verifyEntryValue(EntryPoint entry, const EntryVal
   return verifyRole(emitError, entry, entryValue, isArgument);
 }
 
+/// A declared entry point shares a tensor only by a name that the program gives it.
+LogicalResult ProgramVerifier::verifyDefaultName(func::FuncOp function,
+                                                 const EntryValue &entryValue) {
+  func::FuncOp first = unnamed.try_emplace(entryValue.name, function).first->second;
+  if (first == function || (!isDeclaredEntryPoint(first) && !isDeclaredEntryPoint(function)))
+    return success();
+  return emitError(function.getLoc())
+         << entryValue.name << " of @" << function.getName()
+         << " would be one tensor with that of @" << first.getName() << "; give it a " << kNameAttr;
+}
+
 static LogicalResult verifyFunction(func::FuncOp function) {
   if (failed(verifyName(function, "function", function.getName())))
     return failure();
@@ -311,11 +325,17 @@ LogicalResult ProgramVerifier::verifySignature(EntryPoint entry) {
              << limit << "; compile fewer layers at a time";
   arguments.clear();
   results.clear();
+  auto verify = [&](const EntryValue &entryValue, Attribute name, bool isArgument) {
+    return (name || succeeded(verifyDefaultName(function, entryValue))) &&
+           succeeded(verifyEntryValue(entry, entryValue, isArgument));
+  };
   for (BlockArgument argument : ownArguments)
-    if (failed(verifyEntryValue(entry, getEntryValue(argument), /*isArgument=*/true)))
+    if (!verify(getEntryValue(argument), function.getArgAttr(argument.getArgNumber(), kNameAttr),
+                /*isArgument=*/true))
       return failure();
   for (unsigned index : ownResults)
-    if (failed(verifyEntryValue(entry, getEntryResult(function, index), /*isArgument=*/false)))
+    if (!verify(getEntryResult(function, index), function.getResultAttr(index, kNameAttr),
+                /*isArgument=*/false))
       return failure();
   return success();
 }

@@ -11,7 +11,7 @@ using namespace mlir::te;
 
 static LogicalResult checkLowered(Operation &op) {
   if (!isa_and_present<TEDialect>(op.getDialect()))
-    return op.emitOpError() << "is not supported; an entry point holds only te ops";
+    return emitForeignOpError(&op);
   if (isa<DenseOp, GroupedDenseOp>(op))
     return op.emitOpError() << "was left behind; run te-lower-dense";
   auto gemm = dyn_cast<GemmOpInterface>(op);
@@ -25,16 +25,22 @@ static LogicalResult checkGradientsAreComputed(ModuleOp module) {
   if (!module.lookupSymbol(kBackwardEntry))
     return success();
   DenseSet<StringAttr> computed;
-  for (auto entry : module.getOps<func::FuncOp>())
+  for (auto entry : module.getOps<func::FuncOp>()) {
+    DenseSet<StringAttr> results;
     for (unsigned index : llvm::seq(entry.getNumResults()))
-      computed.insert(getEntryResult(entry, index).name);
+      results.insert(getEntryResult(entry, index).name);
+    // An optimizer that zeroes a gradient does not compute it.
+    for (BlockArgument argument : entry.getArguments())
+      results.erase(getEntryValue(argument).name);
+    computed.insert_range(results);
+  }
   for (auto entry : module.getOps<func::FuncOp>())
     for (BlockArgument argument : entry.getArguments())
       if (EntryValue entryValue = getEntryValue(argument);
           entryValue.role == Role::Gradient && !computed.contains(entryValue.name))
         return emitError(entry.getLoc())
                << "@" << entry.getName() << " takes the gradient " << entryValue.name
-               << ", which no entry point returns; @backward returns grad.NAME for each input and "
+               << ", which no entry point computes; @backward returns grad.NAME for each input and "
                   "parameter of @forward that is not te.frozen";
   return success();
 }

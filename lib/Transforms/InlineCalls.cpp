@@ -1,5 +1,6 @@
 #include "dialects/te/EntryPoints.h"
 #include "mlir/IR/IRMapping.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "te/Support/Limits.h"
 #include "te/Transforms/Passes.h"
 #include "llvm/ADT/SmallVectorExtras.h"
@@ -49,10 +50,13 @@ private:
   };
 
   FailureOr<Extent> measure(func::CallOp call, int64_t callers);
+  void separateStream(Operation &original, Operation *copy);
 
   SymbolTable symbols;
   /// Empty while a function is being measured.
   DenseMap<func::FuncOp, std::optional<Extent>> extents;
+  /// How often each op has been copied with each seed.
+  DenseMap<std::pair<Operation *, Value>, uint64_t> draws;
   int64_t total = 0;
 };
 } // namespace
@@ -102,6 +106,20 @@ LogicalResult Inliner::admit(func::CallOp call) {
                                   << " ops and operands; compile fewer layers at a time";
 }
 
+/// Layers that are calls of one helper would otherwise share their dropout masks.
+void Inliner::separateStream(Operation &original, Operation *copy) {
+  constexpr StringLiteral kStream = "stream";
+  auto seed = llvm::find_if(copy->getOperands(), [](Value operand) {
+    return getElementTypeOrSelf(operand).isSignlessInteger(64);
+  });
+  std::optional<Attribute> stream = copy->getInherentAttr(kStream);
+  if (!stream || seed == copy->operand_end())
+    return;
+  uint64_t own = *stream ? cast<IntegerAttr>(*stream).getInt() : 0;
+  if (uint64_t earlier = draws[{&original, *seed}]++)
+    copy->setAttr(kStream, Builder(copy).getI64IntegerAttr(int64_t(own + (earlier << 32))));
+}
+
 SmallVector<Value> Inliner::expand(OpBuilder &builder, func::CallOp call, ValueRange operands,
                                    Location site) {
   Block &body = symbols.lookup<func::FuncOp>(call.getCallee()).front();
@@ -112,10 +130,13 @@ SmallVector<Value> Inliner::expand(OpBuilder &builder, func::CallOp call, ValueR
   };
   for (Operation &op : body.without_terminator()) {
     Location loc = CallSiteLoc::get(op.getLoc(), site);
-    if (auto inner = dyn_cast<func::CallOp>(op))
+    if (auto inner = dyn_cast<func::CallOp>(op)) {
       copies.map(op.getResults(), expand(builder, inner, getOperands(op), loc));
-    else
-      builder.clone(op, copies)->setLoc(loc);
+      continue;
+    }
+    Operation *copy = builder.clone(op, copies);
+    copy->setLoc(loc);
+    separateStream(op, copy);
   }
   return getOperands(body.back());
 }

@@ -1,5 +1,6 @@
 """Runs compiled programs on tensors of any library that speaks DLPack."""
 
+import functools
 import math
 import os
 import shutil
@@ -9,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from te_mlir import _native
+from te_mlir import _native, ir
 from te_mlir._libraries import open_cuda_libraries
+from te_mlir.dialects import te
 
 __all__ = ["Communicator", "EntryInfo", "Program", "TensorInfo", "load"]
 
@@ -85,6 +87,16 @@ class _Array:
     def require_bytes(self, name: str, needed: int) -> None:
         if self.nbytes < needed:
             raise ValueError(f"'{name}' has {self.nbytes} bytes, but needs {needed}")
+
+
+def _find_sizes(function: ir.OpView) -> set[str]:
+    """The names of the run-time sizes of all values in `function`."""
+    types = []
+    for block in function.regions[0]:
+        types += block.arguments.types + [each.type for op in block for each in op.results]
+    tensors = (each.codes if isinstance(each, te.QuantizedType) else each for each in types)
+    shapes = (te.get_shape(each) for each in tensors if isinstance(each, ir.RankedTensorType))
+    return {dim[0] for shape in shapes for dim in shape if isinstance(dim, tuple)}
 
 
 class Communicator:
@@ -256,7 +268,9 @@ class Program:
                 raise ValueError(f"{entry} needs the tensor '{name}'")
             arrays[name] = _Array(name, tensors[name], self.device, name in info.writes)
             self._check(name, arrays[name], live)
-        if entry in ("forward", "backward") and (missing := self.bounds.keys() - live.keys()):
+        if (unknown := self.bounds.keys() - live.keys()) and (
+            missing := unknown & self._sizes_used[entry]
+        ):
             raise ValueError(f"no tensor of {entry} shows the size '{min(missing)}'; pass sizes=")
         arenas = {
             "saved": self._get_arena("saved", saved, self.saved_bytes),
@@ -275,6 +289,16 @@ class Program:
             stream,
             record,
         )
+
+    @functools.cached_property
+    def _sizes_used(self) -> dict[str, set[str]]:
+        """The run-time sizes that each entry point works with."""
+        with ir.Context():
+            return {
+                op.attributes["sym_name"].value: _find_sizes(op)
+                for op in ir.Module.parse(self.ir).body
+                if op.operation.name == "func.func"
+            }
 
     def _check_gpus(self, arrays: list[tuple[str, _Array | None]]) -> None:
         """Comes before loading, so that a refusal does not tie the program to a device."""

@@ -22,7 +22,7 @@ def LowerDensePass : TE_ProgramPass<"te-lower-dense"> {
     Replaces `te.dense` by a `te.gemm` of role `fprop`, with the transposes and reshapes that its
     contracting dimensions need. A kernel that is summed over its leading dimensions becomes a
     columnwise operand and is not transposed. A layer without a name takes that of its kernel's
-    port, less a final `.weight`, or else `dense`; a suffix keeps such names distinct.
+    argument, less a final `.weight`, or else `dense`; a suffix keeps such names distinct.
     `te.grouped_dense` becomes a `te.group_table` and a `te.grouped_gemm` in the same way.
 
     ```mlir
@@ -91,7 +91,7 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
     The block-scaled recipes use `te.block_quantize`, once for each direction. Stochastic rounding
     adds the input `rounding_seed`, and gives each cast a stream of its own.
 
-    Delayed scaling adds the ports `scale`, `amax_history` and `record`, and `@update_scales`.
+    Delayed scaling adds the arguments `scale`, `amax_history` and `record`, and `@update_scales`.
     Unless the layer is `te_exact`, a slot that has no history is scaled by the tensor's own amax,
     which ranks that gather the codes reduce first, and an infinity is cast to a NaN.
 
@@ -208,7 +208,7 @@ def AddStatisticsPass : TE_ProgramPass<"te-add-statistics"> {
   let description = [{
     The entry point of each cast gains the results `stats.NAME.amax` and `stats.NAME.counts`, of
     role `statistic`. The operand of a GEMM is named `LAYER.input`, `LAYER.weight` or
-    `LAYER.grad_output`, and any other cast after the port that it writes or reads. A block-scaled
+    `LAYER.grad_output`, and any other cast after the tensor that it writes or reads. A block-scaled
     copy adds its direction. A grouped tensor has an amax for each group.
     A cast that already has counts is left alone, and so is one that
     `@backward` only repeats. No other result changes.

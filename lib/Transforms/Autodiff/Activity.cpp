@@ -1,6 +1,7 @@
 #include "Activity.h"
 
 #include "Differentiable.h"
+#include "dialects/te/EntryPoints.h"
 #include "te/Transforms/Decompose.h"
 
 using namespace mlir;
@@ -41,6 +42,8 @@ static DenseSet<Value> findVaried(Block &forward, ArrayRef<BlockArgument> target
 static LogicalResult verifyDifferentiable(Operation *op, const Activity &activity) {
   if (auto differentiable = dyn_cast<DifferentiableOpInterface>(op))
     return differentiable.verifyDifferentiable(activity);
+  if (!isa_and_present<TEDialect>(op->getDialect()))
+    return emitForeignOpError(op);
   if (isa<DenseOp, GroupedDenseOp>(op))
     return op->emitOpError() << "must be lowered before it is differentiated; run te-lower-dense";
   return op->emitOpError() << "has no gradient; compile with --inference, or mark the arguments "

@@ -277,7 +277,7 @@ static LogicalResult verifyApplicable(ModuleOp module, const Layers &layers) {
   });
   for (auto entry : module.getOps<func::FuncOp>()) {
     if (needsSeed && hasEntryValue(entry, kRoundingSeed))
-      return entry.emitError() << "stochastic rounding adds a port named \"" << kRoundingSeed
+      return entry.emitError() << "stochastic rounding adds a tensor named \"" << kRoundingSeed
                                << "\", but the program has one; rename it";
     for (GemmOpInterface gemm : getGemms(entry))
       if (gemm.getAlpha() && layers.lookup(gemm.getLayerAttr()).isQuantized())

@@ -17,7 +17,7 @@ static LogicalResult verifyNamesAreFree(ModuleOp module) {
                                   "remove it, or use another recipe";
     for (StringRef name : {kScales, kHistory, kRecord})
       if (hasEntryValue(entry, name))
-        return entry.emitError() << "delayed scaling adds a port named \"" << name
+        return entry.emitError() << "delayed scaling adds a tensor named \"" << name
                                  << "\", but the program has one; rename it";
   }
   return success();

@@ -19,6 +19,11 @@ static Value getUnslicedCodes(Value value) {
   return slice && isa<QuantizedType>(value.getType()) ? getUnslicedCodes(slice.getInput()) : value;
 }
 
+static bool hasRunTimeSize(Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  return tensor && !tensor.hasStaticShape();
+}
+
 /// The right operands of GEMMs that take work to make and depend on no input, with their layers.
 static llvm::MapVector<Value, StringRef> findWeights(EntryPoint forward) {
   DenseSet<Value> invariant, state;
@@ -41,7 +46,9 @@ static llvm::MapVector<Value, StringRef> findWeights(EntryPoint forward) {
     auto isInvariant = [&](Value value) {
       return invariant.contains(value) || (isa<ReadScaleOp>(op) && state.contains(value));
     };
-    if (llvm::all_of(op.getOperands(), isInvariant))
+    // An op without operands can still depend on a live size, as a count of the tokens does.
+    if (llvm::all_of(op.getOperands(), isInvariant) &&
+        llvm::none_of(op.getResultTypes(), hasRunTimeSize))
       invariant.insert_range(op.getResults());
   }
   return weights;

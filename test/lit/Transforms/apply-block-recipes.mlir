@@ -44,7 +44,7 @@
 // PLAIN-COUNT-3: te.amax
 // PLAIN-NOT:     te.amax
 
-// TAKEN: stochastic rounding adds a port named "rounding_seed", but the program has one
+// TAKEN: stochastic rounding adds a tensor named "rounding_seed", but the program has one
 // ALPHA: has an alpha, so it cannot be quantized; keep "a" in BF16
 !x = tensor<8x8xbf16>
 func.func @forward(%x: !x {te.name = "rounding_seed"}, %alpha: tensor<f32>) -> !x {

@@ -40,7 +40,7 @@ module {
 
 !t = tensor<8x8xf32>
 
-// expected-error @+1 {{delayed scaling adds a port named "scale", but the program has one}}
+// expected-error @+1 {{delayed scaling adds a tensor named "scale", but the program has one}}
 func.func @forward(%x: !t {te.name = "scale"}) -> !t {
   %y = te.dense %x, %x contract [1] x [1] : (!t, !t) -> !t
   return %y : !t

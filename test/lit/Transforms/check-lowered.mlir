@@ -22,7 +22,7 @@ func.func @forward(%x: !t) -> !t {
 // -----
 
 func.func @forward() {
-  // expected-error @+1 {{'func.call' op is not supported; an entry point holds only te ops}}
+  // expected-error @+1 {{'func.call' op is not supported; an entry point holds only te ops,}}
   call @forward() : () -> ()
   return
 }

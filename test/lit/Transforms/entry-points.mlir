@@ -92,10 +92,25 @@ func.func @forward(%x: tensor<f32> {te.role = #te.role<gradient>}) { return }
 func.func @forward(%x: tensor<8xf32> {te.name = "x"}) -> tensor<8xf32> {
   return %x : tensor<8xf32>
 }
-// expected-error @+1 {{@update takes the gradient "grad.z", which no entry point returns}}
+// expected-error @+1 {{@update takes the gradient "grad.z", which no entry point computes}}
 func.func @update(%grad: tensor<8xf32> {te.name = "grad.z", te.role = #te.role<gradient>})
-    attributes {te.entry} {
-  return
+    -> (tensor<8xf32> {te.name = "grad.z", te.role = #te.role<gradient>}) attributes {te.entry} {
+  %zeros = te.zeros : tensor<8xf32>
+  return %zeros : tensor<8xf32>
+}
+
+// -----
+
+func.func @forward(%x: tensor<8xf32>) -> tensor<8xf32> { return %x : tensor<8xf32> }
+// expected-error @+1 {{"arg0" of @other would be one tensor with that of @forward; give it a te.name}}
+func.func @other(%x: tensor<8xf32>) attributes {te.entry} { return }
+
+// -----
+
+func.func @forward(%x: tensor<8xf32> {te.role = #te.role<input>}) -> tensor<8xf32> {
+  // expected-error @+1 {{an entry point holds only te ops, and arithmetic goes in a te.map}}
+  %y = arith.mulf %x, %x : tensor<8xf32>
+  return %y : tensor<8xf32>
 }
 
 // -----

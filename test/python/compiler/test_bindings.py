@@ -95,6 +95,32 @@ def test_primitives_are_built_with_bodies_and_inferred_types(rng):
     np.testing.assert_allclose(y, np.where(gaps < 0, np.exp(gaps), 0.5), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (
+            lambda x, _: te.reduce(te.Reduction.Sum, x, te.ReductionScope.PerRow),
+            "a name and a bound",
+        ),
+        (lambda x, i: te.gather_rows(x, i), "a name and a bound"),
+        (lambda *_: ir.Operation.create("te.reduce", infer_type=True), "1 operands, not 0"),
+        (lambda _, i: ir.Operation.create("te.reduce", operands=[i], infer_type=True), "kind"),
+        (lambda *_: ir.Operation.create("te.map", regions=1, infer_type=True), "without a body"),
+    ],
+)
+def test_types_that_cannot_be_inferred(build, message):
+    with ir.Context():
+        types = [ir.Type.parse("tensor<?x64xf32>"), ir.Type.parse("tensor<4xi32>")]
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            forward = func.FuncOp("forward", (types, []))
+        with (
+            ir.InsertionPoint(forward.add_entry_block()),
+            pytest.raises(ir.MLIRError, match=message),
+        ):
+            build(*forward.arguments)
+
+
 def test_types_and_attributes():
     with ir.Context():
         codes = ir.RankedTensorType.get([64, 32], ir.Float8E4M3FNType.get())

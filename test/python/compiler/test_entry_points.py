@@ -203,6 +203,70 @@ def test_the_limits_of_calls():
         assert message in error_of("te-run", "-", "--device", "cpu", stdin=source)
 
 
+def test_each_call_draws_its_own_bits(backend):
+    source = f"""{TYPES}
+    !seed = tensor<2xi64>
+    func.func private @drop(%x: !x, %seed: !seed) -> !x {{
+      %y = te.dropout %x, %seed {{rate = 0.5 : f32}} : (!x, !seed) -> !x
+      return %y : !x
+    }}
+    func.func @forward(%x: !x, %seed: !seed) -> !x {{
+      %y = call @drop(%x, %seed) : (!x, !seed) -> !x
+      %z = call @drop(%y, %seed) : (!x, !seed) -> !x
+      return %z : !x
+    }}"""
+    ones = np.ones((16, 32), np.float32)
+    outputs = backend.run(source, {"arg0": ones, "arg1": np.array([1, 2]), "grad.result0": ones})
+    assert 0.18 < (outputs["result0"] != 0).mean() < 0.32
+    assert_identical(outputs["grad.arg0"], outputs["result0"])
+
+
+COUNTING = """
+!x = tensor<?x4xf32, #te.dims<tokens: 16>>
+!ones = tensor<?x1xf32, #te.dims<tokens: 16>>
+!other = tensor<?x4xf32, #te.dims<others: 16>>
+!w = tensor<4x4xf32>
+func.func private @count_tokens() -> tensor<f32> {
+  %ones = te.constant 1.0 : f32 -> !ones
+  %count = te.reduce sum %ones scalar : (!ones) -> tensor<f32>
+  return %count : tensor<f32>
+}
+func.func @forward(%x: !x {te.name = "x"}, %w: !w {te.name = "w", te.role = #te.role<parameter>})
+    -> (!x {te.name = "y"}) {
+  %count = call @count_tokens() : () -> tensor<f32>
+  %mean = te.map (%a = %w, %b = %count) : (!w, tensor<f32>) -> !w {
+    %quotient = arith.divf %a, %b : f32
+    te.yield %quotient : f32
+  }
+  %y = te.dense %x, %mean contract [1] x [1] : (!x, !w) -> !x
+  return %y : !x
+}
+func.func @count() -> (tensor<f32> {te.name = "n"}) attributes {te.entry} {
+  %count = call @count_tokens() : () -> tensor<f32>
+  return %count : tensor<f32>
+}
+func.func @copy(%x: !other {te.name = "a"}) -> (!other {te.name = "b"}) attributes {te.entry} {
+  return %x : !other
+}
+"""
+
+
+def test_a_weight_that_depends_on_a_live_size_is_not_prepared():
+    program = te_mlir.compile(COUNTING, target="cpu", inference=True)
+    assert "quantize_weights" not in program.entries
+    x, w, y = (np.ones(shape, np.float32) for shape in ((2, 4), (4, 4), (2, 4)))
+    program.run("forward", {"x": x, "w": w, "y": y})
+    assert (y == 2).all()
+
+
+def test_an_entry_point_needs_the_sizes_that_it_uses():
+    program, tensors = te_mlir.compile(COUNTING, target="cpu"), {"n": np.zeros((), np.float32)}
+    with pytest.raises(ValueError, match="no tensor of count shows the size 'tokens'"):
+        program.run("count", tensors)
+    program.run("count", tensors, sizes={"tokens": 5})
+    assert tensors["n"] == 5
+
+
 LOOKUPS = """
 !tokens = tensor<512xi32>
 !rows = tensor<512x8xf32>
