@@ -30,6 +30,9 @@ namespace {
 struct DecomposeComposite : OpInterfaceConversionPattern<CompositeOpInterface> {
   using OpInterfaceConversionPattern::OpInterfaceConversionPattern;
 
+  /// A decomposition may hold simpler composites.
+  void initialize() { setHasBoundedRewriteRecursion(); }
+
   LogicalResult matchAndRewrite(CompositeOpInterface op, ArrayRef<Value>,
                                 ConversionPatternRewriter &rewriter) const override {
     rewriter.replaceOp(op, decompose(rewriter, op));

@@ -295,7 +295,7 @@ class Program:
         """The run-time sizes that each entry point works with."""
         with ir.Context():
             return {
-                op.attributes["sym_name"].value: _find_sizes(op)
+                ir.StringAttr(op.attributes["sym_name"]).value: _find_sizes(op)
                 for op in ir.Module.parse(self.ir).body
                 if op.operation.name == "func.func"
             }

@@ -63,7 +63,8 @@ def test_recipes(device, tmp_path, rng, monkeypatch, recipe):
 
 
 def test_kernels(kernel_backend, rng, monkeypatch):
-    compare_with_transformers(kernel_backend, rng, monkeypatch, "qwen3_moe-renormalized", "bf16")
+    config = CONFIGS["qwen3_moe-renormalized"]
+    compare_with_transformers(kernel_backend, rng, monkeypatch, config, "bf16")
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral"])

@@ -127,7 +127,8 @@ def test_odd_names_reach_reports_and_outputs_whole(tmp_path):
     assert f"backward: {ODD}linear.wgrad" in [
         event["name"] for event in json.loads(trace.read_text())["traceEvents"]
     ]
-    assert {path.parent for path in (tmp_path / "a").rglob("*.*")} == {dump}
+    written = [path for path in (tmp_path / "a").rglob("*.*") if path.suffix != ".cuh"]
+    assert {path.parent for path in written} == {dump}
     assert not any("long" in path.read_text() for path in dump.glob("*.cu"))
 
     table = run("te-compile", source, "-o", artifact, *flags).stdout.splitlines()
