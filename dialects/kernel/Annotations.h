@@ -18,7 +18,9 @@ constexpr llvm::StringLiteral kGemmLabelAttr = "te_kernel.label";
 constexpr llvm::StringLiteral kAlgorithmAttr = "te_kernel.algorithm";
 /// On a grouped GEMM: why te-generate-gemms left it.
 constexpr llvm::StringLiteral kNotGeneratedAttr = "te_kernel.not_generated";
-/// On an attention op: the kernels that compute it without cuDNN.
+/// On an attention op that is to be generated: the settings of its kernels.
+constexpr llvm::StringLiteral kGeneratedAttentionAttr = "te_kernel.generated";
+/// On any other attention op: the kernels that compute it without cuDNN.
 constexpr llvm::StringLiteral kGenericKernelsAttr = "te_kernel.generic";
 
 } // namespace mlir::te

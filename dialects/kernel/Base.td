@@ -164,6 +164,21 @@ def Kernel_TileType : TypeDef<Kernel_Dialect, "Tile"> {
   }];
 }
 
+def Kernel_TensorMapAttr : AttrDef<Kernel_Dialect, "TensorMap"> {
+  let mnemonic = "tensor_map";
+  let summary = "How TMA sees a buffer";
+  let description = [{
+    The matrix starts `offset` elements into the buffer, and has `rows` rows of `columns` elements
+    that are `pitch` apart. It is copied in swizzled boxes of `box_rows` rows of 128 bytes. A
+    `sliding` map has a layer of one box's height at each row, so that TMA can fill in zeros
+    before any of them. A kernel can add to a map of FP32 numbers.
+  }];
+  let parameters = (ins "int64_t":$offset, "::mlir::AffineMapAttr":$rows, "int64_t":$columns,
+                        "int64_t":$pitch, "int64_t":$box_rows,
+                        DefaultValuedParameter<"bool", "false">:$sliding);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
 def Kernel_ScheduleAttr : AttrDef<Kernel_Dialect, "Schedule"> {
   let mnemonic = "schedule";
   let summary = "How a tile program's matrix is shared out among CTAs and threads";

@@ -24,6 +24,8 @@ def Kernel_KernelOp : Kernel_Op<"kernel",
   let extraClassDeclaration = [{
     /// Null unless the kernel is a generated GEMM.
     MainloopOp getMainloop();
+    /// Null unless the kernel is one persistent device call.
+    DeviceCallOp getPersistentCall();
     ::std::vector<RehearseOp> getRehearsals();
     /// Null unless its rehearsal is a launch of its own. A launch passes no constants, so the kernel
     /// then takes one more pointer, which equals this argument except in the rehearsal.
@@ -108,17 +110,35 @@ def Kernel_DeviceCallOp : Kernel_Op<"device_call", [HasParent<"KernelOp">]> {
     Each of `ctas` CTAs calls `te::callee<parameters...>(cta, buffers..., sizes...)` from
     the device library's `header`. A parameter is an integer, a boolean, an FP32
     number, an element type, or an array of integers or of FP32 numbers, which arrives as a
-    `te::List`. `bytes` is its memory traffic at the bounds, for the report, and `shared_bytes` the
-    shared memory of a CTA.
+    `te::List`. A dictionary of numbers and types arrives as a struct of constants. `shared_bytes` is the shared
+    memory of a CTA. `bytes` and `flops` are its work at the bounds, for the report.
+
+    The first buffers are passed as the `tensor_maps`, if there are any. A `persistent` call shares
+    out its work by itself, and gets at most one CTA for each multiprocessor.
 
     (C1) `callee` is a C identifier, `header` is `FOLDER/NAME.cuh`, and `ctas` has one result.
-    (C2) Each parameter is of a kind listed above.
+    (C2) Each parameter is of a kind listed above, and a dictionary's keys are C identifiers.
+    (C3) Each tensor map has a buffer, and one expression for its rows.
+    (C4) A call that is persistent or has tensor maps is alone in its kernel.
   }];
   let arguments = (ins StrAttr:$callee, ArrayAttr:$parameters, Variadic<Kernel_BufferType>:$buffers,
                        AffineMapAttr:$sizes, AffineMapAttr:$ctas,
                        ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<1024>]>:$threads,
                        I64Attr:$bytes, StrAttr:$header,
-                       DefaultValuedOptionalAttr<Kernel_Count, "0">:$shared_bytes);
+                       DefaultValuedOptionalAttr<Kernel_Count, "0">:$shared_bytes,
+                       DefaultValuedOptionalAttr<Kernel_Count, "0">:$flops, UnitAttr:$persistent,
+                       OptionalAttr<TypedArrayAttrBase<Kernel_TensorMapAttr, "tensor maps">>:$tensor_maps);
+  let builders = [
+    OpBuilder<(ins "StringRef":$callee, "ArrayAttr":$parameters, "ValueRange":$buffers,
+                   "AffineMap":$sizes, "AffineMap":$ctas, "uint64_t":$threads, "uint64_t":$bytes,
+                   "StringRef":$header, CArg<"uint64_t", "0">:$sharedBytes), [{
+      build($_builder, $_state, callee, parameters, buffers, sizes, ctas, threads, bytes, header,
+            sharedBytes, /*flops=*/0, /*persistent=*/false, /*tensor_maps=*/nullptr);
+    }]>
+  ];
+  let extraClassDeclaration = [{
+    ::llvm::SmallVector<TensorMapAttr> listTensorMaps();
+  }];
   let assemblyFormat = "$callee $parameters `(` $buffers `)` attr-dict `:` type($buffers)";
   let hasVerifier = 1;
 }

@@ -176,6 +176,17 @@ bool KernelOp::isScheduled() {
   });
 }
 
+DeviceCallOp KernelOp::getPersistentCall() {
+  auto call = getBody()->empty() ? nullptr : dyn_cast<DeviceCallOp>(getBody()->front());
+  return call && call.getPersistent() ? call : nullptr;
+}
+
+SmallVector<TensorMapAttr> DeviceCallOp::listTensorMaps() {
+  if (!getTensorMaps())
+    return {};
+  return SmallVector<TensorMapAttr>(getTensorMapsAttr().getAsRange<TensorMapAttr>());
+}
+
 std::vector<RehearseOp> KernelOp::getRehearsals() {
   std::vector<RehearseOp> rehearsals;
   for (TileProgramOp tileProgram : getOps<TileProgramOp>())

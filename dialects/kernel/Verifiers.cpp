@@ -193,6 +193,15 @@ LogicalResult TransposedOp::verifyRegions() {
   return success();
 }
 
+static bool isParameter(Attribute parameter) {
+  if (auto members = dyn_cast<DictionaryAttr>(parameter))
+    return llvm::all_of(members, [](NamedAttribute member) {
+      return isIdentifier(member.getName()) &&
+             isa<IntegerAttr, FloatAttr, TypeAttr>(member.getValue());
+    });
+  return isa<IntegerAttr, FloatAttr, TypeAttr, DenseI64ArrayAttr, DenseF32ArrayAttr>(parameter);
+}
+
 LogicalResult DeviceCallOp::verify() {
   auto [folder, file] = getHeader().split('/');
   if (!isIdentifier(getCallee()) || !isIdentifier(folder) || !file.consume_back(".cuh") || // C1
@@ -201,8 +210,15 @@ LogicalResult DeviceCallOp::verify() {
   if (getCtas().getNumResults() != 1)
     return emitOpError("needs one expression for its CTAs");
   for (Attribute parameter : getParameters()) // C2
-    if (!isa<IntegerAttr, FloatAttr, TypeAttr, DenseI64ArrayAttr, DenseF32ArrayAttr>(parameter))
+    if (!isParameter(parameter))
       return emitOpError("cannot pass ") << parameter << " as a template parameter";
+  SmallVector<TensorMapAttr> maps = listTensorMaps();
+  if (maps.size() > getBuffers().size() || llvm::any_of(maps, [](TensorMapAttr map) { // C3
+        return map.getRows().getValue().getNumResults() != 1;
+      }))
+    return emitOpError("needs a buffer and one expression of rows for each tensor map");
+  if ((getPersistent() || !maps.empty()) && !llvm::hasSingleElement(*(*this)->getBlock())) // C4
+    return emitOpError("is persistent or has tensor maps, so it must be alone in its kernel");
   return success();
 }
 

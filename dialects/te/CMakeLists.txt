@@ -12,7 +12,7 @@ te_tablegen(TeOpsGen Ops.td Ops.h.inc -gen-op-decls Ops.cpp.inc -gen-op-defs)
 te_tablegen(TeStepOpsGen StepOps.td StepOps.h.inc -gen-op-decls StepOps.cpp.inc -gen-op-defs)
 
 te_library(TeDialect
-  SOURCES Canonicalize.cpp Dialect.cpp Groups.cpp Ops.cpp Shape.cpp Signature.cpp Storage.cpp
+  SOURCES Attention.cpp Canonicalize.cpp Dialect.cpp Groups.cpp Ops.cpp Shape.cpp Signature.cpp Storage.cpp
           EntryPoints.cpp Types.cpp
           Verify.cpp VerifyDataOps.cpp VerifyExpertOps.cpp VerifyGemmOps.cpp VerifyLayerOps.cpp
           VerifyProgram.cpp VerifyScalingOps.cpp VerifyTypes.cpp

@@ -62,10 +62,12 @@ def TE_CheckIndicesOp : TE_Op<"check_indices", [
   let summary = "Reports indices that are out of range";
   let description = [{
     An index must be at least zero and below `limit`. Without a limit, the indices must name each
-    number below their live count once. Otherwise the interpreter stops, and a kernel sets bit 1 of
+    number below their live count once. With `ascending`, they must start from zero or more and never
+    fall. Otherwise the interpreter stops, and a kernel sets bit 1 of
     `errors`.
 
     - (C1) `errors` and `new_errors` have one element.
+    - (C2) `ascending` excludes a limit.
 
     ```mlir
     %new_errors = te.check_indices %experts below 4 errors %errors
@@ -73,9 +75,9 @@ def TE_CheckIndicesOp : TE_Op<"check_indices", [
     ```
   }];
   let arguments = (ins TE_IndexTensor:$indices, TE_ErrorFlags:$errors,
-                       OptionalAttr<I64Attr>:$limit);
+                       OptionalAttr<I64Attr>:$limit, UnitAttr:$ascending);
   let results = (outs TE_ErrorFlags:$new_errors);
-  let assemblyFormat = "$indices (`below` $limit^)? `errors` $errors" # types;
+  let assemblyFormat = "$indices (`below` $limit^)? (`ascending` $ascending^)? `errors` $errors" # types;
 }
 
 def TE_GroupedGemmOp : TE_Op<"grouped_gemm", [

@@ -7,6 +7,7 @@ include "dialects/te/GemmOps.td"
 include "dialects/te/ScalingOps.td"
 include "dialects/te/DataOps.td"
 include "dialects/te/ExpertOps.td"
+include "dialects/te/AttentionOps.td"
 include "dialects/te/CollectiveOps.td"
 
 #endif // TE_OPS_TD

@@ -51,6 +51,9 @@ LogicalResult GroupTableOp::verify() {
 }
 
 LogicalResult CheckIndicesOp::verify() {
+
+  if (getAscending() && getLimit()) // C2
+    return emitOpError("takes a limit or `ascending`, but not both");
   return success(succeeded(verifyBounded(*this)) &&
                  succeeded(verifyErrorFlags(*this, getErrors(), getNewErrors()))); // C1
 }

@@ -221,9 +221,16 @@ static LogicalResult verifyAttention(Op op) {
   // C6
   if (bool(op.getQueryLengths()) != bool(op.getKeyLengths()))
     return op.emitOpError() << "has lengths for only one of queries and keys; give both";
-  for (Value lengths : {Value(op.getQueryLengths()), Value(op.getKeyLengths())})
-    if (lengths &&
-        failed(expectShape(op, "lengths", lengths, query[0], "one element for each sequence")))
+  if (bool(op.getQueryOffsets()) != bool(op.getKeyOffsets()))
+    return op.emitOpError() << "has offsets for only one of queries and keys; give both";
+  Shape sequences = op.getQueryOffsets() ? getShape(op.getQueryOffsets()) : Shape{query[0]};
+  if (sequences.size() != 1)
+    return op.emitOpError() << "has offsets of shape " << describe(sequences)
+                            << ", but they must be a vector";
+  for (auto [name, list] : {std::pair<StringRef, Value>("lengths", op.getQueryLengths()),
+                            {"lengths", op.getKeyLengths()},
+                            {"offsets", op.getKeyOffsets()}})
+    if (list && failed(expectShape(op, name, list, sequences, "one element for each sequence")))
       return failure();
   // C7
   if (op.getSeed())
@@ -242,8 +249,10 @@ LogicalResult AttentionGradOp::verify() {
   auto matches = [&](StringRef name, Value grad, Value tensor) {
     return succeeded(expectType(*this, name, grad, tensor.getType(), "that of its tensor"));
   };
-  return success(matches("grad", getGrad(), getOutput()) &&
-                 matches("query_grad", getQueryGrad(), getQuery()) &&
-                 matches("key_grad", getKeyGrad(), getKey()) &&
-                 matches("value_grad", getValueGrad(), getValue()));
+  return success(
+      matches("grad", getGrad(), getOutput()) &&
+      (!getLogSumExpGrad() || matches("log_sum_exp_grad", getLogSumExpGrad(), getLogSumExp())) &&
+      matches("query_grad", getQueryGrad(), getQuery()) &&
+      matches("key_grad", getKeyGrad(), getKey()) &&
+      matches("value_grad", getValueGrad(), getValue()));
 }

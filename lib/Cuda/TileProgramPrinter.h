@@ -14,6 +14,8 @@ struct KernelText {
   std::string body;
   /// A statement for each tile program, once it has asked for its first data.
   std::string guard;
+  /// How many structs have been declared for device calls.
+  int structs = 0;
 };
 
 /// Appends the statements that run CTA number `cta` of a scheduled tile program, and what they

@@ -274,6 +274,8 @@ private:
       kernel.shared_bytes = op.getSharedBytes();
       if (kernel::MainloopOp gemm = op.getMainloop())
         kernel.persistent_cluster = gemm.getTiling().getCluster();
+      else if (op.getPersistentCall())
+        kernel.persistent_cluster = 1;
     }
     return found->second;
   }
@@ -321,7 +323,26 @@ private:
     if (kernel::MainloopOp gemm = kernel.getMainloop())
       for (unsigned operand : {0, 1})
         append(launch.tensor_maps) = getTensorMap(op, gemm, operand);
+    for (auto call : kernel.getOps<kernel::DeviceCallOp>())
+      for (auto [map, buffer] : llvm::zip(call.listTensorMaps(), call.getBuffers()))
+        append(launch.tensor_maps) = getTensorMap(op, cast<BlockArgument>(buffer), map);
     return launch;
+  }
+
+  format::TensorMapT getTensorMap(plan::LaunchOp launch, BlockArgument buffer,
+                                  kernel::TensorMapAttr source) {
+    int64_t bytes = getElementBytes(getPointee(buffer));
+    format::TensorMapT map;
+    map.data = getAddress(launch->getOperand(buffer.getArgNumber()));
+    *map.data = {map.data->buffer(), map.data->offset() + source.getOffset() * bytes};
+    map.rows = addSize(source.getRows().getValue().getResult(0));
+    map.row_bytes =
+        addSize(getAffineConstantExpr(source.getColumns() * bytes, module.getContext()));
+    map.pitch_bytes = source.getPitch() * bytes;
+    map.box_rows = source.getBoxRows();
+    map.sliding = source.getSliding();
+    map.floats = getPointee(buffer).isF32();
+    return map;
   }
 
   /// A box is the operand's part of a stage: all rows of a tile of `a`, and half of those of `b`.

@@ -266,6 +266,7 @@ Expected<Compilation> te::compileAsIs(ModuleOp module, const CompileOptions &opt
                                 .requireNative = options.requireNative,
                                 .requireFusion = options.requireFusion,
                                 .gemms = options.gemms,
+                                .attention = options.attention,
                                 .schedule = options.schedule,
                                 .tuning = options.tuning,
                                 .dumpDir = options.dumpDir,

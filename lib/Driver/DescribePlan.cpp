@@ -2,6 +2,7 @@
 
 #include "dialects/kernel/Annotations.h"
 #include "dialects/plan/Streams.h"
+#include "dialects/te/Attention.h"
 #include "runtime/format/Libraries.h"
 #include "te/Kernel/TuningKey.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -20,19 +21,6 @@ int64_t getScaleBytes(Value scales, int64_t rows, int64_t columns) {
     return 0;
   auto mode = ::te::format::ScaleMode(blocks.getMode());
   return getPointeeBytes(scales, ::te::format::countScales(mode, rows, columns));
-}
-
-/// The pairs of a query and a key that one head of one sequence does not mask.
-int64_t countVisiblePairs(AttentionConfigAttr config, int64_t queries, int64_t keys) {
-  int64_t shift = config.getBottomRight() ? keys - queries : 0;
-  int64_t left = config.getWindowLeft(), right = config.getRightReach();
-  int64_t pairs = 0;
-  for (int64_t diagonal = shift; diagonal < shift + queries; ++diagonal) {
-    int64_t begin = left < 0 || left > diagonal ? 0 : diagonal - left;
-    int64_t end = right < 0 || right >= keys - diagonal ? keys : diagonal + right + 1;
-    pairs += std::max<int64_t>(end - begin, 0);
-  }
-  return pairs;
 }
 
 /// The product, or the largest int64_t if it would be larger.
@@ -80,6 +68,8 @@ public:
       auto [m, n, k] = getBounds(gemm.getSizes());
       launch.flops = multiply({2, m, n, k});
     }
+    for (auto call : kernel.getOps<kernel::DeviceCallOp>())
+      launch.flops += int64_t(call.getFlops());
     addSignature(op.getSignature());
   }
 
@@ -121,10 +111,7 @@ private:
     int64_t headDim = op.getHeadDim(), valueDim = op.getValueDim();
     launch.kind = "attention";
     launch.fusedOps = {op->getName().stripDialect().str()};
-    // Backward forms the scores again, and has two products for each of forward's.
-    int64_t depth = backward ? 3 * headDim + 2 * valueDim : headDim + valueDim;
-    launch.flops =
-        multiply({2, batch, config.getHeads(), countVisiblePairs(config, queries, keys), depth});
+    launch.flops = countAttentionFlops(config, batch, queries, keys, headDim, valueDim, backward);
     // Backward touches a gradient beside each matrix.
     int64_t heads = batch * (queries * config.getHeads() + keys * config.getKvHeads());
     launch.bytes =

@@ -128,6 +128,8 @@ constexpr OptionInfo kOptions[] = {
      parseInteger<&Options::batch, 1, limits::kExtent>},
     {"seq", "N", "The longest sequence that a config's block runs (default 1024)", Config,
      parseInteger<&Options::seq, 1, limits::kExtent>},
+    {"documents", "N", "A config's block takes the offsets of up to N packed documents", Config,
+     parseInteger<&Options::documents, 1, limits::kExtent>},
     {"dropout", "P", "Replaces a config's dropout rates", Config, parseNumber<&Options::dropout>},
     {"layer", "N", "Which of the model's blocks to take", Config, parseInteger<&Options::layer, 0>},
 
@@ -189,7 +191,7 @@ constexpr OptionInfo kOptions[] = {
      parseNumber<&Options::linkLatency>},
 
     {"target", "sm_NN", "The GPU architecture (default sm_90a)", CodeGeneration, parseTarget},
-    {"deterministic", "", "Use cuDNN's deterministic attention gradient", CodeGeneration,
+    {"deterministic", "", "Make attention's gradient reproducible", CodeGeneration,
      parseSwitch<&Options::deterministic>},
     {"require-native", "", "Make each emulation or fallback an error", CodeGeneration,
      parseSwitch<&Options::requireNative>},
@@ -203,6 +205,8 @@ constexpr OptionInfo kOptions[] = {
      parseText<&Options::dumpDir>},
     {"gemms", "RULES", "Which GEMMs are generated: auto (the default), library, alone or fused",
      CodeGeneration, parseText<&Options::gemms>},
+    {"attention", "CHOICE", "Who runs attention: auto (the default), library or generated",
+     CodeGeneration, parseText<&Options::attention>},
     {"tuning", "FILE", "Take the choices that te-compile --tune wrote there", CodeGeneration,
      parseText<&Options::tuning>},
     {"schedule", "OVERRIDES", "For experiments; see te-schedule-kernels", CodeGeneration,

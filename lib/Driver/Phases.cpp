@@ -72,9 +72,11 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
     addOverlap(passes, options);
     break;
   case Phase::Legalization:
+    passes.addPass(createChooseAttentionPass({options.target, options.attention}));
     passes.addPass(createLegalizePass({options.target}));
     break;
   case Phase::Kernels:
+    passes.addPass(createGenerateAttentionPass({options.deterministic}));
     passes.addPass(createDecomposePass());
     buildKernelPipeline(passes, {options.target, options.schedule, options.gemms});
     break;
@@ -193,7 +195,8 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
                unless(!options.inference, "cannot go with --inference, which saves nothing")},
            Use{"reuse-weights", options.reuseWeights, backward},
            Use{"fp32-gradients", !options.fp32Gradients.empty(), backward},
-           Use{"deterministic", options.deterministic, "", Phase::Plan},
+           Use{"deterministic", options.deterministic, "", Phase::Kernels},
+           Use{"attention", !options.attention.empty(), "", Phase::Legalization},
            Use{"nccl-sms", options.ncclSms.has_value(), sparing, Phase::Plan},
            Use{"nccl-sms-always", options.ncclSmsAlways, "", Phase::Plan},
            Use{"require-fusion", options.requireFusion, "", Phase::Kernels},

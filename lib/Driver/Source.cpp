@@ -34,6 +34,7 @@ static OwningOpRef<ModuleOp> importConfig(MLIRContext &context, llvm::MemoryBuff
   ImportOptions import;
   import.batch = options.batch.value_or(import.batch);
   import.seq = options.seq.value_or(import.seq);
+  import.documents = options.documents;
   import.dropout = options.dropout;
   import.layer = options.layer;
   return importHuggingFaceConfig(source, import, &context);
@@ -45,6 +46,7 @@ static OwningOpRef<ModuleOp> parseMlir(MLIRContext &context, llvm::MemoryBufferR
   Location file = FileLineColLoc::get(&context, name, 0, 0);
   for (auto [flag, given] :
        {std::pair("batch", options.batch.has_value()), std::pair("seq", options.seq.has_value()),
+        std::pair("documents", options.documents.has_value()),
         std::pair("dropout", options.dropout.has_value()),
         std::pair("layer", options.layer.has_value())}) {
     if (given) {

@@ -13,7 +13,8 @@ public:
   BlockBuilder(const DecoderBlock &block, const ImportOptions &options, Location origin)
       : block(block), origin(origin), builder(origin.getContext()),
         tokens{{options.batch, builder.getStringAttr("batch")},
-               {options.seq, builder.getStringAttr("seq")}} {}
+               {options.seq, builder.getStringAttr("seq")}},
+        documents(options.documents) {}
 
   OwningOpRef<ModuleOp> build();
 
@@ -46,9 +47,10 @@ private:
   Location origin;
   OpBuilder builder;
   Shape tokens;
+  std::optional<int64_t> documents;
   func::FuncOp forward;
   SmallVector<DictionaryAttr> entryValues;
-  Value positions, seed, routerLogits;
+  Value positions, offsets, seed, routerLogits;
   /// Stream 0 of the seed is attention's.
   int64_t nextDropoutStream = 1;
 };
@@ -129,7 +131,8 @@ Value BlockBuilder::buildAttention(Value input) {
 
   // A window that holds the longest sequence hides nothing, and would only slow attention down.
   Dim seq = tokens[1];
-  int64_t windowLeft = block.window && *block.window < seq.bound ? *block.window - 1 : -1;
+  int64_t longest = offsets ? getMaxElements(tokens) : seq.bound;
+  int64_t windowLeft = block.window && *block.window < longest ? *block.window - 1 : -1;
   bool drops = block.attentionDropout > 0;
   auto config = AttentionConfigAttr::get(
       builder.getContext(), block.heads, block.kvHeads, /*causal=*/true, /*bottom_right=*/false,
@@ -138,7 +141,7 @@ Value BlockBuilder::buildAttention(Value input) {
   Type statistics = getTensorType({tokens[0], Dim{block.heads}, seq}, builder.getF32Type());
   auto attention = AttentionOp::create(builder, location, query.getType(), statistics, query, key,
                                        value, /*query_lengths=*/Value(), /*key_lengths=*/Value(),
-                                       drops ? seed : Value(), config);
+                                       drops ? seed : Value(), offsets, offsets, config);
   return buildProjection(block.attentionOutput, attention.getOutput());
 }
 
@@ -216,6 +219,10 @@ OwningOpRef<ModuleOp> BlockBuilder::build() {
   Value x = addArgument("x", Role::Input, getActivationType(block.width));
   if (block.rope)
     positions = addArgument("positions", Role::Input, getTensorType(tokens, builder.getI32Type()));
+  if (documents)
+    offsets = addArgument(
+        "offsets", Role::Input,
+        getTensorType(Dim{*documents, builder.getStringAttr("documents")}, builder.getI32Type()));
   if (block.attentionDropout > 0 || block.residualDropout > 0)
     seed = addArgument("seed", Role::Input, RankedTensorType::get({2}, builder.getI64Type()));
 

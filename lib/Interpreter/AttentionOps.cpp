@@ -18,6 +18,17 @@ struct Interval {
   int64_t size() const { return end - begin; }
 };
 
+/// The queries or the keys of a sequence: `length` tokens from row `first` on.
+struct Span {
+  int64_t first;
+  int64_t length;
+};
+
+struct Sequence {
+  Span queries;
+  Span keys;
+};
+
 /// A [batch, length, heads * size] tensor.
 struct Heads {
   Heads(ArrayRef<int64_t> shape, int64_t heads, Floats values)
@@ -26,17 +37,12 @@ struct Heads {
   Heads(ArrayRef<int64_t> shape, int64_t heads)
       : Heads(shape, heads, Floats(getElementCount(shape))) {}
 
-  int64_t locate(int64_t sequence, int64_t head, int64_t token) const {
-    return (sequence * length + token) * pitch + head * size;
-  }
+  int64_t locate(int64_t row, int64_t head) const { return row * pitch + head * size; }
+  float *at(int64_t row, int64_t head) { return values.data() + locate(row, head); }
 
-  float *at(int64_t sequence, int64_t head, int64_t token) {
-    return values.data() + locate(sequence, head, token);
-  }
-
-  bool isFinite(int64_t sequence, int64_t head, Interval tokens) const {
-    for (int64_t token = tokens.begin; token < tokens.end; ++token)
-      if (!llvm::all_of(ArrayRef(values).slice(locate(sequence, head, token), size),
+  bool isFinite(Span tokens, int64_t head) const {
+    for (int64_t row = tokens.first; row < tokens.first + tokens.length; ++row)
+      if (!llvm::all_of(ArrayRef(values).slice(locate(row, head), size),
                         [](float value) { return std::isfinite(value); }))
         return false;
     return true;
@@ -50,14 +56,16 @@ struct Heads {
 
 /// Some queries of one head, and all the keys that they see.
 struct Tile {
-  int64_t sequence;
+  Sequence sequence;
   int64_t head;
   int64_t kvHead;
   Interval queries;
   Interval keys;
 
-  float *atQueries(Heads &tensor) const { return tensor.at(sequence, head, queries.begin); }
-  float *atKeys(Heads &tensor) const { return tensor.at(sequence, kvHead, keys.begin); }
+  float *atQueries(Heads &tensor) const {
+    return tensor.at(sequence.queries.first + queries.begin, head);
+  }
+  float *atKeys(Heads &tensor) const { return tensor.at(sequence.keys.first + keys.begin, kvHead); }
 
   /// The [queries, keys] matrix of the dot products of `perQuery` and `perKey`.
   Floats correlate(Heads &perQuery, Heads &perKey) const {
@@ -82,7 +90,8 @@ struct Tile {
 
 /// One query's row of a tile's matrices.
 struct Row {
-  int64_t token;
+  /// Among the rows of the whole batch.
+  int64_t row;
   /// Its index in [batch, heads, query length].
   int64_t index;
   /// Where it starts in the matrices.
@@ -98,10 +107,12 @@ public:
   Attention(Op op, const Frame &frame)
       : config(op.getConfig()), query(frame.get(op.getQuery()), config.getHeads()),
         key(frame.get(op.getKey()), config.getKvHeads()),
-        value(frame.get(op.getValue()), config.getKvHeads()), scale(config.getScaleFor(query.size)),
-        batch(frame.getShape(op.getQuery()).front()),
-        queryLengths(readLengths(frame, op.getQueryLengths(), query.length)),
-        keyLengths(readLengths(frame, op.getKeyLengths(), key.length)) {
+        value(frame.get(op.getValue()), config.getKvHeads()),
+        scale(config.getScaleFor(query.size)) {
+    for (auto [queries, keys] : llvm::zip_equal(
+             readSpans(frame, op.getQuery(), op.getQueryOffsets(), op.getQueryLengths()),
+             readSpans(frame, op.getKey(), op.getKeyOffsets(), op.getKeyLengths())))
+      sequences.push_back({queries, keys});
     if (config.getDropoutRate() > 0) {
       std::vector<int64_t> seed = frame.get(op.getSeed()).toIntegers();
       dropout.emplace(config.getDropoutRate(), seed[0], seed[1], /*stream=*/0);
@@ -113,26 +124,28 @@ public:
     constexpr int64_t kTileQueries = 128;
     int64_t kvHeads = config.getKvHeads();
     int64_t group = config.getHeads() / kvHeads;
-    forEachIndex(batch * kvHeads, group * query.length * key.length, [&](int64_t task) {
-      int64_t sequence = task / kvHeads;
-      int64_t kvHead = task % kvHeads;
-      int64_t length = queryLengths[sequence];
-      bool hasFiniteKeys = key.isFinite(sequence, kvHead, {0, keyLengths[sequence]}) &&
-                           value.isFinite(sequence, kvHead, {0, keyLengths[sequence]});
-      for (int64_t head = kvHead * group; head < (kvHead + 1) * group; ++head) {
-        // A tile weights what is masked by zero, which hides no NaN. One query has no such keys.
-        bool isFinite = hasFiniteKeys && query.isFinite(sequence, head, {0, length}) &&
-                        (!grad || grad->isFinite(sequence, head, {0, length}));
-        int64_t step = isFinite ? kTileQueries : 1;
-        for (int64_t first = 0; first < length; first += step) {
-          Interval queries{first, std::min(length, first + step)};
-          Interval keys{getVisibleKeys(sequence, first).begin,
-                        getVisibleKeys(sequence, queries.end - 1).end};
-          if (keys.size() > 0)
-            visit({sequence, head, kvHead, queries, keys});
-        }
-      }
-    });
+    forEachIndex(std::ssize(sequences) * kvHeads, group * query.length * key.length,
+                 [&](int64_t task) {
+                   const Sequence &sequence = sequences[task / kvHeads];
+                   int64_t kvHead = task % kvHeads;
+                   int64_t length = sequence.queries.length;
+                   bool hasFiniteKeys =
+                       key.isFinite(sequence.keys, kvHead) && value.isFinite(sequence.keys, kvHead);
+                   for (int64_t head = kvHead * group; head < (kvHead + 1) * group; ++head) {
+                     // A tile weights what is masked by zero, which hides no NaN. One query has no
+                     // such keys.
+                     bool isFinite = hasFiniteKeys && query.isFinite(sequence.queries, head) &&
+                                     (!grad || grad->isFinite(sequence.queries, head));
+                     int64_t step = isFinite ? kTileQueries : 1;
+                     for (int64_t first = 0; first < length; first += step) {
+                       Interval queries{first, std::min(length, first + step)};
+                       Interval keys{getVisibleKeys(sequence, first).begin,
+                                     getVisibleKeys(sequence, queries.end - 1).end};
+                       if (keys.size() > 0)
+                         visit({sequence, head, kvHead, queries, keys});
+                     }
+                   }
+                 });
   }
 
   SmallVector<Row> getRows(const Tile &tile) const {
@@ -141,10 +154,12 @@ public:
       int64_t first = (token - tile.queries.begin) * tile.keys.size();
       Interval keys = getVisibleKeys(tile.sequence, token);
       int64_t origin = first - tile.keys.begin;
-      rows.push_back({token,
-                      (tile.sequence * config.getHeads() + tile.head) * query.length + token,
-                      first,
-                      {origin + keys.begin, origin + keys.end}});
+      int64_t row = tile.sequence.queries.first + token;
+      rows.push_back(
+          {row,
+           (row / query.length * config.getHeads() + tile.head) * query.length + row % query.length,
+           first,
+           {origin + keys.begin, origin + keys.end}});
     }
     return rows;
   }
@@ -161,18 +176,31 @@ public:
   float scale;
 
 private:
-  std::vector<int64_t> readLengths(const Frame &frame, Value given, int64_t longest) const {
-    std::vector<int64_t> lengths =
-        given ? frame.get(given).toIntegers() : std::vector<int64_t>(batch, longest);
-    for (int64_t &length : lengths)
-      length = std::clamp<int64_t>(length, 0, longest);
-    return lengths;
+  static std::vector<Span> readSpans(const Frame &frame, Value tokens, Value offsets,
+                                     Value lengths) {
+    auto shape = frame.getShape(tokens);
+    std::vector<Span> spans;
+    if (offsets) {
+      int64_t first = 0;
+      for (int64_t offset : frame.get(offsets).toIntegers()) {
+        int64_t end = std::clamp(offset, first, shape[0] * shape[1]);
+        spans.push_back({first, end - first});
+        first = end;
+      }
+    } else {
+      for (int64_t sequence : llvm::seq(shape[0]))
+        spans.push_back({sequence * shape[1], shape[1]});
+    }
+    if (lengths)
+      for (auto [span, length] : llvm::zip_equal(spans, frame.get(lengths).toIntegers()))
+        span.length = std::clamp<int64_t>(length, 0, span.length);
+    return spans;
   }
 
   /// Neither end falls as `token` grows.
-  Interval getVisibleKeys(int64_t sequence, int64_t token) const {
-    int64_t length = keyLengths[sequence];
-    int64_t centre = token + (config.getBottomRight() ? length - queryLengths[sequence] : 0);
+  Interval getVisibleKeys(const Sequence &sequence, int64_t token) const {
+    int64_t length = sequence.keys.length;
+    int64_t centre = token + (config.getBottomRight() ? length - sequence.queries.length : 0);
     int64_t left = config.getWindowLeft();
     int64_t right = config.getRightReach();
     int64_t begin = left < 0 || left >= centre ? 0 : std::min(centre - left, length);
@@ -180,9 +208,7 @@ private:
     return {begin, std::max(begin, end)};
   }
 
-  int64_t batch;
-  std::vector<int64_t> queryLengths;
-  std::vector<int64_t> keyLengths;
+  std::vector<Sequence> sequences;
   std::optional<Dropout> dropout;
 };
 
@@ -226,6 +252,7 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
   Heads grad(frame.get(op.getGrad()), heads);
   Heads output(frame.get(op.getOutput()), heads);
   Floats logSumExp = frame.getFloats(op.getLogSumExp());
+  Floats logSumExpGrad = op.getLogSumExpGrad() ? frame.getFloats(op.getLogSumExpGrad()) : Floats();
   Heads queryGrad(frame.getShape(op.getQueryGrad()), heads);
   Heads keyGrad(frame.getShape(op.getKeyGrad()), kvHeads);
   Heads valueGrad(frame.getShape(op.getValueGrad()), kvHeads);
@@ -236,9 +263,11 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
     Floats scoreGrads(scores.size());
     for (const Row &row : attention.getRows(tile)) {
       // The mean of the row's probability gradients, weighted by its probabilities.
-      const float *gradRow = grad.at(tile.sequence, tile.head, row.token);
-      auto mean = float(std::inner_product(gradRow, gradRow + grad.size,
-                                           output.at(tile.sequence, tile.head, row.token), 0.0));
+      const float *gradRow = grad.at(row.row, tile.head);
+      auto mean = float(
+          std::inner_product(gradRow, gradRow + grad.size, output.at(row.row, tile.head), 0.0));
+      if (op.getLogSumExpGrad())
+        mean -= logSumExpGrad[row.index];
       attention.applyDropout(tile, row, probabilityGrads);
       for (int64_t i = row.visible.begin; i < row.visible.end; ++i) {
         probabilities[i] = std::exp(scores[i] * attention.scale - logSumExp[row.index]);
@@ -259,7 +288,9 @@ void interpreter::evaluate(ClearPaddingOp op, Frame &frame) {
   Heads tokens(frame.get(op.getInput()), /*heads=*/1);
   std::vector<int64_t> lengths = frame.get(op.getLengths()).toIntegers();
   for (int64_t sequence : llvm::seq(std::ssize(lengths)))
-    std::fill(tokens.at(sequence, 0, std::clamp<int64_t>(lengths[sequence], 0, tokens.length)),
-              tokens.at(sequence, 0, tokens.length), 0.0f);
+    std::fill(tokens.at(sequence * tokens.length +
+                            std::clamp<int64_t>(lengths[sequence], 0, tokens.length),
+                        0),
+              tokens.at((sequence + 1) * tokens.length, 0), 0.0f);
   frame.setFloats(op, tokens.values);
 }

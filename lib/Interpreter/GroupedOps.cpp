@@ -77,6 +77,13 @@ llvm::Error interpreter::checkIndices(Operation *op, ArrayRef<int64_t> indices, 
 
 llvm::Error interpreter::evaluate(CheckIndicesOp op, Frame &frame) {
   std::vector<int64_t> indices = frame.get(op.getIndices()).toIntegers();
+  frame.set(op, frame.get(op.getErrors()));
+  if (op.getAscending()) {
+    indices.insert(indices.begin(), 0);
+    auto fall = std::ranges::adjacent_find(indices, std::greater());
+    return fall == indices.end() ? llvm::Error::success()
+                                 : refuse(op, "offsets fall from {0} to {1}", fall[0], fall[1]);
+  }
   int64_t limit = op.getLimit() ? op.getLimitAttr().getInt() : std::ssize(indices);
   if (llvm::Error error = checkIndices(op, indices, limit))
     return error;
@@ -85,7 +92,6 @@ llvm::Error interpreter::evaluate(CheckIndicesOp op, Frame &frame) {
     if (auto twice = std::ranges::adjacent_find(indices); twice != indices.end())
       return refuse(op, "indices holds {0} twice, but must name each row once", *twice);
   }
-  frame.set(op, frame.get(op.getErrors()));
   return llvm::Error::success();
 }
 

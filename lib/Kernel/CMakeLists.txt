@@ -3,7 +3,8 @@ te_tablegen(TeKernelPassesGen ${PROJECT_SOURCE_DIR}/include/te/Kernel/Passes.td
 
 te_library(TeKernelPasses
   SOURCES CallBuilder.cpp Pipeline.cpp TuningConfig.cpp TuningKey.cpp
-          Attention/FormAttentionKernels.cpp
+          Attention/AttentionCalls.cpp Attention/ChooseAttention.cpp
+          Attention/FormAttentionKernels.cpp Attention/GenerateAttention.cpp
           Fusion/FormKernels.cpp Fusion/Fusion.cpp Fusion/Histories.cpp Fusion/InPlace.cpp
           Fusion/MapLowering.cpp Fusion/MergeTilePrograms.cpp Fusion/Outliner.cpp
           Fusion/Partition.cpp Fusion/Recomputation.cpp Fusion/Scales.cpp Fusion/Slots.cpp
@@ -13,5 +14,5 @@ te_library(TeKernelPasses
           Routines/DeviceCalls.cpp
           Schedule/BatchKernels.cpp Schedule/DefaultSchedules.cpp Schedule/Overrides.cpp
           Schedule/Schedule.cpp Schedule/ScheduleConstraints.cpp Schedule/ScheduleKernels.cpp
-  LINK TeKernelDialect TeTarget MLIRPass MLIRTransforms
+  LINK TeFormat TeKernelDialect TeTarget MLIRPass MLIRTransforms
   DEPENDS TeKernelPassesGen)

@@ -43,6 +43,7 @@ void te::foldClears(plan::EntryOp entry, const SymbolTable &symbols) {
     return;
   kernel::KernelOp kernel = plan::getKernel(launch, symbols);
   if (!llvm::all_of(*kernel.getBody(), llvm::IsaPred<kernel::DeviceCallOp>) ||
+      kernel.getPersistentCall() ||
       !llvm::hasSingleElement(*SymbolTable::getSymbolUses(kernel, entry->getParentOp())))
     return;
   for (plan::ZeroOp zero : clears) {

@@ -1,6 +1,7 @@
 #include "te/Plan/Passes.h"
 
 #include "LegalizeGemms.h"
+#include "dialects/kernel/Annotations.h"
 #include "dialects/te/Ops.h"
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Scalar.h"
@@ -42,10 +43,11 @@ bool isMisaligned(Value value) {
          (view.pitch % multiple != 0 && getColumns(value.getType()) % multiple == 0);
 }
 
-/// cuDNN gives padding a weight of zero, which hides no NaN. It never gets FP32.
+/// cuDNN gives padding a weight of zero, which hides no NaN. It never gets FP32 or offsets.
 template <class Op>
 void clearPadding(Op op) {
-  if (!op.getQueryLengths() || getElementType(op.getQuery().getType()).isF32())
+  if (!op.getQueryLengths() || op.getQueryOffsets() || op->hasAttr(kGeneratedAttentionAttr) ||
+      getElementType(op.getQuery().getType()).isF32())
     return;
   ImplicitLocOpBuilder builder(op.getLoc(), op);
   auto clear = [&](OpOperand &operand, Value lengths) {
@@ -71,7 +73,8 @@ void materializeSlices(func::FuncOp entry) {
       if (!value.getDefiningOp<SliceOp>() || !isFloatTensor(value.getType()))
         continue;
       bool mustBeDense = getRanks(&op) || isa<ReshapeOp, GroupedGemmOp, ScaledGroupedGemmOp>(op) ||
-                         (attention && value == attention.getLogSumExp());
+                         (attention && (value == attention.getLogSumExp() ||
+                                        value == attention.getLogSumExpGrad()));
       if (mustBeDense || (isLibraryCall && isMisaligned(value)))
         copyOperand(operand);
     }

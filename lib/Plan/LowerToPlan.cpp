@@ -5,6 +5,7 @@
 #include "LowerCollectives.h"
 #include "dialects/kernel/Annotations.h"
 #include "dialects/te/Ops.h"
+#include "lib/Kernel/Attention/Cudnn.h"
 #include "runtime/format/Libraries.h"
 #include "te/Support/Remarks.h"
 #include "te/Target/Target.h"
@@ -192,40 +193,17 @@ private:
   }
 
   template <class Op>
-  format::AttentionProblem describe(Op op) {
-    AttentionConfigAttr config = op.getConfig();
-    Shape query = getShape(op.getQuery().getType());
-    Type element = getElementType(op.getQuery().getType());
-    return {.sixteenBit = !element.isF32() &&
-                          haveElementType({op.getKey(), op.getValue(), op.getOutput()}, element),
-            .batch = query[0].bound,
-            .queryLength = query[1].bound,
-            .keyLength = getShape(op.getKey().getType())[1].bound,
-            .heads = config.getHeads(),
-            .kvHeads = config.getKvHeads(),
-            .headDim = query[2].bound / config.getHeads(),
-            .valueDim = getColumns(op.getValue().getType()) / config.getKvHeads(),
-            .windowLeft = config.getWindowLeft(),
-            .windowRight = config.getRightReach(),
-            .bottomRight = config.getBottomRight(),
-            .dropout = config.getDropoutRate() > 0,
-            .deterministic = deterministic};
-  }
-
-  template <class Op>
   LogicalResult lowerAttention(Op op) {
     constexpr bool isBackward = std::is_same_v<Op, AttentionGradOp>;
     auto kernels = op->template getAttrOfType<ArrayAttr>(kGenericKernelsAttr);
     if (!kernels || kernels.empty() || !llvm::all_of(kernels, llvm::IsaPred<FlatSymbolRefAttr>))
       return op.emitOpError("has no generic kernels; run te-form-attention-kernels");
 
-    format::AttentionProblem problem = describe(op);
-    std::optional<std::string> refusal = format::whyCudnnRefuses(problem, target.architecture);
+    format::AttentionProblem problem = describeForCudnn(op, deterministic);
+    std::optional<std::string> refusal = whyCudnnRefuses(op, target, deterministic);
     if constexpr (isBackward) {
-      if (!refusal &&
-          !haveElementType({op.getGrad(), op.getQueryGrad(), op.getKeyGrad(), op.getValueGrad()},
-                           getElementType(op.getQuery().getType()))) {
-        refusal = "cuDNN needs gradients of the operands' type";
+      if (!refusal && op.getLogSumExpGrad()) {
+        refusal = "cuDNN takes no gradient of log_sum_exp";
         if (problem.dropout)
           return op.emitOpError("needs the dropout mask that cuDNN drew, but ") << *refusal;
       }
@@ -285,11 +263,6 @@ private:
       return create.template operator()<plan::AttentionGradOp>(op.getGrad(), op.getOutput(),
                                                                op.getLogSumExp(), op.getQueryGrad(),
                                                                op.getKeyGrad(), op.getValueGrad());
-  }
-
-  static bool haveElementType(ArrayRef<Value> values, Type element) {
-    return llvm::all_of(values,
-                        [&](Value value) { return getElementType(value.getType()) == element; });
   }
 
   SmallVector<Value> getMatrices(ArrayRef<Value> values) {

@@ -79,6 +79,11 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
               return op.getZeroCentered() ? Usage() : when(op.getGamma(), Usage::Gamma);
             })
             .Case<AttentionOp, AttentionGradOp>([&](auto op) {
+              if (value == op.getQueryOffsets() || value == op.getKeyOffsets()) {
+                Value tokens = value == op.getQueryOffsets() ? op.getQuery() : op.getKey();
+                return Usage{Usage::Offsets,
+                             getElementCount(getLiveShape(getRowShape(tokens.getType()), sizes))};
+              }
               if (value != op.getQueryLengths() && value != op.getKeyLengths())
                 return when(op.getSeed(), Usage::Seed);
               Value tokens = value == op.getQueryLengths() ? op.getQuery() : op.getKey();
@@ -184,6 +189,10 @@ static std::vector<int64_t> drawIntegers(StringRef name, Usage usage, uint64_t s
       bool startsAtZero = usage.kind == Usage::Experts || usage.kind == Usage::Indices;
       values[index] = below(usage.longest) + (startsAtZero ? 0 : 1);
     }
+  }
+  if (usage.kind == Usage::Offsets && count > 0) {
+    values.back() = usage.longest;
+    llvm::sort(values);
   }
   return values;
 }

@@ -17,6 +17,8 @@ struct Usage {
     Seed,
     RoundingSeed,
     Lengths,
+    /// Of packed sequences.
+    Offsets,
     GroupSizes,
     GroupOffsets,
     Experts,
@@ -28,8 +30,8 @@ struct Usage {
     StackedWeights
   };
   Kind kind = Data;
-  /// For lengths: the tokens that each sequence has room for. For groups: an equal share of the
-  /// rows. For experts and indices: how many there are to choose from.
+  /// For lengths: the tokens that each sequence has room for. For offsets: all tokens. For groups:
+  /// an equal share of the rows. For experts and indices: how many there are to choose from.
   int64_t longest = 0;
 };
 

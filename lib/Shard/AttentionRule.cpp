@@ -82,6 +82,9 @@ LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
   if (failed(layout))
     return failure();
   bool ofBatch = layout->isSplit() && layout->axis == kBatch;
+  if (ofBatch && op.getQueryOffsets())
+    return sharder.emitError(op) << "its offsets count the rows of the whole batch; give each rank "
+                                    "a packed batch of its own instead";
   bool exchanges = layout->isSplit() && layout->axis == kSequence;
   if (failed(layout->isWhole() || ofBatch ? sharder.define(op.getLogSumExp(), *layout)
                                           : splitHeads(op, sharder)))

@@ -47,6 +47,10 @@ public:
           .Case([&](RouteGradOp grad) { checkExperts(grad.getExperts(), grad.getLogits()); })
           .Case([&](GatherRowsOp gather) { checkRows(gather.getIndices(), gather.getTable()); })
           .Case([&](ScatterAddRowsOp scatter) { checkRows(scatter.getIndices(), scatter); })
+          .Case([&](AttentionOp attention) {
+            checkOffsets(attention.getQueryOffsets());
+            checkOffsets(attention.getKeyOffsets());
+          })
           .Case<PermuteOp, UnpermuteOp, PermutedDotOp>(
               [&](auto user) { check(user.getRows(), /*limit=*/nullptr); });
     }
@@ -80,6 +84,14 @@ private:
 
   void checkRows(Value indices, Value table) {
     check(indices, builder.getI64IntegerAttr(getShape(table.getType()).front().bound));
+  }
+
+  void checkOffsets(Value offsets) {
+    if (!offsets || !checked.insert({offsets, builder.getUnitAttr()}).second)
+      return;
+    Value before = getFlags();
+    flags = CheckIndicesOp::create(builder, offsets.getLoc(), before.getType(), offsets, before,
+                                   /*limit=*/nullptr, /*ascending=*/true);
   }
 
   void check(Value indices, IntegerAttr limit) {

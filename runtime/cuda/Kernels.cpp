@@ -14,14 +14,17 @@ static void encode(const Driver &driver, const format::TensorMap &map, const Fra
   const auto rowBytes = static_cast<cuuint64_t>(frame.sizes[map.row_bytes()]);
   const auto rows = static_cast<cuuint64_t>(frame.sizes[map.rows()]);
   const auto pitch = static_cast<cuuint64_t>(map.pitch_bytes());
-  std::array<cuuint64_t, 3> sizes = {rowBytes, rows, map.layers()};
+  const cuuint32_t elementBytes = map.floats() ? sizeof(float) : 1;
+  std::array<cuuint64_t, 3> sizes = {rowBytes / elementBytes, rows, map.layers()};
   if (map.sliding())
-    sizes = {rowBytes, map.box_rows(), rows};
+    sizes = {sizes[0], map.box_rows(), rows};
   const std::array pitches = {
       pitch, map.layers() > 1 ? static_cast<cuuint64_t>(map.layer_pitch_bytes()) : pitch};
-  const std::array<cuuint32_t, 3> box = {kSwizzleBytes, map.box_rows(), 1}, steps = {1, 1, 1};
+  const std::array<cuuint32_t, 3> box = {kSwizzleBytes / elementBytes, map.box_rows(), 1},
+                                  steps = {1, 1, 1};
   if (rowBytes > 0 && rows > 0)
-    TE_CHECKED(driver, cuTensorMapEncodeTiled, &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
+    TE_CHECKED(driver, cuTensorMapEncodeTiled, &encoded,
+               map.floats() ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
                frame.resolve(map.data()), sizes.data(), pitches.data(), box.data(), steps.data(),
                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

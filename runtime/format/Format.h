@@ -11,7 +11,7 @@
 
 namespace te::format {
 
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;
 
 constexpr uint32_t kStreams = 8;
 /// The stream whose kernels take precedence over those of the others.

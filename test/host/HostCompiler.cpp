@@ -28,12 +28,13 @@ static Expected<Files> gatherFiles(ArrayRef<KernelSource> sources) {
   std::string main;
   // The headers come first, so that a kernel's own includes do nothing inside its namespace.
   for (const mlir::te::DeviceHeader &header : mlir::te::getDeviceHeaders()) {
-    if (header.text.contains("namespace te::hopper"))
-      continue;
     files[header.name.str()] = header.text;
-    main += formatv("#include \"{0}\"\n", header.name);
+    // The GEMM's twin stands for its producer and its consumers too.
+    if (!header.name.starts_with("gemm/") || !header.text.contains("namespace te::hopper"))
+      main += formatv("#include \"{0}\"\n", header.name);
   }
-  for (const char *name : {"core/platform.cuh", "gemm/gemm.cuh", "Simulator.h"}) {
+  for (const char *name :
+       {"core/platform.cuh", "gemm/gemm.cuh", "sm90/hopper.cuh", "sm90/wgmma.cuh", "Simulator.h"}) {
     std::string path = formatv("{0}/{1}", kSourceFolder, sys::path::filename(name));
     auto text = MemoryBuffer::getFile(path);
     if (!text)
@@ -44,7 +45,8 @@ static Expected<Files> gatherFiles(ArrayRef<KernelSource> sources) {
     files[source.name + ".cu"] = source.text;
     main += formatv("namespace of_{0} {{\n#include \"{0}.cu\"\n}\n"
                     "extern \"C\" [[gnu::visibility(\"default\")]] const te::host::Kernel "
-                    "describe_{0} = te::host::describeKernel<of_{0}::{0}>(\"{0}\");\n",
+                    "describe_{0} = te::host::describeKernel<of_{0}::{0}>(\"{0}\", "
+                    "of_{0}::kSimulatedThreads);\n",
                     source.name);
   }
   files[kMainFile.str()] = main;

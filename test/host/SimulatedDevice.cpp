@@ -79,9 +79,9 @@ void SimulatedDevice::launch(const format::Launch &command, const Frame &frame) 
   std::list<TensorMap> maps;
   for (size_t index = 0; command.tensor_maps() && index < command.tensor_maps()->size(); ++index) {
     const format::TensorMap &map = *command.tensor_maps()->Get(index);
-    maps.push_back({static_cast<const unsigned char *>(frame.resolve(map.data())),
+    maps.push_back({static_cast<unsigned char *>(frame.resolve(map.data())),
                     frame.sizes[map.rows()], frame.sizes[map.row_bytes()], map.pitch_bytes(),
-                    map.layer_pitch_bytes(), map.sliding()});
+                    map.layer_pitch_bytes(), map.box_rows(), map.sliding(), map.floats()});
     arguments.push_back(reinterpret_cast<Argument>(&maps.back()));
   }
 
@@ -89,12 +89,10 @@ void SimulatedDevice::launch(const format::Launch &command, const Frame &frame) 
   if (kernel.parameters != std::ssize(arguments))
     fail(TE_DEVICE_ERROR, arguments.size(), " arguments for ", kernel.parameters, " parameters");
   const format::Kernel &needs = *program.kernels()->Get(command.kernel());
-  Grid grid = {unsigned(frame.sizes[command.blocks()]), int(needs.threads()), needs.shared_bytes()};
-  if (needs.persistent_cluster()) {
-    // So few that each takes several tiles, and only the threads of a GEMM's epilogue.
+  Grid grid = {unsigned(frame.sizes[command.blocks()]), needs.shared_bytes()};
+  // So few that each takes several tiles.
+  if (needs.persistent_cluster())
     grid.ctas = std::min(grid.ctas, 2 * needs.persistent_cluster());
-    grid.threads = std::max(grid.threads - 384, 64);
-  }
   host::launch(kernel, grid, arguments.data());
   closeAll();
 }

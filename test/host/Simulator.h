@@ -16,19 +16,20 @@ using Argument = unsigned long long;
 struct Kernel {
   const char *name;
   int parameters;
+  /// Those that the simulator starts.
+  int threads;
   void (*run)(const Argument *arguments);
 };
 
 /// What stands for a CUtensorMap. A kernel is given a pointer to it.
 struct TensorMap {
-  const unsigned char *data;
-  long long rows, rowBytes, pitch, layerPitch;
-  bool sliding;
+  unsigned char *data;
+  long long rows, rowBytes, pitch, layerPitch, boxRows;
+  bool sliding, floats;
 };
 
 struct Grid {
   unsigned ctas;
-  int threads;
   unsigned sharedBytes;
 };
 
@@ -50,6 +51,9 @@ unsigned getCtaIndex();
 unsigned getCtaCount();
 unsigned char *getSharedMemory();
 void waitForCta(Site site);
+/// For a warp that waits for something that others do. If all wait, the process ends with a
+/// message.
+void letOtherWarpsRun(Site site);
 /// The `value` of each lane. It lasts until the caller's next exchange.
 const unsigned *exchangeInWarp(unsigned value, Site site);
 
@@ -72,6 +76,38 @@ float decodeF16(unsigned short bits);
 
 /// Stands for the tensor cores, and is here so that it is compiled with optimization.
 float dot(const float *left, const float *right, int count);
+
+// Hopper's barriers, TMA and tensor cores. Addresses are offsets into shared memory.
+void initializeBarrier(unsigned address, unsigned arrivals);
+void arrive(unsigned address, unsigned bytes);
+bool hasPhaseEnded(unsigned address, unsigned parity);
+/// Returns the round of the barrier at which the thread has arrived.
+unsigned arriveAtNamed(int number, int threads);
+unsigned getRound(int number);
+void copyBox(unsigned target, const TensorMap &map, int byte, int row, int layer, unsigned barrier);
+void addBox(const TensorMap &map, int column, int row, unsigned source);
+void completeAdditions();
+
+/// One thread's share of a wgmma.
+struct Product {
+  struct Operand {
+    unsigned long long descriptor;
+    bool transposed;
+  };
+
+  float *acc;
+  int columns;
+  bool adds;
+  Format format;
+  Operand a = {}, b = {};
+  /// In place of `a`: the thread's two rows.
+  bool hasPairs = false;
+  unsigned pairs[2][8] = {};
+};
+
+void startProduct(const Product &product);
+void commitProducts();
+void completeProducts(int stillPending);
 
 // The special function unit. These are more accurate than it is, but they flush subnormals, and
 // lose the digits of a large angle, as it does.
@@ -102,8 +138,8 @@ constexpr int countParameters(void (*)(Parameters...)) {
 }
 
 template <auto Function>
-constexpr Kernel describeKernel(const char *name) {
-  return {name, countParameters(Function),
+constexpr Kernel describeKernel(const char *name, int threads) {
+  return {name, countParameters(Function), threads,
           [](const Argument *arguments) { invoke(Function, arguments); }};
 }
 

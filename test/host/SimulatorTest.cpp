@@ -22,7 +22,7 @@ template <void (*Function)(float *)>
 std::vector<float> run(unsigned sharedBytes = kSharedBytes) {
   std::vector<float> results(size_t{kCtas} * kThreads);
   auto argument = reinterpret_cast<host::Argument>(results.data());
-  host::launch(host::describeKernel<Function>("tested"), {kCtas, kThreads, sharedBytes}, &argument);
+  host::launch(host::describeKernel<Function>("tested", kThreads), {kCtas, sharedBytes}, &argument);
   return results;
 }
 

@@ -1,5 +1,6 @@
 // The threads of a CTA, as fibers.
 
+#include "AsyncUnits.h"
 #include "Simulator.h"
 
 #include <boost/context/fiber.hpp>
@@ -21,7 +22,7 @@ namespace {
 /// Unoptimized and instrumented frames are large, but only the pages that are used cost anything.
 constexpr size_t kStackBytes = size_t{512} * 1024;
 
-enum class Stop : unsigned char { Finished, Barrier, Shuffle };
+enum class Stop : unsigned char { Finished, Barrier, Shuffle, Poll };
 
 struct Thread {
   /// The thread while it is stopped, and the scheduler while it runs.
@@ -45,7 +46,7 @@ struct Thread {
   std::string describe() const {
     if (stop == Stop::Finished)
       return "has finished";
-    return std::string("waits at the ") + (stop == Stop::Barrier ? "barrier" : "shuffle") + " at " +
+    return std::string("waits at the ") + (stop == Stop::Shuffle ? "shuffle" : "barrier") + " at " +
            site.file + ":" + std::to_string(site.line);
   }
 };
@@ -57,9 +58,10 @@ public:
     kernel = &newKernel;
     ctaCount = grid.ctas;
     arguments = newArguments;
-    if (grid.threads <= 0 || grid.threads % kWarpSize != 0 || grid.threads > int(threads.size()))
-      fail(std::to_string(grid.threads) + " threads are not 1 to 32 whole warps");
-    for (; started < grid.threads; ++started)
+    if (kernel->threads <= 0 || kernel->threads % kWarpSize != 0 ||
+        kernel->threads > int(threads.size()))
+      fail(std::to_string(kernel->threads) + " threads are not 1 to 32 whole warps");
+    for (; started < kernel->threads; ++started)
       start(threads[started]);
 
     // A new allocation, so that AddressSanitizer fences exactly the declared size.
@@ -69,11 +71,17 @@ public:
     std::ranges::shuffle(ctas, random);
     for (unsigned next : ctas) {
       cta = next;
-      runCta(grid.threads);
+      runCta(kernel->threads);
     }
   }
 
   Thread &getThread() { return threads[current]; }
+
+  /// Stopped threads cannot be unwound, so there is no returning to the caller.
+  [[noreturn]] void fail(const std::string &message) const {
+    std::fprintf(stderr, "error: kernel %s: %s\n", kernel->name, message.c_str());
+    std::_Exit(EXIT_FAILURE);
+  }
 
   int current = 0;
   unsigned cta = 0, ctaCount = 0;
@@ -100,13 +108,28 @@ private:
     std::ranges::fill(shared, 0xFF);
     std::vector<int> warps(count / kWarpSize);
     std::iota(warps.begin(), warps.end(), 0);
+    resetAsyncUnits();
     do {
-      std::ranges::shuffle(warps, random);
-      for (int warp : warps)
-        runWarp(warp * kWarpSize);
+      runWarps(warps);
       requireTogether(0, count);
     } while (threads[0].stop == Stop::Barrier);
   }
+
+  /// Until all have finished or reached a barrier of the whole CTA.
+  void runWarps(std::vector<int> warps) {
+    for (bool hasPolled = false; !warps.empty(); hasPolled = true) {
+      auto events = countEvents();
+      std::ranges::shuffle(warps, random);
+      for (int warp : warps)
+        runWarp(warp * kWarpSize);
+      std::erase_if(warps, [&](int warp) { return getFirst(warp).stop != Stop::Poll; });
+      if (hasPolled && !warps.empty() && events == countEvents())
+        fail("all warps wait; warp " + std::to_string(warps.front()) + " " +
+             getFirst(warps.front()).describe());
+    }
+  }
+
+  const Thread &getFirst(int warp) const { return threads[size_t(warp) * kWarpSize]; }
 
   /// Until its lanes finish or reach a barrier.
   void runWarp(int first) {
@@ -132,12 +155,6 @@ private:
              threads[index].describe());
   }
 
-  /// Stopped threads cannot be unwound, so there is no returning to the caller.
-  [[noreturn]] void fail(const std::string &message) const {
-    std::fprintf(stderr, "error: kernel %s: %s\n", kernel->name, message.c_str());
-    std::_Exit(EXIT_FAILURE);
-  }
-
   const Kernel *kernel = nullptr;
   const Argument *arguments = nullptr;
   std::array<Thread, 1024> threads;
@@ -161,6 +178,11 @@ unsigned te::host::getCtaCount() { return scheduler.ctaCount; }
 unsigned char *te::host::getSharedMemory() { return scheduler.shared.data(); }
 
 void te::host::waitForCta(Site site) { scheduler.getThread().suspend(Stop::Barrier, site); }
+
+void te::host::letOtherWarpsRun(Site site) { scheduler.getThread().suspend(Stop::Poll, site); }
+
+unsigned te::host::getSharedBytes() { return scheduler.shared.size(); }
+void te::host::fail(const std::string &message) { scheduler.fail(message); }
 
 void te::host::copyLater(Piece *target, Piece value) {
   scheduler.getThread().batches.back().emplace_back(target, value);

@@ -5,9 +5,9 @@
 #pragma once
 
 #include "gemm/accumulator.cuh"
+#include "sm90/hopper.cuh"
 
-#define TE_GEMM_KERNEL(threads, cluster) static void
-#define TE_TENSOR_MAP const te::host::TensorMap *
+#define TE_GEMM_KERNEL(threads, cluster) TE_KERNEL(TE_EPILOGUE_THREADS, 1)
 
 namespace te {
 

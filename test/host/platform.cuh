@@ -8,7 +8,9 @@
 #define TE_CONSTANT const
 #define TE_UNROLL
 #define TE_NO_UNROLL
-#define TE_KERNEL(threads, occupancy) static void
+#define TE_KERNEL(threads, occupancy)                                                              \
+  constexpr int kSimulatedThreads = threads;                                                       \
+  static void
 #define TE_HAS_FP8_CONVERSION (TE_HOST_ARCH >= 89)
 #define TE_HAS_FP4_CONVERSION (TE_HOST_ARCH >= 100)
 
@@ -23,6 +25,7 @@ float fmaf(float, float, float) noexcept;
 float fmaxf(float, float) noexcept;
 float fminf(float, float) noexcept;
 float log1pf(float) noexcept;
+float log2f(float) noexcept;
 float logf(float) noexcept;
 float rintf(float) noexcept;
 float sinf(float) noexcept;
@@ -154,6 +157,7 @@ inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
 }
 
 inline float fast_exp2(float x) { return host::approximateExp2(x); }
+inline float fast_log2(float x) { return log2f(x); }
 inline float fast_reciprocal(float x) { return host::approximateReciprocal(x); }
 // The unit's result has 11 good bits.
 inline float fast_tanh(float x) { return from_bits((to_bits(tanhf(x)) + 0x7FFu) & ~0xFFFu); }

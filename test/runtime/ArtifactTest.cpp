@@ -117,7 +117,7 @@ TEST(Artifact, RefusesAnotherVersionBeforeReadingItsProgram) {
   const auto program = builder.CreateVector(std::vector<uint8_t>(16, 0xFF));
   FinishArtifactBuffer(builder, CreateArtifact(builder, kVersion + 1, 0, program));
   expectFailure(tryToOpen({builder.GetBufferPointer(), builder.GetSize()}), TE_INVALID_ARTIFACT,
-                "has format version 2, but this runtime reads versions up to 1; use a later");
+                "has format version 3, but this runtime reads versions up to 2; use a later");
 }
 
 TEST(Artifact, SurvivesDamageUnderAValidChecksum) {

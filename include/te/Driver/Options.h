@@ -15,6 +15,7 @@ struct CompileOptions {
   // For a Hugging Face config.json.
   std::optional<int64_t> batch;
   std::optional<int64_t> seq;
+  std::optional<int64_t> documents;
   std::optional<double> dropout;
   std::optional<int64_t> layer;
 
@@ -58,6 +59,7 @@ struct CompileOptions {
   bool requireNative = false;
   bool requireFusion = false;
   std::string gemms;
+  std::string attention;
   std::string schedule;
   /// The path of a tuning file.
   std::string tuning;

@@ -15,6 +15,8 @@ struct ImportOptions {
   /// The bounds of the run-time sizes `batch` and `seq`.
   int64_t batch = 1;
   int64_t seq = 1024;
+  /// If set, the block takes the offsets of up to so many documents that are packed into the batch.
+  std::optional<int64_t> documents;
   /// Replaces every dropout rate that the model has.
   std::optional<double> dropout;
   /// The block to import. It matters only where a model's blocks differ, and there it is required.

@@ -10,6 +10,32 @@ class KernelPass<string name> : Pass<name, "::mlir::ModuleOp"> {
 defvar TargetOption = Option<"target", "target", "std::string", [{"sm_90a"}],
                              "The GPU architecture, which sets the shared memory of a CTA">;
 
+def ChooseAttentionPass : KernelPass<"te-choose-attention"> {
+  let summary = "Marks the attention ops that are to be generated";
+  let description = [{
+    Runs before `te-legalize`. A marked op gets the settings of its kernel as
+    `te_kernel.generated`, and its heads are padded with zeros to a size that the kernels have. The
+    others go to cuDNN or to the generic kernels.
+
+    `attention` is `auto`, `library` or `generated`. For experiments it may be followed by
+    `,KEY=VALUE` for any of the settings. An op that is asked for and cannot be generated is a remark.
+  }];
+  let options = [TargetOption,
+                 Option<"attention", "attention", "std::string", "", "Who runs attention">];
+}
+
+def GenerateAttentionPass : KernelPass<"te-generate-attention"> {
+  let summary = "Turns the marked attention ops into kernels";
+  let description = [{
+    Runs after `te-legalize` and before `te-decompose`. The work on whole rows around the backward
+    kernel is left as primitives, which then fuse with their neighbours. Before it, those take the
+    product of the output and its gradient, and clear the FP32 sums of the queries' gradient. After
+    it, they scale and round those sums.
+  }];
+  let options = [Option<"deterministic", "deterministic", "bool", "false",
+                        "Add to the queries' gradient in a fixed order">];
+}
+
 def FormKernelsPass : KernelPass<"te-form-kernels"> {
   let summary = "Fuses the ops between library calls into tile programs";
   let description = [{

@@ -1,5 +1,6 @@
-// Calls of the routines in the device library's attention.cuh, whose parameter lists this follows.
+// Calls of the routines in the device library's generic.cuh, whose parameter lists this follows.
 
+#include "AttentionCalls.h"
 #include "dialects/kernel/Annotations.h"
 #include "dialects/kernel/Ops.h"
 #include "dialects/te/Ops.h"
@@ -23,7 +24,7 @@ template <class Op>
 class KernelFormer {
 public:
   KernelFormer(Op op, SymbolTable &symbols, const ProgramDims &dims)
-      : op(op), symbols(symbols), dims(dims), builder(op.getContext()) {}
+      : op(op), operands(op), symbols(symbols), dims(dims), builder(op.getContext()) {}
 
   /// A kernel with a CTA for each of the `heads` heads of each token of `owner`. Its routine
   /// takes the operands that both ops have, then `others`, in which null means the scratch buffer.
@@ -42,8 +43,8 @@ public:
     }
 
     // The scratch buffer also stands in for absent operands, which the routine does not read.
-    SmallVector<Value> taken = {op.getQuery(),        op.getKey(),        op.getValue(),
-                                op.getQueryLengths(), op.getKeyLengths(), op.getSeed()};
+    SmallVector<Value> taken = {op.getQuery(), op.getKey(), op.getValue()};
+    llvm::append_range(taken, operands.getOptionals());
     llvm::append_range(taken, others);
     SmallVector<Value> buffers;
     int64_t bytes = 0;
@@ -54,38 +55,30 @@ public:
 
     AffineExpr ctas = dims.getElements(getRowShape(owner.getType())) * heads;
     kernel::DeviceCallOp::create(builder, op.getLoc(), routine, getParameters(), buffers,
-                                 dims.getMap({getLength(op.getQuery()), getLength(op.getKey())}),
-                                 dims.getMap(ctas), kThreads, bytes, "attention/attention.cuh");
+                                 operands.getSizes(dims), dims.getMap(ctas), kThreads, bytes,
+                                 "attention/generic.cuh");
     return FlatSymbolRefAttr::get(kernel);
   }
 
 private:
   ArrayAttr getParameters() {
-    AttentionConfigAttr config = op.getConfig();
-    int64_t keySize = getColumns(op.getKey().getType()) / config.getKvHeads();
-    int64_t valueSize = getColumns(op.getValue().getType()) / config.getKvHeads();
-    SmallVector<int64_t> pitches;
-    for (Value value : {op.getQuery(), op.getKey(), op.getValue(), op.getOutput()})
-      pitches.push_back(resolveView(value).pitch);
-    if constexpr (std::is_same_v<Op, AttentionGradOp>)
-      pitches.push_back(resolveView(op.getGrad()).pitch);
-    else
-      pitches.push_back(0);
-
-    float rate = config.getDropoutRate();
-    return builder.getArrayAttr(
-        {builder.getDenseI64ArrayAttr({config.getHeads(), config.getKvHeads(), keySize, valueSize}),
-         builder.getDenseI64ArrayAttr({config.getWindowLeft(), config.getRightReach(),
-                                       config.getBottomRight(), bool(op.getQueryLengths())}),
-         builder.getDenseI64ArrayAttr(pitches),
-         builder.getF32FloatAttr(config.getScaleFor(keySize)),
-         builder.getI64IntegerAttr(std::lround(rate * 65536)),
-         builder.getF32FloatAttr(1 / (1 - rate))});
+    NamedAttrList constants = operands.getConstants(builder.getI64Type());
+    auto addPitch = [&](StringRef name, Value matrix) {
+      constants.set(name, builder.getI64IntegerAttr(resolveView(matrix).pitch));
+    };
+    addPitch("query_pitch", op.getQuery());
+    addPitch("key_pitch", op.getKey());
+    addPitch("value_pitch", op.getValue());
+    addPitch("output_pitch", op.getOutput());
+    if constexpr (std::is_same_v<Op, AttentionGradOp>) {
+      addPitch("grad_pitch", op.getGrad());
+      constants.set("has_log_sum_exp_grad", builder.getBoolAttr(bool(op.getLogSumExpGrad())));
+    }
+    return builder.getArrayAttr(constants.getDictionary(op.getContext()));
   }
 
-  AffineExpr getLength(Value tokens) { return dims.getElements(getShape(tokens.getType())[1]); }
-
   Op op;
+  kernel::AttentionOperands operands;
   SymbolTable &symbols;
   const ProgramDims &dims;
   OpBuilder builder;
@@ -93,7 +86,7 @@ private:
 
 SmallVector<Attribute> formKernels(AttentionOp op, SymbolTable &symbols, const ProgramDims &dims) {
   return {KernelFormer(op, symbols, dims)
-              .form("attention_forward", op.getQuery(), op.getConfig().getHeads(),
+              .form("generic_attention", op.getQuery(), op.getConfig().getHeads(),
                     {op.getOutput(), op.getLogSumExp()})};
 }
 
@@ -102,9 +95,10 @@ SmallVector<Attribute> formKernels(AttentionGradOp op, SymbolTable &symbols,
   KernelFormer former(op, symbols, dims);
   Value scratch;
   return {
-      former.form("attention_query_grad", op.getQuery(), op.getConfig().getHeads(),
-                  {op.getGrad(), op.getOutput(), op.getLogSumExp(), scratch, op.getQueryGrad()}),
-      former.form("attention_key_grads", op.getKey(), op.getConfig().getKvHeads(),
+      former.form("generic_query_grad", op.getQuery(), op.getConfig().getHeads(),
+                  {op.getGrad(), op.getOutput(), op.getLogSumExp(), op.getLogSumExpGrad(), scratch,
+                   op.getQueryGrad()}),
+      former.form("generic_key_grads", op.getKey(), op.getConfig().getKvHeads(),
                   {op.getGrad(), op.getLogSumExp(), scratch, op.getKeyGrad(), op.getValueGrad()})};
 }
 

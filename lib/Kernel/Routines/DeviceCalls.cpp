@@ -126,10 +126,14 @@ public:
 
   DeviceCall describe(CheckIndicesOp op) {
     Value indices = op.getIndices();
-    DeviceCall deviceCall =
-        describeIndices(op.getLimit() ? "check_indices" : "check_permutation", indices);
+    DeviceCall deviceCall = describeIndices(op.getAscending() ? "check_ascending"
+                                            : op.getLimit()   ? "check_indices"
+                                                              : "check_permutation",
+                                            indices);
     deviceCall.parameters.push_back(number(kBadIndices));
     deviceCall.buffers.push_back(call.update(op.getErrors(), op));
+    if (op.getAscending())
+      return deviceCall;
     if (op.getLimit()) {
       deviceCall.sizes.push_back(builder.getAffineConstantExpr(op.getLimitAttr().getInt()));
       return deviceCall;
@@ -206,7 +210,7 @@ public:
   DeviceCall describe(ClearPaddingOp op) {
     int64_t width = getAccessWidth(op.getInput());
     return {.callee = "clear_padding",
-            .header = "attention/attention.cuh",
+            .header = "attention/clear_padding.cuh",
             .parameters = {number(kThreads), number(width), columnsOf(op), viewOf(op.getInput())},
             .buffers = {read(op.getInput()), read(op.getLengths()), call.write(op)},
             .sizes = {rowsOf(op), dims.getElements(getShape(op.getType())[1])},

@@ -61,9 +61,10 @@ public:
   void run() {
     bool hasSeenAttention = false;
     for (Operation *op : llvm::to_vector(llvm::make_pointer_range(entry.front()))) {
-      if (auto call = dyn_cast<CallOp>(op)) {
+      auto call = dyn_cast<CallOp>(op);
+      if (call && !getKernel(call).getPersistentCall()) {
         add(call);
-      } else if (isa<AttentionOp, AttentionGradOp>(op)) {
+      } else if (call || isa<AttentionOp, AttentionGradOp>(op)) {
         covered = isa<AttentionOp>(op) && isWorthCovering(op) ? op : nullptr;
         // Stacked blocks then get equal batches, which compile once.
         if (std::exchange(hasSeenAttention, true) || covered)

@@ -65,18 +65,13 @@ struct Rules : Pullback {
 
   void apply(ClearPaddingOp op) { repeatOnGradient(op); }
 
-  static LogicalResult verify(AttentionOp op, const Activity &activity) {
-    if (!activity.isActive(op.getLogSumExp()))
-      return success();
-    return op.emitOpError() << "has no gradient through log_sum_exp; leave that result unused, "
-                               "or compile with --inference";
-  }
-
   void apply(AttentionOp op) {
     auto all = AttentionGradOp::create(
-        builder, op.getQuery().getType(), op.getKey().getType(), op.getValue().getType(), grad,
-        op.getOutput(), op.getLogSumExp(), op.getQuery(), op.getKey(), op.getValue(),
-        op.getQueryLengths(), op.getKeyLengths(), op.getSeed(), op.getConfig());
+        builder, op.getQuery().getType(), op.getKey().getType(), op.getValue().getType(),
+        grad ? grad : createZeros(builder, op.getOutput().getType()), op.getOutput(),
+        op.getLogSumExp(), op.getQuery(), op.getKey(), op.getValue(), op.getQueryLengths(),
+        op.getKeyLengths(), op.getSeed(), op.getQueryOffsets(), op.getKeyOffsets(), op.getConfig(),
+        /*log_sum_exp_grad=*/grads[1]);
     gradients.add(op.getQuery(), all.getQueryGrad());
     gradients.add(op.getKey(), all.getKeyGrad());
     gradients.add(op.getValue(), all.getValueGrad());

@@ -206,6 +206,7 @@ class Attention(NamedTuple):
 
     With `query_order`, `query_places`, `key_order` and `key_places`, padding may lie anywhere: an
     order lists the rows with each sequence's tokens first, and the places are its inverse.
+    If it is `packed`, it takes `query_offsets` and `key_offsets`.
     Its dropout draws from `attention_seed`, if there is one, or else from `seed`.
     """
 
@@ -219,6 +220,7 @@ class Attention(NamedTuple):
     dropout: float = 0.0
     # The ranks that share the sequence.
     context: Ranks | None = None
+    packed: bool = False
 
     def reorder(self, graph: Graph, x: Value) -> Value:
         """Between the caller's layout and [batch, length, width], either way."""
@@ -257,13 +259,15 @@ class Attention(NamedTuple):
             query_lengths=graph.get_raw("query_lengths") if is_padded else None,
             key_lengths=graph.get_raw("key_lengths") if is_padded else None,
             seed=graph.get_raw(seed) if self.dropout else None,
+            query_offsets=graph.get_raw("query_offsets") if self.packed else None,
+            key_offsets=graph.get_raw("key_offsets") if self.packed else None,
             loc=ir.Location.name("attention"),
         )[0]
         return graph.permute_rows(output, "query_places", "query_order")
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
-        if operand in ("query_lengths", "key_lengths"):
-            return ("batch",)
+        if operand in ("query_lengths", "key_lengths", "query_offsets", "key_offsets"):
+            return ("sequences",) if self.packed else ("batch",)
         if operand in _ROW_LISTS:
             return "batch", "seq" if operand.startswith("query") else "keys"
         if operand not in ("x", "key", "value"):

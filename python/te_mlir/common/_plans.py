@@ -16,7 +16,7 @@ from te_mlir.runtime import Program
 _Key = TypeVar("_Key", bound=Hashable)
 _Plan = TypeVar("_Plan")
 
-_SMALLEST_BOUNDS = {"batch": 1, "seq": 128, "keys": 128, "tokens": 256}
+_SMALLEST_BOUNDS = {"batch": 1, "seq": 128, "keys": 128, "tokens": 256, "sequences": 4096}
 # The kinds of remark on a product or an attention that is slow on its target.
 _SLOW_KINDS = ("emulation", "fallback")
 

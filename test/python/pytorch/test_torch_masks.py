@@ -143,7 +143,6 @@ def test_a_call_without_a_mask_drops_the_causal_window_of_the_module():
 
 DOCUMENTS = torch.arange(8) // 3
 REFUSED = {
-    "packed documents are not": {"cu_seqlens_q": torch.tensor([0, 3, 8, 16, 24])},
     "lengths that the input has": {"cu_seqlens_q": torch.tensor([0, 3, 12, 20])},
     "vector of int32": {"cu_seqlens_kv": OFFSETS.float()},
     "same number of tokens": {"cu_seqlens_q": OFFSETS, "attention_mask": as_mask(NONE)},
@@ -173,11 +172,11 @@ def test_the_host_does_not_wait_for_a_mask(form):
         draw(3, 8, 2, 64, device="cuda"),
     )
     expected, packed = attention(x, x, x, **options), torch.arange(0, 25, 4, device="cuda")
+    attention(x, x, x, cu_seqlens_q=packed)
     torch.cuda.set_sync_debug_mode("error")
     try:
         y = attention(x, x, x, **options)
-        with pytest.raises(NotImplementedError, match="packed documents"):
-            attention(x, x, x, cu_seqlens_q=packed)
+        attention(x, x, x, cu_seqlens_q=packed)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_identical(y, expected)

@@ -429,7 +429,6 @@ REFUSALS = {
     "'weight' is on meta": lambda: te.Linear(8, 8, device="meta")(torch.zeros(1, 8)),
     "cross-attention": lambda: te.TransformerLayer(8, 8, 1, layer_type="decoder"),
     "drop_path_rate": lambda: te.TransformerLayer(8, 8, 1, drop_path_rate=0.1),
-    "thd": lambda: te.DotProductAttention(2, 8, qkv_format="thd"),
     "arbitrary": lambda: call_attention("arbitrary"),
     "core_attention_bias": lambda: call_attention(core_attention_bias=torch.zeros(1)),
     "inference_params": lambda: call_layer(inference_params=object()),

@@ -168,6 +168,11 @@ TE_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+TE_DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 TE_DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

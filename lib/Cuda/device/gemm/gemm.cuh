@@ -12,7 +12,6 @@
 
 #define TE_GEMM_KERNEL(threads, cluster)                                                           \
   extern "C" __global__ void __cluster_dims__(cluster) __launch_bounds__(threads, 1)
-#define TE_TENSOR_MAP const __grid_constant__ te::TensorMap
 
 namespace te {
 

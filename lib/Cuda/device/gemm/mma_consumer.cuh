@@ -77,9 +77,9 @@ private:
       const u32 along = step * 32 / 16, down = step * 16 * kStageKBytes / 16;
       TE_UNROLL
       for (int first = 0; first < 128 * Parts; first += kWidth)
-        wgmma<Gemm, kWidth>(into + first / 2, a + (Gemm::kATransposed ? down : along),
-                            b + (Gemm::kBTransposed ? down : along) + first * kStageKBytes / 16,
-                            adds || step > 0);
+        wgmma<typename Gemm::A, typename Gemm::B, kWidth, Gemm::kATransposed, Gemm::kBTransposed>(
+            into + first / 2, a + (Gemm::kATransposed ? down : along),
+            b + (Gemm::kBTransposed ? down : along) + first * kStageKBytes / 16, adds || step > 0);
     }
     wgmma_commit();
     if constexpr (kPingPong)
@@ -268,8 +268,8 @@ private:
   const int warp;
   Pipeline<Gemm> ring;
   const u32 first_a = describe_rows(ring.a() + warp / 4 * 64 * kStageKBytes) +
-                      Gemm::kATransposed * kTransposedBoxes;
-  const u32 first_b = describe_rows(ring.b(0)) + Gemm::kBTransposed * kTransposedBoxes;
+                      Gemm::kATransposed * kTransposedBoxes<64>;
+  const u32 first_b = describe_rows(ring.b(0)) + Gemm::kBTransposed * kTransposedBoxes<64>;
   // Lane l holds that of the tile's columns 64 * i + 2 * l and the next.
   Vector<typename Gemm::Bias> bias[Gemm::kTileColumns / 64];
 };

@@ -50,8 +50,8 @@ TE_DEVICE void for_each_box(const WorkTile &work, int k_block, int row, int laye
     TE_UNROLL
     for (int box = 0; box < Rows / kStageK; ++box) {
       const int byte = (row + box * kStageK) * kBytes;
-      copy(box * kBoxBytes, kSlides ? BoxCoordinates{byte, missing > 0 ? -missing : 0, k}
-                                    : BoxCoordinates{byte, k, layer});
+      copy(box * kStageK * kRowBytes, kSlides ? BoxCoordinates{byte, missing > 0 ? -missing : 0, k}
+                                              : BoxCoordinates{byte, k, layer});
     }
   }
 }

@@ -14,7 +14,14 @@ TE_DEVICE void check_indices(u32 cta, const i32 *indices, i32 *errors, i64 count
     *errors |= Flag;
 }
 
-// te.check_indices without one. There are as many indices as rows, so a bad or repeated index
+template <int Threads, i32 Flag>
+TE_DEVICE void check_ascending(u32 cta, const i32 *indices, i32 *errors, i64 count) {
+  const u32 position = cta * Threads + thread_index();
+  if (position < count && indices[position] < (position > 0 ? indices[position - 1] : 0))
+    *errors |= Flag;
+}
+
+// te.check_indices without a limit. There are as many indices as rows, so a bad or repeated index
 // leaves some row unnamed. A CTA looks for that among `Span` rows, with a shared byte for each.
 template <int Threads, i32 Flag, u32 Span>
 TE_DEVICE void check_permutation(u32 cta, const i32 *rows, i32 *errors, i64 count) {

@@ -2,7 +2,9 @@
 
 #pragma once
 
-#include "core/platform.cuh"
+#include "sm90/descriptors.cuh"
+
+#define TE_TENSOR_MAP const __grid_constant__ te::TensorMap
 
 namespace te {
 
@@ -11,11 +13,12 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// How a kernel passes a TE_TENSOR_MAP on.
+using TensorMapRef = const TensorMap &;
+
 } // namespace te
 
 namespace te::hopper {
-
-constexpr int kWarpGroup = 128;
 
 TE_DEVICE u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
@@ -28,6 +31,8 @@ TE_DEVICE bool elect_one_lane() {
                : "=r"(elected));
   return elected;
 }
+
+TE_DEVICE void sync_warp() { __syncwarp(); }
 
 // A whole warpgroup changes from `From` registers for each thread to `To`.
 template <int From, int To>
@@ -143,7 +148,40 @@ TE_DEVICE void await_copies_out() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Orders the stores to shared memory that this thread has seen before its later copies out of it.
+// Adds a box of FP32 numbers to device memory. Its coordinates must not be negative.
+TE_DEVICE void add_box(const TensorMap &map, int column, int row, u32 source) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group"
+               " [%0, {%1, %2, 0}], [%3];" ::"l"(&map),
+               "r"(column), "r"(row), "r"(source)
+               : "memory");
+}
+
+// Adds four FP32 numbers from shared memory to device memory.
+TE_DEVICE void add_four(float *target, u32 source) {
+  asm volatile("{ .reg .f32 a, b, c, d; ld.shared.v4.f32 {a, b, c, d}, [%1];"
+               "red.global.add.v4.f32 [%0], {a, b, c, d}; }" ::"l"(target),
+               "r"(source)
+               : "memory");
+}
+
+// Waits until a semaphore has reached `turn`. Later copies and additions come after those that were
+// passed on to it.
+TE_DEVICE void await_turn(const u32 *semaphore, u32 turn) {
+  u32 value;
+  do {
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(semaphore) : "memory");
+  } while (value < turn);
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// Raises a semaphore by one, once the copies that this thread has awaited have also been written.
+TE_DEVICE void pass_turn(u32 *semaphore) {
+  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;"
+               "red.release.gpu.add.u32 [%0], 1;" ::"l"(semaphore)
+               : "memory");
+}
+
+// Orders the stores to shared memory that this thread has seen before later copies and products.
 TE_DEVICE void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 TE_DEVICE float load_shared(u32 address) {
@@ -154,6 +192,10 @@ TE_DEVICE float load_shared(u32 address) {
 
 TE_DEVICE void load_shared(u32 address, float (&pair)[2]) {
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair[0]), "=f"(pair[1]) : "r"(address));
+}
+
+TE_DEVICE void store_shared(u32 address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
 TE_DEVICE void store_shared(u32 address, float first, float second) {

@@ -1,20 +1,10 @@
-// Hopper's warpgroup products, on operands in shared memory.
+// Hopper's warpgroup products.
 
 #pragma once
 
-#include "core/formats.cuh"
+#include "sm90/descriptors.cuh"
 
 namespace te::hopper {
-
-// Describes rows of 128 bytes along the sum, as TMA leaves them with its 128-byte swizzle. Adding
-// `bytes / 16` to a descriptor moves it.
-TE_DEVICE u32 describe_rows(u32 shared_address) { return (shared_address & 0x3FFFF) >> 4; }
-
-// Adding this turns it into rows across the sum: boxes of 64 by 64 elements, side by side.
-constexpr u32 kBoxBytes = 64 * 128, kTransposedBoxes = kBoxBytes / 16 << 16;
-
-// A descriptor's upper word: that swizzle, and the distance between groups of eight rows.
-constexpr u64 kRowLayout = 1ull << 62 | u64(8 * 128 / 16) << 32;
 
 // Keeps the compiler from moving work on `acc` across this point.
 template <int Count>
@@ -22,6 +12,13 @@ TE_DEVICE void pin(float *acc) {
   TE_UNROLL
   for (int index = 0; index < Count; ++index)
     asm volatile("" : "+f"(acc[index])::"memory");
+}
+
+template <int Count>
+TE_DEVICE void pin(u32 *pairs) {
+  TE_UNROLL
+  for (int index = 0; index < Count; ++index)
+    asm volatile("" : "+r"(pairs[index])::"memory");
 }
 
 TE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -34,59 +31,97 @@ TE_DEVICE void wgmma_wait() {
 }
 
 // clang-format off
-#define TE_FIRST_64 \
+#define TE_NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, " \
-  "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, " \
-  "%56, %57, %58, %59, %60, %61, %62, %63"
-#define TE_SECOND_64 \
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define TE_NAMES_64 TE_NAMES_32 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
+  "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TE_NAMES_128 TE_NAMES_64 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, " \
   "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, " \
   "%100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
   "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define TE_ACC_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
 #define TE_ACC_16(i) TE_ACC_4(i), TE_ACC_4(i + 4), TE_ACC_4(i + 8), TE_ACC_4(i + 12)
-#define TE_ACC_64(i) TE_ACC_16(i), TE_ACC_16(i + 16), TE_ACC_16(i + 32), TE_ACC_16(i + 48)
+#define TE_ACC_32(i) TE_ACC_16(i), TE_ACC_16(i + 16)
+#define TE_ACC_64(i) TE_ACC_32(i), TE_ACC_32(i + 32)
+#define TE_ACC_128(i) TE_ACC_64(i), TE_ACC_64(i + 64)
 
-#define TE_WGMMA(types, narrow_modifiers, wide_modifiers) \
-  if constexpr (Columns == 128) \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;" \
-                 "wgmma.mma_async.sync.aligned.m64n128" types " {" TE_FIRST_64 "}, " \
-                 "%64, %65, adds, 1, 1" narrow_modifiers "; }" \
-                 : TE_ACC_64(0) : "l"(kRowLayout | a), "l"(kRowLayout | b), "r"(u32(adds)), \
-                   "n"(int(Gemm::kATransposed)), "n"(int(Gemm::kBTransposed))); \
+// The inputs are numbered after the `count` sums. `adds` is the first.
+#define TE_INSTRUCTION(columns, count, types, operands, modifiers, ...) \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %" #count ", 0;" \
+               "wgmma.mma_async.sync.aligned.m64n" #columns types " {" TE_NAMES_##count "}, " \
+               operands ", adds, 1, 1" modifiers "; }" \
+               : TE_ACC_##count(0) : "r"(u32(adds)), __VA_ARGS__)
+
+// Only 16-bit operands can be transposed, so `keep` keeps or drops those modifiers.
+#define TE_KEEP(modifiers) modifiers
+#define TE_DROP(modifiers) ""
+#define TE_SHARED_INPUTS \
+  "l"(kRowLayout | a), "l"(kRowLayout | b), "n"(int(ATransposed)), "n"(int(BTransposed))
+#define TE_FROM_SHARED(types, keep) \
+  if constexpr (Columns == 64) \
+    TE_INSTRUCTION(64, 32, types, "%33, %34", keep(", %35, %36"), TE_SHARED_INPUTS); \
+  else if constexpr (Columns == 128) \
+    TE_INSTRUCTION(128, 64, types, "%65, %66", keep(", %67, %68"), TE_SHARED_INPUTS); \
   else \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %130, 0;" \
-                 "wgmma.mma_async.sync.aligned.m64n256" types " {" TE_FIRST_64 ", " TE_SECOND_64 "}, " \
-                 "%128, %129, adds, 1, 1" wide_modifiers "; }" \
-                 : TE_ACC_64(0), TE_ACC_64(64) : "l"(kRowLayout | a), "l"(kRowLayout | b), \
-                   "r"(u32(adds)), "n"(int(Gemm::kATransposed)), "n"(int(Gemm::kBTransposed)))
+    TE_INSTRUCTION(256, 128, types, "%129, %130", keep(", %131, %132"), TE_SHARED_INPUTS)
+
+#define TE_REGISTER_INPUTS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(kRowLayout | b), "n"(int(BTransposed))
+#define TE_FROM_REGISTERS(types) \
+  if constexpr (Columns == 64) \
+    TE_INSTRUCTION(64, 32, types, "{%33, %34, %35, %36}, %37", ", %38", TE_REGISTER_INPUTS); \
+  else \
+    TE_INSTRUCTION(128, 64, types, "{%65, %66, %67, %68}, %69", ", %70", TE_REGISTER_INPUTS)
 // clang-format on
 
 // Starts the product of 64 rows of `a` and `Columns` rows of `b` over 32 bytes of each, which
 // `adds` to `acc` or replaces them. Lane l of warp w holds, in acc[4 * j + 2 * i + e], row
 // 16 * w + 8 * i + l / 4 and column 8 * j + 2 * (l % 4) + e.
-template <class Gemm, int Columns>
+template <class A, class B, int Columns, bool ATransposed, bool BTransposed>
 TE_DEVICE void wgmma(float *acc, u32 a, u32 b, bool adds) {
-  static_assert(Columns == 128 || Columns == 256);
-  if constexpr (is_same<typename Gemm::A, bf16>) {
-    TE_WGMMA("k16.f32.bf16.bf16", ", %67, %68", ", %131, %132");
-  } else if constexpr (is_same<typename Gemm::A, f16>) {
-    TE_WGMMA("k16.f32.f16.f16", ", %67, %68", ", %131, %132");
-  } else if constexpr (is_same<typename Gemm::A, e5m2>) {
-    TE_WGMMA("k32.f32.e5m2.e4m3", "", "");
-  } else if constexpr (is_same<typename Gemm::B, e5m2>) {
-    TE_WGMMA("k32.f32.e4m3.e5m2", "", "");
+  static_assert(Columns == 64 || Columns == 128 || Columns == 256);
+  if constexpr (is_same<A, bf16>) {
+    TE_FROM_SHARED("k16.f32.bf16.bf16", TE_KEEP);
+  } else if constexpr (is_same<A, f16>) {
+    TE_FROM_SHARED("k16.f32.f16.f16", TE_KEEP);
+  } else if constexpr (is_same<A, e5m2>) {
+    TE_FROM_SHARED("k32.f32.e5m2.e4m3", TE_DROP);
+  } else if constexpr (is_same<B, e5m2>) {
+    TE_FROM_SHARED("k32.f32.e4m3.e5m2", TE_DROP);
   } else {
-    TE_WGMMA("k32.f32.e4m3.e4m3", "", "");
+    TE_FROM_SHARED("k32.f32.e4m3.e4m3", TE_DROP);
   }
 }
 
-#undef TE_WGMMA
+// The same with `a` in registers: four pairs that lie as 16 columns of `acc` do.
+template <class T, int Columns, bool BTransposed>
+TE_DEVICE void wgmma(float *acc, const u32 *a, u32 b, bool adds) {
+  static_assert(Columns == 64 || Columns == 128);
+  if constexpr (is_same<T, bf16>) {
+    TE_FROM_REGISTERS("k16.f32.bf16.bf16");
+  } else {
+    static_assert(is_same<T, f16>);
+    TE_FROM_REGISTERS("k16.f32.f16.f16");
+  }
+}
+
+#undef TE_FROM_REGISTERS
+#undef TE_REGISTER_INPUTS
+#undef TE_FROM_SHARED
+#undef TE_SHARED_INPUTS
+#undef TE_DROP
+#undef TE_KEEP
+#undef TE_INSTRUCTION
+#undef TE_ACC_128
 #undef TE_ACC_64
+#undef TE_ACC_32
 #undef TE_ACC_16
 #undef TE_ACC_4
-#undef TE_SECOND_64
-#undef TE_FIRST_64
+#undef TE_NAMES_128
+#undef TE_NAMES_64
+#undef TE_NAMES_32
 
 } // namespace te::hopper

@@ -1,7 +1,7 @@
 """DotProductAttention, and the options that it shares with TransformerLayer."""
 
 from collections.abc import Callable
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of, 
 from te_mlir.pytorch.execution._parallel import count_ranks, divide
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._masks import Mask, Padding, find_padding
+from te_mlir.pytorch.modules._packing import Packing, check_running_sums, find_packing
 from te_mlir.pytorch.modules._state_dict import drop_extra_state
 
 _MASK_TYPES = (
@@ -26,6 +27,10 @@ class CallOptions(TypedDict, total=False):
 
     cu_seqlens_q: Tensor | None
     cu_seqlens_kv: Tensor | None
+    cu_seqlens_q_padded: Tensor | None
+    cu_seqlens_kv_padded: Tensor | None
+    pad_between_seqs: bool | None
+    fast_zero_fill: bool
     max_seqlen_q: int | None
     max_seqlen_kv: int | None
     bottom_right_diagonal: bool | None
@@ -84,6 +89,20 @@ def get_whole_length(length: int, ranks: int) -> int:
     return length * ranks
 
 
+def read_packing(
+    options: CallOptions, sizes: tuple[int, int, int], device: torch.device, is_thd: bool
+) -> Packing | None:
+    """None if each index of the batch is one sequence. `sizes` are those of `get_padding`."""
+    sums = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
+    padded = options.get("cu_seqlens_q_padded"), options.get("cu_seqlens_kv_padded")
+    is_packed = is_thd or padded[0] is not None or padded[1] is not None
+    for each in sums:
+        if each is not None:
+            check_running_sums(each)
+            is_packed = is_packed or len(each) != sizes[0] + 1
+    return find_packing(sums, padded, sizes, device) if is_packed else None
+
+
 def get_padding(
     spec: Attention,
     mask_type: str,
@@ -91,7 +110,8 @@ def get_padding(
     options: CallOptions,
     sizes: tuple[int, int, int],
     device: torch.device,
-) -> Padding | None:
+    is_thd: bool,
+) -> Padding | Packing | None:
     """Checks a call's options. `sizes` are the batch and the lengths of the queries and keys."""
     for name in options:
         if name not in _CALL_OPTIONS:
@@ -102,6 +122,11 @@ def get_padding(
         alibi_slopes=options.get("alibi_slopes"),
         inference_params=options.get("inference_params"),
     )
+    if (packing := read_packing(options, sizes, device, is_thd)) is not None:
+        if mask is not None:
+            raise ValueError("packed sequences take no attention_mask; cu_seqlens says it all")
+        refuse(**{"context parallelism over packed sequences": spec.context is not None})
+        return packing
     offsets = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
     if mask is not None or offsets[0] is not None or offsets[1] is not None:
         return find_padding(spec, mask, offsets, sizes, device)
@@ -111,7 +136,7 @@ def get_padding(
 
 
 class DotProductAttention(nn.Module):
-    """Takes [length, batch, heads, size] or, as "bshd", the batch first. It merges the heads."""
+    """Takes [length, batch, heads, size], or the layout "bshd" or "thd". It merges the heads."""
 
     def __init__(
         self,
@@ -138,7 +163,9 @@ class DotProductAttention(nn.Module):
         cp_comm_type: str = "p2p",
     ) -> None:
         super().__init__()
-        refuse(softmax_type=softmax_type != "vanilla", attention_type=attention_type != "self")
+        refuse(softmax_type=softmax_type != "vanilla")
+        require_one_of("attention_type", attention_type, ("self", "cross"))
+        self.attention_type = attention_type
         self.tp_size = count_ranks(tp_group, tp_size)
         self.num_attention_heads = num_attention_heads
         self.num_gqa_groups = num_gqa_groups or num_attention_heads
@@ -174,11 +201,10 @@ class DotProductAttention(nn.Module):
     def _describe(
         self, layout: str, mask_type: str, window: tuple[int, int] | None, bottom_right: bool | None
     ) -> Attention:
-        refuse(thd=layout == "thd")
-        require_one_of("the attention format", layout, ("sbhd", "bshd"))
+        require_one_of("the attention format", layout, ("sbhd", "bshd", "thd"))
         return describe_visibility(self._heads[0], mask_type, window, bottom_right)._replace(
             kv_heads=self._heads[1],
-            batch_first=layout == "bshd",
+            batch_first=layout != "sbhd",
             scale=None if self.softmax_scale is None else float(self.softmax_scale),
             dropout=float(self.attention_dropout) if self.training else 0.0,
             context=self._context,
@@ -198,8 +224,9 @@ class DotProductAttention(nn.Module):
     ) -> Tensor:
         mask_type = attn_mask_type or self.attn_mask_type
         bottom_right = options.get("bottom_right_diagonal")
+        layout = qkv_format or self.qkv_format
         spec = self._describe(
-            qkv_format or self.qkv_format,
+            layout,
             mask_type,
             window_size or self.window_size,
             self.bottom_right_diagonal if bottom_right is None else bottom_right,
@@ -209,16 +236,33 @@ class DotProductAttention(nn.Module):
             ("key_layer", key_layer, (spec.kv_heads, self.head_sizes[0])),
             ("value_layer", value_layer, (spec.kv_heads, self.head_sizes[1])),
         ):
-            if tensor.shape[2:] != ending:
-                raise ValueError(f"{name} is {list(tensor.shape)}; it must end in {ending}")
+            if tensor.shape[len(layout) - 2 :] != ending:
+                raise ValueError(
+                    f"{name} is {list(tensor.shape)}; it must be '{layout}', and end in {ending}"
+                )
+        if layout == "thd":
+            query_layer, key_layer, value_layer = (
+                query_layer[None],
+                key_layer[None],
+                value_layer[None],
+            )
         axis = 1 if spec.batch_first else 0
         operands = {"x": query_layer, "key": key_layer, "value": value_layer}
         ranks = self._context.size if self._context else 1
         queries = get_whole_length(query_layer.shape[axis], ranks)
         keys = get_whole_length(key_layer.shape[axis], ranks)
         sizes = query_layer.shape[1 - axis], queries, keys
-        padding = get_padding(spec, mask_type, attention_mask, options, sizes, query_layer.device)
+        is_one_list = isinstance(attention_mask, Tensor) and attention_mask.shape[1:3] == (1, 1)
+        if self.attention_type == "cross" and is_one_list:
+            # It is of the keys alone, even if there happen to be as many queries.
+            attention_mask = None, cast(Tensor, attention_mask)
+        padding = get_padding(
+            spec, mask_type, attention_mask, options, sizes, query_layer.device, layout == "thd"
+        )
         if padding is not None:
             operands |= padding.make_operands()
+        if isinstance(padding, Packing):
+            spec = spec._replace(packed=True)
         with fork_random_state(*self._tracker):
-            return self._runner(spec, operands, drops=spec.dropout > 0)[0]
+            y = self._runner(spec, operands, drops=spec.dropout > 0)[0]
+        return y[0] if layout == "thd" else y

@@ -63,17 +63,13 @@ def _from_marks(padding: Tensor, batch: int) -> Tokens:
 
 
 def _count_tokens(offsets: Tensor, batch: int, length: int) -> Tensor:
-    if offsets.dim() != 1 or offsets.dtype not in (torch.int32, torch.int64):
-        raise ValueError("cu_seqlens is a vector of int32 or int64")
     if len(offsets) != batch + 1:
-        raise NotImplementedError(
-            f"cu_seqlens describes {len(offsets) - 1} sequences, but the batch has {batch}; "
-            "packed documents are not supported, so give each its own sequence"
-        )
+        raise ValueError("cu_seqlens_q and cu_seqlens_kv must describe equally many sequences")
     counts = offsets[1:] - offsets[:-1]
     torch._assert_async(
         ((counts >= 0) & (counts <= length)).all(),
-        "cu_seqlens must give lengths that the input has; packed documents are not supported",
+        "with one sequence for each index of the batch, cu_seqlens must give lengths that the "
+        "input has",
     )
     return counts.int()
 
@@ -136,7 +132,7 @@ def _read_matrix(spec: Attention, mask: Tensor, padding: Padding, is_known: bool
     torch._assert_async(
         (visible == wanted).all(),
         "attention_mask hides more than padding, the mask type and the window do; "
-        "arbitrary masks and packed documents are not supported",
+        "arbitrary masks are not supported, and packed documents need cu_seqlens",
     )
     return padding
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from te_mlir.common._layer_specs import POSITIONS, Rope, Rotation
 from te_mlir.pytorch.execution._parallel import Link, Parallelism
 from te_mlir.pytorch.execution._runner import Runner
-from te_mlir.pytorch.modules._attention import CallOptions
+from te_mlir.pytorch.modules._attention import CallOptions, read_packing
 from te_mlir.pytorch.modules._masks import Mask
+from te_mlir.pytorch.modules._packing import Packing
 from te_mlir.pytorch.modules._rope import read_tables
 
 Tables = Tensor | tuple[Tensor, Tensor]
@@ -59,8 +60,8 @@ class SelfAttention(nn.Module):
     def _split(self, qkv: Tensor) -> list[Tensor]:
         groups = self._kv_heads if self._interleaved else 1
         counts = [count // groups for count in (self._heads, self._kv_heads, self._kv_heads)]
-        parts = qkv.unflatten(2, (groups, sum(counts), self._head_dim)).split(counts, 3)  # type: ignore[no-untyped-call]
-        return [part.flatten(2, 3) for part in parts]
+        parts = qkv.unflatten(-1, (groups, sum(counts), self._head_dim)).split(counts, -2)  # type: ignore[no-untyped-call]
+        return [part.flatten(-3, -2) for part in parts]
 
     def _normalize(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         if self.q_norm is not None:
@@ -68,17 +69,25 @@ class SelfAttention(nn.Module):
         return query, key if self.k_norm is None else self.k_norm(key)
 
     def _read_ropes(
-        self, tables: Tables, batch: int, length: int, device: torch.device
+        self, tables: Tables, batch: int, length: int, device: torch.device, packing: Packing | None
     ) -> list[tuple[Rope, Tensor]]:
         """That of the queries and keys, or one for each, with the positions of `length` tokens."""
+        if packing is not None:
+            # A table need only be as long as the longest sequence, which the host does not know.
+            positions = packing.queries.list_positions()
+            angles = read_tables(tables, 1, self.rotary_pos_interleaved)
+            return [(rope, positions + start) for rope, start in angles]
         return [
             (rope, list_positions(start, length, self._context, device).expand(batch, -1))
             for rope, start in read_tables(tables, length, self.rotary_pos_interleaved)
         ]
 
     def _rotate(self, x: Tensor, rope: Rope, positions: Tensor) -> Tensor:
-        batch_first = self.qkv_format == "bshd"
-        operands = {"x": x, POSITIONS[0]: positions if batch_first else positions.T}
+        batch_first = self.qkv_format != "sbhd"
+        operands = {
+            "x": x[None] if self.qkv_format == "thd" else x,
+            POSITIONS[0]: positions if batch_first else positions.T,
+        }
         return self._runner(Rotation(rope, self._head_dim, batch_first), operands)[0].view(x.shape)
 
     def forward(
@@ -100,9 +109,11 @@ class SelfAttention(nn.Module):
         if self._norm_before_rope:
             query, key = self._normalize(query, key)
         if rotary_pos_emb is not None:
-            axis = 1 if self.qkv_format == "bshd" else 0
-            length = qkv.shape[axis] * (len(self._context.members) if self._context else 1)
-            ropes = self._read_ropes(rotary_pos_emb, qkv.shape[1 - axis], length, qkv.device)
+            sizes = dict(zip(self.qkv_format, qkv.shape, strict=False))
+            batch, length = sizes.get("b", 1), sizes["t" if "t" in sizes else "s"]
+            length *= len(self._context.members) if self._context else 1
+            packing = read_packing(options, (batch, length, length), qkv.device, "t" in sizes)
+            ropes = self._read_ropes(rotary_pos_emb, batch, length, qkv.device, packing)
             query, key = self._rotate(query, *ropes[0]), self._rotate(key, *ropes[-1])
         if not self._norm_before_rope:
             query, key = self._normalize(query, key)

@@ -21,6 +21,7 @@ from te_mlir.pytorch.modules._attention import (
 from te_mlir.pytorch.modules._base import NORM_KINDS, GemmModule, draw_weight
 from te_mlir.pytorch.modules._hooks import SubmoduleGuard
 from te_mlir.pytorch.modules._masks import Mask, Padding
+from te_mlir.pytorch.modules._packing import Packing
 from te_mlir.pytorch.modules._parts import (
     NORM_PARTS,
     GemmPart,
@@ -268,12 +269,18 @@ class TransformerLayer(GemmModule):
         for attention in self._find_modules(SelfAttention):
             attention._context = self._context
 
+    def _get_layout(self) -> str:
+        """A plan takes "thd" with a batch of one. Ranks that share the tokens cut the first axis."""
+        if self.attn_input_format != "thd":
+            return self.attn_input_format
+        return "sbhd" if self.sequence_parallel else "bshd"
+
     def _describe(
         self, mask: _MaskSettings, ropes: tuple[Rope, ...], dropout: float
     ) -> TransformerLayerSpec:
         """Puts the specs of the parts together."""
         attention = self.self_attention
-        core = attention.core_attention._describe(self.attn_input_format, *mask)
+        core = attention.core_attention._describe(self._get_layout(), *mask)
         if core.context and not self._context:
             raise ValueError("call set_context_parallel_group on the layer, not on core_attention")
         size, head_norms = attention._head_dim, [attention.q_norm, attention.k_norm]
@@ -314,12 +321,12 @@ class TransformerLayer(GemmModule):
             self._last_spec = key, self._describe(mask, ropes, dropout)
         return self._last_spec[1]  # type: ignore[no-any-return]
 
-    def _mark_unused_rows(self, padding: Padding) -> Tensor:
+    def _mark_unused_rows(self, padding: Padding | Packing) -> Tensor:
         """Those of this rank's hidden states that are padding."""
         unused = padding.mark_unused()
         if self._context:
             unused = unused[:, list_positions(0, unused.shape[1], self._context, unused.device)]
-        unused = unused if self.attn_input_format == "bshd" else unused.T
+        unused = unused if self._get_layout() == "bshd" else unused.T
         if self.sequence_parallel and (link := find_link(self._runner.parallelism, "tp")):
             unused = unused.chunk(len(link.members))[link.rank]
         return unused.unsqueeze(2).contiguous()
@@ -372,25 +379,32 @@ class TransformerLayer(GemmModule):
     ) -> Tensor:
         if encoder_output is not None:
             refuse(encoder_output=encoder_output)
-        if hidden_states.shape[2:] != (self.hidden_size,):
+        is_thd, layout = self.attn_input_format == "thd", self._get_layout()
+        x = hidden_states.unsqueeze(layout.index("b")) if is_thd else hidden_states
+        if x.shape[2:] != (self.hidden_size,):
             raise ValueError(
-                f"hidden_states is {list(hidden_states.shape)}; it must have three dimensions, "
-                f"and end in {self.hidden_size}"
+                f"hidden_states is {list(hidden_states.shape)}; it must have "
+                f"{'two' if is_thd else 'three'} dimensions, and end in {self.hidden_size}"
             )
-        x, mask_type = hidden_states, self_attn_mask_type or self.self_attn_mask_type
+        mask_type = self_attn_mask_type or self.self_attn_mask_type
         window = window_size or self.window_size or (-1, -1)
         mask = mask_type, window, options.get("bottom_right_diagonal")
         first, second, _ = x.shape
         if self.sequence_parallel:
             first *= self.tp_size
-        batch, length = (first, second) if self.attn_input_format == "bshd" else (second, first)
+        batch, length = (first, second) if layout == "bshd" else (second, first)
         length = get_whole_length(length, len(self._context.members) if self._context else 1)
 
         padding = unused = None
-        if options or attention_mask is not None or "padding" in mask_type:
+        if options or attention_mask is not None or "padding" in mask_type or is_thd:
             visibility = describe_visibility(self._heads, *mask)
             sizes = batch, length, length
-            padding = get_padding(visibility, mask_type, attention_mask, options, sizes, x.device)
+            padding = get_padding(
+                visibility, mask_type, attention_mask, options, sizes, x.device, is_thd
+            )
+        packing = padding if isinstance(padding, Packing) else None
+        if packing is not None and self._context:
+            refuse(**{"context parallelism over packed sequences": True})
         if padding is not None:
             # Weight gradients and amaxes take in every row, so padding must be finite both ways.
             unused = self._mark_unused_rows(padding)
@@ -400,13 +414,18 @@ class TransformerLayer(GemmModule):
             operands = {} if padding is None else padding.make_operands()
             ropes: tuple[Rope, ...] = ()
             if rotary_pos_emb is not None:
-                read = self.self_attention._read_ropes(rotary_pos_emb, batch, length, x.device)
+                read = self.self_attention._read_ropes(
+                    rotary_pos_emb, batch, length, x.device, packing
+                )
                 for name, (rope, positions) in zip(POSITIONS, read, strict=False):
                     operands[name], ropes = positions.contiguous(), (*ropes, rope)
-            y = self._run_plan(x, self._get_spec(mask, ropes), operands, is_first_microbatch)
+            spec = self._get_spec(mask, ropes)
+            if packing is not None:
+                spec = spec._replace(attention=spec.attention._replace(packed=True))
+            y = self._run_plan(x, spec, operands, is_first_microbatch)
         else:
             y = self._call_parts(
-                x,
+                x.view(hidden_states.shape) if is_thd else x,
                 attention_mask,
                 is_first_microbatch,
                 attn_mask_type=mask_type,
@@ -414,4 +433,6 @@ class TransformerLayer(GemmModule):
                 rotary_pos_emb=rotary_pos_emb,
                 **options,
             )
-        return y if unused is None else torch.where(unused, 0, y)
+        if unused is None:
+            return y
+        return torch.where(unused, 0, y.view(x.shape)).view(hidden_states.shape)

@@ -1,0 +1,140 @@
+"""Times causal attention, forward and backward with all helper kernels, in turns with cuDNN's."""
+
+import argparse
+import itertools
+import statistics
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from bench import TE_COMPILE, measure
+from bench.runtime import Program
+from bench.step import Step
+
+# They add up to 16,384.
+DOCUMENTS = (37, 4096, 512, 1301, 95, 2750, 640, 3333, 211, 1024, 1777, 608)
+
+
+class Shape(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    kv_heads: int
+    size: int
+    documents: tuple[int, ...] = ()
+
+    def count_flops(self) -> float:
+        """Of both passes, on the causal half."""
+        lengths = self.documents or (self.length,) * self.batch
+        return 3.5 * 2 * self.heads * self.size * sum(length**2 for length in lengths)
+
+    def write(self) -> str:
+        """The backward pass is written out, so that no pass copies the output to save it."""
+        queries, keys = (
+            f"tensor<{self.batch}x{self.length}x{heads * self.size}xbf16>"
+            for heads in (self.heads, self.kv_heads)
+        )
+        inputs = {"q": queries, "k": keys, "v": keys}
+        outputs = {"y": queries, "lse": f"tensor<{self.batch}x{self.heads}x{self.length}xf32>"}
+        types, operands = [*inputs.values()], "%q, %k, %v"
+        if self.documents:
+            inputs["offsets"] = f"tensor<{len(self.documents)}xi32>"
+            types += [inputs["offsets"]] * 2
+            operands += " offsets %offsets, %offsets"
+        operands += f" <heads = {self.heads}, kv_heads = {self.kv_heads}, causal = true>"
+
+        def declare(tensors: dict[str, str], role: str, named: bool) -> str:
+            return ", ".join(
+                f'{f"%{name}: " * named}{type_} {{te.name = "{name}", te.role = #te.role<{role}>}}'
+                for name, type_ in tensors.items()
+            )
+
+        arguments, grads = declare(inputs, "input", True), {"dq": queries, "dk": keys, "dv": keys}
+        return f"""
+        func.func @attend({arguments}) -> ({declare(outputs, "output", False)})
+            attributes {{te.entry}} {{
+          %y, %lse = te.attention {operands} : ({", ".join(types)}) -> ({", ".join(outputs.values())})
+          return %y, %lse : {", ".join(outputs.values())}
+        }}
+        func.func @differentiate({arguments}, {declare(outputs, "output", True)},
+                                 {declare({"dy": queries}, "input", True)})
+            -> ({declare(grads, "output", False)}) attributes {{te.entry}} {{
+          %dq, %dk, %dv = te.attention_grad %dy, %y, %lse, {operands}
+              : ({", ".join([queries, *outputs.values(), *types])}) -> ({", ".join(grads.values())})
+          return %dq, %dk, %dv : {", ".join(grads.values())}
+        }}"""
+
+
+SHAPES = {
+    "llama8b": Shape(2, 4096, 32, 8, 128),
+    "llama1b": Shape(2, 2048, 32, 8, 64),
+    "gpt2": Shape(8, 1024, 12, 12, 64),
+    "long": Shape(1, 16384, 32, 8, 128),
+    "packed": Shape(1, 16384, 32, 8, 128, DOCUMENTS),
+}
+LIBRARY = "--attention library"
+
+
+def compile_variant(shape: Shape, flags: str, artifact: Path) -> Path:
+    command = [str(TE_COMPILE), "-", "-o", str(artifact), *flags.split()]
+    subprocess.run(command, input=shape.write(), text=True, check=True, stdout=subprocess.DEVNULL)
+    return artifact
+
+
+def compare(name: str, shape: Shape, artifacts: dict[str, Path], seconds: float) -> None:
+    """The first variant is the baseline, for the results and for the time."""
+    steps = [Step(Program(path), measure.DEVICE) for path in artifacts.values()]
+    for step in steps:
+        if shape.documents:
+            step.tensors["offsets"].copy_(torch.tensor([*itertools.accumulate(shape.documents)]))
+        step.run()
+    rounds = 6
+    calls = max(round(1e3 * seconds / (rounds + 1) / measure.step_ms(steps[0].run, 0.003)), 1)
+    runs = [step.bind([entry]) for step in steps for entry in step.entries]
+    times = [statistics.median(each) for each in measure.take_turns(runs, min(calls, 200), rounds)]
+    for index, (flags, step) in enumerate(zip(artifacts, steps, strict=True)):
+        forward, backward = times[2 * index : 2 * index + 2]
+        pairs = [(step.tensors[key], steps[0].tensors[key]) for key in ("y", "dq", "dk", "dv")]
+        error = max(float((a.float() - b).norm() / b.float().norm()) for a, b in pairs)
+        total = forward + backward
+        figures = f"{forward:8.4f} {backward:8.4f} {shape.count_flops() / total / 1e9:7.0f}"
+        print(f"{name:8}{figures} {sum(times[:2]) / total:8.3f} {error:10.1e}  {flags}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.attention", description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument(
+        "--variant", action="append", metavar="FLAGS", help="of te-compile, as one word"
+    )
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each variant")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(1, "bench: there is no CUDA device\n")
+
+    variants = options.variant or ["--attention generated"]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        compiled = {
+            name: {
+                flags: pool.submit(
+                    compile_variant, SHAPES[name], flags, Path(folder, f"{name}{index}")
+                )
+                # cuDNN gets no packed sequences.
+                for index, flags in enumerate([LIBRARY] * (not SHAPES[name].documents) + variants)
+            }
+            for name in options.shapes
+        }
+        measure.start()
+        print(f"{measure.describe_card()['card']}; times in ms")
+        print("shape    forward backward TFLOP/s speed-up difference")
+        for name, own in compiled.items():
+            artifacts = {flags: artifact.result() for flags, artifact in own.items()}
+            compare(name, SHAPES[name], artifacts, options.seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+#ifndef TE_ATTENTION_OPS_TD
+#define TE_ATTENTION_OPS_TD
+
+include "dialects/te/OpBase.td"
+
+// A new operand goes last, where the generic form of earlier releases leaves it out.
+class TE_AttentionBase<string mnemonic, string leading, string trailing, list<Trait> traits = []>
+    : TE_Op<mnemonic, !listconcat([AttrSizedOperandSegments, TE_OpaqueDimensions], traits)> {
+  dag shared = (ins TE_FloatTensor:$query, TE_FloatTensor:$key, TE_FloatTensor:$value,
+                    Optional<TE_IndexTensor>:$query_lengths, Optional<TE_IndexTensor>:$key_lengths,
+                    Optional<TE_Seed>:$seed, Optional<TE_IndexTensor>:$query_offsets,
+                    Optional<TE_IndexTensor>:$key_offsets, TE_AttentionAttr:$config);
+  let assemblyFormat = leading # [{
+    $query `,` $key `,` $value (`lengths` $query_lengths^ `,` $key_lengths)? (`seed` $seed^)?
+    (`offsets` $query_offsets^ `,` $key_offsets)?
+  }] # trailing # " $config" # types;
+}
+
+def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
+  let summary = "Scaled dot-product attention";
+  let description = [{
+    Operands and `output` are `[batch, length, heads * size]`; `log_sum_exp` is FP32
+    `[batch, heads, query length]`. Both results have gradients.
+
+    Each index of the batch is a sequence, unless there are `offsets`. The sequences are then
+    *packed*: the rows of the whole batch count as one run, and each offset is the row at which a
+    sequence ends and the next begins. A first offset of 0 only adds an empty sequence, so running
+    sums of lengths can be passed as they are. Rows after the last offset are padding. Offsets must
+    not fall.
+
+    With `lengths`, each sequence has only so many tokens, and the rest of its rows are padding.
+    Padding is not seen, even if it holds a NaN. A query that is padding or sees no key gives zeros.
+
+    Dropout acts on the probabilities as `te.dropout` does on a
+    `[batch, heads, query length, keys]` tensor, with the keys counted from the start of their
+    sequence. Only cuDNN draws another mask.
+
+    - (C1) `query`, `key` and `value` have three dimensions, one batch size and one element type.
+    - (C2) `key` and `value` have one length.
+    - (C3) `heads` divides the columns of `query`, and `kv_heads` those of `key` and `value`. Query
+      and key heads have one size.
+    - (C4) `output` has the rows and element type of `query`, and `heads` heads of the size of those
+      of `value`.
+    - (C5) `log_sum_exp` has the type given above.
+    - (C6) Lengths are given for both queries and keys or for neither, and so are offsets. Each is a
+      vector with one element for each sequence.
+    - (C7) Dropout needs a `seed`, which has two elements.
+
+    ```mlir
+    %y, %log_sum_exp = te.attention %q, %k, %v <heads = 4, kv_heads = 2, causal = true>
+        : (tensor<2x8x128xbf16>, tensor<2x8x64xbf16>, tensor<2x8x64xbf16>)
+        -> (tensor<2x8x128xbf16>, tensor<2x4x8xf32>)
+    %packed:2 = te.attention %q, %k, %v offsets %ends, %ends <heads = 4, kv_heads = 2>
+        : (tensor<2x8x128xbf16>, tensor<2x8x64xbf16>, tensor<2x8x64xbf16>, tensor<5xi32>,
+           tensor<5xi32>) -> (tensor<2x8x128xbf16>, tensor<2x4x8xf32>)
+    ```
+  }];
+  let arguments = shared;
+  let results = (outs TE_FloatTensor:$output, TE_FloatTensor:$log_sum_exp);
+}
+
+def TE_AttentionGradOp : TE_AttentionBase<"attention_grad", "$grad `,` $output `,` $log_sum_exp `,`",
+    "(`log_sum_exp_grad` $log_sum_exp_grad^)?", [TE_NoGradient]> {
+  let summary = "Gradients of attention's query, key and value";
+  let description = [{
+    Constraints C1 to C7 are those of `te.attention`.
+
+    - (C8) Each gradient has the type of the tensor that it belongs to.
+
+    ```mlir
+    %q_grad, %k_grad, %v_grad = te.attention_grad %grad, %y, %log_sum_exp, %q, %k, %v
+        <heads = 4, kv_heads = 2, causal = true>
+        : (tensor<2x8x128xbf16>, tensor<2x8x128xbf16>, tensor<2x4x8xf32>, tensor<2x8x128xbf16>,
+           tensor<2x8x64xbf16>, tensor<2x8x64xbf16>)
+        -> (tensor<2x8x128xbf16>, tensor<2x8x64xbf16>, tensor<2x8x64xbf16>)
+    ```
+  }];
+  let arguments = !con((ins TE_FloatTensor:$grad, TE_FloatTensor:$output,
+                            TE_FloatTensor:$log_sum_exp),
+                       shared, (ins Optional<TE_FloatTensor>:$log_sum_exp_grad));
+  let results = (outs TE_FloatTensor:$query_grad, TE_FloatTensor:$key_grad,
+                      TE_FloatTensor:$value_grad);
+}
+
+#endif // TE_ATTENTION_OPS_TD

@@ -1,0 +1,196 @@
+// The backward pass of attention on sm_90a. A CTA stays on its multiprocessor, and takes one tile
+// of 128 keys after another. It goes through the queries that see them, of all heads that share
+// them:
+//
+//   producer  one warp draws the tiles, and keeps a ring of queries and their gradients filled;
+//   math      two warpgroups multiply (backward_math.cuh);
+//   adders    a warp for each of those adds its gradient of the queries to an FP32 sum in memory.
+
+#pragma once
+
+#include "attention/backward_math.cuh"
+
+namespace te::attention {
+
+template <class Config>
+class Backward : BackwardLayout<Config> {
+  using Layout = BackwardLayout<Config>;
+  using Layout::kKeys, Layout::kQueries, Layout::kSize;
+  using typename Layout::KeyRing, typename Layout::QueryRing, typename Layout::ScoreRing,
+      typename Layout::SquareRing;
+  using typename Layout::Keys, typename Layout::Queries, typename Layout::Steps;
+
+public:
+  static constexpr int kRegistersAtLaunch = 168, kMathRegisters = Config::kMathRegisters;
+  static constexpr int kOtherRegisters = 3 * kRegistersAtLaunch - 2 * kMathRegisters;
+
+  TE_DEVICE explicit Backward(const Sequences<Config> &sequences) : sequences(sequences) {}
+
+  static TE_DEVICE void initialize() {
+    constexpr int kMathWarps = 8, kAdders = 2;
+    KeyRing::initialize(1, kMathWarps + kAdders);
+    QueryRing::initialize(2, kMathWarps);
+    ScoreRing::initialize(kMathWarps, kMathWarps);
+    SquareRing::initialize(kMathWarps / 2, 1);
+    publish_to_copies();
+  }
+
+  TE_DEVICE void produce(TensorMapRef query, TensorMapRef key, TensorMapRef value,
+                         TensorMapRef grad, const float *log_sum_exp, const float *deltas,
+                         const float *log_sum_exp_grad, u32 *counter) const {
+    const WorkQueue<Config, kKeys, Config::kKvHeads, true> queue(sequences, counter);
+    u32 use = 0;
+    for (u32 item = 0;; ++item) {
+      const Work<Config> work = queue.draw();
+      const Steps steps(work);
+      KeyRing::await_empty(item);
+      if (elect_one_lane()) {
+        Layout::shared_work() = work;
+        const Barrier full = KeyRing::full(item);
+        full.arrive_expecting(steps.count > 0 ? 2 * Keys::kBytes : 0);
+        if (steps.count > 0) {
+          const int first = Layout::first_key(work);
+          Keys{KeyRing::address(0)}.load(key, work.sequence.keys, work.head, first, full);
+          Keys{KeyRing::address(0) + Keys::kBytes}.load(value, work.sequence.keys, work.head, first,
+                                                        full);
+        }
+      }
+      if (work.tile < 0)
+        return;
+
+      TE_NO_UNROLL
+      for (int step = 0; step < steps.count; ++step, ++use) {
+        const int first = steps.first_query(step), head = Steps::head(work.head, step);
+        const Span<int> &span = work.sequence.queries;
+        const int own = first + lane_index();
+        const float *delta = deltas + i64(span.first + own) * Config::kHeads + head;
+        float statistics[kQueries / kWarp], own_deltas[kQueries / kWarp];
+        TE_UNROLL
+        for (int part = 0; part < kQueries / kWarp; ++part) {
+          // A query before the first gets probabilities of zero.
+          statistics[part] = -minus_infinity();
+          own_deltas[part] = 0;
+          if (own + part * kWarp < 0)
+            continue;
+          const i64 place = sequences.statistic(work.sequence, head, own + part * kWarp);
+          statistics[part] = log_sum_exp[place];
+          own_deltas[part] = delta[part * kWarp * Config::kHeads];
+          if constexpr (Config::kHasLogSumExpGrad)
+            own_deltas[part] -= log_sum_exp_grad[place];
+        }
+        QueryRing::await_empty(use);
+        if (elect_one_lane()) {
+          const Barrier full = QueryRing::full(use);
+          full.arrive_expecting(2 * Queries::kBytes);
+          Queries{QueryRing::address(use)}.load(query, span, head, first, full);
+          Queries{QueryRing::address(use) + Queries::kBytes}.load(grad, span, head, first, full);
+        }
+        TE_UNROLL
+        for (int part = 0; part < kQueries / kWarp; ++part) {
+          const u32 address = Layout::statistics(use) + 4 * (part * kWarp + lane_index());
+          store_shared(address, statistics[part] * -kLog2E);
+          store_shared(address + 4 * kQueries, own_deltas[part]);
+        }
+        sync_warp();
+        if (lane_index() == 0)
+          QueryRing::full(use).arrive();
+      }
+    }
+  }
+
+  // Under `kDeterministic` the tiles of keys add to a square in their order. Each was drawn after
+  // the one that it waits for, so that one is running or done.
+  TE_DEVICE void add_query_grads(int group, TensorMapRef map, float *sums, u32 *semaphores) const {
+    u32 turn = group;
+    for (u32 item = 0;; ++item) {
+      KeyRing::await_full(item);
+      const Work<Config> work = Layout::shared_work();
+      if (work.tile < 0)
+        return;
+      KeyRing::release(item);
+      const Sequence<Config> &sequence = work.sequence;
+      const Steps steps(work);
+      TE_NO_UNROLL
+      for (int step = 0; step < steps.count; ++step, turn += 2) {
+        const int first = steps.first_query(step), head = Steps::head(work.head, step);
+        u32 *semaphore = nullptr;
+        if constexpr (Config::kDeterministic) {
+          const int slot = sequence.queries.first / kQueries + sequence.index +
+                           (sequence.queries.length - first) / kQueries - 1;
+          const int earliest = sequence.keys_of(first, kQueries).begin;
+          semaphore = semaphores + (i64(slot) * Config::kHeads + head) * 2 + group;
+          await_turn(semaphore, work.tile - (earliest + Layout::missing_keys(sequence)) / kKeys);
+        }
+        SquareRing::await_full(turn);
+        add_square(map, sums, SquareRing::address(turn), sequence.queries.first,
+                   first + Layout::square_row(group), head * kSize + Layout::square_column(group));
+        SquareRing::release(turn);
+        if (Config::kDeterministic && lane_index() == 0)
+          pass_turn(semaphore);
+      }
+    }
+  }
+
+private:
+  // TMA cannot leave out the first rows of a box, so the lanes add a partial square themselves.
+  static TE_DEVICE void add_square(TensorMapRef map, float *sums, u32 square, int first_row,
+                                   int query, int column) {
+    constexpr u32 kBoxBytes = 64 * kRowBytes;
+    const int lane = lane_index();
+    if (query < 0) {
+      TE_NO_UNROLL
+      for (int row = lane / 16 - query; row < 64; row += 2)
+        add_four(sums + i64(first_row + query + row) * Config::kHeads * kSize + column +
+                     lane % 16 * 4,
+                 square + lane % 16 / 8 * kBoxBytes + swizzle(row, lane % 8 * 16));
+      if constexpr (Config::kDeterministic)
+        fence_device();
+    } else if (lane == 0) {
+      add_box(map, column, first_row + query, square);
+      add_box(map, column + 32, first_row + query, square + kBoxBytes);
+      await_copies_out();
+    }
+  }
+
+  const Sequences<Config> &sequences;
+};
+
+} // namespace te::attention
+
+namespace te {
+
+// `deltas` has the product of `grad` and the output for each head of each row. `query_sums` and
+// `counters` start at zero, and the former ends as the queries' gradient before it is scaled. Any
+// buffer may stand in for an operand that the attention lacks.
+template <class Config, class T>
+TE_DEVICE void
+attention_backward(u32, TensorMapRef query, TensorMapRef key, TensorMapRef value, TensorMapRef grad,
+                   TensorMapRef query_sums_map, const void *query_offsets, const void *key_offsets,
+                   const void *query_lengths, const void *key_lengths, const void *seed,
+                   const float *log_sum_exp, const float *deltas, const void *log_sum_exp_grad,
+                   float *query_sums, T *key_grad, T *value_grad, i32 *counters, i64 batch,
+                   i64 query_length, i64 key_length, i64 offset_count) {
+  using namespace attention;
+  using Roles = Backward<Config>;
+  const Sequences<Config> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
+                                    query_length, key_length, offset_count);
+  if (thread_index() == 0)
+    Roles::initialize();
+  sync_cta();
+  const int warp = warp_index();
+  if (warp < 4) {
+    set_registers<Roles::kRegistersAtLaunch, Roles::kOtherRegisters>();
+    auto *counter = reinterpret_cast<u32 *>(counters);
+    if (warp == 0)
+      Roles(sequences).produce(query, key, value, grad, log_sum_exp, deltas,
+                               static_cast<const float *>(log_sum_exp_grad), counter);
+    else if (warp < 3)
+      Roles(sequences).add_query_grads(warp - 1, query_sums_map, query_sums, counter + 1);
+  } else {
+    set_registers<Roles::kRegistersAtLaunch, Roles::kMathRegisters>();
+    BackwardMath<Config>(sequences, static_cast<const i64 *>(seed), warp / 4 - 1)
+        .run(key_grad, value_grad);
+  }
+}
+
+} // namespace te

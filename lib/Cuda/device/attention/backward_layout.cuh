@@ -1,0 +1,84 @@
+// What the three roles in the backward pass of attention share.
+
+#pragma once
+
+#include "attention/operands.cuh"
+#include "attention/work.cuh"
+
+namespace te::attention {
+
+template <class Config>
+struct BackwardLayout {
+  using T = typename Config::Element;
+  static constexpr int kSize = Config::kKeySize, kQueries = Config::kTileQueries, kKeys = 128;
+  static constexpr int kGroup = Config::kHeads / Config::kKvHeads;
+  // A step's gradient of the queries is two squares of 64, one for each math warpgroup.
+  static_assert(kSize == Config::kValueSize && kQueries * kSize == 2 * 64 * 64);
+  static constexpr u32 kSquareBytes = 64 * 64 * 4;
+  static TE_DEVICE int square_row(int group) { return kQueries > 64 ? 64 * group : 0; }
+  static TE_DEVICE int square_column(int group) { return kSize > 64 ? 64 * group : 0; }
+
+  using Keys = Operand<T, kKeys, kSize>;
+  using Queries = Operand<T, kQueries, kSize>;
+  // Transposed, with a row for each key.
+  using ScoreGrads = Operand<T, kKeys, kQueries>;
+
+  // A query's log-sum-exp, in units of log2 and negated, and its delta.
+  static constexpr u32 kStatisticBytes = 2 * kQueries * 4, kFirstStatistic = 512;
+  static constexpr u32 kFirstBox =
+      (kFirstStatistic + Config::kStages * kStatisticBytes + 1023) / 1024 * 1024;
+
+  // Keys and then values; queries and then the output's gradient.
+  using KeyRing = Ring<1, kFirstBox, 2 * Keys::kBytes, 0>;
+  using QueryRing =
+      Ring<Config::kStages, KeyRing::kEnd, 2 * Queries::kBytes, KeyRing::kBarriersEnd>;
+  using ScoreRing =
+      Ring<Config::kScoreStages, QueryRing::kEnd, ScoreGrads::kBytes, QueryRing::kBarriersEnd>;
+  // Each warpgroup uses only the stage of its own number.
+  using SquareRing = Ring<2, ScoreRing::kEnd, kSquareBytes, ScoreRing::kBarriersEnd>;
+  static_assert(SquareRing::kEnd <= Config::kSharedBytes,
+                "the compiler granted too little shared memory");
+
+  // It travels with the keys.
+  static TE_DEVICE Work<Config> &shared_work() {
+    return *reinterpret_cast<Work<Config> *>(shared_memory() + SquareRing::kBarriersEnd);
+  }
+
+  static TE_DEVICE u32 statistics(u32 use) {
+    return shared_address(shared_memory()) + kFirstStatistic +
+           QueryRing::stage(use) * kStatisticBytes;
+  }
+
+  // The zeros that fill up the first tile of keys.
+  static TE_DEVICE int missing_keys(const Sequence<Config> &sequence) {
+    return -sequence.keys.length & (kKeys - 1);
+  }
+
+  static TE_DEVICE int first_key(const Work<Config> &work) {
+    return work.tile * kKeys - missing_keys(work.sequence);
+  }
+
+  // The steps of a tile of keys. They go back from the last query, and take the heads of the group
+  // at each place. All tiles of a sequence then want the same queries at about the same time, and
+  // a tile that waits for its turn at them follows the one before it closely.
+  struct Steps {
+    int count;
+    // The first query of the first step.
+    int start;
+
+    TE_DEVICE explicit Steps(const Work<Config> &work) {
+      const int length = work.sequence.queries.length;
+      const Range<int> seeing = work.sequence.queries_of(first_key(work), kKeys);
+      const int end = length - (length - seeing.end) / kQueries * kQueries;
+      count = seeing.size() > 0 ? (end - seeing.begin + kQueries - 1) / kQueries * kGroup : 0;
+      start = end - kQueries;
+    }
+
+    TE_DEVICE int first_query(int step) const { return start - int(u32(step) / kGroup) * kQueries; }
+    static TE_DEVICE int head(int kv_head, int step) {
+      return kv_head * kGroup + int(u32(step) % kGroup);
+    }
+  };
+};
+
+} // namespace te::attention

@@ -1,0 +1,83 @@
+// The softmax of a thread's two rows of scores, which arrive a tile at a time.
+
+#pragma once
+
+#include "attention/sequences.cuh"
+#include "core/warp.cuh"
+
+namespace te::attention {
+
+// `Config::kScale` is positive. Four neighbouring lanes share each row.
+template <class Config>
+class OnlineSoftmax {
+public:
+  // Turns scores into weights. Returns whether the sums of earlier weights need `rescale`.
+  template <int Count>
+  TE_DEVICE bool weigh(float (&scores)[Count]) {
+    float largest[2];
+    TE_UNROLL
+    for (int row = 0; row < 2; ++row)
+      largest[row] = fold(scores, row, [](float a, float b) { return fmaxf(a, b); }) * kToLog2;
+    const bool moves = ballot(largest[0] > shifts[0] + kSlack || largest[1] > shifts[1] + kSlack);
+    if (moves) {
+      TE_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        const float raised = fmaxf(shifts[row], max_lanes<4>(largest[row]));
+        decays[row] = fast_exp2(shifts[row] - raised);
+        totals[row] *= decays[row];
+        shifts[row] = raised;
+      }
+    }
+    TE_UNROLL
+    for (int index = 0; index < Count; ++index)
+      scores[index] = fast_exp2(fmaf(scores[index], kToLog2, -shifts[index / 2 % 2]));
+    TE_UNROLL
+    for (int row = 0; row < 2; ++row)
+      totals[row] += fold(scores, row, [](float a, float b) { return a + b; });
+    return moves;
+  }
+
+  template <int Count>
+  TE_DEVICE void rescale(float (&sums)[Count]) const {
+    TE_UNROLL
+    for (int index = 0; index < Count; ++index)
+      sums[index] *= decays[index / 2 % 2];
+  }
+
+  struct Result {
+    // What makes the weights sum to one. Both are zero for a row that saw no key.
+    float factor, log_sum_exp;
+  };
+
+  TE_DEVICE Result finish(int row) const {
+    const float total = sum_lanes<4>(totals[row]);
+    if (total == 0)
+      return {0, 0};
+    return {fast_reciprocal(total), (shifts[row] + fast_log2(total)) * (1 / kLog2E)};
+  }
+
+private:
+  static constexpr float kToLog2 = Config::kScale * kLog2E;
+  // A row's shift follows its maximum only once a weight would pass 2^8. That spares most tiles the
+  // shuffles and the rescaling, and costs no precision.
+  static constexpr float kSlack = 8;
+  // It is finite, so that a row that has seen no key yet gets weights of zero and no NaN.
+  static constexpr float kLowest = -0x1p126f;
+
+  // In two chains, so that neither waits for its own last result.
+  template <int Count, class Combine>
+  static TE_DEVICE float fold(const float (&values)[Count], int row, Combine combine) {
+    float even = values[2 * row], odd = values[2 * row + 1];
+    TE_UNROLL
+    for (int index = 4; index < Count; index += 4) {
+      even = combine(even, values[index + 2 * row]);
+      odd = combine(odd, values[index + 2 * row + 1]);
+    }
+    return combine(even, odd);
+  }
+
+  // In units of log2. Each lane has its own share of the totals.
+  float shifts[2] = {kLowest, kLowest}, totals[2] = {}, decays[2] = {};
+};
+
+} // namespace te::attention

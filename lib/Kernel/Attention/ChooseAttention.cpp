@@ -1,0 +1,273 @@
+// te-choose-attention: which attention ops are generated, and with which tiles.
+
+#include "Cudnn.h"
+#include "dialects/kernel/Annotations.h"
+#include "te/Kernel/Passes.h"
+#include "te/Support/Remarks.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringMap.h"
+
+namespace mlir::te {
+#define GEN_PASS_DEF_CHOOSEATTENTIONPASS
+#include "te/Kernel/Passes.h.inc"
+} // namespace mlir::te
+
+using namespace mlir;
+using namespace mlir::te;
+
+/// TMA copies rows of 128 bytes.
+static constexpr int64_t kBoxColumns = 64, kElementBytes = 2;
+static constexpr int64_t kLargestHead = 256, kLargestBackwardHead = 128;
+
+namespace {
+
+/// What `--attention` says.
+struct Request {
+  enum Runner : uint8_t { Auto, Library, Generated };
+
+  static FailureOr<Request> parse(StringRef text, Location location);
+
+  Runner runner = Auto;
+  llvm::StringMap<int64_t> settings;
+};
+
+/// The sizes of the heads in a kernel.
+struct PaddedSizes {
+  explicit PaddedSizes(const AttentionShape &shape)
+      : key(int64_t(llvm::alignTo(shape.keySize, kBoxColumns))),
+        value(int64_t(llvm::alignTo(shape.valueSize, kBoxColumns))) {
+    if (hasBackward())
+      key = value = std::max(key, value);
+  }
+
+  bool hasBackward() const { return std::max(key, value) <= kLargestBackwardHead; }
+
+  int64_t key, value;
+};
+
+} // namespace
+
+FailureOr<Request> Request::parse(StringRef text, Location location) {
+  struct Setting {
+    StringLiteral key;
+    int64_t least, most, step = 1;
+  };
+  static constexpr Setting kSettings[] = {
+      {"tile_queries", 128, 192, 64}, {"stages", 2, 4}, {"grad_stages", 2, 4},
+      {"score_stages", 2, 3},         {"lag", 0, 1},    {"math_registers", 224, 240, 8}};
+  Request request;
+  auto [runner, rest] = text.split(',');
+  if (runner == "library" && rest.empty())
+    request.runner = Library;
+  else if (runner == "generated")
+    request.runner = Generated;
+  else if (!text.empty() && text != "auto")
+    return emitError(location) << "--attention is '" << text
+                               << "', but must be auto, library or generated";
+  SmallVector<StringRef> words;
+  llvm::SplitString(rest, words, ",");
+  for (StringRef word : words) {
+    auto [key, number] = word.split('=');
+    const Setting *known =
+        llvm::find_if(kSettings, [&](const Setting &each) { return each.key == key; });
+    int64_t value = 0;
+    if (known == std::end(kSettings) || number.getAsInteger(10, value) || value < known->least ||
+        value > known->most || value % known->step != 0)
+      return emitError(location) << "--attention has the bad setting '" << word
+                                 << "'; te-choose-attention lists the settings";
+    request.settings[key] = value;
+  }
+  return request;
+}
+
+template <class Op>
+static StringRef whyNotGenerated(Op op, const Target &target) {
+  // Rows are counted in 32 bits, and added to windows that are as wide.
+  constexpr int64_t kMostRows = 1 << 28;
+  AttentionShape shape(op);
+  AttentionConfigAttr config = op.getConfig();
+  if (target.architecture != 90)
+    return "the kernels are for sm_90a";
+  if (getElementType(op.getQuery().getType()).isF32())
+    return "the kernels take FP16 and BF16 only";
+  if (std::max(shape.keySize, shape.valueSize) > kLargestHead)
+    return "the kernels take head sizes up to 256";
+  if (float scale = config.getScaleFor(shape.keySize); !std::isnormal(scale) || scale < 0)
+    return "the kernels need a positive scale";
+  if (std::max(getMaxRows(op.getQuery().getType()), getMaxRows(op.getKey().getType())) > kMostRows)
+    return "the kernels take up to 2^28 tokens";
+  // A forward pass with dropout must not leave its backward pass to cuDNN.
+  if (!PaddedSizes(shape).hasBackward() &&
+      (std::is_same_v<Op, AttentionGradOp> ||
+       (config.getDropoutRate() > 0 && !whyCudnnRefuses(op, target, /*deterministic=*/false))))
+    return "the backward kernel takes head sizes up to 128";
+  return {};
+}
+
+template <class Op>
+static bool beatsCudnn(Op op, const Target &target) {
+  if constexpr (std::is_same_v<Op, AttentionGradOp>)
+    if (op.getLogSumExpGrad() && op.getConfig().getDropoutRate() == 0)
+      return true;
+  return whyCudnnRefuses(op, target, /*deterministic=*/false).has_value();
+}
+
+using Settings = SmallVector<std::pair<StringRef, int64_t>>;
+
+/// The device library asserts that the shared memory is enough.
+static Settings chooseForward(PaddedSizes sizes, const Request &request, const Target &target) {
+  constexpr int64_t kHeaderBytes = 1024;
+  int64_t queries = request.settings.lookup("tile_queries");
+  if (!queries || sizes.value > kBoxColumns)
+    queries = 128;
+  int64_t keys = sizes.value <= 128 && sizes.key <= 192 ? 128 : 64;
+  int64_t stages = request.settings.lookup("stages");
+  if (!stages)
+    stages = sizes.key == kBoxColumns && sizes.value == kBoxColumns ? 4 : 2;
+  int64_t queryBytes = queries * sizes.key * kElementBytes;
+  int64_t bytes = kHeaderBytes + stages * keys * (sizes.key + sizes.value) * kElementBytes;
+  int64_t queryStages = bytes + 2 * queryBytes <= target.sharedBytes ? 2 : 1;
+  return {{"tile_queries", queries},
+          {"tile_keys", keys},
+          {"stages", stages},
+          {"query_stages", queryStages},
+          {"shared_bytes", bytes + queryStages * queryBytes}};
+}
+
+static Settings chooseBackward(PaddedSizes sizes, const Request &request) {
+  constexpr int64_t kKeys = 128, kSquareBytes = 64 * 64 * 4, kHeaderBytes = 512;
+  auto get = [&](StringRef key, int64_t usual) {
+    auto found = request.settings.find(key);
+    return found == request.settings.end() ? usual : found->second;
+  };
+  int64_t queries = 2 * 64 * 64 / sizes.key;
+  int64_t stages = get("grad_stages", sizes.key == 128 ? 3 : 2),
+          scoreStages = get("score_stages", 2);
+  auto header = int64_t(llvm::alignTo(kHeaderBytes + stages * 2 * queries * sizeof(float), 1024));
+  int64_t elements = 2 * (kKeys + stages * queries) * sizes.key + scoreStages * kKeys * queries;
+  return {{"tile_queries", queries},
+          {"stages", stages},
+          {"score_stages", scoreStages},
+          {"lag", get("lag", 1)},
+          {"math_registers", get("math_registers", 240)},
+          {"shared_bytes", header + elements * kElementBytes + 2 * kSquareBytes}};
+}
+
+/// Pads each head of `tokens` with zeros, or cuts it short.
+static Value resizeHeads(ImplicitLocOpBuilder &builder, Value tokens, int64_t heads, int64_t size) {
+  Shape rows = getRowShape(tokens.getType());
+  auto getType = [&](std::initializer_list<int64_t> inner) {
+    Shape shape = rows;
+    for (int64_t each : inner)
+      shape.push_back({each});
+    return getTensorType(shape, getElementType(tokens.getType()));
+  };
+  int64_t old = getColumns(tokens.getType()) / heads;
+  if (old == size)
+    return tokens;
+  Value apart = ReshapeOp::create(builder, getType({heads, old}), tokens);
+  if (size < old) {
+    apart = SliceOp::create(builder, getType({heads, size}), apart, /*axis=*/3, /*offset=*/0);
+  } else {
+    Value zeros = ZerosOp::create(builder, getType({heads, size - old}));
+    apart = ConcatOp::create(builder, getType({heads, size}), ValueRange{apart, zeros}, /*axis=*/3);
+  }
+  return ReshapeOp::create(builder, getType({heads * size}), apart);
+}
+
+template <class Op>
+static void padHeads(Op op) {
+  AttentionShape shape(op);
+  PaddedSizes sizes(shape);
+  if (sizes.key == shape.keySize && sizes.value == shape.valueSize)
+    return;
+  ImplicitLocOpBuilder builder(op.getLoc(), op);
+  AttentionConfigAttr old = op.getConfig();
+  int64_t heads = old.getHeads(), kvHeads = old.getKvHeads();
+  op.setConfigAttr(AttentionConfigAttr::get(
+      op.getContext(), heads, kvHeads, old.getCausal(), old.getBottomRight(), old.getWindowLeft(),
+      old.getWindowRight(), builder.getF64FloatAttr(old.getScaleFor(shape.keySize)),
+      old.getDropout()));
+  auto pad = [&](OpOperand &operand, int64_t count, int64_t size) {
+    builder.setInsertionPoint(op);
+    operand.set(resizeHeads(builder, operand.get(), count, size));
+  };
+  auto cut = [&](Value result, int64_t count, int64_t size) {
+    auto uses = llvm::to_vector(llvm::make_pointer_range(result.getUses()));
+    int64_t wanted = getColumns(result.getType()) / count;
+    Shape padded = getShape(result.getType());
+    padded.back().bound = count * size;
+    result.setType(withShape(result.getType(), padded));
+    builder.setInsertionPointAfter(op);
+    Value heads = resizeHeads(builder, result, count, wanted);
+    for (OpOperand *use : uses)
+      use->set(heads);
+  };
+  pad(op.getQueryMutable(), heads, sizes.key);
+  pad(op.getKeyMutable(), kvHeads, sizes.key);
+  pad(op.getValueMutable(), kvHeads, sizes.value);
+  if constexpr (std::is_same_v<Op, AttentionOp>) {
+    cut(op.getOutput(), heads, sizes.value);
+  } else {
+    pad(op.getGradMutable(), heads, sizes.value);
+    pad(op.getOutputMutable(), heads, sizes.value);
+    cut(op.getQueryGrad(), heads, sizes.key);
+    cut(op.getKeyGrad(), kvHeads, sizes.key);
+    cut(op.getValueGrad(), kvHeads, sizes.value);
+  }
+}
+
+template <class Op>
+static LogicalResult choose(Op op, const Request &request, const Target &target) {
+  if (op->hasAttr(kGeneratedAttentionAttr) || request.runner == Request::Library)
+    return success();
+  if (StringRef obstacle = whyNotGenerated(op, target); !obstacle.empty()) {
+    if (request.runner == Request::Generated)
+      emitRemark(op.getLoc(), RemarkKind::Other)
+          << op->getName().stripDialect() << " is not generated: " << obstacle;
+    return success();
+  }
+  if (request.runner == Request::Auto && !beatsCudnn(op, target))
+    return success();
+
+  PaddedSizes sizes{AttentionShape(op)};
+  Settings settings = std::is_same_v<Op, AttentionOp> ? chooseForward(sizes, request, target)
+                                                      : chooseBackward(sizes, request);
+  if (settings.back().second > target.sharedBytes)
+    return op.emitOpError() << "would need " << settings.back().second
+                            << " bytes of shared memory; give --attention fewer stages";
+  Builder builder(op);
+  NamedAttrList attrs;
+  for (auto [key, value] : settings)
+    attrs.set(key, builder.getI64IntegerAttr(value));
+  op->setAttr(kGeneratedAttentionAttr, attrs.getDictionary(op.getContext()));
+  padHeads(op);
+  return success();
+}
+
+namespace {
+struct ChooseAttention : mlir::te::impl::ChooseAttentionPassBase<ChooseAttention> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FailureOr<Target> gpu = findTarget(target, module);
+    FailureOr<Request> request = Request::parse(attention, module.getLoc());
+    if (failed(gpu) || failed(request))
+      return signalPassFailure();
+    SmallVector<Operation *> ops;
+    for (auto entry : module.getOps<func::FuncOp>())
+      for (Operation &op : entry.getOps())
+        if (isa<AttentionOp, AttentionGradOp>(op))
+          ops.push_back(&op);
+    if (ops.empty())
+      markAllAnalysesPreserved();
+    for (Operation *op : ops) {
+      auto forward = dyn_cast<AttentionOp>(op);
+      if (failed(forward ? choose(forward, *request, *gpu)
+                         : choose(cast<AttentionGradOp>(op), *request, *gpu)))
+        return signalPassFailure();
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,41 @@
+// What cuDNN makes of a te.attention or te.attention_grad.
+
+#ifndef TE_LIB_KERNEL_ATTENTION_CUDNN_H
+#define TE_LIB_KERNEL_ATTENTION_CUDNN_H
+
+#include "dialects/te/Attention.h"
+#include "runtime/format/Libraries.h"
+#include "te/Target/Target.h"
+
+namespace mlir::te {
+
+template <class Op>
+::te::format::AttentionProblem describeForCudnn(Op op, bool deterministic) {
+  AttentionConfigAttr config = op.getConfig();
+  AttentionShape shape(op);
+  return {.sixteenBit = !getElementType(op.getQuery().getType()).isF32(),
+          .batch = shape.batch.bound,
+          .queryLength = shape.queries.bound,
+          .keyLength = shape.keys.bound,
+          .heads = config.getHeads(),
+          .kvHeads = config.getKvHeads(),
+          .headDim = shape.keySize,
+          .valueDim = shape.valueSize,
+          .windowLeft = config.getWindowLeft(),
+          .windowRight = config.getRightReach(),
+          .bottomRight = config.getBottomRight(),
+          .dropout = config.getDropoutRate() > 0,
+          .deterministic = deterministic};
+}
+
+/// One answer holds for both passes, which must agree on the dropout mask.
+template <class Op>
+std::optional<std::string> whyCudnnRefuses(Op op, const Target &target, bool deterministic) {
+  if (op.getQueryOffsets())
+    return "packed sequences do not go to cuDNN";
+  return ::te::format::whyCudnnRefuses(describeForCudnn(op, deterministic), target.architecture);
+}
+
+} // namespace mlir::te
+
+#endif // TE_LIB_KERNEL_ATTENTION_CUDNN_H

@@ -1,0 +1,50 @@
+// The device library's wgmma.cuh, for a CPU and for 16-bit operands.
+
+#pragma once
+
+#include "sm90/descriptors.cuh"
+
+namespace te::hopper {
+
+template <int Count, class T>
+void pin(T *) {}
+
+inline void wgmma_fence() {}
+inline void wgmma_commit() { host::commitProducts(); }
+
+template <int Pending>
+void wgmma_wait() {
+  host::completeProducts(Pending);
+}
+
+template <class T>
+constexpr host::Format kFormat = is_same<T, f16> ? host::Format::F16 : host::Format::BF16;
+
+template <class A, class B, int Columns, bool ATransposed, bool BTransposed>
+void wgmma(float *acc, u32 a, u32 b, bool adds) {
+  static_assert(is_same<A, B> && sizeof(A) == 2);
+  host::startProduct({.acc = acc,
+                      .columns = Columns,
+                      .adds = adds,
+                      .format = kFormat<A>,
+                      .a = {kRowLayout | a, ATransposed},
+                      .b = {kRowLayout | b, BTransposed}});
+}
+
+template <class T, int Columns, bool BTransposed>
+void wgmma(float *acc, const u32 *a, u32 b, bool adds, host::Site site = {}) {
+  host::Product product{.acc = acc,
+                        .columns = Columns,
+                        .adds = adds,
+                        .format = kFormat<T>,
+                        .b = {kRowLayout | b, BTransposed},
+                        .hasPairs = true};
+  const int quad = thread_index() % host::kWarpSize / 4 * 4;
+  for (int index = 0; index < 4; ++index) {
+    const u32 *pairs = host::exchangeInWarp(a[index], site);
+    __builtin_memcpy(&product.pairs[index % 2][index / 2 * 4], pairs + quad, 4 * sizeof(u32));
+  }
+  host::startProduct(product);
+}
+
+} // namespace te::hopper

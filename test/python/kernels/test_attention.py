@@ -1,0 +1,152 @@
+"""The interpreter's attention against PyTorch, and the kernels against the interpreter."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from attention_cases import CASES, Case, draw_case
+from harness import (
+    MODELS,
+    Backend,
+    assert_close,
+    assert_identical,
+    compile_program,
+    error_of,
+    save,
+    source_file,
+)
+from harness.spills import assert_no_spills
+
+GENERATED = ("--attention", "generated")
+# The probabilities and their gradient are rounded to 16 bits for the tensor cores.
+TOLERANCES = {"bf16": 8e-3, "f16": 1e-3, "f32": 1e-5}
+
+
+def assert_agrees(backend, cpu, rng, case, *flags):
+    inputs = case.draw(rng)
+    actual, expected = backend.run(case.text, inputs, *flags), cpu.run(case.text, inputs)
+    # The gradient of a score that takes the whole weight is a difference that cancels.
+    noise = 1e-2 * np.abs(np.float32(expected["grad.v"])).max(initial=0)
+    for name in expected:
+        if np.abs(np.float32(expected[name])).max(initial=0) > noise:
+            assert_close(actual[name], expected[name], TOLERANCES[case.dtype], name)
+        else:
+            assert np.abs(np.float32(actual[name])).max(initial=0) <= 2 * noise, name
+    for name, side in (("y", 0), ("grad.q", 0), ("grad.k", 1), ("grad.v", 1)):
+        assert not actual[name][case.mark_padding(side)].any(), name
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.dropout])
+def test_the_interpreter(cpu, rng, name):
+    case = dataclasses.replace(CASES[name], dtype="f32")
+    inputs = case.draw(rng)
+    actual = cpu.run(case.text, inputs)
+    for key, expected in case.attend(inputs).items():
+        assert_close(actual[key], expected, TOLERANCES["f32"], key)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_generated(kernel_backend, cpu, rng, name):
+    assert_agrees(kernel_backend, cpu, rng, CASES[name], *GENERATED, "--require-native")
+
+
+@pytest.mark.parametrize("name", ["causal", "band", "padded", "packed", "packed with gaps"])
+def test_in_a_fixed_order(kernel_backend, cpu, rng, name):
+    assert_agrees(kernel_backend, cpu, rng, CASES[name], *GENERATED, "--deterministic")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_cases(kernel_backend, cpu, rng, seed):
+    flags = ["--deterministic"] * (seed % 2)
+    assert_agrees(kernel_backend, cpu, rng, draw_case(seed), *GENERATED, *flags)
+
+
+@pytest.mark.parametrize("sizes", [(192, 128), (256, 256), (136, 192)])
+def test_large_heads_forward(kernel_backend, cpu, rng, sizes):
+    case = Case(
+        2, 210, 210, size=sizes[0], value_size=sizes[1], dropout=0.1, offsets=((99, 400),) * 2
+    )
+    inputs = {name: each for name, each in case.draw(rng).items() if name != "grad.y"}
+    actual = kernel_backend.run(case.text, inputs, "--inference", "--require-native")
+    assert_close(actual["y"], cpu.run(case.text, inputs, "--inference")["y"], TOLERANCES["bf16"])
+
+
+@pytest.mark.parametrize("name", ["packed with gaps", "log-sum-exp", "packed dropout"])
+def test_generic(kernel_backend, cpu, rng, name):
+    case = dataclasses.replace(CASES[name], size=3, value_size=5, heads=1, dtype="f32")
+    assert_agrees(kernel_backend, cpu, rng, case)
+
+
+def test_a_maximum_that_keeps_rising(kernel_backend, cpu, rng):
+    """Keys are taken from the last on, so each tile has far larger scores than the one before."""
+    case = Case(1, 64, 640, 1, 1, window=(-1, -1))
+    inputs = case.draw(rng)
+    inputs["q"][..., 0], inputs["k"][..., 0] = 16, np.linspace(20, -30, 640)
+    actual, expected = kernel_backend.run(case.text, inputs, *GENERATED), cpu.run(case.text, inputs)
+    for name in ("y", "grad.v"):
+        assert_close(actual[name], expected[name], TOLERANCES["bf16"], name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_deterministic_gradient_repeats(tmp_path, rng, size):
+    case, gpu = Case(4, 2000, 2000, 8, 4, size, size), Backend("cuda", tmp_path)
+    artifact, inputs = (
+        compile_program(case.text, tmp_path, *GENERATED, "--deterministic")[0],
+        case.draw(rng),
+    )
+    first, second = (gpu.run(artifact, inputs)["grad.q"] for _ in range(2))
+    assert_identical(first, second)
+    assert_close(first, gpu.run(case.text, inputs, "--attention", "library")["grad.q"], 8e-3)
+
+
+def test_offsets_that_fall_fail_the_run(backend, rng, tmp_path):
+    case = Case(1, 700, 700, offsets=((600, 100, 700),) * 2)
+    inputs = case.draw(rng)
+    flags = ("--inputs", save(tmp_path / "inputs.safetensors", inputs))
+    message = error_of(*backend.command, source_file(case.text, tmp_path), *flags)
+    assert ("fall from 600 to 100" if backend.name == "cpu" else "error_flags is 2") in message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["causal", "small heads", "packed", "packed with gaps", "packed dropout"]
+)
+def test_no_spills(tmp_path, name):
+    assert_no_spills(compile_program(CASES[name].text, tmp_path, *GENERATED, "--deterministic")[1])
+
+
+@pytest.mark.slow
+def test_the_edges_of_a_block_fuse(tmp_path):
+    flags = ("--batch", 2, "--seq", 4096, "--documents", 64, "--recipe", "delayed")
+    report = compile_program(MODELS / "llama-3-8b.json", tmp_path, *flags, "--require-native")[1]
+    assert_no_spills(report)
+    fused = [set(command["fused_ops"]) for command in report["commands"]]
+    assert not any(ops <= {"copy", "convert"} for ops in fused if ops)
+    assert any({"scaled_gemm", "attention_delta"} <= ops for ops in fused)
+
+
+def test_a_config_with_heads_of_100(tmp_path):
+    config = {"model_type": "llama", "hidden_size": 800, "intermediate_size": 256}
+    report = compile_program(config | {"num_attention_heads": 8}, tmp_path, "--require-native")[1]
+    assert {"attention", "attention_grad"} <= {
+        command.get("symbol") for command in report["commands"]
+    }
+
+
+@pytest.mark.parametrize(
+    "text", ["cudnn", "library,stages=2", "generated,stages=9", "generated,x=1"]
+)
+def test_a_bad_choice_is_refused(tmp_path, text):
+    source = source_file(Case().text, tmp_path)
+    assert "--attention " in error_of(
+        "te-compile", source, "-o", tmp_path / "a.tem", "--attention", text
+    )
+
+
+def test_what_cannot_be_generated_is_a_remark(tmp_path):
+    report = compile_program(Case().text, tmp_path, *GENERATED, "--target", "sm_89")[1]
+    assert (
+        "attention is not generated: the kernels are for sm_90a" in report["remarks"][0]["message"]
+    )

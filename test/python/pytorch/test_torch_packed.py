@@ -1,0 +1,137 @@
+"""Packed sequences give what each of them gives alone."""
+
+import itertools
+
+import pytest
+import torch
+
+import te_mlir.pytorch as te
+from test_torch_modules import randomize
+from torch_support import assert_identical, draw, error
+
+SUMS = torch.tensor([0, 3, 3, 12, 20], dtype=torch.int32)
+# The same sequences with gaps after them.
+PADDED = torch.tensor([0, 4, 6, 16, 24], dtype=torch.int32)
+
+
+def list_spans(padded):
+    return [
+        slice(first, first + end - begin)
+        for first, (begin, end) in zip(
+            padded.tolist(), itertools.pairwise(SUMS.tolist()), strict=False
+        )
+        if end > begin
+    ]
+
+
+def assert_as_alone(packed, alone, leaves, padded, parameters=()):
+    """`alone` takes one sequence of the leaves. `packed` takes them all, with NaN as padding."""
+    spans, is_token = list_spans(padded), torch.zeros(24, dtype=torch.bool, device=leaves[0].device)
+    for span in spans:
+        is_token[span] = True
+    y = packed(
+        *(torch.where(is_token.view(-1, *[1] * (x.dim() - 1)), x, torch.nan) for x in leaves)
+    )
+    expected = torch.cat([alone(*(x[span] for x in leaves)) for span in spans])
+    assert not y[~is_token].any()
+    grad = draw(*expected.shape, device=y.device, seed=9)
+    ours, theirs = (
+        [each, *torch.autograd.grad(each, [*leaves, *parameters], grad)]
+        for each in (y[is_token], expected)
+    )
+    for index, pair in enumerate(zip(ours, theirs, strict=True)):
+        assert error(*pair) < 2e-2, index
+
+
+def describe(gaps, device):
+    options = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), SUMS.to(device))
+    if gaps:
+        options |= dict.fromkeys(("cu_seqlens_q_padded", "cu_seqlens_kv_padded"), PADDED.to(device))
+    return options | {"max_seqlen_q": 9, "fast_zero_fill": True, "pad_between_seqs": None}
+
+
+@pytest.mark.parametrize(("layout", "gaps"), [("thd", False), ("thd", True), ("bshd", False)])
+def test_attention(device, layout, gaps):
+    leaves = [
+        draw(24, heads, 64, device=device, seed=seed).requires_grad_()
+        for seed, heads in enumerate((4, 2, 2))
+    ]
+    attention = te.DotProductAttention(4, 64, 2, qkv_format=layout, attn_mask_type="padding_causal")
+
+    def packed(*tensors):
+        # Sequences cross from one index of the batch to the next.
+        rows = (24,) if layout == "thd" else (3, 8)
+        return attention(*(x.unflatten(0, rows) for x in tensors), **describe(gaps, device)).view(
+            24, -1
+        )
+
+    def alone(*tensors):
+        return attention(*(x[None] for x in tensors), qkv_format="bshd", attn_mask_type="causal")[0]
+
+    assert_as_alone(packed, alone, leaves, PADDED if gaps else SUMS)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_layer_restarts_its_positions(device, hooked):
+    layer = te.TransformerLayer(128, 64, 2, device=device, params_dtype=torch.bfloat16)
+    randomize(layer).eval()
+    seen = []
+    if hooked:
+        core = layer.self_attention.core_attention
+        core.register_forward_pre_hook(lambda _, tensors: seen.append(tensors[1]))
+    table, x = te.RotaryPositionEmbedding(64)(9), draw(24, 128, device=device).requires_grad_()
+
+    def packed(x):
+        layer.attn_input_format = "thd"
+        return layer(x, rotary_pos_emb=table, **describe(True, device))
+
+    def alone(x):
+        layer.attn_input_format = "bshd"
+        return layer(x[None], rotary_pos_emb=table)[0]
+
+    assert_as_alone(packed, alone, [x], PADDED, list(layer.parameters()))
+    # The scores depend only on differences of positions, but the keys show the positions themselves.
+    if hooked:
+        assert error(seen[0][list_spans(PADDED)[-1]], seen[-1][0]) < 1e-2
+
+
+def test_cross_attention_takes_a_mask_of_its_keys():
+    query, key = (draw(2, 6, 1, 8, device="cpu", seed=seed) for seed in (1, 2))
+    options = {"qkv_format": "bshd", "attn_mask_type": "no_mask"}
+    attention = te.DotProductAttention(1, 8, attention_type="cross", **options)
+    y = attention(query, key, key, (torch.arange(6) >= 4).expand(2, 1, 1, 6))
+    assert_identical(y, attention(query, key[:, :4], key[:, :4]))
+
+
+def test_new_counts_of_sequences_compile_nothing(monkeypatch):
+    attention, x = te.DotProductAttention(1, 8, qkv_format="thd"), draw(24, 1, 8, device="cpu")
+    attention(x, x, x, cu_seqlens_q=SUMS)
+    monkeypatch.setattr("te_mlir.common._plans.Request.compile", lambda _: pytest.fail("compiled"))
+    assert_identical(attention(x[:23], x[:23], x[:23], cu_seqlens_q=torch.arange(24)), x[:23, 0])
+
+
+def test_torch_compile():
+    torch.compiler.reset()
+    layer = te.TransformerLayer(16, 16, 2, attn_input_format="thd", device="cpu").eval()
+    x = draw(24, 16, device="cpu")
+    options = describe(True, "cpu") | {"rotary_pos_emb": te.RotaryPositionEmbedding(8)(9)}
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_identical(compiled(x, **options), layer(x, **options))
+
+
+REFUSED = {
+    "need cu_seqlens_q": {},
+    "must not fall": {"cu_seqlens_q": torch.tensor([0, 9, 3, 24])},
+    "must fit in the input": {"cu_seqlens_q": torch.tensor([0, 9, 25])},
+    "sequences must fit": {"cu_seqlens_q": PADDED, "cu_seqlens_q_padded": SUMS},
+    "its padded form 4": {"cu_seqlens_q": SUMS, "cu_seqlens_q_padded": PADDED[1:]},
+    "equally many": {"cu_seqlens_q": SUMS, "cu_seqlens_kv": SUMS[:-1]},
+    "no attention_mask": {"cu_seqlens_q": SUMS, "attention_mask": torch.zeros(1, 1, 1, 24).bool()},
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals(message):
+    x = draw(24, 1, 8, device="cpu")
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        te.DotProductAttention(1, 8, qkv_format="thd")(x, x, x, **REFUSED[message])

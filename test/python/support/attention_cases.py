@@ -1,0 +1,198 @@
+"""Attention over ragged, padded and packed sequences, with a reference in PyTorch."""
+
+import itertools
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from harness import BF16
+
+TYPES = {"bf16": BF16, "f16": np.float16, "f32": np.float32}
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int = 1
+    queries: int = 200
+    keys: int = 200
+    heads: int = 2
+    kv_heads: int = 1
+    size: int = 64
+    value_size: int = 64
+    dtype: str = "bf16"
+    window: tuple = (-1, 0)
+    bottom_right: bool = False
+    dropout: float = 0.0
+    # Each is a pair of lists, for the queries and the keys.
+    lengths: tuple = ()
+    offsets: tuple = ()
+    # Whether the log-sum-exp is a result too, and so has a gradient.
+    log_sum_exp: bool = False
+
+    def list_spans(self, side):
+        """The first row and the number of tokens of each sequence."""
+        length = (self.queries, self.keys)[side]
+        ends = (
+            self.offsets[side] if self.offsets else range(length, (self.batch + 1) * length, length)
+        )
+        rooms = [(first, end - first) for first, end in itertools.pairwise([0, *ends])]
+        if not self.lengths:
+            return rooms
+        return [
+            (first, min(n, room))
+            for (first, room), n in zip(rooms, self.lengths[side], strict=True)
+        ]
+
+    def mark_padding(self, side):
+        padding = np.ones(self.batch * (self.queries, self.keys)[side], bool)
+        for first, count in self.list_spans(side):
+            padding[first : first + count] = False
+        return padding.reshape(self.batch, -1)
+
+    def list_integers(self):
+        pairs = {"lengths": self.lengths, "offsets": self.offsets}
+        return {
+            f"{side}_{kind}": np.array(numbers, np.int32)
+            for kind, pair in pairs.items()
+            for side, numbers in zip(("query", "key"), pair, strict=False)
+        }
+
+    @property
+    def text(self):
+        def tokens(length, columns):
+            return f"tensor<?x?x{columns}x{self.dtype}, #te.dims<batch: 4, {length}: 2048>>"
+
+        arguments = {
+            "q": tokens("queries", self.heads * self.size),
+            "k": tokens("keys", self.kv_heads * self.size),
+            "v": tokens("keys", self.kv_heads * self.value_size),
+        }
+        operands, types = "%q, %k, %v", [*arguments.values()]
+        count = "sequences: 64" if self.offsets else "batch: 4"
+        vector = f"tensor<?xi32, #te.dims<{count}>>"
+        for keyword, names, type_, is_given in (
+            ("lengths", ["query_lengths", "key_lengths"], vector, self.lengths),
+            ("seed", ["seed"], "tensor<2xi64>", self.dropout),
+            ("offsets", ["query_offsets", "key_offsets"], vector, self.offsets),
+        ):
+            if is_given:
+                arguments |= dict.fromkeys(names, type_)
+                operands += f" {keyword} " + ", ".join(f"%{name}" for name in names)
+                types += [type_] * len(names)
+        results = {
+            "y": tokens("queries", self.heads * self.value_size),
+            "lse": f"tensor<?x{self.heads}x?xf32, #te.dims<batch: 4, queries: 2048>>",
+        }
+        returned = dict(list(results.items())[: 1 + self.log_sum_exp])
+        config = f"heads = {self.heads}, kv_heads = {self.kv_heads}, dropout = {self.dropout} : f32"
+        config += f", window_left = {self.window[0]}, window_right = {self.window[1]}"
+        config += ", bottom_right = true" * self.bottom_right
+        declared = ", ".join(f'%{n}: {t} {{te.name = "{n}"}}' for n, t in arguments.items())
+        named = ", ".join(f'{t} {{te.name = "{n}"}}' for n, t in returned.items())
+        return f"""
+        func.func @forward({declared}) -> ({named}) {{
+          %y, %lse = te.attention {operands} <{config}>
+              : ({", ".join(types)}) -> ({", ".join(results.values())})
+          return {", ".join(f"%{name}" for name in returned)} : {", ".join(returned.values())}
+        }}"""
+
+    def draw(self, rng):
+        """Padding is NaN."""
+        inputs = self.list_integers()
+        for name, side, columns in (
+            ("q", 0, self.heads * self.size),
+            ("k", 1, self.kv_heads * self.size),
+            ("v", 1, self.kv_heads * self.value_size),
+            ("grad.y", 0, self.heads * self.value_size),
+        ):
+            padding = self.mark_padding(side)
+            values = rng.standard_normal((*padding.shape, columns))
+            inputs[name] = np.where(padding[..., None], np.nan, values).astype(TYPES[self.dtype])
+        if self.log_sum_exp:
+            inputs["grad.lse"] = rng.standard_normal(
+                (self.batch, self.heads, self.queries), np.float32
+            )
+        return inputs | ({"seed": np.array([7, 3])} if self.dropout else {})
+
+    def attend(self, inputs):
+        """What PyTorch makes of each sequence by itself, in FP64 and without dropout."""
+        leaves = {n: torch.tensor(np.float64(inputs[n]), requires_grad=True) for n in "qkv"}
+        query, key, value = (
+            each.flatten(0, 1).unflatten(1, (heads, -1)).repeat_interleave(self.heads // heads, 1)
+            for each, heads in zip(
+                leaves.values(), (self.heads, self.kv_heads, self.kv_heads), strict=True
+            )
+        )
+        y = query.new_zeros(len(query), self.heads, self.value_size)
+        lse = query.new_zeros(len(query), self.heads)
+        for (first, count), (start, keys) in zip(
+            self.list_spans(0), self.list_spans(1), strict=True
+        ):
+            lag = (
+                torch.arange(keys)
+                - torch.arange(count)[:, None]
+                - self.bottom_right * (keys - count)
+            )
+            left, right = (width if width >= 0 else 1 << 30 for width in self.window)
+            visible = (lag >= -left) & (lag <= right)
+            rows, seen = visible.any(1).nonzero()[:, 0], slice(start, start + keys)
+            scores = torch.einsum("qhc,khc->qhk", query[first + rows], key[seen]) / self.size**0.5
+            scores = scores.masked_fill(~visible[rows, None], -torch.inf)
+            y[first + rows] = torch.einsum("qhk,khc->qhc", scores.softmax(2), value[seen])
+            lse[first + rows] = scores.logsumexp(2)
+        results = {"y": y.reshape(self.batch, self.queries, -1)}
+        if self.log_sum_exp:
+            results["lse"] = lse.reshape(self.batch, self.queries, -1).mT
+        grads = [torch.tensor(np.float64(inputs[f"grad.{name}"])) for name in results]
+        torch.autograd.backward(list(results.values()), grads)
+        return results | {f"grad.{name}": leaf.grad for name, leaf in leaves.items()}
+
+
+DOCUMENTS = (0, 1, 131, 131, 195, 460, 470)
+CASES = {
+    "causal": Case(2, 300, 300, 4, 2, 128, 128),
+    "small heads": Case(2, 257, 257, dtype="f16"),
+    "open": Case(1, 130, 390, 2, 2, window=(-1, -1)),
+    "band": Case(1, 420, 420, 1, 1, 128, 128, window=(70, 131)),
+    # The first queries see no key.
+    "bottom right": Case(1, 400, 150, bottom_right=True),
+    "one query": Case(3, 1, 270, size=128, value_size=128, bottom_right=True),
+    "padded": Case(4, 270, 200, lengths=((270, 0, 9, 129), (200, 50, 0, 128))),
+    # Documents cross from one index of the batch to the next, and padding follows them.
+    "packed": Case(2, 250, 250, size=128, value_size=128, offsets=(DOCUMENTS, DOCUMENTS)),
+    "packed with gaps": Case(
+        1, 500, 400, window=(100, 0), bottom_right=True,
+        offsets=((300, 320, 500), (40, 390, 400)), lengths=((20, 20, 150), (40, 200, 0)),
+    ),
+    "log-sum-exp": Case(2, 140, 140, offsets=((100, 277),) * 2, log_sum_exp=True),
+    "heads of 100": Case(1, 150, 150, size=100, value_size=100),
+    "unequal heads": Case(1, 150, 150, size=24, value_size=72),
+    "dropout": Case(2, 203, 203, dropout=0.25, lengths=((203, 77),) * 2),
+    "packed dropout": Case(2, 150, 150, size=128, value_size=128, dropout=0.5, offsets=((13, 290),) * 2),
+}  # fmt: skip
+
+
+def draw_case(seed):
+    choose = random.Random(seed)
+    batch, queries = choose.randint(1, 3), choose.choice([1, 64, 128, choose.randint(2, 700)])
+    keys = choose.choice([queries, queries, choose.randint(1, 700)])
+    kv_heads, size = choose.randint(1, 2), choose.choice([64, 128])
+    offsets, count = (), batch
+    if choose.random() < 0.5:
+        count = choose.randint(1, 9)
+        offsets = tuple(
+            sorted(choose.randint(0, batch * length) for _ in range(count))
+            for length in (queries, keys)
+        )
+    lengths = tuple([choose.randint(0, n) for _ in range(count)] for n in (queries, keys))
+    return Case(
+        batch, queries, keys, kv_heads * choose.randint(1, 3), kv_heads, size, size,
+        dtype=choose.choice(["bf16", "f16"]),
+        window=(choose.choice([-1, -1, 0, choose.randint(1, 300)]), choose.choice([-1, 0, 0, 45])),
+        bottom_right=choose.random() < 0.5,
+        dropout=choose.choice([0.0, 0.0, 0.1]),
+        lengths=lengths if choose.random() < 0.4 else (),
+        offsets=offsets,
+    )  # fmt: skip
