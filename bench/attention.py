@@ -17,6 +17,18 @@ from bench.step import Step
 
 # They add up to 16,384.
 DOCUMENTS = (37, 4096, 512, 1301, 95, 2750, 640, 3333, 211, 1024, 1777, 608)
+SOFT_CAP = """scores {
+^bb0(%score: f32, %query: i32, %key: i32):
+  %cap = arith.constant 50.0 : f32
+  %inverse = arith.constant 0.02 : f32
+  %one = arith.constant 1.0 : f32
+  %share = arith.mulf %score, %inverse : f32
+  %bent = math.tanh %share fastmath<afn> : f32
+  %capped = arith.mulf %bent, %cap : f32
+  %opposite = arith.negf %bent : f32
+  %slope = math.fma %opposite, %bent, %one : f32
+  te.yield YIELDED
+}"""
 
 
 class Shape(NamedTuple):
@@ -26,11 +38,18 @@ class Shape(NamedTuple):
     kv_heads: int
     size: int
     documents: tuple[int, ...] = ()
+    # The keys that a query sees before its own. With a window, scores are also soft-capped.
+    window: int = 0
+
+    def suits_cudnn(self) -> bool:
+        return not self.documents and not self.window
 
     def count_flops(self) -> float:
-        """Of both passes, on the causal half."""
+        """Of both passes, on the pairs that the mask leaves."""
         lengths = self.documents or (self.length,) * self.batch
-        return 3.5 * 2 * self.heads * self.size * sum(length**2 for length in lengths)
+        beyond = [max(length - (self.window or length), 0) for length in lengths]
+        pairs = sum(n**2 for n in lengths) - sum(n**2 for n in beyond)
+        return 3.5 * 2 * self.heads * self.size * pairs
 
     def write(self) -> str:
         """The backward pass is written out, so that no pass copies the output to save it."""
@@ -45,7 +64,12 @@ class Shape(NamedTuple):
             inputs["offsets"] = f"tensor<{len(self.documents)}xi32>"
             types += [inputs["offsets"]] * 2
             operands += " offsets %offsets, %offsets"
-        operands += f" <heads = {self.heads}, kv_heads = {self.kv_heads}, causal = true>"
+        operands += f" <heads = {self.heads}, kv_heads = {self.kv_heads}, causal = true"
+        operands += f", window_left = {self.window or -1}>"
+        forward, backward = (
+            SOFT_CAP.replace("YIELDED", yielded) * bool(self.window)
+            for yielded in ("%capped : f32", "%capped, %slope : f32, f32")
+        )
 
         def declare(tensors: dict[str, str], role: str, named: bool) -> str:
             return ", ".join(
@@ -54,17 +78,19 @@ class Shape(NamedTuple):
             )
 
         arguments, grads = declare(inputs, "input", True), {"dq": queries, "dk": keys, "dv": keys}
+        given = {"dy": queries} | {f"saved_{name}": type_ for name, type_ in outputs.items()}
         return f"""
         func.func @attend({arguments}) -> ({declare(outputs, "output", False)})
             attributes {{te.entry}} {{
-          %y, %lse = te.attention {operands} : ({", ".join(types)}) -> ({", ".join(outputs.values())})
+          %y, %lse = te.attention {operands}
+              : ({", ".join(types)}) -> ({", ".join(outputs.values())}) {forward}
           return %y, %lse : {", ".join(outputs.values())}
         }}
-        func.func @differentiate({arguments}, {declare(outputs, "output", True)},
-                                 {declare({"dy": queries}, "input", True)})
+        func.func @differentiate({arguments}, {declare(given, "input", True)})
             -> ({declare(grads, "output", False)}) attributes {{te.entry}} {{
-          %dq, %dk, %dv = te.attention_grad %dy, %y, %lse, {operands}
+          %dq, %dk, %dv = te.attention_grad %dy, %saved_y, %saved_lse, {operands}
               : ({", ".join([queries, *outputs.values(), *types])}) -> ({", ".join(grads.values())})
+              {backward}
           return %dq, %dk, %dv : {", ".join(grads.values())}
         }}"""
 
@@ -75,6 +101,7 @@ SHAPES = {
     "gpt2": Shape(8, 1024, 12, 12, 64),
     "long": Shape(1, 16384, 32, 8, 128),
     "packed": Shape(1, 16384, 32, 8, 128, DOCUMENTS),
+    "capped": Shape(2, 8192, 16, 8, 128, window=4096),
 }
 LIBRARY = "--attention library"
 
@@ -91,10 +118,12 @@ def compare(name: str, shape: Shape, artifacts: dict[str, Path], seconds: float)
     for step in steps:
         if shape.documents:
             step.tensors["offsets"].copy_(torch.tensor([*itertools.accumulate(shape.documents)]))
-        step.run()
+        step.bind(["attend"])()
+        for key in ("y", "lse"):
+            step.tensors[f"saved_{key}"].copy_(step.tensors[key])
     rounds = 6
     calls = max(round(1e3 * seconds / (rounds + 1) / measure.step_ms(steps[0].run, 0.003)), 1)
-    runs = [step.bind([entry]) for step in steps for entry in step.entries]
+    runs = [step.bind([entry]) for step in steps for entry in ("attend", "differentiate")]
     times = [statistics.median(each) for each in measure.take_turns(runs, min(calls, 200), rounds)]
     for index, (flags, step) in enumerate(zip(artifacts, steps, strict=True)):
         forward, backward = times[2 * index : 2 * index + 2]
@@ -123,8 +152,7 @@ def main() -> None:
                 flags: pool.submit(
                     compile_variant, SHAPES[name], flags, Path(folder, f"{name}{index}")
                 )
-                # cuDNN gets no packed sequences.
-                for index, flags in enumerate([LIBRARY] * (not SHAPES[name].documents) + variants)
+                for index, flags in enumerate([LIBRARY] * SHAPES[name].suits_cudnn() + variants)
             }
             for name in options.shapes
         }

@@ -57,6 +57,8 @@ def time_commands(trace: list[Activity], commands: int, steps: int) -> list[Json
 
 def kind_of(launch: Json) -> str:
     """As in the report, but a generated GEMM counts as a GEMM, with its epilogue."""
+    if launch.get("symbol") in ("attention", "attention_grad"):
+        return "attention"
     return "gemm" if launch["kind"] == "kernel" and launch.get("flops") else str(launch["kind"])
 
 

@@ -114,12 +114,17 @@ def Kernel_DeviceCallOp : Kernel_Op<"device_call", [HasParent<"KernelOp">]> {
     memory of a CTA. `bytes` and `flops` are its work at the bounds, for the report.
 
     The first buffers are passed as the `tensor_maps`, if there are any. A `persistent` call shares
-    out its work by itself, and gets at most one CTA for each multiprocessor.
+    out its work by itself, and gets at most one CTA for each multiprocessor. The last `trailing`
+    buffers are passed after the sizes, where a function can take any number of them.
+
+    The region `function` may hold a body like that of a `te.map`. That becomes `compute(in, out)` in
+    the struct of the first parameter.
 
     (C1) `callee` is a C identifier, `header` is `FOLDER/NAME.cuh`, and `ctas` has one result.
     (C2) Each parameter is of a kind listed above, and a dictionary's keys are C identifiers.
     (C3) Each tensor map has a buffer, and one expression for its rows.
     (C4) A call that is persistent or has tensor maps is alone in its kernel.
+    (C5) A function needs a dictionary as the first parameter, and trailing buffers are no maps.
   }];
   let arguments = (ins StrAttr:$callee, ArrayAttr:$parameters, Variadic<Kernel_BufferType>:$buffers,
                        AffineMapAttr:$sizes, AffineMapAttr:$ctas,
@@ -127,19 +132,24 @@ def Kernel_DeviceCallOp : Kernel_Op<"device_call", [HasParent<"KernelOp">]> {
                        I64Attr:$bytes, StrAttr:$header,
                        DefaultValuedOptionalAttr<Kernel_Count, "0">:$shared_bytes,
                        DefaultValuedOptionalAttr<Kernel_Count, "0">:$flops, UnitAttr:$persistent,
-                       OptionalAttr<TypedArrayAttrBase<Kernel_TensorMapAttr, "tensor maps">>:$tensor_maps);
+                       OptionalAttr<TypedArrayAttrBase<Kernel_TensorMapAttr, "tensor maps">>:$tensor_maps,
+                       DefaultValuedOptionalAttr<Kernel_Count, "0">:$trailing);
+  let regions = (region MaxSizedRegion<1>:$function);
   let builders = [
     OpBuilder<(ins "StringRef":$callee, "ArrayAttr":$parameters, "ValueRange":$buffers,
                    "AffineMap":$sizes, "AffineMap":$ctas, "uint64_t":$threads, "uint64_t":$bytes,
                    "StringRef":$header, CArg<"uint64_t", "0">:$sharedBytes), [{
       build($_builder, $_state, callee, parameters, buffers, sizes, ctas, threads, bytes, header,
-            sharedBytes, /*flops=*/0, /*persistent=*/false, /*tensor_maps=*/nullptr);
+            sharedBytes, /*flops=*/0, /*persistent=*/false, /*tensor_maps=*/nullptr,
+            /*trailing=*/0);
     }]>
   ];
   let extraClassDeclaration = [{
     ::llvm::SmallVector<TensorMapAttr> listTensorMaps();
   }];
-  let assemblyFormat = "$callee $parameters `(` $buffers `)` attr-dict `:` type($buffers)";
+  let assemblyFormat = [{
+    $callee $parameters `(` $buffers `)` attr-dict `:` type($buffers) (`function` $function^)?
+  }];
   let hasVerifier = 1;
 }
 

@@ -1,6 +1,7 @@
 // Verifiers of the te_kernel dialect.
 
 #include "dialects/kernel/Ops.h"
+#include "dialects/te/Scalar.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -219,6 +220,15 @@ LogicalResult DeviceCallOp::verify() {
     return emitOpError("needs a buffer and one expression of rows for each tensor map");
   if ((getPersistent() || !maps.empty()) && !llvm::hasSingleElement(*(*this)->getBlock())) // C4
     return emitOpError("is persistent or has tensor maps, so it must be alone in its kernel");
+  if (maps.size() + getTrailing() > getBuffers().size()) // C5
+    return emitOpError("has more tensor maps and trailing buffers than buffers");
+  if (getFunction().empty())
+    return success();
+  Block &body = getFunction().front();
+  if (getParameters().empty() || !isa<DictionaryAttr>(getParameters()[0]) || body.empty() ||
+      !isa<YieldOp>(body.back()))
+    return emitOpError("needs a dictionary for its function, and a te.yield at the end of that");
+  return verifyScalarOps(body);
   return success();
 }
 

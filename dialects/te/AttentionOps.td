@@ -5,15 +5,22 @@ include "dialects/te/OpBase.td"
 
 // A new operand goes last, where the generic form of earlier releases leaves it out.
 class TE_AttentionBase<string mnemonic, string leading, string trailing, list<Trait> traits = []>
-    : TE_Op<mnemonic, !listconcat([AttrSizedOperandSegments, TE_OpaqueDimensions], traits)> {
+    : TE_Op<mnemonic, !listconcat([AttrSizedOperandSegments, IsolatedFromAbove, TE_OpaqueDimensions], traits)> {
   dag shared = (ins TE_FloatTensor:$query, TE_FloatTensor:$key, TE_FloatTensor:$value,
                     Optional<TE_IndexTensor>:$query_lengths, Optional<TE_IndexTensor>:$key_lengths,
                     Optional<TE_Seed>:$seed, Optional<TE_IndexTensor>:$query_offsets,
-                    Optional<TE_IndexTensor>:$key_offsets, TE_AttentionAttr:$config);
+                    Optional<TE_IndexTensor>:$key_offsets, TE_AttentionAttr:$config,
+                    Variadic<TE_PlainTensor>:$captures);
+  let regions = (region VariadicRegion<SizedRegion<1>>:$scores);
   let assemblyFormat = leading # [{
     $query `,` $key `,` $value (`lengths` $query_lengths^ `,` $key_lengths)? (`seed` $seed^)?
-    (`offsets` $query_offsets^ `,` $key_offsets)?
-  }] # trailing # " $config" # types;
+    (`offsets` $query_offsets^ `,` $key_offsets)? (`captures` `(` $captures^ `)`)?
+  }] # trailing # " $config" # types # " (`scores` $scores^)?";
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The body of `scores`, or null.
+    ::mlir::Block *getScoreBody() { return getScores().empty() ? nullptr : &getScores()[0].front(); }
+  }];
 }
 
 def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
@@ -31,6 +38,11 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
     With `lengths`, each sequence has only so many tokens, and the rest of its rows are padding.
     Padding is not seen, even if it holds a NaN. A query that is padding or sees no key gives zeros.
 
+    A region `scores` changes each score before the softmax. Its body is like that of a `te.map`. It
+    takes the scaled score, the positions of the query and the key in their sequence, and an element
+    of each of the `captures`. Under `bottom_right`, the query's position is moved as the diagonal
+    is. A key whose new score is minus infinity is not seen. Captures get no gradient.
+
     Dropout acts on the probabilities as `te.dropout` does on a
     `[batch, heads, query length, keys]` tensor, with the keys counted from the start of their
     sequence. Only cuDNN draws another mask.
@@ -45,6 +57,9 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
     - (C6) Lengths are given for both queries and keys or for neither, and so are offsets. Each is a
       vector with one element for each sequence.
     - (C7) Dropout needs a `seed`, which has two elements.
+    - (C8) Captures need `scores`. Each is `[batch, heads, query length, key length]`, with 1 for any
+      of these. With offsets, only `heads` may be other than 1.
+    - (C9) There is at most one region. It takes the values given above, and yields an `f32`.
 
     ```mlir
     %y, %log_sum_exp = te.attention %q, %k, %v <heads = 4, kv_heads = 2, causal = true>
@@ -53,6 +68,15 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
     %packed:2 = te.attention %q, %k, %v offsets %ends, %ends <heads = 4, kv_heads = 2>
         : (tensor<2x8x128xbf16>, tensor<2x8x64xbf16>, tensor<2x8x64xbf16>, tensor<5xi32>,
            tensor<5xi32>) -> (tensor<2x8x128xbf16>, tensor<2x4x8xf32>)
+    %alibi:2 = te.attention %q, %k, %v captures (%slopes) <heads = 4, kv_heads = 2, causal = true>
+        : (tensor<2x8x128xbf16>, tensor<2x8x64xbf16>, tensor<2x8x64xbf16>, tensor<1x4x1x1xf32>)
+        -> (tensor<2x8x128xbf16>, tensor<2x4x8xf32>) scores {
+    ^bb0(%score: f32, %query: i32, %key: i32, %slope: f32):
+      %lag = arith.subi %key, %query : i32
+      %distance = arith.sitofp %lag : i32 to f32
+      %biased = math.fma %slope, %distance, %score : f32
+      te.yield %biased : f32
+    }
     ```
   }];
   let arguments = shared;
@@ -63,9 +87,10 @@ def TE_AttentionGradOp : TE_AttentionBase<"attention_grad", "$grad `,` $output `
     "(`log_sum_exp_grad` $log_sum_exp_grad^)?", [TE_NoGradient]> {
   let summary = "Gradients of attention's query, key and value";
   let description = [{
-    Constraints C1 to C7 are those of `te.attention`.
+    Constraints C1 to C9 are those of `te.attention`, but `scores` also yields the derivative of the
+    new score by the old one.
 
-    - (C8) Each gradient has the type of the tensor that it belongs to.
+    - (C10) Each gradient has the type of the tensor that it belongs to.
 
     ```mlir
     %q_grad, %k_grad, %v_grad = te.attention_grad %grad, %y, %log_sum_exp, %q, %k, %v

@@ -16,7 +16,8 @@ te_library(TeDialect
           EntryPoints.cpp Types.cpp
           Verify.cpp VerifyDataOps.cpp VerifyExpertOps.cpp VerifyGemmOps.cpp VerifyLayerOps.cpp
           VerifyProgram.cpp VerifyScalingOps.cpp VerifyTypes.cpp
-          Ranks.cpp VerifyCollectiveOps.cpp
+          Ranks.cpp VerifyAttentionOps.cpp
+          VerifyCollectiveOps.cpp
           DimensionMapping.cpp MapOp.cpp Primitives.cpp Scalar.cpp
           Decompose/Activations.cpp Decompose/Composites.cpp Decompose/Norms.cpp
   LINK TeSupport MLIRIR MLIRArithDialect MLIRFuncDialect MLIRInferTypeOpInterface MLIRMathDialect

@@ -145,10 +145,12 @@ LogicalResult MapOp::verify() {
       succeeded(expectScalars(getYielded().getTypes(), getResultTypes(), "yields")));
 }
 
-LogicalResult MapOp::verifyRegions() {
-  return success(llvm::all_of(getBody()->without_terminator(),
+LogicalResult te::verifyScalarOps(Block &body) {
+  return success(llvm::all_of(body.without_terminator(),
                               [](Operation &op) { return succeeded(verifyScalarOp(op)); }));
 }
+
+LogicalResult MapOp::verifyRegions() { return verifyScalarOps(*getBody()); }
 
 /// Drops unused results and operands, which would otherwise be computed, loaded or saved.
 LogicalResult MapOp::canonicalize(MapOp op, PatternRewriter &rewriter) {

@@ -21,6 +21,10 @@ enum class ScalarKind : uint8_t {
 /// Nothing for an op that a body may not hold.
 std::optional<ScalarKind> getScalarKind(Operation *op);
 
+/// Fails unless each op before the terminator is one that a body may hold, with types that it may
+/// have.
+LogicalResult verifyScalarOps(Block &body);
+
 /// The bits of a constant: those of an FP32 number, of an integer, or 0 or 1.
 uint32_t getConstantBits(Attribute value);
 uint32_t getConstantBits(Operation *constant);

@@ -7,6 +7,6 @@ add_custom_command(
           -P ${CMAKE_CURRENT_SOURCE_DIR}/EmbedHeaders.cmake)
 
 te_library(TeCuda
-  SOURCES ChunkPasses.cpp DeviceHeaders.cpp Emitter.cpp GemmPrinter.cpp PrimitivePrinter.cpp
-          Spelling.cpp TileProgramPrinter.cpp ${embedded}
+  SOURCES ChunkPasses.cpp DeviceCallPrinter.cpp DeviceHeaders.cpp Emitter.cpp GemmPrinter.cpp
+          PrimitivePrinter.cpp Spelling.cpp TileProgramPrinter.cpp ${embedded}
   LINK TeKernelDialect)

@@ -2,6 +2,7 @@
 
 #include "te/Cuda/Emitter.h"
 
+#include "DeviceCallPrinter.h"
 #include "GemmPrinter.h"
 #include "Spelling.h"
 #include "TileProgramPrinter.h"
@@ -44,40 +45,6 @@ static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims
     for (size_t index : llvm::seq(deviceCall.listTensorMaps().size()))
       parameters.push_back(formatv("TE_TENSOR_MAP map{0}", index));
   return llvm::join(parameters, ",\n    ");
-}
-
-/// Declares a struct with a constant or a type for each member, and returns its name.
-static std::string declareStruct(DictionaryAttr members, KernelText &text) {
-  std::string name = formatv("Config{0}", text.structs++);
-  text.declarations += formatv("struct {0} {{\n", name);
-  for (NamedAttribute member : members) {
-    std::string key = llvm::convertToCamelFromSnakeCase(member.getName(), /*capitalizeFirst=*/true);
-    auto number = dyn_cast<FloatAttr>(member.getValue());
-    text.declarations += formatv(
-        isa<TypeAttr>(member.getValue()) ? "  using {0} = {1};\n"
-                                         : "  static constexpr auto k{0} = {1};\n",
-        key,
-        number ? spellFloat(float(number.getValueAsDouble())) : spellParameter(member.getValue()));
-  }
-  text.declarations += "};\n\n";
-  return name;
-}
-
-static void printDeviceCall(DeviceCallOp deviceCall, KernelText &text) {
-  text.headers.insert(deviceCall.getHeader().str());
-  SmallVector<std::string> arguments = {"cta"}, parameters;
-  size_t maps = deviceCall.listTensorMaps().size();
-  for (auto [index, buffer] : llvm::enumerate(deviceCall.getBuffers()))
-    arguments.push_back(index < maps ? formatv("map{0}", index) : spellArgument(buffer));
-  llvm::append_range(arguments, llvm::map_range(deviceCall.getSizes().getResults(), spellSize));
-  for (Attribute parameter : deviceCall.getParameters()) {
-    auto members = dyn_cast<DictionaryAttr>(parameter);
-    parameters.push_back(members ? declareStruct(members, text) : spellParameter(parameter));
-  }
-  text.body += indent(indent(text.guard));
-  text.body += formatv("    te::{0}{1}({2});\n", deviceCall.getCallee(),
-                       parameters.empty() ? "" : "<" + llvm::join(parameters, ", ") + ">",
-                       llvm::join(arguments, ", "));
 }
 
 /// Appends the statements that run CTA number `cta` of the grid.

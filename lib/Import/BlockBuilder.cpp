@@ -141,7 +141,8 @@ Value BlockBuilder::buildAttention(Value input) {
   Type statistics = getTensorType({tokens[0], Dim{block.heads}, seq}, builder.getF32Type());
   auto attention = AttentionOp::create(builder, location, query.getType(), statistics, query, key,
                                        value, /*query_lengths=*/Value(), /*key_lengths=*/Value(),
-                                       drops ? seed : Value(), offsets, offsets, config);
+                                       drops ? seed : Value(), offsets, offsets, config,
+                                       /*captures=*/ValueRange(), /*scoresCount=*/0);
   return buildProjection(block.attentionOutput, attention.getOutput());
 }
 

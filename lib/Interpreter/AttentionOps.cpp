@@ -1,8 +1,9 @@
-#include "Frame.h"
+#include "ScalarBody.h"
 #include "te/Interpreter/Matrix.h"
 #include "te/Interpreter/Parallel.h"
 #include "te/Interpreter/Random.h"
 
+#include <bit>
 #include <numeric>
 
 using namespace mlir;
@@ -25,6 +26,7 @@ struct Span {
 };
 
 struct Sequence {
+  int64_t index;
   Span queries;
   Span keys;
 };
@@ -100,6 +102,26 @@ struct Row {
   Interval visible;
 };
 
+/// A tensor that broadcasts to [batch, heads, queries, keys].
+struct Capture {
+  uint32_t at(std::array<int64_t, 4> place) const {
+    int64_t index = 0;
+    for (auto [size, own] : llvm::zip_equal(shape, place))
+      index = index * size + (size > 1 ? own : 0);
+    return words[index];
+  }
+
+  Words words;
+  SmallVector<int64_t> shape;
+};
+
+/// A tile's scores as the softmax takes them, and their derivatives by the scaled products.
+struct Scores {
+  Floats values;
+  /// Empty where they are all one.
+  Floats derivatives;
+};
+
 /// What the forward and the backward pass share.
 class Attention {
 public:
@@ -107,12 +129,14 @@ public:
   Attention(Op op, const Frame &frame)
       : config(op.getConfig()), query(frame.get(op.getQuery()), config.getHeads()),
         key(frame.get(op.getKey()), config.getKvHeads()),
-        value(frame.get(op.getValue()), config.getKvHeads()),
-        scale(config.getScaleFor(query.size)) {
+        value(frame.get(op.getValue()), config.getKvHeads()), scale(config.getScaleFor(query.size)),
+        scoreBody(op.getScoreBody()) {
     for (auto [queries, keys] : llvm::zip_equal(
              readSpans(frame, op.getQuery(), op.getQueryOffsets(), op.getQueryLengths()),
              readSpans(frame, op.getKey(), op.getKeyOffsets(), op.getKeyLengths())))
-      sequences.push_back({queries, keys});
+      sequences.push_back({std::ssize(sequences), queries, keys});
+    for (Value capture : op.getCaptures())
+      captures.push_back({toWords(frame.get(capture)), llvm::to_vector(frame.getShape(capture))});
     if (config.getDropoutRate() > 0) {
       std::vector<int64_t> seed = frame.get(op.getSeed()).toIntegers();
       dropout.emplace(config.getDropoutRate(), seed[0], seed[1], /*stream=*/0);
@@ -164,6 +188,31 @@ public:
     return rows;
   }
 
+  Scores computeScores(const Tile &tile) {
+    Scores scores{tile.correlate(query, key)};
+    for (float &score : scores.values)
+      score *= scale;
+    if (!scoreBody)
+      return scores;
+    SmallVector<Words> arguments(scoreBody->getNumArguments());
+    for (auto [index, score] : llvm::enumerate(scores.values)) {
+      int64_t token = tile.queries.begin + int64_t(index) / tile.keys.size();
+      int64_t seen = tile.keys.begin + int64_t(index) % tile.keys.size();
+      arguments[0].push_back(std::bit_cast<uint32_t>(score));
+      arguments[1].push_back(token + getShift(tile.sequence));
+      arguments[2].push_back(seen);
+      for (auto [capture, words] : llvm::zip_equal(captures, llvm::drop_begin(arguments, 3)))
+        words.push_back(capture.at({tile.sequence.index, tile.head, token, seen}));
+    }
+    int64_t count = std::ssize(scores.values);
+    for (auto [words, floats] : llvm::zip(runBody(*scoreBody, std::move(arguments), count),
+                                          std::array{&scores.values, &scores.derivatives})) {
+      floats->resize(count);
+      llvm::transform(words, floats->begin(), std::bit_cast<float, uint32_t>);
+    }
+    return scores;
+  }
+
   void applyDropout(const Tile &tile, const Row &row, Floats &matrix) const {
     if (dropout)
       dropout->apply(row.index, tile.keys.begin, &matrix[row.first], tile.keys.size());
@@ -197,10 +246,15 @@ private:
     return spans;
   }
 
+  /// The key on the diagonal of the first query.
+  int64_t getShift(const Sequence &sequence) const {
+    return config.getBottomRight() ? sequence.keys.length - sequence.queries.length : 0;
+  }
+
   /// Neither end falls as `token` grows.
   Interval getVisibleKeys(const Sequence &sequence, int64_t token) const {
     int64_t length = sequence.keys.length;
-    int64_t centre = token + (config.getBottomRight() ? length - sequence.queries.length : 0);
+    int64_t centre = token + getShift(sequence);
     int64_t left = config.getWindowLeft();
     int64_t right = config.getRightReach();
     int64_t begin = left < 0 || left >= centre ? 0 : std::min(centre - left, length);
@@ -208,20 +262,24 @@ private:
     return {begin, std::max(begin, end)};
   }
 
+  Block *scoreBody;
+  std::vector<Capture> captures;
   std::vector<Sequence> sequences;
   std::optional<Dropout> dropout;
 };
 
 } // namespace
 
-/// Writes the probabilities of a row that sees a key, and returns its log-sum-exp.
-static float softmax(const Floats &scores, float scale, Interval visible, Floats &probabilities) {
-  float largest = scores[visible.begin] * scale;
+/// Writes the probabilities of a row and returns its log-sum-exp, or zeros if it sees no key.
+static float softmax(const Floats &scores, Interval visible, Floats &probabilities) {
+  float largest = std::numeric_limits<float>::lowest();
   for (int64_t i = visible.begin; i < visible.end; ++i)
-    largest = std::max(largest, scores[i] * scale);
+    largest = std::max(largest, scores[i]);
   double sum = 0;
   for (int64_t i = visible.begin; i < visible.end; ++i)
-    sum += probabilities[i] = std::exp(scores[i] * scale - largest);
+    sum += probabilities[i] = std::exp(scores[i] - largest);
+  if (sum == 0)
+    return 0;
   for (int64_t i = visible.begin; i < visible.end; ++i)
     probabilities[i] /= float(sum);
   return largest + std::log(float(sum));
@@ -232,11 +290,10 @@ void interpreter::evaluate(AttentionOp op, Frame &frame) {
   Heads output(frame.getShape(op.getOutput()), attention.config.getHeads());
   Floats logSumExp(getElementCount(frame.getShape(op.getLogSumExp())));
   attention.forEachTile(/*grad=*/nullptr, [&](const Tile &tile) {
-    Floats scores = tile.correlate(attention.query, attention.key);
+    Floats scores = attention.computeScores(tile).values;
     Floats probabilities(scores.size());
     for (const Row &row : attention.getRows(tile)) {
-      if (row.visible.size() > 0)
-        logSumExp[row.index] = softmax(scores, attention.scale, row.visible, probabilities);
+      logSumExp[row.index] = softmax(scores, row.visible, probabilities);
       attention.applyDropout(tile, row, probabilities);
     }
     tile.sumOverKeys(probabilities, attention.value, output);
@@ -257,7 +314,7 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
   Heads keyGrad(frame.getShape(op.getKeyGrad()), kvHeads);
   Heads valueGrad(frame.getShape(op.getValueGrad()), kvHeads);
   attention.forEachTile(&grad, [&](const Tile &tile) {
-    Floats scores = tile.correlate(attention.query, attention.key);
+    auto [scores, derivatives] = attention.computeScores(tile);
     Floats probabilityGrads = tile.correlate(grad, attention.value);
     Floats probabilities(scores.size());
     Floats scoreGrads(scores.size());
@@ -270,8 +327,10 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
         mean -= logSumExpGrad[row.index];
       attention.applyDropout(tile, row, probabilityGrads);
       for (int64_t i = row.visible.begin; i < row.visible.end; ++i) {
-        probabilities[i] = std::exp(scores[i] * attention.scale - logSumExp[row.index]);
+        probabilities[i] = std::exp(scores[i] - logSumExp[row.index]);
         scoreGrads[i] = probabilities[i] * (probabilityGrads[i] - mean) * attention.scale;
+        if (!derivatives.empty())
+          scoreGrads[i] *= derivatives[i];
       }
       attention.applyDropout(tile, row, probabilities);
     }

@@ -43,11 +43,12 @@ bool isMisaligned(Value value) {
          (view.pitch % multiple != 0 && getColumns(value.getType()) % multiple == 0);
 }
 
-/// cuDNN gives padding a weight of zero, which hides no NaN. It never gets FP32 or offsets.
+/// cuDNN gives padding a weight of zero, which hides no NaN. It never gets FP32, offsets or a
+/// region.
 template <class Op>
 void clearPadding(Op op) {
-  if (!op.getQueryLengths() || op.getQueryOffsets() || op->hasAttr(kGeneratedAttentionAttr) ||
-      getElementType(op.getQuery().getType()).isF32())
+  if (!op.getQueryLengths() || op.getQueryOffsets() || op.getScoreBody() ||
+      op->hasAttr(kGeneratedAttentionAttr) || getElementType(op.getQuery().getType()).isF32())
     return;
   ImplicitLocOpBuilder builder(op.getLoc(), op);
   auto clear = [&](OpOperand &operand, Value lengths) {
@@ -63,18 +64,26 @@ void clearPadding(Op op) {
     clear(op.getGradMutable(), op.getQueryLengths());
 }
 
+/// Attention takes views only of the matrices that have a row for each token.
+bool mustBeDenseForAttention(OpOperand &operand) {
+  Value value = operand.get();
+  if (auto forward = dyn_cast<AttentionOp>(operand.getOwner()))
+    return llvm::is_contained(forward.getCaptures(), value);
+  auto backward = dyn_cast<AttentionGradOp>(operand.getOwner());
+  return backward && (value == backward.getLogSumExp() || value == backward.getLogSumExpGrad() ||
+                      llvm::is_contained(backward.getCaptures(), value));
+}
+
 /// Copies each slice that its user cannot read where it lies.
 void materializeSlices(func::FuncOp entry) {
   for (Operation &op : entry.front()) {
-    auto attention = dyn_cast<AttentionGradOp>(op);
     bool isLibraryCall = isa<GemmOp, ScaledGemmOp, AttentionOp, AttentionGradOp>(op);
     for (OpOperand &operand : op.getOpOperands()) {
       Value value = operand.get();
       if (!value.getDefiningOp<SliceOp>() || !isFloatTensor(value.getType()))
         continue;
       bool mustBeDense = getRanks(&op) || isa<ReshapeOp, GroupedGemmOp, ScaledGroupedGemmOp>(op) ||
-                         (attention && (value == attention.getLogSumExp() ||
-                                        value == attention.getLogSumExpGrad()));
+                         mustBeDenseForAttention(operand);
       if (mustBeDense || (isLibraryCall && isMisaligned(value)))
         copyOperand(operand);
     }

@@ -98,11 +98,19 @@ LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
     if (exchanges)
       operand.set(UlyssesAllToAll(sharder, whole, runs).toHeads(operand.get()));
   }
-  for (OpOperand &operand : op->getOpOperands().drop_front(3))
+  for (OpOperand &operand : op->getOpOperands().drop_front(3).drop_back(op.getCaptures().size()))
     if (failed(operand.get() == op.getSeed()
                    ? sharder.shareSeed(operand, *layout)
                    : sharder.require(operand, ofBatch ? *layout : Layout())))
       return failure();
+  // A capture has the batch and the heads where log_sum_exp has them.
+  Layout statistics = *sharder.findLayout(op.getLogSumExp());
+  for (OpOperand &capture : op.getCapturesMutable()) {
+    bool varies =
+        statistics.isSplit() && sharder.getWholeShape(capture.get())[statistics.axis] != Dim{1};
+    if (failed(sharder.require(capture, varies ? statistics : Layout())))
+      return failure();
+  }
 
   Value output = op.getOutput();
   Shape whole = getShape(output.getType());

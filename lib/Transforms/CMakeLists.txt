@@ -8,7 +8,8 @@ te_library(TeTransforms
           LowerDense.cpp Pipeline.cpp PrepareInference.cpp
           Autodiff/Activity.cpp Autodiff/Autodiff.cpp Autodiff/Differentiable.cpp
           Autodiff/Gradients.cpp Autodiff/LayerRules.cpp Autodiff/MapRule.cpp
-          Autodiff/PrimitiveRules.cpp Autodiff/ScalarDerivatives.cpp
+          Autodiff/PrimitiveRules.cpp Autodiff/ScalarBodies.cpp
+          Autodiff/ScalarDerivatives.cpp
           Autodiff/JoinStep.cpp Autodiff/Rematerialization.cpp Autodiff/SplitStep.cpp
           Quantize/ApplyRecipe.cpp Quantize/CutAtAmaxes.cpp Quantize/DelayedState.cpp
           Quantize/Fp8Results.cpp Quantize/FuseCasts.cpp Quantize/HoistWeights.cpp

@@ -18,7 +18,14 @@ def ChooseAttentionPass : KernelPass<"te-choose-attention"> {
     others go to cuDNN or to the generic kernels.
 
     `attention` is `auto`, `library` or `generated`. For experiments it may be followed by
-    `,KEY=VALUE` for any of the settings. An op that is asked for and cannot be generated is a remark.
+    `,KEY=VALUE` for any of the settings below. An op that is asked for and cannot be generated is a
+    remark.
+
+    - `tile_queries` (128 or 192): the queries of a forward tile, for heads of 64.
+    - `stages`, `grad_stages` (2 to 4): the tiles that are loaded ahead, forward and backward.
+    - `score_stages` (2 or 3): the buffers for the gradient of the scores.
+    - `lag` (0 or 1): whether the queries' gradient of a tile is computed one step late.
+    - `math_registers` (224, 232 or 240): the registers of a thread that computes gradients.
   }];
   let options = [TargetOption,
                  Option<"attention", "attention", "std::string", "", "Who runs attention">];
@@ -98,11 +105,11 @@ def FormAttentionKernelsPass : KernelPass<"te-form-attention-kernels"> {
 
     ```mlir
     %out, %lse = te.attention %q, %k, %v <heads = 4, kv_heads = 2>
-        {te_kernel.generic = [@attention_forward]} : ...
+        {te_kernel.generic = [@generic_attention]} : ...
 
-    te_kernel.kernel @attention_forward {
+    te_kernel.kernel @generic_attention {
     ^bb0(%q: !te_kernel.buffer<f32>, ...):
-      te_kernel.device_call "attention_forward" [array<i64: 4, 2, 6, 6>, ...](%q, ...) ...
+      te_kernel.device_call "generic_attention" [{heads = 4, ...}, ...](%q, ...) ...
     }
     ```
   }];

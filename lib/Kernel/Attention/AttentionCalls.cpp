@@ -1,5 +1,7 @@
 #include "AttentionCalls.h"
 
+#include "mlir/IR/IRMapping.h"
+
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
@@ -21,6 +23,7 @@ NamedAttrList AttentionOperands::getConstants(IntegerType index) const {
            {"threshold", std::lround(rate * 65536)}})
     constants.set(name, builder.getI64IntegerAttr(number));
   constants.set("bottom_right", builder.getBoolAttr(config.getBottomRight()));
+  constants.set("modifies_scores", builder.getBoolAttr(scores));
   constants.set("packed", builder.getBoolAttr(bool(queryOffsets)));
   constants.set("has_lengths", builder.getBoolAttr(bool(queryLengths)));
   constants.set("scale", builder.getF32FloatAttr(config.getScaleFor(shape.keySize)));
@@ -28,6 +31,27 @@ NamedAttrList AttentionOperands::getConstants(IntegerType index) const {
   constants.set("element", TypeAttr::get(getElementType(query.getType())));
   constants.set("index", TypeAttr::get(index));
   return constants;
+}
+
+ArrayAttr AttentionOperands::getParameters(const NamedAttrList &constants) const {
+  // For each capture, a bit for each dimension along which it varies.
+  auto variations = llvm::map_to_vector(captures, [](Value capture) {
+    int64_t bits = 0;
+    for (auto [axis, dim] : llvm::enumerate(getShape(capture.getType())))
+      bits |= int64_t(dim != Dim{1}) << axis;
+    return bits;
+  });
+  Builder builder(config.getContext());
+  return builder.getArrayAttr(
+      {constants.getDictionary(config.getContext()), builder.getDenseI64ArrayAttr(variations)});
+}
+
+void AttentionOperands::addScores(DeviceCallOp call) const {
+  if (!scores)
+    return;
+  IRMapping copies;
+  scores->getParent()->cloneInto(&call.getFunction(), copies);
+  call.setTrailing(captures.size());
 }
 
 AffineMap AttentionOperands::getSizes(const ProgramDims &dims) const {

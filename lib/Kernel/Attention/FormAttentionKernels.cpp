@@ -46,6 +46,7 @@ public:
     SmallVector<Value> taken = {op.getQuery(), op.getKey(), op.getValue()};
     llvm::append_range(taken, operands.getOptionals());
     llvm::append_range(taken, others);
+    llvm::append_range(taken, operands.captures);
     SmallVector<Value> buffers;
     int64_t bytes = 0;
     for (Value value : taken) {
@@ -54,9 +55,9 @@ public:
     }
 
     AffineExpr ctas = dims.getElements(getRowShape(owner.getType())) * heads;
-    kernel::DeviceCallOp::create(builder, op.getLoc(), routine, getParameters(), buffers,
-                                 operands.getSizes(dims), dims.getMap(ctas), kThreads, bytes,
-                                 "attention/generic.cuh");
+    operands.addScores(kernel::DeviceCallOp::create(
+        builder, op.getLoc(), routine, getParameters(), buffers, operands.getSizes(dims),
+        dims.getMap(ctas), kThreads, bytes, "attention/generic.cuh"));
     return FlatSymbolRefAttr::get(kernel);
   }
 
@@ -74,7 +75,7 @@ private:
       addPitch("grad_pitch", op.getGrad());
       constants.set("has_log_sum_exp_grad", builder.getBoolAttr(bool(op.getLogSumExpGrad())));
     }
-    return builder.getArrayAttr(constants.getDictionary(op.getContext()));
+    return operands.getParameters(constants);
   }
 
   Op op;

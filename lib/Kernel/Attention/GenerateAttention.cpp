@@ -152,11 +152,12 @@ private:
                                               shape.queries.bound, shape.keys.bound, shape.keySize,
                                               shape.valueSize, isa<AttentionGradOp>(op));
     auto body = OpBuilder::atBlockEnd(call.getBody());
-    DeviceCallOp::create(body, op->getLoc(), callee,
-                         builder.getArrayAttr(constants.getDictionary(builder.getContext())),
-                         buffers, operands.getSizes(dims), dims.getMap(tiles), threads, bytes,
-                         header, get("shared_bytes"), flops, /*persistent=*/true,
-                         builder.getArrayAttr(maps));
+    for (Value capture : operands.captures)
+      buffers.push_back(read(capture));
+    operands.addScores(DeviceCallOp::create(
+        body, op->getLoc(), callee, operands.getParameters(constants), buffers,
+        operands.getSizes(dims), dims.getMap(tiles), threads, bytes, header, get("shared_bytes"),
+        flops, /*persistent=*/true, builder.getArrayAttr(maps)));
 
     builder.setInsertionPoint(placeholders.back());
     StringRef name = op->getName().stripDialect();

@@ -139,12 +139,14 @@ void Fusion::assignWave(Operation *op) {
     return !partition || partition->stretch == 1;
   };
   StringRef obstacle;
+  if (fusesMatrix && depth <= kLongestChain)
+    obstacle = whyIllegal(op, partitioner.of(op));
   if (depth > kLongestChain) {
     obstacle = "a kernel takes a chain of at most 64 ops";
     chainStarts.insert(op);
     startAtEarliest();
     depth = 1;
-  } else if (fusesMatrix && !(obstacle = whyIllegal(op, partitioner.of(op))).empty()) {
+  } else if (!obstacle.empty()) {
     // Next to nothing is lost if only a few numbers for each row go through memory.
     if (llvm::none_of(op->getOpOperands(), isFusedAtFullWidth))
       obstacle = {};

@@ -1,6 +1,7 @@
 // The gradients of layers, data movement and collectives. No rule knows a recipe or an FP8 format.
 
 #include "Differentiable.h"
+#include "ScalarBodies.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -65,13 +66,23 @@ struct Rules : Pullback {
 
   void apply(ClearPaddingOp op) { repeatOnGradient(op); }
 
+  static LogicalResult verify(AttentionOp op, const Activity &activity) {
+    if (llvm::none_of(op.getCaptures(), [&](Value capture) { return activity.isActive(capture); }))
+      return success();
+    return op.emitOpError()
+           << "has no gradient for its captures; mark what they depend on te.frozen, "
+              "or pass them through te.stop_gradient";
+  }
+
   void apply(AttentionOp op) {
     auto all = AttentionGradOp::create(
         builder, op.getQuery().getType(), op.getKey().getType(), op.getValue().getType(),
         grad ? grad : createZeros(builder, op.getOutput().getType()), op.getOutput(),
         op.getLogSumExp(), op.getQuery(), op.getKey(), op.getValue(), op.getQueryLengths(),
         op.getKeyLengths(), op.getSeed(), op.getQueryOffsets(), op.getKeyOffsets(), op.getConfig(),
-        /*log_sum_exp_grad=*/grads[1]);
+        op.getCaptures(), /*log_sum_exp_grad=*/grads[1], op.getScores().size());
+    if (Block *body = op.getScoreBody())
+      addDerivative(*body, all.getScores().front());
     gradients.add(op.getQuery(), all.getQueryGrad());
     gradients.add(op.getKey(), all.getKeyGrad());
     gradients.add(op.getValue(), all.getValueGrad());

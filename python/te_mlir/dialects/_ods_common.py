@@ -29,6 +29,7 @@ _cext = SimpleNamespace(
         Dialect=object,
         OpOperandList=ValueList,
         OpResultList=ValueList,
+        RegionSequence=list,
     ),
     globals=SimpleNamespace(register_traceback_file_exclusion=register_traceback_file_exclusion),
     register_dialect=lambda dialect: dialect,

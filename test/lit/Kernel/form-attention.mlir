@@ -9,16 +9,17 @@
 !kv = tensor<?x?x12xf32, #tokens>
 
 // Views keep the pitch of the tensor that they are cut from. The scratch buffer stands in for the
-// lengths and the seed.
+// offsets, the lengths and the seed.
 // CHECK-LABEL: func.func @views
-// CHECK: te.attention {{.*}} {te_kernel.generic = [@attention_forward]}
-// CHECK: te_kernel.kernel @attention_forward
+// CHECK: te.attention {{.*}} {te_kernel.generic = [@generic_attention]}
+// CHECK: te_kernel.kernel @generic_attention
 // CHECK-NEXT: ^bb0(%[[Q:.*]]: {{.*}}, %[[K:.*]]: {{.*}}, %[[V:.*]]: {{.*}}, %[[OUT:.*]]: {{.*}}, %[[LSE:.*]]: {{.*}}, %[[SCRATCH:.*]]: !te_kernel.buffer<f32>)
-// CHECK-NEXT: te_kernel.device_call "attention_forward"
-// CHECK-SAME: [array<i64: 4, 2, 6, 6>, array<i64: -1, 0, 0, 0>, array<i64: 48, 48, 48, 24, 0>, 0.408248{{[0-9]*}} : f32, 0, 1.000000e+00 : f32]
-// CHECK-SAME: (%[[Q]], %[[K]], %[[V]], %[[SCRATCH]], %[[SCRATCH]], %[[SCRATCH]], %[[OUT]], %[[LSE]])
+// CHECK-NEXT: te_kernel.device_call "generic_attention"
+// CHECK-SAME: heads = 4 {{.*}} key_pitch = 48 : i64, key_size = 6 : i64, kv_heads = 2
+// CHECK-SAME: output_pitch = 24 {{.*}} query_pitch = 48 : i64, right = 0 : i64, scale = 0.408248
+// CHECK-SAME: (%[[Q]], %[[K]], %[[V]], %[[SCRATCH]], %[[SCRATCH]], %[[SCRATCH]], %[[SCRATCH]], %[[SCRATCH]], %[[OUT]], %[[LSE]])
 // CHECK-SAME: ctas = affine_map<()[s0, s1] -> ((s0 * s1) * 4)>
-// CHECK-SAME: sizes = affine_map<()[s0, s1] -> (s1, s1)>
+// CHECK-SAME: sizes = affine_map<()[s0, s1] -> (s0, s1, s1, 0)>
 // CHECK-NOT: te_kernel.kernel
 func.func @views(%qkv: !packed) -> !query {
   %q = te.slice %qkv axis 2 from 0 : (!packed) -> !query
@@ -40,14 +41,15 @@ func.func @views(%qkv: !packed) -> !query {
 
 // The first kernel has a block for each query of each head, and the second for each key.
 // CHECK-LABEL: func.func @gradient
-// CHECK: te.attention_grad {{.*}} {te_kernel.generic = [@attention_query_grad, @attention_key_grads]}
-// CHECK: te_kernel.device_call "attention_query_grad"
-// CHECK-SAME: [array<i64: 2, 1, 8, 10>, array<i64: 3, 1, 1, 1>, array<i64: 16, 8, 10, 20, 20>, 2.500000e-01 : f32, 32768, 2.000000e+00 : f32]
-// CHECK-SAME: (%arg3, %arg4, %arg5, %arg6, %arg7, %arg8, %arg0, %arg1, %arg2, %arg12, %arg9)
+// CHECK: te.attention_grad {{.*}} {te_kernel.generic = [@generic_query_grad, @generic_key_grads]}
+// CHECK: te_kernel.device_call "generic_query_grad"
+// CHECK-SAME: bottom_right = true, element = f16, grad_pitch = 20 : i64, has_lengths = true
+// CHECK-SAME: kept_factor = 2.0{{.*}} left = 3 {{.*}} right = 1 {{.*}} threshold = 32768
+// CHECK-SAME: (%arg3, %arg4, %arg5, %arg12, %arg12, %arg6, %arg7, %arg8, %arg0, %arg1, %arg2, %arg12, %arg12, %arg9)
 // CHECK-SAME: ctas = affine_map<() -> (30)>
-// CHECK-SAME: sizes = affine_map<() -> (5, 7)>
-// CHECK: te_kernel.device_call "attention_key_grads"
-// CHECK-SAME: (%arg3, %arg4, %arg5, %arg6, %arg7, %arg8, %arg0, %arg2, %arg12, %arg10, %arg11)
+// CHECK-SAME: sizes = affine_map<() -> (3, 5, 7, 0)>
+// CHECK: te_kernel.device_call "generic_key_grads"
+// CHECK-SAME: (%arg3, %arg4, %arg5, %arg12, %arg12, %arg6, %arg7, %arg8, %arg0, %arg2, %arg12, %arg10, %arg11)
 // CHECK-SAME: ctas = affine_map<() -> (21)>
 func.func @gradient(%grad: !output, %out: !output, %lse: !lse, %q: !query, %k: !key, %v: !value,
                     %queries: !lengths, %keys: !lengths, %seed: tensor<2xi64>)
@@ -65,8 +67,8 @@ func.func @gradient(%grad: !output, %out: !output, %lse: !lse, %q: !query, %k: !
 !tokens = tensor<1x4x8xbf16>
 
 // CHECK-LABEL: func.func @two_ops
-// CHECK: te_kernel.generic = [@attention_forward]
-// CHECK: te_kernel.generic = [@[[SECOND:attention_forward_[0-9]+]]]
+// CHECK: te_kernel.generic = [@generic_attention]
+// CHECK: te_kernel.generic = [@[[SECOND:generic_attention_[0-9]+]]]
 // CHECK: te_kernel.kernel @[[SECOND]]
 func.func @two_ops(%x: !tokens) -> !tokens {
   %y, %lse_y = te.attention %x, %x, %x <heads = 1, kv_heads = 1>

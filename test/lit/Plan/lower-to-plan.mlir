@@ -104,7 +104,7 @@ func.func @forward(%qkv: !qkv) -> !head {
 
 // CHECK-LABEL: te_plan.entry @forward
 // CHECK-NOT:     te_plan.attention
-// CHECK:         te_plan.launch "attention_forward"
+// CHECK:         te_plan.launch "generic_attention"
 func.func @forward(%x: !head) -> !head {
   // expected-remark @+1 {{attention runs in the unfused generic kernels: cuDNN attention takes FP16 and BF16 only}}
   %out, %lse = te.attention %x, %x, %x <heads = 1, kv_heads = 1>

@@ -34,10 +34,15 @@ func.func @forward(%x: !t) -> !t {
 !t = tensor<1x4x8xf32>
 !lse = tensor<1x1x4xf32>
 
-func.func @forward(%x: !t) -> !lse {
-  // expected-error @+1 {{has no gradient through log_sum_exp}}
-  %y, %lse = te.attention %x, %x, %x <heads = 1, kv_heads = 1> : (!t, !t, !t) -> (!t, !lse)
-  return %lse : !lse
+func.func @forward(%x: !t, %bias: tensor<1x1x4x4xf32>) -> !t {
+  // expected-error @+1 {{has no gradient for its captures}}
+  %y, %lse = te.attention %x, %x, %x captures (%bias) <heads = 1, kv_heads = 1>
+      : (!t, !t, !t, tensor<1x1x4x4xf32>) -> (!t, !lse) scores {
+  ^bb0(%score: f32, %query: i32, %key: i32, %term: f32):
+    %sum = arith.addf %score, %term : f32
+    te.yield %sum : f32
+  }
+  return %y : !t
 }
 
 // -----

@@ -72,7 +72,9 @@ def test_large_heads_forward(kernel_backend, cpu, rng, sizes):
     assert_close(actual["y"], cpu.run(case.text, inputs, "--inference")["y"], TOLERANCES["bf16"])
 
 
-@pytest.mark.parametrize("name", ["packed with gaps", "log-sum-exp", "packed dropout"])
+@pytest.mark.parametrize(
+    "name", ["packed with gaps", "log-sum-exp", "packed dropout", "soft cap", "boolean mask"]
+)
 def test_generic(kernel_backend, cpu, rng, name):
     case = dataclasses.replace(CASES[name], size=3, value_size=5, heads=1, dtype="f32")
     assert_agrees(kernel_backend, cpu, rng, case)
@@ -111,7 +113,7 @@ def test_offsets_that_fall_fail_the_run(backend, rng, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["causal", "small heads", "packed", "packed with gaps", "packed dropout"]
+    "name", ["causal", "small heads", "packed", "packed with gaps", "packed dropout", "soft cap"]
 )
 def test_no_spills(tmp_path, name):
     assert_no_spills(compile_program(CASES[name].text, tmp_path, *GENERATED, "--deterministic")[1])

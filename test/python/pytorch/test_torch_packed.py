@@ -90,7 +90,7 @@ def test_a_layer_restarts_its_positions(device, hooked):
         return layer(x[None], rotary_pos_emb=table)[0]
 
     assert_as_alone(packed, alone, [x], PADDED, list(layer.parameters()))
-    # The scores depend only on differences of positions, but the keys show the positions themselves.
+    # The scores depend only on differences of positions, but the keys show the positions.
     if hooked:
         assert error(seen[0][list_spans(PADDED)[-1]], seen[-1][0]) < 1e-2
 

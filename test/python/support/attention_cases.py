@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from attention_scores import SCORES, draw_capture
 from harness import BF16
 
 TYPES = {"bf16": BF16, "f16": np.float16, "f32": np.float32}
@@ -30,6 +31,10 @@ class Case:
     offsets: tuple = ()
     # Whether the log-sum-exp is a result too, and so has a gradient.
     log_sum_exp: bool = False
+    scores: str = ""
+
+    def list_captures(self):
+        return SCORES[self.scores].list_captures() if self.scores else []
 
     def list_spans(self, side):
         """The first row and the number of tokens of each sequence."""
@@ -81,6 +86,16 @@ class Case:
                 arguments |= dict.fromkeys(names, type_)
                 operands += f" {keyword} " + ", ".join(f"%{name}" for name in names)
                 types += [type_] * len(names)
+        frozen = [name for name, *_ in self.list_captures()]
+        for name, type_, axes in self.list_captures():
+            bounds = {"b": "batch: 4", "q": "queries: 2048", "k": "keys: 2048"}
+            sizes = [("?" if a in bounds else self.heads) if a in axes else 1 for a in "bhqk"]
+            dims = ", ".join(bounds[axis] for axis in axes if axis in bounds)
+            encoding = f", #te.dims<{dims}>" if dims else ""
+            arguments[name] = f"tensor<{'x'.join(map(str, sizes))}x{type_}{encoding}>"
+            types.append(arguments[name])
+        if frozen:
+            operands += f" captures ({', '.join(f'%{name}' for name in frozen)})"
         results = {
             "y": tokens("queries", self.heads * self.value_size),
             "lse": f"tensor<?x{self.heads}x?xf32, #te.dims<batch: 4, queries: 2048>>",
@@ -89,12 +104,16 @@ class Case:
         config = f"heads = {self.heads}, kv_heads = {self.kv_heads}, dropout = {self.dropout} : f32"
         config += f", window_left = {self.window[0]}, window_right = {self.window[1]}"
         config += ", bottom_right = true" * self.bottom_right
-        declared = ", ".join(f'%{n}: {t} {{te.name = "{n}"}}' for n, t in arguments.items())
+        declared = ", ".join(
+            f'%{n}: {t} {{te.name = "{n}"{", te.frozen" * (n in frozen and "f32" in t)}}}'
+            for n, t in arguments.items()
+        )
         named = ", ".join(f'{t} {{te.name = "{n}"}}' for n, t in returned.items())
         return f"""
         func.func @forward({declared}) -> ({named}) {{
           %y, %lse = te.attention {operands} <{config}>
               : ({", ".join(types)}) -> ({", ".join(results.values())})
+              {SCORES[self.scores].text if self.scores else ""}
           return {", ".join(f"%{name}" for name in returned)} : {", ".join(returned.values())}
         }}"""
 
@@ -110,6 +129,10 @@ class Case:
             padding = self.mark_padding(side)
             values = rng.standard_normal((*padding.shape, columns))
             inputs[name] = np.where(padding[..., None], np.nan, values).astype(TYPES[self.dtype])
+        sizes = dict(zip("bhqk", (self.batch, self.heads, self.queries, self.keys), strict=True))
+        for name, type_, axes in self.list_captures():
+            shape = [size if axis in axes else 1 for axis, size in sizes.items()]
+            inputs[name] = draw_capture(rng, shape, type_)
         if self.log_sum_exp:
             inputs["grad.lse"] = rng.standard_normal(
                 (self.batch, self.heads, self.queries), np.float32
@@ -127,21 +150,22 @@ class Case:
         )
         y = query.new_zeros(len(query), self.heads, self.value_size)
         lse = query.new_zeros(len(query), self.heads)
-        for (first, count), (start, keys) in zip(
-            self.list_spans(0), self.list_spans(1), strict=True
-        ):
-            lag = (
-                torch.arange(keys)
-                - torch.arange(count)[:, None]
-                - self.bottom_right * (keys - count)
-            )
+        spans = zip(self.list_spans(0), self.list_spans(1), strict=True)
+        for index, ((first, count), (start, keys)) in enumerate(spans):
+            own, seen = slice(first, first + count), slice(start, start + keys)
+            places = torch.arange(count)[:, None] + self.bottom_right * (keys - count)
+            scores = torch.einsum("qhc,khc->hqk", query[own], key[seen]) / self.size**0.5
+            if self.scores:
+                captures = [torch.tensor(inputs[name]) for name, *_ in self.list_captures()]
+                cut = [each[index % len(each), :, :count, :keys] for each in captures]
+                scores = SCORES[self.scores].modify(scores, places, torch.arange(keys), *cut)
+            lag = torch.arange(keys) - places
             left, right = (width if width >= 0 else 1 << 30 for width in self.window)
-            visible = (lag >= -left) & (lag <= right)
-            rows, seen = visible.any(1).nonzero()[:, 0], slice(start, start + keys)
-            scores = torch.einsum("qhc,khc->qhk", query[first + rows], key[seen]) / self.size**0.5
-            scores = scores.masked_fill(~visible[rows, None], -torch.inf)
-            y[first + rows] = torch.einsum("qhk,khc->qhc", scores.softmax(2), value[seen])
-            lse[first + rows] = scores.logsumexp(2)
+            visible = (lag >= -left) & (lag <= right) & (scores > -torch.inf)
+            is_blind = ~visible.any(2, keepdim=True)
+            scores = scores.masked_fill(~visible, -torch.inf).masked_fill(is_blind, 0)
+            y[own] = torch.einsum("hqk,khc->qhc", scores.softmax(2) * ~is_blind, value[seen])
+            lse[own] = (scores.logsumexp(2) * ~is_blind[..., 0]).T if keys else 0
         results = {"y": y.reshape(self.batch, self.queries, -1)}
         if self.log_sum_exp:
             results["lse"] = lse.reshape(self.batch, self.queries, -1).mT
@@ -170,7 +194,16 @@ CASES = {
     "heads of 100": Case(1, 150, 150, size=100, value_size=100),
     "unequal heads": Case(1, 150, 150, size=24, value_size=72),
     "dropout": Case(2, 203, 203, dropout=0.25, lengths=((203, 77),) * 2),
-    "packed dropout": Case(2, 150, 150, size=128, value_size=128, dropout=0.5, offsets=((13, 290),) * 2),
+    "packed dropout": Case(
+        2, 150, 150, size=128, value_size=128, dropout=0.5, offsets=((13, 290),) * 2
+    ),
+    "soft cap": Case(1, 300, 300, size=128, value_size=128, window=(90, 0), scores="soft cap"),
+    "alibi": Case(
+        1, 250, 400, bottom_right=True, offsets=((30, 250), (99, 390)), scores="alibi"
+    ),
+    "bias": Case(2, 150, 140, lengths=((150, 31), (140, 77)), scores="bias"),
+    "boolean mask": Case(2, 131, 200, window=(-1, -1), scores="mask and factor"),
+    "prefix with dropout": Case(1, 200, 200, window=(-1, -1), dropout=0.1, scores="prefix"),
 }  # fmt: skip
 
 

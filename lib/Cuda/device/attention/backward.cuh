@@ -162,14 +162,15 @@ namespace te {
 // `deltas` has the product of `grad` and the output for each head of each row. `query_sums` and
 // `counters` start at zero, and the former ends as the queries' gradient before it is scaled. Any
 // buffer may stand in for an operand that the attention lacks.
-template <class Config, class T>
-TE_DEVICE void
-attention_backward(u32, TensorMapRef query, TensorMapRef key, TensorMapRef value, TensorMapRef grad,
-                   TensorMapRef query_sums_map, const void *query_offsets, const void *key_offsets,
-                   const void *query_lengths, const void *key_lengths, const void *seed,
-                   const float *log_sum_exp, const float *deltas, const void *log_sum_exp_grad,
-                   float *query_sums, T *key_grad, T *value_grad, i32 *counters, i64 batch,
-                   i64 query_length, i64 key_length, i64 offset_count) {
+template <class Config, class Variations, class T, class... Captured>
+TE_DEVICE void attention_backward(u32, TensorMapRef query, TensorMapRef key, TensorMapRef value,
+                                  TensorMapRef grad, TensorMapRef query_sums_map,
+                                  const void *query_offsets, const void *key_offsets,
+                                  const void *query_lengths, const void *key_lengths,
+                                  const void *seed, const float *log_sum_exp, const float *deltas,
+                                  const void *log_sum_exp_grad, float *query_sums, T *key_grad,
+                                  T *value_grad, i32 *counters, i64 batch, i64 query_length,
+                                  i64 key_length, i64 offset_count, const Captured *...captures) {
   using namespace attention;
   using Roles = Backward<Config>;
   const Sequences<Config> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
@@ -188,7 +189,9 @@ attention_backward(u32, TensorMapRef query, TensorMapRef key, TensorMapRef value
       Roles(sequences).add_query_grads(warp - 1, query_sums_map, query_sums, counter + 1);
   } else {
     set_registers<Roles::kRegistersAtLaunch, Roles::kMathRegisters>();
-    BackwardMath<Config>(sequences, static_cast<const i64 *>(seed), warp / 4 - 1)
+    const ScoreFunction<Config, Variations, Captured...> modify(sequences, captures...);
+    BackwardMath<Config, decltype(modify)>(sequences, modify, static_cast<const i64 *>(seed),
+                                           warp / 4 - 1)
         .run(key_grad, value_grad);
   }
 }

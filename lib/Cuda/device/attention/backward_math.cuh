@@ -4,13 +4,14 @@
 
 #include "attention/backward_layout.cuh"
 #include "attention/dropout.cuh"
+#include "attention/scores.cuh"
 
 namespace te::attention {
 
 // Owns 64 keys of each tile. Scores are computed transposed, so that the probabilities and the
 // scores' gradient go from registers into the gradients of the values and the keys. Those stay in
 // registers over all heads of the group.
-template <class Config>
+template <class Config, class Modify>
 class BackwardMath : BackwardLayout<Config> {
   using Layout = BackwardLayout<Config>;
   using Layout::kKeys, Layout::kQueries, Layout::kSize;
@@ -20,8 +21,9 @@ class BackwardMath : BackwardLayout<Config> {
       typename Layout::Steps, typename Layout::T;
 
 public:
-  TE_DEVICE BackwardMath(const Sequences<Config> &sequences, const i64 *seed, int group)
-      : sequences(sequences), seed(seed), group(group) {}
+  TE_DEVICE BackwardMath(const Sequences<Config> &sequences, const Modify &modify, const i64 *seed,
+                         int group)
+      : sequences(sequences), modify(modify), seed(seed), group(group) {}
 
   TE_DEVICE void run(T *key_grad, T *value_grad) {
     for (u32 item = 0;; ++item) {
@@ -54,6 +56,8 @@ public:
   }
 
 private:
+  using Product = float[kQueries / 2];
+
   struct Sums {
     float keys[kSize / 2], values[kSize / 2];
   };
@@ -69,44 +73,17 @@ private:
     const Queries queries{QueryRing::address(use)}, grads{queries.address + Queries::kBytes};
     const Keys keys{KeyRing::address(0)}, values{keys.address + Keys::kBytes};
     const u32 statistics = Layout::statistics(use) + 4 * own_column();
-    float scores[kQueries / 2], pulls[kQueries / 2];
+    Product scores, pulls;
     // Beside the products it would be short of registers.
     const u64 kept = draw(key, query, step);
     QueryRing::await_full(use);
     start_dots(scores, keys, 64 * group, queries);
     start_dots(pulls, values, 64 * group, grads);
 
-    wgmma_wait<1>();
-    pin<kQueries / 2>(scores);
-    for_each_statistic(statistics, [&](int index, float shift) {
-      scores[index] = fast_exp2(fmaf(scores[index], Config::kScale * kLog2E, shift));
-    });
-    // Queries before the first have a shift of minus infinity.
-    mask_band<Config::kRight, Config::kLeft>(scores, diagonal - query, 0, 0.0f);
-    if (key < 0) {
-      TE_UNROLL
-      for (int index = 0; index < kQueries / 2; ++index)
-        scores[index] = key + own_row() + index / 2 % 2 * 8 < 0 ? 0.0f : scores[index];
-    }
-    // What is dropped is marked by its sign, which frees the registers of the bits.
-    if constexpr (Config::kThreshold > 0) {
-      TE_UNROLL
-      for (int index = 0; index < kQueries / 2; ++index)
-        scores[index] = kept >> index & 1 ? scores[index] : -scores[index];
-    }
-    pin<kQueries / 2>(scores);
-
-    wgmma_wait<0>();
-    pin<kQueries / 2>(pulls);
-    for_each_statistic(statistics + 4 * kQueries, [&](int index, float delta) {
-      const float probability = scores[index];
-      if constexpr (Config::kThreshold > 0) {
-        scores[index] = max_or_nan(probability, 0) * Config::kKeptFactor;
-        pulls[index] = fmaf(scores[index], pulls[index], -fabsf(probability) * delta);
-      } else {
-        pulls[index] = probability * (pulls[index] - delta);
-      }
-    });
+    if constexpr (Config::kModifiesScores)
+      differentiate_modified(scores, pulls, statistics, kept, key, query, diagonal, step);
+    else
+      differentiate(scores, pulls, statistics, kept, key, diagonal - query);
     u32 probabilities[kQueries / 4], score_grads[kQueries / 4];
     pack<T>(scores, probabilities);
     pack<T>(pulls, score_grads);
@@ -129,6 +106,74 @@ private:
     pin<kQueries / 4>(probabilities);
     pin<kQueries / 4>(score_grads);
     QueryRing::release(use++);
+  }
+
+  // Queries before the first need no mask, since their shift is minus infinity.
+  static TE_DEVICE void mask(Product &product, int key, int diagonal) {
+    mask_band<Config::kRight, Config::kLeft>(product, diagonal, 0, 0.0f);
+    if (key < 0) {
+      TE_UNROLL
+      for (int index = 0; index < kQueries / 2; ++index)
+        product[index] = key + row_of(index) < 0 ? 0.0f : product[index];
+    }
+  }
+
+  // Awaits the two products. `scores` become the probabilities after dropout, and `pulls`, which
+  // are their gradients, become those of the scores.
+  static TE_DEVICE void differentiate(Product &scores, Product &pulls, u32 statistics, u64 kept,
+                                      int key, int diagonal) {
+    wgmma_wait<1>();
+    pin<kQueries / 2>(scores);
+    for_each_statistic(statistics, [&](int index, float shift) {
+      scores[index] = fast_exp2(fmaf(scores[index], Config::kScale * kLog2E, shift));
+    });
+    mask(scores, key, diagonal);
+    // What is dropped is marked by its sign, which frees the registers of the bits.
+    if constexpr (Config::kThreshold > 0) {
+      TE_UNROLL
+      for (int index = 0; index < kQueries / 2; ++index)
+        scores[index] = kept >> index & 1 ? scores[index] : -scores[index];
+    }
+    pin<kQueries / 2>(scores);
+
+    wgmma_wait<0>();
+    pin<kQueries / 2>(pulls);
+    for_each_statistic(statistics + 4 * kQueries, [&](int index, float delta) {
+      const float probability = scores[index];
+      if constexpr (Config::kThreshold > 0) {
+        scores[index] = max_or_nan(probability, 0) * Config::kKeptFactor;
+        pulls[index] = fmaf(scores[index], pulls[index], -fabsf(probability) * delta);
+      } else {
+        pulls[index] = probability * (pulls[index] - delta);
+      }
+    });
+  }
+
+  // The same in one sweep, since the registers cannot hold the derivatives too.
+  TE_DEVICE void differentiate_modified(Product &scores, Product &pulls, u32 statistics, u64 kept,
+                                        int key, int query, int diagonal, int step) const {
+    const Work<Config> &work = Layout::shared_work();
+    const int sequence = work.sequence.index, head = Steps::head(work.head, step);
+    wgmma_wait<0>();
+    pin<kQueries / 2>(scores);
+    pin<kQueries / 2>(pulls);
+    TE_UNROLL
+    for (int first = 0; first < kQueries / 2; first += 4) {
+      float shifts[2], deltas[2];
+      load_shared(statistics + 8 * first, shifts);
+      load_shared(statistics + 8 * first + 4 * kQueries, deltas);
+      TE_UNROLL
+      for (int index = first; index < first + 4; ++index) {
+        const auto [score, derivative] = modify(scores[index], sequence, key - diagonal, head,
+                                                query + column_of(index), key + row_of(index));
+        const float probability = fast_exp2(to_log2(score) + shifts[index % 2]);
+        const float factor = Config::kThreshold == 0 || kept >> index & 1 ? Config::kKeptFactor : 0;
+        scores[index] = probability * factor;
+        pulls[index] = probability * derivative * fmaf(pulls[index], factor, -deltas[index % 2]);
+      }
+    }
+    mask(scores, key, diagonal - query);
+    mask(pulls, key, diagonal - query);
   }
 
   // Calls `visit` with the index of each element of a thread's scores, and its query's number.
@@ -217,6 +262,7 @@ private:
   }
 
   const Sequences<Config> &sequences;
+  const Modify &modify;
   const i64 *seed;
   const int group;
   // The steps that this CTA has taken.

@@ -24,13 +24,13 @@ TE_DEVICE u64 draw_keys(const RandomBits &random, u32 query, int first) {
   return Count < 64 ? kept & ((1ull << Count % 64) - 1) : kept;
 }
 
-// A bit for each element that a thread has of a product of queries by `Keys` keys. `row_of` gives
-// the random row of one of the warpgroup's queries.
-template <u32 Threshold, int Keys, class RowOf>
-TE_DEVICE u64 draw_for_queries(const RandomBits &random, int first_key, RowOf row_of) {
+// A bit for each element that a thread has of a product of queries by `Keys` keys. `random_row`
+// gives the random row of one of the warpgroup's queries.
+template <u32 Threshold, int Keys, class RandomRow>
+TE_DEVICE u64 draw_for_queries(const RandomBits &random, int first_key, RandomRow random_row) {
   constexpr int kHalf = Keys / 2;
   const int lane = lane_index();
-  const u64 drawn = draw_keys<Threshold, kHalf>(random, row_of(own_row() + lane % 2 * 8),
+  const u64 drawn = draw_keys<Threshold, kHalf>(random, random_row(own_row() + lane % 2 * 8),
                                                 first_key + lane / 2 % 2 * kHalf);
   u64 kept = 0;
   TE_UNROLL
@@ -49,15 +49,15 @@ TE_DEVICE u64 draw_for_queries(const RandomBits &random, int first_key, RowOf ro
 }
 
 // The same for a product of keys by `Queries` queries. `first_key` is that of the warpgroup.
-template <u32 Threshold, int Queries, class RowOf>
-TE_DEVICE u64 draw_for_keys(const RandomBits &random, int first_key, RowOf row_of) {
+template <u32 Threshold, int Queries, class RandomRow>
+TE_DEVICE u64 draw_for_keys(const RandomBits &random, int first_key, RandomRow random_row) {
   const int lane = lane_index();
   first_key += own_row() - lane / 4;
   u64 kept = 0;
   // Unrolled, it would hold the words of all shuffles until the bits are used.
   TE_NO_UNROLL
   for (int query = 0; query < Queries; query += kWarp) {
-    const u32 drawn = u32(draw_keys<Threshold, 16>(random, row_of(query + lane), first_key));
+    const u32 drawn = u32(draw_keys<Threshold, 16>(random, random_row(query + lane), first_key));
     u32 own = 0;
     TE_UNROLL
     for (int index = 0; index < 8; ++index) {

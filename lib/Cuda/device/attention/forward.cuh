@@ -9,19 +9,21 @@
 #pragma once
 
 #include "attention/dropout.cuh"
+#include "attention/scores.cuh"
 #include "attention/softmax.cuh"
 #include "attention/work.cuh"
 
 namespace te::attention {
 
-template <class Config>
+template <class Config, class Modify>
 class Forward {
 public:
   using T = typename Config::Element;
 
-  TE_DEVICE Forward(const Sequences<Config> &sequences, const i64 *seed, T *output,
-                    float *log_sum_exp)
-      : sequences(sequences), seed(seed), output(output), log_sum_exp(log_sum_exp) {}
+  TE_DEVICE Forward(const Sequences<Config> &sequences, const Modify &modify, const i64 *seed,
+                    T *output, float *log_sum_exp)
+      : sequences(sequences), modify(modify), seed(seed), output(output), log_sum_exp(log_sum_exp) {
+  }
 
   TE_DEVICE void run(TensorMapRef query, TensorMapRef key, TensorMapRef value, u32 *counter) const {
     if (thread_index() == 0) {
@@ -161,6 +163,13 @@ private:
     auto weigh = [&](u64 kept) {
       pin<kKeys / 2>(scores);
       KeyRing::release(use);
+      if constexpr (Config::kModifiesScores) {
+        TE_UNROLL
+        for (int index = 0; index < kKeys / 2; ++index)
+          scores[index] = to_log2(modify(scores[index], work.sequence.index, work.sequence.shift(),
+                                         work.head, query + row_of(index), key + column_of(index))
+                                      .score);
+      }
       mask_band<Config::kLeft, Config::kRight>(scores, diagonal - key, -key, minus_infinity());
       const bool moves = softmax.weigh(scores);
       if constexpr (Config::kThreshold > 0)
@@ -238,6 +247,7 @@ private:
   }
 
   const Sequences<Config> &sequences;
+  const Modify &modify;
   const i64 *seed;
   T *output;
   float *log_sum_exp;
@@ -248,16 +258,19 @@ private:
 namespace te {
 
 // `counter` starts at zero. Any buffer may stand in for an operand that the attention lacks.
-template <class Config, class T>
+template <class Config, class Variations, class T, class... Captured>
 TE_DEVICE void attention_forward(u32, TensorMapRef query, TensorMapRef key, TensorMapRef value,
                                  const void *query_offsets, const void *key_offsets,
                                  const void *query_lengths, const void *key_lengths,
                                  const void *seed, T *output, float *log_sum_exp, i32 *counter,
-                                 i64 batch, i64 query_length, i64 key_length, i64 offset_count) {
+                                 i64 batch, i64 query_length, i64 key_length, i64 offset_count,
+                                 const Captured *...captures) {
   const attention::Sequences<Config> sequences(query_offsets, key_offsets, query_lengths,
                                                key_lengths, batch, query_length, key_length,
                                                offset_count);
-  attention::Forward<Config>(sequences, static_cast<const i64 *>(seed), output, log_sum_exp)
+  const attention::ScoreFunction<Config, Variations, Captured...> modify(sequences, captures...);
+  attention::Forward<Config, decltype(modify)>(sequences, modify, static_cast<const i64 *>(seed),
+                                               output, log_sum_exp)
       .run(query, key, value, reinterpret_cast<u32 *>(counter));
 }
 

@@ -6,7 +6,7 @@
 
 #pragma once
 
-#include "attention/sequences.cuh"
+#include "attention/scores.cuh"
 #include "core/random.cuh"
 #include "core/warp.cuh"
 
@@ -128,16 +128,17 @@ struct Owner {
 // Any buffer may stand in for an operand that the attention lacks. Operands may be views, with the
 // pitches that `C` has, and results are dense.
 
-template <class C, class T>
-TE_DEVICE void generic_attention(u32 cta, const T *query, const T *key, const T *value,
-                                 const void *query_offsets, const void *key_offsets,
-                                 const void *query_lengths, const void *key_lengths,
-                                 const void *seed, T *output, float *log_sum_exp, i64 batch,
-                                 i64 query_length, i64 key_length, i64 offset_count) {
+template <class C, class Variations, class T, class... Captured>
+TE_DEVICE void
+generic_attention(u32 cta, const T *query, const T *key, const T *value, const void *query_offsets,
+                  const void *key_offsets, const void *query_lengths, const void *key_lengths,
+                  const void *seed, T *output, float *log_sum_exp, i64 batch, i64 query_length,
+                  i64 key_length, i64 offset_count, const Captured *...captures) {
   using namespace attention;
   const int lane = thread_index();
   const Sequences<C> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                query_length, key_length, offset_count);
+  const ScoreFunction<C, Variations, Captured...> modify(sequences, captures...);
   const auto [head, row, sequence, token] = Owner<C>(cta, C::kHeads, sequences, sequences.queries);
   const i64 kv_head = head / (C::kHeads / C::kKvHeads);
   const Range<i64> seen = sequence.keys_of(token, 1);
@@ -148,12 +149,15 @@ TE_DEVICE void generic_attention(u32 cta, const T *query, const T *key, const T 
   TE_NO_UNROLL
   for (i64 sweep = 0; sweep < C::kValueSize; sweep += kSweep) {
     Sums<C::kValueSize> sums(sweep);
-    float largest = minus_infinity(), total = 0.0f;
+    float largest = kLowestScore, total = 0.0f;
     TE_NO_UNROLL
     for (i64 first = seen.begin; first < seen.end; first += kLanes) {
       int count = count_partners(seen, first);
-      float score = dot_each(own, keys.from(first), count, C::kKeySize) * C::kScale;
-      score = lane < count ? score : minus_infinity();
+      float score = dot_each(own, keys.from(first), count, C::kKeySize);
+      score = lane < count
+                  ? modify(score, sequence.index, sequence.shift(), int(head), token, first + lane)
+                        .score
+                  : minus_infinity();
       float raised = fmaxf(largest, max_lanes(score));
       float decay = expf(largest - raised), weight = expf(score - raised);
       largest = raised;
@@ -162,26 +166,28 @@ TE_DEVICE void generic_attention(u32 cta, const T *query, const T *key, const T 
       sums.add(weight * dropout_factor<C>(seed, cta, first + lane), values.from(first), count);
     }
     total = sum_lanes<kLanes>(total);
-    if (seen.size() > 0)
+    if (total != 0)
       sums.multiply(1.0f / total);
     sums.store(head_of<C::kOutputPitch>(output, row, head, C::kValueSize).data);
     if (sweep == 0 && lane == 0)
-      log_sum_exp[cta] = seen.size() > 0 ? largest + logf(total) : 0.0f;
+      log_sum_exp[cta] = total != 0 ? largest + logf(total) : 0.0f;
   }
 }
 
 // Also leaves each query's product of `grad` and `output` in `deltas`, for generic_key_grads.
-template <class C, class T>
-TE_DEVICE void
-generic_query_grad(u32 cta, const T *query, const T *key, const T *value, const void *query_offsets,
-                   const void *key_offsets, const void *query_lengths, const void *key_lengths,
-                   const void *seed, const T *grad, const T *output, const float *log_sum_exp,
-                   const float *log_sum_exp_grad, float *deltas, T *query_grad, i64 batch,
-                   i64 query_length, i64 key_length, i64 offset_count) {
+template <class C, class Variations, class T, class... Captured>
+TE_DEVICE void generic_query_grad(u32 cta, const T *query, const T *key, const T *value,
+                                  const void *query_offsets, const void *key_offsets,
+                                  const void *query_lengths, const void *key_lengths,
+                                  const void *seed, const T *grad, const T *output,
+                                  const float *log_sum_exp, const float *log_sum_exp_grad,
+                                  float *deltas, T *query_grad, i64 batch, i64 query_length,
+                                  i64 key_length, i64 offset_count, const Captured *...captures) {
   using namespace attention;
   const int lane = thread_index();
   const Sequences<C> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                query_length, key_length, offset_count);
+  const ScoreFunction<C, Variations, Captured...> modify(sequences, captures...);
   const auto [head, row, sequence, token] = Owner<C>(cta, C::kHeads, sequences, sequences.queries);
   const i64 kv_head = head / (C::kHeads / C::kKvHeads);
   const Range<i64> seen = sequence.keys_of(token, 1);
@@ -202,10 +208,13 @@ generic_query_grad(u32 cta, const T *query, const T *key, const T *value, const 
     TE_NO_UNROLL
     for (i64 first = seen.begin; first < seen.end; first += kLanes) {
       int count = count_partners(seen, first);
-      float score = dot_each(own, keys.from(first), count, C::kKeySize) * C::kScale;
+      const auto [score, derivative] =
+          modify(dot_each(own, keys.from(first), count, C::kKeySize), sequence.index,
+                 sequence.shift(), int(head), token, first + (lane < count ? lane : 0));
       float pull = dot_each(own_grad, values.from(first), count, C::kValueSize) *
                    dropout_factor<C>(seed, cta, first + lane);
-      sums.add(expf(score - log_sum_exp[cta]) * (pull - delta), keys.from(first), count);
+      sums.add(expf(score - log_sum_exp[cta]) * (pull - delta) * derivative, keys.from(first),
+               count);
     }
     sums.multiply(C::kScale);
     sums.store(head_of<i64(C::kHeads) * C::kKeySize>(query_grad, row, head, C::kKeySize).data);
@@ -213,18 +222,19 @@ generic_query_grad(u32 cta, const T *query, const T *key, const T *value, const 
 }
 
 // A CTA owns a key and its value, and meets the queries of every head that shares them.
-template <class C, class T>
-TE_DEVICE void generic_key_grads(u32 cta, const T *query, const T *key, const T *value,
-                                 const void *query_offsets, const void *key_offsets,
-                                 const void *query_lengths, const void *key_lengths,
-                                 const void *seed, const T *grad, const float *log_sum_exp,
-                                 const float *deltas, T *key_grad, T *value_grad, i64 batch,
-                                 i64 query_length, i64 key_length, i64 offset_count) {
+template <class C, class Variations, class T, class... Captured>
+TE_DEVICE void
+generic_key_grads(u32 cta, const T *query, const T *key, const T *value, const void *query_offsets,
+                  const void *key_offsets, const void *query_lengths, const void *key_lengths,
+                  const void *seed, const T *grad, const float *log_sum_exp, const float *deltas,
+                  T *key_grad, T *value_grad, i64 batch, i64 query_length, i64 key_length,
+                  i64 offset_count, const Captured *...captures) {
   using namespace attention;
   constexpr i64 kGroup = C::kHeads / C::kKvHeads;
   const int lane = thread_index();
   const Sequences<C> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                query_length, key_length, offset_count);
+  const ScoreFunction<C, Variations, Captured...> modify(sequences, captures...);
   const auto [kv_head, row, sequence, token] =
       Owner<C>(cta, C::kKvHeads, sequences, sequences.keys);
   const Range<i64> seeing = sequence.queries_of(token, 1);
@@ -244,12 +254,16 @@ TE_DEVICE void generic_key_grads(u32 cta, const T *query, const T *key, const T 
       for (i64 first = seeing.begin; first < seeing.end; first += kLanes) {
         int count = count_partners(seeing, first);
         // Lanes without a partner read the first one's statistics, and their weights go unused.
-        i64 partner = sequences.statistic(sequence, int(head), first + (lane < count ? lane : 0));
-        float score = dot_each(own_key, queries.from(first), count, C::kKeySize) * C::kScale;
+        const i64 query = first + (lane < count ? lane : 0);
+        const i64 partner = sequences.statistic(sequence, int(head), query);
+        const auto [score, derivative] =
+            modify(dot_each(own_key, queries.from(first), count, C::kKeySize), sequence.index,
+                   sequence.shift(), int(head), query, token);
         float probability = expf(score - log_sum_exp[partner]);
         float factor = dropout_factor<C>(seed, partner, token);
         float pull = dot_each(own_value, grads.from(first), count, C::kValueSize) * factor;
-        key_sums.add(probability * (pull - deltas[partner]), queries.from(first), count);
+        key_sums.add(probability * (pull - deltas[partner]) * derivative, queries.from(first),
+                     count);
         value_sums.add(probability * factor, grads.from(first), count);
       }
     }

@@ -80,6 +80,10 @@ TE_DEVICE int own_row() {
 }
 TE_DEVICE int own_column() { return lane_index() % 4 * 2; }
 
+// Where an element of a thread's share lies in the warpgroup's product.
+TE_DEVICE int row_of(int index) { return own_row() + index / 2 % 2 * 8; }
+TE_DEVICE int column_of(int index) { return own_column() + index / 4 * 8 + index % 2; }
+
 // Replaces the elements of one of a thread's two rows, before a column or from one on.
 template <bool Before, int Count>
 TE_DEVICE void mask_row(float (&product)[Count], int row, int column, float replacement) {

@@ -9,6 +9,9 @@
 namespace te::attention {
 
 constexpr float kLog2E = 1.44269504f;
+// A running maximum starts finite, so that a row that has seen no key gets weights of zero, not
+// NaN.
+constexpr float kLowestScore = -0x1.fffffep127f;
 
 template <class T>
 TE_DEVICE T least(T a, T b) {

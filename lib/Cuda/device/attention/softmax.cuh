@@ -7,7 +7,8 @@
 
 namespace te::attention {
 
-// `Config::kScale` is positive. Four neighbouring lanes share each row.
+// It takes the products, if `Config::kScale` is all that changes them, and that is then positive.
+// Otherwise it takes the scores in units of log2. Four neighbouring lanes share each row.
 template <class Config>
 class OnlineSoftmax {
 public:
@@ -57,12 +58,10 @@ public:
   }
 
 private:
-  static constexpr float kToLog2 = Config::kScale * kLog2E;
+  static constexpr float kToLog2 = Config::kModifiesScores ? 1 : Config::kScale * kLog2E;
   // A row's shift follows its maximum only once a weight would pass 2^8. That spares most tiles the
   // shuffles and the rescaling, and costs no precision.
   static constexpr float kSlack = 8;
-  // It is finite, so that a row that has seen no key yet gets weights of zero and no NaN.
-  static constexpr float kLowest = -0x1p126f;
 
   // In two chains, so that neither waits for its own last result.
   template <int Count, class Combine>
@@ -77,7 +76,7 @@ private:
   }
 
   // In units of log2. Each lane has its own share of the totals.
-  float shifts[2] = {kLowest, kLowest}, totals[2] = {}, decays[2] = {};
+  float shifts[2] = {kLowestScore, kLowestScore}, totals[2] = {}, decays[2] = {};
 };
 
 } // namespace te::attention

@@ -270,7 +270,7 @@ class TransformerLayer(GemmModule):
             attention._context = self._context
 
     def _get_layout(self) -> str:
-        """A plan takes "thd" with a batch of one. Ranks that share the tokens cut the first axis."""
+        """A plan takes "thd" with a batch of one. Ranks that share tokens cut the first axis."""
         if self.attn_input_format != "thd":
             return self.attn_input_format
         return "sbhd" if self.sequence_parallel else "bshd"

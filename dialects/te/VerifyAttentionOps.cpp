@@ -1,0 +1,129 @@
+// The verifiers of the ops in AttentionOps.td.
+
+#include "dialects/te/Attention.h"
+#include "dialects/te/Scalar.h"
+#include "dialects/te/Verify.h"
+
+using namespace mlir;
+using namespace mlir::te;
+
+/// C1 to C7 of attention and its gradient.
+template <typename Op>
+static LogicalResult verifyAttention(Op op) {
+  if (failed(verifyShapes(op, {op.getQuery(), op.getKey(), op.getValue()})))
+    return failure();
+  AttentionConfigAttr config = op.getConfig();
+  Shape query = getShape(op.getQuery()), key = getShape(op.getKey());
+  Shape value = getShape(op.getValue());
+  Type element = op.getQuery().getType().getElementType();
+  // C1
+  for (Value operand : {Value(op.getQuery()), Value(op.getKey()), Value(op.getValue())}) {
+    Shape shape = getShape(operand);
+    if (shape.size() != 3 || shape[0] != query[0] || getElementType(operand.getType()) != element)
+      return op.emitOpError() << "has an operand of type " << operand.getType()
+                              << ", but query, key and value must be [batch, length, heads * size]"
+                                 " with one batch size and one element type";
+  }
+  // C2
+  if (key[1] != value[1])
+    return op.emitOpError() << "key is " << describe(key) << " and value is " << describe(value)
+                            << ", but they must have one length";
+  // C3
+  int64_t heads = config.getHeads(), kvHeads = config.getKvHeads();
+  if (query[2].bound % heads != 0 || value[2].bound % kvHeads != 0 ||
+      key[2].bound != query[2].bound / heads * kvHeads)
+    return op.emitOpError() << "query, key and value have " << query[2].bound << ", "
+                            << key[2].bound << " and " << value[2].bound
+                            << " columns, but must hold " << heads << ", " << kvHeads << " and "
+                            << kvHeads << " heads, those of query and key of one size";
+  // C4, C5
+  int64_t columns = 0;
+  if (llvm::MulOverflow(value[2].bound / kvHeads, heads, columns))
+    return op.emitOpError() << "output would have more than 2^63 columns; use fewer heads";
+  if (failed(expectType(op, "output", op.getOutput(),
+                        getTensorType({query[0], query[1], Dim{columns}}, element),
+                        "a value head for each query head")) ||
+      failed(expectType(
+          op, "log_sum_exp", op.getLogSumExp(),
+          getTensorType({query[0], Dim{heads}, query[1]}, Float32Type::get(op.getContext())),
+          "one f32 for each head and query")))
+    return failure();
+  // C6
+  if (bool(op.getQueryLengths()) != bool(op.getKeyLengths()))
+    return op.emitOpError() << "has lengths for only one of queries and keys; give both";
+  if (bool(op.getQueryOffsets()) != bool(op.getKeyOffsets()))
+    return op.emitOpError() << "has offsets for only one of queries and keys; give both";
+  Shape sequences = op.getQueryOffsets() ? getShape(op.getQueryOffsets()) : Shape{query[0]};
+  if (sequences.size() != 1)
+    return op.emitOpError() << "has offsets of shape " << describe(sequences)
+                            << ", but they must be a vector";
+  for (auto [name, list] : {std::pair<StringRef, Value>("lengths", op.getQueryLengths()),
+                            {"lengths", op.getKeyLengths()},
+                            {"offsets", op.getKeyOffsets()}})
+    if (list && failed(expectShape(op, name, list, sequences, "one element for each sequence")))
+      return failure();
+  // C7
+  if (op.getSeed())
+    return expectShape(op, "seed", op.getSeed(), Dim{2}, "a seed and an offset");
+  if (config.getDropoutRate() > 0)
+    return op.emitOpError() << "has dropout but no seed; add `seed %value`";
+  return success();
+}
+
+/// C8 and C9.
+template <typename Op>
+static LogicalResult verifyScores(Op op, size_t yields) {
+  if (op.getScores().size() > 1 || (op.getScores().empty() && !op.getCaptures().empty()))
+    return op.emitOpError("takes at most one region of scores, and needs it for any captures");
+  if (op.getScores().empty())
+    return success();
+  AttentionShape sizes(op);
+  Dim heads{op.getConfig().getHeads()}, one{1};
+  Shape whole = op.getQueryOffsets() ? Shape{one, heads, one, one}
+                                     : Shape{sizes.batch, heads, sizes.queries, sizes.keys};
+  Builder builder(op);
+  SmallVector<Type> arguments = {builder.getF32Type(), builder.getI32Type(), builder.getI32Type()};
+  for (Value capture : op.getCaptures()) {
+    Shape shape = getShape(capture);
+    if (!llvm::all_of_zip(shape, whole,
+                          [&](Dim own, Dim full) { return own == one || own == full; }))
+      return op.emitOpError() << "captures a tensor of shape " << describe(shape)
+                              << ", but it must be " << describe(whole)
+                              << ", with 1 for any of those";
+    arguments.push_back(getScalarType(capture.getType()));
+  }
+  Block &body = op.getScores()[0].front();
+  SmallVector<Type> results(yields, builder.getF32Type());
+  if (!llvm::equal(body.getArgumentTypes(), arguments) || body.empty() ||
+      !isa<YieldOp>(body.back()) || !llvm::equal(body.back().getOperandTypes(), results))
+    return op.emitOpError() << "needs a region of scores that takes (" << arguments
+                            << ") and ends in a te.yield of (" << results << ")";
+  return success();
+}
+
+LogicalResult AttentionOp::verify() {
+  return success(succeeded(verifyAttention(*this)) && succeeded(verifyScores(*this, /*yields=*/1)));
+}
+
+LogicalResult AttentionOp::verifyRegions() {
+  return getScoreBody() ? verifyScalarOps(*getScoreBody()) : success();
+}
+
+LogicalResult AttentionGradOp::verifyRegions() {
+  return getScoreBody() ? verifyScalarOps(*getScoreBody()) : success();
+}
+
+LogicalResult AttentionGradOp::verify() {
+  if (failed(verifyAttention(*this)) || failed(verifyScores(*this, /*yields=*/2)))
+    return failure();
+  // C10
+  auto matches = [&](StringRef name, Value grad, Value tensor) {
+    return succeeded(expectType(*this, name, grad, tensor.getType(), "that of its tensor"));
+  };
+  return success(
+      matches("grad", getGrad(), getOutput()) &&
+      (!getLogSumExpGrad() || matches("log_sum_exp_grad", getLogSumExpGrad(), getLogSumExp())) &&
+      matches("query_grad", getQueryGrad(), getQuery()) &&
+      matches("key_grad", getKeyGrad(), getKey()) &&
+      matches("value_grad", getValueGrad(), getValue()));
+}
