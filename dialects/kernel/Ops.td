@@ -107,11 +107,11 @@ def Kernel_TileProgramOp : Kernel_Op<"tile_program",
 def Kernel_DeviceCallOp : Kernel_Op<"device_call", [HasParent<"KernelOp">]> {
   let summary = "Calls a function of the device library that is no tile program";
   let description = [{
-    Each of `ctas` CTAs calls `te::callee<parameters...>(cta, buffers..., sizes...)` from
-    the device library's `header`. A parameter is an integer, a boolean, an FP32
-    number, an element type, or an array of integers or of FP32 numbers, which arrives as a
-    `te::List`. A dictionary of numbers and types arrives as a struct of constants. `shared_bytes` is the shared
-    memory of a CTA. `bytes` and `flops` are its work at the bounds, for the report.
+    Each of `ctas` CTAs calls `te::callee<parameters...>(cta, buffers..., sizes...)` from the device
+    library's `header`. A parameter is an integer, a boolean, an FP32 number, an element type, or an
+    array of integers or of FP32 numbers, which arrives as a `te::List`. A dictionary of numbers and
+    types arrives as a struct of constants. `shared_bytes` is the shared memory of a CTA. `bytes`
+    and `flops` are its work at the bounds, for the report.
 
     The first buffers are passed as the `tensor_maps`, if there are any. A `persistent` call shares
     out its work by itself, and gets at most one CTA for each multiprocessor. The last `trailing`

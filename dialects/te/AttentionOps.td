@@ -5,7 +5,8 @@ include "dialects/te/OpBase.td"
 
 // A new operand goes last, where the generic form of earlier releases leaves it out.
 class TE_AttentionBase<string mnemonic, string leading, string trailing, list<Trait> traits = []>
-    : TE_Op<mnemonic, !listconcat([AttrSizedOperandSegments, IsolatedFromAbove, TE_OpaqueDimensions], traits)> {
+    : TE_Op<mnemonic,
+            [AttrSizedOperandSegments, IsolatedFromAbove, TE_OpaqueDimensions] # traits> {
   dag shared = (ins TE_FloatTensor:$query, TE_FloatTensor:$key, TE_FloatTensor:$value,
                     Optional<TE_IndexTensor>:$query_lengths, Optional<TE_IndexTensor>:$key_lengths,
                     Optional<TE_Seed>:$seed, Optional<TE_IndexTensor>:$query_offsets,
@@ -57,8 +58,8 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
     - (C6) Lengths are given for both queries and keys or for neither, and so are offsets. Each is a
       vector with one element for each sequence.
     - (C7) Dropout needs a `seed`, which has two elements.
-    - (C8) Captures need `scores`. Each is `[batch, heads, query length, key length]`, with 1 for any
-      of these. With offsets, only `heads` may be other than 1.
+    - (C8) Captures need `scores`. Each is `[batch, heads, query length, key length]`, with 1 for
+      any of these. With offsets, only `heads` may be other than 1.
     - (C9) There is at most one region. It takes the values given above, and yields an `f32`.
 
     ```mlir

@@ -62,9 +62,8 @@ def TE_CheckIndicesOp : TE_Op<"check_indices", [
   let summary = "Reports indices that are out of range";
   let description = [{
     An index must be at least zero and below `limit`. Without a limit, the indices must name each
-    number below their live count once. With `ascending`, they must start from zero or more and never
-    fall. Otherwise the interpreter stops, and a kernel sets bit 1 of
-    `errors`.
+    number below their live count once. With `ascending`, they must start from zero or more and
+    never fall. Otherwise the interpreter stops, and a kernel sets bit 1 of `errors`.
 
     - (C1) `errors` and `new_errors` have one element.
     - (C2) `ascending` excludes a limit.

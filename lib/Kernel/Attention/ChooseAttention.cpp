@@ -104,8 +104,9 @@ static StringRef whyNotGenerated(Op op, const Target &target) {
   return {};
 }
 
+/// cuDNN's dropout mask is its own, so with dropout it runs both passes or neither.
 template <class Op>
-static bool beatsCudnn(Op op, const Target &target) {
+static bool isBeyondCudnn(Op op, const Target &target) {
   if constexpr (std::is_same_v<Op, AttentionGradOp>)
     if (op.getLogSumExpGrad() && op.getConfig().getDropoutRate() == 0)
       return true;
@@ -227,7 +228,7 @@ static LogicalResult choose(Op op, const Request &request, const Target &target)
           << op->getName().stripDialect() << " is not generated: " << obstacle;
     return success();
   }
-  if (request.runner == Request::Auto && !beatsCudnn(op, target))
+  if (request.runner == Request::Auto && !isBeyondCudnn(op, target))
     return success();
 
   PaddedSizes sizes{AttentionShape(op)};

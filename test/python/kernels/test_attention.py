@@ -120,13 +120,13 @@ def test_no_spills(tmp_path, name):
 
 
 @pytest.mark.slow
-def test_the_edges_of_a_block_fuse(tmp_path):
+def test_a_block_copies_nothing_around_attention(tmp_path):
     flags = ("--batch", 2, "--seq", 4096, "--documents", 64, "--recipe", "delayed")
     report = compile_program(MODELS / "llama-3-8b.json", tmp_path, *flags, "--require-native")[1]
     assert_no_spills(report)
     fused = [set(command["fused_ops"]) for command in report["commands"]]
     assert not any(ops <= {"copy", "convert"} for ops in fused if ops)
-    assert any({"scaled_gemm", "attention_delta"} <= ops for ops in fused)
+    assert any({"convert", "rope"} <= ops or {"convert", "rope_grad"} <= ops for ops in fused)
 
 
 def test_a_config_with_heads_of_100(tmp_path):

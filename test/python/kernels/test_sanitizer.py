@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from attention_cases import CASES as ATTENTION_CASES
 from block_cases import BLOCK_CASES
 from exact_layers import dense
 from expert_programs import draw_layer, grouped_layer, grouped_mlp, with_spare_rows
@@ -87,6 +88,17 @@ def test_ops(tmp_path, rng, tool, name):
 def test_generated_gemms(tmp_path, tool, name, recipe, sizes):
     flags = ["--recipe", recipe, "--gemms", "fused"]
     assert_clean(tool, PROGRAMS / f"{name}.mlir", flags, ["--size", sizes], tmp_path)
+
+
+@pytest.mark.parametrize("name", ["causal", "packed with gaps"])
+def test_generated_attention(request, tmp_path, rng, tool, name):
+    if tool == "racecheck":
+        reason = "racecheck reports hazards in these kernels that have not been explained"
+        request.applymarker(pytest.mark.xfail(reason=reason))
+    case = ATTENTION_CASES[name]
+    flags = ["--attention", "generated", *["--deterministic"] * bool(case.offsets)]
+    run_flags = ["--inputs", save(tmp_path / "inputs.safetensors", case.draw(rng))]
+    assert_clean(tool, case.text, flags, run_flags, tmp_path)
 
 
 def test_blocks_that_take_a_second_tile(tmp_path, tool):

@@ -1,0 +1,80 @@
+// RUN: te-opt %s -split-input-file -verify-diagnostics | FileCheck %s
+
+!t = tensor<1x4x8xf32>
+
+// Release 0.1 printed the generic form with sizes for six operands only.
+// CHECK: te.attention %arg0, %arg0, %arg0 seed %arg1 <heads = 1
+func.func @f(%x: !t, %seed: tensor<2xi64>) {
+  %y:2 = "te.attention"(%x, %x, %x, %seed) <{
+      config = #te.attention<heads = 1, kv_heads = 1, dropout = 0.5 : f32>,
+      operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 1>}>
+      : (!t, !t, !t, tensor<2xi64>) -> (!t, tensor<1x1x4xf32>)
+  return
+}
+
+// -----
+
+!t = tensor<1x4x8xf32>
+
+func.func @f(%x: !t, %c: tensor<1x1x1x1xf32>) {
+  // expected-error @+1 {{needs it for any captures}}
+  %y:2 = te.attention %x, %x, %x captures (%c) <heads = 1, kv_heads = 1>
+      : (!t, !t, !t, tensor<1x1x1x1xf32>) -> (!t, tensor<1x1x4xf32>)
+  return
+}
+
+// -----
+
+!t = tensor<1x4x8xf32>
+
+func.func @f(%x: !t, %c: tensor<1x1x4x3xf32>) {
+  // expected-error @+1 {{with 1 for any of those}}
+  %y:2 = te.attention %x, %x, %x captures (%c) <heads = 1, kv_heads = 1>
+      : (!t, !t, !t, tensor<1x1x4x3xf32>) -> (!t, tensor<1x1x4xf32>) scores {
+  ^bb0(%score: f32, %query: i32, %key: i32, %term: f32):
+    te.yield %term : f32
+  }
+  return
+}
+
+// -----
+
+!t = tensor<1x4x8xf32>
+
+func.func @f(%x: !t, %o: tensor<2xi32>, %c: tensor<1x1x4x4xf32>) {
+  // expected-error @+1 {{with 1 for any of those}}
+  %y:2 = te.attention %x, %x, %x offsets %o, %o captures (%c) <heads = 1, kv_heads = 1>
+      : (!t, !t, !t, tensor<2xi32>, tensor<2xi32>, tensor<1x1x4x4xf32>) -> (!t, tensor<1x1x4xf32>) scores {
+  ^bb0(%score: f32, %query: i32, %key: i32, %term: f32):
+    te.yield %term : f32
+  }
+  return
+}
+
+// -----
+
+!t = tensor<1x4x8xf32>
+
+func.func @f(%x: !t) {
+  // expected-error @+1 {{needs a region of scores that takes}}
+  %y:2 = te.attention %x, %x, %x <heads = 1, kv_heads = 1>
+      : (!t, !t, !t) -> (!t, tensor<1x1x4xf32>) scores {
+  ^bb0(%score: f32, %query: i32, %key: i32, %term: f32):
+    te.yield %score : f32
+  }
+  return
+}
+
+// -----
+
+!t = tensor<1x4x8xf32>
+
+func.func @f(%x: !t) {
+  // expected-error @+1 {{needs a region of scores that takes}}
+  %y:2 = te.attention %x, %x, %x <heads = 1, kv_heads = 1>
+      : (!t, !t, !t) -> (!t, tensor<1x1x4xf32>) scores {
+  ^bb0(%score: f32, %query: i32, %key: i32):
+    te.yield %key : i32
+  }
+  return
+}
