@@ -3,6 +3,39 @@
 using namespace mlir;
 using namespace mlir::te;
 
+static bool holdsMask(Region &body) {
+  return !body.empty() && body.getNumArguments() > 0 && body.getArgument(0).getType().isInteger();
+}
+
+Block *te::findAttentionBody(MutableArrayRef<Region> bodies, bool isMask) {
+  for (Region &body : bodies)
+    if (holdsMask(body) == isMask)
+      return &body.front();
+  return nullptr;
+}
+
+ParseResult te::parseAttentionBodies(OpAsmParser &parser,
+                                     SmallVectorImpl<std::unique_ptr<Region>> &bodies) {
+  for (StringRef keyword : {"scores", "mask"}) {
+    SMLoc place = parser.getCurrentLocation();
+    if (parser.parseOptionalKeyword(keyword))
+      continue;
+    Region &body = *bodies.emplace_back(std::make_unique<Region>());
+    if (parser.parseRegion(body))
+      return failure();
+    if (holdsMask(body) != (keyword == "mask"))
+      return parser.emitError(place, "`scores` takes an f32 first, and `mask` an i32");
+  }
+  return success();
+}
+
+void te::printAttentionBodies(OpAsmPrinter &printer, Operation *, MutableArrayRef<Region> bodies) {
+  for (Region &body : bodies) {
+    printer << (holdsMask(body) ? " mask " : " scores ");
+    printer.printRegion(body);
+  }
+}
+
 /// Of one head of one sequence.
 static int64_t countVisiblePairs(AttentionConfigAttr config, int64_t queries, int64_t keys) {
   int64_t shift = config.getBottomRight() ? keys - queries : 0;

@@ -7,9 +7,17 @@
 
 namespace mlir::te {
 
+/// Of `scores`, after the score and the two positions.
+constexpr unsigned kFirstCaptureArgument = 3;
+
 /// The arithmetic on the pairs of a query and a key that the config does not mask.
 int64_t countAttentionFlops(AttentionConfigAttr config, int64_t batch, int64_t queries,
                             int64_t keys, int64_t keySize, int64_t valueSize, bool isBackward);
+
+/// `(scores REGION)? (mask REGION)?`
+ParseResult parseAttentionBodies(OpAsmParser &parser,
+                                 SmallVectorImpl<std::unique_ptr<Region>> &bodies);
+void printAttentionBodies(OpAsmPrinter &printer, Operation *op, MutableArrayRef<Region> bodies);
 
 /// The sizes of a te.attention or te.attention_grad.
 struct AttentionShape {

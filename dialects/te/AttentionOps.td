@@ -12,15 +12,18 @@ class TE_AttentionBase<string mnemonic, string leading, string trailing, list<Tr
                     Optional<TE_Seed>:$seed, Optional<TE_IndexTensor>:$query_offsets,
                     Optional<TE_IndexTensor>:$key_offsets, TE_AttentionAttr:$config,
                     Variadic<TE_PlainTensor>:$captures);
-  let regions = (region VariadicRegion<SizedRegion<1>>:$scores);
+  // The generic form of earlier releases has no regions, so there cannot be a fixed one for each.
+  let regions = (region VariadicRegion<SizedRegion<1>>:$bodies);
   let assemblyFormat = leading # [{
     $query `,` $key `,` $value (`lengths` $query_lengths^ `,` $key_lengths)? (`seed` $seed^)?
     (`offsets` $query_offsets^ `,` $key_offsets)? (`captures` `(` $captures^ `)`)?
-  }] # trailing # " $config" # types # " (`scores` $scores^)?";
+  }] # trailing # " $config" # types # " `` custom<AttentionBodies>($bodies)";
   let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
     /// The body of `scores`, or null.
-    ::mlir::Block *getScoreBody() { return getScores().empty() ? nullptr : &getScores()[0].front(); }
+    ::mlir::Block *getScoreBody() { return findAttentionBody(getBodies(), /*isMask=*/false); }
+    /// The body of `mask`, or null.
+    ::mlir::Block *getMaskBody() { return findAttentionBody(getBodies(), /*isMask=*/true); }
   }];
 }
 
@@ -42,7 +45,10 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
     A region `scores` changes each score before the softmax. Its body is like that of a `te.map`. It
     takes the scaled score, the positions of the query and the key in their sequence, and an element
     of each of the `captures`. Under `bottom_right`, the query's position is moved as the diagonal
-    is. A key whose new score is minus infinity is not seen. Captures get no gradient.
+    is. A key whose new score is minus infinity is not seen. Captures of floats have gradients.
+
+    A region `mask` takes the same values but for the score, and yields whether the query sees the
+    key. It can only hide more than the config does. Kernels skip the tiles that it hides wholly.
 
     Dropout acts on the probabilities as `te.dropout` does on a
     `[batch, heads, query length, keys]` tensor, with the keys counted from the start of their
@@ -58,9 +64,10 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
     - (C6) Lengths are given for both queries and keys or for neither, and so are offsets. Each is a
       vector with one element for each sequence.
     - (C7) Dropout needs a `seed`, which has two elements.
-    - (C8) Captures need `scores`. Each is `[batch, heads, query length, key length]`, with 1 for
+    - (C8) Captures need a region. Each is `[batch, heads, query length, key length]`, with 1 for
       any of these. With offsets, only `heads` may be other than 1.
-    - (C9) There is at most one region. It takes the values given above, and yields an `f32`.
+    - (C9) The regions are `scores`, `mask`, both in this order, or none. They take the values given
+      above. The first yields an `f32`, and the second an `i1`.
 
     ```mlir
     %y, %log_sum_exp = te.attention %q, %k, %v <heads = 4, kv_heads = 2, causal = true>
@@ -77,6 +84,10 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
       %distance = arith.sitofp %lag : i32 to f32
       %biased = math.fma %slope, %distance, %score : f32
       te.yield %biased : f32
+    } mask {
+    ^bb0(%query: i32, %key: i32, %slope: f32):
+      %differs = arith.cmpi ne, %query, %key : i32
+      te.yield %differs : i1
     }
     ```
   }];
@@ -86,12 +97,14 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
 
 def TE_AttentionGradOp : TE_AttentionBase<"attention_grad", "$grad `,` $output `,` $log_sum_exp `,`",
     "(`log_sum_exp_grad` $log_sum_exp_grad^)?", [TE_NoGradient]> {
-  let summary = "Gradients of attention's query, key and value";
+  let summary = "Gradients of attention's query, key, value and captures";
   let description = [{
-    Constraints C1 to C9 are those of `te.attention`, but `scores` also yields the derivative of the
-    new score by the old one.
+    `trained` lists the captures that get gradients. Constraints C1 to C9 are those of
+    `te.attention`, but `scores` also yields the derivative of the new score by the old one, and then
+    by each of those captures.
 
     - (C10) Each gradient has the type of the tensor that it belongs to.
+    - (C11) `trained` needs `scores`, and has rising indices of captures of floats.
 
     ```mlir
     %q_grad, %k_grad, %v_grad = te.attention_grad %grad, %y, %log_sum_exp, %q, %k, %v
@@ -103,9 +116,10 @@ def TE_AttentionGradOp : TE_AttentionBase<"attention_grad", "$grad `,` $output `
   }];
   let arguments = !con((ins TE_FloatTensor:$grad, TE_FloatTensor:$output,
                             TE_FloatTensor:$log_sum_exp),
-                       shared, (ins Optional<TE_FloatTensor>:$log_sum_exp_grad));
+                       shared, (ins Optional<TE_FloatTensor>:$log_sum_exp_grad,
+                                    DefaultValuedOptionalAttr<DenseI64ArrayAttr, "{}">:$trained));
   let results = (outs TE_FloatTensor:$query_grad, TE_FloatTensor:$key_grad,
-                      TE_FloatTensor:$value_grad);
+                      TE_FloatTensor:$value_grad, Variadic<TE_FloatTensor>:$capture_grads);
 }
 
 #endif // TE_ATTENTION_OPS_TD

@@ -1,5 +1,6 @@
 // Holds the generated op definitions, which are slow to compile, and little else.
 
+#include "dialects/te/Attention.h"
 #include "dialects/te/EntryPoints.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"

@@ -16,6 +16,11 @@
 
 #include "dialects/te/Interfaces.h.inc"
 
+namespace mlir::te {
+/// Attention's regions are told apart by their first argument, which is a score or a position.
+Block *findAttentionBody(MutableArrayRef<Region> bodies, bool isMask);
+} // namespace mlir::te
+
 #define GET_OP_CLASSES
 #include "dialects/te/Ops.h.inc"
 

@@ -70,7 +70,7 @@ def TE_MapOp : TE_Op<"map", [
 }
 
 def TE_YieldOp : Op<TE_Dialect, "yield", [Pure, ReturnLike, Terminator]> {
-  let summary = "Ends the body of a `te.map`, or of attention's `scores`";
+  let summary = "Ends the body of a `te.map`, or a region of attention";
   let description = [{
     ```mlir
     %y:2 = te.map (%a = %x) : (tensor<64xf32>) -> (tensor<64xbf16>, tensor<64xi1>) {

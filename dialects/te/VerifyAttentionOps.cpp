@@ -70,13 +70,25 @@ static LogicalResult verifyAttention(Op op) {
   return success();
 }
 
-/// C8 and C9.
+static LogicalResult verifyBody(Operation *op, Block *body, StringRef name,
+                                ArrayRef<Type> arguments, ArrayRef<Type> results) {
+  if (body &&
+      (!llvm::equal(body->getArgumentTypes(), arguments) || body->empty() ||
+       !isa<YieldOp>(body->back()) || !llvm::equal(body->back().getOperandTypes(), results)))
+    return op->emitOpError() << "needs a region `" << name << "` that takes (" << arguments
+                             << ") and ends in a te.yield of (" << results << ")";
+  return success();
+}
+
+/// C8 and C9. `scores` yields so many floats.
 template <typename Op>
-static LogicalResult verifyScores(Op op, size_t yields) {
-  if (op.getScores().size() > 1 || (op.getScores().empty() && !op.getCaptures().empty()))
-    return op.emitOpError("takes at most one region of scores, and needs it for any captures");
-  if (op.getScores().empty())
-    return success();
+static LogicalResult verifyBodies(Op op, size_t yields) {
+  Block *scores = op.getScoreBody(), *mask = op.getMaskBody();
+  if (op.getBodies().size() != size_t(bool(scores)) + bool(mask) ||
+      (scores && scores->getParent()->getRegionNumber() != 0))
+    return op.emitOpError("takes at most one region `scores`, and then at most one region `mask`");
+  if (op.getBodies().empty() && !op.getCaptures().empty())
+    return op.emitOpError("has captures, but no region `scores` or `mask` that could read them");
   AttentionShape sizes(op);
   Dim heads{op.getConfig().getHeads()}, one{1};
   Shape whole = op.getQueryOffsets() ? Shape{one, heads, one, one}
@@ -92,30 +104,38 @@ static LogicalResult verifyScores(Op op, size_t yields) {
                               << ", with 1 for any of those";
     arguments.push_back(getScalarType(capture.getType()));
   }
-  Block &body = op.getScores()[0].front();
-  SmallVector<Type> results(yields, builder.getF32Type());
-  if (!llvm::equal(body.getArgumentTypes(), arguments) || body.empty() ||
-      !isa<YieldOp>(body.back()) || !llvm::equal(body.back().getOperandTypes(), results))
-    return op.emitOpError() << "needs a region of scores that takes (" << arguments
-                            << ") and ends in a te.yield of (" << results << ")";
-  return success();
+  SmallVector<Type> floats(yields, builder.getF32Type());
+  return success(succeeded(verifyBody(op, scores, "scores", arguments, floats)) &&
+                 succeeded(verifyBody(op, mask, "mask", ArrayRef(arguments).drop_front(),
+                                      builder.getI1Type())));
+}
+
+static LogicalResult verifyScalarRegions(Operation *op) {
+  return success(llvm::all_of(
+      op->getRegions(), [](Region &body) { return succeeded(verifyScalarOps(body.front())); }));
 }
 
 LogicalResult AttentionOp::verify() {
-  return success(succeeded(verifyAttention(*this)) && succeeded(verifyScores(*this, /*yields=*/1)));
+  return success(succeeded(verifyAttention(*this)) && succeeded(verifyBodies(*this, /*yields=*/1)));
 }
 
-LogicalResult AttentionOp::verifyRegions() {
-  return getScoreBody() ? verifyScalarOps(*getScoreBody()) : success();
-}
-
-LogicalResult AttentionGradOp::verifyRegions() {
-  return getScoreBody() ? verifyScalarOps(*getScoreBody()) : success();
-}
+LogicalResult AttentionOp::verifyRegions() { return verifyScalarRegions(*this); }
+LogicalResult AttentionGradOp::verifyRegions() { return verifyScalarRegions(*this); }
 
 LogicalResult AttentionGradOp::verify() {
-  if (failed(verifyAttention(*this)) || failed(verifyScores(*this, /*yields=*/2)))
+  if (failed(verifyAttention(*this)) || failed(verifyBodies(*this, 2 + getTrained().size())))
     return failure();
+  // C11
+  SmallVector<Type> trained;
+  for (int64_t last = -1; int64_t index : getTrained()) {
+    if (index <= std::exchange(last, index) || index >= std::ssize(getCaptures()) ||
+        !getScoreBody())
+      return emitOpError("needs `scores`, and rising indices of captures in `trained`");
+    trained.push_back(getCaptures()[index].getType());
+  }
+  if (!llvm::equal(getCaptureGrads().getTypes(), trained))
+    return emitOpError() << "needs gradients of the types (" << trained
+                         << ") for the captures in `trained`";
   // C10
   auto matches = [&](StringRef name, Value grad, Value tensor) {
     return succeeded(expectType(*this, name, grad, tensor.getType(), "that of its tensor"));

@@ -142,7 +142,7 @@ Value BlockBuilder::buildAttention(Value input) {
   auto attention = AttentionOp::create(builder, location, query.getType(), statistics, query, key,
                                        value, /*query_lengths=*/Value(), /*key_lengths=*/Value(),
                                        drops ? seed : Value(), offsets, offsets, config,
-                                       /*captures=*/ValueRange(), /*scoresCount=*/0);
+                                       /*captures=*/ValueRange(), /*bodiesCount=*/0);
   return buildProjection(block.attentionOutput, attention.getOutput());
 }
 

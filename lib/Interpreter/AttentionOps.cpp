@@ -1,4 +1,5 @@
 #include "ScalarBody.h"
+#include "dialects/te/Attention.h"
 #include "te/Interpreter/Matrix.h"
 #include "te/Interpreter/Parallel.h"
 #include "te/Interpreter/Random.h"
@@ -69,6 +70,12 @@ struct Tile {
   }
   float *atKeys(Heads &tensor) const { return tensor.at(sequence.keys.first + keys.begin, kvHead); }
 
+  /// The sequence, the head, the query and the key of an element of a [queries, keys] matrix.
+  std::array<int64_t, 4> locate(int64_t index) const {
+    return {sequence.index, head, queries.begin + index / keys.size(),
+            keys.begin + index % keys.size()};
+  }
+
   /// The [queries, keys] matrix of the dot products of `perQuery` and `perKey`.
   Floats correlate(Heads &perQuery, Heads &perKey) const {
     Floats matrix(queries.size() * keys.size());
@@ -104,22 +111,22 @@ struct Row {
 
 /// A tensor that broadcasts to [batch, heads, queries, keys].
 struct Capture {
-  uint32_t at(std::array<int64_t, 4> place) const {
+  int64_t locate(std::array<int64_t, 4> place) const {
     int64_t index = 0;
     for (auto [size, own] : llvm::zip_equal(shape, place))
       index = index * size + (size > 1 ? own : 0);
-    return words[index];
+    return index;
   }
 
   Words words;
   SmallVector<int64_t> shape;
 };
 
-/// A tile's scores as the softmax takes them, and their derivatives by the scaled products.
+/// A tile's scores as the softmax takes them.
 struct Scores {
   Floats values;
-  /// Empty where they are all one.
-  Floats derivatives;
+  /// By the scaled products, and then by each trained capture. Empty without a region.
+  SmallVector<Floats> derivatives;
 };
 
 /// What the forward and the backward pass share.
@@ -130,7 +137,7 @@ public:
       : config(op.getConfig()), query(frame.get(op.getQuery()), config.getHeads()),
         key(frame.get(op.getKey()), config.getKvHeads()),
         value(frame.get(op.getValue()), config.getKvHeads()), scale(config.getScaleFor(query.size)),
-        scoreBody(op.getScoreBody()) {
+        scoreBody(op.getScoreBody()), maskBody(op.getMaskBody()) {
     for (auto [queries, keys] : llvm::zip_equal(
              readSpans(frame, op.getQuery(), op.getQueryOffsets(), op.getQueryLengths()),
              readSpans(frame, op.getKey(), op.getKeyOffsets(), op.getKeyLengths())))
@@ -143,33 +150,38 @@ public:
     }
   }
 
-  /// Tiles that share their keys are visited in order, on one thread. `grad` is null in forward.
-  void forEachTile(const Heads *grad, function_ref<void(const Tile &)> visit) const {
+  /// Tiles that share their keys are visited in order, on one thread, and so are all tiles unless
+  /// `inParallel`. `grad` is null in forward.
+  void forEachTile(const Heads *grad, bool inParallel,
+                   function_ref<void(const Tile &)> visit) const {
     constexpr int64_t kTileQueries = 128;
     int64_t kvHeads = config.getKvHeads();
     int64_t group = config.getHeads() / kvHeads;
-    forEachIndex(std::ssize(sequences) * kvHeads, group * query.length * key.length,
-                 [&](int64_t task) {
-                   const Sequence &sequence = sequences[task / kvHeads];
-                   int64_t kvHead = task % kvHeads;
-                   int64_t length = sequence.queries.length;
-                   bool hasFiniteKeys =
-                       key.isFinite(sequence.keys, kvHead) && value.isFinite(sequence.keys, kvHead);
-                   for (int64_t head = kvHead * group; head < (kvHead + 1) * group; ++head) {
-                     // A tile weights what is masked by zero, which hides no NaN. One query has no
-                     // such keys.
-                     bool isFinite = hasFiniteKeys && query.isFinite(sequence.queries, head) &&
-                                     (!grad || grad->isFinite(sequence.queries, head));
-                     int64_t step = isFinite ? kTileQueries : 1;
-                     for (int64_t first = 0; first < length; first += step) {
-                       Interval queries{first, std::min(length, first + step)};
-                       Interval keys{getVisibleKeys(sequence, first).begin,
-                                     getVisibleKeys(sequence, queries.end - 1).end};
-                       if (keys.size() > 0)
-                         visit({sequence, head, kvHead, queries, keys});
-                     }
-                   }
-                 });
+    auto runTask = [&](int64_t task) {
+      const Sequence &sequence = sequences[task / kvHeads];
+      int64_t kvHead = task % kvHeads;
+      int64_t length = sequence.queries.length;
+      bool hasFiniteKeys =
+          key.isFinite(sequence.keys, kvHead) && value.isFinite(sequence.keys, kvHead);
+      for (int64_t head = kvHead * group; head < (kvHead + 1) * group; ++head) {
+        // A tile weights what is masked by zero, which hides no NaN. One query has no such keys.
+        bool isFinite = hasFiniteKeys && query.isFinite(sequence.queries, head) &&
+                        (!grad || grad->isFinite(sequence.queries, head));
+        int64_t step = isFinite ? kTileQueries : 1;
+        for (int64_t first = 0; first < length; first += step) {
+          Interval queries{first, std::min(length, first + step)};
+          Interval keys{getVisibleKeys(sequence, first).begin,
+                        getVisibleKeys(sequence, queries.end - 1).end};
+          if (keys.size() > 0)
+            visit({sequence, head, kvHead, queries, keys});
+        }
+      }
+    };
+    int64_t tasks = std::ssize(sequences) * kvHeads;
+    if (inParallel)
+      forEachIndex(tasks, group * query.length * key.length, runTask);
+    else
+      llvm::for_each(llvm::seq(tasks), runTask);
   }
 
   SmallVector<Row> getRows(const Tile &tile) const {
@@ -192,23 +204,33 @@ public:
     Scores scores{tile.correlate(query, key)};
     for (float &score : scores.values)
       score *= scale;
-    if (!scoreBody)
+    if (!scoreBody && !maskBody)
       return scores;
-    SmallVector<Words> arguments(scoreBody->getNumArguments());
-    for (auto [index, score] : llvm::enumerate(scores.values)) {
-      int64_t token = tile.queries.begin + int64_t(index) / tile.keys.size();
-      int64_t seen = tile.keys.begin + int64_t(index) % tile.keys.size();
-      arguments[0].push_back(std::bit_cast<uint32_t>(score));
-      arguments[1].push_back(token + getShift(tile.sequence));
-      arguments[2].push_back(seen);
-      for (auto [capture, words] : llvm::zip_equal(captures, llvm::drop_begin(arguments, 3)))
-        words.push_back(capture.at({tile.sequence.index, tile.head, token, seen}));
-    }
     int64_t count = std::ssize(scores.values);
-    for (auto [words, floats] : llvm::zip(runBody(*scoreBody, std::move(arguments), count),
-                                          std::array{&scores.values, &scores.derivatives})) {
-      floats->resize(count);
-      llvm::transform(words, floats->begin(), std::bit_cast<float, uint32_t>);
+    SmallVector<Words> arguments(kFirstCaptureArgument + captures.size());
+    for (int64_t index : llvm::seq(count)) {
+      std::array<int64_t, 4> place = tile.locate(index);
+      arguments[0].push_back(std::bit_cast<uint32_t>(scores.values[index]));
+      arguments[1].push_back(place[2] + getShift(tile.sequence));
+      arguments[2].push_back(place[3]);
+      for (auto [capture, words] :
+           llvm::zip_equal(captures, llvm::drop_begin(arguments, kFirstCaptureArgument)))
+        words.push_back(capture.words[capture.locate(place)]);
+    }
+    if (scoreBody)
+      for (auto [index, words] : llvm::enumerate(runBody(*scoreBody, arguments, count))) {
+        Floats &floats = index == 0 ? scores.values : scores.derivatives.emplace_back(count);
+        llvm::transform(words, floats.begin(), std::bit_cast<float, uint32_t>);
+      }
+    if (maskBody) {
+      arguments.erase(arguments.begin());
+      Words seen = runBody(*maskBody, std::move(arguments), count).front();
+      for (int64_t index : llvm::seq(count))
+        if (!seen[index]) {
+          scores.values[index] = -INFINITY;
+          for (Floats &derivatives : scores.derivatives)
+            derivatives[index] = 0;
+        }
     }
     return scores;
   }
@@ -223,6 +245,7 @@ public:
   Heads key;
   Heads value;
   float scale;
+  std::vector<Capture> captures;
 
 private:
   static std::vector<Span> readSpans(const Frame &frame, Value tokens, Value offsets,
@@ -262,8 +285,7 @@ private:
     return {begin, std::max(begin, end)};
   }
 
-  Block *scoreBody;
-  std::vector<Capture> captures;
+  Block *scoreBody, *maskBody;
   std::vector<Sequence> sequences;
   std::optional<Dropout> dropout;
 };
@@ -289,7 +311,7 @@ void interpreter::evaluate(AttentionOp op, Frame &frame) {
   Attention attention(op, frame);
   Heads output(frame.getShape(op.getOutput()), attention.config.getHeads());
   Floats logSumExp(getElementCount(frame.getShape(op.getLogSumExp())));
-  attention.forEachTile(/*grad=*/nullptr, [&](const Tile &tile) {
+  attention.forEachTile(/*grad=*/nullptr, /*inParallel=*/true, [&](const Tile &tile) {
     Floats scores = attention.computeScores(tile).values;
     Floats probabilities(scores.size());
     for (const Row &row : attention.getRows(tile)) {
@@ -313,7 +335,11 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
   Heads queryGrad(frame.getShape(op.getQueryGrad()), heads);
   Heads keyGrad(frame.getShape(op.getKeyGrad()), kvHeads);
   Heads valueGrad(frame.getShape(op.getValueGrad()), kvHeads);
-  attention.forEachTile(&grad, [&](const Tile &tile) {
+  ArrayRef<int64_t> trained = op.getTrained();
+  auto captureGrads = llvm::map_to_vector(trained, [&](int64_t capture) {
+    return std::vector<double>(attention.captures[capture].words.size());
+  });
+  attention.forEachTile(&grad, /*inParallel=*/trained.empty(), [&](const Tile &tile) {
     auto [scores, derivatives] = attention.computeScores(tile);
     Floats probabilityGrads = tile.correlate(grad, attention.value);
     Floats probabilities(scores.size());
@@ -328,9 +354,13 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
       attention.applyDropout(tile, row, probabilityGrads);
       for (int64_t i = row.visible.begin; i < row.visible.end; ++i) {
         probabilities[i] = std::exp(scores[i] - logSumExp[row.index]);
-        scoreGrads[i] = probabilities[i] * (probabilityGrads[i] - mean) * attention.scale;
+        float newScoreGrad = probabilities[i] * (probabilityGrads[i] - mean);
+        scoreGrads[i] = newScoreGrad * attention.scale;
         if (!derivatives.empty())
-          scoreGrads[i] *= derivatives[i];
+          scoreGrads[i] *= derivatives.front()[i];
+        for (auto [index, capture] : llvm::enumerate(trained))
+          captureGrads[index][attention.captures[capture].locate(tile.locate(i))] +=
+              newScoreGrad * derivatives[1 + index][i];
       }
       attention.applyDropout(tile, row, probabilities);
     }
@@ -341,6 +371,8 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
   frame.setFloats(op.getQueryGrad(), queryGrad.values);
   frame.setFloats(op.getKeyGrad(), keyGrad.values);
   frame.setFloats(op.getValueGrad(), valueGrad.values);
+  for (auto [result, sums] : llvm::zip_equal(op.getCaptureGrads(), captureGrads))
+    frame.setFloats(result, Floats(sums.begin(), sums.end()));
 }
 
 void interpreter::evaluate(ClearPaddingOp op, Frame &frame) {

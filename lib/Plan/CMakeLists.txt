@@ -5,5 +5,5 @@ te_library(TePlanPasses
   SOURCES ArenaAllocator.cpp AssignStreams.cpp ChunkLayout.cpp CopyKernel.cpp LowerCollectives.cpp
           BlockScales.cpp EntryMemory.cpp Legalize.cpp LegalizeGemms.cpp LowerToPlan.cpp
           FoldClears.cpp MergeKernels.cpp PlanMemory.cpp SideStreams.cpp
-  LINK TeTarget TeFormat TePlanDialect MLIRPass MLIRTransforms
+  LINK TeTarget TeFormat TeKernelPasses TePlanDialect MLIRPass MLIRTransforms
   DEPENDS TePlanPassesGen)

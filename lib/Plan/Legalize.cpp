@@ -47,7 +47,7 @@ bool isMisaligned(Value value) {
 /// region.
 template <class Op>
 void clearPadding(Op op) {
-  if (!op.getQueryLengths() || op.getQueryOffsets() || op.getScoreBody() ||
+  if (!op.getQueryLengths() || op.getQueryOffsets() || !op.getBodies().empty() ||
       op->hasAttr(kGeneratedAttentionAttr) || getElementType(op.getQuery().getType()).isF32())
     return;
   ImplicitLocOpBuilder builder(op.getLoc(), op);

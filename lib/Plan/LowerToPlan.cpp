@@ -5,6 +5,7 @@
 #include "LowerCollectives.h"
 #include "dialects/kernel/Annotations.h"
 #include "dialects/te/Ops.h"
+#include "lib/Kernel/Attention/AttentionCalls.h"
 #include "lib/Kernel/Attention/Cudnn.h"
 #include "runtime/format/Libraries.h"
 #include "te/Support/Remarks.h"
@@ -221,10 +222,13 @@ private:
     };
     llvm::append_range(inputs, llvm::map_range(op->getOperands(), locate));
     llvm::append_range(outputs, llvm::map_range(op->getResults(), locate));
-    Value scratch =
-        memory.allocateScratch(op.getLoc(), builder.getF32Type(),
-                               refusal ? getStorage(op.getLogSumExp().getType()).front().bytes
-                                       : format::getAttentionScratchBytes(problem, isBackward));
+    kernel::AttentionOperands operands(op);
+    int64_t genericBytes = getStorage(op.getLogSumExp().getType()).front().bytes;
+    if (!operands.captureGrads.empty())
+      genericBytes += getStorage(operands.getTermsType()).front().bytes;
+    Value scratch = memory.allocateScratch(
+        op.getLoc(), builder.getF32Type(),
+        refusal ? genericBytes : format::getAttentionScratchBytes(problem, isBackward));
     outputs.push_back(scratch);
 
     StringRef name = op->getName().stripDialect();

@@ -108,7 +108,7 @@ LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
   for (OpOperand &capture : op.getCapturesMutable()) {
     bool varies =
         statistics.isSplit() && sharder.getWholeShape(capture.get())[statistics.axis] != Dim{1};
-    if (failed(sharder.require(capture, varies ? statistics : Layout())))
+    if (failed(varies ? sharder.require(capture, statistics) : sharder.share(capture, statistics)))
       return failure();
   }
 

@@ -7,6 +7,7 @@
 #define TE_DEVICE inline
 #define TE_CONSTANT const
 #define TE_UNROLL
+#define TE_UNROLL_BY(count)
 #define TE_NO_UNROLL
 #define TE_KERNEL(threads, occupancy)                                                              \
   constexpr int kSimulatedThreads = threads;                                                       \

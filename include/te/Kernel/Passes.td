@@ -22,9 +22,11 @@ def ChooseAttentionPass : KernelPass<"te-choose-attention"> {
     remark.
 
     - `tile_queries` (128 or 192): the queries of a forward tile, for heads of 64.
+    - `splits` (1 to 64): the ranges of keys that several CTAs share, for up to 128 queries.
     - `stages`, `grad_stages` (2 to 4): the tiles that are loaded ahead, forward and backward.
     - `score_stages` (2 or 3): the buffers for the gradient of the scores.
-    - `lag` (0 or 1): whether the queries' gradient of a tile is computed one step late.
+    - `lag` (0 or 1): whether the queries' gradient of a tile is computed one step late, for heads of
+      up to 128.
     - `math_registers` (224, 232 or 240): the registers of a thread that computes gradients.
   }];
   let options = [TargetOption,
@@ -38,6 +40,9 @@ def GenerateAttentionPass : KernelPass<"te-generate-attention"> {
     kernel is left as primitives, which then fuse with their neighbours. Before it, those take the
     product of the output and its gradient, and clear the FP32 sums of the queries' gradient. After
     it, they scale and round those sums.
+
+    Three small kernels are added where they are needed. One summarizes the region `mask` for each
+    tile, one merges split keys, and one sums the gradient of a capture.
   }];
   let options = [Option<"deterministic", "deterministic", "bool", "false",
                         "Add to the queries' gradient in a fixed order">];
@@ -97,11 +102,11 @@ def FormAttentionKernelsPass : KernelPass<"te-form-attention-kernels"> {
   let description = [{
     Expects legalized IR, in which slices and reshapes are views. Each `te.attention` and
     `te.attention_grad` that has no `te_kernel.generic` attribute gets one: the kernels that, run in
-    order, compute it for any element type, head size and live size. They are deterministic, and
-    need no memory that grows with the product of the two lengths.
+    order, compute it for any element type, head size and live size. They are deterministic.
 
     Each kernel takes a pointer to the first element of every operand, then of every result, and
-    last FP32 scratch memory as large as `log_sum_exp`. Operand pitches are built in.
+    last FP32 scratch memory. That is as large as `log_sum_exp`, plus the terms of any gradients of
+    captures. Operand pitches are built in.
 
     ```mlir
     %out, %lse = te.attention %q, %k, %v <heads = 4, kv_heads = 2>

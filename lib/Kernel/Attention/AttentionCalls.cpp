@@ -6,6 +6,22 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
+bool kernel::variesAlong(Value capture, CaptureAxis axis) {
+  return getShape(capture.getType())[axis] != Dim{1};
+}
+
+/// A bit for each dimension along which it varies.
+static int64_t getVariation(Value capture) {
+  int64_t bits = 0;
+  for (CaptureAxis axis : {kBatchAxis, kHeadAxis, kQueryAxis, kKeyAxis})
+    bits |= int64_t(variesAlong(capture, axis)) << axis;
+  return bits;
+}
+
+static bool needsTermsForQueries(ArrayRef<Value> captureGrads) {
+  return llvm::any_of(captureGrads, [](Value grad) { return variesAlong(grad, kQueryAxis); });
+}
+
 NamedAttrList AttentionOperands::getConstants(IntegerType index) const {
   Builder builder(config.getContext());
   NamedAttrList constants;
@@ -20,10 +36,13 @@ NamedAttrList AttentionOperands::getConstants(IntegerType index) const {
            {"value_size", shape.valueSize},
            {"left", getReach(config.getWindowLeft())},
            {"right", getReach(config.getRightReach())},
+           {"trained", std::ssize(captureGrads)},
            {"threshold", std::lround(rate * 65536)}})
     constants.set(name, builder.getI64IntegerAttr(number));
   constants.set("bottom_right", builder.getBoolAttr(config.getBottomRight()));
   constants.set("modifies_scores", builder.getBoolAttr(scores));
+  constants.set("masks", builder.getBoolAttr(mask));
+  constants.set("terms_for_queries", builder.getBoolAttr(needsTermsForQueries(captureGrads)));
   constants.set("packed", builder.getBoolAttr(bool(queryOffsets)));
   constants.set("has_lengths", builder.getBoolAttr(bool(queryLengths)));
   constants.set("scale", builder.getF32FloatAttr(config.getScaleFor(shape.keySize)));
@@ -33,25 +52,69 @@ NamedAttrList AttentionOperands::getConstants(IntegerType index) const {
   return constants;
 }
 
-ArrayAttr AttentionOperands::getParameters(const NamedAttrList &constants) const {
-  // For each capture, a bit for each dimension along which it varies.
-  auto variations = llvm::map_to_vector(captures, [](Value capture) {
-    int64_t bits = 0;
-    for (auto [axis, dim] : llvm::enumerate(getShape(capture.getType())))
-      bits |= int64_t(dim != Dim{1}) << axis;
-    return bits;
-  });
+ArrayAttr AttentionOperands::getParameters(const NamedAttrList &constants,
+                                           ArrayRef<Attribute> others) const {
   Builder builder(config.getContext());
-  return builder.getArrayAttr(
-      {constants.getDictionary(config.getContext()), builder.getDenseI64ArrayAttr(variations)});
+  SmallVector<Attribute> parameters = {
+      constants.getDictionary(config.getContext()),
+      builder.getDenseI64ArrayAttr(llvm::map_to_vector(captures, getVariation))};
+  llvm::append_range(parameters, others);
+  return builder.getArrayAttr(parameters);
 }
 
-void AttentionOperands::addScores(DeviceCallOp call) const {
-  if (!scores)
+void AttentionOperands::addRegions(DeviceCallOp call) const {
+  if (!scores && !mask)
     return;
-  IRMapping copies;
-  scores->getParent()->cloneInto(&call.getFunction(), copies);
+  Block &both = call.getFunction().emplaceBlock();
+  auto builder = OpBuilder::atBlockEnd(&both);
+  both.addArgument(builder.getF32Type(), call.getLoc());
+  for (Value argument : mask ? mask->getArguments() : scores->getArguments().drop_front())
+    both.addArgument(argument.getType(), argument.getLoc());
+  SmallVector<Value> yielded;
+  for (Block *body : {mask, scores}) {
+    if (!body)
+      continue;
+    IRMapping copies;
+    copies.map(body->getArguments(), both.getArguments().take_back(body->getNumArguments()));
+    for (Operation &scalar : body->without_terminator())
+      builder.clone(scalar, copies);
+    for (Value result : body->back().getOperands())
+      yielded.push_back(copies.lookup(result));
+  }
+  YieldOp::create(builder, call.getLoc(), yielded);
   call.setTrailing(captures.size());
+}
+
+RankedTensorType AttentionOperands::getTermsType() const {
+  return getTensorType({shape.batch, Dim{std::ssize(captureGrads) * config.getHeads()},
+                        needsTermsForQueries(captureGrads) ? shape.queries : Dim{1}, shape.keys},
+                       Float32Type::get(config.getContext()));
+}
+
+void AttentionOperands::createSumOfTerms(OpBuilder &builder, Location location,
+                                         const ProgramDims &dims, size_t index, Value termsBuffer,
+                                         Value gradBuffer) const {
+  constexpr int64_t kThreads = 256, kWarp = 32;
+  Value grad = captureGrads[index];
+  ArrayAttr parameters = builder.getArrayAttr(
+      {getConstants(builder.getI64Type()).getDictionary(builder.getContext()),
+       builder.getI64IntegerAttr(int64_t(index)), builder.getI64IntegerAttr(getVariation(grad)),
+       builder.getI64IntegerAttr(kThreads)});
+  AffineExpr ctas = dims.getElements(getShape(grad.getType()))
+                        .ceilDiv(variesAlong(grad, kKeyAxis) ? kThreads : kThreads / kWarp);
+  int64_t bytes = getStorage(getTermsType()).front().bytes / std::ssize(captureGrads) +
+                  getStorage(grad.getType()).front().bytes;
+  DeviceCallOp::create(builder, location, "sum_capture_terms", parameters,
+                       ValueRange{termsBuffer, gradBuffer}, getSizes(dims), dims.getMap(ctas),
+                       kThreads, bytes, "attention/capture_grads.cuh");
+}
+
+AffineExpr AttentionOperands::countSlots(const ProgramDims &dims, Value tokens,
+                                         int64_t tileRows) const {
+  // Each sequence may have a partial tile, and so may the rows after the last offset.
+  AffineExpr sequences = queryOffsets ? dims.getElements(getShape(queryOffsets.getType())) + 1
+                                      : dims.getElements(shape.batch);
+  return dims.getElements(getRowShape(tokens.getType())).ceilDiv(tileRows) + sequences;
 }
 
 AffineMap AttentionOperands::getSizes(const ProgramDims &dims) const {

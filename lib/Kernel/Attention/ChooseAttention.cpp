@@ -4,6 +4,7 @@
 #include "dialects/kernel/Annotations.h"
 #include "te/Kernel/Passes.h"
 #include "te/Support/Remarks.h"
+#include "te/Target/Speeds.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
 
@@ -17,7 +18,9 @@ using namespace mlir::te;
 
 /// TMA copies rows of 128 bytes.
 static constexpr int64_t kBoxColumns = 64, kElementBytes = 2;
-static constexpr int64_t kLargestHead = 256, kLargestBackwardHead = 128;
+static constexpr int64_t kLargestHead = 256, kLargestNarrowHead = 128;
+
+static constexpr int64_t kMostSplits = 64;
 
 namespace {
 
@@ -36,11 +39,12 @@ struct PaddedSizes {
   explicit PaddedSizes(const AttentionShape &shape)
       : key(int64_t(llvm::alignTo(shape.keySize, kBoxColumns))),
         value(int64_t(llvm::alignTo(shape.valueSize, kBoxColumns))) {
-    if (hasBackward())
+    if (!isWide())
       key = value = std::max(key, value);
   }
 
-  bool hasBackward() const { return std::max(key, value) <= kLargestBackwardHead; }
+  /// Whether the backward pass is that of backward_wide.cuh. The other needs equal sizes.
+  bool isWide() const { return std::max(key, value) > kLargestNarrowHead; }
 
   int64_t key, value;
 };
@@ -54,7 +58,8 @@ FailureOr<Request> Request::parse(StringRef text, Location location) {
   };
   static constexpr Setting kSettings[] = {
       {"tile_queries", 128, 192, 64}, {"stages", 2, 4}, {"grad_stages", 2, 4},
-      {"score_stages", 2, 3},         {"lag", 0, 1},    {"math_registers", 224, 240, 8}};
+      {"score_stages", 2, 3},         {"lag", 0, 1},    {"math_registers", 224, 240, 8},
+      {"splits", 1, kMostSplits}};
   Request request;
   auto [runner, rest] = text.split(',');
   if (runner == "library" && rest.empty())
@@ -96,11 +101,6 @@ static StringRef whyNotGenerated(Op op, const Target &target) {
     return "the kernels need a positive scale";
   if (std::max(getMaxRows(op.getQuery().getType()), getMaxRows(op.getKey().getType())) > kMostRows)
     return "the kernels take up to 2^28 tokens";
-  // A forward pass with dropout must not leave its backward pass to cuDNN.
-  if (!PaddedSizes(shape).hasBackward() &&
-      (std::is_same_v<Op, AttentionGradOp> ||
-       (config.getDropoutRate() > 0 && !whyCudnnRefuses(op, target, /*deterministic=*/false))))
-    return "the backward kernel takes head sizes up to 128";
   return {};
 }
 
@@ -115,8 +115,22 @@ static bool isBeyondCudnn(Op op, const Target &target) {
 
 using Settings = SmallVector<std::pair<StringRef, int64_t>>;
 
+/// A few queries, as in decoding, make too few tiles for the card unless their keys are split.
+/// These figures are modelled, not measured.
+static int64_t chooseSplits(AttentionOp op, const Request &request) {
+  constexpr int64_t kMostQueries = 128, kFewestKeys = 512, kTiles = 2 * speeds::kMultiprocessors;
+  AttentionShape shape(op);
+  if (op.getQueryOffsets() || shape.queries.bound > kMostQueries)
+    return 1;
+  if (int64_t asked = request.settings.lookup("splits"))
+    return asked;
+  int64_t wanted = kTiles / shape.batch.bound / op.getConfig().getHeads();
+  return std::clamp<int64_t>(std::min(wanted, shape.keys.bound / kFewestKeys), 1, kMostSplits);
+}
+
 /// The device library asserts that the shared memory is enough.
-static Settings chooseForward(PaddedSizes sizes, const Request &request, const Target &target) {
+static Settings chooseSettings(AttentionOp op, const Request &request, const Target &target) {
+  PaddedSizes sizes{AttentionShape(op)};
   constexpr int64_t kHeaderBytes = 1024;
   int64_t queries = request.settings.lookup("tile_queries");
   if (!queries || sizes.value > kBoxColumns)
@@ -132,26 +146,33 @@ static Settings chooseForward(PaddedSizes sizes, const Request &request, const T
           {"tile_keys", keys},
           {"stages", stages},
           {"query_stages", queryStages},
+          {"splits", chooseSplits(op, request)},
           {"shared_bytes", bytes + queryStages * queryBytes}};
 }
 
-static Settings chooseBackward(PaddedSizes sizes, const Request &request) {
-  constexpr int64_t kKeys = 128, kSquareBytes = 64 * 64 * 4, kHeaderBytes = 512;
+static Settings chooseSettings(AttentionGradOp op, const Request &request, const Target &target) {
+  constexpr int64_t kSquareBytes = 64 * 64 * 4, kHeaderBytes = 512;
   auto get = [&](StringRef key, int64_t usual) {
     auto found = request.settings.find(key);
     return found == request.settings.end() ? usual : found->second;
   };
-  int64_t queries = 2 * 64 * 64 / sizes.key;
-  int64_t stages = get("grad_stages", sizes.key == 128 ? 3 : 2),
-          scoreStages = get("score_stages", 2);
+  PaddedSizes sizes{AttentionShape(op)};
+  int64_t keys = sizes.isWide() ? 64 : 128, queries = sizes.isWide() ? 64 : 2 * 64 * 64 / sizes.key;
+  int64_t stages = get("grad_stages", !sizes.isWide() && sizes.key == 128 ? 3 : 2);
+  int64_t scoreStages = get("score_stages", sizes.isWide() ? 1 : 2);
   auto header = int64_t(llvm::alignTo(kHeaderBytes + stages * 2 * queries * sizeof(float), 1024));
-  int64_t elements = 2 * (kKeys + stages * queries) * sizes.key + scoreStages * kKeys * queries;
+  int64_t elements =
+      (keys + stages * queries) * (sizes.key + sizes.value) + scoreStages * keys * queries;
+  int64_t bytes = header + elements * kElementBytes;
+  int64_t squareStages = sizes.isWide() && bytes + 2 * kSquareBytes > target.sharedBytes ? 1 : 2;
   return {{"tile_queries", queries},
+          {"tile_keys", keys},
           {"stages", stages},
           {"score_stages", scoreStages},
+          {"square_stages", squareStages},
           {"lag", get("lag", 1)},
           {"math_registers", get("math_registers", 240)},
-          {"shared_bytes", header + elements * kElementBytes + 2 * kSquareBytes}};
+          {"shared_bytes", bytes + squareStages * kSquareBytes}};
 }
 
 /// Pads each head of `tokens` with zeros, or cuts it short.
@@ -231,9 +252,7 @@ static LogicalResult choose(Op op, const Request &request, const Target &target)
   if (request.runner == Request::Auto && !isBeyondCudnn(op, target))
     return success();
 
-  PaddedSizes sizes{AttentionShape(op)};
-  Settings settings = std::is_same_v<Op, AttentionOp> ? chooseForward(sizes, request, target)
-                                                      : chooseBackward(sizes, request);
+  Settings settings = chooseSettings(op, request, target);
   if (settings.back().second > target.sharedBytes)
     return op.emitOpError() << "would need " << settings.back().second
                             << " bytes of shared memory; give --attention fewer stages";

@@ -33,8 +33,8 @@ template <class Op>
 std::optional<std::string> whyCudnnRefuses(Op op, const Target &target, bool deterministic) {
   if (op.getQueryOffsets())
     return "packed sequences do not go to cuDNN";
-  if (op.getScoreBody())
-    return "a region of scores does not go to cuDNN";
+  if (!op.getBodies().empty())
+    return "the regions `scores` and `mask` do not go to cuDNN";
   return ::te::format::whyCudnnRefuses(describeForCudnn(op, deterministic), target.architecture);
 }
 

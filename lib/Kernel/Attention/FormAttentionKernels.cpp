@@ -16,8 +16,8 @@ using namespace mlir::te;
 
 namespace {
 
-/// A routine's CTA is one warp.
-constexpr int64_t kThreads = 32;
+/// Those of generic_tiles.cuh.
+constexpr int64_t kThreads = 256, kTileRows = 64, kSharedBytes = 2 * 64 * 68 * 4 + 32;
 
 /// Builds the kernels of one te.attention or te.attention_grad.
 template <class Op>
@@ -26,22 +26,10 @@ public:
   KernelFormer(Op op, SymbolTable &symbols, const ProgramDims &dims)
       : op(op), operands(op), symbols(symbols), dims(dims), builder(op.getContext()) {}
 
-  /// A kernel with a CTA for each of the `heads` heads of each token of `owner`. Its routine
-  /// takes the operands that both ops have, then `others`, in which null means the scratch buffer.
+  /// A kernel with a CTA for each of the `heads` heads of each tile of `owner`. Its routine takes
+  /// the operands that both ops have, then `others`, in which null means the scratch buffer.
   Attribute form(StringRef routine, Value owner, int64_t heads, ArrayRef<Value> others) {
-    SmallVector<Value> values(op->getOperands());
-    llvm::append_range(values, op->getResults());
-    values.push_back(nullptr);
-
-    builder.clearInsertionPoint();
-    auto kernel = kernel::KernelOp::create(builder, op.getLoc(), routine);
-    symbols.insert(kernel);
-    Block *body = builder.createBlock(&kernel.getRegion());
-    for (Value value : values) {
-      Type element = value ? getElementType(value.getType()) : builder.getF32Type();
-      body->addArgument(kernel::BufferType::get(element), op.getLoc());
-    }
-
+    kernel::KernelOp kernel = startKernel(routine);
     // The scratch buffer also stands in for absent operands, which the routine does not read.
     SmallVector<Value> taken = {op.getQuery(), op.getKey(), op.getValue()};
     llvm::append_range(taken, operands.getOptionals());
@@ -50,18 +38,50 @@ public:
     SmallVector<Value> buffers;
     int64_t bytes = 0;
     for (Value value : taken) {
-      buffers.push_back(body->getArgument(llvm::find(values, value) - values.begin()));
+      buffers.push_back(getBuffer(kernel, value));
       bytes += value ? getStorage(value.getType()).front().bytes : 0;
     }
 
-    AffineExpr ctas = dims.getElements(getRowShape(owner.getType())) * heads;
-    operands.addScores(kernel::DeviceCallOp::create(
+    AffineExpr ctas = operands.countSlots(dims, owner, kTileRows) * heads;
+    operands.addRegions(kernel::DeviceCallOp::create(
         builder, op.getLoc(), routine, getParameters(), buffers, operands.getSizes(dims),
-        dims.getMap(ctas), kThreads, bytes, "attention/generic.cuh"));
+        dims.getMap(ctas), kThreads, bytes, "attention/generic.cuh", kSharedBytes));
+    return FlatSymbolRefAttr::get(kernel);
+  }
+
+  Attribute formSumOfTerms(size_t index) {
+    kernel::KernelOp kernel = startKernel("sum_capture_terms");
+    operands.createSumOfTerms(builder, op.getLoc(), dims, index, getBuffer(kernel, nullptr),
+                              getBuffer(kernel, operands.captureGrads[index]));
     return FlatSymbolRefAttr::get(kernel);
   }
 
 private:
+  /// The operands, the results, and null for the scratch buffer.
+  SmallVector<Value> listArguments() {
+    SmallVector<Value> values(op->getOperands());
+    llvm::append_range(values, op->getResults());
+    values.push_back(nullptr);
+    return values;
+  }
+
+  kernel::KernelOp startKernel(StringRef name) {
+    builder.clearInsertionPoint();
+    auto kernel = kernel::KernelOp::create(builder, op.getLoc(), name);
+    symbols.insert(kernel);
+    Block *body = builder.createBlock(&kernel.getRegion());
+    for (Value value : listArguments()) {
+      Type element = value ? getElementType(value.getType()) : builder.getF32Type();
+      body->addArgument(kernel::BufferType::get(element), op.getLoc());
+    }
+    return kernel;
+  }
+
+  Value getBuffer(kernel::KernelOp kernel, Value value) {
+    SmallVector<Value> values = listArguments();
+    return kernel.getBody()->getArgument(llvm::find(values, value) - values.begin());
+  }
+
   ArrayAttr getParameters() {
     NamedAttrList constants = operands.getConstants(builder.getI64Type());
     auto addPitch = [&](StringRef name, Value matrix) {
@@ -95,12 +115,15 @@ SmallVector<Attribute> formKernels(AttentionGradOp op, SymbolTable &symbols,
                                    const ProgramDims &dims) {
   KernelFormer former(op, symbols, dims);
   Value scratch;
-  return {
+  SmallVector<Attribute> kernels = {
       former.form("generic_query_grad", op.getQuery(), op.getConfig().getHeads(),
                   {op.getGrad(), op.getOutput(), op.getLogSumExp(), op.getLogSumExpGrad(), scratch,
                    op.getQueryGrad()}),
       former.form("generic_key_grads", op.getKey(), op.getConfig().getKvHeads(),
                   {op.getGrad(), op.getLogSumExp(), scratch, op.getKeyGrad(), op.getValueGrad()})};
+  for (size_t index : llvm::seq(op.getCaptureGrads().size()))
+    kernels.push_back(former.formSumOfTerms(index));
+  return kernels;
 }
 
 struct FormAttentionKernelsPass : te::impl::FormAttentionKernelsPassBase<FormAttentionKernelsPass> {

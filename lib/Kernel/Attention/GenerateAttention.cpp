@@ -16,63 +16,117 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-static constexpr int64_t kWarpGroup = 128, kWarpGroupRows = 64, kBackwardKeys = 128;
+static constexpr int64_t kWarp = 32, kWarpGroup = 128, kWarpGroupRows = 64;
 
 namespace {
 
-/// Builds the kernel of one op, and its call.
+/// A kernel of one device call, while its buffers are being listed.
+struct Launch {
+  Launch(Location location, const ProgramDims &dims) : call(location), dims(dims) {}
+
+  void read(Value value) { buffers.push_back(call.read(resolveView(value).source)); }
+
+  void readOptionals(ArrayRef<Value> values, Value standIn) {
+    for (Value value : values)
+      value ? read(value) : buffers.push_back(standIn);
+  }
+
+  void addMap(Value matrix, int64_t boxRows, bool sliding = true) {
+    View view = resolveView(matrix);
+    AffineMap rows = dims.getMap(dims.getElements(getRowShape(matrix.getType())));
+    buffers.push_back(call.read(view.source));
+    maps.push_back(TensorMapAttr::get(rows.getContext(), view.offset, AffineMapAttr::get(rows),
+                                      getColumns(matrix.getType()), view.pitch, boxRows, sliding));
+  }
+
+  CallBuilder call;
+  const ProgramDims &dims;
+  SmallVector<Value> buffers;
+  SmallVector<Attribute> maps;
+};
+
+/// Builds the kernels of one op, and their calls.
 class Generator {
 public:
   template <class Op>
   Generator(Op op, SymbolTable &symbols, const ProgramDims &dims)
       : op(op), operands(op), symbols(symbols), dims(dims), builder(op.getLoc(), op),
-        call(op.getLoc()), constants(operands.getConstants(builder.getI32Type())) {
+        constants(operands.getConstants(builder.getI32Type())) {
     for (NamedAttribute setting :
          op->template getAttrOfType<DictionaryAttr>(kGeneratedAttentionAttr))
       constants.set(setting.getName(), setting.getValue());
+    constants.set("mask_heads", builder.getI64IntegerAttr(countMaskHeads()));
   }
 
   void generate(AttentionOp forward) {
-    int64_t queries = get("tile_queries");
-    addMap(operands.query, queries);
-    addMap(operands.key, get("tile_keys"));
-    addMap(operands.value, get("tile_keys"));
-    Value counter = makeCounters(1);
-    addOptionals(operands.getOptionals(), counter);
-    buffers.append({call.write(forward.getOutput()), call.write(forward.getLogSumExp()), counter});
-    finish("attention_forward", "attention/forward.cuh",
-           countTiles(operands.shape.queries, queries) * operands.config.getHeads(),
-           kWarpGroup * (1 + queries / kWarpGroupRows));
+    int64_t queries = get("tile_queries"), splits = get("splits");
+    Value cells = summarizeMask();
+    Value output = forward.getOutput(), logSumExp = forward.getLogSumExp();
+    if (splits > 1) {
+      Shape parts = getShape(logSumExp.getType());
+      parts.push_back({splits});
+      logSumExp = makeResult(getTensorType(parts, builder.getF32Type()));
+      parts.back().bound *= operands.shape.valueSize;
+      output = makeResult(getTensorType(parts, builder.getF32Type()));
+    }
+
+    Launch launch(op->getLoc(), dims);
+    launch.addMap(operands.query, queries);
+    launch.addMap(operands.key, get("tile_keys"));
+    launch.addMap(operands.value, get("tile_keys"));
+    Value counter = makeCounters(launch, 1);
+    launch.readOptionals(operands.getOptionals(), counter);
+    launch.readOptionals(cells, counter);
+    launch.buffers.append({launch.call.write(output), launch.call.write(logSumExp), counter});
+    ValueRange results = finishMain(launch, "attention_forward", "attention/forward.cuh",
+                                    countTiles(operands.shape.queries, queries) *
+                                        operands.config.getHeads() * splits,
+                                    kWarpGroup * (1 + queries / kWarpGroupRows));
+    if (splits > 1)
+      mergeSplits(forward, results[1], results[2]);
+    eraseReplaced();
   }
 
   void generate(AttentionGradOp backward, bool deterministic) {
     constants.set("deterministic", builder.getBoolAttr(deterministic));
     constants.set("has_log_sum_exp_grad", builder.getBoolAttr(bool(backward.getLogSumExpGrad())));
     auto [deltas, zeros] = prepare(backward);
-    Value sums = makeResult(zeros.getType());
+    Value cells = summarizeMask();
 
-    int64_t queries = get("tile_queries");
-    addMap(operands.query, queries);
-    addMap(operands.key, kBackwardKeys);
-    addMap(operands.value, kBackwardKeys);
-    addMap(backward.getGrad(), queries);
-    addMap(zeros, kWarpGroupRows, /*sliding=*/false);
-    Value counters = makeCounters(1 + (deterministic ? countSemaphores(queries) : 0));
-    addOptionals(operands.getOptionals(), counters);
-    buffers.append({read(backward.getLogSumExp()), read(deltas)});
-    addOptionals(Value(backward.getLogSumExpGrad()), counters);
-    buffers.append({call.update(zeros, sums), call.write(backward.getKeyGrad()),
-                    call.write(backward.getValueGrad()), counters});
+    int64_t queries = get("tile_queries"), keys = get("tile_keys");
+    Launch launch(op->getLoc(), dims);
+    launch.addMap(operands.query, queries);
+    launch.addMap(operands.key, keys);
+    launch.addMap(operands.value, keys);
+    launch.addMap(backward.getGrad(), queries);
+    launch.addMap(zeros, kWarpGroupRows, /*sliding=*/false);
+    // Two semaphores for each head of each tile of queries.
+    int64_t semaphores = 2 * operands.config.getHeads() *
+                         dims.getBound(operands.countSlots(dims, operands.query, queries));
+    Value counters = makeCounters(launch, 1 + (deterministic ? semaphores : 0));
+    launch.readOptionals(operands.getOptionals(), counters);
+    launch.readOptionals({cells, backward.getLogSumExp(), deltas, backward.getLogSumExpGrad()},
+                         counters);
+    CallBuilder &call = launch.call;
+    launch.buffers.append({call.update(zeros, makeResult(zeros.getType())),
+                           call.write(backward.getKeyGrad()), call.write(backward.getValueGrad()),
+                           operands.captureGrads.empty()
+                               ? counters
+                               : call.accumulate(makeResult(operands.getTermsType())),
+                           counters});
+    ValueRange results = finishMain(
+        launch, "attention_backward", "attention/backward.cuh",
+        countTiles(operands.shape.keys, keys) * operands.config.getKvHeads(), 3 * kWarpGroup);
 
     float scale = operands.config.getScaleFor(operands.shape.keySize);
     backward.getQueryGrad().replaceAllUsesWith(
         label(map(
                   builder, backward.getQueryGrad().getType(),
-                  [&](Scalar sum) { return sum * scale; }, sums)[0],
+                  [&](Scalar sum) { return sum * scale; }, results[1])[0],
               "convert"));
-    finish("attention_backward", "attention/backward.cuh",
-           countTiles(operands.shape.keys, kBackwardKeys) * operands.config.getKvHeads(),
-           3 * kWarpGroup);
+    for (size_t index : llvm::seq(operands.captureGrads.size()))
+      sumTerms(results.back(), index);
+    eraseReplaced();
   }
 
 private:
@@ -84,13 +138,16 @@ private:
   }
 
   /// For each head of each row, the product of the output and its gradient; and FP32 zeros for the
-  /// queries' gradient. They come from one map, so that both can join the GEMM before.
+  /// queries' gradient. Where they can, they come from one map, and so from one kernel.
   std::pair<Value, Value> prepare(AttentionGradOp backward) {
     Type wide = withElementType(backward.getGrad().getType(), builder.getF32Type());
+    Type sums = withElementType(operands.query.getType(), builder.getF32Type());
+    SmallVector<Type> types(wide == sums ? 2 : 1, wide);
     ValueRange both = map(
-        builder, {wide, wide},
-        [](Scalar grad, Scalar output) {
-          return Scalars{grad * output, getConstantBeside(grad, 0)};
+        builder, types,
+        [&](Scalar grad, Scalar output) {
+          return wide == sums ? Scalars{grad * output, getConstantBeside(grad, 0)}
+                              : Scalars{grad * output};
         },
         backward.getGrad(), backward.getOutput());
     Shape heads = getRowShape(wide);
@@ -99,71 +156,117 @@ private:
         ReduceOp::create(builder, getTensorType(heads, builder.getF32Type()), Reduction::Sum,
                          label(both[0], "attention_delta"), ReductionScope::PerRow,
                          builder.getI64IntegerAttr(operands.shape.valueSize));
-    return {label(deltas, "attention_delta"), both[1]};
+    return {label(deltas, "attention_delta"),
+            wide == sums ? both[1] : ZerosOp::create(builder, sums)};
   }
 
-  /// Stands for a result of the call that the op does not have.
+  /// 1 unless the region `mask` reads a capture that has heads.
+  int64_t countMaskHeads() const {
+    if (operands.mask)
+      for (auto [capture, element] :
+           llvm::zip_equal(operands.captures,
+                           operands.mask->getArguments().take_back(operands.captures.size())))
+        if (!element.use_empty() && variesAlong(capture, kHeadAxis))
+          return operands.config.getHeads();
+    return 1;
+  }
+
+  /// The table of block_mask.cuh, or null without a region `mask`.
+  Value summarizeMask() {
+    constexpr int64_t kThreads = 256, kCellRows = 64;
+    if (!operands.mask)
+      return nullptr;
+    AffineExpr keys = dims.getElements(operands.queryOffsets ? getRowShape(operands.key.getType())
+                                                             : Shape{operands.shape.keys});
+    AffineExpr cells = operands.countSlots(dims, operands.query, kCellRows) * get("mask_heads") *
+                       keys.ceilDiv(kCellRows);
+    Launch launch(op->getLoc(), dims);
+    Value table = launch.call.write(
+        makeResult(getTensorType({Dim{dims.getBound(cells)}, Dim{2}}, builder.getI1Type())));
+    launch.readOptionals(ArrayRef(operands.getOptionals()).drop_back(), table);
+    launch.buffers.push_back(table);
+    launch.readOptionals(operands.captures, nullptr);
+    auto body = OpBuilder::atBlockEnd(launch.call.getBody());
+    operands.addRegions(DeviceCallOp::create(
+        body, op->getLoc(), "summarize_mask",
+        operands.getParameters(constants, builder.getI64IntegerAttr(kThreads)), launch.buffers,
+        operands.getSizes(dims), dims.getMap(cells.ceilDiv(kThreads / kWarp)), kThreads,
+        countBytes(operands.captures), "attention/block_mask.cuh"));
+    return finish(launch, "attention_mask").front();
+  }
+
+  void mergeSplits(AttentionOp forward, Value outputs, Value logSumExps) {
+    Launch launch(op->getLoc(), dims);
+    launch.readOptionals({operands.queryLengths, outputs, logSumExps}, launch.call.read(outputs));
+    for (Value result : forward.getResults())
+      launch.buffers.push_back(launch.call.write(result));
+    auto body = OpBuilder::atBlockEnd(launch.call.getBody());
+    DeviceCallOp::create(body, op->getLoc(), "merge_split_keys",
+                         builder.getArrayAttr(constants.getDictionary(op->getContext())),
+                         launch.buffers, operands.getSizes(dims),
+                         dims.getMap(dims.getElements(getShape(forward.getLogSumExp().getType()))),
+                         operands.shape.valueSize, countBytes({outputs, forward.getOutput()}),
+                         "attention/split_keys.cuh");
+    finish(launch, "attention_merge");
+  }
+
+  void sumTerms(Value terms, size_t index) {
+    Launch launch(op->getLoc(), dims);
+    auto body = OpBuilder::atBlockEnd(launch.call.getBody());
+    operands.createSumOfTerms(body, op->getLoc(), dims, index, launch.call.read(terms),
+                              launch.call.write(operands.captureGrads[index]));
+    finish(launch, "sum_capture_terms");
+  }
+
+  /// Stands for a result of a call that the op does not have.
   Value makeResult(Type type) {
     placeholders.push_back(UnrealizedConversionCastOp::create(builder, type, ValueRange()));
     return placeholders.back()->getResult(0);
   }
 
-  Value makeCounters(int64_t count) {
-    return call.accumulate(makeResult(getTensorType(Dim{count}, builder.getI32Type())));
-  }
-
-  /// Two for each head of each tile of queries. Each sequence may add a partial tile.
-  int64_t countSemaphores(int64_t tileQueries) const {
-    int64_t sequences = operands.queryOffsets
-                            ? getMaxElements(getShape(operands.queryOffsets.getType())) + 1
-                            : operands.shape.batch.bound;
-    return 2 * operands.config.getHeads() *
-           (getMaxRows(operands.query.getType()) / tileQueries + sequences);
+  /// They are the call's first result.
+  Value makeCounters(Launch &launch, int64_t count) {
+    return launch.call.accumulate(makeResult(getTensorType(Dim{count}, builder.getI32Type())));
   }
 
   AffineExpr countTiles(Dim length, int64_t tileRows) const {
     return dims.getElements(operands.shape.batch) * dims.getElements(length).ceilDiv(tileRows);
   }
 
-  Value read(Value value) { return call.read(resolveView(value).source); }
-
-  void addMap(Value matrix, int64_t boxRows, bool sliding = true) {
-    View view = resolveView(matrix);
-    AffineMap rows = dims.getMap(dims.getElements(getRowShape(matrix.getType())));
-    buffers.push_back(call.read(view.source));
-    maps.push_back(TensorMapAttr::get(builder.getContext(), view.offset, AffineMapAttr::get(rows),
-                                      getColumns(matrix.getType()), view.pitch, boxRows, sliding));
-  }
-
-  void addOptionals(ArrayRef<Value> values, Value standIn) {
-    for (Value value : values)
-      buffers.push_back(value ? read(value) : standIn);
-  }
-
-  void finish(StringRef callee, StringRef header, AffineExpr tiles, int64_t threads) {
+  static int64_t countBytes(ValueRange values) {
     int64_t bytes = 0;
-    for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
+    for (Value value : values)
       bytes += getStorage(value.getType()).front().bytes;
+    return bytes;
+  }
+
+  ValueRange finishMain(Launch &launch, StringRef callee, StringRef header, AffineExpr tiles,
+                        int64_t threads) {
     const AttentionShape &shape = operands.shape;
-    // Only the GPU knows how long packed sequences are.
-    int64_t flops = operands.queryOffsets
+    // Only the GPU knows how long packed sequences are, and what a region hides.
+    int64_t flops = operands.queryOffsets || operands.mask
                         ? 0
                         : countAttentionFlops(operands.config, shape.batch.bound,
                                               shape.queries.bound, shape.keys.bound, shape.keySize,
                                               shape.valueSize, isa<AttentionGradOp>(op));
-    auto body = OpBuilder::atBlockEnd(call.getBody());
-    for (Value capture : operands.captures)
-      buffers.push_back(read(capture));
-    operands.addScores(DeviceCallOp::create(
-        body, op->getLoc(), callee, operands.getParameters(constants), buffers,
-        operands.getSizes(dims), dims.getMap(tiles), threads, bytes, header, get("shared_bytes"),
-        flops, /*persistent=*/true, builder.getArrayAttr(maps)));
+    launch.readOptionals(operands.captures, nullptr);
+    auto body = OpBuilder::atBlockEnd(launch.call.getBody());
+    operands.addRegions(DeviceCallOp::create(
+        body, op->getLoc(), callee, operands.getParameters(constants), launch.buffers,
+        operands.getSizes(dims), dims.getMap(tiles), threads,
+        countBytes(op->getOperands()) + countBytes(op->getResults()), header, get("shared_bytes"),
+        flops, /*persistent=*/true, builder.getArrayAttr(launch.maps)));
+    return finish(launch, op->getName().stripDialect());
+  }
 
-    builder.setInsertionPoint(placeholders.back());
-    StringRef name = op->getName().stripDialect();
-    CallOp made = call.finish(builder, symbols, name, builder.getStrArrayAttr(name));
-    for (auto [original, result] : llvm::zip_equal(call.getOriginals(), made.getResults()))
+  ValueRange finish(Launch &launch, StringRef name) {
+    CallOp made = launch.call.finish(builder, symbols, name, builder.getStrArrayAttr(name));
+    for (auto [original, result] : llvm::zip_equal(launch.call.getOriginals(), made.getResults()))
       original.replaceAllUsesWith(result);
+    return made.getResults();
+  }
+
+  void eraseReplaced() {
     for (Operation *placeholder : placeholders)
       placeholder->erase();
     op->erase();
@@ -174,10 +277,7 @@ private:
   SymbolTable &symbols;
   const ProgramDims &dims;
   ImplicitLocOpBuilder builder;
-  CallBuilder call;
   NamedAttrList constants;
-  SmallVector<Value> buffers;
-  SmallVector<Attribute> maps;
   SmallVector<Operation *> placeholders;
 };
 

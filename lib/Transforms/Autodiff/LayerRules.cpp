@@ -2,6 +2,7 @@
 
 #include "Differentiable.h"
 #include "ScalarBodies.h"
+#include "dialects/te/Attention.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -66,23 +67,46 @@ struct Rules : Pullback {
 
   void apply(ClearPaddingOp op) { repeatOnGradient(op); }
 
-  static LogicalResult verify(AttentionOp op, const Activity &activity) {
-    if (llvm::none_of(op.getCaptures(), [&](Value capture) { return activity.isActive(capture); }))
-      return success();
-    return op.emitOpError()
-           << "has no gradient for its captures; mark what they depend on te.frozen, "
-              "or pass them through te.stop_gradient";
+  static bool passesGradient(AttentionOp op, OpResult, OpOperand &operand) {
+    int64_t capture = int64_t(operand.getOperandNumber()) -
+                      int64_t(op->getNumOperands() - op.getCaptures().size());
+    return capture < 0 || changesScores(op, capture);
+  }
+
+  static bool changesScores(AttentionOp op, int64_t capture) {
+    Block *body = op.getScoreBody();
+    return body && findVaried(*body, body->getArgument(kFirstCaptureArgument + capture))
+                       .contains(body->back().getOperand(0));
   }
 
   void apply(AttentionOp op) {
+    SmallVector<int64_t> trained;
+    SmallVector<Value> captures;
+    for (auto [index, capture] : llvm::enumerate(op.getCaptures()))
+      if (activity.isActive(capture) && changesScores(op, int64_t(index))) {
+        trained.push_back(int64_t(index));
+        captures.push_back(capture);
+      }
     auto all = AttentionGradOp::create(
         builder, op.getQuery().getType(), op.getKey().getType(), op.getValue().getType(),
+        TypeRange(ValueRange(captures)),
         grad ? grad : createZeros(builder, op.getOutput().getType()), op.getOutput(),
         op.getLogSumExp(), op.getQuery(), op.getKey(), op.getValue(), op.getQueryLengths(),
         op.getKeyLengths(), op.getSeed(), op.getQueryOffsets(), op.getKeyOffsets(), op.getConfig(),
-        op.getCaptures(), /*log_sum_exp_grad=*/grads[1], op.getScores().size());
-    if (Block *body = op.getScoreBody())
-      addDerivative(*body, all.getScores().front());
+        op.getCaptures(), /*log_sum_exp_grad=*/grads[1],
+        trained.empty() ? nullptr : builder.getDenseI64ArrayAttr(trained), op.getBodies().size());
+    if (Block *body = op.getScoreBody()) {
+      SmallVector<Value> sources = {body->getArgument(0)};
+      for (int64_t index : trained)
+        sources.push_back(body->getArgument(kFirstCaptureArgument + index));
+      addDerivatives(*body, sources, all.getBodies().front());
+    }
+    if (Block *body = op.getMaskBody()) {
+      IRMapping copies;
+      body->getParent()->cloneInto(&all.getBodies().back(), copies);
+    }
+    for (auto [capture, own] : llvm::zip_equal(captures, all.getCaptureGrads()))
+      gradients.add(capture, own);
     gradients.add(op.getQuery(), all.getQueryGrad());
     gradients.add(op.getKey(), all.getKeyGrad());
     gradients.add(op.getValue(), all.getValueGrad());

@@ -52,18 +52,19 @@ Scalars te::differentiateBody(Block &body, ValueRange sources, ArrayRef<Scalar> 
                              [&](Value argument) { return adjoints.lookup(argument); });
 }
 
-void te::addDerivative(Block &body, Region &target) {
+void te::addDerivatives(Block &body, ArrayRef<Value> sources, Region &target) {
   Block &both = target.emplaceBlock();
   Scalars inputs;
   for (BlockArgument argument : body.getArguments())
     inputs.emplace_back(both.addArgument(argument.getType(), argument.getLoc()));
   IRMapping copies;
-  Scalar derivative = differentiateBody(body, body.getArgument(0), inputs,
-                                        getConstantBeside(inputs.front(), 1), copies)
-                          .front();
-  if (!derivative)
-    derivative = getConstantBeside(inputs.front(), 0);
+  Scalars all =
+      differentiateBody(body, sources, inputs, getConstantBeside(inputs.front(), 1), copies);
+  SmallVector<Value> yielded = {copies.lookup(body.back().getOperand(0))};
+  for (Value source : sources) {
+    Scalar derivative = all[cast<BlockArgument>(source).getArgNumber()];
+    yielded.push_back((derivative ? derivative : getConstantBeside(inputs.front(), 0)).getValue());
+  }
   auto builder = OpBuilder::atBlockEnd(&both);
-  YieldOp::create(builder, body.back().getLoc(),
-                  ValueRange{copies.lookup(body.back().getOperand(0)), derivative.getValue()});
+  YieldOp::create(builder, body.back().getLoc(), yielded);
 }

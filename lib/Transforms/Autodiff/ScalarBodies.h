@@ -16,9 +16,9 @@ DenseSet<Value> findVaried(Block &body, ValueRange sources);
 Scalars differentiateBody(Block &body, ValueRange sources, ArrayRef<Scalar> inputs,
                           ArrayRef<Scalar> grads, IRMapping &copies);
 
-/// Gives the empty `target` a body that yields what `body` does, and its derivative by the first
-/// argument.
-void addDerivative(Block &body, Region &target);
+/// Gives the empty `target` a body that yields what `body` does, and its derivative by each of the
+/// arguments `sources`.
+void addDerivatives(Block &body, ArrayRef<Value> sources, Region &target);
 
 } // namespace mlir::te
 

@@ -1,4 +1,4 @@
-"""Builders of attention for which the region and its captures are optional, as in its text."""
+"""Builders of attention for which the regions and their captures are optional, as in its text."""
 
 import functools
 import inspect
@@ -9,21 +9,23 @@ from te_mlir.ir._context import register_traceback_file_exclusion
 
 register_traceback_file_exclusion(__file__)
 
-_DEFAULTS = {"captures": (), "num_scores": 0}
+_DEFAULTS = {"captures": (), "capture_grads": (), "num_bodies": 0}
 
 
-def with_optional_scores(builder: Callable[..., Any]) -> Callable[..., Any]:
-    """ODS makes a required parameter of each variadic operand and region."""
-    signature = inspect.signature(builder)
-    parameters = [each for each in signature.parameters.values() if each.name not in _DEFAULTS]
+def with_optional_regions(builder: Callable[..., Any]) -> Callable[..., Any]:
+    """ODS makes a required parameter of each variadic operand, result and region."""
+    generated = inspect.signature(builder)
+    defaults = {name: value for name, value in _DEFAULTS.items() if name in generated.parameters}
+    parameters = [each for each in generated.parameters.values() if each.name not in defaults]
     parameters += [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
-        for name, default in _DEFAULTS.items()
+        for name, default in defaults.items()
     ]
+    signature = generated.replace(parameters=parameters)
 
     @functools.wraps(builder)
     def build(*args: Any, **kwargs: Any) -> Any:
-        return builder(*args, **_DEFAULTS | kwargs)
+        return builder(**defaults | signature.bind(*args, **kwargs).arguments)
 
-    build.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    build.__signature__ = signature  # type: ignore[attr-defined]
     return build

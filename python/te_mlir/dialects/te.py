@@ -7,7 +7,7 @@ from te_mlir import ir
 from te_mlir._native import capi
 from te_mlir.dialects import _te_enum_gen, _te_ops_gen
 from te_mlir.dialects._ods_common import list_generated_names
-from te_mlir.dialects._te_attention import with_optional_scores
+from te_mlir.dialects._te_attention import with_optional_regions
 from te_mlir.dialects._te_enum_gen import *  # noqa: F403
 from te_mlir.dialects._te_ops_gen import *  # noqa: F403
 from te_mlir.ir._context import register_traceback_file_exclusion
@@ -31,10 +31,10 @@ if TYPE_CHECKING:
     def __getattr__(name: str) -> Any: ...
 
 
-attention = with_optional_scores(_te_ops_gen.attention)
-attention_grad = with_optional_scores(_te_ops_gen.attention_grad)
+attention = with_optional_regions(_te_ops_gen.attention)
+attention_grad = with_optional_regions(_te_ops_gen.attention_grad)
 for _view in (_te_ops_gen.AttentionOp, _te_ops_gen.AttentionGradOp):
-    _view.__init__ = with_optional_scores(_view.__init__)
+    _view.__init__ = with_optional_regions(_view.__init__)
 
 # A fixed size, or the name and bound of one that is given at run time.
 Dim = int | tuple[str, int]

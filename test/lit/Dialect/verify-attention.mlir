@@ -17,7 +17,7 @@ func.func @f(%x: !t, %seed: tensor<2xi64>) {
 !t = tensor<1x4x8xf32>
 
 func.func @f(%x: !t, %c: tensor<1x1x1x1xf32>) {
-  // expected-error @+1 {{needs it for any captures}}
+  // expected-error @+1 {{has captures, but no region}}
   %y:2 = te.attention %x, %x, %x captures (%c) <heads = 1, kv_heads = 1>
       : (!t, !t, !t, tensor<1x1x1x1xf32>) -> (!t, tensor<1x1x4xf32>)
   return
@@ -56,7 +56,7 @@ func.func @f(%x: !t, %o: tensor<2xi32>, %c: tensor<1x1x4x4xf32>) {
 !t = tensor<1x4x8xf32>
 
 func.func @f(%x: !t) {
-  // expected-error @+1 {{needs a region of scores that takes}}
+  // expected-error @+1 {{needs a region `scores` that takes}}
   %y:2 = te.attention %x, %x, %x <heads = 1, kv_heads = 1>
       : (!t, !t, !t) -> (!t, tensor<1x1x4xf32>) scores {
   ^bb0(%score: f32, %query: i32, %key: i32, %term: f32):
@@ -70,11 +70,55 @@ func.func @f(%x: !t) {
 !t = tensor<1x4x8xf32>
 
 func.func @f(%x: !t) {
-  // expected-error @+1 {{needs a region of scores that takes}}
+  // expected-error @+1 {{needs a region `scores` that takes}}
   %y:2 = te.attention %x, %x, %x <heads = 1, kv_heads = 1>
       : (!t, !t, !t) -> (!t, tensor<1x1x4xf32>) scores {
   ^bb0(%score: f32, %query: i32, %key: i32):
     te.yield %key : i32
+  }
+  return
+}
+
+// -----
+
+!t = tensor<1x4x8xf32>
+
+func.func @f(%x: !t) {
+  // expected-error @+1 {{needs a region `mask` that takes}}
+  %y:2 = te.attention %x, %x, %x <heads = 1, kv_heads = 1>
+      : (!t, !t, !t) -> (!t, tensor<1x1x4xf32>) mask {
+  ^bb0(%query: i32, %key: i32):
+    te.yield %key : i32
+  }
+  return
+}
+
+// -----
+
+!t = tensor<1x4x8xf32>
+
+func.func @f(%x: !t) {
+  %y:2 = te.attention %x, %x, %x <heads = 1, kv_heads = 1>
+      // expected-error @+1 {{`scores` takes an f32 first, and `mask` an i32}}
+      : (!t, !t, !t) -> (!t, tensor<1x1x4xf32>) mask {
+  ^bb0(%score: f32, %query: i32, %key: i32):
+    te.yield %score : f32
+  }
+  return
+}
+
+// -----
+
+!t = tensor<1x4x8xf32>
+!lse = tensor<1x1x4xf32>
+!bias = tensor<1x1x4x4xf32>
+
+func.func @f(%x: !t, %lse: !lse, %bias: !bias) {
+  // expected-error @+1 {{rising indices of captures in `trained`}}
+  %y:4 = te.attention_grad %x, %x, %lse, %x, %x, %x captures (%bias) <heads = 1, kv_heads = 1>
+      {trained = array<i64: 1>} : (!t, !t, !lse, !t, !t, !t, !bias) -> (!t, !t, !t, !bias) scores {
+  ^bb0(%score: f32, %query: i32, %key: i32, %term: f32):
+    te.yield %score, %score, %score : f32, f32, f32
   }
   return
 }

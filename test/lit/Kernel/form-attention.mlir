@@ -18,7 +18,7 @@
 // CHECK-SAME: heads = 4 {{.*}} key_pitch = 48 : i64, key_size = 6 : i64, kv_heads = 2
 // CHECK-SAME: output_pitch = 24 {{.*}} query_pitch = 48 : i64, right = 0 : i64, scale = 0.408248
 // CHECK-SAME: (%[[Q]], %[[K]], %[[V]], %[[SCRATCH]], %[[SCRATCH]], %[[SCRATCH]], %[[SCRATCH]], %[[SCRATCH]], %[[OUT]], %[[LSE]])
-// CHECK-SAME: ctas = affine_map<()[s0, s1] -> ((s0 * s1) * 4)>
+// CHECK-SAME: ctas = affine_map<()[s0, s1] -> (((s0 * s1) ceildiv 64 + s0) * 4)>
 // CHECK-SAME: sizes = affine_map<()[s0, s1] -> (s0, s1, s1, 0)>
 // CHECK-NOT: te_kernel.kernel
 func.func @views(%qkv: !packed) -> !query {
@@ -39,18 +39,18 @@ func.func @views(%qkv: !packed) -> !query {
 !lse = tensor<3x2x5xf32>
 !lengths = tensor<3xi32>
 
-// The first kernel has a block for each query of each head, and the second for each key.
+// The first kernel has a CTA for each tile of queries of each head, and the second for each of keys.
 // CHECK-LABEL: func.func @gradient
 // CHECK: te.attention_grad {{.*}} {te_kernel.generic = [@generic_query_grad, @generic_key_grads]}
 // CHECK: te_kernel.device_call "generic_query_grad"
 // CHECK-SAME: bottom_right = true, element = f16, grad_pitch = 20 : i64, has_lengths = true
 // CHECK-SAME: kept_factor = 2.0{{.*}} left = 3 {{.*}} right = 1 {{.*}} threshold = 32768
 // CHECK-SAME: (%arg3, %arg4, %arg5, %arg12, %arg12, %arg6, %arg7, %arg8, %arg0, %arg1, %arg2, %arg12, %arg12, %arg9)
-// CHECK-SAME: ctas = affine_map<() -> (30)>
+// CHECK-SAME: ctas = affine_map<() -> (8)>
 // CHECK-SAME: sizes = affine_map<() -> (3, 5, 7, 0)>
 // CHECK: te_kernel.device_call "generic_key_grads"
 // CHECK-SAME: (%arg3, %arg4, %arg5, %arg12, %arg12, %arg6, %arg7, %arg8, %arg0, %arg2, %arg12, %arg10, %arg11)
-// CHECK-SAME: ctas = affine_map<() -> (21)>
+// CHECK-SAME: ctas = affine_map<() -> (4)>
 func.func @gradient(%grad: !output, %out: !output, %lse: !lse, %q: !query, %k: !key, %v: !value,
                     %queries: !lengths, %keys: !lengths, %seed: tensor<2xi64>)
     -> (!query, !key, !value) {

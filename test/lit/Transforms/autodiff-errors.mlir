@@ -31,22 +31,6 @@ func.func @forward(%x: !t) -> !t {
 
 // -----
 
-!t = tensor<1x4x8xf32>
-!lse = tensor<1x1x4xf32>
-
-func.func @forward(%x: !t, %bias: tensor<1x1x4x4xf32>) -> !t {
-  // expected-error @+1 {{has no gradient for its captures}}
-  %y, %lse = te.attention %x, %x, %x captures (%bias) <heads = 1, kv_heads = 1>
-      : (!t, !t, !t, tensor<1x1x4x4xf32>) -> (!t, !lse) scores {
-  ^bb0(%score: f32, %query: i32, %key: i32, %term: f32):
-    %sum = arith.addf %score, %term : f32
-    te.yield %sum : f32
-  }
-  return %y : !t
-}
-
-// -----
-
 // expected-error @+1 {{no input or parameter of @forward wants a gradient}}
 func.func @forward(%x: tensor<8xf32> {te.frozen}) -> tensor<8xf32> {
   return %x : tensor<8xf32>

@@ -7,6 +7,7 @@ import pytest
 
 from attention_cases import CASES, Case, draw_case
 from harness import (
+    BF16,
     MODELS,
     Backend,
     assert_close,
@@ -30,7 +31,8 @@ def assert_agrees(backend, cpu, rng, case, *flags):
     noise = 1e-2 * np.abs(np.float32(expected["grad.v"])).max(initial=0)
     for name in expected:
         if np.abs(np.float32(expected[name])).max(initial=0) > noise:
-            assert_close(actual[name], expected[name], TOLERANCES[case.dtype], name)
+            tolerance = TOLERANCES["bf16" if expected[name].dtype == BF16 else case.dtype]
+            assert_close(actual[name], expected[name], tolerance, name)
         else:
             assert np.abs(np.float32(actual[name])).max(initial=0) <= 2 * noise, name
     for name, side in (("y", 0), ("grad.q", 0), ("grad.k", 1), ("grad.v", 1)):
@@ -43,7 +45,7 @@ def test_the_interpreter(cpu, rng, name):
     inputs = case.draw(rng)
     actual = cpu.run(case.text, inputs)
     for key, expected in case.attend(inputs).items():
-        assert_close(actual[key], expected, TOLERANCES["f32"], key)
+        assert_close(actual[key], expected, 4e-3 if actual[key].dtype == BF16 else 1e-5, key)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -51,7 +53,9 @@ def test_generated(kernel_backend, cpu, rng, name):
     assert_agrees(kernel_backend, cpu, rng, CASES[name], *GENERATED, "--require-native")
 
 
-@pytest.mark.parametrize("name", ["causal", "band", "padded", "packed", "packed with gaps"])
+@pytest.mark.parametrize(
+    "name", ["causal", "band", "padded", "packed", "packed with gaps", "islands", "wide islands"]
+)
 def test_in_a_fixed_order(kernel_backend, cpu, rng, name):
     assert_agrees(kernel_backend, cpu, rng, CASES[name], *GENERATED, "--deterministic")
 
@@ -62,22 +66,43 @@ def test_random_cases(kernel_backend, cpu, rng, seed):
     assert_agrees(kernel_backend, cpu, rng, draw_case(seed), *GENERATED, *flags)
 
 
-@pytest.mark.parametrize("sizes", [(192, 128), (256, 256), (136, 192)])
-def test_large_heads_forward(kernel_backend, cpu, rng, sizes):
-    case = Case(
-        2, 210, 210, size=sizes[0], value_size=sizes[1], dropout=0.1, offsets=((99, 400),) * 2
-    )
-    inputs = {name: each for name, each in case.draw(rng).items() if name != "grad.y"}
-    actual = kernel_backend.run(case.text, inputs, "--inference", "--require-native")
-    assert_close(actual["y"], cpu.run(case.text, inputs, "--inference")["y"], TOLERANCES["bf16"])
-
-
 @pytest.mark.parametrize(
-    "name", ["packed with gaps", "log-sum-exp", "packed dropout", "soft cap", "boolean mask"]
+    "name",
+    [
+        *("packed with gaps", "log-sum-exp", "packed dropout", "soft cap", "boolean mask"),
+        *("packed islands", "trained bias", "mask for each head"),
+    ],
 )
 def test_generic(kernel_backend, cpu, rng, name):
-    case = dataclasses.replace(CASES[name], size=3, value_size=5, heads=1, dtype="f32")
+    case = dataclasses.replace(CASES[name], size=3, value_size=5, dtype="f32")
     assert_agrees(kernel_backend, cpu, rng, case)
+
+
+@pytest.mark.parametrize("sizes", [(70, 300), (257, 64)])
+def test_generic_with_several_sweeps(kernel_backend, cpu, rng, sizes):
+    case = Case(1, 70, 100, 2, 1, *sizes, dtype="f32", regions="alibi", trained=True)
+    assert_agrees(kernel_backend, cpu, rng, case)
+
+
+@pytest.mark.parametrize("flags", [GENERATED, ("--attention", "library")])
+def test_hidden_tiles_are_not_read(kernel_backend, cpu, rng, flags):
+    """A product would turn the NaNs of a tile that is only masked into NaNs of the results."""
+    case = Case(1, 128, 896, 1, 1, bottom_right=True, regions="islands")
+    inputs = case.draw(rng)
+    expected = cpu.run(case.text, inputs)
+    inputs["k"][:, 128:640] = inputs["v"][:, 128:640] = np.nan
+    actual = kernel_backend.run(case.text, inputs, *flags)
+    for name in expected:
+        assert_close(actual[name], expected[name], TOLERANCES["bf16"], name)
+
+
+def test_a_few_queries_split_their_keys(tmp_path):
+    def list_kernels(case):
+        report = compile_program(case.text, tmp_path, *GENERATED, "--inference")[1]
+        return {command.get("symbol") for command in report["commands"]}
+
+    assert "attention_merge" in list_kernels(CASES["split keys"])
+    assert "attention_merge" not in list_kernels(CASES["one query"])
 
 
 def test_a_maximum_that_keeps_rising(kernel_backend, cpu, rng):
@@ -113,7 +138,11 @@ def test_offsets_that_fall_fail_the_run(backend, rng, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["causal", "small heads", "packed", "packed with gaps", "packed dropout", "soft cap"]
+    "name",
+    [
+        *("causal", "small heads", "packed", "packed with gaps", "packed dropout", "soft cap"),
+        *("documents", "192 and 128", "256 with dropout", "split keys"),
+    ],
 )
 def test_no_spills(tmp_path, name):
     assert_no_spills(compile_program(CASES[name].text, tmp_path, *GENERATED, "--deterministic")[1])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from attention_scores import SCORES, draw_capture
+from attention_regions import REGIONS, draw_capture
 from harness import BF16
 
 TYPES = {"bf16": BF16, "f16": np.float16, "f32": np.float32}
@@ -31,10 +31,16 @@ class Case:
     offsets: tuple = ()
     # Whether the log-sum-exp is a result too, and so has a gradient.
     log_sum_exp: bool = False
-    scores: str = ""
+    regions: str = ""
+    # Whether the captures of floats have gradients.
+    trained: bool = False
+    most_queries: int = 2048
 
     def list_captures(self):
-        return SCORES[self.scores].list_captures() if self.scores else []
+        return REGIONS[self.regions].list_captures() if self.regions else []
+
+    def list_float_captures(self):
+        return [name for name, type_, _ in self.list_captures() if "f" in type_]
 
     def list_spans(self, side):
         """The first row and the number of tokens of each sequence."""
@@ -66,13 +72,15 @@ class Case:
 
     @property
     def text(self):
+        bounds = {"b": "batch: 4", "q": f"queries: {self.most_queries}", "k": "keys: 2048"}
+
         def tokens(length, columns):
-            return f"tensor<?x?x{columns}x{self.dtype}, #te.dims<batch: 4, {length}: 2048>>"
+            return f"tensor<?x?x{columns}x{self.dtype}, #te.dims<batch: 4, {bounds[length]}>>"
 
         arguments = {
-            "q": tokens("queries", self.heads * self.size),
-            "k": tokens("keys", self.kv_heads * self.size),
-            "v": tokens("keys", self.kv_heads * self.value_size),
+            "q": tokens("q", self.heads * self.size),
+            "k": tokens("k", self.kv_heads * self.size),
+            "v": tokens("k", self.kv_heads * self.value_size),
         }
         operands, types = "%q, %k, %v", [*arguments.values()]
         count = "sequences: 64" if self.offsets else "batch: 4"
@@ -86,26 +94,26 @@ class Case:
                 arguments |= dict.fromkeys(names, type_)
                 operands += f" {keyword} " + ", ".join(f"%{name}" for name in names)
                 types += [type_] * len(names)
-        frozen = [name for name, *_ in self.list_captures()]
+        captures = [name for name, *_ in self.list_captures()]
+        frozen = [] if self.trained else self.list_float_captures()
         for name, type_, axes in self.list_captures():
-            bounds = {"b": "batch: 4", "q": "queries: 2048", "k": "keys: 2048"}
             sizes = [("?" if a in bounds else self.heads) if a in axes else 1 for a in "bhqk"]
             dims = ", ".join(bounds[axis] for axis in axes if axis in bounds)
             encoding = f", #te.dims<{dims}>" if dims else ""
             arguments[name] = f"tensor<{'x'.join(map(str, sizes))}x{type_}{encoding}>"
             types.append(arguments[name])
-        if frozen:
-            operands += f" captures ({', '.join(f'%{name}' for name in frozen)})"
+        if captures:
+            operands += f" captures ({', '.join(f'%{name}' for name in captures)})"
         results = {
-            "y": tokens("queries", self.heads * self.value_size),
-            "lse": f"tensor<?x{self.heads}x?xf32, #te.dims<batch: 4, queries: 2048>>",
+            "y": tokens("q", self.heads * self.value_size),
+            "lse": f"tensor<?x{self.heads}x?xf32, #te.dims<batch: 4, {bounds['q']}>>",
         }
         returned = dict(list(results.items())[: 1 + self.log_sum_exp])
         config = f"heads = {self.heads}, kv_heads = {self.kv_heads}, dropout = {self.dropout} : f32"
         config += f", window_left = {self.window[0]}, window_right = {self.window[1]}"
         config += ", bottom_right = true" * self.bottom_right
         declared = ", ".join(
-            f'%{n}: {t} {{te.name = "{n}"{", te.frozen" * (n in frozen and "f32" in t)}}}'
+            f'%{n}: {t} {{te.name = "{n}"{", te.frozen" * (n in frozen)}}}'
             for n, t in arguments.items()
         )
         named = ", ".join(f'{t} {{te.name = "{n}"}}' for n, t in returned.items())
@@ -113,7 +121,7 @@ class Case:
         func.func @forward({declared}) -> ({named}) {{
           %y, %lse = te.attention {operands} <{config}>
               : ({", ".join(types)}) -> ({", ".join(results.values())})
-              {SCORES[self.scores].text if self.scores else ""}
+              {REGIONS[self.regions].text if self.regions else ""}
           return {", ".join(f"%{name}" for name in returned)} : {", ".join(returned.values())}
         }}"""
 
@@ -141,11 +149,14 @@ class Case:
 
     def attend(self, inputs):
         """What PyTorch makes of each sequence by itself, in FP64 and without dropout."""
-        leaves = {n: torch.tensor(np.float64(inputs[n]), requires_grad=True) for n in "qkv"}
+        leaves = {
+            name: torch.tensor(np.float64(inputs[name]), requires_grad=True)
+            for name in [*"qkv", *self.list_float_captures()]
+        }
         query, key, value = (
             each.flatten(0, 1).unflatten(1, (heads, -1)).repeat_interleave(self.heads // heads, 1)
             for each, heads in zip(
-                leaves.values(), (self.heads, self.kv_heads, self.kv_heads), strict=True
+                leaves.values(), (self.heads, self.kv_heads, self.kv_heads), strict=False
             )
         )
         y = query.new_zeros(len(query), self.heads, self.value_size)
@@ -155,10 +166,13 @@ class Case:
             own, seen = slice(first, first + count), slice(start, start + keys)
             places = torch.arange(count)[:, None] + self.bottom_right * (keys - count)
             scores = torch.einsum("qhc,khc->hqk", query[own], key[seen]) / self.size**0.5
-            if self.scores:
-                captures = [torch.tensor(inputs[name]) for name, *_ in self.list_captures()]
+            if self.regions:
+                captures = [
+                    leaves[name] if name in leaves else torch.tensor(inputs[name])
+                    for name, *_ in self.list_captures()
+                ]
                 cut = [each[index % len(each), :, :count, :keys] for each in captures]
-                scores = SCORES[self.scores].modify(scores, places, torch.arange(keys), *cut)
+                scores = REGIONS[self.regions].modify(scores, places, torch.arange(keys), *cut)
             lag = torch.arange(keys) - places
             left, right = (width if width >= 0 else 1 << 30 for width in self.window)
             visible = (lag >= -left) & (lag <= right) & (scores > -torch.inf)
@@ -171,7 +185,11 @@ class Case:
             results["lse"] = lse.reshape(self.batch, self.queries, -1).mT
         grads = [torch.tensor(np.float64(inputs[f"grad.{name}"])) for name in results]
         torch.autograd.backward(list(results.values()), grads)
-        return results | {f"grad.{name}": leaf.grad for name, leaf in leaves.items()}
+        return results | {
+            f"grad.{name}": leaf.grad
+            for name, leaf in leaves.items()
+            if self.trained or name in "qkv"
+        }
 
 
 DOCUMENTS = (0, 1, 131, 131, 195, 460, 470)
@@ -197,13 +215,39 @@ CASES = {
     "packed dropout": Case(
         2, 150, 150, size=128, value_size=128, dropout=0.5, offsets=((13, 290),) * 2
     ),
-    "soft cap": Case(1, 300, 300, size=128, value_size=128, window=(90, 0), scores="soft cap"),
+    "soft cap": Case(1, 300, 300, size=128, value_size=128, window=(90, 0), regions="soft cap"),
     "alibi": Case(
-        1, 250, 400, bottom_right=True, offsets=((30, 250), (99, 390)), scores="alibi"
+        1, 250, 400, bottom_right=True, offsets=((30, 250), (99, 390)), regions="alibi"
     ),
-    "bias": Case(2, 150, 140, lengths=((150, 31), (140, 77)), scores="bias"),
-    "boolean mask": Case(2, 131, 200, window=(-1, -1), scores="mask and factor"),
-    "prefix with dropout": Case(1, 200, 200, window=(-1, -1), dropout=0.1, scores="prefix"),
+    "bias": Case(2, 150, 140, lengths=((150, 31), (140, 77)), regions="bias"),
+    "boolean mask": Case(2, 131, 200, window=(-1, -1), regions="mask and factor"),
+    "prefix with dropout": Case(1, 200, 200, window=(-1, -1), dropout=0.1, regions="prefix"),
+    "documents": Case(2, 333, 333, size=128, value_size=128, regions="documents"),
+    "islands": Case(1, 600, 570, window=(-1, 9), regions="islands"),
+    "packed islands": Case(
+        2, 300, 300, offsets=((40, 590),) * 2, regions="islands with alibi", trained=True
+    ),
+    "trained bias": Case(
+        2, 150, 140, size=128, value_size=128, lengths=((150, 31), (140, 77)), regions="bias",
+        trained=True,
+    ),
+    "mask for each head": Case(
+        2, 140, 131, window=(-1, -1), regions="mask for each head", trained=True
+    ),
+    "192 and 128": Case(2, 150, 150, size=192, value_size=128),
+    "256 with dropout": Case(
+        1, 200, 200, size=256, value_size=256, dropout=0.1, offsets=((70, 190),) * 2
+    ),
+    "wide islands": Case(
+        1, 270, 270, 1, 1, 40, 136, regions="islands with alibi", trained=True
+    ),
+    "split keys": Case(
+        3, 2, 900, bottom_right=True, lengths=((2, 1, 0), (900, 130, 5)), most_queries=2
+    ),
+    "split islands": Case(
+        1, 70, 800, size=128, value_size=128, bottom_right=True, dropout=0.1, regions="islands",
+        most_queries=128,
+    ),
 }  # fmt: skip
 
 

@@ -1,37 +1,38 @@
 // The backward pass of attention on sm_90a. A CTA stays on its multiprocessor, and takes one tile
-// of 128 keys after another. It goes through the queries that see them, of all heads that share
-// them:
+// of keys after another. It goes through the queries that see them, of all heads that share them:
 //
 //   producer  one warp draws the tiles, and keeps a ring of queries and their gradients filled;
-//   math      two warpgroups multiply (backward_math.cuh);
-//   adders    a warp for each of those adds its gradient of the queries to an FP32 sum in memory.
+//   math      two warpgroups multiply (backward_math.cuh or backward_wide.cuh);
+//   adders    one or two warps add their gradient of the queries to an FP32 sum in memory.
 
 #pragma once
 
 #include "attention/backward_math.cuh"
+#include "attention/backward_wide.cuh"
 
 namespace te::attention {
 
 template <class Config>
 class Backward : BackwardLayout<Config> {
   using Layout = BackwardLayout<Config>;
-  using Layout::kKeys, Layout::kQueries, Layout::kSize;
+  using Layout::kKeys, Layout::kQueries, Layout::kKeySize, Layout::kAdders, Layout::kSquares;
   using typename Layout::KeyRing, typename Layout::QueryRing, typename Layout::ScoreRing,
       typename Layout::SquareRing;
-  using typename Layout::Keys, typename Layout::Queries, typename Layout::Steps;
+  using typename Layout::Steps;
 
 public:
   static constexpr int kRegistersAtLaunch = 168, kMathRegisters = Config::kMathRegisters;
   static constexpr int kOtherRegisters = 3 * kRegistersAtLaunch - 2 * kMathRegisters;
 
-  TE_DEVICE explicit Backward(const Sequences<Config> &sequences) : sequences(sequences) {}
+  TE_DEVICE Backward(const Sequences<Config> &sequences, const BlockMask<Config> &block_mask)
+      : sequences(sequences), block_mask(block_mask) {}
 
   static TE_DEVICE void initialize() {
-    constexpr int kMathWarps = 8, kAdders = 2;
+    constexpr int kMathWarps = 8;
     KeyRing::initialize(1, kMathWarps + kAdders);
     QueryRing::initialize(2, kMathWarps);
-    ScoreRing::initialize(kMathWarps, kMathWarps);
-    SquareRing::initialize(kMathWarps / 2, 1);
+    ScoreRing::initialize(kKeys / 16, 4 * kAdders);
+    SquareRing::initialize(4, 1);
     publish_to_copies();
   }
 
@@ -43,23 +44,24 @@ public:
     for (u32 item = 0;; ++item) {
       const Work<Config> work = queue.draw();
       const Steps steps(work);
+      auto seen = Layout::find_seen(block_mask, work, steps);
+      int step = seen.from(0);
       KeyRing::await_empty(item);
       if (elect_one_lane()) {
         Layout::shared_work() = work;
         const Barrier full = KeyRing::full(item);
-        full.arrive_expecting(steps.count > 0 ? 2 * Keys::kBytes : 0);
-        if (steps.count > 0) {
+        full.arrive_expecting(step < steps.count ? KeyRing::kStageBytes : 0);
+        if (step < steps.count) {
           const int first = Layout::first_key(work);
-          Keys{KeyRing::address(0)}.load(key, work.sequence.keys, work.head, first, full);
-          Keys{KeyRing::address(0) + Keys::kBytes}.load(value, work.sequence.keys, work.head, first,
-                                                        full);
+          Layout::keys().load(key, work.sequence.keys, work.head, first, full);
+          Layout::values().load(value, work.sequence.keys, work.head, first, full);
         }
       }
       if (work.tile < 0)
         return;
 
       TE_NO_UNROLL
-      for (int step = 0; step < steps.count; ++step, ++use) {
+      for (; step < steps.count; step = seen.from(step + 1), ++use) {
         const int first = steps.first_query(step), head = Steps::head(work.head, step);
         const Span<int> &span = work.sequence.queries;
         const int own = first + lane_index();
@@ -81,9 +83,9 @@ public:
         QueryRing::await_empty(use);
         if (elect_one_lane()) {
           const Barrier full = QueryRing::full(use);
-          full.arrive_expecting(2 * Queries::kBytes);
-          Queries{QueryRing::address(use)}.load(query, span, head, first, full);
-          Queries{QueryRing::address(use) + Queries::kBytes}.load(grad, span, head, first, full);
+          full.arrive_expecting(QueryRing::kStageBytes);
+          Layout::queries(use).load(query, span, head, first, full);
+          Layout::grads(use).load(grad, span, head, first, full);
         }
         TE_UNROLL
         for (int part = 0; part < kQueries / kWarp; ++part) {
@@ -99,9 +101,9 @@ public:
   }
 
   // Under `kDeterministic` the tiles of keys add to a square in their order. Each was drawn after
-  // the one that it waits for, so that one is running or done.
-  TE_DEVICE void add_query_grads(int group, TensorMapRef map, float *sums, u32 *semaphores) const {
-    u32 turn = group;
+  // the one that it waits for, so that one is running or done. A hidden step passes its turn on.
+  TE_DEVICE void add_query_grads(int adder, TensorMapRef map, float *sums, u32 *semaphores) const {
+    u32 turn = adder;
     for (u32 item = 0;; ++item) {
       KeyRing::await_full(item);
       const Work<Config> work = Layout::shared_work();
@@ -110,21 +112,31 @@ public:
       KeyRing::release(item);
       const Sequence<Config> &sequence = work.sequence;
       const Steps steps(work);
+      auto seen = Layout::find_seen(block_mask, work, steps);
       TE_NO_UNROLL
-      for (int step = 0; step < steps.count; ++step, turn += 2) {
+      for (int step = 0, next = seen.from(0); step < steps.count; ++step) {
         const int first = steps.first_query(step), head = Steps::head(work.head, step);
         u32 *semaphore = nullptr;
         if constexpr (Config::kDeterministic) {
           const int slot = sequence.queries.first / kQueries + sequence.index +
                            (sequence.queries.length - first) / kQueries - 1;
           const int earliest = sequence.keys_of(first, kQueries).begin;
-          semaphore = semaphores + (i64(slot) * Config::kHeads + head) * 2 + group;
+          semaphore = semaphores + (i64(slot) * Config::kHeads + head) * 2 + adder;
           await_turn(semaphore, work.tile - (earliest + Layout::missing_keys(sequence)) / kKeys);
         }
-        SquareRing::await_full(turn);
-        add_square(map, sums, SquareRing::address(turn), sequence.queries.first,
-                   first + Layout::square_row(group), head * kSize + Layout::square_column(group));
-        SquareRing::release(turn);
+        if (step == next) {
+          TE_NO_UNROLL
+          for (int own = 0; own < kSquares / kAdders; ++own, turn += kAdders) {
+            SquareRing::await_full(turn);
+            add_square(map, sums, SquareRing::address(turn), sequence.queries.first,
+                       first + Layout::square_row(adder + own),
+                       head * kKeySize + Layout::square_column(adder + own));
+            SquareRing::release(turn);
+          }
+          next = seen.from(step + 1);
+        } else {
+          sync_warp();
+        }
         if (Config::kDeterministic && lane_index() == 0)
           pass_turn(semaphore);
       }
@@ -140,7 +152,7 @@ private:
     if (query < 0) {
       TE_NO_UNROLL
       for (int row = lane / 16 - query; row < 64; row += 2)
-        add_four(sums + i64(first_row + query + row) * Config::kHeads * kSize + column +
+        add_four(sums + i64(first_row + query + row) * Config::kHeads * kKeySize + column +
                      lane % 16 * 4,
                  square + lane % 16 / 8 * kBoxBytes + swizzle(row, lane % 8 * 16));
       if constexpr (Config::kDeterministic)
@@ -153,28 +165,30 @@ private:
   }
 
   const Sequences<Config> &sequences;
+  const BlockMask<Config> &block_mask;
 };
 
 } // namespace te::attention
 
 namespace te {
 
-// `deltas` has the product of `grad` and the output for each head of each row. `query_sums` and
-// `counters` start at zero, and the former ends as the queries' gradient before it is scaled. Any
-// buffer may stand in for an operand that the attention lacks.
+// `deltas` has the product of `grad` and the output for each head of each row. `query_sums`,
+// `terms` and `counters` start at zero. The first ends as the queries' gradient before it is
+// scaled. Any buffer may stand in for an operand that the attention lacks.
 template <class Config, class Variations, class T, class... Captured>
-TE_DEVICE void attention_backward(u32, TensorMapRef query, TensorMapRef key, TensorMapRef value,
-                                  TensorMapRef grad, TensorMapRef query_sums_map,
-                                  const void *query_offsets, const void *key_offsets,
-                                  const void *query_lengths, const void *key_lengths,
-                                  const void *seed, const float *log_sum_exp, const float *deltas,
-                                  const void *log_sum_exp_grad, float *query_sums, T *key_grad,
-                                  T *value_grad, i32 *counters, i64 batch, i64 query_length,
-                                  i64 key_length, i64 offset_count, const Captured *...captures) {
+TE_DEVICE void
+attention_backward(u32, TensorMapRef query, TensorMapRef key, TensorMapRef value, TensorMapRef grad,
+                   TensorMapRef query_sums_map, const void *query_offsets, const void *key_offsets,
+                   const void *query_lengths, const void *key_lengths, const void *seed,
+                   const void *cells, const float *log_sum_exp, const float *deltas,
+                   const void *log_sum_exp_grad, float *query_sums, T *key_grad, T *value_grad,
+                   void *terms, i32 *counters, i64 batch, i64 query_length, i64 key_length,
+                   i64 offset_count, const Captured *...captures) {
   using namespace attention;
   using Roles = Backward<Config>;
   const Sequences<Config> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                     query_length, key_length, offset_count);
+  const auto block_mask = BlockMask<Config>::of(cells, sequences);
   if (thread_index() == 0)
     Roles::initialize();
   sync_cta();
@@ -183,16 +197,21 @@ TE_DEVICE void attention_backward(u32, TensorMapRef query, TensorMapRef key, Ten
     set_registers<Roles::kRegistersAtLaunch, Roles::kOtherRegisters>();
     auto *counter = reinterpret_cast<u32 *>(counters);
     if (warp == 0)
-      Roles(sequences).produce(query, key, value, grad, log_sum_exp, deltas,
-                               static_cast<const float *>(log_sum_exp_grad), counter);
-    else if (warp < 3)
-      Roles(sequences).add_query_grads(warp - 1, query_sums_map, query_sums, counter + 1);
+      Roles(sequences, block_mask)
+          .produce(query, key, value, grad, log_sum_exp, deltas,
+                   static_cast<const float *>(log_sum_exp_grad), counter);
+    else if (warp <= BackwardLayout<Config>::kAdders)
+      Roles(sequences, block_mask)
+          .add_query_grads(warp - 1, query_sums_map, query_sums, counter + 1);
   } else {
     set_registers<Roles::kRegistersAtLaunch, Roles::kMathRegisters>();
-    const ScoreFunction<Config, Variations, Captured...> modify(sequences, captures...);
-    BackwardMath<Config, decltype(modify)>(sequences, modify, static_cast<const i64 *>(seed),
-                                           warp / 4 - 1)
-        .run(key_grad, value_grad);
+    const Regions<Config, Variations, Captured...> regions(sequences, captures...);
+    const ScoreGradient gradient(sequences, regions, static_cast<const i64 *>(seed),
+                                 static_cast<float *>(terms));
+    if constexpr (BackwardLayout<Config>::kIsWide)
+      WideBackwardMath(block_mask, gradient, warp / 4 - 1).run(key_grad, value_grad);
+    else
+      BackwardMath(block_mask, gradient, warp / 4 - 1).run(key_grad, value_grad);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "attention/block_mask.cuh"
 #include "attention/operands.cuh"
 #include "attention/work.cuh"
 
@@ -10,16 +11,25 @@ namespace te::attention {
 template <class Config>
 struct BackwardLayout {
   using T = typename Config::Element;
-  static constexpr int kSize = Config::kKeySize, kQueries = Config::kTileQueries, kKeys = 128;
+  static constexpr int kKeySize = Config::kKeySize, kValueSize = Config::kValueSize;
+  static constexpr int kQueries = Config::kTileQueries, kKeys = Config::kTileKeys;
   static constexpr int kGroup = Config::kHeads / Config::kKvHeads;
-  // A step's gradient of the queries is two squares of 64, one for each math warpgroup.
-  static_assert(kSize == Config::kValueSize && kQueries * kSize == 2 * 64 * 64);
-  static constexpr u32 kSquareBytes = 64 * 64 * 4;
-  static TE_DEVICE int square_row(int group) { return kQueries > 64 ? 64 * group : 0; }
-  static TE_DEVICE int square_column(int group) { return kSize > 64 ? 64 * group : 0; }
+  // The gradients of 64 keys and values do not fit the registers of one warpgroup.
+  static constexpr bool kIsWide = kKeySize > 128 || kValueSize > 128;
+  static_assert(kIsWide ? kKeys == 64 && kQueries == 64
+                        : kKeys == 128 && kKeySize == kValueSize && kQueries * kKeySize == 8192);
 
-  using Keys = Operand<T, kKeys, kSize>;
-  using Queries = Operand<T, kQueries, kSize>;
+  // A step's gradient of the queries is made in squares of 64. Each warpgroup that makes some has
+  // an adder.
+  static constexpr int kAdders = kIsWide ? 1 : 2, kSquares = kQueries * kKeySize / (64 * 64);
+  static constexpr u32 kSquareBytes = 64 * 64 * 4;
+  static TE_DEVICE int square_row(int square) { return kQueries > 64 ? 64 * square : 0; }
+  static TE_DEVICE int square_column(int square) { return kKeySize > 64 ? 64 * square : 0; }
+
+  using Keys = Operand<T, kKeys, kKeySize>;
+  using Values = Operand<T, kKeys, kValueSize>;
+  using Queries = Operand<T, kQueries, kKeySize>;
+  using Grads = Operand<T, kQueries, kValueSize>;
   // Transposed, with a row for each key.
   using ScoreGrads = Operand<T, kKeys, kQueries>;
 
@@ -29,15 +39,22 @@ struct BackwardLayout {
       (kFirstStatistic + Config::kStages * kStatisticBytes + 1023) / 1024 * 1024;
 
   // Keys and then values; queries and then the output's gradient.
-  using KeyRing = Ring<1, kFirstBox, 2 * Keys::kBytes, 0>;
+  using KeyRing = Ring<1, kFirstBox, Keys::kBytes + Values::kBytes, 0>;
   using QueryRing =
-      Ring<Config::kStages, KeyRing::kEnd, 2 * Queries::kBytes, KeyRing::kBarriersEnd>;
+      Ring<Config::kStages, KeyRing::kEnd, Queries::kBytes + Grads::kBytes, KeyRing::kBarriersEnd>;
   using ScoreRing =
       Ring<Config::kScoreStages, QueryRing::kEnd, ScoreGrads::kBytes, QueryRing::kBarriersEnd>;
-  // Each warpgroup uses only the stage of its own number.
-  using SquareRing = Ring<2, ScoreRing::kEnd, kSquareBytes, ScoreRing::kBarriersEnd>;
+  // Two adders each use only the stage of their own number.
+  using SquareRing =
+      Ring<Config::kSquareStages, ScoreRing::kEnd, kSquareBytes, ScoreRing::kBarriersEnd>;
+  static_assert(kIsWide || Config::kSquareStages == kAdders);
   static_assert(SquareRing::kEnd <= Config::kSharedBytes,
                 "the compiler granted too little shared memory");
+
+  static TE_DEVICE Keys keys() { return {KeyRing::address(0)}; }
+  static TE_DEVICE Values values() { return {KeyRing::address(0) + Keys::kBytes}; }
+  static TE_DEVICE Queries queries(u32 use) { return {QueryRing::address(use)}; }
+  static TE_DEVICE Grads grads(u32 use) { return {QueryRing::address(use) + Queries::kBytes}; }
 
   // It travels with the keys.
   static TE_DEVICE Work<Config> &shared_work() {
@@ -79,6 +96,15 @@ struct BackwardLayout {
       return kv_head * kGroup + int(u32(step) % kGroup);
     }
   };
+
+  static TE_DEVICE auto find_seen(const BlockMask<Config> &block_mask, const Work<Config> &work,
+                                  const Steps &steps) {
+    return SeenSteps(block_mask, steps.count, [&](int step) {
+      return block_mask.template summarize<kQueries, kKeys>(
+          work.sequence, Steps::head(work.head, step), steps.first_query(step) + kQueries,
+          first_key(work) + kKeys);
+    });
+  }
 };
 
 } // namespace te::attention

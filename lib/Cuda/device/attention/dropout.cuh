@@ -69,11 +69,4 @@ TE_DEVICE u64 draw_for_keys(const RandomBits &random, int first_key, RandomRow r
   return kept;
 }
 
-template <int Count>
-TE_DEVICE void drop(float (&product)[Count], u64 kept) {
-  TE_UNROLL
-  for (int index = 0; index < Count; ++index)
-    product[index] = kept >> index & 1 ? product[index] : 0.0f;
-}
-
 } // namespace te::attention

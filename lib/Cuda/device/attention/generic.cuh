@@ -1,132 +1,125 @@
-// Attention for the types and sizes that nothing else takes, without tensor cores.
+// Attention for the types and sizes that nothing else takes, on the tiles of generic_tiles.cuh. No
+// score is stored, and every sum has a fixed order.
 //
-// A CTA is one warp, and owns one head of one token. It meets the tokens on the other side of the
-// product, its partners, 32 at a time: each lane works out the weight of one partner, and then each
-// lane sums some channels over all of them. No score is stored, and every sum has a fixed order.
+// Any buffer may stand in for an operand that the attention lacks. Operands may be views, with the
+// pitches that `C` has, and results are dense.
 
 #pragma once
 
+#include "attention/capture_grads.cuh"
+#include "attention/generic_tiles.cuh"
 #include "attention/scores.cuh"
 #include "core/random.cuh"
-#include "core/warp.cuh"
 
 namespace te {
-namespace attention {
+namespace attention::generic {
 
-constexpr int kLanes = kWarp;
-// The channels that a warp sums at once. A wider head takes several sweeps over its partners.
-constexpr int kSweep = 8 * kLanes;
-
-// How many partners the step from `first` on has.
-TE_DEVICE int count_partners(Range<i64> partners, i64 first) {
-  return int(least<i64>(partners.end - first, kLanes));
-}
-
-// One head of consecutive tokens.
-template <class T, i64 Pitch>
-struct Rows {
-  T *data;
-
-  TE_DEVICE T *operator[](i64 token) const { return data + token * Pitch; }
-  TE_DEVICE Rows from(i64 token) const { return {(*this)[token]}; }
-};
-
-template <i64 Pitch, class T>
-TE_DEVICE Rows<T, Pitch> head_of(T *tensor, i64 first_token, i64 head, i64 size) {
-  return {tensor + first_token * Pitch + head * size};
-}
-
-// This lane's share of a dot product that `Lanes` neighbours take together.
-template <int Lanes, class T>
-TE_DEVICE float partial_dot(const T *a, const T *b, i64 size) {
-  float sum = 0.0f;
-  TE_NO_UNROLL
-  for (i64 channel = thread_index() % Lanes; channel < size; channel += Lanes)
-    sum = fmaf(widen(a[channel]), widen(b[channel]), sum);
-  return sum;
-}
-
-// Gives lane `n` the product of `own` and partner `n`. Teams of eight lanes share a partner, so
-// that their loads are adjacent.
-template <class T, class Partners>
-TE_DEVICE float dot_each(const T *own, Partners partners, int count, i64 size) {
-  constexpr int kTeam = 8;
-  const int lane = thread_index();
-  float result = 0.0f;
-  TE_NO_UNROLL
-  for (int turn = 0; turn < kTeam && turn < count; ++turn) {
-    int partner = lane - lane % kTeam + turn;
-    float sum =
-        sum_lanes<kTeam>(partner < count ? partial_dot<kTeam>(own, partners[partner], size) : 0.0f);
-    result = partner == lane ? sum : result;
-  }
-  return result;
-}
-
-// One sweep's channels of a head of `Size`, dealt out to the lanes in turn.
-template <i64 Size>
-struct Sums {
-  static constexpr int kSlots = int((Size < kSweep ? Size : kSweep) + kLanes - 1) / kLanes;
+// The tile of a CTA, and what all three kernels do with its pairs.
+template <class C, bool OwnsKeys, class Regions>
+struct Owner {
+  const Sequences<C> &sequences;
+  const Regions &regions;
+  const void *seed;
+  Sequence<C> sequence;
+  int head;
+  // Its first token. It may lie beyond the sequence's room.
   i64 first;
-  float slots[kSlots] = {};
 
-  TE_DEVICE explicit Sums(i64 sweep) : first(sweep + thread_index()) {}
+  TE_DEVICE Owner(u32 cta, const Sequences<C> &sequences, const Regions &regions, const void *seed)
+      : sequences(sequences), regions(regions), seed(seed) {
+    constexpr u32 kHeads = OwnsKeys ? C::kKvHeads : C::kHeads;
+    const Side<C> &side = OwnsKeys ? sequences.keys : sequences.queries;
+    // Under a causal mask the last queries have the most work.
+    const i64 slots = side.template count_slots<kTile>(), index = cta / kHeads;
+    const i64 slot = OwnsKeys || index >= slots ? index : slots - 1 - index;
+    sequence = sequences.at(side.template owner_of<kTile>(slot));
+    head = int(cta % kHeads);
+    first = (slot - side.template first_slot<kTile>(sequence.index)) * kTile;
+  }
 
-  // Adds each partner, times the `weight` of its lane.
-  template <class Partners>
-  TE_DEVICE void add(float weight, Partners partners, int count) {
+  TE_DEVICE Range<i64> partners_of(i64 token, i64 count) const {
+    return OwnsKeys ? sequence.queries_of(token, count) : sequence.keys_of(token, count);
+  }
+
+  // One of a thread's pairs with the tile of partners from `partner` on. Tokens past the end stand
+  // in for the last, whose captures and statistics can be read.
+  TE_DEVICE Pair<i64> pair(int query_head, i64 partner, int row, int column) const {
+    const i64 own = first + first_row() + row, other = partner + first_column() + column;
+    return sequence.pair(query_head, least(OwnsKeys ? other : own, sequence.queries.length - 1),
+                         least(OwnsKeys ? own : other, sequence.keys.length - 1));
+  }
+
+  // Calls `visit(partner, seen)` for each tile of partners that is not wholly hidden. `seen` has a
+  // bit for each of the thread's pairs.
+  template <class Visit>
+  TE_DEVICE void for_each_tile(int query_head, Visit visit) const {
+    const Range<i64> partners = partners_of(first, kTile);
     TE_NO_UNROLL
-    for (int partner = 0; partner < count; ++partner) {
-      float factor = shuffle(weight, partner);
-      TE_UNROLL
-      for (int slot = 0; slot < kSlots; ++slot)
-        if (i64 channel = first + slot * kLanes; channel < Size)
-          slots[slot] = fmaf(factor, widen(partners[partner][channel]), slots[slot]);
+    for (i64 partner = partners.begin; partner < partners.end; partner += kTile) {
+      u32 seen = 0;
+      for_each_pair([&](int row, int column) {
+        seen |= u32(partners_of(first + first_row() + row, 1)
+                        .contains(partner + first_column() + column) &&
+                    regions.sees(pair(query_head, partner, row, column)))
+                << (4 * row + column);
+      });
+      if (!C::kMasks || any_in_cta(seen != 0))
+        visit(partner, seen);
     }
   }
 
-  TE_DEVICE void multiply(float factor) {
-    TE_UNROLL
-    for (int slot = 0; slot < kSlots; ++slot)
-      slots[slot] *= factor;
+  TE_DEVICE i64 statistic(const Pair<i64> &pair) const {
+    return sequences.statistic(sequence, pair.head, pair.query);
   }
 
-  template <class T>
-  TE_DEVICE void store(T *row) const {
-    TE_UNROLL
-    for (int slot = 0; slot < kSlots; ++slot)
-      if (i64 channel = first + slot * kLanes; channel < Size)
-        row[channel] = narrow<T>(slots[slot]);
+  // What dropout multiplies a probability by.
+  TE_DEVICE float dropout_factor(const Pair<i64> &pair) const {
+    if constexpr (C::kThreshold > 0)
+      if (RandomBits(static_cast<const i64 *>(seed), 0).one(u32(statistic(pair)), u32(pair.key)) <
+          C::kThreshold)
+        return 0.0f;
+    return C::kKeptFactor;
+  }
+
+  template <i64 Size, i64 Pitch, class T>
+  TE_DEVICE auto queries(const T *tensor, int query_head, i64 from) const {
+    return Tokens<T, Size, Pitch>(tensor, sequence.queries, query_head, from,
+                                  OwnsKeys ? partners_of(first, kTile).end
+                                           : sequence.queries.length);
+  }
+
+  template <i64 Size, i64 Pitch, class T>
+  TE_DEVICE auto keys(const T *tensor, i64 from) const {
+    return Tokens<T, Size, Pitch>(tensor, sequence.keys,
+                                  OwnsKeys ? head : head / (C::kHeads / C::kKvHeads), from,
+                                  OwnsKeys ? sequence.keys.length : partners_of(first, kTile).end);
+  }
+
+  // Turns the products of queries and keys into the probabilities after dropout, and `pulls`, which
+  // are their gradients, into those of the scores. `take_terms` gets those of the captures.
+  template <class Delta, class TakeTerms>
+  TE_DEVICE void differentiate(int query_head, i64 partner, u32 seen, const float *log_sum_exp,
+                               Delta delta, Product &scores, Product &pulls,
+                               TakeTerms take_terms) const {
+    for_each_pair([&](int row, int column) {
+      float &score = scores[row][column], &pull = pulls[row][column];
+      if (!(seen >> (4 * row + column) & 1)) {
+        score = pull = 0;
+        return;
+      }
+      const Pair<i64> own = pair(query_head, partner, row, column);
+      const auto modified = regions.modify(score, own);
+      const float probability = expf(modified.score - log_sum_exp[statistic(own)]);
+      const float factor = dropout_factor(own);
+      const float grad = probability * (pull * factor - delta(row, statistic(own)));
+      score = probability * factor;
+      pull = grad * modified.derivative;
+      take_terms(row, own, grad, modified.by_capture);
+    });
   }
 };
 
-// What dropout multiplies a probability by. `row` counts queries as log_sum_exp does.
-template <class Config>
-TE_DEVICE float dropout_factor(const void *seed, i64 row, i64 key) {
-  if constexpr (Config::kThreshold > 0)
-    if (RandomBits(static_cast<const i64 *>(seed), 0).one(u32(row), u32(key)) < Config::kThreshold)
-      return 0.0f;
-  return Config::kKeptFactor;
-}
-
-// CTAs are numbered as the elements of a [batch, heads, length] tensor.
-template <class Config>
-struct Owner {
-  i64 head, row;
-  Sequence<Config> sequence;
-  // Its place in its sequence.
-  i64 token;
-
-  TE_DEVICE Owner(u32 cta, u32 heads, const Sequences<Config> &sequences, const Side<Config> &side)
-      : head(cta / u32(side.length) % heads),
-        row(cta / u32(side.length) / heads * side.length + cta % u32(side.length)),
-        sequence(sequences.at(side.sequence_of(row))), token(row - side.start(sequence.index)) {}
-};
-
-} // namespace attention
-
-// Any buffer may stand in for an operand that the attention lacks. Operands may be views, with the
-// pitches that `C` has, and results are dense.
+} // namespace attention::generic
 
 template <class C, class Variations, class T, class... Captured>
 TE_DEVICE void
@@ -135,143 +128,192 @@ generic_attention(u32 cta, const T *query, const T *key, const T *value, const v
                   const void *seed, T *output, float *log_sum_exp, i64 batch, i64 query_length,
                   i64 key_length, i64 offset_count, const Captured *...captures) {
   using namespace attention;
-  const int lane = thread_index();
+  using namespace generic;
   const Sequences<C> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                query_length, key_length, offset_count);
-  const ScoreFunction<C, Variations, Captured...> modify(sequences, captures...);
-  const auto [head, row, sequence, token] = Owner<C>(cta, C::kHeads, sequences, sequences.queries);
-  const i64 kv_head = head / (C::kHeads / C::kKvHeads);
-  const Range<i64> seen = sequence.keys_of(token, 1);
-  const T *own = head_of<C::kQueryPitch>(query, row, head, C::kKeySize).data;
-  const auto keys = head_of<C::kKeyPitch>(key, sequence.keys.first, kv_head, C::kKeySize);
-  const auto values = head_of<C::kValuePitch>(value, sequence.keys.first, kv_head, C::kValueSize);
+  const Regions<C, Variations, Captured...> regions(sequences, captures...);
+  const Owner<C, false, decltype(regions)> owner(cta, sequences, regions, seed);
+  const Span<i64> &span = owner.sequence.queries;
+  const int head = owner.head;
 
   TE_NO_UNROLL
-  for (i64 sweep = 0; sweep < C::kValueSize; sweep += kSweep) {
+  for (i64 sweep = 0; sweep < C::kValueSize && owner.first < span.room; sweep += kSweep) {
     Sums<C::kValueSize> sums(sweep);
-    float largest = kLowestScore, total = 0.0f;
-    TE_NO_UNROLL
-    for (i64 first = seen.begin; first < seen.end; first += kLanes) {
-      int count = count_partners(seen, first);
-      float score = dot_each(own, keys.from(first), count, C::kKeySize);
-      score = lane < count
-                  ? modify(score, sequence.index, sequence.shift(), int(head), token, first + lane)
-                        .score
-                  : minus_infinity();
-      float raised = fmaxf(largest, max_lanes(score));
-      float decay = expf(largest - raised), weight = expf(score - raised);
-      largest = raised;
-      total = fmaf(total, decay, weight);
-      sums.multiply(decay);
-      sums.add(weight * dropout_factor<C>(seed, cta, first + lane), values.from(first), count);
+    float largest[4] = {kLowestScore, kLowestScore, kLowestScore, kLowestScore}, totals[4] = {};
+    owner.for_each_tile(head, [&](i64 partner, u32 seen) {
+      Product scores;
+      take_dots(scores,
+                owner.template queries<C::kKeySize, C::kQueryPitch>(query, head, owner.first),
+                owner.template keys<C::kKeySize, C::kKeyPitch>(key, partner));
+      TE_UNROLL
+      for (int row = 0; row < 4; ++row) {
+        float raised = largest[row];
+        TE_UNROLL
+        for (int column = 0; column < 4; ++column) {
+          float &score = scores[row][column];
+          score = seen >> (4 * row + column) & 1
+                      ? regions.modify(score, owner.pair(head, partner, row, column)).score
+                      : minus_infinity();
+          raised = fmaxf(raised, score);
+        }
+        raised = max_lanes<kSide>(raised);
+        const float decay = expf(largest[row] - raised);
+        largest[row] = raised;
+        totals[row] *= decay;
+        sums.multiply(row, decay);
+        TE_UNROLL
+        for (int column = 0; column < 4; ++column) {
+          const float weight = expf(scores[row][column] - raised);
+          totals[row] += weight;
+          scores[row][column] =
+              weight * owner.dropout_factor(owner.pair(head, partner, row, column));
+        }
+      }
+      sums.add(scores, owner.template keys<C::kValueSize, C::kValuePitch>(value, partner));
+    });
+    TE_UNROLL
+    for (int row = 0; row < 4; ++row) {
+      const i64 token = owner.first + first_row() + row;
+      const float total = sum_lanes<kSide>(totals[row]);
+      sums.multiply(row, total != 0 ? 1.0f / total : 0.0f);
+      if (sweep == 0 && first_column() == 0 && token < span.room)
+        log_sum_exp[sequences.statistic(owner.sequence, head, token)] =
+            total != 0 ? largest[row] + logf(total) : 0.0f;
     }
-    total = sum_lanes<kLanes>(total);
-    if (total != 0)
-      sums.multiply(1.0f / total);
-    sums.store(head_of<C::kOutputPitch>(output, row, head, C::kValueSize).data);
-    if (sweep == 0 && lane == 0)
-      log_sum_exp[cta] = total != 0 ? largest + logf(total) : 0.0f;
+    sums.template store<C::kHeads>(output, span, head, owner.first, 1.0f);
   }
 }
 
-// Also leaves each query's product of `grad` and `output` in `deltas`, for generic_key_grads.
+// `scratch` has the terms of the captures' gradients, and then a delta for each query, which this
+// leaves for generic_key_grads.
 template <class C, class Variations, class T, class... Captured>
 TE_DEVICE void generic_query_grad(u32 cta, const T *query, const T *key, const T *value,
                                   const void *query_offsets, const void *key_offsets,
                                   const void *query_lengths, const void *key_lengths,
                                   const void *seed, const T *grad, const T *output,
                                   const float *log_sum_exp, const float *log_sum_exp_grad,
-                                  float *deltas, T *query_grad, i64 batch, i64 query_length,
+                                  float *scratch, T *query_grad, i64 batch, i64 query_length,
                                   i64 key_length, i64 offset_count, const Captured *...captures) {
   using namespace attention;
-  const int lane = thread_index();
+  using namespace generic;
   const Sequences<C> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                query_length, key_length, offset_count);
-  const ScoreFunction<C, Variations, Captured...> modify(sequences, captures...);
-  const auto [head, row, sequence, token] = Owner<C>(cta, C::kHeads, sequences, sequences.queries);
-  const i64 kv_head = head / (C::kHeads / C::kKvHeads);
-  const Range<i64> seen = sequence.keys_of(token, 1);
-  const T *own = head_of<C::kQueryPitch>(query, row, head, C::kKeySize).data;
-  const T *own_grad = head_of<C::kGradPitch>(grad, row, head, C::kValueSize).data;
-  const T *own_output = head_of<C::kOutputPitch>(output, row, head, C::kValueSize).data;
-  const auto keys = head_of<C::kKeyPitch>(key, sequence.keys.first, kv_head, C::kKeySize);
-  const auto values = head_of<C::kValuePitch>(value, sequence.keys.first, kv_head, C::kValueSize);
+  const Regions<C, Variations, Captured...> regions(sequences, captures...);
+  const Owner<C, false, decltype(regions)> owner(cta, sequences, regions, seed);
+  const Span<i64> &span = owner.sequence.queries;
+  const int head = owner.head;
+  if (owner.first >= span.room)
+    return;
+  const auto queries =
+      owner.template queries<C::kKeySize, C::kQueryPitch>(query, head, owner.first);
+  const auto grads = owner.template queries<C::kValueSize, C::kGradPitch>(grad, head, owner.first);
+  const auto outputs =
+      owner.template queries<C::kValueSize, C::kOutputPitch>(output, head, owner.first);
 
-  const float delta = sum_lanes<kLanes>(partial_dot<kLanes>(own_grad, own_output, C::kValueSize)) -
-                      (C::kHasLogSumExpGrad ? log_sum_exp_grad[cta] : 0.0f);
-  if (lane == 0)
-    deltas[cta] = delta;
+  float deltas[4];
+  TE_UNROLL
+  for (int row = 0; row < 4; ++row) {
+    const int token = first_row() + row;
+    float sum = 0;
+    TE_NO_UNROLL
+    for (i64 channel = thread_index() % kSide; channel < C::kValueSize; channel += kSide)
+      sum = fmaf(grads.at(token, channel), outputs.at(token, channel), sum);
+    deltas[row] = sum_lanes<kSide>(sum);
+    if (token < queries.count) {
+      const i64 place = sequences.statistic(owner.sequence, head, owner.first + token);
+      deltas[row] -= C::kHasLogSumExpGrad ? log_sum_exp_grad[place] : 0.0f;
+      if (first_column() == 0)
+        CaptureTerms<C>{scratch, sequences}.end()[place] = deltas[row];
+    }
+  }
 
   TE_NO_UNROLL
   for (i64 sweep = 0; sweep < C::kKeySize; sweep += kSweep) {
     Sums<C::kKeySize> sums(sweep);
-    TE_NO_UNROLL
-    for (i64 first = seen.begin; first < seen.end; first += kLanes) {
-      int count = count_partners(seen, first);
-      const auto [score, derivative] =
-          modify(dot_each(own, keys.from(first), count, C::kKeySize), sequence.index,
-                 sequence.shift(), int(head), token, first + (lane < count ? lane : 0));
-      float pull = dot_each(own_grad, values.from(first), count, C::kValueSize) *
-                   dropout_factor<C>(seed, cta, first + lane);
-      sums.add(expf(score - log_sum_exp[cta]) * (pull - delta) * derivative, keys.from(first),
-               count);
-    }
-    sums.multiply(C::kScale);
-    sums.store(head_of<i64(C::kHeads) * C::kKeySize>(query_grad, row, head, C::kKeySize).data);
+    owner.for_each_tile(head, [&](i64 partner, u32 seen) {
+      const auto keys = owner.template keys<C::kKeySize, C::kKeyPitch>(key, partner);
+      Product scores, pulls;
+      take_dots(scores, queries, keys);
+      take_dots(pulls, grads, owner.template keys<C::kValueSize, C::kValuePitch>(value, partner));
+      owner.differentiate(
+          head, partner, seen, log_sum_exp, [&](int row, i64) { return deltas[row]; }, scores,
+          pulls, [](int, const Pair<i64> &, float, const float *) {});
+      sums.add(pulls, keys);
+    });
+    sums.template store<C::kHeads>(query_grad, span, head, owner.first, C::kScale);
   }
 }
 
-// A CTA owns a key and its value, and meets the queries of every head that shares them.
+// A CTA owns keys and their values, and meets the queries of every head that shares them.
 template <class C, class Variations, class T, class... Captured>
 TE_DEVICE void
 generic_key_grads(u32 cta, const T *query, const T *key, const T *value, const void *query_offsets,
                   const void *key_offsets, const void *query_lengths, const void *key_lengths,
-                  const void *seed, const T *grad, const float *log_sum_exp, const float *deltas,
+                  const void *seed, const T *grad, const float *log_sum_exp, float *scratch,
                   T *key_grad, T *value_grad, i64 batch, i64 query_length, i64 key_length,
                   i64 offset_count, const Captured *...captures) {
   using namespace attention;
-  constexpr i64 kGroup = C::kHeads / C::kKvHeads;
-  const int lane = thread_index();
+  using namespace generic;
+  constexpr int kGroup = C::kHeads / C::kKvHeads;
   const Sequences<C> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                query_length, key_length, offset_count);
-  const ScoreFunction<C, Variations, Captured...> modify(sequences, captures...);
-  const auto [kv_head, row, sequence, token] =
-      Owner<C>(cta, C::kKvHeads, sequences, sequences.keys);
-  const Range<i64> seeing = sequence.queries_of(token, 1);
-  const T *own_key = head_of<C::kKeyPitch>(key, row, kv_head, C::kKeySize).data;
-  const T *own_value = head_of<C::kValuePitch>(value, row, kv_head, C::kValueSize).data;
+  const Regions<C, Variations, Captured...> regions(sequences, captures...);
+  const Owner<C, true, decltype(regions)> owner(cta, sequences, regions, seed);
+  const Span<i64> &span = owner.sequence.keys;
+  if (owner.first >= span.room)
+    return;
+  const CaptureTerms<C> terms{scratch, sequences};
+  const auto keys = owner.template keys<C::kKeySize, C::kKeyPitch>(key, owner.first);
+  const auto values = owner.template keys<C::kValueSize, C::kValuePitch>(value, owner.first);
+
+  // Hidden pairs leave no terms. The first product's barriers order this before the others.
+  const i64 own_key = owner.first + thread_index() % kTile;
+  for (int line = 0; line < C::kTrained * kGroup && own_key < span.room; ++line)
+    for (i64 token = thread_index() / kTile; token < terms.queries(); token += kThreads / kTile)
+      terms.of(owner.sequence, line / kGroup, owner.head * kGroup + line % kGroup, token, own_key) =
+          0;
 
   TE_NO_UNROLL
   for (i64 sweep = 0; sweep < C::kKeySize || sweep < C::kValueSize; sweep += kSweep) {
     Sums<C::kKeySize> key_sums(sweep);
     Sums<C::kValueSize> value_sums(sweep);
     TE_NO_UNROLL
-    for (i64 head = kv_head * kGroup; head < (kv_head + 1) * kGroup; ++head) {
-      const auto queries =
-          head_of<C::kQueryPitch>(query, sequence.queries.first, head, C::kKeySize);
-      const auto grads = head_of<C::kGradPitch>(grad, sequence.queries.first, head, C::kValueSize);
-      TE_NO_UNROLL
-      for (i64 first = seeing.begin; first < seeing.end; first += kLanes) {
-        int count = count_partners(seeing, first);
-        // Lanes without a partner read the first one's statistics, and their weights go unused.
-        const i64 query = first + (lane < count ? lane : 0);
-        const i64 partner = sequences.statistic(sequence, int(head), query);
-        const auto [score, derivative] =
-            modify(dot_each(own_key, queries.from(first), count, C::kKeySize), sequence.index,
-                   sequence.shift(), int(head), query, token);
-        float probability = expf(score - log_sum_exp[partner]);
-        float factor = dropout_factor<C>(seed, partner, token);
-        float pull = dot_each(own_value, grads.from(first), count, C::kValueSize) * factor;
-        key_sums.add(probability * (pull - deltas[partner]) * derivative, queries.from(first),
-                     count);
-        value_sums.add(probability * factor, grads.from(first), count);
-      }
+    for (int head = owner.head * kGroup; head < (owner.head + 1) * kGroup; ++head) {
+      owner.for_each_tile(head, [&](i64 partner, u32 seen) {
+        const auto queries =
+            owner.template queries<C::kKeySize, C::kQueryPitch>(query, head, partner);
+        const auto grads =
+            owner.template queries<C::kValueSize, C::kGradPitch>(grad, head, partner);
+        Product scores, pulls;
+        take_dots(scores, keys, queries);
+        take_dots(pulls, values, grads);
+        float totals[C::kTrained + 1][4] = {};
+        owner.differentiate(
+            head, partner, seen, log_sum_exp, [&](int, i64 place) { return terms.end()[place]; },
+            scores, pulls,
+            [&](int row, const Pair<i64> &pair, float score_grad, const float *by) {
+              TE_UNROLL
+              for (int capture = 0; capture < C::kTrained; ++capture) {
+                if constexpr (C::kTermsForQueries)
+                  terms.of(owner.sequence, capture, head, pair.query, pair.key) =
+                      score_grad * by[capture];
+                else
+                  totals[capture][row] += score_grad * by[capture];
+              }
+            });
+        TE_UNROLL
+        for (int index = 0; index < (C::kTermsForQueries ? 0 : 4 * C::kTrained); ++index) {
+          const float total = sum_lanes<kSide>(totals[index / 4][index % 4]);
+          const int token = first_row() + index % 4;
+          if (sweep == 0 && first_column() == 0 && token < keys.count)
+            terms.of(owner.sequence, index / 4, head, i64(0), owner.first + token) += total;
+        }
+        key_sums.add(pulls, queries);
+        value_sums.add(scores, grads);
+      });
     }
-    key_sums.multiply(C::kScale);
-    key_sums.store(
-        head_of<i64(C::kKvHeads) * C::kKeySize>(key_grad, row, kv_head, C::kKeySize).data);
-    value_sums.store(
-        head_of<i64(C::kKvHeads) * C::kValueSize>(value_grad, row, kv_head, C::kValueSize).data);
+    key_sums.template store<C::kKvHeads>(key_grad, span, owner.head, owner.first, C::kScale);
+    value_sums.template store<C::kKvHeads>(value_grad, span, owner.head, owner.first, 1.0f);
   }
 }
 

@@ -67,6 +67,23 @@ TE_DEVICE void start_weighted_sums(float (&sums)[Size / 2], u32 (&weights)[Rows 
   wgmma_commit();
 }
 
+// The same with the weights in shared memory, in a row for each sum.
+template <class T, int Rows, int Size>
+TE_DEVICE void start_weighted_sums(float (&sums)[Size / 2], Operand<T, 64, Rows> weights,
+                                   Operand<T, Rows, Size> right) {
+  constexpr int kWidth = Size % 128 == 0 ? 128 : 64;
+  pin<Size / 2>(sums);
+  wgmma_fence();
+  TE_UNROLL
+  for (int step = 0; step < Rows / 16; ++step) {
+    TE_UNROLL
+    for (int column = 0; column < Size; column += kWidth)
+      wgmma<T, T, kWidth, false, true>(sums + column / 2, weights.along(step),
+                                       right.down(step, column), true);
+  }
+  wgmma_commit();
+}
+
 template <class T, int Count>
 TE_DEVICE void pack(const float (&values)[Count], u32 (&pairs)[Count / 2]) {
   TE_UNROLL
@@ -114,6 +131,29 @@ TE_DEVICE void mask_band(float (&product)[Count], int diagonal, int first_column
     for (int row = 0; row < 2; ++row)
       mask_row<false>(product, row, diagonal + own_row() + 8 * row + After + 1, replacement);
   }
+}
+
+// A bit for each of a thread's `Count` elements of a product for whose row and column `holds`.
+template <int Count, class Condition>
+TE_DEVICE u64 find_elements(Condition holds) {
+  u64 found = 0;
+  // Unrolled, it would hold what `holds` loads for all of them.
+  TE_NO_UNROLL
+  for (int first = 0; first < Count; first += 8) {
+    u32 eight = 0;
+    TE_UNROLL
+    for (int index = 0; index < 8; ++index)
+      eight |= u32(holds(row_of(index), 2 * first + column_of(index))) << index;
+    found |= u64(eight) << first;
+  }
+  return found;
+}
+
+template <int Count>
+TE_DEVICE void keep_only(float (&product)[Count], u64 kept, float replacement) {
+  TE_UNROLL
+  for (int index = 0; index < Count; ++index)
+    product[index] = kept >> index & 1 ? product[index] : replacement;
 }
 
 // Stores one of a thread's two rows, times `factor`. Neighbours trade halves, so that four lanes

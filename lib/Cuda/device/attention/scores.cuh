@@ -1,4 +1,4 @@
-// The region of a te.attention that changes its scores, and the tensors that it reads.
+// The regions of a te.attention, and the tensors that they read.
 
 #pragma once
 
@@ -6,44 +6,63 @@
 
 namespace te::attention {
 
-struct Modified {
-  // Only the backward pass has the derivative.
-  float score, derivative;
-};
-
 // A finite score stays finite, since a bias may be the lowest number in order to hide a key.
 TE_DEVICE float to_log2(float score) {
   return (score < -0x1p126f && score > minus_infinity() ? -0x1p126f : score) * kLog2E;
 }
 
-// `Variations` lists, for each capture, a bit for each dimension along which it varies.
+// `Variations` lists, for each capture, a bit for each dimension along which it varies. Tokens
+// before a sequence's first read the first's captures.
 template <class Config, class Variations, class... Elements>
-class ScoreFunction {
+class Regions {
 public:
   using Index = typename Config::Index;
 
-  TE_DEVICE ScoreFunction(const Sequences<Config> &sequences, const Elements *...captures)
+  // Only the backward pass has derivatives: by the old score, and by each trained capture.
+  struct Modified {
+    float score, derivative, by_capture[Config::kTrained + 1];
+  };
+
+  TE_DEVICE Regions(const Sequences<Config> &sequences, const Elements *...captures)
       : sequences(sequences), captures{captures...} {}
 
-  // Takes the product before it is scaled. Tokens before a sequence's first read the first's
-  // captures.
-  TE_DEVICE Modified operator()(float product, Index sequence, Index shift, int head, Index query,
-                                Index key) const {
-    const float scaled = product * Config::kScale;
+  // Takes the product before it is scaled.
+  TE_DEVICE Modified modify(float product, const Pair<Index> &pair) const {
+    Modified modified{product * Config::kScale, 1};
     if constexpr (Config::kModifiesScores) {
-      const Index place[] = {sequence, head, most<Index>(query, 0), most<Index>(key, 0)};
-      int next = 0;
-      const float in[] = {scaled, from_bits(u32(query + shift)), from_bits(u32(key)),
-                          load<Elements>(next++, place)...};
-      float out[2] = {};
-      Config::compute(in, out);
-      return {out[0], out[1]};
-    } else {
-      return {scaled, 1};
+      float out[kOutputs] = {};
+      compute(modified.score, pair, out);
+      modified = {out[Config::kMasks], out[Config::kMasks + 1]};
+      TE_UNROLL
+      for (int capture = 0; capture < Config::kTrained; ++capture)
+        modified.by_capture[capture] = out[Config::kMasks + 2 + capture];
     }
+    return modified;
+  }
+
+  // What the region `mask` says.
+  TE_DEVICE bool sees(const Pair<Index> &pair) const {
+    if constexpr (Config::kMasks) {
+      float out[kOutputs];
+      compute(0, pair, out);
+      return to_bits(out[0]) != 0;
+    }
+    return true;
   }
 
 private:
+  static constexpr int kOutputs = Config::kMasks + 2 + Config::kTrained;
+
+  // Both regions are one function, of which each caller keeps only what it uses.
+  TE_DEVICE void compute(float score, const Pair<Index> &pair, float (&out)[kOutputs]) const {
+    const Index place[] = {pair.sequence, pair.head, most<Index>(pair.query, 0),
+                           most<Index>(pair.key, 0)};
+    int next = 0;
+    const float in[] = {score, from_bits(u32(pair.query + pair.shift)), from_bits(u32(pair.key)),
+                        load<Elements>(next++, place)...};
+    Config::compute(in, out);
+  }
+
   template <class T>
   TE_DEVICE float load(int capture, const Index (&place)[4]) const {
     const Index sizes[] = {0, Config::kHeads, sequences.queries.length, sequences.keys.length};

@@ -31,6 +31,7 @@ struct Range {
   Index begin, end;
 
   TE_DEVICE Index size() const { return most<Index>(end - begin, 0); }
+  TE_DEVICE bool contains(Index token) const { return begin <= token && token < end; }
 };
 
 // The queries or the keys of a sequence: `length` tokens from row `first` on, and then padding up
@@ -40,10 +41,22 @@ struct Span {
   Index first, length, room;
 };
 
+// A query and a key of one head, by their places in their sequence.
+template <class Index>
+struct Pair {
+  Index sequence, shift;
+  int head;
+  Index query, key;
+};
+
 template <class Config, class Index = typename Config::Index>
 struct Sequence {
   Index index;
   Span<Index> queries, keys;
+
+  TE_DEVICE Pair<Index> pair(int head, Index query, Index key) const {
+    return {index, shift(), head, query, key};
+  }
 
   // What any of the given tokens sees, or is seen by. They may lie outside the sequence.
   TE_DEVICE Range<Index> keys_of(Index first, Index count) const {
@@ -96,22 +109,27 @@ struct Side {
             room};
   }
 
-  // The last sequence whose `key` is at most `wanted`. That of the first is.
-  template <class Key>
-  TE_DEVICE Index search(Index wanted, Key key) const {
+  // Where the tiles of a sequence start, in a numbering that has room for those of each.
+  template <int TileRows>
+  TE_DEVICE Index first_slot(Index sequence) const {
+    return start(sequence) / TileRows + sequence;
+  }
+
+  template <int TileRows>
+  TE_DEVICE Index count_slots() const {
+    return first_slot<TileRows>(count());
+  }
+
+  // The last sequence whose tiles start at `slot` or before it.
+  template <int TileRows>
+  TE_DEVICE Index owner_of(Index slot) const {
     Index low = 0;
     TE_NO_UNROLL
     for (Index high = count(); high - low > 1;) {
       const Index middle = low + (high - low) / 2;
-      (key(middle) <= wanted ? low : high) = middle;
+      (first_slot<TileRows>(middle) <= slot ? low : high) = middle;
     }
     return low;
-  }
-
-  TE_DEVICE Index sequence_of(Index row) const {
-    if constexpr (!Config::kPacked)
-      return row / length;
-    return search(row, [&](Index sequence) { return start(sequence); });
   }
 };
 

@@ -22,12 +22,6 @@ struct Work {
 
 constexpr int kWorkBytes = 48;
 
-// Where the tiles of a sequence start, in a numbering that has room for those of each.
-template <int TileRows, class Config>
-TE_DEVICE int first_slot(const Side<Config> &side, int sequence) {
-  return side.start(sequence) / TileRows + sequence;
-}
-
 template <class Config, int TileRows, int Heads, bool OfKeys>
 class WorkQueue {
 public:
@@ -40,9 +34,9 @@ public:
       const u32 index = shuffle_bits(lane_index() == 0 ? atomic_increment(counter) : 0, 0);
       if constexpr (Config::kPacked) {
         const int slot = int(index / Heads);
-        if (slot >= first_slot<TileRows>(side, side.count()))
+        if (slot >= side.template count_slots<TileRows>())
           return {.tile = -1};
-        const int owner = find_owner(slot), first = first_slot<TileRows>(side, owner);
+        const int owner = find_owner(slot), first = side.template first_slot<TileRows>(owner);
         // Offsets that fall would otherwise leave out tiles that later ones wait for.
         if ((slot - first) * TileRows < side.span(owner).room && find_owner(first) == owner)
           return {sequences.at(owner), int(index % Heads), slot - first};
@@ -59,9 +53,7 @@ public:
   }
 
 private:
-  TE_DEVICE int find_owner(int slot) const {
-    return side.search(slot, [&](int sequence) { return first_slot<TileRows>(side, sequence); });
-  }
+  TE_DEVICE int find_owner(int slot) const { return side.template owner_of<TileRows>(slot); }
 
   // Tiles of queries go through the heads in sections whose keys and values stay in L2. Tiles of
   // keys are too few and too unequal to be balanced in sections.

@@ -7,6 +7,8 @@
 #define TE_CONSTANT __device__ const
 #define TE_UNROLL _Pragma("unroll")
 #define TE_NO_UNROLL _Pragma("unroll 1")
+#define TE_PRAGMA(text) _Pragma(#text)
+#define TE_UNROLL_BY(count) TE_PRAGMA(unroll count)
 #define TE_KERNEL(threads, occupancy)                                                              \
   extern "C" __global__ void __launch_bounds__(threads, occupancy)
 #define TE_HAS_FP8_CONVERSION (__CUDA_ARCH__ >= 890)

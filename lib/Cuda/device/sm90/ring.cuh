@@ -11,6 +11,7 @@ namespace te::hopper {
 // uses of the ring for itself, and names a stage by that count.
 template <int Stages, u32 First, u32 StageBytes, u32 Barriers>
 struct Ring {
+  static constexpr u32 kStageBytes = StageBytes;
   static constexpr u32 kEnd = First + Stages * StageBytes, kBarriersEnd = Barriers + 16 * Stages;
 
   // So many arrivals fill a stage, and so many empty it.

@@ -1,4 +1,4 @@
-"""The region of scores outside the kernels: in sharding, and from Python."""
+"""Attention's regions outside the kernels: in sharding, and from Python."""
 
 import dataclasses
 
@@ -12,10 +12,10 @@ from te_mlir.dialects import arith, func, te
 
 
 @pytest.mark.parametrize("flag", ["--tp", "--cp"])
-@pytest.mark.parametrize("name", ["alibi", "bias", "boolean mask"])
+@pytest.mark.parametrize("name", ["alibi", "bias", "boolean mask", "mask for each head"])
 def test_captures_follow_the_heads(cpu, rng, name, flag):
     case = dataclasses.replace(CASES[name], heads=4, kv_heads=2, size=8, value_size=8, dtype="f32")
-    case = dataclasses.replace(case, queries=(case.queries + 3) // 4 * 4)
+    case = dataclasses.replace(case, queries=152, keys=140, trained=True)
     text, inputs = case.text, case.draw(rng)
     # A sharded program runs at its bounds.
     text = text.replace("batch: 4", f"batch: {case.batch}").replace("sequences: 64", "sequences: 2")
@@ -26,7 +26,7 @@ def test_captures_follow_the_heads(cpu, rng, name, flag):
         assert_close(sharded[key], whole[key], 1e-6, key)
 
 
-def test_python_builds_a_region(cpu, rng):
+def test_python_builds_the_regions(cpu, rng):
     with ir.Context(), ir.Location.unknown():
         f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
         tokens, statistics = te.tensor_type([1, 4, 8], f32), te.tensor_type([1, 1, 4], f32)
@@ -36,12 +36,14 @@ def test_python_builds_a_region(cpu, rng):
         with ir.InsertionPoint(forward.add_entry_block()):
             operands = [*forward.arguments] * 3
             config = te.AttentionAttr.get(1, 1)
-            op = te.AttentionOp(tokens, statistics, *operands, config, num_scores=1)
-            with ir.InsertionPoint(op.scores[0].blocks.append(f32, i32, i32)):
-                te.yield_([arith.constant(f32, 0.0)])
+            op = te.AttentionOp(tokens, statistics, *operands, config, num_bodies=2)
+            with ir.InsertionPoint(op.bodies[0].blocks.append(f32, i32, i32)):
+                te.yield_([arith.constant(ir.FloatAttr.get(f32, 0.0))])
+            with ir.InsertionPoint(mask := op.bodies[1].blocks.append(i32, i32)):
+                te.yield_([arith.cmpi(arith.CmpIPredicate.ne, *mask.arguments)])
             func.return_([op.output])
         forward.arg_attrs, forward.result_attrs = [te.port("x")], [te.port("y")]
         text = str(module)
     x = rng.standard_normal((1, 4, 8), np.float32)
     y = cpu.run(text, {"x": x}, "--inference")["y"]
-    assert_close(y, x.mean(1, keepdims=True).repeat(4, 1), 1e-6)
+    assert_close(y, (x.sum(1, keepdims=True) - x) / 3, 1e-6)
