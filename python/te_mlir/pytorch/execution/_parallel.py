@@ -53,6 +53,10 @@ class Parallelism(NamedTuple):
         return self._replace(links=links, lacks_group=self.lacks_group and role != "tp")
 
 
+def find_link(parallelism: Parallelism, role: str) -> Link | None:
+    return next((link for link in parallelism.links if link.role == role), None)
+
+
 def _gather_bytes(link: Link, own: bytes) -> bytes:
     if not own:
         return own

@@ -1,78 +1,24 @@
-"""DotProductAttention, and the options that it shares with TransformerLayer."""
+"""DotProductAttention."""
 
 from collections.abc import Callable
-from typing import Any, TypedDict, Unpack, cast
+from typing import Any, Unpack, cast
 
-import torch
 from torch import Tensor, nn
 
+from te_mlir.common._attention_spec import Attention
 from te_mlir.common._graph import Ranks
-from te_mlir.common._layer_specs import Attention
-from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of, warn
+from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of
 from te_mlir.pytorch.execution._parallel import count_ranks, divide
 from te_mlir.pytorch.execution._runner import Runner
-from te_mlir.pytorch.modules._masks import Mask, Padding, find_padding
-from te_mlir.pytorch.modules._packing import Packing, check_running_sums, find_packing
-from te_mlir.pytorch.modules._state_dict import drop_extra_state
-
-_MASK_TYPES = (
-    *("no_mask", "padding", "causal", "padding_causal"),
-    *("causal_bottom_right", "padding_causal_bottom_right"),
-    *("padding,causal", "causal,padding"),
+from te_mlir.pytorch.modules._attention_options import (
+    CallOptions,
+    describe_visibility,
+    get_padding,
+    get_whole_length,
 )
-
-
-class CallOptions(TypedDict, total=False):
-    """The keyword arguments that the calls of DotProductAttention and TransformerLayer share."""
-
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_kv: Tensor | None
-    cu_seqlens_q_padded: Tensor | None
-    cu_seqlens_kv_padded: Tensor | None
-    pad_between_seqs: bool | None
-    fast_zero_fill: bool
-    max_seqlen_q: int | None
-    max_seqlen_kv: int | None
-    bottom_right_diagonal: bool | None
-    core_attention_bias: Tensor | None
-    core_attention_bias_type: str
-    alibi_slopes: Tensor | None
-    checkpoint_core_attention: bool
-    inference_params: Any
-
-
-_CALL_OPTIONS = tuple(CallOptions.__annotations__)
-
-
-def _reconcile_window(mask_type: str, window: tuple[int, int] | None) -> tuple[int, int]:
-    """As in Transformer Engine, the mask type alone says whether attention is causal."""
-    left, right = window or (-1, -1)
-    if min(left, right) < -1:
-        raise ValueError(f"window_size is {window}; a width is at least 0, or -1 for no limit")
-    if "causal" in mask_type:
-        if right > 0:
-            warn(f"under the mask type '{mask_type}', the window {window} ends at its query")
-        return left, -1
-    if (left, right) == (-1, 0):
-        warn(f"the mask type '{mask_type}' is not causal, so the window (-1, 0) is not applied")
-        return -1, -1
-    return left, right
-
-
-def describe_visibility(
-    heads: int, mask_type: str, window: tuple[int, int] | None, bottom_right: bool | None
-) -> Attention:
-    """A spec that says which keys a query sees, and little else."""
-    refuse(**{"the mask type 'arbitrary'": mask_type == "arbitrary"})
-    require_one_of("the mask type", mask_type, _MASK_TYPES)
-    causal, window = "causal" in mask_type, _reconcile_window(mask_type, window)
-    if causal:
-        if bottom_right is not None and bottom_right != ("bottom_right" in mask_type):
-            warn(f"the mask type '{mask_type}' overrides bottom_right_diagonal={bottom_right}")
-        bottom_right = "bottom_right" in mask_type
-    elif bottom_right is None:
-        bottom_right = window != (-1, -1)
-    return Attention(heads, heads, True, causal, bottom_right, window)
+from te_mlir.pytorch.modules._masks import Mask
+from te_mlir.pytorch.modules._packing import Packing
+from te_mlir.pytorch.modules._state_dict import drop_extra_state
 
 
 def _get_context(group: Any, comm_type: str, kv_heads: int) -> Ranks | None:
@@ -81,58 +27,6 @@ def _get_context(group: Any, comm_type: str, kv_heads: int) -> Ranks | None:
     refuse(**{f"cp_comm_type={comm_type!r}, or any but 'a2a',": comm_type != "a2a"})
     divide("the number of key and value heads", kv_heads, ranks)
     return Ranks("cp", ranks)
-
-
-def get_whole_length(length: int, ranks: int) -> int:
-    if ranks > 1 and length % 2:
-        raise ValueError(f"a rank holds two equal runs of a sequence, and so not {length} tokens")
-    return length * ranks
-
-
-def read_packing(
-    options: CallOptions, sizes: tuple[int, int, int], device: torch.device, is_thd: bool
-) -> Packing | None:
-    """None if each index of the batch is one sequence. `sizes` are those of `get_padding`."""
-    sums = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
-    padded = options.get("cu_seqlens_q_padded"), options.get("cu_seqlens_kv_padded")
-    is_packed = is_thd or padded[0] is not None or padded[1] is not None
-    for each in sums:
-        if each is not None:
-            check_running_sums(each)
-            is_packed = is_packed or len(each) != sizes[0] + 1
-    return find_packing(sums, padded, sizes, device) if is_packed else None
-
-
-def get_padding(
-    spec: Attention,
-    mask_type: str,
-    mask: Mask,
-    options: CallOptions,
-    sizes: tuple[int, int, int],
-    device: torch.device,
-    is_thd: bool,
-) -> Padding | Packing | None:
-    """Checks a call's options. `sizes` are the batch and the lengths of the queries and keys."""
-    for name in options:
-        if name not in _CALL_OPTIONS:
-            raise TypeError(f"there is no argument '{name}'")
-    refuse(
-        core_attention_bias=options.get("core_attention_bias"),
-        core_attention_bias_type=options.get("core_attention_bias_type", "no_bias") != "no_bias",
-        alibi_slopes=options.get("alibi_slopes"),
-        inference_params=options.get("inference_params"),
-    )
-    if (packing := read_packing(options, sizes, device, is_thd)) is not None:
-        if mask is not None:
-            raise ValueError("packed sequences take no attention_mask; cu_seqlens says it all")
-        refuse(**{"context parallelism over packed sequences": spec.context is not None})
-        return packing
-    offsets = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
-    if mask is not None or offsets[0] is not None or offsets[1] is not None:
-        return find_padding(spec, mask, offsets, sizes, device)
-    if "padding" in mask_type:
-        raise ValueError("a padding mask type needs attention_mask or cu_seqlens_q")
-    return None
 
 
 class DotProductAttention(nn.Module):

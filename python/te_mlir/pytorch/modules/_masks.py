@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from te_mlir.common._layer_specs import Attention
+from te_mlir.common._attention_spec import Attention
 
 Mask = Tensor | Sequence[Tensor | None] | None
 

@@ -6,18 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from te_mlir.common._layer_specs import POSITIONS, Rope, Rotation
-from te_mlir.pytorch.execution._parallel import Link, Parallelism
+from te_mlir.pytorch.execution._parallel import Link
 from te_mlir.pytorch.execution._runner import Runner
-from te_mlir.pytorch.modules._attention import CallOptions, read_packing
+from te_mlir.pytorch.modules._attention_options import CallOptions, read_packing
 from te_mlir.pytorch.modules._masks import Mask
 from te_mlir.pytorch.modules._packing import Packing
 from te_mlir.pytorch.modules._rope import read_tables
 
 Tables = Tensor | tuple[Tensor, Tensor]
-
-
-def find_link(parallelism: Parallelism, role: str) -> Link | None:
-    return next((link for link in parallelism.links if link.role == role), None)
 
 
 def list_positions(start: int, length: int, context: Link | None, device: torch.device) -> Tensor:

@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from te_mlir.common._layer_specs import POSITIONS, Norm, QkvProjection, Rope, TransformerLayerSpec
 from te_mlir.pytorch._options import Initializer, Options, fork_random_state, refuse, require_one_of
-from te_mlir.pytorch.execution._parallel import Link, divide
+from te_mlir.pytorch.execution._parallel import Link, divide, find_link
 from te_mlir.pytorch.execution._runner import draw_seed
-from te_mlir.pytorch.modules._attention import (
+from te_mlir.pytorch.modules._attention import DotProductAttention
+from te_mlir.pytorch.modules._attention_options import (
     CallOptions,
-    DotProductAttention,
     describe_visibility,
     get_padding,
     get_whole_length,
@@ -34,7 +34,6 @@ from te_mlir.pytorch.modules._parts import (
 from te_mlir.pytorch.modules._self_attention import (
     SelfAttention,
     Tables,
-    find_link,
     list_positions,
     pass_microbatch,
 )

@@ -1,0 +1,123 @@
+"""The layer spec of attention, alone or within a layer."""
+
+from typing import NamedTuple
+
+from te_mlir import ir
+from te_mlir.common._graph import Graph, Ranks, Value
+from te_mlir.dialects import te
+
+ROW_LISTS = ("query_order", "query_places", "key_order", "key_places")
+
+
+class UlyssesAllToAll(NamedTuple):
+    """Exchanges a rank's part of the sequence for its share of the heads, and back.
+
+    It works on [batch, length, width]. Of a sequence's 2P chunks, rank k of P holds k and 2P-1-k.
+    """
+
+    graph: Graph
+    ranks: Ranks
+
+    def _list_chunks(self) -> list[int]:
+        return [chunk for k in range(self.ranks.size) for chunk in (k, 2 * self.ranks.size - 1 - k)]
+
+    def _exchange(self, x: Value) -> Value:
+        return te.all_to_all(x.type, x, self.ranks.get_attribute())
+
+    def to_heads(self, x: Value) -> Value:
+        graph, ranks, chunks = self.graph, self.ranks.size, self._list_chunks()
+        batch, length, width = x.type.shape
+        shares = graph.reshape(graph.swap_leading_axes(x), [length * batch, ranks, width // ranks])
+        received = self._exchange(graph.swap_leading_axes(shares))
+        by_rank = graph.reshape(received, [ranks * length, batch, width // ranks])
+        in_order = graph.reorder_rows(
+            by_rank, [chunks.index(chunk) for chunk in range(len(chunks))]
+        )
+        return graph.swap_leading_axes(in_order)
+
+    def to_tokens(self, x: Value) -> Value:
+        graph, ranks = self.graph, self.ranks.size
+        batch, length, width = x.type.shape
+        by_rank = graph.reorder_rows(graph.swap_leading_axes(x), self._list_chunks())
+        received = self._exchange(graph.reshape(by_rank, [ranks, length // ranks * batch, width]))
+        shape = [length // ranks, batch, ranks * width]
+        return graph.swap_leading_axes(graph.reshape(graph.swap_leading_axes(received), shape))
+
+
+class Attention(NamedTuple):
+    """Alone it takes `x`, `key` and `value`, and may take `query_lengths` and `key_lengths`.
+
+    With `query_order`, `query_places`, `key_order` and `key_places`, padding may lie anywhere: an
+    order lists the rows with each sequence's tokens first, and the places are its inverse.
+    If it is `packed`, it takes `query_offsets` and `key_offsets`.
+    Its dropout draws from `attention_seed`, if there is one, or else from `seed`.
+    """
+
+    heads: int
+    kv_heads: int
+    batch_first: bool
+    causal: bool
+    bottom_right: bool = False
+    window: tuple[int, int] = (-1, -1)
+    scale: float | None = None
+    dropout: float = 0.0
+    # The ranks that share the sequence.
+    context: Ranks | None = None
+    packed: bool = False
+
+    def reorder(self, graph: Graph, x: Value) -> Value:
+        """Between the caller's layout and [batch, length, width], either way."""
+        return x if self.batch_first else graph.swap_leading_axes(x)
+
+    def apply(self, graph: Graph, query: Value, key: Value, value: Value) -> Value:
+        if self.context:
+            exchange, ranks = UlyssesAllToAll(graph, self.context), self.context.size
+            share = self._replace(
+                heads=self.heads // ranks, kv_heads=self.kv_heads // ranks, context=None
+            )
+            operands = map(exchange.to_heads, (query, key, value))
+            return exchange.to_tokens(share.apply(graph, *operands))
+        seed = "attention_seed" if graph.has("attention_seed") else "seed"
+        query = graph.permute_rows(query, "query_order", "query_places")
+        key, value = (graph.permute_rows(x, "key_order", "key_places") for x in (key, value))
+        batch, length, _ = te.get_shape(query.type)
+        config = te.AttentionAttr.get(
+            self.heads,
+            self.kv_heads,
+            causal=self.causal,
+            bottom_right=self.bottom_right,
+            window_left=self.window[0],
+            window_right=self.window[1],
+            scale=self.scale,
+            dropout=self.dropout or None,
+        )
+        is_padded = graph.has("query_lengths")
+        output: Value = te.attention(
+            graph.get_type(query, value.type.shape[-1] // self.kv_heads * self.heads),
+            te.tensor_type([batch, self.heads, length], ir.F32Type.get()),
+            query,
+            key,
+            value,
+            config,
+            query_lengths=graph.get_raw("query_lengths") if is_padded else None,
+            key_lengths=graph.get_raw("key_lengths") if is_padded else None,
+            seed=graph.get_raw(seed) if self.dropout else None,
+            query_offsets=graph.get_raw("query_offsets") if self.packed else None,
+            key_offsets=graph.get_raw("key_offsets") if self.packed else None,
+            loc=ir.Location.name("attention"),
+        )[0]
+        return graph.permute_rows(output, "query_places", "query_order")
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        if operand in ("query_lengths", "key_lengths", "query_offsets", "key_offsets"):
+            return ("sequences",) if self.packed else ("batch",)
+        if operand in ROW_LISTS:
+            return "batch", "seq" if operand.startswith("query") else "keys"
+        if operand not in ("x", "key", "value"):
+            return ()
+        length = "seq" if operand == "x" else "keys"
+        return ("batch", length) if self.batch_first else (length, "batch")
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        operands = (self.reorder(graph, graph.get(name)) for name in ("x", "key", "value"))
+        return {"y": self.reorder(graph, self.apply(graph, *operands))}

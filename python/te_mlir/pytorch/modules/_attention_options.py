@@ -1,0 +1,120 @@
+"""The options that the calls of DotProductAttention and TransformerLayer share."""
+
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from te_mlir.common._attention_spec import Attention
+from te_mlir.pytorch._options import refuse, require_one_of, warn
+from te_mlir.pytorch.modules._masks import Mask, Padding, find_padding
+from te_mlir.pytorch.modules._packing import Packing, check_running_sums, find_packing
+
+_MASK_TYPES = (
+    *("no_mask", "padding", "causal", "padding_causal"),
+    *("causal_bottom_right", "padding_causal_bottom_right"),
+    *("padding,causal", "causal,padding"),
+)
+
+
+class CallOptions(TypedDict, total=False):
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_kv: Tensor | None
+    cu_seqlens_q_padded: Tensor | None
+    cu_seqlens_kv_padded: Tensor | None
+    pad_between_seqs: bool | None
+    fast_zero_fill: bool
+    max_seqlen_q: int | None
+    max_seqlen_kv: int | None
+    bottom_right_diagonal: bool | None
+    core_attention_bias: Tensor | None
+    core_attention_bias_type: str
+    alibi_slopes: Tensor | None
+    checkpoint_core_attention: bool
+    inference_params: Any
+
+
+_CALL_OPTIONS = tuple(CallOptions.__annotations__)
+
+
+def _reconcile_window(mask_type: str, window: tuple[int, int] | None) -> tuple[int, int]:
+    """As in Transformer Engine, the mask type alone says whether attention is causal."""
+    left, right = window or (-1, -1)
+    if min(left, right) < -1:
+        raise ValueError(f"window_size is {window}; a width is at least 0, or -1 for no limit")
+    if "causal" in mask_type:
+        if right > 0:
+            warn(f"under the mask type '{mask_type}', the window {window} ends at its query")
+        return left, -1
+    if (left, right) == (-1, 0):
+        warn(f"the mask type '{mask_type}' is not causal, so the window (-1, 0) is not applied")
+        return -1, -1
+    return left, right
+
+
+def describe_visibility(
+    heads: int, mask_type: str, window: tuple[int, int] | None, bottom_right: bool | None
+) -> Attention:
+    """A spec that says which keys a query sees, and little else."""
+    refuse(**{"the mask type 'arbitrary'": mask_type == "arbitrary"})
+    require_one_of("the mask type", mask_type, _MASK_TYPES)
+    causal, window = "causal" in mask_type, _reconcile_window(mask_type, window)
+    if causal:
+        if bottom_right is not None and bottom_right != ("bottom_right" in mask_type):
+            warn(f"the mask type '{mask_type}' overrides bottom_right_diagonal={bottom_right}")
+        bottom_right = "bottom_right" in mask_type
+    elif bottom_right is None:
+        bottom_right = window != (-1, -1)
+    return Attention(heads, heads, True, causal, bottom_right, window)
+
+
+def get_whole_length(length: int, ranks: int) -> int:
+    if ranks > 1 and length % 2:
+        raise ValueError(f"a rank holds two equal runs of a sequence, and so not {length} tokens")
+    return length * ranks
+
+
+def read_packing(
+    options: CallOptions, sizes: tuple[int, int, int], device: torch.device, is_thd: bool
+) -> Packing | None:
+    """None if each index of the batch is one sequence. `sizes` are those of `get_padding`."""
+    sums = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
+    padded = options.get("cu_seqlens_q_padded"), options.get("cu_seqlens_kv_padded")
+    is_packed = is_thd or padded[0] is not None or padded[1] is not None
+    for each in sums:
+        if each is not None:
+            check_running_sums(each)
+            is_packed = is_packed or len(each) != sizes[0] + 1
+    return find_packing(sums, padded, sizes, device) if is_packed else None
+
+
+def get_padding(
+    spec: Attention,
+    mask_type: str,
+    mask: Mask,
+    options: CallOptions,
+    sizes: tuple[int, int, int],
+    device: torch.device,
+    is_thd: bool,
+) -> Padding | Packing | None:
+    """Checks a call's options. `sizes` are the batch and the lengths of the queries and keys."""
+    for name in options:
+        if name not in _CALL_OPTIONS:
+            raise TypeError(f"there is no argument '{name}'")
+    refuse(
+        core_attention_bias=options.get("core_attention_bias"),
+        core_attention_bias_type=options.get("core_attention_bias_type", "no_bias") != "no_bias",
+        alibi_slopes=options.get("alibi_slopes"),
+        inference_params=options.get("inference_params"),
+    )
+    if (packing := read_packing(options, sizes, device, is_thd)) is not None:
+        if mask is not None:
+            raise ValueError("packed sequences take no attention_mask; cu_seqlens says it all")
+        refuse(**{"context parallelism over packed sequences": spec.context is not None})
+        return packing
+    offsets = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
+    if mask is not None or offsets[0] is not None or offsets[1] is not None:
+        return find_padding(spec, mask, offsets, sizes, device)
+    if "padding" in mask_type:
+        raise ValueError("a padding mask type needs attention_mask or cu_seqlens_q")
+    return None
