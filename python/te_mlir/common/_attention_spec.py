@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 from te_mlir import ir
 from te_mlir.common._graph import Graph, Ranks, Value
+from te_mlir.common._scores import CAPTURES, SLOPES, make_slopes, write_scores
 from te_mlir.dialects import te
 
-ROW_LISTS = ("query_order", "query_places", "key_order", "key_places")
+# Not a run-time size. An operand that has it is broadcast along each dimension of 1.
+HEADS = "heads"
+_ROW_LISTS = ("query_order", "query_places", "key_order", "key_places")
 
 
 class UlyssesAllToAll(NamedTuple):
@@ -50,7 +53,8 @@ class Attention(NamedTuple):
     With `query_order`, `query_places`, `key_order` and `key_places`, padding may lie anywhere: an
     order lists the rows with each sequence's tokens first, and the places are its inverse.
     If it is `packed`, it takes `query_offsets` and `key_offsets`.
-    Its dropout draws from `attention_seed`, if there is one, or else from `seed`.
+    It takes any of CAPTURES, with the tokens in that order, and for the heads that are left to it
+    by `context`. Its dropout draws from `attention_seed`, if there is one, or else from `seed`.
     """
 
     heads: int
@@ -64,6 +68,8 @@ class Attention(NamedTuple):
     # The ranks that share the sequence.
     context: Ranks | None = None
     packed: bool = False
+    # ALiBi's, unless they are an operand.
+    slopes: tuple[float, ...] = ()
 
     def reorder(self, graph: Graph, x: Value) -> Value:
         """Between the caller's layout and [batch, length, width], either way."""
@@ -92,7 +98,10 @@ class Attention(NamedTuple):
             dropout=self.dropout or None,
         )
         is_padded = graph.has("query_lengths")
-        output: Value = te.attention(
+        captures = {name: graph.get_raw(name) for name in CAPTURES if graph.has(name)}
+        if self.slopes:
+            captures[SLOPES] = make_slopes(self.slopes)
+        op = te.AttentionOp(
             graph.get_type(query, value.type.shape[-1] // self.kv_heads * self.heads),
             te.tensor_type([batch, self.heads, length], ir.F32Type.get()),
             query,
@@ -104,14 +113,20 @@ class Attention(NamedTuple):
             seed=graph.get_raw(seed) if self.dropout else None,
             query_offsets=graph.get_raw("query_offsets") if self.packed else None,
             key_offsets=graph.get_raw("key_offsets") if self.packed else None,
+            captures=list(captures.values()),
+            num_bodies=int(bool(captures)),
             loc=ir.Location.name("attention"),
-        )[0]
-        return graph.permute_rows(output, "query_places", "query_order")
+        )
+        for region in op.bodies:
+            write_scores(region, captures)
+        return graph.permute_rows(op.output, "query_places", "query_order")
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
         if operand in ("query_lengths", "key_lengths", "query_offsets", "key_offsets"):
             return ("sequences",) if self.packed else ("batch",)
-        if operand in ROW_LISTS:
+        if operand in CAPTURES:
+            return "batch", HEADS, "seq", "keys"
+        if operand in _ROW_LISTS:
             return "batch", "seq" if operand.startswith("query") else "keys"
         if operand not in ("x", "key", "value"):
             return ()

@@ -6,7 +6,7 @@ It names its operands and knows none of their sizes. `x` is the input, and `y` t
 from typing import NamedTuple, Protocol
 
 from te_mlir import ir
-from te_mlir.common._attention_spec import ROW_LISTS, Attention
+from te_mlir.common._attention_spec import Attention
 from te_mlir.common._graph import Graph, Ranks, Value
 from te_mlir.dialects import te
 
@@ -283,9 +283,9 @@ class TransformerLayerSpec(NamedTuple):
     output_norm: Norm | None = None
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
-        if operand in POSITIONS or operand in ROW_LISTS:
+        if operand in POSITIONS:
             return "batch", "seq"
-        return self.attention.get_dims(operand)
+        return tuple("seq" if dim == "keys" else dim for dim in self.attention.get_dims(operand))
 
     def _rotate(self, graph: Graph, x: Value, index: int) -> Value:
         return self.ropes[index].apply(graph, x, POSITIONS[index], self.qkv.head_dim)

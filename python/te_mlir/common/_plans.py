@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from te_mlir import compile, ir
+from te_mlir.common._attention_spec import HEADS
 from te_mlir.common._graph import Graph, Operand
 from te_mlir.common._layer_specs import TOKENS, LayerSpec
 from te_mlir.dialects import te
@@ -68,7 +69,7 @@ class Sizes:
             shape = (math.prod(shape[:-1]), shape[-1])
         described: list[te.Dim] = []
         for dim, size in zip(dims, shape, strict=False):
-            if self._fixed:
+            if self._fixed or dim == HEADS or (HEADS in dims and size == 1):
                 described.append(int(size))
                 continue
             if self.live.setdefault(dim, size) != size:

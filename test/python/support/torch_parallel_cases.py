@@ -168,6 +168,20 @@ def check_attention(device, group):
     compare(single, parallel, inputs, "bf16", cut, cut, cu_seqlens_q=offsets)
 
 
+def check_scores(device, group):
+    """What belongs to a head goes to the rank that has it."""
+    x, alibi = draw(32, 2, 64, device=device), {"core_attention_bias_type": "alibi"}
+    shared = {"hidden_dropout": 0, "attention_dropout": 0, "kv_channels": 16}
+    calls = [alibi, alibi | {"alibi_slopes": draw(2, 6, device=device, dtype=torch.float32).abs()}]
+    for options in calls:
+        parallel = {"tp_group": group, "set_parallel_mode": True}
+        pair = build_pair(te.TransformerLayer, device, 64, 64, 6, parallel=parallel, **shared)
+        compare(*pair, [x], "bf16", whole, whole, **options)
+        pair = build_pair(te.TransformerLayer, device, 64, 64, 6, parallel={}, **shared)
+        pair[1].set_context_parallel_group(group, cp_comm_type="a2a")
+        compare(*pair, [x], "bf16", two_runs, two_runs, sums=True, **options)
+
+
 def check_all(device):
-    for check in (check_linear_layers, check_transformer_layers, check_attention):
+    for check in (check_linear_layers, check_transformer_layers, check_attention, check_scores):
         check(device, dist.group.WORLD)

@@ -3,20 +3,26 @@
 from collections.abc import Callable
 from typing import Any, Unpack, cast
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from te_mlir.common._attention_spec import Attention
 from te_mlir.common._graph import Ranks
+from te_mlir.common._scores import SLOPES
 from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of
-from te_mlir.pytorch.execution._parallel import count_ranks, divide
+from te_mlir.pytorch.execution._parallel import count_ranks, divide, find_link
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._attention_options import (
     CallOptions,
+    choose_diagonal,
     describe_visibility,
     get_padding,
     get_whole_length,
+    read_bias_type,
 )
-from te_mlir.pytorch.modules._masks import Mask
+from te_mlir.pytorch.modules._biases import HeadShare, list_default_slopes, read_slopes
+from te_mlir.pytorch.modules._masks import Mask, Padding
 from te_mlir.pytorch.modules._packing import Packing
 from te_mlir.pytorch.modules._state_dict import drop_extra_state
 
@@ -61,6 +67,9 @@ class DotProductAttention(nn.Module):
         require_one_of("attention_type", attention_type, ("self", "cross"))
         self.attention_type = attention_type
         self.tp_size = count_ranks(tp_group, tp_size)
+        self._tp_rank = 0 if self.tp_size == 1 else None
+        if tp_group is not None:
+            self.set_tensor_parallel_group(tp_group)
         self.num_attention_heads = num_attention_heads
         self.num_gqa_groups = num_gqa_groups or num_attention_heads
         self.head_sizes = (kv_channels,) * 2 if isinstance(kv_channels, int) else kv_channels
@@ -76,6 +85,12 @@ class DotProductAttention(nn.Module):
         )
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         self._describe(qkv_format, attn_mask_type, window_size, bottom_right_diagonal)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Nothing is sent. The group only says which of the model's heads this rank has."""
+        if (ranks := count_ranks(tp_group)) != self.tp_size:
+            raise ValueError(f"tp_group has {ranks} ranks, but tp_size was {self.tp_size}")
+        self._tp_rank = dist.get_rank(tp_group) if ranks > 1 else 0
 
     def set_context_parallel_group(
         self,
@@ -104,6 +119,29 @@ class DotProductAttention(nn.Module):
             context=self._context,
         )
 
+    def _complete(
+        self,
+        spec: Attention,
+        padding: Padding | Packing | None,
+        options: CallOptions,
+        sizes: tuple[int, int, int],
+        device: torch.device,
+    ) -> tuple[Attention, dict[str, Tensor]]:
+        """The spec of one call, and its operands but for the queries, keys and values."""
+        operands = {} if padding is None else padding.make_operands()
+        if isinstance(padding, Packing):
+            spec = spec._replace(packed=True)
+        if read_bias_type(options) == "no_bias":
+            return spec, operands
+        context = find_link(self._runner.parallelism, "cp")
+        share = HeadShare(self.num_attention_heads, self.tp_size, self._tp_rank, context)
+        if (slopes := options.get("alibi_slopes")) is None:
+            return spec._replace(slopes=list_default_slopes(share)), operands
+        if spec.packed and slopes.dim() == 2 and len(slopes) > 1:
+            refuse(**{"a row of alibi_slopes for each packed sequence": True})
+        operands[SLOPES] = share.cut(read_slopes(slopes, share, sizes[0])).to(device)
+        return spec, operands
+
     def forward(
         self,
         query_layer: Tensor,
@@ -117,13 +155,12 @@ class DotProductAttention(nn.Module):
         **options: Unpack[CallOptions],
     ) -> Tensor:
         mask_type = attn_mask_type or self.attn_mask_type
-        bottom_right = options.get("bottom_right_diagonal")
         layout = qkv_format or self.qkv_format
         spec = self._describe(
             layout,
             mask_type,
             window_size or self.window_size,
-            self.bottom_right_diagonal if bottom_right is None else bottom_right,
+            choose_diagonal(mask_type, options, self.bottom_right_diagonal),
         )
         for name, tensor, ending in (
             ("query_layer", query_layer, (spec.heads, self.head_sizes[0])),
@@ -153,10 +190,7 @@ class DotProductAttention(nn.Module):
         padding = get_padding(
             spec, mask_type, attention_mask, options, sizes, query_layer.device, layout == "thd"
         )
-        if padding is not None:
-            operands |= padding.make_operands()
-        if isinstance(padding, Packing):
-            spec = spec._replace(packed=True)
+        spec, others = self._complete(spec, padding, options, sizes, query_layer.device)
         with fork_random_state(*self._tracker):
-            y = self._runner(spec, operands, drops=spec.dropout > 0)[0]
+            y = self._runner(spec, operands | others, drops=spec.dropout > 0)[0]
         return y[0] if layout == "thd" else y

@@ -68,6 +68,26 @@ def describe_visibility(
     return Attention(heads, heads, True, causal, bottom_right, window)
 
 
+def read_bias_type(options: CallOptions) -> str:
+    kind = options.get("core_attention_bias_type", "no_bias")
+    refuse(
+        core_attention_bias=options.get("core_attention_bias"),
+        core_attention_bias_type=kind not in ("no_bias", "alibi"),
+    )
+    if options.get("alibi_slopes") is not None and kind != "alibi":
+        raise ValueError("alibi_slopes needs core_attention_bias_type='alibi'")
+    return kind
+
+
+def choose_diagonal(mask_type: str, options: CallOptions, usual: bool | None) -> bool | None:
+    """The call's `bottom_right_diagonal`, or else the `usual` one. ALiBi always needs one."""
+    given = options.get("bottom_right_diagonal")
+    given = usual if given is None else given
+    if given is None and options.get("core_attention_bias_type") == "alibi":
+        return None if "causal" in mask_type else True
+    return given
+
+
 def get_whole_length(length: int, ranks: int) -> int:
     if ranks > 1 and length % 2:
         raise ValueError(f"a rank holds two equal runs of a sequence, and so not {length} tokens")
@@ -101,12 +121,7 @@ def get_padding(
     for name in options:
         if name not in _CALL_OPTIONS:
             raise TypeError(f"there is no argument '{name}'")
-    refuse(
-        core_attention_bias=options.get("core_attention_bias"),
-        core_attention_bias_type=options.get("core_attention_bias_type", "no_bias") != "no_bias",
-        alibi_slopes=options.get("alibi_slopes"),
-        inference_params=options.get("inference_params"),
-    )
+    refuse(inference_params=options.get("inference_params"))
     if (packing := read_packing(options, sizes, device, is_thd)) is not None:
         if mask is not None:
             raise ValueError("packed sequences take no attention_mask; cu_seqlens says it all")

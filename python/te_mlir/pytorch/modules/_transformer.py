@@ -14,6 +14,7 @@ from te_mlir.pytorch.execution._runner import draw_seed
 from te_mlir.pytorch.modules._attention import DotProductAttention
 from te_mlir.pytorch.modules._attention_options import (
     CallOptions,
+    choose_diagonal,
     describe_visibility,
     get_padding,
     get_whole_length,
@@ -249,6 +250,10 @@ class TransformerLayer(GemmModule):
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         super().set_tensor_parallel_group(tp_group)
+        for core in self._find_modules(DotProductAttention):
+            # One that took the place of the layer's own may know only this rank's heads.
+            if core.tp_size == self.tp_size:
+                core.set_tensor_parallel_group(tp_group)
         for part in self._find_modules(Part):
             if isinstance(part._spec, Norm) and part._spec.shared_by:
                 part._runner.parallelism = part._runner.parallelism.join("tp", tp_group)
@@ -387,17 +392,17 @@ class TransformerLayer(GemmModule):
             )
         mask_type = self_attn_mask_type or self.self_attn_mask_type
         window = window_size or self.window_size or (-1, -1)
-        mask = mask_type, window, options.get("bottom_right_diagonal")
+        mask = mask_type, window, choose_diagonal(mask_type, options, None)
         first, second, _ = x.shape
         if self.sequence_parallel:
             first *= self.tp_size
         batch, length = (first, second) if layout == "bshd" else (second, first)
         length = get_whole_length(length, len(self._context.members) if self._context else 1)
 
+        sizes = batch, length, length
         padding = unused = None
         if options or attention_mask is not None or "padding" in mask_type or is_thd:
             visibility = describe_visibility(self._heads, *mask)
-            sizes = batch, length, length
             padding = get_padding(
                 visibility, mask_type, attention_mask, options, sizes, x.device, is_thd
             )
@@ -410,7 +415,7 @@ class TransformerLayer(GemmModule):
             x = torch.where(unused, 0, x)
 
         if self._guard.holds_for(self):
-            operands = {} if padding is None else padding.make_operands()
+            operands = {}
             ropes: tuple[Rope, ...] = ()
             if rotary_pos_emb is not None:
                 read = self.self_attention._read_ropes(
@@ -419,9 +424,11 @@ class TransformerLayer(GemmModule):
                 for name, (rope, positions) in zip(POSITIONS, read, strict=False):
                     operands[name], ropes = positions.contiguous(), (*ropes, rope)
             spec = self._get_spec(mask, ropes)
-            if packing is not None:
-                spec = spec._replace(attention=spec.attention._replace(packed=True))
-            y = self._run_plan(x, spec, operands, is_first_microbatch)
+            core = self.self_attention.core_attention
+            attention, others = core._complete(spec.attention, padding, options, sizes, x.device)
+            if attention is not spec.attention:
+                spec = spec._replace(attention=attention)
+            y = self._run_plan(x, spec, others | operands, is_first_microbatch)
         else:
             y = self._call_parts(
                 x.view(hidden_states.shape) if is_thd else x,

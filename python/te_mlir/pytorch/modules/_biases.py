@@ -1,0 +1,65 @@
+"""Turns a call's `core_attention_bias_type` and its tensors into what a plan captures."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from te_mlir.pytorch.execution._parallel import Link
+
+
+class HeadShare(NamedTuple):
+    """Tensor parallelism cuts a model's heads, and context parallelism cuts a rank's again."""
+
+    # Of the model.
+    heads: int
+    tp_size: int
+    # None until the module is given its group.
+    tp_rank: int | None
+    context: Link | None
+
+    def find_own(self) -> slice:
+        """The heads of this rank's module, among the model's."""
+        if self.tp_rank is None:
+            raise RuntimeError(
+                "ALiBi's slopes depend on the rank, so tp_size needs a tp_group; "
+                "pass one, or call set_tensor_parallel_group"
+            )
+        count = self.heads // self.tp_size
+        return slice(self.tp_rank * count, (self.tp_rank + 1) * count)
+
+    def find_attended(self) -> slice:
+        """The heads that this rank attends with, among its module's."""
+        if self.context is None:
+            return slice(None)
+        count = self.heads // self.tp_size // len(self.context.members)
+        return slice(self.context.rank * count, (self.context.rank + 1) * count)
+
+    def cut(self, capture: Tensor) -> Tensor:
+        if self.context is None or capture.shape[1] == 1:
+            return capture
+        return capture[:, self.find_attended()]
+
+
+def list_default_slopes(share: HeadShare) -> tuple[float, ...]:
+    """A geometric series for a power of two of heads. Further heads take slopes between those."""
+    power = 1 << (share.heads.bit_length() - 1)
+    exponents = [8 * k / power for k in range(1, power + 1)]
+    exponents += [4 * k / power for k in range(1, 2 * (share.heads - power), 2)]
+    return tuple([2.0**-each for each in exponents[share.find_own()][share.find_attended()]])
+
+
+def read_slopes(slopes: Tensor, share: HeadShare, batch: int) -> Tensor:
+    """As a capture, for the heads of this rank's module."""
+    own = share.heads // share.tp_size
+    if (
+        not slopes.is_floating_point()
+        or slopes.shape[:-1] not in ((), (1,), (batch,))
+        or slopes.shape[-1:] not in ((own,), (share.heads,))
+    ):
+        raise ValueError(
+            f"alibi_slopes is {list(slopes.shape)} of {slopes.dtype}; "
+            f"it must be [{own}] or [{batch}, {own}] of floats"
+        )
+    if slopes.shape[-1] != own:
+        slopes = slopes[..., share.find_own()]
+    return slopes.reshape(-1, own, 1, 1)
