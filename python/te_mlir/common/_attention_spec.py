@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from te_mlir import ir
 from te_mlir.common._graph import Graph, Ranks, Value
-from te_mlir.common._scores import CAPTURES, SLOPES, make_slopes, write_scores
+from te_mlir.common._scores import CAPTURES, OFFSET, SLOPES, add_sink, make_slopes, write_scores
 from te_mlir.dialects import te
 
 # Not a run-time size. An operand that has it is broadcast along each dimension of 1.
@@ -70,6 +70,8 @@ class Attention(NamedTuple):
     packed: bool = False
     # ALiBi's, unless they are an operand.
     slopes: tuple[float, ...] = ()
+    # The softmax has one more term, whose score is the operand `softmax_offset`, or else 0.
+    has_sink: bool = False
 
     def reorder(self, graph: Graph, x: Value) -> Value:
         """Between the caller's layout and [batch, length, width], either way."""
@@ -119,7 +121,11 @@ class Attention(NamedTuple):
         )
         for region in op.bodies:
             write_scores(region, captures)
-        return graph.permute_rows(op.output, "query_places", "query_order")
+        output = op.output
+        if self.has_sink:
+            offset = graph.get_raw(OFFSET) if graph.has(OFFSET) else None
+            output = add_sink(output, op.log_sum_exp, offset)
+        return graph.permute_rows(output, "query_places", "query_order")
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
         if operand in ("query_lengths", "key_lengths", "query_offsets", "key_offsets"):

@@ -1,6 +1,6 @@
 """Writes what attention does to its scores beside the softmax."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from te_mlir import ir
@@ -10,6 +10,21 @@ from te_mlir.dialects import arith, math, te
 # The operands that attention captures. Each broadcasts to [batch, heads, queries, keys].
 SLOPES = "alibi_slopes"
 CAPTURES = (SLOPES,)
+# [heads]: the score of a sink.
+OFFSET = "softmax_offset"
+
+
+def _make_float(number: float) -> Value:
+    return arith.constant(ir.FloatAttr.get(ir.F32Type.get(), number))
+
+
+def _map(result: ir.Type, operands: Sequence[Value], formula: Callable[..., Value]) -> Value:
+    """Of floats."""
+    op = te.MapOp([result], operands, loc=ir.Location.name("softmax_type"))
+    body = op.region.blocks.append(*[ir.F32Type.get() for _ in operands])
+    with ir.InsertionPoint(body):
+        te.yield_([formula(*body.arguments)])
+    return op.result
 
 
 def make_slopes(slopes: tuple[float, ...]) -> Value:
@@ -26,3 +41,34 @@ def write_scores(region: Any, captures: Mapping[str, Value]) -> None:
     with ir.InsertionPoint(body):
         distance = math.absf(arith.sitofp(f32, arith.subi(query, key)))
         te.yield_([math.fma(elements[SLOPES], arith.negf(distance), score)])
+
+
+def _compute_share(log_sum_exp: Value, offset: Value | None = None) -> Value:
+    """sigmoid(log_sum_exp - offset): the weight that a sink leaves to the keys."""
+    # cuDNN need not give a number for padding.
+    log_sum_exp = arith.maxnumf(log_sum_exp, _make_float(-1e38))
+    lead = arith.negf(log_sum_exp) if offset is None else arith.subf(offset, log_sum_exp)
+    # An infinite power would make the gradient NaN.
+    power = math.exp(arith.minimumf(lead, _make_float(80.0)))
+    one = _make_float(1.0)
+    return arith.divf(one, arith.addf(one, power))
+
+
+def _weigh(element: Value, share: Value, frozen_share: Value) -> Value:
+    # A zero adds nothing to the share's gradient, even where padding has a gradient of NaN.
+    is_zero = arith.cmpf(arith.CmpFPredicate.OEQ, element, _make_float(0.0))
+    return arith.mulf(element, arith.select(is_zero, frozen_share, share))
+
+
+def add_sink(output: Value, log_sum_exp: Value, offset: Value | None) -> Value:
+    """The output as if there were one more key, whose value is zero and whose score is `offset`."""
+    f32 = ir.F32Type.get()
+    batch, heads, length = te.get_shape(log_sum_exp.type)
+    # A transpose needs a last dimension of a fixed size.
+    by_head = te.reshape(te.tensor_type([batch, heads, length, 1], f32), log_sum_exp)
+    by_token = te.transpose(te.tensor_type([batch, length, heads, 1], f32), by_head, [0, 2, 1, 3])
+    by_token = te.reshape(te.tensor_type([batch, length, heads], f32), by_token)
+    share = _map(
+        by_token.type, [by_token] if offset is None else [by_token, offset], _compute_share
+    )
+    return _map(output.type, [output, share, te.stop_gradient(share)], _weigh)

@@ -172,6 +172,7 @@ def check_scores(device, group):
     """What belongs to a head goes to the rank that has it."""
     x, alibi = draw(32, 2, 64, device=device), {"core_attention_bias_type": "alibi"}
     shared = {"hidden_dropout": 0, "attention_dropout": 0, "kv_channels": 16}
+    shared["softmax_type"] = "learnable"
     calls = [alibi, alibi | {"alibi_slopes": draw(2, 6, device=device, dtype=torch.float32).abs()}]
     for options in calls:
         parallel = {"tp_group": group, "set_parallel_mode": True}

@@ -1,7 +1,7 @@
 """DotProductAttention."""
 
 from collections.abc import Callable
-from typing import Any, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
 import torch
 import torch.distributed as dist
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from te_mlir.common._attention_spec import Attention
 from te_mlir.common._graph import Ranks
-from te_mlir.common._scores import SLOPES
+from te_mlir.common._scores import OFFSET, SLOPES
 from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of
 from te_mlir.pytorch.execution._parallel import count_ranks, divide, find_link
 from te_mlir.pytorch.execution._runner import Runner
@@ -25,6 +25,7 @@ from te_mlir.pytorch.modules._biases import HeadShare, list_default_slopes, read
 from te_mlir.pytorch.modules._masks import Mask, Padding
 from te_mlir.pytorch.modules._packing import Packing
 from te_mlir.pytorch.modules._state_dict import drop_extra_state
+from te_mlir.pytorch.modules._stateful import get_default_device
 
 
 def _get_context(group: Any, comm_type: str, kv_heads: int) -> Ranks | None:
@@ -37,6 +38,8 @@ def _get_context(group: Any, comm_type: str, kv_heads: int) -> Ranks | None:
 
 class DotProductAttention(nn.Module):
     """Takes [length, batch, heads, size], or the layout "bshd" or "thd". It merges the heads."""
+
+    softmax_offset: Tensor | None
 
     def __init__(
         self,
@@ -61,11 +64,13 @@ class DotProductAttention(nn.Module):
         cp_global_ranks: list[int] | None = None,
         cp_stream: Any = None,
         cp_comm_type: str = "p2p",
+        params_dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        refuse(softmax_type=softmax_type != "vanilla")
+        require_one_of("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         require_one_of("attention_type", attention_type, ("self", "cross"))
-        self.attention_type = attention_type
+        self.attention_type, self.softmax_type = attention_type, softmax_type
         self.tp_size = count_ranks(tp_group, tp_size)
         self._tp_rank = 0 if self.tp_size == 1 else None
         if tp_group is not None:
@@ -85,6 +90,34 @@ class DotProductAttention(nn.Module):
         )
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         self._describe(qkv_format, attn_mask_type, window_size, bottom_right_diagonal)
+        self.register_parameter(OFFSET, None)
+        if softmax_type == "learnable":
+            device = get_default_device() if device is None else device
+            zeros = torch.zeros(self._heads[0], dtype=params_dtype, device=device)
+            self.softmax_offset = nn.Parameter(zeros)
+            self._mark_offset()
+
+    def _mark_offset(self) -> None:
+        """For Megatron. Copying, moving and loading can replace it, and drop its attributes."""
+        if (offset := self._parameters.get(OFFSET)) is not None:
+            is_shard = self.tp_size > 1
+            vars(offset).update(tensor_model_parallel=is_shard, partition_dim=0, partition_stride=1)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._mark_offset()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._mark_offset()
+
+    def reset_parameters(self) -> None:
+        """A `softmax_offset` on the meta device moves to the default one."""
+        if self.softmax_offset is not None:
+            if self.softmax_offset.is_meta:
+                self.to_empty(device=get_default_device())
+            nn.init.zeros_(self.softmax_offset)
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Nothing is sent. The group only says which of the model's heads this rank has."""
@@ -106,6 +139,7 @@ class DotProductAttention(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         drop_extra_state(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._mark_offset()
 
     def _describe(
         self, layout: str, mask_type: str, window: tuple[int, int] | None, bottom_right: bool | None
@@ -117,6 +151,7 @@ class DotProductAttention(nn.Module):
             scale=None if self.softmax_scale is None else float(self.softmax_scale),
             dropout=float(self.attention_dropout) if self.training else 0.0,
             context=self._context,
+            has_sink=self.softmax_type != "vanilla",
         )
 
     def _complete(
@@ -131,10 +166,15 @@ class DotProductAttention(nn.Module):
         operands = {} if padding is None else padding.make_operands()
         if isinstance(padding, Packing):
             spec = spec._replace(packed=True)
-        if read_bias_type(options) == "no_bias":
+        bias_type = read_bias_type(options)
+        if bias_type == "no_bias" and not spec.has_sink:
             return spec, operands
         context = find_link(self._runner.parallelism, "cp")
         share = HeadShare(self.num_attention_heads, self.tp_size, self._tp_rank, context)
+        if (offset := self.softmax_offset) is not None:
+            operands[OFFSET] = offset if context is None else offset[share.find_attended()]
+        if bias_type == "no_bias":
+            return spec, operands
         if (slopes := options.get("alibi_slopes")) is None:
             return spec._replace(slopes=list_default_slopes(share)), operands
         if spec.packed and slopes.dim() == 2 and len(slopes) > 1:

@@ -103,7 +103,6 @@ class TransformerLayer(GemmModule):
         require_one_of("layer_type", layer_type, ("encoder", "decoder"))
         require_one_of("qk_norm_type", qk_norm_type, (None, *NORM_KINDS, "L2Normalization"))
         refuse(
-            softmax_type=softmax_type != "vanilla",
             drop_path_rate=drop_path_rate != 0,
             **{"layer_type='decoder', which adds cross-attention,": layer_type == "decoder"},
         )
@@ -160,7 +159,10 @@ class TransformerLayer(GemmModule):
             self_attn_mask_type,
             window_size,
             layer_number=layer_number,
+            softmax_type=softmax_type,
             tp_size=self.tp_size,
+            params_dtype=self._placement["dtype"],
+            device=self._placement["device"],
         )
         attention.core_attention._tracker = self._tracker
         self.attn_input_format, self.attention_dropout = attn_input_format, attention_dropout
@@ -244,7 +246,8 @@ class TransformerLayer(GemmModule):
             self.to_empty(device=get_default_device())
         for path, module in self.named_modules():
             # FSDP has already filled, and sharded, a part that it wraps.
-            if path and isinstance(module, StatefulModule) and "_fsdp_wrapped_module" not in path:
+            is_own = path and "_fsdp_wrapped_module" not in path
+            if is_own and isinstance(module, StatefulModule | DotProductAttention):
                 module.reset_parameters()
         self._reset_scales()
 
@@ -320,6 +323,7 @@ class TransformerLayer(GemmModule):
         key = (
             (mask, ropes, dropout, self.attn_input_format, [norm and norm.eps for norm in norms]),
             (core.training and core.attention_dropout, core.softmax_scale, core._context),
+            core.softmax_type,
         )
         if key != self._last_spec[0]:
             self._last_spec = key, self._describe(mask, ropes, dropout)
