@@ -11,6 +11,7 @@ from te_mlir.pytorch._context import (
 from te_mlir.pytorch._convert import convert
 from te_mlir.pytorch.modules._attention import DotProductAttention
 from te_mlir.pytorch.modules._grouped import GroupedLinear
+from te_mlir.pytorch.modules._inference import InferenceParams
 from te_mlir.pytorch.modules._layers import (
     LayerNorm,
     LayerNormLinear,
@@ -29,6 +30,7 @@ __all__ = [
     "DotProductAttention",
     "Float8Tensor",
     "GroupedLinear",
+    "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

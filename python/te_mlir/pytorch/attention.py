@@ -1,6 +1,7 @@
 """The names that Transformer Engine has here."""
 
 from te_mlir.pytorch.modules._attention import DotProductAttention
+from te_mlir.pytorch.modules._inference import InferenceParams
 from te_mlir.pytorch.modules._rope import RotaryPositionEmbedding
 
-__all__ = ["DotProductAttention", "RotaryPositionEmbedding"]
+__all__ = ["DotProductAttention", "InferenceParams", "RotaryPositionEmbedding"]

@@ -1,6 +1,6 @@
 """DotProductAttention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack, cast
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from te_mlir.common._attention_spec import Attention
 from te_mlir.common._graph import Ranks
 from te_mlir.common._scores import OFFSET, SLOPES
-from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of
+from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of, warn
 from te_mlir.pytorch.execution._parallel import count_ranks, divide, find_link
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._attention_options import (
@@ -20,8 +20,10 @@ from te_mlir.pytorch.modules._attention_options import (
     get_padding,
     get_whole_length,
     read_bias_type,
+    read_cache_step,
 )
 from te_mlir.pytorch.modules._biases import HeadShare, list_default_slopes, read_slopes
+from te_mlir.pytorch.modules._inference import CacheStep, NoGradient
 from te_mlir.pytorch.modules._masks import Mask, Padding
 from te_mlir.pytorch.modules._packing import Packing
 from te_mlir.pytorch.modules._state_dict import drop_extra_state
@@ -182,6 +184,34 @@ class DotProductAttention(nn.Module):
         operands[SLOPES] = share.cut(read_slopes(slopes, share, sizes[0])).to(device)
         return spec, operands
 
+    def _run(self, spec: Attention, qkv: Sequence[Tensor], others: dict[str, Tensor]) -> Tensor:
+        operands = {"x": qkv[0], "key": qkv[1], "value": qkv[2]} | others
+        with fork_random_state(*self._tracker):
+            return self._runner(spec, operands, drops=spec.dropout > 0)[0]
+
+    def _attend_cached(
+        self, spec: Attention, qkv: Sequence[Tensor], step: CacheStep, options: CallOptions
+    ) -> Tensor:
+        if self.layer_number is None:
+            raise ValueError("inference_params keeps its caches by layer_number, which is not set")
+        query, key, value = qkv
+        if not query.shape[:2] == key.shape[:2] == value.shape[:2]:
+            raise ValueError("with inference_params, each new token has a query, a key and a value")
+        spec, slots = spec._replace(batch_first=True, bottom_right=True), step.describe_slots()
+        sizes = len(step.is_token), slots.queries.length, slots.keys.length
+        with torch.no_grad():
+            spec, others = self._complete(spec, slots, options, sizes, query.device)
+            if SLOPES in others and len(others[SLOPES]) > 1:
+                others[SLOPES] = step.order_by_slot(others[SLOPES])
+            cached = step.append(self.layer_number, key, value)
+            moved, rows = step.move_to_slots(query)
+            y = self._run(spec, (moved, *cached), others).flatten(0, 1)[rows]
+            y = y.masked_fill(rows[..., None] < 0, 0)
+        sources = [each for each in (*qkv, self.softmax_offset) if each is not None]
+        if torch.is_grad_enabled() and any(each.requires_grad for each in sources):
+            return cast(Tensor, NoGradient.apply(y, *sources))  # type: ignore[no-untyped-call]
+        return y
+
     def forward(
         self,
         query_layer: Tensor,
@@ -196,12 +226,17 @@ class DotProductAttention(nn.Module):
     ) -> Tensor:
         mask_type = attn_mask_type or self.attn_mask_type
         layout = qkv_format or self.qkv_format
-        spec = self._describe(
-            layout,
-            mask_type,
-            window_size or self.window_size,
-            choose_diagonal(mask_type, options, self.bottom_right_diagonal),
-        )
+        bottom_right = choose_diagonal(mask_type, options, self.bottom_right_diagonal)
+        if options.get("inference_params") is not None:
+            for name, is_set in (
+                ("context parallelism", self._context is not None),
+                ("attention_type='cross'", self.attention_type == "cross"),
+            ):
+                refuse(**{f"{name} with inference_params": is_set})
+            if bottom_right is False:
+                warn("inference_params overrides bottom_right_diagonal=False")
+            bottom_right = None
+        spec = self._describe(layout, mask_type, window_size or self.window_size, bottom_right)
         for name, tensor, ending in (
             ("query_layer", query_layer, (spec.heads, self.head_sizes[0])),
             ("key_layer", key_layer, (spec.kv_heads, self.head_sizes[0])),
@@ -211,26 +246,23 @@ class DotProductAttention(nn.Module):
                 raise ValueError(
                     f"{name} is {list(tensor.shape)}; it must be '{layout}', and end in {ending}"
                 )
+        qkv = [query_layer, key_layer, value_layer]
         if layout == "thd":
-            query_layer, key_layer, value_layer = (
-                query_layer[None],
-                key_layer[None],
-                value_layer[None],
-            )
-        axis = 1 if spec.batch_first else 0
-        operands = {"x": query_layer, "key": key_layer, "value": value_layer}
+            qkv = [each[None] for each in qkv]
+        axis, device = 1 if spec.batch_first else 0, query_layer.device
         ranks = self._context.size if self._context else 1
-        queries = get_whole_length(query_layer.shape[axis], ranks)
-        keys = get_whole_length(key_layer.shape[axis], ranks)
-        sizes = query_layer.shape[1 - axis], queries, keys
+        queries = get_whole_length(qkv[0].shape[axis], ranks)
+        sizes = qkv[0].shape[1 - axis], queries, get_whole_length(qkv[1].shape[axis], ranks)
+        step = read_cache_step(options, attention_mask, layout, sizes[:2], device)
+        if step is not None:
+            y = self._attend_cached(spec, qkv, step, options)
+            return y[0] if layout == "thd" else y
         is_one_list = isinstance(attention_mask, Tensor) and attention_mask.shape[1:3] == (1, 1)
         if self.attention_type == "cross" and is_one_list:
             # It is of the keys alone, even if there happen to be as many queries.
             attention_mask = None, cast(Tensor, attention_mask)
-        padding = get_padding(
-            spec, mask_type, attention_mask, options, sizes, query_layer.device, layout == "thd"
-        )
-        spec, others = self._complete(spec, padding, options, sizes, query_layer.device)
-        with fork_random_state(*self._tracker):
-            y = self._runner(spec, operands | others, drops=spec.dropout > 0)[0]
-        return y[0] if layout == "thd" else y
+        is_thd = layout == "thd"
+        padding = get_padding(spec, mask_type, attention_mask, options, sizes, device, is_thd)
+        spec, others = self._complete(spec, padding, options, sizes, device)
+        y = self._run(spec, qkv, others)
+        return y[0] if is_thd else y

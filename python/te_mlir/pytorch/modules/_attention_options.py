@@ -1,13 +1,14 @@
 """The options that the calls of DotProductAttention and TransformerLayer share."""
 
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from te_mlir.common._attention_spec import Attention
 from te_mlir.pytorch._options import refuse, require_one_of, warn
-from te_mlir.pytorch.modules._masks import Mask, Padding, find_padding
+from te_mlir.pytorch.modules._inference import CacheStep, InferenceParams
+from te_mlir.pytorch.modules._masks import Mask, Padding, check_mask, find_padding
 from te_mlir.pytorch.modules._packing import Packing, check_running_sums, find_packing
 
 _MASK_TYPES = (
@@ -31,10 +32,16 @@ class CallOptions(TypedDict, total=False):
     core_attention_bias_type: str
     alibi_slopes: Tensor | None
     checkpoint_core_attention: bool
-    inference_params: Any
+    inference_params: InferenceParams | None
 
 
 _CALL_OPTIONS = tuple(CallOptions.__annotations__)
+
+
+def _check_names(options: CallOptions) -> None:
+    for name in options:
+        if name not in _CALL_OPTIONS:
+            raise TypeError(f"there is no argument '{name}'")
 
 
 def _reconcile_window(mask_type: str, window: tuple[int, int] | None) -> tuple[int, int]:
@@ -118,10 +125,7 @@ def get_padding(
     is_thd: bool,
 ) -> Padding | Packing | None:
     """Checks a call's options. `sizes` are the batch and the lengths of the queries and keys."""
-    for name in options:
-        if name not in _CALL_OPTIONS:
-            raise TypeError(f"there is no argument '{name}'")
-    refuse(inference_params=options.get("inference_params"))
+    _check_names(options)
     if (packing := read_packing(options, sizes, device, is_thd)) is not None:
         if mask is not None:
             raise ValueError("packed sequences take no attention_mask; cu_seqlens says it all")
@@ -133,3 +137,42 @@ def get_padding(
     if "padding" in mask_type:
         raise ValueError("a padding mask type needs attention_mask or cu_seqlens_q")
     return None
+
+
+def read_cache_step(
+    options: CallOptions, mask: Mask, layout: str, shape: tuple[int, int], device: torch.device
+) -> CacheStep | None:
+    """None without `inference_params`. `shape` is the batch and the length of the new tokens."""
+    if (params := options.get("inference_params")) is None:
+        return None
+    _check_names(options)
+    if not isinstance(params, InferenceParams):
+        raise TypeError(f"inference_params is an InferenceParams, not {type(params).__name__}")
+    if params.qkv_format != layout:
+        raise ValueError(
+            f"inference_params has the qkv_format '{params.qkv_format}', and the input '{layout}'"
+        )
+    if params._table.device != device:
+        raise ValueError(
+            f"inference_params is on {params._table.device}, and the input on {device}"
+        )
+    for name in ("cu_seqlens_q_padded", "cu_seqlens_kv_padded", "core_attention_bias"):
+        refuse(**{f"{name} with inference_params": options.get(name)})
+    padding = None
+    if mask is not None:
+        if not isinstance(mask, Tensor) or layout == "thd" or mask.shape[1:] != (1, 1, shape[1]):
+            raise NotImplementedError(
+                "with inference_params, attention_mask can only be [batch, 1, 1, length], "
+                "and mark the padding among the new tokens"
+            )
+        check_mask(mask, (shape[0], 1, 1, shape[1]))
+        padding = mask.to(device).flatten(1).expand(shape)
+    step = CacheStep.read(params, shape, padding)
+    for sums, is_of_keys in (
+        (options.get("cu_seqlens_q"), False),
+        (options.get("cu_seqlens_kv"), True),
+    ):
+        if sums is not None:
+            check_running_sums(sums)
+            step.check_running_sums(sums, may_count_cached=is_of_keys)
+    return step

@@ -74,7 +74,7 @@ def _count_tokens(offsets: Tensor, batch: int, length: int) -> Tensor:
     return counts.int()
 
 
-def _check_mask(mask: Tensor, shape: tuple[int, ...]) -> None:
+def check_mask(mask: Tensor, shape: tuple[int, ...]) -> None:
     if mask.dtype != torch.bool:
         raise ValueError(f"attention_mask is {mask.dtype}; it must be boolean, and true at padding")
     if mask.dim() != 4 or any(
@@ -94,7 +94,7 @@ def _locate_tokens(
         if counts is None:
             counts = torch.full((batch,), length, dtype=torch.int32, device=device)
         return Tokens(length, counts)
-    _check_mask(mask, (batch, 1, 1, length))
+    check_mask(mask, (batch, 1, 1, length))
     tokens = _from_marks(mask.to(device).flatten(1).expand(-1, length), batch)
     if counts is not None:
         torch._assert_async(
@@ -120,7 +120,7 @@ def _find_visible(spec: Attention, query_padding: Tensor, key_padding: Tensor) -
 def _read_matrix(spec: Attention, mask: Tensor, padding: Padding, is_known: bool) -> Padding:
     """Of a mask over all pairs. Unless the padding `is_known`, it is what takes part in no pair."""
     batch = len(padding.queries.counts)
-    _check_mask(mask, (batch, spec.heads, padding.queries.length, padding.keys.length))
+    check_mask(mask, (batch, spec.heads, padding.queries.length, padding.keys.length))
     # Without padding, one sequence can stand for all.
     marks = [side.mark_padding()[: batch if is_known else 1] for side in padding]
     visible = _find_visible(spec, *marks)

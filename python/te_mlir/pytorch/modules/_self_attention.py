@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from te_mlir.common._layer_specs import POSITIONS, Rope, Rotation
 from te_mlir.pytorch.execution._parallel import Link
 from te_mlir.pytorch.execution._runner import Runner
-from te_mlir.pytorch.modules._attention_options import CallOptions, read_packing
+from te_mlir.pytorch.modules._attention_options import CallOptions, read_cache_step, read_packing
+from te_mlir.pytorch.modules._inference import CacheStep
 from te_mlir.pytorch.modules._masks import Mask
-from te_mlir.pytorch.modules._packing import Packing
+from te_mlir.pytorch.modules._packing import PackedTokens
 from te_mlir.pytorch.modules._rope import read_tables
 
 Tables = Tensor | tuple[Tensor, Tensor]
@@ -65,12 +66,17 @@ class SelfAttention(nn.Module):
         return query, key if self.k_norm is None else self.k_norm(key)
 
     def _read_ropes(
-        self, tables: Tables, batch: int, length: int, device: torch.device, packing: Packing | None
+        self,
+        tables: Tables,
+        batch: int,
+        length: int,
+        device: torch.device,
+        tokens: PackedTokens | CacheStep | None,
     ) -> list[tuple[Rope, Tensor]]:
         """That of the queries and keys, or one for each, with the positions of `length` tokens."""
-        if packing is not None:
+        if tokens is not None:
             # A table need only be as long as the longest sequence, which the host does not know.
-            positions = packing.queries.list_positions()
+            positions = tokens.list_positions()
             angles = read_tables(tables, 1, self.rotary_pos_interleaved)
             return [(rope, positions + start) for rope, start in angles]
         return [
@@ -108,8 +114,13 @@ class SelfAttention(nn.Module):
             sizes = dict(zip(self.qkv_format, qkv.shape, strict=False))
             batch, length = sizes.get("b", 1), sizes["t" if "t" in sizes else "s"]
             length *= len(self._context.members) if self._context else 1
-            packing = read_packing(options, (batch, length, length), qkv.device, "t" in sizes)
-            ropes = self._read_ropes(rotary_pos_emb, batch, length, qkv.device, packing)
+            tokens: PackedTokens | CacheStep | None = read_cache_step(
+                options, attention_mask, self.qkv_format, (batch, length), qkv.device
+            )
+            if tokens is None:
+                packing = read_packing(options, (batch, length, length), qkv.device, "t" in sizes)
+                tokens = None if packing is None else packing.queries
+            ropes = self._read_ropes(rotary_pos_emb, batch, length, qkv.device, tokens)
             query, key = self._rotate(query, *ropes[0]), self._rotate(key, *ropes[-1])
         if not self._norm_before_rope:
             query, key = self._normalize(query, key)

@@ -18,9 +18,11 @@ from te_mlir.pytorch.modules._attention_options import (
     describe_visibility,
     get_padding,
     get_whole_length,
+    read_cache_step,
 )
 from te_mlir.pytorch.modules._base import NORM_KINDS, GemmModule, draw_weight
 from te_mlir.pytorch.modules._hooks import SubmoduleGuard
+from te_mlir.pytorch.modules._inference import CacheStep
 from te_mlir.pytorch.modules._masks import Mask, Padding
 from te_mlir.pytorch.modules._packing import Packing
 from te_mlir.pytorch.modules._parts import (
@@ -329,7 +331,7 @@ class TransformerLayer(GemmModule):
             self._last_spec = key, self._describe(mask, ropes, dropout)
         return self._last_spec[1]  # type: ignore[no-any-return]
 
-    def _mark_unused_rows(self, padding: Padding | Packing) -> Tensor:
+    def _mark_unused_rows(self, padding: Padding | Packing | CacheStep) -> Tensor:
         """Those of this rank's hidden states that are padding."""
         unused = padding.mark_unused()
         if self._context:
@@ -405,7 +407,9 @@ class TransformerLayer(GemmModule):
 
         sizes = batch, length, length
         padding = unused = None
-        if options or attention_mask is not None or "padding" in mask_type or is_thd:
+        step = read_cache_step(options, attention_mask, self.attn_input_format, sizes[:2], x.device)
+        may_pad = options or attention_mask is not None or "padding" in mask_type or is_thd
+        if may_pad and step is None:
             visibility = describe_visibility(self._heads, *mask)
             padding = get_padding(
                 visibility, mask_type, attention_mask, options, sizes, x.device, is_thd
@@ -413,17 +417,18 @@ class TransformerLayer(GemmModule):
         packing = padding if isinstance(padding, Packing) else None
         if packing is not None and self._context:
             refuse(**{"context parallelism over packed sequences": True})
-        if padding is not None:
+        if (tokens := padding if step is None else step) is not None:
             # Weight gradients and amaxes take in every row, so padding must be finite both ways.
-            unused = self._mark_unused_rows(padding)
+            unused = self._mark_unused_rows(tokens)
             x = torch.where(unused, 0, x)
 
-        if self._guard.holds_for(self):
+        # A plan does not write to a cache, so that is done between the parts.
+        if step is None and self._guard.holds_for(self):
             operands = {}
             ropes: tuple[Rope, ...] = ()
             if rotary_pos_emb is not None:
                 read = self.self_attention._read_ropes(
-                    rotary_pos_emb, batch, length, x.device, packing
+                    rotary_pos_emb, batch, length, x.device, packing and packing.queries
                 )
                 for name, (rope, positions) in zip(POSITIONS, read, strict=False):
                     operands[name], ropes = positions.contiguous(), (*ropes, rope)
