@@ -4,7 +4,16 @@ from typing import NamedTuple
 
 from te_mlir import ir
 from te_mlir.common._graph import Graph, Ranks, Value
-from te_mlir.common._scores import CAPTURES, OFFSET, SLOPES, add_sink, make_slopes, write_scores
+from te_mlir.common._scores import (
+    CAPTURES,
+    MASK,
+    OFFSET,
+    SLOPES,
+    add_sink,
+    make_slopes,
+    write_mask,
+    write_scores,
+)
 from te_mlir.dialects import te
 
 # Not a run-time size. An operand that has it is broadcast along each dimension of 1.
@@ -51,7 +60,8 @@ class Attention(NamedTuple):
     """Alone it takes `x`, `key` and `value`, and may take `query_lengths` and `key_lengths`.
 
     With `query_order`, `query_places`, `key_order` and `key_places`, padding may lie anywhere: an
-    order lists the rows with each sequence's tokens first, and the places are its inverse.
+    order lists the rows with each sequence's tokens first, and the places are its inverse. A row
+    for which they have -1 is read and written as zeros.
     If it is `packed`, it takes `query_offsets` and `key_offsets`.
     It takes any of CAPTURES, with the tokens in that order, and for the heads that are left to it
     by `context`. Its dropout draws from `attention_seed`, if there is one, or else from `seed`.
@@ -72,6 +82,8 @@ class Attention(NamedTuple):
     slopes: tuple[float, ...] = ()
     # The softmax has one more term, whose score is the operand `softmax_offset`, or else 0.
     has_sink: bool = False
+    # On `core_attention_bias`, which is added to the scaled scores.
+    bias_factor: float = 1.0
 
     def reorder(self, graph: Graph, x: Value) -> Value:
         """Between the caller's layout and [batch, length, width], either way."""
@@ -103,6 +115,7 @@ class Attention(NamedTuple):
         captures = {name: graph.get_raw(name) for name in CAPTURES if graph.has(name)}
         if self.slopes:
             captures[SLOPES] = make_slopes(self.slopes)
+        changes_scores = any(name != MASK for name in captures)
         op = te.AttentionOp(
             graph.get_type(query, value.type.shape[-1] // self.kv_heads * self.heads),
             te.tensor_type([batch, self.heads, length], ir.F32Type.get()),
@@ -116,11 +129,13 @@ class Attention(NamedTuple):
             query_offsets=graph.get_raw("query_offsets") if self.packed else None,
             key_offsets=graph.get_raw("key_offsets") if self.packed else None,
             captures=list(captures.values()),
-            num_bodies=int(bool(captures)),
+            num_bodies=changes_scores + (MASK in captures),
             loc=ir.Location.name("attention"),
         )
-        for region in op.bodies:
-            write_scores(region, captures)
+        if changes_scores:
+            write_scores(op.bodies[0], captures, self.bias_factor)
+        if MASK in captures:
+            write_mask(op.bodies[int(changes_scores)], captures)
         output = op.output
         if self.has_sink:
             offset = graph.get_raw(OFFSET) if graph.has(OFFSET) else None

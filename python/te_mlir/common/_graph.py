@@ -23,7 +23,7 @@ class Operand(NamedTuple):
     def is_parameter(self) -> bool:
         return (
             not self.is_input
-            and self.dtype not in ("i32", "i64")
+            and self.dtype not in ("i1", "i32", "i64")
             and all(isinstance(n, int) for n in self.shape)
         )
 

@@ -8,8 +8,7 @@ from te_mlir.common._graph import Value
 from te_mlir.dialects import arith, math, te
 
 # The operands that attention captures. Each broadcasts to [batch, heads, queries, keys].
-SLOPES = "alibi_slopes"
-CAPTURES = (SLOPES,)
+SLOPES, BIAS, MASK = CAPTURES = "alibi_slopes", "core_attention_bias", "attention_mask"
 # [heads]: the score of a sink.
 OFFSET = "softmax_offset"
 
@@ -33,14 +32,38 @@ def make_slopes(slopes: tuple[float, ...]) -> Value:
     return te.reshape(te.tensor_type([1, len(slopes), 1, 1], f32), listed)
 
 
-def write_scores(region: Any, captures: Mapping[str, Value]) -> None:
+def _add_body(
+    region: Any, leading: Sequence[ir.Type], captures: Mapping[str, Value]
+) -> tuple[ir.Block, dict[str, Value]]:
+    """The block, and the element that it gets of each capture."""
+    types = [
+        capture.type.element_type if name == MASK else ir.F32Type.get()
+        for name, capture in captures.items()
+    ]
+    body = region.blocks.append(*leading, *types)
+    return body, dict(zip(captures, [*body.arguments][len(leading) :], strict=True))
+
+
+def write_scores(region: Any, captures: Mapping[str, Value], bias_factor: float) -> None:
     f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
-    body = region.blocks.append(f32, i32, i32, *[f32 for _ in captures])
-    score, query, key, *rest = body.arguments
-    elements = dict(zip(captures, rest, strict=True))
+    body, elements = _add_body(region, [f32, i32, i32], captures)
+    score, query, key, *_ = body.arguments
     with ir.InsertionPoint(body):
-        distance = math.absf(arith.sitofp(f32, arith.subi(query, key)))
-        te.yield_([math.fma(elements[SLOPES], arith.negf(distance), score)])
+        if SLOPES in elements:
+            distance = math.absf(arith.sitofp(f32, arith.subi(query, key)))
+            score = math.fma(elements[SLOPES], arith.negf(distance), score)
+        if BIAS in elements and bias_factor == 1:
+            score = arith.addf(score, elements[BIAS])
+        elif BIAS in elements:
+            score = math.fma(elements[BIAS], _make_float(bias_factor), score)
+        te.yield_([score])
+
+
+def write_mask(region: Any, captures: Mapping[str, Value]) -> None:
+    """The operand is true where a key is hidden, and the region where it is seen."""
+    body, elements = _add_body(region, [ir.IntegerType.get_signless(32)] * 2, captures)
+    with ir.InsertionPoint(body):
+        te.yield_([arith.xori(elements[MASK], arith.constant(ir.BoolAttr.get(True)))])
 
 
 def _compute_share(log_sum_exp: Value, offset: Value | None = None) -> Value:

@@ -94,16 +94,102 @@ def test_alibi_in_a_layer(device, is_hooked):
     )
 
 
+def add_bias(module, kind="post_scale_bias", **options):
+    """A function whose last argument is the bias."""
+    options |= {"core_attention_bias_type": kind}
+    return lambda *leaves: module(*leaves[:-1], core_attention_bias=leaves[-1], **options)
+
+
+BIASES = [
+    *[("post_scale_bias", axes) for axes in ("bhqk", "hqk", "bqk", "qk", "k", "bhk")],
+    ("pre_scale_bias", "hqk"),
+]
+
+
+@few_on_gpu(("kind", "axes"), BIASES, [BIASES[0], BIASES[4], BIASES[-1]])
+def test_biases(device, kind, axes):
+    shape = [size if axis in axes else 1 for axis, size in zip("bhqk", (2, 6, 5, 8), strict=True)]
+    leaves = [*draw_operands(device, 2, 5, 8), 2 * draw(*shape, device=device, seed=5)]
+    attention = build(attn_mask_type="causal_bottom_right", softmax_scale=0.2)
+    factor = 0.2 if kind == "pre_scale_bias" else 1
+
+    def formula(q, k, v, bias):
+        return attend(q, k, v, LAG >= -3, factor * bias, scale=0.2)
+
+    assert_agree(
+        differentiate(add_bias(attention, kind), leaves), differentiate(formula, widen(leaves))
+    )
+
+
+HOLES = torch.tensor([[mark == "." for mark in row] for row in (".x.xxx.", "..xxxx.")])
+RIGHT = torch.arange(7) >= torch.tensor([[6], [4]])
+PADDINGS = {
+    "mask": (HOLES, {"attention_mask": HOLES[:, None, None]}),
+    "matrix": (HOLES, {"attention_mask": HOLES[:, None, None] | HOLES[:, None, :, None]}),
+    "cu_seqlens": (RIGHT, {"cu_seqlens_q": torch.tensor([0, 6, 10])}),
+}
+
+
+@few_on_gpu("form", list(PADDINGS), ["matrix"])
+def test_a_bias_stays_with_its_tokens_among_padding(device, form):
+    """With a sink, and with NaN in the bias where all sequences have padding."""
+    padding, options = PADDINGS[form]
+    visible = CAUSAL & ~padding[:, None, None] & ~padding[:, None, :, None]
+    leaves = [*draw_operands(device, 2, 7, 7), draw(1, 6, 7, 7, device=device, seed=5)]
+    expected = differentiate(
+        lambda q, k, v, bias: attend(q, k, v, visible, bias, torch.zeros(6)), widen(leaves)
+    )
+    leaves[3][..., 6] = leaves[3][:, :, 6] = torch.nan
+    attention = add_bias(build(softmax_type="off-by-one"), **options)
+    assert_agree(differentiate(attention, leaves, padding=padding), expected)
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_bias_in_a_layer(device, is_hooked):
+    """One plan has the factors of these norms in its scale, but not in the bias's."""
+    layer = build_layer(device, qk_norm_type="L2Normalization")
+    leaves = [
+        draw(*shape, device=device, dtype=torch.float32) for shape in ((2, 7, 48), (1, 6, 7, 7))
+    ]
+
+    def formula(x, bias):
+        return replace_attention(layer, lambda *qkv: attend(*qkv, CAUSAL, bias / 8**0.5))(x)
+
+    expected = differentiate(formula, leaves)
+    if is_hooked:
+        layer.self_attention.register_forward_hook(lambda *_: None)
+    assert_agree(differentiate(add_bias(layer, "pre_scale_bias"), leaves), expected, 1e-4)
+
+
+def test_new_lengths_need_no_new_plan():
+    attention, plans = add_bias(build()), set()
+    for queries, keys in ((3, 4), (9, 6)):
+        bias = draw(1, 6, queries, keys, device="cpu").requires_grad_()
+        plans.add(attention(*draw_operands("cpu", 2, queries, keys), bias).grad_fn.step[1].plan)
+    assert len(plans) == 1
+
+
 def test_torch_compile_takes_them():
     torch.compiler.reset()
     layer, x = build_layer("cpu"), draw(2, 7, 48, device="cpu", dtype=torch.float32)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for options in (ALIBI, ALIBI | {"alibi_slopes": SLOPES.repeat(2, 1)}):
         assert_identical(compiled(x, **options), layer(x, **options))
+    leaves, options = [x, draw(1, 6, 7, 7, device="cpu")], PADDINGS["mask"][1]
+    assert_identical(
+        *(differentiate(add_bias(each, **options), leaves) for each in (compiled, layer))
+    )
 
 
 PACKED = {"cu_seqlens_q": torch.tensor([0, 3, 7, 10])}
+POST, BIAS = {"core_attention_bias_type": "post_scale_bias"}, torch.zeros(1, 6, 5, 5)
 REFUSED = {
+    "core_attention_bias_type is one of": {"core_attention_bias_type": "bias"},
+    "needs a core_attention_bias": POST,
+    "takes no core_attention_bias": ALIBI | {"core_attention_bias": BIAS},
+    "floating-point": POST | {"core_attention_bias": BIAS.bool()},
+    r"broadcast to \[2, 6, 5, 5\]": POST | {"core_attention_bias": BIAS[:, :2]},
+    "with packed sequences": POST | PACKED | {"core_attention_bias": BIAS},
     "needs core_attention_bias_type='alibi'": {"alibi_slopes": SLOPES},
     r"must be \[6\] or \[2, 6\]": ALIBI | {"alibi_slopes": SLOPES.repeat(3, 1)},
     "of floats": ALIBI | {"alibi_slopes": SLOPES.long()},

@@ -7,6 +7,8 @@ import torch
 
 import te_mlir.pytorch as te
 from test_torch_modules import attend, randomize
+from torch_attention import assert_agree, build_layer, differentiate, replace_attention
+from torch_attention import attend as attend_plainly
 from torch_support import assert_identical, autocast, draw, error, few_on_gpu
 
 LAG = torch.arange(8)[:, None] - torch.arange(8)
@@ -100,6 +102,66 @@ def test_other_forms_of_padding(device, form):
     assert_sees(device, visible, **options)
 
 
+TOGETHER = torch.arange(8)[:, None] // 3 == torch.arange(8) // 3
+SCATTERED = draw(3, 2, 8, 8, device="cpu") > 0.3
+ARBITRARY = {"attn_mask_type": "arbitrary"}
+MATRICES = {
+    "documents": (TOGETHER & CAUSAL, {"attention_mask": ~TOGETHER[None, None]}),
+    "triangle": (CAUSAL, UNMASKED | {"attention_mask": ~CAUSAL[None, None]}),
+    "each head": (~SCATTERED, ARBITRARY | {"attention_mask": SCATTERED}),
+    "two dimensions": (TOGETHER, ARBITRARY | {"attention_mask": ~TOGETHER}),
+    "keys alone": (among(NONE, LEFT), ARBITRARY | {"attention_mask": as_mask(LEFT)}),
+    "queries alone": (among(LEFT, NONE) & CAUSAL, {"attention_mask": as_mask(LEFT).mT}),
+    "window": (
+        ~SCATTERED[:1] & (LAG <= 2) & (LAG >= -1),
+        ARBITRARY | {"attention_mask": SCATTERED[:1], "window_size": (2, 1)},
+    ),
+    "cu_seqlens": (
+        ~SCATTERED & among(RIGHT) & CAUSAL,
+        {"attention_mask": SCATTERED, "cu_seqlens_q": OFFSETS, "spoilt": RIGHT},
+    ),
+    "padding full of NaN": (
+        ~SCATTERED & among(LEFT),
+        ARBITRARY | {"attention_mask": SCATTERED | ~among(LEFT), "spoilt": LEFT},
+    ),
+}
+
+
+@few_on_gpu("form", list(MATRICES), ["window", "cu_seqlens", "padding full of NaN"])
+def test_a_matrix_may_hide_any_pair(device, form):
+    visible, options = MATRICES[form]
+    assert_sees(device, visible, **options)
+
+
+def test_a_layer_takes_a_matrix(device):
+    layer, x = build_layer(device), draw(3, 8, 48, device=device, dtype=torch.float32)
+    visible, padding = TOGETHER & among(LEFT), LEFT.to(device)
+    plain = replace_attention(layer, lambda *qkv: attend_plainly(*qkv, visible))
+
+    def masked(x):
+        spoilt = x.masked_fill(padding[..., None], torch.nan)
+        return layer(spoilt, ~visible, self_attn_mask_type="arbitrary")
+
+    assert_agree(
+        differentiate(masked, [x], layer.parameters(), padding),
+        differentiate(lambda x: plain(x) * ~padding[..., None], [x], plain.parameters()),
+        1e-4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("mask_type", "queries", "is_padding"),
+    [("padding", 2, True), ("causal_bottom_right", 1, True), ("causal_bottom_right", 2, False)],
+)
+def test_a_list_of_keys_stays_padding_if_it_can(mask_type, queries, is_padding):
+    """cuDNN takes padding, and no matrix."""
+    options = {"attn_mask_type": mask_type, "attention_mask": as_mask(RIGHT)}
+    (y, *_), _ = call("cpu", (3, queries, 8), **options)
+    assert ("captures" not in y.grad_fn.step[1].plan.program.ir) == is_padding
+    visible = OPEN if mask_type == "padding" else CAUSAL
+    assert_sees("cpu", visible[-queries:] & ~as_mask(RIGHT), (3, queries, 8), **options)
+
+
 def test_a_mask_of_cached_keys():
     mask = as_mask(LEFT[:2])
     options = {"attn_mask_type": "causal_bottom_right", "attention_mask": mask}
@@ -141,7 +203,6 @@ def test_a_call_without_a_mask_drops_the_causal_window_of_the_module():
     assert not torch.equal(*results)
 
 
-DOCUMENTS = torch.arange(8) // 3
 REFUSED = {
     "lengths that the input has": {"cu_seqlens_q": torch.tensor([0, 3, 12, 20])},
     "vector of int32": {"cu_seqlens_kv": OFFSETS.float()},
@@ -149,9 +210,6 @@ REFUSED = {
     "must be boolean": {"attention_mask": as_mask(LEFT).long()},
     "four dimensions": {"attention_mask": LEFT},
     "broadcast to": {"attention_mask": as_mask(LEFT[:2])},
-    "hides more than padding": {"attention_mask": (DOCUMENTS[:, None] != DOCUMENTS)[None, None]},
-    "arbitrary masks": UNMASKED | {"attention_mask": ~CAUSAL[None, None]},
-    "attention_mask hides": {"attention_mask": ~among(LEFT), "cu_seqlens_q": OFFSETS},
     "needs attention_mask": {"attn_mask_type": "padding"},
     "-1 for no limit": {"window_size": (-2, 0)},
 }
@@ -210,5 +268,5 @@ def test_torch_compile_takes_masks():
     torch.compiler.reset()
     layer, x = te.TransformerLayer(16, 16, 2, device="cpu").eval(), draw(8, 3, 16, device="cpu")
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    for form in ("triangle and cu_seqlens", "one mask for the batch"):
+    for form in ("triangle and cu_seqlens", "triangle and padding", "one mask for the batch"):
         assert_identical(compiled(x, **FORMS[form][1]), layer(x, **FORMS[form][1]))

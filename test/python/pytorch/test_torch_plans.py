@@ -23,6 +23,13 @@ def run_layer():
         layer(torch.ones(5, 2, 32, requires_grad=True), mask, rotary_pos_emb=angles)
 
 
+def run_attention(**options):
+    """With a sink and a mask over pairs."""
+    attention = te.DotProductAttention(2, 64, softmax_type="learnable", device="cpu")
+    x = draw(5, 2, 2, 64, device="cpu").requires_grad_()
+    attention(x, x, x, torch.zeros(1, 1, 5, 5, dtype=torch.bool), **options)
+
+
 def run_microbatch(name):
     model = build("Linear", "cpu", fuse_wgrad_accumulation=True)
     with autocast(name):
@@ -54,6 +61,11 @@ def run_rare_recipe(case):
 
 CASES = {
     "layer": run_layer,
+    "alibi": lambda: run_attention(core_attention_bias_type="alibi"),
+    "bias": lambda: run_attention(
+        core_attention_bias_type="pre_scale_bias",
+        core_attention_bias=torch.zeros(1, 2, 5, 5, requires_grad=True),
+    ),
     "microbatch-delayed": lambda: run_microbatch("delayed"),
     "microbatch-block": lambda: run_microbatch("block"),
     "square-inputs": lambda: run_rare_recipe("square inputs"),

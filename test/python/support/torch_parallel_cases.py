@@ -183,6 +183,42 @@ def check_scores(device, group):
         compare(*pair, [x], "bf16", two_runs, two_runs, sums=True, **options)
 
 
+def check_biases_and_masks(device, group):
+    x, bias = draw(32, 2, 64, device=device), draw(1, 4, 32, 32, device=device, seed=3)
+    mask = draw(2, 4, 32, 32, device=device, seed=4) > 0
+    # Only the second rank's heads use this token, and none use that one.
+    mask[:, :2, 5] = mask[:, :2, :, 5] = mask[:, :, 9] = mask[:, :, :, 9] = True
+    shared = {"hidden_dropout": 0, "attention_dropout": 0, "self_attn_mask_type": "arbitrary"}
+
+    def run_layer(layer, cut_x, cut_heads):
+        own = cut_heads(bias).clone().requires_grad_()
+        options = {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": own}
+        y = layer(cut_x(x), cut_heads(mask), **options)
+        return y, torch.autograd.grad(y, own, cut_x(draw(*x.shape, device=device, seed=7)))[0]
+
+    parallel, heads = (
+        {"tp_group": group, "set_parallel_mode": True},
+        functools.partial(share, axis=1),
+    )
+    single, split = build_pair(te.TransformerLayer, device, 64, 64, 4, parallel=parallel, **shared)
+    for theirs, ours in zip(single.parameters(), split.parameters(), strict=True):
+        ours.data.copy_(shard_like(ours, theirs))
+    y, gradient = run_layer(single, whole, whole)
+    own_y, own_gradient = run_layer(split, whole, heads)
+    assert max(error(own_y, y), error(own_gradient, heads(gradient))) < TOLERANCES["bf16"]
+    single.set_context_parallel_group(group, cp_comm_type="a2a")
+    own_y, own_gradient = run_layer(single, two_runs, whole)
+    assert (
+        max(error(own_y, two_runs(y)), error(summed(own_gradient), gradient)) < TOLERANCES["bf16"]
+    )
+
+
 def check_all(device):
-    for check in (check_linear_layers, check_transformer_layers, check_attention, check_scores):
+    for check in (
+        check_linear_layers,
+        check_transformer_layers,
+        check_attention,
+        check_scores,
+        check_biases_and_masks,
+    ):
         check(device, dist.group.WORLD)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import _functional_collectives as collectives
 
 from te_mlir.runtime import Communicator, Program
 
@@ -55,6 +56,11 @@ class Parallelism(NamedTuple):
 
 def find_link(parallelism: Parallelism, role: str) -> Link | None:
     return next((link for link in parallelism.links if link.role == role), None)
+
+
+def is_true_on_all_ranks(marks: Tensor, link: Link) -> Tensor:
+    least: Tensor = collectives.all_reduce(marks.int(), "min", link.name)  # type: ignore[arg-type]
+    return least.bool()
 
 
 def _gather_bytes(link: Link, own: bytes) -> bytes:

@@ -20,6 +20,7 @@ _TYPE_NAMES = {
     torch.float32: "f32",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
+    torch.bool: "i1",
     torch.int32: "i32",
     torch.int64: "i64",
 }

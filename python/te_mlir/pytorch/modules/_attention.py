@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from te_mlir.common._attention_spec import Attention
 from te_mlir.common._graph import Ranks
-from te_mlir.common._scores import OFFSET, SLOPES
+from te_mlir.common._scores import BIAS, MASK, OFFSET, SLOPES
 from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of, warn
 from te_mlir.pytorch.execution._parallel import count_ranks, divide, find_link
 from te_mlir.pytorch.execution._runner import Runner
@@ -22,9 +22,9 @@ from te_mlir.pytorch.modules._attention_options import (
     read_bias_type,
     read_cache_step,
 )
-from te_mlir.pytorch.modules._biases import HeadShare, list_default_slopes, read_slopes
+from te_mlir.pytorch.modules._biases import HeadShare, check_bias, list_default_slopes, read_slopes
 from te_mlir.pytorch.modules._inference import CacheStep, NoGradient
-from te_mlir.pytorch.modules._masks import Mask, Padding
+from te_mlir.pytorch.modules._masks import Mask, MatrixMask, Padding
 from te_mlir.pytorch.modules._packing import Packing
 from te_mlir.pytorch.modules._state_dict import drop_extra_state
 from te_mlir.pytorch.modules._stateful import get_default_device
@@ -159,7 +159,7 @@ class DotProductAttention(nn.Module):
     def _complete(
         self,
         spec: Attention,
-        padding: Padding | Packing | None,
+        padding: Padding | MatrixMask | Packing | None,
         options: CallOptions,
         sizes: tuple[int, int, int],
         device: torch.device,
@@ -169,19 +169,29 @@ class DotProductAttention(nn.Module):
         if isinstance(padding, Packing):
             spec = spec._replace(packed=True)
         bias_type = read_bias_type(options)
-        if bias_type == "no_bias" and not spec.has_sink:
+        if bias_type == "no_bias" and not spec.has_sink and MASK not in operands:
             return spec, operands
         context = find_link(self._runner.parallelism, "cp")
         share = HeadShare(self.num_attention_heads, self.tp_size, self._tp_rank, context)
         if (offset := self.softmax_offset) is not None:
             operands[OFFSET] = offset if context is None else offset[share.find_attended()]
-        if bias_type == "no_bias":
-            return spec, operands
-        if (slopes := options.get("alibi_slopes")) is None:
-            return spec._replace(slopes=list_default_slopes(share)), operands
-        if spec.packed and slopes.dim() == 2 and len(slopes) > 1:
-            refuse(**{"a row of alibi_slopes for each packed sequence": True})
-        operands[SLOPES] = share.cut(read_slopes(slopes, share, sizes[0])).to(device)
+        if MASK in operands:
+            operands[MASK] = share.cut(operands[MASK])
+        if (slopes := options.get("alibi_slopes")) is not None:
+            if spec.packed and slopes.dim() == 2 and len(slopes) > 1:
+                refuse(**{"a row of alibi_slopes for each packed sequence": True})
+            operands[SLOPES] = share.cut(read_slopes(slopes, share, sizes[0])).to(device)
+        elif bias_type == "alibi":
+            spec = spec._replace(slopes=list_default_slopes(share))
+        if (bias := options.get("core_attention_bias")) is not None:
+            refuse(**{"core_attention_bias with packed sequences": spec.packed})
+            check_bias(bias, spec.heads, sizes)
+            bias = share.cut(bias)
+            operands[BIAS] = padding.reorder(bias) if isinstance(padding, Padding) else bias
+        if bias_type == "pre_scale_bias":
+            # A layer may have put the factors of its head norms into the spec's scale.
+            scale = self.head_sizes[0] ** -0.5 if self.softmax_scale is None else self.softmax_scale
+            spec = spec._replace(bias_factor=float(scale))
         return spec, operands
 
     def _run(self, spec: Attention, qkv: Sequence[Tensor], others: dict[str, Tensor]) -> Tensor:
@@ -231,6 +241,7 @@ class DotProductAttention(nn.Module):
             for name, is_set in (
                 ("context parallelism", self._context is not None),
                 ("attention_type='cross'", self.attention_type == "cross"),
+                ("the mask type 'arbitrary'", mask_type == "arbitrary"),
             ):
                 refuse(**{f"{name} with inference_params": is_set})
             if bottom_right is False:
@@ -258,7 +269,7 @@ class DotProductAttention(nn.Module):
             y = self._attend_cached(spec, qkv, step, options)
             return y[0] if layout == "thd" else y
         is_one_list = isinstance(attention_mask, Tensor) and attention_mask.shape[1:3] == (1, 1)
-        if self.attention_type == "cross" and is_one_list:
+        if self.attention_type == "cross" and is_one_list and mask_type != "arbitrary":
             # It is of the keys alone, even if there happen to be as many queries.
             attention_mask = None, cast(Tensor, attention_mask)
         is_thd = layout == "thd"

@@ -8,14 +8,15 @@ from torch import Tensor
 from te_mlir.common._attention_spec import Attention
 from te_mlir.pytorch._options import refuse, require_one_of, warn
 from te_mlir.pytorch.modules._inference import CacheStep, InferenceParams
-from te_mlir.pytorch.modules._masks import Mask, Padding, check_mask, find_padding
+from te_mlir.pytorch.modules._masks import Mask, MatrixMask, Padding, check_mask, find_padding
 from te_mlir.pytorch.modules._packing import Packing, check_running_sums, find_packing
 
 _MASK_TYPES = (
     *("no_mask", "padding", "causal", "padding_causal"),
     *("causal_bottom_right", "padding_causal_bottom_right"),
-    *("padding,causal", "causal,padding"),
+    *("padding,causal", "causal,padding", "arbitrary"),
 )
+_BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 
 
 class CallOptions(TypedDict, total=False):
@@ -63,7 +64,6 @@ def describe_visibility(
     heads: int, mask_type: str, window: tuple[int, int] | None, bottom_right: bool | None
 ) -> Attention:
     """A spec that says which keys a query sees, and little else."""
-    refuse(**{"the mask type 'arbitrary'": mask_type == "arbitrary"})
     require_one_of("the mask type", mask_type, _MASK_TYPES)
     causal, window = "causal" in mask_type, _reconcile_window(mask_type, window)
     if causal:
@@ -77,10 +77,12 @@ def describe_visibility(
 
 def read_bias_type(options: CallOptions) -> str:
     kind = options.get("core_attention_bias_type", "no_bias")
-    refuse(
-        core_attention_bias=options.get("core_attention_bias"),
-        core_attention_bias_type=kind not in ("no_bias", "alibi"),
-    )
+    require_one_of("core_attention_bias_type", kind, _BIAS_TYPES)
+    if (options.get("core_attention_bias") is not None) != ("scale" in kind):
+        raise ValueError(
+            f"core_attention_bias_type is '{kind}', which "
+            f"{'needs a' if 'scale' in kind else 'takes no'} core_attention_bias"
+        )
     if options.get("alibi_slopes") is not None and kind != "alibi":
         raise ValueError("alibi_slopes needs core_attention_bias_type='alibi'")
     return kind
@@ -123,9 +125,11 @@ def get_padding(
     sizes: tuple[int, int, int],
     device: torch.device,
     is_thd: bool,
-) -> Padding | Packing | None:
+) -> Padding | MatrixMask | Packing | None:
     """Checks a call's options. `sizes` are the batch and the lengths of the queries and keys."""
     _check_names(options)
+    if mask_type == "arbitrary" and mask is None:
+        raise ValueError("the mask type 'arbitrary' needs attention_mask")
     if (packing := read_packing(options, sizes, device, is_thd)) is not None:
         if mask is not None:
             raise ValueError("packed sequences take no attention_mask; cu_seqlens says it all")
@@ -133,7 +137,7 @@ def get_padding(
         return packing
     offsets = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
     if mask is not None or offsets[0] is not None or offsets[1] is not None:
-        return find_padding(spec, mask, offsets, sizes, device)
+        return find_padding(spec, mask, offsets, sizes, device, mask_type == "arbitrary")
     if "padding" in mask_type:
         raise ValueError("a padding mask type needs attention_mask or cu_seqlens_q")
     return None

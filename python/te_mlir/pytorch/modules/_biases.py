@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from te_mlir.pytorch.execution._parallel import Link
+from te_mlir.pytorch.modules._masks import check_broadcast
 
 
 class HeadShare(NamedTuple):
@@ -63,3 +64,10 @@ def read_slopes(slopes: Tensor, share: HeadShare, batch: int) -> Tensor:
     if slopes.shape[-1] != own:
         slopes = slopes[..., share.find_own()]
     return slopes.reshape(-1, own, 1, 1)
+
+
+def check_bias(bias: Tensor, heads: int, sizes: tuple[int, int, int]) -> None:
+    """`sizes` are the batch and the lengths of the queries and keys."""
+    if not bias.is_floating_point():
+        raise ValueError(f"core_attention_bias is {bias.dtype}; it must have a floating-point type")
+    check_broadcast("core_attention_bias", bias, (sizes[0], heads, *sizes[1:]))

@@ -1,7 +1,7 @@
-"""Turns a call's `attention_mask` and `cu_seqlens` into the padding that a plan takes.
+"""Turns a call's `attention_mask` and `cu_seqlens` into the operands that a plan takes.
 
-A plan knows causal masks, windows and padding, and anything else is an error. What depends on a
-tensor's values is checked on its device, so that the host never waits.
+A mask becomes padding if its shape shows that it is no more. Any other is read by the kernels. What
+depends on a tensor's values is checked on its device, so that the host never waits.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from te_mlir.common._attention_spec import Attention
+from te_mlir.common._scores import MASK
 
 Mask = Tensor | Sequence[Tensor | None] | None
 
@@ -28,11 +29,15 @@ class Tokens(NamedTuple):
             return self.padding
         return torch.arange(self.length, device=self.counts.device) >= self.counts.unsqueeze(1)
 
+    def list_order(self) -> Tensor:
+        """The positions of each sequence, with its tokens first."""
+        return self.mark_padding().to(torch.uint8).argsort(dim=1, stable=True)
+
     def make_operands(self) -> dict[str, Tensor]:
         if self.padding is None:
             return {"lengths": self.counts}
         starts = torch.arange(len(self.counts), device=self.counts.device)[:, None] * self.length
-        order = self.padding.to(torch.uint8).argsort(dim=1, stable=True)
+        order = self.list_order()
         return {
             "lengths": self.counts,
             "order": (order + starts).int(),
@@ -56,6 +61,38 @@ class Padding(NamedTuple):
         padding = self.queries.mark_padding()
         return padding if self.keys is self.queries else padding & self.keys.mark_padding()
 
+    def reorder(self, bias: Tensor) -> Tensor:
+        """Moves a [batch, heads, queries, keys] tensor as the plan moves the tokens."""
+        for axis, tokens in ((2, self.queries), (3, self.keys)):
+            if tokens.padding is not None and bias.shape[axis] > 1:
+                order = tokens.list_order()[:, None, None].transpose(axis, 3)
+                shape = len(order), *bias.shape[1:]
+                bias = bias.expand(shape).gather(axis, order.expand(shape))
+        return bias
+
+
+class MatrixMask(NamedTuple):
+    """A mask over all pairs of a query and a key. It moves no token."""
+
+    hidden: Tensor
+    # That of cu_seqlens, or else the rows that take part in no pair, which the plan clears.
+    padding: Padding
+
+    def make_operands(self) -> dict[str, Tensor]:
+        operands = {MASK: self.hidden}
+        for side, tokens in (("query", self.padding.queries), ("key", self.padding.keys)):
+            if (marks := tokens.padding) is None:
+                operands[f"{side}_lengths"] = tokens.counts
+                continue
+            # A weight of zero would not hide a NaN.
+            rows = torch.arange(marks.numel(), dtype=torch.int32, device=marks.device)
+            rows = rows.view(marks.shape).masked_fill(marks, -1)
+            operands[f"{side}_order"] = operands[f"{side}_places"] = rows
+        return operands
+
+    def mark_unused(self) -> Tensor:
+        return self.padding.mark_unused()
+
 
 def _from_marks(padding: Tensor, batch: int) -> Tokens:
     padding = padding.expand(batch, -1)
@@ -74,16 +111,20 @@ def _count_tokens(offsets: Tensor, batch: int, length: int) -> Tensor:
     return counts.int()
 
 
+def check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.dim() != 4 or any(
+        size != 1 and size != whole for size, whole in zip(tensor.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f"{name} is {list(tensor.shape)}; it must have four dimensions, "
+            f"and broadcast to {list(shape)}"
+        )
+
+
 def check_mask(mask: Tensor, shape: tuple[int, ...]) -> None:
     if mask.dtype != torch.bool:
         raise ValueError(f"attention_mask is {mask.dtype}; it must be boolean, and true at padding")
-    if mask.dim() != 4 or any(
-        size != 1 and size != whole for size, whole in zip(mask.shape, shape, strict=True)
-    ):
-        raise ValueError(
-            f"attention_mask is {list(mask.shape)}; it must have four dimensions, "
-            f"and broadcast to {list(shape)}"
-        )
+    check_broadcast("attention_mask", mask, shape)
 
 
 def _locate_tokens(
@@ -104,37 +145,26 @@ def _locate_tokens(
     return tokens
 
 
-def _find_visible(spec: Attention, query_padding: Tensor, key_padding: Tensor) -> Tensor:
-    """[batch, 1, queries, keys]: what a plan lets each query see. It counts tokens alone."""
-    is_query, is_key = ~query_padding[:, None, :, None], ~key_padding[:, None, None, :]
-    centre, key = is_query.cumsum(2), is_key.cumsum(3)
-    if spec.bottom_right:
-        centre = centre + is_key.sum(3, keepdim=True) - is_query.sum(2, keepdim=True)
+def _find_visible(spec: Attention, queries: int, keys: int, device: torch.device) -> Tensor:
+    """[queries, keys]: what the mask type and the window let each query see."""
+    shift = keys - queries if spec.bottom_right else 0
     left, right = spec.window[0], 0 if spec.causal else spec.window[1]
-    visible = is_query & is_key
-    if left >= 0:
-        visible = visible & (key >= centre - left)
-    return visible & (key <= centre + right) if right >= 0 else visible
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    visible = visible.triu(shift - left) if left >= 0 else visible
+    return visible.tril(shift + right) if right >= 0 else visible
 
 
-def _read_matrix(spec: Attention, mask: Tensor, padding: Padding, is_known: bool) -> Padding:
-    """Of a mask over all pairs. Unless the padding `is_known`, it is what takes part in no pair."""
-    batch = len(padding.queries.counts)
-    check_mask(mask, (batch, spec.heads, padding.queries.length, padding.keys.length))
-    # Without padding, one sequence can stand for all.
-    marks = [side.mark_padding()[: batch if is_known else 1] for side in padding]
-    visible = _find_visible(spec, *marks)
-    wanted = visible & ~mask.to(visible.device)
-    if not is_known:
-        marks = [~wanted.any((1, 3)), ~wanted.any((1, 2))]
-        visible = _find_visible(spec, *marks)
-        padding = Padding(*[_from_marks(each, batch) for each in marks])
-    torch._assert_async(
-        (visible == wanted).all(),
-        "attention_mask hides more than padding, the mask type and the window do; "
-        "arbitrary masks are not supported, and packed documents need cu_seqlens",
-    )
-    return padding
+def _is_only_padding(spec: Attention, mask: Tensor, queries: int) -> bool:
+    """Whether it lists keys or queries, and moving those would change nothing that is seen."""
+    sees_last = (spec.bottom_right and queries == 1) or not (spec.causal or spec.window[1] >= 0)
+    return mask.shape[1] == 1 and 1 in mask.shape[2:] and sees_last and spec.window[0] < 0
+
+
+def _find_idle(spec: Attention, mask: Tensor, sizes: tuple[int, int, int]) -> Padding:
+    """The queries that see no key, and the keys that no query sees."""
+    batch, queries, keys = sizes
+    seen = _find_visible(spec, queries, keys, mask.device) & ~mask
+    return Padding(_from_marks(~seen.any((1, 3)), batch), _from_marks(~seen.any((1, 2)), batch))
 
 
 def find_padding(
@@ -143,14 +173,20 @@ def find_padding(
     offsets: tuple[Tensor | None, Tensor | None],
     sizes: tuple[int, int, int],
     device: torch.device,
-) -> Padding:
-    """`offsets` are those of the queries and keys, and `sizes` the batch and their two lengths."""
+    is_arbitrary: bool,
+) -> Padding | MatrixMask:
+    """`offsets` are those of the queries and keys, and `sizes` the batch and their two lengths.
+
+    A mask that `is_arbitrary` only broadcasts, so a list of keys says nothing of the queries.
+    """
     (query_offsets, key_offsets), (batch, queries, keys) = offsets, sizes
     query_mask = key_mask = matrix = None
     if isinstance(mask, tuple | list):
         query_mask, key_mask = mask
     elif isinstance(mask, Tensor):
-        if mask.shape[1:] == (1, 1, keys) and queries == keys:
+        if is_arbitrary:
+            matrix = mask[(None,) * (4 - mask.dim())]
+        elif mask.shape[1:] == (1, 1, keys) and queries == keys:
             query_mask = key_mask = mask
         else:
             matrix = mask
@@ -165,4 +201,11 @@ def find_padding(
     padding = Padding(of_queries, of_keys)
     if matrix is None:
         return padding
-    return _read_matrix(spec, matrix, padding, is_known=key_offsets is not None)
+    check_mask(matrix, (batch, spec.heads, queries, keys))
+    matrix = matrix.to(device)
+    if key_offsets is not None:
+        return MatrixMask(matrix, padding)
+    padding = _find_idle(spec, matrix, sizes)
+    if not is_arbitrary and _is_only_padding(spec, matrix, queries):
+        return padding
+    return MatrixMask(matrix, padding)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from te_mlir.common._layer_specs import POSITIONS, Norm, QkvProjection, Rope, TransformerLayerSpec
 from te_mlir.pytorch._options import Initializer, Options, fork_random_state, refuse, require_one_of
-from te_mlir.pytorch.execution._parallel import Link, divide, find_link
+from te_mlir.pytorch.execution._parallel import Link, divide, find_link, is_true_on_all_ranks
 from te_mlir.pytorch.execution._runner import draw_seed
 from te_mlir.pytorch.modules._attention import DotProductAttention
 from te_mlir.pytorch.modules._attention_options import (
@@ -23,7 +23,7 @@ from te_mlir.pytorch.modules._attention_options import (
 from te_mlir.pytorch.modules._base import NORM_KINDS, GemmModule, draw_weight
 from te_mlir.pytorch.modules._hooks import SubmoduleGuard
 from te_mlir.pytorch.modules._inference import CacheStep
-from te_mlir.pytorch.modules._masks import Mask, Padding
+from te_mlir.pytorch.modules._masks import Mask, MatrixMask, Padding
 from te_mlir.pytorch.modules._packing import Packing
 from te_mlir.pytorch.modules._parts import (
     NORM_PARTS,
@@ -331,13 +331,16 @@ class TransformerLayer(GemmModule):
             self._last_spec = key, self._describe(mask, ropes, dropout)
         return self._last_spec[1]  # type: ignore[no-any-return]
 
-    def _mark_unused_rows(self, padding: Padding | Packing | CacheStep) -> Tensor:
+    def _mark_unused_rows(self, padding: Padding | MatrixMask | Packing | CacheStep) -> Tensor:
         """Those of this rank's hidden states that are padding."""
-        unused = padding.mark_unused()
+        unused, link = padding.mark_unused(), find_link(self._runner.parallelism, "tp")
+        if link and isinstance(padding, MatrixMask) and padding.hidden.shape[1] == self._heads:
+            # Another rank's heads may use a token that this one's do not.
+            unused = is_true_on_all_ranks(unused, link)
         if self._context:
             unused = unused[:, list_positions(0, unused.shape[1], self._context, unused.device)]
         unused = unused if self._get_layout() == "bshd" else unused.T
-        if self.sequence_parallel and (link := find_link(self._runner.parallelism, "tp")):
+        if self.sequence_parallel and link:
             unused = unused.chunk(len(link.members))[link.rank]
         return unused.unsqueeze(2).contiguous()
 
@@ -408,8 +411,8 @@ class TransformerLayer(GemmModule):
         sizes = batch, length, length
         padding = unused = None
         step = read_cache_step(options, attention_mask, self.attn_input_format, sizes[:2], x.device)
-        may_pad = options or attention_mask is not None or "padding" in mask_type or is_thd
-        if may_pad and step is None:
+        needs_mask = is_thd or "padding" in mask_type or mask_type == "arbitrary"
+        if step is None and (options or attention_mask is not None or needs_mask):
             visibility = describe_visibility(self._heads, *mask)
             padding = get_padding(
                 visibility, mask_type, attention_mask, options, sizes, x.device, is_thd
