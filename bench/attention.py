@@ -1,4 +1,7 @@
-"""Times causal attention, forward and backward with all helper kernels, in turns with cuDNN's."""
+"""Times causal attention, forward and backward with all helper kernels, in turns with a peer.
+
+The peer is cuDNN, or PyTorch's compiled flex_attention where cuDNN does not take the workload.
+"""
 
 import argparse
 import itertools
@@ -11,16 +14,17 @@ from typing import NamedTuple
 
 import torch
 
-from bench import TE_COMPILE, measure
+from bench import TE_COMPILE, flex, measure
 from bench.runtime import Program
 from bench.step import Step
 
 # They add up to 16,384.
 DOCUMENTS = (37, 4096, 512, 1301, 95, 2750, 640, 3333, 211, 1024, 1777, 608)
-SOFT_CAP = """scores {
+CAP = 50.0
+SOFT_CAP = f"""scores {{
 ^bb0(%score: f32, %query: i32, %key: i32):
-  %cap = arith.constant 50.0 : f32
-  %inverse = arith.constant 0.02 : f32
+  %cap = arith.constant {CAP} : f32
+  %inverse = arith.constant {1 / CAP} : f32
   %one = arith.constant 1.0 : f32
   %share = arith.mulf %score, %inverse : f32
   %bent = math.tanh %share fastmath<afn> : f32
@@ -28,7 +32,7 @@ SOFT_CAP = """scores {
   %opposite = arith.negf %bent : f32
   %slope = math.fma %opposite, %bent, %one : f32
   te.yield YIELDED
-}"""
+}}"""
 
 
 class Shape(NamedTuple):
@@ -43,6 +47,12 @@ class Shape(NamedTuple):
 
     def suits_cudnn(self) -> bool:
         return not self.documents and not self.window
+
+    def build_flex(self, device: str) -> flex.Attend:
+        cap = CAP if self.window else 0.0
+        return flex.build_attention(
+            self.length, self.size, self.documents, self.window, cap, device
+        )
 
     def count_flops(self) -> float:
         """Of both passes, on the pairs that the mask leaves."""
@@ -103,7 +113,7 @@ SHAPES = {
     "packed": Shape(1, 16384, 32, 8, 128, DOCUMENTS),
     "capped": Shape(2, 8192, 16, 8, 128, window=4096),
 }
-LIBRARY = "--attention library"
+LIBRARY, FLEX = "--attention library", "flex_attention"
 
 
 def compile_variant(shape: Shape, flags: str, artifact: Path) -> Path:
@@ -113,7 +123,7 @@ def compile_variant(shape: Shape, flags: str, artifact: Path) -> Path:
 
 
 def compare(name: str, shape: Shape, artifacts: dict[str, Path], seconds: float) -> None:
-    """The first variant is the baseline, for the results and for the time."""
+    """flex_attention, or else the first variant, is the baseline for results and time."""
     steps = [Step(Program(path), measure.DEVICE) for path in artifacts.values()]
     for step in steps:
         if shape.documents:
@@ -124,10 +134,15 @@ def compare(name: str, shape: Shape, artifacts: dict[str, Path], seconds: float)
     rounds = 6
     calls = max(round(1e3 * seconds / (rounds + 1) / measure.step_ms(steps[0].run, 0.003)), 1)
     runs = [step.bind([entry]) for step in steps for entry in ("attend", "differentiate")]
-    times = [statistics.median(each) for each in measure.take_turns(runs, min(calls, 200), rounds)]
-    for index, (flags, step) in enumerate(zip(artifacts, steps, strict=True)):
+    results = {flags: step.tensors for flags, step in zip(artifacts, steps, strict=True)}
+    if not shape.suits_cudnn():
+        peer = flex.Peer(shape.build_flex(measure.DEVICE), steps[0].tensors)
+        runs, results = [peer.forward, peer.backward, *runs], {FLEX: peer.tensors} | results
+    turns = measure.take_turns(runs, min(calls, 200), rounds, shuffled=True)
+    times, baseline = [statistics.median(each) for each in turns], next(iter(results.values()))
+    for index, (flags, tensors) in enumerate(results.items()):
         forward, backward = times[2 * index : 2 * index + 2]
-        pairs = [(step.tensors[key], steps[0].tensors[key]) for key in ("y", "dq", "dk", "dv")]
+        pairs = [(tensors[key], baseline[key]) for key in ("y", "dq", "dk", "dv")]
         error = max(float((a.float() - b).norm() / b.float().norm()) for a, b in pairs)
         total = forward + backward
         figures = f"{forward:8.4f} {backward:8.4f} {shape.count_flops() / total / 1e9:7.0f}"

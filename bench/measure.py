@@ -1,8 +1,8 @@
 """The measurements. Each runs in the worker process, and returns fields of the results."""
 
 import functools
-import itertools
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -131,20 +131,31 @@ def time_graph(case: Case, seconds: float) -> Json:
     return {"graph_ms": milliseconds}
 
 
-def take_turns(runs: list[Callable[[], None]], calls: int, rounds: int) -> list[list[float]]:
+def take_turns(
+    runs: list[Callable[[], None]], calls: int, rounds: int, shuffled: bool = False
+) -> list[list[float]]:
     """For each run, its milliseconds in each round, in which it is called so many times.
 
     The card lowers its clock to stay within its power limit, so it gets no rest between turns.
+    If they are `shuffled`, no run always inherits the clock of the same other one.
     """
     # As a graph, a turn does not wait for the host.
     turns = [_capture(run, calls) for run in runs]
-    events = []
-    for turn in turns * (rounds + 1):
-        turn.replay()
+    events, indices, choose = [], range(len(turns)), random.Random(0)
+    order = [
+        index
+        for _ in range(rounds + 1)
+        for index in (choose.sample(indices, len(turns)) if shuffled else indices)
+    ]
+    for index in order:
+        turns[index].replay()
         events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(True)))  # type: ignore[no-untyped-call]
     torch.cuda.synchronize()
-    times = [a.elapsed_time(b) / calls for a, b in itertools.pairwise(events[len(turns) - 1 :])]
-    return [times[index :: len(turns)] for index in range(len(turns))]
+    times: list[list[float]] = [[] for _ in turns]
+    # The first round only warms up.
+    for at in range(len(turns), len(order)):
+        times[order[at]].append(events[at - 1].elapsed_time(events[at]) / calls)
+    return times
 
 
 def time_in_turns(artifacts: dict[str, Path], seconds: float, rounds: int = 6) -> Json:
