@@ -84,6 +84,8 @@ class Attention(NamedTuple):
     has_sink: bool = False
     # On `core_attention_bias`, which is added to the scaled scores.
     bias_factor: float = 1.0
+    # It gives [batch, heads, queries]: the largest score times SHARPNESS, or 0 if there is none.
+    finds_maxima: bool = False
 
     def reorder(self, graph: Graph, x: Value) -> Value:
         """Between the caller's layout and [batch, length, width], either way."""
@@ -115,7 +117,7 @@ class Attention(NamedTuple):
         captures = {name: graph.get_raw(name) for name in CAPTURES if graph.has(name)}
         if self.slopes:
             captures[SLOPES] = make_slopes(self.slopes)
-        changes_scores = any(name != MASK for name in captures)
+        changes_scores = self.finds_maxima or any(name != MASK for name in captures)
         op = te.AttentionOp(
             graph.get_type(query, value.type.shape[-1] // self.kv_heads * self.heads),
             te.tensor_type([batch, self.heads, length], ir.F32Type.get()),
@@ -133,9 +135,11 @@ class Attention(NamedTuple):
             loc=ir.Location.name("attention"),
         )
         if changes_scores:
-            write_scores(op.bodies[0], captures, self.bias_factor)
+            write_scores(op.bodies[0], captures, self.bias_factor, self.finds_maxima)
         if MASK in captures:
             write_mask(op.bodies[int(changes_scores)], captures)
+        if self.finds_maxima:
+            return op.log_sum_exp
         output = op.output
         if self.has_sink:
             offset = graph.get_raw(OFFSET) if graph.has(OFFSET) else None
@@ -156,4 +160,5 @@ class Attention(NamedTuple):
 
     def build(self, graph: Graph) -> dict[str, Value]:
         operands = (self.reorder(graph, graph.get(name)) for name in ("x", "key", "value"))
-        return {"y": self.reorder(graph, self.apply(graph, *operands))}
+        y = self.apply(graph, *operands)
+        return {"y": y if self.finds_maxima else self.reorder(graph, y)}

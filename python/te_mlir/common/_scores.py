@@ -11,6 +11,8 @@ from te_mlir.dialects import arith, math, te
 SLOPES, BIAS, MASK = CAPTURES = "alibi_slopes", "core_attention_bias", "attention_mask"
 # [heads]: the score of a sink.
 OFFSET = "softmax_offset"
+# The log-sum-exp of scores times this is their maximum times this, to within log(keys).
+SHARPNESS = 2.0**30
 
 
 def _make_float(number: float) -> Value:
@@ -44,7 +46,9 @@ def _add_body(
     return body, dict(zip(captures, [*body.arguments][len(leading) :], strict=True))
 
 
-def write_scores(region: Any, captures: Mapping[str, Value], bias_factor: float) -> None:
+def write_scores(
+    region: Any, captures: Mapping[str, Value], bias_factor: float, sharpens: bool
+) -> None:
     f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
     body, elements = _add_body(region, [f32, i32, i32], captures)
     score, query, key, *_ = body.arguments
@@ -56,6 +60,9 @@ def write_scores(region: Any, captures: Mapping[str, Value], bias_factor: float)
             score = arith.addf(score, elements[BIAS])
         elif BIAS in elements:
             score = math.fma(elements[BIAS], _make_float(bias_factor), score)
+        if sharpens:
+            # The 1 tells a maximum of 0 from a query that sees no key.
+            score = math.fma(score, _make_float(SHARPNESS), _make_float(1.0))
         te.yield_([score])
 
 

@@ -1,4 +1,4 @@
-"""ALiBi and the biases of attention, against their formulas."""
+"""ALiBi, the biases of attention and its largest scores, against their formulas."""
 
 import pytest
 import torch
@@ -159,6 +159,31 @@ def test_a_bias_in_a_layer(device, is_hooked):
     if is_hooked:
         layer.self_attention.register_forward_hook(lambda *_: None)
     assert_agree(differentiate(add_bias(layer, "pre_scale_bias"), leaves), expected, 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
+def test_the_largest_scores(device, layout):
+    """The first head's are all negative, and the next's 0 at most. The last head sees nothing."""
+    q, k, v = draw_operands(device, 2, 5, 8)
+    bias = draw(1, 6, 5, 8, device=device, seed=5)
+    hidden = draw(2, 6, 5, 8, device=device, seed=6) > 0
+    q[:, :, 1], bias[:, :2], bias[0, 1, 2, 3] = 0, -30, 0
+    hidden[:, 1, 2, 3], hidden[:, :, 0], hidden[:, 5] = False, True, True
+    wide = widen([q, k.repeat_interleave(3, 2), bias])
+    scores = torch.einsum("bqhc,bkhc->bhqk", *wide[:2]) / 8 + wide[2]
+    expected = scores.masked_fill(hidden.cpu(), -torch.inf).amax((0, 2, 3))
+
+    leaves = [each.transpose(0, 1) if layout == "sbhd" else each for each in (q, k, v)]
+    options = {"qkv_format": layout, "attn_mask_type": "arbitrary", "softmax_type": "off-by-one"}
+    usual, (y, maxima) = (
+        add_bias(build(return_max_logit=wants, **options), attention_mask=hidden)(
+            *leaves, bias.requires_grad_()
+        )
+        for wants in (False, True)
+    )
+    assert_identical(y, usual)
+    assert (y.requires_grad, maxima.requires_grad) == (True, False)
+    torch.testing.assert_close(maxima.cpu(), expected.float())
 
 
 def test_new_lengths_need_no_new_plan():

@@ -6,10 +6,11 @@ from typing import Any, Self, Unpack, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn import functional
 
 from te_mlir.common._attention_spec import Attention
 from te_mlir.common._graph import Ranks
-from te_mlir.common._scores import BIAS, MASK, OFFSET, SLOPES
+from te_mlir.common._scores import BIAS, MASK, OFFSET, SHARPNESS, SLOPES
 from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of, warn
 from te_mlir.pytorch.execution._parallel import count_ranks, divide, find_link
 from te_mlir.pytorch.execution._runner import Runner
@@ -56,6 +57,7 @@ class DotProductAttention(nn.Module):
         bottom_right_diagonal: bool | None = None,
         softmax_scale: float | None = None,
         softmax_type: str = "vanilla",
+        return_max_logit: bool = False,
         attention_type: str = "self",
         layer_number: int | None = None,
         get_rng_state_tracker: Callable[[], Any] | None = None,
@@ -73,6 +75,7 @@ class DotProductAttention(nn.Module):
         require_one_of("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         require_one_of("attention_type", attention_type, ("self", "cross"))
         self.attention_type, self.softmax_type = attention_type, softmax_type
+        self.return_max_logit = return_max_logit
         self.tp_size = count_ranks(tp_group, tp_size)
         self._tp_rank = 0 if self.tp_size == 1 else None
         if tp_group is not None:
@@ -199,6 +202,17 @@ class DotProductAttention(nn.Module):
         with fork_random_state(*self._tracker):
             return self._runner(spec, operands, drops=spec.dropout > 0)[0]
 
+    def _find_max_logits(
+        self, spec: Attention, qkv: Sequence[Tensor], others: dict[str, Tensor]
+    ) -> Tensor:
+        """By a second forward pass, since attention does not return its maxima."""
+        spec = spec._replace(finds_maxima=True, dropout=0.0, has_sink=False)
+        with torch.no_grad():
+            by_head = self._run(spec, qkv, others).transpose(0, 1).flatten(1)
+        # An input without queries has a maximum too.
+        by_head = functional.pad(by_head, (0, 1))
+        return by_head.masked_fill(by_head == 0, -torch.inf).amax(1) / SHARPNESS
+
     def _attend_cached(
         self, spec: Attention, qkv: Sequence[Tensor], step: CacheStep, options: CallOptions
     ) -> Tensor:
@@ -233,7 +247,9 @@ class DotProductAttention(nn.Module):
         attn_mask_type: str | None = None,
         window_size: tuple[int, int] | None = None,
         **options: Unpack[CallOptions],
-    ) -> Tensor:
+    ) -> Any:
+        if self.return_max_logit:
+            refuse(**{"context parallelism with return_max_logit": self._context})
         mask_type = attn_mask_type or self.attn_mask_type
         layout = qkv_format or self.qkv_format
         bottom_right = choose_diagonal(mask_type, options, self.bottom_right_diagonal)
@@ -241,6 +257,7 @@ class DotProductAttention(nn.Module):
             for name, is_set in (
                 ("context parallelism", self._context is not None),
                 ("attention_type='cross'", self.attention_type == "cross"),
+                ("return_max_logit", bool(self.return_max_logit)),
                 ("the mask type 'arbitrary'", mask_type == "arbitrary"),
             ):
                 refuse(**{f"{name} with inference_params": is_set})
@@ -276,4 +293,5 @@ class DotProductAttention(nn.Module):
         padding = get_padding(spec, mask_type, attention_mask, options, sizes, device, is_thd)
         spec, others = self._complete(spec, padding, options, sizes, device)
         y = self._run(spec, qkv, others)
-        return y[0] if is_thd else y
+        y = y[0] if is_thd else y
+        return (y, self._find_max_logits(spec, qkv, others)) if self.return_max_logit else y
