@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from te_mlir.common._layer_specs import POSITIONS, Rope, Rotation
-from te_mlir.pytorch.execution._parallel import Link
+from te_mlir.pytorch.execution._parallel import Link, Parallelism, find_link, is_true_on_all_ranks
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._attention_options import CallOptions, read_cache_step, read_packing
 from te_mlir.pytorch.modules._inference import CacheStep
-from te_mlir.pytorch.modules._masks import Mask
-from te_mlir.pytorch.modules._packing import PackedTokens
+from te_mlir.pytorch.modules._masks import Mask, MatrixMask, Padding
+from te_mlir.pytorch.modules._packing import PackedTokens, Packing
 from te_mlir.pytorch.modules._rope import read_tables
 
 Tables = Tensor | tuple[Tensor, Tensor]
@@ -24,6 +24,26 @@ def list_positions(start: int, length: int, context: Link | None, device: torch.
         return positions
     runs = positions.chunk(2 * len(context.members))
     return torch.cat([runs[context.rank], runs[-1 - context.rank]])
+
+
+def mark_unused_rows(
+    tokens: Padding | MatrixMask | Packing | CacheStep,
+    parallelism: Parallelism,
+    heads: int,
+    layout: str,
+    sequence_parallel: bool,
+) -> Tensor:
+    """Those of this rank's hidden states that are padding. The `heads` are the rank's."""
+    unused, link = tokens.mark_unused(), find_link(parallelism, "tp")
+    if link and isinstance(tokens, MatrixMask) and tokens.hidden.shape[1] == heads:
+        # Another rank's heads may use a token that this one's do not.
+        unused = is_true_on_all_ranks(unused, link)
+    if context := find_link(parallelism, "cp"):
+        unused = unused[:, list_positions(0, unused.shape[1], context, unused.device)]
+    unused = unused if layout == "bshd" else unused.T
+    if sequence_parallel and link:
+        unused = unused.chunk(len(link.members))[link.rank]
+    return unused.unsqueeze(2).contiguous()
 
 
 def pass_microbatch(is_first_microbatch: bool | None) -> dict[str, bool]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from te_mlir.common._layer_specs import POSITIONS, Norm, QkvProjection, Rope, TransformerLayerSpec
 from te_mlir.pytorch._options import Initializer, Options, fork_random_state, refuse, require_one_of
-from te_mlir.pytorch.execution._parallel import Link, divide, find_link, is_true_on_all_ranks
+from te_mlir.pytorch.execution._parallel import Link, divide, find_link
 from te_mlir.pytorch.execution._runner import draw_seed
 from te_mlir.pytorch.modules._attention import DotProductAttention
 from te_mlir.pytorch.modules._attention_options import (
@@ -22,8 +22,7 @@ from te_mlir.pytorch.modules._attention_options import (
 )
 from te_mlir.pytorch.modules._base import NORM_KINDS, GemmModule, draw_weight
 from te_mlir.pytorch.modules._hooks import SubmoduleGuard
-from te_mlir.pytorch.modules._inference import CacheStep
-from te_mlir.pytorch.modules._masks import Mask, MatrixMask, Padding
+from te_mlir.pytorch.modules._masks import Mask
 from te_mlir.pytorch.modules._packing import Packing
 from te_mlir.pytorch.modules._parts import (
     NORM_PARTS,
@@ -37,7 +36,7 @@ from te_mlir.pytorch.modules._parts import (
 from te_mlir.pytorch.modules._self_attention import (
     SelfAttention,
     Tables,
-    list_positions,
+    mark_unused_rows,
     pass_microbatch,
 )
 from te_mlir.pytorch.modules._stateful import StatefulModule, get_default_device
@@ -331,19 +330,6 @@ class TransformerLayer(GemmModule):
             self._last_spec = key, self._describe(mask, ropes, dropout)
         return self._last_spec[1]  # type: ignore[no-any-return]
 
-    def _mark_unused_rows(self, padding: Padding | MatrixMask | Packing | CacheStep) -> Tensor:
-        """Those of this rank's hidden states that are padding."""
-        unused, link = padding.mark_unused(), find_link(self._runner.parallelism, "tp")
-        if link and isinstance(padding, MatrixMask) and padding.hidden.shape[1] == self._heads:
-            # Another rank's heads may use a token that this one's do not.
-            unused = is_true_on_all_ranks(unused, link)
-        if self._context:
-            unused = unused[:, list_positions(0, unused.shape[1], self._context, unused.device)]
-        unused = unused if self._get_layout() == "bshd" else unused.T
-        if self.sequence_parallel and link:
-            unused = unused.chunk(len(link.members))[link.rank]
-        return unused.unsqueeze(2).contiguous()
-
     def _run_plan(
         self,
         x: Tensor,
@@ -422,7 +408,8 @@ class TransformerLayer(GemmModule):
             refuse(**{"context parallelism over packed sequences": True})
         if (tokens := padding if step is None else step) is not None:
             # Weight gradients and amaxes take in every row, so padding must be finite both ways.
-            unused = self._mark_unused_rows(tokens)
+            parallelism, by_rows = self._runner.parallelism, self.sequence_parallel
+            unused = mark_unused_rows(tokens, parallelism, self._heads, layout, by_rows)
             x = torch.where(unused, 0, x)
 
         # A plan does not write to a cache, so that is done between the parts.
