@@ -26,6 +26,8 @@ struct Rope {
   double base;
   /// Empty unless they are scaled.
   SmallVector<float> frequencies;
+  /// The factor on each query and key.
+  double amplitude = 1;
 };
 
 /// A router and gated MLPs, whose modules lie below that of the block's MLP.
@@ -36,6 +38,9 @@ struct Experts {
 
 /// Every StringRef is the name of a module of the checkpoint, below the block's prefix.
 struct DecoderBlock {
+  bool hasDropout() const { return attentionDropout > 0 || residualDropout > 0; }
+
+  int64_t blocksInModel = 0;
   int64_t width = 0;
   /// Weights are [inputs, outputs], as in GPT-2's Conv1D, and not [outputs, inputs].
   bool inputsFirst = false;
@@ -63,6 +68,10 @@ struct DecoderBlock {
 
 /// The result has no meaning if the file has failed.
 DecoderBlock readDecoderBlock(const Config &config, const ImportOptions &options);
+
+/// The rate of `key`, unless the options replace it.
+float readDropout(const Config &config, StringRef key, double fallback,
+                  const ImportOptions &options);
 
 Rope readRope(const Config &config, int64_t headDim, double defaultBase);
 

@@ -10,9 +10,31 @@ using namespace mlir;
 using namespace mlir::te;
 namespace json = llvm::json;
 
+/// Python writes Infinity and NaN, which are not JSON. As strings they do no harm in a key that is
+/// ignored, and are refused by name in one that is read.
+static std::string quoteNonFinite(StringRef text) {
+  constexpr StringLiteral kWords[] = {"Infinity", "-Infinity", "NaN"};
+  std::string quoted;
+  bool inString = false;
+  while (!text.empty()) {
+    const auto *word =
+        llvm::find_if(kWords, [&](StringRef each) { return text.starts_with(each); });
+    if (!inString && word != std::end(kWords)) {
+      quoted += ("\"" + *word + "\"").str();
+      text = text.drop_front(word->size());
+      continue;
+    }
+    inString ^= text.front() == '"';
+    StringRef next = text.take_front(inString && text.front() == '\\' ? 2 : 1);
+    quoted += next;
+    text = text.drop_front(next.size());
+  }
+  return quoted;
+}
+
 ConfigFile::ConfigFile(llvm::MemoryBufferRef buffer, MLIRContext *context)
     : buffer(buffer), context(context) {
-  llvm::Expected<json::Value> parsed = parseJson(buffer.getBuffer());
+  llvm::Expected<json::Value> parsed = parseJson(quoteNonFinite(buffer.getBuffer()));
   if (!parsed)
     fail("", "the file " + toString(parsed.takeError()));
   else if (json::Object *object = parsed->getAsObject())
@@ -90,6 +112,15 @@ double Config::getPositive(StringRef key, std::optional<double> fallback) const 
                   return Limits::min() <= number && number <= Limits::max();
                 });
               });
+}
+
+double Config::getNonNegative(StringRef key, double fallback) const {
+  return read<double>(key, fallback, 0, "a number from 0 up in the range of FP32",
+                      [](const json::Value &value) {
+                        return keepIf(value.getAsNumber(), [](double number) {
+                          return 0 <= number && number <= std::numeric_limits<float>::max();
+                        });
+                      });
 }
 
 double Config::getRate(StringRef key, double fallback) const {

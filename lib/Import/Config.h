@@ -40,6 +40,8 @@ class Config {
 public:
   explicit Config(ConfigFile &file) : file(file), object(file.getRoot()) {}
 
+  bool hasFailed() const { return file.hasFailed(); }
+
   /// Whether `key` is present and not null.
   bool has(StringRef key) const { return find(key) != nullptr; }
   bool isNull(StringRef key) const { return object.get(key) && !has(key); }
@@ -51,6 +53,7 @@ public:
   }
   /// Positive and finite in FP32.
   double getPositive(StringRef key, std::optional<double> fallback = {}) const;
+  double getNonNegative(StringRef key, double fallback) const;
   double getRate(StringRef key, double fallback) const;
   bool getFlag(StringRef key, bool fallback) const;
   StringRef getString(StringRef key, std::optional<StringRef> fallback = {}) const;

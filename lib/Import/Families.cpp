@@ -68,8 +68,8 @@ static Activation readActivation(const Config &config, StringRef key, StringRef 
   return Activation::Relu;
 }
 
-static float readDropout(const Config &config, StringRef key, double fallback,
-                         const ImportOptions &options) {
+float te::readDropout(const Config &config, StringRef key, double fallback,
+                      const ImportOptions &options) {
   return float(options.dropout ? *options.dropout : config.getRate(key, fallback));
 }
 
@@ -124,10 +124,12 @@ static DecoderBlock readLlamaLike(const Config &config, const ImportOptions &opt
     config.fail("head_dim", "comes to " + Twine(block.headDim) + ", but RoPE needs an even size");
   if (block.heads * block.headDim > kMaxConfigSize)
     config.reject("head_dim", "all heads together may have " + Twine(kMaxConfigSize) + " channels");
-  readLayerCount(config, "num_hidden_layers", defaults.layers, options);
+  block.blocksInModel = readLayerCount(config, "num_hidden_layers", defaults.layers, options);
 
   block.epsilon = config.getPositive("rms_norm_eps", defaults.epsilon);
-  block.rope = readRope(config, block.headDim, defaults.ropeBase);
+  const Rope &rope = block.rope.emplace(readRope(config, block.headDim, defaults.ropeBase));
+  if (rope.amplitude != 1)
+    block.attentionScale = rope.amplitude * rope.amplitude / std::sqrt(double(block.headDim));
   requireFlag(config, "rope_interleaved", false);
   block.attentionDropout = readDropout(config, "attention_dropout", 0, options);
   block.activation = readActivation(config, "hidden_act", "silu", /*gated=*/true);
@@ -288,7 +290,8 @@ static DecoderBlock readGpt2(const Config &config, const ImportOptions &options)
   block.heads = block.kvHeads = config.getSize(headsKey);
   block.headDim = divideAmongHeads(config, headsKey, block.heads, block.width);
   int64_t inner = config.getSize("n_inner", 4 * block.width);
-  readLayerCount(config, spelling("num_hidden_layers", "n_layer"), 12, options);
+  block.blocksInModel =
+      readLayerCount(config, spelling("num_hidden_layers", "n_layer"), 12, options);
   requireFlag(config, "add_cross_attention", false);
 
   block.inputsFirst = true;

@@ -29,6 +29,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 CONFIGS = {
     "mistral": SMALL | {"model_type": "mistral", "sliding_window": 7, "rope_theta": 100.0},
     "qwen2": SMALL | {"model_type": "qwen2"},
@@ -39,6 +40,20 @@ SETTINGS = {
     "llama-biases": SMALL | {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
     "llama-linear-rope": SMALL
     | {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 4.0}, "head_dim": 16},
+    "qwen2-yarn": CONFIGS["qwen2"] | {"rope_scaling": YARN},
+    "llama-yarn-tuned": SMALL
+    | {
+        "model_type": "llama",
+        "rope_theta": 100.0,
+        "rope_scaling": YARN
+        | {"beta_fast": 6, "beta_slow": 2, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5},
+    },
+    "llama-yarn-implied-factor": SMALL
+    | {
+        "model_type": "llama",
+        "max_position_embeddings": 256,
+        "rope_scaling": YARN | {"factor": None, "attention_factor": 0.8},
+    },
     "llama-erf-geglu": SMALL | {"model_type": "llama", "hidden_act": "gelu", "rms_norm_eps": 0.5},
     "qwen2-second-block-slides": CONFIGS["qwen2"]
     | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
