@@ -104,6 +104,11 @@ Error parseSave(CompileOptions &options, StringRef text) {
   return Error::success();
 }
 
+Error parseOptimizer(CompileOptions &options, StringRef text) {
+  options.optimizer = true;
+  return text == "adamw" ? Error::success() : expected("adamw", text);
+}
+
 Error parseOverlap(CompileOptions &options, StringRef text) {
   options.overlap = llvm::StringSwitch<std::optional<Overlap>>(text)
                         .Case("auto", Overlap::Auto)
@@ -132,6 +137,24 @@ constexpr OptionInfo kOptions[] = {
      parseInteger<&Options::documents, 1, limits::kExtent>},
     {"dropout", "P", "Replaces a config's dropout rates", Config, parseNumber<&Options::dropout>},
     {"layer", "N", "Which of the model's blocks to take", Config, parseInteger<&Options::layer, 0>},
+    {"whole-model", "", "A config's whole model, from tokens to the loss, and not one block",
+     Config, parseSwitch<&Options::wholeModel>},
+    {"quantize-head", "", "A whole model's output layer takes the recipe too", Config,
+     parseSwitch<&Options::quantizeHead>},
+    {"balancing-loss", "X", "Replaces a whole model's factor on the experts' balancing loss",
+     Config, parseNumber<&Options::balancingLoss>},
+    {"optimizer", "adamw", "A whole model gets the entry point optimizer_step", Config,
+     parseOptimizer},
+    {"adam-beta1", "X", "AdamW: the decay of the gradient's mean (default 0.9)", Config,
+     parseNumber<&Options::adamBeta1>},
+    {"adam-beta2", "X", "AdamW: the decay of the mean of its square (default 0.999)", Config,
+     parseNumber<&Options::adamBeta2>},
+    {"adam-epsilon", "X", "AdamW: what is added to the denominator (default 1e-8)", Config,
+     parseNumber<&Options::adamEpsilon>},
+    {"weight-decay", "X", "AdamW: the decay of matrices (default 0.01)", Config,
+     parseNumber<&Options::weightDecay>},
+    {"max-grad-norm", "X", "AdamW: clip gradients to this global norm, or 0 for none (default 1)",
+     Config, parseNumber<&Options::maxGradNorm>},
 
     {"recipe", "bf16|delayed|current|block|mxfp8|nvfp4",
      "How GEMM operands are quantized (default bf16)", Training, parseRecipe},

@@ -159,6 +159,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
       options.overlap == Overlap::Never && (options.tp > 1 || options.cp > 1 || options.ep > 1);
   StringRef sparing =
       unless(!isAllPlain || options.ncclSmsAlways, "has no effect with --overlap never");
+  StringRef quantizing = unless(recipe != Bf16, "needs a --recipe other than bf16");
   StringRef backward = unless(!options.inference, "cannot go with --inference");
 
   struct Use {
@@ -178,6 +179,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"square-weights", options.squareWeights.has_value(), square},
            Use{"hadamard", options.hadamard.has_value(), nvfp4},
            Use{"stochastic-rounding", options.stochasticRounding.has_value(), nvfp4},
+           Use{"quantize-head", options.quantizeHead, quantizing},
            Use{"te-exact", options.teExact},
            Use{"stats", options.statistics},
            Use{"tp", options.tp.has_value()},

@@ -6,6 +6,7 @@
 #include "te/Driver/Diagnostics.h"
 #include "te/Driver/Registration.h"
 #include "te/Import/HuggingFace.h"
+#include "te/Support/ModelFiles.h"
 #include "te/Support/Text.h"
 #include "te/Transforms/Passes.h"
 #include "llvm/Support/SourceMgr.h"
@@ -29,6 +30,38 @@ bool te::isConfig(llvm::MemoryBufferRef source) {
          (text.starts_with("{") && !text.starts_with("{-#"));
 }
 
+/// What is wrong with the flags that go with --whole-model, if anything.
+static std::optional<std::string> findModelObjection(const CompileOptions &options) {
+  using Flags = std::initializer_list<std::pair<StringRef, bool>>;
+  for (auto [flag, given] : Flags{{"adam-beta1", options.adamBeta1.has_value()},
+                                  {"adam-beta2", options.adamBeta2.has_value()},
+                                  {"adam-epsilon", options.adamEpsilon.has_value()},
+                                  {"weight-decay", options.weightDecay.has_value()},
+                                  {"max-grad-norm", options.maxGradNorm.has_value()}})
+    if (given && !options.optimizer)
+      return ("--" + flag + " needs --optimizer adamw").str();
+  for (auto [flag, given] : Flags{{"quantize-head", options.quantizeHead},
+                                  {"balancing-loss", options.balancingLoss.has_value()},
+                                  {"optimizer", options.optimizer}})
+    if (given && !options.wholeModel)
+      return ("--" + flag + " needs --whole-model").str();
+  for (auto [flag, given] :
+       Flags{{"tp", options.tp > 1}, {"cp", options.cp > 1}, {"ep", options.ep > 1}})
+    if (given && options.wholeModel)
+      return ("--" + flag + " cannot go with --whole-model; only a block can be sharded").str();
+  return std::nullopt;
+}
+
+static AdamW getOptimizer(const CompileOptions &options) {
+  AdamW settings;
+  settings.beta1 = options.adamBeta1.value_or(settings.beta1);
+  settings.beta2 = options.adamBeta2.value_or(settings.beta2);
+  settings.epsilon = options.adamEpsilon.value_or(settings.epsilon);
+  settings.weightDecay = options.weightDecay.value_or(settings.weightDecay);
+  settings.maxGradientNorm = options.maxGradNorm.value_or(settings.maxGradientNorm);
+  return settings;
+}
+
 static OwningOpRef<ModuleOp> importConfig(MLIRContext &context, llvm::MemoryBufferRef source,
                                           const CompileOptions &options) {
   ImportOptions import;
@@ -37,6 +70,13 @@ static OwningOpRef<ModuleOp> importConfig(MLIRContext &context, llvm::MemoryBuff
   import.documents = options.documents;
   import.dropout = options.dropout;
   import.layer = options.layer;
+  import.wholeModel = options.wholeModel;
+  import.inference = options.inference;
+  import.quantizeHead = options.quantizeHead;
+  import.balancing = options.balancingLoss;
+  if (options.optimizer)
+    import.optimizer = getOptimizer(options);
+  import.fp32Gradients = options.fp32Gradients;
   return importHuggingFaceConfig(source, import, &context);
 }
 
@@ -48,7 +88,8 @@ static OwningOpRef<ModuleOp> parseMlir(MLIRContext &context, llvm::MemoryBufferR
        {std::pair("batch", options.batch.has_value()), std::pair("seq", options.seq.has_value()),
         std::pair("documents", options.documents.has_value()),
         std::pair("dropout", options.dropout.has_value()),
-        std::pair("layer", options.layer.has_value())}) {
+        std::pair("layer", options.layer.has_value()),
+        std::pair("whole-model", options.wholeModel)}) {
     if (given) {
       emitError(file) << "--" << flag << " applies to a Hugging Face config, and this is MLIR";
       return nullptr;
@@ -71,6 +112,8 @@ static OwningOpRef<ModuleOp> parseMlir(MLIRContext &context, llvm::MemoryBufferR
 
 llvm::Expected<OwningOpRef<ModuleOp>>
 te::parseSource(MLIRContext &context, llvm::MemoryBufferRef source, const CompileOptions &options) {
+  if (std::optional<std::string> objection = findModelObjection(options))
+    return llvm::createStringError(*objection);
   DiagnosticCollector diagnostics(&context);
   OwningOpRef<ModuleOp> module = isConfig(source) ? importConfig(context, source, options)
                                                   : parseMlir(context, source, options);
@@ -81,7 +124,7 @@ te::parseSource(MLIRContext &context, llvm::MemoryBufferRef source, const Compil
 
 llvm::Expected<OwningOpRef<ModuleOp>> te::loadSource(MLIRContext &context, StringRef path,
                                                      const CompileOptions &options) {
-  auto file = readFile(path);
+  auto file = readProgramFile(path);
   if (!file)
     return file.takeError();
   return parseSource(context, **file, options);

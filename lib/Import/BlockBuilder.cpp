@@ -1,8 +1,4 @@
-// Writes a DecoderBlock as IR.
-
-#include "dialects/te/Ops.h"
-#include "dialects/te/Signature.h"
-#include "lib/Import/Block.h"
+#include "lib/Import/BlockBuilder.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -10,18 +6,15 @@ using namespace mlir::te;
 namespace {
 class BlockBuilder {
 public:
-  BlockBuilder(const DecoderBlock &block, const ImportOptions &options, Location origin)
-      : block(block), origin(origin), builder(origin.getContext()),
-        tokens{{options.batch, builder.getStringAttr("batch")},
-               {options.seq, builder.getStringAttr("seq")}},
-        documents(options.documents) {}
+  BlockBuilder(EntryBuilder &builder, const DecoderBlock &block, StringRef prefix, Shape tokens,
+               const BlockInputs &inputs)
+      : builder(builder), block(block), prefix(prefix), tokens(std::move(tokens)),
+        positions(inputs.positions), offsets(inputs.offsets), seed(inputs.seed) {}
 
-  OwningOpRef<ModuleOp> build();
+  BlockResults build(Value x);
 
 private:
-  Location locate(const Twine &module) {
-    return NameLoc::get(builder.getStringAttr(module), origin);
-  }
+  Location locate(const Twine &module) { return builder.locate(prefix + module); }
   FloatAttr getOptionalFloat(std::optional<double> value) {
     return value ? builder.getF32FloatAttr(float(*value)) : nullptr;
   }
@@ -29,12 +22,15 @@ private:
     return getTensorType({tokens[0], tokens[1], Dim{columns}}, builder.getBF16Type());
   }
 
-  Value addArgument(const Twine &name, Role role, Type type);
-  Value addParameter(const Twine &name, ArrayRef<int64_t> shape);
+  Value addParameter(const Twine &name, ArrayRef<int64_t> shape) {
+    return builder.addParameter(prefix + name, shape);
+  }
   Value addJoinedParameter(const Projection &projection, StringRef suffix,
                            SmallVector<int64_t> shape, int64_t outputAxis);
 
-  Value buildNorm(StringRef module, Value input, int64_t size);
+  Value buildNorm(StringRef module, Value input, int64_t size) {
+    return te::buildNorm(builder, block, prefix + module, input, size);
+  }
   Value buildProjection(const Projection &projection, Value input);
   Value buildRope(Value input, const Rope &rope);
   Value buildAttention(Value input);
@@ -43,27 +39,16 @@ private:
   Value buildExperts(const Experts &experts, Value input);
   Value buildResidual(StringRef module, Value input, Value branch);
 
+  EntryBuilder &builder;
   const DecoderBlock &block;
-  Location origin;
-  OpBuilder builder;
+  StringRef prefix;
   Shape tokens;
-  std::optional<int64_t> documents;
-  func::FuncOp forward;
-  SmallVector<DictionaryAttr> entryValues;
-  Value positions, offsets, seed, routerLogits;
+  Value positions, offsets, seed;
+  Routing routing;
   /// Stream 0 of the seed is attention's.
   int64_t nextDropoutStream = 1;
 };
 } // namespace
-
-Value BlockBuilder::addArgument(const Twine &name, Role role, Type type) {
-  entryValues.push_back(getEntryValueAttrs(builder.getStringAttr(name), role));
-  return forward.front().addArgument(type, locate(name));
-}
-
-Value BlockBuilder::addParameter(const Twine &name, ArrayRef<int64_t> shape) {
-  return addArgument(name, Role::Parameter, RankedTensorType::get(shape, builder.getBF16Type()));
-}
 
 /// One parameter for each part, joined along `outputAxis`, whose size in `shape` is filled in.
 Value BlockBuilder::addJoinedParameter(const Projection &projection, StringRef suffix,
@@ -82,11 +67,13 @@ Value BlockBuilder::addJoinedParameter(const Projection &projection, StringRef s
                           RankedTensorType::get(shape, builder.getBF16Type()), parts, outputAxis);
 }
 
-Value BlockBuilder::buildNorm(StringRef module, Value input, int64_t size) {
-  Value gamma = addParameter(module + ".weight", size);
-  Value beta = block.norm == NormKind::Layer ? addParameter(module + ".bias", size) : Value();
-  return NormOp::create(builder, locate(module), input.getType(), block.norm, input, gamma, beta,
-                        APFloat(float(block.epsilon)));
+Value te::buildNorm(EntryBuilder &builder, const DecoderBlock &block, const Twine &module,
+                    Value input, int64_t size) {
+  Value gamma = builder.addParameter(module + ".weight", size);
+  Value beta =
+      block.norm == NormKind::Layer ? builder.addParameter(module + ".bias", size) : Value();
+  return NormOp::create(builder, builder.locate(module), input.getType(), block.norm, input, gamma,
+                        beta, APFloat(float(block.epsilon)));
 }
 
 Value BlockBuilder::buildProjection(const Projection &projection, Value input) {
@@ -97,7 +84,7 @@ Value BlockBuilder::buildProjection(const Projection &projection, Value input) {
   Value bias = projection.hasBias ? addJoinedParameter(projection, ".bias", {outputs}, 0) : Value();
   return DenseOp::create(builder, locate(projection.layer), getActivationType(outputs), input,
                          kernel, bias, ArrayRef<int64_t>{2}, ArrayRef<int64_t>{inputAxis},
-                         builder.getStringAttr(projection.layer), /*recipe=*/nullptr);
+                         builder.getStringAttr(prefix + projection.layer), /*recipe=*/nullptr);
 }
 
 Value BlockBuilder::buildRope(Value input, const Rope &rope) {
@@ -154,12 +141,6 @@ Value BlockBuilder::buildMlp(Value input) {
   return buildProjection(block.down, active);
 }
 
-static Type withColumns(Value value, int64_t columns, Type element) {
-  Shape shape = getRowShape(value.getType());
-  shape.push_back({columns});
-  return getTensorType(shape, element);
-}
-
 /// One linear layer of all experts, whose weights are stacked as transformers holds them.
 Value BlockBuilder::buildGroupedProjection(StringRef layer, int64_t outputs, Value input,
                                            Value groupSizes) {
@@ -169,7 +150,7 @@ Value BlockBuilder::buildGroupedProjection(StringRef layer, int64_t outputs, Val
   return GroupedDenseOp::create(builder, locate(name),
                                 withColumns(input, outputs, builder.getBF16Type()), input, kernel,
                                 /*bias=*/Value(), groupSizes, /*group_offsets=*/Value(),
-                                /*transposed=*/true, builder.getStringAttr(name),
+                                /*transposed=*/true, builder.getStringAttr(prefix + name),
                                 /*recipe=*/nullptr);
 }
 
@@ -178,7 +159,7 @@ Value BlockBuilder::buildExperts(const Experts &experts, Value input) {
   Type bf16 = builder.getBF16Type(), i32 = builder.getI32Type();
   Value normed = buildNorm(block.mlpNorm, input, block.width);
   std::string router = (block.mlp + ".gate").str();
-  routerLogits = buildProjection({router, {{router, experts.count}}}, normed);
+  Value routerLogits = buildProjection({router, {{router, experts.count}}}, normed);
   // A quantized router would send tokens to other experts.
   routerLogits.getDefiningOp<DenseOp>().setRecipeAttr(
       RecipeAttr::get(builder.getContext(), RecipeKind::Bf16));
@@ -187,6 +168,7 @@ Value BlockBuilder::buildExperts(const Experts &experts, Value input) {
   auto route = RouteOp::create(builder, locate(router),
                                withColumns(normed, experts.perToken, builder.getF32Type()), choices,
                                Score::Softmax, routerLogits, experts.renormalize);
+  routing = {routerLogits, route.getExperts()};
   auto sort = SortByExpertOp::create(
       builder, location, choices, RankedTensorType::get({experts.count}, i32), route.getExperts());
   Shape shape = getShape(choices);
@@ -211,40 +193,52 @@ Value BlockBuilder::buildResidual(StringRef module, Value input, Value branch) {
   return AddOp::create(builder, locate(module + ".residual"), input.getType(), input, branch);
 }
 
-OwningOpRef<ModuleOp> BlockBuilder::build() {
-  OwningOpRef<ModuleOp> module = ModuleOp::create(origin);
-  builder.setInsertionPointToStart(module->getBody());
-  forward = func::FuncOp::create(builder, origin, kForwardEntry, builder.getFunctionType({}, {}));
-  builder.setInsertionPointToStart(forward.addEntryBlock());
-
-  Value x = addArgument("x", Role::Input, getActivationType(block.width));
-  if (block.rope)
-    positions = addArgument("positions", Role::Input, getTensorType(tokens, builder.getI32Type()));
-  if (documents)
-    offsets = addArgument(
-        "offsets", Role::Input,
-        getTensorType(Dim{*documents, builder.getStringAttr("documents")}, builder.getI32Type()));
-  if (block.attentionDropout > 0 || block.residualDropout > 0)
-    seed = addArgument("seed", Role::Input, RankedTensorType::get({2}, builder.getI64Type()));
-
+BlockResults BlockBuilder::build(Value x) {
   Value attended = buildResidual(block.attention, x, buildAttention(x));
   Value branch = block.experts ? buildExperts(*block.experts, attended) : buildMlp(attended);
-  SmallVector<Value> results = {buildResidual(block.mlp, attended, branch)};
-  if (routerLogits)
-    results.push_back(routerLogits);
-  func::ReturnOp::create(builder, origin, results);
+  return {buildResidual(block.mlp, attended, branch), routing};
+}
 
-  forward.setFunctionType(
-      builder.getFunctionType(forward.front().getArgumentTypes(), ValueRange(results).getTypes()));
-  forward.setAllArgAttrs(entryValues);
-  forward.setResultAttrs(0, getEntryValueAttrs(builder.getStringAttr("y"), Role::Output));
-  if (routerLogits)
-    forward.setResultAttrs(
-        1, getEntryValueAttrs(builder.getStringAttr("router_logits"), Role::Output));
-  return module;
+BlockResults te::buildBlock(EntryBuilder &builder, const DecoderBlock &block, StringRef prefix,
+                            Value x, const BlockInputs &inputs) {
+  return BlockBuilder(builder, block, prefix, getRowShape(x.getType()), inputs).build(x);
+}
+
+Shape te::getTokenShape(Builder &builder, const ImportOptions &options) {
+  return {{options.batch, builder.getStringAttr("batch")},
+          {options.seq, builder.getStringAttr("seq")}};
+}
+
+Value te::addOffsets(EntryBuilder &builder, int64_t documents) {
+  Dim size{documents, builder.getStringAttr("documents")};
+  return builder.addArgument("offsets", Role::Input, getTensorType(size, builder.getI32Type()));
+}
+
+Value te::addSeed(EntryBuilder &builder) {
+  return builder.addArgument("seed", Role::Input, RankedTensorType::get({2}, builder.getI64Type()));
 }
 
 OwningOpRef<ModuleOp> te::buildDecoderBlock(const DecoderBlock &block, const ImportOptions &options,
                                             Location origin) {
-  return BlockBuilder(block, options, origin).build();
+  OwningOpRef<ModuleOp> module = ModuleOp::create(origin);
+  EntryBuilder builder(*module, kForwardEntry);
+  Shape tokens = getTokenShape(builder, options);
+  Value x = builder.addArgument(
+      "x", Role::Input,
+      getTensorType({tokens[0], tokens[1], Dim{block.width}}, builder.getBF16Type()));
+  BlockInputs inputs;
+  if (block.rope)
+    inputs.positions =
+        builder.addArgument("positions", Role::Input, getTensorType(tokens, builder.getI32Type()));
+  if (options.documents)
+    inputs.offsets = addOffsets(builder, *options.documents);
+  if (block.hasDropout())
+    inputs.seed = addSeed(builder);
+
+  BlockResults results = buildBlock(builder, block, /*prefix=*/"", x, inputs);
+  builder.addResult("y", Role::Output, results.y);
+  if (results.routing.logits)
+    builder.addResult("router_logits", Role::Output, results.routing.logits);
+  builder.finish();
+  return module;
 }

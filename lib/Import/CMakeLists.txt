@@ -1,3 +1,4 @@
 te_library(TeImport
-  SOURCES BlockBuilder.cpp Config.cpp Families.cpp HuggingFace.cpp Rope.cpp
+  SOURCES BlockBuilder.cpp Config.cpp Documents.cpp EntryBuilder.cpp Families.cpp HuggingFace.cpp
+          Losses.cpp ModelBuilder.cpp Models.cpp Optimizer.cpp Rope.cpp
   LINK TeDialect TeSupport)

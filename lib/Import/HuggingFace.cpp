@@ -1,6 +1,7 @@
 #include "te/Import/HuggingFace.h"
 
-#include "lib/Import/Block.h"
+#include "lib/Import/Documents.h"
+#include "lib/Import/Model.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Verifier.h"
 
@@ -19,6 +20,48 @@ static LogicalResult checkOptions(const ImportOptions &options, Location locatio
   return success();
 }
 
+static LogicalResult checkOptimizer(const AdamW &settings, Location location) {
+  if (!isRate(settings.beta1) || !isRate(settings.beta2))
+    return emitError(location) << "--adam-beta1 and --adam-beta2 must be below 1";
+  if (!std::isnormal(float(settings.epsilon)))
+    return emitError(location) << "--adam-epsilon must be positive and in the range of FP32";
+  if (!std::isfinite(float(settings.weightDecay)) ||
+      !std::isfinite(float(settings.maxGradientNorm)))
+    return emitError(location) << "--weight-decay and --max-grad-norm must be in the range of FP32";
+  return success();
+}
+
+static LogicalResult checkModelOptions(const ImportOptions &options, Location location) {
+  if (options.layer)
+    return emitError(location) << "--layer cannot go with --whole-model, which has every block";
+  if (options.documents && options.batch * options.seq > kMaxPackedTokens)
+    return emitError(location) << "with --documents, a whole model takes at most "
+                               << kMaxPackedTokens << " tokens; lower --batch or --seq";
+  if (options.inference && (options.balancing || options.optimizer))
+    return emitError(location) << (options.optimizer ? "--optimizer" : "--balancing-loss")
+                               << " cannot go with --inference, which has no loss";
+  if (!std::isfinite(float(options.balancing.value_or(0))))
+    return emitError(location) << "--balancing-loss must be in the range of FP32";
+  return options.optimizer ? checkOptimizer(*options.optimizer, location) : success();
+}
+
+static OwningOpRef<ModuleOp> importModel(ConfigFile &file, ImportOptions options,
+                                         MLIRContext *context) {
+  if (failed(checkModelOptions(options, UnknownLoc::get(context))))
+    return nullptr;
+  if (options.inference)
+    options.dropout = options.dropout.value_or(0);
+  DecoderModel model = readDecoderModel(Config(file), options);
+  if (file.hasFailed())
+    return nullptr;
+  OwningOpRef<ModuleOp> module = buildDecoderModel(model, options, file.locate("model_type"));
+  if (options.optimizer)
+    addOptimizerStep(*module, *options.optimizer, options.fp32Gradients);
+  // Unlike a block, a model can pass the limits on a whole program.
+  return succeeded(verify(*module)) && succeeded(verifyProgram(*module)) ? std::move(module)
+                                                                         : nullptr;
+}
+
 OwningOpRef<ModuleOp> te::importHuggingFaceConfig(llvm::MemoryBufferRef config,
                                                   const ImportOptions &options,
                                                   MLIRContext *context) {
@@ -26,6 +69,8 @@ OwningOpRef<ModuleOp> te::importHuggingFaceConfig(llvm::MemoryBufferRef config,
   ConfigFile file(config, context);
   if (file.hasFailed() || failed(checkOptions(options, UnknownLoc::get(context))))
     return nullptr;
+  if (options.wholeModel)
+    return importModel(file, options, context);
   DecoderBlock block = readDecoderBlock(Config(file), options);
   if (file.hasFailed())
     return nullptr;

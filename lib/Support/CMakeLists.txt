@@ -1,1 +1,1 @@
-te_library(TeSupport SOURCES Files.cpp Remarks.cpp Text.cpp LINK MLIRIR MLIRSupport)
+te_library(TeSupport SOURCES Files.cpp ModelFiles.cpp Remarks.cpp Text.cpp LINK MLIRIR MLIRSupport)

@@ -68,13 +68,15 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   ScopedDiagnosticHandler handler(&context, [&](Diagnostic &) { ++errors; });
   StringRef text(reinterpret_cast<const char *>(data), size);
   for (const mlir::te::ImportOptions &options :
-       {mlir::te::ImportOptions{}, {.batch = 3, .seq = 8192, .dropout = 0.5, .layer = 1}}) {
+       {mlir::te::ImportOptions{},
+        {.batch = 3, .seq = 8192, .dropout = 0.5, .layer = 1},
+        {.seq = 8, .documents = 2, .wholeModel = true}}) {
     errors = 0;
     OwningOpRef<ModuleOp> module =
         mlir::te::importHuggingFaceConfig({text, "config.json"}, options, &context);
     require(errors == (module ? 0 : 1), "a refusal, and nothing else, has one error");
     require(!module || (succeeded(verify(*module)) && succeeded(mlir::te::verifyProgram(*module))),
-            "an imported block is a valid program");
+            "what is imported is a valid program");
   }
   return 0;
 }

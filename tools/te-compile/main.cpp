@@ -1,6 +1,7 @@
 #include "te/Driver/Flags.h"
 #include "te/Driver/Outputs.h"
 #include "te/Runner/CudaTimer.h"
+#include "te/Support/ModelFiles.h"
 #include "llvm/Support/Path.h"
 
 using namespace mlir;
@@ -12,7 +13,7 @@ namespace {
 struct Arguments {
   cl::OptionCategory category{"Options"};
   cl::opt<std::string> input{cl::Positional, cl::Required, cl::cat(category),
-                             cl::desc("<.mlir file or Hugging Face config.json>")};
+                             cl::desc("<.mlir file, Hugging Face config.json or its folder>")};
   cl::opt<std::string> output{"o", cl::Required, cl::cat(category), cl::value_desc("OUT.tem"),
                               cl::desc("The artifact to write")};
   cl::opt<std::string> report{"report", cl::cat(category), cl::value_desc("FILE.json"),
@@ -43,7 +44,7 @@ llvm::Error run(const Arguments &arguments) {
   }
   Outputs outputs{arguments.output, ifGiven(arguments.report), ifGiven(arguments.trace),
                   ifGiven(arguments.kernelTimes)};
-  if (llvm::Error error = outputs.check({arguments.input, options->tuning}))
+  if (llvm::Error error = outputs.check({findProgramFile(arguments.input), options->tuning}))
     return error;
   std::unique_ptr<MLIRContext> context = createContext();
   auto module = loadSource(*context, arguments.input, *options);
@@ -68,6 +69,6 @@ llvm::Error run(const Arguments &arguments) {
 
 int main(int argc, char **argv) {
   Arguments arguments;
-  return runTool(argc, argv, "te-compile", "Compiles a transformer block ahead of time\n",
+  return runTool(argc, argv, "te-compile", "Compiles a transformer block or model ahead of time\n",
                  arguments.category, [&] { return run(arguments); });
 }

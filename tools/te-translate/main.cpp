@@ -1,5 +1,6 @@
 #include "te/Driver/Compiler.h"
 #include "te/Driver/Flags.h"
+#include "te/Support/ModelFiles.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -15,7 +16,7 @@ struct Arguments {
       cl::Required, cl::cat(category), cl::desc("The translation:"),
       cl::values(
           clEnumValN(Translation::ImportConfig, "import-hf-config",
-                     "From a Hugging Face config.json to one block in the te dialect"),
+                     "From a Hugging Face config.json to a block or model in the te dialect"),
           clEnumValN(Translation::EmitCuda, "emit-cuda", "From scheduled kernels to CUDA C++"))};
   cl::opt<std::string> input{cl::Positional, cl::init("-"), cl::cat(category),
                              cl::desc("<input file>")};
@@ -39,9 +40,10 @@ llvm::Error run(const Arguments &arguments) {
   if (!options)
     return options.takeError();
   if (arguments.output != "-")
-    if (llvm::Error error = checkOutputFile(arguments.output, StringRef(arguments.input)))
+    if (llvm::Error error =
+            checkOutputFile(arguments.output, StringRef(findProgramFile(arguments.input))))
       return error;
-  auto file = readFile(arguments.input);
+  auto file = readProgramFile(arguments.input);
   if (!file)
     return file.takeError();
   bool importing = arguments.translation == Translation::ImportConfig;

@@ -18,6 +18,16 @@ struct CompileOptions {
   std::optional<int64_t> documents;
   std::optional<double> dropout;
   std::optional<int64_t> layer;
+  bool wholeModel = false;
+  bool quantizeHead = false;
+  std::optional<double> balancingLoss;
+  /// Whether a whole model has a step of AdamW.
+  bool optimizer = false;
+  std::optional<double> adamBeta1;
+  std::optional<double> adamBeta2;
+  std::optional<double> adamEpsilon;
+  std::optional<double> weightDecay;
+  std::optional<double> maxGradNorm;
 
   // For the training pipeline.
   std::optional<RecipeKind> recipe;

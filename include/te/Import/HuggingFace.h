@@ -1,4 +1,4 @@
-// Import of a Hugging Face config.json as one decoder block.
+// Import of a Hugging Face config.json as one decoder block, or as a whole model.
 
 #ifndef TE_IMPORT_HUGGINGFACE_H
 #define TE_IMPORT_HUGGINGFACE_H
@@ -11,6 +11,13 @@
 
 namespace mlir::te {
 
+/// The defaults are those of torch.optim.AdamW.
+struct AdamW {
+  double beta1 = 0.9, beta2 = 0.999, epsilon = 1e-8, weightDecay = 0.01;
+  /// Longer gradients are scaled down to this norm, unless it is 0.
+  double maxGradientNorm = 1;
+};
+
 struct ImportOptions {
   /// The bounds of the run-time sizes `batch` and `seq`.
   int64_t batch = 1;
@@ -21,11 +28,23 @@ struct ImportOptions {
   std::optional<double> dropout;
   /// The block to import. It matters only where a model's blocks differ, and there it is required.
   std::optional<int64_t> layer;
+
+  /// From tokens to the loss. Only then are the options below read.
+  bool wholeModel = false;
+  /// The model gives logits, and has no dropout unless `dropout` is set.
+  bool inference = false;
+  /// The output layer takes the program's recipe, and not BF16.
+  bool quantizeHead = false;
+  /// Replaces the factor on the experts' balancing loss.
+  std::optional<double> balancing;
+  std::optional<AdamW> optimizer;
+  /// The parameters whose gradients the optimizer takes in FP32.
+  std::vector<std::string> fp32Gradients;
 };
 
-/// Builds a module whose @forward is the block that `config` describes, in BF16, with parameters
-/// named and laid out as in the checkpoint. Loads the dialects it needs. On failure it emits one
-/// error, located in the buffer, and returns null.
+/// Builds a module whose @forward is the block or model that `config` describes, in BF16, with
+/// parameters named and laid out as in the checkpoint. Loads the dialects it needs. On failure it
+/// emits one error, located in the buffer, and returns null.
 OwningOpRef<ModuleOp> importHuggingFaceConfig(llvm::MemoryBufferRef config,
                                               const ImportOptions &options, MLIRContext *context);
 
