@@ -1,6 +1,8 @@
 #include "Checkpoint.h"
 
 #include "Errors.h"
+#include "WholeModel.h"
+#include "te/Import/ModelNames.h"
 #include "te/Runner/Safetensors.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
@@ -10,13 +12,33 @@ using namespace mlir::te;
 using namespace mlir::te::interpreter;
 using namespace mlir::te::runner;
 
+/// torch.compile puts `_orig_mod.` before the names below each module that it wraps.
+static std::string unwrap(StringRef name) {
+  SmallVector<StringRef> parts;
+  name.split(parts, '.');
+  llvm::erase(parts, "_orig_mod");
+  return llvm::join(parts, ".");
+}
+
+/// The names under which a checkpoint may have the tensor `name`, starting with that.
+static SmallVector<std::string> getSpellings(StringRef name, bool isWholeModel) {
+  SmallVector<std::string> spellings = {unwrap(name)};
+  // In memory, Mixtral's experts lie where those of other models do.
+  if (auto [before, after] = name.split("block_sparse_moe."); !after.empty())
+    spellings.push_back((before + "mlp." + after).str());
+  // A model that was saved without its output layer has no prefix.
+  if (isWholeModel && (name.consume_front("model.") || name.consume_front("transformer.")))
+    llvm::append_range(spellings, getSpellings(name, /*isWholeModel=*/false));
+  return spellings;
+}
+
 namespace {
 
-/// The tensors of one block of a checkpoint, by their names below its prefix.
-class Layer {
+/// The tensors of a checkpoint, or those of one block by their names below its prefix.
+class Checkpoint {
 public:
-  Layer(std::vector<SafetensorsFile> shards, std::optional<int64_t> index)
-      : shards(std::move(shards)), index(index) {
+  Checkpoint(std::vector<SafetensorsFile> shards, std::optional<int64_t> index, bool isWholeModel)
+      : shards(std::move(shards)), index(index), isWholeModel(isWholeModel) {
     if (!index)
       prefixes.emplace_back();
     else
@@ -25,16 +47,32 @@ public:
     for (const std::string &prefix : prefixes)
       for (const SafetensorsFile &shard : this->shards)
         for (const std::string &name : shard.getNames())
-          if (name.starts_with(prefix))
-            entries.try_emplace(name.substr(prefix.size()), &shard, name);
+          if (std::string plain = unwrap(name); plain.starts_with(prefix))
+            entries.try_emplace(plain.substr(prefix.size()), &shard, name);
+  }
+
+  /// Reads an embedding that is the output layer's weight too, and may be stored as either or both.
+  llvm::Expected<Tensor> readTied(const std::string &embedding) {
+    std::string head = model::kHeadWeight.str();
+    if (!contains(head) || !contains(embedding))
+      return read(contains(head) ? head : embedding);
+    llvm::Expected<Tensor> own = read(embedding);
+    if (!own)
+      return own;
+    llvm::Expected<Tensor> other = read(head);
+    if (other && other->getBytes() != own->getBytes())
+      return fail("the model ties '{0}' to '{1}', but they differ in --weights; set "
+                  "tie_word_embeddings to false in the config",
+                  head, embedding);
+    return other;
   }
 
   llvm::Expected<Tensor> readParameter(const ProgramTensor &parameter) {
     auto [module, projection] = StringRef(parameter.name).rsplit('.');
     ArrayRef<Dim> shape = parameter.storage.shape;
-    if (entries.contains(parameter.name) || !module.ends_with(".experts") || shape.size() != 3)
+    if (contains(parameter.name) || !module.ends_with(".experts") || shape.size() != 3)
       return read(parameter.name);
-    bool isNumbered = entries.contains((module + ".0.w1.weight").str());
+    bool isNumbered = contains((module + ".0.w1.weight").str());
     if (projection == "down_proj")
       return stackExperts(module, shape[0].bound, {isNumbered ? "w2" : "down_proj"});
     if (projection == "gate_up_proj")
@@ -49,21 +87,41 @@ public:
     for (StringRef name : llvm::make_first_range(entries)) {
       // What has no weight beside it is a buffer, such as the causal mask `attn.bias` of GPT-2.
       std::string weight = name.take_front(name.rfind('.') + 1).str() + "weight";
-      if (!used.contains(name) && entries.contains(weight))
+      // A file of --outputs also has each parameter's gradient and moments, under a prefix.
+      bool isDerived = isWholeModel && used.contains(name.split('.').second);
+      if (!used.contains(name) && entries.contains(weight) && !isDerived)
         unused.push_back(name);
     }
-    if (index && !unused.empty())
-      note("the program does not use these parameters of layer " + Twine(*index) + ": " +
+    if ((index || isWholeModel) && !unused.empty())
+      note("the program does not use these parameters of " +
+           (index ? "layer " + std::to_string(*index) : "the checkpoint") + ": " +
            llvm::join(unused, ", "));
   }
 
 private:
+  /// Each has its file, and its whole name there.
+  using Entries = std::map<std::string, std::pair<const SafetensorsFile *, std::string>>;
+
+  Entries::const_iterator find(StringRef name) const {
+    for (const std::string &spelling : getSpellings(name, isWholeModel))
+      if (auto entry = entries.find(spelling); entry != entries.end())
+        return entry;
+    return entries.end();
+  }
+
+  bool contains(StringRef name) const { return find(name) != entries.end(); }
+
   llvm::Expected<Tensor> read(const std::string &name) {
-    used.insert(name);
-    if (auto entry = entries.find(name); entry != entries.end())
+    if (auto entry = find(name); entry != entries.end()) {
+      used.insert(entry->first);
       return entry->second.first->read(entry->second.second);
+    }
+    if (isWholeModel)
+      return fail("--weights has no tensor '{0}'; give every shard of a checkpoint of this model",
+                  name);
     if (!index)
-      return fail("--weights has no tensor '{0}'; choose a block of the checkpoint with --layer",
+      return fail("--weights has no tensor '{0}'; choose a block of the checkpoint with --layer, "
+                  "or all of a config's model with --whole-model",
                   name);
     return fail("--weights has no '{0}' for layer {1}; looked for {2}", name, *index,
                 llvm::join(prefixes, name + ", ") + name);
@@ -93,9 +151,9 @@ private:
 
   std::vector<SafetensorsFile> shards;
   std::optional<int64_t> index;
+  bool isWholeModel;
   SmallVector<std::string> prefixes;
-  /// Each with its file, and its whole name there.
-  std::map<std::string, std::pair<const SafetensorsFile *, std::string>> entries;
+  Entries entries;
   llvm::StringSet<> used;
 };
 
@@ -103,6 +161,14 @@ private:
 
 static bool isHighPrecision(DataType type) {
   return type == DataType::F32 || type == DataType::F16 || type == DataType::BF16;
+}
+
+/// FP8 weights mean nothing without their scales, so they are left to fail the check of types.
+static Tensor convert(const Tensor &value, const ProgramTensor &tensor) {
+  DataType type = getDataType(tensor.storage.elementType);
+  if (!isHighPrecision(value.getType()) || !isHighPrecision(type))
+    return value;
+  return Tensor::fromFloats(type, value.getShape(), value.toFloats());
 }
 
 llvm::Error runner::readCheckpoint(const Program &program, const RunOptions &options,
@@ -119,19 +185,39 @@ llvm::Error runner::readCheckpoint(const Program &program, const RunOptions &opt
   });
   if (parameters.empty())
     return fail("--weights has no effect: the program has no parameters");
-  Layer layer(std::move(shards), options.compile.layer);
+  std::optional<WholeModel> model = WholeModel::find(program);
+  if (model && options.compile.layer)
+    return fail("--layer has no effect on a whole model, which has every block");
+  auto findParameter = [&](const Twine &name) -> const ProgramTensor * {
+    auto found = llvm::find_if(
+        parameters, [name = name.str()](const ProgramTensor &each) { return each.name == name; });
+    return found == parameters.end() ? nullptr : &*found;
+  };
+  const ProgramTensor *tied =
+      model && !findParameter(model::kHeadWeight) ? model->embedding : nullptr;
+
+  Checkpoint checkpoint(std::move(shards), options.compile.layer, model.has_value());
+  bool readsAll = true;
   for (const ProgramTensor &parameter : parameters) {
-    if (given.contains(parameter.name))
-      return fail("both --inputs and --weights give '{0}'", parameter.name);
-    llvm::Expected<Tensor> value = layer.readParameter(parameter);
+    if (model && parameter.name.starts_with(model::kMasterPrefix))
+      continue;
+    if (given.contains(parameter.name)) {
+      if (!options.weightsAreImplied)
+        return fail("both --inputs and --weights give '{0}'", parameter.name);
+      readsAll = false;
+      continue;
+    }
+    llvm::Expected<Tensor> value = &parameter == tied ? checkpoint.readTied(parameter.name)
+                                                      : checkpoint.readParameter(parameter);
     if (!value)
       return value.takeError();
-    // FP8 weights mean nothing without their scales, so they are left to fail the check of types.
-    DataType type = getDataType(parameter.storage.elementType);
-    if (isHighPrecision(value->getType()) && isHighPrecision(type))
-      *value = Tensor::fromFloats(type, value->getShape(), value->toFloats());
-    given.emplace(parameter.name, *value);
+    given.emplace(parameter.name, convert(*value, parameter));
+    // A master copy keeps the bits that BF16 has no room for.
+    if (const ProgramTensor *master =
+            model ? findParameter(model::kMasterPrefix + parameter.name) : nullptr)
+      given.emplace(master->name, convert(*value, *master));
   }
-  layer.noteUnusedParameters();
+  if (readsAll)
+    checkpoint.noteUnusedParameters();
   return llvm::Error::success();
 }

@@ -66,14 +66,7 @@ public:
       if (!line.empty() && reports())
         note(line);
 
-    for (size_t index : llvm::seq(info.num_tensors)) {
-      size_t bytes = 0;
-      throwIfFailed(te_artifact_tensor_bytes(artifact.get(), index, dimensions.data(),
-                                             dimensions.size(), &bytes));
-      pointers.push_back(tensors.emplace_back(allocate(bytes)).data.get());
-    }
-    saved = allocate(info.saved_bytes);
-    workspace = allocate(info.workspace_bytes);
+    allocateAll(info);
   }
 
   llvm::Error write(const ProgramTensor &tensor, const Tensor &value) override {
@@ -214,6 +207,26 @@ private:
       communicators.emplace_back(handles.back(), te_communicator_destroy);
     }
     throwIfFailed(te_program_connect(program.get(), handles.data(), handles.size()));
+  }
+
+  void allocateAll(const te_artifact_info &info) {
+    std::vector<size_t> tensorBytes(info.num_tensors);
+    for (auto [index, bytes] : llvm::enumerate(tensorBytes))
+      throwIfFailed(te_artifact_tensor_bytes(artifact.get(), index, dimensions.data(),
+                                             dimensions.size(), &bytes));
+    auto inGiB = [](size_t bytes) { return double(bytes) / (1 << 30); };
+    std::string needs = llvm::formatv(
+        "the card must hold {0:f1} GiB of tensors, and {1:f1} GiB of saved values and workspace, "
+        "which shrink with the bounds and with --save minimal",
+        inGiB(llvm::sum_of(tensorBytes)), inGiB(info.saved_bytes + info.workspace_bytes));
+    runtime::withContext(
+        [&] {
+          for (size_t bytes : tensorBytes)
+            pointers.push_back(tensors.emplace_back(allocate(bytes)).data.get());
+          saved = allocate(info.saved_bytes);
+          workspace = allocate(info.workspace_bytes);
+        },
+        needs);
   }
 
   Allocation allocate(size_t bytes) {

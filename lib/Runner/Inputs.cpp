@@ -3,6 +3,7 @@
 #include "Checkpoint.h"
 #include "Defaults.h"
 #include "Errors.h"
+#include "WholeModel.h"
 #include "te/Runner/Safetensors.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -138,19 +139,56 @@ static llvm::Error checkLengths(StringRef name, const Tensor &lengths, int64_t l
   return llvm::Error::success();
 }
 
+/// Whether the steps write `tensor` themselves. It must then not be given.
+static llvm::Expected<bool> isWrittenBySteps(const ProgramTensor &tensor,
+                                             const std::optional<WholeModel> &model,
+                                             const RunOptions &options, bool isGiven) {
+  if (!model && options.learningRate && tensor.entryValue.role == Role::OutputGradient) {
+    if (isGiven)
+      return fail("--inputs gives '{0}', which --learning-rate derives from the loss", tensor.name);
+    return true;
+  }
+  if (!model || options.data.empty() || (&tensor != model->tokens && &tensor != model->labels))
+    return false;
+  if (isGiven)
+    return fail("both --inputs and --data give '{0}'", tensor.name);
+  return true;
+}
+
+/// A random rate would be of no use, so it has to come from the flag or from a file.
+static llvm::Error addLearningRate(const ProgramTensor &rate, const RunOptions &options,
+                                   TensorMap &given) {
+  if (given.contains(rate.name) && options.learningRate)
+    return fail("both --inputs and --learning-rate give '{0}'", rate.name);
+  if (options.learningRate)
+    given.emplace(rate.name, Tensor::fromFloats(DataType::F32, {}, *options.learningRate));
+  if (!given.contains(rate.name))
+    return fail("the optimizer needs --learning-rate, or '{0}' in --inputs", rate.name);
+  return llvm::Error::success();
+}
+
 llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Schedule &schedule,
                                               const RunOptions &options, TensorMap given) {
   Inputs inputs;
   if (llvm::Error error = solveSizes(program, schedule, options, given).moveInto(inputs.sizes))
     return error;
+  std::optional<WholeModel> model = WholeModel::find(program);
+  if (model && llvm::is_contained(schedule.inputs, model->learningRate))
+    if (llvm::Error error = addLearningRate(*model->learningRate, options, given))
+      return error;
   for (const ProgramTensor *tensor : schedule.inputs) {
     const std::string &name = tensor->name;
-    if (options.learningRate && tensor->entryValue.role == Role::OutputGradient) {
-      if (given.contains(name))
-        return fail("--inputs gives '{0}', which --learning-rate derives from the loss", name);
+    llvm::Expected<bool> isWritten =
+        isWrittenBySteps(*tensor, model, options, given.contains(name));
+    if (!isWritten)
+      return isWritten.takeError();
+    if (*isWritten)
       continue;
-    }
-    Usage usage = findUsage(program.module, *tensor, inputs.sizes);
+    Usage usage = model && tensor == model->labels
+                      ? Usage{Usage::Indices, model->vocabulary}
+                      : findUsage(program.module, *tensor, inputs.sizes);
+    if (usage.kind == Usage::Offsets && !options.data.empty())
+      return fail("--data knows no documents; compile the model without --documents");
     TensorSpec spec = getSpec(*tensor, inputs.sizes);
     if (tensor->entryValue.role == Role::PreparedWeight && program.shards.getRanks() > 1)
       return fail("each rank has its own '{0}'; give the weight that it is cast from", name);
@@ -160,7 +198,12 @@ llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Sche
       if (usage.kind == Usage::Lengths)
         if (llvm::Error error = checkLengths(name, node.mapped(), usage.longest))
           return error;
+      if (model)
+        if (llvm::Error error = model->checkValue(*tensor, node.mapped()))
+          return error;
       inputs.tensors.insert(std::move(node));
+    } else if (auto own = model ? WholeModel::getDefault(*tensor, inputs.tensors) : std::nullopt) {
+      inputs.tensors.emplace(name, *own);
     } else if (auto value = getDefaultValue(*tensor, usage, inputs.sizes, options.seed)) {
       inputs.tensors.emplace(name, *value);
     } else if (options.fillMissing) {
@@ -169,14 +212,14 @@ llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Sche
       return fail("--inputs lacks '{0}', a {1}; add it, or draw it at random with --fill-missing",
                   name, describe(spec.type, spec.shape));
     }
-    if (usage.kind == Usage::RoundingSeed)
-      inputs.roundingSeeds.push_back(tensor);
+    if (usage.kind == Usage::RoundingSeed || (usage.kind == Usage::Seed && !options.data.empty()))
+      inputs.advancingSeeds.push_back(tensor);
   }
   return inputs;
 }
 
 llvm::Error runner::advanceSeeds(const Inputs &inputs, int64_t step, Backend &backend) {
-  for (const ProgramTensor *tensor : inputs.roundingSeeds) {
+  for (const ProgramTensor *tensor : inputs.advancingSeeds) {
     std::vector<int64_t> seed = inputs.tensors.at(tensor->name).toIntegers();
     seed.back() = int64_t(uint64_t(seed.back()) + step);
     if (llvm::Error error = backend.write(*tensor, Tensor::fromIntegers(DataType::I64, {2}, seed)))

@@ -10,8 +10,8 @@ namespace mlir::te::runner {
 struct Inputs {
   interpreter::TensorMap tensors;
   LiveSizes sizes;
-  /// The tensors that seed stochastic rounding.
-  SmallVector<const ProgramTensor *> roundingSeeds;
+  /// The seeds of stochastic rounding, and under --data those of dropout.
+  SmallVector<const ProgramTensor *> advancingSeeds;
 };
 
 /// What the files of --inputs and --weights hold for the program.
@@ -22,7 +22,7 @@ llvm::Expected<interpreter::TensorMap> readGivenTensors(const Program &program,
 llvm::Expected<Inputs> completeInputs(const Program &program, const Schedule &schedule,
                                       const RunOptions &options, interpreter::TensorMap given);
 
-/// Adds `step`, counted from 0, to the offsets of the rounding seeds, so that steps round apart.
+/// Adds `step`, counted from 0, to the offsets of those seeds, so that steps draw apart.
 llvm::Error advanceSeeds(const Inputs &inputs, int64_t step, Backend &backend);
 
 } // namespace mlir::te::runner

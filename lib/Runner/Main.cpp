@@ -1,6 +1,7 @@
 #include "Benchmark.h"
 #include "Check.h"
 #include "Errors.h"
+#include "ModelSteps.h"
 #include "ProgramFile.h"
 #include "Tables.h"
 #include "Training.h"
@@ -35,7 +36,8 @@ struct Run {
 /// Whether the program takes output gradients, and nothing is going to supply any.
 static bool lacksOutputGradients(const Program &program, const RunOptions &options,
                                  const TensorMap &given) {
-  if (options.fillMissing || options.learningRate || !options.entries.empty())
+  if (options.fillMissing || options.learningRate || !options.entries.empty() ||
+      WholeModel::find(program))
     return false;
   auto gradients = llvm::make_filter_range(program.tensors, [](const ProgramTensor &tensor) {
     return tensor.entryValue.role == Role::OutputGradient;
@@ -43,6 +45,10 @@ static bool lacksOutputGradients(const Program &program, const RunOptions &optio
   return !gradients.empty() && llvm::none_of(gradients, [&](const ProgramTensor &tensor) {
     return given.contains(tensor.name);
   });
+}
+
+static bool printsLosses(const RunOptions &options) {
+  return options.learningRate || !options.data.empty();
 }
 
 static llvm::Expected<Execution> execute(const Device &device, const Program &program,
@@ -59,7 +65,10 @@ static llvm::Expected<Execution> execute(const Device &device, const Program &pr
 
   if (llvm::Error error = runEntries(backend, schedule.setup, options.record))
     return error;
-  if (options.learningRate) {
+  if (std::optional<WholeModel> model = WholeModel::find(program); model && printsLosses(options)) {
+    if (llvm::Error error = runModelSteps(*model, schedule, inputs, options, backend))
+      return error;
+  } else if (options.learningRate) {
     if (llvm::Error error =
             train(program, schedule, inputs, options, backend).moveInto(execution.outputs))
       return error;
@@ -117,6 +126,12 @@ static llvm::Error writeOutputs(const Run &run, const RunOptions &options) {
 }
 
 static llvm::Expected<Run> runOnce(const Program &program, const RunOptions &options) {
+  if (std::optional<WholeModel> model = WholeModel::find(program)) {
+    if (llvm::Error error = model->checkFlags(options))
+      return error;
+  } else if (!options.data.empty()) {
+    return fail("--data needs a program that was imported with --whole-model");
+  }
   llvm::Expected<TensorMap> given = readGivenTensors(program, options);
   if (!given)
     return given.takeError();
@@ -158,7 +173,7 @@ static llvm::Error report(const Program &program, const Run &run, const RunOptio
   if (!run.withBackward)
     note("--inputs has no output gradient, so backward was not run, nor anything that takes its "
          "results");
-  if (options.outputs.empty() && !options.check && !options.learningRate && !options.benchmark)
+  if (options.outputs.empty() && !options.check && !printsLosses(options) && !options.benchmark)
     printSummary(run.schedule, outputs);
   printStatistics(run.schedule, outputs);
   return options.check ? check(program, run.schedule, run.inputs, options, outputs)
@@ -185,8 +200,10 @@ static llvm::Error compareRecipes(MLIRContext &context, RunOptions options) {
   if (options.file == "-")
     return fail("--compare-recipes reads FILE once for each recipe, so it cannot be '-'");
   SmallVector<std::pair<RecipeKind, TensorMap>> runs;
+  bool quantizeHead = options.compile.quantizeHead;
   for (unsigned kind = 0; kind <= getMaxEnumValForRecipeKind(); ++kind) {
     options.compile.recipe = RecipeKind(kind);
+    options.compile.quantizeHead = quantizeHead && RecipeKind(kind) != RecipeKind::Bf16;
     llvm::Expected<ProgramFile> file = openProgram(context, options);
     if (!file)
       return file.takeError();

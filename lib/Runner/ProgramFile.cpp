@@ -4,7 +4,7 @@
 #include "te/Driver/Compiler.h"
 #include "te/Driver/Diagnostics.h"
 #include "te/Runner/Safetensors.h"
-#include "te/Support/Files.h"
+#include "te/Support/ModelFiles.h"
 #include "te/runtime.h"
 
 using namespace mlir;
@@ -73,7 +73,7 @@ prepareSource(MLIRContext &context, llvm::MemoryBufferRef file, const RunOptions
 }
 
 llvm::Expected<ProgramFile> runner::openProgram(MLIRContext &context, const RunOptions &options) {
-  auto buffer = readFile(options.file, kLargestArtifact);
+  auto buffer = readProgramFile(options.file, kLargestArtifact);
   if (!buffer)
     return buffer.takeError();
   llvm::MemoryBufferRef file = **buffer;

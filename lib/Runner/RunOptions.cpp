@@ -3,7 +3,9 @@
 #include "Errors.h"
 #include "te/Driver/Compiler.h"
 #include "te/Driver/Flags.h"
+#include "te/Support/ModelFiles.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -17,7 +19,8 @@ struct Flags {
   cl::OptionCategory compilation{"Compile options, for a FILE that is not a .tem"};
   CompileFlags compile{compilation};
 
-  cl::opt<std::string> file{cl::Positional, cl::desc("FILE"), cl::cat(run)};
+  /// FILE, and the files after the first that follow a --weights.
+  cl::list<std::string> words{cl::Positional, cl::desc("FILE"), cl::cat(run)};
   cl::opt<std::string> device{"device", cl::value_desc("name"), cl::cat(run)};
   cl::opt<bool> asIs{"as-is", cl::desc("Run the IR as written, without the training pipeline"),
                      cl::cat(run)};
@@ -25,9 +28,13 @@ struct Flags {
   cl::list<std::string> inputs{"inputs", cl::value_desc("file"),
                                cl::desc("Safetensors file of inputs; a later one wins"),
                                cl::cat(run)};
-  cl::list<std::string> weights{"weights", cl::value_desc("file"),
-                                cl::desc("Checkpoint that has the parameters of block --layer"),
-                                cl::cat(run)};
+  cl::list<std::string> weights{
+      "weights", cl::value_desc("file..."),
+      cl::desc("Checkpoint of the parameters: a folder, an index, or safetensors files"),
+      cl::cat(run)};
+  cl::opt<std::string> data{"data", cl::value_desc("file"),
+                            cl::desc("Tokens, of which each step of a whole model takes a batch"),
+                            cl::cat(run)};
   cl::opt<bool> fillMissing{"fill-missing", cl::desc("Draw at random what --inputs lacks"),
                             cl::cat(run)};
   cl::list<std::string> sizes{"size", cl::value_desc("name=N,..."), cl::CommaSeparated,
@@ -44,7 +51,8 @@ struct Flags {
       cl::desc("Entry points of a step (default: forward,backward,update_scales)"), cl::cat(run)};
   cl::opt<bool> noRecord{"no-record", cl::desc("Record no amaxes, as in evaluation"), cl::cat(run)};
   cl::opt<float> learningRate{"learning-rate", cl::value_desc("rate"),
-                              cl::desc("Train by SGD towards a random target, printing the loss"),
+                              cl::desc("Train, printing the loss: a whole model by its optimizer, "
+                                       "and anything else by SGD towards a random target"),
                               cl::cat(run)};
 
   cl::opt<std::string> outputs{"outputs", cl::value_desc("file"),
@@ -78,21 +86,17 @@ struct Flags {
 } // namespace
 
 static llvm::Error checkValues(const Flags &flags) {
-  if (flags.file.empty())
-    return fail("no FILE was given; see --help");
   if (flags.steps < 1)
     return fail("--steps must be at least 1, not {0}", flags.steps.getValue());
-  if (flags.outputs.getNumOccurrences()) {
-    // It may be among --inputs: that is how a run resumes.
-    SmallVector<StringRef> sources = {flags.file};
-    llvm::append_range(sources, flags.weights);
-    if (llvm::Error error = checkOutputFile(flags.outputs, sources))
-      return error;
-  }
+  if (flags.data.getNumOccurrences() && flags.data.empty())
+    return fail("--data needs a file");
+  if (!flags.data.empty() && flags.check)
+    return fail("--data cannot be combined with --check");
   if (flags.rawOutputs && flags.outputs.empty())
     return fail("--raw-outputs has no effect without --outputs");
-  for (const cl::Option *other : std::initializer_list<const cl::Option *>{
-           &flags.asIs, &flags.learningRate, &flags.outputs, &flags.check, &flags.benchmark})
+  for (const cl::Option *other :
+       std::initializer_list<const cl::Option *>{&flags.asIs, &flags.learningRate, &flags.outputs,
+                                                 &flags.check, &flags.benchmark, &flags.data})
     if (flags.compareRecipes && other->getNumOccurrences())
       return fail("--compare-recipes cannot be combined with --{0}", other->ArgStr);
   if (flags.tolerance.getNumOccurrences() && !flags.check)
@@ -106,6 +110,54 @@ static llvm::Error checkValues(const Flags &flags) {
   if (flags.check || !flags.entries.empty())
     return fail("--learning-rate cannot be combined with --{0}", flags.check ? "check" : "entries");
   return llvm::Error::success();
+}
+
+/// A word that follows a file of weights is one too, as a shell's pattern gives them. If all words
+/// do, the last is FILE.
+static llvm::Error splitWords(const Flags &flags, std::string &file,
+                              std::vector<std::string> &weights) {
+  std::map<unsigned, std::string> byPosition;
+  for (auto [index, path] : llvm::enumerate(flags.weights))
+    byPosition[flags.weights.getPosition(index)] = path;
+  SmallVector<StringRef> others;
+  for (auto [index, word] : llvm::enumerate(flags.words)) {
+    unsigned position = flags.words.getPosition(index);
+    bool mustBeFile = others.empty() && index + 1 == flags.words.size();
+    if (byPosition.contains(position - 1) && !mustBeFile)
+      byPosition[position] = word;
+    else
+      others.push_back(word);
+  }
+  if (others.size() > 1)
+    return fail("there can be only one FILE, but both '{0}' and '{1}' were given", others[0],
+                others[1]);
+  if (others.empty() || others.front().empty())
+    return fail("no FILE was given; see --help");
+  file = others.front();
+  llvm::append_range(weights, llvm::make_second_range(byPosition));
+  return llvm::Error::success();
+}
+
+static llvm::Error readFileFlags(const Flags &flags, RunOptions &options) {
+  std::vector<std::string> checkpoints;
+  if (llvm::Error error = splitWords(flags, options.file, checkpoints))
+    return error;
+  std::string program = findProgramFile(options.file);
+  options.weightsAreImplied =
+      checkpoints.empty() && program != options.file && llvm::sys::fs::exists(program);
+  if (options.weightsAreImplied)
+    checkpoints.push_back(options.file);
+  WeightFiles files;
+  for (const std::string &path : checkpoints)
+    if (llvm::Error error = findWeightFiles(path, files))
+      return error;
+  options.weights = files.shards;
+  if (!flags.outputs.getNumOccurrences())
+    return llvm::Error::success();
+  // It may be among --inputs: that is how a run resumes.
+  SmallVector<StringRef> sources = {program, options.data};
+  llvm::append_range(sources, llvm::concat<std::string>(files.shards, files.indexes));
+  return checkOutputFile(flags.outputs, sources);
 }
 
 static llvm::Error readPeerFlags(const Flags &flags, RunOptions &options) {
@@ -133,7 +185,10 @@ static llvm::Error readCompileFlags(CompileFlags &flags, RunOptions &options) {
       options.compileFlags[group] = name->str();
   // With --weights, --layer has an effect on any FILE.
   const CompileOptions &given = options.compile;
-  if (given.batch || given.seq || given.dropout || (given.layer && options.weights.empty()))
+  if (given.batch || given.seq || given.documents || given.dropout || given.wholeModel ||
+      given.quantizeHead || given.balancingLoss || given.optimizer || given.adamBeta1 ||
+      given.adamBeta2 || given.adamEpsilon || given.weightDecay || given.maxGradNorm ||
+      (given.layer && options.weights.empty()))
     options.compileFlags[OptionGroup::Config] = flags.findGiven(OptionGroup::Config).value_or("");
   return llvm::Error::success();
 }
@@ -147,7 +202,8 @@ llvm::Expected<RunOptions> runner::parseCommandLine(int argc, char **argv,
   flags.device.setInitialValue(devices.front().name.str());
   cl::SetVersionPrinter(printVersion);
   cl::HideUnrelatedOptions({&flags.run, &flags.compilation});
-  cl::ParseCommandLineOptions(argc, argv, "Runs a .tem artifact, MLIR or a config.json\n");
+  cl::ParseCommandLineOptions(argc, argv,
+                              "Runs a .tem artifact, MLIR, a config.json or a model's folder\n");
   if (llvm::Error error = checkValues(flags))
     return error;
 
@@ -156,11 +212,10 @@ llvm::Expected<RunOptions> runner::parseCommandLine(int argc, char **argv,
   if (device == devices.end())
     return fail("unknown device '{0}'; use {1}", flags.device.getValue(), names);
 
-  RunOptions options{.file = flags.file,
-                     .device = *device,
+  RunOptions options{.device = *device,
                      .asIs = flags.asIs,
                      .inputs = flags.inputs,
-                     .weights = flags.weights,
+                     .data = flags.data,
                      .fillMissing = flags.fillMissing || flags.inputs.empty(),
                      .seed = flags.seed,
                      .steps = flags.steps,
@@ -182,6 +237,8 @@ llvm::Expected<RunOptions> runner::parseCommandLine(int argc, char **argv,
       return fail("--size takes NAME=N, such as seq=100, not '{0}'", text);
     options.sizes.emplace_back(name, size);
   }
+  if (llvm::Error error = readFileFlags(flags, options))
+    return error;
   if (llvm::Error error = readPeerFlags(flags, options))
     return error;
   if (llvm::Error error = readCompileFlags(flags.compile, options))

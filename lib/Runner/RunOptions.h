@@ -17,7 +17,11 @@ struct RunOptions {
   std::map<OptionGroup, std::string> compileFlags;
 
   std::vector<std::string> inputs;
+  /// Safetensors files.
   std::vector<std::string> weights;
+  /// They are those of the folder that was given as FILE, so --inputs may replace them.
+  bool weightsAreImplied = false;
+  std::string data;
   /// Whether a tensor that no file has is drawn at random.
   bool fillMissing;
   std::vector<std::pair<std::string, int64_t>> sizes;

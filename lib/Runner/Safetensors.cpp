@@ -1,6 +1,7 @@
 #include "te/Runner/Safetensors.h"
 
 #include "Errors.h"
+#include "te/Support/ModelFiles.h"
 #include "te/Support/Text.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Endian.h"
@@ -32,6 +33,8 @@ llvm::Expected<SafetensorsFile> SafetensorsFile::open(StringRef path) {
       llvm::MemoryBuffer::getFile(path, /*IsText=*/false, /*RequiresNullTerminator=*/false);
   if (!buffer)
     return fail("cannot read {0}: {1}", path, buffer.getError().message());
+  if (llvm::Error error = refuseForeignFile(path, (*buffer)->getBuffer()))
+    return error;
   return parse(std::move(*buffer));
 }
 

@@ -1,0 +1,223 @@
+"""The optimizer of a whole model against PyTorch's, and training on a file of tokens."""
+
+import re
+
+import numpy as np
+import pytest
+
+from harness import (
+    BF16,
+    Backend,
+    assert_close,
+    assert_identical,
+    error_of,
+    normal,
+    run,
+    save,
+    source_file,
+)
+from whole_models import BATCH, CONFIGS, SEQ, VOCABULARY, WHOLE, ReferenceModel, draw_batch
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+LLAMA = CONFIGS["llama"]
+TINY = LLAMA | {"num_hidden_layers": 1}
+ADAMW = (*WHOLE, "--optimizer=adamw")
+STATE = ("master.", "exp_avg.", "exp_avg_sq.", "optimizer.")
+TOKENS = BATCH * SEQ
+
+
+def make_optimizer(parameters, weight_decay=0.01, **settings):
+    groups = [
+        {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in parameters.values() if p.ndim == 1], "weight_decay": 0},
+    ]
+    return torch.optim.AdamW(groups, **settings)
+
+
+def to_torch(array):
+    return torch.tensor(array.astype(np.float32))
+
+
+def check_updates(backend, rng, config, steps, flags=(), limit=1.0, **settings):
+    """Both optimizers get the same gradients, of which some are long enough to be clipped."""
+    state = ReferenceModel.draw(config).get_parameters()
+    start = {name: to_torch(weight) for name, weight in state.items()}
+    parameters = {name: weight.clone() for name, weight in start.items()}
+    optimizer = make_optimizer(parameters, **settings)
+    for step in range(steps):
+        rate, scale = 0.01 / (1 + step), 1e-3 if step % 2 else 1e-1
+        given = {f"grad.{name}": normal(rng, p.shape, scale=scale) for name, p in start.items()}
+        inputs = state | given | {"learning_rate": np.float32(rate)}
+        state = backend.run(config, inputs, *ADAMW, *flags, "--entries=optimizer_step")
+
+        for name, parameter in parameters.items():
+            parameter.grad = to_torch(given[f"grad.{name}"])
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        assert_close(
+            state["grad_norm"], torch.nn.utils.clip_grad_norm_(parameters.values(), limit), 1e-5
+        )
+        optimizer.step()
+
+    assert state["optimizer.step"] == steps
+    for name, parameter in parameters.items():
+        master = state[f"master.{name}"]
+        assert_close(master - start[name].numpy(), parameter - start[name], 1e-4, name)
+        assert_identical(state[name], master.astype(BF16))
+        for moment in ("exp_avg", "exp_avg_sq"):
+            assert_close(state[f"{moment}.{name}"], optimizer.state[parameter][moment], 1e-5, name)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_ten_updates(device, tmp_path, rng, family):
+    check_updates(Backend(device, tmp_path), rng, CONFIGS[family], 10)
+
+
+@pytest.mark.parametrize("limit", [0, 3])
+def test_settings(cpu, rng, limit):
+    flags = ("--adam-beta1=0.5", "--adam-beta2=0.95", "--adam-epsilon=1e-3", "--weight-decay=0.3")
+    settings = {"betas": (0.5, 0.95), "eps": 1e-3, "weight_decay": 0.3}
+    check_updates(
+        cpu, rng, TINY, 3, (*flags, f"--max-grad-norm={limit}"), limit or np.inf, **settings
+    )
+
+
+@pytest.mark.slow
+def test_update_kernels(kernel_backend, rng):
+    check_updates(kernel_backend, rng, TINY, 1)
+
+
+def read_losses(*arguments):
+    printed = run("te-run", *arguments, "--device=cpu").stdout
+    return [float(loss) for loss in re.findall(r"^step \d+: loss ([\d.]+)", printed, re.MULTILINE)]
+
+
+def write_tokens(path, tokens, magic=None, dtype=np.uint16):
+    header = np.array([magic, 1, len(tokens), *[0] * 253] if magic else [], np.int32)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, dtype).tobytes())
+    return path
+
+
+def test_ten_steps_on_a_file(tmp_path, rng):
+    """The file has four batches and a few tokens more, so the run starts it again twice."""
+    reference = ReferenceModel.draw(LLAMA)
+    reference.model.save_pretrained(tmp_path)
+    tokens = rng.integers(VOCABULARY, size=4 * TOKENS + 7)
+    data = write_tokens(tmp_path / "train.bin", tokens)
+    actual = read_losses(tmp_path, *ADAMW, "--data", data, "--steps=10", "--learning-rate=0.003")
+
+    parameters = reference.named_parameters()
+    optimizer, expected = make_optimizer(parameters, lr=0.003), []
+    for step in range(10):
+        text = tokens[step % 4 * TOKENS :][: TOKENS + 1]
+        batch = {"tokens": text[:-1].reshape(BATCH, SEQ), "labels": text[1:].reshape(BATCH, SEQ)}
+        expected.append(float(reference.step(**batch)["loss"]))
+        torch.nn.utils.clip_grad_norm_(parameters.values(), 1)
+        optimizer.step()
+    print(np.abs(np.array(actual) / expected - 1).max())
+    assert expected[-1] < 0.7 * expected[0]
+    np.testing.assert_allclose(actual, expected, rtol=5e-3)
+
+
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_a_step_is_skipped_if_its_gradient_is_not_finite(cpu, bad):
+    flags = (*ADAMW, "--learning-rate=0.01", "--fill-missing")
+    before = cpu.run(TINY, None, *flags)
+    after = cpu.run(TINY, before | {"grad.loss": np.float32(bad)}, *flags)
+    assert not np.isfinite(after["grad_norm"])
+    for name in before:
+        if name.startswith((*STATE, "model.")):
+            assert_identical(after[name], before[name], name)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "delayed", "nvfp4"])
+def test_a_resumed_run_equals_an_unbroken_one(cpu, tmp_path, rng, recipe):
+    data = write_tokens(tmp_path / "train.bin", rng.integers(VOCABULARY, size=10 * TOKENS))
+    flags = (*ADAMW, "--data", data, "--learning-rate=0.01", "--dropout=0.1", "--recipe", recipe)
+    unbroken = cpu.run(CONFIGS["gpt2"], None, *flags, "--steps=4")
+    first = cpu.run(CONFIGS["gpt2"], None, *flags, "--steps=2")
+    resumed = cpu.run(CONFIGS["gpt2"], first, *flags, "--steps=2")
+    for name, tensor in unbroken.items():
+        assert_identical(resumed[name], tensor, name)
+
+
+def test_each_step_on_a_file_has_new_dropout(tmp_path):
+    data = write_tokens(tmp_path / "train.bin", np.arange(TOKENS + 1))
+    source = source_file(CONFIGS["gpt2"], tmp_path)
+    for rate, different in ((0, 1), (0.5, 3)):
+        losses = read_losses(source, *WHOLE, "--data", data, "--steps=3", "--dropout", rate)
+        assert len(set(losses)) == different
+
+
+def test_weights_that_are_cast_once_follow_the_updates(cpu):
+    flags = (*ADAMW, "--recipe=current", "--learning-rate=0.01", "--steps=3")
+    reused = cpu.run(TINY, None, *flags, "--reuse-weights")
+    assert_identical(reused["loss"], cpu.run(TINY, None, *flags)["loss"])
+
+
+def test_fp32_gradients(cpu):
+    name = "model.embed_tokens.weight"
+    flags = ("--learning-rate=0.01", "--max-grad-norm=0", "--fp32-gradients", name)
+    actual = cpu.run(TINY, None, *ADAMW, *flags)
+    assert actual[f"grad.{name}"].dtype == np.float32
+    assert_close(actual[f"exp_avg.{name}"], actual[f"grad.{name}"] / 10, 1e-6)
+
+
+@pytest.mark.parametrize(("magic", "dtype"), [(20240520, np.uint16), (20240801, np.uint32)])
+def test_files_with_a_header(tmp_path, rng, magic, dtype):
+    tokens = rng.integers(VOCABULARY, size=2 * TOKENS + 1)
+    command = (source_file(TINY, tmp_path), *WHOLE, "--steps=2", "--entries=forward", "--data")
+    expected = read_losses(*command, write_tokens(tmp_path / "plain.bin", tokens))
+    assert len(set(expected)) == 2
+    assert read_losses(*command, write_tokens(tmp_path / "a.bin", tokens, magic, dtype)) == expected
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (np.r_[:60, VOCABULARY, :20].astype(np.uint16).tobytes(), "token 60 of .* is 101, but the"),
+        (bytes(2 * TOKENS), "has 24 tokens, but a batch with its labels takes 25"),
+        (bytes(101), "odd number of bytes"),
+        (np.r_[20240520, 1, 99, :300].astype(np.int32).tobytes(), "header promises 99 tokens"),
+        (np.int32(20240520).tobytes(), "ends before its header"),
+        (b"\x93NUMPY" + bytes(200), "is a NumPy file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("Größer als gedacht.\n".encode() * 20, "is text; tokenize it"),
+        (np.arange(100, dtype=np.int32).tobytes(), "tokens of more than 16 bits"),
+    ],
+    ids=["token", "short", "odd", "cut", "header", "numpy", "pointer", "text", "wide"],
+)
+def test_a_bad_file_is_refused_before_the_first_step(tmp_path, contents, message):
+    (data := tmp_path / "train.bin").write_bytes(contents)
+    flags = (*WHOLE, "--device=cpu", "--steps=3", "--data", data)
+    result = run("te-run", source_file(TINY, tmp_path), *flags, check=False)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.search(message, result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--optimizer=sgd", "--optimizer takes adamw"),
+        ("--optimizer=adamw", "the optimizer needs --learning-rate"),
+        ("--optimizer=adamw --inference", "--optimizer cannot go with --inference"),
+        ("--optimizer=adamw --adam-beta2=1", "must be below 1"),
+        ("--optimizer=adamw --adam-epsilon=0", "--adam-epsilon must be positive"),
+        ("--optimizer=adamw --whole-model=false", "--optimizer needs --whole-model"),
+        ("--weight-decay=0.1", "--weight-decay needs --optimizer adamw"),
+        ("--learning-rate=0.1", "only if it is compiled with --optimizer adamw"),
+        ("--data=train.bin --inference", "--data needs a loss"),
+        ("--data=train.bin --documents=2", "--data knows no documents"),
+        ("--data=train.bin --whole-model=false", "--data needs a program that was imported"),
+        ("--data=train.bin --outputs=train.bin", "must be different files"),
+        ("--data=train.bin --inputs=batch.safetensors", "both --inputs and --data give 'tokens'"),
+        ("--data=missing.bin", "cannot read missing.bin"),
+    ],
+)
+def test_refusals(tmp_path, rng, flags, message):
+    write_tokens(tmp_path / "train.bin", np.arange(50))
+    save(tmp_path / "batch.safetensors", draw_batch(rng))
+    command = (source_file(TINY, tmp_path), *WHOLE, "--device=cpu", *flags.split())
+    assert message in error_of("te-run", *command, cwd=tmp_path)
