@@ -61,7 +61,7 @@ class Shape(NamedTuple):
         pairs = sum(n**2 for n in lengths) - sum(n**2 for n in beyond)
         return 3.5 * 2 * self.heads * self.size * pairs
 
-    def write(self) -> str:
+    def write(self, quantized: bool = False) -> str:
         """The backward pass is written out, so that no pass copies the output to save it."""
         queries, keys = (
             f"tensor<{self.batch}x{self.length}x{heads * self.size}xbf16>"
@@ -75,7 +75,7 @@ class Shape(NamedTuple):
             types += [inputs["offsets"]] * 2
             operands += " offsets %offsets, %offsets"
         operands += f" <heads = {self.heads}, kv_heads = {self.kv_heads}, causal = true"
-        operands += f", window_left = {self.window or -1}>"
+        operands += f", window_left = {self.window or -1}>" + " {quantized}" * quantized
         forward, backward = (
             SOFT_CAP.replace("YIELDED", yielded) * bool(self.window)
             for yielded in ("%capped : f32", "%capped, %slope : f32, f32")
@@ -118,7 +118,9 @@ LIBRARY, FLEX = "--attention library", "flex_attention"
 
 def compile_variant(shape: Shape, flags: str, artifact: Path) -> Path:
     command = [str(TE_COMPILE), "-", "-o", str(artifact), *flags.split()]
-    subprocess.run(command, input=shape.write(), text=True, check=True, stdout=subprocess.DEVNULL)
+    # That flag alone would refuse a log-sum-exp that is a result.
+    text = shape.write(quantized="--quantize-attention" in flags)
+    subprocess.run(command, input=text, text=True, check=True, stdout=subprocess.DEVNULL)
     return artifact
 
 

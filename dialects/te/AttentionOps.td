@@ -11,7 +11,7 @@ class TE_AttentionBase<string mnemonic, string leading, string trailing, list<Tr
                     Optional<TE_IndexTensor>:$query_lengths, Optional<TE_IndexTensor>:$key_lengths,
                     Optional<TE_Seed>:$seed, Optional<TE_IndexTensor>:$query_offsets,
                     Optional<TE_IndexTensor>:$key_offsets, TE_AttentionAttr:$config,
-                    Variadic<TE_PlainTensor>:$captures);
+                    Variadic<TE_PlainTensor>:$captures, UnitAttr:$quantized);
   // The generic form of earlier releases has no regions, so there cannot be a fixed one for each.
   let regions = (region VariadicRegion<SizedRegion<1>>:$bodies);
   let assemblyFormat = leading # [{
@@ -54,6 +54,20 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
     `[batch, heads, query length, keys]` tensor, with the keys counted from the start of their
     sequence. Only cuDNN draws another mask.
 
+    With `quantized`, both products are taken in 8 bits, within each head of each sequence:
+
+    - The mean of 64 keys is taken from every key. They are those at `i * length / 64`, rounded down.
+      This changes no probability, but `log_sum_exp` is that of the centred keys.
+    - Each 64 columns of queries and keys go through the orthogonal Hadamard transform. Each query
+      and key is then rounded to INT8, with its largest magnitude as 127.
+    - Keys form tiles of 128, counted back from the last. The values of a tile are rounded to E4M3,
+      under the least power of two that lets them fit. A query's probabilities in a tile are rounded
+      to E4M3, with the largest as 256.
+    - The gradient is that of plain attention on the queries, keys and values that the codes stand
+      for, rounded to the element type.
+
+    The constraints are:
+
     - (C1) `query`, `key` and `value` have three dimensions, one batch size and one element type.
     - (C2) `key` and `value` have one length.
     - (C3) `heads` divides the columns of `query`, and `kv_heads` those of `key` and `value`. Query
@@ -68,6 +82,8 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
       any of these. With offsets, only `heads` may be other than 1.
     - (C9) The regions are `scores`, `mask`, both in this order, or none. They take the values given
       above. The first yields an `f32`, and the second an `i1`.
+    - (C10) `quantized` needs BF16 or FP16, heads that all have 64 or all have 128 columns, and no
+      `scores`.
 
     ```mlir
     %y, %log_sum_exp = te.attention %q, %k, %v <heads = 4, kv_heads = 2, causal = true>
@@ -99,12 +115,13 @@ def TE_AttentionGradOp : TE_AttentionBase<"attention_grad", "$grad `,` $output `
     "(`log_sum_exp_grad` $log_sum_exp_grad^)?", [TE_NoGradient]> {
   let summary = "Gradients of attention's query, key, value and captures";
   let description = [{
-    `trained` lists the captures that get gradients. Constraints C1 to C9 are those of
+    `trained` lists the captures that get gradients. Constraints C1 to C10 are those of
     `te.attention`, but `scores` also yields the derivative of the new score by the old one, and then
     by each of those captures.
 
-    - (C10) Each gradient has the type of the tensor that it belongs to.
-    - (C11) `trained` needs `scores`, and has rising indices of captures of floats.
+    - (C11) Each gradient has the type of the tensor that it belongs to. A `quantized` op has none for
+      `log_sum_exp`.
+    - (C12) `trained` needs `scores`, and has rising indices of captures of floats.
 
     ```mlir
     %q_grad, %k_grad, %v_grad = te.attention_grad %grad, %y, %log_sum_exp, %q, %k, %v

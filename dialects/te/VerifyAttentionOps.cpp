@@ -110,22 +110,41 @@ static LogicalResult verifyBodies(Op op, size_t yields) {
                                       builder.getI1Type())));
 }
 
+/// C10.
+template <typename Op>
+static LogicalResult verifyQuantized(Op op) {
+  AttentionShape shape(op);
+  if (!op.getQuantized())
+    return success();
+  if (op.getScoreBody())
+    return op.emitOpError("cannot be quantized, since it has a region `scores`");
+  if (getElementType(op.getQuery().getType()).isF32())
+    return op.emitOpError("cannot be quantized, since it is in FP32 and not in BF16 or FP16");
+  if (shape.keySize != shape.valueSize || (shape.keySize != 64 && shape.keySize != 128))
+    return op.emitOpError() << "cannot be quantized, since its heads have " << shape.keySize
+                            << " and " << shape.valueSize
+                            << " columns, and not both 64 or both 128";
+  return success();
+}
+
 static LogicalResult verifyScalarRegions(Operation *op) {
   return success(llvm::all_of(
       op->getRegions(), [](Region &body) { return succeeded(verifyScalarOps(body.front())); }));
 }
 
 LogicalResult AttentionOp::verify() {
-  return success(succeeded(verifyAttention(*this)) && succeeded(verifyBodies(*this, /*yields=*/1)));
+  return success(succeeded(verifyAttention(*this)) &&
+                 succeeded(verifyBodies(*this, /*yields=*/1)) && succeeded(verifyQuantized(*this)));
 }
 
 LogicalResult AttentionOp::verifyRegions() { return verifyScalarRegions(*this); }
 LogicalResult AttentionGradOp::verifyRegions() { return verifyScalarRegions(*this); }
 
 LogicalResult AttentionGradOp::verify() {
-  if (failed(verifyAttention(*this)) || failed(verifyBodies(*this, 2 + getTrained().size())))
+  if (failed(verifyAttention(*this)) || failed(verifyBodies(*this, 2 + getTrained().size())) ||
+      failed(verifyQuantized(*this)))
     return failure();
-  // C11
+  // C12
   SmallVector<Type> trained;
   for (int64_t last = -1; int64_t index : getTrained()) {
     if (index <= std::exchange(last, index) || index >= std::ssize(getCaptures()) ||
@@ -136,7 +155,9 @@ LogicalResult AttentionGradOp::verify() {
   if (!llvm::equal(getCaptureGrads().getTypes(), trained))
     return emitOpError() << "needs gradients of the types (" << trained
                          << ") for the captures in `trained`";
-  // C10
+  // C11
+  if (getQuantized() && getLogSumExpGrad())
+    return emitOpError("is quantized, and so has no gradient through log_sum_exp");
   auto matches = [&](StringRef name, Value grad, Value tensor) {
     return succeeded(expectType(*this, name, grad, tensor.getType(), "that of its tensor"));
   };

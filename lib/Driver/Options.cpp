@@ -180,6 +180,8 @@ constexpr OptionInfo kOptions[] = {
      parseSwitch<&Options::stochasticRounding>},
     {"te-exact", "", "Transformer Engine's bytes, even from a cold scale or an infinity", Training,
      parseSwitch<&Options::teExact>},
+    {"quantize-attention", "", "Take attention's forward products in 8 bits", Training,
+     parseSwitch<&Options::quantizeAttention>},
     {"keep-bf16", "LAYER,...", "Layers that are not quantized", Training,
      parseNames<&Options::keepBf16>},
     {"row-quantized", "TENSOR,...",

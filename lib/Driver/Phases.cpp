@@ -67,6 +67,8 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
   switch (phase) {
   case Phase::Training:
     passes.addPass(createInlineCallsPass());
+    if (options.quantizeAttention)
+      passes.addPass(createQuantizeAttentionPass());
     addSharding(passes, options);
     buildTrainingPipeline(passes, getTrainingOptions(options));
     addOverlap(passes, options);
@@ -181,6 +183,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"stochastic-rounding", options.stochasticRounding.has_value(), nvfp4},
            Use{"quantize-head", options.quantizeHead, quantizing},
            Use{"te-exact", options.teExact},
+           Use{"quantize-attention", options.quantizeAttention},
            Use{"stats", options.statistics},
            Use{"tp", options.tp.has_value()},
            Use{"sequence-parallel", options.sequenceParallel,

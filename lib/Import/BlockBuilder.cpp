@@ -126,10 +126,10 @@ Value BlockBuilder::buildAttention(Value input) {
       windowLeft, /*window_right=*/-1, getOptionalFloat(block.attentionScale),
       drops ? getOptionalFloat(block.attentionDropout) : nullptr);
   Type statistics = getTensorType({tokens[0], Dim{block.heads}, seq}, builder.getF32Type());
-  auto attention = AttentionOp::create(builder, location, query.getType(), statistics, query, key,
-                                       value, /*query_lengths=*/Value(), /*key_lengths=*/Value(),
-                                       drops ? seed : Value(), offsets, offsets, config,
-                                       /*captures=*/ValueRange(), /*bodiesCount=*/0);
+  auto attention = AttentionOp::create(
+      builder, location, query.getType(), statistics, query, key, value, /*query_lengths=*/Value(),
+      /*key_lengths=*/Value(), drops ? seed : Value(), offsets, offsets, config,
+      /*captures=*/ValueRange(), /*quantized=*/false, /*bodiesCount=*/0);
   return buildProjection(block.attentionOutput, attention.getOutput());
 }
 

@@ -1,3 +1,4 @@
+#include "QuantizedAttention.h"
 #include "ScalarBody.h"
 #include "dialects/te/Attention.h"
 #include "te/Interpreter/Matrix.h"
@@ -42,6 +43,16 @@ struct Heads {
 
   int64_t locate(int64_t row, int64_t head) const { return row * pitch + head * size; }
   float *at(int64_t row, int64_t head) { return values.data() + locate(row, head); }
+
+  HeadRows getRows(Span tokens, int64_t head) {
+    return {at(tokens.first, head), tokens.length, pitch, size};
+  }
+
+  void roundTo(DataType type) {
+    std::vector<std::byte> narrowed(values.size() * getByteWidth(type));
+    narrow(type, values.data(), narrowed.data(), std::ssize(values));
+    widen(type, narrowed.data(), values.data(), std::ssize(values));
+  }
 
   bool isFinite(Span tokens, int64_t head) const {
     for (int64_t row = tokens.first; row < tokens.first + tokens.length; ++row)
@@ -142,6 +153,8 @@ public:
              readSpans(frame, op.getQuery(), op.getQueryOffsets(), op.getQueryLengths()),
              readSpans(frame, op.getKey(), op.getKeyOffsets(), op.getKeyLengths())))
       sequences.push_back({std::ssize(sequences), queries, keys});
+    if (op.getQuantized())
+      roundOperands();
     for (Value capture : op.getCaptures())
       captures.push_back({toWords(frame.get(capture)), llvm::to_vector(frame.getShape(capture))});
     if (config.getDropoutRate() > 0) {
@@ -269,6 +282,17 @@ private:
     return spans;
   }
 
+  void roundOperands() {
+    for (const Sequence &sequence : sequences) {
+      for (int64_t head : llvm::seq(config.getHeads()))
+        roundQueries(query.getRows(sequence.queries, head));
+      for (int64_t head : llvm::seq(config.getKvHeads())) {
+        roundKeys(key.getRows(sequence.keys, head));
+        roundValues(value.getRows(sequence.keys, head));
+      }
+    }
+  }
+
   /// The key on the diagonal of the first query.
   int64_t getShift(const Sequence &sequence) const {
     return config.getBottomRight() ? sequence.keys.length - sequence.queries.length : 0;
@@ -316,6 +340,9 @@ void interpreter::evaluate(AttentionOp op, Frame &frame) {
     Floats probabilities(scores.size());
     for (const Row &row : attention.getRows(tile)) {
       logSumExp[row.index] = softmax(scores, row.visible, probabilities);
+      if (op.getQuantized())
+        roundProbabilities({&probabilities[row.first], size_t(tile.keys.size())},
+                           tile.sequence.keys.length - tile.keys.end);
       attention.applyDropout(tile, row, probabilities);
     }
     tile.sumOverKeys(probabilities, attention.value, output);
@@ -328,6 +355,9 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
   Attention attention(op, frame);
   int64_t heads = attention.config.getHeads();
   int64_t kvHeads = attention.config.getKvHeads();
+  if (op.getQuantized())
+    for (Heads *operand : {&attention.query, &attention.key, &attention.value})
+      operand->roundTo(frame.get(op.getQuery()).getType());
   Heads grad(frame.get(op.getGrad()), heads);
   Heads output(frame.get(op.getOutput()), heads);
   Floats logSumExp = frame.getFloats(op.getLogSumExp());

@@ -10,5 +10,5 @@ te_library(TeInterpreter
           GroupedOps.cpp Groups.cpp Interpreter.cpp LayerOps.cpp RoutingOps.cpp
           ScalarBody.cpp ScalingOps.cpp
           Tensor.cpp CollectiveOps.cpp DispatchOps.cpp EntryValues.cpp Shards.cpp MapOp.cpp
-          PrimitiveOps.cpp
+          PrimitiveOps.cpp QuantizedAttention.cpp
   LINK TeArithmetic TeDialect)

@@ -196,6 +196,8 @@ private:
   template <class Op>
   LogicalResult lowerAttention(Op op) {
     constexpr bool isBackward = std::is_same_v<Op, AttentionGradOp>;
+    if (op.getQuantized())
+      return op.emitOpError("is quantized; run te-choose-attention and te-generate-attention");
     auto kernels = op->template getAttrOfType<ArrayAttr>(kGenericKernelsAttr);
     if (!kernels || kernels.empty() || !llvm::all_of(kernels, llvm::IsaPred<FlatSymbolRefAttr>))
       return op.emitOpError("has no generic kernels; run te-form-attention-kernels");

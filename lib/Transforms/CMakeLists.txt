@@ -13,7 +13,7 @@ te_library(TeTransforms
           Autodiff/JoinStep.cpp Autodiff/Rematerialization.cpp Autodiff/SplitStep.cpp
           Quantize/ApplyRecipe.cpp Quantize/CutAtAmaxes.cpp Quantize/DelayedState.cpp
           Quantize/Fp8Results.cpp Quantize/FuseCasts.cpp Quantize/HoistWeights.cpp
-          Quantize/Layers.cpp Quantize/RoundingPoints.cpp Quantize/RowCodes.cpp
-          Quantize/Statistics.cpp Quantize/Transfers.cpp
+          Quantize/Layers.cpp Quantize/QuantizeAttention.cpp Quantize/RoundingPoints.cpp
+          Quantize/RowCodes.cpp Quantize/Statistics.cpp Quantize/Transfers.cpp
   LINK TeDialect MLIRPass MLIRTransforms
   DEPENDS TeDifferentiableGen TeTransformsGen)

@@ -20,7 +20,9 @@ using namespace te::host;
 namespace {
 
 constexpr unsigned kRowBytes = 128;
-constexpr int kTerms = 16;
+/// What one product takes of each row.
+using Bytes = std::array<unsigned char, 32>;
+using Terms = std::array<float, sizeof(Bytes)>;
 
 struct Barrier {
   unsigned arrivals = 0, missing = 0, phase = 0;
@@ -66,44 +68,56 @@ void endPhaseIfComplete(Barrier &barrier) {
   ++barrier.phase;
 }
 
-float decode(Format format, unsigned short bits) {
-  return format == Format::F16 ? decodeF16(bits) : std::bit_cast<float>(unsigned(bits) << 16);
+int countTerms(Format format) { return format == Format::F16 || format == Format::BF16 ? 16 : 32; }
+
+float decodeE4M3(unsigned code) {
+  // Read as FP16, the fields are right but for the bias.
+  return (code & 0x7F) == 0x7F ? NAN : decodeF16((code & 0x80) << 8 | (code & 0x7F) << 7) * 256;
 }
 
-/// The terms of one row of an operand in shared memory.
-std::array<float, kTerms> readRow(const Product::Operand &operand, Format format, unsigned row) {
+Terms decode(Format format, const Bytes &bytes) {
+  Terms terms{};
+  auto halves = std::bit_cast<std::array<unsigned short, 16>>(bytes);
+  for (int term = 0; term < countTerms(format); ++term)
+    terms[term] = format == Format::S8     ? float(static_cast<signed char>(bytes[term]))
+                  : format == Format::E4M3 ? decodeE4M3(bytes[term])
+                  : format == Format::F16  ? decodeF16(halves[term])
+                                           : std::bit_cast<float>(unsigned(halves[term]) << 16);
+  return terms;
+}
+
+/// One row of an operand in shared memory. Only 16-bit operands are transposed.
+Bytes readRow(const Product::Operand &operand, unsigned row) {
   auto field = [&](int first) { return unsigned(operand.descriptor >> first & 0x3FFF) << 4; };
   unsigned start = field(0), leading = field(16), stride = field(32);
-  std::array<float, kTerms> terms{};
-  for (unsigned term = 0; term < kTerms; ++term) {
-    unsigned offset = operand.transposed ? row / 64 * leading + row % 64 * 2 + term / 8 * stride +
-                                               term % 8 * kRowBytes
-                                         : row / 8 * stride + row % 8 * kRowBytes + term * 2;
-    unsigned short bits = 0;
-    std::memcpy(&bits, locate(start + offset), sizeof(bits));
-    terms[term] = decode(format, bits);
+  Bytes bytes{};
+  for (size_t half = 0; half < bytes.size() / 2; ++half) {
+    unsigned offset = operand.transposed ? row / 64 * leading + row % 64 * 2 + half / 8 * stride +
+                                               half % 8 * kRowBytes
+                                         : row / 8 * stride + row % 8 * kRowBytes + half * 2;
+    std::memcpy(&bytes[2 * half], locate(start + offset), 2);
   }
-  return terms;
+  return bytes;
 }
 
 /// This thread's two rows, and two of each eight columns.
 void multiply(const Product &product) {
   const unsigned thread = getThreadIndex(), lane = thread % kWarpSize;
-  std::array<std::array<float, kTerms>, 2> left{};
-  for (unsigned row : {0, 1}) {
-    if (!product.hasPairs) {
-      left[row] =
-          readRow(product.a, product.format, thread / kWarpSize % 4 * 16 + 8 * row + lane / 4);
-      continue;
-    }
-    for (int term = 0; term < kTerms; ++term)
-      left[row][term] = decode(product.format, product.pairs[row][term / 2] >> term % 2 * 16);
-  }
+  std::array<Terms, 2> left{};
+  for (unsigned row : {0, 1})
+    left[row] = decode(product.format,
+                       product.hasPairs
+                           ? std::bit_cast<Bytes>(product.pairs[row])
+                           : readRow(product.a, thread / kWarpSize % 4 * 16 + 8 * row + lane / 4));
   for (int index = 0; index < product.columns / 4; ++index) {
-    auto right = readRow(product.b, product.format, index / 2 * 8 + lane % 4 * 2 + index % 2);
+    Terms right =
+        decode(product.format, readRow(product.b, index / 2 * 8 + lane % 4 * 2 + index % 2));
     for (int row : {0, 1}) {
       float &sum = product.acc[index / 2 * 4 + 2 * row + index % 2];
-      sum = (product.adds ? sum : 0) + dot(left[row].data(), right.data(), kTerms);
+      float added = dot(left[row].data(), right.data(), countTerms(product.format));
+      sum = product.format == Format::S8
+                ? std::bit_cast<float>((product.adds ? std::bit_cast<int>(sum) : 0) + int(added))
+                : (product.adds ? sum : 0) + added;
     }
   }
 }
@@ -164,6 +178,17 @@ void te::host::copyBox(unsigned target, const TensorMap &map, int byte, int row,
         std::memcpy(vector, map.data + (layer + own) * map.pitch + column, 16);
     });
     getBarrier(barrier).bytes -= map.boxRows * kRowBytes;
+  });
+}
+
+void te::host::copyBytes(unsigned target, const void *source, unsigned bytes, unsigned barrier) {
+  if ((target | bytes | reinterpret_cast<uintptr_t>(source)) % 16 != 0 ||
+      target + bytes > getSharedBytes())
+    fail("a bulk copy is misaligned, or leaves shared memory");
+  std::memset(getSharedMemory() + target, 0xFF, bytes);
+  getBarrier(barrier).copies.emplace_back([=] {
+    std::memcpy(getSharedMemory() + target, source, bytes);
+    getBarrier(barrier).bytes -= bytes;
   });
 }
 

@@ -66,7 +66,7 @@ void copyLater(Piece *target, Piece value);
 void closeBatch();
 void completeBatches(int stillPending);
 
-enum class Format : unsigned char { BF16, F16, E4M3, E5M2, E2M1 };
+enum class Format : unsigned char { BF16, F16, E4M3, E5M2, E2M1, S8 };
 
 /// PTX's cvt.rn to a pair, with .satfinite for FP8 and FP4.
 unsigned packPair(Format format, float low, float high);
@@ -85,6 +85,7 @@ bool hasPhaseEnded(unsigned address, unsigned parity);
 unsigned arriveAtNamed(int number, int threads);
 unsigned getRound(int number);
 void copyBox(unsigned target, const TensorMap &map, int byte, int row, int layer, unsigned barrier);
+void copyBytes(unsigned target, const void *source, unsigned bytes, unsigned barrier);
 void addBox(const TensorMap &map, int column, int row, unsigned source);
 void completeAdditions();
 
@@ -95,6 +96,7 @@ struct Product {
     bool transposed;
   };
 
+  /// The bits of integers, if the format is S8.
   float *acc;
   int columns;
   bool adds;

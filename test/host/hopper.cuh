@@ -72,6 +72,10 @@ inline void copy_box(u32 target, TensorMapRef map, BoxCoordinates at, Barrier do
   host::copyBox(target, *map, at.byte, at.row, at.layer, done.address);
 }
 
+inline void copy_bytes(u32 target, const void *source, u32 bytes, Barrier done) {
+  host::copyBytes(target, source, bytes, done.address);
+}
+
 inline void add_box(TensorMapRef map, int column, int row, u32 source) {
   host::addBox(*map, column, row, source);
 }
@@ -92,6 +96,8 @@ inline void await_turn(const u32 *semaphore, u32 turn) {
 
 inline void pass_turn(u32 *semaphore) { ++*semaphore; }
 inline void publish_to_copies() {}
+
+inline float load_shared(u32 address) { return shared_at<float>(address); }
 
 inline void load_shared(u32 address, float (&pair)[2]) {
   pair[0] = shared_at<float>(address);

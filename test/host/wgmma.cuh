@@ -1,4 +1,4 @@
-// The device library's wgmma.cuh, for a CPU and for 16-bit operands.
+// The device library's wgmma.cuh, for a CPU and for the operands that attention has.
 
 #pragma once
 
@@ -18,7 +18,9 @@ void wgmma_wait() {
 }
 
 template <class T>
-constexpr host::Format kFormat = is_same<T, f16> ? host::Format::F16 : host::Format::BF16;
+constexpr host::Format kFormat = is_same<T, e4m3>  ? host::Format::E4M3
+                                 : is_same<T, f16> ? host::Format::F16
+                                                   : host::Format::BF16;
 
 template <class A, class B, int Columns, bool ATransposed, bool BTransposed>
 void wgmma(float *acc, u32 a, u32 b, bool adds) {
@@ -45,6 +47,15 @@ void wgmma(float *acc, const u32 *a, u32 b, bool adds, host::Site site = {}) {
     __builtin_memcpy(&product.pairs[index % 2][index / 2 * 4], pairs + quad, 4 * sizeof(u32));
   }
   host::startProduct(product);
+}
+
+inline void wgmma_int8(u32 *acc, u32 a, u32 b, bool adds) {
+  host::startProduct({.acc = reinterpret_cast<float *>(acc),
+                      .columns = 128,
+                      .adds = adds,
+                      .format = host::Format::S8,
+                      .a = {kRowLayout | a, false},
+                      .b = {kRowLayout | b, false}});
 }
 
 } // namespace te::hopper

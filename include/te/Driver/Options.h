@@ -41,6 +41,7 @@ struct CompileOptions {
   std::optional<bool> hadamard;
   std::optional<bool> stochasticRounding;
   bool teExact = false;
+  bool quantizeAttention = false;
   /// Layers that stay in BF16 whatever the recipe.
   std::vector<std::string> keepBf16;
   /// Tokens and output gradients of grouped layers that arrive as rowwise MXFP8.

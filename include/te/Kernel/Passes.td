@@ -41,8 +41,8 @@ def GenerateAttentionPass : KernelPass<"te-generate-attention"> {
     product of the output and its gradient, and clear the FP32 sums of the queries' gradient. After
     it, they scale and round those sums.
 
-    Three small kernels are added where they are needed. One summarizes the region `mask` for each
-    tile, one merges split keys, and one sums the gradient of a capture.
+    Small kernels are added where they are needed: to summarize the region `mask` for each tile, to
+    make the codes of a `quantized` op, to merge split keys, and to sum the gradient of a capture.
   }];
   let options = [Option<"deterministic", "deterministic", "bool", "false",
                         "Add to the queries' gradient in a fixed order">];

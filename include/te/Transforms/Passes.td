@@ -147,6 +147,14 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
   ];
 }
 
+def QuantizeAttentionPass : TE_ProgramPass<"te-quantize-attention"> {
+  let summary = "Makes every attention `quantized`";
+  let description = [{
+    Runs before `te-autodiff`. It is an error if the program has no attention, or one that cannot be
+    quantized, or one whose `log_sum_exp` it uses.
+  }];
+}
+
 def FuseCastsPass : TE_ProgramPass<"te-fuse-casts"> {
   let summary = "Makes one cast of all that share an input, a scale and a format";
   let description = [{

@@ -2,6 +2,7 @@
 
 #include "Cudnn.h"
 #include "dialects/kernel/Annotations.h"
+#include "dialects/te/EntryPoints.h"
 #include "te/Kernel/Passes.h"
 #include "te/Support/Remarks.h"
 #include "te/Target/Speeds.h"
@@ -29,6 +30,11 @@ struct Request {
   enum Runner : uint8_t { Auto, Library, Generated };
 
   static FailureOr<Request> parse(StringRef text, Location location);
+
+  int64_t get(StringRef key, int64_t usual) const {
+    auto found = settings.find(key);
+    return found == settings.end() ? usual : found->second;
+  }
 
   Runner runner = Auto;
   llvm::StringMap<int64_t> settings;
@@ -104,13 +110,31 @@ static StringRef whyNotGenerated(Op op, const Target &target) {
   return {};
 }
 
-/// cuDNN's dropout mask is its own, so with dropout it runs both passes or neither.
+/// Whether anything but the backward pass reads the log-sum-exp.
+static bool isLogSumExpObserved(AttentionOp op) {
+  return llvm::any_of(op.getLogSumExp().getUses(), [](OpOperand &use) {
+    Operation *user = use.getOwner();
+    if (!isa<func::ReturnOp>(user))
+      return !isa<AttentionGradOp>(user);
+    return getEntryResult(cast<func::FuncOp>(user->getParentOp()), use.getOperandNumber()).role !=
+           Role::Saved;
+  });
+}
+
+/// cuDNN's dropout mask is its own, so with dropout it runs both passes or neither. Passes cannot
+/// be paired here, so one that must `drawOurs` decides for the whole program.
 template <class Op>
-static bool isBeyondCudnn(Op op, const Target &target) {
-  if constexpr (std::is_same_v<Op, AttentionGradOp>)
-    if (op.getLogSumExpGrad() && op.getConfig().getDropoutRate() == 0)
-      return true;
-  return whyCudnnRefuses(op, target, /*deterministic=*/false).has_value();
+static bool isBeyondCudnn(Op op, const Target &target, bool drawOurs) {
+  if (op.getQuantized() || whyCudnnRefuses(op, target, /*deterministic=*/false))
+    return true;
+  if (op.getConfig().getDropoutRate() > 0)
+    return drawOurs;
+  // cuDNN does not promise a log-sum-exp of zero for a query that sees nothing.
+  if constexpr (std::is_same_v<Op, AttentionOp>)
+    return isLogSumExpObserved(op) && (op.getQueryLengths() || op.getConfig().getBottomRight() ||
+                                       op.getConfig().getWindowLeft() >= 0);
+  else
+    return bool(op.getLogSumExpGrad());
 }
 
 using Settings = SmallVector<std::pair<StringRef, int64_t>>;
@@ -132,13 +156,21 @@ static int64_t chooseSplits(AttentionOp op, const Request &request) {
 static Settings chooseSettings(AttentionOp op, const Request &request, const Target &target) {
   PaddedSizes sizes{AttentionShape(op)};
   constexpr int64_t kHeaderBytes = 1024;
-  int64_t queries = request.settings.lookup("tile_queries");
-  if (!queries || sizes.value > kBoxColumns)
-    queries = 128;
+  if (op.getQuantized()) {
+    // The scales take a stage up to the next multiple of 1024 bytes.
+    constexpr int64_t kTokens = 128, kRowStageBytes = kTokens * 128 + 1024;
+    int64_t stages = request.get("stages", 3), valueStageBytes = sizes.value * kTokens + 1024;
+    return {
+        {"tile_queries", kTokens},
+        {"tile_keys", kTokens},
+        {"stages", stages},
+        {"query_stages", 2},
+        {"splits", 1},
+        {"shared_bytes", kHeaderBytes + (2 + stages) * kRowStageBytes + stages * valueStageBytes}};
+  }
+  int64_t queries = sizes.value > kBoxColumns ? 128 : request.get("tile_queries", 128);
   int64_t keys = sizes.value <= 128 && sizes.key <= 192 ? 128 : 64;
-  int64_t stages = request.settings.lookup("stages");
-  if (!stages)
-    stages = sizes.key == kBoxColumns && sizes.value == kBoxColumns ? 4 : 2;
+  int64_t stages = request.get("stages", sizes.key + sizes.value == 2 * kBoxColumns ? 4 : 2);
   int64_t queryBytes = queries * sizes.key * kElementBytes;
   int64_t bytes = kHeaderBytes + stages * keys * (sizes.key + sizes.value) * kElementBytes;
   int64_t queryStages = bytes + 2 * queryBytes <= target.sharedBytes ? 2 : 1;
@@ -152,14 +184,10 @@ static Settings chooseSettings(AttentionOp op, const Request &request, const Tar
 
 static Settings chooseSettings(AttentionGradOp op, const Request &request, const Target &target) {
   constexpr int64_t kSquareBytes = 64 * 64 * 4, kHeaderBytes = 512;
-  auto get = [&](StringRef key, int64_t usual) {
-    auto found = request.settings.find(key);
-    return found == request.settings.end() ? usual : found->second;
-  };
   PaddedSizes sizes{AttentionShape(op)};
   int64_t keys = sizes.isWide() ? 64 : 128, queries = sizes.isWide() ? 64 : 2 * 64 * 64 / sizes.key;
-  int64_t stages = get("grad_stages", !sizes.isWide() && sizes.key == 128 ? 3 : 2);
-  int64_t scoreStages = get("score_stages", sizes.isWide() ? 1 : 2);
+  int64_t stages = request.get("grad_stages", !sizes.isWide() && sizes.key == 128 ? 3 : 2);
+  int64_t scoreStages = request.get("score_stages", sizes.isWide() ? 1 : 2);
   auto header = int64_t(llvm::alignTo(kHeaderBytes + stages * 2 * queries * sizeof(float), 1024));
   int64_t elements =
       (keys + stages * queries) * (sizes.key + sizes.value) + scoreStages * keys * queries;
@@ -170,8 +198,8 @@ static Settings chooseSettings(AttentionGradOp op, const Request &request, const
           {"stages", stages},
           {"score_stages", scoreStages},
           {"square_stages", squareStages},
-          {"lag", get("lag", 1)},
-          {"math_registers", get("math_registers", 240)},
+          {"lag", request.get("lag", 1)},
+          {"math_registers", request.get("math_registers", 240)},
           {"shared_bytes", bytes + squareStages * kSquareBytes}};
 }
 
@@ -240,16 +268,20 @@ static void padHeads(Op op) {
 }
 
 template <class Op>
-static LogicalResult choose(Op op, const Request &request, const Target &target) {
-  if (op->hasAttr(kGeneratedAttentionAttr) || request.runner == Request::Library)
+static LogicalResult choose(Op op, const Request &request, const Target &target, bool drawOurs) {
+  if (op->hasAttr(kGeneratedAttentionAttr))
     return success();
-  if (StringRef obstacle = whyNotGenerated(op, target); !obstacle.empty()) {
+  StringRef obstacle =
+      request.runner == Request::Library ? "--attention is library" : whyNotGenerated(op, target);
+  if (!obstacle.empty()) {
+    if (op.getQuantized())
+      return op.emitOpError("is quantized, which needs the generated kernels, but ") << obstacle;
     if (request.runner == Request::Generated)
       emitRemark(op.getLoc(), RemarkKind::Other)
           << op->getName().stripDialect() << " is not generated: " << obstacle;
     return success();
   }
-  if (request.runner == Request::Auto && !isBeyondCudnn(op, target))
+  if (request.runner == Request::Auto && !isBeyondCudnn(op, target, drawOurs))
     return success();
 
   Settings settings = chooseSettings(op, request, target);
@@ -282,10 +314,14 @@ struct ChooseAttention : mlir::te::impl::ChooseAttentionPassBase<ChooseAttention
           ops.push_back(&op);
     if (ops.empty())
       markAllAnalysesPreserved();
+    bool drawOurs = llvm::any_of(ops, [](Operation *op) {
+      auto backward = dyn_cast<AttentionGradOp>(op);
+      return backward && backward.getLogSumExpGrad() && backward.getConfig().getDropoutRate() > 0;
+    });
     for (Operation *op : ops) {
       auto forward = dyn_cast<AttentionOp>(op);
-      if (failed(forward ? choose(forward, *request, *gpu)
-                         : choose(cast<AttentionGradOp>(op), *request, *gpu)))
+      if (failed(forward ? choose(forward, *request, *gpu, drawOurs)
+                         : choose(cast<AttentionGradOp>(op), *request, *gpu, drawOurs)))
         return signalPassFailure();
     }
   }

@@ -55,6 +55,7 @@ public:
     for (NamedAttribute setting :
          op->template getAttrOfType<DictionaryAttr>(kGeneratedAttentionAttr))
       constants.set(setting.getName(), setting.getValue());
+    constants.set("quantized", builder.getBoolAttr(op.getQuantized()));
     constants.set("mask_heads", builder.getI64IntegerAttr(countMaskHeads()));
   }
 
@@ -71,17 +72,23 @@ public:
     }
 
     Launch launch(op->getLoc(), dims);
-    launch.addMap(operands.query, queries);
-    launch.addMap(operands.key, get("tile_keys"));
-    launch.addMap(operands.value, get("tile_keys"));
+    if (forward.getQuantized()) {
+      for (Value codes : quantize(/*decodes=*/false))
+        launch.read(codes);
+    } else {
+      launch.addMap(operands.query, queries);
+      launch.addMap(operands.key, get("tile_keys"));
+      launch.addMap(operands.value, get("tile_keys"));
+    }
     Value counter = makeCounters(launch, 1);
     launch.readOptionals(operands.getOptionals(), counter);
     launch.readOptionals(cells, counter);
     launch.buffers.append({launch.call.write(output), launch.call.write(logSumExp), counter});
-    ValueRange results = finishMain(launch, "attention_forward", "attention/forward.cuh",
-                                    countTiles(operands.shape.queries, queries) *
-                                        operands.config.getHeads() * splits,
-                                    kWarpGroup * (1 + queries / kWarpGroupRows));
+    ValueRange results = finishMain(
+        launch, forward.getQuantized() ? "quantized_attention_forward" : "attention_forward",
+        "attention/forward.cuh",
+        countTiles(operands.shape.queries, queries) * operands.config.getHeads() * splits,
+        kWarpGroup * (1 + queries / kWarpGroupRows));
     if (splits > 1)
       mergeSplits(forward, results[1], results[2]);
     eraseReplaced();
@@ -92,12 +99,14 @@ public:
     constants.set("has_log_sum_exp_grad", builder.getBoolAttr(bool(backward.getLogSumExpGrad())));
     auto [deltas, zeros] = prepare(backward);
     Value cells = summarizeMask();
+    SmallVector<Value> matrices = {operands.query, operands.key, operands.value};
+    if (backward.getQuantized())
+      matrices = quantize(/*decodes=*/true);
 
     int64_t queries = get("tile_queries"), keys = get("tile_keys");
     Launch launch(op->getLoc(), dims);
-    launch.addMap(operands.query, queries);
-    launch.addMap(operands.key, keys);
-    launch.addMap(operands.value, keys);
+    for (auto [matrix, rows] : llvm::zip_equal(matrices, std::array{queries, keys, keys}))
+      launch.addMap(matrix, rows);
     launch.addMap(backward.getGrad(), queries);
     launch.addMap(zeros, kWarpGroupRows, /*sliding=*/false);
     // Two semaphores for each head of each tile of queries.
@@ -193,6 +202,50 @@ private:
         operands.getSizes(dims), dims.getMap(cells.ceilDiv(kThreads / kWarp)), kThreads,
         countBytes(operands.captures), "attention/block_mask.cuh"));
     return finish(launch, "attention_mask").front();
+  }
+
+  /// The codes of the queries, the keys and the values, or else what those stand for.
+  ValueRange quantize(bool decodes) {
+    // Those of codes.cuh and quantize.cuh.
+    constexpr int64_t kTokens = 128, kThreads = 256, kSharedBytes = kThreads * 8 * 4;
+    constexpr int64_t kRowWords = kTokens * 128 / 4 + kTokens;
+    struct Source {
+      StringRef name;
+      Value matrix;
+      int64_t heads, tileWords;
+    };
+    AttentionConfigAttr config = operands.config;
+    Launch launch(op->getLoc(), dims);
+    NamedAttrList own = constants;
+    SmallVector<Value> results;
+    AffineExpr ctas = builder.getAffineConstantExpr(0);
+    int64_t bytes = 0;
+    for (auto [name, matrix, heads, tileWords] :
+         {Source{"query", operands.query, config.getHeads(), kRowWords},
+          Source{"key", operands.key, config.getKvHeads(), kRowWords},
+          Source{"value", operands.value, config.getKvHeads(),
+                 operands.shape.valueSize * kTokens / 4 + 4}}) {
+      View view = resolveView(matrix);
+      own.set((name + "_start").str(), builder.getI64IntegerAttr(view.offset));
+      own.set((name + "_pitch").str(), builder.getI64IntegerAttr(view.pitch));
+      launch.read(matrix);
+      AffineExpr tiles = operands.countSlots(dims, matrix, kTokens) * heads;
+      ctas = ctas + tiles;
+      Value result = makeResult(decodes ? matrix.getType()
+                                        : getTensorType({Dim{dims.getBound(tiles)}, Dim{tileWords}},
+                                                        builder.getI32Type()));
+      results.push_back(launch.call.write(result));
+      bytes += countBytes({matrix, result});
+    }
+    launch.readOptionals(ArrayRef(operands.getOptionals()).drop_back(), results.front());
+    launch.buffers.append(results);
+    auto body = OpBuilder::atBlockEnd(launch.call.getBody());
+    DeviceCallOp::create(
+        body, op->getLoc(), "quantize_attention",
+        builder.getArrayAttr({own.getDictionary(op->getContext()), builder.getBoolAttr(decodes)}),
+        launch.buffers, operands.getSizes(dims), dims.getMap(ctas), kThreads, bytes,
+        "attention/quantize.cuh", kSharedBytes);
+    return finish(launch, "attention_quantize");
   }
 
   void mergeSplits(AttentionOp forward, Value outputs, Value logSumExps) {

@@ -93,7 +93,7 @@ struct Rules : Pullback {
         grad ? grad : createZeros(builder, op.getOutput().getType()), op.getOutput(),
         op.getLogSumExp(), op.getQuery(), op.getKey(), op.getValue(), op.getQueryLengths(),
         op.getKeyLengths(), op.getSeed(), op.getQueryOffsets(), op.getKeyOffsets(), op.getConfig(),
-        op.getCaptures(), /*log_sum_exp_grad=*/grads[1],
+        op.getCaptures(), op.getQuantizedAttr(), /*log_sum_exp_grad=*/grads[1],
         trained.empty() ? nullptr : builder.getDenseI64ArrayAttr(trained), op.getBodies().size());
     if (Block *body = op.getScoreBody()) {
       SmallVector<Value> sources = {body->getArgument(0)};

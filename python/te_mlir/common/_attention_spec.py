@@ -86,6 +86,7 @@ class Attention(NamedTuple):
     bias_factor: float = 1.0
     # It gives [batch, heads, queries]: the largest score times SHARPNESS, or 0 if there is none.
     finds_maxima: bool = False
+    quantized: bool = False
 
     def reorder(self, graph: Graph, x: Value) -> Value:
         """Between the caller's layout and [batch, length, width], either way."""
@@ -131,6 +132,7 @@ class Attention(NamedTuple):
             query_offsets=graph.get_raw("query_offsets") if self.packed else None,
             key_offsets=graph.get_raw("key_offsets") if self.packed else None,
             captures=list(captures.values()),
+            quantized=self.quantized,
             num_bodies=changes_scores + (MASK in captures),
             loc=ir.Location.name("attention"),
         )

@@ -71,7 +71,7 @@ class Recipe:
     # The recipe's name in the compiler.
     _kind: ClassVar[str]
     # Transformer Engine's options of which only the default is supported.
-    _fixed: ClassVar[tuple[str, ...]] = ("fp8_dpa", "fp8_mha")
+    _fixed: ClassVar[tuple[str, ...]] = ()
     # It as a #te.recipe.
     _attribute: str = field(init=False, repr=False, compare=False)
     # The options that were left to follow from others.
@@ -100,6 +100,9 @@ class Recipe:
     def _get_settings(self) -> dict[str, object]:
         raise NotImplementedError("Recipe is only the base of the recipes")
 
+    def _quantizes_attention(self) -> bool:
+        return any(vars(self).get(name) for name in ("fp8_dpa", "fp8_mha"))
+
     def delayed(self) -> bool:
         return self._kind == "delayed"
 
@@ -127,7 +130,7 @@ class DelayedScaling(Recipe):
     """One scale for each tensor, from the amaxes of earlier steps."""
 
     _kind = "delayed"
-    _fixed = (*Recipe._fixed, "scaling_factor_compute_algo")
+    _fixed = ("scaling_factor_compute_algo",)
     margin: int = 0
     fp8_format: Format = Format.HYBRID
     amax_history_len: int = 1024
@@ -267,7 +270,6 @@ class NVFP4BlockScaling(Recipe):
 
     _kind = "nvfp4"
     _fixed = (
-        *Recipe._fixed,
         *("row_scaled_activation", "fp4_format", "fp8_format"),
         *("nvfp4_4over6", "nvfp4_4over6_e4m3_use_256", "nvfp4_4over6_err_mode"),
     )

@@ -32,6 +32,7 @@ class Setting(NamedTuple):
     # Under delayed scaling, what the amax of a forward tensor and of a gradient is scaled to.
     limits: tuple[float, float] = (448.0, 57344.0)
     most_recent: bool = False
+    quantizes_attention: bool = False
 
 
 class Tape:
@@ -99,6 +100,11 @@ class _ThreadState(threading.local):
 thread_state = _ThreadState()
 
 
+def quantizes_attention() -> bool:
+    setting = thread_state.setting
+    return setting is not None and setting.quantizes_attention and not setting.calibrating
+
+
 def _get_default_recipe() -> recipes.Recipe:
     major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0
     if major in (10, 11):
@@ -122,8 +128,9 @@ def _get_setting(
             calibrating,
             (largest.max_fwd / headroom, largest.max_bwd / headroom),
             recipe.amax_compute_algo == "most_recent",
+            recipe._quantizes_attention(),
         )
-    return Setting(recipe._attribute)
+    return Setting(recipe._attribute, quantizes_attention=recipe._quantizes_attention())
 
 
 def _require_switch(enabled: object) -> None:

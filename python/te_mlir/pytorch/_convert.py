@@ -19,7 +19,8 @@ from te_mlir.common._layer_specs import (
     Projection,
     QkvProjection,
 )
-from te_mlir.pytorch._options import warn
+from te_mlir.pytorch._context import quantizes_attention
+from te_mlir.pytorch._options import refuse, warn
 from te_mlir.pytorch._stand_ins import Hidden, LayerCode, Parts, run_with
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.execution._tensors import TYPES, Paths
@@ -106,6 +107,8 @@ class _Stage:
             self.runner.state.reset()
 
     def __call__(self, module: nn.Module, x: Tensor) -> Sequence[Tensor]:
+        if quantizes_attention():
+            refuse(**{"fp8_dpa in a converted model, which keeps its own attention,": True})
         return self.runner(self.spec, self.parameters.collect(module, {"x": x}))
 
 

@@ -96,6 +96,15 @@ def test_hidden_tiles_are_not_read(kernel_backend, cpu, rng, flags):
         assert_close(actual[name], expected[name], TOLERANCES["bf16"], name)
 
 
+@pytest.mark.parametrize(
+    "change", [{"dropout": 0.1}, {"lengths": ((5,), (0,))}], ids=["dropout", "padding"]
+)
+def test_a_log_sum_exp_in_use_leaves_cudnn(tmp_path, change):
+    """Its dropout mask would not be the backward pass's, and it defines no padding's statistics."""
+    report = compile_program(Case(log_sum_exp=True, **change).text, tmp_path)[1]
+    assert "attention" not in {command["kind"] for command in report["commands"]}
+
+
 def test_a_few_queries_split_their_keys(tmp_path):
     def list_kernels(case):
         report = compile_program(case.text, tmp_path, *GENERATED, "--inference")[1]

@@ -407,7 +407,6 @@ REFUSALS = {
     "CustomRecipe": lambda: recipe.CustomRecipe(qfactory=None),
     "callable amax_compute_algo": lambda: recipe.DelayedScaling(amax_compute_algo=max),
     "scaling_factor_compute_algo": lambda: recipe.DelayedScaling(scaling_factor_compute_algo=max),
-    "fp8_dpa": lambda: recipe.DelayedScaling(fp8_dpa=True),
     "nvfp4_4over6": lambda: recipe.NVFP4BlockScaling(nvfp4_4over6="all"),
     "takes no backward_override": lambda: recipe.DelayedScaling(backward_override="dequantized"),
     "one of them 2": lambda: recipe.Float8BlockScaling(x_block_scaling_dim=2),

@@ -131,8 +131,8 @@ def test_options_can_be_assigned():
     ours = recipe.Float8CurrentScaling()
     ours.fp8_quant_fwd_inp = floor
     ours.use_power_2_scales = True
-    for name, value in (("fp8_dpa", True), ("margin", 1)):
-        with pytest.raises((NotImplementedError, TypeError), match=name):
+    for name, value in (("backward_override", "other"), ("margin", 1)):
+        with pytest.raises((ValueError, TypeError), match=name):
             setattr(ours, name, value)
     expected = recipe.Float8CurrentScaling(True, fp8_quant_fwd_inp=floor)
     assert (ours, ours._attribute) == (expected, expected._attribute)

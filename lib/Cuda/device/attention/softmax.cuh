@@ -19,22 +19,37 @@ public:
     TE_UNROLL
     for (int row = 0; row < 2; ++row)
       largest[row] = fold(scores, row, [](float a, float b) { return fmaxf(a, b); }) * kToLog2;
-    const bool moves = ballot(largest[0] > shifts[0] + kSlack || largest[1] > shifts[1] + kSlack);
-    if (moves) {
-      TE_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        const float raised = fmaxf(shifts[row], max_lanes<4>(largest[row]));
-        decays[row] = fast_exp2(shifts[row] - raised);
-        totals[row] *= decays[row];
-        shifts[row] = raised;
-      }
-    }
+    const bool moves = follow(largest);
     TE_UNROLL
     for (int index = 0; index < Count; ++index)
       scores[index] = fast_exp2(fmaf(scores[index], kToLog2, -shifts[index / 2 % 2]));
     TE_UNROLL
     for (int row = 0; row < 2; ++row)
       totals[row] += fold(scores, row, [](float a, float b) { return a + b; });
+    return moves;
+  }
+
+  // The same for weights that will be rounded to few bits. The largest of each row is 256, and
+  // `factors` gives them their true size. `to_log2` is positive.
+  template <int Count>
+  TE_DEVICE bool weigh_apart(float (&scores)[Count], const float (&to_log2)[2],
+                             float (&factors)[2]) {
+    float largest[2];
+    TE_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float own = fold(scores, row, [](float a, float b) { return fmaxf(a, b); });
+      largest[row] = fmaxf(max_lanes<4>(own) * to_log2[row], kLowestScore);
+    }
+    const bool moves = follow(largest);
+    TE_UNROLL
+    for (int index = 0; index < Count; ++index)
+      scores[index] =
+          fast_exp2(fmaf(scores[index], to_log2[index / 2 % 2], 8 - largest[index / 2 % 2]));
+    TE_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      factors[row] = fast_exp2(-(8 - largest[row]) - shifts[row]);
+      totals[row] += factors[row] * fold(scores, row, [](float a, float b) { return a + b; });
+    }
     return moves;
   }
 
@@ -62,6 +77,20 @@ private:
   // A row's shift follows its maximum only once a weight would pass 2^8. That spares most tiles the
   // shuffles and the rescaling, and costs no precision.
   static constexpr float kSlack = 8;
+
+  TE_DEVICE bool follow(const float (&largest)[2]) {
+    const bool moves = ballot(largest[0] > shifts[0] + kSlack || largest[1] > shifts[1] + kSlack);
+    if (moves) {
+      TE_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        const float raised = fmaxf(shifts[row], max_lanes<4>(largest[row]));
+        decays[row] = fast_exp2(shifts[row] - raised);
+        totals[row] *= decays[row];
+        shifts[row] = raised;
+      }
+    }
+    return moves;
+  }
 
   // In two chains, so that neither waits for its own last result.
   template <int Count, class Combine>

@@ -42,7 +42,8 @@ TE_DEVICE void wgmma_wait() {
   "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, " \
   "%100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
   "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define TE_ACC_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
+#define TE_ACC(i) "+f"(acc[i])
+#define TE_ACC_4(i) TE_ACC(i), TE_ACC(i + 1), TE_ACC(i + 2), TE_ACC(i + 3)
 #define TE_ACC_16(i) TE_ACC_4(i), TE_ACC_4(i + 4), TE_ACC_4(i + 8), TE_ACC_4(i + 12)
 #define TE_ACC_32(i) TE_ACC_16(i), TE_ACC_16(i + 16)
 #define TE_ACC_64(i) TE_ACC_32(i), TE_ACC_32(i + 32)
@@ -70,11 +71,11 @@ TE_DEVICE void wgmma_wait() {
 
 #define TE_REGISTER_INPUTS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(kRowLayout | b), "n"(int(BTransposed))
-#define TE_FROM_REGISTERS(types) \
+#define TE_FROM_REGISTERS(types, keep) \
   if constexpr (Columns == 64) \
-    TE_INSTRUCTION(64, 32, types, "{%33, %34, %35, %36}, %37", ", %38", TE_REGISTER_INPUTS); \
+    TE_INSTRUCTION(64, 32, types, "{%33, %34, %35, %36}, %37", keep(", %38"), TE_REGISTER_INPUTS); \
   else \
-    TE_INSTRUCTION(128, 64, types, "{%65, %66, %67, %68}, %69", ", %70", TE_REGISTER_INPUTS)
+    TE_INSTRUCTION(128, 64, types, "{%65, %66, %67, %68}, %69", keep(", %70"), TE_REGISTER_INPUTS)
 // clang-format on
 
 // Starts the product of 64 rows of `a` and `Columns` rows of `b` over 32 bytes of each, which
@@ -96,16 +97,31 @@ TE_DEVICE void wgmma(float *acc, u32 a, u32 b, bool adds) {
   }
 }
 
-// The same with `a` in registers: four pairs that lie as 16 columns of `acc` do.
+// The same with `a` in four registers. Each has four bytes of a row, and they lie as the pairs of
+// 16 columns of `acc` do.
 template <class T, int Columns, bool BTransposed>
 TE_DEVICE void wgmma(float *acc, const u32 *a, u32 b, bool adds) {
   static_assert(Columns == 64 || Columns == 128);
   if constexpr (is_same<T, bf16>) {
-    TE_FROM_REGISTERS("k16.f32.bf16.bf16");
+    TE_FROM_REGISTERS("k16.f32.bf16.bf16", TE_KEEP);
+  } else if constexpr (is_same<T, f16>) {
+    TE_FROM_REGISTERS("k16.f32.f16.f16", TE_KEEP);
   } else {
-    static_assert(is_same<T, f16>);
-    TE_FROM_REGISTERS("k16.f32.f16.f16");
+    static_assert(is_same<T, e4m3> && !BTransposed);
+    TE_FROM_REGISTERS("k32.f32.e4m3.e4m3", TE_DROP);
   }
+}
+
+#undef TE_ACC
+#define TE_ACC(i) "+r"(acc[i])
+
+// The same for signed bytes in shared memory and 128 columns. The sums are signed too, and exact.
+TE_DEVICE void wgmma_int8(u32 *acc, u32 a, u32 b, bool adds) {
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %64, 0;"
+               "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" TE_NAMES_64
+               "}, %65, %66, adds; }"
+               : TE_ACC_64(0)
+               : "r"(u32(adds)), "l"(kRowLayout | a), "l"(kRowLayout | b));
 }
 
 #undef TE_FROM_REGISTERS
@@ -120,6 +136,7 @@ TE_DEVICE void wgmma(float *acc, const u32 *a, u32 b, bool adds) {
 #undef TE_ACC_32
 #undef TE_ACC_16
 #undef TE_ACC_4
+#undef TE_ACC
 #undef TE_NAMES_128
 #undef TE_NAMES_64
 #undef TE_NAMES_32

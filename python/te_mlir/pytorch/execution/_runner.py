@@ -240,9 +240,10 @@ class Runner:
 
     def _begin(self, call: Call) -> _Scaling:
         """The bookkeeping of a forward pass. It is done outside _Step, which is no checkpoint."""
+        # Attention has no scales, but a tape must bring back its recipe too.
+        invocation, tapes = call.invocation, find_tapes(Tape)
         if (state := self.state) is None:
             return None, False
-        invocation, tapes = call.invocation, find_tapes(Tape)
         setting, record = invocation.setting, False
         scales: ScalingState | Snapshot | None = None
         if is_repeating():

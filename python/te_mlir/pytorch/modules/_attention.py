@@ -11,6 +11,7 @@ from torch.nn import functional
 from te_mlir.common._attention_spec import Attention
 from te_mlir.common._graph import Ranks
 from te_mlir.common._scores import BIAS, MASK, OFFSET, SHARPNESS, SLOPES
+from te_mlir.pytorch._context import quantizes_attention
 from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of, warn
 from te_mlir.pytorch.execution._parallel import count_ranks, divide, find_link
 from te_mlir.pytorch.execution._runner import Runner
@@ -157,7 +158,18 @@ class DotProductAttention(nn.Module):
             dropout=float(self.attention_dropout) if self.training else 0.0,
             context=self._context,
             has_sink=self.softmax_type != "vanilla",
+            quantized=quantizes_attention(),
         )
+
+    def _refuse_in_8_bits(self, bias_type: str) -> None:
+        sizes = tuple(self.head_sizes)
+        for name, is_set in (
+            (f"core_attention_bias_type={bias_type!r}", bias_type != "no_bias"),
+            (f"softmax_type={self.softmax_type!r}", self.softmax_type != "vanilla"),
+            ("return_max_logit", bool(self.return_max_logit)),
+            (f"heads of {sizes}, or any but 64 or 128,", sizes not in ((64, 64), (128, 128))),
+        ):
+            refuse(**{f"fp8_dpa with {name}": is_set})
 
     def _complete(
         self,
@@ -172,6 +184,8 @@ class DotProductAttention(nn.Module):
         if isinstance(padding, Packing):
             spec = spec._replace(packed=True)
         bias_type = read_bias_type(options)
+        if spec.quantized:
+            self._refuse_in_8_bits(bias_type)
         if bias_type == "no_bias" and not spec.has_sink and MASK not in operands:
             return spec, operands
         context = find_link(self._runner.parallelism, "cp")

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from te_mlir.common._layer_specs import POSITIONS, Norm, QkvProjection, Rope, TransformerLayerSpec
+from te_mlir.pytorch._context import quantizes_attention
 from te_mlir.pytorch._options import Initializer, Options, fork_random_state, refuse, require_one_of
 from te_mlir.pytorch.execution._parallel import Link, divide, find_link
 from te_mlir.pytorch.execution._runner import draw_seed
@@ -324,7 +325,7 @@ class TransformerLayer(GemmModule):
         key = (
             (mask, ropes, dropout, self.attn_input_format, [norm and norm.eps for norm in norms]),
             (core.training and core.attention_dropout, core.softmax_scale, core._context),
-            core.softmax_type,
+            (core.softmax_type, quantizes_attention()),
         )
         if key != self._last_spec[0]:
             self._last_spec = key, self._describe(mask, ropes, dropout)

@@ -1,0 +1,47 @@
+// How quantize.cuh leaves the operands of 8-bit attention for forward_quantized.cuh.
+
+#pragma once
+
+#include "attention/operands.cuh"
+
+namespace te::attention {
+
+// Tiles are counted back from the end of their sequence, and the first starts with zeros.
+constexpr int kCodedTokens = 128;
+
+// One head of a tile, as it lies both in device memory and in shared memory: `Rows` swizzled rows
+// of 128 bytes, and then its scales. lib/Kernel/Attention/GenerateAttention.cpp knows its size.
+template <int Rows, int Scales>
+struct CodedTile {
+  static constexpr u32 kCodeBytes = Rows * kRowBytes, kBytes = kCodeBytes + 4 * Scales;
+  // The swizzle repeats every 1024 bytes.
+  static constexpr u32 kStageBytes = kCodeBytes + 1024;
+  u32 address;
+
+  // Describes 32 codes of each row from `row` on.
+  TE_DEVICE u32 along(int step, int row = 0) const {
+    return describe_rows(address + row * kRowBytes) + step * 32 / 16;
+  }
+
+  TE_DEVICE u32 scale(int index) const { return address + kCodeBytes + 4 * index; }
+
+  template <int Heads, class Byte>
+  static TE_DEVICE Byte *locate(Byte *tiles, int slot, int head) {
+    return tiles + (i64(slot) * Heads + head) * kBytes;
+  }
+};
+
+// Queries and keys have a row and a scale for each token. Heads of 64 use half of each row.
+using CodedRows = CodedTile<kCodedTokens, kCodedTokens>;
+
+// Values are transposed, since 8-bit operands must lie along the sum, and have one scale.
+template <int Size>
+using CodedValues = CodedTile<Size, 4>;
+
+// The key in a byte of a row of values. In this order a thread's scores are already the operand
+// that it must give to the next product.
+TE_DEVICE int key_in_byte(int byte) {
+  return byte / 16 * 16 + byte % 16 / 4 * 2 + byte % 4 / 2 * 8 + byte % 2;
+}
+
+} // namespace te::attention

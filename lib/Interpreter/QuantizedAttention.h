@@ -1,0 +1,30 @@
+// The roundings of a `quantized` te.attention.
+
+#ifndef TE_LIB_INTERPRETER_QUANTIZEDATTENTION_H
+#define TE_LIB_INTERPRETER_QUANTIZEDATTENTION_H
+
+#include "llvm/ADT/ArrayRef.h"
+
+namespace mlir::te::interpreter {
+
+/// One head of one sequence.
+struct HeadRows {
+  llvm::MutableArrayRef<float> operator[](int64_t token) const {
+    return {data + token * pitch, size_t(size)};
+  }
+
+  float *data;
+  int64_t length, pitch, size;
+};
+
+/// Each of these replaces its rows by what their codes stand for.
+void roundQueries(HeadRows queries);
+void roundKeys(HeadRows keys);
+void roundValues(HeadRows values);
+
+/// Those of one query. `keysAfter` keys of the sequence follow the last.
+void roundProbabilities(llvm::MutableArrayRef<float> probabilities, int64_t keysAfter);
+
+} // namespace mlir::te::interpreter
+
+#endif // TE_LIB_INTERPRETER_QUANTIZEDATTENTION_H
