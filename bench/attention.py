@@ -140,7 +140,7 @@ def compare(name: str, shape: Shape, artifacts: dict[str, Path], seconds: float)
     if not shape.suits_cudnn():
         peer = flex.Peer(shape.build_flex(measure.DEVICE), steps[0].tensors)
         runs, results = [peer.forward, peer.backward, *runs], {FLEX: peer.tensors} | results
-    turns = measure.take_turns(runs, min(calls, 200), rounds, shuffled=True)
+    turns = measure.take_turns(runs, min(calls, 200), rounds)
     times, baseline = [statistics.median(each) for each in turns], next(iter(results.values()))
     for index, (flags, tensors) in enumerate(results.items()):
         forward, backward = times[2 * index : 2 * index + 2]

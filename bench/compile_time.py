@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from bench import PREFIX, ROOT, TE_COMPILE
+from bench.order import shuffle_turns
 from te_mlir import _native, ir
 from te_mlir.passmanager import PassManager
 
@@ -74,8 +75,10 @@ def report_passes(stacks: dict[str, str], repeats: int) -> None:
     print("| Recipe |", " | ".join(stacks), "|")
     print("| --- " * (len(stacks) + 1) + "|")
     for recipe in RECIPES:
-        turns = [[time_passes(each, recipe) for each in stacks.values()] for _ in range(repeats)]
-        times = [min(each) for each in zip(*turns, strict=True)]
+        turns: dict[str, list[float]] = {name: [] for name in stacks}
+        for name in shuffle_turns(stacks, repeats):
+            turns[name].append(time_passes(stacks[name], recipe))
+        times = [min(each) for each in turns.values()]
         cells = [f"{now:.2f} s, {now / before:.1f} x" for before, now in itertools.pairwise(times)]
         print(f"| `{recipe}` | {times[0]:.3f} s |", " | ".join(cells), "|", flush=True)
 

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import math
 import os
-import random
 import statistics
 import tempfile
 import time
@@ -21,6 +20,7 @@ from flax.linen.fp8_ops import Fp8DirectDotGeneralOp
 from jax import Array
 
 from bench.cases import STEP_ENTRIES, Case, Variant
+from bench.order import shuffle_turns
 from bench.runtime import DTYPES, Program
 from bench.workloads import WORKLOADS
 from te_mlir.common import recipe
@@ -203,11 +203,10 @@ def main() -> None:
         return
 
     rows = build_rows(options.recipes)
-    # A turn inherits the clocks of the one before it, so there is no rest, and no fixed order.
+    # A turn inherits the clocks of the one before it, so there is no rest between them.
     turns: dict[str, list[float]] = {label: [] for label in rows}
-    for _ in range(ROUNDS + 1):
-        for label in random.sample(list(rows), len(rows)):
-            turns[label].append(measure(rows[label], options.steps))
+    for label in shuffle_turns(rows, ROUNDS + 1):
+        turns[label].append(measure(rows[label], options.steps))
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, median of {ROUNDS} rounds")
     print(f"| {NAME} | ms | least | most |\n" + "| --- " * 4 + "|")
     for label, (_warm_up, *times) in turns.items():

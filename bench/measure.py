@@ -2,7 +2,6 @@
 
 import functools
 import math
-import random
 import statistics
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from bench import peer
 from bench.cases import Case, Json
 from bench.launches import list_activities, time_commands
+from bench.order import shuffle_turns
 from bench.runtime import Program
 from bench.step import Step
 from bench.workloads import WORKLOADS
@@ -131,22 +131,14 @@ def time_graph(case: Case, seconds: float) -> Json:
     return {"graph_ms": milliseconds}
 
 
-def take_turns(
-    runs: list[Callable[[], None]], calls: int, rounds: int, shuffled: bool = False
-) -> list[list[float]]:
+def take_turns(runs: list[Callable[[], None]], calls: int, rounds: int) -> list[list[float]]:
     """For each run, its milliseconds in each round, in which it is called so many times.
 
     The card lowers its clock to stay within its power limit, so it gets no rest between turns.
-    If they are `shuffled`, no run always inherits the clock of the same other one.
     """
     # As a graph, a turn does not wait for the host.
     turns = [_capture(run, calls) for run in runs]
-    events, indices, choose = [], range(len(turns)), random.Random(0)
-    order = [
-        index
-        for _ in range(rounds + 1)
-        for index in (choose.sample(indices, len(turns)) if shuffled else indices)
-    ]
+    events, order = [], shuffle_turns(range(len(turns)), rounds + 1)
     for index in order:
         turns[index].replay()
         events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(True)))  # type: ignore[no-untyped-call]

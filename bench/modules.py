@@ -7,7 +7,6 @@ python -m bench.modules [WORKLOAD...]
 
 import argparse
 import math
-import random
 import statistics
 import tempfile
 import time
@@ -20,6 +19,7 @@ import torch
 import te_mlir.pytorch as te
 from bench import peer
 from bench.cases import Case, Variant
+from bench.order import shuffle_turns
 from bench.runtime import Program
 from bench.step import Step
 from bench.workloads import WORKLOADS, Workload
@@ -101,21 +101,15 @@ def measure(step: Callable[[], None], repeats: int) -> tuple[float, float]:
 
 
 def measure_in_turns(steps: dict[str, Callable[[], None]]) -> dict[str, list[float]]:
-    """The medians of `measure`.
-
-    A turn inherits the clocks of the one before it, which is worth up to 2%. So each round has an
-    order of its own.
-    """
+    """The medians of `measure`."""
     for step in steps.values():
         measure(step, 3)
     repeats = {label: math.ceil(TURN_MS / measure(step, 3)[1]) for label, step in steps.items()}
-    labels = list(steps)
-    turns: dict[str, list[tuple[float, float]]] = {label: [] for label in labels}
-    for _ in range(ROUNDS):
-        for label in random.sample(labels, len(labels)):
-            # In a long run the host would wait for room in the device's queue.
-            host, _ = measure(steps[label], math.ceil(repeats[label] / 4))
-            turns[label].append((host, measure(steps[label], repeats[label])[1]))
+    turns: dict[str, list[tuple[float, float]]] = {label: [] for label in steps}
+    for label in shuffle_turns(steps, ROUNDS):
+        # In a long run the host would wait for room in the device's queue.
+        host, _ = measure(steps[label], math.ceil(repeats[label] / 4))
+        turns[label].append((host, measure(steps[label], repeats[label])[1]))
     return {label: [*map(statistics.median, zip(*turns[label], strict=True))] for label in steps}
 
 

@@ -2,8 +2,11 @@
 
 import argparse
 import itertools
+import math
+import statistics
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -12,7 +15,7 @@ from bench import TE_COMPILE, measure
 from bench.runtime import DTYPES, Program
 from bench.workloads import uneven_groups
 
-GROUPS = 8
+GROUPS, ROUNDS = 8, 6
 
 
 def write_program(rows: int, columns: int, codes: str, via: str, *, values: bool) -> str:
@@ -38,8 +41,11 @@ func.func @forward(%q: {tokens} {{te.name = "q"}}, %sizes: {sizes} {{te.name = "
 """
 
 
-def time_ms(program: Program, rows: int, seconds: float) -> float:
-    """Of the table's kernel and the requantization, on normal values under scales near one."""
+def bind(program: Program, rows: int, kept: list[object]) -> Callable[[], None]:
+    """The table's kernel and the requantization, on normal values under scales near one.
+
+    What must outlive the calls is added to `kept`.
+    """
     tensors = {}
     for name, info in program.tensors.items():
         tensor = torch.empty(info.nbytes, dtype=torch.uint8, device=measure.DEVICE)
@@ -54,8 +60,8 @@ def time_ms(program: Program, rows: int, seconds: float) -> float:
     workspace = torch.empty(program.workspace_bytes, dtype=torch.uint8, device=measure.DEVICE)
     pointers = [tensor.data_ptr() for tensor in tensors.values()]
     stream = torch.cuda.current_stream().cuda_stream
-    run = program.bind(["forward"], stream, pointers, 0, workspace.data_ptr())
-    return measure.step_ms(run, seconds)
+    kept += program, tensors, workspace
+    return program.bind(["forward"], stream, pointers, 0, workspace.data_ptr())
 
 
 def main() -> None:
@@ -75,21 +81,33 @@ def main() -> None:
         parser.exit(1, "bench: there is no CUDA device\n")
 
     measure.start()
-    copy = measure.measure_ceilings(options.seconds)["copy_tbps"]
-    print(f"{measure.describe_card()['card']}, {rows} x {columns}; a copy moves {copy:.2f} TB/s")
-    print("input     via   BF16 values      ms    TB/s  of a copy")
-    variants = itertools.product(("f8E4M3FN", "f8E5M2"), ("bf16", "f32"), (False, True))
+    original = torch.randn(rows, columns, dtype=torch.bfloat16, device=measure.DEVICE)
+    target = torch.empty_like(original)
+
+    def copy() -> None:
+        target.copy_(original)
+
+    runs: list[Callable[[], None]] = [copy]
+    kept: list[object] = []
+    variants = list(itertools.product(("f8E4M3FN", "f8E5M2"), ("bf16", "f32"), (False, True)))
     with tempfile.TemporaryDirectory() as folder:
         for index, (codes, via, values) in enumerate(variants):
             source, path = Path(folder, "requantize.mlir"), Path(folder, f"{index}.tem")
             source.write_text(write_program(rows, columns, codes, via, values=values))
             command: list[str | Path] = [TE_COMPILE, source, "--inference", "-o", path]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            ms = time_ms(Program(path), rows, options.seconds)
-            # Codes in and out, three arrays of scales, and perhaps the values.
-            rate = rows * columns * (2 + 3 / 32 + 2 * values) / ms / 1e9
-            variant = f"{codes:9} {via:5} {'yes' if values else 'no':11}"
-            print(f"{variant} {ms:7.3f} {rate:7.2f} {rate / copy:10.0%}", flush=True)
+            runs.append(bind(Program(path), rows, kept))
+    calls = math.ceil(1e3 * options.seconds / (ROUNDS + 1) / measure.step_ms(copy, 0.003))
+    copy_ms, *times = map(statistics.median, measure.take_turns(runs, min(calls, 200), ROUNDS))
+
+    ceiling = 2 * original.nbytes / copy_ms / 1e9
+    print(f"{measure.describe_card()['card']}, {rows} x {columns}; a copy moves {ceiling:.2f} TB/s")
+    print("input     via   BF16 values      ms    TB/s  of a copy")
+    for (codes, via, values), ms in zip(variants, times, strict=True):
+        # Codes in and out, three arrays of scales, and perhaps the values.
+        rate = rows * columns * (2 + 3 / 32 + 2 * values) / ms / 1e9
+        variant = f"{codes:9} {via:5} {'yes' if values else 'no':11}"
+        print(f"{variant} {ms:7.3f} {rate:7.2f} {rate / ceiling:10.0%}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import pytest
 
 from bench.cases import Case, parse_variant
 from bench.launches import Activity, list_activities, time_commands
+from bench.order import shuffle_turns
 from bench.tables import add_comparisons, format_results
 from bench.worker import Worker
 from harness import ROOT
@@ -52,6 +53,15 @@ def test_a_trace_with_a_gap_is_refused():
     del trace[7]
     with pytest.raises(RuntimeError, match="same kernels"):
         time_commands(trace, commands=3, steps=3)
+
+
+@pytest.mark.parametrize("count", [2, 3, 9])
+def test_each_round_has_every_variant_and_none_always_follows_the_same(count):
+    order = shuffle_turns(range(count), rounds=7)
+    rounds = [sorted(order[at : at + count]) for at in range(0, len(order), count)]
+    assert rounds == [list(range(count))] * 7
+    for variant in range(count):
+        assert len({order[at - 1] for at in range(count, len(order)) if order[at] == variant}) > 1
 
 
 def test_recorded_times_are_scaled_by_the_control():
