@@ -13,6 +13,9 @@ SLOPES, BIAS, MASK = CAPTURES = "alibi_slopes", "core_attention_bias", "attentio
 OFFSET = "softmax_offset"
 # The log-sum-exp of scores times this is their maximum times this, to within log(keys).
 SHARPNESS = 2.0**30
+# A lower bias hides its key. If all of a query's scores were that low, their log-sum-exp would be
+# too coarse in FP32 for the backward pass to rebuild the weights from it.
+_LOWEST_BIAS = -(2.0**19)
 
 
 def _make_float(number: float) -> Value:
@@ -56,10 +59,11 @@ def write_scores(
         if SLOPES in elements:
             distance = math.absf(arith.sitofp(f32, arith.subi(query, key)))
             score = math.fma(elements[SLOPES], arith.negf(distance), score)
-        if BIAS in elements and bias_factor == 1:
-            score = arith.addf(score, elements[BIAS])
-        elif BIAS in elements:
-            score = math.fma(elements[BIAS], _make_float(bias_factor), score)
+        if BIAS in elements:
+            bias = elements[BIAS]
+            term = bias if bias_factor == 1 else arith.mulf(bias, _make_float(bias_factor))
+            hides = arith.cmpf(arith.CmpFPredicate.OLT, term, _make_float(_LOWEST_BIAS))
+            score = arith.select(hides, _make_float(-float("inf")), arith.addf(score, term))
         if sharpens:
             # The 1 tells a maximum of 0 from a query that sees no key.
             score = math.fma(score, _make_float(SHARPNESS), _make_float(1.0))

@@ -121,6 +121,27 @@ def test_biases(device, kind, axes):
     )
 
 
+LOW_BIASES = [
+    ("post_scale_bias", torch.finfo(torch.bfloat16).min),
+    ("post_scale_bias", -torch.inf),
+    ("pre_scale_bias", -1e9),
+]
+
+
+@few_on_gpu(("kind", "low"), LOW_BIASES, LOW_BIASES[:1])
+def test_a_very_low_bias_hides_its_key(device, kind, low):
+    """The second sequence is padded on the left, so that its first two queries see only padding."""
+    hidden = torch.arange(8) < torch.tensor([0, 5]).view(2, 1, 1, 1)
+    bias = draw(2, 1, 1, 8, device=device, seed=5).masked_fill(hidden.to(device), low)
+    leaves, factor = [*draw_operands(device, 2, 5, 8), bias], 1 / 8 if "pre" in kind else 1
+
+    def formula(q, k, v, bias):
+        return attend(q, k, v, (LAG >= -3) & ~hidden, factor * bias)
+
+    attention = add_bias(build(attn_mask_type="causal_bottom_right"), kind)
+    assert_agree(differentiate(attention, leaves), differentiate(formula, widen(leaves)))
+
+
 HOLES = torch.tensor([[mark == "." for mark in row] for row in (".x.xxx.", "..xxxx.")])
 RIGHT = torch.arange(7) >= torch.tensor([[6], [4]])
 PADDINGS = {
