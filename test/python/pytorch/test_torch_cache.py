@@ -209,6 +209,16 @@ def test_what_cannot_be_honoured_is_refused(message):
         REFUSED[message]()
 
 
+def test_two_layers_cannot_share_a_number():
+    layers = [build_layer("cpu", layer_number=1) for _ in range(2)]
+    cache, x = make_cache("cpu", size=8), draw(1, 2, 48, device="cpu")
+    for layer in layers:
+        cache.pre_step({0: 2})
+        layer(x, inference_params=cache)
+    with pytest.raises(ValueError, match="two modules have the layer_number 1"):
+        layers[0](x, inference_params=cache)
+
+
 def test_a_refused_step_changes_nothing():
     cache = make_cache("cpu")
     cache.pre_step({0: 5, 1: 2})

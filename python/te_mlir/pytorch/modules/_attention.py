@@ -232,6 +232,7 @@ class DotProductAttention(nn.Module):
     ) -> Tensor:
         if self.layer_number is None:
             raise ValueError("inference_params keeps its caches by layer_number, which is not set")
+        step.claim(self.layer_number, self)
         query, key, value = qkv
         if not query.shape[:2] == key.shape[:2] == value.shape[:2]:
             raise ValueError("with inference_params, each new token has a query, a key and a value")

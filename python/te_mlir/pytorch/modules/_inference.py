@@ -73,6 +73,8 @@ class InferenceParams:
         self._slots: dict[Hashable, int] = {}
         self._counts: list[int] = []
         self._caches: dict[int, tuple[Tensor, Tensor]] = {}
+        # By layer_number, the id of the module that has written to each cache in this step.
+        self._writers: dict[int, int] = {}
         # A plan reads each row where it lies, if that is a multiple of 16 bytes.
         shape = len(StepTable._fields), max_batch_size // 4 * 4 + 4
         device = get_default_device() if device is None else device
@@ -118,6 +120,7 @@ class InferenceParams:
         free = iter(sorted({*range(size)} - {*kept.values()}))
         self._slots = {name: kept[name] if name in kept else next(free) for name in step_dict}
         self.sequences, self._counts = OrderedDict(zip(step_dict, totals, strict=True)), counts
+        self._writers.clear()
 
         width, slots = self._table.shape[1], [*self._slots.values(), *free]
         query_lengths, key_lengths = [0] * size, [0] * size
@@ -227,6 +230,16 @@ class CacheStep(NamedTuple):
         rows = self.table.slots[self.sequences].long() * length + places
         rows = torch.where(self.is_token, rows, -1)
         return rows.T if self.params.qkv_format == "sbhd" else rows
+
+    def claim(self, layer_number: int, module: object) -> None:
+        """Two layers with one number would overwrite each other's keys, and fail nowhere."""
+        if torch.compiler.is_compiling():
+            return
+        if self.params._writers.setdefault(layer_number, id(module)) != id(module):
+            raise ValueError(
+                f"two modules have the layer_number {layer_number}, and so the same cache in "
+                "inference_params; give each layer a number of its own"
+            )
 
     def append(self, layer_number: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Returns all of the layer's keys and values, as [slots, length, heads, size]."""
