@@ -238,6 +238,7 @@ REFUSED = {
     "with packed sequences": POST | PACKED | {"core_attention_bias": BIAS},
     "needs core_attention_bias_type='alibi'": {"alibi_slopes": SLOPES},
     r"must be \[6\] or \[2, 6\]": ALIBI | {"alibi_slopes": SLOPES.repeat(3, 1)},
+    "num_splits": {"num_splits": 2},
     "of floats": ALIBI | {"alibi_slopes": SLOPES.long()},
     "for each packed sequence": ALIBI | PACKED | {"alibi_slopes": SLOPES.repeat(3, 1)},
 }
@@ -247,6 +248,13 @@ REFUSED = {
 def test_what_cannot_be_honoured_is_refused(message):
     with pytest.raises((NotImplementedError, ValueError), match=message):
         build()(*draw_operands("cpu", 2, 5, 5), **REFUSED[message])
+
+
+def test_the_idle_options_that_megatron_passes_are_accepted():
+    qkv, attention = draw_operands("cpu", 2, 5, 5), build(name="core")
+    assert attention.name == "core"
+    for splits in (None, 1):
+        assert_identical(attention(*qkv, num_splits=splits), build()(*qkv))
 
 
 def test_default_slopes_need_the_rank():

@@ -61,6 +61,7 @@ class DotProductAttention(nn.Module):
         return_max_logit: bool = False,
         attention_type: str = "self",
         layer_number: int | None = None,
+        name: str | None = None,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         tp_group: Any = None,
         tp_size: int = 1,
@@ -76,7 +77,7 @@ class DotProductAttention(nn.Module):
         require_one_of("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         require_one_of("attention_type", attention_type, ("self", "cross"))
         self.attention_type, self.softmax_type = attention_type, softmax_type
-        self.return_max_logit = return_max_logit
+        self.return_max_logit, self.name = return_max_logit, name
         self.tp_size = count_ranks(tp_group, tp_size)
         self._tp_rank = 0 if self.tp_size == 1 else None
         if tp_group is not None:

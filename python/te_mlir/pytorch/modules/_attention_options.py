@@ -34,15 +34,18 @@ class CallOptions(TypedDict, total=False):
     alibi_slopes: Tensor | None
     checkpoint_core_attention: bool
     inference_params: InferenceParams | None
+    num_splits: int | None
 
 
 _CALL_OPTIONS = tuple(CallOptions.__annotations__)
 
 
-def _check_names(options: CallOptions) -> None:
+def _check_options(options: CallOptions) -> None:
     for name in options:
         if name not in _CALL_OPTIONS:
             raise TypeError(f"there is no argument '{name}'")
+    # A plan decides by itself whether to split the keys.
+    refuse(**{"num_splits, unless it is None or 1,": options.get("num_splits") not in (None, 1)})
 
 
 def _reconcile_window(mask_type: str, window: tuple[int, int] | None) -> tuple[int, int]:
@@ -127,7 +130,7 @@ def get_padding(
     is_thd: bool,
 ) -> Padding | MatrixMask | Packing | None:
     """Checks a call's options. `sizes` are the batch and the lengths of the queries and keys."""
-    _check_names(options)
+    _check_options(options)
     if mask_type == "arbitrary" and mask is None:
         raise ValueError("the mask type 'arbitrary' needs attention_mask")
     if (packing := read_packing(options, sizes, device, is_thd)) is not None:
@@ -149,7 +152,7 @@ def read_cache_step(
     """None without `inference_params`. `shape` is the batch and the length of the new tokens."""
     if (params := options.get("inference_params")) is None:
         return None
-    _check_names(options)
+    _check_options(options)
     if not isinstance(params, InferenceParams):
         raise TypeError(f"inference_params is an InferenceParams, not {type(params).__name__}")
     if params.qkv_format != layout:
