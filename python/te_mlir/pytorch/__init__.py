@@ -1,6 +1,6 @@
 """PyTorch modules with the interface of `transformer_engine.pytorch`."""
 
-from te_mlir.pytorch import attention
+from te_mlir.pytorch import attention, optimizers
 from te_mlir.pytorch._context import (
     autocast,
     checkpoint,
@@ -46,5 +46,6 @@ __all__ = [
     "convert",
     "fp8_autocast",
     "fp8_model_init",
+    "optimizers",
     "quantized_model_init",
 ]

@@ -14,6 +14,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
@@ -82,6 +86,28 @@ def check_quantized_weights(mesh, device):
     torch.testing.assert_close(results[1:], [results[0]] * 2)
 
 
+def check_fused_adam(mesh, device):
+    """On uneven shards, of which one is empty. The last step follows a reload of the state."""
+    x, results = draw(8, 32, device=device), []
+    for is_sharded in (False, True):
+        torch.manual_seed(0)
+        layers = [te.Linear(*sizes, device=device) for sizes in ((32, 33), (33, 1))]
+        model = torch.nn.Sequential(*layers).bfloat16()
+        if is_sharded:
+            fully_shard(model, mesh=mesh)
+        optimizer = te.optimizers.FusedAdam(model.parameters(), lr=0.01, master_weights=True)
+        for index in range(3):
+            if index == 2 and is_sharded:
+                saved = get_optimizer_state_dict(model, optimizer)
+                optimizer = te.optimizers.FusedAdam(model.parameters(), master_weights=True)
+                set_optimizer_state_dict(model, optimizer, saved)
+            model(x).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append([gather(each.detach()) for each in model.parameters()])
+    assert_identical(*results)
+
+
 def work(rank, folder, device):
     # Both use the first card, which NCCL allows only to ranks that it takes to be on two machines.
     os.environ.update(LOCAL_NCCL, NCCL_HOSTID=f"rank-{rank}")
@@ -95,6 +121,7 @@ def work(rank, folder, device):
         fully_shard(module, mesh=mesh)
     results["fsdp2"] = train(model, model, share, 2)
     check_quantized_weights(mesh, device)
+    check_fused_adam(mesh, device)
     torch_weight_cases.check_all(mesh, device, folder)
     torch_parallel_cases.check_all(device)
     torch.save(results, f"{folder}/{rank}.pt")

@@ -18,7 +18,11 @@ class _Cast(NamedTuple):
 class WeightCache:
     """Its tensors are overwritten and never replaced, so a CUDA graph may hold their addresses."""
 
+    # Counts the calls of `expire_all`.
+    _generation = 0
+
     def __init__(self) -> None:
+        self._own_generation = WeightCache._generation
         self.tensors: dict[str, Tensor] = {}
         self._fresh: dict[str, _Cast] = {}
 
@@ -31,7 +35,14 @@ class WeightCache:
             if call and cast.operands.isdisjoint(names)
         }
 
+    @staticmethod
+    def expire_all() -> None:
+        """For an optimizer, which knows its parameters but not the modules that read them."""
+        WeightCache._generation += 1
+
     def is_stale(self, call: Call) -> bool:
+        if self._own_generation != WeightCache._generation:
+            self._own_generation, self._fresh = WeightCache._generation, {}
         return not self._fresh.keys() >= call.prepared.keys()
 
     def find_scales(self, call: Call) -> Snapshot | None:

@@ -1,0 +1,5 @@
+"""Optimizers with the interface of `transformer_engine.pytorch.optimizers`."""
+
+from te_mlir.pytorch.optimizers._fused_adam import FusedAdam
+
+__all__ = ["FusedAdam"]

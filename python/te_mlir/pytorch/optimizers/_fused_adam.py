@@ -1,0 +1,295 @@
+"""FusedAdam: its options, its state, and which tensors each step gives the plan."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from te_mlir.common._adam import Coefficients
+from te_mlir.pytorch._options import refuse, require_one_of
+from te_mlir.pytorch.execution._weight_cache import WeightCache
+from te_mlir.pytorch.optimizers._adam_plan import AdamPlan, find_plan
+from te_mlir.pytorch.optimizers._coefficients import advance, check_group, place
+from te_mlir.pytorch.quantization._quantized_tensor import get_geometry
+from te_mlir.pytorch.quantization._quantized_weight import QuantizedWeight
+
+_MASTER = "master_param"
+_STATE_NAMES = "exp_avg", "exp_avg_sq", _MASTER
+_OPTIONS = "adam_w_mode", "capturable", "master_weights", "use_decoupled_grad", "_dtypes"
+_TOO_EARLY = "run a step of FusedAdam before capturing it in a CUDA graph"
+
+
+@dataclass
+class _Saved:
+    """A parameter's state, hidden from the base class, which would round it to the parameter's."""
+
+    state: dict[str, Any]
+
+
+def _hide_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    return saved | {"state": {key: _Saved(each) for key, each in saved["state"].items()}}
+
+
+def _get_local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, as FSDP2 makes them."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _get_values(parameter: Tensor) -> Tensor:
+    """For a quantized weight that is its part of the master which its module keeps."""
+    if isinstance(parameter, QuantizedWeight):
+        return parameter._matrix.start_update().as_strided(*get_geometry(parameter))
+    return parameter
+
+
+def _allocate(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """Dense zeros of its shape, which are sharded as it is."""
+    if isinstance(parameter, QuantizedWeight):
+        return torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
+    return torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def _is_capturing(parameter: Tensor) -> bool:
+    return parameter.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _check_alike(name: str, tensor: Tensor, parameter: Tensor) -> None:
+    for trait in ("shape", "device", "layout", "placements"):
+        if (own := getattr(tensor, trait, None)) != (wanted := getattr(parameter, trait, None)):
+            raise ValueError(f"{name} has the {trait} {own}, but its parameter has {wanted}")
+
+
+class FusedAdam(Optimizer):
+    """AdamW, or Adam without `adam_w_mode`. One compiled plan serves parameters of all shapes."""
+
+    # GradScaler then sets the attributes `grad_scale` and `found_inf`, and waits for neither.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        bias_correction: bool = True,
+        adam_w_mode: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+        master_weight_dtype: torch.dtype = torch.float32,
+        exp_avg_dtype: torch.dtype = torch.float32,
+        exp_avg_sq_dtype: torch.dtype = torch.float32,
+        use_decoupled_grad: bool = False,
+        store_param_remainders: bool = False,
+    ) -> None:
+        refuse(amsgrad=bool(amsgrad), store_param_remainders=bool(store_param_remainders))
+        moments = torch.float32, torch.bfloat16
+        refuse(
+            **{
+                f"master_weight_dtype={master_weight_dtype}": master_weight_dtype != torch.float32,
+                f"exp_avg_dtype={exp_avg_dtype}": exp_avg_dtype not in moments,
+                f"exp_avg_sq_dtype={exp_avg_sq_dtype}": exp_avg_sq_dtype not in moments,
+            }
+        )
+        self.adam_w_mode, self.capturable = bool(adam_w_mode), capturable
+        self.master_weights, self.use_decoupled_grad = master_weights, use_decoupled_grad
+        self._dtypes = {"exp_avg": exp_avg_dtype, "exp_avg_sq": exp_avg_sq_dtype}
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"bias_correction": bias_correction})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+        self._place_rate(param_group)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        check_group(group)
+        decoupled = group.get("decoupled_weight_decay", self.adam_w_mode)
+        if decoupled != self.adam_w_mode and group["weight_decay"]:
+            raise ValueError(
+                f"a group with decoupled_weight_decay={decoupled} needs adam_w_mode={decoupled}"
+            )
+
+    def _place_rate(self, group: dict[str, Any]) -> None:
+        """A scheduler then writes the learning rate where a CUDA graph reads it."""
+        if self.capturable and group["params"]:
+            device = group["params"][0].device
+            if not isinstance(group["lr"], Tensor) or group["lr"].device != device:
+                group["lr"] = place(group["lr"], torch.float32, device)
+
+    def _list_dtypes(self, parameter: Tensor) -> dict[str, torch.dtype]:
+        """Of its state. An FP32 parameter needs no master, and a quantized one has its module's."""
+        is_narrow = parameter.dtype != torch.float32 and not isinstance(parameter, QuantizedWeight)
+        return self._dtypes | (
+            {_MASTER: torch.float32} if self.master_weights and is_narrow else {}
+        )
+
+    def initialize_state(self, param: Tensor, store_param_remainders: bool = False) -> None:
+        """Makes what the parameter's state lacks, as its first step does otherwise."""
+        refuse(store_param_remainders=bool(store_param_remainders))
+        state = self.state[param]
+        for name, dtype in self._list_dtypes(param).items():
+            if name in state:
+                continue
+            if _is_capturing(param):
+                raise RuntimeError(_TOO_EARLY)
+            state[name] = _allocate(param, dtype)
+            if name == _MASTER:
+                state[name].copy_(param.detach())
+
+    def _find_state(self, parameter: Tensor, name: str) -> Tensor:
+        require_one_of("the name of a state", name, _STATE_NAMES)
+        if not any(parameter is each for group in self.param_groups for each in group["params"]):
+            raise ValueError("the tensor is not among this optimizer's parameters")
+        self.initialize_state(parameter)
+        if name in self.state[parameter]:
+            return cast(Tensor, self.state[parameter][name])
+        if (values := _get_values(parameter)).dtype != torch.float32:
+            raise ValueError(f"a parameter of {values.dtype} has a master only with master_weights")
+        return values.detach()
+
+    def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
+        """In FP32. It is the state itself, and no copy, if that is FP32."""
+        return self._find_state(param, state_name).float()
+
+    @torch.no_grad()
+    def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
+        """A parameter follows its new master at its next step, or at once if it is quantized."""
+        if unscaled_state.shape != param.shape:
+            raise ValueError(
+                f"{state_name} is {list(unscaled_state.shape)}, "
+                f"and its parameter {list(param.shape)}"
+            )
+        self._find_state(param, state_name).copy_(unscaled_state)
+        if state_name == _MASTER and isinstance(param, QuantizedWeight):
+            param._matrix.finish_update()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in _OPTIONS}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """It takes the state of torch.optim.Adam and AdamW too."""
+        # As the last hook, so that the caller's hooks see the tensors.
+        with self.register_load_state_dict_pre_hook(_hide_state):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The base class calls it to load a state_dict too. Only a copy brings its options."""
+        is_loaded = "_dtypes" not in state
+        for group in state["param_groups"] if is_loaded else ():
+            self._restore_group(group, state["state"])
+        super().__setstate__(state)
+        for group in self.param_groups if is_loaded else ():
+            self._place_rate(group)
+
+    def _restore_group(self, group: dict[str, Any], states: dict[Tensor, Any]) -> None:
+        group.setdefault("bias_correction", True)
+        self._check_group(group)
+        steps = set()
+        for parameter in group["params"]:
+            if parameter not in states:
+                continue
+            saved, dtypes = dict(states[parameter].state), self._list_dtypes(parameter)
+            if "step" in saved:
+                steps.add(int(saved.pop("step")))
+            if unknown := saved.keys() - dtypes.keys():
+                raise ValueError(
+                    f"the saved state has '{min(unknown)}', but with master_weights="
+                    f"{self.master_weights} this {parameter.dtype} parameter has only {[*dtypes]}"
+                )
+            states[parameter] = {}
+            for name, tensor in saved.items():
+                if tensor.shape != parameter.shape:
+                    raise ValueError(
+                        f"the saved {name} is {list(tensor.shape)}, "
+                        f"and its parameter {list(parameter.shape)}"
+                    )
+                states[parameter][name] = _allocate(parameter, dtypes[name]).copy_(tensor)
+        if len(steps) > 1:
+            raise ValueError(
+                f"the saved parameters of one group have taken {sorted(steps)} steps, "
+                "but FusedAdam has one count for each group"
+            )
+        if steps:
+            group["step"] = steps.pop()
+
+    def _get_gradient(self, parameter: Tensor) -> Tensor | None:
+        name = "decoupled_grad" if self.use_decoupled_grad else "grad"
+        return getattr(parameter, name, None)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for group in self.param_groups if self.use_decoupled_grad else ():
+            for parameter in group["params"]:
+                if (gradient := self._get_gradient(parameter)) is not None:
+                    parameter.decoupled_grad = None if set_to_none else gradient.zero_()
+
+    def _bind(self, parameter: Tensor, gradient: Tensor) -> tuple[AdamPlan, list[Tensor]]:
+        """The plan that updates it, and that plan's tensors."""
+        _check_alike("a gradient", gradient, parameter)
+        self.initialize_state(parameter)
+        state, names = self.state[parameter], self._list_dtypes(parameter)
+        for name in names:
+            _check_alike(name, state[name], parameter)
+        tensors = [_get_values(parameter), state["exp_avg"], state["exp_avg_sq"], gradient]
+        if _MASTER in names:
+            tensors = [state[_MASTER], *tensors[1:], parameter]
+        tensors = [*map(_get_local, tensors)]
+        dtypes = tuple([each.dtype for each in tensors])
+        return find_plan(dtypes, self.adam_w_mode, tensors[0].device), tensors
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if self.use_decoupled_grad:
+            # It looks for infinities only in `grad`.
+            refuse(**{"GradScaler with use_decoupled_grad": hasattr(self, "found_inf")})
+        with torch.no_grad():
+            self._update()
+        return loss
+
+    def _check_capture(self, group: dict[str, Any]) -> None:
+        """A graph would freeze whatever the host holds."""
+        if not self.capturable:
+            raise RuntimeError("to be captured in a CUDA graph, FusedAdam needs capturable=True")
+        if not getattr(group["lr"], "is_cuda", False):
+            raise RuntimeError("under capturable=True, change a group's lr in place, as by fill_")
+        if not getattr(group.get("step"), "is_cuda", False):
+            raise RuntimeError(_TOO_EARLY)
+
+    def _update(self) -> None:
+        # All is checked and compiled first, so that an error leaves no step half done.
+        work, updated = [], []
+        for group in self.param_groups:
+            self._check_group(group)
+            gradients = ((each, self._get_gradient(each)) for each in group["params"])
+            pairs = [(each, gradient) for each, gradient in gradients if gradient is not None]
+            if not pairs:
+                continue
+            if _is_capturing(pairs[0][0]):
+                self._check_capture(group)
+            work.append((group, [self._bind(*pair) for pair in pairs]))
+            updated += [parameter for parameter, _ in pairs]
+
+        scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        for group, bound in work:
+            scalars = advance(group, self.adam_w_mode, *scaling)
+            by_device = {scalars.skip.device: scalars}
+            for plan, tensors in bound:
+                if (device := tensors[0].device) not in by_device:
+                    by_device[device] = Coefficients(*(each.to(device) for each in scalars))
+                plan.run(tensors, by_device[device])
+        matrices = (each._matrix for each in updated if isinstance(each, QuantizedWeight))
+        for matrix in dict.fromkeys(matrices):
+            matrix.finish_update()
+        # A plan writes behind autograd's back, which must still refuse an older graph.
+        torch.autograd.graph.increment_version(updated)
+        WeightCache.expire_all()
