@@ -45,7 +45,8 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
     A region `scores` changes each score before the softmax. Its body is like that of a `te.map`. It
     takes the scaled score, the positions of the query and the key in their sequence, and an element
     of each of the `captures`. Under `bottom_right`, the query's position is moved as the diagonal
-    is. A key whose new score is minus infinity is not seen. Captures of floats have gradients.
+    is. Captures of floats have gradients. A key whose new score is below -2^19 is not seen: if all of
+    a query's scores were that low, `log_sum_exp` would be too coarse to give the right gradients.
 
     A region `mask` takes the same values but for the score, and yields whether the query sees the
     key. It can only hide more than the config does. Kernels skip the tiles that it hides wholly.
@@ -137,6 +138,51 @@ def TE_AttentionGradOp : TE_AttentionBase<"attention_grad", "$grad `,` $output `
                                     DefaultValuedOptionalAttr<DenseI64ArrayAttr, "{}">:$trained));
   let results = (outs TE_FloatTensor:$query_grad, TE_FloatTensor:$key_grad,
                       TE_FloatTensor:$value_grad, Variadic<TE_FloatTensor>:$capture_grads);
+}
+
+def TE_AppendRowsOp : TE_Op<"append_rows", [
+    TE_Tied, TE_BitExact, TE_OpaqueDimensions, TE_NoGradient]> {
+  let summary = "Adds each sequence's new tokens to a cache of keys or values";
+  let description = [{
+    Sequence `b` has `starts[b]` tokens in `cache`, and its first `counts[b]` rows in `rows` go after
+    them. Nothing else is written, if `new_cache` is a result with the name of the argument `cache`.
+
+    A count or a start that is negative, or that leaves either tensor, stops the interpreter. A kernel
+    writes nothing for that sequence, and sets bit 1 of `errors`.
+
+    - (C1) `cache` is `[batch, capacity, columns]`, and `new_cache` has its type.
+    - (C2) `rows` differs from it at most in its length.
+    - (C3) `starts` and `counts` have one element for each sequence.
+    - (C4) `errors` and `new_errors` go together, and have one element.
+
+    ```mlir
+    %keys = te.append_rows %cache, %new, %starts, %counts
+        : (tensor<2x512x64xbf16>, tensor<2x8x64xbf16>, tensor<2xi32>, tensor<2xi32>)
+        -> tensor<2x512x64xbf16>
+    ```
+  }];
+  let arguments = (ins TE_FloatTensor:$cache, TE_FloatTensor:$rows, TE_IndexTensor:$starts,
+                       TE_IndexTensor:$counts, Optional<TE_ErrorFlags>:$errors);
+  let results = (outs TE_FloatTensor:$new_cache, Optional<TE_ErrorFlags>:$new_errors);
+  let assemblyFormat = "$cache `,` $rows `,` $starts `,` $counts (`errors` $errors^)?" # types;
+}
+
+def TE_TokenPositionsOp : TE_Op<"token_positions", [
+    TE_BitExact, TE_OpaqueDimensions, TE_NoGradient]> {
+  let summary = "The positions that `te.append_rows` gives to its rows";
+  let description = [{
+    Element `[b, i]` is `starts[b] + i` if `i` is below `counts[b]`, and otherwise 0. Run-time
+    dimensions are among those of the entry points.
+
+    - (C1) `result` is `[batch, length]`.
+    - (C2) `starts` and `counts` have one element for each sequence.
+
+    ```mlir
+    %positions = te.token_positions %starts, %counts : (tensor<2xi32>, tensor<2xi32>) -> tensor<2x8xi32>
+    ```
+  }];
+  let arguments = (ins TE_IndexTensor:$starts, TE_IndexTensor:$counts);
+  let results = (outs TE_IndexTensor:$result);
 }
 
 #endif // TE_ATTENTION_OPS_TD

@@ -40,5 +40,9 @@ OpOperand *GroupTableOp::getTiedOperand(OpResult result) {
   return result == getNewErrors() ? &getErrorsMutable()[0] : nullptr;
 }
 
+OpOperand *AppendRowsOp::getTiedOperand(OpResult result) {
+  return result == getNewCache() ? &getCacheMutable() : &getErrorsMutable()[0];
+}
+
 bool AllReduceOp::isBitExact() { return getKind() == Reduction::Max; }
 bool ReduceOp::isBitExact() { return getKind() == Reduction::Max; }

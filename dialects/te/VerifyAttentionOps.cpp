@@ -168,3 +168,50 @@ LogicalResult AttentionGradOp::verify() {
       matches("key_grad", getKeyGrad(), getKey()) &&
       matches("value_grad", getValueGrad(), getValue()));
 }
+
+template <typename Op>
+static LogicalResult verifyNewTokens(Op op, Dim batch) {
+  for (auto [name, list] :
+       {std::pair("starts", op.getStarts()), std::pair("counts", op.getCounts())})
+    if (failed(expectShape(op, name, list, batch, "one element for each sequence")))
+      return failure();
+  return success();
+}
+
+LogicalResult TokenPositionsOp::verify() {
+  if (failed(verifyShapes(*this, {})))
+    return failure();
+  // C1
+  Shape shape = getShape(getResult());
+  if (shape.size() != 2)
+    return emitOpError() << "result is " << describe(shape) << ", but must be [batch, length]";
+  // C2
+  return verifyNewTokens(*this, shape[0]);
+}
+
+LogicalResult AppendRowsOp::verify() {
+  if (failed(verifyShapes(*this, {getCache(), getRows()})))
+    return failure();
+  // C1
+  Shape cache = getShape(getCache()), rows = getShape(getRows());
+  if (cache.size() != 3 || rows.size() != 3)
+    return emitOpError() << "cache is " << describe(cache) << " and rows is " << describe(rows)
+                         << ", but both must be [batch, length, columns]";
+  if (failed(expectType(*this, "new_cache", getNewCache(), getCache().getType(), "that of cache")))
+    return failure();
+  // C2
+  if (failed(expectType(*this, "rows", getRows(),
+                        withShape(getCache().getType(), {cache[0], rows[1], cache[2]}),
+                        "that of cache, but for its length")))
+    return failure();
+  // C3
+  if (failed(verifyNewTokens(*this, cache[0])))
+    return failure();
+  // C4
+  if (bool(getErrors()) != bool(getNewErrors()))
+    return emitOpError("needs both errors and new_errors, or neither");
+  for (Value flags : {getErrors(), getNewErrors()})
+    if (flags && failed(expectShape(*this, "errors", flags, Dim{1}, "one word of flags")))
+      return failure();
+  return success();
+}

@@ -135,6 +135,8 @@ constexpr OptionInfo kOptions[] = {
      parseInteger<&Options::seq, 1, limits::kExtent>},
     {"documents", "N", "A config's block takes the offsets of up to N packed documents", Config,
      parseInteger<&Options::documents, 1, limits::kExtent>},
+    {"cache", "N", "With --inference, a config keeps the keys and values of up to N tokens", Config,
+     parseInteger<&Options::cache, 1, limits::kExtent>},
     {"dropout", "P", "Replaces a config's dropout rates", Config, parseNumber<&Options::dropout>},
     {"layer", "N", "Which of the model's blocks to take", Config, parseInteger<&Options::layer, 0>},
     {"whole-model", "", "A config's whole model, from tokens to the loss, and not one block",

@@ -46,9 +46,12 @@ static std::optional<std::string> findModelObjection(const CompileOptions &optio
     if (given && !options.wholeModel)
       return ("--" + flag + " needs --whole-model").str();
   for (auto [flag, given] :
-       Flags{{"tp", options.tp > 1}, {"cp", options.cp > 1}, {"ep", options.ep > 1}})
+       Flags{{"tp", options.tp > 1}, {"cp", options.cp > 1}, {"ep", options.ep > 1}}) {
     if (given && options.wholeModel)
       return ("--" + flag + " cannot go with --whole-model; only a block can be sharded").str();
+    if (given && options.cache)
+      return ("--" + flag + " cannot go with --cache, which cannot be sharded").str();
+  }
   return std::nullopt;
 }
 
@@ -68,6 +71,7 @@ static OwningOpRef<ModuleOp> importConfig(MLIRContext &context, llvm::MemoryBuff
   import.batch = options.batch.value_or(import.batch);
   import.seq = options.seq.value_or(import.seq);
   import.documents = options.documents;
+  import.cache = options.cache;
   import.dropout = options.dropout;
   import.layer = options.layer;
   import.wholeModel = options.wholeModel;
@@ -87,6 +91,7 @@ static OwningOpRef<ModuleOp> parseMlir(MLIRContext &context, llvm::MemoryBufferR
   for (auto [flag, given] :
        {std::pair("batch", options.batch.has_value()), std::pair("seq", options.seq.has_value()),
         std::pair("documents", options.documents.has_value()),
+        std::pair("cache", options.cache.has_value()),
         std::pair("dropout", options.dropout.has_value()),
         std::pair("layer", options.layer.has_value()),
         std::pair("whole-model", options.wholeModel)}) {

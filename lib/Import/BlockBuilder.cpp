@@ -9,7 +9,8 @@ public:
   BlockBuilder(EntryBuilder &builder, const DecoderBlock &block, StringRef prefix, Shape tokens,
                const BlockInputs &inputs)
       : builder(builder), block(block), prefix(prefix), tokens(std::move(tokens)),
-        positions(inputs.positions), offsets(inputs.offsets), seed(inputs.seed) {}
+        positions(inputs.positions), offsets(inputs.offsets), seed(inputs.seed),
+        cache(inputs.cache) {}
 
   BlockResults build(Value x);
 
@@ -44,6 +45,7 @@ private:
   StringRef prefix;
   Shape tokens;
   Value positions, offsets, seed;
+  std::optional<Cache> cache;
   Routing routing;
   /// Stream 0 of the seed is attention's.
   int64_t nextDropoutStream = 1;
@@ -115,21 +117,27 @@ Value BlockBuilder::buildAttention(Value input) {
     query = buildRope(query, *block.rope);
     key = buildRope(key, *block.rope);
   }
+  if (cache) {
+    key = cache->append(builder, prefix + block.attention + ".key_cache", key);
+    value = cache->append(builder, prefix + block.attention + ".value_cache", value);
+  }
 
   // A window that holds the longest sequence hides nothing, and would only slow attention down.
   Dim seq = tokens[1];
-  int64_t longest = offsets ? getMaxElements(tokens) : seq.bound;
+  int64_t longest = cache ? cache->capacity : offsets ? getMaxElements(tokens) : seq.bound;
   int64_t windowLeft = block.window && *block.window < longest ? *block.window - 1 : -1;
   bool drops = block.attentionDropout > 0;
-  auto config = AttentionConfigAttr::get(
-      builder.getContext(), block.heads, block.kvHeads, /*causal=*/true, /*bottom_right=*/false,
-      windowLeft, /*window_right=*/-1, getOptionalFloat(block.attentionScale),
-      drops ? getOptionalFloat(block.attentionDropout) : nullptr);
+  auto config =
+      AttentionConfigAttr::get(builder.getContext(), block.heads, block.kvHeads, /*causal=*/true,
+                               /*bottom_right=*/cache.has_value(), windowLeft, /*window_right=*/-1,
+                               getOptionalFloat(block.attentionScale),
+                               drops ? getOptionalFloat(block.attentionDropout) : nullptr);
   Type statistics = getTensorType({tokens[0], Dim{block.heads}, seq}, builder.getF32Type());
-  auto attention = AttentionOp::create(
-      builder, location, query.getType(), statistics, query, key, value, /*query_lengths=*/Value(),
-      /*key_lengths=*/Value(), drops ? seed : Value(), offsets, offsets, config,
-      /*captures=*/ValueRange(), /*quantized=*/false, /*bodiesCount=*/0);
+  auto attention =
+      AttentionOp::create(builder, location, query.getType(), statistics, query, key, value,
+                          cache ? cache->counts : Value(), cache ? cache->ends : Value(),
+                          drops ? seed : Value(), offsets, offsets, config,
+                          /*captures=*/ValueRange(), /*quantized=*/false, /*bodiesCount=*/0);
   return buildProjection(block.attentionOutput, attention.getOutput());
 }
 
@@ -227,7 +235,10 @@ OwningOpRef<ModuleOp> te::buildDecoderBlock(const DecoderBlock &block, const Imp
       "x", Role::Input,
       getTensorType({tokens[0], tokens[1], Dim{block.width}}, builder.getBF16Type()));
   BlockInputs inputs;
-  if (block.rope)
+  if (options.cache) {
+    inputs.cache = Cache::add(builder, tokens, *options.cache);
+    inputs.positions = inputs.cache->positions;
+  } else if (block.rope)
     inputs.positions =
         builder.addArgument("positions", Role::Input, getTensorType(tokens, builder.getI32Type()));
   if (options.documents)

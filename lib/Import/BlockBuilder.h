@@ -4,13 +4,14 @@
 #define TE_LIB_IMPORT_BLOCKBUILDER_H
 
 #include "lib/Import/Block.h"
-#include "lib/Import/EntryBuilder.h"
+#include "lib/Import/Cache.h"
 
 namespace mlir::te {
 
 /// What a block takes beside its tokens. Each is null if the block has no use for it.
 struct BlockInputs {
   Value positions, offsets, seed;
+  std::optional<Cache> cache;
 };
 
 /// The logits of a block's router, and the experts that it chose. Both are null without experts.

@@ -1,4 +1,5 @@
 te_library(TeImport
-  SOURCES BlockBuilder.cpp Config.cpp Documents.cpp EntryBuilder.cpp Families.cpp HuggingFace.cpp
+  SOURCES BlockBuilder.cpp Cache.cpp Config.cpp Documents.cpp EntryBuilder.cpp Families.cpp
+          HuggingFace.cpp
           Losses.cpp ModelBuilder.cpp Models.cpp Optimizer.cpp Rope.cpp
   LINK TeDialect TeSupport)

@@ -15,6 +15,11 @@ static LogicalResult checkOptions(const ImportOptions &options, Location locatio
                                << limits::kExtent;
   if (options.dropout && !isRate(*options.dropout))
     return emitError(location) << "--dropout must be at least 0 and below 1";
+  if (options.cache && (!options.inference || options.documents))
+    return emitError(location) << "--cache needs --inference, and cannot go with --documents";
+  if (options.cache && options.batch > limits::kExtent / *options.cache)
+    return emitError(location) << "the product of --batch and --cache must be at most "
+                               << limits::kExtent;
   if (options.layer && *options.layer < 0)
     return emitError(location) << "--layer is " << *options.layer << ", but blocks count from 0";
   return success();

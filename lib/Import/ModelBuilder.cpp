@@ -31,6 +31,7 @@ private:
   EntryBuilder builder;
   Value tokens, offsets, seed, embedding;
   TokenPlaces places;
+  std::optional<Cache> cache;
   SmallVector<Routing> routings;
 };
 } // namespace
@@ -65,7 +66,7 @@ Value ModelBuilder::buildEmbedding() {
 }
 
 Value ModelBuilder::buildBlocks(Value x) {
-  BlockInputs inputs{places.positions, offsets, seed};
+  BlockInputs inputs{places.positions, offsets, seed, cache};
   for (auto [index, block] : llvm::enumerate(model.blocks)) {
     std::string name = (model.blockList + "." + Twine(index)).str();
     // Attention has no streams, so blocks with one seed would drop the same scores.
@@ -112,7 +113,9 @@ void ModelBuilder::build() {
       llvm::any_of(model.blocks, std::mem_fn(&DecoderBlock::hasDropout)))
     seed = addSeed(builder);
 
-  places = placeTokens(builder, tokens, offsets);
+  if (options.cache)
+    cache = Cache::add(builder, getTokenShape(builder, options), *options.cache);
+  places = cache ? TokenPlaces{cache->positions} : placeTokens(builder, tokens, offsets);
   Value embedded = builder.labelled("embedding", [&] { return buildEmbedding(); });
   Value logits = buildHead(buildBlocks(embedded));
   if (options.inference)

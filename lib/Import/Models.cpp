@@ -19,6 +19,9 @@ static void readGpt2Ends(const Config &config, const ImportOptions &options, Dec
   if (!options.documents && options.seq > model.learnedPositions)
     config.reject(key, "--seq is " + Twine(options.seq) + ", and the model has learned only " +
                            Twine(model.learnedPositions) + " positions");
+  if (options.cache > model.learnedPositions)
+    config.reject(key, "--cache is " + Twine(*options.cache) + ", and the model has learned only " +
+                           Twine(model.learnedPositions) + " positions");
   model.embeddingDropout = readDropout(config, "embd_pdrop", 0.1, options);
   model.blockList = "transformer.h";
   model.finalNorm = "transformer.ln_f";

@@ -230,11 +230,14 @@ public:
            llvm::zip_equal(captures, llvm::drop_begin(arguments, kFirstCaptureArgument)))
         words.push_back(capture.words[capture.locate(place)]);
     }
-    if (scoreBody)
+    if (scoreBody) {
       for (auto [index, words] : llvm::enumerate(runBody(*scoreBody, arguments, count))) {
         Floats &floats = index == 0 ? scores.values : scores.derivatives.emplace_back(count);
         llvm::transform(words, floats.begin(), std::bit_cast<float, uint32_t>);
       }
+      for (float &score : scores.values)
+        score = score < -0x1p19f ? -INFINITY : score;
+    }
     if (maskBody) {
       arguments.erase(arguments.begin());
       Words seen = runBody(*maskBody, std::move(arguments), count).front();
@@ -414,4 +417,36 @@ void interpreter::evaluate(ClearPaddingOp op, Frame &frame) {
                         0),
               tokens.at((sequence + 1) * tokens.length, 0), 0.0f);
   frame.setFloats(op, tokens.values);
+}
+
+llvm::Error interpreter::evaluate(AppendRowsOp op, Frame &frame) {
+  Heads cache(frame.get(op.getCache()), /*heads=*/1), rows(frame.get(op.getRows()), /*heads=*/1);
+  std::vector<int64_t> starts = frame.get(op.getStarts()).toIntegers();
+  std::vector<int64_t> counts = frame.get(op.getCounts()).toIntegers();
+  for (int64_t sequence : llvm::seq(std::ssize(starts))) {
+    int64_t start = starts[sequence], count = counts[sequence];
+    if (count < 0 || count > rows.length)
+      return llvm::createStringError("sequence " + Twine(sequence) + " has " + Twine(count) +
+                                     " new tokens, but must have from 0 to " + Twine(rows.length));
+    if (start < 0 || start + count > cache.length)
+      return llvm::createStringError("the cache has room for " + Twine(cache.length) +
+                                     " tokens, but sequence " + Twine(sequence) + " has " +
+                                     Twine(start) + " and adds " + Twine(count));
+    std::copy_n(rows.at(sequence * rows.length, 0), count * rows.pitch,
+                cache.at(sequence * cache.length + start, 0));
+  }
+  frame.setFloats(op.getNewCache(), cache.values);
+  if (op.getErrors())
+    frame.set(op.getNewErrors(), frame.get(op.getErrors()));
+  return llvm::Error::success();
+}
+
+void interpreter::evaluate(TokenPositionsOp op, Frame &frame) {
+  auto shape = frame.getShape(op);
+  std::vector<int64_t> positions;
+  for (auto [start, count] : llvm::zip_equal(frame.get(op.getStarts()).toIntegers(),
+                                             frame.get(op.getCounts()).toIntegers()))
+    for (int64_t token : llvm::seq(shape[1]))
+      positions.push_back(token < count ? int32_t(start + token) : 0);
+  frame.set(op, Tensor::fromIntegers(DataType::I32, shape, positions));
 }

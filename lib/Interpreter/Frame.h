@@ -104,6 +104,8 @@ void evaluate(ActivationGradOp op, Frame &frame);
 void evaluate(AttentionOp op, Frame &frame);
 void evaluate(AttentionGradOp op, Frame &frame);
 void evaluate(ClearPaddingOp op, Frame &frame);
+void evaluate(TokenPositionsOp op, Frame &frame);
+llvm::Error evaluate(AppendRowsOp op, Frame &frame);
 
 void evaluate(ConcatOp op, Frame &frame);
 void evaluate(ConvertOp op, Frame &frame);

@@ -89,6 +89,10 @@ static Usage findValueUsage(Value value, const LiveSizes &sizes) {
               Value tokens = value == op.getQueryLengths() ? op.getQuery() : op.getKey();
               return Usage{Usage::Lengths, getLiveShape(getShape(tokens.getType()), sizes)[1]};
             })
+            .Case([&](AppendRowsOp op) {
+              int64_t longest = getLiveShape(getShape(op.getRows().getType()), sizes)[1];
+              return value == op.getCounts() ? Usage{Usage::Lengths, longest} : Usage();
+            })
             .Case([&](ClearPaddingOp op) {
               int64_t longest = getLiveShape(getShape(op.getType()), sizes)[1];
               return value == op.getLengths() ? Usage{Usage::Lengths, longest} : Usage();

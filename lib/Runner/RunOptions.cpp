@@ -185,10 +185,10 @@ static llvm::Error readCompileFlags(CompileFlags &flags, RunOptions &options) {
       options.compileFlags[group] = name->str();
   // With --weights, --layer has an effect on any FILE.
   const CompileOptions &given = options.compile;
-  if (given.batch || given.seq || given.documents || given.dropout || given.wholeModel ||
-      given.quantizeHead || given.balancingLoss || given.optimizer || given.adamBeta1 ||
-      given.adamBeta2 || given.adamEpsilon || given.weightDecay || given.maxGradNorm ||
-      (given.layer && options.weights.empty()))
+  if (given.batch || given.seq || given.documents || given.cache || given.dropout ||
+      given.wholeModel || given.quantizeHead || given.balancingLoss || given.optimizer ||
+      given.adamBeta1 || given.adamBeta2 || given.adamEpsilon || given.weightDecay ||
+      given.maxGradNorm || (given.layer && options.weights.empty()))
     options.compileFlags[OptionGroup::Config] = flags.findGiven(OptionGroup::Config).value_or("");
   return llvm::Error::success();
 }

@@ -42,7 +42,7 @@ public:
     for (Operation &op : llvm::make_early_inc_range(entry.front())) {
       builder.setInsertionPointAfter(&op);
       TypeSwitch<Operation *>(&op)
-          .Case([&](GroupTableOp table) { report(table); })
+          .Case<GroupTableOp, AppendRowsOp>([&](auto known) { report(known); })
           .Case([&](SortByExpertOp sort) { checkExperts(sort.getExperts(), sort.getGroupSizes()); })
           .Case([&](RouteGradOp grad) { checkExperts(grad.getExperts(), grad.getLogits()); })
           .Case([&](GatherRowsOp gather) { checkRows(gather.getIndices(), gather.getTable()); })
@@ -76,6 +76,16 @@ private:
     flags = reporting.getNewErrors();
     table.getGroups().replaceAllUsesWith(reporting.getGroups());
     table.erase();
+  }
+
+  void report(AppendRowsOp append) {
+    Value before = getFlags();
+    auto reporting = AppendRowsOp::create(builder, append.getLoc(), append.getCache().getType(),
+                                          before.getType(), append.getCache(), append.getRows(),
+                                          append.getStarts(), append.getCounts(), before);
+    flags = reporting.getNewErrors();
+    append.getNewCache().replaceAllUsesWith(reporting.getNewCache());
+    append.erase();
   }
 
   void checkExperts(Value experts, Value perExpert) {
@@ -115,7 +125,9 @@ struct AddErrorFlags : te::impl::AddErrorFlagsPassBase<AddErrorFlags> {
     for (auto entry : getOperation().getOps<func::FuncOp>()) {
       if (llvm::any_of(entry.front(), [](Operation &op) {
             auto table = dyn_cast<GroupTableOp>(op);
-            return isa<CheckIndicesOp>(op) || (table && table.getErrors());
+            auto append = dyn_cast<AppendRowsOp>(op);
+            return isa<CheckIndicesOp>(op) || (table && table.getErrors()) ||
+                   (append && append.getErrors());
           }))
         continue;
       FlagThreader(entry).run();

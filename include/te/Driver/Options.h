@@ -16,6 +16,7 @@ struct CompileOptions {
   std::optional<int64_t> batch;
   std::optional<int64_t> seq;
   std::optional<int64_t> documents;
+  std::optional<int64_t> cache;
   std::optional<double> dropout;
   std::optional<int64_t> layer;
   bool wholeModel = false;

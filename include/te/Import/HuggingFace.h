@@ -24,6 +24,8 @@ struct ImportOptions {
   int64_t seq = 1024;
   /// If set, the block takes the offsets of up to so many documents that are packed into the batch.
   std::optional<int64_t> documents;
+  /// If set, each sequence keeps the keys and values of up to so many tokens from call to call.
+  std::optional<int64_t> cache;
   /// Replaces every dropout rate that the model has.
   std::optional<double> dropout;
   /// The block to import. It matters only where a model's blocks differ, and there it is required.

@@ -129,6 +129,9 @@ static bool isBeyondCudnn(Op op, const Target &target, bool drawOurs) {
     return true;
   if (op.getConfig().getDropoutRate() > 0)
     return drawOurs;
+  // cuDNN would need a copy of the whole cache, with its padding cleared.
+  if (op.getKey().template getDefiningOp<AppendRowsOp>())
+    return true;
   // cuDNN does not promise a log-sum-exp of zero for a query that sees nothing.
   if constexpr (std::is_same_v<Op, AttentionOp>)
     return isLogSumExpObserved(op) && (op.getQueryLengths() || op.getConfig().getBottomRight() ||

@@ -217,7 +217,35 @@ public:
             .ctas = elementsOf(op).ceilDiv(kThreads * width)};
   }
 
+  DeviceCall describe(TokenPositionsOp op) {
+    Shape shape = getShape(op.getType());
+    return {.callee = "token_positions",
+            .header = "attention/cache.cuh",
+            .parameters = {number(kThreads)},
+            .buffers = {read(op.getStarts()), read(op.getCounts()), call.write(op)},
+            .sizes = {dims.getElements(shape[0]), dims.getElements(shape[1])},
+            .ctas = elementsOf(op).ceilDiv(kThreads)};
+  }
+
+  DeviceCall describe(AppendRowsOp op) {
+    int64_t width = getAccessWidth(op.getRows());
+    Value cache = call.update(op.getCache(), op.getNewCache());
+    Shape rows = getShape(op.getRows().getType());
+    return {.callee = "append_rows",
+            .header = "attention/cache.cuh",
+            .parameters = {number(kThreads), number(width), columnsOf(op.getRows()),
+                           viewOf(op.getRows()), number(op.getErrors() ? kBadIndices : 0)},
+            .buffers = {cache, read(op.getRows()), read(op.getStarts()), read(op.getCounts()),
+                        op.getErrors() ? call.update(op.getErrors(), op.getNewErrors()) : cache},
+            .sizes = {dims.getElements(rows[0]), dims.getElements(rows[1]),
+                      dims.getElements(getShape(op.getCache().getType())[1])},
+            .ctas = elementsOf(op.getRows()).ceilDiv(kThreads * width)};
+  }
+
   void create(Operation *op, const DeviceCall &deviceCall) {
+    if (auto append = dyn_cast<AppendRowsOp>(op))
+      return create(op->getLoc(), {append.getRows().getType(), append.getRows().getType()},
+                    deviceCall);
     create(op->getLoc(),
            llvm::to_vector(llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes())),
            deviceCall);
@@ -310,10 +338,11 @@ bool kernel::addDeviceCall(Operation *op, const ProgramDims &dims, CallBuilder &
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case<PlanSendingOp, PlanReceivingOp, SplitSeedOp, SelectRowsOp, TransposeOp, UpdateScaleOp,
             RouteOp, RouteGradOp, SortByExpertOp, UnpermuteOp, PermutedDotOp, GroupTableOp,
-            CheckIndicesOp, ClearPaddingOp, ScatterAddRowsOp>([&](auto known) {
-        DeviceCallBuilder builder(dims, call);
-        builder.create(op, builder.describe(known));
-        return true;
-      })
+            CheckIndicesOp, ClearPaddingOp, AppendRowsOp, TokenPositionsOp, ScatterAddRowsOp>(
+          [&](auto known) {
+            DeviceCallBuilder builder(dims, call);
+            builder.create(op, builder.describe(known));
+            return true;
+          })
       .Default(false);
 }

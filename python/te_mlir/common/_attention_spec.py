@@ -84,7 +84,7 @@ class Attention(NamedTuple):
     has_sink: bool = False
     # On `core_attention_bias`, which is added to the scaled scores.
     bias_factor: float = 1.0
-    # It gives [batch, heads, queries]: the largest score times SHARPNESS, or 0 if there is none.
+    # It gives [batch, heads, queries]: the largest scores, for `unsharpen`.
     finds_maxima: bool = False
     quantized: bool = False
 

@@ -11,11 +11,9 @@ from te_mlir.dialects import arith, math, te
 SLOPES, BIAS, MASK = CAPTURES = "alibi_slopes", "core_attention_bias", "attention_mask"
 # [heads]: the score of a sink.
 OFFSET = "softmax_offset"
-# The log-sum-exp of scores times this is their maximum times this, to within log(keys).
-SHARPNESS = 2.0**30
-# A lower bias hides its key. If all of a query's scores were that low, their log-sum-exp would be
-# too coarse in FP32 for the backward pass to rebuild the weights from it.
-_LOWEST_BIAS = -(2.0**19)
+_SHARPNESS = 2.0**60
+# A lower score hides its key.
+_LOWEST_SCORE = -(2.0**19)
 
 
 def _make_float(number: float) -> Value:
@@ -59,15 +57,29 @@ def write_scores(
         if SLOPES in elements:
             distance = math.absf(arith.sitofp(f32, arith.subi(query, key)))
             score = math.fma(elements[SLOPES], arith.negf(distance), score)
-        if BIAS in elements:
-            bias = elements[BIAS]
-            term = bias if bias_factor == 1 else arith.mulf(bias, _make_float(bias_factor))
-            hides = arith.cmpf(arith.CmpFPredicate.OLT, term, _make_float(_LOWEST_BIAS))
-            score = arith.select(hides, _make_float(-float("inf")), arith.addf(score, term))
-        if sharpens:
-            # The 1 tells a maximum of 0 from a query that sees no key.
-            score = math.fma(score, _make_float(SHARPNESS), _make_float(1.0))
-        te.yield_([score])
+        if BIAS in elements and bias_factor == 1:
+            score = arith.addf(score, elements[BIAS])
+        elif BIAS in elements:
+            score = math.fma(elements[BIAS], _make_float(bias_factor), score)
+        te.yield_([_sharpen(score) if sharpens else score])
+
+
+def _sharpen(score: Value) -> Value:
+    """Rises with the score, and is so large that the log-sum-exp of such numbers is their maximum.
+
+    It is positive, since a very low number would hide its key and 0 means that none is seen.
+    """
+    size, sharpness = arith.addf(math.absf(score), _make_float(1.0)), _make_float(_SHARPNESS)
+    is_negative = arith.cmpf(arith.CmpFPredicate.OLT, score, _make_float(0.0))
+    sharp = arith.select(is_negative, arith.divf(sharpness, size), arith.mulf(sharpness, size))
+    hides = arith.cmpf(arith.CmpFPredicate.OLT, score, _make_float(_LOWEST_SCORE))
+    return arith.select(hides, score, sharp)
+
+
+def unsharpen(sharp: Any) -> Any:
+    """The scores of a tensor of sharpened ones, with minus infinity for 0."""
+    size = sharp / _SHARPNESS
+    return (size - 1).where(size >= 1, 1 - 1 / size)
 
 
 def write_mask(region: Any, captures: Mapping[str, Value]) -> None:

@@ -122,3 +122,22 @@ func.func @f(%x: !t, %lse: !lse, %bias: !bias) {
   }
   return
 }
+
+// -----
+
+!cache = tensor<2x16x8xf32>
+
+func.func @f(%cache: !cache, %rows: tensor<2x4x6xf32>, %n: tensor<2xi32>) {
+  // expected-error @+1 {{that of cache, but for its length}}
+  %r = te.append_rows %cache, %rows, %n, %n
+      : (!cache, tensor<2x4x6xf32>, tensor<2xi32>, tensor<2xi32>) -> !cache
+  return
+}
+
+// -----
+
+func.func @f(%n: tensor<2xi32>) {
+  // expected-error @+1 {{one element for each sequence}}
+  %r = te.token_positions %n, %n : (tensor<2xi32>, tensor<2xi32>) -> tensor<3x4xi32>
+  return
+}

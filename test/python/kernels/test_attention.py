@@ -105,6 +105,14 @@ def test_a_log_sum_exp_in_use_leaves_cudnn(tmp_path, change):
     assert "attention" not in {command["kind"] for command in report["commands"]}
 
 
+def test_a_very_low_score_hides_its_key(backend, rng):
+    """Its log-sum-exp would lose the number of keys, which would multiply the gradients."""
+    case = Case(1, 70, 70, 1, 1, window=(-1, -1), regions="bias")
+    inputs = case.draw(rng)
+    inputs["capture0"][:] = -1e9
+    assert not any(each.any() for each in backend.run(case.text, inputs).values())
+
+
 def test_a_few_queries_split_their_keys(tmp_path):
     def list_kernels(case):
         report = compile_program(case.text, tmp_path, *GENERATED, "--inference")[1]

@@ -118,7 +118,7 @@ private:
         own.query += column_of(index);
         own.key += row_of(index);
         const auto modified = regions.modify(scores[index], own);
-        const float probability = fast_exp2(to_log2(modified.score) + shifts[index % 2]);
+        const float probability = fast_exp2(modified.score * kLog2E + shifts[index % 2]);
         const float factor =
             Config::kThreshold == 0 || step.kept >> index & 1 ? Config::kKeptFactor : 0;
         const float grad = probability * fmaf(pulls[index], factor, -deltas[index % 2]);

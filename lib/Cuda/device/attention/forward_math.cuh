@@ -82,9 +82,9 @@ TE_DEVICE void attend(QueryGroup<Config, Regions> &own, u32 &use) {
     if constexpr (Config::kModifiesScores) {
       TE_UNROLL
       for (int index = 0; index < kKeys / 2; ++index)
-        scores[index] = to_log2(
-            own.regions.modify(scores[index], own.pair(key, row_of(index), column_of(index)))
-                .score);
+        scores[index] =
+            kLog2E *
+            own.regions.modify(scores[index], own.pair(key, row_of(index), column_of(index))).score;
     }
     own.mask(scores, key, seen.is_partial(step));
     const bool moves = own.softmax.weigh(scores);

@@ -6,11 +6,6 @@
 
 namespace te::attention {
 
-// A finite score stays finite, since a bias may be the lowest number in order to hide a key.
-TE_DEVICE float to_log2(float score) {
-  return (score < -0x1p126f && score > minus_infinity() ? -0x1p126f : score) * kLog2E;
-}
-
 // `Variations` lists, for each capture, a bit for each dimension along which it varies. Tokens
 // before a sequence's first read the first's captures.
 template <class Config, class Variations, class... Elements>
@@ -32,7 +27,8 @@ public:
     if constexpr (Config::kModifiesScores) {
       float out[kOutputs] = {};
       compute(modified.score, pair, out);
-      modified = {out[Config::kMasks], out[Config::kMasks + 1]};
+      const float score = out[Config::kMasks];
+      modified = {score < -0x1p19f ? minus_infinity() : score, out[Config::kMasks + 1]};
       TE_UNROLL
       for (int capture = 0; capture < Config::kTrained; ++capture)
         modified.by_capture[capture] = out[Config::kMasks + 2 + capture];

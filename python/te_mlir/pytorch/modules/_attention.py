@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from te_mlir.common._attention_spec import Attention
 from te_mlir.common._graph import Ranks
-from te_mlir.common._scores import BIAS, MASK, OFFSET, SHARPNESS, SLOPES
+from te_mlir.common._scores import BIAS, MASK, OFFSET, SLOPES, unsharpen
 from te_mlir.pytorch._context import quantizes_attention
 from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of, warn
 from te_mlir.pytorch.execution._parallel import count_ranks, divide, find_link
@@ -226,7 +226,7 @@ class DotProductAttention(nn.Module):
             by_head = self._run(spec, qkv, others).transpose(0, 1).flatten(1)
         # An input without queries has a maximum too.
         by_head = functional.pad(by_head, (0, 1))
-        return by_head.masked_fill(by_head == 0, -torch.inf).amax(1) / SHARPNESS
+        return cast(Tensor, unsharpen(by_head.amax(1)))
 
     def _attend_cached(
         self, spec: Attention, qkv: Sequence[Tensor], step: CacheStep, options: CallOptions
