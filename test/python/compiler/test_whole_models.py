@@ -93,6 +93,36 @@ def test_untied(cpu, rng, config):
     check_model(cpu, rng, config)
 
 
+@pytest.mark.parametrize(
+    ("family", "fault"),
+    [
+        ("llama", {"pad_token_id": None}),
+        ("qwen2", {"max_window_layers": 2}),
+        ("mixtral", {"router_aux_loss_coef": 0.52}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": False}),
+    ],
+)
+def test_the_comparison_notices_a_key_that_is_misread(cpu, rng, family, fault):
+    reference = ReferenceModel.draw(CONFIGS[family])
+    batch = draw_clear_batch(rng, reference)
+    actual = cpu.run(CONFIGS[family] | fault, batch | reference.get_parameters(), *WHOLE)
+    with pytest.raises(AssertionError):
+        assert_agree(actual, reference.step(**batch))
+
+
+def test_the_comparison_notices_a_wrong_factor(cpu, rng):
+    reference = ReferenceModel.draw(LLAMA)
+    batch = draw_batch(rng)
+    actual = cpu.run(LLAMA, batch | reference.get_parameters(), *WHOLE)
+    expected = reference.step(**batch)
+    assert_agree(actual, expected)
+    for name in expected:
+        factor = 1.005 if name == "loss" else 1.08
+        with pytest.raises(AssertionError):
+            assert_agree(actual | {name: actual[name].astype(np.float32) * factor}, expected)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "mixtral"])
 def test_documents(device, tmp_path, rng, family):
     check_documents(Backend(device, tmp_path), rng, CONFIGS[family])
