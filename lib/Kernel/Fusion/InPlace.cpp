@@ -21,13 +21,21 @@ SmallVector<Operation *> kernel::getReaders(Value value) {
 /// Whether a reader of `argument` has to wait for `writer`: for its results, or to overwrite
 /// something that it reads.
 static bool isReadAfter(Value argument, Operation *writer) {
+  SmallVector<Operation *> readers = getReaders(argument);
+  if (llvm::all_of(readers, [&](Operation *reader) { return reader == writer; }))
+    return false;
   SetVector<Operation *> later;
+  // All the kernels of an optimizer read the same few scalars, whose uses are searched only once.
+  DenseSet<Value> searched;
   auto addFollowers = [&](Operation *op) {
     later.insert_range(op->getUsers());
     for (Value operand : op->getOperands()) {
       if (!isa<RankedTensorType>(operand.getType()))
         continue;
-      for (OpOperand &use : resolveView(operand).source.getUses())
+      Value source = resolveView(operand).source;
+      if (op != writer && !searched.insert(source).second)
+        continue;
+      for (OpOperand &use : source.getUses())
         if (auto call = dyn_cast<CallOp>(use.getOwner());
             call && call != op && llvm::is_contained(call.getTied(), use.getOperandNumber()))
           later.insert(call);
@@ -37,7 +45,7 @@ static bool isReadAfter(Value argument, Operation *writer) {
   for (size_t next = 0; next < later.size(); ++next)
     if (!later[next]->hasTrait<OpTrait::IsTerminator>())
       addFollowers(later[next]);
-  return llvm::any_of(getReaders(argument), [&](Operation *op) { return later.contains(op); });
+  return llvm::any_of(readers, [&](Operation *op) { return later.contains(op); });
 }
 
 /// Whether each element of `input` is loaded only by the thread that then stores its new value.
