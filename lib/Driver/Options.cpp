@@ -109,6 +109,11 @@ Error parseOptimizer(CompileOptions &options, StringRef text) {
   return text == "adamw" ? Error::success() : expected("adamw", text);
 }
 
+Error parseOptimizerState(CompileOptions &options, StringRef text) {
+  options.narrowState = text == "bf16";
+  return text == "bf16" || text == "fp32" ? Error::success() : expected("fp32 or bf16", text);
+}
+
 Error parseOverlap(CompileOptions &options, StringRef text) {
   options.overlap = llvm::StringSwitch<std::optional<Overlap>>(text)
                         .Case("auto", Overlap::Auto)
@@ -157,6 +162,11 @@ constexpr OptionInfo kOptions[] = {
      parseNumber<&Options::weightDecay>},
     {"max-grad-norm", "X", "AdamW: clip gradients to this global norm, or 0 for none (default 1)",
      Config, parseNumber<&Options::maxGradNorm>},
+    {"optimizer-state", "fp32|bf16",
+     "AdamW: bf16 has no master copies, and rounds stochastically (default fp32)", Config,
+     parseOptimizerState},
+    {"accumulate", "", "AdamW: take the mean of the gradients that accumulate_gradients has summed",
+     Config, parseSwitch<&Options::accumulate>},
 
     {"recipe", "bf16|delayed|current|block|mxfp8|nvfp4",
      "How GEMM operands are quantized (default bf16)", Training, parseRecipe},

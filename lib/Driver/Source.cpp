@@ -37,7 +37,9 @@ static std::optional<std::string> findModelObjection(const CompileOptions &optio
                                   {"adam-beta2", options.adamBeta2.has_value()},
                                   {"adam-epsilon", options.adamEpsilon.has_value()},
                                   {"weight-decay", options.weightDecay.has_value()},
-                                  {"max-grad-norm", options.maxGradNorm.has_value()}})
+                                  {"max-grad-norm", options.maxGradNorm.has_value()},
+                                  {"optimizer-state", options.narrowState.has_value()},
+                                  {"accumulate", options.accumulate}})
     if (given && !options.optimizer)
       return ("--" + flag + " needs --optimizer adamw").str();
   for (auto [flag, given] : Flags{{"quantize-head", options.quantizeHead},
@@ -62,6 +64,8 @@ static AdamW getOptimizer(const CompileOptions &options) {
   settings.epsilon = options.adamEpsilon.value_or(settings.epsilon);
   settings.weightDecay = options.weightDecay.value_or(settings.weightDecay);
   settings.maxGradientNorm = options.maxGradNorm.value_or(settings.maxGradientNorm);
+  settings.hasNarrowState = options.narrowState.value_or(false);
+  settings.accumulates = options.accumulate;
   return settings;
 }
 

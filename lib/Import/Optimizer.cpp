@@ -3,13 +3,22 @@
 #include "dialects/te/EntryPoints.h"
 #include "lib/Import/EntryBuilder.h"
 #include "lib/Import/Model.h"
+#include "lib/Import/StochasticRounding.h"
 #include "te/Import/ModelNames.h"
 
 using namespace mlir;
 using namespace mlir::te;
 
 namespace {
-/// The arguments that belong to one parameter.
+struct Parameter {
+  StringRef name;
+  Type type;
+  /// What the backward pass gives.
+  std::string gradientName;
+  Type gradientType;
+};
+
+/// The arguments that belong to one parameter. Under BF16 state there is no master.
 struct Variable {
   StringRef name;
   Value parameter, gradient, master, mean, square;
@@ -24,107 +33,211 @@ struct Factors {
 } // namespace
 
 constexpr StringLiteral kMeanPrefix = "exp_avg.", kSquarePrefix = "exp_avg_sq.";
+constexpr StringLiteral kMicrobatches = "optimizer.microbatches";
+/// Far from the streams of dropout and of the casts, whose seeds may be the same.
+constexpr int64_t kFirstStream = 1 << 30;
 
-static Variable addVariable(EntryBuilder &builder, const EntryValue &parameter,
-                            bool hasWideGradient) {
-  StringRef name = parameter.name;
-  Type wide = withElementType(parameter.type, builder.getF32Type());
-  return {name, builder.addArgument(name, Role::Parameter, parameter.type),
-          builder.addArgument(getGradientName(parameter), Role::Gradient,
-                              hasWideGradient ? wide : parameter.type),
-          // It is no state, since state starts from a constant.
-          builder.addArgument(model::kMasterPrefix + name, Role::Parameter, wide),
-          builder.addArgument(kMeanPrefix + name, Role::State, wide),
-          builder.addArgument(kSquarePrefix + name, Role::State, wide)};
+static Type widen(Type type) { return withElementType(type, Float32Type::get(type.getContext())); }
+
+static Value addScalar(EntryBuilder &builder, StringRef name, Role role, Type element) {
+  return builder.addArgument(name, role, RankedTensorType::get({}, element));
 }
 
-static Value buildGradientNorm(EntryBuilder &builder, ArrayRef<Variable> variables) {
+static Scalar increment(Scalar count) {
+  return apply(ScalarKind::AddI, {count, getIntegerBeside(count, 1)});
+}
+
+static Value addSum(EntryBuilder &builder, const Parameter &parameter) {
+  return builder.addArgument(model::kSumPrefix + parameter.name, Role::State,
+                             widen(parameter.type));
+}
+
+static Value addGradient(EntryBuilder &builder, const Parameter &parameter) {
+  return builder.addArgument(parameter.gradientName, Role::Gradient, parameter.gradientType);
+}
+
+static void addAccumulation(ModuleOp module, ArrayRef<Parameter> parameters) {
+  EntryBuilder builder(module, model::kAccumulateEntry);
+  func::FuncOp entry = builder.labelled("accumulate", [&] {
+    Value count = addScalar(builder, kMicrobatches, Role::State, builder.getI32Type());
+    builder.addResult(kMicrobatches, Role::State,
+                      map(builder, count.getType(), increment, count)[0]);
+    // The first gradient of a step replaces the sum, which so never has to be cleared.
+    auto add = [](Scalar sum, Scalar gradient, Scalar before) {
+      return select(isEqual(before, getIntegerBeside(before, 0)), gradient, sum + gradient);
+    };
+    for (const Parameter &parameter : parameters) {
+      Value sum = addSum(builder, parameter), gradient = addGradient(builder, parameter);
+      builder.addResult(model::kSumPrefix + parameter.name, Role::State,
+                        map(builder, sum.getType(), add, sum, gradient, count)[0]);
+    }
+    return builder.finish();
+  });
+  entry->setAttr(kEntryAttr, builder.getUnitAttr());
+}
+
+static Variable addVariable(EntryBuilder &builder, const AdamW &settings,
+                            const Parameter &parameter) {
+  StringRef name = parameter.name;
+  Type state = settings.hasNarrowState ? parameter.type : widen(parameter.type);
+  return {name, builder.addArgument(name, Role::Parameter, parameter.type),
+          settings.accumulates ? addSum(builder, parameter) : addGradient(builder, parameter),
+          // It is no state, since state starts from a constant.
+          settings.hasNarrowState
+              ? Value()
+              : builder.addArgument(model::kMasterPrefix + name, Role::Parameter, state),
+          builder.addArgument(kMeanPrefix + name, Role::State, state),
+          builder.addArgument(kSquarePrefix + name, Role::State, state)};
+}
+
+/// `microbatches` is null unless the gradients are sums over so many. The mean of none is not
+/// finite, which skips the step.
+static Value buildGradientNorm(EntryBuilder &builder, ArrayRef<Variable> variables,
+                               Value microbatches) {
   Type scalar = RankedTensorType::get({}, builder.getF32Type());
+  auto sumAll = [&](Value values) {
+    return ReduceOp::create(builder, scalar, Reduction::Sum, values, ReductionScope::Scalar,
+                            /*width=*/nullptr);
+  };
   SmallVector<Value> sums;
   for (const Variable &variable : variables) {
     auto square = [](Scalar x) { return x * x; };
-    Value squares = map(builder, variable.master.getType(), square, variable.gradient)[0];
-    sums.push_back(ReduceOp::create(builder, scalar, Reduction::Sum, squares,
-                                    ReductionScope::Scalar, /*width=*/nullptr));
+    sums.push_back(
+        sumAll(map(builder, widen(variable.gradient.getType()), square, variable.gradient)[0]));
   }
-  auto root = [](Scalar sum) { return apply(ScalarKind::Sqrt, {sum}); };
-  return map(builder, scalar, root, addAll(builder, sums))[0];
+  // A map is computed again by each kernel that uses it, and a reduction is not. Without this one,
+  // the update of every parameter would add up the sums of all the others.
+  Value total = sumAll(addAll(builder, sums));
+  auto root = [](Scalar sum, Scalar count) {
+    Scalar length = apply(ScalarKind::Sqrt, {sum});
+    return count ? length / toFloat(count) : length;
+  };
+  return map(builder, scalar, root, total, microbatches)[0];
 }
 
-/// Also counts the update.
+/// Also counts the update, and starts the count of microbatches again.
 static Factors buildFactors(EntryBuilder &builder, const AdamW &settings, Value norm, Value rate,
-                            Value updates) {
-  auto compute = [&](Scalar length, Scalar learningRate, Scalar made) {
+                            Value updates, Value microbatches) {
+  auto compute = [&](Scalar length, Scalar learningRate, Scalar made, Scalar summed) {
     Scalar isFinite = isGreater(std::numeric_limits<float>::infinity(), length);
     // The small number is that of torch.nn.utils.clip_grad_norm_.
     Scalar clip =
         settings.maxGradientNorm > 0
             ? apply(ScalarKind::Minimum, {float(settings.maxGradientNorm) / (length + 1e-6f), 1.0f})
             : getConstantBeside(length, 1);
-    Scalar next = apply(ScalarKind::AddI, {made, getIntegerBeside(made, 1)});
+    Scalar next = increment(made);
     Scalar count = toFloat(next);
     auto getBias = [&](double beta) { return 1.0f - apply(ScalarKind::Pow, {float(beta), count}); };
-    return Scalars{isFinite,
-                   clip,
-                   learningRate / getBias(settings.beta1),
-                   apply(ScalarKind::Rsqrt, {getBias(settings.beta2)}),
-                   1.0f - learningRate * float(settings.weightDecay),
-                   select(isFinite, next, made)};
+    Scalars results{isFinite,
+                    summed ? clip / toFloat(summed) : clip,
+                    learningRate / getBias(settings.beta1),
+                    apply(ScalarKind::Rsqrt, {getBias(settings.beta2)}),
+                    1.0f - learningRate * float(settings.weightDecay),
+                    select(isFinite, next, made)};
+    if (summed)
+      results.push_back(getIntegerBeside(summed, 0));
+    return results;
   };
   Type scalar = norm.getType(), flag = RankedTensorType::get({}, builder.getI1Type());
-  ValueRange results = map(builder, {flag, scalar, scalar, scalar, scalar, updates.getType()},
-                           compute, norm, rate, updates);
+  SmallVector<Type> types = {flag, scalar, scalar, scalar, scalar, updates.getType()};
+  if (microbatches)
+    types.push_back(microbatches.getType());
+  ValueRange results = map(builder, types, compute, norm, rate, updates, microbatches);
   builder.addResult(model::kUpdates, Role::State, results[5]);
+  if (microbatches)
+    builder.addResult(kMicrobatches, Role::State, results[6]);
   return {results[0], results[1], results[2], results[3], results[4]};
 }
 
+/// With a `seed`, the parameter and its moments are rounded stochastically.
 static void buildUpdate(EntryBuilder &builder, const AdamW &settings, const Factors &factors,
-                        const Variable &variable) {
+                        const Variable &variable, Value seed) {
   auto update = [&](Scalar gradient, Scalar weight, Scalar mean, Scalar square, Scalar isFinite,
-                    Scalar clip, Scalar stepSize, Scalar unbias, Scalar shrink) {
+                    Scalar clip, Scalar stepSize, Scalar unbias, Scalar shrink, Scalar weightBits,
+                    Scalar meanBits, Scalar squareBits) {
     Scalar slope = gradient * clip;
     Scalar newMean = fma(slope - mean, float(1 - settings.beta1), mean);
     Scalar newSquare = fma(slope * slope - square, float(1 - settings.beta2), square);
     Scalar spread = fma(apply(ScalarKind::Sqrt, {newSquare}), unbias, float(settings.epsilon));
     Scalar move = stepSize * (newMean / spread);
-    Scalar newWeight = select(isFinite, (shrink ? weight * shrink : weight) - move, weight);
-    return Scalars{newWeight, newWeight, select(isFinite, newMean, mean),
-                   select(isFinite, newSquare, square)};
+    auto settle = [&](Scalar next, Scalar bits, Scalar old) {
+      return select(isFinite, bits ? roundStochastically(next, bits) : next, old);
+    };
+    Scalar newWeight = settle((shrink ? weight * shrink : weight) - move, weightBits, weight);
+    Scalars results{newWeight, settle(newMean, meanBits, mean),
+                    settle(newSquare, squareBits, square)};
+    if (variable.master)
+      results.push_back(newWeight);
+    return results;
   };
-  Type wide = variable.master.getType();
+
+  SmallVector<std::tuple<StringRef, Role, Value>> updated = {
+      {"", Role::Parameter, variable.parameter},
+      {kMeanPrefix, Role::State, variable.mean},
+      {kSquarePrefix, Role::State, variable.square}};
+  if (variable.master)
+    updated.emplace_back(model::kMasterPrefix, Role::Parameter, variable.master);
+  SmallVector<Type> types;
+  for (auto [prefix, role, value] : updated)
+    types.push_back(value.getType());
+
+  Type wide = widen(variable.parameter.getType());
+  std::array<Value, 3> bits;
+  if (seed)
+    for (auto [index, each] : llvm::enumerate(bits))
+      each = RandomBitsOp::create(builder, wide, seed, kFirstStream + index);
   // Biases and the weights of norms do not decay.
   bool decays = getShape(wide).size() > 1;
   ValueRange results =
-      map(builder, {variable.parameter.getType(), wide, wide, wide}, update, variable.gradient,
-          variable.master, variable.mean, variable.square, factors.isFinite, factors.clip,
-          factors.stepSize, factors.unbias, decays ? factors.shrink : Value());
-  builder.addResult(variable.name, Role::Parameter, results[0]);
-  builder.addResult(model::kMasterPrefix + variable.name, Role::Parameter, results[1]);
-  builder.addResult(kMeanPrefix + variable.name, Role::State, results[2]);
-  builder.addResult(kSquarePrefix + variable.name, Role::State, results[3]);
+      map(builder, types, update, variable.gradient,
+          variable.master ? variable.master : variable.parameter, variable.mean, variable.square,
+          factors.isFinite, factors.clip, factors.stepSize, factors.unbias,
+          decays ? factors.shrink : Value(), bits[0], bits[1], bits[2]);
+  for (auto [each, result] : llvm::zip_equal(updated, results))
+    builder.addResult(std::get<StringRef>(each) + variable.name, std::get<Role>(each), result);
+}
+
+static void addUpdate(ModuleOp module, const AdamW &settings, ArrayRef<Parameter> parameters) {
+  EntryBuilder builder(module, model::kOptimizerEntry);
+  Value rate = addScalar(builder, model::kLearningRate, Role::Input, builder.getF32Type());
+  Value updates = addScalar(builder, model::kUpdates, Role::State, builder.getI32Type());
+  Value microbatches, seed;
+  if (settings.accumulates)
+    microbatches = addScalar(builder, kMicrobatches, Role::State, builder.getI32Type());
+  if (settings.hasNarrowState)
+    seed = builder.addArgument(model::kOptimizerSeed, Role::Input,
+                               RankedTensorType::get({2}, builder.getI64Type()));
+  SmallVector<Variable> variables;
+  for (const Parameter &parameter : parameters)
+    variables.push_back(addVariable(builder, settings, parameter));
+
+  Value norm = builder.labelled(
+      "grad_norm", [&] { return buildGradientNorm(builder, variables, microbatches); });
+  builder.addResult(model::kGradientNorm, Role::Output, norm);
+  func::FuncOp entry = builder.labelled("adamw", [&] {
+    Factors factors = buildFactors(builder, settings, norm, rate, updates, microbatches);
+    for (const Variable &variable : variables) {
+      // A stream is part of a kernel's code, so parameters differ by their seeds and share kernels.
+      if (seed)
+        seed = SplitSeedOp::create(builder, seed.getType(), seed);
+      buildUpdate(builder, settings, factors, variable, seed);
+    }
+    return builder.finish();
+  });
+  entry->setAttr(kEntryAttr, builder.getUnitAttr());
 }
 
 void te::addOptimizerStep(ModuleOp module, const AdamW &settings,
                           ArrayRef<std::string> fp32Gradients) {
-  auto forward = module.lookupSymbol<func::FuncOp>(kForwardEntry);
-  EntryBuilder builder(module, model::kOptimizerEntry);
-  Value rate = builder.addArgument(model::kLearningRate, Role::Input,
-                                   RankedTensorType::get({}, builder.getF32Type()));
-  Value updates = builder.addArgument(model::kUpdates, Role::State,
-                                      RankedTensorType::get({}, builder.getI32Type()));
-  SmallVector<Variable> variables;
-  for (BlockArgument argument : forward.getArguments())
-    if (EntryValue value = getEntryValue(argument); value.role == Role::Parameter)
-      variables.push_back(
-          addVariable(builder, value, llvm::is_contained(fp32Gradients, value.name.getValue())));
-
-  Value norm = builder.labelled("grad_norm", [&] { return buildGradientNorm(builder, variables); });
-  builder.addResult(model::kGradientNorm, Role::Output, norm);
-  func::FuncOp entry = builder.labelled("adamw", [&] {
-    Factors factors = buildFactors(builder, settings, norm, rate, updates);
-    for (const Variable &variable : variables)
-      buildUpdate(builder, settings, factors, variable);
-    return builder.finish();
-  });
-  entry->setAttr(kEntryAttr, builder.getUnitAttr());
+  SmallVector<Parameter> parameters;
+  for (BlockArgument argument : module.lookupSymbol<func::FuncOp>(kForwardEntry).getArguments()) {
+    EntryValue value = getEntryValue(argument);
+    bool isWide = llvm::is_contained(fp32Gradients, value.name.getValue());
+    if (value.role == Role::Parameter)
+      parameters.push_back({value.name, value.type, Twine(getGradientName(value)).str(),
+                            isWide ? widen(value.type) : value.type});
+  }
+  if (settings.accumulates)
+    addAccumulation(module, parameters);
+  addUpdate(module, settings, parameters);
 }

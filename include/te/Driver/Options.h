@@ -29,6 +29,9 @@ struct CompileOptions {
   std::optional<double> adamEpsilon;
   std::optional<double> weightDecay;
   std::optional<double> maxGradNorm;
+  /// Whether the optimizer's state is BF16, and not FP32.
+  std::optional<bool> narrowState;
+  bool accumulate = false;
 
   // For the training pipeline.
   std::optional<RecipeKind> recipe;

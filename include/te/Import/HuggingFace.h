@@ -16,6 +16,10 @@ struct AdamW {
   double beta1 = 0.9, beta2 = 0.999, epsilon = 1e-8, weightDecay = 0.01;
   /// Longer gradients are scaled down to this norm, unless it is 0.
   double maxGradientNorm = 1;
+  /// The moments are BF16, there are no master copies, and updates are rounded stochastically.
+  bool hasNarrowState = false;
+  /// A step takes the mean of the gradients that another entry point has summed.
+  bool accumulates = false;
 };
 
 struct ImportOptions {

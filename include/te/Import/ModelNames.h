@@ -17,11 +17,16 @@ constexpr llvm::StringLiteral kGpt2Embedding = "transformer.wte.weight";
 constexpr llvm::StringLiteral kHeadLayer = "lm_head", kHeadWeight = "lm_head.weight";
 
 constexpr llvm::StringLiteral kOptimizerEntry = "optimizer_step";
+constexpr llvm::StringLiteral kAccumulateEntry = "accumulate_gradients";
 constexpr llvm::StringLiteral kLearningRate = "learning_rate", kGradientNorm = "grad_norm";
 /// How many updates have been made.
 constexpr llvm::StringLiteral kUpdates = "optimizer.step";
+/// Of its stochastic rounding. The caller advances it in each step.
+constexpr llvm::StringLiteral kOptimizerSeed = "optimizer.seed";
 /// Before the name of a parameter: its FP32 copy.
 constexpr llvm::StringLiteral kMasterPrefix = "master.";
+/// Before the name of a parameter: the sum of its gradients since the last update.
+constexpr llvm::StringLiteral kSumPrefix = "grad_sum.";
 
 } // namespace mlir::te::model
 
