@@ -1,5 +1,6 @@
 #include "te/Driver/Flags.h"
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/WithColor.h"
 
@@ -37,6 +38,14 @@ std::optional<StringRef> CompileFlags::findGiven(OptionGroup group) const {
     if (flag.info->group == group && !flag.values->empty())
       return flag.info->name;
   return std::nullopt;
+}
+
+std::map<std::string, std::string> CompileFlags::getGiven(OptionGroup group) const {
+  std::map<std::string, std::string> given;
+  for (const Flag &flag : flags)
+    if (flag.info->group == group && !flag.values->empty())
+      given.emplace(flag.info->name, llvm::join(*flag.values, ","));
+  return given;
 }
 
 void te::printVersion(raw_ostream &os) { os << "TE-MLIR " TE_VERSION "\n"; }

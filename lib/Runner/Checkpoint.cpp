@@ -32,6 +32,37 @@ static SmallVector<std::string> getSpellings(StringRef name, bool isWholeModel) 
   return spellings;
 }
 
+/// The linear layers of one expert that a stacked parameter joins, or none for another parameter.
+static SmallVector<StringRef> getExpertParts(StringRef name, size_t rank, bool isNumbered) {
+  if (rank == 3 && name.ends_with(".experts.down_proj"))
+    return {isNumbered ? "w2" : "down_proj"};
+  if (rank == 3 && name.ends_with(".experts.gate_up_proj"))
+    return {isNumbered ? "w1" : "gate_proj", isNumbered ? "w3" : "up_proj"};
+  return {};
+}
+
+static std::string getExpertWeight(StringRef module, int64_t expert, StringRef part) {
+  return llvm::formatv("{0}.{1}.{2}.weight", module, expert, part);
+}
+
+void runner::addAsInCheckpoints(StringRef name, const Tensor &value, TensorMap &tensors) {
+  ArrayRef<int64_t> shape = value.getShape();
+  SmallVector<StringRef> parts =
+      getExpertParts(name, shape.size(), /*isNumbered=*/name.contains(".block_sparse_moe."));
+  if (parts.empty()) {
+    tensors.emplace(name, value);
+    return;
+  }
+  int64_t rows = shape[1] / std::ssize(parts), first = 0;
+  Tensor matrix = value.reshape({value.getRows(), value.getColumns()});
+  for (int64_t expert : llvm::seq(shape[0]))
+    for (StringRef part : parts) {
+      tensors.emplace(getExpertWeight(name.rsplit('.').first, expert, part),
+                      matrix.slice(0, first, rows));
+      first += rows;
+    }
+}
+
 namespace {
 
 /// The tensors of a checkpoint, or those of one block by their names below its prefix.
@@ -68,17 +99,13 @@ public:
   }
 
   llvm::Expected<Tensor> readParameter(const ProgramTensor &parameter) {
-    auto [module, projection] = StringRef(parameter.name).rsplit('.');
+    StringRef module = StringRef(parameter.name).rsplit('.').first;
     ArrayRef<Dim> shape = parameter.storage.shape;
-    if (contains(parameter.name) || !module.ends_with(".experts") || shape.size() != 3)
+    SmallVector<StringRef> parts = getExpertParts(
+        parameter.name, shape.size(), /*isNumbered=*/contains(getExpertWeight(module, 0, "w1")));
+    if (parts.empty() || contains(parameter.name))
       return read(parameter.name);
-    bool isNumbered = contains((module + ".0.w1.weight").str());
-    if (projection == "down_proj")
-      return stackExperts(module, shape[0].bound, {isNumbered ? "w2" : "down_proj"});
-    if (projection == "gate_up_proj")
-      return stackExperts(module, shape[0].bound,
-                          {isNumbered ? "w1" : "gate_proj", isNumbered ? "w3" : "up_proj"});
-    return read(parameter.name);
+    return stackExperts(module, shape[0].bound, parts);
   }
 
   /// A config of another model may fit every shape, and yet leave out the block's biases or norms.
@@ -133,7 +160,7 @@ private:
     std::vector<Tensor> weights;
     for (int64_t expert : llvm::seq(experts)) {
       for (StringRef part : parts) {
-        std::string name = llvm::formatv("{0}.{1}.{2}.weight", module, expert, part);
+        std::string name = getExpertWeight(module, expert, part);
         llvm::Expected<Tensor> weight = read(name);
         if (!weight)
           return weight;

@@ -1,4 +1,4 @@
-// Finds a program's parameters in the files of a Hugging Face checkpoint.
+// A program's parameters as the files of a Hugging Face checkpoint have them.
 
 #ifndef TE_LIB_RUNNER_CHECKPOINT_H
 #define TE_LIB_RUNNER_CHECKPOINT_H
@@ -10,6 +10,9 @@ namespace mlir::te::runner {
 /// Adds every parameter to `given`, from the files of --weights.
 llvm::Error readCheckpoint(const Program &program, const RunOptions &options,
                            interpreter::TensorMap &given);
+
+/// Adds a parameter to `tensors` as transformers saves it, which is with each expert apart.
+void addAsInCheckpoints(StringRef name, const Tensor &value, interpreter::TensorMap &tensors);
 
 } // namespace mlir::te::runner
 

@@ -7,6 +7,8 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SaveAndRestore.h"
 
+#include <deque>
+
 using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::interpreter;
@@ -100,25 +102,37 @@ public:
 
   llvm::Error run(StringRef name, bool record) override {
     return catchFailure([&]() -> llvm::Error {
-      size_t entry = 0;
-      throwIfFailed(te_artifact_find_entry(artifact.get(), name.str().c_str(), &entry));
+      size_t entry = findEntry(name);
       if (!measuring)
         poisonResults(*te_artifact_entry(artifact.get(), entry));
-      te_run_args arguments{.struct_size = sizeof(te_run_args),
-                            .stream = stream.get(),
-                            .tensors = pointers.data(),
-                            .num_tensors = pointers.size(),
-                            .sizes = dimensions.data(),
-                            .num_sizes = dimensions.size(),
-                            .saved = saved.data.get(),
-                            .saved_bytes = saved.bytes,
-                            .workspace = workspace.data.get(),
-                            .workspace_bytes = workspace.bytes,
-                            .flags = record ? uint32_t(TE_RUN_RECORD) : 0};
-      throwIfFailed(te_program_run(program.get(), entry, &arguments));
+      launch(entry, record);
       if (!measuring)
         runtime::withContext([&] { synchronize(); }, "running ", name);
       return llvm::Error::success();
+    });
+  }
+
+  /// Nothing is poisoned here, since that would slow a training run down.
+  llvm::Expected<Submission> submit(std::vector<Command> commands) override {
+    // Ranks exchange what they read through the host.
+    if (shards.getRanks() > 1)
+      return Backend::submit(std::move(commands));
+    return catchFailure([&]() -> llvm::Expected<Submission> {
+      Staging &staging = takeStaging(llvm::sum_of(
+          llvm::map_range(commands, [&](const Command &each) { return getStagedBytes(each); })));
+      TE_CHECKED(driver, cuEventRecord, staging.start.get(), stream.get());
+      auto *place = static_cast<std::byte *>(staging.data.get());
+      for (const Command &command : commands) {
+        enqueue(command, place);
+        if (const auto *read = std::get_if<ReadCommand>(&command))
+          staging.reads.emplace_back(read->tensor, place);
+        place += getStagedBytes(command);
+      }
+      TE_CHECKED(driver, cuEventRecord, staging.end.get(), stream.get());
+      return Submission{/*isDone=*/false, [this, &staging] {
+                          return catchFailure(
+                              [&]() -> llvm::Expected<Completion> { return complete(staging); });
+                        }};
     });
   }
 
@@ -153,6 +167,84 @@ private:
 
     CUdeviceptr getAddress() const { return runtime::toDevicePointer(data.get()); }
   };
+
+  /// The host memory of one submission. It is pinned, since other memory makes a copy wait.
+  struct Staging {
+    runtime::Owned<CUevent> start, end;
+    runtime::Owned<void *> data;
+    size_t bytes = 0;
+    std::vector<std::pair<const ProgramTensor *, const std::byte *>> reads;
+    bool isTaken = false;
+  };
+
+  Staging &takeStaging(size_t bytes) {
+    auto found = llvm::find_if(
+        stagings, [&](const Staging &each) { return !each.isTaken && each.bytes >= bytes; });
+    Staging &staging = found != stagings.end()
+                           ? *found
+                           : stagings.emplace_back(
+                                 Staging{.start = driver.createEvent(),
+                                         .end = driver.createEvent(),
+                                         .data = driver.allocatePinned(std::max<size_t>(bytes, 1)),
+                                         .bytes = bytes});
+    staging.reads.clear();
+    staging.isTaken = true;
+    return staging;
+  }
+
+  size_t getStagedBytes(const Command &command) const {
+    if (const auto *write = std::get_if<WriteCommand>(&command))
+      return getStoredBytes(*write->tensor, sizes);
+    const auto *read = std::get_if<ReadCommand>(&command);
+    return read ? getStoredBytes(*read->tensor, sizes) : 0;
+  }
+
+  void enqueue(const Command &command, std::byte *staged) {
+    if (const auto *call = std::get_if<RunCommand>(&command)) {
+      launch(findEntry(call->entry), call->record);
+    } else if (const auto *write = std::get_if<WriteCommand>(&command)) {
+      const Allocation &target = find(*write->tensor);
+      llvm::copy(store(*write->tensor, sizes, write->value), staged);
+      if (size_t bytes = std::min(getStagedBytes(command), target.bytes))
+        TE_CHECKED(driver, cuMemcpyHtoDAsync, target.getAddress(), staged, bytes, stream.get());
+    } else {
+      const Allocation &source = find(*std::get<ReadCommand>(command).tensor);
+      if (size_t bytes = std::min(getStagedBytes(command), source.bytes))
+        TE_CHECKED(driver, cuMemcpyDtoHAsync, staged, source.getAddress(), bytes, stream.get());
+    }
+  }
+
+  Completion complete(Staging &staging) {
+    TE_CHECKED(driver, cuEventSynchronize, staging.end.get());
+    float milliseconds = 0;
+    TE_CHECKED(driver, cuEventElapsedTime, &milliseconds, staging.start.get(), staging.end.get());
+    Completion done{.seconds = milliseconds / 1e3};
+    for (auto [tensor, staged] : staging.reads)
+      done.values.push_back(load(*tensor, sizes, {staged, size_t(getStoredBytes(*tensor, sizes))}));
+    staging.isTaken = false;
+    return done;
+  }
+
+  size_t findEntry(StringRef name) const {
+    size_t entry = 0;
+    throwIfFailed(te_artifact_find_entry(artifact.get(), name.str().c_str(), &entry));
+    return entry;
+  }
+
+  void launch(size_t entry, bool record) {
+    te_run_args arguments{.struct_size = sizeof(te_run_args),
+                          .stream = stream.get(),
+                          .tensors = pointers.data(),
+                          .num_tensors = pointers.size(),
+                          .sizes = dimensions.data(),
+                          .num_sizes = dimensions.size(),
+                          .saved = saved.data.get(),
+                          .saved_bytes = saved.bytes,
+                          .workspace = workspace.data.get(),
+                          .workspace_bytes = workspace.bytes,
+                          .flags = record ? uint32_t(TE_RUN_RECORD) : 0};
+    throwIfFailed(te_program_run(program.get(), entry, &arguments));
+  }
 
   void openArtifact(const Program &source) {
     std::string compiled;
@@ -277,6 +369,7 @@ private:
   std::vector<void *> pointers;
   Allocation saved;
   Allocation workspace;
+  std::deque<Staging> stagings;
   bool measuring = false;
 };
 

@@ -4,6 +4,7 @@
 #include "Defaults.h"
 #include "Errors.h"
 #include "WholeModel.h"
+#include "te/Import/ModelNames.h"
 #include "te/Runner/Safetensors.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -212,18 +213,23 @@ llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Sche
       return fail("--inputs lacks '{0}', a {1}; add it, or draw it at random with --fill-missing",
                   name, describe(spec.type, spec.shape));
     }
-    if (usage.kind == Usage::RoundingSeed || (usage.kind == Usage::Seed && !options.data.empty()))
+    bool rounds = usage.kind == Usage::RoundingSeed ||
+                  (usage.kind == Usage::Seed && name == model::kOptimizerSeed);
+    if (rounds || (usage.kind == Usage::Seed && !options.data.empty()))
       inputs.advancingSeeds.push_back(tensor);
   }
   return inputs;
 }
 
+Tensor runner::getAdvancedSeed(const Inputs &inputs, const ProgramTensor &seed, int64_t step) {
+  std::vector<int64_t> words = inputs.tensors.at(seed.name).toIntegers();
+  words.back() = int64_t(uint64_t(words.back()) + step);
+  return Tensor::fromIntegers(DataType::I64, {2}, words);
+}
+
 llvm::Error runner::advanceSeeds(const Inputs &inputs, int64_t step, Backend &backend) {
-  for (const ProgramTensor *tensor : inputs.advancingSeeds) {
-    std::vector<int64_t> seed = inputs.tensors.at(tensor->name).toIntegers();
-    seed.back() = int64_t(uint64_t(seed.back()) + step);
-    if (llvm::Error error = backend.write(*tensor, Tensor::fromIntegers(DataType::I64, {2}, seed)))
+  for (const ProgramTensor *seed : inputs.advancingSeeds)
+    if (llvm::Error error = backend.write(*seed, getAdvancedSeed(inputs, *seed, step)))
       return error;
-  }
   return llvm::Error::success();
 }

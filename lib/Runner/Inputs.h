@@ -22,6 +22,9 @@ llvm::Expected<interpreter::TensorMap> readGivenTensors(const Program &program,
 llvm::Expected<Inputs> completeInputs(const Program &program, const Schedule &schedule,
                                       const RunOptions &options, interpreter::TensorMap given);
 
+/// One of those seeds, with `step` added to its offset.
+Tensor getAdvancedSeed(const Inputs &inputs, const ProgramTensor &seed, int64_t step);
+
 /// Adds `step`, counted from 0, to the offsets of those seeds, so that steps draw apart.
 llvm::Error advanceSeeds(const Inputs &inputs, int64_t step, Backend &backend);
 

@@ -53,7 +53,13 @@ static bool printsLosses(const RunOptions &options) {
 
 static llvm::Expected<Execution> execute(const Device &device, const Program &program,
                                          const Schedule &schedule, const Inputs &inputs,
-                                         const RunOptions &options) {
+                                         const RunOptions &options, SavedRun *saved = nullptr) {
+  std::optional<ModelSteps> modelSteps;
+  if (std::optional<WholeModel> model = WholeModel::find(program); model && printsLosses(options))
+    if (llvm::Error error =
+            modelSteps.emplace(*model, schedule, inputs, options, saved).prepare(program))
+      return error;
+
   Execution execution;
   if (llvm::Error error = device.open(program, inputs.sizes).moveInto(execution.backend))
     return error;
@@ -65,10 +71,12 @@ static llvm::Expected<Execution> execute(const Device &device, const Program &pr
 
   if (llvm::Error error = runEntries(backend, schedule.setup, options.record))
     return error;
-  if (std::optional<WholeModel> model = WholeModel::find(program); model && printsLosses(options)) {
-    if (llvm::Error error = runModelSteps(*model, schedule, inputs, options, backend))
+  if (modelSteps) {
+    if (llvm::Error error = modelSteps->run(backend).moveInto(execution.outputs))
       return error;
-  } else if (options.learningRate) {
+    return execution;
+  }
+  if (options.learningRate) {
     if (llvm::Error error =
             train(program, schedule, inputs, options, backend).moveInto(execution.outputs))
       return error;
@@ -81,12 +89,8 @@ static llvm::Expected<Execution> execute(const Device &device, const Program &pr
     }
   }
 
-  for (const ProgramTensor *tensor : schedule.outputs) {
-    llvm::Expected<Tensor> value = backend.read(*tensor);
-    if (!value)
-      return value.takeError();
-    execution.outputs.insert_or_assign(tensor->name, *value);
-  }
+  if (llvm::Error error = readTensors(backend, schedule.outputs, execution.outputs))
+    return error;
   return execution;
 }
 
@@ -125,14 +129,17 @@ static llvm::Error writeOutputs(const Run &run, const RunOptions &options) {
   return writeFile(options.outputs, serializeSafetensors(outputs));
 }
 
-static llvm::Expected<Run> runOnce(const Program &program, const RunOptions &options) {
-  if (std::optional<WholeModel> model = WholeModel::find(program)) {
-    if (llvm::Error error = model->checkFlags(options))
-      return error;
-  } else if (!options.data.empty()) {
+static llvm::Error checkModelFlags(const Program &program, const RunOptions &options) {
+  if (std::optional<WholeModel> model = WholeModel::find(program))
+    return model->checkFlags(options);
+  if (!options.data.empty())
     return fail("--data needs a program that was imported with --whole-model");
-  }
-  llvm::Expected<TensorMap> given = readGivenTensors(program, options);
+  return llvm::Error::success();
+}
+
+static llvm::Expected<Run> runOnce(const Program &program, const RunOptions &options,
+                                   SavedRun *saved = nullptr) {
+  llvm::Expected<TensorMap> given = saved ? saved->readGiven() : readGivenTensors(program, options);
   if (!given)
     return given.takeError();
   Run run;
@@ -143,7 +150,7 @@ static llvm::Expected<Run> runOnce(const Program &program, const RunOptions &opt
   if (llvm::Error error =
           completeInputs(program, run.schedule, options, std::move(*given)).moveInto(run.inputs))
     return error;
-  if (llvm::Error error = execute(options.device, program, run.schedule, run.inputs, options)
+  if (llvm::Error error = execute(options.device, program, run.schedule, run.inputs, options, saved)
                               .moveInto(run.execution))
     return error;
   return run;
@@ -181,7 +188,18 @@ static llvm::Error report(const Program &program, const Run &run, const RunOptio
 }
 
 static llvm::Error runProgram(const Program &program, const RunOptions &options) {
-  llvm::Expected<Run> run = runOnce(program, options);
+  if (llvm::Error error = checkModelFlags(program, options))
+    return error;
+  std::optional<SavedRun> saved;
+  if (!options.training.checkpoints.empty())
+    if (llvm::Error error = SavedRun::open(program, options).moveInto(saved))
+      return error;
+  if (saved && saved->getResumed().value_or(Progress()).steps == options.steps) {
+    note(options.training.checkpoints + " has step " + Twine(options.steps) +
+         " already; raise --steps to train on");
+    return llvm::Error::success();
+  }
+  llvm::Expected<Run> run = runOnce(program, options, saved ? &*saved : nullptr);
   if (!run)
     return run.takeError();
   if (run->execution.backend->reports() && !options.peers.alone)

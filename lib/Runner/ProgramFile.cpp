@@ -65,6 +65,8 @@ prepareSource(MLIRContext &context, llvm::MemoryBufferRef file, const RunOptions
   CompileOptions compile = options.compile;
   if (!isConfig(file) && !options.weights.empty())
     compile.layer.reset();
+  if (isConfig(file) && compile.optimizer && options.training.microbatches > 1)
+    compile.accumulate = true;
   llvm::Expected<OwningOpRef<ModuleOp>> module = parseSource(context, file, compile);
   if (module && !options.asIs)
     if (llvm::Error error = runTrainingPipeline(**module, compile))
@@ -87,6 +89,7 @@ llvm::Expected<ProgramFile> runner::openProgram(MLIRContext &context, const RunO
     return diagnostics.getError();
   Program program{.module = **module,
                   .artifact = artifact ? file.getBuffer() : "",
+                  .config = !artifact && isConfig(file) ? file.getBuffer() : "",
                   .options = &options.compile,
                   .shards = Shards(**module),
                   .peers = options.peers};

@@ -18,6 +18,7 @@ struct Flags {
   cl::OptionCategory run{"Run options"};
   cl::OptionCategory compilation{"Compile options, for a FILE that is not a .tem"};
   CompileFlags compile{compilation};
+  TrainingFlags training;
 
   /// FILE, and the files after the first that follow a --weights.
   cl::list<std::string> words{cl::Positional, cl::desc("FILE"), cl::cat(run)};
@@ -45,7 +46,8 @@ struct Flags {
                          cl::cat(run)};
 
   cl::opt<int64_t> steps{"steps", cl::value_desc("N"), cl::init(1),
-                         cl::desc("Steps to run on the same inputs (default 1)"), cl::cat(run)};
+                         cl::desc("Steps to run, or under --checkpoints to reach (default 1)"),
+                         cl::cat(run)};
   cl::list<std::string> entries{
       "entries", cl::value_desc("name,..."), cl::CommaSeparated,
       cl::desc("Entry points of a step (default: forward,backward,update_scales)"), cl::cat(run)};
@@ -152,12 +154,19 @@ static llvm::Error readFileFlags(const Flags &flags, RunOptions &options) {
     if (llvm::Error error = findWeightFiles(path, files))
       return error;
   options.weights = files.shards;
-  if (!flags.outputs.getNumOccurrences())
-    return llvm::Error::success();
-  // It may be among --inputs: that is how a run resumes.
-  SmallVector<StringRef> sources = {program, options.data};
+  const TrainingOptions &training = options.training;
+  SmallVector<StringRef> sources = {program, options.data, training.validationData};
   llvm::append_range(sources, llvm::concat<std::string>(files.shards, files.indexes));
-  return checkOutputFile(flags.outputs, sources);
+  if (!training.log.empty()) {
+    // It may lie in the folder of --checkpoints, which need not exist yet.
+    if (llvm::sys::fs::exists(training.log) || training.log == "-")
+      if (llvm::Error error = checkOutputFile(training.log, sources))
+        return error;
+    sources.push_back(training.log);
+  }
+  // It may be among --inputs: that is how a run resumes.
+  return flags.outputs.getNumOccurrences() ? checkOutputFile(flags.outputs, sources)
+                                           : llvm::Error::success();
 }
 
 static llvm::Error readPeerFlags(const Flags &flags, RunOptions &options) {
@@ -183,13 +192,12 @@ static llvm::Error readCompileFlags(CompileFlags &flags, RunOptions &options) {
   for (OptionGroup group : {OptionGroup::Training, OptionGroup::CodeGeneration})
     if (std::optional<StringRef> name = flags.findGiven(group))
       options.compileFlags[group] = name->str();
+  options.modelFlags = flags.getGiven(OptionGroup::Config);
+  options.modelFlags.merge(flags.getGiven(OptionGroup::Training));
   // With --weights, --layer has an effect on any FILE.
-  const CompileOptions &given = options.compile;
-  if (given.batch || given.seq || given.documents || given.cache || given.dropout ||
-      given.wholeModel || given.quantizeHead || given.balancingLoss || given.optimizer ||
-      given.adamBeta1 || given.adamBeta2 || given.adamEpsilon || given.weightDecay ||
-      given.maxGradNorm || (given.layer && options.weights.empty()))
-    options.compileFlags[OptionGroup::Config] = flags.findGiven(OptionGroup::Config).value_or("");
+  for (const auto &[name, value] : flags.getGiven(OptionGroup::Config))
+    if (name != "layer" || options.weights.empty())
+      options.compileFlags.try_emplace(OptionGroup::Config, name);
   return llvm::Error::success();
 }
 
@@ -201,7 +209,7 @@ llvm::Expected<RunOptions> runner::parseCommandLine(int argc, char **argv,
   flags.device.setDescription(deviceHelp);
   flags.device.setInitialValue(devices.front().name.str());
   cl::SetVersionPrinter(printVersion);
-  cl::HideUnrelatedOptions({&flags.run, &flags.compilation});
+  cl::HideUnrelatedOptions({&flags.run, &flags.training.category, &flags.compilation});
   cl::ParseCommandLineOptions(argc, argv,
                               "Runs a .tem artifact, MLIR, a config.json or a model's folder\n");
   if (llvm::Error error = checkValues(flags))
@@ -237,6 +245,13 @@ llvm::Expected<RunOptions> runner::parseCommandLine(int argc, char **argv,
       return fail("--size takes NAME=N, such as seq=100, not '{0}'", text);
     options.sizes.emplace_back(name, size);
   }
+  if (llvm::Error error =
+          flags.training.getOptions(flags.data, flags.learningRate).moveInto(options.training))
+    return error;
+  // A finished run that is started again makes no step, and so would have neither.
+  if (!options.training.checkpoints.empty() && (options.benchmark || !options.outputs.empty()))
+    return fail("--checkpoints cannot be combined with --{0}",
+                options.benchmark ? "benchmark" : "outputs");
   if (llvm::Error error = readFileFlags(flags, options))
     return error;
   if (llvm::Error error = readPeerFlags(flags, options))

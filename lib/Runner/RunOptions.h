@@ -3,6 +3,7 @@
 #ifndef TE_LIB_RUNNER_RUNOPTIONS_H
 #define TE_LIB_RUNNER_RUNOPTIONS_H
 
+#include "TrainingOptions.h"
 #include "te/Driver/Options.h"
 #include "te/Runner/Backend.h"
 
@@ -15,6 +16,8 @@ struct RunOptions {
   CompileOptions compile;
   /// For each OptionGroup, the name of a flag that was given.
   std::map<OptionGroup, std::string> compileFlags;
+  /// The flags of the config and of the training pipeline that were given, with their values.
+  std::map<std::string, std::string> modelFlags;
 
   std::vector<std::string> inputs;
   /// Safetensors files.
@@ -31,6 +34,7 @@ struct RunOptions {
   std::vector<std::string> entries;
   bool record;
   std::optional<float> learningRate;
+  TrainingOptions training;
 
   std::string outputs;
   /// Quantized outputs are written as they lie in device memory.

@@ -95,7 +95,7 @@ llvm::Expected<Tensor> SafetensorsFile::read(StringRef name) const {
   return Tensor(type, entry.shape, Bytes(first, first + expected));
 }
 
-std::string runner::serializeSafetensors(const TensorMap &tensors) {
+void runner::writeSafetensors(raw_ostream &os, const TensorMap &tensors, json::Object metadata) {
   // The widest types go first, which aligns every tensor.
   auto ordered = llvm::to_vector(llvm::make_pointer_range(tensors));
   auto getRank = [](const auto *entry) {
@@ -105,6 +105,8 @@ std::string runner::serializeSafetensors(const TensorMap &tensors) {
              [&](const auto *lhs, const auto *rhs) { return getRank(lhs) < getRank(rhs); });
 
   json::Object header;
+  if (!metadata.empty())
+    header[kMetadataKey] = std::move(metadata);
   size_t offset = 0;
   for (const auto &[name, tensor] : llvm::make_pointee_range(ordered)) {
     size_t end = offset + tensor.getBytes().size();
@@ -114,12 +116,19 @@ std::string runner::serializeSafetensors(const TensorMap &tensors) {
     offset = end;
   }
 
-  std::string file(kLengthBytes, '\0');
-  llvm::raw_string_ostream(file) << json::Value(std::move(header));
-  file.resize(llvm::alignTo(file.size(), sizeof(int64_t)), ' ');
-  llvm::support::endian::write64le(file.data(), file.size() - kLengthBytes);
-  file.reserve(file.size() + offset);
+  std::string start(kLengthBytes, '\0');
+  llvm::raw_string_ostream(start) << json::Value(std::move(header));
+  start.resize(llvm::alignTo(start.size(), sizeof(int64_t)), ' ');
+  llvm::support::endian::write64le(start.data(), start.size() - kLengthBytes);
+  os.reserveExtraSpace(start.size() + offset);
+  os << start;
   for (const auto &[name, tensor] : llvm::make_pointee_range(ordered))
-    file.append(reinterpret_cast<const char *>(tensor.getBytes().data()), tensor.getBytes().size());
+    os.write(reinterpret_cast<const char *>(tensor.getBytes().data()), tensor.getBytes().size());
+}
+
+std::string runner::serializeSafetensors(const TensorMap &tensors) {
+  std::string file;
+  llvm::raw_string_ostream stream(file);
+  writeSafetensors(stream, tensors);
   return file;
 }

@@ -112,3 +112,14 @@ llvm::Error runner::runEntries(Backend &backend, ArrayRef<func::FuncOp> entries,
       return error;
   return llvm::Error::success();
 }
+
+llvm::Error runner::readTensors(Backend &backend, ArrayRef<const ProgramTensor *> tensors,
+                                interpreter::TensorMap &values) {
+  for (const ProgramTensor *tensor : tensors) {
+    llvm::Expected<Tensor> value = backend.read(*tensor);
+    if (!value)
+      return value.takeError();
+    values.insert_or_assign(tensor->name, *value);
+  }
+  return llvm::Error::success();
+}

@@ -31,6 +31,10 @@ llvm::Expected<Schedule> makeSchedule(const Program &program, const RunOptions &
 
 llvm::Error runEntries(Backend &backend, ArrayRef<func::FuncOp> entries, bool record);
 
+/// Adds them to `values`.
+llvm::Error readTensors(Backend &backend, ArrayRef<const ProgramTensor *> tensors,
+                        interpreter::TensorMap &values);
+
 } // namespace mlir::te::runner
 
 #endif // TE_LIB_RUNNER_SCHEDULE_H

@@ -20,6 +20,10 @@ static llvm::Error checkBareTokens(StringRef path, StringRef bytes) {
   constexpr size_t kSampleBytes = 256;
   if (bytes.starts_with("\x93NUMPY"))
     return fail("{0} is a NumPy file; write its tokens with astype('uint16').tofile", path);
+  // Each character would pass for a token.
+  if (bytes.starts_with("\xFF\xFE"))
+    return fail("{0} is text in UTF-16; tokenize it, and write the tokens as 16-bit integers",
+                path);
   if (bytes.size() >= kSampleBytes) {
     StringRef sample = bytes.take_front(kSampleBytes);
     // The high byte of a common token is a control character.

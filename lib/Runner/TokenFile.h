@@ -15,6 +15,7 @@ public:
   static llvm::Expected<TokenFile> open(StringRef path);
 
   int64_t size() const { return int64_t(tokens.size() / width); }
+  int64_t getBits() const { return int64_t(width) * CHAR_BIT; }
   std::vector<int64_t> read(int64_t first, int64_t count) const;
 
 private:

@@ -123,6 +123,8 @@ public:
   }
 
   Error write(const ProgramTensor &tensor, const Tensor &value) override {
+    if (Error error = catchUp())
+      return error;
     return catchErrors([&] {
       for (auto [index, rank] : llvm::enumerate(ranks))
         rank.write(shards.getLocal(tensor), shards.take(tensor, value, int64_t(index)));
@@ -130,6 +132,8 @@ public:
   }
 
   Expected<Tensor> read(const ProgramTensor &tensor) override {
+    if (Error error = catchUp())
+      return error;
     std::vector<Tensor> values;
     if (Error error = catchErrors([&] {
           for (Rank &rank : ranks)
@@ -140,6 +144,8 @@ public:
   }
 
   Error run(StringRef entry, bool record) override {
+    if (Error error = catchUp())
+      return error;
     const format::Program &program = artifact->getProgram();
     return catchErrors([&] {
       for (Rank &rank : ranks)
@@ -150,7 +156,30 @@ public:
     });
   }
 
+  /// Like a GPU, it is behind the host: commands run only once something waits for them.
+  Expected<Submission> submit(std::vector<Command> commands) override {
+    auto done = std::make_shared<Submission>();
+    queued.emplace_back(std::move(commands), done);
+    return Submission{/*isDone=*/false, [this, done]() -> Expected<Completion> {
+                        if (Error error = catchUp(done.get()))
+                          return error;
+                        return done->wait();
+                      }};
+  }
+
 private:
+  /// Runs the queue up to `last`, or else all of it.
+  Error catchUp(const Submission *last = nullptr) {
+    // The commands call back into this class, and must find the queue empty.
+    auto rest = std::exchange(queued, {});
+    for (; !rest.empty() && (!last || !last->isDone); rest.pop_front())
+      if (Error error = Backend::submit(rest.front().first).moveInto(*rest.front().second))
+        return error;
+    queued = std::move(rest);
+    return Error::success();
+  }
+
+  std::deque<std::pair<std::vector<Command>, std::shared_ptr<Submission>>> queued;
   std::shared_ptr<const runtime::Artifact> artifact;
   const Shards &shards;
   std::deque<Rank> ranks;

@@ -6,6 +6,8 @@
 #include "te/Driver/Options.h"
 #include "llvm/Support/CommandLine.h"
 
+#include <map>
+
 namespace mlir::te {
 
 /// Registers a flag in `category` for each option of `groups`. Construct it before parsing the
@@ -20,6 +22,9 @@ public:
 
   /// The name of a flag of `group` that was given, for a program to refuse where it has no effect.
   std::optional<StringRef> findGiven(OptionGroup group) const;
+
+  /// Each flag of `group` that was given, with its values as they were written.
+  std::map<std::string, std::string> getGiven(OptionGroup group) const;
 
 private:
   struct Flag {

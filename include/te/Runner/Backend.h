@@ -4,6 +4,9 @@
 #define TE_RUNNER_BACKEND_H
 
 #include "te/Runner/Shards.h"
+#include "llvm/ADT/FunctionExtras.h"
+
+#include <variant>
 
 namespace mlir::te {
 struct CompileOptions;
@@ -32,9 +35,39 @@ struct Program {
   SmallVector<ProgramTensor> tensors;
   /// The bytes of the .tem file that it came from, if any.
   StringRef artifact;
+  /// The text of the config.json that it came from, if any.
+  StringRef config;
   const CompileOptions *options;
   Shards shards;
   PeerOptions peers;
+};
+
+/// The calls of a Backend, as data.
+struct WriteCommand {
+  const ProgramTensor *tensor;
+  Tensor value;
+};
+struct RunCommand {
+  StringRef entry;
+  bool record;
+};
+struct ReadCommand {
+  const ProgramTensor *tensor;
+};
+using Command = std::variant<WriteCommand, RunCommand, ReadCommand>;
+
+struct Completion {
+  /// What each ReadCommand found, at its place among the commands.
+  std::vector<Tensor> values;
+  /// What the device took for all the commands.
+  double seconds = 0;
+};
+
+struct Submission {
+  /// Whether the commands have run already, so that nothing is gained by putting off `wait`.
+  bool isDone;
+  /// Waits for these commands and for no later ones. Call it once, while the back end lives.
+  llvm::unique_function<llvm::Expected<Completion>()> wait;
 };
 
 /// One program at fixed live sizes. It owns the memory of every tensor. The ranks of a sharded one
@@ -49,6 +82,9 @@ public:
 
   /// Runs an entry point whose arguments have all been written or computed.
   virtual llvm::Error run(StringRef entry, bool record) = 0;
+
+  /// Queues `commands` behind all earlier calls. The default runs them at once.
+  virtual llvm::Expected<Submission> submit(std::vector<Command> commands);
 
   /// The seconds that the device takes for all that `work` gives it. The default is wall time.
   virtual llvm::Expected<double> measure(function_ref<llvm::Error()> work);

@@ -5,6 +5,7 @@
 
 #include "te/Interpreter/Tensor.h"
 #include "llvm/Support/Error.h"
+#include "llvm/Support/JSON.h"
 #include "llvm/Support/MemoryBuffer.h"
 
 namespace mlir::te::runner {
@@ -35,6 +36,10 @@ private:
   std::unique_ptr<llvm::MemoryBuffer> buffer;
   std::map<std::string, Entry, std::less<>> entries;
 };
+
+/// Writes a file that holds `tensors`.
+void writeSafetensors(raw_ostream &os, const interpreter::TensorMap &tensors,
+                      llvm::json::Object metadata = {});
 
 /// The bytes of a file that holds `tensors`.
 std::string serializeSafetensors(const interpreter::TensorMap &tensors);

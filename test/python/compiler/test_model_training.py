@@ -16,24 +16,26 @@ from harness import (
     save,
     source_file,
 )
-from whole_models import BATCH, CONFIGS, SEQ, VOCABULARY, WHOLE, ReferenceModel, draw_batch
+from whole_models import (
+    ADAMW,
+    BATCH,
+    CONFIGS,
+    SEQ,
+    TINY,
+    TOKENS,
+    VOCABULARY,
+    WHOLE,
+    ReferenceModel,
+    draw_batch,
+    make_optimizer,
+    write_tokens,
+)
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 LLAMA = CONFIGS["llama"]
-TINY = LLAMA | {"num_hidden_layers": 1}
-ADAMW = (*WHOLE, "--optimizer=adamw")
 STATE = ("master.", "exp_avg.", "exp_avg_sq.", "optimizer.")
-TOKENS = BATCH * SEQ
-
-
-def make_optimizer(parameters, weight_decay=0.01, **settings):
-    groups = [
-        {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in parameters.values() if p.ndim == 1], "weight_decay": 0},
-    ]
-    return torch.optim.AdamW(groups, **settings)
 
 
 def to_torch(array):
@@ -94,12 +96,6 @@ def read_losses(*arguments):
     return [float(loss) for loss in re.findall(r"^step \d+: loss ([\d.]+)", printed, re.MULTILINE)]
 
 
-def write_tokens(path, tokens, magic=None, dtype=np.uint16):
-    header = np.array([magic, 1, len(tokens), *[0] * 253] if magic else [], np.int32)
-    path.write_bytes(header.tobytes() + np.asarray(tokens, dtype).tobytes())
-    return path
-
-
 def test_ten_steps_on_a_file(tmp_path, rng):
     """The file has four batches and a few tokens more, so the run starts it again twice."""
     reference = ReferenceModel.draw(LLAMA)
@@ -122,14 +118,38 @@ def test_ten_steps_on_a_file(tmp_path, rng):
 
 
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
-def test_a_step_is_skipped_if_its_gradient_is_not_finite(cpu, bad):
-    flags = (*ADAMW, "--learning-rate=0.01", "--fill-missing")
+@pytest.mark.parametrize(
+    "more", [(), ("--accumulate", "--optimizer-state=bf16")], ids=["fp32", "bf16"]
+)
+def test_a_step_is_skipped_if_its_gradient_is_not_finite(cpu, bad, more):
+    flags = (*ADAMW, *more, "--learning-rate=0.01", "--fill-missing")
     before = cpu.run(TINY, None, *flags)
     after = cpu.run(TINY, before | {"grad.loss": np.float32(bad)}, *flags)
     assert not np.isfinite(after["grad_norm"])
     for name in before:
         if name.startswith((*STATE, "model.")):
             assert_identical(after[name], before[name], name)
+    assert cpu.run(TINY, after, *flags)["optimizer.step"] == 2
+
+
+def test_a_step_without_microbatches_is_skipped(cpu):
+    flags = (*ADAMW, "--accumulate", "--fill-missing")
+    before = cpu.run(TINY, None, *flags, "--learning-rate=0.01")
+    inputs = before | {"learning_rate": np.float32(0.01)}
+    assert cpu.run(TINY, inputs, *flags, "--entries=optimizer_step")["optimizer.step"] == 1
+
+
+@pytest.mark.parametrize("flags", [(), ("--accumulate", "--optimizer-state=bf16")])
+def test_updates_are_in_place_and_take_the_norm_as_one_number(tmp_path, flags):
+    source = source_file(LLAMA, tmp_path)
+    text = run("te-translate", "--import-hf-config", source, *ADAMW, *flags).stdout
+    passes = ("--te-pipeline", "--mlir-print-ir-after=te-form-kernels")
+    kernels = run("te-opt", *passes, stdin=text).stderr
+    updates = re.findall(r"call @optimizer_step\w*adamw\w*\((.*?)\)", kernels)
+    assert len(updates) >= 20
+    assert max(operands.count("%") for operands in updates) <= 10
+    copied = re.findall(r"call @(?:optimizer_step|accumulate_gradients)_update.* -> (.*)", kernels)
+    assert set(copied) == {"tensor<i32>"}
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "delayed", "nvfp4"])
@@ -186,8 +206,9 @@ def test_files_with_a_header(tmp_path, rng, magic, dtype):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("Größer als gedacht.\n".encode() * 20, "is text; tokenize it"),
         (np.arange(100, dtype=np.int32).tobytes(), "tokens of more than 16 bits"),
+        (("a" * 200).encode("utf-16"), "is text in UTF-16"),
     ],
-    ids=["token", "short", "odd", "cut", "header", "numpy", "pointer", "text", "wide"],
+    ids=["token", "short", "odd", "cut", "header", "numpy", "pointer", "text", "wide", "utf-16"],
 )
 def test_a_bad_file_is_refused_before_the_first_step(tmp_path, contents, message):
     (data := tmp_path / "train.bin").write_bytes(contents)
@@ -195,6 +216,16 @@ def test_a_bad_file_is_refused_before_the_first_step(tmp_path, contents, message
     result = run("te-run", source_file(TINY, tmp_path), *flags, check=False)
     assert (result.returncode, result.stdout) == (1, "")
     assert re.search(message, result.stderr)
+
+
+def test_a_large_vocabulary_needs_wide_tokens(tmp_path):
+    """Cut to 16 bits, its tokens would all be valid ones."""
+    source = source_file(TINY | {"vocab_size": 2**16 + 1, "hidden_size": 8}, tmp_path)
+    command = (source, *WHOLE, "--entries=forward", "--data", tmp_path / "train.bin")
+    write_tokens(command[-1], np.arange(TOKENS + 1))
+    assert "cannot hold a vocabulary of 65537" in error_of("te-run", *command, "--device=cpu")
+    write_tokens(command[-1], 2**16 - np.arange(TOKENS + 1), 20240801, np.uint32)
+    assert read_losses(*command)
 
 
 @pytest.mark.parametrize(
@@ -207,6 +238,9 @@ def test_a_bad_file_is_refused_before_the_first_step(tmp_path, contents, message
         ("--optimizer=adamw --adam-epsilon=0", "--adam-epsilon must be positive"),
         ("--optimizer=adamw --whole-model=false", "--optimizer needs --whole-model"),
         ("--weight-decay=0.1", "--weight-decay needs --optimizer adamw"),
+        ("--accumulate", "--accumulate needs --optimizer adamw"),
+        ("--optimizer-state=fp32", "--optimizer-state needs --optimizer adamw"),
+        ("--optimizer=adamw --optimizer-state=fp8", "takes fp32 or bf16"),
         ("--learning-rate=0.1", "only if it is compiled with --optimizer adamw"),
         ("--data=train.bin --inference", "--data needs a loss"),
         ("--data=train.bin --documents=2", "--data knows no documents"),

@@ -8,6 +8,8 @@ from harness.comparisons import SLOPES, measure
 
 BATCH, SEQ, VOCABULARY = 2, 12, 101
 WHOLE = ("--whole-model", "--batch", BATCH, "--seq", SEQ)
+ADAMW = (*WHOLE, "--optimizer=adamw")
+TOKENS = BATCH * SEQ
 IGNORED = -100
 
 _SMALL = {
@@ -51,6 +53,23 @@ CONFIGS = {
         "mlp_only_layers": [1],
     },
 }
+TINY = CONFIGS["llama"] | {"num_hidden_layers": 1}
+
+
+def write_tokens(path, tokens, magic=None, dtype=np.uint16):
+    header = np.array([magic, 1, len(tokens), *[0] * 253] if magic else [], np.int32)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, dtype).tobytes())
+    return path
+
+
+def make_optimizer(parameters, weight_decay=0.01, **settings):
+    from harness.reference import torch
+
+    groups = [
+        {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in parameters.values() if p.ndim == 1], "weight_decay": 0},
+    ]
+    return torch.optim.AdamW(groups, **settings)
 
 
 def draw_batch(rng, shape=(BATCH, SEQ), vocabulary=VOCABULARY):
