@@ -75,6 +75,17 @@ def test_steps_on_the_gpu(consumer):
     assert execute(consumer).endswith("ran one step on 50 tokens: 0 wrong values\n")
 
 
+def test_compiles_a_whole_model(consumer):
+    compiled, outcome = execute(consumer.with_name("train"), CUDA_VISIBLE_DEVICES="").splitlines()
+    assert set(compiled.split()[3:]) == {"forward", "backward", "update_scales", "optimizer_step"}
+    assert outcome.startswith("not run: ")
+
+
+@pytest.mark.gpu
+def test_trains_a_whole_model_on_the_gpu(consumer):
+    assert "the loss went from 5." in execute(consumer.with_name("train"))
+
+
 @pytest.mark.parametrize("name", SYMBOLS)
 def test_library_exports_its_c_api_alone_and_links_neither_llvm_nor_cuda(package, name):
     library = package / "lib" / name
