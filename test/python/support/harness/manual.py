@@ -74,7 +74,7 @@ class Reader:
     def __init__(self):
         self.names = {"__name__": "__main__"}
         Path("build").symlink_to(PREFIX)
-        for name in ("bench", "examples", "test"):
+        for name in ("bench", "docs", "examples", "test"):
             Path(name).symlink_to(ROOT / name)
 
     def follow(self, example):
