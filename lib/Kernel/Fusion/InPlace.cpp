@@ -5,6 +5,7 @@
 #include "dialects/te/Signature.h"
 #include "lib/Kernel/CallBuilder.h"
 #include "lib/Kernel/KernelName.h"
+#include "lib/Kernel/Routines/DeviceCalls.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -105,11 +106,16 @@ static void copyOver(OpOperand &returned, Value argument, SymbolTable &symbols,
   Value source = call.read(resolveView(returned.get()).source);
   Value target = call.update(argument, returned.get());
   OpBuilder builder = OpBuilder::atBlockEnd(call.getBody());
-  auto tileProgram = TileProgramOp::create(builder, loc, dims.getMap(dims.getElements(matrix.rows)),
-                                           matrix.columns, nullptr, ScheduleAttr());
-  builder.createBlock(&tileProgram.getRegion());
-  Value loaded = LoadOp::create(builder, loc, source, 0, matrix.columns, 1);
-  StoreOp::create(builder, loc, loaded, target, 0, matrix.columns);
+  if (getElementType(argument.getType()).isInteger(64)) {
+    addCopyOfSeed(source, target, argument.getType(), dims, call);
+  } else {
+    auto tileProgram =
+        TileProgramOp::create(builder, loc, dims.getMap(dims.getElements(matrix.rows)),
+                              matrix.columns, nullptr, ScheduleAttr());
+    builder.createBlock(&tileProgram.getRegion());
+    Value loaded = LoadOp::create(builder, loc, source, 0, matrix.columns, 1);
+    StoreOp::create(builder, loc, loaded, target, 0, matrix.columns);
+  }
 
   builder.setInsertionPoint(returned.getOwner());
   auto entry = cast<func::FuncOp>(returned.getOwner()->getParentOp());

@@ -42,6 +42,18 @@ public:
             .ctas = dims.getElements(shape).ceilDiv(kThreads * width)};
   }
 
+  DeviceCall describeCopy(Value source, Value target, Type type) {
+    AffineExpr elements = dims.getElements(getShape(type));
+    return {.callee = "permute",
+            .header = "core/permute.cuh",
+            .parameters = {number(kWarp), number(1), number(0), number(0),
+                           builder.getDenseI64ArrayAttr({0})},
+            .buffers = {source, target},
+            .sizes = {elements},
+            .ctas = elements.ceilDiv(kWarp),
+            .threads = kWarp};
+  }
+
   DeviceCall describe(UpdateScaleOp op) {
     return {.callee = "update_scale",
             .header = "core/update_scale.cuh",
@@ -327,6 +339,12 @@ private:
 void kernel::addInversion(Value rows, const ProgramDims &dims, CallBuilder &call) {
   DeviceCallBuilder builder(dims, call);
   builder.create(rows.getLoc(), {rows.getType(), rows.getType()}, builder.describeInversion(rows));
+}
+
+void kernel::addCopyOfSeed(Value source, Value target, Type type, const ProgramDims &dims,
+                           CallBuilder &call) {
+  DeviceCallBuilder builder(dims, call);
+  builder.create(source.getLoc(), {type, type}, builder.describeCopy(source, target, type));
 }
 
 void kernel::addGroupFold(const GroupSums &sums, const ProgramDims &dims, CallBuilder &call) {

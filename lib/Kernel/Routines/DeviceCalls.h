@@ -15,6 +15,10 @@ bool addDeviceCall(Operation *op, const ProgramDims &dims, CallBuilder &call);
 /// for it.
 void addInversion(Value rows, const ProgramDims &dims, CallBuilder &call);
 
+/// Adds a device call that copies one buffer to another. No tile holds the 64 bits of a seed.
+void addCopyOfSeed(Value source, Value target, Type type, const ProgramDims &dims,
+                   CallBuilder &call);
+
 /// The partial sums of a tile program with a table: `rowTilesPerGroupTile` rows of `columns` for
 /// each of its tiles.
 struct GroupSums {

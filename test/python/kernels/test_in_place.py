@@ -99,3 +99,13 @@ def test_an_epilogue_reads_what_its_product_replaces(kernel_backend):
       return %new, %change : !m, !m
     }}"""
     kernel_backend.check(source, "--gemms", "fused")
+
+
+def test_a_seed_is_updated(backend):
+    seed = 'tensor<2xi64> {te.name = "seed", te.role = #te.role<state>}'
+    source = f"""
+    func.func @step(%seed: {seed}) -> ({seed}) attributes {{te.entry}} {{
+      %next = te.split_seed %seed : (tensor<2xi64>) -> tensor<2xi64>
+      return %next : tensor<2xi64>
+    }}"""
+    assert backend.run(source, {"seed": np.int64([0, 1 << 40])})["seed"].tolist() == [1, 1 << 40]
