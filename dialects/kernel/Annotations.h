@@ -20,6 +20,8 @@ constexpr llvm::StringLiteral kAlgorithmAttr = "te_kernel.algorithm";
 constexpr llvm::StringLiteral kNotGeneratedAttr = "te_kernel.not_generated";
 /// On an attention op that is to be generated: the settings of its kernels.
 constexpr llvm::StringLiteral kGeneratedAttentionAttr = "te_kernel.generated";
+/// On any other: why the way that the program uses it rules cuDNN out.
+constexpr llvm::StringLiteral kNotCudnnAttr = "te_kernel.not_cudnn";
 /// On any other attention op: the kernels that compute it without cuDNN.
 constexpr llvm::StringLiteral kGenericKernelsAttr = "te_kernel.generic";
 

@@ -48,7 +48,8 @@ bool isMisaligned(Value value) {
 template <class Op>
 void clearPadding(Op op) {
   if (!op.getQueryLengths() || op.getQueryOffsets() || !op.getBodies().empty() ||
-      op->hasAttr(kGeneratedAttentionAttr) || getElementType(op.getQuery().getType()).isF32())
+      op->hasAttr(kGeneratedAttentionAttr) || op->hasAttr(kNotCudnnAttr) ||
+      getElementType(op.getQuery().getType()).isF32())
     return;
   ImplicitLocOpBuilder builder(op.getLoc(), op);
   auto clear = [&](OpOperand &operand, Value lengths) {

@@ -205,11 +205,8 @@ private:
     format::AttentionProblem problem = describeForCudnn(op, deterministic);
     std::optional<std::string> refusal = whyCudnnRefuses(op, target, deterministic);
     if constexpr (isBackward) {
-      if (!refusal && op.getLogSumExpGrad()) {
-        refusal = "cuDNN takes no gradient of log_sum_exp";
-        if (problem.dropout)
-          return op.emitOpError("needs the dropout mask that cuDNN drew, but ") << *refusal;
-      }
+      if (!refusal && op.getLogSumExpGrad())
+        return op.emitOpError("has a gradient of log_sum_exp; run te-choose-attention");
     }
 
     // The generic kernels take these as they are, and the command takes them by name.

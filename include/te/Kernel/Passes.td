@@ -15,7 +15,8 @@ def ChooseAttentionPass : KernelPass<"te-choose-attention"> {
   let description = [{
     Runs before `te-legalize`. A marked op gets the settings of its kernel as
     `te_kernel.generated`, and its heads are padded with zeros to a size that the kernels have. The
-    others go to cuDNN or to the generic kernels.
+    others go to cuDNN or to the generic kernels. `te_kernel.not_cudnn` marks those whose
+    `log_sum_exp` the program uses in a way that cuDNN cannot serve.
 
     `attention` is `auto`, `library` or `generated`. For experiments it may be followed by
     `,KEY=VALUE` for any of the settings below. An op that is asked for and cannot be generated is a

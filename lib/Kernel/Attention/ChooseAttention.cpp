@@ -121,23 +121,45 @@ static bool isLogSumExpObserved(AttentionOp op) {
   });
 }
 
+static StringRef whyLogSumExpIsOurs(Operation *op) {
+  if (auto backward = dyn_cast<AttentionGradOp>(op))
+    return backward.getLogSumExpGrad() ? "cuDNN takes no gradient of log_sum_exp" : "";
+  auto forward = cast<AttentionOp>(op);
+  AttentionShape shape(forward);
+  AttentionConfigAttr config = forward.getConfig();
+  bool mayBeBlind =
+      forward.getQueryLengths() ||
+      (shape.queries != shape.keys && (config.getBottomRight() || config.getWindowLeft() >= 0));
+  return mayBeBlind && isLogSumExpObserved(forward)
+             ? "cuDNN does not define the log_sum_exp of a query that sees no key"
+             : "";
+}
+
+static bool hasDropout(Operation *op) {
+  auto forward = dyn_cast<AttentionOp>(op);
+  return (forward ? forward.getConfig() : cast<AttentionGradOp>(op).getConfig()).getDropoutRate() >
+         0;
+}
+
 /// cuDNN's dropout mask is its own, so with dropout it runs both passes or neither. Passes cannot
-/// be paired here, so one that must `drawOurs` decides for the whole program.
+/// be paired here, so one that leaves cuDNN takes all others with dropout along.
+static void markUsesBeyondCudnn(ArrayRef<Operation *> ops) {
+  bool drawsOurs = llvm::any_of(
+      ops, [](Operation *op) { return hasDropout(op) && !whyLogSumExpIsOurs(op).empty(); });
+  for (Operation *op : ops) {
+    StringRef reason = whyLogSumExpIsOurs(op);
+    if (reason.empty() && drawsOurs && hasDropout(op))
+      reason = "cuDNN would draw another dropout mask than a pass that it cannot run";
+    if (!reason.empty())
+      op->setAttr(kNotCudnnAttr, StringAttr::get(op->getContext(), reason));
+  }
+}
+
 template <class Op>
-static bool isBeyondCudnn(Op op, const Target &target, bool drawOurs) {
-  if (op.getQuantized() || whyCudnnRefuses(op, target, /*deterministic=*/false))
-    return true;
-  if (op.getConfig().getDropoutRate() > 0)
-    return drawOurs;
-  // cuDNN would need a copy of the whole cache, with its padding cleared.
-  if (op.getKey().template getDefiningOp<AppendRowsOp>())
-    return true;
-  // cuDNN does not promise a log-sum-exp of zero for a query that sees nothing.
-  if constexpr (std::is_same_v<Op, AttentionOp>)
-    return isLogSumExpObserved(op) && (op.getQueryLengths() || op.getConfig().getBottomRight() ||
-                                       op.getConfig().getWindowLeft() >= 0);
-  else
-    return bool(op.getLogSumExpGrad());
+static bool prefersGenerated(Op op, const Target &target) {
+  // cuDNN would need a copy of a whole cache, with its padding cleared.
+  bool readsCache = op.getKey().template getDefiningOp<AppendRowsOp>() && !hasDropout(op);
+  return op.getQuantized() || readsCache || whyCudnnRefuses(op, target, /*deterministic=*/false);
 }
 
 using Settings = SmallVector<std::pair<StringRef, int64_t>>;
@@ -196,12 +218,14 @@ static Settings chooseSettings(AttentionGradOp op, const Request &request, const
       (keys + stages * queries) * (sizes.key + sizes.value) + scoreStages * keys * queries;
   int64_t bytes = header + elements * kElementBytes;
   int64_t squareStages = sizes.isWide() && bytes + 2 * kSquareBytes > target.sharedBytes ? 1 : 2;
+  // Steps of 128 queries have no registers for both dropout and the lag.
+  bool lags = queries == 64 || !hasDropout(op) || op.getScoreBody();
   return {{"tile_queries", queries},
           {"tile_keys", keys},
           {"stages", stages},
           {"score_stages", scoreStages},
           {"square_stages", squareStages},
-          {"lag", request.get("lag", 1)},
+          {"lag", request.get("lag", lags)},
           {"math_registers", request.get("math_registers", 240)},
           {"shared_bytes", bytes + squareStages * kSquareBytes}};
 }
@@ -271,7 +295,7 @@ static void padHeads(Op op) {
 }
 
 template <class Op>
-static LogicalResult choose(Op op, const Request &request, const Target &target, bool drawOurs) {
+static LogicalResult choose(Op op, const Request &request, const Target &target) {
   if (op->hasAttr(kGeneratedAttentionAttr))
     return success();
   StringRef obstacle =
@@ -284,7 +308,7 @@ static LogicalResult choose(Op op, const Request &request, const Target &target,
           << op->getName().stripDialect() << " is not generated: " << obstacle;
     return success();
   }
-  if (request.runner == Request::Auto && !isBeyondCudnn(op, target, drawOurs))
+  if (request.runner == Request::Auto && !prefersGenerated(op, target))
     return success();
 
   Settings settings = chooseSettings(op, request, target);
@@ -317,14 +341,11 @@ struct ChooseAttention : mlir::te::impl::ChooseAttentionPassBase<ChooseAttention
           ops.push_back(&op);
     if (ops.empty())
       markAllAnalysesPreserved();
-    bool drawOurs = llvm::any_of(ops, [](Operation *op) {
-      auto backward = dyn_cast<AttentionGradOp>(op);
-      return backward && backward.getLogSumExpGrad() && backward.getConfig().getDropoutRate() > 0;
-    });
+    markUsesBeyondCudnn(ops);
     for (Operation *op : ops) {
       auto forward = dyn_cast<AttentionOp>(op);
-      if (failed(forward ? choose(forward, *request, *gpu, drawOurs)
-                         : choose(cast<AttentionGradOp>(op), *request, *gpu, drawOurs)))
+      if (failed(forward ? choose(forward, *request, *gpu)
+                         : choose(cast<AttentionGradOp>(op), *request, *gpu)))
         return signalPassFailure();
     }
   }

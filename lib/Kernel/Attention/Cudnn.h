@@ -3,6 +3,7 @@
 #ifndef TE_LIB_KERNEL_ATTENTION_CUDNN_H
 #define TE_LIB_KERNEL_ATTENTION_CUDNN_H
 
+#include "dialects/kernel/Annotations.h"
 #include "dialects/te/Attention.h"
 #include "runtime/format/Libraries.h"
 #include "te/Target/Target.h"
@@ -31,6 +32,8 @@ template <class Op>
 /// One answer holds for both passes, which must agree on the dropout mask.
 template <class Op>
 std::optional<std::string> whyCudnnRefuses(Op op, const Target &target, bool deterministic) {
+  if (auto reason = op->template getAttrOfType<StringAttr>(kNotCudnnAttr))
+    return reason.str();
   if (op.getQueryOffsets())
     return "packed sequences do not go to cuDNN";
   if (!op.getBodies().empty())

@@ -334,6 +334,25 @@ private:
   SmallVector<Operation *> placeholders;
 };
 
+/// The device library asserts that they fit together.
+LogicalResult verifySettings(Operation *op) {
+  auto settings = op->getAttrOfType<DictionaryAttr>(kGeneratedAttentionAttr);
+  SmallVector<StringRef> keys = {"tile_queries", "tile_keys", "stages", "shared_bytes"};
+  if (isa<AttentionOp>(op))
+    keys.append({"query_stages", "splits"});
+  else
+    keys.append({"score_stages", "square_stages", "lag", "math_registers"});
+  bool isWhole = settings.size() == keys.size() && llvm::all_of(keys, [&](StringRef key) {
+                   auto number = settings.getAs<IntegerAttr>(key);
+                   return number && number.getType().isSignlessInteger(64) &&
+                          number.getInt() >= (key != "lag") && number.getInt() < 1 << 20;
+                 });
+  if (!isWhole)
+    return op->emitOpError() << "has a " << kGeneratedAttentionAttr
+                             << " that te-choose-attention did not write";
+  return success();
+}
+
 struct GenerateAttention : te::impl::GenerateAttentionPassBase<GenerateAttention> {
   using Base::Base;
 
@@ -347,6 +366,8 @@ struct GenerateAttention : te::impl::GenerateAttentionPassBase<GenerateAttention
           marked.push_back(&op);
     if (marked.empty())
       return markAllAnalysesPreserved();
+    if (!llvm::all_of(marked, [](Operation *op) { return succeeded(verifySettings(op)); }))
+      return signalPassFailure();
     SymbolTable symbols(module);
     ProgramDims dims(module);
     for (Operation *op : marked) {

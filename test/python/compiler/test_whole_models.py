@@ -248,8 +248,7 @@ def test_compiles_for_hopper(cpu, tmp_path):
     config = GPT2 | {"n_layer": 1, "n_head": 1, "vocab_size": 50257}
     flags = (*WHOLE, "--dropout=0.1", "--documents=4", "--optimizer=adamw")
     artifact, report = compile_program(config, tmp_path, *flags, "--target=sm_90a")
-    spilling = {command["label"] for command in report["commands"] if command.get("spill_bytes")}
-    assert spilling <= {"attention_grad"}  # with dropout, packed attention is short of registers
+    assert not any(command.get("spill_bytes") for command in report["commands"])
     assert not report["remarks"]
     batch = {"offsets": np.array([10, 24], np.int32)}
     running = ("--fill-missing", "--learning-rate=0.01")

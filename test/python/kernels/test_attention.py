@@ -96,13 +96,23 @@ def test_hidden_tiles_are_not_read(kernel_backend, cpu, rng, flags):
         assert_close(actual[name], expected[name], TOLERANCES["bf16"], name)
 
 
+@pytest.mark.parametrize("runner", ["auto", "library"])
 @pytest.mark.parametrize(
-    "change", [{"dropout": 0.1}, {"lengths": ((5,), (0,))}], ids=["dropout", "padding"]
+    ("change", "flags"),
+    [({"dropout": 0.1}, ()), ({"dropout": 0.1, "lengths": ((5,), (0,))}, ("--inference",))],
+    ids=["dropout", "padding"],
 )
-def test_a_log_sum_exp_in_use_leaves_cudnn(tmp_path, change):
+def test_a_log_sum_exp_in_use_leaves_cudnn(tmp_path, change, flags, runner):
     """Its dropout mask would not be the backward pass's, and it defines no padding's statistics."""
-    report = compile_program(Case(log_sum_exp=True, **change).text, tmp_path)[1]
+    text = Case(log_sum_exp=True, **change).text
+    report = compile_program(text, tmp_path, "--attention", runner, *flags)[1]
     assert "attention" not in {command["kind"] for command in report["commands"]}
+
+
+def test_foreign_settings_are_refused(tmp_path):
+    text = Case().text.replace("window_right = 0>", "window_right = 0> {te_kernel.generated = {}}")
+    message = error_of("te-compile", source_file(text, tmp_path), "-o", tmp_path / "a.tem")
+    assert "that te-choose-attention did not write" in message
 
 
 def test_a_very_low_score_hides_its_key(backend, rng):
@@ -133,9 +143,19 @@ def test_a_maximum_that_keeps_rising(kernel_backend, cpu, rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 128])
-def test_a_deterministic_gradient_repeats(tmp_path, rng, size):
-    case, gpu = Case(4, 2000, 2000, 8, 4, size, size), Backend("cuda", tmp_path)
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"size": 128, "value_size": 128, "regions": "documents"},
+        {"size": 192, "value_size": 128, "regions": "islands"},
+        {"offsets": ((900, 901, 4000, 7990),) * 2},
+    ],
+    ids=["causal", "documents", "wide islands", "packed"],
+)
+def test_a_deterministic_gradient_repeats(tmp_path, rng, change):
+    """There are more tiles than multiprocessors, so they wait for each other."""
+    case, gpu = Case(4, 2000, 2000, 8, 4, **change), Backend("cuda", tmp_path)
     artifact, inputs = (
         compile_program(case.text, tmp_path, *GENERATED, "--deterministic")[0],
         case.draw(rng),
@@ -158,7 +178,7 @@ def test_offsets_that_fall_fail_the_run(backend, rng, tmp_path):
     "name",
     [
         *("causal", "small heads", "packed", "packed with gaps", "packed dropout", "soft cap"),
-        *("documents", "192 and 128", "256 with dropout", "split keys"),
+        *("dropout", "documents", "192 and 128", "256 with dropout", "split keys"),
     ],
 )
 def test_no_spills(tmp_path, name):

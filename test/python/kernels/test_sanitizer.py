@@ -90,15 +90,27 @@ def test_generated_gemms(tmp_path, tool, name, recipe, sizes):
     assert_clean(tool, PROGRAMS / f"{name}.mlir", flags, ["--size", sizes], tmp_path)
 
 
-@pytest.mark.parametrize("name", ["causal", "packed with gaps"])
-def test_generated_attention(request, tmp_path, rng, tool, name):
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        *((name, []) for name in ("causal", "packed with gaps", "wide islands", "split keys")),
+        ("padded", ["--quantize-attention"]),
+    ],
+)
+def test_generated_attention(request, tmp_path, rng, tool, name, more):
     if tool == "racecheck":
         reason = "racecheck reports hazards in these kernels that have not been explained"
         request.applymarker(pytest.mark.xfail(reason=reason))
     case = ATTENTION_CASES[name]
-    flags = ["--attention", "generated", *["--deterministic"] * bool(case.offsets)]
+    flags = ["--attention", "generated", *["--deterministic"] * bool(case.offsets), *more]
     run_flags = ["--inputs", save(tmp_path / "inputs.safetensors", case.draw(rng))]
     assert_clean(tool, case.text, flags, run_flags, tmp_path)
+
+
+def test_generic_attention(tmp_path, rng, tool):
+    case = ATTENTION_CASES["packed islands"]
+    run_flags = ["--inputs", save(tmp_path / "inputs.safetensors", case.draw(rng))]
+    assert_clean(tool, case.text, ["--attention", "library"], run_flags, tmp_path)
 
 
 def test_blocks_that_take_a_second_tile(tmp_path, tool):

@@ -222,6 +222,7 @@ CASES = {
     "bias": Case(2, 150, 140, lengths=((150, 31), (140, 77)), regions="bias"),
     "boolean mask": Case(2, 131, 200, window=(-1, -1), regions="mask and factor"),
     "prefix with dropout": Case(1, 200, 200, window=(-1, -1), dropout=0.1, regions="prefix"),
+    "log-n": Case(1, 70, 70, window=(-1, -1), regions="log-n"),
     "documents": Case(2, 333, 333, size=128, value_size=128, regions="documents"),
     "islands": Case(1, 600, 570, window=(-1, 9), regions="islands"),
     "packed islands": Case(

@@ -91,6 +91,13 @@ REGIONS = {
         + HIDE.replace("%kept", "%score"),
         lambda score, query, key: torch.where(key <= query.clamp(min=40), score, -torch.inf),
     ),
+    # It is a NaN for a position that no query has.
+    "log-n": Regions(
+        """%place = arith.sitofp %query : i32 to f32
+          %factor = math.log1p %place : f32
+          %new = arith.mulf %score, %factor : f32""",
+        lambda score, query, key: score * query.double().log1p(),
+    ),
     "documents": Regions(
         "",
         lambda score, query, key, own, other: torch.where(own == other, score, -torch.inf),

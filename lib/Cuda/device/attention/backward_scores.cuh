@@ -90,9 +90,11 @@ private:
             step.key + row};
   }
 
-  // Queries before the first need no mask, since their shift is minus infinity.
+  // Queries before the first have a shift of minus infinity. That hides them, unless a region makes
+  // NaNs of their scores.
   static TE_DEVICE void mask(const Step &step, Product &product) {
-    mask_band<Config::kRight, Config::kLeft>(product, step.diagonal - step.query, 0, 0.0f);
+    mask_band<Config::kRight, Config::kLeft>(product, step.diagonal - step.query,
+                                             Config::kModifiesScores ? -step.query : 0, 0.0f);
     if (step.key < 0) {
       TE_UNROLL
       for (int index = 0; index < kQueries / 2; ++index)
