@@ -19,6 +19,7 @@ from te_mlir.pytorch.modules._layers import (
     Linear,
     RMSNorm,
 )
+from te_mlir.pytorch.modules._multihead import MultiheadAttention
 from te_mlir.pytorch.modules._rope import RotaryPositionEmbedding
 from te_mlir.pytorch.modules._transformer import TransformerLayer
 from te_mlir.pytorch.quantization._float8_tensor import Float8Tensor
@@ -35,6 +36,7 @@ __all__ = [
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "MultiheadAttention",
     "QuantizedTensor",
     "RMSNorm",
     "RotaryPositionEmbedding",

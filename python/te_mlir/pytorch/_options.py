@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict
 
 import torch
@@ -27,6 +27,12 @@ class Options(TypedDict, total=False):
     fuse_wgrad_accumulation: bool
     delay_wgrad_compute: bool
     symmetric_ar_type: str | None
+
+
+def check_names(owner: str, options: Iterable[str]) -> None:
+    for name in options:
+        if name not in Options.__annotations__ and not name.startswith("ub_"):
+            raise TypeError(f"{owner} has no option '{name}'")
 
 
 def refuse(**options: object) -> None:

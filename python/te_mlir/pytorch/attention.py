@@ -2,6 +2,12 @@
 
 from te_mlir.pytorch.modules._attention import DotProductAttention
 from te_mlir.pytorch.modules._inference import InferenceParams
+from te_mlir.pytorch.modules._multihead import MultiheadAttention
 from te_mlir.pytorch.modules._rope import RotaryPositionEmbedding
 
-__all__ = ["DotProductAttention", "InferenceParams", "RotaryPositionEmbedding"]
+__all__ = [
+    "DotProductAttention",
+    "InferenceParams",
+    "MultiheadAttention",
+    "RotaryPositionEmbedding",
+]

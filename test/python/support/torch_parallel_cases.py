@@ -168,6 +168,30 @@ def check_attention(device, group):
     compare(single, parallel, inputs, "bf16", cut, cut, cu_seqlens_q=offsets)
 
 
+def check_cross_attention(device, group):
+    """The inputs are padded with NaN, and the group comes after the constructor."""
+    marks = [torch.arange(n)[:, None] >= torch.tensor([n, 5]) for n in (8, 12)]
+    masks = [each.T[:, None, None].to(device) for each in marks]
+    inputs = [
+        draw(len(each), 2, 32, device=device).masked_fill(each[..., None].to(device), torch.nan)
+        for each in marks
+    ]
+
+    class Cross(te.MultiheadAttention):
+        def forward(self, x, memory):
+            return super().forward(x, masks, memory, "padding", rotary_pos_emb=angles)
+
+    angles = te.RotaryPositionEmbedding(8)(12)
+    shared = {"attention_type": "cross", "qk_norm_type": "RMSNorm", "attention_dropout": 0}
+    parallel = {"tp_size": 2, "set_parallel_mode": True, "sequence_parallel": True}
+    pair = build_pair(Cross, device, 32, 4, parallel=parallel, **shared)
+    pair[1].set_tensor_parallel_group(group)
+    compare(*pair, inputs, "bf16", share, share)
+    pair = build_pair(Cross, device, 32, 4, parallel={}, **shared)
+    pair[1].set_context_parallel_group(group, cp_comm_type="a2a")
+    compare(*pair, inputs, "bf16", two_runs, two_runs, sums=True)
+
+
 def check_scores(device, group):
     """What belongs to a head goes to the rank that has it."""
     x, alibi = draw(32, 2, 64, device=device), {"core_attention_bias_type": "alibi"}
@@ -218,6 +242,7 @@ def check_all(device):
         check_linear_layers,
         check_transformer_layers,
         check_attention,
+        check_cross_attention,
         check_scores,
         check_biases_and_masks,
     ):

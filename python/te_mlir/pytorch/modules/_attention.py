@@ -23,6 +23,7 @@ from te_mlir.pytorch.modules._attention_options import (
     get_whole_length,
     read_bias_type,
     read_cache_step,
+    read_cross_mask,
 )
 from te_mlir.pytorch.modules._biases import HeadShare, check_bias, list_default_slopes, read_slopes
 from te_mlir.pytorch.modules._inference import CacheStep, NoGradient
@@ -301,10 +302,8 @@ class DotProductAttention(nn.Module):
         if step is not None:
             y = self._attend_cached(spec, qkv, step, options)
             return y[0] if layout == "thd" else y
-        is_one_list = isinstance(attention_mask, Tensor) and attention_mask.shape[1:3] == (1, 1)
-        if self.attention_type == "cross" and is_one_list and mask_type != "arbitrary":
-            # It is of the keys alone, even if there happen to be as many queries.
-            attention_mask = None, cast(Tensor, attention_mask)
+        if self.attention_type == "cross":
+            attention_mask = read_cross_mask(attention_mask, mask_type)
         is_thd = layout == "thd"
         padding = get_padding(spec, mask_type, attention_mask, options, sizes, device, is_thd)
         spec, others = self._complete(spec, padding, options, sizes, device)

@@ -1,4 +1,4 @@
-"""The options that the calls of DotProductAttention and TransformerLayer share."""
+"""The options that the calls of the modules with attention share."""
 
 from typing import TypedDict
 
@@ -17,6 +17,8 @@ _MASK_TYPES = (
     *("padding,causal", "causal,padding", "arbitrary"),
 )
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
+# The mask type, the window and bottom_right_diagonal.
+MaskSettings = tuple[str, tuple[int, int] | None, bool | None]
 
 
 class CallOptions(TypedDict, total=False):
@@ -120,6 +122,13 @@ def read_packing(
     return find_packing(sums, padded, sizes, device) if is_packed else None
 
 
+def read_cross_mask(mask: Mask, mask_type: str) -> Mask:
+    """One list of padding is of the keys alone, even if there happen to be as many queries."""
+    if isinstance(mask, Tensor) and mask.shape[1:3] == (1, 1) and mask_type != "arbitrary":
+        return None, mask
+    return mask
+
+
 def get_padding(
     spec: Attention,
     mask_type: str,
@@ -183,3 +192,23 @@ def read_cache_step(
             check_running_sums(sums)
             step.check_running_sums(sums, may_count_cached=is_of_keys)
     return step
+
+
+def find_tokens(
+    heads: int,
+    settings: MaskSettings,
+    mask: Mask,
+    options: CallOptions,
+    sizes: tuple[int, int, int],
+    layout: str,
+    device: torch.device,
+) -> Padding | MatrixMask | Packing | CacheStep | None:
+    """For a module around attention. None if every row of its inputs is a token."""
+    if (step := read_cache_step(options, mask, layout, sizes[:2], device)) is not None:
+        return step
+    mask_type, is_thd = settings[0], layout == "thd"
+    needs_mask = is_thd or "padding" in mask_type or mask_type == "arbitrary"
+    if not options and mask is None and not needs_mask:
+        return None
+    visibility = describe_visibility(heads, *settings)
+    return get_padding(visibility, mask_type, mask, options, sizes, device, is_thd)

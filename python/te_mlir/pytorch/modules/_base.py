@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from te_mlir.common._activations import ACTIVATIONS
 from te_mlir.common._graph import Ranks
 from te_mlir.common._layer_specs import Mlp, Norm, Projection, is_gated
-from te_mlir.pytorch._options import Initializer, Options, refuse, require_one_of, warn
+from te_mlir.pytorch._options import Initializer, Options, check_names, refuse, require_one_of, warn
 from te_mlir.pytorch.execution._parallel import Parallelism, count_ranks, divide
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._saved import SavedModule
@@ -70,9 +70,7 @@ class GemmModule(PlanModule):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        known = Options.__annotations__
-        if unknown := [key for key in options if key not in known and not key.startswith("ub_")]:
-            raise TypeError(f"{type(self).__name__} has no option '{unknown[0]}'")
+        check_names(type(self).__name__, options)
         refuse(delay_wgrad_compute=options.get("delay_wgrad_compute"))
         self._read_parallelism(options)
         self.name = options.get("name")

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from te_mlir.common._layer_specs import Norm, Projection, Sublayer
@@ -24,6 +23,7 @@ from te_mlir.pytorch.modules._layers import (
     RMSNorm,
     _FeedForward,
 )
+from te_mlir.pytorch.modules._multihead import MultiheadAttention
 from te_mlir.pytorch.quantization._scaling import SLOTS_PER_GEMM
 from te_mlir.pytorch.quantization._weight_matrix import WeightMatrix
 
@@ -179,16 +179,25 @@ class MlpPart(GemmPart, LayerNormMLP):
     pass
 
 
-NORM_PARTS: dict[str, type[Part]] = {"LayerNorm": NormPart, "RMSNorm": RmsPart}
+PARTS: dict[type[PlanModule], type[Part]] = {
+    LayerNorm: NormPart,
+    RMSNorm: RmsPart,
+    Linear: LinearPart,
+    LayerNormLinear: NormLinearPart,
+}
 
 
-class L2Normalization(nn.Module):
-    """Gives each head the length 1."""
+class AttentionPart(MultiheadAttention):
+    """Its submodules are parts. The layer clears the padding of the hidden states."""
 
-    def __init__(self, eps: float) -> None:
-        super().__init__()
-        self.eps = eps
+    _clears_padding = False
 
-    def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + self.eps)).to(x.dtype)
+    def __init__(self, path: str, /, *args: Any, **options: Any) -> None:
+        self._prefix = f"{path}."
+        super().__init__(*args, **options)
+
+    def _get_name(self) -> str:
+        return "MultiheadAttention"
+
+    def _add(self, name: str, kind: type[PlanModule], /, *args: Any, **options: Any) -> None:
+        self.add_module(name, PARTS[kind](self._prefix + name, *args, **options))

@@ -1,5 +1,6 @@
 """A whole layer: one plan, or its submodules one by one if any of them has to be called."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar, Unpack
 
@@ -10,41 +11,33 @@ from torch.nn import functional
 from te_mlir.common._layer_specs import POSITIONS, Norm, QkvProjection, Rope, TransformerLayerSpec
 from te_mlir.pytorch._context import quantizes_attention
 from te_mlir.pytorch._options import Initializer, Options, fork_random_state, refuse, require_one_of
-from te_mlir.pytorch.execution._parallel import Link, divide, find_link
+from te_mlir.pytorch.execution._parallel import Link, find_link
 from te_mlir.pytorch.execution._runner import draw_seed
 from te_mlir.pytorch.modules._attention import DotProductAttention
 from te_mlir.pytorch.modules._attention_options import (
     CallOptions,
+    MaskSettings,
     choose_diagonal,
-    describe_visibility,
-    get_padding,
+    find_tokens,
     get_whole_length,
-    read_cache_step,
 )
-from te_mlir.pytorch.modules._base import NORM_KINDS, GemmModule, draw_weight
+from te_mlir.pytorch.modules._base import GemmModule
 from te_mlir.pytorch.modules._hooks import SubmoduleGuard
+from te_mlir.pytorch.modules._inference import CacheStep
 from te_mlir.pytorch.modules._masks import Mask
-from te_mlir.pytorch.modules._packing import Packing
-from te_mlir.pytorch.modules._parts import (
-    NORM_PARTS,
-    GemmPart,
+from te_mlir.pytorch.modules._multihead import (
+    NORMS,
     L2Normalization,
-    LinearPart,
-    MlpPart,
-    NormLinearPart,
-    Part,
-)
-from te_mlir.pytorch.modules._self_attention import (
-    SelfAttention,
+    MultiheadAttention,
     Tables,
-    mark_unused_rows,
     pass_microbatch,
 )
+from te_mlir.pytorch.modules._packing import Packing
+from te_mlir.pytorch.modules._parts import PARTS, AttentionPart, GemmPart, MlpPart, Part
+from te_mlir.pytorch.modules._rows import choose_layout, mark_unused_rows
 from te_mlir.pytorch.modules._stateful import StatefulModule, get_default_device
 
 _Module = TypeVar("_Module")
-# The mask type, the window and bottom_right_diagonal.
-_MaskSettings = tuple[str, tuple[int, int], bool | None]
 
 # The weight of an L2 norm. A buffer would be left undefined by `to_empty` and loading.
 _ONES = "qk_norm_ones"
@@ -54,6 +47,11 @@ _HANDED_DOWN = {
     "attention_dropout": "attention_dropout",
     "rotary_pos_interleaved": "rotary_pos_interleaved",
 }
+
+
+def _add_bias_late(part: Part, field: str) -> None:
+    projection = getattr(part._spec, field)._replace(late_bias=True)
+    part._spec = part._spec._replace(**{field: projection})
 
 
 class TransformerLayer(GemmModule):
@@ -103,13 +101,10 @@ class TransformerLayer(GemmModule):
     ) -> None:
         super().__init__(**options)
         require_one_of("layer_type", layer_type, ("encoder", "decoder"))
-        require_one_of("qk_norm_type", qk_norm_type, (None, *NORM_KINDS, "L2Normalization"))
         refuse(
             drop_path_rate=drop_path_rate != 0,
             **{"layer_type='decoder', which adds cross-attention,": layer_type == "decoder"},
         )
-        if self.fuse_wgrad_accumulation and not fuse_qkv_params:
-            raise ValueError("fuse_wgrad_accumulation needs fuse_qkv_params")
         if parallel_attention_mlp and (
             apply_residual_connection_post_layernorm or output_layernorm
         ):
@@ -117,111 +112,83 @@ class TransformerLayer(GemmModule):
                 "parallel_attention_mlp excludes apply_residual_connection_post_layernorm "
                 "and output_layernorm"
             )
-        heads, groups = num_attention_heads, num_gqa_groups or num_attention_heads
-        if heads % groups:
-            raise ValueError(f"num_gqa_groups is {groups}, which does not divide {heads} heads")
-        size = kv_channels or hidden_size // heads
-        if self._ranks and not set_parallel_mode:
-            raise ValueError("a TransformerLayer on several ranks needs set_parallel_mode=True")
-        require_one_of("normalization", normalization, list(NORM_KINDS))
-        first, second = ("column", "row") if set_parallel_mode else (None, None)
-        own_groups = divide("num_gqa_groups", groups, self.tp_size)
         self.hidden_size, self.layer_number = hidden_size, layer_number
         self.self_attn_mask_type, self.window_size = self_attn_mask_type, window_size
-        self.hidden_dropout = hidden_dropout
-        self._heads, self._context = heads // self.tp_size, None
-        self._residual_after_norm = apply_residual_connection_post_layernorm
+        self.attn_input_format, self.attention_dropout = attn_input_format, attention_dropout
+        self.rotary_pos_interleaved, self.hidden_dropout = rotary_pos_interleaved, hidden_dropout
+        self._heads, self._context = num_attention_heads // self.tp_size, None
+        self._residual_after_norm = returns_norm = apply_residual_connection_post_layernorm
         self._parallel_mlp, self._has_output_norm = parallel_attention_mlp, output_layernorm
 
-        interleaved = fuse_qkv_params and qkv_weight_interleaved
-        self.self_attention = attention = SelfAttention(
-            self._heads, own_groups, size, interleaved, qk_norm_before_rope
-        )
-        split = {"query": heads * size, "key": groups * size, "value": groups * size}
-        sizes = hidden_size, sum(split.values())
-        qkv = {"parallel_mode": first, "parameters_split": None if fuse_qkv_params else split}
-        norm = {"eps": layernorm_epsilon, "zero_centered_gamma": zero_centered_gamma}
-        inner_norm = norm | {
+        shared: dict[str, Any] = {
             "normalization": normalization,
-            "return_layernorm_output": apply_residual_connection_post_layernorm,
+            "zero_centered_gamma": zero_centered_gamma,
+            "output_layer_init_method": output_layer_init_method,
+            "set_parallel_mode": set_parallel_mode,
+            **options,
         }
-        if output_layernorm:
-            self._add_part(LinearPart, "self_attention.qkv", *sizes, **qkv, **options)
-        else:
-            at = "self_attention.layernorm_qkv"
-            self._add_part(NormLinearPart, at, *sizes, **qkv, **inner_norm, **options)
-        for name in ("q_norm", "k_norm"):
-            self._add_head_norm(name, qk_norm_type, size, qk_norm_eps)
-        attention.core_attention = DotProductAttention(
-            heads,
-            size,
-            groups,
-            attention_dropout,
-            attn_input_format,
-            self_attn_mask_type,
-            window_size,
+        attention = functools.partial(
+            AttentionPart,
+            hidden_size=hidden_size,
+            num_attention_heads=num_attention_heads,
+            kv_channels=kv_channels,
+            attention_dropout=attention_dropout,
+            layernorm_epsilon=layernorm_epsilon,
             layer_number=layer_number,
+            num_gqa_groups=num_gqa_groups,
+            fuse_qkv_params=fuse_qkv_params,
+            qkv_weight_interleaved=qkv_weight_interleaved,
+            rotary_pos_interleaved=rotary_pos_interleaved,
+            qkv_format=attn_input_format,
+            qk_norm_type=qk_norm_type,
+            qk_norm_eps=qk_norm_eps,
+            qk_norm_before_rope=qk_norm_before_rope,
             softmax_type=softmax_type,
-            tp_size=self.tp_size,
-            params_dtype=self._placement["dtype"],
-            device=self._placement["device"],
+            **shared,
         )
-        attention.core_attention._tracker = self._tracker
-        self.attn_input_format, self.attention_dropout = attn_input_format, attention_dropout
-        self.rotary_pos_interleaved = rotary_pos_interleaved
-        projection = self._add_part(
-            LinearPart,
-            "self_attention.proj",
-            heads * size,
-            hidden_size,
-            parallel_mode=second,
-            **options | {"init_method": output_layer_init_method or draw_weight},
+        self.self_attention = attention(
+            "self_attention",
+            attn_mask_type=self_attn_mask_type,
+            window_size=window_size,
+            input_layernorm=not output_layernorm,
+            return_layernorm_output=returns_norm and not output_layernorm,
         )
-        mlp = self._add_part(
-            MlpPart,
+        self.layernorm_mlp = mlp = MlpPart(
             "layernorm_mlp",
             hidden_size,
             ffn_hidden_size,
+            layernorm_epsilon,
             activation=activation,
             activation_params=activation_params,
-            output_layer_init_method=output_layer_init_method,
-            set_parallel_mode=set_parallel_mode,
-            **inner_norm,
-            **options,
+            return_layernorm_output=returns_norm,
+            **shared,
         )
         if output_layernorm:
-            marks = {"sequence_parallel": self.sequence_parallel, **self._placement}
-            self._add_part(NORM_PARTS[normalization], "layernorm", hidden_size, **norm, **marks)
+            self.layernorm = PARTS[NORMS[normalization]](
+                "layernorm",
+                hidden_size,
+                layernorm_epsilon,
+                zero_centered_gamma=zero_centered_gamma,
+                sequence_parallel=self.sequence_parallel,
+                **self._placement,
+            )
         if not parallel_attention_mlp:
             # Transformer Engine adds these biases with the residual, after the product is rounded.
-            dense, down = projection._spec.projection, mlp._spec.down
-            projection._spec = projection._spec._replace(projection=dense._replace(late_bias=True))
-            mlp._spec = mlp._spec._replace(down=down._replace(late_bias=True))
+            _add_bias_late(self.self_attention.proj, "projection")
+            _add_bias_late(mlp, "down")
+        self._adopt_parts()
 
+    def _adopt_parts(self) -> None:
+        """Ends the constructor. The GEMMs get their slots in the order of the submodules."""
+        self._paths = [path for part in self._find_modules(Part) for path in part._paths]
+        parts = self._find_modules(GemmPart)
+        self._gemms = [gemm for part in parts for gemm in part._lent]
+        self._communicates = any(part._communicates for part in parts)
         self._guard = SubmoduleGuard(self)
         self._last_spec: tuple[object, Any] = None, None
         self._finish()
-        for part in self._find_modules(GemmPart):
+        for part in parts:
             part._join(self)
-
-    def _add_part(self, kind: type[Part], path: str, *args: Any, **options: Any) -> Part:
-        part = kind(path, *args, **options)
-        holder, name = self._locate(path)
-        holder.add_module(name, part)
-        self._paths += part._paths
-        if isinstance(part, GemmPart):
-            self._gemms += part._lent
-            self._communicates |= part._communicates
-        return part
-
-    def _add_head_norm(self, name: str, kind: str | None, size: int, eps: float) -> None:
-        if kind is None or kind == "L2Normalization":
-            self.self_attention.register_module(name, kind and L2Normalization(eps))
-            return
-        at = f"self_attention.{name}"
-        norm = self._add_part(NORM_PARTS[kind], at, size, eps, **self._placement)
-        # It sees all rows, and its plan sums its gradients over the ranks' heads.
-        norm._spec = norm._spec._replace(shared_by=self._ranks)
 
     def _find_modules(self, kind: type[_Module]) -> list[_Module]:
         """Wherever they are now, since a wrapper may have taken their place."""
@@ -230,10 +197,9 @@ class TransformerLayer(GemmModule):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if theirs := _HANDED_DOWN.get(name):
-            for module in self._find_modules(SelfAttention) + self._find_modules(
-                DotProductAttention
-            ):
-                if theirs in vars(module):
+            for module in self.modules():
+                is_attention = isinstance(module, MultiheadAttention | DotProductAttention)
+                if is_attention and theirs in vars(module):
                     setattr(module, theirs, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -259,9 +225,8 @@ class TransformerLayer(GemmModule):
             # One that took the place of the layer's own may know only this rank's heads.
             if core.tp_size == self.tp_size:
                 core.set_tensor_parallel_group(tp_group)
-        for part in self._find_modules(Part):
-            if isinstance(part._spec, Norm) and part._spec.shared_by:
-                part._runner.parallelism = part._runner.parallelism.join("tp", tp_group)
+        for attention in self._find_modules(AttentionPart):
+            attention._join_ranks(tp_group)
 
     def set_context_parallel_group(
         self,
@@ -275,17 +240,14 @@ class TransformerLayer(GemmModule):
             core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         self._runner.parallelism = self._runner.parallelism.join("cp", cp_group)
         self._context = find_link(self._runner.parallelism, "cp")
-        for attention in self._find_modules(SelfAttention):
-            attention._context = self._context
+        for attention in self._find_modules(MultiheadAttention):
+            attention._parallelism = attention._parallelism.join("cp", cp_group)
 
     def _get_layout(self) -> str:
-        """A plan takes "thd" with a batch of one. Ranks that share tokens cut the first axis."""
-        if self.attn_input_format != "thd":
-            return self.attn_input_format
-        return "sbhd" if self.sequence_parallel else "bshd"
+        return choose_layout(self.attn_input_format, self.sequence_parallel)
 
     def _describe(
-        self, mask: _MaskSettings, ropes: tuple[Rope, ...], dropout: float
+        self, mask: MaskSettings, ropes: tuple[Rope, ...], dropout: float
     ) -> TransformerLayerSpec:
         """Puts the specs of the parts together."""
         attention = self.self_attention
@@ -314,7 +276,7 @@ class TransformerLayer(GemmModule):
             self.layernorm._spec if self._has_output_norm else None,
         )
 
-    def _get_spec(self, mask: _MaskSettings, ropes: tuple[Rope, ...]) -> TransformerLayerSpec:
+    def _get_spec(self, mask: MaskSettings, ropes: tuple[Rope, ...]) -> TransformerLayerSpec:
         dropout = float(self.hidden_dropout) if self.training else 0.0
         if torch.compiler.is_compiling():
             return self._describe(mask, ropes, dropout)
@@ -396,25 +358,21 @@ class TransformerLayer(GemmModule):
         length = get_whole_length(length, len(self._context.members) if self._context else 1)
 
         sizes = batch, length, length
-        padding = unused = None
-        step = read_cache_step(options, attention_mask, self.attn_input_format, sizes[:2], x.device)
-        needs_mask = is_thd or "padding" in mask_type or mask_type == "arbitrary"
-        if step is None and (options or attention_mask is not None or needs_mask):
-            visibility = describe_visibility(self._heads, *mask)
-            padding = get_padding(
-                visibility, mask_type, attention_mask, options, sizes, x.device, is_thd
-            )
-        packing = padding if isinstance(padding, Packing) else None
+        tokens = find_tokens(
+            self._heads, mask, attention_mask, options, sizes, self.attn_input_format, x.device
+        )
+        packing = tokens if isinstance(tokens, Packing) else None
         if packing is not None and self._context:
             refuse(**{"context parallelism over packed sequences": True})
-        if (tokens := padding if step is None else step) is not None:
+        unused = None
+        if tokens is not None:
             # Weight gradients and amaxes take in every row, so padding must be finite both ways.
             parallelism, by_rows = self._runner.parallelism, self.sequence_parallel
             unused = mark_unused_rows(tokens, parallelism, self._heads, layout, by_rows)
             x = torch.where(unused, 0, x)
 
         # A plan does not write to a cache, so that is done between the parts.
-        if step is None and self._guard.holds_for(self):
+        if not isinstance(tokens, CacheStep) and self._guard.holds_for(self):
             operands = {}
             ropes: tuple[Rope, ...] = ()
             if rotary_pos_emb is not None:
@@ -425,7 +383,7 @@ class TransformerLayer(GemmModule):
                     operands[name], ropes = positions.contiguous(), (*ropes, rope)
             spec = self._get_spec(mask, ropes)
             core = self.self_attention.core_attention
-            attention, others = core._complete(spec.attention, padding, options, sizes, x.device)
+            attention, others = core._complete(spec.attention, tokens, options, sizes, x.device)
             if attention is not spec.attention:
                 spec = spec._replace(attention=attention)
             y = self._run_plan(x, spec, others | operands, is_first_microbatch)
