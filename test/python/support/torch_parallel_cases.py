@@ -192,6 +192,20 @@ def check_cross_attention(device, group):
     compare(*pair, inputs, "bf16", two_runs, two_runs, sums=True)
 
 
+def check_decoder(device, group):
+    class Decoder(te.TransformerLayer):
+        def forward(self, x, memory):
+            # The second rank must follow the first one's draws, whatever its own generator says.
+            torch.manual_seed(3 + dist.get_rank() * self.sequence_parallel)
+            return super().forward(x, encoder_output=memory)
+
+    inputs = [draw(length, 4, 32, device=device, seed=length) for length in (8, 12)]
+    shared = {"hidden_dropout": 0, "attention_dropout": 0, "drop_path_rate": 0.5}
+    parallel = {"tp_group": group, "set_parallel_mode": True, "sequence_parallel": True}
+    pair = build_pair(Decoder, device, 32, 32, 4, parallel=parallel, layer_type="decoder", **shared)
+    compare(*pair, inputs, "bf16", share, share)
+
+
 def check_scores(device, group):
     """What belongs to a head goes to the rank that has it."""
     x, alibi = draw(32, 2, 64, device=device), {"core_attention_bias_type": "alibi"}
@@ -243,6 +257,7 @@ def check_all(device):
         check_transformer_layers,
         check_attention,
         check_cross_attention,
+        check_decoder,
         check_scores,
         check_biases_and_masks,
     ):

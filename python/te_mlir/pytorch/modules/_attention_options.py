@@ -122,6 +122,15 @@ def read_packing(
     return find_packing(sums, padded, sizes, device) if is_packed else None
 
 
+def choose_own_keys(options: CallOptions) -> CallOptions:
+    """For a decoder's self-attention. What the call says of keys is about the encoder's output."""
+    return options | {
+        "cu_seqlens_kv": options.get("cu_seqlens_q"),
+        "cu_seqlens_kv_padded": options.get("cu_seqlens_q_padded"),
+        "max_seqlen_kv": options.get("max_seqlen_q"),
+    }
+
+
 def read_cross_mask(mask: Mask, mask_type: str) -> Mask:
     """One list of padding is of the keys alone, even if there happen to be as many queries."""
     if isinstance(mask, Tensor) and mask.shape[1:3] == (1, 1) and mask_type != "arbitrary":

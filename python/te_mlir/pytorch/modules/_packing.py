@@ -53,7 +53,7 @@ class PackedTokens(NamedTuple):
     def count_tokens(self) -> Tensor:
         return _differ(self.offsets) if self.counts is None else self.counts
 
-    def _find_sequences(self) -> tuple[Tensor, Tensor]:
+    def find_sequences(self) -> tuple[Tensor, Tensor]:
         """The sequence of each row, and its position there."""
         batch, length = self.shape
         rows = torch.arange(batch * length, dtype=torch.int32, device=self.offsets.device)
@@ -62,10 +62,10 @@ class PackedTokens(NamedTuple):
         return sequences, rows - functional.pad(self.offsets, (1, 0))[sequences]
 
     def list_positions(self) -> Tensor:
-        return self._find_sequences()[1]
+        return self.find_sequences()[1]
 
     def mark_padding(self) -> Tensor:
-        sequences, positions = self._find_sequences()
+        sequences, positions = self.find_sequences()
         return positions >= functional.pad(self.count_tokens(), (0, 1))[sequences]
 
 

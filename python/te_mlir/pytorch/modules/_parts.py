@@ -27,8 +27,15 @@ from te_mlir.pytorch.modules._multihead import MultiheadAttention
 from te_mlir.pytorch.quantization._scaling import SLOTS_PER_GEMM
 from te_mlir.pytorch.quantization._weight_matrix import WeightMatrix
 
-# In the order of their slots.
-GEMMS = "qkv", "proj", "fc1", "fc2"
+# The name of each linear part's GEMM, by its path. The keys of saved codes have these names.
+_GEMM_NAMES = {
+    "self_attention.layernorm_qkv.": "qkv",
+    "self_attention.qkv.": "qkv",
+    "self_attention.proj.": "proj",
+    "inter_attention.layernorm_query.": "inter_query",
+    "inter_attention.key_value.": "inter_key_value",
+    "inter_attention.proj.": "inter_proj",
+}
 
 
 class Part(PlanModule):
@@ -80,16 +87,13 @@ class GemmPart(Part, _FeedForward):
         init: Initializer | None = None,
         mode: str | None = None,
     ) -> Projection:
-        if layer not in GEMMS:
-            layer = "proj" if self._prefix.endswith(".proj.") else "qkv"
+        layer = _GEMM_NAMES.get(self._prefix, layer)
         parts = {self._prefix + at: size for at, size in parts.items()}
         return super()._add_projection(layer, inputs, parts, init, mode)
 
     def _finish(self, save_minimal: bool = False, fp8_results: bool = False) -> None:
         del self._first_group
         self._lent, self._gemms = self._gemms, []
-        first = GEMMS.index(self._lent[0].layer) * SLOTS_PER_GEMM
-        self._slots = slice(first, first + len(self._lent) * SLOTS_PER_GEMM)
         self._shared = Runner(gemms=0)
         self._start(self._shared)
 
@@ -98,6 +102,9 @@ class GemmPart(Part, _FeedForward):
         self._get_layer = weakref.ref(layer)
         self._shared, self._scaling = layer._runner, layer._scaling
         self._keeps_initial = layer._keeps_initial
+        self._layers = tuple(gemm.layer for gemm in layer._gemms)
+        first = self._layers.index(self._lent[0].layer) * SLOTS_PER_GEMM
+        self._slots = slice(first, first + len(self._lent) * SLOTS_PER_GEMM)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -153,7 +160,8 @@ class GemmPart(Part, _FeedForward):
         # The layer's state has no slots for them.
         if getattr(spec, "fp8_results", ()):
             refuse(**{"fp8_output or fp8_grad, in a part of a TransformerLayer,": True})
-        outputs = self._shared(Sublayer(spec, GEMMS), self._get_operands(inp), is_first_microbatch)
+        sublayer = Sublayer(spec, self._layers)
+        outputs = self._shared(sublayer, self._get_operands(inp), is_first_microbatch)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

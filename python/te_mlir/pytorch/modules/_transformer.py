@@ -1,4 +1,4 @@
-"""A whole layer: one plan, or its submodules one by one if any of them has to be called."""
+"""A whole layer: one plan, or its submodules one by one where no plan stands for them."""
 
 import functools
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from te_mlir.common._layer_specs import POSITIONS, Norm, QkvProjection, Rope, TransformerLayerSpec
+from te_mlir.common._layer_specs import POSITIONS, Rope, TransformerLayerSpec
 from te_mlir.pytorch._context import quantizes_attention
 from te_mlir.pytorch._options import Initializer, Options, fork_random_state, refuse, require_one_of
 from te_mlir.pytorch.execution._parallel import Link, find_link
@@ -18,16 +18,18 @@ from te_mlir.pytorch.modules._attention_options import (
     CallOptions,
     MaskSettings,
     choose_diagonal,
+    choose_own_keys,
     find_tokens,
     get_whole_length,
 )
 from te_mlir.pytorch.modules._base import GemmModule
+from te_mlir.pytorch.modules._drop_path import DropPath, check_rate, number_sequences
 from te_mlir.pytorch.modules._hooks import SubmoduleGuard
 from te_mlir.pytorch.modules._inference import CacheStep
+from te_mlir.pytorch.modules._layer_plan import ONES, describe_layer
 from te_mlir.pytorch.modules._masks import Mask
 from te_mlir.pytorch.modules._multihead import (
     NORMS,
-    L2Normalization,
     MultiheadAttention,
     Tables,
     pass_microbatch,
@@ -39,8 +41,6 @@ from te_mlir.pytorch.modules._stateful import StatefulModule, get_default_device
 
 _Module = TypeVar("_Module")
 
-# The weight of an L2 norm. A buffer would be left undefined by `to_empty` and loading.
-_ONES = "qk_norm_ones"
 # The layer's attributes that its attention modules have too, and the names that they have there.
 _HANDED_DOWN = {
     "attn_input_format": "qkv_format",
@@ -54,10 +54,29 @@ def _add_bias_late(part: Part, field: str) -> None:
     part._spec = part._spec._replace(**{field: projection})
 
 
+def _refuse_in_encoder(
+    encoder_output: Tensor | None,
+    mask: Mask,
+    mask_type: str | None,
+    window: tuple[int, int] | None,
+    bottom_right: bool | None,
+) -> None:
+    for name, is_set in (
+        ("encoder_output", encoder_output is not None),
+        ("enc_dec_attn_mask", mask is not None),
+        ("enc_dec_attn_mask_type", mask_type not in (None, "no_mask")),
+        ("enc_dec_window_size", window is not None and tuple(window) != (-1, -1)),
+        ("enc_dec_bottom_right_diagonal", bottom_right is not None),
+    ):
+        if is_set:
+            raise ValueError(f"{name} needs layer_type='decoder'")
+
+
 class TransformerLayer(GemmModule):
-    """Self-attention and an MLP."""
+    """Self-attention and an MLP. A decoder has cross-attention between them."""
 
     self_attention: Any
+    inter_attention: Any
     layernorm_mlp: Any
     layernorm: Any
     _context: Link | None
@@ -72,6 +91,9 @@ class TransformerLayer(GemmModule):
         kv_channels: int | None = None,
         self_attn_mask_type: str = "causal",
         window_size: tuple[int, int] | None = None,
+        enc_dec_attn_mask_type: str = "no_mask",
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        enc_dec_window_size: tuple[int, int] | None = None,
         attn_input_format: str = "sbhd",
         rotary_pos_interleaved: bool = False,
         softmax_type: str = "vanilla",
@@ -101,10 +123,10 @@ class TransformerLayer(GemmModule):
     ) -> None:
         super().__init__(**options)
         require_one_of("layer_type", layer_type, ("encoder", "decoder"))
-        refuse(
-            drop_path_rate=drop_path_rate != 0,
-            **{"layer_type='decoder', which adds cross-attention,": layer_type == "decoder"},
-        )
+        check_rate(drop_path_rate)
+        cross = enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
+        if layer_type == "encoder":
+            _refuse_in_encoder(None, None, *cross)
         if parallel_attention_mlp and (
             apply_residual_connection_post_layernorm or output_layernorm
         ):
@@ -116,6 +138,7 @@ class TransformerLayer(GemmModule):
         self.self_attn_mask_type, self.window_size = self_attn_mask_type, window_size
         self.attn_input_format, self.attention_dropout = attn_input_format, attention_dropout
         self.rotary_pos_interleaved, self.hidden_dropout = rotary_pos_interleaved, hidden_dropout
+        self.layer_type, self.drop_path_rate = layer_type, drop_path_rate
         self._heads, self._context = num_attention_heads // self.tp_size, None
         self._residual_after_norm = returns_norm = apply_residual_connection_post_layernorm
         self._parallel_mlp, self._has_output_norm = parallel_attention_mlp, output_layernorm
@@ -153,6 +176,17 @@ class TransformerLayer(GemmModule):
             input_layernorm=not output_layernorm,
             return_layernorm_output=returns_norm and not output_layernorm,
         )
+        if layer_type == "decoder":
+            self.inter_attention = attention(
+                "inter_attention",
+                attention_type="cross",
+                attn_mask_type=enc_dec_attn_mask_type,
+                window_size=enc_dec_window_size,
+                bottom_right_diagonal=enc_dec_bottom_right_diagonal,
+                input_layernorm=True,
+                return_layernorm_output=returns_norm,
+            )
+            _add_bias_late(self.inter_attention.proj, "projection")
         self.layernorm_mlp = mlp = MlpPart(
             "layernorm_mlp",
             hidden_size,
@@ -246,40 +280,10 @@ class TransformerLayer(GemmModule):
     def _get_layout(self) -> str:
         return choose_layout(self.attn_input_format, self.sequence_parallel)
 
-    def _describe(
-        self, mask: MaskSettings, ropes: tuple[Rope, ...], dropout: float
-    ) -> TransformerLayerSpec:
-        """Puts the specs of the parts together."""
-        attention = self.self_attention
-        core = attention.core_attention._describe(self._get_layout(), *mask)
-        if core.context and not self._context:
-            raise ValueError("call set_context_parallel_group on the layer, not on core_attention")
-        size, head_norms = attention._head_dim, [attention.q_norm, attention.k_norm]
-        if isinstance(attention.q_norm, L2Normalization):
-            # It is an RMS norm over the root of the size. The softmax takes both those factors.
-            core = core._replace(scale=(size**-0.5 if core.scale is None else core.scale) / size)
-            head_norms = [Norm("rms", _ONES, None, norm.eps / size) for norm in head_norms]
-        else:
-            head_norms = [None if norm is None else norm._spec for norm in head_norms]
-        qkv = (attention.qkv if self._has_output_norm else attention.layernorm_qkv)._spec
-        counts = core.heads, core.kv_heads, size
-        return TransformerLayerSpec(
-            QkvProjection(qkv.norm, qkv.projection, *counts, attention._interleaved, *head_norms),
-            core,
-            attention.proj._spec.projection,
-            self.layernorm_mlp._spec,
-            ropes,
-            dropout,
-            attention._norm_before_rope,
-            self._residual_after_norm,
-            self._parallel_mlp,
-            self.layernorm._spec if self._has_output_norm else None,
-        )
-
     def _get_spec(self, mask: MaskSettings, ropes: tuple[Rope, ...]) -> TransformerLayerSpec:
         dropout = float(self.hidden_dropout) if self.training else 0.0
         if torch.compiler.is_compiling():
-            return self._describe(mask, ropes, dropout)
+            return describe_layer(self, mask, ropes, dropout)
         own = self._modules
         parts = own["self_attention"]._modules  # type: ignore[union-attr]
         core: Any = parts["core_attention"]
@@ -290,7 +294,7 @@ class TransformerLayer(GemmModule):
             (core.softmax_type, quantizes_attention()),
         )
         if key != self._last_spec[0]:
-            self._last_spec = key, self._describe(mask, ropes, dropout)
+            self._last_spec = key, describe_layer(self, mask, ropes, dropout)
         return self._last_spec[1]  # type: ignore[no-any-return]
 
     def _run_plan(
@@ -301,30 +305,37 @@ class TransformerLayer(GemmModule):
         is_first_microbatch: bool | None,
     ) -> Tensor:
         operands = {**self._get_operands(x), **operands}
-        if (norm := spec.qkv.query_norm) and norm.weight == _ONES:
-            operands[_ONES] = x.new_ones(spec.qkv.head_dim)
+        if (norm := spec.qkv.query_norm) and norm.weight == ONES:
+            operands[ONES] = x.new_ones(spec.qkv.head_dim)
         if spec.attention.dropout:
             # A tracker gives each rank other masks, which the hidden states must not have.
             with fork_random_state(*self._tracker):
                 operands["attention_seed"] = draw_seed(x.device)
         return self._runner(spec, operands, is_first_microbatch, drops=spec.dropout > 0)[0]
 
-    def _add_branch(self, x: Tensor, results: Any) -> Tensor:
+    def _add_branch(self, x: Tensor, results: Any, drop_path: DropPath | None) -> Tensor:
         """A part may return its norm's result too, which is then the residual."""
         branch, residual = results if isinstance(results, tuple) else (results, x)
         branch = functional.dropout(branch, self.hidden_dropout, self.training)
+        branch = branch if drop_path is None else drop_path.apply(branch)
         return residual.to(branch.dtype) + branch  # type: ignore[no-any-return]
 
     def _call_parts(
-        self, x: Tensor, mask: Mask, is_first_microbatch: bool | None, **options: Any
+        self,
+        x: Tensor,
+        attended: Any,
+        cross: Mapping[str, Any] | None,
+        microbatch: Mapping[str, bool],
+        drop_path: DropPath | None,
     ) -> Tensor:
-        microbatch = pass_microbatch(is_first_microbatch)
-        attended = self.self_attention(x, mask, **microbatch, **options)
-        if self._parallel_mlp:
-            y = self._add_branch(x, attended + self.layernorm_mlp(x, **microbatch))
-        else:
-            hidden = self._add_branch(x, attended)
-            y = self._add_branch(hidden, self.layernorm_mlp(hidden, **microbatch))
+        """All that follows self-attention. `cross` has the arguments of `inter_attention`."""
+        if not self._parallel_mlp:
+            x = self._add_branch(x, attended, drop_path)
+        if cross is not None:
+            # As in Transformer Engine, this branch is never dropped.
+            x = self._add_branch(x, self.inter_attention(x, **cross, **microbatch), None)
+        branch = self.layernorm_mlp(x, **microbatch)
+        y = self._add_branch(x, attended + branch if self._parallel_mlp else branch, drop_path)
         return self.layernorm(y) if self._has_output_norm else y
 
     def forward(
@@ -336,11 +347,32 @@ class TransformerLayer(GemmModule):
         window_size: tuple[int, int] | None = None,
         rotary_pos_emb: Tables | None = None,
         is_first_microbatch: bool | None = None,
-        encoder_output: Any = None,
+        encoder_output: Tensor | None = None,
+        enc_dec_attn_mask: Mask = None,
+        enc_dec_attn_mask_type: str | None = None,
+        enc_dec_window_size: tuple[int, int] | None = None,
+        enc_dec_bottom_right_diagonal: bool | None = None,
         **options: Unpack[CallOptions],
     ) -> Tensor:
-        if encoder_output is not None:
-            refuse(encoder_output=encoder_output)
+        cross = None
+        if self.layer_type == "decoder":
+            # Before self-attention has written to a cache, or recorded an amax.
+            refuse(**{"a decoder layer with inference_params": options.get("inference_params")})
+            if encoder_output is None:
+                raise ValueError("a decoder layer needs encoder_output")
+            cross = {
+                **options,
+                "attention_mask": enc_dec_attn_mask,
+                "encoder_output": encoder_output,
+                "attn_mask_type": enc_dec_attn_mask_type,
+                "window_size": enc_dec_window_size,
+                "bottom_right_diagonal": enc_dec_bottom_right_diagonal,
+                "rotary_pos_emb": rotary_pos_emb,
+            }
+            options = choose_own_keys(options)
+        else:
+            settings = enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
+            _refuse_in_encoder(encoder_output, enc_dec_attn_mask, *settings)
         is_thd, layout = self.attn_input_format == "thd", self._get_layout()
         x = hidden_states.unsqueeze(layout.index("b")) if is_thd else hidden_states
         if x.shape[2:] != (self.hidden_size,):
@@ -371,8 +403,16 @@ class TransformerLayer(GemmModule):
             unused = mark_unused_rows(tokens, parallelism, self._heads, layout, by_rows)
             x = torch.where(unused, 0, x)
 
-        # A plan does not write to a cache, so that is done between the parts.
-        if not isinstance(tokens, CacheStep) and self._guard.holds_for(self):
+        drop_path = None
+        if self.training and self.drop_path_rate:
+            check_rate(self.drop_path_rate)
+            sequences, choices = number_sequences(tokens, batch, length, x.device)
+            ranks = self._runner.parallelism, layout, self.sequence_parallel
+            drop_path = DropPath(self.drop_path_rate, sequences, choices, *ranks)
+
+        # A layer's plan has no cross-attention, drops no path and does not write to a cache.
+        is_plain = cross is None and drop_path is None
+        if is_plain and not isinstance(tokens, CacheStep) and self._guard.holds_for(self):
             operands = {}
             ropes: tuple[Rope, ...] = ()
             if rotary_pos_emb is not None:
@@ -388,15 +428,18 @@ class TransformerLayer(GemmModule):
                 spec = spec._replace(attention=attention)
             y = self._run_plan(x, spec, others | operands, is_first_microbatch)
         else:
-            y = self._call_parts(
-                x.view(hidden_states.shape) if is_thd else x,
+            rows = x.view(hidden_states.shape) if is_thd else x
+            microbatch = pass_microbatch(is_first_microbatch)
+            attended = self.self_attention(
+                rows,
                 attention_mask,
-                is_first_microbatch,
                 attn_mask_type=mask_type,
                 window_size=window,
                 rotary_pos_emb=rotary_pos_emb,
+                **microbatch,
                 **options,
             )
+            y = self._call_parts(rows, attended, cross, microbatch, drop_path)
         if unused is None:
             return y
         return torch.where(unused, 0, y.view(x.shape)).view(hidden_states.shape)
