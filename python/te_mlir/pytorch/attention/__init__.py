@@ -1,5 +1,6 @@
 """The names that Transformer Engine has here."""
 
+from te_mlir.pytorch.attention import rope
 from te_mlir.pytorch.modules._attention import DotProductAttention
 from te_mlir.pytorch.modules._inference import InferenceParams
 from te_mlir.pytorch.modules._multihead import MultiheadAttention
@@ -10,4 +11,5 @@ __all__ = [
     "InferenceParams",
     "MultiheadAttention",
     "RotaryPositionEmbedding",
+    "rope",
 ]

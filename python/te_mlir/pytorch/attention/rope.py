@@ -1,0 +1,120 @@
+"""Rotary position embedding as a function, for any table of angles."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from te_mlir.common._plans import choose_bound
+from te_mlir.common._table_rotation import TableRotation
+from te_mlir.pytorch._options import require_one_of
+from te_mlir.pytorch.execution._runner import Runner
+from te_mlir.pytorch.modules._attention_options import get_whole_length
+from te_mlir.pytorch.modules._packing import PackedTokens, check_running_sums
+from te_mlir.pytorch.modules._rope import RotaryPositionEmbedding
+
+__all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]
+
+_runner = Runner(gemms=0)
+
+
+def _check_shapes(t: Tensor, freqs: Tensor, layout: str) -> None:
+    require_one_of("tensor_format", layout, ("sbhd", "bshd", "thd"))
+    if t.dim() != len(layout):
+        raise ValueError(f"t is {list(t.shape)}; it must be '{layout}'")
+    is_table = freqs.dim() == 4 and freqs.shape[1:3] == (1, 1) and freqs.is_floating_point()
+    if not is_table or freqs.shape[3] % 2 or not 2 <= freqs.shape[3] <= t.shape[-1]:
+        raise ValueError(
+            f"freqs is {list(freqs.shape)} of {freqs.dtype}; it must be floats of "
+            f"[positions, 1, 1, an even size from 2 to {t.shape[-1]}]"
+        )
+
+
+def _place_in_whole(places: Tensor, lengths: Tensor | int, ranks: int, rank: int) -> Tensor:
+    """A rank holds the runs `rank` and `2 * ranks - 1 - rank`, which make up its `lengths`."""
+    if ranks == 1:
+        return places
+    run = lengths // 2
+    return places + run * torch.where(places < run, rank, 2 * ranks - 2 - rank)
+
+
+def _read_starts(starts: Tensor, count: int, device: torch.device) -> Tensor:
+    """A cache has a start for each of its slots, so there may be more than sequences."""
+    if starts.dim() != 1 or len(starts) < count or starts.dtype not in (torch.int32, torch.int64):
+        raise ValueError(
+            f"start_positions is {list(starts.shape)} of {starts.dtype}; it must have an int32 or "
+            f"an int64 for each of {count} sequences"
+        )
+    return starts[:count].to(device, torch.int64)
+
+
+def _list_packed_positions(
+    t: Tensor, sums: Tensor, starts: Tensor | None, ranks: int, rank: int
+) -> tuple[Tensor, Tensor]:
+    """[tokens, 1], and which of those rows follow the last sequence."""
+    check_running_sums(sums)
+    if ranks > 1:
+        message = "under cp_size, each length in cu_seqlens must be a multiple of 2 * cp_size"
+        torch._assert_async((sums % (2 * ranks) == 0).all(), message)
+    torch._assert_async((sums[:1] == 0).all(), "cu_seqlens must start at 0")
+    tokens = PackedTokens.read(sums // ranks, None, (len(t), 1), t.device)
+    sequences, places = tokens.find_sequences()
+    lengths = functional.pad(tokens.count_tokens(), (0, 1))[sequences]
+    positions = _place_in_whole(places, lengths, ranks, rank)
+    if starts is not None:
+        # The first sum ends a sequence of no tokens.
+        starts = functional.pad(_read_starts(starts, len(sums) - 1, t.device), (1, 1))
+        positions = positions + starts[sequences]
+    return positions, sequences == len(sums)
+
+
+def apply_rotary_pos_emb(
+    t: Tensor,
+    freqs: Tensor,
+    tensor_format: str = "sbhd",
+    start_positions: Tensor | None = None,
+    interleaved: bool = False,
+    fused: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> Tensor:
+    """Turns the first channels of each head by the angles of its position.
+
+    It is one plan whatever `fused` says.
+    """
+    _check_shapes(t, freqs, tensor_format)
+    if not 0 <= cp_rank < cp_size:
+        raise ValueError(f"cp_rank is {cp_rank}; it must be at least 0 and below {cp_size}")
+    if (cu_seqlens is not None) != (tensor_format == "thd"):
+        raise ValueError("tensor_format='thd' needs cu_seqlens, and the other formats take none")
+    count, width = freqs.shape[0], freqs.shape[3]
+    if cu_seqlens is not None:
+        positions, is_idle = _list_packed_positions(
+            t, cu_seqlens, start_positions, cp_size, cp_rank
+        )
+        fits = ((positions >= 0) & (positions < count)) | is_idle
+        # They get the zeros that follow the table.
+        positions = positions.masked_fill(is_idle, count)
+    else:
+        length, batch = (t.shape[tensor_format.index(axis)] for axis in "sb")
+        if (whole := get_whole_length(length, cp_size)) > count:
+            raise ValueError(f"freqs has {count} positions, but the sequences have {whole}")
+        places = torch.arange(length, device=t.device)[None]
+        positions, fits = _place_in_whole(places, length, cp_size, cp_rank), None
+        if start_positions is not None:
+            positions = positions + _read_starts(start_positions, batch, t.device)[:, None]
+            fits = (positions >= 0) & (positions < count)
+        positions = (positions if tensor_format == "bshd" else positions.T)[..., None]
+    if fits is not None:
+        torch._assert_async(fits.all(), "freqs must have a row for each token's position")
+
+    # A plan's table has a fixed size. Rounding that up lets tables of many lengths share a plan.
+    extra = 0, t.shape[-1] - width, 0, choose_bound("tokens", count + 1) - count
+    operands = {
+        "x": t,
+        "angles": functional.pad(freqs[:, 0, 0].to(t.device, torch.float32), extra),
+        "rows": positions.int().expand(t.shape[:-1])[..., None],
+        # Nothing reads them, since the positions have been checked.
+        "error_flags": t.new_empty(1, dtype=torch.int32),
+    }
+    return _runner(TableRotation(width, bool(interleaved)), operands)[0]
