@@ -18,6 +18,8 @@ _Key = TypeVar("_Key", bound=Hashable)
 _Plan = TypeVar("_Plan")
 
 _SMALLEST_BOUNDS = {"batch": 1, "seq": 128, "keys": 128, "tokens": 256, "sequences": 4096}
+# Those that the compiler has for GPUs.
+TARGETS = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a")
 # The kinds of remark on a product or an attention that is slow on its target.
 _SLOW_KINDS = ("emulation", "fallback")
 

@@ -1,11 +1,21 @@
 """PyTorch modules with the interface of `transformer_engine.pytorch`."""
 
 from te_mlir.pytorch import attention, optimizers
+from te_mlir.pytorch._capabilities import (
+    get_cudnn_version,
+    get_device_compute_capability,
+    is_bf16_available,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
 from te_mlir.pytorch._context import (
     autocast,
     checkpoint,
     checkpoint_contexts,
     fp8_autocast,
+    get_default_recipe,
     quantized_model_init,
 )
 from te_mlir.pytorch._convert import convert
@@ -48,6 +58,14 @@ __all__ = [
     "convert",
     "fp8_autocast",
     "fp8_model_init",
+    "get_cudnn_version",
+    "get_default_recipe",
+    "get_device_compute_capability",
+    "is_bf16_available",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
     "optimizers",
     "quantized_model_init",
 ]

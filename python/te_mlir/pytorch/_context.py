@@ -105,7 +105,8 @@ def quantizes_attention() -> bool:
     return setting is not None and setting.quantizes_attention and not setting.calibrating
 
 
-def _get_default_recipe() -> recipes.Recipe:
+def get_default_recipe() -> recipes.Recipe:
+    """What `autocast` uses on the current device if it is given no recipe."""
     major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0
     if major in (10, 11):
         return recipes.MXFP8BlockScaling()
@@ -115,7 +116,7 @@ def _get_default_recipe() -> recipes.Recipe:
 def _get_setting(
     recipe: recipes.Recipe | None, group: Any = None, calibrating: bool = False
 ) -> Setting:
-    recipe = _get_default_recipe() if recipe is None else recipe
+    recipe = get_default_recipe() if recipe is None else recipe
     if not isinstance(recipe, recipes.Recipe):
         raise TypeError(f"recipe must come from te_mlir.common.recipe, but is {recipe!r}")
     if isinstance(recipe, recipes.DelayedScaling):

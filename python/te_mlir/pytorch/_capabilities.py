@@ -1,0 +1,67 @@
+"""What scripts ask about the machine before they choose a recipe."""
+
+import ctypes
+
+import torch
+
+from te_mlir._libraries import open_cuda_libraries
+from te_mlir.common._plans import TARGETS, name_target
+
+_Answer = bool | tuple[bool, str]
+
+
+def get_device_compute_capability() -> tuple[int, int]:
+    """Of the current CUDA device."""
+    if not torch.cuda.is_available():
+        raise RuntimeError("there is no CUDA device, and so no compute capability")
+    return torch.cuda.get_device_capability()
+
+
+def get_cudnn_version() -> tuple[int, int, int]:
+    """Of the library that plans use."""
+    open_cuda_libraries("runtime")
+    try:
+        ask = ctypes.CDLL("libcudnn.so.9").cudnnGetVersion
+    except OSError as error:
+        raise RuntimeError(f"cuDNN 9 cannot be loaded: {error}") from error
+    ask.restype = ctypes.c_size_t
+    version = ask()
+    return version // 10000, version // 100 % 100, version % 100
+
+
+def _check_device(return_reason: bool) -> _Answer:
+    """Every recipe runs on the CPU and on every target, though some are emulated there."""
+    reason = ""
+    if torch.cuda.is_available():
+        major, minor = get_device_compute_capability()
+        if major < 8 or name_target(major, minor) not in TARGETS:
+            reason = (
+                f"te_mlir has no target for the compute capability {major}.{minor}; "
+                f"its targets are {', '.join(TARGETS)}"
+            )
+    return (not reason, reason) if return_reason else not reason
+
+
+def is_bf16_available(return_reason: bool = False) -> _Answer:
+    """Whether modules can run on the default device."""
+    return _check_device(return_reason)
+
+
+def is_fp8_available(return_reason: bool = False) -> _Answer:
+    """Whether delayed and current scaling can run on the default device, even if emulated."""
+    return _check_device(return_reason)
+
+
+def is_fp8_block_scaling_available(return_reason: bool = False) -> _Answer:
+    """Whether Float8BlockScaling can run on the default device, even if emulated."""
+    return _check_device(return_reason)
+
+
+def is_mxfp8_available(return_reason: bool = False) -> _Answer:
+    """Whether MXFP8BlockScaling can run on the default device, even if emulated."""
+    return _check_device(return_reason)
+
+
+def is_nvfp4_available(return_reason: bool = False) -> _Answer:
+    """Whether NVFP4BlockScaling can run on the default device, even if emulated."""
+    return _check_device(return_reason)
