@@ -10,7 +10,7 @@ from torch import nn
 
 import te_mlir.pytorch as te
 from te_mlir.common._adam import AdamSpec
-from te_mlir.pytorch.optimizers import FusedAdam, _adam_plan
+from te_mlir.pytorch.optimizers import FusedAdam, _fused_adam, _update_plan
 from torch_support import RECIPES, assert_identical, autocast, draw, few_on_gpu, repeat_on_gpu
 
 # Whole rows of the plan, rows with a tail, tails alone, and nothing.
@@ -46,7 +46,7 @@ def assert_close(ours, expected):
 
 
 def count_plans():
-    return _adam_plan.find_plan.cache_info().misses
+    return _fused_adam.find_plan.cache_info().misses
 
 
 @pytest.mark.parametrize("capturable", [False, True])
@@ -81,7 +81,7 @@ def test_a_tensor_of_more_rows_than_the_plan_has(device, monkeypatch):
     ours, theirs = ([nn.Parameter(draw(7, 200, device=device).float())] for _ in range(2))
     optimizer = FusedAdam(ours, **SETTINGS)
     train(optimizer, [1])
-    monkeypatch.setattr(_adam_plan, "MAX_ROWS", 2)
+    monkeypatch.setattr(_update_plan, "MAX_ROWS", 2)
     assert_close(train(optimizer, [2]), train(torch.optim.AdamW(theirs, **SETTINGS), [1, 2]))
 
 
@@ -258,8 +258,8 @@ def test_the_trainer_of_transformers_trains_and_resumes(device, tmp_path):
 
 
 def test_each_part_of_a_tensor_is_one_kernel_on_a_gpu():
-    program = _adam_plan.compile_adam(
-        AdamSpec("f32", "f32", "bf16", "bf16", "bf16", True), "sm_90a"
+    program = _update_plan.compile_update(
+        AdamSpec("f32", "f32", "bf16", "bf16", "bf16", True).describe(), "sm_90a"
     )
     launches = [(each["entry"], each["spill_bytes"]) for each in program.report["commands"]]
     assert (launches, program.workspace_bytes) == ([("rows", 0), ("tail", 0)], 0)

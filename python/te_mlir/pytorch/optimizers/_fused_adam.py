@@ -1,5 +1,6 @@
 """FusedAdam: its options, its state, and which tensors each step gives the plan."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -8,12 +9,19 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from te_mlir.common._adam import Coefficients
+from te_mlir.common._adam import AdamSpec, Coefficients
 from te_mlir.pytorch._options import refuse, require_one_of
-from te_mlir.pytorch.execution._weight_cache import WeightCache
-from te_mlir.pytorch.optimizers._adam_plan import AdamPlan, find_plan
+from te_mlir.pytorch.execution._tensors import get_type_name
 from te_mlir.pytorch.optimizers._coefficients import advance, check_group, place
-from te_mlir.pytorch.quantization._quantized_tensor import get_geometry
+from te_mlir.pytorch.optimizers._parameters import (
+    allocate,
+    check_alike,
+    finish_step,
+    get_local,
+    get_values,
+    is_capturing,
+)
+from te_mlir.pytorch.optimizers._update_plan import UpdatePlan
 from te_mlir.pytorch.quantization._quantized_weight import QuantizedWeight
 
 _MASTER = "master_param"
@@ -33,33 +41,12 @@ def _hide_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {"state": {key: _Saved(each) for key, each in saved["state"].items()}}
 
 
-def _get_local(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor, as FSDP2 makes them."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def _get_values(parameter: Tensor) -> Tensor:
-    """For a quantized weight that is its part of the master which its module keeps."""
-    if isinstance(parameter, QuantizedWeight):
-        return parameter._matrix.start_update().as_strided(*get_geometry(parameter))
-    return parameter
-
-
-def _allocate(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    """Dense zeros of its shape, which are sharded as it is."""
-    if isinstance(parameter, QuantizedWeight):
-        return torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
-    return torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
-
-
-def _is_capturing(parameter: Tensor) -> bool:
-    return parameter.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _check_alike(name: str, tensor: Tensor, parameter: Tensor) -> None:
-    for trait in ("shape", "device", "layout", "placements"):
-        if (own := getattr(tensor, trait, None)) != (wanted := getattr(parameter, trait, None)):
-            raise ValueError(f"{name} has the {trait} {own}, but its parameter has {wanted}")
+@functools.cache
+def find_plan(dtypes: tuple[torch.dtype, ...], decoupled: bool, device: torch.device) -> UpdatePlan:
+    """There are few, and a CUDA graph may hold any of them, so all are kept."""
+    weight, mean, square, gradient, *rounded = map(get_type_name, dtypes)
+    spec = AdamSpec(weight, mean, square, gradient, rounded[0] if rounded else None, decoupled)
+    return UpdatePlan(spec.describe(), device)
 
 
 class FusedAdam(Optimizer):
@@ -136,9 +123,9 @@ class FusedAdam(Optimizer):
         for name, dtype in self._list_dtypes(param).items():
             if name in state:
                 continue
-            if _is_capturing(param):
+            if is_capturing(param):
                 raise RuntimeError(_TOO_EARLY)
-            state[name] = _allocate(param, dtype)
+            state[name] = allocate(param, dtype)
             if name == _MASTER:
                 state[name].copy_(param.detach())
 
@@ -149,7 +136,7 @@ class FusedAdam(Optimizer):
         self.initialize_state(parameter)
         if name in self.state[parameter]:
             return cast(Tensor, self.state[parameter][name])
-        if (values := _get_values(parameter)).dtype != torch.float32:
+        if (values := get_values(parameter)).dtype != torch.float32:
             raise ValueError(f"a parameter of {values.dtype} has a master only with master_weights")
         return values.detach()
 
@@ -209,7 +196,7 @@ class FusedAdam(Optimizer):
                         f"the saved {name} is {list(tensor.shape)}, "
                         f"and its parameter {list(parameter.shape)}"
                     )
-                states[parameter][name] = _allocate(parameter, dtypes[name]).copy_(tensor)
+                states[parameter][name] = allocate(parameter, dtypes[name]).copy_(tensor)
         if len(steps) > 1:
             raise ValueError(
                 f"the saved parameters of one group have taken {sorted(steps)} steps, "
@@ -229,17 +216,17 @@ class FusedAdam(Optimizer):
                 if (gradient := self._get_gradient(parameter)) is not None:
                     parameter.decoupled_grad = None if set_to_none else gradient.zero_()
 
-    def _bind(self, parameter: Tensor, gradient: Tensor) -> tuple[AdamPlan, list[Tensor]]:
+    def _bind(self, parameter: Tensor, gradient: Tensor) -> tuple[UpdatePlan, list[Tensor]]:
         """The plan that updates it, and that plan's tensors."""
-        _check_alike("a gradient", gradient, parameter)
+        check_alike("a gradient", gradient, parameter)
         self.initialize_state(parameter)
         state, names = self.state[parameter], self._list_dtypes(parameter)
         for name in names:
-            _check_alike(name, state[name], parameter)
-        tensors = [_get_values(parameter), state["exp_avg"], state["exp_avg_sq"], gradient]
+            check_alike(name, state[name], parameter)
+        tensors = [get_values(parameter), state["exp_avg"], state["exp_avg_sq"], gradient]
         if _MASTER in names:
             tensors = [state[_MASTER], *tensors[1:], parameter]
-        tensors = [*map(_get_local, tensors)]
+        tensors = [*map(get_local, tensors)]
         dtypes = tuple([each.dtype for each in tensors])
         return find_plan(dtypes, self.adam_w_mode, tensors[0].device), tensors
 
@@ -274,7 +261,7 @@ class FusedAdam(Optimizer):
             pairs = [(each, gradient) for each, gradient in gradients if gradient is not None]
             if not pairs:
                 continue
-            if _is_capturing(pairs[0][0]):
+            if is_capturing(pairs[0][0]):
                 self._check_capture(group)
             work.append((group, [self._bind(*pair) for pair in pairs]))
             updated += [parameter for parameter, _ in pairs]
@@ -287,9 +274,4 @@ class FusedAdam(Optimizer):
                 if (device := tensors[0].device) not in by_device:
                     by_device[device] = Coefficients(*(each.to(device) for each in scalars))
                 plan.run(tensors, by_device[device])
-        matrices = (each._matrix for each in updated if isinstance(each, QuantizedWeight))
-        for matrix in dict.fromkeys(matrices):
-            matrix.finish_update()
-        # A plan writes behind autograd's back, which must still refuse an older graph.
-        torch.autograd.graph.increment_version(updated)
-        WeightCache.expire_all()
+        finish_step(updated)
