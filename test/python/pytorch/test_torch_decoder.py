@@ -134,11 +134,16 @@ def test_packed_sequences_with_gaps(device):
 
 @pytest.mark.parametrize("name", ["delayed", "block"])
 def test_a_recipe_stays_near_the_formula(device, name):
-    layer, (x, memory) = spread(build(device)), draw_inputs(device)
-    weights = {key: each.detach().cpu() for key, each in layer.named_parameters()}
-    with autocast(name), torch.no_grad():
-        y = layer(x, encoder_output=memory)
-    assert 1e-3 < error(y, decode(weights, x.cpu(), memory.cpu())) < 0.2
+    layer, inputs = spread(build(device)), draw_inputs(device)
+    # A rounding that switches a ReLU would change the gradients by more than itself.
+    layer.layernorm_mlp.fc1_bias.data += 8
+
+    @autocast(name)
+    def forward(x, memory):
+        return layer(x, encoder_output=memory)
+
+    compare(layer, forward, decode, inputs, quantized=True)
+    assert error(forward(*inputs), layer(inputs[0], encoder_output=inputs[1])) > 1e-3
 
 
 def test_filling_saving_compiling_and_checkpointing_under_a_recipe(device):

@@ -130,11 +130,10 @@ def test_filling_saving_compiling_and_checkpointing_under_a_recipe(device):
 
 
 def test_a_recipe_quantizes_the_projections(device):
-    module, x = build(device), draw_inputs(device)[0]
-    with torch.no_grad():
-        exact = module(x)
-        with autocast("current"):
-            assert 1e-3 < error(module(x), exact) < 0.12
+    module, x = spread(build(device)), draw_inputs(device)[0]
+    forward, causal = autocast("current")(module), see_all(5, 5).tril()
+    compare(module, forward, lambda *at: multihead(*at, None, causal)[0], [x], quantized=True)
+    assert error(forward(x), module(x)) > 1e-3
 
 
 def call_cross(memory, **options):

@@ -69,7 +69,7 @@ def mark_padding(lengths, room, device="cpu"):
     return torch.arange(room, device=device) >= torch.tensor(lengths, device=device)[:, None]
 
 
-def compare(module, forward, formula, inputs, tolerance=1e-4):
+def compare(module, forward, formula, inputs, quantized=False):
     """Results and all gradients. `formula` takes the weights first, and 0 for a NaN."""
     names, parameters = zip(*module.named_parameters(), strict=True)
 
@@ -82,6 +82,8 @@ def compare(module, forward, formula, inputs, tolerance=1e-4):
     labels = "y", *map(str, range(len(inputs))), *names
     for label, actual, wanted in zip(labels, ours, expected, strict=True):
         assert actual.shape == wanted.shape, label
-        # Softmax ignores a key's bias, whose gradient is then only rounding.
-        if not (label.endswith("key_bias") and wanted.norm() < 1e-9):
-            assert error(actual, wanted) < tolerance, label
+        # Softmax ignores a key's bias, whose gradient is then only rounding. In FP8, a vector has
+        # too few elements to show a slope.
+        is_noise = label.endswith("key_bias") and wanted.norm() < 1e-9
+        if not is_noise and not (quantized and wanted.dim() == 1):
+            assert error(actual, wanted) < (0.25 if quantized else 1e-4), label

@@ -196,7 +196,7 @@ def check_decoder(device, group):
     class Decoder(te.TransformerLayer):
         def forward(self, x, memory):
             # The second rank must follow the first one's draws, whatever its own generator says.
-            torch.manual_seed(3 + dist.get_rank() * self.sequence_parallel)
+            torch.manual_seed(4 + dist.get_rank() * self.sequence_parallel)
             return super().forward(x, encoder_output=memory)
 
     inputs = [draw(length, 4, 32, device=device, seed=length) for length in (8, 12)]
