@@ -59,7 +59,8 @@ TE_DEVICE void attend_in_8_bits(QueryGroup<Config, Regions> &own, u32 &use) {
     TE_UNROLL
     for (int word = 0; word < kKeys / 8; ++word) {
       const float *pair = scores + word / 2 * 8 + word % 2 * 2;
-      weights[word] = join_halves(pack_e4m3(pair[0], pair[1]), pack_e4m3(pair[4], pair[5]));
+      weights[word] =
+          join_halves(pack_pair<e4m3>(pair[0], pair[1]), pack_pair<e4m3>(pair[4], pair[5]));
     }
   };
   auto start_values = [&](u32 of) {
