@@ -220,6 +220,16 @@ def compare_kernels(case, folder, backend):
     """The generated kernels and their plan against the interpreter."""
     legalized = prepare_reference(case, folder)
     flags = ["--as-is"] if case.recipe is None else _spell(_get_training_flags(case), "--")
-    actual = _Stage(case, folder / SOURCE, *flags, *_spell(case.codegen, "--"), backend=backend)
-    tolerance = choose_tolerance(case, legalized.path.read_text(), backend)
-    actual.agrees_with(legalized, tolerance, actual.find_exact())
+    flags += _spell(case.codegen, "--")
+    text = legalized.path.read_text()
+
+    def compare(tolerance, *more):
+        actual = _Stage(case, folder / SOURCE, *flags, *more, backend=backend)
+        actual.agrees_with(legalized, tolerance, actual.find_exact())
+
+    if backend == "host" and "te_kernel.generated" in text:
+        # Generated attention rounds for the tensor cores, so all else is also compared without it.
+        compare(choose_tolerance(case, text, backend), "--attention=library")
+        compare(get_rounding_tolerance(text))
+    else:
+        compare(choose_tolerance(case, text, backend))
