@@ -371,10 +371,12 @@ struct GenerateAttention : te::impl::GenerateAttentionPassBase<GenerateAttention
     SymbolTable symbols(module);
     ProgramDims dims(module);
     for (Operation *op : marked) {
-      if (auto forward = dyn_cast<AttentionOp>(op))
+      if (auto forward = dyn_cast<AttentionOp>(op)) {
         Generator(forward, symbols, dims).generate(forward);
-      else if (auto backward = cast<AttentionGradOp>(op))
+      } else {
+        auto backward = cast<AttentionGradOp>(op);
         Generator(backward, symbols, dims).generate(backward, deterministic);
+      }
     }
   }
 };
