@@ -48,12 +48,6 @@ struct Heads {
     return {at(tokens.first, head), tokens.length, pitch, size};
   }
 
-  void roundTo(DataType type) {
-    std::vector<std::byte> narrowed(values.size() * getByteWidth(type));
-    narrow(type, values.data(), narrowed.data(), std::ssize(values));
-    widen(type, narrowed.data(), values.data(), std::ssize(values));
-  }
-
   bool isFinite(Span tokens, int64_t head) const {
     for (int64_t row = tokens.first; row < tokens.first + tokens.length; ++row)
       if (!llvm::all_of(ArrayRef(values).slice(locate(row, head), size),
@@ -360,7 +354,7 @@ void interpreter::evaluate(AttentionGradOp op, Frame &frame) {
   int64_t kvHeads = attention.config.getKvHeads();
   if (op.getQuantized())
     for (Heads *operand : {&attention.query, &attention.key, &attention.value})
-      operand->roundTo(frame.get(op.getQuery()).getType());
+      roundTo(frame.get(op.getQuery()).getType(), operand->values);
   Heads grad(frame.get(op.getGrad()), heads);
   Heads output(frame.get(op.getOutput()), heads);
   Floats logSumExp = frame.getFloats(op.getLogSumExp());

@@ -1,10 +1,9 @@
 #include "QuantizedAttention.h"
 
-#include "te/Interpreter/Formats.h"
+#include "te/Interpreter/Tensor.h"
 #include "llvm/ADT/Sequence.h"
 
 #include <cmath>
-#include <vector>
 
 using namespace mlir::te;
 using namespace mlir::te::interpreter;
@@ -31,12 +30,14 @@ static float raiseAmax(float amax, llvm::ArrayRef<float> values) {
   return amax;
 }
 
+void interpreter::roundTo(DataType type, MutableArrayRef<float> values) {
+  llvm::copy(Tensor::fromFloats(type, {std::ssize(values)}, values).toFloats(), values.begin());
+}
+
 static void roundToE4M3(MutableArrayRef<float> values, float scale) {
-  std::vector<std::byte> codes(values.size());
   for (float &value : values)
     value /= scale;
-  narrow(DataType::F8E4M3, values.data(), codes.data(), std::ssize(values));
-  widen(DataType::F8E4M3, codes.data(), values.data(), std::ssize(values));
+  roundTo(DataType::F8E4M3, values);
   for (float &value : values)
     value *= scale;
 }

@@ -3,6 +3,7 @@
 #ifndef TE_LIB_INTERPRETER_QUANTIZEDATTENTION_H
 #define TE_LIB_INTERPRETER_QUANTIZEDATTENTION_H
 
+#include "te/Interpreter/Formats.h"
 #include "llvm/ADT/ArrayRef.h"
 
 namespace mlir::te::interpreter {
@@ -16,6 +17,8 @@ struct HeadRows {
   float *data;
   int64_t length, pitch, size;
 };
+
+void roundTo(DataType type, llvm::MutableArrayRef<float> values);
 
 /// Each of these replaces its rows by what their codes stand for.
 void roundQueries(HeadRows queries);

@@ -6,6 +6,7 @@
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Scalar.h"
 #include "dialects/te/Signature.h"
+#include "lib/Kernel/Attention/Cudnn.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/Transforms/CSE.h"
@@ -43,13 +44,11 @@ bool isMisaligned(Value value) {
          (view.pitch % multiple != 0 && getColumns(value.getType()) % multiple == 0);
 }
 
-/// cuDNN gives padding a weight of zero, which hides no NaN. It never gets FP32, offsets or a
-/// region.
+/// cuDNN gives padding a weight of zero, which hides no NaN. It never gets FP32.
 template <class Op>
 void clearPadding(Op op) {
-  if (!op.getQueryLengths() || op.getQueryOffsets() || !op.getBodies().empty() ||
-      op->hasAttr(kGeneratedAttentionAttr) || op->hasAttr(kNotCudnnAttr) ||
-      getElementType(op.getQuery().getType()).isF32())
+  if (!op.getQueryLengths() || op->hasAttr(kGeneratedAttentionAttr) ||
+      !findFeatureBeyondCudnn(op).empty() || getElementType(op.getQuery().getType()).isF32())
     return;
   ImplicitLocOpBuilder builder(op.getLoc(), op);
   auto clear = [&](OpOperand &operand, Value lengths) {
@@ -181,7 +180,7 @@ LogicalResult isolateResults(func::FuncOp entry) {
   return success();
 }
 
-struct LegalizePass : te::impl::LegalizePassBase<LegalizePass> {
+struct LegalizePass : mlir::te::impl::LegalizePassBase<LegalizePass> {
   using Base::Base;
 
   void runOnOperation() override {

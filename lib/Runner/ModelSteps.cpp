@@ -37,13 +37,12 @@ llvm::Error ModelSteps::findRange() {
     return fail("--inputs has made {0} steps already, and under --checkpoints --steps counts those "
                 "too",
                 start.steps);
-  if (int64_t end = training.decaySteps.value_or(lastStep);
-      training.decay != Decay::None && end <= training.warmupSteps)
+  int64_t end = training.decaySteps.value_or(lastStep);
+  if (training.decay != Decay::None && end <= training.warmupSteps)
     return fail("the decay ends at step {0}, which is not after --warmup-steps {1}; raise "
                 "--decay-steps",
                 end, training.warmupSteps);
-  if (int64_t end = training.decaySteps.value_or(lastStep);
-      end < lastStep && training.minLearningRate == 0)
+  if (end < lastStep && training.minLearningRate == 0)
     note("after step " + Twine(end) + " the learning rate is 0, so the weights stay as they are");
   return llvm::Error::success();
 }

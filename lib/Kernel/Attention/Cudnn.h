@@ -29,15 +29,21 @@ template <class Op>
           .deterministic = deterministic};
 }
 
+/// What keeps an op from cuDNN at any size and on any target, or nothing.
+template <class Op>
+StringRef findFeatureBeyondCudnn(Op op) {
+  if (auto reason = op->template getAttrOfType<StringAttr>(kNotCudnnAttr))
+    return reason;
+  if (op.getQueryOffsets())
+    return "packed sequences do not go to cuDNN";
+  return op.getBodies().empty() ? "" : "the regions `scores` and `mask` do not go to cuDNN";
+}
+
 /// One answer holds for both passes, which must agree on the dropout mask.
 template <class Op>
 std::optional<std::string> whyCudnnRefuses(Op op, const Target &target, bool deterministic) {
-  if (auto reason = op->template getAttrOfType<StringAttr>(kNotCudnnAttr))
+  if (StringRef reason = findFeatureBeyondCudnn(op); !reason.empty())
     return reason.str();
-  if (op.getQueryOffsets())
-    return "packed sequences do not go to cuDNN";
-  if (!op.getBodies().empty())
-    return "the regions `scores` and `mask` do not go to cuDNN";
   return ::te::format::whyCudnnRefuses(describeForCudnn(op, deterministic), target.architecture);
 }
 

@@ -21,6 +21,8 @@ struct DeviceCall {
   SmallVector<AffineExpr> sizes;
   AffineExpr ctas;
   int64_t threads = kThreads, sharedBytes = 0;
+  /// The types of what it reads and writes, unless that is all operands and results of its op.
+  SmallVector<Type> moved;
 };
 
 class DeviceCallBuilder {
@@ -251,16 +253,13 @@ public:
                         op.getErrors() ? call.update(op.getErrors(), op.getNewErrors()) : cache},
             .sizes = {dims.getElements(rows[0]), dims.getElements(rows[1]),
                       dims.getElements(getShape(op.getCache().getType())[1])},
-            .ctas = elementsOf(op.getRows()).ceilDiv(kThreads * width)};
+            .ctas = elementsOf(op.getRows()).ceilDiv(kThreads * width),
+            .moved = {op.getRows().getType(), op.getRows().getType()}};
   }
 
   void create(Operation *op, const DeviceCall &deviceCall) {
-    if (auto append = dyn_cast<AppendRowsOp>(op))
-      return create(op->getLoc(), {append.getRows().getType(), append.getRows().getType()},
-                    deviceCall);
-    create(op->getLoc(),
-           llvm::to_vector(llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes())),
-           deviceCall);
+    auto all = llvm::to_vector(llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()));
+    create(op->getLoc(), deviceCall.moved.empty() ? ArrayRef(all) : deviceCall.moved, deviceCall);
   }
 
   /// `moved` are the types of what it reads and writes.

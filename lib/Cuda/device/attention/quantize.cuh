@@ -167,17 +167,7 @@ private:
 
   // The Hadamard transform of the 64 columns of eight lanes. It is its own inverse.
   static TE_DEVICE void transform(float (&values)[kVector]) {
-    TE_UNROLL
-    for (int distance = 1; distance < kVector; distance *= 2) {
-      TE_UNROLL
-      for (int index = 0; index < kVector; ++index) {
-        if (index & distance)
-          continue;
-        const float low = values[index], high = values[index + distance];
-        values[index] = low + high;
-        values[index + distance] = low - high;
-      }
-    }
+    hadamard_butterflies(values);
     TE_UNROLL
     for (int index = 0; index < kVector; ++index) {
       TE_UNROLL

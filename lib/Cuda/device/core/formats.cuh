@@ -141,6 +141,21 @@ TE_DEVICE T narrow(float value) {
 
 constexpr int kVector = 8;
 
+// The stages of a Hadamard transform that stay within one vector.
+TE_DEVICE void hadamard_butterflies(float (&terms)[kVector]) {
+  TE_UNROLL
+  for (int distance = 1; distance < kVector; distance *= 2) {
+    TE_UNROLL
+    for (int element = 0; element < kVector; ++element) {
+      if (element & distance)
+        continue;
+      float a = terms[element], b = terms[element + distance];
+      terms[element] = a + b;
+      terms[element + distance] = a - b;
+    }
+  }
+}
+
 // Eight consecutive elements, as they lie in memory.
 template <class T>
 struct alignas(kBitsOf<T> < 16 ? kBitsOf<T> : 16) Vector {

@@ -151,17 +151,7 @@ TE_DEVICE typename Tile::Full hadamard(const Tile &tile, const Value &value) {
       bool negated = kNegated >> (is_second * kVector + element) & 1;
       terms[element] = value.at(row, first + element) * (negated ? -1.0f : 1.0f);
     }
-    TE_UNROLL
-    for (int distance = 1; distance < kVector; distance *= 2) {
-      TE_UNROLL
-      for (int element = 0; element < kVector; ++element) {
-        if (element & distance)
-          continue;
-        float a = terms[element], b = terms[element + distance];
-        terms[element] = a + b;
-        terms[element + distance] = a - b;
-      }
-    }
+    hadamard_butterflies(terms);
     bool is_whole = (tile.column(first / kVector) | 15) < tile.width();
     TE_UNROLL
     for (int element = 0; element < kVector; ++element) {

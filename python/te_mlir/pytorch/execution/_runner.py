@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from te_mlir.common._attention_spec import Attention
 from te_mlir.common._layer_specs import LayerSpec
 from te_mlir.pytorch._context import Setting, Tape, is_repeating, thread_state
 from te_mlir.pytorch.execution import _custom_ops
@@ -240,10 +241,12 @@ class Runner:
 
     def _begin(self, call: Call) -> _Scaling:
         """The bookkeeping of a forward pass. It is done outside _Step, which is no checkpoint."""
-        # Attention has no scales, but a tape must bring back its recipe too.
-        invocation, tapes = call.invocation, find_tapes(Tape)
         if (state := self.state) is None:
+            if call.invocation.kind is Attention:
+                # It has no scales, but a checkpoint must bring back its recipe.
+                find_tapes(Tape)
             return None, False
+        invocation, tapes = call.invocation, find_tapes(Tape)
         setting, record = invocation.setting, False
         scales: ScalingState | Snapshot | None = None
         if is_repeating():

@@ -10,13 +10,17 @@ from te_mlir.pytorch._options import refuse
 from te_mlir.pytorch.execution._tensors import make_dense
 
 
-def check_group(group: dict[str, Any]) -> None:
+def check_not_negative(group: dict[str, Any], *names: str) -> None:
     """A tensor's value is not checked, since that would wait for its device."""
-    # PyTorch's Adam has these, and so may a group that was written for it.
-    refuse(**{name: bool(group.get(name)) for name in ("amsgrad", "maximize", "differentiable")})
-    for name in ("lr", "eps", "weight_decay"):
+    for name in names:
         if not isinstance(group[name], Tensor) and not group[name] >= 0:
             raise ValueError(f"{name} is {group[name]}; it must not be negative")
+
+
+def check_group(group: dict[str, Any]) -> None:
+    # PyTorch's Adam has these, and so may a group that was written for it.
+    refuse(**{name: bool(group.get(name)) for name in ("amsgrad", "maximize", "differentiable")})
+    check_not_negative(group, "lr", "eps", "weight_decay")
     betas = group["betas"]
     if len(betas) != 2 or not all(isinstance(each, Tensor) or 0 <= each < 1 for each in betas):
         raise ValueError(f"betas is {betas}; it must be two numbers, at least 0 and below 1")

@@ -11,7 +11,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from te_mlir.common._sgd import SgdSpec
 from te_mlir.pytorch._options import refuse
 from te_mlir.pytorch.execution._tensors import get_type_name, make_dense
-from te_mlir.pytorch.optimizers._coefficients import place
+from te_mlir.pytorch.optimizers._coefficients import check_not_negative, place
 from te_mlir.pytorch.optimizers._parameters import (
     allocate,
     check_alike,
@@ -32,14 +32,11 @@ def find_plan(spec: SgdSpec, device: torch.device) -> UpdatePlan:
 
 
 def _check_group(group: dict[str, Any]) -> None:
-    """A tensor's value is not checked, since that would wait for its device."""
     # PyTorch's SGD has these, and so may a group that was written for it.
     refuse(**{name: bool(group.get(name)) for name in ("maximize", "differentiable")})
     if group["lr"] is None:
         raise ValueError("FusedSGD needs an lr, of its own or in each group")
-    for name in ("lr", "momentum", "weight_decay"):
-        if not isinstance(group[name], Tensor) and not group[name] >= 0:
-            raise ValueError(f"{name} is {group[name]}; it must not be negative")
+    check_not_negative(group, "lr", "momentum", "weight_decay")
     if group["nesterov"] and (not group["momentum"] or group["dampening"]):
         raise ValueError("nesterov needs a momentum, and no dampening")
 
