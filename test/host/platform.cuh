@@ -129,7 +129,7 @@ u32 load_entry_if(bool condition, const void *global) {
                     : to_bits(*static_cast<const float *>(global));
 }
 
-template <int Bytes>
+template <int Bytes, bool ThroughL1>
 void copy_async_if(bool condition, void *shared, const void *global) {
   constexpr int kPieces = Bytes / int(sizeof(host::Piece));
   struct alignas(Bytes) Aligned {

@@ -127,12 +127,12 @@ TE_DEVICE u32 load_entry_if(bool condition, const void *global) {
 }
 
 // Starts to copy 8 or 16 bytes to shared memory. A thread's copies complete in batches, in order.
-template <int Bytes>
+template <int Bytes, bool ThroughL1>
 TE_DEVICE void copy_async_if(bool condition, void *shared, const void *global) {
   const u32 target = u32(__cvta_generic_to_shared(shared));
-  if constexpr (Bytes == 8)
-    asm volatile(TE_IF "cp.async.ca.shared.global [%1], [%2], 8; }" ::"r"(u32(condition)),
-                 "r"(target), "l"(global)
+  if constexpr (Bytes == 8 || ThroughL1)
+    asm volatile(TE_IF "cp.async.ca.shared.global [%1], [%2], %3; }" ::"r"(u32(condition)),
+                 "r"(target), "l"(global), "n"(Bytes)
                  : "memory");
   else
     asm volatile(TE_IF "cp.async.cg.shared.global [%1], [%2], 16; }" ::"r"(u32(condition)),

@@ -162,8 +162,9 @@ public:
       int row = piece / kPerVector / Tile::kVectors, vector = piece / kPerVector % Tile::kVectors;
       auto *source =
           reinterpret_cast<const Piece *>(buffer + layout.index(tile, step, row, vector));
-      copy_async_if<sizeof(Piece)>(tile.has_row(step, row) && tile.has_column(vector, 0),
-                                   place(step, piece), source + piece % kPerVector);
+      copy_async_if<sizeof(Piece), kSharesSectors>(tile.has_row(step, row) &&
+                                                       tile.has_column(vector, 0),
+                                                   place(step, piece), source + piece % kPerVector);
     }
   }
 
@@ -187,6 +188,8 @@ private:
     u32 words[kWords];
   };
   static constexpr int kPerVector = int(sizeof(Vector<T>) / sizeof(Piece));
+  // L2 would send a sector once for each of its pieces, which costs FP32 a third of its speed.
+  static constexpr bool kSharesSectors = kPerVector > 1;
   static constexpr int kPieces = Tile::kRowsPerThread * Tile::kVectors * kPerVector;
 
   static TE_DEVICE Piece *place(u32 step, int piece) {

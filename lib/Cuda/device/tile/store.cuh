@@ -37,11 +37,31 @@ TE_DEVICE Vector<T> narrow_inside(const Tile &tile, const Value &value, int row,
   return Vector<T>::narrowed(elements);
 }
 
+// A vector of 32 bytes takes two stores. Two lanes trade halves, so that each store fills whole
+// sectors, which L2 takes in twice as fast. They agree on `exists`.
+template <class T>
+TE_DEVICE void store_with_neighbour(bool exists, T *target, const Vector<T> &own) {
+  const bool is_odd = thread_index() % 2;
+  u32 first[4], second[4];
+  TE_UNROLL
+  for (int word = 0; word < 4; ++word) {
+    const u32 low = own.words[word], high = own.words[4 + word];
+    const u32 traded = to_bits(shuffle_xor(from_bits(is_odd ? low : high), 1));
+    first[word] = is_odd ? traded : low;
+    second[word] = is_odd ? high : traded;
+  }
+  u32 *start = reinterpret_cast<u32 *>(target) - 4 * is_odd;
+  store_if<4>(exists, start, first);
+  store_if<4>(exists, start + 8, second);
+}
+
 template <class Layout, class Tile, class T, class Value>
 TE_DEVICE void store(const Tile &tile, int step, T *buffer, const Value &value) {
   // Padding has room for the rest of a last vector.
   constexpr bool kByVector = (Layout::kOffset | Layout::kPitch) % kVector == 0 &&
                              (Layout::kPadded ? Tile::kAlignedVectors : Tile::kWholeVectors);
+  constexpr bool kByPairs = kByVector && sizeof(T) == 4 && Tile::kThreadsPerRow % 2 == 0 &&
+                            (Tile::kColumns | Tile::kSegmentColumns) % (2 * kVector) == 0;
   static_assert(kByVector || kBitsOf<T> >= 8, "half bytes cannot be stored one by one");
   i64 first_row = Layout::kOffset + (tile.first_row + tile.row(step, 0)) * Layout::kPitch;
   T *start = locate(buffer, first_row + tile.first_column + tile.column(0));
@@ -51,7 +71,10 @@ TE_DEVICE void store(const Tile &tile, int step, T *buffer, const Value &value) 
     for (int vector = 0; vector < Tile::kVectors; ++vector) {
       T *target = locate(start, distance<Tile>(row, vector, Layout::kPitch));
       Vector<T> narrowed = narrow_inside<T>(tile, value, row, vector);
-      if constexpr (kByVector) {
+      if constexpr (kByPairs) {
+        store_with_neighbour(tile.has_row(step, row) && tile.has_column(vector, 0), target,
+                             narrowed);
+      } else if constexpr (kByVector) {
         constexpr int kWords = sizeof(narrowed) / 4, kAtOnce = kLeast<kWords, 4>;
         TE_UNROLL
         for (int word = 0; word < kWords; word += kAtOnce)
