@@ -22,13 +22,12 @@ def ChooseAttentionPass : KernelPass<"te-choose-attention"> {
     `,KEY=VALUE` for any of the settings below. An op that is asked for and cannot be generated is a
     remark.
 
-    - `tile_queries` (128 or 192): the queries of a forward tile, for heads of 64.
+    - `tile_queries` (128 or 192): the queries of a forward tile, for heads of 64 or in 8 bits.
     - `splits` (1 to 64): the ranges of keys that several CTAs share, for up to 128 queries.
     - `stages`, `grad_stages` (2 to 4): the tiles that are loaded ahead, forward and backward.
     - `score_stages` (2 or 3): the buffers for the gradient of the scores.
     - `lag` (0 or 1): whether the queries' gradient of a tile is computed one step late, for heads of
       up to 128.
-    - `math_registers` (224, 232 or 240): the registers of a thread that computes gradients.
   }];
   let options = [TargetOption,
                  Option<"attention", "attention", "std::string", "", "Who runs attention">];

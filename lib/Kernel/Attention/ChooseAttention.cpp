@@ -62,10 +62,13 @@ FailureOr<Request> Request::parse(StringRef text, Location location) {
     StringLiteral key;
     int64_t least, most, step = 1;
   };
-  static constexpr Setting kSettings[] = {
-      {"tile_queries", 128, 192, 64}, {"stages", 2, 4}, {"grad_stages", 2, 4},
-      {"score_stages", 2, 3},         {"lag", 0, 1},    {"math_registers", 224, 240, 8},
-      {"splits", 1, kMostSplits}};
+  static constexpr Setting kSettings[] = {{"tile_queries", 128, 192, 64},
+                                          {"stages", 2, 4},
+                                          {"grad_stages", 2, 4},
+                                          {"score_stages", 2, 3},
+                                          {"lag", 0, 1},
+                                          {"splits", 1, kMostSplits},
+                                          {"wide", 0, 1}};
   Request request;
   auto [runner, rest] = text.split(',');
   if (runner == "library" && rest.empty())
@@ -182,16 +185,20 @@ static Settings chooseSettings(AttentionOp op, const Request &request, const Tar
   PaddedSizes sizes{AttentionShape(op)};
   constexpr int64_t kHeaderBytes = 1024;
   if (op.getQuantized()) {
+    // Its softmax takes four times as long as its products, so a third warpgroup pays, as long as
+    // its registers suffice.
+    int64_t queries = request.get("tile_queries", hasDropout(op) || op.getMaskBody() ? 128 : 192);
+    constexpr int64_t kKeys = 128;
     // The scales take a stage up to the next multiple of 1024 bytes.
-    constexpr int64_t kTokens = 128, kRowStageBytes = kTokens * 128 + 1024;
-    int64_t stages = request.get("stages", 3), valueStageBytes = sizes.value * kTokens + 1024;
-    return {
-        {"tile_queries", kTokens},
-        {"tile_keys", kTokens},
-        {"stages", stages},
-        {"query_stages", 2},
-        {"splits", 1},
-        {"shared_bytes", kHeaderBytes + (2 + stages) * kRowStageBytes + stages * valueStageBytes}};
+    auto getStageBytes = [](int64_t rows) { return rows * 128 + 1024; };
+    int64_t stages = request.get("stages", 4);
+    return {{"tile_queries", queries},
+            {"tile_keys", kKeys},
+            {"stages", stages},
+            {"query_stages", 2},
+            {"splits", 1},
+            {"shared_bytes", kHeaderBytes + 2 * getStageBytes(queries) +
+                                 stages * (getStageBytes(kKeys) + getStageBytes(sizes.value))}};
   }
   int64_t queries = sizes.value > kBoxColumns ? 128 : request.get("tile_queries", 128);
   int64_t keys = sizes.value <= 128 && sizes.key <= 192 ? 128 : 64;
@@ -210,24 +217,29 @@ static Settings chooseSettings(AttentionOp op, const Request &request, const Tar
 static Settings chooseSettings(AttentionGradOp op, const Request &request, const Target &target) {
   constexpr int64_t kSquareBytes = 64 * 64 * 4, kHeaderBytes = 512;
   PaddedSizes sizes{AttentionShape(op)};
-  int64_t keys = sizes.isWide() ? 64 : 128, queries = sizes.isWide() ? 64 : 2 * 64 * 64 / sizes.key;
-  int64_t stages = request.get("grad_stages", !sizes.isWide() && sizes.key == 128 ? 3 : 2);
-  int64_t scoreStages = request.get("score_stages", sizes.isWide() ? 1 : 2);
+  bool isWide = sizes.isWide() || request.get("wide", 0);
+  int64_t keys = isWide ? 64 : 128, queries = isWide ? 64 : 2 * 64 * 64 / sizes.key;
+  int64_t stages = request.get("grad_stages", !isWide && sizes.key == 128 ? 3 : 2);
+  int64_t scoreStages = request.get("score_stages", isWide ? 1 : 2);
   auto header = int64_t(llvm::alignTo(kHeaderBytes + stages * 2 * queries * sizeof(float), 1024));
   int64_t elements =
       (keys + stages * queries) * (sizes.key + sizes.value) + scoreStages * keys * queries;
   int64_t bytes = header + elements * kElementBytes;
-  int64_t squareStages = sizes.isWide() && bytes + 2 * kSquareBytes > target.sharedBytes ? 1 : 2;
+  int64_t squareStages = isWide && bytes + 2 * kSquareBytes > target.sharedBytes ? 1 : 2;
+  bytes += squareStages * kSquareBytes;
+  // Loading the next tile's keys ahead saves a tenth with heads of 64.
+  int64_t keyBytes = keys * (sizes.key + sizes.value) * kElementBytes;
+  int64_t keyStages = bytes + keyBytes <= target.sharedBytes ? 2 : 1;
   // Steps of 128 queries have no registers for both dropout and the lag.
   bool lags = queries == 64 || !hasDropout(op) || op.getScoreBody();
   return {{"tile_queries", queries},
           {"tile_keys", keys},
           {"stages", stages},
+          {"key_stages", keyStages},
           {"score_stages", scoreStages},
           {"square_stages", squareStages},
           {"lag", request.get("lag", lags)},
-          {"math_registers", request.get("math_registers", 240)},
-          {"shared_bytes", bytes + squareStages * kSquareBytes}};
+          {"shared_bytes", bytes + (keyStages - 1) * keyBytes}};
 }
 
 /// Pads each head of `tokens` with zeros, or cuts it short.

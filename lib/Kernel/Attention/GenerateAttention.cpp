@@ -207,12 +207,13 @@ private:
   /// The codes of the queries, the keys and the values, or else what those stand for.
   ValueRange quantize(bool decodes) {
     // Those of codes.cuh and quantize.cuh.
-    constexpr int64_t kTokens = 128, kThreads = 256, kSharedBytes = kThreads * 8 * 4;
-    constexpr int64_t kRowWords = kTokens * 128 / 4 + kTokens;
+    constexpr int64_t kKeys = 128, kThreads = 256, kSharedBytes = kThreads * 8 * 4;
+    constexpr int64_t kTokenWords = 128 / 4 + 1;
+    int64_t queries = get("tile_queries");
     struct Source {
       StringRef name;
       Value matrix;
-      int64_t heads, tileWords;
+      int64_t heads, tokens, tileWords;
     };
     AttentionConfigAttr config = operands.config;
     Launch launch(op->getLoc(), dims);
@@ -220,16 +221,16 @@ private:
     SmallVector<Value> results;
     AffineExpr ctas = builder.getAffineConstantExpr(0);
     int64_t bytes = 0;
-    for (auto [name, matrix, heads, tileWords] :
-         {Source{"query", operands.query, config.getHeads(), kRowWords},
-          Source{"key", operands.key, config.getKvHeads(), kRowWords},
-          Source{"value", operands.value, config.getKvHeads(),
-                 operands.shape.valueSize * kTokens / 4 + 4}}) {
+    for (auto [name, matrix, heads, tokens, tileWords] :
+         {Source{"query", operands.query, config.getHeads(), queries, queries * kTokenWords},
+          Source{"key", operands.key, config.getKvHeads(), kKeys, kKeys * kTokenWords},
+          Source{"value", operands.value, config.getKvHeads(), kKeys,
+                 operands.shape.valueSize * kKeys / 4 + 4}}) {
       View view = resolveView(matrix);
       own.set((name + "_start").str(), builder.getI64IntegerAttr(view.offset));
       own.set((name + "_pitch").str(), builder.getI64IntegerAttr(view.pitch));
       launch.read(matrix);
-      AffineExpr tiles = operands.countSlots(dims, matrix, kTokens) * heads;
+      AffineExpr tiles = operands.countSlots(dims, matrix, tokens) * heads;
       ctas = ctas + tiles;
       Value result = makeResult(decodes ? matrix.getType()
                                         : getTensorType({Dim{dims.getBound(tiles)}, Dim{tileWords}},
@@ -341,7 +342,7 @@ LogicalResult verifySettings(Operation *op) {
   if (isa<AttentionOp>(op))
     keys.append({"query_stages", "splits"});
   else
-    keys.append({"score_stages", "square_stages", "lag", "math_registers"});
+    keys.append({"key_stages", "score_stages", "square_stages", "lag"});
   bool isWhole = settings.size() == keys.size() && llvm::all_of(keys, [&](StringRef key) {
                    auto number = settings.getAs<IntegerAttr>(key);
                    return number && number.getType().isSignlessInteger(64) &&

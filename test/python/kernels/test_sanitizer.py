@@ -97,10 +97,7 @@ def test_generated_gemms(tmp_path, tool, name, recipe, sizes):
         ("padded", ["--quantize-attention"]),
     ],
 )
-def test_generated_attention(request, tmp_path, rng, tool, name, more):
-    if tool == "racecheck":
-        reason = "racecheck reports hazards in these kernels that have not been explained"
-        request.applymarker(pytest.mark.xfail(reason=reason))
+def test_generated_attention(tmp_path, rng, tool, name, more):
     case = ATTENTION_CASES[name]
     flags = ["--attention", "generated", *["--deterministic"] * bool(case.offsets), *more]
     run_flags = ["--inputs", save(tmp_path / "inputs.safetensors", case.draw(rng))]

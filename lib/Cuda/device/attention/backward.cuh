@@ -21,7 +21,7 @@ class Backward : BackwardLayout<Config> {
   using typename Layout::Steps;
 
 public:
-  static constexpr int kRegistersAtLaunch = 168, kMathRegisters = Config::kMathRegisters;
+  static constexpr int kRegistersAtLaunch = 168, kMathRegisters = 240;
   static constexpr int kOtherRegisters = 3 * kRegistersAtLaunch - 2 * kMathRegisters;
 
   TE_DEVICE Backward(const Sequences<Config> &sequences, const BlockMask<Config> &block_mask)
@@ -29,10 +29,10 @@ public:
 
   static TE_DEVICE void initialize() {
     constexpr int kMathWarps = 8;
-    KeyRing::initialize(1, kMathWarps + kAdders);
-    QueryRing::initialize(2, kMathWarps);
-    ScoreRing::initialize(kKeys / 16, 4 * kAdders);
-    SquareRing::initialize(4, 1);
+    KeyRing::initialize(1, (kMathWarps + kAdders) * kWarp);
+    QueryRing::initialize(1 + kWarp, kMathWarps * kWarp);
+    ScoreRing::initialize(kKeys / 64 * kWarpGroup, 4 * kAdders);
+    SquareRing::initialize(kWarpGroup, kWarp);
     publish_to_copies();
   }
 
@@ -48,13 +48,13 @@ public:
       int step = seen.from(0);
       KeyRing::await_empty(item);
       if (elect_one_lane()) {
-        Layout::shared_work() = work;
+        Layout::shared_work(item) = work;
         const Barrier full = KeyRing::full(item);
         full.arrive_expecting(step < steps.count ? KeyRing::kStageBytes : 0);
         if (step < steps.count) {
           const int first = Layout::first_key(work);
-          Layout::keys().load(key, work.sequence.keys, work.head, first, full);
-          Layout::values().load(value, work.sequence.keys, work.head, first, full);
+          Layout::keys(item).load(key, work.sequence.keys, work.head, first, full);
+          Layout::values(item).load(value, work.sequence.keys, work.head, first, full);
         }
       }
       if (work.tile < 0)
@@ -93,9 +93,7 @@ public:
           store_shared(address, statistics[part] * -kLog2E);
           store_shared(address + 4 * kQueries, own_deltas[part]);
         }
-        sync_warp();
-        if (lane_index() == 0)
-          QueryRing::full(use).arrive();
+        QueryRing::full(use).arrive();
       }
     }
   }
@@ -106,7 +104,7 @@ public:
     u32 turn = adder;
     for (u32 item = 0;; ++item) {
       KeyRing::await_full(item);
-      const Work<Config> work = Layout::shared_work();
+      const Work<Config> work = Layout::shared_work(item);
       if (work.tile < 0)
         return;
       KeyRing::release(item);
@@ -134,9 +132,8 @@ public:
             SquareRing::release(turn);
           }
           next = seen.from(step + 1);
-        } else {
-          sync_warp();
         }
+        sync_warp();
         if (Config::kDeterministic && lane_index() == 0)
           pass_turn(semaphore);
       }

@@ -14,9 +14,9 @@ struct BackwardLayout {
   static constexpr int kKeySize = Config::kKeySize, kValueSize = Config::kValueSize;
   static constexpr int kQueries = Config::kTileQueries, kKeys = Config::kTileKeys;
   static constexpr int kGroup = Config::kHeads / Config::kKvHeads;
-  // The gradients of 64 keys and values do not fit the registers of one warpgroup.
-  static constexpr bool kIsWide = kKeySize > 128 || kValueSize > 128;
-  static_assert(kIsWide ? kKeys == 64 && kQueries == 64
+  // Whether both warpgroups have the same keys, as in backward_wide.cuh.
+  static constexpr bool kIsWide = kKeys == 64;
+  static_assert(kIsWide ? kQueries == 64
                         : kKeys == 128 && kKeySize == kValueSize && kQueries * kKeySize == 8192);
 
   // A step's gradient of the queries is made in squares of 64. Each warpgroup that makes some has
@@ -39,7 +39,7 @@ struct BackwardLayout {
       (kFirstStatistic + Config::kStages * kStatisticBytes + 1023) / 1024 * 1024;
 
   // Keys and then values; queries and then the output's gradient.
-  using KeyRing = Ring<1, kFirstBox, Keys::kBytes + Values::kBytes, 0>;
+  using KeyRing = Ring<Config::kKeyStages, kFirstBox, Keys::kBytes + Values::kBytes, 0>;
   using QueryRing =
       Ring<Config::kStages, KeyRing::kEnd, Queries::kBytes + Grads::kBytes, KeyRing::kBarriersEnd>;
   using ScoreRing =
@@ -51,14 +51,15 @@ struct BackwardLayout {
   static_assert(SquareRing::kEnd <= Config::kSharedBytes,
                 "the compiler granted too little shared memory");
 
-  static TE_DEVICE Keys keys() { return {KeyRing::address(0)}; }
-  static TE_DEVICE Values values() { return {KeyRing::address(0) + Keys::kBytes}; }
+  static TE_DEVICE Keys keys(u32 item) { return {KeyRing::address(item)}; }
+  static TE_DEVICE Values values(u32 item) { return {KeyRing::address(item) + Keys::kBytes}; }
   static TE_DEVICE Queries queries(u32 use) { return {QueryRing::address(use)}; }
   static TE_DEVICE Grads grads(u32 use) { return {QueryRing::address(use) + Queries::kBytes}; }
 
   // It travels with the keys.
-  static TE_DEVICE Work<Config> &shared_work() {
-    return *reinterpret_cast<Work<Config> *>(shared_memory() + SquareRing::kBarriersEnd);
+  static TE_DEVICE Work<Config> &shared_work(u32 item) {
+    return *reinterpret_cast<Work<Config> *>(shared_memory() + SquareRing::kBarriersEnd +
+                                             KeyRing::stage(item) * kWorkBytes);
   }
 
   static TE_DEVICE u32 statistics(u32 use) {

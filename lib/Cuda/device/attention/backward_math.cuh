@@ -23,9 +23,9 @@ public:
       : block_mask(block_mask), gradient(gradient), group(group) {}
 
   TE_DEVICE void run(T *key_grad, T *value_grad) {
-    for (u32 item = 0;; ++item) {
+    for (;; ++item) {
       Layout::KeyRing::await_full(item);
-      const Work<Config> &work = Layout::shared_work();
+      const Work<Config> &work = Layout::shared_work(item);
       if (work.tile < 0)
         return;
       Sums sums = {};
@@ -34,7 +34,7 @@ public:
       const int key = Layout::first_key(work) + 64 * group;
       const int diagonal = key - work.sequence.shift();
       auto describe = [&](int step) {
-        return Step{key, diagonal, steps.first_query(step), step, seen.is_partial(step)};
+        return Step{item, key, diagonal, steps.first_query(step), step, seen.is_partial(step)};
       };
       if (int step = seen.from(0); step < steps.count) {
         take_step<false>(sums, describe(step));
@@ -43,7 +43,7 @@ public:
           take_step<kLag>(sums, describe(step));
         if constexpr (kLag) {
           float square[32];
-          Results::start_query_grad(square, group, use - 1);
+          Results::start_query_grad(square, item, group, use - 1);
           wgmma_wait<0>();
           hand_over(square, use - 1);
         }
@@ -73,8 +73,8 @@ private:
     typename Gradient::Product scores, pulls;
     gradient.prepare(step);
     Layout::QueryRing::await_full(use);
-    start_dots(scores, Layout::keys(), 64 * group, queries);
-    start_dots(pulls, Layout::values(), 64 * group, grads);
+    start_dots(scores, Layout::keys(item), 64 * group, queries);
+    start_dots(pulls, Layout::values(item), 64 * group, grads);
     gradient.differentiate(
         step, use, scores, pulls,
         [&] {
@@ -92,10 +92,10 @@ private:
 
     float square[32];
     if constexpr (HasEarlier)
-      Results::start_query_grad(square, group, use - 1);
+      Results::start_query_grad(square, item, group, use - 1);
     start_weighted_sums(sums.values, probabilities, grads);
     if constexpr (!kLag)
-      Results::start_query_grad(square, group, use);
+      Results::start_query_grad(square, item, group, use);
     start_weighted_sums(sums.keys, score_grads, queries);
     if constexpr (HasEarlier || !kLag) {
       wgmma_wait<kLag ? 2 : 1>();
@@ -111,15 +111,15 @@ private:
 
   TE_DEVICE void hand_over(float (&square)[32], u32 of) const {
     pin<32>(square);
-    Layout::ScoreRing::release(of);
+    Layout::ScoreRing::release_for_warp(of);
     Results::hand_over(square, 2 * of + group);
   }
 
   const BlockMask<Config> &block_mask;
   const Gradient &gradient;
   const int group;
-  // The steps that this CTA has taken.
-  u32 use = 0;
+  // The tiles and the steps that this CTA has taken.
+  u32 item = 0, use = 0;
 };
 
 } // namespace te::attention

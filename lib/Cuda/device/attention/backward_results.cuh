@@ -27,9 +27,9 @@ struct BackwardResults : BackwardLayout<Config> {
     ScoreRing::publish(use);
   }
 
-  static TE_DEVICE void start_query_grad(float (&square)[32], int index, u32 use) {
+  static TE_DEVICE void start_query_grad(float (&square)[32], u32 item, int index, u32 use) {
     const ScoreGrads score_grads{ScoreRing::address(use)};
-    Keys keys{Layout::keys().address + Layout::square_column(index) / 64 * Keys::kBoxBytes};
+    Keys keys{Layout::keys(item).address + Layout::square_column(index) / 64 * Keys::kBoxBytes};
     pin<1>(&keys.address);
     ScoreRing::await_full(use);
     wgmma_fence();

@@ -18,6 +18,8 @@ public:
   using Product = float[kQueries / 2];
 
   struct Step {
+    // The tile's number in this CTA.
+    u32 item;
     // The warpgroup's first key, and the query on its diagonal.
     int key, diagonal;
     // The step's first query, and its number in the tile.
@@ -37,7 +39,7 @@ public:
       step.kept = draw_for_keys<Config::kThreshold, kQueries>(
           RandomBits(seed, 0), step.key, [&](int column) {
             return u32(
-                sequences.statistic(work().sequence, head(step), most(step.query + column, 0)));
+                sequences.statistic(work(step).sequence, head(step), most(step.query + column, 0)));
           });
     if (step.is_partial)
       step.seen = find_elements<kQueries / 2>(
@@ -80,13 +82,15 @@ public:
   }
 
 private:
-  static TE_DEVICE const Work<Config> &work() { return Layout::shared_work(); }
+  static TE_DEVICE const Work<Config> &work(const Step &step) {
+    return Layout::shared_work(step.item);
+  }
   static TE_DEVICE int head(const Step &step) {
-    return Layout::Steps::head(work().head, step.index);
+    return Layout::Steps::head(work(step).head, step.index);
   }
 
   static TE_DEVICE Pair<int> pair(const Step &step, int row, int column) {
-    return {work().sequence.index, step.key - step.diagonal, head(step), step.query + column,
+    return {work(step).sequence.index, step.key - step.diagonal, head(step), step.query + column,
             step.key + row};
   }
 
@@ -139,7 +143,7 @@ private:
   public:
     TE_DEVICE TermWriter(const ScoreGradient &owner, const Step &step) {
       if constexpr (Config::kTrained > 0) {
-        const Sequence<Config> &sequence = work().sequence;
+        const Sequence<Config> &sequence = work(step).sequence;
         const CaptureTerms<Config> all{owner.terms, owner.sequences};
         pitch = owner.sequences.keys.length;
         capture_pitch = all.at(0, 1, 0, 0, 0) - all.data;

@@ -37,9 +37,9 @@ private:
 
   template <bool OfKeys>
   TE_DEVICE void own(T *grad) {
-    for (u32 item = 0;; ++item) {
+    for (;; ++item) {
       Layout::KeyRing::await_full(item);
-      const Work<Config> &work = Layout::shared_work();
+      const Work<Config> &work = Layout::shared_work(item);
       if (work.tile < 0)
         return;
       float sums[(OfKeys ? Layout::kKeySize : Layout::kValueSize) / 2] = {};
@@ -51,8 +51,8 @@ private:
         if constexpr (OfKeys)
           add_to_keys(sums);
         else
-          add_to_values(sums,
-                        {key, diagonal, steps.first_query(step), step, seen.is_partial(step)});
+          add_to_values(
+              sums, {item, key, diagonal, steps.first_query(step), step, seen.is_partial(step)});
       }
       const Span<int> span = work.sequence.keys;
       const int head = work.head, tile = work.tile;
@@ -72,7 +72,7 @@ private:
     float scores[32], pulls[32];
     gradient.prepare(step);
     QueryRing::await_full(use);
-    start_dots(scores, Layout::keys(), 0, Layout::queries(use));
+    start_dots(scores, Layout::keys(item), 0, Layout::queries(use));
     gradient.differentiate(
         step, use, scores, pulls,
         [&] {
@@ -104,7 +104,7 @@ private:
     const u32 turn = use * Layout::kSquares;
     float square[32];
     QueryRing::await_full(use);
-    start_dots(square, Layout::values(), 0, Layout::grads(use));
+    start_dots(square, Layout::values(item), 0, Layout::grads(use));
     Layout::SquareRing::await_empty(turn);
     wgmma_wait<0>();
     pin<32>(square);
@@ -121,19 +121,19 @@ private:
     QueryRing::release(use);
     TE_NO_UNROLL
     for (int index = 0; index < Layout::kSquares; ++index) {
-      Results::start_query_grad(square, index, use);
+      Results::start_query_grad(square, item, index, use);
       wgmma_wait<0>();
       pin<32>(square);
       Results::hand_over(square, turn + index);
     }
-    ScoreRing::release(use);
+    ScoreRing::release_for_warp(use);
   }
 
   const BlockMask<Config> &block_mask;
   const Gradient &gradient;
   const int group;
-  // The steps that this CTA has taken.
-  u32 use = 0;
+  // The tiles and the steps that this CTA has taken.
+  u32 item = 0, use = 0;
 };
 
 } // namespace te::attention

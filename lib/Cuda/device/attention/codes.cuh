@@ -6,8 +6,8 @@
 
 namespace te::attention {
 
-// Tiles are counted back from the end of their sequence, and the first starts with zeros.
-constexpr int kCodedTokens = 128;
+// Tiles are counted back from the end of their sequence, and token 0 fills up the first.
+constexpr int kCodedKeys = 128;
 
 // One head of a tile, as it lies both in device memory and in shared memory: `Rows` swizzled rows
 // of 128 bytes, and then its scales. lib/Kernel/Attention/GenerateAttention.cpp knows its size.
@@ -32,7 +32,8 @@ struct CodedTile {
 };
 
 // Queries and keys have a row and a scale for each token. Heads of 64 use half of each row.
-using CodedRows = CodedTile<kCodedTokens, kCodedTokens>;
+template <int Tokens>
+using CodedRows = CodedTile<Tokens, Tokens>;
 
 // Values are transposed, since 8-bit operands must lie along the sum, and have one scale.
 template <int Size>

@@ -3,8 +3,8 @@
 //
 //   producer  one warp draws the tiles, and keeps rings of queries, keys and values filled;
 //   math      two or three warpgroups have 64 queries each, and go back from the last key that the
-//             tile sees. They take turns at the tensor cores, so the softmax of one runs beside the
-//             products of another (forward_math.cuh or forward_quantized.cuh).
+//             tile sees. The softmax of one runs beside the products of another
+//             (forward_math.cuh or forward_quantized.cuh).
 //
 // Where there are too few tiles to fill the card, each is split `Config::kSplits` ways along its
 // keys, and split_keys.cuh merges the parts.
@@ -29,7 +29,7 @@ struct MappedTiles {
 };
 
 // Where it finds those of quantize.cuh.
-template <class Config, class Tile, int Heads>
+template <class Config, class Tile, int Tokens, int Heads>
 struct CodedTiles {
   static constexpr u32 kBytes = Tile::kBytes;
   const void *tiles;
@@ -38,7 +38,7 @@ struct CodedTiles {
   TE_DEVICE void load(u32 target, int sequence, const Span<int> &span, int head, int first,
                       Barrier done) const {
     const int slot =
-        side.template first_slot<kCodedTokens>(sequence) + (span.length - first) / kCodedTokens - 1;
+        side.template first_slot<Tokens>(sequence) + (span.length - first) / Tokens - 1;
     copy_bytes(target, Tile::template locate<Heads>(static_cast<const u8 *>(tiles), slot, head),
                kBytes, done);
   }
@@ -65,9 +65,11 @@ public:
         prefetch(keys.map);
         prefetch(values.map);
       }
-      QueryRing::initialize(1, kMathWarps);
-      KeyRing::initialize(1, kMathWarps);
-      ValueRing::initialize(1, kMathWarps);
+      // Codes come with scales, which each thread reads.
+      constexpr int kReaders = Config::kQuantized ? kMathWarps * kWarp : kMathWarps;
+      QueryRing::initialize(1, kMathWarps * kWarp);
+      KeyRing::initialize(1, kReaders);
+      ValueRing::initialize(1, kReaders);
       publish_to_copies();
     }
     sync_cta();
@@ -83,6 +85,7 @@ public:
   }
 
 private:
+  static constexpr bool kPingPong = !Config::kQuantized;
   static constexpr int kMathWarps = 4 * kGroups;
   static constexpr int kRegistersAtLaunch = 512 / (kGroups + 1) / 8 * 8;
   static constexpr int kMathRegisters = kGroups == 2 ? 232 : 160;
@@ -136,7 +139,7 @@ private:
   }
 
   TE_DEVICE void consume(int group) const {
-    if (group == kGroups - 1)
+    if (kPingPong && group == kGroups - 1)
       Layout::pass_turn(kGroups - 1);
     u32 use = 0;
     for (u32 item = 0;; ++item) {
@@ -154,7 +157,7 @@ private:
       else
         store(work, group, own.softmax, own.sums);
     }
-    if (group == 0)
+    if (kPingPong && group == 0)
       Layout::await_turn(0);
   }
 
@@ -243,12 +246,15 @@ TE_DEVICE void quantized_attention_forward(
   const Sequences<Config> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                     query_length, key_length, offset_count);
   const Regions<Config, Variations, Captured...> regions(sequences, captures...);
+  using Layout = ForwardLayout<Config>;
+  constexpr int kQueries = Layout::kQueries, kKeys = Layout::kKeys, kKvHeads = Config::kKvHeads;
   Forward(sequences, regions, cells, seed, output, log_sum_exp)
-      .run(CodedTiles<Config, CodedRows, Config::kHeads>{query, sequences.queries},
-           CodedTiles<Config, CodedRows, Config::kKvHeads>{key, sequences.keys},
-           CodedTiles<Config, CodedValues<Config::kValueSize>, Config::kKvHeads>{value,
-                                                                                 sequences.keys},
-           counter);
+      .run(
+          CodedTiles<Config, typename Layout::QueryCodes, kQueries, Config::kHeads>{
+              query, sequences.queries},
+          CodedTiles<Config, typename Layout::KeyCodes, kKeys, kKvHeads>{key, sequences.keys},
+          CodedTiles<Config, typename Layout::ValueCodes, kKeys, kKvHeads>{value, sequences.keys},
+          counter);
 }
 
 } // namespace te

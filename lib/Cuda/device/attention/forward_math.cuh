@@ -78,7 +78,7 @@ TE_DEVICE void attend(QueryGroup<Config, Regions> &own, u32 &use) {
   };
   auto weigh = [&](u64 kept) {
     pin<kKeys / 2>(scores);
-    KeyRing::release(use);
+    KeyRing::release_for_warp(use);
     if constexpr (Config::kModifiesScores) {
       TE_UNROLL
       for (int index = 0; index < kKeys / 2; ++index)
@@ -118,7 +118,7 @@ TE_DEVICE void attend(QueryGroup<Config, Regions> &own, u32 &use) {
     wgmma_wait<0>();
     pin<Config::kValueSize / 2>(own.sums);
     pin<kKeys / 4>(weights);
-    ValueRing::release(use - 1);
+    ValueRing::release_for_warp(use - 1);
     if (moves)
       own.softmax.rescale(own.sums);
     pack<T>(scores, weights);
@@ -127,7 +127,7 @@ TE_DEVICE void attend(QueryGroup<Config, Regions> &own, u32 &use) {
   start_values(use);
   wgmma_wait<0>();
   pin<Config::kValueSize / 2>(own.sums);
-  ValueRing::release(use++);
+  ValueRing::release_for_warp(use++);
 }
 
 } // namespace te::attention

@@ -7,7 +7,8 @@
 
 namespace te::attention {
 
-// As `attend`. The values of a step are started first, since its softmax needs their registers.
+// As `attend`, but the scores and the step's sum take the same registers, one after the other. That
+// leaves room for three warpgroups, which hide each other's waits.
 template <class Config, class Regions>
 TE_DEVICE void attend_in_8_bits(QueryGroup<Config, Regions> &own, u32 &use) {
   using Layout = ForwardLayout<Config>;
@@ -16,26 +17,18 @@ TE_DEVICE void attend_in_8_bits(QueryGroup<Config, Regions> &own, u32 &use) {
   constexpr int kKeys = Layout::kKeys, kSize = Config::kValueSize;
   const typename Layout::Steps steps(own.work);
   auto seen = Layout::find_seen(own.block_mask, own.work, steps);
-  int step = seen.from(0);
-  if (step >= steps.count)
-    return Layout::QueryRing::release(own.item);
-  u32 products[kKeys / 2], weights[kKeys / 8];
-  float part[kSize / 2], factors[2];
 
-  auto start_scores = [&] {
-    CodedRows queries{Layout::QueryRing::address(own.item)}, keys{KeyRing::address(use)};
+  auto find_scores = [&](float (&scores)[kKeys / 2], float (&to_log2)[2]) {
+    typename Layout::QueryCodes queries{Layout::QueryRing::address(own.item)};
+    const typename Layout::KeyCodes keys{KeyRing::address(use)};
+    u32 products[kKeys / 2];
     pin<1>(&queries.address);
+    KeyRing::await_full(use);
     wgmma_fence();
     TE_UNROLL
     for (int index = 0; index < Config::kKeySize / 32; ++index)
       wgmma_int8(products, queries.along(index, 64 * own.group), keys.along(index), index > 0);
     wgmma_commit();
-  };
-  auto weigh = [&] {
-    const int key = steps.first_key(step);
-    const u64 kept = own.draw(key);
-    const CodedRows queries{Layout::QueryRing::address(own.item)}, keys{KeyRing::address(use)};
-    float scores[kKeys / 2], to_log2[2];
     TE_UNROLL
     for (int row = 0; row < 2; ++row)
       to_log2[row] = load_shared(queries.scale(64 * own.group + own_row() + 8 * row)) *
@@ -51,58 +44,49 @@ TE_DEVICE void attend_in_8_bits(QueryGroup<Config, Regions> &own, u32 &use) {
         scores[index] = float(i32(products[index])) * scales[index % 2];
     }
     KeyRing::release(use);
-    own.mask(scores, key, seen.is_partial(step));
-    if (own.softmax.weigh_apart(scores, to_log2, factors))
-      own.softmax.rescale(own.sums);
-    if constexpr (Config::kThreshold > 0)
-      keep_only(scores, kept, 0);
-    TE_UNROLL
-    for (int word = 0; word < kKeys / 8; ++word) {
-      const float *pair = scores + word / 2 * 8 + word % 2 * 2;
-      weights[word] =
-          join_halves(pack_pair<e4m3>(pair[0], pair[1]), pack_pair<e4m3>(pair[4], pair[5]));
-    }
   };
-  auto start_values = [&](u32 of) {
-    const typename Layout::ValueCodes values{ValueRing::address(of)};
+  auto add_values = [&](u32(&weights)[kKeys / 8], const float (&factors)[2]) {
+    const typename Layout::ValueCodes values{ValueRing::address(use)};
+    float part[kSize / 2];
     pin<kKeys / 8>(weights);
+    ValueRing::await_full(use);
     wgmma_fence();
     TE_UNROLL
     for (int index = 0; index < kKeys / 32; ++index)
       wgmma<e4m3, kSize, false>(part, weights + 4 * index, values.along(index), index > 0);
     wgmma_commit();
-  };
-  auto add_values = [&](u32 of) {
+    const float scale = load_shared(values.scale(0));
+    wgmma_wait<0>();
     pin<kSize / 2>(part);
     pin<kKeys / 8>(weights);
-    const float scale = load_shared(typename Layout::ValueCodes{ValueRing::address(of)}.scale(0));
-    ValueRing::release(of);
+    ValueRing::release(use);
     TE_UNROLL
     for (int index = 0; index < kSize / 2; ++index)
       own.sums[index] = fmaf(part[index], factors[index / 2 % 2] * scale, own.sums[index]);
     pin<kSize / 2>(own.sums);
   };
 
-  KeyRing::await_full(use);
-  start_scores();
-  weigh();
   TE_NO_UNROLL
-  while ((step = seen.from(step + 1)) < steps.count) {
-    ValueRing::await_full(use++);
-    KeyRing::await_full(use);
-    Layout::await_turn(own.group);
-    start_values(use - 1);
-    start_scores();
-    Layout::pass_turn(own.group);
-    wgmma_wait<1>();
-    add_values(use - 1);
-    weigh();
+  for (int step = seen.from(0); step < steps.count; step = seen.from(step + 1), ++use) {
+    const int key = steps.first_key(step);
+    float scores[kKeys / 2], to_log2[2], factors[2];
+    const u64 kept = own.draw(key);
+    find_scores(scores, to_log2);
+    own.mask(scores, key, seen.is_partial(step));
+    if (own.softmax.weigh_apart(scores, to_log2, factors))
+      own.softmax.rescale(own.sums);
+    if constexpr (Config::kThreshold > 0)
+      keep_only(scores, kept, 0);
+    u32 weights[kKeys / 8];
+    TE_UNROLL
+    for (int word = 0; word < kKeys / 8; ++word) {
+      const float *pair = scores + word / 2 * 8 + word % 2 * 2;
+      weights[word] =
+          join_halves(pack_pair<e4m3>(pair[0], pair[1]), pack_pair<e4m3>(pair[4], pair[5]));
+    }
+    add_values(weights, factors);
   }
   Layout::QueryRing::release(own.item);
-  ValueRing::await_full(use);
-  start_values(use);
-  wgmma_wait<0>();
-  add_values(use++);
 }
 
 } // namespace te::attention

@@ -9,7 +9,7 @@ namespace te {
 namespace attention {
 
 // A CTA's tile of one head. The operand has `Heads` heads, and its rows are `Pitch` apart.
-template <class Config, int Heads, i64 Pitch, bool Decodes>
+template <class Config, int Tokens, int Heads, i64 Pitch, bool Decodes>
 class Quantizer {
   using T = typename Config::Element;
   static constexpr int kThreads = 256, kSize = Config::kKeySize;
@@ -21,27 +21,36 @@ class Quantizer {
 public:
   TE_DEVICE Quantizer(const Side<Config> &side, u32 cta, const T *operand, void *result)
       : slot(cta / Heads), head(cta % Heads), result(result) {
-    const int sequence = side.template owner_of<kCodedTokens>(slot);
+    const int sequence = side.template owner_of<Tokens>(slot);
     span = side.span(sequence);
-    first =
-        span.length - (slot - side.template first_slot<kCodedTokens>(sequence) + 1) * kCodedTokens;
+    first = span.length - (slot - side.template first_slot<Tokens>(sequence) + 1) * Tokens;
     tokens = operand + span.first * Pitch + head * kSize;
   }
 
   TE_DEVICE void round_rows(bool centres) const {
-    if (first + kCodedTokens <= 0)
+    if (first + Tokens <= 0)
       return;
     const int column = thread_index() % kLanes * kVector;
+    constexpr int kAhead = 4;
+    static_assert(Tokens >= kAhead * kTeams);
+    const int team = thread_index() / kLanes;
+    Vector<T> ahead[kAhead];
+    TE_UNROLL
+    for (int step = 0; step < kAhead; ++step)
+      ahead[step] = load(first + team + step * kTeams, column);
     float centre[kVector] = {};
     if (centres)
       find_centre(centre, column);
-    TE_UNROLL_BY(4)
-    for (int row = thread_index() / kLanes; row < kCodedTokens; row += kTeams) {
-      const Vector<T> given = load(first + row, column);
+    TE_UNROLL
+    for (int step = 0; step < Tokens / kTeams; ++step) {
+      const int row = team + step * kTeams;
+      const Vector<T> given = ahead[step % kAhead];
+      if (step + kAhead < Tokens / kTeams)
+        ahead[step % kAhead] = load(first + row + kAhead * kTeams, column);
       float values[kVector], amax = kLeastAmax;
       TE_UNROLL
       for (int index = 0; index < kVector; ++index)
-        values[index] = given.widened(index) - centre[index];
+        values[index] = centres ? given.widened(index) - centre[index] : given.widened(index);
       transform(values);
       TE_UNROLL
       for (int index = 0; index < kVector; ++index)
@@ -64,10 +73,10 @@ public:
         transform(values);
         store_decoded(first + row, column, values, scale);
       } else {
-        u8 *tile = CodedRows::locate<Heads>(static_cast<u8 *>(result), slot, head);
+        u8 *tile = CodedRows<Tokens>::template locate<Heads>(static_cast<u8 *>(result), slot, head);
         *reinterpret_cast<u64 *>(tile + swizzle(row, column)) = codes;
         if (column == 0)
-          reinterpret_cast<float *>(tile + CodedRows::kCodeBytes)[row] = scale;
+          reinterpret_cast<float *>(tile + CodedRows<Tokens>::kCodeBytes)[row] = scale;
       }
     }
   }
@@ -75,7 +84,7 @@ public:
   // A lane has the four keys of one word of each row, and a warp has some of the columns.
   TE_DEVICE void round_values() const {
     constexpr int kWarps = kThreads / kWarp, kVectors = kSize / kWarps / kVector;
-    if (first + kCodedTokens <= 0)
+    if (first + Tokens <= 0)
       return;
     const int byte = 4 * lane_index(), column = thread_index() / kWarp * kVectors * kVector;
     Vector<T> given[kVectors][4];
@@ -121,9 +130,9 @@ public:
   }
 
 private:
+  // Without a branch, several loads are on their way at once.
   TE_DEVICE Vector<T> load(int token, int column) const {
-    return token < 0 ? Vector<T>{}
-                     : *reinterpret_cast<const Vector<T> *>(tokens + token * Pitch + column);
+    return *reinterpret_cast<const Vector<T> *>(tokens + most(token, 0) * Pitch + column);
   }
 
   TE_DEVICE void store_decoded(int token, int column, float (&codes)[kVector], float scale) const {
@@ -198,19 +207,19 @@ TE_DEVICE void quantize_attention(u32 cta, const T *query, const T *key, const T
   using C = Config;
   const Sequences<C> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                query_length, key_length, offset_count);
-  const u32 of_queries = sequences.queries.template count_slots<kCodedTokens>() * C::kHeads;
-  const u32 of_keys = sequences.keys.template count_slots<kCodedTokens>() * C::kKvHeads;
+  const u32 of_queries = sequences.queries.template count_slots<C::kTileQueries>() * C::kHeads;
+  const u32 of_keys = sequences.keys.template count_slots<kCodedKeys>() * C::kKvHeads;
   if (cta < of_queries)
-    Quantizer<C, C::kHeads, C::kQueryPitch, Decodes>(sequences.queries, cta, query + C::kQueryStart,
-                                                     query_result)
+    Quantizer<C, C::kTileQueries, C::kHeads, C::kQueryPitch, Decodes>(
+        sequences.queries, cta, query + C::kQueryStart, query_result)
         .round_rows(/*centres=*/false);
   else if ((cta -= of_queries) < of_keys)
-    Quantizer<C, C::kKvHeads, C::kKeyPitch, Decodes>(sequences.keys, cta, key + C::kKeyStart,
-                                                     key_result)
+    Quantizer<C, kCodedKeys, C::kKvHeads, C::kKeyPitch, Decodes>(sequences.keys, cta,
+                                                                 key + C::kKeyStart, key_result)
         .round_rows(/*centres=*/true);
   else if ((cta -= of_keys) < of_keys)
-    Quantizer<C, C::kKvHeads, C::kValuePitch, Decodes>(sequences.keys, cta, value + C::kValueStart,
-                                                       value_result)
+    Quantizer<C, kCodedKeys, C::kKvHeads, C::kValuePitch, Decodes>(
+        sequences.keys, cta, value + C::kValueStart, value_result)
         .round_values();
 }
 

@@ -44,7 +44,7 @@ public:
         const u32 tiles = u32(side.length + TileRows - 1) / TileRows, all = side.batch * Heads;
         if (index >= all * tiles)
           return {.tile = -1};
-        const u32 size = section_size(all), first = index / (size * tiles) * size;
+        const u32 size = section_size(all, tiles), first = index / (size * tiles) * size;
         const u32 inside = index - first * tiles, width = least(size, all - first);
         const u32 head = first + inside % width;
         return {sequences.at(int(head / Heads)), int(head % Heads), int(inside / width)};
@@ -55,13 +55,16 @@ public:
 private:
   TE_DEVICE int find_owner(int slot) const { return side.template owner_of<TileRows>(slot); }
 
-  // Tiles of queries go through the heads in sections whose keys and values stay in L2. Tiles of
-  // keys are too few and too unequal to be balanced in sections.
-  TE_DEVICE u32 section_size(u32 all) const {
+  // The heads are taken in sections, so that what their tiles share stays in L2. For tiles of
+  // queries that is all keys and values. Tiles of keys share the queries only if they start at
+  // about the same time, and yet two for each CTA are needed to even out their lengths.
+  TE_DEVICE u32 section_size(u32 all, u32 tiles) const {
     constexpr u32 kGroup = Config::kHeads / Config::kKvHeads;
     constexpr u32 kCachedKeys = (24 << 20) / (2 * (Config::kKeySize + Config::kValueSize));
-    if constexpr (OfKeys)
-      return all;
+    if constexpr (OfKeys) {
+      const u32 sections = most((all * tiles + cta_count()) / (2 * cta_count()), 1u);
+      return (all + sections - 1) / sections;
+    }
     const u32 groups = all / kGroup, fitting = most(kCachedKeys / (sequences.keys.length + 1), 1u);
     const u32 sections = (groups + fitting - 1) / fitting;
     return (groups + sections - 1) / sections * kGroup;

@@ -30,17 +30,18 @@ struct Ring {
   static TE_DEVICE void await_full(u32 use) { full(use).wait(use / Stages % 2); }
   static TE_DEVICE void await_empty(u32 use) { empty(use).wait(use / Stages % 2 ^ 1); }
 
-  // One arrival for a warp that has written its share, which copies or products will read.
+  // Each thread arrives once it has written its share, which copies or products will read.
   static TE_DEVICE void publish(u32 use) {
     publish_to_copies();
-    sync_warp();
-    if (lane_index() == 0)
-      full(use).arrive();
+    full(use).arrive();
   }
 
-  // One arrival for a warp that has finished reading.
-  static TE_DEVICE void release(u32 use) {
-    sync_warp();
+  // Each thread arrives once it has finished reading.
+  static TE_DEVICE void release(u32 use) { empty(use).arrive(); }
+
+  // One arrival for a warp whose products have finished reading. A stage that its lanes read
+  // themselves needs `release`, since racecheck lets no lane arrive for another.
+  static TE_DEVICE void release_for_warp(u32 use) {
     if (lane_index() == 0)
       empty(use).arrive();
   }
