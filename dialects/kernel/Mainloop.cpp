@@ -120,12 +120,15 @@ static bool hasSoundGroups(MainloopOp gemm) {
 }
 
 LogicalResult MainloopOp::verify() {
-  if (getSizes().getNumResults() != 3 || getOffsets().size() != getNumOperands() || // C2
+  if (getSizes().getNumResults() != 3 || getOffsets().size() != getNumOperands() - 1 || // C2
       getPitches().getNumResults() != (hasBlockScales() ? 4 : 2) ||
       getSizes().getNumDims() + getPitches().getNumDims() != 0 ||
       getScales().size() != (getScaling() == Scaling::None ? 0 : 2))
-    return emitOpError("needs three sizes, an offset for each operand, two scales unless its "
-                       "scaling is none, and a pitch for each matrix");
+    return emitOpError(
+        "needs three sizes, an offset for each operand that it reads, two scales unless its "
+        "scaling is none, and a pitch for each matrix");
+  if (!getElement(getCounter()).isInteger(32)) // C2
+    return emitOpError("needs a counter of i32");
   if (!hasSoundGroups(*this)) // C2
     return emitOpError("needs a table if and only if it has a grouping, two strides for groups of "
                        "rows, and the groups of 16-bit operands along their rows in memory");
@@ -171,13 +174,13 @@ int64_t MainloopOp::getEpilogueBytes() {
 
 int64_t MainloopOp::getSharedBytes() {
   constexpr int64_t kRows = TilingAttr::kRows, kScaleBytes = 4, kBarrierPairBytes = 16;
-  constexpr int64_t kSpareColumns = ScheduleAttr::kVectorColumns;
+  constexpr int64_t kSpareColumns = ScheduleAttr::kVectorColumns, kQueueBytes = 16 * 12;
   int64_t columns = getTiling().getColumns(), stages = getTiling().getStages();
   int64_t scales = getScaling() == Scaling::RowsByRows ? kRows + columns
                    : hasBlockScales()                  ? kRows + 8
                                                        : 0;
   uint64_t front = llvm::alignTo(getEpilogueBytes(), 128) +
-                   kRows * (columns + kSpareColumns) * getElementBytes(getFormat()) +
+                   kRows * (columns + kSpareColumns) * getElementBytes(getFormat()) + kQueueBytes +
                    stages * scales * kScaleBytes + (stages + 1) * kBarrierPairBytes;
   return int64_t(llvm::alignTo(front, 1024)) +
          stages * (kRows + columns) * TilingAttr::kStageKBytes;

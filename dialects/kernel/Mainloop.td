@@ -33,9 +33,11 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     program stores it. With `split`, every 128 terms are added to the sum in full FP32. A transposed
     operand lies in memory with a row for each `k`.
 
-    `sizes` gives `m`, `n` and `k`. `offsets` has the first element of each operand, and `pitches`
-    those of `a`, `b` and block scales. Under `rows_by_blocks`, `a` has a scale for each 1x128
-    codes and `b` for each 128x128; under `rows_by_rows` both have the former.
+    `sizes` gives `m`, `n` and `k`. `offsets` has the first element of each operand but the
+    `counter`, and `pitches` those of `a`, `b` and block scales. Under `rows_by_blocks`, `a` has a
+    scale for each 1x128 codes and `b` for each 128x128; under `rows_by_rows` both have the former.
+
+    CTAs draw their tiles from `counter`, an `i32` that is zero before and after the kernel.
 
     With a `grouping`, `table` cuts one dimension into `groups` groups, along which FP8 operands are
     padded as grouped values are. Each group has its own per-tensor scales, `alpha` and `bias`.
@@ -46,7 +48,7 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
     (C1) It is the first op of its kernel, and the others are scheduled tile programs of the
     tiling's threads, of which at least one reads the product.
     (C2) `sizes`, `offsets`, `pitches`, `scales` and `group_strides` have the entries described
-    above, and a `table` and `groups` come with a `grouping`.
+    above, a `table` and `groups` come with a `grouping`, and `counter` holds `i32`.
     (C3) `a` and `b` are FP8 with FP32 scales, at most one of them E5M2, or both of one 16-bit
     format without. Their rows are aligned to 16 bytes. Block scales need `split`. Only 16-bit
     operands are transposed or have an `alpha`. A 16-bit product's bias has its format.
@@ -56,6 +58,7 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
   let arguments = (ins Kernel_BufferType:$a, Kernel_BufferType:$b,
                        Variadic<Kernel_BufferType>:$scales, Optional<Kernel_BufferType>:$bias,
                        Optional<Kernel_BufferType>:$alpha, Optional<Kernel_BufferType>:$table,
+                       Kernel_BufferType:$counter,
                        AffineMapAttr:$sizes, DenseI64ArrayAttr:$offsets, AffineMapAttr:$pitches,
                        Kernel_ScalingAttr:$scaling, UnitAttr:$split,
                        TypeAttrOf<AnyTypeOf<[BF16, F16, F32]>>:$format, Kernel_TilingAttr:$tiling,
@@ -67,7 +70,7 @@ def Kernel_MainloopOp : Kernel_Op<"mainloop", [HasParent<"KernelOp">, AttrSizedO
   let assemblyFormat = [{
     $sizes $a `,` $b `scaling` $scaling (`(` $scales^ `)`)? (`bias` $bias^)? (`alpha` $alpha^)?
     (`table` $table^)? (`split` $split^)?
-    `to` $format `tiling` $tiling attr-dict `:` type(operands)
+    `to` $format `tiling` $tiling `counter` $counter attr-dict `:` type(operands)
   }];
   let hasVerifier = 1;
   let extraClassDeclaration = [{

@@ -16,8 +16,11 @@ using namespace mlir::te::kernel;
 using llvm::formatv;
 
 static bool isOnlyRead(Value buffer) {
-  return llvm::all_of(buffer.getUsers(),
-                      llvm::IsaPred<LoadOp, LoadScalesOp, MainloopOp, RandomOp, TileProgramOp>);
+  return llvm::all_of(buffer.getUsers(), [&](Operation *user) {
+    auto gemm = dyn_cast<MainloopOp>(user);
+    return gemm ? buffer != gemm.getCounter()
+                : isa<LoadOp, LoadScalesOp, RandomOp, TileProgramOp>(user);
+  });
 }
 
 static FailureOr<std::string> spellParameters(KernelOp kernel, const ProgramDims &dims) {

@@ -68,6 +68,7 @@ static std::string spellProblem(MainloopOp gemm) {
   }
   for (Value operand : std::array<Value, 3>{gemm.getBias(), gemm.getAlpha(), gemm.getTable()})
     fields.push_back(spellNext(bool(operand)));
+  fields.push_back(spellArgument(gemm.getCounter()));
   return llvm::join(fields, ", ");
 }
 

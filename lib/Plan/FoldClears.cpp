@@ -4,6 +4,8 @@ using namespace mlir;
 using namespace mlir::te;
 
 constexpr int64_t kWordBytes = 4, kMostBytes = 16 << 10;
+/// Each is an argument of the kernel, and a CTA.
+constexpr size_t kMostBuffers = 32;
 
 static bool canClear(plan::LaunchOp launch, Value memory) {
   auto buffer = memory.getDefiningOp<plan::BufferOp>();
@@ -14,21 +16,19 @@ static bool canClear(plan::LaunchOp launch, Value memory) {
                        [&](Value operand) { return plan::getBuffer(operand) == buffer; });
 }
 
-static void addClear(plan::LaunchOp launch, kernel::KernelOp kernel, Value buffer) {
+static void addClear(plan::LaunchOp launch, kernel::KernelOp kernel, Value buffer,
+                     const ProgramDims &dims) {
   auto builder = OpBuilder::atBlockEnd(kernel.getBody());
-  unsigned symbols =
-      cast<kernel::DeviceCallOp>(kernel.getBody()->front()).getCtas().getNumSymbols();
   int64_t threads = kernel.getThreads(), bytes = plan::getMemoryBytes(buffer);
-  kernel::DeviceCallOp::create(builder, launch.getLoc(), "clear",
-                               builder.getI64ArrayAttr({threads, bytes / kWordBytes}),
-                               kernel.getBody()->addArgument(buffer.getType(), launch.getLoc()),
-                               AffineMap::get(0, symbols, builder.getContext()),
-                               AffineMap::get(0, symbols, builder.getAffineConstantExpr(1)),
-                               threads, bytes, "core/clear.cuh");
+  kernel::DeviceCallOp::create(
+      builder, launch.getLoc(), "clear", builder.getI64ArrayAttr({threads, bytes / kWordBytes}),
+      kernel.getBody()->addArgument(buffer.getType(), launch.getLoc()),
+      dims.getMap(ArrayRef<AffineExpr>()), dims.getMap(builder.getAffineConstantExpr(1)), threads,
+      bytes, "core/clear.cuh");
   launch.getOutputsMutable().append(buffer);
 }
 
-void te::foldClears(plan::EntryOp entry, const SymbolTable &symbols) {
+void te::foldClears(plan::EntryOp entry, const SymbolTable &symbols, const ProgramDims &dims) {
   SmallVector<plan::ZeroOp> clears;
   plan::LaunchOp launch;
   for (Operation &op : entry.getOps()) {
@@ -42,15 +42,15 @@ void te::foldClears(plan::EntryOp entry, const SymbolTable &symbols) {
   if (!launch || clears.empty())
     return;
   kernel::KernelOp kernel = plan::getKernel(launch, symbols);
-  if (!llvm::all_of(*kernel.getBody(), llvm::IsaPred<kernel::DeviceCallOp>) ||
-      kernel.getPersistentCall() ||
+  if (kernel.getMainloop() || kernel.getPersistentCall() ||
       !llvm::hasSingleElement(*SymbolTable::getSymbolUses(kernel, entry->getParentOp())))
     return;
   for (plan::ZeroOp zero : clears) {
-    if (!llvm::all_of(zero.getBuffers(), [&](Value buffer) { return canClear(launch, buffer); }))
+    if (zero.getBuffers().size() > kMostBuffers ||
+        !llvm::all_of(zero.getBuffers(), [&](Value buffer) { return canClear(launch, buffer); }))
       continue;
     for (Value buffer : zero.getBuffers())
-      addClear(launch, kernel, buffer);
+      addClear(launch, kernel, buffer, dims);
     zero.erase();
   }
 }

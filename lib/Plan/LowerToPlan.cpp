@@ -51,7 +51,7 @@ public:
         return failure();
     function.eraseBody();
     function.setPrivate();
-    foldClears(entry, symbols);
+    foldClears(entry, symbols, dims);
     return success();
   }
 

@@ -93,13 +93,19 @@ void gemm(const host::TensorMap *a, const host::TensorMap *b, const Problem<Gemm
   if (!has_work())
     return;
   prologue();
-  for_each_tile(problem, [&](const WorkTile &work) {
+  // Any order will do, as long as the counter has been cleared for the GPU's.
+  if (*problem.counter != 0)
+    __builtin_trap();
+  const TileOrder<Gemm> order(problem);
+  for (u32 number = cta_index() / Gemm::kCluster; number < order.count();
+       number += cta_count() / Gemm::kCluster) {
+    const WorkTile work = order.locate(number);
     if (thread_index() == 0)
       multiply_tile(*a, *b, problem, work);
     sync_cta();
     epilogue(Accumulator<Gemm>{work});
     sync_cta();
-  });
+  }
 }
 
 } // namespace te

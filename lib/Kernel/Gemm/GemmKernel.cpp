@@ -147,6 +147,15 @@ static SmallVector<Value> read(GemmKernel &built, Value source) {
   });
 }
 
+/// The argument for a new last result.
+static Value addResult(GemmKernel &built, Type type, Value original) {
+  built.types.push_back(type);
+  built.originals.push_back(original);
+  built.tied.push_back(-1);
+  return built.kernel->getBody()->addArgument(getArgumentTypes(type).front(),
+                                              built.kernel->getLoc());
+}
+
 static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dims) {
   Gemm gemm = Gemm::of(op, dims);
   const Factor &a = gemm.a, &b = gemm.b;
@@ -170,6 +179,10 @@ static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dim
     *operand = read(built, view.source).front();
   }
 
+  Type counterType = getTensorType(Dim{1}, builder.getI32Type());
+  built.zeroed.push_back(std::ssize(built.tied));
+  Value counter = addResult(built, counterType, /*original=*/nullptr);
+
   auto anyTiling =
       TilingAttr::get(builder.getContext(), /*columns=*/128, /*stages=*/2, /*cluster=*/1,
                       /*raster_group=*/128, /*threads=*/64, /*registers=*/168);
@@ -177,7 +190,7 @@ static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dim
   if (gemm.grouping == Grouping::Rows)
     groupStrides = builder.getDenseI64ArrayAttr({b.groupStride, b.scaleGroupStride});
   MainloopOp::create(builder, op->getLoc(), aParts.front(), bParts.front(), scales, gemm.bias,
-                     gemm.alpha, gemm.table, dims.getMap({a.rows, b.rows, a.k}), offsets,
+                     gemm.alpha, gemm.table, counter, dims.getMap({a.rows, b.rows, a.k}), offsets,
                      dims.getMap(pitches), gemm.scaling, gemm.split,
                      getElementType(op->getResultTypes().front()), anyTiling, a.isTransposed,
                      b.isTransposed, gemm.grouping, gemm.groups, groupStrides);
@@ -235,9 +248,7 @@ static void storeProduct(GemmKernel &built, Value product,
                          const std::map<int64_t, AccumulatorOp> &ranges) {
   Block *body = built.kernel->getBody();
   Location loc = product.getLoc();
-  Value buffer = body->addArgument(getArgumentTypes(product.getType()).front(), loc);
-  built.originals.push_back(product);
-  built.tied.push_back(-1);
+  Value buffer = addResult(built, product.getType(), product);
 
   OpBuilder builder(loc.getContext());
   int64_t columns = getColumns(product.getType()), end = 0;
@@ -266,6 +277,7 @@ static LogicalResult adopt(GemmKernel &built, Value product, CallOp reader, Kern
   built.kernel = callee.clone();
   built.inputs = reader.getInputs();
   built.originals = reader.getResults();
+  built.types = llvm::to_vector(reader.getResultTypes());
   built.zeroed = llvm::to_vector(reader.getZeroed());
   int64_t index = llvm::find(built.inputs, product) - built.inputs.begin();
   for (int64_t input : reader.getTied())

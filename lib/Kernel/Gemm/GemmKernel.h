@@ -15,7 +15,8 @@ StringRef whyIllegal(Operation *gemm, const ProgramDims &dims);
 struct GemmKernel {
   OwningOpRef<KernelOp> kernel;
   SmallVector<Value> inputs;
-  /// What the results stand for.
+  /// The types of the results, and what they stand for. The counter of tiles stands for nothing.
+  SmallVector<Type> types;
   SmallVector<Value> originals;
   SmallVector<int64_t> tied, zeroed;
 

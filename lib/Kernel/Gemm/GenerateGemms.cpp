@@ -212,7 +212,7 @@ private:
       llvm::append_range(fused, reader.getFused());
     tiled->setSymName(name);
     config.markKeys(*tiled, keys);
-    auto call = CallOp::create(builder, gemm->getLoc(), ValueRange(built->originals).getTypes(),
+    auto call = CallOp::create(builder, gemm->getLoc(), built->types,
                                symbols.insert(tiled.release()).getValue(), built->inputs,
                                built->tied, built->zeroed, builder.getArrayAttr(fused));
 
@@ -221,7 +221,8 @@ private:
       if (isView(user) && user->isBeforeInBlock(call))
         user->moveAfter(call);
     for (auto [original, result] : llvm::zip_equal(built->originals, call.getResults()))
-      original.replaceAllUsesWith(result);
+      if (original)
+        original.replaceAllUsesWith(result);
     if (reader) {
       reader.erase();
       symbols.erase(callee);

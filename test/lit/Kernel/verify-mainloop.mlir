@@ -2,11 +2,13 @@
 
 !matrix = !te_kernel.buffer<bf16>
 te_kernel.kernel @mainloop_c1 {
-^bb0(%a: !matrix, %b: !matrix):
+^bb0(%a: !matrix, %b: !matrix, %counter: !te_kernel.buffer<i32>):
   // expected-error @+1 {{has no tile program that reads its product}}
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
       tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
-      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
+      counter %counter
+      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>}
+      : !matrix, !matrix, !te_kernel.buffer<i32>
   te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <tile_rows = 128, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
                 row_teams = 8, rows_per_thread = 1, prefetch = 1, occupancy = 1> {
@@ -18,11 +20,13 @@ te_kernel.kernel @mainloop_c1 {
 
 !matrix = !te_kernel.buffer<bf16>
 te_kernel.kernel @mainloop_c2 {
-^bb0(%a: !matrix, %b: !matrix):
+^bb0(%a: !matrix, %b: !matrix, %counter: !te_kernel.buffer<i32>):
   // expected-error @+1 {{an offset for each operand}}
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
       tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
-      {offsets = array<i64: 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
+      counter %counter
+      {offsets = array<i64: 0>, pitches = affine_map<() -> (64, 64)>}
+      : !matrix, !matrix, !te_kernel.buffer<i32>
   te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <tile_rows = 128, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
                 row_teams = 8, rows_per_thread = 1, prefetch = 1, occupancy = 1> {
@@ -34,21 +38,25 @@ te_kernel.kernel @mainloop_c2 {
 
 !matrix = !te_kernel.buffer<bf16>
 te_kernel.kernel @mainloop_c2_groups {
-^bb0(%a: !matrix, %b: !matrix):
+^bb0(%a: !matrix, %b: !matrix, %counter: !te_kernel.buffer<i32>):
   // expected-error @+1 {{needs a table if and only if it has a grouping}}
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
       tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
-      {groups = 2, offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
+      counter %counter
+      {groups = 2, offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>}
+      : !matrix, !matrix, !te_kernel.buffer<i32>
 }
 
 // -----
 
 !matrix = !te_kernel.buffer<bf16>
 te_kernel.kernel @mainloop_c4_groups {
-^bb0(%a: !matrix, %b: !matrix):
+^bb0(%a: !matrix, %b: !matrix, %counter: !te_kernel.buffer<i32>):
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
       tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
-      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
+      counter %counter
+      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>}
+      : !matrix, !matrix, !te_kernel.buffer<i32>
   // expected-error @+1 {{needs the product's groups}}
   te_kernel.tile_program affine_map<() -> (128)> by 128 groups 2
       schedule <tile_rows = 128, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
@@ -61,11 +69,13 @@ te_kernel.kernel @mainloop_c4_groups {
 
 !matrix = !te_kernel.buffer<bf16>
 te_kernel.kernel @mainloop_c3 {
-^bb0(%a: !matrix, %b: !matrix):
+^bb0(%a: !matrix, %b: !matrix, %counter: !te_kernel.buffer<i32>):
   // expected-error @+1 {{needs aligned}}
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
       tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
-      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (68, 64)>} : !matrix, !matrix
+      counter %counter
+      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (68, 64)>}
+      : !matrix, !matrix, !te_kernel.buffer<i32>
   te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <tile_rows = 128, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
                 row_teams = 8, rows_per_thread = 1, prefetch = 1, occupancy = 1> {
@@ -77,10 +87,12 @@ te_kernel.kernel @mainloop_c3 {
 
 !matrix = !te_kernel.buffer<bf16>
 te_kernel.kernel @mainloop_c4 {
-^bb0(%a: !matrix, %b: !matrix):
+^bb0(%a: !matrix, %b: !matrix, %counter: !te_kernel.buffer<i32>):
   te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
       tiling <columns = 128, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
-      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>} : !matrix, !matrix
+      counter %counter
+      {offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>}
+      : !matrix, !matrix, !te_kernel.buffer<i32>
   // expected-error @+1 {{needs CTAs that divide a tile}}
   te_kernel.tile_program affine_map<() -> (128)> by 128
       schedule <tile_rows = 48, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,

@@ -72,6 +72,8 @@ TE_DEVICE void atomic_max(u32 *target, u32 value) { atomicMax(target, value); }
 TE_DEVICE void atomic_add(u64 *target, u64 value) { atomicAdd(target, value); }
 // Gives the value before.
 TE_DEVICE u32 atomic_increment(u32 *target) { return atomicAdd(target, 1u); }
+// The same, but the value after `end - 1` is zero.
+TE_DEVICE u32 atomic_increment_below(u32 *target, u32 end) { return atomicInc(target, end - 1); }
 // Gives whether `*target` was `expected`, and so has been replaced.
 TE_DEVICE bool atomic_replace(u64 *target, u64 expected, u64 value) {
   return atomicCAS(target, expected, value) == expected;

@@ -55,6 +55,7 @@ TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> 
     prefetch(a);
     prefetch(b);
     Pipeline<Gemm>().initialize();
+    TileQueue<Gemm>::initialize();
   }
   sync_cluster();
   if (!await_previous_kernel() || !has_work())
@@ -80,7 +81,7 @@ TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> 
     prologue();
     const Pipeline<Gemm> ring;
     u32 parity = 0;
-    for_each_tile(problem, [&](const WorkTile &work) {
+    TileQueue<Gemm>::for_each_tile(problem, [&](const WorkTile &work) {
       ring.tile_full().wait(parity);
       parity ^= 1;
       epilogue(Accumulator<Gemm>{work});

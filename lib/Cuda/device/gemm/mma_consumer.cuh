@@ -17,7 +17,7 @@ public:
     u32 parity = 1;
     if (kPingPong && warp / 4 == 1)
       arrive_at<kMathWarps * kWarp>(kPingPongBarrier);
-    for_each_tile(problem, [&](const WorkTile &work) {
+    TileQueue<Gemm>::for_each_tile(problem, [&](const WorkTile &work) {
       const int stages = ring.count_stages(work.k);
       // Without terms, a scale may be anything.
       const float factor = stages > 0 ? problem.factor(work.group) : 1.0f;
@@ -25,7 +25,7 @@ public:
         load_bias(work);
       Acc acc;
       if (stages == 0)
-        clear(acc);
+        accumulate_nothing(acc);
       else if constexpr (Gemm::kSplit && kParts == 1 && !kBlockScaled<Gemm>)
         accumulate_narrow(acc, stages);
       else if constexpr (Gemm::kSplit)
@@ -97,6 +97,15 @@ private:
     TE_UNROLL
     for (int index = 0; index < 64 * kParts; ++index)
       acc[index] = 0;
+  }
+
+  // A tile without terms still takes a stage; see TileQueue.
+  TE_DEVICE void accumulate_nothing(Acc &acc) {
+    ring.full().wait(ring.parity);
+    __syncwarp();
+    release(ring.empty());
+    ring.advance();
+    clear(acc);
   }
 
   // The tensor cores keep the whole sum, and a stage is released while the next one runs.

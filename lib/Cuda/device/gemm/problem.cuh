@@ -35,6 +35,8 @@ struct Problem {
   const typename Gemm::Bias *bias;
   const float *alpha;
   const i32 *table;
+  // Of tile_queue.cuh.
+  i32 *counter;
 
   TE_DEVICE TableGroups<Gemm::kGroups> groups() const {
     return {table, Gemm::kGrouping == Grouping::rows ? rows : k};
@@ -170,28 +172,36 @@ private:
   const Problem<Gemm> &problem;
 };
 
-// Calls `visit` with each tile of this CTA. Clusters go down a raster group of kRasterGroup rows
-// before they move across, so that the raster group of `a` stays in L2, and every other raster
-// group runs backwards to find the last columns of `b` still there.
-template <class Gemm, class Visit>
-TE_DEVICE void for_each_tile(const Problem<Gemm> &problem, Visit visit) {
-  constexpr u32 kAcross = Gemm::Panels::kAcross;
-  constexpr u32 kRasterGroup = Gemm::kRasterGroup / (Gemm::kCluster * kGemmTileRows);
-  constexpr u32 kProducts = Gemm::kGrouping == Grouping::k ? Gemm::kGroups : 1;
-  const Strips<Gemm> strips(problem);
-  const u32 down = strips.count();
-  TE_NO_UNROLL
-  for (u32 next = cta_index() / Gemm::kCluster; next < kProducts * down * kAcross;
-       next += cta_count() / Gemm::kCluster) {
-    u32 product = kProducts > 1 ? next / (down * kAcross) : 0;
-    u32 index = next - product * down * kAcross;
+// Numbers the work of the clusters. They go down a raster group of kRasterGroup rows before they
+// move across, so that the raster group of `a` stays in L2, and every other raster group runs
+// backwards to find the last columns of `b` still there.
+template <class Gemm>
+class TileOrder {
+public:
+  TE_DEVICE explicit TileOrder(const Problem<Gemm> &problem)
+      : strips(problem), down(strips.count()) {}
+
+  TE_DEVICE u32 count() const { return kProducts * down * kAcross; }
+
+  // This CTA's tile.
+  TE_DEVICE WorkTile locate(u32 number) const {
+    u32 product = kProducts > 1 ? number / (down * kAcross) : 0;
+    u32 index = number - product * down * kAcross;
     u32 raster_group = index / (kRasterGroup * kAcross), inside = index % (kRasterGroup * kAcross);
     u32 left = down - raster_group * kRasterGroup,
         height = left < kRasterGroup ? left : kRasterGroup;
     u32 across = raster_group % 2 ? kAcross - 1 - inside / height : inside / height;
-    visit(WorkTile{strips.locate(raster_group * kRasterGroup + inside % height, int(product)),
-                   Gemm::Panels::locate(int(across))});
+    return {strips.locate(raster_group * kRasterGroup + inside % height, int(product)),
+            Gemm::Panels::locate(int(across))};
   }
-}
+
+private:
+  static constexpr u32 kAcross = Gemm::Panels::kAcross;
+  static constexpr u32 kRasterGroup = Gemm::kRasterGroup / (Gemm::kCluster * kGemmTileRows);
+  static constexpr u32 kProducts = Gemm::kGrouping == Grouping::k ? Gemm::kGroups : 1;
+
+  const Strips<Gemm> strips;
+  const u32 down;
+};
 
 } // namespace te

@@ -2,8 +2,7 @@
 
 #pragma once
 
-#include "gemm/accumulator.cuh"
-#include "sm90/hopper.cuh"
+#include "gemm/tile_queue.cuh"
 
 namespace te::hopper {
 
@@ -42,7 +41,7 @@ public:
   static constexpr int kScaleBytes =
       kBlockScaled<Gemm> ? 4 * kGemmTileRows + 2 * kHalfScaleBytes : 0;
 
-  static constexpr int kScales = Accumulator<Gemm>::kOffset + Accumulator<Gemm>::kBytes;
+  static constexpr int kScales = TileQueue<Gemm>::kEnd;
   static constexpr int kBarriers = kScales + Gemm::kStages * kScaleBytes;
   // The swizzle repeats every 1024 bytes.
   static constexpr int kRing = (kBarriers + 16 * (Gemm::kStages + 1) + 1023) / 1024 * 1024;

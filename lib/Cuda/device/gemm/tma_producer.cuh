@@ -84,7 +84,12 @@ template <class Gemm>
 TE_DEVICE void run_tma_producer(const TensorMap &a, const TensorMap &b,
                                 const Problem<Gemm> &problem) {
   Pipeline<Gemm> ring;
-  for_each_tile(problem, [&](const WorkTile &work) {
+  TileQueue<Gemm>::template for_each_tile</*IsProducer=*/true>(problem, [&](const WorkTile &work) {
+    if (work.k == 0) {
+      ring.empty().wait(ring.parity ^ 1);
+      ring.full().arrive();
+      ring.advance();
+    }
     TE_NO_UNROLL
     for (int k_block = 0; k_block < ring.count_stages(work.k); ++k_block, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);

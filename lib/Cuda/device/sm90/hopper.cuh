@@ -102,6 +102,16 @@ struct Barrier {
   }
 };
 
+// Stores a word in the cluster's CTA `rank`, as four of the bytes that its barrier expects.
+TE_DEVICE void send_word(u32 rank, u32 address, u32 word, Barrier done) {
+  asm volatile("{ .reg .b32 target, barrier;"
+               "mapa.shared::cluster.u32 target, %1, %0; mapa.shared::cluster.u32 barrier, %3, %0;"
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32"
+               " [target], %2, [barrier]; }" ::"r"(rank),
+               "r"(address), "r"(word), "r"(done.address)
+               : "memory");
+}
+
 TE_DEVICE void prefetch(const TensorMap &map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
