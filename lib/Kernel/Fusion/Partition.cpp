@@ -196,6 +196,8 @@ MaybePartition Partitioner::ofMap(MapOp op) {
 MaybePartition Partitioner::derive(Operation *op) {
   auto mapped = cast<DimensionMappingOpInterface>(op);
   int64_t columns = Matrix(mapped.getDomain()).columns;
+  if (isRepetition(op))
+    return whole(columns);
   SmallVector<Partition, 2> inputs;
   for (OpOperand &operand : llvm::make_filter_range(op->getOpOperands(), isMatrixOperand)) {
     MaybePartition input = ofOperand(operand);

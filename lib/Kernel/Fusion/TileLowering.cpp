@@ -60,7 +60,8 @@ Tile TileLowering::loadMatrix(Value value, TileOffset offset) {
   if (getShape(value.getType()).empty())
     return load(value, 0, 0, 0);
   Placement placement(value);
-  int64_t rowStride = offset.period ? 0 : placement.rowStride, start = offset.row * rowStride;
+  bool isVector = offset.period && getShape(value.getType()).size() == 1;
+  int64_t rowStride = isVector ? 0 : placement.rowStride, start = offset.row * rowStride;
   ColumnMapAttr map = getColumnMap(offset);
   int64_t first = map.getFirst() / offset.stretch;
   if (offset.stretch > 1 && first == (map.getFirst() + getOwnColumns() - 1) / offset.stretch)
@@ -206,6 +207,10 @@ Tile TileLowering::lower(RotateHalfOp op, TileOffset offset) {
 }
 
 Tile TileLowering::lower(ConcatOp op, TileOffset offset) {
+  if (isRepetition(op)) {
+    offset.period = getColumns(op.getInputs().front().getType());
+    return loadMatrix(op.getInputs().front(), offset);
+  }
   bool alongColumns = int64_t(op.getAxis()) + 1 == op.getType().getRank();
   int64_t &position = alongColumns ? offset.column : offset.row;
   for (OpOperand &input : op->getOpOperands()) {

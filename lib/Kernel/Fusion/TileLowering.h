@@ -18,7 +18,7 @@ struct TileOffset {
   /// How many of the tile program's columns each element of the matrix stands for. `column` counts
   /// the former.
   int64_t stretch = 1;
-  /// For a vector that repeats along the rows, its length, and otherwise 0.
+  /// For an operand that repeats along the rows, its columns, and otherwise 0.
   int64_t period = 0;
 };
 

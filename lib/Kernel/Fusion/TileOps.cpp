@@ -31,6 +31,13 @@ bool kernel::hasPaddedRows(Value value) {
   return quantized && quantized.isGrouped();
 }
 
+bool kernel::isRepetition(Operation *op) {
+  auto concat = dyn_cast<ConcatOp>(op);
+  return concat && concat.getAxis() > 0 &&
+         int64_t(concat.getAxis()) + 1 == concat.getType().getRank() &&
+         llvm::all_equal(concat.getInputs()) && isa<BlockArgument>(concat.getInputs().front());
+}
+
 bool kernel::isRepeatable(Operation *op) {
   return isGenerator(op) || (isTileOp(op) && getMapping(op->getResult(0)) == Mapping::Scalar &&
                              llvm::none_of(op->getOpOperands(), isMatrixOperand));

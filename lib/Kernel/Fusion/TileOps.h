@@ -21,8 +21,11 @@ inline bool isCast(Operation *op) { return isa<QuantizeOp, BlockQuantizeOp, Amax
 /// their columnwise codes and scales are the rowwise ones.
 bool needsTransposedBody(Operation *op);
 
-/// Whether the op makes a matrix of nothing.
-inline bool isGenerator(Operation *op) { return isa<ConstantOp, IotaOp>(op); }
+/// Whether the op puts copies of one argument side by side, such as a table that serves each head.
+bool isRepetition(Operation *op);
+
+/// Whether the op makes a matrix of nothing that a kernel computes.
+inline bool isGenerator(Operation *op) { return isa<ConstantOp, IotaOp>(op) || isRepetition(op); }
 
 /// Whether a value is stored in padded rows.
 bool hasPaddedRows(Value value);

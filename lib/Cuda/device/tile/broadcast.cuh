@@ -42,9 +42,11 @@ TE_DEVICE auto load_mapped(const Tile &tile, int step, const T *buffer) {
     const int row = index / Tile::kVectors, vector = index % Tile::kVectors;
     const T *start = buffer + Offset + (tile.first_row + tile.row(step, row)) * RowStride;
     float *values = result.values[row] + vector * kPerVector;
-    if constexpr (RowStride == 0 && Offset % kVector == 0 && Map::template kKeepsVectors<Tile>) {
-      // A period keeps this inside the buffer, so it needs no mask.
-      const auto loaded = *reinterpret_cast<const Vector<T> *>(start + Map::of(tile, vector, 0));
+    if constexpr ((RowStride | Offset) % kVector == 0 && Map::template kKeepsVectors<Tile>) {
+      // A period keeps this inside the row, so only rows need a mask.
+      Vector<T> loaded = {};
+      if (RowStride == 0 || tile.has_row(step, row))
+        loaded = *reinterpret_cast<const Vector<T> *>(start + Map::of(tile, vector, 0));
       TE_UNROLL
       for (int element = 0; element < kVector; ++element)
         values[element] = loaded.widened(element);
