@@ -7,11 +7,10 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from bench.cases import Case, Json, Variant, parse_variant
+from bench.cases import Case, Json, Variant, parse_list, parse_variant
 from bench.recorded import CONTROL_WORKLOAD
 from bench.tables import add_comparisons, format_results
 from bench.worker import Worker
@@ -21,16 +20,6 @@ RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
 
 # A workload and a mode of PyTorch.
 Peer = tuple[str, str]
-
-
-def _list_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        names = [] if text == "none" else text.split(",")
-        if not set(names) <= set(choices):
-            raise argparse.ArgumentTypeError(f"choose from {', '.join(choices)}")
-        return names
-
-    return parse
 
 
 def _read_variants(path: str) -> list[Variant]:
@@ -48,23 +37,23 @@ def parse_options() -> argparse.Namespace:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("--workloads", type=_list_of(WORKLOADS), default=",".join(WORKLOADS), help="what to time")
+    add("--workloads", type=parse_list(WORKLOADS), default=",".join(WORKLOADS), help="what to time")
     add(
         "--recipes",
-        type=_list_of(RECIPES),
+        type=parse_list(RECIPES),
         default="delayed,current,block",
         help=", ".join(RECIPES),
     )
     add(
         "--peers",
-        type=_list_of(("eager", "compile")),
+        type=parse_list(("eager", "compile")),
         default="compile",
         help="PyTorch in BF16: eager, compile or none",
     )
     add("--control", action="store_true", help=f"time compiled {CONTROL_WORKLOAD} in any case")
     add(
         "--measure",
-        type=_list_of(("direct", "graph", "launches")),
+        type=parse_list(("direct", "graph", "launches")),
         default="direct,graph,launches",
         help="a step launched directly, a step as a CUDA graph, each launch",
     )

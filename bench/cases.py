@@ -4,6 +4,7 @@ import argparse
 import json
 import shlex
 import subprocess
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,16 @@ class Variant:
 
     def applies_to(self, workload: str, recipe: str) -> bool:
         return not self.only or not {workload, recipe, f"{workload}/{recipe}"}.isdisjoint(self.only)
+
+
+def parse_list(choices: Iterable[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = [] if text == "none" else text.split(",")
+        if not set(names) <= set(choices):
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(choices)}")
+        return names
+
+    return parse
 
 
 def parse_variant(text: str) -> Variant:

@@ -21,9 +21,15 @@ DTYPES = {
 
 
 class Program(runtime.Program):
-    """Loaded into the current CUDA context. A sharded one runs as rank 0, alone."""
+    """Loaded into the current CUDA context. A sharded one runs as rank 0, alone.
 
-    def __init__(self, path: Path) -> None:
+    For the device "cpu", the interpreter runs the artifact's IR.
+    """
+
+    def __init__(self, path: Path, device: str = "cuda") -> None:
+        if device == "cpu":
+            super().__init__(runtime.load(path, device=device)._runnable)
+            return
         self._loaded = _native.Artifact(path.read_bytes())
         super().__init__(self._loaded)
         open_cuda_libraries("runtime")
@@ -54,4 +60,9 @@ class Program(runtime.Program):
                     index, tensors, sizes, saved, workspace, stream, skip_transfers, before_command
                 )
 
-        return enqueue
+        def interpret() -> None:
+            slots = [*range(len(tensors))]
+            for index in indices:
+                self._runnable.run(index, slots, tensors, sizes, saved, workspace, 0, True)
+
+        return interpret if self.device == "cpu" else enqueue

@@ -61,7 +61,7 @@ class Step:
     ) -> Callable[[], None]:
         return self.program.bind(
             entries,
-            torch.cuda.current_stream().cuda_stream,
+            torch.cuda.current_stream().cuda_stream if self._saved.is_cuda else 0,
             [tensor.data_ptr() for tensor in self.tensors.values()],
             self._saved.data_ptr(),
             self._workspace.data_ptr(),
