@@ -1,6 +1,7 @@
 """The parts of the benchmark that need no GPU, and one short run where there is one."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -122,6 +123,25 @@ def behave(how):
     if how == "lose the device":
         os.environ["DEVICE"] = "lost"
     raise RuntimeError("refused")
+
+
+@pytest.mark.slow
+def test_a_whole_model_is_timed_beside_its_peer(tmp_path):
+    """It runs on the GPU if there is one."""
+    path = tmp_path / "results.json"
+    flags = ["--models=tiny", "--peers=convert", "--rounds=2", "--seconds=0.01", f"--json={path}"]
+    variants = ["--variant=plain --recipe bf16", "--variant=bad --save everything"]
+    command = [sys.executable, "-m", "bench.training", *flags, *variants]
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    results = json.loads(path.read_text())["models"]["tiny"]
+    assert done.returncode == 1
+    assert "everything" in results.pop("bad")["error"]
+    assert [*results] == re.findall(r"^\| (\w+) \| \d", done.stdout, re.M) == ["convert", "plain"]
+    for result in results.values():
+        assert "error" not in result
+        assert len(result["ms"]) == 2
+        # A model with random weights takes all tokens for equally likely.
+        assert result["loss"] == pytest.approx(math.log(256), rel=0.1)
 
 
 @pytest.mark.gpu
