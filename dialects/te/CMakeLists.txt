@@ -19,7 +19,8 @@ te_library(TeDialect
           Ranks.cpp VerifyAttentionOps.cpp
           VerifyCollectiveOps.cpp
           DimensionMapping.cpp MapOp.cpp Primitives.cpp Scalar.cpp
-          Decompose/Activations.cpp Decompose/Composites.cpp Decompose/Norms.cpp
+          Decompose/Activations.cpp Decompose/Composites.cpp Decompose/CrossEntropy.cpp
+          Decompose/Norms.cpp
   LINK TeSupport MLIRIR MLIRArithDialect MLIRFuncDialect MLIRInferTypeOpInterface MLIRMathDialect
        MLIRSideEffectInterfaces
   DEPENDS TeAttributesGen TeTypesGen TeInterfacesGen TeOpsGen TeStepOpsGen)

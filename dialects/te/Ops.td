@@ -4,6 +4,7 @@
 include "dialects/te/Primitives.td"
 include "dialects/te/LayerOps.td"
 include "dialects/te/GemmOps.td"
+include "dialects/te/LossOps.td"
 include "dialects/te/ScalingOps.td"
 include "dialects/te/DataOps.td"
 include "dialects/te/ExpertOps.td"

@@ -1,4 +1,4 @@
-// Verifiers of the ops in GemmOps.td.
+// Verifiers of the ops in GemmOps.td and LossOps.td.
 
 #include "dialects/te/Storage.h"
 #include "dialects/te/Verify.h"
@@ -121,4 +121,54 @@ LogicalResult ScaledGemmOp::verify() {
   if (getAlpha() && !lhs.isFp4())
     return emitOpError() << "has an alpha, which only 4-bit operands take; remove it";
   return success();
+}
+
+static LogicalResult verifyLossSettings(LinearCrossEntropyOp op) {
+  // C4
+  if (float share = op.getLabelSmoothing().convertToFloat(); std::clamp(share, 0.0f, 1.0f) != share)
+    return op.emitOpError() << "has label_smoothing " << share << ", but it must be from 0 to 1";
+  for (auto [name, value] : {std::pair("softcap", op.getSoftcap()), {"z_loss", op.getZLoss()}})
+    if (!value.isZero() && (!value.isNormal() || value.isNegative()))
+      return op.emitOpError() << "has " << name << " " << value.convertToFloat()
+                              << ", but it must be 0 or a positive normal number";
+  // C5
+  if (auto ignored = int64_t(op.getIgnoreIndex()); !llvm::isInt<32>(ignored))
+    return op.emitOpError() << "has ignore_index " << ignored << ", but labels have 32 bits";
+  // C6
+  constexpr int64_t kMostChunks = 256;
+  int64_t rows = getMaxRows(op.getInput().getType());
+  int64_t least = std::max<int64_t>(llvm::divideCeilSigned(rows, kMostChunks), 1);
+  if (auto size = int64_t(op.getChunkRows()); size < least)
+    return op.emitOpError() << "has chunks of " << size << " rows, but " << rows
+                            << " rows need chunks of at least " << least;
+  // C7
+  if (op.getLayer().empty())
+    return op.emitOpError() << "has an empty layer; give it a name";
+  return success();
+}
+
+LogicalResult LinearCrossEntropyOp::verify() {
+  if (failed(verifyShapes(*this, {getInput(), getWeight()})))
+    return failure();
+  Shape input = getShape(getInput()), weight = getShape(getWeight());
+  // C1
+  if (input.size() < 2)
+    return emitOpError() << "input has shape " << describe(input)
+                         << ", but needs at least two dimensions";
+  if (failed(expectShape(*this, "labels", getLabels(), ArrayRef(input).drop_back(),
+                         "the rows of input")))
+    return failure();
+  // C2. A label is compared as an FP32 number.
+  constexpr int64_t kLargestVocabulary = 1 << 24;
+  if (weight.size() != 2 || !isFixed(weight) || weight.back() != input.back() ||
+      weight.front().bound > kLargestVocabulary)
+    return emitOpError() << "weight has shape " << describe(weight)
+                         << ", but must be a fixed matrix of at most " << kLargestVocabulary
+                         << " rows with the columns of " << describe(input);
+  // C3
+  if (Type element = getInput().getType().getElementType();
+      element != getWeight().getType().getElementType())
+    return emitOpError() << "mixes " << element << " and " << getWeight().getType().getElementType()
+                         << ", but must have one element type; add a te.convert";
+  return verifyLossSettings(*this);
 }

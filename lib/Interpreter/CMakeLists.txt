@@ -7,7 +7,7 @@ target_link_libraries(TeArithmetic PUBLIC TeHeaders LLVMSupport PRIVATE Eigen3::
 
 te_library(TeInterpreter
   SOURCES ActivationOps.cpp AttentionOps.cpp BlockScalingOps.cpp DataOps.cpp GemmOps.cpp
-          GroupedOps.cpp Groups.cpp Interpreter.cpp LayerOps.cpp RoutingOps.cpp
+          GroupedOps.cpp Groups.cpp Interpreter.cpp LayerOps.cpp LossOps.cpp RoutingOps.cpp
           ScalarBody.cpp ScalingOps.cpp
           Tensor.cpp CollectiveOps.cpp DispatchOps.cpp EntryValues.cpp Shards.cpp MapOp.cpp
           PrimitiveOps.cpp QuantizedAttention.cpp

@@ -119,6 +119,8 @@ void evaluate(DenseOp op, Frame &frame);
 void evaluate(GemmOp op, Frame &frame);
 void evaluate(ScaledGemmOp op, Frame &frame);
 
+void evaluate(LinearCrossEntropyOp op, Frame &frame);
+
 llvm::Error evaluate(CheckIndicesOp op, Frame &frame);
 llvm::Error evaluate(GroupTableOp op, Frame &frame);
 void evaluate(GroupedColumnSumOp op, Frame &frame);

@@ -54,7 +54,7 @@ static void propagateTolerances(func::FuncOp entry, DenseMap<StringAttr, double>
   for (Operation &op : entry.front().without_terminator()) {
     double tolerance = 0;
     if (isa<AttentionOp, AttentionGradOp, DenseOp, GemmOp, ScaledGemmOp, GroupedDenseOp,
-            GroupedGemmOp, ScaledGroupedGemmOp>(op))
+            GroupedGemmOp, ScaledGroupedGemmOp, LinearCrossEntropyOp>(op))
       tolerance = kTensorCoreTolerance;
     if (hasQuickTanh(&op))
       tolerance = kQuickTanhTolerance;

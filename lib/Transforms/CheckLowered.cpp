@@ -14,6 +14,8 @@ static LogicalResult checkLowered(Operation &op) {
     return emitForeignOpError(&op);
   if (isa<DenseOp, GroupedDenseOp>(op))
     return op.emitOpError() << "was left behind; run te-lower-dense";
+  if (isa<LinearCrossEntropyOp>(op))
+    return op.emitOpError() << "was left behind; run te-apply-recipe";
   auto gemm = dyn_cast<GemmOpInterface>(op);
   if (gemm && gemm.getRecipeAttr() && gemm.getRecipeAttr().getKind() != RecipeKind::Bf16)
     return op.emitOpError() << "was left behind with its recipe; run te-apply-recipe";

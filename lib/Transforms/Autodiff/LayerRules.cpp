@@ -3,6 +3,7 @@
 #include "Differentiable.h"
 #include "ScalarBodies.h"
 #include "dialects/te/Attention.h"
+#include "dialects/te/Decompose/CrossEntropy.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -27,6 +28,18 @@ struct Rules : Pullback {
     if (op.getBias())
       derive<GroupedColumnSumOp>(op.getBias(), grad, op.getGroups());
     deriveFactors(op, /*alpha=*/Value(), op.getGroups());
+  }
+
+  /// Unlike any other rule it replaces its op, since the forward pass makes these gradients.
+  void apply(LinearCrossEntropyOp op) {
+    ChunkedCrossEntropy::Gradients wanted{activity.isActive(op.getInput()),
+                                          activity.isActive(op.getWeight())};
+    ChunkedCrossEntropy chunked(op, builder, wanted);
+    op.replaceAllUsesWith(chunked.getLoss());
+    if (wanted.ofInput)
+      gradients.add(op.getInput(), chunked.finishInputGradient(builder, grad));
+    if (wanted.ofWeight)
+      gradients.add(op.getWeight(), chunked.finishWeightGradient(builder, grad));
   }
 
   void apply(RouteOp op) {
@@ -219,5 +232,5 @@ void te::attachLayerRules(MLIRContext &context) {
   attachRules<Rules, GemmOp, GroupedGemmOp, RouteOp, PermuteOp, UnpermuteOp, NormOp, ActivationOp,
               RopeOp, DropoutOp, ClearPaddingOp, AttentionOp, AddOp, ConvertOp, CopyOp, SliceOp,
               ConcatOp, ReshapeOp, TransposeOp, AllGatherOp, ReduceScatterOp, FanOutOp, AllToAllOp,
-              RingExchangeOp, WaitOp, ChunkOp, SelectRowsOp>(context);
+              RingExchangeOp, WaitOp, ChunkOp, SelectRowsOp, LinearCrossEntropyOp>(context);
 }

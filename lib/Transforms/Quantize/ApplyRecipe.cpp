@@ -4,6 +4,7 @@
 #include "RowCodes.h"
 #include "Transfers.h"
 #include "lib/Transforms/Autodiff/Step.h"
+#include "te/Transforms/Decompose.h"
 #include "te/Transforms/EntryValues.h"
 #include "te/Transforms/Passes.h"
 
@@ -322,6 +323,9 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
     RecipeAttr defaultRecipe = getDefaultRecipe();
     if (!defaultRecipe || failed(joinStep(module)))
       return failure();
+    // A loss that has not been differentiated still hides its GEMM.
+    for (auto function : module.getOps<func::FuncOp>())
+      decomposeIf(function.front(), llvm::IsaPred<LinearCrossEntropyOp>);
     FailureOr<Layers> layers = collectLayers(module, defaultRecipe, *keepBf16);
     if (failed(layers) || failed(verifyApplicable(module, *layers)))
       return failure();
