@@ -18,6 +18,8 @@ _Key = TypeVar("_Key", bound=Hashable)
 _Plan = TypeVar("_Plan")
 
 _SMALLEST_BOUNDS = {"batch": 1, "seq": 128, "keys": 128, "tokens": 256, "sequences": 4096}
+# The work of a loss is that of its bound, so this size has eight bounds from each power of two on.
+_LABELS_PER_STEP = 512
 # Those that the compiler has for GPUs.
 TARGETS = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a")
 # The kinds of remark on a product or an attention that is slow on its target.
@@ -29,9 +31,10 @@ def choose_bound(dim: str, size: int) -> int:
 
     It depends on the size alone, so that a recomputed forward gets the plan of the original.
     """
-    unit, steps = _SMALLEST_BOUNDS[dim], 1
+    unit, bits = (_LABELS_PER_STEP, 4) if dim == "labels" else (_SMALLEST_BOUNDS[dim], 2)
+    steps = 1
     while size > unit * steps:
-        steps += 1 << max(steps.bit_length() - 2, 0)
+        steps += 1 << max(steps.bit_length() - bits, 0)
     return unit * steps
 
 

@@ -19,6 +19,7 @@ from te_mlir.pytorch._context import (
     quantized_model_init,
 )
 from te_mlir.pytorch._convert import convert
+from te_mlir.pytorch._loss import linear_cross_entropy
 from te_mlir.pytorch.modules._attention import DotProductAttention
 from te_mlir.pytorch.modules._grouped import GroupedLinear
 from te_mlir.pytorch.modules._inference import InferenceParams
@@ -66,6 +67,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "linear_cross_entropy",
     "optimizers",
     "quantized_model_init",
 ]
