@@ -18,7 +18,7 @@ te_library(TeDialect
           VerifyProgram.cpp VerifyScalingOps.cpp VerifyTypes.cpp
           Ranks.cpp VerifyAttentionOps.cpp
           VerifyCollectiveOps.cpp
-          DimensionMapping.cpp MapOp.cpp Primitives.cpp Scalar.cpp
+          DimensionMapping.cpp GlobalNorm.cpp MapOp.cpp Primitives.cpp Scalar.cpp
           Decompose/Activations.cpp Decompose/Composites.cpp Decompose/CrossEntropy.cpp
           Decompose/Norms.cpp
   LINK TeSupport MLIRIR MLIRArithDialect MLIRFuncDialect MLIRInferTypeOpInterface MLIRMathDialect

@@ -15,6 +15,9 @@ constexpr StringLiteral kBackwardEntry = "backward";
 constexpr StringLiteral kUpdateScalesEntry = "update_scales";
 constexpr StringLiteral kQuantizeWeightsEntry = "quantize_weights";
 
+/// A declared entry point that takes a gradient of this name has the backward pass compute it.
+constexpr StringLiteral kGradientNormName = "grad_norm";
+
 constexpr StringLiteral kNameAttr = "te.name";
 constexpr StringLiteral kRoleAttr = "te.role";
 /// On an argument: no gradient is wanted for it.

@@ -14,6 +14,7 @@ te_library(TeTransforms
           Quantize/ApplyRecipe.cpp Quantize/CutAtAmaxes.cpp Quantize/DelayedState.cpp
           Quantize/Fp8Results.cpp Quantize/FuseCasts.cpp Quantize/HoistWeights.cpp
           Quantize/Layers.cpp Quantize/QuantizeAttention.cpp Quantize/RoundingPoints.cpp
-          Quantize/RowCodes.cpp Quantize/Statistics.cpp Quantize/Transfers.cpp
+          Quantize/RefreshWeights.cpp Quantize/RowCodes.cpp Quantize/Statistics.cpp
+          Quantize/Transfers.cpp
   LINK TeDialect MLIRPass MLIRTransforms
   DEPENDS TeDifferentiableGen TeTransformsGen)

@@ -50,6 +50,12 @@ def AutodiffPass : TE_ProgramPass<"te-autodiff"> {
     operands of `maximumf` and `minimumf` share a tie, and the first of `maxnumf` and `minnumf` wins
     one. Canonicalization makes a constant the second.
 
+    The gradients of a `te.linear_cross_entropy` are made in the forward pass, by the GEMMs and
+    primitives that take its place.
+
+    If a declared entry point takes a gradient named `grad_norm`, the backward pass also gives that:
+    the Euclidean norm of the gradients of all parameters together.
+
     The result is a *joined step*: until `te-split-step`, `@forward` holds both passes, so that
     rewrites need not know what is saved. The backward pass follows the internal op
     `te.begin_backward`, and its arguments and results are marked `te.backward`.
@@ -87,6 +93,8 @@ def ApplyRecipePass : TE_ProgramPass<"te-apply-recipe"> {
     `te.scaled_gemm`. Backward casts an input or weight with the scale that forward used. Where
     the recipe reads a producer's result before it is rounded, the producer gets an FP32 result,
     and a `te.convert` serves its other users.
+
+    A `te.linear_cross_entropy` is decomposed first.
 
     The block-scaled recipes use `te.block_quantize`, once for each direction. Stochastic rounding
     adds the input `rounding_seed`, and gives each cast a stream of its own.
@@ -190,6 +198,10 @@ def HoistWeightsPass : TE_ProgramPass<"te-hoist-weights"> {
     takes it as `LAYER.prepared_weight`, with `_1` for a layer's second copy, and drops the
     parameters that it no longer reads. A program that has a `@quantize_weights`, or has nothing to
     move, is left alone.
+
+    A declared entry point that updates all the parameters of `@quantize_weights`, as an optimizer
+    does, also gets a copy of that function's ops. It thus returns the prepared weights of the new
+    values, and its kernels can write them as they update.
   }];
 }
 

@@ -1,5 +1,6 @@
 #include "Differentiable.h"
 #include "Step.h"
+#include "dialects/te/GlobalNorm.h"
 #include "dialects/te/Ranks.h"
 #include "lib/Transforms/Quantize/Transfers.h"
 #include "te/Transforms/EntryValues.h"
@@ -45,6 +46,16 @@ static Value widen(ImplicitLocOpBuilder &builder, Value gradient) {
   return copy;
 }
 
+static bool wantsGradientNorm(ModuleOp module) {
+  auto isNorm = [](BlockArgument argument) {
+    EntryValue value = getEntryValue(argument);
+    return value.role == Role::Gradient && value.name == kGradientNormName;
+  };
+  return llvm::any_of(module.getOps<func::FuncOp>(), [&](func::FuncOp entry) {
+    return isDeclaredEntryPoint(entry) && llvm::any_of(entry.getArguments(), isNorm);
+  });
+}
+
 static void buildBackward(func::FuncOp forward, EntryPoint backward,
                           ArrayRef<BlockArgument> targets, const Activity &activity,
                           const llvm::StringSet<> &fp32Gradients) {
@@ -64,6 +75,7 @@ static void buildBackward(func::FuncOp forward, EntryPoint backward,
   ImplicitLocOpBuilder builder(forward.getLoc(), backward.getEnd());
   for (Operation *op : activity.getOps())
     backpropagate(builder, op, activity, gradients);
+  SmallVector<Value> ofParameters;
   for (BlockArgument target : targets) {
     builder.setLoc(target.getLoc());
     Value gradient = gradients.sum(builder, target);
@@ -73,7 +85,13 @@ static void buildBackward(func::FuncOp forward, EntryPoint backward,
       gradient = widen(builder, gradient);
     entryValues.addResult(gradient, getGradientName(getEntryValue(target)), Role::Gradient,
                           forward.getArgAttr(target.getArgNumber(), kShardingAttr));
+    if (getEntryValue(target).role == Role::Parameter)
+      ofParameters.push_back(gradient);
   }
+  builder.setLoc(forward.getLoc());
+  if (!ofParameters.empty() && wantsGradientNorm(forward->getParentOfType<ModuleOp>()))
+    entryValues.addResult(buildGlobalNorm(builder, ofParameters), kGradientNormName,
+                          Role::Gradient);
 }
 
 static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gradients) {
@@ -99,6 +117,9 @@ static LogicalResult differentiate(ModuleOp module, ArrayRef<std::string> fp32Gr
     if (!targetNames.contains(name))
       return forward.emitError() << "fp32-gradients names '" << name
                                  << "', which is no argument of @forward that wants a gradient";
+  if (wantsGradientNorm(module) && !getRankGroups(module).empty())
+    return forward.emitError() << "the backward pass of a sharded program cannot give "
+                               << kGradientNormName << "; compute it where it is used";
   eraseDeadOps(forward);
   FailureOr<Activity> activity = Activity::analyze(forward.front(), targets);
   if (failed(activity))

@@ -1,3 +1,4 @@
+#include "RefreshWeights.h"
 #include "lib/Transforms/Autodiff/Step.h"
 #include "mlir/IR/IRMapping.h"
 #include "te/Transforms/EntryValues.h"
@@ -148,6 +149,7 @@ static void hoistWeights(ModuleOp module, EntryPoint forward) {
   for (auto [index, weight] : llvm::enumerate(llvm::make_first_range(weights)))
     Value(weight).replaceAllUsesWith(
         entryValues.addArgument(weight.getType(), target.getResultAttrDict(index)));
+  refreshWeightsInUpdates(target);
 }
 
 namespace {

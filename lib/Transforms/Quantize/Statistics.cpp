@@ -33,6 +33,8 @@ private:
   /// The names of all entry values.
   llvm::StringSet<> taken;
   llvm::StringMap<unsigned> lastSuffixes;
+  /// The statistics of each prepared weight, which several entry points may make.
+  DenseMap<StringAttr, std::string> stemsOfWeights;
 };
 } // namespace
 
@@ -99,6 +101,14 @@ static Value addCounts(Operation *cast) {
   return counting->getResults().back();
 }
 
+/// The name of the prepared weight that `cast` gives, or null.
+static StringAttr findPreparedWeight(Operation *cast) {
+  for (OpOperand &use : cast->getUses())
+    if (isa<func::ReturnOp>(use.getOwner()) && getReturnedValue(use).role == Role::PreparedWeight)
+      return getReturnedValue(use).name;
+  return nullptr;
+}
+
 void StatisticsBuilder::add(Operation *cast, Value groups, bool hadamard,
                             NewEntryValues &entryValues) {
   auto entry = cast->getParentOfType<func::FuncOp>();
@@ -111,9 +121,15 @@ void StatisticsBuilder::add(Operation *cast, Value groups, bool hadamard,
   else if (entry.getName() == kBackwardEntry && ofForward.contains(name))
     return;
 
-  std::string stem = "stats." + name;
-  while (taken.contains(stem + ".amax") || taken.contains(stem + ".counts"))
-    stem = "stats." + name + "_" + std::to_string(++lastSuffixes[name]);
+  StringAttr weight = findPreparedWeight(cast);
+  std::string stem = stemsOfWeights.lookup(weight);
+  if (stem.empty()) {
+    stem = "stats." + name;
+    while (taken.contains(stem + ".amax") || taken.contains(stem + ".counts"))
+      stem = "stats." + name + "_" + std::to_string(++lastSuffixes[name]);
+  }
+  if (weight)
+    stemsOfWeights[weight] = stem;
   OpBuilder builder(cast);
   Value amax =
       AmaxOp::create(builder, cast->getLoc(), getPerGroupType(cast->getContext(), type.getGroups()),
