@@ -154,7 +154,20 @@ public:
   }
 
 private:
+  /// Such as the sum of its squares. A GEMM that took a later kernel as its epilogue would keep its
+  /// operands until then.
+  static bool summarizesWeightGradient(Operation *op) {
+    auto isGradient = [](Value operand) {
+      auto gemm = operand.getDefiningOp<GemmOpInterface>();
+      return gemm && gemm.getRole() == GemmRole::Wgrad;
+    };
+    return op->getNumOperands() == 1 && isGradient(op->getOperand(0)) && op->getNumResults() == 1 &&
+           getShape(op->getResult(0).getType()).empty();
+  }
+
   static bool waitsForAUser(Operation *op) {
+    if (summarizesWeightGradient(op))
+      return false;
     return isView(op) || (isa<CallOp>(op) && llvm::any_of(op->getUsers(), [](Operation *user) {
                             return !user->hasTrait<OpTrait::IsTerminator>();
                           }));
