@@ -1,5 +1,6 @@
 #include "Errors.h"
 #include "Launcher.h"
+#include "RunArguments.h"
 #include "runtime/core/Error.h"
 #include "runtime/cuda/Driver.h"
 #include "te/Driver/Compiler.h"
@@ -33,6 +34,8 @@ static Value require(llvm::Expected<Value> value) {
     throw runtime::Error(TE_PEER_ERROR, llvm::toString(value.takeError()));
   return std::move(*value);
 }
+
+static double inGiB(size_t bytes) { return double(bytes) / (1 << 30); }
 
 static std::optional<Launcher> findPeers(const Program &program) {
   if (program.shards.getRanks() == 1 || program.peers.alone)
@@ -161,13 +164,6 @@ public:
   bool reports() const override { return getRank() == 0; }
 
 private:
-  struct Allocation {
-    runtime::Owned<void *> data;
-    size_t bytes = 0;
-
-    CUdeviceptr getAddress() const { return runtime::toDevicePointer(data.get()); }
-  };
-
   /// The host memory of one submission. It is pinned, since other memory makes a copy wait.
   struct Staging {
     runtime::Owned<CUevent> start, end;
@@ -232,17 +228,8 @@ private:
   }
 
   void launch(size_t entry, bool record) {
-    te_run_args arguments{.struct_size = sizeof(te_run_args),
-                          .stream = stream.get(),
-                          .tensors = pointers.data(),
-                          .num_tensors = pointers.size(),
-                          .sizes = dimensions.data(),
-                          .num_sizes = dimensions.size(),
-                          .saved = saved.data.get(),
-                          .saved_bytes = saved.bytes,
-                          .workspace = workspace.data.get(),
-                          .workspace_bytes = workspace.bytes,
-                          .flags = record ? uint32_t(TE_RUN_RECORD) : 0};
+    te_run_args arguments =
+        getRunArguments(stream.get(), pointers, dimensions, saved, workspace, record);
     throwIfFailed(te_program_run(program.get(), entry, &arguments));
   }
 
@@ -306,7 +293,6 @@ private:
     for (auto [index, bytes] : llvm::enumerate(tensorBytes))
       throwIfFailed(te_artifact_tensor_bytes(artifact.get(), index, dimensions.data(),
                                              dimensions.size(), &bytes));
-    auto inGiB = [](size_t bytes) { return double(bytes) / (1 << 30); };
     std::string needs = llvm::formatv(
         "the card must hold {0:f1} GiB of tensors, and {1:f1} GiB of saved values and workspace, "
         "which shrink with the bounds and with --save minimal",
@@ -375,10 +361,22 @@ private:
 
 } // namespace
 
-Device runner::getCudaDevice() {
-  return {"cuda", [](const Program &program, const LiveSizes &sizes) {
-            return catchFailure([&]() -> llvm::Expected<std::unique_ptr<Backend>> {
-              return std::make_unique<CudaBackend>(program, sizes);
-            });
-          }};
+static llvm::Expected<std::unique_ptr<Backend>> openCuda(const Program &program,
+                                                         const LiveSizes &sizes) {
+  return catchFailure([&]() -> llvm::Expected<std::unique_ptr<Backend>> {
+    return std::make_unique<CudaBackend>(program, sizes);
+  });
 }
+
+static llvm::Error checkRoom(int64_t bytes) {
+  return catchFailure([&]() -> llvm::Error {
+    runtime::Driver driver(0);
+    std::string needs = llvm::formatv("the card must hold {0:f1} GiB for the model's parameters, "
+                                      "gradients and state alone",
+                                      inGiB(bytes));
+    runtime::withContext([&] { driver.allocate(bytes); }, needs);
+    return llvm::Error::success();
+  });
+}
+
+Device runner::getCudaDevice() { return {"cuda", openCuda, checkRoom}; }

@@ -2,6 +2,7 @@
 
 #include "Errors.h"
 #include "Inputs.h"
+#include "RunArguments.h"
 #include "runtime/core/Artifact.h"
 #include "runtime/core/Error.h"
 #include "runtime/cuda/Gemm.h"
@@ -190,18 +191,9 @@ private:
 
   void runEntries(Loaded &program, ArrayRef<std::string> entries,
                   std::function<void()> beforeCommand = {}) {
-    te_run_args arguments{.struct_size = sizeof(te_run_args),
-                          .stream = stream.get(),
-                          .tensors = pointers.data(),
-                          .num_tensors = pointers.size(),
-                          .sizes = bounds.data(),
-                          .num_sizes = bounds.size(),
-                          .saved = saved.memory.get(),
-                          .saved_bytes = saved.bytes,
-                          .workspace = workspace.memory.get(),
-                          .workspace_bytes = workspace.bytes,
-                          .flags = TE_RUN_RECORD,
-                          .user_data = &beforeCommand};
+    te_run_args arguments =
+        getRunArguments(stream.get(), pointers, bounds, saved, workspace, /*record=*/true);
+    arguments.user_data = &beforeCommand;
     if (beforeCommand)
       arguments.before_command = [](void *function, const char *) {
         (*static_cast<std::function<void()> *>(function))();
@@ -275,15 +267,12 @@ private:
     return timing;
   }
 
-  struct Arena {
-    Owned<void *> memory;
-    size_t bytes = 0;
-
+  struct Arena : Allocation {
     void reserve(const runtime::Driver &driver, size_t needed) {
       if (needed <= bytes)
         return;
-      memory.reset();
-      memory = driver.allocate(needed);
+      data.reset();
+      data = driver.allocate(needed);
       bytes = needed;
     }
   };

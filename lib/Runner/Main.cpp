@@ -137,8 +137,21 @@ static llvm::Error checkModelFlags(const Program &program, const RunOptions &opt
   return llvm::Error::success();
 }
 
+/// The host holds all tensors first, and for a model that is far too large it would be killed.
+static llvm::Error checkRoomForModel(const Program &program, const Device &device) {
+  if (!device.checkRoom || !WholeModel::find(program))
+    return llvm::Error::success();
+  int64_t bytes = 0;
+  for (const ProgramTensor &tensor : program.tensors)
+    if (llvm::all_of(tensor.storage.shape, std::mem_fn(&Dim::isFixed)))
+      bytes += tensor.storage.bytes;
+  return device.checkRoom(bytes);
+}
+
 static llvm::Expected<Run> runOnce(const Program &program, const RunOptions &options,
                                    SavedRun *saved = nullptr) {
+  if (llvm::Error error = checkRoomForModel(program, options.device))
+    return error;
   llvm::Expected<TensorMap> given = saved ? saved->readGiven() : readGivenTensors(program, options);
   if (!given)
     return given.takeError();

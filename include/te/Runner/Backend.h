@@ -97,6 +97,8 @@ public:
 struct Device {
   StringRef name;
   llvm::Expected<std::unique_ptr<Backend>> (*open)(const Program &, const LiveSizes &);
+  /// If set, it fails unless the device has room for so many bytes of tensors.
+  llvm::Error (*checkRoom)(int64_t bytes) = nullptr;
 };
 
 Device getCpuDevice();
