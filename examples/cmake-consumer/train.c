@@ -74,6 +74,8 @@ int main(int argc, char **argv) {
       open_context(compile(config, "config.json", options, argc, argv), batch_and_seq, 2);
   initialize_parameters(&context);
   write_inputs(&context);
+  /* From here on, the optimizer casts the weights as it updates them. */
+  run(&context, "quantize_weights");
   const float first = step(&context, 0);
   float last = first;
   for (int64_t number = 1; number < STEPS; ++number)

@@ -108,7 +108,7 @@ public:
       return diagnostics.getError();
     for (auto [flag, given] :
          {std::pair("inference", options.inference), std::pair("save minimal", options.saveMinimal),
-          std::pair("reuse-weights", options.reuseWeights)})
+          std::pair("reuse-weights", options.reuseWeights.value_or(false))})
       if (given && !module.lookupSymbol(kForwardEntry))
         return llvm::createStringError("--%s has no effect on a program without a @forward", flag);
     bool willBeSharded = options.tp > 1 || options.cp > 1 || options.ep > 1;

@@ -32,7 +32,7 @@ static TrainingOptions getTrainingOptions(const CompileOptions &options) {
   TrainingOptions training{.recipe = getRecipeOptions(options)};
   training.inference = options.inference;
   training.saveMinimal = options.saveMinimal;
-  training.reuseWeights = options.reuseWeights;
+  training.reuseWeights = options.reuseWeights.value_or(options.optimizer && !options.saveMinimal);
   llvm::append_range(training.fp32Gradients, options.fp32Gradients);
   training.statistics = options.statistics;
   return training;
@@ -198,7 +198,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
            Use{"inference", options.inference},
            Use{"save minimal", options.saveMinimal,
                unless(!options.inference, "cannot go with --inference, which saves nothing")},
-           Use{"reuse-weights", options.reuseWeights, backward},
+           Use{"reuse-weights", options.reuseWeights.value_or(false), backward},
            Use{"fp32-gradients", !options.fp32Gradients.empty(), backward},
            Use{"deterministic", options.deterministic, "", Phase::Kernels},
            Use{"attention", !options.attention.empty(), "", Phase::Legalization},

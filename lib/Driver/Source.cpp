@@ -39,14 +39,27 @@ static std::optional<std::string> findModelObjection(const CompileOptions &optio
                                   {"weight-decay", options.weightDecay.has_value()},
                                   {"max-grad-norm", options.maxGradNorm.has_value()},
                                   {"optimizer-state", options.narrowState.has_value()},
-                                  {"accumulate", options.accumulate}})
+                                  {"accumulate", options.accumulate},
+                                  {"fuse-grad-norm", options.fuseGradNorm.has_value()}})
     if (given && !options.optimizer)
       return ("--" + flag + " needs --optimizer adamw").str();
-  for (auto [flag, given] : Flags{{"quantize-head", options.quantizeHead},
-                                  {"balancing-loss", options.balancingLoss.has_value()},
-                                  {"optimizer", options.optimizer}})
-    if (given && !options.wholeModel)
-      return ("--" + flag + " needs --whole-model").str();
+  if (options.accumulate && options.fuseGradNorm.value_or(false))
+    return "--fuse-grad-norm cannot go with microbatches, whose sum has the norm";
+  Flags ofLoss = {{"label-smoothing", options.labelSmoothing.has_value()},
+                  {"z-loss", options.zLoss.has_value()},
+                  {"loss-chunk", options.lossChunk.has_value()},
+                  {"balancing-loss", options.balancingLoss.has_value()},
+                  {"evaluation", options.evaluation},
+                  {"optimizer", options.optimizer}};
+  for (Flags flags : {Flags{{"quantize-head", options.quantizeHead},
+                            {"logit-softcap", options.logitSoftcap.has_value()}},
+                      ofLoss})
+    for (auto [flag, given] : flags)
+      if (given && !options.wholeModel)
+        return ("--" + flag + " needs --whole-model").str();
+  for (auto [flag, given] : ofLoss)
+    if (given && options.inference)
+      return ("--" + flag + " cannot go with --inference, which has no loss").str();
   for (auto [flag, given] :
        Flags{{"tp", options.tp > 1}, {"cp", options.cp > 1}, {"ep", options.ep > 1}}) {
     if (given && options.wholeModel)
@@ -66,6 +79,7 @@ static AdamW getOptimizer(const CompileOptions &options) {
   settings.maxGradientNorm = options.maxGradNorm.value_or(settings.maxGradientNorm);
   settings.hasNarrowState = options.narrowState.value_or(false);
   settings.accumulates = options.accumulate;
+  settings.takesNormFromBackward = options.fuseGradNorm.value_or(false);
   return settings;
 }
 
@@ -81,6 +95,9 @@ static OwningOpRef<ModuleOp> importConfig(MLIRContext &context, llvm::MemoryBuff
   import.wholeModel = options.wholeModel;
   import.inference = options.inference;
   import.quantizeHead = options.quantizeHead;
+  import.loss = {options.labelSmoothing.value_or(0), options.logitSoftcap.value_or(0),
+                 options.zLoss.value_or(0), options.lossChunk};
+  import.evaluation = options.evaluation;
   import.balancing = options.balancingLoss;
   if (options.optimizer)
     import.optimizer = getOptimizer(options);

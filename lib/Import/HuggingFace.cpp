@@ -42,9 +42,12 @@ static LogicalResult checkModelOptions(const ImportOptions &options, Location lo
   if (options.documents && options.batch * options.seq > kMaxPackedTokens)
     return emitError(location) << "with --documents, a whole model takes at most "
                                << kMaxPackedTokens << " tokens; lower --batch or --seq";
-  if (options.inference && (options.balancing || options.optimizer))
-    return emitError(location) << (options.optimizer ? "--optimizer" : "--balancing-loss")
-                               << " cannot go with --inference, which has no loss";
+  if (options.loss.labelSmoothing > 1)
+    return emitError(location) << "--label-smoothing must be at most 1";
+  for (auto [flag, value] :
+       {std::pair("logit-softcap", options.loss.softcap), {"z-loss", options.loss.zLoss}})
+    if (value != 0 && !std::isnormal(float(value)))
+      return emitError(location) << "--" << flag << " must be in the range of FP32";
   if (!std::isfinite(float(options.balancing.value_or(0))))
     return emitError(location) << "--balancing-loss must be in the range of FP32";
   return options.optimizer ? checkOptimizer(*options.optimizer, location) : success();
@@ -60,6 +63,10 @@ static OwningOpRef<ModuleOp> importModel(ConfigFile &file, ImportOptions options
   if (file.hasFailed())
     return nullptr;
   OwningOpRef<ModuleOp> module = buildDecoderModel(model, options, file.locate("model_type"));
+  if (options.evaluation) {
+    options.dropout = 0;
+    addEvaluation(*module, readDecoderModel(Config(file), options), options);
+  }
   if (options.optimizer)
     addOptimizerStep(*module, *options.optimizer, options.fp32Gradients);
   // Unlike a block, a model can pass the limits on a whole program.

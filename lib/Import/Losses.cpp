@@ -33,43 +33,15 @@ static Value countTo(EntryBuilder &builder, int64_t count) {
 
 static Scalar atLeastOne(Scalar count) { return apply(ScalarKind::Maximum, {count, 1.0f}); }
 
-/// 1 for a token that counts, 0 for one that does not, and NaN for a bad label.
-static Value weighTokens(EntryBuilder &builder, Value targets, Value presence, int64_t vocabulary) {
-  auto weigh = [&](Scalar target, Scalar isPresent) {
-    auto integer = [&](int64_t number) { return getIntegerBeside(target, int32_t(number)); };
-    Scalar isNegative = isGreater(integer(0), target);
-    Scalar isBad = apply(ScalarKind::Or, {isNegative, isGreater(target, integer(vocabulary - 1))});
-    Scalar weight = select(isBad, std::numeric_limits<float>::quiet_NaN(), 1.0f);
-    weight = select(isEqual(target, integer(model::kIgnoredLabel)), 0.0f, weight);
-    return isPresent ? select(isEqual(isPresent, 0.0f), 0.0f, weight) : weight;
-  };
-  return map(builder, withElementType(targets.getType(), builder.getF32Type()), weigh, targets,
-             presence)[0];
-}
-
-Value te::buildCrossEntropy(EntryBuilder &builder, Value logits, Value labels, Value presence) {
+Value te::ignorePadding(EntryBuilder &builder, Value labels, Value presence) {
   return builder.labelled("cross_entropy", [&]() -> Value {
-    int64_t vocabulary = getColumns(logits.getType());
-    Type wide = withElementType(logits.getType(), builder.getF32Type());
-    Value targets = asPerRow(builder, labels), shifts = findShifts(builder, logits);
-    // One map reads the logits, so that their gradient is rounded once.
-    auto exponentiate = [](Scalar logit, Scalar shift, Scalar column, Scalar target) {
-      Scalar shifted = logit - shift;
-      return Scalars{apply(ScalarKind::Exp, {shifted}),
-                     select(isEqual(column, target), shifted, 0.0f)};
+    auto ignore = [](Scalar label, Scalar isPresent) {
+      Scalar isPadding = isEqual(isPresent, 0.0f);
+      return select(isPadding, getIntegerBeside(label, model::kIgnoredLabel), label);
     };
-    ValueRange terms = map(builder, {wide, wide}, exponentiate, logits, shifts,
-                           countTo(builder, vocabulary), targets);
-    Value sums = reduceRows(builder, Reduction::Sum, terms[0]);
-    Value picked = reduceRows(builder, Reduction::Sum, terms[1]);
-
-    Value weights = weighTokens(builder, targets, presence, vocabulary);
-    auto lose = [](Scalar sum, Scalar logit, Scalar weight) {
-      return (apply(ScalarKind::Log, {sum}) - logit) * weight;
-    };
-    Value total = sumAll(builder, map(builder, sums.getType(), lose, sums, picked, weights)[0]);
-    auto average = [](Scalar sum, Scalar count) { return sum / atLeastOne(count); };
-    return map(builder, total.getType(), average, total, sumAll(builder, weights))[0];
+    Value perRow = asPerRow(builder, labels);
+    perRow = map(builder, perRow.getType(), ignore, perRow, presence)[0];
+    return ReshapeOp::create(builder, labels.getType(), perRow);
   });
 }
 

@@ -34,6 +34,9 @@ DecoderModel readDecoderModel(const Config &config, const ImportOptions &options
 OwningOpRef<ModuleOp> buildDecoderModel(const DecoderModel &model, const ImportOptions &options,
                                         Location origin);
 
+/// Appends an entry point that gives the loss of `model` and is not differentiated.
+void addEvaluation(ModuleOp module, const DecoderModel &model, const ImportOptions &options);
+
 /// Appends an entry point that updates every parameter of @forward.
 void addOptimizerStep(ModuleOp module, const AdamW &settings, ArrayRef<std::string> fp32Gradients);
 

@@ -1,5 +1,6 @@
 // Writes a DecoderModel as IR.
 
+#include "dialects/te/EntryPoints.h"
 #include "lib/Import/Documents.h"
 #include "lib/Import/Losses.h"
 #include "lib/Import/Model.h"
@@ -11,19 +12,21 @@ using namespace mlir::te;
 namespace {
 class ModelBuilder {
 public:
-  ModelBuilder(ModuleOp module, const DecoderModel &model, const ImportOptions &options)
-      : model(model), options(options), width(model.blocks.front().width),
-        builder(module, kForwardEntry) {}
+  ModelBuilder(ModuleOp module, const DecoderModel &model, const ImportOptions &options,
+               StringRef entry)
+      : model(model), options(options), width(model.blocks.front().width), builder(module, entry) {}
 
-  void build();
+  func::FuncOp build();
 
 private:
   Value lookUp(Value table, Value indices);
   Value detachPadding(Value embedded);
   Value buildEmbedding();
   Value buildBlocks(Value x);
-  Value buildHead(Value x);
-  Value buildLoss(Value logits, Value labels);
+  Value getHeadWeight();
+  RecipeAttr getHeadRecipe();
+  Value buildLogits(Value normed);
+  Value buildLoss(Value normed, Value labels);
 
   const DecoderModel &model;
   const ImportOptions &options;
@@ -80,20 +83,40 @@ Value ModelBuilder::buildBlocks(Value x) {
   return x;
 }
 
-Value ModelBuilder::buildHead(Value x) {
-  Value normed = buildNorm(builder, model.blocks.front(), model.finalNorm, x, width);
-  Value weight = model.isTied ? embedding
-                              : builder.addParameter(model::kHeadWeight, {model.vocabulary, width});
-  RecipeAttr recipe =
-      options.quantizeHead ? nullptr : RecipeAttr::get(builder.getContext(), RecipeKind::Bf16);
-  return DenseOp::create(builder, builder.locate(model::kHeadLayer),
-                         withColumns(x, model.vocabulary, builder.getBF16Type()), normed, weight,
-                         /*bias=*/Value(), ArrayRef<int64_t>{2}, ArrayRef<int64_t>{1},
-                         builder.getStringAttr(model::kHeadLayer), recipe);
+Value ModelBuilder::getHeadWeight() {
+  return model.isTied ? embedding
+                      : builder.addParameter(model::kHeadWeight, {model.vocabulary, width});
 }
 
-Value ModelBuilder::buildLoss(Value logits, Value labels) {
-  Value loss = buildCrossEntropy(builder, logits, labels, places.presence);
+RecipeAttr ModelBuilder::getHeadRecipe() {
+  return options.quantizeHead ? nullptr : RecipeAttr::get(builder.getContext(), RecipeKind::Bf16);
+}
+
+Value ModelBuilder::buildLogits(Value normed) {
+  Type type = withColumns(normed, model.vocabulary, builder.getBF16Type());
+  Value logits =
+      DenseOp::create(builder, builder.locate(model::kHeadLayer), type, normed, getHeadWeight(),
+                      /*bias=*/Value(), ArrayRef<int64_t>{2}, ArrayRef<int64_t>{1},
+                      builder.getStringAttr(model::kHeadLayer), getHeadRecipe());
+  auto cap = float(options.loss.softcap);
+  if (cap == 0)
+    return logits;
+  auto squash = [&](Scalar logit) { return apply(ScalarKind::Tanh, {logit * (1 / cap)}) * cap; };
+  return builder.labelled("softcap", [&] { return map(builder, type, squash, logits)[0]; });
+}
+
+Value ModelBuilder::buildLoss(Value normed, Value labels) {
+  if (places.presence)
+    labels = ignorePadding(builder, labels, places.presence);
+  const LossSettings &settings = options.loss;
+  auto op = LinearCrossEntropyOp::create(
+      builder, builder.locate(model::kHeadLayer), RankedTensorType::get({}, builder.getF32Type()),
+      normed, getHeadWeight(), labels, model::kHeadLayer, getHeadRecipe(),
+      APFloat(float(settings.labelSmoothing)), APFloat(float(settings.softcap)),
+      APFloat(float(settings.zLoss)), model::kIgnoredLabel);
+  if (settings.chunkTokens)
+    op.setChunkRows(*settings.chunkTokens);
+  Value loss = op;
   if (model.balancing == 0)
     return loss;
   Value balancing = buildBalancingLoss(builder, routings, places.presence);
@@ -102,7 +125,7 @@ Value ModelBuilder::buildLoss(Value logits, Value labels) {
                           [&] { return map(builder, loss.getType(), add, loss, balancing)[0]; });
 }
 
-void ModelBuilder::build() {
+func::FuncOp ModelBuilder::build() {
   Type integers = getTensorType(getTokenShape(builder, options), builder.getI32Type());
   tokens = builder.addArgument(model::kTokens, Role::Input, integers);
   Value labels =
@@ -117,17 +140,23 @@ void ModelBuilder::build() {
     cache = Cache::add(builder, getTokenShape(builder, options), *options.cache);
   places = cache ? TokenPlaces{cache->positions} : placeTokens(builder, tokens, offsets);
   Value embedded = builder.labelled("embedding", [&] { return buildEmbedding(); });
-  Value logits = buildHead(buildBlocks(embedded));
+  Value x = buildBlocks(embedded);
+  Value normed = buildNorm(builder, model.blocks.front(), model.finalNorm, x, width);
   if (options.inference)
-    builder.addResult(model::kLogits, Role::Output, logits);
+    builder.addResult(model::kLogits, Role::Output, buildLogits(normed));
   else
-    builder.addResult(model::kLoss, Role::Output, buildLoss(logits, labels));
-  builder.finish();
+    builder.addResult(model::kLoss, Role::Output, buildLoss(normed, labels));
+  return builder.finish();
 }
 
 OwningOpRef<ModuleOp> te::buildDecoderModel(const DecoderModel &model, const ImportOptions &options,
                                             Location origin) {
   OwningOpRef<ModuleOp> module = ModuleOp::create(origin);
-  ModelBuilder(*module, model, options).build();
+  ModelBuilder(*module, model, options, kForwardEntry).build();
   return module;
+}
+
+void te::addEvaluation(ModuleOp module, const DecoderModel &model, const ImportOptions &options) {
+  func::FuncOp entry = ModelBuilder(module, model, options, model::kEvaluateEntry).build();
+  entry->setAttr(kEntryAttr, UnitAttr::get(module.getContext()));
 }

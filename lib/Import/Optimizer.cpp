@@ -1,10 +1,12 @@
 // One step of AdamW for all the parameters of a program, in primitives.
 
 #include "dialects/te/EntryPoints.h"
+#include "dialects/te/GlobalNorm.h"
 #include "lib/Import/EntryBuilder.h"
 #include "lib/Import/Model.h"
 #include "lib/Import/StochasticRounding.h"
 #include "te/Import/ModelNames.h"
+#include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -94,25 +96,13 @@ static Variable addVariable(EntryBuilder &builder, const AdamW &settings,
 /// finite, which skips the step.
 static Value buildGradientNorm(EntryBuilder &builder, ArrayRef<Variable> variables,
                                Value microbatches) {
-  Type scalar = RankedTensorType::get({}, builder.getF32Type());
-  auto sumAll = [&](Value values) {
-    return ReduceOp::create(builder, scalar, Reduction::Sum, values, ReductionScope::Scalar,
-                            /*width=*/nullptr);
-  };
-  SmallVector<Value> sums;
-  for (const Variable &variable : variables) {
-    auto square = [](Scalar x) { return x * x; };
-    sums.push_back(
-        sumAll(map(builder, widen(variable.gradient.getType()), square, variable.gradient)[0]));
-  }
-  // A map is computed again by each kernel that uses it, and a reduction is not. Without this one,
-  // the update of every parameter would add up the sums of all the others.
-  Value total = sumAll(addAll(builder, sums));
-  auto root = [](Scalar sum, Scalar count) {
-    Scalar length = apply(ScalarKind::Sqrt, {sum});
-    return count ? length / toFloat(count) : length;
-  };
-  return map(builder, scalar, root, total, microbatches)[0];
+  auto gradients = llvm::map_to_vector(variables, std::mem_fn(&Variable::gradient));
+  Value norm = buildGlobalNorm(builder, gradients);
+  auto average = [](Scalar length, Scalar count) { return length / toFloat(count); };
+  if (microbatches)
+    norm = map(builder, norm.getType(), average, norm, microbatches)[0];
+  builder.addResult(kGradientNormName, Role::Output, norm);
+  return norm;
 }
 
 /// Also counts the update, and starts the count of microbatches again.
@@ -146,26 +136,69 @@ static Factors buildFactors(EntryBuilder &builder, const AdamW &settings, Value 
   builder.addResult(model::kUpdates, Role::State, results[5]);
   if (microbatches)
     builder.addResult(kMicrobatches, Role::State, results[6]);
-  return {results[0], results[1], results[2], results[3], results[4]};
+  // Each thread of every update would compute a map again, but it loads the result of a reduction.
+  auto store = [&](Value factor) -> Value {
+    return ReduceOp::create(builder, scalar, Reduction::Max, factor, ReductionScope::Scalar,
+                            /*width=*/nullptr);
+  };
+  return {results[0], store(results[1]), store(results[2]), store(results[3]), store(results[4])};
 }
 
-/// With a `seed`, the parameter and its moments are rounded stochastically.
+namespace {
+/// Gives each parameter random bits of its own. A stream is part of a kernel's code, so blocks
+/// differ by their seeds and share kernels. Within a block the seed stays, since a new one would
+/// take a launch, and would part the updates of weights that are cast together.
+class RoundingBits {
+public:
+  explicit RoundingBits(Value seed) : seed(seed) {}
+
+  Value draw(EntryBuilder &builder, const Variable &variable) {
+    std::string kind = variable.name.str();
+    size_t first = variable.name.find_if(llvm::isDigit);
+    StringRef block = variable.name.substr(first).take_while(llvm::isDigit);
+    if (!block.empty())
+      kind.erase(first, block.size());
+    if (block != std::exchange(lastBlock, block))
+      seed = SplitSeedOp::create(builder, seed.getType(), seed);
+    int64_t stream = streams.try_emplace(kind, kFirstStream + streams.size()).first->second;
+    return RandomBitsOp::create(builder, widen(variable.parameter.getType()), seed, stream);
+  }
+
+private:
+  Value seed;
+  StringRef lastBlock;
+  /// By a parameter's name without the number of its block.
+  llvm::StringMap<int64_t> streams;
+};
+} // namespace
+
+/// With state in BF16 a kernel has time for only about 90 instructions for each weight, and an
+/// exact root and quotient would take a quarter of those.
+static Scalar divideByRoot(Scalar mean, Scalar square, Scalar unbias, const AdamW &settings) {
+  auto epsilon = float(settings.epsilon);
+  if (!settings.hasNarrowState)
+    return mean / fma(apply(ScalarKind::Sqrt, {square}), unbias, epsilon);
+  Scalar positive = apply(ScalarKind::MaxNum, {square, std::numeric_limits<float>::min()});
+  Scalar root = square * apply(ScalarKind::Rsqrt, {positive});
+  return approximate(mean / fma(root, unbias, epsilon));
+}
+
+/// With `randomBits`, the parameter and its moments are rounded stochastically.
 static void buildUpdate(EntryBuilder &builder, const AdamW &settings, const Factors &factors,
-                        const Variable &variable, Value seed) {
+                        const Variable &variable, Value randomBits) {
   auto update = [&](Scalar gradient, Scalar weight, Scalar mean, Scalar square, Scalar isFinite,
-                    Scalar clip, Scalar stepSize, Scalar unbias, Scalar shrink, Scalar weightBits,
-                    Scalar meanBits, Scalar squareBits) {
+                    Scalar clip, Scalar stepSize, Scalar unbias, Scalar shrink, Scalar bits) {
     Scalar slope = gradient * clip;
     Scalar newMean = fma(slope - mean, float(1 - settings.beta1), mean);
     Scalar newSquare = fma(slope * slope - square, float(1 - settings.beta2), square);
-    Scalar spread = fma(apply(ScalarKind::Sqrt, {newSquare}), unbias, float(settings.epsilon));
-    Scalar move = stepSize * (newMean / spread);
-    auto settle = [&](Scalar next, Scalar bits, Scalar old) {
-      return select(isFinite, bits ? roundStochastically(next, bits) : next, old);
+    Scalar move = stepSize * divideByRoot(newMean, newSquare, unbias, settings);
+    // Each of the three roundings is unbiased whatever the others do, so they can share their bits.
+    Scalar noise = bits ? getRoundingNoise(bits) : Scalar();
+    auto settle = [&](Scalar next, Scalar old) {
+      return select(isFinite, noise ? addRoundingNoise(next, noise) : next, old);
     };
-    Scalar newWeight = settle((shrink ? weight * shrink : weight) - move, weightBits, weight);
-    Scalars results{newWeight, settle(newMean, meanBits, mean),
-                    settle(newSquare, squareBits, square)};
+    Scalar newWeight = settle((shrink ? weight * shrink : weight) - move, weight);
+    Scalars results{newWeight, settle(newMean, mean), settle(newSquare, square)};
     if (variable.master)
       results.push_back(newWeight);
     return results;
@@ -181,18 +214,12 @@ static void buildUpdate(EntryBuilder &builder, const AdamW &settings, const Fact
   for (auto [prefix, role, value] : updated)
     types.push_back(value.getType());
 
-  Type wide = widen(variable.parameter.getType());
-  std::array<Value, 3> bits;
-  if (seed)
-    for (auto [index, each] : llvm::enumerate(bits))
-      each = RandomBitsOp::create(builder, wide, seed, kFirstStream + index);
   // Biases and the weights of norms do not decay.
-  bool decays = getShape(wide).size() > 1;
-  ValueRange results =
-      map(builder, types, update, variable.gradient,
-          variable.master ? variable.master : variable.parameter, variable.mean, variable.square,
-          factors.isFinite, factors.clip, factors.stepSize, factors.unbias,
-          decays ? factors.shrink : Value(), bits[0], bits[1], bits[2]);
+  bool decays = getShape(variable.parameter.getType()).size() > 1;
+  ValueRange results = map(builder, types, update, variable.gradient,
+                           variable.master ? variable.master : variable.parameter, variable.mean,
+                           variable.square, factors.isFinite, factors.clip, factors.stepSize,
+                           factors.unbias, decays ? factors.shrink : Value(), randomBits);
   for (auto [each, result] : llvm::zip_equal(updated, results))
     builder.addResult(std::get<StringRef>(each) + variable.name, std::get<Role>(each), result);
 }
@@ -211,17 +238,17 @@ static void addUpdate(ModuleOp module, const AdamW &settings, ArrayRef<Parameter
   for (const Parameter &parameter : parameters)
     variables.push_back(addVariable(builder, settings, parameter));
 
-  Value norm = builder.labelled(
-      "grad_norm", [&] { return buildGradientNorm(builder, variables, microbatches); });
-  builder.addResult(model::kGradientNorm, Role::Output, norm);
+  Value norm = builder.labelled(kGradientNormName, [&] {
+    return settings.takesNormFromBackward
+               ? addScalar(builder, kGradientNormName, Role::Gradient, builder.getF32Type())
+               : buildGradientNorm(builder, variables, microbatches);
+  });
   func::FuncOp entry = builder.labelled("adamw", [&] {
     Factors factors = buildFactors(builder, settings, norm, rate, updates, microbatches);
-    for (const Variable &variable : variables) {
-      // A stream is part of a kernel's code, so parameters differ by their seeds and share kernels.
-      if (seed)
-        seed = SplitSeedOp::create(builder, seed.getType(), seed);
-      buildUpdate(builder, settings, factors, variable, seed);
-    }
+    RoundingBits bits(seed);
+    for (const Variable &variable : variables)
+      buildUpdate(builder, settings, factors, variable,
+                  seed ? bits.draw(builder, variable) : Value());
     return builder.finish();
   });
   entry->setAttr(kEntryAttr, builder.getUnitAttr());

@@ -7,10 +7,12 @@
 
 namespace mlir::te {
 
-/// One of the two BF16 numbers around `x`, such that the mean over all `bits` of te.random_bits is
-/// `x`. A number that BF16 holds stays as it is. From 2^104 on, and for subnormal numbers, the
-/// result is left to be rounded to the nearest.
-Scalar roundStochastically(Scalar x, Scalar bits);
+/// From the result of te.random_bits to what addRoundingNoise takes.
+Scalar getRoundingNoise(Scalar bits);
+
+/// A number whose nearest in BF16 is one of the two around `x`, such that the mean over all noises
+/// is `x`. A number that BF16 holds stays as it is. From 2^104 on, there is no noise.
+Scalar addRoundingNoise(Scalar x, Scalar noise);
 
 } // namespace mlir::te
 

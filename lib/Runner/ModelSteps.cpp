@@ -48,11 +48,18 @@ llvm::Error ModelSteps::findRange() {
 }
 
 llvm::Error ModelSteps::openValidation(const Program &program) {
+  auto evaluation = ModuleOp(program.module).lookupSymbol<func::FuncOp>(model::kEvaluateEntry);
+  // It casts the parameters itself, so it is of no use to a run that has only prepared weights.
+  hasEvaluation =
+      evaluation && llvm::all_of(evaluation.getArguments(), [&](BlockArgument each) {
+        EntryValue value = getEntryValue(each);
+        return value.role != Role::Parameter || inputs.tensors.contains(value.name.getValue());
+      });
   for (const ProgramTensor *seed : inputs.advancingSeeds)
-    if (seed->name != model::kOptimizerSeed &&
+    if (!hasEvaluation && seed->name != model::kOptimizerSeed &&
         findUsage(program.module, *seed, inputs.sizes).kind == Usage::Seed)
       return fail("the validation loss would be taken with this model's dropout; compile it with "
-                  "--dropout 0, or evaluate its checkpoints with that flag");
+                  "--evaluation");
   llvm::Expected<Batches> opened = Batches::open(training.validationData, model, inputs.sizes, 0,
                                                  training.validationBatches.value_or(INT64_MAX));
   if (!opened)
@@ -66,8 +73,8 @@ llvm::Error ModelSteps::openValidation(const Program &program) {
 }
 
 llvm::Error ModelSteps::prepare(const Program &program) {
-  if (!schedule.calls(kForwardEntry))
-    return fail("--data has no effect unless --entries has forward");
+  if (!schedule.calls(kForwardEntry) && !schedule.calls(model::kEvaluateEntry))
+    return fail("--data has no effect unless --entries has forward or evaluate");
   if (training.microbatches > 1 && !schedule.calls(model::kAccumulateEntry))
     return fail("--microbatches needs a program that was compiled with --accumulate");
   if (llvm::Error error = findRange())
@@ -154,11 +161,12 @@ llvm::Error ModelSteps::validate(int64_t step, Backend &backend) {
   double sum = 0;
   std::vector<Command> commands;
   // The prepared weights are those from before the last update.
-  if (schedule.calls(kQuantizeWeightsEntry))
+  if (!hasEvaluation && schedule.calls(kQuantizeWeightsEntry))
     commands.emplace_back(RunCommand{kQuantizeWeightsEntry, /*record=*/false});
   for (int64_t batch : llvm::seq(count)) {
     validation->write(batch, commands);
-    commands.emplace_back(RunCommand{kForwardEntry, /*record=*/false});
+    commands.emplace_back(
+        RunCommand{hasEvaluation ? model::kEvaluateEntry : kForwardEntry, /*record=*/false});
     commands.emplace_back(ReadCommand{model.loss});
     if ((batch + 1) % kQueuedBatches != 0 && batch + 1 < count)
       continue;

@@ -46,6 +46,8 @@ private:
   Progress start;
   int64_t lastStep = 0;
   std::optional<Batches> batches, validation;
+  /// Without it, a validation runs the forward pass of training.
+  bool hasEvaluation = false;
   TrainingLog log;
 };
 

@@ -67,6 +67,9 @@ prepareSource(MLIRContext &context, llvm::MemoryBufferRef file, const RunOptions
     compile.layer.reset();
   if (isConfig(file) && compile.optimizer && options.training.microbatches > 1)
     compile.accumulate = true;
+  if (isConfig(file) && compile.wholeModel && !compile.inference &&
+      !options.training.validationData.empty())
+    compile.evaluation = true;
   llvm::Expected<OwningOpRef<ModuleOp>> module = parseSource(context, file, compile);
   if (module && !options.asIs)
     if (llvm::Error error = runTrainingPipeline(**module, compile))

@@ -41,6 +41,7 @@ llvm::Expected<RunSettings> runner::getRunSettings(const Program &program,
   // These change what is kept or reported, and no result.
   settings.erase("save");
   settings.erase("stats");
+  settings.erase("evaluation");
   settings[kConfig.str()] = describeBytes(program.config);
   settings["seed"] = spell(options.seed);
   settings["microbatches"] = spell(training.microbatches);

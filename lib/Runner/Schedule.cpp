@@ -1,7 +1,9 @@
 #include "Schedule.h"
 
 #include "Errors.h"
+#include "WholeModel.h"
 #include "dialects/te/EntryPoints.h"
+#include "te/Import/ModelNames.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -26,8 +28,9 @@ static bool takesAny(func::FuncOp entry, function_ref<bool(const EntryValue &)> 
                       [&](BlockArgument argument) { return matches(getEntryValue(argument)); });
 }
 
-static llvm::Error chooseEntries(ModuleOp module, const RunOptions &options, bool withBackward,
-                                 Schedule &schedule) {
+static llvm::Error chooseEntries(const Program &program, const RunOptions &options,
+                                 bool withBackward, Schedule &schedule) {
+  ModuleOp module = program.module;
   for (const std::string &name : options.entries) {
     auto entry = module.lookupSymbol<func::FuncOp>(name);
     if (!entry) {
@@ -45,8 +48,10 @@ static llvm::Error chooseEntries(ModuleOp module, const RunOptions &options, boo
       if (withBackward || name != kBackwardEntry)
         schedule.step.push_back(entry);
   auto isGradient = [](const EntryValue &argument) { return argument.role == Role::Gradient; };
+  bool isModel = WholeModel::find(program).has_value();
   for (auto entry : module.getOps<func::FuncOp>())
-    if (isDeclaredEntryPoint(entry) && (withBackward || !takesAny(entry, isGradient)))
+    if (isDeclaredEntryPoint(entry) && (withBackward || !takesAny(entry, isGradient)) &&
+        !(isModel && entry.getName() == model::kEvaluateEntry))
       schedule.step.push_back(entry);
   return llvm::Error::success();
 }
@@ -62,18 +67,35 @@ static bool hasPreparedWeights(const Program &program, func::FuncOp preparation,
   });
 }
 
+/// Whether a step ends with prepared weights that are older than their parameters.
+static bool leavesWeightsStale(const Schedule &schedule, func::FuncOp preparation) {
+  bool isStale = false;
+  for (func::FuncOp entry : schedule.step) {
+    DenseSet<StringAttr> written;
+    for (unsigned index : llvm::seq(entry.getNumResults()))
+      written.insert(getEntryResult(entry, index).name);
+    auto isUpdated = [&](const EntryValue &argument) {
+      return argument.role == Role::Parameter && written.contains(argument.name);
+    };
+    auto isRenewed = [&](unsigned index) {
+      return written.contains(getEntryResult(preparation, index).name);
+    };
+    isStale = (isStale || takesAny(preparation, isUpdated)) &&
+              !llvm::all_of(llvm::seq(preparation.getNumResults()), isRenewed);
+  }
+  return isStale;
+}
+
 llvm::Expected<Schedule> runner::makeSchedule(const Program &program, const RunOptions &options,
                                               const interpreter::TensorMap &given,
                                               bool withBackward) {
   Schedule schedule;
-  if (llvm::Error error = chooseEntries(program.module, options, withBackward, schedule))
+  if (llvm::Error error = chooseEntries(program, options, withBackward, schedule))
     return error;
   auto preparation = ModuleOp(program.module).lookupSymbol<func::FuncOp>(kQuantizeWeightsEntry);
   if (preparation && !schedule.calls(kQuantizeWeightsEntry) &&
       !hasPreparedWeights(program, preparation, given)) {
-    SetVector<StringAttr> updated = schedule.getUpdatedParameters();
-    if (takesAny(preparation,
-                 [&](const EntryValue &argument) { return updated.contains(argument.name); }))
+    if (leavesWeightsStale(schedule, preparation))
       schedule.step.insert(schedule.step.begin(), preparation);
     else
       schedule.setup.push_back(preparation);

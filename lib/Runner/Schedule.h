@@ -25,7 +25,8 @@ struct Schedule {
 
 /// Without `withBackward`, the default step leaves out the backward pass and the entry points that
 /// take gradients. Weights are prepared first, unless `given` has prepared ones in the place of
-/// their parameters; if the step updates those parameters, it starts by preparing them.
+/// their parameters; if the step updates those parameters and does not prepare them again, it
+/// starts by doing so.
 llvm::Expected<Schedule> makeSchedule(const Program &program, const RunOptions &options,
                                       const interpreter::TensorMap &given, bool withBackward);
 

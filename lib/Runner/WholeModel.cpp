@@ -29,7 +29,7 @@ std::optional<WholeModel> WholeModel::find(const Program &program) {
                    .labels = findTensor(model::kLabels, I32, 2),
                    .loss = findTensor(model::kLoss, F32, 0),
                    .learningRate = findTensor(model::kLearningRate, F32, 0),
-                   .gradientNorm = findTensor(model::kGradientNorm, F32, 0),
+                   .gradientNorm = findTensor(kGradientNormName, F32, 0),
                    .updates = findTensor(model::kUpdates, I32, 0)};
   // A program of the user's own may share some of the names.
   bool hasEnd =

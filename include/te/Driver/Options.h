@@ -21,7 +21,13 @@ struct CompileOptions {
   std::optional<int64_t> layer;
   bool wholeModel = false;
   bool quantizeHead = false;
+  std::optional<double> labelSmoothing;
+  std::optional<double> logitSoftcap;
+  std::optional<double> zLoss;
+  std::optional<int64_t> lossChunk;
   std::optional<double> balancingLoss;
+  /// Whether a whole model has an entry point for its loss without dropout.
+  bool evaluation = false;
   /// Whether a whole model has a step of AdamW.
   bool optimizer = false;
   std::optional<double> adamBeta1;
@@ -32,6 +38,7 @@ struct CompileOptions {
   /// Whether the optimizer's state is BF16, and not FP32.
   std::optional<bool> narrowState;
   bool accumulate = false;
+  std::optional<bool> fuseGradNorm;
 
   // For the training pipeline.
   std::optional<RecipeKind> recipe;
@@ -52,7 +59,7 @@ struct CompileOptions {
   std::vector<std::string> rowQuantized;
   bool inference = false;
   bool saveMinimal = false;
-  bool reuseWeights = false;
+  std::optional<bool> reuseWeights;
   /// Inputs and parameters whose gradients are not rounded to their own type.
   std::vector<std::string> fp32Gradients;
   bool statistics = false;

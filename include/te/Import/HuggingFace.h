@@ -20,6 +20,14 @@ struct AdamW {
   bool hasNarrowState = false;
   /// A step takes the mean of the gradients that another entry point has summed.
   bool accumulates = false;
+  /// The backward pass takes the global norm, where it computes the gradients.
+  bool takesNormFromBackward = false;
+};
+
+/// Those of te.linear_cross_entropy.
+struct LossSettings {
+  double labelSmoothing = 0, softcap = 0, zLoss = 0;
+  std::optional<int64_t> chunkTokens;
 };
 
 struct ImportOptions {
@@ -41,6 +49,9 @@ struct ImportOptions {
   bool inference = false;
   /// The output layer takes the program's recipe, and not BF16.
   bool quantizeHead = false;
+  LossSettings loss;
+  /// There is a second entry point for the loss, without dropout and without gradients.
+  bool evaluation = false;
   /// Replaces the factor on the experts' balancing loss.
   std::optional<double> balancing;
   std::optional<AdamW> optimizer;

@@ -16,9 +16,10 @@ constexpr llvm::StringLiteral kLlamaEmbedding = "model.embed_tokens.weight";
 constexpr llvm::StringLiteral kGpt2Embedding = "transformer.wte.weight";
 constexpr llvm::StringLiteral kHeadLayer = "lm_head", kHeadWeight = "lm_head.weight";
 
+constexpr llvm::StringLiteral kEvaluateEntry = "evaluate";
 constexpr llvm::StringLiteral kOptimizerEntry = "optimizer_step";
 constexpr llvm::StringLiteral kAccumulateEntry = "accumulate_gradients";
-constexpr llvm::StringLiteral kLearningRate = "learning_rate", kGradientNorm = "grad_norm";
+constexpr llvm::StringLiteral kLearningRate = "learning_rate";
 /// How many updates have been made.
 constexpr llvm::StringLiteral kUpdates = "optimizer.step";
 /// Of its stochastic rounding. The caller advances it in each step.

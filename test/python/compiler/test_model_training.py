@@ -35,6 +35,8 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 LLAMA = CONFIGS["llama"]
+EXPERTS = CONFIGS["mixtral"] | {"num_hidden_layers": 1}
+SWITCH = ("true", "false")
 STATE = ("master.", "exp_avg.", "exp_avg_sq.", "optimizer.")
 
 
@@ -171,10 +173,52 @@ def test_each_step_on_a_file_has_new_dropout(tmp_path):
         assert len(set(losses)) == different
 
 
-def test_weights_that_are_cast_once_follow_the_updates(cpu):
-    flags = (*ADAMW, "--recipe=current", "--learning-rate=0.01", "--steps=3")
-    reused = cpu.run(TINY, None, *flags, "--reuse-weights")
-    assert_identical(reused["loss"], cpu.run(TINY, None, *flags)["loss"])
+@pytest.mark.parametrize("recipe", ["bf16", "delayed", "current", "block", "mxfp8", "nvfp4"])
+def test_weights_that_the_optimizer_casts_are_those_that_a_step_would(cpu, recipe):
+    flags = (*ADAMW, "--recipe", recipe, "--learning-rate=0.01", "--steps=3")
+    flags += ("--quantize-head",) * (recipe != "bf16")
+    reused = cpu.run(EXPERTS, None, *flags)
+    plain = cpu.run(EXPERTS, None, *flags, "--reuse-weights=false")
+    assert {"prepared_weight" in name for name in reused.keys() - plain.keys()} == {True}
+    # The optimizer has recorded the amaxes of the next step's weights.
+    for name in plain.keys() - {"amax_history"}:
+        assert_identical(reused[name], plain[name], name)
+
+
+def test_statistics_follow_the_weights_that_the_optimizer_casts(cpu):
+    flags = (*ADAMW, "--recipe=current", "--learning-rate=0.01", "--stats")
+    reused, plain = (cpu.run(TINY, None, *flags, f"--reuse-weights={each}") for each in SWITCH)
+    assert {name for name in reused if name.startswith("stats.")} <= plain.keys()
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert reused[f"stats.{name}.amax"] == abs(reused[name]).max() != plain[f"stats.{name}.amax"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["delayed", "block"])
+def test_kernels_cast_the_weights_that_they_update(kernel_backend, cpu, recipe):
+    """Under delayed scaling the slots are cold, so the update in place is rehearsed."""
+    flags = (*ADAMW, "--recipe", recipe, "--optimizer-state=bf16", "--fill-missing")
+    step, rate = "--entries=optimizer_step", {"learning_rate": np.float32(0.01)}
+    actual, expected = (each.run(EXPERTS, rate, *flags, step) for each in (kernel_backend, cpu))
+    weights = {name: each for name, each in actual.items() if name.startswith("model.")}
+    for name in [name for name in weights if "prepared_weight" in name]:
+        del weights[name]
+    for name, weight in weights.items():
+        # The root and the quotient are approximate, so a few roundings may go the other way.
+        assert (weight != expected[name]).mean() < 0.02, name
+    for name, codes in cpu.run(EXPERTS, weights, *flags, "--entries=quantize_weights").items():
+        if "prepared_weight" in name:
+            assert_identical(actual[name], codes, name)
+
+
+def test_the_backward_pass_can_take_the_norm(cpu):
+    flags = (*ADAMW, "--learning-rate=0.01", "--steps=2", "--max-grad-norm=0.1")
+    fused, plain = (cpu.run(EXPERTS, None, *flags, f"--fuse-grad-norm={each}") for each in SWITCH)
+    for name, tensor in plain.items():
+        assert_identical(fused[name], tensor, name)
+    passes = cpu.run(EXPERTS, None, *ADAMW, "--fuse-grad-norm", "--entries=forward,backward")
+    squares = [(each.astype(float) ** 2).sum() for name, each in passes.items() if "grad." in name]
+    assert passes["grad_norm"] == pytest.approx(sum(squares) ** 0.5, rel=1e-5)
 
 
 def test_fp32_gradients(cpu):

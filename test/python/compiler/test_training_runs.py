@@ -7,10 +7,11 @@ import re
 import numpy as np
 import pytest
 
-from harness import assert_close, assert_identical, error_of, run, source_file
+from harness import MODELS, assert_close, assert_identical, error_of, run, source_file
 from whole_models import (
     ADAMW,
     BATCH,
+    CONFIGS,
     SEQ,
     TINY,
     TOKENS,
@@ -103,8 +104,37 @@ def test_each_microbatch_has_new_dropout(cpu, tmp_path):
     assert one["loss"] != two["loss"]
 
 
+def test_validation_has_no_dropout(cpu, tmp_path, data):
+    flags = (*ADAMW, "--data", data, "--learning-rate=0.01", "--dropout=0.5", "--steps=2")
+    validation = ("--validation-data", data, "--validation-batches=1", "--log", tmp_path / "log")
+    trained = cpu.run(CONFIGS["gpt2"], None, *flags, *validation)
+    weights = {name: each for name, each in trained.items() if name.startswith("transformer.")}
+    weights = {name: each for name, each in weights.items() if "prepared" not in name}
+
+    def get_loss(*more):
+        return cpu.run(CONFIGS["gpt2"], weights, *WHOLE, "--data", data, *more)["loss"]
+
+    assert read_log(tmp_path / "log", "validation_loss")[2] == get_loss("--dropout=0")
+    assert get_loss("--dropout=0.5") != get_loss("--dropout=0")
+    assert get_loss("--dropout=0.5", "--evaluation") == get_loss("--dropout=0.5")
+    assert get_loss("--dropout=0.5", "--evaluation", "--entries=evaluate") == get_loss()
+
+
+def test_a_compiled_program_with_dropout_needs_its_evaluation(tmp_path, data):
+    source = source_file(TINY, tmp_path)
+    text = run("te-translate", "--import-hf-config", source, *WHOLE, "--dropout=0.1").stdout
+    flags = ("--device=cpu", "--data", data, "--validation-data", data)
+    assert "with --evaluation" in error_of("te-run", source_file(text, tmp_path), *flags)
+
+
+@pytest.mark.gpu
+def test_a_model_too_large_for_the_card_is_refused_before_the_host_holds_it():
+    flags = ("--whole-model", "--optimizer=adamw", "--learning-rate=0.01")
+    assert "the card must hold" in error_of("te-run", MODELS / "llama-3-70b.json", *flags)
+
+
 def test_validation_sees_the_new_weights_and_leaves_no_trace(cpu, tmp_path, data):
-    flags = (*ADAMW, "--data", data, "--learning-rate=0.01", "--recipe=delayed", "--reuse-weights")
+    flags = (*ADAMW, "--data", data, "--learning-rate=0.01", "--recipe=delayed")
     log = tmp_path / "log"
     validation = ("--validation-data", data, "--validate-every=1", "--validation-batches=1")
     plain = cpu.run(TINY, None, *flags, "--steps=8")
@@ -183,7 +213,7 @@ TRAIN = "--optimizer=adamw --learning-rate=0.1 --data=train.bin"
         (f"{TRAIN} --validate-every=2", "--validate-every needs --validation-data"),
         (f"{TRAIN} --validation-data=missing.bin", "cannot read missing.bin"),
         (f"{TRAIN} --validation-data=train.bin --validation-batches=8", "has only 7"),
-        (f"{TRAIN} --validation-data=train.bin --dropout=0.1", "with this model's dropout"),
+        (f"{TRAIN} --microbatches=2 --fuse-grad-norm", "cannot go with microbatches"),
         (f"{TRAIN} --log=train.bin", "must be different files"),
         (f"{TRAIN} --log=log --outputs=log", "must be different files"),
         (f"{TRAIN} --log=notes.txt", "is not a log of te-run"),
