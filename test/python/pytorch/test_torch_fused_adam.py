@@ -11,6 +11,7 @@ from torch import nn
 import te_mlir.pytorch as te
 from te_mlir.common._adam import AdamSpec
 from te_mlir.pytorch.optimizers import FusedAdam, _fused_adam, _update_plan
+from te_mlir.pytorch.quantization._stored_weights import StoredWeights
 from torch_support import RECIPES, assert_identical, autocast, draw, few_on_gpu, repeat_on_gpu
 
 # Whole rows of the plan, rows with a tail, tails alone, and nothing.
@@ -202,6 +203,19 @@ def test_quantized_parameters_follow_their_masters(device, name):
     for each in (optimizer, resumed):
         train(each, [7])
     assert_identical(other.state_dict(), layer.state_dict())
+
+
+@pytest.mark.parametrize("name", ["delayed", "mxfp8"])
+def test_the_update_writes_the_codes_that_a_cast_would(monkeypatch, name):
+    """In the second layer, the keys' weight has a group of its own."""
+    whole, parted = build_quantized("cpu", name), build_quantized("cpu", name)
+    split = FusedAdam([{"params": [each]} for each in parted.parameters()], **SETTINGS)
+    casts, encode = [], StoredWeights.encode
+    monkeypatch.setattr(StoredWeights, "encode", lambda *all: casts.append(encode(*all)))
+    for optimizer, count in ((FusedAdam(whole.parameters(), **SETTINGS), 0), (split, 1)):
+        train(optimizer, [1])
+        assert len(casts) == count
+    assert_identical(whole.state_dict(), parted.state_dict())
 
 
 def test_kept_quantized_weights_do_not_go_stale(device):

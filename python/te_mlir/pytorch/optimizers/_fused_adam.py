@@ -10,8 +10,15 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from te_mlir.common._adam import AdamSpec, Coefficients
+from te_mlir.common._update import Update
 from te_mlir.pytorch._options import refuse, require_one_of
 from te_mlir.pytorch.execution._tensors import get_type_name
+from te_mlir.pytorch.optimizers._casting_plan import (
+    CastingPlan,
+    Casts,
+    describe_casts,
+    find_whole_matrices,
+)
 from te_mlir.pytorch.optimizers._coefficients import advance, check_group, place
 from te_mlir.pytorch.optimizers._parameters import (
     allocate,
@@ -23,11 +30,15 @@ from te_mlir.pytorch.optimizers._parameters import (
 )
 from te_mlir.pytorch.optimizers._update_plan import UpdatePlan
 from te_mlir.pytorch.quantization._quantized_weight import QuantizedWeight
+from te_mlir.pytorch.quantization._weight_matrix import WeightMatrix
 
 _MASTER = "master_param"
 _STATE_NAMES = "exp_avg", "exp_avg_sq", _MASTER
 _OPTIONS = "adam_w_mode", "capturable", "master_weights", "use_decoupled_grad", "_dtypes"
 _TOO_EARLY = "run a step of FusedAdam before capturing it in a CUDA graph"
+
+# A device, and what updates some parameters there when it is given the step's scalars.
+_Launch = tuple[torch.device, Callable[[Coefficients[Tensor]], None]]
 
 
 @dataclass
@@ -41,12 +52,27 @@ def _hide_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {"state": {key: _Saved(each) for key, each in saved["state"].items()}}
 
 
+def _describe(dtypes: tuple[torch.dtype, ...], decoupled: bool) -> Update:
+    weight, mean, square, gradient, *rounded = map(get_type_name, dtypes)
+    spec = AdamSpec(weight, mean, square, gradient, rounded[0] if rounded else None, decoupled)
+    return spec.describe()
+
+
 @functools.cache
 def find_plan(dtypes: tuple[torch.dtype, ...], decoupled: bool, device: torch.device) -> UpdatePlan:
     """There are few, and a CUDA graph may hold any of them, so all are kept."""
-    weight, mean, square, gradient, *rounded = map(get_type_name, dtypes)
-    spec = AdamSpec(weight, mean, square, gradient, rounded[0] if rounded else None, decoupled)
-    return UpdatePlan(spec.describe(), device)
+    return UpdatePlan(_describe(dtypes, decoupled), device)
+
+
+@functools.cache
+def find_casting_plan(
+    dtypes: tuple[torch.dtype, ...], decoupled: bool, casts: Casts, device: torch.device
+) -> CastingPlan:
+    return CastingPlan(_describe(dtypes, decoupled), casts, device)
+
+
+def _get_dtypes(tensors: list[Tensor]) -> tuple[torch.dtype, ...]:
+    return tuple([each.dtype for each in tensors])
 
 
 class FusedAdam(Optimizer):
@@ -216,8 +242,8 @@ class FusedAdam(Optimizer):
                 if (gradient := self._get_gradient(parameter)) is not None:
                     parameter.decoupled_grad = None if set_to_none else gradient.zero_()
 
-    def _bind(self, parameter: Tensor, gradient: Tensor) -> tuple[UpdatePlan, list[Tensor]]:
-        """The plan that updates it, and that plan's tensors."""
+    def _list_tensors(self, parameter: Tensor, gradient: Tensor) -> list[Tensor]:
+        """Those of its update."""
         check_alike("a gradient", gradient, parameter)
         self.initialize_state(parameter)
         state, names = self.state[parameter], self._list_dtypes(parameter)
@@ -226,9 +252,25 @@ class FusedAdam(Optimizer):
         tensors = [get_values(parameter), state["exp_avg"], state["exp_avg_sq"], gradient]
         if _MASTER in names:
             tensors = [state[_MASTER], *tensors[1:], parameter]
-        tensors = [*map(get_local, tensors)]
-        dtypes = tuple([each.dtype for each in tensors])
-        return find_plan(dtypes, self.adam_w_mode, tensors[0].device), tensors
+        return [*map(get_local, tensors)]
+
+    def _bind(self, gradients: dict[Tensor, Tensor], cast: set[WeightMatrix]) -> list[_Launch]:
+        """Those of one group. Adds the matrices whose codes they write to `cast`."""
+        bound = {each: self._list_tensors(each, gradient) for each, gradient in gradients.items()}
+        launches: list[_Launch] = []
+        for matrix, weights in find_whole_matrices(bound).items():
+            dtypes = {_get_dtypes(bound[each]) for each in weights}
+            if len(dtypes) == 1 and (casts := describe_casts(matrix)):
+                plan = find_casting_plan(dtypes.pop(), self.adam_w_mode, casts, matrix.device)
+                tensors = [tensor for each in weights for tensor in bound.pop(each)]
+                run = functools.partial(plan.run, tensors, matrix.storage.tensors)
+                launches.append((matrix.device, run))
+                cast.add(matrix)
+        for tensors in bound.values():
+            device = tensors[0].device
+            plain = find_plan(_get_dtypes(tensors), self.adam_w_mode, device)
+            launches.append((device, functools.partial(plain.run, tensors)))
+        return launches
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -255,6 +297,7 @@ class FusedAdam(Optimizer):
     def _update(self) -> None:
         # All is checked and compiled first, so that an error leaves no step half done.
         work, updated = [], []
+        cast: set[WeightMatrix] = set()
         for group in self.param_groups:
             self._check_group(group)
             gradients = ((each, self._get_gradient(each)) for each in group["params"])
@@ -263,15 +306,15 @@ class FusedAdam(Optimizer):
                 continue
             if is_capturing(pairs[0][0]):
                 self._check_capture(group)
-            work.append((group, [self._bind(*pair) for pair in pairs]))
+            work.append((group, self._bind(dict(pairs), cast)))
             updated += [parameter for parameter, _ in pairs]
 
         scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         for group, bound in work:
             scalars = advance(group, self.adam_w_mode, *scaling)
             by_device = {scalars.skip.device: scalars}
-            for plan, tensors in bound:
-                if (device := tensors[0].device) not in by_device:
+            for device, run in bound:
+                if device not in by_device:
                     by_device[device] = Coefficients(*(each.to(device) for each in scalars))
-                plan.run(tensors, by_device[device])
-        finish_step(updated)
+                run(by_device[device])
+        finish_step(updated, cast)

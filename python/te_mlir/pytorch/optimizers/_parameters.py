@@ -1,11 +1,14 @@
 """How an optimizer reads and writes a parameter, which may be sharded or quantized."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
 from te_mlir.pytorch.execution._weight_cache import WeightCache
 from te_mlir.pytorch.quantization._quantized_tensor import get_geometry
 from te_mlir.pytorch.quantization._quantized_weight import QuantizedWeight
+from te_mlir.pytorch.quantization._weight_matrix import WeightMatrix
 
 
 def get_local(tensor: Tensor) -> Tensor:
@@ -37,10 +40,14 @@ def check_alike(name: str, tensor: Tensor, parameter: Tensor) -> None:
             raise ValueError(f"{name} has the {trait} {own}, but its parameter has {wanted}")
 
 
-def finish_step(updated: list[Tensor]) -> None:
+def finish_step(updated: list[Tensor], cast: Collection[WeightMatrix] = ()) -> None:
+    """The update has written the codes of the matrices that are `cast`."""
     matrices = (each._matrix for each in updated if isinstance(each, QuantizedWeight))
     for matrix in dict.fromkeys(matrices):
-        matrix.finish_update()
+        if matrix not in cast:
+            matrix.finish_update()
+    for written in cast:
+        written.storage.loaded.discard(written.gemm.layer)
     # A plan writes behind autograd's back, which must still refuse an older graph.
     torch.autograd.graph.increment_version(updated)
     WeightCache.expire_all()
