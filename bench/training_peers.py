@@ -31,7 +31,7 @@ def _compute_loss(x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -
 
 
 class _Trainer:
-    def __init__(self, name: str, peer: str, **overrides: object) -> None:
+    def __init__(self, name: str, peer: str, **overrides: Any) -> None:
         (batch, seq, settings), device = MODELS[name], get_device()
         config = transformers.AutoConfig.for_model(
             **settings | overrides, max_position_embeddings=seq, use_cache=False

@@ -1,6 +1,7 @@
 """The parts of the benchmark that need no GPU, and one short run where there is one."""
 
 import json
+import lzma
 import math
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 from bench.cases import Case, parse_variant
@@ -15,7 +17,8 @@ from bench.launches import Activity, list_activities, time_commands
 from bench.order import shuffle_turns
 from bench.tables import add_comparisons, format_results
 from bench.worker import Worker
-from harness import ROOT
+from harness import ROOT, source_file
+from whole_models import TINY, write_tokens
 
 
 def test_variant_separates_its_options_from_the_compilers():
@@ -142,6 +145,20 @@ def test_a_whole_model_is_timed_beside_its_peer(tmp_path):
         assert len(result["ms"]) == 2
         # A model with random weights takes all tokens for equally likely.
         assert result["loss"] == pytest.approx(math.log(256), rel=0.1)
+
+
+def test_recipes_are_compared_by_their_validation_loss(tmp_path):
+    tokens = write_tokens(tmp_path / "tokens.bin", np.arange(200) % 7)
+    (packed := tmp_path / "tokens.bin.xz").write_bytes(lzma.compress(tokens.read_bytes()))
+    flags = ["--runs=bf16,current+head", "--steps=4", "--batch=2", "--seq=32", "--device=cpu"]
+    files = [packed, tokens, tmp_path / "runs.json", "--model", source_file(TINY, tmp_path)]
+    command = [sys.executable, "-m", "bench.convergence", "train", *files, *flags]
+    table = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    runs = json.loads((tmp_path / "runs.json").read_text())
+    plain, quantized = (run["validation"] for run in runs.values())
+    assert plain["4"] < plain["1"]
+    assert 0 < abs(excess := quantized["4"] / plain["4"] - 1) < 0.05
+    assert f"| {quantized['4']:.3f} | {excess:+.2%} | 0 |" in table
 
 
 @pytest.mark.gpu
