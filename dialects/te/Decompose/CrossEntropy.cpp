@@ -90,8 +90,8 @@ static Value placeRows(ImplicitLocOpBuilder &builder, Value matrix) {
   return ReshapeOp::create(builder, getTensorType(rows, builder.getI32Type()), places);
 }
 
-/// The same `rows`, once `matrix` has been computed. Fusion would otherwise finish all chunks in
-/// one kernel at the end, and keep their products until then.
+/// The same `rows`, once `matrix` has been computed. Without that, fusion would finish all chunks
+/// in one kernel at the end, or a side stream would run a product late. Either keeps every chunk.
 static Value waitFor(ImplicitLocOpBuilder &builder, Value rows, Value matrix) {
   Value first = ReshapeOp::create(
       builder, getTensorType(Dim{getColumns(matrix.getType())}, getElementType(matrix.getType())),
@@ -241,19 +241,24 @@ Value ChunkedCrossEntropy::addChunks(Value targets) {
     *each = ScatterAddRowsOp::create(builder, getMatrixType(chunks * size, *each), *each, places,
                                      chunks * size);
 
+  Type ofChunks = RankedTensorType::get({chunks, size}, builder.getF32Type());
+  Value targetsOfChunks = ReshapeOp::create(builder, ofChunks, targets);
+
   SmallVector<Value> losses;
   for (int64_t chunk : llvm::seq(chunks)) {
     Value own = sliceRows(builder, input, chunk * size, size);
+    if (weightGradient)
+      own = waitFor(builder, own, weightGradient);
     if (chunk > 0)
-      own = waitFor(builder, own,
-                    wanted.ofWeight  ? weightGradient
-                    : wanted.ofInput ? inputGradients.back()
-                                     : losses.back());
-    losses.push_back(
-        addChunk(own, sliceRows(builder, targets, chunk * size, size), chunk + 1 == chunks));
+      own = waitFor(builder, own, wanted.ofInput ? inputGradients.back() : losses.back());
+    // A reshaped slice is copied. The kernels of all chunks then have no offset to differ by, and
+    // are compiled once.
+    Value ownTargets = ReshapeOp::create(builder, getMatrixType(size, targets),
+                                         sliceRows(builder, targetsOfChunks, chunk, 1));
+    losses.push_back(addChunk(own, ownTargets, chunk + 1 == chunks));
   }
   // With a row for each chunk, since no tile program sums over the parts of a concatenation.
-  return ReshapeOp::create(builder, RankedTensorType::get({chunks, size}, builder.getF32Type()),
+  return ReshapeOp::create(builder, ofChunks,
                            ConcatOp::create(builder, targets.getType(), losses, 0));
 }
 

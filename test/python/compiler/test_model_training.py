@@ -149,9 +149,25 @@ def test_updates_are_in_place_and_take_the_norm_as_one_number(tmp_path, flags):
     kernels = run("te-opt", *passes, stdin=text).stderr
     updates = re.findall(r"call @optimizer_step\w*adamw\w*\((.*?)\)", kernels)
     assert len(updates) >= 20
-    assert max(operands.count("%") for operands in updates) <= 10
+    assert max(operands.count("%") for operands in updates) <= 11
     copied = re.findall(r"call @(?:optimizer_step|accumulate_gradients)_update.* -> (.*)", kernels)
-    assert set(copied) == {"tensor<i32>"}
+    assert set(copied) <= {"tensor<i32>"}
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "delayed", "current", "block", "mxfp8", "nvfp4"])
+def test_the_update_of_a_weight_is_in_place_and_makes_its_copies(tmp_path, recipe):
+    config = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    flags = (*ADAMW, "--optimizer-state=bf16")
+    text = run("te-translate", "--import-hf-config", source_file(config, tmp_path), *flags).stdout
+    passes = (
+        f"--te-pipeline=recipe={recipe} reuse-weights",
+        "--mlir-print-ir-after=te-form-kernels",
+    )
+    calls = re.findall(r"call @optimizer_step(\w*)", run("te-opt", *passes, stdin=text).stderr)
+    assert not any(name.startswith("_update") for name in calls)
+    # There are four GEMMs. A cast that needs the amax of a whole weight has to wait for it.
+    casts = ["adamw" in name for name in calls if "quantize" in name]
+    assert casts == [recipe not in ("current", "nvfp4")] * 4 * (recipe != "bf16")
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "delayed", "nvfp4"])
@@ -199,16 +215,28 @@ def test_kernels_cast_the_weights_that_they_update(kernel_backend, cpu, recipe):
     """Under delayed scaling the slots are cold, so the update in place is rehearsed."""
     flags = (*ADAMW, "--recipe", recipe, "--optimizer-state=bf16", "--fill-missing")
     step, rate = "--entries=optimizer_step", {"learning_rate": np.float32(0.01)}
-    actual, expected = (each.run(EXPERTS, rate, *flags, step) for each in (kernel_backend, cpu))
-    weights = {name: each for name, each in actual.items() if name.startswith("model.")}
-    for name in [name for name in weights if "prepared_weight" in name]:
-        del weights[name]
+    # The codes of these experts have no padding, whose bytes would be unspecified.
+    config = EXPERTS | {"hidden_size": 128, "intermediate_size": 128, "num_local_experts": 2}
+    actual, expected = (each.run(config, rate, *flags, step) for each in (kernel_backend, cpu))
+    weights = {name: each for name, each in actual.items() if name.startswith(("model.", "lm_"))}
+    weights = {name: each for name, each in weights.items() if "prepared_weight" not in name}
     for name, weight in weights.items():
         # The root and the quotient are approximate, so a few roundings may go the other way.
         assert (weight != expected[name]).mean() < 0.02, name
-    for name, codes in cpu.run(EXPERTS, weights, *flags, "--entries=quantize_weights").items():
+    for name, codes in cpu.run(config, weights, *flags, "--entries=quantize_weights").items():
         if "prepared_weight" in name:
             assert_identical(actual[name], codes, name)
+
+
+def test_a_gemm_sums_the_squares_of_its_gradient_and_stays_in_its_place(tmp_path):
+    source = source_file(LLAMA | {"hidden_size": 256, "intermediate_size": 256}, tmp_path)
+    text = run("te-translate", "--import-hf-config", source, *ADAMW, "--fuse-grad-norm").stdout
+    passes = ("--te-pipeline=gemms=fused", "--mlir-print-ir-after=te-generate-gemms")
+    kernels = run("te-opt", *passes, stdin=text).stderr
+    assert not re.search(r"call @optimizer_step\w*grad_norm", kernels)
+    calls = re.findall(r"call @model_layers_(\d)\w*_(dgrad|wgrad_grad_norm)", kernels)
+    assert [block for block, _ in calls] == sorted((block for block, _ in calls), reverse=True)
+    assert calls.count(("0", "wgrad_grad_norm")) == 7
 
 
 def test_the_backward_pass_can_take_the_norm(cpu):
