@@ -1,14 +1,15 @@
-"""Times llama8b-mlp through jax.jit, beside the same step from the C runtime, JAX and Flax."""
+"""Times llama8b-mlp and llama8b-block through jax.jit, beside the same steps from the C runtime."""
 
 import argparse
 import ctypes
 import functools
+import json
 import math
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,16 +20,20 @@ from flax import linen as nn
 from flax.linen.fp8_ops import Fp8DirectDotGeneralOp
 from jax import Array
 
+from bench import ROOT
 from bench.cases import STEP_ENTRIES, Case, Variant
 from bench.order import shuffle_turns
 from bench.runtime import DTYPES, Program
 from bench.workloads import WORKLOADS
 from te_mlir.common import recipe
+from te_mlir.jax import autocast
+from te_mlir.jax.flax import TransformerLayer
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
 from te_mlir.jax.quantize import QuantizerFactory
 
-NAME = "llama8b-mlp"
-WORKLOAD = WORKLOADS[NAME]
+MLP, BLOCK = "llama8b-mlp", "llama8b-block"
+# The block has the same sizes.
+WORKLOAD = WORKLOADS[MLP]
 RECIPES = {
     "delayed": "DelayedScaling",
     "current": "Float8CurrentScaling",
@@ -50,7 +55,7 @@ class Operands(NamedTuple):
 
 
 # From its scaling state and its operands to its result.
-Layer = Callable[[Any, Operands], Any]
+Layer = Callable[[Any, Any], Any]
 
 
 @jax.jit
@@ -107,18 +112,60 @@ def make_our_layer(name: str) -> tuple[Layer, Any]:
     return layer, QuantizerFactory.create_set(2, fp8_recipe=getattr(recipe, RECIPES[name])())
 
 
+def make_block() -> TransformerLayer:
+    workload = WORKLOADS[BLOCK]
+    base = json.loads((ROOT / workload.source).read_text())["rope_theta"]
+    init = nn.initializers.normal(WEIGHT_DEVIATION)
+    return TransformerLayer(
+        workload.width,
+        workload.inner,
+        workload.heads,
+        num_gqa_groups=workload.kv_heads,
+        layernorm_type="rmsnorm",
+        layernorm_epsilon=EPSILON,
+        mlp_activations=("silu", "linear"),
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        enable_relative_embedding=False,
+        enable_rotary_pos_emb=True,
+        rotary_pos_emb_windows=(1, base),
+        rotary_pos_emb_group_method="alternate",
+        scale_attn_logits=True,
+        scaled_query_init=False,
+        mha_kernel_init=init,
+        mlp_kernel_init=init,
+        dtype=jnp.bfloat16,
+    )
+
+
+def make_flax_layer(name: str, x: Array) -> tuple[Layer, Any]:
+    """Its operands are the input and the parameters."""
+    block, chosen = make_block(), getattr(recipe, RECIPES[name])() if name in RECIPES else None
+
+    def layer(state: Any, operands: tuple[Array, Any]) -> Any:
+        with autocast(chosen is not None, chosen):
+            return block.apply(state | {"params": operands[1]}, operands[0])
+
+    @jax.jit
+    def make_state(x: Array) -> Any:
+        with autocast(chosen is not None, chosen):
+            return flax.core.pop(block.init(jax.random.key(0), x), "params")[0]
+
+    return layer, make_state(x)
+
+
 @jax.jit
 def measure_norms(results: Any) -> Array:
     return jnp.stack([jnp.linalg.norm(x.astype(jnp.float32)) for x in jax.tree.leaves(results)])
 
 
 def build_jax_steps(
-    layer: Layer, state: Any, operands: Operands, dy: Array
+    layer: Layer, state: Any, operands: Any, dy: Array
 ) -> tuple[Steps, list[float]]:
     """Forward and backward, whose new state goes into the next step. Also the results' norms."""
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def step(state: Any, operands: Operands, dy: Array) -> tuple[Any, Any]:
+    def step(state: Any, operands: Any, dy: Array) -> tuple[Any, Any]:
         y, pull = jax.vjp(layer, state, operands)
         state, gradients = pull(dy)
         return state, (y, gradients)
@@ -132,19 +179,29 @@ def build_jax_steps(
     return run, measure_norms(run(3)).tolist()
 
 
-def build_runtime_steps(case: Case, operands: Operands, dy: Array) -> Steps:
+def make_tensor(program: Program, name: str) -> Array:
+    """One that JAX's layer has in another shape, or not at all."""
+    info, shape = program.tensors[name], program.get_shape(name)
+    dtype = DTYPES[info.dtype]
+    if name == "positions":
+        return jnp.zeros(shape, dtype) + jnp.arange(shape[-1], dtype=dtype)
+    if info.role != "parameter":
+        return jnp.full(shape, info.initial_value, dtype)
+    if len(shape) == 1:
+        return jnp.ones(shape, dtype)
+    key = jax.random.key(info._index, impl="rbg")
+    return (WEIGHT_DEVIATION * jax.random.normal(key, shape)).astype(dtype)
+
+
+def build_runtime_steps(case: Case, given: Mapping[str, Array]) -> Steps:
     """What te-run does: te-compile's artifact through libte_runtime, here on JAX's memory."""
     if error := case.compile().get("error"):
         raise RuntimeError(error)
     program = Program(case.artifact)
-    # The kernels are random, so they serve as their own transposes.
-    names = "x", "norm.weight", "fc1.weight", "fc2.weight", "grad.y"
-    given = dict(zip(names, (*operands, dy), strict=True))
+    if unknown := set(given) - set(program.tensors):
+        raise RuntimeError(f"{case} has no tensor '{min(unknown)}'")
     arrays = [
-        given[name]
-        if name in given
-        else jnp.full(program.get_shape(name), info.initial_value, DTYPES[info.dtype])
-        for name, info in program.tensors.items()
+        given[name] if name in given else make_tensor(program, name) for name in program.tensors
     ]
     arrays += [jnp.zeros(n, jnp.uint8) for n in (program.saved_bytes, program.workspace_bytes)]
     *tensors, saved, workspace = (x.block_until_ready().unsafe_buffer_pointer() for x in arrays)
@@ -164,23 +221,48 @@ def build_runtime_steps(case: Case, operands: Operands, dy: Array) -> Steps:
     return run
 
 
-def build_rows(recipes: list[str]) -> dict[str, Steps]:
+def check_norms(label: str, norms: list[float], expected: list[float], tolerance: float) -> None:
+    if not all(
+        math.isclose(*pair, rel_tol=tolerance) for pair in zip(norms, expected, strict=True)
+    ):
+        raise RuntimeError(f"{label}: the results have the norms {norms}, and not {expected}")
+
+
+def build_mlp_rows(recipes: list[str], folder: str) -> dict[str, Steps]:
     operands, dy = draw()
     rows: dict[str, Steps] = {}
     rows["JAX, BF16"], expected = build_jax_steps(*make_plain_layer(fp8=False), operands, dy)
 
     def add(label: str, layer: Layer, state: Any) -> None:
         rows[label], norms = build_jax_steps(layer, state, operands, dy)
-        if not all(math.isclose(*pair, rel_tol=0.05) for pair in zip(norms, expected, strict=True)):
-            raise RuntimeError(f"{label}: the results have the norms {norms}, and not {expected}")
+        check_norms(label, norms, expected, 0.05)
 
     add("Flax's FP8 dense", *make_plain_layer(fp8=True))
-    with tempfile.TemporaryDirectory() as folder:
-        for name in recipes:
-            add(f"TE-MLIR in jax.jit, {name}", *make_our_layer(name))
-            case = Case(NAME, name, Variant("default"), Path(folder, f"{name}.tem"))
-            rows[f"TE-MLIR's C runtime, {name}"] = build_runtime_steps(case, operands, dy)
+    # The kernels are random, so they serve as their own transposes.
+    names = "x", "norm.weight", "fc1.weight", "fc2.weight", "grad.y"
+    given = dict(zip(names, (*operands, dy), strict=True))
+    for name in recipes:
+        add(f"TE-MLIR in jax.jit, {name}", *make_our_layer(name))
+        case = Case(MLP, name, Variant("default"), Path(folder, f"{name}.tem"))
+        rows[f"TE-MLIR's C runtime, {name}"] = build_runtime_steps(case, given)
     return rows
+
+
+def build_block_rows(recipes: list[str], folder: str) -> dict[str, Steps]:
+    (x, *_), dy = draw()
+    variables = jax.jit(make_block().init)(jax.random.key(0, impl="rbg"), x)
+    operands, rows, expected = (x, nn.unbox(variables["params"])), {}, None
+    for name in "bf16", *recipes:
+        label = f"TE-MLIR's Flax layer, {name}"
+        rows[label], norms = build_jax_steps(*make_flax_layer(name, x), operands, dy)
+        expected = expected or norms
+        check_norms(label, norms, expected, 0.1)
+        case = Case(BLOCK, name, Variant("default"), Path(folder, f"{name}.tem"))
+        rows[f"TE-MLIR's C runtime, {name}"] = build_runtime_steps(case, {"x": x, "grad.y": dy})
+    return rows
+
+
+BUILDERS = {MLP: build_mlp_rows, BLOCK: build_block_rows}
 
 
 def measure(steps: Steps, count: int) -> float:
@@ -189,8 +271,21 @@ def measure(steps: Steps, count: int) -> float:
     return (time.perf_counter() - start) * 1e3 / count
 
 
+def report(workload: str, recipes: list[str], steps: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        rows = BUILDERS[workload](recipes, folder)
+    # A turn inherits the clocks of the one before it, so there is no rest between them.
+    turns: dict[str, list[float]] = {label: [] for label in rows}
+    for label in shuffle_turns(rows, ROUNDS + 1):
+        turns[label].append(measure(rows[label], steps))
+    print(f"\n| {workload} | ms | least | most |\n" + "| --- " * 4 + "|")
+    for label, (_warm_up, *times) in turns.items():
+        print(f"| {label} | {statistics.median(times):.2f} | {min(times):.2f} | {max(times):.2f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.jax_mlp", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=BUILDERS, default=list(BUILDERS))
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--steps", type=int, default=30, help="in each turn")
     options = parser.parse_args()
@@ -199,18 +294,11 @@ def main() -> None:
     # XLA's GEMMs go to cuBLAS. Trying its Triton kernels too takes longer than the benchmark.
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false")
     if jax.default_backend() != "gpu":
-        print(f"{NAME} is not timed through JAX, which has no CUDA device; install jax[cuda13]")
+        print("nothing is timed through JAX, which has no CUDA device; install jax[cuda13]")
         return
-
-    rows = build_rows(options.recipes)
-    # A turn inherits the clocks of the one before it, so there is no rest between them.
-    turns: dict[str, list[float]] = {label: [] for label in rows}
-    for label in shuffle_turns(rows, ROUNDS + 1):
-        turns[label].append(measure(rows[label], options.steps))
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, median of {ROUNDS} rounds")
-    print(f"| {NAME} | ms | least | most |\n" + "| --- " * 4 + "|")
-    for label, (_warm_up, *times) in turns.items():
-        print(f"| {label} | {statistics.median(times):.2f} | {min(times):.2f} | {max(times):.2f} |")
+    for workload in options.workloads:
+        report(workload, options.recipes, options.steps)
 
 
 if __name__ == "__main__":

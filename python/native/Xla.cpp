@@ -32,7 +32,15 @@ constexpr int64_t kCommunicationId = 0x7E;
 
 using Integers = ffi::Span<const int64_t>;
 using Communicators = ffi::internal::CommunicatorContextBase<ffi::internal::ErrorPolicy>;
-using CollectivesExtension = ffi::Extension<ffi::internal::CollectivesExtensionBase<Communicators>>;
+
+/// XLA's header insists on its own minor version, though later ones only append fields.
+struct Collectives : ffi::internal::CollectivesExtensionBase<Communicators> {
+  // NOLINTNEXTLINE(readability-identifier-naming): XLA looks for this name.
+  static bool Support(int32_t major, int32_t minor) {
+    return major == kMajorVersion && minor >= kMinorVersion;
+  }
+};
+using CollectivesExtension = ffi::Extension<Collectives>;
 
 template <class Value>
 Value unwrap(ffi::ErrorOr<Value> outcome) {
@@ -55,7 +63,7 @@ ffi::Error guard(Action action) {
   }
 }
 
-XlaProgram &getProgram(ffi::Dictionary attributes) {
+std::shared_ptr<XlaProgram> getProgram(ffi::Dictionary attributes) {
   return getXlaProgram(unwrap(attributes.get<std::string_view>("program")));
 }
 
@@ -103,7 +111,7 @@ void run(const XlaDevice &device, void *stream, ffi::RemainingArgs operands,
       tensors.at(slots[index]) = buffer.untyped_data();
     }
   }
-  getProgram(attributes).run(device, unwrap(attributes.get<int64_t>("entry")), args);
+  getProgram(attributes)->run(device, unwrap(attributes.get<int64_t>("entry")), args);
 }
 
 ffi::Error runOnCpu(ffi::Context /*context*/, ffi::RemainingArgs operands,
@@ -128,7 +136,7 @@ ffi::Error requestCommunicator(ffi::Context context, ffi::RemainingArgs /*operan
 /// not wait for a peer: XLA lets its devices meet only after this stage.
 ffi::Error loadOnGpu(ffi::Context context, ffi::RemainingArgs /*operands*/,
                      ffi::RemainingRets /*results*/, ffi::Dictionary attributes) {
-  return guard([&] { getProgram(attributes).load(getGpu(context, attributes)); });
+  return guard([&] { getProgram(attributes)->load(getGpu(context, attributes)); });
 }
 
 ffi::Error runOnGpu(ffi::Context context, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -170,5 +178,6 @@ void te::python::bindXla(nb::module_ &module) {
   module.def("add_compiled", [](const std::string &key, const nb::bytes &artifact) {
     addCompiledProgram(key, {artifact.c_str(), artifact.size()});
   });
+  module.def("remove", &removeXlaProgram, nb::call_guard<nb::gil_scoped_release>());
   module.def("disconnect", &disconnectXlaPrograms, nb::call_guard<nb::gil_scoped_release>());
 }

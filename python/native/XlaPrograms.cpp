@@ -143,7 +143,7 @@ private:
 
 struct Registry {
   std::mutex mutex;
-  std::map<std::string, std::unique_ptr<XlaProgram>, std::less<>> programs;
+  std::map<std::string, std::shared_ptr<XlaProgram>, std::less<>> programs;
 };
 
 Registry &getRegistry() {
@@ -168,13 +168,22 @@ void te::python::addCompiledProgram(const std::string &key, std::string_view art
   add(key, std::make_unique<CompiledProgram>(artifact));
 }
 
-XlaProgram &te::python::getXlaProgram(std::string_view key) {
+std::shared_ptr<XlaProgram> te::python::getXlaProgram(std::string_view key) {
   Registry &registry = getRegistry();
   const std::scoped_lock lock(registry.mutex);
   auto found = registry.programs.find(key);
   if (found == registry.programs.end())
     throw std::runtime_error("this process has not traced the layer that the executable calls");
-  return *found->second;
+  return found->second;
+}
+
+bool te::python::removeXlaProgram(const std::string &key) {
+  Registry &registry = getRegistry();
+  std::unique_lock lock(registry.mutex);
+  const auto removed = registry.programs.extract(key);
+  // Unloading may wait for a device, whose work may wait for a call that needs the registry.
+  lock.unlock();
+  return !removed.empty();
 }
 
 void te::python::disconnectXlaPrograms() {

@@ -5,6 +5,7 @@
 
 #include "te/runtime.h"
 
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -32,10 +33,11 @@ public:
   virtual void disconnect() {}
 };
 
-/// A program stays until the process ends, since any executable may still name it.
 void addInterpretedProgram(const std::string &key, const std::string &ir);
 void addCompiledProgram(const std::string &key, std::string_view artifact);
-XlaProgram &getXlaProgram(std::string_view key);
+std::shared_ptr<XlaProgram> getXlaProgram(std::string_view key);
+/// Returns whether there was such a program. No executable may still name it.
+bool removeXlaProgram(const std::string &key);
 
 /// To be called before XLA destroys its communicators.
 void disconnectXlaPrograms();

@@ -3,6 +3,7 @@
 It names its operands and knows none of their sizes. `x` is the input, and `y` the first output.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from te_mlir import ir
@@ -212,6 +213,14 @@ class Sublayer(NamedTuple):
         return self.spec.build(graph)
 
 
+def split_qkv(graph: Graph, parts: Sequence[Value]) -> list[Value]:
+    """Queries, keys and values from up to three tensors. The last holds the rest, side by side."""
+    *apart, joined = parts
+    count = 3 - len(apart)
+    widths = [joined.type.shape[-1] // count] * count
+    return [*apart, *(graph.split(joined, widths) if count > 1 else [joined])]
+
+
 class QkvProjection(NamedTuple):
     """From an input to queries, keys and values, which alone are `y`, `key` and `value`."""
 
@@ -281,6 +290,8 @@ class TransformerLayerSpec(NamedTuple):
     residual_after_norm: bool = False
     parallel_mlp: bool = False
     output_norm: Norm | None = None
+    # With these, `qkv` gives only the queries. They give the keys and values, joined or apart.
+    key_value: tuple[Projection, ...] = ()
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
         if operand in POSITIONS:
@@ -291,8 +302,13 @@ class TransformerLayerSpec(NamedTuple):
         return self.ropes[index].apply(graph, x, POSITIONS[index], self.qkv.head_dim)
 
     def _attend(self, graph: Graph, normed: Value) -> Value:
-        qkv = self.attention.reorder(graph, self.qkv.projection.apply(graph, normed))
-        query, key, value = self.qkv.split(graph, qkv)
+        parts = [
+            self.attention.reorder(graph, projection.apply(graph, normed))
+            for projection in (self.qkv.projection, *self.key_value)
+        ]
+        query, key, value = (
+            split_qkv(graph, parts) if self.key_value else self.qkv.split(graph, parts[0])
+        )
         if self.norm_before_rope:
             query, key = self.qkv.normalize(graph, query, key)
         if self.ropes:

@@ -79,7 +79,7 @@ def _sharpen(score: Value) -> Value:
 def unsharpen(sharp: Any) -> Any:
     """The scores of a tensor of sharpened ones, with minus infinity for 0."""
     size = sharp / _SHARPNESS
-    return (size - 1).where(size >= 1, 1 - 1 / size)
+    return size.clip(min=1) - 1 / size.clip(max=1)
 
 
 def write_mask(region: Any, captures: Mapping[str, Value]) -> None:

@@ -44,15 +44,29 @@ class NormArguments(NamedTuple):
     zero_centered_gamma: bool
     epsilon: float
 
-    def describe(self, label: str) -> tuple[Norm, dict[str, Tensor]]:
+    def describe(self, label: str, prefix: str = "") -> tuple[Norm, dict[str, Tensor]]:
         kind = _NORMS.get(self.norm_type.lower().replace("_", "").replace("-", ""))
         if kind is None:
             raise ValueError(f"norm_type is 'layernorm' or 'rmsnorm', not {self.norm_type!r}")
         if kind == "rms" and (self.beta is not None or self.zero_centered_gamma):
             raise ValueError("rmsnorm takes neither a beta nor zero_centered_gamma")
-        beta = None if self.beta is None else "beta"
-        norm = Norm(kind, "gamma", beta, float(self.epsilon), bool(self.zero_centered_gamma))
-        return norm, label_tensors(gamma=(self.gamma, (label,)), beta=(self.beta, (label,)))
+        gamma, beta = f"{prefix}gamma", f"{prefix}beta"
+        tensors = label_tensors(**{gamma: (self.gamma, (label,)), beta: (self.beta, (label,))})
+        options = float(self.epsilon), bool(self.zero_centered_gamma)
+        return Norm(kind, gamma, beta if beta in tensors else None, *options), tensors
+
+
+class Linear(NamedTuple):
+    kernel: tuple[Array, LogicalAxes]
+    bias: Array | None
+    quantizers: QuantizerSet
+
+
+class Weights(NamedTuple):
+    """Those of a norm, and of the GEMMs that follow it."""
+
+    norm: NormArguments | None
+    linears: tuple[Linear, ...]
 
 
 def label_tensors(
@@ -66,11 +80,16 @@ def label_tensors(
     }
 
 
+def check_float(name: str, array: Array) -> None:
+    if array.dtype not in _FLOATS:
+        raise TypeError(f"{name} is {array.dtype}, but must be bfloat16, float16 or float32")
+
+
 def check_tensors(tensors: Mapping[str, Tensor]) -> None:
     sizes: dict[str, tuple[int, str]] = {}
     for name, (array, labels, _) in tensors.items():
-        if not name.startswith("group_") and name != SEED and array.dtype not in _FLOATS:
-            raise TypeError(f"{name} is {array.dtype}, but must be bfloat16, float16 or float32")
+        if not name.startswith("group_") and name != SEED:
+            check_float(name, array)
         if array.ndim != len(labels):
             raise ValueError(f"{name} has the shape {array.shape}, but needs {len(labels)} axes")
         for label, size in zip(labels, array.shape, strict=True):
@@ -90,7 +109,7 @@ def _fold(array: Array, leading: int) -> Array:
     return array.reshape(math.prod(array.shape[:leading]), math.prod(array.shape[leading:]))
 
 
-def _flatten(operands: dict[str, Array], leading: Mapping[str, int]) -> dict[str, Array]:
+def flatten_operands(operands: dict[str, Array], leading: Mapping[str, int]) -> dict[str, Array]:
     """Matrices of those whose `leading` axes are given, and vectors of the rest."""
     return {
         name: _fold(array, leading[name]) if name in leading else array.ravel()
@@ -98,7 +117,7 @@ def _flatten(operands: dict[str, Array], leading: Mapping[str, int]) -> dict[str
     }
 
 
-def _project(
+def describe_projection(
     layer: str, prefix: str, names: Sequence[str], gather: Ranks | None, scatter: Ranks | None
 ) -> Projection:
     biases = (f"{prefix}bias",) if f"{prefix}bias" in names else ()
@@ -116,13 +135,15 @@ def describe_norm(
 ) -> Description:
     rows = _label_rows(x[0], 1)
     spec, parameters = norm.describe("in")
+    tensors = label_tensors(x=(x[0], (*rows, "in"), x[1])) | parameters
+    check_tensors(tensors)
     return Description(
         lambda *_: spec,
-        label_tensors(x=(x[0], (*rows, "in"), x[1])) | parameters,
+        tensors,
         Dimensions(rows, ("in",), (), (), sequence_first),
         {"norm": noop_quantizer_set},
-        lambda operands, _: _flatten(operands, {"x": len(rows)}),
-        x[0].dtype,
+        lambda operands, _: flatten_operands(operands, {"x": len(rows)}),
+        tensors["x"].array.dtype,
     )
 
 
@@ -147,7 +168,7 @@ def describe_dense(
     )
     check_tensors(tensors)
     return Description(
-        lambda names, *ranks: Dense(_project("dense", "", names, *ranks), norm_spec),
+        lambda names, *ranks: Dense(describe_projection("dense", "", names, *ranks), norm_spec),
         tensors,
         Dimensions(
             rows,
@@ -159,7 +180,7 @@ def describe_dense(
             scatters=collective == CollectiveOp.REDUCE_SCATTER,
         ),
         {"dense": quantizers},
-        lambda operands, _: _flatten(operands, {"x": len(rows), "kernel": contracted}),
+        lambda operands, _: flatten_operands(operands, {"x": len(rows), "kernel": contracted}),
         tensors["x"].array.dtype,
     )
 
@@ -217,9 +238,9 @@ def describe_mlp(
         names: Sequence[str], gather: Ranks | None, scatter: Ranks | None
     ) -> LayerSpec:
         return Mlp(
-            _project("ffn1", "up_", names, gather, None),
+            describe_projection("ffn1", "up_", names, gather, None),
             kind,
-            _project("ffn2", "", names, None, scatter),
+            describe_projection("ffn2", "", names, None, scatter),
             norm_spec,
             parameters,
             dropout=dropout[0] if dropout else 0.0,
@@ -239,7 +260,9 @@ def describe_mlp(
             hidden_axes=hidden_axes,
         ),
         {"ffn1": quantizers[0], "ffn2": quantizers[1]},
-        lambda operands, _: _flatten(operands, {"x": len(rows), "up_kernel": 1, "kernel": 1}),
+        lambda operands, _: flatten_operands(
+            operands, {"x": len(rows), "up_kernel": 1, "kernel": 1}
+        ),
         tensors["x"].array.dtype,
         checkpoint_name=checkpoint_name,
     )

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from te_mlir.common._plans import name_target
+from te_mlir.common._plans import TARGETS, name_target
 from te_mlir.jax._jax_internals import get_entered_mesh
 
 
@@ -39,7 +39,21 @@ def find_target(arrays: Sequence[Array]) -> str:
     if platform not in ("gpu", "cuda"):
         raise ValueError(f"layers run on a CUDA device or the CPU, not on {platform}")
     capability = jax.local_devices(backend="cuda")[0].compute_capability
-    return name_target(*map(int, capability.split(".")))
+    major, minor = map(int, capability.split("."))
+    if major < 8:
+        raise ValueError(f"layers need a compute capability of at least 8.0, not {capability}")
+    return name_target(major, minor)
+
+
+def find_obstacle() -> str | None:
+    """Why layers cannot run on the default device. Each target has or emulates every recipe."""
+    try:
+        target = find_target([])
+    except ValueError as error:
+        return str(error)
+    if target == "cpu" or target in TARGETS:
+        return None
+    return f"te_mlir has no target {target}; its targets are {', '.join(TARGETS)}"
 
 
 def get_varying_axes(*arrays: Array) -> frozenset[str]:

@@ -1,7 +1,6 @@
 """Compiled plans as calls of XLA's foreign function interface."""
 
 import atexit
-import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,14 +10,20 @@ import numpy as np
 from jax import Array, lax
 
 from te_mlir import _native, compile, ir
-from te_mlir._libraries import open_cuda_libraries
-from te_mlir.common._plans import PlanCache, Request, warn_of_fallbacks
+from te_mlir.common._plans import PlanCache, Request
 from te_mlir.jax._devices import get_varying_axes, vary
+from te_mlir.jax._programs import Handle, hand_over, hold
 from te_mlir.passmanager import PassManager
 from te_mlir.runtime import Program
 
 _TARGET_NAME = "te_mlir_run"
-_TYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "i32": jnp.int32}
+_TYPES = {
+    "f32": jnp.float32,
+    "f16": jnp.float16,
+    "bf16": jnp.bfloat16,
+    "i32": jnp.int32,
+    "i1": jnp.bool_,
+}
 # The arenas go by names that no tensor of our programs has.
 SAVED, _WORKSPACE = "<saved>", "<workspace>"
 
@@ -49,8 +54,8 @@ class Site(NamedTuple):
 class _Entry:
     """One call of the handler."""
 
-    def __init__(self, program: Program, key: str, name: str) -> None:
-        self._program, self._key, self._info = program, key, program.entries[name]
+    def __init__(self, program: Program, handle: Handle, name: str) -> None:
+        self._program, self._handle, self._info = program, handle, program.entries[name]
         self.reads, self.writes = list(self._info.reads), list(self._info.writes)
         if program.saved_bytes and name in ("forward", "backward"):
             (self.writes if name == "forward" else self.reads).append(SAVED)
@@ -76,9 +81,10 @@ class _Entry:
         program, results = self._program, self.writes + self._scratch
         axes = get_varying_axes(*values.values())
         operands = [vary(values[name], axes) for name in self.reads]
+        operands[0] = hold(operands[0], self._handle)
         like = jax.typeof(vary(jnp.zeros((), jnp.uint8), axes))
         attributes: dict[str, Any] = {
-            "program": self._key,
+            "program": self._handle.key,
             "entry": np.int64(self._info._index),
             "tensors": np.int64(len(program.tensors)),
             "slots": np.array([*map(self._get_slot, self.reads + results)], np.int64),
@@ -96,18 +102,6 @@ class _Entry:
             _TARGET_NAME, types, vmap_method="sequential", input_output_aliases=state
         )
         return dict(zip(self.writes, call(*operands, **attributes), strict=False))
-
-
-def _hand_over(program: Program) -> str:
-    """Returns the program's key, which is the same in every process."""
-    key = hashlib.sha256(f"{program.target}\n{program.ir}".encode()).hexdigest()[:32]
-    if program.device == "cpu":
-        _native.xla.add_interpreted(key, program.ir)
-    else:
-        warn_of_fallbacks(program)
-        open_cuda_libraries("runtime")
-        _native.xla.add_compiled(key, program._artifact)
-    return key
 
 
 def _run_passes(text: str, passes: str) -> ir.Module:
@@ -140,12 +134,12 @@ class Plan:
         self._calls: dict[str, list[_Entry]] = {}
         if is_cut:
             for name, segment in _compile_segments(request):
-                call = _Entry(segment, _hand_over(segment), "forward")
+                call = _Entry(segment, hand_over(segment), "forward")
                 self._calls.setdefault(name, []).append(call)
         else:
             program = request.compile()
-            program_key = _hand_over(program)
-            self._calls = {name: [_Entry(program, program_key, name)] for name in program.entries}
+            handle = hand_over(program)
+            self._calls = {name: [_Entry(program, handle, name)] for name in program.entries}
 
     def list_reads(self, entry: str) -> list[str]:
         return [name for call in self._calls.get(entry, ()) for name in call.reads]

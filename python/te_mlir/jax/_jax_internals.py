@@ -1,4 +1,4 @@
-"""What we need of JAX that has no public name. It is why the package asks for one version."""
+"""What we need of JAX that has no public name. It is why the package bounds JAX's version."""
 
 from jax._src.ad_util import raw_jaxval_adders
 from jax._src.earray import EArray

@@ -20,7 +20,8 @@ from te_mlir.jax._ffi import Plan, Site, get_type_name, plans
 
 # A seed is four 32-bit words to JAX, which has no 64-bit integers by default.
 SEED, ROUNDING_SEED = "seed", "rounding_seed"
-_ERROR_FLAGS = "error_flags"
+# As an operand, it says that the caller has found bad sizes.
+ERROR_FLAGS = "error_flags"
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,18 @@ class Layer:
     unquantized: tuple[str, ...]
     target: str
     site: Site
-    # What forward keeps has this name to the policies of jax.checkpoint.
-    checkpoint_name: str | None = None
+    # What forward keeps has these names to the policies of jax.checkpoint.
+    checkpoint_names: tuple[str, ...] = ()
 
     def _describe(self, name: str, array: Array, is_wanted: bool) -> Operand:
         if name == SEED:
             return Operand(name, (2,), "i64")
         shape: tuple[Any, ...] = array.shape
         # Collectives need fixed sizes, and nothing else takes a size of zero.
-        if name == "x" and not self.site.groups:
+        if name == "x" and array.ndim == 2 and not self.site.groups:
             shape = (("tokens", max(shape[0], 1)), shape[1])
-        return Operand(name, shape, get_type_name(array.dtype), is_wanted)
+        is_input = array.ndim > 2 and bool(self.spec.get_dims(name))
+        return Operand(name, shape, get_type_name(array.dtype), is_wanted, is_input)
 
     def get_plan(self, operands: Mapping[str, Array], wanted: tuple[str, ...]) -> Plan:
         recipe = self.recipe
@@ -60,7 +62,7 @@ class Layer:
             tuple(
                 self._describe(name, array, name in wanted)
                 for name, array in sorted(operands.items())
-                if name != ROUNDING_SEED and not name.startswith("amax.")
+                if name not in (ROUNDING_SEED, ERROR_FLAGS) and not name.startswith("amax.")
             ),
             get_type_name(self.dtype),
             recipe._attribute if recipe else None,
@@ -74,17 +76,18 @@ class Layer:
     def run_forward(
         self, plan: Plan, operands: Mapping[str, Array], state: Array | None
     ) -> dict[str, Array]:
-        values = {**operands, _ERROR_FLAGS: jnp.zeros(1, jnp.int32)}
+        values = {ERROR_FLAGS: jnp.zeros(1, jnp.int32), **operands}
         if state is not None and isinstance(self.recipe, DelayedScaling):
             # With an amax in every history, only the scale 0 makes a slot cold.
             history = jnp.tile(jnp.array([0, 1], jnp.float32), (len(state), 1))
             values |= {"scale": state, "amax_history": history}
         for entry in "quantize_weights", "forward":
             values = plan.run(entry, values, self.site)
-        if _ERROR_FLAGS in plan.list_reads("forward"):
+        if ERROR_FLAGS in (*operands, *plan.list_reads("forward")):
             # The host does not wait for the flag, so the result has to show it.
-            marked = jnp.where(values[_ERROR_FLAGS] == 0, values["y"][:1], jnp.nan)
-            values["y"] = lax.dynamic_update_slice_in_dim(values["y"], marked, 0, axis=0)
+            y = values["y"]
+            marked = jnp.where(values[ERROR_FLAGS] == 0, y[(slice(1),) * (y.ndim - 1)], jnp.nan)
+            values["y"] = lax.dynamic_update_slice(y, marked, (0,) * y.ndim)
         return values
 
 
@@ -99,7 +102,7 @@ class _Backward:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def run_layer(layer: Layer, operands: dict[str, Array], state: Array | None) -> Array:
-    """`x` and the result are matrices. The cotangent of `state` is the amaxes of its slots."""
+    """The cotangent of `state` is the amaxes of its slots."""
     return layer.run_forward(layer.get_plan(operands, ()), operands, state)["y"]
 
 
@@ -118,9 +121,9 @@ def _run_forward(layer: Layer, primals: dict[str, Any], state: Any) -> tuple[Arr
     if "amax_history" in values:
         # Backward casts nothing if only a bias is trained, but must still return these amaxes.
         kept["amax_history"] = values["amax_history"]
-    if layer.checkpoint_name:
+    for label in layer.checkpoint_names:
         made = {name: value for name, value in kept.items() if name not in operands}
-        kept |= checkpoint_name(made, layer.checkpoint_name)
+        kept |= checkpoint_name(made, label)
     backward = _Backward(plan, tuple(operands), wanted, bool(state and state.perturbed))
     return values["y"], (backward, kept, state and state.value)
 

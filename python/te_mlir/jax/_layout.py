@@ -14,7 +14,14 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from te_mlir.jax._devices import find_mesh
-from te_mlir.jax.sharding import MeshResource, global_mesh_resource
+from te_mlir.jax.sharding import (
+    BATCH_AXES,
+    HEAD_AXES,
+    W_FSDP_AXES,
+    W_TP_AXES,
+    MeshResource,
+    global_mesh_resource,
+)
 
 # A name or None for each dimension. An empty one says as little as None.
 LogicalAxes = Sequence[str | None] | None
@@ -60,6 +67,10 @@ def list_free_axes(mesh: Any) -> list[str]:
     return [axis for axis, size in mesh.shape.items() if size > 1 and axis not in mesh.manual_axes]
 
 
+def list_kernels(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.endswith("kernel") and not name.startswith("amax.")]
+
+
 def make_spec(splits: Splits, among: Sequence[str]) -> PartitionSpec:
     return PartitionSpec(*(tuple(a for a in axes if a in among) or None for axes in splits))
 
@@ -103,12 +114,36 @@ def _resolve(rank: int, axes: Sequence[str | None], mesh: Any) -> Splits:
     return splits
 
 
+def find_axes(name: str, mesh: Any) -> tuple[str, ...]:
+    """The free axes of the mesh that a logical axis stands for."""
+    free = list_free_axes(mesh)
+    return tuple(axis for axis in _resolve(1, [name], mesh)[0] if axis in free) if free else ()
+
+
+def require_resource(mesh: Any) -> None:
+    """For a layer that is split by the logical axes of te_mlir.jax.sharding."""
+    names = BATCH_AXES, HEAD_AXES, W_FSDP_AXES, W_TP_AXES
+    if list_free_axes(mesh) and not any(find_axes(name, mesh) for name in names):
+        _refuse_without_resource(mesh)
+
+
+def _refuse_without_resource(mesh: Any) -> None:
+    if global_mesh_resource() == MeshResource():
+        raise ValueError(
+            f"nothing says how to split this layer over the mesh axes {list_free_axes(mesh)}; "
+            "give autocast a mesh_resource, or the layer logical axes"
+        )
+
+
 def constrain(array: Array, axes: LogicalAxes) -> Array:
     """Turns logical axes into a sharding constraint, if there is a mesh."""
     mesh = find_mesh([array])
     if not axes or not list_free_axes(mesh):
         return array
-    splits = _resolve(array.ndim, axes, mesh)
+    return constrain_to(array, _resolve(array.ndim, axes, mesh), mesh)
+
+
+def constrain_to(array: Array, splits: Splits, mesh: Any) -> Array:
     array = reshard(array, splits, mesh)
     if mesh.auto_axes:
         sharding = NamedSharding(mesh, make_spec(splits, mesh.auto_axes))
@@ -116,7 +151,7 @@ def constrain(array: Array, axes: LogicalAxes) -> Array:
     return array
 
 
-def _find_splits(tensor: Tensor, mesh: Any) -> Splits | None:
+def find_splits(tensor: Tensor, mesh: Any) -> Splits | None:
     """How a tensor arrives, if its logical axes or its type say so."""
     free = list_free_axes(mesh)
     if tensor.axes:
@@ -172,17 +207,14 @@ class Layout:
     def _choose(self) -> None:
         dims, resource = self._dims, self._resource
         for name, tensor in self._tensors.items():
-            if (splits := _find_splits(tensor, self.mesh)) is not None:
+            if (splits := find_splits(tensor, self.mesh)) is not None:
                 self._arrivals[name] = dict(zip(tensor.labels, splits, strict=True))
         if dims.hidden_axes:
             labels = dims.rows + dims.inner
             splits = _resolve(len(labels), dims.hidden_axes, self.mesh)
             self._arrivals["hidden"] = dict(zip(labels, splits, strict=True))
-        if not self._arrivals and resource == MeshResource():
-            raise ValueError(
-                f"nothing says how to split this layer over the mesh axes {self._free}; "
-                "give autocast a mesh_resource, or the layer logical axes"
-            )
+        if not self._arrivals:
+            _refuse_without_resource(self.mesh)
         for axis in *resource._data_axes, *resource._tensor_axes:
             if axis not in self.mesh.axis_names:
                 raise ValueError(f"the MeshResource names the axis '{axis}', which the mesh lacks")
@@ -203,7 +235,7 @@ class Layout:
 
     def _split_kernels(self, data_axes: set[str]) -> None:
         dims = self._dims
-        kernels = [name for name in self._tensors if name.endswith("kernel")]
+        kernels = list_kernels(self._tensors)
         known = [self._arrivals.get(name, {}) for name in (*kernels, "hidden", "x")]
         pairs = [(axis, label) for each in known for label in each for axis in each[label]]
         if self.ring in self._free:

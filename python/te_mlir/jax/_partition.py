@@ -6,8 +6,8 @@ are part of the plan.
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -20,19 +20,24 @@ from te_mlir.common._layer_specs import LayerSpec
 from te_mlir.common.recipe import Recipe
 from te_mlir.jax._devices import count_devices, find_mesh, find_target, get_varying_axes, vary
 from te_mlir.jax._ffi import Site
+from te_mlir.jax._fsdp import can_gather_codes, gather, gather_quantized
 from te_mlir.jax._layer import ROUNDING_SEED, SEED, Layer, run_layer
 from te_mlir.jax._layout import (
     Dimensions,
     Layout,
+    Splits,
     Tensor,
     constrain,
     list_free_axes,
+    list_kernels,
     make_spec,
     reshard,
 )
 from te_mlir.jax._quantizers import QuantizerSet, rounds_at_random
 from te_mlir.jax._state import spread, use
 from te_mlir.jax.sharding import MeshResource, global_mesh_resource
+
+_Variation = tuple[frozenset[str], tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class Description:
     dtype: Any
     groups: int = 1
     checkpoint_name: str | None = None
+    # Operands that arrive split along axes of the caller's shard_map, and are to be gathered.
+    shards: Mapping[str, Splits] = field(default_factory=dict)
 
     def find_recipe(self) -> Recipe | None:
         for each in self.quantizers.values():
@@ -60,6 +67,11 @@ class Description:
         if len(recipes) > 1:
             raise NotImplementedError("the quantizer sets of one layer must have the same recipe")
         return recipes.pop() if recipes else None
+
+    def list_checkpoint_names(self) -> tuple[str, ...]:
+        sets = self.quantizers.values()
+        own = [q.checkpoint_name for each in sets for q in (each.x, each.kernel) if q]
+        return tuple(dict.fromkeys(filter(None, [self.checkpoint_name, *own])))
 
 
 def _is_checking_axes(mesh: Any) -> bool:
@@ -80,7 +92,19 @@ def _list_groups(mesh: Any, axis: str) -> tuple[tuple[int, ...], ...]:
     return tuple(map(tuple, rows.tolist()))
 
 
-def _make_own_seed(words: Array, axes: Sequence[str]) -> Array:
+def find_variation(arrays: Iterable[Array], splitting: Sequence[str]) -> _Variation:
+    """The axes along which a layer's values vary by their types, and those along which they differ.
+
+    `splitting` are the axes of our own shard_map that split the layer.
+    """
+    mesh, varying = jax.sharding.get_abstract_mesh(), get_varying_axes(*arrays)
+    if not _is_checking_axes(mesh):
+        return varying, _list_sharing_axes(mesh)
+    varying = varying.union(splitting)
+    return varying, tuple(sorted(varying))
+
+
+def make_own_seed(words: Array, axes: Sequence[str]) -> Array:
     """Each device draws other bits."""
     if not axes:
         return words
@@ -95,7 +119,7 @@ def _draw_seed_from_data(operands: Mapping[str, Array]) -> Array:
         # The low half of a widened BF16 number is zeros.
         return (bits ^ (bits >> 16)).sum(dtype=jnp.uint32)
 
-    key = hash_sample(operands["x"][:, :1]), hash_sample(operands["kernel"][..., :1, :])
+    key = hash_sample(operands["x"][..., :1]), hash_sample(operands["kernel"][..., :1, :])
     return jnp.pad(jnp.stack(key), (0, 2))
 
 
@@ -115,10 +139,21 @@ class _Device:
         self._axes = tuple(dict.fromkeys([*layout.used, *filter(None, [ring])]))
 
     def __call__(self, operands: dict[str, Array], state: Array | None) -> Array:
-        operands = {name: self._gather_operand(name, array) for name, array in operands.items()}
+        gathers = {name: self._get_gathers(name) for name in operands}
+        gathered = [axis for splits in gathers.values() for axes in splits for axis in axes]
+        arrays = [*operands.values(), *([] if state is None else [state])]
+        varying, differing = find_variation(arrays, [*self._axes, *gathered])
+        if state is not None and differing:
+            reduced = tuple(axis for axis in differing if axis not in get_varying_axes(state))
+            state = spread(state, varying, reduced)
+        quantized, state = self._gather_quantized(operands, gathers, state, varying)
+        operands = {
+            name: quantized[name] if name in quantized else gather(array, gathers[name])
+            for name, array in operands.items()
+        }
         summed = self._layout.get_summed_axes()
         late_bias = operands.pop("bias", None) if summed else None
-        y = self._multiply(operands, state)
+        y = self._multiply(operands, state, (varying, differing))
         if self._dims.scatters and (ring := self._layout.ring):
             summed = tuple(axis for axis in summed if axis != ring)
             if not self._scatter:
@@ -130,16 +165,46 @@ class _Device:
             y = (y.astype(jnp.float32) + late_bias.astype(jnp.float32)).astype(y.dtype)
         return y
 
-    def _gather_operand(self, name: str, array: Array) -> Array:
+    def _get_gathers(self, name: str) -> Splits:
         gathers = list(self._layout.get_gathers(name))
         if name == "x" and self._dims.gathers and self._layout.ring and not self._gather:
             gathers[self._sequence] = (self._layout.ring,)
-        for dimension, axes in enumerate(gathers):
-            if axes:
-                array = lax.all_gather(array, axes, axis=dimension, tiled=True)
-        return array
+        for dimension, axes in enumerate(self._description.shards.get(name, ())):
+            gathers[dimension] = axes + gathers[dimension]
+        return tuple(gathers)
 
-    def _multiply(self, operands: dict[str, Array], state: Array | None) -> Array:
+    def _gather_quantized(
+        self,
+        operands: Mapping[str, Array],
+        gathers: Mapping[str, Splits],
+        state: Array | None,
+        varying: frozenset[str],
+    ) -> tuple[dict[str, Array], Array | None]:
+        """The kernels that can travel as codes, and the state for the plan."""
+        description, whole = self._description, {}
+        kernels = zip(
+            list_kernels(description.tensors), description.quantizers.values(), strict=False
+        )
+        for index, name in enumerate(name for name, each in kernels if each.recipe):
+            if not self._recipe or not can_gather_codes(self._recipe) or not any(gathers[name]):
+                continue
+            # Of a GEMM's slots, those of its kernel come second.
+            first = (3 * index + 1) * description.groups
+            whole[name], state = gather_quantized(
+                vary(operands[name], varying),
+                gathers[name],
+                recipe=self._recipe,
+                dtype=description.dtype,
+                state=state,
+                slots=range(first, first + description.groups),
+                amax_axes=tuple(dict.fromkeys(sum(gathers[name], self._axes))),
+                given_amaxes=operands.get(f"amax.of.{name}"),
+            )
+        return whole, state
+
+    def _multiply(
+        self, operands: dict[str, Array], state: Array | None, variation: _Variation
+    ) -> Array:
         """The plan's collectives order rows by rank first, and the caller by batch first."""
         sizes = {
             label: size
@@ -154,31 +219,22 @@ class _Device:
         if self._scatter and not self._gather:
             operands["x"] = _swap_rows(operands["x"], leading, self._scatter.size)
             rows[self._sequence] //= self._scatter.size
-        y = self._run(operands, state)
+        y = self._run(operands, state, variation)
         if self._gather and not self._scatter:
             y = _swap_rows(y, self._gather.size, leading)
             rows[self._sequence] *= self._gather.size
         return y.reshape(*rows, *columns)
 
-    def _run(self, operands: dict[str, Array], state: Array | None) -> Array:
-        description, mesh = self._description, jax.sharding.get_abstract_mesh()
+    def _run(self, operands: dict[str, Array], state: Array | None, variation: _Variation) -> Array:
+        description, (varying, differing) = self._description, variation
         spec = description.make_layer_spec(list(operands), self._gather, self._scatter)
-        varying = get_varying_axes(*operands.values(), *([] if state is None else [state]))
-        if _is_checking_axes(mesh):
-            varying = varying.union(self._axes)
-            differing = tuple(sorted(varying))
-        else:
-            differing = _list_sharing_axes(mesh)
         if SEED in operands:
-            operands[SEED] = _make_own_seed(operands[SEED], differing)
+            operands[SEED] = make_own_seed(operands[SEED], differing)
         if state is not None and rounds_at_random(self._recipe):
             words = lax.stop_gradient(state).astype(jnp.uint32).reshape(-1, 4)
             seed = words.sum(0, jnp.uint32)
             seed = jnp.where(seed.any(), seed, _draw_seed_from_data(operands))
-            operands[ROUNDING_SEED] = _make_own_seed(seed, differing)
-        if state is not None and differing:
-            reduced = tuple(axis for axis in differing if axis not in get_varying_axes(state))
-            state = spread(state, varying, reduced)
+            operands[ROUNDING_SEED] = make_own_seed(seed, differing)
         layer = Layer(
             spec,
             description.dtype,
@@ -190,7 +246,7 @@ class _Device:
             ),
             self._target,
             Site(len(operands["x"]), self._axes, self._groups),
-            description.checkpoint_name,
+            description.list_checkpoint_names(),
         )
         y: Array = run_layer(layer, {name: vary(x, varying) for name, x in operands.items()}, state)
         return y
@@ -217,10 +273,8 @@ def _join_states(description: Description, operands: Sequence[Array]) -> Array |
     return jnp.concatenate(states) if states else None
 
 
-def run_partitioned(description: Description) -> Array:
-    tensors = description.tensors
-    operands = {name: constrain(each.array, each.axes) for name, each in tensors.items()}
-    arrays = list(operands.values())
+def look_for_mesh(arrays: Sequence[Array]) -> Any:
+    """As `find_mesh`, with a warning if one seems to be missing."""
     mesh = find_mesh(arrays)
     if mesh.empty and global_mesh_resource() != MeshResource() and count_devices(arrays) > 1:
         warnings.warn(
@@ -228,22 +282,49 @@ def run_partitioned(description: Description) -> Array:
             "layer; trace it under jax.set_mesh",
             stacklevel=1,
         )
-    layout = Layout(mesh, tensors, description.dims)
-    device = _Device(description, layout, find_target(arrays))
-    state = _join_states(description, arrays)
-    axes = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
+    return mesh
+
+
+def map_devices(
+    device: Callable[[dict[str, Array], Array | None], Array],
+    mesh: Any,
+    operands: Mapping[str, tuple[Array, Splits]],
+    result_splits: Splits,
+    state: Array | None = None,
+) -> Array:
+    """Calls `device` with each device's share of the operands, and with all of `state`."""
     if not list_free_axes(mesh) and not mesh.explicit_axes:
-        return device(operands, state)
+        return device({name: array for name, (array, _) in operands.items()}, state)
     if state is not None and not _is_checking_axes(mesh):
         # The types in our own shard_map will say nothing of the caller's axes.
         state = spread(state, frozenset(), _list_sharing_axes(mesh))
-    splits = {name: layout.get_operand_splits(name) for name in operands}
-    y: Array = jax.shard_map(
+    axes = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
+    specs = {name: make_spec(splits, axes) for name, (_, splits) in operands.items()}
+    mapped = jax.shard_map(
         # Of a nested shard_map, JAX can keep only the operands for backward.
         jax.checkpoint(device) if mesh.manual_axes else device,
         mesh=mesh,
         axis_names=set(axes),
-        in_specs=({name: make_spec(each, axes) for name, each in splits.items()}, jax.P()),
-        out_specs=make_spec(layout.get_result_splits(), axes),
-    )({name: reshard(x, splits[name], mesh) for name, x in operands.items()}, state)
+        in_specs=(specs, jax.P()),
+        out_specs=make_spec(result_splits, axes),
+    )
+    shares = {name: reshard(*each, mesh) for name, each in operands.items()}
+    # An eager shard_map cannot run a layer's custom_vjp. But a jit under `grad` would compile a
+    # plan for inference too.
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in (*shares.values(), state))
+    y: Array = (mapped if is_traced else jax.jit(mapped))(shares, state)
     return y
+
+
+def run_partitioned(description: Description) -> Array:
+    tensors = description.tensors
+    operands = {name: constrain(each.array, each.axes) for name, each in tensors.items()}
+    arrays = list(operands.values())
+    layout = Layout(look_for_mesh(arrays), tensors, description.dims)
+    return map_devices(
+        _Device(description, layout, find_target(arrays)),
+        layout.mesh,
+        {name: (x, layout.get_operand_splits(name)) for name, x in operands.items()},
+        layout.get_result_splits(),
+        _join_states(description, arrays),
+    )

@@ -5,6 +5,7 @@ import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from te_mlir.common._plans import Request
 from te_mlir.common.recipe import DelayedScaling, NVFP4BlockScaling, Recipe
 from te_mlir.jax._devices import find_target
 from te_mlir.jax._ffi import Site, plans
+from te_mlir.jax._scaling_modes import Cast, find_recipe
 from te_mlir.jax._slots import Slots
 
 # The rounding state is FP32, so that it can come back as a cotangent. It holds integers below this.
@@ -35,6 +37,10 @@ class Quantizer:
     amax_history: Array | None = None
     # NVFP4's gradient: three words of a key, and the number of steps.
     stochastic_rounding_rng_state: Array | None = None
+    # What its layer keeps for backward has this name to the policies of jax.checkpoint.
+    checkpoint_name: str | None = field(default=None, kw_only=True, metadata={"static": True})
+    # Of one that was made alone. The casts of its set then decide the recipe together.
+    _cast: Cast | None = field(default=None, kw_only=True, repr=False, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -48,10 +54,13 @@ class QuantizerSet:
 
     @property
     def recipe(self) -> Recipe | None:
-        recipes = {each.recipe if each else None for each in (self.x, self.kernel, self.dgrad)}
+        quantizers = self.x, self.kernel, self.dgrad
+        if len(casts := [each._cast for each in quantizers if each and each._cast]) == 3:
+            return find_recipe(casts)
+        recipes = {(each.recipe, bool(each._cast)) if each else None for each in quantizers}
         if len(recipes) > 1:
             raise ValueError("the quantizers of a set must have one recipe, or all be None")
-        return recipes.pop()
+        return self.x.recipe if self.x else None
 
 
 noop_quantizer_set = QuantizerSet(None, None, None)
@@ -85,6 +94,12 @@ def make_set(
         words = jax.random.bits(key, (4,), jnp.uint32) % _ROUNDING_MODULUS
         state = words.at[-1].set(0).astype(jnp.float32)
     return QuantizerSet(plain, plain, Quantizer(recipe, stochastic_rounding_rng_state=state))
+
+
+def replace_fields(quantizers: QuantizerSet, **fields: Any) -> QuantizerSet:
+    """In each quantizer of the set."""
+    members = quantizers.x, quantizers.kernel, quantizers.dgrad
+    return QuantizerSet(*(each and dataclasses.replace(each, **fields) for each in members))
 
 
 def read_rounding_state(quantizers: QuantizerSet) -> Array:
@@ -153,15 +168,14 @@ def _join(parts: Sequence[Slots]) -> Slots:
 
 
 def _split(like: QuantizerSet, recipe: DelayedScaling, slots: Slots) -> QuantizerSet:
-    """A set for the caller, shaped as `like` but for the length of its histories."""
-    scale, history = jax.tree.leaves(like)[:2]
+    """A set for the caller, which is as `like` but for the length of its histories."""
+    (scale, history, *_), structure = jax.tree.flatten(like)
     scales, histories = (jnp.split(each, 3) for each in slots.mark(recipe))
-    return QuantizerSet(
-        *(
-            Quantizer(recipe, one.reshape(scale.shape), other.reshape(*history.shape[:-1], -1))
-            for one, other in zip(scales, histories, strict=True)
-        )
-    )
+    leaves: list[Array] = []
+    for one, other in zip(scales, histories, strict=True):
+        leaves += one.reshape(scale.shape), other.reshape(*history.shape[:-1], -1)
+    split: QuantizerSet = jax.tree.unflatten(structure, leaves)
+    return split
 
 
 def read_scales(quantizers: QuantizerSet, recipe: DelayedScaling) -> Array:
@@ -194,7 +208,7 @@ def advance(quantizers: QuantizerSet, amaxes: Array) -> QuantizerSet:
 
 def convert(quantizers: QuantizerSet, recipe: DelayedScaling) -> QuantizerSet:
     slots = _join(_restore(quantizers, recipe)).resize(recipe.amax_history_len)
-    return _split(quantizers, recipe, slots)
+    return _split(replace_fields(quantizers, recipe=recipe, _cast=None), recipe, slots)
 
 
 def merge_stacked(sets: QuantizerSet) -> QuantizerSet:

@@ -1,17 +1,23 @@
 """Linear layers as differentiable functions."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from te_mlir.common._layer_specs import GroupedDense
 from te_mlir.jax._describe import check_tensors, describe_dense, label_tensors
-from te_mlir.jax._layout import Dimensions, LogicalAxes, constrain
+from te_mlir.jax._devices import find_mesh
+from te_mlir.jax._fsdp import gather
+from te_mlir.jax._layout import Dimensions, LogicalAxes, Splits, Tensor, constrain
 from te_mlir.jax._partition import Description, run_partitioned
 from te_mlir.jax.cpp_extensions.gemm import CollectiveOpSet, noop_collective_op_set
 from te_mlir.jax.quantize import QuantizerSet, noop_quantizer_set
+from te_mlir.jax.sharding import MeshResource, global_mesh_resource, global_shard_guard
 
 __all__ = ["dense", "grouped_dense"]
 
@@ -74,6 +80,43 @@ def _clip_groups(operands: dict[str, Array], row_axes: tuple[str, ...]) -> dict[
     return operands | {"group_sizes": jnp.where(is_bad, -1, ends - starts), "group_offsets": starts}
 
 
+class _Sharded(NamedTuple):
+    """A kernel that FSDP splits, and what its layer needs to gather it."""
+
+    kernel: Tensor
+    resource: MeshResource
+    # If the axis is one of the caller's shard_map.
+    shards: dict[str, Splits]
+
+    @classmethod
+    def find(cls, kernel: Tensor, axis: str | None, dimension: int, mesh: Any) -> "_Sharded":
+        resource = global_mesh_resource()
+        if axis is None:
+            return cls(kernel, resource, {})
+        if axis not in mesh.axis_names or not -3 <= dimension < 3:
+            raise ValueError(
+                f"kernel_fsdp_info is {(axis, dimension)}, but must be one of the mesh's axes "
+                f"{mesh.axis_names} and a dimension of the kernel"
+            )
+        label = kernel.labels[dimension]
+        if axis in mesh.manual_axes:
+            splits = tuple((axis,) if each == label else () for each in kernel.labels)
+            return cls(kernel, resource, {"kernel": splits})
+        # The outputs stay split for tensor parallelism, unless FSDP has them.
+        of_outputs = next((each for each in resource._tensor_axes if each != axis), None)
+        names = {"out": of_outputs, label: axis}
+        if axis not in resource._data_axes:
+            resource = dataclasses.replace(resource, fsdp_resource=axis)
+        return cls(kernel._replace(axes=[*map(names.get, kernel.labels)]), resource, {})
+
+    def describe_whole(self) -> Tensor:
+        """Only its type."""
+        if not self.shards:
+            return self.kernel
+        gather_all = functools.partial(gather, splits=self.shards["kernel"])
+        return self.kernel._replace(array=jax.eval_shape(gather_all, self.kernel.array))
+
+
 def grouped_dense(
     x: Array,
     kernel: Array,
@@ -94,6 +137,8 @@ def grouped_dense(
     another, or start at the rows `group_offset`. Impossible groups are an error on the CPU,
     and make the first row NaN on a GPU. Under current scaling,
     `kernel_amax` [G] takes the place of the kernel's own amaxes.
+    `kernel_fsdp_info` is a mesh axis and the dimension of the kernel that it splits. Inside a
+    shard_map over that axis, `kernel` is the device's shard.
     Every `precision` is met: operands are not narrowed beyond the recipe, and sums are FP32.
     """
     dims = _normalize(contracting_dims, x, kernel)
@@ -101,8 +146,6 @@ def grouped_dense(
         raise ValueError(
             f"contracting_dims is ((1,), (1,)) or ((1,), (2,)), not {contracting_dims}"
         )
-    if kernel_fsdp_info[0] is not None:
-        raise NotImplementedError("kernel_fsdp_info cannot name a mesh axis; gather the kernel")
     recipe = quantizer_set.recipe
     if kernel_amax is not None and not (recipe and recipe.float8_current_scaling()):
         raise ValueError("kernel_amax needs Float8CurrentScaling")
@@ -122,18 +165,23 @@ def grouped_dense(
         group_offsets=to_indices("group_offset", group_offset),
         **{"amax.of.kernel": (amax, ("group",))},
     )
-    check_tensors(tensors)
+    mesh = find_mesh([each.array for each in tensors.values()])
+    sharded = _Sharded.find(tensors["kernel"], *kernel_fsdp_info, mesh)
+    whole = sharded.describe_whole()
+    check_tensors(tensors | {"kernel": whole})
     own = tensors["x"].array.dtype
     wanted = own if preferred_element_type is None else preferred_element_type
     if not jnp.issubdtype(wanted, jnp.floating):
         raise TypeError(f"preferred_element_type is {jnp.dtype(wanted)}, but must be a float type")
     description = Description(
         lambda *_: GroupedDense("grouped_dense", transposed),
-        tensors,
-        Dimensions(("row",), ("out",), ("out",), ()),
+        tensors | {"kernel": sharded.kernel},
+        Dimensions(("row",), ("out",), () if sharded.shards else ("out",), ()),
         {"grouped_dense": quantizer_set},
         _clip_groups,
         jnp.promote_types(own, wanted),
-        groups=len(kernel),
+        groups=whole.array.shape[0],
+        shards=sharded.shards,
     )
-    return run_partitioned(description).astype(wanted)
+    with global_shard_guard(sharded.resource):
+        return run_partitioned(description).astype(wanted)

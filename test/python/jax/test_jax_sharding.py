@@ -322,7 +322,7 @@ def test_a_gpu_plan_overlaps_its_own_collectives(name, monkeypatch):
     """It is only traced and compiled."""
     programs = []
     monkeypatch.setattr("te_mlir.jax._partition.find_target", lambda arrays: "sm_90a")
-    monkeypatch.setattr("te_mlir.jax._ffi.warn_of_fallbacks", programs.append)
+    monkeypatch.setattr("te_mlir.jax._programs.warn_of_fallbacks", programs.append)
     mesh = make_mesh({"dp": 2, "tpsp": 2})
     layer, arguments, _ = dense_case(mesh, name, GATHER)
     with jax.set_mesh(mesh), te.autocast(mesh_resource=get_resource(mesh)):
