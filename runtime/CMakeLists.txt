@@ -43,9 +43,9 @@ target_link_libraries(TeCublas PUBLIC TeCudaDriver TeRuntimeCore)
 
 add_library(te_runtime SHARED
             api/ArtifactApi.cpp api/CommunicatorApi.cpp api/ProgramApi.cpp api/Status.cpp
-            cuda/Attention.cpp cuda/Communicator.cpp cuda/CudaBackend.cpp cuda/Kernels.cpp
-            cuda/LibraryPlans.cpp cuda/Nccl.cpp cuda/Peers.cpp cuda/RunScope.cpp cuda/Streams.cpp
-            cuda/Trap.cpp)
+            cuda/Attention.cpp cuda/Communicator.cpp cuda/CudaBackend.cpp cuda/EntryGraph.cpp
+            cuda/Kernels.cpp cuda/LibraryPlans.cpp cuda/Nccl.cpp cuda/Peers.cpp cuda/Replays.cpp
+            cuda/RunScope.cpp cuda/Streams.cpp cuda/Trap.cpp)
 # A thread that was left waiting inside NCCL must outlive a dlclose.
 target_link_options(te_runtime PRIVATE LINKER:-z,nodelete)
 target_link_libraries(te_runtime PRIVATE TeCublas TeCudaDriver TeRuntimeCore)

@@ -88,7 +88,8 @@ public:
     for (size_t index = 0; index < slots.size(); ++index)
       if (slots[index] >= 0)
         table.at(slots[index]) = reinterpret_cast<void *>(addresses[index]);
-    enqueue(entry, makeArgs(table, sizes, saved, workspace, stream, record ? TE_RUN_RECORD : 0));
+    const uint32_t flags = TE_RUN_REPLAY | (record ? TE_RUN_RECORD : 0);
+    enqueue(entry, makeArgs(table, sizes, saved, workspace, stream, flags));
   }
 
   /// Does now what the first run at `sizes` would. Returns what te_program_fallbacks then says.

@@ -157,7 +157,7 @@ void Executor::run(size_t index, const te_run_args &args) {
   const format::Entry &entry = *entries[index];
 
   auto runCommands = [&] {
-    if ((args.flags & ~uint32_t{TE_RUN_RECORD | TE_RUN_SKIP_TRANSFERS}) != 0)
+    if ((args.flags & ~uint32_t{TE_RUN_RECORD | TE_RUN_SKIP_TRANSFERS | TE_RUN_REPLAY}) != 0)
       fail(TE_INVALID_ARGUMENT, "unknown run flags ", args.flags);
     if (!args.sizes && args.num_sizes > 0)
       fail(TE_INVALID_ARGUMENT, "sizes is NULL");
@@ -171,6 +171,8 @@ void Executor::run(size_t index, const te_run_args &args) {
     backend.beginEntry(entry, frame);
     auto endEntry = [](Backend *running) { running->endEntry(); };
     const std::unique_ptr<Backend, decltype(endEntry)> running(&backend, endEntry);
+    if ((args.flags & TE_RUN_REPLAY) != 0 && !args.before_command && backend.replay(entry, frame))
+      return;
     try {
       for (const format::Command *command : *entry.commands())
         withContext([&] { runCommand(backend, *command, frame, args); }, "command '",

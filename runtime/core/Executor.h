@@ -47,6 +47,8 @@ public:
   /// Called around the commands of each run. The second is called even if a command fails.
   virtual void beginEntry(const format::Entry &entry, const Frame &frame) {}
   virtual void endEntry() noexcept {}
+  /// May enqueue all commands at once, if it has seen the same run before. Says whether it did.
+  virtual bool replay(const format::Entry &entry, const Frame &frame) { return false; }
   /// Called before endEntry if a command has failed.
   virtual void abandonEntry() noexcept {}
   /// Runs a command on its own stream, or an event. A back end with one stream need not tell apart.

@@ -24,7 +24,7 @@ bool sparesMultiprocessors(const format::Command &command) {
 
 CudaBackend::CudaBackend(const format::Program &program, uint32_t loadFlags)
     : context(std::in_place, driver), peers(driver, program, loadFlags), streams(driver, program),
-      kernels(driver, program), libraries(driver, program) {
+      kernels(driver, program), replays(driver, program, kernels), libraries(driver, program) {
   context.reset();
 }
 

@@ -6,6 +6,7 @@
 #include "runtime/cuda/Kernels.h"
 #include "runtime/cuda/LibraryPlans.h"
 #include "runtime/cuda/Peers.h"
+#include "runtime/cuda/Replays.h"
 #include "runtime/cuda/RunScope.h"
 #include "runtime/cuda/Streams.h"
 
@@ -22,6 +23,9 @@ public:
   void prepare(const Sizes &sizes) override;
   void beginEntry(const format::Entry &entry, const Frame &frame) override;
   void endEntry() noexcept override;
+  bool replay(const format::Entry &entry, const Frame &frame) override {
+    return replays.launch(entry, frame);
+  }
   void abandonEntry() noexcept override { streams.join(); }
   void schedule(const format::Command &command, const Frame &frame) override;
   void execute(const format::Command &command, const Frame &frame) override;
@@ -48,6 +52,7 @@ private:
   Peers peers;
   Streams streams;
   Kernels kernels;
+  Replays replays;
   LibraryPlans libraries;
   /// Whether its stream lets the running command start before the previous kernel has ended.
   bool mayStartEarly = true;

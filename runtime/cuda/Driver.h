@@ -72,6 +72,8 @@ public:
   TE_LIBRARY_FUNCTION(cuFuncSetAttribute);
   TE_LIBRARY_FUNCTION(cuGetErrorName);
   TE_LIBRARY_FUNCTION(cuGetErrorString);
+  TE_LIBRARY_FUNCTION(cuGraphAddNode);
+  TE_LIBRARY_FUNCTION(cuGraphCreate);
   TE_LIBRARY_FUNCTION(cuGraphDestroy);
   TE_LIBRARY_FUNCTION(cuGraphExecDestroy);
   TE_LIBRARY_FUNCTION(cuGraphInstantiateWithFlags);

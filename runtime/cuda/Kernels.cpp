@@ -31,8 +31,8 @@ static void encode(const Driver &driver, const format::TensorMap &map, const Fra
 }
 
 Kernels::Kernels(const Driver &driver, const format::Program &program)
-    : driver(driver), program(program), multiprocessors(driver.getMultiprocessors()),
-      canStartEarly(driver.getComputeCapability() >= 90) {
+    : canStartEarly(driver.getComputeCapability() >= 90), driver(driver), program(program),
+      multiprocessors(driver.getMultiprocessors()) {
   checkTarget();
   const RelaxedCapture relaxed(driver);
   for (const format::Kernel *kernel : *program.kernels())
@@ -80,7 +80,7 @@ void Kernels::load(const format::Kernel &kernel) {
                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes());
 }
 
-void Kernels::launch(const format::Launch &launch, const Frame &frame, bool mayStartEarly) {
+CUDA_KERNEL_NODE_PARAMS_v3 Kernels::bind(const format::Launch &launch, const Frame &frame) {
   size_t count = 0;
   for (const format::Argument *argument : *launch.arguments()) {
     if (argument->kind() == format::ArgumentKind::Record) {
@@ -103,20 +103,32 @@ void Kernels::launch(const format::Launch &launch, const Frame &frame, bool mayS
   const int64_t room = multiprocessors - int64_t{launch.spare_sms()};
   if (const int64_t cluster = kernel.persistent_cluster())
     blocks = std::min(blocks, std::max<int64_t>(room / cluster, 1) * cluster);
+  return {.func = functions[launch.kernel()],
+          .gridDimX = static_cast<unsigned>(blocks),
+          .gridDimY = 1,
+          .gridDimZ = 1,
+          .blockDimX = kernel.threads(),
+          .blockDimY = 1,
+          .blockDimZ = 1,
+          .sharedMemBytes = kernel.shared_bytes(),
+          .kernelParams = const_cast<void **>(parameters.data())};
+}
+
+void Kernels::launch(const format::Launch &launch, const Frame &frame, bool mayStartEarly) {
+  const CUDA_KERNEL_NODE_PARAMS_v3 bound = bind(launch, frame);
   CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                           .value = {.programmaticStreamSerializationAllowed = 1}};
-  const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
+  const CUlaunchConfig config{.gridDimX = bound.gridDimX,
                               .gridDimY = 1,
                               .gridDimZ = 1,
-                              .blockDimX = kernel.threads(),
+                              .blockDimX = bound.blockDimX,
                               .blockDimY = 1,
                               .blockDimZ = 1,
-                              .sharedMemBytes = kernel.shared_bytes(),
+                              .sharedMemBytes = bound.sharedMemBytes,
                               .hStream = static_cast<CUstream>(frame.stream),
                               .attrs = &early,
                               .numAttrs = canStartEarly && mayStartEarly ? 1U : 0U};
-  TE_CHECKED(driver, cuLaunchKernelEx, &config, functions[launch.kernel()],
-             const_cast<void **>(parameters.data()), nullptr);
+  TE_CHECKED(driver, cuLaunchKernelEx, &config, bound.func, bound.kernelParams, nullptr);
 }
 
 } // namespace te::runtime

@@ -15,6 +15,11 @@ public:
 
   /// Allocates nothing. `mayStartEarly` lets it start before the previous kernel has ended.
   void launch(const format::Launch &launch, const Frame &frame, bool mayStartEarly);
+  /// The parameters that it points to last until the next call.
+  CUDA_KERNEL_NODE_PARAMS_v3 bind(const format::Launch &launch, const Frame &frame);
+
+  /// From Hopper on, each kernel waits by itself for the one before it.
+  const bool canStartEarly;
 
 private:
   void checkTarget() const;
@@ -24,8 +29,6 @@ private:
   const Driver &driver;
   const format::Program &program;
   const int multiprocessors;
-  /// From Hopper on, each kernel waits by itself for the one before it.
-  const bool canStartEarly;
   std::vector<Owned<CUmodule>> modules;
   std::vector<CUfunction> functions;
   /// Room for the launch with the most parameters.

@@ -152,7 +152,7 @@ TEST_F(ExecutorTest, RefusesBadArgumentsBeforeAnyWork) {
   expectRefusal(args.workspace_bytes, 1023, "the workspace arena has 1023 bytes, but needs 1024");
   expectRefusal(args.workspace, &memory.workspace[16],
                 "the workspace arena is not aligned to 256 bytes");
-  expectRefusal(args.flags, 6, "unknown run flags 6");
+  expectRefusal(args.flags, 8, "unknown run flags 8");
   EXPECT_EQ(run(), "");
 }
 

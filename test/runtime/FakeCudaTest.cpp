@@ -5,6 +5,7 @@
 
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <array>
 
 namespace te::test {
@@ -93,6 +94,25 @@ protected:
     };
     insert(0, SignalT());
     insert(kCommunicationStream + 1, WaitT());
+  }
+
+  /// Loads the sample without its libraries' commands, and with its kernel three times.
+  void loadReplayable() {
+    auto &commands = sample.entries[0]->commands;
+    std::erase_if(commands, [](const auto &command) { return !command->action.AsLaunch(); });
+    while (commands.size() < 3)
+      commands.push_back(std::make_unique<CommandT>(*commands.front()));
+    check(load());
+    args.flags = TE_RUN_REPLAY;
+  }
+
+  /// How many of so many runs were graphs.
+  int countReplays(int runs, int64_t size) {
+    fakeCuda.enqueued.clear();
+    while (runs-- > 0)
+      check(run(size));
+    return std::ranges::count_if(fakeCuda.enqueued,
+                                 [](const auto &each) { return each.first == "graph"; });
   }
 
   ProgramT sample = makeSampleProgram();
@@ -263,6 +283,43 @@ TEST_F(FakeMachine, KeepsToTheStreamOfAGreenContext) {
   fakeCuda.isGreen = false;
   check(run(8));
   EXPECT_THAT(fakeCuda.enqueued.back(), Pair("gemm", NotNull()));
+}
+
+TEST_F(FakeMachine, ReplaysOnlyTheVerySameRun) {
+  loadReplayable();
+  EXPECT_EQ(countReplays(5, 8), 3);
+  EXPECT_EQ(countReplays(2, 7), 0);
+  EXPECT_EQ(countReplays(1, 8), 1);
+  tensors[1] = &memory[TE_TENSOR_ALIGNMENT];
+  EXPECT_EQ(countReplays(3, 8), 1);
+  args.flags |= TE_RUN_RECORD;
+  EXPECT_EQ(countReplays(3, 8), 1);
+  fakeCuda.isGreen = true;
+  EXPECT_EQ(countReplays(3, 8), 0);
+  fakeCuda.isGreen = false;
+  args.flags = TE_RUN_RECORD;
+  EXPECT_EQ(countReplays(3, 8), 0);
+  program.reset();
+  EXPECT_EQ(fakeCuda.handles, 0);
+}
+
+TEST_F(FakeMachine, RunsWithoutTheMemoryForAGraph) {
+  loadReplayable();
+  fakeCuda.handlesLeft = 0;
+  EXPECT_EQ(countReplays(4, 8), 0);
+  EXPECT_EQ(fakeCuda.enqueued.size(), 4 * 3);
+}
+
+TEST_F(FakeMachine, StopsBuildingGraphsThatAreNotUsedAgain) {
+  loadReplayable();
+  const int before = fakeCuda.handles;
+  int replays = 0;
+  for (uintptr_t index = 1; index <= 3000; ++index) {
+    tensors[1] = reinterpret_cast<void *>(index * TE_TENSOR_ALIGNMENT);
+    replays += countReplays(3, 8);
+  }
+  EXPECT_THAT(replays, testing::AllOf(testing::Gt(100), testing::Lt(400)));
+  EXPECT_LE(fakeCuda.handles - before, replays);
 }
 
 TEST_F(FakeMachine, DoesNotAskAHeuristicThatWouldRuinACapture) {

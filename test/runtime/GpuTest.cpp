@@ -15,6 +15,9 @@ namespace {
 const std::vector<const char *> kBlockOptions = {"--batch=2", "--seq=64", "--recipe=delayed",
                                                  "--deterministic"};
 
+const std::vector<const char *> kCudnnOptions = {"--batch=2", "--seq=64", "--recipe=delayed",
+                                                 "--deterministic", "--attention=library"};
+
 constexpr const char *kDropoutAttention = R"(
 !heads = tensor<2x100x128xbf16>
 func.func @forward(%q: !heads {te.name = "q"}, %k: !heads {te.name = "k"},
@@ -64,6 +67,29 @@ TEST_F(Gpu, AGraphOfAStepReplaysLikeTheStepItself) {
       TE_CHECKED(*driver, cuGraphLaunch, graph.get(), replayed.stream.get());
       expectIdentical(replayed, direct);
     }
+  }
+}
+
+TEST_F(Gpu, RunsThatRepeatFollowTheirInputsSizesAndPointers) {
+  const std::vector<const char *> options = {"--batch=2",        "--seq=64",
+                                             "--recipe=delayed", "--deterministic",
+                                             "--gemms=fused",    "--attention=generated"};
+  LoadedProgram direct(*driver, kLlama, options), replayed(*driver, kLlama, options);
+  replayed.args.flags |= TE_RUN_REPLAY;
+  runtime::Owned<void *> arena;
+  for (uint32_t step = 0; step < 24; ++step) {
+    direct.sizes = replayed.sizes = {2, step % 8 < 5 ? 64 : 37};
+    if (step >= 10) {
+      // The driver is likely to give the same address again, for other memory.
+      arena.reset();
+      arena = driver->allocate(replayed.args.saved_bytes);
+      replayed.args.saved = arena.get();
+    }
+    for (LoadedProgram *loaded : {&direct, &replayed}) {
+      loaded->randomize("x", step);
+      loaded->step();
+    }
+    expectIdentical(replayed, direct);
   }
 }
 
@@ -135,7 +161,7 @@ TEST_F(Gpu, RunsOnAThreadWithoutAContext) {
 }
 
 TEST_F(Gpu, SaysWhenCudnnRefusesALiveSize) {
-  LoadedProgram loaded(*driver, kLlama, kBlockOptions);
+  LoadedProgram loaded(*driver, kLlama, kCudnnOptions);
   EXPECT_STREQ(te_program_fallbacks(loaded.program.get()), "");
   loaded.sizes = {2, 1};
   loaded.step();
@@ -147,7 +173,7 @@ TEST_F(Gpu, SaysWhenCudnnRefusesALiveSize) {
 }
 
 TEST_F(Gpu, RequireNativeRefusesSuchASize) {
-  std::vector<const char *> options = kBlockOptions;
+  std::vector<const char *> options = kCudnnOptions;
   options.push_back("--require-native");
   LoadedProgram loaded(*driver, kLlama, options);
   const std::vector<int64_t> sizes = {2, 1};
@@ -157,7 +183,7 @@ TEST_F(Gpu, RequireNativeRefusesSuchASize) {
 }
 
 TEST_F(Gpu, EachOffsetDrawsOneDropoutMaskForBothPasses) {
-  LoadedProgram loaded(*driver, kDropoutAttention, {});
+  LoadedProgram loaded(*driver, kDropoutAttention, {"--attention=library"});
   ASSERT_STREQ(te_program_fallbacks(loaded.program.get()), "");
   auto attend = [&](int64_t offset) {
     loaded.write("seed", std::vector<int64_t>{7, offset});

@@ -223,7 +223,10 @@ enum {
   /* Casts add their amaxes to the delayed scaling state: set it to train, clear it to evaluate. */
   TE_RUN_RECORD = 1,
   /* Under TE_LOAD_ALONE, leaves out even those copies. */
-  TE_RUN_SKIP_TRANSFERS = 2
+  TE_RUN_SKIP_TRANSFERS = 2,
+  /* Lets the runtime keep a CUDA graph of a run that repeats with the same pointers and sizes,
+   * which takes a little device memory. Since version 2. */
+  TE_RUN_REPLAY = 4
 };
 
 /* In bytes. cudaMalloc and the frameworks' allocators give both. */
