@@ -1,6 +1,7 @@
-"""Milliseconds per step of Transformer Engine 2.20.0.dev0 (commit d0067d0), recorded earlier.
+"""Milliseconds per step of Transformer Engine, recorded earlier.
 
-They were taken with torch 2.11, CUDA 13.0, cuBLASLt 13.1 and cuDNN 9.19, one run for each card.
+They were taken with torch 2.11, CUDA 13.0, cuBLASLt 13.1 and cuDNN 9.19, one run for each card. The
+steps on the H200 are those of release 2.20.2, and the other times of 2.20.0.dev0 (commit d0067d0).
 Repeats differed by up to 4% where the GPU is the limit, and by 25% or more where the host is.
 """
 
@@ -37,11 +38,11 @@ RECORDED = {
         delayed_kernels_ms=_by_workload(0.07, 1.06, 2.26, 12.90, 7.90, 2.79, 6.38),
     ),
     "NVIDIA H200": Recorded(
-        control_ms=19.43,
+        control_ms=19.17,
         best_ms={
-            "delayed": _by_workload(1.12, 1.42, 2.29, 12.88, 8.16, 17.01, 5.75),
-            "current": _by_workload(0.78, 1.16, 2.42, 13.56, 8.55, 23.01, 5.87),
-            "block": _by_workload(0.74, 1.31, 2.61, 15.15, 10.07, 17.06, 6.69),
+            "delayed": _by_workload(1.01, 1.37, 2.31, 12.79, 8.13, 16.5, 5.87),
+            "current": _by_workload(0.69, 1.17, 2.46, 13.26, 8.41, 25.3, 5.97),
+            "block": _by_workload(0.66, 1.31, 2.64, 14.72, 9.74, 15.8, 6.51),
         },
         delayed_kernels_ms=_by_workload(0.06, 0.98, 2.13, 12.17, 7.92, 2.69, 5.87),
     ),
