@@ -45,8 +45,8 @@ static void moveGemms(ArrayRef<Operation *> commands, const SymbolTable &symbols
     plan::setStream(command, kFirstStream + int64_t(index) % kSideStreams);
 }
 
-/// Attention leaves most of the memory's bandwidth, and unlike a GEMM it shares the card. Weight
-/// casts beside it made the Llama blocks 1% faster on an H200.
+/// cuDNN's attention leaves most of the memory's bandwidth, and unlike a persistent kernel it
+/// shares the card. Weight casts beside it made the Llama blocks 1% faster on an H200.
 static void moveKernelsBeside(Operation *attention, ArrayRef<Operation *> before,
                               const SymbolTable &symbols, const ProgramDims &dims) {
   constexpr int64_t kLeastBytes = 16 << 20;

@@ -160,9 +160,14 @@ static void markUsesBeyondCudnn(ArrayRef<Operation *> ops) {
 
 template <class Op>
 static bool prefersGenerated(Op op, const Target &target) {
+  // Padded heads cost copies and idle products, which is more than the kernels gain on cuDNN's.
+  AttentionShape shape(op);
+  PaddedSizes sizes(shape);
+  bool isFaster = sizes.key == shape.keySize && sizes.value == shape.valueSize;
   // cuDNN would need a copy of a whole cache, with its padding cleared.
   bool readsCache = op.getKey().template getDefiningOp<AppendRowsOp>() && !hasDropout(op);
-  return op.getQuantized() || readsCache || whyCudnnRefuses(op, target, /*deterministic=*/false);
+  return isFaster || op.getQuantized() || readsCache ||
+         whyCudnnRefuses(op, target, /*deterministic=*/false);
 }
 
 using Settings = SmallVector<std::pair<StringRef, int64_t>>;

@@ -1,10 +1,13 @@
 // RUN: te-opt %s --te-legalize --te-lower-to-plan --te-assign-streams | FileCheck %s
 // RUN: te-translate --import-hf-config %S/../../models/llama-3.2-1b.json \
-// RUN:   | te-opt --te-pipeline=recipe=block | FileCheck %s --check-prefix=CASTS
+// RUN:   | te-opt --te-pipeline='recipe=block attention=library' \
+// RUN:   | FileCheck %s --check-prefix=CASTS
 // RUN: te-translate --import-hf-config %S/../../models/llama-3.2-1b.json \
-// RUN:   | te-opt --te-pipeline=recipe=delayed | FileCheck %s --check-prefix=CASTS
+// RUN:   | te-opt --te-pipeline='recipe=delayed attention=library' \
+// RUN:   | FileCheck %s --check-prefix=CASTS
 // RUN: te-translate --import-hf-config %S/../../models/llama-3.2-1b.json \
-// RUN:   | te-opt --te-pipeline=recipe=current | FileCheck %s --check-prefixes=CASTS,AMAXES
+// RUN:   | te-opt --te-pipeline='recipe=current attention=library' \
+// RUN:   | FileCheck %s --check-prefixes=CASTS,AMAXES
 
 // The weights after the attention are cast in one launch beside it.
 // AMAXES:     te_plan.launch "forward_amax_{{.*}}te_plan.stream = 2

@@ -136,6 +136,10 @@ class Case:
         ):
             padding = self.mark_padding(side)
             values = rng.standard_normal((*padding.shape, columns))
+            if self.trained and "alibi" in self.regions and name in ("v", "grad.y"):
+                # A slope's gradient is one sum over all pairs. Without a trend it cancels to noise.
+                places = np.arange(padding.size).reshape(*padding.shape, 1)
+                values[..., :: self.value_size] = places / 64 if name == "v" else 4
             inputs[name] = np.where(padding[..., None], np.nan, values).astype(TYPES[self.dtype])
         sizes = dict(zip("bhqk", (self.batch, self.heads, self.queries, self.keys), strict=True))
         for name, type_, axes in self.list_captures():
