@@ -25,9 +25,9 @@ def allocate(program: Program, name: str, device: str) -> torch.Tensor:
         tensor.copy_(torch.tensor(uneven_groups(math.prod(program.bounds.values()), len(tensor))))
     elif name == "positions":
         tensor.copy_(torch.arange(shape[-1]))
-    elif name == "step":
+    elif name in ("step", "microbatch"):
         tensor.fill_(1)
-    elif not tensor.is_floating_point():
+    elif (info.role == "gradient" and "microbatch" in program.tensors) or not tensor.is_floating_point():
         tensor.zero_()
     elif info.role in ("input", "output_gradient"):
         tensor.normal_(generator=generator)

@@ -10,7 +10,7 @@ te_tablegen(TeKernelOpsGen Ops.td
   Ops.h.inc -gen-op-decls Ops.cpp.inc -gen-op-defs)
 
 te_library(TeKernelDialect
-  SOURCES Dialect.cpp Groups.cpp Mainloop.cpp Resources.cpp ResultTypes.cpp ScalarCalls.cpp
-          Verifiers.cpp
+  SOURCES BulkStores.cpp Dialect.cpp Groups.cpp Mainloop.cpp Resources.cpp ResultTypes.cpp
+          ScalarCalls.cpp Verifiers.cpp
   LINK TeDialect MLIRInferTypeOpInterface
   DEPENDS TeKernelEnumsGen TeKernelOpsGen)

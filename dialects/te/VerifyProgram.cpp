@@ -228,9 +228,9 @@ LogicalResult ProgramVerifier::verifyRole(EmitError emitError, EntryPoint entry,
   Role role = entryValue.role;
   bool isDeclared = isDeclaredEntryPoint(entry.getFunction());
   if (isArgument) {
-    if (role == Role::Gradient && !isDeclared)
-      return emitError() << "is a gradient, which only an entry point with " << kEntryAttr
-                         << " can take; give it another role";
+    if (role == Role::Gradient && !isDeclared && entry.getName() != kBackwardEntry)
+      return emitError() << "is a gradient, which only @backward or an entry point with "
+                         << kEntryAttr << " can take; give it another role";
     return success();
   }
   if (role == Role::Saved && isDeclared)

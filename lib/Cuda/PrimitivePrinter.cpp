@@ -1,6 +1,7 @@
 #include "PrimitivePrinter.h"
 
 #include "Spelling.h"
+#include "dialects/kernel/BulkStores.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -10,23 +11,6 @@ using namespace mlir::te;
 using namespace mlir::te::cuda;
 using namespace mlir::te::kernel;
 using llvm::formatv;
-
-/// The product that `store` writes as it is, if in rows that can be copied whole.
-static AccumulatorOp findCopiedAccumulator(StoreOp store) {
-  auto accumulator = store.getValue().getDefiningOp<AccumulatorOp>();
-  auto tileProgram = dyn_cast<TileProgramOp>(store->getParentOp());
-  if (!accumulator || !tileProgram || store.getTransposed() || store.getPadded() ||
-      store.getGrouped())
-    return nullptr;
-  // The copy starts first, and would overwrite an argument that is updated in place too early.
-  if (llvm::any_of(store.getBuffer().getUsers(), llvm::IsaPred<LoadOp>))
-    return nullptr;
-  Type format = tileProgram->getParentOfType<KernelOp>().getMainloop().getFormat();
-  auto elements = int64_t(store.getOffset() | store.getPitch() | tileProgram.getColumns());
-  bool isAligned = elements * getElementBytes(format) % 16 == 0;
-  return isAligned && store.getBuffer().getType().getElementType() == format ? accumulator
-                                                                             : nullptr;
-}
 
 /// A transposed body has one tile, which is made from the padded one if there are groups.
 static StringRef spellTile(Operation *op) {
@@ -337,6 +321,10 @@ void PrimitivePrinter::print(StoreOp op) {
   if (AccumulatorOp accumulator = findCopiedAccumulator(op))
     return add(phase.readers, formatv("te::store_accumulator<{0}, {1}>(accumulator, tile, {2})",
                                       getPart(accumulator), destination, buffer));
+  if (std::optional<BulkAddition> addition = BulkAddition::find(tileProgram))
+    return add(phase.prologue,
+               formatv("te::add_accumulator_if<{0}, {1}>({2}, accumulator, tile, {3})",
+                       getPart(addition->product), destination, names.at(addition->adds), buffer));
   if (op.getTransposed())
     return feed("writer",
                 formatv("te::TransposedWriter<Tile, {0}, {1}, {2}>", destination,

@@ -5,6 +5,7 @@
 #include "ChunkPasses.h"
 #include "PrimitivePrinter.h"
 #include "Spelling.h"
+#include "dialects/kernel/BulkStores.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -84,7 +85,13 @@ static std::string printWanted(TileProgramOp tileProgram, std::string label,
 }
 
 std::string cuda::printTileProgram(TileProgramOp tileProgram, unsigned index, KernelText &text) {
-  auto wanted = [](Operation *primitive) { return !isa<RehearseOp>(primitive); };
+  // The store of such an addition stands for all that would be computed in steps.
+  bool addsInBulk = BulkAddition::find(tileProgram).has_value();
+  auto variesByRow = [](Type type) { return cast<TileType>(type).variesByRow(); };
+  auto wanted = [&](Operation *primitive) {
+    return !isa<RehearseOp>(primitive) &&
+           !(addsInBulk && llvm::any_of(primitive->getResultTypes(), variesByRow));
+  };
   return printWanted(tileProgram, std::to_string(index), wanted, text);
 }
 

@@ -34,6 +34,7 @@ static TrainingOptions getTrainingOptions(const CompileOptions &options) {
   training.saveMinimal = options.saveMinimal;
   training.reuseWeights = options.reuseWeights.value_or(options.optimizer && !options.saveMinimal);
   llvm::append_range(training.fp32Gradients, options.fp32Gradients);
+  llvm::append_range(training.accumulatedGradients, options.accumulatedGradients);
   training.statistics = options.statistics;
   return training;
 }
@@ -200,6 +201,7 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
                unless(!options.inference, "cannot go with --inference, which saves nothing")},
            Use{"reuse-weights", options.reuseWeights.value_or(false), backward},
            Use{"fp32-gradients", !options.fp32Gradients.empty(), backward},
+           Use{"accumulated-gradients", !options.accumulatedGradients.empty(), backward},
            Use{"deterministic", options.deterministic, "", Phase::Kernels},
            Use{"attention", !options.attention.empty(), "", Phase::Legalization},
            Use{"nccl-sms", options.ncclSms.has_value(), sparing, Phase::Plan},

@@ -2,6 +2,7 @@
 
 #include "dialects/te/EntryPoints.h"
 #include "dialects/te/GlobalNorm.h"
+#include "dialects/te/Microbatches.h"
 #include "lib/Import/EntryBuilder.h"
 #include "lib/Import/Model.h"
 #include "lib/Import/StochasticRounding.h"
@@ -35,7 +36,6 @@ struct Factors {
 } // namespace
 
 constexpr StringLiteral kMeanPrefix = "exp_avg.", kSquarePrefix = "exp_avg_sq.";
-constexpr StringLiteral kMicrobatches = "optimizer.microbatches";
 /// Far from the streams of dropout and of the casts, whose seeds may be the same.
 constexpr int64_t kFirstStream = 1 << 30;
 
@@ -49,41 +49,12 @@ static Scalar increment(Scalar count) {
   return apply(ScalarKind::AddI, {count, getIntegerBeside(count, 1)});
 }
 
-static Value addSum(EntryBuilder &builder, const Parameter &parameter) {
-  return builder.addArgument(model::kSumPrefix + parameter.name, Role::State,
-                             widen(parameter.type));
-}
-
-static Value addGradient(EntryBuilder &builder, const Parameter &parameter) {
-  return builder.addArgument(parameter.gradientName, Role::Gradient, parameter.gradientType);
-}
-
-static void addAccumulation(ModuleOp module, ArrayRef<Parameter> parameters) {
-  EntryBuilder builder(module, model::kAccumulateEntry);
-  func::FuncOp entry = builder.labelled("accumulate", [&] {
-    Value count = addScalar(builder, kMicrobatches, Role::State, builder.getI32Type());
-    builder.addResult(kMicrobatches, Role::State,
-                      map(builder, count.getType(), increment, count)[0]);
-    // The first gradient of a step replaces the sum, which so never has to be cleared.
-    auto add = [](Scalar sum, Scalar gradient, Scalar before) {
-      return select(isEqual(before, getIntegerBeside(before, 0)), gradient, sum + gradient);
-    };
-    for (const Parameter &parameter : parameters) {
-      Value sum = addSum(builder, parameter), gradient = addGradient(builder, parameter);
-      builder.addResult(model::kSumPrefix + parameter.name, Role::State,
-                        map(builder, sum.getType(), add, sum, gradient, count)[0]);
-    }
-    return builder.finish();
-  });
-  entry->setAttr(kEntryAttr, builder.getUnitAttr());
-}
-
 static Variable addVariable(EntryBuilder &builder, const AdamW &settings,
                             const Parameter &parameter) {
   StringRef name = parameter.name;
   Type state = settings.hasNarrowState ? parameter.type : widen(parameter.type);
   return {name, builder.addArgument(name, Role::Parameter, parameter.type),
-          settings.accumulates ? addSum(builder, parameter) : addGradient(builder, parameter),
+          builder.addArgument(parameter.gradientName, Role::Gradient, parameter.gradientType),
           // It is no state, since state starts from a constant.
           settings.hasNarrowState
               ? Value()
@@ -92,20 +63,19 @@ static Variable addVariable(EntryBuilder &builder, const AdamW &settings,
           builder.addArgument(kSquarePrefix + name, Role::State, state)};
 }
 
-/// `microbatches` is null unless the gradients are sums over so many. The mean of none is not
-/// finite, which skips the step.
+/// `microbatches` is null unless the gradients are sums over so many.
 static Value buildGradientNorm(EntryBuilder &builder, ArrayRef<Variable> variables,
                                Value microbatches) {
   auto gradients = llvm::map_to_vector(variables, std::mem_fn(&Variable::gradient));
   Value norm = buildGlobalNorm(builder, gradients);
-  auto average = [](Scalar length, Scalar count) { return length / toFloat(count); };
+  auto average = [](Scalar length, Scalar count) { return length / count; };
   if (microbatches)
     norm = map(builder, norm.getType(), average, norm, microbatches)[0];
   builder.addResult(kGradientNormName, Role::Output, norm);
   return norm;
 }
 
-/// Also counts the update, and starts the count of microbatches again.
+/// Also counts the update.
 static Factors buildFactors(EntryBuilder &builder, const AdamW &settings, Value norm, Value rate,
                             Value updates, Value microbatches) {
   auto compute = [&](Scalar length, Scalar learningRate, Scalar made, Scalar summed) {
@@ -118,24 +88,17 @@ static Factors buildFactors(EntryBuilder &builder, const AdamW &settings, Value 
     Scalar next = increment(made);
     Scalar count = toFloat(next);
     auto getBias = [&](double beta) { return 1.0f - apply(ScalarKind::Pow, {float(beta), count}); };
-    Scalars results{isFinite,
-                    summed ? clip / toFloat(summed) : clip,
-                    learningRate / getBias(settings.beta1),
-                    apply(ScalarKind::Rsqrt, {getBias(settings.beta2)}),
-                    1.0f - learningRate * float(settings.weightDecay),
-                    select(isFinite, next, made)};
-    if (summed)
-      results.push_back(getIntegerBeside(summed, 0));
-    return results;
+    return Scalars{isFinite,
+                   summed ? clip / summed : clip,
+                   learningRate / getBias(settings.beta1),
+                   apply(ScalarKind::Rsqrt, {getBias(settings.beta2)}),
+                   1.0f - learningRate * float(settings.weightDecay),
+                   select(isFinite, next, made)};
   };
   Type scalar = norm.getType(), flag = RankedTensorType::get({}, builder.getI1Type());
   SmallVector<Type> types = {flag, scalar, scalar, scalar, scalar, updates.getType()};
-  if (microbatches)
-    types.push_back(microbatches.getType());
   ValueRange results = map(builder, types, compute, norm, rate, updates, microbatches);
   builder.addResult(model::kUpdates, Role::State, results[5]);
-  if (microbatches)
-    builder.addResult(kMicrobatches, Role::State, results[6]);
   // Each thread of every update would compute a map again, but it loads the result of a reduction.
   auto store = [&](Value factor) -> Value {
     return ReduceOp::create(builder, scalar, Reduction::Max, factor, ReductionScope::Scalar,
@@ -224,13 +187,23 @@ static void buildUpdate(EntryBuilder &builder, const AdamW &settings, const Fact
     builder.addResult(std::get<StringRef>(each) + variable.name, std::get<Role>(each), result);
 }
 
+/// The last backward pass was told how many came before it. That this entry point takes the same
+/// number is also what has te-autodiff accumulate the gradients.
+static Value countMicrobatches(EntryBuilder &builder) {
+  Value last = addScalar(builder, kMicrobatchName, Role::Input, builder.getI32Type());
+  auto count = [](Scalar index) { return apply(ScalarKind::Maximum, {toFloat(index), 0.0f}) + 1; };
+  return builder.labelled(kGradientNormName, [&] {
+    return map(builder, RankedTensorType::get({}, builder.getF32Type()), count, last)[0];
+  });
+}
+
 static void addUpdate(ModuleOp module, const AdamW &settings, ArrayRef<Parameter> parameters) {
   EntryBuilder builder(module, model::kOptimizerEntry);
   Value rate = addScalar(builder, model::kLearningRate, Role::Input, builder.getF32Type());
   Value updates = addScalar(builder, model::kUpdates, Role::State, builder.getI32Type());
   Value microbatches, seed;
   if (settings.accumulates)
-    microbatches = addScalar(builder, kMicrobatches, Role::State, builder.getI32Type());
+    microbatches = countMicrobatches(builder);
   if (settings.hasNarrowState)
     seed = builder.addArgument(model::kOptimizerSeed, Role::Input,
                                RankedTensorType::get({2}, builder.getI64Type()));
@@ -259,12 +232,10 @@ void te::addOptimizerStep(ModuleOp module, const AdamW &settings,
   SmallVector<Parameter> parameters;
   for (BlockArgument argument : module.lookupSymbol<func::FuncOp>(kForwardEntry).getArguments()) {
     EntryValue value = getEntryValue(argument);
-    bool isWide = llvm::is_contained(fp32Gradients, value.name.getValue());
+    bool isWide = settings.accumulates || llvm::is_contained(fp32Gradients, value.name.getValue());
     if (value.role == Role::Parameter)
       parameters.push_back({value.name, value.type, Twine(getGradientName(value)).str(),
                             isWide ? widen(value.type) : value.type});
   }
-  if (settings.accumulates)
-    addAccumulation(module, parameters);
   addUpdate(module, settings, parameters);
 }

@@ -4,9 +4,11 @@
 #include "Defaults.h"
 #include "Errors.h"
 #include "WholeModel.h"
+#include "dialects/te/Microbatches.h"
 #include "te/Import/ModelNames.h"
 #include "te/Runner/Safetensors.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -149,6 +151,11 @@ static llvm::Expected<bool> isWrittenBySteps(const ProgramTensor &tensor,
       return fail("--inputs gives '{0}', which --learning-rate derives from the loss", tensor.name);
     return true;
   }
+  if (model && &tensor == model->microbatch && options.training.microbatches > 1) {
+    if (isGiven)
+      return fail("both --inputs and --microbatches give '{0}'", tensor.name);
+    return true;
+  }
   if (!model || options.data.empty() || (&tensor != model->tokens && &tensor != model->labels))
     return false;
   if (isGiven)
@@ -168,6 +175,18 @@ static llvm::Error addLearningRate(const ProgramTensor &rate, const RunOptions &
   return llvm::Error::success();
 }
 
+/// The gradients that the step's backward pass adds to, and their count. These start from zero.
+static llvm::StringSet<> findSums(const Schedule &schedule) {
+  llvm::StringSet<> names;
+  for (func::FuncOp entry : schedule.step)
+    for (EntryValue argument : llvm::map_range(entry.getArguments(), getEntryValue))
+      if (argument.role == Role::Gradient && entry.getName() == kBackwardEntry) {
+        names.insert(argument.name.getValue());
+        names.insert(kMicrobatchName);
+      }
+  return names;
+}
+
 llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Schedule &schedule,
                                               const RunOptions &options, TensorMap given) {
   Inputs inputs;
@@ -177,6 +196,7 @@ llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Sche
   if (model && llvm::is_contained(schedule.inputs, model->learningRate))
     if (llvm::Error error = addLearningRate(*model->learningRate, options, given))
       return error;
+  llvm::StringSet<> sums = findSums(schedule);
   for (const ProgramTensor *tensor : schedule.inputs) {
     const std::string &name = tensor->name;
     llvm::Expected<bool> isWritten =
@@ -203,6 +223,9 @@ llvm::Expected<Inputs> runner::completeInputs(const Program &program, const Sche
         if (llvm::Error error = model->checkValue(*tensor, node.mapped()))
           return error;
       inputs.tensors.insert(std::move(node));
+    } else if (sums.contains(name)) {
+      Bytes zeros(getElementCount(spec.shape) * getByteWidth(spec.type), std::byte{0});
+      inputs.tensors.emplace(name, Tensor(spec.type, spec.shape, std::move(zeros)));
     } else if (auto own = model ? WholeModel::getDefault(*tensor, inputs.tensors) : std::nullopt) {
       inputs.tensors.emplace(name, *own);
     } else if (auto value = getDefaultValue(*tensor, usage, inputs.sizes, options.seed)) {

@@ -75,7 +75,7 @@ llvm::Error ModelSteps::openValidation(const Program &program) {
 llvm::Error ModelSteps::prepare(const Program &program) {
   if (!schedule.calls(kForwardEntry) && !schedule.calls(model::kEvaluateEntry))
     return fail("--data has no effect unless --entries has forward or evaluate");
-  if (training.microbatches > 1 && !schedule.calls(model::kAccumulateEntry))
+  if (training.microbatches > 1 && !llvm::is_contained(schedule.inputs, model.microbatch))
     return fail("--microbatches needs a program that was compiled with --accumulate");
   if (llvm::Error error = findRange())
     return error;
@@ -123,6 +123,9 @@ std::vector<Command> ModelSteps::getCommands(int64_t step) const {
     int64_t batch = start.batches + (step - 1 - start.steps) * training.microbatches + index;
     if (batches)
       batches->write(batch, commands);
+    if (training.microbatches > 1)
+      commands.emplace_back(
+          WriteCommand{model.microbatch, Tensor::fromIntegers(DataType::I32, {}, {index})});
     for (const ProgramTensor *seed : inputs.advancingSeeds)
       commands.emplace_back(WriteCommand{seed, getAdvancedSeed(inputs, *seed, batch)});
     for (func::FuncOp entry : schedule.step) {

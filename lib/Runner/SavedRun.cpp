@@ -138,9 +138,7 @@ llvm::Error SavedRun::copyModelFiles(StringRef folder) const {
 static StringRef findFile(const ProgramTensor &tensor) {
   if (tensor.entryValue.role == Role::Parameter)
     return tensor.name.starts_with(model::kMasterPrefix) ? kStateFile : kWeightsFile;
-  // A step starts the sums of the gradients anew.
-  bool lasts = tensor.entryValue.role == Role::State && !tensor.name.starts_with(model::kSumPrefix);
-  return lasts ? kStateFile : "";
+  return tensor.entryValue.role == Role::State ? kStateFile : "";
 }
 
 /// Returns the fingerprint of the file.

@@ -1,6 +1,7 @@
 #include "WholeModel.h"
 
 #include "Errors.h"
+#include "dialects/te/Microbatches.h"
 #include "te/Import/ModelNames.h"
 
 using namespace mlir;
@@ -30,7 +31,8 @@ std::optional<WholeModel> WholeModel::find(const Program &program) {
                    .loss = findTensor(model::kLoss, F32, 0),
                    .learningRate = findTensor(model::kLearningRate, F32, 0),
                    .gradientNorm = findTensor(kGradientNormName, F32, 0),
-                   .updates = findTensor(model::kUpdates, I32, 0)};
+                   .updates = findTensor(model::kUpdates, I32, 0),
+                   .microbatch = findTensor(kMicrobatchName, I32, 0)};
   // A program of the user's own may share some of the names.
   bool hasEnd =
       found.labels ? found.loss != nullptr : findTensor(model::kLogits, BF16, 3) != nullptr;

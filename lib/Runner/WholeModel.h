@@ -27,6 +27,8 @@ struct WholeModel {
   const ProgramTensor *labels, *loss;
   /// These are null without an optimizer.
   const ProgramTensor *learningRate, *gradientNorm, *updates;
+  /// It is null unless gradients are accumulated.
+  const ProgramTensor *microbatch;
 };
 
 } // namespace mlir::te::runner

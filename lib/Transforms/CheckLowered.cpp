@@ -32,8 +32,9 @@ static LogicalResult checkGradientsAreComputed(ModuleOp module) {
     for (unsigned index : llvm::seq(entry.getNumResults()))
       results.insert(getEntryResult(entry, index).name);
     // An optimizer that zeroes a gradient does not compute it.
-    for (BlockArgument argument : entry.getArguments())
-      results.erase(getEntryValue(argument).name);
+    if (entry.getName() != kBackwardEntry)
+      for (BlockArgument argument : entry.getArguments())
+        results.erase(getEntryValue(argument).name);
     computed.insert_range(results);
   }
   for (auto entry : module.getOps<func::FuncOp>())

@@ -12,8 +12,9 @@ void te::buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options
     pm.addPass(createCSEPass());
   };
   addAndSimplify(createLowerDensePass());
-  addAndSimplify(options.inference ? createPrepareInferencePass()
-                                   : createAutodiffPass({options.fp32Gradients}));
+  addAndSimplify(options.inference
+                     ? createPrepareInferencePass()
+                     : createAutodiffPass({options.fp32Gradients, options.accumulatedGradients}));
   addAndSimplify(createApplyRecipePass(options.recipe));
   addAndSimplify(createFuseCastsPass());
   if (options.inference || options.reuseWeights)

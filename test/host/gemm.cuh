@@ -78,13 +78,21 @@ void multiply_tile(const host::TensorMap &a, const host::TensorMap &b, const Pro
   }
 }
 
-TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 source_pitch, int rows,
-                             u32 bytes) {
-  if ((reinterpret_cast<u64>(target) | target_pitch | source | source_pitch | bytes) % 16 != 0)
+template <bool Adds, class T>
+TE_DEVICE void send_rows(T *target, i64 target_pitch, u32 source, u32 source_pitch, int rows,
+                         u32 bytes) {
+  const u64 pitch_bytes = target_pitch * sizeof(T);
+  if ((reinterpret_cast<u64>(target) | pitch_bytes | source | source_pitch | bytes) % 16 != 0)
     __builtin_trap();
-  for (int row = 0; row < rows && thread_index() == 0; ++row)
-    __builtin_memcpy(target + row * target_pitch, shared_memory() + source + row * source_pitch,
-                     bytes);
+  for (int row = 0; row < rows && thread_index() == 0; ++row) {
+    T *to = target + row * target_pitch;
+    const T *from = reinterpret_cast<const T *>(shared_memory() + source + row * source_pitch);
+    if constexpr (Adds)
+      for (u32 column = 0; column < bytes / sizeof(T); ++column)
+        to[column] = narrow<T>(widen(to[column]) + widen(from[column]));
+    else
+      __builtin_memcpy(to, from, bytes);
+  }
 }
 
 template <class Gemm, class HasWork, class Prologue, class Epilogue>

@@ -62,6 +62,8 @@ struct CompileOptions {
   std::optional<bool> reuseWeights;
   /// Inputs and parameters whose gradients are not rounded to their own type.
   std::vector<std::string> fp32Gradients;
+  /// Those whose gradients the backward pass adds to what the caller's tensors hold.
+  std::vector<std::string> accumulatedGradients;
   bool statistics = false;
 
   // For te-shard, which the training pipeline starts with.

@@ -18,7 +18,6 @@ constexpr llvm::StringLiteral kHeadLayer = "lm_head", kHeadWeight = "lm_head.wei
 
 constexpr llvm::StringLiteral kEvaluateEntry = "evaluate";
 constexpr llvm::StringLiteral kOptimizerEntry = "optimizer_step";
-constexpr llvm::StringLiteral kAccumulateEntry = "accumulate_gradients";
 constexpr llvm::StringLiteral kLearningRate = "learning_rate";
 /// How many updates have been made.
 constexpr llvm::StringLiteral kUpdates = "optimizer.step";
@@ -26,8 +25,6 @@ constexpr llvm::StringLiteral kUpdates = "optimizer.step";
 constexpr llvm::StringLiteral kOptimizerSeed = "optimizer.seed";
 /// Before the name of a parameter: its FP32 copy.
 constexpr llvm::StringLiteral kMasterPrefix = "master.";
-/// Before the name of a parameter: the sum of its gradients since the last update.
-constexpr llvm::StringLiteral kSumPrefix = "grad_sum.";
 
 } // namespace mlir::te::model
 

@@ -26,6 +26,8 @@ struct TrainingOptions {
   bool reuseWeights = false;
   /// Arguments of forward whose gradients are FP32.
   SmallVector<std::string> fp32Gradients;
+  /// Those whose gradients are summed over microbatches.
+  SmallVector<std::string> accumulatedGradients;
   /// Entry points also return the amax and the counts of each cast.
   bool statistics = false;
 };

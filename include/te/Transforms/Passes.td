@@ -56,6 +56,11 @@ def AutodiffPass : TE_ProgramPass<"te-autodiff"> {
     If a declared entry point takes a gradient named `grad_norm`, the backward pass also gives that:
     the Euclidean norm of the gradients of all parameters together.
 
+    An *accumulated* gradient is also an argument of the backward pass, which updates it in place. A
+    `te.map` adds the new gradient to it if the I32 input `microbatch` is positive, and otherwise
+    replaces it. If a declared entry point takes `microbatch`, then the gradients that it takes are
+    accumulated, and are FP32 if it takes them so.
+
     The result is a *joined step*: until `te-split-step`, `@forward` holds both passes, so that
     rewrites need not know what is saved. The backward pass follows the internal op
     `te.begin_backward`, and its arguments and results are marked `te.backward`.
@@ -74,7 +79,9 @@ def AutodiffPass : TE_ProgramPass<"te-autodiff"> {
   }];
   let options = [
     ListOption<"fp32Gradients", "fp32-gradients", "std::string",
-               "Arguments whose gradients are FP32, unrounded if a GEMM, a sum or a map gives them">
+               "Arguments whose gradients are FP32, unrounded if a GEMM, a sum or a map gives them">,
+    ListOption<"accumulatedGradients", "accumulated-gradients", "std::string",
+               "Arguments whose gradients are summed over microbatches">
   ];
 }
 

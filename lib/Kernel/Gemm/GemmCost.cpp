@@ -1,5 +1,6 @@
 #include "GemmCost.h"
 
+#include "dialects/kernel/BulkStores.h"
 #include "te/Target/Speeds.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -30,7 +31,8 @@ static double getCyclesPerElement(MainloopOp gemm, const ProgramDims &dims) {
 }
 
 bool kernel::isCopy(TileProgramOp tileProgram) {
-  return llvm::all_of(*tileProgram.getBody(), llvm::IsaPred<AccumulatorOp, StoreOp>);
+  return llvm::all_of(*tileProgram.getBody(), llvm::IsaPred<AccumulatorOp, StoreOp>) ||
+         BulkAddition::find(tileProgram);
 }
 
 double kernel::countInstructions(TileProgramOp tileProgram) {
@@ -148,7 +150,7 @@ double kernel::estimateCycles(KernelOp tiled, const ProgramDims &dims) {
     double instructions = isCopy(tileProgram) ? 0 : countInstructions(tileProgram) * elements;
     double epilogue =
         std::max(instructions * kCyclesPerInstruction / usefulThreads, elements / kStoredPerCycle);
-    if (loadsMatrix(tileProgram))
+    if (!isCopy(tileProgram) && loadsMatrix(tileProgram))
       epilogue = std::max(
           epilogue, countSteps(tileProgram, width) * kMemoryLatency /
                         double(std::max<int64_t>(tileProgram.getScheduleAttr().getPrefetch(), 1)));

@@ -8,7 +8,7 @@
 
 namespace mlir::te::kernel {
 
-/// Whether a tile program only stores the product.
+/// Whether a tile program only stores the product, or has the memory system add it.
 bool isCopy(TileProgramOp tileProgram);
 
 /// Roughly the instructions that a tile program takes for each of its elements.

@@ -1,6 +1,7 @@
 #include "GemmTiling.h"
 
 #include "GemmCost.h"
+#include "dialects/kernel/BulkStores.h"
 #include "lib/Kernel/Schedule/ScheduleConstraints.h"
 
 using namespace mlir;
@@ -69,6 +70,10 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
   preferences.width = preferences.width.value_or(hasPairs     ? columns / 2
                                                  : onlyStores ? columns
                                                               : 128);
+  // The load of such an addition never runs, and is to get no shared memory.
+  if (llvm::all_of(tilePrograms,
+                   [](TileProgramOp each) { return BulkAddition::find(each).has_value(); }))
+    preferences.prefetch = 1;
   bool hasSegments = llvm::any_of(
       tilePrograms, [](TileProgramOp tileProgram) { return tileProgram.getSegment().has_value(); });
   // Beside narrow tiles an epilogue waits for its own results, unless it has two rows in flight.

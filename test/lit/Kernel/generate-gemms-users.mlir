@@ -5,8 +5,8 @@
 
 // More users than a small vector holds without the heap.
 // CHECK-LABEL: func @forward
-// CHECK-NEXT: %[[Y:.*]] = te_kernel.call @fc_fprop
-// CHECK-COUNT-8: te.slice %[[Y]]
+// CHECK-NEXT: %[[Y:.*]]:2 = te_kernel.call @fc_fprop
+// CHECK-COUNT-8: te.slice %[[Y]]#1
 func.func @forward(%x: !y, %w: !y) -> !y {
   %y = te.gemm fprop %x rowwise, %w rowwise {layer = "fc"} : (!y, !y) -> !y
   %0 = te.slice %y axis 1 from 56 : (!y) -> !part

@@ -15,7 +15,7 @@
 !table = !te.groups<4 of 64>
 
 // CHECK-LABEL: func @gated
-// CHECK-NEXT: te_kernel.call @gated_fprop_swiglu({{.*}} -> (tensor<8192x4096xbf16>, tensor<8192x8192xbf16>)
+// CHECK-NEXT: te_kernel.call @gated_fprop_swiglu({{.*}} -> (tensor<8192x4096xbf16>, tensor<1xi32>, tensor<8192x8192xbf16>)
 // CHECK-NEXT: return
 // AUTO-LABEL: func @gated
 // AUTO-NEXT: te_kernel.call @gated_fprop_swiglu
@@ -28,7 +28,7 @@ func.func @gated(%x: !x, %w: !w) -> (!half, !wide) {
 }
 
 // CHECK-LABEL: func @small
-// CHECK-NEXT: te_kernel.call @small_dgrad_add({{.*}} -> tensor<64x64xbf16>
+// CHECK-NEXT: te_kernel.call @small_dgrad_add({{.*}} -> (tensor<64x64xbf16>, tensor<1xi32>)
 // AUTO-LABEL: func @small
 // AUTO-NEXT: te.scaled_gemm
 // RULES-LABEL: func @small

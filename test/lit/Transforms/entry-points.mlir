@@ -84,7 +84,7 @@ func.func @update(%x: tensor<f32>) -> (tensor<f32> {te.role = #te.role<parameter
 
 // -----
 
-// expected-error @+1 {{is a gradient, which only an entry point with te.entry can take}}
+// expected-error @+1 {{is a gradient, which only @backward or an entry point with te.entry can take}}
 func.func @forward(%x: tensor<f32> {te.role = #te.role<gradient>}) { return }
 
 // -----

@@ -3,6 +3,8 @@
 // RUN: %{start} -te-autodiff -te-apply-recipe=recipe=delayed -te-fuse-casts -te-hoist-weights \
 // RUN:   -te-split-step | FileCheck %s --check-prefix=REUSE
 // RUN: %{start} -te-autodiff=fp32-gradients=w,b -te-split-step | FileCheck %s --check-prefix=FP32
+// RUN: %{start} -te-autodiff='fp32-gradients=w accumulated-gradients=w' -te-split-step \
+// RUN:   | FileCheck %s --check-prefix=SUM
 // RUN: not %{start} -te-autodiff=fp32-gradients=v 2>&1 | FileCheck %s --check-prefix=UNKNOWN
 
 !x = tensor<4x8xbf16>
@@ -35,5 +37,11 @@ func.func @forward(%x: !x, %w: !w {te.name = "w", te.role = #parameter},
 // FP32-DAG: %[[X:.*]] = te.gemm dgrad {{.*}} -> tensor<4x8xbf16>
 // FP32-DAG: %[[W:.*]] = te.gemm wgrad {{.*}} -> tensor<16x8xf32>
 // FP32: return %[[X]], %[[W]], %[[B]]
+
+// SUM-LABEL: func @backward
+// SUM-SAME: %[[INDEX:[^:]*]]: tensor<i32> {te.name = "microbatch"
+// SUM-SAME: %[[OLD:[^:]*]]: tensor<16x8xf32> {te.name = "grad.w"
+// SUM: %[[NEW:.*]] = te.gemm wgrad {{.*}} -> tensor<16x8xf32>
+// SUM-NEXT: te.map (%{{.*}} = %[[OLD]], %{{.*}} = %[[NEW]], %{{.*}} = %[[INDEX]])
 
 // UNKNOWN: fp32-gradients names 'v', which is no argument of @forward that wants a gradient

@@ -134,13 +134,6 @@ def test_a_step_is_skipped_if_its_gradient_is_not_finite(cpu, bad, more):
     assert cpu.run(TINY, after, *flags)["optimizer.step"] == 2
 
 
-def test_a_step_without_microbatches_is_skipped(cpu):
-    flags = (*ADAMW, "--accumulate", "--fill-missing")
-    before = cpu.run(TINY, None, *flags, "--learning-rate=0.01")
-    inputs = before | {"learning_rate": np.float32(0.01)}
-    assert cpu.run(TINY, inputs, *flags, "--entries=optimizer_step")["optimizer.step"] == 1
-
-
 @pytest.mark.parametrize("flags", [(), ("--accumulate", "--optimizer-state=bf16")])
 def test_updates_are_in_place_and_take_the_norm_as_one_number(tmp_path, flags):
     source = source_file(LLAMA, tmp_path)
@@ -150,7 +143,7 @@ def test_updates_are_in_place_and_take_the_norm_as_one_number(tmp_path, flags):
     updates = re.findall(r"call @optimizer_step\w*adamw\w*\((.*?)\)", kernels)
     assert len(updates) >= 20
     assert max(operands.count("%") for operands in updates) <= 11
-    copied = re.findall(r"call @(?:optimizer_step|accumulate_gradients)_update.* -> (.*)", kernels)
+    copied = re.findall(r"call @optimizer_step_update.* -> (.*)", kernels)
     assert set(copied) <= {"tensor<i32>"}
 
 

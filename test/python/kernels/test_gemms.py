@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from exact_layers import RECIPES, dense, integers, linear
-from harness import MODELS, PROGRAMS, Backend, compile_program
+from harness import MODELS, PROGRAMS, Backend, assert_identical, compile_program
 from harness.programs import error_of
 from harness.spills import SIZES, assert_no_spills
 from kernel_cases import EXACT, FP32, seed_of
@@ -117,6 +117,41 @@ def test_fp32_products_are_exact(kernel_backend, cpu, rng, tmp_path, recipe, col
     _, report = compile_program(program.text, tmp_path, *flags.split())
     assert len(generated(report)) == 3
     assert_exact(kernel_backend, cpu, rng, program, {}, flags, "auto")
+
+
+def grouped(columns):
+    program, y = experts(200, 48, columns, [60, 0, 131], bias=False)
+    program.output("y", y)
+    return program
+
+
+@pytest.mark.parametrize("microbatch", [0, 1])
+@pytest.mark.parametrize(
+    ("program", "name", "recipe", "is_fp32"),
+    [
+        (linear(270, 144, 272), "layer.weight", "tensor", True),
+        (linear(270, 144, 272), "layer.weight", "bf16", False),
+        (linear(130, 150, 40), "layer.weight", "block", True),
+        (grouped(136), "weight", "tensor", True),
+    ],
+    ids=["fp32", "bf16", "unaligned", "grouped"],
+)
+def test_a_gemm_adds_to_the_gradient(
+    kernel_backend, cpu, rng, tmp_path, program, name, recipe, is_fp32, microbatch
+):
+    flags = [*RECIPES[recipe].split(), *["--fp32-gradients", name] * is_fp32]
+    inputs = program.draw(rng, {}, gradients=True)
+    inputs["grad.y"] = integers(rng, inputs["grad.y"].shape).astype(inputs["grad.y"].dtype)
+    new = cpu.run(program.text, inputs, *flags)[f"grad.{name}"]
+    old = (integers(rng, new.shape) if microbatch else np.full(new.shape, np.nan)).astype(new.dtype)
+    inputs |= {f"grad.{name}": old, "microbatch": np.int32(microbatch)}
+
+    flags += ["--accumulated-gradients", name, "--gemms", "fused"]
+    _, report = compile_program(program.text, tmp_path, *flags)
+    assert any("accumulate" in ops for ops in generated(report))
+    assert_no_spills(report)
+    total = kernel_backend.run(program.text, inputs, *flags)[f"grad.{name}"]
+    assert_identical(total, old + new if microbatch else new)
 
 
 @pytest.mark.gpu

@@ -86,20 +86,32 @@ TE_DEVICE typename Tile::Full read_accumulator(const Accumulator<Gemm> &accumula
   return result;
 }
 
-// Starts to copy rows from shared memory, which is done before the next tile replaces them.
-TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 source_pitch, int rows,
-                             u32 bytes);
+// Starts to copy rows from shared memory, or to add them to those at `target`. That is done before
+// the next tile replaces them.
+template <bool Adds, class T>
+TE_DEVICE void send_rows(T *target, i64 target_pitch, u32 source, u32 source_pitch, int rows,
+                         u32 bytes);
 
 // A te_kernel.store of the product as it is, in aligned rows. It takes no registers or steps.
-template <int Part, class Layout, class Gemm, class Tile>
+template <int Part, class Layout, bool Adds = false, class Gemm, class Tile>
 TE_DEVICE void store_accumulator(const Accumulator<Gemm> &accumulator, const Tile &tile,
                                  typename Gemm::Result *buffer) {
-  constexpr int kBytes = sizeof(*buffer);
   const i64 left = Tile::kColumns - tile.first_column;
   buffer += Layout::kOffset + tile.first_row * Layout::kPitch + tile.first_column;
-  copy_rows_out(reinterpret_cast<u8 *>(buffer), Layout::kPitch * kBytes,
-                accumulator.template offset_of<Part>(tile), accumulator.kRowBytes, tile.height,
-                u32(left < Tile::kWidth ? left : Tile::kWidth) * kBytes);
+  send_rows<Adds>(buffer, Layout::kPitch, accumulator.template offset_of<Part>(tile),
+                  accumulator.kRowBytes, tile.height,
+                  u32(left < Tile::kWidth ? left : Tile::kWidth) * u32(sizeof(*buffer)));
+}
+
+// The same of `adds ? buffer + product : product`. Each element gets one addition in a launch, so
+// the result does not depend on their order.
+template <int Part, class Layout, class Uniform, class Gemm, class Tile>
+TE_DEVICE void add_accumulator_if(const Uniform &adds, const Accumulator<Gemm> &accumulator,
+                                  const Tile &tile, typename Gemm::Result *buffer) {
+  if (to_bits(adds.at(0, 0)))
+    store_accumulator<Part, Layout, true>(accumulator, tile, buffer);
+  else
+    store_accumulator<Part, Layout>(accumulator, tile, buffer);
 }
 
 } // namespace te

@@ -17,8 +17,9 @@ namespace te {
 
 // The epilogue's warps take runs of rows in turn. Rolled up, the loop would spend some 70 cycles on
 // each row, which is more than a short sum leaves.
-TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 source_pitch, int rows,
-                             u32 bytes) {
+template <bool Adds, class T>
+TE_DEVICE void send_rows(T *target, i64 target_pitch, u32 source, u32 source_pitch, int rows,
+                         u32 bytes) {
   using namespace hopper;
   constexpr int kRun = 16;
   const int warp = warp_index();
@@ -27,8 +28,12 @@ TE_DEVICE void copy_rows_out(u8 *target, i64 target_pitch, u32 source, u32 sourc
     TE_NO_UNROLL
     for (int first = warp * kRun; first < rows; first += TE_EPILOGUE_THREADS / kWarp * kRun) {
       auto copy = [&](int row) {
-        copy_out(target + first * target_pitch + row * target_pitch,
-                 shared_address(shared_memory()) + source + (first + row) * source_pitch, bytes);
+        T *to = target + first * target_pitch + row * target_pitch;
+        const u32 from = shared_address(shared_memory()) + source + (first + row) * source_pitch;
+        if constexpr (Adds)
+          add_out(to, from, bytes);
+        else
+          copy_out(to, from, bytes);
       };
       if (first + kRun <= rows) {
         TE_UNROLL

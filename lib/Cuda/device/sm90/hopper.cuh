@@ -153,6 +153,20 @@ TE_DEVICE void copy_out(void *target, u32 source, u32 bytes) {
                : "memory");
 }
 
+// The same, but L2 adds the numbers to those at `target`, and rounds to the nearest. FP32
+// subnormals may count as zero.
+#define TE_ADD_OUT(T, type)                                                                        \
+  TE_DEVICE void add_out(T *target, u32 source, u32 bytes) {                                       \
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add." type                    \
+                 " [%0], [%1], %2;" ::"l"(target),                                                 \
+                 "r"(source), "r"(bytes)                                                           \
+                 : "memory");                                                                      \
+  }
+TE_ADD_OUT(float, "f32")
+TE_ADD_OUT(bf16, "noftz.bf16")
+TE_ADD_OUT(f16, "noftz.f16")
+#undef TE_ADD_OUT
+
 // Returns when this thread's copies have read their sources.
 TE_DEVICE void await_copies_out() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");

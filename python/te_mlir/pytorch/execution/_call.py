@@ -190,6 +190,7 @@ class Call:
             "backward",
             *(names[index] for index in self.kept),
             *dict.fromkeys(f"grad.{name.partition('.')[0]}" for name in outputs),
+            *(["microbatch"] if self.fused else []),
             *([_ROUNDING_SEED] if self.rounds_at_random else []),
             *gradients,
             *(self.fp8_grad.names[1:] if self.fp8_grad else ()),
@@ -207,10 +208,12 @@ class Call:
         invocation, target = self.invocation, get_target(self.device)
         options: dict[str, object] = {"inference": True}
         if self.has_backward:
+            fused = tuple(invocation.names[index] for index in self.fused) or None
             options = {
                 "save": "minimal" if invocation.save_minimal else None,
                 "reuse_weights": self.reuses_weights or None,
-                "fp32_gradients": tuple(invocation.names[index] for index in self.fused) or None,
+                "fp32_gradients": fused,
+                "accumulated_gradients": fused,
                 "deterministic": (invocation.deterministic and target != "cpu") or None,
             }
         if invocation.parallelism.overlaps:

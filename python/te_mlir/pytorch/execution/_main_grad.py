@@ -1,6 +1,7 @@
 """fuse_wgrad_accumulation: gradients that go to a weight's main_grad, and not to autograd."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -33,13 +34,26 @@ class MainGrad:
             for weight in weights
         ]
         device = weights[0].device
-        own = view_as_stack([w.main_grad for w in weights]) if all(self._overwrites) else None
+        own = view_as_stack([w.main_grad for w in weights])
         self._is_in_place = (
             own is not None and (own.dtype, own.device) == (torch.float32, device) and is_dense(own)
         )
         if own is None or not self._is_in_place:
             own = torch.empty(len(weights), *weights[0].shape, dtype=torch.float32, device=device)
         self.gradient = own
+
+    @property
+    def has_earlier_sums(self) -> bool:
+        return self._is_in_place and not all(self._overwrites)
+
+    def clear_stale(self) -> None:
+        """Makes adding to all of `gradient` right."""
+        if not self._is_in_place:
+            self.gradient.zero_()
+            return
+        for weight, overwrites in zip(self._weights, self._overwrites, strict=True):
+            if overwrites:
+                weight.main_grad.zero_()
 
     def finish(self) -> Tensor | None:
         """Returns what autograd gets in place of the gradient."""
@@ -52,3 +66,19 @@ class MainGrad:
         for weight in waiting:
             weight.grad_added_to_main_grad = True
         return self.gradient.new_zeros(self._shape, dtype=waiting[0].dtype) if waiting else None
+
+
+@functools.cache
+def _get_flag(adds: bool, device: torch.device) -> Tensor:
+    return torch.tensor(adds, dtype=torch.int32, device=device)
+
+
+def prepare_sums(sums: Collection[MainGrad], device: torch.device) -> Tensor:
+    """A plan adds to all its sums or overwrites all. Returns the input that tells it which."""
+    if adds := any(each.has_earlier_sums for each in sums):
+        for each in sums:
+            each.clear_stale()
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        # A capture allows no copy from the host.
+        return torch.full((), adds, dtype=torch.int32, device=device)
+    return _get_flag(adds, device)

@@ -15,7 +15,7 @@ from te_mlir.pytorch._context import Setting, Tape, is_repeating, thread_state
 from te_mlir.pytorch.execution import _custom_ops
 from te_mlir.pytorch.execution._call import Call, Invocation, find_call
 from te_mlir.pytorch.execution._checkpoint_regions import find_tapes
-from te_mlir.pytorch.execution._main_grad import MainGrad, start_step, wants_dummy
+from te_mlir.pytorch.execution._main_grad import MainGrad, prepare_sums, start_step, wants_dummy
 from te_mlir.pytorch.execution._parallel import Parallelism
 from te_mlir.pytorch.execution._tensors import get_addresses, make_dense
 from te_mlir.pytorch.execution._tracers import (
@@ -314,7 +314,8 @@ class Runner:
     ) -> None:
         """Writes `gradients`, and wraps the first if it is FP8.
 
-        `operands` are the kept tensors, then the outputs' gradients.
+        `operands` are the kept tensors, the outputs' gradients and, with fused weights, the flag
+        that says whether their gradients are added to.
         """
         if type(saved) is not Tensor:
             (saved,), _ = make_dense([saved])
@@ -360,6 +361,7 @@ class Runner:
             fused[index].gradient if index in fused else call.allocate([layout])[0]
             for index, layout in zip(call.targets, call.gradients, strict=True)
         ]
+        operands = [*operands, prepare_sums(fused.values(), call.device)]
         self._run_backward(call, saved, operands, gradients, codes)
         written = dict(zip(call.targets, gradients, strict=True))
         return written | {index: each.finish() for index, each in fused.items()}
