@@ -19,6 +19,7 @@ def allocate(program: Program, name: str, device: str) -> torch.Tensor:
     memory = torch.empty(info.nbytes, dtype=torch.uint8, device=device)
     tensor = memory.view(getattr(torch, DTYPES[info.dtype]))[: math.prod(shape)].view(shape)
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    is_sum = info.role == "gradient" and "microbatch" in program.tensors
     if info.role == "state":
         tensor.fill_(info.initial_value)
     elif name == "group_sizes":
@@ -27,7 +28,7 @@ def allocate(program: Program, name: str, device: str) -> torch.Tensor:
         tensor.copy_(torch.arange(shape[-1]))
     elif name in ("step", "microbatch"):
         tensor.fill_(1)
-    elif (info.role == "gradient" and "microbatch" in program.tensors) or not tensor.is_floating_point():
+    elif is_sum or not tensor.is_floating_point():
         tensor.zero_()
     elif info.role in ("input", "output_gradient"):
         tensor.normal_(generator=generator)

@@ -4,7 +4,7 @@ te_tablegen(TeKernelPassesGen ${PROJECT_SOURCE_DIR}/include/te/Kernel/Passes.td
 te_library(TeKernelPasses
   SOURCES CallBuilder.cpp Pipeline.cpp TuningConfig.cpp TuningKey.cpp
           Attention/AttentionCalls.cpp Attention/ChooseAttention.cpp
-          Attention/FormAttentionKernels.cpp Attention/GenerateAttention.cpp
+          Attention/FormAttentionKernels.cpp Attention/GenerateAttention.cpp Attention/Heads.cpp
           Fusion/FormKernels.cpp Fusion/Fusion.cpp Fusion/Histories.cpp Fusion/InPlace.cpp
           Fusion/MapLowering.cpp Fusion/MergeTilePrograms.cpp Fusion/Outliner.cpp
           Fusion/Partition.cpp Fusion/Recomputation.cpp Fusion/Scales.cpp Fusion/Slots.cpp

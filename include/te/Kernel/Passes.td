@@ -13,10 +13,11 @@ defvar TargetOption = Option<"target", "target", "std::string", [{"sm_90a"}],
 def ChooseAttentionPass : KernelPass<"te-choose-attention"> {
   let summary = "Marks the attention ops that are to be generated";
   let description = [{
-    Runs before `te-legalize`. A marked op gets the settings of its kernel as
-    `te_kernel.generated`, and its heads are padded with zeros to a size that the kernels have. The
-    others go to cuDNN or to the generic kernels. `te_kernel.not_cudnn` marks those whose
-    `log_sum_exp` the program uses in a way that cuDNN cannot serve.
+    Runs before `te-legalize`. A marked op gets the settings of its kernel as `te_kernel.generated`,
+    and its heads are padded with zeros to a size that the kernels have. A backward pass with too
+    few tiles for the card gets copies of its keys and values. The others go to cuDNN or to the
+    generic kernels. `te_kernel.not_cudnn` marks those whose `log_sum_exp` the program uses in a way
+    that cuDNN cannot serve.
 
     `attention` is `auto`, `library` or `generated`. For experiments it may be followed by
     `,KEY=VALUE` for any of the settings below. An op that is asked for and cannot be generated is a

@@ -1,6 +1,7 @@
 // te-choose-attention: which attention ops are generated, and with which tiles.
 
 #include "Cudnn.h"
+#include "Heads.h"
 #include "dialects/kernel/Annotations.h"
 #include "dialects/te/EntryPoints.h"
 #include "te/Kernel/Passes.h"
@@ -17,11 +18,7 @@ namespace mlir::te {
 using namespace mlir;
 using namespace mlir::te;
 
-/// TMA copies rows of 128 bytes.
-static constexpr int64_t kBoxColumns = 64, kElementBytes = 2;
-static constexpr int64_t kLargestHead = 256, kLargestNarrowHead = 128;
-
-static constexpr int64_t kMostSplits = 64;
+static constexpr int64_t kElementBytes = 2, kLargestHead = 256, kMostSplits = 64;
 
 namespace {
 
@@ -40,21 +37,6 @@ struct Request {
   llvm::StringMap<int64_t> settings;
 };
 
-/// The sizes of the heads in a kernel.
-struct PaddedSizes {
-  explicit PaddedSizes(const AttentionShape &shape)
-      : key(int64_t(llvm::alignTo(shape.keySize, kBoxColumns))),
-        value(int64_t(llvm::alignTo(shape.valueSize, kBoxColumns))) {
-    if (!isWide())
-      key = value = std::max(key, value);
-  }
-
-  /// Whether the backward pass is that of backward_wide.cuh. The other needs equal sizes.
-  bool isWide() const { return std::max(key, value) > kLargestNarrowHead; }
-
-  int64_t key, value;
-};
-
 } // namespace
 
 FailureOr<Request> Request::parse(StringRef text, Location location) {
@@ -62,13 +44,9 @@ FailureOr<Request> Request::parse(StringRef text, Location location) {
     StringLiteral key;
     int64_t least, most, step = 1;
   };
-  static constexpr Setting kSettings[] = {{"tile_queries", 128, 192, 64},
-                                          {"stages", 2, 4},
-                                          {"grad_stages", 2, 4},
-                                          {"score_stages", 2, 3},
-                                          {"lag", 0, 1},
-                                          {"splits", 1, kMostSplits},
-                                          {"wide", 0, 1}};
+  static constexpr Setting kSettings[] = {
+      {"tile_queries", 128, 192, 64}, {"stages", 2, 4}, {"grad_stages", 2, 4},
+      {"score_stages", 2, 3},         {"lag", 0, 1},    {"splits", 1, kMostSplits}};
   Request request;
   auto [runner, rest] = text.split(',');
   if (runner == "library" && rest.empty())
@@ -160,7 +138,8 @@ static void markUsesBeyondCudnn(ArrayRef<Operation *> ops) {
 
 template <class Op>
 static bool prefersGenerated(Op op, const Target &target) {
-  // Padded heads cost copies and idle products, which is more than the kernels gain on cuDNN's.
+  // On an H200, padded heads of 80 or 96 were 16% slower than cuDNN's. Dropout and heads over 128
+  // were up to 8% slower, which is far less than cuDNN takes to prepare for a new length.
   AttentionShape shape(op);
   PaddedSizes sizes(shape);
   bool isFaster = sizes.key == shape.keySize && sizes.value == shape.valueSize;
@@ -222,7 +201,7 @@ static Settings chooseSettings(AttentionOp op, const Request &request, const Tar
 static Settings chooseSettings(AttentionGradOp op, const Request &request, const Target &target) {
   constexpr int64_t kSquareBytes = 64 * 64 * 4, kHeaderBytes = 512;
   PaddedSizes sizes{AttentionShape(op)};
-  bool isWide = sizes.isWide() || request.get("wide", 0);
+  bool isWide = sizes.isWide();
   int64_t keys = isWide ? 64 : 128, queries = isWide ? 64 : 2 * 64 * 64 / sizes.key;
   int64_t stages = request.get("grad_stages", !isWide && sizes.key == 128 ? 3 : 2);
   int64_t scoreStages = request.get("score_stages", isWide ? 1 : 2);
@@ -247,68 +226,20 @@ static Settings chooseSettings(AttentionGradOp op, const Request &request, const
           {"shared_bytes", bytes + (keyStages - 1) * keyBytes}};
 }
 
-/// Pads each head of `tokens` with zeros, or cuts it short.
-static Value resizeHeads(ImplicitLocOpBuilder &builder, Value tokens, int64_t heads, int64_t size) {
-  Shape rows = getRowShape(tokens.getType());
-  auto getType = [&](std::initializer_list<int64_t> inner) {
-    Shape shape = rows;
-    for (int64_t each : inner)
-      shape.push_back({each});
-    return getTensorType(shape, getElementType(tokens.getType()));
-  };
-  int64_t old = getColumns(tokens.getType()) / heads;
-  if (old == size)
-    return tokens;
-  Value apart = ReshapeOp::create(builder, getType({heads, old}), tokens);
-  if (size < old) {
-    apart = SliceOp::create(builder, getType({heads, size}), apart, /*axis=*/3, /*offset=*/0);
-  } else {
-    Value zeros = ZerosOp::create(builder, getType({heads, size - old}));
-    apart = ConcatOp::create(builder, getType({heads, size}), ValueRange{apart, zeros}, /*axis=*/3);
-  }
-  return ReshapeOp::create(builder, getType({heads * size}), apart);
-}
-
-template <class Op>
-static void padHeads(Op op) {
+/// A backward tile takes all heads that share its keys, so few KV heads make few and long tiles. On
+/// an H200, 128 of them took 1.5 times as long as the same work in 1024.
+static int64_t chooseRepeats(AttentionGradOp op) {
+  constexpr int64_t kTileKeys = 128, kEnoughTiles = 3 * speeds::kMultiprocessors / 2;
+  // A shorter tile takes no longer than the copies would.
+  constexpr int64_t kFewestRows = 4096;
   AttentionShape shape(op);
-  PaddedSizes sizes(shape);
-  if (sizes.key == shape.keySize && sizes.value == shape.valueSize)
-    return;
-  ImplicitLocOpBuilder builder(op.getLoc(), op);
-  AttentionConfigAttr old = op.getConfig();
-  int64_t heads = old.getHeads(), kvHeads = old.getKvHeads();
-  op.setConfigAttr(AttentionConfigAttr::get(
-      op.getContext(), heads, kvHeads, old.getCausal(), old.getBottomRight(), old.getWindowLeft(),
-      old.getWindowRight(), builder.getF64FloatAttr(old.getScaleFor(shape.keySize)),
-      old.getDropout()));
-  auto pad = [&](OpOperand &operand, int64_t count, int64_t size) {
-    builder.setInsertionPoint(op);
-    operand.set(resizeHeads(builder, operand.get(), count, size));
-  };
-  auto cut = [&](Value result, int64_t count, int64_t size) {
-    auto uses = llvm::to_vector(llvm::make_pointer_range(result.getUses()));
-    int64_t wanted = getColumns(result.getType()) / count;
-    Shape padded = getShape(result.getType());
-    padded.back().bound = count * size;
-    result.setType(withShape(result.getType(), padded));
-    builder.setInsertionPointAfter(op);
-    Value heads = resizeHeads(builder, result, count, wanted);
-    for (OpOperand *use : uses)
-      use->set(heads);
-  };
-  pad(op.getQueryMutable(), heads, sizes.key);
-  pad(op.getKeyMutable(), kvHeads, sizes.key);
-  pad(op.getValueMutable(), kvHeads, sizes.value);
-  if constexpr (std::is_same_v<Op, AttentionOp>) {
-    cut(op.getOutput(), heads, sizes.value);
-  } else {
-    pad(op.getGradMutable(), heads, sizes.value);
-    pad(op.getOutputMutable(), heads, sizes.value);
-    cut(op.getQueryGrad(), heads, sizes.key);
-    cut(op.getKeyGrad(), kvHeads, sizes.key);
-    cut(op.getValueGrad(), kvHeads, sizes.value);
-  }
+  int64_t kvHeads = op.getConfig().getKvHeads(), group = op.getConfig().getHeads() / kvHeads;
+  int64_t tiles = shape.batch.bound * kvHeads * llvm::divideCeilSigned(shape.keys.bound, kTileKeys);
+  for (int64_t repeats : llvm::seq<int64_t>(1, group))
+    if (group % repeats == 0 &&
+        (tiles * repeats >= kEnoughTiles || group / repeats * shape.queries.bound <= kFewestRows))
+      return repeats;
+  return group;
 }
 
 template <class Op>
@@ -338,6 +269,8 @@ static LogicalResult choose(Op op, const Request &request, const Target &target)
     attrs.set(key, builder.getI64IntegerAttr(value));
   op->setAttr(kGeneratedAttentionAttr, attrs.getDictionary(op.getContext()));
   padHeads(op);
+  if constexpr (std::is_same_v<Op, AttentionGradOp>)
+    repeatKvHeads(op, chooseRepeats(op));
   return success();
 }
 

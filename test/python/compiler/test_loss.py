@@ -124,7 +124,7 @@ def test_labels_that_name_no_class(cpu, rng, chunk):
 
 @pytest.mark.parametrize("recipe", ["bf16", "delayed", "current", "block"])
 def test_memory_does_not_hold_the_logits(recipe):
-    """GPT-2's output layer, on eight chunks. Beside two of them there are the sums of a gradient."""
+    """GPT-2's output layer, on eight chunks. Beside two of them are the sums of a gradient."""
     text = write_program(50257, 4096, bounds=(32, 1024), width=768)
     # The padding of the weight starts inside a block, so it is not fused with that cast.
     strict = " require-fusion" * (recipe != "block")

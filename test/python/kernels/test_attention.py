@@ -132,6 +132,14 @@ def test_a_few_queries_split_their_keys(tmp_path):
     assert "attention_merge" not in list_kernels(CASES["one query"])
 
 
+def test_few_kv_heads_are_repeated(tmp_path):
+    def count_launches(heads):
+        report = compile_program(Case(heads=heads, kv_heads=1).text, tmp_path)[1]
+        return sum(command["entry"] == "backward" for command in report["commands"])
+
+    assert count_launches(8) > count_launches(2)
+
+
 def test_a_maximum_that_keeps_rising(kernel_backend, cpu, rng):
     """Keys are taken from the last on, so each tile has far larger scores than the one before."""
     case = Case(1, 64, 640, 1, 1, window=(-1, -1))

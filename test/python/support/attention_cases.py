@@ -246,6 +246,9 @@ CASES = {
     "wide islands": Case(
         1, 270, 270, 1, 1, 40, 136, regions="islands with alibi", trained=True
     ),
+    # The backward pass repeats the keys and values, to have more tiles.
+    "few KV heads": Case(2, 140, 140, 12, 2, dropout=0.1, lengths=((140, 31),) * 2),
+    "one KV head": Case(1, 140, 140, 4, 1, 100, 100, offsets=((70, 130),) * 2),
     "split keys": Case(
         3, 2, 900, bottom_right=True, lengths=((2, 1, 0), (900, 130, 5)), most_queries=2
     ),
