@@ -238,11 +238,17 @@ llvm::Error runner::readCheckpoint(const Program &program, const RunOptions &opt
                                                       : checkpoint.readParameter(parameter);
     if (!value)
       return value.takeError();
-    given.emplace(parameter.name, convert(*value, parameter));
+    const Tensor &weight = given.emplace(parameter.name, convert(*value, parameter)).first->second;
+    const ProgramTensor *master =
+        model ? findParameter(model::kMasterPrefix + parameter.name) : nullptr;
+    if (!master)
+      continue;
     // A master copy keeps the bits that BF16 has no room for.
-    if (const ProgramTensor *master =
-            model ? findParameter(model::kMasterPrefix + parameter.name) : nullptr)
-      given.emplace(master->name, convert(*value, *master));
+    auto [copy, isNew] = given.emplace(master->name, convert(*value, *master));
+    if (!isNew && convert(copy->second, parameter).getBytes() != weight.getBytes())
+      return fail("'{0}' of --inputs is not a copy of the checkpoint's '{1}', and would replace it "
+                  "in the first step; take the state and the weights from one checkpoint",
+                  master->name, parameter.name);
   }
   if (readsAll)
     checkpoint.noteUnusedParameters();

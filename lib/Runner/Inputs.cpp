@@ -3,7 +3,9 @@
 #include "Checkpoint.h"
 #include "Defaults.h"
 #include "Errors.h"
+#include "SavedRun.h"
 #include "WholeModel.h"
+#include "dialects/te/DelayedNames.h"
 #include "dialects/te/Microbatches.h"
 #include "te/Import/ModelNames.h"
 #include "te/Runner/Safetensors.h"
@@ -15,20 +17,48 @@ using namespace mlir::te;
 using namespace mlir::te::interpreter;
 using namespace mlir::te::runner;
 
+static const ProgramTensor *findTensor(const Program &program, StringRef name) {
+  auto found = llvm::find_if(program.tensors, [&](const auto &each) { return each.name == name; });
+  return found == program.tensors.end() ? nullptr : &*found;
+}
+
+/// Another recipe can take the optimizer's state of a run, but its scales have to start cold.
+static void dropForeignScales(const Program &program, StringRef path, TensorMap &state) {
+  auto history = state.find(kAmaxHistoryName);
+  if (history == state.end())
+    return;
+  const ProgramTensor *own = findTensor(program, history->first);
+  if (own && getSpec(*own, LiveSizes()).shape == history->second.getShape())
+    return;
+  note("the scales of " + path + " are for another recipe or other layers, and are left out");
+  state.erase(history);
+  state.erase(kScaleName.str());
+}
+
 static llvm::Error readInputFile(const Program &program, StringRef path, TensorMap &given) {
   llvm::Expected<SafetensorsFile> file = SafetensorsFile::open(path);
   if (!file)
     return file.takeError();
+  bool isSavedState = !file->getMetadata(kTokensReadKey).empty();
   auto names = llvm::map_range(program.tensors, std::mem_fn(&ProgramTensor::name));
+  TensorMap tensors;
   for (const std::string &name : file->getNames()) {
-    if (!llvm::is_contained(names, name))
-      return fail("{0} has a tensor '{1}', but the program has only {2}", path, name,
-                  llvm::join(names, ", "));
+    bool mayBeForeign = isSavedState && (name == kAmaxHistoryName || name == kScaleName);
+    if (!mayBeForeign && !findTensor(program, name))
+      return isSavedState ? fail("{0} has a tensor '{1}' that this run lacks; keep the model, "
+                                 "--optimizer and --optimizer-state of the run that saved it",
+                                 path, name)
+                          : fail("{0} has a tensor '{1}', but the program has only {2}", path, name,
+                                 llvm::join(names, ", "));
     llvm::Expected<Tensor> tensor = file->read(name);
     if (!tensor)
       return tensor.takeError();
-    given.insert_or_assign(name, *tensor);
+    tensors.emplace(name, *tensor);
   }
+  if (isSavedState)
+    dropForeignScales(program, path, tensors);
+  tensors.merge(given);
+  given = std::move(tensors);
   return llvm::Error::success();
 }
 

@@ -4,6 +4,7 @@
 #include "Errors.h"
 #include "dialects/te/Groups.h"
 #include "te/Import/ModelNames.h"
+#include "te/Runner/Safetensors.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 
 #include <deque>
@@ -20,13 +21,35 @@ static double sumScalars(ArrayRef<Tensor> tensors) {
   return llvm::sum_of(llvm::map_range(tensors, getScalar), 0.0);
 }
 
+int64_t ModelSteps::getBatchTokens() const {
+  return getElementCount(getSpec(*model.tokens, inputs.sizes).shape);
+}
+
+int64_t ModelSteps::countBatches(int64_t steps) const {
+  return start.batches + (steps - start.steps) * training.microbatches;
+}
+
+/// The run that saved the state may have had other batches. A file of --outputs does not say.
+llvm::Expected<int64_t> ModelSteps::findFirstBatch() const {
+  for (const std::string &path : llvm::reverse(options.inputs)) {
+    llvm::Expected<SafetensorsFile> file = SafetensorsFile::open(path);
+    if (!file)
+      return file.takeError();
+    if (int64_t tokens = 0;
+        !file->getMetadata(kTokensReadKey).getAsInteger(10, tokens) && tokens > 0)
+      return llvm::divideCeilSigned(tokens, std::max<int64_t>(getBatchTokens(), 1));
+  }
+  return start.steps * training.microbatches;
+}
+
 llvm::Error ModelSteps::findRange() {
   if (std::optional<Progress> resumed = saved ? saved->getResumed() : std::nullopt) {
     start = *resumed;
   } else if (auto made = inputs.tensors.find(model::kUpdates); made != inputs.tensors.end()) {
     // A run from --inputs goes on where its optimizer has got to.
     start.steps = made->second.toIntegers().front();
-    start.batches = start.steps * training.microbatches;
+    if (llvm::Error error = findFirstBatch().moveInto(start.batches))
+      return error;
   }
   // The same command starts a run with checkpoints, and resumes it.
   int64_t before = saved ? 0 : start.steps;
@@ -120,7 +143,7 @@ std::vector<Command> ModelSteps::getCommands(int64_t step) const {
     commands.emplace_back(
         WriteCommand{model.learningRate, Tensor::fromFloats(DataType::F32, {}, getRate(step))});
   for (int64_t index : llvm::seq(training.microbatches)) {
-    int64_t batch = start.batches + (step - 1 - start.steps) * training.microbatches + index;
+    int64_t batch = countBatches(step - 1) + index;
     if (batches)
       batches->write(batch, commands);
     if (training.microbatches > 1)
@@ -211,7 +234,8 @@ llvm::Expected<TensorMap> ModelSteps::run(Backend &backend) {
       if (llvm::Error error = validate(step, backend))
         return error;
     if (saves)
-      if (llvm::Error error = saved->save({step, step * training.microbatches}, schedule, backend))
+      if (llvm::Error error =
+              saved->save({step, countBatches(step)}, getBatchTokens(), schedule, backend))
         return error;
   }
   return outputs;

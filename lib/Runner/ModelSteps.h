@@ -25,6 +25,10 @@ public:
   llvm::Expected<interpreter::TensorMap> run(Backend &backend);
 
 private:
+  int64_t getBatchTokens() const;
+  /// Those that have been taken after so many steps.
+  int64_t countBatches(int64_t steps) const;
+  llvm::Expected<int64_t> findFirstBatch() const;
   llvm::Error findRange();
   llvm::Error openValidation(const Program &program);
 

@@ -59,8 +59,11 @@ llvm::Expected<SafetensorsFile> SafetensorsFile::parse(std::unique_ptr<llvm::Mem
 
   for (const auto &[key, value] : *header->getAsObject()) {
     std::string name = key.str();
-    if (name == kMetadataKey)
+    if (name == kMetadataKey) {
+      if (const json::Object *texts = value.getAsObject())
+        file.metadata = *texts;
       continue;
+    }
     std::string type;
     std::vector<int64_t> shape;
     std::vector<int64_t> range;

@@ -142,7 +142,7 @@ static StringRef findFile(const ProgramTensor &tensor) {
 }
 
 /// Returns the fingerprint of the file.
-static llvm::Expected<std::string> saveTensors(StringRef folder, StringRef file,
+static llvm::Expected<std::string> saveTensors(StringRef folder, StringRef file, int64_t tokensRead,
                                                const Schedule &schedule, Backend &backend) {
   TensorMap tensors;
   for (const ProgramTensor *tensor : schedule.inputs) {
@@ -157,19 +157,23 @@ static llvm::Expected<std::string> saveTensors(StringRef folder, StringRef file,
       tensors.emplace(tensor->name, *value);
   }
   std::string path = join(folder, file);
-  // transformers 4 refuses a file without this.
-  if (llvm::Error error = writeDurably(path, [&](raw_ostream &os) {
-        writeSafetensors(os, tensors, json::Object{{"format", "pt"}});
-      }))
+  // transformers 4 refuses a file without a format.
+  json::Object metadata{{"format", "pt"}};
+  if (file == kStateFile)
+    metadata[kTokensReadKey] = std::to_string(tokensRead);
+  if (llvm::Error error =
+          writeDurably(path, [&](raw_ostream &os) { writeSafetensors(os, tensors, metadata); }))
     return error;
   return getFingerprint(path);
 }
 
-llvm::Error SavedRun::save(Progress progress, const Schedule &schedule, Backend &backend) {
+llvm::Error SavedRun::save(Progress progress, int64_t batchTokens, const Schedule &schedule,
+                           Backend &backend) {
   auto fill = [&](StringRef folder) -> llvm::Error {
     json::Object files, flags;
     for (StringRef name : {kWeightsFile, kStateFile}) {
-      llvm::Expected<std::string> fingerprint = saveTensors(folder, name, schedule, backend);
+      llvm::Expected<std::string> fingerprint =
+          saveTensors(folder, name, progress.batches * batchTokens, schedule, backend);
       if (!fingerprint)
         return fingerprint.takeError();
       files[name] = *fingerprint;

@@ -16,6 +16,9 @@ struct Progress {
   int64_t batches = 0;
 };
 
+/// In the metadata of a checkpoint's state: how many tokens of --data the run has taken.
+constexpr StringLiteral kTokensReadKey = "tokens_read";
+
 class SavedRun {
 public:
   /// Fails, and changes no checkpoint, if --checkpoints has one that this run cannot go on from.
@@ -27,7 +30,8 @@ public:
   /// As readGivenTensors, with the tensors of that checkpoint in the place of those it replaces.
   llvm::Expected<interpreter::TensorMap> readGiven() const;
 
-  llvm::Error save(Progress progress, const Schedule &schedule, Backend &backend);
+  llvm::Error save(Progress progress, int64_t batchTokens, const Schedule &schedule,
+                   Backend &backend);
 
 private:
   SavedRun(const Program &program, const RunOptions &options, RunSettings settings,

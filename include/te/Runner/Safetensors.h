@@ -25,6 +25,8 @@ public:
   bool contains(StringRef name) const { return entries.contains(name); }
 
   llvm::Expected<interpreter::Tensor> read(StringRef name) const;
+  /// Empty if the file has no such text.
+  StringRef getMetadata(StringRef key) const { return metadata.getString(key).value_or(""); }
 
 private:
   struct Entry {
@@ -35,6 +37,7 @@ private:
 
   std::unique_ptr<llvm::MemoryBuffer> buffer;
   std::map<std::string, Entry, std::less<>> entries;
+  llvm::json::Object metadata;
 };
 
 /// Writes a file that holds `tensors`.

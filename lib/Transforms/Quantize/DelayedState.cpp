@@ -1,13 +1,12 @@
 #include "DelayedState.h"
 
+#include "dialects/te/DelayedNames.h"
 #include "dialects/te/Ranks.h"
 #include "te/Transforms/EntryValues.h"
 
 using namespace mlir;
 using namespace mlir::te;
 
-constexpr StringLiteral kScales = "scale";
-constexpr StringLiteral kHistory = "amax_history";
 constexpr StringLiteral kRecord = "record";
 
 static LogicalResult verifyNamesAreFree(ModuleOp module) {
@@ -15,7 +14,7 @@ static LogicalResult verifyNamesAreFree(ModuleOp module) {
     if (entry.getName() == kUpdateScalesEntry)
       return entry.emitError() << "delayed scaling adds @update_scales, but the program has one; "
                                   "remove it, or use another recipe";
-    for (StringRef name : {kScales, kHistory, kRecord})
+    for (StringRef name : {kScaleName, kAmaxHistoryName, kRecord})
       if (hasEntryValue(entry, name))
         return entry.emitError() << "delayed scaling adds a tensor named \"" << name
                                  << "\", but the program has one; rename it";
@@ -81,11 +80,11 @@ DelayedState::Values DelayedState::addStateArguments(EntryPoint entry) const {
   Builder builder(function.getContext());
   Type f32 = builder.getF32Type();
   Dim slots{std::ssize(limits)};
-  BlockArgument scales = addArgument(entry, getTensorType(slots, f32), kScales, Role::State);
+  BlockArgument scales = addArgument(entry, getTensorType(slots, f32), kScaleName, Role::State);
   function.setArgAttr(scales.getArgNumber(), kInitialAttr, builder.getF32FloatAttr(1));
   function.setArgAttr(scales.getArgNumber(), kSlotsAttr, builder.getArrayAttr(slotNames));
   Type type = getTensorType({slots, Dim{recipe.getHistory()}}, f32);
-  Value history = addArgument(entry, type, kHistory, Role::State);
+  Value history = addArgument(entry, type, kAmaxHistoryName, Role::State);
   return {entry, scales, history, history};
 }
 
@@ -110,7 +109,7 @@ void DelayedState::finish(ModuleOp module) {
   if (!recipe)
     return;
   for (const Values &values : llvm::make_second_range(entries))
-    addResult(values.entry, values.history, kHistory, Role::State);
+    addResult(values.entry, values.history, kAmaxHistoryName, Role::State);
 
   Location loc = module.getBody()->front().getLoc();
   func::FuncOp entry = createEntry(module, kUpdateScalesEntry, loc);
@@ -123,6 +122,6 @@ void DelayedState::finish(ModuleOp module) {
   auto update = UpdateScaleOp::create(builder, values.scales.getType(), values.history.getType(),
                                       recipe.getAlgorithm(), values.scales, values.history, limits,
                                       /*finite_only=*/!isTeExact);
-  addResult(entry, update.getNewScales(), kScales, Role::State);
-  addResult(entry, update.getNewHistory(), kHistory, Role::State);
+  addResult(entry, update.getNewScales(), kScaleName, Role::State);
+  addResult(entry, update.getNewHistory(), kAmaxHistoryName, Role::State);
 }

@@ -12,7 +12,15 @@ import numpy as np
 import pytest
 
 from harness import assert_identical, error_of, load, program, run, save, source_file
-from whole_models import ADAMW, CONFIGS, TINY, TOKENS, VOCABULARY, ReferenceModel, write_tokens
+from whole_models import (
+    ADAMW,
+    CONFIGS,
+    TINY,
+    TOKENS,
+    VOCABULARY,
+    ReferenceModel,
+    write_tokens,
+)
 
 FOREVER = "--steps=1000000"
 
@@ -52,15 +60,27 @@ def running(name, *arguments):
     assert process.returncode == -signal.SIGKILL
 
 
+# On a GPU, attention has several tiles to put in order, and the GEMMs are generated.
+ON_GPU = "--device=cuda --deterministic --gemms=fused --seq=384 --recipe=delayed --microbatches=2"
+
+
 @pytest.mark.parametrize(
-    ("family", "flags"),
+    ("config", "flags"),
     [
-        ("gpt2", "--recipe=delayed --dropout=0.1 --microbatches=2 --reuse-weights"),
-        ("mixtral", "--recipe=nvfp4 --optimizer-state=bf16 --seed=5"),
+        (CONFIGS["gpt2"], "--recipe=delayed --dropout=0.1 --microbatches=2 --reuse-weights"),
+        (CONFIGS["mixtral"], "--recipe=nvfp4 --optimizer-state=bf16 --seed=5"),
+        pytest.param(
+            CONFIGS["qwen3_moe"] | {"head_dim": 64},
+            f"{ON_GPU} --dropout=0.1 --optimizer-state=bf16",
+            marks=pytest.mark.gpu,
+        ),
     ],
+    ids=["gpt2", "mixtral", "cuda"],
 )
-def test_a_killed_run_resumes_to_the_same_bits(tmp_path, training, family, flags):
-    command = ("te-run", source_file(CONFIGS[family], tmp_path), *training, *flags.split())
+def test_a_killed_run_resumes_to_the_same_bits(tmp_path, rng, config, flags):
+    data = write_tokens(tmp_path / "train.bin", rng.integers(VOCABULARY, size=5000))
+    command = ("te-run", source_file(config, tmp_path), *ADAMW, "--data", data, "--device=cpu")
+    command += tuple(flags.split())
     command += ("--learning-rate=0.01", "--warmup-steps=3", "--decay=cosine", "--decay-steps=5000")
 
     def saving(folder):
@@ -126,6 +146,34 @@ def test_a_new_run_can_start_from_a_checkpoint_with_its_state(tmp_path, training
     run(*branching, "--steps=4")
     for name in ("step-4/model.safetensors", "step-4/training_state.safetensors"):
         assert (branch / name).read_bytes() == (tmp_path / "run" / name).read_bytes()
+
+
+def go_on_from(checkpoint, training, state=None):
+    state = (state or checkpoint) / "training_state.safetensors"
+    return ("te-run", checkpoint, *training, "--learning-rate=0.01", "--inputs", state)
+
+
+def test_a_new_run_goes_on_in_the_data_whatever_its_batches(tmp_path, training, command):
+    def get_loss(*arguments):
+        return re.search(r"loss ([\d.]+)", run(*arguments, "--batch=1").stdout)[1]
+
+    run(*command, "--steps=2", "--microbatches=2")
+    checkpoint, tokens = tmp_path / "run" / "step-2", np.fromfile(training[-1], np.uint16)
+    rest = write_tokens(tmp_path / "rest.bin", tokens[4 * TOKENS :])
+    expected = get_loss("te-run", checkpoint, *training[:-1], rest, "--learning-rate=0.01")
+    assert get_loss(*go_on_from(checkpoint, training)) == expected
+
+
+def test_a_new_run_may_have_another_recipe(tmp_path, training, command):
+    run(*command, "--steps=2", "--recipe=delayed", "--checkpoint-every=1")
+    first, second = (tmp_path / "run" / f"step-{step}" for step in (1, 2))
+    for flags in ((), ("--recipe=delayed", "--quantize-head")):
+        result = run(*go_on_from(second, training), *flags)
+        assert result.stdout.startswith("step 3:")
+        assert "are left out" in result.stderr
+    assert "left out" not in run(*go_on_from(second, training), "--recipe=delayed").stderr
+    assert "--optimizer-state" in error_of(*go_on_from(second, training), "--optimizer-state=bf16")
+    assert "from one checkpoint" in error_of(*go_on_from(second, training, state=first))
 
 
 def test_other_settings_are_refused_and_lose_nothing(tmp_path, command):
