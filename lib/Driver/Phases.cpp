@@ -75,7 +75,8 @@ static void addPasses(OpPassManager &passes, Phase phase, const CompileOptions &
     addOverlap(passes, options);
     break;
   case Phase::Legalization:
-    passes.addPass(createChooseAttentionPass({options.target, options.attention}));
+    passes.addPass(
+        createChooseAttentionPass({options.target, options.attention, options.deterministic}));
     passes.addPass(createLegalizePass({options.target}));
     break;
   case Phase::Kernels:

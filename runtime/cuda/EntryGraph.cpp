@@ -27,25 +27,21 @@ public:
   }
 
   void launch(const format::Launch &launch, const Frame &frame) override {
-    CUgraphNodeParams node{.type = CU_GRAPH_NODE_TYPE_KERNEL};
-    node.kernel = kernels.bind(launch, frame);
-    add(node, lane->followsOwnKernel && kernels.canStartEarly);
+    CUgraphNodeParams parameters{.type = CU_GRAPH_NODE_TYPE_KERNEL};
+    parameters.kernel = kernels.bind(launch, frame);
+    const std::vector predecessors(lane->predecessors.begin(), lane->predecessors.end());
+    const CUgraphEdgeData early{.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+    CUgraphNode node = nullptr;
+    TE_CHECKED(driver, cuGraphAddNode, &node, graph, predecessors.data(),
+               lane->followsOwnKernel && kernels.canStartEarly ? &early : nullptr,
+               predecessors.size(), &parameters);
+    *lane = {{node}, true};
   }
 
-  void zero(void *data, int64_t rows, int64_t rowBytes, int64_t pitchBytes,
-            const Frame &) override {
-    CUgraphNodeParams node{.type = CU_GRAPH_NODE_TYPE_MEMSET};
-    node.memset = {.dst = toDevicePointer(data),
-                   .pitch = static_cast<size_t>(pitchBytes),
-                   .elementSize = 1,
-                   .width = static_cast<size_t>(rowBytes),
-                   .height = static_cast<size_t>(rows),
-                   .ctx = driver.getContext()};
-    add(node, false);
-  }
-
-  void copy(const RowCopy &, const Frame &) override { refuseLibrary(); }
-  void gemm(const GemmCall &, const Frame &) override { refuseLibrary(); }
+  void zero(void *, int64_t, int64_t, int64_t, const Frame &) override { refuse(); }
+  void copy(const RowCopy &, const Frame &) override { refuse(); }
+  void gemm(const GemmCall &, const Frame &) override { refuse(); }
 
 private:
   /// What stands for a stream.
@@ -54,19 +50,7 @@ private:
     bool followsOwnKernel = false;
   };
 
-  [[noreturn]] static void refuseLibrary() {
-    fail(TE_INTERNAL_ERROR, "a graph cannot call cuBLASLt");
-  }
-
-  void add(CUgraphNodeParams &parameters, bool startsEarly) {
-    const std::vector predecessors(lane->predecessors.begin(), lane->predecessors.end());
-    const CUgraphEdgeData early{.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
-                                .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
-    CUgraphNode node = nullptr;
-    TE_CHECKED(driver, cuGraphAddNode, &node, graph, predecessors.data(),
-               startsEarly ? &early : nullptr, predecessors.size(), &parameters);
-    *lane = {{node}, parameters.type == CU_GRAPH_NODE_TYPE_KERNEL};
-  }
+  [[noreturn]] static void refuse() { fail(TE_INTERNAL_ERROR, "a graph holds only kernels"); }
 
   const Driver &driver;
   Kernels &kernels;
@@ -81,8 +65,8 @@ private:
 bool canBuildGraph(const format::Entry &entry) {
   return std::all_of(entry.commands()->begin(), entry.commands()->end(),
                      [](const format::Command *command) {
-                       return command->action_as_Launch() || command->action_as_Zero() ||
-                              format::isEvent(*command);
+                       const format::Launch *launch = command->action_as_Launch();
+                       return (launch && launch->spare_sms() == 0) || format::isEvent(*command);
                      });
 }
 

@@ -7,7 +7,8 @@
 
 namespace te::runtime {
 
-/// Whether `entry` calls no library.
+/// Whether `entry` only launches its own kernels, on the whole card. Those hold mere addresses, and
+/// so stay valid if the caller frees its memory and gets the same address again.
 bool canBuildGraph(const format::Entry &entry);
 
 /// Adds the nodes itself, since a stream capture would fail other threads that wait for the device.

@@ -53,6 +53,7 @@ Replays::Run &Replays::find(const format::Entry &entry, const Frame &frame) {
 void Replays::build(Run &run, const format::Entry &entry, const Frame &frame) {
   const RelaxedCapture relaxed(driver);
   credit -= kGraphCost;
+  run.wasBuilt = true;
   try {
     run.graph = buildGraph(driver, kernels, entry, frame);
   } catch (const Error &error) {
@@ -67,13 +68,15 @@ bool Replays::launch(const format::Entry &entry, const Frame &frame) {
   if (!entries.contains(&entry) || !isOrdinary(stream))
     return false;
   Run &run = find(entry, frame);
-  if (run.sightings < kSightings && ++run.sightings == kSightings && credit >= kGraphCost)
+  if (run.sightings == kSightings)
+    credit = std::min(credit + 1, kMostCredit);
+  else
+    ++run.sightings;
+  if (run.sightings == kSightings && !run.wasBuilt && credit >= kGraphCost)
     build(run, entry, frame);
-  if (!run.graph)
-    return false;
-  credit = std::min(credit + 1, kMostCredit);
-  TE_CHECKED(driver, cuGraphLaunch, run.graph.get(), stream);
-  return true;
+  if (run.graph)
+    TE_CHECKED(driver, cuGraphLaunch, run.graph.get(), stream);
+  return run.graph != nullptr;
 }
 
 } // namespace te::runtime

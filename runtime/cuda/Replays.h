@@ -20,6 +20,7 @@ public:
 private:
   struct Run {
     int sightings = 0;
+    bool wasBuilt = false;
     Owned<CUgraphExec> graph;
   };
 
@@ -33,7 +34,7 @@ private:
   /// By all that a graph fixes.
   std::map<std::vector<intptr_t>, Run> runs;
   std::vector<intptr_t> key;
-  /// Replays earn it and building spends it, so runs that seldom repeat soon get no more graphs.
+  /// Runs that go on repeating earn it, and building spends it. That bounds the time that is lost.
   int credit;
 };
 

@@ -320,6 +320,7 @@ TEST_F(FakeMachine, StopsBuildingGraphsThatAreNotUsedAgain) {
   }
   EXPECT_THAT(replays, testing::AllOf(testing::Gt(100), testing::Lt(400)));
   EXPECT_LE(fakeCuda.handles - before, replays);
+  EXPECT_GT(countReplays(20, 8), 0);
 }
 
 TEST_F(FakeMachine, DoesNotAskAHeuristicThatWouldRuinACapture) {

@@ -13,9 +13,6 @@ namespace te::test {
 namespace {
 
 const std::vector<const char *> kBlockOptions = {"--batch=2", "--seq=64", "--recipe=delayed",
-                                                 "--deterministic"};
-
-const std::vector<const char *> kCudnnOptions = {"--batch=2", "--seq=64", "--recipe=delayed",
                                                  "--deterministic", "--attention=library"};
 
 constexpr const char *kDropoutAttention = R"(
@@ -161,7 +158,7 @@ TEST_F(Gpu, RunsOnAThreadWithoutAContext) {
 }
 
 TEST_F(Gpu, SaysWhenCudnnRefusesALiveSize) {
-  LoadedProgram loaded(*driver, kLlama, kCudnnOptions);
+  LoadedProgram loaded(*driver, kLlama, kBlockOptions);
   EXPECT_STREQ(te_program_fallbacks(loaded.program.get()), "");
   loaded.sizes = {2, 1};
   loaded.step();
@@ -173,7 +170,7 @@ TEST_F(Gpu, SaysWhenCudnnRefusesALiveSize) {
 }
 
 TEST_F(Gpu, RequireNativeRefusesSuchASize) {
-  std::vector<const char *> options = kCudnnOptions;
+  std::vector<const char *> options = kBlockOptions;
   options.push_back("--require-native");
   LoadedProgram loaded(*driver, kLlama, options);
   const std::vector<int64_t> sizes = {2, 1};

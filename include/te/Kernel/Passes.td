@@ -31,7 +31,9 @@ def ChooseAttentionPass : KernelPass<"te-choose-attention"> {
       up to 128.
   }];
   let options = [TargetOption,
-                 Option<"attention", "attention", "std::string", "", "Who runs attention">];
+                 Option<"attention", "attention", "std::string", "", "Who runs attention">,
+                 Option<"deterministic", "deterministic", "bool", "false",
+                        "Avoid cuDNN, whose reproducible gradient takes quadratic memory">];
 }
 
 def GenerateAttentionPass : KernelPass<"te-generate-attention"> {

@@ -34,6 +34,7 @@ struct Request {
   }
 
   Runner runner = Auto;
+  bool isDeterministic = false;
   llvm::StringMap<int64_t> settings;
 };
 
@@ -256,7 +257,7 @@ static LogicalResult choose(Op op, const Request &request, const Target &target)
           << op->getName().stripDialect() << " is not generated: " << obstacle;
     return success();
   }
-  if (request.runner == Request::Auto && !prefersGenerated(op, target))
+  if (request.runner == Request::Auto && !request.isDeterministic && !prefersGenerated(op, target))
     return success();
 
   Settings settings = chooseSettings(op, request, target);
@@ -284,6 +285,7 @@ struct ChooseAttention : mlir::te::impl::ChooseAttentionPassBase<ChooseAttention
     FailureOr<Request> request = Request::parse(attention, module.getLoc());
     if (failed(gpu) || failed(request))
       return signalPassFailure();
+    request->isDeterministic = deterministic;
     SmallVector<Operation *> ops;
     for (auto entry : module.getOps<func::FuncOp>())
       for (Operation &op : entry.getOps())

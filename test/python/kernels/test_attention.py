@@ -132,6 +132,15 @@ def test_a_few_queries_split_their_keys(tmp_path):
     assert "attention_merge" not in list_kernels(CASES["one query"])
 
 
+@pytest.mark.parametrize(
+    ("size", "flags", "is_cudnn"),
+    [(64, (), False), (80, (), True), (80, ["--deterministic"], False)],
+)
+def test_the_default_choice(tmp_path, size, flags, is_cudnn):
+    report = compile_program(Case(size=size, value_size=size).text, tmp_path, *flags)[1]
+    assert ("attention" in {command["kind"] for command in report["commands"]}) == is_cudnn
+
+
 def test_few_kv_heads_are_repeated(tmp_path):
     def count_launches(heads):
         report = compile_program(Case(heads=heads, kv_heads=1).text, tmp_path)[1]

@@ -162,6 +162,21 @@ def test_main_grad_sums_shared_uses_and_microbatches(device, name):
         assert error(fused.weight.main_grad, plain.weight.grad) < 1e-2
 
 
+def test_main_grad_of_weights_that_are_tied_in_one_module(device):
+    plain, fused = (
+        te.LayerNormMLP(32, 32, fuse_wgrad_accumulation=fuses, device=device)
+        for fuses in (False, True)
+    )
+    fused.load_state_dict(plain.state_dict())
+    for model in (plain, fused):
+        model.fc2_weight = model.fc1_weight
+    fused.fc1_weight.main_grad = torch.full((32, 32), torch.nan, device=device)
+    for index, x in enumerate(torch.randn(2, 8, 32, device=device)):
+        plain(x).square().sum().backward()
+        fused(x, is_first_microbatch=index == 0).square().sum().backward()
+        assert error(fused.fc1_weight.main_grad, plain.fc1_weight.grad) < 1e-5
+
+
 def test_main_grad_is_not_rounded(device):
     model, x = build("Linear", device, fuse_wgrad_accumulation=True), draw(32, 64, device=device)
     with pytest.raises(RuntimeError, match="main_grad"):

@@ -25,7 +25,8 @@ def wants_dummy(weight: Tensor) -> bool:
 class MainGrad:
     """Where the FP32 gradient of an operand goes, which is one weight or a stack of them."""
 
-    def __init__(self, weights: Sequence[Any], shape: Sequence[int]) -> None:
+    def __init__(self, weights: Sequence[Any], shape: Sequence[int], taken: set[int]) -> None:
+        """`taken` collects the addresses that a plan writes, since tied weights share one."""
         self._weights, self._shape = weights, shape
         if any(getattr(getattr(w, "main_grad", None), "shape", None) != w.shape for w in weights):
             raise RuntimeError("fuse_wgrad_accumulation needs a weight.main_grad of the same shape")
@@ -38,6 +39,10 @@ class MainGrad:
         self._is_in_place = (
             own is not None and (own.dtype, own.device) == (torch.float32, device) and is_dense(own)
         )
+        if self._is_in_place:
+            addresses = [weight.main_grad.data_ptr() for weight in weights]
+            self._is_in_place = taken.isdisjoint(addresses)
+            taken.update(addresses)
         if own is None or not self._is_in_place:
             own = torch.empty(len(weights), *weights[0].shape, dtype=torch.float32, device=device)
         self.gradient = own

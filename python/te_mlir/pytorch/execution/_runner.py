@@ -352,9 +352,9 @@ class Runner:
             gradients = call.allocate(call.gradients)
             self._run_backward(call, saved, operands, gradients, codes)
             return dict(zip(call.targets, gradients, strict=True))
-        names = call.invocation.names
+        names, taken = call.invocation.names, set[int]()
         fused = {
-            index: MainGrad(self._get_fused(names[index]), call.shapes[index])
+            index: MainGrad(self._get_fused(names[index]), call.shapes[index], taken)
             for index in call.fused
         }
         gradients = [
