@@ -30,6 +30,11 @@ def _read_module(source: Any) -> str:
 
 def _read_source(source: Any) -> tuple[str, str]:
     name = "<source>"
+    if type(source).__module__ == "torch.export.exported_program":
+        # Only now, since it imports PyTorch.
+        from te_mlir.importers.fx._export import import_program
+
+        source = import_program(source)
     if isinstance(source, os.PathLike):
         name, source = os.fsencode(source).decode(errors="replace"), Path(source).read_bytes()
     if isinstance(source, Mapping):
@@ -51,8 +56,9 @@ def compile(source: Any, *, target: str = "sm_90a", **options: object) -> Progra
     """Compiles for a GPU architecture, or with `target="cpu"` for the interpreter.
 
     `source` is a module of `te_mlir.ir` or of another MLIR's bindings, MLIR as text or bytecode,
-    a Hugging Face config as a mapping, or the `Path` of a file. `options` are te-compile's flags
-    with underscores, as in `recipe="delayed", amax_history=16`; None leaves one out.
+    a Hugging Face config as a mapping, a program of `torch.export`, or the `Path` of a file.
+    `options` are te-compile's flags with underscores, as in `recipe="delayed", amax_history=16`;
+    None leaves one out.
     """
     text, name = _read_source(source)
     words = [_spell_option(key, value) for key, value in options.items() if value is not None]

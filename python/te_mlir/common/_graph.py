@@ -50,7 +50,7 @@ class Graph:
         self._operands = {operand.name: operand for operand in operands}
         self.recipe = recipe and te.RecipeAttr.parse(recipe)
         self._forward = func.FuncOp("forward", ([], []), ip=ir.InsertionPoint(self.module.body))
-        self._arguments: dict[str, Value] = {}
+        self.arguments: dict[str, Value] = {}
         # The layer of each port that has a te.fp8_result.
         self.fp8_results: dict[str, str] = {}
         # Attention has stream 0 of the seed.
@@ -61,11 +61,11 @@ class Graph:
         return name in self._operands
 
     def get_raw(self, name: str) -> Value:
-        if name not in self._arguments:
+        if name not in self.arguments:
             operand = self._operands[name]
             type_ = te.tensor_type(operand.shape, ir.Type.parse(operand.dtype))
-            self._arguments[name] = self.body.add_argument(type_, ir.Location.name(name))
-        return self._arguments[name]
+            self.arguments[name] = self.body.add_argument(type_, ir.Location.name(name))
+        return self.arguments[name]
 
     def get(self, name: str) -> Value:
         return self.convert(self.get_raw(name))
@@ -83,7 +83,7 @@ class Graph:
                 frozen=not operand.wants_gradient,
                 fp8_result=self.fp8_results.get(operand.name),
             )
-            for operand in map(self._operands.__getitem__, self._arguments)
+            for operand in map(self._operands.__getitem__, self.arguments)
         ]
         self._forward.result_attrs = [
             te.port(name, fp8_result=self.fp8_results.get(name)) for name in outputs

@@ -113,12 +113,15 @@ class Request(NamedTuple):
     target: str
     options: tuple[tuple[str, object], ...]
 
-    def compile(self) -> Program:
+    def build(self) -> Graph:
         with ir.Context(), ir.Location.name(self.kind.__name__):
             graph = Graph(self.operands, self.dtype, self.recipe)
             with ir.InsertionPoint(graph.body):
-                module = graph.finish(self.spec.build(graph))
-        return compile(module, target=self.target, **dict(self.options))
+                graph.finish(self.spec.build(graph))
+        return graph
+
+    def compile(self) -> Program:
+        return compile(self.build().module, target=self.target, **dict(self.options))
 
 
 class CacheInfo(NamedTuple):

@@ -1,0 +1,1 @@
+"""Importers, which turn the graphs of other frameworks into `te` programs."""
