@@ -25,6 +25,8 @@ RECIPES = {
     "pytorch": None,
     "bf16": None,
     "delayed": recipe.DelayedScaling(),
+    # Attention is in 8 bits too.
+    "delayed+attention": recipe.DelayedScaling(fp8_dpa=True),
     "current": recipe.Float8CurrentScaling(),
     "block": recipe.Float8BlockScaling(),
     "mxfp8": recipe.MXFP8BlockScaling(),
@@ -57,8 +59,7 @@ def load(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:
 
 def train(model: Any, tokens: torch.Tensor, name: str, options: argparse.Namespace) -> list[float]:
     if name != "pytorch":
-        # The output layer is the most sensitive, and is usually left unquantized.
-        te.convert(model, lambda path, _: path != "lm_head")
+        te.convert(model, recipe=RECIPES[name])
     model.to(tokens.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), options.rate, (0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -70,10 +71,7 @@ def train(model: Any, tokens: torch.Tensor, name: str, options: argparse.Namespa
     losses = []
     for rows in starts.to(tokens.device):
         batch = windows[rows]
-        with (
-            torch.autocast(tokens.device.type, torch.bfloat16),
-            te.autocast(enabled=RECIPES[name] is not None, recipe=RECIPES[name]),
-        ):
+        with torch.autocast(tokens.device.type, torch.bfloat16):
             loss = model(batch, labels=batch, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

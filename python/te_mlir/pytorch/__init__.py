@@ -1,6 +1,6 @@
 """PyTorch modules with the interface of `transformer_engine.pytorch`."""
 
-from te_mlir.pytorch import attention, optimizers
+from te_mlir.pytorch import attention, backend, optimizers
 from te_mlir.pytorch._capabilities import (
     get_cudnn_version,
     get_device_compute_capability,
@@ -20,6 +20,8 @@ from te_mlir.pytorch._context import (
 )
 from te_mlir.pytorch._convert import convert
 from te_mlir.pytorch._loss import linear_cross_entropy
+from te_mlir.pytorch.conversion._explain import explain
+from te_mlir.pytorch.conversion._weights import get_scaling_state, set_scaling_state
 from te_mlir.pytorch.modules._attention import DotProductAttention
 from te_mlir.pytorch.modules._grouped import GroupedLinear
 from te_mlir.pytorch.modules._inference import InferenceParams
@@ -54,14 +56,17 @@ __all__ = [
     "TransformerLayer",
     "attention",
     "autocast",
+    "backend",
     "checkpoint",
     "checkpoint_contexts",
     "convert",
+    "explain",
     "fp8_autocast",
     "fp8_model_init",
     "get_cudnn_version",
     "get_default_recipe",
     "get_device_compute_capability",
+    "get_scaling_state",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
@@ -70,4 +75,5 @@ __all__ = [
     "linear_cross_entropy",
     "optimizers",
     "quantized_model_init",
+    "set_scaling_state",
 ]

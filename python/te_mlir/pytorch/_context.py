@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ class Tape:
     def __init__(self, trains: bool) -> None:
         # Reentrant checkpointing runs a training forward with gradients off.
         self.trains = trains
-        self._start = thread_state.setting, thread_state.replica
+        self._start = thread_state.setting, thread_state.outer, thread_state.replica
         self._task = torch._C._current_graph_task_id()
         # The scales of each call, by its module and recipe. A compiler may reorder the modules.
         self.scales: dict[Hashable, list[Snapshot | None]] = {}
@@ -53,13 +54,14 @@ class Tape:
 
     @contextlib.contextmanager
     def replay(self) -> Iterator[None]:
-        outer = thread_state.setting, thread_state.replica, thread_state.replay
-        thread_state.setting, thread_state.replica = self._start
-        thread_state.replay = Replay(self)
+        state = thread_state
+        before = state.setting, state.outer, state.replica, state.replay
+        state.setting, state.outer, state.replica = self._start
+        state.replay = Replay(self)
         try:
             yield
         finally:
-            thread_state.setting, thread_state.replica, thread_state.replay = outer
+            state.setting, state.outer, state.replica, state.replay = before
 
 
 class Replay:
@@ -139,6 +141,21 @@ def _require_switch(enabled: object) -> None:
         raise TypeError("the first argument is `enabled`; pass the recipe by keyword")
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_for_own_backend() -> bool:
+    """Its plans read the setting when they run, and a graph would not hold an `autocast`."""
+    if not hasattr(tracing := torch._dynamo.symbolic_convert.tls, "current_tx"):
+        return False
+    backend = tracing.current_tx and tracing.current_tx.output.compiler_fn
+    if is_own := getattr(backend, "_compiler_name", None) in ("te_mlir", "compile_graph"):
+        warnings.warn(
+            "te_mlir's backend cannot compile a function that enters autocast, and quantizes "
+            "only the modules of your own that it calls; put autocast around the function",
+            stacklevel=1,
+        )
+    return is_own
+
+
 class autocast(contextlib.ContextDecorator):
     """Quantizes the GEMMs of the forward passes inside it. Backward follows its forward.
 
@@ -165,6 +182,8 @@ class autocast(contextlib.ContextDecorator):
         if not torch.compiler.is_compiling():
             # A tape starts with the setting that its checkpoint was entered under.
             find_tapes(Tape)
+        elif _is_for_own_backend():
+            torch._dynamo.graph_break("put te_mlir's autocast around the compiled function")
         thread_state.outer = (*thread_state.outer, thread_state.setting)
         thread_state.setting = self._setting
 

@@ -15,7 +15,9 @@ def test_build_ir():
 @pytest.mark.slow
 def test_finetune():
     sizes = "--width=64", "--layers=1", "--batch=4", "--seq=32", "--steps=30", "--rate=5e-3"
-    output = run_example("finetune.py", "--device", "cpu", *sizes)
-    (first, exact), (_, quantized) = re.findall(r"loss ([\d.]+) to ([\d.]+)", output)
+    recipes = "--recipes", "bf16", "delayed", "delayed+attention"
+    output = run_example("finetune.py", "--device", "cpu", *sizes, *recipes)
+    (first, exact), *others = re.findall(r"loss ([\d.]+) to ([\d.]+)", output)
     assert float(exact) < 0.7 * float(first)
-    assert 0 < abs(float(quantized) / float(exact) - 1) < 0.02
+    assert len({exact, *(last for _, last in others)}) == 3
+    assert all(abs(float(last) / float(exact) - 1) < 0.02 for _, last in others)

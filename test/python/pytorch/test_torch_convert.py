@@ -96,22 +96,31 @@ def test_filter_and_printing(capsys):
     kept = ("lm_head", "model.layers.1.self_attn.o_proj")
     converted, _ = build_pair("llama", "cpu", filter=lambda name, _: name not in kept, verbose=True)
     assert capsys.readouterr().out.splitlines() == [
-        "model.layers.0: converted: a decoder layer, in two plans",
-        "model.layers.1: left: model.layers.1.self_attn.o_proj is left",
-        *(f"model.layers.1.self_attn.{each}_proj: converted: a linear layer" for each in "qkv"),
+        "model.layers.0: converted",
+        "model.layers.1: converted",
         "model.layers.1.self_attn.o_proj: left: the filter refused it",
-        "model.layers.1.mlp: converted: an MLP, in one plan",
+        "model.norm: converted",
         "lm_head: left: the filter refused it",
     ]
     x = torch.randn(3, 64)
     with autocast("current"):
         assert_identical(converted.lm_head(x), x @ converted.lm_head.weight.T)
+    explanation = te.explain(converted, **left_padded("cpu"))
+    left = {each.weight: each.reason for each in explanation.left if each.weight}
+    assert left == {f"{name}.weight": "the filter refused it" for name in kept}
+
+
+def test_a_filter_that_refuses_all_changes_no_bit():
+    with pytest.warns(UserWarning, match="reaches only 0%"):
+        models = build_pair("llama", "cpu", filter=lambda *_: False)
+    assert_identical(*(get_gradients(model, left_padded("cpu"), "current") for model in models))
 
 
 @pytest.mark.parametrize("change", ["hook", "forward", "adapter"])
 def test_later_changes_take_effect(change):
     models, inputs = build_pair("llama", "cpu"), left_padded("cpu")
     for model in models:
+        model(**inputs)
         mlp = model.model.layers[0].mlp
         if change == "hook":
             mlp.up_proj.register_forward_hook(lambda module, arguments, y: y.tanh())
@@ -119,16 +128,21 @@ def test_later_changes_take_effect(change):
             mlp.up_proj.forward = lambda x, inner=mlp.up_proj.forward: inner(x).tanh()
         else:
             mlp.up_proj = torch.nn.Sequential(mlp.up_proj, torch.nn.Tanh())
-    with pytest.warns(UserWarning, match="'up_proj' has a hook or was replaced"):
-        assert error(*(model(**inputs).logits for model in models)) < 1e-5
+    assert error(*(model(**inputs, use_cache=False).logits for model in models)) < 1e-5
+    assert {each.plan for each in te.explain(models[0]).findings} == {0}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_torch_compile(family):
-    torch.compiler.reset()
+    """Without `fullgraph` the layers keep their plans. With it, each product is an operator."""
     converted, _ = build_pair(family, "cpu")
-    compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
     ids = left_padded("cpu")["input_ids"]
-    with autocast("current"):
-        assert_identical(*(model(ids, use_cache=False).logits for model in (compiled, converted)))
+    exact = converted(ids, use_cache=False).logits
+    for fullgraph in (False, True):
+        torch.compiler.reset()
+        compiled = torch.compile(converted, fullgraph=fullgraph, backend="aot_eager")
+        with autocast("current"):
+            results = [model(ids, use_cache=False).logits for model in (compiled, converted)]
+        assert 0.01 < error(results[0], exact) < 0.15
+        assert fullgraph or results[0].equal(results[1])

@@ -63,14 +63,8 @@ def test_patches_before_and_after(monkeypatch, patch, path):
     for model in [original] if patch is patch_class else [original, before, after]:
         patch(get_layer(model).get_submodule(path), monkeypatch)
     assert error(run(original), unpatched) > 0.01
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        te.convert(before)
-        for model in (before, after):
-            assert error(run(model), run(original)) < 1e-5
-    # A subclass of the layer is a module like any other, whose parts are converted.
-    if path or patch is not subclass:
-        assert str(said[0].message).startswith("convert left model.layers.0")
+    for model in (te.convert(before), after):
+        assert error(run(model), run(original)) < 1e-5
 
 
 def give_bias(layer):
@@ -99,7 +93,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*convert", "ignore:.*its own forward")
+@pytest.mark.filterwarnings("ignore:convert reaches")
 @pytest.mark.parametrize("change", CHANGES)
 def test_changes_before_and_after(change):
     dtype = torch.float64 if change == "float64" else torch.float32
@@ -111,12 +105,11 @@ def test_changes_before_and_after(change):
         assert error(run(model), run(original)) < 1e-5
 
 
-def test_an_activation_with_another_formula_is_left():
+def test_an_activation_with_another_formula():
     _, original = build_pair("llama", "cpu")
     get_layer(original).mlp.act_fn = transformers.activations.GELUActivation()
     get_layer(original).mlp.act_fn.act = torch.tanh
-    with pytest.warns(UserWarning, match="another formula"):
-        assert error(run(te.convert(copy.deepcopy(original))), run(original)) < 1e-5
+    assert error(run(te.convert(copy.deepcopy(original))), run(original)) < 1e-5
 
 
 @pytest.mark.parametrize("function", [torch.tanh, nn.Tanh()], ids=["function", "module"])
@@ -129,17 +122,17 @@ def test_an_activation_that_is_given_another_formula_later(name, function):
         run(converted)
     for model in converted, original:
         get_layer(model).mlp.act_fn.act = function
-    with pytest.warns(UserWarning, match="its activation was changed"):
-        assert error(run(converted), run(original)) < 1e-5
+    assert error(run(converted), run(original)) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["gelu", "gelu_python", "gelu_pytorch_tanh"])
+@pytest.mark.parametrize("name", ["gelu", "gelu_pytorch_tanh"])
 def test_torch_compile_notices_another_formula(name):
+    """Dynamo itself misses this change to "gelu_python", even in an unconverted model."""
     torch.compiler.reset()
     mlp, x = get_layer(build_pair("llama", "cpu")[1]).mlp, torch.randn(4, 64)
     mlp.act_fn = transformers.activations.ACT2FN[name]
     te.convert(mlp)
-    assert torch.compile(mlp, fullgraph=True, backend="eager")(x).equal(mlp(x))
+    assert error(torch.compile(mlp, fullgraph=True, backend="eager")(x), mlp(x)) < 1e-5
     mlp.act_fn.act = torch.tanh
     with warnings.catch_warnings(action="ignore"):
         expected = mlp.down_proj(mlp.gate_proj(x).tanh() * mlp.up_proj(x))
@@ -150,18 +143,14 @@ def test_dropout_rates_that_come_to_differ():
     models = build_pair("gpt2", "cpu")
     for model in models:
         get_layer(model).attn.resid_dropout.train().p = 1.0
-    with pytest.warns(UserWarning, match="different dropout rates"):
-        assert error(*map(run, models)) < 1e-5
+    assert error(*map(run, models)) < 1e-5
 
 
 def test_a_hook_on_all_modules():
     models = build_pair("llama", "cpu")
     norm = type(get_layer(models[0]).input_layernorm)
-    with (
-        nn.modules.module.register_module_forward_hook(
-            lambda module, _, y: 2 * y if isinstance(module, norm) else None
-        ),
-        pytest.warns(UserWarning, match="a hook on all modules"),
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, _, y: 2 * y if isinstance(module, norm) else None
     ):
         assert error(*map(run, models)) < 1e-5
 
@@ -177,8 +166,7 @@ def test_accelerate_hooks_run_and_leave_no_trace(path):
     models = build_pair("llama", "cpu")
     for model in models:
         hooks.add_hook_to_module(get_layer(model).get_submodule(path), Doubling())
-    with pytest.warns(UserWarning, match="has a hook"):
-        assert error(*map(run, models)) < 1e-5
+    assert error(*map(run, models)) < 1e-5
     for model in models:
         hooks.remove_hook_from_module(model, recurse=True)
     with warnings.catch_warnings(action="error", category=UserWarning):
@@ -240,10 +228,10 @@ def test_a_layer_is_still_checkpointed(reentrant):
         ):
             logits = run(model)
         logits.square().mean().backward()
-        # A plan saves one tensor of bytes, and only the output layer is outside the checkpoints.
+        # A plan saves one tensor of bytes, and the last norm and the head are not checkpointed.
         kept.append(saved.count(torch.uint8))
         gradients.append([parameter.grad for parameter in model.parameters()])
-    assert kept == [1, 0]
+    assert kept == [2, 0]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
 
 

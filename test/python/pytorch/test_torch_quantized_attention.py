@@ -1,5 +1,7 @@
 """`fp8_dpa` and `fp8_mha`, which take attention in 8 bits."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -8,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import te_mlir.pytorch as te
 from harness import ROOT
 from harness.checkpoints import MODEL_NAMES
+from model_families import build_model, differentiate, make_batch
 from te_mlir.common import recipe
+from torch_support import few_on_gpu
 
 EIGHT_BITS = recipe.Float8CurrentScaling(fp8_dpa=True)
 
@@ -66,10 +70,36 @@ def test_refusals(size, options, call, message):
         attention(*qkv, **call)
 
 
-def test_a_converted_model_refuses():
-    model = te.convert(torch.nn.Sequential(torch.nn.Linear(16, 16)))
-    with pytest.raises(NotImplementedError, match="fp8_dpa"), te.autocast(recipe=EIGHT_BITS):
-        model(torch.ones(16, 16))
+@few_on_gpu("padding", [0, 3], [0])
+def test_a_converted_model(device, padding):
+    """The GEMMs are not quantized, so all the error is that of attention."""
+    original = build_model("llama", device, torch.bfloat16, head_dim=64).train()
+    batch, results = make_batch("llama", device, padding), []
+    for chosen, checkpoints in ((None, False), (EIGHT_BITS, False), (EIGHT_BITS, True)):
+        with pytest.warns(UserWarning, match="reaches only 0%"):
+            model = te.convert(copy.deepcopy(original), recipe=chosen, quantize=lambda *_: False)
+        model.gradient_checkpointing_enable() if checkpoints else None
+        gradients = differentiate(model, batch, use_cache=False)
+        results.append(gradients["model.layers.0.self_attn.q_proj.weight"])
+        quantized = {each.op for each in te.explain(model).findings if each.is_quantized}
+        assert quantized == ({"attention"} if chosen else set())
+    exact, rounded, again = results
+    assert measure(again, rounded) < 0.01 < measure(rounded, exact) < 0.15
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "size", "message"),
+    [
+        ("llama", torch.float32, 64, "in FP32"),
+        ("llama", torch.bfloat16, 16, "heads of"),
+        ("gemma2", torch.bfloat16, 64, "soft cap"),
+        ("gpt_oss", torch.bfloat16, 64, "sinks"),
+    ],
+)
+def test_refusals_of_a_converted_model(family, dtype, size, message):
+    model = te.convert(build_model(family, "cpu", dtype, head_dim=size))
+    with pytest.raises(NotImplementedError, match=message), te.autocast(recipe=EIGHT_BITS):
+        model(**make_batch(family))
 
 
 @pytest.mark.slow

@@ -56,8 +56,8 @@ class Invocation(NamedTuple):
 class _Plan:
     def __init__(self, key: tuple[Request, torch.device, tuple[Link, ...]]) -> None:
         self.is_loaded = False
-        request, self.device, self._links = key
-        self.program = request.compile()
+        self.request, self.device, self._links = key
+        self.program = self.request.compile()
         warn_of_fallbacks(self.program)
         self.quantized_types = {
             port: find_port_type(self.program, port)
@@ -179,7 +179,9 @@ class Call:
         self.communicates = bool(program.groups)
         self.rule = None
         if setting and state:
-            groups = self.slots // SLOTS_PER_GEMM if isinstance(spec, GroupedDense) else 1
+            groups = getattr(spec, "groups", 1)
+            if isinstance(spec, GroupedDense):
+                groups = self.slots // SLOTS_PER_GEMM
             self.rule = ScalingRule(
                 self.history_length, setting.limits, setting.most_recent, groups
             )

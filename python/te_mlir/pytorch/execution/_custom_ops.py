@@ -105,7 +105,7 @@ def _describe(key: str, tensors: Sequence[Tensor]) -> Call:
     return Call(read_key(key), [tensor.shape for tensor in tensors], tensors[0].device)
 
 
-def _unflatten(ranks: Sequence[int], sizes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+def unflatten(ranks: Sequence[int], sizes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
     remaining = iter(sizes)
     return tuple(tuple(next(remaining) for _ in range(rank)) for rank in ranks)
 
@@ -156,7 +156,7 @@ def _backward(
 ) -> list[Tensor]:
     """The `returned` gradients of forward's tensors, whose shapes are `ranks` and `sizes`."""
     refuse_forward_mode()
-    call = get_call(read_key(key), _unflatten(ranks, sizes), (saved.device,))
+    call = get_call(read_key(key), unflatten(ranks, sizes), (saved.device,))
     if call.kept != kept:
         raise RuntimeError("this graph was traced for a plan that saves other operands")
     gradients = _find_runner(handle).differentiate(call, saved, operands)
@@ -179,7 +179,7 @@ def _(
     saved: Tensor,
     operands: list[Tensor],
 ) -> list[Tensor]:
-    call = Call(read_key(key), _unflatten(ranks, sizes), saved.device)
+    call = Call(read_key(key), unflatten(ranks, sizes), saved.device)
     dtypes = call.invocation.dtypes
     return call.allocate.dispatch(get_layout(call.shapes[i], dtypes[i]) for i in returned)
 

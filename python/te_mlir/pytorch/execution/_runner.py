@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from te_mlir.common._attention_spec import Attention
 from te_mlir.common._layer_specs import LayerSpec
 from te_mlir.pytorch._context import Setting, Tape, is_repeating, thread_state
-from te_mlir.pytorch.execution import _custom_ops
+from te_mlir.pytorch.execution import _custom_ops, _flops  # noqa: F401
 from te_mlir.pytorch.execution._call import Call, Invocation, find_call
 from te_mlir.pytorch.execution._checkpoint_regions import find_tapes
 from te_mlir.pytorch.execution._main_grad import MainGrad, prepare_sums, start_step, wants_dummy
 from te_mlir.pytorch.execution._parallel import Parallelism
 from te_mlir.pytorch.execution._tensors import get_addresses, make_dense
 from te_mlir.pytorch.execution._tracers import (
+    is_counted,
     is_traced,
     is_watched,
     refuse_forward_mode,
@@ -154,7 +155,7 @@ class Runner:
             return self._trace(spec, operands, conditions)
         if is_watched():
             refuse_transforms(tensors)
-            if is_traced():
+            if is_traced() or is_counted():
                 return self._trace(spec, operands, conditions)
         runner = self.get_replica() if thread_state.replica else self
 
@@ -210,6 +211,10 @@ class Runner:
         """The next call that reuses quantized weights makes them first."""
         for cache in self._caches.values():
             cache.expire(call)
+
+    def drop_weights(self) -> None:
+        """Frees the quantized weights, once the backward passes that read them have run."""
+        self._caches = {}
 
     def _get_cache(self, call: Call) -> WeightCache:
         invocation = call.invocation
@@ -374,7 +379,10 @@ class _Step(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         outputs, saved, dense = runner.forward(call, tensors, scaling)
         # functional_call gives the module its own codes back before the backward pass.
-        ctx.step = runner, call, runner.storage and dict(runner.storage.tensors)
+        codes = runner.storage and dict(runner.storage.tensors)
+        if call.reuses_weights and not codes:
+            codes = runner._get_cache(call).tensors
+        ctx.step = runner, call, codes
         ctx.save_for_backward(saved, *[dense[index] for index in call.kept])
         return tuple(outputs)
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import _FlopCounterMode
 
 _core: Any = torch._C
 _get_keys = _core._dispatch_tls_local_include_set
@@ -36,6 +38,11 @@ def is_traced() -> bool:
     """By make_fx or torch.export, or with fake tensors. Other dispatch modes only look on."""
     has_fake_mode = _core._get_dispatch_mode(_core._TorchDispatchModeKey.FAKE) is not None
     return has_fake_mode or get_proxy_mode() is not None
+
+
+def is_counted() -> bool:
+    """By FlopCounterMode, which sees a plan only as an operator."""
+    return any(isinstance(mode, _FlopCounterMode) for mode in _get_current_dispatch_mode_stack())
 
 
 def refuse_forward_mode() -> None:
