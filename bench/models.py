@@ -9,6 +9,8 @@ class Model(NamedTuple):
     batch: int
     seq: int
     config: Json
+    # te-compile can import it, so that there are variants beside the peers.
+    has_artifact: bool = True
 
 
 def _describe(family: str, vocabulary: int, layers: int, *sizes: int, **others: object) -> Json:
@@ -34,6 +36,9 @@ MODELS = {
         _describe("qwen3_moe", 151936, 4, 2048, 6144, 32, 4, head_dim=128)
         | {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
         | {"norm_topk_prob": True},
+    ),
+    "olmo2-1b": Model(
+        2, 4096, _describe("olmo2", 100352, 16, 2048, 8192, 16, 16), has_artifact=False
     ),
     # It is for trying the benchmark out, also without a GPU.
     "tiny": Model(2, 32, _describe("llama", 256, 1, 128, 128, 2, 1)),

@@ -7,6 +7,7 @@ models of transformers with PyTorch's fused AdamW, and do not clip their gradien
   torchao          the same with torchao's per-tensor float8
   convert          after te_mlir's convert, under delayed scaling
   convert-compile  the same, with each block under torch.compile
+  convert-fused    the converted model with its fused loss and te_mlir's FusedAdam
 
 A variant is the model as te-compile makes it with --whole-model, under delayed scaling.
 """
@@ -33,7 +34,7 @@ from bench.models import MODELS
 from bench.order import shuffle_turns
 from bench.worker import Worker
 
-PEERS = ("bf16", "torchao", "convert", "convert-compile")
+PEERS = ("bf16", "torchao", "convert", "convert-compile", "convert-fused")
 VARIANTS = [Variant("whole"), Variant("whole-fp8-head", ("--quantize-head",))]
 FLAGS = {"--recipe": "delayed", "--optimizer": "adamw", "--optimizer-state": "bf16"}
 
@@ -74,7 +75,7 @@ def parse_options() -> argparse.Namespace:
 
 def compile_model(model: str, variant: Variant, artifact: Path) -> Json:
     """The `artifact` with its `commands`, or an `error`."""
-    batch, seq, config = MODELS[model]
+    batch, seq, config, _ = MODELS[model]
     source, report = artifact.with_suffix(".config.json"), artifact.with_suffix(".json")
     source.write_text(json.dumps(config))
     replaced = {flag.partition("=")[0] for flag in variant.compile_flags}
@@ -178,7 +179,7 @@ def main() -> None:
             model: {
                 each.name: compilers.submit(compile_model, model, each, folder / f"{row}-{at}.tem")
                 for at, each in enumerate(options.variants)
-                if not each.only or model in each.only
+                if MODELS[model].has_artifact and (not each.only or model in each.only)
             }
             for row, model in enumerate(options.models)
         }

@@ -1,9 +1,9 @@
 """A model of transformers and PyTorch's fused AdamW, as one peer of bench.training.
 
-Every peer has the same compiled output layer and loss, so they differ in their blocks alone.
+All peers but `convert-fused` have the same compiled output layer and loss, so they differ in their
+blocks alone.
 """
 
-import contextlib
 import functools
 import gc
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def _compute_loss(x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -
 
 class _Trainer:
     def __init__(self, name: str, peer: str, **overrides: Any) -> None:
-        (batch, seq, settings), device = MODELS[name], get_device()
+        (batch, seq, settings, _), device = MODELS[name], get_device()
         config = transformers.AutoConfig.for_model(
             **settings | overrides, max_position_embeddings=seq, use_cache=False
         )
@@ -41,13 +41,11 @@ class _Trainer:
             self._model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 config, dtype=torch.bfloat16
             )
-        self._context: Callable[[], Any] = contextlib.nullcontext
         if peer.startswith("convert"):
             import te_mlir.pytorch as te
             from te_mlir.common.recipe import DelayedScaling
 
-            te.convert(self._model, lambda path, _: path != "lm_head")
-            self._context = functools.partial(te.autocast, recipe=DelayedScaling())
+            te.convert(self._model, recipe=DelayedScaling())
         elif peer == "torchao":
             from torchao.float8 import convert_to_float8_training  # type: ignore[import-not-found]
 
@@ -57,18 +55,35 @@ class _Trainer:
         # Compiling for the CPU would take far longer than a trial there.
         if device == "cuda":
             self._compute_loss = torch.compile(_compute_loss, dynamic=False)
-            for layer in self._model.model.layers if peer != "convert" else ():
+            for layer in (
+                self._model.model.layers if peer not in ("convert", "convert-fused") else ()
+            ):
                 layer.compile(dynamic=False)
-        self.optimizer = torch.optim.AdamW(self._model.parameters(), LEARNING_RATE, fused=True)
+        self._is_fused, parameters = peer == "convert-fused", self._model.parameters()
+        self.optimizer: torch.optim.Optimizer
+        if self._is_fused:
+            self.optimizer = te.optimizers.FusedAdam(
+                parameters,
+                LEARNING_RATE,
+                weight_decay=0.01,
+                exp_avg_dtype=torch.bfloat16,
+                exp_avg_sq_dtype=torch.bfloat16,
+            )
+        else:
+            self.optimizer = torch.optim.AdamW(parameters, LEARNING_RATE, fused=True)
         self._tokens, self._labels = torch.randint(
             config.vocab_size, (2, batch, seq), device=device
         )
 
     def differentiate(self) -> torch.Tensor:
         self.optimizer.zero_grad()
-        with self._context(), sdpa_kernel(_ATTENTION, set_priority=True):
-            x = self._model.model(self._tokens).last_hidden_state
-        loss = self._compute_loss(x, self._model.lm_head.weight, self._labels)
+        loss: torch.Tensor
+        if self._is_fused:
+            loss = self._model(self._tokens, labels=self._labels).loss
+        else:
+            with sdpa_kernel(_ATTENTION, set_priority=True):
+                x = self._model.model(self._tokens).last_hidden_state
+            loss = self._compute_loss(x, self._model.lm_head.weight, self._labels)
         loss.backward()  # type: ignore[no-untyped-call]
         return loss.detach()
 
