@@ -138,6 +138,18 @@ def test_a_grad_scaler_skips_steps_that_overflow(device, unscales_first):
     assert [int(group["step"]) for group in optimizer.param_groups] == [3, 3]
 
 
+def test_the_host_counts_steps_unless_the_device_must():
+    """Megatron expects the counts of all groups to make a set of one."""
+    for capturable in (False, True):
+        parameters = [torch.ones(4, requires_grad=True) for _ in range(2)]
+        optimizer = FusedAdam([{"params": [each]} for each in parameters], capturable=capturable)
+        sum(parameters).sum().backward()
+        optimizer.step()
+        counts = [group["step"] for group in optimizer.param_groups]
+        assert counts == [1, 1]
+        assert all(isinstance(each, torch.Tensor) == capturable for each in counts)
+
+
 def save_and_load(state):
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)

@@ -36,20 +36,28 @@ def place(value: float | Tensor, dtype: torch.dtype, device: torch.device) -> Te
 
 
 def advance(
-    group: dict[str, Any], decoupled: bool, grad_scale: Tensor | None, found_inf: Tensor | None
+    group: dict[str, Any],
+    decoupled: bool,
+    capturable: bool,
+    grad_scale: Tensor | None,
+    found_inf: Tensor | None,
 ) -> Coefficients[Tensor]:
-    """Counts the step, unless GradScaler has found an infinity. They lie where the count does."""
-    device = group["params"][0].device
-    step = group["step"] = place(group.get("step", 0), torch.int32, device)
+    """Counts the step, unless GradScaler has found an infinity. They lie where the group does."""
+    device, step = group["params"][0].device, group.get("step", 0)
     skip = place(0 if found_inf is None else found_inf, torch.float32, device)
-    step += skip == 0
+    if capturable or found_inf is not None or isinstance(step, Tensor):
+        step = group["step"] = place(step, torch.int32, device)
+        step += skip == 0
+    else:
+        # Megatron puts the groups' counts in a set, where equal tensors would differ.
+        step = group["step"] = step + 1
 
     def read(value: float | Tensor) -> Any:
         return place(value, torch.float64, device) if isinstance(value, Tensor) else float(value)
 
     rate, decay, beta1, beta2 = map(read, (group["lr"], group["weight_decay"], *group["betas"]))
     # In FP32, 1 - 0.999 would be off by a part in 10^5.
-    count = step.double() if group["bias_correction"] else torch.inf
+    count = read(step) if group["bias_correction"] else torch.inf
     values = Coefficients(
         skip=skip,
         gradient_factor=1 if grad_scale is None else 1 / read(grad_scale),

@@ -311,7 +311,7 @@ class FusedAdam(Optimizer):
 
         scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         for group, bound in work:
-            scalars = advance(group, self.adam_w_mode, *scaling)
+            scalars = advance(group, self.adam_w_mode, self.capturable, *scaling)
             by_device = {scalars.skip.device: scalars}
             for device, run in bound:
                 if device not in by_device:
