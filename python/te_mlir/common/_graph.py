@@ -90,6 +90,11 @@ class Graph:
         ]
         return self.module
 
+    def share_slots(self, layers: Sequence[str]) -> None:
+        """The scaling state has the slots of all these layers, though the program may lack some."""
+        names = ir.ArrayAttr.get([ir.StringAttr.get(name) for name in layers])
+        self.module.operation.attributes["te.slot_layers"] = names
+
     def get_type(self, like: Value, columns: int | None = None) -> ir.RankedTensorType:
         *rows, last = te.get_shape(like.type)
         return te.tensor_type([*rows, last if columns is None else columns], self.element)

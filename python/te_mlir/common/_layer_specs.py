@@ -201,15 +201,14 @@ class Rotation(NamedTuple):
 class Sublayer(NamedTuple):
     """A spec that has some of the `layers` of a larger one, and shares its scaling state."""
 
-    spec: Dense | Mlp
+    spec: LayerSpec
     layers: tuple[str, ...]
 
     def get_dims(self, operand: str) -> tuple[str, ...]:
         return self.spec.get_dims(operand)
 
     def build(self, graph: Graph) -> dict[str, Value]:
-        names = ir.ArrayAttr.get([ir.StringAttr.get(name) for name in self.layers])
-        graph.module.operation.attributes["te.slot_layers"] = names
+        graph.share_slots(self.layers)
         return self.spec.build(graph)
 
 

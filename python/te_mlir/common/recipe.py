@@ -1,7 +1,8 @@
 """The scaling recipes, with Transformer Engine's names. The compiler holds what they mean."""
 
 import enum
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
+import warnings
+from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
 __all__ = [
@@ -30,6 +31,10 @@ class Format(enum.Enum):
     E4M3 = _Limits(448, 448)
     E5M2 = _Limits(57344, 57344)
     HYBRID = _Limits(448, 57344)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Without the class of its value, which Megatron would not unpickle."""
+        return Format, (tuple(self.value),)
 
 
 @dataclass(frozen=True)
@@ -78,15 +83,36 @@ class Recipe:
     _implied: tuple[str, ...] = field(default=(), init=False, repr=False, compare=False)
     # Transformer Engine's bytes even where they lose results, for comparing with it.
     te_exact: bool = field(default=False, kw_only=True)
+    # Megatron and Accelerate still pass these, which Transformer Engine no longer reads.
+    _: KW_ONLY
+    interval: InitVar[int] = 1
+    override_linear_precision: InitVar[tuple[bool, ...]] = ()
+    params_dtype: InitVar[object] = None
+    device: InitVar[object] = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An option that is assigned later is checked and obeyed as if it had been passed."""
         if not hasattr(self, "_attribute"):
             object.__setattr__(self, name, value)
             return
-        vars(self).update(vars(replace(self, **{**dict.fromkeys(self._implied), name: value})))
+        # A subclass may have a constructor of its own, as Megatron's has.
+        kind = next(each for each in type(self).__mro__ if "__dataclass_fields__" in vars(each))
+        options = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        vars(self).update(vars(kind(**options | dict.fromkeys(self._implied) | {name: value})))
 
-    def __post_init__(self) -> None:
+    def __post_init__(
+        self,
+        interval: int,
+        override_linear_precision: tuple[bool, ...],
+        params_dtype: object,
+        device: object,
+    ) -> None:
+        if interval != 1 or any(override_linear_precision):
+            warnings.warn(
+                "as in Transformer Engine, interval and override_linear_precision have no effect; "
+                "see backward_override for unquantized gradients",
+                stacklevel=1,
+            )
         for option in fields(self):
             if option.name in self._fixed and getattr(self, option.name) != option.default:
                 raise NotImplementedError(

@@ -29,7 +29,7 @@ def get_cudnn_version() -> tuple[int, int, int]:
     return version // 10000, version // 100 % 100, version % 100
 
 
-def _check_device(return_reason: bool) -> _Answer:
+def check_device() -> tuple[bool, str]:
     """Every recipe runs on the CPU and on every target, though some are emulated there."""
     reason = ""
     if torch.cuda.is_available():
@@ -39,7 +39,11 @@ def _check_device(return_reason: bool) -> _Answer:
                 f"te_mlir has no target for the compute capability {major}.{minor}; "
                 f"its targets are {', '.join(TARGETS)}"
             )
-    return (not reason, reason) if return_reason else not reason
+    return not reason, reason
+
+
+def _check_device(return_reason: bool) -> _Answer:
+    return check_device() if return_reason else check_device()[0]
 
 
 def is_bf16_available(return_reason: bool = False) -> _Answer:

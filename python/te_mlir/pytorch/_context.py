@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import threading
 import warnings
@@ -46,6 +47,10 @@ class Tape:
         self._task = torch._C._current_graph_task_id()
         # The scales of each call, by its module and recipe. A compiler may reorder the modules.
         self.scales: dict[Hashable, list[Snapshot | None]] = {}
+
+    @property
+    def setting(self) -> Setting | None:
+        return self._start[0]
 
     def add(self, key: Hashable, scales: Snapshot | None) -> None:
         # A backward pass inside the forward repeats calls that are on the tape already.
@@ -115,12 +120,27 @@ def get_default_recipe() -> recipes.Recipe:
     return recipes.Float8CurrentScaling() if major == 12 else recipes.DelayedScaling()
 
 
+# The recipe that each setting was made of, for the libraries that ask.
+_recipes: dict[Setting, recipes.Recipe] = {}
+
+
+def find_recipe(setting: Setting) -> recipes.Recipe:
+    return copy.copy(_recipes[setting])
+
+
 def _get_setting(
     recipe: recipes.Recipe | None, group: Any = None, calibrating: bool = False
 ) -> Setting:
     recipe = get_default_recipe() if recipe is None else recipe
     if not isinstance(recipe, recipes.Recipe):
         raise TypeError(f"recipe must come from te_mlir.common.recipe, but is {recipe!r}")
+    setting = _describe(recipe, group, calibrating)
+    if not torch.compiler.is_compiling() and setting not in _recipes:
+        _recipes[setting] = copy.copy(recipe)
+    return setting
+
+
+def _describe(recipe: recipes.Recipe, group: Any, calibrating: bool) -> Setting:
     if isinstance(recipe, recipes.DelayedScaling):
         name = "" if group is None else group.group_name
         largest, headroom = recipe.fp8_format.value, 2.0**recipe.margin

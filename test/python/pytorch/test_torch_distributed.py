@@ -7,7 +7,6 @@ import gc
 import os
 import subprocess
 import sys
-import warnings
 import weakref
 from pathlib import Path
 
@@ -76,13 +75,11 @@ def check_quantized_weights(mesh, device):
         elif wrapper == "fsdp2":
             fully_shard(model, mesh=mesh)
             assert "weight" in model.state_dict()
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            y = forward(x)
+        y = forward(x)
         y.backward(x)
         results.append((y.detach(), gather(model.weight.grad)))
         gc.collect()
-        has_warned = any("ordinary weights" in str(each.message) for each in caught)
-        assert has_warned == (codes() is None) == (wrapper == "fsdp2")
+        assert (codes() is None) == (wrapper == "fsdp2")
     torch.testing.assert_close(results[1:], [results[0]] * 2)
 
 

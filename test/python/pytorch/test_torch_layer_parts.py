@@ -335,3 +335,14 @@ def test_mixed_precision_gives_one_type_both_ways():
         fused = layer(x)
         unfuse(layer)
         assert_identical(layer(x), fused)
+
+
+@pytest.mark.parametrize("path", ["self_attention.layernorm_qkv", "layernorm_mlp"])
+def test_the_plan_follows_a_parts_new_epsilon(path):
+    layer, x = te.TransformerLayer(16, 32, 2, device="cpu").eval(), torch.randn(4, 2, 16)
+    before = layer(x)
+    layer.get_submodule(path).eps = 5.0
+    after = layer(x)
+    assert not torch.equal(after, before)
+    layer.layernorm_mlp.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(after, layer(x))

@@ -420,7 +420,7 @@ REFUSALS = {
     ),
     "3 ranks cannot share": lambda: te.Linear(8, 8, tp_size=3, parallel_mode="column"),
     "needs set_parallel_mode": lambda: te.TransformerLayer(8, 8, 2, tp_size=2),
-    "delay_wgrad_compute": lambda: te.Linear(8, 8, delay_wgrad_compute=True),
+    "delay_wgrad_compute": lambda: te.TransformerLayer(8, 8, 1, delay_wgrad_compute=True),
     "no option 'biass'": lambda: te.Linear(8, 8, biass=True),
     "their sizes must be equal": lambda: te.Linear(8, 8, device="cpu")(torch.zeros(1, 9)),
     "torch.float64": lambda: te.Linear(8, 8, device="cpu")(torch.zeros(1, 8).double()),

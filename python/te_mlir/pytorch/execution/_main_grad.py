@@ -60,6 +60,11 @@ class MainGrad:
             if overwrites:
                 weight.main_grad.zero_()
 
+    def take(self, computed: Tensor) -> Tensor | None:
+        """As `finish`, for a gradient that no plan has written to `gradient`."""
+        self._is_in_place, self.gradient = False, computed.view_as(self.gradient)
+        return self.finish()
+
     def finish(self) -> Tensor | None:
         """Returns what autograd gets in place of the gradient."""
         if not self._is_in_place:

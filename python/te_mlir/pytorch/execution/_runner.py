@@ -15,6 +15,7 @@ from te_mlir.pytorch._context import Setting, Tape, is_repeating, thread_state
 from te_mlir.pytorch.execution import _custom_ops, _flops  # noqa: F401
 from te_mlir.pytorch.execution._call import Call, Invocation, find_call
 from te_mlir.pytorch.execution._checkpoint_regions import find_tapes
+from te_mlir.pytorch.execution._dtensors import is_distributed, run_distributed
 from te_mlir.pytorch.execution._main_grad import MainGrad, prepare_sums, start_step, wants_dummy
 from te_mlir.pytorch.execution._parallel import Parallelism
 from te_mlir.pytorch.execution._tensors import get_addresses, make_dense
@@ -132,6 +133,8 @@ class Runner:
     ) -> Sequence[Tensor]:
         """The first operand is the input. A spec that `drops` elements gets a seed."""
         x = operands["x"]
+        if type(x) is not Tensor and is_distributed(operands):
+            return run_distributed(self, spec, operands, first_microbatch)
         setting = None if self.state is None else thread_state.setting
         storage = None
         if self.weight_tracker is not None:

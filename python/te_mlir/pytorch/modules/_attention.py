@@ -143,6 +143,7 @@ class DotProductAttention(nn.Module):
         """The group knows its ranks, and a plan has its own streams."""
         self._context = _get_context(cp_group, cp_comm_type, self._heads[1])
         self._runner.parallelism = self._runner.parallelism.join("cp", cp_group)
+        self.cp_comm_type = cp_comm_type
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         drop_extra_state(state_dict, prefix)

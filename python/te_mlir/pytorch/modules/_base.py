@@ -1,6 +1,6 @@
 """How a module's constructor makes its parameters, and describes the layer spec that reads them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack, cast
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from te_mlir.common._activations import ACTIVATIONS
 from te_mlir.common._graph import Ranks
 from te_mlir.common._layer_specs import Mlp, Norm, Projection, is_gated
-from te_mlir.pytorch._options import Initializer, Options, check_names, refuse, require_one_of, warn
+from te_mlir.pytorch._options import Initializer, Options, check_names, require_one_of, warn
 from te_mlir.pytorch.execution._parallel import Parallelism, count_ranks, divide
 from te_mlir.pytorch.execution._runner import Runner
+from te_mlir.pytorch.modules._delayed_wgrad import DelayingRunner
 from te_mlir.pytorch.modules._saved import SavedModule
 from te_mlir.pytorch.modules._stateful import get_default_device
 from te_mlir.pytorch.quantization._scaling import ScalingState
@@ -71,9 +72,10 @@ class GemmModule(PlanModule):
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__(**options)
         check_names(type(self).__name__, options)
-        refuse(delay_wgrad_compute=options.get("delay_wgrad_compute"))
+        self.delay_wgrad_compute = bool(options.get("delay_wgrad_compute"))
         self._read_parallelism(options)
         self.name = options.get("name")
+        self.ub_name = options.get("ub_name")
         self.use_bias = options.get("bias", True)
         self.fuse_wgrad_accumulation = options.get("fuse_wgrad_accumulation", False)
         self._init_method = options.get("init_method")
@@ -166,7 +168,10 @@ class GemmModule(PlanModule):
     def _finish(self, save_minimal: bool = False, fp8_results: bool = False) -> None:
         """Ends a constructor."""
         products = sum(gemm.groups if isinstance(gemm, Experts) else 1 for gemm in self._gemms)
-        self._runner = runner = Runner(products, save_minimal=save_minimal, fp8_results=fp8_results)
+        kind = DelayingRunner if self.delay_wgrad_compute else Runner
+        for path in self._list_weights() if self.delay_wgrad_compute else ():
+            self._mark(path, skip_backward_post_hook=True)
+        self._runner = runner = kind(products, save_minimal=save_minimal, fp8_results=fp8_results)
         self._scaling = cast(ScalingState, runner.state)
         if self._communicates:
             runner.parallelism = Parallelism(lacks_group=True, overlaps=self._overlaps)
@@ -181,6 +186,31 @@ class GemmModule(PlanModule):
                 for path in gemm.weights:
                     runner.fuse(path, [self._locate(path)])
         self._start(runner)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """With this method, FSDP2 assigns its shards, and does not write them past the module."""
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Parameter):
+            self._note_parameter(name, value)
+
+    def _note_parameter(self, path: str, parameter: Tensor) -> None:
+        if gather := self._fsdp_gather:
+            if type(parameter) is nn.Parameter:
+                gather.replaced.add(path)
+            gather.note(path, parameter)
+
+    def need_backward_dw(self) -> bool:
+        return self.delay_wgrad_compute
+
+    def backward_dw(self) -> None:
+        """Under delay_wgrad_compute, gives the weights the oldest gradients that are still due."""
+        if isinstance(self._runner, DelayingRunner):
+            self._runner.run_queued()
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
+        """It is called after `backward_dw` has computed something."""
+        if isinstance(self._runner, DelayingRunner):
+            self._runner.hooks.append(hook)
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         if (ranks := count_ranks(tp_group)) != self.tp_size:

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from te_mlir.common._layer_specs import GroupedDense
 from te_mlir.pytorch._options import Initializer, Options, require_one_of
 from te_mlir.pytorch.execution._parallel import divide
-from te_mlir.pytorch.modules._base import GemmModule, draw_weight
+from te_mlir.pytorch.modules._base import draw_weight
+from te_mlir.pytorch.modules._single_gemm import SingleGemmModule
 from te_mlir.pytorch.modules._stacks import is_whole_storage, isolate, place_side_by_side, stack
 from te_mlir.pytorch.quantization._stored_weights import Experts
 
 _SPEC = GroupedDense("linear", transposed=True)
 
 
-class GroupedLinear(GemmModule):
+class GroupedLinear(SingleGemmModule):
     """Cuts the rows of its input into runs, and gives each its own weight, bias and scales."""
 
     def __init__(
@@ -45,6 +46,8 @@ class GroupedLinear(GemmModule):
             in_features = divide("in_features", in_features, self.tp_size)
         self.num_gemms, self.in_features, self.out_features = num_gemms, in_features, out_features
         self.return_bias, self.parallel_mode = return_bias, parallel_mode
+        self.single_grouped_weight = single_grouped_weight
+        self.single_grouped_bias = single_grouped_bias
 
         shape, init = (out_features, in_features), self._init_method or draw_weight
         self._weights = self._add_experts("weight", shape, init, single_grouped_weight)
@@ -134,7 +137,7 @@ class GroupedLinear(GemmModule):
         out: Tensor | None = None,
         dgrad_out: Tensor | None = None,
     ) -> Any:
-        """Rows after the last run are zero. `out` and `dgrad_out` get copies of the results."""
+        """Rows after the last run are zero, but in `out` and `dgrad_out` they stay as they are."""
         parameters = self._get_operands(inp)
         rows = inp.numel() // inp.shape[-1]
         for name, buffer, last in (
@@ -143,12 +146,17 @@ class GroupedLinear(GemmModule):
         ):
             if buffer is not None and buffer.shape != (*inp.shape[:-1], last):
                 raise ValueError(f"{name} is {list(buffer.shape)}, not {[*inp.shape[:-1], last]}")
+        sizes = self._get_sizes(m_splits, rows, inp.device)
         if dgrad_out is not None and inp.requires_grad and torch.is_grad_enabled():
             inp = inp.view_as(inp)
-            inp.register_hook(lambda gradient: dgrad_out.detach().copy_(gradient))  # type: ignore[no-untyped-call]
+
+            def fill(gradient: Tensor) -> None:
+                _copy_runs(dgrad_out, gradient, sizes)
+
+            inp.register_hook(fill)  # type: ignore[no-untyped-call]
         operands = {
             "x": inp,
-            "group_sizes": self._get_sizes(m_splits, rows, inp.device),
+            "group_sizes": sizes,
             # Nothing reads them, since the sizes have been checked.
             "error_flags": inp.new_empty(1, dtype=torch.int32),
         }
@@ -158,7 +166,7 @@ class GroupedLinear(GemmModule):
         if biases and not self.return_bias:
             operands["bias"] = _join(biases, rank=2)
         y = self._runner(_SPEC, operands, is_first_microbatch)[0]
-        y = y if out is None else out.detach().copy_(y)
+        y = y if out is None else _copy_runs(out, y, sizes)
         if not self.return_bias:
             return y
         if not biases:
@@ -167,6 +175,12 @@ class GroupedLinear(GemmModule):
 
     def extra_repr(self) -> str:
         return f"{self.num_gemms}, {self.in_features}, {self.out_features}, bias={self.use_bias}"
+
+
+def _copy_runs(buffer: Tensor, result: Tensor, sizes: Tensor) -> Tensor:
+    rows = torch.arange(result.shape[:-1].numel(), device=result.device)
+    is_in_run = (rows < sizes.sum()).view(*result.shape[:-1], 1)
+    return buffer.detach().copy_(torch.where(is_in_run, result, buffer.detach()))
 
 
 def _join(parts: Sequence[Tensor], rank: int) -> Tensor:

@@ -10,6 +10,7 @@ from te_mlir.common._layer_specs import Dense, Norm, Projection
 from te_mlir.pytorch._options import Initializer, Options, require_one_of, warn
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._base import GemmModule, PlanModule
+from te_mlir.pytorch.modules._single_gemm import SingleGemmModule
 
 Split = Sequence[str] | Mapping[str, int] | None
 
@@ -47,7 +48,34 @@ class _FeedForward(GemmModule):
         return y, torch.cat(biases).to(y.dtype) if biases else y.new_empty(0), *outputs[1:]
 
 
-class _DenseModule(_FeedForward):
+class _Normalized:
+    """The options of a module's norm, which Megatron reads to build `ops` that share it."""
+
+    _spec: Any
+
+    def _get_norm(self) -> Norm:
+        norm: Norm = self._spec if isinstance(self._spec, Norm) else self._spec.norm
+        return norm
+
+    @property
+    def eps(self) -> float:
+        return self._get_norm().epsilon
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        norm = self._get_norm()._replace(epsilon=float(value))
+        self._spec = norm if isinstance(self._spec, Norm) else self._spec._replace(norm=norm)
+
+    @property
+    def normalization(self) -> str:
+        return "RMSNorm" if self._get_norm().kind == "rms" else "LayerNorm"
+
+    @property
+    def zero_centered_gamma(self) -> bool:
+        return self._get_norm().zero_centered
+
+
+class _DenseModule(_FeedForward, SingleGemmModule):
     def _add_dense(
         self, inputs: int, outputs: int, mode: str | None, split: Split, return_bias: bool
     ) -> Projection:
@@ -96,7 +124,7 @@ class Linear(_DenseModule):
         self._finish(save_minimal=save_original_input, fp8_results=True)
 
 
-class LayerNormLinear(_DenseModule):
+class LayerNormLinear(_Normalized, _DenseModule):
     """A norm, then a `Linear`."""
 
     def __init__(
@@ -126,7 +154,7 @@ class LayerNormLinear(_DenseModule):
         self._finish(fp8_results=True)
 
 
-class LayerNormMLP(_FeedForward):
+class LayerNormMLP(_Normalized, _FeedForward):
     """A norm, a linear layer, an activation and another linear layer."""
 
     def __init__(
@@ -170,7 +198,7 @@ class LayerNormMLP(_FeedForward):
         return f"{self.hidden_size}, {self.ffn_hidden_size}, activation={self._spec.activation}"
 
 
-class _NormModule(PlanModule):
+class _NormModule(_Normalized, PlanModule):
     _normalization: str
 
     def __init__(
@@ -202,14 +230,6 @@ class _NormModule(PlanModule):
             "", self._normalization, self.normalized_shape, eps, zero_centered_gamma
         )
         self._start(Runner(gemms=0))
-
-    @property
-    def eps(self) -> float:
-        return self._spec.epsilon
-
-    @eps.setter
-    def eps(self, value: float) -> None:
-        self._spec = self._spec._replace(epsilon=float(value))
 
     def forward(self, inp: Tensor) -> Tensor:
         rank = len(self.normalized_shape)

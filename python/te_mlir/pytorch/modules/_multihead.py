@@ -107,6 +107,8 @@ class MultiheadAttention(nn.Module):
     ) -> None:
         super().__init__()
         check_names("MultiheadAttention", options)
+        # Its parts would queue gradients that nothing here runs.
+        refuse(delay_wgrad_compute=options.get("delay_wgrad_compute"))
         require_one_of("attention_type", attention_type, ("self", "cross"))
         require_one_of("qk_norm_type", qk_norm_type, (None, *NORM_KINDS, "L2Normalization"))
         require_one_of("normalization", normalization, list(NORM_KINDS))

@@ -117,6 +117,13 @@ class GemmPart(Part, _FeedForward):
     def _restore_marks(self) -> None:
         super()._restore_marks()
         self._shared.expire_weights()
+        for path, parameter in self.named_parameters():
+            if type(parameter) is not nn.Parameter:
+                self._note_parameter(path, parameter)
+
+    def _note_parameter(self, path: str, parameter: Tensor) -> None:
+        if layer := self._get_layer():
+            layer._note_parameter(self._prefix + path, parameter)
 
     def _reset_scales(self) -> None:
         self._scaling.reset(self._slots)

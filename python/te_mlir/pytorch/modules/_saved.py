@@ -33,7 +33,7 @@ def _replace_quantized_parameters(
     module: "SavedModule", state_dict: dict[str, Any], prefix: str, metadata: object
 ) -> None:
     """A module saves its own as codes, and any other as an ordinary tensor."""
-    own = module._get_matrices()
+    own = module._get_matrices() if module._saves_codes() else []
     # A part's codes are saved by its layer, unless the part is saved without that layer.
     codes = next(iter(own[0].storage.tensors.values())) if own else None
     if own and not any(each is codes for each in reversed(state_dict.values())):
@@ -41,7 +41,11 @@ def _replace_quantized_parameters(
     for path, parameter in module._get_quantized_parameters().items():
         if parameter._matrix in own:
             state_dict.pop(prefix + path, None)
-        elif isinstance(weight := state_dict.get(prefix + path), QuantizedWeight):
+            continue
+        weight = state_dict.get(prefix + path)
+        # Megatron asks for the parameter itself, and finds its optimizer's state by it.
+        stays = weight is parameter and not module._saves_codes()
+        if isinstance(weight, QuantizedWeight) and not stays:
             state_dict[prefix + path] = weight.detach().clone()
 
 
@@ -195,6 +199,12 @@ class SavedModule(StatefulModule):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._save_entries(destination, prefix)
+
+    def _saves_codes(self) -> bool:
+        return True
+
+    def _save_entries(self, destination: Any, prefix: str) -> None:
         if (state := self._runner.state) is None:
             return
         if self._is_empty():

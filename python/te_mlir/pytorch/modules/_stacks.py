@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from te_mlir.pytorch.cpu_offload import mark_not_offload
 from te_mlir.pytorch.execution._tensors import view_as_stack
 from te_mlir.pytorch.quantization._quantized_weight import QuantizedWeight, view_whole
 
@@ -16,6 +17,7 @@ class _Stack(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.count = len(parts)
         whole = view_whole(parts) if isinstance(parts[0], QuantizedWeight) else view_as_stack(parts)
+        mark_not_offload(whole)
         return torch.stack(parts) if whole is None else whole
 
     @staticmethod

@@ -10,6 +10,7 @@ from te_mlir.pytorch._context import thread_state
 from te_mlir.pytorch._options import Initializer, fork_random_state
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.execution._tensors import Paths
+from te_mlir.pytorch.quantization._fsdp_gather import FsdpGather
 from te_mlir.pytorch.quantization._quantized_weight import (
     QuantizedWeight,
     create_parameters,
@@ -37,6 +38,7 @@ class StatefulModule(nn.Module):
     # Whether weights that are yet to be quantized are frozen.
     _deferred: bool | None = None
     _keeps_initial = False
+    _fsdp_gather: FsdpGather | None = None
 
     def __init__(self, tracker: tuple[Callable[[], Any] | None, str | None]) -> None:
         super().__init__()
@@ -62,6 +64,8 @@ class StatefulModule(nn.Module):
                     "for fuse_wgrad_accumulation or preserve_high_precision_init_val"
                 )
             runner.weight_tracker = QuantizedWeightTracker(thread_state.storage)
+            slots = {path: self._locate(path) for path in self._list_weights()}
+            self._fsdp_gather = FsdpGather(runner.weight_tracker, self._gemms, slots)
             self._deferred = is_frozen
         self._initialize()
 
@@ -112,6 +116,8 @@ class StatefulModule(nn.Module):
         for path, parameter in self.named_parameters():
             for name, value in self._marks.get(path, {}).items():
                 vars(parameter).setdefault(name, value)
+            if self._fsdp_gather:
+                self._fsdp_gather.note(path, parameter)
 
     def _note_loaded(self) -> None:
         self._restore_marks()
@@ -149,6 +155,8 @@ class StatefulModule(nn.Module):
     def _install(self, storage: StoredWeights) -> None:
         """Puts it in the place of the deferred weights."""
         assert self._runner.weight_tracker
+        assert self._fsdp_gather
+        self._fsdp_gather.replaced.clear()
         weights, is_frozen, self._deferred = self._get_deferred(), self._deferred, None
         for gemm in self._gemms:
             dtype = weights[gemm.weights[0]].dtype

@@ -287,7 +287,8 @@ class TransformerLayer(GemmModule):
         own = self._modules
         parts = own["self_attention"]._modules  # type: ignore[union-attr]
         core: Any = parts["core_attention"]
-        norms = parts["q_norm"], parts["k_norm"], own.get("layernorm")
+        norms: tuple[Any, ...] = parts["q_norm"], parts["k_norm"], own.get("layernorm")
+        norms += parts.get("layernorm_qkv"), own["layernorm_mlp"]
         key = (
             (mask, ropes, dropout, self.attn_input_format, [norm and norm.eps for norm in norms]),
             (core.training and core.attention_dropout, core.softmax_scale, core._context),

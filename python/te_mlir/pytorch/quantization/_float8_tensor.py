@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,11 +55,17 @@ class QuantizedPort(NamedTuple):
 class _Result:
     """It keeps what is written to it unquantized, since a sum of gradients outgrows their scale."""
 
+    # That which made it, unless a module did.
+    quantizer: Any = None
+
     def __init__(self, port: QuantizedPort, parts: dict[str, Tensor]) -> None:
         self.port = port
         self.contents: dict[str, Tensor] | Tensor = parts
         (*leading, self.columns), _, self.dtype = port.layout
         self.rows, self.device = math.prod(leading), parts["data"].device
+
+    def is_whole(self, view: Tensor) -> bool:
+        return view.is_contiguous() and tuple(view.shape) == self.port.layout[0]
 
     def decode(self) -> Tensor:
         if isinstance(self.contents, Tensor):

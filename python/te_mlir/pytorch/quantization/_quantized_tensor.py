@@ -78,6 +78,14 @@ class QuantizedTensor(Tensor):
         values: Tensor = _dequantize(self)
         return values.to(dtype or self.dtype)
 
+    def quantize_(self, tensor: Tensor) -> "QuantizedTensor":
+        """Takes those values, by the quantizer that made it if there is one."""
+        if quantizer := getattr(self._matrix, "quantizer", None):
+            quantizer.update_quantized(tensor, self)
+        else:
+            self.detach().copy_(tensor.detach())
+        return self
+
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
 

@@ -134,7 +134,14 @@ class QuantizedWeight(QuantizedTensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if op is torch.ops.aten.detach.default:
+        # FSDP2 takes such a view of a gathered weight.
+        is_whole = op is torch.ops.aten.as_strided.default and get_geometry(args[0])[:2] == (
+            tuple(args[1]),
+            tuple(args[2]),
+        )
+        if op is torch.ops.aten.detach.default or (
+            is_whole and args[0]._token and args[3:] == (0,)
+        ):
             alias = create_view(QuantizedWeight, args[0]._matrix, get_geometry(args[0]))
             alias._token = args[0]._token
             return alias

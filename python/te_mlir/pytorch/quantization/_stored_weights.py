@@ -67,6 +67,9 @@ class StoredWeights:
         # The layers whose masters are as a checkpoint gave them.
         self.loaded: set[str] = set()
         self.drafts: dict[str, Draft] = {}
+        # By layer: the codes in a sharded optimizer's buffers, and what takes them after a gather.
+        self.raw_data: dict[str, Any] = {}
+        self.arrivals: dict[str, Callable[[], None]] = {}
         self._register()
 
     def _register(self) -> None:
@@ -159,8 +162,13 @@ class StoredWeights:
             call.update_scales(state)
         call.run(call.quantize_weights, get_addresses(operands), 0, False)
 
+    def receive_arrivals(self) -> None:
+        while self.arrivals:
+            self.arrivals.popitem()[1]()
+
     def decode(self, layer: str, dtype: torch.dtype) -> Tensor:
         """The joined weights, as the forward product sees them."""
+        self.receive_arrivals()
         port, tensors = f"{layer}.prepared_weight.", self.tensors
         parts = {at.removeprefix(port): tensors[at] for at in tensors if at.startswith(port)}
         return decode(self._types[layer], parts, dtype)

@@ -49,6 +49,8 @@ class WeightMatrix(NamedTuple):
         if not values.is_meta:
             places, values = self.locate().items(), values.to(self.dtype)
             self.storage.encode(self.gemm, {at: values.as_strided(*place) for at, place in places})
+            if raw := self.storage.raw_data.get(self.gemm.layer):
+                raw.follow(values)
 
     def overwrite(self, parts: Sequence[tuple[Geometry, Tensor]], is_draft: bool = False) -> None:
         """Makes no master, since the caller may have one of its own."""

@@ -38,9 +38,19 @@ class QuantizedWeightTracker:
         self, storage: StoredWeights, parameter_slots: Sequence[tuple[nn.Module, str]]
     ) -> None:
         """The slots hold the parameters that stand for those weights. Frozen weights have none."""
-        self.storage, self.get_codes = storage, _refer(storage)
-        self._parameter_slots = [(holder._parameters, name) for holder, name in parameter_slots]
-        self._tokens = [own[name]._token for own, name in self._parameter_slots]
+        slots: list[Any] = [(holder._parameters, name) for holder, name in parameter_slots]
+        self.expect(storage, slots, [own[name]._token for own, name in slots])
+        self.storage = storage
+
+    def expect(
+        self,
+        storage: StoredWeights,
+        slots: list[tuple[Mapping[str, Any], str]],
+        tokens: list[object],
+    ) -> None:
+        """The module runs on those codes whenever the slots hold parameters with those tokens."""
+        self.storage, self.get_codes = None, _refer(storage)
+        self._parameter_slots, self._tokens = slots, tokens
 
     def follow(self) -> None:
         """Lets go of the codes while a parameter is replaced."""
@@ -50,6 +60,8 @@ class QuantizedWeightTracker:
                 return
         if self.storage is None:
             self.storage = self.get_codes()
+        if self.storage and self.storage.arrivals:
+            self.storage.receive_arrivals()
 
     def check(self, setting: Setting) -> None:
         """Before a call."""
@@ -64,7 +76,8 @@ class QuantizedWeightTracker:
         if self.storage is None:
             warn(
                 "a module of quantized_model_init has ordinary weights, and casts them at each "
-                "call: they were replaced, as by FSDP2, or not made by reset_parameters"
+                "call: they were replaced, or not made by reset_parameters, or FSDP2 could not "
+                "gather them as codes"
             )
         elif not torch.compiler.is_compiling():
             self.storage.drafts.clear()

@@ -26,7 +26,7 @@ def sharing_cards(command, ranks):
 
 
 @contextlib.contextmanager
-def started(commands, **variables):
+def started(commands, on_gpu=True, **variables):
     """Runs one command as each rank, with the variables that torchrun would set."""
     ranks, processes = len(commands), []
     try:
@@ -34,7 +34,7 @@ def started(commands, **variables):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
             processes.append(
                 subprocess.Popen(
-                    sharing_cards(command, ranks),
+                    sharing_cards(command, ranks) if on_gpu else command,
                     env=os.environ | LOCAL_NCCL | place | variables,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,

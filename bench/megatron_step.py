@@ -1,0 +1,206 @@
+"""Times a Llama model in Megatron-Core under delayed scaling, and its layers beside our own.
+
+python -m bench.megatron_step [--layers N]
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+import te_mlir
+import te_mlir.pytorch as te
+from bench import ROOT
+from bench.modules import RECIPES, ROUNDS, build_layer, measure_in_turns
+from bench.workloads import Workload
+
+te_mlir.alias_transformer_engine()
+
+from megatron.core import distributed, parallel_state, tensor_parallel  # noqa: E402
+from megatron.core.models.common.embeddings import RotaryEmbedding  # noqa: E402
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer  # noqa: E402
+from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E402
+from megatron.core.transformer import TransformerConfig  # noqa: E402
+from megatron.core.transformer.transformer_block import TransformerBlock  # noqa: E402
+
+OURS, WHOLE = "our TransformerLayers", "Megatron's whole step"
+_Step = Callable[[], None]
+
+
+def _configure(block: Workload, layers: int, **options: Any) -> Any:
+    return TransformerConfig(
+        num_layers=layers,
+        hidden_size=block.width,
+        ffn_hidden_size=block.inner,
+        num_attention_heads=block.heads,
+        num_query_groups=block.kv_heads,
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=functional.silu,
+        use_te_activation_func=True,
+        apply_rope_fusion=True,
+        add_bias_linear=False,
+        hidden_dropout=0,
+        attention_dropout=0,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        fp8="hybrid",
+        fp8_recipe="delayed",
+        fp8_amax_history_len=1024,
+        **options,
+    )
+
+
+def _get_spec(op_fuser: bool) -> Any:
+    return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
+        use_te_op_fuser=op_fuser, use_te_activation_func=not op_fuser
+    )
+
+
+def _differentiate(
+    module: torch.nn.Module, forward: Callable[[Tensor], Tensor], shape: list[int], device: str
+) -> _Step:
+    x, grad_y = torch.randn(2, *shape, device=device, dtype=torch.bfloat16)
+    leaves = [x.requires_grad_(), *module.parameters()]
+
+    def step() -> None:
+        for leaf in leaves:
+            leaf.grad = None
+        forward(x).backward(grad_y)  # type: ignore[no-untyped-call]
+
+    return step
+
+
+def build_our_layers(block: Workload, layers: int, device: str) -> _Step:
+    built = [build_layer(block) for _ in range(layers)]
+
+    def forward(x: Tensor) -> Tensor:
+        with te.autocast(recipe=RECIPES["delayed"]):
+            for layer, options in built:
+                x = layer(x, **options)
+        return x
+
+    stack = torch.nn.ModuleList(layer for layer, _ in built)
+    return _differentiate(stack, forward, [block.batch, block.seq, block.width], device)
+
+
+def build_its_layers(block: Workload, layers: int, device: str, op_fuser: bool) -> _Step:
+    """As ours do, they quantize their weights at each step, and give them ordinary gradients."""
+    config = _configure(block, layers, disable_parameter_transpose_cache=True)
+    stack = TransformerBlock(config, _get_spec(op_fuser), post_layer_norm=False).to(device)
+    angles = RotaryEmbedding(block.width // block.heads, rotary_percent=1.0)(block.seq)
+
+    def forward(x: Tensor) -> Tensor:
+        return stack(x, None, rotary_pos_emb=angles)  # type: ignore[no-any-return]
+
+    return _differentiate(stack, forward, [block.seq, block.batch, block.width], device)
+
+
+def build_whole_step(
+    block: Workload, layers: int, vocabulary: int, device: str, losses: list[Tensor]
+) -> _Step:
+    """One microbatch under Megatron's DDP, schedule and distributed optimizer."""
+    config = _configure(
+        block,
+        layers,
+        gradient_accumulation_fusion=True,
+        cross_entropy_loss_fusion=True,
+        cross_entropy_fusion_impl="te",
+        finalize_model_grads_func=distributed.finalize_model_grads,
+    )
+    # Only Megatron's own output layer needs Apex for that fusion, so that layer does without.
+    tensor_parallel.layers._grad_accum_fusion_available = True
+    model = GPTModel(
+        *(config, _get_spec(op_fuser=False), vocabulary, block.seq),
+        position_embedding_type="rope",
+        share_embeddings_and_output_weights=True,
+    ).to(device, torch.bfloat16)
+    model.output_layer.gradient_accumulation_fusion = False
+    buffers = distributed.DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True, use_distributed_optimizer=True
+    )
+    wrapped = distributed.DistributedDataParallel(config, buffers, model)
+    adam = OptimizerConfig(
+        lr=1e-5, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True
+    )
+    optimizer = get_megatron_optimizer(adam, [wrapped], use_gloo_process_groups=False)
+    inputs, labels = torch.randint(vocabulary, (2, block.batch, block.seq), device=device)
+
+    def forward(batches: object, module: Any) -> tuple[Tensor, Any]:
+        each = module(inputs, None, None, labels=labels)
+        return each, lambda each: (each.mean(), {"loss": each.mean().detach()})
+
+    def step() -> None:
+        wrapped.zero_grad_buffer()
+        optimizer.zero_grad()
+        model.set_is_first_microbatch()
+        (result,) = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=None,
+            model=wrapped,
+            num_microbatches=1,
+            seq_length=block.seq,
+            micro_batch_size=block.batch,
+        )
+        optimizer.step()
+        losses.append(result["loss"])
+
+    return step
+
+
+def build_steps(
+    config: dict[str, Any], batch: int, seq: int, device: str, losses: list[Tensor]
+) -> dict[str, _Step]:
+    """`config` is a Llama's config.json. Each whole step adds its loss to `losses`."""
+    parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    block = Workload("", "block", batch, seq, *(config[key] for key in keys))
+    layers = config["num_hidden_layers"]
+    return {
+        OURS: build_our_layers(block, layers, device),
+        "Megatron's layers": build_its_layers(block, layers, device, op_fuser=False),
+        "Megatron's layers, use_te_op_fuser": build_its_layers(block, layers, device, True),
+        WHOLE: build_whole_step(block, layers, config["vocab_size"], device, losses),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", type=Path, default=ROOT / "test/models/llama-3.2-1b.json")
+    parser.add_argument("--layers", type=int, help="by default, as many as the config has")
+    parser.add_argument("--batch", type=int, default=2)
+    parser.add_argument("--seq", type=int, default=2048)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA device")
+    config = json.loads(options.config.read_text())
+    config["num_hidden_layers"] = options.layers or config["num_hidden_layers"]
+
+    losses: list[Tensor] = []
+    with tempfile.TemporaryDirectory() as folder:
+        dist.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
+        steps = build_steps(config, options.batch, options.seq, "cuda", losses)
+        times = measure_in_turns(steps, ROUNDS)
+        dist.destroy_process_group()
+    if not 0 < losses[-1] < losses[0]:
+        raise RuntimeError(f"the loss went from {losses[0]} to {losses[-1]}")
+
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {ROUNDS} rounds")
+    print(f"{config['num_hidden_layers']} layers, {options.batch} x {options.seq} tokens")
+    print("| what | host ms | total ms | against ours |\n" + "| --- " * 4 + "|")
+    for label, (host, total) in times.items():
+        ratio = "" if label == WHOLE else f"{total / times[OURS][1]:.2f}"
+        print(f"| {label} | {host:.2f} | {total:.2f} | {ratio} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""The contexts that choose a recipe, and what a library asks about the one that is open."""
+
+from te_mlir.common.recipe import Recipe
+from te_mlir.pytorch._capabilities import check_device
+from te_mlir.pytorch._context import (
+    autocast,
+    find_recipe,
+    fp8_autocast,
+    get_default_recipe,
+    quantized_model_init,
+    thread_state,
+)
+from te_mlir.pytorch.quantization._scale_updates import ScaleUpdateQueue
+
+__all__ = [
+    "FP8GlobalStateManager",
+    "autocast",
+    "check_fp8_block_scaling_support",
+    "check_fp8_support",
+    "check_mxfp8_support",
+    "check_nvfp4_support",
+    "fp8_autocast",
+    "fp8_model_init",
+    "get_default_fp8_recipe",
+    "get_default_recipe",
+    "quantized_model_init",
+]
+
+fp8_model_init = quantized_model_init
+get_default_fp8_recipe = get_default_recipe
+
+
+def check_fp8_support() -> tuple[bool, str]:
+    """Whether recipes run on the default device, and why not. They all run wherever one does."""
+    return check_device()
+
+
+check_fp8_block_scaling_support = check_mxfp8_support = check_nvfp4_support = check_fp8_support
+
+
+class FP8GlobalStateManager:
+    """Reads the calling thread's contexts. Scales belong to modules, so it holds none."""
+
+    is_fp8_available = is_mxfp8_available = staticmethod(check_fp8_support)
+    is_fp8_block_scaling_available = is_nvfp4_available = staticmethod(check_fp8_support)
+
+    @staticmethod
+    def is_fp8_enabled() -> bool:
+        return thread_state.setting is not None and not thread_state.setting.calibrating
+
+    @staticmethod
+    def is_fp8_calibration() -> bool:
+        return thread_state.setting is not None and thread_state.setting.calibrating
+
+    @staticmethod
+    def with_fp8_parameters() -> bool:
+        return thread_state.storage is not None
+
+    @staticmethod
+    def get_fp8_recipe() -> Recipe:
+        """That of the open `autocast` or `quantized_model_init`, or else the default."""
+        setting = thread_state.setting or thread_state.storage
+        return get_default_recipe() if setting is None else find_recipe(setting)
+
+    @staticmethod
+    def reset() -> None:
+        """Forgets which modules wait for an update of their scales, and which ranks share them."""
+        thread_state.update_queue = ScaleUpdateQueue()

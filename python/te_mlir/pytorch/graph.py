@@ -1,0 +1,181 @@
+"""Captures the forward and backward passes of modules as CUDA graphs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from te_mlir.common.recipe import Recipe
+from te_mlir.pytorch._context import autocast, thread_state
+from te_mlir.pytorch._graphed import CudaRecorder, GraphedCall, HeldUpdates
+from te_mlir.pytorch._options import refuse
+from te_mlir.pytorch.distributed import get_all_rng_states
+from te_mlir.pytorch.execution._weight_cache import WeightCache
+
+__all__ = ["make_graphed_callables"]
+
+_FIRST = "is_first_microbatch"
+_FORMER_NAMES = {
+    "fp8_enabled": "enabled",
+    "fp8_calibrating": "calibrating",
+    "fp8_recipe": "recipe",
+    "fp8_group": "amax_reduction_group",
+    "fp8_weight_caching": "cache_quantized_params",
+}
+
+
+def _schedule(
+    modules: int, samples: int, order: Sequence[int] | None, layers: Sequence[int] | None
+) -> list[tuple[int, int, bool]]:
+    """Each pass in the order of capture: its module, its sample, and whether it is a forward."""
+    if order is None:
+        if samples != modules:
+            raise ValueError(f"sample_args has {samples} entries, for {modules} callables")
+        forward = [(at, at, True) for at in range(modules)]
+        return forward + [(at, at, False) for at in reversed(range(modules))]
+    chunks = max(order)
+    layers, microbatches = layers or [modules // chunks] * chunks, len(order) // (2 * chunks)
+    every = [sign * chunk for chunk in range(1, chunks + 1) for sign in (1, -1)] * microbatches
+    if sorted(order) != sorted(every) or (sum(layers), samples) != (
+        modules,
+        modules * microbatches,
+    ):
+        raise ValueError(
+            "_order must have a forward and a backward of each chunk for each microbatch, and "
+            "sample_args an entry for each chunk, microbatch and layer"
+        )
+    passes = []
+    for at, step in enumerate(order):
+        microbatch, first, count = (
+            order[:at].count(step),
+            sum(layers[: abs(step) - 1]),
+            layers[abs(step) - 1],
+        )
+        if step < 0 and order[:at].count(-step) <= microbatch:
+            raise ValueError(f"_order has a backward of chunk {-step} before its forward")
+        start = first * microbatches + microbatch * count
+        passes += [(first + each, start + each, step > 0) for each in range(count)][
+            :: 1 if step > 0 else -1
+        ]
+    return passes
+
+
+@contextlib.contextmanager
+def _leave_no_trace(modules: Sequence[Any], device: torch.device) -> Iterator[HeldUpdates]:
+    """Warming up advances generators, records amaxes, and changes buffers and main_grad."""
+    owners = [module for module in modules if isinstance(module, nn.Module)]
+    written = [x.main_grad for m in owners for x in m.parameters() if hasattr(x, "main_grad")]
+    written += [buffer for module in owners for buffer in module.buffers()]
+    copies = [tensor.to("cpu", copy=True) for tensor in written]
+    streams = [(each, each.get_state()) for each in get_all_rng_states().values()]
+    outer, held = thread_state.update_queue, HeldUpdates()
+    thread_state.update_queue = held
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield held
+    finally:
+        thread_state.update_queue = outer
+        held.restore(outer)
+        WeightCache.expire_all()
+        for generator, state in streams:
+            generator.set_state(state)
+        with torch.no_grad():
+            for tensor, copy in zip(written, copies, strict=True):
+                tensor.copy_(copy)
+
+
+def _dispatch(variants: Mapping[bool | None, GraphedCall]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if None in variants:
+            return variants[None](args, kwargs)
+        if kwargs.get(_FIRST) is None:
+            raise ValueError(f"with cache_quantized_params, each call needs {_FIRST}")
+        kwargs[_FIRST] = bool(kwargs[_FIRST])
+        return variants[kwargs[_FIRST]](args, kwargs)
+
+    return call
+
+
+def _install(module: nn.Module, graphed: Callable[..., Any]) -> nn.Module:
+    """In the other of training and evaluation, the module runs as before."""
+    eager, training = module.forward, module.training
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (graphed if module.training == training else eager)(*args, **kwargs)
+
+    module.forward = forward
+    return module
+
+
+def make_graphed_callables(
+    modules: Any,
+    sample_args: Any,
+    num_warmup_iters: int = 3,
+    allow_unused_input: bool = False,
+    sample_kwargs: Any = None,
+    *,
+    enabled: bool | Sequence[bool] = False,
+    calibrating: bool = False,
+    recipe: Recipe | None = None,
+    amax_reduction_group: Any = None,
+    cache_quantized_params: bool = False,
+    _order: Sequence[int] | None = None,
+    _num_layers_per_chunk: Sequence[int] | None = None,
+    pool: Any = None,
+    retain_graph_in_backward: bool = False,
+    **former: Any,
+) -> Any:
+    """Returns the callable, or the tuple of them, with graphs behind autograd.
+
+    Call them in the order of the tuple, under the `autocast` that the options describe. With
+    `_order` there is a function for each entry of `sample_args`, and the modules stay as they are.
+    """
+    if unknown := former.keys() - _FORMER_NAMES.keys():
+        raise TypeError(f"make_graphed_callables has no option '{min(unknown)}'")
+    if former:
+        given = {
+            name: value for name, value in locals().items() if name not in ("former", "unknown")
+        }
+        return make_graphed_callables(**given | {_FORMER_NAMES[at]: former[at] for at in former})
+    is_single = not isinstance(modules, tuple | list)
+    if is_single and _order is None:
+        sample_args, sample_kwargs = [sample_args], sample_kwargs and [sample_kwargs]
+    modules = [modules] if is_single else modules
+    parts = (part for each in modules if isinstance(each, nn.Module) for part in each.modules())
+    # A replay would not queue the weights' gradients, and so would lose them.
+    delays = any(getattr(part, "delay_wgrad_compute", False) for part in parts)
+    refuse(**{"a graph of a module with delay_wgrad_compute": delays})
+    passes = _schedule(len(modules), len(sample_args), _order, _num_layers_per_chunk)
+    switches = enabled if isinstance(enabled, Sequence) else [enabled] * len(modules)
+    contexts = [autocast(each, calibrating, recipe, amax_reduction_group) for each in switches]
+    device = next(x.device for x in pytree.tree_leaves(sample_args) if isinstance(x, Tensor))
+    variants: list[dict[bool | None, GraphedCall]] = [{} for _ in sample_args]
+
+    with _leave_no_trace(modules, device) as held:
+        # A first microbatch casts the weights and overwrites main_grad, so it has its own graphs.
+        for first in (True, False) if cache_quantized_params else (None,):
+            recorder = CudaRecorder(device, pool if first is not False else None)
+            for module, sample, _ in filter(lambda each: each[2], passes):
+                kwargs = dict(sample_kwargs[sample] if sample_kwargs else {})
+                kwargs |= {} if first is None else {_FIRST: first}
+                variants[sample][first] = GraphedCall(
+                    modules[module], (sample_args[sample], kwargs), contexts[module], held
+                )
+            with recorder.warm_up():
+                for each in variants:
+                    each[first].warm_up(max(num_warmup_iters, 1), allow_unused_input)
+            for _, sample, is_forward in passes:
+                if is_forward:
+                    variants[sample][first].capture_forward(recorder)
+                else:
+                    variants[sample][first].capture_backward(recorder, retain_graph_in_backward)
+
+    graphed: list[Any] = [*map(_dispatch, variants)]
+    if _order is not None:
+        return tuple(graphed)
+    pairs = zip(modules, graphed, strict=True)
+    graphed = [_install(old, new) if isinstance(old, nn.Module) else new for old, new in pairs]
+    return graphed[0] if is_single else tuple(graphed)

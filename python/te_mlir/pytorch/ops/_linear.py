@@ -1,0 +1,119 @@
+"""The operations with a GEMM. They are the modules, under other names for their options."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from te_mlir.pytorch._options import Options
+from te_mlir.pytorch.execution._parallel import Parallelism
+from te_mlir.pytorch.modules import _grouped
+from te_mlir.pytorch.ops._fusion import FusibleOperation, Run
+from te_mlir.pytorch.ops._shared_scales import LendingLinear
+
+
+def _draw(weight: Tensor) -> None:
+    """As nn.Linear does."""
+    nn.init.kaiming_uniform_(weight, a=5**0.5)
+
+
+class Linear(LendingLinear, FusibleOperation):  # type: ignore[misc]
+    """Any `userbuffers_options` ask for gathers and scatters to run beside the GEMM."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        tensor_parallel_mode: str | None = None,
+        tensor_parallel_group: Any = None,
+        sequence_parallel: bool = False,
+        rng_state_tracker_function: Callable[[], Any] | None = None,
+        accumulate_into_main_grad: bool = False,
+        userbuffers_options: Mapping[str, object] | None = None,
+    ) -> None:
+        overlap: Any = {"ub_overlap": userbuffers_options is not None}
+        super().__init__(
+            in_features,
+            out_features,
+            bias=bias,
+            device=device,
+            params_dtype=dtype,
+            init_method=_draw,
+            parallel_mode=tensor_parallel_mode,
+            tp_group=(tensor_parallel_group or dist.group.WORLD) if tensor_parallel_mode else None,
+            sequence_parallel=sequence_parallel,
+            get_rng_state_tracker=rng_state_tracker_function,
+            fuse_wgrad_accumulation=accumulate_into_main_grad,
+            **overlap,
+        )
+
+    def _can_fuse(self) -> bool:
+        """The codes of quantized_model_init are the module's own."""
+        return self._runner.weight_tracker is None
+
+    def _get_parallelism(self) -> Parallelism:
+        return self._runner.parallelism
+
+    def _add_to(self, run: Run) -> None:
+        weight, layer = run.read(self, "weight"), f"linear{len(run.gemms)}"
+        biases = (run.read(self, "bias"),) if self.use_bias else ()
+        run.steps.append(
+            self._spec.projection._replace(layer=layer, weights=(weight,), biases=biases)
+        )
+        run.gemms[weight] = self
+
+
+class BasicLinear(Linear):
+    """A `Linear` without a bias."""
+
+    def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
+        super().__init__(in_features, out_features, bias=False, **options)
+
+
+class GroupedLinear(_grouped.GroupedLinear, FusibleOperation):  # type: ignore[misc]
+    """Its extra input has the sizes of the groups. It is a plan of its own."""
+
+    num_extra_inputs = 1
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        rng_state_tracker_function: Callable[[], Any] | None = None,
+        accumulate_into_main_grad: bool = False,
+        single_grouped_weight: bool = False,
+        single_grouped_bias: bool = False,
+        delay_wgrad_compute: bool = False,
+    ) -> None:
+        options = Options(
+            bias=bias,
+            device=device,
+            params_dtype=dtype,
+            init_method=_draw,
+            get_rng_state_tracker=rng_state_tracker_function,
+            fuse_wgrad_accumulation=accumulate_into_main_grad,
+            delay_wgrad_compute=delay_wgrad_compute,
+        )
+        super().__init__(
+            num_groups,
+            in_features,
+            out_features,
+            single_grouped_weight=single_grouped_weight,
+            single_grouped_bias=single_grouped_bias,
+            **options,
+        )
+        self.num_groups = num_groups
+
+    def _can_fuse(self) -> bool:
+        return False

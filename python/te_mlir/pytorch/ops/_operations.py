@@ -1,0 +1,280 @@
+"""The operations without a GEMM."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from te_mlir.common import _chain_spec as steps
+from te_mlir.common._graph import Ranks
+from te_mlir.common._layer_specs import is_gated
+from te_mlir.pytorch._options import warn
+from te_mlir.pytorch.execution._parallel import Parallelism, divide
+from te_mlir.pytorch.modules import _layers
+from te_mlir.pytorch.modules._stateful import get_default_device
+from te_mlir.pytorch.ops._fusion import FusibleOperation, Run
+
+
+class LayerNorm(_layers.LayerNorm, FusibleOperation):  # type: ignore[misc]
+    def _can_fuse(self) -> bool:
+        return len(self.normalized_shape) == 1
+
+    def _add_to(self, run: Run) -> None:
+        bias = run.read(self, "bias") if self._spec.bias else None
+        run.steps.append(self._spec._replace(weight=run.read(self, "weight"), bias=bias))
+
+
+class RMSNorm(_layers.RMSNorm, FusibleOperation):  # type: ignore[misc]
+    _can_fuse, _add_to = LayerNorm._can_fuse, LayerNorm._add_to
+
+
+class L2Normalization(FusibleOperation):
+    """Divides each row by its length. `seq_length` and `micro_batch_size` are hints."""
+
+    def __init__(
+        self,
+        *,
+        eps: float = 1e-6,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def _add_to(self, run: Run) -> None:
+        run.steps.append(steps.UnitLength(float(self.eps)))
+
+
+class Bias(FusibleOperation):
+    """With `tensor_parallel`, `size` is that of all ranks together."""
+
+    def __init__(
+        self,
+        size: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        tensor_parallel: bool = False,
+        tensor_parallel_group: Any = None,
+    ) -> None:
+        super().__init__()
+        ranks = dist.get_world_size(tensor_parallel_group) if tensor_parallel else 1
+        size, device = (
+            divide("size", size, ranks),
+            get_default_device() if device is None else device,
+        )
+        self.bias = nn.Parameter(torch.zeros(size, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        if self.bias.is_meta:
+            self.to_empty(device=get_default_device())
+        nn.init.zeros_(self.bias)
+
+    def _add_to(self, run: Run) -> None:
+        run.add_bias(run.read(self, "bias"))
+
+
+class AddExtraInput(FusibleOperation):
+    """Adds the next extra input."""
+
+    num_extra_inputs = 1
+
+    def __init__(self, *, in_place: bool = False) -> None:
+        super().__init__()
+        if in_place:
+            warn("in_place has no effect; the sum is returned, and the extra input is not written")
+
+    def _add_to(self, run: Run) -> None:
+        run.steps.append(steps.Add(run.take_extra_input()))
+
+
+class MakeExtraOutput(FusibleOperation):
+    """Its input is returned too. `in_place` allows a write to that gradient, and none is needed."""
+
+    num_extra_outputs = 1
+
+    def __init__(self, *, in_place: bool = False) -> None:
+        super().__init__()
+
+    def _add_to(self, run: Run) -> None:
+        run.steps.append(steps.Output(f"output{len(run.steps)}"))
+
+
+class ConstantScale(FusibleOperation):
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def _add_to(self, run: Run) -> None:
+        run.steps.append(steps.Scale(float(self.scale)))
+
+
+class Dropout(FusibleOperation):
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        if not 0 <= p < 1:
+            raise ValueError(f"p is {p}; it must be at least 0 and below 1")
+        self.dropout_probability = p
+
+    def _add_to(self, run: Run) -> None:
+        if self.training and self.dropout_probability:
+            run.steps.append(steps.Drop(float(self.dropout_probability)))
+
+
+class Identity(FusibleOperation):
+    def _add_to(self, run: Run) -> None:
+        """It adds no step."""
+
+
+class Reshape(FusibleOperation):
+    """A view, which ends one plan. The next operation starts another."""
+
+    def __init__(self, shape: Iterable[int]) -> None:
+        super().__init__()
+        self._shape = tuple(shape)
+
+    def _can_fuse(self) -> bool:
+        return False
+
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        return input.reshape(self._shape)
+
+
+class _Collective(FusibleOperation):
+    """Over `process_group`, by default the world. Rows are cut along the first dimension."""
+
+    _kind: ClassVar[str]
+
+    def __init__(self, process_group: Any = None) -> None:
+        super().__init__()
+        self._parallelism = Parallelism().join("tp", process_group or dist.group.WORLD)
+
+    def _get_parallelism(self) -> Parallelism:
+        return self._parallelism
+
+    def _add_to(self, run: Run) -> None:
+        for link in self._parallelism.links:
+            run.steps.append(steps.Collective(self._kind, Ranks(link.role, len(link.members))))
+
+
+class AllGather(_Collective):
+    _kind = "all_gather"
+
+
+class AllReduce(_Collective):
+    """All ranks are taken to hold the same gradient, which each passes on as it is."""
+
+    _kind = "all_reduce"
+
+
+class ReduceScatter(_Collective):
+    _kind = "reduce_scatter"
+
+
+class _Activation(FusibleOperation):
+    """A gated one activates the first half of each row, and multiplies by the second."""
+
+    _kind: ClassVar[str]
+    _numbers: tuple[float, ...] | None = None
+
+    def __init__(
+        self, *, cache_quantized_input: bool = False, glu_interleave_size: int | None = None
+    ) -> None:
+        super().__init__()
+        if glu_interleave_size is not None and not (
+            is_gated(self._kind) and glu_interleave_size > 0
+        ):
+            raise ValueError("glu_interleave_size must be positive, and needs a gated function")
+        if cache_quantized_input:
+            warn("cache_quantized_input has no effect; an activation's input is saved unquantized")
+        self.glu_interleave_size = glu_interleave_size
+
+    def _add_to(self, run: Run) -> None:
+        factors = run.take_extra_input(is_per_row=True) if self.num_extra_inputs else None
+        run.steps.append(
+            steps.Activate(self._kind, self._numbers, self.glu_interleave_size, factors)
+        )
+
+
+class GELU(_Activation):
+    _kind = "gelu"
+
+
+class GEGLU(_Activation):
+    _kind = "geglu"
+
+
+class GLU(_Activation):
+    _kind = "glu"
+
+
+class QGELU(_Activation):
+    _kind = "qgelu"
+
+
+class QGEGLU(_Activation):
+    _kind = "qgeglu"
+
+
+class ReLU(_Activation):
+    _kind = "relu"
+
+
+class ReGLU(_Activation):
+    _kind = "reglu"
+
+
+class SReLU(_Activation):
+    _kind = "srelu"
+
+
+class SReGLU(_Activation):
+    _kind = "sreglu"
+
+
+class SiLU(_Activation):
+    _kind = "silu"
+
+
+class SwiGLU(_Activation):
+    _kind = "swiglu"
+
+
+class ClampedSwiGLU(_Activation):
+    _kind = "clamped_swiglu"
+
+    def __init__(
+        self,
+        *,
+        limit: float = 7.0,
+        alpha: float = 1.702,
+        glu_linear_offset: float = 1.0,
+        cache_quantized_input: bool = False,
+        glu_interleave_size: int | None = None,
+    ) -> None:
+        super().__init__(
+            cache_quantized_input=cache_quantized_input, glu_interleave_size=glu_interleave_size
+        )
+        self._numbers = float(limit), float(alpha), float(glu_linear_offset)
+
+
+class ScaledSwiGLU(SwiGLU):
+    """Multiplies each row of the result by an element of the next extra input."""
+
+    num_extra_inputs = 1
+
+    def __init__(self, glu_interleave_size: int | None = None) -> None:
+        super().__init__(glu_interleave_size=glu_interleave_size)
+
+
+class ScaledSReLU(SReLU):
+    num_extra_inputs = 1
+
+
+class ScaledClampedQGeGLU(ClampedSwiGLU):
+    num_extra_inputs = 1
+
+    def __init__(self, glu_interleave_size: int | None = None, **numbers: float) -> None:
+        super().__init__(glu_interleave_size=glu_interleave_size, **numbers)  # type: ignore[arg-type]

@@ -1,0 +1,117 @@
+"""The alias, and the real clients of Transformer Engine on it. Each has processes of its own."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from harness import ROOT
+from harness.programs import SUPPORT
+from harness.ranks import finish, started
+
+LAUNCH = (sys.executable, "-m", "te_mlir")
+
+
+def run(*command, **variables):
+    return subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=240
+    )
+
+
+def succeed(*command, **variables):
+    result = run(*command, **variables)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_only_a_process_that_asks_gets_the_alias(tmp_path):
+    (tmp_path / "transformer_engine.py").write_text("__version__ = 'real'")
+    path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
+    show = "import transformer_engine as te; print(te.__version__)"
+    alias = "te_mlir.alias_transformer_engine()"
+    assert succeed(sys.executable, "-c", f"import te_mlir; {show}", PYTHONPATH=path) == "real\n"
+    twice = f"import te_mlir; {alias}; {show}; {alias}"
+    assert succeed(sys.executable, "-c", twice, PYTHONPATH=path) == "2.20.0\n"
+    late = run(sys.executable, "-c", f"import te_mlir; {show}; {alias}", PYTHONPATH=path)
+    assert "has already been imported" in late.stderr
+
+
+def test_a_script_runs_as_python_would_run_it_and_its_children_get_the_alias(tmp_path):
+    (tmp_path / "neighbour.py").write_text("import sys; print(__name__, sys.argv[1:])")
+    (tmp_path / "script.py").write_text(
+        "import importlib.metadata, subprocess, sys, neighbour\n"
+        "print(__name__, importlib.metadata.version('transformer-engine'), flush=True)\n"
+        "subprocess.check_call([sys.executable, '-c', 'import transformer_engine.common'])\n"
+        "sys.exit(3)"
+    )
+    result = run(*LAUNCH, tmp_path / "script.py", "--", "-m", "--help")
+    assert (result.returncode, result.stderr) == (3, "")
+    assert result.stdout == "neighbour ['--', '-m', '--help']\n__main__ 2.20.0\n"
+    path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
+    assert succeed(*LAUNCH, "-m", "neighbour", "1", PYTHONPATH=path) == "__main__ ['1']\n"
+    assert "there is no file" in run(*LAUNCH, tmp_path / "absent.py").stderr
+
+
+@pytest.mark.skipif(not (ROOT / "docs").exists(), reason="a bundle has no sources")
+def test_the_manual_lists_the_names_that_the_alias_has():
+    page = (ROOT / "docs" / "moving.md").read_text()
+    present, missing = (
+        re.findall(r"`([\w.]+)`", " ".join(re.findall(r"^\|[^|]+\|([^|]+)", part, re.MULTILINE)))
+        for part in page.partition("### Present")[2].split("### Missing")
+    )
+    assert len(present) > len(missing) > 0
+    program = (
+        "import functools, sys, transformer_engine.pytorch as te\n"
+        "find = lambda owner, name: getattr(owner, name, None)\n"
+        "print(*(x for x in sys.argv[1:] if functools.reduce(find, x.split('.'), te)))"
+    )
+    alias = "import te_mlir; te_mlir.alias_transformer_engine()\n"
+    assert succeed(sys.executable, "-c", alias + program, *present, *missing).split() == present
+
+
+def require(*packages):
+    for package in packages:
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"{package} is not installed")
+
+
+def hide_gpus(device):
+    return {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+
+
+@pytest.mark.slow
+def test_accelerate_and_lightning_train_save_and_resume(device, tmp_path):
+    require("accelerate", "lightning")
+    succeed(*LAUNCH, SUPPORT / "client_cases.py", tmp_path, device, **hide_gpus(device))
+
+
+@pytest.mark.slow
+def test_fsdp2_dtensors_and_sharded_functions_match_one_process(device, tmp_path):
+    command = (sys.executable, SUPPORT / "torch_sharding_cases.py", tmp_path, device)
+    variables = {"GLOO_SOCKET_IFNAME": "lo", **hide_gpus(device)}
+    with started([command] * 2, on_gpu=device == "cuda", **variables) as processes:
+        finish(processes)
+
+
+MEGATRON = {
+    1: [
+        *("own_layers", "recipes", "dropout", "selective_recomputation", "offloading"),
+        *("delayed_weight_gradients", "benchmark"),
+    ],
+    2: ["parallelism", "checkpoints", "quantized_gathers"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", MEGATRON)
+def test_megatron_trains_its_gpt_model(device, ranks, tmp_path):
+    require("megatron")
+    command = (*LAUNCH, SUPPORT / "megatron_cases.py", tmp_path, device, *MEGATRON[ranks])
+    # Megatron would compile its own small functions, which takes minutes.
+    variables = {"TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    variables |= hide_gpus(device) | {"PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{ROOT}"}
+    with started([command] * ranks, on_gpu=device == "cuda", **variables) as processes:
+        finish(processes)
