@@ -170,9 +170,8 @@ static Settings chooseSettings(AttentionOp op, const Request &request, const Tar
   PaddedSizes sizes{AttentionShape(op)};
   constexpr int64_t kHeaderBytes = 1024;
   if (op.getQuantized()) {
-    // Its softmax takes four times as long as its products, so a third warpgroup pays, as long as
-    // its registers suffice.
-    int64_t queries = request.get("tile_queries", hasDropout(op) || op.getMaskBody() ? 128 : 192);
+    // A third warpgroup gained only 2% on an H200, and spilled.
+    int64_t queries = request.get("tile_queries", 128);
     constexpr int64_t kKeys = 128;
     // The scales take a stage up to the next multiple of 1024 bytes.
     auto getStageBytes = [](int64_t rows) { return rows * 128 + 1024; };

@@ -47,8 +47,7 @@ def test_report_counts_the_work_of_a_llama_block(tmp_path):
     commands = commands_of(report)
     assert len(commands) == len(report["commands"])
     tokens, weights = 2 * 4096, 4096 * (6144 + 4096 + 3 * 14336)
-    # A generated GEMM is a kernel, and the only kind that counts FLOPs.
-    gemms = [c for c in commands.values() if c["kind"] in ("gemm", "kernel") and c["flops"]]
+    gemms = [c for c in commands.values() if c["flops"] and "attention" not in c["label"]]
     assert sum(gemm["flops"] for gemm in gemms) == 3 * 2 * tokens * weights
     assert sum("wgrad" in gemm["label"] for gemm in gemms) == 7
     pairs = 4096 * 4097 // 2
@@ -56,7 +55,8 @@ def test_report_counts_the_work_of_a_llama_block(tmp_path):
 
     out = commands["forward", "self_attn_o_proj_fprop"]
     assert out["inputs"] == ["f8E4M3FN[2x4096x4096] rowwise", "f8E4M3FN[4096x4096] rowwise"]
-    assert out["outputs"] == ["bf16[2x4096x4096]"]
+    # The first is the counter of its tiles.
+    assert out["outputs"] == ["i32[1]", "bf16[2x4096x4096]"]
     assert out["bytes"] == tokens * 4096 + 4096 * 4096 + 2 * tokens * 4096
     for kernel in (command for command in commands.values() if command["kind"] == "kernel"):
         assert kernel["symbol"]

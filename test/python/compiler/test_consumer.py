@@ -77,7 +77,13 @@ def test_steps_on_the_gpu(consumer):
 
 def test_compiles_a_whole_model(consumer):
     compiled, outcome = execute(consumer.with_name("train"), CUDA_VISIBLE_DEVICES="").splitlines()
-    assert set(compiled.split()[3:]) == {"forward", "backward", "update_scales", "optimizer_step"}
+    assert set(compiled.split()[3:]) == {
+        "forward",
+        "backward",
+        "update_scales",
+        "optimizer_step",
+        "quantize_weights",
+    }
     assert outcome.startswith("not run: ")
 
 

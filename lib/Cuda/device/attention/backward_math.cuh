@@ -31,10 +31,17 @@ public:
       Sums sums = {};
       const typename Layout::Steps steps(work);
       auto seen = Layout::find_seen(block_mask, work, steps);
-      const int key = Layout::first_key(work) + 64 * group;
-      const int diagonal = key - work.sequence.shift();
+      const int key = first_key(work), diagonal = key - work.sequence.shift();
       auto describe = [&](int step) {
-        return Step{item, key, diagonal, steps.first_query(step), step, seen.is_partial(step)};
+        const bool is_partial = seen.is_partial(step);
+        if constexpr (kIsShortOfRegisters)
+          return Step{item,
+                      first_key(work),
+                      first_key(work) - work.sequence.shift(),
+                      typename Layout::Steps(work).first_query(step),
+                      step,
+                      is_partial};
+        return Step{item, key, diagonal, steps.first_query(step), step, is_partial};
       };
       if (int step = seen.from(0); step < steps.count) {
         take_step<false>(sums, describe(step));
@@ -50,10 +57,12 @@ public:
       }
       const Span<int> span = work.sequence.keys;
       const int head = work.head, tile = work.tile;
+      const int first = kIsShortOfRegisters ? first_key(work) : key;
       Layout::KeyRing::release(item);
       constexpr int kThreads = 2 * kWarpGroup;
-      Results::template store<kThreads>(key_grad, span, head, tile, key, sums.keys, Config::kScale);
-      Results::template store<kThreads>(value_grad, span, head, tile, key, sums.values, 1.0f);
+      Results::template store<kThreads>(key_grad, span, head, tile, first, sums.keys,
+                                        Config::kScale);
+      Results::template store<kThreads>(value_grad, span, head, tile, first, sums.values, 1.0f);
     }
   }
 
@@ -66,6 +75,14 @@ private:
   // step late, they need not meet, and the exponentials of one run beside the products of the
   // other.
   static constexpr bool kLag = Config::kLag;
+
+  // Each step then reads its place from shared memory again.
+  static constexpr bool kIsShortOfRegisters =
+      kQueries > 64 && (Config::kThreshold > 0 || Config::kModifiesScores);
+
+  TE_DEVICE int first_key(const Work<Config> &work) const {
+    return Layout::first_key(work) + 64 * group;
+  }
 
   template <bool HasEarlier>
   TE_DEVICE void take_step(Sums &sums, Step step) {

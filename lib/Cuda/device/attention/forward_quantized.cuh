@@ -7,8 +7,8 @@
 
 namespace te::attention {
 
-// As `attend`, but the scores and the step's sum take the same registers, one after the other. That
-// leaves room for three warpgroups, which hide each other's waits.
+// As `attend`, but the scores and the step's sum take the same registers, one after the other. The
+// warpgroups hide each other's waits.
 template <class Config, class Regions>
 TE_DEVICE void attend_in_8_bits(QueryGroup<Config, Regions> &own, u32 &use) {
   using Layout = ForwardLayout<Config>;
