@@ -189,6 +189,27 @@ def check_styles(mesh, device):
             assert 1e-3 < error < 0.1
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.RMSNorm(16), nn.Linear(16, 32), nn.Linear(32, 16)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).tanh())
+
+
+def check_styles_inside_layers(mesh, device):
+    torch.manual_seed(0)
+    single = nn.Sequential(Block(), Block()).to(device)
+    model, x = te.convert(copy.deepcopy(single)), draw(4, 16, device=device, dtype=torch.float32)
+    plan = {"*.up": parallel.ColwiseParallel(), "*.down": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, mesh, plan)
+    expected = differentiate(single, x)
+    torch.testing.assert_close(differentiate(model, x), expected)
+    with autocast("current"):
+        assert 1e-3 < (model(x) - expected[0]).norm() / expected[0].norm() < 0.1
+
+
 def check_cross_entropy(device):
     logits = 9 * draw(6, 2, 40, device=device, dtype=torch.float32)
     target, own = (
@@ -244,6 +265,7 @@ def work(folder, device):
     if device == "cpu":
         check_unquantized_gathers(mesh, device)
         check_styles(mesh, device)
+        check_styles_inside_layers(mesh, device)
         check_operations(device)
     dist.barrier()
     dist.destroy_process_group()

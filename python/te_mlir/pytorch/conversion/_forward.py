@@ -70,14 +70,21 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            is_in_one_graph = not torch.compiler.is_dynamo_compiling() or _needs_one_graph()
+            runs_alone = not torch.compiler.is_dynamo_compiling() or _needs_one_graph()
+        elif self._has_distributed_weight():
+            runs_alone = True
         elif (recorder := active.recorder) and not recorder.is_interrupted():
             return self._join(recorder, args, kwargs)
         else:
-            is_in_one_graph = is_watched() and (is_traced() or _is_transformed())
-        if is_in_one_graph:
+            runs_alone = is_watched() and (is_traced() or _is_transformed())
+        if runs_alone:
             return self._run_lone_products(args, kwargs)
         return _record_eagerly(self, args, kwargs)
+
+    def _has_distributed_weight(self) -> bool:
+        """A parallel style makes it a DTensor, which only a module's runner can read."""
+        own = self._module._parameters
+        return any(hasattr(own.get(name), "placements") for name in self._lone_runners)
 
     def _call_own(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._own:
@@ -172,7 +179,8 @@ class _LoneProducts(TorchFunctionMode):
             given: Any = (*args, None)[:3] if is_linear else (args[1], args[2], args[0])
             x, weight, bias = given
             for name, runner in self._runners.items():
-                is_plain = weight.dtype in FLOATS and not hasattr(weight, "__tensor_flatten__")
+                local = getattr(weight, "_local_tensor", weight)
+                is_plain = local.dtype in FLOATS and not hasattr(local, "__tensor_flatten__")
                 if weight is getattr(self._module, name) and is_plain:
                     return self._multiply(name, runner, x, weight, bias, int(is_linear))
         return func(*args, **(kwargs or {}))
