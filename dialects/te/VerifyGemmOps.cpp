@@ -127,7 +127,8 @@ static LogicalResult verifyLossSettings(LinearCrossEntropyOp op) {
   // C4
   if (float share = op.getLabelSmoothing().convertToFloat(); std::clamp(share, 0.0f, 1.0f) != share)
     return op.emitOpError() << "has label_smoothing " << share << ", but it must be from 0 to 1";
-  for (auto [name, value] : {std::pair("softcap", op.getSoftcap()), {"z_loss", op.getZLoss()}})
+  for (const auto &[name, value] :
+       {std::pair("softcap", op.getSoftcap()), {"z_loss", op.getZLoss()}})
     if (!value.isZero() && (!value.isNormal() || value.isNegative()))
       return op.emitOpError() << "has " << name << " " << value.convertToFloat()
                               << ", but it must be 0 or a positive normal number";

@@ -103,10 +103,19 @@ static bool isLogSumExpObserved(AttentionOp op) {
   });
 }
 
+static bool hasDropout(Operation *op) {
+  auto forward = dyn_cast<AttentionOp>(op);
+  return (forward ? forward.getConfig() : cast<AttentionGradOp>(op).getConfig()).getDropoutRate() >
+         0;
+}
+
 static StringRef whyLogSumExpIsOurs(Operation *op) {
   if (auto backward = dyn_cast<AttentionGradOp>(op))
     return backward.getLogSumExpGrad() ? "cuDNN takes no gradient of log_sum_exp" : "";
   auto forward = cast<AttentionOp>(op);
+  // Another program may repeat this pass, and take the gradient.
+  if (hasDropout(op) && isLogSumExpObserved(forward))
+    return "cuDNN would draw another dropout mask than a gradient of log_sum_exp needs";
   AttentionShape shape(forward);
   AttentionConfigAttr config = forward.getConfig();
   bool mayBeBlind =
@@ -115,12 +124,6 @@ static StringRef whyLogSumExpIsOurs(Operation *op) {
   return mayBeBlind && isLogSumExpObserved(forward)
              ? "cuDNN does not define the log_sum_exp of a query that sees no key"
              : "";
-}
-
-static bool hasDropout(Operation *op) {
-  auto forward = dyn_cast<AttentionOp>(op);
-  return (forward ? forward.getConfig() : cast<AttentionGradOp>(op).getConfig()).getDropoutRate() >
-         0;
 }
 
 /// cuDNN's dropout mask is its own, so with dropout it runs both passes or neither. Passes cannot
@@ -145,8 +148,9 @@ static bool prefersGenerated(Op op, const Target &target) {
   PaddedSizes sizes(shape);
   bool isFaster = sizes.key == shape.keySize && sizes.value == shape.valueSize;
   // cuDNN would need a copy of a whole cache, with its padding cleared.
-  bool readsCache = op.getKey().template getDefiningOp<AppendRowsOp>() && !hasDropout(op);
-  return isFaster || op.getQuantized() || readsCache ||
+  bool readsCache = op.getKey().template getDefiningOp<AppendRowsOp>() != nullptr;
+  // A checkpoint runs two programs, which must draw the same mask whatever else cuDNN refuses.
+  return isFaster || hasDropout(op) || op.getQuantized() || readsCache ||
          whyCudnnRefuses(op, target, /*deterministic=*/false);
 }
 

@@ -12,6 +12,7 @@ from te_mlir.pytorch._context import _get_setting
 from te_mlir.pytorch._options import warn
 from te_mlir.pytorch.conversion._forward import Forward
 from te_mlir.pytorch.conversion._head import HeadForward, ModelForward, takes_labels
+from te_mlir.pytorch.conversion._traces import prepare_tracing
 from te_mlir.pytorch.conversion._weights import WEIGHTS, Weight
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -126,7 +127,7 @@ def convert(
     *,
     recipe: Recipe | None = None,
     quantize: _Choice | None = None,
-    reuse_weights: bool = True,
+    reuse_weights: bool = False,
     fuse_loss: bool = True,
     verbose: bool = False,
 ) -> _Model:
@@ -141,6 +142,7 @@ def convert(
     `verbose` prints what was converted and what was left.
     """
     setting = None if recipe is None else _get_setting(recipe)
+    prepare_tracing()
     modules = {module: path for path, module in reversed([*_list_modules(model)])}
     modules = dict(reversed(modules.items()))
     layers = _find_layers(modules)

@@ -141,6 +141,14 @@ def test_the_default_choice(tmp_path, size, flags, is_cudnn):
     assert ("attention" in {command["kind"] for command in report["commands"]}) == is_cudnn
 
 
+@pytest.mark.parametrize(("target", "observed"), [("sm_90a", False), ("sm_89", True)])
+def test_a_forward_pass_alone_draws_the_mask_of_training(tmp_path, target, observed):
+    """A reentrant checkpoint runs one program and then the other."""
+    text = Case(size=32, value_size=32, dropout=0.1, log_sum_exp=observed).text
+    report = compile_program(text, tmp_path, "--inference", "--target", target)[1]
+    assert "attention" not in {command["kind"] for command in report["commands"]}
+
+
 def test_few_kv_heads_are_repeated(tmp_path):
     def count_launches(heads):
         report = compile_program(Case(heads=heads, kv_heads=1).text, tmp_path)[1]

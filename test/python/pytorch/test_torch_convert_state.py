@@ -60,7 +60,7 @@ def train(model, steps, microbatches):
 @pytest.mark.parametrize("microbatches", [1, 2])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_an_exact_resume(family, microbatches):
-    unbroken, resumed, cold = (build(family) for _ in range(3))
+    unbroken, resumed, cold = (build(family, reuse_weights=True) for _ in range(3))
     weights = copy.deepcopy(train(unbroken, range(2), microbatches))
     for model in (resumed, cold):
         model.load_state_dict(weights)
@@ -133,6 +133,26 @@ def test_weights_are_cast_again_only_after_a_change(device, write, casts):
     torch.testing.assert_close(results[:6], results[6:])
 
 
+def test_by_default_a_write_that_leaves_no_trace_takes_effect(device):
+    layer = te.convert(nn.Linear(16, 16, bias=False, device=device), recipe=RECIPES["current"])
+    x = torch.randn(4, 16, device=device)
+    before = [layer(x) for _ in range(3)][-1]
+    torch._foreach_mul_([layer.weight.data], 2)
+    torch.testing.assert_close(layer(x), 2 * before)
+
+
+def test_the_step_of_an_optimizer_needs_no_trace(casts):
+    class Unseen(torch.optim.SGD):
+        def step(self):
+            pass
+
+    layer = te.convert(nn.Linear(16, 16), recipe=RECIPES["current"], reuse_weights=True)
+    for index in range(5):
+        Unseen(layer.parameters()).step() if index == 3 else None
+        layer(torch.ones(4, 16))
+    assert casts == [True, True, False, True, False]
+
+
 @pytest.mark.parametrize("kind", [te.optimizers.FusedAdam, te.optimizers.FusedSGD])
 def test_each_step_of_our_optimizers_is_noticed(kind):
     """They write through addresses, in a plan."""
@@ -152,7 +172,7 @@ def test_each_step_of_our_optimizers_is_noticed(kind):
 
 def test_generation_casts_once(casts):
     batch = make_batch("llama")
-    build().generate(batch["input_ids"][:1], max_new_tokens=6)
+    build(reuse_weights=True).generate(batch["input_ids"][:1], max_new_tokens=6)
     assert casts[0]
     assert not any(casts[-12:])
 
@@ -162,7 +182,7 @@ def test_weights_in_one_storage_all_notice_a_write():
     layers = [nn.Linear(16, 16, bias=False) for _ in flat]
     for layer, part in zip(layers, flat, strict=True):
         layer.weight.data = part
-        te.convert(layer, recipe=RECIPES["current"])
+        te.convert(layer, recipe=RECIPES["current"], reuse_weights=True)
     x = torch.randn(4, 16)
     before = [[layer(x) for layer in layers] for _ in range(3)][-1]
     flat.mul_(2)
@@ -174,7 +194,8 @@ def test_checkpoints_that_straddle_the_start_of_keeping(reentrant):
     gradients = []
     for is_checkpointed in (False, True):
         torch.manual_seed(0)
-        model = te.convert(nn.Sequential(nn.Linear(16, 16), nn.GELU()), recipe=RECIPES["delayed"])
+        model = nn.Sequential(nn.Linear(16, 16), nn.GELU())
+        te.convert(model, recipe=RECIPES["delayed"], reuse_weights=True)
         xs = torch.randn(3, 4, 16, requires_grad=True)
         ys = [
             checkpoint(model, x, use_reentrant=reentrant) if is_checkpointed else model(x)

@@ -25,6 +25,15 @@ _fake_mode = FakeTensorMode(allow_fallback_kernels=False)
 _lock = threading.RLock()
 
 
+def prepare_tracing() -> None:
+    """Call it in a thread that lasts.
+
+    Without a GPU, the first fake mode installs a stand-in for CUDA that dies with its thread.
+    """
+    with _lock, _fake_mode:
+        pass
+
+
 class Traits(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]

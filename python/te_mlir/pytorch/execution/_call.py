@@ -216,8 +216,9 @@ class Call:
                 "reuse_weights": self.reuses_weights or None,
                 "fp32_gradients": fused,
                 "accumulated_gradients": fused,
-                "deterministic": (invocation.deterministic and target != "cpu") or None,
             }
+        # Also without a backward pass, since a checkpoint must get the same attention both times.
+        options["deterministic"] = (invocation.deterministic and target != "cpu") or None
         if invocation.parallelism.overlaps:
             options["overlap"] = "always"
         return Request(
