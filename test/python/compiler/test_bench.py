@@ -177,5 +177,6 @@ def test_a_small_module_is_timed_beside_pytorch():
     command = [sys.executable, "-m", "bench.modules", "linear-1024"]
     table = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
     rows = re.findall(r"^\| linear-1024 \| (.+?) \| ([\d.]+) \| ([\d.]+) \|", table, re.M)
-    assert [layer for layer, *_ in rows] == ["PyTorch bf16", "TE-MLIR bf16", "TE-MLIR delayed"]
+    layers = ["PyTorch bf16", "TE-MLIR bf16", "TE-MLIR delayed", "graph, delayed"]
+    assert [layer for layer, *_ in rows] == layers
     assert all(float(host) > 0 and float(total) > 0 for _, host, total in rows)

@@ -42,7 +42,9 @@ def test_a_recipe_reaches_every_layer(device, family):
     original, batch = build_model(family, device, dtype), make_batch(family, device)
     converted = te.convert(copy.deepcopy(original), recipe=RECIPES["delayed"])
     ours, exact = (differentiate(model, batch) for model in (converted, original))
-    assert 0.01 < error(ours["logits"], exact["logits"]) < 0.25
+    # PyTorch's kernels for a GPU do not agree on what padding gives.
+    rows = batch["attention_mask"].bool() if device == "cuda" else ...
+    assert 0.01 < error(ours["logits"][rows], exact["logits"][rows]) < 0.25
     assert 0.01 < (join(ours) - join(exact)).norm() / join(exact).norm() < 0.5
 
     explanation = te.explain(converted)
