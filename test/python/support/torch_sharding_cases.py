@@ -11,6 +11,7 @@ import sys
 import warnings
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -229,8 +230,10 @@ def check_operations(device):
     """Collectives in a Sequential, a shared amax, and weight gradients that gather later."""
     x, rank = draw(8, 2, 32, device=device, dtype=torch.float32), dist.get_rank()
     chain = ops.Sequential(
-        ops.AllGather(), ops.ConstantScale(rank + 1), ops.ReduceScatter(), ops.AllReduce()
+        ops.AllGather(), ops.ConstantScale(1.5), ops.ReduceScatter(), ops.AllReduce()
     )
+    with pytest.raises(RuntimeError, match="different programs"):
+        ops.Sequential(ops.ConstantScale(rank + 2), ops.AllReduce())(x)
     torch.testing.assert_close(chain(x.chunk(2)[rank]), 3 * sum(x.chunk(2)))
     quantizer = te.Float8CurrentScalingQuantizer(te.DType.kFloat8E4M3)
     expected, quantizer.with_amax_reduction = quantizer(x).dequantize().chunk(2)[rank], True

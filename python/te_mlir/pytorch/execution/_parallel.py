@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 from typing import Any, NamedTuple
 
 import torch
@@ -73,6 +74,16 @@ def _gather_bytes(link: Link, own: bytes) -> bytes:
     return bytes(gathered)
 
 
+def _require_same_program(program: Program, link: Link) -> None:
+    """On a GPU the runtime sees to this."""
+    own = hashlib.sha256(program.ir.encode()).digest()
+    if _gather_bytes(link, own) != own * len(link.members):
+        raise RuntimeError(
+            f"the ranks of group '{link.role}' hold different programs; "
+            "call the same module on each, with the same sizes and options"
+        )
+
+
 def _get_timeout(link: Link, device: torch.device) -> float:
     """In seconds. A group whose backends do not tell has PyTorch's default."""
     group = find_group(link.name)
@@ -104,6 +115,7 @@ def connect(program: Program, links: tuple[Link, ...], device: torch.device) -> 
     if device.type == "cpu":
         interpreter: Any = program._runnable
         for role, link in used.items():
+            _require_same_program(program, link)
             interpreter.connect(role, link.rank, functools.partial(_gather_bytes, link))
     elif used:
         program.connect(

@@ -25,7 +25,13 @@ from te_mlir.pytorch.modules._attention_options import (
     read_cache_step,
     read_cross_mask,
 )
-from te_mlir.pytorch.modules._biases import HeadShare, check_bias, list_default_slopes, read_slopes
+from te_mlir.pytorch.modules._biases import (
+    HeadShare,
+    check_bias,
+    list_default_slopes,
+    make_default_slopes,
+    read_slopes,
+)
 from te_mlir.pytorch.modules._inference import CacheStep, NoGradient
 from te_mlir.pytorch.modules._masks import Mask, MatrixMask, Padding
 from te_mlir.pytorch.modules._packing import Packing
@@ -197,12 +203,16 @@ class DotProductAttention(nn.Module):
             operands[OFFSET] = offset if context is None else offset[share.find_attended()]
         if MASK in operands:
             operands[MASK] = share.cut(operands[MASK])
-        if (slopes := options.get("alibi_slopes")) is not None:
+        slopes = options.get("alibi_slopes")
+        if slopes is None and bias_type == "alibi" and (context or self.tp_size > 1):
+            # All ranks must have one program, so its constants cannot hold a rank's slopes.
+            slopes = make_default_slopes(share.heads, device)
+        if slopes is not None:
             if spec.packed and slopes.dim() == 2 and len(slopes) > 1:
                 refuse(**{"a row of alibi_slopes for each packed sequence": True})
             operands[SLOPES] = share.cut(read_slopes(slopes, share, sizes[0])).to(device)
         elif bias_type == "alibi":
-            spec = spec._replace(slopes=list_default_slopes(share))
+            spec = spec._replace(slopes=list_default_slopes(share.heads))
         if (bias := options.get("core_attention_bias")) is not None:
             refuse(**{"core_attention_bias with packed sequences": spec.packed})
             check_bias(bias, spec.heads, sizes)
