@@ -193,3 +193,8 @@ def test_quantize_casts_as_a_layer_would(name):
     assert torch.equal(y, x) == torch.equal(gradient, x) == (name == "bf16")
     if name != "delayed":
         assert_identical(*products)
+
+
+def test_adding_in_place_is_refused():
+    with pytest.raises(NotImplementedError, match="in_place"):
+        ops.AddExtraInput(in_place=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from te_mlir.common import _chain_spec as steps
 from te_mlir.common._graph import Ranks
 from te_mlir.common._layer_specs import is_gated
-from te_mlir.pytorch._options import warn
+from te_mlir.pytorch._options import refuse, warn
 from te_mlir.pytorch.execution._parallel import Parallelism, divide
 from te_mlir.pytorch.modules import _layers
 from te_mlir.pytorch.modules._stateful import get_default_device
@@ -83,8 +83,7 @@ class AddExtraInput(FusibleOperation):
 
     def __init__(self, *, in_place: bool = False) -> None:
         super().__init__()
-        if in_place:
-            warn("in_place has no effect; the sum is returned, and the extra input is not written")
+        refuse(in_place=in_place)
 
     def _add_to(self, run: Run) -> None:
         run.steps.append(steps.Add(run.take_extra_input()))
