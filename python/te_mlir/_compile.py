@@ -32,7 +32,7 @@ def _read_source(source: Any) -> tuple[str, str]:
     name = "<source>"
     if type(source).__module__ == "torch.export.exported_program":
         # Only now, since it imports PyTorch.
-        from te_mlir.importers.fx._export import import_program
+        from te_mlir._importers.fx._export import import_program
 
         source = import_program(source)
     if isinstance(source, os.PathLike):

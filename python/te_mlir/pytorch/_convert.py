@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
+from te_mlir._importers.fx import Use
+from te_mlir._importers.fx._nodes import FLOATS
 from te_mlir.common.recipe import Recipe
-from te_mlir.importers.fx import Use
-from te_mlir.importers.fx._nodes import FLOATS
 from te_mlir.pytorch._context import _get_setting
 from te_mlir.pytorch._options import warn
 from te_mlir.pytorch.conversion._forward import Forward

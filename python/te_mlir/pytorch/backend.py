@@ -17,11 +17,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.fx.node import map_arg
 
-from te_mlir.importers.fx import Use, import_graph, run_plan
-from te_mlir.importers.fx._nodes import VIEWS, get_name, get_shape, get_value, is_tensor
+from te_mlir._importers.fx import Use, import_graph, run_plan
+from te_mlir._importers.fx._nodes import VIEWS, get_name, get_shape, get_value, is_tensor
 from te_mlir.pytorch._context import Setting, _get_setting
 from te_mlir.pytorch.conversion._program import Program, Report
 from te_mlir.pytorch.conversion._weights import Weight, compiled_weights
+
+__all__ = ["compile_graph"]
 
 _CHECKPOINT = "tag_activation_checkpoint"
 # The start of a module's path, up to its first index in a list.

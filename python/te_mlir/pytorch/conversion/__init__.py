@@ -3,3 +3,5 @@
 `convert` gets its graphs from `_recording`, and the backend gets them from `torch.compile`. Both
 run them as a `_program`, and keep what lasts from call to call with the model's `_weights`.
 """
+
+__all__: list[str] = []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from te_mlir.importers.fx import Note, Use
+from te_mlir._importers.fx import Note, Use
 from te_mlir.pytorch.conversion._program import Report
 from te_mlir.pytorch.conversion._weights import Weight, list_weights
 

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.overrides import TorchFunctionMode
 
-from te_mlir.common._layer_specs import Dense, Projection
-from te_mlir.importers.fx import Use
-from te_mlir.importers.fx._experts import (
+from te_mlir._importers.fx import Use
+from te_mlir._importers.fx._experts import (
     combine_from_experts,
     dispatch_to_experts,
     multiply_by_experts,
 )
-from te_mlir.importers.fx._nodes import FLOATS
+from te_mlir._importers.fx._nodes import FLOATS
+from te_mlir.common._layer_specs import Dense, Projection
 from te_mlir.pytorch._context import is_repeating, thread_state
 from te_mlir.pytorch._options import warn
 from te_mlir.pytorch.conversion._program import Report, choose_setting, wants_quantized_attention

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from te_mlir.importers.fx import Note, Use
+from te_mlir._importers.fx import Note, Use
 from te_mlir.pytorch.conversion._ambient import Ambient, read_ambient
 from te_mlir.pytorch.conversion._forward import Forward
 from te_mlir.pytorch.conversion._logits import defer_logits

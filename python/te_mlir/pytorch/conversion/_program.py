@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from te_mlir.importers.fx import Imported, Note, Plan, run_plan
-from te_mlir.importers.fx._spec import RegionSpec
+from te_mlir._importers.fx import Imported, Note, Plan, run_plan
+from te_mlir._importers.fx._spec import RegionSpec
 from te_mlir.pytorch._context import Setting, Tape, thread_state
 from te_mlir.pytorch.conversion._changes import mark
 from te_mlir.pytorch.conversion._quantized_attention import quantize_attention, refuse_attention

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from te_mlir.importers.fx._spec import Op, RegionSpec
+from te_mlir._importers.fx._spec import Op, RegionSpec
 
 
 def refuse_attention(obstacle: str) -> NoReturn:

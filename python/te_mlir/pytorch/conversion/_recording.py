@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch._functorch import utils as functorch_utils
 from torch.overrides import TorchFunctionMode
 
-from te_mlir.importers.fx import Use, find_form
-from te_mlir.importers.fx._nodes import PERMUTES, VIEWS, is_pure, name_function, writes_by_option
-from te_mlir.importers.fx._partition import is_importable
+from te_mlir._importers.fx import Use, find_form
+from te_mlir._importers.fx._nodes import PERMUTES, VIEWS, is_pure, name_function, writes_by_option
+from te_mlir._importers.fx._partition import is_importable
 from te_mlir.pytorch._context import thread_state
 from te_mlir.pytorch.conversion._ambient import Ambient, read_ambient, restore
 from te_mlir.pytorch.conversion._program import Report, repeat_choice

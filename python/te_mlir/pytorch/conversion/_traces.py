@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from te_mlir.importers.fx import MaskForm, Use, find_masks, import_graph
+from te_mlir._importers.fx import MaskForm, Use, find_masks, import_graph
 from te_mlir.pytorch.conversion._program import Program
 
 _core: Any = torch._C

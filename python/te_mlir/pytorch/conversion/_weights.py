@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from te_mlir.importers.fx import Use
+from te_mlir._importers.fx import Use
 from te_mlir.pytorch._context import Setting, is_repeating
 from te_mlir.pytorch.conversion._changes import can_mark, read_stamp
 from te_mlir.pytorch.execution._runner import Runner

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from te_mlir import ir
+from te_mlir._importers.fx._formulas import Formula, write_body
 from te_mlir.common._graph import Graph, Value
 from te_mlir.common._scores import add_sink
 from te_mlir.dialects import te
-from te_mlir.importers.fx._formulas import Formula, write_body
 
 
 class Op(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from te_mlir.importers.fx._formulas import Formula
-from te_mlir.importers.fx._nodes import (
+from te_mlir._importers.fx._formulas import Formula
+from te_mlir._importers.fx._nodes import (
     get_argument,
     get_dropout_rate,
     get_input,

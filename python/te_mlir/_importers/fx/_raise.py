@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from te_mlir.importers.fx._nodes import (
+from te_mlir._importers.fx._nodes import (
     FLOATS,
     Range,
     get_argument,

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch.fx import Graph, Node
 
-from te_mlir.importers.fx._attention import Attention, describe_scores, raise_attention
-from te_mlir.importers.fx._formulas import ELEMENTWISE
-from te_mlir.importers.fx._nodes import (
+from te_mlir._importers.fx._attention import Attention, describe_scores, raise_attention
+from te_mlir._importers.fx._formulas import ELEMENTWISE
+from te_mlir._importers.fx._nodes import (
     CASTS,
     FLOATS,
     VIEWS,
@@ -19,8 +19,8 @@ from te_mlir.importers.fx._nodes import (
     is_same,
     is_tensor,
 )
-from te_mlir.importers.fx._raise import Norm, Product, Use, raise_norm, raise_product
-from te_mlir.importers.fx._sizes import estimate
+from te_mlir._importers.fx._raise import Norm, Product, Use, raise_norm, raise_product
+from te_mlir._importers.fx._sizes import estimate
 
 Raised = Product | Norm | Attention
 

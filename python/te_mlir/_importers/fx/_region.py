@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from te_mlir.importers.fx._layouts import Factor, Layout, Mismatch, Rows, merge
-from te_mlir.importers.fx._nodes import FLOATS, get_value
-from te_mlir.importers.fx._sizes import Sizes, estimate
-from te_mlir.importers.fx._spec import Op, RegionSpec
+from te_mlir._importers.fx._layouts import Factor, Layout, Mismatch, Rows, merge
+from te_mlir._importers.fx._nodes import FLOATS, get_value
+from te_mlir._importers.fx._sizes import Sizes, estimate
+from te_mlir._importers.fx._spec import Op, RegionSpec
 
 # A method or a function that PyTorch applies to a tensor outside the plan, and its argument.
 Step = tuple[Any, Any]

@@ -7,10 +7,10 @@ from typing import Any
 from torch.fx import Node
 
 from te_mlir import ir
+from te_mlir._importers.fx._nodes import get_argument, get_input, get_name, is_number, is_tensor
 from te_mlir.common._graph import Value
 from te_mlir.dialects import arith, te
 from te_mlir.dialects import math as math_ops
-from te_mlir.importers.fx._nodes import get_argument, get_input, get_name, is_number, is_tensor
 
 # A number, ("operand", index), or the name of an op below followed by its operands' formulas.
 Formula = Any

@@ -12,16 +12,16 @@ from torch.fx import Graph, Interpreter, Node
 from torch.fx.node import map_arg
 
 from te_mlir import ir
+from te_mlir._importers.fx._attention import find_masks
+from te_mlir._importers.fx._masks import read_form
+from te_mlir._importers.fx._nodes import get_name, get_shape, get_value, is_tensor
+from te_mlir._importers.fx._partition import import_graph, run_plan
+from te_mlir._importers.fx._raise import Use
+from te_mlir._importers.fx._spec import RegionSpec
 from te_mlir._native import CompileError
 from te_mlir.common._graph import Graph as ProgramGraph
 from te_mlir.common._graph import Operand
 from te_mlir.dialects import arith, te
-from te_mlir.importers.fx._attention import find_masks
-from te_mlir.importers.fx._masks import read_form
-from te_mlir.importers.fx._nodes import get_name, get_shape, get_value, is_tensor
-from te_mlir.importers.fx._partition import import_graph, run_plan
-from te_mlir.importers.fx._raise import Use
-from te_mlir.importers.fx._spec import RegionSpec
 
 # The program holds what the model computes from its buffers alone, such as RoPE's tables.
 _LARGEST_CONSTANT = 1 << 20

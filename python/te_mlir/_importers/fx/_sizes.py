@@ -11,7 +11,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from te_mlir.importers.fx._nodes import get_shape, get_value, is_tensor
+from te_mlir._importers.fx._nodes import get_shape, get_value, is_tensor
 
 
 def estimate(size: Any) -> int:

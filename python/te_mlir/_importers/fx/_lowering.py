@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from te_mlir._importers.fx import _nodes
+from te_mlir._importers.fx._attention import Attention, describe_scores
+from te_mlir._importers.fx._formulas import read_formula
+from te_mlir._importers.fx._layouts import Layout, Mismatch, Rows
+from te_mlir._importers.fx._nodes import get_argument, get_input, get_name, get_value
+from te_mlir._importers.fx._raise import GATED, Norm, Product, get_activation, raise_rotation
+from te_mlir._importers.fx._region import Placed, Region, Source
+from te_mlir._importers.fx._spec import AttentionOptions
 from te_mlir.common._attention_spec import HEADS
-from te_mlir.importers.fx import _nodes
-from te_mlir.importers.fx._attention import Attention, describe_scores
-from te_mlir.importers.fx._formulas import read_formula
-from te_mlir.importers.fx._layouts import Layout, Mismatch, Rows
-from te_mlir.importers.fx._nodes import get_argument, get_input, get_name, get_value
-from te_mlir.importers.fx._raise import GATED, Norm, Product, get_activation, raise_rotation
-from te_mlir.importers.fx._region import Placed, Region, Source
-from te_mlir.importers.fx._spec import AttentionOptions
 
 _FIRST, _SECOND = ("operand", 0), ("operand", 1)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from te_mlir.importers.fx._attention import MaskForm
+from te_mlir._importers.fx._attention import MaskForm
 
 # The layers of a model share a mask or its views, so the host waits for the device once in a step.
 _forms: Any = WeakTensorKeyDictionary()

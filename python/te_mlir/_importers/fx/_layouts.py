@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from te_mlir.importers.fx._nodes import Range
+from te_mlir._importers.fx._nodes import Range
 
 
 class Mismatch(Exception):

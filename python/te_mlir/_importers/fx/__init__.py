@@ -5,10 +5,10 @@ goes through the graph once, and has `_lowering` add each node that it can to a 
 becomes a layer spec, which is compiled and run like the spec of any module.
 """
 
-from te_mlir.importers.fx._attention import MaskForm, find_masks
-from te_mlir.importers.fx._masks import find_form
-from te_mlir.importers.fx._partition import Imported, Note, Plan, import_graph, run_plan
-from te_mlir.importers.fx._raise import Use
+from te_mlir._importers.fx._attention import MaskForm, find_masks
+from te_mlir._importers.fx._masks import find_form
+from te_mlir._importers.fx._partition import Imported, Note, Plan, import_graph, run_plan
+from te_mlir._importers.fx._raise import Use
 
 __all__ = [
     "Imported",

@@ -7,22 +7,22 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from te_mlir.importers.fx import _lowering, _nodes
-from te_mlir.importers.fx._attention import Attention, raise_attention
-from te_mlir.importers.fx._formulas import ELEMENTWISE
-from te_mlir.importers.fx._layouts import Mismatch
-from te_mlir.importers.fx._nodes import get_name, get_value, has_effects, is_tensor
-from te_mlir.importers.fx._raise import Norm, Product, Use, get_activation, raise_product
-from te_mlir.importers.fx._region import Placed, Region, Source, Step
-from te_mlir.importers.fx._selection import (
+from te_mlir._importers.fx import _lowering, _nodes
+from te_mlir._importers.fx._attention import Attention, raise_attention
+from te_mlir._importers.fx._formulas import ELEMENTWISE
+from te_mlir._importers.fx._layouts import Mismatch
+from te_mlir._importers.fx._nodes import get_name, get_value, has_effects, is_tensor
+from te_mlir._importers.fx._raise import Norm, Product, Use, get_activation, raise_product
+from te_mlir._importers.fx._region import Placed, Region, Source, Step
+from te_mlir._importers.fx._selection import (
     count_flops,
     find_obstacle,
     find_roles,
     list_operands,
     select,
 )
-from te_mlir.importers.fx._sizes import Sizes
-from te_mlir.importers.fx._spec import RegionSpec
+from te_mlir._importers.fx._sizes import Sizes
+from te_mlir._importers.fx._spec import RegionSpec
 
 _EXPERT_RULES = {
     "dispatch_to_experts": _lowering.lower_dispatch,
