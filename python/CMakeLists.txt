@@ -39,14 +39,14 @@ if(Python_VERSION VERSION_GREATER_EQUAL 3.12)
 endif()
 
 # A source that has moved leaves its link behind, which Python would still list as a module.
-file(GLOB_RECURSE links ${package}/*.py ${package}/*.pyi ${package}/METADATA)
+file(GLOB_RECURSE links ${package}/*.py ${package}/*.pyi ${package}/PKG-INFO)
 foreach(link IN LISTS links)
   if(NOT EXISTS ${link})
     file(REMOVE ${link})
   endif()
 endforeach()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/te_mlir
-     te_mlir/*.py te_mlir/*.pyi te_mlir/py.typed te_mlir/METADATA)
+     te_mlir/*.py te_mlir/*.pyi te_mlir/py.typed te_mlir/PKG-INFO)
 foreach(source IN LISTS sources)
   cmake_path(GET source PARENT_PATH folder)
   file(MAKE_DIRECTORY ${package}/${folder})

@@ -11,6 +11,7 @@ from types import ModuleType
 
 _NAME = "transformer_engine"
 # It holds a package and its metadata, which Python finds only once the folder is on the path.
+# The metadata is an egg-info, since building a wheel drops any dist-info inside a package.
 _FOLDER = Path(__file__).absolute().parent / "_alias_path"
 
 # Transformer Engine's finer modules, whose names are all in one of ours.
