@@ -11,7 +11,7 @@ static constexpr size_t kFewestCommands = 3;
 static constexpr int kSightings = 3;
 /// Equal layers share a program, and each has its own addresses.
 static constexpr int kMostRuns = 1024;
-/// Building a graph takes about as long as so many of its replays save.
+/// An estimate, not measured: building a graph costs what so many of its replays save.
 static constexpr int kGraphCost = 8;
 static constexpr int kMostCredit = kGraphCost * kMostRuns / 4;
 

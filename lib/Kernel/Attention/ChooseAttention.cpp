@@ -234,7 +234,7 @@ static Settings chooseSettings(AttentionGradOp op, const Request &request, const
 /// an H200, 128 of them took 1.5 times as long as the same work in 1024.
 static int64_t chooseRepeats(AttentionGradOp op) {
   constexpr int64_t kTileKeys = 128, kEnoughTiles = 3 * speeds::kMultiprocessors / 2;
-  // A shorter tile takes no longer than the copies would.
+  // Modelled, not measured: with shorter tiles the copies would cost more than they gain.
   constexpr int64_t kFewestRows = 4096;
   AttentionShape shape(op);
   int64_t kvHeads = op.getConfig().getKvHeads(), group = op.getConfig().getHeads() / kvHeads;
