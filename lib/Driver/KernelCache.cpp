@@ -1,5 +1,5 @@
 // An entry is a checksum of the rest, the registers and the spilled bytes, each as eight bytes,
-// and then the image.
+// and then the image. Its time of modification is that of its last use.
 
 #include "KernelCache.h"
 
@@ -7,14 +7,19 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/BLAKE3.h"
 #include "llvm/Support/Endian.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/xxhash.h"
 
+#include <utime.h>
+
 using namespace mlir;
 using namespace mlir::te;
+namespace fs = llvm::sys::fs;
 
 static constexpr size_t kWordBytes = sizeof(uint64_t);
+static constexpr StringLiteral kSuffix = ".kernel";
 
 static std::string encodeWord(uint64_t word) {
   std::string bytes(kWordBytes, 0);
@@ -28,12 +33,38 @@ static uint64_t consumeWord(StringRef &bytes) {
   return word;
 }
 
-KernelCache::KernelCache() {
+/// Reads text such as "500M".
+static std::optional<uint64_t> parseBytes(StringRef text) {
+  size_t unit = StringRef("KMG").find_insensitive(text.back());
+  uint64_t factor = unit == StringRef::npos ? 1 : uint64_t(1024) << 10 * unit, count = 0;
+  if (text.drop_back(factor > 1).getAsInteger(10, count))
+    return std::nullopt;
+  return llvm::SaturatingMultiply(count, factor);
+}
+
+/// The folder may hold the user's own files too.
+static bool isEntry(StringRef path) {
+  StringRef name = llvm::sys::path::filename(path);
+  return name.consume_back(kSuffix) && name.size() == size_t(2) * LLVM_BLAKE3_OUT_LEN &&
+         llvm::all_of(name, llvm::isHexDigit);
+}
+
+llvm::Expected<KernelCache> KernelCache::open() {
+  KernelCache cache;
   SmallString<128> path;
   if (const char *chosen = std::getenv("TE_MLIR_CACHE_DIR"); chosen && *chosen)
-    directory = chosen;
+    cache.directory = chosen;
   else if (llvm::sys::path::cache_directory(path))
-    directory = (path + "/te-mlir").str();
+    cache.directory = (path + "/te-mlir").str();
+  if (const char *size = std::getenv("TE_MLIR_CACHE_SIZE"); size && *size) {
+    std::optional<uint64_t> bytes = parseBytes(size);
+    if (!bytes)
+      return llvm::createStringError(
+          "TE_MLIR_CACHE_SIZE takes a whole number of bytes, which may end in K, M or G, not '%s'",
+          size);
+    cache.mostBytes = *bytes;
+  }
+  return cache;
 }
 
 std::string KernelCache::computeKey(ArrayRef<StringRef> ingredients) {
@@ -46,7 +77,7 @@ std::string KernelCache::computeKey(ArrayRef<StringRef> ingredients) {
 }
 
 std::string KernelCache::getPath(StringRef key) const {
-  return (directory + "/" + key + ".kernel").str();
+  return (directory + "/" + key + kSuffix).str();
 }
 
 std::optional<KernelBinary> KernelCache::find(StringRef key) const {
@@ -59,6 +90,8 @@ std::optional<KernelBinary> KernelCache::find(StringRef key) const {
   StringRef bytes = (*file)->getBuffer();
   if (uint64_t checksum = consumeWord(bytes); checksum != llvm::xxh3_64bits(bytes))
     return std::nullopt;
+  // The time of access would not do, since many file systems do not keep it.
+  utime(getPath(key).c_str(), nullptr);
   KernelBinary binary;
   binary.registers = int64_t(consumeWord(bytes));
   binary.spillBytes = int64_t(consumeWord(bytes));
@@ -77,4 +110,34 @@ llvm::Error KernelCache::store(StringRef key, const KernelBinary &binary) const 
           writeFile(getPath(key), encodeWord(llvm::xxh3_64bits(bytes)) + bytes)))
     return llvm::createStringError("cannot write in " + directory + ": " + error.message());
   return llvm::Error::success();
+}
+
+// llvm::pruneCache would abort the caller's process if the folder were deleted meanwhile.
+void KernelCache::evict() const {
+  struct Entry {
+    llvm::sys::TimePoint<> used;
+    uint64_t bytes;
+    std::string path;
+  };
+  std::vector<Entry> entries;
+  uint64_t total = 0;
+  std::error_code error;
+  for (fs::directory_iterator file(directory, error), end; file != end && !error;
+       file.increment(error)) {
+    fs::file_status status;
+    if (!isEntry(file->path()) || fs::status(file->path(), status))
+      continue;
+    entries.push_back({status.getLastModificationTime(), status.getSize(), file->path()});
+    total += status.getSize();
+  }
+  // Processes that evict at the same time pick the same entries.
+  llvm::sort(entries, [](const Entry &a, const Entry &b) {
+    return std::tie(a.used, a.path) < std::tie(b.used, b.path);
+  });
+  for (const Entry &entry : entries) {
+    if (total <= mostBytes)
+      break;
+    std::ignore = fs::remove(entry.path);
+    total -= entry.bytes;
+  }
 }

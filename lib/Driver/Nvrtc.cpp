@@ -12,6 +12,7 @@
 #include "llvm/Support/Regex.h"
 #include "llvm/Support/ThreadPool.h"
 
+#include <atomic>
 #include <dlfcn.h>
 #include <nvrtc.h>
 
@@ -143,6 +144,9 @@ public:
     if (!nvrtc)
       return nvrtc.takeError();
     openBuiltins(*nvrtc);
+    llvm::Expected<KernelCache> cache = KernelCache::open();
+    if (!cache)
+      return cache.takeError();
 
     std::vector<std::string> flags = getFlags(target);
     std::string identity = getIdentity(*nvrtc);
@@ -153,17 +157,20 @@ public:
     std::string sharedKey = KernelCache::computeKey(shared);
 
     std::vector<std::string> errors(sources.size());
+    std::atomic<bool> hasStored = false;
     auto obtain = [&](size_t index) {
       const KernelSource &source = sources[index];
       std::string key = KernelCache::computeKey({sharedKey, source.name, source.text});
-      if (std::optional<KernelBinary> cached = cache.find(key)) {
+      if (std::optional<KernelBinary> cached = cache->find(key)) {
         binaries[index] = std::move(*cached);
       } else if (llvm::Error error =
                      compileKernel(*nvrtc, source, flags).moveInto(binaries[index])) {
         errors[index] = llvm::toString(std::move(error));
-      } else if (llvm::Error unstored = cache.store(key, binaries[index])) {
+      } else if (llvm::Error unstored = cache->store(key, binaries[index])) {
         binaries[index].remark = "kernels are not cached: " + llvm::toString(std::move(unstored)) +
                                  "; set TE_MLIR_CACHE_DIR to a writable folder";
+      } else {
+        hasStored = true;
       }
     };
 
@@ -176,15 +183,14 @@ public:
     for (size_t index : order)
       threads.async(obtain, index);
     threads.wait();
+    if (hasStored)
+      cache->evict();
 
     for (const std::string &error : errors)
       if (!error.empty())
         return llvm::createStringError(error);
     return binaries;
   }
-
-private:
-  KernelCache cache;
 };
 
 } // namespace

@@ -1,6 +1,7 @@
 """te-compile: its budgets, its report, its cache and its answers to bad input."""
 
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,11 +16,10 @@ LLAMA_FLAGS = ("--batch", 2, "--seq", 4096, "--recipe", "delayed")
 LINEAR_FLAGS = ("--recipe", "delayed")
 
 
-def compile_with_cache(cache, artifact, *flags, source=LINEAR):
+def compile_with_cache(cache, artifact, *flags, source=LINEAR, size=""):
     """Returns the table."""
-    return run(
-        "te-compile", source, "-o", artifact, *flags, env={"TE_MLIR_CACHE_DIR": cache}
-    ).stdout
+    env = {"TE_MLIR_CACHE_DIR": cache, "TE_MLIR_CACHE_SIZE": str(size)}
+    return run("te-compile", source, "-o", artifact, *flags, env=env).stdout
 
 
 def entries_of(cache):
@@ -206,6 +206,41 @@ def test_damaged_cache_entries_are_compiled_again(tmp_path):
     compile_with_cache(cache, after, *LINEAR_FLAGS)
     assert after.read_bytes() == before.read_bytes()
     assert {path: path.read_bytes() for path in cache.iterdir()} == intact
+
+
+def test_cache_evicts_what_was_used_longest_ago(tmp_path):
+    cache, artifact = tmp_path / "cache", tmp_path / "linear.tem"
+    compile_with_cache(cache, artifact)
+    missing, *used = entries = sorted(cache.iterdir())
+    needed = sum(path.stat().st_size for path in entries)
+    missing.unlink()
+    older, newer = (cache / f"{digit * 64}.kernel" for digit in "f0")
+    foreign = [cache / "notes.kernel", cache / ("0" * 64)]
+    for path in (older, newer, *foreign):
+        path.write_bytes(bytes(1000))
+    for day, path in enumerate([*foreign, *used, older, newer]):
+        os.utime(path, (86400 * day,) * 2)
+    compile_with_cache(cache, artifact, size=needed + 1999)
+    assert used
+    assert set(cache.iterdir()) == {*entries, newer, *foreign}
+
+
+@pytest.mark.slow
+def test_processes_evict_beside_each_other(tmp_path):
+    cache, artifacts = tmp_path / "cache", [tmp_path / f"{index}.tem" for index in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        tables = set(pool.map(lambda path: compile_with_cache(cache, path, size="1K"), artifacts))
+    (table,) = tables
+    assert "remark" not in table
+    assert len({artifact.read_bytes() for artifact in artifacts}) == 1
+    assert not entries_of(cache)
+
+
+@pytest.mark.parametrize("size", ["much", "-1", "1.5G", "G", "2GB"])
+def test_a_bad_cache_size_is_an_error(tmp_path, size):
+    env = {"TE_MLIR_CACHE_SIZE": size}
+    message = error_of("te-compile", LINEAR, "-o", tmp_path / "linear.tem", env=env)
+    assert f"which may end in K, M or G, not '{size}'" in message
 
 
 def test_cache_defaults_to_the_users_cache_folder(tmp_path):
