@@ -14,8 +14,8 @@ case $(nvidia-smi --id=0 --query-gpu=compute_cap --format=csv,noheader 2>/dev/nu
 8.0 | 8.6) device+=(--target sm_80) ;;
 8.9) device+=(--target sm_89) ;;
 9.0) device+=(--target sm_90a) ;;
-10.0) device+=(--target sm_100a) ;;
-12.0) device+=(--target sm_120a) ;;
+10.*) device+=(--target sm_100f) ;;
+12.*) device+=(--target sm_120f) ;;
 *) device=(--device cpu) ;;
 esac
 

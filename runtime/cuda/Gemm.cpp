@@ -87,9 +87,18 @@ void Cublas::check(cublasStatus_t status, const char *call) const {
          " failed: ", cublasLtGetStatusName(status));
 }
 
-void Cublas::requireSoundFp4() const {
+void Cublas::requireSoundFp4(int64_t columns) const {
   if (version == 130400)
     library.refuse("13.4.0, which can ignore the scale of an NVFP4 GEMM; install 13.4.1 or later");
+  const int capability = driver.getComputeCapability();
+  if (capability == 103 && version < 130300 && columns % 64 != 0)
+    library.refuse(
+        "older than 13.3.0, which on this GPU can get an NVFP4 GEMM wrong whose width is "
+        "no multiple of 64; install 13.6.2, or 13.8 or later");
+  const bool isFaulty = (version >= 130501 && version < 130602) || version / 100 == 1307;
+  if (architecture == 10 && capability >= 103 && isFaulty)
+    library.refuse(
+        "one that can get NVFP4 GEMMs wrong on this GPU; install 13.6.2, or 13.8 or later");
 }
 
 void Cublas::requireSoundHeuristic() const {
@@ -124,7 +133,7 @@ void GemmPlan::set(cublasLtMatmulDescAttributes_t attribute, Value value) {
 GemmPlan::GemmPlan(const Cublas &cublas, const format::Entry &entry, const GemmCall &call)
     : cublas(cublas), entry(entry), call(call), gemm(*call.command) {
   if (gemm.a()->type() == format::DataType::F4E2M1)
-    cublas.requireSoundFp4();
+    cublas.requireSoundFp4(call.n);
   cublasLtMatmulDesc_t created = nullptr;
   TE_CHECKED(cublas, cublasLtMatmulDescCreate, &created, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   operation = {created, cublas.cublasLtMatmulDescDestroy};

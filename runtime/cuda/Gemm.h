@@ -25,8 +25,9 @@ public:
 
   // These avoid the faults in NVIDIA's release notes for cuBLAS, which has the numbers.
 
-  /// Fails if this version can give wrong products of FP4 codes (6059292).
-  void requireSoundFp4() const;
+  /// Fails if this version can give wrong products of FP4 codes that have so many `columns`
+  /// (6059292, CUB-9577 and CUB-10573).
+  void requireSoundFp4(int64_t columns) const;
   /// Fails if asking the heuristic now would ruin the caller's capture (6288786).
   void requireSoundHeuristic() const;
   /// False if a GEMM can go wrong beside another kernel that uses tensor memory (5807900).

@@ -9,7 +9,7 @@ std::optional<int> parseComputeCapability(std::string_view target) {
   if (!target.starts_with("sm_"))
     return std::nullopt;
   target.remove_prefix(3);
-  if (target.ends_with('a'))
+  if (target.ends_with('a') || target.ends_with('f'))
     target.remove_suffix(1);
   int capability = 0;
   const char *end = std::to_address(target.end());
@@ -28,7 +28,8 @@ bool runsOn(std::string_view target, int computeCapability) {
 }
 
 std::optional<std::string_view> chooseTarget(int computeCapability) {
-  for (std::string_view target : {"sm_120a", "sm_100a", "sm_90a", "sm_89", "sm_80"})
+  for (std::string_view target : {"sm_121a", "sm_120a", "sm_120f", "sm_103a", "sm_100a", "sm_100f",
+                                  "sm_90a", "sm_89", "sm_80"})
     if (runsOn(target, computeCapability))
       return target;
   return std::nullopt;

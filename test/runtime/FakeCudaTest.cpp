@@ -248,6 +248,21 @@ TEST_F(FakeMachine, DescribesNvfp4AndRefusesTheCublasThatGetsItWrong) {
   expectFailure(load(), TE_UNAVAILABLE, "install 13.4.1 or later");
 }
 
+TEST_F(FakeMachine, RefusesTheCublasThatGetsNvfp4WrongOnB300) {
+  keepGemm("sm_100f", DataType::F4E2M1, ScaleMode::Vector16);
+  auto loadOn = [&](int capability, size_t version) {
+    fakeCuda.capability = capability;
+    fakeCuda.cublasVersion = version;
+    return load();
+  };
+  for (const size_t faulty : {130100, 130501, 130601, 130700}) {
+    expectFailure(loadOn(103, faulty), TE_UNAVAILABLE, "install 13.6.2, or 13.8 or later");
+    check(loadOn(100, faulty));
+  }
+  for (const size_t sound : {130300, 130602, 130800})
+    check(loadOn(103, sound));
+}
+
 TEST_F(FakeMachine, NoKernelRunsWhenACublasThatReadsAlphaEarlyStarts) {
   keepGemm("sm_100a", DataType::F4E2M1, ScaleMode::Vector16);
   const auto plain = ElementsAre(Key("kernel"), Key("gemm"));

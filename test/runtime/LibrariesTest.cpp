@@ -36,7 +36,18 @@ TEST(Libraries, ChoosesTheTargetOfACard) {
   EXPECT_EQ(chooseTarget(100), "sm_100a");
   EXPECT_EQ(chooseTarget(120), "sm_120a");
   EXPECT_EQ(chooseTarget(75), std::nullopt);
-  EXPECT_EQ(chooseTarget(103), std::nullopt);
+  EXPECT_EQ(chooseTarget(103), "sm_103a");
+  EXPECT_EQ(chooseTarget(107), "sm_100f");
+  EXPECT_EQ(chooseTarget(110), std::nullopt);
+  EXPECT_EQ(chooseTarget(121), "sm_121a");
+}
+
+TEST(Libraries, AFamilyTargetRunsOnItsWholeFamily) {
+  EXPECT_TRUE(runsOn("sm_100f", 100));
+  EXPECT_TRUE(runsOn("sm_100f", 103));
+  EXPECT_TRUE(runsOn("sm_120f", 121));
+  EXPECT_FALSE(runsOn("sm_100f", 120));
+  EXPECT_FALSE(runsOn("sm_100a", 103));
 }
 
 TEST(Libraries, KnowsWhatCudnnRefuses) {

@@ -21,7 +21,17 @@ _SMALLEST_BOUNDS = {"batch": 1, "seq": 128, "keys": 128, "tokens": 256, "sequenc
 # The work of a loss is that of its bound, so this size has eight bounds from each power of two on.
 _LABELS_PER_STEP = 512
 # Those that the compiler has for GPUs.
-TARGETS = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a")
+TARGETS = (
+    "sm_80",
+    "sm_89",
+    "sm_90a",
+    "sm_100a",
+    "sm_100f",
+    "sm_103a",
+    "sm_120a",
+    "sm_120f",
+    "sm_121a",
+)
 # The kinds of remark on a product or an attention that is slow on its target.
 _SLOW_KINDS = ("emulation", "fallback")
 
@@ -40,7 +50,10 @@ def choose_bound(dim: str, size: int) -> int:
 
 def name_target(major: int, minor: int) -> str:
     """The target for a GPU's compute capability. A cubin for sm_80 runs on every later Ampere."""
-    return f"sm_{major}{minor}a" if major >= 9 else "sm_89" if (major, minor) == (8, 9) else "sm_80"
+    if major < 9:
+        return "sm_89" if (major, minor) == (8, 9) else "sm_80"
+    own, family = f"sm_{major}{minor}a", f"sm_{major}0f"
+    return family if own not in TARGETS and family in TARGETS else own
 
 
 def warn_of_fallbacks(program: Program) -> None:

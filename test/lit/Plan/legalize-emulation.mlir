@@ -4,7 +4,7 @@
 // RUN: not te-opt %s --split-input-file --te-legalize=target=sm_75 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=UNKNOWN
 
-// UNKNOWN: error: unknown target 'sm_75'; the targets are sm_80, sm_89, sm_90a, sm_100a, sm_120a
+// UNKNOWN: error: unknown target 'sm_75'; the targets are sm_80, sm_89, sm_90a, sm_100a, sm_100f, sm_103a, sm_120a, sm_120f, sm_121a
 
 // FP8-NOT: remark:
 // FP8:     remark: the fprop GEMM of 'part' is emulated in BF16: its right operand is a slice that cannot be padded

@@ -7,7 +7,7 @@ import te_mlir
 import te_mlir.pytorch as te
 from harness import ROOT
 from te_mlir.common import recipe
-from te_mlir.common._plans import TARGETS
+from te_mlir.common._plans import TARGETS, name_target
 
 QUESTIONS = (
     te.is_bf16_available,
@@ -41,7 +41,7 @@ def test_every_recipe_is_available_on_the_cpu_and_on_a_target(monkeypatch, capab
     assert te.get_default_recipe() == default()
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (10, 3)])
+@pytest.mark.parametrize("capability", [(7, 5), (11, 0)])
 def test_none_is_available_on_another_card(monkeypatch, capability):
     pretend(monkeypatch, capability)
     assert te.get_device_compute_capability() == capability
@@ -51,9 +51,15 @@ def test_none_is_available_on_another_card(monkeypatch, capability):
         assert "{}.{}".format(*capability) in reason
 
 
+def test_a_card_without_a_target_of_its_own_takes_that_of_its_family():
+    cards = [(8, 6), (8, 9), (10, 3), (10, 7), (12, 1), (12, 5)]
+    targets = ["sm_80", "sm_89", "sm_103a", "sm_100f", "sm_121a", "sm_120f"]
+    assert [name_target(*card) for card in cards] == targets
+
+
 def test_the_compiler_has_the_same_targets():
     with pytest.raises(te_mlir.CompileError, match=f"(?m)the targets are {', '.join(TARGETS)}$"):
-        te_mlir.compile(ROOT / "examples" / "softmax.mlir", target="sm_103a")
+        te_mlir.compile(ROOT / "examples" / "softmax.mlir", target="sm_110a")
 
 
 def test_the_cpu_has_no_compute_capability(monkeypatch):
