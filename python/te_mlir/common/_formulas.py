@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from te_mlir import ir
 from te_mlir.common._graph import Value
-from te_mlir.dialects import arith, te
+from te_mlir.dialects import arith, math, te
 
 
 def number(value: float) -> Value:
@@ -37,3 +37,17 @@ def keep_if(condition: Value, value: Value) -> Value:
 def list_columns(x: Value) -> Value:
     columns: Value = te.iota(te.tensor_type(x.type.shape[-1:], ir.Type.parse("i32")), 0)
     return columns
+
+
+def widen(x: Value) -> Value:
+    """In FP32, so that the gradients of its uses are summed before they are rounded."""
+    return x if str(x.type.element_type) == "f32" else compute([x], lambda value: value)
+
+
+def sigmoid(x: Value) -> Value:
+    # The exponential cannot overflow, which would make its gradient a NaN.
+    is_negative = arith.cmpf(arith.CmpFPredicate.OLT, x, number(0))
+    small = math.exp(arith.select(is_negative, x, arith.negf(x)))
+    above = arith.select(is_negative, small, number(1))
+    result: Value = arith.divf(above, arith.addf(small, number(1)))
+    return result

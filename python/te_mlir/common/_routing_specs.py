@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from te_mlir import ir
-from te_mlir.common._formulas import compute, keep_if, list_columns, number
+from te_mlir.common._formulas import compute, keep_if, list_columns, number, sigmoid
 from te_mlir.common._graph import Graph, Value
 from te_mlir.common._layer_specs import TOKENS
 from te_mlir.dialects import arith, math, te
@@ -12,13 +12,6 @@ from te_mlir.dialects import arith, math, te
 SCORE_FUNCTIONS = ("softmax", "sigmoid", "sqrtsoftplus")
 # Keeps a sum of scores from being zero.
 _TINY = 1e-20
-
-
-def _sigmoid(x: Value) -> Value:
-    # The exponential cannot overflow, which would make its gradient a NaN.
-    is_negative = arith.cmpf(arith.CmpFPredicate.OLT, x, number(0))
-    small = math.exp(arith.select(is_negative, x, arith.negf(x)))
-    return arith.divf(arith.select(is_negative, small, number(1)), arith.addf(small, number(1)))
 
 
 def _root_of_softplus(x: Value) -> Value:
@@ -35,7 +28,7 @@ def _normalize(scores: Value) -> Value:
 
 def _score(logits: Value, function: str) -> Value:
     if function != "softmax":
-        return compute([logits], _sigmoid if function == "sigmoid" else _root_of_softplus)
+        return compute([logits], sigmoid if function == "sigmoid" else _root_of_softplus)
     largest = te.stop_gradient(te.reduce("max", logits, "per_row"))
     return _normalize(compute([logits, largest], lambda x, by: math.exp(arith.subf(x, by))))
 

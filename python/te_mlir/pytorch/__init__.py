@@ -13,6 +13,8 @@ from te_mlir.pytorch import (
     permutation,
     router,
     tensor,
+    triton,
+    utils,
 )
 from te_mlir.pytorch._capabilities import (
     get_cudnn_version,
@@ -59,6 +61,10 @@ from te_mlir.pytorch.modules._layers import (
     LayerNormMLP,
     Linear,
     RMSNorm,
+)
+from te_mlir.pytorch.modules._linear_attention import (
+    GatedDeltaNet2Attention,
+    GatedDeltaNetAttention,
 )
 from te_mlir.pytorch.modules._multihead import MultiheadAttention
 from te_mlir.pytorch.modules._padding import Fp8Padding, Fp8Unpadding
@@ -109,6 +115,8 @@ __all__ = [
     "Float8TensorStorage",
     "Fp8Padding",
     "Fp8Unpadding",
+    "GatedDeltaNet2Attention",
+    "GatedDeltaNetAttention",
     "GroupedLinear",
     "InferenceParams",
     "LayerNorm",
@@ -177,4 +185,6 @@ __all__ = [
     "router",
     "set_scaling_state",
     "tensor",
+    "triton",
+    "utils",
 ]
