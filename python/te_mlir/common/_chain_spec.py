@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from te_mlir.common._formulas import compute, number
+from te_mlir.common._formulas import compute, number, widen
 from te_mlir.common._graph import Graph, Ranks, Value
 from te_mlir.common._layer_specs import TOKENS, is_gated
 from te_mlir.dialects import arith, math, te
@@ -69,6 +69,7 @@ class UnitLength(NamedTuple):
         def scale(value: Value, total: Value) -> Value:
             return arith.mulf(value, math.rsqrt(arith.addf(total, number(self.epsilon))))
 
+        x = widen(x)
         total = te.reduce("sum", compute([x], lambda value: arith.mulf(value, value)), "per_row")
         return compute([x, total], scale, graph.element)
 

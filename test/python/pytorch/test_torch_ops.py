@@ -195,6 +195,22 @@ def test_quantize_casts_as_a_layer_would(name):
         assert_identical(*products)
 
 
-def test_adding_in_place_is_refused():
-    with pytest.raises(NotImplementedError, match="in_place"):
-        ops.AddExtraInput(in_place=True)
+def test_adding_in_place(device):
+    x, other = (draw(4, 8, device=device, seed=seed).requires_grad_() for seed in (1, 2))
+    expected = (2 * x + other).detach()
+    y = ops.Sequential(ops.ConstantScale(2), ops.AddExtraInput(in_place=True))(x, other)
+    y.backward(expected)
+    assert y.data_ptr() == other.data_ptr()
+    assert_identical((y, x.grad, other.grad), (expected, 2 * expected, expected))
+
+
+def test_a_tensor_without_dimensions():
+    assert_identical(ops.ConstantScale(2)(torch.tensor(3.0)), torch.tensor(6.0))
+
+
+def test_the_gradient_of_a_unit_length_is_rounded_once(device):
+    x, seed = (draw(8, 64, device=device, seed=at, dtype=torch.float16).abs() for at in (1, 2))
+    wide = x.requires_grad_().double()
+    (expected,) = torch.autograd.grad(wide / wide.norm(dim=1, keepdim=True), wide, seed.double())
+    ops.L2Normalization()(x).backward(seed)
+    torch.testing.assert_close(x.grad, expected.half(), rtol=1e-3, atol=1e-6)

@@ -1,8 +1,10 @@
 """Operations that a `Sequential` compiles into one plan."""
 
+from te_mlir.pytorch.ops._by_hand import OperationContext
 from te_mlir.pytorch.ops._custom import BasicOperation, Quantize
-from te_mlir.pytorch.ops._fusion import FusibleOperation, Sequential
+from te_mlir.pytorch.ops._fusion import FusedOperation, Sequential
 from te_mlir.pytorch.ops._linear import BasicLinear, GroupedLinear, Linear
+from te_mlir.pytorch.ops._operation import FusibleOperation
 from te_mlir.pytorch.ops._operations import (
     GEGLU,
     GELU,
@@ -33,6 +35,11 @@ from te_mlir.pytorch.ops._operations import (
     SReLU,
     SwiGLU,
 )
+from te_mlir.pytorch.ops._registry import (
+    register_backward_fusion,
+    register_forward_backward_fusion,
+    register_forward_fusion,
+)
 
 __all__ = [
     "GEGLU",
@@ -49,6 +56,7 @@ __all__ = [
     "ClampedSwiGLU",
     "ConstantScale",
     "Dropout",
+    "FusedOperation",
     "FusibleOperation",
     "GroupedLinear",
     "Identity",
@@ -56,6 +64,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MakeExtraOutput",
+    "OperationContext",
     "Quantize",
     "RMSNorm",
     "ReGLU",
@@ -70,4 +79,7 @@ __all__ = [
     "Sequential",
     "SiLU",
     "SwiGLU",
+    "register_backward_fusion",
+    "register_forward_backward_fusion",
+    "register_forward_fusion",
 ]

@@ -1,42 +1,15 @@
 """The operations that run outside the plans of their neighbours."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from te_mlir.common.recipe import Format
 from te_mlir.pytorch import tensor
 from te_mlir.pytorch.fp8 import FP8GlobalStateManager
-from te_mlir.pytorch.ops._fusion import FusibleOperation
-
-
-class _OwnGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operation: "BasicOperation", x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.operation, ctx.needs_backward = operation, any(ctx.needs_input_grad)
-        return operation.op_forward(
-            _Context(ctx), x, prev_op_grad_output_quantizer=None, next_op_input_quantizer=None
-        )
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        of_input, of_parameters = ctx.operation.op_backward(_Context(ctx), gradient)
-        return None, of_input, *of_parameters
-
-
-class _Context:
-    """Autograd's, whose own `requires_grad` is always true."""
-
-    def __init__(self, ctx: Any) -> None:
-        vars(self).update(_ctx=ctx, requires_grad=ctx.needs_backward)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ctx, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._ctx, name, value)
+from te_mlir.pytorch.ops._by_hand import Schedule
+from te_mlir.pytorch.ops._operation import FusibleOperation, check_count
 
 
 class BasicOperation(FusibleOperation):
@@ -52,8 +25,36 @@ class BasicOperation(FusibleOperation):
         """The gradients of the input and of each parameter."""
         raise NotImplementedError(f"{type(self).__name__} must define op_backward")
 
-    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
-        return _OwnGradient.apply(self, input, *self.parameters())  # type: ignore[no-any-return, no-untyped-call]
+    def fuser_forward(
+        self,
+        basic_op_ctxs: Sequence[Any],
+        input_: Tensor,
+        *,
+        basic_op_extra_inputs: Sequence[Sequence[Tensor]],
+        basic_op_kwargs: Sequence[dict[str, Any]] = ({},),
+        **quantizers: object,
+    ) -> tuple[Tensor, Sequence[Sequence[Tensor]]]:
+        if self.num_extra_inputs or self.num_extra_outputs:
+            raise NotImplementedError(
+                f"{type(self).__name__} has extra tensors, and so must define fuser_forward"
+            )
+        return self.op_forward(basic_op_ctxs[0], input_, **quantizers, **basic_op_kwargs[0]), [()]
+
+    def fuser_backward(
+        self,
+        basic_op_ctxs: Sequence[Any],
+        grad_output: Tensor,
+        *,
+        basic_op_grad_extra_outputs: Sequence[Sequence[Tensor]],
+    ) -> tuple[Any, Sequence[Any], Sequence[Any]]:
+        of_input, of_parameters = self.op_backward(basic_op_ctxs[0], grad_output)
+        return of_input, [of_parameters], [()]
+
+    def forward(self, input: Tensor, *extra_inputs: Tensor, **options: Any) -> Any:
+        check_count([self], extra_inputs)
+        alone = [(self, slice(1))]
+        outputs = Schedule([self], alone, alone).run(input, extra_inputs, options)
+        return outputs if len(outputs) > 1 else outputs[0]
 
 
 def _choose_quantizer(recipe: Any, is_gradient: bool) -> tensor.Quantizer:

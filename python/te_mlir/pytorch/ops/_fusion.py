@@ -1,91 +1,32 @@
-"""Gathers neighbouring operations into one plan."""
+"""Gathers neighbouring operations into one plan, but for those that a registered fusion takes."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
-from te_mlir.common._chain_spec import EXTRA_INPUT, Add, Chain, Drop, Step
-from te_mlir.common._layer_specs import Projection
-from te_mlir.pytorch._stateless import get_runner
 from te_mlir.pytorch.execution._parallel import Parallelism
-from te_mlir.pytorch.execution._runner import Runner
+from te_mlir.pytorch.fp8 import FP8GlobalStateManager
 from te_mlir.pytorch.modules._hooks import find_author, get_own_forward, has_global_hooks, has_hooks
+from te_mlir.pytorch.ops import _registry
+from te_mlir.pytorch.ops._by_hand import Schedule
+from te_mlir.pytorch.ops._operation import FusibleOperation, Run, check_count
 from te_mlir.pytorch.ops._shared_scales import GemmRunners
 
 
-class Run:
-    """The steps and the operands of one plan. Parameters are looked up anew for each call."""
-
-    def __init__(self, x: Tensor, extra_inputs: Iterator[Tensor]) -> None:
-        self.steps: list[Step] = []
-        self.operands = {"x": x}
-        # The linear operations, by the operands that are their weights.
-        self.gemms: dict[str, Any] = {}
-        self._extra_inputs = extra_inputs
-
-    def read(self, operation: nn.Module, name: str) -> str:
-        operand = f"{name}{len(self.operands)}"
-        self.operands[operand] = getattr(operation, name)
-        return operand
-
-    def take_extra_input(self, is_per_row: bool = False) -> str:
-        operand, given = f"{EXTRA_INPUT}{len(self.operands)}", next(self._extra_inputs)
-        self.operands[operand] = given[..., None] if is_per_row else given
-        return operand
-
-    def add_bias(self, operand: str) -> None:
-        """A GEMM just before it adds it, before it rounds."""
-        last = self.steps[-1] if self.steps else None
-        if isinstance(last, Projection) and not last.biases:
-            self.steps[-1] = last._replace(biases=(operand,))
-        else:
-            self.steps.append(Add(operand))
-
-    def finish(self, runner: Runner) -> Sequence[Tensor]:
-        if not self.steps:
-            return [self.operands["x"]]
-        drops = any(isinstance(step, Drop) for step in self.steps)
-        return runner(Chain.join(*self.steps), self.operands, drops=drops)
-
-
-class FusibleOperation(nn.Module):
-    """A module that shares a plan with its neighbours in a `Sequential`, and runs alone too."""
-
-    num_extra_inputs: ClassVar[int] = 0
-    num_extra_outputs: ClassVar[int] = 0
-
-    def _can_fuse(self) -> bool:
-        return True
-
-    def _get_parallelism(self) -> Parallelism:
-        return Parallelism()
-
-    def _add_to(self, run: Run) -> None:
-        raise NotImplementedError("an operation of your own must derive from BasicOperation")
-
-    def forward(self, input: Tensor, *extra_inputs: Tensor) -> Any:
-        _check_count([self], extra_inputs)
-        run = Run(input, iter(extra_inputs))
-        self._add_to(run)
-        outputs = run.finish(get_runner(self._get_parallelism()))
-        return tuple(outputs) if len(outputs) > 1 else outputs[0]
-
-
-def _check_count(modules: Sequence[nn.Module], extra_inputs: Sequence[Tensor]) -> None:
-    wanted = sum(getattr(module, "num_extra_inputs", 0) for module in modules)
-    if len(extra_inputs) != wanted:
-        raise ValueError(f"the operations take {wanted} extra inputs, and not {len(extra_inputs)}")
-
-
-def _is_fusible(module: nn.Module) -> bool:
-    """One whose call would run code of the user's is called."""
+def _is_plain(module: object) -> bool:
+    """An operation whose call would run code of the user's is called."""
     return (
         isinstance(module, FusibleOperation)
-        and module._can_fuse()
-        and not (has_global_hooks() or has_hooks(module) or get_own_forward(module))
+        and not (module.is_fused_op or has_global_hooks() or has_hooks(module))
+        and not get_own_forward(module)
         and bool(find_author(type(module).forward))
     )
+
+
+def _is_fusible(module: Any) -> bool:
+    return _is_plain(module) and module._can_fuse()
 
 
 class Sequential(nn.Sequential):
@@ -94,6 +35,7 @@ class Sequential(nn.Sequential):
     def __init__(self, *modules: Any) -> None:
         super().__init__(*modules)
         self._runners = GemmRunners()
+        self._fused: dict[object, Sequence[Any]] = {}
 
     @property
     def num_extra_inputs(self) -> int:
@@ -103,12 +45,26 @@ class Sequential(nn.Sequential):
     def num_extra_outputs(self) -> int:
         return sum(getattr(module, "num_extra_outputs", 0) for module in self)
 
+    def _list_parts(self) -> Iterator[Any]:
+        """Its modules, with a Schedule in the place of those that registered fusions take."""
+        if not (registered := _registry.count_fusions()):
+            yield from self
+            return
+        is_enabled = FP8GlobalStateManager.is_fp8_enabled()
+        recipe = FP8GlobalStateManager.get_fp8_recipe() if is_enabled else None
+        for is_plain, group in itertools.groupby(self, _is_plain):
+            modules = tuple(group)
+            key = modules, type(recipe), registered
+            if is_plain and key not in self._fused:
+                self._fused[key] = _registry.apply_fusions(modules, recipe)
+            yield from self._fused[key] if is_plain else modules
+
     def _group(self) -> Iterator[tuple[list[Any], Parallelism | None]]:
         """A module that is called has no parallelism. A plan has at most one process group."""
         run: list[Any] = []
         shared = Parallelism()
-        for module in self:
-            own = module._get_parallelism() if _is_fusible(module) else None  # type: ignore[operator]
+        for module in self._list_parts():
+            own = module._get_parallelism() if _is_fusible(module) else None
             if run and (own is None or (own.links and shared.links and own.links != shared.links)):
                 yield run, shared
                 run, shared = [], Parallelism()
@@ -124,11 +80,14 @@ class Sequential(nn.Sequential):
 
     def forward(self, input: Tensor, *extra_inputs: Tensor) -> Any:
         """The result, or a tuple of it and the extra outputs."""
-        _check_count([self], extra_inputs)
+        check_count([self], extra_inputs)
         x, extras = input, iter(extra_inputs)
         extra_outputs: list[Tensor] = []
         for index, (modules, parallelism) in enumerate(self._group()):
-            if parallelism is None:
+            if isinstance(schedule := modules[0], Schedule):
+                count = sum(each.num_extra_inputs for each in schedule.operations)
+                x, *others = schedule.run(x, [next(extras) for _ in range(count)])
+            elif parallelism is None:
                 (module,) = modules
                 y = module(
                     x, *[next(extras) for _ in range(getattr(module, "num_extra_inputs", 0))]
@@ -141,3 +100,29 @@ class Sequential(nn.Sequential):
                 x, *others = run.finish(self._runners.get(index, run.gemms, parallelism))
             extra_outputs += others
         return (x, *extra_outputs) if extra_outputs else x
+
+
+class FusedOperation(FusibleOperation):
+    """The base of a fusion of your own, which defines `fuser_forward`, `fuser_backward` or both.
+
+    Those run where a registered function puts it. Called by itself, it calls its operations.
+    """
+
+    is_fused_op = True
+
+    def __init__(self, basic_ops: Iterable[FusibleOperation]) -> None:
+        super().__init__()
+        self.basic_ops = Sequential(*basic_ops)
+        if not self.basic_ops:
+            raise ValueError("a FusedOperation needs at least one operation")
+        counts = "num_extra_inputs", "num_extra_outputs"
+        vars(self).update({name: getattr(self.basic_ops, name) for name in counts})
+
+    def forward(self, input: Tensor, *extra_inputs: Tensor) -> Any:
+        return self.basic_ops(input, *extra_inputs)
+
+    def fuser_forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define fuser_forward")
+
+    def fuser_backward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define fuser_backward")

@@ -1,6 +1,6 @@
 """The operations with a GEMM. They are the modules, under other names for their options."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,14 @@ from torch import Tensor, nn
 from te_mlir.pytorch._options import Options
 from te_mlir.pytorch.execution._parallel import Parallelism
 from te_mlir.pytorch.modules import _grouped
-from te_mlir.pytorch.ops._fusion import FusibleOperation, Run
+from te_mlir.pytorch.ops import _functional
+from te_mlir.pytorch.ops._operation import FusibleOperation, Run
 from te_mlir.pytorch.ops._shared_scales import LendingLinear
+
+_CASTING = (
+    *("dtype", "with_quantized_compute", "input_quantizer", "weight_quantizer"),
+    *("grad_output_quantizer", "grad_input_quantizer"),
+)
 
 
 def _draw(weight: Tensor) -> None:
@@ -68,9 +74,36 @@ class Linear(LendingLinear, FusibleOperation):  # type: ignore[misc]
         )
         run.gemms[weight] = self
 
+    def fuser_forward(self, basic_op_ctxs: Sequence[Any], input_: Tensor, **options: Any) -> Any:
+        results = super().fuser_forward(basic_op_ctxs, input_, **options)
+        basic_op_ctxs[0].save_for_backward(input_, self.weight)
+        return results
+
+    def fuser_backward(
+        self, basic_op_ctxs: Sequence[Any], grad_output: Tensor, **options: Any
+    ) -> Any:
+        """After a forward fusion, it casts by the quantizers that this has left in the context."""
+        (ctx,) = basic_op_ctxs
+        if hasattr(ctx, "graph"):
+            return super().fuser_backward(basic_op_ctxs, grad_output, **options)
+        if self.fuse_wgrad_accumulation or self._communicates:
+            raise NotImplementedError(
+                "a fusion of a linear operation with ranks or a main_grad must cover both passes"
+            )
+        if len(ctx.saved_tensors) != 2:
+            raise ValueError("a forward fusion must save a linear operation's input and weight")
+        given = {name: each for name, each in vars(ctx).items() if name in _CASTING}
+        of_input, *own = _functional.backward(grad_output, *ctx.saved_tensors, **given)
+        if self.use_bias:
+            own.append(grad_output.reshape(-1, self.out_features).sum(0))
+        return of_input, [own], [()]
+
 
 class BasicLinear(Linear):
     """A `Linear` without a bias."""
+
+    _functional_forward = staticmethod(_functional.forward)
+    _functional_backward = staticmethod(_functional.backward)
 
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
         super().__init__(in_features, out_features, bias=False, **options)
@@ -80,6 +113,7 @@ class GroupedLinear(_grouped.GroupedLinear, FusibleOperation):  # type: ignore[m
     """Its extra input has the sizes of the groups. It is a plan of its own."""
 
     num_extra_inputs = 1
+    _repeats_from = None
 
     def __init__(
         self,

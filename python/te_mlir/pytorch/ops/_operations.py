@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from te_mlir.common import _chain_spec as steps
 from te_mlir.common._graph import Ranks
 from te_mlir.common._layer_specs import is_gated
-from te_mlir.pytorch._options import refuse, warn
+from te_mlir.pytorch._options import warn
 from te_mlir.pytorch.execution._parallel import Parallelism, divide
 from te_mlir.pytorch.modules import _layers
 from te_mlir.pytorch.modules._stateful import get_default_device
-from te_mlir.pytorch.ops._fusion import FusibleOperation, Run
+from te_mlir.pytorch.ops._operation import FusibleOperation, Run, check_count
 
 
 class LayerNorm(_layers.LayerNorm, FusibleOperation):  # type: ignore[misc]
@@ -50,6 +50,8 @@ class L2Normalization(FusibleOperation):
 class Bias(FusibleOperation):
     """With `tensor_parallel`, `size` is that of all ranks together."""
 
+    _repeats_from = "nothing"
+
     def __init__(
         self,
         size: int,
@@ -76,14 +78,34 @@ class Bias(FusibleOperation):
         run.add_bias(run.read(self, "bias"))
 
 
+class _AddInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, target: Tensor) -> Tensor:
+        return target.detach().add_(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, gradient
+
+
 class AddExtraInput(FusibleOperation):
-    """Adds the next extra input."""
+    """Adds the next extra input. With `in_place` the sum overwrites that, outside any plan."""
 
     num_extra_inputs = 1
+    _repeats_from = "nothing"
 
     def __init__(self, *, in_place: bool = False) -> None:
         super().__init__()
-        refuse(in_place=in_place)
+        self._in_place = in_place
+
+    def _can_fuse(self) -> bool:
+        return not self._in_place
+
+    def forward(self, input: Tensor, *extra_inputs: Tensor) -> Any:
+        if not self._in_place:
+            return super().forward(input, *extra_inputs)
+        check_count([self], extra_inputs)
+        return _AddInPlace.apply(input, *extra_inputs)  # type: ignore[no-untyped-call]
 
     def _add_to(self, run: Run) -> None:
         run.steps.append(steps.Add(run.take_extra_input()))
@@ -93,6 +115,7 @@ class MakeExtraOutput(FusibleOperation):
     """Its input is returned too. `in_place` allows a write to that gradient, and none is needed."""
 
     num_extra_outputs = 1
+    _repeats_from = "nothing"
 
     def __init__(self, *, in_place: bool = False) -> None:
         super().__init__()
@@ -102,6 +125,8 @@ class MakeExtraOutput(FusibleOperation):
 
 
 class ConstantScale(FusibleOperation):
+    _repeats_from = "nothing"
+
     def __init__(self, scale: float) -> None:
         super().__init__()
         self.scale = scale
@@ -111,6 +136,8 @@ class ConstantScale(FusibleOperation):
 
 
 class Dropout(FusibleOperation):
+    _repeats_from = None
+
     def __init__(self, p: float) -> None:
         super().__init__()
         if not 0 <= p < 1:
@@ -123,6 +150,8 @@ class Dropout(FusibleOperation):
 
 
 class Identity(FusibleOperation):
+    _repeats_from = "nothing"
+
     def _add_to(self, run: Run) -> None:
         """It adds no step."""
 
