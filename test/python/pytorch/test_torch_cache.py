@@ -13,6 +13,8 @@ from torch_support import assert_identical, draw, error, few_on_gpu
 # Sequences end, change places and pause, and a new one takes the slot of a longer one.
 STEPS = [{0: 5, 1: 2, 2: 4}, {0: 1, 1: 1, 2: 1}, {2: 1, 1: 3}, {1: 0, 3: 2, 2: 1}, {3: 1, 1: 1}]
 LAG = torch.arange(7)[:, None] - torch.arange(7)
+# Fewer pages than three whole sequences have, so they must be used again.
+PAGED = {"is_paged": True, "total_num_pages": 9, "page_size": 2}
 
 
 def make_cache(device, layout="bshd", size=64, dtype=torch.bfloat16, **options):
@@ -46,16 +48,33 @@ def assert_generates(model, cache, inputs, expected, tolerance):
 
 
 @few_on_gpu("layout", ["bshd", "sbhd", "thd"], ["sbhd", "thd"])
-def test_attention(device, layout):
+@pytest.mark.parametrize("paging", [{}, PAGED], ids=["slots", "pages"])
+def test_attention(device, layout, paging):
     options = {"qkv_format": layout, "attn_mask_type": "padding_causal", "layer_number": 1}
     attention = te.DotProductAttention(6, 64, 2, **options)
-    cache, qkv = make_cache(device, layout, max_ctx_len=5), draw_operands(device, 4, 7, 7)
+    cache = make_cache(device, layout, max_ctx_len=5, **paging)
+    qkv = draw_operands(device, 4, 7, 7)
     expected = attend(*widen(qkv), LAG >= 0)
     for _ in range(2):
         assert_generates(
             lambda _, *qkv: attention(*qkv, inference_params=cache), cache, qkv, expected, 1e-2
         )
         cache.reset()
+
+
+@pytest.mark.parametrize("layout", ["bshd", "sbhd", "thd"])
+@pytest.mark.parametrize("paging", [{}, PAGED], ids=["slots", "pages"])
+def test_a_cache_for_attention_of_your_own(device, layout, paging):
+    cache, (_, *whole) = make_cache(device, layout, **paging), draw_operands(device, 4, 7, 7)
+    for step in STEPS:
+        spans = [(name, cache.sequences.get(name, 0), count) for name, count in step.items()]
+        cache.pre_step(step)
+        new = [arrange([x[name, at : at + n] for name, at, n in spans], layout) for x in whole]
+        *cached, new_sums, all_sums, length, _ = cache.step(1, *new, layout)
+        assert new_sums.diff().tolist() == [*step.values(), 0][:3]
+        assert (all_sums.diff().tolist(), length) == ([*cache.sequences.values(), 0][:3], 7)
+        for place, (name, total) in enumerate(cache.sequences.items()):
+            assert_identical([x[place, :total] for x in cached], [x[name, :total] for x in whole])
 
 
 def test_windows_alibi_and_sinks(device):
@@ -183,7 +202,9 @@ def call(step=STEPS[0], cache=None, layer_number=1, **options):
 
 
 REFUSED = {
-    "is_paged": lambda: make_cache("cpu", is_paged=True),
+    "is_paged needs": lambda: make_cache("cpu", is_paged=True),
+    "page_size is 0": lambda: make_cache("cpu", **PAGED | {"page_size": 0}),
+    "needs 6 pages": lambda: call(cache=make_cache("cpu", **PAGED | {"total_num_pages": 5})),
     "custom_cache_manager": lambda: make_cache("cpu", custom_cache_manager=dict),
     "head_dim_v is 0": lambda: make_cache("cpu", head_dim_v=0),
     "max_batch_size is 3": lambda: call(dict.fromkeys(range(4), 1)),

@@ -5,6 +5,7 @@ attention has the same shapes in every step, and all that changes is one table o
 """
 
 import itertools
+import math
 import operator
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
@@ -12,9 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from te_mlir.pytorch._options import refuse, require_one_of
 from te_mlir.pytorch.modules._masks import Padding, Tokens
+from te_mlir.pytorch.modules._pages import PagePool, upload
 from te_mlir.pytorch.modules._stateful import get_default_device
 
 
@@ -52,19 +55,17 @@ class InferenceParams:
         *,
         device: torch.device | str | None = None,
     ) -> None:
-        refuse(
-            is_paged=bool(is_paged),
-            total_num_pages=total_num_pages,
-            page_size=page_size,
-            custom_cache_manager=custom_cache_manager,
-        )
+        refuse(custom_cache_manager=custom_cache_manager)
+        if (total_num_pages is not None, page_size is not None) != (bool(is_paged),) * 2:
+            raise ValueError("is_paged needs total_num_pages and page_size, and they need it")
         require_one_of("qkv_format", qkv_format, ("sbhd", "bshd", "thd"))
         require_one_of("dtype", dtype, (torch.bfloat16, torch.float16, torch.float32))
         self.max_batch_size, self.max_sequence_length = max_batch_size, max_sequence_length
         self.num_heads_kv, self.head_dim_k = num_heads_kv, head_dim_k
         self.head_dim_v = head_dim_k if head_dim_v is None else head_dim_v
         self.max_ctx_len = max_sequence_length if max_ctx_len is None else max_ctx_len
-        for name, size in vars(self).items():
+        paging = {"total_num_pages": total_num_pages, "page_size": page_size} if is_paged else {}
+        for name, size in (vars(self) | paging).items():
             if not isinstance(size, int) or size < 1:
                 raise ValueError(f"{name} is {size!r}; it must be a positive integer")
         self.dtype, self.qkv_format = dtype, qkv_format
@@ -80,6 +81,16 @@ class InferenceParams:
         device = get_default_device() if device is None else device
         with torch.inference_mode(False):
             self._table = torch.zeros(shape, dtype=torch.int32, device=device)
+            self.is_paged, self._pool = bool(is_paged), None
+            if total_num_pages and page_size:
+                sizes = max_batch_size, max_sequence_length
+                self._pool = PagePool(total_num_pages, page_size, *sizes, self._table.device)
+
+    def _get_room(self) -> tuple[int, int]:
+        """The number of pages or slots, and the tokens in each."""
+        if self._pool:
+            return self._pool.count, self._pool.size
+        return self.max_batch_size, self.max_sequence_length
 
     def allocate_memory(self, layer_number: int) -> None:
         """Attention does this when it first needs the cache. A CUDA graph must find it done."""
@@ -88,7 +99,7 @@ class InferenceParams:
         if _is_capturing(self._table):
             raise RuntimeError("call allocate_memory, or run a step, before capturing a CUDA graph")
         # The last row takes what padding writes.
-        shape = self.max_batch_size * self.max_sequence_length + 1, self.num_heads_kv
+        shape = math.prod(self._get_room()) + 1, self.num_heads_kv
         with torch.inference_mode(False):
             self._caches[layer_number] = (
                 self._table.new_zeros(*shape, self.head_dim_k, dtype=self.dtype),
@@ -116,6 +127,8 @@ class InferenceParams:
                     f"sequence {name!r} has {count} new tokens; "
                     f"it must have from 0 to max_ctx_len, which is {self.max_ctx_len}"
                 )
+        if self._pool:
+            self._pool.assign(dict(zip(step_dict, totals, strict=True)))
         kept = {name: self._slots[name] for name in step_dict if name in self._slots}
         free = iter(sorted({*range(size)} - {*kept.values()}))
         self._slots = {name: kept[name] if name in kept else next(free) for name in step_dict}
@@ -131,8 +144,9 @@ class InferenceParams:
         table = torch.tensor(
             [row + [0] * (width - len(row)) for row in rows], dtype=torch.int32, device="cpu"
         )
-        # From pinned memory, the copy waits in the stream and not on the host.
-        self._table.copy_(table.pin_memory() if self._table.is_cuda else table, non_blocking=True)
+        upload(self._table, table)
+        if self._pool:
+            self._pool.publish(self._slots)
 
     def reset(self) -> None:
         """Forgets all sequences. The memory stays, so CUDA graphs remain valid."""
@@ -141,6 +155,51 @@ class InferenceParams:
     def get_seqlens_pre_step(self) -> Tensor:
         """[max_batch_size], on the device: the tokens that each sequence had before this step."""
         return StepTable(*self._table).cached[: self.max_batch_size]
+
+    def _read_slots(self, layer_number: int) -> tuple[Tensor, Tensor]:
+        """The keys and values, as [slots, length, heads, size]. Pages are copied for that."""
+        keys, values = (
+            each[:-1].view(*self._get_room(), *each.shape[1:])
+            for each in self._caches[layer_number]
+        )
+        return (self._pool.join(keys), self._pool.join(values)) if self._pool else (keys, values)
+
+    def convert_paged_to_nonpaged(self, layer_number: int) -> tuple[Tensor, Tensor]:
+        """Copies of the keys and values, as [sequences, length, heads, size] in the step's order.
+
+        The rows after a sequence's tokens may hold anything.
+        """
+        if layer_number not in self._caches:
+            raise ValueError(f"there is no cache for the layer_number {layer_number}")
+        slots = StepTable(*self._table).slots[: len(self._counts)]
+        keys, values = self._read_slots(layer_number)
+        return keys[slots], values[slots]
+
+    @torch.no_grad()
+    def step(
+        self, layer_number: int, new_k: Tensor, new_v: Tensor, qkv_format: str
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, str]:
+        """Appends this step's keys and values, for attention of your own.
+
+        It gives `convert_paged_to_nonpaged`'s two tensors, the running sums of the new tokens and
+        of all tokens, `max_sequence_length`, and the formats of the queries and of the cache.
+        """
+        if qkv_format != self.qkv_format:
+            raise ValueError(f"qkv_format is '{qkv_format}', but was '{self.qkv_format}' at first")
+        if new_k.dim() != len(qkv_format) or new_k.shape[:-1] != new_v.shape[:-1]:
+            raise ValueError(f"new_k and new_v must be '{qkv_format}', with the same tokens")
+        key, value = (each[None] if qkv_format == "thd" else each for each in (new_k, new_v))
+        batch, length = key.shape[1::-1] if qkv_format == "sbhd" else key.shape[:2]
+        CacheStep.read(self, (batch, length), None).write(layer_number, key, value)
+        table, size = StepTable(*self._table), self.max_batch_size
+        totals = functional.pad((table.cached + table.counts)[:size], (1, 0))
+        return (
+            *self.convert_paged_to_nonpaged(layer_number),
+            table.starts[: size + 1].clone(),
+            totals.cumsum(0, dtype=torch.int32),
+            self.max_sequence_length,
+            "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd",
+        )
 
 
 def _is_capturing(tensor: Tensor) -> bool:
@@ -225,9 +284,10 @@ class CacheStep(NamedTuple):
             Tokens(self.params.max_sequence_length, table.key_lengths[:size]),
         )
 
-    def _find_rows(self, places: Tensor, length: int) -> Tensor:
-        """In the input's layout, among slots of that `length`. Padding has the row -1."""
-        rows = self.table.slots[self.sequences].long() * length + places
+    def _find_rows(self, places: Tensor, length: int, pool: PagePool | None = None) -> Tensor:
+        """In the input's layout, among slots of that `length` or pages. Padding has the row -1."""
+        slots = self.table.slots[self.sequences].long()
+        rows = pool.find_rows(slots, places) if pool else slots * length + places
         rows = torch.where(self.is_token, rows, -1)
         return rows.T if self.params.qkv_format == "sbhd" else rows
 
@@ -243,6 +303,10 @@ class CacheStep(NamedTuple):
 
     def append(self, layer_number: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Returns all of the layer's keys and values, as [slots, length, heads, size]."""
+        self.write(layer_number, key, value)
+        return self.params._read_slots(layer_number)
+
+    def write(self, layer_number: int, key: Tensor, value: Tensor) -> None:
         params = self.params
         sizes = params.num_heads_kv, params.head_dim_k, params.head_dim_v
         if (given := (*key.shape[2:], value.shape[3])) != sizes:
@@ -251,11 +315,9 @@ class CacheStep(NamedTuple):
                 f"but this rank's attention has {given}"
             )
         params.allocate_memory(layer_number)
-        rows = self._find_rows(self.list_positions(), params.max_sequence_length)
-        shape = params.max_batch_size, params.max_sequence_length, params.num_heads_kv, -1
+        rows = self._find_rows(self.list_positions(), params.max_sequence_length, params._pool)
         keys, values = params._caches[layer_number]
         keys[rows], values[rows] = key.to(params.dtype), value.to(params.dtype)
-        return keys[:-1].view(shape), values[:-1].view(shape)
 
     def move_to_slots(self, query: Tensor) -> tuple[Tensor, Tensor]:
         """The queries as [slots, longest, heads, size], and the rows that they went to."""
