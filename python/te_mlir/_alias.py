@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -18,10 +19,13 @@ _FOLDER = Path(__file__).absolute().parent / "_alias_path"
 _MERGED = {
     "pytorch.attention.dot_product_attention": "pytorch.attention",
     "pytorch.attention.inference": "pytorch.attention",
+    "pytorch.attention.linear_attention": "pytorch.attention",
     "pytorch.attention.multi_head_attention": "pytorch.attention",
     "pytorch.float8_tensor": "pytorch.tensor",
     "pytorch.module": "pytorch",
     "pytorch.module.base": "pytorch",
+    "pytorch.ops.basic": "pytorch.ops",
+    "pytorch.ops.op": "pytorch.ops",
     "pytorch.quantization": "pytorch.fp8",
     "pytorch.quantized_tensor": "pytorch.tensor",
     "pytorch.tensor.float8_blockwise_tensor": "pytorch.tensor",
@@ -96,6 +100,12 @@ class AliasFinder:
             is_layer = name == f"{_NAME}.pytorch" and hasattr(value, "forward")
             if isinstance(value, type) and (is_layer or name == f"{_NAME}.common.recipe"):
                 value.__module__ = name
+        if name == f"{_NAME}.pytorch" and os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0":
+            warnings.warn(
+                "te_mlir does not read NVTE_ALLOW_NONDETERMINISTIC_ALGO; for reproducible "
+                "gradients, call torch.use_deterministic_algorithms(True)",
+                stacklevel=1,
+            )
         if name == f"{_NAME}.common.recipe":
             # Transformer Engine's checkpoints name the class of a Format's value.
             vars(module)["_FormatHelper"] = ours._Limits

@@ -87,6 +87,8 @@ class Attention(NamedTuple):
     # It gives [batch, heads, queries]: the largest scores, for `unsharpen`.
     finds_maxima: bool = False
     quantized: bool = False
+    # Scaled scores become softcap * tanh(score / softcap), before any bias. 0 leaves them.
+    softcap: float = 0.0
 
     def reorder(self, graph: Graph, x: Value) -> Value:
         """Between the caller's layout and [batch, length, width], either way."""
@@ -118,7 +120,9 @@ class Attention(NamedTuple):
         captures = {name: graph.get_raw(name) for name in CAPTURES if graph.has(name)}
         if self.slopes:
             captures[SLOPES] = make_slopes(self.slopes)
-        changes_scores = self.finds_maxima or any(name != MASK for name in captures)
+        changes_scores = (
+            self.finds_maxima or self.softcap > 0 or any(name != MASK for name in captures)
+        )
         op = te.AttentionOp(
             graph.get_type(query, value.type.shape[-1] // self.kv_heads * self.heads),
             te.tensor_type([batch, self.heads, length], ir.F32Type.get()),
@@ -137,7 +141,7 @@ class Attention(NamedTuple):
             loc=ir.Location.name("attention"),
         )
         if changes_scores:
-            write_scores(op.bodies[0], captures, self.bias_factor, self.finds_maxima)
+            write_scores(op.bodies[0], captures, self.bias_factor, self.finds_maxima, self.softcap)
         if MASK in captures:
             write_mask(op.bodies[int(changes_scores)], captures)
         if self.finds_maxima:

@@ -48,12 +48,14 @@ def _add_body(
 
 
 def write_scores(
-    region: Any, captures: Mapping[str, Value], bias_factor: float, sharpens: bool
+    region: Any, captures: Mapping[str, Value], bias_factor: float, sharpens: bool, cap: float
 ) -> None:
     f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
     body, elements = _add_body(region, [f32, i32, i32], captures)
     score, query, key, *_ = body.arguments
     with ir.InsertionPoint(body):
+        if cap:
+            score = arith.mulf(math.tanh(arith.mulf(score, _make_float(1 / cap))), _make_float(cap))
         if SLOPES in elements:
             distance = math.absf(arith.sitofp(f32, arith.subi(query, key)))
             score = math.fma(elements[SLOPES], arith.negf(distance), score)

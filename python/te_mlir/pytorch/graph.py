@@ -1,7 +1,8 @@
 """Captures the forward and backward passes of modules as CUDA graphs."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from te_mlir.common.recipe import Recipe
 from te_mlir.pytorch._context import autocast, thread_state
 from te_mlir.pytorch._graphed import CudaRecorder, GraphedCall, HeldUpdates
 from te_mlir.pytorch._options import refuse
+from te_mlir.pytorch._positional import takes_in_order
 from te_mlir.pytorch.distributed import get_all_rng_states
 from te_mlir.pytorch.execution._weight_cache import WeightCache
+from te_mlir.pytorch.modules._base import GemmModule
+from te_mlir.pytorch.modules._multihead import MultiheadAttention
 
 __all__ = ["make_graphed_callables"]
 
@@ -87,29 +91,68 @@ def _leave_no_trace(modules: Sequence[Any], device: torch.device) -> Iterator[He
                 tensor.copy_(copy)
 
 
-def _dispatch(variants: Mapping[bool | None, GraphedCall]) -> Callable[..., Any]:
+def _takes_microbatch(function: Any) -> bool:
+    own = function.forward if isinstance(function, nn.Module) else function
+    parameters = inspect.signature(own).parameters.values()
+    return any(each.name == _FIRST or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _find_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost of ours that take `is_first_microbatch`."""
+    for child in module.children():
+        if not isinstance(child, GemmModule | MultiheadAttention):
+            yield from _find_layers(child)
+        else:
+            yield child
+
+
+@contextlib.contextmanager
+def _tell_layers(containers: Sequence[nn.Module], first: bool | None) -> Iterator[None]:
+    """For containers such as nn.Sequential, which cannot pass `is_first_microbatch` on."""
+    with contextlib.ExitStack() as hooks:
+        for layer in (layer for each in containers for layer in _find_layers(each)):
+            hook = layer.register_forward_pre_hook(
+                lambda _, args, kwargs: (args, kwargs | {_FIRST: first}), with_kwargs=True
+            )
+            hooks.enter_context(hook)
+        yield
+
+
+def _dispatch(variants: dict[bool | None, GraphedCall], passes_first: bool) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
+        if not variants:
+            raise RuntimeError("these graphs have been reset")
         if None in variants:
             return variants[None](args, kwargs)
         if kwargs.get(_FIRST) is None:
             raise ValueError(f"with cache_quantized_params, each call needs {_FIRST}")
-        kwargs[_FIRST] = bool(kwargs[_FIRST])
-        return variants[kwargs[_FIRST]](args, kwargs)
+        first = bool(kwargs.pop(_FIRST))
+        return variants[first](args, kwargs | {_FIRST: first} if passes_first else kwargs)
 
+    vars(call)["reset"] = variants.clear
     return call
 
 
-def _install(module: nn.Module, graphed: Callable[..., Any]) -> nn.Module:
+def _install(module: nn.Module, graphed: Any) -> nn.Module:
     """In the other of training and evaluation, the module runs as before."""
     eager, training = module.forward, module.training
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return (graphed if module.training == training else eager)(*args, **kwargs)
 
-    module.forward = forward
+    def reset() -> None:
+        graphed.reset()
+        module.forward = eager
+
+    vars(module).update(forward=forward, reset=reset)
     return module
 
 
+@takes_in_order(
+    "fp8_enabled fp8_calibrating fp8_recipe fp8_group fp8_weight_caching enabled calibrating "
+    "recipe amax_reduction_group cache_quantized_params _order _num_layers_per_chunk pool "
+    "retain_graph_in_backward"
+)
 def make_graphed_callables(
     modules: Any,
     sample_args: Any,
@@ -126,6 +169,10 @@ def make_graphed_callables(
     _num_layers_per_chunk: Sequence[int] | None = None,
     pool: Any = None,
     retain_graph_in_backward: bool = False,
+    _reuse_graph_input_output_buffers: bool = False,
+    clone_param_grads_on_return: bool = True,
+    pre_warmup_hook: Callable[[], object] | None = None,
+    post_warmup_hook: Callable[[], object] | None = None,
     **former: Any,
 ) -> Any:
     """Returns the callable, or the tuple of them, with graphs behind autograd.
@@ -139,7 +186,8 @@ def make_graphed_callables(
         given = {
             name: value for name, value in locals().items() if name not in ("former", "unknown")
         }
-        return make_graphed_callables(**given | {_FORMER_NAMES[at]: former[at] for at in former})
+        renamed = {_FORMER_NAMES[at]: each for at, each in former.items() if each is not None}
+        return make_graphed_callables(**given | renamed)
     is_single = not isinstance(modules, tuple | list)
     if is_single and _order is None:
         sample_args, sample_kwargs = [sample_args], sample_kwargs and [sample_kwargs]
@@ -153,6 +201,12 @@ def make_graphed_callables(
     contexts = [autocast(each, calibrating, recipe, amax_reduction_group) for each in switches]
     device = next(x.device for x in pytree.tree_leaves(sample_args) if isinstance(x, Tensor))
     variants: list[dict[bool | None, GraphedCall]] = [{} for _ in sample_args]
+    containers = [
+        each
+        for each in modules
+        if cache_quantized_params and isinstance(each, nn.Module) and not _takes_microbatch(each)
+    ]
+    passes_first = {sample: modules[module] not in containers for module, sample, _ in passes}
 
     with _leave_no_trace(modules, device) as held:
         # A first microbatch casts the weights and overwrites main_grad, so it has its own graphs.
@@ -160,20 +214,25 @@ def make_graphed_callables(
             recorder = CudaRecorder(device, pool if first is not False else None)
             for module, sample, _ in filter(lambda each: each[2], passes):
                 kwargs = dict(sample_kwargs[sample] if sample_kwargs else {})
-                kwargs |= {} if first is None else {_FIRST: first}
+                kwargs |= {_FIRST: first} if first is not None and passes_first[sample] else {}
                 variants[sample][first] = GraphedCall(
                     modules[module], (sample_args[sample], kwargs), contexts[module], held
                 )
-            with recorder.warm_up():
-                for each in variants:
-                    each[first].warm_up(max(num_warmup_iters, 1), allow_unused_input)
-            for _, sample, is_forward in passes:
-                if is_forward:
-                    variants[sample][first].capture_forward(recorder)
-                else:
-                    variants[sample][first].capture_backward(recorder, retain_graph_in_backward)
+            with _tell_layers(containers, first):
+                if pre_warmup_hook:
+                    pre_warmup_hook()
+                with recorder.warm_up():
+                    for each in variants:
+                        each[first].warm_up(max(num_warmup_iters, 1), allow_unused_input)
+                if post_warmup_hook:
+                    post_warmup_hook()
+                for _, sample, is_forward in passes:
+                    if is_forward:
+                        variants[sample][first].capture_forward(recorder)
+                    else:
+                        variants[sample][first].capture_backward(recorder, retain_graph_in_backward)
 
-    graphed: list[Any] = [*map(_dispatch, variants)]
+    graphed = [_dispatch(each, passes_first[at]) for at, each in enumerate(variants)]
     if _order is not None:
         return tuple(graphed)
     pairs = zip(modules, graphed, strict=True)

@@ -4,6 +4,7 @@ import jax_support  # isort: skip  # noqa: F401
 
 import ast
 import inspect
+import itertools
 import re
 
 from harness import ROOT
@@ -22,20 +23,33 @@ def parse(line):
     keywords = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
     named = [f"{each.arg}={ast.unparse(value)}" if value else each.arg for each, value in keywords]
     arguments.kwonlyargs, arguments.kw_defaults = [], []
-    return match[1] + (match[3] or ""), ast.unparse(arguments), named
+    return match[1] + (match[3] or ""), ast.unparse(arguments).split(", "), named
 
 
 def serves(present, listed):
     """Whether every call of `listed` is one of `present`, which may have more optional keywords."""
     if present.partition("(")[0] != listed.partition("(")[0]:
         return False
-    (*ours, new), (*theirs, old) = parse(present), parse(listed)
-    return ours == theirs and {*old} <= {*new} and all("=" in each for each in {*new} - {*old})
+    (name, ours, new), (same, theirs, old) = parse(present), parse(listed)
+    # A parameter may gain a default, and a function its `*args` or `**kwargs`.
+    ours = [each for each in ours if not each.startswith("*") or each in theirs]
+    pairs = itertools.zip_longest(ours, theirs, fillvalue="")
+    in_order = all(was in (now, now.partition("=")[0]) for now, was in pairs)
+    gained = {*new} - {*old}
+    return name == same and in_order and {*old} <= {*new} and all("=" in each for each in gained)
 
 
 def test_a_signature_may_only_gain_optional_keywords():
     assert serves("f(a, b=1, *, c=None, d=2)", "f(a, b=1, *, d=2)")
-    for changed in ("f(a, b=2)", "f(a, c=0, b=1)", "f(a, b=1, *, c)", "f(a)", "g(a, b=1)"):
+    assert serves("f(a=0, b=1, *rest)", "f(a, b=1)")
+    for changed in (
+        "f(a, b)",
+        "f(a, b=2)",
+        "f(a, c=0, b=1)",
+        "f(a, b=1, *, c)",
+        "f(a)",
+        "g(a, b=1)",
+    ):
         assert not serves(changed, "f(a, b=1)")
 
 

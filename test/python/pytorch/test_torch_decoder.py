@@ -216,7 +216,7 @@ REFUSALS = {
     "enc_dec_attn_mask needs": lambda: build(layer_type="encoder")(X, enc_dec_attn_mask=X > 0),
     "enc_dec_window_size needs": lambda: build(layer_type="encoder", enc_dec_window_size=(1, 1)),
     "the mask type is one of": lambda: build(enc_dec_attn_mask_type="other"),
-    "drop_path_rate is 1": lambda: build(drop_path_rate=1),
+    "drop_path_rate is 2": lambda: build(drop_path_rate=2),
 }
 
 

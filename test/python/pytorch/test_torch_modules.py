@@ -429,8 +429,7 @@ REFUSALS = {
     "'arbitrary' needs attention_mask": lambda: call_layer(self_attn_mask_type="arbitrary"),
     "takes no core_attention_bias": lambda: call_attention(core_attention_bias=torch.zeros(1)),
     "inference_params": lambda: call_layer(inference_params=object()),
-    "gets no gradient": lambda: call_layer(rotary_pos_emb=ANGLES.clone().requires_grad_()),
-    "consecutive positions": lambda: call_layer(rotary_pos_emb=ANGLES**2),
+    "not in the order": lambda: call_layer(rotary_pos_emb=ANGLES[..., :2].repeat_interleave(2, 3)),
 }
 
 

@@ -83,3 +83,14 @@ def test_a_tensor_is_quantized_again_in_place():
         quantizer.update_quantized(x[3], row)
     with pytest.raises(ValueError, match="dtype is one of"):
         te.MXFP8Quantizer(te.DType.kFloat32)(x)
+
+
+def test_the_methods_of_a_storage():
+    y, other = te.MXFP8Quantizer(E4M3)(draw(8, 64, device="cpu")), torch.ones(1)
+    before = y.dequantize()
+    saved, kept = y.prepare_for_saving()
+    assert kept.restore_from_saved([*saved, other]) == [other]
+    y.update_usage(rowwise_usage=False, columnwise_usage=True)
+    assert torch.equal(kept.dequantize(), before)
+    with pytest.raises(ValueError, match="needs rowwise_usage"):
+        y.update_usage(False, False)

@@ -275,3 +275,22 @@ def test_a_tracker_has_streams_that_a_checkpoint_repeats():
     assert not torch.equal(forward(x), y)
     with pytest.raises(ValueError, match="already"):
         tracker.add("other", 7)
+
+
+def test_a_graph_of_a_container_keeps_weights_until_it_is_reset(graph_device, monkeypatch):
+    told, call = [], te.Linear._run
+
+    def spy(layer, spec, x, is_first_microbatch):
+        told.append(is_first_microbatch)
+        return call(layer, spec, x, is_first_microbatch)
+
+    monkeypatch.setattr(te.Linear, "_run", spy)
+    model, x = nn.Sequential(build("Linear", graph_device)), draw(32, 64, device=graph_device)
+    options = {"enabled": True, "recipe": RECIPES["current"], "cache_quantized_params": True}
+    te.make_graphed_callables(model, (x,), 1, **options)
+    assert told == [True, True, False, False]
+    with autocast("current"):
+        graphed = model(x, is_first_microbatch=True).clone()
+        model.reset()
+        assert_identical(model(x), graphed)
+    assert told[-1] is None

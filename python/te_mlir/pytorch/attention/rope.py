@@ -1,20 +1,17 @@
 """Rotary position embedding as a function, for any table of angles."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from te_mlir.common._plans import choose_bound
-from te_mlir.common._table_rotation import TableRotation
 from te_mlir.pytorch._options import require_one_of
-from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._attention_options import get_whole_length
 from te_mlir.pytorch.modules._packing import PackedTokens, check_running_sums
-from te_mlir.pytorch.modules._rope import RotaryPositionEmbedding
+from te_mlir.pytorch.modules._rope import RotaryPositionEmbedding, rotate_by_table
 
-__all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]
-
-_runner = Runner(gemms=0)
+__all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]
 
 
 def _check_shapes(t: Tensor, freqs: Tensor, layout: str) -> None:
@@ -87,7 +84,7 @@ def apply_rotary_pos_emb(
         raise ValueError(f"cp_rank is {cp_rank}; it must be at least 0 and below {cp_size}")
     if (cu_seqlens is not None) != (tensor_format == "thd"):
         raise ValueError("tensor_format='thd' needs cu_seqlens, and the other formats take none")
-    count, width = freqs.shape[0], freqs.shape[3]
+    count = freqs.shape[0]
     if cu_seqlens is not None:
         positions, is_idle = _list_packed_positions(
             t, cu_seqlens, start_positions, cp_size, cp_rank
@@ -108,13 +105,33 @@ def apply_rotary_pos_emb(
     if fits is not None:
         torch._assert_async(fits.all(), "freqs must have a row for each token's position")
 
-    # A plan's table has a fixed size. Rounding that up lets tables of many lengths share a plan.
-    extra = 0, t.shape[-1] - width, 0, choose_bound("tokens", count + 1) - count
-    operands = {
-        "x": t,
-        "angles": functional.pad(freqs[:, 0, 0].to(t.device, torch.float32), extra),
-        "rows": positions.int().expand(t.shape[:-1])[..., None],
-        # Nothing reads them, since the positions have been checked.
-        "error_flags": t.new_empty(1, dtype=torch.int32),
-    }
-    return _runner(TableRotation(width, bool(interleaved)), operands)[0]
+    return rotate_by_table(t, freqs, positions, bool(interleaved))
+
+
+def apply_fused_qkv_rotary_pos_emb(
+    qkv: Tensor,
+    q_freqs: Tensor,
+    k_freqs: Tensor,
+    qkv_split_arg_list: Sequence[int],
+    tensor_format: str = "sbhd",
+    start_positions: Tensor | None = None,
+    interleaved: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Cuts each group of `qkv` into its queries, key and value, and turns the first two."""
+    widths = [*qkv_split_arg_list]
+    if len(widths) != 3 or sum(widths) != qkv.shape[-1] or widths[0] % widths[1]:
+        raise ValueError(
+            f"qkv_split_arg_list is {widths}; it must have three sizes that add up to "
+            f"{qkv.shape[-1]}, and the first must be a multiple of the second"
+        )
+    query, key, value = torch.split(qkv, widths, -1)
+    query = torch.unflatten(query, -1, (-1, widths[1])).flatten(-3, -2)
+    options = tensor_format, start_positions, interleaved, True, cu_seqlens, cp_size, cp_rank
+    return (
+        apply_rotary_pos_emb(query, q_freqs, *options),
+        apply_rotary_pos_emb(key, k_freqs, *options),
+        value.contiguous(),
+    )

@@ -13,10 +13,12 @@ from te_mlir.common._graph import Ranks
 from te_mlir.common._scores import BIAS, MASK, OFFSET, SLOPES, unsharpen
 from te_mlir.pytorch._context import quantizes_attention
 from te_mlir.pytorch._options import fork_random_state, refuse, require_one_of, warn
+from te_mlir.pytorch._positional import takes_in_order
 from te_mlir.pytorch.execution._parallel import count_ranks, divide, find_link
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._attention_options import (
     CallOptions,
+    check_softcap,
     choose_diagonal,
     describe_visibility,
     get_padding,
@@ -24,6 +26,7 @@ from te_mlir.pytorch.modules._attention_options import (
     read_bias_type,
     read_cache_step,
     read_cross_mask,
+    unpack_heads,
 )
 from te_mlir.pytorch.modules._biases import (
     HeadShare,
@@ -52,6 +55,11 @@ class DotProductAttention(nn.Module):
 
     softmax_offset: Tensor | None
 
+    @takes_in_order(
+        "bottom_right_diagonal softcap sequence_parallel tp_size get_rng_state_tracker tp_group "
+        "layer_number attention_type cp_group cp_global_ranks cp_stream cp_comm_type "
+        "softmax_scale softmax_type return_max_logit name"
+    )
     def __init__(
         self,
         num_attention_heads: int,
@@ -63,6 +71,7 @@ class DotProductAttention(nn.Module):
         window_size: tuple[int, int] | None = None,
         *,
         bottom_right_diagonal: bool | None = None,
+        softcap: float = 0.0,
         softmax_scale: float | None = None,
         softmax_type: str = "vanilla",
         return_max_logit: bool = False,
@@ -95,7 +104,7 @@ class DotProductAttention(nn.Module):
         self.attention_dropout, self.softmax_scale = attention_dropout, softmax_scale
         self.qkv_format, self.attn_mask_type = qkv_format, attn_mask_type
         self.window_size, self.layer_number = window_size, layer_number
-        self.bottom_right_diagonal = bottom_right_diagonal
+        self.bottom_right_diagonal, self.softcap = bottom_right_diagonal, check_softcap(softcap)
         self._tracker: tuple[Any, str | None] = get_rng_state_tracker, None
         self._runner = Runner(gemms=0)
         self._heads = (
@@ -170,12 +179,13 @@ class DotProductAttention(nn.Module):
             quantized=quantizes_attention(),
         )
 
-    def _refuse_in_8_bits(self, bias_type: str) -> None:
+    def _refuse_in_8_bits(self, bias_type: str, softcap: float) -> None:
         sizes = tuple(self.head_sizes)
         for name, is_set in (
             (f"core_attention_bias_type={bias_type!r}", bias_type != "no_bias"),
             (f"softmax_type={self.softmax_type!r}", self.softmax_type != "vanilla"),
             ("return_max_logit", bool(self.return_max_logit)),
+            ("softcap", softcap > 0),
             (f"heads of {sizes}, or any but 64 or 128,", sizes not in ((64, 64), (128, 128))),
         ):
             refuse(**{f"fp8_dpa with {name}": is_set})
@@ -193,8 +203,12 @@ class DotProductAttention(nn.Module):
         if isinstance(padding, Packing):
             spec = spec._replace(packed=True)
         bias_type = read_bias_type(options)
+        softcap = options.get("softcap")
+        if softcap := self.softcap if softcap is None else softcap:
+            refuse(**{"softcap with 'pre_scale_bias'": bias_type == "pre_scale_bias"})
+            spec = spec._replace(softcap=check_softcap(softcap))
         if spec.quantized:
-            self._refuse_in_8_bits(bias_type)
+            self._refuse_in_8_bits(bias_type, spec.softcap)
         if bias_type == "no_bias" and not spec.has_sink and MASK not in operands:
             return spec, operands
         context = find_link(self._runner.parallelism, "cp")
@@ -264,18 +278,32 @@ class DotProductAttention(nn.Module):
             return cast(Tensor, NoGradient.apply(y, *sources))  # type: ignore[no-untyped-call]
         return y
 
+    @takes_in_order(
+        "qkv_format cu_seqlens_q cu_seqlens_kv cu_seqlens_q_padded cu_seqlens_kv_padded "
+        "max_seqlen_q max_seqlen_kv attn_mask_type window_size bottom_right_diagonal softcap "
+        "checkpoint_core_attention core_attention_bias_type core_attention_bias alibi_slopes "
+        "fast_zero_fill inference_params pad_between_seqs fp8_output bf16_backward num_splits "
+        "score_mod score_mod_bprop score_mod_tensors score_mod_bprop_tensors qkv_layer kv_layer "
+        "qkv_interleave_dim thd_attention_policies thd_attention_policy_dispatch"
+    )
     def forward(
         self,
-        query_layer: Tensor,
-        key_layer: Tensor,
-        value_layer: Tensor,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
         attention_mask: Mask = None,
         *,
         qkv_format: str | None = None,
         attn_mask_type: str | None = None,
         window_size: tuple[int, int] | None = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
         **options: Unpack[CallOptions],
     ) -> Any:
+        query_layer, key_layer, value_layer = unpack_heads(
+            (query_layer, key_layer, value_layer), qkv_layer, kv_layer, qkv_interleave_dim
+        )
         if self.return_max_logit:
             refuse(**{"context parallelism with return_max_logit": self._context})
         mask_type = attn_mask_type or self.attn_mask_type

@@ -1,5 +1,6 @@
 """The options that the calls of the modules with attention share."""
 
+import math
 from typing import TypedDict
 
 import torch
@@ -37,15 +38,30 @@ class CallOptions(TypedDict, total=False):
     checkpoint_core_attention: bool
     inference_params: InferenceParams | None
     num_splits: int | None
+    softcap: float | None
+    fp8_output: bool
+    bf16_backward: bool
+    score_mod: object
+    score_mod_bprop: object
+    score_mod_tensors: object
+    score_mod_bprop_tensors: object
+    thd_attention_policies: object
+    thd_attention_policy_dispatch: str
 
 
 _CALL_OPTIONS = tuple(CallOptions.__annotations__)
+_REFUSED = (
+    *("fp8_output", "bf16_backward", "thd_attention_policies"),
+    *("score_mod", "score_mod_bprop", "score_mod_tensors", "score_mod_bprop_tensors"),
+)
 
 
 def _check_options(options: CallOptions) -> None:
     for name in options:
         if name not in _CALL_OPTIONS:
             raise TypeError(f"there is no argument '{name}'")
+        if name in _REFUSED:
+            refuse(**{name: options.get(name)})
     # A plan decides by itself whether to split the keys.
     refuse(**{"num_splits, unless it is None or 1,": options.get("num_splits") not in (None, 1)})
 
@@ -91,6 +107,30 @@ def read_bias_type(options: CallOptions) -> str:
     if options.get("alibi_slopes") is not None and kind != "alibi":
         raise ValueError("alibi_slopes needs core_attention_bias_type='alibi'")
     return kind
+
+
+def check_softcap(softcap: float) -> float:
+    if not 0 <= softcap < math.inf:
+        raise ValueError(f"softcap is {softcap}; it must be positive, or 0 for no cap")
+    return float(softcap)
+
+
+def unpack_heads(
+    given: tuple[Tensor | None, ...], qkv: Tensor | None, kv: Tensor | None, axis: int
+) -> tuple[Tensor, ...]:
+    """The queries, keys and values. Those that are not `given` are stacked in `qkv` or `kv`."""
+    require_one_of("qkv_interleave_dim", axis, (-3, -2))
+    alone = tuple([each for each in given if each is not None])
+    stacks = [(each, count) for each, count in ((qkv, 3), (kv, 2)) if each is not None]
+    if len(alone) + sum([count for _, count in stacks]) != 3 or (alone and given[0] is None):
+        raise ValueError(
+            "give query_layer, key_layer and value_layer, or query_layer and kv_layer, or qkv_layer"
+        )
+    for stack, count in stacks:
+        if stack.dim() < 4 or stack.shape[axis] != count:
+            raise ValueError(f"{list(stack.shape)} must have {count} at the dimension {axis}")
+        alone += stack.unbind(axis)
+    return alone
 
 
 def choose_diagonal(mask_type: str, options: CallOptions, usual: bool | None) -> bool | None:

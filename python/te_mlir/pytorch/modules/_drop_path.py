@@ -12,8 +12,8 @@ from te_mlir.pytorch.modules._rows import TokenPlaces, select_own_rows
 
 
 def check_rate(rate: float) -> None:
-    if not 0 <= rate < 1:
-        raise ValueError(f"drop_path_rate is {rate}; it must be at least 0 and below 1")
+    if not 0 <= rate <= 1:
+        raise ValueError(f"drop_path_rate is {rate}; it must be from 0 to 1")
 
 
 def number_sequences(
@@ -46,4 +46,4 @@ class DropPath(NamedTuple):
         rows = select_own_rows(
             is_kept[self.sequences], self.parallelism, self.layout, self.sequence_parallel
         )
-        return torch.where(rows.view(*branch.shape[:-1], 1), branch / (1 - self.rate), 0)
+        return torch.where(rows.view(*branch.shape[:-1], 1), branch / (1 - self.rate or 1), 0)

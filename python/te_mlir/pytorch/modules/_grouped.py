@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from te_mlir.common._layer_specs import GroupedDense
 from te_mlir.pytorch._options import Initializer, Options, require_one_of
+from te_mlir.pytorch._positional import takes_in_order
 from te_mlir.pytorch.execution._parallel import divide
 from te_mlir.pytorch.modules._base import draw_weight
 from te_mlir.pytorch.modules._single_gemm import SingleGemmModule
@@ -20,6 +21,12 @@ _SPEC = GroupedDense("linear", transposed=True)
 class GroupedLinear(SingleGemmModule):
     """Cuts the rows of its input into runs, and gives each its own weight, bias and scales."""
 
+    @takes_in_order(
+        "sequence_parallel fuse_wgrad_accumulation tp_group tp_size get_rng_state_tracker "
+        "rng_tracker_name init_method bias return_bias params_dtype parallel_mode device "
+        "ub_overlap_rs ub_overlap_ag ub_name delay_wgrad_compute save_original_input "
+        "single_grouped_weight single_grouped_bias name use_grouped_tensor"
+    )
     def __init__(
         self,
         num_gemms: int,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from te_mlir.common._layer_specs import Dense, Norm, Projection
 from te_mlir.pytorch._options import Initializer, Options, require_one_of, warn
+from te_mlir.pytorch._positional import takes_in_order
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._base import GemmModule, PlanModule
 from te_mlir.pytorch.modules._single_gemm import SingleGemmModule
@@ -106,6 +107,12 @@ class _DenseModule(_FeedForward, SingleGemmModule):
 class Linear(_DenseModule):
     """`inp @ weight.T + bias`."""
 
+    @takes_in_order(
+        "sequence_parallel fuse_wgrad_accumulation tp_group tp_size get_rng_state_tracker "
+        "rng_tracker_name init_method bias return_bias params_dtype parallel_mode "
+        "parameters_split device ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_bulk_dgrad "
+        "ub_bulk_wgrad ub_name delay_wgrad_compute symmetric_ar_type save_original_input name"
+    )
     def __init__(
         self,
         in_features: int,
@@ -127,6 +134,13 @@ class Linear(_DenseModule):
 class LayerNormLinear(_Normalized, _DenseModule):
     """A norm, then a `Linear`."""
 
+    @takes_in_order(
+        "sequence_parallel fuse_wgrad_accumulation tp_group tp_size get_rng_state_tracker "
+        "init_method bias normalization return_bias params_dtype parallel_mode "
+        "return_layernorm_output return_layernorm_output_gathered parameters_split "
+        "zero_centered_gamma device ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_bulk_wgrad "
+        "ub_bulk_dgrad ub_name delay_wgrad_compute symmetric_ar_type name"
+    )
     def __init__(
         self,
         in_features: int,
@@ -157,6 +171,14 @@ class LayerNormLinear(_Normalized, _DenseModule):
 class LayerNormMLP(_Normalized, _FeedForward):
     """A norm, a linear layer, an activation and another linear layer."""
 
+    @takes_in_order(
+        "sequence_parallel return_bias get_rng_state_tracker tp_group tp_size init_method bias "
+        "normalization activation activation_params output_layer_init_method "
+        "fuse_wgrad_accumulation params_dtype return_layernorm_output "
+        "return_layernorm_output_gathered seq_length micro_batch_size set_parallel_mode "
+        "zero_centered_gamma device ub_overlap_ag name ub_overlap_rs ub_overlap_rs_dgrad "
+        "ub_bulk_dgrad ub_bulk_wgrad delay_wgrad_compute symmetric_ar_type checkpoint"
+    )
     def __init__(
         self,
         hidden_size: int,
@@ -201,6 +223,7 @@ class LayerNormMLP(_Normalized, _FeedForward):
 class _NormModule(_Normalized, PlanModule):
     _normalization: str
 
+    @takes_in_order("sequence_parallel params_dtype zero_centered_gamma hidden_size")
     def __init__(
         self,
         normalized_shape: int | Sequence[int] | None = None,

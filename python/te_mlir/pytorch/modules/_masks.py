@@ -184,7 +184,8 @@ def find_padding(
     if isinstance(mask, tuple | list):
         query_mask, key_mask = mask
     elif isinstance(mask, Tensor):
-        if is_arbitrary:
+        # With as many sequences as queries, a matrix could as well be a list of padding.
+        if is_arbitrary or (mask.shape == (queries, keys) and queries != batch):
             matrix = mask[(None,) * (4 - mask.dim())]
         elif mask.shape[1:] == (1, 1, keys) and queries == keys:
             query_mask = key_mask = mask

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from te_mlir.common._graph import Ranks
 from te_mlir.common._layer_specs import POSITIONS, Rope, Rotation
 from te_mlir.pytorch._options import Initializer, check_names, refuse, require_one_of
+from te_mlir.pytorch._positional import takes_in_order
 from te_mlir.pytorch.execution._parallel import Link, Parallelism, count_ranks, divide, find_link
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._attention import DotProductAttention
@@ -25,7 +26,7 @@ from te_mlir.pytorch.modules._inference import CacheStep
 from te_mlir.pytorch.modules._layers import LayerNorm, LayerNormLinear, Linear, RMSNorm
 from te_mlir.pytorch.modules._masks import Mask
 from te_mlir.pytorch.modules._packing import PackedTokens
-from te_mlir.pytorch.modules._rope import read_tables
+from te_mlir.pytorch.modules._rope import read_tables, rotate_by_table
 from te_mlir.pytorch.modules._rows import (
     TokenPlaces,
     choose_layout,
@@ -71,6 +72,15 @@ class MultiheadAttention(nn.Module):
     # Whether it zeroes the padding of its hidden states and results.
     _clears_padding = True
 
+    @takes_in_order(
+        "bottom_right_diagonal softcap tp_group tp_size num_gqa_groups fuse_wgrad_accumulation "
+        "get_rng_state_tracker sequence_parallel params_dtype return_bias return_layernorm_output "
+        "input_layernorm attention_type set_parallel_mode fuse_qkv_params zero_centered_gamma "
+        "qkv_weight_interleaved rotary_pos_interleaved ub_overlap_ag ub_overlap_rs "
+        "ub_overlap_rs_dgrad ub_bulk_dgrad ub_bulk_wgrad bias normalization device qkv_format "
+        "name qk_norm_type qk_norm_eps qk_norm_before_rope seq_length micro_batch_size "
+        "softmax_type"
+    )
     def __init__(
         self,
         hidden_size: int,
@@ -85,6 +95,7 @@ class MultiheadAttention(nn.Module):
         window_size: tuple[int, int] | None = None,
         *,
         bottom_right_diagonal: bool | None = None,
+        softcap: float = 0.0,
         num_gqa_groups: int | None = None,
         return_bias: bool = False,
         return_layernorm_output: bool = False,
@@ -169,6 +180,7 @@ class MultiheadAttention(nn.Module):
             attn_mask_type,
             window_size,
             bottom_right_diagonal=bottom_right_diagonal,
+            softcap=softcap,
             attention_type=attention_type,
             layer_number=layer_number,
             softmax_type=softmax_type,
@@ -297,24 +309,35 @@ class MultiheadAttention(nn.Module):
         length: int,
         device: torch.device,
         tokens: PackedTokens | CacheStep | None,
-    ) -> list[tuple[Rope, Tensor]]:
+    ) -> list[tuple[Rope | Tensor, Tensor]]:
         """That of the queries and keys, or one for each, with the positions of `length` tokens."""
         if tokens is not None:
             # A table need only be as long as the longest sequence, which the host does not know.
             positions = tokens.list_positions()
             angles = read_tables(tables, 1, self.rotary_pos_interleaved)
+            if any(isinstance(rope, Tensor) for rope, _ in angles):
+                unused = (
+                    tokens.mark_unused() if isinstance(tokens, CacheStep) else tokens.mark_padding()
+                )
+                positions = positions.masked_fill(unused, 0)
             return [(rope, positions + start) for rope, start in angles]
         return [
             (rope, list_positions(start, length, self._context, device).expand(batch, -1))
             for rope, start in read_tables(tables, length, self.rotary_pos_interleaved)
         ]
 
-    def _rotate(self, x: Tensor, rope: Rope, positions: Tensor) -> Tensor:
+    def _rotate(self, x: Tensor, rope: Rope | Tensor, positions: Tensor) -> Tensor:
         batch_first = self.qkv_format != "sbhd"
-        operands = {
-            "x": x[None] if self.qkv_format == "thd" else x,
-            POSITIONS[0]: positions if batch_first else positions.T,
-        }
+        rows = x[None] if self.qkv_format == "thd" else x
+        positions = positions if batch_first else positions.T
+        if isinstance(rope, Tensor):
+            if rope.shape[3] > self._head_dim:
+                raise ValueError(f"rotary_pos_emb is wider than a head of {self._head_dim}")
+            message = "rotary_pos_emb must have a row for each token's position"
+            torch._assert_async((positions < len(rope)).all(), message)
+            interleaved = bool(self.rotary_pos_interleaved)
+            return rotate_by_table(rows, rope, positions[..., None], interleaved).view(x.shape)
+        operands = {"x": rows, POSITIONS[0]: positions}
         return self._runner(Rotation(rope, self._head_dim, batch_first), operands)[0].view(x.shape)
 
     def _rotate_both(
@@ -340,6 +363,13 @@ class MultiheadAttention(nn.Module):
             ropes += self._read_ropes(second, batch, keys, device, packing and packing.keys)
         return self._rotate(query, *ropes[0]), self._rotate(key, *ropes[-1])
 
+    @takes_in_order(
+        "bottom_right_diagonal is_first_microbatch checkpoint_core_attention inference_params "
+        "rotary_pos_emb core_attention_bias_type core_attention_bias alibi_slopes cu_seqlens_q "
+        "cu_seqlens_kv cu_seqlens_q_padded cu_seqlens_kv_padded max_seqlen_q max_seqlen_kv "
+        "fast_zero_fill pad_between_seqs thd_attention_policies thd_attention_policy_dispatch "
+        "softcap"
+    )
     def forward(
         self,
         hidden_states: Tensor,

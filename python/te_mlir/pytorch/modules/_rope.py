@@ -4,8 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from te_mlir.common._layer_specs import Rope
+from te_mlir.common._plans import choose_bound
+from te_mlir.common._table_rotation import TableRotation
+from te_mlir.pytorch._stateless import get_runner
 
 
 class Angles(NamedTuple):
@@ -46,16 +50,19 @@ def _read(table: Any, interleaved: bool) -> Angles | None:
             return Angles(known.rope, known.start + row)
     key = 0 if table.is_inference() else table._version, interleaved
     if getattr(table, "_te_key", None) != key:
-        table._te_angles, table._te_key = _fit(table, interleaved), key
+        # A table in the other order is a mistake, and not just any table.
+        table._te_angles = _fit(table, interleaved) or _fit(table, not interleaved)
+        table._te_key = key
     return table._te_angles  # type: ignore[no-any-return]
 
 
-def read_angles(table: Any, length: int, interleaved: bool) -> Angles:
-    if table.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError("rotary_pos_emb gets no gradient; detach it")
+def read_angles(table: Any, length: int, interleaved: bool) -> Angles | None:
+    """None unless the table is constant, and holds consecutive positions times frequencies."""
     rows, *rest = table.shape
     if len(rest) != 3 or rest[:2] != [1, 1] or rest[2] % 2 or rows < max(length, 1):
         raise ValueError(f"rotary_pos_emb must be [at least {length}, 1, 1, an even size]")
+    if table.requires_grad and torch.is_grad_enabled():
+        return None
     if not torch.compiler.is_compiling():
         angles = _read(table, interleaved)
     elif hasattr(table, "_te_angles"):
@@ -65,20 +72,38 @@ def read_angles(table: Any, length: int, interleaved: bool) -> Angles:
             "under torch.compile, rotary_pos_emb must be RotaryPositionEmbedding's table as it is, "
             "or one that an eager call has been given; it need not be sliced to the length"
         )
-    if angles is None or angles.rope.interleaved != interleaved:
-        raise NotImplementedError(
-            "rotary_pos_emb must hold, in FP32, consecutive positions times each frequency, "
-            f"in the order of rotary_pos_interleaved={interleaved}"
+    if angles is not None and angles.rope.interleaved != interleaved:
+        raise ValueError(
+            f"rotary_pos_emb is not in the order of rotary_pos_interleaved={interleaved}"
         )
     return angles
 
 
-def read_tables(tables: Any, length: int, interleaved: bool) -> list[Angles]:
-    """The angles of the queries, and then those of the keys if they differ."""
-    if isinstance(tables, Tensor):
-        return [read_angles(tables, length, interleaved)]
-    queries, keys = (read_angles(table, length, interleaved) for table in tables)
-    return [queries] if queries == keys else [queries, keys]
+def read_tables(tables: Any, length: int, interleaved: bool) -> list[tuple[Rope | Tensor, int]]:
+    """The angles of the queries, and then those of the keys if they differ.
+
+    Each is its frequencies, or else the table itself, with its first position.
+    """
+    tables = [tables] if isinstance(tables, Tensor) else tables
+    found = [read_angles(table, length, interleaved) for table in tables]
+    if found[0] is not None and found[0] == found[-1]:
+        return [found[0]]
+    return [angles or (table, 0) for angles, table in zip(found, tables, strict=True)]
+
+
+def rotate_by_table(t: Tensor, table: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    """`positions` broadcast to the heads of `t`. One just past the table leaves a head as it is."""
+    count, width = table.shape[0], table.shape[3]
+    # A plan's table has a fixed size. Rounding that up lets tables of many lengths share a plan.
+    extra = 0, t.shape[-1] - width, 0, choose_bound("tokens", count + 1) - count
+    operands = {
+        "x": t,
+        "angles": functional.pad(table[:, 0, 0].to(t.device, torch.float32), extra),
+        "rows": positions.int().expand(t.shape[:-1])[..., None],
+        # Nothing reads them, since the positions have been checked.
+        "error_flags": t.new_empty(1, dtype=torch.int32),
+    }
+    return get_runner()(TableRotation(width, interleaved), operands)[0]
 
 
 class RotaryPositionEmbedding(nn.Module):

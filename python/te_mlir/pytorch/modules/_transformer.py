@@ -11,6 +11,7 @@ from torch.nn import functional
 from te_mlir.common._layer_specs import POSITIONS, Rope, TransformerLayerSpec
 from te_mlir.pytorch._context import quantizes_attention
 from te_mlir.pytorch._options import Initializer, Options, fork_random_state, refuse, require_one_of
+from te_mlir.pytorch._positional import takes_in_order
 from te_mlir.pytorch.execution._parallel import Link, find_link
 from te_mlir.pytorch.execution._runner import draw_seed
 from te_mlir.pytorch.modules._attention import DotProductAttention
@@ -81,6 +82,19 @@ class TransformerLayer(GemmModule):
     layernorm: Any
     _context: Link | None
 
+    @takes_in_order(
+        "num_gqa_groups layernorm_epsilon hidden_dropout attention_dropout init_method "
+        "output_layer_init_method layer_number kv_channels self_attn_mask_type window_size "
+        "bottom_right_diagonal softcap enc_dec_attn_mask_type enc_dec_bottom_right_diagonal "
+        "enc_dec_window_size tp_group tp_size params_dtype get_rng_state_tracker "
+        "fuse_wgrad_accumulation seq_length micro_batch_size sequence_parallel "
+        "apply_residual_connection_post_layernorm output_layernorm parallel_attention_mlp "
+        "layer_type drop_path_rate set_parallel_mode fuse_qkv_params rotary_pos_interleaved "
+        "zero_centered_gamma qkv_weight_interleaved ub_tp_comm_overlap ub_overlap_ag "
+        "ub_overlap_rs ub_overlap_rs_dgrad ub_bulk_dgrad ub_bulk_wgrad bias activation "
+        "activation_params normalization device attn_input_format name qk_norm_type qk_norm_eps "
+        "qk_norm_before_rope softmax_type"
+    )
     def __init__(
         self,
         hidden_size: int,
@@ -91,6 +105,8 @@ class TransformerLayer(GemmModule):
         kv_channels: int | None = None,
         self_attn_mask_type: str = "causal",
         window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        softcap: float = 0.0,
         enc_dec_attn_mask_type: str = "no_mask",
         enc_dec_bottom_right_diagonal: bool | None = None,
         enc_dec_window_size: tuple[int, int] | None = None,
@@ -138,6 +154,7 @@ class TransformerLayer(GemmModule):
         self.self_attn_mask_type, self.window_size = self_attn_mask_type, window_size
         self.attn_input_format, self.attention_dropout = attn_input_format, attention_dropout
         self.rotary_pos_interleaved, self.hidden_dropout = rotary_pos_interleaved, hidden_dropout
+        self.bottom_right_diagonal = bottom_right_diagonal
         self.layer_type, self.drop_path_rate = layer_type, drop_path_rate
         self._heads, self._context = num_attention_heads // self.tp_size, None
         self._residual_after_norm = returns_norm = apply_residual_connection_post_layernorm
@@ -167,12 +184,14 @@ class TransformerLayer(GemmModule):
             qk_norm_eps=qk_norm_eps,
             qk_norm_before_rope=qk_norm_before_rope,
             softmax_type=softmax_type,
+            softcap=softcap,
             **shared,
         )
         self.self_attention = attention(
             "self_attention",
             attn_mask_type=self_attn_mask_type,
             window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
             input_layernorm=not output_layernorm,
             return_layernorm_output=returns_norm and not output_layernorm,
         )
@@ -339,6 +358,14 @@ class TransformerLayer(GemmModule):
         y = self._add_branch(x, attended + branch if self._parallel_mlp else branch, drop_path)
         return self.layernorm(y) if self._has_output_norm else y
 
+    @takes_in_order(
+        "self_attn_mask_type window_size bottom_right_diagonal encoder_output enc_dec_attn_mask "
+        "enc_dec_attn_mask_type enc_dec_window_size enc_dec_bottom_right_diagonal "
+        "is_first_microbatch checkpoint_core_attention inference_params rotary_pos_emb "
+        "core_attention_bias_type core_attention_bias alibi_slopes cu_seqlens_q cu_seqlens_kv "
+        "cu_seqlens_q_padded cu_seqlens_kv_padded max_seqlen_q max_seqlen_kv fast_zero_fill "
+        "pad_between_seqs thd_attention_policies thd_attention_policy_dispatch softcap"
+    )
     def forward(
         self,
         hidden_states: Tensor,
@@ -383,7 +410,7 @@ class TransformerLayer(GemmModule):
             )
         mask_type = self_attn_mask_type or self.self_attn_mask_type
         window = window_size or self.window_size or (-1, -1)
-        mask = mask_type, window, choose_diagonal(mask_type, options, None)
+        mask = mask_type, window, choose_diagonal(mask_type, options, self.bottom_right_diagonal)
         first, second, _ = x.shape
         if self.sequence_parallel:
             first *= self.tp_size
@@ -411,17 +438,20 @@ class TransformerLayer(GemmModule):
             ranks = self._runner.parallelism, layout, self.sequence_parallel
             drop_path = DropPath(self.drop_path_rate, sequences, choices, *ranks)
 
-        # A layer's plan has no cross-attention, drops no path and does not write to a cache.
+        # A layer's plan has no cross-attention, drops no path, and does not write to a cache or
+        # read a table of angles.
         is_plain = cross is None and drop_path is None
-        if is_plain and not isinstance(tokens, CacheStep) and self._guard.holds_for(self):
-            operands = {}
-            ropes: tuple[Rope, ...] = ()
-            if rotary_pos_emb is not None:
-                read = self.self_attention._read_ropes(
-                    rotary_pos_emb, batch, length, x.device, packing and packing.queries
-                )
-                for name, (rope, positions) in zip(POSITIONS, read, strict=False):
-                    operands[name], ropes = positions.contiguous(), (*ropes, rope)
+        is_plain = is_plain and not isinstance(tokens, CacheStep) and self._guard.holds_for(self)
+        operands = {}
+        ropes: tuple[Rope, ...] = ()
+        if is_plain and rotary_pos_emb is not None:
+            read = self.self_attention._read_ropes(
+                rotary_pos_emb, batch, length, x.device, packing and packing.queries
+            )
+            for name, (rope, positions) in zip(POSITIONS, read, strict=False):
+                operands[name], ropes = positions.contiguous(), (*ropes, rope)
+                is_plain = is_plain and not isinstance(rope, Tensor)
+        if is_plain:
             spec = self._get_spec(mask, ropes)
             core = self.self_attention.core_attention
             attention, others = core._complete(spec.attention, tokens, options, sizes, x.device)

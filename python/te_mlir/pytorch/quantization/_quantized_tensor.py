@@ -86,6 +86,21 @@ class QuantizedTensor(Tensor):
             self.detach().copy_(tensor.detach())
         return self
 
+    def update_usage(
+        self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
+    ) -> None:
+        """Its codes serve both uses, so there is no copy to make or to free."""
+        if rowwise_usage is False and columnwise_usage is False:
+            raise ValueError("a quantized tensor needs rowwise_usage or columnwise_usage")
+
+    def prepare_for_saving(self) -> tuple[list[Tensor], "QuantizedTensor"]:
+        """What to give `save_for_backward`, which takes it whole, and what to keep."""
+        return [self], self
+
+    def restore_from_saved(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The tensors after its own. It has kept its codes, and so needs nothing back."""
+        return [*tensors[1:]]
+
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
 
