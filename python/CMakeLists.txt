@@ -19,7 +19,7 @@ set(package ${PROJECT_BINARY_DIR}/python/te_mlir)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/native/Exports.map)
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-                    native/Ir.cpp native/Programs.cpp)
+                    native/Ir.cpp native/Launcher.cpp native/Programs.cpp)
 target_link_libraries(_native PRIVATE TeBindingsAPI TeCudaDriver te_runtime)
 target_link_options(_native PRIVATE LINKER:--version-script=${exports})
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package}

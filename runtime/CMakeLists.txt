@@ -23,8 +23,8 @@ target_include_directories(TeFormat SYSTEM PUBLIC ${TE_GENERATED_DIR} ${TE_FLATB
 target_link_libraries(TeFormat PUBLIC TeRuntimeHeaders)
 
 add_library(TeRuntimeCore STATIC
-            core/Artifact.cpp core/Executor.cpp core/GemmSteps.cpp core/Sizes.cpp
-            core/Validation.cpp)
+            core/Artifact.cpp core/Executor.cpp core/GemmSteps.cpp core/SavedLayout.cpp
+            core/Sizes.cpp core/Validation.cpp)
 target_link_libraries(TeRuntimeCore PUBLIC TeFormat)
 
 add_library(TeCudaDriver STATIC cuda/Driver.cpp cuda/DynamicLibrary.cpp)

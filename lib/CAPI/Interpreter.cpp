@@ -18,13 +18,13 @@ namespace {
 /// A buffer that an entry reads or writes: one of the caller's tensors, or a part of its arena.
 struct Access {
   ProgramTensor tensor;
-  /// The index of the caller's tensor, or the offset in the saved arena.
+  /// The index of the caller's tensor, or of the saved buffer.
   size_t place;
 
   bool isSaved() const { return tensor.entryValue.role == Role::Saved; }
   TensorMap &getHome(Memory &memory) const { return isSaved() ? memory.saved : memory.tensors; }
-  std::byte *locate(const te_run_args &args) const {
-    return isSaved() ? static_cast<std::byte *>(args.saved) + place
+  std::byte *locate(const te_run_args &args, ArrayRef<size_t> savedOffsets) const {
+    return isSaved() ? static_cast<std::byte *>(args.saved) + savedOffsets[place]
                      : static_cast<std::byte *>(args.tensors[place]);
   }
 };
@@ -66,16 +66,21 @@ public:
   json::Value describe();
   Error connect(StringRef name, const CallerGroups::Link &link);
   Error run(size_t index, const te_run_args &args);
+  Error getSavedBytes(ArrayRef<int64_t> given, size_t &bytes) const;
 
 private:
   void addAccesses(const EntryValue &entryValue, SmallVectorImpl<Access> &accesses);
   json::Value describe(const ProgramTensor &tensor) const;
-  Error check(const Entry &entry, const te_run_args &args, LiveSizes &sizes) const;
+  Error readSizes(ArrayRef<int64_t> given, LiveSizes &sizes) const;
+  /// Where each saved buffer starts in the arena, and then where the last one ends.
+  SmallVector<size_t> packSaved(const LiveSizes &sizes) const;
+  Error check(const Entry &entry, const te_run_args &args, const LiveSizes &sizes,
+              ArrayRef<size_t> savedOffsets) const;
 
   std::unique_ptr<MLIRContext> context = createContext();
   OwningOpRef<ModuleOp> module;
   Shape dims;
-  SmallVector<ProgramTensor> tensors;
+  SmallVector<ProgramTensor> tensors, saved;
   SmallVector<Entry> entries;
   llvm::StringMap<size_t> places;
   size_t savedBytes = 0;
@@ -117,12 +122,14 @@ void HostProgram::addAccesses(const EntryValue &entryValue, SmallVectorImpl<Acce
   if (entryValue.role == Role::Record)
     return;
   for (auto [part, storage] : llvm::enumerate(getStorage(entryValue.type))) {
-    std::string name = getPartName(entryValue, part);
+    ProgramTensor tensor{getPartName(entryValue, part), entryValue, unsigned(part), storage, 0};
     // Only saved values have no place yet.
-    auto [place, isNew] = places.try_emplace(name, savedBytes);
-    if (isNew)
+    auto [place, isNew] = places.try_emplace(tensor.name, saved.size());
+    if (isNew) {
+      saved.push_back(tensor);
       savedBytes += storage.bytes;
-    accesses.push_back({{std::move(name), entryValue, unsigned(part), storage, 0}, place->second});
+    }
+    accesses.push_back({std::move(tensor), place->second});
   }
 }
 
@@ -184,20 +191,42 @@ Error HostProgram::connect(StringRef name, const CallerGroups::Link &link) {
   return llvm::createStringError("the program has no group '" + name + "'");
 }
 
-Error HostProgram::check(const Entry &entry, const te_run_args &args, LiveSizes &sizes) const {
-  if (args.num_tensors != tensors.size() || args.num_sizes != dims.size())
-    return llvm::createStringError("the program has " + Twine(tensors.size()) + " tensors and " +
-                                   Twine(dims.size()) + " dimensions");
-  for (auto [dim, size] : llvm::zip_equal(dims, ArrayRef(args.sizes, args.num_sizes))) {
+Error HostProgram::readSizes(ArrayRef<int64_t> given, LiveSizes &sizes) const {
+  if (given.size() != dims.size())
+    return llvm::createStringError("the program has " + Twine(dims.size()) + " dimensions");
+  for (auto [dim, size] : llvm::zip_equal(dims, given)) {
     if (size < 0 || size > dim.bound)
       return llvm::createStringError("dimension '" + dim.name.getValue() + "' is " + Twine(size) +
                                      ", but the program was compiled for 0 to " + Twine(dim.bound));
     sizes[dim.name] = size;
   }
+  return Error::success();
+}
+
+SmallVector<size_t> HostProgram::packSaved(const LiveSizes &sizes) const {
+  SmallVector<size_t> offsets = {0};
+  for (const ProgramTensor &tensor : saved)
+    offsets.push_back(offsets.back() + runner::getStoredBytes(tensor, sizes));
+  return offsets;
+}
+
+Error HostProgram::getSavedBytes(ArrayRef<int64_t> given, size_t &bytes) const {
+  LiveSizes sizes;
+  if (Error error = readSizes(given, sizes))
+    return error;
+  bytes = packSaved(sizes).back();
+  return Error::success();
+}
+
+Error HostProgram::check(const Entry &entry, const te_run_args &args, const LiveSizes &sizes,
+                         ArrayRef<size_t> savedOffsets) const {
+  if (args.num_tensors != tensors.size())
+    return llvm::createStringError("the program has " + Twine(tensors.size()) + " tensors");
+  size_t needed = savedOffsets.back();
   for (const Access &access : llvm::concat<const Access>(entry.reads, entry.writes)) {
-    if (access.isSaved() && (!args.saved || args.saved_bytes < savedBytes))
-      return llvm::createStringError("the saved arena needs " + Twine(savedBytes) + " bytes");
-    if (!access.locate(args) && runner::getStoredBytes(access.tensor, sizes) > 0)
+    if (access.isSaved() && (args.saved ? args.saved_bytes : 0) < needed)
+      return llvm::createStringError("the saved arena needs " + Twine(needed) + " bytes");
+    if (!access.locate(args, savedOffsets) && runner::getStoredBytes(access.tensor, sizes) > 0)
       return llvm::createStringError("tensor '" + access.tensor.name + "' is NULL");
   }
   return Error::success();
@@ -208,12 +237,16 @@ Error HostProgram::run(size_t index, const te_run_args &args) {
     return llvm::createStringError("there is no entry " + Twine(index));
   const Entry &entry = entries[index];
   LiveSizes sizes;
-  if (Error error = check(entry, args, sizes))
+  if (Error error = readSizes({args.sizes, args.num_sizes}, sizes))
+    return error;
+  SmallVector<size_t> savedOffsets = packSaved(sizes);
+  if (Error error = check(entry, args, sizes, savedOffsets))
     return error;
 
   Memory memory;
   for (const Access &read : entry.reads) {
-    const ArrayRef<std::byte> stored(read.locate(args), runner::getStoredBytes(read.tensor, sizes));
+    const ArrayRef<std::byte> stored(read.locate(args, savedOffsets),
+                                     runner::getStoredBytes(read.tensor, sizes));
     read.getHome(memory).try_emplace(read.tensor.name, runner::load(read.tensor, sizes, stored));
   }
   if (Error error =
@@ -221,7 +254,7 @@ Error HostProgram::run(size_t index, const te_run_args &args) {
     return error;
   for (const Access &write : entry.writes)
     llvm::copy(runner::store(write.tensor, sizes, write.getHome(memory).at(write.tensor.name)),
-               write.locate(args));
+               write.locate(args, savedOffsets));
   return Error::success();
 }
 
@@ -260,6 +293,11 @@ const char *te_interpreter_describe(const te_interpreter *interpreter) {
 bool te_interpreter_connect(te_interpreter *interpreter, const char *group, int64_t rank,
                             te_gather_callback gather, void *user_data) {
   return interpreter->succeeded(interpreter->program.connect(group, {rank, gather, user_data}));
+}
+
+bool te_interpreter_saved_bytes(te_interpreter *interpreter, const int64_t *sizes, size_t num_sizes,
+                                size_t *bytes) {
+  return interpreter->succeeded(interpreter->program.getSavedBytes({sizes, num_sizes}, *bytes));
 }
 
 bool te_interpreter_run(te_interpreter *interpreter, size_t entry, const te_run_args *args) {

@@ -38,6 +38,10 @@ typedef bool (*te_gather_callback)(void *user_data, const void *own, size_t own_
 bool te_interpreter_connect(te_interpreter *interpreter, const char *group, int64_t rank,
                             te_gather_callback gather, void *user_data);
 
+/* As te_artifact_saved_bytes. */
+bool te_interpreter_saved_bytes(te_interpreter *interpreter, const int64_t *sizes, size_t num_sizes,
+                                size_t *bytes);
+
 /* As te_program_run. It reads neither the stream nor the workspace, and demands no alignment. */
 bool te_interpreter_run(te_interpreter *interpreter, size_t entry, const te_run_args *args);
 

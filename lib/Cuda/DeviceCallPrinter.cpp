@@ -67,12 +67,12 @@ static std::string declareStruct(DictionaryAttr members, Region *function, Kerne
   return name;
 }
 
-void cuda::printDeviceCall(DeviceCallOp deviceCall, KernelText &text) {
+static void printCall(DeviceCallOp deviceCall, ArrayRef<std::string> buffers, KernelText &text) {
   text.headers.insert(deviceCall.getHeader().str());
   SmallVector<std::string> arguments = {"cta"}, parameters;
   size_t maps = deviceCall.listTensorMaps().size();
-  for (auto [index, buffer] : llvm::enumerate(deviceCall.getBuffers()))
-    arguments.push_back(index < maps ? formatv("map{0}", index) : spellArgument(buffer));
+  for (auto [index, buffer] : llvm::enumerate(buffers))
+    arguments.push_back(index < maps ? formatv("map{0}", index) : buffer);
   auto sizes = llvm::map_to_vector(deviceCall.getSizes().getResults(), spellSize);
   arguments.insert(arguments.end() - deviceCall.getTrailing(), sizes.begin(), sizes.end());
   for (Attribute parameter : deviceCall.getParameters()) {
@@ -85,4 +85,35 @@ void cuda::printDeviceCall(DeviceCallOp deviceCall, KernelText &text) {
   text.body += formatv("    te::{0}{1}({2});\n", deviceCall.getCallee(),
                        parameters.empty() ? "" : "<" + llvm::join(parameters, ", ") + ">",
                        llvm::join(arguments, ", "));
+}
+
+void cuda::printDeviceCall(DeviceCallOp deviceCall, KernelText &text) {
+  printCall(deviceCall, llvm::map_to_vector(deviceCall.getBuffers(), spellArgument), text);
+}
+
+bool cuda::repeatsOneCall(KernelOp kernel) {
+  Block &body = *kernel.getBody();
+  return !llvm::hasSingleElement(body) && llvm::all_of(body, [&](Operation &op) {
+    auto deviceCall = dyn_cast<DeviceCallOp>(op);
+    return deviceCall && deviceCall.getFunction().empty() &&
+           op.getAttrDictionary() == body.front().getAttrDictionary() &&
+           llvm::equal(op.getOperandTypes(), body.front().getOperandTypes());
+  });
+}
+
+void cuda::printRepeatedCall(KernelOp kernel, KernelText &text) {
+  auto first = cast<DeviceCallOp>(kernel.getBody()->front());
+  text.body += formatv("  const te::u32 ctas = te::u32({0}), call = cta / ctas;\n  cta %= ctas;\n",
+                       spellSize(first.getCtas().getResult(0)));
+  SmallVector<std::string> buffers;
+  for (auto [index, buffer] : llvm::enumerate(first.getBuffers())) {
+    buffers.push_back(formatv("buffer{0}", index));
+    text.body += formatv("  auto *{0} = {1};\n", buffers.back(), spellArgument(buffer));
+    for (auto [call, op] : llvm::drop_begin(llvm::enumerate(*kernel.getBody())))
+      text.body += formatv("  {0} = call == {1} ? {2} : {0};\n", buffers.back(), call,
+                           spellArgument(op.getOperand(index)));
+  }
+  text.body += "  {\n";
+  printCall(first, buffers, text);
+  text.body += "  }\n";
 }

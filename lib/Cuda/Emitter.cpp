@@ -97,7 +97,10 @@ FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) 
                         indent(rehearsal), indent(text.body), slots);
   } else {
     text.body = "  te::u32 cta = te::cta_index();\n";
-    printParts(kernel, /*isRehearsal=*/false, text);
+    if (repeatsOneCall(kernel))
+      printRepeatedCall(kernel, text);
+    else
+      printParts(kernel, /*isRehearsal=*/false, text);
   }
 
   std::string source;

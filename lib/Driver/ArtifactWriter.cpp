@@ -8,6 +8,8 @@
 #include "runtime/format/Format.h"
 #include "llvm/ADT/TypeSwitch.h"
 
+#include <map>
+
 namespace mlir::te {
 namespace {
 
@@ -82,6 +84,9 @@ public:
       addTensor(tensor);
     for (auto op : module.getOps<plan::EntryOp>())
       addEntry(op);
+    // Collectives transfer the bytes of the bounds.
+    if (program.groups.empty())
+      addSavedValues();
     program.saved_bytes = plan::getArenaBytes(module, plan::Space::Saved);
     program.workspace_bytes = plan::getArenaBytes(module, plan::Space::Workspace);
     return success(sound);
@@ -149,18 +154,62 @@ private:
     tensor.initial_value = source.initialValue;
     for (Dim dim : storage.shape)
       tensor.shape.push_back(addSize(dims.getElements(dim)));
-
-    AffineExpr bytes = dims.getElements(storage.shape) * getElementBytes(storage.elementType);
-    if (auto quantized = dyn_cast<QuantizedType>(source.entryValue.type);
-        quantized && source.part == kCodesPart) {
-      ArrayRef<Dim> shape = storage.shape;
-      AffineExpr rows =
-          dims.getElements(quantized.isTransposed() ? shape.take_front() : shape.drop_back());
-      bytes = rows.ceilDiv(kQuantizedPadding) *
-              getPackedBytes(storage.elementType, kQuantizedPadding * storage.pitch);
+    if (isa<QuantizedType>(source.entryValue.type) && source.part == kCodesPart)
       tensor.row_pitch = storage.pitch;
+    tensor.bytes = addSize(getLiveBytes(source.entryValue.type, source.part));
+  }
+
+  /// Of a buffer of a value. Only its rows shrink, since its pitch is that of the bounds.
+  AffineExpr getLiveBytes(Type type, unsigned part) const {
+    Storage storage = getStorage(type)[part];
+    ArrayRef<Dim> shape = storage.shape;
+    auto quantized = dyn_cast<QuantizedType>(type);
+    if (!quantized || part != kCodesPart)
+      return dims.getElements(shape) * getElementBytes(storage.elementType);
+    AffineExpr rows =
+        dims.getElements(quantized.isTransposed() ? shape.take_front() : shape.drop_back());
+    return rows.ceilDiv(kQuantizedPadding) *
+           getPackedBytes(storage.elementType, kQuantizedPadding * storage.pitch);
+  }
+
+  /// The live length of each saved buffer that may be shorter than at the bounds, by its name.
+  llvm::StringMap<AffineExpr> findSavedLengths() {
+    llvm::StringMap<AffineExpr> lengths;
+    for (auto entry : module.getOps<func::FuncOp>())
+      for (unsigned index : llvm::seq(entry.getNumResults()))
+        if (EntryValue value = getEntryResult(entry, index); value.role == Role::Saved)
+          for (unsigned part : llvm::seq(getStorage(value.type).size()))
+            lengths[getPartName(value, part)] = getLiveBytes(value.type, part);
+    // A clear that was folded into a kernel has the length of the bounds.
+    module.walk([&](plan::LaunchOp launch) {
+      for (auto call : plan::getKernel(launch, symbols).getOps<kernel::DeviceCallOp>()) {
+        if (call.getCallee() != "clear")
+          continue;
+        unsigned operand = cast<BlockArgument>(call.getBuffers().front()).getArgNumber();
+        if (StringAttr name = plan::getBuffer(launch->getOperand(operand)).getNameAttr())
+          lengths.erase(name);
+      }
+    });
+    return lengths;
+  }
+
+  void addSavedValues() {
+    llvm::StringMap<AffineExpr> lengths = findSavedLengths();
+    std::map<int64_t, AffineExpr> byPlace;
+    for (auto entry : module.getOps<plan::EntryOp>()) {
+      for (auto buffer : entry.getOps<plan::BufferOp>()) {
+        auto bytes = int64_t(buffer.getBytes());
+        if (buffer.getSpace() != plan::Space::Saved || bytes == 0)
+          continue;
+        AffineExpr live = lengths.lookup(buffer.getNameAttr());
+        byPlace[buffer.getOffsetAttr().getInt()] =
+            live && dims.getBound(live) == bytes
+                ? live
+                : getAffineConstantExpr(bytes, module.getContext());
+      }
     }
-    tensor.bytes = addSize(bytes);
+    for (auto [place, bytes] : byPlace)
+      program.saved_values.emplace_back(place, addSize(bytes));
   }
 
   void addEntry(plan::EntryOp op) {

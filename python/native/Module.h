@@ -13,6 +13,9 @@ void bindIr(nanobind::module_ &module);
 /// The compiler, the runtime and the interpreter.
 void bindPrograms(nanobind::module_ &module);
 
+/// What PyTorch's modules run their plans with. It comes after bindPrograms.
+void bindLauncher(nanobind::module_ &module);
+
 /// The handlers of XLA's foreign function interface.
 void bindXla(nanobind::module_ &module);
 

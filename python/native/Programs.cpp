@@ -2,6 +2,7 @@
 
 #include "lib/CAPI/Interpreter.h"
 #include "python/native/Module.h"
+#include "python/native/Runnable.h"
 #include "runtime/cuda/Driver.h"
 #include "te-c/compiler.h"
 
@@ -19,6 +20,7 @@
 #include <span>
 
 namespace nb = nanobind;
+using te::python::Runnable;
 
 namespace {
 
@@ -71,67 +73,6 @@ nb::tuple compile(const std::string &source, const std::string &name,
                         te_compilation_report(outcome.get()));
 }
 
-/// Lets any thread run a program that takes one thread at a time.
-class Runnable {
-public:
-  virtual ~Runnable() = default;
-
-  /// `slots` has the index in the program of each of `addresses`, or -1 to leave it out.
-  void run(size_t entry, const std::vector<int64_t> &slots, const std::vector<uintptr_t> &addresses,
-           const std::vector<int64_t> &sizes, uintptr_t saved, uintptr_t workspace,
-           uintptr_t stream, bool record) {
-    if (slots.size() != addresses.size())
-      throw std::invalid_argument("there must be one slot for each address");
-    const nb::gil_scoped_release unlocked;
-    const std::scoped_lock lock(mutex);
-    std::ranges::fill(table, nullptr);
-    for (size_t index = 0; index < slots.size(); ++index)
-      if (slots[index] >= 0)
-        table.at(slots[index]) = reinterpret_cast<void *>(addresses[index]);
-    const uint32_t flags = TE_RUN_REPLAY | (record ? TE_RUN_RECORD : 0);
-    enqueue(entry, makeArgs(table, sizes, saved, workspace, stream, flags));
-  }
-
-  /// Does now what the first run at `sizes` would. Returns what te_program_fallbacks then says.
-  virtual std::string prepare(const std::vector<int64_t> &sizes) { return ""; }
-
-  /// With the keys of te_interpreter_describe.
-  const nb::dict &describe() const { return description; }
-
-protected:
-  void setDescription(nb::dict described) {
-    description = std::move(described);
-    table.resize(nb::cast<nb::list>(description["tensors"]).size());
-    savedBytes = nb::cast<size_t>(description["saved_bytes"]);
-    workspaceBytes = nb::cast<size_t>(description["workspace_bytes"]);
-  }
-
-  te_run_args makeArgs(const std::vector<void *> &tensors, const std::vector<int64_t> &sizes,
-                       uintptr_t saved, uintptr_t workspace, uintptr_t stream,
-                       uint32_t flags) const {
-    return {.struct_size = sizeof(te_run_args),
-            .stream = reinterpret_cast<void *>(stream),
-            .tensors = tensors.data(),
-            .num_tensors = tensors.size(),
-            .sizes = sizes.data(),
-            .num_sizes = sizes.size(),
-            .saved = reinterpret_cast<void *>(saved),
-            .saved_bytes = savedBytes,
-            .workspace = reinterpret_cast<void *>(workspace),
-            .workspace_bytes = workspaceBytes,
-            .flags = flags};
-  }
-
-  std::mutex mutex;
-
-private:
-  virtual void enqueue(size_t entry, const te_run_args &args) = 0;
-
-  nb::dict description;
-  std::vector<void *> table;
-  size_t savedBytes = 0, workspaceBytes = 0;
-};
-
 class Interpreter : public Runnable {
 public:
   Interpreter(const std::string &source, const std::string &name,
@@ -152,6 +93,15 @@ public:
     const std::scoped_lock lock(mutex);
     if (!te_interpreter_connect(interpreter.get(), group.c_str(), rank, callGather, &link))
       throw std::invalid_argument(te_interpreter_error(interpreter.get()));
+  }
+
+  size_t getSavedBytes(const std::vector<int64_t> &sizes) override {
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(mutex);
+    size_t bytes = 0;
+    if (!te_interpreter_saved_bytes(interpreter.get(), sizes.data(), sizes.size(), &bytes))
+      throw std::invalid_argument(te_interpreter_error(interpreter.get()));
+    return bytes;
   }
 
 private:
@@ -338,6 +288,12 @@ public:
     return te_program_fallbacks(program.get());
   }
 
+  size_t getSavedBytes(const std::vector<int64_t> &sizes) override {
+    size_t bytes = 0;
+    check(te_artifact_saved_bytes(artifact.get(), sizes.data(), sizes.size(), &bytes));
+    return bytes;
+  }
+
   void connect(const std::vector<const Communicator *> &communicators) {
     std::vector<te_communicator *> handles;
     handles.reserve(communicators.size());
@@ -393,6 +349,7 @@ void te::python::bindPrograms(nb::module_ &module) {
   nb::class_<Runnable>(module, "Runnable")
       .def("run", &Runnable::run)
       .def("prepare", &Runnable::prepare)
+      .def("saved_bytes", &Runnable::getSavedBytes)
       .def("describe", &Runnable::describe);
   nb::class_<Interpreter, Runnable>(module, "Interpreter")
       .def(nb::init<const std::string &, const std::string &, const std::vector<std::string> &,
@@ -424,6 +381,7 @@ NB_MODULE(_native, module) {
   nb::module_ capi = module.def_submodule("capi");
   te::python::bindIr(capi);
   te::python::bindPrograms(module);
+  te::python::bindLauncher(module);
 #ifdef TE_WITH_XLA
   nb::module_ xla = module.def_submodule("xla");
   te::python::bindXla(xla);

@@ -14,6 +14,7 @@ def describe_array(tensor: object, /) -> tuple[dict[str, Any], object]: ...
 class Runnable:
     def describe(self) -> dict[str, Any]: ...
     def prepare(self, sizes: Sequence[int], /) -> str: ...
+    def saved_bytes(self, sizes: Sequence[int], /) -> int: ...
     def run(
         self,
         entry: int,
@@ -26,6 +27,30 @@ class Runnable:
         record: bool,
         /,
     ) -> None: ...
+
+class Launcher:
+    UNREAD: int
+    SAVED: int
+    WORKSPACE: int
+    def __init__(
+        self,
+        runnable: Runnable,
+        entry: int,
+        sizes: Sequence[int],
+        slots: Sequence[int],
+        layouts: tuple[tuple[Any, ...], ...],
+        plain: tuple[type, ...],
+        /,
+    ) -> None: ...
+    def run(
+        self,
+        tensors: list[Any],
+        allocate: Callable[..., Any],
+        stream: int,
+        record: bool,
+        checks: bool,
+        /,
+    ) -> Any: ...
 
 class Interpreter(Runnable):
     def __init__(self, source: str, name: str, options: Sequence[str], as_is: bool, /) -> None: ...

@@ -148,6 +148,7 @@ class Program:
     tensors: dict[str, TensorInfo]
     entries: dict[str, EntryInfo]
     bounds: dict[str, int]
+    # At the bounds.
     saved_bytes: int
     workspace_bytes: int
     # For each group of ranks, its size, and the multiprocessors that GEMMs leave to NCCL.
@@ -236,6 +237,12 @@ class Program:
         """A line for each command that runs in a slower way at the sizes last run."""
         return self._runnable.fallbacks() if isinstance(self._runnable, _native.Artifact) else ""
 
+    def get_saved_bytes(self, sizes: Mapping[str, int]) -> int:
+        """What the saved arena needs at those live sizes. One that is left out is at its bound."""
+        if unknown := sizes.keys() - self.bounds.keys():
+            raise ValueError(f"there is no dimension '{min(unknown)}'; there are {[*self.bounds]}")
+        return self._runnable.saved_bytes([*(self.bounds | dict(sizes)).values()])
+
     def run(
         self,
         entry: str,
@@ -249,9 +256,9 @@ class Program:
     ) -> None:
         """Runs an entry point on `tensors`, which has what it reads and what it writes.
 
-        `saved` and `workspace` are tensors of `saved_bytes` and `workspace_bytes`, where those are
-        not zero. Live sizes are read from the shapes, or else from `sizes`. On a GPU the work is
-        only enqueued, on `stream`. `record` lets delayed scaling record amaxes.
+        `saved` and `workspace` are tensors of `get_saved_bytes` and `workspace_bytes`, where those
+        are not zero. Live sizes are read from the shapes, or else from `sizes`. On a GPU the work
+        is only enqueued, on `stream`. `record` lets delayed scaling record amaxes.
         """
         if entry not in self.entries:
             raise ValueError(f"there is no entry '{entry}'; there are {', '.join(self.entries)}")
@@ -273,7 +280,7 @@ class Program:
         ):
             raise ValueError(f"no tensor of {entry} shows the size '{min(missing)}'; pass sizes=")
         arenas = {
-            "saved": self._get_arena("saved", saved, self.saved_bytes),
+            "saved": self._get_arena("saved", saved, self.get_saved_bytes(live)),
             "workspace": self._get_arena("workspace", workspace, self.workspace_bytes),
         }
         saved_at, workspace_at = (arena.address if arena else 0 for arena in arenas.values())

@@ -1,5 +1,5 @@
 #include "runtime/api/Handles.h"
-#include "runtime/core/Sizes.h"
+#include "runtime/core/SavedLayout.h"
 
 using namespace te;
 using namespace te::runtime;
@@ -141,5 +141,15 @@ te_status *te_artifact_tensor_bytes(const te_artifact *artifact, size_t index, c
     Sizes live(program);
     live.assign(requireList(sizes, num_sizes, "sizes"));
     require(bytes, "bytes") = live[program.tensors()->Get(index)->bytes()];
+  });
+}
+
+te_status *te_artifact_saved_bytes(const te_artifact *artifact, const int64_t *sizes,
+                                   size_t num_sizes, size_t *bytes) {
+  return toStatus([&] {
+    const format::Program &program = require(artifact, "artifact").artifact->getProgram();
+    Sizes live(program);
+    live.assign(requireList(sizes, num_sizes, "sizes"));
+    require(bytes, "bytes") = SavedLayout(program, live).getBytes();
   });
 }

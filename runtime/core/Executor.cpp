@@ -20,7 +20,7 @@ std::span<std::byte> bindTensor(const format::Tensor &tensor, void *data, const 
   return {static_cast<std::byte *>(data), static_cast<size_t>(bytes)};
 }
 
-std::span<std::byte> bindInArena(const format::Buffer &buffer, const char *name, void *arena,
+std::span<std::byte> bindInArena(SavedLayout::Range range, const char *name, void *arena,
                                  size_t given, size_t needed) {
   if (needed == 0)
     return {};
@@ -31,7 +31,7 @@ std::span<std::byte> bindInArena(const format::Buffer &buffer, const char *name,
   if (!isAligned(arena, TE_ARENA_ALIGNMENT))
     fail(TE_INVALID_ARGUMENT, "the ", name, " arena is not aligned to ", int{TE_ARENA_ALIGNMENT},
          " bytes");
-  return {static_cast<std::byte *>(arena) + buffer.place(), static_cast<size_t>(buffer.bytes())};
+  return {static_cast<std::byte *>(arena) + range.offset, static_cast<size_t>(range.bytes)};
 }
 
 void runCommand(Backend &backend, const format::Command &command, const Frame &frame,
@@ -105,7 +105,8 @@ void Backend::zeroMatrix(const format::Matrix &matrix, int64_t rows, int64_t col
 }
 
 Executor::Executor(std::shared_ptr<const Artifact> source, Backend &backend)
-    : artifact(std::move(source)), backend(backend), sizes(artifact->getProgram()) {
+    : artifact(std::move(source)), backend(backend), sizes(artifact->getProgram()),
+      saved(artifact->getProgram(), sizes) {
   for (const format::Entry *entry : *artifact->getProgram().entries())
     buffers.resize(std::max<size_t>(buffers.size(), entry->buffers()->size()));
   backend.prepare(sizes);
@@ -116,6 +117,7 @@ void Executor::prepare(std::span<const int64_t> dimensions) {
   if (prepared && std::ranges::equal(dimensions, sizes.getDimensions()))
     return;
   sizes.assign(dimensions);
+  saved.assign(sizes);
   prepared = false;
   backend.prepare(sizes);
   prepared = true;
@@ -143,10 +145,11 @@ void Executor::bindBuffers(const format::Entry &entry, const te_run_args &args) 
     else if (buffer->space() == format::Space::Piece)
       *bound++ = bindPiece(*entry.pieces()->Get(buffer->place()), buffer->bytes());
     else if (buffer->space() == format::Space::Saved)
-      *bound++ = bindInArena(*buffer, "saved", args.saved, args.saved_bytes, program.saved_bytes());
+      *bound++ = bindInArena(saved.locate(*buffer), "saved", args.saved, args.saved_bytes,
+                             saved.getBytes());
     else
-      *bound++ = bindInArena(*buffer, "workspace", args.workspace, args.workspace_bytes,
-                             program.workspace_bytes());
+      *bound++ = bindInArena({buffer->place(), buffer->bytes()}, "workspace", args.workspace,
+                             args.workspace_bytes, program.workspace_bytes());
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "runtime/core/Artifact.h"
 #include "runtime/core/GemmSteps.h"
+#include "runtime/core/SavedLayout.h"
 #include "te/runtime.h"
 
 #include <cstddef>
@@ -92,6 +93,7 @@ private:
   std::shared_ptr<const Artifact> artifact;
   Backend &backend;
   Sizes sizes;
+  SavedLayout saved;
   /// Whether the back end has accepted `sizes`.
   bool prepared = false;
   std::vector<std::span<std::byte>> buffers;

@@ -2,9 +2,10 @@
 
 #include "runtime/core/Artifact.h"
 #include "runtime/core/Error.h"
-#include "runtime/core/Sizes.h"
+#include "runtime/core/SavedLayout.h"
 #include "runtime/format/Libraries.h"
 #include "runtime/format/Targets.h"
+#include "te/runtime.h"
 
 #include <algorithm>
 #include <limits>
@@ -72,6 +73,7 @@ public:
             "unknown target '", program.target()->c_str(), "'");
     for (int64_t bytes : {program.saved_bytes(), program.workspace_bytes()})
       require(bytes >= 0 && bytes <= kLargestSize, "an arena has ", bytes, " bytes");
+    checkSavedValues();
     requireUniqueNames(*program.dimensions(), "dimensions");
     requireUniqueNames(*program.tensors(), "tensors");
     requireUniqueNames(*program.entries(), "entries");
@@ -104,6 +106,20 @@ private:
   const format::Buffer &getBuffer(uint32_t index) const {
     require(index < entry->buffers()->size(), "buffer ", index, " does not exist");
     return *entry->buffers()->Get(index);
+  }
+
+  /// Packing them then moves none further back, and keeps their alignment.
+  void checkSavedValues() const {
+    requireAligned(program.saved_values());
+    int64_t end = 0;
+    for (uint32_t index = 0; index < format::getSize(program.saved_values()); ++index) {
+      const int64_t place = program.saved_values()->Get(index)->place();
+      const int64_t bytes = getSize(program.saved_values()->Get(index)->bytes());
+      require(place >= end && place % TE_ARENA_ALIGNMENT == 0 && bytes > 0 &&
+                  bytes <= program.saved_bytes() - place,
+              "saved value ", index, " has an impossible place or length");
+      end = place + bytes;
+    }
   }
 
   void checkTensor(const format::Tensor &tensor) const {
@@ -192,6 +208,13 @@ private:
     const int64_t arena =
         buffer.space() == format::Space::Saved ? program.saved_bytes() : program.workspace_bytes();
     require(buffer.bytes() <= arena - buffer.place(), "it ends past its arena");
+    const uint32_t values = format::getSize(program.saved_values());
+    if (buffer.space() == format::Space::Saved && buffer.bytes() > 0 && values > 0) {
+      const format::SavedValue &value = *program.saved_values()->Get(
+          std::min(findSavedValue(program, buffer.place()), values - 1));
+      require(value.place() == buffer.place() && getSize(value.bytes()) == buffer.bytes(),
+              "it is none of the saved values");
+    }
   }
 
   void checkAddress(const char *name, const format::Address *address, int64_t bytes,

@@ -6,8 +6,8 @@
 
 namespace te::runtime {
 
-/// Fewer launches take the host no longer than a graph does.
-static constexpr size_t kFewestCommands = 3;
+/// Beside an H200 the host took 7 us for a graph, 5 for one launch, and 11 for two.
+static constexpr size_t kFewestCommands = 2;
 static constexpr int kSightings = 3;
 /// Equal layers share a program, and each has its own addresses.
 static constexpr int kMostRuns = 1024;

@@ -197,6 +197,35 @@ TEST(Validation, AcceptsPaddedRowsThatSpanSeveralAxes) {
   expectFailure(tryToOpen(serializeArtifact(sample.program)), TE_INVALID_ARTIFACT, "more bytes");
 }
 
+TEST(Validation, ChecksSavedValues) {
+  expectInvalid("saved value 1 has an impossible place",
+                [](Sample &s) { s.program.saved_values = {{0, 1}, {0, 1}}; });
+  expectInvalid("saved value 0 has an impossible place",
+                [](Sample &s) { s.program.saved_values = {{16, 1}}; });
+  expectInvalid("saved value 0 has an impossible place",
+                [](Sample &s) { s.program.saved_values = {{256, 1}}; });
+  expectInvalid("none of the saved values",
+                [](Sample &s) { s.program.saved_values = {SavedValue(0, 1)}; });
+}
+
+TEST(Artifact, PacksSavedValuesForTheLiveSizes) {
+  Sample sample;
+  auto getSavedBytes = [&](int64_t rows) {
+    size_t bytes = 0;
+    const ArtifactHandle artifact = openArtifact(serializeArtifact(sample.program));
+    EXPECT_EQ(Outcome(te_artifact_saved_bytes(artifact.get(), &rows, 1, &bytes)).message, "");
+    return bytes;
+  };
+  // The size 1 is 16 bytes, and the size 4 is 32 for each row.
+  sample.program.saved_bytes = 528;
+  EXPECT_EQ(getSavedBytes(0), 528U);
+  sample.program.saved_values = {SavedValue(0, 4), SavedValue(256, 4), SavedValue(512, 1)};
+  EXPECT_EQ(getSavedBytes(8), 528U);
+  EXPECT_EQ(getSavedBytes(0), 16U);
+  sample.program.saved_values.pop_back();
+  EXPECT_EQ(getSavedBytes(3), 256U + 3 * 32);
+}
+
 TEST(Validation, ChecksBuffers) {
   expectInvalid("does not declare", [](Sample &s) { s.entry.writes.clear(); });
   expectInvalid("longer than its tensor",

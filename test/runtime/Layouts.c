@@ -108,6 +108,8 @@ FUNCTION(te_artifact_find_tensor, te_status *(const te_artifact *, const char *,
 FUNCTION(te_artifact_find_entry, te_status *(const te_artifact *, const char *, size_t *));
 FUNCTION(te_artifact_tensor_bytes,
          te_status *(const te_artifact *, size_t, const int64_t *, size_t, size_t *));
+FUNCTION(te_artifact_saved_bytes,
+         te_status *(const te_artifact *, const int64_t *, size_t, size_t *));
 FUNCTION(te_communicator_unique_id, te_status *(void *));
 FUNCTION(te_communicator_create,
          te_status *(const void *, int32_t, int32_t, int32_t, double, te_communicator **));

@@ -83,9 +83,10 @@ def GenerateGemmsPass : KernelPass<"te-generate-gemms"> {
 
     `gemms` overrides the model. It is a list of `[PATTERN:]SETTING,...` separated by `/`, for the
     GEMMs whose label contains `PATTERN`; later settings win. A setting is `auto`, `library`, `alone`
-    (generated, without an epilogue) or `fused` (with one where it fits), or one of `columns`,
-    `threads`, `cluster` and `raster_group` of `#te_kernel.tiling` as `KEY=VALUE`. A
-    GEMM or a fusion that is asked for and cannot be had is a remark.
+    (generated, without an epilogue) or `fused` (with one where it fits), `eager` (the model counts
+    the host's time), or one of `columns`, `threads`, `cluster` and `raster_group` of
+    `#te_kernel.tiling` as `KEY=VALUE`. A GEMM or a fusion that is asked for and cannot be had is a
+    remark.
   }];
   let options = [TargetOption,
                  Option<"gemms", "gemms", "std::string", "", "Which GEMMs are generated">,
@@ -144,7 +145,7 @@ def BatchKernelsPass : KernelPass<"te-batch-kernels"> {
     when its inputs are ready there, as the casts of a block's weights are. So do grouped kernels
     that follow one another, such as the decoding of a GEMM's operands. Results do not change.
     A batch has at most 24 tile programs and spans one attention, so that stacked blocks get equal
-    ones.
+    ones. Up to 128 independent updates of delayed scales share a launch too.
 
     Large casts of weights that are needed only after an attention gather just before it instead,
     with their amaxes, where te-assign-streams lets them run beside it.

@@ -189,13 +189,26 @@ bool kernel::beatsLibrary(KernelOp alone, const ProgramDims &dims) {
          estimateCycles(alone, dims) < kMargin * estimateLibraryCycles(gemm, dims);
 }
 
+static int64_t countTiles(MainloopOp gemm, const ProgramDims &dims) {
+  return divideCeilSigned(getBound(gemm, 0, dims), kTileRows) *
+         divideCeilSigned(getBound(gemm, 1, dims), gemm.getTiling().getColumns());
+}
+
+bool kernel::sparesHost(KernelOp alone, const ProgramDims &dims) {
+  // Beside an H200, each such call took the host 17 us, which is 30000 cycles. With fewer tiles,
+  // cuBLASLt's smaller ones may matter.
+  constexpr double kHostCycles = 30000;
+  constexpr int64_t kLeastTiles = kMultiprocessors / 4;
+  return countTiles(alone.getMainloop(), dims) >= kLeastTiles &&
+         estimateCycles(alone, dims) <= kHostCycles;
+}
+
 bool kernel::suitsSideStream(KernelOp alone, const ProgramDims &dims) {
   // Outside these, cuBLASLt's smaller tiles and split sums may matter.
   constexpr int64_t kLeastTiles = kMultiprocessors / 4;
   constexpr double kMostCycles = 80000;
   MainloopOp gemm = alone.getMainloop();
-  int64_t tiles = divideCeilSigned(getBound(gemm, 0, dims), kTileRows) *
-                  divideCeilSigned(getBound(gemm, 1, dims), gemm.getTiling().getColumns());
+  int64_t tiles = countTiles(gemm, dims);
   return gemm.getScaling() == Scaling::Tensor && isLargeEnough(gemm, dims) &&
          tiles >= kLeastTiles && tiles <= kMultiprocessors &&
          estimateCycles(alone, dims) <= kMostCycles;

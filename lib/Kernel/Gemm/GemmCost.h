@@ -19,6 +19,10 @@ double estimateCycles(KernelOp tiled, const ProgramDims &dims);
 /// Whether a tiled kernel without an epilogue is faster than cuBLASLt.
 bool beatsLibrary(KernelOp alone, const ProgramDims &dims);
 
+/// Whether it is so short that a call of cuBLASLt would cost the host more than it saves the card.
+/// The runtime replays an entry as a graph only if it has no such call.
+bool sparesHost(KernelOp alone, const ProgramDims &dims);
+
 /// Whether it is one short wave of tiles. Beside other work that is as fast as cuBLASLt, however
 /// many multiprocessors it leaves, and takes the host less than half as long to launch. Generating
 /// such weight gradients made gpt2-block 1% faster under `delayed`.

@@ -18,6 +18,10 @@ static bool applySetting(StringRef setting, GemmChoice &choice) {
     choice.use = *use;
     return true;
   }
+  if (setting == "eager") {
+    choice.isEager = true;
+    return true;
+  }
   auto [key, number] = setting.split('=');
   if (key == "algorithm") {
     choice.algorithm = number.str();
@@ -44,7 +48,7 @@ llvm::Expected<GemmRules> GemmRules::parse(StringRef text) {
       if (!applySetting(setting, choice))
         return llvm::createStringError(
             "bad setting '" + setting + "' in the GEMM rule '" + rule +
-            "'; expected auto, library, alone, fused, columns=128|256, threads=64|128|256, "
+            "'; expected auto, library, alone, fused, eager, columns=128|256, threads=64|128|256, "
             "cluster=1|2, stages=2|...|6, raster_group=256|512|...|8192 or algorithm=NAME");
       rules.settings.push_back({pattern.str(), setting.str()});
     }

@@ -14,6 +14,8 @@ enum class GemmUse : uint8_t { Auto, Library, Alone, Fused };
 /// What the rules say of one GEMM. The cost model chooses the rest.
 struct GemmChoice {
   GemmUse use = GemmUse::Auto;
+  /// The caller launches each run anew, so the cost model counts the host's time too.
+  bool isEager = false;
   std::optional<int64_t> columns, threads, cluster, rasterGroup, stages;
   /// For cuBLASLt, as the runtime names it.
   std::string algorithm;

@@ -180,7 +180,8 @@ private:
     // No library has grouped GEMMs.
     if (!epilogue)
       return hasGroups(gemm) || beatsLibrary(tiled, dims) ||
-             (mayRunAside(gemm) && suitsSideStream(tiled, dims));
+             (mayRunAside(gemm) && suitsSideStream(tiled, dims)) ||
+             (choice.isEager && sparesHost(tiled, dims));
     std::optional<GemmKernel> built = GemmKernel::build(gemm, nullptr, nullptr, dims);
     OwningOpRef<KernelOp> alone =
         built ? tileGemm(*built->kernel, dims, target, choice, {}) : nullptr;

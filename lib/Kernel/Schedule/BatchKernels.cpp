@@ -20,10 +20,12 @@ using namespace mlir::te::kernel;
 namespace {
 
 /// Kernels of one kind need similar registers and shared memory.
-enum class Kind : uint8_t { Tiles, Folds, Other };
+enum class Kind : uint8_t { Tiles, Folds, ScaleUpdates, Other };
 
 /// More would pass the limit on a kernel's parameters, and take NVRTC longer than they save.
 constexpr int64_t kMostTilePrograms = 24;
+/// Each has only two parameters, and little code.
+constexpr int64_t kMostScaleUpdates = 128;
 
 /// The order of a block's ops. MLIR would number them all again after each move.
 class Positions {
@@ -89,13 +91,14 @@ private:
     if (covered && onWeights && tilesParameters(call))
       hoist(call, covered);
     CallOp *host = llvm::find_if(hosts, [&](CallOp host) {
-      bool mayMove = onWeights || kind == Kind::Folds ||
+      bool mayMove = onWeights || kind == Kind::Folds || kind == Kind::ScaleUpdates ||
                      (host == call->getPrevNode() && isGrouped(call) && isGrouped(host));
       return mayMove && canJoin(call, host);
     });
     if (host == hosts.end())
       hosts.push_back(call);
-    else if (countTilePrograms(*host) + countTilePrograms(call) > kMostTilePrograms)
+    else if (countTilePrograms(*host) + countTilePrograms(call) >
+             (kind == Kind::ScaleUpdates ? kMostScaleUpdates : kMostTilePrograms))
       hosts.assign({call});
     else
       *host = join(call, *host);
@@ -110,6 +113,11 @@ private:
   Kind getKind(CallOp call) {
     KernelOp kernel = getKernel(call);
     auto tilePrograms = kernel.getOps<TileProgramOp>();
+    if (!shared.contains(call.getCallee()) && llvm::all_of(*kernel.getBody(), [](Operation &op) {
+          auto routine = dyn_cast<DeviceCallOp>(op);
+          return routine && routine.getCallee() == "update_scale";
+        }))
+      return Kind::ScaleUpdates;
     if (!kernel.isScheduled() || kernel.getMainloop() || !kernel.getOps<DeviceCallOp>().empty() ||
         shared.contains(call.getCallee()) ||
         llvm::any_of(tilePrograms, [](TileProgramOp tileProgram) {
@@ -233,7 +241,10 @@ private:
     for (auto [index, input] : llvm::enumerate(call.getInputs())) {
       if (getSharedHistory(call, index, host))
         continue;
-      if (llvm::is_contained(call.getTied(), int64_t(index)) || !isReadyAt(input, host))
+      // What is overwritten earlier must have no other reader.
+      bool mayOverwrite = getKind(call) == Kind::ScaleUpdates && input.hasOneUse();
+      if ((llvm::is_contained(call.getTied(), int64_t(index)) && !mayOverwrite) ||
+          !isReadyAt(input, host))
         return false;
     }
     return true;

@@ -96,7 +96,7 @@ typedef struct te_artifact_info {
   size_t num_dimensions;
   size_t num_tensors;
   size_t num_entries;
-  /* The arena that carries values from one forward to its backward. */
+  /* The arena that carries values from one forward to its backward, at the bounds. */
   size_t saved_bytes;
   /* The arena that an entry uses while it runs. Nothing in it outlives the entry. */
   size_t workspace_bytes;
@@ -173,6 +173,10 @@ TE_RUNTIME_API te_status *te_artifact_find_entry(const te_artifact *artifact, co
 TE_RUNTIME_API te_status *te_artifact_tensor_bytes(const te_artifact *artifact, size_t index,
                                                    const int64_t *sizes, size_t num_sizes,
                                                    size_t *bytes);
+
+/* The bytes that the saved arena needs at the live `sizes`. Since version 2. */
+TE_RUNTIME_API te_status *te_artifact_saved_bytes(const te_artifact *artifact, const int64_t *sizes,
+                                                  size_t num_sizes, size_t *bytes);
 
 /* Communicators. They belong to the calling thread's CUDA context, and need NCCL. */
 

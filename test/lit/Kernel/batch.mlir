@@ -63,3 +63,21 @@ func.func @beside_attention(%history: !history {te.role = #te.role<state>}, %x: 
   %qw = te.quantize %w, %scale : (!large, tensor<f32>) -> !codes
   return %second, %qw : !history, !codes
 }
+
+// Updates of separate states share a launch, unless one's old scales are read in between.
+// CHECK-LABEL: func @update
+// CHECK-NEXT: te_kernel.call {{.*}}fused = ["update_scale", "update_scale"]
+// CHECK-NEXT: te_kernel.call {{.*}}fused = ["add"]
+// CHECK-NEXT: te_kernel.call {{.*}}fused = ["update_scale"]
+!scales = tensor<2xf32>
+func.func @update(%a: !scales, %of_a: !history, %b: !scales, %of_b: !history, %c: !scales,
+                  %of_c: !history) -> (!scales, !scales, !scales, !scales) {
+  %new_a:2 = te.update_scale max %a, %of_a {limits = array<f32: 448.0, 448.0>}
+      : (!scales, !history) -> (!scales, !history)
+  %new_b:2 = te.update_scale max %b, %of_b {limits = array<f32: 448.0, 448.0>}
+      : (!scales, !history) -> (!scales, !history)
+  %twice = te.add %c, %c : (!scales, !scales) -> !scales
+  %new_c:2 = te.update_scale max %c, %of_c {limits = array<f32: 448.0, 448.0>}
+      : (!scales, !history) -> (!scales, !history)
+  return %new_a#0, %new_b#0, %new_c#0, %twice : !scales, !scales, !scales, !scales
+}

@@ -339,3 +339,13 @@ def test_bad_rules(tmp_path, flags, message):
     output = tmp_path / "program.tem"
     assert message in error_of("te-compile", PROGRAMS / "linear.mlir", "-o", output, *flags)
     assert not output.exists()
+
+
+@pytest.mark.parametrize(("rows", "is_generated"), [(2048, True), (256, False)])
+def test_eager_generates_short_gemms_that_have_enough_tiles(tmp_path, rows, is_generated):
+    program, flags = linear(rows, 768, 3072, bias=False), RECIPES["tensor"].split()
+    for rule, expected in (("auto", False), ("eager", is_generated)):
+        _, report = compile_program(
+            program.text, tmp_path, *flags, "--gemms", f"library/dgrad:auto,{rule}"
+        )
+        assert bool(generated(report)) == expected
