@@ -123,6 +123,9 @@ def get_default_recipe() -> recipes.Recipe:
 # The recipe that each setting was made of, for the libraries that ask.
 _recipes: dict[Setting, recipes.Recipe] = {}
 
+# The last setting of each kind, with its recipe's options. Comparing those is cheaper.
+_described: dict[tuple[object, ...], tuple[dict[str, Any], Setting]] = {}
+
 
 def find_recipe(setting: Setting) -> recipes.Recipe:
     return copy.copy(_recipes[setting])
@@ -134,9 +137,18 @@ def _get_setting(
     recipe = get_default_recipe() if recipe is None else recipe
     if not isinstance(recipe, recipes.Recipe):
         raise TypeError(f"recipe must come from te_mlir.common.recipe, but is {recipe!r}")
+    if torch.compiler.is_compiling():
+        return _describe(recipe, group, calibrating)
+    key = (
+        recipe._attribute,
+        "" if group is None else getattr(group, "group_name", None),
+        calibrating,
+    )
+    if (known := _described.get(key)) and known[0] == vars(recipe):
+        return known[1]
     setting = _describe(recipe, group, calibrating)
-    if not torch.compiler.is_compiling() and setting not in _recipes:
-        _recipes[setting] = copy.copy(recipe)
+    _recipes.setdefault(setting, copy.copy(recipe))
+    _described[key] = {**vars(recipe)}, setting
     return setting
 
 

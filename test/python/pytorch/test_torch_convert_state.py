@@ -94,7 +94,7 @@ def casts(monkeypatch):
         elif entry is call.forward and call.invocation.setting:
             has_cast = bool(seen) and seen[-1] is None
             seen[len(seen) - has_cast :] = [has_cast or not call.reuses_weights]
-        run(call, entry, *args)
+        return run(call, entry, *args)
 
     monkeypatch.setattr(Call, "run", spy)
     return seen

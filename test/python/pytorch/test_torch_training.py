@@ -94,7 +94,7 @@ def weight_casts(monkeypatch):
 
     def count(call, entry, *arguments):
         runs.extend([call] if entry is call.quantize_weights else [])
-        run(call, entry, *arguments)
+        return run(call, entry, *arguments)
 
     monkeypatch.setattr(_call.Call, "run", count)
     return runs

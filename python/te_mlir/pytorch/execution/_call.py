@@ -3,17 +3,20 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from te_mlir._native import Launcher
 from te_mlir.common._graph import Operand
 from te_mlir.common._layer_specs import GroupedDense, LayerSpec
 from te_mlir.common._plans import PlanCache, Request, Sizes, warn_of_fallbacks
 from te_mlir.pytorch._context import Setting
 from te_mlir.pytorch.execution._parallel import Link, Parallelism, connect
 from te_mlir.pytorch.execution._tensors import (
+    PLAIN_CLASSES,
     TYPES,
     Allocator,
     Layout,
@@ -21,13 +24,16 @@ from te_mlir.pytorch.execution._tensors import (
     get_layout,
     get_target,
     get_type_name,
+    make_dense,
 )
 from te_mlir.pytorch.quantization._decoding import find_port_type
 from te_mlir.pytorch.quantization._float8_tensor import QuantizedPort
+from te_mlir.pytorch.quantization._joint_updates import ScaleUpdate
 from te_mlir.pytorch.quantization._scaling import SLOTS_PER_GEMM, ScalingRule, ScalingState
 
 _ROUNDING_SEED = "rounding_seed"
 _STATE = ("scale", "amax_history")
+_SAVED = "<saved>"
 
 
 class Invocation(NamedTuple):
@@ -51,6 +57,8 @@ class Invocation(NamedTuple):
     # Weights that exist only in quantized form. Those that are trained are among `names` too.
     stored: tuple[Operand, ...]
     parallelism: Parallelism
+    # Those of `fused` whose main_grad has their own 16-bit type. The others' is taken for FP32.
+    narrow: tuple[str, ...] = ()
 
 
 class _Plan:
@@ -64,6 +72,10 @@ class _Plan:
             for port in ("y", "grad.x")
             if f"{port}.data" in self.program.tensors
         }
+
+    @functools.cached_property
+    def scale_update(self) -> ScaleUpdate | None:
+        return None if self.program.groups else ScaleUpdate.find(self.program, self.device)
 
     def load(self) -> None:
         if self.is_loaded:
@@ -89,14 +101,14 @@ def _estimate(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 1)
 
 
-class Entry(NamedTuple):
-    index: int  # type: ignore[assignment]
-    # The program's index for each address that a run gives, or -1.
-    slots: list[int]
-
-
 class Call:
     """`shapes` may be symbolic, for a tracer; such a call is only read, never run."""
+
+    # The entries, which `load` makes.
+    forward: Launcher
+    backward: Launcher
+    quantize_weights: Launcher
+    _update: Launcher
 
     def __init__(
         self, invocation: Invocation, shapes: Sequence[Sequence[int]], device: torch.device
@@ -106,6 +118,8 @@ class Call:
         wanted = invocation.wanted or (False,) * len(names)
         self.has_backward = any(wanted)
         self.history_length = setting.history_length if setting else 0
+        # Over which amaxes are reduced.
+        self.group = setting.group if setting else None
         self.reuses_weights = bool(invocation.stored) or (
             setting is not None and invocation.first_microbatch is not None
         )
@@ -138,17 +152,16 @@ class Call:
         self.plan = _plans.get((self._get_request(operands), device, parallelism.links))
         program = self.plan.program
         self.allocate = Allocator(device, fills=invocation.deterministic)
-        self._workspace = [get_byte_layout(program.workspace_bytes)]
         self.sizes = [sizes.live[dim] for dim in program.bounds]
-        self._run = program._runnable.run
         self._index = device.index if device.type == "cuda" else None
 
         outputs = {name: info for name, info in program.tensors.items() if info.role == "output"}
-        # What forward writes: the outputs, then the saved arena.
-        self.results = [
-            self._get_layout(name, () if info.packed else sizes.expand(info.shape))
+        saved_bytes = program._runnable.saved_bytes([*map(_estimate, self.sizes)])
+        # What forward writes.
+        self.results = {
+            name: self._get_layout(name, () if info.packed else sizes.expand(info.shape))
             for name, info in outputs.items()
-        ] + [get_byte_layout(program.saved_bytes)]
+        } | {_SAVED: get_byte_layout(saved_bytes)}
         self.fp8_output = self.fp8_grad = None
         gradients = [f"grad.{names[index]}" for index in self.targets]
         if quantized := self.plan.quantized_types.get("y"):
@@ -161,10 +174,12 @@ class Call:
                 program, "grad.x", quantized, shapes[0], invocation.dtypes[0]
             )
             gradients[0] = "grad.x.data"
-        self.gradients = [
-            self._get_layout(name, shapes[index])
+        self._gradients = {
+            index: (name, self._get_layout(name, shapes[index]))
             for name, index in zip(gradients, self.targets, strict=True)
-        ]
+        }
+        # The tensors whose gradients backward allocates.
+        self.returned = [index for index in self.targets if index not in self.fused]
         self.prepared = {
             name: get_byte_layout(info.nbytes)
             for name, info in program.tensors.items()
@@ -185,20 +200,38 @@ class Call:
             self.rule = ScalingRule(
                 self.history_length, setting.limits, setting.most_recent, groups
             )
-        self.forward = self._bind("forward", *names, *self.prepared, *state, *outputs)
-        self.quantize_weights = self._bind("quantize_weights", *names, *self.prepared, *state)
-        self._update = self._bind("update_scales", *state)
-        self.backward = self._bind(
-            "backward",
+
+    def load(self) -> None:
+        self.plan.load()
+        if fallbacks := self.plan.program._runnable.prepare(self.sizes):
+            warnings.warn(f"te_mlir: {fallbacks.strip()}", stacklevel=1)
+        names, state = self.invocation.names, _STATE if self.history_length else ()
+        operands = [None if index in self.stored else name for index, name in enumerate(names)]
+        self.forward = self._bind("forward", [*operands, *self.prepared, *state], self.results)
+        self.quantize_weights = self._bind("quantize_weights", [*operands, *self.prepared, *state])
+        self._update = self._bind("update_scales", state)
+        written = dict(self._gradients[index] for index in self.returned)
+        if port := self.fp8_grad:
+            written |= dict(zip(port.names[1:], [*port.parts.values()][1:], strict=True))
+        outputs = (name for name in self.results if name != _SAVED)
+        given = [
+            _SAVED,
             *(names[index] for index in self.kept),
             *dict.fromkeys(f"grad.{name.partition('.')[0]}" for name in outputs),
+            *(self._gradients[index][0] for index in self.fused),
             *(["microbatch"] if self.fused else []),
             *([_ROUNDING_SEED] if self.rounds_at_random else []),
-            *gradients,
-            *(self.fp8_grad.names[1:] if self.fp8_grad else ()),
             *self.prepared,
             *state,
-        )
+        ]
+        self.backward = self._bind("backward", given, written)
+
+    @property
+    def scale_update(self) -> ScaleUpdate | None:
+        return self.plan.scale_update
+
+    def get_gradient_type(self, index: int) -> torch.dtype:
+        return self._gradients[index][1][2]
 
     def _get_layout(self, name: str, shape: Sequence[int]) -> Layout:
         info = self.plan.program.tensors[name]
@@ -210,15 +243,17 @@ class Call:
         invocation, target = self.invocation, get_target(self.device)
         options: dict[str, object] = {"inference": True}
         if self.has_backward:
-            fused = tuple(invocation.names[index] for index in self.fused) or None
+            fused = tuple(invocation.names[index] for index in self.fused)
             options = {
                 "save": "minimal" if invocation.save_minimal else None,
                 "reuse_weights": self.reuses_weights or None,
-                "fp32_gradients": fused,
-                "accumulated_gradients": fused,
+                "fp32_gradients": tuple(at for at in fused if at not in invocation.narrow) or None,
+                "accumulated_gradients": fused or None,
             }
         # Also without a backward pass, since a checkpoint must get the same attention both times.
         options["deterministic"] = (invocation.deterministic and target != "cpu") or None
+        if target != "cpu":
+            options["gemms"] = "eager"
         if invocation.parallelism.overlaps:
             options["overlap"] = "always"
         return Request(
@@ -232,27 +267,39 @@ class Call:
             tuple(options.items()),
         )
 
-    def _bind(self, entry: str, *names: str) -> Entry:
-        """An entry that the program lacks gets the index -1, and is not run."""
-        program = self.plan.program
-        index = program.entries[entry]._index if entry in program.entries else -1
-        tensors = map(program.tensors.get, names)
-        return Entry(index, [info._index if info else -1 for info in tensors])
+    def _bind(
+        self, entry: str, given: Sequence[str | None], written: Mapping[str, Layout] | None = None
+    ) -> Launcher:
+        """A run takes the `given` tensors, and allocates those that are `written`."""
+        program, written = self.plan.program, written or {}
+        known: dict[str | None, int] = {name: info._index for name, info in program.tensors.items()}
+        known[_SAVED] = Launcher.SAVED
+        slots = [known.get(name, Launcher.UNREAD) for name in (*given, *written)]
+        layouts = [*written.values()]
+        if program.workspace_bytes and (entry != "update_scales" or self.communicates):
+            slots.append(Launcher.WORKSPACE)
+            layouts.append(get_byte_layout(program.workspace_bytes))
+        # The runtime refuses the index of an entry that the program lacks.
+        index = program.entries[entry]._index if entry in program.entries else len(program.entries)
+        return Launcher(program._runnable, index, self.sizes, slots, (*layouts,), PLAIN_CLASSES)
 
-    def run(self, entry: Entry, addresses: list[int], saved: int, record: bool) -> None:
-        stream = scratch = 0
-        if self._index is not None:
-            stream = torch._C._cuda_getCurrentRawStream(self._index)
+    def run(self, entry: Launcher, tensors: list[Tensor], record: bool) -> list[Tensor]:
+        """Returns what it has allocated. Copies replace those `tensors` that it cannot read."""
+        allocate, stream = self.allocate.direct, 0
+        if (index := self._index) is not None:
+            stream = torch._C._cuda_getCurrentRawStream(index)
             if torch._C._cuda_isCurrentStreamCapturing():
                 _captured.add(self.plan)
-            if entry is not self._update or self.communicates:
-                # The allocator hands it on only to later work of this stream.
-                (workspace,) = self.allocate(self._workspace)
-                scratch = workspace.data_ptr()
-        self._run(entry.index, entry.slots, addresses, self.sizes, saved, scratch, stream, record)
+            if index != torch._C._cuda_getDevice():
+                allocate = self.allocate.dispatch
+        results: list[Tensor] | None = entry.run(tensors, allocate, stream, record, True)
+        if results is not None:
+            return results
+        tensors[:], _ = make_dense(tensors, () if entry is self.backward else self.stored)
+        return entry.run(tensors, allocate, stream, record, False)  # type: ignore[no-any-return]
 
     def update_scales(self, state: ScalingState) -> None:
-        self.run(self._update, [state.scale.data_ptr(), state.storage.data_ptr()], 0, False)
+        self.run(self._update, [state.scale, state.storage], False)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -263,9 +310,7 @@ def get_call(
         if device != devices[0]:
             raise ValueError(f"'{name}' is on {device}, but the input is on {devices[0]}")
     call = Call(invocation, shapes, devices[0])
-    call.plan.load()
-    if fallbacks := call.plan.program._runnable.prepare(call.sizes):
-        warnings.warn(f"te_mlir: {fallbacks.strip()}", stacklevel=1)
+    call.load()
     return call
 
 

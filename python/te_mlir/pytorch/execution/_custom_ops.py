@@ -118,11 +118,11 @@ def _forward(
     refuse_forward_mode()
     runner = _find_runner(handle)
     if calibration:
-        runner.forward(find_call(read_key(calibration), tensors), tensors)
+        runner.forward(find_call(read_key(calibration), tensors), [*tensors])
         # Its autocast has been traced away, and no backward pass will update these scales.
         if not (thread_state.outer or is_repeating()):
             thread_state.update_queue.update()
-    outputs, saved, _ = runner.forward(find_call(read_key(key), tensors), tensors)
+    *outputs, saved = runner.forward(find_call(read_key(key), tensors), [*tensors])
     return [*map(dequantize, outputs), saved]
 
 
@@ -131,7 +131,7 @@ def _(
     key: str, calibration: str, dummies: bool, handle: Tensor | None, tensors: list[Tensor]
 ) -> list[Tensor]:
     call = _describe(key, tensors)
-    layouts = list(call.results)
+    layouts = [*call.results.values()]
     if port := call.fp8_output:
         layouts[: len(port.parts)] = [port.layout]
     symbols: list[Any] = [each for each in call.sizes if not is_concrete_int(each)]
@@ -140,7 +140,7 @@ def _(
         size = symbols[0].node.shape_env.create_unbacked_symint()
         _constrain_range_for_size(size, min=0)
         layouts[-1] = get_byte_layout(size)
-    return call.allocate.dispatch(layouts)
+    return call.allocate(layouts)
 
 
 @torch.library.custom_op("te_mlir::backward", mutates_args=(), tags=_TAGS)
@@ -159,7 +159,7 @@ def _backward(
     call = get_call(read_key(key), unflatten(ranks, sizes), (saved.device,))
     if call.kept != kept:
         raise RuntimeError("this graph was traced for a plan that saves other operands")
-    gradients = _find_runner(handle).differentiate(call, saved, operands)
+    gradients = _find_runner(handle).differentiate(call, [saved, *operands])
     return [
         saved.new_zeros(call.shapes[index], dtype=call.invocation.dtypes[index])
         if (gradient := gradients[index]) is None
@@ -181,14 +181,14 @@ def _(
 ) -> list[Tensor]:
     call = Call(read_key(key), unflatten(ranks, sizes), saved.device)
     dtypes = call.invocation.dtypes
-    return call.allocate.dispatch(get_layout(call.shapes[i], dtypes[i]) for i in returned)
+    return call.allocate(get_layout(call.shapes[i], dtypes[i]) for i in returned)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.key, _, dummies, handle, tensors = inputs
     ctx.call = _describe(ctx.key, tensors)
     # An operator that returns nothing would be dropped from the graph.
-    plain = [index for index in ctx.call.targets if index not in ctx.call.fused]
+    plain = ctx.call.returned
     ctx.returned = plain if plain and not dummies else ctx.call.targets
     ctx.save_for_backward(handle, output[-1], *(tensors[index] for index in ctx.call.kept))
 

@@ -22,10 +22,18 @@ def wants_dummy(weight: Tensor) -> bool:
     return hasattr(weight, "grad_added_to_main_grad")
 
 
-class MainGrad:
-    """Where the FP32 gradient of an operand goes, which is one weight or a stack of them."""
+def is_narrow(weight: Tensor) -> bool:
+    """Whether its main_grad has its own 16-bit type."""
+    main_grad = getattr(weight, "main_grad", None)
+    return main_grad is not None and main_grad.dtype == weight.dtype != torch.float32
 
-    def __init__(self, weights: Sequence[Any], shape: Sequence[int], taken: set[int]) -> None:
+
+class MainGrad:
+    """Where the gradient of an operand goes, which is one weight or a stack of them."""
+
+    def __init__(
+        self, weights: Sequence[Any], shape: Sequence[int], dtype: torch.dtype, taken: set[int]
+    ) -> None:
         """`taken` collects the addresses that a plan writes, since tied weights share one."""
         self._weights, self._shape = weights, shape
         if any(getattr(getattr(w, "main_grad", None), "shape", None) != w.shape for w in weights):
@@ -37,14 +45,14 @@ class MainGrad:
         device = weights[0].device
         own = view_as_stack([w.main_grad for w in weights])
         self._is_in_place = (
-            own is not None and (own.dtype, own.device) == (torch.float32, device) and is_dense(own)
+            own is not None and (own.dtype, own.device) == (dtype, device) and is_dense(own)
         )
         if self._is_in_place:
             addresses = [weight.main_grad.data_ptr() for weight in weights]
             self._is_in_place = taken.isdisjoint(addresses)
             taken.update(addresses)
         if own is None or not self._is_in_place:
-            own = torch.empty(len(weights), *weights[0].shape, dtype=torch.float32, device=device)
+            own = torch.empty(len(weights), *weights[0].shape, dtype=dtype, device=device)
         self.gradient = own
 
     @property

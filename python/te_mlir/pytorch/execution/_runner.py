@@ -1,7 +1,6 @@
 """Runs a layer spec for a module: one plan forward, and one backward."""
 
 import copy
-import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,9 +15,15 @@ from te_mlir.pytorch.execution import _custom_ops, _flops  # noqa: F401
 from te_mlir.pytorch.execution._call import Call, Invocation, find_call
 from te_mlir.pytorch.execution._checkpoint_regions import find_tapes
 from te_mlir.pytorch.execution._dtensors import is_distributed, run_distributed
-from te_mlir.pytorch.execution._main_grad import MainGrad, prepare_sums, start_step, wants_dummy
+from te_mlir.pytorch.execution._main_grad import (
+    MainGrad,
+    is_narrow,
+    prepare_sums,
+    start_step,
+    wants_dummy,
+)
 from te_mlir.pytorch.execution._parallel import Parallelism
-from te_mlir.pytorch.execution._tensors import get_addresses, make_dense
+from te_mlir.pytorch.execution._tensors import make_guard
 from te_mlir.pytorch.execution._tracers import (
     is_counted,
     is_traced,
@@ -27,7 +32,7 @@ from te_mlir.pytorch.execution._tracers import (
     refuse_transforms,
 )
 from te_mlir.pytorch.execution._weight_cache import WeightCache
-from te_mlir.pytorch.quantization._scale_updates import ScaleUpdateQueue, is_in_backward
+from te_mlir.pytorch.quantization._scale_updates import is_in_backward
 from te_mlir.pytorch.quantization._scaling import ScalingState, Snapshot
 from te_mlir.pytorch.quantization._stored_weights import StoredWeights
 from te_mlir.pytorch.quantization._weight_tracker import QuantizedWeightTracker
@@ -38,28 +43,13 @@ _Conditions = tuple[torch.dtype, Setting | None, bool, bool | None, bool]
 _Scaling = tuple[ScalingState | Snapshot | None, bool]
 # The quantized weights that a forward pass read.
 _Codes = Mapping[str, Tensor] | None
-
-_get_traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+# A call, after all that it depends on: its tensors' guard has what the key does not.
+_LastCall = tuple[object, Callable[..., bool], Callable[[], Call | None]]
 
 
 def draw_seed(device: torch.device) -> Tensor:
     """From PyTorch's generator, which checkpoints and CUDA graphs know how to replay."""
     return torch.randint(1 << 62, (2,), device=device)
-
-
-def _no_call() -> None:
-    return None
-
-
-def _get_state_addresses(scales: ScalingState | Snapshot | None) -> list[int]:
-    return [scales.scale.data_ptr(), scales.storage.data_ptr()] if scales else []
-
-
-def _prepare_to_record(state: ScalingState, call: Call, update_queue: ScaleUpdateQueue) -> None:
-    assert call.rule
-    assert call.invocation.setting
-    state.prepare_to_record(call.device, call.rule)
-    update_queue.add(state, call.invocation.setting.group, call)
 
 
 class Runner:
@@ -79,12 +69,16 @@ class Runner:
 
     def _start(self) -> None:
         self._caches: dict[tuple[object, ...], WeightCache] = {}
-        self._last: tuple[object, Callable[[], Call | None]] = None, _no_call
+        self.forget_call()
         self._last_setting: Setting | None = None
         self._replicas: dict[int, tuple[int, Runner]] = {}
         self.number = _custom_ops.register(self)
         # A graph can pass a tensor but not an object.
         self.handle = torch.tensor(self.number, device="cpu")
+
+    def forget_call(self) -> None:
+        """For a change to what `_describe` reads of the runner."""
+        self._last: _LastCall | None = None
 
     @property
     def storage(self) -> StoredWeights | None:
@@ -144,7 +138,7 @@ class Runner:
         has_gradients = torch.is_grad_enabled()
         if drops:
             operands["seed"] = draw_seed(x.device)
-        tensors = tuple(operands.values())
+        tensors = [*operands.values()]
         kind = "cuda" if x.is_cuda else "cpu"
         conditions = (
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype,
@@ -163,19 +157,22 @@ class Runner:
         runner = self.get_replica() if thread_state.replica else self
 
         # Most calls are like the last one, and comparing is cheaper than looking up.
-        traits = [*map(_get_traits, tensors)]
-        key = spec, conditions, self.parallelism, not storage, [*operands], traits
-        last_key, last_call = runner._last
-        if key != last_key or (call := last_call()) is None:
+        narrow = self.fused and self._list_narrow()
+        key = spec, conditions, self.parallelism, not storage, narrow, [*operands]
+        last = runner._last
+        if not (last and key == last[0] and last[1](*tensors) and (call := last[2]())):
             invocation, calibration = self._describe(spec, operands, conditions)
             call = find_call(invocation, tensors)
             if calibration:
-                runner.forward(find_call(calibration, tensors), tensors)
+                runner.forward(find_call(calibration, tensors), [*tensors])
             else:
-                runner._last = key, weakref.ref(call)
+                runner._last = key, make_guard(tensors), weakref.ref(call)
         if call.has_backward:
-            return _apply_step(runner, call, runner._begin(call), *tensors)  # type: ignore[no-any-return, no-untyped-call]
-        return runner.forward(call, tensors)[0]
+            return _apply_step((runner, call, runner._begin(call)), *tensors)  # type: ignore[no-any-return, no-untyped-call]
+        return runner.forward(call, tensors)[:-1]
+
+    def _list_narrow(self) -> tuple[str, ...]:
+        return tuple([name for name in self.fused if is_narrow(self._get_fused(name)[0])])
 
     def _trace(
         self, spec: LayerSpec, operands: Mapping[str, Tensor], conditions: _Conditions
@@ -200,6 +197,7 @@ class Runner:
             self.fused,
             () if storage is None else storage.operands,
             self.parallelism,
+            self._list_narrow(),
         )
         if invocation.setting is None or not invocation.setting.calibrating:
             return invocation, None
@@ -224,7 +222,7 @@ class Runner:
         key = invocation.setting and invocation.setting.attribute, invocation.dtype, call.device
         return self._caches.get(key) or self._caches.setdefault(key, WeightCache())
 
-    def _get_prepared(self, call: Call, addresses: list[int], scaling: _Scaling) -> list[Tensor]:
+    def _get_prepared(self, call: Call, tensors: list[Tensor], scaling: _Scaling) -> list[Tensor]:
         """The call's prepared weights. They are cast from the operands, unless they were kept."""
         scales, record = scaling
         if self.weight_tracker and call.invocation.stored:
@@ -243,8 +241,9 @@ class Runner:
             prepared = [cache.tensors[name] for name in call.prepared]
         else:
             prepared = call.allocate(call.prepared.values())
-        addresses = addresses + get_addresses(prepared) + _get_state_addresses(scales)
-        call.run(call.quantize_weights, addresses, 0, record)
+        given = [*tensors, *prepared, *((scales.scale, scales.storage) if scales else ())]
+        call.run(call.quantize_weights, given, record)
+        tensors[:] = given[: len(tensors)]
         return prepared
 
     def _begin(self, call: Call) -> _Scaling:
@@ -269,7 +268,8 @@ class Runner:
                         start_step(weight)
             if call.rule and record:
                 scales = state
-                _prepare_to_record(state, call, thread_state.update_queue)
+                state.prepare_to_record(call.device, call.rule)
+                thread_state.update_queue.add(state, call.group, call)
             elif call.rule:
                 scales = state.prepare_to_read(call.device, call.history_length)
         if tapes:
@@ -297,97 +297,81 @@ class Runner:
         return state.prepare_to_read(call.device, call.history_length) if call.rule else None
 
     def forward(
-        self, call: Call, tensors: Sequence[Tensor], scaling: _Scaling | None = None
-    ) -> tuple[list[Tensor], Tensor, Sequence[Tensor]]:
-        """The outputs, the saved arena, and the operands as they were passed."""
+        self, call: Call, tensors: list[Tensor], scaling: _Scaling | None = None
+    ) -> list[Tensor]:
+        """The outputs, and then the saved arena. `tensors` is left with what the plan has read."""
         scales, record = scaling = scaling or self._begin(call)
-        dense, addresses = make_dense(tensors, call.stored)
         if call.prepared:
-            prepared = self._get_prepared(call, addresses, scaling)
-            addresses += get_addresses(prepared)
-        addresses += _get_state_addresses(scales)
-        *outputs, saved = call.allocate(call.results)
-        call.run(call.forward, addresses + get_addresses(outputs), saved.data_ptr(), record)
+            tensors += self._get_prepared(call, tensors, scaling)
+        if scales:
+            tensors += scales.scale, scales.storage
+        results = call.run(call.forward, tensors, record)
         if port := call.fp8_output:
-            outputs[: len(port.parts)] = [port.wrap(outputs[: len(port.parts)])]
-        return outputs, saved, dense
+            results[: len(port.parts)] = [port.wrap(results[: len(port.parts)])]
+        return results
 
-    def _run_backward(
-        self,
-        call: Call,
-        saved: Tensor,
-        operands: Sequence[Tensor],
-        gradients: list[Tensor],
-        codes: _Codes,
-    ) -> None:
-        """Writes `gradients`, and wraps the first if it is FP8.
-
-        `operands` are the kept tensors, the outputs' gradients and, with fused weights, the flag
-        that says whether their gradients are added to.
-        """
-        if type(saved) is not Tensor:
-            (saved,), _ = make_dense([saved])
+    def _run_backward(self, call: Call, tensors: list[Tensor], codes: _Codes) -> list[Tensor]:
+        """Adds the seed, the prepared weights and the scales to `tensors`."""
         if call.rounds_at_random:
-            operands = [*operands, draw_seed(call.device)]
-        operands, addresses = make_dense(operands)
-        addresses += get_addresses(gradients)
-        if port := call.fp8_grad:
-            scales = call.allocate([*port.parts.values()][1:])
-            addresses += get_addresses(scales)
-            gradients[0] = port.wrap([gradients[0], *scales])
+            tensors.append(draw_seed(call.device))
         if call.prepared:
             tracker = self.weight_tracker if call.invocation.stored else None
             prepared = codes or (tracker.get_codes() if tracker else self._get_cache(call)).tensors
-            addresses += [prepared[name].data_ptr() for name in call.prepared]
+            tensors += [prepared[name] for name in call.prepared]
         if not (call.rule and (state := self.state)):
-            call.run(call.backward, addresses, saved.data_ptr(), True)
-            return
+            return call.run(call.backward, tensors, True)
         # That of the thread that ran forward. On a GPU all backward passes share another.
         update_queue = state.update_queue or thread_state.update_queue
-        _prepare_to_record(state, call, update_queue)
-        call.run(call.backward, addresses + _get_state_addresses(state), saved.data_ptr(), True)
+        state.prepare_to_record(call.device, call.rule)
+        update_queue.add(state, call.group, call)
+        tensors += state.scale, state.storage
+        gradients = call.run(call.backward, tensors, True)
         if is_in_backward():
             update_queue.update_after_backward()
         else:
             # A graph of make_fx holds both passes, and its end is not known.
             update_queue.update()
+        return gradients
 
     def differentiate(
-        self, call: Call, saved: Tensor, operands: Sequence[Tensor], codes: _Codes = None
-    ) -> Mapping[int, Tensor | None]:
-        """The gradients, by operand. Those of fused weights go to their main_grad."""
-        if not call.fused:
-            gradients = call.allocate(call.gradients)
-            self._run_backward(call, saved, operands, gradients, codes)
-            return dict(zip(call.targets, gradients, strict=True))
-        names, taken = call.invocation.names, set[int]()
-        fused = {
-            index: MainGrad(self._get_fused(names[index]), call.shapes[index], taken)
-            for index in call.fused
-        }
-        gradients = [
-            fused[index].gradient if index in fused else call.allocate([layout])[0]
-            for index, layout in zip(call.targets, call.gradients, strict=True)
-        ]
-        operands = [*operands, prepare_sums(fused.values(), call.device)]
-        self._run_backward(call, saved, operands, gradients, codes)
-        written = dict(zip(call.targets, gradients, strict=True))
-        return written | {index: each.finish() for index, each in fused.items()}
+        self, call: Call, tensors: list[Tensor], codes: _Codes = None
+    ) -> list[Tensor | None]:
+        """From the saved arena, the kept operands and the outputs' gradients, to each operand's.
+
+        The gradients of fused weights go to their main_grad.
+        """
+        sums: list[MainGrad] = []
+        if call.fused:
+            names, taken = call.invocation.names, set[int]()
+            for at in call.fused:
+                weights, dtype = self._get_fused(names[at]), call.get_gradient_type(at)
+                sums.append(MainGrad(weights, call.shapes[at], dtype, taken))
+            tensors += *(each.gradient for each in sums), prepare_sums(sums, call.device)
+        written = self._run_backward(call, tensors, codes)
+        if port := call.fp8_grad:
+            written[0] = port.wrap([written[0], *written[len(call.returned) :]])
+        gradients: list[Tensor | None] = [None] * len(call.shapes)
+        for place, index in enumerate(call.returned):
+            gradients[index] = written[place]
+        for place, index in enumerate(call.fused):
+            gradients[index] = sums[place].finish()
+        return gradients
 
 
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, runner: Runner, call: Call, scaling: _Scaling, *tensors: Tensor
+        ctx: Any, step: tuple[Runner, Call, _Scaling], *operands: Tensor
     ) -> tuple[Tensor, ...]:
-        outputs, saved, dense = runner.forward(call, tensors, scaling)
-        # functional_call gives the module its own codes back before the backward pass.
-        codes = runner.storage and dict(runner.storage.tensors)
-        if call.reuses_weights and not codes:
-            codes = runner._get_cache(call).tensors
+        (runner, call, scaling), tensors, codes = step, [*operands], None
+        *outputs, saved = runner.forward(call, tensors, scaling)
+        if call.reuses_weights:
+            # functional_call gives the module its own codes back before the backward pass.
+            codes = runner.storage and dict(runner.storage.tensors)
+            codes = codes or runner._get_cache(call).tensors
         ctx.step = runner, call, codes
-        ctx.save_for_backward(saved, *[dense[index] for index in call.kept])
-        return tuple(outputs)
+        ctx.save_for_backward(saved, *[tensors[index] for index in call.kept])
+        return (*outputs,)
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -398,9 +382,7 @@ class _Step(torch.autograd.Function):
             if is_traced():
                 raise NotImplementedError("make_fx cannot trace a backward without its forward")
         runner, call, codes = ctx.step
-        saved, *kept = ctx.saved_tensors
-        gradients = runner.differentiate(call, saved, [*kept, *output_gradients], codes)
-        return None, None, None, *map(gradients.get, range(len(call.shapes)))
+        return None, *runner.differentiate(call, [*ctx.saved_tensors, *output_gradients], codes)
 
 
 # Function.apply first searches the arguments for functorch's wrappers, in Python.

@@ -1,8 +1,7 @@
 """Finds, checks and allocates the tensors of a call. A small layer's time goes mostly to this."""
 
-import itertools
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,9 @@ from te_mlir.pytorch.execution._tracers import is_watched
 from te_mlir.pytorch.quantization._quantized_tensor import dequantize
 
 _ALIGNMENT = 16
-_PLAIN = frozenset((Tensor, nn.Parameter))
+# The classes that hold their own data.
+PLAIN_CLASSES = Tensor, nn.Parameter
+_PLAIN = frozenset(PLAIN_CLASSES)
 _TYPE_NAMES = {
     torch.float32: "f32",
     torch.float16: "f16",
@@ -61,17 +62,32 @@ class Allocator:
     """With `fills`, new tensors are PyTorch's own, which it fills in deterministic mode."""
 
     def __init__(self, device: torch.device, fills: bool) -> None:
-        self._device, self._index = device, device.index if device.type == "cuda" else None
-        self._direct = None if fills else _ALLOCATORS[device.type]
+        self._device = device
+        # It serves only while the device is the current one.
+        self.direct: Callable[..., Tensor] = self.dispatch if fills else _ALLOCATORS[device.type]
 
     def __call__(self, layouts: Iterable[Layout]) -> list[Tensor]:
-        if self._direct and (self._index is None or self._index == torch._C._cuda_getDevice()):
-            return list(itertools.starmap(self._direct, layouts))
-        return self.dispatch(layouts)
+        return [self.dispatch(*layout) for layout in layouts]
 
-    def dispatch(self, layouts: Iterable[Layout]) -> list[Tensor]:
+    def dispatch(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Through the dispatcher, which a tracer needs."""
-        return [torch.empty(shape, dtype=dtype, device=self._device) for shape, _, dtype in layouts]
+        return torch.empty(shape, dtype=dtype, device=self._device)
+
+
+def _refuse(*tensors: Tensor) -> bool:
+    return False
+
+
+def make_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells quickly whether as many other tensors are like these, in all but their memory.
+
+    It is a guard of torch.compile, and compares classes, shapes, strides, types and devices, and
+    whether they require gradients.
+    """
+    if any(each.layout != torch.strided or each.is_nested for each in tensors):
+        return _refuse
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -126,9 +142,32 @@ def make_dense(
     return dense, get_addresses(dense)
 
 
+# For each number and shape of parts: a guard for dense and equal ones, and their stack's layout.
+_stacks: dict[tuple[object, ...], tuple[Callable[..., bool], Layout]] = {}
+
+
+def _find_stack_layout(parts: Sequence[Tensor]) -> Layout | None:
+    first = parts[0]
+    if type(first) not in _PLAIN or is_watched():
+        return None
+    key = len(parts), first.shape, first.dtype, first.requires_grad
+    guard, layout = _stacks.get(key, (_refuse, None))
+    if guard(*parts):
+        return layout
+    if (
+        not _PLAIN.issuperset(map(type, parts))
+        or not all(map(Tensor.is_contiguous, parts))
+        or any(each.shape != first.shape or each.dtype != first.dtype for each in parts)
+    ):
+        return None
+    layout = get_layout((len(parts), *first.shape), first.dtype)
+    _stacks[key] = make_guard(parts), layout
+    return layout
+
+
 def view_as_stack(parts: Sequence[Tensor]) -> Tensor | None:
     """Their stack, if they follow one another in one storage."""
-    if not _PLAIN.issuperset(map(type, parts)) or is_watched():
+    if (layout := _find_stack_layout(parts)) is None:
         return None
     first = parts[0]
     start, size = first.data_ptr(), first.nbytes
@@ -136,12 +175,9 @@ def view_as_stack(parts: Sequence[Tensor]) -> Tensor | None:
     if (
         get_addresses(parts) != list(range(start, start + len(parts) * size, size))
         or end > first.untyped_storage().nbytes()
-        or not all(map(Tensor.is_contiguous, parts))
-        or any(each.shape != first.shape or each.dtype != first.dtype for each in parts)
     ):
         return None
-    shape, strides, _ = get_layout((len(parts), *first.shape), first.dtype)
-    return first.detach().as_strided(shape, strides)
+    return first.detach().as_strided(*layout[:2])
 
 
 class Paths:

@@ -183,13 +183,13 @@ class DelayingRunner(Runner):
             first_microbatch=None,
             stored=(),
         )
-        return self.forward(find_call(invocation, tensors), tensors, (scales, False))[0][0]
+        return self.forward(find_call(invocation, tensors), tensors, (scales, False))[0]
 
     def _deliver(self, product: _Product, gradient: Tensor) -> None:
         """Through autograd, so that the weights' hooks run."""
         parts = gradient.split([len(weight) for weight in product.weights.values()])  # type: ignore[no-untyped-call]
         for (name, weight), part in zip(product.weights.items(), parts, strict=True):
             if weight.requires_grad and name in self._parameter_slots:
-                part = MainGrad(self._get_fused(name), weight.shape, set()).take(part)
+                part = MainGrad(self._get_fused(name), weight.shape, part.dtype, set()).take(part)
             if weight.requires_grad and part is not None:
                 weight.backward(part.to(weight.dtype))  # type: ignore[no-untyped-call]

@@ -23,7 +23,7 @@ class SingleGemmModule(GemmModule):
     @save_original_input.setter
     def save_original_input(self, value: bool) -> None:
         self._runner.save_minimal = bool(value)
-        self._runner._last = None, lambda: None
+        self._runner.forget_call()
 
     @property
     def fp8(self) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from te_mlir.pytorch.cpu_offload import mark_not_offload
 from te_mlir.pytorch.execution._tensors import view_as_stack
+from te_mlir.pytorch.execution._tracers import is_watched
 from te_mlir.pytorch.quantization._quantized_weight import QuantizedWeight, view_whole
 
 
@@ -22,13 +23,21 @@ class _Stack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None,) * ctx.count if gradient is None else gradient.unbind()
+        count: int = ctx.count
+        if gradient is None:
+            return (None,) * count
+        # It is faster than `unbind`, since it does not track the parts as views.
+        return gradient.flatten(0, 1).unsafe_split_with_sizes([gradient.shape[1]] * count)
+
+
+# Function.apply first searches the arguments for functorch's wrappers, in Python.
+_apply_stack = super(torch.autograd.Function, _Stack).apply
 
 
 def stack(parts: Sequence[Tensor]) -> Tensor:
     if torch.compiler.is_compiling():
         return torch.stack(list(parts))
-    return _Stack.apply(*parts)  # type: ignore[no-any-return, no-untyped-call]
+    return (_Stack.apply if is_watched() else _apply_stack)(*parts)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def place_side_by_side(parameters: Sequence[Tensor]) -> None:

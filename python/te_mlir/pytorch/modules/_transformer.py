@@ -453,7 +453,7 @@ class TransformerLayer(GemmModule):
                 is_plain = is_plain and not isinstance(rope, Tensor)
         if is_plain:
             spec = self._get_spec(mask, ropes)
-            core = self.self_attention.core_attention
+            core: Any = self._modules["self_attention"]._modules["core_attention"]  # type: ignore[union-attr]
             attention, others = core._complete(spec.attention, tokens, options, sizes, x.device)
             if attention is not spec.attention:
                 spec = spec._replace(attention=attention)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from te_mlir.pytorch.execution._parallel import find_group
+from te_mlir.pytorch.quantization._joint_updates import FEWEST_STATES, update_jointly
 from te_mlir.pytorch.quantization._scaling import ScalingState, Updater, detach_snapshots
 
 _IS_DISTRIBUTED_AVAILABLE = dist.is_available()
@@ -104,6 +105,9 @@ class ScaleUpdateQueue:
         if _IS_DISTRIBUTED_AVAILABLE and dist.is_initialized():
             states |= dict.fromkeys(self._reduce(states))
         detach_snapshots(states)
+        if len(states) >= FEWEST_STATES:
+            update_jointly(states)
+            return
         for state in states:
             state.update()
 

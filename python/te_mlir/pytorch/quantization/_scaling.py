@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from te_mlir.pytorch.quantization._joint_updates import ScaleUpdate
     from te_mlir.pytorch.quantization._scale_updates import ScaleUpdateQueue
 
 SLOTS_PER_GEMM = 3
@@ -34,6 +35,10 @@ class Updater(Protocol):
 
     slots: int
     communicates: bool
+
+    @property
+    def scale_update(self) -> "ScaleUpdate | None":
+        """What `update_scales` computes, unless it communicates."""
 
     def update_scales(self, state: "ScalingState") -> None: ...
 
@@ -160,7 +165,11 @@ class ScalingState:
     def update(self) -> None:
         if self.updater:
             self.updater.update_scales(self)
-            self._own_writes = self._count_writes()
+            self.note_update()
+
+    def note_update(self) -> None:
+        """Its scales are now learnt ones, whatever was written to them before."""
+        self._own_writes = self._count_writes()
 
     def _count_writes(self) -> int:
         """Those of PyTorch's operators. A plan's are not counted."""

@@ -15,7 +15,7 @@ from te_mlir.common._layer_specs import Dense, GroupedDense, LayerSpec, Projecti
 from te_mlir.pytorch._context import Setting
 from te_mlir.pytorch.execution._call import Call, Invocation, find_call
 from te_mlir.pytorch.execution._parallel import Parallelism
-from te_mlir.pytorch.execution._tensors import get_addresses, get_type_name, make_dense
+from te_mlir.pytorch.execution._tensors import get_type_name
 from te_mlir.pytorch.quantization._decoding import decode, find_port_type
 from te_mlir.pytorch.quantization._scaling import ScalingState
 
@@ -149,18 +149,15 @@ class StoredWeights:
         self.loaded.discard(gemm.layer)
         spec, given = self._describe(gemm, weights)
         call = self._find_call(spec, given)
-        operands = [
-            *make_dense([*given.values()])[0],
-            *map(self.tensors.__getitem__, call.prepared),
-        ]
+        operands = [*given.values(), *map(self.tensors.__getitem__, call.prepared)]
         if call.history_length:
             # A first cast finds the amax, and so the scale of the second.
             state = ScalingState(gemms=gemm.groups if isinstance(gemm, Experts) else 1)
             state.prepare(call.device, call.history_length)
             operands += state.scale, state.storage
-            call.run(call.quantize_weights, get_addresses(operands), 0, True)
+            call.run(call.quantize_weights, operands, True)
             call.update_scales(state)
-        call.run(call.quantize_weights, get_addresses(operands), 0, False)
+        call.run(call.quantize_weights, operands, False)
 
     def receive_arrivals(self) -> None:
         while self.arrivals:

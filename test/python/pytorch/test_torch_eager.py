@@ -1,0 +1,159 @@
+"""What makes eager calls cheap: the guard of the last call, joint updates, and packed arenas."""
+
+import copy
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import te_mlir.pytorch as te
+from te_mlir import ir
+from te_mlir.common.recipe import DelayedScaling, Format
+from te_mlir.pytorch.execution import _call, _runner
+from te_mlir.pytorch.quantization import _joint_updates
+from torch_support import assert_identical, autocast, build, draw, error, step
+
+
+def test_a_repeated_call_is_not_looked_up(device, monkeypatch):
+    model, x = build("Linear", device), draw(16, 64, device=device)
+    step(model, x, "delayed")
+    monkeypatch.setattr(_runner, "find_call", None)
+    step(model, x.clone(), "delayed")
+
+
+def misalign(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+
+
+CHANGES = {
+    "shape": lambda model, x: x[:8],
+    "strides": lambda model, x: x.T.contiguous().T,
+    "alignment": lambda model, x: misalign(x),
+    "type": lambda model, x: (model.float(), x.float())[1],
+    "frozen weight": lambda model, x: (model.weight.requires_grad_(False), x)[1],
+    "weight's data": lambda model, x: (setattr(model.weight, "data", model.weight.data.T), x)[1],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_call_that_differs_from_the_last(device, change):
+    used, new, x = build("Linear", device), build("Linear", device), draw(16, 64, device=device)
+    step(used, x, "current")
+    used.zero_grad()
+    assert_identical(*(step(model, change(model, x), "current") for model in (used, new)))
+
+
+def test_tracers_see_a_call_that_is_like_the_last():
+    model, x = build("Linear", "cpu"), draw(16, 64, device="cpu")
+    expected = model(2 * x)
+    assert_identical(make_fx(model)(x)(2 * x), expected)
+    model(x)
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    assert counter.get_total_flops() == 2 * 16 * 64 * 64
+
+
+def test_a_recipe_that_is_changed_in_place_is_obeyed():
+    model, x, recipe = build("Linear", "cpu"), draw(16, 64, device="cpu"), DelayedScaling()
+    for reduces in (True, False):
+        recipe.reduce_amax = reduces
+        with te.autocast(recipe=recipe):
+            model(x)
+        assert model.fp8_meta["recipe"].reduce_amax == reduces
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        DelayedScaling(amax_history_len=4),
+        DelayedScaling(2, Format.E4M3, 2, "most_recent", te_exact=True),
+    ],
+    ids=["default", "other"],
+)
+def test_modules_update_their_scales_in_one_launch(device, recipe, monkeypatch):
+    def train(model):
+        for index in range(3):
+            with te.autocast(recipe=recipe):
+                y = model(draw(16, 64, device=device, seed=index) * (3 - index))
+            y.backward(y.detach())
+        return model.state_dict()
+
+    # Five states are alike, and so leave three places of their plan to the spare one.
+    layers = [build("Linear", device) for _ in range(5)]
+    model = torch.nn.Sequential(*layers, build("LayerNormMLP", device))
+    twin, alone, update = copy.deepcopy(model), [], _call.Call.update_scales
+
+    def note(call, state):
+        alone.append(state)
+        update(call, state)
+
+    monkeypatch.setattr(_call.Call, "update_scales", note)
+    joint = train(model)
+    assert set(alone) == {model[-1]._scaling}
+    monkeypatch.setattr(_joint_updates, "FEWEST_STATES", 100)
+    assert_identical(joint, train(twin))
+    assert len(set(alone)) == 7
+
+
+def test_the_kernel_of_a_joint_update(kernel_backend, cpu, rng):
+    limits = ("limits", "array<f32: 448.0, 448.0, 57344.0>")
+    attributes = ("algorithm", "#te<amax_algorithm max>"), limits
+    with ir.Context(), ir.Location.unknown():
+        program = str(_joint_updates.ScaleUpdate(3, 40, attributes, torch.device("cpu")).build(4))
+    state = {f"history{index}": rng.random((3, 40), "float32") for index in range(4)}
+    state |= {f"scale{index}": rng.random(3, "float32") for index in range(4)}
+    ours, expected = (
+        backend.run(program, state, "--entries", "update") for backend in (kernel_backend, cpu)
+    )
+    for name, before in state.items():
+        assert ours[name].tolist() == expected[name].tolist() != before.tolist()
+
+
+def test_the_saved_arena_has_the_live_size(device):
+    def count_saved(rows):
+        y = model(draw(rows, 64, device=device))
+        return y.grad_fn.saved_tensors[0].nbytes
+
+    model = build("LayerNormMLP", device)
+    # Both have the bound 512. Each value starts on a multiple of 256 bytes.
+    assert count_saved(400) == pytest.approx(count_saved(512) * 400 / 512, abs=1024)
+
+
+@pytest.mark.parametrize("kind", ["Linear", "experts"])
+def test_the_plan_adds_to_a_bf16_main_grad(device, kind):
+    def build_model(**options):
+        if kind == "Linear":
+            return build(kind, device, bias=False, **options)
+        torch.manual_seed(0)
+        placement = {"device": device, "params_dtype": torch.bfloat16}
+        return te.GroupedLinear(2, 64, 64, bias=False, **placement, **options)
+
+    fused, plain = build_model(fuse_wgrad_accumulation=True), build_model()
+    weights = [*fused.parameters()]
+    sums = torch.full((len(weights), 64, 64), torch.nan, dtype=torch.bfloat16, device=device)
+    for weight, main_grad in zip(weights, sums, strict=True):
+        weight.main_grad = main_grad
+    splits = {} if kind == "Linear" else {"m_splits": [5, 11]}
+    for index in range(3):
+        x, version = draw(16, 64, device=device, seed=index), sums._version
+        for model in (fused, plain):
+            step(model, x, "delayed", is_first_microbatch=index == 0, **splits)
+        assert sums._version == version, "one of PyTorch's operators has written to it"
+        assert error(sums, torch.stack([each.grad for each in plain.parameters()])) < 4e-3
+
+
+@pytest.mark.parametrize("early", [None, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("late", [torch.float32, torch.bfloat16])
+def test_a_main_grad_may_arrive_after_a_checkpointed_forward(early, late):
+    fused, plain = (build("LayerNormMLP", "cpu", fuse_wgrad_accumulation=on) for on in (1, 0))
+    weights, x = (fused.fc1_weight, fused.fc2_weight), draw(16, 64, device="cpu")
+    for weight in weights if early else ():
+        weight.main_grad = torch.ones_like(weight, dtype=early)
+    with autocast("current"):
+        y = checkpoint(fused, x, use_reentrant=False) + plain(x)
+    for weight in weights:
+        weight.main_grad = torch.zeros_like(weight, dtype=late)
+    y.backward(x)
+    assert error(fused.fc1_weight.main_grad, plain.fc1_weight.grad) < 4e-3
