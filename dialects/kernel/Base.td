@@ -72,7 +72,8 @@ def Kernel_Order : I32Enum<"Order", "order of an array with one entry for each b
 def Kernel_Scaling : I32Enum<"Scaling", "the scales of a product's operands", [
     I32EnumCase<"None", 0, "none">, I32EnumCase<"Tensor", 1, "tensor">,
     I32EnumCase<"RowsByBlocks", 2, "rows_by_blocks">,
-    I32EnumCase<"RowsByRows", 3, "rows_by_rows">]> {
+    I32EnumCase<"RowsByRows", 3, "rows_by_rows">, I32EnumCase<"Mxfp8", 4, "mxfp8">,
+    I32EnumCase<"Nvfp4", 5, "nvfp4">]> {
   let cppNamespace = "::mlir::te::kernel";
 }
 def Kernel_ScalingAttr : EnumAttr<Kernel_Dialect, Kernel_Scaling, "scaling">;

@@ -4,14 +4,16 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::kernel;
 
-/// Whether `store` writes plain, aligned rows of the product's own type.
+/// Whether `store` writes plain, aligned rows of the product's own type, after a mainloop that has
+/// bulk copies.
 static bool takesWholeRows(StoreOp store) {
   auto tileProgram = dyn_cast<TileProgramOp>(store->getParentOp());
   if (!tileProgram || store.getTransposed() || store.getPadded() || store.getGrouped())
     return false;
-  Type format = tileProgram->getParentOfType<KernelOp>().getMainloop().getFormat();
+  MainloopOp gemm = tileProgram->getParentOfType<KernelOp>().getMainloop();
+  Type format = gemm.getFormat();
   auto elements = int64_t(store.getOffset() | store.getPitch() | tileProgram.getColumns());
-  return elements * getElementBytes(format) % 16 == 0 &&
+  return !gemm.getMmaSync() && elements * getElementBytes(format) % 16 == 0 &&
          store.getBuffer().getType().getElementType() == format;
 }
 

@@ -1,4 +1,5 @@
-// The rules and resources of te_kernel.mainloop, which mirror the device library's gemm.cuh.
+// The rules and resources of te_kernel.mainloop, which mirror the device library's gemm.cuh and
+// mma_sync.cuh.
 
 #include "dialects/kernel/Ops.h"
 
@@ -15,7 +16,8 @@ LogicalResult TilingAttr::verify(function_ref<InFlightDiagnostic()> emitError, i
       !llvm::is_contained({64, 128, 256}, threads))
     return emitError() << "a tiling has 128 or 256 columns, a cluster of 1 or 2, and 64, 128 or "
                           "256 threads";
-  if (stages < 2 || stages > 8 || registers < 96 || registers > 232 || registers % 8 != 0)
+  if (stages < 2 || stages > 8 || (registers != 0 && registers < 96) || registers > 232 ||
+      registers % 8 != 0)
     return emitError() << "a tiling has 2 to 8 stages, and 96 to 232 registers in steps of 8";
   if (rasterGroup <= 0 || rasterGroup > (1 << 16) || rasterGroup % (cluster * kRows) != 0)
     return emitError() << "a raster group is at most 65536 rows in steps of " << cluster * kRows
@@ -76,8 +78,8 @@ StringRef MainloopOp::whyIllegal(TileProgramOp tileProgram) {
   if (!hasSameTiles(*this, tileProgram))
     return "needs the product's groups";
   int64_t unit = getScaling() == Scaling::RowsByBlocks ? kScaleBlock
-                 : hasBlockScales()                    ? 4
-                 : getBTransposed()                    ? 8
+                 : getScaling() == Scaling::RowsByRows ? 4
+                 : getBTransposed()                    ? 16 / getElementBytes(getElement(getB()))
                                                        : 1;
   if (llvm::any_of(columns, [&](int64_t column) { return column % unit != 0; }))
     return "cuts a block of scales, or 16 bytes of a transposed operand";
@@ -90,21 +92,42 @@ StringRef MainloopOp::whyIllegal(TileProgramOp tileProgram) {
   return {};
 }
 
+static bool hasSoundScales(MainloopOp gemm) {
+  return llvm::all_of(llvm::enumerate(gemm.getScales()), [&](auto scales) {
+    Type element = getElement(scales.value());
+    if (!gemm.hasByteScales() || scales.index() >= 2)
+      return element.isF32();
+    return gemm.getScaling() == Scaling::Mxfp8 ? isa<Float8E8M0FNUType>(element)
+                                               : isa<Float8E4M3FNType>(element);
+  });
+}
+
+static bool suitsInstruction(MainloopOp gemm) {
+  TilingAttr tiling = gemm.getTiling();
+  if (!gemm.getMmaSync())
+    return tiling.getRegisters() != 0 && !gemm.hasByteScales() && !gemm.getAUngrouped();
+  return tiling.getColumns() == 128 && tiling.getCluster() == 1 && tiling.getThreads() >= 128 &&
+         tiling.getRegisters() == 0;
+}
+
 static bool hasSoundOperands(MainloopOp gemm) {
   Type a = getElement(gemm.getA()), b = getElement(gemm.getB());
   auto isFp8 = llvm::IsaPred<Float8E4M3FNType, Float8E5M2Type>;
-  bool typesFit = gemm.getScaling() == Scaling::None
-                      ? a == b && isa<BFloat16Type, Float16Type>(a)
+  bool typesFit = gemm.getScaling() == Scaling::None ? a == b && isa<BFloat16Type, Float16Type>(a)
+                  : gemm.getScaling() == Scaling::Nvfp4
+                      ? a == b && isa<Float4E2M1FNType>(a)
                       : isFp8(a) && isFp8(b) && (a != b || isa<Float8E4M3FNType>(a));
-  bool needs16Bits = gemm.getATransposed() || gemm.getBTransposed() || gemm.getAlpha();
+  bool isTransposed = gemm.getATransposed() || gemm.getBTransposed();
+  bool needs16Bits = gemm.getAlpha() || (isTransposed && gemm.getScaling() != Scaling::Mxfp8);
   bool biasFits =
       !gemm.getBias() || gemm.getFormat().isF32() || getElement(gemm.getBias()) == gemm.getFormat();
   if (!typesFit || !biasFits || (needs16Bits && gemm.getScaling() != Scaling::None) ||
-      !llvm::all_of(gemm.getScales(), [](Value scales) { return getElement(scales).isF32(); }))
+      !hasSoundScales(gemm))
     return false;
   return llvm::all_of(llvm::seq(2u), [&](unsigned operand) {
     auto pitch = dyn_cast<AffineConstantExpr>(gemm.getPitches().getResult(operand));
-    return pitch && (pitch.getValue() | gemm.getOffsets()[operand]) * getElementBytes(a) % 16 == 0;
+    return pitch &&
+           (pitch.getValue() | gemm.getOffsets()[operand]) * a.getIntOrFloatBitWidth() % 128 == 0;
   });
 }
 
@@ -112,30 +135,40 @@ static bool hasSoundGroups(MainloopOp gemm) {
   Grouping grouping = gemm.getGrouping();
   size_t strides = gemm.getGroupStrides().value_or(ArrayRef<int64_t>()).size();
   if (bool(gemm.getTable()) != (grouping != Grouping::None) ||
-      strides != (grouping == Grouping::Rows ? 2 : 0))
+      strides != (grouping == Grouping::Rows ? 2 : 0) ||
+      (gemm.getAUngrouped() && grouping != Grouping::Rows))
     return false;
-  if (grouping == Grouping::K && gemm.getScaling() == Scaling::None)
+  if (grouping == Grouping::K &&
+      llvm::is_contained({Scaling::None, Scaling::Mxfp8}, gemm.getScaling()))
     return gemm.getATransposed() && gemm.getBTransposed();
   return grouping == Grouping::None ? gemm.getGroups() == 1 : !gemm.getATransposed();
 }
 
 LogicalResult MainloopOp::verify() {
-  if (getSizes().getNumResults() != 3 || getOffsets().size() != getNumOperands() - 1 || // C2
+  if (getSizes().getNumResults() != 3 || // C2
+      getOffsets().size() != getNumOperands() - (getCounter() ? 1 : 0) ||
       getPitches().getNumResults() != (hasBlockScales() ? 4 : 2) ||
       getSizes().getNumDims() + getPitches().getNumDims() != 0 ||
-      getScales().size() != (getScaling() == Scaling::None ? 0 : 2))
+      getScales().size() != (getScaling() == Scaling::None    ? 0
+                             : getScaling() == Scaling::Nvfp4 ? 4
+                                                              : 2))
     return emitOpError(
         "needs three sizes, an offset for each operand that it reads, two scales unless its "
-        "scaling is none, and a pitch for each matrix");
-  if (!getElement(getCounter()).isInteger(32)) // C2
-    return emitOpError("needs a counter of i32");
+        "scaling is none, two amaxes under nvfp4, and a pitch for each matrix");
+  if (getMmaSync() ? bool(getCounter())
+                   : !getCounter() || !getElement(getCounter()).isInteger(32)) // C2
+    return emitOpError("needs a counter of i32, or mma_sync and no counter");
   if (!hasSoundGroups(*this)) // C2
     return emitOpError("needs a table if and only if it has a grouping, two strides for groups of "
                        "rows, and the groups of 16-bit operands along their rows in memory");
   if (!hasSoundOperands(*this) || (hasBlockScales() && !getSplit())) // C3
-    return emitOpError("needs aligned FP8 operands with FP32 scales or 16-bit ones without, a bias "
-                       "of its format, and `split` with block scales; only 16-bit operands are "
-                       "transposed or have an alpha");
+    return emitOpError(
+        "needs aligned codes with the scales of its scaling or 16-bit operands without, "
+        "a bias of its format, and `split` with block scales; only 16-bit operands "
+        "have an alpha, and only those and MXFP8 are transposed");
+  if (!suitsInstruction(*this)) // C5
+    return emitOpError("needs 128 columns, no cluster, 128 or 256 threads and no registers with "
+                       "mma_sync; without, it needs registers, and FP32 scales or none");
   if (getKernel().getMainloop() != *this) // C1
     return emitOpError("must be the first op of its kernel");
   return success();
@@ -172,7 +205,19 @@ int64_t MainloopOp::getEpilogueBytes() {
   return bytes;
 }
 
+/// The finished tile and the memory of its tile programs take the place of the ring and the scales.
+static int64_t getMmaSyncBytes(MainloopOp gemm) {
+  constexpr int64_t kLines = 2 * TilingAttr::kRows, kLineBytes = 64, kWordBytes = 4;
+  constexpr int64_t kTileElements = TilingAttr::kRows * (128 + ScheduleAttr::kVectorColumns);
+  int64_t scaleWords = gemm.hasByteScales() ? 4 : gemm.hasBlockScales() ? 2 : 0;
+  return std::max(kLines * (gemm.getTiling().getStages() * kLineBytes + scaleWords * kWordBytes),
+                  int64_t(llvm::alignTo(gemm.getEpilogueBytes(), 128)) +
+                      kTileElements * getElementBytes(gemm.getFormat()));
+}
+
 int64_t MainloopOp::getSharedBytes() {
+  if (getMmaSync())
+    return getMmaSyncBytes(*this);
   constexpr int64_t kRows = TilingAttr::kRows, kScaleBytes = 4, kBarrierPairBytes = 16;
   constexpr int64_t kSpareColumns = ScheduleAttr::kVectorColumns, kQueueBytes = 16 * 12;
   int64_t columns = getTiling().getColumns(), stages = getTiling().getStages();
@@ -202,5 +247,5 @@ AffineExpr MainloopOp::getCtas() {
 int64_t MainloopOp::getBytesRead(const ProgramDims &dims) {
   auto bound = [&](unsigned size) { return dims.getBound(getSizes().getResult(size)); };
   int64_t layers = getGrouping() == Grouping::Rows ? int64_t(getGroups()) : 1;
-  return (bound(0) + layers * bound(1)) * bound(2) * getElementBytes(getElement(getA()));
+  return getPackedBytes(getElement(getA()), (bound(0) + layers * bound(1)) * bound(2));
 }

@@ -203,7 +203,7 @@ BlockArgument KernelOp::getRehearsalMark() {
 
 int64_t KernelOp::getThreads() {
   if (MainloopOp gemm = getMainloop())
-    return gemm.getTiling().getCtaThreads();
+    return gemm.getThreads();
   Operation &first = getBody()->front();
   if (auto tileProgram = dyn_cast<TileProgramOp>(first))
     return tileProgram.getScheduleAttr().getThreads();

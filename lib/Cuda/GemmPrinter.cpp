@@ -1,5 +1,5 @@
-// Prints a kernel with a te_kernel.mainloop as a call of te::gemm, with its tile programs as the
-// epilogue.
+// Prints a kernel with a te_kernel.mainloop as a call of te::gemm or te::mma_sync::gemm, with its
+// tile programs as the epilogue.
 
 #include "GemmPrinter.h"
 
@@ -39,7 +39,20 @@ static std::string declareGemm(MainloopOp gemm, ArrayRef<std::string> panels) {
   add("kCluster", tiling.getCluster());
   add("kRasterGroup", tiling.getRasterGroup());
   add("kEpilogueThreads", tiling.getThreads());
-  add("kMathRegisters", tiling.getRegisters());
+  if (gemm.getMmaSync()) {
+    auto toBytes = [&](int64_t count) {
+      return getPackedBytes(gemm.getA().getType().getElementType(), count);
+    };
+    for (auto [name, pitch] :
+         llvm::zip(std::array{"kAPitchBytes", "kBPitchBytes"}, gemm.getPitches().getResults()))
+      add(name, toBytes(cast<AffineConstantExpr>(pitch).getValue()));
+    add("kBGroupBytes",
+        std::to_string(toBytes(gemm.getGroupStrides() ? gemm.getGroupStrides()->front() : 0)) +
+            "ll");
+    add("kAUngrouped", gemm.getAUngrouped());
+  } else {
+    add("kMathRegisters", tiling.getRegisters());
+  }
   add("kEpilogueBytes", gemm.getEpilogueBytes());
   add("kSharedBytes", gemm.getSharedBytes());
   return formatv("struct Gemm {{\n{0}  using Panels = te::Panels<kTileColumns, {1}>;\n};\n\n",
@@ -49,8 +62,9 @@ static std::string declareGemm(MainloopOp gemm, ArrayRef<std::string> panels) {
 /// The fields of te::Problem.
 static std::string spellProblem(MainloopOp gemm) {
   auto spellInt = [](AffineExpr size) { return "int(" + spellSize(size) + ")"; };
-  // The operands after `a` and `b` are taken in their order.
-  unsigned next = 2;
+  // The operands after `a` and `b`, and after any 8-bit scales, are taken in their order.
+  unsigned next = gemm.hasByteScales() ? 4 : 2;
+  bool hasFloatScales = gemm.getScales().size() > next - 2;
   auto spellNext = [&](bool exists) -> std::string {
     if (!exists)
       return "nullptr";
@@ -63,13 +77,22 @@ static std::string spellProblem(MainloopOp gemm) {
     std::string pitch =
         gemm.hasBlockScales() ? spellInt(gemm.getPitches().getResult(operand)) : "0";
     int64_t stride = operand == 3 && gemm.getGroupStrides() ? gemm.getGroupStrides()->back() : 0;
-    fields.push_back(
-        formatv("{{{0}, {1}, {2}}", spellNext(!gemm.getScales().empty()), pitch, stride));
+    fields.push_back(formatv("{{{0}, {1}, {2}}", spellNext(hasFloatScales), pitch, stride));
   }
   for (Value operand : std::array<Value, 3>{gemm.getBias(), gemm.getAlpha(), gemm.getTable()})
     fields.push_back(spellNext(bool(operand)));
-  fields.push_back(spellArgument(gemm.getCounter()));
+  fields.push_back(gemm.getCounter() ? spellArgument(gemm.getCounter()) : "nullptr");
   return llvm::join(fields, ", ");
+}
+
+/// The te::mma_sync::Source of `a` or `b`.
+static std::string spellSource(MainloopOp gemm, unsigned operand) {
+  auto spell = [&](unsigned index) -> std::string {
+    return formatv("te::locate({0}, {1})", spellArgument(gemm->getOperand(index)),
+                   gemm.getOffsets()[index]);
+  };
+  return formatv("{{{0}, {1}}", spell(operand),
+                 gemm.hasBlockScales() ? spell(2 + operand) : "nullptr");
 }
 
 std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
@@ -100,6 +123,24 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
     mode = formatv("  const bool is_rehearsal = mark != {0};\n", spellArgument(marked));
     hasWork = "!is_rehearsal || te::start_rehearsal(" + slots + ")";
   }
+  std::string lambdas = formatv("[&] {{ return {0}; }, [&] {{\n{1}"
+                                "  }, [&](const te::Accumulator<Gemm> &accumulator) {{\n{2}  });\n",
+                                hasWork, prologue, epilogue);
+  if (gemm.getMmaSync()) {
+    text.headers.insert("gemm/mma_sync.cuh");
+    std::string source;
+    for (const std::string &header : text.headers)
+      source += formatv("#include \"{0}\"\n", header);
+    source += formatv("\nnamespace {{\n\n{0}{1}} // namespace\n\n"
+                      "TE_KERNEL({2}, 1) {3}(\n    {4}) {{\n"
+                      "  const te::mma_sync::Source a = {5}, b = {6};\n"
+                      "  const te::Problem<Gemm> problem = {{{7}};\n{8}"
+                      "  te::mma_sync::gemm(a, b, problem, {9}}\n",
+                      declareGemm(gemm, panels), text.declarations, gemm.getThreads(),
+                      gemm.getKernel().getSymName(), parameters, spellSource(gemm, 0),
+                      spellSource(gemm, 1), spellProblem(gemm), mode, lambdas);
+    return source;
+  }
   TilingAttr tiling = gemm.getTiling();
   std::string source = formatv("#define TE_EPILOGUE_THREADS {0}\n\n", tiling.getThreads());
   text.headers.insert("gemm/gemm.cuh");
@@ -109,11 +150,10 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
                     "TE_GEMM_KERNEL({2}, {3}) {4}(\n    {5},\n"
                     "    TE_TENSOR_MAP a,\n    TE_TENSOR_MAP b) {{\n"
                     "  const te::Problem<Gemm> problem = {{{6}};\n{7}"
-                    "  te::gemm(a, b, problem, [&] {{ return {8}; }, [&] {{\n{9}"
-                    "  }, [&](const te::Accumulator<Gemm> &accumulator) {{\n{10}  });\n}\n\n"
+                    "  te::gemm(a, b, problem, {8}}\n\n"
                     "#undef TE_EPILOGUE_THREADS\n",
                     declareGemm(gemm, panels), text.declarations, tiling.getCtaThreads(),
                     tiling.getCluster(), gemm.getKernel().getSymName(), parameters,
-                    spellProblem(gemm), mode, hasWork, prologue, epilogue);
+                    spellProblem(gemm), mode, lambdas);
   return source;
 }

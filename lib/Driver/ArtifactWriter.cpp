@@ -321,7 +321,7 @@ private:
       kernel.cubin.assign(image.begin(), image.end());
       kernel.threads = op.getThreads();
       kernel.shared_bytes = op.getSharedBytes();
-      if (kernel::MainloopOp gemm = op.getMainloop())
+      if (kernel::MainloopOp gemm = op.getMainloop(); gemm && !gemm.getMmaSync())
         kernel.persistent_cluster = gemm.getTiling().getCluster();
       else if (op.getPersistentCall())
         kernel.persistent_cluster = 1;
@@ -369,7 +369,7 @@ private:
           format::ArgumentKind::Pointer,
           format::Address(start.buffer(), start.offset() + (op.getRehearsal() ? 1 : 0)));
     }
-    if (kernel::MainloopOp gemm = kernel.getMainloop())
+    if (kernel::MainloopOp gemm = kernel.getMainloop(); gemm && !gemm.getMmaSync())
       for (unsigned operand : {0, 1})
         append(launch.tensor_maps) = getTensorMap(op, gemm, operand);
     for (auto call : kernel.getOps<kernel::DeviceCallOp>())
@@ -500,7 +500,7 @@ FailureOr<std::string> writeArtifact(ModuleOp plan, const llvm::StringMap<Kernel
   ProgramWriter writer(plan, binaries);
   if (failed(writer.write()))
     return failure();
-  writer.program.target = options.target;
+  writer.program.target = options.runOn.value_or(options.target);
   writer.program.require_native = options.requireNative;
   writer.program.ir = ir.str();
 

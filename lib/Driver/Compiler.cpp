@@ -13,6 +13,7 @@
 #include "te/Driver/Diagnostics.h"
 #include "te/Driver/Tuning.h"
 #include "te/Target/Speeds.h"
+#include "te/Target/Target.h"
 #include "te/Transforms/Passes.h"
 #include "llvm/Support/Path.h"
 
@@ -178,6 +179,11 @@ private:
     Expected<std::vector<KernelSource>> sources = emitKernels(module);
     if (!sources)
       return sources.takeError();
+    if (options.runOn) {
+      int architecture = llvm::cantFail(findTarget(options.target)).architecture;
+      for (KernelSource &source : *sources)
+        source.text.insert(0, "#define TE_PLAN_ARCH " + std::to_string(10 * architecture) + "\n");
+    }
     // Sources are dumped first, to be there when one does not compile.
     for (const DeviceHeader &header : getDeviceHeaders())
       if (Error error = dump(header.name, header.text))
@@ -186,7 +192,8 @@ private:
       if (Error error = dump(source.name + ".cu", source.text))
         return error;
 
-    Expected<std::vector<KernelBinary>> compiled = kernelCompiler.compile(*sources, options.target);
+    Expected<std::vector<KernelBinary>> compiled =
+        kernelCompiler.compile(*sources, options.runOn.value_or(options.target));
     if (!compiled)
       return compiled.takeError();
     for (auto [source, binary] : llvm::zip_equal(*sources, *compiled)) {
@@ -262,6 +269,7 @@ Expected<Compilation> te::compileAsIs(ModuleOp module, const CompileOptions &opt
                                       KernelCompiler &kernelCompiler) {
   // The other options were for the steps that brought `module` this far.
   CompileOptions codeGeneration{.target = options.target,
+                                .runOn = options.runOn,
                                 .deterministic = options.deterministic,
                                 .requireNative = options.requireNative,
                                 .requireFusion = options.requireFusion,

@@ -123,8 +123,9 @@ Error parseOverlap(CompileOptions &options, StringRef text) {
   return options.overlap ? Error::success() : expected("auto, always or never", text);
 }
 
+template <auto Field>
 Error parseTarget(CompileOptions &options, StringRef text) {
-  options.target = text.str();
+  options.*Field = text.str();
   if (Error error = findTarget(text).takeError())
     return llvm::createStringError("names an " + llvm::toString(std::move(error)));
   return Error::success();
@@ -244,7 +245,10 @@ constexpr OptionInfo kOptions[] = {
     {"link-latency", "US", "The microseconds of each hop, for estimates (default 10)", Training,
      parseNumber<&Options::linkLatency>},
 
-    {"target", "sm_NN", "The GPU architecture (default sm_90a)", CodeGeneration, parseTarget},
+    {"target", "sm_NN", "The GPU architecture (default sm_90a)", CodeGeneration,
+     parseTarget<&Options::target>},
+    {"run-on", "sm_NN", "For tests: build the plan of --target so that it runs on this other GPU",
+     CodeGeneration, parseTarget<&Options::runOn>},
     {"deterministic", "", "Make attention's gradient reproducible", CodeGeneration,
      parseSwitch<&Options::deterministic>},
     {"require-native", "", "Make each emulation or fallback an error", CodeGeneration,

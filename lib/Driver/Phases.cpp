@@ -5,6 +5,7 @@
 #include "te/Plan/Passes.h"
 #include "te/Shard/Passes.h"
 #include "te/Support/Remarks.h"
+#include "te/Target/Target.h"
 #include "te/Transforms/Passes.h"
 
 using namespace mlir;
@@ -145,7 +146,31 @@ void te::buildPhase(OpPassManager &passes, Phase phase, const CompileOptions &op
   passes.addPass(std::move(strict));
 }
 
+/// Library calls that the card lacks are found later, when the artifact is validated.
+static llvm::Error checkRunOn(StringRef planned, StringRef runOn) {
+  llvm::Expected<Target> plan = findTarget(planned);
+  if (!plan)
+    return plan.takeError();
+  llvm::Expected<Target> card = findTarget(runOn);
+  if (!card)
+    return card.takeError();
+  StringRef lacks;
+  if (plan->architecture == 90 && card->architecture != 90)
+    lacks = "wgmma";
+  else if (plan->architecture >= 89 && card->architecture < 89)
+    lacks = "FP8 instructions";
+  else if (plan->sharedBytes > card->sharedBytes)
+    lacks = "shared memory";
+  if (lacks.empty())
+    return llvm::Error::success();
+  return llvm::createStringError("--run-on " + runOn + " lacks the " + lacks + " that a plan for " +
+                                 planned + " counts on");
+}
+
 llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
+  if (options.runOn)
+    if (llvm::Error error = checkRunOn(options.target, *options.runOn))
+      return error;
   RecipeKind recipe = getRecipeOptions(options).recipe;
   auto unless = [](bool holds, StringRef need) { return holds ? "" : need; };
   auto needs = [&](ArrayRef<RecipeKind> readers, StringRef need) {

@@ -16,7 +16,7 @@ using namespace mlir::te;
 /// Whether `option` is read by a pass, and not by the importer or the driver.
 static bool isPassOption(const OptionInfo &option) {
   return option.group != OptionGroup::Config && option.name != "dump-dir" &&
-         option.name != "tuning";
+         option.name != "tuning" && option.name != "run-on";
 }
 
 /// Reads text such as "recipe=delayed inference target=sm_89".

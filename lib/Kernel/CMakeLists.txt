@@ -10,7 +10,7 @@ te_library(TeKernelPasses
           Fusion/Partition.cpp Fusion/Recomputation.cpp Fusion/Scales.cpp Fusion/Slots.cpp
           Fusion/Tile.cpp Fusion/TileLowering.cpp Fusion/TileOps.cpp
           Gemm/GemmCost.cpp Gemm/GemmKernel.cpp Gemm/GemmRules.cpp Gemm/GemmTiling.cpp
-          Gemm/GenerateGemms.cpp Gemm/PlainGroupedGemms.cpp
+          Gemm/GenerateGemms.cpp Gemm/MmaSyncTiling.cpp Gemm/PlainGroupedGemms.cpp
           Routines/DeviceCalls.cpp
           Schedule/BatchKernels.cpp Schedule/DefaultSchedules.cpp Schedule/Overrides.cpp
           Schedule/Schedule.cpp Schedule/ScheduleConstraints.cpp Schedule/ScheduleKernels.cpp

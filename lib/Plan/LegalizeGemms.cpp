@@ -2,6 +2,7 @@
 
 #include "BlockScales.h"
 #include "dialects/te/Storage.h"
+#include "runtime/format/Libraries.h"
 #include "te/Support/Remarks.h"
 
 namespace mlir::te {
@@ -146,13 +147,26 @@ void emulateIfNeeded(ScaledGemmOp gemm, const Target &target) {
   gemm.erase();
 }
 
-/// No grouped GEMM multiplies codes under 8-bit scales, on any target.
-void emulateIfNeeded(ScaledGroupedGemmOp gemm) {
+/// Grouped GEMMs are generated, and so take FP32 block scales wherever there is FP8.
+std::string findGroupedEmulationReason(ScaledGroupedGemmOp gemm, const Target &target) {
+  using ::te::format::ScaleMode;
   QuantizedType type = gemm.getLhs().getType();
-  if (type.getScaleType().isF32())
+  ScaleMode mode = type.getScaleType().isF32() ? ScaleMode::Tensor : getScaleMode(type);
+  if (auto refusal = ::te::format::whyCublasRefuses(mode, mode, target.architecture))
+    return (target.name + " " + *refusal).str();
+  for (TypedValue<QuantizedType> codes : {gemm.getLhs(), gemm.getRhs()})
+    if (mode != ScaleMode::Tensor &&
+        (codes.getType().getSwizzled() || codes.getDefiningOp<SliceOp>()))
+      return "a grouped GEMM takes no slice, and no swizzled scales";
+  return "";
+}
+
+void emulateIfNeeded(ScaledGroupedGemmOp gemm, const Target &target) {
+  std::string reason = findGroupedEmulationReason(gemm, target);
+  if (reason.empty())
     return;
-  reportEmulation(gemm, type.isFp4() ? "there is no grouped NVFP4 GEMM"
-                                     : "there is no grouped MXFP8 GEMM");
+  reportEmulation(gemm, reason);
+  QuantizedType type = gemm.getLhs().getType();
   ImplicitLocOpBuilder builder(gemm.getLoc(), gemm);
   auto decode = [&](TypedValue<QuantizedType> codes) -> Value {
     return DequantizeOp::create(builder, withElementType(codes.getType(), builder.getBF16Type()),
@@ -340,7 +354,7 @@ void legalizeGemms(func::FuncOp entry, const Target &target) {
     emulateIfNeeded(gemm, target);
   }
   for (ScaledGroupedGemmOp gemm : collect<ScaledGroupedGemmOp>(entry))
-    emulateIfNeeded(gemm);
+    emulateIfNeeded(gemm, target);
   // What emulation decodes and what alpha reads may be slices.
   sinkBlockSlices(entry);
 

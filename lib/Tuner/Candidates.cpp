@@ -16,6 +16,8 @@ static constexpr StringLiteral kGemmUses[] = {"library",
                                               "fused,columns=256,threads=256",
                                               "fused,columns=128,threads=128",
                                               "fused,columns=128,threads=256"};
+static constexpr StringLiteral kMmaSyncUses[] = {
+    "library", "alone,threads=128", "alone,threads=256", "fused,threads=128", "fused,threads=256"};
 static constexpr StringLiteral kTilings[] = {"cluster=1", "raster_group=1024", "raster_group=4096",
                                              "stages=3"};
 static constexpr StringLiteral kEpilogueSchedules[] = {"rows_per_thread=1", "rows_per_thread=2",
@@ -43,9 +45,11 @@ StringRef tuner::getGemmUse(const LaunchReport &launch) {
 
 Candidates tuner::proposeGemms(const Report &report) {
   Candidates candidates;
+  ArrayRef<StringLiteral> uses =
+      report.target == "sm_90a" ? ArrayRef(kGemmUses) : ArrayRef(kMmaSyncUses);
   for (const LaunchReport &launch : report.launches)
     for (const std::string &key : llvm::make_filter_range(launch.tuningKeys, isGemmKey)) {
-      candidates[key] = {std::begin(kGemmUses), std::end(kGemmUses)};
+      candidates[key] = {uses.begin(), uses.end()};
       // No library has grouped GEMMs.
       if (StringRef(launch.fusedOps.front()).contains("grouped"))
         candidates[key].front().clear();

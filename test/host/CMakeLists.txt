@@ -10,7 +10,7 @@ set(kernel_flags -std=c++20 -O0 -g1 -fPIC -shared -fvisibility=hidden -fno-excep
 list(JOIN kernel_flags " " kernel_flags)
 
 # Shared, so that the kernels' libraries find its functions.
-add_library(TeSimulator SHARED Arithmetic.cpp AsyncUnits.cpp Threads.cpp)
+add_library(TeSimulator SHARED Arithmetic.cpp AsyncUnits.cpp Threads.cpp WarpProducts.cpp)
 target_link_libraries(TeSimulator PRIVATE Boost::context)
 
 # Not built with the precompiled header, in which LLVM defines the sanitizer's calls away.

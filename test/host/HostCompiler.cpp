@@ -33,8 +33,8 @@ static Expected<Files> gatherFiles(ArrayRef<KernelSource> sources) {
     if (!header.name.starts_with("gemm/") || !header.text.contains("namespace te::hopper"))
       main += formatv("#include \"{0}\"\n", header.name);
   }
-  for (const char *name :
-       {"core/platform.cuh", "gemm/gemm.cuh", "sm90/hopper.cuh", "sm90/wgmma.cuh", "Simulator.h"}) {
+  for (const char *name : {"core/platform.cuh", "gemm/gemm.cuh", "sm80/mma.cuh", "sm90/hopper.cuh",
+                           "sm90/wgmma.cuh", "Simulator.h"}) {
     std::string path = formatv("{0}/{1}", kSourceFolder, sys::path::filename(name));
     auto text = MemoryBuffer::getFile(path);
     if (!text)

@@ -77,6 +77,17 @@ float decodeF16(unsigned short bits);
 /// Stands for the tensor cores, and is here so that it is compiled with optimization.
 float dot(const float *left, const float *right, int count);
 
+/// ldmatrix of four matrices, with this lane's row at that offset into shared memory.
+void loadMatrices(unsigned *pairs, unsigned address, bool transposes, Site site);
+
+/// A lane's share of an operand of mma.sync, and of its block scales if it has any.
+struct WarpOperand {
+  Format format;
+  const unsigned *words, *scales;
+};
+
+void multiplyInWarp(float *sums, WarpOperand a, WarpOperand b, Site site);
+
 // Hopper's barriers, TMA and tensor cores. Addresses are offsets into shared memory.
 void initializeBarrier(unsigned address, unsigned arrivals);
 void arrive(unsigned address, unsigned bytes);

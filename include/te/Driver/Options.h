@@ -79,6 +79,8 @@ struct CompileOptions {
 
   // For code generation.
   std::string target = "sm_90a";
+  /// Another target, for which the kernels of this one's plan are compiled.
+  std::optional<std::string> runOn;
   bool deterministic = false;
   bool requireNative = false;
   bool requireFusion = false;

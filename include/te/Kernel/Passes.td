@@ -75,11 +75,11 @@ def FormKernelsPass : KernelPass<"te-form-kernels"> {
 def GenerateGemmsPass : KernelPass<"te-generate-gemms"> {
   let summary = "Replaces library GEMMs by generated ones with fused epilogues";
   let description = [{
-    Expects kernels without schedules. On sm_90a a GEMM can become a `te_kernel.mainloop`, in the
+    Expects kernels without schedules. A GEMM can become a `te_kernel.mainloop`, in the
     kernel that first reads its product or in one that only stores it. The product is rounded as
-    before, and stored only if something else needs it. By default that happens where a cost model
-    finds it faster than cuBLASLt and a separate kernel. A grouped GEMM is generated whenever it
-    can be; otherwise its `te_kernel.not_generated` attribute says why not.
+    before, and stored only if something else needs it. By default that happens on sm_90a, where a
+    cost model finds it faster than cuBLASLt and a separate kernel. On every target a grouped GEMM
+    is generated whenever it can be; otherwise its `te_kernel.not_generated` attribute says why not.
 
     `gemms` overrides the model. It is a list of `[PATTERN:]SETTING,...` separated by `/`, for the
     GEMMs whose label contains `PATTERN`; later settings win. A setting is `auto`, `library`, `alone`
@@ -96,8 +96,8 @@ def GenerateGemmsPass : KernelPass<"te-generate-gemms"> {
 def FormPlainGroupedGemmsPass : KernelPass<"te-form-plain-grouped-gemms"> {
   let summary = "Gives each grouped GEMM that was not generated a plain kernel";
   let description = [{
-    Expects legalized IR. The kernel runs on any target, for any sizes, with floats or with FP8 codes
-    under FP32 scales. It uses no tensor cores, so each use is a remark.
+    Expects legalized IR. The kernel runs on any target, for any sizes, with floats or with codes
+    whose scales are not swizzled. It uses no tensor cores, so each use is a remark.
   }];
 }
 

@@ -32,8 +32,10 @@ struct Factor {
       return;
     }
     groupRows = int64_t(llvm::alignTo(groupRows, kGroupTileRows));
-    groupStride = groupRows * (isColumnwise ? 1 : view.pitch);
-    if (!quantized.isPerTensor() && quantized.getScaleType().isF32())
+    isTransposed = isColumnwise && !quantized.isTransposed();
+    isGrouped = quantized.isGrouped();
+    groupStride = groupRows * (quantized.isTransposed() ? 1 : view.pitch);
+    if (!quantized.isPerTensor())
       locateBlockScales(groupRows, dims);
   }
 
@@ -41,15 +43,19 @@ struct Factor {
   AffineExpr rows, k, scalePitch;
   int64_t groupStride, scaleOffset = 0, scaleGroupStride = 0;
   bool isAligned, isTransposed = false, hasBlockScales = false, hasSquareBlocks = false;
+  bool isGrouped = true;
 
 private:
   void locateBlockScales(int64_t groupRows, const ProgramDims &dims) {
     auto type = cast<QuantizedType>(view.source.getType());
     hasBlockScales = true;
-    hasSquareBlocks = type.hasSquareBlocks();
+    // A square block has an 8-bit scale for each of its lines.
+    hasSquareBlocks = type.hasSquareBlocks() && type.getScaleType().isF32();
     ScaleLayout layout = getScaleLayout(type, dims);
     // One row of scales is for a block of the sum, or with square blocks for 128 rows of codes.
     scalePitch = layout.columnwise == hasSquareBlocks ? layout.columnStride : layout.rowStride;
+    if (!type.getScaleType().isF32())
+      scalePitch = type.isTransposed() ? layout.columnStride : layout.rowStride;
     scaleOffset = view.offset / view.pitch;
     scaleGroupStride = groupRows ? layout.locate(groupRows, 0) : 0;
     isAligned &= view.offset % view.pitch == 0 &&
@@ -91,6 +97,8 @@ private:
       Scaling scaling = !a.hasBlockScales   ? Scaling::Tensor
                         : b.hasSquareBlocks ? Scaling::RowsByBlocks
                                             : Scaling::RowsByRows;
+      if (QuantizedType type = op.getLhs().getType(); !type.getScaleType().isF32())
+        scaling = type.isFp4() ? Scaling::Nvfp4 : Scaling::Mxfp8;
       bool split = !op.getFastAccumulation() || a.hasBlockScales;
       return {a, b, op.getBias(), alpha, table, grouping, groups, scaling, split};
     } else {
@@ -103,10 +111,13 @@ private:
 
 } // namespace
 
-StringRef kernel::whyIllegal(Operation *op, const ProgramDims &dims) {
+StringRef kernel::whyIllegal(Operation *op, const ProgramDims &dims, bool mmaSync) {
   Type operand = op->getOperand(0).getType(), result = op->getResultTypes().front();
   auto quantized = dyn_cast<QuantizedType>(operand);
-  if (quantized ? !quantized.getScaleType().isF32() : getElementType(operand).isF32())
+  // Legalization leaves a grouped GEMM only such 8-bit scales as mma.sync takes.
+  bool takesByteScales = mmaSync && isa<ScaledGroupedGemmOp>(op);
+  if (quantized ? !quantized.getScaleType().isF32() && !takesByteScales
+                : getElementType(operand).isF32())
     return "its operands are FP32, or have 8-bit scales";
   Gemm gemm = Gemm::of(op, dims);
   Type format = getElementType(result);
@@ -156,7 +167,7 @@ static Value addResult(GemmKernel &built, Type type, Value original) {
                                               built.kernel->getLoc());
 }
 
-static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dims) {
+static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dims, bool mmaSync) {
   Gemm gemm = Gemm::of(op, dims);
   const Factor &a = gemm.a, &b = gemm.b;
   SmallVector<Value> aParts = read(built, a.view.source), bParts = read(built, b.view.source);
@@ -169,6 +180,10 @@ static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dim
     scales = {aParts[kScalesPart], bParts[kScalesPart]};
     offsets.append({a.scaleOffset, b.scaleOffset});
   }
+  if (gemm.scaling == Scaling::Nvfp4) {
+    scales.append({aParts[kAmaxPart], bParts[kAmaxPart]});
+    offsets.append(2, 0);
+  }
   if (a.hasBlockScales)
     pitches.append({a.scalePitch, b.scalePitch});
   for (Value *operand : {&gemm.bias, &gemm.alpha, &gemm.table}) {
@@ -179,9 +194,11 @@ static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dim
     *operand = read(built, view.source).front();
   }
 
-  Type counterType = getTensorType(Dim{1}, builder.getI32Type());
-  built.zeroed.push_back(std::ssize(built.tied));
-  Value counter = addResult(built, counterType, /*original=*/nullptr);
+  Value counter;
+  if (!mmaSync) {
+    built.zeroed.push_back(std::ssize(built.tied));
+    counter = addResult(built, getTensorType(Dim{1}, builder.getI32Type()), /*original=*/nullptr);
+  }
 
   auto anyTiling =
       TilingAttr::get(builder.getContext(), /*columns=*/128, /*stages=*/2, /*cluster=*/1,
@@ -193,7 +210,8 @@ static void addMainloop(GemmKernel &built, Operation *op, const ProgramDims &dim
                      gemm.alpha, gemm.table, counter, dims.getMap({a.rows, b.rows, a.k}), offsets,
                      dims.getMap(pitches), gemm.scaling, gemm.split,
                      getElementType(op->getResultTypes().front()), anyTiling, a.isTransposed,
-                     b.isTransposed, gemm.grouping, gemm.groups, groupStrides);
+                     b.isTransposed, gemm.grouping, gemm.groups, groupStrides, mmaSync,
+                     gemm.grouping == Grouping::Rows && !a.isGrouped);
 }
 
 static Value addAccumulator(OpBuilder &builder, Location loc, int64_t column) {
@@ -311,7 +329,7 @@ static LogicalResult followGroups(TileProgramOp tileProgram, MainloopOp gemm, bo
 }
 
 std::optional<GemmKernel> GemmKernel::build(Operation *gemm, CallOp reader, KernelOp callee,
-                                            const ProgramDims &dims) {
+                                            const ProgramDims &dims, bool mmaSync) {
   Value product = gemm->getResult(0);
   GemmKernel built;
   if (!reader) {
@@ -324,7 +342,7 @@ std::optional<GemmKernel> GemmKernel::build(Operation *gemm, CallOp reader, Kern
   std::optional<std::map<int64_t, AccumulatorOp>> ranges = findRanges(*built.kernel);
   if (!ranges)
     return std::nullopt;
-  addMainloop(built, gemm, dims);
+  addMainloop(built, gemm, dims, mmaSync);
   bool storesProduct = !reader || !product.hasOneUse();
   if (storesProduct)
     storeProduct(built, product, *ranges);

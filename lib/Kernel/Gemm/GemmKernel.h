@@ -9,7 +9,7 @@
 namespace mlir::te::kernel {
 
 /// Why the mainloop cannot compute a legalized GEMM, which may be scaled or grouped, or nothing.
-StringRef whyIllegal(Operation *gemm, const ProgramDims &dims);
+StringRef whyIllegal(Operation *gemm, const ProgramDims &dims, bool mmaSync);
 
 /// A kernel that is in no module yet and has no schedules, and the call that it would have.
 struct GemmKernel {
@@ -23,7 +23,7 @@ struct GemmKernel {
   /// With the tile programs of `reader`, which is null or calls `callee`. The product is stored if
   /// anything else uses it. There is none if those tile programs cannot be an epilogue.
   static std::optional<GemmKernel> build(Operation *gemm, CallOp reader, KernelOp callee,
-                                         const ProgramDims &dims);
+                                         const ProgramDims &dims, bool mmaSync);
 };
 
 } // namespace mlir::te::kernel

@@ -40,8 +40,7 @@ static int64_t estimateRegisters(TileProgramOp tileProgram) {
   return isLarge ? 120 : 64 + 8 * int64_t(countInstructions(tileProgram) > 25);
 }
 
-/// A row tile that is cut down to a small matrix must still divide the GEMM's tile.
-static void roundTileRowsUp(TileProgramOp tileProgram) {
+void kernel::roundTileRowsUp(TileProgramOp tileProgram) {
   ScheduleAttr old = tileProgram.getScheduleAttr();
   tileProgram.setScheduleAttr(
       ScheduleAttr::get(tileProgram.getContext(), int64_t(llvm::PowerOf2Ceil(old.getTileRows())),

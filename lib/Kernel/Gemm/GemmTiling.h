@@ -13,6 +13,9 @@ namespace mlir::te::kernel {
 OwningOpRef<KernelOp> tileGemm(KernelOp kernel, const ProgramDims &dims, const Target &target,
                                const GemmChoice &choice, const Preferences &preferences);
 
+/// A row tile that is cut down to a small matrix must still divide the GEMM's tile.
+void roundTileRowsUp(TileProgramOp tileProgram);
+
 } // namespace mlir::te::kernel
 
 #endif // TE_LIB_KERNEL_GEMM_GEMMTILING_H

@@ -3,6 +3,7 @@
 #include "GemmCost.h"
 #include "GemmKernel.h"
 #include "GemmTiling.h"
+#include "MmaSyncTiling.h"
 #include "dialects/te/Ranks.h"
 #include "lib/Kernel/Fusion/TileOps.h"
 #include "lib/Kernel/KernelName.h"
@@ -116,13 +117,15 @@ public:
   }
 
 private:
+  bool usesMmaSync() const { return target.architecture != 90; }
+
   /// Replaces `gemm`, or says why not.
   StringRef generate(Operation *gemm, const Names &names, const GemmChoice &choice) {
     if (choice.use == GemmUse::Library)
       return "a GEMM rule says so";
-    if (target.name != "sm_90a")
-      return "only sm_90a has generated GEMMs";
-    if (StringRef reason = whyIllegal(gemm, dims); !reason.empty())
+    if (usesMmaSync() && choice.use == GemmUse::Auto && !hasGroups(gemm))
+      return "the cost model knows only sm_90a; --gemms fused or --tune can generate it";
+    if (StringRef reason = whyIllegal(gemm, dims, usesMmaSync()); !reason.empty())
       return reason;
     CallOp reader = choice.use == GemmUse::Alone ? nullptr : findReader(gemm);
     if (reader && replace(gemm, names.key, reader, choice))
@@ -177,12 +180,15 @@ private:
 
   /// By the cost model. `epilogue` is the kernel that `tiled` has absorbed, if any.
   bool isFastest(Operation *gemm, KernelOp tiled, KernelOp epilogue, const GemmChoice &choice) {
+    if (usesMmaSync())
+      return gainsFromFusing(tiled);
     // No library has grouped GEMMs.
     if (!epilogue)
       return hasGroups(gemm) || beatsLibrary(tiled, dims) ||
              (mayRunAside(gemm) && suitsSideStream(tiled, dims)) ||
              (choice.isEager && sparesHost(tiled, dims));
-    std::optional<GemmKernel> built = GemmKernel::build(gemm, nullptr, nullptr, dims);
+    std::optional<GemmKernel> built =
+        GemmKernel::build(gemm, nullptr, nullptr, dims, /*mmaSync=*/false);
     OwningOpRef<KernelOp> alone =
         built ? tileGemm(*built->kernel, dims, target, choice, {}) : nullptr;
     return alone && isWorthFusing(tiled, *alone, epilogue, dims);
@@ -190,7 +196,7 @@ private:
 
   bool replace(Operation *gemm, StringRef key, CallOp reader, const GemmChoice &choice) {
     KernelOp callee = getCallee(reader);
-    std::optional<GemmKernel> built = GemmKernel::build(gemm, reader, callee, dims);
+    std::optional<GemmKernel> built = GemmKernel::build(gemm, reader, callee, dims, usesMmaSync());
     if (!built)
       return false;
     std::string name = getName(gemm, reader);
@@ -201,7 +207,9 @@ private:
       preferences = config.getSchedule(epilogue, preferences);
       keys.push_back(epilogue);
     }
-    OwningOpRef<KernelOp> tiled = tileGemm(*built->kernel, dims, target, choice, preferences);
+    OwningOpRef<KernelOp> tiled =
+        usesMmaSync() ? tileForMmaSync(*built->kernel, dims, target, choice, preferences)
+                      : tileGemm(*built->kernel, dims, target, choice, preferences);
     if (!tiled || (choice.use == GemmUse::Auto && !isFastest(gemm, *tiled, callee, choice)))
       return false;
 

@@ -31,12 +31,9 @@ static SmallVector<int64_t> describeFactor(Type type, Direction direction, bool 
   if (isStacked)
     groupRows =
         quantized ? getPaddedRows(quantized) / quantized.getGroups() : getShape(type)[1].bound;
-  SmallVector<int64_t> fields = {direction == Direction::Columnwise,
-                                 getColumns(type),
-                                 rowStride,
-                                 columnStride,
-                                 groupRows,
-                                 bool(quantized)};
+  SmallVector<int64_t> fields = {
+      direction == Direction::Columnwise, getColumns(type), rowStride, columnStride, groupRows,
+      quantized && quantized.isGrouped()};
   if (!quantized || quantized.isPerTensor()) {
     fields.append(4, 0);
     return fields;
@@ -49,7 +46,7 @@ static SmallVector<int64_t> describeFactor(Type type, Direction direction, bool 
 
 static bool isLegalOperand(Value operand) {
   auto quantized = dyn_cast<QuantizedType>(operand.getType());
-  return !operand.getDefiningOp<SliceOp>() && (!quantized || quantized.getScaleType().isF32());
+  return !operand.getDefiningOp<SliceOp>() && (!quantized || !quantized.getSwizzled());
 }
 
 static void reportPlainKernel(GemmOpInterface gemm) {
@@ -61,7 +58,7 @@ static void reportPlainKernel(GemmOpInterface gemm) {
 
 static LogicalResult replace(GemmOpInterface gemm, SymbolTable &symbols, const ProgramDims &dims) {
   if (!llvm::all_of(gemm->getOperands(), isLegalOperand))
-    return gemm.emitOpError("has a slice or 8-bit scales; run te-legalize");
+    return gemm.emitOpError("has a slice or swizzled scales; run te-legalize");
   reportPlainKernel(gemm);
 
   CallBuilder call(gemm.getLoc());
@@ -74,9 +71,16 @@ static LogicalResult replace(GemmOpInterface gemm, SymbolTable &symbols, const P
   };
   Value lhs = gemm.getLhs(), rhs = gemm.getRhs(), alpha = gemm.getAlpha(),
         product = gemm->getResult(0);
-  SmallVector<Value> buffers = {table,       read(lhs),          readScales(lhs),
-                                read(rhs),   readScales(rhs),    read(gemm.getBias()),
-                                read(alpha), call.write(product)};
+  bool isFp4 = isa<Float4E2M1FNType>(getElementType(lhs.getType()));
+  SmallVector<Value> buffers = {table,
+                                read(lhs),
+                                readScales(lhs),
+                                read(rhs),
+                                readScales(rhs),
+                                read(gemm.getBias()),
+                                isFp4 ? call.read(lhs, kAmaxPart) : read(alpha),
+                                isFp4 ? call.read(rhs, kAmaxPart) : table,
+                                call.write(product)};
 
   auto groups = cast<GroupsType>(gemm.getGroups().getType());
   bool isWgrad = gemm.getRole() == GemmRole::Wgrad;

@@ -87,6 +87,11 @@ TE_DEVICE float widen(e8m0 value) {
   return fmaf(power, 0.0f, fmaxf(power, 0x1p-127f));
 }
 
+// te.global_scale.
+TE_DEVICE float global_scale(float lhs_amax, float rhs_amax) {
+  return lhs_amax * rhs_amax * (1 / (2688.0f * 2688.0f));
+}
+
 // One step to nearest even that saturates, for targets without the instruction.
 template <class T>
 TE_DEVICE u32 encode(float value) {

@@ -11,8 +11,14 @@
 #define TE_UNROLL_BY(count) TE_PRAGMA(unroll count)
 #define TE_KERNEL(threads, occupancy)                                                              \
   extern "C" __global__ void __launch_bounds__(threads, occupancy)
-#define TE_HAS_FP8_CONVERSION (__CUDA_ARCH__ >= 890)
-#define TE_HAS_FP4_CONVERSION (__CUDA_ARCH__ >= 1000)
+// Under --run-on, kernels use only what both the plan's target and the card have.
+#if defined(TE_PLAN_ARCH) && TE_PLAN_ARCH < __CUDA_ARCH__
+#define TE_ARCH TE_PLAN_ARCH
+#else
+#define TE_ARCH __CUDA_ARCH__
+#endif
+#define TE_HAS_FP8_CONVERSION (TE_ARCH >= 890)
+#define TE_HAS_FP4_CONVERSION (TE_ARCH >= 1000)
 
 namespace te {
 
@@ -206,7 +212,7 @@ TE_DEVICE u32 pack_bf16(float low, float high) {
 // For each half, the larger magnitude, with any sign. NaNs in `pair` are skipped. Before sm_86,
 // `largest` must be zero or an earlier result.
 TE_DEVICE u32 raise_bf16_pair(u32 largest, u32 pair) {
-#if __CUDA_ARCH__ >= 860
+#if TE_ARCH >= 860
   asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair));
 #else
   asm("max.bf16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair & 0x7FFF7FFFu));

@@ -13,8 +13,9 @@ constexpr int kGemmTileRows = kGroupTileRows;
 // A stage holds this much of each row of both operands, which is one block of FP8 codes.
 constexpr int kStageKBytes = 128;
 
-// The scales of `a` and `b`: none, one each, 1 x 128 and 128 x 128, or 1 x 128 for both.
-enum class Scaling { none, tensor, rows_by_blocks, rows_by_rows };
+// The scales of `a` and `b`: none, one each, 1 x 128 and 128 x 128, or 1 x 128 for both. Only
+// mma_sync.cuh takes the last two, and under nvfp4 it finds the amaxes in the problem's Scales.
+enum class Scaling { none, tensor, rows_by_blocks, rows_by_rows, mxfp8, nvfp4 };
 
 // The dimension that groups divide.
 enum class Grouping { none, rows, k };

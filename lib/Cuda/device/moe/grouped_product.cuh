@@ -19,6 +19,7 @@ struct PlainFactor {
     kColumnStride,
     // Rows from one group to the next if they are stacked, and otherwise zero.
     kGroupRows,
+    // Whether it is codes that lie as grouped values do.
     kQuantized,
     // Zero if a group has one scale.
     kBlockRows,
@@ -41,7 +42,8 @@ struct PlainFactor {
   TE_DEVICE float element(i64 line, i64 k) const {
     const i64 row = first_row + (get(kColumnwise) ? k : line);
     const i64 column = get(kColumnwise) ? line : k;
-    const float value = widen(values[row * get(kRowStride) + column * get(kColumnStride)]);
+    const float value =
+        widen(element_at(values, row * get(kRowStride) + column * get(kColumnStride)));
     const i64 height = get(kBlockRows), width = get(kBlockColumns);
     if (height == 0 || width == 0)
       return value;
@@ -68,14 +70,14 @@ struct PlainFactor {
   i64 first_row;
 };
 
-// Absent scales, biases and alphas are not read.
+// Absent scales, biases and alphas are not read. For FP4, `alphas` has the amaxes of lhs.
 template <int Count, bool IsWgrad, i64 Width, class LhsLayout, class RhsLayout, bool HasBias,
           bool HasAlpha, class Lhs, class LhsScale, class Rhs, class RhsScale, class Bias,
-          class Alpha, class Result>
+          class Alpha, class Amax, class Result>
 TE_DEVICE void grouped_product(u32 cta, const i32 *table, const Lhs *lhs_values,
                                const LhsScale *lhs_scales, const Rhs *rhs_values,
                                const RhsScale *rhs_scales, const Bias *bias, const Alpha *alphas,
-                               Result *result, i64 rows) {
+                               const Amax *rhs_amaxes, Result *result, i64 rows) {
   using LhsFactor = PlainFactor<LhsLayout, Lhs, LhsScale>;
   constexpr u32 kAcross = u32((Width + kPlainColumns - 1) / kPlainColumns);
   constexpr int kOwnRows = kPlainRows / kPlainSide, kOwnColumns = kPlainColumns / kPlainSide;
@@ -118,7 +120,10 @@ TE_DEVICE void grouped_product(u32 cta, const i32 *table, const Lhs *lhs_values,
   }
 
   // The scales of a group without rows may hold anything.
-  const float alpha = k == 0     ? 0.0f
+  constexpr bool kIsFp4 = is_same<Lhs, e2m1>;
+  const float alpha = k == 0 ? 0.0f
+                      : kIsFp4
+                          ? global_scale(widen(alphas[tile.group]), widen(rhs_amaxes[tile.group]))
                       : HasAlpha ? widen(alphas[tile.group])
                                  : lhs.group_scale() * rhs.group_scale();
   TE_UNROLL

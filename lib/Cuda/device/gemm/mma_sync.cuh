@@ -1,0 +1,275 @@
+// The GEMM skeleton for targets without wgmma. A CTA takes a tile of 128 by 128, and all its
+// threads load, multiply and run the epilogue, one after the other. The finished tile takes the
+// place of the ring of stages. So two CTAs fit on a multiprocessor, and one multiplies while the
+// other runs its epilogue.
+
+#pragma once
+
+#include "gemm/mma_sync_operand.cuh"
+
+namespace te::mma_sync {
+
+// One tile of the product. A warp has 64 of its rows, and 64 or 32 of its columns.
+template <class Gemm>
+class Mainloop {
+  using A = Operand<Gemm, false, typename Gemm::A, Gemm::kATransposed>;
+  using B = Operand<Gemm, true, typename Gemm::B, Gemm::kBTransposed>;
+  using Result = typename Gemm::Result;
+
+public:
+  TE_DEVICE Mainloop(const Problem<Gemm> &problem, const WorkTile &work)
+      : problem(problem), work(work) {}
+
+  TE_DEVICE void multiply(const Source &a_source, const Source &b_source) {
+    const int a_row =
+        Gemm::kAUngrouped ? problem.groups().tile(work.row / kGemmTileRows).first_row : work.a_row;
+    const Lines rows = {{a_row, a_row + kLines / 2}, a_row + work.height};
+    const Lines columns = {{work.halves[0], work.halves[1]}, problem.columns};
+    const A a(a_source, rows, work, first_row());
+    const B b(b_source, columns, work, first_column());
+    BlockScales<Gemm> scales(a_source, b_source, rows, columns, problem, work);
+    const int blocks = (work.k + A::kStageK - 1) / A::kStageK;
+    // Every block has a batch, so that their number tells which have landed.
+    auto request = [&](int k_block, int stage) {
+      if (k_block < blocks) {
+        a.request(shared_memory() + stage * kStageBytes, k_block);
+        b.request(shared_memory() + stage * kStageBytes + kOperandBytes, k_block);
+      }
+      close_batch();
+    };
+
+    TE_UNROLL
+    for (int k_block = 0; k_block < Gemm::kStages - 1; ++k_block)
+      request(k_block, k_block);
+    if constexpr (kHasBlockScales) {
+      scales.request(0);
+      scales.publish(0);
+    }
+    TE_NO_UNROLL
+    for (int k_block = 0, stage = 0, spent = Gemm::kStages - 1; k_block < blocks; ++k_block) {
+      await_batches<Gemm::kStages - 2>();
+      sync_cta();
+      if constexpr (kHasBlockScales)
+        scales.request(k_block + 1);
+      request(k_block + Gemm::kStages - 1, spent);
+      add_stage(a, b, shared_memory() + stage * kStageBytes, k_block);
+      if constexpr (kHasBlockScales)
+        scales.publish(k_block + 1);
+      spent = stage;
+      stage = stage + 1 < Gemm::kStages ? stage + 1 : 0;
+    }
+    sync_cta();
+  }
+
+  // Applies the factor and the bias, and leaves the rounded tile in shared memory.
+  TE_DEVICE void hand_over() const {
+    // Without terms, a scale may be anything.
+    const float factor = work.k > 0 ? get_factor() : 1.0f;
+    const Lines columns = {{work.halves[0], work.halves[1]}};
+    TE_UNROLL
+    for (int pair = 0; pair < 2 * kAcross; ++pair) {
+      const int across = pair / 2, own = pair % 2;
+      const int column = first_column() + 16 * across +
+                         (B::kInterleaved ? 4 * place() + 2 * own : 8 * own + 2 * place());
+      float bias[2];
+      TE_UNROLL
+      for (int next = 0; next < 2; ++next)
+        bias[next] = widen(problem.bias_at(work.group, columns.at(column) + next));
+      TE_UNROLL
+      for (int line = 0; line < 2 * kDown; ++line) {
+        const int down = line / 2, half = line % 2;
+        float values[2];
+        TE_UNROLL
+        for (int next = 0; next < 2; ++next) {
+          float sum = B::kInterleaved ? sums[down][across][next][2 * half + own]
+                                      : sums[down][across][own][2 * half + next];
+          if constexpr (kWidensCodes)
+            sum *= 0x1p28f;
+          values[next] = Gemm::kHasBias ? fmaf(sum, factor, bias[next]) : sum * factor;
+        }
+        store_pair(row_of(down, half), column, values);
+      }
+    }
+  }
+
+private:
+  static constexpr int kStageBytes = 2 * kOperandBytes;
+  static constexpr int kWarpsAcross = Gemm::kEpilogueThreads / kWarp / 2;
+  // A warp's rows and columns, in units of 16.
+  static constexpr int kDown = 4, kAcross = kLines / kWarpsAcross / 16;
+  static constexpr bool kHasBlockScales = BlockScales<Gemm>::kBytes > 0;
+  static constexpr bool kScalesInMma = Gemm::kScaling >= Scaling::mxfp8 && TE_HAS_SCALED_MMA;
+  static constexpr bool kWidensCodes = Gemm::kScaling == Scaling::nvfp4 && !kScalesInMma;
+  static_assert(Gemm::kTileColumns == kLines && Gemm::kCluster == 1);
+  static_assert(Gemm::kStages * kStageBytes + BlockScales<Gemm>::kBytes <= Gemm::kSharedBytes &&
+                    Accumulator<Gemm>::kOffset + Accumulator<Gemm>::kBytes <= Gemm::kSharedBytes,
+                "the compiler granted too little shared memory");
+
+  static TE_DEVICE int warp() { return int(u32(thread_index()) / kWarp); }
+  static TE_DEVICE int first_row() { return warp() / kWarpsAcross * 16 * kDown; }
+  static TE_DEVICE int first_column() { return warp() % kWarpsAcross * 16 * kAcross; }
+  // As mma.cuh numbers the lanes.
+  static TE_DEVICE int group() { return lane_index() / 4; }
+  static TE_DEVICE int place() { return lane_index() % 4; }
+  static TE_DEVICE int row_of(int down, int half) {
+    return first_row() + 16 * down + A::line_of(half, group());
+  }
+  static TE_DEVICE int column_of(int across, int half, int index) {
+    return first_column() + 16 * across + B::line_of(half, index);
+  }
+
+  TE_DEVICE float get_factor() const {
+    if constexpr (Gemm::kScaling == Scaling::nvfp4)
+      return global_scale(problem.a_scales.data[work.group], problem.b_scales.data[work.group]);
+    else
+      return problem.factor(work.group);
+  }
+
+  static TE_DEVICE void store_pair(int row, int column, const float (&values)[2]) {
+    struct alignas(8) Floats {
+      float first, second;
+    };
+    u8 *target = shared_memory() + Accumulator<Gemm>::position(row, column);
+    if constexpr (is_same<Result, float>)
+      *reinterpret_cast<Floats *>(target) = {values[0], values[1]};
+    else
+      *reinterpret_cast<u32 *>(target) = pack_pair<Result>(values[0], values[1]);
+  }
+
+  TE_DEVICE void add_stage(const A &a, const B &b, const u8 *stage, int k_block) {
+    // A partial sum takes as many steps as its scales allow.
+    constexpr int kTogether = Gemm::kSplit && Gemm::kScaling < Scaling::mxfp8 ? kSteps : 1;
+    TE_UNROLL
+    for (int first = 0; first < kSteps; first += kTogether) {
+      const u32 *scales = BlockScales<Gemm>::words(k_block, first);
+      u32 right[kAcross][kTogether][4];
+      TE_UNROLL
+      for (int index = 0; index < kAcross * kTogether; ++index)
+        b.load(right[index / kTogether][index % kTogether], stage + kOperandBytes,
+               index / kTogether, first + index % kTogether);
+      u32 left[kDown][kTogether][4];
+      TE_UNROLL
+      for (int index = 0; index < kDown * kTogether; ++index)
+        a.load(left[index / kTogether][index % kTogether], stage, index / kTogether,
+               first + index % kTogether);
+      if constexpr (kWidensCodes)
+        add_widened(left, right, scales);
+      else
+        add_products(left, right, scales);
+    }
+  }
+
+  template <int Steps>
+  TE_DEVICE void add_products(const u32 (&left)[kDown][Steps][4],
+                              const u32 (&right)[kAcross][Steps][4], const u32 *scales) {
+    using Left = typename Gemm::A;
+    using Right = typename Gemm::B;
+    TE_UNROLL
+    for (int down = 0; down < kDown; ++down) {
+      TE_UNROLL
+      for (int index = 0; index < 2 * kAcross; ++index) {
+        const int across = index / 2, half = index % 2;
+        float (&own)[4] = sums[down][across][half];
+        if constexpr (kScalesInMma) {
+          scaled_mma<Left, Right>(own, left[down][0], right[across][0] + 2 * half,
+                                  scales[row_of(down, place() % 2)],
+                                  scales[kLines + column_of(across, half, group())]);
+        } else if constexpr (!Gemm::kSplit) {
+          mma<Left, Right>(own, left[down][0], right[across][0] + 2 * half);
+        } else {
+          float partial[4] = {};
+          TE_UNROLL
+          for (int step = 0; step < Steps; ++step)
+            mma<Left, Right>(partial, left[down][step], right[across][step] + 2 * half);
+          TE_UNROLL
+          for (int sum = 0; sum < 4; ++sum)
+            own[sum] = promote(own[sum], partial[sum], scales, row_of(down, sum / 2),
+                               column_of(across, half, 2 * place() + sum % 2));
+        }
+      }
+    }
+  }
+
+  static TE_DEVICE float promote(float sum, float partial, const u32 *scales, int row, int column) {
+    if constexpr (!kHasBlockScales)
+      return sum + partial;
+    // All columns of a warp lie in one square block.
+    if constexpr (Gemm::kScaling == Scaling::rows_by_blocks)
+      column = first_column();
+    return fmaf(partial, from_bits(scales[row]) * from_bits(scales[kLines + column]), sum);
+  }
+
+  // Where the tensor cores take no FP4 from a warp, they get FP16. Each pair of a word's codes goes
+  // to a product of its own, which only changes the order of the terms.
+  TE_DEVICE void add_widened(const u32 (&left)[kDown][1][4], const u32 (&right)[kAcross][1][4],
+                             const u32 *scales) {
+    u32 wide_right[kAcross][4][4];
+    TE_UNROLL
+    for (int index = 0; index < 2 * kAcross; ++index)
+      widen_line<B>(wide_right[index / 2], right[index / 2][0], index % 2,
+                    scales[kLines + column_of(index / 2, index % 2, group())]);
+    TE_UNROLL
+    for (int down = 0; down < kDown; ++down) {
+      u32 wide_left[4][4];
+      TE_UNROLL
+      for (int half = 0; half < 2; ++half)
+        widen_line<A>(wide_left, left[down][0], half, scales[row_of(down, half)]);
+      TE_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        TE_UNROLL
+        for (int index = 0; index < 2 * kAcross; ++index)
+          mma<f16, f16>(sums[down][index / 2][index % 2], wide_left[pair],
+                        wide_right[index / 2][pair] + index % 2 * 2);
+      }
+    }
+  }
+
+  // The bits of a code are those of an FP16 that is 2^14 times smaller, and its product with any
+  // scale is exact.
+  template <class Side>
+  static TE_DEVICE void widen_line(u32 (&pairs)[4][4], const u32 (&codes)[4], int half,
+                                   u32 scales) {
+#if TE_HAS_FP8_CONVERSION
+    TE_UNROLL
+    for (int k_half = 0; k_half < 2; ++k_half) {
+      const int word = Side::word_of(half, k_half);
+      const u32 scale =
+          unpack_e4m3(u16(permute_bytes(scales, 0, (2 * k_half + place() / 2) * 0x11)));
+      TE_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const u32 bits = codes[word] << (12 - 4 * pair);
+        pairs[pair][word] =
+            multiply_f16_pairs((bits >> 3 & 0x0E000E00u) | (bits & 0x80008000u), scale);
+      }
+    }
+#endif
+  }
+
+  const Problem<Gemm> &problem;
+  const WorkTile &work;
+  float sums[kDown][kAcross][2][4] = {};
+};
+
+// All threads ask whether the launch `has_work`. If so, they call `prologue` once, and then
+// `epilogue` with each Accumulator.
+template <class Gemm, class HasWork, class Prologue, class Epilogue>
+TE_DEVICE void gemm(const Source &a, const Source &b, const Problem<Gemm> &problem,
+                    HasWork has_work, Prologue prologue, Epilogue epilogue) {
+  if (!await_previous_kernel() || !has_work())
+    return;
+  prologue();
+  // The grid has a CTA for each tile, unless there are many gaps between groups.
+  const TileOrder<Gemm> order(problem);
+  TE_NO_UNROLL
+  for (u32 number = cta_index(); number < order.count(); number += cta_count()) {
+    const WorkTile work = order.locate(number);
+    Mainloop<Gemm> mainloop(problem, work);
+    mainloop.multiply(a, b);
+    mainloop.hand_over();
+    sync_cta();
+    epilogue(Accumulator<Gemm>{work});
+    sync_cta();
+  }
+}
+
+} // namespace te::mma_sync

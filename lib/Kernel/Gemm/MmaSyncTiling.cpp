@@ -1,0 +1,71 @@
+#include "MmaSyncTiling.h"
+
+#include "GemmTiling.h"
+
+using namespace mlir;
+using namespace mlir::te;
+using namespace mlir::te::kernel;
+
+static constexpr int64_t kColumns = 128, kDefaultRasterGroup = 1024;
+static constexpr int64_t kMostStages = 4, kLeastStages = 3;
+
+/// Schedules the tile programs with the tallest row tile, and takes the most stages, that fit in
+/// `sharedBytes`.
+static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, int64_t sharedBytes,
+                const GemmChoice &choice, const Preferences &preferences) {
+  MainloopOp gemm = kernel.getMainloop();
+  auto tilePrograms = kernel.getOps<TileProgramOp>();
+  for (auto [tileRows, prefetch] : {std::pair{128, 4}, {128, 2}, {64, 2}, {64, 1}, {32, 1}}) {
+    Preferences sized = preferences;
+    sized.tileRows = std::min<int64_t>(tileRows, preferences.tileRows.value_or(tileRows));
+    sized.prefetch = preferences.prefetch.value_or(prefetch);
+    for (TileProgramOp tileProgram : tilePrograms)
+      tileProgram.removeScheduleAttr();
+    if (failed(scheduleKernel(kernel, dims, target, sized, /*folds=*/false)))
+      return false;
+    llvm::for_each(tilePrograms, roundTileRowsUp);
+    for (int64_t stages = choice.stages.value_or(kMostStages);
+         stages >= choice.stages.value_or(kLeastStages); --stages) {
+      gemm.setTilingAttr(TilingAttr::get(kernel.getContext(), kColumns, stages, /*cluster=*/1,
+                                         choice.rasterGroup.value_or(kDefaultRasterGroup),
+                                         *preferences.threads, /*registers=*/0));
+      if (gemm.getSharedBytes() <= sharedBytes)
+        return llvm::all_of(tilePrograms, [&](TileProgramOp tileProgram) {
+          return tileProgram.getScheduleAttr().getThreads() == *preferences.threads &&
+                 (tileProgram.getOps<AccumulatorOp>().empty() ||
+                  gemm.whyIllegal(tileProgram).empty());
+        });
+    }
+  }
+  return false;
+}
+
+OwningOpRef<KernelOp> kernel::tileForMmaSync(KernelOp kernel, const ProgramDims &dims,
+                                             const Target &target, const GemmChoice &choice,
+                                             Preferences preferences) {
+  if (choice.columns.value_or(kColumns) != kColumns || choice.cluster.value_or(1) != 1 ||
+      choice.threads == 64)
+    return nullptr;
+  // Four warps read a third less from shared memory than eight, but lack the registers for scales.
+  preferences.threads = choice.threads.value_or(kernel.getMainloop().hasBlockScales() ? 256 : 128);
+  bool hasPairs = false, hasSegments = false;
+  for (TileProgramOp tileProgram : kernel.getOps<TileProgramOp>()) {
+    hasPairs |= getAccumulatorColumns(tileProgram).size() > 1;
+    hasSegments |= tileProgram.getSegment().has_value();
+  }
+  preferences.width = preferences.width.value_or(hasPairs ? kColumns / 2 : kColumns);
+  preferences.rowsPerThread = preferences.rowsPerThread.value_or(hasSegments ? 1 : 2);
+
+  // The registers hold two CTAs of 128 threads, and the driver keeps 1 KiB for each.
+  int64_t half = (target.sharedBytes - 1024) / 2;
+  OwningOpRef<KernelOp> tiled = kernel.clone();
+  if ((preferences.threads == 128 && fit(*tiled, dims, target, half, choice, preferences)) ||
+      fit(*tiled, dims, target, target.sharedBytes, choice, preferences))
+    return tiled;
+  return nullptr;
+}
+
+bool kernel::gainsFromFusing(KernelOp tiled) {
+  // Block-scaled casts are bound by their arithmetic, which an epilogue has few threads for.
+  return !tiled.walk([](BlockAmaxOp) { return WalkResult::interrupt(); }).wasInterrupted();
+}
