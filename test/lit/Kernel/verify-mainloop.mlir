@@ -114,3 +114,20 @@ te_kernel.kernel @accumulator_c1 {
 
 // expected-error @+1 {{a tiling has 128 or 256 columns}}
 #tiling = #te_kernel.tiling<columns = 64, stages = 4, cluster = 2, raster_group = 256, threads = 128, registers = 128>
+
+// -----
+
+!matrix = !te_kernel.buffer<bf16>
+te_kernel.kernel @mainloop_c5 {
+^bb0(%a: !matrix, %b: !matrix):
+  // expected-error @+1 {{needs 128 columns, no cluster}}
+  te_kernel.mainloop affine_map<() -> (128, 128, 64)> %a, %b scaling none to bf16
+      tiling <columns = 256, stages = 3, cluster = 1, raster_group = 256, threads = 128>
+      {mma_sync, offsets = array<i64: 0, 0>, pitches = affine_map<() -> (64, 64)>}
+      : !matrix, !matrix
+  te_kernel.tile_program affine_map<() -> (128)> by 128
+      schedule <tile_rows = 128, segment_columns = 128, segments_per_cta = 1, threads_per_row = 16,
+                row_teams = 8, rows_per_thread = 1, prefetch = 1, occupancy = 1> {
+    %product = te_kernel.accumulator from 0 : <full>
+  }
+}

@@ -25,7 +25,7 @@
 // DELAYED: te.read_scale %{{.+}}[4]
 // DELAYED: te.scaled_grouped_gemm wgrad
 
-// NVFP4: remark: the fprop GEMM of 'fc' is emulated in BF16: there is no grouped NVFP4 GEMM
+// NVFP4: remark: the fprop GEMM of 'fc' is emulated in BF16: sm_90a has no NVFP4 GEMM
 // NVFP4-LABEL: func.func @forward
 // NVFP4: te.amax %arg0 groups %{{.+}} {hadamard}
 // NVFP4: te.dequantize %{{.+}} groups %{{.+}} {blocks_only}

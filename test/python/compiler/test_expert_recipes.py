@@ -100,15 +100,21 @@ def quantize_rows(x, codes):
     return {"data": data.astype(codes), "scale_inv": scales.astype(E8M0)}, decoded.astype(BF16)
 
 
-@pytest.mark.parametrize(("fp8_format", "gradient_codes"), [("e4m3", E4M3), ("hybrid", E5M2)])
-def test_row_quantized(backend, rng, fp8_format, gradient_codes):
+def draw_rows_of_mxfp8(rng, fp8_format):
+    """A layer whose tokens and gradients arrive quantized: its inputs, those decoded, its flags."""
     decoded = draw_uneven_layer(rng, width=160)
     inputs = dict(decoded)
-    for name, codes in [("x", E4M3), ("grad.y", gradient_codes)]:
+    for name, codes in [("x", E4M3), ("grad.y", E5M2 if fp8_format == "hybrid" else E4M3)]:
         parts, decoded[name] = quantize_rows(inputs.pop(name), codes)
         inputs |= {f"{name}.{part}": value for part, value in parts.items()}
     source = grouped_layer(4, DEPTH, 160, transposed=True, offsets=True)
     flags = ("--recipe", "mxfp8", "--fp8-format", fp8_format, "--row-quantized", "x,grad.y")
+    return source, inputs, decoded, flags
+
+
+@pytest.mark.parametrize("fp8_format", ["e4m3", "hybrid"])
+def test_row_quantized(backend, rng, fp8_format):
+    source, inputs, decoded, flags = draw_rows_of_mxfp8(rng, fp8_format)
     # Decoded rows come through another rowwise E4M3 cast as they are.
     expected = compute_layer("mxfp8", decoded, transposed=True)
     assert_groups_match(backend.run(source, inputs, *flags), expected, decoded)
@@ -176,8 +182,8 @@ def test_fp32_gradients_are_unrounded(cpu, recipe):
         assert relative_error(narrow[name], wide[name]) > 0
 
 
-def test_other_targets_name_the_plain_kernel(tmp_path):
-    source, flags = grouped_layer(4, 256, 256), ("--recipe", "current", "--target", "sm_89")
+def test_the_report_names_the_plain_kernel(tmp_path):
+    source, flags = grouped_layer(4, 256, 256), ("--recipe", "current", "--gemms", "library")
     _, report = compile_program(source, tmp_path, *flags)
     messages = " ".join(remark["message"] for remark in report["remarks"])
     for role in ("fprop", "dgrad", "wgrad"):

@@ -30,7 +30,11 @@ DROPOUT = forward("%y = te.dropout %0, %seed {rate = 0.5 : f32} : (!x, tensor<2x
 # A program and options that give remarks of one kind, and the flag that refuses those.
 CASES = {
     "declined_fusion": (CHAIN, "inference", "require-fusion"),
-    "library_gemm": (LINEAR, "recipe=current target=sm_89 gemms=alone", "require-fusion"),
+    "library_gemm": (
+        LINEAR,
+        "recipe=current target=sm_89 gemms=alone,columns=256",
+        "require-fusion",
+    ),
     "emulation": (LINEAR, "recipe=current target=sm_80", "require-native"),
     "fallback": (ATTENTION, "inference", "require-native"),
     "other": (DROPOUT, "inference", None),

@@ -273,8 +273,8 @@ def test_the_report_says_why_a_product_is_not_fused_with_its_cast(tmp_path):
     (product,) = (command for command in report["commands"] if command["flops"])
     assert {"scaled_gemm", "amax", "quantize"} <= set(product["fused_ops"])
 
-    flags += ("--target", "sm_89")
-    (remark,) = compile_program(PRODUCT, tmp_path, *flags)[1]["remarks"]
-    assert "is left to cuBLASLt: only sm_90a has generated GEMMs" in remark["message"]
+    flags = ("--inference", "--gemms", "fused,columns=256", "--target", "sm_89")
+    unfused, remark = compile_program(PRODUCT, tmp_path, *flags)[1]["remarks"]
+    assert "is left to cuBLASLt: no tiling that its rules allow fits" in remark["message"]
     assert remark["kind"] == "library_gemm"
-    assert remark["message"] in error_of("te-compile", *strict, *flags)
+    assert unfused["message"] in error_of("te-compile", *strict, *flags)

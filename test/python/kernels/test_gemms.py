@@ -312,13 +312,6 @@ def test_no_spills(tmp_path, model, recipe):
     assert_no_spills(report)
 
 
-def test_other_targets_say_what_they_cannot_do(tmp_path):
-    flags = ("--recipe", "current", "--target", "sm_89", "--gemms", "fused")
-    _, report = compile_program(PROGRAMS / "linear.mlir", tmp_path, *flags)
-    assert not generated(report)
-    assert sum("is left to cuBLASLt" in str(remark) for remark in report["remarks"]) == 3
-
-
 def test_a_tiling_that_does_not_fit_is_a_remark(tmp_path):
     rules = "fprop:columns=256,stages=6"
     _, report = compile_program(PROGRAMS / "linear.mlir", tmp_path, "--gemms", rules)

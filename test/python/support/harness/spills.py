@@ -1,12 +1,15 @@
 """What the tests that look for spilled registers compile, and how they look."""
 
 TARGETS = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a")
+# These have the plans and the sources of sm_100a or sm_120a.
+RELATED_TARGETS = ("sm_100f", "sm_103a", "sm_120f", "sm_121a")
 
 # Full-size blocks, whose schedules are the ones that users get.
 SIZES = {
     "gpt2": ("--batch", 8, "--seq", 1024),
     "llama-3.2-1b": ("--batch", 4, "--seq", 2048),
     "llama-3-8b": ("--batch", 2, "--seq", 4096),
+    "qwen3-30b-a3b": ("--batch", 2, "--seq", 4096),
 }
 
 

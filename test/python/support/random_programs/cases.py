@@ -158,7 +158,7 @@ def generate(seed, *, for_gpu=False):
     target = rng.choice(TARGETS)
     case.codegen["target"] = "sm_90a" if for_gpu else target
     gemms = rng.choice(["auto", "library", "alone", "fused", "fused"])
-    if case.codegen["target"] == "sm_90a" and gemms != "auto":
+    if gemms != "auto":
         case.codegen["gemms"] = gemms
     if rng.random() < 0.2:
         case.codegen["schedule"] = rng.choice(SCHEDULES)
