@@ -4,6 +4,7 @@
 
 #include "core/formats.cuh"
 
+#define TE_HAS_FP8_MMA (TE_HOST_ARCH == 89 || TE_HOST_ARCH >= 120)
 #define TE_HAS_SCALED_MMA (TE_HOST_ARCH >= 120)
 
 namespace te::mma_sync {
@@ -36,7 +37,7 @@ constexpr host::Format kFormat = is_same<T, bf16>   ? host::Format::BF16
 
 template <class A, class B>
 void mma(float (&sums)[4], const u32 *a, const u32 *b, host::Site site = {}) {
-  static_assert(kBitsOf<A> == 16 || (kBitsOf<A> == 8 && TE_HOST_ARCH >= 89));
+  static_assert(kBitsOf<A> == 16 || (kBitsOf<A> == 8 && TE_HAS_FP8_MMA));
   host::multiplyInWarp(sums, {kFormat<A>, a, nullptr}, {kFormat<B>, b, nullptr}, site);
 }
 

@@ -9,6 +9,28 @@
 
 namespace te::mma_sync {
 
+// Where the tensor cores take no codes from a warp, they get FP16. Each pair of a word's codes goes
+// to a product of its own, which only changes the order of the terms.
+template <class T>
+TE_DEVICE u32 widen_fp8_pair(u32 codes, int pair) {
+#if TE_HAS_FP8_CONVERSION
+  if constexpr (is_same<T, e4m3>)
+    return unpack_e4m3(u16(codes >> 16 * pair));
+#else
+  static_assert(is_same<T, e5m2>);
+#endif
+  return permute_bytes(codes, 0, pair ? 0x3424 : 0x1404);
+}
+
+// The bits of a code are those of an FP16 that is 2^14 times smaller, whose product with the
+// scale of its `block` is exact.
+template <class Scale = e4m3>
+TE_DEVICE u32 widen_fp4_pair(u32 codes, int pair, u32 scales, int block) {
+  const u32 bits = codes << (12 - 4 * pair);
+  return multiply_f16_pairs((bits >> 3 & 0x0E000E00u) | (bits & 0x80008000u),
+                            widen_fp8_pair<Scale>(permute_bytes(scales, 0, block * 0x11), 0));
+}
+
 // One tile of the product. A warp has 64 of its rows, and 64 or 32 of its columns.
 template <class Gemm>
 class Mainloop {
@@ -83,7 +105,7 @@ public:
         for (int next = 0; next < 2; ++next) {
           float sum = B::kInterleaved ? sums[down][across][next][2 * half + own]
                                       : sums[down][across][own][2 * half + next];
-          if constexpr (kWidensCodes)
+          if constexpr (kWidensCodes && kBits == 4)
             sum *= 0x1p28f;
           values[next] = Gemm::kHasBias ? fmaf(sum, factor, bias[next]) : sum * factor;
         }
@@ -99,7 +121,16 @@ private:
   static constexpr int kDown = 4, kAcross = kLines / kWarpsAcross / 16;
   static constexpr bool kHasBlockScales = BlockScales<Gemm>::kBytes > 0;
   static constexpr bool kScalesInMma = Gemm::kScaling >= Scaling::mxfp8 && TE_HAS_SCALED_MMA;
-  static constexpr bool kWidensCodes = Gemm::kScaling == Scaling::nvfp4 && !kScalesInMma;
+  static constexpr int kBits = kBitsOf<typename Gemm::A>;
+  static constexpr bool kWidensCodes = kBits == 4 ? !kScalesInMma : kBits == 8 && !TE_HAS_FP8_MMA;
+  // Whether partial sums are added in FP32. The tensor cores keep those of FP16 well enough.
+  static constexpr bool kPromotes =
+      kBits == 8 && !kScalesInMma && (kHasBlockScales || (Gemm::kSplit && !kWidensCodes));
+  // The steps of one partial sum, and the products that a step takes.
+  static constexpr int kTogether = kPromotes && Gemm::kScaling != Scaling::mxfp8 ? kSteps : 1;
+  static constexpr int kParts = kWidensCodes ? 16 / kBits : 1;
+  // 16 lines of an operand, for each of those products.
+  using Fragment = u32[kTogether * kParts][4];
   static_assert(Gemm::kTileColumns == kLines && Gemm::kCluster == 1);
   static_assert(Gemm::kStages * kStageBytes + BlockScales<Gemm>::kBytes <= Gemm::kSharedBytes &&
                     Accumulator<Gemm>::kOffset + Accumulator<Gemm>::kBytes <= Gemm::kSharedBytes,
@@ -137,56 +168,73 @@ private:
   }
 
   TE_DEVICE void add_stage(const A &a, const B &b, const u8 *stage, int k_block) {
-    // A partial sum takes as many steps as its scales allow.
-    constexpr int kTogether = Gemm::kSplit && Gemm::kScaling < Scaling::mxfp8 ? kSteps : 1;
     TE_UNROLL
     for (int first = 0; first < kSteps; first += kTogether) {
       const u32 *scales = BlockScales<Gemm>::words(k_block, first);
-      u32 right[kAcross][kTogether][4];
+      Fragment right[kAcross];
       TE_UNROLL
-      for (int index = 0; index < kAcross * kTogether; ++index)
-        b.load(right[index / kTogether][index % kTogether], stage + kOperandBytes,
-               index / kTogether, first + index % kTogether);
-      u32 left[kDown][kTogether][4];
+      for (int across = 0; across < kAcross; ++across)
+        load<typename Gemm::B>(
+            right[across], b, stage + kOperandBytes, across, first,
+            [&](int half) { return scales[kLines + column_of(across, half, group())]; });
       TE_UNROLL
-      for (int index = 0; index < kDown * kTogether; ++index)
-        a.load(left[index / kTogether][index % kTogether], stage, index / kTogether,
-               first + index % kTogether);
-      if constexpr (kWidensCodes)
-        add_widened(left, right, scales);
-      else
-        add_products(left, right, scales);
+      for (int down = 0; down < kDown; ++down) {
+        Fragment left;
+        load<typename Gemm::A>(left, a, stage, down, first,
+                               [&](int half) { return scales[row_of(down, half)]; });
+        TE_UNROLL
+        for (int index = 0; index < 2 * kAcross; ++index)
+          add_product(left, right[index / 2], down, index / 2, index % 2, scales);
+      }
     }
   }
 
-  template <int Steps>
-  TE_DEVICE void add_products(const u32 (&left)[kDown][Steps][4],
-                              const u32 (&right)[kAcross][Steps][4], const u32 *scales) {
-    using Left = typename Gemm::A;
-    using Right = typename Gemm::B;
+  template <class T, class Side, class ScalesOf>
+  static TE_DEVICE void load(Fragment &fragment, const Side &side, const u8 *stage, int index,
+                             int first_step, ScalesOf scales_of) {
     TE_UNROLL
-    for (int down = 0; down < kDown; ++down) {
+    for (int step = 0; step < kTogether; ++step) {
+      u32 words[4];
+      side.load(words, stage, index, first_step + step);
       TE_UNROLL
-      for (int index = 0; index < 2 * kAcross; ++index) {
-        const int across = index / 2, half = index % 2;
-        float (&own)[4] = sums[down][across][half];
-        if constexpr (kScalesInMma) {
-          scaled_mma<Left, Right>(own, left[down][0], right[across][0] + 2 * half,
-                                  scales[row_of(down, place() % 2)],
-                                  scales[kLines + column_of(across, half, group())]);
-        } else if constexpr (!Gemm::kSplit) {
-          mma<Left, Right>(own, left[down][0], right[across][0] + 2 * half);
-        } else {
-          float partial[4] = {};
-          TE_UNROLL
-          for (int step = 0; step < Steps; ++step)
-            mma<Left, Right>(partial, left[down][step], right[across][step] + 2 * half);
-          TE_UNROLL
-          for (int sum = 0; sum < 4; ++sum)
-            own[sum] = promote(own[sum], partial[sum], scales, row_of(down, sum / 2),
-                               column_of(across, half, 2 * place() + sum % 2));
+      for (int word = 0; word < 4; ++word) {
+        const int half = word % 2, k_half = word / 2, own = Side::word_of(half, k_half);
+        TE_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          u32 &target = fragment[step * kParts + part][own];
+          if constexpr (!kWidensCodes)
+            target = words[own];
+          else if constexpr (is_same<T, e2m1>)
+            target = widen_fp4_pair(words[own], part, scales_of(half), 2 * k_half + place() / 2);
+          else
+            target = widen_fp8_pair<T>(words[own], part);
         }
       }
+    }
+  }
+
+  TE_DEVICE void add_product(const Fragment &left, const Fragment &right, int down, int across,
+                             int half, const u32 *scales) {
+    using Left = typename Gemm::A;
+    using Right = typename Gemm::B;
+    float (&own)[4] = sums[down][across][half];
+    float partial[4] = {};
+    TE_UNROLL
+    for (int part = 0; part < kTogether * kParts; ++part) {
+      const u32 *a = left[part], *b = right[part] + 2 * half;
+      if constexpr (kScalesInMma)
+        scaled_mma<Left, Right>(own, a, b, scales[row_of(down, place() % 2)],
+                                scales[kLines + column_of(across, half, group())]);
+      else if constexpr (kWidensCodes)
+        mma<f16, f16>(kPromotes ? partial : own, a, b);
+      else
+        mma<Left, Right>(kPromotes ? partial : own, a, b);
+    }
+    if constexpr (kPromotes) {
+      TE_UNROLL
+      for (int sum = 0; sum < 4; ++sum)
+        own[sum] = promote(own[sum], partial[sum], scales, row_of(down, sum / 2),
+                           column_of(across, half, 2 * place() + sum % 2));
     }
   }
 
@@ -197,52 +245,6 @@ private:
     if constexpr (Gemm::kScaling == Scaling::rows_by_blocks)
       column = first_column();
     return fmaf(partial, from_bits(scales[row]) * from_bits(scales[kLines + column]), sum);
-  }
-
-  // Where the tensor cores take no FP4 from a warp, they get FP16. Each pair of a word's codes goes
-  // to a product of its own, which only changes the order of the terms.
-  TE_DEVICE void add_widened(const u32 (&left)[kDown][1][4], const u32 (&right)[kAcross][1][4],
-                             const u32 *scales) {
-    u32 wide_right[kAcross][4][4];
-    TE_UNROLL
-    for (int index = 0; index < 2 * kAcross; ++index)
-      widen_line<B>(wide_right[index / 2], right[index / 2][0], index % 2,
-                    scales[kLines + column_of(index / 2, index % 2, group())]);
-    TE_UNROLL
-    for (int down = 0; down < kDown; ++down) {
-      u32 wide_left[4][4];
-      TE_UNROLL
-      for (int half = 0; half < 2; ++half)
-        widen_line<A>(wide_left, left[down][0], half, scales[row_of(down, half)]);
-      TE_UNROLL
-      for (int pair = 0; pair < 4; ++pair) {
-        TE_UNROLL
-        for (int index = 0; index < 2 * kAcross; ++index)
-          mma<f16, f16>(sums[down][index / 2][index % 2], wide_left[pair],
-                        wide_right[index / 2][pair] + index % 2 * 2);
-      }
-    }
-  }
-
-  // The bits of a code are those of an FP16 that is 2^14 times smaller, and its product with any
-  // scale is exact.
-  template <class Side>
-  static TE_DEVICE void widen_line(u32 (&pairs)[4][4], const u32 (&codes)[4], int half,
-                                   u32 scales) {
-#if TE_HAS_FP8_CONVERSION
-    TE_UNROLL
-    for (int k_half = 0; k_half < 2; ++k_half) {
-      const int word = Side::word_of(half, k_half);
-      const u32 scale =
-          unpack_e4m3(u16(permute_bytes(scales, 0, (2 * k_half + place() / 2) * 0x11)));
-      TE_UNROLL
-      for (int pair = 0; pair < 4; ++pair) {
-        const u32 bits = codes[word] << (12 - 4 * pair);
-        pairs[pair][word] =
-            multiply_f16_pairs((bits >> 3 & 0x0E000E00u) | (bits & 0x80008000u), scale);
-      }
-    }
-#endif
   }
 
   const Problem<Gemm> &problem;

@@ -101,6 +101,7 @@ public:
     }
   }
 
+  // The word that has the first or the second 16 bytes of a line of that half.
   static TE_DEVICE int word_of(int half, int k_half) {
     return IsB ? 2 * half + k_half : half + 2 * k_half;
   }

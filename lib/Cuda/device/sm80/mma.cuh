@@ -9,6 +9,9 @@
 
 #include "core/formats.cuh"
 
+// Between these, ptxas makes FP16 instructions of the FP8 ones, with more additions and registers
+// than the mainloop takes for that itself.
+#define TE_HAS_FP8_MMA (TE_ARCH == 890 || TE_ARCH >= 1200)
 #define TE_HAS_SCALED_MMA (TE_ARCH >= 1200)
 
 namespace te::mma_sync {
