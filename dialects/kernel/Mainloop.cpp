@@ -239,7 +239,8 @@ AffineExpr MainloopOp::getCtas() {
                          uint64_t(getTiling().getColumns())));
   AffineExpr down = getSizes().getResult(0).ceilDiv(cluster * TilingAttr::kRows);
   auto groups = int64_t(getGroups());
-  down = getGrouping() == Grouping::Rows ? down + groups : down * groups;
+  // Under mma_sync a CTA takes only one tile, and the gap before each group may have its own.
+  down = getGrouping() == Grouping::Rows ? down + groups * (getMmaSync() ? 2 : 1) : down * groups;
   // One more cluster runs the other tile programs even when the product has no rows.
   return (down * across + 1) * cluster;
 }

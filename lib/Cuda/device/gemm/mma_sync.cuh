@@ -252,26 +252,24 @@ private:
   float sums[kDown][kAcross][2][4] = {};
 };
 
-// All threads ask whether the launch `has_work`. If so, they call `prologue` once, and then
-// `epilogue` with each Accumulator.
+// All threads ask whether the launch `has_work`. If so, they call `prologue`, and then
+// `epilogue` with the Accumulator of this CTA's tile, if it has one.
 template <class Gemm, class HasWork, class Prologue, class Epilogue>
 TE_DEVICE void gemm(const Source &a, const Source &b, const Problem<Gemm> &problem,
                     HasWork has_work, Prologue prologue, Epilogue epilogue) {
   if (!await_previous_kernel() || !has_work())
     return;
   prologue();
-  // The grid has a CTA for each tile, unless there are many gaps between groups.
+  // A loop over tiles would keep the epilogue's constants in registers throughout.
   const TileOrder<Gemm> order(problem);
-  TE_NO_UNROLL
-  for (u32 number = cta_index(); number < order.count(); number += cta_count()) {
-    const WorkTile work = order.locate(number);
-    Mainloop<Gemm> mainloop(problem, work);
-    mainloop.multiply(a, b);
-    mainloop.hand_over();
-    sync_cta();
-    epilogue(Accumulator<Gemm>{work});
-    sync_cta();
-  }
+  if (cta_index() >= order.count())
+    return;
+  const WorkTile work = order.locate(cta_index());
+  Mainloop<Gemm> mainloop(problem, work);
+  mainloop.multiply(a, b);
+  mainloop.hand_over();
+  sync_cta();
+  epilogue(Accumulator<Gemm>{work});
 }
 
 } // namespace te::mma_sync
