@@ -9,6 +9,14 @@ using namespace mlir::te::kernel;
 static constexpr int64_t kColumns = 128, kDefaultRasterGroup = 1024;
 static constexpr int64_t kMostStages = 4, kLeastStages = 3;
 
+/// Four warps read a third less from shared memory than eight, and leave room for a second CTA. But
+/// they spill if they also hold partial sums or widened FP4.
+static int64_t chooseThreads(MainloopOp gemm, const Target &target) {
+  bool widensCodes = target.architecture / 10 == 10;
+  bool holdsMore = widensCodes ? gemm.hasBlockScales() : gemm.getSplit() && !gemm.hasByteScales();
+  return holdsMore ? 256 : 128;
+}
+
 /// Schedules the tile programs with the tallest row tile, and takes the most stages, that fit in
 /// `sharedBytes`.
 static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, int64_t sharedBytes,
@@ -46,8 +54,7 @@ OwningOpRef<KernelOp> kernel::tileForMmaSync(KernelOp kernel, const ProgramDims 
   if (choice.columns.value_or(kColumns) != kColumns || choice.cluster.value_or(1) != 1 ||
       choice.threads == 64)
     return nullptr;
-  // Four warps read a third less from shared memory than eight, but lack the registers for scales.
-  preferences.threads = choice.threads.value_or(kernel.getMainloop().hasBlockScales() ? 256 : 128);
+  preferences.threads = choice.threads.value_or(chooseThreads(kernel.getMainloop(), target));
   bool hasPairs = false, hasSegments = false;
   for (TileProgramOp tileProgram : kernel.getOps<TileProgramOp>()) {
     hasPairs |= getAccumulatorColumns(tileProgram).size() > 1;

@@ -168,7 +168,9 @@ private:
   }
 
   TE_DEVICE void add_stage(const A &a, const B &b, const u8 *stage, int k_block) {
-    TE_UNROLL
+    // ptxas would start the partial sums of both steps at once, and run out of registers.
+    constexpr int kUnrolled = kPromotes ? 1 : kSteps;
+    TE_UNROLL_BY(kUnrolled)
     for (int first = 0; first < kSteps; first += kTogether) {
       const u32 *scales = BlockScales<Gemm>::words(k_block, first);
       Fragment right[kAcross];
