@@ -132,13 +132,14 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
     for (const std::string &header : text.headers)
       source += formatv("#include \"{0}\"\n", header);
     source += formatv("\nnamespace {{\n\n{0}{1}} // namespace\n\n"
-                      "TE_KERNEL({2}, 1) {3}(\n    {4}) {{\n"
+                      "TE_KERNEL({2}, {10}) {3}(\n    {4}) {{\n"
                       "  const te::mma_sync::Source a = {5}, b = {6};\n"
                       "  const te::Problem<Gemm> problem = {{{7}};\n{8}"
                       "  te::mma_sync::gemm(a, b, problem, {9}}\n",
                       declareGemm(gemm, panels), text.declarations, gemm.getThreads(),
                       gemm.getKernel().getSymName(), parameters, spellSource(gemm, 0),
-                      spellSource(gemm, 1), spellProblem(gemm), mode, lambdas);
+                      spellSource(gemm, 1), spellProblem(gemm), mode, lambdas,
+                      gemm.getKernel().getOccupancy());
     return source;
   }
   TilingAttr tiling = gemm.getTiling();

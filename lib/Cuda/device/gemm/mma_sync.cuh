@@ -51,12 +51,11 @@ public:
     const B b(b_source, columns, work, first_column());
     BlockScales<Gemm> scales(a_source, b_source, rows, columns, problem, work);
     const int blocks = (work.k + A::kStageK - 1) / A::kStageK;
-    // Every block has a batch, so that their number tells which have landed.
+    // Blocks past the end are copied too, as zeros. That keeps a branch out of the loop, and the
+    // number of batches tells which have landed.
     auto request = [&](int k_block, int stage) {
-      if (k_block < blocks) {
-        a.request(shared_memory() + stage * kStageBytes, k_block);
-        b.request(shared_memory() + stage * kStageBytes + kOperandBytes, k_block);
-      }
+      a.request(shared_memory() + stage * kStageBytes, k_block);
+      b.request(shared_memory() + stage * kStageBytes + kOperandBytes, k_block);
       close_batch();
     };
 
@@ -73,13 +72,14 @@ public:
       sync_cta();
       if constexpr (kHasBlockScales)
         scales.request(k_block + 1);
-      request(k_block + Gemm::kStages - 1, spent);
-      add_stage(a, b, shared_memory() + stage * kStageBytes, k_block);
+      add_stage(a, b, shared_memory() + stage * kStageBytes, k_block,
+                [&] { request(k_block + Gemm::kStages - 1, spent); });
       if constexpr (kHasBlockScales)
         scales.publish(k_block + 1);
       spent = stage;
       stage = stage + 1 < Gemm::kStages ? stage + 1 : 0;
     }
+    await_batches<0>();
     sync_cta();
   }
 
@@ -167,7 +167,10 @@ private:
       *reinterpret_cast<u32 *>(target) = pack_pair<Result>(values[0], values[1]);
   }
 
-  TE_DEVICE void add_stage(const A &a, const B &b, const u8 *stage, int k_block) {
+  // Calls `meanwhile` once the tensor cores have work.
+  template <class Meanwhile>
+  TE_DEVICE void add_stage(const A &a, const B &b, const u8 *stage, int k_block,
+                           Meanwhile meanwhile) {
     // ptxas would start the partial sums of both steps at once, and run out of registers.
     constexpr int kUnrolled = kPromotes ? 1 : kSteps;
     TE_UNROLL_BY(kUnrolled)
@@ -187,6 +190,8 @@ private:
         TE_UNROLL
         for (int index = 0; index < 2 * kAcross; ++index)
           add_product(left, right[index / 2], down, index / 2, index % 2, scales);
+        if (first == 0 && down == 1)
+          meanwhile();
       }
     }
   }
