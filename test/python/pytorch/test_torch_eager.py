@@ -32,7 +32,7 @@ CHANGES = {
     "strides": lambda model, x: x.T.contiguous().T,
     "alignment": lambda model, x: misalign(x),
     "type": lambda model, x: (model.float(), x.float())[1],
-    "frozen weight": lambda model, x: (model.weight.requires_grad_(False), x)[1],
+    "thawed bias": lambda model, x: (model.bias.requires_grad_(), x)[1],
     "weight's data": lambda model, x: (setattr(model.weight, "data", model.weight.data.T), x)[1],
 }
 
@@ -40,6 +40,8 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_call_that_differs_from_the_last(device, change):
     used, new, x = build("Linear", device), build("Linear", device), draw(16, 64, device=device)
+    for model in (used, new):
+        model.bias.requires_grad_(False)
     step(used, x, "current")
     used.zero_grad()
     assert_identical(*(step(model, change(model, x), "current") for model in (used, new)))
