@@ -238,7 +238,6 @@ REFUSED = {
     "with packed sequences": POST | PACKED | {"core_attention_bias": BIAS},
     "needs core_attention_bias_type='alibi'": {"alibi_slopes": SLOPES},
     r"must be \[6\] or \[2, 6\]": ALIBI | {"alibi_slopes": SLOPES.repeat(3, 1)},
-    "num_splits": {"num_splits": 2},
     "of floats": ALIBI | {"alibi_slopes": SLOPES.long()},
     "for each packed sequence": ALIBI | PACKED | {"alibi_slopes": SLOPES.repeat(3, 1)},
 }
@@ -255,6 +254,8 @@ def test_the_idle_options_that_megatron_passes_are_accepted():
     assert attention.name == "core"
     for splits in (None, 1):
         assert_identical(attention(*qkv, num_splits=splits), build()(*qkv))
+    with pytest.warns(UserWarning, match="num_splits"):
+        assert_identical(attention(*qkv, num_splits=2), build()(*qkv))
 
 
 def test_default_slopes_need_the_rank():

@@ -208,10 +208,25 @@ def test_drop_path_spares_cross_attention_and_evaluation(device):
     assert count_plans(build(device, layer_type="encoder", drop_path_rate=0.5).eval()(y.data)) == 1
 
 
+@torch.no_grad()
+def test_a_decoder_generates_with_a_cache(device):
+    layer, (x, memory) = spread(build(device, layer_number=1)), draw_inputs(device)
+    hidden = (torch.arange(7, device=device) >= 4).expand(len(x), 1, 1, 7)
+    cross = {"encoder_output": memory, "enc_dec_attn_mask": hidden}
+    cache = te.InferenceParams(len(x), 5, GROUPS, HIDDEN // HEADS, x.dtype, device=device)
+    pieces = []
+    for piece in x.split([3, 1, 1], 1):
+        cache.pre_step(dict.fromkeys(range(len(x)), piece.shape[1]))
+        pieces.append(layer(piece, inference_params=cache, **cross))
+    assert error(torch.cat(pieces, 1), layer(x, **cross)) < 1e-5
+
+
 X = torch.zeros(2, 5, HIDDEN)
 REFUSALS = {
     "needs encoder_output": lambda: build()(X),
-    "with inference_params": lambda: build()(X, encoder_output=X, inference_params=object()),
+    "with inference_params": lambda: build()(
+        X, encoder_output=X, inference_params=object(), rotary_pos_emb=TABLES
+    ),
     "encoder_output needs layer_type": lambda: build(layer_type="encoder")(X, encoder_output=X),
     "enc_dec_attn_mask needs": lambda: build(layer_type="encoder")(X, enc_dec_attn_mask=X > 0),
     "enc_dec_window_size needs": lambda: build(layer_type="encoder", enc_dec_window_size=(1, 1)),

@@ -62,8 +62,8 @@ def _check_options(options: CallOptions) -> None:
             raise TypeError(f"there is no argument '{name}'")
         if name in _REFUSED:
             refuse(**{name: options.get(name)})
-    # A plan decides by itself whether to split the keys.
-    refuse(**{"num_splits, unless it is None or 1,": options.get("num_splits") not in (None, 1)})
+    if options.get("num_splits") not in (None, 1):
+        warn("num_splits is not used; a plan decides by itself whether to split the keys")
 
 
 def _reconcile_window(mask_type: str, window: tuple[int, int] | None) -> tuple[int, int]:

@@ -358,6 +358,18 @@ class TransformerLayer(GemmModule):
         y = self._add_branch(x, attended + branch if self._parallel_mlp else branch, drop_path)
         return self.layernorm(y) if self._has_output_norm else y
 
+    def _check_cached_decoder(self, cross: Mapping[str, Any]) -> None:
+        """Cross-attention has no cache, and so does not know the positions of the new tokens."""
+        mask_type = cross["attn_mask_type"] or self.inter_attention.attn_mask_type
+        window = cross["window_size"] or self.inter_attention.window_size or (-1, -1)
+        for name, is_set in (
+            ("rotary_pos_emb", cross["rotary_pos_emb"] is not None),
+            ("ALiBi", cross.get("core_attention_bias_type") == "alibi"),
+            ("a causal enc_dec_attn_mask_type", "causal" in mask_type),
+            ("enc_dec_window_size", tuple(window) != (-1, -1)),
+        ):
+            refuse(**{f"{name} in a decoder with inference_params": is_set})
+
     @takes_in_order(
         "self_attn_mask_type window_size bottom_right_diagonal encoder_output enc_dec_attn_mask "
         "enc_dec_attn_mask_type enc_dec_window_size enc_dec_bottom_right_diagonal "
@@ -384,8 +396,6 @@ class TransformerLayer(GemmModule):
     ) -> Tensor:
         cross = None
         if self.layer_type == "decoder":
-            # Before self-attention has written to a cache, or recorded an amax.
-            refuse(**{"a decoder layer with inference_params": options.get("inference_params")})
             if encoder_output is None:
                 raise ValueError("a decoder layer needs encoder_output")
             cross = {
@@ -397,6 +407,8 @@ class TransformerLayer(GemmModule):
                 "bottom_right_diagonal": enc_dec_bottom_right_diagonal,
                 "rotary_pos_emb": rotary_pos_emb,
             }
+            if cross.pop("inference_params", None) is not None:
+                self._check_cached_decoder(cross)
             options = choose_own_keys(options)
         else:
             settings = enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
