@@ -81,6 +81,8 @@ class Run:
         parallel_state.destroy_model_parallel()
         sizes = {name: options.get(name, 1) for name in SIZES}
         parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
+        # A router's weight is drawn on the CPU.
+        torch.manual_seed(1)
         tensor_parallel.model_parallel_cuda_manual_seed(1)
         dtype = options.get("params_dtype", torch.float32)
         self.config = config = TransformerConfig(**COMMON | options, pipeline_dtype=dtype)

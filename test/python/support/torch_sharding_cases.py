@@ -6,6 +6,7 @@ Run it as `python torch_sharding_cases.py FOLDER DEVICE`.
 import contextlib
 import copy
 import gc
+import itertools
 import os
 import sys
 import warnings
@@ -254,6 +255,20 @@ def check_operations(device):
     assert_identical(*gradients)
 
 
+def check_linear_functions(device):
+    """They communicate as the operation does."""
+    for mode, by_rows in itertools.product(("column", "row"), (False, True)):
+        options = {"tensor_parallel_mode": mode, "sequence_parallel": by_rows}
+        torch.manual_seed(dist.get_rank())
+        linear = ops.BasicLinear(16, 8, device=device, **options)
+        x = torch.randn(4, linear.in_features, device=device, requires_grad=True)
+        expected = linear(x)
+        expected.backward(seed := torch.randn_like(expected))
+        y, *saved = linear._functional_forward(x, linear.weight, **options)
+        gradients = linear._functional_backward(seed, *saved, **options)
+        torch.testing.assert_close((y, *gradients), (expected, x.grad, linear.weight.grad))
+
+
 def work(folder, device):
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     rank = int(os.environ["RANK"])
@@ -270,6 +285,7 @@ def work(folder, device):
         check_styles(mesh, device)
         check_styles_inside_layers(mesh, device)
         check_operations(device)
+        check_linear_functions(device)
     dist.barrier()
     dist.destroy_process_group()
 
