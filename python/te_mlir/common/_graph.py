@@ -67,6 +67,10 @@ class Graph:
             self.arguments[name] = self.body.add_argument(type_, ir.Location.name(name))
         return self.arguments[name]
 
+    def treat_as_input(self, name: str) -> None:
+        """What is computed from it is then no prepared weight, which a caller might keep."""
+        self._operands[name] = self._operands[name]._replace(is_input=True)
+
     def get(self, name: str) -> Value:
         return self.convert(self.get_raw(name))
 

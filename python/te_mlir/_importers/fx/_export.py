@@ -121,6 +121,9 @@ class _ExportGraph(ProgramGraph):
         super().__init__(list(ports.values()), "f32", None)
         self._sources = sources
 
+    def treat_as_input(self, name: str) -> None:
+        """An artifact's caller knows when it has changed a parameter."""
+
     def get_raw(self, name: str) -> Any:
         if name == "seed":
             return super().get_raw(name)

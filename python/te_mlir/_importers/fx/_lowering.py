@@ -10,7 +10,7 @@ from torch.fx import Node
 from te_mlir._importers.fx import _nodes
 from te_mlir._importers.fx._attention import Attention, describe_scores
 from te_mlir._importers.fx._formulas import read_formula
-from te_mlir._importers.fx._layouts import Layout, Mismatch, Rows
+from te_mlir._importers.fx._layouts import Factor, Layout, Mismatch, Rows
 from te_mlir._importers.fx._nodes import get_argument, get_input, get_name, get_value
 from te_mlir._importers.fx._raise import GATED, Norm, Product, get_activation, raise_rotation
 from te_mlir._importers.fx._region import Placed, Region, Source
@@ -221,6 +221,14 @@ def _lower_gate(region: Region, node: Node) -> Placed | None:
             if layout.count_heads() == 1 and gate.layout.axes[-1] == layout.axes[-1]:
                 op = region.add("activation", [gate.op], _get_dtype(node), width, GATED[kind])
                 return Placed(op, layout)
+        # An adapter has added to each half. As one op, nothing between the two is saved.
+        is_whole = layout.columns == width and layout.axes[-1] == (Factor(width, 1),)
+        halves = [gate.op, region.tensors[other].op]
+        is_alike = {region.ops[at].dtype for at in halves} == {_get_dtype(node)}
+        if is_whole and is_alike and not layout.is_broadcast and region.tensors[other][1] == layout:
+            joined = region.add("concat", halves, _get_dtype(node), 2 * width, 1)
+            op = region.add("activation", [joined], _get_dtype(node), width, GATED[kind])
+            return Placed(op, layout)
     return None
 
 
@@ -274,6 +282,30 @@ def _lower_reduction(region: Region, node: Node, name: str) -> Placed:
     return Placed(op, layout.resize(1).reshape(region.sizes.get_shape(node)))
 
 
+def _find_norm_width(region: Region, at: int) -> int:
+    """Of the norm that gives that result, or 1. An op fuses with it if it takes the same runs."""
+    op = region.ops[at]
+    if op.kind == "convert":
+        return _find_norm_width(region, op.inputs[0])
+    return region.ops[op.inputs[1]].columns if op.kind == "norm" else 1
+
+
+def _lower_rotation(region: Region, node: Node, source: Node, distance: int) -> Placed:
+    x, layout = region.place(source)
+    layout.count_heads()
+    run = math.lcm(layout.shape[-1], _find_norm_width(region, x))
+    op = region.add("rotate_half", [x], _get_dtype(node), layout.columns, distance, run)
+    return Placed(op, layout.reshape(region.sizes.get_shape(node)))
+
+
+def _lower_stack(region: Region, node: Node) -> Placed:
+    """Only that of RoPE on neighboring columns."""
+    source = raise_rotation(node)
+    if source not in region.tensors or not _nodes.is_last_axis(node, get_argument(node, 1, "dim")):
+        raise Mismatch
+    return _lower_rotation(region, node, source, 1)
+
+
 def _lower_concatenation(region: Region, node: Node) -> Placed:
     dtype, get_shape = _get_dtype(node), region.sizes.get_shape
     parts = [each for each in get_argument(node, 0, "tensors") if 0 not in get_shape(each)]
@@ -284,9 +316,7 @@ def _lower_concatenation(region: Region, node: Node) -> Placed:
         raise Mismatch
     width = get_shape(node)[-1]
     if (source := raise_rotation(node)) and source in region.tensors:
-        x, layout = region.place(source)
-        layout.count_heads()
-        return Placed(region.add("rotate_half", [x], dtype, layout.columns, width), layout)
+        return _lower_rotation(region, node, source, width // 2)
     lead = region.place(min(parts, key=lambda each: each not in region.tensors)).layout
     inputs = [region.fetch(each, lead.resize(get_shape(each)[-1])) for each in parts]
     inputs, heads = [region.convert(op, dtype) for op in inputs], lead.count_heads()
@@ -313,6 +343,8 @@ def lower_primitive(region: Region, node: Node) -> Placed:
         return _lower_reduction(region, node, name)
     if name == "cat":
         return _lower_concatenation(region, node)
+    if name == "stack":
+        return _lower_stack(region, node)
     kind = get_activation(node)
     if not (kind or name == "dropout" or _nodes.is_cast(node)):
         return _lower_formula(region, node)

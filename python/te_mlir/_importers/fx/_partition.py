@@ -29,7 +29,7 @@ _EXPERT_RULES = {
     "combine_from_experts": _lowering.lower_combine,
 }
 _ARITHMETIC = ELEMENTWISE | _nodes.CASTS | {"dropout"}
-_PRIMITIVES = _ARITHMETIC | _lowering.REDUCTIONS | {"cat"}
+_PRIMITIVES = _ARITHMETIC | _lowering.REDUCTIONS | {"cat", "stack"}
 
 
 class Note(NamedTuple):
@@ -88,6 +88,7 @@ class _Partitioner:
         self._source, self._is_whole = graph, is_whole
         self._result = Imported(Graph(), [], [])
         self._written: dict[Node, Any] = {}
+        self._notes: dict[Node, Note] = {}
         self._sizes = Sizes(graph, self._result.graph, self._translate)
         self._inputs = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
         self._raised, self._reasons = select(graph)
@@ -153,7 +154,7 @@ class _Partitioner:
                 self._finish_region()
             if node not in self._region.tensors and node not in self._written:
                 self._add(node)
-        return self._result
+        return self._result._replace(notes=[*self._notes.values()])
 
     def _add(self, node: Node) -> None:
         if has_effects(node):
@@ -315,7 +316,7 @@ class _Partitioner:
             reason = "there is no plan for it to join" if has_rule else "it may write to a tensor"
             reason = reason if is_tensor(node) else "the importer has no rule for it"
             note = note._replace(is_quantized=False, reason=self._reasons.get(node, reason))
-        self._result.notes.append(note)
+        self._notes[node] = note
 
     def _leave(self, node: Node) -> None:
         region = self._region
@@ -337,7 +338,20 @@ class _Partitioner:
             tensor = graph.create_node(kind, step, args)
         return tensor
 
+    def _drop_bypassed(self) -> None:
+        """RoPE's rule reads past the negation of a slice, which a plan may not take."""
+        region = self._region
+        for node in sorted(region.later, reverse=True):
+            readers = self._readers[node]
+            is_rotated = all(get_name(each) in ("cat", "stack") for each in readers)
+            if get_name(node) == "neg" and is_rotated and region.tensors.keys() >= {*readers}:
+                del region.later[node]
+                self._notes.pop(node, None)
+                for each in node.all_input_nodes:
+                    self._readers[each].remove(node)
+
     def _finish_region(self) -> None:
+        self._drop_bypassed()
         region, needed = self._region, set[Node]()
         for node in sorted(region.tensors, reverse=True):
             readers = self._readers[node]

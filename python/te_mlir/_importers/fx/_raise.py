@@ -115,17 +115,42 @@ def _find_base(node: Any, exponent: float, name: str) -> Any:
     return skip_copies(get_input(node)) if is_power or get_name(node) == name else None
 
 
+def _is_by_row(node: Any, name: str, x: Node) -> bool:
+    """Whether it is that reduction of each row of a tensor like `x`, and keeps the axis."""
+    if get_name(node) != name or not is_last_axis(x, get_argument(node, 1, "dim")):
+        return False
+    return bool(get_argument(node, 2 + (name == "var"), "keepdim"))
+
+
+def _find_uncentered(node: Any) -> Node | None:
+    """The `x` of `x - x.mean(-1, keepdim=True)`."""
+    if get_name(node) != "sub" or len(node.args) != 2 or node.kwargs:
+        return None
+    x, mean = map(skip_copies, node.args)
+    is_mean = is_tensor(x) and _is_by_row(mean, "mean", x)
+    return x if is_mean and skip_copies(get_input(mean)) is x else None
+
+
+def _is_mean_square(node: Any, x: Node) -> bool:
+    """Of the rows of `x`. Code may center a tensor twice, or ask for its variance."""
+    uncentered = _find_uncentered(x)
+    if _is_by_row(node, "var", x):
+        is_biased = get_argument(node, 2, "unbiased") is False or node.kwargs.get("correction") == 0
+        return is_biased and skip_copies(get_input(node)) is uncentered
+    if not _is_by_row(node, "mean", x):
+        return False
+    squares = get_input(node)
+    factors = [skip_copies(each) for each, _ in _split(squares, "mul")]
+    return all(
+        each is x or (uncentered is not None and _find_uncentered(each) is uncentered)
+        for each in factors or [_find_base(squares, 2, "square")]
+    )
+
+
 def _find_epsilon(variance: Any, x: Node) -> float | None:
     """If `variance` is the mean square of the rows of `x`, and a number."""
     for mean, epsilon in _split(variance, "add"):
-        mean = skip_copies(mean)
-        if get_name(mean) != "mean" or not is_number(epsilon) or not 0 <= epsilon < 1e30:
-            continue
-        if not (is_last_axis(x, get_argument(mean, 1, "dim")) and get_argument(mean, 2, "keepdim")):
-            continue
-        squares = get_input(mean)
-        factors = {skip_copies(each) for pair in _split(squares, "mul") for each in pair}
-        if _find_base(squares, 2, "square") is x or factors == {x}:
+        if is_number(epsilon) and 0 <= epsilon < 1e30 and _is_mean_square(skip_copies(mean), x):
             return float(epsilon)
     return None
 
@@ -145,6 +170,8 @@ def _raise_bare_norm(node: Node) -> Norm | None:
     pairs += [(x, _find_base(root, 0.5, "sqrt")) for x, root in _split(node, "div")[:1]]
     for x, variance in pairs:
         if is_tensor(x) and (epsilon := _find_epsilon(variance, skip_copies(x))) is not None:
+            if uncentered := _find_uncentered(skip_copies(x)):
+                return Norm("layer", uncentered, epsilon)
             return Norm("rms", skip_copies(x), epsilon)
     return None
 
@@ -183,7 +210,10 @@ GATED = {
 
 
 def raise_rotation(node: Node) -> Node | None:
-    """The `x` of `cat([-x[..., half:], x[..., :half]], -1)`."""
+    """The `x` of `cat([-x[..., half:], x[..., :half]], -1)`.
+
+    Of a `stack`, it is the `x` of `stack([-x[..., 1::2], x[..., ::2]], -1)`.
+    """
     parts = get_argument(node, 0, "tensors")
     if len(parts) != 2 or get_name(parts[0]) != "neg":
         return None
@@ -192,5 +222,11 @@ def raise_rotation(node: Node) -> Node | None:
         return None
     shape = get_shape(first[0])
     axis, half = len(shape) - 1, shape[-1] // 2
-    is_halved = first[1] == [Range(axis, 0, half)] and second[1] == [Range(axis, half, half)]
+    wanted = [Range(axis, 0, half)], [Range(axis, half, half)]
+    if get_name(node) == "stack":
+        wanted, shape = (
+            ([Range(axis, 0, half, 2)], [Range(axis, 1, half, 2)]),
+            (*shape[:-1], half, 2),
+        )
+    is_halved = (first[1], second[1]) == wanted and is_same(get_shape(first[0])[-1], 2 * half)
     return first[0] if is_halved and is_same(shape, get_value(node).shape) else None

@@ -10,7 +10,7 @@ from torch.fx import Node
 from te_mlir._importers.fx._layouts import Factor, Layout, Mismatch, Rows, merge
 from te_mlir._importers.fx._nodes import FLOATS, get_value
 from te_mlir._importers.fx._sizes import Sizes, estimate
-from te_mlir._importers.fx._spec import Op, RegionSpec
+from te_mlir._importers.fx._spec import Op, RegionSpec, list_operands
 
 # A method or a function that PyTorch applies to a tensor outside the plan, and its argument.
 Step = tuple[Any, Any]
@@ -122,7 +122,9 @@ class Region:
         if order != sorted(order) or given != wanted:
             steps += _reshape(shape, given)
             steps += [("permute", tuple(order))] * (order != sorted(order))
-            steps += [("expand", tuple(wanted))] * (math.prod(given) != math.prod(wanted))
+            if math.prod(given) != math.prod(wanted):
+                # A runner would copy it too, but only after it had looked at every operand.
+                steps += ("expand", tuple(wanted)), ("contiguous", None)
             shape = tuple(wanted)
         named = {name: size for name, size in layout.rows if name}
         inner = math.prod(size for name, size in layout.rows if not name)
@@ -229,7 +231,7 @@ class Region:
 
         # The names of quantized weights do not depend on the rest, since their casts are kept.
         quantized = [op.inputs[1] for op in ops if op.kind.endswith("dense") and op.options[1]]
-        weights = [at for kernel in quantized for at in _list_operands(ops, kernel)]
+        weights = [at for kernel in quantized for at in list_operands(ops, kernel)]
         listed, operands = list(self._sources), {}
         found = {at: listed[op.options[0]] for at, op in enumerate(ops) if op.kind == "operand"}
         # A runner takes the device and the type from the first operand.
@@ -244,7 +246,3 @@ class Region:
             self.groups or 1,
         )
         return spec, operands
-
-
-def _list_operands(ops: Sequence[Op], at: int) -> list[int]:
-    return [leaf for each in ops[at].inputs for leaf in _list_operands(ops, each)] or [at]

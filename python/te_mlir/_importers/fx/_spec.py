@@ -47,12 +47,22 @@ class RegionSpec(NamedTuple):
         return dict(self.operands).get(operand, ())
 
     def build(self, graph: Graph) -> dict[str, Value]:
+        # Only quantized weights are watched for changes, so nothing made of others may be kept.
+        plain = [op for op in self.ops if op.kind.endswith("dense") and not op.options[1]]
+        for at in (at for op in plain for at in list_operands(self.ops, op.inputs[1])):
+            if self.ops[at].kind == "operand":
+                graph.treat_as_input(self.ops[at].options[0])
         writer = _Writer(graph)
         values: list[Any] = []
         for op in self.ops:
             writer.op = op
             values.append(getattr(writer, op.kind)([values[at] for at in op.inputs], *op.options))
         return {name: values[at] for name, at in self.results}
+
+
+def list_operands(ops: Sequence[Op], at: int) -> list[int]:
+    """The ops without inputs from which that one is computed."""
+    return [leaf for each in ops[at].inputs for leaf in list_operands(ops, each)] or [at]
 
 
 def _get_type(like: Value, *columns: int) -> ir.RankedTensorType:
@@ -139,9 +149,10 @@ class _Writer:
         shape = [sum(x.type.shape[0] for x in xs), self.op.columns]
         return te.concat(te.tensor_type(shape, xs[0].type.element_type), xs, 0)
 
-    def rotate_half(self, xs: Sequence[Value], width: int) -> Value:
+    def rotate_half(self, xs: Sequence[Value], distance: int, run: int) -> Value:
+        """A kernel takes `run` columns together."""
         return te.rotate_half(
-            xs[0], head_dim=width, rotary_dim=width, distance=width // 2, results=[xs[0].type]
+            xs[0], head_dim=run, rotary_dim=run, distance=distance, results=[xs[0].type]
         )
 
     def norm(self, xs: Sequence[Value], kind: str, epsilon: float, zero_centered: bool) -> Value:
