@@ -1,7 +1,8 @@
 """Puts an existing model on compiled plans by giving its modules another `forward`."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -11,6 +12,8 @@ from te_mlir.common.recipe import Recipe
 from te_mlir.pytorch._context import _get_setting
 from te_mlir.pytorch._options import warn
 from te_mlir.pytorch.conversion._forward import Forward
+from te_mlir.pytorch.conversion._frozen_weight import decode_entries
+from te_mlir.pytorch.conversion._generation import Generate
 from te_mlir.pytorch.conversion._head import HeadForward, ModelForward, takes_labels
 from te_mlir.pytorch.conversion._traces import prepare_tracing
 from te_mlir.pytorch.conversion._weights import WEIGHTS, Weight
@@ -86,6 +89,19 @@ def _find_routers(modules: dict[nn.Module, str]) -> set[nn.Module]:
     return routers
 
 
+def _find_routed(modules: dict[nn.Module, str], routers: set[nn.Module]) -> set[nn.Module]:
+    """The modules in lists of experts."""
+    routed = set[nn.Module]()
+    for module in modules:
+        lists = [
+            each for each in module.children() if isinstance(each, nn.ModuleList | nn.ModuleDict)
+        ]
+        others = (each for each in module.children() if each not in lists)
+        if lists and any(routers.intersection(each.modules()) for each in others):
+            routed.update(part for each in lists for part in each.modules())
+    return routed
+
+
 def _choose_use(is_allowed: bool, is_quantized: bool | None, role: str | None) -> tuple[Use, str]:
     if not is_allowed:
         return Use.LEFT, "the filter refused it"
@@ -102,7 +118,7 @@ def _can_read(matrix: Tensor) -> bool:
     return matrix.dtype in FLOATS and not is_wrapper
 
 
-def _warn_of_small_share(modules: dict[nn.Module, str], head: nn.Module | None) -> None:
+def _warn_of_small_share(modules: dict[nn.Module, str], head: nn.Module | None) -> bool:
     """Before a call, the weights are the best measure of the FLOPs."""
     total = reached = 0
     for module in modules.keys() - {head}:
@@ -119,6 +135,7 @@ def _warn_of_small_share(modules: dict[nn.Module, str], head: nn.Module | None) 
             f"convert reaches only {reached / total:.0%} of the FLOPs of the model's layers, "
             "going by their weights; te_mlir.pytorch.explain says why"
         )
+    return 2 * reached < total
 
 
 def convert(
@@ -127,7 +144,8 @@ def convert(
     *,
     recipe: Recipe | None = None,
     quantize: _Choice | None = None,
-    reuse_weights: bool = False,
+    reuse_weights: bool | None = None,
+    store_frozen: bool = False,
     fuse_loss: bool = True,
     verbose: bool = False,
 ) -> _Model:
@@ -137,17 +155,22 @@ def convert(
     `recipe` it follows `autocast`. A layer or a module with weights for which `filter(name,
     module)` is false is left to PyTorch. Routers and low-rank adapters are not quantized, and with
     a `recipe` neither is the output layer; `quantize(name, module)` decides for each module
-    instead. With `reuse_weights`, the quantized copy of a weight is kept until the weight changes.
-    With `fuse_loss`, a model that is given `labels` computes its logits only if they are read.
+    instead. The quantized copy of a weight is kept during `generate`; with `reuse_weights` it is
+    kept until the weight changes, or never. With `store_frozen`, frozen weights are replaced by
+    their codes at the first call. With `fuse_loss`, a model that is given `labels` computes its
+    logits only if they are read.
     `verbose` prints what was converted and what was left.
     """
+    if store_frozen and recipe is None:
+        raise ValueError("store_frozen needs the recipe whose codes it is to store")
     setting = None if recipe is None else _get_setting(recipe)
     prepare_tracing()
     modules = {module: path for path, module in reversed([*_list_modules(model)])}
     modules = dict(reversed(modules.items()))
     layers = _find_layers(modules)
     head = _find_output_layer(model, layers)
-    roles = dict.fromkeys(_find_routers(modules), "a router")
+    routers = _find_routers(modules)
+    roles, routed = dict.fromkeys(routers, "a router"), _find_routed(modules, routers)
     roles |= {head: "the output layer"} if head and recipe else {}
     # The code around the layers runs as it is, with its masks, its loss and its loop.
     around = {each for each in modules if layers & ({*each.modules()} - {each})}
@@ -164,12 +187,24 @@ def convert(
             uses[module] = _choose_use(module not in refused, is_quantized, roles.get(module))
     for module, (use, reason) in uses.items():
         own = vars(module).setdefault(WEIGHTS, {})
-        for name in _get_matrices(module):
+        for name, matrix in _get_matrices(module).items():
             if name not in own:
                 own[name] = Weight(name, use, setting, reason)
+                own[name].parts = [
+                    Weight(name, use, None) for _ in range(len(matrix) * (matrix.ndim == 3))
+                ]
                 module.register_load_state_dict_pre_hook(own[name].note_load)  # type: ignore[no-untyped-call]
-            own[name].use, own[name].setting, own[name].reason = use, setting, reason
-            own[name].may_be_kept = reuse_weights
+            for weight in (own[name], *own[name].parts):
+                weight.use, weight.setting, weight.reason = use, setting, reason
+                weight.is_routed = module in routed or weight is not own[name]
+            own[name].reuse = None if reuse_weights is None else bool(reuse_weights)
+            own[name].stores_frozen = store_frozen
+        if store_frozen and decode_entries not in module._state_dict_hooks.values():
+            module.register_state_dict_post_hook(decode_entries)  # type: ignore[no-untyped-call]
+    for module in modules:
+        has_generate = inspect.isfunction(getattr(type(module), "generate", None))
+        if has_generate and "_te_mlir_generate" not in vars(module):
+            Generate(module)
 
     inside: set[nn.Module] = set()
     left = {module for module, (use, _) in uses.items() if use is Use.LEFT}
@@ -188,9 +223,14 @@ def convert(
             verdict = f"left: {uses[module][1]}" if module in left else "converted"
             print(f"{path or 'the model'}: {verdict}")
         inside.update(module.modules())
+    has_warned = _warn_of_small_share(modules, head)
+    for module in around:
+        lists = [child for child in module.children() if isinstance(child, nn.ModuleList)]
+        if any(layers.intersection(each) for each in lists) and not _has_no_forward(module):
+            forward = _give_model_forward(module)
+            forward.has_layers, forward.checks_share = True, not has_warned
     if head is not None:
         _set_loss_fusion(head, around, fuse_loss and head not in refused)
-    _warn_of_small_share(modules, head)
     return model
 
 
@@ -200,9 +240,12 @@ def _set_loss_fusion(head: nn.Module, around: set[nn.Module], is_wanted: bool) -
         return
     forward.fuses_loss = is_wanted and head.bias is None and [*_get_matrices(head)] == ["weight"]
     for module in around if forward.fuses_loss else ():
-        is_new = "_te_mlir_forward" not in vars(module)
-        if is_new and head in module.children() and takes_labels(module):
-            ModelForward(module, is_layer=False)
+        if head in module.children() and takes_labels(module):
+            _give_model_forward(module).notes_labels = True
+
+
+def _give_model_forward(module: nn.Module) -> Any:
+    return vars(module).get("_te_mlir_forward") or ModelForward(module, is_layer=False)
 
 
 def _has_no_forward(module: nn.Module) -> bool:

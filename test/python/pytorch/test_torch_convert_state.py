@@ -7,11 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load, save
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import te_mlir.pytorch as te
 from model_families import build_model, differentiate, make_batch
+from te_mlir.pytorch.conversion._changes import watch_operators
 from te_mlir.pytorch.execution._call import Call
 from torch_support import RECIPES, assert_identical, autocast, few_on_gpu
 
@@ -110,10 +112,16 @@ WRITES = {
     "through data": lambda weight: weight.data.mul_(2),
     "new data": lambda weight: setattr(weight, "data", weight.data * 2),
     "fused optimizer": fused_step,
+    "foreach": lambda weight: torch._foreach_mul_([weight.data], 2),
+    "fused operator": lambda weight: torch._fused_sgd_(
+        *([weight.data], [torch.ones_like(weight)], []),
+        **{"weight_decay": 0.0, "momentum": 0.0, "lr": 0.1, "dampening": 0.0},
+        **{"nesterov": False, "maximize": False, "is_first_step": False},
+    ),
 }
 
 
-@few_on_gpu("write", list(WRITES), ["through data", "fused optimizer"])
+@few_on_gpu("write", list(WRITES), list(WRITES)[1:])
 def test_weights_are_cast_again_only_after_a_change(device, write, casts):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)).to(
@@ -170,11 +178,61 @@ def test_each_step_of_our_optimizers_is_noticed(kind):
     torch.testing.assert_close(*results)
 
 
-def test_generation_casts_once(casts):
-    batch = make_batch("llama")
-    build(reuse_weights=True).generate(batch["input_ids"][:1], max_new_tokens=6)
-    assert casts[0]
-    assert not any(casts[-12:])
+def test_watched_operators_still_serve_optimizers_and_tracers():
+    watch_operators()
+    results = []
+    for options, wrap in (({"foreach": False}, None), ({"foreach": True}, None), ({}, "aot_eager")):
+        weight = nn.Parameter(torch.arange(4.0))
+        weight.grad = torch.ones(4)
+        step = torch.optim.AdamW([weight], 0.1, **options).step
+        (torch.compile(step, backend=wrap) if wrap else step)()
+        results.append(weight)
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+    with FakeTensorMode():
+        torch._foreach_mul_([torch.ones(4)], 2)
+
+
+def test_an_array_that_shares_a_weight_can_write_at_any_time():
+    layer = nn.Linear(16, 16, bias=False)
+    te.convert(layer, recipe=RECIPES["current"], reuse_weights=True)
+    x, array = torch.randn(4, 16), layer.weight.detach().numpy()
+    before = [layer(x) for _ in range(3)][-1]
+    array *= 2
+    assert layer(x).equal(2 * before)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_that_writes_to_a_weight():
+    layer = nn.Linear(16, 16, bias=False, device="cuda")
+    te.convert(layer, recipe=RECIPES["current"], reuse_weights=True)
+    x, graph = torch.randn(4, 16, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        layer.weight.data.mul_(2)
+    before = [layer(x) for _ in range(3)][-1]
+    graph.replay()
+    torch.testing.assert_close(layer(x), 2 * before)
+
+
+def test_by_default_weights_are_kept_during_generate_alone(device, casts):
+    models = build(device=device), build(device=device, reuse_weights=False)
+    prompt, results = make_batch("llama", device)["input_ids"][:1], []
+    for model in models:
+        weight = model.model.layers[1].mlp.down_proj.weight
+
+        def write_once(tokens, scores, weight=weight):
+            if tokens.shape[1] == prompt.shape[1] + 4:
+                weight.data.neg_()
+            return scores
+
+        options = {"output_logits": True, "return_dict_in_generate": True}
+        output = model.generate(prompt, max_new_tokens=7, logits_processor=[write_once], **options)
+        torch._foreach_mul_([weight.data], 2)
+        results.append([*output.logits, model(prompt).logits])
+    assert_identical(*results)
+    # The prompt has a plan for each of two layers, and each later token has two.
+    cold, warm, written = [True] * 4, [False] * 4, [False] * 3 + [True]
+    expected = [True] * 2 + cold * 2 + warm * 2 + written + warm
+    assert casts == expected + [True] * (len(expected) + 4)
 
 
 def test_weights_in_one_storage_all_notice_a_write():

@@ -12,7 +12,7 @@ from model_families import FAMILIES, build_model, differentiate, make_batch
 from torch_support import RECIPES, error, few_on_gpu
 
 MANUAL = Path(__file__).parents[3] / "docs" / "pytorch-models.md"
-ON_GPU = ["qwen3_moe", "gemma2"]
+ON_GPU = ["qwen3_moe", "gemma2", "olmo2", "cohere"]
 
 
 def join(results):
@@ -43,7 +43,7 @@ def test_a_recipe_reaches_every_layer(device, family):
     converted = te.convert(copy.deepcopy(original), recipe=RECIPES["delayed"])
     ours, exact = (differentiate(model, batch) for model in (converted, original))
     # PyTorch's kernels for a GPU do not agree on what padding gives.
-    rows = batch["attention_mask"].bool() if device == "cuda" else ...
+    rows = batch.get("attention_mask", ...) if device == "cuda" else ...
     assert 0.01 < error(ours["logits"][rows], exact["logits"][rows]) < 0.25
     assert 0.01 < (join(ours) - join(exact)).norm() / join(exact).norm() < 0.5
 

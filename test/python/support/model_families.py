@@ -45,6 +45,7 @@ FAMILIES = {
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64},
     "cohere": DENSE,
     "starcoder2": DENSE,
+    "jetmoe": {"num_key_value_heads": 2, "kv_channels": 16, "intermediate_size": 32} | EXPERTS,
 }
 _TASKS = {"bert": "MaskedLM", "vit": "ImageClassification", "t5": "Seq2SeqLM"}
 

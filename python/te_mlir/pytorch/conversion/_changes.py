@@ -4,13 +4,16 @@ A tensor's version misses writes through `.data`, as when an adapter is merged, 
 optimizers. But PyTorch ends a storage's copy-on-write state before it gives any writer the address.
 So a lazy clone that is dropped at once leaves a mark that costs no copy, and that a write removes.
 
-CUDA's multi-tensor kernels are the exception, since they write through addresses for reading. An
-optimizer's step is therefore seen by a hook, and `_foreach` operators on `.data` are not seen.
+Other signs stand in where a writer asks for no address: another tensor on the same storage, the
+step of an optimizer, the replay of a CUDA graph, and a call of a multi-tensor operator, whose CUDA
+kernels write through addresses for reading. Only a write to a bare address can go unseen.
 """
 
+import contextlib
 import functools
+import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +23,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 _core: Any = torch._C
 # An object for each storage, which is replaced when its mark is found gone. Weights can share one.
 _epochs: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+# If one thread took an address while another had a lazy clone, PyTorch would move the weight.
+_lock = threading.RLock()
+_MULTI_TENSOR = "aten::_foreach_", "aten::_fused_"
+_BACKENDS = _core._dispatch_keyset_full_after(_core.DispatchKey.BackendSelect)
 
 
 def _note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -34,23 +41,61 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(torch.compiler.disable(_note_step))  # type: ignore[no-untyped-call]
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _note_writes(op: Any, written: Sequence[int], keys: Any, *args: Any, **kwargs: Any) -> Any:
+    for tensor in (each for at in written for each in args[at]):
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+            # It removes the mark.
+            tensor.data_ptr()
+    return op.redispatch(keys & _BACKENDS, *args, **kwargs)
+
+
+@functools.cache
+def watch_operators() -> torch.library.Library:
+    """For the rest of the process. It is left out of `generate`, since it slows those operators."""
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    for name in _core._dispatch_get_all_op_names():
+        if name.startswith(_MULTI_TENSOR):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            lists = (each for each in enumerate(op._schema.arguments) if not each[1].kwarg_only)
+            written = [at for at, each in lists if each.is_write and "List" in str(each.type)]
+            if written:
+                note = functools.partial(_note_writes, op, written)
+                library.impl(op, note, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+    replay = torch.cuda.CUDAGraph.replay
+
+    @functools.wraps(replay)
+    def note_replay(graph: torch.cuda.CUDAGraph) -> None:
+        _epochs.clear()
+        replay(graph)
+
+    torch.cuda.CUDAGraph.replay = note_replay  # type: ignore[method-assign, assignment]
+    return library
+
+
 def read_stamp(tensor: Tensor) -> Hashable:
     """Two stamps are equal only if the tensor had the same values at both times."""
     _watch_optimizers()
     storage = tensor.untyped_storage()
-    if not _core._is_cow_tensor(tensor) or storage not in _epochs:
+    # The tensor is one user, and `storage` is the other. An array of NumPy would be a third.
+    is_shared = _core._storage_Use_Count(storage._cdata) > 2
+    if is_shared or not _core._is_cow_tensor(tensor) or storage not in _epochs:
         _epochs[storage] = object()
     return _epochs[storage], tensor.storage_offset(), tensor.shape, tensor.stride(), tensor._version
 
 
-def mark(tensors: Sequence[Tensor]) -> None:
-    """Call it after a plan has taken their addresses, and with nothing else since `read_stamp`."""
-    for tensor in filter(can_mark, tensors):
+@contextlib.contextmanager
+def watching(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Inside it, read their stamps and then run the plan that takes their addresses."""
+    with _lock:
         try:
-            torch._lazy_clone(tensor.detach())
-        except RuntimeError:
-            # Mapped or shared memory, to which others can write unseen.
-            continue
+            yield
+        finally:
+            for tensor in filter(can_mark, tensors):
+                # It fails for mapped or shared memory, to which others can write unseen.
+                with contextlib.suppress(RuntimeError):
+                    torch._lazy_clone(tensor.detach())
 
 
 def can_mark(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from te_mlir._importers.fx import Note, Use
+from te_mlir.pytorch._options import warn
 from te_mlir.pytorch.conversion._program import Report
 from te_mlir.pytorch.conversion._weights import Weight, list_weights
 
@@ -119,6 +120,21 @@ def _collect(model: nn.Module) -> Explanation:
     runs += [("", [weight.report]) for weight in names if weight.report]
     findings = [each for path, reports in runs for each in _read(path, reports, names)]
     return Explanation(findings, any(each.has_recipe for _, reports in runs for each in reports))
+
+
+def warn_of_unreached_products(model: nn.Module) -> None:
+    """For weights that `convert` has counted on, but that the code does not read as such."""
+    products = [
+        each
+        for each in _collect(model).findings
+        if each.op in ("dense", "experts") and each.reason != "it is the output layer"
+    ]
+    share = Explanation(products, True).quantized_share
+    if products and share < 0.5:
+        warn(
+            f"convert reaches only {share:.0%} of the FLOPs of the model's products, going by its "
+            "first call; te_mlir.pytorch.explain says why"
+        )
 
 
 def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:

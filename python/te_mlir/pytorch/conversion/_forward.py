@@ -21,9 +21,10 @@ from te_mlir._importers.fx._nodes import FLOATS
 from te_mlir.common._layer_specs import Dense, Projection
 from te_mlir.pytorch._context import is_repeating, thread_state
 from te_mlir.pytorch._options import warn
+from te_mlir.pytorch.conversion._pending import active
 from te_mlir.pytorch.conversion._program import Report, choose_setting, wants_quantized_attention
 from te_mlir.pytorch.conversion._quantized_attention import refuse_attention
-from te_mlir.pytorch.conversion._recording import Recorder, active, watch_autograd_functions
+from te_mlir.pytorch.conversion._recording import Recorder, watch_autograd_functions
 from te_mlir.pytorch.conversion._weights import WEIGHTS, Weight, get_runner
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.execution._tracers import is_traced, is_watched
@@ -164,7 +165,9 @@ def _label_weights(recorder: Recorder, holder: nn.Module) -> None:
             recorder.weights[id(tensor)] = weight, tensor
         if "_is_fsdp_managed_module" in own:
             # A copy of the gathered weight would undo the sharding.
-            weight.may_be_kept = False
+            weight.reuse = False
+            if weight.stores_frozen:
+                raise NotImplementedError("FSDP cannot shard a model with store_frozen=True")
 
 
 class _LoneProducts(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """The forwards of a language model and of its output layer, by which its loss fuses."""
 
+import contextlib
 import inspect
 import threading
 from typing import Any
@@ -10,10 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 from te_mlir._importers.fx import Note, Use
 from te_mlir.pytorch.conversion._ambient import Ambient, read_ambient
+from te_mlir.pytorch.conversion._explain import warn_of_unreached_products
 from te_mlir.pytorch.conversion._forward import Forward
 from te_mlir.pytorch.conversion._logits import defer_logits
+from te_mlir.pytorch.conversion._pending import active
+from te_mlir.pytorch.conversion._positions import KnownPositions
 from te_mlir.pytorch.conversion._program import Report, choose_setting
-from te_mlir.pytorch.conversion._recording import active
 from te_mlir.pytorch.execution._tracers import is_watched
 
 
@@ -29,16 +32,33 @@ def takes_labels(module: nn.Module) -> bool:
 
 
 class ModelForward(Forward):
-    """It only notes whether there are labels. A hook would not do, since PEFT calls `forward`."""
+    """That of a module around the layers. A hook would not do, since PEFT calls `forward`."""
+
+    # Whether it has the output layer as a child, and whether it has a list of layers.
+    notes_labels = has_layers = False
+    # Until its first call has shown what the plans take.
+    checks_share = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._call_own(args, kwargs)
-        outer, _calls.has_labels = _calls.has_labels, kwargs.get("labels") is not None
+        outer = _calls.has_labels
+        if self.notes_labels:
+            _calls.has_labels = kwargs.get("labels") is not None
+        knows_positions = self.has_layers and not (is_watched() or _is_under_dynamo())
         try:
-            return self._call_own(args, kwargs)
+            with KnownPositions() if knows_positions else contextlib.nullcontext():
+                result = self._call_own(args, kwargs)
         finally:
             _calls.has_labels = outer
+        if self.checks_share:
+            self.checks_share = False
+            warn_of_unreached_products(self._module)
+        return result
+
+
+def _is_under_dynamo() -> bool:
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 class HeadForward(Forward):
@@ -66,7 +86,7 @@ class HeadForward(Forward):
             (weight.is_cuda and torch.cuda.is_current_stream_capturing())
             or ambient.saving_hooks
             or not (ambient.is_outside_function or torch.is_inference_mode_enabled())
-            or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+            or _is_under_dynamo()
         )
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -12,9 +12,11 @@ from torch.fx.node import map_arg
 from te_mlir._importers.fx import Imported, Note, Plan, run_plan
 from te_mlir._importers.fx._spec import RegionSpec
 from te_mlir.pytorch._context import Setting, Tape, thread_state
-from te_mlir.pytorch.conversion._changes import mark
+from te_mlir.pytorch.conversion._changes import watch_operators, watching
+from te_mlir.pytorch.conversion._frozen_plans import Kernels, find_frozen_runner, find_kernels
+from te_mlir.pytorch.conversion._generation import find_generating_runner
 from te_mlir.pytorch.conversion._quantized_attention import quantize_attention, refuse_attention
-from te_mlir.pytorch.conversion._weights import Weight, get_runner
+from te_mlir.pytorch.conversion._weights import PlanRunner, Weight, get_runner
 from te_mlir.pytorch.execution._checkpoint_regions import find_tapes
 from te_mlir.pytorch.execution._runner import Runner
 
@@ -62,6 +64,10 @@ class _BoundPlan:
     def _with_quantized_attention(self) -> RegionSpec:
         return quantize_attention(self._plan.spec)
 
+    @functools.cached_property
+    def _kernels(self) -> Kernels:
+        return find_kernels(self._plan.spec)
+
     def __call__(
         self,
         inputs: Sequence[Any],
@@ -84,20 +90,40 @@ class _BoundPlan:
         runner, setting = get_runner(gemms, spec.groups), choose_setting(gemms[0][0].setting)
         if runner.groups != spec.groups:
             raise ValueError("the scaling state is that of a model with another number of experts")
+        if setting and gemms[0][0].is_routed:
+            # Other ranks may not run this plan, and so would not come to reduce its amaxes.
+            setting = setting._replace(group=None)
         # A checkpoint's tape starts with the setting that is there when it is first found.
         tapes = find_tapes(Tape)
-        watched = [inputs[at] for gemm in indices for at in gemm]
-        if not (setting and all(weight.may_be_kept for gemm in gemms for weight in gemm)):
-            watched = []
-        keeps = runner.watch(watched, torch.is_grad_enabled() or any(tape.trains for tape in tapes))
-        if tapes or thread_state.replay:
-            keeps = repeat_choice(runner.number, keeps)
         outer, thread_state.setting = thread_state.setting, setting
         try:
-            return runner(spec, operands, False if keeps else None, drops)
+            own = [weight for gemm in gemms for weight in gemm]
+            if setting and not setting.calibrating and all(each.stores_frozen for each in own):
+                may_store = setting.attribute == getattr(own[0].setting, "attribute", None)
+                if frozen := find_frozen_runner(
+                    runner, self._kernels, operands, setting, may_store
+                ):
+                    return frozen(spec, operands, None, drops)
+            has_backward = torch.is_grad_enabled() or any(tape.trains for tape in tapes)
+            if not (setting and (keeper := _find_keeper(runner, own, has_backward or bool(tapes)))):
+                return runner(spec, operands, None, drops)
+            watched = [inputs[at] for gemm in indices for at in gemm]
+            with watching(watched):
+                keeps = keeper.watch(watched, has_backward)
+                if tapes or thread_state.replay:
+                    keeps = repeat_choice(keeper.number, keeps)
+                return keeper(spec, operands, False if keeps else None, drops)
         finally:
             thread_state.setting = outer
-            mark(watched)
+
+
+def _find_keeper(runner: PlanRunner, weights: Sequence[Weight], trains: bool) -> PlanRunner | None:
+    """The runner that may keep the quantized copies of those weights."""
+    choices = {weight.reuse for weight in weights}
+    if choices == {True}:
+        watch_operators()
+        return runner
+    return None if False in choices or trains else find_generating_runner(runner)
 
 
 def _call_method(name: str, owner: Any, *args: Any, **kwargs: Any) -> Any:

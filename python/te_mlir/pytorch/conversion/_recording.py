@@ -8,9 +8,7 @@ real one.
 
 import enum
 import functools
-import threading
 import types
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,8 +22,17 @@ from te_mlir._importers.fx._nodes import PERMUTES, VIEWS, is_pure, name_function
 from te_mlir._importers.fx._partition import is_importable
 from te_mlir.pytorch._context import thread_state
 from te_mlir.pytorch.conversion._ambient import Ambient, read_ambient, restore
+from te_mlir.pytorch.conversion._frozen_weight import FrozenWeight
+from te_mlir.pytorch.conversion._pending import (
+    Pending,
+    active,
+    fill,
+    find_held,
+    make_pending,
+    recycle,
+)
 from te_mlir.pytorch.conversion._program import Report, repeat_choice
-from te_mlir.pytorch.conversion._traces import Trace, Value, get_root
+from te_mlir.pytorch.conversion._traces import Trace, get_root, get_traits
 from te_mlir.pytorch.conversion._weights import Weight
 
 _core: Any = torch._C
@@ -57,6 +64,9 @@ _QUERIES = frozenset(
 _ATOMS = frozenset(
     (int, str, types.NoneType, types.EllipsisType, torch.dtype, torch.device, torch.memory_format)
 )
+_ENCODED = _ATOMS | {Pending}
+_FUNCTION = types.FunctionType
+_CACHE_OPS = "cat", "scaled_dot_product_attention"
 
 
 class _Kind(enum.Enum):
@@ -86,31 +96,12 @@ def is_query(function: Any) -> bool:
     return _classify(function)[0] is _Kind.QUERY
 
 
+def may_write(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    return _classify(function)[0] is _Kind.OTHER or writes_by_option(function, args, kwargs)
+
+
 class _Unrecordable(Exception):
     pass
-
-
-class Pending(Tensor):
-    value: Value
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _core.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError(
-            f"{func} reads a tensor inside a converted layer by means that te_mlir cannot follow, "
-            "such as another thread; leave that layer out with the filter of convert"
-        )
-
-
-class _Active(threading.local):
-    recorder: "Recorder | None" = None
-
-
-active = _Active()
 
 
 class Recorder(TorchFunctionMode):
@@ -122,17 +113,28 @@ class Recorder(TorchFunctionMode):
         # By the id of their tensors, which are held so that no other gets that id.
         self.weights: dict[int, tuple[Weight, Tensor]] = {}
         self.reports: list[Report] = []
+        # The height of PyTorch's stack of modes while this one is on top.
+        self._depth = _core._len_torch_function_stack() + 1
         self._clear()
 
     def _clear(self) -> None:
         self._trace: Trace | None = None
         self._inputs: list[Tensor] = []
         self._references: dict[int, tuple[type, int]] = {}
-        self._tensors: dict[int, Callable[[], Tensor | None]] = {}
-        self._pending: list[weakref.ref[Pending]] = []
+        # The inputs and the pending tensors, by the numbers of their values.
+        self._tensors: dict[int, Tensor] = {}
 
     def is_interrupted(self) -> bool:
-        return Ambient(*read_ambient(self._device)).is_nested_in(self._start)
+        ambient = read_ambient(self._device)
+        return ambient != self._start and Ambient(*ambient).is_nested_in(self._start)
+
+    def take_method(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a pure method of a pending tensor. With None, the call takes its usual way."""
+        is_on_top = _core._len_torch_function_stack() == self._depth
+        if is_on_top and read_ambient(self._device) == self._ambient and "out" not in kwargs:
+            trace = self._add(func, args, kwargs)
+            return trace and self._get_results(trace)
+        return None
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -148,22 +150,36 @@ class Recorder(TorchFunctionMode):
             self._ambient = Ambient(*ambient)
         if self._ambient is not self._start and self._ambient.is_nested_in(self._start):
             return func(*args, **kwargs)
-        if kind is _Kind.OTHER or (
-            (kwargs or len(args) > 1) and writes_by_option(func, args, kwargs)
-        ):
+        has_options = kwargs or type(func) is _FUNCTION
+        if kind is _Kind.OTHER or (has_options and writes_by_option(func, args, kwargs)):
             return self._write(func, name, args, kwargs)
+        if name == "getitem" and (matrix := self._take_expert(*args)) is not None:
+            return matrix
         if Pending not in types and not self._starts_recording(kind, args):
             return func(*args, **kwargs)
-        with _core.DisableTorchFunction():
-            trace = (
-                None if _is_for_cache(name, args, kwargs) else self._add(func, name, args, kwargs)
-            )
-            if trace and trace.pack:
-                return trace.pack([*map(self._get_tensor, trace.results)])
-            if trace:
-                return self._get_tensor(trace.results[0])
+        if name in ("T", "mT"):
+            trace = self._add(getattr, (args[0], name), kwargs)
+        elif name in _CACHE_OPS and _is_for_cache(name, args, kwargs):
+            trace = None
+        else:
+            trace = self._add(func, args, kwargs)
+        if trace:
+            return self._get_results(trace)
         self.flush()
         return func(*args, **kwargs)
+
+    def _take_expert(self, stack: Tensor, index: Any) -> Tensor | None:
+        """One matrix of a stack is a weight of its own, with its own scales."""
+        known = self.weights.get(id(stack))
+        if not (known and len(known[0].parts) == len(stack) > 1):
+            return None
+        if type(index) is Tensor and not index.ndim and index.dtype == torch.int64:
+            index = int(index)
+        if type(index) is not int:
+            return None
+        matrix = stack[index]
+        self.weights[id(matrix)] = known[0].parts[index], matrix
+        return matrix
 
     def _starts_recording(self, kind: _Kind, args: tuple[Any, ...]) -> bool:
         """Masks and positions are computed at once, since the code may branch on them."""
@@ -177,7 +193,7 @@ class Recorder(TorchFunctionMode):
             return value.value.reference
         if kind in _ATOMS:
             return value
-        if kind is Tensor or kind is nn.Parameter:
+        if kind is Tensor or kind is nn.Parameter or kind is FrozenWeight:
             return self._references.get(id(value)) or self._add_input(value)
         if kind is float or kind is bool:
             return kind, value
@@ -190,46 +206,50 @@ class Recorder(TorchFunctionMode):
     def _step(self, key: Any) -> Trace:
         if (trace := self._trace) is None:
             trace = get_root((self._ambient[:2], torch.get_default_dtype()))
-        child = trace.children.get(key, trace)
-        if (child := trace.extend(key) if child is trace else child) is None:
+        if (child := trace.children.get(key, trace)) is trace:
+            with _core.DisableTorchFunction():
+                child = trace.extend(key)
+        if child is None:
             raise _Unrecordable
         self._trace = child
         return child
 
     def _add_input(self, tensor: Tensor) -> tuple[type, int]:
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise _Unrecordable
+        with _core.DisableTorchFunction():
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+                raise _Unrecordable
+            traits = get_traits(tensor)
         use = Use.UNQUANTIZED if type(tensor) is nn.Parameter else None
         if known := self.weights.get(id(tensor)):
             use = known[0].use
-        traits = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
         reference = self._step((None, traits, use)).results[0].reference
         self._inputs.append(tensor)
-        self._references[id(tensor)], self._tensors[reference[1]] = reference, weakref.ref(tensor)
+        self._references[id(tensor)], self._tensors[reference[1]] = reference, tensor
         return reference
 
-    def _add(self, func: Any, name: str, args: Any, kwargs: Mapping[str, Any]) -> Trace | None:
-        if name in ("T", "mT"):
-            func, args = getattr, (args[0], name)
+    def _add(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Trace | None:
         try:
-            named = [(key, self._encode(each)) for key, each in kwargs.items()]
-            return self._step((func, (tuple, *map(self._encode, args)), *named))
+            encoded: list[Any] = [tuple]
+            for each in args:
+                kind = type(each)
+                if kind is Pending:
+                    each = each.value.reference
+                encoded.append(each if kind in _ENCODED else self._encode(each))
+            key: tuple[Any, ...] = func, tuple(encoded)
+            if kwargs:
+                key += tuple([(name, self._encode(each)) for name, each in kwargs.items()])
+            return self._step(key)
         except _Unrecordable:
             return None
 
-    def _get_tensor(self, value: Value) -> Tensor:
-        """An op such as `contiguous` may return its argument."""
-        index = value.reference[1]
-        if index in self._tensors and (known := self._tensors[index]()) is not None:
-            return known
-        shape, strides, dtype, device, requires_grad = value.traits
-        tensor: Pending = Tensor._make_wrapper_subclass(
-            Pending, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad
-        )
-        tensor.value = value
-        self._tensors[index] = reference = weakref.ref(tensor)
-        self._pending.append(reference)
-        return tensor
+    def _get_results(self, trace: Trace) -> Any:
+        tensors, results = self._tensors, []
+        for value in trace.results:
+            # An op such as `contiguous` may return its argument.
+            if (tensor := tensors.get(value.reference[1])) is None:
+                tensor = tensors[value.reference[1]] = make_pending(value)
+            results.append(tensor)
+        return trace.pack(results) if trace.pack else results[0]
 
     def _write(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An op in place on a pending tensor that has no views only gives it another value."""
@@ -240,15 +260,15 @@ class Recorder(TorchFunctionMode):
         elif kwargs.get("inplace") and is_importable(name):
             pure, options = func, kwargs | {"inplace": False}
         if pure and type(target) is Pending and (owner := target.value.owner) is not None:
-            others = (each for at in self._pending if (each := at()) is not None)
-            if all(each is target or each.value.owner != owner for each in others):
-                with _core.DisableTorchFunction():
-                    trace = self._add(pure, name, args, options)
-                if trace and trace.results[0].traits == target.value.traits:
-                    self._tensors.pop(target.value.reference[1])
-                    target.value = trace.results[0]
-                    self._tensors[target.value.reference[1]] = weakref.ref(target)
-                    return target
+            is_alone = all(
+                each is target or each.value.owner != owner for each in find_held(self._tensors)
+            )
+            trace = self._add(pure, args, options) if is_alone else None
+            if trace and trace.results[0].traits == target.value.traits:
+                del self._tensors[target.value.reference[1]]
+                target.value = trace.results[0]
+                self._tensors[target.value.reference[1]] = target
+                return target
         if pure and id(target) in self._references and self._ambient.has_gradients:
             # A plan may keep for its backward pass an input that PyTorch would not have kept.
             self._inputs = [each.clone() if each is target else each for each in self._inputs]
@@ -257,10 +277,12 @@ class Recorder(TorchFunctionMode):
 
     def flush(self) -> None:
         """Runs what has been recorded."""
-        trace, inputs = self._trace, self._inputs
-        held = [tensor for each in self._pending if (tensor := each()) is not None]
+        if (trace := self._trace) is None:
+            return None
+        inputs, held = self._inputs, find_held(self._tensors)
+        recycle(self._tensors)
         self._clear()
-        if trace is None or not (held or thread_state.replay):
+        if not (held or thread_state.replay):
             return None
         with _core.DisableTorchFunction():
             if (ambient := read_ambient(self._device)) == self._ambient:
@@ -294,9 +316,7 @@ class Recorder(TorchFunctionMode):
             # Only a tensor that nothing else refers to can give up its insides.
             if known.count(id(real)) > 1 or real._use_count() > 1:
                 real = torch.ops.aten.alias.default(real)
-            del pending.value
-            pending.__class__, real.__class__ = Tensor, Pending  # type: ignore[assignment]
-            _core._swap_tensor_impl(pending, real)
+            fill(pending, real)
 
 
 def _is_for_cache(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

@@ -55,6 +55,8 @@ class Value(NamedTuple):
     traits: Traits
     # The number of the value whose memory it shares, or None if that is an input's.
     owner: int | None
+    # Pending tensors for it that are not in use.
+    spares: list[Any]
 
 
 def decode(key: Any, find: Callable[[int], Any]) -> Any:
@@ -95,7 +97,7 @@ class Trace:
         return self.children.setdefault(key, child if is_traced else None)
 
     def _add_value(self, fake: Tensor, owner: int | None) -> Value:
-        self.values += (Value((Tensor, len(self.values)), fake, get_traits(fake), owner),)
+        self.values += (Value((Tensor, len(self.values)), fake, get_traits(fake), owner, []),)
         return self.values[-1]
 
     def _add_input(self) -> bool:

@@ -1,5 +1,6 @@
 """What is kept for a model's weights between calls: their recipe and their scaling state."""
 
+import copy
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from te_mlir.pytorch.conversion._changes import can_mark, read_stamp
 from te_mlir.pytorch.execution._runner import Runner
 from te_mlir.pytorch.modules._state_dict import HISTORY, LENGTH, SCALE, ScalingLoader, save_scaling
 from te_mlir.pytorch.quantization._scaling import SLOTS_PER_GEMM, ScalingState
+from te_mlir.pytorch.quantization._weight_tracker import QuantizedWeightTracker
 
 # The attribute under which a converted module has its own weights, by their names.
 WEIGHTS = "_te_mlir_weights"
@@ -41,6 +43,12 @@ class PlanRunner(Runner):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_stamps": []}
 
+    def fork(self, tracker: QuantizedWeightTracker | None = None) -> "PlanRunner":
+        """One with the same scaling state, and with quantized weights of its own."""
+        fork = copy.copy(self)
+        fork.keeps, fork.weight_tracker = [False, False], tracker
+        return fork
+
     def watch(self, weights: Sequence[Tensor], has_backward: bool) -> bool:
         """Whether the coming call is to use kept weights. Those that have changed are dropped."""
         if weights and weights[0].is_cuda and torch.cuda.is_current_stream_capturing():
@@ -66,8 +74,13 @@ class Weight:
         self.reason = reason
         # Of the plans that read it. A layer that is cut differently, as in decoding, has several.
         self.runners: dict[Gemms, PlanRunner] = {}
-        # Its quantized copy may be kept for as long as it does not change.
-        self.may_be_kept = False
+        # Of a stack of experts, each matrix, for code that multiplies by one at a time.
+        self.parts: list[Weight] = []
+        # It is an expert's, and the code passes over it if it has no tokens.
+        self.is_routed = False
+        # The options of `convert`.
+        self.reuse: bool | None = False
+        self.stores_frozen = False
         # What the last call of its graph made of each op. Only a graph's first weight has it.
         self.report: Any = None
 
@@ -76,8 +89,9 @@ class Weight:
 
     def note_load(self, holder: nn.Module, given: Container[str], prefix: str, *rest: Any) -> None:
         """No checkpoint has the scales, so new weights start as they would in a new process."""
-        for runner in self.runners.values() if prefix + self.name in given else ():
-            runner.state.reset()
+        for weight in (self, *self.parts) if prefix + self.name in given else ():
+            for runner in weight.runners.values():
+                runner.state.reset()
 
 
 # Those of the parameters that torch.compile has passed to the backend.
@@ -101,7 +115,9 @@ def list_weights(model: nn.Module) -> Iterator[tuple[str, Weight]]:
         for name, parameter in module._parameters.items():
             if name not in own and parameter is not None and parameter in compiled_weights:
                 own = own | {name: compiled_weights[parameter]}
-        yield from ((".".join([*parts, name]), weight) for name, weight in own.items())
+        for name, weight in own.items():
+            yield (whole := ".".join([*parts, name])), weight
+            yield from ((f"{whole}[{at}]", part) for at, part in enumerate(weight.parts))
 
 
 def _name_gemms(gemms: Sequence[Sequence[Weight]], names: Mapping[Weight, str]) -> str:
