@@ -8,6 +8,9 @@ models of transformers with PyTorch's fused AdamW, and do not clip their gradien
   convert          after te_mlir's convert, under delayed scaling
   convert-compile  the same, with each block under torch.compile
   convert-fused    the converted model with its fused loss and te_mlir's FusedAdam
+  lora-bf16        bf16, but only PEFT's adapters of rank 16 are trained
+  lora-convert     the same after convert, and not compiled
+  lora-codes       the same, with the frozen weights stored as codes
 
 A variant is the model as te-compile makes it with --whole-model, under delayed scaling.
 """
@@ -34,7 +37,8 @@ from bench.models import MODELS
 from bench.order import shuffle_turns
 from bench.worker import Worker
 
-PEERS = ("bf16", "torchao", "convert", "convert-compile", "convert-fused")
+PEERS: tuple[str, ...] = ("bf16", "torchao", "convert", "convert-compile", "convert-fused")
+PEERS += ("lora-bf16", "lora-convert", "lora-codes")
 VARIANTS = [Variant("whole"), Variant("whole-fp8-head", ("--quantize-head",))]
 FLAGS = {"--recipe": "delayed", "--optimizer": "adamw", "--optimizer-state": "bf16"}
 
@@ -135,8 +139,9 @@ def time_model(
 
 def format_model(model: str, results: Mapping[str, Json]) -> str:
     lines = [f"| `{model}` | ms | Tokens/s | Over `bf16` | Peak GiB | Loss |", "| --- " * 6 + "|"]
-    control = results.get("bf16", {}).get("tokens_per_second")
     for name, result in results.items():
+        peer = "lora-bf16" if name.startswith("lora") else "bf16"
+        control = results.get(peer, {}).get("tokens_per_second")
         if speed := result.get("tokens_per_second"):
             cells = (
                 *(name, f"{statistics.median(result['ms']):.1f}", f"{speed:,.0f}"),

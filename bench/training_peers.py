@@ -1,11 +1,12 @@
 """A model of transformers and PyTorch's fused AdamW, as one peer of bench.training.
 
 All peers but `convert-fused` have the same compiled output layer and loss, so they differ in their
-blocks alone.
+blocks alone. Those whose names start with `lora` train only low-rank adapters.
 """
 
 import functools
 import gc
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,14 @@ def _compute_loss(x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -
     return torch.nn.functional.cross_entropy((x @ weight.T).flatten(0, 1).float(), labels.flatten())
 
 
+def add_adapters(model: Any) -> Any:
+    """Of rank 16 and in BF16, to each linear layer of the blocks."""
+    import peft
+
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=False).get_base_model()
+
+
 class _Trainer:
     def __init__(self, name: str, peer: str, **overrides: Any) -> None:
         (batch, seq, settings, _), device = MODELS[name], get_device()
@@ -41,11 +50,14 @@ class _Trainer:
             self._model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 config, dtype=torch.bfloat16
             )
-        if peer.startswith("convert"):
+        if peer.startswith("lora"):
+            self._model = add_adapters(self._model)
+        is_converted = peer.startswith("convert") or peer in ("lora-convert", "lora-codes")
+        if is_converted:
             import te_mlir.pytorch as te
             from te_mlir.common.recipe import DelayedScaling
 
-            te.convert(self._model, recipe=DelayedScaling())
+            te.convert(self._model, recipe=DelayedScaling(), store_frozen=peer == "lora-codes")
         elif peer == "torchao":
             from torchao.float8 import convert_to_float8_training  # type: ignore[import-not-found]
 
@@ -55,11 +67,11 @@ class _Trainer:
         # Compiling for the CPU would take far longer than a trial there.
         if device == "cuda":
             self._compute_loss = torch.compile(_compute_loss, dynamic=False)
-            for layer in (
-                self._model.model.layers if peer not in ("convert", "convert-fused") else ()
-            ):
-                layer.compile(dynamic=False)
-        self._is_fused, parameters = peer == "convert-fused", self._model.parameters()
+            if not is_converted or peer == "convert-compile":
+                for layer in self._model.model.layers:
+                    layer.compile(dynamic=False)
+        self._is_fused = peer == "convert-fused"
+        parameters = [each for each in self._model.parameters() if each.requires_grad]
         self.optimizer: torch.optim.Optimizer
         if self._is_fused:
             self.optimizer = te.optimizers.FusedAdam(
@@ -98,10 +110,12 @@ _get_trainer = functools.cache(_Trainer)
 
 def prepare(model: str, peer: str) -> Json:
     """Compiles on two blocks, so that all peers can do so at once."""
-    _Trainer(model, peer, num_hidden_layers=2).differentiate().item()
+    begin = time.perf_counter()
+    _Trainer(model, peer, num_hidden_layers=2).step().item()
+    seconds = time.perf_counter() - begin
     gc.collect()
     torch.cuda.empty_cache()
-    return {}
+    return {"first_step_seconds": seconds}
 
 
 def take_turn(model: str, peer: str, seconds: float) -> Json:
