@@ -143,7 +143,7 @@ def test_experts_that_run_one_by_one_have_scales_of_their_rank(take, monkeypatch
 
     def spy(call, *args, run=Call.run):
         groups.update([call.invocation.setting.group] if call.rule else [])
-        run(call, *args)
+        return run(call, *args)
 
     monkeypatch.setattr(Call, "run", spy)
     model(x).sum().backward()

@@ -51,7 +51,7 @@ def test_codes_give_the_same_results_and_replace_the_values(device, case, monkey
     def refuse_casts(call, entry, *args, run=Call.run):
         assert entry is not call.quantize_weights
         assert call.invocation.stored or not call.invocation.setting
-        run(call, entry, *args)
+        return run(call, entry, *args)
 
     monkeypatch.setattr(Call, "run", refuse_casts)
     differentiate(stored, batch)
