@@ -33,6 +33,9 @@ def pytest_addoption(parser):
     )
     parser.addoption("--seeds", metavar="FIRST[:END]", help="of the random programs to test")
     parser.addoption(
+        "--every-target", action="store_true", help="look for spills in each block on each target"
+    )
+    parser.addoption(
         "--require-gpu", action="store_true", help="fail, and do not skip, without a CUDA device"
     )
 

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import MODELS, compile_program
-from harness.spills import SIZES, TARGETS, assert_no_spills
+from harness.spills import RELATED_TARGETS, SIZES, TARGETS, assert_no_spills
 from kernel_cases import CASES
 
 RECIPES = ("bf16", "delayed", "current", "block", "mxfp8", "nvfp4")
@@ -18,14 +18,26 @@ ON_HOPPER = [
     ("llama-3.2-1b", "--recipe delayed"),
     ("llama-3.2-1b", "--recipe block"),
 ]
+EXPERTS = [("qwen3-30b-a3b", f"--recipe {recipe}") for recipe in RECIPES]
+# A block takes NVRTC some 15 s, so the other pairs of these wait for --every-target.
+SAMPLES = [
+    ("qwen3-30b-a3b", "--recipe bf16", "sm_80"),
+    ("qwen3-30b-a3b", "--recipe mxfp8", "sm_120f"),
+]
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.function is not test_blocks:
+        return
+    blocks, targets, more = ON_EVERY_TARGET, TARGETS, SAMPLES
+    if metafunc.config.getoption("--every-target"):
+        blocks, targets, more = blocks + EXPERTS, targets + RELATED_TARGETS, []
+    cases = [(*block, target) for block in blocks for target in targets] + more
+    cases += [(*block, "sm_90a") for block in ON_HOPPER]
+    metafunc.parametrize(("model", "flags", "target"), cases)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "flags", "target"),
-    [(*block, target) for block in ON_EVERY_TARGET for target in TARGETS]
-    + [(*block, "sm_90a") for block in ON_HOPPER],
-)
 def test_blocks(tmp_path, model, flags, target):
     flags = (*SIZES[model], *flags.split(), "--target", target)
     _, report = compile_program(MODELS / f"{model}.json", tmp_path, *flags)
