@@ -144,3 +144,10 @@ def test_spare_rows(tmp_path, rng, tool):
     inputs = with_spare_rows(inputs | {"v": inputs["w"]}, ["x", "grad.y"], 256, np.nan)
     run_flags = ["--inputs", save(tmp_path / "inputs.safetensors", inputs)]
     assert_clean(tool, grouped_mlp(2, 256), ["--recipe", "mxfp8"], run_flags, tmp_path)
+
+
+def test_the_mma_sync_mainloop(tmp_path, rng, tool):
+    inputs = draw_layer(rng, [37, 0, 130], 200, 300, 135)
+    run_flags = ["--inputs", save(tmp_path / "inputs.safetensors", inputs)]
+    flags = ["--recipe", "mxfp8", "--target", "sm_100a", "--run-on", "sm_90a"]
+    assert_clean(tool, grouped_layer(3, 300, 135), flags, run_flags, tmp_path)
