@@ -63,8 +63,8 @@ OwningOpRef<KernelOp> kernel::tileForMmaSync(KernelOp kernel, const ProgramDims 
   preferences.width = preferences.width.value_or(hasPairs ? kColumns / 2 : kColumns);
   preferences.rowsPerThread = preferences.rowsPerThread.value_or(hasSegments ? 1 : 2);
 
-  // With one CTA on each multiprocessor, a BF16 GEMM took 1.6 times as long on an H200. The driver
-  // keeps 1 KiB for each CTA. Two of 256 threads have 128 registers, too few for block scales.
+  // On an H200, a BF16 GEMM took 1.6 times as long in one CTA of eight warps as in two of four. The
+  // driver keeps 1 KiB for each CTA. Two of eight warps have too few registers for block scales.
   int64_t half = (target.sharedBytes - 1024) / 2;
   bool isNarrow = preferences.threads == 128;
   OwningOpRef<KernelOp> tiled = kernel.clone();
@@ -79,7 +79,8 @@ OwningOpRef<KernelOp> kernel::tileForMmaSync(KernelOp kernel, const ProgramDims 
 }
 
 bool kernel::gainsFromFusing(KernelOp tiled) {
-  // SwiGLU and its gradient made a BF16 layer of experts 1% faster on an H200. Block-scaled casts
-  // have not been timed, and gain nothing after wgmma.
+  // On an H200, fusing SwiGLU and its gradient made experts 1% faster in BF16, and 0.5% slower
+  // under `delayed`. Cards with slower memory should gain more. Block-scaled casts gain nothing
+  // after wgmma, and have not been timed here.
   return !tiled.walk([](BlockAmaxOp) { return WalkResult::interrupt(); }).wasInterrupted();
 }

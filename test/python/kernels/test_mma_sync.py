@@ -57,6 +57,7 @@ def test_products_are_exact(kernel_backend, cpu, rng, target, recipe, rules, dty
     [
         ("sm_80", "block", 72, 136, True),
         ("sm_89", "tensor", 128, 150, False),
+        ("sm_100a", "tensor", 72, 24, True),
         ("sm_89", "block", 140, 136, True),
     ],
 )
