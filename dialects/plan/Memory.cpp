@@ -46,6 +46,8 @@ int64_t CollectiveOp::getSentBytes() {
       sent += getShiftsAttr()[index] == 0 ? 0 : bytes;
     else if (getPattern() == Pattern::AllReduceSum || getPattern() == Pattern::AllReduceMax)
       sent += 2 * bytes * (ranks - 1) / ranks;
+    else if (getRowBytesAttr() && getRowBytesAttr()[index] > 0)
+      sent += bytes * (ranks - 1) / ranks;
     else
       sent += bytes * (ranks - 1);
   }

@@ -33,7 +33,7 @@ def Plan_PieceOp : Plan_Op<"piece", [Pure, SameOperandsAndResultType, HasParent<
   let hasVerifier = 1;
 }
 
-def Plan_CollectiveOp : Plan_Op<"collective", [SameVariadicOperandSize, HasParent<"EntryOp">]> {
+def Plan_CollectiveOp : Plan_Op<"collective", [AttrSizedOperandSegments, HasParent<"EntryOp">]> {
   let summary = "Transfers between ranks, as one call of NCCL";
   let description = [{
     Each source goes to its target in chunks of `bytes`. The target of a gather, the source of a
@@ -41,22 +41,31 @@ def Plan_CollectiveOp : Plan_Op<"collective", [SameVariadicOperandSize, HasParen
     exchange, target `i` gets source `i` of rank `(rank + shifts[i]) mod size`. `overlapped` asks
     `te-assign-streams` for the communication stream.
 
+    An all-to-all may have two buffers of `counts`, as `te.all_to_all_v` has, each with `counts_per_rank`
+    numbers for each rank. Only that many rows of `row_bytes` travel of each chunk, or all of it
+    where that is 0.
+
     (C1) `bytes` has an entry for each source, as has `shifts` in an exchange and nowhere else.
     (C2) Sources and targets are buffers or pieces, each pair of one type.
+    (C3) Only an all-to-all has `counts`, and then `row_bytes` has an entry for each source.
   }];
   let arguments = !con(Plan_Described,
                        (ins Plan_Pattern:$pattern, TE_RankGroupAttr:$ranks,
                             Arg<Variadic<Kernel_BufferType>, "", [MemRead]>:$sources,
                             Arg<Variadic<Kernel_BufferType>, "", [MemWrite]>:$targets,
                             DenseI64ArrayAttr:$bytes, OptionalAttr<DenseI64ArrayAttr>:$shifts,
-                            UnitAttr:$overlapped));
+                            UnitAttr:$overlapped,
+                            Arg<Variadic<Kernel_BufferType>, "", [MemRead]>:$counts,
+                            DefaultValuedOptionalAttr<I64Attr, "0">:$counts_per_rank,
+                            OptionalAttr<DenseI64ArrayAttr>:$row_bytes));
   let assemblyFormat = [{
     $label $pattern `over` $ranks `ins` `(` $sources `)` `outs` `(` $targets `)` `bytes` $bytes
-    (`shifts` $shifts^)? attr-dict `:` type($sources) `->` type($targets)
+    (`shifts` $shifts^)? (`counts` `(` $counts^ `:` type($counts) `)`)? attr-dict `:` type($sources) `->` type($targets)
   }];
   let hasVerifier = 1;
   let extraClassDeclaration = [{
-    /// What each rank sends to others, if chunks take the shortest way round a ring.
+    /// What each rank sends to others, if chunks take the shortest way round a ring. Counted
+    /// rows are taken to fill one chunk, and to be spread evenly.
     int64_t getSentBytes();
   }];
 }

@@ -153,13 +153,21 @@ LogicalResult CollectiveOp::verify() {
   // (C1)
   ArrayRef<int64_t> shifts = getShifts().value_or(ArrayRef<int64_t>());
   size_t count = getSources().size();
-  if (getBytes().size() != count ||
+  if (getBytes().size() != count || getTargets().size() != count ||
       shifts.size() != (getPattern() == Pattern::Exchange ? count : 0))
-    return emitOpError("needs a length for each source, and in an exchange alone a shift");
+    return emitOpError(
+        "needs a target and a length for each source, and in an exchange alone a shift");
   // (C2)
   for (auto [source, target] : llvm::zip_equal(getSources(), getTargets()))
     if (!isMemory(source) || !isMemory(target) || source.getType() != target.getType())
       return emitOpError("needs each source and its target to be buffers of one type");
+  // (C3)
+  if (getCounts().empty() ? bool(getRowBytes())
+                          : getPattern() != Pattern::AllToAll || getCounts().size() != 2 ||
+                                !llvm::all_of(getCounts(), isMemory) || !getRowBytes() ||
+                                getRowBytes()->size() != count)
+    return emitOpError(
+        "takes two buffers of counts, with row_bytes for each source, in an all-to-all alone");
   return success();
 }
 

@@ -261,7 +261,8 @@ def TE_SplitAttr : TE_Attr<"Split", "split"> {
   let description = [{
     Rank `i` holds the `i`th of equal ranges of `axis`. With `parts`, it holds runs of those lengths
     side by side, each cut from a run of the whole in that way: its heads of a joint query, key and
-    value weight, for example.
+    value weight, for example. If the split is `mirrored`, every second of those runs is counted from the
+    last rank, as `te.ring_attention` needs it.
 
     - (C1) `axis` is a fixed dimension of the tensor.
     - (C2) `parts` are positive, and add up to what a rank holds of `axis`.
@@ -269,11 +270,21 @@ def TE_SplitAttr : TE_Attr<"Split", "split"> {
 
     ```mlir
     #te.split<axis 0 over <"tp", 8> parts [1024, 128, 128]>
+    #te.split<axis 1 over <"cp", 4> parts [512, 512] mirrored = true>
     ```
   }];
   let parameters = (ins "int64_t":$axis, TE_RankGroupAttr:$ranks,
-                        OptionalArrayRefParameter<"int64_t">:$parts);
-  let assemblyFormat = "`<` `axis` $axis `over` $ranks (`parts` ` ` `[` $parts^ `]`)? `>`";
+                        OptionalArrayRefParameter<"int64_t">:$parts,
+                        DefaultValuedParameter<"bool", "false">:$mirrored);
+  let assemblyFormat = [{
+    `<` `axis` $axis `over` $ranks (`parts` ` ` `[` $parts^ `]`)? (`mirrored` `=` $mirrored^)? `>`
+  }];
+  let extraClassDeclaration = [{
+    /// Which of the equal ranges of a part a rank holds.
+    int64_t getRange(size_t part, int64_t rank) const {
+      return getMirrored() && part % 2 == 1 ? getRanks().getSize() - 1 - rank : rank;
+    }
+  }];
 }
 
 #endif // TE_ATTRIBUTES_TD

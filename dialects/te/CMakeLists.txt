@@ -20,7 +20,7 @@ te_library(TeDialect
           VerifyCollectiveOps.cpp
           DimensionMapping.cpp GlobalNorm.cpp MapOp.cpp Primitives.cpp Scalar.cpp
           Decompose/Activations.cpp Decompose/Composites.cpp Decompose/CrossEntropy.cpp
-          Decompose/Norms.cpp
+          Decompose/Norms.cpp Decompose/RingAttention.cpp
   LINK TeSupport MLIRIR MLIRArithDialect MLIRFuncDialect MLIRInferTypeOpInterface MLIRMathDialect
        MLIRSideEffectInterfaces
   DEPENDS TeAttributesGen TeTypesGen TeInterfacesGen TeOpsGen TeStepOpsGen)

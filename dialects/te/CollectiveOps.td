@@ -85,6 +85,33 @@ def TE_AllToAllOp : TE_CollectiveOp<"all_to_all", [TE_BitExact]> {
   let results = (outs TE_Transferable:$result);
 }
 
+def TE_AllToAllVOp : TE_CollectiveOp<"all_to_all_v"> {
+  let summary = "Sends each rank only the rows of its chunk that are in use";
+  let description = [{
+    As `te.all_to_all`, but only the first rows of each chunk travel. `sent` has equally many counts for
+    each rank, and their sum is the number of rows that go to it. `received` says the same of the rows
+    that arrive, and must be the `te.all_to_all` of `sent`. A negative count is taken as zero, and no
+    more rows travel than a chunk has. The other rows of `result` are undefined; the interpreter gives
+    zeros. The gradient is this op with the counts swapped.
+
+    On a GPU the host waits for the counts. It cannot do so while a CUDA graph is captured, so a
+    graph sends whole chunks.
+
+    - (C1) `result` has the type of `input`.
+    - (C2) `input` has rows, and can be cut into chunks. If it is quantized, it is rowwise.
+    - (C3) `sent` is a vector whose length the ranks divide, and `received` has its type.
+
+    ```mlir
+    %arrived = te.all_to_all_v %buffer counts %sent, %received over <"ep", 4>
+        : (tensor<4x32x64xbf16>, tensor<8xi32>, tensor<8xi32>) -> tensor<4x32x64xbf16>
+    ```
+  }];
+  let arguments = !con((ins TE_Transferable:$input, TE_IndexTensor:$sent, TE_IndexTensor:$received),
+                       group);
+  let results = (outs TE_Transferable:$result);
+  let assemblyFormat = begin # "$input `counts` $sent `,` $received" # over;
+}
+
 def TE_RingExchangeOp : TE_CollectiveOp<"ring_exchange", [TE_BitExact]> {
   let summary = "Takes tensors from ranks further along the ring";
   let description = [{

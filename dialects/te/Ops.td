@@ -10,5 +10,6 @@ include "dialects/te/DataOps.td"
 include "dialects/te/ExpertOps.td"
 include "dialects/te/AttentionOps.td"
 include "dialects/te/CollectiveOps.td"
+include "dialects/te/RingAttentionOps.td"
 
 #endif // TE_OPS_TD

@@ -10,12 +10,25 @@ using namespace mlir;
 using namespace mlir::te;
 
 bool te::isCollective(Operation *op) {
-  return isa_and_present<AllGatherOp, ReduceScatterOp, AllReduceOp, AllToAllOp, RingExchangeOp>(op);
+  return isa_and_present<AllGatherOp, ReduceScatterOp, AllReduceOp, AllToAllOp, AllToAllVOp,
+                         RingExchangeOp>(op);
 }
 
 bool te::isStarted(Operation *op) { return isCollective(op) && op->hasAttr("start"); }
 
 RankGroupAttr te::getRanks(Operation *op) { return op->getAttrOfType<RankGroupAttr>("ranks"); }
+
+Value te::createRank(ImplicitLocOpBuilder &builder, RankGroupAttr ranks) {
+  Type i32 = builder.getI32Type();
+  Value all = IotaOp::create(builder, getTensorType(Dim{ranks.getSize()}, i32), /*axis=*/0);
+  return ReshapeOp::create(builder, RankedTensorType::get({}, i32),
+                           ChunkOp::create(builder, getTensorType(Dim{1}, i32), all, ranks));
+}
+
+Value te::createOwnSeed(ImplicitLocOpBuilder &builder, Value seed, RankGroupAttr ranks) {
+  Value seeds = SplitSeedOp::create(builder, getWholeType(seed.getType(), ranks.getSize()), seed);
+  return ChunkOp::create(builder, seed.getType(), seeds, ranks);
+}
 
 SmallVector<RankGroupAttr> te::getRankGroups(ModuleOp module) {
   SetVector<RankGroupAttr, SmallVector<RankGroupAttr>> found;

@@ -4,6 +4,7 @@
 #define TE_DIALECTS_TE_RANKS_H
 
 #include "dialects/te/Shape.h"
+#include "mlir/IR/Builders.h"
 #include "mlir/IR/BuiltinOps.h"
 
 namespace mlir::te {
@@ -21,6 +22,12 @@ bool isStarted(Operation *op);
 
 /// The group that `op` names, or null.
 RankGroupAttr getRanks(Operation *op);
+
+/// This rank's number in a group, as a scalar.
+Value createRank(ImplicitLocOpBuilder &builder, RankGroupAttr ranks);
+
+/// A seed for this rank alone, from one that all ranks of a group share.
+Value createOwnSeed(ImplicitLocOpBuilder &builder, Value seed, RankGroupAttr ranks);
 
 /// The groups that the ops and entry values of a program name, at any level, in the order of their
 /// names.

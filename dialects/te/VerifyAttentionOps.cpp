@@ -1,11 +1,31 @@
-// The verifiers of the ops in AttentionOps.td.
+// The verifiers of the ops in AttentionOps.td and RingAttentionOps.td.
 
 #include "dialects/te/Attention.h"
 #include "dialects/te/Scalar.h"
 #include "dialects/te/Verify.h"
+#include "te/Support/Limits.h"
 
 using namespace mlir;
 using namespace mlir::te;
+
+/// C6 of attention. Gives the shape of a list with an element for each sequence.
+template <typename Op>
+static FailureOr<Shape> verifySequences(Op op, Dim batch) {
+  if (bool(op.getQueryLengths()) != bool(op.getKeyLengths()))
+    return op.emitOpError() << "has lengths for only one of queries and keys; give both";
+  if (bool(op.getQueryOffsets()) != bool(op.getKeyOffsets()))
+    return op.emitOpError() << "has offsets for only one of queries and keys; give both";
+  Shape sequences = op.getQueryOffsets() ? getShape(op.getQueryOffsets()) : Shape{batch};
+  if (sequences.size() != 1)
+    return op.emitOpError() << "has offsets of shape " << describe(sequences)
+                            << ", but they must be a vector";
+  for (auto [name, list] : {std::pair<StringRef, Value>("lengths", op.getQueryLengths()),
+                            {"lengths", op.getKeyLengths()},
+                            {"offsets", op.getKeyOffsets()}})
+    if (list && failed(expectShape(op, name, list, sequences, "one element for each sequence")))
+      return failure();
+  return sequences;
+}
 
 /// C1 to C7 of attention and its gradient.
 template <typename Op>
@@ -49,19 +69,8 @@ static LogicalResult verifyAttention(Op op) {
           "one f32 for each head and query")))
     return failure();
   // C6
-  if (bool(op.getQueryLengths()) != bool(op.getKeyLengths()))
-    return op.emitOpError() << "has lengths for only one of queries and keys; give both";
-  if (bool(op.getQueryOffsets()) != bool(op.getKeyOffsets()))
-    return op.emitOpError() << "has offsets for only one of queries and keys; give both";
-  Shape sequences = op.getQueryOffsets() ? getShape(op.getQueryOffsets()) : Shape{query[0]};
-  if (sequences.size() != 1)
-    return op.emitOpError() << "has offsets of shape " << describe(sequences)
-                            << ", but they must be a vector";
-  for (auto [name, list] : {std::pair<StringRef, Value>("lengths", op.getQueryLengths()),
-                            {"lengths", op.getKeyLengths()},
-                            {"offsets", op.getKeyOffsets()}})
-    if (list && failed(expectShape(op, name, list, sequences, "one element for each sequence")))
-      return failure();
+  if (failed(verifySequences(op, query[0])))
+    return failure();
   // C7
   if (op.getSeed())
     return expectShape(op, "seed", op.getSeed(), Dim{2}, "a seed and an offset");
@@ -214,4 +223,89 @@ LogicalResult AppendRowsOp::verify() {
     if (flags && failed(expectShape(*this, "errors", flags, Dim{1}, "one word of flags")))
       return failure();
   return success();
+}
+
+static LogicalResult verifyFixed(Operation *op) {
+  if (failed(verifyBounded(op)))
+    return failure();
+  for (Value value : llvm::concat<Value>(op->getOperands(), ValueRange(op->getResults())))
+    if (!isFixed(getShape(value)))
+      return op->emitOpError() << "has a tensor of shape " << describe(getShape(value))
+                               << ", but all its sizes must be fixed";
+  return success();
+}
+
+/// C8 of te.ring_attention, for a rank that has `rows` for each index of the batch.
+static LogicalResult verifyRuns(Operation *op, int64_t ranks, int64_t batch, int64_t rows) {
+  constexpr int64_t kMostRows = (1 << 30) - 1;
+  if (rows <= 0 || rows % 2 != 0)
+    return op->emitOpError() << "gives a rank " << rows
+                             << " rows of a sequence, but it must have two equal runs";
+  if (rows > kMostRows / ranks / batch)
+    return op->emitOpError() << "has more than " << kMostRows << " rows on all ranks together";
+  return success();
+}
+
+LogicalResult RingAttentionOp::verify() {
+  if (failed(verifyAttention(*this)) || failed(verifyFixed(*this)))
+    return failure();
+  AttentionShape shape(*this);
+  // C8
+  for (Dim rows : {shape.queries, shape.keys})
+    if (failed(verifyRuns(*this, getRanks().getSize(), shape.batch.bound, rows.bound)))
+      return failure();
+  // C9
+  int64_t right = getConfig().getRightReach();
+  if (right == 0 && (shape.queries != shape.keys || getQueryLengths() != getKeyLengths() ||
+                     getQueryOffsets() != getKeyOffsets()))
+    return emitOpError("is causal, so its queries and keys must have one length, and the same "
+                       "lengths and offsets");
+  // C10
+  if (right > 0 || (getConfig().getWindowLeft() >= 0 && (right != 0 || !getGathers())))
+    return emitOpError("has a window, which needs a causal mask and `gathers`");
+  // C11
+  if (getCutsBatch() && (!getQueryOffsets() || shape.batch.bound != 1))
+    return emitOpError("has `cuts_batch`, which needs offsets and a batch of one");
+  return success();
+}
+
+LogicalResult PlanRingStepOp::verify() {
+  // C1
+  if (failed(verifyFixed(*this)) || failed(expectShape(*this, "rank", getRank(), {}, "a scalar")))
+    return failure();
+  // C2
+  auto ranks = int64_t(getSize()), step = int64_t(getStep());
+  if (ranks < 1 || ranks > limits::kGroupRanks || step < 0 || step >= (getGathers() ? 2 : ranks))
+    return emitOpError() << "has no step " << step << " with a size of " << ranks;
+  // C3
+  Shape rows = getShape(getSees());
+  if (rows.size() != 3 || rows[2].bound != 1)
+    return emitOpError() << "sees is " << describe(rows) << ", but must be [batch, rows, 1]";
+  for (int64_t count : {rows[1].bound, int64_t(getKeyRows())})
+    if (failed(verifyRuns(*this, ranks, rows[0].bound, count)))
+      return failure();
+  // C4
+  FailureOr<Shape> sequences = verifySequences(*this, rows[0]);
+  if (failed(sequences))
+    return failure();
+  return success(llvm::all_of(getResults().drop_back(), [&](Value list) {
+    return succeeded(expectShape(*this, "a list", list, Dim{2 * sequences->front().bound},
+                                 "two elements for each sequence"));
+  }));
+}
+
+LogicalResult OrderRunsOp::verify() {
+  // C1
+  if (failed(verifyFixed(*this)))
+    return failure();
+  Shape sources = getShape(getSources()), places = getShape(getPlaces());
+  if (sources.size() != 2 || places.size() != 2 || sources[1].bound % places[1].bound != 0 ||
+      places[0].bound != getSize() * sources[0].bound)
+    return emitOpError() << "gives " << describe(sources) << " and " << describe(places)
+                         << ", but must give [batch, N * rows] and [N * batch, rows]";
+  // C2
+  if (getOffsets() && getShape(getOffsets()).size() != 1)
+    return emitOpError() << "has offsets of shape " << describe(getShape(getOffsets()))
+                         << ", but they must be a vector";
+  return verifyRuns(*this, getSize(), sources[0].bound, places[1].bound);
 }

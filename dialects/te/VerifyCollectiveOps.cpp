@@ -125,6 +125,25 @@ LogicalResult AllToAllOp::verify() {
                  succeeded(verifyDivisible(*this, "input", getInput())));
 }
 
+LogicalResult AllToAllVOp::verify() {
+  // C1, C2
+  if (failed(verifyTransfer(*this)) ||
+      failed(expectType(*this, "result", getResult(), getInput().getType(), "that of input")) ||
+      failed(verifyDivisible(*this, "input", getInput())))
+    return failure();
+  if (auto quantized = dyn_cast<QuantizedType>(getType());
+      getShape(getInput()).size() < 2 || (quantized && quantized.isColumnwise()))
+    return emitOpError() << "input has type " << getType()
+                         << ", but must have rows, and not be columnwise";
+  // C3
+  if (Shape counts = getShape(getSent());
+      counts.size() != 1 || counts.front().bound % getRanks().getSize() != 0)
+    return emitOpError() << "sent has shape " << describe(counts)
+                         << ", but must be a vector with equally many counts for each of "
+                         << getRanks().getSize() << " ranks";
+  return expectType(*this, "received", getReceived(), getSent().getType(), "that of sent");
+}
+
 LogicalResult RingExchangeOp::verify() {
   // C1
   size_t count = getInputs().size();

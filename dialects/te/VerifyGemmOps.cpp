@@ -162,7 +162,7 @@ LogicalResult LinearCrossEntropyOp::verify() {
   // C2. A label is compared as an FP32 number.
   constexpr int64_t kLargestVocabulary = 1 << 24;
   if (weight.size() != 2 || !isFixed(weight) || weight.back() != input.back() ||
-      weight.front().bound > kLargestVocabulary)
+      weight.front().bound > kLargestVocabulary || getVocabulary() > kLargestVocabulary)
     return emitOpError() << "weight has shape " << describe(weight)
                          << ", but must be a fixed matrix of at most " << kLargestVocabulary
                          << " rows with the columns of " << describe(input);
@@ -171,5 +171,9 @@ LogicalResult LinearCrossEntropyOp::verify() {
       element != getWeight().getType().getElementType())
     return emitOpError() << "mixes " << element << " and " << getWeight().getType().getElementType()
                          << ", but must have one element type; add a te.convert";
+  // C8
+  if (getRanksAttr() && !isFixed(input))
+    return emitOpError() << "input has shape " << describe(input)
+                         << ", but ranks exchange only tensors of fixed sizes";
   return verifyLossSettings(*this);
 }

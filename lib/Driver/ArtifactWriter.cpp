@@ -347,6 +347,12 @@ private:
       transfer.type = convert(getPointee(source));
       transfer.bytes = op.getBytes()[index];
       transfer.shift = op.getShiftsAttr() ? op.getShiftsAttr()[index] : 0;
+      transfer.row_bytes = op.getRowBytesAttr() ? op.getRowBytesAttr()[index] : 0;
+    }
+    if (!op.getCounts().empty()) {
+      collective.sent_rows = getAddress(op.getCounts().front());
+      collective.received_rows = getAddress(op.getCounts().back());
+      collective.counts_per_rank = op.getCountsPerRank();
     }
     return collective;
   }

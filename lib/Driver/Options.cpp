@@ -123,6 +123,12 @@ Error parseOverlap(CompileOptions &options, StringRef text) {
   return options.overlap ? Error::success() : expected("auto, always or never", text);
 }
 
+Error parseCpCommType(CompileOptions &options, StringRef text) {
+  options.cpCommType = text.str();
+  bool isKnown = text == "a2a" || text == "p2p" || text == "all_gather";
+  return isKnown ? Error::success() : expected("a2a, p2p or all_gather", text);
+}
+
 template <auto Field>
 Error parseTarget(CompileOptions &options, StringRef text) {
   options.*Field = text.str();
@@ -233,6 +239,9 @@ constexpr OptionInfo kOptions[] = {
      parseSwitch<&Options::sequenceParallel>},
     {"cp", "N", "Context parallelism: N ranks share the sequence", Training,
      parseInteger<&Options::cp, 1, limits::kGroupRanks>},
+    {"cp-comm-type", "a2a|p2p|all_gather",
+     "How those ranks attend: by heads (the default), in a ring, or to gathered keys", Training,
+     parseCpCommType},
     {"ep", "N", "Expert parallelism: N ranks share the experts, and the batch", Training,
      parseInteger<&Options::ep, 1, limits::kGroupRanks>},
     {"expert-capacity", "X",

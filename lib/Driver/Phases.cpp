@@ -45,6 +45,7 @@ static void addSharding(OpPassManager &passes, const CompileOptions &options) {
   shard.tp = options.tp.value_or(shard.tp);
   shard.sequenceParallel = options.sequenceParallel;
   shard.cp = options.cp.value_or(shard.cp);
+  shard.cpCommType = options.cpCommType.value_or(shard.cpCommType);
   shard.ep = options.ep.value_or(shard.ep);
   shard.expertCapacity = options.expertCapacity.value_or(shard.expertCapacity);
   if (shard.tp == 1 && shard.cp == 1 && shard.ep == 1)
@@ -217,6 +218,8 @@ llvm::Error te::checkOptions(const CompileOptions &options, Phase first) {
                unless(options.tp > 1, "needs --tp 2 or more")},
            Use{"overlap", options.overlap.has_value()},
            Use{"cp", options.cp.has_value()},
+           Use{"cp-comm-type", options.cpCommType.has_value(),
+               unless(options.cp > 1, "needs --cp 2 or more")},
            Use{"ep", options.ep.has_value()},
            Use{"expert-capacity", options.expertCapacity.has_value(),
                unless(options.ep > 1, "needs --ep 2 or more")},

@@ -61,12 +61,9 @@ static std::optional<std::string> findModelObjection(const CompileOptions &optio
     if (given && options.inference)
       return ("--" + flag + " cannot go with --inference, which has no loss").str();
   for (auto [flag, given] :
-       Flags{{"tp", options.tp > 1}, {"cp", options.cp > 1}, {"ep", options.ep > 1}}) {
-    if (given && options.wholeModel)
-      return ("--" + flag + " cannot go with --whole-model; only a block can be sharded").str();
+       Flags{{"tp", options.tp > 1}, {"cp", options.cp > 1}, {"ep", options.ep > 1}})
     if (given && options.cache)
       return ("--" + flag + " cannot go with --cache, which cannot be sharded").str();
-  }
   return std::nullopt;
 }
 

@@ -111,7 +111,7 @@ Value ModelBuilder::buildLoss(Value normed, Value labels) {
   const LossSettings &settings = options.loss;
   auto op = LinearCrossEntropyOp::create(
       builder, builder.locate(model::kHeadLayer), RankedTensorType::get({}, builder.getF32Type()),
-      normed, getHeadWeight(), labels, model::kHeadLayer, getHeadRecipe(),
+      normed, getHeadWeight(), labels, model::kHeadLayer, getHeadRecipe(), /*ranks=*/nullptr,
       APFloat(float(settings.labelSmoothing)), APFloat(float(settings.softcap)),
       APFloat(float(settings.zLoss)), model::kIgnoredLabel);
   if (settings.chunkTokens)

@@ -9,6 +9,6 @@ te_library(TeInterpreter
   SOURCES ActivationOps.cpp AttentionOps.cpp BlockScalingOps.cpp DataOps.cpp GemmOps.cpp
           GroupedOps.cpp Groups.cpp Interpreter.cpp LayerOps.cpp LossOps.cpp RoutingOps.cpp
           ScalarBody.cpp ScalingOps.cpp
-          Tensor.cpp CollectiveOps.cpp DispatchOps.cpp EntryValues.cpp Shards.cpp MapOp.cpp
+          Tensor.cpp CollectiveOps.cpp DispatchOps.cpp RingOps.cpp EntryValues.cpp Shards.cpp MapOp.cpp
           PrimitiveOps.cpp QuantizedAttention.cpp
   LINK TeArithmetic TeDialect)

@@ -123,6 +123,31 @@ Error interpreter::evaluate(AllToAllOp op, Frame &frame, const Peers &peers) {
   return join(op, frame, getOwnChunks(peers, op.getRanks()));
 }
 
+/// The rows that `counts` give the chunk of `rank`, which has so much `room`.
+static int64_t countRows(const Held &counts, int64_t rank, RankGroupAttr group, int64_t room) {
+  int64_t rows = 0;
+  for (int64_t count : getChunk(counts, rank, group).tensor.toIntegers())
+    rows += std::max<int64_t>(count, 0);
+  return std::min(rows, room);
+}
+
+Error interpreter::evaluate(AllToAllVOp op, Frame &frame, const Peers &peers) {
+  std::vector<Held> chunks = getOwnChunks(peers, op.getRanks());
+  for (auto [sender, chunk] : llvm::enumerate(chunks)) {
+    int64_t room = chunk.tensor.getRows();
+    int64_t sent = countRows(peers.operands[1][sender], peers.rank, op.getRanks(), room);
+    int64_t awaited =
+        countRows(peers.operands[2][peers.rank], int64_t(sender), op.getRanks(), room);
+    if (sent != awaited)
+      return refuse(op, "rank {0} sends {1} rows to rank {2}, which awaits {3}", sender, sent,
+                    peers.rank, awaited);
+    Bytes bytes = chunk.tensor.getBytes().vec();
+    std::fill(bytes.begin() + std::ssize(bytes) / room * sent, bytes.end(), std::byte(0));
+    chunk.tensor = Tensor(chunk.tensor.getType(), chunk.tensor.getShape(), std::move(bytes));
+  }
+  return join(op, frame, chunks);
+}
+
 Error interpreter::evaluate(AllReduceOp op, Frame &frame, const Peers &peers) {
   frame.setFloats(op, reduce(peers.operands.front(), op.getKind()));
   return Error::success();

@@ -30,6 +30,7 @@ llvm::Expected<Peers> findRemotePeers(Operation &op, const Frame &frame,
 llvm::Error evaluate(AllGatherOp op, Frame &frame, const Peers &peers);
 llvm::Error evaluate(AllReduceOp op, Frame &frame, const Peers &peers);
 llvm::Error evaluate(AllToAllOp op, Frame &frame, const Peers &peers);
+llvm::Error evaluate(AllToAllVOp op, Frame &frame, const Peers &peers);
 llvm::Error evaluate(AssembleOp op, Frame &frame, const Peers &peers);
 llvm::Error evaluate(ChunkOp op, Frame &frame, const Peers &peers);
 llvm::Error evaluate(ReduceScatterOp op, Frame &frame, const Peers &peers);

@@ -119,7 +119,7 @@ void evaluate(DenseOp op, Frame &frame);
 void evaluate(GemmOp op, Frame &frame);
 void evaluate(ScaledGemmOp op, Frame &frame);
 
-void evaluate(LinearCrossEntropyOp op, Frame &frame);
+llvm::Error evaluate(LinearCrossEntropyOp op, Frame &frame);
 
 llvm::Error evaluate(CheckIndicesOp op, Frame &frame);
 llvm::Error evaluate(GroupTableOp op, Frame &frame);
@@ -138,6 +138,10 @@ llvm::Error evaluate(UnpermuteOp op, Frame &frame);
 void evaluate(FanOutOp op, Frame &frame);
 void evaluate(SplitSeedOp op, Frame &frame);
 void evaluate(WaitOp op, Frame &frame);
+
+llvm::Error evaluate(OrderRunsOp op, Frame &frame);
+llvm::Error evaluate(PlanRingStepOp op, Frame &frame);
+llvm::Error evaluate(RingAttentionOp op, Frame &frame);
 
 void evaluate(PlanReceivingOp op, Frame &frame);
 void evaluate(PlanSendingOp op, Frame &frame);

@@ -21,7 +21,10 @@ static double getRowLoss(LinearCrossEntropyOp op, MutableArrayRef<float> logits,
          op.getZLoss().convertToDouble() * logSum * logSum;
 }
 
-void interpreter::evaluate(LinearCrossEntropyOp op, Frame &frame) {
+llvm::Error interpreter::evaluate(LinearCrossEntropyOp op, Frame &frame) {
+  if (op.getRanksAttr())
+    return refuse(
+        op, "with ranks, it must be decomposed before it can be interpreted; run te-decompose");
   Tensor input = frame.get(op.getInput()), weight = frame.get(op.getWeight());
   ProductSize size{input.getRows(), weight.getRows(), weight.getColumns()};
   Floats logits(size.m * size.n);
@@ -37,4 +40,5 @@ void interpreter::evaluate(LinearCrossEntropyOp op, Frame &frame) {
     ++count;
   }
   frame.setFloats(op, float(op.getSum() ? total : total / std::max(count, 1.0)));
+  return llvm::Error::success();
 }

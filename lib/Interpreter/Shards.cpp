@@ -20,7 +20,8 @@ Tensor interpreter::takeShard(const Tensor &whole, ArrayRef<SplitAttr> sharding,
     std::vector<Tensor> runs;
     int64_t offset = 0;
     for (int64_t part : getParts(split, shard.getShape()[split.getAxis()] / size)) {
-      runs.push_back(shard.slice(split.getAxis(), offset + rank * part, part));
+      int64_t range = split.getRange(runs.size(), rank);
+      runs.push_back(shard.slice(split.getAxis(), offset + range * part, part));
       offset += size * part;
     }
     shard = Tensor::concat(runs, split.getAxis());
@@ -38,9 +39,11 @@ static Tensor join(ArrayRef<Tensor> shards, ArrayRef<SplitAttr> sharding, const 
   for (int64_t member : grid.getMembers(worldRank, split.getRanks()))
     members.push_back(join(shards, sharding.drop_front(), grid, member));
   int64_t offset = 0;
-  for (int64_t part : getParts(split, members.front().getShape()[split.getAxis()])) {
-    for (const Tensor &member : members)
-      runs.push_back(member.slice(split.getAxis(), offset, part));
+  for (auto [index, part] :
+       llvm::enumerate(getParts(split, members.front().getShape()[split.getAxis()]))) {
+    // A mirror is its own inverse.
+    for (int64_t range : llvm::seq(std::ssize(members)))
+      runs.push_back(members[split.getRange(index, range)].slice(split.getAxis(), offset, part));
     offset += part;
   }
   return Tensor::concat(runs, split.getAxis());

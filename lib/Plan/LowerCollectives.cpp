@@ -55,7 +55,8 @@ LogicalResult CollectiveLowering::lower(Operation *op) {
   TypeSwitch<Operation *>(op)
       .Case(
           [&](AllGatherOp gather) { lowerChunked(op, plan::Pattern::AllGather, gather.getType()); })
-      .Case([&](AllToAllOp trade) { lowerChunked(op, plan::Pattern::AllToAll, trade.getType()); })
+      .Case<AllToAllOp, AllToAllVOp>(
+          [&](auto trade) { lowerChunked(op, plan::Pattern::AllToAll, trade.getType()); })
       .Case([&](ReduceScatterOp scatter) {
         lowerChunked(op, plan::Pattern::ReduceScatter, scatter.getInput().getType());
       })
@@ -83,7 +84,12 @@ void CollectiveLowering::lowerChunked(Operation *op, plan::Pattern pattern, Type
     }
     Value source = memory.getBuffer(input, part), target = memory.getBuffer(result, part);
     if (layout.isContiguous()) {
-      transfers.push_back({source, target, layout.length});
+      // A block of scales may serve several rows.
+      auto quantized = dyn_cast<QuantizedType>(whole);
+      bool hasRows = !quantized || part == kCodesPart || quantized.getBlockRows() == 1;
+      int64_t rowBytes =
+          isa<AllToAllVOp>(op) && hasRows ? layout.length * ranks / getMaxRows(whole) : 0;
+      transfers.push_back({source, target, layout.length, /*shift=*/0, rowBytes});
       continue;
     }
 
@@ -202,13 +208,20 @@ void CollectiveLowering::emit(Operation *op, plan::Pattern pattern, ArrayRef<Tra
   auto list = [&](auto field) {
     return llvm::map_to_vector(transfers, [&](const Transfer &one) { return one.*field; });
   };
+  SmallVector<Value> counts;
+  int64_t countsPerRank = 0;
+  if (auto counted = dyn_cast<AllToAllVOp>(op)) {
+    counts = {memory.getBuffer(counted.getSent(), 0), memory.getBuffer(counted.getReceived(), 0)};
+    countsPerRank = getColumns(counted.getSent().getType()) / counted.getRanks().getSize();
+  }
   plan::CollectiveOp::create(
       builder, op->getLoc(), makeLabel(op->getName().stripDialect()),
       TypeAttr::get(builder.getFunctionType(op->getOperandTypes(), op->getResultTypes())), pattern,
       getRanks(op), list(&Transfer::source), list(&Transfer::target), list(&Transfer::bytes),
       pattern == plan::Pattern::Exchange ? builder.getDenseI64ArrayAttr(list(&Transfer::shift))
                                          : nullptr,
-      isStarted(op));
+      isStarted(op), counts, countsPerRank,
+      counts.empty() ? nullptr : builder.getDenseI64ArrayAttr(list(&Transfer::rowBytes)));
 }
 
 void CollectiveLowering::emit(Operation *op, const Copies &copies) {

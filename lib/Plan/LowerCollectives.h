@@ -38,6 +38,8 @@ private:
     Value source, target;
     int64_t bytes;
     int64_t shift = 0;
+    /// 0 unless only the rows in use travel.
+    int64_t rowBytes = 0;
   };
 
   /// What is left to do when a transfer has ended, or in place of one.

@@ -202,6 +202,8 @@ llvm::Error ModelSteps::validate(int64_t step, Backend &backend) {
       return done.takeError();
     sum += sumScalars(done->values);
   }
+  if (!backend.reports())
+    return llvm::Error::success();
   return log.addValidation(step, sum / double(count), count * validation->getTokens());
 }
 
@@ -220,7 +222,9 @@ llvm::Expected<TensorMap> ModelSteps::run(Backend &backend) {
     bool saves = saved && isDue(step, training.checkpointEvery);
     // The device has this step to work on while the host waits for the one before.
     size_t ahead = submission->isDone || validates || saves || step == lastStep ? 0 : 1;
-    queued.push_back(std::move(*submission));
+    // Several ranks have finished their step by now, and one reports it.
+    if (backend.reports())
+      queued.push_back(std::move(*submission));
     for (; queued.size() > ahead; queued.pop_front())
       if (llvm::Error error = reportStep(step + 1 - std::ssize(queued), queued.front()))
         return error;

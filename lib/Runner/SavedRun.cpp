@@ -36,6 +36,9 @@ static std::string join(StringRef folder, StringRef name) {
 llvm::Expected<SavedRun> SavedRun::open(const Program &program, const RunOptions &options) {
   if (program.config.empty())
     return fail("--checkpoints saves the model's config, so FILE must be that or its folder");
+  if (program.shards.getRanks() > 1 && options.device.name != getCpuDevice().name)
+    return fail("--checkpoints cannot be shared by the processes of several ranks; save with "
+                "--outputs, and resume with --inputs");
   llvm::Expected<RunSettings> settings = getRunSettings(program, options);
   if (!settings)
     return settings.takeError();

@@ -1,5 +1,5 @@
-// Attention needs whole sequences. Ranks share out its batch or its heads, and where they hold
-// parts of each sequence they exchange those for heads first.
+// Attention needs whole sequences. Ranks share out its batch or its heads. Where they hold parts
+// of each sequence, they exchange those for heads first, or else send each other their keys.
 
 #include "Sharder.h"
 
@@ -75,6 +75,52 @@ static Layout fit(const Layout &layout, ArrayRef<Dim> shape) {
   return Layout::split(layout.axis, repeatParts(shape[layout.axis].bound / runs, runs));
 }
 
+/// What keeps `op` from becoming a te.ring_attention, if anything.
+static StringRef findRingObstacle(AttentionOp op, const Layout &layout, const Sharder &sharder) {
+  AttentionConfigAttr config = op.getConfig();
+  bool isCausal = config.getRightReach() == 0;
+  Shape queries = sharder.getWholeShape(op.getQuery());
+  if (!op.getBodies().empty() || op.getQuantized())
+    return "it is quantized, or has a region `scores` or `mask`; use the cp-comm-type a2a";
+  if (config.getRightReach() > 0 || (config.getWindowLeft() >= 0 && !isCausal))
+    return "it has a window that is not causal; use the cp-comm-type a2a";
+  if (config.getWindowLeft() >= 0 && sharder.getStrategy().exchange == ContextExchange::Ring)
+    return "it has a window; use the cp-comm-type all_gather or a2a";
+  if (isCausal &&
+      (queries[kSequence] != sharder.getWholeShape(op.getKey())[kSequence] ||
+       op.getQueryLengths() != op.getKeyLengths() || op.getQueryOffsets() != op.getKeyOffsets()))
+    return "it is causal, and its keys lie otherwise than its queries; use the cp-comm-type a2a";
+  if (op.getQueryOffsets() && queries[kBatch].bound > 1)
+    return "its packed sequences run across a batch; use a batch of one, or the cp-comm-type a2a";
+  if (layout.parts.size() != 2)
+    return "its sequence is joined from several; use the cp-comm-type a2a";
+  return "";
+}
+
+static LogicalResult prepareRing(AttentionOp op, const Layout &layout, Sharder &sharder) {
+  if (StringRef obstacle = findRingObstacle(op, layout, sharder); !obstacle.empty())
+    return sharder.emitError(op) << obstacle;
+  for (OpOperand &operand : op->getOpOperands())
+    if (failed(sharder.require(operand, operand.getOperandNumber() < 3
+                                            ? fit(layout, sharder.getWholeShape(operand.get()))
+                                            : Layout())))
+      return failure();
+  sharder.rings.push_back(op);
+  return success(succeeded(sharder.define(op.getOutput(), layout)) &&
+                 succeeded(sharder.define(op.getLogSumExp(), layout.withAxis(2))));
+}
+
+void shard::formRingAttention(AttentionOp op, const Strategy &strategy) {
+  OpBuilder builder(op);
+  op->replaceAllUsesWith(RingAttentionOp::create(
+      builder, op.getLoc(), op.getOutput().getType(), op.getLogSumExp().getType(), op.getQuery(),
+      op.getKey(), op.getValue(), op.getQueryLengths(), op.getKeyLengths(), op.getSeed(),
+      op.getQueryOffsets(), op.getKeyOffsets(), op.getConfig(), strategy.ranks,
+      /*gathers=*/strategy.exchange == ContextExchange::Gather,
+      /*cuts_batch=*/bool(op.getQueryOffsets())));
+  op.erase();
+}
+
 LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
   bool choosesHeads = sharder.getStrategy().features && sharder.isFree(op.getQuery());
   FailureOr<Layout> layout =
@@ -86,6 +132,8 @@ LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
     return sharder.emitError(op) << "its offsets count the rows of the whole batch; give each rank "
                                     "a packed batch of its own instead";
   bool exchanges = layout->isSplit() && layout->axis == kSequence;
+  if (exchanges && sharder.mirrors())
+    return prepareRing(op, *layout, sharder);
   if (failed(layout->isWhole() || ofBatch ? sharder.define(op.getLogSumExp(), *layout)
                                           : splitHeads(op, sharder)))
     return failure();

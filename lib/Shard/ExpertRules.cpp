@@ -1,5 +1,5 @@
 // Each rank routes and sorts its own tokens. Where the experts are spread too, the sorted rows
-// travel to them in buffers of a fixed size, and back.
+// travel to them in buffers of a fixed size, and back. Without a capacity, only the rows in use do.
 
 #include "Sharder.h"
 
@@ -73,8 +73,11 @@ static Value selectRows(Value input, Value sources, Value places, Sharder &shard
                               places);
 }
 
-static Value exchange(Value buffer, Sharder &sharder) {
-  return AllToAllOp::create(sharder.getBuilder(), buffer.getType(), buffer, sharder.getRanks());
+static Value exchange(Value buffer, Value sent, Value received, Sharder &sharder) {
+  ImplicitLocOpBuilder &builder = sharder.getBuilder();
+  if (sharder.getStrategy().expertCapacity != std::numeric_limits<double>::infinity())
+    return AllToAllOp::create(builder, buffer.getType(), buffer, sharder.getRanks());
+  return AllToAllVOp::create(builder, buffer.getType(), buffer, sent, received, sharder.getRanks());
 }
 
 static Layout getDispatched(Sharder::Dispatch dispatch) {
@@ -110,8 +113,8 @@ LogicalResult shard::applyRule(PermuteOp op, Sharder &sharder) {
   Sharder::Dispatch plan = sharder.dispatches[op.getRows()];
   return sharder.defineAfter(op, getDispatched(plan), [&](Value sorted) {
     Value sent = selectRows(sorted, plan.sending.getSources(), plan.sending.getPlaces(), sharder);
-    return selectRows(exchange(sent, sharder), plan.receiving.getSources(),
-                      plan.receiving.getPlaces(), sharder);
+    Value arrived = exchange(sent, plan.sending.getKept(), plan.receiving.getCounts(), sharder);
+    return selectRows(arrived, plan.receiving.getSources(), plan.receiving.getPlaces(), sharder);
   });
 }
 
@@ -127,8 +130,9 @@ LogicalResult shard::applyRule(UnpermuteOp op, Sharder &sharder) {
     return failure();
   Value sent =
       selectRows(op.getInput(), plan.receiving.getPlaces(), plan.receiving.getSources(), sharder);
-  op.getInputMutable().assign(selectRows(exchange(sent, sharder), plan.sending.getPlaces(),
-                                         plan.sending.getSources(), sharder));
+  Value arrived = exchange(sent, plan.receiving.getCounts(), plan.sending.getKept(), sharder);
+  op.getInputMutable().assign(
+      selectRows(arrived, plan.sending.getPlaces(), plan.sending.getSources(), sharder));
   return sharder.define(op, *tokens);
 }
 

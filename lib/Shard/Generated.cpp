@@ -23,8 +23,8 @@ bool Sharder::generates(Operation *op) const {
 
 LogicalResult Sharder::regenerate(OpOperand &operand, const Layout &layout) {
   auto original = cast<OpResult>(operand.get());
-  for (const auto &[known, part] : regenerated[original])
-    if (known == layout) {
+  for (const auto &[made, part] : regenerated[original])
+    if (made == layout) {
       operand.set(part);
       return success();
     }
@@ -45,7 +45,7 @@ LogicalResult Sharder::regenerate(OpOperand &operand, const Layout &layout) {
 }
 
 LogicalResult Sharder::eraseUnusedGenerators() {
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(forward.front()))) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(entry.front()))) {
     if (!generators.contains(&op))
       continue;
     // Each rank draws its own part, so two layouts would hold different bits.

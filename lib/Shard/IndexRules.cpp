@@ -8,15 +8,6 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::shard;
 
-/// This rank's number in its group, as a scalar.
-static Value createRank(Sharder &sharder) {
-  ImplicitLocOpBuilder &builder = sharder.getBuilder();
-  Type i32 = builder.getI32Type();
-  Value all = IotaOp::create(builder, getTensorType(Dim{sharder.getSize()}, i32), /*axis=*/0);
-  return sharder.reshape(
-      ChunkOp::create(builder, getTensorType(Dim{1}, i32), all, sharder.getRanks()), {});
-}
-
 LogicalResult shard::defineIota(IotaOp op, const Layout &layout, Sharder &sharder) {
   if (failed(sharder.define(op, layout)))
     return failure();
@@ -28,8 +19,11 @@ LogicalResult shard::defineIota(IotaOp op, const Layout &layout, Sharder &sharde
     // Before an element lie the other ranks' shares of the earlier parts, and some of its own.
     Scalar skipped;
     int64_t begin = 0;
-    for (int64_t part : layout.parts) {
-      Scalar here = apply(ScalarKind::AddI, {apply(ScalarKind::MulI, {rank, number(part / ranks)}),
+    for (auto [index, part] : llvm::enumerate(layout.parts)) {
+      Scalar range = sharder.mirrors() && index % 2 == 1
+                         ? apply(ScalarKind::SubI, {number(ranks - 1), rank})
+                         : rank;
+      Scalar here = apply(ScalarKind::AddI, {apply(ScalarKind::MulI, {range, number(part / ranks)}),
                                              number(begin * (ranks - 1))});
       skipped = skipped ? select(isGreater(number(begin), local), skipped, here) : here;
       begin += part / ranks;
@@ -37,7 +31,8 @@ LogicalResult shard::defineIota(IotaOp op, const Layout &layout, Sharder &sharde
     return apply(ScalarKind::AddI, {local, skipped});
   };
   return sharder.defineAfter(op, layout, [&](Value local) {
-    return map(sharder.getBuilder(), local.getType(), locate, local, createRank(sharder))[0];
+    return map(sharder.getBuilder(), local.getType(), locate, local,
+               createRank(sharder.getBuilder(), sharder.getRanks()))[0];
   });
 }
 
@@ -53,8 +48,9 @@ LogicalResult shard::defineConstant(ConstantOp op, const Layout &layout, Sharder
   SmallVector<float> byRank;
   for (int64_t rank : llvm::seq(ranks)) {
     ArrayRef<float> rest = list;
-    for (int64_t part : layout.parts) {
-      llvm::append_range(byRank, rest.slice(rank * part / ranks, part / ranks));
+    for (auto [index, part] : llvm::enumerate(layout.parts)) {
+      int64_t range = sharder.mirrors() && index % 2 == 1 ? ranks - 1 - rank : rank;
+      llvm::append_range(byRank, rest.slice(range * part / ranks, part / ranks));
       rest = rest.drop_front(part);
     }
   }
@@ -84,11 +80,15 @@ static FailureOr<Layout> settleIndices(GatherRowsOp op, Sharder &sharder) {
       !(sharder.isFree(indices) || areGeneratedForTokens(indices, sharder)))
     return sharder.settle(indices);
   int64_t axis = sharder.getTokenAxis(op);
-  return Layout::split(axis, shape[axis].bound);
+  return sharder.splitTokens(axis, shape[axis].bound);
 }
 
 LogicalResult shard::applyRule(GatherRowsOp op, Sharder &sharder) {
   Value table = op.getTable();
+  if (splitsVocabulary(table, sharder)) {
+    FailureOr<Layout> rows = settleIndices(op, sharder);
+    return failed(rows) ? failure() : lookUpInOwnRows(op, *rows, sharder);
+  }
   FailureOr<Layout> ofTable = sharder.isFree(table) ? Layout() : sharder.settle(table);
   if (failed(ofTable))
     return failure();

@@ -20,7 +20,7 @@ static void addShifted(Cuts &cuts, const Cuts &inner, int64_t offset) {
 /// Where the entry values that make up a weight meet along `axis`.
 static Cuts findSeams(Value weight, int64_t axis) {
   Operation *producer = weight.getDefiningOp();
-  if (isa_and_present<ConvertOp, CopyOp>(producer))
+  if (isa_and_present<ConvertOp, CopyOp, FanOutOp>(producer))
     return findSeams(producer->getOperand(0), axis);
   if (auto transpose = dyn_cast_if_present<TransposeOp>(producer))
     return findSeams(transpose.getInput(), transpose.getPermutation()[axis]);

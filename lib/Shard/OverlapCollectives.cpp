@@ -45,6 +45,7 @@ public:
     Interleaving plain(entry, timing, always);
     for (Operation *collective : getCollectives(entry))
       considerRing(collective, plain);
+    eraseDeadOps(entry);
 
     Interleaving order(entry, timing, always);
     for (Operation *collective : getCollectives(entry))

@@ -1,5 +1,6 @@
 #include "Rings.h"
 
+#include "Epilogues.h"
 #include "dialects/te/Ranks.h"
 
 using namespace mlir;
@@ -67,9 +68,11 @@ static void formGatherRing(AllGatherOp gather, Operation *gemm) {
   OpBuilder atGemm(gemm);
   for (Value chunk : chunks)
     products.push_back(multiplyChunk(atGemm, gemm, chunk, ranks.getSize()));
-  gemm->replaceAllUsesWith(
-      AssembleOp::create(atGemm, gemm->getLoc(), gemm->getResult(0).getType(), products, ranks));
+  auto joined =
+      AssembleOp::create(atGemm, gemm->getLoc(), gemm->getResult(0).getType(), products, ranks);
+  gemm->replaceAllUsesWith(joined);
   gemm->erase();
+  cutEpilogues(joined);
   if (!gather->use_empty())
     gather->replaceAllUsesWith(
         AssembleOp::create(builder, gather.getLoc(), gather.getType(), chunks, ranks));

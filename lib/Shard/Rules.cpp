@@ -25,6 +25,9 @@ public:
       return failure();
     if (!layout.isSplit() || layout.axis != axis)
       return sharder.define(op, layout);
+    if (auto before = takeParts(layout.parts, 0, offset);
+        sharder.mirrors() && before && before->size() % 2 != 0)
+      return refuse(op);
     op.setOffset(offset / sharder.getSize());
     return defineInParts(op, takeParts(layout.parts, offset, getShape(op.getType())[axis].bound));
   }
@@ -144,7 +147,7 @@ LogicalResult shard::applyRule(Operation *op, Sharder &sharder) {
     return applyMappedRule(op, sharder);
   return TypeSwitch<Operation *, LogicalResult>(op)
       .Case<GemmOp, AttentionOp, RouteOp, SortByExpertOp, PermuteOp, UnpermuteOp, GroupTableOp,
-            GroupedGemmOp, GatherRowsOp, ScatterAddRowsOp>(
+            GroupedGemmOp, GatherRowsOp, ScatterAddRowsOp, LinearCrossEntropyOp>(
           [&](auto known) { return applyRule(known, sharder); })
       .Case<FanOutOp, AllReduceOp, SliceOp, ConcatOp, ReshapeOp, TransposeOp, AllGatherOp,
             ReduceScatterOp, AllToAllOp>([&](auto known) {

@@ -55,6 +55,11 @@ int64_t Sharder::getTokenAxis(Value value) const {
   return strategy.tokens->lookup_or(value, usual);
 }
 
+Layout Sharder::splitTokens(int64_t axis, int64_t length) const {
+  return mirrors() ? Layout::split(axis, {length / 2, length - length / 2})
+                   : Layout::split(axis, length);
+}
+
 bool Sharder::isFree(Value value) const {
   Operation *producer = value.getDefiningOp();
   return !decided.contains(value) &&
@@ -87,6 +92,11 @@ LogicalResult Sharder::define(Value value, const Layout &layout) {
   for (int64_t part : layout.parts)
     if (failed(checkDivides(value, layout.axis, part)))
       return failure();
+  if (mirrors() && layout.parts.size() % 2 != 0)
+    return mlir::emitError(value.getLoc())
+           << "cannot split " << describeValue(value) << " over \"" << getRanks().getName()
+           << "\": each rank needs two runs of its dimension " << layout.axis
+           << "; use the cp-comm-type a2a";
   Shape whole = getWholeShape(value);
   record(value, layout);
   if (layout != Layout())
@@ -144,8 +154,11 @@ FailureOr<Layout> Sharder::settle(Value value) {
   Layout layout;
   if (auto argument = dyn_cast<BlockArgument>(value)) {
     Shape shape = getWholeShape(value);
-    if (strategy.tokens && getEntryValue(argument).role == Role::Input && shape.size() > 1)
-      layout = Layout::split(getTokenAxis(value), shape[getTokenAxis(value)].bound);
+    EntryValue entryValue = getEntryValue(argument);
+    if (strategy.tokens && entryValue.role == Role::Input && shape.size() > 1)
+      layout = splitTokens(getTokenAxis(value), shape[getTokenAxis(value)].bound);
+    else
+      layout = known.lookup(entryValue.name);
     if (failed(define(value, layout)))
       return failure();
   } else if (failed(apply(value.getDefiningOp()))) {
@@ -214,14 +227,14 @@ LogicalResult Sharder::share(OpOperand &operand, const Layout &layout) {
     return failure();
   if (layout.isWhole() || !isFloatTensor(operand.get().getType()) || isGenerated(operand.get()))
     return success();
-  Value value = operand.get(), &known = shared[value];
-  if (!known) {
+  Value value = operand.get(), &fanned = shared[value];
+  if (!fanned) {
     // Right after the value, where every later user can see it.
     OpBuilder after(value.getContext());
     after.setInsertionPointAfterValue(value);
-    known = FanOutOp::create(after, value.getLoc(), value.getType(), value, getRanks());
+    fanned = FanOutOp::create(after, value.getLoc(), value.getType(), value, getRanks());
   }
-  operand.set(known);
+  operand.set(fanned);
   return success();
 }
 
@@ -230,9 +243,7 @@ LogicalResult Sharder::shareSeed(OpOperand &operand, const Layout &layout) {
     return failure();
   if (layout.isWhole())
     return success();
-  Type type = operand.get().getType();
-  Value seeds = SplitSeedOp::create(builder, getWholeType(type, getSize()), operand.get());
-  operand.set(ChunkOp::create(builder, type, seeds, getRanks()));
+  operand.set(createOwnSeed(builder, operand.get(), getRanks()));
   return success();
 }
 
@@ -280,13 +291,13 @@ ArrayAttr Sharder::addSplit(Attribute earlier, const Layout &layout) const {
   SmallVector<int64_t> parts;
   if (layout.parts.size() > 1)
     parts = llvm::map_to_vector(layout.parts, [&](int64_t part) { return part / getSize(); });
-  splits.push_back(SplitAttr::get(builder.getContext(), layout.axis, getRanks(), parts));
+  splits.push_back(SplitAttr::get(builder.getContext(), layout.axis, getRanks(), parts, mirrors()));
   return ArrayAttr::get(builder.getContext(), splits);
 }
 
 /// A result that has the name of an argument is the same tensor, and must lie as that does.
 LogicalResult Sharder::matchUpdatedArgument(StringAttr name, const Layout &layout) {
-  auto arguments = forward.getArguments();
+  auto arguments = entry.getArguments();
   const auto *updated = llvm::find_if(
       arguments, [&](BlockArgument argument) { return getEntryValue(argument).name == name; });
   if (updated == arguments.end())
@@ -296,41 +307,62 @@ LogicalResult Sharder::matchUpdatedArgument(StringAttr name, const Layout &layou
     return define(*updated, layout.inOrder());
   if (*old == layout.inOrder())
     return success();
-  return emitError(forward) << "the new value of " << name << " is " << layout.describe()
-                            << ", but the old one is " << old->describe();
+  return emitError(entry) << "the new value of " << name << " is " << layout.describe()
+                          << ", but the old one is " << old->describe();
+}
+
+/// A parameter lies alike in all entry points, and its gradient as it does.
+LogicalResult Sharder::matchForward(BlockArgument argument) {
+  EntryValue value = getEntryValue(argument);
+  if (entry.getName() == kForwardEntry) {
+    if (value.role == Role::Parameter)
+      for (StringAttr name : {value.name, builder.getStringAttr(getGradientName(value))})
+        known[name] = decided.lookup(argument).layout;
+    return success();
+  }
+  if (!known.contains(value.name))
+    return success();
+  FailureOr<Layout> own = settle(argument);
+  if (failed(own) || *own == known.at(value.name))
+    return own;
+  return emitError(entry) << "@" << entry.getName() << " needs " << value.name << " "
+                          << own->describe() << ", but in @forward it is "
+                          << known.at(value.name).describe();
 }
 
 LogicalResult Sharder::finishEntryValues() {
-  Operation *terminator = forward.front().getTerminator();
+  Operation *terminator = entry.front().getTerminator();
   builder.setInsertionPoint(terminator);
   for (OpOperand &result : terminator->getOpOperands()) {
     unsigned index = result.getOperandNumber();
     FailureOr<Layout> layout = settle(result.get());
     if (failed(layout) || failed(require(result, layout->inOrder())))
       return failure();
-    if (failed(matchUpdatedArgument(getEntryResult(forward, index).name, *layout)))
+    if (failed(matchUpdatedArgument(getEntryResult(entry, index).name, *layout)))
       return failure();
     if (layout->isSplit() && !layout->sorted)
-      forward.setResultAttr(index, kShardingAttr,
-                            addSplit(forward.getResultAttr(index, kShardingAttr), *layout));
+      entry.setResultAttr(index, kShardingAttr,
+                          addSplit(entry.getResultAttr(index, kShardingAttr), *layout));
     else if (!layout->isWhole())
-      return emitError(terminator) << "the result " << getEntryResult(forward, index).name << " is "
+      return emitError(terminator) << "the result " << getEntryResult(entry, index).name << " is "
                                    << layout->describe() << ", and no part of one tensor";
   }
   SmallVector<DictionaryAttr> entryValues;
-  for (BlockArgument argument : forward.getArguments()) {
-    NamedAttrList attrs = forward.getArgAttrDict(argument.getArgNumber());
+  for (BlockArgument argument : entry.getArguments()) {
+    if (failed(matchForward(argument)))
+      return failure();
+    NamedAttrList attrs = entry.getArgAttrDict(argument.getArgNumber());
     if (Layout layout = decided.lookup(argument).layout; layout.isSplit())
       attrs.set(kShardingAttr, addSplit(attrs.get(kShardingAttr), layout));
-    entryValues.push_back(attrs.getDictionary(forward.getContext()));
+    entryValues.push_back(attrs.getDictionary(entry.getContext()));
   }
-  forward.setAllArgAttrs(entryValues);
-  updateSignature(forward);
+  entry.setAllArgAttrs(entryValues);
+  updateSignature(entry);
   return success();
 }
 
 LogicalResult Sharder::run() {
-  auto ops = llvm::to_vector(llvm::make_pointer_range(forward.front().without_terminator()));
+  auto ops = llvm::to_vector(llvm::make_pointer_range(entry.front().without_terminator()));
   for (Operation *op : ops) {
     if (std::optional<OpMapping> mapping = OpMapping::of(op))
       mappings.insert({op, *mapping});

@@ -1,4 +1,4 @@
-// Spreads @forward over one group of ranks, in place.
+// Spreads an entry point over one group of ranks, in place.
 
 #ifndef TE_LIB_SHARD_SHARDER_H
 #define TE_LIB_SHARD_SHARDER_H
@@ -12,6 +12,9 @@ namespace mlir::te::shard {
 /// For values whose dimensions had names, which of them holds some kind of tokens.
 using NamedAxes = DenseMap<Value, int64_t>;
 
+/// How ranks that share a sequence attend: see the option cp-comm-type.
+enum class ContextExchange : uint8_t { Heads, Ring, Gather };
+
 /// What a group shares out.
 struct Strategy {
   RankGroupAttr ranks;
@@ -23,21 +26,32 @@ struct Strategy {
   int64_t usualAxis = 0;
   /// The experts, with room for this multiple of an even share of rows.
   std::optional<double> expertCapacity;
+  ContextExchange exchange = ContextExchange::Heads;
 };
+
+/// How the parameters of @forward and their gradients lie, by their names.
+using KnownLayouts = DenseMap<StringAttr, Layout>;
 
 /// Ops are visited in order. An entry value, and whatever only moves the data of entry values, is
 /// *free* until a user says how it is to lie. Every other value gets its layout from the rule of
 /// its op. One that is *generated*, of no entry value, can also be had in any other split.
 class Sharder {
 public:
-  Sharder(func::FuncOp forward, const Strategy &strategy)
-      : forward(forward), strategy(strategy), builder(forward.getLoc(), forward.getContext()) {}
+  /// `known` is empty for @forward, which fills it for the other entry points.
+  Sharder(func::FuncOp entry, const Strategy &strategy, KnownLayouts &known)
+      : entry(entry), strategy(strategy), known(known),
+        builder(entry.getLoc(), entry.getContext()) {}
 
   LogicalResult run();
 
   const Strategy &getStrategy() const { return strategy; }
   RankGroupAttr getRanks() const { return strategy.ranks; }
   int64_t getSize() const { return strategy.ranks.getSize(); }
+
+  /// Whether every second part of a split is counted from the last rank. Parts then come in pairs.
+  bool mirrors() const { return strategy.exchange != ContextExchange::Heads; }
+  /// How the group splits an axis of so many tokens.
+  Layout splitTokens(int64_t axis, int64_t length) const;
 
   Shape getWholeShape(Value value) const;
   int64_t getTokenAxis(Value value) const;
@@ -98,6 +112,8 @@ public:
   };
   /// By the `rows` of the sort.
   llvm::MapVector<Value, Dispatch> dispatches;
+  /// The attentions that become a te.ring_attention once all groups have been spread.
+  SmallVector<AttentionOp> rings;
 
 private:
   struct Decided {
@@ -111,11 +127,13 @@ private:
   LogicalResult regenerate(OpOperand &operand, const Layout &layout);
   LogicalResult eraseUnusedGenerators();
   LogicalResult matchUpdatedArgument(StringAttr name, const Layout &layout);
+  LogicalResult matchForward(BlockArgument argument);
   LogicalResult finishEntryValues();
   ArrayAttr addSplit(Attribute earlier, const Layout &layout) const;
 
-  func::FuncOp forward;
+  func::FuncOp entry;
   const Strategy &strategy;
+  KnownLayouts &known;
   ImplicitLocOpBuilder builder;
   DenseMap<Value, Decided> decided;
   DenseMap<Value, Value> shared;
@@ -137,6 +155,15 @@ LogicalResult applyRule(GroupTableOp op, Sharder &sharder);
 LogicalResult applyRule(GroupedGemmOp op, Sharder &sharder);
 LogicalResult applyRule(GatherRowsOp op, Sharder &sharder);
 LogicalResult applyRule(ScatterAddRowsOp op, Sharder &sharder);
+LogicalResult applyRule(LinearCrossEntropyOp op, Sharder &sharder);
+
+/// Whether `table` is an embedding or an output layer whose rows the ranks share out.
+bool splitsVocabulary(Value table, const Sharder &sharder);
+/// For such a table, and a result that is to have the layout `rows`.
+LogicalResult lookUpInOwnRows(GatherRowsOp op, const Layout &rows, Sharder &sharder);
+
+/// Replaces one of Sharder::rings.
+void formRingAttention(AttentionOp op, const Strategy &strategy);
 
 /// Splits an op that has a mapping as its operands are split, or so that its matrix has `layout`.
 LogicalResult applyMappedRule(Operation *op, Sharder &sharder);

@@ -69,6 +69,9 @@ double Timing::transfer(Operation *collective) const {
   auto hop = [&](double sent) { return latency + sent / (gigabytesPerSecond * 1e3); };
   if (isa<RingExchangeOp>(collective))
     return hop(bytes);
+  // Its rows are taken to fill one chunk.
+  if (isa<AllToAllVOp>(collective))
+    bytes /= ranks;
   double hops = (ranks - 1) * (isa<AllReduceOp>(collective) ? 2 : 1);
   return hops * hop(isa<AllGatherOp>(collective) ? bytes : bytes / ranks);
 }

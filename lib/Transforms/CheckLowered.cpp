@@ -14,7 +14,7 @@ static LogicalResult checkLowered(Operation &op) {
     return emitForeignOpError(&op);
   if (isa<DenseOp, GroupedDenseOp>(op))
     return op.emitOpError() << "was left behind; run te-lower-dense";
-  if (isa<LinearCrossEntropyOp>(op))
+  if (isa<LinearCrossEntropyOp, RingAttentionOp>(op))
     return op.emitOpError() << "was left behind; run te-apply-recipe";
   auto gemm = dyn_cast<GemmOpInterface>(op);
   if (gemm && gemm.getRecipeAttr() && gemm.getRecipeAttr().getKind() != RecipeKind::Bf16)

@@ -97,6 +97,10 @@ private:
   }
 
   void checkOffsets(Value offsets) {
+    // The steps of a ring fail only for the program's own offsets, and then the first does too.
+    if (auto ring = offsets ? offsets.getDefiningOp<PlanRingStepOp>() : nullptr;
+        ring && (!ring.getQueryOffsets() || ring.getStep() > 0))
+      return;
     if (!offsets || !checked.insert({offsets, builder.getUnitAttr()}).second)
       return;
     Value before = getFlags();

@@ -15,6 +15,8 @@ using namespace mlir::te;
 static bool dropsElements(Operation &op) {
   if (auto attention = dyn_cast<AttentionOp>(op))
     return attention.getConfig().getDropoutRate() > 0;
+  if (auto ring = dyn_cast<RingAttentionOp>(op))
+    return ring.getConfig().getDropoutRate() > 0;
   auto dropout = dyn_cast<DropoutOp>(op);
   return dropout && !dropout.getRate().isZero();
 }

@@ -296,11 +296,21 @@ private:
     const format::Chunks chunks = format::countChunks(pattern, ranks);
     const bool reduces =
         pattern == ReduceScatter || pattern == AllReduceSum || pattern == AllReduceMax;
+    if (collective.sent_rows() || collective.received_rows()) {
+      require(pattern == AllToAll && collective.sent_rows() && collective.received_rows() &&
+                  collective.counts_per_rank() > 0,
+              "only an all-to-all counts its rows, and then both ways");
+      constexpr int64_t kWidth = sizeof(int32_t);
+      for (const format::Address *counts : {collective.sent_rows(), collective.received_rows()})
+        checkAddress("a count of rows", counts,
+                     multiply(kWidth * collective.counts_per_rank(), ranks), kWidth);
+    }
     for (const format::Transfer *transfer : *collective.transfers()) {
       require(transfer->type() <= DataType::MAX && (!reduces || isWideFloat(transfer->type())),
               "it cannot transfer this element type");
       const int64_t bytes = transfer->bytes(), width = format::getBytes(transfer->type(), 1);
-      require(bytes >= 0 && bytes % width == 0 && transfer->shift() < ranks,
+      require(bytes >= 0 && bytes % width == 0 && transfer->shift() < ranks &&
+                  transfer->row_bytes() >= 0,
               "a transfer has an impossible length or shift");
       checkAddress("a source", transfer->source(), multiply(bytes, chunks.source), width);
       checkAddress("a target", transfer->target(), multiply(bytes, chunks.target), width);

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstring>
 #include <sstream>
+#include <utility>
 
 namespace te::runtime {
 namespace {
@@ -218,8 +219,52 @@ std::vector<uint64_t> Communicator::share(uint64_t value) {
   return values;
 }
 
+std::vector<int32_t> Communicator::readCounts(const format::Collective &collective,
+                                              const Frame &frame) {
+  if (!collective.sent_rows())
+    return {};
+  auto *stream = static_cast<CUstream>(frame.stream);
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  TE_CHECKED(driver, cuStreamIsCapturing, stream, &status);
+  // A graph's transfers must have room for any counts. NCCL has all ranks capture a call, or none.
+  if (status != CU_STREAM_CAPTURE_STATUS_NONE)
+    return {};
+
+  // The entry is being watched, so a lost peer ends this wait.
+  const CUresult result = driver.cuStreamSynchronize(stream);
+  check();
+  driver.check(result, "cuStreamSynchronize");
+  const size_t each = size_t{collective.counts_per_rank()} * ranks;
+  std::vector<int32_t> counts(2 * each);
+  int32_t *target = counts.data();
+  for (const format::Address *source : {collective.sent_rows(), collective.received_rows()})
+    TE_CHECKED(driver, cuMemcpyDtoHAsync, std::exchange(target, target + each),
+               toDevicePointer(frame.resolve(source)), each * sizeof(int32_t), stream);
+  TE_CHECKED(driver, cuStreamSynchronize, stream);
+  return counts;
+}
+
+void Communicator::exchangeUsedRows(const format::Transfer &transfer,
+                                    std::span<const int32_t> counts, const Frame &frame) {
+  auto *stream = static_cast<CUstream>(frame.stream);
+  const auto *source = static_cast<const std::byte *>(frame.resolve(transfer.source()));
+  auto *target = static_cast<std::byte *>(frame.resolve(transfer.target()));
+  const size_t each = counts.size() / 2 / ranks;
+  auto countBytes = [&](size_t list) {
+    return format::countUsedBytes(transfer, counts.subspan(list * each, each));
+  };
+  for (int peer = 0; peer < ranks; ++peer) {
+    const int64_t chunk = peer * transfer.bytes();
+    if (const int64_t bytes = countBytes(peer))
+      TE_CHECKED(*nccl, ncclSend, source + chunk, bytes, ncclUint8, peer, handle, stream);
+    if (const int64_t bytes = countBytes(ranks + peer))
+      TE_CHECKED(*nccl, ncclRecv, target + chunk, bytes, ncclUint8, peer, handle, stream);
+  }
+}
+
 void Communicator::enqueue(const format::Collective &collective, const Frame &frame) {
   auto *stream = static_cast<CUstream>(frame.stream);
+  const std::vector<int32_t> counts = readCounts(collective, frame);
   auto add = [&](const format::Transfer &transfer) {
     const void *source = frame.resolve(transfer.source());
     void *target = frame.resolve(transfer.target());
@@ -240,7 +285,10 @@ void Communicator::enqueue(const format::Collective &collective, const Frame &fr
       TE_CHECKED(*nccl, ncclAllReduce, source, target, count, type, ncclMax, handle, stream);
       break;
     case format::Pattern::AllToAll:
-      TE_CHECKED(*nccl, ncclAlltoAll, source, target, bytes, ncclUint8, handle, stream);
+      if (!counts.empty())
+        exchangeUsedRows(transfer, counts, frame);
+      else
+        TE_CHECKED(*nccl, ncclAlltoAll, source, target, bytes, ncclUint8, handle, stream);
       break;
     case format::Pattern::Exchange:
       TE_CHECKED(*nccl, ncclSend, source, bytes, ncclUint8, (rank + ranks - shift) % ranks, handle,

@@ -60,6 +60,12 @@ private:
   /// Makes the calls of `body` as one group, under the watchdog's eye.
   void call(const std::function<void()> &body);
 
+  /// Waits for the counts of the rows that it sends, followed by those that it receives. Empty if
+  /// whole chunks travel.
+  std::vector<int32_t> readCounts(const format::Collective &collective, const Frame &frame);
+  void exchangeUsedRows(const format::Transfer &transfer, std::span<const int32_t> counts,
+                        const Frame &frame);
+
   const Driver driver;
   const std::unique_ptr<const Nccl> nccl;
   const Seconds timeout;

@@ -2,6 +2,7 @@
 
 #include "te/runtime.h"
 
+#include <algorithm>
 #include <numeric>
 
 #define XXH_INLINE_ALL
@@ -40,6 +41,15 @@ int64_t getBytes(DataType type, int64_t elements) {
     return 8 * elements;
   }
   return 0;
+}
+
+int64_t countUsedBytes(const Transfer &transfer, std::span<const int32_t> counts) {
+  if (transfer.row_bytes() == 0)
+    return transfer.bytes();
+  int64_t rows = 0;
+  for (const int32_t count : counts)
+    rows += std::max(count, 0);
+  return std::min(rows, transfer.bytes() / transfer.row_bytes()) * transfer.row_bytes();
 }
 
 int64_t getAlignment(const Entry &entry, const Address &address) {

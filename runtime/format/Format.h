@@ -52,6 +52,9 @@ inline Chunks countChunks(Pattern pattern, int64_t ranks) {
           both || pattern == Pattern::AllGather ? ranks : 1};
 }
 
+/// How much of a chunk of `transfer` is in use, given the `counts` of its rank.
+int64_t countUsedBytes(const Transfer &transfer, std::span<const int32_t> counts);
+
 /// The alignment that `address` has whichever memory the caller gives, on every rank.
 int64_t getAlignment(const Entry &entry, const Address &address);
 

@@ -92,6 +92,9 @@ public:
   void communicate(const format::Collective &collective, const Frame &frame) override {
     const format::Chunks chunks =
         format::countChunks(collective.pattern(), getRank(collective.group()) + 1);
+    for (const format::Address *counts : {collective.sent_rows(), collective.received_rows()})
+      if (counts)
+        touch(frame.resolve(counts), chunks.source * collective.counts_per_rank() * 4);
     for (const format::Transfer *transfer : *collective.transfers()) {
       touch(frame.resolve(transfer->source()), transfer->bytes() * chunks.source);
       touch(frame.resolve(transfer->target()), transfer->bytes() * chunks.target);

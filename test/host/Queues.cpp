@@ -4,6 +4,7 @@
 #include "te/Interpreter/Tensor.h"
 
 #include <cmath>
+#include <cstring>
 
 namespace te::host {
 namespace {
@@ -63,6 +64,28 @@ Bytes receive(format::Pattern pattern, const format::Transfer &transfer, Devices
   return joined;
 }
 
+/// Of the chunk for `peer`, by the counts that `device` has at `address`.
+int64_t countUsedBytes(const format::Collective &collective, const format::Transfer &transfer,
+                       SimulatedDevice &device, const format::Address &address, int64_t peer) {
+  std::vector<int32_t> counts(collective.counts_per_rank());
+  const auto bytes = int64_t(std::span(counts).size_bytes());
+  std::memcpy(counts.data(), device.read(address, peer * bytes, bytes).data(), bytes);
+  return format::countUsedBytes(transfer, counts);
+}
+
+/// Leaves NaNs in the rows of an all-to-all that do not travel, so that any use of them shows.
+void spoilUnusedRows(const format::Collective &collective, const format::Transfer &transfer,
+                     Devices members, int64_t own, Bytes &received) {
+  for (int64_t peer = 0; peer < std::ssize(members); ++peer) {
+    const int64_t used =
+        countUsedBytes(collective, transfer, *members[own], *collective.received_rows(), peer);
+    if (used != countUsedBytes(collective, transfer, *members[peer], *collective.sent_rows(), own))
+      runtime::fail(TE_PEER_ERROR, "ranks ", own, " and ", peer, " count different rows");
+    std::fill_n(received.begin() + peer * transfer.bytes() + used, transfer.bytes() - used,
+                std::byte(0xFF));
+  }
+}
+
 class Drain {
 public:
   Drain(const format::Program &program, Devices devices)
@@ -95,10 +118,13 @@ private:
     }
     for (const format::Transfer *transfer : *collective->transfers()) {
       std::vector<Bytes> received;
-      for (SimulatedDevice *device : devices)
-        received.push_back(receive(collective->pattern(), *transfer,
-                                   getMembers(program, devices, *device, collective->group()),
-                                   device->getRank(collective->group())));
+      for (SimulatedDevice *device : devices) {
+        const std::vector members = getMembers(program, devices, *device, collective->group());
+        const int64_t own = device->getRank(collective->group());
+        received.push_back(receive(collective->pattern(), *transfer, members, own));
+        if (collective->sent_rows())
+          spoilUnusedRows(*collective, *transfer, members, own, received.back());
+      }
       for (auto [device, bytes] : llvm::zip_equal(devices, received))
         device->write(*transfer->target(), bytes);
     }

@@ -76,6 +76,10 @@ TEST(Ranks, DamageIsRefused) {
   expectInvalid("a source lies outside",
                 [](Gather &g) { g.getCollective().pattern = Pattern::ReduceScatter; });
   expectInvalid("length or shift", [](Gather &g) { g.transfer->shift = 4; });
+  expectInvalid("length or shift", [](Gather &g) { g.transfer->row_bytes = -1; });
+  expectInvalid("only an all-to-all counts", [](Gather &g) {
+    g.getCollective().sent_rows = std::make_unique<Address>(kInput, 0);
+  });
   expectInvalid("stream 8 does not exist", [](Gather &g) { g.entry.commands[2]->stream = 8; });
   expectInvalid("before its signal",
                 [](Gather &g) { std::swap(g.entry.commands[0], g.entry.commands[1]); });

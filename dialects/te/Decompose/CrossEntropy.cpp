@@ -1,5 +1,6 @@
 #include "dialects/te/Decompose/CrossEntropy.h"
 
+#include "dialects/te/Ranks.h"
 #include "dialects/te/Scalar.h"
 
 using namespace mlir;
@@ -56,13 +57,25 @@ static Value encodeTargets(ImplicitLocOpBuilder &builder, LinearCrossEntropyOp o
   auto encode = [&](Scalar label) {
     auto integer = [&](int64_t number) { return getIntegerBeside(label, int32_t(number)); };
     Scalar isNegative = isGreater(integer(0), label);
-    Scalar isPast = isGreater(label, integer(getMaxRows(op.getWeight().getType()) - 1));
+    Scalar isPast = isGreater(label, integer(op.getVocabulary() - 1));
     Scalar target = toFloat(label) + 1.0f;
     target = select(apply(ScalarKind::Or, {isNegative, isPast}),
                     std::numeric_limits<float>::quiet_NaN(), target);
     return select(isEqual(label, integer(int64_t(op.getIgnoreIndex()))), 0.0f, target);
   };
   return map(builder, widen(labels), encode, labels)[0];
+}
+
+/// The targets among this rank's rows of the weight. Those of other ranks are not positive.
+static Value findOwnTargets(ImplicitLocOpBuilder &builder, LinearCrossEntropyOp op, Value targets) {
+  if (!op.getRanksAttr())
+    return targets;
+  auto share = float(getMaxRows(op.getWeight().getType()));
+  auto shift = [&](Scalar target, Scalar rank) {
+    Scalar own = fma(toFloat(rank), -share, target);
+    return select(isGreater(own, share), 0.0f, own);
+  };
+  return map(builder, targets.getType(), shift, targets, createRank(builder, op.getRanksAttr()))[0];
 }
 
 /// 1 for a row that counts, 0 for one that does not, and NaN for a bad label.
@@ -107,14 +120,14 @@ namespace {
 class Logit {
 public:
   Logit(LinearCrossEntropyOp op, Scalar product, Scalar column)
-      : vocabulary(getMaxRows(op.getWeight().getType())),
-        smoothing(op.getLabelSmoothing().convertToFloat()), column(column), value(product) {
+      : vocabulary(op.getVocabulary()), smoothing(op.getLabelSmoothing().convertToFloat()),
+        column(column), value(product) {
     if (float cap = op.getSoftcap().convertToFloat(); cap > 0) {
       tanh = apply(ScalarKind::Tanh, {product * (1 / cap)});
       value = tanh * cap;
     }
-    if (vocabulary % kTile != 0)
-      isPadding = isGreater(column, getIntegerBeside(column, int32_t(vocabulary - 1)));
+    if (int64_t own = getMaxRows(op.getWeight().getType()); own % kTile != 0)
+      isPadding = isGreater(column, getIntegerBeside(column, int32_t(own - 1)));
   }
 
   Scalar getMasked() const {
@@ -153,6 +166,21 @@ struct RowSums {
 };
 } // namespace
 
+/// A sum of exponentials below `shift`, as one below `most`.
+static Scalar rescale(Scalar sum, Scalar shift, Scalar most) {
+  return sum * apply(ScalarKind::Exp, {shift - most});
+}
+
+static RowSums sumOverRanks(ImplicitLocOpBuilder &builder, RowSums own, RankGroupAttr ranks) {
+  Type type = own.largest.getType();
+  auto reduce = [&](Reduction kind, Value term) -> Value {
+    return AllReduceOp::create(builder, type, kind, term, ranks);
+  };
+  Value largest = reduce(Reduction::Max, own.largest);
+  Value powers = map(builder, type, rescale, own.powers, own.largest, largest)[0];
+  return {largest, reduce(Reduction::Sum, powers), reduce(Reduction::Sum, own.picked)};
+}
+
 static RowSums sumLogits(ImplicitLocOpBuilder &builder, LinearCrossEntropyOp op, Value logits,
                          Value columns, Value targets) {
   int64_t parts = getColumns(logits.getType()) > kLongestWholeRow ? kSegments : 1;
@@ -171,9 +199,6 @@ static RowSums sumLogits(ImplicitLocOpBuilder &builder, LinearCrossEntropyOp op,
     return {shifts, powers, picked};
 
   Value largest = reduceRows(builder, Reduction::Max, shifts);
-  auto rescale = [](Scalar sum, Scalar shift, Scalar most) {
-    return sum * apply(ScalarKind::Exp, {shift - most});
-  };
   powers = map(builder, powers.getType(), rescale, powers, shifts, largest)[0];
   return {largest, reduceRows(builder, Reduction::Sum, powers),
           reduceRows(builder, Reduction::Sum, picked)};
@@ -193,7 +218,10 @@ Value ChunkedCrossEntropy::addChunk(Value rows, Value targets, bool isLast) {
   Value logits = multiply(GemmRole::Fprop, withColumns(rows, width, getElementType(rows.getType())),
                           rows, weight);
   Value columns = IotaOp::create(builder, RankedTensorType::get({width}, builder.getI32Type()), 0);
-  RowSums sums = sumLogits(builder, op, logits, columns, targets);
+  Value ownTargets = findOwnTargets(builder, op, targets);
+  RowSums sums = sumLogits(builder, op, logits, columns, ownTargets);
+  if (op.getRanksAttr())
+    sums = sumOverRanks(builder, sums, op.getRanksAttr());
 
   float z = op.getZLoss().convertToFloat();
   auto lose = [&](Scalar largest, Scalar powers, Scalar picked, Scalar target) {
@@ -208,16 +236,17 @@ Value ChunkedCrossEntropy::addChunk(Value rows, Value targets, bool isLast) {
   if (!wanted.ofInput && !wanted.ofWeight)
     return results[0];
 
-  auto differentiate = [&](Scalar product, Scalar column, Scalar logSum, Scalar target) {
+  auto differentiate = [&](Scalar product, Scalar column, Scalar logSum, Scalar target,
+                           Scalar own) {
     Logit logit(op, product, column);
     Scalar probability = logit.exponentiate(logSum);
     if (z > 0)
       probability = probability * fma(logSum, 2 * z, 1.0f);
-    Scalar grad = logit.pullBack(probability - logit.getShare(target));
+    Scalar grad = logit.pullBack(probability - logit.getShare(own ? own : target));
     return grad * (weigh(target) * getHeadroom(op));
   };
-  Value grad =
-      map(builder, logits.getType(), differentiate, logits, columns, results[1], targets)[0];
+  Value grad = map(builder, logits.getType(), differentiate, logits, columns, results[1], targets,
+                   op.getRanksAttr() ? ownTargets : Value())[0];
   if (wanted.ofInput)
     inputGradients.push_back(multiply(GemmRole::Dgrad, rows.getType(), grad, weight));
   if (wanted.ofWeight) {

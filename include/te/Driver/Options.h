@@ -70,6 +70,8 @@ struct CompileOptions {
   std::optional<int64_t> tp;
   bool sequenceParallel = false;
   std::optional<int64_t> cp;
+  /// "a2a", "p2p" or "all_gather".
+  std::optional<std::string> cpCommType;
   std::optional<int64_t> ep;
   std::optional<double> expertCapacity;
   std::optional<Overlap> overlap;

@@ -6,7 +6,7 @@ include "mlir/Pass/PassBase.td"
 def ShardPass : Pass<"te-shard", "::mlir::ModuleOp"> {
   let summary = "Turns a program into the one that each of several ranks runs";
   let description = [{
-    Expects only a `@forward`, without `te.dense`. Fixes each run-time size at its bound, gives
+    Expects a `@forward` and any declared entry points, without `te.dense`. Fixes each run-time size at its bound, gives
     arguments and results the types of one rank's part and a `te.sharding`, and adds collectives over
     the groups `tp`, `cp` and `ep`. Each op has one rule that says how its results are split, given its
     operands; parameters are split as their users ask.
@@ -16,6 +16,9 @@ def ShardPass : Pass<"te-shard", "::mlir::ModuleOp"> {
     splits the inputs' sequence, and so does `tp` with `sequence-parallel`; `ep` splits their batch.
     These are the dimensions named `seq` and `batch`, or else dimensions 1 and 0. A matrix has only
     its rows for either.
+
+    `tp` also splits the vocabulary of an embedding and of `te.linear_cross_entropy`. In a declared
+    entry point, a parameter of `@forward` and its gradient are split as they are there.
 
     ```mlir
     %h = te.gemm fprop %x rowwise, %up rowwise
@@ -32,7 +35,9 @@ def ShardPass : Pass<"te-shard", "::mlir::ModuleOp"> {
     Option<"tp", "tp", "int64_t", "1", "Ranks that share the columns of GEMMs, and the heads">,
     Option<"sequenceParallel", "sequence-parallel", "bool", "false",
            "Between those GEMMs, the same ranks share the sequence">,
-    Option<"cp", "cp", "int64_t", "1", "Ranks that share the sequence, and in attention the heads">,
+    Option<"cp", "cp", "int64_t", "1", "Ranks that share the sequence">,
+    Option<"cpCommType", "cp-comm-type", "std::string", "\"a2a\"",
+           "How those ranks attend: a2a trades for heads, p2p and all_gather send keys and values">,
     Option<"ep", "ep", "int64_t", "1", "Ranks that share the experts, and elsewhere the batch">,
     Option<"expertCapacity", "expert-capacity", "double", "INFINITY",
            "Drop the rows that a rank sends to a rank past this multiple of an even share">
@@ -49,6 +54,7 @@ def OverlapCollectivesPass : Pass<"te-overlap-collectives", "::mlir::ModuleOp"> 
     for each but the rank's own. A collective beside which nothing runs stays plain, and a remark
     says why. An entry point that starts a collective itself is left alone.
 
+    Elementwise ops on the product of an all-gather's ring move to its chunks, where they can be epilogues.
     Only the order of a reduce-scatter's FP32 sum changes.
 
     ```mlir

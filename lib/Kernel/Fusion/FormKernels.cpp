@@ -147,8 +147,9 @@ private:
 class Sequencer {
 public:
   LogicalResult run(Block &block) {
+    bool overlaps = !block.getOps<WaitOp>().empty();
     for (Operation *op : llvm::to_vector(llvm::make_pointer_range(block)))
-      if (!waitsForAUser(op) && failed(place(op)))
+      if ((!waitsForAUser(op) || (overlaps && hidesTransfer(op))) && failed(place(op)))
         return failure();
     return success();
   }
@@ -165,9 +166,30 @@ private:
            getShape(op->getResult(0).getType()).empty();
   }
 
+  /// Whether `op` keeps the place that te-overlap-collectives gave it: attention, what sums up the
+  /// steps of a ring, or the epilogue of a chunk's GEMM.
+  static bool hidesTransfer(Operation *op) {
+    auto call = dyn_cast<CallOp>(op);
+    if (!call)
+      return false;
+    auto isStep = [](StringRef name) {
+      return name == "attention" || name == "attention_grad" || name == "ring_merge";
+    };
+    auto isChunkOfProduct = [](Value operand) {
+      return operand.getDefiningOp<GemmOpInterface>() &&
+             llvm::any_of(operand.getUsers(), llvm::IsaPred<AssembleOp>);
+    };
+    return llvm::any_of(call.getFused().getAsValueRange<StringAttr>(), isStep) ||
+           llvm::any_of(call.getInputs(), isChunkOfProduct) ||
+           llvm::any_of(call->getUsers(), llvm::IsaPred<AssembleOp>);
+  }
+
   static bool waitsForAUser(Operation *op) {
     if (summarizesWeightGradient(op))
       return false;
+    // GEMMs write their chunks in place, and their epilogues must be the first to read them.
+    if (isa<AssembleOp>(op))
+      return op->getOperand(0).getDefiningOp<GemmOpInterface>() != nullptr;
     return isView(op) || (isa<CallOp>(op) && llvm::any_of(op->getUsers(), [](Operation *user) {
                             return !user->hasTrait<OpTrait::IsTerminator>();
                           }));

@@ -192,6 +192,40 @@ public:
     return deviceCall;
   }
 
+  DeviceCall describe(PlanRingStepOp op) {
+    Shape rows = getShape(op.getSees().getType());
+    int64_t sequences = getColumns(op.getQueryEnds().getType()) / 2;
+    DeviceCall deviceCall{
+        .callee = "plan_ring_step",
+        .header = "attention/ring_steps.cuh",
+        .parameters = {number(kThreads), op.getSizeAttr(), op.getStepAttr(), number(rows[0].bound),
+                       number(rows[1].bound), op.getKeyRowsAttr(), number(sequences)},
+        .ctas = builder.getAffineConstantExpr(std::max(sequences, getMaxElements(rows)))
+                    .ceilDiv(kThreads)};
+    for (bool flag : {bool(op.getQueryOffsets()), bool(op.getQueryLengths()), op.getCausal(),
+                      op.getGathers(), op.getCutsBatch()})
+      deviceCall.parameters.push_back(builder.getBoolAttr(flag));
+    // The rank also stands in for absent operands, which the routine does not read.
+    for (Value list : {op.getRank(), op.getQueryLengths(), op.getKeyLengths(), op.getQueryOffsets(),
+                       op.getKeyOffsets()})
+      deviceCall.buffers.push_back(read(list ? list : op.getRank()));
+    for (Value result : op.getResults())
+      deviceCall.buffers.push_back(call.write(result));
+    return deviceCall;
+  }
+
+  DeviceCall describe(OrderRunsOp op) {
+    Value offsets = op.getOffsets(), sources = call.write(op.getSources());
+    Attribute batch = number(getMaxRows(op.getSources().getType()));
+    return {.callee = "order_runs",
+            .header = "attention/ring_steps.cuh",
+            .parameters = {number(kThreads), number(op.getSize()), batch, columnsOf(op.getPlaces()),
+                           offsets ? columnsOf(offsets) : batch,
+                           builder.getBoolAttr(bool(offsets))},
+            .buffers = {offsets ? read(offsets) : sources, sources, call.write(op.getPlaces())},
+            .ctas = elementsOf(op.getSources()).ceilDiv(kThreads)};
+  }
+
   DeviceCall describe(SplitSeedOp op) {
     return describePlan("split_seed", op, {number(getColumns(op.getType()) / 2)});
   }
@@ -355,11 +389,11 @@ bool kernel::addDeviceCall(Operation *op, const ProgramDims &dims, CallBuilder &
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case<PlanSendingOp, PlanReceivingOp, SplitSeedOp, SelectRowsOp, TransposeOp, UpdateScaleOp,
             RouteOp, RouteGradOp, SortByExpertOp, UnpermuteOp, PermutedDotOp, GroupTableOp,
-            CheckIndicesOp, ClearPaddingOp, AppendRowsOp, TokenPositionsOp, ScatterAddRowsOp>(
-          [&](auto known) {
-            DeviceCallBuilder builder(dims, call);
-            builder.create(op, builder.describe(known));
-            return true;
-          })
+            CheckIndicesOp, ClearPaddingOp, AppendRowsOp, TokenPositionsOp, ScatterAddRowsOp,
+            PlanRingStepOp, OrderRunsOp>([&](auto known) {
+        DeviceCallBuilder builder(dims, call);
+        builder.create(op, builder.describe(known));
+        return true;
+      })
       .Default(false);
 }

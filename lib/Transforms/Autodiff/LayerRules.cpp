@@ -4,6 +4,7 @@
 #include "ScalarBodies.h"
 #include "dialects/te/Attention.h"
 #include "dialects/te/Decompose/CrossEntropy.h"
+#include "dialects/te/Decompose/RingAttention.h"
 
 using namespace mlir;
 using namespace mlir::te;
@@ -30,7 +31,7 @@ struct Rules : Pullback {
     deriveFactors(op, /*alpha=*/Value(), op.getGroups());
   }
 
-  /// Unlike any other rule it replaces its op, since the forward pass makes these gradients.
+  /// It replaces its op, since the forward pass makes these gradients.
   void apply(LinearCrossEntropyOp op) {
     ChunkedCrossEntropy::Gradients wanted{activity.isActive(op.getInput()),
                                           activity.isActive(op.getWeight())};
@@ -125,6 +126,16 @@ struct Rules : Pullback {
     gradients.add(op.getValue(), all.getValueGrad());
   }
 
+  /// It replaces its op too, since both passes take the same steps.
+  void apply(RingAttentionOp op) {
+    RingSteps steps(op, builder);
+    op->replaceAllUsesWith(steps.getResults());
+    std::array<Value, 3> all = steps.differentiate(
+        builder, grad ? grad : createZeros(builder, op.getOutput().getType()), grads[1]);
+    for (auto [operand, own] : llvm::zip_equal(op->getOperands().take_front(3), all))
+      gradients.add(operand, own);
+  }
+
   void apply(AddOp op) {
     passOn(op.getLhs());
     if (op.getRhs().getType().getRank() == op.getType().getRank())
@@ -165,6 +176,10 @@ struct Rules : Pullback {
   }
 
   void apply(AllToAllOp op) { derive<AllToAllOp>(op.getInput(), grad, op.getRanks()); }
+
+  void apply(AllToAllVOp op) {
+    derive<AllToAllVOp>(op.getInput(), grad, op.getReceived(), op.getSent(), op.getRanks());
+  }
 
   void apply(RingExchangeOp op) {
     for (auto [input, shift, gradient] : llvm::zip_equal(op.getInputs(), op.getShifts(), grads)) {
@@ -232,5 +247,6 @@ void te::attachLayerRules(MLIRContext &context) {
   attachRules<Rules, GemmOp, GroupedGemmOp, RouteOp, PermuteOp, UnpermuteOp, NormOp, ActivationOp,
               RopeOp, DropoutOp, ClearPaddingOp, AttentionOp, AddOp, ConvertOp, CopyOp, SliceOp,
               ConcatOp, ReshapeOp, TransposeOp, AllGatherOp, ReduceScatterOp, FanOutOp, AllToAllOp,
-              RingExchangeOp, WaitOp, ChunkOp, SelectRowsOp, LinearCrossEntropyOp>(context);
+              RingExchangeOp, WaitOp, ChunkOp, SelectRowsOp, LinearCrossEntropyOp, AllToAllVOp,
+              RingAttentionOp>(context);
 }

@@ -323,9 +323,9 @@ struct ApplyRecipe : te::impl::ApplyRecipePassBase<ApplyRecipe> {
     RecipeAttr defaultRecipe = getDefaultRecipe();
     if (!defaultRecipe || failed(joinStep(module)))
       return failure();
-    // A loss that has not been differentiated still hides its GEMM.
+    // A loss that has not been differentiated still hides its GEMM, and a ring its transfers.
     for (auto function : module.getOps<func::FuncOp>())
-      decomposeIf(function.front(), llvm::IsaPred<LinearCrossEntropyOp>);
+      decomposeIf(function.front(), llvm::IsaPred<LinearCrossEntropyOp, RingAttentionOp>);
     FailureOr<Layers> layers = collectLayers(module, defaultRecipe, *keepBf16);
     if (failed(layers) || failed(verifyApplicable(module, *layers)))
       return failure();

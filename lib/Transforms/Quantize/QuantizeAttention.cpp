@@ -22,7 +22,9 @@ struct QuantizeAttention : te::impl::QuantizeAttentionPassBase<QuantizeAttention
   void runOnOperation() override {
     bool hasAttention = false;
     WalkResult result = getOperation().walk([&](Operation *op) -> WalkResult {
-      hasAttention |= isa<AttentionOp, AttentionGradOp>(op);
+      hasAttention |= isa<AttentionOp, AttentionGradOp, RingAttentionOp>(op);
+      if (isa<RingAttentionOp>(op))
+        return op->emitOpError("cannot be quantized, since its steps merge by their log_sum_exp");
       if (auto backward = dyn_cast<AttentionGradOp>(op))
         backward.setQuantized(true);
       auto forward = dyn_cast<AttentionOp>(op);

@@ -62,10 +62,7 @@ Value GatheredOperands::reduceAmax(ImplicitLocOpBuilder &builder, OpOperand &ope
 Value GatheredOperands::getOwnSeed(ImplicitLocOpBuilder &builder, OpOperand &operand,
                                    Value seed) const {
   RankGroupAttr ranks = getRanks(operand);
-  if (!ranks)
-    return seed;
-  Value seeds = SplitSeedOp::create(builder, getWholeType(seed.getType(), ranks.getSize()), seed);
-  return ChunkOp::create(builder, seed.getType(), seeds, ranks);
+  return ranks ? createOwnSeed(builder, seed, ranks) : seed;
 }
 
 Value GatheredOperands::gather(ImplicitLocOpBuilder &builder, OpOperand &operand,
@@ -99,7 +96,7 @@ Value te::turnCodes(ImplicitLocOpBuilder &builder, Value rowwise, Value scale, Q
 }
 
 /// The rowwise MXFP8 type of the rows that `exchange` moves, if only such layers read them.
-static QuantizedType getDispatchedType(AllToAllOp exchange, const Layers &layers) {
+static QuantizedType getDispatchedType(Operation *exchange, const Layers &layers) {
   auto select = exchange->hasOneUse() ? dyn_cast<SelectRowsOp>(*exchange->user_begin()) : nullptr;
   // FP16 cannot hold all decoded values.
   if (!select || select.getType().getElementType().isF16())
@@ -110,28 +107,35 @@ static QuantizedType getDispatchedType(AllToAllOp exchange, const Layers &layers
     if (!type || !isa<Float8E8M0FNUType>(type.getScaleType()))
       return nullptr;
     if (!type.isColumnwise())
-      lines = QuantizedType::get(withElementType(exchange.getType(), getElementType(type)),
-                                 Direction::Rowwise, type.getBlock(), type.getScaleType());
+      lines = QuantizedType::get(
+          withElementType(exchange->getResult(0).getType(), getElementType(type)),
+          Direction::Rowwise, type.getBlock(), type.getScaleType());
   }
   return lines;
 }
 
 void te::quantizeDispatches(ModuleOp module, const Layers &layers) {
-  for (AllToAllOp exchange : getAllOps<AllToAllOp>(module)) {
+  SmallVector<Operation *> exchanges;
+  llvm::append_range(exchanges, getAllOps<AllToAllOp>(module));
+  llvm::append_range(exchanges, getAllOps<AllToAllVOp>(module));
+  for (Operation *exchange : exchanges) {
     QuantizedType type = getDispatchedType(exchange, layers);
     if (!type)
       continue;
     auto reader = cast<GemmOpInterface>(*exchange->user_begin()->user_begin());
-    ImplicitLocOpBuilder builder(exchange.getLoc(), exchange);
-    Value codes = BlockQuantizeOp::create(builder, type, /*counts=*/Type(), exchange.getInput(),
+    ImplicitLocOpBuilder builder(exchange->getLoc(), exchange);
+    Value rows = exchange->getOperand(0);
+    Value codes = BlockQuantizeOp::create(builder, type, /*counts=*/Type(), rows,
                                           /*amax=*/Value(), /*seed=*/Value(), /*groups=*/Value(),
                                           /*stream=*/0, /*epsilon=*/APFloat(0.0F),
                                           /*power_of_two=*/false, /*hadamard=*/false,
                                           layers.lookup(reader.getLayerAttr()).castsInfinityToNan())
                       .getCopy();
-    Value arrived = AllToAllOp::create(builder, type, codes, exchange.getRanks());
+    Value arrived = builder.clone(*exchange)->getResult(0);
+    arrived.getDefiningOp()->setOperand(0, codes);
+    arrived.setType(type);
     exchange->replaceAllUsesWith(
-        DequantizeOp::create(builder, exchange.getType(), arrived, /*groups=*/Value()));
-    exchange.erase();
+        DequantizeOp::create(builder, rows.getType(), arrived, /*groups=*/Value()));
+    exchange->erase();
   }
 }

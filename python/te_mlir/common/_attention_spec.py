@@ -89,24 +89,23 @@ class Attention(NamedTuple):
     quantized: bool = False
     # Scaled scores become softcap * tanh(score / softcap), before any bias. 0 leaves them.
     softcap: float = 0.0
+    # How the ranks of `context` attend: "a2a", or as a te.ring_attention, "p2p" or "all_gather".
+    comm_type: str = "a2a"
+
+    @property
+    def is_ring(self) -> bool:
+        return self.context is not None and self.comm_type != "a2a"
+
+    @property
+    def hides_later_keys(self) -> bool:
+        return self.causal or self.window[1] == 0
 
     def reorder(self, graph: Graph, x: Value) -> Value:
         """Between the caller's layout and [batch, length, width], either way."""
         return x if self.batch_first else graph.swap_leading_axes(x)
 
-    def apply(self, graph: Graph, query: Value, key: Value, value: Value) -> Value:
-        if self.context:
-            exchange, ranks = UlyssesAllToAll(graph, self.context), self.context.size
-            share = self._replace(
-                heads=self.heads // ranks, kv_heads=self.kv_heads // ranks, context=None
-            )
-            operands = map(exchange.to_heads, (query, key, value))
-            return exchange.to_tokens(share.apply(graph, *operands))
-        seed = "attention_seed" if graph.has("attention_seed") else "seed"
-        query = graph.permute_rows(query, "query_order", "query_places")
-        key, value = (graph.permute_rows(x, "key_order", "key_places") for x in (key, value))
-        batch, length, _ = te.get_shape(query.type)
-        config = te.AttentionAttr.get(
+    def _get_config(self) -> ir.Attribute:
+        return te.AttentionAttr.get(
             self.heads,
             self.kv_heads,
             causal=self.causal,
@@ -116,6 +115,60 @@ class Attention(NamedTuple):
             scale=self.scale,
             dropout=self.dropout or None,
         )
+
+    def _get_result_types(
+        self, graph: Graph, query: Value, value: Value
+    ) -> tuple[ir.Type, ir.Type]:
+        batch, length, _ = te.get_shape(query.type)
+        return (
+            graph.get_type(query, value.type.shape[-1] // self.kv_heads * self.heads),
+            te.tensor_type([batch, self.heads, length], ir.F32Type.get()),
+        )
+
+    def _get_seed(self, graph: Graph) -> Value | None:
+        name = "attention_seed" if graph.has("attention_seed") else "seed"
+        return graph.get_raw(name) if self.dropout else None
+
+    def _add_sink(self, graph: Graph, output: Value, log_sum_exp: Value) -> Value:
+        if not self.has_sink:
+            return output
+        return add_sink(output, log_sum_exp, graph.get_raw(OFFSET) if graph.has(OFFSET) else None)
+
+    def _attend_in_ring(
+        self, graph: Graph, ranks: Ranks, query: Value, key: Value, value: Value
+    ) -> Value:
+        places = {}
+        for kind in ("lengths", "offsets"):
+            if graph.has(f"query_{kind}"):
+                side = "query" if self.hides_later_keys else "key"
+                places[f"query_{kind}"] = graph.get_raw(f"query_{kind}")
+                places[f"key_{kind}"] = graph.get_raw(f"{side}_{kind}")
+        op = te.RingAttentionOp(
+            *self._get_result_types(graph, query, value),
+            query,
+            key,
+            value,
+            self._get_config(),
+            ranks.get_attribute(),
+            **places,
+            seed=self._get_seed(graph),
+            gathers=self.comm_type == "all_gather",
+            loc=ir.Location.name("attention"),
+        )
+        return self._add_sink(graph, op.output, op.log_sum_exp)
+
+    def apply(self, graph: Graph, query: Value, key: Value, value: Value) -> Value:
+        if self.context and self.is_ring:
+            return self._attend_in_ring(graph, self.context, query, key, value)
+        if self.context:
+            exchange, ranks = UlyssesAllToAll(graph, self.context), self.context.size
+            share = self._replace(
+                heads=self.heads // ranks, kv_heads=self.kv_heads // ranks, context=None
+            )
+            operands = map(exchange.to_heads, (query, key, value))
+            return exchange.to_tokens(share.apply(graph, *operands))
+        query = graph.permute_rows(query, "query_order", "query_places")
+        key, value = (graph.permute_rows(x, "key_order", "key_places") for x in (key, value))
         is_padded = graph.has("query_lengths")
         captures = {name: graph.get_raw(name) for name in CAPTURES if graph.has(name)}
         if self.slopes:
@@ -124,15 +177,14 @@ class Attention(NamedTuple):
             self.finds_maxima or self.softcap > 0 or any(name != MASK for name in captures)
         )
         op = te.AttentionOp(
-            graph.get_type(query, value.type.shape[-1] // self.kv_heads * self.heads),
-            te.tensor_type([batch, self.heads, length], ir.F32Type.get()),
+            *self._get_result_types(graph, query, value),
             query,
             key,
             value,
-            config,
+            self._get_config(),
             query_lengths=graph.get_raw("query_lengths") if is_padded else None,
             key_lengths=graph.get_raw("key_lengths") if is_padded else None,
-            seed=graph.get_raw(seed) if self.dropout else None,
+            seed=self._get_seed(graph),
             query_offsets=graph.get_raw("query_offsets") if self.packed else None,
             key_offsets=graph.get_raw("key_offsets") if self.packed else None,
             captures=list(captures.values()),
@@ -146,10 +198,7 @@ class Attention(NamedTuple):
             write_mask(op.bodies[int(changes_scores)], captures)
         if self.finds_maxima:
             return op.log_sum_exp
-        output = op.output
-        if self.has_sink:
-            offset = graph.get_raw(OFFSET) if graph.has(OFFSET) else None
-            output = add_sink(output, op.log_sum_exp, offset)
+        output = self._add_sink(graph, op.output, op.log_sum_exp)
         return graph.permute_rows(output, "query_places", "query_order")
 
     def get_dims(self, operand: str) -> tuple[str, ...]:

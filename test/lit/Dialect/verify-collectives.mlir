@@ -311,3 +311,83 @@ func.func @split_c3(%a: tensor<4x8xf32> {
     te.sharding = [#te.split<axis 0 over <"tp", 4>>, #te.split<axis 1 over <"tp", 4>>]}) {
   return
 }
+
+// -----
+
+func.func @all_to_all_v_c2(%a: tensor<8xbf16>, %n: tensor<2xi32>) {
+  // expected-error @+1 {{must have rows}}
+  %r = te.all_to_all_v %a counts %n, %n over <"ep", 2>
+      : (tensor<8xbf16>, tensor<2xi32>, tensor<2xi32>) -> tensor<8xbf16>
+  return
+}
+
+// -----
+
+func.func @all_to_all_v_c3(%a: tensor<8x4xbf16>, %n: tensor<3xi32>) {
+  // expected-error @+1 {{equally many counts for each of 2 ranks}}
+  %r = te.all_to_all_v %a counts %n, %n over <"ep", 2>
+      : (tensor<8x4xbf16>, tensor<3xi32>, tensor<3xi32>) -> tensor<8x4xbf16>
+  return
+}
+
+// -----
+
+func.func @ring_attention_c8(%q: tensor<1x4x8xf32>, %k: tensor<1x3x8xf32>) {
+  // expected-error @+1 {{must have two equal runs}}
+  %r:2 = te.ring_attention %q, %k, %k <heads = 1, kv_heads = 1> over <"cp", 2>
+      : (tensor<1x4x8xf32>, tensor<1x3x8xf32>, tensor<1x3x8xf32>) -> (tensor<1x4x8xf32>, tensor<1x1x4xf32>)
+  return
+}
+
+// -----
+
+func.func @ring_attention_c9(%q: tensor<1x4x8xf32>, %k: tensor<1x6x8xf32>) {
+  // expected-error @+1 {{must have one length}}
+  %r:2 = te.ring_attention %q, %k, %k <heads = 1, kv_heads = 1, causal = true> over <"cp", 2>
+      : (tensor<1x4x8xf32>, tensor<1x6x8xf32>, tensor<1x6x8xf32>) -> (tensor<1x4x8xf32>, tensor<1x1x4xf32>)
+  return
+}
+
+// -----
+
+func.func @ring_attention_c10(%q: tensor<1x4x8xf32>, %k: tensor<1x4x8xf32>) {
+  // expected-error @+1 {{needs a causal mask and `gathers`}}
+  %r:2 = te.ring_attention %q, %k, %k <heads = 1, kv_heads = 1, causal = true, window_left = 2> over <"cp", 2>
+      : (tensor<1x4x8xf32>, tensor<1x4x8xf32>, tensor<1x4x8xf32>) -> (tensor<1x4x8xf32>, tensor<1x1x4xf32>)
+  return
+}
+
+// -----
+
+func.func @ring_attention_c11(%q: tensor<1x4x8xf32>, %k: tensor<1x4x8xf32>) {
+  // expected-error @+1 {{needs offsets and a batch of one}}
+  %r:2 = te.ring_attention %q, %k, %k <heads = 1, kv_heads = 1> over <"cp", 2> {cuts_batch}
+      : (tensor<1x4x8xf32>, tensor<1x4x8xf32>, tensor<1x4x8xf32>) -> (tensor<1x4x8xf32>, tensor<1x1x4xf32>)
+  return
+}
+
+// -----
+
+func.func @plan_ring_step_c2(%rank: tensor<i32>) {
+  // expected-error @+1 {{has no step 2 with a size of 2}}
+  %r:5 = te.plan_ring_step %rank {size = 2, step = 2, key_rows = 4} : (tensor<i32>)
+      -> (tensor<2xi32>, tensor<2xi32>, tensor<2xi32>, tensor<2xi32>, tensor<1x4x1xf32>)
+  return
+}
+
+// -----
+
+func.func @plan_ring_step_c4(%rank: tensor<i32>) {
+  // expected-error @+1 {{two elements for each sequence}}
+  %r:5 = te.plan_ring_step %rank {size = 2, step = 1, key_rows = 4} : (tensor<i32>)
+      -> (tensor<1xi32>, tensor<1xi32>, tensor<1xi32>, tensor<1xi32>, tensor<1x4x1xf32>)
+  return
+}
+
+// -----
+
+func.func @order_runs_c1() {
+  // expected-error @+1 {{must give [batch, N * rows] and [N * batch, rows]}}
+  %r:2 = te.order_runs : () -> (tensor<1x8xi32>, tensor<3x4xi32>)
+  return
+}

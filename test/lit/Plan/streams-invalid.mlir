@@ -118,7 +118,7 @@ te_plan.entry @piece_c2 {
 func.func private @collective_c1()
 te_plan.entry @collective_c1 {
   %x = te_plan.buffer tensor "x" bytes 64 : <f32>
-  // expected-error @+1 {{needs a length for each source}}
+  // expected-error @+1 {{needs a target and a length for each source}}
   te_plan.collective "a" all_reduce_sum over <"tp", 2> ins(%x) outs(%x) bytes [16, 16]
       : !f32 -> !f32
 }

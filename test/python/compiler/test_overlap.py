@@ -132,6 +132,15 @@ def test_a_large_block_forms_rings_only_where_nothing_else_hides(tmp_path):
     assert "is not overlapped" not in remarks
 
 
+@pytest.mark.parametrize("recipe", ["bf16", "current"])
+def test_the_gemms_of_a_ring_keep_their_epilogues(tmp_path, recipe):
+    options = {"recipe": recipe, "tp": 2, "sequence_parallel": "true", "gemms": "fused"}
+    for overlap, chunks in (("never", 1), ("always", 2)):
+        plan, _ = make_plan(mlp([512], 128, 512, "bf16"), tmp_path, options | {"overlap": overlap})
+        for gemm in ("up_fprop_gelu", "down_dgrad_gelu_grad"):
+            assert len(re.findall(rf"te_plan\.launch .*@{gemm}", plan)) == chunks, (overlap, gemm)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -260,9 +260,6 @@ def test_compiles_for_hopper(cpu, tmp_path):
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
-        (LLAMA, "--tp=2", "--tp cannot go with --whole-model"),
-        (LLAMA, "--cp=2", "--cp cannot go with --whole-model"),
-        (MIXTRAL, "--ep=2", "--ep cannot go with --whole-model"),
         (LLAMA, "--layer=0", "--layer cannot go with --whole-model"),
         (LLAMA, "--quantize-head", "--quantize-head needs a --recipe other than bf16"),
         (LLAMA, "--whole-model=false --quantize-head", "--quantize-head needs --whole-model"),

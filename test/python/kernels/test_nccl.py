@@ -1,6 +1,8 @@
 """Sharded programs on real NCCL, a process for each rank, against the interpreter."""
 
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,8 +15,12 @@ import rank_programs
 from harness import PROGRAMS, compile_program, program, run
 from harness.programs import SUPPORT
 from harness.ranks import LOCAL_NCCL, TIMEOUT_SECONDS, finish, sharing_cards, started
+from whole_models import write_tokens
 
 pytestmark = pytest.mark.gpu
+
+# Of ncclUint8, ncclFloat32 and ncclBfloat16.
+NCCL_WIDTHS = {1: 1, 7: 4, 9: 2}
 
 REDUCED_AMAX = """
 !x = tensor<768x32xbf16>
@@ -67,12 +73,82 @@ def test_dense_and_mlp(tmp_path, recipe, ranks):
     ("config", "split", "ranks"),
     [
         (rank_programs.BLOCK, ("--cp", 2, "--tp", 2), 4),
-        (rank_programs.EXPERTS, ("--ep", 2), 2),
+        (rank_programs.EXPERTS, ("--ep", 2, "--expert-capacity", 2), 2),
     ],
     ids=["context", "experts"],
 )
 def test_block(tmp_path, config, split, ranks):
     check(build(tmp_path, "block", config, "--batch", 2, "--seq", 64, *split), ranks)
+
+
+def check_and_count(artifact, ranks):
+    """For each rank, the bytes that NCCL's own log says it sent to others, by the kind of call."""
+    logs = [artifact.with_suffix(f".{rank}.log") for rank in range(ranks)]
+    commands = [["env", f"NCCL_DEBUG_FILE={log}", *te_run(artifact, "--check")] for log in logs]
+    with started(commands, NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="COLL") as processes:
+        table = finish(processes)[0]
+    assert " ok\n" in table
+    sent = [count_sent_bytes(log.read_text(), rank, ranks) for rank, log in enumerate(logs)]
+    print(table, sent)
+    return sent
+
+
+def count_sent_bytes(log, rank, ranks):
+    sent = dict.fromkeys(("Send", "AllGather", "ReduceScatter", "AlltoAll"), 0)
+    for call, *numbers in re.findall(
+        r"(\w+): opCount .* count (\d+) datatype (\d+) op \d+ root (\d+)", log
+    ):
+        count, datatype, peer = map(int, numbers)
+        # The ranks also gather the 64-bit fingerprints of their programs.
+        if call in sent and datatype in NCCL_WIDTHS:
+            sent[call] += (
+                count * NCCL_WIDTHS[datatype] * (peer != rank if call == "Send" else ranks - 1)
+            )
+    return sent
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("comm_type", ["p2p", "all_gather"])
+def test_ring_attention_sends_keys_twice_and_their_gradients_once(tmp_path, comm_type, ranks):
+    flags = ("--batch", 2, "--seq", 512, "--cp", ranks, "--cp-comm-type", comm_type)
+    artifact = build(tmp_path, "block", rank_programs.WIDE_HEADS, *flags)
+    others = (ranks - 1) * 2 * (2 * 512 // ranks) * 64 * 2
+    expected = (
+        {"Send": 3 * others}
+        if comm_type == "p2p"
+        else {"AllGather": 2 * others, "ReduceScatter": others}
+    )
+    for sent in check_and_count(artifact, ranks):
+        assert {call: count for call, count in sent.items() if count} == expected
+
+
+@pytest.mark.parametrize(("ranks", "recipe"), [(2, "bf16"), (4, "bf16"), (2, "mxfp8")])
+def test_experts_get_only_the_rows_that_are_routed(tmp_path, ranks, recipe):
+    flags = ("--batch", 4, "--seq", 64, "--ep", ranks, "--recipe", recipe)
+    sent = check_and_count(build(tmp_path, "block", rank_programs.EXPERTS, *flags), ranks)
+    # A token has two experts. Its rows go there and back in each pass, and those that stay on their
+    # rank are not sent. Under MXFP8 they go there as codes, with a scale for each 32.
+    row_bytes = 2 * (256 + (256 if recipe == "bf16" else 128 + 4))
+    rows, rest = divmod(sum(each["Send"] for each in sent), row_bytes)
+    assert rest == 0
+    assert rows == pytest.approx(4 * 64 * 2 * (ranks - 1) / ranks, rel=0.2)
+    assert all(each["AlltoAll"] == 4 * 4 * (ranks - 1) // ranks for each in sent)
+
+
+def test_a_whole_model_trains_on_a_split_vocabulary(tmp_path):
+    flags = ("--whole-model", "--batch", 2, "--seq", 32, "--tp", 2, "--sequence-parallel")
+    artifact = build(tmp_path, "model", rank_programs.TIED_MODEL, *flags, "--optimizer=adamw")
+    tokens = write_tokens(tmp_path / "tokens.bin", [*range(0, 96, 3)] * 20)
+    training = ("--data", tokens, "--steps", 4, "--learning-rate", 0.01, "--log")
+    logs = [tmp_path / f"{device}.jsonl" for device in ("cuda", "cpu")]
+    with started([te_run(artifact, *training, logs[0])] * 2) as processes:
+        finish(processes)
+    run("te-run", artifact, "--device", "cpu", *training, logs[1])
+    ours, expected = ([json.loads(line) for line in log.read_text().splitlines()] for log in logs)
+    for key in ("loss", "grad_norm"):
+        assert [each[key] for each in ours] == pytest.approx(
+            [each[key] for each in expected], rel=0.03
+        )
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
@@ -105,6 +181,7 @@ def test_communicators_from_python(tmp_path):
     pytest.importorskip("torch")
     build(tmp_path, "amax", REDUCED_AMAX, "--inference")
     build(tmp_path, "ring", rank_programs.ring_of_gemms(4), "--inference")
+    build(tmp_path, "rows", rank_programs.counted_rows(4), "--inference")
     for overlap in ("never", "always"):
         flags = ("--tp", 2, "--sequence-parallel", "--overlap", overlap)
         build(tmp_path, overlap, PROGRAMS / "linear.mlir", *flags)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 
+import numpy as np
 import pytest
 
 import rank_programs
@@ -21,6 +22,23 @@ def test_codes_and_scales_of_every_layout_arrive_intact(host):
 
 def test_floats_are_moved_and_summed(host):
     assert host.check(rank_programs.moves_of_floats(3), "--as-is").count(" ok\n") == 7
+
+
+@pytest.mark.parametrize("device", ["cpu", "host"])
+def test_counted_rows_arrive_and_their_gradients_return(tmp_path, rng, device):
+    # One count is negative, and one pair is more than a chunk holds.
+    counts = np.int32([[[1, 2], [0, 0]], [[-1, 1], [4, 3]]])
+    is_sent = np.arange(4) < counts.clip(0).sum(2, keepdims=True)
+    x, grad = rng.standard_normal((2, 2, 2, 4, 8), np.float32)
+    used = np.where(is_sent.swapaxes(0, 1), np.arange(8, dtype=np.int32).reshape(2, 4), -1)
+    inputs = {"x": x.reshape(4, 4, 8), "grad.y": grad.reshape(4, 4, 8)}
+    inputs |= {"sent": counts.ravel(), "used": used.reshape(4, 4)}
+    outputs = Backend(device, tmp_path).run(rank_programs.counted_rows(2), inputs)
+    y, back = (outputs[name].reshape(x.shape).copy() for name in ("y", "grad.x"))
+    np.testing.assert_array_equal(y, (x * is_sent[..., None]).swapaxes(0, 1))
+    np.testing.assert_array_equal(back[is_sent], grad.swapaxes(0, 1)[is_sent])
+    # The simulator moves nothing else, and leaves NaNs there.
+    np.testing.assert_array_equal(back[~is_sent], np.nan if device == "host" else 0)
 
 
 def test_a_ring_needs_no_copy_and_spares_multiprocessors_only_in_flight(host, tmp_path):
@@ -83,6 +101,12 @@ def test_a_block_on_a_grid_of_ranks(host):
     """Tokens travel as codes, and some find no room."""
     flags = ("--batch", 2, "--seq", 8, "--cp", 2, "--ep", 2, "--expert-capacity", 0.75)
     flags += ("--recipe", "mxfp8", "--overlap", "always")
+    assert "grad.x" in host.check(rank_programs.EXPERTS, *flags)
+
+
+@pytest.mark.slow
+def test_experts_read_no_row_that_did_not_travel(host):
+    flags = ("--batch", 2, "--seq", 8, "--ep", 2, "--recipe", "mxfp8", "--overlap", "always")
     assert "grad.x" in host.check(rank_programs.EXPERTS, *flags)
 
 

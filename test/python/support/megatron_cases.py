@@ -39,7 +39,6 @@ COMMON = {
     **{"ffn_hidden_size": 48, "gated_linear_unit": True, "activation_func": functional.silu},
     **{"normalization": "RMSNorm", "hidden_dropout": 0, "attention_dropout": 0},
     **{"init_method_std": 0.1, "add_bias_linear": False, "add_qkv_bias": True},
-    "cp_comm_type": "a2a",
 }
 MOE = {
     **{"num_moe_experts": 4, "moe_router_topk": 2, "moe_grouped_gemm": True},
@@ -330,6 +329,12 @@ def parallelism():
             )
             quantized = Run(weights=name, **layout, **RECIPES["delayed"]).train(2)
             assert_close(quantized[:, 0], expected[:, 0], 0.03)
+        if not kind:
+            for comm_type, packed in ((None, True), ("all_gather", False), ("a2a", False)):
+                run = Run(weights=name, context_parallel_size=2, cp_comm_type=comm_type, **FUSIONS)
+                assert_close(
+                    run.train(2, packed=packed), expected, 1e-3 if DEVICE == "cpu" else 2e-2
+                )
 
 
 def checkpoints():

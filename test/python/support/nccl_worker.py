@@ -103,6 +103,32 @@ def replay_a_ring_from_a_graph():
     assert torch.equal(torch.stack(results), (xs[:, RANK] @ ws.sum(0).T).float())
 
 
+def replay_counted_rows_from_a_graph():
+    """The counts change after the capture."""
+    program, communicator = load(FOLDER / "rows.tem"), Communicator(share_id("rows"), RANK, RANKS)
+    program.connect({"tp": communicator})
+    torch.manual_seed(0)
+    xs, places = torch.randn(RANKS, RANKS, 4, 8), torch.arange(4 * RANKS).view(RANKS, 4)
+    tensors = {"x": xs[RANK].cuda(), "y": xs[RANK].cuda(), "used": places.int().cuda()}
+    tensors["sent"] = torch.zeros(2 * RANKS, dtype=torch.int32, device="cuda")
+    workspace, graph = make_workspace(program), torch.cuda.CUDAGraph()
+    for step in range(3):
+        counts = torch.randint(3, (RANKS, RANKS, 2))
+        is_used = torch.arange(4) < counts[:, RANK].sum(1, keepdim=True)
+        tensors["sent"].copy_(counts[RANK].flatten())
+        tensors["used"].copy_(places.where(is_used, -1))
+        if step == 0:
+            run(program, tensors, workspace)
+            with torch.cuda.graph(graph):
+                run(program, tensors, workspace)
+        else:
+            graph.replay()
+        assert torch.equal(tensors["y"].cpu(), xs[:, RANK] * is_used[..., None])
+    communicator.check()
+    # NCCL keeps a communicator for as long as a graph has its calls.
+    graph.reset()
+
+
 torch.cuda.set_device(RANK % torch.cuda.device_count())
 torch.zeros(1, device="cuda")
 if RANK < 2:
@@ -110,3 +136,4 @@ if RANK < 2:
     reduce_amax_in_the_first_stage(stage)
     overlap_with_nothing_but_the_communicator(stage)
 replay_a_ring_from_a_graph()
+replay_counted_rows_from_a_graph()

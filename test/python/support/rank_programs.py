@@ -31,6 +31,9 @@ BLOCK = {
     "num_key_value_heads": 4,
 }
 EXPERTS = BLOCK | {"model_type": "mixtral", "num_local_experts": 4}
+# Its one head of keys is of a size that the generated kernels take, and no ranks can share it.
+WIDE_HEADS = BLOCK | {"num_attention_heads": 2, "num_key_value_heads": 1}
+TIED_MODEL = BLOCK | {"vocab_size": 96, "num_hidden_layers": 1, "tie_word_embeddings": True}
 
 # The codes, their arrangement, and the rows of a chunk: the fewest that hold whole blocks, or a
 # number that suits no alignment.
@@ -82,6 +85,17 @@ class RankProgram(Program):
         ]
         whole = self.scaled(value.type, self.ranks)
         return self.op(f"assemble @ {self.over}", [value, *others], whole)
+
+
+def counted_rows(ranks, room=4):
+    """Sends each rank the rows that its two counts say. Rows that did not travel become zeros."""
+    p = RankProgram(ranks)
+    x = p.input("x", [ranks, room, 8], "f32")
+    sent, used = p.input("sent", [2 * ranks], "i32"), p.input("used", [ranks, room], "i32")
+    received = p.op(f"all_to_all $ {p.over}", [sent], sent.type)
+    arrived = p.op(f"all_to_all_v $ counts $, $ {p.over}", [x, sent, received], x.type)
+    p.output("y", p.op("select_rows @", [arrived, used, used], x.type))
+    return p.text
 
 
 def moves_of_codes(ranks, layouts, columns=136):

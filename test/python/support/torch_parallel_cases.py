@@ -2,7 +2,6 @@
 
 import functools
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -151,8 +150,6 @@ def check_transformer_layers(device, group):
     assert error(summed(y), 2 * y) == 0
 
     single, parallel = build_pair(te.TransformerLayer, device, 64, 128, 8, parallel={}, **shared)
-    with pytest.raises(NotImplementedError, match="p2p"):
-        parallel.set_context_parallel_group(group)
     parallel.set_context_parallel_group(group, cp_comm_type="a2a")
     compare_both_ways(
         single, parallel, [x], "bf16", two_runs, two_runs, sums=True, rotary_pos_emb=angles

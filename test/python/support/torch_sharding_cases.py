@@ -1,5 +1,6 @@
 """FSDP2's quantized gathers, DTensor's styles and the sharded functions, on each of two ranks.
 
+Four ranks try only the gathers and the rings.
 Run it as `python torch_sharding_cases.py FOLDER DEVICE`.
 """
 
@@ -23,6 +24,8 @@ from torch.distributed.tensor import Shard, parallel
 import te_mlir.pytorch as te
 from te_mlir.pytorch import ops, tensor_parallel
 from te_mlir.pytorch.tensor import utils
+from torch_parallel_cases import share
+from torch_ring_cases import check_rings
 from torch_support import RECIPES, assert_identical, autocast, draw
 
 SPLITS = [3, 13]
@@ -56,7 +59,7 @@ def count_gathered_bytes():
 
 def join_shards(sharded):
     """Through the host, since a GPU's ranks may have a backend for each device."""
-    shards = [None, None]
+    shards = [None] * dist.get_world_size()
     dist.all_gather_object(shards, sharded.to_local().cpu())
     return torch.cat(shards).to(sharded.device)
 
@@ -77,7 +80,7 @@ def check_quantized_gathers(mesh, device):
             ):
                 values = draw(*own.shape, device=device, seed=10 * seed + index) * (index + 1) / 50
                 own.detach().copy_(values)
-                shard.to_local().detach().copy_(values.chunk(2)[dist.get_rank()])
+                shard.to_local().detach().copy_(share(values))
             with count_gathered_bytes() as counts, warnings.catch_warnings():
                 warnings.filterwarnings("error", ".*ordinary weights")
                 for model in (single, sharded):
@@ -271,16 +274,18 @@ def check_linear_functions(device):
 
 def work(folder, device):
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-    rank = int(os.environ["RANK"])
-    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=2)
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
     if device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     mesh = DeviceMesh.from_group(dist.group.WORLD, device)
     check_quantized_gathers(mesh, device)
-    check_master_slices(device)
-    check_cross_entropy(device)
+    check_rings(device)
+    if ranks == 2:
+        check_master_slices(device)
+        check_cross_entropy(device)
     # These do nothing on a GPU that they do not do here, and each plan costs a GPU test seconds.
-    if device == "cpu":
+    if ranks == 2 and device == "cpu":
         check_unquantized_gathers(mesh, device)
         check_styles(mesh, device)
         check_styles_inside_layers(mesh, device)

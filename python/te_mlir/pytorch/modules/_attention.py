@@ -38,6 +38,7 @@ from te_mlir.pytorch.modules._biases import (
 from te_mlir.pytorch.modules._inference import CacheStep, NoGradient
 from te_mlir.pytorch.modules._masks import Mask, MatrixMask, Padding
 from te_mlir.pytorch.modules._packing import Packing
+from te_mlir.pytorch.modules._ring import check_ring, make_ring_operands
 from te_mlir.pytorch.modules._state_dict import drop_extra_state
 from te_mlir.pytorch.modules._stateful import get_default_device
 
@@ -45,8 +46,10 @@ from te_mlir.pytorch.modules._stateful import get_default_device
 def _get_context(group: Any, comm_type: str, kv_heads: int) -> Ranks | None:
     if (ranks := count_ranks(group[0] if isinstance(group, list) else group)) == 1:
         return None
-    refuse(**{f"cp_comm_type={comm_type!r}, or any but 'a2a',": comm_type != "a2a"})
-    divide("the number of key and value heads", kv_heads, ranks)
+    refuse(**{"cp_comm_type='a2a+p2p'": comm_type == "a2a+p2p"})
+    require_one_of("cp_comm_type", comm_type, ("p2p", "all_gather", "a2a"))
+    if comm_type == "a2a":
+        divide("the number of key and value heads", kv_heads, ranks)
     return Ranks("cp", ranks)
 
 
@@ -175,6 +178,7 @@ class DotProductAttention(nn.Module):
             scale=None if self.softmax_scale is None else float(self.softmax_scale),
             dropout=float(self.attention_dropout) if self.training else 0.0,
             context=self._context,
+            comm_type=self.cp_comm_type if self._context else "a2a",
             has_sink=self.softmax_type != "vanilla",
             quantized=quantizes_attention(),
         )
@@ -199,14 +203,24 @@ class DotProductAttention(nn.Module):
         device: torch.device,
     ) -> tuple[Attention, dict[str, Tensor]]:
         """The spec of one call, and its operands but for the queries, keys and values."""
-        operands = {} if padding is None else padding.make_operands()
         if isinstance(padding, Packing):
+            trades_heads = spec.context is not None and not spec.is_ring
+            refuse(**{"cp_comm_type='a2a' with packed sequences": trades_heads})
             spec = spec._replace(packed=True)
         bias_type = read_bias_type(options)
         softcap = options.get("softcap")
         if softcap := self.softcap if softcap is None else softcap:
             refuse(**{"softcap with 'pre_scale_bias'": bias_type == "pre_scale_bias"})
             spec = spec._replace(softcap=check_softcap(softcap))
+        if spec.context and spec.is_ring:
+            check_ring(spec, bias_type, padding)
+            operands = {}
+            if isinstance(padding, Padding | Packing):
+                operands = make_ring_operands(spec, padding, spec.context.size)
+            if self.softmax_offset is not None:
+                operands[OFFSET] = self.softmax_offset
+            return spec, operands
+        operands = {} if padding is None else padding.make_operands()
         if spec.quantized:
             self._refuse_in_8_bits(bias_type, spec.softcap)
         if bias_type == "no_bias" and not spec.has_sink and MASK not in operands:

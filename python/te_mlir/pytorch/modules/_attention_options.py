@@ -194,7 +194,6 @@ def get_padding(
     if (packing := read_packing(options, sizes, device, is_thd)) is not None:
         if mask is not None:
             raise ValueError("packed sequences take no attention_mask; cu_seqlens says it all")
-        refuse(**{"context parallelism over packed sequences": spec.context is not None})
         return packing
     offsets = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
     if mask is not None or offsets[0] is not None or offsets[1] is not None:

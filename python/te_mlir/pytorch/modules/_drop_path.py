@@ -7,7 +7,7 @@ from torch import Tensor
 
 from te_mlir.pytorch.execution._parallel import Parallelism, find_link, is_true_on_all_ranks
 from te_mlir.pytorch.modules._inference import CacheStep
-from te_mlir.pytorch.modules._packing import Packing
+from te_mlir.pytorch.modules._packing import PackedTokens, Packing
 from te_mlir.pytorch.modules._rows import TokenPlaces, select_own_rows
 
 
@@ -36,6 +36,7 @@ class DropPath(NamedTuple):
     parallelism: Parallelism
     layout: str
     sequence_parallel: bool
+    packed: PackedTokens | None
 
     def apply(self, branch: Tensor) -> Tensor:
         is_kept = torch.rand(self.choices, dtype=torch.float32, device=branch.device) >= self.rate
@@ -44,6 +45,10 @@ class DropPath(NamedTuple):
             if link := find_link(self.parallelism, role):
                 is_kept = is_true_on_all_ranks(is_kept | (link.rank > 0), link)
         rows = select_own_rows(
-            is_kept[self.sequences], self.parallelism, self.layout, self.sequence_parallel
+            is_kept[self.sequences],
+            self.parallelism,
+            self.layout,
+            self.sequence_parallel,
+            self.packed,
         )
         return torch.where(rows.view(*branch.shape[:-1], 1), branch / (1 - self.rate or 1), 0)

@@ -32,6 +32,7 @@ from te_mlir.pytorch.modules._rows import (
     choose_layout,
     list_positions,
     mark_unused_rows,
+    select_own_runs,
 )
 
 Tables = Tensor | tuple[Tensor, Tensor]
@@ -314,6 +315,8 @@ class MultiheadAttention(nn.Module):
         if tokens is not None:
             # A table need only be as long as the longest sequence, which the host does not know.
             positions = tokens.list_positions()
+            if isinstance(tokens, PackedTokens):
+                positions = select_own_runs(positions, self._context, tokens)
             angles = read_tables(tables, 1, self.rotary_pos_interleaved)
             if any(isinstance(rope, Tensor) for rope, _ in angles):
                 unused = (

@@ -64,6 +64,14 @@ class PackedTokens(NamedTuple):
     def list_positions(self) -> Tensor:
         return self.find_sequences()[1]
 
+    def list_own_rows(self, rank: int, ranks: int) -> Tensor:
+        """Among those of the whole batch, for a rank that holds two runs of each sequence."""
+        own = PackedTokens((self.shape[0], self.shape[1] // ranks), self.offsets // ranks, None)
+        sequences, places = own.find_sequences()
+        starts = functional.pad(self.offsets, (1, 0))[sequences]
+        run = functional.pad(_differ(self.offsets) // (2 * ranks), (0, 1))[sequences]
+        return starts + places + run * torch.where(places < run, rank, 2 * ranks - 2 - rank)
+
     def mark_padding(self) -> Tensor:
         sequences, positions = self.find_sequences()
         return positions >= functional.pad(self.count_tokens(), (0, 1))[sequences]

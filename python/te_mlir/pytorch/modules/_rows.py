@@ -6,7 +6,7 @@ from torch import Tensor
 from te_mlir.pytorch.execution._parallel import Link, Parallelism, find_link, is_true_on_all_ranks
 from te_mlir.pytorch.modules._inference import CacheStep
 from te_mlir.pytorch.modules._masks import MatrixMask, Padding
-from te_mlir.pytorch.modules._packing import Packing
+from te_mlir.pytorch.modules._packing import PackedTokens, Packing
 
 TokenPlaces = Padding | MatrixMask | Packing | CacheStep
 
@@ -27,12 +27,24 @@ def list_positions(start: int, length: int, context: Link | None, device: torch.
     return torch.cat([runs[context.rank], runs[-1 - context.rank]])
 
 
+def select_own_runs(marks: Tensor, context: Link | None, packed: PackedTokens | None) -> Tensor:
+    """Of [batch, length], what context parallelism leaves to this rank."""
+    if context is None:
+        return marks
+    if packed is not None:
+        return marks.flatten()[packed.list_own_rows(context.rank, len(context.members))]
+    return marks[:, list_positions(0, marks.shape[1], context, marks.device)]
+
+
 def select_own_rows(
-    marks: Tensor, parallelism: Parallelism, layout: str, sequence_parallel: bool
+    marks: Tensor,
+    parallelism: Parallelism,
+    layout: str,
+    sequence_parallel: bool,
+    packed: PackedTokens | None,
 ) -> Tensor:
     """From [batch, length] to what broadcasts to this rank's hidden states."""
-    if context := find_link(parallelism, "cp"):
-        marks = marks[:, list_positions(0, marks.shape[1], context, marks.device)]
+    marks = select_own_runs(marks, find_link(parallelism, "cp"), packed)
     marks = marks if layout == "bshd" else marks.T
     if sequence_parallel and (link := find_link(parallelism, "tp")):
         marks = marks.chunk(len(link.members))[link.rank]
@@ -57,4 +69,5 @@ def mark_unused_rows(
     if link and isinstance(tokens, MatrixMask) and tokens.hidden.shape[1] == heads:
         # Another rank's heads may use a token that this one's do not.
         unused = is_true_on_all_ranks(unused, link)
-    return select_own_rows(unused, parallelism, layout, sequence_parallel)
+    packed = getattr(tokens, side or "queries") if isinstance(tokens, Packing) else None
+    return select_own_rows(unused, parallelism, layout, sequence_parallel, packed)

@@ -310,7 +310,8 @@ class TransformerLayer(GemmModule):
         norms += parts.get("layernorm_qkv"), own["layernorm_mlp"]
         key = (
             (mask, ropes, dropout, self.attn_input_format, [norm and norm.eps for norm in norms]),
-            (core.training and core.attention_dropout, core.softmax_scale, core._context),
+            (core.training and core.attention_dropout, core.softmax_scale),
+            (core._context, core.cp_comm_type),
             (core.softmax_type, quantizes_attention()),
         )
         if key != self._last_spec[0]:
@@ -434,8 +435,6 @@ class TransformerLayer(GemmModule):
             self._heads, mask, attention_mask, options, sizes, self.attn_input_format, x.device
         )
         packing = tokens if isinstance(tokens, Packing) else None
-        if packing is not None and self._context:
-            refuse(**{"context parallelism over packed sequences": True})
         unused = None
         if tokens is not None:
             # Weight gradients and amaxes take in every row, so padding must be finite both ways.
@@ -448,7 +447,9 @@ class TransformerLayer(GemmModule):
             check_rate(self.drop_path_rate)
             sequences, choices = number_sequences(tokens, batch, length, x.device)
             ranks = self._runner.parallelism, layout, self.sequence_parallel
-            drop_path = DropPath(self.drop_path_rate, sequences, choices, *ranks)
+            drop_path = DropPath(
+                self.drop_path_rate, sequences, choices, *ranks, packing and packing.queries
+            )
 
         # A layer's plan has no cross-attention, drops no path, and does not write to a cache or
         # read a table of angles.
