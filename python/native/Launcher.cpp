@@ -11,6 +11,8 @@ using te::python::Runnable;
 namespace {
 
 constexpr int64_t kUnread = -1, kSavedSlot = -2, kWorkspaceSlot = -3;
+/// A view of freed storage has its offset for an address. No storage is as long as this.
+constexpr uintptr_t kLongestOffset = uintptr_t{1} << 40;
 
 /// An entry at fixed sizes. A run takes the first of its tensors, and allocates the others.
 class Launcher {
@@ -65,13 +67,16 @@ public:
 private:
   uintptr_t getAddress(nb::handle tensor) const { return nb::cast<uintptr_t>(dataPtr(tensor)); }
 
-  /// Its address, or 0 unless it is plain, dense and aligned.
+  /// Its address, or 0 unless it is plain, dense, aligned and allocated.
   uintptr_t findDense(nb::handle tensor) const {
     bool isPlain = false;
     for (nb::handle kind : plain)
       isPlain |= kind.is(tensor.type());
     try {
       const uintptr_t address = isPlain ? getAddress(tensor) : 0;
+      if (address && address < kLongestOffset &&
+          !nb::cast<size_t>(tensor.attr("untyped_storage")().attr("nbytes")()))
+        return 0;
       const bool isAligned = address && address % TE_TENSOR_ALIGNMENT == 0;
       return isAligned && isContiguous(tensor).is(Py_True) ? address : 0;
     } catch (const nb::python_error &error) {

@@ -279,8 +279,10 @@ class Program:
             missing := unknown & self._sizes_used[entry]
         ):
             raise ValueError(f"no tensor of {entry} shows the size '{min(missing)}'; pass sizes=")
+        # The entry reads and writes nothing that has a size which is still unknown.
+        needed = self.get_saved_bytes(dict.fromkeys(unknown, 0) | live)
         arenas = {
-            "saved": self._get_arena("saved", saved, self.get_saved_bytes(live)),
+            "saved": self._get_arena("saved", saved, needed),
             "workspace": self._get_arena("workspace", workspace, self.workspace_bytes),
         }
         saved_at, workspace_at = (arena.address if arena else 0 for arena in arenas.values())

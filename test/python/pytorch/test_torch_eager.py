@@ -47,6 +47,42 @@ def test_a_call_that_differs_from_the_last(device, change):
     assert_identical(*(step(model, change(model, x), "current") for model in (used, new)))
 
 
+def test_functions_that_alternate_are_not_looked_up(device, monkeypatch):
+    operations, x = [te.ops.SwiGLU(), te.ops.ReLU()], draw(16, 64, device=device)
+    expected = [each(x) for each in operations]
+    monkeypatch.setattr(_runner, "find_call", None)
+    assert_identical([each(x) for each in operations], expected)
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.half, lambda data: data[:8]], ids=["type", "size"])
+def test_a_weight_that_is_swapped_before_backward_is_refused(device, change):
+    model, x = build("Linear", device), draw(16, 64, device=device).requires_grad_()
+    y = model(x)
+    y.backward(x, retain_graph=True)
+    model.weight.data = change(model.weight.data)
+    with pytest.raises(RuntimeError, match=r"'weight' was torch.bfloat16 \[64, 64\]"):
+        y.backward(x)
+
+
+def test_a_view_of_freed_storage_is_refused(device):
+    model, flat = build("Linear", device), draw(2, 16, 64, device=device)
+    x = flat[1]
+    model(x)
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has had its memory freed"):
+        model(x)
+
+
+def test_an_entry_without_sizes_takes_the_arena_of_the_live_size():
+    with autocast("delayed"):
+        y = build("LayerNormMLP", "cpu")(draw(16, 64, device="cpu"))
+    program, saved = y.grad_fn.step[1].plan.program, y.grad_fn.saved_tensors[0]
+    assert saved.nbytes < program.saved_bytes
+    state = {name: torch.ones(program.tensors[name].shape) for name in ("scale", "amax_history")}
+    program.run("update_scales", state, saved=saved)
+    assert state["scale"][0] == 448
+
+
 def test_tracers_see_a_call_that_is_like_the_last():
     model, x = build("Linear", "cpu"), draw(16, 64, device="cpu")
     expected = model(2 * x)

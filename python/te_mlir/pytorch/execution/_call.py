@@ -25,6 +25,7 @@ from te_mlir.pytorch.execution._tensors import (
     get_target,
     get_type_name,
     make_dense,
+    make_guard,
 )
 from te_mlir.pytorch.quantization._decoding import find_port_type
 from te_mlir.pytorch.quantization._float8_tensor import QuantizedPort
@@ -156,12 +157,12 @@ class Call:
         self._index = device.index if device.type == "cuda" else None
 
         outputs = {name: info for name, info in program.tensors.items() if info.role == "output"}
-        saved_bytes = program._runnable.saved_bytes([*map(_estimate, self.sizes)])
+        self._saved_bytes = program._runnable.saved_bytes([*map(_estimate, self.sizes)])
         # What forward writes.
         self.results = {
             name: self._get_layout(name, () if info.packed else sizes.expand(info.shape))
             for name, info in outputs.items()
-        } | {_SAVED: get_byte_layout(saved_bytes)}
+        } | {_SAVED: get_byte_layout(self._saved_bytes)}
         self.fp8_output = self.fp8_grad = None
         gradients = [f"grad.{names[index]}" for index in self.targets]
         if quantized := self.plan.quantized_types.get("y"):
@@ -188,6 +189,7 @@ class Call:
         again = program.entries["backward"].reads if self.has_backward else ()
         self.rounds_at_random = _ROUNDING_SEED in again
         self.kept = [index for index, name in enumerate(names) if name in again]
+        self._saved_guard: Callable[..., bool] | None = None
 
         state = _STATE if self.history_length else ()
         self.slots = int(program.tensors["scale"].shape[0]) if state else 0
@@ -273,7 +275,8 @@ class Call:
         """A run takes the `given` tensors, and allocates those that are `written`."""
         program, written = self.plan.program, written or {}
         known: dict[str | None, int] = {name: info._index for name, info in program.tensors.items()}
-        known[_SAVED] = Launcher.SAVED
+        # An empty arena has no address, and would pass for a tensor that needs a copy.
+        known[_SAVED] = Launcher.SAVED if self._saved_bytes else Launcher.UNREAD
         slots = [known.get(name, Launcher.UNREAD) for name in (*given, *written)]
         layouts = [*written.values()]
         if program.workspace_bytes and (entry != "update_scales" or self.communicates):
@@ -297,6 +300,23 @@ class Call:
             return results
         tensors[:], _ = make_dense(tensors, () if entry is self.backward else self.stored)
         return entry.run(tensors, allocate, stream, record, False)  # type: ignore[no-any-return]
+
+    def check_saved(self, tensors: Sequence[Tensor]) -> None:
+        """The arena and the kept operands. Autograd does not notice when `.data` is replaced."""
+        saved = tensors[: 1 + len(self.kept)]
+        if self._saved_guard and self._saved_guard(*saved):
+            return
+        names, dtypes = self.invocation.names, self.invocation.dtypes
+        kept = [(f"'{names[at]}'", self.shapes[at], dtypes[at]) for at in self.kept]
+        expected = ("the saved arena", (self._saved_bytes,), torch.uint8), *kept
+        for tensor, (name, shape, dtype) in zip(saved, expected, strict=True):
+            if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, self.device):
+                raise RuntimeError(
+                    f"{name} was {dtype} {list(shape)} on {self.device} in the forward pass, but "
+                    f"is now {tensor.dtype} {list(tensor.shape)} on {tensor.device}; convert or "
+                    "move a module only after its backward pass"
+                )
+        self._saved_guard = make_guard(saved)
 
     def update_scales(self, state: ScalingState) -> None:
         self.run(self._update, [state.scale, state.storage], False)

@@ -45,6 +45,8 @@ _Scaling = tuple[ScalingState | Snapshot | None, bool]
 _Codes = Mapping[str, Tensor] | None
 # A call, after all that it depends on: its tensors' guard has what the key does not.
 _LastCall = tuple[object, Callable[..., bool], Callable[[], Call | None]]
+# The functions share one runner, and a layer calls several of them in turn.
+_REMEMBERED_CALLS = 8
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -78,14 +80,14 @@ class Runner:
 
     def forget_call(self) -> None:
         """For a change to what `_describe` reads of the runner."""
-        self._last: _LastCall | None = None
+        self._last: tuple[_LastCall, ...] = ()
 
     @property
     def storage(self) -> StoredWeights | None:
         return None if self.weight_tracker is None else self.weight_tracker.storage
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_caches": {}, "_last": None, "_replicas": {}}
+        return self.__dict__ | {"_caches": {}, "_last": (), "_replicas": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -156,17 +158,20 @@ class Runner:
                 return self._trace(spec, operands, conditions)
         runner = self.get_replica() if thread_state.replica else self
 
-        # Most calls are like the last one, and comparing is cheaper than looking up.
+        # Most calls are like a recent one, and comparing is cheaper than looking up.
         narrow = self.fused and self._list_narrow()
-        key = spec, conditions, self.parallelism, not storage, narrow, [*operands]
-        last = runner._last
-        if not (last and key == last[0] and last[1](*tensors) and (call := last[2]())):
+        key = type(spec), spec, conditions, self.parallelism, not storage, narrow, [*operands]
+        for known, guard, reference in runner._last:
+            if key == known and guard(*tensors) and (call := reference()):
+                break
+        else:
             invocation, calibration = self._describe(spec, operands, conditions)
             call = find_call(invocation, tensors)
             if calibration:
                 runner.forward(find_call(calibration, tensors), [*tensors])
             else:
-                runner._last = key, make_guard(tensors), weakref.ref(call)
+                newest = key, make_guard(tensors), weakref.ref(call)
+                runner._last = newest, *runner._last[: _REMEMBERED_CALLS - 1]
         if call.has_backward:
             return _apply_step((runner, call, runner._begin(call)), *tensors)  # type: ignore[no-any-return, no-untyped-call]
         return runner.forward(call, tensors)[:-1]
@@ -340,6 +345,7 @@ class Runner:
 
         The gradients of fused weights go to their main_grad.
         """
+        call.check_saved(tensors)
         sums: list[MainGrad] = []
         if call.fused:
             names, taken = call.invocation.names, set[int]()

@@ -1,5 +1,6 @@
 """Finds, checks and allocates the tensors of a call. A small layer's time goes mostly to this."""
 
+import contextlib
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from te_mlir.pytorch.execution._tracers import is_watched
 from te_mlir.pytorch.quantization._quantized_tensor import dequantize
 
 _ALIGNMENT = 16
+# A view of freed storage has its offset for an address. No storage is as long as this.
+_LONGEST_OFFSET = 1 << 40
 # The classes that hold their own data.
 PLAIN_CLASSES = Tensor, nn.Parameter
 _PLAIN = frozenset(PLAIN_CLASSES)
@@ -121,24 +124,34 @@ def _unwrap(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _is_readable(tensor: Tensor) -> bool:
+    try:
+        is_plain = type(tensor) in _PLAIN and tensor.data_ptr() and is_dense(tensor)
+        return bool(is_plain and tensor.untyped_storage().nbytes())
+    except RuntimeError:
+        # It has no storage, and `_unwrap` says why.
+        return False
+
+
+def _copy_if_needed(tensor: Tensor, is_read: bool) -> Tensor:
+    if _is_readable(tensor):
+        return tensor
+    plain = _unwrap(tensor) if is_read else tensor
+    return plain if is_dense(plain) else plain.detach().clone(memory_format=torch.contiguous_format)
+
+
 def make_dense(
     tensors: Sequence[Tensor], unread: Container[int] = ()
 ) -> tuple[Sequence[Tensor], list[int]]:
     """The tensors, or copies of those that a plan cannot read, and their addresses."""
     if _PLAIN.issuperset(map(type, tensors)):
-        try:
+        with contextlib.suppress(RuntimeError):
             addresses = get_addresses(tensors)
-        except RuntimeError:
-            # One has no storage, and `_unwrap` says why.
-            addresses = [0]
-        is_aligned = all(addresses) and math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT
-        if is_aligned and all(map(Tensor.is_contiguous, tensors)):
-            return tensors, addresses
-    plain = (each if index in unread else _unwrap(each) for index, each in enumerate(tensors))
-    dense = [
-        each if is_dense(each) else each.detach().clone(memory_format=torch.contiguous_format)
-        for each in plain
-    ]
+            is_allocated = min(addresses, default=0) >= _LONGEST_OFFSET
+            is_aligned = math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT
+            if is_allocated and is_aligned and all(map(Tensor.is_contiguous, tensors)):
+                return tensors, addresses
+    dense = [_copy_if_needed(each, index not in unread) for index, each in enumerate(tensors)]
     return dense, get_addresses(dense)
 
 
