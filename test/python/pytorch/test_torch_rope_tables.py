@@ -5,8 +5,8 @@ import torch
 
 from te_mlir.common._graph import Operand
 from te_mlir.common._plans import Request
-from te_mlir.common._table_rotation import TableRotation
-from te_mlir.pytorch.attention.rope import apply_rotary_pos_emb
+from te_mlir.common._table_rotation import SequenceRotation, TableRotation
+from te_mlir.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb, apply_rotary_pos_emb
 from te_mlir.pytorch.execution import _call
 from torch_attention import assert_agree, differentiate, widen
 from torch_support import assert_identical, draw
@@ -74,11 +74,39 @@ def test_what_passes_through_is_untouched_even_under_autocast(device):
         assert_identical(apply_rotary_pos_emb(t, draw_table(4, 8))[..., 8:], t[..., 8:])
 
 
-def test_other_lengths_and_heads_share_a_plan(device):
+def test_other_lengths_share_a_plan(device):
     apply_rotary_pos_emb(draw(4, 2, 3, 16, device=device), draw_table(4, 16))
     before = _call._plans.get_info().compiled
-    apply_rotary_pos_emb(draw(9, 1, 5, 16, device=device), draw_table(100, 16))
+    apply_rotary_pos_emb(draw(9, 2, 3, 16, device=device), draw_table(300, 16))
     assert _call._plans.get_info().compiled == before
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "width", "queries", "positions"),
+    [("sbhd", 64, 64, 4, 300), ("bshd", 24, 10, 3, 7), ("sbhd", 16, 16, 1, 7)],
+)
+def test_whole_sequences_are_turned_as_by_their_positions(
+    device, layout, size, width, queries, positions
+):
+    qkv = draw(7, 3, 2, (queries + 2) * size, device=device)
+    qkv = qkv.transpose(0, 1) if layout == "bshd" else qkv
+    with torch.inference_mode():
+        table = draw_table(positions, width, device)
+
+    def run(other, starts):
+        def function(qkv):
+            widths, interleaved = [queries * size, size, size], width < size
+            parts = apply_fused_qkv_rotary_pos_emb(
+                qkv, table, other, widths, layout, starts, interleaved
+            )
+            return torch.cat(parts, 2)
+
+        return differentiate(function, [qkv])
+
+    expected = run(table, torch.zeros(3, dtype=torch.int64))
+    assert_identical(run(table, None), expected)
+    # With a table for each, queries and keys have a plan each.
+    assert_identical(run(table.clone(), None), expected)
 
 
 def test_compiling(device):
@@ -86,7 +114,10 @@ def test_compiling(device):
     sums = torch.tensor([0, 2, 6], device=device)
 
     def function(t, table):
-        return apply_rotary_pos_emb(t, table, "thd", cu_seqlens=sums)
+        fixed = table.detach()[..., :4]
+        parts = apply_fused_qkv_rotary_pos_emb(t[:, None], fixed, fixed, [8, 4, 4])
+        whole = torch.cat(parts, 2).view_as(t)
+        return apply_rotary_pos_emb(whole, table, "thd", cu_seqlens=sums)
 
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     assert_identical(differentiate(compiled, [t, table]), differentiate(function, [t, table]))
@@ -104,6 +135,19 @@ def test_on_a_gpu_one_kernel_finds_the_angles_and_turns():
     launches = [(each["entry"], each["spill_bytes"]) for each in commands]
     assert launches == [("forward", 0), ("backward", 0)]
     assert program.saved_bytes == program.workspace_bytes == 0
+
+
+def test_on_a_gpu_joined_heads_are_turned_without_a_copy():
+    spec = SequenceRotation(64, False, batch_first=False, queries=4)
+    operands = (
+        Operand("x", (("seq", 256), ("batch", 2), 8 * 6 * 64), "bf16", wants_gradient=True),
+        Operand("angles", (256, 64), "f32"),
+    )
+    program = Request(type(spec), spec, operands, "bf16", None, "sm_90a", ()).compile()
+    commands = program.report["commands"]
+    written = [each for command in commands for each in command["outputs"] if "bf16" in each]
+    assert written == [f"bf16[256x2x8x{columns}]" for columns in (256, 64, 64, 384)]
+    assert not any(each["spill_bytes"] for each in commands)
 
 
 SUMS = torch.tensor([0, 2, 6])

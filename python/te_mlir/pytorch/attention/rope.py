@@ -6,24 +6,37 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from te_mlir.common._table_rotation import SequenceRotation
 from te_mlir.pytorch._options import require_one_of
 from te_mlir.pytorch.modules._attention_options import get_whole_length
 from te_mlir.pytorch.modules._packing import PackedTokens, check_running_sums
-from te_mlir.pytorch.modules._rope import RotaryPositionEmbedding, rotate_by_table
+from te_mlir.pytorch.modules._rope import RotaryPositionEmbedding, rotate_by_table, rotate_sequences
 
 __all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]
 
 
-def _check_shapes(t: Tensor, freqs: Tensor, layout: str) -> None:
+def _check_shapes(t: Tensor, freqs: Tensor, layout: str, size: int) -> None:
     require_one_of("tensor_format", layout, ("sbhd", "bshd", "thd"))
     if t.dim() != len(layout):
         raise ValueError(f"t is {list(t.shape)}; it must be '{layout}'")
     is_table = freqs.dim() == 4 and freqs.shape[1:3] == (1, 1) and freqs.is_floating_point()
-    if not is_table or freqs.shape[3] % 2 or not 2 <= freqs.shape[3] <= t.shape[-1]:
+    if not is_table or freqs.shape[3] % 2 or not 2 <= freqs.shape[3] <= size:
         raise ValueError(
             f"freqs is {list(freqs.shape)} of {freqs.dtype}; it must be floats of "
-            f"[positions, 1, 1, an even size from 2 to {t.shape[-1]}]"
+            f"[positions, 1, 1, an even size from 2 to {size}]"
         )
+
+
+def _describe_sequences(
+    t: Tensor, freqs: Tensor, layout: str, interleaved: bool
+) -> SequenceRotation | None:
+    """For whole sequences from position 0, unless they need the general plan or its errors."""
+    batch_first = layout == "bshd"
+    if layout == "thd" or freqs.requires_grad or t.numel() == 0:
+        return None
+    if t.shape[batch_first] > freqs.shape[0]:
+        return None
+    return SequenceRotation(int(freqs.shape[3]), bool(interleaved), batch_first)
 
 
 def _place_in_whole(places: Tensor, lengths: Tensor | int, ranks: int, rank: int) -> Tensor:
@@ -79,11 +92,14 @@ def apply_rotary_pos_emb(
 
     It is one plan whatever `fused` says.
     """
-    _check_shapes(t, freqs, tensor_format)
+    _check_shapes(t, freqs, tensor_format, t.shape[-1] if t.dim() else 0)
     if not 0 <= cp_rank < cp_size:
         raise ValueError(f"cp_rank is {cp_rank}; it must be at least 0 and below {cp_size}")
     if (cu_seqlens is not None) != (tensor_format == "thd"):
         raise ValueError("tensor_format='thd' needs cu_seqlens, and the other formats take none")
+    is_whole = start_positions is None and cp_size == 1
+    if is_whole and (spec := _describe_sequences(t, freqs, tensor_format, interleaved)) is not None:
+        return rotate_sequences(t, freqs, spec)[0]
     count = freqs.shape[0]
     if cu_seqlens is not None:
         positions, is_idle = _list_packed_positions(
@@ -127,6 +143,13 @@ def apply_fused_qkv_rotary_pos_emb(
             f"qkv_split_arg_list is {widths}; it must have three sizes that add up to "
             f"{qkv.shape[-1]}, and the first must be a multiple of the second"
         )
+    is_whole = start_positions is None and cu_seqlens is None and (cp_size, cp_rank) == (1, 0)
+    if is_whole and q_freqs is k_freqs and widths[0] and widths[1] == widths[2]:
+        _check_shapes(qkv, q_freqs, tensor_format, widths[1])
+        if (spec := _describe_sequences(qkv, q_freqs, tensor_format, interleaved)) is not None:
+            spec = spec._replace(queries=widths[0] // widths[1])
+            query, key, value = rotate_sequences(qkv, q_freqs, spec)
+            return query.view(*qkv.shape[:2], -1, widths[1]), key, value
     query, key, value = torch.split(qkv, widths, -1)
     query = torch.unflatten(query, -1, (-1, widths[1])).flatten(-3, -2)
     options = tensor_format, start_positions, interleaved, True, cu_seqlens, cp_size, cp_rank

@@ -1,5 +1,6 @@
 """Tables of angles for rotary position embedding. A plan has their frequencies in its code."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn import functional
 
 from te_mlir.common._layer_specs import Rope
 from te_mlir.common._plans import choose_bound
-from te_mlir.common._table_rotation import TableRotation
+from te_mlir.common._table_rotation import SequenceRotation, TableRotation
 from te_mlir.pytorch._stateless import get_runner
 
 
@@ -104,6 +105,19 @@ def rotate_by_table(t: Tensor, table: Tensor, positions: Tensor, interleaved: bo
         "error_flags": t.new_empty(1, dtype=torch.int32),
     }
     return get_runner()(TableRotation(width, interleaved), operands)[0]
+
+
+def rotate_sequences(t: Tensor, table: Tensor, spec: SequenceRotation) -> Sequence[Tensor]:
+    """The plan finds the positions itself. A table that is long and wide enough is not copied."""
+    rows = choose_bound("tokens", t.shape[spec.batch_first])
+    size = t.shape[3] // (spec.queries + 2 if spec.queries else 1)
+    angles = table[:rows, 0, 0].to(t.device, torch.float32)
+    extra = 0, size - spec.rotary_dim, 0, rows - angles.shape[0]
+    # Autograd cannot save an inference tensor, but it can save a copy.
+    if torch.compiler.is_compiling() or any(extra) or angles.is_inference():
+        angles = functional.pad(angles, extra)
+    operands = {"x": t, "angles": angles, "error_flags": t.new_empty(1, dtype=torch.int32)}
+    return get_runner()(spec, operands)
 
 
 class RotaryPositionEmbedding(nn.Module):
