@@ -91,6 +91,9 @@ class Attention(NamedTuple):
     softcap: float = 0.0
     # How the ranks of `context` attend: "a2a", or as a te.ring_attention, "p2p" or "all_gather".
     comm_type: str = "a2a"
+    # The batch size, if [length, batch, heads] is read as one sequence with all their heads. That
+    # needs no transposes, but the sequences must then be treated alike.
+    folded_batch: int = 0
 
     @property
     def is_ring(self) -> bool:
@@ -211,9 +214,19 @@ class Attention(NamedTuple):
         if operand not in ("x", "key", "value"):
             return ()
         length = "seq" if operand == "x" else "keys"
+        if self.folded_batch:
+            return (length,)
         return ("batch", length) if self.batch_first else (length, "batch")
 
+    def _build_folded(self, graph: Graph) -> Value:
+        batch, given = self.folded_batch, map(graph.get, ("x", "key", "value"))
+        whole = self._replace(heads=batch * self.heads, kv_heads=batch * self.kv_heads)
+        y = whole.apply(graph, *(graph.reshape(x, [1, *te.get_shape(x.type)]) for x in given))
+        return graph.reshape(y, [te.get_shape(y.type)[1], batch, y.type.shape[2] // batch])
+
     def build(self, graph: Graph) -> dict[str, Value]:
+        if self.folded_batch:
+            return {"y": self._build_folded(graph)}
         operands = (self.reorder(graph, graph.get(name)) for name in ("x", "key", "value"))
         y = self.apply(graph, *operands)
         return {"y": y if self.finds_maxima else self.reorder(graph, y)}

@@ -13,6 +13,7 @@ from te_mlir import ir
 from te_mlir.common.recipe import DelayedScaling, Format
 from te_mlir.pytorch.execution import _call, _runner
 from te_mlir.pytorch.quantization import _joint_updates
+from torch_attention import assert_agree, differentiate, draw_operands
 from torch_support import assert_identical, autocast, build, draw, error, step
 
 
@@ -81,6 +82,27 @@ def test_an_entry_without_sizes_takes_the_arena_of_the_live_size():
     state = {name: torch.ones(program.tensors[name].shape) for name in ("scale", "amax_history")}
     program.run("update_scales", state, saved=saved)
     assert state["scale"][0] == 448
+
+
+@pytest.mark.parametrize(
+    ("batch", "keys", "options"),
+    [
+        (2, 40, {}),
+        (3, 24, {"attn_mask_type": "no_mask", "attention_type": "cross"}),
+        (1, 40, {"window_size": (7, 0), "softcap": 2.0}),
+    ],
+)
+def test_sequences_that_come_first_are_read_as_more_heads(device, batch, keys, options):
+    attention = te.DotProductAttention(6, 64, 2, **options)
+
+    def by_length(*qkv):
+        y = attention(*(each.transpose(0, 1) for each in qkv))
+        assert y.grad_fn.step[1].invocation.spec.folded_batch == batch
+        return y.transpose(0, 1)
+
+    qkv = draw_operands(device, batch, 40, keys)
+    expected = differentiate(lambda *qkv: attention(*qkv, qkv_format="bshd"), qkv)
+    assert_agree(differentiate(by_length, qkv), expected, 2e-3)
 
 
 def test_tracers_see_a_call_that_is_like_the_last():

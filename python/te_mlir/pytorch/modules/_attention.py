@@ -42,6 +42,22 @@ from te_mlir.pytorch.modules._ring import check_ring, make_ring_operands
 from te_mlir.pytorch.modules._state_dict import drop_extra_state
 from te_mlir.pytorch.modules._stateful import get_default_device
 
+# Each batch size that is folded has a plan of its own.
+_LARGEST_FOLDED_BATCH = 8
+
+
+def _fold_batch(spec: Attention, qkv: Sequence[Tensor]) -> Attention:
+    """For a call without other operands. It spares the layout "sbhd" its transposes."""
+    is_special = spec.dropout or spec.context or spec.slopes or spec.has_sink or spec.quantized
+    if spec.batch_first or is_special or torch.compiler.is_compiling():
+        return spec
+    batch = qkv[0].shape[1]
+    if not isinstance(batch, int) or not 0 < batch <= _LARGEST_FOLDED_BATCH:
+        return spec
+    return (
+        spec._replace(folded_batch=batch) if qkv[1].shape[1] == qkv[2].shape[1] == batch else spec
+    )
+
 
 def _get_context(group: Any, comm_type: str, kv_heads: int) -> Ranks | None:
     if (ranks := count_ranks(group[0] if isinstance(group, list) else group)) == 1:
@@ -254,8 +270,11 @@ class DotProductAttention(nn.Module):
 
     def _run(self, spec: Attention, qkv: Sequence[Tensor], others: dict[str, Tensor]) -> Tensor:
         operands = {"x": qkv[0], "key": qkv[1], "value": qkv[2]} | others
+        if not spec.dropout:
+            # A fork swaps the generator's state twice, which takes longer than the call.
+            return self._runner(spec, operands)[0]
         with fork_random_state(*self._tracker):
-            return self._runner(spec, operands, drops=spec.dropout > 0)[0]
+            return self._runner(spec, operands, drops=True)[0]
 
     def _find_max_logits(
         self, spec: Attention, qkv: Sequence[Tensor], others: dict[str, Tensor]
@@ -360,6 +379,6 @@ class DotProductAttention(nn.Module):
         is_thd = layout == "thd"
         padding = get_padding(spec, mask_type, attention_mask, options, sizes, device, is_thd)
         spec, others = self._complete(spec, padding, options, sizes, device)
-        y = self._run(spec, qkv, others)
+        y = self._run(spec if others else _fold_batch(spec, qkv), qkv, others)
         y = y[0] if is_thd else y
         return (y, self._find_max_logits(spec, qkv, others)) if self.return_max_logit else y
