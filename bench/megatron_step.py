@@ -4,6 +4,7 @@ python -m bench.megatron_step [--layers N]
 """
 
 import argparse
+import functools
 import json
 import tempfile
 from collections.abc import Callable
@@ -18,12 +19,13 @@ from torch.nn import functional
 import te_mlir
 import te_mlir.pytorch as te
 from bench import ROOT
-from bench.modules import RECIPES, ROUNDS, build_layer, measure_in_turns
+from bench.modules import RECIPES, ROUNDS, build_layer, capture, measure_in_turns
 from bench.workloads import Workload
 
 te_mlir.alias_transformer_engine()
 
-from megatron.core import distributed, parallel_state, tensor_parallel  # noqa: E402
+from megatron.core import distributed, fp8_utils, parallel_state, tensor_parallel  # noqa: E402
+from megatron.core.full_cuda_graph import FullCudaGraphWrapper  # noqa: E402
 from megatron.core.models.common.embeddings import RotaryEmbedding  # noqa: E402
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer  # noqa: E402
@@ -33,6 +35,8 @@ from megatron.core.transformer.transformer_block import TransformerBlock  # noqa
 
 OURS, WHOLE = "our TransformerLayers", "Megatron's whole step"
 _Step = Callable[[], None]
+# About 50 ms.
+_HEAD_START_CYCLES = 100_000_000
 
 
 def _configure(block: Workload, layers: int, **options: Any) -> Any:
@@ -92,16 +96,72 @@ def build_our_layers(block: Workload, layers: int, device: str) -> _Step:
     return _differentiate(stack, forward, [block.batch, block.seq, block.width], device)
 
 
-def build_its_layers(block: Workload, layers: int, device: str, op_fuser: bool) -> _Step:
+def build_its_layers(
+    block: Workload,
+    layers: int,
+    device: str,
+    *,
+    op_fuser: bool = False,
+    joins_rope: bool = False,
+    graphed: bool = False,
+) -> _Step:
     """As ours do, they quantize their weights at each step, and give them ordinary gradients."""
-    config = _configure(block, layers, disable_parameter_transpose_cache=True)
+    config = _configure(
+        block, layers, disable_parameter_transpose_cache=True, fused_single_qkv_rope=joins_rope
+    )
     stack = TransformerBlock(config, _get_spec(op_fuser), post_layer_norm=False).to(device)
     angles = RotaryEmbedding(block.width // block.heads, rotary_percent=1.0)(block.seq)
+    shape = [block.seq, block.batch, block.width]
 
     def forward(x: Tensor) -> Tensor:
         return stack(x, None, rotary_pos_emb=angles)  # type: ignore[no-any-return]
 
-    return _differentiate(stack, forward, [block.seq, block.batch, block.width], device)
+    if not graphed:
+        return _differentiate(stack, forward, shape, device)
+    sample = torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True)
+    recipe = fp8_utils.get_fp8_recipe(config)
+    te.make_graphed_callables(
+        stack, (sample, None), sample_kwargs={"rotary_pos_emb": angles}, enabled=True, recipe=recipe
+    )
+    # Leaving it updates the forward scales, which a graph leaves to its caller.
+    return _differentiate(stack, te.autocast(recipe=recipe)(forward), shape, device)
+
+
+def capture_iteration(step: _Step) -> _Step:
+    """As cuda_graph_impl="full_iteration" does. Megatron has one such graph for each process."""
+    wrapped = FullCudaGraphWrapper(lambda **_: step(), cuda_graph_warmup_steps=3)
+    options = dict.fromkeys(("model", "data_iterator", "seq_length"))
+    return functools.partial(wrapped, num_microbatches=1, forward_only=False, **options)
+
+
+def list_stacks(block: Workload, layers: int, device: str) -> dict[str, Callable[[], _Step]]:
+    """What builds each way of running the layers."""
+    ours = functools.partial(build_our_layers, block, layers, device)
+    its = functools.partial(build_its_layers, block, layers, device)
+    fused = functools.partial(its, op_fuser=True, joins_rope=True)
+    eager: dict[str, Callable[[], _Step]] = {
+        OURS: ours,
+        "Megatron's layers": its,
+        "with use_te_op_fuser": functools.partial(its, op_fuser=True),
+        "with that and fused_single_qkv_rope": fused,
+    }
+    graphs: dict[str, Callable[[], _Step]] = {
+        "with both, in make_graphed_callables": functools.partial(fused, graphed=True),
+        "with both, in Megatron's full_iteration graph": lambda: capture_iteration(fused()),
+        f"{OURS}, in one graph": lambda: capture(ours()),
+    }
+    return eager | graphs if device == "cuda" else eager
+
+
+def measure_busy(step: _Step) -> float:
+    """The milliseconds that the card takes if it never waits, since the host has a head start."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
+    start.record()
+    step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)  # type: ignore[no-any-return]
 
 
 def build_whole_step(
@@ -161,16 +221,12 @@ def build_steps(
 ) -> dict[str, _Step]:
     """`config` is a Llama's config.json. Each whole step adds its loss to `losses`."""
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    tensor_parallel.model_parallel_cuda_manual_seed(0, use_cudagraphable_rng=device == "cuda")
     keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     block = Workload("", "block", batch, seq, *(config[key] for key in keys))
     layers = config["num_hidden_layers"]
-    return {
-        OURS: build_our_layers(block, layers, device),
-        "Megatron's layers": build_its_layers(block, layers, device, op_fuser=False),
-        "Megatron's layers, use_te_op_fuser": build_its_layers(block, layers, device, True),
-        WHOLE: build_whole_step(block, layers, config["vocab_size"], device, losses),
-    }
+    steps = {label: build() for label, build in list_stacks(block, layers, device).items()}
+    return steps | {WHOLE: build_whole_step(block, layers, config["vocab_size"], device, losses)}
 
 
 def main() -> None:
@@ -190,16 +246,17 @@ def main() -> None:
         dist.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
         steps = build_steps(config, options.batch, options.seq, "cuda", losses)
         times = measure_in_turns(steps, ROUNDS)
+        busy = {label: min(map(measure_busy, [step] * 3)) for label, step in steps.items()}
         dist.destroy_process_group()
     if not 0 < losses[-1] < losses[0]:
         raise RuntimeError(f"the loss went from {losses[0]} to {losses[-1]}")
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {ROUNDS} rounds")
     print(f"{config['num_hidden_layers']} layers, {options.batch} x {options.seq} tokens")
-    print("| what | host ms | total ms | against ours |\n" + "| --- " * 4 + "|")
+    print("| what | host ms | total ms | GPU ms | against ours |\n" + "| --- " * 5 + "|")
     for label, (host, total) in times.items():
         ratio = "" if label == WHOLE else f"{total / times[OURS][1]:.2f}"
-        print(f"| {label} | {host:.2f} | {total:.2f} | {ratio} |")
+        print(f"| {label} | {host:.2f} | {total:.2f} | {busy[label]:.2f} | {ratio} |")
 
 
 if __name__ == "__main__":

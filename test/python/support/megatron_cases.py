@@ -49,6 +49,7 @@ FUSIONS = {
     **{"cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te"},
     **{"moe_permute_fusion": True, "moe_router_fusion": True, "fused_residual_rmsnorm": True},
 }
+JOINED_ROPE = {"apply_rope_fusion": True, "fused_single_qkv_rope": True}
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
 RECIPES = {
     name: BF16 | {"fp8": "hybrid", "fp8_recipe": name, "fp8_amax_history_len": 4}
@@ -234,7 +235,7 @@ def own_layers():
         parameters = name_gradients(theirs)
         loss = theirs.differentiate()
         variants = [({}, False), (FUSIONS | RECOMPUTATION, False), (FUSIONS, True)]
-        variants += [] if kind else [({"op_fuser": True}, False)]
+        variants += [] if kind else [({"op_fuser": True} | JOINED_ROPE, False)]
         for options, packed in variants:
             ours = Run(**kind, **options)
             assert name_gradients(ours).keys() == parameters.keys()
