@@ -110,3 +110,12 @@ def test_training_follows_one_rank(tmp_path, options):
         )
     assert histories[0][-1] < 0.9 * histories[0][0]
     np.testing.assert_allclose(*histories, rtol=0.03 if "--quantize-head" in options else 0.01)
+
+
+def test_ranks_in_several_processes_take_no_checkpoints(tmp_path):
+    tokens = write_tokens(tmp_path / "tokens.bin", [*range(VOCABULARY)])
+    flags = (*WHOLE, *TP, "--optimizer=adamw", "--data", tokens, "--learning-rate", 0.1)
+    flags += ("--device", "cuda", "--checkpoints", tmp_path / "saved")
+    config = source_file(MODELS["llama"], tmp_path)
+    assert "--checkpoints cannot be shared" in error_of("te-run", config, *flags)
+    assert not (tmp_path / "saved").exists()

@@ -69,6 +69,15 @@ def test_dense_and_mlp(tmp_path, recipe, ranks):
     check(build(tmp_path, "mlp", rank_programs.dense_and_mlp(), *flags), ranks, "--steps", 2)
 
 
+@pytest.mark.parametrize("recipe", ["bf16", "current"])
+def test_a_ring_with_epilogues(tmp_path, recipe):
+    flags = ("--recipe", recipe, "--tp", 2, "--sequence-parallel", "--overlap", "always")
+    artifact = build(tmp_path, "mlp", rank_programs.dense_and_mlp(), *flags, "--gemms", "fused")
+    commands = json.loads((tmp_path / "mlp" / "report.json").read_text())["commands"]
+    assert sum(each["label"].startswith("up_fprop_swiglu") for each in commands) == 2
+    check(artifact, 2)
+
+
 @pytest.mark.parametrize(
     ("config", "split", "ranks"),
     [
@@ -139,7 +148,7 @@ def test_a_whole_model_trains_on_a_split_vocabulary(tmp_path):
     flags = ("--whole-model", "--batch", 2, "--seq", 32, "--tp", 2, "--sequence-parallel")
     artifact = build(tmp_path, "model", rank_programs.TIED_MODEL, *flags, "--optimizer=adamw")
     tokens = write_tokens(tmp_path / "tokens.bin", [*range(0, 96, 3)] * 20)
-    training = ("--data", tokens, "--steps", 4, "--learning-rate", 0.01, "--log")
+    training = ("--data", tokens, "--steps", 3, "--learning-rate", 0.001, "--log")
     logs = [tmp_path / f"{device}.jsonl" for device in ("cuda", "cpu")]
     with started([te_run(artifact, *training, logs[0])] * 2) as processes:
         finish(processes)

@@ -105,7 +105,7 @@ def replay_a_ring_from_a_graph():
 
 def replay_counted_rows_from_a_graph():
     """The counts change after the capture."""
-    program, communicator = load(FOLDER / "rows.tem"), Communicator(share_id("rows"), RANK, RANKS)
+    program, communicator = load(FOLDER / "rows.tem"), Communicator(share_id("counts"), RANK, RANKS)
     program.connect({"tp": communicator})
     torch.manual_seed(0)
     xs, places = torch.randn(RANKS, RANKS, 4, 8), torch.arange(4 * RANKS).view(RANKS, 4)
