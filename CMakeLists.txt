@@ -15,6 +15,11 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 option(TE_BUILD_TESTS "Build the tests and their tools" ON)
 option(TE_BUILD_PYTHON "Build the Python package" ON)
 
+# Where wheels keep the headers of CUDA and of XLA.
+file(GLOB TE_SITE_PACKAGES ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages)
+# Building a wheel names its environments here.
+list(APPEND TE_SITE_PACKAGES ${CMAKE_PREFIX_PATH})
+
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(GNUInstallDirs)
 include(TeToolchain)
@@ -32,3 +37,4 @@ if(TE_BUILD_TESTS)
   add_subdirectory(test)
 endif()
 include(TeInstall)
+include(TeManylinux)

@@ -28,7 +28,8 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(PYTHON) -m pytest --numpr
   --maxprocesses 16 --dist worksteal $(PYTEST_ARGS)
 
 .NOTPARALLEL:
-.PHONY: build setup setup-build demo check test conformance fuzz gpu-test bench bundle bundle-checkpoints docs lint
+.PHONY: build setup setup-build demo check test conformance fuzz gpu-test bench bundle bundle-checkpoints \
+  wheel wheel-test docs lint
 
 build: build/build.ninja
 	cmake --build build
@@ -73,6 +74,12 @@ bundle: build
 
 bundle-checkpoints: setup
 	PYTHONPATH=test/python/support .venv/bin/python -m harness.checkpoints
+
+wheel: setup-build
+	@scripts/wheel.sh build
+
+wheel-test: wheel
+	@scripts/wheel.sh test
 
 docs: setup-build
 	.venv/bin/python scripts/reference_docs.py

@@ -2,9 +2,6 @@
 # NVIDIA's wheels, and defines the target TeCudaHeaders. Nothing links to a CUDA library: they are
 # opened at run time, and TE_CUDA_LIBRARY_DIRS lists the folders that lie beside the headers.
 
-file(GLOB TE_SITE_PACKAGES ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages)
-# Building a wheel names its environments here.
-list(APPEND TE_SITE_PACKAGES ${CMAKE_PREFIX_PATH})
 set(roots ${CUDAToolkit_ROOT} $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda)
 foreach(packages IN LISTS TE_SITE_PACKAGES)
   list(APPEND roots ${packages}/nvidia/cu13 ${packages}/nvidia/cudnn ${packages}/nvidia/nccl

@@ -2,11 +2,11 @@
 
 include(CMakePackageConfigHelpers)
 
-set(programs te-compile te-lsp-server te-opt te-run te-translate)
+set(TE_PROGRAMS te-compile te-lsp-server te-opt te-run te-translate)
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
            OUTPUT_VARIABLE bin_to_lib)
-set_target_properties(${programs} PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
-install(TARGETS ${programs})
+set_target_properties(${TE_PROGRAMS} PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
+install(TARGETS ${TE_PROGRAMS})
 
 install(TARGETS te_compiler te_runtime EXPORT TeMlir)
 install(DIRECTORY include/te-c runtime/include/te TYPE INCLUDE)

@@ -4,7 +4,7 @@
 if(NOT SKBUILD AND NOT Python_EXECUTABLE AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
   set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python)
 endif()
-find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 if(Python_FOUND)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
@@ -18,7 +18,13 @@ endif()
 set(package ${PROJECT_BINARY_DIR}/python/te_mlir)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/native/Exports.map)
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+# A wheel takes the stable ABI where Python has it. It may hold its own libstdc++, and so must not
+# share nanobind's C++ objects with other modules, such as JAX's.
+set(abi)
+if(SKBUILD)
+  set(abi STABLE_ABI NB_DOMAIN te_mlir)
+endif()
+nanobind_add_module(_native ${abi} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
                     native/Ir.cpp native/Launcher.cpp native/Programs.cpp)
 target_link_libraries(_native PRIVATE TeBindingsAPI TeCudaDriver te_runtime)
 target_link_options(_native PRIVATE LINKER:--version-script=${exports})

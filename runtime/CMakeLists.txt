@@ -3,7 +3,10 @@
 include(TeCuda)
 include(TeSharedLibrary)
 find_program(TE_FLATC flatc REQUIRED)
-find_path(TE_FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
+# The headers must be those of this flatc, which need not be the system's.
+cmake_path(GET TE_FLATC PARENT_PATH flatc_folder)
+find_path(TE_FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h HINTS ${flatc_folder}/../include
+          REQUIRED)
 find_path(TE_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 set(schema_header ${TE_GENERATED_DIR}/runtime/schema/artifact_generated.h)
@@ -30,12 +33,13 @@ target_link_libraries(TeRuntimeCore PUBLIC TeFormat)
 add_library(TeCudaDriver STATIC cuda/Driver.cpp cuda/DynamicLibrary.cpp)
 target_link_libraries(TeCudaDriver PUBLIC TeRuntimeHeaders TeCudaHeaders ${CMAKE_DL_LIBS})
 # pip deletes the CUDA that it builds a wheel with, and any user may then make a folder of that name.
-set(library_path)
-if(NOT SKBUILD)
+if(SKBUILD)
+  set(definitions TE_CUDA_LIBRARY_PATH="" TE_IN_WHEEL)
+else()
   list(JOIN TE_CUDA_LIBRARY_DIRS : library_path)
+  set(definitions TE_CUDA_LIBRARY_PATH="${library_path}")
 endif()
-set_source_files_properties(cuda/DynamicLibrary.cpp PROPERTIES
-                            COMPILE_DEFINITIONS TE_CUDA_LIBRARY_PATH="${library_path}")
+set_source_files_properties(cuda/DynamicLibrary.cpp PROPERTIES COMPILE_DEFINITIONS "${definitions}")
 
 # The tuner asks it for algorithms too.
 add_library(TeCublas STATIC cuda/Gemm.cpp)

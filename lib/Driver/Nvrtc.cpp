@@ -36,7 +36,7 @@ llvm::Expected<Nvrtc> openNvrtc() {
   try {
     return Nvrtc();
   } catch (const ::te::runtime::Error &error) {
-    return llvm::createStringError(Twine(error.what()) + "; run `make setup`, or set CUDA_HOME");
+    return llvm::createStringError(Twine(error.what()));
   }
 }
 

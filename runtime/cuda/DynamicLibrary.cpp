@@ -2,6 +2,7 @@
 #include "runtime/core/Error.h"
 
 #include <cstdlib>
+#include <cstring>
 #include <dlfcn.h>
 #include <link.h>
 #include <sstream>
@@ -22,6 +23,31 @@ void *openFromCudaFolders(const char *soname) {
   return nullptr;
 }
 
+/// Whether the process has CUDA 12's runtime, or a wheel's launcher has found NVIDIA's wheel of it.
+bool isBesideCuda12() {
+  // The wheels of CUDA 13 share one folder of another name.
+  const char *folders = std::getenv("LD_LIBRARY_PATH");
+  return (folders && std::strstr(folders, "/nvidia/cuda_runtime/lib")) ||
+         dlopen("libcudart.so.12", kMode | RTLD_NOLOAD);
+}
+
+/// How to get a copy of `file` that serves.
+std::string getAdvice(std::string_view file) {
+  if (file.find("libcuda.so") != std::string_view::npos)
+    return "; install NVIDIA's driver 580 or later";
+  // cuDNN and NCCL for CUDA 13 would overwrite the framework's, so the framework has to move.
+  if (isBesideCuda12())
+    return "; this environment has CUDA 12, so check that nvidia-smi shows driver 580 or later, "
+           "and "
+           "run `pip install --force-reinstall 'torch>=2.11'`, or for JAX install 'jax[cuda13]' in "
+           "a new environment";
+#ifdef TE_IN_WHEEL
+  return "; run `pip install 'te-mlir[cuda13]'`, or set CUDA_HOME";
+#else
+  return "; run `make setup`, or set CUDA_HOME";
+#endif
+}
+
 } // namespace
 
 DynamicLibrary::DynamicLibrary(const char *soname, std::string name)
@@ -31,7 +57,7 @@ DynamicLibrary::DynamicLibrary(const char *soname, std::string name)
   const std::string reason = dlerror();
   handle = openFromCudaFolders(soname);
   if (!handle)
-    fail(TE_UNAVAILABLE, product, " is needed, but cannot be loaded: ", reason);
+    fail(TE_UNAVAILABLE, product, " is needed, but cannot be loaded: ", reason, getAdvice(soname));
 }
 
 std::string DynamicLibrary::getPath() const {
@@ -40,7 +66,11 @@ std::string DynamicLibrary::getPath() const {
 }
 
 void DynamicLibrary::refuse(const std::string &found) const {
-  fail(TE_UNAVAILABLE, product, " is needed, but ", getPath(), " is ", found);
+  const std::string path = getPath();
+  // cuBLASLt is refused for faults of single releases, and its callers name the sound ones.
+  const bool hasAdvice = path.find("libcublasLt.so") != std::string::npos;
+  fail(TE_UNAVAILABLE, product, " is needed, but ", path, " is ", found,
+       hasAdvice ? "" : getAdvice(path));
 }
 
 void *DynamicLibrary::lookUpAddress(const char *symbol) const {

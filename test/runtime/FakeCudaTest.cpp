@@ -167,6 +167,15 @@ TEST_F(FakeMachine, NamesEachOldLibraryWithBothVersions) {
                 "NCCL 2.28.9 or later is needed, but /fake/libnccl.so.2 is 2.27.5");
 }
 
+TEST_F(FakeMachine, SaysHowToGetALibrary) {
+  fakeCuda = {.driverVersion = 12080};
+  expectFailure(load(), TE_UNAVAILABLE, "is for CUDA 12.8; install NVIDIA's driver 580 or later");
+  fakeCuda = {.cudnnCudaVersion = 12080};
+  expectFailure(load(), TE_UNAVAILABLE, "run `pip install --force-reinstall 'torch>=2.11'`");
+  fakeCuda = {.absent = {"libcudart.so.12", "libcublasLt.so.13"}};
+  expectFailure(load(), TE_UNAVAILABLE, "no such file; run `make setup`, or set CUDA_HOME");
+}
+
 TEST_F(FakeMachine, LosesNothingWhereverMemoryRunsOut) {
   auto failInTurn = [&](auto call) {
     const int before = fakeCuda.handles;
