@@ -29,7 +29,8 @@ template <class Wait>
 int waitUntil(clockid_t clock, const timespec &deadline, Wait wait) {
   const nanoseconds left = toDuration(deadline) - read(clock);
   // A day at a time keeps the sum from overflowing.
-  const nanoseconds end = read(CLOCK_REALTIME) + std::min<nanoseconds>(left, std::chrono::days(1));
+  const nanoseconds end =
+      read(CLOCK_REALTIME) + std::clamp<nanoseconds>(left, seconds(0), std::chrono::days(1));
   const int status = wait(timespec{end / seconds(1), (end % seconds(1)).count()});
   return status == ETIMEDOUT && read(clock) < toDuration(deadline) ? EAGAIN : status;
 }
