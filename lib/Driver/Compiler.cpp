@@ -201,6 +201,10 @@ private:
         return error;
       if (!binary.remark.empty())
         diagnostics.addRemark({RemarkKind::KernelCache, "", binary.remark});
+      if (binary.isSerialized)
+        diagnostics.addRemark(
+            {RemarkKind::Other, "",
+             "ptxas runs the products of " + source.name + " one at a time, which is slower"});
       binaries[source.name] = std::move(binary);
     }
     return Error::success();

@@ -1,4 +1,4 @@
-// An entry is a checksum of the rest, the registers and the spilled bytes, each as eight bytes,
+// An entry is a checksum of the rest and the three figures of a KernelBinary, each as eight bytes,
 // and then the image. Its time of modification is that of its last use.
 
 #include "KernelCache.h"
@@ -85,7 +85,7 @@ std::optional<KernelBinary> KernelCache::find(StringRef key) const {
     return std::nullopt;
   auto file = llvm::MemoryBuffer::getFile(getPath(key), /*IsText=*/false,
                                           /*RequiresNullTerminator=*/false, /*IsVolatile=*/true);
-  if (!file || (*file)->getBufferSize() <= 3 * kWordBytes)
+  if (!file || (*file)->getBufferSize() <= 4 * kWordBytes)
     return std::nullopt;
   StringRef bytes = (*file)->getBuffer();
   if (uint64_t checksum = consumeWord(bytes); checksum != llvm::xxh3_64bits(bytes))
@@ -95,6 +95,7 @@ std::optional<KernelBinary> KernelCache::find(StringRef key) const {
   KernelBinary binary;
   binary.registers = int64_t(consumeWord(bytes));
   binary.spillBytes = int64_t(consumeWord(bytes));
+  binary.isSerialized = consumeWord(bytes) != 0;
   binary.image = bytes.str();
   return binary;
 }
@@ -104,7 +105,8 @@ llvm::Error KernelCache::store(StringRef key, const KernelBinary &binary) const 
     return llvm::createStringError("the user has no cache folder");
   if (llvm::Error error = createFolder(directory))
     return error;
-  std::string bytes = encodeWord(binary.registers) + encodeWord(binary.spillBytes) + binary.image;
+  std::string bytes = encodeWord(binary.registers) + encodeWord(binary.spillBytes) +
+                      encodeWord(binary.isSerialized) + binary.image;
   // The message would name the entry, and so differ from one kernel to the next.
   if (std::error_code error = llvm::errorToErrorCode(
           writeFile(getPath(key), encodeWord(llvm::xxh3_64bits(bytes)) + bytes)))

@@ -130,6 +130,7 @@ llvm::Expected<KernelBinary> compileKernel(const Nvrtc &nvrtc, const KernelSourc
     return fail("its log does not say how many registers are used");
   binary.registers = *registers;
   binary.spillBytes = *spills;
+  binary.isSerialized = StringRef(log).contains("wgmma.mma_async instructions are serialized");
   return binary;
 }
 

@@ -26,6 +26,8 @@ struct KernelBinary {
   int64_t registers = 0;
   /// Bytes of spill stores in each thread.
   int64_t spillBytes = 0;
+  /// Whether ptxas waits for each wgmma before it starts the next.
+  bool isSerialized = false;
   /// For the report, if not empty.
   std::string remark;
 };

@@ -23,3 +23,5 @@ def assert_no_spills(report):
         if command.get("spill_bytes")
     }
     assert not spills
+    # That is what ptxas does in place of spilling a tensor core's sums.
+    assert not [remark for remark in report["remarks"] if "one at a time" in remark["message"]]
