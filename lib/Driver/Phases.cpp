@@ -33,6 +33,7 @@ static TrainingOptions getTrainingOptions(const CompileOptions &options) {
   TrainingOptions training{.recipe = getRecipeOptions(options)};
   training.inference = options.inference;
   training.saveMinimal = options.saveMinimal;
+  training.repeatProducts = options.saveMinimal && options.wholeModel;
   training.reuseWeights = options.reuseWeights.value_or(options.optimizer && !options.saveMinimal);
   llvm::append_range(training.fp32Gradients, options.fp32Gradients);
   llvm::append_range(training.accumulatedGradients, options.accumulatedGradients);

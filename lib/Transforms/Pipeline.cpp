@@ -20,7 +20,7 @@ void te::buildTrainingPipeline(OpPassManager &pm, const TrainingOptions &options
   if (options.inference || options.reuseWeights)
     addAndSimplify(createHoistWeightsPass());
   if (!options.inference)
-    addAndSimplify(createSplitStepPass({options.saveMinimal}));
+    addAndSimplify(createSplitStepPass({options.saveMinimal, options.repeatProducts}));
   if (options.statistics)
     pm.addPass(createAddStatisticsPass());
   pm.addPass(createAddErrorFlagsPass());

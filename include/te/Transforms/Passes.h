@@ -22,6 +22,8 @@ struct TrainingOptions {
   bool inference = false;
   /// Backward recomputes casts, norms and activations.
   bool saveMinimal = false;
+  /// It recomputes those, and the GEMMs before activations.
+  bool repeatProducts = false;
   /// Forward and backward both take the weights that quantize_weights prepares.
   bool reuseWeights = false;
   /// Arguments of forward whose gradients are FP32.

@@ -223,10 +223,13 @@ def SplitStepPass : TE_ProgramPass<"te-split-step"> {
 
     With `save-minimal`, a cast, norm, activation or permutation is also repeated when its operands
     are there anyway. A repeated cast uses the scale that `@forward` saved, and records no amax.
+    `repeat-products` does the same, and also repeats a GEMM that only an activation reads.
   }];
   let options = [
     Option<"saveMinimal", "save-minimal", "bool", "false",
-           "Also repeat casts, norms and activations">
+           "Also repeat casts, norms and activations">,
+    Option<"repeatProducts", "repeat-products", "bool", "false",
+           "Repeat those, and also the GEMMs before activations">
   ];
 }
 

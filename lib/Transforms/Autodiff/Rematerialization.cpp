@@ -41,6 +41,16 @@ static bool isSmall(Value value) {
          });
 }
 
+/// Whether the policy repeats `op` if backward has its operands.
+static bool mayRepeat(Operation *op, Saving saving) {
+  if (saving == Saving::Default)
+    return isView(op);
+  if (isa<GemmOpInterface>(op))
+    return saving == Saving::WithoutProducts &&
+           llvm::all_of(op->getUsers(), llvm::IsaPred<ActivationOp, ActivationGradOp>);
+  return op->hasTrait<MovesData>() || op->hasTrait<Rematerializable>();
+}
+
 namespace {
 class RepeatedOps {
 public:
@@ -180,16 +190,14 @@ RepeatedOps::RepeatedOps(BeginBackwardOp boundary, Saving saving) {
     if (isPassedAgain(getEntryValue(argument).role))
       ofArguments.insert(argument);
   for (Operation &op : forward.getOps()) {
-    bool movesData = op.hasTrait<MovesData>();
-    if (movesData &&
+    if (op.hasTrait<MovesData>() &&
         llvm::all_of(op.getOperands(), [&](Value value) { return ofArguments.contains(value); })) {
       ofArguments.insert(op.getResult(0));
       repeated.insert(&op);
       continue;
     }
-    bool isCheap =
-        saving == Saving::Minimal ? movesData || op.hasTrait<Rematerializable>() : isView(&op);
-    if (isCheap && llvm::all_of(op.getOperands(), [&](Value value) { return isAtHand(value); }))
+    if (mayRepeat(&op, saving) &&
+        llvm::all_of(op.getOperands(), [&](Value value) { return isAtHand(value); }))
       repeated.insert(&op);
     else if (goesByPrice(&op))
       weigh(&op);

@@ -82,7 +82,9 @@ struct SplitStep : te::impl::SplitStepPassBase<SplitStep> {
   void runOnOperation() override {
     if (failed(joinStep(getOperation())))
       return signalPassFailure();
-    splitStep(getOperation(), saveMinimal ? Saving::Minimal : Saving::Default);
+    splitStep(getOperation(), repeatProducts ? Saving::WithoutProducts
+                              : saveMinimal  ? Saving::Minimal
+                                             : Saving::Default);
     // Only now is it known which parameters backward takes, and which names the saved values have.
     if (failed(verifyProgram(getOperation())))
       signalPassFailure();

@@ -14,6 +14,8 @@ enum class Saving {
   Default,
   /// It also repeats the casts, norms and activations whose operands it has anyway.
   Minimal,
+  /// It also repeats the GEMMs that only activations read, which are most of what is left.
+  WithoutProducts,
 };
 
 /// Verifies the program, writes out its default names, and moves its @backward into @forward if it

@@ -281,3 +281,20 @@ def test_compiles_for_hopper(cpu, tmp_path):
 def test_refusals(tmp_path, config, flags, message):
     source = source_file(config, tmp_path)
     assert message in error_of("te-compile", source, *WHOLE, *flags.split(), "-o", tmp_path / "out")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_minimal_saving_repeats_the_first_gemm_of_each_mlp(cpu, tmp_path, family):
+    config, flags = CONFIGS[family], (*WHOLE, "--recipe", "delayed")
+    everything, minimal = (
+        cpu.run(config, None, *flags, "--save", each) for each in ("all", "minimal")
+    )
+    for name, expected in everything.items():
+        assert_identical(minimal[name], expected, name)
+
+    source = source_file(config, tmp_path)
+    program = run("te-translate", "--import-hf-config", source, *WHOLE).stdout
+    (tmp_path / "model.mlir").write_text(program)
+    passes = "--te-lower-dense", "--te-autodiff", "--te-split-step=repeat-products"
+    backward = run("te-opt", tmp_path / "model.mlir", *passes).stdout.partition("@backward")[2]
+    assert len(re.findall(r"gemm +fprop", backward)) == 2
