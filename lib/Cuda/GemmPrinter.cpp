@@ -59,6 +59,16 @@ static std::string declareGemm(MainloopOp gemm, ArrayRef<std::string> panels) {
                  members, llvm::join(panels, ", "));
 }
 
+/// Of the only cast that `gemm` rehearses, if that has a slot for each group of rows.
+static LoadOp findScalesOfGroups(MainloopOp gemm) {
+  auto rehearsals = gemm.getKernel().getRehearsals();
+  auto buffers = llvm::map_range(rehearsals, [](RehearseOp op) { return op.getBuffer(); });
+  if (gemm.getGrouping() != Grouping::Rows || rehearsals.empty() || !llvm::all_equal(buffers) ||
+      rehearsals.front().getGroupStride() == 0)
+    return nullptr;
+  return rehearsals.front().getScale().getDefiningOp<LoadOp>();
+}
+
 /// The fields of te::Problem.
 static std::string spellProblem(MainloopOp gemm) {
   auto spellInt = [](AffineExpr size) { return "int(" + spellSize(size) + ")"; };
@@ -82,6 +92,9 @@ static std::string spellProblem(MainloopOp gemm) {
   for (Value operand : std::array<Value, 3>{gemm.getBias(), gemm.getAlpha(), gemm.getTable()})
     fields.push_back(spellNext(bool(operand)));
   fields.push_back(gemm.getCounter() ? spellArgument(gemm.getCounter()) : "nullptr");
+  if (LoadOp scales = findScalesOfGroups(gemm))
+    fields.push_back(formatv("is_rehearsal ? {0} + {1} : nullptr",
+                             spellArgument(scales.getBuffer()), scales.getOffset()));
   return llvm::join(fields, ", ");
 }
 
@@ -134,7 +147,7 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
     source += formatv("\nnamespace {{\n\n{0}{1}} // namespace\n\n"
                       "TE_KERNEL({2}, {10}) {3}(\n    {4}) {{\n"
                       "  const te::mma_sync::Source a = {5}, b = {6};\n"
-                      "  const te::Problem<Gemm> problem = {{{7}};\n{8}"
+                      "{8}  const te::Problem<Gemm> problem = {{{7}};\n"
                       "  te::mma_sync::gemm(a, b, problem, {9}}\n",
                       declareGemm(gemm, panels), text.declarations, gemm.getThreads(),
                       gemm.getKernel().getSymName(), parameters, spellSource(gemm, 0),
@@ -150,7 +163,7 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
   source += formatv("\nnamespace {{\n\n{0}{1}} // namespace\n\n"
                     "TE_GEMM_KERNEL({2}, {3}) {4}(\n    {5},\n"
                     "    TE_TENSOR_MAP a,\n    TE_TENSOR_MAP b) {{\n"
-                    "  const te::Problem<Gemm> problem = {{{6}};\n{7}"
+                    "{7}  const te::Problem<Gemm> problem = {{{6}};\n"
                     "  te::gemm(a, b, problem, {8}}\n\n"
                     "#undef TE_EPILOGUE_THREADS\n",
                     declareGemm(gemm, panels), text.declarations, tiling.getCtaThreads(),

@@ -364,8 +364,11 @@ void PrimitivePrinter::printMax(Op op, uint64_t offset, const std::string &enabl
   std::string arguments = formatv("{0} + {1}, {2}", spellGroupsPart(op), offset, enable);
   if (op.getGroupStride() != 0)
     arguments += " && padded.has_group()";
-  feed("amax", formatv("te::AtomicAmax<Tile, {0}>", takeSharedMemory(op)), arguments,
-       op.getValue());
+  // No other CTA hides such an epilogue's barriers. In a rehearsal only thread 0 may raise an amax.
+  bool byWarps = std::is_same_v<Op, AtomicAmaxOp> && runsBesideProducts(tileProgram);
+  feed("amax",
+       formatv("te::AtomicAmax<Tile, {0}{1}>", takeSharedMemory(op), byWarps ? ", true" : ""),
+       arguments, op.getValue());
 }
 
 void PrimitivePrinter::print(ColumnReduceOp op) {

@@ -78,10 +78,17 @@ static std::string printWanted(TileProgramOp tileProgram, std::string label,
   } else {
     printer.phase.guard = text.guard;
     printer.printPrimitives(*tileProgram.getBody());
+    if (!printer.phase.epilogue.empty() && runsBesideProducts(tileProgram))
+      printer.phase.epilogue.insert(0, "accumulator.finish_reading();\n");
     code += printer.phase.join();
   }
   text.body += indent(indent(code));
   return schedule;
+}
+
+bool cuda::runsBesideProducts(TileProgramOp tileProgram) {
+  return !getAccumulatorColumns(tileProgram).empty() &&
+         !tileProgram->getParentOfType<KernelOp>().getMainloop().getMmaSync();
 }
 
 std::string cuda::printTileProgram(TileProgramOp tileProgram, unsigned index, KernelText &text) {

@@ -29,6 +29,9 @@ void printRehearsal(kernel::TileProgramOp tileProgram, unsigned index, KernelTex
 /// The te::Slots of each te_kernel.rehearse of a kernel, as a list of arguments.
 std::string spellSlots(kernel::KernelOp kernel);
 
+/// Whether `tileProgram` is an epilogue that works on one tile while its GEMM multiplies the next.
+bool runsBesideProducts(kernel::TileProgramOp tileProgram);
+
 } // namespace mlir::te::cuda
 
 #endif // TE_LIB_CUDA_TILEPROGRAMPRINTER_H

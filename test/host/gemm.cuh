@@ -95,6 +95,14 @@ TE_DEVICE void send_rows(T *target, i64 target_pitch, u32 source, u32 source_pit
   }
 }
 
+// Whatever is read after this is NaN.
+template <class Gemm>
+TE_DEVICE void release_tile() {
+  sync_cta();
+  if (thread_index() == 0)
+    __builtin_memset(shared_memory() + Accumulator<Gemm>::kOffset, 0xFF, Accumulator<Gemm>::kBytes);
+}
+
 template <class Gemm, class HasWork, class Prologue, class Epilogue>
 void gemm(const host::TensorMap *a, const host::TensorMap *b, const Problem<Gemm> &problem,
           HasWork has_work, Prologue prologue, Epilogue epilogue) {
@@ -111,8 +119,9 @@ void gemm(const host::TensorMap *a, const host::TensorMap *b, const Problem<Gemm
     if (thread_index() == 0)
       multiply_tile(*a, *b, problem, work);
     sync_cta();
-    epilogue(Accumulator<Gemm>{work});
-    sync_cta();
+    const Accumulator<Gemm> accumulator{work};
+    epilogue(accumulator);
+    accumulator.release();
   }
 }
 

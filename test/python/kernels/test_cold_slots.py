@@ -146,6 +146,23 @@ def test_experts_agree_with_the_interpreter(kernel_backend, rules):
     kernel_backend.check(grouped_mlp(5, 64), *DELAYED, *flags)
 
 
+def test_a_gemm_rehearses_for_new_experts_among_warm_ones(kernel_backend, cpu, rng):
+    """Their tiles come in pairs: both warm, warm and cold, and both cold."""
+    program = grouped_mlp(4, 64)
+    inputs = {name: normal(rng, (4, 64, 64)) for name in "wv"} | {
+        "x": normal(rng, (400, 64), scale=1e3),
+        "b": normal(rng, (4, 64)),
+        "grad.y": normal(rng, (400, 64), scale=1e-8),
+    }
+    learnt = cpu.run(program, inputs | {"sizes": np.int32([300, 0, 0, 0])}, *DELAYED, "--margin", 1)
+    inputs |= {"sizes": np.int32([300, 30, 30, 40])} | {name: learnt[name] for name in STATE}
+    actual = kernel_backend.run(program, inputs, *DELAYED, "--gemms", "fused")
+    expected = cpu.run(program, inputs, *DELAYED)
+    for name in ("y", "grad.x"):
+        for rows in (slice(300), slice(300, 330), slice(330, 400)):
+            assert_close(actual[name][rows], expected[name][rows], 0.03, name)
+
+
 def test_ranks_that_gather_codes_agree_on_their_scale(cpu, rng):
     flags = "--batch", 2, "--seq", 32
     shape = (2, 32, LLAMA["hidden_size"])

@@ -6,6 +6,10 @@
 
 namespace te {
 
+// Lets the next tile replace this one, once all threads of the epilogue have called it.
+template <class Gemm>
+TE_DEVICE void release_tile();
+
 // A finished tile in shared memory, rounded to the product's type.
 template <class Gemm>
 struct Accumulator : WorkTile {
@@ -36,19 +40,34 @@ struct Accumulator : WorkTile {
                   Tile::kThreads == Gemm::kEpilogueThreads && !Tile::kReversed);
     if (panel != Index || height <= 0)
       return;
-    const u32 across = width / Tile::kWidth;
+    const u32 across = width / Tile::kWidth, ctas = kGemmTileRows / Tile::kTileRows * across;
     TE_NO_UNROLL
-    for (u32 index = 0; index < kGemmTileRows / Tile::kTileRows * across; ++index) {
+    for (u32 index = 0; index < ctas; ++index) {
       u32 row_tile = index / across, column_tile = column / Tile::kWidth + index % across;
       // A grouped tile program has padding to write in the row tiles below its last row.
       bool is_below = !Grouped && int(row_tile) * Tile::kTileRows >= height;
       if (is_below || column_tile >= Tile::kTilesAcross)
         continue;
+      is_last_cta = index + 1 == ctas;
       body((row / Tile::kTileRows + row_tile) * Tile::kTilesAcross + column_tile);
       if constexpr (Gemm::kEpilogueBytes > 0)
         sync_cta();
     }
   }
+
+  // Called after a tile program's steps, so that the next tile arrives while it finishes.
+  TE_DEVICE void finish_reading() const {
+    if (is_last_cta)
+      release();
+  }
+
+  TE_DEVICE void release() const {
+    if (!is_released)
+      release_tile<Gemm>();
+    is_released = true;
+  }
+
+  mutable bool is_last_cta = false, is_released = false;
 };
 
 // Runs a tile program that does not read the product, with its CTAs shared out among the grid's.

@@ -49,6 +49,12 @@ TE_DEVICE void send_rows(T *target, i64 target_pitch, u32 source, u32 source_pit
   __syncwarp();
 }
 
+template <class Gemm>
+TE_DEVICE void release_tile() {
+  hopper::await_copies_out();
+  hopper::Pipeline<Gemm>().tile_empty().arrive();
+}
+
 // All threads ask whether the launch `has_work`. If so, the epilogue's threads call `prologue`
 // once, and then `epilogue` with each Accumulator.
 template <class Gemm, class HasWork, class Prologue, class Epilogue>
@@ -89,9 +95,9 @@ TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> 
     TileQueue<Gemm>::for_each_tile(problem, [&](const WorkTile &work) {
       ring.tile_full().wait(parity);
       parity ^= 1;
-      epilogue(Accumulator<Gemm>{work});
-      await_copies_out();
-      ring.tile_empty().arrive();
+      const Accumulator<Gemm> accumulator{work};
+      epilogue(accumulator);
+      accumulator.release();
     });
   }
 }

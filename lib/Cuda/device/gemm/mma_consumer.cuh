@@ -24,7 +24,8 @@ public:
       if constexpr (Gemm::kHasBias)
         load_bias(work);
       Acc acc;
-      if (stages == 0)
+      // With `== 0`, ptxas may see a path without products, and then serializes them all.
+      if (stages <= 0)
         accumulate_nothing(acc);
       else if constexpr (Gemm::kSplit && kParts == 1 && !kBlockScaled<Gemm>)
         accumulate_narrow(acc, stages);

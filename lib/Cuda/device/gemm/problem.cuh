@@ -5,6 +5,7 @@
 
 #pragma once
 
+#include "core/math.cuh"
 #include "tile/groups.cuh"
 
 namespace te {
@@ -38,6 +39,11 @@ struct Problem {
   const i32 *table;
   // Of tile_queue.cuh.
   i32 *counter;
+  // In a rehearsal, the scales of the groups' slots.
+  const float *rehearsed = nullptr;
+
+  // One expert that gets its first token must not cost a pass over all the others.
+  TE_DEVICE bool skips(int group) const { return rehearsed && !math::is_cold(rehearsed[group], 0); }
 
   TE_DEVICE TableGroups<Gemm::kGroups> groups() const {
     return {table, Gemm::kGrouping == Grouping::rows ? rows : k};
@@ -161,13 +167,15 @@ private:
     }
     auto at = [&](u32 index) { return groups.tile(index < grouped ? index : grouped - 1); };
     const GroupTile own = at(tile);
+    const int neighbour = at(tile ^ (Gemm::kCluster - 1)).group;
+    const bool is_skipped = problem.skips(own.group) && problem.skips(neighbour);
     return {.row = int(tile) * kGemmTileRows,
             .a_row = kPadded ? int(tile) * kGemmTileRows : int(own.first_row),
-            .height = tile < grouped ? int(own.height) : 0,
+            .height = tile < grouped && !is_skipped ? int(own.height) : 0,
             .group = own.group,
             .first_k = 0,
-            .k = problem.k,
-            .shares_b = at(tile ^ (Gemm::kCluster - 1)).group == own.group};
+            .k = is_skipped ? 0 : problem.k,
+            .shares_b = neighbour == own.group};
   }
 
   const Problem<Gemm> &problem;

@@ -60,8 +60,8 @@ private:
   u32 pair = 0;
 };
 
-// Raises `*target` with one atomic operation for each CTA.
-template <class Tile, class Memory>
+// Raises `*target` with one atomic operation for each CTA, or for each warp.
+template <class Tile, class Memory, bool ByWarps = false>
 class AtomicAmax {
 public:
   TE_DEVICE AtomicAmax(const Tile &tile, float *target, bool enabled)
@@ -85,6 +85,11 @@ public:
     u32 *parts = Memory::template array<u32, kWarps>();
     int thread = thread_index();
     u32 bits = warp_max(to_bits(largest));
+    if constexpr (ByWarps) {
+      if (thread % kWarp == 0 && enabled)
+        atomic_max(reinterpret_cast<u32 *>(target), bits);
+      return;
+    }
     if (thread % kWarp == 0)
       parts[thread / kWarp] = bits;
     sync_cta();
