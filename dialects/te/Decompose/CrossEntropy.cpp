@@ -9,8 +9,8 @@ using namespace mlir::te;
 constexpr StringLiteral kLabel = "cross_entropy";
 /// The vocabulary is padded to whole tiles, so that no GEMM needs a padded copy of the logits.
 constexpr int64_t kTile = 128;
-/// A longer row of logits is reduced in segments, so that a CTA can hold each and reads it once.
-constexpr int64_t kLongestWholeRow = 16384, kSegments = 16;
+/// A longer row of logits is first reduced tile by tile, which its GEMM can do as its epilogue.
+constexpr int64_t kLongestWholeRow = 16384;
 
 /// What multiplies the gradient of the logits until the backward pass. Most probabilities would be
 /// subnormal in FP16, and a loss scale is not yet known.
@@ -183,7 +183,8 @@ static RowSums sumOverRanks(ImplicitLocOpBuilder &builder, RowSums own, RankGrou
 
 static RowSums sumLogits(ImplicitLocOpBuilder &builder, LinearCrossEntropyOp op, Value logits,
                          Value columns, Value targets) {
-  int64_t parts = getColumns(logits.getType()) > kLongestWholeRow ? kSegments : 1;
+  int64_t width = getColumns(logits.getType()),
+          parts = width > kLongestWholeRow ? width / kTile : 1;
   Type wide = widen(logits);
   auto mask = [&](Scalar product, Scalar column) { return Logit(op, product, column).getMasked(); };
   Value shifts =

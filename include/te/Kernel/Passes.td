@@ -147,6 +147,9 @@ def BatchKernelsPass : KernelPass<"te-batch-kernels"> {
     A batch has at most 24 tile programs and spans one attention, so that stacked blocks get equal
     ones. Up to 128 independent updates of delayed scales share a launch too.
 
+    In a declared entry point, small kernels that follow one another are joined too, even if they
+    update their arguments, as an optimizer's do.
+
     Large casts of weights that are needed only after an attention gather just before it instead,
     with their amaxes, where te-assign-streams lets them run beside it.
   }];

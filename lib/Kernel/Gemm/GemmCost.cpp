@@ -217,6 +217,8 @@ bool kernel::suitsSideStream(KernelOp alone, const ProgramDims &dims) {
 bool kernel::isWorthFusing(KernelOp fused, KernelOp alone, KernelOp epilogue,
                            const ProgramDims &dims) {
   constexpr double kKernelLaunch = 1500, kBytesPerCycle = 2600;
+  // A pass over logits is bound by these, at 54% of a copy.
+  constexpr double kInstructionsPerCycle = 110 * kMultiprocessors;
   MainloopOp gemm = fused.getMainloop();
   // No epilogue with a block-scaled cast has been seen to gain.
   if (!isLargeEnough(gemm, dims) ||
@@ -225,6 +227,11 @@ bool kernel::isWorthFusing(KernelOp fused, KernelOp alone, KernelOp epilogue,
   double apart = estimateCycles(alone, dims);
   if (gemm.getGrouping() == Grouping::None)
     apart = std::min(apart, estimateLibraryCycles(gemm, dims));
-  apart += double(epilogue.getBytesMoved(dims)) / kBytesPerCycle + kKernelLaunch;
+  double instructions = 0;
+  for (TileProgramOp tileProgram : epilogue.getOps<TileProgramOp>())
+    instructions += countInstructions(tileProgram) * double(tileProgram.getColumns()) *
+                    double(dims.getBound(tileProgram.getRowCount()));
+  apart += kKernelLaunch + std::max(double(epilogue.getBytesMoved(dims)) / kBytesPerCycle,
+                                    instructions / kInstructionsPerCycle);
   return estimateCycles(fused, dims) < kMargin * apart;
 }

@@ -1,6 +1,7 @@
 // te-batch-kernels: merges launches that are too small to be worth one of their own.
 
 #include "dialects/kernel/Annotations.h"
+#include "dialects/te/EntryPoints.h"
 #include "dialects/te/Ops.h"
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
@@ -26,6 +27,8 @@ enum class Kind : uint8_t { Tiles, Folds, ScaleUpdates, Other };
 constexpr int64_t kMostTilePrograms = 24;
 /// Each has only two parameters, and little code.
 constexpr int64_t kMostScaleUpdates = 128;
+/// A kernel that moves so much fills the card by itself.
+constexpr int64_t kLargeBytes = 64 << 20;
 
 /// The order of a block's ops. MLIR would number them all again after each move.
 class Positions {
@@ -73,9 +76,34 @@ public:
           hosts.clear();
       }
     }
+    if (isDeclaredEntryPoint(entry))
+      joinNeighbours();
   }
 
 private:
+  /// An optimizer has a kernel for each weight, and most are too small to fill the card. A batch
+  /// ends where its first kernel comes again, so that stacked blocks get equal ones.
+  void joinNeighbours() {
+    CallOp host;
+    SmallVector<Type> firstTypes;
+    for (CallOp call : llvm::to_vector(entry.getOps<CallOp>())) {
+      // Joined, the updates that also cast took three times the registers.
+      if (getKind(call) != Kind::Tiles || !getKernel(call).getRehearsals().empty() ||
+          getKernel(call).getBytesMoved(dims) >= kLargeBytes) {
+        host = nullptr;
+        continue;
+      }
+      if (host && host == call->getPrevNode() && !llvm::equal(call.getOperandTypes(), firstTypes) &&
+          canJoin(call, host, /*mayUpdate=*/true) &&
+          countTilePrograms(host) + countTilePrograms(call) <= kMostTilePrograms) {
+        host = join(call, host);
+      } else {
+        host = call;
+        firstTypes = llvm::to_vector(call.getOperandTypes());
+      }
+    }
+  }
+
   void add(CallOp call) {
     for (auto [result, input] : llvm::zip_equal(call.getResults(), call.getTied()))
       if (input != -1 && result.hasOneUse() && onlyRaises(call, input) &&
@@ -233,7 +261,7 @@ private:
     return {};
   }
 
-  bool canJoin(CallOp call, CallOp host) {
+  bool canJoin(CallOp call, CallOp host, bool mayUpdate = false) {
     if (positions.isBefore(call, host) || getKind(host) != getKind(call) ||
         getKernel(host).getThreads() != getKernel(call).getThreads() ||
         getKernel(host).getOccupancy() != getKernel(call).getOccupancy())
@@ -242,7 +270,8 @@ private:
       if (getSharedHistory(call, index, host))
         continue;
       // What is overwritten earlier must have no other reader.
-      bool mayOverwrite = getKind(call) == Kind::ScaleUpdates && input.hasOneUse();
+      bool mayOverwrite = input.hasOneUse() && (getKind(call) == Kind::ScaleUpdates ||
+                                                (mayUpdate && isa<BlockArgument>(input)));
       if ((llvm::is_contained(call.getTied(), int64_t(index)) && !mayOverwrite) ||
           !isReadyAt(input, host))
         return false;

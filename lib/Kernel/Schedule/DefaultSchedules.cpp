@@ -193,10 +193,21 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
             .vectors = 1,
             .prefetch = 1,
             .registers = 64};
+  // Half as many shuffles for each element. A thread also holds both of each of RoPE's pairs.
+  if (traits.reducesRows && traits.segment >= 64 && llvm::isPowerOf2_64(traits.segment) &&
+      traits.loadedBits <= 16 && !traits.isTall)
+    return {.threads = 256,
+            .width = 256,
+            .tileRows = 64,
+            .rowsPerThread = 1,
+            .vectors = 2,
+            .prefetch = 3,
+            .registers = 80};
   // The kernels of `delayed` reach 72 to 96%, and those of `current` 80 to 105%.
   int64_t rowsPerThread = traits.loadedBits <= 32 ? 2 : 1, registers = traits.segment ? 80 : 64;
+  // A CTA that gathers waits for three loads in turn, and more CTAs hide that: 66% against 58%.
   if (traits.isTall)
-    return {.threads = 256,
+    return {.threads = traits.gathers && !traits.transposedBodies ? 128 : 256,
             .width = 128,
             .tileRows = 128,
             .rowsPerThread = rowsPerThread,
@@ -212,10 +223,30 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
           .registers = registers};
 }
 
+/// Shortens the tiles of a kernel that has too few to fill the card. AdamW with its cast reaches
+/// 24% on a weight of 1024 x 2048 with 128 rows, and 54% with 32. Large weights lose 10% by that.
+static int64_t fillCard(KernelOp kernel, const Choice &choice) {
+  constexpr int64_t kLeastCtas = 384, kLeastRows = 32;
+  int64_t elements = 0, rows = choice.tileRows;
+  for (TileProgramOp tileProgram : kernel.getOps<TileProgramOp>()) {
+    auto count = dyn_cast<AffineConstantExpr>(tileProgram.getRowCount());
+    if (!count)
+      return rows;
+    elements += count.getValue() * int64_t(tileProgram.getColumns());
+  }
+  while (rows > kLeastRows && elements < kLeastCtas * rows * choice.width)
+    rows /= 2;
+  return rows;
+}
+
 Preferences kernel::completePreferences(TileProgramOp tileProgram, Preferences given) {
   constexpr int64_t kRegisterFile = 64 << 10, kMostThreadsPerRow = 512;
   Traits traits(tileProgram);
   Choice choice = choose(traits, given.width);
+  auto kernel = tileProgram->getParentOfType<KernelOp>();
+  if (traits.loadedBits >= 64 && traits.transposedStores && !traits.segment &&
+      !kernel.getMainloop())
+    choice.tileRows = fillCard(kernel, choice);
   auto fill = [](std::optional<int64_t> &setting, int64_t value) {
     setting = setting.value_or(value);
   };

@@ -192,8 +192,12 @@ private:
     } else {
       segmentColumns = segment;
       threadsPerRow = ceilPowerOfTwo(divideCeilSigned(segment, kVector));
-      segmentsPerCta =
-          std::gcd(std::max<int64_t>(width / kVector / threadsPerRow, 1), threads / threadsPerRow);
+      segmentsPerCta = std::max<int64_t>(width / kVector / threadsPerRow, 1);
+      if (llvm::isPowerOf2_64(segment) && constraints.blockColumns == 1) {
+        int64_t across = std::max(floorPowerOfTwo(*preferences.threadsPerRow), leastAcross);
+        threadsPerRow = std::clamp<int64_t>(across / segmentsPerCta, 1, threadsPerRow);
+      }
+      segmentsPerCta = std::gcd(segmentsPerCta, threads / threadsPerRow);
     }
     rowTeams = threads / (threadsPerRow * segmentsPerCta);
   }

@@ -81,3 +81,25 @@ func.func @update(%a: !scales, %of_a: !history, %b: !scales, %of_b: !history, %c
       : (!scales, !history) -> (!scales, !history)
   return %new_a#0, %new_b#0, %new_c#0, %twice : !scales, !scales, !scales, !scales
 }
+
+// Neighbours in a declared entry point share a launch, until the first of them comes again.
+// CHECK-LABEL: func @double
+// CHECK-NEXT: te_kernel.call {{.*}}fused = ["add", "add"], tied = array<i64: 0, 1>
+// CHECK-NEXT: te_kernel.call {{.*}}fused = ["add", "add"], tied = array<i64: 0, 1>
+// CHECK-NEXT: return
+!wide = tensor<64x512xf32>
+!tall = tensor<128x256xf32>
+func.func @double(%a: !wide {te.name = "a", te.role = #te.role<state>},
+                  %b: !tall {te.name = "b", te.role = #te.role<state>},
+                  %c: !wide {te.name = "c", te.role = #te.role<state>},
+                  %d: !tall {te.name = "d", te.role = #te.role<state>})
+    -> (!wide {te.name = "a", te.role = #te.role<state>},
+        !tall {te.name = "b", te.role = #te.role<state>},
+        !wide {te.name = "c", te.role = #te.role<state>},
+        !tall {te.name = "d", te.role = #te.role<state>}) attributes {te.entry} {
+  %new_a = te.add %a, %a : (!wide, !wide) -> !wide
+  %new_b = te.add %b, %b : (!tall, !tall) -> !tall
+  %new_c = te.add %c, %c : (!wide, !wide) -> !wide
+  %new_d = te.add %d, %d : (!tall, !tall) -> !tall
+  return %new_a, %new_b, %new_c, %new_d : !wide, !tall, !wide, !tall
+}
