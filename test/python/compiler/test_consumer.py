@@ -17,7 +17,7 @@ SYMBOLS = {
     "libte_runtime.so": """
         te_artifact_describe te_artifact_destroy te_artifact_dimension te_artifact_entry
         te_artifact_find_entry te_artifact_find_tensor te_artifact_group te_artifact_open_bytes
-        te_artifact_open_file te_artifact_tensor te_artifact_tensor_bytes
+        te_artifact_open_file te_artifact_saved_bytes te_artifact_tensor te_artifact_tensor_bytes
         te_communicator_check te_communicator_create te_communicator_destroy
         te_communicator_make_loss_fatal te_communicator_unique_id te_communicator_wrap
         te_program_connect te_program_destroy te_program_fallbacks te_program_load
