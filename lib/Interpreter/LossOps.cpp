@@ -15,8 +15,9 @@ static double getRowLoss(LinearCrossEntropyOp op, MutableArrayRef<float> logits,
   for (float logit : logits)
     powers += std::exp(logit - largest);
   double logSum = largest + std::log(powers);
-  double mean = llvm::sum_of(logits, 0.0) / double(logits.size());
   double smoothing = op.getLabelSmoothing().convertToDouble();
+  // Without smoothing, a logit of -inf must not make the loss NaN.
+  double mean = smoothing > 0 ? llvm::sum_of(logits, 0.0) / double(logits.size()) : 0;
   return logSum - (1 - smoothing) * logits[label] - smoothing * mean +
          op.getZLoss().convertToDouble() * logSum * logSum;
 }

@@ -166,9 +166,11 @@ struct RowSums {
 };
 } // namespace
 
-/// A sum of exponentials below `shift`, as one below `most`.
+/// A sum of exponentials below `shift`, as one below `most`. If all of its logits are -inf, the sum
+/// is NaN but stands for 0.
 static Scalar rescale(Scalar sum, Scalar shift, Scalar most) {
-  return sum * apply(ScalarKind::Exp, {shift - most});
+  return select(isEqual(shift, -std::numeric_limits<float>::infinity()), 0.0f,
+                sum * apply(ScalarKind::Exp, {shift - most}));
 }
 
 static RowSums sumOverRanks(ImplicitLocOpBuilder &builder, RowSums own, RankGroupAttr ranks) {

@@ -89,6 +89,23 @@ def test_long_rows_in_chunks(backend, rng):
     check(run_step(backend, text, inputs), inputs, **SETTINGS)
 
 
+@pytest.mark.slow
+def test_segments_whose_logits_all_overflow(backend, cpu, rng):
+    """One is whole, and the last has a single class before its padding."""
+    text, inputs = write_program(16513, 30), draw_inputs(rng, 16513)
+    inputs["labels"] %= 128
+    inputs["x"][..., 0] = 4
+    results = []
+    # Both leave those classes no probability, but only the second makes their logits -inf.
+    for low in (-1e4, -3e38):
+        inputs["weight"][[*range(128, 256), -1], 0] = low
+        results.append(run_step(backend, text, inputs))
+    for name in ("loss", *GRADIENTS):
+        assert np.isfinite(results[0][name]).all()
+        assert_identical(results[1][name], results[0][name], name)
+    assert_close(cpu.run(text, inputs, "--as-is")["loss"], results[0]["loss"], 3e-4)
+
+
 @pytest.mark.parametrize("frozen", ["x", "weight"])
 def test_a_frozen_operand_costs_no_product(cpu, rng, frozen):
     text, inputs = write_program(50, 10, frozen=frozen), draw_inputs(rng, 50)
