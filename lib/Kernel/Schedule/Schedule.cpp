@@ -127,6 +127,9 @@ public:
         height /= 2;
       else if (width > kVector)
         width /= 2;
+      else if (!constraints.hasLongSegment() &&
+               *preferences.threadsPerRow * kVector < constraints.segment)
+        *preferences.threadsPerRow *= 2;
       else
         return failure();
     }

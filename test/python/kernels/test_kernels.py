@@ -84,6 +84,8 @@ def test_ops(kernel_backend, cpu, rng, case, sizes):
         ("fused_casts", "threads=64,width=64,tile_rows=48,rows_per_thread=2,prefetch=0,reversed=1"),
         ("ragged_fused_casts", "threads=128,tile_rows=64,rows_per_thread=1,prefetch=3"),
         ("narrow_norms", "threads=96,width=256,tile_rows=5,prefetch=2,reversed=1"),
+        # Several vectors for each thread, and for the widest heads more than shared memory holds.
+        ("narrow_norms", "threads_per_row=1"),
     ],
 )
 def test_other_schedules(kernel_backend, cpu, rng, name, schedule):
