@@ -193,9 +193,10 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
             .vectors = 1,
             .prefetch = 1,
             .registers = 64};
-  // Half as many shuffles for each element. A thread also holds both of each of RoPE's pairs.
+  // For heads, this halves the shuffles, and gives a thread both of each of RoPE's pairs. A norm of
+  // whole rows is left out: it must sum in one order whether or not its cast is transposed.
   if (traits.reducesRows && traits.segment >= 64 && llvm::isPowerOf2_64(traits.segment) &&
-      traits.loadedBits <= 16 && !traits.isTall)
+      traits.segment < traits.columns && traits.loadedBits <= 16 && !traits.isTall)
     return {.threads = 256,
             .width = 256,
             .tileRows = 64,
