@@ -100,7 +100,7 @@ def test_fsdp2_rings_dtensors_and_sharded_functions_match_one_process(device, ra
 MEGATRON = {
     1: [
         *("own_layers", "recipes", "dropout", "selective_recomputation", "offloading"),
-        *("delayed_weight_gradients", "benchmark"),
+        *("delayed_weight_gradients", "precision_aware_optimizer", "benchmark"),
     ],
     2: ["parallelism", "checkpoints", "quantized_gathers"],
 }

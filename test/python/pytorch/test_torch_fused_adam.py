@@ -117,6 +117,67 @@ def test_without_masters_each_step_rounds_once(device, moments):
                 wide.set_scaled_state(theirs, name, value)
 
 
+def test_a_parameter_and_its_remainder_are_the_whole_master(device):
+    whole, split = (
+        FusedAdam(
+            draw_parameters(device, torch.bfloat16),
+            **SETTINGS,
+            master_weights=True,
+            store_param_remainders=stores,
+        )
+        for stores in (False, True)
+    )
+    for theirs, ours in zip(train(whole), train(split), strict=True):
+        master, remainder = whole.state[theirs]["master_param"], split.state[ours]["master_param"]
+        assert remainder.dtype == torch.int16
+        bits = ours.detach().float().view(torch.int32) + remainder
+        assert_identical(bits.view(torch.float32), master)
+
+    # A NaN must reach the model, also with all of its bits set.
+    nan = torch.full_like(split.param_groups[0]["params"][0], 2**31 - 1, dtype=torch.int32)
+    split.set_scaled_state(first := train(split, [])[0], "master_param", nan.view(torch.float32))
+    assert first.isnan().all()
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float16, 2**-11), (torch.uint8, 2**-4)])
+def test_scaled_state_keeps_what_its_format_alone_would_flush(device, dtype, error):
+    options = {"exp_avg_dtype": dtype, "exp_avg_sq_dtype": dtype, "master_weights": True}
+    narrow = FusedAdam(
+        draw_parameters(device, torch.bfloat16), **options, master_weight_dtype=torch.float16
+    )
+    wide = FusedAdam(draw_parameters(device, torch.bfloat16), master_weights=True)
+    for optimizer in (narrow, wide):
+        for each in train(optimizer, []):
+            each.grad = 1e-9 * (1 + each.detach().abs())
+        optimizer.step()
+    for ours, theirs in zip(train(narrow, []), train(wide, []), strict=True):
+        assert [each.dtype for each in narrow.state[ours].values()] == [dtype, dtype, torch.float16]
+        for name, expected in wide.state[theirs].items():
+            bound = 2**-11 if name == "master_param" else error
+            actual = narrow.get_unscaled_state(ours, name)
+            torch.testing.assert_close(actual, expected, rtol=bound, atol=0)
+
+
+@pytest.mark.parametrize("way", ["file", "deepcopy"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"store_param_remainders": True, "exp_avg_dtype": torch.uint8},
+        {"master_weight_dtype": torch.float16, "exp_avg_sq_dtype": torch.float16},
+    ],
+    ids=["remainders", "fp16"],
+)
+def test_packed_state_resumes_with_the_same_bits(way, options):
+    first = FusedAdam(draw_parameters("cpu", torch.bfloat16), master_weights=True, **options)
+    second = FusedAdam(copy.deepcopy(train(first)), master_weights=True, **options)
+    if way == "deepcopy":
+        second = copy.deepcopy(first)
+    else:
+        second.load_state_dict(save_and_load(first.state_dict()))
+    assert_identical(train(first, [7, 8]), train(second, [7, 8]))
+    assert_identical(first.state_dict(), second.state_dict())
+
+
 @pytest.mark.parametrize("unscales_first", [False, True])
 def test_a_grad_scaler_skips_steps_that_overflow(device, unscales_first):
     def run(kind):
@@ -335,10 +396,14 @@ def scale_decoupled_gradients():
 
 REFUSED = {
     "amsgrad": lambda: build(amsgrad=True),
-    "store_param_remainders": lambda: build(store_param_remainders=True),
-    "master_weight_dtype=torch.float16": lambda: build(master_weight_dtype=torch.float16),
-    "exp_avg_dtype=torch.uint8": lambda: build(exp_avg_dtype=torch.uint8),
-    "exp_avg_sq_dtype=torch.float16": lambda: build(exp_avg_sq_dtype=torch.float16),
+    "master_weight_dtype": lambda: build(
+        master_weight_dtype=torch.float16, store_param_remainders=True
+    ),
+    "exp_avg_dtype": lambda: build(exp_avg_dtype=torch.float64),
+    "of int16 needs store_param_remainders": lambda: load(
+        build(torch.bfloat16, master_weights=True),
+        build(torch.bfloat16, master_weights=True, store_param_remainders=True),
+    ),
     "maximize": lambda: FusedAdam([{"params": draw_parameters("cpu"), "maximize": True}]),
     "lr is -1": lambda: build(lr=-1),
     "betas is": lambda: build(betas=(0.9, 1)),

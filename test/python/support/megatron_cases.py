@@ -77,7 +77,9 @@ dist.new_group = lambda ranks, *args, **options: find_group(tuple(ranks))
 class Run:
     """A model under Megatron's DDP and distributed optimizer."""
 
-    def __init__(self, *, own_layers=False, op_fuser=False, weights=None, **options):
+    def __init__(
+        self, *, own_layers=False, op_fuser=False, weights=None, optimizer=None, **options
+    ):
         parallel_state.destroy_model_parallel()
         sizes = {name: options.get(name, 1) for name in SIZES}
         parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
@@ -122,6 +124,7 @@ class Run:
             params_dtype=dtype,
             fp8_recipe=config.fp8 and config.fp8_recipe,
             **shared,
+            **(optimizer or {}),
         )
         self.optimizer = get_megatron_optimizer(
             optimizer_config, [self.wrapped], use_gloo_process_groups=False
@@ -356,6 +359,21 @@ def checkpoints():
         if "experts" in path:
             whole = whole.unflatten(0, (3, 2, 2))[:, dist.get_rank()].flatten(0, 1)
         assert_close(own, whole, 0)
+
+
+def precision_aware_optimizer():
+    """By default it keeps the low half of each master. Its checkpoints resume."""
+    options = {"bf16": True, "params_dtype": torch.bfloat16}
+    expected = Run(**options).train(4)
+    for moments in (torch.float32, torch.float16):
+        optimizer = {"use_precision_aware_optimizer": True, "exp_avg_sq_dtype": moments}
+        first = Run(**options, optimizer=optimizer)
+        start, name = first.train(2), first.save(str(moments), with_optimizer=True)
+        history = first.train(2)
+        assert_close(torch.cat([start, history])[:, 0], expected[:, 0], 2e-3)
+        second = Run(**options, optimizer=optimizer)
+        second.load(name, with_optimizer=True)
+        assert_close(second.train(2), history, REPEATED)
 
 
 @contextlib.contextmanager

@@ -75,7 +75,7 @@ class CastingPlan:
         self._slots = [program.tensors[port]._index for port in ports]
 
     def run(
-        self, tensors: Sequence[Tensor], codes: Mapping[str, Tensor], scalars: Sequence[Tensor]
+        self, codes: Mapping[str, Tensor], tensors: Sequence[Tensor], scalars: Sequence[Tensor]
     ) -> None:
         """`tensors` are those of the update, for one weight after the other."""
         program, is_on_gpu = self._program, self._device.type == "cuda"

@@ -20,6 +20,7 @@ from te_mlir.pytorch.optimizers._casting_plan import (
     find_whole_matrices,
 )
 from te_mlir.pytorch.optimizers._coefficients import advance, check_group, place
+from te_mlir.pytorch.optimizers._packed_state import SCALED, Scaled, Split, State, run_unpacked
 from te_mlir.pytorch.optimizers._parameters import (
     allocate,
     check_alike,
@@ -34,7 +35,8 @@ from te_mlir.pytorch.quantization._weight_matrix import WeightMatrix
 
 _MASTER = "master_param"
 _STATE_NAMES = "exp_avg", "exp_avg_sq", _MASTER
-_OPTIONS = "adam_w_mode", "capturable", "master_weights", "use_decoupled_grad", "_dtypes"
+_OPTIONS = "adam_w_mode", "capturable", "master_weights", "use_decoupled_grad"
+_STORAGE = "store_param_remainders", "_dtypes", "_scales"
 _TOO_EARLY = "run a step of FusedAdam before capturing it in a CUDA graph"
 
 # A device, and what updates some parameters there when it is given the step's scalars.
@@ -71,8 +73,8 @@ def find_casting_plan(
     return CastingPlan(_describe(dtypes, decoupled), casts, device)
 
 
-def _get_dtypes(tensors: list[Tensor]) -> tuple[torch.dtype, ...]:
-    return tuple([each.dtype for each in tensors])
+def _get_dtypes(states: list[State]) -> tuple[torch.dtype, ...]:
+    return tuple([each.dtype if isinstance(each, Tensor) else torch.float32 for each in states])
 
 
 class FusedAdam(Optimizer):
@@ -100,18 +102,19 @@ class FusedAdam(Optimizer):
         use_decoupled_grad: bool = False,
         store_param_remainders: bool = False,
     ) -> None:
-        refuse(amsgrad=bool(amsgrad), store_param_remainders=bool(store_param_remainders))
-        moments = torch.float32, torch.bfloat16
-        refuse(
-            **{
-                f"master_weight_dtype={master_weight_dtype}": master_weight_dtype != torch.float32,
-                f"exp_avg_dtype={exp_avg_dtype}": exp_avg_dtype not in moments,
-                f"exp_avg_sq_dtype={exp_avg_sq_dtype}": exp_avg_sq_dtype not in moments,
-            }
-        )
+        refuse(amsgrad=bool(amsgrad))
+        moments = torch.float32, torch.bfloat16, *SCALED
+        require_one_of("exp_avg_dtype", exp_avg_dtype, moments)
+        require_one_of("exp_avg_sq_dtype", exp_avg_sq_dtype, moments)
+        masters = torch.float32, *[torch.float16] * (not store_param_remainders)
+        require_one_of("master_weight_dtype", master_weight_dtype, masters)
         self.adam_w_mode, self.capturable = bool(adam_w_mode), capturable
         self.master_weights, self.use_decoupled_grad = master_weights, use_decoupled_grad
-        self._dtypes = {"exp_avg": exp_avg_dtype, "exp_avg_sq": exp_avg_sq_dtype}
+        self.store_param_remainders = store_param_remainders
+        dtypes = exp_avg_dtype, exp_avg_sq_dtype, master_weight_dtype
+        self._dtypes = dict(zip(_STATE_NAMES, dtypes, strict=True))
+        # Not in `state`, since Megatron takes each of its keys for a tensor like the parameter.
+        self._scales: dict[tuple[Tensor, str], Tensor] = {}
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"bias_correction": bias_correction})
 
@@ -138,13 +141,45 @@ class FusedAdam(Optimizer):
     def _list_dtypes(self, parameter: Tensor) -> dict[str, torch.dtype]:
         """Of its state. An FP32 parameter needs no master, and a quantized one has its module's."""
         is_narrow = parameter.dtype != torch.float32 and not isinstance(parameter, QuantizedWeight)
-        return self._dtypes | (
-            {_MASTER: torch.float32} if self.master_weights and is_narrow else {}
-        )
+        dtypes = dict(self._dtypes)
+        if not (self.master_weights and is_narrow):
+            del dtypes[_MASTER]
+        elif self.store_param_remainders and parameter.dtype == torch.bfloat16:
+            dtypes[_MASTER] = torch.int16
+        return dtypes
+
+    def _open(self, parameter: Tensor, name: str, stored: Tensor) -> State:
+        """This rank's shard of a state."""
+        local = get_local(stored)
+        if stored.dtype == torch.int16:
+            return Split(get_local(parameter).detach(), local)
+        if stored.dtype not in SCALED or stored.dtype != self._dtypes[name]:
+            return local
+        if (parameter, name) not in self._scales:
+            self._scales[parameter, name] = torch.ones((), device=local.device)
+        return Scaled(local, self._scales[parameter, name])
+
+    def _write(self, parameter: Tensor, name: str, stored: Tensor, values: Tensor) -> None:
+        if values.dtype == torch.int16 != stored.dtype:
+            raise ValueError(f"a {name} of int16 needs store_param_remainders and a BF16 parameter")
+        state = self._open(parameter, name, stored)
+        if isinstance(state, Tensor) or values.dtype == torch.int16:
+            stored.copy_(values)
+        else:
+            state.pack(get_local(allocate(parameter, torch.float32).copy_(values)))
+
+    def _read(self, parameter: Tensor, name: str, stored: Tensor) -> Tensor:
+        """Without its scale, if it has one."""
+        if not isinstance(state := self._open(parameter, name, stored), Scaled):
+            return stored
+        values = allocate(parameter, torch.float32)
+        get_local(values).copy_(state.unpack())
+        return values
 
     def initialize_state(self, param: Tensor, store_param_remainders: bool = False) -> None:
         """Makes what the parameter's state lacks, as its first step does otherwise."""
-        refuse(store_param_remainders=bool(store_param_remainders))
+        if store_param_remainders and not self.store_param_remainders:
+            raise ValueError("pass store_param_remainders to the optimizer's constructor too")
         state = self.state[param]
         for name, dtype in self._list_dtypes(param).items():
             if name in state:
@@ -152,8 +187,8 @@ class FusedAdam(Optimizer):
             if is_capturing(param):
                 raise RuntimeError(_TOO_EARLY)
             state[name] = allocate(param, dtype)
-            if name == _MASTER:
-                state[name].copy_(param.detach())
+            if name == _MASTER and dtype != torch.int16:
+                self._write(param, name, state[name], param.detach())
 
     def _find_state(self, parameter: Tensor, name: str) -> Tensor:
         require_one_of("the name of a state", name, _STATE_NAMES)
@@ -167,23 +202,40 @@ class FusedAdam(Optimizer):
         return values.detach()
 
     def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
-        """In FP32. It is the state itself, and no copy, if that is FP32."""
-        return self._find_state(param, state_name).float()
+        """In FP32, but for remainders. It is no copy if the state has that type."""
+        values = self._read(param, state_name, self._find_state(param, state_name))
+        return values.float() if values.is_floating_point() else values
 
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
-        """A parameter follows its new master at its next step, or at once if it is quantized."""
+        """A parameter follows its new master at its next step, or at once if it is part of it."""
         if unscaled_state.shape != param.shape:
             raise ValueError(
                 f"{state_name} is {list(unscaled_state.shape)}, "
                 f"and its parameter {list(param.shape)}"
             )
-        self._find_state(param, state_name).copy_(unscaled_state)
+        self._write(param, state_name, self._find_state(param, state_name), unscaled_state)
         if state_name == _MASTER and isinstance(param, QuantizedWeight):
             param._matrix.finish_update()
 
+    def state_dict(self) -> dict[str, Any]:
+        """It has scaled states in FP32."""
+
+        def unscale(_: Optimizer, saved: dict[str, Any]) -> None:
+            for own, group in zip(self.param_groups, saved["param_groups"], strict=True):
+                for parameter, key in zip(own["params"], group["params"], strict=True):
+                    if state := saved["state"].get(key):
+                        names = filter(state.__contains__, _STATE_NAMES)
+                        saved["state"][key] = state | {
+                            name: self._read(parameter, name, state[name]) for name in names
+                        }
+
+        # As the first hook, so that the caller's hooks see the values.
+        with self.register_state_dict_post_hook(unscale, prepend=True):
+            return super().state_dict()
+
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: getattr(self, name) for name in _OPTIONS}
+        return super().__getstate__() | {name: getattr(self, name) for name in _OPTIONS + _STORAGE}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """It takes the state of torch.optim.Adam and AdamW too."""
@@ -222,7 +274,8 @@ class FusedAdam(Optimizer):
                         f"the saved {name} is {list(tensor.shape)}, "
                         f"and its parameter {list(parameter.shape)}"
                     )
-                states[parameter][name] = allocate(parameter, dtypes[name]).copy_(tensor)
+                stored = states[parameter][name] = allocate(parameter, dtypes[name])
+                self._write(parameter, name, stored, tensor)
         if len(steps) > 1:
             raise ValueError(
                 f"the saved parameters of one group have taken {sorted(steps)} steps, "
@@ -242,17 +295,19 @@ class FusedAdam(Optimizer):
                 if (gradient := self._get_gradient(parameter)) is not None:
                     parameter.decoupled_grad = None if set_to_none else gradient.zero_()
 
-    def _list_tensors(self, parameter: Tensor, gradient: Tensor) -> list[Tensor]:
+    def _list_tensors(self, parameter: Tensor, gradient: Tensor) -> list[State]:
         """Those of its update."""
         check_alike("a gradient", gradient, parameter)
         self.initialize_state(parameter)
-        state, names = self.state[parameter], self._list_dtypes(parameter)
-        for name in names:
-            check_alike(name, state[name], parameter)
-        tensors = [get_values(parameter), state["exp_avg"], state["exp_avg_sq"], gradient]
-        if _MASTER in names:
-            tensors = [state[_MASTER], *tensors[1:], parameter]
-        return [*map(get_local, tensors)]
+        states = []
+        for name in self._list_dtypes(parameter):
+            check_alike(name, stored := self.state[parameter][name], parameter)
+            states.append(self._open(parameter, name, stored))
+        mean, square, *master = states
+        others = mean, square, get_local(gradient)
+        if not master:
+            return [get_local(get_values(parameter)), *others]
+        return [*master, *others, *[get_local(parameter)] * (not isinstance(master[0], Split))]
 
     def _bind(self, gradients: dict[Tensor, Tensor], cast: set[WeightMatrix]) -> list[_Launch]:
         """Those of one group. Adds the matrices whose codes they write to `cast`."""
@@ -262,14 +317,13 @@ class FusedAdam(Optimizer):
             dtypes = {_get_dtypes(bound[each]) for each in weights}
             if len(dtypes) == 1 and (casts := describe_casts(matrix)):
                 plan = find_casting_plan(dtypes.pop(), self.adam_w_mode, casts, matrix.device)
-                tensors = [tensor for each in weights for tensor in bound.pop(each)]
-                run = functools.partial(plan.run, tensors, matrix.storage.tensors)
-                launches.append((matrix.device, run))
+                states = [state for each in weights for state in bound.pop(each)]
+                run = functools.partial(plan.run, matrix.storage.tensors)
+                launches.append((matrix.device, functools.partial(run_unpacked, run, states)))
                 cast.add(matrix)
-        for tensors in bound.values():
-            device = tensors[0].device
-            plain = find_plan(_get_dtypes(tensors), self.adam_w_mode, device)
-            launches.append((device, functools.partial(plain.run, tensors)))
+        for parameter, states in bound.items():
+            plain = find_plan(_get_dtypes(states), self.adam_w_mode, parameter.device)
+            launches.append((parameter.device, functools.partial(run_unpacked, plain.run, states)))
         return launches
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
