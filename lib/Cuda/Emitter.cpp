@@ -103,13 +103,9 @@ FailureOr<std::string> te::emitKernel(KernelOp kernel, const ProgramDims &dims) 
       printParts(kernel, /*isRehearsal=*/false, text);
   }
 
-  std::string source;
-  for (const std::string &header : text.headers)
-    source += formatv("#include \"{0}\"\n", header);
-  source += formatv("\nnamespace {{\n\n{0}} // namespace\n\n"
-                    "TE_KERNEL({1}, {2}) {3}(\n    {4}) {{\n"
-                    "  if (!te::await_previous_kernel())\n    return;\n{5}}\n",
-                    text.declarations, kernel.getThreads(), kernel.getOccupancy(),
-                    kernel.getSymName(), *parameters, text.body);
-  return source;
+  return formatv("{0}TE_KERNEL({1}, {2}) {3}(\n    {4}) {{\n"
+                 "  if (!te::await_previous_kernel())\n    return;\n{5}}\n",
+                 spellPreamble(text), kernel.getThreads(), kernel.getOccupancy(),
+                 kernel.getSymName(), *parameters, text.body)
+      .str();
 }

@@ -139,35 +139,23 @@ std::string cuda::printGemmKernel(MainloopOp gemm, StringRef parameters) {
   std::string lambdas = formatv("[&] {{ return {0}; }, [&] {{\n{1}"
                                 "  }, [&](const te::Accumulator<Gemm> &accumulator) {{\n{2}  });\n",
                                 hasWork, prologue, epilogue);
-  if (gemm.getMmaSync()) {
-    text.headers.insert("gemm/mma_sync.cuh");
-    std::string source;
-    for (const std::string &header : text.headers)
-      source += formatv("#include \"{0}\"\n", header);
-    source += formatv("\nnamespace {{\n\n{0}{1}} // namespace\n\n"
-                      "TE_KERNEL({2}, {10}) {3}(\n    {4}) {{\n"
-                      "  const te::mma_sync::Source a = {5}, b = {6};\n"
-                      "{8}  const te::Problem<Gemm> problem = {{{7}};\n"
-                      "  te::mma_sync::gemm(a, b, problem, {9}}\n",
-                      declareGemm(gemm, panels), text.declarations, gemm.getThreads(),
-                      gemm.getKernel().getSymName(), parameters, spellSource(gemm, 0),
-                      spellSource(gemm, 1), spellProblem(gemm), mode, lambdas,
-                      gemm.getKernel().getOccupancy());
-    return source;
-  }
+  text.headers.insert(gemm.getMmaSync() ? "gemm/mma_sync.cuh" : "gemm/gemm.cuh");
+  text.declarations.insert(0, declareGemm(gemm, panels));
+  std::string problem =
+      formatv("{0}  const te::Problem<Gemm> problem = {{{1}};\n", mode, spellProblem(gemm));
+  StringRef name = gemm.getKernel().getSymName();
+  if (gemm.getMmaSync())
+    return formatv("{0}TE_KERNEL({1}, {2}) {3}(\n    {4}) {{\n"
+                   "  const te::mma_sync::Source a = {5}, b = {6};\n"
+                   "{7}  te::mma_sync::gemm(a, b, problem, {8}}\n",
+                   spellPreamble(text), gemm.getThreads(), gemm.getKernel().getOccupancy(), name,
+                   parameters, spellSource(gemm, 0), spellSource(gemm, 1), problem, lambdas);
   TilingAttr tiling = gemm.getTiling();
-  std::string source = formatv("#define TE_EPILOGUE_THREADS {0}\n\n", tiling.getThreads());
-  text.headers.insert("gemm/gemm.cuh");
-  for (const std::string &header : text.headers)
-    source += formatv("#include \"{0}\"\n", header);
-  source += formatv("\nnamespace {{\n\n{0}{1}} // namespace\n\n"
-                    "TE_GEMM_KERNEL({2}, {3}) {4}(\n    {5},\n"
-                    "    TE_TENSOR_MAP a,\n    TE_TENSOR_MAP b) {{\n"
-                    "{7}  const te::Problem<Gemm> problem = {{{6}};\n"
-                    "  te::gemm(a, b, problem, {8}}\n\n"
-                    "#undef TE_EPILOGUE_THREADS\n",
-                    declareGemm(gemm, panels), text.declarations, tiling.getCtaThreads(),
-                    tiling.getCluster(), gemm.getKernel().getSymName(), parameters,
-                    spellProblem(gemm), mode, lambdas);
-  return source;
+  return formatv("#define TE_EPILOGUE_THREADS {0}\n\n"
+                 "{1}TE_GEMM_KERNEL({2}, {3}) {4}(\n    {5},\n"
+                 "    TE_TENSOR_MAP a,\n    TE_TENSOR_MAP b) {{\n"
+                 "{6}  te::gemm(a, b, problem, {7}}\n\n"
+                 "#undef TE_EPILOGUE_THREADS\n",
+                 tiling.getThreads(), spellPreamble(text), tiling.getCtaThreads(),
+                 tiling.getCluster(), name, parameters, problem, lambdas);
 }

@@ -86,6 +86,13 @@ static std::string printWanted(TileProgramOp tileProgram, std::string label,
   return schedule;
 }
 
+std::string cuda::spellPreamble(const KernelText &text) {
+  std::string includes;
+  for (const std::string &header : text.headers)
+    includes += formatv("#include \"{0}\"\n", header);
+  return formatv("{0}\nnamespace {{\n\n{1}} // namespace\n\n", includes, text.declarations);
+}
+
 bool cuda::runsBesideProducts(TileProgramOp tileProgram) {
   return !getAccumulatorColumns(tileProgram).empty() &&
          !tileProgram->getParentOfType<KernelOp>().getMainloop().getMmaSync();

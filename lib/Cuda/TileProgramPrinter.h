@@ -29,6 +29,9 @@ void printRehearsal(kernel::TileProgramOp tileProgram, unsigned index, KernelTex
 /// The te::Slots of each te_kernel.rehearse of a kernel, as a list of arguments.
 std::string spellSlots(kernel::KernelOp kernel);
 
+/// What stands before a kernel: the includes and the declarations of `text`.
+std::string spellPreamble(const KernelText &text);
+
 /// Whether `tileProgram` is an epilogue that works on one tile while its GEMM multiplies the next.
 bool runsBesideProducts(kernel::TileProgramOp tileProgram);
 

@@ -40,13 +40,27 @@ static int64_t estimateRegisters(TileProgramOp tileProgram) {
   return isLarge ? 120 : 64 + 8 * int64_t(countInstructions(tileProgram) > 25);
 }
 
-void kernel::roundTileRowsUp(TileProgramOp tileProgram) {
+/// A row tile that is cut down to a small matrix must still divide the GEMM's tile.
+static void roundTileRowsUp(TileProgramOp tileProgram) {
   ScheduleAttr old = tileProgram.getScheduleAttr();
   tileProgram.setScheduleAttr(
       ScheduleAttr::get(tileProgram.getContext(), int64_t(llvm::PowerOf2Ceil(old.getTileRows())),
                         old.getSegmentColumns(), old.getSegmentsPerCta(), old.getThreadsPerRow(),
                         old.getRowTeams(), old.getRowsPerThread(), old.getPrefetch(),
                         /*occupancy=*/1, /*reversed=*/false, /*chunks=*/1));
+}
+
+LogicalResult kernel::scheduleEpilogue(KernelOp kernel, const ProgramDims &dims,
+                                       const Target &target, Preferences preferences,
+                                       int64_t tileRows, int64_t prefetch) {
+  preferences.tileRows = std::min(tileRows, preferences.tileRows.value_or(tileRows));
+  preferences.prefetch = preferences.prefetch.value_or(prefetch);
+  for (TileProgramOp tileProgram : kernel.getOps<TileProgramOp>())
+    tileProgram.removeScheduleAttr();
+  if (failed(scheduleKernel(kernel, dims, target, preferences, /*folds=*/false)))
+    return failure();
+  llvm::for_each(kernel.getOps<TileProgramOp>(), roundTileRowsUp);
+  return success();
 }
 
 /// Schedules the tile programs with the tallest row tile that leaves room for the ring of stages.
@@ -81,14 +95,8 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
       preferences.rowsPerThread.value_or(takesTwoRows && !hasSegments ? 2 : 1);
 
   for (auto [tileRows, prefetch] : {std::pair{128, 4}, {128, 1}, {64, 1}, {32, 1}}) {
-    Preferences sized = preferences;
-    sized.tileRows = std::min<int64_t>(tileRows, preferences.tileRows.value_or(tileRows));
-    sized.prefetch = preferences.prefetch.value_or(prefetch);
-    for (TileProgramOp tileProgram : tilePrograms)
-      tileProgram.removeScheduleAttr();
-    if (failed(scheduleKernel(kernel, dims, target, sized, /*folds=*/false)))
+    if (failed(scheduleEpilogue(kernel, dims, target, preferences, tileRows, prefetch)))
       return false;
-    llvm::for_each(tilePrograms, roundTileRowsUp);
     for (int64_t stages = choice.stages.value_or(kMostStages);
          stages >= choice.stages.value_or(columns == 128 ? 4 : 3); --stages) {
       gemm.setTilingAttr(TilingAttr::get(

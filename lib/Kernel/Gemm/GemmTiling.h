@@ -13,8 +13,9 @@ namespace mlir::te::kernel {
 OwningOpRef<KernelOp> tileGemm(KernelOp kernel, const ProgramDims &dims, const Target &target,
                                const GemmChoice &choice, const Preferences &preferences);
 
-/// A row tile that is cut down to a small matrix must still divide the GEMM's tile.
-void roundTileRowsUp(TileProgramOp tileProgram);
+/// Schedules the tile programs of `kernel` anew, with at most `tileRows` rows to a tile.
+LogicalResult scheduleEpilogue(KernelOp kernel, const ProgramDims &dims, const Target &target,
+                               Preferences preferences, int64_t tileRows, int64_t prefetch);
 
 } // namespace mlir::te::kernel
 

@@ -24,14 +24,8 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
   MainloopOp gemm = kernel.getMainloop();
   auto tilePrograms = kernel.getOps<TileProgramOp>();
   for (auto [tileRows, prefetch] : {std::pair{128, 4}, {128, 2}, {64, 2}, {64, 1}, {32, 1}}) {
-    Preferences sized = preferences;
-    sized.tileRows = std::min<int64_t>(tileRows, preferences.tileRows.value_or(tileRows));
-    sized.prefetch = preferences.prefetch.value_or(prefetch);
-    for (TileProgramOp tileProgram : tilePrograms)
-      tileProgram.removeScheduleAttr();
-    if (failed(scheduleKernel(kernel, dims, target, sized, /*folds=*/false)))
+    if (failed(scheduleEpilogue(kernel, dims, target, preferences, tileRows, prefetch)))
       return false;
-    llvm::for_each(tilePrograms, roundTileRowsUp);
     for (int64_t stages = choice.stages.value_or(kMostStages);
          stages >= choice.stages.value_or(kLeastStages); --stages) {
       gemm.setTilingAttr(TilingAttr::get(kernel.getContext(), kColumns, stages, /*cluster=*/1,
