@@ -50,7 +50,8 @@ def test_a_call_that_differs_from_the_last(device, change):
 
 def test_functions_that_alternate_are_not_looked_up(device, monkeypatch):
     operations, x = [te.ops.SwiGLU(), te.ops.ReLU()], draw(16, 64, device=device)
-    expected = [each(x) for each in operations]
+    # The first round may find one among the calls of earlier tests, and then push it out.
+    expected = [each(x) for each in operations * 2][2:]
     monkeypatch.setattr(_runner, "find_call", None)
     assert_identical([each(x) for each in operations], expected)
 
