@@ -12,14 +12,14 @@
 namespace te::hopper {
 
 // The producer of a cluster's first CTA draws, and sends each number to a slot in every CTA. Every
-// tile takes at least one stage, so no role falls more than kStages + 2 tiles behind it, and a slot
+// tile takes at least one stage, so no role falls more than kStages + 3 tiles behind it, and a slot
 // has been read before its turn comes again.
 template <class Gemm>
 class TileQueue {
 public:
   static constexpr u32 kSlots = 16, kFirst = Accumulator<Gemm>::kOffset + Accumulator<Gemm>::kBytes;
   static constexpr u32 kEnd = kFirst + 12 * kSlots;
-  static_assert(kSlots > Gemm::kStages + 2);
+  static_assert(kSlots > Gemm::kStages + 3);
 
   static TE_DEVICE void initialize() {
     for (u32 slot = 0; slot < kSlots; ++slot)
