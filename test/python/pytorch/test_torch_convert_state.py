@@ -235,6 +235,17 @@ def test_by_default_weights_are_kept_during_generate_alone(device, casts):
     assert casts == expected + [True] * (len(expected) + 4)
 
 
+def test_generate_watches_the_operators_whose_writes_leave_no_trace_on_a_gpu(monkeypatch):
+    watched, model, prompt = [], build(), make_batch("llama", "cpu")["input_ids"][:1]
+    monkeypatch.setattr(
+        "te_mlir.pytorch.conversion._program.watch_operators", lambda: watched.append(True)
+    )
+    model(prompt)
+    assert not watched
+    model.generate(prompt, max_new_tokens=2)
+    assert watched
+
+
 def test_weights_in_one_storage_all_notice_a_write():
     flat = torch.randn(2, 16, 16)
     layers = [nn.Linear(16, 16, bias=False) for _ in flat]

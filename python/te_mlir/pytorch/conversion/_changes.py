@@ -52,7 +52,7 @@ def _note_writes(op: Any, written: Sequence[int], keys: Any, *args: Any, **kwarg
 
 @functools.cache
 def watch_operators() -> torch.library.Library:
-    """For the rest of the process. It is left out of `generate`, since it slows those operators."""
+    """For the rest of the process."""
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     for name in _core._dispatch_get_all_op_names():
         if name.startswith(_MULTI_TENSOR):

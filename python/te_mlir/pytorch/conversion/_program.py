@@ -123,7 +123,10 @@ def _find_keeper(runner: PlanRunner, weights: Sequence[Weight], trains: bool) ->
     if choices == {True}:
         watch_operators()
         return runner
-    return None if False in choices or trains else find_generating_runner(runner)
+    keeper = None if False in choices or trains else find_generating_runner(runner)
+    if keeper is not None:
+        watch_operators()
+    return keeper
 
 
 def _call_method(name: str, owner: Any, *args: Any, **kwargs: Any) -> Any:
