@@ -83,6 +83,23 @@ std::optional<int64_t> findFigure(StringRef log, StringRef pattern) {
   return figure;
 }
 
+/// All that `source` includes, directly or not. NVRTC gets no others, so none can change a kernel.
+SmallVector<DeviceHeader> findHeaders(const KernelSource &source) {
+  SmallVector<DeviceHeader> found, others(getDeviceHeaders());
+  for (size_t next = 0; next <= found.size(); ++next) {
+    StringRef text = next == 0 ? StringRef(source.text) : found[next - 1].text;
+    while (!(text = text.split("#include \"").second).empty()) {
+      auto *header = llvm::find_if(
+          others, [&](const DeviceHeader &each) { return each.name == text.split('"').first; });
+      if (header != others.end()) {
+        found.push_back(*header);
+        others.erase(header);
+      }
+    }
+  }
+  return found;
+}
+
 llvm::Expected<KernelBinary> compileKernel(const Nvrtc &nvrtc, const KernelSource &source,
                                            ArrayRef<std::string> flags) {
   std::string log;
@@ -93,7 +110,7 @@ llvm::Expected<KernelBinary> compileKernel(const Nvrtc &nvrtc, const KernelSourc
 
   SmallVector<std::string> names;
   SmallVector<const char *> texts;
-  for (const DeviceHeader &header : getDeviceHeaders()) {
+  for (const DeviceHeader &header : findHeaders(source)) {
     names.push_back(header.name.str());
     texts.push_back(header.text.data()); // NOLINT(bugprone-suspicious-stringview-data-usage)
   }
@@ -153,15 +170,16 @@ public:
     std::string identity = getIdentity(*nvrtc);
     SmallVector<StringRef> shared = {identity};
     llvm::append_range(shared, flags);
-    for (const DeviceHeader &header : getDeviceHeaders())
-      shared.append({header.name, header.text});
-    std::string sharedKey = KernelCache::computeKey(shared);
 
     std::vector<std::string> errors(sources.size());
     std::atomic<bool> hasStored = false;
     auto obtain = [&](size_t index) {
       const KernelSource &source = sources[index];
-      std::string key = KernelCache::computeKey({sharedKey, source.name, source.text});
+      SmallVector<StringRef> parts = shared;
+      parts.append({source.name, source.text});
+      for (const DeviceHeader &header : findHeaders(source))
+        parts.append({header.name, header.text});
+      std::string key = KernelCache::computeKey(parts);
       if (std::optional<KernelBinary> cached = cache->find(key)) {
         binaries[index] = std::move(*cached);
       } else if (llvm::Error error =
