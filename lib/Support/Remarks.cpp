@@ -16,6 +16,8 @@ StringRef te::stringifyRemarkKind(RemarkKind kind) {
     return "emulation";
   case RemarkKind::Fallback:
     return "fallback";
+  case RemarkKind::Widening:
+    return "widening";
   case RemarkKind::Sharding:
     return "sharding";
   case RemarkKind::DeclinedOverlap:

@@ -13,6 +13,7 @@ enum class RemarkKind : uint8_t {
   LibraryGemm,
   Emulation,
   Fallback,
+  Widening,
   Sharding,
   DeclinedOverlap,
   Tuning,

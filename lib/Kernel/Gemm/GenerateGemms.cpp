@@ -96,7 +96,14 @@ public:
     // Other epilogues are a matter of speed alone, but a user expects a GEMM to give FP8 itself.
     bool expectsFusion = choice.use == GemmUse::Auto && reader && onlyCasts(reader);
     StringAttr caster = expectsFusion ? reader.getCalleeAttr().getAttr() : nullptr;
+    bool widens =
+        widensCodes(target) && isa<QuantizedType>(cast<GemmOpInterface>(gemm).getLhs().getType());
     StringRef reason = generate(gemm, names, choice);
+    if (widens && reason.empty())
+      emitRemark(location, RemarkKind::Widening)
+          << names.label << " widens its codes to FP16 on " << target.name
+          << ", so expect it to be no faster than in BF16, and about half as fast under block "
+             "scales";
     if (caster && symbols.lookup(caster))
       emitRemark(location, RemarkKind::DeclinedFusion)
           << "declined to fuse " << names.label << " with the cast of its result: "
@@ -182,7 +189,7 @@ private:
   bool isFastest(Operation *gemm, KernelOp tiled, KernelOp epilogue, const GemmChoice &choice) {
     if (usesMmaSync())
       return gainsFromFusing(tiled);
-    // No library has grouped GEMMs.
+    // No library is asked for a grouped GEMM.
     if (!epilogue)
       return hasGroups(gemm) || beatsLibrary(tiled, dims) ||
              (mayRunAside(gemm) && suitsSideStream(tiled, dims)) ||

@@ -9,11 +9,13 @@ using namespace mlir::te::kernel;
 static constexpr int64_t kColumns = 128, kDefaultRasterGroup = 1024;
 static constexpr int64_t kMostStages = 4, kLeastStages = 3;
 
+bool kernel::widensCodes(const Target &target) { return target.architecture / 10 == 10; }
+
 /// Four warps read a third less from shared memory than eight. But they spill if they also hold
 /// partial sums or widened FP4.
 static int64_t chooseThreads(MainloopOp gemm, const Target &target) {
-  bool widensCodes = target.architecture / 10 == 10;
-  bool holdsMore = widensCodes ? gemm.hasBlockScales() : gemm.getSplit() && !gemm.hasByteScales();
+  bool holdsMore =
+      widensCodes(target) ? gemm.hasBlockScales() : gemm.getSplit() && !gemm.hasByteScales();
   return holdsMore ? 256 : 128;
 }
 

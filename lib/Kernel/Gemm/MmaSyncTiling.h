@@ -8,6 +8,9 @@
 
 namespace mlir::te::kernel {
 
+/// Whether that mainloop multiplies codes as FP16, since only tcgen05 takes them on this target.
+bool widensCodes(const Target &target);
+
 /// A copy of a kernel with such a mainloop and no schedules, with a tiling that `choice` allows
 /// and with schedules. Null if none fits.
 OwningOpRef<KernelOp> tileForMmaSync(KernelOp kernel, const ProgramDims &dims, const Target &target,

@@ -33,7 +33,7 @@ TARGETS = (
     "sm_121a",
 )
 # The kinds of remark on a product or an attention that is slow on its target.
-_SLOW_KINDS = ("emulation", "fallback")
+_SLOW_KINDS = ("emulation", "fallback", "widening")
 
 
 def choose_bound(dim: str, size: int) -> int:

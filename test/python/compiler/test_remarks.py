@@ -37,6 +37,7 @@ CASES = {
     ),
     "emulation": (LINEAR, "recipe=current target=sm_80", "require-native"),
     "fallback": (ATTENTION, "inference", "require-native"),
+    "widening": (LINEAR, "recipe=current target=sm_100a gemms=alone", None),
     "other": (DROPOUT, "inference", None),
 }
 
@@ -72,7 +73,7 @@ def test_sharding_says_what_it_leaves_whole_or_exposed():
 def test_the_frontends_warn_of_what_is_slow(recwarn):
     program = te_mlir.compile(LINEAR, target="sm_80", recipe="current")
     assert [remark["kind"] for remark in program.report["remarks"]] == 3 * ["emulation"]
-    kinds = ("declined_fusion", "emulation", "fallback", "tuning")
+    kinds = ("declined_fusion", "emulation", "fallback", "tuning", "widening")
     program.report["remarks"] = [{"kind": kind, "message": str(n)} for n, kind in enumerate(kinds)]
     warn_of_fallbacks(program)
-    assert [str(warning.message) for warning in recwarn] == ["te_mlir: 1", "te_mlir: 2"]
+    assert [str(warning.message) for warning in recwarn] == [f"te_mlir: {n}" for n in (1, 2, 4)]

@@ -87,6 +87,14 @@ def experts(rows, depth, columns, sizes, offsets=None, *, transposed=True, bias=
     return program, program.op(syntax, operands, x.type.with_columns(columns))
 
 
+def ragged_experts(depth, columns, transposed):
+    """Groups of a few rows, of none, of several tiles and of exactly one, with gaps among them."""
+    sizes, offsets = [3, 0, 259, 128], [2, 5, 5, 270]
+    program, y = experts(410, depth, columns, sizes, offsets, transposed=transposed)
+    program.output("y", y)
+    return program
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "rules", "depth", "columns", "transposed"),
@@ -100,9 +108,7 @@ def experts(rows, depth, columns, sizes, offsets=None, *, transposed=True, bias=
 def test_grouped_products_are_exact(
     kernel_backend, cpu, rng, tmp_path, recipe, rules, depth, columns, transposed
 ):
-    sizes, offsets = [3, 0, 259, 128], [2, 5, 5, 270]
-    program, y = experts(410, depth, columns, sizes, offsets, transposed=transposed)
-    program.output("y", y)
+    program = ragged_experts(depth, columns, transposed)
     _, report = compile_program(program.text, tmp_path, *RECIPES[recipe].split(), "--gemms", rules)
     assert len(generated(report)) == 3
     assert_no_spills(report)

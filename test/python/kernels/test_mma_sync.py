@@ -9,7 +9,15 @@ from harness import MODELS, PROGRAMS, Backend, compile_program, error_of, run
 from harness.spills import RELATED_TARGETS, SIZES, TARGETS
 from kernel_cases import EXACT, FP32
 from test_expert_recipes import draw_rows_of_mxfp8, draw_uneven_layer
-from test_gemms import LLAMA, LLAMA_SIZES, assert_exact, epilogues, expert_mlp, experts, generated
+from test_gemms import (
+    LLAMA,
+    LLAMA_SIZES,
+    assert_exact,
+    epilogues,
+    expert_mlp,
+    generated,
+    ragged_experts,
+)
 from test_kernels import assert_agree
 
 LINEAR = PROGRAMS / "linear.mlir"
@@ -64,9 +72,7 @@ def test_products_are_exact(kernel_backend, cpu, rng, target, recipe, rules, dty
 def test_grouped_products_are_exact(
     kernel_backend, cpu, rng, target, recipe, depth, columns, transposed
 ):
-    sizes, offsets = [3, 0, 259, 128], [2, 5, 5, 270]
-    program, y = experts(410, depth, columns, sizes, offsets, transposed=transposed)
-    program.output("y", y)
+    program = ragged_experts(depth, columns, transposed)
     assert len(list_mainloops(program.text, target, RECIPES[recipe])) == 3
     flags = f"{RECIPES[recipe]} --fp32-gradients weight"
     assert_exact(Planned(kernel_backend, target), cpu, rng, program, {}, flags, "auto")
@@ -146,7 +152,10 @@ def test_experts_are_native_wherever_the_formats_are(target):
     for recipe, capability in first.items():
         pipeline = f"--te-pipeline=recipe={recipe} target={target} require-native"
         if int(target[3:].rstrip("af")) >= capability:
-            assert "grouped_gemm" in run("te-opt", pipeline, stdin=source).stdout
+            result = run("te-opt", pipeline, stdin=source)
+            assert "grouped_gemm" in result.stdout
+            widens = target.startswith("sm_10") and recipe != "bf16"
+            assert result.stderr.count("widens its codes to FP16") == 6 * widens
         else:
             assert "is emulated in BF16" in error_of("te-opt", pipeline, stdin=source)
 
