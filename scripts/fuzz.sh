@@ -1,17 +1,17 @@
 #!/usr/bin/env bash
 # Runs each fuzzer, or those named, for so many seconds. What they learn stays in build/, and so
 # does an input that fails.
-#   fuzz.sh SECONDS [artifact] [safetensors] [config]
+#   fuzz.sh SECONDS [artifact] [safetensors] [config] [model-files]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 if [[ ! ${1:-} =~ ^[1-9][0-9]*$ ]]; then
-  echo "usage: $0 SECONDS [artifact] [safetensors] [config]" >&2
+  echo "usage: $0 SECONDS [artifact] [safetensors] [config] [model-files]" >&2
   exit 2
 fi
 seconds=$1
 shift
-(($#)) || set -- artifact safetensors config
+(($#)) || set -- artifact safetensors config model-files
 
 folder=build/test/fuzz
 build/bin/te-fuzz-seeds $folder/seeds

@@ -67,10 +67,15 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   int errors = 0;
   ScopedDiagnosticHandler handler(&context, [&](Diagnostic &) { ++errors; });
   StringRef text(reinterpret_cast<const char *>(data), size);
+  // A whole model is slow to build, so each input tries one of these.
+  const std::array<mlir::te::ImportOptions, 3> models = {
+      {{.seq = 8, .documents = 2, .wholeModel = true},
+       {.seq = 8, .cache = 16, .wholeModel = true, .inference = true},
+       {.seq = 8, .wholeModel = true, .evaluation = true, .optimizer = mlir::te::AdamW{}}}};
   for (const mlir::te::ImportOptions &options :
        {mlir::te::ImportOptions{},
         {.batch = 3, .seq = 8192, .dropout = 0.5, .layer = 1},
-        {.seq = 8, .documents = 2, .wholeModel = true}}) {
+        models[size % models.size()]}) {
     errors = 0;
     OwningOpRef<ModuleOp> module =
         mlir::te::importHuggingFaceConfig({text, "config.json"}, options, &context);

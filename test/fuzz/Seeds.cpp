@@ -24,11 +24,13 @@ constexpr Recipe kArtifacts[] = {
     {"examples/linear.mlir", "--recipe block --gemms library"},
     {"examples/linear.mlir", "--recipe current --gemms alone"},
     {"test/models/gpt2.json", "--batch 2 --seq 100"},
+    {"test/models/qwen3-30b-a3b.json", "--batch 2 --seq 64 --ep 2 --inference"},
+    {"examples/byte-llama.json", "--whole-model --seq 16 --optimizer adamw"},
     {"examples/small-llama.json",
      "--seq 256 --tp 2 --sequence-parallel --overlap always --recipe block --inference"}};
 
 constexpr StringLiteral kModels[] = {"test/models/gpt2.json", "test/models/llama-3.2-1b.json",
-                                     "test/models/qwen3-30b-a3b.json"};
+                                     "test/models/qwen3-30b-a3b.json", "examples/byte-llama.json"};
 
 /// The loader does not look into a cubin.
 struct OneByteKernels : KernelCompiler {
@@ -73,6 +75,12 @@ std::string makeSafetensors() {
        {"seed", Tensor::fromIntegers(DataType::I64, {2}, {1, 2})}});
 }
 
+/// Three tokens of 32 bits, after the header of llm.c.
+std::string makeTokens() {
+  std::array<uint32_t, 259> words = {20240801, 7, 3};
+  return {reinterpret_cast<const char *>(words.data()), sizeof(words)};
+}
+
 } // namespace
 
 int main(int argc, char **argv) {
@@ -87,6 +95,8 @@ int main(int argc, char **argv) {
   for (const Recipe &recipe : kArtifacts)
     write("artifact", extractProgram(compileArtifact(recipe)));
   write("safetensors", makeSafetensors());
+  write("model-files", makeTokens());
+  write("model-files", R"({"metadata": {"total_size": 8}, "weight_map": {"x": "shard"}})");
   for (StringRef model : kModels)
     write("config", readSource(model)->getBuffer());
 }
