@@ -35,8 +35,13 @@ llvm::Expected<int64_t> ModelSteps::findFirstBatch() const {
     llvm::Expected<SafetensorsFile> file = SafetensorsFile::open(path);
     if (!file)
       return file.takeError();
-    if (int64_t tokens = 0;
-        !file->getMetadata(kTokensReadKey).getAsInteger(10, tokens) && tokens > 0)
+    StringRef text = file->getMetadata(kTokensReadKey);
+    int64_t tokens = 0;
+    // The count of batches must have room to grow.
+    if (!text.empty() && (text.getAsInteger(10, tokens) || tokens < 0 || tokens > INT64_MAX / 2))
+      return fail("{0} is damaged: its {1} is '{2}', which no run can have counted", path,
+                  kTokensReadKey, text);
+    if (tokens > 0)
       return llvm::divideCeilSigned(tokens, std::max<int64_t>(getBatchTokens(), 1));
   }
   return start.steps * training.microbatches;

@@ -10,6 +10,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from harness import assert_identical, error_of, load, program, run, save, source_file
 from whole_models import (
@@ -162,6 +163,15 @@ def test_a_new_run_goes_on_in_the_data_whatever_its_batches(tmp_path, training, 
     rest = write_tokens(tmp_path / "rest.bin", tokens[4 * TOKENS :])
     expected = get_loss("te-run", checkpoint, *training[:-1], rest, "--learning-rate=0.01")
     assert get_loss(*go_on_from(checkpoint, training)) == expected
+
+
+def test_a_damaged_place_in_the_data_is_refused(tmp_path, training, command):
+    run(*command, "--steps=1")
+    state = load(tmp_path / "run" / "step-1" / "training_state.safetensors")
+    for count in ("-1", "many", str(2**63 - 1)):
+        save_file(state, tmp_path / "training_state.safetensors", {"tokens_read": count})
+        damaged = go_on_from(tmp_path / "run" / "step-1", training, state=tmp_path)
+        assert f"its tokens_read is '{count}'" in error_of(*damaged)
 
 
 def test_a_new_run_may_have_another_recipe(tmp_path, training, command):

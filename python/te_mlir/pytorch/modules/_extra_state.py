@@ -83,13 +83,7 @@ def read_extra_state(saved: object, slots: int, groups: int) -> dict[str, Tensor
             rows = torch.unflatten(joined.movedim(-1, 0), 0, (len(_THEIR_ORDER), groups))
             # The order is its own inverse.
             entries[key] = rows[_THEIR_ORDER].flatten(0, 1)[:slots]
-    except (
-        AttributeError,
-        EOFError,
-        KeyError,
-        RuntimeError,
-        TypeError,
-        pickle.UnpicklingError,
-    ) as error:
+    # A damaged pickle can raise an exception of any type.
+    except Exception as error:
         raise ValueError(f"{EXTRA_STATE} does not hold this module's scales: {error}") from error
     return entries | {LENGTH: torch.tensor(entries[HISTORY].shape[1], device="cpu")}
