@@ -7,6 +7,11 @@ using namespace mlir::te;
 using namespace mlir::te::interpreter;
 using namespace mlir::te::runner;
 
+const ProgramTensor *Program::findTensor(StringRef name) const {
+  const auto *found = llvm::find_if(tensors, [&](const auto &each) { return each.name == name; });
+  return found == tensors.end() ? nullptr : found;
+}
+
 llvm::Expected<double> Backend::measure(function_ref<llvm::Error()> work) {
   auto start = std::chrono::steady_clock::now();
   if (llvm::Error error = work())

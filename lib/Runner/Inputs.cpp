@@ -17,17 +17,12 @@ using namespace mlir::te;
 using namespace mlir::te::interpreter;
 using namespace mlir::te::runner;
 
-static const ProgramTensor *findTensor(const Program &program, StringRef name) {
-  auto found = llvm::find_if(program.tensors, [&](const auto &each) { return each.name == name; });
-  return found == program.tensors.end() ? nullptr : &*found;
-}
-
 /// Another recipe can take the optimizer's state of a run, but its scales have to start cold.
 static void dropForeignScales(const Program &program, StringRef path, TensorMap &state) {
   auto history = state.find(kAmaxHistoryName);
   if (history == state.end())
     return;
-  const ProgramTensor *own = findTensor(program, history->first);
+  const ProgramTensor *own = program.findTensor(history->first);
   if (own && getSpec(*own, LiveSizes()).shape == history->second.getShape())
     return;
   note("the scales of " + path + " are for another recipe or other layers, and are left out");
@@ -44,7 +39,7 @@ static llvm::Error readInputFile(const Program &program, StringRef path, TensorM
   TensorMap tensors;
   for (const std::string &name : file->getNames()) {
     bool mayBeForeign = isSavedState && (name == kAmaxHistoryName || name == kScaleName);
-    if (!mayBeForeign && !findTensor(program, name))
+    if (!mayBeForeign && !program.findTensor(name))
       return isSavedState ? fail("{0} has a tensor '{1}' that this run lacks; keep the model, "
                                  "--optimizer and --optimizer-state of the run that saved it",
                                  path, name)

@@ -22,10 +22,8 @@ public:
   Trainer(const Program &program, const Inputs &inputs, uint64_t seed, Backend &backend)
       : sizes(inputs.sizes), backend(backend) {
     for (const ProgramTensor &tensor : program.tensors) {
-      const auto *gradient = llvm::find_if(program.tensors, [&](const ProgramTensor &each) {
-        return each.name == "grad." + tensor.name;
-      });
-      if (gradient == program.tensors.end())
+      const ProgramTensor *gradient = program.findTensor("grad." + tensor.name);
+      if (!gradient)
         continue;
       int64_t count = getElementCount(getLiveShape(tensor.storage.shape, sizes));
       if (tensor.entryValue.role == Role::Output)

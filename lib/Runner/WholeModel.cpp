@@ -11,11 +11,10 @@ using namespace mlir::te::runner;
 
 std::optional<WholeModel> WholeModel::find(const Program &program) {
   auto findTensor = [&](StringRef name, DataType type, size_t rank) -> const ProgramTensor * {
-    const auto *found = llvm::find_if(program.tensors, [&](const ProgramTensor &tensor) {
-      return tensor.name == name && tensor.storage.shape.size() == rank &&
-             getDataType(tensor.storage.elementType) == type;
-    });
-    return found == program.tensors.end() ? nullptr : found;
+    const ProgramTensor *found = program.findTensor(name);
+    bool fits = found && found->storage.shape.size() == rank &&
+                getDataType(found->storage.elementType) == type;
+    return fits ? found : nullptr;
   };
   using enum DataType;
   const ProgramTensor *embedding = findTensor(model::kLlamaEmbedding, BF16, 2);

@@ -40,6 +40,9 @@ struct Program {
   const CompileOptions *options;
   Shards shards;
   PeerOptions peers;
+
+  /// Null if no tensor has this name.
+  const ProgramTensor *findTensor(StringRef name) const;
 };
 
 /// The calls of a Backend, as data.
