@@ -10,15 +10,15 @@ using namespace mlir::te::shard;
 enum Axis : uint8_t { kBatch, kSequence, kHeads };
 
 namespace {
-/// Moves a [batch, length, heads * size] tensor between a split of its sequence into `runs` equal
-/// parts, and a split of its heads.
+/// Moves a [batch, length, heads * size] tensor between a split of its batch or its sequence into
+/// equal parts, and a split of its heads.
 class UlyssesAllToAll {
 public:
-  UlyssesAllToAll(Sharder &sharder, ArrayRef<Dim> whole, int64_t runs)
-      : sharder(sharder), ranks(sharder.getSize()), pieces(whole[kBatch].bound * runs),
+  UlyssesAllToAll(Sharder &sharder, ArrayRef<Dim> whole, const Layout &tokens)
+      : sharder(sharder), ranks(sharder.getSize()),
+        pieces(getMaxElements(whole.take_front(tokens.axis)) * std::ssize(tokens.parts)),
         rows{whole[kBatch].bound * whole[kSequence].bound / ranks},
-        columns{whole[kHeads].bound / ranks},
-        ofTokens{whole[kBatch], Dim{whole[kSequence].bound / ranks}, whole[kHeads]},
+        columns{whole[kHeads].bound / ranks}, ofTokens(tokens.getLocalShape(whole, ranks)),
         ofHeads{whole[kBatch], whole[kSequence], columns} {}
 
   Value toHeads(Value value) {
@@ -127,24 +127,21 @@ LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
       choosesHeads ? Layout::split(kHeads, {}) : sharder.settle(op.getQuery());
   if (failed(layout))
     return failure();
-  bool ofBatch = layout->isSplit() && layout->axis == kBatch;
-  if (ofBatch && op.getQueryOffsets())
-    return sharder.emitError(op) << "its offsets count the rows of the whole batch; give each rank "
-                                    "a packed batch of its own instead";
-  bool exchanges = layout->isSplit() && layout->axis == kSequence;
+  // A packed sequence may run on into the next rank's part of the batch.
+  bool ofBatch = layout->isSplit() && layout->axis == kBatch && !op.getQueryOffsets();
+  bool exchanges = layout->isSplit() && layout->axis != kHeads && !ofBatch;
   if (exchanges && sharder.mirrors())
     return prepareRing(op, *layout, sharder);
   if (failed(layout->isWhole() || ofBatch ? sharder.define(op.getLogSumExp(), *layout)
                                           : splitHeads(op, sharder)))
     return failure();
 
-  int64_t runs = std::ssize(layout->parts);
   for (OpOperand &operand : op->getOpOperands().take_front(3)) {
     Shape whole = sharder.getWholeShape(operand.get());
     if (failed(sharder.require(operand, fit(*layout, whole))))
       return failure();
     if (exchanges)
-      operand.set(UlyssesAllToAll(sharder, whole, runs).toHeads(operand.get()));
+      operand.set(UlyssesAllToAll(sharder, whole, *layout).toHeads(operand.get()));
   }
   for (OpOperand &operand : op->getOpOperands().drop_front(3).drop_back(op.getCaptures().size()))
     if (failed(operand.get() == op.getSeed()
@@ -167,6 +164,6 @@ LogicalResult shard::applyRule(AttentionOp op, Sharder &sharder) {
   if (failed(sharder.define(output, Layout::split(kHeads, whole[kHeads].bound))))
     return failure();
   return sharder.defineAfter(output, *layout, [&](Value heads) {
-    return UlyssesAllToAll(sharder, whole, runs).toTokens(heads);
+    return UlyssesAllToAll(sharder, whole, *layout).toTokens(heads);
   });
 }

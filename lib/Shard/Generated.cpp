@@ -1,5 +1,5 @@
-// Values that the program makes of nothing, such as positions and masks. They are first taken to be
-// whole, and are made again for each split that a user asks for.
+// Values that the program makes of nothing, or of a few integers, such as positions and masks. They
+// are first taken to be whole, and are made again for each split that a user asks for.
 
 #include "Sharder.h"
 
@@ -7,18 +7,39 @@ using namespace mlir;
 using namespace mlir::te;
 using namespace mlir::te::shard;
 
-bool Sharder::generates(Operation *op) const {
-  if (isa<ReshapeOp>(op))
-    return isGenerated(op->getOperand(0));
-  const OpMapping *mapping = findMapping(op);
-  // A seed or an integer scalar is the same for all elements, and wants no gradient.
-  return mapping && !isa<ReduceOp>(op) &&
-         llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
-           Mapping kind = mapping->operands[operand.getOperandNumber()].kind;
-           return isGenerated(operand.get()) ||
-                  ((kind == Mapping::Scalar || kind == Mapping::Opaque) &&
-                   !isFloatTensor(operand.get().getType()));
-         });
+static bool reducesRows(Operation *op) {
+  auto reduce = dyn_cast<ReduceOp>(op);
+  return reduce && reduce.getScope() == ReductionScope::PerRow && getColumns(reduce.getType()) == 1;
+}
+
+void Sharder::findGenerators() {
+  // The floats that come of no float entry value, and so want no gradient.
+  DenseSet<Value> inactive;
+  auto isInactive = [&](Value value) {
+    return inactive.contains(value) ||
+           (!isFloatTensor(value.getType()) && !isa<QuantizedType>(value.getType()));
+  };
+  auto generates = [&](Operation *op) {
+    if (isa<ReshapeOp>(op))
+      return isGenerated(op->getOperand(0));
+    const OpMapping *mapping = findMapping(op);
+    if (!mapping || (isa<ReduceOp>(op) && !reducesRows(op)))
+      return false;
+    return llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
+      // A seed or a scalar is the same for all elements. So is a vector for all rows, and nothing
+      // will ask for a split of the columns if they are only reduced.
+      Mapping kind = mapping->operands[operand.getOperandNumber()].kind;
+      bool isShared = kind == Mapping::Scalar || kind == Mapping::Opaque ||
+                      (kind == Mapping::PerColumn && llvm::all_of(op->getUsers(), reducesRows));
+      return isGenerated(operand.get()) || (isShared && isInactive(operand.get()));
+    });
+  };
+  for (Operation &op : entry.front().without_terminator()) {
+    if (llvm::all_of(op.getOperands(), isInactive))
+      inactive.insert_range(op.getResults());
+    if (generates(&op))
+      generators.insert(&op);
+  }
 }
 
 LogicalResult Sharder::regenerate(OpOperand &operand, const Layout &layout) {

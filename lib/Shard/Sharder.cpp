@@ -363,12 +363,10 @@ LogicalResult Sharder::finishEntryValues() {
 
 LogicalResult Sharder::run() {
   auto ops = llvm::to_vector(llvm::make_pointer_range(entry.front().without_terminator()));
-  for (Operation *op : ops) {
+  for (Operation *op : ops)
     if (std::optional<OpMapping> mapping = OpMapping::of(op))
       mappings.insert({op, *mapping});
-    if (generates(op))
-      generators.insert(op);
-  }
+  findGenerators();
   for (Operation *op : ops)
     if (!isFree(op->getResult(0)) && failed(apply(op)))
       return failure();

@@ -34,7 +34,7 @@ using KnownLayouts = DenseMap<StringAttr, Layout>;
 
 /// Ops are visited in order. An entry value, and whatever only moves the data of entry values, is
 /// *free* until a user says how it is to lie. Every other value gets its layout from the rule of
-/// its op. One that is *generated*, of no entry value, can also be had in any other split.
+/// its op. One that is *generated*, of no entry matrix, can also be had in any other split.
 class Sharder {
 public:
   /// `known` is empty for @forward, which fills it for the other entry points.
@@ -123,7 +123,7 @@ private:
 
   LogicalResult apply(Operation *op);
   LogicalResult impose(Value value, const Layout &layout);
-  bool generates(Operation *op) const;
+  void findGenerators();
   LogicalResult regenerate(OpOperand &operand, const Layout &layout);
   LogicalResult eraseUnusedGenerators();
   LogicalResult matchUpdatedArgument(StringAttr name, const Layout &layout);

@@ -15,7 +15,7 @@ MODELS = {name: config | {"vocab_size": VOCABULARY} for name, config in CONFIGS.
 MODELS["odd"] = CONFIGS["gpt2"]
 WHOLE = ("--whole-model", "--batch", 2, "--seq", 12)
 LOSS = ("--label-smoothing", 0.1, "--z-loss", 0.01, "--logit-softcap", 5, "--loss-chunk", 16)
-TP = ("--tp", 2)
+TP, DOCUMENTS = ("--tp", 2), ("--documents", 3)
 
 
 def assert_same(actual, expected, tolerance):
@@ -31,7 +31,7 @@ def assert_same(actual, expected, tolerance):
         ("llama", (), TP),
         ("llama", LOSS, (*TP, SP)),
         ("llama", ("--inference",), (*TP, SP)),
-        ("llama", ("--documents", 3), (*TP, SP)),
+        ("llama", DOCUMENTS, (*TP, SP)),
         ("llama", (), (*TP, SP, "--cp", 3, "--cp-comm-type", "p2p")),
         ("qwen3", LOSS, (*TP, SP)),
         ("qwen3", (), ("--cp", 2)),
@@ -39,18 +39,31 @@ def assert_same(actual, expected, tolerance):
         ("odd", (), TP),
         ("odd", LOSS, (*TP, SP)),
         ("mixtral", (), (*TP, SP, "--ep", 2)),
+        ("llama", DOCUMENTS, ("--cp", 2)),
+        ("llama", (*DOCUMENTS, "--inference"), ("--cp", 2)),
+        ("gpt2", DOCUMENTS, ("--cp", 2)),
+        ("odd", DOCUMENTS, (*TP, SP)),
+        ("mixtral", DOCUMENTS, ("--ep", 2)),
+        ("mixtral", DOCUMENTS, ("--cp", 2, "--ep", 2)),
+        ("mixtral", DOCUMENTS, (*TP, SP, "--ep", 2)),
+        ("llama", (*DOCUMENTS, "--seq", 24), (*TP, SP, "--cp", 3, "--cp-comm-type", "p2p")),
+        ("gpt2", (*DOCUMENTS, "--seq", 24), ("--cp", 2, "--cp-comm-type", "all_gather")),
     ],
 )
 def test_the_loss_and_the_gradients_are_those_of_one_rank(cpu, rng, model, options, ranks):
     config = MODELS[model]
-    batch = draw_batch(rng, vocabulary=config["vocab_size"])
+    if "--ep" in ranks and "--documents" in options:
+        config = config | {"num_key_value_heads": 4}
+    # A ring takes packed documents only as one sequence.
+    is_one = "--seq" in options
+    batch = draw_batch(rng, (1, 24) if is_one else (2, 12), config["vocab_size"])
     if "--documents" in options:
         batch["offsets"] = np.int32([5, 15, 21])
     if "--inference" in options:
         del batch["labels"]
     else:
         batch["grad.loss"] = np.float32(1)
-    options = (*WHOLE, *options, "--fill-missing")
+    options = (*(WHOLE[:1] if is_one else WHOLE), *options, "--fill-missing")
     expected = cpu.run(config, batch, *options)
     assert_same(cpu.run(config, batch, *options, *ranks), expected, 4e-2)
 
