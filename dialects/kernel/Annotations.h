@@ -18,6 +18,11 @@ constexpr llvm::StringLiteral kGemmLabelAttr = "te_kernel.label";
 constexpr llvm::StringLiteral kAlgorithmAttr = "te_kernel.algorithm";
 /// On a grouped GEMM: why te-generate-gemms left it.
 constexpr llvm::StringLiteral kNotGeneratedAttr = "te_kernel.not_generated";
+/// On a te.assemble: kernels write its inputs where they lie in the whole, with the whole's
+/// pitches.
+constexpr llvm::StringLiteral kWrittenInPlaceAttr = "te_kernel.written_in_place";
+/// On a tile program: it runs only if one of the slots that its kernel rehearses is cold.
+constexpr llvm::StringLiteral kIfColdAttr = "te_kernel.if_cold";
 /// On an attention op that is to be generated: the settings of its kernels.
 constexpr llvm::StringLiteral kGeneratedAttentionAttr = "te_kernel.generated";
 /// On any other: why the way that the program uses it rules cuDNN out.

@@ -1,6 +1,7 @@
 // What a scheduled kernel needs of the GPU. The device library asserts at compile time that the
 // shared memory granted here is enough.
 
+#include "dialects/kernel/Annotations.h"
 #include "dialects/kernel/Ops.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -253,6 +254,8 @@ int64_t KernelOp::getBytesMoved(const ProgramDims &dims) {
   for (DeviceCallOp deviceCall : getOps<DeviceCallOp>())
     bytes += deviceCall.getBytes();
   for (TileProgramOp tileProgram : getOps<TileProgramOp>()) {
+    if (tileProgram->hasAttr(kIfColdAttr))
+      continue;
     int64_t rows = dims.getBound(tileProgram.getRowCount());
     int64_t columns = tileProgram.getColumns();
     auto count = [&](TypedValue<BufferType> buffer, int64_t elements) {

@@ -6,6 +6,7 @@
 #include "GemmPrinter.h"
 #include "Spelling.h"
 #include "TileProgramPrinter.h"
+#include "dialects/kernel/Annotations.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -66,6 +67,9 @@ static void printParts(KernelOp kernel, bool isRehearsal, KernelText &text) {
                            index, spellSize(ctas));
     else
       text.body += "  {\n";
+    if (part.hasAttr(kIfColdAttr) && !isRehearsal)
+      text.body += formatv("    if (!({0}.is_cold()))\n      return;\n",
+                           spellSlots(kernel, ".is_cold() ||"));
     if (tileProgram && isRehearsal)
       printRehearsal(tileProgram, index, text);
     else if (tileProgram)

@@ -116,7 +116,7 @@ void cuda::printRehearsal(TileProgramOp tileProgram, unsigned index, KernelText 
     printWanted(tileProgram, formatv("{0}_rehearsal", index), wanted, text);
 }
 
-std::string cuda::spellSlots(KernelOp kernel) {
+std::string cuda::spellSlots(KernelOp kernel, StringRef separator) {
   auto spellAddress = [](LoadOp load) -> std::string {
     return load ? formatv("{0} + {1}", spellArgument(load.getBuffer()), load.getOffset()).str()
                 : "nullptr";
@@ -138,5 +138,5 @@ std::string cuda::spellSlots(KernelOp kernel) {
                             spellAddress(op.getScale().getDefiningOp<LoadOp>()),
                             spellAddress(newest), spellArgument(op.getBuffer()), groups));
   }
-  return llvm::join(casts, ",");
+  return llvm::join(casts, separator);
 }

@@ -26,8 +26,8 @@ std::string printTileProgram(kernel::TileProgramOp tileProgram, unsigned index, 
 /// The same for the tile program's te_kernel.rehearse ops alone. Appends nothing if it has none.
 void printRehearsal(kernel::TileProgramOp tileProgram, unsigned index, KernelText &text);
 
-/// The te::Slots of each te_kernel.rehearse of a kernel, as a list of arguments.
-std::string spellSlots(kernel::KernelOp kernel);
+/// The te::Slots of each te_kernel.rehearse of a kernel, by default as a list of arguments.
+std::string spellSlots(kernel::KernelOp kernel, StringRef separator = ",");
 
 /// What stands before a kernel: the includes and the declarations of `text`.
 std::string spellPreamble(const KernelText &text);

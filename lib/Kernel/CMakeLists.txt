@@ -11,6 +11,7 @@ te_library(TeKernelPasses
           Fusion/Tile.cpp Fusion/TileLowering.cpp Fusion/TileOps.cpp
           Gemm/GemmCost.cpp Gemm/GemmKernel.cpp Gemm/GemmRules.cpp Gemm/GemmTiling.cpp
           Gemm/GenerateGemms.cpp Gemm/MmaSyncTiling.cpp Gemm/PlainGroupedGemms.cpp
+          Gemm/RingEpilogues.cpp
           Routines/DeviceCalls.cpp
           Schedule/BatchKernels.cpp Schedule/DefaultSchedules.cpp Schedule/Overrides.cpp
           Schedule/Schedule.cpp Schedule/ScheduleConstraints.cpp Schedule/ScheduleKernels.cpp

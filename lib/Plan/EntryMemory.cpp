@@ -82,9 +82,9 @@ Value EntryMemory::getBuffer(Value value, unsigned part) {
   if (isRecordFlag(owner)) {
     buffer = plan::RecordOp::create(builder, owner.getLoc());
   } else if (auto found = places.find({owner, part}); found != places.end()) {
-    auto [whole, ranks, shift, bytes] = found->second;
+    auto [whole, ranks, shift, step, bytes] = found->second;
     buffer = plan::PieceOp::create(builder, owner.getLoc(), getBuffer(whole, part), ranks, shift,
-                                   bytes, bytes);
+                                   step, bytes);
   } else {
     std::optional<EntryValue> entryValue = findEntryValue(owner);
     Space space = Space::Workspace;

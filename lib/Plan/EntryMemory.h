@@ -21,14 +21,16 @@ public:
 
   Value getBuffer(Value value, unsigned part);
 
-  /// Chunk `(rank + shift) mod size` of `whole`, whose chunks are `bytes` long.
+  /// Chunk `(rank + shift) mod size` of `whole`, whose chunks are `step` apart and `bytes` long.
   struct Place {
     Value whole;
     RankGroupAttr ranks;
-    int64_t shift, bytes;
+    int64_t shift, step, bytes;
   };
   /// Has a buffer of `value` computed straight into `place`, unless it is needed elsewhere.
   void placeInWhole(Value value, unsigned part, Place place);
+  /// The same for a value that cannot lie anywhere else.
+  void pinInWhole(Value value, unsigned part, Place place) { places[{value, part}] = place; }
 
   /// Whether a buffer of `value` may be memory of `source`, which it may if neither changes and it
   /// has no other place.

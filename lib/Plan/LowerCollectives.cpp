@@ -1,5 +1,6 @@
 #include "LowerCollectives.h"
 
+#include "dialects/kernel/Annotations.h"
 #include "dialects/te/Ranks.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -30,11 +31,14 @@ void CollectiveLowering::assembleInPlace(func::FuncOp function) {
   for (AssembleOp op : function.getOps<AssembleOp>()) {
     RankGroupAttr ranks = op.getRanks();
     for (auto [part, layout] : llvm::enumerate(getChunkLayouts(op.getType(), ranks.getSize()))) {
-      // What computes a chunk may write all of its padding.
-      if (!canStayInWhole(layout) || layout.ownBytes != layout.step)
-        continue;
-      for (auto [shift, input] : llvm::enumerate(op.getInputs()))
-        memory.placeInWhole(input, part, {op.getResult(), ranks, int64_t(shift), layout.step});
+      for (auto [shift, input] : llvm::enumerate(op.getInputs())) {
+        EntryMemory::Place place{op, ranks, int64_t(shift), layout.step, layout.getReach()};
+        if (op->hasAttr(kWrittenInPlaceAttr))
+          memory.pinInWhole(input, part, place);
+        // What computes a chunk may write all of its padding.
+        else if (canStayInWhole(layout) && layout.ownBytes == layout.step)
+          memory.placeInWhole(input, part, place);
+      }
     }
   }
 }
@@ -164,6 +168,8 @@ LogicalResult CollectiveLowering::lowerChunk(ChunkOp op) {
 }
 
 void CollectiveLowering::lowerAssemble(AssembleOp op) {
+  if (op->hasAttr(kWrittenInPlaceAttr))
+    return;
   RankGroupAttr ranks = op.getRanks();
   Copies copies;
   for (auto [part, layout] : llvm::enumerate(getChunkLayouts(op.getType(), ranks.getSize()))) {

@@ -45,7 +45,6 @@ public:
     Interleaving plain(entry, timing, always);
     for (Operation *collective : getCollectives(entry))
       considerRing(collective, plain);
-    eraseDeadOps(entry);
 
     Interleaving order(entry, timing, always);
     for (Operation *collective : getCollectives(entry))

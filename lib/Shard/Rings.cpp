@@ -1,6 +1,5 @@
 #include "Rings.h"
 
-#include "Epilogues.h"
 #include "dialects/te/Ranks.h"
 
 using namespace mlir;
@@ -68,11 +67,9 @@ static void formGatherRing(AllGatherOp gather, Operation *gemm) {
   OpBuilder atGemm(gemm);
   for (Value chunk : chunks)
     products.push_back(multiplyChunk(atGemm, gemm, chunk, ranks.getSize()));
-  auto joined =
-      AssembleOp::create(atGemm, gemm->getLoc(), gemm->getResult(0).getType(), products, ranks);
-  gemm->replaceAllUsesWith(joined);
+  gemm->replaceAllUsesWith(
+      AssembleOp::create(atGemm, gemm->getLoc(), gemm->getResult(0).getType(), products, ranks));
   gemm->erase();
-  cutEpilogues(joined);
   if (!gather->use_empty())
     gather->replaceAllUsesWith(
         AssembleOp::create(builder, gather.getLoc(), gather.getType(), chunks, ranks));

@@ -80,6 +80,7 @@ def GenerateGemmsPass : KernelPass<"te-generate-gemms"> {
     before, and stored only if something else needs it. By default that happens on sm_90a, where a
     cost model finds it faster than cuBLASLt and a separate kernel. On every target a grouped GEMM
     is generated whenever it can be; otherwise its `te_kernel.not_generated` attribute says why not.
+    A kernel that reads a `te.assemble` of products is first cut into its chunks, if those are then fused.
 
     `gemms` overrides the model. It is a list of `[PATTERN:]SETTING,...` separated by `/`, for the
     GEMMs whose label contains `PATTERN`; later settings win. A setting is `auto`, `library`, `alone`

@@ -54,7 +54,6 @@ def OverlapCollectivesPass : Pass<"te-overlap-collectives", "::mlir::ModuleOp"> 
     for each but the rank's own. A collective beside which nothing runs stays plain, and a remark
     says why. An entry point that starts a collective itself is left alone.
 
-    Elementwise ops on the product of an all-gather's ring move to its chunks, where they can be epilogues.
     Only the order of a reduce-scatter's FP32 sum changes.
 
     ```mlir

@@ -166,8 +166,8 @@ private:
            getShape(op->getResult(0).getType()).empty();
   }
 
-  /// Whether `op` keeps the place that te-overlap-collectives gave it: attention, what sums up the
-  /// steps of a ring, or the epilogue of a chunk's GEMM.
+  /// Whether `op` keeps the place that te-overlap-collectives gave it: attention, or what sums up
+  /// the steps of a ring.
   static bool hidesTransfer(Operation *op) {
     auto call = dyn_cast<CallOp>(op);
     if (!call)
@@ -175,21 +175,12 @@ private:
     auto isStep = [](StringRef name) {
       return name == "attention" || name == "attention_grad" || name == "ring_merge";
     };
-    auto isChunkOfProduct = [](Value operand) {
-      return operand.getDefiningOp<GemmOpInterface>() &&
-             llvm::any_of(operand.getUsers(), llvm::IsaPred<AssembleOp>);
-    };
-    return llvm::any_of(call.getFused().getAsValueRange<StringAttr>(), isStep) ||
-           llvm::any_of(call.getInputs(), isChunkOfProduct) ||
-           llvm::any_of(call->getUsers(), llvm::IsaPred<AssembleOp>);
+    return llvm::any_of(call.getFused().getAsValueRange<StringAttr>(), isStep);
   }
 
   static bool waitsForAUser(Operation *op) {
     if (summarizesWeightGradient(op))
       return false;
-    // GEMMs write their chunks in place, and their epilogues must be the first to read them.
-    if (isa<AssembleOp>(op))
-      return op->getOperand(0).getDefiningOp<GemmOpInterface>() != nullptr;
     return isView(op) || (isa<CallOp>(op) && llvm::any_of(op->getUsers(), [](Operation *user) {
                             return !user->hasTrait<OpTrait::IsTerminator>();
                           }));

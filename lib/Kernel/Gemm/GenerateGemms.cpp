@@ -4,6 +4,7 @@
 #include "GemmKernel.h"
 #include "GemmTiling.h"
 #include "MmaSyncTiling.h"
+#include "RingEpilogues.h"
 #include "dialects/te/Ranks.h"
 #include "lib/Kernel/Fusion/TileOps.h"
 #include "lib/Kernel/KernelName.h"
@@ -80,6 +81,21 @@ public:
       : symbols(module), shared(findSharedKernels(module)), dims(module), target(target),
         overrides(overrides), config(config), isSharded(!getRankGroups(module).empty()) {}
 
+  /// If `gemm` is the first of a ring, gives each of those a reader that it can take.
+  void cutRingEpilogue(Operation *gemm, const GemmChoice &choice) {
+    auto product = gemm->hasOneUse() ? dyn_cast<AssembleOp>(*gemm->user_begin()) : nullptr;
+    auto isOwnProduct = [](Value chunk) {
+      return chunk.getDefiningOp<GemmOpInterface>() && chunk.hasOneUse();
+    };
+    if (!product || product.getOperand(0) != gemm->getResult(0) ||
+        !llvm::all_of(product.getInputs(), isOwnProduct) || choice.use == GemmUse::Alone ||
+        !whyNotGenerated(gemm, choice).empty())
+      return;
+    if (CallOp reader = findFirstCall(product))
+      cutEpilogue(product, reader, symbols, dims,
+                  [&](CallOp chunk) { return build(gemm, chunk, choice).has_value(); });
+  }
+
   /// To be asked before any GEMM takes its reader.
   std::string getKey(Operation *gemm) {
     return getGemmKey(cast<GemmOpInterface>(gemm), findReader(gemm));
@@ -126,13 +142,17 @@ public:
 private:
   bool usesMmaSync() const { return target.architecture != 90; }
 
-  /// Replaces `gemm`, or says why not.
-  StringRef generate(Operation *gemm, const Names &names, const GemmChoice &choice) {
+  StringRef whyNotGenerated(Operation *gemm, const GemmChoice &choice) const {
     if (choice.use == GemmUse::Library)
       return "a GEMM rule says so";
     if (usesMmaSync() && choice.use == GemmUse::Auto && !hasGroups(gemm))
       return "the cost model knows only sm_90a; --gemms fused or --tune can generate it";
-    if (StringRef reason = whyIllegal(gemm, dims, usesMmaSync()); !reason.empty())
+    return whyIllegal(gemm, dims, usesMmaSync());
+  }
+
+  /// Replaces `gemm`, or says why not.
+  StringRef generate(Operation *gemm, const Names &names, const GemmChoice &choice) {
+    if (StringRef reason = whyNotGenerated(gemm, choice); !reason.empty())
       return reason;
     CallOp reader = choice.use == GemmUse::Alone ? nullptr : findReader(gemm);
     if (reader && replace(gemm, names.key, reader, choice))
@@ -153,16 +173,23 @@ private:
     return call ? symbols.lookup<KernelOp>(call.getCallee()) : nullptr;
   }
 
-  /// The kernel that needs the product before anything else does.
-  CallOp findReader(Operation *gemm) {
-    SmallVector<Operation *> users = getUsersThroughViews(gemm->getResult(0));
+  /// The kernel that needs `product` before anything else does.
+  CallOp findFirstCall(Value product) {
+    SmallVector<Operation *> users = getUsersThroughViews(product);
     auto *first = llvm::find_if_not(users, isView);
     auto call = first == users.end() ? nullptr : dyn_cast<CallOp>(*first);
     auto isViewOfProduct = [&](Value input) {
-      return input != gemm->getResult(0) && llvm::is_contained(users, input.getDefiningOp());
+      return input != product && llvm::is_contained(users, input.getDefiningOp());
     };
     if (!call || llvm::any_of(call.getInputs(), isViewOfProduct) ||
         shared.contains(call.getCallee()))
+      return nullptr;
+    return call;
+  }
+
+  CallOp findReader(Operation *gemm) {
+    CallOp call = findFirstCall(gemm->getResult(0));
+    if (!call)
       return nullptr;
     // Fused, it would run after a transfer that it is meant to hide, or an update of its operand.
     auto isInTheWay = [&](Operation &op) {
@@ -201,24 +228,34 @@ private:
     return alone && isWorthFusing(tiled, *alone, epilogue, dims);
   }
 
-  bool replace(Operation *gemm, StringRef key, CallOp reader, const GemmChoice &choice) {
+  /// The tiled kernel. There is none if it does not fit, or if the cost model is against it.
+  std::optional<GemmKernel> build(Operation *gemm, CallOp reader, const GemmChoice &choice) {
     KernelOp callee = getCallee(reader);
     std::optional<GemmKernel> built = GemmKernel::build(gemm, reader, callee, dims, usesMmaSync());
     if (!built)
+      return std::nullopt;
+    Preferences preferences = overrides.getFor(getName(gemm, reader));
+    if (reader)
+      preferences = config.getSchedule(getKernelKey(reader), preferences);
+    built->kernel = usesMmaSync()
+                        ? tileForMmaSync(*built->kernel, dims, target, choice, preferences)
+                        : tileGemm(*built->kernel, dims, target, choice, preferences);
+    if (!built->kernel ||
+        (choice.use == GemmUse::Auto && !isFastest(gemm, *built->kernel, callee, choice)))
+      return std::nullopt;
+    return built;
+  }
+
+  bool replace(Operation *gemm, StringRef key, CallOp reader, const GemmChoice &choice) {
+    std::optional<GemmKernel> built = build(gemm, reader, choice);
+    if (!built)
       return false;
-    std::string name = getName(gemm, reader);
-    Preferences preferences = overrides.getFor(name);
+    KernelOp callee = getCallee(reader);
+    OwningOpRef<KernelOp> tiled = std::move(built->kernel);
     SmallVector<StringRef, 2> keys = {key};
     std::string epilogue = reader ? getKernelKey(reader) : "";
-    if (reader) {
-      preferences = config.getSchedule(epilogue, preferences);
+    if (reader)
       keys.push_back(epilogue);
-    }
-    OwningOpRef<KernelOp> tiled =
-        usesMmaSync() ? tileForMmaSync(*built->kernel, dims, target, choice, preferences)
-                      : tileGemm(*built->kernel, dims, target, choice, preferences);
-    if (!tiled || (choice.use == GemmUse::Auto && !isFastest(gemm, *tiled, callee, choice)))
-      return false;
 
     OpBuilder builder(reader ? reader.getOperation() : gemm);
     SmallVector<Attribute> fused = {builder.getStringAttr(getShortName(gemm))};
@@ -226,7 +263,7 @@ private:
       fused.push_back(builder.getStringAttr("bias"));
     if (reader)
       llvm::append_range(fused, reader.getFused());
-    tiled->setSymName(name);
+    tiled->setSymName(getName(gemm, reader));
     config.markKeys(*tiled, keys);
     auto call = CallOp::create(builder, gemm->getLoc(), built->types,
                                symbols.insert(tiled.release()).getValue(), built->inputs,
@@ -288,6 +325,8 @@ struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
              << "the GEMM rule for '" << *pattern << "' matches no GEMM; the labels are "
              << (labels.empty() ? "none" : llvm::join(labels, ", "));
     GemmGenerator generator(module, *found, *overrides, *config);
+    for (auto [op, label] : llvm::zip_equal(ops, labels))
+      generator.cutRingEpilogue(op, rules->getFor(label));
     auto keys = llvm::map_to_vector(ops, [&](Operation *op) { return generator.getKey(op); });
     for (auto [op, label, key] : llvm::zip_equal(ops, labels, keys)) {
       GemmChoice choice = config->getGemm(key, rules->getFor(label));

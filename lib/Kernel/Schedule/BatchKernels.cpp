@@ -5,7 +5,7 @@
 #include "dialects/te/Ops.h"
 #include "dialects/te/Ranks.h"
 #include "dialects/te/Signature.h"
-#include "lib/Kernel/CallBuilder.h"
+#include "lib/Kernel/Raising.h"
 #include "lib/Kernel/SharedKernels.h"
 #include "te/Kernel/Passes.h"
 
@@ -106,7 +106,7 @@ private:
 
   void add(CallOp call) {
     for (auto [result, input] : llvm::zip_equal(call.getResults(), call.getTied()))
-      if (input != -1 && result.hasOneUse() && onlyRaises(call, input) &&
+      if (input != -1 && result.hasOneUse() && onlyRaises(call, input, symbols) &&
           isWeight(call.getOperand(input)))
         weights.insert(result);
     Kind kind = getKind(call);
@@ -188,7 +188,7 @@ private:
     for (int64_t input :
          llvm::make_filter_range(call.getTied(), [](int64_t i) { return i >= 0; })) {
       inputs[input] = getBeforeRaising(inputs[input], first);
-      if (!onlyRaises(call, input) || !inputs[input].hasOneUse())
+      if (!onlyRaises(call, input, symbols) || !inputs[input].hasOneUse())
         return;
     }
     if (!llvm::all_of(inputs, [&](Value input) { return isReadyAt(input, first); }))
@@ -219,44 +219,19 @@ private:
            (tensor && tensor.getRank() == 0);
   }
 
-  /// Whether `op` loads the newest amax of a history, which no kernel raises.
-  static bool loadsNewestAmax(Operation *op) {
-    return isa<LoadOp>(op) && llvm::all_of(op->getUses(), [](OpOperand &use) {
-             if (auto rehearse = dyn_cast<RehearseOp>(use.getOwner()))
-               return use.get() == rehearse.getNewest();
-             auto compute = dyn_cast<ComputeOp>(use.getOwner());
-             return compute && compute.getFunction() == Function::DelayedScale &&
-                    use.getOperandNumber() == 1;
-           });
-  }
-
-  /// Whether all that `call` does to an input is to raise maxima in it, which commutes.
-  bool onlyRaises(CallOp call, unsigned input) {
-    Value buffer = CallArguments(call, getKernel(call)).inputs[input].front();
-    return llvm::is_contained(call.getTied(), input) &&
-           llvm::all_of(buffer.getUsers(), [](Operation *user) {
-             return isa<AtomicAmaxOp>(user) || loadsNewestAmax(user);
-           });
-  }
-
   /// Follows a history back through the calls that only raised it, from `first` on.
   Value getBeforeRaising(Value value, Operation *first) {
-    for (CallOp call; (call = value.getDefiningOp<CallOp>()) && !positions.isBefore(call, first);) {
-      int64_t input = call.getTied()[cast<OpResult>(value).getResultNumber()];
-      if (input == -1 || !value.hasOneUse() || !onlyRaises(call, input))
-        break;
-      value = call.getOperand(input);
-    }
-    return value;
+    return kernel::getBeforeRaising(
+        value, symbols, [&](Operation *call) { return !positions.isBefore(call, first); });
   }
 
   /// The input of `host` that holds the history which `call` goes on raising, if there is one.
   Value getSharedHistory(CallOp call, unsigned input, CallOp host) {
-    if (!onlyRaises(call, input))
+    if (!onlyRaises(call, input, symbols))
       return {};
     Value earlier = getBeforeRaising(call.getOperand(input), host);
     for (OpOperand &held : host->getOpOperands())
-      if (held.get() == earlier && onlyRaises(host, held.getOperandNumber()))
+      if (held.get() == earlier && onlyRaises(host, held.getOperandNumber(), symbols))
         return earlier;
     return {};
   }

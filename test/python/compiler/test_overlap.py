@@ -4,7 +4,15 @@ import re
 
 import pytest
 
-from harness import assert_close, assert_identical, compile_program, error_of, run, source_file
+from harness import (
+    MODELS,
+    assert_close,
+    assert_identical,
+    compile_program,
+    error_of,
+    run,
+    source_file,
+)
 from program_builder import Program
 from rank_programs import LLAMA, QWEN, RECIPES, SP
 
@@ -37,7 +45,7 @@ def linear(rows, width):
 def make_plan(source, folder, options):
     """The plan, which has passed the hazard check, and the remarks."""
     path = source_file(source, folder)
-    if isinstance(source, dict):
+    if not isinstance(source, str):
         ir = run("te-translate", "--import-hf-config", path, *options.pop("bounds")).stdout
         path = source_file(ir, folder)
     text = " ".join(f"{name.replace('_', '-')}={value}" for name, value in options.items())
@@ -132,13 +140,60 @@ def test_a_large_block_forms_rings_only_where_nothing_else_hides(tmp_path):
     assert "is not overlapped" not in remarks
 
 
-@pytest.mark.parametrize("recipe", ["bf16", "current"])
-def test_the_gemms_of_a_ring_keep_their_epilogues(tmp_path, recipe):
-    options = {"recipe": recipe, "tp": 2, "sequence_parallel": "true", "gemms": "fused"}
-    for overlap, chunks in (("never", 1), ("always", 2)):
-        plan, _ = make_plan(mlp([512], 128, 512, "bf16"), tmp_path, options | {"overlap": overlap})
-        for gemm in ("up_fprop_gelu", "down_dgrad_gelu_grad"):
-            assert len(re.findall(rf"te_plan\.launch .*@{gemm}", plan)) == chunks, (overlap, gemm)
+def list_launches(source, folder, options):
+    """The labels of the kernels and of the library's GEMMs, without their numbers."""
+    plan, _ = make_plan(source, folder, options | {"sequence_parallel": "true"})
+    labels = re.findall(r'te_plan\.(?:launch|gemm) "([^"]*)"', plan)
+    return [re.sub(r"[_.]\d+$", "", label) for label in labels]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cast", "last"),
+    [
+        ("bf16", "", ["backward_join_chunks"]),
+        ("current", "_amax", ["forward_join_chunks", "backward_join_chunks"]),
+        ("delayed", "_amax_quantize", ["forward_cast_if_cold", "backward_cast_if_cold"]),
+        ("block", "_block_quantize", ["backward_join_chunks"]),
+    ],
+)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_gemms_of_a_ring_keep_their_epilogues(tmp_path, ranks, recipe, cast, last):
+    """The last kernels join the chunks' amaxes and their sums for the bias."""
+    source, options = (
+        mlp([512], 128, 512, "bf16"),
+        {"recipe": recipe, "tp": ranks, "gemms": "fused"},
+    )
+    plain, rings = (
+        list_launches(source, tmp_path, options | {"overlap": mode}) for mode in ("never", "always")
+    )
+    fused = [label for label in plain if re.fullmatch(r"(up_fprop|down_dgrad)_gelu\w*", label)]
+    assert fused[0] == f"up_fprop_gelu{cast}"
+    assert [rings.count(label) for label in fused] == [ranks, ranks]
+    assert [label for label in rings if re.search("chunks|cold|rehearsal", label)] == last
+
+    def list_apart(labels):
+        return [label for label in labels if re.match(r"(for|back)ward_gelu", label)]
+
+    assert list_apart(rings) == list_apart(plain)
+
+
+def test_a_ring_is_cut_only_for_gemms_that_take_their_chunks(tmp_path):
+    def list_readers(recipe):
+        options = {"bounds": ("--seq", 8192), "recipe": recipe, "tp": 2, "overlap": "always"}
+        labels = list_launches(MODELS / "llama-3-8b.json", tmp_path, options)
+        return [label for label in labels if re.search("swiglu|cold|fprop.*rope", label)]
+
+    assert list_readers("delayed") == [
+        *["self_attn_qkv_proj_fprop_copy_rope"] * 2,
+        *["mlp_gate_up_proj_fprop_swiglu_amax_quantize"] * 2,
+        "forward_cast_if_cold",
+        *["mlp_down_proj_dgrad_swiglu_grad_amax_quantize"] * 2,
+        "backward_cast_if_cold",
+    ]
+    assert list_readers("block") == [
+        "forward_swiglu_block_quantize",
+        "backward_swiglu_grad_block_quantize",
+    ]
 
 
 @pytest.mark.parametrize(

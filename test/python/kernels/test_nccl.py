@@ -9,13 +9,15 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 import rank_programs
-from harness import PROGRAMS, compile_program, program, run
+import ring_epilogues
+from harness import PROGRAMS, compile_program, load, program, run, save
 from harness.programs import SUPPORT
 from harness.ranks import LOCAL_NCCL, TIMEOUT_SECONDS, finish, sharing_cards, started
-from whole_models import write_tokens
+from whole_models import assert_agree, draw_batch, write_tokens
 
 pytestmark = pytest.mark.gpu
 
@@ -62,6 +64,14 @@ def check(artifact, ranks, *flags):
     assert not any("tolerance" in printed for printed in others)
 
 
+def run_ranks(artifact, ranks, inputs, *flags):
+    outputs = artifact.with_suffix(".safetensors")
+    flags += ("--inputs", save(artifact.with_suffix(".inputs"), inputs), "--outputs", outputs)
+    with started([te_run(artifact, *flags)] * ranks) as processes:
+        finish(processes)
+    return load(outputs)
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("recipe", ["delayed", "current", "mxfp8"])
 def test_dense_and_mlp(tmp_path, recipe, ranks):
@@ -69,13 +79,38 @@ def test_dense_and_mlp(tmp_path, recipe, ranks):
     check(build(tmp_path, "mlp", rank_programs.dense_and_mlp(), *flags), ranks, "--steps", 2)
 
 
-@pytest.mark.parametrize("recipe", ["bf16", "current"])
+def count_launches(folder, label):
+    commands = json.loads((folder / "report.json").read_text())["commands"]
+    return sum(each["label"].startswith(label) for each in commands)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "current", "block"])
 def test_a_ring_with_epilogues(tmp_path, recipe):
-    flags = ("--recipe", recipe, "--tp", 2, "--sequence-parallel", "--overlap", "always")
-    artifact = build(tmp_path, "mlp", rank_programs.dense_and_mlp(), *flags, "--gemms", "fused")
-    commands = json.loads((tmp_path / "mlp" / "report.json").read_text())["commands"]
-    assert sum(each["label"].startswith("up_fprop_swiglu") for each in commands) == 2
+    flags = ("--recipe", recipe, *ring_epilogues.get_flags(2))
+    artifact = build(tmp_path, "mlp", ring_epilogues.mlp(512, "gelu", 256), *flags)
+    for label in ("up_fprop_gelu", "down_dgrad_gelu_grad"):
+        assert count_launches(tmp_path / "mlp", label) == 2
     check(artifact, 2)
+
+
+def test_a_ring_with_rope_as_its_epilogue(tmp_path):
+    flags = ("--seq", 256, "--recipe", "delayed", *ring_epilogues.get_flags(2))
+    artifact = build(tmp_path, "block", rank_programs.BLOCK | {"head_dim": 64}, *flags)
+    assert count_launches(tmp_path / "block", "self_attn_qkv_proj_fprop_copy_rope") == 2
+    check(artifact, 2, "--steps", 2)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_epilogues_of_a_ring_cast_as_one_process_would(tmp_path, cpu, rng, ranks):
+    names = iter(("cold", "warm"))
+
+    def run_kernels(source, inputs, *flags):
+        artifact = build(tmp_path, next(names), source, *flags)
+        for label in ("up_fprop_swiglu_amax_quantize", "down_dgrad_swiglu_grad"):
+            assert count_launches(artifact.with_suffix(""), label) == ranks
+        return run_ranks(artifact, ranks, inputs)
+
+    ring_epilogues.check_cold_and_warm_steps(run_kernels, cpu, rng, ranks, 0.02)
 
 
 @pytest.mark.parametrize(
@@ -131,6 +166,12 @@ def test_ring_attention_sends_keys_twice_and_their_gradients_once(tmp_path, comm
         assert {call: count for call, count in sent.items() if count} == expected
 
 
+@pytest.mark.parametrize("comm_type", ["p2p", "all_gather"])
+def test_ring_attention_drops_what_the_interpreter_does(tmp_path, comm_type):
+    flags = ("--seq", 512, "--dropout", 0.5, "--cp", 2, "--cp-comm-type", comm_type)
+    check(build(tmp_path, "block", rank_programs.WIDE_HEADS, *flags), 2)
+
+
 @pytest.mark.parametrize(("ranks", "recipe"), [(2, "bf16"), (4, "bf16"), (2, "mxfp8")])
 def test_experts_get_only_the_rows_that_are_routed(tmp_path, ranks, recipe):
     flags = ("--batch", 4, "--seq", 64, "--ep", ranks, "--recipe", recipe)
@@ -158,6 +199,25 @@ def test_a_whole_model_trains_on_a_split_vocabulary(tmp_path):
         assert [each[key] for each in ours] == pytest.approx(
             [each[key] for each in expected], rel=0.03
         )
+
+
+@pytest.mark.parametrize(
+    ("batch", "split"),
+    [(2, ("--cp", 2)), (1, ("--cp", 2, "--cp-comm-type", "p2p")), (2, ("--ep", 2))],
+    ids=["a2a", "p2p", "experts"],
+)
+def test_a_whole_model_of_packed_documents_matches_one_process(tmp_path, cpu, rng, batch, split):
+    """The second document runs from one rank's tokens into the other's."""
+    config = rank_programs.TIED_MODEL | {"head_dim": 64}
+    if "--ep" in split:
+        # A token takes both experts, so that no rounding can change its choice.
+        config |= {"model_type": "mixtral", "num_local_experts": 2}
+    flags = ("--whole-model", "--batch", batch, "--seq", 128 // batch, "--documents", 3)
+    inputs = draw_batch(rng, (batch, 128 // batch), 96) | {"offsets": np.int32([21, 90, 119])}
+    artifact = build(tmp_path, "model", config, *flags, *split)
+    actual = run_ranks(artifact, 2, inputs, "--fill-missing")
+    expected = cpu.run(config, inputs, *flags, "--fill-missing")
+    assert_agree(actual, {name: expected[name] for name in expected if name != "error_flags"})
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rank_programs
+import ring_epilogues
 from harness import Backend, compile_program, error_of, source_file
 
 
@@ -94,6 +95,17 @@ def test_sequence_parallel_layers(host, recipe, target):
     flags = ("--recipe", recipe, "--target", target, "--tp", 2, "--sequence-parallel")
     flags += ("--overlap", "always")
     assert "grad.up.weight" in host.check(source, *flags)
+
+
+@pytest.mark.slow
+def test_the_epilogues_of_a_ring_cast_as_one_kernel_would(host, cpu, rng):
+    ring_epilogues.check_cold_and_warm_steps(host.run, cpu, rng, 2, 0.01)
+
+
+@pytest.mark.slow
+def test_the_epilogues_of_a_ring_write_block_scales_in_place(host):
+    flags = ("--recipe", "block", *ring_epilogues.get_flags(2))
+    assert "grad.bias" in host.check(ring_epilogues.mlp(256, "gelu", 256), *flags)
 
 
 @pytest.mark.slow

@@ -284,11 +284,11 @@ def work(folder, device):
     if ranks == 2:
         check_master_slices(device)
         check_cross_entropy(device)
+        check_styles(mesh, device)
+        check_styles_inside_layers(mesh, device)
     # These do nothing on a GPU that they do not do here, and each plan costs a GPU test seconds.
     if ranks == 2 and device == "cpu":
         check_unquantized_gathers(mesh, device)
-        check_styles(mesh, device)
-        check_styles_inside_layers(mesh, device)
         check_operations(device)
         check_linear_functions(device)
     dist.barrier()
