@@ -196,10 +196,10 @@ std::vector<RehearseOp> KernelOp::getRehearsals() {
 }
 
 BlockArgument KernelOp::getRehearsalMark() {
-  std::vector<RehearseOp> rehearsals = getRehearsals();
-  if (!getMainloop() || rehearsals.empty())
+  if (!getMainloop())
     return {};
-  return cast<BlockArgument>(rehearsals.front().getBuffer());
+  std::vector<RehearseOp> rehearsals = getRehearsals();
+  return rehearsals.empty() ? nullptr : cast<BlockArgument>(rehearsals.front().getBuffer());
 }
 
 int64_t KernelOp::getThreads() {

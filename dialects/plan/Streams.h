@@ -44,7 +44,8 @@ private:
     PerStream any = kNoCommands, writes = kNoCommands;
   };
 
-  DenseMap<BufferOp, SmallVector<Touches, 1>> touches;
+  /// A hash table of values this large would not stay in the cache.
+  llvm::MapVector<BufferOp, SmallVector<Touches, 1>> touches;
   int64_t count = 0;
 };
 

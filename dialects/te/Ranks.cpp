@@ -34,7 +34,22 @@ SmallVector<RankGroupAttr> te::getRankGroups(ModuleOp module) {
   SetVector<RankGroupAttr, SmallVector<RankGroupAttr>> found;
   AttrTypeWalker walker;
   walker.addWalk([&](RankGroupAttr group) { found.insert(group); });
-  module.walk([&](Operation *op) { walker.walk(op->getAttrDictionary()); });
+  auto addShardings = [&](ArrayAttr entryValues) {
+    for (Attribute attrs : entryValues ? entryValues.getValue() : ArrayRef<Attribute>())
+      if (Attribute sharding = cast<DictionaryAttr>(attrs).get(kShardingAttr))
+        walker.walk(sharding);
+  };
+  // Asking every op for all its attributes would build, and keep, a dictionary for each.
+  for (Operation &member : *module.getBody()) {
+    if (auto function = dyn_cast<func::FuncOp>(member)) {
+      addShardings(function.getAllArgAttrs());
+      addShardings(function.getAllResultAttrs());
+    }
+    for (Region &body : member.getRegions())
+      for (Operation &op : body.getOps())
+        if (RankGroupAttr group = getRanks(&op))
+          found.insert(group);
+  }
   SmallVector<RankGroupAttr> groups = found.takeVector();
   llvm::sort(groups, [](RankGroupAttr a, RankGroupAttr b) {
     return std::pair(a.getName(), a.getSize()) < std::pair(b.getName(), b.getSize());

@@ -28,7 +28,8 @@ static void addClear(plan::LaunchOp launch, kernel::KernelOp kernel, Value buffe
   launch.getOutputsMutable().append(buffer);
 }
 
-void te::foldClears(plan::EntryOp entry, const SymbolTable &symbols, const ProgramDims &dims) {
+void te::foldClears(plan::EntryOp entry, const SymbolTable &symbols,
+                    const llvm::StringSet<> &shared, const ProgramDims &dims) {
   SmallVector<plan::ZeroOp> clears;
   plan::LaunchOp launch;
   for (Operation &op : entry.getOps()) {
@@ -42,8 +43,7 @@ void te::foldClears(plan::EntryOp entry, const SymbolTable &symbols, const Progr
   if (!launch || clears.empty())
     return;
   kernel::KernelOp kernel = plan::getKernel(launch, symbols);
-  if (kernel.getMainloop() || kernel.getPersistentCall() ||
-      !llvm::hasSingleElement(*SymbolTable::getSymbolUses(kernel, entry->getParentOp())))
+  if (kernel.getMainloop() || kernel.getPersistentCall() || shared.contains(kernel.getName()))
     return;
   for (plan::ZeroOp zero : clears) {
     if (zero.getBuffers().size() > kMostBuffers ||

@@ -71,9 +71,16 @@ struct MergeKernelsPass : te::impl::MergeKernelsPassBase<MergeKernelsPass> {
     ModuleOp module = getOperation();
     SymbolTable symbols(module);
     llvm::MapVector<kernel::KernelOp, SmallVector<plan::LaunchOp, 1>> launches;
-    module.walk([&](plan::LaunchOp launch) {
-      launches[plan::getKernel(launch, symbols)].push_back(launch);
-    });
+    for (auto entry : module.getOps<plan::EntryOp>())
+      entry.walk([&](plan::LaunchOp launch) {
+        launches[plan::getKernel(launch, symbols)].push_back(launch);
+      });
+
+    DenseSet<Operation *> used;
+    for (auto function : module.getOps<func::FuncOp>())
+      if (auto uses = SymbolTable::getSymbolUses(function))
+        for (const SymbolTable::SymbolUse &use : *uses)
+          used.insert(symbols.lookup(use.getSymbolRef().getRootReference()));
 
     DenseSet<kernel::KernelOp, BodyInfo> distinct;
     for (auto &[kernel, own] : launches) {
@@ -85,13 +92,12 @@ struct MergeKernelsPass : te::impl::MergeKernelsPassBase<MergeKernelsPass> {
       kernel::KernelOp first = *distinct.insert(kernel).first;
       for (plan::LaunchOp launch : own)
         launch.setKernel(first.getSymName());
+      // Erasing it is cheapest while it is in the cache.
+      if (first != kernel && !used.contains(kernel))
+        kernel.erase();
     }
 
-    DenseSet<Operation *> used(distinct.begin(), distinct.end());
-    for (auto function : module.getOps<func::FuncOp>())
-      if (auto uses = SymbolTable::getSymbolUses(function))
-        for (const SymbolTable::SymbolUse &use : *uses)
-          used.insert(symbols.lookup(use.getSymbolRef().getRootReference()));
+    used.insert_range(distinct);
     for (auto kernel : llvm::make_early_inc_range(module.getOps<kernel::KernelOp>()))
       if (!used.contains(kernel))
         kernel.erase();

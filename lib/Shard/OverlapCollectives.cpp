@@ -109,8 +109,13 @@ struct OverlapCollectives : te::impl::OverlapCollectivesPassBase<OverlapCollecti
     if (!(linkBandwidth > 0) || !(linkLatency >= 0) || ncclSms < 0)
       return emitError(module.getLoc())
              << "link-bandwidth must be positive, and link-latency and nccl-sms not negative";
-    if (always && getRankGroups(module).empty())
-      return emitError(module.getLoc()) << "there is nothing to overlap: the program has one rank";
+    if (getRankGroups(module).empty()) {
+      markAllAnalysesPreserved();
+      if (always)
+        return emitError(module.getLoc())
+               << "there is nothing to overlap: the program has one rank";
+      return success();
+    }
     Timing timing{linkBandwidth, linkLatency, ncclSms};
     for (auto entry : module.getOps<func::FuncOp>())
       if (SmallVector<Operation *> collectives = getCollectives(entry);

@@ -38,7 +38,8 @@ class FlagThreader {
 public:
   explicit FlagThreader(func::FuncOp entry) : entry(entry), builder(entry.getContext()) {}
 
-  void run() {
+  /// Whether the entry has anything to check.
+  bool run() {
     for (Operation &op : llvm::make_early_inc_range(entry.front())) {
       builder.setInsertionPointAfter(&op);
       TypeSwitch<Operation *>(&op)
@@ -56,6 +57,7 @@ public:
     }
     if (flags)
       addResult(entry, flags, kErrorFlags, Role::State);
+    return bool(flags);
   }
 
 private:
@@ -126,6 +128,7 @@ struct AddErrorFlags : te::impl::AddErrorFlagsPassBase<AddErrorFlags> {
   void runOnOperation() override {
     if (failed(verifyProgram(getOperation())))
       return signalPassFailure();
+    bool hasAdded = false;
     for (auto entry : getOperation().getOps<func::FuncOp>()) {
       if (llvm::any_of(entry.front(), [](Operation &op) {
             auto table = dyn_cast<GroupTableOp>(op);
@@ -134,8 +137,10 @@ struct AddErrorFlags : te::impl::AddErrorFlagsPassBase<AddErrorFlags> {
                    (append && append.getErrors());
           }))
         continue;
-      FlagThreader(entry).run();
+      hasAdded |= FlagThreader(entry).run();
     }
+    if (!hasAdded)
+      return markAllAnalysesPreserved();
     // The new entry value may have taken a name that was in use.
     if (failed(verifyProgram(getOperation())))
       signalPassFailure();

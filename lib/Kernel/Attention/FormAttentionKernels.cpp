@@ -4,6 +4,7 @@
 #include "dialects/kernel/Annotations.h"
 #include "dialects/kernel/Ops.h"
 #include "dialects/te/Ops.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "te/Kernel/Passes.h"
 
 namespace mlir::te {
@@ -132,10 +133,11 @@ struct FormAttentionKernelsPass : te::impl::FormAttentionKernelsPassBase<FormAtt
     SymbolTable symbols(module);
     ProgramDims dims(module);
     SmallVector<Operation *> pending;
-    module.walk([&](Operation *op) {
-      if (isa<AttentionOp, AttentionGradOp>(op) && !op->hasAttr(kGenericKernelsAttr))
-        pending.push_back(op);
-    });
+    for (auto entry : module.getOps<func::FuncOp>())
+      entry.walk([&](Operation *op) {
+        if (isa<AttentionOp, AttentionGradOp>(op) && !op->hasAttr(kGenericKernelsAttr))
+          pending.push_back(op);
+      });
     if (pending.empty())
       markAllAnalysesPreserved();
     for (Operation *op : pending) {

@@ -28,6 +28,15 @@ static void eraseDeadOps(Block &block) {
       eraseDeadOps(op.getRegion(0).front());
 }
 
+/// Comes as soon as a kernel is formed, so that the next one reuses the memory that this frees.
+static void simplify(Block &body) {
+  IRRewriter rewriter(body.getParentOp()->getContext());
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, body.getParentOp());
+  eraseDeadOps(body);
+  llvm::for_each(body.getOps<TileProgramOp>(), mergeRowReductions);
+}
+
 /// Whether `op` is an amax that a warm step never takes.
 static bool isOnlyRehearsed(Operation *op) {
   return isa<AmaxOp>(op) && llvm::all_of(op->getUsers(), [](Operation *user) {
@@ -129,6 +138,7 @@ private:
       if (Attribute label = op->getAttr(kLabelAttr);
           !label || composites.insert({label, op->getLoc()}).second)
         fused.push_back(builder.getStringAttr(getShortName(op)));
+    simplify(*call.getBody());
     CallOp op = call.finish(builder, symbols, getName(ops), builder.getArrayAttr(fused));
     for (auto [original, result] : llvm::zip(call.getOriginals(), op.getResults()))
       replacements[original] = result;
@@ -247,14 +257,6 @@ struct FormKernels : te::impl::FormKernelsPassBase<FormKernels> {
       KernelFormer(entry, symbols, dims, *found).run();
       if (failed(Sequencer().run(entry.front())))
         return signalPassFailure();
-    }
-
-    IRRewriter rewriter(&getContext());
-    DominanceInfo dominance;
-    for (auto kernel : module.getOps<KernelOp>()) {
-      eliminateCommonSubExpressions(rewriter, dominance, kernel);
-      eraseDeadOps(*kernel.getBody());
-      llvm::for_each(kernel.getOps<TileProgramOp>(), mergeRowReductions);
     }
   }
 };

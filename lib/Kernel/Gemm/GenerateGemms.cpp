@@ -318,7 +318,8 @@ struct GenerateGemms : te::impl::GenerateGemmsPassBase<GenerateGemms> {
       return failure();
 
     SmallVector<Operation *> ops;
-    module.walk([&](GemmOpInterface op) { ops.push_back(op); });
+    for (auto entry : module.getOps<func::FuncOp>())
+      entry.walk([&](GemmOpInterface op) { ops.push_back(op); });
     SmallVector<std::string> labels = getUniqueLabels(ops);
     if (std::optional<StringRef> pattern = rules->findUnmatched(labels))
       return emitError(module.getLoc())

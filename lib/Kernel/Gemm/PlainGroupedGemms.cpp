@@ -6,6 +6,7 @@
 #include "lib/Kernel/CallBuilder.h"
 #include "lib/Kernel/Fusion/TileOps.h"
 #include "lib/Kernel/KernelName.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "te/Kernel/Passes.h"
 #include "te/Support/Remarks.h"
 #include "llvm/ADT/StringExtras.h"
@@ -120,10 +121,11 @@ struct FormPlainGroupedGemms : te::impl::FormPlainGroupedGemmsPassBase<FormPlain
     SymbolTable symbols(module);
     ProgramDims dims(module);
     SmallVector<GemmOpInterface> gemms;
-    module.walk([&](GemmOpInterface gemm) {
-      if (gemm.getGroups())
-        gemms.push_back(gemm);
-    });
+    for (auto entry : module.getOps<func::FuncOp>())
+      entry.walk([&](GemmOpInterface gemm) {
+        if (gemm.getGroups())
+          gemms.push_back(gemm);
+      });
     if (gemms.empty())
       markAllAnalysesPreserved();
     for (GemmOpInterface gemm : gemms)

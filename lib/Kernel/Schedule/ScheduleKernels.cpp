@@ -3,6 +3,7 @@
 #include "lib/Kernel/CallBuilder.h"
 #include "lib/Kernel/Routines/DeviceCalls.h"
 #include "lib/Kernel/TuningConfig.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "te/Kernel/Passes.h"
 
 namespace mlir::te {
@@ -183,10 +184,11 @@ struct ScheduleKernels : te::impl::ScheduleKernelsPassBase<ScheduleKernels> {
     ProgramDims dims(module);
     SmallVector<CallOp> calls;
     llvm::StringMap<std::string> keys;
-    module.walk([&](CallOp call) {
-      calls.push_back(call);
-      keys[call.getCallee()] = getKernelKey(call);
-    });
+    for (auto entry : module.getOps<func::FuncOp>())
+      entry.walk([&](CallOp call) {
+        calls.push_back(call);
+        keys[call.getCallee()] = getKernelKey(call);
+      });
     for (auto kernel : module.getOps<KernelOp>()) {
       StringRef name = kernel.getName(), key = keys[name];
       if (!kernel.isScheduled())
