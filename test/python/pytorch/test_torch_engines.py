@@ -89,9 +89,11 @@ def test_accelerate_and_lightning_train_save_and_resume(device, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_fsdp2_rings_dtensors_and_sharded_functions_match_one_process(device, ranks, tmp_path):
-    command = (sys.executable, SUPPORT / "torch_sharding_cases.py", tmp_path, device)
+@pytest.mark.parametrize(("ranks", "cases"), [(2, "others"), (4, "others"), (2, "styles")])
+def test_fsdp2_rings_dtensors_and_sharded_functions_match_one_process(
+    device, ranks, cases, tmp_path
+):
+    command = (sys.executable, SUPPORT / "torch_sharding_cases.py", tmp_path, device, cases)
     variables = {"GLOO_SOCKET_IFNAME": "lo", **hide_gpus(device)}
     with started([command] * ranks, on_gpu=device == "cuda", **variables) as processes:
         finish(processes)

@@ -1,7 +1,7 @@
 """FSDP2's quantized gathers, DTensor's styles and the sharded functions, on each of two ranks.
 
 Four ranks try only the gathers and the rings.
-Run it as `python torch_sharding_cases.py FOLDER DEVICE`.
+Run it as `python torch_sharding_cases.py FOLDER DEVICE styles|others`.
 """
 
 import contextlib
@@ -272,25 +272,32 @@ def check_linear_functions(device):
         torch.testing.assert_close((y, *gradients), (expected, x.grad, linear.weight.grad))
 
 
-def work(folder, device):
+def check_others(mesh, device):
+    ranks = dist.get_world_size()
+    check_quantized_gathers(mesh, device)
+    check_rings(device)
+    if ranks == 2:
+        check_master_slices(device)
+        check_cross_entropy(device)
+    # These do nothing on a GPU that they do not do here, and each plan costs a GPU test seconds.
+    if ranks == 2 and device == "cpu":
+        check_unquantized_gathers(mesh, device)
+        check_operations(device)
+        check_linear_functions(device)
+
+
+def work(folder, device, cases):
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
     if device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     mesh = DeviceMesh.from_group(dist.group.WORLD, device)
-    check_quantized_gathers(mesh, device)
-    check_rings(device)
-    if ranks == 2:
-        check_master_slices(device)
-        check_cross_entropy(device)
+    if cases == "styles":
         check_styles(mesh, device)
         check_styles_inside_layers(mesh, device)
-    # These do nothing on a GPU that they do not do here, and each plan costs a GPU test seconds.
-    if ranks == 2 and device == "cpu":
-        check_unquantized_gathers(mesh, device)
-        check_operations(device)
-        check_linear_functions(device)
+    else:
+        check_others(mesh, device)
     dist.barrier()
     dist.destroy_process_group()
 
