@@ -58,6 +58,22 @@ class Norm(NamedTuple):
         return {"y": self.apply(graph, graph.get("x"))}
 
 
+class Columns(NamedTuple):
+    """Cuts `x` into parts of those widths, which have its type under mixed precision too."""
+
+    widths: tuple[int, ...]
+
+    def get_dims(self, operand: str) -> tuple[str, ...]:
+        return TOKENS
+
+    def build(self, graph: Graph) -> dict[str, Value]:
+        x, parts = graph.get_raw("x"), {}
+        for index, width in enumerate(self.widths):
+            part = te.tensor_type([te.get_shape(x.type)[0], width], x.type.element_type)
+            parts[f"part{index}" if index else "y"] = te.slice(part, x, 1, sum(self.widths[:index]))
+        return parts
+
+
 class Projection(NamedTuple):
     """One GEMM, whose weights and biases are joined along its outputs."""
 

@@ -1,8 +1,9 @@
 """One callable's forward and backward graphs, and the scales that they record amaxes for."""
 
 import contextlib
+import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch.utils import _pytree as pytree
 
 from te_mlir.pytorch._context import autocast, thread_state
 from te_mlir.pytorch.distributed import get_all_rng_states
-from te_mlir.pytorch.quantization._scale_updates import ScaleUpdateQueue
+from te_mlir.pytorch.execution._main_grad import is_dummy
+from te_mlir.pytorch.quantization._scale_updates import HeldUpdates, ScaleUpdateQueue
 from te_mlir.pytorch.quantization._scaling import ScalingState, Updater
 
 _Results = Sequence[Tensor | None]
@@ -43,34 +45,20 @@ class CudaRecorder:
         return graph.replay, results
 
 
-class HeldUpdates(ScaleUpdateQueue):
-    """Notes the states that record amaxes, and updates none of them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.noted: dict[ScalingState, tuple[str | None, Updater]] = {}
-        self._amaxes: dict[ScalingState, Tensor] = {}
-
-    def add(self, state: ScalingState, group: str | None, updater: Updater) -> None:
-        if state not in self._amaxes:
-            self._amaxes[state] = state.history[:, 0].clone()
-        if state not in self.noted or self.noted[state][1].slots <= updater.slots:
-            self.noted[state] = group, updater
-        state.update_queue = self
-
-    def update(self) -> None:
-        """A replay leaves it to the caller's queue."""
-
-    def update_after_backward(self) -> None:
-        """As for `update`."""
-
-    def restore(self, queue: ScaleUpdateQueue) -> None:
-        for state, amaxes in self._amaxes.items():
-            state.history[:, 0], state.update_queue = amaxes, queue
+def list_parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    """A built-in function may have no signature."""
+    own = function.forward if isinstance(function, nn.Module) else function
+    try:
+        return inspect.signature(own).parameters
+    except ValueError:
+        return {}
 
 
 class GraphedCall:
-    """`sample` has the positional and the keyword arguments."""
+    """`sample` has the positional and the keyword arguments.
+
+    With `replaces_forward`, a module's hooks will run around its graphs, and so are not in them.
+    """
 
     def __init__(
         self,
@@ -78,9 +66,12 @@ class GraphedCall:
         sample: tuple[Any, dict[str, Any]],
         context: autocast,
         held: HeldUpdates,
+        replaces_forward: bool,
     ) -> None:
-        # A module's hooks run around its graphs, so they must not be in them.
-        self._function = function.forward if isinstance(function, nn.Module) else function
+        is_module = isinstance(function, nn.Module)
+        self._function = function.forward if is_module and replaces_forward else function
+        self._keywords = sample[1].keys()
+        self._defaults = list_parameters(function)
         self._context, self._held = context, held
         self._leaves, self._structure = _flatten(*sample)
         # Each replay overwrites them, so they are not the caller's.
@@ -89,7 +80,7 @@ class GraphedCall:
             for x in self._leaves
         ]
         self._inputs = [each for each in self._leaves if isinstance(each, Tensor)]
-        parameters = function.parameters() if isinstance(function, nn.Module) else ()
+        parameters = function.parameters() if is_module else ()
         self._parameters = [each for each in parameters if each.requires_grad]
         self._results: _Results = ()
         self._states: dict[ScalingState, tuple[str | None, Updater]] = {}
@@ -150,7 +141,13 @@ class GraphedCall:
         tensors = [*self._parameters, *(state.storage for state in self._states)]
         return [each.data_ptr() for each in tensors]
 
+    def _is_as_if_absent(self, name: str, value: object) -> bool:
+        """Megatron passes each optional argument of its layers, though its samples have none."""
+        is_none_by_default = name not in self._defaults or self._defaults[name].default is None
+        return value is None and is_none_by_default and name not in self._keywords
+
     def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = {at: each for at, each in kwargs.items() if not self._is_as_if_absent(at, each)}
         leaves, structure = _flatten(args, kwargs)
         if structure != self._structure or any(
             _describe(new) != _describe(old) for new, old in zip(leaves, self._leaves, strict=True)
@@ -184,6 +181,10 @@ def _describe(leaf: object) -> object:
 
 def _list_trained(tensors: _Results) -> list[Tensor]:
     return [each for each in tensors if isinstance(each, Tensor) and each.requires_grad]
+
+
+def _copy_gradient(gradient: Tensor) -> Tensor:
+    return gradient.detach() if is_dummy(gradient) else gradient.clone()
 
 
 class _Replay(torch.autograd.Function):
@@ -220,4 +221,4 @@ class _Replay(torch.autograd.Function):
         for parameter in call._fused:
             parameter.grad_added_to_main_grad = True
         # Autograd may keep a gradient as `.grad`, and the next replay would overwrite it.
-        return None, None, *pytree.tree_map_only(Tensor, Tensor.clone, call._gradients)
+        return None, None, *pytree.tree_map_only(Tensor, _copy_gradient, call._gradients)

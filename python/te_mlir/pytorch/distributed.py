@@ -15,6 +15,7 @@ __all__ = [
     "activation_recompute_forward",
     "checkpoint",
     "get_all_rng_states",
+    "is_fp8_activation_recompute_enabled",
 ]
 
 # The first phases that may still be recomputed, from the oldest on. Their autograd nodes own them.
@@ -59,6 +60,13 @@ def activation_recompute_forward(
         yield
     finally:
         thread_state.setting, thread_state.replay = given, None
+
+
+def is_fp8_activation_recompute_enabled() -> bool:
+    """Whether this is a quantized forward pass that a checkpoint will repeat, or is repeating."""
+    if thread_state.setting is None or thread_state.setting.calibrating:
+        return False
+    return thread_state.replay is not None or bool(find_tapes(Tape))
 
 
 def _get_default_generator() -> torch.Generator:

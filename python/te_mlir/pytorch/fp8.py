@@ -1,7 +1,13 @@
 """The contexts that choose a recipe, and what a library asks about the one that is open."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+
 from te_mlir.common.recipe import Recipe
 from te_mlir.pytorch._capabilities import check_device
+from te_mlir.pytorch._capture import note_replay, update_replayed
 from te_mlir.pytorch._context import (
     autocast,
     find_recipe,
@@ -10,6 +16,7 @@ from te_mlir.pytorch._context import (
     quantized_model_init,
     thread_state,
 )
+from te_mlir.pytorch.execution._parallel import find_group
 from te_mlir.pytorch.quantization._scale_updates import ScaleUpdateQueue
 
 __all__ = [
@@ -61,6 +68,29 @@ class FP8GlobalStateManager:
         """That of the open `autocast` or `quantized_model_init`, or else the default."""
         setting = thread_state.setting or thread_state.storage
         return get_default_recipe() if setting is None else find_recipe(setting)
+
+    @staticmethod
+    def get_fp8_group() -> dist.ProcessGroup | None:
+        """The `amax_reduction_group` of the open `autocast`, if it reduces amaxes over one."""
+        setting = thread_state.setting
+        return find_group(setting.group) if setting and setting.group else None
+
+    @staticmethod
+    def add_fp8_tensors_to_global_buffer(fp8_meta: Mapping[str, Any]) -> None:
+        """Says that a forward graph of that module is replayed. `autocast` then updates scales."""
+        note_replay(fp8_meta["state"])
+
+    @staticmethod
+    def reduce_and_update_fp8_tensors(forward: bool = True) -> None:
+        """Updates the scales that are due, after a forward pass or after a backward graph."""
+        if forward:
+            thread_state.update_queue.update()
+        else:
+            update_replayed()
+
+    @staticmethod
+    def set_skip_fp8_weight_update_tensor(skip: bool) -> None:
+        """It permits graphs to reuse quantized weights. Ours cast them at each replay anyway."""
 
     @staticmethod
     def reset() -> None:

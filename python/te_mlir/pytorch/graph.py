@@ -1,7 +1,6 @@
 """Captures the forward and backward passes of modules as CUDA graphs."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,16 +9,29 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from te_mlir.common.recipe import Recipe
+from te_mlir.pytorch._capture import (
+    restore_fp8_tensors,
+    save_fp8_tensors,
+    set_capture_end,
+    set_capture_start,
+)
 from te_mlir.pytorch._context import autocast, thread_state
-from te_mlir.pytorch._graphed import CudaRecorder, GraphedCall, HeldUpdates
+from te_mlir.pytorch._graphed import CudaRecorder, GraphedCall, list_parameters
 from te_mlir.pytorch._options import refuse
 from te_mlir.pytorch._positional import takes_in_order
 from te_mlir.pytorch.distributed import get_all_rng_states
 from te_mlir.pytorch.execution._weight_cache import WeightCache
 from te_mlir.pytorch.modules._base import GemmModule
 from te_mlir.pytorch.modules._multihead import MultiheadAttention
+from te_mlir.pytorch.quantization._scale_updates import HeldUpdates
 
-__all__ = ["make_graphed_callables"]
+__all__ = [
+    "make_graphed_callables",
+    "restore_fp8_tensors",
+    "save_fp8_tensors",
+    "set_capture_end",
+    "set_capture_start",
+]
 
 _FIRST = "is_first_microbatch"
 _FORMER_NAMES = {
@@ -68,21 +80,22 @@ def _schedule(
 
 
 @contextlib.contextmanager
-def _leave_no_trace(modules: Sequence[Any], device: torch.device) -> Iterator[HeldUpdates]:
+def _leave_no_trace(
+    modules: Sequence[Any], device: torch.device, bypasses_caches: bool
+) -> Iterator[HeldUpdates]:
     """Warming up advances generators, records amaxes, and changes buffers and main_grad."""
     owners = [module for module in modules if isinstance(module, nn.Module)]
     written = [x.main_grad for m in owners for x in m.parameters() if hasattr(x, "main_grad")]
     written += [buffer for module in owners for buffer in module.buffers()]
     copies = [tensor.to("cpu", copy=True) for tensor in written]
     streams = [(each, each.get_state()) for each in get_all_rng_states().values()]
-    outer, held = thread_state.update_queue, HeldUpdates()
-    thread_state.update_queue = held
+    thread_state.update_queue = held = HeldUpdates(thread_state.update_queue)
+    was_bypassed, WeightCache.is_bypassed = WeightCache.is_bypassed, bypasses_caches
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield held
     finally:
-        thread_state.update_queue = outer
-        held.restore(outer)
+        thread_state.update_queue, WeightCache.is_bypassed = held.release(), was_bypassed
         WeightCache.expire_all()
         for generator, state in streams:
             generator.set_state(state)
@@ -92,8 +105,7 @@ def _leave_no_trace(modules: Sequence[Any], device: torch.device) -> Iterator[He
 
 
 def _takes_microbatch(function: Any) -> bool:
-    own = function.forward if isinstance(function, nn.Module) else function
-    parameters = inspect.signature(own).parameters.values()
+    parameters = list_parameters(function).values()
     return any(each.name == _FIRST or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
@@ -123,6 +135,8 @@ def _dispatch(variants: dict[bool | None, GraphedCall], passes_first: bool) -> A
         if not variants:
             raise RuntimeError("these graphs have been reset")
         if None in variants:
+            if not passes_first:
+                kwargs.pop(_FIRST, None)
             return variants[None](args, kwargs)
         if kwargs.get(_FIRST) is None:
             raise ValueError(f"with cache_quantized_params, each call needs {_FIRST}")
@@ -192,10 +206,13 @@ def make_graphed_callables(
     if is_single and _order is None:
         sample_args, sample_kwargs = [sample_args], sample_kwargs and [sample_kwargs]
     modules = [modules] if is_single else modules
-    parts = (part for each in modules if isinstance(each, nn.Module) for part in each.modules())
+    parts = [part for each in modules if isinstance(each, nn.Module) for part in each.modules()]
     # A replay would not queue the weights' gradients, and so would lose them.
     delays = any(getattr(part, "delay_wgrad_compute", False) for part in parts)
     refuse(**{"a graph of a module with delay_wgrad_compute": delays})
+    # Megatron's layers keep that flag themselves, and a graph would freeze it.
+    has_own_flags = any(isinstance(part, GemmModule) and hasattr(part, _FIRST) for part in parts)
+    cache_quantized_params = cache_quantized_params and not has_own_flags
     passes = _schedule(len(modules), len(sample_args), _order, _num_layers_per_chunk)
     switches = enabled if isinstance(enabled, Sequence) else [enabled] * len(modules)
     contexts = [autocast(each, calibrating, recipe, amax_reduction_group) for each in switches]
@@ -206,17 +223,21 @@ def make_graphed_callables(
         for each in modules
         if cache_quantized_params and isinstance(each, nn.Module) and not _takes_microbatch(each)
     ]
-    passes_first = {sample: modules[module] not in containers for module, sample, _ in passes}
+    passes_first = {
+        sample: modules[module] not in containers and not has_own_flags
+        for module, sample, _ in passes
+    }
 
-    with _leave_no_trace(modules, device) as held:
+    with _leave_no_trace(modules, device, has_own_flags) as held:
         # A first microbatch casts the weights and overwrites main_grad, so it has its own graphs.
         for first in (True, False) if cache_quantized_params else (None,):
             recorder = CudaRecorder(device, pool if first is not False else None)
             for module, sample, _ in filter(lambda each: each[2], passes):
                 kwargs = dict(sample_kwargs[sample] if sample_kwargs else {})
                 kwargs |= {_FIRST: first} if first is not None and passes_first[sample] else {}
+                arguments = sample_args[sample], kwargs
                 variants[sample][first] = GraphedCall(
-                    modules[module], (sample_args[sample], kwargs), contexts[module], held
+                    modules[module], arguments, contexts[module], held, _order is None
                 )
             with _tell_layers(containers, first):
                 if pre_warmup_hook:

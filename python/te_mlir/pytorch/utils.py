@@ -2,8 +2,11 @@
 
 import functools
 import math
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from te_mlir.pytorch._capabilities import (
     get_cudnn_version,
@@ -19,6 +22,7 @@ __all__ = [
     "init_method_normal",
     "is_bf16_available",
     "is_bf16_compatible",
+    "make_weak_ref",
     "scaled_init_method_normal",
 ]
 
@@ -37,3 +41,20 @@ def scaled_init_method_normal(sigma: float, num_layers: int) -> Initializer:
 def attention_mask_func(attention_scores: Tensor, attention_mask: Tensor) -> Tensor:
     """Lowers the masked scores in place, to a number that FP16 can hold."""
     return attention_scores.masked_fill_(attention_mask, -10000.0)
+
+
+def make_weak_ref(x: Any) -> Any:
+    """Replaces each tensor in `x` by an alias that does not keep its memory allocated.
+
+    It is for the pool of a CUDA graph, whose addresses stay valid for as long as the graph.
+    """
+
+    def alias(tensor: Tensor) -> Tensor:
+        owner = tensor.untyped_storage()
+        storage = torch._C._construct_storage_from_data_pointer(
+            owner.data_ptr(), tensor.device, owner.nbytes()
+        )
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload, no-any-return]
+
+    return pytree.tree_map_only(Tensor, alias, x)

@@ -19,16 +19,21 @@ from torch.nn import functional
 FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
 if DEVICE == "cpu":
     import cuda_on_cpu
+    import graphs_on_cpu
 
     cuda_on_cpu.install()
+    graphs_on_cpu.install()
 
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel  # noqa: E402
 from megatron.core import distributed as data_parallel  # noqa: E402
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
+from megatron.core.num_microbatches_calculator import (  # noqa: E402
+    reconfigure_num_microbatches_calculator,
+)
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer  # noqa: E402
 from megatron.core.packed_seq_params import PackedSeqParams  # noqa: E402
 from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E402
-from megatron.core.transformer import TransformerConfig  # noqa: E402
+from megatron.core.transformer import TransformerConfig, cuda_graphs  # noqa: E402
 
 # Without Apex, Megatron's own output layer refuses the option. Each model turns it off there.
 tensor_parallel.layers._grad_accum_fusion_available = True
@@ -85,7 +90,8 @@ class Run:
         parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
         # A router's weight is drawn on the CPU.
         torch.manual_seed(1)
-        tensor_parallel.model_parallel_cuda_manual_seed(1)
+        is_ours = options.get("use_te_rng_tracker", False)
+        tensor_parallel.model_parallel_cuda_manual_seed(1, is_ours, force_reset_rng=True)
         dtype = options.get("params_dtype", torch.float32)
         self.config = config = TransformerConfig(**COMMON | options, pipeline_dtype=dtype)
         config.finalize_model_grads_func = data_parallel.finalize_model_grads
@@ -306,6 +312,62 @@ def dropout():
     history = Run(**options).train(2)
     assert history[1, 0] < 0.9 * history[0, 0]
     assert_close(Run(**options, **RECOMPUTATION).train(2), history, REPEATED)
+
+
+def train_in_graphs(kind, steps=(1, 2), **options):
+    """The run, and the history of its steps before and after the capture."""
+    cuda_graphs.delete_cuda_graphs()
+    # As Megatron's script does. A capture cannot involve the default stream.
+    torch.cuda.synchronize()
+    torch.cuda.set_stream(torch.cuda.Stream())
+    run = Run(cuda_graph_impl=kind, cuda_graph_warmup_steps=1, use_te_rng_tracker=True, **options)
+    before = run.train(steps[0]).view(-1, 2)
+    if kind == "transformer_engine":
+        batches = {"global_batch_size": MICROBATCHES * BATCH, "micro_batch_size": BATCH}
+        reconfigure_num_microbatches_calculator(0, **batches, data_parallel_size=1)
+        cuda_graphs.TECudaGraphHelper(
+            [run.wrapped], run.config, LENGTH, BATCH, [run.optimizer]
+        ).create_cudagraphs()
+    calls = []
+    for layer in run.model.decoder.layers:
+        layer.self_attention.linear_qkv.register_forward_hook(lambda *_: calls.append(None))
+    history = torch.cat([before, run.train(steps[1])])
+    assert bool(calls) == (kind == "none"), "a replay runs no module"
+    return run, history
+
+
+def compare_graphs(variants):
+    """A graph casts the weights for each microbatch, so delayed scaling does the same without."""
+    if DEVICE == "cpu":
+        # The CPU's generators lack the methods that it calls.
+        cuda_graphs._ensure_generator_state_is_cudagraph_safe = lambda generator: generator
+    # Two runs then agree in every bit on a GPU too.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    for options in variants:
+        uncached = {"disable_parameter_transpose_cache": options.get("fp8_recipe") == "delayed"}
+        eager, expected = train_in_graphs("none", **options, **uncached)
+        scales = eager.list_scales()
+        for kind in ("transformer_engine", "local"):
+            scopes = {"cuda_graph_modules": ["attn"]} if "num_moe_experts" in options else {}
+            run, history = train_in_graphs(kind, **options, **scopes)
+            assert_close(history, expected, 0)
+            assert_close(run.list_scales(), scales, 0)
+    torch.use_deterministic_algorithms(False)
+
+
+def graphs():
+    """Both kinds of graphs for each layer change no loss, no gradient's norm and no scale."""
+    delayed = RECIPES["delayed"] | FUSIONS
+    variants = [delayed, delayed | {"op_fuser": True}, RECIPES["tensorwise"]]
+    if DEVICE == "cuda":
+        variants += [BF16 | FUSIONS, delayed | MOE, delayed | {"fp8_param": True}]
+        variants += [delayed | {"hidden_dropout": 0.1, "attention_dropout": 0.1}]
+    compare_graphs(variants)
+
+
+def parallel_graphs():
+    delayed = RECIPES["delayed"] | FUSIONS
+    compare_graphs([delayed, delayed | {"pipeline_model_parallel_size": 2}])
 
 
 def benchmark():

@@ -1,6 +1,7 @@
 """The names that Transformer Engine has here."""
 
 from te_mlir.pytorch.attention import rope
+from te_mlir.pytorch.attention._split import _SplitAlongDim
 from te_mlir.pytorch.modules._attention import DotProductAttention
 from te_mlir.pytorch.modules._inference import InferenceParams
 from te_mlir.pytorch.modules._linear_attention import (
@@ -17,5 +18,6 @@ __all__ = [
     "InferenceParams",
     "MultiheadAttention",
     "RotaryPositionEmbedding",
+    "_SplitAlongDim",
     "rope",
 ]

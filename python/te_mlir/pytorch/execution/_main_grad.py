@@ -11,6 +11,8 @@ from te_mlir.pytorch.execution._tensors import is_dense, view_as_stack
 
 # Set on a weight by a first microbatch, and cleared by the first gradient that arrives after it.
 _OVERWRITE = "_te_overwrite_main_grad"
+# By their shape, type and device.
+_dummies: dict[tuple[tuple[int, ...], torch.dtype, torch.device], Tensor] = {}
 
 
 def start_step(weight: Tensor) -> None:
@@ -20,6 +22,26 @@ def start_step(weight: Tensor) -> None:
 def wants_dummy(weight: Tensor) -> bool:
     """Megatron's hooks wait for a gradient, and do not read it."""
     return hasattr(weight, "grad_added_to_main_grad")
+
+
+def _get_dummy(shape: Sequence[int], weights: Sequence[Tensor]) -> Tensor:
+    """Zeros. Weights share them, since writing them anew takes as long as casting the weight."""
+    key = tuple(shape), weights[0].dtype, weights[0].device
+    # With that mark, the hook does read it, after other uses of the weight have added to it.
+    is_read = any(getattr(weight, "zero_out_wgrad", False) for weight in weights)
+    if not is_read and key in _dummies and not _dummies[key]._version:
+        return _dummies[key].detach()
+    zeros = torch.zeros(key[0], dtype=key[1], device=key[2])
+    is_captured = zeros.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not (is_read or is_captured or zeros.is_inference()):
+        # Unlike `detach`, this starts a new count of writes.
+        zeros = _dummies[key] = zeros.data
+    return zeros.detach()
+
+
+def is_dummy(gradient: Tensor) -> bool:
+    known = _dummies.get((tuple(gradient.shape), gradient.dtype, gradient.device))
+    return known is not None and type(gradient) is Tensor and gradient.is_set_to(known)
 
 
 def is_narrow(weight: Tensor) -> bool:
@@ -83,7 +105,7 @@ class MainGrad:
         waiting = [weight for weight in self._weights if wants_dummy(weight)]
         for weight in waiting:
             weight.grad_added_to_main_grad = True
-        return self.gradient.new_zeros(self._shape, dtype=waiting[0].dtype) if waiting else None
+        return _get_dummy(self._shape, waiting) if waiting else None
 
 
 @functools.cache

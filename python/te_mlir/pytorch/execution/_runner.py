@@ -137,6 +137,8 @@ class Runner:
             setting = setting or self.weight_tracker.setting
             self.weight_tracker.check(setting)
             storage = self.weight_tracker.storage
+        if first_microbatch is not None and WeightCache.is_bypassed:
+            first_microbatch = None
         has_gradients = torch.is_grad_enabled()
         if drops:
             operands["seed"] = draw_seed(x.device)

@@ -20,6 +20,9 @@ class WeightCache:
 
     # Counts the calls of `expire_all`.
     _generation = 0
+    # While graphs are captured that will serve every microbatch. It is the same for all threads,
+    # since a checkpoint recomputes in another.
+    is_bypassed = False
 
     def __init__(self) -> None:
         self._own_generation = WeightCache._generation

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from te_mlir.common._chain_spec import Activate, Chain
 from te_mlir.common._layer_specs import Dense, GroupedDense, LayerSpec, Mlp, Projection, Sublayer
 from te_mlir.common._weight_gradient_spec import GroupedWeightGradient, WeightGradient
+from te_mlir.pytorch._options import refuse
 from te_mlir.pytorch.execution._call import Call, find_call
 from te_mlir.pytorch.execution._main_grad import MainGrad, start_step
 from te_mlir.pytorch.execution._runner import Runner
+from te_mlir.pytorch.execution._weight_cache import WeightCache
 from te_mlir.pytorch.quantization._scaling import SLOTS_PER_GEMM, ScalingState, Snapshot
 
 
@@ -87,6 +89,8 @@ class DelayingRunner(Runner):
     ) -> Sequence[Tensor]:
         if not torch.is_grad_enabled():
             return super().__call__(spec, operands, first_microbatch)
+        # A replay would not queue the weights' gradients, and so would lose them.
+        refuse(**{"a graph of a module with delay_wgrad_compute": WeightCache.is_bypassed})
         return self._delay_all(spec, operands, first_microbatch)  # type: ignore[no-any-return]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

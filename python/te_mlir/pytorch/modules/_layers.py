@@ -10,7 +10,8 @@ from te_mlir.common._layer_specs import Dense, Norm, Projection
 from te_mlir.pytorch._options import Initializer, Options, require_one_of, warn
 from te_mlir.pytorch._positional import takes_in_order
 from te_mlir.pytorch.execution._runner import Runner
-from te_mlir.pytorch.modules._base import GemmModule, PlanModule
+from te_mlir.pytorch.modules._base import PlanModule
+from te_mlir.pytorch.modules._fp8_meta import TransformerEngineBaseModule
 from te_mlir.pytorch.modules._single_gemm import SingleGemmModule
 
 Split = Sequence[str] | Mapping[str, int] | None
@@ -26,7 +27,7 @@ def _get_parts(split: Split, outputs: int) -> dict[str, int]:
     return {f"{name.rstrip('_')}_": size for name, size in split.items()}
 
 
-class _FeedForward(GemmModule):
+class _FeedForward(TransformerEngineBaseModule):
     """Its results are the output, the last bias if `return_bias`, and the norm's if asked for."""
 
     _spec: Any

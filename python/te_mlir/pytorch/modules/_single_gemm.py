@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from te_mlir.common.recipe import DelayedScaling
-from te_mlir.pytorch._context import find_recipe
-from te_mlir.pytorch.modules._base import GemmModule
 from te_mlir.pytorch.modules._extra_state import EXTRA_STATE, read_extra_state, write_extra_state
+from te_mlir.pytorch.modules._fp8_meta import TransformerEngineBaseModule
 
 
-class SingleGemmModule(GemmModule):
+class SingleGemmModule(TransformerEngineBaseModule):
     """A subclass with Megatron's `sharded_state_dict` has the keys of Transformer Engine's modules.
 
     Megatron saves no other keys of experts, and knows how to shard no others.
@@ -26,34 +24,15 @@ class SingleGemmModule(GemmModule):
         self._runner.forget_call()
 
     @property
-    def fp8(self) -> bool:
-        """Whether its last call was quantized."""
-        setting = self._runner._last_setting
-        return setting is not None and not setting.calibrating
-
-    @property
-    def fp8_calibration(self) -> bool:
-        setting = self._runner._last_setting
-        return setting is not None and setting.calibrating
-
-    @property
     def fp8_meta(self) -> dict[str, Any]:
-        """The recipe that describes its `_extra_state`, and whether there is any."""
-        meta: dict[str, Any] = vars(self).setdefault("_meta", {})
-        meta.update(fp8_checkpoint=self._scaling.length > 0, num_gemms=self.num_gemms)
-        # While it loads, Megatron writes the checkpoint's recipe here and reads it back.
-        if not meta.get("is_loading"):
-            setting, length = self._runner._last_setting, self._scaling.length
-            meta["recipe"] = setting and find_recipe(setting)
-            if length and not (setting and setting.history_length == length):
-                meta["recipe"] = DelayedScaling(amax_history_len=length)
-        return meta
+        """While it loads, Megatron writes the checkpoint's recipe here and reads it back."""
+        return vars(self).get("_meta") or super().fp8_meta
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
         """Megatron calls it before it loads. Until the load ends, `fp8_meta` keeps its recipe."""
         if num_gemms != self.num_gemms:
             raise ValueError(f"the module has {self.num_gemms} GEMMs, and not {num_gemms}")
-        self.fp8_meta["is_loading"] = True
+        vars(self)["_meta"] = self.fp8_meta
 
     def _is_in_megatron(self) -> bool:
         return hasattr(type(self), "sharded_state_dict")

@@ -135,3 +135,41 @@ class ScaleUpdateQueue:
         # Only its pass holds it, so one that fails does not keep the next from updating.
         self._queued = weakref.ref(finish)
         torch.autograd.Variable._execution_engine.queue_callback(finish)
+
+
+class HeldUpdates(ScaleUpdateQueue):
+    """Stands in for `outer` during a capture. It notes the states that record, and updates none."""
+
+    def __init__(self, outer: ScaleUpdateQueue) -> None:
+        super().__init__()
+        self.noted: dict[ScalingState, tuple[str | None, Updater]] = {}
+        self._outer = outer
+        self._amaxes: dict[ScalingState, torch.Tensor | None] = {}
+
+    def add(self, state: ScalingState, group: str | None, updater: Updater) -> None:
+        # What is captured does not run: it changes no amax, and could copy none.
+        is_captured = state.scale.is_cuda and torch.cuda.is_current_stream_capturing()
+        if self._amaxes.get(state) is None:
+            self._amaxes[state] = None if is_captured else state.history[:, 0].clone()
+        if state not in self.noted or self.noted[state][1].slots <= updater.slots:
+            self.noted[state] = group, updater
+        state.update_queue = self
+
+    def update(self) -> None:
+        """A replay leaves it to the caller's queue."""
+
+    def update_after_backward(self) -> None:
+        """As for `update`."""
+
+    def hand_to(self, queue: ScaleUpdateQueue) -> None:
+        if not queue.pending.keys() >= self.noted.keys():
+            for state, (group, updater) in self.noted.items():
+                queue.add(state, group, updater)
+
+    def release(self) -> ScaleUpdateQueue:
+        """Gives the states their pending amaxes and their queue back, and returns that."""
+        for state, amaxes in self._amaxes.items():
+            state.update_queue = self._outer
+            if amaxes is not None:
+                state.history[:, 0] = amaxes
+        return self._outer

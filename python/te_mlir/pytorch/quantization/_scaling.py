@@ -9,7 +9,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from te_mlir.pytorch.quantization._joint_updates import ScaleUpdate
-    from te_mlir.pytorch.quantization._scale_updates import ScaleUpdateQueue
+    from te_mlir.pytorch.quantization._scale_updates import HeldUpdates, ScaleUpdateQueue
 
 SLOTS_PER_GEMM = 3
 # Of fp8_output and fp8_grad. They come last, so a plan without them reads the state's start.
@@ -62,6 +62,8 @@ class ScalingState:
     _snapshot: "weakref.ref[Snapshot] | None" = None
     updater: Updater | None = None
     update_queue: "ScaleUpdateQueue | None" = None
+    # The last capture by a library in which it recorded amaxes.
+    capture: "HeldUpdates | None" = None
     # The name of the process group over which amaxes are reduced; "" is the world.
     group: str | None = None
     # Counts the states that have been loaded into it.
@@ -81,7 +83,7 @@ class ScalingState:
         self._own_writes = self._count_writes()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_snapshot", "updater", "update_queue"))
+        return vars(self) | dict.fromkeys(("_snapshot", "updater", "update_queue", "capture"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
