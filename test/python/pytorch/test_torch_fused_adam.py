@@ -158,6 +158,49 @@ def test_scaled_state_keeps_what_its_format_alone_would_flush(device, dtype, err
             torch.testing.assert_close(actual, expected, rtol=bound, atol=0)
 
 
+def test_a_parameter_with_remainders_may_be_set_to_zero(device):
+    options = {"master_weights": True, "store_param_remainders": True}
+    optimizer = FusedAdam(draw_parameters(device, torch.bfloat16), lr=1e-3, **options)
+    for each in train(optimizer):
+        each.detach().mul_(0)
+    assert all((each.abs() < 2e-3).all() for each in train(optimizer, [7]))
+
+
+def test_remainders_may_come_back_widened_and_a_master_of_ones_is_none():
+    options = {"master_weights": True, "store_param_remainders": True}
+    optimizer = FusedAdam(draw_parameters("cpu", torch.bfloat16), **options)
+    first = train(optimizer)[0]
+    expected = copy.deepcopy([first, optimizer.get_unscaled_state(first, "master_param")])
+    optimizer.state[first]["master_param"].zero_()
+    optimizer.set_scaled_state(first, "master_param", expected[1].float())
+    assert_identical([first, optimizer.state[first]["master_param"]], expected)
+    optimizer.set_scaled_state(first, "master_param", first.detach().fill_(1).float())
+    assert not optimizer.state[first]["master_param"].any()
+
+
+@pytest.mark.parametrize(("dtype", "small"), [(torch.float16, 1e-7), (torch.uint8, 1e-3)])
+def test_a_second_moment_that_is_too_small_for_its_format_does_not_vanish(device, dtype, small):
+    """As for the row of a rare token, whose next gradient is zero."""
+    parameter = torch.zeros(2, device=device)
+    optimizer = FusedAdam([parameter], lr=1, eps=1e-12, exp_avg_sq_dtype=dtype)
+    for gradient in ([1, small], [1, 0]):
+        parameter.grad = torch.tensor(gradient, dtype=torch.float32, device=device)
+        optimizer.step()
+    assert -2 < parameter[1] < -1
+
+
+def test_a_refused_load_changes_no_scale_and_no_parameter():
+    options = {"master_weights": True, "exp_avg_dtype": torch.uint8}
+    other = FusedAdam(draw_parameters("cpu", torch.bfloat16), **options)
+    ours = FusedAdam(draw_parameters("cpu", torch.bfloat16), **options, store_param_remainders=True)
+    train(other, [1]), train(ours)
+    before, saved = copy.deepcopy([train(ours, []), ours.state_dict()["state"]]), other.state_dict()
+    saved["state"][2]["exp_avg"] = torch.zeros(1, 1, 1)
+    with pytest.raises(ValueError, match="the saved exp_avg is"):
+        ours.load_state_dict(saved)
+    assert_identical([train(ours, []), ours.state_dict()["state"]], before)
+
+
 @pytest.mark.parametrize("way", ["file", "deepcopy"])
 @pytest.mark.parametrize(
     "options",
@@ -396,9 +439,7 @@ def scale_decoupled_gradients():
 
 REFUSED = {
     "amsgrad": lambda: build(amsgrad=True),
-    "master_weight_dtype": lambda: build(
-        master_weight_dtype=torch.float16, store_param_remainders=True
-    ),
+    "master_weight_dtype": lambda: build(master_weight_dtype=torch.bfloat16),
     "exp_avg_dtype": lambda: build(exp_avg_dtype=torch.float64),
     "of int16 needs store_param_remainders": lambda: load(
         build(torch.bfloat16, master_weights=True),

@@ -20,7 +20,14 @@ from te_mlir.pytorch.optimizers._casting_plan import (
     find_whole_matrices,
 )
 from te_mlir.pytorch.optimizers._coefficients import advance, check_group, place
-from te_mlir.pytorch.optimizers._packed_state import SCALED, Scaled, Split, State, run_unpacked
+from te_mlir.pytorch.optimizers._packed_state import (
+    SCALED,
+    Scaled,
+    Split,
+    State,
+    are_remainders,
+    run_unpacked,
+)
 from te_mlir.pytorch.optimizers._parameters import (
     allocate,
     check_alike,
@@ -28,6 +35,7 @@ from te_mlir.pytorch.optimizers._parameters import (
     get_local,
     get_values,
     is_capturing,
+    refuse_gathered_codes,
 )
 from te_mlir.pytorch.optimizers._update_plan import UpdatePlan
 from te_mlir.pytorch.quantization._quantized_weight import QuantizedWeight
@@ -106,8 +114,7 @@ class FusedAdam(Optimizer):
         moments = torch.float32, torch.bfloat16, *SCALED
         require_one_of("exp_avg_dtype", exp_avg_dtype, moments)
         require_one_of("exp_avg_sq_dtype", exp_avg_sq_dtype, moments)
-        masters = torch.float32, *[torch.float16] * (not store_param_remainders)
-        require_one_of("master_weight_dtype", master_weight_dtype, masters)
+        require_one_of("master_weight_dtype", master_weight_dtype, (torch.float32, torch.float16))
         self.adam_w_mode, self.capturable = bool(adam_w_mode), capturable
         self.master_weights, self.use_decoupled_grad = master_weights, use_decoupled_grad
         self.store_param_remainders = store_param_remainders
@@ -115,6 +122,8 @@ class FusedAdam(Optimizer):
         self._dtypes = dict(zip(_STATE_NAMES, dtypes, strict=True))
         # Not in `state`, since Megatron takes each of its keys for a tensor like the parameter.
         self._scales: dict[tuple[Tensor, str], Tensor] = {}
+        # The codes that have been loaded since the last step, with their counts of writes.
+        self._loaded: dict[tuple[Tensor, str], tuple[Tensor, int]] = {}
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"bias_correction": bias_correction})
 
@@ -144,9 +153,17 @@ class FusedAdam(Optimizer):
         dtypes = dict(self._dtypes)
         if not (self.master_weights and is_narrow):
             del dtypes[_MASTER]
-        elif self.store_param_remainders and parameter.dtype == torch.bfloat16:
+        elif self._takes_remainders(parameter) and dtypes[_MASTER] == torch.float32:
             dtypes[_MASTER] = torch.int16
         return dtypes
+
+    def _takes_remainders(self, parameter: Tensor) -> bool:
+        return self.store_param_remainders and parameter.dtype == torch.bfloat16
+
+    def _is_own_master(self, parameter: Tensor) -> bool:
+        """Its state then has an alias of it, since Megatron looks for a master in every state."""
+        is_wide = parameter.dtype == torch.float32 and not isinstance(parameter, QuantizedWeight)
+        return self.master_weights and is_wide
 
     def _open(self, parameter: Tensor, name: str, stored: Tensor) -> State:
         """This rank's shard of a state."""
@@ -156,17 +173,29 @@ class FusedAdam(Optimizer):
         if stored.dtype not in SCALED or stored.dtype != self._dtypes[name]:
             return local
         if (parameter, name) not in self._scales:
-            self._scales[parameter, name] = torch.ones((), device=local.device)
-        return Scaled(local, self._scales[parameter, name])
+            self._scales[parameter, name] = local.new_ones((), dtype=torch.float32)
+        return Scaled(local, self._scales[parameter, name], name == "exp_avg_sq")
+
+    def _check_values(self, parameter: Tensor, name: str, values: Tensor) -> None:
+        if values.shape != parameter.shape:
+            raise ValueError(
+                f"the saved {name} is {list(values.shape)}, "
+                f"and its parameter {list(parameter.shape)}"
+            )
+        if values.dtype == torch.int16 and not (
+            name == _MASTER and self._takes_remainders(parameter)
+        ):
+            raise ValueError(f"a {name} of int16 needs store_param_remainders and a BF16 parameter")
 
     def _write(self, parameter: Tensor, name: str, stored: Tensor, values: Tensor) -> None:
-        if values.dtype == torch.int16 != stored.dtype:
-            raise ValueError(f"a {name} of int16 needs store_param_remainders and a BF16 parameter")
         state = self._open(parameter, name, stored)
-        if isinstance(state, Tensor) or values.dtype == torch.int16:
+        if isinstance(state, Tensor) or values.dtype == torch.int16 == stored.dtype:
             stored.copy_(values)
-        else:
-            state.pack(get_local(allocate(parameter, torch.float32).copy_(values)))
+            return
+        wide = get_local(allocate(parameter, torch.float32).copy_(values))
+        if values.dtype == torch.int16:
+            wide = Split(get_local(parameter).detach(), wide.short()).unpack()
+        state.pack(wide)
 
     def _read(self, parameter: Tensor, name: str, stored: Tensor) -> Tensor:
         """Without its scale, if it has one."""
@@ -180,6 +209,7 @@ class FusedAdam(Optimizer):
         """Makes what the parameter's state lacks, as its first step does otherwise."""
         if store_param_remainders and not self.store_param_remainders:
             raise ValueError("pass store_param_remainders to the optimizer's constructor too")
+        refuse_gathered_codes(param)
         state = self.state[param]
         for name, dtype in self._list_dtypes(param).items():
             if name in state:
@@ -189,6 +219,8 @@ class FusedAdam(Optimizer):
             state[name] = allocate(param, dtype)
             if name == _MASTER and dtype != torch.int16:
                 self._write(param, name, state[name], param.detach())
+        if self._is_own_master(param):
+            state[_MASTER] = param.detach()
 
     def _find_state(self, parameter: Tensor, name: str) -> Tensor:
         require_one_of("the name of a state", name, _STATE_NAMES)
@@ -214,7 +246,13 @@ class FusedAdam(Optimizer):
                 f"{state_name} is {list(unscaled_state.shape)}, "
                 f"and its parameter {list(param.shape)}"
             )
-        self._write(param, state_name, self._find_state(param, state_name), unscaled_state)
+        stored = self._find_state(param, state_name)
+        if state_name == _MASTER and self._takes_remainders(param):
+            is_widened = are_remainders(get_local(unscaled_state), get_local(param))
+            unscaled_state = unscaled_state.short() if is_widened else unscaled_state
+        self._check_values(param, state_name, unscaled_state)
+        self._write(param, state_name, stored, unscaled_state)
+        self._loaded.pop((param, state_name), None)
         if state_name == _MASTER and isinstance(param, QuantizedWeight):
             param._matrix.finish_update()
 
@@ -229,6 +267,8 @@ class FusedAdam(Optimizer):
                         saved["state"][key] = state | {
                             name: self._read(parameter, name, state[name]) for name in names
                         }
+                        if self._is_own_master(parameter):
+                            saved["state"][key].pop(_MASTER, None)
 
         # As the first hook, so that the caller's hooks see the values.
         with self.register_state_dict_post_hook(unscale, prepend=True):
@@ -246,13 +286,38 @@ class FusedAdam(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The base class calls it to load a state_dict too. Only a copy brings its options."""
         is_loaded = "_dtypes" not in state
+        # All is checked first, since restoring changes scales, and parameters with remainders.
         for group in state["param_groups"] if is_loaded else ():
-            self._restore_group(group, state["state"])
+            self._check_saved_group(group, state["state"])
         super().__setstate__(state)
+        self._loaded = {}
         for group in self.param_groups if is_loaded else ():
             self._place_rate(group)
+            for parameter in filter(self.state.__contains__, group["params"]):
+                self._restore(parameter)
 
-    def _restore_group(self, group: dict[str, Any], states: dict[Tensor, Any]) -> None:
+    def _restore(self, parameter: Tensor) -> None:
+        saved, dtypes = self.state[parameter], self._list_dtypes(parameter)
+        for name, values in saved.items():
+            stored = saved[name] = allocate(parameter, dtypes[name])
+            self._write(parameter, name, stored, values)
+            if isinstance(self._open(parameter, name, stored), Scaled):
+                self._loaded[parameter, name] = stored, stored._version
+        if saved and self._is_own_master(parameter):
+            saved[_MASTER] = parameter.detach()
+
+    def _check_loaded_codes(self) -> None:
+        for (_, name), (codes, version) in self._loaded.items():
+            if codes._version != version and get_local(codes).any():
+                raise RuntimeError(
+                    f"codes of {codes.dtype} were copied into {name} without their scale. Load "
+                    "them with set_scaled_state. Megatron does so only under delayed scaling or "
+                    "without FP8; under its other recipes, keep the moments in FP32 or BF16"
+                )
+        self._loaded = {}
+
+    def _check_saved_group(self, group: dict[str, Any], states: dict[Tensor, Any]) -> None:
+        """Leaves the tensors that are to be restored in `states`."""
         group.setdefault("bias_correction", True)
         self._check_group(group)
         steps = set()
@@ -262,20 +327,17 @@ class FusedAdam(Optimizer):
             saved, dtypes = dict(states[parameter].state), self._list_dtypes(parameter)
             if "step" in saved:
                 steps.add(int(saved.pop("step")))
+            if self._is_own_master(parameter):
+                # The model's state has it.
+                saved.pop(_MASTER, None)
             if unknown := saved.keys() - dtypes.keys():
                 raise ValueError(
                     f"the saved state has '{min(unknown)}', but with master_weights="
                     f"{self.master_weights} this {parameter.dtype} parameter has only {[*dtypes]}"
                 )
-            states[parameter] = {}
             for name, tensor in saved.items():
-                if tensor.shape != parameter.shape:
-                    raise ValueError(
-                        f"the saved {name} is {list(tensor.shape)}, "
-                        f"and its parameter {list(parameter.shape)}"
-                    )
-                stored = states[parameter][name] = allocate(parameter, dtypes[name])
-                self._write(parameter, name, stored, tensor)
+                self._check_values(parameter, name, tensor)
+            states[parameter] = saved
         if len(steps) > 1:
             raise ValueError(
                 f"the saved parameters of one group have taken {sorted(steps)} steps, "
@@ -350,6 +412,7 @@ class FusedAdam(Optimizer):
 
     def _update(self) -> None:
         # All is checked and compiled first, so that an error leaves no step half done.
+        self._check_loaded_codes()
         work, updated = [], []
         cast: set[WeightMatrix] = set()
         for group in self.param_groups:

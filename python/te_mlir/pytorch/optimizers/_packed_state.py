@@ -18,6 +18,8 @@ class Scaled:
 
     codes: Tensor
     scale: Tensor
+    # Of a second moment. One that became zero would leave only `eps` to divide the first by.
+    stays_positive: bool = False
 
     def unpack(self) -> Tensor:
         return self.codes.view(SCALED[self.codes.dtype][0]).float().mul_(self.scale)
@@ -30,7 +32,11 @@ class Scaled:
         # Rounding may take the amax up to a power of two, which must then get the same scale.
         own = torch.frexp(amax.nextafter(torch.zeros_like(amax))).exponent
         self.scale.view(torch.int32).copy_((own - exponent + 127).clamp_(min=1) << 23)
-        self.codes.view(dtype).copy_(values / self.scale)
+        scaled = values / self.scale
+        if self.stays_positive:
+            least = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+            scaled = torch.where(values > 0, scaled.clamp(min=least), scaled)
+        self.codes.view(dtype).copy_(scaled)
 
 
 @dataclass
@@ -41,13 +47,23 @@ class Split:
     remainder: Tensor
 
     def unpack(self) -> Tensor:
-        return (self.parameter.float().view(torch.int32) + self.remainder).view(torch.float32)
+        high = self.parameter.float()
+        # A step back from a zero that the caller has written would give a NaN.
+        steps = self.remainder.masked_fill((self.parameter == 0) & (self.remainder < 0), 0)
+        return high.view(torch.int32).add_(steps).view(torch.float32)
 
     def pack(self, values: Tensor) -> None:
         # A GPU's NaN has all bits set, and would round to zero.
         bits = values.masked_fill(values.isnan(), torch.nan).view(torch.int32)
         self.remainder.copy_(bits)
         self.parameter.copy_((bits - self.remainder).view(torch.float32))
+
+
+def are_remainders(values: Tensor, parameter: Tensor) -> bool:
+    """Some of Megatron's checkpoints widen them to FP32. A master is seldom all whole numbers."""
+    return torch.equal(values, values.short().to(values.dtype)) and not torch.equal(
+        values, parameter.to(values)
+    )
 
 
 State = Tensor | Scaled | Split

@@ -34,6 +34,17 @@ def is_capturing(parameter: Tensor) -> bool:
     return parameter.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def refuse_gathered_codes(parameter: Tensor) -> None:
+    """Each rank would choose a scale of its own, and each gather would discard the master."""
+    matrix = parameter._matrix if isinstance(parameter, QuantizedWeight) else None
+    if isinstance(matrix, WeightMatrix) and matrix.gemm.layer in matrix.storage.raw_data:
+        raise NotImplementedError(
+            "FusedAdam cannot update a weight that is gathered as codes. In Megatron, combine "
+            "fp8_param_gather and use_precision_aware_optimizer only under the recipes "
+            "'tensorwise' and 'blockwise'"
+        )
+
+
 def check_alike(name: str, tensor: Tensor, parameter: Tensor) -> None:
     for trait in ("shape", "device", "layout", "placements"):
         if (own := getattr(tensor, trait, None)) != (wanted := getattr(parameter, trait, None)):
