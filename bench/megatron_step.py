@@ -5,6 +5,7 @@ python -m bench.megatron_step [--layers N]
 
 import argparse
 import functools
+import gc
 import json
 import tempfile
 from collections.abc import Callable
@@ -19,13 +20,12 @@ from torch.nn import functional
 import te_mlir
 import te_mlir.pytorch as te
 from bench import ROOT
-from bench.modules import RECIPES, ROUNDS, build_layer, capture, measure_in_turns
+from bench.modules import RECIPES, ROUNDS, build_layer, measure_in_turns
 from bench.workloads import Workload
 
 te_mlir.alias_transformer_engine()
 
-from megatron.core import distributed, fp8_utils, parallel_state, tensor_parallel  # noqa: E402
-from megatron.core.full_cuda_graph import FullCudaGraphWrapper  # noqa: E402
+from megatron.core import distributed, parallel_state, tensor_parallel  # noqa: E402
 from megatron.core.models.common.embeddings import RotaryEmbedding  # noqa: E402
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer  # noqa: E402
@@ -33,13 +33,17 @@ from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E
 from megatron.core.transformer import TransformerConfig  # noqa: E402
 from megatron.core.transformer.transformer_block import TransformerBlock  # noqa: E402
 
-OURS, WHOLE = "our TransformerLayers", "Megatron's whole step"
+OURS, DEFAULT, FUSED = "our TransformerLayers", "Megatron's defaults", "with both"
+SWITCHES = {"use_transformer_engine_op_fuser": True, "fused_single_qkv_rope": True}
 _Step = Callable[[], None]
 # About 50 ms.
 _HEAD_START_CYCLES = 100_000_000
 
 
 def _configure(block: Workload, layers: int, **options: Any) -> Any:
+    """The fusions are those that Megatron's training script turns on by default."""
+    fusions = ("apply_rope", "bias_activation", "bias_dropout", "gradient_accumulation")
+    defaults = {f"{name}_fusion": True for name in fusions}
     return TransformerConfig(
         num_layers=layers,
         hidden_size=block.width,
@@ -49,8 +53,6 @@ def _configure(block: Workload, layers: int, **options: Any) -> Any:
         normalization="RMSNorm",
         gated_linear_unit=True,
         activation_func=functional.silu,
-        use_te_activation_func=True,
-        apply_rope_fusion=True,
         add_bias_linear=False,
         hidden_dropout=0,
         attention_dropout=0,
@@ -59,13 +61,14 @@ def _configure(block: Workload, layers: int, **options: Any) -> Any:
         fp8="hybrid",
         fp8_recipe="delayed",
         fp8_amax_history_len=1024,
-        **options,
+        **defaults | options,
     )
 
 
-def _get_spec(op_fuser: bool) -> Any:
+def _get_spec(config: Any) -> Any:
     return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-        use_te_op_fuser=op_fuser, use_te_activation_func=not op_fuser
+        use_te_op_fuser=config.use_transformer_engine_op_fuser,
+        use_te_activation_func=config.use_te_activation_func,
     )
 
 
@@ -74,6 +77,10 @@ def _differentiate(
 ) -> _Step:
     x, grad_y = torch.randn(2, *shape, device=device, dtype=torch.bfloat16)
     leaves = [x.requires_grad_(), *module.parameters()]
+    # As under Megatron's DDP.
+    for weight in module.parameters():
+        main_grad = torch.zeros_like(weight, dtype=torch.float32)
+        vars(weight).update(main_grad=main_grad, grad_added_to_main_grad=False)
 
     def step() -> None:
         for leaf in leaves:
@@ -84,7 +91,7 @@ def _differentiate(
 
 
 def build_our_layers(block: Workload, layers: int, device: str) -> _Step:
-    built = [build_layer(block) for _ in range(layers)]
+    built = [build_layer(block, fuse_wgrad_accumulation=True) for _ in range(layers)]
 
     def forward(x: Tensor) -> Tensor:
         with te.autocast(recipe=RECIPES["delayed"]):
@@ -96,61 +103,25 @@ def build_our_layers(block: Workload, layers: int, device: str) -> _Step:
     return _differentiate(stack, forward, [block.batch, block.seq, block.width], device)
 
 
-def build_its_layers(
-    block: Workload,
-    layers: int,
-    device: str,
-    *,
-    op_fuser: bool = False,
-    joins_rope: bool = False,
-    graphed: bool = False,
-) -> _Step:
-    """As ours do, they quantize their weights at each step, and give them ordinary gradients."""
-    config = _configure(
-        block, layers, disable_parameter_transpose_cache=True, fused_single_qkv_rope=joins_rope
-    )
-    stack = TransformerBlock(config, _get_spec(op_fuser), post_layer_norm=False).to(device)
+def build_its_layers(block: Workload, layers: int, device: str, **options: Any) -> _Step:
+    """As ours do, they quantize their weights at each step, and add to an FP32 main_grad."""
+    config = _configure(block, layers, disable_parameter_transpose_cache=True, **options)
+    stack = TransformerBlock(config, _get_spec(config), post_layer_norm=False).to(device)
     angles = RotaryEmbedding(block.width // block.heads, rotary_percent=1.0)(block.seq)
-    shape = [block.seq, block.batch, block.width]
-
-    def forward(x: Tensor) -> Tensor:
-        return stack(x, None, rotary_pos_emb=angles)  # type: ignore[no-any-return]
-
-    if not graphed:
-        return _differentiate(stack, forward, shape, device)
-    sample = torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True)
-    recipe = fp8_utils.get_fp8_recipe(config)
-    te.make_graphed_callables(
-        stack, (sample, None), sample_kwargs={"rotary_pos_emb": angles}, enabled=True, recipe=recipe
-    )
-    # Leaving it updates the forward scales, which a graph leaves to its caller.
-    return _differentiate(stack, te.autocast(recipe=recipe)(forward), shape, device)
-
-
-def capture_iteration(step: _Step) -> _Step:
-    """As cuda_graph_impl="full_iteration" does. Megatron has one such graph for each process."""
-    wrapped = FullCudaGraphWrapper(lambda **_: step(), cuda_graph_warmup_steps=3)
-    options = dict.fromkeys(("model", "data_iterator", "seq_length"))
-    return functools.partial(wrapped, num_microbatches=1, forward_only=False, **options)
+    forward = functools.partial(stack, attention_mask=None, rotary_pos_emb=angles)
+    return _differentiate(stack, forward, [block.seq, block.batch, block.width], device)
 
 
 def list_stacks(block: Workload, layers: int, device: str) -> dict[str, Callable[[], _Step]]:
     """What builds each way of running the layers."""
-    ours = functools.partial(build_our_layers, block, layers, device)
     its = functools.partial(build_its_layers, block, layers, device)
-    fused = functools.partial(its, op_fuser=True, joins_rope=True)
-    eager: dict[str, Callable[[], _Step]] = {
-        OURS: ours,
-        "Megatron's layers": its,
-        "with use_te_op_fuser": functools.partial(its, op_fuser=True),
-        "with that and fused_single_qkv_rope": fused,
+    return {
+        OURS: functools.partial(build_our_layers, block, layers, device),
+        DEFAULT: its,
+        "with the op fuser": functools.partial(its, use_transformer_engine_op_fuser=True),
+        "with fused_single_qkv_rope": functools.partial(its, fused_single_qkv_rope=True),
+        FUSED: functools.partial(its, **SWITCHES),
     }
-    graphs: dict[str, Callable[[], _Step]] = {
-        "with both, in make_graphed_callables": functools.partial(fused, graphed=True),
-        "with both, in Megatron's full_iteration graph": lambda: capture_iteration(fused()),
-        f"{OURS}, in one graph": lambda: capture(ours()),
-    }
-    return eager | graphs if device == "cuda" else eager
 
 
 def measure_busy(step: _Step) -> float:
@@ -165,21 +136,21 @@ def measure_busy(step: _Step) -> float:
 
 
 def build_whole_step(
-    block: Workload, layers: int, vocabulary: int, device: str, losses: list[Tensor]
+    block: Workload, layers: int, vocabulary: int, device: str, losses: list[Tensor], **options: Any
 ) -> _Step:
     """One microbatch under Megatron's DDP, schedule and distributed optimizer."""
     config = _configure(
         block,
         layers,
-        gradient_accumulation_fusion=True,
         cross_entropy_loss_fusion=True,
         cross_entropy_fusion_impl="te",
         finalize_model_grads_func=distributed.finalize_model_grads,
+        **options,
     )
     # Only Megatron's own output layer needs Apex for that fusion, so that layer does without.
     tensor_parallel.layers._grad_accum_fusion_available = True
     model = GPTModel(
-        *(config, _get_spec(op_fuser=False), vocabulary, block.seq),
+        *(config, _get_spec(config), vocabulary, block.seq),
         position_embedding_type="rope",
         share_embeddings_and_output_weights=True,
     ).to(device, torch.bfloat16)
@@ -216,17 +187,29 @@ def build_whole_step(
     return step
 
 
-def build_steps(
+def list_tables(
     config: dict[str, Any], batch: int, seq: int, device: str, losses: list[Tensor]
-) -> dict[str, _Step]:
-    """`config` is a Llama's config.json. Each whole step adds its loss to `losses`."""
+) -> dict[str, dict[str, Callable[[], _Step]]]:
+    """What builds each row. `config` is a Llama's config.json. Whole steps add to `losses`."""
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-    tensor_parallel.model_parallel_cuda_manual_seed(0, use_cudagraphable_rng=device == "cuda")
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
     keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     block = Workload("", "block", batch, seq, *(config[key] for key in keys))
     layers = config["num_hidden_layers"]
-    steps = {label: build() for label, build in list_stacks(block, layers, device).items()}
-    return steps | {WHOLE: build_whole_step(block, layers, config["vocab_size"], device, losses)}
+    whole = functools.partial(build_whole_step, block, layers, config["vocab_size"], device, losses)
+    return {
+        "layers": list_stacks(block, layers, device),
+        "whole step": {DEFAULT: whole, FUSED: functools.partial(whole, **SWITCHES)},
+    }
+
+
+def print_table(title: str, steps: dict[str, _Step], rounds: int) -> None:
+    times = measure_in_turns(steps, rounds)
+    first = next(iter(times.values()))[1]
+    print(f"\n| {title} | host ms | total ms | GPU ms | against the first |\n" + "| --- " * 5 + "|")
+    for label, (host, total) in times.items():
+        busy = min(map(measure_busy, [steps[label]] * 3))
+        print(f"| {label} | {host:.2f} | {total:.2f} | {busy:.2f} | {total / first:.3f} |")
 
 
 def main() -> None:
@@ -241,22 +224,18 @@ def main() -> None:
     config = json.loads(options.config.read_text())
     config["num_hidden_layers"] = options.layers or config["num_hidden_layers"]
 
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {ROUNDS} rounds")
+    print(f"{config['num_hidden_layers']} layers, {options.batch} x {options.seq} tokens")
     losses: list[Tensor] = []
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
-        steps = build_steps(config, options.batch, options.seq, "cuda", losses)
-        times = measure_in_turns(steps, ROUNDS)
-        busy = {label: min(map(measure_busy, [step] * 3)) for label, step in steps.items()}
+        for title, rows in list_tables(config, options.batch, options.seq, "cuda", losses).items():
+            print_table(title, {label: build() for label, build in rows.items()}, ROUNDS)
+            # Both tables' models would not fit in 80 GB.
+            gc.collect()
         dist.destroy_process_group()
     if not 0 < losses[-1] < losses[0]:
         raise RuntimeError(f"the loss went from {losses[0]} to {losses[-1]}")
-
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {ROUNDS} rounds")
-    print(f"{config['num_hidden_layers']} layers, {options.batch} x {options.seq} tokens")
-    print("| what | host ms | total ms | GPU ms | against ours |\n" + "| --- " * 5 + "|")
-    for label, (host, total) in times.items():
-        ratio = "" if label == WHOLE else f"{total / times[OURS][1]:.2f}"
-        print(f"| {label} | {host:.2f} | {total:.2f} | {busy[label]:.2f} | {ratio} |")
 
 
 if __name__ == "__main__":

@@ -37,9 +37,9 @@ SQUARES = {
 LAYERS = {name: each for name, each in WORKLOADS.items() if not each.experts_per_token} | SQUARES
 
 
-def build_layer(workload: Workload) -> tuple[torch.nn.Module, dict[str, Any]]:
+def build_layer(workload: Workload, **options: Any) -> tuple[torch.nn.Module, dict[str, Any]]:
     """The module, and the options of its call."""
-    options: dict[str, Any] = {"params_dtype": torch.bfloat16, "bias": not workload.llama}
+    options |= {"params_dtype": torch.bfloat16, "bias": not workload.llama}
     if workload.kind == "linear":
         return te.Linear(workload.width, workload.inner, **options), {}
     if workload.kind == "grouped":

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn import functional
@@ -83,8 +84,16 @@ class Run:
     """A model under Megatron's DDP and distributed optimizer."""
 
     def __init__(
-        self, *, own_layers=False, op_fuser=False, weights=None, optimizer=None, **options
+        self,
+        *,
+        own_layers=False,
+        op_fuser=False,
+        weights=None,
+        optimizer=None,
+        layout="dp_reshardable",
+        **options,
     ):
+        self.layout = layout
         parallel_state.destroy_model_parallel()
         sizes = {name: options.get(name, 1) for name in SIZES}
         parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
@@ -139,7 +148,7 @@ class Run:
     def _describe(self, with_optimizer, is_loading):
         state = {"model": self.model.sharded_state_dict()}
         if with_optimizer:
-            metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+            metadata = {"distrib_optim_sharding_type": self.layout}
             state["optimizer"] = self.optimizer.sharded_state_dict(
                 state["model"], is_loading=is_loading, metadata=metadata
             )
@@ -345,11 +354,14 @@ def compare_graphs(variants):
     torch.use_deterministic_algorithms(True, warn_only=True)
     for options in variants:
         uncached = {"disable_parameter_transpose_cache": options.get("fp8_recipe") == "delayed"}
-        eager, expected = train_in_graphs("none", **options, **uncached)
-        scales = eager.list_scales()
-        for kind in ("transformer_engine", "local"):
-            scopes = {"cuda_graph_modules": ["attn"]} if "num_moe_experts" in options else {}
-            run, history = train_in_graphs(kind, **options, **scopes)
+        eager, expected = train_in_graphs("none", **options | uncached)
+        scales, kinds = eager.list_scales(), ("transformer_engine", "local")
+        if "num_moe_experts" in options:
+            # The experts stay outside the graphs.
+            scopes = {"cuda_graph_modules": ["attn", "moe_router", "moe_preprocess"]}
+            options, kinds = options | uncached | scopes, kinds[:1]
+        for kind in kinds:
+            run, history = train_in_graphs(kind, **options)
             assert_close(history, expected, 0)
             assert_close(run.list_scales(), scales, 0)
     torch.use_deterministic_algorithms(False)
@@ -377,7 +389,8 @@ def benchmark():
     config = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": VOCABULARY}
     config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
     losses = []
-    for step in [*megatron_step.build_steps(config, BATCH, LENGTH, DEVICE, losses).values()] * 3:
+    tables = megatron_step.list_tables(config, BATCH, LENGTH, DEVICE, losses)
+    for step in [build() for rows in tables.values() for build in rows.values()] * 3:
         step()
     assert 0 < losses[-1] < losses[0], losses
 
@@ -425,17 +438,32 @@ def checkpoints():
 
 def precision_aware_optimizer():
     """By default it keeps the low half of each master. Its checkpoints resume."""
-    options = {"bf16": True, "params_dtype": torch.bfloat16}
-    expected = Run(**options).train(4)
-    for moments in (torch.float32, torch.float16):
-        optimizer = {"use_precision_aware_optimizer": True, "exp_avg_sq_dtype": moments}
-        first = Run(**options, optimizer=optimizer)
-        start, name = first.train(2), first.save(str(moments), with_optimizer=True)
+    aware, halves = {"use_precision_aware_optimizer": True}, {"exp_avg_sq_dtype": torch.float16}
+    narrow, wide = Run(**BF16).train(4), Run().train(4)
+    for at, (options, optimizer, layout) in enumerate(
+        (
+            (BF16, {}, "dp_reshardable"),
+            # This layout has everything in FP32, the remainders too.
+            (BF16, halves, "fully_reshardable"),
+            (BF16, {"main_params_dtype": torch.float16}, "dp_reshardable"),
+            ({}, halves, "dp_reshardable"),
+        )
+    ):
+        first, second = (Run(**options, optimizer=aware | optimizer, layout=layout) for _ in "12")
+        start, name = first.train(2), first.save(f"aware-{at}", with_optimizer=True)
         history = first.train(2)
-        assert_close(torch.cat([start, history])[:, 0], expected[:, 0], 2e-3)
-        second = Run(**options, optimizer=optimizer)
+        assert_close(torch.cat([start, history])[:, 0], (narrow if options else wide)[:, 0], 2e-3)
         second.load(name, with_optimizer=True)
         assert_close(second.train(2), history, REPEATED)
+
+    # Under this recipe Megatron saves and loads the codes of the moments without their scales.
+    run = Run(**RECIPES["tensorwise"], optimizer=aware | halves)
+    run.train(1)
+    run.load(run.save("codes", with_optimizer=True), with_optimizer=True)
+    with pytest.raises(RuntimeError, match="without their scale"):
+        run.train(1)
+    with pytest.raises(NotImplementedError, match="gathered as codes"):
+        Run(**RECIPES["delayed"], fp8_param=True, optimizer=aware).train(1)
 
 
 @contextlib.contextmanager
