@@ -55,6 +55,6 @@ def make_weak_ref(x: Any) -> Any:
             owner.data_ptr(), tensor.device, owner.nbytes()
         )
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload, no-any-return]
+        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     return pytree.tree_map_only(Tensor, alias, x)

@@ -50,6 +50,7 @@ def test_saved_scales_come_back_in_place(steps):
     step(model, 9 * x, "delayed")
     address = model.fp8_scale.data_ptr()
     graph.restore_fp8_tensors([model], saved)
+    model.zero_grad(), untouched.zero_grad()
     assert model.fp8_scale.data_ptr() == address
     assert_identical(step(model, x, "delayed"), step(untouched, x, "delayed"))
     with pytest.raises(ValueError, match="other modules"):
