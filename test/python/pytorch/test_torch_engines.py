@@ -108,13 +108,23 @@ MEGATRON = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("ranks", MEGATRON)
-def test_megatron_trains_its_gpt_model(device, ranks, tmp_path):
+def run_megatron(device, ranks, cases, folder):
     require("megatron")
-    command = (*LAUNCH, SUPPORT / "megatron_cases.py", tmp_path, device, *MEGATRON[ranks])
+    command = (*LAUNCH, SUPPORT / "megatron_cases.py", folder, device, *cases)
     # Megatron would compile its own small functions, which takes minutes.
     variables = {"TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     variables |= hide_gpus(device) | {"PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{ROOT}"}
     with started([command] * ranks, on_gpu=device == "cuda", **variables) as processes:
         finish(processes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", MEGATRON)
+def test_megatron_trains_its_gpt_model(device, ranks, tmp_path):
+    run_megatron(device, ranks, MEGATRON[ranks], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "case"), [(1, "graphs"), (2, "parallel_graphs")])
+def test_megatron_replays_its_layers_as_graphs(device, ranks, case, tmp_path):
+    run_megatron(device, ranks, [case], tmp_path)

@@ -1,6 +1,6 @@
 """Trains Megatron-Core's GPTModel on one of several ranks, and checks the results.
 
-Run it as `python -m te_mlir megatron_cases.py FOLDER DEVICE CASE...`. It names te_mlir nowhere.
+Run it as `python -m te_mlir megatron_cases.py FOLDER DEVICE CASE...`. It calls nothing of te_mlir.
 """
 
 import contextlib
@@ -91,6 +91,7 @@ class Run:
         weights=None,
         optimizer=None,
         layout="dp_reshardable",
+        positions="rope",
         **options,
     ):
         self.layout = layout
@@ -115,7 +116,7 @@ class Run:
             *(config, spec, VOCABULARY, LENGTH),
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
-            position_embedding_type="rope",
+            position_embedding_type=positions,
         ).to(DEVICE)
         if config.bf16:
             self.model.bfloat16()
@@ -379,7 +380,9 @@ def graphs():
 
 def parallel_graphs():
     delayed = RECIPES["delayed"] | FUSIONS
-    compare_graphs([delayed, delayed | {"pipeline_model_parallel_size": 2}])
+    # Megatron's local graphs fail on a table of angles that a pipeline's microbatches share.
+    pipeline = delayed | {"pipeline_model_parallel_size": 2, "positions": "none"}
+    compare_graphs([pipeline] if DEVICE == "cpu" else [delayed, pipeline])
 
 
 def benchmark():
