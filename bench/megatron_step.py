@@ -26,6 +26,7 @@ from bench.workloads import Workload
 te_mlir.alias_transformer_engine()
 
 from megatron.core import distributed, parallel_state, tensor_parallel  # noqa: E402
+from megatron.core.full_cuda_graph import FullCudaGraphWrapper  # noqa: E402
 from megatron.core.models.common.embeddings import RotaryEmbedding  # noqa: E402
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer  # noqa: E402
@@ -33,11 +34,13 @@ from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E
 from megatron.core.transformer import TransformerConfig  # noqa: E402
 from megatron.core.transformer.transformer_block import TransformerBlock  # noqa: E402
 
-OURS, DEFAULT, FUSED = "our TransformerLayers", "Megatron's defaults", "with both"
+DEFAULT, FUSED = "Megatron's defaults", "with the op fuser and fused_single_qkv_rope"
 SWITCHES = {"use_transformer_engine_op_fuser": True, "fused_single_qkv_rope": True}
 _Step = Callable[[], None]
-# About 50 ms.
-_HEAD_START_CYCLES = 100_000_000
+# Those of each whole model.
+_Losses = list[list[Tensor]]
+# About 75 ms.
+_HEAD_START_CYCLES = 150_000_000
 
 
 def _configure(block: Workload, layers: int, **options: Any) -> Any:
@@ -112,16 +115,25 @@ def build_its_layers(block: Workload, layers: int, device: str, **options: Any) 
     return _differentiate(stack, forward, [block.seq, block.batch, block.width], device)
 
 
+def capture_iteration(step: _Step) -> _Step:
+    """As cuda_graph_impl="full_iteration" does. Megatron has one such graph for each process."""
+    wrapped = FullCudaGraphWrapper(lambda **_: step(), cuda_graph_warmup_steps=3)
+    options = dict.fromkeys(("model", "data_iterator", "seq_length"))
+    return functools.partial(wrapped, num_microbatches=1, forward_only=False, **options)
+
+
 def list_stacks(block: Workload, layers: int, device: str) -> dict[str, Callable[[], _Step]]:
     """What builds each way of running the layers."""
     its = functools.partial(build_its_layers, block, layers, device)
-    return {
-        OURS: functools.partial(build_our_layers, block, layers, device),
+    stacks: dict[str, Callable[[], _Step]] = {
+        "our TransformerLayers": functools.partial(build_our_layers, block, layers, device),
         DEFAULT: its,
         "with the op fuser": functools.partial(its, use_transformer_engine_op_fuser=True),
-        "with fused_single_qkv_rope": functools.partial(its, fused_single_qkv_rope=True),
         FUSED: functools.partial(its, **SWITCHES),
     }
+    if device == "cuda":
+        stacks["defaults, in a full_iteration graph"] = lambda: capture_iteration(its())
+    return stacks
 
 
 def measure_busy(step: _Step) -> float:
@@ -136,7 +148,7 @@ def measure_busy(step: _Step) -> float:
 
 
 def build_whole_step(
-    block: Workload, layers: int, vocabulary: int, device: str, losses: list[Tensor], **options: Any
+    block: Workload, layers: int, vocabulary: int, device: str, losses: _Losses, **options: Any
 ) -> _Step:
     """One microbatch under Megatron's DDP, schedule and distributed optimizer."""
     config = _configure(
@@ -154,6 +166,8 @@ def build_whole_step(
         position_embedding_type="rope",
         share_embeddings_and_output_weights=True,
     ).to(device, torch.bfloat16)
+    # Local graphs change the stream while the model is built.
+    torch.cuda.synchronize()
     model.output_layer.gradient_accumulation_fusion = False
     buffers = distributed.DistributedDataParallelConfig(
         grad_reduce_in_fp32=True, use_distributed_optimizer=True
@@ -163,6 +177,8 @@ def build_whole_step(
         lr=1e-5, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True
     )
     optimizer = get_megatron_optimizer(adam, [wrapped], use_gloo_process_groups=False)
+    own: list[Tensor] = []
+    losses.append(own)
     inputs, labels = torch.randint(vocabulary, (2, block.batch, block.seq), device=device)
 
     def forward(batches: object, module: Any) -> tuple[Tensor, Any]:
@@ -182,34 +198,40 @@ def build_whole_step(
             micro_batch_size=block.batch,
         )
         optimizer.step()
-        losses.append(result["loss"])
+        own.append(result["loss"])
 
     return step
 
 
-def list_tables(
-    config: dict[str, Any], batch: int, seq: int, device: str, losses: list[Tensor]
-) -> dict[str, dict[str, Callable[[], _Step]]]:
-    """What builds each row. `config` is a Llama's config.json. Whole steps add to `losses`."""
+def list_turns(
+    config: dict[str, Any], batch: int, seq: int, device: str, losses: _Losses
+) -> list[dict[str, Callable[[], _Step]]]:
+    """What builds the steps that take turns. Two whole models would need too much memory for that.
+
+    `config` is a Llama's config.json. Each whole model adds a list of its own to `losses`.
+    """
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    tensor_parallel.model_parallel_cuda_manual_seed(0, use_cudagraphable_rng=device == "cuda")
     keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     block = Workload("", "block", batch, seq, *(config[key] for key in keys))
     layers = config["num_hidden_layers"]
     whole = functools.partial(build_whole_step, block, layers, config["vocab_size"], device, losses)
-    return {
-        "layers": list_stacks(block, layers, device),
-        "whole step": {DEFAULT: whole, FUSED: functools.partial(whole, **SWITCHES)},
-    }
+    wholes: dict[str, dict[str, Any]] = {DEFAULT: {}, FUSED: SWITCHES}
+    if device == "cuda":
+        wholes["with both, in local graphs"] = SWITCHES | {"cuda_graph_impl": "local"}
+    return [
+        list_stacks(block, layers, device),
+        *({f"whole step, {at}": functools.partial(whole, **each)} for at, each in wholes.items()),
+    ]
 
 
-def print_table(title: str, steps: dict[str, _Step], rounds: int) -> None:
+def print_rows(steps: dict[str, _Step], rounds: int) -> None:
     times = measure_in_turns(steps, rounds)
-    first = next(iter(times.values()))[1]
-    print(f"\n| {title} | host ms | total ms | GPU ms | against the first |\n" + "| --- " * 5 + "|")
+    ours = next(iter(times.values()))[1]
     for label, (host, total) in times.items():
         busy = min(map(measure_busy, [steps[label]] * 3))
-        print(f"| {label} | {host:.2f} | {total:.2f} | {busy:.2f} | {total / first:.3f} |")
+        ratio = f"{total / ours:.3f}" if len(steps) > 1 else ""
+        print(f"| {label} | {host:.2f} | {total:.2f} | {busy:.2f} | {ratio} |", flush=True)
 
 
 def main() -> None:
@@ -226,16 +248,17 @@ def main() -> None:
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {ROUNDS} rounds")
     print(f"{config['num_hidden_layers']} layers, {options.batch} x {options.seq} tokens")
-    losses: list[Tensor] = []
+    print("| what | host ms | total ms | GPU ms | against ours |\n" + "| --- " * 5 + "|")
+    losses: _Losses = []
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
-        for title, rows in list_tables(config, options.batch, options.seq, "cuda", losses).items():
-            print_table(title, {label: build() for label, build in rows.items()}, ROUNDS)
-            # Both tables' models would not fit in 80 GB.
+        for rows in list_turns(config, options.batch, options.seq, "cuda", losses):
+            print_rows({label: build() for label, build in rows.items()}, ROUNDS)
             gc.collect()
         dist.destroy_process_group()
-    if not 0 < losses[-1] < losses[0]:
-        raise RuntimeError(f"the loss went from {losses[0]} to {losses[-1]}")
+    for first, *_, last in losses:
+        if not 0 < last < first:
+            raise RuntimeError(f"the loss went from {first} to {last}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import te_mlir.pytorch as te
-from te_mlir.pytorch import graph
+from te_mlir.pytorch import graph, optimizers
 from te_mlir.pytorch.attention import _SplitAlongDim
 from te_mlir.pytorch.distributed import is_fp8_activation_recompute_enabled
 from te_mlir.pytorch.utils import make_weak_ref
@@ -105,3 +105,24 @@ def test_a_module_names_the_scales_of_its_weights():
         assert module.primary_weights_in_fp8 == (module is mlp)
         found = [module.param_init_meta[at].fp8_meta_index for at, _ in module.named_parameters()]
         assert [each for each in found if each is not None] == rows
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_lists_are_measured_and_scaled_and_an_infinity_is_flagged(device, dtype, in_place):
+    apply, flag = optimizers.multi_tensor_applier, torch.zeros(1, dtype=torch.int32, device=device)
+    tensors = [draw(n, 3, device=device, seed=n).to(dtype) for n in (5, 0, 300)]
+    total, norms = apply(optimizers.multi_tensor_l2norm, flag, [tensors], True)
+    expected = torch.stack([each.float().norm() for each in (*tensors, torch.cat(tensors))])
+    torch.testing.assert_close(torch.cat([norms, total]), expected)
+    targets = tensors if in_place else [each.half() for each in tensors]
+    expected = [(0.3 * x.float()).to(y.dtype) for x, y in zip(tensors, targets, strict=True)]
+    apply(optimizers.multi_tensor_scale, flag, [tensors, targets], 0.3)
+    assert_identical([targets, flag.item()], [expected, 0])
+    tensors[2][7, 1] = torch.inf
+    for op, lists, option in (
+        (optimizers.multi_tensor_l2norm, [tensors], False),
+        (optimizers.multi_tensor_scale_tensor, [tensors, targets], total),
+    ):
+        apply(op, flag.zero_(), lists, option)
+        assert flag.item() == 1

@@ -324,14 +324,14 @@ def dropout():
     assert_close(Run(**options, **RECOMPUTATION).train(2), history, REPEATED)
 
 
-def train_in_graphs(kind, steps=(1, 2), **options):
-    """The run, and the history of its steps before and after the capture."""
+def train_in_graphs(kind, **options):
+    """The run, and the history of one step before the capture and of two after it."""
     cuda_graphs.delete_cuda_graphs()
     # As Megatron's script does. A capture cannot involve the default stream.
     torch.cuda.synchronize()
     torch.cuda.set_stream(torch.cuda.Stream())
     run = Run(cuda_graph_impl=kind, cuda_graph_warmup_steps=1, use_te_rng_tracker=True, **options)
-    before = run.train(steps[0]).view(-1, 2)
+    before = run.train(1)
     if kind == "transformer_engine":
         batches = {"global_batch_size": MICROBATCHES * BATCH, "micro_batch_size": BATCH}
         reconfigure_num_microbatches_calculator(0, **batches, data_parallel_size=1)
@@ -341,7 +341,7 @@ def train_in_graphs(kind, steps=(1, 2), **options):
     calls = []
     for layer in run.model.decoder.layers:
         layer.self_attention.linear_qkv.register_forward_hook(lambda *_: calls.append(None))
-    history = torch.cat([before, run.train(steps[1])])
+    history = torch.cat([before, run.train(2)])
     assert bool(calls) == (kind == "none"), "a replay runs no module"
     return run, history
 
@@ -361,6 +361,9 @@ def compare_graphs(variants):
             # The experts stay outside the graphs.
             scopes = {"cuda_graph_modules": ["attn", "moe_router", "moe_preprocess"]}
             options, kinds = options | uncached | scopes, kinds[:1]
+        if options.get("hidden_dropout"):
+            # Megatron's own warming up advances the generators, so later masks are others.
+            kinds = kinds[:1]
         for kind in kinds:
             run, history = train_in_graphs(kind, **options)
             assert_close(history, expected, 0)
@@ -392,10 +395,10 @@ def benchmark():
     config = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": VOCABULARY}
     config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
     losses = []
-    tables = megatron_step.list_tables(config, BATCH, LENGTH, DEVICE, losses)
-    for step in [build() for rows in tables.values() for build in rows.values()] * 3:
+    turns = megatron_step.list_turns(config, BATCH, LENGTH, DEVICE, losses)
+    for step in [build() for rows in turns for build in rows.values()] * 3:
         step()
-    assert 0 < losses[-1] < losses[0], losses
+    assert [0 < each[-1] < each[0] for each in losses] == [True, True], losses
 
 
 def parallelism():

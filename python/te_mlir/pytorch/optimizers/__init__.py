@@ -2,5 +2,18 @@
 
 from te_mlir.pytorch.optimizers._fused_adam import FusedAdam
 from te_mlir.pytorch.optimizers._fused_sgd import FusedSGD
+from te_mlir.pytorch.optimizers._multi_tensor import (
+    multi_tensor_applier,
+    multi_tensor_l2norm,
+    multi_tensor_scale,
+    multi_tensor_scale_tensor,
+)
 
-__all__ = ["FusedAdam", "FusedSGD"]
+__all__ = [
+    "FusedAdam",
+    "FusedSGD",
+    "multi_tensor_applier",
+    "multi_tensor_l2norm",
+    "multi_tensor_scale",
+    "multi_tensor_scale_tensor",
+]
