@@ -219,10 +219,10 @@ def list_turns(
     wholes: dict[str, dict[str, Any]] = {DEFAULT: {}, FUSED: SWITCHES}
     if device == "cuda":
         wholes["with both, in local graphs"] = SWITCHES | {"cuda_graph_impl": "local"}
-    return [
-        list_stacks(block, layers, device),
-        *({f"whole step, {at}": functools.partial(whole, **each)} for at, each in wholes.items()),
-    ]
+    turns = [list_stacks(block, layers, device)]
+    for label, options in wholes.items():
+        turns.append({f"whole step, {label}": functools.partial(whole, **options)})
+    return turns
 
 
 def print_rows(steps: dict[str, _Step], rounds: int) -> None:

@@ -106,6 +106,9 @@ class AliasFinder:
                 "gradients, call torch.use_deterministic_algorithms(True)",
                 stacklevel=1,
             )
+        if name == f"{_NAME}.pytorch.module.base":
+            bases = importlib.import_module("te_mlir.pytorch.modules._fp8_meta")
+            vars(module)["TransformerEngineBaseModule"] = bases.TransformerEngineBaseModule
         if name == f"{_NAME}.common.recipe":
             # Transformer Engine's checkpoints name the class of a Format's value.
             vars(module)["_FormatHelper"] = ours._Limits

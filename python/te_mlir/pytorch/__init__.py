@@ -53,7 +53,6 @@ from te_mlir.pytorch.cross_entropy import parallel_cross_entropy
 from te_mlir.pytorch.distributed import CudaRNGStatesTracker
 from te_mlir.pytorch.graph import make_graphed_callables
 from te_mlir.pytorch.modules._attention import DotProductAttention
-from te_mlir.pytorch.modules._fp8_meta import TransformerEngineBaseModule
 from te_mlir.pytorch.modules._grouped import GroupedLinear
 from te_mlir.pytorch.modules._inference import InferenceParams
 from te_mlir.pytorch.modules._layers import (
@@ -137,7 +136,6 @@ __all__ = [
     "Quantizer",
     "RMSNorm",
     "RotaryPositionEmbedding",
-    "TransformerEngineBaseModule",
     "TransformerLayer",
     "UserBufferQuantizationMode",
     "attention",

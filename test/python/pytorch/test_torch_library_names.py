@@ -101,7 +101,6 @@ def test_a_module_names_the_scales_of_its_weights():
         mlp = build("LayerNormMLP", "cpu")
     experts = te.GroupedLinear(2, 16, 16, bias=False, device="cpu")
     for module, rows in ((mlp, [1, 4]), (experts, [2, 3])):
-        assert isinstance(module, te.TransformerEngineBaseModule)
         assert module.primary_weights_in_fp8 == (module is mlp)
         found = [module.param_init_meta[at].fp8_meta_index for at, _ in module.named_parameters()]
         assert [each for each in found if each is not None] == rows
