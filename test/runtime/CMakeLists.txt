@@ -15,6 +15,9 @@ add_executable(te-fake-cuda-test FakeCuda.cpp FakeCudaTest.cpp)
 target_link_libraries(te-fake-cuda-test PRIVATE TeRuntimeTestSupport TeCudaHeaders)
 add_test(NAME fake-cuda COMMAND te-fake-cuda-test)
 
-add_test(NAME schema COMMAND ${TE_FLATC} --cpp -o ${CMAKE_CURRENT_BINARY_DIR}
-                             --conform ${PROJECT_SOURCE_DIR}/test/compatibility/artifact-v1.fbs
-                             ${PROJECT_SOURCE_DIR}/runtime/schema/artifact.fbs)
+foreach(version v1 v2)
+  add_test(NAME schema-${version}
+           COMMAND ${TE_FLATC} --cpp -o ${CMAKE_CURRENT_BINARY_DIR}/${version}
+                   --conform ${PROJECT_SOURCE_DIR}/test/compatibility/artifact-${version}.fbs
+                   ${PROJECT_SOURCE_DIR}/runtime/schema/artifact.fbs)
+endforeach()

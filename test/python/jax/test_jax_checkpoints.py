@@ -14,12 +14,14 @@ from flax import serialization
 import te_mlir.jax as te
 from harness import ROOT, load
 from te_mlir.jax.dense import dense, grouped_dense
-from te_mlir.jax.flax import DenseGeneral, LayerNormMLP
+from te_mlir.jax.flax import DenseGeneral, LayerNormMLP, TransformerLayer
 
-# Three steps of `advance` under the first release, on 3 X, 2 X and X. It is never written again.
-SAVED = ROOT / "test" / "compatibility" / "jax-state.safetensors"
+# Three steps of `advance` under each release, on 3 X, 2 X and X. They are never written again.
+STORED = ROOT / "test" / "compatibility"
+SAVED = {"0.1": "jax-state.safetensors", "0.2": "0.2/state/jax.safetensors"}
 KEY, X = jax.random.key(0), np.linspace(-1, 1, 16 * 32, dtype=np.float32).reshape(16, 32)
 MLP = LayerNormMLP(32, enable_layernorm=False)
+LAYER = TransformerLayer(16, 16, 2, hidden_dropout=0.0, attention_dropout=0.0)
 
 
 def autocast():
@@ -55,19 +57,31 @@ def advance(state, x):
     return jax.grad(loss)(state)
 
 
-def test_the_state_of_the_first_release_loads_and_goes_on():
-    saved, fresh = load(SAVED), make_state()
+def restore(fresh, saved):
     names = by_path(fresh)
     assert {key: (each.shape, each.dtype) for key, each in names.items()} == {
         key: (each.shape, each.dtype) for key, each in saved.items()
     }
-    state = jax.tree.unflatten(jax.tree.structure(fresh), [saved[name] for name in names])
-    after = by_path(advance(state, X / 2))
+    return jax.tree.unflatten(jax.tree.structure(fresh), [saved[name] for name in names])
+
+
+@pytest.mark.parametrize("release", SAVED)
+def test_the_state_of_a_release_loads_and_goes_on(release):
+    saved = load(STORED / SAVED[release])
+    after = by_path(advance(restore(make_state(), saved), X / 2))
     for stem in "delayed/x/", "grouped/x/", "fp8_metas/x_0_":
         assert (after[f"{stem}amax_history"][..., 1:] == [2, 1, 0.5]).all(), stem
         assert (after[f"{stem}scale"] == np.float32(448 / 3)).all(), stem
     name = "nvfp4/dgrad/stochastic_rounding_rng_state"
     assert after[name].tolist() == [*saved[name][:3], 4]
+
+
+def test_a_layer_of_the_second_release_gives_its_recorded_result():
+    saved = load(STORED / "0.2" / "state" / "flax-layer.safetensors")
+    x, y = saved.pop("x"), saved.pop("y")
+    with autocast():
+        variables = restore(nn.unbox(jax.jit(LAYER.init)(KEY, x)), saved)
+        assert_trees(jax.jit(LAYER.apply)(variables, x), y, 0.02)
 
 
 def test_a_pickled_set_names_only_public_modules():
