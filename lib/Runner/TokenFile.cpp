@@ -2,6 +2,7 @@
 
 #include "Errors.h"
 #include "te/Support/ModelFiles.h"
+#include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Endian.h"
 
