@@ -40,14 +40,24 @@ def test_a_program_gives_its_recorded_results(cpu, recorded):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("artifact", sorted(FOLDER.glob("*/*.tem")), ids=name_file)
+@pytest.mark.parametrize("artifact", sorted(FOLDER.glob("*/artifact.tem")), ids=name_file)
 def test_an_artifact_runs_on_the_gpu(artifact, tmp_path):
     outputs = Backend("cuda", tmp_path).run(artifact, None, *get_steps(artifact))
     assert_as_recorded(outputs, artifact.with_suffix(".safetensors"), 0.1)
-    if artifact.stem == "artifact":
-        # cuDNN refuses the gradient of one token, so the artifact's own kernels run. The query's
-        # gradient then cancels to rounding errors, and a scale that is made of those means nothing.
-        Backend("cuda", tmp_path).check(artifact, "--size=seq=1", "--no-record")
+    # cuDNN refuses the gradient of one token, so the artifact's own kernels run. The query's
+    # gradient then cancels to rounding errors, and a scale that is made of those means nothing.
+    Backend("cuda", tmp_path).check(artifact, "--size=seq=1", "--no-record")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", sorted(FOLDER.glob("*/model.tem")), ids=name_file)
+def test_a_whole_model_trains_on_the_gpu(model, tmp_path):
+    outputs = Backend("cuda", tmp_path).run(model, None, *get_steps(model))
+    recorded = model.with_suffix(".safetensors")
+    # The update between the two steps lowers the loss by 5%.
+    assert outputs["loss"] == pytest.approx(load(recorded)["loss"], rel=0.005)
+    # This is what `te-run --check` allows gradients that pass through E5M2.
+    assert_as_recorded(outputs, recorded, 0.2)
 
 
 @pytest.mark.parametrize("saved", sorted(FOLDER.glob("*/run")), ids=name_file)
