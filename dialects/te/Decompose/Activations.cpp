@@ -117,7 +117,8 @@ static ValueAndDerivative activate(Activation kind, ArrayRef<float> parameters, 
 static ValueAndDerivative gate(Activation kind, ArrayRef<float> parameters, Scalar x) {
   if (kind == Activation::ClampedSwiglu) {
     float limit = parameters[0];
-    return {apply(MaxNum, {apply(MinNum, {x, limit}), -limit}) + parameters[2],
+    // In the interpreter's order, which decides the limit that a NaN becomes.
+    return {apply(MinNum, {apply(MaxNum, {x, -limit}), limit}) + parameters[2],
             ifGreater(apply(Abs, {x}), limit, 0.0f, 1.0f)};
   }
   if (kind == Activation::SituGlu)

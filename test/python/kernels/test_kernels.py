@@ -246,6 +246,17 @@ def test_evaluation_records_nothing(kernel_backend):
     assert not results["amax_history"].any()
 
 
+def test_a_clamp_treats_a_nan_as_the_interpreter_does(kernel_backend, cpu):
+    program = Program()
+    x = program.input("x", [1, 2], "f32")
+    program.output("y", program.op("activation clamped_swiglu $", [x], x.type.with_columns(1)))
+    inputs = {"x": np.float32([[1, np.nan]])}
+    actual, expected = (
+        each.run(program.text, inputs, "--inference") for each in (kernel_backend, cpu)
+    )
+    assert_agree(actual, expected, FP32)
+
+
 def test_a_masked_nan_is_not_seen(cpu, rng):
     """Forward it lies in the last key, and backward in the first query's gradient."""
     program = Program(batch=1, queries=9, keys=9)
