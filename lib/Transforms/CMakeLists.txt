@@ -5,7 +5,7 @@ te_tablegen(TeDifferentiableGen Autodiff/Differentiable.td
 
 te_library(TeTransforms
   SOURCES CheckLowered.cpp Decompose.cpp EntryValues.cpp ErrorFlags.cpp InlineCalls.cpp
-          LowerDense.cpp Pipeline.cpp PrepareInference.cpp
+          LowerDense.cpp Pipeline.cpp PrepareInference.cpp Segments.cpp
           Autodiff/Activity.cpp Autodiff/Autodiff.cpp Autodiff/Differentiable.cpp
           Autodiff/Gradients.cpp Autodiff/LayerRules.cpp Autodiff/MapRule.cpp
           Autodiff/PrimitiveRules.cpp Autodiff/ScalarBodies.cpp

@@ -79,4 +79,15 @@ def OverlapCollectivesPass : Pass<"te-overlap-collectives", "::mlir::ModuleOp"> 
   ];
 }
 
+def CutAtCollectivesPass : Pass<"te-cut-at-collectives", "::mlir::ModuleOp"> {
+  let summary = "Sets the ops that span ranks apart, for a caller that runs them itself";
+  let description = [{
+    Run it after the training pipeline, on a program whose collectives do not overlap. Each entry point
+    becomes a run of nested modules, as under `te-cut-at-amaxes`. The first and every second one after it
+    is a program for one rank, and may be empty. Those between them hold only the ops that name a group of
+    ranks, and none of these reads the result of another in its module.
+  }];
+  let dependentDialects = ["::mlir::te::TEDialect"];
+}
+
 #endif // TE_SHARD_PASSES_TD

@@ -94,6 +94,8 @@ class Attention(NamedTuple):
     # The batch size, if [length, batch, heads] is read as one sequence with all their heads. That
     # needs no transposes, but the sequences must then be treated alike.
     folded_batch: int = 0
+    # The ranks of a ring share the rows of a batch of one, wherever its packed sequences end.
+    cuts_batch: bool = False
 
     @property
     def is_ring(self) -> bool:
@@ -156,6 +158,7 @@ class Attention(NamedTuple):
             **places,
             seed=self._get_seed(graph),
             gathers=self.comm_type == "all_gather",
+            cuts_batch=self.cuts_batch,
             loc=ir.Location.name("attention"),
         )
         return self._add_sink(graph, op.output, op.log_sum_exp)

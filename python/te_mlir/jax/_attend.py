@@ -27,7 +27,14 @@ from te_mlir.jax._layout import (
     list_free_axes,
     require_resource,
 )
-from te_mlir.jax._partition import find_variation, look_for_mesh, make_own_seed, map_devices
+from te_mlir.jax._partition import (
+    find_variation,
+    list_groups,
+    look_for_mesh,
+    make_own_seed,
+    map_devices,
+)
+from te_mlir.jax._ring import Ring, flag_other_keys, map_rows
 from te_mlir.jax._sequences import SequenceDescriptor, label_scores, label_sequences, make_operands
 from te_mlir.jax.sharding import BATCH_AXES, HEAD_AXES, SEQLEN_CP_AXES
 
@@ -119,10 +126,15 @@ class AttentionArguments(NamedTuple):
 
 
 class _Heads:
-    """Splits the batch and the heads. The axes that split the sequence outside split heads here."""
+    """Splits the batch and the heads. The axes that split the sequence outside split heads here.
 
-    def __init__(self, tensors: Mapping[str, Tensor], context_axis: str = "") -> None:
-        self._tensors = tensors
+    Only the axis of a `ring` goes on splitting the sequence.
+    """
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], context_axis: str = "", ring: Ring | None = None
+    ) -> None:
+        self._tensors, self._ring = tensors, ring
         self.sizes = {
             label: size
             for array, labels, _ in tensors.values()
@@ -132,6 +144,8 @@ class _Heads:
         self._mesh, self._target = look_for_mesh(arrays), find_target(arrays)
         self._outside = self._find_arrival(context_axis)
         self._axes: dict[str, tuple[str, ...]] = {}
+        if ring:
+            self._axes = dict.fromkeys(("seq", "keys"), (ring.axis,))
         batch, heads = self._outside["batch"], self._outside["head"] + self._outside["seq"]
         self._split(batch, ["batch"])
         # All heads share a single head of keys, so every device can have that.
@@ -153,7 +167,7 @@ class _Heads:
         return {label: find_axes(name, mesh) for label, name in names.items()}
 
     def _list_used(self) -> list[str]:
-        return [axis for label in ("batch", "head") for axis in self._axes.get(label, ())]
+        return [axis for label in ("batch", "seq", "head") for axis in self._axes.get(label, ())]
 
     def _split(self, axes: Sequence[str], labels: Sequence[str]) -> None:
         """Along an axis that does not divide them all, devices repeat each other's work."""
@@ -166,13 +180,20 @@ class _Heads:
     def _get_splits(self, labels: Sequence[str]) -> Splits:
         return tuple(self._axes.get(label, ()) for label in labels)
 
+    def _make_site(self) -> Site:
+        if not self._ring:
+            return Site()
+        if self._target == "cpu":
+            return Site(transfer_axis=self._ring.axis)
+        return Site(groups=list_groups(self._mesh, self._ring.axis))
+
     def run_plan(self, spec: LayerSpec, operands: dict[str, Array], name: str | None) -> Array:
         """On one device."""
         varying, differing = find_variation(operands.values(), self._list_used())
         if SEED in operands:
             operands[SEED] = make_own_seed(operands[SEED], differing)
         names = (name,) if name else ()
-        layer = Layer(spec, operands["x"].dtype, None, (), self._target, Site(), names)
+        layer = Layer(spec, operands["x"].dtype, None, (), self._target, self._make_site(), names)
         y: Array = run_layer(layer, {key: vary(x, varying) for key, x in operands.items()}, None)
         return y
 
@@ -184,7 +205,7 @@ class _Heads:
         y = map_devices(
             lambda each, _: device(each), self._mesh, operands, self._get_splits(labels)
         )
-        if not self._outside["seq"]:
+        if not (self._outside["seq"] or self._ring):
             return y
         return constrain_to(y, tuple(self._outside.get(n, ()) for n in labels), self._mesh)
 
@@ -209,6 +230,7 @@ def attend(
     name: str,
     context_axis: str = "",
     list_places: Callable[[int], np.ndarray[Any, Any]] | None = None,
+    ring: Ring | None = None,
 ) -> Array:
     """From [batch, length, heads, size], in one of the forms of _LABELS, to the same.
 
@@ -224,21 +246,34 @@ def attend(
         if finds_maxima:
             return jnp.full(heads, -jnp.inf)
         return jnp.zeros((batch, queries, heads, last.shape[-1]), query.dtype)
-    split = _Heads(tensors, context_axis)
+    split, names = _Heads(tensors, context_axis, ring), _NAMES[: len(qkv)]
+    spec = ring.describe(arguments.spec, tensors, queries, keys) if ring else arguments.spec
 
-    def device(operands: dict[str, Array]) -> Array:
-        own = [operands[each].shape[-2] for each in _NAMES[: len(qkv)]]
-        operands = operands | {each: lax.collapse(operands[each], 2) for each in _NAMES[: len(qkv)]}
-        for each in operands:
-            if list_places and (each in _NAMES or "segment" in each):
-                operands[each] = operands[each][:, list_places(operands[each].shape[1])]
+    def put_in_order(x: Array) -> Array:
+        return x[:, list_places(x.shape[1])] if list_places else x
+
+    def run(operands: dict[str, Array]) -> Array:
+        own = [operands[each].shape[-2] for each in names]
+        for each in names:
+            operands[each] = (ring.to_runs if ring else put_in_order)(
+                lax.collapse(operands[each], 2)
+            )
+        operands |= {each: put_in_order(x) for each, x in operands.items() if "segment" in each}
         operands = arguments.complete(operands, (len(operands["x"]), queries, keys))
-        spec = arguments.spec._replace(heads=own[0], kv_heads=own[-1])
-        y = split.run_plan(CoreAttention(spec, arguments.rope), operands, name)
+        if ring and spec.hides_later_keys:
+            operands = flag_other_keys(operands)
+        core = CoreAttention(spec._replace(heads=own[0], kv_heads=own[-1]), arguments.rope)
+        y = split.run_plan(core, operands, name)
         if finds_maxima:
             return y.max(axis=-1)
-        y = y[:, list_places(queries).argsort()] if list_places else y
+        if ring:
+            y = ring.from_runs(y)
+        elif list_places:
+            y = y[:, list_places(queries).argsort()]
         return y.reshape(*y.shape[:2], own[0], -1)
+
+    def device(operands: dict[str, Array]) -> Array:
+        return map_rows(run, operands) if spec.cuts_batch else run(dict(operands))
 
     if finds_maxima:
         maxima: Array = unsharpen(split.map(device, ("batch", "head")).max(axis=0))

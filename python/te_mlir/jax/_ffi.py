@@ -13,6 +13,7 @@ from te_mlir import _native, compile, ir
 from te_mlir.common._plans import PlanCache, Request
 from te_mlir.jax._devices import get_varying_axes, vary
 from te_mlir.jax._programs import Handle, hand_over, hold
+from te_mlir.jax._transfers import Transfers
 from te_mlir.passmanager import PassManager
 from te_mlir.runtime import Program
 
@@ -26,6 +27,8 @@ _TYPES = {
 }
 # The arenas go by names that no tensor of our programs has.
 SAVED, _WORKSPACE = "<saved>", "<workspace>"
+# The passes that cut a plan where XLA has work to do.
+AT_AMAXES, AT_COLLECTIVES = "te-cut-at-amaxes", "te-cut-at-collectives"
 
 if not hasattr(_native, "xla"):
     raise ImportError("te_mlir was built without its XLA handlers, which need Python 3.12")
@@ -49,6 +52,8 @@ class Site(NamedTuple):
     amax_axes: tuple[str, ...] = ()
     # The groups of devices that run the plan's collectives, by their places in the mesh.
     groups: tuple[tuple[int, ...], ...] = ()
+    # Without groups, XLA runs those collectives along this axis of the mesh.
+    transfer_axis: str = ""
 
 
 class _Entry:
@@ -81,7 +86,6 @@ class _Entry:
         program, results = self._program, self.writes + self._scratch
         axes = get_varying_axes(*values.values())
         operands = [vary(values[name], axes) for name in self.reads]
-        operands[0] = hold(operands[0], self._handle)
         like = jax.typeof(vary(jnp.zeros((), jnp.uint8), axes))
         attributes: dict[str, Any] = {
             "program": self._handle.key,
@@ -101,7 +105,8 @@ class _Entry:
         call = jax.ffi.ffi_call(
             _TARGET_NAME, types, vmap_method="sequential", input_output_aliases=state
         )
-        return dict(zip(self.writes, call(*operands, **attributes), strict=False))
+        written = zip(self.writes, call(*operands, **attributes), strict=False)
+        return {name: hold(value, self._handle) for name, value in written}
 
 
 def _run_passes(text: str, passes: str) -> ir.Module:
@@ -110,31 +115,40 @@ def _run_passes(text: str, passes: str) -> ir.Module:
     return module
 
 
-def _compile_segments(request: Request) -> Iterator[tuple[str, Program]]:
+def _compile_segments(request: Request, cut: str) -> Iterator[tuple[str, Program | Transfers]]:
     """Each with the name of the entry that it is a part of."""
     options = dict(request.options)
     # Only what is in one segment can overlap, so that comes after the cut.
-    options["overlap"] = "never" if options.get("overlap") else None
+    options["overlap"] = "never" if options.get("overlap") or cut == AT_COLLECTIVES else None
     whole = request._replace(target="cpu", options=tuple(options.items())).compile()
     with ir.Context():
-        segments = []
-        for segment in _run_passes(whole.ir, "te-cut-at-amaxes").body:
+        segments: list[tuple[str, str | Transfers]] = []
+        for segment in _run_passes(whole.ir, cut).body:
+            entry = ir.StringAttr(segment.attributes["te.segment_of"]).value
             text, forward = str(segment), segment.regions[0].blocks[0].operations[0]
-            if any("ranks" in op.attributes for op in forward.regions[0].blocks[0]):
-                text = str(_run_passes(text, "te-overlap-collectives{always}"))
-            segments.append((ir.StringAttr(segment.attributes["te.segment_of"]).value, text))
-    return ((entry, compile(text, target=request.target)) for entry, text in segments)
+            if "res_attrs" not in forward.attributes:
+                continue
+            if not any("ranks" in op.attributes for op in forward.regions[0].blocks[0]):
+                segments.append((entry, text))
+            elif cut == AT_COLLECTIVES:
+                segments.append((entry, Transfers(forward)))
+            else:
+                segments.append((entry, str(_run_passes(text, "te-overlap-collectives{always}"))))
+    for entry, part in segments:
+        yield entry, compile(part, target=request.target) if isinstance(part, str) else part
 
 
 class Plan:
-    """A program's entries. One that is cut at its amaxes makes several calls for each."""
+    """A program's entries. One that a pass has cut makes several calls for each."""
 
-    def __init__(self, key: tuple[Request, bool]) -> None:
-        request, is_cut = key
-        self._calls: dict[str, list[_Entry]] = {}
-        if is_cut:
-            for name, segment in _compile_segments(request):
-                call = _Entry(segment, hand_over(segment), "forward")
+    def __init__(self, key: tuple[Request, str | None]) -> None:
+        request, cut = key
+        self._calls: dict[str, list[_Entry | Transfers]] = {}
+        if cut:
+            for name, part in _compile_segments(request, cut):
+                call = (
+                    _Entry(part, hand_over(part), "forward") if isinstance(part, Program) else part
+                )
                 self._calls.setdefault(name, []).append(call)
         else:
             program = request.compile()
@@ -151,6 +165,9 @@ class Plan:
         """
         values = dict(given)
         for call in self._calls.get(entry, ()):
+            if isinstance(call, Transfers):
+                values |= call.run(values, site.transfer_axis)
+                continue
             written = call.run(values, site)
             amaxes = {name: value for name, value in written.items() if name.startswith("amax.")}
             values |= written | (lax.pmax(amaxes, site.amax_axes) if site.amax_axes else {})

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +12,14 @@ from jax import Array, lax
 from te_mlir.jax._attend import AttentionArguments, attend
 from te_mlir.jax._attention_types import QKVLayout, find_member
 from te_mlir.jax._devices import find_mesh
+from te_mlir.jax._layout import find_axes
+from te_mlir.jax._ring import Ring
+from te_mlir.jax.sharding import SEQLEN_CP_AXES
 
 
 class CPStrategy(enum.Enum):
+    """Devices trade their tokens for heads, gather all keys and values, or pass them round."""
+
     DEFAULT = 0
     ALL_GATHER = 1
     RING = 2
@@ -52,6 +56,24 @@ class ContextParallelism(NamedTuple):
     is_balanced: bool
     stripe_size: int | None = None
 
+    def count_ranks(self, mesh: Any) -> int:
+        is_asked = self.is_balanced or find_member(CPStrategy, self.strategy) != CPStrategy.DEFAULT
+        if is_asked and not self.axis and (axes := find_axes(SEQLEN_CP_AXES, mesh)):
+            raise ValueError(
+                f"the axis '{axes[0]}' splits the sequence, so a context_parallel_strategy or a "
+                "balanced order needs it as context_parallel_axis"
+            )
+        return int(mesh.shape.get(self.axis, 1))
+
+    def make_ring(self, ranks: int, is_packed: bool) -> Ring | None:
+        strategy = find_member(CPStrategy, self.strategy)
+        if ranks == 1 or strategy == CPStrategy.DEFAULT:
+            return None
+        ring = Ring(self.axis, ranks, gathers=strategy == CPStrategy.ALL_GATHER)
+        if self.is_balanced and is_packed:
+            return ring._replace(stripe=self.stripe_size or 1)
+        return ring._replace(is_in_runs=self.is_balanced)
+
 
 def run_attention(
     qkv: Sequence[Array],
@@ -69,21 +91,20 @@ def run_attention(
     if layout.is_thd():
         spec = arguments.spec._replace(packed=True)
         arguments = arguments._replace(spec=spec, segments=segments)
-    strategy = find_member(CPStrategy, context.strategy)
-    if context.axis and strategy != CPStrategy.DEFAULT:
-        warnings.warn(
-            f"te_mlir: context parallelism trades the sequence for heads, without {strategy.name}",
-            stacklevel=3,
-        )
-    list_places = None
-    ranks = find_mesh([jnp.asarray(qkv[0])]).shape.get(context.axis, 1)
+    ranks, list_places = context.count_ranks(find_mesh([jnp.asarray(qkv[0])])), None
     if context.is_balanced and ranks > 1:
         order = ReorderStrategy.Striped if layout.is_thd() else ReorderStrategy.DualChunkSwap
 
         def list_places(length: int) -> np.ndarray[Any, Any]:
             return list_positions(length, order, ranks, context.stripe_size).argsort()
 
-    run = functools.partial(attend, name=name, context_axis=context.axis, list_places=list_places)
+    run = functools.partial(
+        attend,
+        name=name,
+        context_axis=context.axis,
+        list_places=list_places,
+        ring=context.make_ring(ranks, layout.is_thd()),
+    )
     y = run(qkv, arguments)
     if not return_max_logit:
         return y

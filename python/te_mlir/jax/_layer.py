@@ -16,7 +16,7 @@ from te_mlir.common._graph import Operand
 from te_mlir.common._layer_specs import LayerSpec
 from te_mlir.common._plans import Request
 from te_mlir.common.recipe import DelayedScaling, Recipe
-from te_mlir.jax._ffi import Plan, Site, get_type_name, plans
+from te_mlir.jax._ffi import AT_AMAXES, AT_COLLECTIVES, Plan, Site, get_type_name, plans
 
 # A seed is four 32-bit words to JAX, which has no 64-bit integers by default.
 SEED, ROUNDING_SEED = "seed", "rounding_seed"
@@ -69,9 +69,12 @@ class Layer:
             self.target,
             tuple(options.items()),
         )
+        if self.site.transfer_axis:
+            return plans.get((request, AT_COLLECTIVES))
         waits = recipe is not None and (recipe.float8_current_scaling() or recipe.nvfp4())
         is_given = any(name.startswith("amax.") for name in operands)
-        return plans.get((request, waits and (is_given or bool(self.site.amax_axes))))
+        is_cut = waits and (is_given or self.site.amax_axes)
+        return plans.get((request, AT_AMAXES if is_cut else None))
 
     def run_forward(
         self, plan: Plan, operands: Mapping[str, Array], state: Array | None

@@ -86,7 +86,7 @@ def _list_sharing_axes(mesh: Any) -> tuple[str, ...]:
     return tuple(axis for axis in mesh.manual_axes if axis not in apart)
 
 
-def _list_groups(mesh: Any, axis: str) -> tuple[tuple[int, ...], ...]:
+def list_groups(mesh: Any, axis: str) -> tuple[tuple[int, ...], ...]:
     places = np.arange(mesh.size).reshape(mesh.axis_sizes)
     rows = np.moveaxis(places, mesh.axis_names.index(axis), -1).reshape(-1, mesh.shape[axis])
     return tuple(map(tuple, rows.tolist()))
@@ -135,7 +135,7 @@ class _Device:
         # Those of the plan's own collectives.
         self._gather = ranks if self._dims.gathers else None
         self._scatter = ranks if self._dims.scatters else None
-        self._groups = _list_groups(layout.mesh, ring) if ring and ranks else ()
+        self._groups = list_groups(layout.mesh, ring) if ring and ranks else ()
         self._axes = tuple(dict.fromkeys([*layout.used, *filter(None, [ring])]))
 
     def __call__(self, operands: dict[str, Array], state: Array | None) -> Array:

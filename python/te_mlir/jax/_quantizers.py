@@ -130,7 +130,7 @@ def _update_scales(recipe: DelayedScaling, slots: Slots) -> Slots:
     target, options = find_target([scales, histories]), (("inference", True),)
     request = Request(type(spec), spec, (*operands,), "bf16", recipe._attribute, target, options)
     state = {"scale": scales, "amax_history": histories}
-    state = plans.get((request, False)).run("update_scales", state, Site())
+    state = plans.get((request, None)).run("update_scales", state, Site())
     return Slots(state["scale"], state["amax_history"])
 
 

@@ -2,6 +2,9 @@
 
 from jax_support import assert_trees, draw, make_step, on_device, step  # isort: skip  # noqa: F401
 
+import collections
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -229,11 +232,136 @@ def test_balanced_context_parallelism(strategy):
 
     with jax.set_mesh(make_mesh({"cp": 2})):
         results = step(ours, draw_qkv())
-        options["context_parallel_strategy"] = CPStrategy.RING
-        with pytest.warns(UserWarning, match="without RING"):
-            jax.eval_shape(ours, draw_qkv())
     seen = (LAGS >= 0) & (IN_SEGMENT if is_striped else True)
     assert_trees(results, step(lambda qkv: refer(qkv, seen), draw_qkv()), 1e-5)
+
+
+def attend_on_ranks(qkv, mask_type, sequences, strategy, balanced=False, ranks=2, **options):
+    """Takes and gives tokens in their order."""
+    order = ReorderStrategy.DualChunkSwap, ranks, 1
+    if balanced and "qkv_layout" in options:
+        order = ReorderStrategy.Striped, ranks, 1, options.get("stripe_size")
+
+    def reorder(tree):
+        return jax.tree.map(lambda x: reorder_causal_load_balancing(x, *order), tree)
+
+    if balanced:
+        qkv, sequences = reorder(qkv), reorder(sequences) if sequences is BY_IDS else sequences
+    y = attend(
+        qkv,
+        mask_type,
+        sequences,
+        context_parallel_axis="cp",
+        context_parallel_strategy=CPStrategy[strategy],
+        context_parallel_causal_load_balanced=balanced,
+        **options,
+    )
+    return inverse_reorder_causal_load_balancing(y, *order) if balanced else y
+
+
+RING_MASKS = MASKS | {
+    "causal": ("causal_bottom_right", None, {}, LAGS >= 0),
+    "padded": ("padding", BY_LENGTHS, {}, within(*LENGTHS)),
+    "causal padded": (
+        *("padding_causal", SequenceDescriptor.from_seqlens(LENGTHS[1]), {}),
+        within(LENGTHS[1], LENGTHS[1]) & (LAGS >= 0),
+    ),
+    "striped": ("padding_causal", BY_IDS, PACKED | {"stripe_size": 2}, IN_SEGMENT & (LAGS >= 0)),
+}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "case", "balanced", "sizes", "kind"),
+    [
+        ("RING", "causal", True, {"dp": 2, "cp": 2, "tp": 2}, AxisType.Auto),
+        ("RING", "causal padded", False, {"cp": 4}, AxisType.Explicit),
+        ("RING", "padded", False, {"cp": 2}, AxisType.Auto),
+        ("RING", "striped", True, {"cp": 2}, AxisType.Auto),
+        ("RING", "packed offsets", False, {"dp": 2, "cp": 4}, AxisType.Auto),
+        ("ALL_GATHER", "causal window", True, {"cp": 4}, AxisType.Auto),
+        ("ALL_GATHER", "packed segments", True, {"cp": 4}, AxisType.Auto),
+        ("ALL_GATHER", "padded", False, {"tp": 2, "cp": 2}, AxisType.Explicit),
+    ],
+)
+def test_each_strategy_gives_the_results_of_one_device(strategy, case, balanced, sizes, kind):
+    mask_type, sequences, options, seen = RING_MASKS[case]
+    arguments = draw_qkv(), draw("sink", 1, HEADS, 1, 1, dtype=np.float32)
+    mesh, options = make_mesh(sizes, kind=kind), options | {"softmax_type": "learnable"}
+
+    def ours(qkv, sink):
+        given = mask_type, sequences, strategy, balanced, sizes["cp"]
+        return attend_on_ranks(qkv, *given, softmax_offset=sink, **options)
+
+    with jax.set_mesh(mesh), te.autocast(mesh_resource=get_resource(mesh)):
+        results = step(ours, *arguments)
+    assert_trees(results, step(lambda qkv, sink: refer(qkv, seen, 0, sink), *arguments), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "expected"),
+    [
+        # In each of three steps, the keys and values of both passes, and their gradients.
+        ("RING", {"collective-permute": 3 * 6}),
+        ("ALL_GATHER", {"all-gather": 4, "reduce-scatter": 2}),
+    ],
+)
+def test_only_keys_and_values_travel(strategy, expected):
+    mesh = make_mesh({"cp": 4})
+    options = {"context_parallel_strategy": strategy, "context_parallel_axis": "cp"}
+    module = DotProductAttention(SIZE, HEADS, context_parallel_causal_load_balanced=True, **options)
+    qkv = place(mesh, draw_qkv(), P(None, "cp"))
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(make_step(lambda qkv: module.apply({}, *qkv))).lower(qkv)
+    found = re.findall(r"(\d+)\]\S* (all-\S+|collective-\S+|reduce-\S+)\(", lowered.as_text("hlo"))
+    assert collections.Counter(found) == {(f"{2 * SIZE}", name): n for name, n in expected.items()}
+    assert "all-to-all" not in lowered.compile().as_text()
+
+
+def test_dropout_in_a_ring():
+    """With the identity as values, the result is the probabilities."""
+    zeros = np.zeros((BATCH, LENGTH, 1, LENGTH), np.float32)
+    qkv = zeros, zeros, zeros + np.eye(LENGTH, dtype=np.float32)[:, None]
+    options = PACKED | {"seed": KEY, "dropout_probability": 0.25}
+    whole = SequenceDescriptor.from_segment_ids_and_pos(np.ones_like(IDS))
+
+    def run(qkv):
+        y, pull = jax.vjp(
+            lambda qkv: attend_on_ranks(qkv, "padding", whole, "RING", **options), qkv
+        )
+        return y, pull(jnp.ones_like(y))[0][2]
+
+    with jax.set_mesh(make_mesh({"cp": 2})):
+        y, gradient = map(np.asarray, jax.jit(run)(qkv))
+    assert_trees(y, np.where(y == 0, y, 1 / LENGTH / 0.75), 1e-6)
+    assert 0.2 < (y == 0).mean() < 0.3
+    assert ((y[0] == 0) != (y[1] == 0)).mean() > 0.3
+    assert_trees(gradient[:, :, 0, 0], y.sum((1, 2)), 1e-6)
+
+
+def test_what_a_ring_cannot_do():
+    qkv, bias = draw_qkv(), np.zeros((1, 1, LENGTH, LENGTH), np.float32)
+
+    def call(mask_type="causal", sequences=None, qkv=qkv, strategy="RING", **options):
+        return lambda: attend_on_ranks(qkv, mask_type, sequences, strategy, **options)
+
+    calls = {
+        "RING takes no bias; use DEFAULT": call(bias=bias),
+        "no mask array": call(sequences=SCATTERED),
+        "no segment ids outside": call(sequences=BY_IDS),
+        "no return_max_logit": call(return_max_logit=True),
+        "no window; use ALL_GATHER": call(window_size=(3, 0)),
+        "without a causal mask": call("no_mask", strategy="ALL_GATHER", window_size=(3, 1)),
+        "unless there are as many keys": call(qkv=draw_qkv(keys=12)),
+        "pad both to a multiple of 4": call("no_mask", qkv=draw_qkv(keys=6)),
+        "multiple of 32": call(sequences=BY_IDS, balanced=True, stripe_size=8, **PACKED),
+        "needs it as context_parallel_axis": lambda: attend(qkv, context_parallel_strategy="ring"),
+    }
+    mesh = make_mesh({"cp": 2})
+    with jax.set_mesh(mesh), te.autocast(mesh_resource=get_resource(mesh)):
+        for message, each in calls.items():
+            with pytest.raises((ValueError, NotImplementedError), match=message):
+                jax.eval_shape(each)
+        assert np.isnan(jax.jit(call("padding_causal", BY_LENGTHS))()[0, 0]).all()
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])

@@ -341,11 +341,15 @@ def test_a_gpu_plan_overlaps_its_own_collectives(name, monkeypatch):
     assert all(streams)
 
 
+GEMM_CASES = ["delayed:ALL_GATHER", "delayed:REDUCE_SCATTER", "nvfp4:REDUCE_SCATTER"]
+GEMM_CASES += [f"{name}:mlp" for name in ("delayed", "current", "block", "mxfp8", "nvfp4_nearest")]
+RING_CASES = ["RING:bshd", "RING:thd", "ALL_GATHER:bshd"]
+
+
 @pytest.mark.gpu
-def test_collective_gemms_on_two_processes():
+@pytest.mark.parametrize("cases", [GEMM_CASES, RING_CASES], ids=["gemms", "attention"])
+def test_collectives_on_two_processes(cases):
     """Both share one card, and NCCL takes them for two machines. Most of the time is start-up."""
-    cases = ["delayed:ALL_GATHER", "delayed:REDUCE_SCATTER", "nvfp4:REDUCE_SCATTER"]
-    cases += [f"{name}:mlp" for name in ("delayed", "current", "block", "mxfp8", "nvfp4_nearest")]
     find_device("cuda")
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"

@@ -1,6 +1,7 @@
 """Layers on a mesh, beside the same layers on one device.
 
 As a program, with `COORDINATOR RANK RANKS DEVICE RECIPE:LAYER...`, it is one process of a mesh.
+Attention is `STRATEGY:bshd` or `STRATEGY:thd`.
 """
 
 import sys
@@ -13,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import te_mlir.jax as te
+from te_mlir.jax.attention import SequenceDescriptor
 from te_mlir.jax.dense import dense
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
 
@@ -74,6 +76,26 @@ def mlp_case(mesh, name, first, second, batch=4, seq=64):
     )
 
 
+def attention_case(strategy, is_packed, batch, seq):
+    """Causal, with tokens in their order. Its state is empty."""
+    module = te.flax.DotProductAttention(
+        64,
+        4,
+        qkv_layout="thd_thd_thd" if is_packed else "bshd_bshd_bshd",
+        max_segments_per_seq=3 if is_packed else 1,
+        context_parallel_strategy=strategy,
+    )
+    ids = np.searchsorted([0, 37, seq - 50], np.arange(seq) - np.arange(batch)[:, None], "right")
+    sequences = SequenceDescriptor.from_segment_ids_and_pos(ids) if is_packed else None
+
+    def layer(qkv, _state):
+        axis = "" if jax.sharding.get_abstract_mesh().empty else "cp"
+        return module.clone(context_parallel_axis=axis).apply({}, *qkv, sequences)
+
+    qkv = [draw(name, batch, seq, 4 if name == "q" else 2, 64) for name in "qkv"]
+    return layer, (qkv, ()), (P(None, "cp"), P())
+
+
 def place(mesh, arguments, specs):
     def place_leaf(spec, leaf):
         whole = np.asarray(leaf)
@@ -118,11 +140,14 @@ def main(coordinator, rank, ranks, device, *cases):
         coordinator, int(ranks), int(rank), local_device_ids=[0], initialization_timeout=60
     )
     te.collective_gemm_bootstrap(int(ranks), 1, int(rank), int(ranks))
-    mesh = make_mesh({"tpsp": int(ranks)}, device)
     sizes = {"batch": 2, "seq": 128 * int(ranks)}
     for case in cases:
         name, kind = case.split(":")
-        if kind == "mlp":
+        is_attention = kind in ("bshd", "thd")
+        mesh = make_mesh({"cp" if is_attention else "tpsp": int(ranks)}, device)
+        if is_attention:
+            layer = attention_case(name, kind == "thd", **sizes)
+        elif kind == "mlp":
             layer = mlp_case(mesh, name, GATHER, SCATTER, **sizes)
         else:
             layer = dense_case(mesh, name, te.CollectiveOp[kind], **sizes)
