@@ -67,7 +67,7 @@ gpu-test: $(PROGRAMS)
 
 bench: $(PROGRAMS)
 	$(PYTHON) -m bench $(BENCH_ARGS)
-	$(if $(BENCH_ARGS),,$(PYTHON) -m bench.jax_mlp)
+	$(if $(BENCH_ARGS),,$(PYTHON) -m bench.jax_layers)
 
 bundle: build
 	@scripts/bundle.sh

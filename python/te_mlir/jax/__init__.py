@@ -2,6 +2,7 @@
 
 from te_mlir.jax import (
     attention,
+    checkpoint_policies,
     cpp_extensions,
     dense,
     flax,
@@ -28,6 +29,7 @@ __all__ = [
     "MeshResource",
     "attention",
     "autocast",
+    "checkpoint_policies",
     "collective_gemm_bootstrap",
     "cpp_extensions",
     "dense",

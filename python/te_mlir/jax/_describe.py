@@ -16,7 +16,7 @@ from te_mlir.jax._partition import Description
 from te_mlir.jax._quantizers import QuantizerSet, noop_quantizer_set
 from te_mlir.jax.cpp_extensions.gemm import CollectiveOp, CollectiveOpSet
 
-_FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
+FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 _NORMS = {"layernorm": "layer", "rmsnorm": "rms"}
 _ACTIVATIONS: dict[tuple[str, ...], str] = {
     ("gelu",): "gelu",
@@ -81,7 +81,7 @@ def label_tensors(
 
 
 def check_float(name: str, array: Array) -> None:
-    if array.dtype not in _FLOATS:
+    if array.dtype not in FLOATS:
         raise TypeError(f"{name} is {array.dtype}, but must be bfloat16, float16 or float32")
 
 

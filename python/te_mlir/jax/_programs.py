@@ -30,6 +30,7 @@ _FEWEST_TO_FREE = 16
 class Handle:
     # The same in every process.
     key: str
+    has_gemms: bool
 
 
 _handles: weakref.WeakValueDictionary[str, Handle] = weakref.WeakValueDictionary()
@@ -67,7 +68,7 @@ def free_unused(fewest: int = 1) -> None:
 def hand_over(program: Program) -> Handle:
     """Only one thread at a time may call it."""
     key = hashlib.sha256(f"{program.target}\n{program.ir}".encode()).hexdigest()[:_KEY_DIGITS]
-    handle = _handles.setdefault(key, Handle(key))
+    handle = _handles.setdefault(key, Handle(key, bool(re.search(r"= te\.\w*gemm\b", program.ir))))
     free_unused(_FEWEST_TO_FREE)
     if program.device == "cpu":
         _native.xla.add_interpreted(key, program.ir)
@@ -92,6 +93,6 @@ batching.defvectorized(_hold)
 
 
 def hold(operand: Array, handle: Handle) -> Array:
-    """Gives `operand`. Whatever is traced or lowered with the result keeps the program."""
+    """Gives a program's result. Whatever is traced or lowered with that keeps the program."""
     held: Array = _hold.bind(operand, handle=handle)
     return held

@@ -62,6 +62,9 @@ class SequenceDescriptor:
 def label_scores(name: str, array: Array, sizes: Sequence[int]) -> Tensor:
     """`sizes` are those of SCORES, to which the array must broadcast."""
     array = jnp.asarray(array)
+    if array.ndim == 5 and array.shape[1:3] == (1, 1):
+        # Models with grouped heads have two axes for them.
+        array = array[:, 0]
     if array.ndim != 4 or any(n not in (1, m) for n, m in zip(array.shape, sizes, strict=True)):
         raise ValueError(
             f"{name} has the shape {array.shape}, but needs four axes that broadcast to "

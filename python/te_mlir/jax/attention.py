@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from te_mlir.jax._attention_types import (
     AttnBiasType,
@@ -13,6 +14,8 @@ from te_mlir.jax._attention_types import (
     find_member,
     make_arguments,
 )
+from te_mlir.jax._describe import FLOATS
+from te_mlir.jax._devices import find_obstacle
 from te_mlir.jax._fused_attn import (
     ContextParallelism,
     CPStrategy,
@@ -33,6 +36,7 @@ __all__ = [
     "canonicalize_attn_mask_type",
     "fused_attn",
     "inverse_reorder_causal_load_balancing",
+    "is_fused_attn_kernel_available",
     "reorder_causal_load_balancing",
 ]
 
@@ -101,6 +105,43 @@ def fused_attn(
         context,
         context_checkpoint_name,
         return_max_logit,
+    )
+
+
+def is_fused_attn_kernel_available(
+    is_training: bool,
+    q_dtype: DTypeLike,
+    kv_dtype: DTypeLike,
+    qkv_layout: QKVLayout,
+    attn_bias_type: AttnBiasType,
+    attn_mask_type: AttnMaskType,
+    softmax_type: AttnSoftmaxType,
+    dropout_probability: float,
+    q_num_heads: int,
+    kv_num_heads: int,
+    q_max_seqlen: int,
+    kv_max_seqlen: int,
+    head_dim_qk: int,
+    head_dim_v: int,
+    window_size: tuple[int, int] | None = None,
+) -> bool:
+    """Whether `fused_attn` runs such a call on the default device, even if slowly.
+
+    It runs each mask, softmax and window, and any lengths, with or without gradients.
+    """
+    layout, dtype = find_member(QKVLayout, qkv_layout), jnp.dtype(q_dtype)
+    has_bias = find_member(AttnBiasType, attn_bias_type) != AttnBiasType.NO_BIAS
+    is_self = (q_num_heads, q_max_seqlen) == (kv_num_heads, kv_max_seqlen)
+    return (
+        find_obstacle() is None
+        and dtype in FLOATS
+        and dtype == jnp.dtype(kv_dtype)
+        and 0 <= dropout_probability < 1
+        and min(q_num_heads, kv_num_heads, head_dim_qk, head_dim_v) > 0
+        and not q_num_heads % kv_num_heads
+        and (layout.is_separate() or head_dim_qk == head_dim_v)
+        and (is_self or not layout.is_qkvpacked())
+        and not (has_bias and layout.is_thd())
     )
 
 

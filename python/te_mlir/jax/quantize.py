@@ -16,7 +16,7 @@ from te_mlir.common.recipe import (
     NVFP4BlockScaling,
     Recipe,
 )
-from te_mlir.jax._context import check_recipe, get_recipe
+from te_mlir.jax._context import autocast, check_recipe, fp8_autocast, get_recipe
 from te_mlir.jax._devices import find_obstacle
 from te_mlir.jax._quantizers import (
     Quantizer,
@@ -42,7 +42,9 @@ __all__ = [
     "QuantizerFactory",
     "QuantizerSet",
     "ScalingMode",
+    "autocast",
     "convert_quantizer_set",
+    "fp8_autocast",
     "get_global_quantize_recipe",
     "get_quantization_recipe",
     "get_supported_quantization_recipes",

@@ -24,6 +24,7 @@ from te_mlir.jax.attention import (
     canonicalize_attn_mask_type,
     fused_attn,
     inverse_reorder_causal_load_balancing,
+    is_fused_attn_kernel_available,
     reorder_causal_load_balancing,
 )
 from te_mlir.jax.flax import DotProductAttention, RelativePositionBiases
@@ -95,6 +96,7 @@ MASKS = {
         within(*LENGTHS) & (SHIFTED >= 0),
     ),
     "any mask": ("causal", SCATTERED, {}, ~SCATTERED & (LAGS >= 0)),
+    "five axes": ("causal", SCATTERED[:, None, :1], {}, ~SCATTERED[:, :1] & (LAGS >= 0)),
     "segments": ("padding", BY_IDS, {}, IN_SEGMENT),
     "packed segments": ("padding_causal", BY_IDS, PACKED, IN_SEGMENT & (LAGS >= 0)),
     "packed offsets": ("padding", BY_OFFSETS, PACKED, IN_SEGMENT),
@@ -373,6 +375,16 @@ def test_relative_positions_are_those_of_t5(bidirectional):
     table, module = draw("table", 2, 32, dtype=np.float32), RelativePositionBiases(32, 128, 2)
     bias = module.apply({"params": {"rel_embedding": table}}, 140, 150, bidirectional)
     assert_trees(bias, table[None, :, buckets])
+
+
+def test_what_is_available():
+    def ask(dtype=jnp.bfloat16, layout="thd_thd_thd", bias="no_bias", kv_heads=2):
+        kinds = QKVLayout[layout.upper()], AttnBiasType[bias.upper()], "causal", "vanilla"
+        return is_fused_attn_kernel_available(True, dtype, dtype, *kinds, 0, 4, kv_heads, 9, 9, 8, 8)
+
+    assert ask()
+    assert ask(layout="bs3hd", bias="pre_scale_bias", kv_heads=4)
+    assert not any([ask(jnp.int32), ask(layout="t3hd"), ask(bias="pre_scale_bias"), ask(kv_heads=3)])
 
 
 def test_errors():

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 from te_mlir.jax.dense import dense
+from te_mlir.jax.layernorm import layernorm
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
 from te_mlir.jax.quantize import QuantizerSet, merge_quantizer_sets
 
@@ -167,6 +168,24 @@ def test_a_policy_can_keep_what_an_mlp_saves():
         return jax.jit(run).lower(XS[0]).as_text().count("@te_mlir_run")
 
     assert (count_calls(), count_calls("ffn1")) == (3, 2)
+
+
+@pytest.mark.parametrize("name", te.checkpoint_policies.__all__)
+def test_a_policy_can_keep_the_results_of_gemms(name):
+    def layer(x, quantizers):
+        y = dense(layernorm(x, W[0], None, "rmsnorm"), W, quantizer_set=quantizers)
+        return (jnp.sin(y @ W) ** 2).sum()
+
+    def differentiate(policy):
+        return jax.jit(jax.value_and_grad(jax.checkpoint(layer, policy=policy), (0, 1)))
+
+    ours, plain = map(differentiate, (getattr(te.checkpoint_policies, name), None))
+    arguments = XS[0], create_set("delayed")
+    texts = [each.lower(*arguments).as_text() for each in (ours, plain)]
+    # Both passes of two plans, the update of the scales, and the forward passes that run again.
+    assert [text.count("@te_mlir_run") for text in texts] == [6, 7]
+    assert [text.count("dot_general") for text in texts] == [2 if "dots" in name else 3, 3]
+    assert_trees(ours(*arguments), plain(*arguments), 1e-2)
 
 
 def test_a_quantizer_in_two_sets_is_refused():

@@ -284,7 +284,7 @@ def report(workload: str, recipes: list[str], steps: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m bench.jax_mlp", description=__doc__)
+    parser = argparse.ArgumentParser("python -m bench.jax_layers", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=BUILDERS, default=list(BUILDERS))
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--steps", type=int, default=30, help="in each turn")
