@@ -380,11 +380,15 @@ def test_relative_positions_are_those_of_t5(bidirectional):
 def test_what_is_available():
     def ask(dtype=jnp.bfloat16, layout="thd_thd_thd", bias="no_bias", kv_heads=2):
         kinds = QKVLayout[layout.upper()], AttnBiasType[bias.upper()], "causal", "vanilla"
-        return is_fused_attn_kernel_available(True, dtype, dtype, *kinds, 0, 4, kv_heads, 9, 9, 8, 8)
+        return is_fused_attn_kernel_available(
+            True, dtype, dtype, *kinds, 0, 4, kv_heads, 9, 9, 8, 8
+        )
 
     assert ask()
     assert ask(layout="bs3hd", bias="pre_scale_bias", kv_heads=4)
-    assert not any([ask(jnp.int32), ask(layout="t3hd"), ask(bias="pre_scale_bias"), ask(kv_heads=3)])
+    assert not any(
+        [ask(jnp.int32), ask(layout="t3hd"), ask(bias="pre_scale_bias"), ask(kv_heads=3)]
+    )
 
 
 def test_errors():

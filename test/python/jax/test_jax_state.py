@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import te_mlir.jax as te
 from te_mlir.jax.dense import dense
 from te_mlir.jax.layernorm import layernorm
 from te_mlir.jax.layernorm_mlp import layernorm_mlp
