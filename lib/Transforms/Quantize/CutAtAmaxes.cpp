@@ -14,7 +14,8 @@ using namespace mlir::te;
 /// The caller reduces each amax over all ranks.
 static void eraseAmaxReductions(func::FuncOp entry) {
   for (AllReduceOp reduce : llvm::make_early_inc_range(entry.getOps<AllReduceOp>())) {
-    if (reduce.getKind() != Reduction::Max || reduce.getStart() || !reduce.getInput().getDefiningOp<AmaxOp>())
+    if (reduce.getKind() != Reduction::Max || reduce.getStart() ||
+        !reduce.getInput().getDefiningOp<AmaxOp>())
       continue;
     reduce.replaceAllUsesWith(reduce.getInput());
     reduce.erase();

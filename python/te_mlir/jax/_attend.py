@@ -254,10 +254,8 @@ def attend(
 
     def run(operands: dict[str, Array]) -> Array:
         own = [operands[each].shape[-2] for each in names]
-        for each in names:
-            operands[each] = (ring.to_runs if ring else put_in_order)(
-                lax.collapse(operands[each], 2)
-            )
+        arrange = ring.to_runs if ring else put_in_order
+        operands = operands | {each: arrange(lax.collapse(operands[each], 2)) for each in names}
         operands |= {each: put_in_order(x) for each, x in operands.items() if "segment" in each}
         operands = arguments.complete(operands, (len(operands["x"]), queries, keys))
         if ring and spec.hides_later_keys:
@@ -273,7 +271,7 @@ def attend(
         return y.reshape(*y.shape[:2], own[0], -1)
 
     def device(operands: dict[str, Array]) -> Array:
-        return map_rows(run, operands) if spec.cuts_batch else run(dict(operands))
+        return map_rows(run, operands) if spec.cuts_batch else run(operands)
 
     if finds_maxima:
         maxima: Array = unsharpen(split.map(device, ("batch", "head")).max(axis=0))

@@ -146,10 +146,9 @@ class Plan:
         self._calls: dict[str, list[_Entry | Transfers]] = {}
         if cut:
             for name, part in _compile_segments(request, cut):
-                call = (
+                self._calls.setdefault(name, []).append(
                     _Entry(part, hand_over(part), "forward") if isinstance(part, Program) else part
                 )
-                self._calls.setdefault(name, []).append(call)
         else:
             program = request.compile()
             handle = hand_over(program)

@@ -73,7 +73,7 @@ class Ring(NamedTuple):
     def _order_halves(self, halves: list[Array]) -> list[Array]:
         """An odd rank's first run is its odd one."""
         is_odd = lax.axis_index(self.axis) % 2 == 1
-        return [jnp.where(is_odd, *pair) for pair in (halves[::-1], halves)]
+        return [jnp.where(is_odd, other, own) for own, other in (halves, halves[::-1])]
 
     def to_runs(self, x: Array) -> Array:
         """For [batch, length, width]."""

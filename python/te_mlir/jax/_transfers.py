@@ -56,6 +56,7 @@ class Transfers:
             for result, transfer, operand in zip(
                 op.results, _list_transfers(op), op.operands, strict=True
             )
+            if result in names
         }
 
     def run(self, values: Mapping[str, Array], axis: str) -> dict[str, Array]:

@@ -319,6 +319,20 @@ def test_only_keys_and_values_travel(strategy, expected):
     assert "all-to-all" not in lowered.compile().as_text()
 
 
+def test_a_ring_gives_one_gradient_under_scan_and_remat():
+    query, key, value = draw_qkv(kv_heads=HEADS)
+
+    def repeat(attention):
+        def layer(x, _):
+            return x + attention((query, x, value)), None
+
+        return lambda x: jax.lax.scan(jax.checkpoint(layer), x, length=2)[0]
+
+    with jax.set_mesh(make_mesh({"cp": 2})):
+        ours = step(repeat(lambda qkv: attend_on_ranks(qkv, "causal", None, "RING")), key)
+    assert_trees(ours, step(repeat(lambda qkv: refer(qkv, LAGS >= 0)), key), 1e-5)
+
+
 def test_dropout_in_a_ring():
     """With the identity as values, the result is the probabilities."""
     zeros = np.zeros((BATCH, LENGTH, 1, LENGTH), np.float32)
