@@ -48,3 +48,14 @@ def initialize_ub(
 
 def destroy_ub() -> None:
     """A plan's buffers are freed with it."""
+
+
+_dummies: dict[tuple[object, ...], Tensor] = {}
+
+
+def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False) -> Tensor:
+    """What a layer gives autograd once it has written to main_grad. Calls share their memory."""
+    device = torch.device(torch.cuda.current_device() if torch.cuda.is_available() else "cpu")
+    if (key := (*shape, dtype, device)) not in _dummies:
+        _dummies[key] = torch.zeros(tuple(shape), dtype=dtype, device=device)
+    return (_dummies[key].zero_() if zero else _dummies[key]).detach()

@@ -87,6 +87,23 @@ class _Result:
         """Nothing is quantized again."""
 
 
+class Codes(NamedTuple):
+    """The buffers of a whole result, as a plan takes them."""
+
+    quantized_type: str
+    parts: dict[str, Tensor]
+    rows: int
+
+
+def find_codes(tensor: Tensor) -> Codes | None:
+    """Only those of a quantizer's whole result, until it is written to."""
+    result = getattr(tensor, "_matrix", None)
+    if not isinstance(result, _Result) or isinstance(result.contents, Tensor):
+        return None
+    is_usable = result.quantizer is not None and result.is_whole(tensor) and tensor.numel() > 0
+    return Codes(result.port.quantized_type, result.contents, result.rows) if is_usable else None
+
+
 class Float8Tensor(QuantizedTensor):
     """FP8 codes with one scale."""
 

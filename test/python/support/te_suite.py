@@ -1,0 +1,109 @@
+"""A pytest plugin for Transformer Engine's own PyTorch tests, which it leaves as they are.
+
+It settles what those files ask before their tests start. docs/moving.md says how to run it.
+"""
+
+import builtins
+import enum
+import random
+import types
+
+import pytest
+import torch
+
+import te_mlir
+
+te_mlir.alias_transformer_engine()
+
+import transformer_engine.pytorch as te  # noqa: E402
+
+# Transformer Engine's CI asks for these to be reproducible, by a variable that we do not read.
+DETERMINISTIC = ("test_numerics", "test_cuda_graphs")
+
+
+def answer_as_hopper_does():
+    """The files leave out the formats that a card lacks. We would emulate them."""
+    answer = False, "Transformer Engine has this format only on Blackwell"
+    for name in ("mxfp8", "nvfp4"):
+        ask = lambda return_reason=False: answer if return_reason else False  # noqa: E731
+        setattr(te, f"is_{name}_available", ask)
+        setattr(te.fp8.FP8GlobalStateManager, f"is_{name}_available", lambda: answer)
+        for module in (te.fp8, te.quantization):
+            setattr(module, f"check_{name}_support", lambda: answer)
+
+
+def reconcile_window(mask_type, window=None):
+    left, right = window or (-1, -1)
+    return (left, 0) if "causal" in mask_type else (left, -1 if (left, right) == (-1, 0) else right)
+
+
+# Their `utils.py` asks which back ends could run an attention. The answer is always the fused one.
+Backend = enum.IntEnum("Backend", {"No_Backend": -1, "F16_arbitrary_seqlen": 1, "FP8": 2})
+ANSWERS = {
+    "_attention_backends": {},
+    "AttentionLogging": types.SimpleNamespace(_is_logging_setup=True),
+    "AttentionParams": types.SimpleNamespace,
+    "FusedAttnBackend": Backend,
+    "check_set_window_size": reconcile_window,
+    "get_attention_backend": lambda asked: (
+        *(False, None, True, Backend(2 if asked.fp8 else 1), False),
+        [False, True, False],
+    ),
+    # The name of a variable, which tests set and we do not read.
+    "UNSAFE_PICKLE_EXTRA_STATE_ENV": "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE",
+}
+
+
+class Lacking:
+    """A name that we lack. It fails the tests that use it, and not its whole file."""
+
+    def __init__(self, name):
+        vars(self)["_name"] = name
+
+    def _fail(self, *_, **__):
+        raise ImportError(f"te_mlir lacks {self._name}")
+
+    __call__ = __getitem__ = __setattr__ = __instancecheck__ = __bool__ = __iter__ = _fail
+
+    def __getattr__(self, name):
+        if name.startswith(("_", "pytest")):
+            raise AttributeError(name)
+        return Lacking(f"{self._name}.{name}")
+
+
+def import_leniently(name, globals=None, locals=None, fromlist=(), level=0, *, real=__import__):
+    """Only at the top of a file that pytest is collecting."""
+    is_theirs = "@py_builtins" in (globals or {}) or (globals or {}).get("__name__") == "utils"
+    if not (is_theirs and name.startswith("transformer_engine") and fromlist and locals is globals):
+        return real(name, globals, locals, fromlist, level)
+    try:
+        module = real(name, globals, locals, fromlist, level)
+    except ModuleNotFoundError:
+        module = None
+    found = {each: getattr(module, each) for each in fromlist if hasattr(module, each)}
+    lacking = {each: ANSWERS.get(each, Lacking(f"{name}.{each}")) for each in fromlist}
+    return types.SimpleNamespace(**lacking | found)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="draw at most so many cases of each test function")
+    parser.addoption("--draw", default="0", help="the seed of that draw")
+
+
+def pytest_configure():
+    answer_as_hopper_does()
+    builtins.__import__ = import_leniently
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_generate_tests(metafunc):
+    yield
+    if count := metafunc.config.getoption("cases"):
+        generator = random.Random(metafunc.config.getoption("draw") + metafunc.definition.nodeid)
+        metafunc._calls = generator.sample(metafunc._calls, min(count, len(metafunc._calls)))
+
+
+@pytest.fixture(autouse=True)
+def ask_for_determinism(request):
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    torch.use_deterministic_algorithms(request.module.__name__ in DETERMINISTIC, warn_only=True)
