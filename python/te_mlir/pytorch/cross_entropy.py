@@ -21,10 +21,13 @@ def parallel_cross_entropy(
     dist_process_group: Any = None,
     ignore_idx: int = -100,
     is_cg_capturable: bool = False,
+    *,
+    overwrite_input: bool = False,
 ) -> Tensor:
     """The FP32 loss of each row, or their mean. Each rank has an equal run of the vocabulary.
 
-    It leaves `inp` as it is, and a CUDA graph can capture it whatever `is_cg_capturable` says.
+    It leaves `inp` as it is, even if `overwrite_input` permits a write. A CUDA graph can capture
+    it whatever `is_cg_capturable` says.
     """
     if target.shape != inp.shape[:-1] or target.dtype not in (torch.int32, torch.int64):
         raise ValueError(

@@ -102,9 +102,9 @@ def test_fsdp2_rings_dtensors_and_sharded_functions_match_one_process(
 MEGATRON = {
     1: [
         *("own_layers", "recipes", "dropout", "selective_recomputation", "offloading"),
-        *("delayed_weight_gradients", "precision_aware_optimizer", "benchmark"),
+        *("delayed_weight_gradients", "precision_aware_optimizer", "benchmark", "direct_calls"),
     ],
-    2: ["parallelism", "checkpoints", "quantized_gathers"],
+    2: ["parallelism", "checkpoints", "quantized_gathers", "packed_batches"],
 }
 
 

@@ -42,7 +42,12 @@ def test_a_product_is_rounded_once_to_its_type(device, layout):
     assert (wide.dtype, wide.requires_grad, rest) == (torch.float32, False, [None] * 3)
     assert measure_error(wide, expected) < 1e-6
     narrow = general_gemm(a, b, layout=layout)[0]
-    assert narrow.dtype == torch.bfloat16 and measure_error(narrow, expected) < 3e-3
+    assert narrow.dtype == torch.bfloat16
+    assert measure_error(narrow, expected) < 3e-3
+    for dtype in (torch.bfloat16, torch.float32):
+        out = torch.empty_like(wide, dtype=dtype)
+        assert general_gemm(a, b, layout=layout, out=out)[0] is out
+        assert torch.equal(out, narrow if dtype == torch.bfloat16 else wide)
     mixed = general_gemm(a, b.float(), torch.float32, layout=layout)[0]
     assert measure_error(mixed, expected) < 1e-6
 
@@ -153,7 +158,8 @@ def test_dummy_gradients_share_their_memory():
     first = te.get_dummy_wgrad([2, 3], torch.float16).fill_(1)
     second = te.get_dummy_wgrad([2, 3], torch.float16, zero=True)
     assert (second.shape, second.dtype) == ((2, 3), torch.float16)
-    assert second.data_ptr() == first.data_ptr() and not second.any()
+    assert second.data_ptr() == first.data_ptr()
+    assert not second.any()
 
 
 def test_types_have_both_names():

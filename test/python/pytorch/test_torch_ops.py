@@ -214,3 +214,37 @@ def test_the_gradient_of_a_unit_length_is_rounded_once(device):
     (expected,) = torch.autograd.grad(wide / wide.norm(dim=1, keepdim=True), wide, seed.double())
     ops.L2Normalization()(x).backward(seed)
     torch.testing.assert_close(x.grad, expected.half(), rtol=1e-3, atol=1e-6)
+
+
+def test_an_operation_computes_in_the_type_of_its_weight(forwards):
+    x, options = draw(5, 16, device="cpu", dtype=torch.float32), {"device": "cpu"}
+    norm = ops.RMSNorm(16, dtype=torch.bfloat16, **options)
+    linear = ops.Linear(16, 8, dtype=torch.float16, **options)
+    y, residual = ops.Sequential(ops.MakeExtraOutput(), norm, ops.ReLU(), linear)(x)
+    assert len(forwards) == 3
+    assert torch.equal(residual, x)
+    assert (norm(x).dtype, linear(x).dtype) == (torch.bfloat16, torch.float16)
+    assert_identical(y, linear(norm(x.bfloat16()).relu().half()))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert linear(x).dtype == torch.bfloat16
+
+
+def test_experts_scale_their_biases_by_row(device):
+    experts = ops.GroupedLinear(3, 16, 8, scale_bias=True, device=device)
+    biases = [nn.init.normal_(getattr(experts, f"bias{at}")) for at in range(3)]
+    x, factors = (draw(*shape, device=device, dtype=torch.float32) for shape in ((7, 16), (7,)))
+    sizes, sources = [2, 0, 4], [x.requires_grad_(), factors.requires_grad_(), *biases]
+    y = ops.Sequential(experts)(x, torch.tensor(sizes, device=device), factors)
+    groups = enumerate(zip(x[:6].split(sizes), factors[:6, None].split(sizes), strict=True))
+    rows = [own @ getattr(experts, f"weight{at}").T + by * biases[at] for at, (own, by) in groups]
+    expected = functional.pad(torch.cat(rows), (0, 0, 0, 1))
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, sources, y) for each in (y, expected)))
+
+
+def test_quantize_keeps_what_is_fp8_already_under_delayed_scaling():
+    x = torch.tensor([[0.3125, 0.6875, 0.9375]])
+    with autocast("delayed"):
+        y = ops.Quantize()(x)
+    assert isinstance(y, te.Float8Tensor)
+    assert torch.equal(y, x)

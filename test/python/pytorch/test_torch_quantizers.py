@@ -94,3 +94,25 @@ def test_the_methods_of_a_storage():
     assert torch.equal(kept.dequantize(), before)
     with pytest.raises(ValueError, match="needs rowwise_usage"):
         y.update_usage(False, False)
+
+
+def test_a_copy_into_a_result_is_quantized():
+    quantizer = te.Float8CurrentScalingQuantizer(te.DType.kFloat8E4M3)
+    values = draw(4, 32, device="cpu")
+    result = quantizer.make_empty((4, 32), dtype=values.dtype, device="cpu")
+    assert result.copy_(values) is result
+    assert torch.equal(result.get_codes()[0].float(), quantizer(values).get_codes()[0].float())
+    assert not torch.equal(result, values)
+
+
+def test_a_tensor_without_dimensions():
+    result = te.MXFP8Quantizer(te.DType.kFloat8E4M3)(torch.tensor(1.1))
+    assert (result.shape, result.dequantize().item()) == ((), 1.125)
+
+
+def test_square_blocks_of_mxfp8():
+    # The small value is flushed only if it shares the scale of the row above it.
+    x = torch.tensor([[2.0**20], [1]])
+    for is_square, expected in (False, 1), (True, 0):
+        quantizer = te.MXFP8Quantizer(te.DType.kFloat8E4M3, with_2d_quantization=is_square)
+        assert quantizer(x).dequantize()[1] == expected

@@ -205,3 +205,52 @@ REFUSED = {
 def test_bad_arguments(message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         REFUSED[message]()
+
+
+def choose(logits, bias=None, **options):
+    arguments = 3, False, None, None, None, "sigmoid", bias
+    return router.fused_topk_with_score_function(logits, *arguments, **options)
+
+
+def test_the_choice_as_bits_and_as_indices(device):
+    logits = floats(5, 2, 11, device=device)
+    probabilities, chosen = choose(logits)
+    numbers = (chosen * 2 ** torch.arange(11, device=device)).sum(-1)
+    bits = torch.stack([numbers % 256, numbers // 256], -1).byte()
+    assert_identical(choose(logits, routing_map_format="bitmap_u8"), (probabilities, bits))
+    options = 3, "sigmoid", router.RoutingMapFormat.BITMAP_U8
+    assert torch.equal(router.fused_compute_score_for_moe_aux_loss(logits, *options)[0], bits)
+    indices = logits.new_empty(5, 2, 3, dtype=torch.int16)
+    assert choose(logits, topk_indices=indices)[1] is indices
+    assert torch.equal(indices.long(), logits.topk(3).indices)
+    with pytest.raises(ValueError, match=r"topk_indices must be \[5, 2, 3\]"):
+        choose(logits, topk_indices=indices[0])
+
+
+def test_a_histogram_counts_the_biases_that_would_tie(device):
+    scores = torch.tensor([[0.9, 0.75, 0.52, 0.3, 0.12]], device=device)
+    bias = torch.tensor([0, 0, 0, 0, 0.3], device=device)
+    histogram, bounds = bias.new_zeros(5, 5, dtype=torch.int32), bias.new_tensor([-0.25, 0.25])
+    options = {"qb_histogram": histogram, "qb_bin_bounds": bounds}
+    choose(scores.logit().expand(2, 5), bias, **options, qb_histogram_mode="two_kernel")
+    choose(scores.logit(), bias, **options, qb_histogram_mode=router.QBHistogramMode.FUSED_ATOMIC)
+    # The best that was not chosen has 0.42, so they need -0.48, -0.33, -0.1, 0.12 and 0.3.
+    assert torch.equal(histogram.cpu(), 3 * functional.one_hot(torch.tensor([0, 0, 1, 3, 4])).int())
+    with pytest.raises(ValueError, match="provided together"):
+        choose(scores, bias, **options)
+    bounds.zero_()
+    with pytest.raises(ValueError, match="lower < upper"):
+        choose(scores, bias, **options, qb_histogram_mode="two_kernel")
+    assert histogram.sum() == 15
+    router.mark_qb_bin_bounds_validated(bounds)
+    choose(scores, bias, **options, qb_histogram_mode="two_kernel")
+    assert histogram.sum() == 20
+
+
+def test_permission_to_overwrite_the_logits_is_not_taken():
+    logits, target = floats(2, 3, 11, device="cpu"), torch.ones(2, 3, dtype=torch.int64)
+    own = logits.clone().requires_grad_()
+    loss = te.parallel_cross_entropy(own, target, overwrite_input=True)
+    loss.sum().backward()
+    assert torch.equal(own, logits)
+    assert torch.equal(loss, te.parallel_cross_entropy(logits, target))

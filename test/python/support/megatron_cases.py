@@ -301,6 +301,52 @@ def selective_recomputation():
     assert_close(history, Run(**options).train(2), REPEATED)
 
 
+def direct_calls():
+    """Megatron's router takes general_gemm, which asks PyTorch for no more than it would itself."""
+    from megatron.core.tensor_parallel import generalized_tensor_parallelism, inference_layers
+    from megatron.core.transformer.moe import moe_utils
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Counter(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.count += not op.is_view
+            return op(*args, **kwargs or {})
+
+    def route(tensors, dtype):
+        leaves = [each.detach().requires_grad_() for each in tensors]
+        with Counter() as counter:
+            y = moe_utils.router_gating_linear(*[*leaves, None][:3], dtype)
+            results = y, *torch.autograd.grad(y, leaves, y.detach())
+        return results, counter.count
+
+    # These need more of the extension than there is, and must go on saying so.
+    assert not inference_layers.HAVE_TE
+    assert not generalized_tensor_parallelism.HAVE_TE
+    assert moe_utils.te_general_gemm
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape).bfloat16().to(DEVICE) for shape in ((5, 2, 32), (4, 32), (4,))]
+    for dtype in (torch.bfloat16, torch.float32):
+        for given in (tensors, tensors[:2]):
+            ours, count = route(given, dtype)
+            with mock.patch.object(moe_utils, "te_general_gemm", None):
+                expected, own_count = route(given, dtype)
+            torch.testing.assert_close(ours, expected)
+            assert count <= own_count, (dtype, count, own_count)
+
+
+def packed_batches():
+    """Megatron cuts each document of a batch for context parallelism."""
+    from megatron.core import utils
+
+    tokens = torch.arange(12, device=DEVICE)[None]
+    sums = torch.tensor([[0, 4, 12]], dtype=torch.int32, device=DEVICE)
+    batch = {"tokens": tokens, "cu_seqlens": sums, "cu_seqlens_padded": None}
+    own = utils._get_batch_on_this_cp_rank_per_document_balancing(batch, dist.group.WORLD)
+    assert own["tokens"].tolist() == [[[0, 3, 4, 5, 10, 11], [1, 2, 6, 7, 8, 9]][dist.get_rank()]]
+
+
 def offloading():
     offloaded = Run(**BF16, cpu_offloading=True, cpu_offloading_num_layers=1).train(2)
     assert_close(offloaded, Run(**BF16).train(2), REPEATED)

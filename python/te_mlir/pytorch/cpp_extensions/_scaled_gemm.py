@@ -13,6 +13,19 @@ from te_mlir.pytorch.execution._tensors import get_target, get_type_name
 from te_mlir.pytorch.quantization._float8_tensor import Codes
 from te_mlir.runtime import Program
 
+# How the types of two operands end, if one GEMM takes them.
+_PAIRS = {
+    frozenset(f"rowwise{scales}>" for scales in pair)
+    for pair in (
+        [""],
+        [", 1x128xf32"],
+        [", 1x128xf32", ", 128x128xf32"],
+        [", 1x32xf8E8M0FNU"],
+        [", 1x16xf8E4M3FN"],
+        [", 1x16xf8E4M3FN", ", 16x16xf8E4M3FN"],
+    )
+}
+
 
 @functools.lru_cache(maxsize=256)
 def _compile_product(
@@ -26,7 +39,9 @@ def _compile_product(
         shape = te.get_shape(left.codes)[0], columns
         result = te.tensor_type(shape, ir.Type.parse(get_type_name(dtype)))
         module = ir.Module.create()
-        forward = func.FuncOp("forward", ([left, right], [result]), ip=ir.InsertionPoint(module.body))
+        forward = func.FuncOp(
+            "forward", ([left, right], [result]), ip=ir.InsertionPoint(module.body)
+        )
         forward.arg_attrs, forward.result_attrs = [te.port("lhs"), te.port("rhs")], [te.port("y")]
         with ir.InsertionPoint(forward.add_entry_block()):
             operands: Any = forward.arguments
@@ -43,12 +58,8 @@ def _compile_product(
 def can_multiply(lhs: Codes, rhs: Codes) -> bool:
     """Whether tensor cores take both, summed along their rows."""
     left, right = (each.quantized_type.rpartition(">, ")[2] for each in (lhs, rhs))
-    is_pair = left == right != "rowwise, 128x128xf32>" or {left, right} == {
-        "rowwise, 1x128xf32>",
-        "rowwise, 128x128xf32>",
-    }
     are_wide = all("f8E5M2" in each.quantized_type for each in (lhs, rhs))
-    return is_pair and left.startswith("rowwise") and not are_wide
+    return frozenset({left, right}) in _PAIRS and not are_wide
 
 
 def multiply(lhs: Codes, rhs: Codes, dtype: torch.dtype, is_fast: bool) -> Tensor:

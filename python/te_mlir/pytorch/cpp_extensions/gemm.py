@@ -1,7 +1,8 @@
 """Single matrix products, with the operands in cuBLAS's order."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,27 +18,47 @@ from te_mlir.pytorch.tensor import DType, Quantizer
 __all__ = ["general_gemm", "general_grouped_gemm"]
 
 
-def _multiply(
-    a: Tensor, b: Tensor, layout: str, dtype: torch.dtype, is_wide: bool, is_fast: bool
+def _multiply_values(
+    x: Tensor, w: Tensor, dtype: torch.dtype, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
-    """With `is_wide`, the result is the FP32 sum that would be rounded to `dtype`."""
-    result = torch.float32 if is_wide else dtype
-    is_summed_along_rows = layout == "TN" and a.shape[-1] == b.shape[-1]
-    if is_summed_along_rows and (lhs := find_codes(b)) and (rhs := find_codes(a)):  # noqa: SIM102
-        if can_multiply(lhs, rhs):
-            return multiply(lhs, rhs, result, is_fast)
+    """By PyTorch. A plan would only call cuBLAS too, and would first have to be compiled."""
+    if x.dtype != w.dtype or (x.dtype != dtype and not (x.is_cuda and x.element_size() == 2)):
+        common = dtype if dtype in (x.dtype, w.dtype) else torch.float32
+        x, w = x.to(common), w.to(common)
+    if x.dtype == dtype:
+        return (
+            torch.mm(x, w, out=out) if bias is None else torch.addmm(bias.to(dtype), x, w, out=out)
+        )
+    y = torch.mm(x, w) if x.dtype == torch.float32 else torch.mm(x, w, out_dtype=torch.float32)
+    return (y if bias is None else y.add_(bias)).to(dtype)
+
+
+def _multiply(
+    a: Tensor,
+    b: Tensor,
+    layout: str,
+    dtype: torch.dtype,
+    is_fast: bool,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A matrix, which is rounded once. It may be `out`."""
+    lhs, rhs = find_codes(b), find_codes(a)
+    if lhs and rhs and layout == "TN" and can_multiply(lhs, rhs):
+        y = multiply(lhs, rhs, dtype if bias is None else torch.float32, is_fast)
+        return y if bias is None else y.add_(bias).to(dtype)
     a, b = dequantize(a).flatten(0, -2), dequantize(b).flatten(0, -2)
-    a, b = a.T if layout[0] == "T" else a, b.T if layout[1] == "T" else b
-    if a.shape[0] != b.shape[1]:
-        raise ValueError(f"under {layout}, B is {list(b.shape)} and cannot multiply {list(a.shape)}")
-    if a.dtype != b.dtype:
-        a, b = a.to(dtype), b.to(dtype)
-    # A plan would only call cuBLAS too, and would first have to be compiled.
-    if a.dtype == result:
-        return torch.mm(b, a)
-    if a.is_cuda and a.element_size() == 2:
-        return torch.mm(b, a, out_dtype=torch.float32).to(result)
-    return torch.mm(b.float(), a.float()).to(result)
+    x, w = b.T if layout[1] == "T" else b, a.T if layout[0] == "T" else a
+    return _multiply_values(x, w, dtype, bias, out)
+
+
+def _find_shape(a: torch.Size, b: torch.Size, layout: str) -> tuple[int, ...]:
+    require_one_of("layout", layout, ("TN", "NN", "NT"))
+    if min(len(a), len(b)) >= 2:
+        terms, columns = (a[-1], a[:-1].numel()) if layout == "TN" else (a[:-1].numel(), a[-1])
+        if terms == (b[:-1].numel() if layout == "NT" else b[-1]):
+            return *(b[-1:] if layout == "NT" else b[:-1]), columns
+    raise ValueError(f"under {layout}, a B of {list(b)} cannot multiply an A of {list(a)}")
 
 
 def general_gemm(
@@ -65,33 +86,38 @@ def general_gemm(
     Then come the gradient of `bias` under `grad`, and the input of `gelu` without it.
     """
     refuse(ub=ub, ub_type=ub_type, extra_output=extra_output, bulk_overlap=bulk_overlap)
-    require_one_of("layout", layout, ("TN", "NN", "NT"))
+    shape = _find_shape(A.shape, B.shape, layout)
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    if out is not None and (out.numel(), out.shape[-1]) != (rows * columns, columns):
+        raise ValueError(f"the result is {list(shape)}, and out is {list(out.shape)}")
     if (accumulate and out is None) or (beta and not accumulate):
         raise ValueError("accumulate needs an out to add to, and a beta needs accumulate")
     if gelu and grad and gelu_in is None:
         raise ValueError("the gradient of gelu needs gelu_in")
-    dtype = (out_dtype or A.dtype) if out is None else out.dtype
+    dtype, shape = (out_dtype or A.dtype, shape) if out is None else (out.dtype, out.shape)
     added, bias_grad, before_gelu = None if grad else bias, None, None
-    is_scaled = alpha not in (None, 1)
-    is_wide = bool(is_scaled or accumulate or gelu) or added is not None
-    with torch.no_grad(), torch.autocast(B.device.type, enabled=False):
-        y = _multiply(A, B, layout, dtype, is_wide, not use_split_accumulator)
-        y = y if layout == "NT" else y.unflatten(0, B.shape[:-1])
-        if out is not None and (out.numel(), out.shape[-1]) != (y.numel(), y.shape[-1]):
-            raise ValueError(f"the result is {list(y.shape)}, and out is {list(out.shape)}")
-        y = y.mul_(alpha) if is_scaled else y
-        if accumulate and out is not None and beta != 0:
-            y.add_(out.reshape(y.shape), alpha=1 if beta is None else beta)
-        y = y if added is None else y.add_(added)
-        if gelu and grad and gelu_in is not None:
-            y = torch.ops.aten.gelu_backward(y, gelu_in.reshape(y.shape).float(), approximate="tanh")
-        elif gelu:
-            before_gelu, y = y.to(dtype), functional.gelu(y, approximate="tanh")
+    is_fast = not use_split_accumulator
+    with torch.no_grad(), torch._C._DisableAutocast():
         if grad and bias is not None:
             bias_grad = dequantize(B).flatten(0, -2).sum(0, dtype=torch.float32).to(bias.dtype)
-        y = y if out is None else y.view(out.shape)
+        if alpha in (None, 1) and not (accumulate or gelu):
+            is_direct = type(out) is Tensor and out.is_contiguous() and not quantization_params
+            place = out.view(rows, columns) if out is not None and is_direct else None
+            if (y := _multiply(A, B, layout, dtype, is_fast, added, place)) is place:
+                return cast(Tensor, out), bias_grad, None, None
+            y = y.view(shape)
+        else:
+            y = _multiply(A, B, layout, torch.float32, is_fast).view(shape)
+            y = y if alpha in (None, 1) else y.mul_(alpha)
+            if accumulate and out is not None and beta != 0:
+                y.add_(out, alpha=1 if beta is None else beta)
+            y = y if added is None else y.add_(added)
+            if gelu and grad and gelu_in is not None:
+                y = torch.ops.aten.gelu_backward(y, gelu_in.view(shape).float(), approximate="tanh")
+            elif gelu:
+                before_gelu, y = y.to(dtype), functional.gelu(y, approximate="tanh")
         if quantization_params is not None:
-            y = quantization_params.quantize(y.to(dtype), out=out)  # type: ignore[arg-type]
+            y = quantization_params.quantize(y.to(dtype), out=cast(Any, out))
         else:
             y = y.to(dtype) if out is None else out.copy_(y)
     return y, bias_grad, before_gelu, None

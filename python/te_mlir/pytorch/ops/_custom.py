@@ -66,7 +66,8 @@ def _choose_quantizer(recipe: Any, is_gradient: bool) -> tensor.Quantizer:
     if recipe.mxfp8():
         return tensor.MXFP8Quantizer(codes)
     if recipe.delayed():
-        return tensor.Float8CurrentScalingQuantizer(codes)
+        # A power of two leaves values as they are if they were FP8 under the first scale, 1.
+        return tensor.Float8CurrentScalingQuantizer(codes, force_pow_2_scales=True)
     rule = recipe.fp8_quant_bwd_grad if is_gradient else recipe.fp8_quant_fwd_inp
     options = {"force_pow_2_scales": rule.power_2_scale, "amax_epsilon": rule.amax_epsilon}
     if recipe.float8_current_scaling():

@@ -78,6 +78,26 @@ class Sequential(nn.Sequential):
         if run:
             yield run, shared
 
+    def _run(
+        self,
+        modules: Sequence[Any],
+        x: Tensor,
+        extras: Iterator[Tensor],
+        place: int,
+        parallelism: Parallelism,
+    ) -> Sequence[Tensor]:
+        """A plan has one type, so a weight of another starts the next plan."""
+        run = Run(x.to(modules[0]._choose_type(x)), extras)
+        x, count = run.operands["x"], 0
+        while count < len(modules) and modules[count]._choose_type(x) == x.dtype:
+            modules[count]._add_to(run)
+            count += 1
+        y, *others = run.finish(self._runners.get((place, len(modules)), run.gemms, parallelism))
+        if count == len(modules):
+            return y, *others
+        y, *later = self._run(modules[count:], y, extras, place, parallelism)
+        return y, *others, *later
+
     def forward(self, input: Tensor, *extra_inputs: Tensor) -> Any:
         """The result, or a tuple of it and the extra outputs."""
         check_count([self], extra_inputs)
@@ -94,10 +114,7 @@ class Sequential(nn.Sequential):
                 )
                 x, *others = y if getattr(module, "num_extra_outputs", 0) else [y]
             else:
-                run = Run(x, extras)
-                for module in modules:
-                    module._add_to(run)
-                x, *others = run.finish(self._runners.get(index, run.gemms, parallelism))
+                x, *others = self._run(modules, x, extras, index, parallelism)
             extra_outputs += others
         return (x, *extra_outputs) if extra_outputs else x
 

@@ -11,7 +11,7 @@ from te_mlir.pytorch._options import Options
 from te_mlir.pytorch.execution._parallel import Parallelism
 from te_mlir.pytorch.modules import _grouped
 from te_mlir.pytorch.ops import _functional
-from te_mlir.pytorch.ops._operation import FusibleOperation, Run
+from te_mlir.pytorch.ops._operation import FusibleOperation, Run, check_count
 from te_mlir.pytorch.ops._shared_scales import LendingLinear
 
 _CASTING = (
@@ -25,7 +25,7 @@ def _draw(weight: Tensor) -> None:
     nn.init.kaiming_uniform_(weight, a=5**0.5)
 
 
-class Linear(LendingLinear, FusibleOperation):  # type: ignore[misc]
+class Linear(LendingLinear, FusibleOperation):
     """Any `userbuffers_options` ask for gathers and scatters to run beside the GEMM."""
 
     def __init__(
@@ -65,6 +65,9 @@ class Linear(LendingLinear, FusibleOperation):  # type: ignore[misc]
 
     def _get_parallelism(self) -> Parallelism:
         return self._runner.parallelism
+
+    def forward(self, inp: Tensor, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        return super().forward(inp.to(self._choose_type(inp)), *args, **kwargs)
 
     def _add_to(self, run: Run) -> None:
         weight, layer = run.read(self, "weight"), f"linear{len(run.gemms)}"
@@ -109,8 +112,11 @@ class BasicLinear(Linear):
         super().__init__(in_features, out_features, bias=False, **options)
 
 
-class GroupedLinear(_grouped.GroupedLinear, FusibleOperation):  # type: ignore[misc]
-    """Its extra input has the sizes of the groups. It is a plan of its own."""
+class GroupedLinear(_grouped.GroupedLinear, FusibleOperation):
+    """Its extra input has the sizes of the groups. It is a plan of its own.
+
+    With `scale_bias`, a second one has a factor for each row's bias.
+    """
 
     num_extra_inputs = 1
     _repeats_from = None
@@ -129,6 +135,7 @@ class GroupedLinear(_grouped.GroupedLinear, FusibleOperation):  # type: ignore[m
         single_grouped_weight: bool = False,
         single_grouped_bias: bool = False,
         delay_wgrad_compute: bool = False,
+        scale_bias: bool = False,
     ) -> None:
         options = Options(
             bias=bias,
@@ -145,9 +152,28 @@ class GroupedLinear(_grouped.GroupedLinear, FusibleOperation):  # type: ignore[m
             out_features,
             single_grouped_weight=single_grouped_weight,
             single_grouped_bias=single_grouped_bias,
+            return_bias=scale_bias and bias,
             **options,
         )
         self.num_groups = num_groups
+        vars(self)["num_extra_inputs"] = 1 + self.return_bias
 
     def _can_fuse(self) -> bool:
         return False
+
+    def _get_weight(self) -> Tensor | None:
+        return self._parameters.get(self._weights[0])
+
+    def forward(self, inp: Tensor, *extra_inputs: Any) -> Any:
+        check_count([self], extra_inputs)
+        y = super().forward(inp.to(self._choose_type(inp)), extra_inputs[0])
+        if not self.return_bias:
+            return y
+        (y, biases), (sizes, factors) = y, extra_inputs
+        rows = y.flatten(0, -2)
+        ends = self._get_sizes(sizes, len(rows), y.device).cumsum(0)
+        groups = torch.searchsorted(ends, torch.arange(len(rows), device=y.device), right=True)
+        # As a product, so that each bias's gradient is summed in FP32 and in a fixed order.
+        is_own = groups[:, None] == torch.arange(self.num_groups, device=y.device)
+        shares = torch.where(is_own, factors.reshape(-1, 1).to(y.dtype), 0)
+        return torch.addmm(rows, shares, torch.stack(biases)).view(y.shape)

@@ -84,6 +84,18 @@ class FusibleOperation(nn.Module):
     def _get_parallelism(self) -> Parallelism:
         return Parallelism()
 
+    def _get_weight(self) -> Tensor | None:
+        return self._parameters.get("weight")
+
+    def _choose_type(self, x: Tensor) -> torch.dtype:
+        """That which its input is given. Outside `torch.autocast` it is that of its weight."""
+        weight = self._get_weight()
+        if weight is None or weight.dtype == x.dtype or not x.is_floating_point():
+            return x.dtype
+        return (
+            x.dtype if torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") else weight.dtype
+        )
+
     def _add_to(self, run: Run) -> None:
         raise NotImplementedError("an operation of your own must derive from BasicOperation")
 

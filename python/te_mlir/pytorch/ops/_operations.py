@@ -17,17 +17,23 @@ from te_mlir.pytorch.modules._stateful import get_default_device
 from te_mlir.pytorch.ops._operation import FusibleOperation, Run, check_count
 
 
-class LayerNorm(_layers.LayerNorm, FusibleOperation):  # type: ignore[misc]
+class LayerNorm(_layers.LayerNorm, FusibleOperation):
     def _can_fuse(self) -> bool:
         return len(self.normalized_shape) == 1
+
+    def forward(self, inp: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(inp.to(self._choose_type(inp)))
 
     def _add_to(self, run: Run) -> None:
         bias = run.read(self, "bias") if self._spec.bias else None
         run.steps.append(self._spec._replace(weight=run.read(self, "weight"), bias=bias))
 
 
-class RMSNorm(_layers.RMSNorm, FusibleOperation):  # type: ignore[misc]
+class RMSNorm(_layers.RMSNorm, FusibleOperation):
     _can_fuse, _add_to = LayerNorm._can_fuse, LayerNorm._add_to
+
+    def forward(self, inp: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(inp.to(self._choose_type(inp)))
 
 
 class L2Normalization(FusibleOperation):

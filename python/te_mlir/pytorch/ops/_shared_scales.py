@@ -79,10 +79,10 @@ class GemmRunners:
     """Those of a Sequential's plans, by their places in it."""
 
     def __init__(self) -> None:
-        self._runners: dict[int, tuple[object, Runner]] = {}
+        self._runners: dict[object, tuple[object, Runner]] = {}
 
     def get(
-        self, place: int, gemms: Mapping[str, LendingLinear], parallelism: Parallelism
+        self, place: object, gemms: Mapping[str, LendingLinear], parallelism: Parallelism
     ) -> Runner:
         if not gemms:
             return get_runner(parallelism)

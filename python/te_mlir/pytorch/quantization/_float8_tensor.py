@@ -61,7 +61,8 @@ class _Result:
     def __init__(self, port: QuantizedPort, parts: dict[str, Tensor]) -> None:
         self.port = port
         self.contents: dict[str, Tensor] | Tensor = parts
-        (*leading, self.columns), _, self.dtype = port.layout
+        shape, _, self.dtype = port.layout
+        *leading, self.columns = shape or (1,)
         self.rows, self.device = math.prod(leading), parts["data"].device
 
     def is_whole(self, view: Tensor) -> bool:

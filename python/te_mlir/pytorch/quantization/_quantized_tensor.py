@@ -123,7 +123,15 @@ class QuantizedTensor(Tensor):
             return args[0]._matrix.decode().as_strided(*get_geometry(args[0])).clone()
         if op is torch.ops.aten.copy_.default and is_same_view(*args[:2]):
             return args[0]
+        if op is torch.ops.aten.copy_.default and _has_quantizer(args[0]):
+            return args[0].quantize_(dequantize(args[1]).to(args[0].dtype).expand(args[0].shape))
         return _run_on_values(op, args, kwargs)
+
+
+def _has_quantizer(tensor: Tensor) -> bool:
+    """Whether it is the whole of a quantizer's result."""
+    matrix: Any = getattr(tensor, "_matrix", None)
+    return getattr(matrix, "quantizer", None) is not None and matrix.is_whole(tensor)
 
 
 def is_same_view(tensor: Tensor, other: Tensor) -> bool:

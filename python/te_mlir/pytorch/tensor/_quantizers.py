@@ -100,7 +100,8 @@ class Quantizer:
         if not (self.rowwise_usage or self.columnwise_usage):
             raise ValueError("a quantizer needs rowwise or columnwise")
         with torch.autocast(x.device.type, enabled=False):
-            result = self._run(self._describe(self._codes[self.dtype]), {"x": dequantize(x)})[0]
+            operands = {"x": dequantize(x) if x.dim() else dequantize(x)[None]}
+            result = self._run(self._describe(self._codes[self.dtype]), operands)[0]
         # Columnwise codes are stored transposed, so theirs is not the tensor's shape.
         port = result._matrix.port._replace(layout=get_layout(x.shape, x.dtype))
         result = port.wrap([*result._matrix.contents.values()])
@@ -227,16 +228,23 @@ class Float8BlockQuantizer(Quantizer):
 class MXFP8Quantizer(Quantizer):
     _kind = MXFP8Tensor
 
-    def __init__(self, fp8_dtype: DType, *, rowwise: bool = True, columnwise: bool = True) -> None:
+    def __init__(
+        self,
+        fp8_dtype: DType,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+        with_2d_quantization: bool = False,
+    ) -> None:
         super().__init__(rowwise=rowwise, columnwise=columnwise)
-        self.dtype = fp8_dtype
+        self.dtype, self.with_2d_quantization = fp8_dtype, with_2d_quantization
 
     def _describe(self, codes: str) -> Cast:
-        return Cast(codes, self._get_block(32, is_square=False), "f8E8M0FNU")
+        return Cast(codes, self._get_block(32, self.with_2d_quantization), "f8E8M0FNU")
 
 
 class NVFP4Quantizer(Quantizer):
-    """`with_rht` and `with_post_rht_amax` concern only a columnwise copy."""
+    """`with_rht`, `with_post_rht_amax` and `with_random_sign_mask` concern a columnwise copy."""
 
     _kind = NVFP4Tensor
     _codes: ClassVar[dict[DType, str]] = {DType.kFloat4E2M1: FP4}
@@ -253,6 +261,7 @@ class NVFP4Quantizer(Quantizer):
         with_post_rht_amax: bool = False,
         with_2d_quantization: bool = False,
         stochastic_rounding: bool = False,
+        with_random_sign_mask: bool = True,
     ) -> None:
         super().__init__(rowwise=rowwise, columnwise=columnwise)
         self.dtype, self.with_amax_reduction = fp4_dtype, with_amax_reduction
