@@ -24,6 +24,8 @@ _MERGED = {
     "pytorch.float8_tensor": "pytorch.tensor",
     "pytorch.module": "pytorch",
     "pytorch.module.base": "pytorch",
+    "pytorch.module.layernorm": "pytorch",
+    "pytorch.module.rmsnorm": "pytorch",
     "pytorch.ops.basic": "pytorch.ops",
     "pytorch.ops.op": "pytorch.ops",
     "pytorch.quantization": "pytorch.fp8",
