@@ -55,6 +55,23 @@ def test_a_script_runs_as_python_would_run_it_and_its_children_get_the_alias(tmp
     assert "there is no file" in run(*LAUNCH, tmp_path / "absent.py").stderr
 
 
+def test_in_transformer_engines_suite_a_lacking_name_fails_only_its_users(tmp_path):
+    (tmp_path / "test_theirs.py").write_text(
+        "import pytest, transformer_engine.pytorch as te\n"
+        "from transformer_engine.pytorch.module.rmsnorm import RMSNorm, absent\n"
+        "@pytest.mark.parametrize('width', range(1, 9))\n"
+        "def test_present(width): assert RMSNorm is te.RMSNorm\n"
+        "def test_absent(): absent.anything()\n"
+        "@pytest.mark.skipif(not te.is_mxfp8_available(), reason='Blackwell')\n"
+        "def test_blackwell(): pass\n"
+    )
+    path = os.pathsep.join([str(SUPPORT), os.environ["PYTHONPATH"]])
+    command = (sys.executable, "-m", "pytest", "-p", "te_suite", "--cases", "3", tmp_path)
+    printed = run(*command, PYTHONPATH=path).stdout
+    assert "1 failed, 3 passed, 1 skipped" in printed
+    assert "te_mlir lacks transformer_engine.pytorch.module.rmsnorm.absent.anything" in printed
+
+
 @pytest.mark.skipif(not (ROOT / "docs").exists(), reason="a bundle has no sources")
 def test_the_manual_lists_the_names_that_the_alias_has():
     page = (ROOT / "docs" / "moving.md").read_text()
