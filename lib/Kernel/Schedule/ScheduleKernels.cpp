@@ -103,7 +103,9 @@ static FailureOr<CallOp> splitSums(CallOp call, KernelOp kernel, SymbolTable &sy
       tied.push_back(call.getTied()[index]);
       continue;
     }
-    if (!llvm::all_of(buffer.getUsers(), spansCtas) || call.getTied()[index] != -1)
+    // The sums of its other ranges are folded too, even those that one CTA could finish.
+    if (!llvm::all_of(buffer.getUsers(), llvm::IsaPred<ColumnReduceOp>) ||
+        call.getTied()[index] != -1)
       return call.emitOpError("has a result that holds both sums over columns and other data");
     for (Operation *user : buffer.getUsers())
       sums.emplace_back(cast<ColumnReduceOp>(user), result);

@@ -257,6 +257,17 @@ def test_a_clamp_treats_a_nan_as_the_interpreter_does(kernel_backend, cpu):
     assert_agree(actual, expected, FP32)
 
 
+def test_a_gradient_whose_ranges_are_summed_under_two_schedules(kernel_backend, cpu, rng):
+    """Of beta's gradient, one CTA finishes the last column, and the other 39 need a fold."""
+    program = Program(rows=3)
+    x = program.input("x", ["rows", 40], "f32")
+    weights = [program.parameter(name, [40], "f32") for name in ("gamma", "beta")]
+    normalized = program.op("norm layer @", [x, *weights], x.type)
+    program.output("y", program.op("slice $ axis 1 from 39", [normalized], x.type.with_columns(1)))
+    inputs = program.draw(rng, {}, gradients=True)
+    assert_agree(kernel_backend.run(program.text, inputs), cpu.run(program.text, inputs), FP32)
+
+
 def test_a_masked_nan_is_not_seen(cpu, rng):
     """Forward it lies in the last key, and backward in the first query's gradient."""
     program = Program(batch=1, queries=9, keys=9)
