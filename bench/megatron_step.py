@@ -211,7 +211,9 @@ def list_turns(
     `config` is a Llama's config.json. Each whole model adds a list of its own to `losses`.
     """
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-    tensor_parallel.model_parallel_cuda_manual_seed(0, use_cudagraphable_rng=device == "cuda")
+    tensor_parallel.model_parallel_cuda_manual_seed(
+        0, use_cudagraphable_rng=device == "cuda", force_reset_rng=True
+    )
     keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     block = Workload("", "block", batch, seq, *(config[key] for key in keys))
     layers = config["num_hidden_layers"]

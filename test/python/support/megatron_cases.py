@@ -441,10 +441,12 @@ def benchmark():
     config = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": VOCABULARY}
     config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
     losses = []
-    turns = megatron_step.list_turns(config, BATCH, LENGTH, DEVICE, losses)
-    for step in [build() for rows in turns for build in rows.values()] * 3:
-        step()
-    assert [0 < each[-1] < each[0] for each in losses] == [True, True], losses
+    for rows in megatron_step.list_turns(config, BATCH, LENGTH, DEVICE, losses):
+        # A graph of the whole iteration is captured in the fourth step.
+        for step in [build() for build in rows.values()] * (5 if DEVICE == "cuda" else 3):
+            step()
+    assert len(losses) > 1
+    assert all(0 < each[-1] < each[0] for each in losses), losses
 
 
 def parallelism():
