@@ -338,8 +338,9 @@ void interpreter::evaluate(AttentionOp op, Frame &frame) {
     for (const Row &row : attention.getRows(tile)) {
       logSumExp[row.index] = softmax(scores, row.visible, probabilities);
       if (op.getQuantized())
-        roundProbabilities({&probabilities[row.first], size_t(tile.keys.size())},
-                           tile.sequence.keys.length - tile.keys.end);
+        logSumExp[row.index] +=
+            roundProbabilities({&probabilities[row.first], size_t(tile.keys.size())},
+                               tile.sequence.keys.length - tile.keys.end);
       attention.applyDropout(tile, row, probabilities);
     }
     tile.sumOverKeys(probabilities, attention.value, output);

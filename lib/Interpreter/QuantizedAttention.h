@@ -25,8 +25,9 @@ void roundQueries(HeadRows queries);
 void roundKeys(HeadRows keys);
 void roundValues(HeadRows values);
 
-/// Those of one query. `keysAfter` keys of the sequence follow the last.
-void roundProbabilities(llvm::MutableArrayRef<float> probabilities, int64_t keysAfter);
+/// Those of one query. `keysAfter` keys of the sequence follow the last. They are scaled to sum
+/// to one again, and the result is what that adds to the log-sum-exp.
+float roundProbabilities(llvm::MutableArrayRef<float> probabilities, int64_t keysAfter);
 
 } // namespace mlir::te::interpreter
 

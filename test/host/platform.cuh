@@ -190,6 +190,10 @@ inline u32 fma_bf16_pair(u32 a, u32 b, u32 c) {
   return pack_bf16(at(0), at(16));
 }
 inline u32 pack_f16(float low, float high) { return host::packPair(host::Format::F16, low, high); }
+inline u32 pack_f16_relu(float low, float high) {
+  auto convert = [](float x) { return x != x ? 0x7FFF : x > 0 ? pack_f16(x, 0) : 0; };
+  return convert(low) | convert(high) << 16;
+}
 inline float unpack_f16(u16 bits) { return host::decodeF16(bits); }
 
 #if TE_HAS_FP8_CONVERSION

@@ -174,19 +174,17 @@ static Settings chooseSettings(AttentionOp op, const Request &request, const Tar
   PaddedSizes sizes{AttentionShape(op)};
   constexpr int64_t kHeaderBytes = 1024;
   if (op.getQuantized()) {
-    // A third warpgroup gained only 2% on an H200, and spilled.
-    int64_t queries = request.get("tile_queries", 128);
-    constexpr int64_t kKeys = 128;
+    constexpr int64_t kTokens = 128;
     // The scales take a stage up to the next multiple of 1024 bytes.
     auto getStageBytes = [](int64_t rows) { return rows * 128 + 1024; };
     int64_t stages = request.get("stages", 4);
-    return {{"tile_queries", queries},
-            {"tile_keys", kKeys},
+    return {{"tile_queries", kTokens},
+            {"tile_keys", kTokens},
             {"stages", stages},
             {"query_stages", 2},
             {"splits", 1},
-            {"shared_bytes", kHeaderBytes + 2 * getStageBytes(queries) +
-                                 stages * (getStageBytes(kKeys) + getStageBytes(sizes.value))}};
+            {"shared_bytes", kHeaderBytes + (2 + stages) * getStageBytes(kTokens) +
+                                 stages * getStageBytes(sizes.value)}};
   }
   int64_t queries = sizes.value > kBoxColumns ? 128 : request.get("tile_queries", 128);
   int64_t keys = sizes.value <= 128 && sizes.key <= 192 ? 128 : 64;

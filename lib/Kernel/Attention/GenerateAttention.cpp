@@ -207,13 +207,12 @@ private:
   /// The codes of the queries, the keys and the values, or else what those stand for.
   ValueRange quantize(bool decodes) {
     // Those of codes.cuh and quantize.cuh.
-    constexpr int64_t kKeys = 128, kThreads = 256, kSharedBytes = kThreads * 8 * 4;
-    constexpr int64_t kTokenWords = 128 / 4 + 1;
-    int64_t queries = get("tile_queries");
+    constexpr int64_t kTokens = 128, kRowWords = 32, kThreads = 256;
+    constexpr int64_t kSharedBytes = (1 + kThreads / kWarp) * 128 * 4;
     struct Source {
       StringRef name;
       Value matrix;
-      int64_t heads, tokens, tileWords;
+      int64_t heads, tileRows;
     };
     AttentionConfigAttr config = operands.config;
     Launch launch(op->getLoc(), dims);
@@ -221,20 +220,19 @@ private:
     SmallVector<Value> results;
     AffineExpr ctas = builder.getAffineConstantExpr(0);
     int64_t bytes = 0;
-    for (auto [name, matrix, heads, tokens, tileWords] :
-         {Source{"query", operands.query, config.getHeads(), queries, queries * kTokenWords},
-          Source{"key", operands.key, config.getKvHeads(), kKeys, kKeys * kTokenWords},
-          Source{"value", operands.value, config.getKvHeads(), kKeys,
-                 operands.shape.valueSize * kKeys / 4 + 4}}) {
+    for (auto [name, matrix, heads, tileRows] :
+         {Source{"query", operands.query, config.getHeads(), kTokens + kTokens / kRowWords},
+          Source{"key", operands.key, config.getKvHeads(), kTokens + 1},
+          Source{"value", operands.value, config.getKvHeads(), operands.shape.valueSize + 2}}) {
       View view = resolveView(matrix);
       own.set((name + "_start").str(), builder.getI64IntegerAttr(view.offset));
       own.set((name + "_pitch").str(), builder.getI64IntegerAttr(view.pitch));
       launch.read(matrix);
-      AffineExpr tiles = operands.countSlots(dims, matrix, tokens) * heads;
+      AffineExpr tiles = operands.countSlots(dims, matrix, kTokens) * heads;
       ctas = ctas + tiles;
-      Value result = makeResult(decodes ? matrix.getType()
-                                        : getTensorType({Dim{dims.getBound(tiles)}, Dim{tileWords}},
-                                                        builder.getI32Type()));
+      Shape codes = {Dim{dims.getBound(tiles)}, Dim{tileRows * kRowWords}};
+      Value result =
+          makeResult(decodes ? matrix.getType() : getTensorType(codes, builder.getI32Type()));
       results.push_back(launch.call.write(result));
       bytes += countBytes({matrix, result});
     }

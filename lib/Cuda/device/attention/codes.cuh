@@ -7,15 +7,16 @@
 namespace te::attention {
 
 // Tiles are counted back from the end of their sequence, and token 0 fills up the first.
-constexpr int kCodedKeys = 128;
+constexpr int kCodedTokens = 128;
 
 // One head of a tile, as it lies both in device memory and in shared memory: `Rows` swizzled rows
 // of 128 bytes, and then its scales. lib/Kernel/Attention/GenerateAttention.cpp knows its size.
 template <int Rows, int Scales>
 struct CodedTile {
-  static constexpr u32 kCodeBytes = Rows * kRowBytes, kBytes = kCodeBytes + 4 * Scales;
+  static constexpr u32 kCodeBytes = Rows * kRowBytes;
+  static constexpr u32 kBytes = kCodeBytes + (4 * Scales + kRowBytes - 1) / kRowBytes * kRowBytes;
   // The swizzle repeats every 1024 bytes.
-  static constexpr u32 kStageBytes = kCodeBytes + 1024;
+  static constexpr u32 kStageBytes = (kBytes + 1023) / 1024 * 1024;
   u32 address;
 
   // Describes 32 codes of each row from `row` on.
@@ -31,13 +32,15 @@ struct CodedTile {
   }
 };
 
-// Queries and keys have a row and a scale for each token. Heads of 64 use half of each row.
-template <int Tokens>
-using CodedRows = CodedTile<Tokens, Tokens>;
+// Queries and keys have a row for each token, and the same order of columns. Heads of 64 use half
+// of each row.
+using CodedQueries = CodedTile<kCodedTokens, kCodedTokens>;
+using CodedKeys = CodedTile<kCodedTokens, 1>;
 
-// Values are transposed, since 8-bit operands must lie along the sum, and have one scale.
+// Values are transposed, since 8-bit operands must lie along the sum. A last row of ones makes the
+// tensor cores sum the weights too.
 template <int Size>
-using CodedValues = CodedTile<Size, 4>;
+using CodedValues = CodedTile<Size + 1, 1>;
 
 // The key in a byte of a row of values. In this order a thread's scores are already the operand
 // that it must give to the next product.

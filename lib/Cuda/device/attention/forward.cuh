@@ -29,7 +29,7 @@ struct MappedTiles {
 };
 
 // Where it finds those of quantize.cuh.
-template <class Config, class Tile, int Tokens, int Heads>
+template <class Config, class Tile, int Heads>
 struct CodedTiles {
   static constexpr u32 kBytes = Tile::kBytes;
   const void *tiles;
@@ -37,8 +37,8 @@ struct CodedTiles {
 
   TE_DEVICE void load(u32 target, int sequence, const Span<int> &span, int head, int first,
                       Barrier done) const {
-    const int slot =
-        side.template first_slot<Tokens>(sequence) + (span.length - first) / Tokens - 1;
+    const int slot = side.template first_slot<kCodedTokens>(sequence) +
+                     (span.length - first) / kCodedTokens - 1;
     copy_bytes(target, Tile::template locate<Heads>(static_cast<const u8 *>(tiles), slot, head),
                kBytes, done);
   }
@@ -85,11 +85,11 @@ public:
   }
 
 private:
-  static constexpr bool kPingPong = !Config::kQuantized;
+  static constexpr bool kPingPong = !Config::kQuantized || Q_TURNS;
   static constexpr int kMathWarps = 4 * kGroups;
   static constexpr int kRegistersAtLaunch = 512 / (kGroups + 1) / 8 * 8;
-  static constexpr int kMathRegisters = kGroups == 2 ? 232 : 160;
-  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+  static constexpr int kMathRegisters = kGroups == 2 ? Q_REGS : 160;
+  static constexpr int kProducerRegisters = kGroups == 2 ? 504 - 2 * Q_REGS : 32;
 
   template <class Queries, class Keys, class Values>
   TE_DEVICE void produce(Queries queries, Keys keys, Values values, u32 *counter) const {
@@ -149,7 +149,7 @@ private:
         break;
       QueryGroup<Config, Regions> own{sequences, regions, block_mask, seed, work, group, item};
       if constexpr (Config::kQuantized)
-        attend_in_8_bits(own, use);
+        QuantizedMath(own, use).attend();
       else
         attend(own, use);
       if constexpr (kSplits > 1)
@@ -246,15 +246,11 @@ TE_DEVICE void quantized_attention_forward(
   const Sequences<Config> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                     query_length, key_length, offset_count);
   const Regions<Config, Variations, Captured...> regions(sequences, captures...);
-  using Layout = ForwardLayout<Config>;
-  constexpr int kQueries = Layout::kQueries, kKeys = Layout::kKeys, kKvHeads = Config::kKvHeads;
+  using Values = CodedValues<Config::kValueSize>;
   Forward(sequences, regions, cells, seed, output, log_sum_exp)
-      .run(
-          CodedTiles<Config, typename Layout::QueryCodes, kQueries, Config::kHeads>{
-              query, sequences.queries},
-          CodedTiles<Config, typename Layout::KeyCodes, kKeys, kKvHeads>{key, sequences.keys},
-          CodedTiles<Config, typename Layout::ValueCodes, kKeys, kKvHeads>{value, sequences.keys},
-          counter);
+      .run(CodedTiles<Config, CodedQueries, Config::kHeads>{query, sequences.queries},
+           CodedTiles<Config, CodedKeys, Config::kKvHeads>{key, sequences.keys},
+           CodedTiles<Config, Values, Config::kKvHeads>{value, sequences.keys}, counter);
 }
 
 } // namespace te

@@ -14,19 +14,17 @@ struct ForwardLayout {
   static constexpr int kQueries = Config::kTileQueries, kKeys = Config::kTileKeys;
   static constexpr int kGroups = kQueries / 64, kSplits = Config::kSplits;
   static constexpr bool kQuantized = Config::kQuantized;
-  static_assert(!kQuantized || kKeys == kCodedKeys);
+  static_assert(!kQuantized || (kQueries == kCodedTokens && kKeys == kCodedTokens));
 
   using Queries = Operand<T, kQueries, Config::kKeySize>;
   using Keys = Operand<T, kKeys, Config::kKeySize>;
   using Values = Operand<T, kKeys, Config::kValueSize>;
-  using QueryCodes = CodedRows<kQueries>;
-  using KeyCodes = CodedRows<kKeys>;
   using ValueCodes = CodedValues<Config::kValueSize>;
   // The barriers and the tiles' descriptions come first. The swizzle repeats every 1024 bytes.
   using QueryRing =
-      Ring<Config::kQueryStages, 1024, kQuantized ? QueryCodes::kStageBytes : Queries::kBytes, 0>;
+      Ring<Config::kQueryStages, 1024, kQuantized ? CodedQueries::kStageBytes : Queries::kBytes, 0>;
   using KeyRing = Ring<Config::kStages, QueryRing::kEnd,
-                       kQuantized ? KeyCodes::kStageBytes : Keys::kBytes, QueryRing::kBarriersEnd>;
+                       kQuantized ? CodedKeys::kStageBytes : Keys::kBytes, QueryRing::kBarriersEnd>;
   using ValueRing =
       Ring<Config::kStages, KeyRing::kEnd, kQuantized ? ValueCodes::kStageBytes : Values::kBytes,
            KeyRing::kBarriersEnd>;

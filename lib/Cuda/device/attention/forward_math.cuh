@@ -31,14 +31,15 @@ struct QueryGroup {
     return work.sequence.pair(Layout::head_of(work), first_query() + row, key + column);
   }
 
-  TE_DEVICE void mask(float (&scores)[kKeys / 2], int key, bool is_partial) const {
+  template <class Score>
+  TE_DEVICE void mask(Score (&scores)[kKeys / 2], int key, bool is_partial, Score hidden) const {
     if (is_partial) {
       const u64 seen = find_elements<kKeys / 2>(
           [&](int row, int column) { return regions.sees(pair(key, row, column)); });
-      keep_only(scores, seen, minus_infinity());
+      keep_only(scores, seen, hidden);
     }
     const int diagonal = first_query() + work.sequence.shift();
-    mask_band<Config::kLeft, Config::kRight>(scores, diagonal - key, -key, minus_infinity());
+    mask_band<Config::kLeft, Config::kRight>(scores, diagonal - key, -key, hidden);
   }
 
   // The elements that dropout keeps.
@@ -86,10 +87,10 @@ TE_DEVICE void attend(QueryGroup<Config, Regions> &own, u32 &use) {
             kLog2E *
             own.regions.modify(scores[index], own.pair(key, row_of(index), column_of(index))).score;
     }
-    own.mask(scores, key, seen.is_partial(step));
+    own.mask(scores, key, seen.is_partial(step), minus_infinity());
     const bool moves = own.softmax.weigh(scores);
     if constexpr (Config::kThreshold > 0)
-      keep_only(scores, kept, 0);
+      keep_only(scores, kept, 0.0f);
     pin<kKeys / 2>(scores);
     return moves;
   };

@@ -1,92 +1,190 @@
 // The products of a math warpgroup in 8 bits: queries by keys in INT8, and weights by values in
 // E4M3. The tensor cores sum FP8 in few bits, so each step's sum is added to the total in FP32.
+//
+// An exponential for each score would take as long as both products. But the codes of E4M3 grow
+// with the logarithm of their value, by eight for each power of two, so a score becomes the code of
+// its weight through one multiply-add.
 
 #pragma once
 
 #include "attention/forward_math.cuh"
 
+#ifndef Q_TURNS
+#define Q_TURNS 0
+#endif
+#ifndef Q_ORDER
+#define Q_ORDER 1
+#endif
+#ifndef Q_MUFU
+#define Q_MUFU 0
+#endif
+#ifndef Q_REGS
+#define Q_REGS (Config::kQuantized ? 240 : 232)
+#endif
+
 namespace te::attention {
 
-// As `attend`, but the scores and the step's sum take the same registers, one after the other. The
-// warpgroups hide each other's waits.
 template <class Config, class Regions>
-TE_DEVICE void attend_in_8_bits(QueryGroup<Config, Regions> &own, u32 &use) {
+class QuantizedMath {
   using Layout = ForwardLayout<Config>;
   using KeyRing = typename Layout::KeyRing;
   using ValueRing = typename Layout::ValueRing;
-  constexpr int kKeys = Layout::kKeys, kSize = Config::kValueSize;
-  const typename Layout::Steps steps(own.work);
-  auto seen = Layout::find_seen(own.block_mask, own.work, steps);
+  static constexpr int kKeys = Layout::kKeys, kSize = Config::kValueSize;
 
-  auto find_scores = [&](float (&scores)[kKeys / 2], float (&to_log2)[2]) {
-    typename Layout::QueryCodes queries{Layout::QueryRing::address(own.item)};
-    const typename Layout::KeyCodes keys{KeyRing::address(use)};
-    u32 products[kKeys / 2];
-    pin<1>(&queries.address);
+public:
+  // `use` counts the CTA's steps.
+  TE_DEVICE QuantizedMath(QueryGroup<Config, Regions> &own, u32 &use) : own(own), use(use) {}
+
+  TE_DEVICE void attend() {
+    const typename Layout::Steps steps(own.work);
+    auto seen = Layout::find_seen(own.block_mask, own.work, steps);
+    int step = seen.from(0);
+    if (step >= steps.count)
+      return Layout::QueryRing::release(own.item);
     KeyRing::await_full(use);
+    start_scores(use);
+    weigh(steps.first_key(step), seen.is_partial(step));
+    TE_NO_UNROLL
+    while ((step = seen.from(step + 1)) < steps.count) {
+      KeyRing::await_full(use + 1);
+      if (Q_TURNS)
+        Layout::await_turn(own.group);
+      start_values();
+      if constexpr (kOverlaps)
+        start_scores(use + 1);
+      if (Q_TURNS)
+        Layout::pass_turn(own.group);
+      add_values<kOverlaps>();
+      if constexpr (!kOverlaps)
+        start_scores(use);
+      weigh(steps.first_key(step), seen.is_partial(step));
+    }
+    Layout::QueryRing::release(own.item);
+    start_values();
+    add_values<0>();
+  }
+
+private:
+  static constexpr bool kDrops = Config::kThreshold > 0;
+  // Whether there are registers to start the next scores before a step's sum has been added.
+  static constexpr bool kOverlaps = Q_ORDER && (kSize == 64 || !(kDrops || Config::kMasks));
+  // The largest score of a row gets the code of 256. Between powers of two, codes stand for a
+  // little more than the exponential, which the fraction takes back on average.
+  static constexpr float kLargestCode = 119.56f;
+  // The product of a hidden pair. It gets the code 0 under any factor from kLeastToLog2 on, and
+  // under that all other products get the same code.
+  static constexpr u32 kHidden = 1u << 31;
+  static constexpr float kLeastToLog2 = 0x1p-27f;
+
+  TE_DEVICE CodedQueries queries() const { return {Layout::QueryRing::address(own.item)}; }
+
+  TE_DEVICE void start_scores(u32 of) {
+    CodedQueries left = queries();
+    const CodedKeys keys{KeyRing::address(of)};
+    pin<1>(&left.address);
     wgmma_fence();
     TE_UNROLL
     for (int index = 0; index < Config::kKeySize / 32; ++index)
-      wgmma_int8(products, queries.along(index, 64 * own.group), keys.along(index), index > 0);
+      wgmma_int8(products, left.along(index, 64 * own.group), keys.along(index), index > 0);
     wgmma_commit();
+  }
+
+  TE_DEVICE void weigh(int key, bool is_partial) {
+    const u64 kept = own.draw(key);
+    const float key_scale =
+        load_shared(CodedKeys{KeyRing::address(use)}.scale(0)) * (Config::kScale * kLog2E);
+    float to_log2[2];
     TE_UNROLL
-    for (int row = 0; row < 2; ++row)
-      to_log2[row] = load_shared(queries.scale(64 * own.group + own_row() + 8 * row)) *
-                     (Config::kScale * kLog2E);
+    for (int row = 0; row < 2; ++row) {
+      const float scale = load_shared(queries().scale(64 * own.group + own_row() + 8 * row));
+      to_log2[row] = max_or_nan(scale * key_scale, kLeastToLog2);
+    }
+    // This branch also keeps ptxas from moving the next wait in front of the sums.
+    ValueRing::await_full(use);
     wgmma_wait<0>();
     pin<kKeys / 2>(products);
-    TE_UNROLL
-    for (int first = 0; first < kKeys / 2; first += 4) {
-      float scales[2];
-      load_shared(keys.scale(column_of(first)), scales);
-      TE_UNROLL
-      for (int index = first; index < first + 4; ++index)
-        scores[index] = float(i32(products[index])) * scales[index % 2];
-    }
     KeyRing::release(use);
-  };
-  auto add_values = [&](u32(&weights)[kKeys / 8], const float (&factors)[2]) {
+    own.mask(products, key, is_partial, kHidden);
+
+    // As multiples of the smallest FP16, whose conversion rounds them and stops at zero.
+    constexpr float kUnit = 0x1p-24f;
+    float slopes[2], offsets[2], codes[kKeys / 2];
+    TE_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float largest = max_lanes<4>(
+          float(i32(fold(products, row, [](u32 a, u32 b) { return u32(most(i32(a), i32(b))); }))));
+      const bool sees = largest > float(i32(kHidden));
+      slopes[row] = to_log2[row] * (8 * kUnit);
+      offsets[row] = sees ? fmaf(-largest, slopes[row], kLargestCode * kUnit) : 0;
+      units[row] = sees ? fmaf(largest, to_log2[row], -8) : kLowestScore;
+      if (Q_MUFU)
+        slopes[row] = to_log2[row], offsets[row] = sees ? -units[row] : -200;
+    }
+    TE_UNROLL
+    for (int index = 0; index < kKeys / 2; ++index)
+      codes[index] =
+          fmaf(float(i32(products[index])), slopes[index / 2 % 2], offsets[index / 2 % 2]);
+    pack_weights(codes);
+    if constexpr (kDrops) {
+      totals[0] = totals[1] = 0;
+      TE_UNROLL
+      for (int index = 0; index < kKeys / 2; ++index)
+        totals[index / 4 % 2] += Vector<e4m3>{weights[index / 4]}.widened(index % 4);
+      keep_only(codes, kept, 0.0f);
+      pack_weights(codes);
+    }
+  }
+
+  // A NaN stays one.
+  TE_DEVICE void pack_weights(const float (&codes)[kKeys / 2]) {
+    TE_UNROLL
+    for (int word = 0; word < kKeys / 8; ++word) {
+      const float *pair = codes + word / 2 * 8 + word % 2 * 2;
+      weights[word] = pack_f16_relu(pair[0], pair[4]) + 256 * pack_f16_relu(pair[1], pair[5]);
+      if (Q_MUFU)
+        weights[word] = join_halves(pack_pair<e4m3>(fast_exp2(pair[0]), fast_exp2(pair[1])),
+                                    pack_pair<e4m3>(fast_exp2(pair[4]), fast_exp2(pair[5])));
+    }
+  }
+
+  TE_DEVICE void start_values() {
     const typename Layout::ValueCodes values{ValueRing::address(use)};
-    float part[kSize / 2];
     pin<kKeys / 8>(weights);
-    ValueRing::await_full(use);
     wgmma_fence();
     TE_UNROLL
     for (int index = 0; index < kKeys / 32; ++index)
-      wgmma<e4m3, kSize, false>(part, weights + 4 * index, values.along(index), index > 0);
+      wgmma<e4m3, kSize + 8, false>(part, weights + 4 * index, values.along(index), index > 0);
     wgmma_commit();
-    const float scale = load_shared(values.scale(0));
-    wgmma_wait<0>();
-    pin<kSize / 2>(part);
+  }
+
+  template <int Pending>
+  TE_DEVICE void add_values() {
+    const float scale = load_shared(typename Layout::ValueCodes{ValueRing::address(use)}.scale(0));
+    float factors[2];
+    if (own.softmax.admit(units, factors))
+      own.softmax.rescale(own.sums);
+    wgmma_wait<Pending>();
+    pin<kSize / 2 + 4>(part);
     pin<kKeys / 8>(weights);
-    ValueRing::release(use);
+    ValueRing::release(use++);
+    TE_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      // Of the last eight columns, only the first has the row of ones.
+      const float total = kDrops ? totals[row] : own_column() == 0 ? part[kSize / 2 + 2 * row] : 0;
+      own.softmax.count(row, total * factors[row]);
+    }
     TE_UNROLL
     for (int index = 0; index < kSize / 2; ++index)
       own.sums[index] = fmaf(part[index], factors[index / 2 % 2] * scale, own.sums[index]);
     pin<kSize / 2>(own.sums);
-  };
-
-  TE_NO_UNROLL
-  for (int step = seen.from(0); step < steps.count; step = seen.from(step + 1), ++use) {
-    const int key = steps.first_key(step);
-    float scores[kKeys / 2], to_log2[2], factors[2];
-    const u64 kept = own.draw(key);
-    find_scores(scores, to_log2);
-    own.mask(scores, key, seen.is_partial(step));
-    if (own.softmax.weigh_apart(scores, to_log2, factors))
-      own.softmax.rescale(own.sums);
-    if constexpr (Config::kThreshold > 0)
-      keep_only(scores, kept, 0);
-    u32 weights[kKeys / 8];
-    TE_UNROLL
-    for (int word = 0; word < kKeys / 8; ++word) {
-      const float *pair = scores + word / 2 * 8 + word % 2 * 2;
-      weights[word] =
-          join_halves(pack_pair<e4m3>(pair[0], pair[1]), pack_pair<e4m3>(pair[4], pair[5]));
-    }
-    add_values(weights, factors);
   }
-  Layout::QueryRing::release(own.item);
-}
+
+  QueryGroup<Config, Regions> &own;
+  u32 &use;
+  // Of one step. `units` is the score, in units of log2, for which a weight of 1 stands, and
+  // `totals` has the lane's share of the weights before dropout.
+  u32 products[kKeys / 2], weights[kKeys / 8];
+  float units[2], totals[2], part[kSize / 2 + 4];
+};
 
 } // namespace te::attention

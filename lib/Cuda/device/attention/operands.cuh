@@ -102,12 +102,12 @@ TE_DEVICE int row_of(int index) { return own_row() + index / 2 % 2 * 8; }
 TE_DEVICE int column_of(int index) { return own_column() + index / 4 * 8 + index % 2; }
 
 // Replaces the elements of one of a thread's two rows, before a column or from one on.
-template <bool Before, int Count>
-TE_DEVICE void mask_row(float (&product)[Count], int row, int column, float replacement) {
+template <bool Before, class T, int Count>
+TE_DEVICE void mask_row(T (&product)[Count], int row, int column, T replacement) {
   column -= own_column();
   TE_UNROLL
   for (int index = 0; index < Count / 2; ++index) {
-    float &element = product[index / 2 * 4 + 2 * row + index % 2];
+    T &element = product[index / 2 * 4 + 2 * row + index % 2];
     element = (index / 2 * 8 + index % 2 < column) == Before ? replacement : element;
   }
 }
@@ -115,9 +115,8 @@ TE_DEVICE void mask_row(float (&product)[Count], int row, int column, float repl
 // Replaces the elements of a warpgroup's product that lie outside a band, or before `first_column`.
 // Row r keeps the columns from `Before` before `diagonal + r` to `After` after it, and -1 leaves a
 // side open. Most tiles lie wholly inside, and pay two comparisons.
-template <int Before, int After, int Count>
-TE_DEVICE void mask_band(float (&product)[Count], int diagonal, int first_column,
-                         float replacement) {
+template <int Before, int After, class T, int Count>
+TE_DEVICE void mask_band(T (&product)[Count], int diagonal, int first_column, T replacement) {
   if (first_column > 0 || (Before >= 0 && diagonal + 63 > Before)) {
     TE_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -149,8 +148,8 @@ TE_DEVICE u64 find_elements(Condition holds) {
   return found;
 }
 
-template <int Count>
-TE_DEVICE void keep_only(float (&product)[Count], u64 kept, float replacement) {
+template <class T, int Count>
+TE_DEVICE void keep_only(T (&product)[Count], u64 kept, T replacement) {
   TE_UNROLL
   for (int index = 0; index < Count; ++index)
     product[index] = kept >> index & 1 ? product[index] : replacement;

@@ -4,87 +4,89 @@
 #pragma once
 
 #include "attention/codes.cuh"
+#include "sm80/mma.cuh"
 
 namespace te {
 namespace attention {
 
 // A CTA's tile of one head. The operand has `Heads` heads, and its rows are `Pitch` apart.
-template <class Config, int Tokens, int Heads, i64 Pitch, bool Decodes>
+template <class Config, int Heads, i64 Pitch, bool Decodes>
 class Quantizer {
   using T = typename Config::Element;
-  static constexpr int kThreads = 256, kSize = Config::kKeySize;
-  // So many lanes share a query or a key.
-  static constexpr int kLanes = kSize / kVector, kTeams = kThreads / kLanes;
+  static constexpr int kThreads = 256, kWarps = kThreads / kWarp, kSize = Config::kKeySize;
   // Keeps every scale positive.
   static constexpr float kLeastAmax = 0x1p-100f;
+
+  // Four lanes share a query or a key. Each has one vector of every 32 columns.
+  static constexpr int kParts = kSize / 32;
+  using Row = Vector<T>[kParts];
+  using WideRow = float[kParts][kVector];
 
 public:
   TE_DEVICE Quantizer(const Side<Config> &side, u32 cta, const T *operand, void *result)
       : slot(cta / Heads), head(cta % Heads), result(result) {
-    const int sequence = side.template owner_of<Tokens>(slot);
+    const int sequence = side.template owner_of<kCodedTokens>(slot);
     span = side.span(sequence);
-    first = span.length - (slot - side.template first_slot<Tokens>(sequence) + 1) * Tokens;
+    first =
+        span.length - (slot - side.template first_slot<kCodedTokens>(sequence) + 1) * kCodedTokens;
     tokens = operand + span.first * Pitch + head * kSize;
   }
 
-  TE_DEVICE void round_rows(bool centres) const {
-    if (first + Tokens <= 0)
+  TE_DEVICE void round_queries() const {
+    if (first + kCodedTokens <= 0)
       return;
-    const int column = thread_index() % kLanes * kVector;
-    constexpr int kAhead = 4;
-    static_assert(Tokens >= kAhead * kTeams);
-    const int team = thread_index() / kLanes;
-    Vector<T> ahead[kAhead];
+    Row given[2];
+    load_row(first + row_in(0), given[0]);
+    load_row(first + row_in(1), given[1]);
     TE_UNROLL
-    for (int step = 0; step < kAhead; ++step)
-      ahead[step] = load(first + team + step * kTeams, column);
-    float centre[kVector] = {};
-    if (centres)
-      find_centre(centre, column);
-    TE_UNROLL
-    for (int step = 0; step < Tokens / kTeams; ++step) {
-      const int row = team + step * kTeams;
-      const Vector<T> given = ahead[step % kAhead];
-      if (step + kAhead < Tokens / kTeams)
-        ahead[step % kAhead] = load(first + row + kAhead * kTeams, column);
-      float values[kVector], amax = kLeastAmax;
-      TE_UNROLL
-      for (int index = 0; index < kVector; ++index)
-        values[index] = centres ? given.widened(index) - centre[index] : given.widened(index);
-      transform(values);
-      TE_UNROLL
-      for (int index = 0; index < kVector; ++index)
-        amax = max_or_nan(amax, fabsf(values[index]));
-      TE_UNROLL
-      for (int mask = 1; mask < kLanes; mask *= 2)
-        amax = max_or_nan(amax, shuffle_xor(amax, mask));
-
-      // Adding this rounds to an integer, whose code is then the lowest byte.
-      constexpr float kRounder = 0x1.8p23f;
-      const float inverse = 127 / amax, scale = amax / 127;
-      u64 codes = 0;
-      TE_UNROLL
-      for (int index = 0; index < kVector; ++index) {
-        const float rounded = fmaf(values[index], inverse, kRounder);
-        codes |= u64(to_bits(rounded) & 0xFFu) << 8 * index;
-        values[index] = rounded - kRounder;
-      }
-      if constexpr (Decodes) {
-        transform(values);
-        store_decoded(first + row, column, values, scale);
-      } else {
-        u8 *tile = CodedRows<Tokens>::template locate<Heads>(static_cast<u8 *>(result), slot, head);
-        *reinterpret_cast<u64 *>(tile + swizzle(row, column)) = codes;
-        if (column == 0)
-          reinterpret_cast<float *>(tile + CodedRows<Tokens>::kCodeBytes)[row] = scale;
-      }
+    for (int half = 0; half < 2; ++half) {
+      WideRow values;
+      transform(given[half], values);
+      const float amax = share_amax<4>(raise_amax(kLeastAmax, values));
+      round_row<CodedQueries>(row_in(half), values, amax);
+      if (!Decodes && lane_index() % 4 == 0)
+        scales<CodedQueries>()[row_in(half)] = scale_for(amax);
     }
+  }
+
+  // Keeping the keys until their scale is known would take too many registers for three CTAs.
+  TE_DEVICE void round_keys() const {
+    if (first + kCodedTokens <= 0)
+      return;
+    const u32 centre = shared_address(find_centre());
+    auto prepare = [&](int half, WideRow &values) {
+      Row given;
+      load_row(first + row_in(half), given);
+      transform(given, values);
+      TE_UNROLL
+      for (int index = 0; index < kParts * kVector; index += 2) {
+        float pair[2];
+        load_shared(centre + 4 * (column_in(index / kVector) + index % kVector), pair);
+        values[index / kVector][index % kVector] -= pair[0];
+        values[index / kVector][index % kVector + 1] -= pair[1];
+      }
+    };
+    WideRow values;
+    float amax = kLeastAmax;
+    TE_NO_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      prepare(half, values);
+      amax = raise_amax(amax, values);
+    }
+    amax = share_in_cta(amax);
+    TE_NO_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      prepare(half, values);
+      round_row<CodedKeys>(row_in(half), values, amax);
+    }
+    if (!Decodes && thread_index() < kWarp)
+      scales<CodedKeys>()[thread_index()] = scale_for(amax);
   }
 
   // A lane has the four keys of one word of each row, and a warp has some of the columns.
   TE_DEVICE void round_values() const {
-    constexpr int kWarps = kThreads / kWarp, kVectors = kSize / kWarps / kVector;
-    if (first + Tokens <= 0)
+    constexpr int kVectors = kSize / kWarps / kVector;
+    if (first + kCodedTokens <= 0)
       return;
     const int byte = 4 * lane_index(), column = thread_index() / kWarp * kVectors * kVector;
     Vector<T> given[kVectors][4];
@@ -97,16 +99,11 @@ public:
       for (int index = 0; index < kVector; ++index)
         amax = fmaxf(amax, fabsf(own.widened(index)));
     }
-    float *amaxes = reinterpret_cast<float *>(shared_memory());
-    amax = max_lanes(amax);
-    if (lane_index() == 0)
-      amaxes[thread_index() / kWarp] = amax;
-    sync_cta();
-    amax = max_lanes<kWarps>(amaxes[lane_index() % kWarps]);
+    amax = share_in_cta(amax);
     const float scale = from_bits(to_bits(amax / 448) + 0x7FFFFFu & 0x7F800000u),
                 inverse = 1 / scale;
 
-    u8 *tile = CodedValues<kSize>::template locate<Heads>(static_cast<u8 *>(result), slot, head);
+    u8 *tile = locate<CodedValues<kSize>>();
     TE_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {
       float decoded[4][kVector];
@@ -125,11 +122,97 @@ public:
         store_decoded(first + key_in_byte(byte + key), column + vector * kVector, decoded[key],
                       scale);
     }
-    if (!Decodes && thread_index() < 4)
-      reinterpret_cast<float *>(tile + CodedValues<kSize>::kCodeBytes)[thread_index()] = scale;
+    if (!Decodes && thread_index() < kWarp) {
+      constexpr u32 kOnes = 0x38383838;
+      reinterpret_cast<u32 *>(tile + kSize * kRowBytes)[thread_index()] = kOnes;
+      scales<CodedValues<kSize>>()[thread_index()] = scale;
+    }
   }
 
 private:
+  static TE_DEVICE int row_in(int half) { return half * (kThreads / 4) + thread_index() / 4; }
+  static TE_DEVICE int column_in(int part) { return 32 * part + lane_index() % 4 * kVector; }
+
+  template <class Tile>
+  TE_DEVICE u8 *locate() const {
+    return Tile::template locate<Heads>(static_cast<u8 *>(result), slot, head);
+  }
+
+  template <class Tile>
+  TE_DEVICE float *scales() const {
+    return reinterpret_cast<float *>(locate<Tile>() + Tile::kCodeBytes);
+  }
+
+  TE_DEVICE void load_row(int token, Row &row) const {
+    TE_UNROLL
+    for (int part = 0; part < kParts; ++part)
+      row[part] = load(token, column_in(part));
+  }
+
+  static TE_DEVICE float raise_amax(float amax, const WideRow &values) {
+    TE_UNROLL
+    for (int index = 0; index < kParts * kVector; ++index)
+      amax = max_or_nan(amax, fabsf(values[index / kVector][index % kVector]));
+    return amax;
+  }
+
+  template <int Lanes>
+  static TE_DEVICE float share_amax(float amax) {
+    TE_UNROLL
+    for (int mask = 1; mask < Lanes; mask *= 2)
+      amax = max_or_nan(amax, shuffle_xor(amax, mask));
+    return amax;
+  }
+
+  static TE_DEVICE float share_in_cta(float amax) {
+    float *amaxes = reinterpret_cast<float *>(shared_memory());
+    amax = share_amax<kWarp>(amax);
+    if (lane_index() == 0)
+      amaxes[thread_index() / kWarp] = amax;
+    sync_cta();
+    return share_amax<kWarps>(amaxes[lane_index() % kWarps]);
+  }
+
+  // An infinity gives a NaN, which no score can hide.
+  static TE_DEVICE float scale_for(float amax) { return fmaf(amax, 0, amax / 127); }
+
+  template <class Tile>
+  TE_DEVICE void round_row(int row, WideRow &values, float amax) const {
+    // Adding this rounds to an integer, whose code is then the lowest byte.
+    constexpr float kRounder = 0x1.8p23f;
+    const float inverse = 127 / amax;
+    u32 words[2 * kParts];
+    Row integers;
+    TE_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      u32 bits[kVector];
+      TE_UNROLL
+      for (int index = 0; index < kVector; ++index) {
+        const float rounded = fmaf(values[part][index], inverse, kRounder);
+        bits[index] = to_bits(rounded);
+        values[part][index] = rounded - kRounder;
+      }
+      integers[part] = Vector<T>::narrowed(values[part]);
+      TE_UNROLL
+      for (int index = 0; index < kVector; index += 4)
+        words[2 * part + index / 4] =
+            permute_bytes(permute_bytes(bits[index], bits[index + 1], 0x40),
+                          permute_bytes(bits[index + 2], bits[index + 3], 0x40), 0x5410);
+    }
+    if constexpr (Decodes) {
+      transform(integers, values);
+      TE_UNROLL
+      for (int part = 0; part < kParts; ++part)
+        store_decoded(first + row, column_in(part), values[part], scale_for(amax));
+    } else {
+      TE_UNROLL
+      for (int part = 0; part < kParts; part += 2)
+        *reinterpret_cast<Vector<T> *>(locate<Tile>() +
+                                       swizzle(row, 32 * part + lane_index() % 4 * 16)) = {
+            words[2 * part], words[2 * part + 1], words[2 * part + 2], words[2 * part + 3]};
+    }
+  }
+
   // Without a branch, several loads are on their way at once.
   TE_DEVICE Vector<T> load(int token, int column) const {
     return *reinterpret_cast<const Vector<T> *>(tokens + most(token, 0) * Pitch + column);
@@ -145,45 +228,63 @@ private:
           Vector<T>::narrowed(codes);
   }
 
-  // Every tile of the sequence finds the same one, which spares a kernel.
-  TE_DEVICE void find_centre(float (&centre)[kVector], int column) const {
-    constexpr int kSamples = 64;
-    auto *sums = reinterpret_cast<float (*)[kSize]>(shared_memory());
-    const int team = thread_index() / kLanes;
+  // Transformed, in shared memory. Every tile of the sequence finds the same one, which spares a
+  // kernel.
+  TE_DEVICE const float *find_centre() const {
+    constexpr int kSamples = kThreads / 4;
+    Row sample;
+    load_row(int(i64(row_in(0)) * span.length / kSamples), sample);
+    WideRow values;
+    transform(sample, values);
+    auto *sums = reinterpret_cast<float (*)[kSize]>(shared_memory()) + 1;
     TE_UNROLL
-    for (int sample = 0; sample < kSamples; sample += kTeams) {
-      const Vector<T> given = load(int(i64(sample + team) * span.length / kSamples), column);
+    for (int index = 0; index < kParts * kVector; ++index) {
+      float sum = values[index / kVector][index % kVector];
       TE_UNROLL
-      for (int index = 0; index < kVector; ++index)
-        centre[index] += given.widened(index);
+      for (int mask = 4; mask < kWarp; mask *= 2)
+        sum += shuffle_xor(sum, mask);
+      if (lane_index() < 4)
+        sums[thread_index() / kWarp][column_in(index / kVector) + index % kVector] = sum;
     }
-    TE_UNROLL
-    for (int index = 0; index < kVector; ++index)
-      sums[team][column + index] = centre[index];
     sync_cta();
     if (thread_index() < kSize) {
       float sum = 0;
       TE_UNROLL
-      for (int other = 0; other < kTeams; ++other)
-        sum += sums[other][thread_index()];
+      for (int warp = 0; warp < kWarps; ++warp)
+        sum += sums[warp][thread_index()];
       sums[0][thread_index()] = sum / kSamples;
     }
     sync_cta();
-    TE_UNROLL
-    for (int index = 0; index < kVector; ++index)
-      centre[index] = sums[0][column + index];
+    return sums[0];
   }
 
-  // The Hadamard transform of the 64 columns of eight lanes. It is its own inverse.
-  static TE_DEVICE void transform(float (&values)[kVector]) {
-    hadamard_butterflies(values);
+  // The Hadamard transform of each 64 columns, which is its own inverse. The tensor cores take that
+  // of both halves, as two rows of a product. Its columns are ordered so that each lane gets those
+  // that it gave.
+  static TE_DEVICE void transform(const Row &row, WideRow &values) {
+    constexpr u32 kSigns = 0x80008000;
+    const u32 lane = lane_index();
+    const u32 eighths = pack_pair<T>(0.125f, lane & 4 ? -0.125f : 0.125f) ^
+                        (count_bits(lane % 4 & lane / 8) % 2 ? kSigns : 0);
     TE_UNROLL
-    for (int index = 0; index < kVector; ++index) {
+    for (int part = 0; part < kParts; part += 2) {
       TE_UNROLL
-      for (int mask = 1; mask < 8; mask *= 2)
-        values[index] = fmaf(values[index], lane_index() & mask ? -1.0f : 1.0f,
-                             shuffle_xor(values[index], mask));
-      values[index] *= 0.125f;
+      for (int pair = 0; pair < kVector / 2; ++pair) {
+        auto signs = [&](int word) { return count_bits(word & pair) % 2 ? eighths ^ kSigns : eighths; };
+        float sums[4] = {};
+        TE_UNROLL
+        for (int word = 0; word < kVector / 2; word += 2) {
+          const u32 *low = row[part].words + word, *high = row[part + 1].words + word;
+          const u32 left[] = {low[0], high[0], low[1], high[1]};
+          const u32 right[] = {signs(word), signs(word + 1)};
+          mma_sync::mma<T, T>(sums, left, right);
+        }
+        TE_UNROLL
+        for (int index = 0; index < 2; ++index) {
+          values[part][2 * pair + index] = sums[index] + sums[index + 2];
+          values[part + 1][2 * pair + index] = sums[index] - sums[index + 2];
+        }
+      }
     }
   }
 
@@ -195,7 +296,7 @@ private:
 
 } // namespace attention
 
-// The first CTAs take the queries, the next the keys, and the last the values. If it `Decodes`, the
+// The first CTAs take the keys, the next the values, and the last the queries. If it `Decodes`, the
 // results are dense tensors whose padding is left undefined.
 template <class Config, bool Decodes, class T>
 TE_DEVICE void quantize_attention(u32 cta, const T *query, const T *key, const T *value,
@@ -207,20 +308,20 @@ TE_DEVICE void quantize_attention(u32 cta, const T *query, const T *key, const T
   using C = Config;
   const Sequences<C> sequences(query_offsets, key_offsets, query_lengths, key_lengths, batch,
                                query_length, key_length, offset_count);
-  const u32 of_queries = sequences.queries.template count_slots<C::kTileQueries>() * C::kHeads;
-  const u32 of_keys = sequences.keys.template count_slots<kCodedKeys>() * C::kKvHeads;
-  if (cta < of_queries)
-    Quantizer<C, C::kTileQueries, C::kHeads, C::kQueryPitch, Decodes>(
-        sequences.queries, cta, query + C::kQueryStart, query_result)
-        .round_rows(/*centres=*/false);
-  else if ((cta -= of_queries) < of_keys)
-    Quantizer<C, kCodedKeys, C::kKvHeads, C::kKeyPitch, Decodes>(sequences.keys, cta,
-                                                                 key + C::kKeyStart, key_result)
-        .round_rows(/*centres=*/true);
+  const u32 of_queries = sequences.queries.template count_slots<kCodedTokens>() * C::kHeads;
+  const u32 of_keys = sequences.keys.template count_slots<kCodedTokens>() * C::kKvHeads;
+  if (cta < of_keys)
+    Quantizer<C, C::kKvHeads, C::kKeyPitch, Decodes>(sequences.keys, cta, key + C::kKeyStart,
+                                                     key_result)
+        .round_keys();
   else if ((cta -= of_keys) < of_keys)
-    Quantizer<C, kCodedKeys, C::kKvHeads, C::kValuePitch, Decodes>(
-        sequences.keys, cta, value + C::kValueStart, value_result)
+    Quantizer<C, C::kKvHeads, C::kValuePitch, Decodes>(sequences.keys, cta, value + C::kValueStart,
+                                                       value_result)
         .round_values();
+  else if ((cta -= of_keys) < of_queries)
+    Quantizer<C, C::kHeads, C::kQueryPitch, Decodes>(sequences.queries, cta, query + C::kQueryStart,
+                                                     query_result)
+        .round_queries();
 }
 
 } // namespace te

@@ -7,6 +7,18 @@
 
 namespace te::attention {
 
+// Over one of a thread's two rows. In two chains, so that neither waits for its own last result.
+template <class T, int Count, class Combine>
+TE_DEVICE T fold(const T (&values)[Count], int row, Combine combine) {
+  T even = values[2 * row], odd = values[2 * row + 1];
+  TE_UNROLL
+  for (int index = 4; index < Count; index += 4) {
+    even = combine(even, values[index + 2 * row]);
+    odd = combine(odd, values[index + 2 * row + 1]);
+  }
+  return combine(even, odd);
+}
+
 // It takes the products, if `Config::kScale` is all that changes them, and that is then positive.
 // Otherwise it takes the scores in units of log2. Four neighbouring lanes share each row.
 template <class Config>
@@ -29,29 +41,18 @@ public:
     return moves;
   }
 
-  // The same for weights that will be rounded to few bits. The largest of each row is 256, and
-  // `factors` gives them their true size. `to_log2` is positive.
-  template <int Count>
-  TE_DEVICE bool weigh_apart(float (&scores)[Count], const float (&to_log2)[2],
-                             float (&factors)[2]) {
-    float largest[2];
+  // For weights that are made elsewhere, in which 1 stands for a score of `units`. `factors` gives
+  // them their true size. Returns the same as `weigh`.
+  TE_DEVICE bool admit(const float (&units)[2], float (&factors)[2]) {
+    const bool moves = follow(units);
     TE_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const float own = fold(scores, row, [](float a, float b) { return fmaxf(a, b); });
-      largest[row] = fmaxf(max_lanes<4>(own) * to_log2[row], kLowestScore);
-    }
-    const bool moves = follow(largest);
-    TE_UNROLL
-    for (int index = 0; index < Count; ++index)
-      scores[index] =
-          fast_exp2(fmaf(scores[index], to_log2[index / 2 % 2], 8 - largest[index / 2 % 2]));
-    TE_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      factors[row] = fast_exp2(-(8 - largest[row]) - shifts[row]);
-      totals[row] += factors[row] * fold(scores, row, [](float a, float b) { return a + b; });
-    }
+    for (int row = 0; row < 2; ++row)
+      factors[row] = fast_exp2(units[row] - shifts[row]);
     return moves;
   }
+
+  // A lane's share of such weights, at their true size.
+  TE_DEVICE void count(int row, float weight) { totals[row] += weight; }
 
   template <int Count>
   TE_DEVICE void rescale(float (&sums)[Count]) const {
@@ -90,18 +91,6 @@ private:
       }
     }
     return moves;
-  }
-
-  // In two chains, so that neither waits for its own last result.
-  template <int Count, class Combine>
-  static TE_DEVICE float fold(const float (&values)[Count], int row, Combine combine) {
-    float even = values[2 * row], odd = values[2 * row + 1];
-    TE_UNROLL
-    for (int index = 4; index < Count; index += 4) {
-      even = combine(even, values[index + 2 * row]);
-      odd = combine(odd, values[index + 2 * row + 1]);
-    }
-    return combine(even, odd);
   }
 
   // In units of log2. Each lane has its own share of the totals.

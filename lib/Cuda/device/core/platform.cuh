@@ -231,6 +231,13 @@ TE_DEVICE u32 pack_f16(float low, float high) {
   return pair;
 }
 
+// The same, but negative numbers become zero.
+TE_DEVICE u32 pack_f16_relu(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 TE_DEVICE float unpack_f16(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -37,6 +37,8 @@ TE_DEVICE void wgmma_wait() {
 #define TE_NAMES_64 TE_NAMES_32 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
   "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TE_NAMES_36 TE_NAMES_32 ", %32, %33, %34, %35"
+#define TE_NAMES_68 TE_NAMES_64 ", %64, %65, %66, %67"
 #define TE_NAMES_128 TE_NAMES_64 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, " \
   "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, " \
@@ -47,6 +49,8 @@ TE_DEVICE void wgmma_wait() {
 #define TE_ACC_16(i) TE_ACC_4(i), TE_ACC_4(i + 4), TE_ACC_4(i + 8), TE_ACC_4(i + 12)
 #define TE_ACC_32(i) TE_ACC_16(i), TE_ACC_16(i + 16)
 #define TE_ACC_64(i) TE_ACC_32(i), TE_ACC_32(i + 32)
+#define TE_ACC_36(i) TE_ACC_32(i), TE_ACC_4(i + 32)
+#define TE_ACC_68(i) TE_ACC_64(i), TE_ACC_4(i + 64)
 #define TE_ACC_128(i) TE_ACC_64(i), TE_ACC_64(i + 64)
 
 // The inputs are numbered after the `count` sums. `adds` is the first.
@@ -74,8 +78,12 @@ TE_DEVICE void wgmma_wait() {
 #define TE_FROM_REGISTERS(types, keep) \
   if constexpr (Columns == 64) \
     TE_INSTRUCTION(64, 32, types, "{%33, %34, %35, %36}, %37", keep(", %38"), TE_REGISTER_INPUTS); \
+  else if constexpr (Columns == 72) \
+    TE_INSTRUCTION(72, 36, types, "{%37, %38, %39, %40}, %41", keep(", %42"), TE_REGISTER_INPUTS); \
+  else if constexpr (Columns == 128) \
+    TE_INSTRUCTION(128, 64, types, "{%65, %66, %67, %68}, %69", keep(", %70"), TE_REGISTER_INPUTS); \
   else \
-    TE_INSTRUCTION(128, 64, types, "{%65, %66, %67, %68}, %69", keep(", %70"), TE_REGISTER_INPUTS)
+    TE_INSTRUCTION(136, 68, types, "{%69, %70, %71, %72}, %73", keep(", %74"), TE_REGISTER_INPUTS)
 // clang-format on
 
 // Starts the product of 64 rows of `a` and `Columns` rows of `b` over 32 bytes of each, which
@@ -101,7 +109,7 @@ TE_DEVICE void wgmma(float *acc, u32 a, u32 b, bool adds) {
 // 16 columns of `acc` do.
 template <class T, int Columns, bool BTransposed>
 TE_DEVICE void wgmma(float *acc, const u32 *a, u32 b, bool adds) {
-  static_assert(Columns == 64 || Columns == 128);
+  static_assert(Columns == 64 || Columns == 72 || Columns == 128 || Columns == 136);
   if constexpr (is_same<T, bf16>) {
     TE_FROM_REGISTERS("k16.f32.bf16.bf16", TE_KEEP);
   } else if constexpr (is_same<T, f16>) {
@@ -132,13 +140,17 @@ TE_DEVICE void wgmma_int8(u32 *acc, u32 a, u32 b, bool adds) {
 #undef TE_KEEP
 #undef TE_INSTRUCTION
 #undef TE_ACC_128
+#undef TE_ACC_68
 #undef TE_ACC_64
+#undef TE_ACC_36
 #undef TE_ACC_32
 #undef TE_ACC_16
 #undef TE_ACC_4
 #undef TE_ACC
 #undef TE_NAMES_128
+#undef TE_NAMES_68
 #undef TE_NAMES_64
+#undef TE_NAMES_36
 #undef TE_NAMES_32
 
 } // namespace te::hopper
