@@ -192,14 +192,15 @@ void te::host::copyBytes(unsigned target, const void *source, unsigned bytes, un
   });
 }
 
-void te::host::addBox(const TensorMap &map, int column, int row, unsigned source) {
+void te::host::writeBox(const TensorMap &map, int column, int row, unsigned source, bool adds) {
   if (source % 1024 != 0 || !map.floats || row < 0 || row + map.boxRows > map.rows)
-    fail("a box to be added is misaligned, or lies outside its map");
+    fail("a box to be written is misaligned, or lies outside its map");
   state.additions[getThreadIndex()].emplace_back([=] {
     for (unsigned place = 0; place < map.boxRows * kRowBytes; place += sizeof(float)) {
       auto *target = reinterpret_cast<float *>(map.data + (row + place / kRowBytes) * map.pitch +
                                                place % kRowBytes);
-      target[column] += *reinterpret_cast<const float *>(locate(source + place));
+      float value = *reinterpret_cast<const float *>(locate(source + place));
+      target[column] = adds ? target[column] + value : value;
     }
   });
 }

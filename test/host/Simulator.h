@@ -97,7 +97,7 @@ unsigned arriveAtNamed(int number, int threads);
 unsigned getRound(int number);
 void copyBox(unsigned target, const TensorMap &map, int byte, int row, int layer, unsigned barrier);
 void copyBytes(unsigned target, const void *source, unsigned bytes, unsigned barrier);
-void addBox(const TensorMap &map, int column, int row, unsigned source);
+void writeBox(const TensorMap &map, int column, int row, unsigned source, bool adds);
 void completeAdditions();
 
 /// One thread's share of a wgmma.

@@ -77,7 +77,11 @@ inline void copy_bytes(u32 target, const void *source, u32 bytes, Barrier done) 
 }
 
 inline void add_box(TensorMapRef map, int column, int row, u32 source) {
-  host::addBox(*map, column, row, source);
+  host::writeBox(*map, column, row, source, /*adds=*/true);
+}
+
+inline void store_box(TensorMapRef map, int column, int row, u32 source) {
+  host::writeBox(*map, column, row, source, /*adds=*/false);
 }
 
 inline void await_copies_out() { host::completeAdditions(); }

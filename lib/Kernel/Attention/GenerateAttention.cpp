@@ -31,12 +31,14 @@ struct Launch {
       value ? read(value) : buffers.push_back(standIn);
   }
 
-  void addMap(Value matrix, int64_t boxRows, bool sliding = true) {
+  /// Of an input, unless `written` is given.
+  void addMap(Value matrix, int64_t boxRows, Value written = nullptr) {
     View view = resolveView(matrix);
     AffineMap rows = dims.getMap(dims.getElements(getRowShape(matrix.getType())));
-    buffers.push_back(call.read(view.source));
+    buffers.push_back(written ? written : call.read(view.source));
     maps.push_back(TensorMapAttr::get(rows.getContext(), view.offset, AffineMapAttr::get(rows),
-                                      getColumns(matrix.getType()), view.pitch, boxRows, sliding));
+                                      getColumns(matrix.getType()), view.pitch, boxRows,
+                                      /*sliding=*/!written));
   }
 
   CallBuilder call;
@@ -97,7 +99,9 @@ public:
   void generate(AttentionGradOp backward, bool deterministic) {
     constants.set("deterministic", builder.getBoolAttr(deterministic));
     constants.set("has_log_sum_exp_grad", builder.getBoolAttr(bool(backward.getLogSumExpGrad())));
-    auto [deltas, zeros] = prepare(backward);
+    Value deltas = findDeltas(backward);
+    Type sumsType = withElementType(operands.query.getType(), builder.getF32Type());
+    Value zeros = operands.mask ? ZerosOp::create(builder, sumsType) : Value();
     Value cells = summarizeMask();
     SmallVector<Value> matrices = {operands.query, operands.key, operands.value};
     if (backward.getQuantized())
@@ -108,17 +112,18 @@ public:
     for (auto [matrix, rows] : llvm::zip_equal(matrices, std::array{queries, keys, keys}))
       launch.addMap(matrix, rows);
     launch.addMap(backward.getGrad(), queries);
-    launch.addMap(zeros, kWarpGroupRows, /*sliding=*/false);
     // Two semaphores for each head of each tile of queries.
     int64_t semaphores = 2 * operands.config.getHeads() *
                          dims.getBound(operands.countSlots(dims, operands.query, queries));
-    Value counters = makeCounters(launch, 1 + (deterministic ? semaphores : 0));
+    Value counters = makeCounters(launch, 1 + semaphores);
+    CallBuilder &call = launch.call;
+    Value sums = makeResult(sumsType);
+    Value sumsBuffer = zeros ? call.update(zeros, sums) : call.write(sums);
+    launch.addMap(sums, kWarpGroupRows, sumsBuffer);
     launch.readOptionals(operands.getOptionals(), counters);
     launch.readOptionals({cells, backward.getLogSumExp(), deltas, backward.getLogSumExpGrad()},
                          counters);
-    CallBuilder &call = launch.call;
-    launch.buffers.append({call.update(zeros, makeResult(zeros.getType())),
-                           call.write(backward.getKeyGrad()), call.write(backward.getValueGrad()),
+    launch.buffers.append({sumsBuffer, call.write(backward.getKeyGrad()), call.write(backward.getValueGrad()),
                            operands.captureGrads.empty()
                                ? counters
                                : call.accumulate(makeResult(operands.getTermsType())),
@@ -146,27 +151,19 @@ private:
     return result;
   }
 
-  /// For each head of each row, the product of the output and its gradient; and FP32 zeros for the
-  /// queries' gradient. Where they can, they come from one map, and so from one kernel.
-  std::pair<Value, Value> prepare(AttentionGradOp backward) {
+  /// For each head of each row, the product of the output and its gradient.
+  Value findDeltas(AttentionGradOp backward) {
     Type wide = withElementType(backward.getGrad().getType(), builder.getF32Type());
-    Type sums = withElementType(operands.query.getType(), builder.getF32Type());
-    SmallVector<Type> types(wide == sums ? 2 : 1, wide);
-    ValueRange both = map(
-        builder, types,
-        [&](Scalar grad, Scalar output) {
-          return wide == sums ? Scalars{grad * output, getConstantBeside(grad, 0)}
-                              : Scalars{grad * output};
-        },
-        backward.getGrad(), backward.getOutput());
+    Value products = map(
+        builder, wide, [](Scalar grad, Scalar output) { return grad * output; },
+        backward.getGrad(), backward.getOutput())[0];
     Shape heads = getRowShape(wide);
     heads.push_back({operands.config.getHeads()});
     Value deltas =
         ReduceOp::create(builder, getTensorType(heads, builder.getF32Type()), Reduction::Sum,
-                         label(both[0], "attention_delta"), ReductionScope::PerRow,
+                         label(products, "attention_delta"), ReductionScope::PerRow,
                          builder.getI64IntegerAttr(operands.shape.valueSize));
-    return {label(deltas, "attention_delta"),
-            wide == sums ? both[1] : ZerosOp::create(builder, sums)};
+    return label(deltas, "attention_delta");
   }
 
   /// 1 unless the region `mask` reads a capture that has heads.

@@ -3,7 +3,8 @@
 //
 //   producer  one warp draws the tiles, and keeps a ring of queries and their gradients filled;
 //   math      two warpgroups multiply (backward_math.cuh or backward_wide.cuh);
-//   adders    one or two warps add their gradient of the queries to an FP32 sum in memory.
+//   adders    one or two warps add their gradient of the queries to an FP32 sum in memory;
+//   clearer   one warp clears the rows of that sum that no tile reaches.
 
 #pragma once
 
@@ -98,8 +99,9 @@ public:
     }
   }
 
-  // Under `kDeterministic` the tiles of keys add to a square in their order. Each was drawn after
-  // the one that it waits for, so that one is running or done. A hidden step passes its turn on.
+  // The first tile of keys that reaches a square stores it, and the others wait for that. Under
+  // `kDeterministic` each waits for the one before it. Each was drawn after the one that it waits
+  // for, so that one is running or done. A hidden step passes its turn on.
   TE_DEVICE void add_query_grads(int adder, TensorMapRef map, float *sums, u32 *semaphores) const {
     u32 turn = adder;
     for (u32 item = 0;; ++item) {
@@ -115,48 +117,80 @@ public:
       for (int step = 0, next = seen.from(0); step < steps.count; ++step) {
         const int first = steps.first_query(step), head = Steps::head(work.head, step);
         u32 *semaphore = nullptr;
-        if constexpr (Config::kDeterministic) {
+        int rank = 0;
+        if constexpr (Config::kDeterministic || kFirstStores) {
           const int slot = sequence.queries.first / kQueries + sequence.index +
                            (sequence.queries.length - first) / kQueries - 1;
           const int earliest = sequence.keys_of(first, kQueries).begin;
           semaphore = semaphores + (i64(slot) * Config::kHeads + head) * 2 + adder;
-          await_turn(semaphore, work.tile - (earliest + Layout::missing_keys(sequence)) / kKeys);
+          rank = work.tile - (earliest + Layout::missing_keys(sequence)) / kKeys;
+          await_turn(semaphore, Config::kDeterministic ? rank : rank > 0);
         }
+        const bool stores = kFirstStores && rank == 0;
         if (step == next) {
           TE_NO_UNROLL
           for (int own = 0; own < kSquares / kAdders; ++own, turn += kAdders) {
             SquareRing::await_full(turn);
             add_square(map, sums, SquareRing::address(turn), sequence.queries.first,
                        first + Layout::square_row(adder + own),
-                       head * kKeySize + Layout::square_column(adder + own));
+                       head * kKeySize + Layout::square_column(adder + own), stores);
             SquareRing::release(turn);
           }
           next = seen.from(step + 1);
         }
         sync_warp();
-        if (Config::kDeterministic && lane_index() == 0)
+        if ((Config::kDeterministic || stores) && lane_index() == 0)
           pass_turn(semaphore);
       }
     }
   }
 
+  // Those are padding, and queries that see no key. A tile may store the same zeros.
+  TE_DEVICE void clear_unreached(float *sums) const {
+    const Side<Config> &side = sequences.queries;
+    const int slots = kFirstStores ? side.template count_slots<kQueries>() : 0;
+    TE_NO_UNROLL
+    for (int slot = int(cta_index()); slot < slots; slot += int(cta_count())) {
+      const Sequence<Config> sequence = sequences.at(side.template owner_of<kQueries>(slot));
+      const Range<int> reached = sequence.queries_of(0, sequence.keys.length);
+      const int first = (slot - side.template first_slot<kQueries>(sequence.index)) * kQueries;
+      constexpr int kColumns = Config::kHeads * kKeySize;
+      TE_NO_UNROLL
+      for (int row = first; row < least(first + kQueries, sequence.queries.room); ++row)
+        if (!reached.contains(row))
+          clear_rows<kWarp, kColumns, 1>(sums + i64(sequence.queries.first) * kColumns,
+                                         {row, row + 1}, lane_index());
+    }
+  }
+
 private:
+  // A region `mask` may hide a square from its first tile, so the sum then comes cleared.
+  static constexpr bool kFirstStores = !Config::kMasks;
+
   // TMA cannot leave out the first rows of a box, so the lanes add a partial square themselves.
   static TE_DEVICE void add_square(TensorMapRef map, float *sums, u32 square, int first_row,
-                                   int query, int column) {
+                                   int query, int column, bool stores) {
     constexpr u32 kBoxBytes = 64 * kRowBytes;
     const int lane = lane_index();
     if (query < 0) {
       TE_NO_UNROLL
-      for (int row = lane / 16 - query; row < 64; row += 2)
-        add_four(sums + i64(first_row + query + row) * Config::kHeads * kKeySize + column +
-                     lane % 16 * 4,
-                 square + lane % 16 / 8 * kBoxBytes + swizzle(row, lane % 8 * 16));
-      if constexpr (Config::kDeterministic)
+      for (int row = lane / 16 - query; row < 64; row += 2) {
+        float *target = sums + i64(first_row + query + row) * Config::kHeads * kKeySize + column +
+                        lane % 16 * 4;
+        constexpr u32 kZeros[4] = {};
+        store_if<4>(stores, target, kZeros);
+        add_four(target, square + lane % 16 / 8 * kBoxBytes + swizzle(row, lane % 8 * 16));
+      }
+      if (Config::kDeterministic || stores)
         fence_device();
     } else if (lane == 0) {
-      add_box(map, column, first_row + query, square);
-      add_box(map, column + 32, first_row + query, square + kBoxBytes);
+      TE_UNROLL
+      for (int box = 0; box < 2; ++box) {
+        if (stores)
+          store_box(map, column + 32 * box, first_row + query, square + box * kBoxBytes);
+        else
+          add_box(map, column + 32 * box, first_row + query, square + box * kBoxBytes);
+      }
       await_copies_out();
     }
   }
@@ -169,9 +203,9 @@ private:
 
 namespace te {
 
-// `deltas` has the product of `grad` and the output for each head of each row. `query_sums`,
-// `terms` and `counters` start at zero. The first ends as the queries' gradient before it is
-// scaled. Any buffer may stand in for an operand that the attention lacks.
+// `deltas` has the product of `grad` and the output for each head of each row. `terms` and
+// `counters` start at zero, and so does `query_sums` if there is a region `mask`. That ends as the
+// queries' gradient before it is scaled. Any buffer may stand in for an operand that the attention lacks.
 template <class Config, class Variations, class T, class... Captured>
 TE_DEVICE void
 attention_backward(u32, TensorMapRef query, TensorMapRef key, TensorMapRef value, TensorMapRef grad,
@@ -200,6 +234,8 @@ attention_backward(u32, TensorMapRef query, TensorMapRef key, TensorMapRef value
     else if (warp <= BackwardLayout<Config>::kAdders)
       Roles(sequences, block_mask)
           .add_query_grads(warp - 1, query_sums_map, query_sums, counter + 1);
+    else if (warp == 3)
+      Roles(sequences, block_mask).clear_unreached(query_sums);
   } else {
     set_registers<Roles::kRegistersAtLaunch, Roles::kMathRegisters>();
     const Regions<Config, Variations, Captured...> regions(sequences, captures...);

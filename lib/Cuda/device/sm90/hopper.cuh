@@ -180,6 +180,14 @@ TE_DEVICE void add_box(const TensorMap &map, int column, int row, u32 source) {
                : "memory");
 }
 
+// The same, but it replaces what is there.
+TE_DEVICE void store_box(const TensorMap &map, int column, int row, u32 source) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
+               " [%0, {%1, %2, 0}], [%3];" ::"l"(&map),
+               "r"(column), "r"(row), "r"(source)
+               : "memory");
+}
+
 // Adds four FP32 numbers from shared memory to device memory.
 TE_DEVICE void add_four(float *target, u32 source) {
   asm volatile("{ .reg .f32 a, b, c, d; ld.shared.v4.f32 {a, b, c, d}, [%1];"
