@@ -98,7 +98,7 @@ inline void await_turn(const u32 *semaphore, u32 turn) {
     __builtin_trap();
 }
 
-inline void pass_turn(u32 *semaphore) { ++*semaphore; }
+inline void pass_turn(u32 *semaphore, u32 turn) { *semaphore = turn; }
 inline void publish_to_copies() {}
 
 inline float load_shared(u32 address) { return shared_at<float>(address); }

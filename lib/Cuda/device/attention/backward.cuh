@@ -124,7 +124,8 @@ public:
           const int earliest = sequence.keys_of(first, kQueries).begin;
           semaphore = semaphores + (i64(slot) * Config::kHeads + head) * 2 + adder;
           rank = work.tile - (earliest + Layout::missing_keys(sequence)) / kKeys;
-          await_turn(semaphore, Config::kDeterministic ? rank : rank > 0);
+          if (rank > 0)
+            await_turn(semaphore, Config::kDeterministic ? rank : 1);
         }
         const bool stores = kFirstStores && rank == 0;
         if (step == next) {
@@ -140,7 +141,7 @@ public:
         }
         sync_warp();
         if ((Config::kDeterministic || stores) && lane_index() == 0)
-          pass_turn(semaphore);
+          pass_turn(semaphore, rank + 1);
       }
     }
   }

@@ -206,10 +206,10 @@ TE_DEVICE void await_turn(const u32 *semaphore, u32 turn) {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-// Raises a semaphore by one, once the copies that this thread has awaited have also been written.
-TE_DEVICE void pass_turn(u32 *semaphore) {
+// Raises a semaphore to `turn`, once the copies that this thread has awaited have been written.
+TE_DEVICE void pass_turn(u32 *semaphore, u32 turn) {
   asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;"
-               "red.release.gpu.add.u32 [%0], 1;" ::"l"(semaphore)
+               "red.release.gpu.max.u32 [%0], %1;" ::"l"(semaphore), "r"(turn)
                : "memory");
 }
 
