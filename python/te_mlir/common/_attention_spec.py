@@ -8,9 +8,7 @@ from te_mlir.common._scores import (
     CAPTURES,
     MASK,
     OFFSET,
-    SLOPES,
     add_sink,
-    make_slopes,
     write_mask,
     write_scores,
 )
@@ -78,8 +76,6 @@ class Attention(NamedTuple):
     # The ranks that share the sequence.
     context: Ranks | None = None
     packed: bool = False
-    # ALiBi's, unless they are an operand.
-    slopes: tuple[float, ...] = ()
     # The softmax has one more term, whose score is the operand `softmax_offset`, or else 0.
     has_sink: bool = False
     # On `core_attention_bias`, which is added to the scaled scores.
@@ -177,8 +173,6 @@ class Attention(NamedTuple):
         key, value = (graph.permute_rows(x, "key_order", "key_places") for x in (key, value))
         is_padded = graph.has("query_lengths")
         captures = {name: graph.get_raw(name) for name in CAPTURES if graph.has(name)}
-        if self.slopes:
-            captures[SLOPES] = make_slopes(self.slopes)
         changes_scores = (
             self.finds_maxima or self.softcap > 0 or any(name != MASK for name in captures)
         )

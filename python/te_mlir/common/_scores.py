@@ -29,12 +29,6 @@ def _map(result: ir.Type, operands: Sequence[Value], formula: Callable[..., Valu
     return op.result
 
 
-def make_slopes(slopes: tuple[float, ...]) -> Value:
-    f32 = ir.F32Type.get()
-    listed = te.constant(te.tensor_type([len(slopes)], f32), ir.DenseF32ArrayAttr.get(slopes))
-    return te.reshape(te.tensor_type([1, len(slopes), 1, 1], f32), listed)
-
-
 def _add_body(
     region: Any, leading: Sequence[ir.Type], captures: Mapping[str, Value]
 ) -> tuple[ir.Block, dict[str, Value]]:

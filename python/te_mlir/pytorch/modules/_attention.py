@@ -31,7 +31,6 @@ from te_mlir.pytorch.modules._attention_options import (
 from te_mlir.pytorch.modules._biases import (
     HeadShare,
     check_bias,
-    list_default_slopes,
     make_default_slopes,
     read_slopes,
 )
@@ -48,7 +47,7 @@ _LARGEST_FOLDED_BATCH = 8
 
 def _fold_batch(spec: Attention, qkv: Sequence[Tensor]) -> Attention:
     """For a call without other operands. It spares the layout "sbhd" its transposes."""
-    is_special = spec.dropout or spec.context or spec.slopes or spec.has_sink or spec.quantized
+    is_special = spec.dropout or spec.context or spec.has_sink or spec.quantized
     if spec.batch_first or is_special or torch.compiler.is_compiling():
         return spec
     batch = qkv[0].shape[1]
@@ -248,15 +247,12 @@ class DotProductAttention(nn.Module):
         if MASK in operands:
             operands[MASK] = share.cut(operands[MASK])
         slopes = options.get("alibi_slopes")
-        if slopes is None and bias_type == "alibi" and (context or self.tp_size > 1):
-            # All ranks must have one program, so its constants cannot hold a rank's slopes.
+        if slopes is None and bias_type == "alibi":
             slopes = make_default_slopes(share.heads, device)
         if slopes is not None:
             if spec.packed and slopes.dim() == 2 and len(slopes) > 1:
                 refuse(**{"a row of alibi_slopes for each packed sequence": True})
             operands[SLOPES] = share.cut(read_slopes(slopes, share, sizes[0])).to(device)
-        elif bias_type == "alibi":
-            spec = spec._replace(slopes=list_default_slopes(share.heads))
         if (bias := options.get("core_attention_bias")) is not None:
             refuse(**{"core_attention_bias with packed sequences": spec.packed})
             check_bias(bias, spec.heads, sizes)

@@ -42,19 +42,12 @@ class HeadShare(NamedTuple):
         return capture[:, self.find_attended()]
 
 
-def list_default_slopes(heads: int) -> tuple[float, ...]:
+def make_default_slopes(heads: int, device: torch.device) -> Tensor:
     """A geometric series for a power of two of heads. Further heads take slopes between those."""
     power = 1 << (heads.bit_length() - 1)
-    exponents = [8 * k / power for k in range(1, power + 1)]
-    exponents += [4 * k / power for k in range(1, 2 * (heads - power), 2)]
-    return tuple([2.0**-each for each in exponents])
-
-
-def make_default_slopes(heads: int, device: torch.device) -> Tensor:
-    """The same, made on the device, since a copy from the host cannot be captured."""
-    power = 1 << (heads.bit_length() - 1)
-    k = torch.arange(1, heads + 1, dtype=torch.float32, device=device)
-    return torch.where(k <= power, k, k - power - 0.5).mul(-8 / power).exp2()
+    # It is made on the device, since a copy from the host cannot be captured.
+    both = torch.logspace(-4 / power, -8, 2 * power, base=2, dtype=torch.float32, device=device)
+    return torch.cat([both[1::2], both[: 2 * (heads - power) : 2]])
 
 
 def read_slopes(slopes: Tensor, share: HeadShare, batch: int) -> Tensor:
