@@ -103,9 +103,10 @@ inline void publish_to_copies() {}
 
 inline float load_shared(u32 address) { return shared_at<float>(address); }
 
-inline void load_shared(u32 address, float (&pair)[2]) {
-  pair[0] = shared_at<float>(address);
-  pair[1] = shared_at<float>(address + 4);
+template <int Count>
+void load_shared(u32 address, float (&values)[Count]) {
+  for (int index = 0; index < Count; ++index)
+    values[index] = shared_at<float>(address + 4 * index);
 }
 
 inline void store_shared(u32 address, float value) { shared_at<float>(address) = value; }

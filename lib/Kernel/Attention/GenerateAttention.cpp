@@ -123,11 +123,11 @@ public:
     launch.readOptionals(operands.getOptionals(), counters);
     launch.readOptionals({cells, backward.getLogSumExp(), deltas, backward.getLogSumExpGrad()},
                          counters);
-    launch.buffers.append({sumsBuffer, call.write(backward.getKeyGrad()), call.write(backward.getValueGrad()),
-                           operands.captureGrads.empty()
-                               ? counters
-                               : call.accumulate(makeResult(operands.getTermsType())),
-                           counters});
+    launch.buffers.append(
+        {sumsBuffer, call.write(backward.getKeyGrad()), call.write(backward.getValueGrad()),
+         operands.captureGrads.empty() ? counters
+                                       : call.accumulate(makeResult(operands.getTermsType())),
+         counters});
     ValueRange results = finishMain(
         launch, "attention_backward", "attention/backward.cuh",
         countTiles(operands.shape.keys, keys) * operands.config.getKvHeads(), 3 * kWarpGroup);
@@ -155,8 +155,8 @@ private:
   Value findDeltas(AttentionGradOp backward) {
     Type wide = withElementType(backward.getGrad().getType(), builder.getF32Type());
     Value products = map(
-        builder, wide, [](Scalar grad, Scalar output) { return grad * output; },
-        backward.getGrad(), backward.getOutput())[0];
+        builder, wide, [](Scalar grad, Scalar output) { return grad * output; }, backward.getGrad(),
+        backward.getOutput())[0];
     Shape heads = getRowShape(wide);
     heads.push_back({operands.config.getHeads()});
     Value deltas =

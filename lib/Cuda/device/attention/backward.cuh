@@ -90,7 +90,7 @@ public:
         }
         TE_UNROLL
         for (int part = 0; part < kQueries / kWarp; ++part) {
-          const u32 address = Layout::statistics(use) + 4 * (part * kWarp + lane_index());
+          const u32 address = Layout::statistic(use, lane_index()) + 4 * part * kWarp;
           store_shared(address, statistics[part] * -kLog2E);
           store_shared(address + 4 * kQueries, own_deltas[part]);
         }
@@ -185,6 +185,8 @@ private:
       if (Config::kDeterministic || stores)
         fence_device();
     } else if (lane == 0) {
+      // Here this holds up no product.
+      publish_to_copies();
       TE_UNROLL
       for (int box = 0; box < 2; ++box) {
         if (stores)
@@ -206,7 +208,8 @@ namespace te {
 
 // `deltas` has the product of `grad` and the output for each head of each row. `terms` and
 // `counters` start at zero, and so does `query_sums` if there is a region `mask`. That ends as the
-// queries' gradient before it is scaled. Any buffer may stand in for an operand that the attention lacks.
+// queries' gradient before it is scaled. Any buffer may stand in for an operand that the attention
+// lacks.
 template <class Config, class Variations, class T, class... Captured>
 TE_DEVICE void
 attention_backward(u32, TensorMapRef query, TensorMapRef key, TensorMapRef value, TensorMapRef grad,

@@ -62,9 +62,11 @@ struct BackwardLayout {
                                              KeyRing::stage(item) * kWorkBytes);
   }
 
-  static TE_DEVICE u32 statistics(u32 use) {
+  // A thread has two of every eight queries, and finds four of them side by side.
+  static TE_DEVICE u32 statistic(u32 use, u32 query) {
     return shared_address(shared_memory()) + kFirstStatistic +
-           QueryRing::stage(use) * kStatisticBytes;
+           QueryRing::stage(use) * kStatisticBytes +
+           4 * (query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2);
   }
 
   // The zeros that fill up the first tile of keys.
@@ -76,23 +78,24 @@ struct BackwardLayout {
     return work.tile * kKeys - missing_keys(work.sequence);
   }
 
-  // The steps of a tile of keys. They go back from the last query, and take the heads of the group
-  // at each place. All tiles of a sequence then want the same queries at about the same time, and
-  // a tile that waits for its turn at them follows the one before it closely.
+  // The steps of a tile of keys. They go back from the last query unless it `rises`, and take the
+  // heads of the group at each place. All tiles of a sequence then want the same queries at about
+  // the same time, and a tile that waits for its turn at them follows the one before it closely.
   struct Steps {
     int count;
-    // The first query of the first step.
-    int start;
+    // The first query of the first step, and how it moves.
+    int start, stride;
 
     TE_DEVICE explicit Steps(const Work<Config> &work) {
       const int length = work.sequence.queries.length;
       const Range<int> seeing = work.sequence.queries_of(first_key(work), kKeys);
       const int end = length - (length - seeing.end) / kQueries * kQueries;
       count = seeing.size() > 0 ? (end - seeing.begin + kQueries - 1) / kQueries * kGroup : 0;
-      start = end - kQueries;
+      start = end - (work.rises ? count / kGroup : 1) * kQueries;
+      stride = work.rises ? kQueries : -kQueries;
     }
 
-    TE_DEVICE int first_query(int step) const { return start - int(u32(step) / kGroup) * kQueries; }
+    TE_DEVICE int first_query(int step) const { return start + int(u32(step) / kGroup) * stride; }
     static TE_DEVICE int head(int kv_head, int step) {
       return kv_head * kGroup + int(u32(step) % kGroup);
     }

@@ -90,10 +90,12 @@ private:
     typename Gradient::Product scores, pulls;
     gradient.prepare(step);
     Layout::QueryRing::await_full(use);
+    typename Gradient::Statistics shifts;
+    Gradient::load_shifts(shifts, use);
     start_dots(scores, Layout::keys(item), 64 * group, queries);
     start_dots(pulls, Layout::values(item), 64 * group, grads);
     gradient.differentiate(
-        step, use, scores, pulls,
+        step, use, shifts, scores, pulls,
         [&] {
           wgmma_wait<1>();
           pin<kQueries / 2>(scores);

@@ -54,7 +54,7 @@ struct BackwardResults : BackwardLayout<Config> {
                    is_odd ? square[index ^ 8] : square[index],
                    is_odd ? square[(index ^ 8) + 1] : square[index + 1]);
     }
-    SquareRing::publish(turn);
+    SquareRing::full(turn).arrive();
   }
 
   // The gradient of 64 keys or values, from `key` on. The `Threads` threads that store this tensor

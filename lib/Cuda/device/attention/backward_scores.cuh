@@ -46,20 +46,35 @@ public:
           [&](int row, int column) { return regions.sees(pair(step, row, column)); });
   }
 
+  // One number for each of a thread's queries.
+  using Statistics = float[kQueries / 16][4];
+
+  // This goes before the products start, since a load would wait behind them.
+  static TE_DEVICE void load_shifts(Statistics &shifts, u32 use) {
+    if constexpr (!Config::kModifiesScores)
+      load(shifts, Layout::statistic(use, own_column()));
+  }
+
   // `scores` become the probabilities after dropout, and `pulls`, which are their gradients, become
   // those of the scores. Each is ready once its function has returned.
   template <class AwaitScores, class AwaitPulls>
-  TE_DEVICE void differentiate(const Step &step, u32 use, Product &scores, Product &pulls,
-                               AwaitScores await_scores, AwaitPulls await_pulls) const {
-    const u32 statistics = Layout::statistics(use) + 4 * own_column();
+  TE_DEVICE void differentiate(const Step &step, u32 use, const Statistics &shifts, Product &scores,
+                               Product &pulls, AwaitScores await_scores,
+                               AwaitPulls await_pulls) const {
+    const u32 statistics = Layout::statistic(use, own_column());
     await_scores();
     if constexpr (Config::kModifiesScores) {
       await_pulls();
       return differentiate_modified(step, statistics, scores, pulls);
     }
-    for_each_statistic(statistics, [&](int index, float shift) {
-      scores[index] = fast_exp2(fmaf(scores[index], Config::kScale * kLog2E, shift));
-    });
+    TE_UNROLL
+    for (int index = 0; index < kQueries / 2; ++index)
+      scores[index] = fmaf(scores[index], Config::kScale * kLog2E, pick(shifts, index));
+    Statistics deltas;
+    load(deltas, statistics + 4 * kQueries);
+    TE_UNROLL
+    for (int index = 0; index < kQueries / 2; ++index)
+      scores[index] = fast_exp2(scores[index]);
     mask(step, scores);
     // What is dropped is marked by its sign, which frees the registers of the bits.
     if constexpr (Config::kThreshold > 0) {
@@ -70,15 +85,16 @@ public:
     pin<kQueries / 2>(scores);
 
     await_pulls();
-    for_each_statistic(statistics + 4 * kQueries, [&](int index, float delta) {
-      const float probability = scores[index];
+    TE_UNROLL
+    for (int index = 0; index < kQueries / 2; ++index) {
+      const float probability = scores[index], delta = pick(deltas, index);
       if constexpr (Config::kThreshold > 0) {
         scores[index] = max_or_nan(probability, 0) * Config::kKeptFactor;
         pulls[index] = fmaf(scores[index], pulls[index], -fabsf(probability) * delta);
       } else {
         pulls[index] = probability * (pulls[index] - delta);
       }
-    });
+    }
   }
 
 private:
@@ -116,8 +132,9 @@ private:
     TE_UNROLL
     for (int first = 0; first < kQueries / 2; first += 4) {
       float shifts[2], deltas[2];
-      load_shared(statistics + 8 * first, shifts);
-      load_shared(statistics + 8 * first + 4 * kQueries, deltas);
+      const u32 address = statistics + first / 8 * 64 + first % 8 * 2;
+      load_shared(address, shifts);
+      load_shared(address + 4 * kQueries, deltas);
       TE_UNROLL
       for (int index = first; index < first + 4; ++index) {
         Pair<int> own = corner;
@@ -194,17 +211,15 @@ private:
     u64 seen;
   };
 
-  // Calls `visit` with the index of each element of a thread's scores, and its query's number.
-  template <class Visit>
-  static TE_DEVICE void for_each_statistic(u32 address, Visit visit) {
+  static TE_DEVICE void load(Statistics &statistics, u32 address) {
     TE_UNROLL
-    for (int query = 0; query < kQueries; query += 8) {
-      float pair[2];
-      load_shared(address + 4 * query, pair);
-      TE_UNROLL
-      for (int index = 0; index < 4; ++index)
-        visit(query / 2 + index, pair[index % 2]);
-    }
+    for (int part = 0; part < kQueries / 16; ++part)
+      load_shared(address + 64 * part, statistics[part]);
+  }
+
+  // For an element of a thread's scores.
+  static TE_DEVICE float pick(const Statistics &statistics, int index) {
+    return statistics[index / 8][index / 4 % 2 * 2 + index % 2];
   }
 
   const Sequences<Config> &sequences;

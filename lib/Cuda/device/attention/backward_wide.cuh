@@ -72,9 +72,11 @@ private:
     float scores[32], pulls[32];
     gradient.prepare(step);
     QueryRing::await_full(use);
+    typename Gradient::Statistics shifts;
+    Gradient::load_shifts(shifts, use);
     start_dots(scores, Layout::keys(item), 0, Layout::queries(use));
     gradient.differentiate(
-        step, use, scores, pulls,
+        step, use, shifts, scores, pulls,
         [&] {
           wgmma_wait<0>();
           pin<32>(scores);

@@ -37,8 +37,8 @@ struct CodedTiles {
 
   TE_DEVICE void load(u32 target, int sequence, const Span<int> &span, int head, int first,
                       Barrier done) const {
-    const int slot = side.template first_slot<kCodedTokens>(sequence) +
-                     (span.length - first) / kCodedTokens - 1;
+    const int slot =
+        side.template first_slot<kCodedTokens>(sequence) + (span.length - first) / kCodedTokens - 1;
     copy_bytes(target, Tile::template locate<Heads>(static_cast<const u8 *>(tiles), slot, head),
                kBytes, done);
   }
@@ -60,7 +60,10 @@ public:
   template <class Queries, class Keys, class Values>
   TE_DEVICE void run(Queries queries, Keys keys, Values values, i32 *counter) const {
     if (thread_index() == 0) {
-      if constexpr (!Config::kQuantized) {
+      if constexpr (Config::kQuantized) {
+        for (int byte = 0; byte < kRowBytes; byte += 4)
+          store_shared(Layout::full_bytes() + byte, from_bits(~0u));
+      } else {
         prefetch(queries.map);
         prefetch(keys.map);
         prefetch(values.map);
@@ -85,11 +88,11 @@ public:
   }
 
 private:
-  static constexpr bool kPingPong = !Config::kQuantized || Q_TURNS;
   static constexpr int kMathWarps = 4 * kGroups;
   static constexpr int kRegistersAtLaunch = 512 / (kGroups + 1) / 8 * 8;
-  static constexpr int kMathRegisters = kGroups == 2 ? Q_REGS : 160;
-  static constexpr int kProducerRegisters = kGroups == 2 ? 504 - 2 * Q_REGS : 32;
+  static constexpr int kMathRegisters = kGroups > 2 ? 160 : Config::kQuantized ? 240 : 232;
+  static constexpr int kProducerRegisters =
+      (kGroups + 1) * kRegistersAtLaunch - kGroups * kMathRegisters;
 
   template <class Queries, class Keys, class Values>
   TE_DEVICE void produce(Queries queries, Keys keys, Values values, u32 *counter) const {
@@ -139,7 +142,7 @@ private:
   }
 
   TE_DEVICE void consume(int group) const {
-    if (kPingPong && group == kGroups - 1)
+    if (group == kGroups - 1)
       Layout::pass_turn(kGroups - 1);
     u32 use = 0;
     for (u32 item = 0;; ++item) {
@@ -157,7 +160,7 @@ private:
       else
         store(work, group, own.softmax, own.sums);
     }
-    if (kPingPong && group == 0)
+    if (group == 0)
       Layout::await_turn(0);
   }
 

@@ -31,6 +31,9 @@ struct ForwardLayout {
   static_assert(ValueRing::kEnd <= Config::kSharedBytes,
                 "the compiler granted too little shared memory");
 
+  // For wgmma_fill.
+  static TE_DEVICE u32 full_bytes() { return shared_address(shared_memory()) + 1024 - kRowBytes; }
+
   // It travels with the queries.
   static TE_DEVICE Work<Config> &shared_work(u32 item) {
     return *reinterpret_cast<Work<Config> *>(shared_memory() + ValueRing::kBarriersEnd +

@@ -9,19 +9,6 @@
 
 #include "attention/forward_math.cuh"
 
-#ifndef Q_TURNS
-#define Q_TURNS 0
-#endif
-#ifndef Q_ORDER
-#define Q_ORDER 1
-#endif
-#ifndef Q_MUFU
-#define Q_MUFU 0
-#endif
-#ifndef Q_REGS
-#define Q_REGS (Config::kQuantized ? 240 : 232)
-#endif
-
 namespace te::attention {
 
 template <class Config, class Regions>
@@ -47,13 +34,11 @@ public:
     TE_NO_UNROLL
     while ((step = seen.from(step + 1)) < steps.count) {
       KeyRing::await_full(use + 1);
-      if (Q_TURNS)
-        Layout::await_turn(own.group);
+      Layout::await_turn(own.group);
       start_values();
       if constexpr (kOverlaps)
         start_scores(use + 1);
-      if (Q_TURNS)
-        Layout::pass_turn(own.group);
+      Layout::pass_turn(own.group);
       add_values<kOverlaps>();
       if constexpr (!kOverlaps)
         start_scores(use);
@@ -67,14 +52,14 @@ public:
 private:
   static constexpr bool kDrops = Config::kThreshold > 0;
   // Whether there are registers to start the next scores before a step's sum has been added.
-  static constexpr bool kOverlaps = Q_ORDER && (kSize == 64 || !(kDrops || Config::kMasks));
+  static constexpr bool kOverlaps = kSize == 64 || !(kDrops || Config::kMasks);
   // The largest score of a row gets the code of 256. Between powers of two, codes stand for a
   // little more than the exponential, which the fraction takes back on average.
   static constexpr float kLargestCode = 119.56f;
-  // The product of a hidden pair. It gets the code 0 under any factor from kLeastToLog2 on, and
-  // under that all other products get the same code.
-  static constexpr u32 kHidden = 1u << 31;
-  static constexpr float kLeastToLog2 = 0x1p-27f;
+  // Products start from this, so none is negative. Their bits are then those of subnormal floats
+  // 2^149 times smaller, which need no conversion and compare as integers.
+  static constexpr int kBias = 32 * 255 * 255;
+  static_assert(Config::kKeySize * 127 * 127 < kBias);
 
   TE_DEVICE CodedQueries queries() const { return {Layout::QueryRing::address(own.item)}; }
 
@@ -83,9 +68,10 @@ private:
     const CodedKeys keys{KeyRing::address(of)};
     pin<1>(&left.address);
     wgmma_fence();
+    wgmma_fill(products, Layout::full_bytes());
     TE_UNROLL
     for (int index = 0; index < Config::kKeySize / 32; ++index)
-      wgmma_int8(products, left.along(index, 64 * own.group), keys.along(index), index > 0);
+      wgmma_int8(products, left.along(index, 64 * own.group), keys.along(index), true);
     wgmma_commit();
   }
 
@@ -95,16 +81,14 @@ private:
         load_shared(CodedKeys{KeyRing::address(use)}.scale(0)) * (Config::kScale * kLog2E);
     float to_log2[2];
     TE_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const float scale = load_shared(queries().scale(64 * own.group + own_row() + 8 * row));
-      to_log2[row] = max_or_nan(scale * key_scale, kLeastToLog2);
-    }
+    for (int row = 0; row < 2; ++row)
+      to_log2[row] = key_scale * load_shared(queries().scale(64 * own.group + own_row() + 8 * row));
     // This branch also keeps ptxas from moving the next wait in front of the sums.
     ValueRing::await_full(use);
     wgmma_wait<0>();
     pin<kKeys / 2>(products);
     KeyRing::release(use);
-    own.mask(products, key, is_partial, kHidden);
+    own.mask(products, key, is_partial, to_bits(minus_infinity()));
 
     // As multiples of the smallest FP16, whose conversion rounds them and stops at zero.
     constexpr float kUnit = 0x1p-24f;
@@ -113,17 +97,16 @@ private:
     for (int row = 0; row < 2; ++row) {
       const float largest = max_lanes<4>(
           float(i32(fold(products, row, [](u32 a, u32 b) { return u32(most(i32(a), i32(b))); }))));
-      const bool sees = largest > float(i32(kHidden));
-      slopes[row] = to_log2[row] * (8 * kUnit);
-      offsets[row] = sees ? fmaf(-largest, slopes[row], kLargestCode * kUnit) : 0;
-      units[row] = sees ? fmaf(largest, to_log2[row], -8) : kLowestScore;
-      if (Q_MUFU)
-        slopes[row] = to_log2[row], offsets[row] = sees ? -units[row] : -200;
+      units[row] = largest >= 0 ? fmaf(largest - kBias, to_log2[row], -8) : kLowestScore;
+      // Beyond these bounds all keys weigh the same, or little but the best has any weight.
+      const float bounded = -max_or_nan(-max_or_nan(to_log2[row], 0x1p-60f), -0.25f);
+      slopes[row] = bounded * (8 * kUnit * 0x1p100f) * 0x1p49f;
+      offsets[row] = fmaf(-largest, bounded * (8 * kUnit), kLargestCode * kUnit);
     }
     TE_UNROLL
     for (int index = 0; index < kKeys / 2; ++index)
       codes[index] =
-          fmaf(float(i32(products[index])), slopes[index / 2 % 2], offsets[index / 2 % 2]);
+          fmaf(from_bits(products[index]), slopes[index / 2 % 2], offsets[index / 2 % 2]);
     pack_weights(codes);
     if constexpr (kDrops) {
       totals[0] = totals[1] = 0;
@@ -141,9 +124,6 @@ private:
     for (int word = 0; word < kKeys / 8; ++word) {
       const float *pair = codes + word / 2 * 8 + word % 2 * 2;
       weights[word] = pack_f16_relu(pair[0], pair[4]) + 256 * pack_f16_relu(pair[1], pair[5]);
-      if (Q_MUFU)
-        weights[word] = join_halves(pack_pair<e4m3>(fast_exp2(pair[0]), fast_exp2(pair[1])),
-                                    pack_pair<e4m3>(fast_exp2(pair[4]), fast_exp2(pair[5])));
     }
   }
 

@@ -49,7 +49,8 @@ public:
     }
   }
 
-  // Keeping the keys until their scale is known would take too many registers for three CTAs.
+  // Keys and values are read again once their scale is known. Keeping them would take too many
+  // registers for three CTAs on a multiprocessor.
   TE_DEVICE void round_keys() const {
     if (first + kCodedTokens <= 0)
       return;
@@ -89,27 +90,29 @@ public:
     if (first + kCodedTokens <= 0)
       return;
     const int byte = 4 * lane_index(), column = thread_index() / kWarp * kVectors * kVector;
-    Vector<T> given[kVectors][4];
     float amax = kLeastAmax;
     TE_UNROLL
-    for (int part = 0; part < 4 * kVectors; ++part) {
-      Vector<T> &own = given[part / 4][part % 4];
-      own = load(first + key_in_byte(byte + part % 4), column + part / 4 * kVector);
+    for (int index = 0; index < 2 * kParts; ++index) {
+      const Vector<T> given = load(first + row_in(index / kParts), column_in(index % kParts));
       TE_UNROLL
-      for (int index = 0; index < kVector; ++index)
-        amax = fmaxf(amax, fabsf(own.widened(index)));
+      for (int element = 0; element < kVector; ++element)
+        amax = fmaxf(amax, fabsf(given.widened(element)));
     }
     amax = share_in_cta(amax);
     const float scale = from_bits(to_bits(amax / 448) + 0x7FFFFFu & 0x7F800000u),
                 inverse = 1 / scale;
 
     u8 *tile = locate<CodedValues<kSize>>();
-    TE_UNROLL
+    TE_NO_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {
+      Vector<T> given[4];
+      TE_UNROLL
+      for (int key = 0; key < 4; ++key)
+        given[key] = load(first + key_in_byte(byte + key), column + vector * kVector);
       float decoded[4][kVector];
       TE_UNROLL
       for (int index = 0; index < kVector; ++index) {
-        auto at = [&](int key) { return given[vector][key].widened(index) * inverse; };
+        auto at = [&](int key) { return given[key].widened(index) * inverse; };
         const u32 word = pack_pair<e4m3>(at(0), at(1)) | pack_pair<e4m3>(at(2), at(3)) << 16;
         TE_UNROLL
         for (int key = 0; key < 4; ++key)
@@ -270,7 +273,9 @@ private:
     for (int part = 0; part < kParts; part += 2) {
       TE_UNROLL
       for (int pair = 0; pair < kVector / 2; ++pair) {
-        auto signs = [&](int word) { return count_bits(word & pair) % 2 ? eighths ^ kSigns : eighths; };
+        auto signs = [&](int word) {
+          return count_bits(word & pair) % 2 ? eighths ^ kSigns : eighths;
+        };
         float sums[4] = {};
         TE_UNROLL
         for (int word = 0; word < kVector / 2; word += 2) {
@@ -296,8 +301,8 @@ private:
 
 } // namespace attention
 
-// The first CTAs take the keys, the next the values, and the last the queries. If it `Decodes`, the
-// results are dense tensors whose padding is left undefined.
+// Each CTA takes a tile of the keys, the values or the queries. If it `Decodes`, the results are
+// dense tensors whose padding is left undefined.
 template <class Config, bool Decodes, class T>
 TE_DEVICE void quantize_attention(u32 cta, const T *query, const T *key, const T *value,
                                   const void *query_offsets, const void *key_offsets,
@@ -310,6 +315,10 @@ TE_DEVICE void quantize_attention(u32 cta, const T *query, const T *key, const T
                                query_length, key_length, offset_count);
   const u32 of_queries = sequences.queries.template count_slots<kCodedTokens>() * C::kHeads;
   const u32 of_keys = sequences.keys.template count_slots<kCodedTokens>() * C::kKvHeads;
+  // Keys and values wait for memory several times, which the queries between them hide.
+  const u32 period = of_queries / most(2 * of_keys, 1u) + 1;
+  const u32 before = least((cta + period - 1) / period, 2 * of_keys);
+  cta = cta % period == 0 && before < 2 * of_keys ? before : cta - before + 2 * of_keys;
   if (cta < of_keys)
     Quantizer<C, C::kKvHeads, C::kKeyPitch, Decodes>(sequences.keys, cta, key + C::kKeyStart,
                                                      key_result)

@@ -18,6 +18,8 @@ struct Work {
   int head;
   // Counted from the last queries, or from the first keys. It is negative when no work is left.
   int tile;
+  // Whether a tile of keys takes its queries from the first on.
+  bool rises;
 };
 
 constexpr int kWorkBytes = 48;
@@ -47,12 +49,22 @@ public:
         const u32 size = section_size(all, tiles), first = index / (size * tiles) * size;
         const u32 inside = index - first * tiles, width = least(size, all - first);
         const u32 head = first + inside % width;
-        return {sequences.at(int(head / Heads)), int(head % Heads), int(inside / width)};
+        return {sequences.at(int(head / Heads)), int(head % Heads), int(inside / width),
+                may_rise() && inside >= most(cta_count(), width)};
       }
     }
   }
 
 private:
+  // Under a causal mask, the first tiles of a section start together and the rest end together.
+  // Those share their queries in L2 only if they rise. They must not, where a tile waits for others
+  // than the first.
+  static TE_DEVICE bool may_rise() {
+    if constexpr (OfKeys)
+      return Config::kLeft < 0 && Config::kRight >= 0 && !Config::kDeterministic;
+    return false;
+  }
+
   TE_DEVICE int find_owner(int slot) const { return side.template owner_of<TileRows>(slot); }
 
   // The heads are taken in sections, so that what their tiles share stays in L2. For tiles of

@@ -209,7 +209,8 @@ TE_DEVICE void await_turn(const u32 *semaphore, u32 turn) {
 // Raises a semaphore to `turn`, once the copies that this thread has awaited have been written.
 TE_DEVICE void pass_turn(u32 *semaphore, u32 turn) {
   asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;"
-               "red.release.gpu.max.u32 [%0], %1;" ::"l"(semaphore), "r"(turn)
+               "red.release.gpu.max.u32 [%0], %1;" ::"l"(semaphore),
+               "r"(turn)
                : "memory");
 }
 
@@ -224,6 +225,12 @@ TE_DEVICE float load_shared(u32 address) {
 
 TE_DEVICE void load_shared(u32 address, float (&pair)[2]) {
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair[0]), "=f"(pair[1]) : "r"(address));
+}
+
+TE_DEVICE void load_shared(u32 address, float (&four)[4]) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3])
+               : "r"(address));
 }
 
 TE_DEVICE void store_shared(u32 address, float value) {
