@@ -23,7 +23,7 @@ def ChooseAttentionPass : KernelPass<"te-choose-attention"> {
     `,KEY=VALUE` for any of the settings below. An op that is asked for and cannot be generated is a
     remark.
 
-    - `tile_queries` (128 or 192): the queries of a forward tile, for heads of 64 or in 8 bits.
+    - `tile_queries` (128 or 192): the queries of a forward tile, for heads of 64 in 16 bits.
     - `splits` (1 to 64): the ranges of keys that several CTAs share, for up to 128 queries.
     - `stages`, `grad_stages` (2 to 4): the tiles that are loaded ahead, forward and backward.
     - `score_stages` (2 or 3): the buffers for the gradient of the scores.
@@ -41,8 +41,8 @@ def GenerateAttentionPass : KernelPass<"te-generate-attention"> {
   let description = [{
     Runs after `te-legalize` and before `te-decompose`. The work on whole rows around the backward
     kernel is left as primitives, which then fuse with their neighbours. Before it, those take the
-    product of the output and its gradient, and clear the FP32 sums of the queries' gradient. After
-    it, they scale and round those sums.
+    product of the output and its gradient, and under a region `mask` clear the FP32 sums of the
+    queries' gradient. After it, they scale and round those sums.
 
     Small kernels are added where they are needed: to summarize the region `mask` for each tile, to
     make the codes of a `quantized` op, to merge split keys, and to sum the gradient of a capture.

@@ -35,6 +35,17 @@ def test_the_kernels(kernel_backend, cpu, rng, name):
         assert not actual[key][case.mark_padding(side)].any(), key
 
 
+@pytest.mark.parametrize("factor", [2.0**-60, 3, 2.0**10])
+def test_scores_of_any_size(kernel_backend, cpu, rng, factor):
+    """From those that all weigh the same to those of which only the largest counts."""
+    case = Case(1, 150, 150, 1, 1)
+    inputs = case.draw(rng)
+    for name in "qk":
+        inputs[name] *= BF16.type(factor)
+    actual, expected = (each.run(case.text, inputs, QUANTIZED) for each in (kernel_backend, cpu))
+    assert_close(actual["y"], expected["y"], 8e-3)
+
+
 def test_an_offset_and_an_outlier_cost_little(cpu, rng):
     """Real keys share a large mean, and real queries have a few large channels."""
     case = Case(1, 300, 300, size=128, value_size=128)
