@@ -57,13 +57,13 @@ def TE_AttentionOp : TE_AttentionBase<"attention", "", ""> {
 
     With `quantized`, both products are taken in 8 bits, within each head of each sequence:
 
-    - The mean of 64 keys is taken from every key. They are those at `i * length / 64`, rounded down.
-      This changes no probability, but `log_sum_exp` is that of the centred keys.
-    - Each 64 columns of queries and keys go through the orthogonal Hadamard transform. Each query
-      and key is then rounded to INT8, with its largest magnitude as 127.
-    - Keys form tiles of 128, counted back from the last. The values of a tile are rounded to E4M3,
-      under the least power of two that lets them fit. A query's probabilities in a tile are rounded
-      to E4M3, with the largest as 256.
+    - The mean of the 64 keys at `i * length / 64`, rounded down, is taken from every key, and so
+      `log_sum_exp` is that of centred keys. Keys form tiles of 128, counted back from the last.
+    - Each 64 columns of queries and keys go through the orthogonal Hadamard transform. Each query,
+      and each tile of keys, is then rounded to INT8, with its largest magnitude as 127.
+    - A tile's values are rounded to E4M3, under the least power of two that lets them fit. A score
+      `d` below a query's best in the tile weighs the E4M3 with the code `max(0, 119.56 - 8 * d / ln 2)`,
+      rounded, where 256 stands for the best. Both results take these weights for the exponentials.
     - The gradient is that of plain attention on the queries, keys and values that the codes stand
       for, rounded to the element type.
 

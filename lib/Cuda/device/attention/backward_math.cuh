@@ -23,11 +23,13 @@ public:
       : block_mask(block_mask), gradient(gradient), group(group) {}
 
   TE_DEVICE void run(T *key_grad, T *value_grad) {
+    if (group == 1)
+      pass_turn();
     for (;; ++item) {
       Layout::KeyRing::await_full(item);
       const Work<Config> &work = Layout::shared_work(item);
       if (work.tile < 0)
-        return;
+        break;
       Sums sums = {};
       const typename Layout::Steps steps(work);
       auto seen = Layout::find_seen(block_mask, work, steps);
@@ -48,6 +50,7 @@ public:
         TE_NO_UNROLL
         while ((step = seen.from(step + 1)) < steps.count)
           take_step<kLag>(sums, describe(step));
+        pass_turn();
         if constexpr (kLag) {
           float square[32];
           Results::start_query_grad(square, item, group, use - 1);
@@ -64,6 +67,8 @@ public:
                                         Config::kScale);
       Results::template store<kThreads>(value_grad, span, head, tile, first, sums.values, 1.0f);
     }
+    if (group == 0)
+      await_turn();
   }
 
 private:
@@ -80,6 +85,21 @@ private:
   static constexpr bool kIsShortOfRegisters =
       kQueries > 64 && (Config::kThreshold > 0 || Config::kModifiesScores);
 
+  // Left alone, the warpgroups fall into step and leave the tensor cores idle together. A turn has
+  // the last three products of a step and the first two of the next. Dropout and regions would add
+  // their own work to it.
+  static constexpr bool kTakesTurns = kLag && kQueries == 64 && Config::kThreshold == 0 &&
+                                      !Config::kMasks && !Config::kModifiesScores;
+
+  TE_DEVICE void await_turn() const {
+    if constexpr (kTakesTurns)
+      wait_at<2 * kWarpGroup>(1 + group);
+  }
+  TE_DEVICE void pass_turn() const {
+    if constexpr (kTakesTurns)
+      arrive_at<2 * kWarpGroup>(2 - group);
+  }
+
   TE_DEVICE int first_key(const Work<Config> &work) const {
     return Layout::first_key(work) + 64 * group;
   }
@@ -90,10 +110,13 @@ private:
     typename Gradient::Product scores, pulls;
     gradient.prepare(step);
     Layout::QueryRing::await_full(use);
+    if constexpr (!HasEarlier)
+      await_turn();
     typename Gradient::Statistics shifts;
     Gradient::load_shifts(shifts, use);
     start_dots(scores, Layout::keys(item), 64 * group, queries);
     start_dots(pulls, Layout::values(item), 64 * group, grads);
+    pass_turn();
     gradient.differentiate(
         step, use, shifts, scores, pulls,
         [&] {
@@ -110,6 +133,7 @@ private:
     Results::share(score_grads, 64 * group, use);
 
     float square[32];
+    await_turn();
     if constexpr (HasEarlier)
       Results::start_query_grad(square, item, group, use - 1);
     start_weighted_sums(sums.values, probabilities, grads);

@@ -240,15 +240,22 @@ private:
     WideRow values;
     transform(sample, values);
     auto *sums = reinterpret_cast<float (*)[kSize]>(shared_memory()) + 1;
+    // At each stage a lane gives away half of its columns, and sums the others.
+    auto at = [&](int index) -> float & { return values[index / kVector][index % kVector]; };
     TE_UNROLL
-    for (int index = 0; index < kParts * kVector; ++index) {
-      float sum = values[index / kVector][index % kVector];
+    for (int stage = 0; stage < 3; ++stage) {
+      const int mask = 16 >> stage, half = kParts * kVector / 2 >> stage;
+      const bool is_upper = lane_index() & mask;
       TE_UNROLL
-      for (int mask = 4; mask < kWarp; mask *= 2)
-        sum += shuffle_xor(sum, mask);
-      if (lane_index() < 4)
-        sums[thread_index() / kWarp][column_in(index / kVector) + index % kVector] = sum;
+      for (int index = 0; index < half; ++index) {
+        const float low = at(index), high = at(index + half);
+        at(index) = (is_upper ? high : low) + shuffle_xor(is_upper ? low : high, mask);
+      }
     }
+    const int kept = lane_index() / 4 * kParts;
+    TE_UNROLL
+    for (int index = 0; index < kParts; ++index)
+      sums[thread_index() / kWarp][column_in(kept / kVector) + kept % kVector + index] = at(index);
     sync_cta();
     if (thread_index() < kSize) {
       float sum = 0;
