@@ -24,7 +24,8 @@ public:
       : runnable(runnable), entry(entry), sizes(std::move(sizes)), slots(std::move(slots)),
         layouts(std::move(layouts)), plain(std::move(plain)),
         dataPtr(this->plain[0].attr("data_ptr")),
-        isContiguous(this->plain[0].attr("is_contiguous")) {}
+        isContiguous(this->plain[0].attr("is_contiguous")),
+        isNegated(this->plain[0].attr("is_neg")) {}
 
   /// The new tensors, but for the workspace. With `checks`, it gives None and does nothing if one
   /// of `tensors` cannot be read where it lies.
@@ -67,7 +68,7 @@ public:
 private:
   uintptr_t getAddress(nb::handle tensor) const { return nb::cast<uintptr_t>(dataPtr(tensor)); }
 
-  /// Its address, or 0 unless it is plain, dense, aligned and allocated.
+  /// Its address, or 0 unless it is plain, dense, aligned, allocated and not negated lazily.
   uintptr_t findDense(nb::handle tensor) const {
     bool isPlain = false;
     for (nb::handle kind : plain)
@@ -75,10 +76,11 @@ private:
     try {
       const uintptr_t address = isPlain ? getAddress(tensor) : 0;
       if (address && address < kLongestOffset &&
-          !nb::cast<size_t>(tensor.attr("untyped_storage")().attr("nbytes")()))
+          !nb::cast<uintptr_t>(tensor.attr("untyped_storage")().attr("data_ptr")()))
         return 0;
       const bool isAligned = address && address % TE_TENSOR_ALIGNMENT == 0;
-      return isAligned && isContiguous(tensor).is(Py_True) ? address : 0;
+      const bool isDense = isAligned && isContiguous(tensor).is(Py_True);
+      return isDense && isNegated(tensor).is(Py_False) ? address : 0;
     } catch (const nb::python_error &error) {
       // It has no storage, and the caller finds out why.
       if (error.matches(PyExc_RuntimeError))
@@ -91,7 +93,7 @@ private:
   size_t entry;
   std::vector<int64_t> sizes, slots;
   nb::tuple layouts, plain;
-  nb::object dataPtr, isContiguous;
+  nb::object dataPtr, isContiguous, isNegated;
 };
 
 } // namespace

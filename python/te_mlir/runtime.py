@@ -68,6 +68,9 @@ class _Array:
             info, self._owner = _native.describe_array(tensor)
         except TypeError as error:
             raise TypeError(f"'{name}', a {type(tensor).__name__}, {error}") from None
+        # PyTorch exports such a tensor without its sign.
+        if getattr(tensor, "is_neg", bool)():
+            raise ValueError(f"'{name}' is negated lazily; pass its resolve_neg()")
         self.address: int = info["address"]
         self.shape: list[int] = info["shape"]
         # None for host and managed memory, which belong to no one GPU.

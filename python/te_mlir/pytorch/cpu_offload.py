@@ -128,7 +128,8 @@ class _Offloading:
             self._stream = torch.cuda.Stream(tensor.device)  # type: ignore[no-untyped-call]
         if _stays(tensor):
             return _Saved(tensor, None)
-        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor._version
+        place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        key = *place, tensor.is_neg(), tensor.is_conj(), tensor._version
         return layer.setdefault(key, _Saved(tensor, self._stream))
 
     def __enter__(self) -> None:

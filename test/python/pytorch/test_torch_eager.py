@@ -48,6 +48,71 @@ def test_a_call_that_differs_from_the_last(device, change):
     assert_identical(*(step(model, change(model, x), "current") for model in (used, new)))
 
 
+def negate_lazily(tensor):
+    """The same values, of which the memory holds the negatives."""
+    return torch._neg_view(-tensor.detach())
+
+
+@pytest.mark.parametrize("operand", ["x", "weight0", "weight1", "gradient", "main_grad"])
+def test_a_tensor_with_the_negative_bit(device, operand):
+    def run(negated):
+        torch.manual_seed(0)
+        options = {"bias": False, "fuse_wgrad_accumulation": operand == "main_grad"}
+        model = te.GroupedLinear(2, 64, 64, device=device, params_dtype=torch.bfloat16, **options)
+        x, gradient = draw(2, 16, 64, device=device)
+        sums = draw(2, 64, 64, device=device, dtype=torch.float32)
+        model.weight0.main_grad, model.weight1.main_grad = sums[0], sums[1]
+        model(x, [5, 11])
+        if negated in ("weight0", "weight1"):
+            # It stays beside the other.
+            weight = model.get_parameter(negated)
+            weight.data = torch._neg_view(weight.data.neg_())
+        elif negated == "main_grad":
+            model.weight1.main_grad = torch._neg_view(sums[1].neg_())
+        x = (negate_lazily(x) if negated == "x" else x).requires_grad_()
+        y = model(x, [5, 11])
+        y.backward(negate_lazily(gradient) if negated == "gradient" else gradient)
+        return y, x.grad, [(each.grad, each.main_grad.resolve_neg()) for each in model.parameters()]
+
+    torch.testing.assert_close(run(operand), run(None))
+
+
+@pytest.mark.parametrize("kind", [te.optimizers.FusedAdam, te.optimizers.FusedSGD])
+def test_optimizers_read_and_write_with_the_negative_bit(kind):
+    values, gradient = draw(2, 64, device="cpu", dtype=torch.float32)
+    weights = [torch.nn.Parameter(each) for each in (values.clone(), values, negate_lazily(values))]
+    weights[0].grad, weights[1].grad, weights[2].grad = gradient, negate_lazily(gradient), gradient
+    kind(weights, lr=0.1).step()
+    assert_identical([each.resolve_neg() for each in weights[1:]], weights[:1] * 2)
+
+
+def test_offloading_tells_a_tensor_from_its_lazy_negation():
+    x, weight = torch.arange(4.0), torch.ones(4, requires_grad=True)
+    with te.get_cpu_offload_context(True, num_layers=1, model_layers=2)[0]:
+        y = (weight + 0) * x + (weight + 0) * torch._neg_view(x)
+    y.sum().backward()
+    assert not weight.grad.any()
+
+
+def test_a_program_refuses_the_negative_bit():
+    x = draw(16, 64, device="cpu")
+    program = build("Linear", "cpu")(x).grad_fn.step[1].plan.program
+    with pytest.raises(ValueError, match="'x' is negated lazily"):
+        program.run("forward", {"x": negate_lazily(x)})
+
+
+def leave_transform(x):
+    inside = []
+    torch.func.grad(lambda x: inside.append(x) or x.sum())(x)
+    return inside[0]
+
+
+@pytest.mark.parametrize("wrap", [leave_transform, torch._to_functional_tensor])
+def test_a_wrapper_without_memory_is_refused(wrap):
+    with pytest.raises(TypeError, match="left a transform"):
+        build("Linear", "cpu")(wrap(draw(2, 16, 64, device="cpu")[1]))
+
+
 def test_functions_that_alternate_are_not_looked_up(device, monkeypatch):
     operations, x = [te.ops.SwiGLU(), te.ops.ReLU()], draw(16, 64, device=device)
     # The first round may find one among the calls of earlier tests, and then push it out.

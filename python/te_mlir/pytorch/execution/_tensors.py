@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._functorch import is_batchedtensor
+from torch._C._functorch import is_batchedtensor, is_functorch_wrapped_tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from te_mlir.common._plans import name_target
@@ -94,7 +94,12 @@ def make_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT
+    """Whether its memory has its values in order. A lazy negation has the opposite ones there."""
+    return tensor.is_contiguous() and not (tensor.data_ptr() % _ALIGNMENT or tensor.is_neg())
+
+
+def _lie_in_order(tensors: Sequence[Tensor]) -> bool:
+    return all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors))
 
 
 def get_addresses(tensors: Iterable[Tensor]) -> list[int]:
@@ -115,6 +120,8 @@ def _unwrap(tensor: Tensor) -> Tensor:
         )
     if torch._C._functorch.is_legacy_batchedtensor(tensor) or is_batchedtensor(tensor):
         raise NotImplementedError("te_mlir's modules do not support vmap, or is_grads_batched")
+    if is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
+        raise TypeError("te_mlir's modules cannot read a tensor that has left a transform")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError("te_mlir's modules cannot read a sparse or a nested tensor")
     if tensor._is_zerotensor():
@@ -127,7 +134,7 @@ def _unwrap(tensor: Tensor) -> Tensor:
 def _is_readable(tensor: Tensor) -> bool:
     try:
         is_plain = type(tensor) in _PLAIN and tensor.data_ptr() and is_dense(tensor)
-        return bool(is_plain and tensor.untyped_storage().nbytes())
+        return bool(is_plain and tensor.untyped_storage().data_ptr())
     except RuntimeError:
         # It has no storage, and `_unwrap` says why.
         return False
@@ -149,7 +156,7 @@ def make_dense(
             addresses = get_addresses(tensors)
             is_allocated = min(addresses, default=0) >= _LONGEST_OFFSET
             is_aligned = math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT
-            if is_allocated and is_aligned and all(map(Tensor.is_contiguous, tensors)):
+            if is_allocated and is_aligned and _lie_in_order(tensors):
                 return tensors, addresses
     dense = [_copy_if_needed(each, index not in unread) for index, each in enumerate(tensors)]
     return dense, get_addresses(dense)
@@ -169,7 +176,7 @@ def _find_stack_layout(parts: Sequence[Tensor]) -> Layout | None:
         return layout
     if (
         not _PLAIN.issuperset(map(type, parts))
-        or not all(map(Tensor.is_contiguous, parts))
+        or not _lie_in_order(parts)
         or any(each.shape != first.shape or each.dtype != first.dtype for each in parts)
     ):
         return None
