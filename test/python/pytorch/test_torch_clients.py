@@ -45,9 +45,9 @@ def make_callback_of_the_manual():
 
 
 @pytest.mark.parametrize(("recipe", "checkpoints"), [("current", True), ("delayed", False)])
-def test_trainer_and_its_resume(tmp_path, recipe, checkpoints):
+def test_trainer_and_its_resume(tmp_path, device, recipe, checkpoints):
     def make_trainer(model, name):
-        options = get_arguments(tmp_path / name, "cpu", gradient_checkpointing=checkpoints)
+        options = get_arguments(tmp_path / name, device, gradient_checkpointing=checkpoints)
         data = [{"input_ids": each[:5], "labels": each[:5]} for each in TEXTS]
         arguments = transformers.TrainingArguments(**options, bf16=checkpoints)
         callbacks = [make_callback_of_the_manual()] if recipe == "delayed" else []

@@ -136,9 +136,9 @@ class Mixture(nn.Module):
 
 
 @pytest.mark.parametrize("take", [None, lambda stack, at: stack[at]], ids=["list", "stack"])
-def test_experts_that_run_one_by_one_have_scales_of_their_rank(take, monkeypatch):
+def test_experts_that_run_one_by_one_have_scales_of_their_rank(device, take, monkeypatch):
     torch.manual_seed(0)
-    original, x, groups = Model([Mixture(take)]), torch.randn(32, 16), set()
+    original, x, groups = Model([Mixture(take)]).to(device), torch.randn(32, 16).to(device), set()
     model, resumed = (te.convert(copy.deepcopy(original), recipe=RECIPES["delayed"]) for _ in "ab")
 
     def spy(call, *args, run=Call.run):

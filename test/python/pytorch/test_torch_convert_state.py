@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import te_mlir.pytorch as te
 from model_families import build_model, differentiate, make_batch
-from te_mlir.pytorch.conversion._changes import watch_operators
+from te_mlir.pytorch.conversion._changes import stop_watching, watch_writers
 from te_mlir.pytorch.execution._call import Call
 from torch_support import RECIPES, assert_identical, autocast, few_on_gpu
 
@@ -178,8 +178,9 @@ def test_each_step_of_our_optimizers_is_noticed(kind):
     torch.testing.assert_close(*results)
 
 
-def test_watched_operators_still_serve_optimizers_and_tracers():
-    watch_operators()
+def test_watched_operators_still_serve_optimizers_and_tracers(request):
+    watch_writers(request)
+    request.addfinalizer(lambda: stop_watching(request))
     results = []
     for options, wrap in (({"foreach": False}, None), ({"foreach": True}, None), ({}, "aot_eager")):
         weight = nn.Parameter(torch.arange(4.0))
@@ -201,6 +202,14 @@ def test_an_array_that_shares_a_weight_can_write_at_any_time():
     assert layer(x).equal(2 * before)
 
 
+def test_a_kept_weight_that_gets_the_negative_bit():
+    layer, x = nn.Linear(16, 16, bias=False), torch.randn(4, 16)
+    te.convert(layer, recipe=RECIPES["current"], reuse_weights=True)
+    before = [layer(x) for _ in range(3)][-1]
+    layer.weight.data = torch._neg_view(layer.weight.data)
+    assert layer(x).equal(-before)
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_that_writes_to_a_weight():
     layer = nn.Linear(16, 16, bias=False, device="cuda")
@@ -213,7 +222,15 @@ def test_a_cuda_graph_that_writes_to_a_weight():
     torch.testing.assert_close(layer(x), 2 * before)
 
 
-def test_by_default_weights_are_kept_during_generate_alone(device, casts):
+@pytest.fixture
+def no_keepers():
+    """A model with reuse_weights=True watches for the rest of the process."""
+    stop_watching(None)
+
+
+@pytest.mark.usefixtures("no_keepers")
+@pytest.mark.parametrize("write", ["through data", "foreach"])
+def test_by_default_weights_are_kept_during_generate_alone(device, casts, write):
     models = build(device=device), build(device=device, reuse_weights=False)
     prompt, results = make_batch("llama", device)["input_ids"][:1], []
     for model in models:
@@ -221,7 +238,7 @@ def test_by_default_weights_are_kept_during_generate_alone(device, casts):
 
         def write_once(tokens, scores, weight=weight):
             if tokens.shape[1] == prompt.shape[1] + 4:
-                weight.data.neg_()
+                WRITES[write](weight)
             return scores
 
         options = {"output_logits": True, "return_dict_in_generate": True}
@@ -235,15 +252,29 @@ def test_by_default_weights_are_kept_during_generate_alone(device, casts):
     assert casts == expected + [True] * (len(expected) + 4)
 
 
-def test_generate_watches_the_operators_whose_writes_leave_no_trace_on_a_gpu(monkeypatch):
-    watched, model, prompt = [], build(), make_batch("llama", "cpu")["input_ids"][:1]
-    monkeypatch.setattr(
-        "te_mlir.pytorch.conversion._program.watch_operators", lambda: watched.append(True)
-    )
-    model(prompt)
-    assert not watched
-    model.generate(prompt, max_new_tokens=2)
-    assert watched
+def is_watching():
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_adamw_", "BackendSelect")
+
+
+@pytest.mark.usefixtures("no_keepers")
+def test_operators_are_watched_until_the_last_generate_ends():
+    seen, model, prompt = [], build(), make_batch("llama", "cpu")["input_ids"][:1]
+
+    def generate_in_another_thread(tokens, scores):
+        seen.append(is_watching())
+        thread = threading.Thread(target=lambda: model.generate(prompt, max_new_tokens=1))
+        thread.start()
+        thread.join()
+        seen.append(is_watching())
+        raise InterruptedError
+
+    for _ in range(2):
+        model(prompt)
+        seen.append(is_watching())
+        with pytest.raises(InterruptedError):
+            model.generate(prompt, max_new_tokens=1, logits_processor=[generate_in_another_thread])
+    assert seen == [False, True, True] * 2
+    assert not is_watching()
 
 
 def test_weights_in_one_storage_all_notice_a_write():

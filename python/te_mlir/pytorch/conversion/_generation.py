@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from te_mlir.pytorch.conversion._changes import stop_watching, watch_writers
 from te_mlir.pytorch.conversion._weights import PlanRunner
 
 
@@ -21,6 +22,8 @@ _generation = _Generation()
 def find_generating_runner(runner: PlanRunner) -> PlanRunner | None:
     if (runners := _generation.runners) is None:
         return None
+    if not runners:
+        watch_writers(threading.current_thread())
     return runners.get(runner) or runners.setdefault(runner, runner.fork())
 
 
@@ -43,3 +46,4 @@ class Generate:
             return self.__wrapped__(*args, **kwargs)
         finally:
             _generation.runners = None
+            stop_watching(threading.current_thread())

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from te_mlir._importers.fx import Imported, Note, Plan, run_plan
 from te_mlir._importers.fx._spec import RegionSpec
 from te_mlir.pytorch._context import Setting, Tape, thread_state
-from te_mlir.pytorch.conversion._changes import watch_operators, watching
+from te_mlir.pytorch.conversion._changes import watch_writers, watching
 from te_mlir.pytorch.conversion._frozen_plans import Kernels, find_frozen_runner, find_kernels
 from te_mlir.pytorch.conversion._generation import find_generating_runner
 from te_mlir.pytorch.conversion._quantized_attention import quantize_attention, refuse_attention
@@ -121,12 +121,9 @@ def _find_keeper(runner: PlanRunner, weights: Sequence[Weight], trains: bool) ->
     """The runner that may keep the quantized copies of those weights."""
     choices = {weight.reuse for weight in weights}
     if choices == {True}:
-        watch_operators()
+        watch_writers()
         return runner
-    keeper = None if False in choices or trains else find_generating_runner(runner)
-    if keeper is not None:
-        watch_operators()
-    return keeper
+    return None if False in choices or trains else find_generating_runner(runner)
 
 
 def _call_method(name: str, owner: Any, *args: Any, **kwargs: Any) -> Any:
