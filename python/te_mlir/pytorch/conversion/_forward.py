@@ -72,7 +72,7 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             runs_alone = not torch.compiler.is_dynamo_compiling() or _needs_one_graph()
-        elif self._has_distributed_weight():
+        elif self._lone_runners and self._has_distributed_weight():
             runs_alone = True
         elif (recorder := active.recorder) and not recorder.is_interrupted():
             return self._join(recorder, args, kwargs)
@@ -93,7 +93,8 @@ class Forward:
         return type(self._module).forward(self._module, *args, **kwargs)
 
     def _join(self, recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._report(())
+        if self.reports:
+            self._report(())
         if self._is_layer:
             recorder.flush()
         if self._weights:

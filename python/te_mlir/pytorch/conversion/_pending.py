@@ -6,12 +6,13 @@ rest of recording an op. So those that nobody holds at the end serve the next la
 
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import getweakrefcount
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from te_mlir.pytorch.conversion._traces import Value
 
@@ -30,7 +31,7 @@ def _record_directly(function: Callable[..., Any]) -> Callable[..., Any]:
     """A method that spares PyTorch the parsing of its arguments on the way to the recorder."""
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and (recorder := active.recorder):
+        if not is_dynamo_compiling() and (recorder := active.recorder):
             result = recorder.take_method(function, args, kwargs)
             if result is not None:
                 return result
@@ -62,10 +63,14 @@ class Pending(Tensor):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.value.traits.dtype
 
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.value.traits.device
+
 
 for _name in (
     *("__add__", "__mul__", "__neg__", "__getitem__", "to", "pow", "mean"),
-    *("view", "reshape", "transpose", "contiguous"),
+    *("view", "reshape", "transpose", "contiguous", "float", "__sub__", "__truediv__"),
 ):
     setattr(Pending, _name, _record_directly(getattr(Tensor, _name)))
 
@@ -95,12 +100,17 @@ def find_held(tensors: Mapping[int, Any]) -> list[Pending]:
     return [each for count, each in pairs if count > _UNHELD and type(each) is Pending]
 
 
-def recycle(tensors: Mapping[int, Any]) -> None:
-    """Those that nobody holds, and that nobody could recognize."""
+def recycle(tensors: Mapping[int, Any]) -> list[Pending]:
+    """Those that nobody holds, and that nobody could recognize. Returns the held ones."""
+    held = []
     for count, each in zip(_count_references(tensors), tensors.values(), strict=True):
-        is_free = count == _UNHELD and type(each) is Pending
-        if is_free and len(each.__dict__) == 1 and not weakref.getweakrefcount(each):
+        if type(each) is not Pending:
+            continue
+        if count > _UNHELD:
+            held.append(each)
+        elif len(each.__dict__) == 1 and not getweakrefcount(each):
             each.value.spares.append(each)
+    return held
 
 
 def fill(pending: Pending, real: Tensor) -> None:

@@ -9,12 +9,13 @@ real one.
 import enum
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._functorch import utils as functorch_utils
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from te_mlir._importers.fx import Use, find_form
@@ -32,10 +33,11 @@ from te_mlir.pytorch.conversion._pending import (
     recycle,
 )
 from te_mlir.pytorch.conversion._program import Report, repeat_choice
-from te_mlir.pytorch.conversion._traces import Trace, get_root, get_traits
+from te_mlir.pytorch.conversion._traces import Trace, get_root, read_traits
 from te_mlir.pytorch.conversion._weights import Weight
 
 _core: Any = torch._C
+_count_modes = _core._len_torch_function_stack
 _QUERIES = frozenset(
     [
         "shape",
@@ -64,7 +66,8 @@ _QUERIES = frozenset(
 _ATOMS = frozenset(
     (int, str, types.NoneType, types.EllipsisType, torch.dtype, torch.device, torch.memory_format)
 )
-_ENCODED = _ATOMS | {Pending}
+_INPUTS = frozenset((Tensor, nn.Parameter, FrozenWeight))
+_SEQUENCES = frozenset((tuple, list, torch.Size))
 _FUNCTION = types.FunctionType
 _CACHE_OPS = "cat", "scaled_dot_product_attention"
 
@@ -114,7 +117,7 @@ class Recorder(TorchFunctionMode):
         self.weights: dict[int, tuple[Weight, Tensor]] = {}
         self.reports: list[Report] = []
         # The height of PyTorch's stack of modes while this one is on top.
-        self._depth = _core._len_torch_function_stack() + 1
+        self._depth = _count_modes() + 1
         self._clear()
 
     def _clear(self) -> None:
@@ -130,7 +133,7 @@ class Recorder(TorchFunctionMode):
 
     def take_method(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a pure method of a pending tensor. With None, the call takes its usual way."""
-        is_on_top = _core._len_torch_function_stack() == self._depth
+        is_on_top = _count_modes() == self._depth
         if is_on_top and read_ambient(self._device) == self._ambient and "out" not in kwargs:
             trace = self._add(func, args, kwargs)
             return trace and self._get_results(trace)
@@ -139,7 +142,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         (kind, name), kwargs = _classify(func), kwargs or {}
         if kind is _Kind.QUERY:
@@ -187,21 +190,25 @@ class Recorder(TorchFunctionMode):
             return any(isinstance(each, Tensor) and each.is_floating_point() for each in args)
         return kind is _Kind.VIEW and bool(args) and id(args[0]) in self.weights
 
-    def _encode(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is Pending:
-            return value.value.reference
-        if kind in _ATOMS:
-            return value
-        if kind is Tensor or kind is nn.Parameter or kind is FrozenWeight:
-            return self._references.get(id(value)) or self._add_input(value)
-        if kind is float or kind is bool:
-            return kind, value
-        if kind is slice:
-            return kind, *map(self._encode, (value.start, value.stop, value.step))
-        if kind is tuple or kind is list or kind is torch.Size:
-            return kind, *map(self._encode, value)
-        raise _Unrecordable
+    def _encode_all(self, kind: type, values: Iterable[Any]) -> tuple[Any, ...]:
+        """The key of a sequence of that kind."""
+        keys: list[Any] = [kind]
+        for each in values:
+            if (kind := type(each)) is Pending:
+                keys.append(each.value.reference)
+            elif kind in _ATOMS:
+                keys.append(each)
+            elif kind is float or kind is bool:
+                keys.append((kind, each))
+            elif kind in _INPUTS:
+                keys.append(self._references.get(id(each)) or self._add_input(each))
+            elif kind is slice:
+                keys.append(self._encode_all(kind, (each.start, each.stop, each.step)))
+            elif kind in _SEQUENCES:
+                keys.append(self._encode_all(kind, each))
+            else:
+                raise _Unrecordable
+        return tuple(keys)
 
     def _step(self, key: Any) -> Trace:
         if (trace := self._trace) is None:
@@ -218,7 +225,7 @@ class Recorder(TorchFunctionMode):
         with _core.DisableTorchFunction():
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
                 raise _Unrecordable
-            traits = get_traits(tensor)
+            traits = read_traits(tensor)
         use = Use.UNQUANTIZED if type(tensor) is nn.Parameter else None
         if known := self.weights.get(id(tensor)):
             use = known[0].use
@@ -229,15 +236,9 @@ class Recorder(TorchFunctionMode):
 
     def _add(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Trace | None:
         try:
-            encoded: list[Any] = [tuple]
-            for each in args:
-                kind = type(each)
-                if kind is Pending:
-                    each = each.value.reference
-                encoded.append(each if kind in _ENCODED else self._encode(each))
-            key: tuple[Any, ...] = func, tuple(encoded)
+            key: tuple[Any, ...] = func, self._encode_all(tuple, args)
             if kwargs:
-                key += tuple([(name, self._encode(each)) for name, each in kwargs.items()])
+                key += (*kwargs,), self._encode_all(tuple, kwargs.values())
             return self._step(key)
         except _Unrecordable:
             return None
@@ -279,8 +280,7 @@ class Recorder(TorchFunctionMode):
         """Runs what has been recorded."""
         if (trace := self._trace) is None:
             return None
-        inputs, held = self._inputs, find_held(self._tensors)
-        recycle(self._tensors)
+        inputs, held = self._inputs, recycle(self._tensors)
         self._clear()
         if not (held or thread_state.replay):
             return None

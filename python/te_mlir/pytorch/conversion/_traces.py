@@ -7,6 +7,7 @@ importing happen once for each sequence, however many layers run it.
 import operator
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -42,11 +43,13 @@ class Traits(NamedTuple):
     requires_grad: bool
 
 
-def get_traits(tensor: Tensor) -> Traits:
-    return Traits(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
+def read_traits(tensor: Tensor) -> tuple[Any, ...]:
+    """The fields of a Traits. A plain tuple is made faster."""
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
 
 
-class Value(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Value:
     """A tensor of a trace."""
 
     # It stands for the tensor in the keys of later ops.
@@ -97,7 +100,8 @@ class Trace:
         return self.children.setdefault(key, child if is_traced else None)
 
     def _add_value(self, fake: Tensor, owner: int | None) -> Value:
-        self.values += (Value((Tensor, len(self.values)), fake, get_traits(fake), owner, []),)
+        traits = Traits(*read_traits(fake))
+        self.values += (Value((Tensor, len(self.values)), fake, traits, owner, []),)
         return self.values[-1]
 
     def _add_input(self) -> bool:
@@ -107,8 +111,9 @@ class Trace:
         return True
 
     def _decode(self, find: Callable[[int], Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-        function, args, *kwargs = self.key
-        return function, decode(args, find), {name: decode(each, find) for name, each in kwargs}
+        function, args, *options = self.key
+        kwargs = dict(zip(options[0], decode(options[1], find), strict=True)) if options else {}
+        return function, decode(args, find), kwargs
 
     def _add_op(self) -> bool:
         function, args, kwargs = self._decode(lambda at: self.values[at].fake)
