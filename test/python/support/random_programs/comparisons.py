@@ -188,7 +188,10 @@ def compare_passes(case, folder):
         fused.agrees_with(source, EXACT)
     else:
         quantized = _apply_passes_alone(source)
-        trained = _train(source).agrees_with(quantized, FP32 if case.grid else EXACT)
+        trained = _train(source)
+        # Heads that are padded for generated attention are summed in another order.
+        reorders = case.grid or "te_kernel.generated" in trained.path.read_text()
+        trained.agrees_with(quantized, FP32 if reorders else EXACT)
 
     legalized = _legalize(trained)
     rounds = _count_rounding_decodes(legalized) > _count_rounding_decodes(trained)
