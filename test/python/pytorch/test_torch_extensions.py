@@ -78,6 +78,8 @@ def in_blocks(dim, rowwise=True):
 PAIRS = {
     "tensors": (te.Float8CurrentScalingQuantizer(E4M3), te.Float8CurrentScalingQuantizer(E5M2)),
     "blocks": (in_blocks(2), in_blocks(1)),
+    "rows": (in_blocks(1),) * 2,
+    "rows-by-squares": (in_blocks(1), in_blocks(2)),
     "mxfp8": (te.MXFP8Quantizer(E4M3),) * 2,
     "nvfp4": (te.NVFP4Quantizer(),) * 2,
     "decoded-e5m2": (te.Float8CurrentScalingQuantizer(E5M2),) * 2,
@@ -92,7 +94,7 @@ PAIRS = {
 def test_quantized_operands_are_multiplied_as_codes_where_tensor_cores_can(
     device, pair, monkeypatch
 ):
-    tensors = draw(device, (136, 200), (3, 7, 200), dtype=torch.float32)
+    tensors = draw(device, (137, 200), (3, 7, 200), dtype=torch.float32)
     a, b = (cast(each) for cast, each in zip(PAIRS[pair], tensors, strict=True))
     expected = b.dequantize().double() @ a.dequantize().double().T
     # A part of a tensor is decoded.
@@ -128,6 +130,8 @@ def test_groups_fill_one_output_or_their_own(device):
         ({"beta": 1.0}, "needs accumulate"),
         ({"gelu": True, "grad": True}, "needs gelu_in"),
         ({"out": torch.empty(4, 2)}, r"the result is \[2, 4\]"),
+        ({"out": torch.empty(2, 4), "out_dtype": torch.float16}, "out holds torch.float32"),
+        ({"out": torch.empty(2, 4), "quantization_params": in_blocks(1)}, "must be a whole"),
         ({"bulk_overlap": True}, "bulk_overlap is not supported"),
     ],
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from te_mlir import compile, ir
 from te_mlir.common._plans import choose_bound, warn_of_fallbacks
@@ -13,6 +14,8 @@ from te_mlir.pytorch.execution._tensors import get_target, get_type_name
 from te_mlir.pytorch.quantization._float8_tensor import Codes
 from te_mlir.runtime import Program
 
+# The pitch of FP32 scales is a multiple of this.
+_SCALE_PADDING = 4
 # How the types of two operands end, if one GEMM takes them.
 _PAIRS = {
     frozenset(f"rowwise{scales}>" for scales in pair)
@@ -62,6 +65,16 @@ def can_multiply(lhs: Codes, rhs: Codes) -> bool:
     return frozenset({left, right}) in _PAIRS and not are_wide
 
 
+def _extend(codes: Codes, rows: int) -> Codes:
+    """To all the rows that it has room for. Only scales of 1x128 move: their pitch is the rows."""
+    if not codes.quantized_type.endswith(" 1x128xf32>"):
+        return codes
+    scales = codes.parts["scale_inv"].view(torch.float32)
+    blocks, pitch = len(scales) // rows, -(-codes.rows // _SCALE_PADDING) * _SCALE_PADDING
+    moved = functional.pad(scales[: blocks * pitch].view(blocks, pitch), (0, rows - pitch))
+    return codes._replace(parts=codes.parts | {"scale_inv": moved.flatten().view(torch.uint8)})
+
+
 def multiply(lhs: Codes, rhs: Codes, dtype: torch.dtype, is_fast: bool) -> Tensor:
     """`lhs @ rhs.T`. Only a product of tensors with one scale each may accumulate fast."""
     device, columns = lhs.parts["data"].device, choose_bound("tokens", rhs.rows)
@@ -69,7 +82,7 @@ def multiply(lhs: Codes, rhs: Codes, dtype: torch.dtype, is_fast: bool) -> Tenso
     types = lhs.quantized_type, rhs.quantized_type
     program = _compile_product(*types, columns, dtype, is_fast, device)
     y = torch.empty(lhs.rows, columns, dtype=dtype, device=device)
-    sides = {"lhs": lhs, "rhs": rhs}.items()
+    sides = {"lhs": lhs, "rhs": _extend(rhs, columns)}.items()
     program.run(
         "forward",
         {f"{at}.{name}": part for at, codes in sides for name, part in codes.parts.items()}

@@ -90,6 +90,8 @@ def general_gemm(
     rows, columns = math.prod(shape[:-1]), shape[-1]
     if out is not None and (out.numel(), out.shape[-1]) != (rows * columns, columns):
         raise ValueError(f"the result is {list(shape)}, and out is {list(out.shape)}")
+    if type(out) is Tensor and out_dtype not in (None, out.dtype):
+        raise ValueError(f"out_dtype is {out_dtype}, but out holds {out.dtype}")
     if (accumulate and out is None) or (beta and not accumulate):
         raise ValueError("accumulate needs an out to add to, and a beta needs accumulate")
     if gelu and grad and gelu_in is None:

@@ -125,7 +125,7 @@ class Quantizer:
 
     def update_quantized(self, src: Tensor, dst: QuantizedTensor) -> QuantizedTensor:
         """Gives `dst`, and its views, the codes of `src`."""
-        old: Any = dst._matrix
+        old: Any = getattr(dst, "_matrix", None)
         if type(dst) is not self._kind or dst.shape != src.shape or not old.is_whole(dst):
             raise ValueError(f"dst must be a whole {self._kind.__name__} of {list(src.shape)}")
         # The codes are made from all the bits of `src`, and stand for the type that `dst` has.
