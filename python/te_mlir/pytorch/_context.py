@@ -127,6 +127,11 @@ _recipes: dict[Setting, recipes.Recipe] = {}
 _described: dict[tuple[object, ...], tuple[dict[str, Any], Setting]] = {}
 
 
+def has_recipe(setting: Setting) -> bool:
+    """It has none if only a compiled function or another process has made it."""
+    return setting in _recipes
+
+
 def find_recipe(setting: Setting) -> recipes.Recipe:
     return copy.copy(_recipes[setting])
 

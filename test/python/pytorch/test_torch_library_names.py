@@ -7,6 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import te_mlir.pytorch as te
+from te_mlir.common import recipe
 from te_mlir.pytorch import graph, optimizers
 from te_mlir.pytorch.attention import _SplitAlongDim
 from te_mlir.pytorch.distributed import is_fp8_activation_recompute_enabled
@@ -104,6 +105,20 @@ def test_a_module_names_the_scales_of_its_weights():
         assert module.primary_weights_in_fp8 == (module is mlp)
         found = [module.param_init_meta[at].fp8_meta_index for at, _ in module.named_parameters()]
         assert [each for each in found if each is not None] == rows
+
+
+def test_a_module_names_its_recipe_before_any_eager_call():
+    with te.quantized_model_init(recipe=recipe.Float8CurrentScaling()):
+        assert build("Linear", "meta").fp8_meta["recipe"].float8_current_scaling()
+    model, delayed = build("Linear", "cpu"), recipe.DelayedScaling(amax_history_len=37)
+
+    @torch.compile(backend="eager")
+    def forward(x):
+        with te.autocast(recipe=delayed):
+            return model(x)
+
+    forward(draw(32, 64, device="cpu"))
+    assert model.fp8_meta["recipe"].amax_history_len == 37
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -4,7 +4,7 @@ import types
 from typing import Any
 
 from te_mlir.common.recipe import DelayedScaling
-from te_mlir.pytorch._context import find_recipe
+from te_mlir.pytorch._context import find_recipe, has_recipe
 from te_mlir.pytorch.modules._base import GemmModule
 from te_mlir.pytorch.quantization._scaling import SLOTS_PER_GEMM
 from te_mlir.pytorch.quantization._stored_weights import Experts
@@ -27,9 +27,10 @@ class TransformerEngineBaseModule(GemmModule):
     @property
     def fp8_meta(self) -> dict[str, Any]:
         """Its scaling state, the recipe that describes that, and whether there is any to save."""
-        setting, state = self._runner._last_setting, self._scaling
-        recipe = setting and find_recipe(setting)
-        if state.length and not (setting and setting.history_length == state.length):
+        state, tracker = self._scaling, self._runner.weight_tracker
+        setting = self._runner._last_setting or (tracker.setting if tracker else None)
+        recipe = find_recipe(setting) if setting and has_recipe(setting) else None
+        if state.length and getattr(recipe, "amax_history_len", 0) != state.length:
             recipe = DelayedScaling(amax_history_len=state.length)
         return {
             "recipe": recipe,
