@@ -205,6 +205,7 @@ class Call:
 
     def load(self) -> None:
         self.plan.load()
+        self._has_other_gpus = self._index is not None and torch.cuda.device_count() > 1
         if fallbacks := self.plan.program._runnable.prepare(self.sizes):
             warnings.warn(f"te_mlir: {fallbacks.strip()}", stacklevel=1)
         names, state = self.invocation.names, _STATE if self.history_length else ()
@@ -291,9 +292,10 @@ class Call:
         allocate, stream = self.allocate.direct, 0
         if (index := self._index) is not None:
             stream = torch._C._cuda_getCurrentRawStream(index)
-            if torch._C._cuda_isCurrentStreamCapturing():
+            # Each of these questions goes to CUDA. The default stream cannot be captured.
+            if stream and torch._C._cuda_isCurrentStreamCapturing():
                 _captured.add(self.plan)
-            if index != torch._C._cuda_getDevice():
+            if self._has_other_gpus and index != torch._C._cuda_getDevice():
                 allocate = self.allocate.dispatch
         results: list[Tensor] | None = entry.run(tensors, allocate, stream, record, True)
         if results is not None:
