@@ -142,6 +142,10 @@ def test_megatron_trains_its_gpt_model(device, ranks, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "case"), [(1, "graphs"), (2, "parallel_graphs")])
+@pytest.mark.parametrize(
+    ("ranks", "case"), [(1, "graphs"), (1, "more_graphs"), (2, "parallel_graphs")]
+)
 def test_megatron_replays_its_layers_as_graphs(device, ranks, case, tmp_path):
+    if (device, case) == ("cpu", "more_graphs"):
+        pytest.skip("its dropout needs real CUDA graphs")
     run_megatron(device, ranks, [case], tmp_path)

@@ -420,11 +420,14 @@ def compare_graphs(variants):
 def graphs():
     """Both kinds of graphs for each layer change no loss, no gradient's norm and no scale."""
     delayed = RECIPES["delayed"] | FUSIONS
-    variants = [delayed, delayed | {"op_fuser": True}, RECIPES["tensorwise"]]
-    if DEVICE == "cuda":
-        variants += [BF16 | FUSIONS, delayed | MOE, delayed | {"fp8_param": True}]
-        variants += [delayed | {"hidden_dropout": 0.1, "attention_dropout": 0.1}]
-    compare_graphs(variants)
+    compare_graphs([delayed, delayed | {"op_fuser": True}, RECIPES["tensorwise"]])
+
+
+def more_graphs():
+    """For a GPU. The CPU's stand-in for graphs cannot replay random numbers."""
+    drops = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
+    others = [RECIPES["delayed"] | FUSIONS | each for each in (MOE, {"fp8_param": True}, drops)]
+    compare_graphs([BF16 | FUSIONS, *others])
 
 
 def parallel_graphs():
