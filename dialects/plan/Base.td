@@ -15,7 +15,8 @@ def Plan_Dialect : Dialect {
     dimensions.
 
     A command runs on the caller's stream, number 0, unless `te_plan.stream` names another. With
-    `te_plan.spare_sms`, a GEMM leaves so many multiprocessors free.
+    `te_plan.spare_sms`, a GEMM leaves so many multiprocessors free. `te_plan.raises` lists the
+    inputs in which a launch only raises maxima, which other launches may do at the same time.
 
     This dialect is the compiler's own, and may change in any release.
   }];

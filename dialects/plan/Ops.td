@@ -27,7 +27,8 @@ def Plan_EntryOp : Plan_Op<"entry",
     (C4) Throughout the program, a saved name has one size and one offset, and its bytes no other
     name.
     (C5) Streams are numbered from 0 to 7.
-    (C6) Of two commands that may run at the same time, neither writes bytes that the other touches.
+    (C6) Of two commands that may run at the same time, neither writes bytes that the other touches,
+    unless both list them in `te_plan.raises`.
     (C7) Each command starts after the entry does on stream 0, and ends before it does.
   }];
   let arguments = (ins FlatSymbolRefAttr:$function);

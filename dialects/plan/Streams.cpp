@@ -43,11 +43,20 @@ static bool intersect(Value lhs, Value rhs) {
   return true;
 }
 
+static bool onlyRaises(Operation *command, Value memory) {
+  auto raised = command->getAttrOfType<DenseI64ArrayAttr>(kRaisesAttr);
+  return raised && llvm::all_of(command->getOpOperands(), [&](OpOperand &operand) {
+           return operand.get() != memory ||
+                  llvm::is_contained(raised.asArrayRef(), operand.getOperandNumber());
+         });
+}
+
 bool plan::dependOnEachOther(Operation *lhs, Operation *rhs) {
   SmallVector<Access> others = getAccesses(rhs);
   for (Access access : getAccesses(lhs))
     for (Access other : others)
-      if ((access.writes || other.writes) && intersect(access.memory, other.memory))
+      if ((access.writes || other.writes) && intersect(access.memory, other.memory) &&
+          !(onlyRaises(lhs, access.memory) && onlyRaises(rhs, other.memory)))
         return true;
   return false;
 }
@@ -63,7 +72,9 @@ PerStream HazardTracker::add(Operation *command) {
   for (auto [value, writes] : accesses)
     for (const Touches &earlier : touches[getBuffer(value)])
       if (intersect(value, earlier.memory))
-        keepLater(hazards, writes ? earlier.any : earlier.writes);
+        keepLater(hazards, onlyRaises(command, value) ? earlier.besidesRaising
+                           : writes                   ? earlier.any
+                                                      : earlier.writes);
 
   int64_t stream = getStream(command);
   for (auto [value, writes] : accesses) {
@@ -75,6 +86,8 @@ PerStream HazardTracker::add(Operation *command) {
     own->any[stream] = count;
     if (writes)
       own->writes[stream] = count;
+    if (!onlyRaises(command, value))
+      own->besidesRaising[stream] = count;
   }
   ++count;
   return hazards;

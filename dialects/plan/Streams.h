@@ -17,12 +17,15 @@ constexpr int64_t kStreams = 8;
 constexpr StringLiteral kStreamAttr = "te_plan.stream";
 /// On a command: the multiprocessors that a GEMM leaves to NCCL, if any.
 constexpr StringLiteral kSpareSmsAttr = "te_plan.spare_sms";
+/// On a launch: the inputs in which it only raises maxima. Such launches may run at the same time.
+constexpr StringLiteral kRaisesAttr = "te_plan.raises";
 
 int64_t getStream(Operation *command);
 void setStream(Operation *command, int64_t stream);
 int64_t getSpareSms(Operation *command);
 
-/// Whether one of the commands writes bytes that the other touches, wherever buffers are placed.
+/// Whether one of the commands writes bytes that the other touches, wherever buffers are placed,
+/// unless both only raise them.
 bool dependOnEachOther(Operation *lhs, Operation *rhs);
 
 /// A command of each stream, or -1.
@@ -41,7 +44,7 @@ private:
   /// The last commands to touch a buffer or a piece.
   struct Touches {
     Value memory;
-    PerStream any = kNoCommands, writes = kNoCommands;
+    PerStream any = kNoCommands, writes = kNoCommands, besidesRaising = kNoCommands;
   };
 
   /// A hash table of values this large would not stay in the cache.

@@ -4,9 +4,11 @@
 #include "FoldClears.h"
 #include "LowerCollectives.h"
 #include "dialects/kernel/Annotations.h"
+#include "dialects/plan/Streams.h"
 #include "dialects/te/Ops.h"
 #include "lib/Kernel/Attention/AttentionCalls.h"
 #include "lib/Kernel/Attention/Cudnn.h"
+#include "lib/Kernel/Raising.h"
 #include "lib/Kernel/SharedKernels.h"
 #include "runtime/format/Libraries.h"
 #include "te/Support/Remarks.h"
@@ -100,10 +102,13 @@ private:
 
   LogicalResult lower(kernel::CallOp call) {
     SmallVector<Value> inputs, outputs;
-    SmallVector<int64_t> updated;
+    SmallVector<int64_t> updated, raised;
     for (auto [index, input] : llvm::enumerate(call.getInputs())) {
       if (input.getDefiningOp<SliceOp>())
         return call.emitOpError("takes a slice; a kernel must be given the whole tensor");
+      if (llvm::is_contained(call.getTied(), int64_t(index)) &&
+          isa<RankedTensorType>(input.getType()) && kernel::onlyRaises(call, index, symbols))
+        raised.push_back(int64_t(inputs.size()));
       for (Value buffer : memory.getBuffers(input)) {
         if (llvm::is_contained(call.getTied(), int64_t(index)))
           updated.push_back(int64_t(inputs.size()));
@@ -122,6 +127,8 @@ private:
     auto launch = plan::LaunchOp::create(builder, call.getLoc(), makeLabel(call.getCallee()),
                                          getSignature(call), call.getCalleeAttr(), inputs, outputs,
                                          written, call.getFused());
+    if (!raised.empty())
+      launch->setAttr(plan::kRaisesAttr, builder.getDenseI64ArrayAttr(raised));
     copyParts(kernel, launch);
     return success();
   }

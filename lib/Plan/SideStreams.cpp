@@ -60,6 +60,45 @@ static void moveKernelsBeside(Operation *attention, ArrayRef<Operation *> before
   }
 }
 
+/// A large temporary would live as long as anything else runs beside its kernel.
+static bool mayTakeTurns(plan::LaunchOp launch, const SymbolTable &symbols,
+                         const ProgramDims &dims) {
+  constexpr int64_t kLeastBytes = 2 << 20, kMostTemporaryBytes = 1 << 20;
+  auto isLargeTemporary = [](Value operand) {
+    plan::BufferOp buffer =
+        isa<kernel::BufferType>(operand.getType()) ? plan::getBuffer(operand) : nullptr;
+    return buffer && buffer.getSpace() == plan::Space::Workspace &&
+           int64_t(buffer.getBytes()) > kMostTemporaryBytes;
+  };
+  return plan::getKernel(launch, symbols).getBytesMoved(dims) >= kLeastBytes &&
+         llvm::none_of(launch->getOperands(), isLargeTemporary);
+}
+
+/// An optimizer is many kernels that need nothing of each other. On streams in turn, one fills the
+/// card while another starts or ends. On an H200, that of Qwen3 0.6B takes 14% less time with two
+/// streams, 20% with three, and no less with five.
+static void alternateKernels(ArrayRef<Operation *> commands, const SymbolTable &symbols,
+                             const ProgramDims &dims) {
+  constexpr int64_t kLeastTurns = 4, kSideStreams = 3;
+  SmallVector<std::pair<Operation *, int64_t>> moved;
+  int64_t turn = 0;
+  for (Operation *command : commands) {
+    if (isa<plan::ZeroOp>(command))
+      continue;
+    auto launch = dyn_cast<plan::LaunchOp>(command);
+    if (!launch || plan::getKernel(launch, symbols).getMainloop())
+      return;
+    if (!mayTakeTurns(launch, symbols, dims))
+      continue;
+    if (!moved.empty() && !plan::dependOnEachOther(moved.back().first, launch))
+      ++turn;
+    moved.emplace_back(launch, kFirstStream + turn % kSideStreams);
+  }
+  if (turn >= kLeastTurns)
+    for (auto [launch, stream] : moved)
+      plan::setStream(launch, stream);
+}
+
 void te::useSideStreams(plan::EntryOp entry, const SymbolTable &symbols, const ProgramDims &dims) {
   // Transfers have a claim on the idle multiprocessors, and streams may be assigned already.
   if (llvm::any_of(*entry.getBody(), llvm::IsaPred<plan::CollectiveOp, plan::SignalOp>))
@@ -67,6 +106,7 @@ void te::useSideStreams(plan::EntryOp entry, const SymbolTable &symbols, const P
   plan::StreamOrder order(entry);
   ArrayRef<Operation *> commands = order.getCommands();
   moveGemms(commands, symbols, dims);
+  alternateKernels(commands, symbols, dims);
   for (auto [index, command] : llvm::enumerate(commands))
     if (isa<plan::AttentionOp>(command))
       moveKernelsBeside(command, commands.take_front(index), symbols, dims);

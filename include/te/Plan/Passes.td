@@ -91,7 +91,8 @@ def AssignStreamsPass : Pass<"te-assign-streams", "::mlir::ModuleOp"> {
     Expects a plan whose memory is not yet planned. If an entry has an overlapped collective, all
     its collectives go to the communication stream. In an entry without collectives, a large GEMM
     goes to a side stream if its tiles leave many multiprocessors idle and nothing waits for it.
-    So do large kernels just before an attention that does not need them.
+    So do large kernels just before an attention that does not need them. In an entry without GEMMs
+    or attention, such as an optimizer's, independent kernels take turns on several side streams.
 
     A command on a side stream starts after those
     before it on stream 0. Any stream waits for another only at the first command that touches what

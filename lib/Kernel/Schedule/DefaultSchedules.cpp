@@ -224,30 +224,15 @@ static Choice choose(const Traits &traits, std::optional<int64_t> width) {
           .registers = registers};
 }
 
-/// Shortens the tiles of a kernel that has too few to fill the card. AdamW with its cast reaches
-/// 24% on a weight of 1024 x 2048 with 128 rows, and 54% with 32. Large weights lose 10% by that.
-static int64_t fillCard(KernelOp kernel, const Choice &choice) {
-  constexpr int64_t kLeastCtas = 384, kLeastRows = 32;
-  int64_t elements = 0, rows = choice.tileRows;
-  for (TileProgramOp tileProgram : kernel.getOps<TileProgramOp>()) {
-    auto count = dyn_cast<AffineConstantExpr>(tileProgram.getRowCount());
-    if (!count)
-      return rows;
-    elements += count.getValue() * int64_t(tileProgram.getColumns());
-  }
-  while (rows > kLeastRows && elements < kLeastCtas * rows * choice.width)
-    rows /= 2;
-  return rows;
-}
-
 Preferences kernel::completePreferences(TileProgramOp tileProgram, Preferences given) {
   constexpr int64_t kRegisterFile = 64 << 10, kMostThreadsPerRow = 512;
   Traits traits(tileProgram);
   Choice choice = choose(traits, given.width);
-  auto kernel = tileProgram->getParentOfType<KernelOp>();
+  // AdamW with BF16 state and its cast takes 2 to 4% less time than with 128 rows, or than with 32
+  // for small weights.
   if (traits.loadedBits >= 64 && traits.transposedStores && !traits.segment &&
-      !kernel.getMainloop())
-    choice.tileRows = fillCard(kernel, choice);
+      !tileProgram->getParentOfType<KernelOp>().getMainloop())
+    choice.tileRows = std::min<int64_t>(choice.tileRows, std::max<int64_t>(traits.blockRows, 64));
   auto fill = [](std::optional<int64_t> &setting, int64_t value) {
     setting = setting.value_or(value);
   };

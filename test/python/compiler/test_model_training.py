@@ -10,6 +10,7 @@ from harness import (
     Backend,
     assert_close,
     assert_identical,
+    compile_program,
     error_of,
     normal,
     run,
@@ -192,6 +193,24 @@ def test_weights_that_the_optimizer_casts_are_those_that_a_step_would(cpu, recip
     # The optimizer has recorded the amaxes of the next step's weights.
     for name in plain.keys() - {"amax_history"}:
         assert_identical(reused[name], plain[name], name)
+
+
+@pytest.mark.gpu
+def test_updates_on_side_streams_are_those_of_the_interpreter(cpu, tmp_path):
+    config = LLAMA | {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 3}
+    flags = (*ADAMW, "--recipe=delayed")
+    commands = compile_program(config, tmp_path, *flags)[1]["commands"]
+    assert len({each["stream"] for each in commands if each["entry"] == "optimizer_step"}) > 2
+    flags += ("--fill-missing", "--entries=optimizer_step")
+    rate = {"learning_rate": np.float32(0.01)}
+    actual, expected = (each.run(config, rate, *flags) for each in (Backend("cuda", tmp_path), cpu))
+    for name in expected:
+        if name.startswith((*STATE, "amax_history")):
+            assert_close(actual[name], expected[name], 1e-3, name)
+        elif "prepared_weight" in name and expected[name].itemsize == 1:
+            assert (actual[name].view(np.uint8) != expected[name].view(np.uint8)).mean() < 0.01, (
+                name
+            )
 
 
 def test_statistics_follow_the_weights_that_the_optimizer_casts(cpu):
