@@ -141,6 +141,22 @@ void PrimitivePrinter::print(RowIndexOp op) {
                      spellSize(op.getSizes().getResult(0)), spellSize(op.getSizes().getResult(1))));
 }
 
+static bool picksOneScale(Operation *op) {
+  auto compute = dyn_cast<ComputeOp>(op);
+  return compute && compute.getFunction() == Function::DelayedScale &&
+         compute.getType().getVariation() == Variation::Uniform;
+}
+
+/// Whether it is loaded where it is used, and only for a slot that may be cold.
+static bool isOnlyForColdSlots(LoadOp load) {
+  return !load->use_empty() && llvm::all_of(load->getUses(), [](OpOperand &use) {
+    Operation *user = use.getOwner();
+    auto rehearse = dyn_cast<RehearseOp>(user);
+    return rehearse ? use.get() == rehearse.getNewest()
+                    : picksOneScale(user) && use.getOperandNumber() > 0;
+  });
+}
+
 void PrimitivePrinter::print(LoadOp op) {
   LoadMethod method = getLoadMethod(op);
   if (method == LoadMethod::Mapped)
@@ -152,8 +168,12 @@ void PrimitivePrinter::print(LoadOp op) {
   std::string strides = formatv("te::Strides<{0}, {1}, {2}>", op.getOffset(), op.getRowStride(),
                                 op.getColumnStride());
   std::string buffer = spellGroupsPart(op);
-  if (method == LoadMethod::Once)
-    return define(op, formatv("te::load<{0}>(tile, {1})", strides, buffer));
+  if (method == LoadMethod::Once) {
+    names[op] = formatv("te::load<{0}>(tile, {1})", strides, buffer);
+    if (!isOnlyForColdSlots(op))
+      define(op, listNames(op.getResult()));
+    return;
+  }
   if (GatherAttr gather = op.getGatherAttr()) {
     strides = formatv("te::Gather<{0}, {1}>", strides, gather.getCopies());
     buffer += formatv(", {{{0} + {1}, {2}}", spellArgument(op.getSources()), gather.getRow(),
@@ -258,8 +278,14 @@ void PrimitivePrinter::print(ComputeOp op) {
   text.headers.insert("core/math.cuh");
   if (op.getFunction() == Function::NanForInfinity)
     return define(op, formatv("te::nan_for_infinity({0})", listNames(op.getInputs())));
-  define(op, formatv("te::map<te::math::{0}>({1})", stringifyFunction(op.getFunction()),
-                     listNames(op.getInputs())));
+  std::string result = formatv("te::map<te::math::{0}>({1})", stringifyFunction(op.getFunction()),
+                               listNames(op.getInputs()));
+  if (picksOneScale(op)) {
+    text.headers.insert("tile/rehearsal.cuh");
+    result = formatv("te::scale_if_warm({0}, [&] {{\n  return {1};\n})",
+                     names.at(op.getInputs().front()), result);
+  }
+  define(op, result);
 }
 
 void PrimitivePrinter::print(RoundOp op) {
@@ -319,8 +345,8 @@ void PrimitivePrinter::print(StoreOp op) {
                                     op.getPadded() ? ", true" : "");
   std::string buffer = spellArgument(op.getBuffer());
   if (AccumulatorOp accumulator = findCopiedAccumulator(op))
-    return add(phase.readers, formatv("te::store_accumulator<{0}, {1}>(accumulator, tile, {2})",
-                                      getPart(accumulator), destination, buffer));
+    return add(phase.prologue, formatv("te::store_accumulator<{0}, {1}>(accumulator, tile, {2})",
+                                       getPart(accumulator), destination, buffer));
   if (std::optional<BulkAddition> addition = BulkAddition::find(tileProgram))
     return add(phase.prologue,
                formatv("te::add_accumulator_if<{0}, {1}>({2}, accumulator, tile, {3})",

@@ -76,7 +76,8 @@ static std::string printWanted(TileProgramOp tileProgram, std::string label,
   if (tileProgram.getScheduleAttr().getChunks() > 1) {
     code += text.guard + printInChunks(tileProgram, printer);
   } else {
-    printer.phase.guard = text.guard;
+    printer.phase.guard =
+        runsBesideProducts(tileProgram) ? "accumulator.start_reading();\n" : text.guard;
     printer.printPrimitives(*tileProgram.getBody());
     if (!printer.phase.epilogue.empty() && runsBesideProducts(tileProgram))
       printer.phase.epilogue.insert(0, "accumulator.finish_reading();\n");

@@ -38,6 +38,10 @@ float get_scale(const Problem<Gemm> &problem, const WorkTile &work, int row, int
   return a.data[k_block * a.pitch + row] * b.data[work.group * b.group_stride + entry];
 }
 
+// Where a tile lies until the epilogue waits for it.
+template <class Gemm>
+u8 finished_tile[Accumulator<Gemm>::kBytes];
+
 // What lies outside the product is NaN, since on the GPU it is anything.
 template <class Gemm>
 void multiply_tile(const host::TensorMap &a, const host::TensorMap &b, const Problem<Gemm> &problem,
@@ -72,8 +76,10 @@ void multiply_tile(const host::TensorMap &a, const host::TensorMap &b, const Pro
       float value = from_bits(0x7FFFFFFFu);
       if (row < height && column_at(index) < problem.columns)
         value = fmaf(acc[row][index], factor, widen(problem.bias_at(work.group, column_at(index))));
-      *reinterpret_cast<Result *>(shared_memory() + Accumulator<Gemm>::position(row, index)) =
-          narrow<Result>(value);
+      const Result rounded = narrow<Result>(value);
+      __builtin_memcpy(finished_tile<Gemm> + Accumulator<Gemm>::position(row, index) -
+                           Accumulator<Gemm>::kOffset,
+                       &rounded, sizeof(rounded));
     }
   }
 }
@@ -93,6 +99,14 @@ TE_DEVICE void send_rows(T *target, i64 target_pitch, u32 source, u32 source_pit
     else
       __builtin_memcpy(to, from, bytes);
   }
+}
+
+template <class Gemm>
+TE_DEVICE void await_tile(u32) {
+  if (thread_index() == 0)
+    __builtin_memcpy(shared_memory() + Accumulator<Gemm>::kOffset, finished_tile<Gemm>,
+                     Accumulator<Gemm>::kBytes);
+  sync_cta();
 }
 
 // Whatever is read after this is NaN.

@@ -89,6 +89,7 @@ inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
 
 // One thread runs at a time.
 inline void atomic_max(u32 *target, u32 value) { *target = value > *target ? value : *target; }
+inline void atomic_max_global(u32 *target, u32 value) { atomic_max(target, value); }
 inline void atomic_add(u64 *target, u64 value) { *target += value; }
 inline u32 atomic_increment(u32 *target) { return (*target)++; }
 inline bool atomic_replace(u64 *target, u64 expected, u64 value) {

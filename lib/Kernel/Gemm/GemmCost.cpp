@@ -64,7 +64,7 @@ double kernel::countInstructions(TileProgramOp tileProgram) {
   return count;
 }
 
-static bool loadsMatrix(TileProgramOp tileProgram) {
+bool kernel::loadsMatrix(TileProgramOp tileProgram) {
   return llvm::any_of(tileProgram.getOps<LoadOp>(),
                       [](LoadOp load) { return load.getType().getVariation() == Variation::Full; });
 }

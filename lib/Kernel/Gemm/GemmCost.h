@@ -11,6 +11,8 @@ namespace mlir::te::kernel {
 /// Whether a tile program only stores the product, or has the memory system add it.
 bool isCopy(TileProgramOp tileProgram);
 
+bool loadsMatrix(TileProgramOp tileProgram);
+
 /// Roughly the instructions that a tile program takes for each of its elements.
 double countInstructions(TileProgramOp tileProgram);
 

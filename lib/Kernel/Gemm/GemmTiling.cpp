@@ -90,7 +90,12 @@ static bool fit(KernelOp kernel, const ProgramDims &dims, const Target &target, 
   bool hasSegments = llvm::any_of(
       tilePrograms, [](TileProgramOp tileProgram) { return tileProgram.getSegment().has_value(); });
   // Beside narrow tiles an epilogue waits for its own results, unless it has two rows in flight.
-  bool takesTwoRows = spare >= 120 || (spare >= 80 && columns == 128 && !gemm.getTable());
+  // After a short sum it waits more for its loads, and with one row more of those fit: the
+  // gradients of SwiGLU and GELU take 12% less time at 1024 terms, and 7% more at 4096.
+  bool isShort = dims.getBound(gemm.getSizes().getResult(2)) <= 1024 &&
+                 llvm::any_of(tilePrograms, loadsMatrix);
+  bool takesTwoRows =
+      spare >= 120 || (spare >= 80 && columns == 128 && !gemm.getTable() && !isShort);
   preferences.rowsPerThread =
       preferences.rowsPerThread.value_or(takesTwoRows && !hasSegments ? 2 : 1);
 

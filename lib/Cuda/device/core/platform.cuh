@@ -75,6 +75,10 @@ TE_DEVICE u32 ballot(bool condition) { return __ballot_sync(~0u, condition); }
 TE_DEVICE u32 count_bits(u32 bits) { return __popc(bits); }
 
 TE_DEVICE void atomic_max(u32 *target, u32 value) { atomicMax(target, value); }
+// In a kernel that also has a fence, atomicMax would wait for a result that nobody reads.
+TE_DEVICE void atomic_max_global(u32 *target, u32 value) {
+  asm volatile("red.global.max.u32 [%0], %1;" ::"l"(target), "r"(value) : "memory");
+}
 TE_DEVICE void atomic_add(u64 *target, u64 value) { atomicAdd(target, value); }
 // Gives the value before.
 TE_DEVICE u32 atomic_increment(u32 *target) { return atomicAdd(target, 1u); }

@@ -6,6 +6,10 @@
 
 namespace te {
 
+// Returns when the CTA's tile of this turn is finished.
+template <class Gemm>
+TE_DEVICE void await_tile(u32 turn);
+
 // Lets the next tile replace this one, once all threads of the epilogue have called it.
 template <class Gemm>
 TE_DEVICE void release_tile();
@@ -55,6 +59,13 @@ struct Accumulator : WorkTile {
     }
   }
 
+  // Called once a tile program has asked for its other inputs, so that it waits for all at once.
+  TE_DEVICE void start_reading() const {
+    if (!has_arrived)
+      await_tile<Gemm>(turn);
+    has_arrived = true;
+  }
+
   // Called after a tile program's steps, so that the next tile arrives while it finishes.
   TE_DEVICE void finish_reading() const {
     if (is_last_cta)
@@ -62,12 +73,14 @@ struct Accumulator : WorkTile {
   }
 
   TE_DEVICE void release() const {
+    start_reading();
     if (!is_released)
       release_tile<Gemm>();
     is_released = true;
   }
 
-  mutable bool is_last_cta = false, is_released = false;
+  u32 turn = 0;
+  mutable bool has_arrived = false, is_last_cta = false, is_released = false;
 };
 
 // Runs a tile program that does not read the product, with its CTAs shared out among the grid's.

@@ -50,6 +50,11 @@ TE_DEVICE void send_rows(T *target, i64 target_pitch, u32 source, u32 source_pit
 }
 
 template <class Gemm>
+TE_DEVICE void await_tile(u32 turn) {
+  hopper::Pipeline<Gemm>().tile_full().wait(turn % 2);
+}
+
+template <class Gemm>
 TE_DEVICE void release_tile() {
   hopper::await_copies_out();
   hopper::Pipeline<Gemm>().tile_empty().arrive();
@@ -90,12 +95,9 @@ TE_DEVICE void gemm(const TensorMap &a, const TensorMap &b, const Problem<Gemm> 
     if constexpr (Roles::kTeams > 0)
       set_registers<Roles::kAtLaunch, Roles::kEpilogueRegisters>();
     prologue();
-    const Pipeline<Gemm> ring;
-    u32 parity = 0;
+    u32 turn = 0;
     TileQueue<Gemm>::for_each_tile(problem, [&](const WorkTile &work) {
-      ring.tile_full().wait(parity);
-      parity ^= 1;
-      const Accumulator<Gemm> accumulator{work};
+      const Accumulator<Gemm> accumulator{work, turn++};
       epilogue(accumulator);
       accumulator.release();
     });

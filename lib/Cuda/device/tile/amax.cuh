@@ -87,7 +87,7 @@ public:
     u32 bits = warp_max(to_bits(largest));
     if constexpr (ByWarps) {
       if (thread % kWarp == 0 && enabled)
-        atomic_max(reinterpret_cast<u32 *>(target), bits);
+        atomic_max_global(reinterpret_cast<u32 *>(target), bits);
       return;
     }
     if (thread % kWarp == 0)
@@ -98,7 +98,7 @@ public:
     TE_UNROLL
     for (int warp = 1; warp < kWarps; ++warp)
       bits = parts[warp] > bits ? parts[warp] : bits;
-    atomic_max(reinterpret_cast<u32 *>(target), bits);
+    atomic_max_global(reinterpret_cast<u32 *>(target), bits);
   }
 
 private:

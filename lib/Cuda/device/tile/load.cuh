@@ -13,6 +13,11 @@ struct Strides {
   static constexpr bool kAligned = ColumnStride == 1 && (Offset | RowStride) % kVector == 0;
 
   template <class Tile>
+  TE_DEVICE Strides in(const Tile &) const {
+    return *this;
+  }
+
+  template <class Tile>
   static TE_DEVICE i64 index(const Tile &tile, int step, int row, int vector) {
     return Offset + (tile.first_row + tile.row(step, 0)) * RowStride +
            (tile.first_column + tile.column(0)) * ColumnStride +
@@ -27,14 +32,37 @@ struct Gather {
   static constexpr bool kAligned = Plain::kAligned;
   const i32 *sources;
   i64 rows;
+  u32 held = 0;
+
+  // A load of its source would delay each step. So where a team has a lane for each of its rows,
+  // the lanes load them all at the start.
+  template <class Tile>
+  static constexpr bool kHoldsSources =
+      (kWarp % Tile::kThreadsPerRow == 0 && Tile::kTileRows > Tile::kStepRows &&
+       Tile::kTileRows <= Tile::kRowTeams * Tile::kThreadsPerRow);
 
   template <class Tile>
+  TE_DEVICE Gather in(const Tile &tile) const {
+    return {sources, rows, kHoldsSources<Tile> ? load_source(tile, 0, tile.thread_in_row) : 0};
+  }
+
+  // Whole warps call this.
+  template <class Tile>
   TE_DEVICE i64 index(const Tile &tile, int step, int row, int vector) const {
+    const int first_lane = thread_index() % kWarp - tile.thread_in_row;
+    const u32 source =
+        kHoldsSources<Tile>
+            ? shuffle_bits(held, (first_lane + step * Tile::kRowsPerThread + row) & (kWarp - 1))
+            : load_source(tile, step, row);
+    return Plain::kOffset + source * kRow + (tile.first_column + tile.column(vector)) * kColumn;
+  }
+
+  template <class Tile>
+  TE_DEVICE u32 load_source(const Tile &tile, int step, int row) const {
     u32 source = 0, last = u32(rows - 1);
     if (tile.has_row(step, row))
       source = u32(sources[tile.first_row + tile.row(step, row)]) / Copies;
-    return Plain::kOffset + (source < last ? source : last) * kRow +
-           (tile.first_column + tile.column(vector)) * kColumn;
+    return source < last ? source : last;
   }
 };
 
@@ -68,9 +96,9 @@ struct Packed {
       for (int vector = 0; vector < kVectors; ++vector) {
         Vector<T> &target = vectors[row][vector];
         target = {};
+        const i64 index = layout.index(tile, step, row, vector);
         if (Layout::kRow && !tile.has_row(step, row))
           continue;
-        i64 index = layout.index(tile, step, row, vector);
         if constexpr (Layout::kColumn == 0) {
           target.insert(0, element_at(buffer, index));
         } else if constexpr (Layout::kAligned && Tile::kWholeVectors) {
@@ -123,9 +151,9 @@ template <class Tile, class Layout, class T>
 class Reader {
 public:
   TE_DEVICE Reader(const Tile &tile, const T *buffer, Layout layout = {})
-      : tile(tile), buffer(buffer), layout(layout) {
+      : tile(tile), buffer(buffer), layout(layout.in(tile)) {
     if constexpr (kStartsEarly)
-      next.fetch(tile, buffer, 0, layout);
+      next.fetch(tile, buffer, 0, this->layout);
   }
 
   TE_DEVICE auto read(int step) {
@@ -154,7 +182,7 @@ class AsyncReader {
 
 public:
   TE_DEVICE AsyncReader(const Tile &tile, const T *buffer, Layout layout = {})
-      : tile(tile), buffer(buffer), layout(layout) {}
+      : tile(tile), buffer(buffer), layout(layout.in(tile)) {}
 
   TE_DEVICE void request(int step) const {
     TE_UNROLL

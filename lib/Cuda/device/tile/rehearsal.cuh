@@ -24,18 +24,28 @@ static_assert(sizeof(Progress) == 8 * sizeof(float), "the compiler puts the amax
 // The slots of one cast: one for each group. `newest` is null if the history has no such entry.
 template <int Count, i64 HistoryPitch, class Groups>
 struct Slots {
-  // What can be told from the scales alone.
-  TE_DEVICE bool may_be_cold() const {
-    return any([&](int slot) { return math::is_cold(scales[slot], 0); });
+  // What can be told without the history. Experts can go without tokens for a whole run, and must
+  // not send every CTA through `arrive`. So each CTA that finds one clears those amaxes itself.
+  TE_DEVICE bool may_need_rehearsal() const {
+    auto may_be_cold = [&](int slot) { return math::is_cold(scales[slot], 0); };
+    if constexpr (Count == 1)
+      return may_be_cold(0);
+    if (!any(may_be_cold))
+      return false;
+    TE_NO_UNROLL
+    for (int slot = thread_index(); slot < Count && thread_index() < kWarp; slot += kWarp)
+      if (!has_rows(slot))
+        amax(slot) = 0;
+    sync_cta();
+    return any([&](int slot) { return may_be_cold(slot) & has_rows(slot); });
   }
 
   TE_DEVICE bool is_cold() const {
     return any([&](int slot) { return is_cold(slot); });
   }
 
-  // An expert that never gets a token stays cold, and is not worth a pass.
   TE_DEVICE bool has_cold_rows() const {
-    return any([&](int slot) { return is_cold(slot) && groups.group(slot).rows > 0; });
+    return any([&](int slot) { return is_cold(slot) && has_rows(slot); });
   }
 
   TE_DEVICE Progress *progress() const { return reinterpret_cast<Progress *>(buffer); }
@@ -43,7 +53,7 @@ struct Slots {
   TE_DEVICE void clear_amaxes() const {
     TE_NO_UNROLL
     for (int slot = 0; slot < Count; ++slot)
-      buffer[sizeof(Progress) / sizeof(float) + slot] = 0;
+      amax(slot) = 0;
   }
 
   const float *scales, *newest;
@@ -51,6 +61,9 @@ struct Slots {
   Groups groups;
 
 private:
+  TE_DEVICE float &amax(int slot) const { return buffer[sizeof(Progress) / sizeof(float) + slot]; }
+  TE_DEVICE bool has_rows(int slot) const { return groups.group(slot).rows > 0; }
+
   TE_DEVICE bool is_cold(int slot) const {
     return math::is_cold(scales[slot], newest ? newest[slot * HistoryPitch] : 0);
   }
@@ -61,8 +74,11 @@ private:
     if constexpr (Count == 1)
       return test(0);
     bool found = false;
-    for (int slot = thread_index() % kWarp; slot < Count; slot += kWarp)
-      found |= test(slot);
+    TE_UNROLL_BY(4)
+    for (int first = 0; first < Count; first += kWarp)
+      if (const int slot = first + int(u32(thread_index()) % kWarp);
+          Count % kWarp == 0 || slot < Count)
+        found |= test(slot);
     return ballot(found) != 0;
   }
 };
@@ -70,6 +86,13 @@ private:
 template <int Count, i64 HistoryPitch, class Groups>
 TE_DEVICE auto slots(const float *scales, const float *newest, float *buffer, Groups groups) {
   return Slots<Count, HistoryPitch, Groups>{scales, newest, buffer, groups};
+}
+
+// Only a slot that may be cold loads its history and its amax, which would delay a warm kernel.
+template <class Scale, class Otherwise>
+TE_DEVICE Fragment<1, 1> scale_if_warm(const Scale &scale, Otherwise otherwise) {
+  const float given = scale.at(0, 0);
+  return constant(__builtin_expect(math::is_cold(given, 0), false) ? otherwise().at(0, 0) : given);
 }
 
 // The first CTA to arrive clears the counters and amaxes, and the last resets the phase.
@@ -143,7 +166,7 @@ TE_DEVICE void rehearse(Body body, const First &first, const Others &...others) 
 // returns if it is told that it has to wait. So a warm CTA loads those and its scales at once.
 template <class Rehearsal, class Body, class... Casts>
 TE_DEVICE void with_rehearsal(Rehearsal rehearsal, Body body, const Casts &...casts) {
-  bool is_due = (casts.may_be_cold() | ...);
+  bool is_due = (casts.may_need_rehearsal() | ...);
   TE_NO_UNROLL
   while (true) {
     body(cta_index(), __builtin_expect(is_due, false));
