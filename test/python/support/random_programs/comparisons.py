@@ -189,7 +189,7 @@ def compare_passes(case, folder):
     else:
         quantized = _apply_passes_alone(source)
         trained = _train(source)
-        # Heads that are padded for generated attention are summed in another order.
+        # Generated attention pads most of these small heads, and then sums in another order.
         reorders = case.grid or "te_kernel.generated" in trained.path.read_text()
         trained.agrees_with(quantized, FP32 if reorders else EXACT)
 
