@@ -52,6 +52,15 @@ def test_a_product_is_rounded_once_to_its_type(device, layout):
     assert measure_error(mixed, expected) < 1e-6
 
 
+def test_codes_that_pytorch_multiplies_are_not_rounded_again(device):
+    quantizer = te.Float8CurrentScalingQuantizer(E4M3, device=device)
+    a, b = map(quantizer, draw(device, (40, 24), (15, 40)))
+    expected = (
+        b.dequantize(dtype=torch.float32).double() @ a.dequantize(dtype=torch.float32).double()
+    )
+    assert measure_error(general_gemm(a, b, torch.float32, layout="NN")[0], expected) < 1e-6
+
+
 def test_the_epilogues(device):
     a, b, bias, out = draw(device, (24, 40), (15, 40), (24,), (15, 24), dtype=torch.float32)
     before = 0.5 * b @ a.T + 2 * out + bias

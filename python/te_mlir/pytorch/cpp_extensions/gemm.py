@@ -12,10 +12,17 @@ from te_mlir.pytorch._options import refuse, require_one_of
 from te_mlir.pytorch.constants import TE_DType
 from te_mlir.pytorch.cpp_extensions._scaled_gemm import can_multiply, multiply
 from te_mlir.pytorch.quantization._float8_tensor import find_codes
-from te_mlir.pytorch.quantization._quantized_tensor import dequantize
+from te_mlir.pytorch.quantization._quantized_tensor import QuantizedTensor
 from te_mlir.pytorch.tensor import DType, Quantizer
 
 __all__ = ["general_gemm", "general_grouped_gemm"]
+
+
+def _read_rows(operand: Tensor) -> Tensor:
+    """Codes are decoded to FP32, since their nominal type would round them again."""
+    if isinstance(operand, QuantizedTensor):
+        operand = operand.dequantize(dtype=torch.float32)
+    return operand.flatten(0, -2)
 
 
 def _multiply_values(
@@ -47,7 +54,7 @@ def _multiply(
     if lhs and rhs and layout == "TN" and can_multiply(lhs, rhs):
         y = multiply(lhs, rhs, dtype if bias is None else torch.float32, is_fast)
         return y if bias is None else y.add_(bias).to(dtype)
-    a, b = dequantize(a).flatten(0, -2), dequantize(b).flatten(0, -2)
+    a, b = _read_rows(a), _read_rows(b)
     x, w = b.T if layout[1] == "T" else b, a.T if layout[0] == "T" else a
     return _multiply_values(x, w, dtype, bias, out)
 
@@ -101,7 +108,7 @@ def general_gemm(
     is_fast = not use_split_accumulator
     with torch.no_grad(), torch._C._DisableAutocast():
         if grad and bias is not None:
-            bias_grad = dequantize(B).flatten(0, -2).sum(0, dtype=torch.float32).to(bias.dtype)
+            bias_grad = _read_rows(B).sum(0, dtype=torch.float32).to(bias.dtype)
         if alpha in (None, 1) and not (accumulate or gelu):
             is_direct = type(out) is Tensor and out.is_contiguous() and not quantization_params
             place = out.view(rows, columns) if out is not None and is_direct else None
@@ -144,7 +151,8 @@ def general_grouped_gemm(
 ) -> tuple[Sequence[Tensor], list[Tensor | None], list[Tensor | None]]:
     """One `general_gemm` for each pair. With `single_output`, they fill the rows of `out[0]`.
 
-    Then come the biases or under `grad` their gradients, and the inputs of `gelu`.
+    Then come the biases or under `grad` their gradients, and the inputs of `gelu`. The type of
+    `out` decides, since callers pass their activations' `out_dtype` beside FP32 gradients.
     """
     if D_dtype not in (None, TE_DType.get(out[0].dtype)):
         raise ValueError(f"D_dtype is {D_dtype!r}, but out holds {out[0].dtype}")
