@@ -47,7 +47,7 @@ def test_report_counts_the_work_of_a_llama_block(tmp_path):
     commands = commands_of(report)
     assert len(commands) == len(report["commands"])
     tokens, weights = 2 * 4096, 4096 * (6144 + 4096 + 3 * 14336)
-    gemms = [c for c in commands.values() if c["flops"] and "attention" not in c["label"]]
+    gemms = [c for c in commands.values() if c["flops"] and not c["label"].startswith("attention")]
     assert sum(gemm["flops"] for gemm in gemms) == 3 * 2 * tokens * weights
     assert sum("wgrad" in gemm["label"] for gemm in gemms) == 7
     pairs = 4096 * 4097 // 2
